@@ -1,0 +1,125 @@
+// Packed matrices: filling them, looking rows up in them, and multiplying by them.
+#include "cpu.h"
+#include "scalar.h"
+
+namespace stoker {
+namespace {
+
+// Input `i` of the row lies at `[i / pack * kGroup * pack + i % pack]`.
+template <Dtype D>
+auto* row_of(const Matrix& matrix, int row) {
+  return reinterpret_cast<typename Scalar<D>::Stored*>(matrix.data) +
+         size_t(row / kGroup) * kGroup * matrix.inputs + row % kGroup * pack_of(D);
+}
+
+template <Dtype From, Dtype To>
+void pack_rows(const void* rows, int first, int count, const Matrix& into) {
+  constexpr int pack = pack_of(To);
+  const auto* source = static_cast<const typename Scalar<From>::Stored*>(rows);
+  auto* target = row_of<To>(into, first);
+  // Rows are the inner loop, so that each line of the target is written whole.
+  for (int i = 0; i < into.inputs; i += pack, target += kGroup * pack) {
+    for (int row = 0; row < count; ++row) {
+      const auto* from = source + size_t(row) * into.inputs + i;
+      if constexpr (From == To) {
+        __builtin_memcpy(target + row * pack, from, pack * sizeof *from);
+      } else {
+        for (int j = 0; j < pack; ++j) {
+          target[row * pack + j] = Scalar<To>::narrow(Scalar<From>::widen(from[j]));
+        }
+      }
+    }
+  }
+}
+
+// One panel's rows as [input][lane] floats, padded with zeros to whole blocks.
+template <Dtype From>
+void transpose_rows(const void* rows, int first, int count, int inputs, float* columns) {
+  const auto* source = static_cast<const typename Scalar<From>::Stored*>(rows);
+  std::fill_n(columns, size_t(round_up(inputs, kBlock)) * kPanel, 0.0f);
+  for (int i = 0; i < inputs; ++i) {
+    for (int row = 0; row < count; ++row) {
+      columns[i * kPanel + first % kPanel + row] =
+          Scalar<From>::widen(source[size_t(row) * inputs + i]);
+    }
+  }
+}
+
+void dequantize_row(const Matrix& matrix, int row, float* out) {
+  const char* group = matrix.data + row / kGroup * group_bytes(matrix);
+  const int channel = row % kGroup;
+  const float scale = reinterpret_cast<const float*>(group)[channel];
+  for (int i = 0; i < matrix.inputs; ++i) {
+    const char* block = group + 4 * kGroup + size_t(i / kBlock) * block_bytes(matrix.bits);
+    const int word = i % kBlock / (32 / matrix.bits);
+    const int byte = uint8_t(block[4 * (word * kGroup + channel) + i % 4]);
+    if (matrix.bits == 8) {
+      out[i] = scale * (byte - 128);
+    } else {
+      const auto* extras = reinterpret_cast<const int8_t*>(block) + 16 * kGroup + channel;
+      const int level = (byte >> (i & 4) & 15) - 8;
+      out[i] = scale * ((extras[0] + 128) * level + extras[kGroup] * kOffsetUnit);
+    }
+  }
+}
+
+}  // namespace
+
+void Cpu::pack(const void* rows, Dtype type, int first, int count, const Matrix& into) {
+  const int first_panel = first / kPanel;
+  pool_.run(ceil_div(first + count, kPanel) - first_panel, [&](int task, int thread) {
+    const int start = std::max(first, (first_panel + task) * kPanel);
+    const int stop = std::min(first + count, (first_panel + task + 1) * kPanel);
+    const char* source =
+        static_cast<const char*>(rows) + size_t(start - first) * into.inputs * bytes_of(type);
+    with_dtype(type, [&](auto from) {
+      if (into.bits) {
+        const size_t values = size_t(round_up(into.inputs, kBlock)) * kPanel;
+        float* columns = scratch_[thread].floats(values + 2 * values / kBlock);
+        transpose_rows<decltype(from)::value>(source, start, stop - start, into.inputs, columns);
+        return kernels_.quantize(columns, start, stop - start, into, columns + values);
+      }
+      with_dtype(into.type, [&](auto to) {
+        pack_rows<decltype(from)::value, decltype(to)::value>(source, start, stop - start, into);
+      });
+    });
+  });
+}
+
+void Cpu::embed(const Matrix& table, const int32_t* ids, Rows out) {
+  if (table.bits) {
+    return each_row(out.count, 8 * out.width,
+                    [&](int row) { dequantize_row(table, ids[row], out[row]); });
+  }
+  with_dtype(table.type, [&](auto type) {
+    constexpr Dtype D = decltype(type)::value;
+    each_row(out.count, out.width, [&](int row) {
+      constexpr int pack = pack_of(D);
+      const auto* from = row_of<D>(table, ids[row]);
+      for (int i = 0; i < table.inputs; ++i) {
+        out[row][i] = Scalar<D>::widen(from[i / pack * kGroup * pack + i % pack]);
+      }
+    });
+  });
+}
+
+void Cpu::linear(Rows x, const Matrix& weight, const float* bias, float* out) {
+  Matmul job{x.data, x.stride, weight, bias, out};
+  if (const int words = kernels_.left_words(weight)) {
+    // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.
+    const size_t stride = (ceil_div(words, kPanel) | 1) * kPanel;
+    float* left = shared_.floats(x.count * stride);
+    each_row(x.count, x.width,
+             [&](int row) { kernels_.prepare_left(weight, x[row], left + row * stride); });
+    job.x = left;
+    job.x_stride = stride;
+  }
+  const int groups = ceil_div(weight.outputs, kGroup), blocks = ceil_div(x.count, kMatmulRows);
+  const int block_rows = blocks ? round_up(ceil_div(x.count, blocks), kTileRows) : 0;
+  pool_.run(blocks * groups, [&](int task, int) {
+    const int first = task / groups * block_rows, rows = std::min(block_rows, x.count - first);
+    if (rows > 0) kernels_.matmul(job, first, rows, task % groups);
+  });
+}
+
+}  // namespace stoker

@@ -1,0 +1,110 @@
+// One number at a time, to and from the stored formats.
+#pragma once
+
+#include "kernels.h"
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+namespace stoker {
+namespace {
+
+template <class To, class From>
+inline To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+constexpr float kInfinity = __builtin_inff();
+
+template <Dtype D>
+struct Scalar;
+
+template <>
+struct Scalar<Dtype::f32> {
+  using Stored = float;
+  static float widen(float x) { return x; }
+  static float narrow(float x) { return x; }
+};
+
+template <>
+struct Scalar<Dtype::bf16> {
+  using Stored = uint16_t;
+  static float widen(uint16_t x) { return bit_cast<float>(uint32_t{x} << 16); }
+  static uint16_t narrow(float x) {
+    const auto bits = bit_cast<uint32_t>(x);
+    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+template <>
+struct Scalar<Dtype::f16> {
+  using Stored = uint16_t;
+#ifdef __F16C__
+  static float widen(uint16_t x) { return _cvtsh_ss(x); }
+  static uint16_t narrow(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+#else
+  static float widen(uint16_t x) {
+    const uint32_t rest = uint32_t{x & 0x7FFFu} << 13;
+    const float size = rest >= 0x7C00u << 13 ? bit_cast<float>(rest | 0x7F800000)
+                                             : bit_cast<float>(rest) * 0x1p112f;
+    return x & 0x8000 ? -size : size;
+  }
+  static uint16_t narrow(float x) {
+    const uint32_t sign = bit_cast<uint32_t>(x) >> 16 & 0x8000;
+    const float size = __builtin_fabsf(x);
+    if (x != x) return 0x7E00;
+    if (size >= 65520.0f) return sign | 0x7C00;
+    // Floats just above 0.5 are spaced like subnormal halves, so the addition rounds.
+    if (size < 0x1p-14f) return sign | (bit_cast<uint32_t>(size + 0.5f) - 0x3F000000);
+    const uint32_t bits = bit_cast<uint32_t>(size) - (112u << 23);
+    return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
+  }
+#endif
+};
+
+template <>
+struct Scalar<Dtype::e4m3> {
+  using Stored = uint8_t;
+  static float widen(uint8_t x) {
+    const int size = x & 0x7F;
+    const float value = size < 8 ? size * 0x1p-9f : bit_cast<float>((size << 20) + (120 << 23));
+    return size == 0x7F ? __builtin_nanf("") : x & 0x80 ? -value : value;
+  }
+  // Finite values saturate.
+  static uint8_t narrow(float x) {
+    const uint32_t sign = bit_cast<uint32_t>(x) >> 24 & 0x80;
+    const float size = __builtin_fabsf(x);
+    if (!(size < kInfinity)) return 0x7F;
+    if (size >= 448) return sign | 0x7E;
+    if (size < 0x1p-6f) return sign | (bit_cast<uint32_t>(size + 0x1p14f) & 0xF);
+    const uint32_t bits = bit_cast<uint32_t>(size) - (120u << 23);
+    return sign | (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20;
+  }
+};
+
+template <auto V>
+struct Constant {
+  static constexpr auto value = V;
+};
+
+// Calls `body` with the type of weights as a compile-time constant.
+template <class Body>
+inline void with_dtype(Dtype type, Body&& body) {
+  switch (type) {
+    case Dtype::f32:
+      return body(Constant<Dtype::f32>{});
+    case Dtype::bf16:
+      return body(Constant<Dtype::bf16>{});
+    case Dtype::f16:
+      return body(Constant<Dtype::f16>{});
+    case Dtype::e4m3:
+      __builtin_trap();
+  }
+}
+
+}  // namespace
+}  // namespace stoker
