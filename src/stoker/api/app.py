@@ -1,0 +1,112 @@
+"""The routes."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker import __version__
+from stoker.api import chat, completions, middleware, tokens
+from stoker.api.responses import json_response
+from stoker.api.service import Service
+from stoker.engine.admission import Admission
+from stoker.errors import NotFound, WrongMethod
+
+Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
+
+# With a key set, every other path needs it.
+OPEN_PATHS = ("/health", "/ready", "/ping", "/version")
+# vLLM's routes that Stoker lacks, by prefix.
+UNBUILT = (
+    *("/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/audio", "/v1/score", "/v1/rerank"),
+    *("/v1/chat/completions/batch", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+    *("/v2/rerank", "/score", "/rerank", "/pooling", "/classify", "/invocations", "/inference"),
+    *("/metrics", "/load", "/reset_prefix_cache", "/tokenizer_info", "/sleep", "/wake_up"),
+)
+
+_STARTED = int(time.time())
+
+
+def _posted(
+    work: Callable[[Service, Admission, bytes, Headers], ASGIApp], *, queues: bool = False
+) -> Handler:
+    """A route whose parsing, templating and tokenizing stay off the event loop."""
+
+    async def handle(service: Service, request: Request) -> ASGIApp:
+        admission, headers = await service.engine.admission(), request.headers
+        if queues:
+            service.engine.check_room()  # Before the body is read, so that a refusal costs little.
+        async with service.bodies.read(request) as data:
+            return await service.engine.off_loop(lambda: work(service, admission, data, headers))
+
+    return handle
+
+
+async def _health(service: Service, request: Request) -> Response:
+    return Response(status_code=200 if service.engine.healthy else 503)
+
+
+async def _ready(service: Service, request: Request) -> Response:
+    return Response(status_code=200 if service.engine.ready else 503)
+
+
+async def _version(service: Service, request: Request) -> Response:
+    return json_response({"version": __version__})
+
+
+async def _models(service: Service, request: Request) -> Response:
+    facts = (await service.engine.admission()).facts
+    card = {
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "stoker",
+        "root": service.config.model.name,
+        "parent": None,
+        "max_model_len": facts.max_len,
+        "permission": [],
+    }
+    cards = [{"id": name} | card for name in service.config.served_names]
+    return json_response({"object": "list", "data": cards})
+
+
+ROUTES: dict[str, dict[str, Handler]] = {
+    "/v1/completions": {"POST": _posted(completions.admit, queues=True)},
+    "/v1/chat/completions": {"POST": _posted(chat.admit, queues=True)},
+    "/v1/models": {"GET": _models},
+    "/tokenize": {"POST": _posted(tokens.tokenize)},
+    "/detokenize": {"POST": _posted(tokens.detokenize)},
+    "/health": {"GET": _health},
+    "/ready": {"GET": _ready},
+    "/ping": {"GET": _health, "POST": _health},
+    "/version": {"GET": _version},
+}
+
+
+def build_app(service: Service) -> ASGIApp:
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        response = await _handler(scope["path"], scope["method"])(service, Request(scope, receive))
+        await response(scope, receive, send)
+
+    http = service.config.http
+    app = middleware.answer_errors(route)
+    if http.api_keys:
+        app = middleware.require_key(app, http.api_keys, OPEN_PATHS)
+    if (cors := http.cors).origins:
+        app = CORSMiddleware(app, cors.origins, cors.methods, cors.headers, cors.credentials)
+    app = middleware.observe(app, service.config)
+    return middleware.under_root(app, http.root_path, ROUTES) if http.root_path else app
+
+
+def _handler(path: str, method: str) -> Handler:
+    handlers = ROUTES.get(path.rstrip("/"))
+    if handlers is None:
+        problem = "is not built yet" if path.startswith(UNBUILT) else "does not exist"
+        raise NotFound(f"The route {path[:200]} {problem}.", f"Stoker has {', '.join(ROUTES)}.")
+    handler = handlers.get("GET" if method == "HEAD" else method)
+    if handler is None:
+        raise WrongMethod(f"{path} takes {' or '.join(handlers)}, not {method}.")
+    return handler

@@ -1,0 +1,106 @@
+"""From a request's bytes to its typed fields."""
+
+import json
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from stoker.errors import MalformedRequest, TooLarge, Unavailable
+from stoker.text.template import without_surrogates
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 << 20
+MAX_HELD_BYTES = 128 << 20
+SMALL_BODY_BYTES = 64 << 10  # Never refused for the sake of large ones.
+MAX_DEPTH = 128
+# The parser holds the interpreter, so these bound how long it can hold up every stream.
+MAX_BRACKETS = 200_000
+MAX_COMMAS = 2_000_000
+
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_FIELD = re.compile(r"`\$\.(\w+)|missing required field `(\w+)`")
+
+
+class Bodies:
+    """Reads bodies, within a limit on each and on all that are held at once."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        # A browser may send any other type to a local server from any page, without asking first.
+        kind = request.headers.get("content-type", "").partition(";")[0]
+        if kind.strip().lower() != "application/json":
+            raise MalformedRequest("The Content-Type header must be application/json.")
+        _check_length(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                self._held += len(chunk)
+                _check_length(len(body))
+                if self._held > MAX_HELD_BYTES and len(body) > SMALL_BODY_BYTES:
+                    raise Unavailable("Too many large requests are arriving.", "Try again later.")
+            yield bytes(body)
+        finally:
+            self._held -= len(body)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_BODY_BYTES:
+        raise TooLarge(f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
+
+
+def parse(body: bytes, kind: type[T]) -> T:
+    """Null means absent, and unknown fields are ignored."""
+    fields = {key: value for key, value in _decode(body).items() if value is not None}
+    return convert(fields, kind)
+
+
+def convert(value: object, kind: type[T], field: str | None = None, strict: bool = False) -> T:
+    try:
+        return msgspec.convert(value, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        text = str(error)[:300].replace("`$[", f"`$.{field}[")
+        found = _FIELD.search(text)
+        field = field or (found and (found[1] or found[2]))
+        raise MalformedRequest(f"Invalid {field or 'body'}: {text}.", param=field) from None
+
+
+def _decode(body: bytes) -> dict[str, Any]:
+    too_deep = MalformedRequest(f"The body is nested more than {MAX_DEPTH} deep.")
+    brackets = body.count(b"[") + body.count(b"{")
+    if brackets > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+        raise TooLarge(
+            f"The body has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas."
+        )
+    try:
+        text = body.decode("utf-8-sig")
+        # The standard parser lets NaN through, so that the check that refuses it names its field.
+        value = json.loads(text)
+    except ValueError as error:
+        raise MalformedRequest(f"The body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(value, dict):
+        raise MalformedRequest("The body must be a JSON object.")
+    if brackets > MAX_DEPTH and _is_too_deep(value):
+        raise too_deep
+    # A client that cut an emoji in half would otherwise be refused on every later turn.
+    if _ESCAPED_SURROGATE.search(text):
+        value = json.loads(without_surrogates(json.dumps(value, ensure_ascii=False)))
+    return dict(value)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
+        level = [child for child in children if isinstance(child, list | dict)]
+    return bool(level)

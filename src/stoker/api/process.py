@@ -1,0 +1,124 @@
+"""The front's process: HTTP on the supervisor's socket, and whatever the supervisor says."""
+
+import asyncio
+import logging
+import socket
+import ssl
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import uvicorn
+import uvloop
+
+from stoker import system
+from stoker.api.app import build_app
+from stoker.api.chat_prompt import ChatPrompter
+from stoker.api.connection import Connection
+from stoker.api.garbage import Collector
+from stoker.api.service import Service
+from stoker.child import Link
+from stoker.engine.defaults import read_defaults
+from stoker.engine.engine import Engine
+from stoker.errors import UsageError
+from stoker.messages import Attach, Checked, Drain, Lost, Serving, Start
+from stoker.pulse import IDLE_TICK_SECONDS, Phase
+from stoker.text.template import load_template
+from stoker.text.tokenizer import Tokenizer
+
+FLUSH_SECONDS = 2  # For the last replies to leave, once the engine has drained.
+
+
+def main(start: Start, link: Link) -> None:
+    system.name_process("stoker-front")
+    system.allow_many_files()
+    sys.setswitchinterval(0.001)  # The event loop shares the interpreter with the text threads.
+    service = _load(start)
+    server = _http_server(service)
+    link.control.send(Checked())
+    if link.control.has_descriptor:
+        listener = socket.socket(fileno=link.control.descriptor())
+        uvloop.run(_run(service.engine, server, listener, link))
+    else:  # `stoker check` sends no socket, and ends this process itself.
+        link.control.receive()
+
+
+def _load(start: Start) -> Service:
+    config, tokenizer, template = start.config, None, None
+    if start.tokenizer_folder:
+        folder = Path(start.tokenizer_folder)
+        tokenizer = Tokenizer(folder)
+        template = load_template(folder, tokenizer.variables, config.chat.template)
+    defaults = read_defaults(
+        config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
+    )
+    prompter = ChatPrompter(config.chat, tokenizer, template)
+    return Service(config, Engine(config, tokenizer, defaults), prompter)
+
+
+def _http_server(service: Service) -> uvicorn.Server:
+    http, tls = service.config.http, service.config.http.tls
+    level = logging.getLevelNamesMapping()[service.config.log.http_level]
+    logging.getLogger("uvicorn").setLevel(max(level, logging.WARNING))
+    access = logging.getLogger("stoker.access")
+    access.setLevel(max(level, access.getEffectiveLevel()))
+    settings = uvicorn.Config(
+        build_app(service),
+        interface="asgi3",
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=http.keep_alive_seconds,
+        timeout_graceful_shutdown=FLUSH_SECONDS,
+        ssl_certfile=tls.certfile if tls else None,
+        ssl_keyfile=tls.keyfile if tls else None,
+        ssl_ca_certs=tls.ca_certs if tls else None,
+        ssl_cert_reqs=tls.cert_reqs if tls else ssl.CERT_NONE,
+    )
+    try:
+        settings.load()
+    except OSError as error:
+        raise UsageError(
+            f"The TLS files cannot be used: {error}.",
+            "--ssl-certfile and --ssl-keyfile must be a matching, unencrypted pair in PEM format.",
+        ) from None
+    return _Server(settings)
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, *_: object) -> None:
+        """Signals are the supervisor's to act on."""
+
+
+async def _run(engine: Engine, server: uvicorn.Server, listener: socket.socket, link: Link) -> None:
+    control, collector = link.control, Collector()
+
+    async def drain(message: Drain) -> None:
+        await engine.drain(message.seconds, message.reason)
+        server.should_exit = True
+
+    async def obey() -> None:
+        readable = asyncio.Event()
+        asyncio.get_running_loop().add_reader(control.fileno(), readable.set)
+        while True:
+            link.pulse.enter(Phase.SERVING)
+            collector.consider(engine.live)
+            for message in control.pending():
+                if isinstance(message, Attach):
+                    await engine.attach(message.facts, socket.socket(fileno=control.descriptor()))
+                    control.send(Serving())
+                elif isinstance(message, Lost):
+                    control.send(await engine.detach(message))
+                elif isinstance(message, Drain):
+                    tasks.append(asyncio.create_task(drain(message)))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(readable.wait(), IDLE_TICK_SECONDS)
+            readable.clear()
+
+    tasks = [asyncio.create_task(server.serve([listener])), asyncio.create_task(obey())]
+    done, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
+    done.pop().result()

@@ -1,0 +1,76 @@
+"""JSON bodies, errors in vLLM's shape, and server-sent events."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive
+
+from stoker.errors import GenerationFailed, RequestError, Unavailable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+RETRY_AFTER_SECONDS = 1
+DONE = b"data: [DONE]\n\n"
+HEARTBEAT = b": keep-alive\n\n"
+EVENT_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds tokens back.
+]
+
+encode = msgspec.json.Encoder().encode
+
+
+def json_response(value: Json, status: int = 200) -> Response:
+    return Response(encode(value), status, media_type="application/json")
+
+
+def event(value: Json) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("A request failed inside the server", exc_info=error)
+    return GenerationFailed(f"Internal error ({type(error).__name__}); the server's log has more.")
+
+
+def error_body(error: RequestError) -> Json:
+    fields = {"message": str(error), "type": error.kind, "param": error.param, "code": error.status}
+    return {"error": fields}
+
+
+def error_response(error: RequestError) -> Response:
+    response = json_response(error_body(error), error.status)
+    if isinstance(error, Unavailable):
+        response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+    return response
+
+
+async def while_connected(work: Awaitable[T], receive: Receive) -> T:
+    """Await `work`, and cancel it if the client leaves first. The body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    task = asyncio.ensure_future(work)
+    watcher = asyncio.create_task(watch())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()

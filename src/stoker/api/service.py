@@ -1,0 +1,26 @@
+"""What every route needs."""
+
+from dataclasses import dataclass, field
+
+from stoker.api.body import Bodies
+from stoker.api.chat_prompt import ChatPrompter
+from stoker.config import Config
+from stoker.engine.engine import Engine
+from stoker.errors import NotFound
+
+
+@dataclass(frozen=True)
+class Service:
+    config: Config
+    engine: Engine
+    prompter: ChatPrompter
+    bodies: Bodies = field(default_factory=Bodies)
+
+    def check_model(self, name: str) -> None:
+        names = self.config.served_names
+        if name and name not in names and self.config.http.check_model_name:
+            raise NotFound(
+                f"The model `{name[:200]}` does not exist.",
+                f"This server has {', '.join(names)}.",
+                param="model",
+            )

@@ -1,0 +1,67 @@
+"""POST /tokenize and /detokenize."""
+
+from typing import Any
+
+from msgspec import Struct
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from stoker.api.body import parse
+from stoker.api.chat_prompt import Effort
+from stoker.api.responses import json_response
+from stoker.api.service import Service
+from stoker.engine import checks
+from stoker.engine.admission import MAX_TEXT_CHARACTERS, Admission
+from stoker.errors import RequestError
+from stoker.text.template import Message
+
+
+class TokenizeBody(Struct, kw_only=True):
+    model: str = ""
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    messages: list[Message] = []
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class DetokenizeBody(Struct, kw_only=True):
+    model: str = ""
+    tokens: list[int]
+
+
+def tokenize(service: Service, admission: Admission, data: bytes, headers: Headers) -> Response:
+    body = parse(data, TokenizeBody)
+    service.check_model(body.model)
+    field = "messages" if body.prompt is None else "prompt"
+    tokenizer = admission.tokenizer(field)
+    if body.prompt is None and not body.messages:
+        raise RequestError("Send a prompt, or some messages.", param="prompt")
+    text = service.prompter.render(body) if body.prompt is None else body.prompt
+    checks.at_most(field, text, MAX_TEXT_CHARACTERS, "characters")
+    special = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
+    ids = tokenizer.encode(text, special=special)
+    return json_response(
+        {
+            "count": len(ids),
+            "max_model_len": admission.facts.max_len,
+            "tokens": ids,
+            "token_strs": list(map(tokenizer.name, ids)) if body.return_token_strs else None,
+        }
+    )
+
+
+def detokenize(service: Service, admission: Admission, data: bytes, headers: Headers) -> Response:
+    body = parse(data, DetokenizeBody)
+    service.check_model(body.model)
+    tokenizer = admission.tokenizer("tokens")
+    checks.at_most("tokens", body.tokens, MAX_TEXT_CHARACTERS)
+    checks.token_ids("tokens", body.tokens, max(tokenizer.size, admission.facts.output_ids))
+    return json_response({"prompt": tokenizer.decode(body.tokens)})

@@ -1,0 +1,1 @@
+"""The load generator: an HTTP client of any OpenAI-compatible server."""

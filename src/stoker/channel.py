@@ -1,0 +1,119 @@
+"""Typed messages over an inherited socket pair: no port, no file and no pickle."""
+
+import os
+import select
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_HEADER = 4
+_READ_BYTES = 1 << 16
+_MAX_DESCRIPTORS = 4
+_BLOCKED_SECONDS = 0.25
+_ENCODER = msgspec.msgpack.Encoder()
+
+
+def frame(message: msgspec.Struct) -> bytearray:
+    data = bytearray(_HEADER)
+    _ENCODER.encode_into(message, data, _HEADER)
+    data[:_HEADER] = (len(data) - _HEADER).to_bytes(_HEADER, "little")
+    return data
+
+
+class Unframer(Generic[T]):
+    def __init__(self, kinds: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(kinds)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[T]:
+        buffer, messages = self._buffer, []
+        buffer += data
+        while len(buffer) >= (end := _HEADER + int.from_bytes(buffer[:_HEADER], "little")):
+            messages.append(self._decoder.decode(buffer[_HEADER:end]))
+            del buffer[:end]
+        return messages
+
+
+class Closed(Exception):
+    """The other end has gone."""
+
+
+class Channel(Generic[T]):
+    """The blocking end of a channel, which receives messages of the given kinds."""
+
+    def __init__(
+        self,
+        connection: socket.socket,
+        kinds: Any,
+        while_blocked: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._socket, self._while_blocked = connection, while_blocked
+        self._unframer = Unframer[T](kinds)
+        self._inbox: deque[T] = deque()
+        self._descriptors: deque[int] = deque()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: msgspec.Struct, descriptors: Sequence[int] = ()) -> None:
+        data = memoryview(frame(message))
+        try:
+            if descriptors:
+                data = data[socket.send_fds(self._socket, [data], descriptors) :]
+            while data:
+                try:
+                    data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+                except BlockingIOError:
+                    self._while_blocked()
+                    select.select([], [self._socket], [], _BLOCKED_SECONDS)
+        except ConnectionError:
+            raise Closed from None
+
+    def receive(self) -> T:
+        while not self._inbox:
+            self._read(0)
+        return self._inbox.popleft()
+
+    def pending(self) -> list[T]:
+        """What has arrived, without waiting. A peer's last messages come before its Closed."""
+        try:
+            while True:
+                self._read(socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            pass
+        except Closed:
+            if not self._inbox:
+                raise
+        messages = list(self._inbox)
+        self._inbox.clear()
+        return messages
+
+    @property
+    def has_descriptor(self) -> bool:
+        return bool(self._descriptors)
+
+    def descriptor(self) -> int:
+        """The next descriptor that came with a message. The caller owns it."""
+        return self._descriptors.popleft()
+
+    def close(self) -> None:
+        self._socket.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _read(self, flags: int) -> None:
+        room = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+        try:
+            data, extras, _, _ = self._socket.recvmsg(_READ_BYTES, room, flags)
+        except ConnectionError:
+            raise Closed from None
+        for _, _, numbers in extras:
+            self._descriptors.extend(memoryview(numbers).cast("i"))
+        if not data:
+            raise Closed
+        self._inbox.extend(self._unframer.feed(data))

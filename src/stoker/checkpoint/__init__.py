@@ -1,0 +1,1 @@
+"""Finding a model and reading what describes it, without torch."""

@@ -1,0 +1,53 @@
+"""Reading the small files that people edit, however their editors saved them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import CheckpointError
+
+LFS_MAGIC = b"version https://git-lfs"
+
+
+def encoding_of(start: bytes) -> str:
+    """The codec for a text file that begins with these bytes."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig"
+
+
+def read_text(path: Path) -> str:
+    """Raises OSError or UnicodeDecodeError; the caller knows what the file is for."""
+    data = path.read_bytes()
+    return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def lfs_pointer(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is a Git LFS pointer, not the file itself.", "Run `git lfs pull` in that folder."
+    )
+
+
+def read_model_text(path: Path) -> str:
+    try:
+        text = read_text(path)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise CheckpointError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    if text.startswith(LFS_MAGIC.decode()):
+        raise lfs_pointer(path)
+    return text
+
+
+def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_model_text(path))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not {type(value).__name__}.")
+    return value

@@ -1,0 +1,241 @@
+"""The kinds of value that flags and environment variables take."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stoker.checkpoint.files import read_text
+from stoker.cli import json_values
+from stoker.cli.numbers import integer, number
+from stoker.cli.rows import BadValue, Kind, Noted
+from stoker.cli.wording import alternatives
+from stoker.config import PAGE_TOKENS, Secret
+
+MAX_CORES = 8192
+MAX_FILE_BYTES = 1 << 20
+TRUTH = {
+    **dict.fromkeys(("true", "1", "yes", "on"), True),
+    **dict.fromkeys(("false", "0", "no", "off"), False),
+}
+
+
+def choice(*names: str, also: Mapping[str, Any] | None = None, **values: Any) -> Kind:
+    """`names` stand for themselves and `values` for something else; `also` is not advertised."""
+    listed = {**values, **{name: name for name in names}}
+    known = {**listed, **(also or {})}
+
+    def read(text: str) -> Any:
+        try:
+            return known[text.strip().lower()]
+        except KeyError:
+            raise BadValue(f"not supported. Use {alternatives(list(listed))}.") from None
+
+    return Kind("|".join(listed), read)
+
+
+def read_file(name: str) -> str:
+    path = Path(_existing_file(name))
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise BadValue("the file is larger than 1 MiB. Is it the right one?")
+        return read_text(path)
+    except OSError as error:
+        raise BadValue(f"cannot read the file: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise BadValue("the file is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _existing_file(text: str) -> str:
+    path = os.path.expanduser(text)
+    if not os.path.exists(path):
+        raise BadValue("no such file.")
+    if os.path.isdir(path):
+        raise BadValue("expected a file, not a folder.")
+    if not os.access(path, os.R_OK):
+        raise BadValue("no permission to read the file.")
+    return path
+
+
+def _truth(text: str) -> bool:
+    try:
+        return TRUTH[text.strip().lower()]
+    except KeyError:
+        raise BadValue("expected true or false (1 or 0).") from None
+
+
+def _model(text: str) -> str:
+    if not text.strip():
+        raise BadValue("expected a hub id or a folder.")
+    return os.path.expanduser(text.strip())
+
+
+def _api_key(text: str) -> Secret:
+    # Keys read from files often end in a newline, which no header can carry.
+    if not (key := text.strip()):
+        raise BadValue("the key is empty. Give one, or leave the setting out to serve without.")
+    if not key.isprintable():
+        raise BadValue("the key holds a control character, which no client can send.")
+    return Secret(key)
+
+
+def _hub_token(text: str) -> Secret | None:
+    token = text.strip()
+    if not (token.isascii() and token.isprintable()):
+        raise BadValue("expected printable ASCII characters.")
+    # "true" asks for the stored login, which the hub library uses anyway.
+    return None if token.lower() in ("", "true") else Secret(token)
+
+
+def _host(text: str) -> str:
+    host = text.strip().removeprefix("[").removesuffix("]")
+    if host.count(":") == 1 or re.search(r"[\s/\]]", host):
+        raise BadValue("expected a name or an address alone. The port goes in --port.")
+    return host or "0.0.0.0"
+
+
+def _root_path(text: str) -> str:
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+def _context_length(text: str) -> Any:
+    return "auto" if text.strip().lower() in ("auto", "-1") else COUNT.read(text)
+
+
+def _block_size(text: str) -> int | Noted:
+    asked: int = integer(1, 1 << 20).read(text)
+    size = -(-asked // PAGE_TOKENS) * PAGE_TOKENS
+    if size == asked:
+        return size
+    return Noted(size, f"rounded up to {size}, a multiple of {PAGE_TOKENS}.")
+
+
+def _generation_config(text: str) -> str:
+    path = os.path.expanduser(text)
+    if text not in ("auto", "vllm") and not os.path.isdir(path):
+        raise BadValue("expected auto, vllm or the folder that holds a generation_config.json.")
+    return path
+
+
+def _chat_template(text: str) -> str:
+    if ("{{" in text or "{%" in text) and not os.path.exists(text):
+        return text
+    if not (source := read_file(text)).strip():
+        raise BadValue("the file is empty.")
+    return source
+
+
+def _structured_outputs(text: str) -> dict[str, Any]:
+    known = [
+        "backend",
+        "disable_fallback",
+        "disable_any_whitespace",
+        "disable_additional_properties",
+        "enable_in_reasoning",
+    ]
+    settings = json_values.read_object(text)
+    for key in settings:
+        if key not in known:
+            raise BadValue(f"the key {key!r} is not supported. Use {alternatives(known)}.")
+    return settings
+
+
+def _comma_list(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def _pool_bytes(text: str) -> int | None:
+    gibibytes: float = GIB.read(text)
+    return int(gibibytes * 2**30) or None
+
+
+def _threads(text: str) -> Any:
+    # OpenMP takes one count for each level of nesting; the first is the outermost.
+    return integer(1, MAX_CORES).read(text.partition(",")[0])
+
+
+def _cores(text: str) -> tuple[int, ...] | Noted | None:
+    if text.strip().lower() in ("auto", "nobind", "all"):
+        return None
+    first_rank, *other_ranks = text.split("|")
+    cores: list[int] = []
+    for part in first_rank.split(","):
+        match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", part.strip())
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span or span.stop > MAX_CORES:
+            raise BadValue("expected auto, nobind or a list of cores such as 0-7,16-23.")
+        cores.extend(span)
+    unique = tuple(dict.fromkeys(cores))
+    if other_ranks:
+        return Noted(unique, "there is one rank, so only the first list is used.")
+    return unique
+
+
+SWITCH = Kind("", _truth, takes="switch", unset=())
+OFF_SWITCH = replace(SWITCH, read=lambda text: not _truth(text))
+TEXT = Kind("TEXT", str)
+WORD = Kind("NAME", lambda text: text.strip().lower())
+NAMES = Kind("NAME", str, takes="many")
+COMMA_LIST = Kind("A,B", _comma_list)
+PATH = Kind("PATH", os.path.expanduser)
+FILE = Kind("FILE", _existing_file)
+
+COUNT = integer(1)
+NATURAL = integer(0)
+SECONDS = number("SECONDS")
+GIB = number("GIB")
+SHARE = number("SHARE", high=1, positive=True)
+
+OBJECT = Kind("JSON", json_values.read_object, json=True)
+STRINGS = Kind("JSON", json_values.read_strings, json=True)
+# For flags that are not used: releases of vLLM disagree on their syntax, so any is taken.
+UNREAD = Kind("JSON", str.strip, json=True)
+
+# An unset shell variable must not choose the model or the port, or open the server.
+MODEL = Kind("MODEL", _model, unset=())
+PORT = replace(integer(0, 65535, "PORT"), unset=())
+API_KEYS = Kind("KEY", _api_key, takes="many", unset=(), secret=True)
+
+HUB_TOKEN = Kind("TOKEN", _hub_token, takes="optional", secret=True)
+HOST = Kind("HOST", _host, unset=("None",))
+ROOT_PATH = Kind("PREFIX", _root_path)
+CONTEXT_LENGTH = Kind("N|auto", _context_length)
+BLOCK_SIZE = Kind("N", _block_size)
+GENERATION_CONFIG = Kind("auto|vllm|FOLDER", _generation_config)
+CHAT_TEMPLATE = Kind("FILE|JINJA", _chat_template)
+STRUCTURED_OUTPUTS = Kind("JSON", _structured_outputs, json=True)
+POOL_GIB = Kind("GIB", _pool_bytes)
+THREADS = Kind("N", _threads)
+CORES = Kind("LIST", _cores)
+
+DTYPE = choice(
+    "bfloat16", "float16", "float32", auto=None, also={"half": "float16", "float": "float32"}
+)
+CACHE_DTYPE = choice(
+    "bfloat16",
+    "float16",
+    "float32",
+    "fp8",
+    auto=None,
+    also={"half": "float16", "float": "float32", "fp8_e4m3": "fp8"},
+)
+QUANTIZATION = choice("w8a8", "w4a8", also={"none": None})
+LOAD_FORMAT = choice(
+    auto=False,
+    safetensors=False,
+    dummy=True,
+    also=dict.fromkeys(
+        ("hf", "fastsafetensors", "instanttensor", "runai_streamer"),
+        Noted(False, "the safetensors files are read by Stoker's own loader."),
+    ),
+)
+LOG_LEVEL = choice(
+    debug="DEBUG",
+    info="INFO",
+    warning="WARNING",
+    error="ERROR",
+    critical="CRITICAL",
+    also={"trace": "DEBUG", "warn": "WARNING", "fatal": "CRITICAL"},
+)

@@ -1,0 +1,181 @@
+"""Everything an operator can decide, as one frozen value that every process receives."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+CacheDtype = Literal[Dtype, "fp8"]
+WeightFormat = Literal[Dtype, "int8", "int4"]
+Quantization = Literal["w8a8", "w4a8"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+
+DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+CACHE_BYTES: dict[CacheDtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
+# The attention kernel takes keys in pages of this many tokens; a block is whole pages.
+PAGE_TOKENS = 16
+
+
+class Secret(Struct, frozen=True):
+    """Text that stays out of every log line and traceback."""
+
+    value: str
+
+    def __repr__(self) -> str:
+        return "<secret>"
+
+
+class HubConfig(Struct, frozen=True, kw_only=True):
+    download_dir: str | None = None
+    token: Secret | None = None
+
+
+class ModelConfig(Struct, frozen=True, kw_only=True):
+    name: str  # A hub id or a folder.
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    skip_tokenizer: bool = False
+    hub: HubConfig = HubConfig()
+    hf_overrides: dict[str, Any] = {}
+    dtype: Dtype | None = None  # None: the checkpoint's.
+    quantization: Quantization | None = None
+    dummy_weights: bool = False
+    max_len: int | Literal["auto"] | None = None  # None: the model's. Auto: the longest that fits.
+    allow_long_max_len: bool = False
+
+
+class CacheConfig(Struct, frozen=True, kw_only=True):
+    """The KV pool. Of the three ways to size it, the first that is set wins."""
+
+    blocks: int | None = None
+    size_bytes: int | None = None
+    memory_utilization: float | None = None
+    dtype: CacheDtype | None = None  # None: the model's.
+    block_size: int = PAGE_TOKENS
+    prefix_caching: bool = True
+
+
+class SchedulerConfig(Struct, frozen=True, kw_only=True):
+    max_batched_tokens: int | None = None
+    max_seqs: int = 128
+    chunked_prefill: bool = True
+    long_prefill_threshold: int = 0  # 0: no cap.
+    policy: Literal["fcfs", "priority"] = "fcfs"
+
+
+class SpeculationConfig(Struct, frozen=True, kw_only=True):
+    tokens: int  # The most guesses for a sequence in one step.
+    model: str | None = None  # None: guesses are looked up in the sequence itself.
+    revision: str | None = None
+    lookup_min: int = 5
+    lookup_max: int = 5
+
+
+class DeviceConfig(Struct, frozen=True, kw_only=True):
+    kernels: str | None = None  # None: the best that this machine can run.
+    threads: int | None = None  # None: one for each physical core that we may use.
+    cores: tuple[int, ...] | None = None
+    reserved_cores: int = 0
+    eager: bool = False
+    memory: int | None = None  # To plan for a device that is not here.
+
+
+class SamplingConfig(Struct, frozen=True, kw_only=True):
+    seed: int | None = None  # Seeds the seeds of requests that bring none.
+    generation_config: str = "auto"  # "auto", "vllm" (neutral defaults) or a folder.
+    generation_overrides: dict[str, Any] = {}
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    logprobs: int = 20  # -1: the whole vocabulary.
+    stop_strings: int = 64
+    prompts: int = 1024
+    choices: int = 1024  # Prompts times n.
+    bad_words: int = 128
+    queued_requests: int = 2048  # Choices that are running or waiting.
+    queued_tokens: int = 2_000_000  # Prompt tokens of those that have no output yet.
+
+
+class ChatConfig(Struct, frozen=True, kw_only=True):
+    template: str | None = None  # Jinja source, not a path.
+    content_format: Literal["auto", "string", "openai"] = "auto"
+    template_kwargs: dict[str, Any] = {}
+    trust_request_template: bool = False
+    response_role: str = "assistant"
+    exclude_unused_tools: bool = False
+
+
+class TlsConfig(Struct, frozen=True, kw_only=True):
+    certfile: str
+    keyfile: str | None = None
+    ca_certs: str | None = None
+    cert_reqs: int = 0
+
+
+class CorsConfig(Struct, frozen=True, kw_only=True):
+    origins: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ("*",)
+    headers: tuple[str, ...] = ("*",)
+    credentials: bool = False
+
+
+class HttpConfig(Struct, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: int = 8000  # 0: any free port.
+    uds: str | None = None
+    root_path: str = ""
+    api_keys: tuple[Secret, ...] = ()
+    tls: TlsConfig | None = None
+    cors: CorsConfig = CorsConfig()
+    keep_alive_seconds: int = 5
+    heartbeat_seconds: float = 15  # 0: none.
+    shutdown_seconds: float = 25
+    served_names: tuple[str, ...] = ()  # Empty: the model's name.
+    check_model_name: bool = True
+    prompt_tokens_details: bool = False
+    force_include_usage: bool = False
+    tokens_as_ids: bool = False
+    request_id_headers: bool = False
+    stream_interval: int = 1
+
+
+class LogConfig(Struct, frozen=True, kw_only=True):
+    level: str = "INFO"
+    format: Literal["text", "json"] = "text"
+    http_level: str = "INFO"
+    access: bool = True
+    access_skips: tuple[str, ...] = ("/health", "/ping", "/ready")
+    requests: bool = False
+    outputs: bool = False
+    max_text: int | None = None
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    model: ModelConfig
+    cache: CacheConfig = CacheConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    speculation: SpeculationConfig | None = None
+    device: DeviceConfig = DeviceConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    limits: Limits = Limits()
+    chat: ChatConfig = ChatConfig()
+    http: HttpConfig = HttpConfig()
+    log: LogConfig = LogConfig()
+    stall_seconds: float = 30
+
+    @property
+    def models(self) -> list[ModelConfig]:
+        """The served model, and then the draft model if there is one."""
+        if not (self.speculation and self.speculation.model):
+            return [self.model]
+        name, revision = self.speculation.model, self.speculation.revision
+        draft = structs.replace(
+            self.model, name=name, revision=revision, hf_overrides={}, skip_tokenizer=True
+        )
+        return [self.model, draft]
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        return self.http.served_names or (self.model.name,)

@@ -1,0 +1,1 @@
+"""The front's side of generation: admission, and the journal of live requests."""

@@ -1,0 +1,44 @@
+"""The checks that every field of a kind goes through."""
+
+import math
+from collections.abc import Collection, Sized
+
+from stoker.errors import RequestError
+
+INT64 = (-(2**63), 2**63 - 1)
+
+
+def shown(value: object) -> str:
+    """A client's value, short enough for an error message."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def within(
+    field: str, value: float, low: float, high: float = math.inf, *, above: bool = False
+) -> None:
+    """NaN fails every comparison, so this asks for what is allowed and not for what is not."""
+    if not ((value > low if above else value >= low) and value <= high and value != math.inf):
+        bounds = f"{'above' if above else 'at least'} {low}"
+        if high < INT64[1] or value > high:
+            bounds += f" and at most {high}"
+        elif not isinstance(value, int):
+            bounds += " and finite"
+        raise RequestError(f"{field} must be {bounds}, not {shown(value)}.", param=field)
+
+
+def token_ids(field: str, ids: Collection[int], count: int) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < count:
+            raise RequestError(
+                f"{field} holds the token id {shown(token)}, which is out of vocabulary.",
+                f"This model's ids are 0 to {count - 1}.",
+                param=field,
+            )
+
+
+def at_most(field: str, items: Sized, limit: int, noun: str = "entries") -> None:
+    if len(items) > limit:
+        raise RequestError(
+            f"{field} has {len(items):,} {noun}, and the limit is {limit:,}.", param=field
+        )

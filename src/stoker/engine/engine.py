@@ -1,0 +1,120 @@
+"""The engine as a protocol sees it: a request goes in, and a generation comes out."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from stoker.config import Config
+from stoker.engine.admission import Admission
+from stoker.engine.defaults import Defaults
+from stoker.engine.generation import Generation
+from stoker.engine.journal import Journal
+from stoker.engine.request import Job
+from stoker.errors import GenerationFailed, RequestError, Unavailable
+from stoker.messages import Judged, Lost, ModelFacts
+from stoker.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+LOADING_PATIENCE_SECONDS = 30
+TEXT_THREADS = 4
+
+_POISON = "killed the model's worker repeatedly while it ran alone."
+
+
+class Engine:
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, defaults: Defaults) -> None:
+        self.tokenizer = tokenizer
+        self._config, self._defaults = config, defaults
+        self._journal = Journal(self._convict)
+        self._admission: Admission | None = None
+        self._loaded = asyncio.Event()
+        self._live: set[Generation] = set()
+        self._idle = asyncio.Event()
+        self._closing: str | None = None
+        self._threads = ThreadPoolExecutor(TEXT_THREADS, "text")
+
+    @property
+    def healthy(self) -> bool:
+        """Also during a recovery: a liveness probe that failed would lose every stream."""
+        return self._admission is not None and self._closing is None
+
+    @property
+    def live(self) -> int:
+        return len(self._live)
+
+    @property
+    def ready(self) -> bool:
+        return self.healthy and self._journal.attached
+
+    async def detach(self, lost: Lost) -> Judged:
+        return await self._journal.detach(lost)
+
+    async def attach(self, facts: ModelFacts, replica: socket.socket) -> None:
+        await self._journal.attach(replica)
+        if self._admission is None or self._admission.facts != facts:
+            self._admission = Admission(self._config, facts, self.tokenizer, self._defaults)
+        self._loaded.set()
+
+    async def admission(self) -> Admission:
+        """Requests that come while the model loads wait a while for it."""
+        if not self._loaded.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._loaded.wait(), LOADING_PATIENCE_SECONDS)
+        if self._closing or self._admission is None:
+            raise Unavailable(self._closing or "The model is still loading.")
+        return self._admission
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """For work that grows with a request, and would otherwise hold up every stream."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def start(self, job: Job) -> Generation:
+        if self._closing:
+            raise Unavailable(self._closing)
+        if any(map(self._journal.suspects.is_refused, job.digests)):
+            raise RequestError(f"This request is refused: it {_POISON}", "Change it.")
+        self.check_room(len(job.prompts) * job.options.n)
+        generation = Generation(job, self._journal, self.tokenizer, self._closed)
+        self._live.add(generation)
+        self._idle.clear()
+        return generation
+
+    async def drain(self, seconds: float, reason: str) -> None:
+        self._closing = reason
+        self._loaded.set()
+        if self._live:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), seconds)
+        for generation in self._live:
+            generation.fail(Unavailable(reason))
+
+    def _closed(self, generation: Generation) -> None:
+        self._live.discard(generation)
+        if not self._live:
+            self._idle.set()
+
+    def _convict(self, digest: bytes) -> None:
+        for generation in self._live:
+            if digest in generation.job.digests:
+                generation.fail(GenerationFailed(f"This request {_POISON}"))
+
+    def check_room(self, choices: int = 1) -> None:
+        limits, journal = self._config.limits, self._journal
+        if not journal.live:
+            return
+        if journal.live + choices > limits.queued_requests:
+            raise Unavailable(
+                f"The server holds {journal.live:,} requests, and its limit is "
+                f"{limits.queued_requests:,}.",
+                "Try again later.",
+            )
+        if journal.unanswered_tokens >= limits.queued_tokens:
+            raise Unavailable(
+                f"{journal.unanswered_tokens:,} prompt tokens are waiting, and the limit is "
+                f"{limits.queued_tokens:,}.",
+                "Try again later.",
+            )

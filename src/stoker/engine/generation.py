@@ -1,0 +1,127 @@
+"""A request in flight. Its text is made in its reader's own task, so its faults are its own."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from stoker.engine.choice import Choice
+from stoker.engine.journal import Entry, Journal
+from stoker.engine.request import Delta, Job
+from stoker.errors import RequestError
+from stoker.messages import Output
+from stoker.text.tokenizer import Tokenizer
+
+# Tokens and logprobs that may wait for a reader. Past it the request leaves the replica, and is
+# submitted again when its reader has caught up.
+MAX_UNREAD = 16384
+
+
+class Usage(NamedTuple):
+    prompt: int
+    completion: int
+    cached: int
+
+
+class Generation:
+    """Use it as a context manager: leaving the block aborts whatever has not finished."""
+
+    def __init__(
+        self,
+        job: Job,
+        journal: Journal,
+        tokenizer: Tokenizer | None,
+        on_close: Callable[["Generation"], None],
+    ) -> None:
+        self.job = job
+        self._journal, self._on_close = journal, on_close
+        count = len(job.prompts) * job.options.n
+        self.choices = [Choice(job, index, tokenizer) for index in range(count)]
+        self.entries = [self._entry(choice) for choice in self.choices]
+        self._unfinished = count
+        self._inbox: list[tuple[Choice, Output]] = []
+        self._unread = 0
+        self._arrived = asyncio.Event()
+        self._error: RequestError | None = None
+        journal.run(self.entries)
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._journal.withdraw(self.entries)
+        self.entries.clear()  # They refer back to us, and a cycle would wait for the collector.
+        self._on_close(self)
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def usage(self) -> Usage:
+        firsts = self.choices[:: self.job.options.n]  # A prompt counts once, whatever n is.
+        return Usage(
+            prompt=sum(len(choice.prompt) for choice in firsts),
+            completion=sum(choice.produced for choice in self.choices),
+            cached=sum(choice.cached or 0 for choice in firsts),
+        )
+
+    def fail(self, error: RequestError) -> None:
+        """End it from outside. The reader gets the error after what had already arrived."""
+        self._error = self._error or error
+        self._journal.withdraw(self.entries)
+        self._arrived.set()
+
+    async def read(self, timeout: float | None = None) -> list[Delta]:
+        """What has arrived, waiting until something has. Nothing, if `timeout` comes first."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout or None):
+                while not (deltas := self._take()):
+                    if self._error:
+                        raise self._error
+                    self._arrived.clear()
+                    await self._arrived.wait()
+                return deltas
+        return []
+
+    def _entry(self, choice: Choice) -> Entry:
+        options = self.job.options
+        prompt = choice.index // options.n
+        sampling, digest = self.job.samplings[prompt], self.job.digests[prompt]
+        seed = (sampling.seed + choice.index % options.n) % 2**64
+        sampling = msgspec.structs.replace(sampling, seed=seed)
+        deliver = partial(self._deliver, choice)
+        return Entry(choice.prompt, sampling, digest, options.cache_salt, options.priority, deliver)
+
+    def _deliver(self, choice: Choice, output: Output) -> None:
+        self._inbox.append((choice, output))
+        self._unread += 1 + (len(output.logprobs.ids) if output.logprobs else 0)
+        if self._unread > MAX_UNREAD + len(self.entries):
+            self._journal.withdraw(self.entries)
+        self._arrived.set()
+
+    def _take(self) -> list[Delta]:
+        inbox, self._inbox = self._inbox, []
+        paused, self._unread = self._unread > MAX_UNREAD, 0
+        deltas = []
+        for choice, output in inbox:
+            try:
+                delta = choice.advance(output)
+            except RequestError as error:
+                self.fail(error)
+                break
+            if delta:
+                deltas.append(delta)
+                if delta.finish_reason:
+                    self._finish(self.entries[choice.index])
+        if paused and not self._error:
+            self._journal.run(self.entries)
+        return deltas
+
+    def _finish(self, entry: Entry) -> None:
+        self._unfinished -= 1
+        self._journal.withdraw([entry])
+        entry.ended = True

@@ -1,0 +1,74 @@
+"""The one request and the one event that every protocol translates to and from."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stoker.messages import Logprobs, Sampling
+
+Prompt = str | list[int]
+
+
+class Options(Struct, kw_only=True):
+    """What a client may ask, under vLLM's names and not yet checked. None takes the default."""
+
+    n: int = 1
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logit_bias: dict[str, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = []
+    logprob_token_ids: list[int] = []
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: str | None = None
+    priority: int = 0
+
+
+class Request(Struct, kw_only=True):
+    prompts: list[Prompt]
+    options: Options
+    add_special_tokens: bool
+    logprobs: int | None = None
+    may_only_score: bool = False  # Whether zero new tokens is a sensible thing to ask.
+    # The protocol's own words for these, so that an error names the field that was sent.
+    prompt_field: str = "prompt"
+    max_tokens_field: str = "max_tokens"
+    logprobs_field: str = "logprobs"
+
+
+class Job(Struct, kw_only=True):
+    """A request that was admitted. Choice i is sample i % n of prompt i // n."""
+
+    prompts: list[list[int]]
+    samplings: list[Sampling]  # One for each prompt; sample j adds j to the seed.
+    digests: list[bytes]  # Likewise. Equal for a request that is sent again.
+    options: Options
+    stops: list[str]
+    quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.
+
+
+class Delta(Struct, gc=False):
+    """What one more token adds to a choice."""
+
+    index: int
+    text: str = ""
+    token: int | None = None  # None: only the prompt was scored.
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # With a choice's first delta.
+    finish_reason: Literal["stop", "length"] | None = None
+    stop_reason: str | int | None = None

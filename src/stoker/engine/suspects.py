@@ -1,0 +1,84 @@
+"""Finding the request that kills workers.
+
+One death proves nothing. A request that is in flight at a second one, and has got no further,
+runs in steps by itself until it makes a token. Only deaths there count towards a conviction.
+Requests are known by their content, so a client that times out and retries leaves one trail.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+REMEMBERED = 4096
+REFUSAL_SECONDS = 3600
+SOLO_DEATHS = 2
+# A signal from outside says less about a request, and an operator may well send several in a row.
+OUTSIDE_WEIGHT = 0.5
+
+
+class Identity(NamedTuple):
+    request: bytes  # A digest of what the client sent.
+    seed: int | None  # Set once there is output, which differs between choices.
+
+
+class Verdict(NamedTuple):
+    advanced: bool
+    narrowed: bool
+    convicted: bytes | None
+
+
+@dataclass
+class _Trail:
+    start: int  # The positions that were in flight at the last death.
+    stop: int
+    deaths: int = 1
+    solo_deaths: float = 0
+
+
+class Suspects:
+    def __init__(self) -> None:
+        self._trails: OrderedDict[Identity, _Trail] = OrderedDict()
+        self._refused: OrderedDict[bytes, float] = OrderedDict()
+
+    def runs_alone(self, who: Identity) -> bool:
+        return who in self._trails and self._trails[who].deaths > 1
+
+    def is_refused(self, request: bytes) -> bool:
+        return time.monotonic() < self._refused.get(request, 0)
+
+    def passed(self, who: Identity, position: int) -> None:
+        """It has computed all before `position` and made a token."""
+        if (trail := self._trails.get(who)) and position >= trail.stop:
+            del self._trails[who]
+
+    def judge(
+        self, spans: Iterable[tuple[Identity, int, int]], *, alone: bool, outside: bool
+    ) -> Verdict:
+        ranges: dict[Identity, tuple[int, int]] = {}
+        for who, start, stop in spans:
+            low, high = ranges.get(who, (start, stop))
+            ranges[who] = min(low, start), max(high, stop)
+        advanced, narrowed, convicted = False, False, None
+        for who, (start, stop) in ranges.items():
+            trail = self._trails.pop(who, None)
+            if trail and start < trail.stop and trail.start < stop:
+                narrowed |= alone or trail.deaths == 1
+                trail.start, trail.stop, trail.deaths = start, stop, trail.deaths + 1
+            else:  # A deadly position would be in both steps.
+                advanced |= trail is not None and start >= trail.stop
+                narrowed |= trail is None
+                trail = _Trail(start, stop)
+            if alone:
+                trail.solo_deaths += OUTSIDE_WEIGHT if outside else 1
+            if trail.solo_deaths >= SOLO_DEATHS:
+                convicted = who.request
+                self._refused.pop(convicted, None)
+                self._refused[convicted] = time.monotonic() + REFUSAL_SECONDS
+            else:
+                self._trails[who] = trail
+        for record in (self._trails, self._refused):
+            while len(record) > REMEMBERED:
+                record.popitem(last=False)
+        return Verdict(advanced, narrowed, convicted)

@@ -1,0 +1,49 @@
+"""One log format for all of the server's processes."""
+
+import json
+import logging
+import re
+import sys
+from datetime import UTC, datetime
+
+from stoker.config import LogConfig
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {"time": when, "level": record.levelname, "logger": record.name}
+        return json.dumps(fields | {"pid": record.process, "message": super().format(record)})
+
+
+def configure(config: LogConfig) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    handler.setFormatter(_JsonLines() if config.format == "json" else text)
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("stoker").setLevel(config.level)
+
+
+def is_json() -> bool:
+    return any(isinstance(h.formatter, _JsonLines) for h in logging.getLogger().handlers)
+
+
+def encodable(text: str) -> str:
+    """File names and exceptions can hold surrogates, which UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """Escape what would let a client's text start a log line or drive a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{count:.0f} {unit}" if unit != "GiB" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

@@ -1,0 +1,232 @@
+"""All that crosses between the server's processes."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stoker.config import CacheDtype, Config, Dtype, Quantization
+from stoker.logs import size
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one sequence chooses its tokens and when it ends. Admission has checked all of it."""
+
+    max_tokens: int
+    seed: int = 0  # Unsigned, 64 bits.
+    temperature: float = 1.0  # 0: greedy.
+    top_k: int = 0  # 0: all.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    allowed_ids: tuple[int, ...] = ()  # Empty: all.
+    bias: tuple[tuple[int, float], ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    logprobs: int | None = None  # How many alternatives to report.
+    logprob_ids: tuple[int, ...] = ()  # Report these in place of the likeliest.
+    prompt_logprobs: int | None = None
+
+
+class Logprobs(Struct, array_like=True, gc=False):
+    """One token's score, and its alternatives."""
+
+    value: float
+    rank: int
+    ids: list[int]
+    values: list[float]
+
+
+# Between a front and a replica.
+
+
+class Submit(Struct, tag=True):
+    """A whole sequence. Any replica can take it up from here, with the same result."""
+
+    id: int
+    tokens: list[int]  # The prompt, then the output so far.
+    prompt_length: int
+    sampling: Sampling
+    salt: str | None = None
+    priority: int = 0
+    scored: int = 0  # Prompt logprobs that were already delivered.
+    alone: bool = False  # Share no step until the next token: it may be what killed a worker.
+
+
+class Abort(Struct, tag=True):
+    ids: list[int]
+
+
+Ending = Literal["stop", "length", "not_finite", "all_masked"]
+
+
+class Output(Struct, array_like=True, gc=False):
+    id: int
+    token: int | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # The next ones, from the second token on.
+    ending: Ending | None = None
+    cached: int = 0  # Prompt tokens that the prefix cache supplied.
+
+
+class Stepped(Struct, tag=True):
+    outputs: list[Output]
+
+
+ToReplica = Submit | Abort
+
+
+# Between the supervisor and its children.
+
+
+class ModelFacts(Struct, frozen=True):
+    """What a front must know of the loaded model."""
+
+    max_len: int
+    input_ids: int  # Rows of the embedding table.
+    output_ids: int  # Width of the logits.
+
+
+class MemoryPlan(Struct, frozen=True, kw_only=True):
+    """Sizes are in bytes."""
+
+    device: str
+    dtype: Dtype
+    quantization: Quantization | None
+    cache_dtype: CacheDtype
+    parameters: int
+    memory: int
+    weights: int
+    activations: int
+    runtime: int
+    block_bytes: int
+    block_size: int
+    blocks: int
+    max_len: int
+    step_tokens: int
+
+    @property
+    def cache(self) -> int:
+        return self.blocks * self.block_bytes
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.blocks * self.block_size
+
+    @property
+    def used(self) -> int:
+        return self.weights + self.cache + self.activations + self.runtime
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{self.quantization or self.dtype}, {self.device}; weights {size(self.weights)}, "
+            f"KV cache {size(self.cache)} for {self.cache_tokens:,} tokens, "
+            f"context {self.max_len:,}"
+        )
+
+
+class InFlight(Struct, frozen=True):
+    """Positions of one sequence that a step was computing."""
+
+    id: int
+    start: int
+    stop: int
+
+
+class Start(Struct, tag=True):
+    """For a front, the listening socket travels with this message."""
+
+    config: Config
+    folders: list[str]  # Of `config.models`.
+    tokenizer_folder: str | None
+
+
+class Failed(Struct, tag=True):
+    """Last words. Without a traceback they are a refusal that explains itself."""
+
+    text: str
+    traceback: str = ""
+    usage: bool = False
+
+
+# With the holder of the weights.
+
+
+class Planned(Struct, tag=True):
+    facts: ModelFacts
+    plan: MemoryPlan
+
+
+class Load(Struct, tag=True):
+    folders: list[str]
+    only_check: bool = False
+
+
+class Loaded(Struct, tag=True):
+    pass
+
+
+class Fork(Struct, tag=True):
+    """The new worker's channel and pulse travel with this message."""
+
+
+class Forked(Struct, tag=True):
+    pid: int
+
+
+class Exited(Struct, tag=True):
+    pid: int
+    status: int  # Negative: a signal.
+
+
+# With a worker.
+
+
+class Ready(Struct, tag=True):
+    """The front's end of a channel to the worker travels with this message."""
+
+
+# With a front.
+
+
+class Checked(Struct, tag=True):
+    """The tokenizer, the template and the HTTP settings are usable."""
+
+
+class Attach(Struct, tag=True):
+    """The channel from Ready travels with this message."""
+
+    facts: ModelFacts
+
+
+class Serving(Struct, tag=True):
+    pass
+
+
+class Lost(Struct, tag=True):
+    """The worker has gone, and another is coming."""
+
+    in_flight: list[InFlight]
+    from_outside: bool
+
+
+class Judged(Struct, tag=True):
+    resumed: int
+    suspects: int
+    convicted: bool
+    advanced: bool  # Whether any request got further under the lost worker.
+    narrowed: bool
+
+
+class Drain(Struct, tag=True):
+    """Take no more work, end what is left after `seconds` with `reason`, and exit."""
+
+    seconds: float
+    reason: str
+
+
+ToChild = Start | Load | Fork | Attach | Lost | Drain
+ToSupervisor = Failed | Planned | Loaded | Forked | Exited | Ready | Checked | Serving | Judged

@@ -1,0 +1,29 @@
+"""Model families, and the layers that they share."""
+
+import pkgutil
+from importlib import import_module
+
+from stoker.checkpoint.description import Json, parse
+from stoker.errors import CheckpointError
+from stoker.models import families
+from stoker.models.decoder import Decoder
+from stoker.weights.blueprint import Blueprint, Scope
+
+FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
+
+
+def build(description: Json, blueprint: Blueprint) -> Decoder:
+    """Construct the model that a config.json describes. Its weights are only declared."""
+    name, architectures = description.get("model_type"), description.get("architectures") or []
+    if name not in FAMILIES:
+        raise CheckpointError(
+            f"Stoker cannot run the model type {name!r} (architectures {architectures}).",
+            f"It runs {', '.join(FAMILIES)}.",
+        )
+    if architectures and "ForCausalLM" not in str(architectures):
+        raise CheckpointError(
+            f"{architectures} does not generate text.", "Stoker runs only *ForCausalLM models."
+        )
+    family = import_module(f"{families.__name__}.{name}")
+    model: Decoder = family.build(parse(description, family.Config), Scope(blueprint))
+    return model

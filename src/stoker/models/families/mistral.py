@@ -1,0 +1,18 @@
+"""Mistral: the plain decoder, with one sliding window for every layer."""
+
+from stoker.models.decoder import Block, Count, Decoder, DecoderConfig, SelfAttention
+from stoker.weights.blueprint import Scope
+
+
+class Config(DecoderConfig, kw_only=True):
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Count = 131072
+    sliding_window: Count | None = 4096
+
+
+def build(config: Config, root: Scope) -> Decoder:
+    def layer(scope: Scope, index: int) -> Block:
+        attention = SelfAttention(config, scope / "self_attn", window=config.sliding_window)
+        return Block(config, scope, attention)
+
+    return Decoder(config, root, layer)

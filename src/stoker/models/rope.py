@@ -1,0 +1,88 @@
+"""Rotary position embeddings, and the ways of stretching them to longer contexts."""
+
+import math
+from typing import Annotated
+
+import msgspec
+import torch
+from torch import Tensor
+
+from stoker.errors import CheckpointError
+
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+# Dynamic scaling starts only past the trained length, where Stoker stops.
+KINDS = ("default", "dynamic", "linear", "llama3", "yarn")
+
+
+class Rope(msgspec.Struct, kw_only=True):
+    """`rope_parameters`, under transformers' names."""
+
+    rope_type: str = "default"
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)]
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)]
+    factor: Positive = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.rope_type not in KINDS:
+            raise CheckpointError(
+                f"Stoker lacks the rope type {self.rope_type!r}.", f"It has {', '.join(KINDS)}."
+            )
+
+    def reach(self, positions: int) -> int:
+        """The longest context of a model whose config gives this many positions."""
+        if self.rope_type == "yarn":
+            return int(self.original_max_position_embeddings * self.factor)
+        return int(positions * self.factor) if self.rope_type == "linear" else positions
+
+    def frequencies(self, head_dim: int) -> Tensor:
+        width = int(head_dim * self.partial_rotary_factor)
+        # In float32 and in this order, so that long positions round as they did in training.
+        plain: Tensor = 1.0 / self.rope_theta ** (torch.arange(0, width, 2).float() / width)
+        match self.rope_type:
+            case "linear":
+                kept = torch.zeros_like(plain)
+            case "llama3":
+                turns = self.original_max_position_embeddings * plain / (2 * math.pi)
+                band = self.high_freq_factor - self.low_freq_factor
+                kept = ((turns - self.low_freq_factor) / band).clamp(0, 1)
+            case "yarn":
+                kept = 1 - self._yarn_ramp(width)
+            case _:
+                return plain
+        return torch.lerp(plain / self.factor, plain, kept)
+
+    @property
+    def amplitude(self) -> float:
+        """What multiplies the cosines and sines."""
+
+        def gain(strength: float) -> float:
+            return 1 + 0.1 * strength * math.log(max(self.factor, 1))
+
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return gain(self.mscale) / gain(self.mscale_all_dim)
+        return gain(1)
+
+    def _yarn_ramp(self, width: int) -> Tensor:
+        def pair_making(turns: float) -> float:
+            period = self.original_max_position_embeddings / (2 * math.pi * turns)
+            return width * math.log(period, self.rope_theta) / 2
+
+        low, high = pair_making(self.beta_fast), pair_making(self.beta_slow)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, width - 1)
+        return ((torch.arange(width // 2) - low) / (high - low or 1e-3)).clamp(0, 1)

@@ -1,0 +1,93 @@
+"""A process's signs of life, in an anonymous file that the supervisor can read after its death.
+
+The file holds a counter that moves with every small piece of work, the phase, the spans of the
+step in flight, and then whatever stack the process has dumped.
+"""
+
+import faulthandler
+import mmap
+import os
+import signal
+from array import array
+from collections.abc import Sequence
+from enum import IntEnum
+
+from stoker import system
+from stoker.messages import InFlight
+
+# Bounds the wait of a process with nothing to do, so that it still shows that it is alive.
+IDLE_TICK_SECONDS = 0.4
+
+_COUNT, _PHASE, _SPAN_WORDS, _SPANS = range(4)
+_WORDS = 1 << 16
+_MAX_STACK_BYTES = 1 << 16
+
+
+class Phase(IntEnum):
+    STARTING = 0
+    LOADING = 1
+    WARMING_UP = 2
+    WAITING = 3
+    SCHEDULING = 4
+    PREFILL = 5
+    DECODE = 6
+    SERVING = 7
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+class Pulse:
+    def __init__(self, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            descriptor = system.anonymous_file("stoker-pulse")
+            os.ftruncate(descriptor, 8 * _WORDS)
+            os.lseek(descriptor, 0, os.SEEK_END)
+        self.descriptor = descriptor
+        self._memory = mmap.mmap(descriptor, 8 * _WORDS)
+        self._words = memoryview(self._memory).cast("q")
+
+    # For the process itself.
+
+    @property
+    def counter_address(self) -> int:
+        """Where native code may count too, so that a long step is not taken for a hang."""
+        return system.address_of(self._memory)
+
+    def record_stacks(self) -> None:
+        faulthandler.enable(self.descriptor)
+        faulthandler.register(signal.SIGUSR1, self.descriptor)
+
+    def tick(self) -> None:
+        self._words[_COUNT] += 1
+
+    def enter(self, phase: Phase, spans: Sequence[tuple[int, int, int]] = ()) -> None:
+        words = array("q", [word for span in spans[: _WORDS // 4] for word in span])
+        self._words[_SPAN_WORDS] = 0  # A death half-way must not mix two steps.
+        self._words[_SPANS : _SPANS + len(words)] = words
+        self._words[_SPAN_WORDS], self._words[_PHASE] = len(words), phase
+        self.tick()
+
+    # For the supervisor.
+
+    @property
+    def count(self) -> int:
+        return self._words[_COUNT]
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self._words[_PHASE])
+
+    @property
+    def in_flight(self) -> list[InFlight]:
+        words = self._words[_SPANS : _SPANS + self._words[_SPAN_WORDS]].tolist()
+        return [InFlight(*words[at : at + 3]) for at in range(0, len(words), 3)]
+
+    @property
+    def stack(self) -> str:
+        return os.pread(self.descriptor, _MAX_STACK_BYTES, 8 * _WORDS).decode(errors="replace")
+
+    def close(self) -> None:
+        self._words.release()
+        self._memory.close()
+        os.close(self.descriptor)

@@ -1,0 +1,1 @@
+"""The process that computes: the memory plan, the step loop and sampling."""

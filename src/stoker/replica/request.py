@@ -1,0 +1,72 @@
+"""A sequence with its sampling rules. Each choice follows from its tokens, so none keeps state."""
+
+from stoker.messages import Ending, Submit
+from stoker.ops.interface import Draw
+from stoker.scheduler.sequence import Sequence
+
+PRIOR_ACCEPTANCE = 0.7
+
+
+class Request(Sequence):
+    def __init__(self, submit: Submit) -> None:
+        super().__init__(submit.id, submit.tokens, priority=submit.priority, salt=submit.salt)
+        self.prompt_length = submit.prompt_length
+        self.sampling = submit.sampling
+        self.alone = submit.alone
+        self.acceptance = PRIOR_ACCEPTANCE  # The chance that a guess at its next token is right.
+        self.drafted = 0  # Tokens that a draft model has computed.
+        if self.sampling.prompt_logprobs is not None:
+            self.scored_up_to(submit.scored)
+
+    @property
+    def produced(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def scored_up_to(self, position: int) -> None:
+        self.wants_logits_from = position if position < self.prompt_length - 1 else None
+
+    def draw(self) -> Draw:
+        rules, produced = self.sampling, self.produced
+        banned = [word[-1] for word in rules.bad_words if self._output_ends_with(word[:-1])]
+        if produced < rules.min_tokens:
+            banned += rules.stop_ids
+        repetition = rules.repetition_penalty != 1
+        counting = repetition or rules.frequency_penalty or rules.presence_penalty
+        return Draw(
+            temperature=rules.temperature,
+            min_p=rules.min_p,
+            top_p=rules.top_p,
+            top_k=rules.top_k,
+            seed=rules.seed,
+            position=len(self.tokens),
+            allowed=rules.allowed_ids,
+            banned=banned,
+            bias=rules.bias,
+            repetition_penalty=rules.repetition_penalty,
+            frequency_penalty=rules.frequency_penalty,
+            presence_penalty=rules.presence_penalty,
+            prompt=self.tokens[: self.prompt_length].tolist() if repetition else (),
+            output=self.tokens[self.prompt_length :].tolist() if counting else (),
+        )
+
+    def append(self, token: int) -> Ending | None:
+        self.tokens.append(token)
+        self.alone = False
+        if token in self.sampling.stop_ids:
+            return "stop"
+        return "length" if self.produced >= self.sampling.max_tokens else None
+
+    def drop_last(self, count: int) -> None:
+        del self.tokens[len(self.tokens) - count :]
+
+    def learn(self, right: int, guessed: int) -> None:
+        """Follow how guesses fare. Without any, drift back, so that they are tried again."""
+        for outcome in [1] * right + [0] * (right < guessed):
+            self.acceptance += (outcome - self.acceptance) / 8
+        if not guessed and self.acceptance < PRIOR_ACCEPTANCE:
+            self.acceptance += (PRIOR_ACCEPTANCE - self.acceptance) / 256
+        self.drafted = min(self.drafted, len(self.tokens) - 1)
+
+    def _output_ends_with(self, tokens: tuple[int, ...]) -> bool:
+        start = len(self.tokens) - len(tokens)
+        return start >= self.prompt_length and tuple(self.tokens[start:]) == tokens

@@ -1,0 +1,107 @@
+"""From a checkpoint's folder to a replica that can step. All that is cheap is checked first."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker import models, system
+from stoker.checkpoint.description import choose_dtype, read_description
+from stoker.checkpoint.tensors import read_headers
+from stoker.config import Config
+from stoker.errors import CheckpointError
+from stoker.messages import MemoryPlan, ModelFacts
+from stoker.models.decoder import Decoder
+from stoker.ops import open_device
+from stoker.pulse import Pulse
+from stoker.replica.drafters import Drafter, ModelDrafter, NgramDrafter
+from stoker.replica.plan import plan_memory
+from stoker.replica.replica import Replica
+from stoker.replica.runner import Runner
+from stoker.scheduler.budget import Pace
+from stoker.weights import loader
+from stoker.weights.blueprint import Blueprint
+
+log = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    model: Decoder
+    blueprint: Blueprint
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The model and any draft of it, declared and planned. They needed only config.json."""
+
+    config: Config
+    parts: list[Part]
+    plan: MemoryPlan
+
+    @property
+    def model(self) -> Decoder:
+        return self.parts[0].model
+
+    @property
+    def facts(self) -> ModelFacts:
+        return ModelFacts(self.plan.max_len, self.model.vocab_size, self.model.vocab_size)
+
+    def open_weights(self, folders: Sequence[str | Path]) -> list[loader.Source]:
+        """Checks every header against the model, and reads no weight."""
+        if self.config.model.dummy_weights:
+            return [loader.Dummy() for _ in self.parts]
+        return [
+            loader.Checkpoint(read_headers(Path(folder)), part.blueprint)
+            for folder, part in zip(folders, self.parts, strict=True)
+        ]
+
+    def load_weights(self, sources: list[loader.Source], tick: Callable[[], None]) -> None:
+        for part, source in zip(self.parts, sources, strict=True):
+            loader.load(part.blueprint, source, tick)
+        self.model.ops.seal()
+
+    def start(self, pulse: Pulse) -> Replica:
+        """What a worker has to itself: threads, a cache and a scheduler."""
+        ops, plan = self.model.ops, self.plan
+        ops.start(pulse)
+        for cache in (cache for part in self.parts for cache in part.blueprint.caches):
+            cache.value = ops.cache(cache.kind, plan.blocks, plan.block_size, plan.cache_dtype)
+        return Replica(self.config, self.model, plan, self._pace(), pulse, self._drafter())
+
+    def _pace(self) -> Pace:
+        blueprint = self.parts[0].blueprint
+        per_token = sum(
+            math.prod(weight.shape) for weight in blueprint.matrices if not weight.table
+        )
+        return Pace(per_token / sum(2 * cache.query_width for cache in blueprint.caches))
+
+    def _drafter(self) -> Drafter | None:
+        config = self.config
+        if len(self.parts) == 1:
+            return NgramDrafter(config.speculation) if config.speculation else None
+        target, draft = self.parts
+        runner = Runner(draft.model, self.plan, config.scheduler.max_seqs, config.device.eager)
+        cost = draft.blueprint.weight_bytes / target.blueprint.weight_bytes
+        return ModelDrafter(runner, draft.model.ops, self.plan.step_tokens, cost)
+
+
+def prepare(config: Config, folders: Sequence[str | Path]) -> Prepared:
+    ops, parts = open_device(config.device), []
+    for settings, folder in zip(config.models, folders, strict=True):
+        description = read_description(Path(folder), settings)
+        blueprint = Blueprint(ops, choose_dtype(description, settings), settings.quantization)
+        parts.append(Part(models.build(description, blueprint), blueprint))
+    model, draft = parts[0].model, parts[-1].model
+    if draft.vocab_size != model.vocab_size:
+        raise CheckpointError(
+            f"The draft model has {draft.vocab_size:,} tokens, and the model {model.vocab_size:,}.",
+            "Choose a draft with the same vocabulary, or the method ngram.",
+        )
+    memory = config.device.memory or system.memory_limit()
+    blueprints = [part.blueprint for part in parts]
+    plan = plan_memory(config, blueprints, model.max_len, model.vocab_size, memory)
+    if plan.step_tokens < (config.scheduler.max_batched_tokens or 0):
+        log.info("A step takes at most %s tokens: more would not fit.", f"{plan.step_tokens:,}")
+    return Prepared(config, parts, plan)

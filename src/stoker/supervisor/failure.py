@@ -1,0 +1,92 @@
+"""What is known of a process that died or hung."""
+
+import select
+import signal
+import time
+from typing import Literal
+
+from msgspec import Struct
+
+from stoker import system
+from stoker.messages import InFlight
+from stoker.supervisor.processes import Process, Role
+
+STATUS_SECONDS = 2
+
+Kind = Literal["refusal", "exception", "hang", "frozen", "out of memory", "killed", "crash"]
+
+
+class Failure(Struct, kw_only=True):
+    role: Role
+    rank: int | None
+    pid: int | None
+    kind: Kind
+    what: str  # Completes "The worker ...".
+    phase: str
+    in_flight: list[InFlight]
+    stack: str
+
+    @property
+    def from_outside(self) -> bool:
+        """Whether it looks like an operator's act, and not like the work of a request."""
+        return self.kind in ("frozen", "killed")
+
+
+def examine(process: Process, hung: bool, holder: Process | None, oom_kills: int) -> Failure:
+    """Ends the process if it still runs. `oom_kills` is the system's count from before."""
+    phase, in_flight = str(process.pulse.phase), process.pulse.in_flight
+    kind: Kind
+    if hung:
+        kind = "frozen" if process.stopped else "hang"
+        what = f"made no progress for {process.silence:.0f} s"
+        what += ", as a signal had stopped it" if kind == "frozen" else ""
+        process.ask_for_stack()
+        process.kill()
+    elif words := process.last_words:
+        kind, what = ("exception" if words.traceback else "refusal"), f"raised {words.text}"
+    else:
+        kind, what = _by_status(_status(process, holder), oom_kills)
+    return Failure(
+        role=process.role,
+        rank=None if process.role == "front" else 0,
+        pid=process.pid,
+        kind=kind,
+        what=what,
+        phase=phase,
+        in_flight=in_flight,
+        stack=process.last_words.traceback if process.last_words else _trim(process.pulse.stack),
+    )
+
+
+def _status(process: Process, holder: Process | None) -> int | None:
+    deadline = time.monotonic() + STATUS_SECONDS
+    while time.monotonic() < deadline:
+        if process.role != "worker" or holder is None:
+            if process.status is not None:
+                return process.status
+            time.sleep(0.005)
+            continue
+        alive = holder.listen()
+        if process.pid in holder.exits or not alive:
+            return holder.exits.pop(process.pid or 0, None)
+        select.select([holder.channel.fileno()], [], [], 0.05)
+    process.kill()
+    return None
+
+
+def _by_status(status: int | None, oom_kills: int) -> tuple[Kind, str]:
+    if status is None:
+        return "killed", "vanished"
+    if status >= 0:
+        return "crash", f"exited with status {status}"
+    if status != -signal.SIGKILL:
+        names = {int(known): known.name for known in signal.Signals}
+        return "crash", f"was killed by {names.get(-status, f'signal {-status}')}"
+    if system.oom_kills() > oom_kills:
+        return "out of memory", "was killed for lack of memory (SIGKILL)"
+    return "killed", "was killed by SIGKILL"
+
+
+def _trim(stack: str) -> str:
+    lines = stack.splitlines()
+    return "\n".join(line for line in lines if line and not line.startswith("Extension modules"))

@@ -1,0 +1,64 @@
+"""The server's one listening socket, bound before anything slow happens."""
+
+import errno
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from stoker.config import HttpConfig
+from stoker.errors import StokerError
+
+BACKLOG = 4096
+
+
+@contextmanager
+def listen(http: HttpConfig) -> Iterator[socket.socket]:
+    try:
+        listener = _unix(http.uds) if http.uds else _tcp(http.host, http.port)
+    except (OSError, UnicodeError) as error:
+        where = http.uds or f"{http.host}:{http.port}"
+        flag = "--uds" if http.uds else "--port"
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StokerError(
+                f"{where} is already in use.", f"Stop what holds it, or choose another {flag}."
+            ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise StokerError(
+            f"Cannot listen on {where}: {reason}.",
+            "Check --uds." if http.uds else "Check --host and --port.",
+        ) from None
+    try:
+        with listener:
+            yield listener
+    finally:
+        if http.uds:
+            with suppress(OSError):
+                os.unlink(http.uds)
+
+
+def describe(listener: socket.socket, http: HttpConfig) -> str:
+    if http.uds:
+        return f"unix:{http.uds}"
+    host, port = listener.getsockname()[:2]
+    url = f"{'https' if http.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    local = host == "::1" or host.startswith("127.")
+    return f"{url} (this machine only; --host 0.0.0.0 opens it to others)" if local else url
+
+
+def _tcp(host: str, port: int) -> socket.socket:
+    found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+    # For a name with both kinds of address, IPv4 is the one that every client reaches.
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    both = address[0] == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+
+
+def _unix(path: str) -> socket.socket:
+    # A killed server leaves its socket's file behind. One that refuses a connection is such.
+    with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)
+    return socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)

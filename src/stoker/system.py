@@ -1,0 +1,136 @@
+"""What the machine offers this process. Every Linux-only call is here, with a fallback."""
+
+import ctypes
+import math
+import mmap
+import os
+import platform
+import re
+import resource
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+HUGE_PAGE = 2 << 20
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_MAP_NORESERVE = 0x4000 if LINUX else 0
+
+
+def die_with_parent(parent: int) -> None:
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It died before we asked.
+        os._exit(1)
+
+
+def name_process(name: str) -> None:
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def volunteer_for_oom_kill() -> None:
+    """For the one process whose death loses nothing."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes the kernel has killed for memory, as near to us as it will say."""
+    names = ("memory.events", "memory.oom_control")
+    files = [group / name for group in _cgroups(root, "memory") for name in names]
+    for file in (*files, root / "proc/vmstat"):
+        if found := re.search(r"^oom_kill (\d+)", _read(file), re.MULTILINE):
+            return int(found[1])
+    return 0
+
+
+def allow_many_files() -> None:
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def anonymous_file(name: str) -> int:
+    """A file with no name, so that nothing is left of it however we end."""
+    if LINUX:
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def processor_name() -> str:
+    found = re.search(r"^model name\s*: (.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def make_read_only(memory: mmap.mmap) -> None:
+    libc, start = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p(address_of(memory))
+    if libc.mprotect(start, ctypes.c_size_t(len(memory)), mmap.PROT_READ):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+def reserve(count: int) -> mmap.mmap:
+    """Zeroed memory that costs nothing until it is touched."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    memory = mmap.mmap(-1, math.ceil(max(count, 1) / HUGE_PAGE) * HUGE_PAGE, flags=flags)
+    if LINUX:
+        with suppress(OSError):  # A kernel without huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def pin(cores: Iterable[int]) -> None:
+    if LINUX:
+        os.sched_setaffinity(0, cores)
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if LINUX else set(range(os.cpu_count() or 1))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within the affinity mask and the cgroup's quota."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_read(root / topology.format(cpu)) or cpu for cpu in allowed_cores()})
+    for group in _cgroups(root, "cpu"):
+        v1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        quota, period = _read(group / "cpu.max").split() or v1
+        if quota.isdigit():
+            cores = min(cores, max(1, int(quota) // int(period)))
+    return cores
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory, or the cgroup's limit where that is lower."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, any of which may set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(name.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / p for p in (path, *path.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

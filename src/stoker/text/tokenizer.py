@@ -1,0 +1,140 @@
+"""A model's tokenizer, straight from tokenizer.json: transformers takes seconds to import."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from stoker.checkpoint.files import read_model_text, read_object
+from stoker.checkpoint.source import TOKENIZER_FILES
+from stoker.errors import CheckpointError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_CONVERT = """
+import sys, stoker.system
+stoker.system.die_with_parent(int(sys.argv[2]))
+import transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
+sys.stdout.buffer.write(tokenizer.backend_tokenizer.to_str().encode())
+"""
+_CONVERT_SECONDS = 120
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell visible bytes as themselves, and the rest from U+0100 up."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(0x100 + i): b for i, b in enumerate(hidden)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        settings = read_object(folder / "special_tokens_map.json", optional=True)
+        settings |= read_object(folder / "tokenizer_config.json", optional=True)
+        self._inner = _load(folder)
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        # What a chat template calls bos_token, eos_token and so on.
+        self.variables: dict[str, str] = {
+            key: text
+            for key, value in settings.items()
+            if key.endswith("_token") and (text := _token_text(value))
+        }
+        self._add_missing(settings.get("added_tokens_decoder") or {})
+        added = self._inner.get_added_tokens_decoder()
+        self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
+        named = {self._inner.token_to_id(text) for text in self.variables.values()}
+        self.special_ids = frozenset(t for t, entry in added.items() if entry.special or t in named)
+        self.size: int = max(self._inner.get_vocab_size(), max(added, default=0) + 1)
+        eos = self.variables.get("eos_token")
+        self.eos_id: int | None = self._inner.token_to_id(eos) if eos else None
+
+        decoder = self._inner.decoder
+        steps = decoder.__getstate__().decode() if decoder else ""
+        self._byte_level = '"ByteLevel"' in steps
+        self._byte_fallback = '"ByteFallback"' in steps
+        self._pieces: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, special: bool) -> list[int]:
+        # The batch call is the one that releases the interpreter lock.
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return ids
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+        kept = (token for token in ids if not (skip_special and token in self.special_ids))
+        pieces = (self.piece(token, first=not i) for i, token in enumerate(kept))
+        return b"".join(pieces).decode(errors="replace")
+
+    def piece(self, token: int, *, first: bool = False) -> bytes:
+        """The bytes that a token adds to a text. A row that only pads the vocabulary adds none."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            piece = self._pieces[token] = self._spell(token)
+        if first and piece.startswith(b" ") and not self._byte_level:
+            # SentencePiece drops the space that it put in front of the text.
+            return str(self._inner.decode([token], skip_special_tokens=False)).encode()
+        return piece
+
+    def name(self, token: int) -> str:
+        """A token as the vocabulary spells it."""
+        return self._inner.id_to_token(token) or ""
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].encode()
+        name = self.name(token)
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in name)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        # Decoders treat the start of a text apart, so see what a second copy of the token adds.
+        once: str = self._inner.decode([token], skip_special_tokens=False)
+        twice: str = self._inner.decode([token, token], skip_special_tokens=False)
+        return twice[len(once) :].encode()
+
+    def _add_missing(self, listed: dict[str, Any]) -> None:
+        """Some checkpoints list tokens in tokenizer_config.json that tokenizer.json lacks."""
+        known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
+        options = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        for _, entry in sorted(listed.items(), key=lambda item: int(item[0])):
+            if entry["content"] not in known:
+                flags = {key: entry[key] for key in options if key in entry}
+                self._inner.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
+
+
+def _token_text(value: object) -> str | None:
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else None
+
+
+def _load(folder: Path) -> Any:
+    path = folder / "tokenizer.json"
+    source = read_model_text(path) if path.exists() else _convert(folder)
+    try:
+        return tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # The library raises nothing narrower.
+        raise CheckpointError(f"{path} is not a usable tokenizer: {error}.") from None
+
+
+def _convert(folder: Path) -> str:
+    """Have transformers convert an older format, in a process that takes its imports with it."""
+    remedy = "Pass --tokenizer with one that has a tokenizer.json, or --skip-tokenizer-init."
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise CheckpointError(f"{folder} has no tokenizer.", remedy)
+    command = [sys.executable, "-P", "-c", _CONVERT, str(folder), str(os.getpid())]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_CONVERT_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise CheckpointError(f"Converting the tokenizer in {folder} timed out.", remedy) from None
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise CheckpointError(f"The tokenizer in {folder} cannot be converted: {reason}", remedy)
+    return done.stdout.decode()

@@ -1,0 +1,1 @@
+"""Declaring a model's tensors, and reading them from a checkpoint."""
