@@ -1,0 +1,131 @@
+"""What this machine can do, and so the throughput that a perfect server would reach on it."""
+
+import json
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from msgspec import Struct
+from workloads import Workload
+
+from stoker import system
+from stoker.errors import StokerError
+
+PROBE = Path(__file__).with_suffix(".cpp")
+CACHE_BYTES = 2  # For each number in a key or a value.
+
+
+class Precision(NamedTuple):
+    layer_bits: float
+    head_bits: float
+    integer: bool
+
+
+PRECISIONS = {
+    "bfloat16": Precision(16, 16, integer=False),
+    "w8a8": Precision(8, 8, integer=True),
+    "w4a8": Precision(4.5, 8, integer=True),  # The half bit is the groups' scales.
+}
+
+
+class Machine(Struct, frozen=True):
+    processor: str
+    cores: int
+    bandwidth: float  # Bytes a second.
+    float32: float  # Operations a second. A multiply and an add are two.
+    bfloat16: float
+    int8: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.processor}, {self.cores} core{'s' * (self.cores > 1)}: reads "
+            f"{self.bandwidth / 1e9:,.0f} GB/s; peaks at {self.float32 / 1e9:,.0f} Gop/s in "
+            f"float32, {self.bfloat16 / 1e9:,.0f} in bfloat16 and {self.int8 / 1e9:,.0f} in int8"
+        )
+
+
+class Shape(NamedTuple):
+    """A dense decoder with a gated MLP, in which every layer attends to the whole context."""
+
+    layers: int
+    hidden: int
+    mlp: int
+    queries: int  # The width of all heads together.
+    keys: int
+    vocab: int
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            config = json.loads(path.read_text())
+            config = config.get("text_config", config)
+            hidden, heads = config["hidden_size"], config["num_attention_heads"]
+            head_dim = config.get("head_dim") or hidden // heads
+            return cls(
+                layers=config["num_hidden_layers"],
+                hidden=hidden,
+                mlp=config["intermediate_size"],
+                queries=heads * head_dim,
+                keys=(config.get("num_key_value_heads") or heads) * head_dim,
+                vocab=config["vocab_size"],
+            )
+        except (KeyError, ValueError) as error:
+            raise StokerError(f"Cannot read the model's shape from {path}: {error!r}.") from None
+
+    @property
+    def layer_weights(self) -> int:
+        return self.layers * self.hidden * (2 * self.queries + 2 * self.keys + 3 * self.mlp)
+
+    @property
+    def head_weights(self) -> int:
+        return self.vocab * self.hidden
+
+
+def measure_machine() -> Machine:
+    cores = system.usable_cores()
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+    with tempfile.TemporaryDirectory() as folder:
+        program = f"{folder}/limits"
+        output_of([*compiler, *flags, str(PROBE), "-o", program])
+        rates = json.loads(output_of([program, str(cores)]))
+    return Machine(system.processor_name(), cores, **rates)
+
+
+def output_of(command: list[str]) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise StokerError(
+            f"Cannot measure the machine: {getattr(error, 'stderr', '') or error}\n"
+            "The probe needs a C++17 compiler, as c++ or in CXX."
+        ) from None
+
+
+def step_seconds(
+    machine: Machine, shape: Shape, precision: Precision, *, rows: int, cached: int, new: int
+) -> float:
+    """One forward pass that adds `new` tokens to each of `rows` sequences of `cached` tokens."""
+    bits = shape.layer_weights * precision.layer_bits + shape.head_weights * precision.head_bits
+    cache = rows * (cached + new) * shape.layers * 2 * shape.keys * CACHE_BYTES
+    # Only a sequence's last token goes through the head.
+    matmul = 2 * rows * (new * shape.layer_weights + shape.head_weights)
+    # A token meets itself and each before it twice: once for the key, once for the value.
+    pairs = rows * new * (cached + (new + 1) / 2)
+    attention = 2 * 2 * pairs * shape.layers * shape.queries
+    peak = machine.int8 if precision.integer else machine.bfloat16
+    return max((bits / 8 + cache) / machine.bandwidth, matmul / peak + attention / machine.bfloat16)
+
+
+def throughput_limit(machine: Machine, shape: Shape, precision: Precision, work: Workload) -> float:
+    """Requests go in waves: one pass for the prompts and first tokens, then one for each token."""
+    steps = [(0, work.prompt), *((work.prompt + done, 1) for done in range(work.output - 1))]
+    waves = [min(work.concurrency, left) for left in range(work.requests, 0, -work.concurrency)]
+    return work.tokens / sum(
+        step_seconds(machine, shape, precision, rows=rows, cached=cached, new=new)
+        for rows in waves
+        for cached, new in steps
+    )

@@ -1,0 +1,100 @@
+"""Timing one server on one workload."""
+
+import asyncio
+import random
+import time
+from statistics import median
+from typing import NamedTuple
+
+from results import Score
+from servers import HOST, free_port, running, sampling_memory, wait_until_healthy
+from workloads import SAMPLING, WARM_UP, Workload
+
+from stoker.bench.client import Client
+from stoker.bench.load import Run, run_load
+from stoker.bench.options import Load, Target
+from stoker.bench.reply import Prompt
+from stoker.bench.report import failures
+from stoker.errors import StokerError
+
+FIRST_ID = 256  # Many vocabularies keep their special tokens below this.
+
+
+class Trial(NamedTuple):
+    """The same for every server, and so are the prompts that follow from it."""
+
+    workload: Workload
+    vocab: int
+    repeats: int
+    time_limit: float  # Seconds for each repeat.
+    seed: str
+
+
+def is_url(server: str) -> bool:
+    return server.startswith(("http://", "https://"))
+
+
+def measure(server: str, trial: Trial) -> Score:
+    """`server` is a shell command, or the URL of one that is running."""
+    if is_url(server):
+        return asyncio.run(drive(server.rstrip("/").removesuffix("/v1"), trial))
+    port, workload = free_port(), trial.workload
+    values = {"port": port, "concurrency": workload.concurrency, "context": workload.context}
+    for name, value in values.items():  # Not format(): a command may hold JSON.
+        server = server.replace(f"{{{name}}}", str(value))
+    began = time.perf_counter()
+    with running(server) as process, sampling_memory(process.pid) as samples:
+        wait_until_healthy(process, port)
+        ready = time.perf_counter()
+        score = asyncio.run(drive(f"http://{HOST}:{port}", trial))
+    score.start_seconds, score.memory_bytes = ready - began, max(samples)
+    return score
+
+
+async def drive(url: str, trial: Trial) -> Score:
+    workload, rng = trial.workload, random.Random(trial.seed)
+    # The time limit must strike before a request's own, which would count as a failure.
+    target = Target(url=f"{url}/v1/completions", timeout_seconds=2 * trial.time_limit)
+
+    async def run_once(work: Workload) -> Run:
+        ids = range(FIRST_ID, trial.vocab)
+        prompts = [
+            Prompt(rng.choices(ids, k=work.prompt), work.prompt, work.output)
+            for _ in range(work.requests)
+        ]
+        async with asyncio.timeout(trial.time_limit):
+            run = await run_load(client, prompts, fields, Load(concurrency=work.concurrency))
+        check(run, work)
+        return run
+
+    rates, replies = [], []
+    async with Client(target) as client:
+        fields = {"model": (await client.models())[0].name, **SAMPLING}
+        try:
+            await run_once(WARM_UP)
+        except TimeoutError:
+            raise StokerError(f"The warm-up took over {trial.time_limit:g} s.") from None
+        for _ in range(trial.repeats):
+            try:
+                run = await run_once(workload)
+            except TimeoutError:
+                return Score(rate_bound=max([workload.tokens / trial.time_limit, *rates]))
+            rates.append(workload.tokens / run.seconds)
+            replies += run.replies
+    return Score(
+        rates=rates,
+        first_token_seconds=median(reply.ttft for reply in replies),
+        token_seconds=median(reply.tpot for reply in replies),
+    )
+
+
+def check(run: Run, workload: Workload) -> None:
+    if summary := failures(run.replies):
+        raise StokerError(summary)
+    for reply in run.replies:
+        if reply.output_tokens is None:
+            raise StokerError("A reply gave no usage, so its length cannot be checked.")
+        if reply.output_tokens != workload.output:
+            raise StokerError(f"A reply has {reply.output_tokens} tokens, not {workload.output}.")
+        if reply.input_tokens < workload.prompt:
+            raise StokerError(f"A prompt of {workload.prompt} was cut to {reply.input_tokens}.")

@@ -1,0 +1,133 @@
+"""Compare Stoker with its peers, and with the machine's limits, on three fixed workloads.
+
+A peer is a shell command that serves the OpenAI API on 127.0.0.1, or the URL of a server that is
+running. In a command, {port} is the port to listen on, {concurrency} the number of requests at
+once, and {context} the tokens of room that they need together. Servers run one at a time.
+"""
+
+import argparse
+import math
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from limits import PRECISIONS, Shape, measure_machine, throughput_limit
+from measure import FIRST_ID, Trial, is_url, measure
+from plot import draw
+from results import STOKER, Contest, Results, Score, load, save
+from servers import HOST
+from table import markdown
+from workloads import WORKLOADS
+
+from stoker.bench.progress import say
+from stoker.checkpoint.source import find_model
+from stoker.config import ModelConfig
+from stoker.errors import StokerError
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default=MODEL, help="a hub id or a folder (default: %(default)s)")
+    add("--precision", choices=PRECISIONS, default="bfloat16", help="of Stoker and of the limit")
+    add("--stoker-flags", metavar="FLAGS", default="", help="more, as --stoker-flags='--a --b'")
+    add("--peer", metavar="NAME=COMMAND|URL", action="append", default=[], help="repeatable")
+    add("--workloads", nargs="+", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
+    add("--repeats", type=int, default=1, help="runs on each started server; the median counts")
+    add("--time-limit", metavar="SECONDS", type=float, default=1800, help="for each run (1800)")
+    add("--output", metavar="FOLDER", type=Path, help="for results.json, table.md and plot.svg")
+    add("--from", metavar="JSON", dest="saved", nargs="+", type=Path, help="draw saved results")
+    args = parser.parse_args(argv)
+    args.workloads = list(dict.fromkeys(",".join(args.workloads).split(",")))
+    if unknown := [name for name in args.workloads if name not in WORKLOADS]:
+        parser.error(f"no workload is called {unknown[0]!r}; there are {', '.join(WORKLOADS)}")
+    if args.repeats < 1 or not 0 < args.time_limit < math.inf:
+        parser.error("--repeats and --time-limit must be numbers above 0")
+    if args.saved and args.peer:
+        parser.error("--from runs nothing, so it takes no --peer")
+    args.servers = {STOKER: stoker_command(args.model, args.precision, args.stoker_flags)}
+    for peer in args.peer:
+        name, _, server = peer.partition("=")
+        if not name or name in args.servers or not (is_url(server) or "{port}" in server):
+            parser.error("each --peer needs its own name, =, and a URL or a command with {port}")
+        args.servers[name] = server
+    return args
+
+
+def stoker_command(model: str, precision: str, flags: str) -> str:
+    words = [sys.executable, "-m", "stoker", "serve", model, "--host", HOST]
+    if precision != "bfloat16":
+        words += ["--quantization", precision]
+    return f"{shlex.join(words)} --port {{port}} {flags}".strip()
+
+
+def compare(args: argparse.Namespace) -> Results:
+    shape = Shape.read(find_model(ModelConfig(name=args.model), weights=False) / "config.json")
+    if shape.vocab <= FIRST_ID:
+        raise StokerError(f"The prompts need over {FIRST_ID} token ids; there are {shape.vocab}.")
+    machine = measure_machine()
+    say(f"{machine}.")
+    results = Results(
+        model=args.model,
+        precision=args.precision,
+        stoker_flags=args.stoker_flags,
+        machine=machine,
+        contests={},
+    )
+    # Every server gets the same prompts, and none has seen them in an earlier comparison.
+    seed = os.urandom(8).hex()
+    for name in args.workloads:
+        workload = WORKLOADS[name]
+        trial = Trial(workload, shape.vocab, args.repeats, args.time_limit, seed + name)
+        results.contests[name] = Contest(
+            workload,
+            throughput_limit(machine, shape, PRECISIONS[args.precision], workload),
+            {who: attempt(f"{name}, {who}", server, trial) for who, server in args.servers.items()},
+        )
+        if args.output:  # Now, so that an interrupted run keeps the workloads that it finished.
+            save(results, args.output / "results.json")
+    return results
+
+
+def attempt(title: str, server: str, trial: Trial) -> Score:
+    say(f"{title}: starting")
+    try:
+        score = measure(server, trial)
+    except StokerError as error:
+        say(f"{title}: failed. {error}")
+        # Results get published, and the server's output below this line may be private.
+        return Score(error=str(error).splitlines()[0].rstrip(":"))
+    say(f"{title}: {score.rate:.1f} tokens/s" if score.rate else f"{title}: timed out")
+    return score
+
+
+def main(argv: Sequence[str]) -> int:
+    args = parse(argv)
+    try:
+        if args.output:
+            args.output.mkdir(parents=True, exist_ok=True)
+        comparisons = [load(path) for path in args.saved] if args.saved else [compare(args)]
+        table = markdown(comparisons)
+        print(table)
+        if args.output:
+            (args.output / "table.md").write_text(table + "\n", encoding="utf-8")
+            draw(comparisons, args.output / "plot.svg")
+    except (StokerError, OSError) as error:
+        say(str(error))
+        return 1
+    if args.saved:
+        return 0
+    contests = comparisons[0].contests.values()
+    return int(any(score.error for contest in contests for score in contest.scores.values()))
+
+
+if __name__ == "__main__":
+    # A server has its own process group and sees none of these, so they must unwind to stop it.
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,73 @@
+"""Results as bars: a row of panels for each comparison, and a panel for each workload."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from results import STOKER, Contest, Results
+
+ACCENT, PEER, INK, FAINT = "#c8471a", "#6f7c8a", "#1f2933", "#616e7c"
+STYLE = {
+    "font.size": 10,
+    "text.color": INK,
+    "text.parse_math": False,
+    "svg.hashsalt": "stoker",  # So that the same results give the same file.
+}
+
+
+def draw(comparisons: Sequence[Results], path: Path) -> None:
+    heights = [
+        1.35 + 0.34 * max(len(contest.scores) for contest in results.contests.values())
+        for results in comparisons
+    ]
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(11, sum(heights)), layout="constrained")
+        rows = figure.subfigures(len(comparisons), squeeze=False, height_ratios=heights, hspace=0.1)
+        for row, results in zip(rows.flat, comparisons, strict=True):
+            row.suptitle(results.title, x=0.005, ha="left", size=12, weight="bold")
+            caption = f"{results.machine}. Percentages are of the limit."
+            row.supxlabel(caption, x=0.005, ha="left", size=8.5, color=FAINT, wrap=True)
+            panels = row.subplots(1, len(results.contests), squeeze=False, sharey=True)
+            for axes, (name, contest) in zip(panels.flat, results.contests.items(), strict=True):
+                draw_panel(axes, name, contest)
+        figure.savefig(path, metadata={"Date": None})
+
+
+def draw_panel(axes: Axes, name: str, contest: Contest) -> None:
+    limit, scores = contest.limit, contest.scores
+    lengths = [score.rate or score.rate_bound or 0 for score in scores.values()]
+    for place, ((server, score), length) in enumerate(zip(scores.items(), lengths, strict=True)):
+        colour = ACCENT if server == STOKER else PEER
+        if score.rate:
+            axes.barh(place, length, height=0.68, color=colour)
+            label = f"{number(length)} ({length / limit:.0%})"
+        elif score.rate_bound:
+            axes.barh(place, length, height=0.68, fill=False, edgecolor=colour, hatch="////")
+            label = f"≤ {number(length)}, timed out"
+        else:
+            label = "failed"
+        # Past a long bar, the label would cross the limit's line.
+        inside = bool(score.rate) and length > limit / 2
+        axes.annotate(
+            label,
+            (0 if inside else length, place),
+            (5, 0),
+            textcoords="offset points",
+            va="center",
+            size=9,
+            color="white" if inside else INK,
+        )
+    axes.axvline(limit, color=FAINT, linestyle="--", linewidth=1)
+    axes.text(limit, -0.75, f" limit {number(limit)}", va="center", size=9, color=FAINT)
+    axes.set_title(f"{name}: {contest.workload.counted}/s", loc="left", size=10)
+    axes.set(xlim=(0, 1.3 * max(limit, *lengths)), ylim=(len(scores) - 0.5, -1.05), xticks=[])
+    axes.set_yticks(range(len(scores)), list(scores))
+    axes.tick_params(length=0, labelcolor=INK)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.spines["left"].set_color(PEER)
+
+
+def number(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"

@@ -1,0 +1,103 @@
+"""Perplexity, and KL divergence from bfloat16, of each precision on real text.
+
+The text is the prose of Python's own manual, which every Python carries. The baseline for int4 is
+a simulation of llama.cpp's Q4_0: its rounding of the layers' weights, run in full precision
+otherwise, which flatters it.
+"""
+
+import argparse
+import math
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+
+from stoker.checkpoint.source import find_model
+from stoker.config import CacheConfig, Config, ModelConfig
+from stoker.pulse import Pulse
+from stoker.replica.runner import Runner
+from stoker.replica.startup import prepare
+from stoker.scheduler.scheduler import Span
+from stoker.scheduler.sequence import Sequence
+from stoker.text.tokenizer import Tokenizer
+from stoker.weights.loader import Source
+
+WINDOW = 512
+BASELINE = "bfloat16"
+SIMULATED = "Q4_0, simulated"
+PRECISIONS: dict[str, dict[str, Any]] = {
+    BASELINE: {},
+    "fp8 cache": {"cache": "fp8"},
+    "w8a8": {"quantization": "w8a8"},
+    "w4a8": {"quantization": "w4a8"},
+    SIMULATED: {"dtype": "float16"},
+}
+
+
+class RoundedToQ4:
+    """In each block of 32, the value of largest size becomes level -8 of sixteen."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.size = source, source.size
+
+    def chunks(self, name: str, shape: tuple[int, ...]) -> Iterator[torch.Tensor]:
+        for rows in self._source.chunks(name, shape):
+            if name.endswith("_proj.weight"):
+                blocks = rows.float().unflatten(1, (-1, 32))
+                step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
+                levels = (blocks / step).nan_to_num().round().clamp(-8, 7)
+                rows = (levels * step.half()).flatten(1)
+            yield rows
+
+
+def load(model: str, precision: str) -> Runner:
+    options = dict(PRECISIONS[precision])
+    cache = CacheConfig(dtype=options.pop("cache", None), blocks=WINDOW // 16)
+    config = Config(model=ModelConfig(name=model, max_len=WINDOW, **options), cache=cache)
+    folders, pulse = [find_model(config.model)], Pulse()
+    prepared = prepare(config, folders)
+    (source,) = prepared.open_weights(folders)
+    prepared.load_weights([RoundedToQ4(source) if precision == SIMULATED else source], pulse.tick)
+    prepared.start(pulse)
+    return Runner(prepared.model, prepared.plan, 1, eager=True)
+
+
+def logprobs(runner: Runner, ids: list[int]) -> torch.Tensor:
+    sequence = Sequence(0, ids)
+    sequence.blocks.extend(range(WINDOW // 16))
+    return runner.decode([Span(sequence, 0, len(ids))]).log_softmax(-1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--tokens", type=int, default=40 * WINDOW)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    tokenizer = Tokenizer(find_model(ModelConfig(name=options.model)))
+    lines = dict.fromkeys(line for topic in topics.values() for line in topic.split("\n\n"))
+    ids = tokenizer.encode("\n\n".join(lines), special=False)[: options.tokens + 1]
+    runners = {precision: load(options.model, precision) for precision in PRECISIONS}
+
+    losses, divergences = dict.fromkeys(runners, 0.0), dict.fromkeys(runners, 0.0)
+    for start in range(0, len(ids) - 1, WINDOW):
+        window = ids[start : start + WINDOW + 1]
+        for precision, runner in runners.items():
+            found = logprobs(runner, window[:-1])
+            if precision == BASELINE:
+                truth, chances = found, found.exp()
+            losses[precision] -= float(found[range(len(found)), window[1:]].sum())
+            divergences[precision] += float((chances * (truth - found)).sum())
+
+    count = len(ids) - 1
+    print(f"{options.model}, {count:,} tokens in windows of {WINDOW}\n")
+    print("| Precision | Perplexity | Change | KL divergence |\n|---|---|---|---|")
+    for name in runners:
+        change = math.exp((losses[name] - losses[BASELINE]) / count) - 1
+        perplexity = math.exp(losses[name] / count)
+        print(f"| {name} | {perplexity:.3f} | {change:+.2%} | {divergences[name] / count:.4f} |")
+
+
+if __name__ == "__main__":
+    main()

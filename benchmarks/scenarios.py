@@ -1,0 +1,193 @@
+"""Timings of single situations: a start, a long prompt, a dead worker, a flood, speculation."""
+
+import argparse
+import asyncio
+import itertools
+import json
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from pydoc_data.topics import topics
+from typing import Any
+
+from own_server import STOKER, Server, serving
+
+COMPLETIONS = "/v1/completions"
+STREAMS = 16
+PROBE = """
+import http.client, sys, time
+for _ in range(4000):
+    began, connection = time.monotonic(), http.client.HTTPConnection(sys.argv[1])
+    connection.request("GET", "/health")
+    healthy = connection.getresponse().status == 200
+    print(time.monotonic() - began if healthy else "inf", flush=True)
+    time.sleep(0.05)
+"""
+
+
+class Stream:
+    def __init__(self, server: Server, **body: Any) -> None:
+        self.times: list[float] = []
+        self.choices: list[Any] = []
+        self.task = asyncio.create_task(self._read(server, {"ignore_eos": True} | body))
+
+    async def _read(self, server: Server, body: dict[str, Any]) -> None:
+        async with server.session.post(COMPLETIONS, json=body | {"stream": True}) as response:
+            response.raise_for_status()
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    self.times.append(time.monotonic())
+                    self.choices += json.loads(line[6:])["choices"]
+
+    async def reaches(self, tokens: int) -> None:
+        while len(self.times) < tokens and not self.task.done():
+            await asyncio.sleep(0.01)
+
+    @property
+    def longest_gap(self) -> float:
+        return max(b - a for a, b in itertools.pairwise(self.times))
+
+
+def ids(count: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(256, 30000), k=count)
+
+
+async def finish(streams: list[Stream]) -> list[Any]:
+    await asyncio.gather(*(stream.task for stream in streams))
+    return [stream.choices for stream in streams]
+
+
+async def start(model: str, flags: list[str]) -> None:
+    """The first answer, help, and an idle server's use of the processor."""
+    async with serving(model, *flags) as server:
+        await Stream(server, prompt="Hello", max_tokens=8).task
+        print(f"First answer: {time.monotonic() - server.began:.2f} s after the command")
+        await asyncio.sleep(1)
+        before = sum(sum(each.cpu_times()[:2]) for each in server.family)
+        await asyncio.sleep(10)
+        used = sum(sum(each.cpu_times()[:2]) for each in server.family) - before
+        print(f"Idle: {used / 10:.1%} of a core, and {server.memory >> 20} MiB")
+    began = time.monotonic()
+    subprocess.run([*STOKER, "--help"], capture_output=True, check=True)
+    print(f"Help: {time.monotonic() - began:.2f} s")
+
+
+async def long_prompt(model: str, flags: list[str]) -> None:
+    """What a prompt of 4,096 tokens does to four streams."""
+    async with serving(model, *flags) as server:
+        streams = [Stream(server, prompt=ids(32, i), max_tokens=4000) for i in range(4)]
+        await streams[-1].reaches(10)
+        began = time.monotonic()
+        await Stream(server, prompt=ids(4096, 9), max_tokens=1).task
+        gap = max(stream.longest_gap for stream in streams)
+        print(f"The prompt took {time.monotonic() - began:.1f} s; the longest gap was {gap:.2f} s")
+        for stream in streams:
+            stream.task.cancel()
+
+
+async def recovery(model: str, flags: list[str]) -> None:
+    """The pause of sixteen streams with contexts of 256 tokens, when their worker is killed."""
+    async with serving(model, *flags) as server:
+
+        def begin(salt: str) -> list[Stream]:
+            fields = {"max_tokens": 48, "logprobs": 1, "cache_salt": salt}
+            return [Stream(server, prompt=ids(256, i), seed=i, **fields) for i in range(STREAMS)]
+
+        began, streams = time.monotonic(), begin("calm")
+        expected = await finish(streams)
+        prefill = max(stream.times[0] for stream in streams) - began
+
+        streams = begin("killed")
+        await streams[-1].reaches(1)
+        lost = sum(256 + len(stream.times) for stream in streams if not stream.task.done())
+        (await server.worker()).send_signal(signal.SIGKILL)
+        restart = await server.wait_for(r"Serving again after ([\d.]+) s")
+        same = await finish(streams) == expected
+        pause = max(stream.longest_gap for stream in streams)
+        print(f"A new worker after {restart} s; the longest pause was {pause:.1f} s")
+        print(f"{lost:,} tokens were lost; {STREAMS * 256:,} took {prefill:.1f} s undisturbed")
+        print("Every reply is unchanged." if same else "Replies changed.")
+
+
+async def flood(model: str, flags: list[str]) -> None:
+    """Ten times the load that it can serve, and bodies of 100 MB, while /health is timed."""
+    async with serving(model, *flags) as server:
+        outcomes: Counter[int] = Counter()
+        waits: dict[str, list[float]] = {"refusal": []}
+
+        async def send(seed: int) -> None:
+            began, body = time.monotonic(), {"prompt": ids(8, seed), "max_tokens": 4}
+            async with server.session.post(COMPLETIONS, json=body) as response:
+                await response.read()
+            outcomes[response.status] += 1
+            if response.status == 503:
+                waits["refusal"].append(time.monotonic() - began)
+
+        async def huge() -> Any:
+            for _ in range(100):
+                yield b" " * 1_000_000
+
+        began = time.monotonic()
+        await asyncio.gather(*map(send, range(128)))
+        rate, before = 10 * 128 / (time.monotonic() - began), server.memory
+        # In a process of its own, or it would time this client's busy loop too.
+        probe = [sys.executable, "-c", PROBE, server.url.removeprefix("http://")]
+        prober = subprocess.Popen(probe, stdout=subprocess.PIPE)
+        tasks, began = [], time.monotonic()
+        for i in range(int(20 * rate)):
+            await asyncio.sleep(began + i / rate - time.monotonic())
+            tasks.append(asyncio.create_task(send(1000 + i)))
+        headers = {"Content-Type": "application/json"}
+        async with server.session.post("/tokenize", data=huge(), headers=headers) as response:
+            print(f"A body of 100 MB: {response.status}")
+        during = await asyncio.to_thread(lambda: server.memory)
+        await asyncio.gather(*tasks)
+        prober.terminate()
+        waits["health"] = list(map(float, prober.communicate()[0].split()))
+        print(f"{rate:.0f} requests a second for 20 s: {dict(outcomes)}")
+        print(f"Memory: {before >> 20} MiB before, {during >> 20} MiB at the end of the flood")
+        for name, times in waits.items():
+            if times:
+                median, longest = statistics.median(times), max(times)
+                print(
+                    f"Time to {name}: median {median * 1e3:.0f} ms, longest {longest * 1e3:.0f} ms"
+                )
+
+
+async def speculation(model: str, flags: list[str]) -> None:
+    """Decoding with and without the flags, where the answer copies its prompt and where not."""
+    passage = " ".join(topics["objects"].split()[4:150])
+    cases = {
+        "copying": {"prompt": f"{passage}\n\nThe same again:\n\n{passage[:60]}", "temperature": 0},
+        "prose": {"prompt": "The steam engine changed the world because", "seed": 0},
+    }
+    async with serving(model) as plain, serving(model, *flags) as guessing:
+        for name, body in cases.items():
+            rates: dict[Server, list[float]] = {plain: [], guessing: []}
+            replies = []
+            for server in [plain, guessing] * 3:
+                stream = Stream(server, max_tokens=128, **body)
+                replies += await finish([stream])
+                rates[server].append(127 / (stream.times[-1] - stream.times[0]))
+            slow, fast = map(statistics.median, rates.values())
+            same = "the same" if all(reply == replies[0] for reply in replies) else "another"
+            print(f"{name}: {slow:.1f} to {fast:.1f} tokens/s ({fast / slow:.2f}x), {same} text")
+
+
+SCENARIOS = {each.__name__: each for each in (start, long_prompt, recovery, flood, speculation)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
+    parser.add_argument("scenario", choices=SCENARIOS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    options, flags = parser.parse_known_args()
+    asyncio.run(SCENARIOS[options.scenario](options.model, flags))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Clients that leave, and clients that do not read."""
+
+import json
+import socket
+import time
+
+import pytest
+
+from tests.support.server import COMPLETIONS, JSON, Server, wait_until
+
+# With one sequence at a time, this would keep the server to itself for minutes.
+ENDLESS = {"prompt": "a", "n": 1000, "max_tokens": 2000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def narrow(tiny):
+    with Server(tiny(), "--max-num-seqs", 1) as running:
+        yield running
+
+
+def is_idle(server):
+    worker = server.worker
+    before = sum(worker.cpu_times()[:2])
+    time.sleep(0.3)
+    return sum(worker.cpu_times()[:2]) - before < 0.015
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_takes_all_its_choices_with_it(narrow, stream):
+    running, queued = narrow.connect(), narrow.connect()
+    for connection in (running, queued):
+        connection.request("POST", COMPLETIONS, json.dumps(ENDLESS | {"stream": stream}), JSON)
+        wait_until(lambda: not is_idle(narrow))
+    queued.close()
+    running.close()
+
+    wait_until(lambda: is_idle(narrow), 10)
+    assert narrow.complete("a", max_tokens=1)["token_ids"]
+    assert "Traceback" not in narrow.log
+
+
+def test_a_client_that_does_not_read_is_paused_and_loses_nothing(narrow):
+    fields = {"n": 12, "max_tokens": 1500, "ignore_eos": True, "logprobs": 20, "seed": 0}
+    expected = narrow.ask(COMPLETIONS, {"prompt": "a"} | fields)["choices"]
+    connection, response = narrow.open_stream("a", **fields)
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    endless, _ = narrow.open_stream(**ENDLESS, logprobs=20)
+
+    wait_until(lambda: is_idle(narrow))
+    assert narrow.complete("a", max_tokens=1)["token_ids"]
+
+    endless.close()
+    chunks = [
+        json.loads(line[6:])["choices"][0] for line in response if line.startswith(b"data: {")
+    ]
+    for choice in expected:
+        values = [
+            c["logprobs"]["token_logprobs"][0] for c in chunks if c["index"] == choice["index"]
+        ]
+        assert values == choice["logprobs"]["token_logprobs"]
+
+
+def test_bench_serve_measures_a_real_server(server, tiny, tmp_path):
+    from stoker.cli.main import main
+
+    flags = ["--base-url", server.url, "--tokenizer", tiny(), "--num-prompts", 6, "--input-len", 50]
+    flags += [
+        "--output-len",
+        9,
+        "--save-result",
+        "--result-dir",
+        tmp_path,
+        "--result-filename",
+        "r",
+    ]
+    assert main(["bench", "serve", *map(str, flags)]) == 0
+    result = json.loads((tmp_path / "r").read_text())
+    assert (result["completed"], result["failed"], result["total_output_tokens"]) == (6, 0, 54)

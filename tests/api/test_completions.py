@@ -1,0 +1,203 @@
+import pytest
+
+from tests.support import oracle
+from tests.support.server import COMPLETIONS, in_parallel
+from tests.support.tiny import VOCAB
+
+SEEDED = {"seed": 3, "max_tokens": 40, "ignore_eos": True}
+
+
+def ids_of(server, text):
+    return server.ask("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
+
+
+def forced(server, text):
+    return {"logit_bias": {str(*ids_of(server, text)): 100}}
+
+
+def test_the_shape_of_a_reply(server):
+    reply = server.ask(COMPLETIONS, {"prompt": [1, 2], "ignore_eos": True, "request_id": "r"})
+    assert (reply["id"], reply["object"], reply["model"]) == ("cmpl-r", "text_completion", "m")
+    assert reply["usage"] == {
+        "prompt_tokens": 2,
+        "completion_tokens": 16,
+        "total_tokens": 18,
+        "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": None,
+    }
+    unused = ("logprobs", "stop_reason", "token_ids", "prompt_logprobs", "prompt_token_ids")
+    (choice,) = reply["choices"]
+    assert choice == {
+        "index": 0,
+        "text": choice["text"],
+        "finish_reason": "length",
+    } | dict.fromkeys(unused)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"echo": True}, {"stop": ["e", "th"]}, {"stream_interval": 7}]
+)
+def test_a_stream_joins_to_the_whole_reply(server, fields):
+    body = {"prompt": ["hello 茶", "coal"], "n": 2, "logprobs": 2} | SEEDED | fields
+    whole = server.ask(COMPLETIONS, body)
+    stream = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = server.ask(COMPLETIONS, body | stream)
+
+    assert (last["choices"], last["usage"]) == ([], whole["usage"])
+    for choice in whole["choices"]:
+        parts = [c["choices"][0] for c in chunks if c["choices"][0]["index"] == choice["index"]]
+        assert "".join(part["text"] for part in parts) == choice["text"]
+        assert [p["finish_reason"] for p in parts] == [None] * len(parts[1:]) + [
+            choice["finish_reason"]
+        ]
+        for key, values in choice["logprobs"].items():
+            assert [value for part in parts for value in part["logprobs"][key]] == values
+
+
+def test_the_same_bytes_alone_in_a_crowd_and_from_the_cache(server):
+    prompt = oracle.random_ids(300, 5)
+
+    def ask(i):
+        if i:
+            return server.complete(oracle.random_ids(20 * i, i), max_tokens=100)
+        return server.ask(COMPLETIONS, {"prompt": prompt, "logprobs": 5} | SEEDED)
+
+    alone, crowded = ask(0), in_parallel(ask, range(16))[0]
+
+    assert alone["choices"] == crowded["choices"]
+    assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in (alone, crowded)] == [
+        0,
+        288,
+    ]
+
+
+def test_sample_i_has_seed_plus_i_even_past_the_batch_size(server):
+    body = {"prompt": "a", "n": 150, "seed": 10, "max_tokens": 8, "return_token_ids": True}
+    choices = server.ask(COMPLETIONS, body)["choices"]
+    assert [choice["index"] for choice in choices] == list(range(150))
+    assert choices[140] == server.complete("a", seed=150, max_tokens=8) | {"index": 140}
+
+
+def test_requests_without_a_seed_differ(server):
+    first, second = (server.complete("a", max_tokens=30, ignore_eos=True) for _ in range(2))
+    assert first["token_ids"] != second["token_ids"]
+
+
+@pytest.mark.parametrize(
+    ("token", "fields", "text", "tokens", "reason"),
+    [
+        ("</s>", {}, "", 1, None),
+        ("<|end|>", {}, "", 1, "id"),
+        (
+            "</s>",
+            {"include_stop_str_in_output": True, "skip_special_tokens": False},
+            "</s>",
+            1,
+            None,
+        ),
+        (" coal", {"stop_token_ids": "id"}, "", 1, "id"),
+        (" coal", {"stop": "al c"}, " co", 2, "al c"),
+        (
+            " coal",
+            {"stop": ["l coal", "l c"], "include_stop_str_in_output": True},
+            " coal c",
+            2,
+            "l c",
+        ),
+        (" coal", {"stop": "oa", "min_tokens": 2}, " coal coal c", 3, "oa"),
+    ],
+)
+def test_ways_to_stop(server, token, fields, text, tokens, reason):
+    ids = ids_of(server, token)
+    fields = {key: ids if value == "id" else value for key, value in fields.items()}
+    choice = server.complete("a", **forced(server, token), **fields)
+    assert (choice["text"], choice["token_ids"], choice["finish_reason"]) == (
+        text,
+        ids * tokens,
+        "stop",
+    )
+    assert choice["stop_reason"] == (ids[0] if reason == "id" else reason)
+
+
+def test_ways_not_to_stop(server):
+    (end,), bias = ids_of(server, "</s>"), forced(server, "</s>")
+    assert server.complete("a", **bias, ignore_eos=True)["token_ids"] == [end] * 16
+    assert server.complete("a", **bias, min_tokens=5)["token_ids"].index(end) == 5
+    held = server.complete("a", **forced(server, " coal"), stop="coal!", max_tokens=2)
+    assert held["text"] == " coal coal"
+
+
+def test_bad_words_ban_only_the_token_that_would_complete_them(server):
+    fire, coal = ids_of(server, " fire coal")
+    rules = {"allowed_token_ids": [fire, coal], "max_tokens": 40, "seed": 1, "temperature": 2}
+    assert " fire coal" in server.complete("a", **rules)["text"]
+    assert " fire coal" not in server.complete("a", **rules, bad_words=["fire coal"])["text"]
+    assert server.complete("a", **rules, bad_words=["coal"])["text"] == " fire" * 40
+
+
+def test_penalties_count_the_output_and_repetition_the_prompt_too(server):
+    rules = {"temperature": 0, "allowed_token_ids": list(range(30)), "max_tokens": 60}
+
+    def variety(**penalty):
+        return len(set(server.complete("a", **rules, **penalty)["token_ids"]))
+
+    assert variety(frequency_penalty=-2) < variety() < variety(presence_penalty=2)
+    assert variety(frequency_penalty=2) > variety()
+    lifted = {"logit_bias": {"7": 60, "8": 50}, "temperature": 0, "max_tokens": 1}
+    assert server.complete([7], **lifted, repetition_penalty=2)["token_ids"] == [8]
+    assert server.complete([9], **lifted, repetition_penalty=2)["token_ids"] == [7]
+
+
+def test_logprobs_are_raw_and_rank_the_prompts_token(server, tiny):
+    prompt = oracle.random_ids(70, 2)
+    fields = {"logprobs": 3, "prompt_logprobs": 2, "return_tokens_as_token_ids": True}
+    choice = server.complete(prompt, **fields, max_tokens=1, temperature=0.1, logit_bias={"9": 100})
+    truth = oracle.logprobs(oracle.load_model(tiny()), prompt)
+
+    (top,) = choice["logprobs"]["top_logprobs"]
+    assert (next(iter(top)), len(top)) == ("token_id:9", 4)
+    for name, value in top.items():
+        assert value == pytest.approx(float(truth[-1, int(name[9:])]), abs=0.15)
+    assert choice["prompt_logprobs"][0] is None
+    for token, row, entries in zip(prompt[1:], truth, choice["prompt_logprobs"][1:], strict=False):
+        assert entries[str(token)]["logprob"] == pytest.approx(float(row[token]), abs=0.15)
+        assert {entry["rank"] for entry in entries.values()} == {1, 2, entries[str(token)]["rank"]}
+
+
+def test_named_ids_are_scored_in_place_of_the_likeliest(server):
+    fields = {"logprobs": 2, "logprob_token_ids": [4, 5], "return_tokens_as_token_ids": True}
+    tops = [
+        server.complete("a", **fields, max_tokens=1, allowed_token_ids=[token])["logprobs"][
+            "top_logprobs"
+        ]
+        for token in (4, 5)
+    ]
+    assert tops[0] == tops[1]
+    assert set(tops[0][0]) == {"token_id:4", "token_id:5"}
+
+
+def test_a_row_past_the_tokenizer_is_empty_text_and_a_valid_prompt(server):
+    choice = server.complete("a", logit_bias={str(VOCAB - 1): 100}, logprobs=2, max_tokens=3)
+    assert (choice["text"], choice["logprobs"]["tokens"]) == ("", [""] * 3)
+    assert server.complete(choice["token_ids"], max_tokens=0, echo=True)["text"] == ""
+    assert server.ask("/detokenize", {"tokens": choice["token_ids"]}) == {"prompt": ""}
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", [3, 4]), ("right", [1, 2])])
+def test_truncation(server, side, kept):
+    choice = server.complete([1, 2, 3, 4], truncate_prompt_tokens=2, truncation_side=side)
+    assert choice["prompt_token_ids"] == kept
+
+
+def test_a_failure_after_the_stream_began_is_one_error_event(server):
+    body = {"prompt": "a", "allowed_token_ids": ids_of(server, " coal"), "bad_words": ["coal coal"]}
+    chunk, failure = server.ask(COMPLETIONS, body | {"stream": True})
+    assert (chunk["choices"][0]["text"], failure["error"]["code"]) == (" coal", 400)
+    assert server.post(COMPLETIONS, body).json == failure
+
+
+def test_two_live_requests_may_share_an_id(server):
+    def ask(seed):
+        return server.complete("a", **SEEDED | {"seed": seed, "request_id": "same"})
+
+    assert in_parallel(ask, range(4)) == list(map(ask, range(4)))

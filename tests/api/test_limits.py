@@ -1,0 +1,65 @@
+"""Every queue has a bound, and every wait a deadline."""
+
+import json
+import socket
+
+import pytest
+
+from stoker.api.body import MAX_BODY_BYTES
+from tests.support.server import COMPLETIONS, JSON, Server, in_parallel, wait_until
+
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: h\r\nContent-Type: application/json\r\n"
+
+
+def exchange(server, data):
+    """The status and the error that raw bytes get."""
+    with socket.create_connection(("127.0.0.1", server.port), 30) as connection:
+        connection.sendall(data)
+        reply = b""
+        while not reply.endswith(b"}}"):
+            reply += (more := connection.recv(4096))
+            assert more, reply
+    return int(reply.split()[1]), json.loads(reply.partition(b"\r\n\r\n")[2])["error"]["message"]
+
+
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    status, message = exchange(server, HEAD + b"Content-Length: 100000000\r\n\r\n")
+    assert (status, "16 MiB" in message) == (413, True)
+
+
+def test_a_large_body_is_refused_in_chunks_too(server):
+    connection = server.connect()
+    connection.request("POST", COMPLETIONS, (b" " * (1 << 20) for _ in range(40)), JSON)
+    assert connection.getresponse().status == 413
+    connection.close()
+    assert server.post(COMPLETIONS, b'{"prompt": "a"}'.ljust(MAX_BODY_BYTES)).status == 200
+
+
+@pytest.mark.parametrize("flood", [b"X: " + b"a" * 66000, b"X: a\r\n" * 11000], ids=["one", "many"])
+def test_large_headers_are_refused(server, flood):
+    assert exchange(server, HEAD + flood)[0] == 431
+    assert server.get("/health", headers={"X": "a" * 60000}).status == 200
+
+
+def test_headers_that_never_end_time_out_and_a_silent_connection_is_closed(server):
+    with socket.create_connection(("127.0.0.1", server.port), 30) as silent:
+        assert exchange(server, HEAD)[0] == 408
+        assert silent.recv(1) == b""
+
+
+def test_a_full_queue_answers_503_and_what_it_accepted_finishes(tiny):
+    flags = ["--max-num-queued-reqs", 4, "--max-num-queued-tokens", 500]
+    with Server(tiny(), *flags) as server:
+        for prompt, fit in (([1] * 9, 4), ([1] * 300, 2)):
+            body = {"prompt": prompt, "max_tokens": 5, "ignore_eos": True}
+            server.worker.suspend()
+            held = [server.open_stream(**body) for _ in range(fit)]
+            refused = in_parallel(lambda _, body=body: server.post(COMPLETIONS, body), range(20))
+            assert server.get("/health").status == 200
+            server.worker.resume()
+
+            assert {(r.status, r.headers["retry-after"]) for r in refused} == {(503, "1")}
+            for connection, response in held:
+                assert response.read().count(b'"choices"') == 5
+                connection.close()
+            wait_until(lambda body=body: server.post(COMPLETIONS, body).status == 200)

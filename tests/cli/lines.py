@@ -1,0 +1,23 @@
+"""Command lines written as a user would type them."""
+
+import shlex
+
+import pytest
+
+from stoker.cli.resolve import resolve
+from stoker.config import Config
+from stoker.errors import UsageError
+
+
+def config_of(line: str, **environ: str) -> Config:
+    return resolve(shlex.split(line), environ)[0]
+
+
+def notices_of(line: str, **environ: str) -> list[str]:
+    return resolve(shlex.split(line), environ)[1]
+
+
+def error_of(line: str, **environ: str) -> str:
+    with pytest.raises(UsageError) as caught:
+        resolve(shlex.split(line), environ)
+    return str(caught.value)

@@ -1,0 +1,192 @@
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from stoker.cli.flags import FLAGS, GROUPS
+from stoker.cli.rows import Flag
+from stoker.cli.variables import VARIABLES
+from stoker.config import Config, HttpConfig, ModelConfig, Secret, TlsConfig
+from tests.cli.lines import config_of, error_of, notices_of
+
+BARE = Config(model=ModelConfig(name="m"))
+
+
+def fields_of(struct: type, prefix: str = "") -> set[str]:
+    paths = set()
+    for field in msgspec.structs.fields(struct):
+        inner = TlsConfig if field.name == "tls" else field.type
+        if isinstance(inner, type) and issubclass(inner, msgspec.Struct):
+            paths |= fields_of(inner, f"{prefix}{field.name}.")
+        else:
+            paths.add(prefix + field.name)
+    return paths
+
+
+def test_the_tables_set_only_fields_that_exist() -> None:
+    targets = {row.sets for row in (*FLAGS, *VARIABLES) if row.sets}
+    assert {
+        path for path in targets if not re.search(r"(hf_overrides|speculation)\.", path)
+    } <= fields_of(Config)
+
+
+def test_no_name_is_used_twice() -> None:
+    names = [name for row in (*FLAGS, *VARIABLES) for name in row.names]
+    assert len(names) == len(set(names))
+
+
+def test_the_manual_names_exactly_the_flags_and_variables_in_the_tables() -> None:
+    manual = (Path(__file__).parents[2] / "docs" / "flags.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`(-[\w-]+|[A-Z][A-Z\d_]+)", manual))
+    known = {name for row in (*FLAGS, *VARIABLES) for name in row.names}
+    assert known - named == set()
+    listed = set(re.findall(r"^\| `(--[\w-]+|(?:VLLM|STOKER)_\w+)", manual, re.MULTILINE))
+    assert listed - known == set()
+
+
+def test_defaults_are_those_of_config() -> None:
+    assert config_of("m") == BARE
+    assert notices_of("m") == []
+
+
+def test_a_production_command_line() -> None:
+    line = (
+        "./glm --served-model-name glm z1 --api-key a b -tp 1 --max-model-len 16384 --dtype half"
+        " --gpu-memory-utilization 0.95 --enable-chunked-prefill --trust-remote-code --seed 1024"
+        " --enforce-eager --host 0.0.0.0 --port 8001 --root-path llm/ --max-num-seqs 256"
+    )
+    config = config_of(line)
+    assert config.model == ModelConfig(name="./glm", max_len=16384, dtype="float16")
+    assert config.http == HttpConfig(
+        host="0.0.0.0",
+        port=8001,
+        root_path="/llm",
+        served_names=("glm", "z1"),
+        api_keys=(Secret("a"), Secret("b")),
+    )
+    assert (config.cache.memory_utilization, config.scheduler.max_seqs) == (0.95, 256)
+    assert (config.device.eager, config.sampling.seed) == (True, 1024)
+    assert len(notices_of(line)) == 1
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=Config) == config
+
+
+@pytest.mark.parametrize(
+    ("flags", "path", "value"),
+    [
+        ("--max-model-len -1", "model.max_len", "auto"),
+        ("--load-format dummy", "model.dummy_weights", True),
+        ("--load-format fastsafetensors", "model.dummy_weights", False),
+        ("--hf-token", "model.hub.token", None),
+        ("--hf-token t", "model.hub.token", Secret("t")),
+        ("--dtype float32 --kv-cache-dtype bfloat16", "cache.dtype", "bfloat16"),
+        ("--block-size 17", "cache.block_size", 32),
+        ("--host ''", "http.host", "0.0.0.0"),
+        ("--host [::1]", "http.host", "::1"),
+        ("--ssl-cert-reqs 0", "http.tls", None),
+        ("""--allowed-origins '["https://a.test"]'""", "http.cors.origins", ("https://a.test",)),
+        ("--max-logprobs -1", "limits.logprobs", -1),
+        ("--uvicorn-log-level trace", "log.http_level", "DEBUG"),
+        ("--disable-uvicorn-access-log", "log.access", False),
+        ("--disable-access-log-for-endpoints /a,/b", "log.access_skips", ("/a", "/b")),
+        ("--chat-template '{{ messages }}'", "chat.template", "{{ messages }}"),
+        (
+            "--rope-theta 1e6 --hf-overrides.a 1 --rope-scaling.factor 4",
+            "model.hf_overrides",
+            {"a": 1, "rope_theta": 1e6, "rope_scaling": {"factor": 4}},
+        ),
+    ],
+)
+def test_values(flags: str, path: str, value: object) -> None:
+    found = config_of(f"m {flags}")
+    for field in path.split("."):
+        found = getattr(found, field)
+    assert found == value
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--port 65536",
+        "--port ''",
+        "--max-num-seqs 0",
+        "--max-num-seqs 1.5",
+        "--max-model-len 1.5K",
+        "--seed 99999999999999999999",
+        "--gpu-memory-utilization 0",
+        "--gpu-memory-utilization 90",
+        "--gpu-memory-utilization nan",
+        "--shutdown-timeout inf",
+        "--shutdown-timeout -inf",
+        "--host localhost:8000",
+        "--hf-overrides {a:1}",
+        "--hf-overrides []",
+        "--hf-overrides.a NaN",
+        "--hf-overrides.a 1e999",
+        "--hf-overrides.a 99999999999999999999",
+        "--allowed-origins *",
+        "--enforce-eager=maybe",
+        "--chat-template missing.jinja",
+        "--chat-template ${DIR}/chat.jinja",
+        "--generation-config missing",
+        "--ssl-certfile missing.pem",
+        "--structured-outputs-config.reasoning_parser qwen3",
+        "--enable-log-outputs",
+    ],
+)
+def test_a_bad_value_names_its_flag(flags: str) -> None:
+    assert error_of(f"m {flags}").startswith(re.split(r"[ .=]", flags)[0])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--quantization awq",
+        "--kv-cache-dtype fp8_e5m2",
+        "--tensor-parallel-size 4",
+        "--distributed-executor-backend ray",
+        "--device cuda",
+        "--load-format gguf",
+        "--tokenizer-mode mistral",
+        "--task embed",
+        "--cpu-offload-gb 4",
+        "--enable-lora",
+        "--middleware auth.Check",
+        "--kv-transfer-config.kv_connector UCMConnector",
+    ],
+)
+def test_what_is_not_built_is_refused_by_name(flags: str) -> None:
+    message = error_of(f"m {flags}")
+    assert message.startswith(re.split(r"[ .]", flags)[0])
+    assert re.search(r"not supported\. \w", message)
+
+
+def test_every_refusal_is_reported_in_one_run() -> None:
+    assert len(error_of("m -tp 4 -q awq --tool-call-parser glm47").splitlines()) == 3
+
+
+def test_neutral_values_of_refused_flags_pass_in_silence() -> None:
+    line = "m -tp 1 -pp=1 -dp1 -q None --no-enable-lora --cpu-offload-gb 0 --runner generate"
+    assert (config_of(line), notices_of(line)) == (BARE, [])
+
+
+@pytest.mark.parametrize("flag", GROUPS["ignored"], ids=lambda flag: flag.name)
+def test_an_ignored_flag_changes_nothing_and_logs_one_line(flag: Flag) -> None:
+    value = "" if flag.kind.takes == "switch" else "{}" if flag.kind.json else "2"
+    assert config_of(f"m {flag.name} {value}") == BARE
+    [notice] = notices_of(f"m {flag.name} {value}")
+    assert notice.startswith(f"{flag.name} is ignored")
+
+
+def test_a_changed_value_is_announced() -> None:
+    assert notices_of("m --block-size 8") == ["--block-size 8: rounded up to 16, a multiple of 16."]
+    assert notices_of("m --block-size 32") == []
+
+
+def test_files_are_read_or_checked(tmp_path: Path) -> None:
+    file = tmp_path / "file"
+    file.write_bytes("{{ 'é' }}\r\n".encode("utf-16"))
+    assert config_of(f"m --chat-template {file}").chat.template == "{{ 'é' }}\n"
+    assert config_of(f"m --ssl-certfile {file}").http.tls == TlsConfig(certfile=str(file))
+    assert error_of(f"m --ssl-keyfile {file}") == "--ssl-keyfile needs --ssl-certfile."
+    assert "needs --ssl-ca-certs" in error_of(f"m --ssl-certfile {file} --ssl-cert-reqs 2")

@@ -1,0 +1,32 @@
+import pytest
+
+from stoker.config import SpeculationConfig
+from tests.cli.lines import config_of, error_of, notices_of
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("""-sc '{"method": "ngram"}'""", {"tokens": 5}),
+        (
+            "--speculative-model [ngram] --num-speculative-tokens 3 --ngram-prompt-lookup-max 4",
+            {"tokens": 3, "lookup_min": 4, "lookup_max": 4},
+        ),
+        ("""-sc '{"model": "small"}' --spec-tokens 2""", {"tokens": 2, "model": "small"}),
+    ],
+)
+def test_spellings(flags, expected):
+    assert config_of(f"m {flags}").speculation == SpeculationConfig(**expected)
+
+
+def test_a_method_that_stoker_lacks_only_costs_speed():
+    line = "m --spec-method eagle --spec-model head"
+    assert config_of(line).speculation is None
+    assert "without speculation" in notices_of(line)[0]
+
+
+def test_bad_values_are_named():
+    assert "num_speculative_tokens" in error_of("m -sc.num_speculative_tokens 0")
+    assert "above the max" in error_of(
+        "m --spec-method ngram -sc.prompt_lookup_min 9 --ngram-prompt-lookup-max 2"
+    )

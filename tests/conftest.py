@@ -1,0 +1,40 @@
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from tests.support.server import Server
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a family's tiny checkpoint. Copy it before changing it."""
+    from tests.support.tiny import write_checkpoint
+
+    return cache(lambda family="llama": write_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    """The tiny llama, for tests that leave it as they found it."""
+    with Server(tiny(), "--max-model-len", 1024, "--enable-prompt-tokens-details") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from stoker.checkpoint.source import find_model
+    from stoker.config import ModelConfig
+
+    return find_model(ModelConfig(name=REAL_MODEL))
+
+
+@pytest.fixture(scope="session")
+def real_server(real_model):
+    with Server(REAL_MODEL, "--max-model-len", 2048) as running:
+        yield running

@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from stoker.ops import _kernels
+from stoker.ops.cpu import CpuOps
+from stoker.ops.reference import ReferenceOps
+
+
+@pytest.fixture(params=_kernels.supported())
+def isa(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def ops(isa):
+    return CpuOps(isa, 2)
+
+
+@pytest.fixture
+def reference():
+    return ReferenceOps(1)
+
+
+@pytest.fixture(params=["bfloat16", "float16", "float32"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def rounding(isa, dtype):
+    """The relative error of one product. Only the bfloat16 dot instruction rounds its inputs."""
+    return 2**-8 if isa == "avx512_bf16" and dtype in ("bfloat16", "fp8") else 2**-20

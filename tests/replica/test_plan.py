@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from stoker import models
+from stoker.config import CacheConfig, Config, ModelConfig, SchedulerConfig
+from stoker.errors import UsageError, WillNotFit
+from stoker.ops.cpu import CpuOps
+from stoker.replica.plan import plan_memory
+from stoker.weights.blueprint import Blueprint
+from tests.support.tiny import read_weights
+
+GIB = 1 << 30
+EIGHT_B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+def declared(description):
+    blueprint = Blueprint(CpuOps("portable", 1), "bfloat16")
+    return blueprint, models.build(description, blueprint)
+
+
+def plan(memory, max_len=None, tokens=None, **cache):
+    config = Config(
+        model=ModelConfig(name="m", max_len=max_len),
+        cache=CacheConfig(**cache),
+        scheduler=SchedulerConfig(max_batched_tokens=tokens),
+    )
+    blueprint, model = declared(EIGHT_B)
+    return plan_memory(config, [blueprint], model.max_len, model.vocab_size, memory)
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_the_declared_parameters_are_those_of_the_checkpoint(tiny, family):
+    blueprint, _ = declared(json.loads((tiny(family) / "config.json").read_text()))
+    assert blueprint.parameters == sum(t.numel() for t in read_weights(tiny(family)).values())
+
+
+def test_the_default_pool_is_modest_but_holds_one_full_request():
+    roomy, tight = plan(128 * GIB), plan(36 * GIB)
+    assert roomy.block_bytes == 16 * 131072
+    assert 26 * GIB < roomy.cache < 29 * GIB
+    assert tight.cache_tokens == 131072
+
+
+def test_each_way_of_sizing_the_pool():
+    assert plan(64 * GIB, 1024, blocks=100, size_bytes=GIB).blocks == 100
+    assert plan(64 * GIB, 1024, size_bytes=GIB, memory_utilization=0.1).cache == GIB
+    assert 31.99 * GIB < plan(64 * GIB, 1024, memory_utilization=0.5).used <= 32 * GIB
+    assert plan(64 * GIB, 1024, dtype="float32").block_bytes == 16 * 262144
+
+
+def test_the_token_budget_gives_way_before_the_context():
+    lowered = plan(40 * GIB, tokens=131072)
+    assert (lowered.max_len, lowered.step_tokens) == (131072, 16384)
+    assert lowered.used <= 40 * GIB
+
+
+def test_the_length_that_an_error_suggests_is_the_one_that_auto_takes():
+    longest = plan(24 * GIB, "auto").max_len
+    with pytest.raises(WillNotFit, match=f"--max-model-len {longest} "):
+        plan(24 * GIB)
+    assert plan(24 * GIB, longest).max_len == longest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"memory": 8 * GIB}, WillNotFit, "weights 15.0 GiB.*may use 8.0 GiB"),
+        ({"memory": 24 * GIB, "size_bytes": 20 * GIB}, WillNotFit, "--kv-cache-memory-bytes"),
+        ({"memory": 24 * GIB, "size_bytes": 5}, WillNotFit, "holds 0"),
+        ({"memory": 64 * GIB, "max_len": 131073}, UsageError, "--max-model-len 131072"),
+    ],
+)
+def test_what_cannot_fit_says_so_with_the_numbers(arguments, error, words):
+    with pytest.raises(error, match=words):
+        plan(**arguments)

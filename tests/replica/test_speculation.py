@@ -1,0 +1,112 @@
+"""Speculation changes speed, and never output."""
+
+from array import array
+from types import SimpleNamespace
+
+import pytest
+
+from stoker.config import SpeculationConfig
+from stoker.errors import CheckpointError
+from stoker.replica.drafters import NgramDrafter, worth_guessing
+from tests.support.faults import Stream, run_all, varied
+from tests.support.inline import answer, load_replica, run, submit
+from tests.support.oracle import random_ids
+from tests.support.server import Server
+from tests.support.tiny import write_checkpoint
+
+NGRAM = SpeculationConfig(tokens=6, lookup_min=1, lookup_max=3)
+FEW = {"allowed_ids": (1, 2, 3), "logprobs": 2, "max_tokens": 70}
+REQUESTS = [
+    submit(0, random_ids(230, 0), temperature=0, **FEW),
+    submit(1, random_ids(5, 1), seed=1, frequency_penalty=0.1, bad_words=((1, 2, 3),), **FEW),
+    submit(2, random_ids(40, 2), seed=2, min_tokens=30, stop_ids=frozenset({3}), **FEW),
+    submit(3, random_ids(17, 3), seed=3, max_tokens=50, prompt_logprobs=1),
+]
+
+
+def steps_taken(replica, request):
+    replica.take(request)
+    steps = 0
+    while replica.busy:
+        steps += len(list(replica.step()))
+    return steps
+
+
+@pytest.mark.parametrize("draft", [None, "llama", "mistral"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"eager": True}, {"chunk": 5}, {"blocks": 20, "max_len": 300}, {"quantization": "w4a8"}],
+    ids=str,
+)
+def test_no_bit_changes(tiny, draft, options):
+    speculation = SpeculationConfig(tokens=4, model=str(tiny(draft))) if draft else NGRAM
+    expected = list(map(answer, run(load_replica(tiny(), **options), *REQUESTS)))
+    replica = load_replica(tiny(), speculation=speculation, **options)
+    if draft:
+        replica._drafter.cost = 0  # A draft as large as its model would never be asked.
+
+    assert list(map(answer, run(replica, *REQUESTS))) == expected
+    assert [answer(*run(replica, request)) for request in REQUESTS] == expected
+
+
+def test_what_was_guessed_is_cached_as_if_it_had_been_computed(tiny):
+    replica = load_replica(tiny(), speculation=NGRAM)
+    (outputs,) = run(replica, REQUESTS[0])
+    turn = submit(0, REQUESTS[0].tokens + [output.token for output in outputs], **FEW)
+
+    (again,) = run(replica, turn)
+
+    assert again[0].cached == 288
+    assert answer(again) == answer(*run(load_replica(tiny()), turn))
+
+
+def test_right_guesses_save_steps_even_when_sampling(tiny):
+    loop = submit(0, [7] * 9, max_tokens=70, allowed_ids=(7,))
+    assert steps_taken(load_replica(tiny(), speculation=NGRAM), loop) <= 13
+    replica = load_replica(tiny(), speculation=SpeculationConfig(tokens=4, model=str(tiny())))
+    replica._drafter.cost = 0
+    assert steps_taken(replica, submit(0, [1, 2], max_tokens=51, seed=5)) == 11
+
+
+def test_less_is_guessed_as_the_batch_fills_or_guesses_fail():
+    assert [worth_guessing(0.9, streams, 0, 8) for streams in (1, 8, 32, 64)] == [8, 5, 1, 0]
+    assert [worth_guessing(chance, 1, 0, 8) for chance in (0.7, 0.3, 0.1)] == [5, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guess"),
+    [
+        ([1, 2, 3, 4, 5, 9, 2, 8, 1, 2], [3, 4, 5]),  # The longer match wins over the later one.
+        ([1, 2, 1, 2], [1, 2, 1]),
+        ([1, 2, 3], []),
+        ([256, 0, 5, 1], []),  # The bytes of 256 and 0 hold those of 1.
+    ],
+)
+def test_ngram_lookup(tokens, guess):
+    request = SimpleNamespace(tokens=array("i", tokens))
+    assert NgramDrafter(NGRAM)._continuation(request, 3) == guess
+
+
+def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
+    draft = write_checkpoint(tmp_path, "llama", vocab_size=600)
+    with pytest.raises(CheckpointError, match="600 tokens, and the model 576"):
+        load_replica(tiny(), speculation=SpeculationConfig(tokens=4, model=str(draft)))
+
+
+@pytest.mark.parametrize(
+    "precision", [[], ["-q", "w8a8"], ["-q", "w4a8", "--kv-cache-dtype", "fp8"]], ids=str
+)
+def test_a_killed_worker_changes_no_byte_in_any_precision(tiny, tmp_path, precision):
+    draft = write_checkpoint(tmp_path, "llama", num_hidden_layers=1, hidden_size=32)
+    method = (
+        ["--spec-model", draft]
+        if precision
+        else ["-sc", '{"method": "ngram", "prompt_lookup_min": 2}']
+    )
+    bodies = [varied(i, 900) | {"allowed_token_ids": [1, 2]} for i in range(3)]
+    with Server(tiny(), *precision, *method) as server:
+        expected, streams = run_all(server, bodies), [Stream(server, body) for body in bodies]
+        streams[-1].started()
+        server.kill_worker()
+        assert [stream.result() for stream in streams] == expected
+        assert "Requests: 0 resumed" not in server.log

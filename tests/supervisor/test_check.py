@@ -1,0 +1,56 @@
+import json
+import os
+import shutil
+import socket
+
+import pytest
+
+from stoker.cli.collect_env import describe
+from stoker.cli.main import main
+from stoker.supervisor.failure import _by_status
+from tests.replica.test_plan import EIGHT_B
+from tests.support.tiny import write_json
+
+
+@pytest.fixture(autouse=True)
+def keep_the_log_as_it_is(monkeypatch):
+    monkeypatch.setattr("stoker.logs.configure", lambda _: None)
+
+
+def test_a_config_alone_is_planned_for_a_device_that_is_not_here(tmp_path, capsys):
+    write_json(tmp_path / "config.json", EIGHT_B | {"dtype": "bfloat16"})
+    flags = ["--device-memory", "80G", "--json", "--max-model-len", "8K"]
+    assert main(["check", str(tmp_path), *flags]) == 0
+
+    report = json.loads(capsys.readouterr().out)
+    (rank,) = report["ranks"]
+    assert (report["parameters"], report["cache_bytes_per_token"]) == (8_030_261_248, 131072)
+    assert rank["headroom_bytes"] == pytest.approx(0.08 * (80 << 30), rel=0.01)
+    assert report["full_length_requests"] == rank["cache_bytes"] >> 30 == 57
+    assert report["checks"]["tensors"].startswith("not checked")
+
+
+def test_it_makes_the_checks_that_serving_makes(tiny, tmp_path, capsys):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    assert main(["check", str(folder), "--port", "0"]) == 0
+    assert "not checked" not in capsys.readouterr().out
+
+    os.truncate(next(folder.glob("*.safetensors")), 9000)
+    assert main(["check", str(folder), "--port", "0"]) == 1
+    assert "cut short" in capsys.readouterr().err
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["check", str(folder), "--port", str(taken.getsockname()[1])]) == 1
+    assert main(["check", str(folder), "--device-memory", "much"]) == 2
+
+
+def test_collect_env_shows_no_value_that_could_be_a_secret():
+    secrets = {"VLLM_API_KEY": "1234", "HF_ENDPOINT": "https://me:pw@hub", "VLLM_ODD": "hunter2"}
+    text = describe(secrets | {"OMP_NUM_THREADS": "17"})
+    values = dict(line.split(maxsplit=1) for line in text.splitlines())
+    assert [values[name] for name in secrets] == ["(set)"] * 3
+    assert (values["OMP_NUM_THREADS"], "portable" in values["Kernels"]) == ("17", True)
+
+
+def test_a_kill_for_memory_is_told_from_any_other(monkeypatch):
+    monkeypatch.setattr("stoker.system.oom_kills", lambda: 4)
+    assert [_by_status(-9, before)[0] for before in (3, 4)] == ["out of memory", "killed"]

@@ -1,0 +1,168 @@
+"""Starting, refusing to start, draining and dying."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from tests.support.faults import Stream, hooked, varied
+from tests.support.server import COMPLETIONS, STOKER, Server, fail_to_start, wait_until
+from tests.support.tiny import read_weights, write_weights
+
+SHARD = "model-00001-of-00003.safetensors"
+ENDLESS = varied(1, max_tokens=1900) | {"n": 500}
+
+
+def drop_a_tensor(folder):
+    write_weights(folder, dict(list(read_weights(folder).items())[1:]))
+
+
+@pytest.mark.parametrize(
+    ("damage", "flags", "words"),
+    [
+        (lambda folder: os.truncate(folder / SHARD, 9000), [], f"{SHARD} is cut short"),
+        (drop_a_tensor, [], "missing:\n  model.embed_tokens.weight"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), [], "not a usable tokenizer"),
+        (None, ["--chat-template", "{% if %}"], "not valid Jinja"),
+        (None, ["--override-generation-config", '{"top_p": 7}'], "top_p must be"),
+        (None, ["--hf-overrides", '{"model_type": "rwkv"}'], "cannot run the model type 'rwkv'"),
+        (None, ["--max-model-len", 5000], "made for 2,048 tokens"),
+        (
+            None,
+            ["--hf-overrides", '{"intermediate_size": 16000000, "num_hidden_layers": 999}'],
+            "The model needs",
+        ),
+        (None, ["--ssl-certfile", __file__], "TLS files cannot be used"),
+    ],
+)
+def test_a_mistake_ends_in_a_few_lines_that_name_it(tiny, tmp_path, damage, flags, words):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    if damage:
+        damage(folder)
+    status, output = fail_to_start(folder, *flags)
+    assert status in (1, 2)
+    assert words in output
+    assert "Traceback" not in output
+    assert len(output.splitlines()) <= 25
+
+
+def test_a_taken_port_is_found_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, output = fail_to_start("./absent", "--port", taken.getsockname()[1])
+    assert (status, "already in use" in output) == (1, True)
+
+
+def test_an_exception_in_the_forward_pass_is_printed_whole_and_once(tiny):
+    status, output = fail_to_start(tiny(), env=hooked(FAULT_FILE=__file__))
+    assert (status, output.count("Traceback")) == (1, 1)
+    assert "raised TypeError: linear() got a tuple\n" in output
+    assert "in faulty_run" in output
+
+
+def test_a_kill_during_the_start_names_the_signal_the_phase_and_the_limit(tiny):
+    with Server(tiny(), wait=False) as server:
+        wait_until(lambda: server.child("replica")).kill()
+        assert server.process.wait(20) == 1
+        assert all(words in server.log for words in ("SIGKILL", "Phase: starting", "the limit is"))
+
+
+def test_sigterm_to_the_whole_group_lets_running_requests_finish(tiny):
+    with Server(tiny(), "--log-format", "json") as server:
+        stream = Stream(server, varied(1, max_tokens=1900) | {"n": 4}).started()
+        os.killpg(server.process.pid, signal.SIGTERM)
+
+        wait_until(lambda: server.get("/health").status == 503)
+        refused = server.post(COMPLETIONS, {"prompt": "a"})
+        choices, errors = stream.result()
+
+        assert (refused.status, refused.headers["retry-after"]) == (503, "1")
+        assert ([len(chunks) for chunks in choices.values()], errors) == ([1900] * 4, [])
+        assert server.process.wait(20) == 0
+        messages = [json.loads(line)["message"] for line in server.log.splitlines()]
+        assert any(message.startswith("Stopping on SIGTERM") for message in messages)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(tiny, frozen):
+    with Server(tiny(), "--shutdown-timeout", 1 if frozen else 600) as server:
+        stream, worker = Stream(server, ENDLESS).started(), server.worker
+        if frozen:
+            worker.suspend()
+        server.process.terminate()
+        if not frozen:
+            wait_until(lambda: "Stopping" in server.log)
+            server.process.send_signal(signal.SIGINT)
+
+        assert [error["message"] for error in stream.result()[1]] == [
+            "The server is shutting down."
+        ]
+        assert server.process.wait(20) == 0
+        wait_until(lambda: is_gone(worker), 5)
+
+
+def test_sigterm_while_loading(tiny):
+    with Server(tiny(), wait=False) as server:
+        wait_until(lambda: "is loading" in server.log)
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        assert "Traceback" not in server.log
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_kill_9_at_any_moment_leaves_nothing_and_frees_the_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    before = os.listdir("/dev/shm")
+    for moment in (0, 0.3, 1.5, "frozen", "streaming"):
+        with Server(tiny(), "--port", port, wait=isinstance(moment, str)) as server:
+            if moment == "frozen":
+                server.worker.suspend()
+            elif moment == "streaming":
+                connection, _ = server.open_stream(**ENDLESS)
+            else:
+                wait_until(lambda: server.child("api"))
+                time.sleep(moment)
+            family = psutil.Process(server.process.pid).children(recursive=True)
+            listening = {
+                c.laddr for p in family for c in p.net_connections() if c.status == "LISTEN"
+            }
+            server.process.kill()
+            wait_until(lambda family=family: all(map(is_gone, family)), 5)
+            assert listening <= {("127.0.0.1", port)}
+    connection.close()
+    assert os.listdir("/dev/shm") == before
+
+
+def test_as_process_1_it_serves_recovers_and_drains(tiny):
+    namespace = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*namespace, "true"], check=False).returncode:
+        pytest.skip("this user cannot make a PID namespace")
+    with Server(tiny(), command=(*namespace, *STOKER, "serve")) as server:
+        (first,) = psutil.Process(server.process.pid).children()
+        (holder,) = [child for child in first.children() if child.children()]
+        holder.kill()  # Its worker is orphaned, and only process 1 can reap it.
+        wait_until(lambda: "Serving again" in server.log)
+        wait_until(lambda: not any(map(is_gone, first.children())), 5)
+        assert server.complete("a", max_tokens=1)["token_ids"]
+
+        first.terminate()
+        assert server.process.wait(20) == 0
+
+
+def test_on_one_core_it_takes_one_thread(tiny):
+    core = str(min(os.sched_getaffinity(0)))
+    with Server(tiny(), command=("taskset", "-c", core, *STOKER, "serve")) as server:
+        assert "on 1 thread;" in server.log
+        assert server.complete("a", max_tokens=1)["token_ids"]

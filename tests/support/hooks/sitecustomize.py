@@ -1,0 +1,43 @@
+"""Makes a server's model misbehave. A test puts this folder on the server's PYTHONPATH.
+
+A step that computes one of the marked token ids does what the id says. FAULT_FILE names a file
+whose existence makes every step raise.
+"""
+
+import ctypes
+import os
+import sys
+import time
+
+SEGFAULT, RAISE, HANG, MINUS_ONE, SLOW = range(560, 565)
+
+
+def install():
+    from stoker.replica.replica import Replica
+    from stoker.replica.sampler import Sampler
+
+    run, sample = Replica._run, Sampler.sample
+
+    def faulty_run(self, spans):
+        tokens = {token for s in spans for token in s.sequence.tokens[s.start : s.stop]}
+        if SEGFAULT in tokens:
+            ctypes.string_at(0)
+        if RAISE in tokens or os.path.exists(os.environ.get("FAULT_FILE", "")):
+            raise TypeError("linear() got a tuple")
+        if HANG in tokens:
+            time.sleep(3600)
+        deadline = time.monotonic() + 4
+        while SLOW in tokens and time.monotonic() < deadline:
+            self._runner.hidden(spans)  # Only the kernels themselves show that this is alive.
+        return run(self, spans)
+
+    def faulty_sample(self, logits, requests, draws):
+        choices = sample(self, logits, requests, draws)
+        marked = [MINUS_ONE in request.tokens for request in requests]
+        return [(-1, None) if bad else each for bad, each in zip(marked, choices, strict=True)]
+
+    Replica._run, Sampler.sample = faulty_run, faulty_sample
+
+
+if "stoker.replica.process" in sys.orig_argv:
+    install()

@@ -1,0 +1,165 @@
+"""A real server in its own processes, and a plain client for it."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import openai
+import psutil
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+JSON = {"Content-Type": "application/json"}
+STOKER = [sys.executable, "-m", "stoker"]
+
+
+class Response(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text, parse_constant=_not_json)
+
+    @property
+    def events(self):
+        *events, done = [line[6:] for line in self.text.split("\n\n") if line.startswith("data: ")]
+        assert done == "[DONE]"
+        return [json.loads(event, parse_constant=_not_json) for event in events]
+
+
+def _not_json(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def in_parallel(work, items):
+    items = list(items)
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(work, items))
+
+
+def clean_environment():
+    return {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "STOKER_"))}
+
+
+class Server:
+    def __init__(self, model, *flags, env=None, command=(*STOKER, "serve"), wait=True):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        flags = [str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
+        environment = clean_environment() | {"XDG_STATE_HOME": self._folder.name} | (env or {})
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, *flags], stdout=log, stderr=log, env=environment, start_new_session=True
+            )
+        try:
+            if wait:
+                self.wait_ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def wait_ready(self):
+        wait_until(lambda: "Ready in" in self.log or self.process.poll() is not None, 200)
+        assert self.process.poll() is None, self.log
+        found = re.search(r"Ready .*?://[\d.]+:(\d+)", self.log)
+        self.port = int(found[1]) if found else None
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+    def child(self, package):
+        """The live child that runs stoker.replica or stoker.api, if there is one."""
+        for child in psutil.Process(self.process.pid).children():
+            try:
+                if f"stoker.{package}.process" in child.cmdline():
+                    return child
+            except psutil.Error:
+                continue
+        return None
+
+    @property
+    def worker(self):
+        return psutil.Process(int(re.findall(r"worker is pid (\d+)", self.log)[-1]))
+
+    def kill_worker(self):
+        recoveries = self.log.count("Serving again")
+        self.worker.kill()
+        wait_until(lambda: self.log.count("Serving again") > recoveries)
+
+    def client(self, key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+
+    def request(self, method, path, body=None, headers=JSON, connection=None):
+        data = body if body is None or isinstance(body, str | bytes) else json.dumps(body)
+        with closing(connection or self.connect()) as connection:
+            connection.request(method, path, data, headers)
+            response = connection.getresponse()
+            return Response(response.status, response.headers, response.read().decode())
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def post(self, path, body, **options):
+        return self.request("POST", path, body, **options)
+
+    def ask(self, path, body):
+        response = self.post(path, body)
+        assert response.status == 200, response.text
+        return response.events if body.get("stream") else response.json
+
+    def complete(self, prompt, **fields):
+        """The first choice, with its token ids."""
+        body = {"prompt": prompt, "return_token_ids": True} | fields
+        return self.ask(COMPLETIONS, body)["choices"][0]
+
+    def open_stream(self, prompt, **fields):
+        """A connection, and its response, of which nothing has been read."""
+        connection = self.connect()
+        body = {"prompt": prompt, "stream": True} | fields
+        connection.request("POST", COMPLETIONS, json.dumps(body), JSON)
+        response = connection.getresponse()
+        assert response.status == 200, response.read()
+        return connection, response
+
+
+def fail_to_start(model, *flags, **options):
+    """The exit status and the output of a server that must not come up."""
+    with Server(model, *flags, wait=False, **options) as server:
+        return server.process.wait(60), server.log

@@ -1,0 +1,136 @@
+import codecs
+import json
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from stoker.errors import CheckpointError, RequestError
+from stoker.text.conversation import ChatFormat
+from stoker.text.template import ChatTemplate, TemplateFailed, load_template
+
+PLAIN = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
+READS_PARTS = (
+    "{% for m in messages %}{% for p in m.content %}<{{ p.text }}>{% endfor %}{% endfor %}"
+)
+ALTERNATING = (
+    "{% for m in messages %}{% if (m.role == 'user') != loop.index0 is even %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}[{{ m.role }}:{{ m.content }}]"
+    "{% endfor %}"
+)
+FORGETFUL = (
+    "{% for m in messages %}{% if m.role in ['user', 'assistant', 'observation'] or loop.first %}"
+    "[{{ m.role }}:{{ m.content }}]{% endif %}{% endfor %}"
+)
+
+
+def render(source, *turns, content_format="auto", **options):
+    messages = [{"role": role, "content": content} for role, content in turns]
+    return ChatFormat(ChatTemplate(source, {}), content_format).render(messages, {}, **options)
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def test_templates_have_the_helpers_that_transformers_gives_them():
+    source = """
+    {% for m in messages %}
+        {% if m.role == 'tool' %}{% continue %}{% endif %}
+        {% generation %}{{ m | tojson }}{% endgeneration %}
+    {% endfor %}
+    {{ bos_token }}{{ tools | tojson(indent=2) }}{{ documents }}{{ strftime_now('%Y') | length }}
+    """
+    messages = [{"role": "user", "content": "<é>"}, {"role": "tool", "content": "x"}]
+    tools = [{"z": 1, "a": "'"}]
+    expected = render_jinja_template([messages], tools, chat_template=source, bos_token="<s>")[0][0]
+    assert ChatTemplate(source, {"bos_token": "<s>"}).render(messages, tools=tools) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "turns", "expected"),
+    [
+        (PLAIN, [("developer", "a"), ("user", parts("b", "c"))], "[system:a][user:b\nc]"),
+        (
+            PLAIN,
+            [("assistant", None), ("tool", parts("a")), ("user", [])],
+            "[assistant:][tool:a][user:]",
+        ),
+        ("{# developer #}" + PLAIN, [("developer", "a")], "[developer:a]"),
+        (READS_PARTS, [("system", "a"), ("user", parts("b", "c"))], "<a><b><c>"),
+        (ALTERNATING, [("system", "a"), ("user", "b"), ("user", "c")], "[user:a\n\nb\n\nc]"),
+        (
+            FORGETFUL,
+            [("system", "a"), ("user", "b"), ("developer", "c")],
+            "[system:a\n\nc][user:b]",
+        ),
+        (FORGETFUL, [("user", "a"), ("tool", "b")], "[user:a][observation:b]"),
+    ],
+)
+def test_no_text_is_lost_whatever_the_template_takes(source, turns, expected):
+    assert render(source, *turns) == expected
+
+
+def test_a_final_message_can_be_continued():
+    turns = [("user", "a"), ("assistant", "a ")]
+    assert render(PLAIN, *turns, continue_final=True) == "[user:a][assistant:a "
+
+
+@pytest.mark.parametrize(
+    ("given", "seen"),
+    [
+        ('{"a": 1}', {"a": 1}),
+        ({"a": 1}, {"a": 1}),
+        ("", {}),
+        (None, {}),
+        ('{"a": "\\ud83d"}', {"a": "\ufffd"}),
+        ('{"a', {"arguments": '{"a'}),
+    ],
+)
+def test_earlier_tool_calls_always_have_a_mapping_of_arguments(given, seen):
+    template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments | tojson }}", {})
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": given}}]}
+    assert json.loads(ChatFormat(template, "auto").render([message], {})) == seen
+
+
+@pytest.mark.parametrize(
+    ("source", "turn", "words"),
+    [
+        (ALTERNATING, ("assistant", "a"), "Roles must alternate"),
+        ("{{ messages.clear() }}", ("user", "a"), "unsafe"),
+        (PLAIN, ("user", [{"type": "image_url", "image_url": {}}]), r"content\[0\].*only text"),
+        (PLAIN, ("user", [{"type": "text", "text": 5}]), "must be a string"),
+        (PLAIN, ("user", 5), r"messages\[0\].content"),
+        (PLAIN, (None, "a"), r"messages\[0\].role"),
+    ],
+)
+def test_what_cannot_be_rendered_is_the_clients_error(source, turn, words):
+    with pytest.raises(RequestError, match=words):
+        render(source, turn)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "chat_template.jinja").write_bytes(codecs.encode("é\r\n{{ 1 }}\r\n", encoding))
+    assert load_template(tmp_path, {}).render([]) == "é\n1"
+
+
+def test_parallel_calls_are_split_for_a_template_that_takes_one():
+    source = (
+        "{% for m in messages %}{% if m.tool_calls | length > 1 %}{{ raise_exception('One') }}"
+        "{% endif %}[{{ m.content }}{{ m.tool_calls[0].id if m.tool_calls }}]{% endfor %}"
+    )
+    message = {"role": "assistant", "content": "a", "tool_calls": [{"id": 1}, {"id": 2}]}
+    assert ChatFormat(ChatTemplate(source, {}), "auto").render([message], {}) == "[a1][2]"
+
+
+def test_a_small_value_cannot_render_as_a_huge_text():
+    tools = [0] * 100_000
+    for _ in range(100):
+        tools = [tools]
+    with pytest.raises(TemplateFailed, match="longer than"):
+        ChatTemplate("{{ tools | tojson(indent=4) }}", {}).render([], tools=tools)
+
+
+def test_a_broken_template_names_its_line(tmp_path):
+    with pytest.raises(CheckpointError, match="line 2"):
+        load_template(tmp_path, {}, "a\n{% for %}")
