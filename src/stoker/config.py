@@ -7,7 +7,10 @@ from msgspec import Struct, structs
 Dtype = Literal["bfloat16", "float16", "float32"]
 CacheDtype = Literal[Dtype, "fp8"]
 WeightFormat = Literal[Dtype, "int8", "int4"]
-Quantization = Literal["w8a8", "w4a8"]
+Quantization = Literal["w8a8", "w4a8"]  # Made as the weights load.
+StoredQuantization = Literal["ascend", "awq", "compressed-tensors", "fp8", "gptq"]
+ToolFormat = Literal["glm4", "glm45", "hermes", "llama3_json", "mistral", "pythonic", "qwen3_coder"]
+ReasoningFormat = Literal["deepseek_r1", "glm45", "qwen3"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -39,7 +42,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     hub: HubConfig = HubConfig()
     hf_overrides: dict[str, Any] = {}
     dtype: Dtype | None = None  # None: the checkpoint's.
-    quantization: Quantization | None = None
+    quantization: Quantization | StoredQuantization | None = None
     dummy_weights: bool = False
     max_len: int | Literal["auto"] | None = None  # None: the model's. Auto: the longest that fits.
     allow_long_max_len: bool = False
@@ -105,6 +108,23 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
     trust_request_template: bool = False
     response_role: str = "assistant"
     exclude_unused_tools: bool = False
+    tool_format: ToolFormat | None = None  # None: chosen from the template.
+    reasoning_format: ReasoningFormat | None = None
+
+
+class GrammarConfig(Struct, frozen=True, kw_only=True):
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    enable_in_reasoning: bool = False
+
+
+class MediaConfig(Struct, frozen=True, kw_only=True):
+    images: int = 32  # In one request.
+    text_only: bool = False
+    processor_kwargs: dict[str, Any] = {}
+    domains: tuple[str, ...] = ()  # Empty: any public one.
+    local_path: str | None = None
+    cache_gib: float = 0.25
 
 
 class TlsConfig(Struct, frozen=True, kw_only=True):
@@ -146,7 +166,8 @@ class LogConfig(Struct, frozen=True, kw_only=True):
     format: Literal["text", "json"] = "text"
     http_level: str = "INFO"
     access: bool = True
-    access_skips: tuple[str, ...] = ("/health", "/ping", "/ready")
+    access_skips: tuple[str, ...] = ("/health", "/ping", "/ready", "/metrics", "/load", "/status")
+    stats: bool = True
     requests: bool = False
     outputs: bool = False
     max_text: int | None = None
@@ -161,6 +182,8 @@ class Config(Struct, frozen=True, kw_only=True):
     sampling: SamplingConfig = SamplingConfig()
     limits: Limits = Limits()
     chat: ChatConfig = ChatConfig()
+    grammar: GrammarConfig = GrammarConfig()
+    media: MediaConfig = MediaConfig()
     http: HttpConfig = HttpConfig()
     log: LogConfig = LogConfig()
     stall_seconds: float = 30

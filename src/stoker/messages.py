@@ -42,6 +42,15 @@ class Logprobs(Struct, array_like=True, gc=False):
 # Between a front and a replica.
 
 
+class Picture(Struct, frozen=True):
+    """One input of the vision tower, and the run of prompt tokens that its output replaces."""
+
+    start: int
+    stop: int
+    digest: bytes  # Of the pixels.
+    pixels: bytes  # [side, side, 3], in RGB.
+
+
 class Submit(Struct, tag=True):
     """A whole sequence. Any replica can take it up from here, with the same result."""
 
@@ -53,6 +62,7 @@ class Submit(Struct, tag=True):
     priority: int = 0
     scored: int = 0  # Prompt logprobs that were already delivered.
     alone: bool = False  # Share no step until the next token: it may be what killed a worker.
+    pictures: list[Picture] = []  # In order of position.
 
 
 class Abort(Struct, tag=True):
@@ -71,8 +81,22 @@ class Output(Struct, array_like=True, gc=False):
     cached: int = 0  # Prompt tokens that the prefix cache supplied.
 
 
+class Work(Struct):
+    """What a replica has done since its last message, and what it holds now."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0  # The share of the pool that running sequences hold.
+    tokens: int = 0  # Computed in this step.
+    seconds: float = 0
+    preemptions: int = 0
+    started: list[int] = []  # Sequences that began in this step, or began again.
+    guesses: list[tuple[int, int]] = []  # How many were made and how many kept, by sequence.
+
+
 class Stepped(Struct, tag=True):
     outputs: list[Output]
+    work: Work
 
 
 ToReplica = Submit | Abort
@@ -200,6 +224,8 @@ class Attach(Struct, tag=True):
     """The channel from Ready travels with this message."""
 
     facts: ModelFacts
+    plan: MemoryPlan
+    pid: int
 
 
 class Serving(Struct, tag=True):
@@ -211,6 +237,7 @@ class Lost(Struct, tag=True):
 
     in_flight: list[InFlight]
     from_outside: bool
+    kind: str  # Of failure: a word such as "hang" or "killed".
 
 
 class Judged(Struct, tag=True):

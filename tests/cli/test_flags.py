@@ -19,8 +19,7 @@ def fields_of(struct: type, prefix: str = "") -> set[str]:
         inner = TlsConfig if field.name == "tls" else field.type
         if isinstance(inner, type) and issubclass(inner, msgspec.Struct):
             paths |= fields_of(inner, f"{prefix}{field.name}.")
-        else:
-            paths.add(prefix + field.name)
+        paths.add(prefix + field.name)
     return paths
 
 
@@ -141,7 +140,7 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
 @pytest.mark.parametrize(
     "flags",
     [
-        "--quantization awq",
+        "--quantization gguf",
         "--kv-cache-dtype fp8_e5m2",
         "--tensor-parallel-size 4",
         "--distributed-executor-backend ray",
@@ -162,7 +161,7 @@ def test_what_is_not_built_is_refused_by_name(flags: str) -> None:
 
 
 def test_every_refusal_is_reported_in_one_run() -> None:
-    assert len(error_of("m -tp 4 -q awq --tool-call-parser glm47").splitlines()) == 3
+    assert len(error_of("m -tp 4 -q gguf --enable-lora").splitlines()) == 3
 
 
 def test_neutral_values_of_refused_flags_pass_in_silence() -> None:

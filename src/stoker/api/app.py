@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker import __version__
 from stoker.api import chat, completions, middleware, tokens
-from stoker.api.responses import json_response
 from stoker.api.service import Service
+from stoker.api.wire import json_response
 from stoker.engine.admission import Admission
 from stoker.errors import NotFound, WrongMethod
 

@@ -8,8 +8,8 @@ from stoker.api.body import parse
 from stoker.api.chat_prompt import Effort
 from stoker.api.fields import Generate, refuse
 from stoker.api.reply import Reply
-from stoker.api.responses import Json
 from stoker.api.service import Service
+from stoker.api.wire import Json
 from stoker.engine.admission import Admission
 from stoker.engine.request import Delta, Job, Request
 from stoker.errors import RequestError

@@ -9,8 +9,8 @@ from stoker.api.body import convert, parse
 from stoker.api.fields import Generate
 from stoker.api.logprobs import Scored
 from stoker.api.reply import Reply
-from stoker.api.responses import Json
 from stoker.api.service import Service
+from stoker.api.wire import Json
 from stoker.engine.admission import Admission
 from stoker.engine.request import Delta, Job, Prompt, Request
 from stoker.errors import MalformedRequest

@@ -6,7 +6,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from stoker.api.responses import encode, error_body
+from stoker.api.wire import encode, error_body
 from stoker.errors import HeadersTooLarge, RequestError, TimedOut
 
 MAX_HEADER_BYTES = 64 << 10

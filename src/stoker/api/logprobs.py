@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stoker.api.responses import Json
+from stoker.api.wire import Json
 from stoker.messages import Logprobs
 from stoker.text.tokenizer import Tokenizer
 

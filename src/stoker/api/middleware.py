@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stoker.api.responses import as_request_error, error_response, json_response
+from stoker.api.wire import as_request_error, error_response, json_response
 from stoker.config import Config, Secret
 from stoker.logs import printable
 

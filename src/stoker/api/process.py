@@ -109,7 +109,7 @@ async def _run(engine: Engine, server: uvicorn.Server, listener: socket.socket, 
             collector.consider(engine.live)
             for message in control.pending():
                 if isinstance(message, Attach):
-                    await engine.attach(message.facts, socket.socket(fileno=control.descriptor()))
+                    await engine.attach(message, socket.socket(fileno=control.descriptor()))
                     control.send(Serving())
                 elif isinstance(message, Lost):
                     control.send(await engine.detach(message))

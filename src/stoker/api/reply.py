@@ -13,12 +13,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from stoker import __version__
-from stoker.api import responses
+from stoker.api import wire
 from stoker.api.fields import Generate, StreamOptions
 from stoker.api.logprobs import LogprobWriter
 from stoker.api.request_log import RequestLog
-from stoker.api.responses import Json
 from stoker.api.service import Service
+from stoker.api.wire import Json
 from stoker.engine.admission import MAX_LOGPROBS
 from stoker.engine.generation import Generation, Usage
 from stoker.engine.request import Delta, Job
@@ -78,9 +78,9 @@ class Reply(ABC):
         self._log.request(self.job)
         with self.service.engine.start(self.job) as generation:
             if self._body.stream:
-                await responses.while_connected(self._stream(generation, send), receive)
+                await wire.while_connected(self._stream(generation, send), receive)
             else:
-                body = await responses.while_connected(self._whole(generation), receive)
+                body = await wire.while_connected(self._whole(generation), receive)
                 await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _whole(self, generation: Generation) -> bytes:
@@ -98,7 +98,7 @@ class Reply(ABC):
 
         def build() -> bytes:
             # One by one, so that only one choice is ever held as objects.
-            choices = [Raw(responses.encode(self.whole_choice(d))) for d in self._unsent]
+            choices = [Raw(wire.encode(self.whole_choice(d))) for d in self._unsent]
             whole = self._envelope(self.whole_object, choices)
             whole |= {
                 "service_tier": None,
@@ -106,7 +106,7 @@ class Reply(ABC):
                 "usage": self._usage(generation.usage),
                 "kv_transfer_params": None,
             }
-            return responses.encode(whole | self.whole_extras(self._unsent[0][0]))
+            return wire.encode(whole | self.whole_extras(self._unsent[0][0]))
 
         return await self._format([delta for deltas in self._unsent for delta in deltas], build)
 
@@ -117,20 +117,20 @@ class Reply(ABC):
         options = self._body.stream_options or StreamOptions()
         usage = options.include_usage or self._http.force_include_usage
         running = self._http.force_include_usage or (usage and options.continuous_usage_stats)
-        headers = list(responses.EVENT_STREAM_HEADERS)
+        headers = list(wire.EVENT_STREAM_HEADERS)
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         last = b""
         try:
             while not generation.finished:
                 deltas = await self._read(generation, self._http.heartbeat_seconds)
                 events = await self._format(deltas, partial(self._events, deltas, bool(running)))
-                await write(events if deltas else responses.HEARTBEAT)
+                await write(events if deltas else wire.HEARTBEAT)
             if usage:
                 chunk = self._envelope(self.chunk_object, [])
-                last = responses.event(chunk | {"usage": self._usage(generation.usage)})
+                last = wire.event(chunk | {"usage": self._usage(generation.usage)})
         except Exception as error:
-            last = responses.event(responses.error_body(responses.as_request_error(error)))
-        await write(last + responses.DONE, more=False)
+            last = wire.event(wire.error_body(wire.as_request_error(error)))
+        await write(last + wire.DONE, more=False)
 
     def _events(self, deltas: list[Delta], running_usage: bool) -> bytes:
         """Chunks depend on the tokens alone, and not on how many happened to arrive together."""
@@ -149,7 +149,7 @@ class Reply(ABC):
                 if running_usage:
                     sent = self._sent[index] if choice is choices[-1] else 0  # An opening has none.
                     chunk["usage"] = _counts(Usage(len(self.prompt_of(delta)), sent, 0))
-                events.append(responses.event(chunk))
+                events.append(wire.event(chunk))
                 first = False
             unsent.clear()
         return b"".join(events)

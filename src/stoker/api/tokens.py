@@ -8,8 +8,8 @@ from starlette.responses import Response
 
 from stoker.api.body import parse
 from stoker.api.chat_prompt import Effort
-from stoker.api.responses import json_response
 from stoker.api.service import Service
+from stoker.api.wire import json_response
 from stoker.engine import checks
 from stoker.engine.admission import MAX_TEXT_CHARACTERS, Admission
 from stoker.errors import RequestError

@@ -21,14 +21,10 @@ STRICT_ENVIRONMENT = works(
 
 INTERNAL = "it tunes vLLM's internals"
 RETIRED = "it tuned an earlier vLLM"
-_MEDIA = "only text is served"
 _NO_ADAPTERS = "no LoRA adapters are loaded"
-_NO_GRAMMARS = "output is never constrained by a grammar"
 
 LORA = "Merge the adapter into the model and serve the result"
 _ONE_DEVICE = "Stoker runs on one device: leave it out, or start several servers"
-_TOOLS = "Leave it out, and parse tool calls from the text in the client"
-_REASONING = "Leave it out; reasoning then stays in the content"
 _POOLING = "Stoker only generates text: use another server for embeddings and scores"
 _OFFLOAD = "Leave it out, and size the cache in memory with --kv-cache-memory-bytes"
 _PLUGIN = "Stoker cannot load classes written for vLLM: leave it out"
@@ -42,7 +38,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--revision", k.TEXT, "model.revision", "Branch, tag or commit on the hub"),
         works("--dtype", k.DTYPE, "model.dtype", "Precision; auto is the checkpoint's"),
         works("--quantization -q", k.QUANTIZATION, "model.quantization",
-              "Round the weights to int8 or int4 as they load"),
+              "w8a8 and w4a8 round the weights as they load; a stored format is detected"),
         works("--max-model-len", k.CONTEXT_LENGTH, "model.max_len",
               "Prompt plus output; auto or -1 is the longest that fits"),
         works("--load-format", k.LOAD_FORMAT, "model.dummy_weights", "dummy makes up the weights"),
@@ -115,6 +111,23 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--response-role", k.TEXT, "chat.response_role", "The role of replies"),
         works("--exclude-tools-when-tool-choice-none", k.SWITCH, "chat.exclude_unused_tools",
               "Keep such tools out of the prompt"),
+        works("--tool-call-parser", k.TOOL_FORMAT, "chat.tool_format",
+              "How the model writes calls; by default its template tells"),
+        works("--enable-auto-tool-choice", k.SWITCH, "", "Always on"),
+        works("--reasoning-parser", k.REASONING_FORMAT, "chat.reasoning_format",
+              "Send reasoning apart from the answer"),
+        works("--structured-outputs-config", k.STRUCTURED_OUTPUTS, "grammar",
+              "Defaults for constrained output"),
+    ),
+    "images": (
+        works("--limit-mm-per-prompt", k.IMAGE_LIMIT, "media.images", "Most images in a request"),
+        works("--language-model-only", k.SWITCH, "media.text_only", "Load no vision tower"),
+        works("--mm-processor-kwargs", k.OBJECT, "media.processor_kwargs",
+              "How images are cut and resized; a request's own win"),
+        works("--mm-processor-cache-gb", k.GIB, "media.cache_gib", "Memory for prepared images"),
+        works("--allowed-media-domains", k.NAMES, "media.domains", "Fetch images only from these"),
+        works("--allowed-local-media-path", k.PATH, "media.local_path",
+              "The folder that file: URLs may name"),
     ),
     "server": (
         works("--host", k.HOST, "http.host", 'Address to listen on; 0.0.0.0 or "" is all'),
@@ -157,6 +170,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--log-format", k.choice("text", "json"), "log.format", "json is one object a line"),
         works("--enable-log-requests", k.SWITCH, "log.requests", "Log each request"),
         works("--enable-log-outputs", k.SWITCH, "log.outputs", "Log its output as well"),
+        works("--disable-log-stats", k.OFF_SWITCH, "log.stats", "No periodic throughput line"),
         works("--max-log-len", k.NATURAL, "log.max_text", "Most characters of text in a log line"),
         works("--uvicorn-log-level", k.LOG_LEVEL, "log.http_level", "Level of the HTTP server"),
         works("--disable-uvicorn-access-log", k.OFF_SWITCH, "log.access", "No access log"),
@@ -176,7 +190,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         ignored("--disable-custom-all-reduce", k.SWITCH, INTERNAL),
         ignored("--disable-fastapi-docs", k.SWITCH, INTERNAL),
         ignored("--disable-hybrid-kv-cache-manager", k.SWITCH, INTERNAL),
-        ignored("--disable-log-stats", k.SWITCH, INTERNAL),
         ignored("--enable-expert-parallel -ep", k.SWITCH, INTERNAL),
         ignored("--enable-server-load-tracking", k.SWITCH, INTERNAL),
         ignored("--ignore-patterns", k.NAMES, INTERNAL),
@@ -192,6 +205,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         ignored("--prefix-caching-hash-algo", k.WORD, INTERNAL),
         ignored("--safetensors-load-strategy", k.WORD, INTERNAL),
         ignored("--show-hidden-metrics-for-version", k.TEXT, INTERNAL),
+        ignored("--tool-strict-level", k.WORD, INTERNAL),
         ignored("--use-tqdm-on-load", k.SWITCH, INTERNAL),
         ignored("--calculate-kv-scales", k.SWITCH, RETIRED),
         ignored("--cuda-graph-sizes", k.NAMES, RETIRED),
@@ -213,19 +227,12 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         ignored("--swap-space", k.GIB, RETIRED),
         ignored("--tokenizer-pool-size", k.NATURAL, RETIRED),
         ignored("--use-v2-block-manager", k.SWITCH, RETIRED),
-        ignored("--allowed-local-media-path", k.PATH, _MEDIA),
-        ignored("--language-model-only", k.SWITCH, _MEDIA),
-        ignored("--limit-mm-per-prompt", k.UNREAD, _MEDIA),
-        ignored("--mm-processor-cache-gb", k.GIB, _MEDIA),
-        ignored("--mm-processor-kwargs", k.UNREAD, _MEDIA),
         ignored("--fully-sharded-loras", k.SWITCH, _NO_ADAPTERS),
         ignored("--lora-dtype", k.WORD, _NO_ADAPTERS),
         ignored("--lora-target-modules", k.NAMES, _NO_ADAPTERS),
         ignored("--max-cpu-loras", k.NATURAL, _NO_ADAPTERS),
         ignored("--max-lora-rank", k.NATURAL, _NO_ADAPTERS),
         ignored("--max-loras", k.NATURAL, _NO_ADAPTERS),
-        ignored("--structured-outputs-config", k.STRUCTURED_OUTPUTS, _NO_GRAMMARS),
-        ignored("--tool-strict-level", k.WORD, _NO_GRAMMARS),
     ),
     "refused": (
         refused("--tensor-parallel-size -tp", k.COUNT, _ONE_DEVICE, but=(1,)),
@@ -252,10 +259,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         refused("--enable-eplb", k.SWITCH, _ONE_DEVICE),
         refused("--enable-lora", k.SWITCH, LORA),
         refused("--lora-modules", k.NAMES, LORA),
-        refused("--enable-auto-tool-choice", k.SWITCH, _TOOLS),
-        refused("--tool-call-parser", k.WORD, _TOOLS),
         refused("--tool-server", k.TEXT, "Leave it out, and run tools in the client"),
-        refused("--reasoning-parser", k.WORD, _REASONING),
         refused("--runner", k.WORD, _POOLING, but=("auto", "generate")),
         refused("--task", k.WORD, _POOLING, but=("auto", "generate")),
         refused("--convert", k.WORD, _POOLING, but=("auto", "none")),

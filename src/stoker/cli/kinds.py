@@ -5,14 +5,21 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from stoker.checkpoint.files import read_text
 from stoker.cli import json_values
 from stoker.cli.numbers import integer, number
 from stoker.cli.rows import BadValue, Kind, Noted
 from stoker.cli.wording import alternatives
-from stoker.config import PAGE_TOKENS, Secret
+from stoker.config import (
+    PAGE_TOKENS,
+    Quantization,
+    ReasoningFormat,
+    Secret,
+    StoredQuantization,
+    ToolFormat,
+)
 
 MAX_CORES = 8192
 MAX_FILE_BYTES = 1 << 20
@@ -139,7 +146,20 @@ def _structured_outputs(text: str) -> dict[str, Any]:
     for key in settings:
         if key not in known:
             raise BadValue(f"the key {key!r} is not supported. Use {alternatives(known)}.")
+        if key != "backend" and not isinstance(settings[key], bool):
+            raise BadValue(f"{key} must be true or false.")
     return settings
+
+
+def _images_in_prompt(text: str) -> int | None:
+    """`{"image": 4}`, `{"image": {"count": 4}}`, or the older `image=4`."""
+    if not text.lstrip().startswith("{"):
+        pairs = (pair.partition("=") for pair in text.split(","))
+        given: Any = {key.strip(): value for key, _, value in pairs}.get("image")
+    else:
+        given = json_values.read_object(text).get("image")
+    given = given.get("count") if isinstance(given, dict) else given
+    return None if given is None else int(NATURAL.read(str(given)))
 
 
 def _comma_list(text: str) -> tuple[str, ...]:
@@ -206,6 +226,7 @@ BLOCK_SIZE = Kind("N", _block_size)
 GENERATION_CONFIG = Kind("auto|vllm|FOLDER", _generation_config)
 CHAT_TEMPLATE = Kind("FILE|JINJA", _chat_template)
 STRUCTURED_OUTPUTS = Kind("JSON", _structured_outputs, json=True)
+IMAGE_LIMIT = Kind("JSON", _images_in_prompt, json=True)
 POOL_GIB = Kind("GIB", _pool_bytes)
 THREADS = Kind("N", _threads)
 CORES = Kind("LIST", _cores)
@@ -221,7 +242,21 @@ CACHE_DTYPE = choice(
     auto=None,
     also={"half": "float16", "float": "float32", "fp8_e4m3": "fp8"},
 )
-QUANTIZATION = choice("w8a8", "w4a8", also={"none": None})
+QUANTIZATION = choice(
+    *get_args(Quantization),
+    *get_args(StoredQuantization),
+    also={"none": None, "awq_marlin": "awq", "gptq_marlin": "gptq"},
+)
+TOOL_FORMAT = choice(
+    *get_args(ToolFormat),
+    also={
+        "glm47": "glm45",
+        "llama4_json": "llama3_json",
+        "qwen3_json": "hermes",
+        "qwen3_xml": "qwen3_coder",
+    },
+)
+REASONING_FORMAT = choice(*get_args(ReasoningFormat), also={"glm47": "glm45"})
 LOAD_FORMAT = choice(
     auto=False,
     safetensors=False,

@@ -14,7 +14,7 @@ from stoker.engine.generation import Generation
 from stoker.engine.journal import Journal
 from stoker.engine.request import Job
 from stoker.errors import GenerationFailed, RequestError, Unavailable
-from stoker.messages import Judged, Lost, ModelFacts
+from stoker.messages import Attach, Judged, Lost
 from stoker.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -53,7 +53,8 @@ class Engine:
     async def detach(self, lost: Lost) -> Judged:
         return await self._journal.detach(lost)
 
-    async def attach(self, facts: ModelFacts, replica: socket.socket) -> None:
+    async def attach(self, message: Attach, replica: socket.socket) -> None:
+        facts = message.facts
         await self._journal.attach(replica)
         if self._admission is None or self._admission.facts != facts:
             self._admission = Admission(self._config, facts, self.tokenizer, self._defaults)

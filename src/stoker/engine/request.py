@@ -1,6 +1,6 @@
 """The one request and the one event that every protocol translates to and from."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -39,11 +39,29 @@ class Options(Struct, kw_only=True):
     priority: int = 0
 
 
+class Constraint(Struct, frozen=True):
+    """What the answer must look like."""
+
+    kind: Literal["json", "json_object", "regex", "choice", "grammar"]
+    value: Any  # A schema, nothing, a pattern, a list of strings, or Lark or GBNF text.
+    field: str  # To name in an error.
+
+
+class Thinking(Struct, frozen=True):
+    """How this model reasons before it answers. A constraint holds only after that."""
+
+    opening: str
+    closing: str
+    opened: bool  # The output starts inside. Otherwise the model may open it, or not reason.
+
+
 class Request(Struct, kw_only=True):
     prompts: list[Prompt]
     options: Options
     add_special_tokens: bool
     logprobs: int | None = None
+    constraint: Constraint | None = None
+    thinking: Thinking | None = None
     may_only_score: bool = False  # Whether zero new tokens is a sensible thing to ask.
     # The protocol's own words for these, so that an error names the field that was sent.
     prompt_field: str = "prompt"

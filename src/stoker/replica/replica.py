@@ -9,7 +9,7 @@ from typing import cast
 from torch import Tensor
 
 from stoker.config import Config
-from stoker.messages import Abort, Logprobs, MemoryPlan, Output, Sampling, Submit, ToReplica
+from stoker.messages import Abort, Logprobs, MemoryPlan, Output, Sampling, Submit, ToReplica, Work
 from stoker.models.decoder import Decoder
 from stoker.ops.interface import ALL_MASKED, Ask, Draw
 from stoker.pulse import Phase, Pulse
@@ -46,6 +46,7 @@ class Replica:
         self._sampler = Sampler(model.ops, config.sampling.logprobs_mode)
         self._vocab_size = model.vocab_size
         self._requests: dict[int, Request] = {}
+        self._work = Work()
 
     @property
     def busy(self) -> bool:
@@ -77,8 +78,14 @@ class Replica:
         suspects = [[span] for span in spans if cast(Request, span.sequence).alone]
         others = [span for span in spans if not cast(Request, span.sequence).alone]
         for group in filter(None, [others, *suspects]):
-            if outputs := self._advance(group):
-                yield outputs
+            yield self._advance(group)
+
+    def report(self) -> Work:
+        work, self._work, scheduler = self._work, Work(), self.scheduler
+        work.running, work.waiting = scheduler.running, len(scheduler) - scheduler.running
+        work.cache_usage = scheduler.usage
+        work.preemptions, scheduler.preemptions = scheduler.preemptions, 0
+        return work
 
     def _advance(self, spans: list[Span]) -> list[Output]:
         began = time.perf_counter()
@@ -94,7 +101,11 @@ class Replica:
             Span(sequence, start, stop + max(0, len(sequence.tokens) - before - 1))
             for (sequence, start, stop), before in zip(spans, known, strict=True)
         ]
-        self.scheduler.commit(spans, time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        self.scheduler.commit(spans, seconds)
+        self._work.tokens += sum(stop - start for _, start, stop in spans)
+        self._work.seconds += seconds
+        self._work.started += [s.number for s, start, _ in spans if start == s.cached]
         for output in outputs:
             if output.ending:
                 request = self._requests.pop(output.id)
@@ -155,6 +166,7 @@ class Replica:
                 outputs.append(self._accept(request, token, logprobs))
                 if outputs[-1].ending or guessed[right : right + 1] != [token]:
                     request.learn(right, len(guessed))
+                    self._work.guesses += [(len(guessed), right)] * bool(guessed)
                     break
         return outputs
 

@@ -91,6 +91,8 @@ def prepare(config: Config, folders: Sequence[str | Path]) -> Prepared:
     ops, parts = open_device(config.device), []
     for settings, folder in zip(config.models, folders, strict=True):
         description = read_description(Path(folder), settings)
+        if settings.quantization not in (None, "w8a8", "w4a8"):
+            raise CheckpointError(f"{settings.name} is not stored as {settings.quantization}.")
         blueprint = Blueprint(ops, choose_dtype(description, settings), settings.quantization)
         parts.append(Part(models.build(description, blueprint), blueprint))
     model, draft = parts[0].model, parts[-1].model

@@ -35,11 +35,14 @@ def main(prepared: Prepared, link: Link) -> None:
 
 def _serve(replica: Replica, front: Channel[ToReplica], pulse: Pulse) -> None:
     while True:
+        was_busy = replica.busy
         for message in front.pending():
             replica.take(message)
         if replica.busy:
             for outputs in replica.step():
-                front.send(Stepped(outputs))
+                front.send(Stepped(outputs, replica.report()))
+        elif was_busy:
+            front.send(Stepped([], replica.report()))
         else:
             _wait(front.fileno(), pulse)
 

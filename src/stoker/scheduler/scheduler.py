@@ -47,6 +47,14 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._running) + len(self._waiting)
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.pool.available / self.pool.size
+
     def add(self, sequence: Sequence) -> None:
         priority = sequence.priority if self._config.policy == "priority" else 0
         sequence.order = (priority, next(self._arrivals))

@@ -111,10 +111,11 @@ class Supervisor:
         self._live["worker"] = worker
         holder.send(messages.Fork(), worker.ties)
         # No other death may cut this wait short, or the answer would be taken for the next one's.
-        worker.began(self._watch.expect(holder, messages.Forked).pid)
+        pid = self._watch.expect(holder, messages.Forked).pid
+        worker.began(pid)
         self._expect("worker", messages.Ready)
         connection = worker.channel.descriptor()
-        self._live["front"].send(messages.Attach(planned.facts), [connection])
+        self._live["front"].send(messages.Attach(planned.facts, planned.plan, pid), [connection])
         os.close(connection)
         self._expect("front", messages.Serving)
 
@@ -158,7 +159,7 @@ class Supervisor:
     def _tell_front(self, failure: Failure) -> Judged | None:
         """Only the front knows the requests. Should it fail too, the next wait finds that out."""
         if front := self._live.get("front"):
-            front.send(messages.Lost(failure.in_flight, failure.from_outside))
+            front.send(messages.Lost(failure.in_flight, failure.from_outside, failure.kind))
             with suppress(Died):
                 return self._watch.expect(front, Judged)
         return None
