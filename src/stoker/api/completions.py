@@ -39,6 +39,7 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
         options=options,
         add_special_tokens=body.add_special_tokens,
         logprobs=logprobs,
+        constraint=body.constraint(),
         may_only_score=body.echo,
     )
     return CompletionReply(service, body, admission.admit(request), headers, request.prompts)

@@ -7,24 +7,11 @@ from starlette.datastructures import Headers
 
 from stoker.api.body import convert
 from stoker.engine import checks
-from stoker.engine.request import Options
+from stoker.engine.request import Constraint, Options, StructuredOutputs
 from stoker.errors import RequestError
 
 # These would change the reply, so ignoring them would be a wrong answer.
-_STRUCTURED = "Structured output is not built yet."
 _UNBUILT = {
-    **dict.fromkeys(
-        (
-            "structured_outputs",
-            "structural_tag",
-            "guided_json",
-            "guided_regex",
-            "guided_choice",
-            "guided_grammar",
-        ),
-        _STRUCTURED,
-    ),
-    "thinking_token_budget": "Reasoning parsers are not built yet.",
     "use_beam_search": "Beam search is not built yet.",
     "repetition_detection": "Repetition detection is not built yet.",
     "logits_processors": "Stoker loads no plugins.",
@@ -56,14 +43,14 @@ class Generate(Options, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     response_format: dict[str, Any] = {}
-
-    structured_outputs: Any = None
     structural_tag: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
-    thinking_token_budget: Any = None
+    # The old spellings of structured_outputs.
+    guided_json: str | dict[str, Any] | bool | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
     use_beam_search: Any = None
     repetition_detection: Any = None
     logits_processors: Any = None
@@ -76,23 +63,40 @@ class Generate(Options, kw_only=True):
         if priority := headers.get("x-vllm-priority"):
             self.priority = convert(priority, int, "X-Vllm-Priority")
         for field, reason in _UNBUILT.items():
-            if not _is_neutral(field, getattr(self, field)):
+            if getattr(self, field):
                 refuse(field, reason)
-        if (kind := self.response_format.get("type") or "text") != "text":
-            raise RequestError(
-                f"response_format of type {checks.shown(kind)} is not supported.",
-                _STRUCTURED,
-                param="response_format",
-            )
+        if self.guided_whitespace_pattern is not None:
+            self.structured_outputs = self.structured_outputs or StructuredOutputs()
+            self.structured_outputs.whitespace_pattern = self.guided_whitespace_pattern
         if self.stream_options not in (None, StreamOptions()) and not self.stream:
             raise RequestError("stream_options needs stream to be true.", param="stream_options")
         if self.prompt_logprobs and self.stream:
             raise RequestError("prompt_logprobs cannot be streamed.", param="prompt_logprobs")
 
+    def _constraints(self) -> list[Constraint]:
+        old = StructuredOutputs(
+            json=self.guided_json,
+            regex=self.guided_regex,
+            choice=self.guided_choice,
+            grammar=self.guided_grammar,
+            structural_tag=self.structural_tag,
+        )
+        return _formats(self.response_format) + super()._constraints() + old.constraints("guided_")
 
-def _is_neutral(field: str, value: object) -> bool:
-    if field == "thinking_token_budget":
-        return value in (None, -1)
-    if field.startswith(("guided_", "struct")):  # Even an empty schema or list constrains.
-        return value is None
-    return not value
+
+def _formats(given: dict[str, Any], field: str = "response_format") -> list[Constraint]:
+    kind = given.get("type") or "text"
+    if kind == "text":
+        return []
+    if kind == "json_object":
+        return [Constraint("json_object", None, field)]
+    if kind != "json_schema":
+        raise RequestError(
+            f"{field} of type {checks.shown(kind)} is not supported.",
+            "The types are text, json_object and json_schema.",
+            param=field,
+        )
+    named = given.get("json_schema")
+    if not isinstance(named, dict) or named.get("schema") is None:
+        raise RequestError(f"{field} of type json_schema needs json_schema.schema.", param=field)
+    return [Constraint("json", named["schema"], field)]

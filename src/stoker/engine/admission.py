@@ -45,6 +45,8 @@ class Admission:
     def admit(self, request: Request) -> Job:
         options = request.options
         self._check_size(request)
+        if constraint := request.constraint or options.constraint():
+            raise RequestError(f"{constraint.field} is not built yet.", param=constraint.field)
         sampling, stops = self._sampling(request), self._stops(options)
         _check_rules(sampling, options.n * len(request.prompts))
         prompts = [self._prompt(prompt, request) for prompt in request.prompts]

@@ -4,9 +4,47 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from stoker.errors import RequestError
 from stoker.messages import Logprobs, Sampling
 
 Prompt = str | list[int]
+
+
+class Constraint(Struct, frozen=True):
+    """What the answer must look like."""
+
+    kind: Literal["json", "json_object", "regex", "choice", "grammar"]
+    value: Any  # A schema, nothing, a pattern, a list of strings, or Lark or GBNF text.
+    field: str  # To name in an error.
+
+
+class StructuredOutputs(Struct, kw_only=True):
+    """One constraint, under vLLM's names, and how JSON is laid out."""
+
+    json: str | dict[str, Any] | bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: Any = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: str | None = None
+
+    def constraints(self, prefix: str = "structured_outputs.") -> list[Constraint]:
+        if self.structural_tag is not None:
+            raise RequestError(
+                "structural_tag is not supported.", "Send a grammar.", param="structural_tag"
+            )
+        given = [
+            Constraint("json", self.json, f"{prefix}json"),
+            Constraint("regex", self.regex, f"{prefix}regex"),
+            Constraint("choice", self.choice, f"{prefix}choice"),
+            Constraint("grammar", self.grammar, f"{prefix}grammar"),
+            Constraint("json_object", self.json_object or None, f"{prefix}json_object"),
+        ]
+        # Even an empty schema or list constrains.
+        return [constraint for constraint in given if constraint.value is not None]
 
 
 class Options(Struct, kw_only=True):
@@ -37,14 +75,21 @@ class Options(Struct, kw_only=True):
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
     priority: int = 0
+    structured_outputs: StructuredOutputs | None = None
+    thinking_token_budget: int | None = None  # -1: no limit.
 
+    def constraint(self) -> Constraint | None:
+        given = self._constraints()
+        if len(given) > 1:
+            raise RequestError(
+                f"{given[0].field} and {given[1].field} both constrain the answer.",
+                "Send one of them.",
+                param=given[1].field,
+            )
+        return given[0] if given else None
 
-class Constraint(Struct, frozen=True):
-    """What the answer must look like."""
-
-    kind: Literal["json", "json_object", "regex", "choice", "grammar"]
-    value: Any  # A schema, nothing, a pattern, a list of strings, or Lark or GBNF text.
-    field: str  # To name in an error.
+    def _constraints(self) -> list[Constraint]:
+        return self.structured_outputs.constraints() if self.structured_outputs else []
 
 
 class Thinking(Struct, frozen=True):
