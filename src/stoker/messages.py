@@ -8,6 +8,37 @@ from stoker.config import CacheDtype, Config, Dtype, Quantization
 from stoker.logs import size
 
 
+class Vocabulary(Struct, frozen=True):
+    folder: str  # Of the tokenizer.
+    end_ids: tuple[int, ...]
+
+
+class Grammar(Struct, frozen=True):
+    """What an answer must look like, as the client wrote it. Only a matcher's process reads it."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    text: str  # A schema and a list of choices are JSON.
+    whitespace: str  # A pattern for what may stand between two parts of JSON.
+    closed_objects: bool = False  # Whether additionalProperties is false where it is not given.
+
+
+class Thinking(Struct, frozen=True):
+    """How this model reasons before it answers. A constraint holds only after that."""
+
+    opening: str
+    closing: str
+    opened: bool  # The output starts inside. Otherwise the model may open it, or not reason.
+
+
+class Guidance(Struct, frozen=True):
+    """The rules that depend on the text so far."""
+
+    vocabulary: Vocabulary
+    grammar: Grammar | None
+    thinking: Thinking | None = None
+    budget: int | None = None  # Tokens of reasoning, after which its closing is forced.
+
+
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence chooses its tokens and when it ends. Admission has checked all of it."""
 
@@ -25,6 +56,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_ids: tuple[int, ...] = ()  # Empty: all.
     bias: tuple[tuple[int, float], ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
+    guidance: Guidance | None = None
     logprobs: int | None = None  # How many alternatives to report.
     logprob_ids: tuple[int, ...] = ()  # Report these in place of the likeliest.
     prompt_logprobs: int | None = None
@@ -69,7 +101,7 @@ class Abort(Struct, tag=True):
     ids: list[int]
 
 
-Ending = Literal["stop", "length", "not_finite", "all_masked"]
+Ending = Literal["stop", "length", "not_finite", "all_masked", "grammar_failed"]
 
 
 class Output(Struct, array_like=True, gc=False):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from stoker.errors import RequestError
 from stoker.messages import Logprobs, Sampling
+from stoker.messages import Thinking as Thinking
 
 Prompt = str | list[int]
 
@@ -92,14 +93,6 @@ class Options(Struct, kw_only=True):
         return self.structured_outputs.constraints() if self.structured_outputs else []
 
 
-class Thinking(Struct, frozen=True):
-    """How this model reasons before it answers. A constraint holds only after that."""
-
-    opening: str
-    closing: str
-    opened: bool  # The output starts inside. Otherwise the model may open it, or not reason.
-
-
 class Request(Struct, kw_only=True):
     prompts: list[Prompt]
     options: Options
@@ -123,6 +116,7 @@ class Job(Struct, kw_only=True):
     options: Options
     stops: list[str]
     quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.
+    constraint_field: str | None = None
 
 
 class Delta(Struct, gc=False):
