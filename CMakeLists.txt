@@ -13,15 +13,19 @@ find_package(Threads REQUIRED)
 # Equal bits need every rounding to be the one that the source spells out.
 set(strict -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wno-psabi)
 
-add_library(kernels STATIC
-  csrc/attention.cpp csrc/isa.cpp csrc/matmul.cpp csrc/pool.cpp csrc/rowwise.cpp csrc/sampling.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS csrc/module.cpp csrc/bind_*.cpp)
+file(GLOB drivers CONFIGURE_DEPENDS csrc/*.cpp)
+list(REMOVE_ITEM drivers ${bindings})
+file(GLOB vector_code CONFIGURE_DEPENDS csrc/simd/*.cpp)
+
+add_library(kernels STATIC ${drivers})
 target_compile_options(kernels PRIVATE ${strict})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
-# The vector kernels are one source, compiled once for each instruction set.
+# The vector kernels are written once, and compiled once for each instruction set.
 function(add_isa name)
-  add_library(${name} OBJECT csrc/simd/table.cpp)
-  target_compile_definitions(${name} PRIVATE STOKER_TABLE=${name}_kernels)
+  add_library(${name} OBJECT ${vector_code})
+  target_compile_definitions(${name} PRIVATE STOKER_ISA=${name})
   target_compile_options(${name} PRIVATE ${strict} ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
@@ -46,7 +50,7 @@ endif()
 if(STOKER_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_kernels NB_STATIC csrc/module.cpp)
+  nanobind_add_module(_kernels NB_STATIC ${bindings})
   target_link_libraries(_kernels PRIVATE kernels)
   install(TARGETS _kernels LIBRARY DESTINATION stoker/ops)
 endif()

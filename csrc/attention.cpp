@@ -1,5 +1,5 @@
 // Splitting a step's attention into tasks. No split changes a bit of the result.
-#include "cpu.h"
+#include "layers.h"
 
 namespace stoker {
 namespace {
@@ -32,19 +32,20 @@ std::vector<AttentionTask> plan(const Attention& job, const Sequences& sequences
 
 }  // namespace
 
-void Cpu::attention(const Attention& job, Rows keys, Rows values, const Sequences& sequences) {
+void attention(Cpu& cpu, const Attention& job, Rows keys, Rows values, const Sequences& sequences) {
   const Cache& cache = job.cache;
   // The cache is written first and is all that is read, so a chunk's own keys round like old ones.
-  each_row(cache.heads * keys.count, 8 * cache.head_dim, [&](int i) {
+  cpu.each_row(cache.heads * keys.count, 8 * cache.head_dim, [&](int i) {
     const int head = i / keys.count, token = i % keys.count, at = head * cache.head_dim;
-    kernels_.store(cache, sequences.slots[token], head, keys[token] + at, values[token] + at);
+    cpu.kernels.layers.store(cache, sequences.slots[token], head, keys[token] + at,
+                             values[token] + at);
   });
 
   const size_t state = cache.width + kPanel;
   const auto run = [&](const std::vector<AttentionTask>& tasks, auto kernel) {
-    pool_.run(tasks.size(), [&](int i, int thread) {
+    cpu.pool.run(tasks.size(), [&](int i, int thread) {
       kernel(job, tasks[i],
-             scratch_[thread].floats((2 * kTaskRows + kTileRows + kSegment) * state));
+             cpu.scratch[thread].floats((2 * kTaskRows + kTileRows + kSegment) * state));
     });
   };
   std::vector<AttentionTask> tasks = plan(job, sequences);
@@ -53,13 +54,14 @@ void Cpu::attention(const Attention& job, Rows keys, Rows values, const Sequence
     states += task.rows * task.segments;
     segments += task.segments;
   }
-  const bool enough = pool_.size() == 1 || int(tasks.size()) >= kTasksPerThread * pool_.size();
+  const bool enough =
+      cpu.pool.size() == 1 || int(tasks.size()) >= kTasksPerThread * cpu.pool.size();
   if (enough || segments == tasks.size() || states * state > kMaxPartialFloats) {
-    return run(tasks, kernels_.attend);
+    return run(tasks, cpu.kernels.layers.attend);
   }
 
   std::vector<AttentionTask> pieces;
-  float* partials = shared_.floats(states * state);
+  float* partials = cpu.shared.floats(states * state);
   for (AttentionTask& task : tasks) {
     task.partials = partials;
     for (int i = 0; i < task.segments; ++i, partials += task.rows * state) {
@@ -69,8 +71,8 @@ void Cpu::attention(const Attention& job, Rows keys, Rows values, const Sequence
       piece.partials = partials;
     }
   }
-  run(pieces, kernels_.attend);
-  run(tasks, kernels_.merge);
+  run(pieces, cpu.kernels.layers.attend);
+  run(tasks, cpu.kernels.layers.merge);
 }
 
 }  // namespace stoker

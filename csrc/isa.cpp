@@ -6,8 +6,21 @@
 
 namespace stoker {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels,
-    avx512_bf16_kernels;
+#define DECLARE_ISA(isa)                             \
+  namespace isa {                                    \
+  extern const MatrixKernels matrices;               \
+  extern const LayerKernels layers;                  \
+  extern const SamplingKernels sampling;             \
+  const Kernels kernels{matrices, layers, sampling}; \
+  }
+
+DECLARE_ISA(portable)
+#ifdef __x86_64__
+DECLARE_ISA(avx2)
+DECLARE_ISA(avx512)
+DECLARE_ISA(avx512_vnni)
+DECLARE_ISA(avx512_bf16)
+#endif
 
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas;
@@ -25,12 +38,12 @@ std::vector<Isa> supported_isas() {
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
 #endif
-  if (bf16) isas.push_back({"avx512_bf16", &avx512_bf16_kernels});
-  if (vnni) isas.push_back({"avx512_vnni", &avx512_vnni_kernels});
-  if (avx512) isas.push_back({"avx512", &avx512_kernels});
-  if (avx2) isas.push_back({"avx2", &avx2_kernels});
+  if (bf16) isas.push_back({"avx512_bf16", &avx512_bf16::kernels});
+  if (vnni) isas.push_back({"avx512_vnni", &avx512_vnni::kernels});
+  if (avx512) isas.push_back({"avx512", &avx512::kernels});
+  if (avx2) isas.push_back({"avx2", &avx2::kernels});
 #endif
-  isas.push_back({"portable", &portable_kernels});
+  isas.push_back({"portable", &portable::kernels});
   return isas;
 }
 

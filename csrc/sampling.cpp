@@ -1,8 +1,9 @@
 // Choosing and scoring tokens, without sorting the vocabulary. Ties go to the lowest id.
+#include "sampling.h"
+
 #include <cfloat>
 #include <cmath>
 
-#include "cpu.h"
 #include "scalar.h"
 
 namespace stoker {
@@ -135,7 +136,7 @@ Candidates filter(const float* logits, const float* weights, int count, double t
   return candidates;
 }
 
-int choose(const Kernels& kernels, float* raw, int count, const Draw& draw, bool keep,
+int choose(const SamplingKernels& kernels, float* raw, int count, const Draw& draw, bool keep,
            float* scratch) {
   if (!std::isfinite(kernels.maximum(raw, count))) return kNotFinite;
   float *logits = scratch, *weights = scratch + count;
@@ -157,28 +158,30 @@ int choose(const Kernels& kernels, float* raw, int count, const Draw& draw, bool
 
 }  // namespace
 
-std::vector<int> Cpu::sample(Rows logits, const std::vector<const Draw*>& draws, bool keep) {
+std::vector<int> sample(Cpu& cpu, Rows logits, const std::vector<const Draw*>& draws, bool keep) {
   std::vector<int> tokens(logits.count);
-  pool_.run(logits.count, [&](int row, int thread) {
-    float* scratch = scratch_[thread].floats(2 * size_t(logits.width));
-    tokens[row] = choose(kernels_, logits[row], logits.width, *draws[row], keep, scratch);
+  cpu.pool.run(logits.count, [&](int row, int thread) {
+    float* scratch = cpu.scratch[thread].floats(2 * size_t(logits.width));
+    tokens[row] =
+        choose(cpu.kernels.sampling, logits[row], logits.width, *draws[row], keep, scratch);
   });
   return tokens;
 }
 
-std::vector<Score> Cpu::score(Rows logits, const std::vector<Ask>& asks, bool normalise) {
+std::vector<Score> score(Cpu& cpu, Rows logits, const std::vector<Ask>& asks, bool normalise) {
   std::vector<Score> scores(asks.size());
-  pool_.run(asks.size(), [&](int i, int) {
+  cpu.pool.run(asks.size(), [&](int i, int) {
     const Ask& ask = asks[i];
     const float* row = logits[ask.row];
     Score& score = scores[i];
-    const float top = kernels_.maximum(row, logits.width), own = row[ask.token];
+    const float top = cpu.kernels.sampling.maximum(row, logits.width), own = row[ask.token];
     if (!std::isfinite(top)) {
       score.value = NAN;
       return;
     }
     const double shift =
-        normalise ? top + std::log(kernels_.exp_sum(row, logits.width, top, 1, nullptr)) : 0;
+        normalise ? top + std::log(cpu.kernels.sampling.exp_sum(row, logits.width, top, 1, nullptr))
+                  : 0;
     score.value = own - shift;
     score.rank =
         1 + std::count_if(row, row + ask.token, [&](float x) { return x >= own; }) +

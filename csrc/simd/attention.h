@@ -5,6 +5,7 @@
 // stored value is always finite, so it does not matter which masked keys a tile passes over.
 #pragma once
 
+#include "../layer_kernels.h"
 #include "fp8.h"
 #include "tile.h"
 

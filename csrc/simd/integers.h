@@ -1,9 +1,10 @@
-// Products of int8 activations with int8 or int4 weights. kernels.h gives the formats.
+// Products of int8 activations with int8 or int4 weights. matrix_kernels.h gives the formats.
 //
 // A block's sum is exact in integers, and blocks are added in order, so these too give the same
 // bits for any batch.
 #pragma once
 
+#include "../matrix_kernels.h"
 #include "tile.h"
 
 namespace stoker {

@@ -6,15 +6,6 @@
 namespace stoker {
 namespace {
 
-// Calls `body(at, count)` for each vector. Whole vectors get a constant count, so that the tests
-// in load_some and store_some vanish from the loop.
-template <class Body>
-INLINE void each_vector(int count, Body body) {
-  int at = 0;
-  for (; at + kLanes <= count; at += kLanes) body(at, kLanes);
-  if (at < count) body(at, count - at);
-}
-
 void rms_norm(const float* x, const float* gain, float eps, int count, float* out) {
   Vec squares{};
   each_vector(count, [&](int at, int n) INLINED {
@@ -54,33 +45,6 @@ INLINE void rotate_pairs(float* __restrict a, float* __restrict b, const float* 
 void rotate(float* x, const float* cos, const float* sin, int pairs, bool interleaved) {
   if (interleaved) return rotate_pairs<2>(x, x + 1, cos, sin, pairs);
   rotate_pairs<1>(x, x + pairs, cos, sin, pairs);
-}
-
-float maximum(const float* x, int count) {
-  Vec tops = splat(-kInfinity);
-  Ints unordered{};
-  each_vector(count, [&](int at, int n) INLINED {
-    const Vec v = load_some(x + at, n, -kInfinity);
-    tops = larger(v, tops);
-    unordered |= v != v;
-  });
-  return max_of(unordered ? splat(1) : Vec{}) > 0 ? __builtin_nanf("") : max_of(tops);
-}
-
-double exp_sum(const float* x, int count, float shift, float scale, float* out) {
-  // Short runs in float and a total in double keep the error of a long vocabulary small.
-  constexpr int kRun = 1024;
-  double total = 0;
-  for (int first = 0; first < count; first += kRun) {
-    Vec sum{};
-    each_vector(min(kRun, count - first), [&](int at, int n) INLINED {
-      const Vec term = exp2((load_some(x + first + at, n, -kInfinity) - shift) * (scale * kLog2e));
-      if (out) store_some(out + first + at, n, term);
-      sum += term;
-    });
-    total += sum_of(sum);
-  }
-  return total;
 }
 
 }  // namespace

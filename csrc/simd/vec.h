@@ -74,6 +74,15 @@ INLINE void store_some(float* to, int count, Vec v) {
   for (int i = 0; i < count; ++i) to[i] = v[i];
 }
 
+// Calls `body(at, count)` for each vector. Whole vectors get a constant count, so that the tests
+// in load_some and store_some vanish from the loop.
+template <class Body>
+INLINE void each_vector(int count, Body body) {
+  int at = 0;
+  for (; at + kLanes <= count; at += kLanes) body(at, kLanes);
+  if (at < count) body(at, count - at);
+}
+
 INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(numbers);

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from stoker.ops.interface import Batch, PagedKV
 from stoker.weights.blueprint import Scope
+from stoker.weights.caches import LayerCache
 
 
 class Linear:
@@ -62,7 +63,7 @@ class GatedMLP:
 class PagedAttention:
     def __init__(self, scope: Scope, kind: PagedKV, query_heads: int, scale: float) -> None:
         self.ops, self.scale = scope.ops, scale
-        self.cache = scope.cache(kind, query_heads * kind.head_dim)
+        self.cache = scope.cache(LayerCache(kind, query_heads * kind.head_dim))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         return self.ops.attention(q, k, v, self.cache.value, batch, self.scale)

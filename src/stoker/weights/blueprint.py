@@ -1,34 +1,40 @@
 """What a model's constructor declares. Nothing is read or allocated until a loader comes."""
 
 import math
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from stoker.config import Dtype, Quantization, WeightFormat
-from stoker.ops.interface import Cache, Layout, Ops, PagedKV
+from stoker.ops.interface import Layout, Ops
+from stoker.weights.caches import LayerCache
 
 Shape = tuple[int, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Weight:
-    """One or more of the checkpoint's tensors, joined along their first dimension."""
+    """Some of the checkpoint's tensors, joined along their first dimension."""
 
-    parts: dict[str, Shape]
+    parts: dict[str, Shape]  # Empty if it is derived.
+    shape: Shape
     table: bool = False  # A row for each token. Int4 costs too much quality there.
-    value: Any = None  # A device's matrix, or a float32 vector.
-
-    @property
-    def shape(self) -> Shape:
-        shapes = list(self.parts.values())
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    precise: bool = False  # Never quantized as it is loaded.
+    dtype: Dtype | None = None  # In place of the model's.
+    make: Callable[[Tensor], Tensor] | None = None
+    value: Any = None  # A device's matrix, or a float32 tensor.
 
 
-@dataclass(eq=False)
-class LayerCache:
-    kind: PagedKV
-    query_width: int
-    value: Cache = None
+class Derived(NamedTuple):
+    """Matrices that are computed from one stored tensor."""
+
+    name: str
+    shape: Shape
+    weights: list[Weight]
+    make: Callable[[Tensor], Sequence[Tensor]]
 
 
 @dataclass(eq=False)
@@ -37,23 +43,34 @@ class Blueprint:
     dtype: Dtype
     quantization: Quantization | None = None
     matrices: list[Weight] = field(default_factory=list)
-    vectors: list[Weight] = field(default_factory=list)
+    tensors: list[Weight] = field(default_factory=list)
+    derived: list[Derived] = field(default_factory=list)
     caches: list[LayerCache] = field(default_factory=list)
     # Patterns for tensors that a checkpoint may hold and the model does not need.
     spare: list[str] = field(default_factory=list)
+    # Pairs of a declared prefix and another that a checkpoint may have in its place.
+    aliases: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of all that is read from the checkpoint."""
+        weights = self.matrices + self.tensors
+        shapes = {name: shape for weight in weights for name, shape in weight.parts.items()}
+        return shapes | {each.name: each.shape for each in self.derived}
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(weight.shape) for weight in self.matrices + self.vectors)
+        return sum(map(math.prod, self.shapes.values()))
 
     @property
     def weight_bytes(self) -> int:
-        matrices = sum(self.ops.matrix_bytes(self.layout(weight)) for weight in self.matrices)
-        return matrices + 4 * sum(weight.shape[0] for weight in self.vectors)
+        layouts = Counter(map(self.layout, self.matrices))
+        matrices = sum(count * self.ops.matrix_bytes(layout) for layout, count in layouts.items())
+        return matrices + 4 * sum(math.prod(weight.shape) for weight in self.tensors)
 
     def layout(self, weight: Weight) -> Layout:
-        kind: WeightFormat = self.dtype
-        if self.quantization:
+        kind: WeightFormat = weight.dtype or self.dtype
+        if self.quantization and not weight.precise:
             kind = "int4" if self.quantization == "w4a8" and not weight.table else "int8"
         return Layout(weight.shape[0], weight.shape[1], kind)
 
@@ -72,18 +89,47 @@ class Scope:
     def ops(self) -> Ops:
         return self.blueprint.ops
 
-    def matrix(self, outputs: dict[str, int], inputs: int, table: bool = False) -> Weight:
-        weight = Weight(
-            {self.prefix + name: (rows, inputs) for name, rows in outputs.items()}, table
-        )
-        self.blueprint.matrices.append(weight)
-        return weight
+    def matrix(
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        table: bool = False,
+        *,
+        precise: bool = False,
+        dtype: Dtype | None = None,
+    ) -> Weight:
+        """A `precise` one is never quantized as it is loaded, nor is one with a `dtype`."""
+        parts: dict[str, Shape] = {self.prefix + name: (n, inputs) for name, n in outputs.items()}
+        shape = (sum(outputs.values()), inputs)
+        self.blueprint.matrices.append(Weight(parts, shape, table, precise or bool(dtype), dtype))
+        return self.blueprint.matrices[-1]
 
     def vector(self, sizes: dict[str, int]) -> Weight:
-        weight = Weight({self.prefix + name: (size,) for name, size in sizes.items()})
-        self.blueprint.vectors.append(weight)
+        parts: dict[str, Shape] = {self.prefix + name: (size,) for name, size in sizes.items()}
+        self.blueprint.tensors.append(Weight(parts, (sum(sizes.values()),)))
+        return self.blueprint.tensors[-1]
+
+    def tensor(
+        self, name: str, stored_shape: Shape, make: Callable[[Tensor], Tensor] | None = None
+    ) -> Weight:
+        """A contiguous float32 tensor: the stored one, or what `make` makes of it."""
+        weight = Weight({self.prefix + name: stored_shape}, stored_shape, make=make)
+        self.blueprint.tensors.append(weight)
         return weight
 
-    def cache(self, kind: PagedKV, query_width: int) -> LayerCache:
-        self.blueprint.caches.append(LayerCache(kind, query_width))
-        return self.blueprint.caches[-1]
+    def derived(
+        self,
+        name: str,
+        stored_shape: Shape,
+        shapes: Sequence[tuple[int, int]],
+        make: Callable[[Tensor], Sequence[Tensor]],
+    ) -> list[Weight]:
+        """Float matrices of these shapes, which `make` makes of the whole tensor in float32."""
+        weights = [Weight({}, shape, precise=True) for shape in shapes]
+        self.blueprint.matrices += weights
+        self.blueprint.derived.append(Derived(self.prefix + name, stored_shape, weights, make))
+        return weights
+
+    def cache(self, cache: LayerCache) -> LayerCache:
+        self.blueprint.caches.append(cache)
+        return cache

@@ -30,9 +30,10 @@ class Checkpoint:
     """Reads and does not map: a mapped file on a failing disk is a SIGBUS, not an error."""
 
     def __init__(self, stored: dict[str, Stored], blueprint: Blueprint) -> None:
-        _check(stored, blueprint)
-        self._stored = stored
-        widest = max(weight.shape[1] for weight in blueprint.matrices)
+        wanted = blueprint.shapes
+        self._stored = _renamed(stored, wanted, blueprint.aliases)
+        _check(self._stored, wanted, blueprint.spare)
+        widest = max(math.prod(shape[1:]) for shape in wanted.values())
         self._staging = bytearray(max(CHUNK_BYTES, 4 * widest))
 
     def size(self, name: str, shape: Shape) -> int:
@@ -44,7 +45,7 @@ class Checkpoint:
         try:
             with stored.path.open("rb") as file:
                 file.seek(stored.offset)
-                for rows in _runs(shape[0], row_bytes):
+                for rows in _runs(math.prod(shape[:1]), row_bytes):
                     view = memoryview(self._staging)[: rows * row_bytes]
                     if file.readinto(view) < len(view):
                         raise CheckpointError(f"{stored.path} was cut short while it was read.")
@@ -64,14 +65,14 @@ class Dummy:
         return 4 * math.prod(shape)
 
     def chunks(self, name: str, shape: Shape) -> Iterator[Tensor]:
-        if len(shape) == 1:
-            yield torch.full(shape, 0.0 if name.endswith("bias") else 1.0)
+        if len(shape) <= 1:
+            yield torch.full(shape or (1,), 0.0 if name.endswith("bias") else 1.0)
             return
-        for rows in _runs(shape[0], 4 * shape[1]):
+        for rows in _runs(math.prod(shape[:-1]), 4 * shape[-1]):
             # Windows on one stretch of noise: drawing billions of numbers would take minutes.
-            count = rows * shape[1]
+            count = rows * shape[-1]
             start = int(torch.randint(len(self._noise) - count, (), generator=self._generator))
-            yield self._noise[start : start + count].view(rows, -1) * shape[1] ** -0.5
+            yield self._noise[start : start + count].view(rows, -1) * shape[-1] ** -0.5
 
 
 def load(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
@@ -89,10 +90,31 @@ def load(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None
                     first += len(rows)
                     advance(rows.nbytes)
                     tick()
-    for weight in blueprint.vectors:
-        chunks = (chunk for part in weight.parts.items() for chunk in source.chunks(*part))
-        weight.value = torch.cat([chunk.to(torch.float32, copy=True) for chunk in chunks])
+    for name, shape, weights, make in blueprint.derived:
+        for weight, rows in zip(weights, make(_whole(source, name, shape)), strict=True):
+            ops.fill(weight.value, 0, rows.reshape(weight.shape).contiguous())
         tick()
+    for weight in blueprint.tensors:
+        parts = [_whole(source, *part) for part in weight.parts.items()]
+        value = torch.cat(parts) if parts[1:] else parts[0]
+        weight.value = weight.make(value).float().contiguous() if weight.make else value
+        tick()
+
+
+def _whole(source: Source, name: str, shape: Shape) -> Tensor:
+    chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape)]
+    return torch.cat(chunks).view(shape)
+
+
+def _renamed(
+    stored: dict[str, Stored], wanted: dict[str, Shape], aliases: list[tuple[str, str]]
+) -> dict[str, Stored]:
+    stored = dict(stored)
+    for name in [name for name in wanted if name not in stored]:
+        others = (other + name[len(own) :] for own, other in aliases if name.startswith(own))
+        if found := next((other for other in others if other in stored), None):
+            stored[name] = stored.pop(found)
+    return stored
 
 
 def _runs(rows: int, row_bytes: int) -> Iterator[int]:
@@ -100,8 +122,7 @@ def _runs(rows: int, row_bytes: int) -> Iterator[int]:
     return (min(step, rows - first) for first in range(0, rows, step))
 
 
-def _check(stored: dict[str, Stored], blueprint: Blueprint) -> None:
-    wanted = {n: s for w in blueprint.matrices + blueprint.vectors for n, s in w.parts.items()}
+def _check(stored: dict[str, Stored], wanted: dict[str, Shape], spare: list[str]) -> None:
     present = {name: stored[name] for name in wanted if name in stored}
     problems = {
         "missing": [name for name in wanted if name not in stored],
@@ -118,7 +139,7 @@ def _check(stored: dict[str, Stored], blueprint: Blueprint) -> None:
         "unexpected": [
             name
             for name in stored
-            if name not in wanted and not any(re.fullmatch(p, name) for p in blueprint.spare)
+            if name not in wanted and not any(re.fullmatch(p, name) for p in spare)
         ],
     }
     lines = []

@@ -1,5 +1,5 @@
-// Packed matrices: filling them, looking rows up in them, and multiplying by them.
-#include "cpu.h"
+#include "matrices.h"
+
 #include "scalar.h"
 
 namespace stoker {
@@ -65,9 +65,9 @@ void dequantize_row(const Matrix& matrix, int row, float* out) {
 
 }  // namespace
 
-void Cpu::pack(const void* rows, Dtype type, int first, int count, const Matrix& into) {
+void pack(Cpu& cpu, const void* rows, Dtype type, int first, int count, const Matrix& into) {
   const int first_panel = first / kPanel;
-  pool_.run(ceil_div(first + count, kPanel) - first_panel, [&](int task, int thread) {
+  cpu.pool.run(ceil_div(first + count, kPanel) - first_panel, [&](int task, int thread) {
     const int start = std::max(first, (first_panel + task) * kPanel);
     const int stop = std::min(first + count, (first_panel + task + 1) * kPanel);
     const char* source =
@@ -75,9 +75,9 @@ void Cpu::pack(const void* rows, Dtype type, int first, int count, const Matrix&
     with_dtype(type, [&](auto from) {
       if (into.bits) {
         const size_t values = size_t(round_up(into.inputs, kBlock)) * kPanel;
-        float* columns = scratch_[thread].floats(values + 2 * values / kBlock);
+        float* columns = cpu.scratch[thread].floats(values + 2 * values / kBlock);
         transpose_rows<decltype(from)::value>(source, start, stop - start, into.inputs, columns);
-        return kernels_.quantize(columns, start, stop - start, into, columns + values);
+        return cpu.kernels.matrices.quantize(columns, start, stop - start, into, columns + values);
       }
       with_dtype(into.type, [&](auto to) {
         pack_rows<decltype(from)::value, decltype(to)::value>(source, start, stop - start, into);
@@ -86,14 +86,14 @@ void Cpu::pack(const void* rows, Dtype type, int first, int count, const Matrix&
   });
 }
 
-void Cpu::embed(const Matrix& table, const int32_t* ids, Rows out) {
+void embed(Cpu& cpu, const Matrix& table, const int32_t* ids, Rows out) {
   if (table.bits) {
-    return each_row(out.count, 8 * out.width,
-                    [&](int row) { dequantize_row(table, ids[row], out[row]); });
+    return cpu.each_row(out.count, 8 * out.width,
+                        [&](int row) { dequantize_row(table, ids[row], out[row]); });
   }
   with_dtype(table.type, [&](auto type) {
     constexpr Dtype D = decltype(type)::value;
-    each_row(out.count, out.width, [&](int row) {
+    cpu.each_row(out.count, out.width, [&](int row) {
       constexpr int pack = pack_of(D);
       const auto* from = row_of<D>(table, ids[row]);
       for (int i = 0; i < table.inputs; ++i) {
@@ -103,22 +103,23 @@ void Cpu::embed(const Matrix& table, const int32_t* ids, Rows out) {
   });
 }
 
-void Cpu::linear(Rows x, const Matrix& weight, const float* bias, float* out) {
+void linear(Cpu& cpu, Rows x, const Matrix& weight, const float* bias, float* out) {
   Matmul job{x.data, x.stride, weight, bias, out};
-  if (const int words = kernels_.left_words(weight)) {
+  if (const int words = cpu.kernels.matrices.left_words(weight)) {
     // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.
     const size_t stride = (ceil_div(words, kPanel) | 1) * kPanel;
-    float* left = shared_.floats(x.count * stride);
-    each_row(x.count, x.width,
-             [&](int row) { kernels_.prepare_left(weight, x[row], left + row * stride); });
+    float* left = cpu.shared.floats(x.count * stride);
+    cpu.each_row(x.count, x.width, [&](int row) {
+      cpu.kernels.matrices.prepare_left(weight, x[row], left + row * stride);
+    });
     job.x = left;
     job.x_stride = stride;
   }
   const int groups = ceil_div(weight.outputs, kGroup), blocks = ceil_div(x.count, kMatmulRows);
   const int block_rows = blocks ? round_up(ceil_div(x.count, blocks), kTileRows) : 0;
-  pool_.run(blocks * groups, [&](int task, int) {
+  cpu.pool.run(blocks * groups, [&](int task, int) {
     const int first = task / groups * block_rows, rows = std::min(block_rows, x.count - first);
-    if (rows > 0) kernels_.matmul(job, first, rows, task % groups);
+    if (rows > 0) cpu.kernels.matrices.matmul(job, first, rows, task % groups);
   });
 }
 

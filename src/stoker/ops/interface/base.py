@@ -1,0 +1,27 @@
+"""A device's life, from loading to stepping."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from torch import Tensor
+
+from stoker.pulse import Pulse
+
+
+class BaseOps(ABC):
+    description: str
+
+    @abstractmethod
+    def seal(self) -> None:
+        """The weights are complete. Protect them, and leave no thread, so that we can fork."""
+
+    @abstractmethod
+    def start(self, pulse: Pulse) -> None:
+        """Get ready to step. The pulse must move during even the longest operation."""
+
+    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Run `step`, and return its result and a way to run it again on the same buffers.
+
+        It may use nothing but these operations and views. A result lasts until the next step.
+        """
+        return step(), step

@@ -1,0 +1,37 @@
+"""Weights: room for them, filling it, and products with them."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stoker.config import WeightFormat
+from stoker.ops.interface.base import BaseOps
+
+Matrix = Any  # Each device lays it out as it likes, and only it looks inside.
+
+
+class Layout(NamedTuple):
+    outputs: int
+    inputs: int
+    format: WeightFormat
+
+
+class MatrixOps(BaseOps):
+    @abstractmethod
+    def matrices(self, layouts: Sequence[Layout]) -> list[Matrix]:
+        """Room for weights. With integer ones, `linear` quantizes its inputs too."""
+
+    @abstractmethod
+    def matrix_bytes(self, layout: Layout) -> int: ...
+
+    @abstractmethod
+    def fill(self, matrix: Matrix, first: int, rows: Tensor) -> None:
+        """Set some outputs' weights, from a contiguous host tensor of any float type."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor: ...

@@ -1,0 +1,52 @@
+"""Choosing and scoring tokens."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stoker.messages import Logprobs
+from stoker.ops.interface.base import BaseOps
+
+# What `sample` gives in place of a token.
+NOT_FINITE = -1
+ALL_MASKED = -2
+
+
+class Draw(NamedTuple):
+    """How to choose one token. The noise depends on the seed and the position alone."""
+
+    temperature: float = 1.0
+    min_p: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    position: int = 0
+    allowed: Sequence[int] = ()
+    banned: Sequence[int] = ()
+    bias: Sequence[tuple[int, float]] = ()
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    prompt: Sequence[int] = ()  # Only penalties read these two.
+    output: Sequence[int] = ()
+
+
+class Ask(NamedTuple):
+    """Score `token` in a row of logits, with that row's `alternatives` likeliest."""
+
+    row: int
+    token: int
+    alternatives: int
+    named: Sequence[int] = ()  # If any, these are the alternatives.
+
+
+class SamplingOps(BaseOps):
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw], keep: bool = False) -> list[int]:
+        """One token for each row. With `keep`, the rows are left as the draw saw them."""
+
+    @abstractmethod
+    def score(self, logits: Tensor, asks: Sequence[Ask], normalise: bool = True) -> list[Logprobs]:
+        """A row with no finite maximum scores NaN."""

@@ -1,0 +1,13 @@
+"""The operations in plain torch: the oracle for the kernels.
+
+Torch chooses its order of summation by shape, so results here depend slightly on the batch.
+"""
+
+from stoker.ops.interface import Ops
+from stoker.ops.reference.layers import ReferenceLayers
+from stoker.ops.reference.matrices import ReferenceMatrices
+from stoker.ops.reference.sampling import ReferenceSampling
+
+
+class ReferenceOps(ReferenceMatrices, ReferenceLayers, ReferenceSampling, Ops):
+    pass
