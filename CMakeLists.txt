@@ -13,10 +13,13 @@ find_package(Threads REQUIRED)
 # Equal bits need every rounding to be the one that the source spells out.
 set(strict -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wno-psabi)
 
-file(GLOB bindings CONFIGURE_DEPENDS csrc/module.cpp csrc/bind_*.cpp)
-file(GLOB drivers CONFIGURE_DEPENDS csrc/*.cpp)
+# A new file changes its folder's time. Unlike a glob's own CONFIGURE_DEPENDS, that leaves a
+# finished build with nothing to do.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc csrc/simd)
+file(GLOB bindings csrc/module.cpp csrc/bind_*.cpp)
+file(GLOB drivers csrc/*.cpp)
 list(REMOVE_ITEM drivers ${bindings})
-file(GLOB vector_code CONFIGURE_DEPENDS csrc/simd/*.cpp)
+file(GLOB vector_code csrc/simd/*.cpp)
 
 add_library(kernels STATIC ${drivers})
 target_compile_options(kernels PRIVATE ${strict})
