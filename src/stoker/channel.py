@@ -5,6 +5,7 @@ import select
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -52,6 +53,7 @@ class Channel(Generic[T]):
         kinds: Any,
         while_blocked: Callable[[], None] = lambda: None,
     ) -> None:
+        connection.setblocking(True)  # Whatever default timeout a host program has set.
         self._socket, self._while_blocked = connection, while_blocked
         self._unframer = Unframer[T](kinds)
         self._inbox: deque[T] = deque()
@@ -70,7 +72,7 @@ class Channel(Generic[T]):
                     data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
                 except BlockingIOError:
                     self._while_blocked()
-                    select.select([], [self._socket], [], _BLOCKED_SECONDS)
+                    self._wait(select.POLLOUT, _BLOCKED_SECONDS)
         except ConnectionError:
             raise Closed from None
 
@@ -101,10 +103,24 @@ class Channel(Generic[T]):
         """The next descriptor that came with a message. The caller owns it."""
         return self._descriptors.popleft()
 
+    def wait(self, seconds: float) -> None:
+        """Until there is something to receive, or the other end has gone."""
+        self._wait(select.POLLIN, seconds)
+
+    def hang_up(self) -> None:
+        """Unlike closing, this is seen at the other end even if a fork holds a copy of ours."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         self._socket.close()
         while self._descriptors:
             os.close(self._descriptors.pop())
+
+    def _wait(self, event: int, seconds: float) -> None:
+        poll = select.poll()  # A host program may have more files open than select can number.
+        poll.register(self._socket, event)
+        poll.poll(1000 * seconds)
 
     def _read(self, flags: int) -> None:
         room = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)

@@ -5,26 +5,21 @@ import logging
 import socket
 import ssl
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import uvicorn
 import uvloop
 
 from stoker import system
+from stoker.api import front
 from stoker.api.app import build_app
-from stoker.api.chat_prompt import ChatPrompter
 from stoker.api.connection import Connection
 from stoker.api.garbage import Collector
 from stoker.api.service import Service
 from stoker.child import Link
-from stoker.engine.defaults import read_defaults
 from stoker.engine.engine import Engine
 from stoker.errors import UsageError
-from stoker.messages import Attach, Checked, Drain, Lost, Serving, Start
-from stoker.pulse import IDLE_TICK_SECONDS, Phase
-from stoker.text.template import load_template
-from stoker.text.tokenizer import Tokenizer
+from stoker.messages import Checked, Drain, Start
+from stoker.pulse import Phase
 
 FLUSH_SECONDS = 2  # For the last replies to leave, once the engine has drained.
 
@@ -33,7 +28,7 @@ def main(start: Start, link: Link) -> None:
     system.name_process("stoker-front")
     system.allow_many_files()
     sys.setswitchinterval(0.001)  # The event loop shares the interpreter with the text threads.
-    service = _load(start)
+    service = front.load(start)
     server = _http_server(service)
     link.control.send(Checked())
     if link.control.has_descriptor:
@@ -41,19 +36,6 @@ def main(start: Start, link: Link) -> None:
         uvloop.run(_run(service.engine, server, listener, link))
     else:  # `stoker check` sends no socket, and ends this process itself.
         link.control.receive()
-
-
-def _load(start: Start) -> Service:
-    config, tokenizer, template = start.config, None, None
-    if start.tokenizer_folder:
-        folder = Path(start.tokenizer_folder)
-        tokenizer = Tokenizer(folder)
-        template = load_template(folder, tokenizer.variables, config.chat.template)
-    defaults = read_defaults(
-        config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
-    )
-    prompter = ChatPrompter(config.chat, tokenizer, template)
-    return Service(config, Engine(config, tokenizer, defaults), prompter)
 
 
 def _http_server(service: Service) -> uvicorn.Server:
@@ -95,30 +77,20 @@ class _Server(uvicorn.Server):
 
 
 async def _run(engine: Engine, server: uvicorn.Server, listener: socket.socket, link: Link) -> None:
-    control, collector = link.control, Collector()
+    collector = Collector()
 
     async def drain(message: Drain) -> None:
         await engine.drain(message.seconds, message.reason)
         server.should_exit = True
 
-    async def obey() -> None:
-        readable = asyncio.Event()
-        asyncio.get_running_loop().add_reader(control.fileno(), readable.set)
-        while True:
-            link.pulse.enter(Phase.SERVING)
-            collector.consider(engine.live)
-            for message in control.pending():
-                if isinstance(message, Attach):
-                    await engine.attach(message, socket.socket(fileno=control.descriptor()))
-                    control.send(Serving())
-                elif isinstance(message, Lost):
-                    control.send(await engine.detach(message))
-                elif isinstance(message, Drain):
-                    tasks.append(asyncio.create_task(drain(message)))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(readable.wait(), IDLE_TICK_SECONDS)
-            readable.clear()
+    def on_drain(message: Drain) -> None:
+        tasks.append(asyncio.create_task(drain(message)))
 
-    tasks = [asyncio.create_task(server.serve([listener])), asyncio.create_task(obey())]
+    def on_tick() -> None:
+        link.pulse.enter(Phase.SERVING)
+        collector.consider(engine.live)
+
+    obeying = front.obey(engine, link.control, on_drain, on_tick)
+    tasks = [asyncio.create_task(server.serve([listener])), asyncio.create_task(obeying)]
     done, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()

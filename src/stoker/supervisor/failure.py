@@ -1,6 +1,5 @@
 """What is known of a process that died or hung."""
 
-import select
 import signal
 import time
 from typing import Literal
@@ -69,7 +68,7 @@ def _status(process: Process, holder: Process | None) -> int | None:
         alive = holder.listen()
         if process.pid in holder.exits or not alive:
             return holder.exits.pop(process.pid or 0, None)
-        select.select([holder.channel.fileno()], [], [], 0.05)
+        holder.channel.wait(0.05)
     process.kill()
     return None
 

@@ -17,21 +17,29 @@ from stoker.channel import Channel, Closed
 from stoker.messages import Exited, Failed, ToChild, ToSupervisor
 from stoker.pulse import Phase, Pulse
 
-Role = Literal["front", "weight holder", "worker"]
+Role = Literal["supervisor", "front", "weight holder", "worker"]
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 STACK_SECONDS = 0.5
 
-_MODULES = {"front": "stoker.api.process", "weight holder": "stoker.replica.process"}
+_MODULES = {
+    "supervisor": "stoker.supervisor.hosted",
+    "front": "stoker.api.process",
+    "weight holder": "stoker.replica.process",
+}
 # Idle thread pools would spin on the cores that the kernels need, and do not survive a fork.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 class Process:
-    """Made first, and then either spawned or handed to the weight holder to fork."""
+    """Made first, and then either spawned or handed to the weight holder to fork.
 
-    def __init__(self, role: Role) -> None:
-        self.role = role
+    One that is given a channel is the host: a program that started us, and is ours neither to
+    end nor to hurry. It may be sitting in a debugger.
+    """
+
+    def __init__(self, role: Role, host: socket.socket | None = None) -> None:
+        self.role, self.is_host = role, host is not None
         self.pid: int | None = None
         self.pulse = Pulse()
         self.inbox: deque[ToSupervisor] = deque()
@@ -40,7 +48,7 @@ class Process:
         self.silence = 0.0  # Seconds since it last showed progress.
         self._signs: object = None
         self._popen: subprocess.Popen[bytes] | None = None
-        ours, self._theirs = socket.socketpair()
+        ours, self._theirs = (host, host) if host else socket.socketpair()
         self.channel = Channel[ToSupervisor](ours, ToSupervisor)
 
     @classmethod
@@ -93,7 +101,7 @@ class Process:
     def observe(self, seconds: float) -> None:
         # Imports count nothing, so until they are done any use of the machine is progress.
         signs = (self.pulse.count, self.pulse.phase is Phase.STARTING and self._usage())
-        self.silence = self.silence + seconds if signs == self._signs else 0
+        self.silence = self.silence + seconds if signs == self._signs and not self.is_host else 0
         self._signs = signs
 
     @property

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NoReturn, TypeVar
 
 from stoker import __version__, messages, system
@@ -38,11 +38,13 @@ def serve(config: Config) -> int:
 
 
 class Supervisor:
-    def __init__(self, config: Config, listener: socket.socket) -> None:
-        self._config, self._listener = config, listener
+    def __init__(self, config: Config, way_in: socket.socket | Process) -> None:
+        """Requests come through a listener, for fronts of our own, or from a host program."""
+        self._config = config
+        self._listener = way_in if isinstance(way_in, socket.socket) else None
         self._watch = Watch(config.stall_seconds, self._on_signal)
         self._reporter = Reporter()
-        self._live: dict[Role, Process] = {}
+        self._live: dict[Role, Process] = {"front": way_in} if isinstance(way_in, Process) else {}
         self._dying: list[Process] = []
         self._start: Start | None = None
         self._planned: Planned | None = None
@@ -54,7 +56,7 @@ class Supervisor:
 
     def run(self) -> None:
         try:
-            with self._watch.signals(), suppress(Stop):
+            with self._watch.signals() if self._listener else nullcontext(), suppress(Stop):
                 while True:
                     try:
                         self._bring_up()
@@ -72,11 +74,13 @@ class Supervisor:
         new = {role: Process.spawn(role) for role in roles if role not in self._live}
         self._live |= new
         if self._start is None:
+            new = dict(self._live)  # With a host, if there is one.
             log.info("Stoker %s is loading %s", __version__, config.model.name)
             with self._watch.interruptible():
                 self._start = find_files(config)
+        listener = [self._listener.fileno()] if self._listener else []
         for process in new.values():
-            process.send(self._start, [self._listener.fileno()] * (process.role == "front"))
+            process.send(self._start, listener * (process.role == "front"))
         if "front" in new:
             self._expect("front", messages.Checked)
         planned = self._load(self._start)
@@ -88,7 +92,8 @@ class Supervisor:
             log.info("Serving again after %.2f s; the worker is pid %s", seconds, pid)
         else:
             log.info("%s; the worker is pid %s", planned.plan.summary, pid)
-            log.info("Ready in %.1f s on %s", seconds, describe(self._listener, config.http))
+            where = f" on {describe(self._listener, config.http)}" if self._listener else ""
+            log.info("Ready in %.1f s%s", seconds, where)
         self._has_served = True
 
     def _load(self, start: Start) -> Planned:
@@ -129,7 +134,7 @@ class Supervisor:
 
     def _recover(self, died: Died) -> None:
         holder = self._live.get("weight holder")
-        if self._watch.deadline and died.process.role == "front":
+        if died.process.is_host or (self._watch.deadline and died.process.role == "front"):
             raise Stop
         if not self._has_served and (error := refusal(died.process)):
             raise error

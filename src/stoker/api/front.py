@@ -1,0 +1,58 @@
+"""What every front does, be it the server's own process or a program that holds an `LLM`."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from stoker.api.chat_prompt import ChatPrompter
+from stoker.api.service import Service
+from stoker.channel import Channel
+from stoker.engine.defaults import read_defaults
+from stoker.engine.engine import Engine
+from stoker.messages import Attach, Drain, Lost, Serving, Start, ToChild
+from stoker.pulse import IDLE_TICK_SECONDS
+from stoker.text.template import load_template
+from stoker.text.tokenizer import Tokenizer
+
+
+def load(start: Start) -> Service:
+    config, tokenizer, template = start.config, None, None
+    if start.tokenizer_folder:
+        folder = Path(start.tokenizer_folder)
+        tokenizer = Tokenizer(folder)
+        template = load_template(folder, tokenizer.variables, config.chat.template)
+    defaults = read_defaults(
+        config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
+    )
+    prompter = ChatPrompter(config.chat, tokenizer, template)
+    return Service(config, Engine(config, tokenizer, defaults), prompter)
+
+
+async def obey(
+    engine: Engine,
+    control: Channel[ToChild],
+    on_drain: Callable[[Drain], None],
+    on_tick: Callable[[], None],
+) -> None:
+    """Do as the supervisor says, until its channel closes. Ticks follow messages and silence."""
+    readable, loop = asyncio.Event(), asyncio.get_running_loop()
+    loop.add_reader(control.fileno(), readable.set)
+    try:
+        while True:
+            for message in control.pending():
+                if isinstance(message, Attach):
+                    await engine.attach(message, socket.socket(fileno=control.descriptor()))
+                    control.send(Serving())
+                elif isinstance(message, Lost):
+                    control.send(await engine.detach(message))
+                elif isinstance(message, Drain):
+                    on_drain(message)
+            on_tick()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(IDLE_TICK_SECONDS):
+                    await readable.wait()
+            readable.clear()
+    finally:
+        loop.remove_reader(control.fileno())

@@ -1,0 +1,1 @@
+"""The engine inside another program, which is then its front."""
