@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -9,24 +9,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker import __version__
-from stoker.api import chat, completions, middleware, tokens
+from stoker.api import chat, completions, middleware, monitoring, tokens
+from stoker.api.prometheus import Exporter
 from stoker.api.service import Service
 from stoker.api.wire import json_response
 from stoker.engine.admission import Admission
-from stoker.errors import NotFound, WrongMethod
+from stoker.errors import NotFound, RequestError, WrongMethod
 
 Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
 
 # With a key set, every other path needs it.
-OPEN_PATHS = ("/health", "/ready", "/ping", "/version")
+OPEN_PATHS = tuple(monitoring.OPEN_ROUTES)
 # vLLM's routes that Stoker lacks, by prefix.
 UNBUILT = (
     *("/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/audio", "/v1/score", "/v1/rerank"),
     *("/v1/chat/completions/batch", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     *("/v2/rerank", "/score", "/rerank", "/pooling", "/classify", "/invocations", "/inference"),
-    *("/metrics", "/load", "/reset_prefix_cache", "/tokenizer_info", "/sleep", "/wake_up"),
+    *("/reset_prefix_cache", "/tokenizer_info", "/sleep", "/wake_up"),
 )
+MAX_REQUEST_ID = 256  # It is repeated in every chunk of a stream.
 
 _STARTED = int(time.time())
 
@@ -38,24 +39,14 @@ def _posted(
 
     async def handle(service: Service, request: Request) -> ASGIApp:
         admission, headers = await service.engine.admission(), request.headers
+        if len(headers.get("x-request-id", "")) > MAX_REQUEST_ID:
+            raise RequestError(f"X-Request-Id is longer than {MAX_REQUEST_ID} characters.")
         if queues:
             service.engine.check_room()  # Before the body is read, so that a refusal costs little.
         async with service.bodies.read(request) as data:
             return await service.engine.off_loop(lambda: work(service, admission, data, headers))
 
     return handle
-
-
-async def _health(service: Service, request: Request) -> Response:
-    return Response(status_code=200 if service.engine.healthy else 503)
-
-
-async def _ready(service: Service, request: Request) -> Response:
-    return Response(status_code=200 if service.engine.ready else 503)
-
-
-async def _version(service: Service, request: Request) -> Response:
-    return json_response({"version": __version__})
 
 
 async def _models(service: Service, request: Request) -> Response:
@@ -73,21 +64,26 @@ async def _models(service: Service, request: Request) -> Response:
     return json_response({"object": "list", "data": cards})
 
 
-ROUTES: dict[str, dict[str, Handler]] = {
+ROUTES: dict[str, Mapping[str, Handler]] = {
     "/v1/completions": {"POST": _posted(completions.admit, queues=True)},
     "/v1/chat/completions": {"POST": _posted(chat.admit, queues=True)},
     "/v1/models": {"GET": _models},
     "/tokenize": {"POST": _posted(tokens.tokenize)},
     "/detokenize": {"POST": _posted(tokens.detokenize)},
-    "/health": {"GET": _health},
-    "/ready": {"GET": _ready},
-    "/ping": {"GET": _health, "POST": _health},
-    "/version": {"GET": _version},
+    **monitoring.ROUTES,
 }
 
 
 def build_app(service: Service) -> ASGIApp:
+    exporter = Exporter(service.config, service.engine)
+
+    def count(scope: Scope, status: int, seconds: float) -> None:
+        # Probes and scrapes would drown the error rate of real requests.
+        if (name := _route_of(scope["path"])) not in monitoring.ROUTES:
+            exporter.traffic.record(name, scope["method"], status, seconds)
+
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["state"] = {"exporter": exporter}
         response = await _handler(scope["path"], scope["method"])(service, Request(scope, receive))
         await response(scope, receive, send)
 
@@ -97,15 +93,22 @@ def build_app(service: Service) -> ASGIApp:
         app = middleware.require_key(app, http.api_keys, OPEN_PATHS)
     if (cors := http.cors).origins:
         app = CORSMiddleware(app, cors.origins, cors.methods, cors.headers, cors.credentials)
-    app = middleware.observe(app, service.config)
+    app = middleware.observe(app, service.config, count)
     return middleware.under_root(app, http.root_path, ROUTES) if http.root_path else app
 
 
+def _route_of(path: str) -> str | None:
+    """The key in ROUTES. It becomes a metric's label, so it must hold nothing of a client's."""
+    name = path.rstrip("/") or "/"
+    return name if name in ROUTES else None
+
+
 def _handler(path: str, method: str) -> Handler:
-    handlers = ROUTES.get(path.rstrip("/"))
-    if handlers is None:
+    if (name := _route_of(path)) is None:
         problem = "is not built yet" if path.startswith(UNBUILT) else "does not exist"
-        raise NotFound(f"The route {path[:200]} {problem}.", f"Stoker has {', '.join(ROUTES)}.")
+        known = ", ".join(each for each in ROUTES if not each.startswith("/page/"))
+        raise NotFound(f"The route {path[:200]} {problem}.", f"Stoker has {known}.")
+    handlers = ROUTES[name]
     handler = handlers.get("GET" if method == "HEAD" else method)
     if handler is None:
         raise WrongMethod(f"{path} takes {' or '.join(handlers)}, not {method}.")

@@ -5,7 +5,7 @@ import hmac
 import logging
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stoker.api.wire import as_request_error, error_response, json_response
 from stoker.config import Config, Secret
+from stoker.engine.metrics import arrival
 from stoker.logs import printable
 
 access_log = logging.getLogger("stoker.access")
@@ -32,7 +33,7 @@ def require_key(app: ASGIApp, keys: Collection[Secret], open_paths: Collection[s
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [token.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-        if scope["path"] in open_paths or any(map(known, offered)):
+        if (scope["path"].rstrip("/") or "/") in open_paths or any(map(known, offered)):
             await app(scope, receive, send)
         else:
             refusal = json_response({"error": "Unauthorized"}, 401)
@@ -47,8 +48,8 @@ def under_root(app: ASGIApp, root: str, paths: Collection[str]) -> ASGIApp:
     prefix = f"/{root.strip('/')}"
 
     async def stripped(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in paths and scope["path"].startswith(f"{prefix}/"):
-            scope = {**scope, "path": scope["path"].removeprefix(prefix)}
+        if scope["path"] not in paths and f"{scope['path']}/".startswith(f"{prefix}/"):
+            scope = {**scope, "path": scope["path"].removeprefix(prefix) or "/"}
         await app(scope, receive, send)
 
     return stripped
@@ -66,11 +67,12 @@ def answer_errors(app: ASGIApp) -> ASGIApp:
     return answering
 
 
-def observe(app: ASGIApp, config: Config) -> ASGIApp:
-    """The access log, and X-Request-Id."""
+def observe(app: ASGIApp, config: Config, count: Callable[[Scope, int, float], None]) -> ASGIApp:
+    """The access log, X-Request-Id, and each request's status and seconds for `count`."""
 
     async def observed(scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.monotonic(), CLIENT_LEFT
+        arrival.set(began)
 
         async def sending(message: Message) -> None:
             nonlocal status
@@ -82,10 +84,11 @@ def observe(app: ASGIApp, config: Config) -> ASGIApp:
             await send(message)
 
         await app(scope, receive, sending)
+        seconds = time.monotonic() - began
+        count(scope, status, seconds)
         if config.log.access and scope["path"] not in config.log.access_skips:
             # Without the query, where people put keys.
             client, path = (scope.get("client") or ["-"])[0], printable(scope["path"][:200])
-            seconds = time.monotonic() - began
             access_log.info('%s "%s %s" %d %.2f s', client, scope["method"], path, status, seconds)
 
     return observed

@@ -11,7 +11,10 @@ from stoker.config import Config
 from stoker.engine.admission import Admission
 from stoker.engine.defaults import Defaults
 from stoker.engine.generation import Generation
+from stoker.engine.history import History
+from stoker.engine.incidents import Incidents
 from stoker.engine.journal import Journal
+from stoker.engine.metrics import Load
 from stoker.engine.request import Job
 from stoker.errors import GenerationFailed, RequestError, Unavailable
 from stoker.messages import Attach, Judged, Lost
@@ -21,6 +24,7 @@ T = TypeVar("T")
 
 LOADING_PATIENCE_SECONDS = 30
 TEXT_THREADS = 4
+REJECTIONS = TOO_MANY_REQUESTS, TOO_MANY_TOKENS = "max_num_queued_reqs", "max_num_queued_tokens"
 
 _POISON = "killed the model's worker repeatedly while it ran alone."
 
@@ -30,6 +34,8 @@ class Engine:
         self.tokenizer = tokenizer
         self._config, self._defaults = config, defaults
         self._journal = Journal(self._convict)
+        self.metrics, self.incidents = self._journal.metrics, Incidents()
+        self.history = History(self.metrics, lambda: self.load, logged=config.log.stats)
         self._admission: Admission | None = None
         self._loaded = asyncio.Event()
         self._live: set[Generation] = set()
@@ -47,15 +53,26 @@ class Engine:
         return len(self._live)
 
     @property
+    def load(self) -> Load:
+        return self._journal.load
+
+    @property
+    def attached(self) -> bool:
+        return self._journal.attached
+
+    @property
     def ready(self) -> bool:
-        return self.healthy and self._journal.attached
+        return self.healthy and self.attached
 
     async def detach(self, lost: Lost) -> Judged:
-        return await self._journal.detach(lost)
+        judged = await self._journal.detach(lost)
+        self.incidents.lost(lost, judged)
+        return judged
 
     async def attach(self, message: Attach, replica: socket.socket) -> None:
         facts = message.facts
         await self._journal.attach(replica)
+        self.incidents.attached(message)
         if self._admission is None or self._admission.facts != facts:
             self._admission = Admission(self._config, facts, self.tokenizer, self._defaults)
         self._loaded.set()
@@ -82,6 +99,7 @@ class Engine:
         generation = Generation(job, self._journal, self.tokenizer, self._closed)
         self._live.add(generation)
         self._idle.clear()
+        self.history.wake()
         return generation
 
     async def drain(self, seconds: float, reason: str) -> None:
@@ -108,12 +126,14 @@ class Engine:
         if not journal.live:
             return
         if journal.live + choices > limits.queued_requests:
+            self.metrics.rejections[TOO_MANY_REQUESTS] += 1
             raise Unavailable(
                 f"The server holds {journal.live:,} requests, and its limit is "
                 f"{limits.queued_requests:,}.",
                 "Try again later.",
             )
         if journal.unanswered_tokens >= limits.queued_tokens:
+            self.metrics.rejections[TOO_MANY_TOKENS] += 1
             raise Unavailable(
                 f"{journal.unanswered_tokens:,} prompt tokens are waiting, and the limit is "
                 f"{limits.queued_tokens:,}.",

@@ -1,6 +1,7 @@
 """A request in flight. Its text is made in its reader's own task, so its faults are its own."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,6 +11,7 @@ import msgspec
 
 from stoker.engine.choice import Choice
 from stoker.engine.journal import Entry, Journal
+from stoker.engine.metrics import Trace, arrival
 from stoker.engine.request import Delta, Job
 from stoker.errors import RequestError
 from stoker.messages import Output
@@ -37,12 +39,12 @@ class Generation:
         on_close: Callable[["Generation"], None],
     ) -> None:
         self.job = job
-        self._journal, self._on_close = journal, on_close
+        self._journal, self._metrics, self._on_close = journal, journal.metrics, on_close
         count = len(job.prompts) * job.options.n
         self.choices = [Choice(job, index, tokenizer) for index in range(count)]
         self.entries = [self._entry(choice) for choice in self.choices]
         self._unfinished = count
-        self._inbox: list[tuple[Choice, Output]] = []
+        self._inbox: list[tuple[Choice, Output, float]] = []  # With the time of arrival.
         self._unread = 0
         self._arrived = asyncio.Event()
         self._error: RequestError | None = None
@@ -53,6 +55,8 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._journal.withdraw(self.entries)
+        if self.entries and self._unfinished:
+            self._count_unfinished()
         self.entries.clear()  # They refer back to us, and a cycle would wait for the collector.
         self._on_close(self)
 
@@ -94,10 +98,13 @@ class Generation:
         seed = (sampling.seed + choice.index % options.n) % 2**64
         sampling = msgspec.structs.replace(sampling, seed=seed)
         deliver = partial(self._deliver, choice)
-        return Entry(choice.prompt, sampling, digest, options.cache_salt, options.priority, deliver)
+        now = time.monotonic()
+        trace = Trace(len(choice.prompt), sampling.max_tokens, arrival.get(now), queued=now)
+        salt, priority = options.cache_salt, options.priority
+        return Entry(choice.prompt, sampling, digest, salt, priority, deliver, trace)
 
     def _deliver(self, choice: Choice, output: Output) -> None:
-        self._inbox.append((choice, output))
+        self._inbox.append((choice, output, self._metrics.stepped_at))
         self._unread += 1 + (len(output.logprobs.ids) if output.logprobs else 0)
         if self._unread > MAX_UNREAD + len(self.entries):
             self._journal.withdraw(self.entries)
@@ -107,7 +114,7 @@ class Generation:
         inbox, self._inbox = self._inbox, []
         paused, self._unread = self._unread > MAX_UNREAD, 0
         deltas = []
-        for choice, output in inbox:
+        for choice, output, when in inbox:
             try:
                 delta = choice.advance(output)
             except RequestError as error:
@@ -115,8 +122,11 @@ class Generation:
                 break
             if delta:
                 deltas.append(delta)
+                entry = self.entries[choice.index]
+                self._metrics.advanced(entry.trace, delta.token, output.cached, when)
                 if delta.finish_reason:
-                    self._finish(self.entries[choice.index])
+                    self._metrics.finished(entry.trace, delta.finish_reason)
+                    self._finish(entry)
         if paused and not self._error:
             self._journal.run(self.entries)
         return deltas
@@ -125,3 +135,13 @@ class Generation:
         self._unfinished -= 1
         self._journal.withdraw([entry])
         entry.ended = True
+        if self.finished:
+            self._metrics.answered([each.trace for each in self.entries], self.job.options.n)
+
+    def _count_unfinished(self) -> None:
+        for choice, output, when in self._inbox:  # Made, though nobody will read them.
+            if output.token is not None and not choice.finished:
+                trace = self.entries[choice.index].trace
+                self._metrics.advanced(trace, output.token, output.cached, when)
+        self._inbox.clear()
+        self._metrics.endings["error" if self._error else "abort"] += self._unfinished

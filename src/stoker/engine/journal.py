@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from stoker.channel import Unframer, frame
+from stoker.engine.metrics import Load, Metrics, Trace
 from stoker.engine.suspects import REMEMBERED, Identity, Suspects
-from stoker.messages import Abort, Judged, Lost, Output, Sampling, Stepped, Submit
+from stoker.messages import Abort, Judged, Lost, Output, Sampling, Stepped, Submit, Work
 
 LAST_OUTPUTS_SECONDS = 0.2
 
@@ -24,6 +25,7 @@ class Entry:
     salt: str | None
     priority: int
     deliver: Callable[[Output], None]
+    trace: Trace
     output: list[int] = field(default_factory=list)
     scored: int = 0
     ended: bool = False
@@ -42,6 +44,7 @@ class Entry:
 class Journal:
     def __init__(self, on_conviction: Callable[[bytes], None]) -> None:
         self.suspects = Suspects()
+        self.metrics = Metrics()
         self._on_conviction = on_conviction
         self._entries: dict[int, Entry] = {}
         # A worker can die on a request whose client has already left.
@@ -49,6 +52,7 @@ class Journal:
         self._numbers = itertools.count()
         self._replica: _Connection | None = None
         self._advanced = False
+        self._work = Work()
         self.unanswered_tokens = 0  # In the prompts of live entries that have no output yet.
 
     @property
@@ -59,11 +63,19 @@ class Journal:
     def attached(self) -> bool:
         return self._replica is not None and not self._replica.closed.is_set()
 
+    @property
+    def load(self) -> Load:
+        """The replica's last word is a step old, and a dead one runs nothing."""
+        work = self._work if self.attached and self._entries else Work()
+        running = min(work.running, self.live)
+        return Load(running, self.live - running, work.cache_usage)
+
     async def attach(self, replica: socket.socket) -> None:
         """Hand all that is live to a new replica."""
+        self._work = Work()
         loop = asyncio.get_running_loop()
         _, self._replica = await loop.create_unix_connection(
-            lambda: _Connection(self._record), sock=replica
+            lambda: _Connection(self._stepped), sock=replica
         )
         self._send([self._submit(number, entry) for number, entry in self._entries.items()])
 
@@ -112,6 +124,16 @@ class Journal:
             self._withdrawn.popitem(last=False)
         self._send([Abort(numbers)] if numbers else [])
 
+    def _stepped(self, step: Stepped) -> None:
+        self._work = step.work
+        self.metrics.stepped(step.work, self._trace)
+        for output in step.outputs:
+            self._record(output)
+
+    def _trace(self, number: int) -> Trace | None:
+        entry = self._entries.get(number)
+        return entry.trace if entry else None
+
     def _record(self, output: Output) -> None:
         self._advanced = True
         entry = self._entries.get(output.id)
@@ -146,9 +168,9 @@ class Journal:
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, record: Callable[[Output], None]) -> None:
+    def __init__(self, on_step: Callable[[Stepped], None]) -> None:
         self.closed = asyncio.Event()
-        self._record = record
+        self._on_step = on_step
         self._unframer = Unframer[Stepped](Stepped)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -156,8 +178,7 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for step in self._unframer.feed(data):
-            for output in step.outputs:
-                self._record(output)
+            self._on_step(step)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()

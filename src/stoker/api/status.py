@@ -1,0 +1,62 @@
+"""What the page shows of the server. Its shape is the page's own, and may change with it."""
+
+import time
+
+from stoker import __version__
+from stoker.api.wire import Json
+from stoker.config import Config
+from stoker.engine.engine import Engine
+from stoker.engine.history import KEPT_SAMPLES, SAMPLE_SECONDS
+from stoker.engine.metrics import Histogram
+
+HISTORY_SECONDS = KEPT_SAMPLES * SAMPLE_SECONDS
+
+
+def status(config: Config, engine: Engine) -> Json:
+    metrics, incidents, now = engine.metrics, engine.incidents, time.monotonic()
+    worker, workers = incidents.worker, []
+    if worker:
+        seconds = now - incidents.attached_at
+        workers.append({"pid": worker.pid, "up": engine.attached, "seconds": seconds})
+    return {
+        "version": __version__,
+        "model": config.served_names[0],
+        "state": _state(engine),
+        "time": time.time(),
+        "plan": worker and worker.plan,
+        "load": engine.load._asdict(),
+        "hit_rate": metrics.hit_rate,
+        "requests": metrics.endings,
+        "generated_tokens": metrics.generated_tokens,
+        "first_token": _percentiles(metrics.first_token),
+        "between_tokens": _percentiles(metrics.between_tokens),
+        "history_seconds": HISTORY_SECONDS,
+        "history": [
+            {
+                "age": round(now - sample.ended, 2),
+                "prompt": round(sample.prompt_tokens / (sample.ended - sample.began), 1),
+                "generated": round(sample.generated_tokens / (sample.ended - sample.began), 1),
+                "running": sample.load.running,
+                "waiting": sample.load.waiting,
+            }
+            for sample in engine.history.samples
+            if now - sample.ended < HISTORY_SECONDS
+        ],
+        "workers": workers,
+        "restarts": incidents.restarts.total(),
+        "incidents": list(reversed(incidents.recent)),
+    }
+
+
+def _state(engine: Engine) -> str:
+    if engine.incidents.worker is None:
+        return "loading"
+    if not engine.healthy:
+        return "stopping"
+    return "ready" if engine.ready else "recovering"
+
+
+def _percentiles(histogram: Histogram) -> Json | None:
+    if values := sorted(histogram.recent):
+        return {f"p{rank}": values[len(values) * rank // 100] for rank in (50, 95)}
+    return None
