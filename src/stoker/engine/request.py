@@ -116,6 +116,7 @@ class Job(Struct, kw_only=True):
     options: Options
     stops: list[str]
     quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.
+    tag_ids: frozenset[int] = frozenset()  # Special tokens that a parser reads, so never skipped.
     constraint_field: str | None = None
 
 
