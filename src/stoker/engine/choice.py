@@ -29,6 +29,19 @@ class Choice:
                 "The model produced logits that are not finite for this request.",
                 "If it runs in float16, try --dtype bfloat16.",
             )
+        field = self._job.constraint_field
+        if output.ending == "grammar_failed":
+            raise RequestError(
+                f"{field or 'thinking_token_budget'} could not be enforced after {self.produced} "
+                "tokens: it is too complex there, or nothing can follow.",
+                "Simplify it.",
+                param=field or "thinking_token_budget",
+            )
+        if output.ending == "all_masked" and field:
+            raise RequestError(
+                f"allowed_token_ids, bad_words and min_tokens left no token that {field} allows.",
+                param=field,
+            )
         if output.ending == "all_masked":
             raise RequestError(
                 "allowed_token_ids, bad_words and min_tokens together left no token to choose.",

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from stoker.config import Config
+from stoker.engine import threads
 from stoker.engine.admission import Admission
 from stoker.engine.defaults import Defaults
 from stoker.engine.generation import Generation
@@ -88,7 +89,7 @@ class Engine:
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         """For work that grows with a request, and would otherwise hold up every stream."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await threads.run(self._threads, work)
 
     def start(self, job: Job) -> Generation:
         if self._closing:

@@ -39,6 +39,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         settings = read_object(folder / "special_tokens_map.json", optional=True)
         settings |= read_object(folder / "tokenizer_config.json", optional=True)
+        self.folder = folder
         self._inner = _load(folder)
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -86,6 +87,10 @@ class Tokenizer:
     def name(self, token: int) -> str:
         """A token as the vocabulary spells it."""
         return self._inner.id_to_token(token) or ""
+
+    def to_json(self) -> str:
+        """As a tokenizer.json with nothing missing, whatever the folder holds."""
+        return str(self._inner.to_str())
 
     def _spell(self, token: int) -> bytes:
         if token in self._added:
