@@ -5,9 +5,29 @@ namespace stoker {
 
 void bind_sampling(nb::module_& m, nb::class_<Device>& device) {
   using Ids = std::vector<int32_t>;
+  using Bias = std::vector<std::pair<int32_t, float>>;
   nb::class_<Draw>(m, "Draw").def(
-      nb::init<float, float, float, int, uint64_t, int, Ids, Ids,
-               std::vector<std::pair<int32_t, float>>, float, float, float, Ids, Ids>());
+      "__init__",
+      [](Draw* draw, float temperature, float min_p, float top_p, int top_k, uint64_t seed,
+         int position, Ids allowed, Ids banned, Bias bias, float repetition, float frequency,
+         float presence, Ids prompt, Ids output, nb::bytes mask) {
+        const auto* bits = static_cast<const uint8_t*>(mask.data());
+        new (draw) Draw{temperature,
+                        min_p,
+                        top_p,
+                        top_k,
+                        seed,
+                        position,
+                        std::move(allowed),
+                        std::move(banned),
+                        std::move(bias),
+                        repetition,
+                        frequency,
+                        presence,
+                        std::move(prompt),
+                        std::move(output),
+                        {bits, bits + mask.size()}};
+      });
   nb::class_<Ask>(m, "Ask").def(nb::init<int, int, int, Ids>());
   nb::class_<Score>(m, "Score")
       .def_ro("value", &Score::value)

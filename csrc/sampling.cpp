@@ -96,6 +96,22 @@ void penalise(float* logits, int count, const Draw& draw, float* uses) {
   }
 }
 
+void apply_mask(float* logits, int count, const std::vector<uint8_t>& mask) {
+  const int covered = std::min<size_t>(count, 8 * mask.size());
+  std::fill(logits + covered, logits + count, -kInfinity);
+  for (int first = 0; first < covered; first += 8) {
+    const unsigned banned = ~mask[first / 8] & 0xFF;
+    const int width = std::min(8, covered - first);
+    if (banned == 0xFF && width == 8) {  // Most masks allow nearly nothing or nearly all.
+      std::fill_n(logits + first, 8, -kInfinity);
+      continue;
+    }
+    for (unsigned left = banned & ((1u << width) - 1); left; left &= left - 1) {
+      logits[first + __builtin_ctz(left)] = -kInfinity;
+    }
+  }
+}
+
 // Writes the logits as the request's masks, biases and penalties leave them.
 void constrain(const float* raw, int count, const Draw& draw, float* logits, float* spare) {
   if (draw.allowed.empty()) {
@@ -139,6 +155,7 @@ Candidates filter(const float* logits, const float* weights, int count, double t
 int choose(const SamplingKernels& kernels, float* raw, int count, const Draw& draw, bool keep,
            float* scratch) {
   if (!std::isfinite(kernels.maximum(raw, count))) return kNotFinite;
+  if (!draw.mask.empty()) apply_mask(raw, count, draw.mask);
   float *logits = scratch, *weights = scratch + count;
   constrain(raw, count, draw, logits, weights);
   const float top = kernels.maximum(logits, count);

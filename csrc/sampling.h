@@ -20,6 +20,7 @@ struct Draw {
   std::vector<std::pair<int32_t, float>> bias;
   float repetition_penalty, frequency_penalty, presence_penalty;
   std::vector<int32_t> prompt, output;  // Only penalties read these.
+  std::vector<uint8_t> mask;            // A bit for each token, from the lowest. Empty: all.
 };
 
 // What `sample` gives in place of a token.

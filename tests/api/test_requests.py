@@ -100,18 +100,22 @@ BAD = {
     "truncate_prompt_tokens": [0, -2, 1025],
     "stream_interval": [0],
     "stream_options": [{"include_usage": True}],
-    "response_format": [{"type": "json_object"}, {"type": 5}, "json"],
-    "structured_outputs": [{"choice": ["a"]}],
-    "guided_json": [{}],
-    "guided_regex": ["a"],
+    "response_format": [{"type": "json_schema"}, {"type": "structural_tag"}, {"type": 5}, "json"],
+    "structured_outputs": [{"choice": "a"}, "a"],
+    "structural_tag": ["{}"],
+    "guided_json": ["{", False, {"type": "paint"}, {"enum": ["a" * 10**6]}, {"const": NAN}],
+    "guided_regex": ["(", "(?=a)", 5],
+    "guided_choice": [[], [1]],
+    "guided_grammar": ["", "start: missing", "root ::= ("],
     "use_beam_search": [True],
-    "thinking_token_budget": [0],
+    "thinking_token_budget": [-2, 2**64, "a"],
 }
 BAD_FOR = {
     COMPLETIONS: {
         "prompt": [None, [], [[]], 5, [1, "a"], [True], [1.0], ["a"] * 1025, "a" * 10**7],
         "logprobs": [21, -2, 10**9],
         "suffix": ["a"],
+        "thinking_token_budget": [0, -2],
     },
     CHAT: {
         "messages": [None, [], "a", [5], [{}], [{"role": "user", "content": "a" * 10**7}]],

@@ -45,6 +45,20 @@ def test_sampling_agrees_with_the_reference(ops, reference, ties):
     assert torch.equal(logits, before)
 
 
+@pytest.mark.parametrize("length", [1, 60, VOCAB // 8, VOCAB // 8 + 1, VOCAB])
+def test_a_mask_takes_tokens_out_of_the_row_itself(ops, reference, length):
+    rng, logits = random.Random(length), 3 * torch.randn(40, VOCAB)
+    masks = [bytes(rng.choices([0, 255, rng.randrange(256)], k=length)) for _ in logits]
+    draws = [random_draw(rng)._replace(mask=mask) for mask in masks]
+    numbers = [int.from_bytes(mask, "little") for mask in masks]
+    banned = torch.tensor([[not n >> token & 1 for token in range(VOCAB)] for n in numbers])
+    ours, theirs = logits.clone(), logits.clone()
+
+    assert ops.sample(ours, draws) == reference.sample(theirs, draws)
+    assert torch.equal(ours, logits.masked_fill(banned, -math.inf))
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.parametrize("top_k", [0, 40])
 @pytest.mark.parametrize("min_p", [0, 0.01])
 @pytest.mark.parametrize("top_p", [1.0, 0.9, 0.2])

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Collection, Sized
+from typing import NoReturn
 
 from stoker.errors import RequestError
+from stoker.text.tokenizer import Tokenizer
 
 INT64 = (-(2**63), 2**63 - 1)
 
@@ -42,3 +44,21 @@ def at_most(field: str, items: Sized, limit: int, noun: str = "entries") -> None
         raise RequestError(
             f"{field} has {len(items):,} {noun}, and the limit is {limit:,}.", param=field
         )
+
+
+def has_tokenizer(field: str, tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise RequestError(
+            f"{field} needs a tokenizer, and the server runs with --skip-tokenizer-init.",
+            param=field,
+        )
+    return tokenizer
+
+
+def too_long(field: str, max_len: int, fact: str) -> NoReturn:
+    # Clients look for these words, to know that they should shorten the conversation.
+    raise RequestError(
+        f"This model's maximum context length is {max_len} tokens, but {fact}.",
+        f"Send a shorter {field}." if field == "prompt" else f"Reduce {field}.",
+        param=field,
+    )

@@ -14,6 +14,7 @@ from stoker.models.decoder import Decoder
 from stoker.ops.interface import ALL_MASKED, Ask, Draw
 from stoker.pulse import Phase, Pulse
 from stoker.replica.drafters import MAX_GUESSES, Drafter, worth_guessing
+from stoker.replica.guides import Guides
 from stoker.replica.plan import SCORED_ROWS
 from stoker.replica.request import Request
 from stoker.replica.runner import Runner
@@ -44,6 +45,7 @@ class Replica:
         )
         self._runner = Runner(model, plan, config.scheduler.max_seqs, config.device.eager)
         self._sampler = Sampler(model.ops, config.sampling.logprobs_mode)
+        self._guides = Guides()
         self._vocab_size = model.vocab_size
         self._requests: dict[int, Request] = {}
         self._work = Work()
@@ -55,8 +57,8 @@ class Replica:
     def take(self, message: ToReplica) -> None:
         if isinstance(message, Abort):
             for number in message.ids:
-                if request := self._requests.pop(number, None):  # It may have just ended.
-                    self.scheduler.remove(request)
+                if number in self._requests:  # It may have just ended.
+                    self._remove(number)
         else:
             self._pulse.enter(Phase.SCHEDULING, [(message.id, 0, len(message.tokens))])
             self._requests[message.id] = Request(message)
@@ -75,6 +77,10 @@ class Replica:
         spans = self.scheduler.plan()
         if not spans:
             raise RuntimeError(f"{len(self._requests)} requests wait, and none can advance.")
+        spans, failed = self._guides.prepare(spans)
+        for request in failed:
+            self._remove(request.number)
+            yield [Output(request.number, ending="grammar_failed")]
         suspects = [[span] for span in spans if cast(Request, span.sequence).alone]
         others = [span for span in spans if not cast(Request, span.sequence).alone]
         for group in filter(None, [others, *suspects]):
@@ -108,9 +114,13 @@ class Replica:
         self._work.started += [s.number for s, start, _ in spans if start == s.cached]
         for output in outputs:
             if output.ending:
-                request = self._requests.pop(output.id)
-                self.scheduler.remove(request, sound=output.ending != "not_finite")
+                self._remove(output.id, sound=output.ending != "not_finite")
         return outputs
+
+    def _remove(self, number: int, *, sound: bool = True) -> None:
+        request = self._requests.pop(number)
+        self.scheduler.remove(request, sound=sound)
+        self._guides.release(request)
 
     def _run(self, spans: list[Span]) -> list[Output]:
         requests = [cast(Request, span.sequence) for span in spans]
@@ -180,7 +190,7 @@ class Replica:
             if count := self.scheduler.reserve(request, count):
                 wanted[request] = count
                 room -= count
-        return self._drafter.guess(wanted)
+        return self._guides.vet(self._drafter.guess(wanted))
 
     def _accept(self, request: Request, token: int, logprobs: Logprobs | None) -> Output:
         output = Output(request.number, cached=request.cached or 0)

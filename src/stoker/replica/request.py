@@ -1,10 +1,12 @@
 """A sequence with its sampling rules. Each choice follows from its tokens, so none keeps state."""
 
+from stoker.grammar.protocol import Mask
 from stoker.messages import Ending, Submit
 from stoker.ops.interface import Draw
 from stoker.scheduler.sequence import Sequence
 
 PRIOR_ACCEPTANCE = 0.7
+_FREE = Mask(b"")
 
 
 class Request(Sequence):
@@ -15,6 +17,7 @@ class Request(Sequence):
         self.alone = submit.alone
         self.acceptance = PRIOR_ACCEPTANCE  # The chance that a guess at its next token is right.
         self.drafted = 0  # Tokens that a draft model has computed.
+        self.masks: dict[int, Mask] = {}  # By position: the next token's, and those after guesses.
         if self.sampling.prompt_logprobs is not None:
             self.scored_up_to(submit.scored)
 
@@ -28,7 +31,8 @@ class Request(Sequence):
     def draw(self) -> Draw:
         rules, produced = self.sampling, self.produced
         banned = [word[-1] for word in rules.bad_words if self._output_ends_with(word[:-1])]
-        if produced < rules.min_tokens:
+        mask = self.masks.get(len(self.tokens), _FREE)
+        if produced < rules.min_tokens and not mask.complete:
             banned += rules.stop_ids
         repetition = rules.repetition_penalty != 1
         counting = repetition or rules.frequency_penalty or rules.presence_penalty
@@ -47,11 +51,13 @@ class Request(Sequence):
             presence_penalty=rules.presence_penalty,
             prompt=self.tokens[: self.prompt_length].tolist() if repetition else (),
             output=self.tokens[self.prompt_length :].tolist() if counting else (),
+            mask=mask.bits,
         )
 
     def append(self, token: int) -> Ending | None:
         self.tokens.append(token)
         self.alone = False
+        self.masks.clear()
         if token in self.sampling.stop_ids:
             return "stop"
         return "length" if self.produced >= self.sampling.max_tokens else None

@@ -16,6 +16,7 @@ from stoker.replica.startup import Prepared
 def main(prepared: Prepared, link: Link) -> None:
     signal.set_wakeup_fd(-1)
     system.name_process("stoker-worker")
+    system.allow_many_files()  # Each sequence with a grammar has a socket.
     system.volunteer_for_oom_kill()
     link.pulse.enter(Phase.WARMING_UP)
     replica = prepared.start(link.pulse)

@@ -31,6 +31,9 @@ class Draw(NamedTuple):
     presence_penalty: float = 0.0
     prompt: Sequence[int] = ()  # Only penalties read these two.
     output: Sequence[int] = ()
+    # Bit i % 8 of byte i // 8 allows token i, and none past the end is allowed. Empty: all.
+    # It is applied to the row itself, so that even raw logprobs are those of what could be chosen.
+    mask: bytes = b""
 
 
 class Ask(NamedTuple):

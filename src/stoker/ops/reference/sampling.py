@@ -40,6 +40,9 @@ class ReferenceSampling(ReferenceBase, SamplingOps):
 def _choose(raw: Tensor, draw: Draw, keep: bool) -> int:
     if not raw.max().isfinite():
         return NOT_FINITE
+    if draw.mask:
+        bits = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(raw), bitorder="little")
+        raw.masked_fill_(torch.from_numpy(bits == 0).to(raw.device), -math.inf)
     logits = _constrained(raw, draw)
     if logits.max() == -math.inf:
         return ALL_MASKED
@@ -63,7 +66,7 @@ def _constrained(raw: Tensor, draw: Draw) -> Tensor:
     logits = logits - draw.frequency_penalty * repeats - draw.presence_penalty * (repeats > 0)
     if draw.allowed:
         logits[uses(draw.allowed) == 0] = -math.inf
-    return logits.masked_fill(uses(draw.banned) > 0, -math.inf)
+    return logits.masked_fill((uses(draw.banned) > 0) | raw.isneginf(), -math.inf)
 
 
 def _filtered(logits: Tensor, draw: Draw) -> Tensor:

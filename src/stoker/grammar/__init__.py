@@ -1,0 +1,1 @@
+"""Which tokens may come next under a schema, a regex, a grammar or a budget for reasoning."""

@@ -1,0 +1,58 @@
+"""A tokenizer as llguidance sees it, and the grammars that were compiled for it."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from stoker.grammar.protocol import Unusable
+from stoker.grammar.translate import literal, to_lark
+from stoker.messages import Grammar, Vocabulary
+from stoker.text.tokenizer import Tokenizer
+
+KEPT_GRAMMARS = 4
+_REASON_CHARACTERS = 400
+# A timer is what bounds the work. The default counts would refuse 500 optional properties.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
+
+
+class Compiler:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.tokenizer = Tokenizer(Path(vocabulary.folder))
+        self._trie = LLTokenizer(self.tokenizer.to_json(), eos_token=list(vocabulary.end_ids))
+        self.ends = self.allowing(*vocabulary.end_ids)
+        self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
+
+    def matcher(self, grammar: Grammar) -> LLMatcher:
+        """A copy, so that nothing of one sequence is left for the next."""
+        return self._compiled(grammar).deep_copy()
+
+    def until(self, marker: str) -> LLMatcher:
+        """Any text up to the marker, and so no token that runs on past it."""
+        lark = f"start: text\ntext[lazy]: /(?s:.*)/ {literal(marker)}"
+        return self.matcher(Grammar("grammar", lark, ""))
+
+    def spell(self, text: bytes) -> list[int]:
+        ids = self.tokenizer.encode(text.decode(errors="ignore"), special=False)
+        exact = b"".join(map(self.tokenizer.piece, ids)) == text  # Not if a space was put in front.
+        return ids if exact else self._trie.tokenize_bytes(text, parse_special=True)
+
+    def allowing(self, *tokens: int, beside: bytes = b"") -> bytes:
+        bits = bytearray(beside or (self._trie.vocab_size + 31) // 32 * 4)
+        for token in tokens:
+            bits[token // 8] |= 1 << token % 8
+        return bytes(bits)
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        matcher = LLMatcher(self._trie, to_lark(grammar), log_level=0, limits=_LIMITS)
+        check(matcher)
+        return matcher
+
+
+def check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        # What follows a line number is our own Lark, which the client may never have seen.
+        lines = matcher.get_error().removesuffix("<non-verbose/>").splitlines()
+        reason = " ".join(line.strip() for line in lines if line[:7].strip(" 0123456789") != "|")
+        reason = reason.replace("NoExtensionBias", "nothing can match it")
+        raise Unusable(reason[:_REASON_CHARACTERS])

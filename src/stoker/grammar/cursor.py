@@ -1,0 +1,81 @@
+"""Where a sequence stands: before its reasoning, inside it, or in its answer."""
+
+import copy
+from enum import Enum, auto
+
+from llguidance import LLMatcher
+
+from stoker.grammar.compiler import Compiler, check
+from stoker.grammar.protocol import Mask
+from stoker.messages import Guidance, Thinking
+
+
+class _Stage(Enum):
+    UNDECIDED = auto()  # What there is could still become the opening of reasoning.
+    THINKING = auto()
+    ANSWERING = auto()
+
+
+class Cursor:
+    """Its masks follow from the tokens pushed, and from nothing else."""
+
+    def __init__(self, compiler: Compiler, guidance: Guidance) -> None:
+        self._compiler, self._grammar, self._budget = compiler, guidance.grammar, guidance.budget
+        self._thinking = thinking = guidance.thinking or Thinking("", "", False)
+        self._opening, self._closing = thinking.opening.encode(), thinking.closing.encode()
+        self._closing_ids = compiler.spell(self._closing) if self._closing else []
+        self._matcher: LLMatcher | None = None  # None without a grammar.
+        self._text = b""  # The end of this stage's text, in which a marker may have begun.
+        self._spent = 0  # Tokens of reasoning.
+        self._stage = _Stage.ANSWERING
+        if guidance.thinking:
+            self._stage = _Stage.THINKING if thinking.opened else _Stage.UNDECIDED
+        self._enter(self._stage)
+
+    def fork(self) -> "Cursor":
+        """For guesses. llguidance's rollback keeps a stale mask, and some grammars lack it."""
+        other = copy.copy(self)
+        other._matcher = self._matcher and self._matcher.deep_copy()
+        return other
+
+    def push(self, token: int) -> None:
+        if self._matcher:
+            self._matcher.consume_token(token)
+        if self._stage is _Stage.ANSWERING:
+            return
+        self._text += self._compiler.tokenizer.piece(token)
+        if self._stage is _Stage.UNDECIDED:
+            self._text = self._text.lstrip()
+            if self._text.startswith(self._opening):
+                self._enter(_Stage.THINKING)
+            elif not self._opening.startswith(self._text):
+                self._stage = _Stage.ANSWERING
+        elif self._closing in self._text:
+            self._enter(_Stage.ANSWERING)
+        else:
+            self._text = self._text[-len(self._closing) :]
+            self._spent += 1
+
+    def mask(self) -> Mask:
+        compiler, matcher, closing = self._compiler, self._matcher, self._closing_ids
+        thinking = self._stage is _Stage.THINKING
+        if thinking and self._budget is not None and self._spent >= self._budget:
+            return Mask(compiler.allowing(closing[self._spent - self._budget]))
+        if matcher is None:
+            return Mask(b"")
+        bits = matcher.compute_bitmask()
+        if self._stage is _Stage.UNDECIDED:
+            # The grammar has failed if the opening was begun with a token that it does not allow.
+            onward = compiler.spell(self._opening[len(self._text) :])[0]
+            return Mask(compiler.allowing(onward, beside=b"" if matcher.is_error() else bits))
+        check(matcher)
+        if thinking and len(closing) == 1:  # It may be a special token, which is no text.
+            bits = compiler.allowing(*closing, beside=bits)
+        return Mask(bits, complete=bits == compiler.ends)
+
+    def _enter(self, stage: _Stage) -> None:
+        self._stage, self._text, self._spent = stage, b"", 0
+        if self._grammar and stage is _Stage.THINKING:
+            self._matcher = self._compiler.until(self._thinking.closing)
+        elif self._grammar:
+            self._matcher = self._compiler.matcher(self._grammar)

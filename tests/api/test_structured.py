@@ -1,0 +1,161 @@
+"""Structured output through a real server."""
+
+import json
+import re
+import threading
+from enum import Enum
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+from tests.support.faults import Stream
+from tests.support.server import CHAT, COMPLETIONS, Server, in_parallel
+
+COLOURS = {"enum": ["red", "green"]}
+NAMED = {"type": "json_schema", "json_schema": {"name": "colour", "schema": COLOURS}}
+GBNF = 'root ::= "\\"" ("red" | "green") "\\""'
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": NAMED},
+        {"structured_outputs": {"json": COLOURS, "regex": None, "json_object": False}},
+        {"structured_outputs": {"regex": '"(red|green)"'}},
+        {"structured_outputs": {"choice": ['"red"', '"green"']}},
+        {"structured_outputs": {"grammar": GBNF}},
+        {"guided_json": json.dumps(COLOURS), "guided_decoding_backend": "outlines"},
+        {"guided_regex": '"(red|green)"', "response_format": {"type": "text"}},
+        {"guided_choice": ['"red"', '"green"']},
+        {"guided_grammar": f"start: %json {json.dumps(COLOURS)}"},
+    ],
+)
+def test_every_spelling_is_enforced(server, fields):
+    fields = fields | {"n": 2, "seed": 0, "max_tokens": 20}
+    choices = server.ask(COMPLETIONS, {"prompt": "hello"} | fields)["choices"]
+    choices += server.ask(CHAT, {"messages": [{"role": "user", "content": "hi"}]} | fields)[
+        "choices"
+    ]
+    for choice in choices:
+        assert json.loads(choice.get("text") or choice["message"]["content"]) in COLOURS["enum"]
+        assert choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"disable_any_whitespace": True}}, r"\[(0,){8}0\]"),
+        ({"structured_outputs": {"whitespace_pattern": r"\t"}}, r"(?=.*\t)[][0,\t]+"),
+        ({"guided_whitespace_pattern": r"\t"}, r"(?=.*\t)[][0,\t]+"),
+    ],
+)
+def test_whitespace_can_be_chosen(server, fields, pattern):
+    zeros = {"type": "array", "items": {"const": 0}, "minItems": 9, "maxItems": 9}
+    choice = server.complete("hello", guided_json=zeros, seed=0, max_tokens=60, **fields)
+    assert re.fullmatch(pattern, choice["text"])
+
+
+def test_other_rules_narrow_a_grammar_and_never_escape_it(server):
+    def complete(pattern, **fields):
+        choice = server.complete("hello", guided_regex=pattern, seed=0, **fields)
+        return choice["text"], choice["finish_reason"]
+
+    (one,) = server.ask("/tokenize", {"prompt": "1", "add_special_tokens": False})["tokens"]
+    assert complete("[23]", logit_bias={one: 100}, bad_words=["2"]) == ("3", "stop")
+    assert complete("[0-9]{3}", logit_bias={one: 100}) == ("111", "stop")
+    assert complete("1{0,5}", min_tokens=10) == ("11111", "stop")
+    assert complete("1", ignore_eos=True) == ("1", "stop")
+    assert complete("1{9}", max_tokens=2) == ("11", "length")
+    body = {"prompt": "hello", "guided_regex": "2", "allowed_token_ids": [one]}
+    assert server.post(COMPLETIONS, body).json["error"]["param"] == "guided_regex"
+
+
+def test_logprobs_are_those_of_what_could_be_chosen(server):
+    scores = server.complete("hello", guided_regex="1", logprobs=3)["logprobs"]
+    assert scores["token_logprobs"][0] == 0
+    assert sorted(scores["top_logprobs"][0].values()) == [-9999, -9999, 0]
+
+
+def test_two_constraints_are_refused(server):
+    body = {"prompt": "hello", "response_format": NAMED, "structured_outputs": {"regex": "a"}}
+    error = server.post(COMPLETIONS, body).json["error"]
+    assert "response_format and structured_outputs.regex" in error["message"]
+
+
+def test_a_failure_half_way_ends_the_stream_with_its_field(server):
+    grammar = 'start: /[ab]{20}/ endless\nendless: "c" endless'
+    choices, errors = Stream(
+        server, {"prompt": "hello", "guided_grammar": grammar, "max_tokens": 99}
+    ).result()
+    assert choices
+    assert [(error["code"], error["param"]) for error in errors] == [(400, "guided_grammar")]
+
+
+def test_grammars_that_crash_or_spin_are_refused_and_hold_up_nobody(server):
+    links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(15000)}
+    crashing = {"guided_json": {"$defs": links | {"d15000": {}}, "$ref": "#/$defs/d0"}}
+    spinning = {"guided_grammar": f"start: s\ns: {' | '.join('s ' * n for n in range(2, 9))} | /./"}
+    server.complete("hello", guided_regex="a")
+    bodies, refusals = [spinning] * 8, []
+
+    def send():
+        refusals.extend(
+            in_parallel(lambda b: server.post(COMPLETIONS, {"prompt": "a"} | b), bodies)
+        )
+
+    sender, served = threading.Thread(target=send), 0
+    sender.start()
+    while sender.is_alive():
+        served += server.complete("hello", guided_regex="a")["text"] == "a"
+        sender.join(0.05)
+    refusals.append(server.post(COMPLETIONS, {"prompt": "a", "stream": True} | crashing))
+
+    assert served > 4
+    fields = [(response.status, response.json["error"]["param"]) for response in refusals]
+    assert fields == [(400, "guided_grammar")] * 8 + [(400, "guided_json")]
+
+
+def test_a_json_stream_whose_worker_is_killed_is_the_undisturbed_one(tiny):
+    item = {"type": "string", "maxLength": 12}
+    schema = {"type": "array", "items": item, "minItems": 50, "maxItems": 50}
+    body = {"prompt": "hello", "guided_json": schema, "seed": 3, "max_tokens": 1900, "n": 4}
+    with Server(tiny()) as server:
+        expected = Stream(server, body).result()
+        stream = Stream(server, body).started()
+        server.kill_worker()
+        assert stream.result() == expected
+        assert re.search(r"Requests: [1-4] resumed", server.log)
+    assert len(json.loads("".join(choice["text"] for choice in expected[0][0]))) == 50
+
+
+class Size(Enum):
+    SMALL = "small"
+    LARGE = "large"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int = pydantic.Field(ge=1, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    size: Size | None
+
+
+class Owner(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=12)
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+
+
+def test_the_openai_client_parses_a_typed_reply(real_server):
+    messages = [{"role": "user", "content": "Describe Ann and her cat in JSON."}]
+    with real_server.client() as client:
+        ask = {"model": "m", "messages": messages, "seed": 0}
+        typed = client.chat.completions.parse(response_format=Owner, max_tokens=120, **ask)
+        free = client.chat.completions.create(
+            response_format={"type": "json_object"}, max_tokens=3, **ask
+        )
+    assert isinstance(typed.choices[0].message.parsed, Owner)
+    assert free.choices[0].message.content.startswith("{")
