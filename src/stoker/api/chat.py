@@ -4,71 +4,60 @@ from typing import Any
 
 from starlette.datastructures import Headers
 
-from stoker.api.body import parse
-from stoker.api.chat_prompt import Effort
+from stoker.api.body import convert, parse
+from stoker.api.chat_prompt import Conversation
 from stoker.api.fields import Generate, refuse
 from stoker.api.reply import Reply
 from stoker.api.service import Service
+from stoker.api.turn import Turn
 from stoker.api.wire import Json
 from stoker.engine.admission import Admission
-from stoker.engine.request import Delta, Job, Request
+from stoker.engine.request import Delta
 from stoker.errors import RequestError
 from stoker.text.conversation import plain_text
-from stoker.text.template import Message
+from stoker.text.events import Arguments, CallStart, Content, Event, Finish, Reasoning
+
+_UNUSED = ("refusal", "annotations", "audio", "function_call", "reasoning", "reasoning_content")
 
 
 class Body(Generate, kw_only=True):
-    messages: list[Message]
+    """The fields that are not part of the `Conversation`."""
+
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[dict[str, Any]] = []
-    tool_choice: str | dict[str, Any] | None = None
-    functions: list[Any] = []
     modalities: list[str] = []
-    documents: list[dict[str, Any]] | None = None
-    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
     add_special_tokens: bool = False
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
     return_prompt_text: bool = False
 
     def check(self, headers: Headers) -> None:
         super().check(headers)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if self.tool_choice not in (("none",) if self.tools else (None, "none", "auto")):
-            raise RequestError(
-                'tools are supported only with tool_choice "none".',
-                "Tool-call parsers are not built yet.",
-                param="tool_choice" if self.tool_choice else "tools",
-            )
-        if self.functions:
-            refuse("functions", "Tool-call parsers are not built yet.")
         if set(self.modalities) - {"text"}:
             refuse("modalities", "This model writes only text.")
 
 
 def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> Reply:
-    body = parse(data, Body)
+    fields = parse(data, dict[str, Any])
+    body, conversation = convert(fields, Body), convert(fields, Conversation)
     service.check_model(body.model)
     body.check(headers)
-    admission.tokenizer("messages")
-    text = service.prompter.render(body)
-    request = Request(
-        prompts=[text],
-        options=body,
+    limit = "max_tokens"
+    if body.max_completion_tokens is not None:
+        body.max_tokens, limit = body.max_completion_tokens, "max_completion_tokens"
+    turn = Turn(
+        service,
+        admission,
+        conversation,
+        body,
         add_special_tokens=body.add_special_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
-        prompt_field="messages",
         logprobs_field="top_logprobs",
+        max_tokens_field=limit,
     )
-    if body.max_completion_tokens is not None:
-        body.max_tokens = body.max_completion_tokens
-        request.max_tokens_field = "max_completion_tokens"
-    return ChatReply(service, body, admission.admit(request), headers, text)
+    return ChatReply(service, body, conversation, turn, headers)
 
 
 class ChatReply(Reply):
@@ -76,51 +65,103 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: Body, job: Job, headers: Headers, text: str) -> None:
-        super().__init__(service, body, job, headers)
-        self.body, last = body, body.messages[-1]
-        answering = body.add_generation_prompt is not False and not body.continue_final_message
+    def __init__(
+        self, service: Service, body: Body, conversation: Conversation, turn: Turn, headers: Headers
+    ) -> None:
+        super().__init__(service, body, turn.job, headers)
+        self.body, self._turn, last = body, turn, conversation.messages[-1]
+        continuing = conversation.continue_final_message
+        answering = conversation.add_generation_prompt is not False and not continuing
         self._role = service.config.chat.response_role if answering else last["role"]
         echoed = body.echo and last["role"] == self._role
         self._echo = plain_text(last.get("content")) if echoed else ""
-        self._prompt: Json = {"prompt_token_ids": job.prompts[0]} if body.return_token_ids else {}
-        self._prompt |= {"prompt_text": text} if body.return_prompt_text else {}
+        self._legacy = turn.prompt.offer.field == "functions"
+        self._prompt: Json = (
+            {"prompt_token_ids": turn.job.prompts[0]} if body.return_token_ids else {}
+        )
+        self._prompt |= {"prompt_text": turn.prompt.text} if body.return_prompt_text else {}
 
     def whole_choice(self, deltas: list[Delta]) -> Json:
-        message = {"role": self._role, "content": self._echo + "".join(d.text for d in deltas)}
-        unused = (
-            "refusal",
-            "annotations",
-            "audio",
-            "function_call",
-            "reasoning",
-            "reasoning_content",
-        )
-        return self._choice(deltas, message=message | dict.fromkeys(unused))
+        said, choice = self._said(deltas, self._echo)
+        for call in said.get("tool_calls", ()):
+            del call["index"]
+        parsed = self._turn.prompt.reasoning or said.keys() & {"tool_calls", "function_call"}
+        empty = {"role": self._role, "content": None if parsed else ""} | dict.fromkeys(_UNUSED)
+        return {"index": deltas[0].index, "message": empty | said} | choice
 
     def whole_extras(self, first: Delta) -> Json:
         extras = {"prompt_logprobs": self.prompt_logprobs(first), "prompt_token_ids": None}
         return extras | self._prompt
 
     def chunk_choices(self, deltas: list[Delta], first: bool) -> list[Json]:
-        text = "".join(delta.text for delta in deltas)
-        choices = [self._choice(deltas, delta={"content": self._echo * first + text})]
+        said, choice = self._said(deltas, self._echo * first)
+        index = {"index": deltas[0].index}
+        choices = [index | {"delta": said or {"content": ""}} | choice]
         if first:
-            opening = {"index": deltas[0].index, "delta": {"role": self._role, "content": ""}}
+            opening = index | {"delta": {"role": self._role, "content": ""}}
             choices.insert(0, opening | {"logprobs": None, "finish_reason": None})
         return choices
 
     def chunk_extras(self, first: bool) -> Json:
         return self._prompt if first else {}
 
-    def _choice(self, deltas: list[Delta], **content: Json) -> Json:
-        scored = [(delta.token, delta.logprobs) for delta in deltas if delta.token is not None]
+    def completion_details(self) -> Json | None:
+        if not self.service.config.chat.reasoning_format:
+            return None
+        return {"reasoning_tokens": self._turn.reasoning_tokens}
+
+    def _said(self, deltas: list[Delta], echo: str) -> tuple[Json, Json]:
+        """What these deltas add to a message, and the other fields of its choice."""
+        reader, shown = self._turn.readers[deltas[0].index], []
+        events: list[Event] = [Content(echo)]
+        for delta in deltas:
+            if self.body.include_reasoning or not reader.reasoning:  # Logprobs spell the text.
+                shown.append(delta)
+            events += reader.read(delta)
+        scored = [(delta.token, delta.logprobs) for delta in shown if delta.token is not None]
         named = bool(self.body.logprob_token_ids)
-        return {
-            "index": deltas[0].index,
-            **content,
+        return self._message(events), {
             "logprobs": self.logprobs.chat(scored, named) if self.body.logprobs else None,
-            "finish_reason": deltas[-1].finish_reason,
+            "finish_reason": self._finish_reason(events[-1]),
             "stop_reason": deltas[-1].stop_reason,
-            "token_ids": self.token_ids(deltas),
+            "token_ids": self.token_ids(shown),
         }
+
+    def _message(self, events: list[Event]) -> Json:
+        message: Json = {}
+        if content := "".join(event.text for event in events if isinstance(event, Content)):
+            message["content"] = content
+        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+        if reasoning and self.body.include_reasoning:
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if calls := _calls(events):
+            message |= (
+                {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
+            )
+        return message
+
+    def _finish_reason(self, last: Event) -> str | None:
+        if not isinstance(last, Finish):
+            return None
+        if last.reason != "tool_calls":
+            return last.reason
+        if self._turn.prompt.offer.named:
+            return "stop"
+        return "function_call" if self._legacy else "tool_calls"
+
+
+def _calls(events: list[Event]) -> list[Json]:
+    starts = {event.index: event for event in events if isinstance(event, CallStart)}
+    pieces: dict[int, list[str]] = {}
+    for event in events:
+        if isinstance(event, CallStart | Arguments):
+            texts = pieces.setdefault(event.index, [])
+            texts.append(event.text if isinstance(event, Arguments) else "")
+    calls = []
+    for index, texts in pieces.items():
+        call: Json = {"index": index, "function": {"arguments": "".join(texts)}}
+        if start := starts.get(index):
+            call |= {"id": start.id, "type": "function"}
+            call["function"] = {"name": start.name} | call["function"]
+        calls.append(call)
+    return calls

@@ -1,12 +1,20 @@
 """From a conversation in a request to the text of a prompt."""
 
-from typing import Any, Literal, Protocol
+import logging
+from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
+
+from stoker.api.tools import Offer, read_offer
 from stoker.config import ChatConfig
 from stoker.errors import RequestError
-from stoker.text.conversation import ChatFormat
+from stoker.text import reasoning
+from stoker.text.calls.format import CallFormat
+from stoker.text.conversation import ChatFormat, plain_text
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 from stoker.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -14,16 +22,38 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _RESERVED = ("chat_template", "messages", "add_generation_prompt", "tokenize")
 
 
-class Conversation(Protocol):
+class Conversation(Struct, kw_only=True):
+    """All that decides a prompt, in the shapes of chat completions. Other protocols translate."""
+
     messages: list[Message]
-    tools: list[dict[str, Any]]
-    tool_choice: str | dict[str, Any] | None
-    documents: list[dict[str, Any]] | None
-    reasoning_effort: Effort | None
-    add_generation_prompt: bool | None
-    continue_final_message: bool
-    chat_template: str | None
-    chat_template_kwargs: dict[str, Any]
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    functions: list[dict[str, Any]] = []
+    function_call: str | dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def offer(self) -> Offer:
+        if self.tools or not self.functions:
+            return read_offer(self.tools, self.tool_choice, self.parallel_tool_calls)
+        tools = [{"type": "function", "function": function} for function in self.functions]
+        named = isinstance(self.function_call, dict)
+        choice = {"function": self.function_call} if named else self.function_call
+        return read_offer(tools, choice, False, ("functions", "function_call"))
+
+
+class Prompt(NamedTuple):
+    """A rendered conversation, and how the output that follows it is to be read."""
+
+    text: str
+    offer: Offer
+    calls: type[CallFormat]
+    reasoning: reasoning.ReasoningStyle | None  # None: the output does not begin with any.
 
 
 class ChatPrompter:
@@ -31,9 +61,15 @@ class ChatPrompter:
         self, config: ChatConfig, tokenizer: Tokenizer | None, template: ChatTemplate | None
     ) -> None:
         self._config, self._tokenizer = config, tokenizer
-        self._format = ChatFormat(template, config.content_format) if template else None
+        self._format: ChatFormat | None = None
+        if template:
+            self._format = ChatFormat(template, config.content_format, config.tool_format)
+            _log_choices(config, template, self._format)
 
     def render(self, body: Conversation) -> str:
+        return self.prompt(body).text
+
+    def prompt(self, body: Conversation) -> Prompt:
         if not body.messages:
             raise RequestError("messages is empty.", param="messages")
         if body.continue_final_message and body.add_generation_prompt:
@@ -41,13 +77,21 @@ class ChatPrompter:
                 "continue_final_message and add_generation_prompt cannot both be true.",
                 param="continue_final_message",
             )
-        opening = body.add_generation_prompt
-        return self._format_for(body).render(
+        opening, continuing = body.add_generation_prompt, body.continue_final_message
+        offer, chat_format = body.offer(), self._format_for(body)
+        variables = self._variables(body, offer)
+        text = chat_format.render(
             body.messages,
-            self._variables(body),
-            add_generation_prompt=not body.continue_final_message if opening is None else opening,
-            continue_final=body.continue_final_message,
+            variables,
+            add_generation_prompt=not continuing if opening is None else opening,
+            continue_final=continuing,
+            may_call=bool(offer.tools),
         )
+        named = self._config.reasoning_format
+        style = reasoning.STYLES[named] if named else None
+        continued = plain_text(body.messages[-1].get("content")) if continuing else None
+        reasons = style is not None and style.follows(text, variables, continued)
+        return Prompt(text, offer, chat_format.calls, style if reasons else None)
 
     def _format_for(self, body: Conversation) -> ChatFormat:
         source = body.chat_template or body.chat_template_kwargs.get("chat_template")
@@ -64,7 +108,7 @@ class ChatPrompter:
                 raise RequestError(
                     f"chat_template is not valid Jinja: {error}.", param="chat_template"
                 ) from None
-            return ChatFormat(template, self._config.content_format)
+            return ChatFormat(template, self._config.content_format, self._config.tool_format)
         if self._format is None:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages.",
@@ -73,14 +117,28 @@ class ChatPrompter:
             )
         return self._format
 
-    def _variables(self, body: Conversation) -> dict[str, Any]:
+    def _variables(self, body: Conversation, offer: Offer) -> dict[str, Any]:
         variables = dict(self._config.template_kwargs)
         if body.reasoning_effort:
             variables["reasoning_effort"] = body.reasoning_effort
             variables["enable_thinking"] = body.reasoning_effort != "none"
         variables |= body.chat_template_kwargs
-        if body.tools and not (self._config.exclude_unused_tools and body.tool_choice == "none"):
-            variables["tools"] = body.tools
+        if offer.shown and (offer.tools or not self._config.exclude_unused_tools):
+            variables["tools"] = offer.shown
         if body.documents:
             variables["documents"] = body.documents
         return {name: value for name, value in variables.items() if name not in _RESERVED}
+
+
+def _log_choices(config: ChatConfig, template: ChatTemplate, chat_format: ChatFormat) -> None:
+    name = chat_format.tool_format or "hermes"
+    if not chat_format.shows_tools:
+        log.info(
+            "The chat template ignores tools, so Stoker describes them and asks for %s calls", name
+        )
+    elif not chat_format.tool_format:
+        log.info("The chat template shows no known format of tool calls, so Stoker asks for hermes")
+    elif not config.tool_format:
+        log.info("Tool calls are read as %s, going by the chat template", name)
+    if reasoning.CLOSING in template.source and not config.reasoning_format:
+        log.info("Reasoning stays in the content; --reasoning-parser sends it apart")

@@ -1,13 +1,11 @@
 """POST /tokenize and /detokenize."""
 
-from typing import Any
-
 from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker.api.body import parse
-from stoker.api.chat_prompt import Effort
+from stoker.api.chat_prompt import Conversation
 from stoker.api.service import Service
 from stoker.api.wire import json_response
 from stoker.engine import checks
@@ -16,20 +14,12 @@ from stoker.errors import RequestError
 from stoker.text.template import Message
 
 
-class TokenizeBody(Struct, kw_only=True):
+class TokenizeBody(Conversation, kw_only=True):
     model: str = ""
     prompt: str | None = None
+    messages: list[Message] = []
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
-    messages: list[Message] = []
-    tools: list[dict[str, Any]] = []
-    tool_choice: str | dict[str, Any] | None = None
-    documents: list[dict[str, Any]] | None = None
-    reasoning_effort: Effort | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
 
 
 class DetokenizeBody(Struct, kw_only=True):

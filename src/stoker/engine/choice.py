@@ -18,7 +18,7 @@ class Choice:
         self._job = job
         self._scores: list[Logprobs] | None = None if options.prompt_logprobs is None else []
         skip = options.skip_special_tokens
-        self._text = Detokenizer(tokenizer, self.prompt, skip) if tokenizer else None
+        self._text = Detokenizer(tokenizer, self.prompt, skip, job.tag_ids) if tokenizer else None
         self._stops = StopStrings(job.stops, options.include_stop_str_in_output)
 
     def advance(self, output: Output) -> Delta | None:

@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, chat templates and incremental decoding."""
+"""Between text and token ids: the tokenizer, chat templates, decoding and output parsers."""

@@ -4,19 +4,34 @@ import json
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from stoker.config import ToolFormat
 from stoker.errors import RequestError
+from stoker.text.calls import FORMATS, format_of, teaching
+from stoker.text.calls.json_formats import HermesList
+from stoker.text.calls.tool import Call
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 
 ContentFormat = Literal["auto", "string", "openai"]
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _CONTINUE = "\ue000continue\ue000"
+_PROBE_ID = "123456789"
+_PROBE_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "a", "parameters": _PROBE_SCHEMA},
+}
 
 
 class ChatFormat:
     """A template, and what it was seen to do with each awkward shape of conversation."""
 
-    def __init__(self, template: ChatTemplate, content_format: ContentFormat) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        content_format: ContentFormat,
+        tool_format: ToolFormat | None = None,
+    ) -> None:
         self._template = template
         strings = self._keeps("user")
         parts = self._keeps("user", parts=True)
@@ -26,15 +41,29 @@ class ChatFormat:
         def keeps(*roles: str) -> bool:
             return self._keeps(*roles, parts=self._only_parts)
 
+        def keeps_anywhere(role: str) -> bool:
+            return keeps(role, role, "user") and keeps("user", "assistant", role, "user", role)
+
         # A template that can take nothing is left to say so itself.
         works = keeps("user")
         self._system = keeps("system", "user") or not works
-        self._late_system = keeps("system", "user", "assistant", "system", "user") or not works
+        self._late_system = keeps_anywhere("system") or not works
         self._repeats = keeps("user", "user") or not works
-        self._one_call = self._takes_calls(1) and not self._takes_calls(2)
-        self._roles = {} if "developer" in template.source else {"developer": "system"}
-        if not keeps("user", "assistant", "tool") and keeps("user", "assistant", "observation"):
-            self._roles["tool"] = "observation"
+        self._roles = {"function": "tool"}
+        if not ("developer" in template.source and keeps_anywhere("developer")):
+            self._roles["developer"] = "system"
+
+        own = format_of(template.source)
+        self.tool_format = tool_format or own
+        self.shows_tools = "probe_tool" in self._probe(tools=[_PROBE_TOOL])
+        taught = not own and self.tool_format in (None, "hermes")
+        self.calls = HermesList if taught else FORMATS[self.tool_format or "hermes"]
+        self._explains_calls = self.shows_tools and self.tool_format is not None
+        none, one, two = (self._probe(_probe_turn(count)) for count in range(3))
+        self._shows_calls = one not in (none, "") or not works
+        self._one_call = bool(one) and two in (one, "")
+        roles = ("tool", "observation") if "observation" in template.source else ("tool",)
+        self._result_role = next((r for r in roles if self._keeps_results(r) or not works), "user")
 
     def render(
         self,
@@ -43,8 +72,12 @@ class ChatFormat:
         *,
         add_generation_prompt: bool = True,
         continue_final: bool = False,
+        may_call: bool = False,
     ) -> str:
-        fitted = self._arrange([self._normal(m, f"messages[{i}]") for i, m in enumerate(messages)])
+        fitted = [self._normal(m, f"messages[{i}]") for i, m in enumerate(messages)]
+        if may_call and not self._explains_calls:
+            fitted = self._teach(fitted, variables["tools"])
+        fitted = self._arrange([turn for message in fitted for turn in self._turns(message)])
         if continue_final:
             fitted[-1]["content"] = plain_text(fitted[-1]["content"]) + _CONTINUE
         for message in fitted:
@@ -75,14 +108,18 @@ class ChatFormat:
         printed = parts and any(f"{mark}probe" in rendered for mark in "'\"")
         return all(text in rendered for text in texts) and not printed
 
-    def _takes_calls(self, count: int) -> bool:
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
-        turn = {"role": "assistant", "content": "", "tool_calls": [call] * count}
+    def _keeps_results(self, role: str) -> bool:
+        result = {"role": role, "content": "probe_result", "tool_call_id": _PROBE_ID}
+        return "probe_result" in self._probe(_probe_turn(1), result)
+
+    def _probe(self, *turns: Message, **variables: Any) -> str:
+        messages = [{"role": "user", "content": "probe"}, *turns]
+        if self._only_parts:
+            messages = [message | {"content": _parts(message["content"])} for message in messages]
         try:
-            self._template.render([{"role": "user", "content": "probe"}, turn])
+            return self._template.render(messages, **variables)
         except TemplateFailed:
-            return False
-        return True
+            return ""
 
     def _normal(self, given: Message, where: str) -> Message:
         message = {key: value for key, value in given.items() if value is not None}
@@ -100,30 +137,58 @@ class ChatFormat:
                 f"{where}.content must be a string or a list of parts.", param="messages"
             )
         message["content"] = content
+        if called := message.pop("function_call", None):
+            message.setdefault("tool_calls", [{"type": "function", "function": called}])
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
+            for call in message["tool_calls"]:
+                call["id"] = self.calls.call_id(str(call.get("id") or ""))
+        if message["role"] == "tool":
+            message["tool_call_id"] = self.calls.call_id(str(message.get("tool_call_id", "")))
         if reasoning := message.get("reasoning") or message.get("reasoning_content"):
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         return message
 
+    def _teach(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+        lesson = [] if self.shows_tools else [teaching.describe_tools(tools)]
+        lesson.append(teaching.describe_calls(self.calls))
+        system = [{"role": "system", "content": text} for text in lesson]
+        own = int(messages[0]["role"] == "system")
+        return [_merged(messages[:own] + system), *messages[own:]]
+
+    def _turns(self, message: Message) -> list[Message]:
+        """A call or a result, as turns that the template does not leave out."""
+        if message["role"] == "tool":
+            if self._result_role == "user":
+                message["content"] = teaching.describe_result(plain_text(message["content"]))
+            return [message | {"role": self._result_role}]
+        if "tool_calls" in message and not self._shows_calls:
+            called = (call.get("function") or call for call in message.pop("tool_calls"))
+            calls = [Call(str(c.get("name", "")), _arguments(c.get("arguments"))) for c in called]
+            return self.calls.turns(message | {"content": plain_text(message["content"])}, calls)
+        return _one_call_each(message) if self._one_call else [message]
+
     def _arrange(self, messages: list[Message]) -> list[Message]:
-        if self._one_call:
-            messages = [turn for message in messages for turn in _one_call_each(message)]
         if not (self._system and self._late_system):
             system = [m for m in messages if m["role"] == "system"]
             messages = [m for m in messages if m["role"] != "system"]
             if system:
                 role = "system" if self._system else "user"
                 messages.insert(0, _merged(system) | {"role": role})
-        if self._repeats:
-            return messages
         runs: list[list[Message]] = []
         for message in messages:
-            if runs and message["role"] == runs[-1][0]["role"] == "user":
+            if runs and self._joins(runs[-1][-1], message):
                 runs[-1].append(message)
             else:
                 runs.append([message])
         return [_merged(run) for run in runs]
+
+    def _joins(self, first: Message, second: Message) -> bool:
+        if first["role"] != second["role"] or first["role"] not in ("user", "assistant"):
+            return False
+        if "tool_call_id" in first and "tool_call_id" in second:
+            return True
+        return not self._repeats and not {"tool_calls", "metadata"} & {*first, *second}
 
 
 def plain_text(content: Any) -> str:
@@ -131,6 +196,12 @@ def plain_text(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(_text_of(part, "content") for part in content)
     return content or ""
+
+
+def _probe_turn(calls: int) -> Message:
+    function = {"name": "f", "arguments": {"a": "b"}}
+    call = {"id": _PROBE_ID, "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call] * calls}
 
 
 def _parts(*texts: str) -> list[dict[str, str]]:
@@ -173,7 +244,7 @@ def _tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     called = call.get("function")
     if not isinstance(called, dict):
-        return call
+        return {key: value for key, value in call.items() if key != "function"}
     return call | {"function": called | {"arguments": _arguments(called.get("arguments"))}}
 
 

@@ -13,9 +13,15 @@ _LONGEST_CHARACTER = 4
 class Detokenizer:
     """Continues a prompt. Bytes wait until they make a character, or until nothing can."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        skip_special: bool,
+        tag_ids: frozenset[int] = frozenset(),
+    ) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._skipped = tokenizer.special_ids - tag_ids if skip_special else frozenset()
         self._first = all(token in self._skipped for token in prompt)
         self._decoder = _Utf8("replace")
         self._decoder.decode(b"".join(map(tokenizer.piece, prompt[-_LONGEST_CHARACTER:])))

@@ -84,6 +84,11 @@ class Tokenizer:
             return str(self._inner.decode([token], skip_special_tokens=False)).encode()
         return piece
 
+    def tag_ids(self, tags: Iterable[str]) -> dict[str, int]:
+        """Of these tags, those that were added to the vocabulary as single tokens."""
+        found = {tag: self._inner.token_to_id(tag) for tag in tags}
+        return {tag: token for tag, token in found.items() if token in self._added}
+
     def name(self, token: int) -> str:
         """A token as the vocabulary spells it."""
         return self._inner.id_to_token(token) or ""

@@ -1,0 +1,22 @@
+"""The ways in which models write tool calls."""
+
+from stoker.config import ToolFormat
+from stoker.text.calls.format import CallFormat
+from stoker.text.calls.json_formats import Glm4, Hermes, Llama3, Mistral
+from stoker.text.calls.keyed_formats import Glm45, Pythonic, Qwen3Coder
+
+# In the order in which templates are tried: the first two also have the third's tag.
+FORMATS: dict[ToolFormat, type[CallFormat]] = {
+    "glm45": Glm45,
+    "qwen3_coder": Qwen3Coder,
+    "hermes": Hermes,
+    "mistral": Mistral,
+    "glm4": Glm4,
+    "pythonic": Pythonic,
+    "llama3_json": Llama3,
+}
+
+
+def format_of(template: str) -> ToolFormat | None:
+    shown = (name for name, kind in FORMATS.items() if all(s in template for s in kind.signs))
+    return next(shown, None)

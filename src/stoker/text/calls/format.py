@@ -1,0 +1,102 @@
+"""What every format of tool calls has: a parser, a writer and a grammar."""
+
+import re
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from stoker.text.calls.lark import Lark
+from stoker.text.calls.tool import Call, Tool
+from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event
+from stoker.text.scanner import Reading, Scanner
+from stoker.text.template import Message
+
+NAME = re.compile(r"[^\s<>\[\]{}]*")
+
+
+class CallFormat(ABC):
+    """An instance reads one output. What only looked like a call is given back as content."""
+
+    signs: ClassVar[tuple[str, ...]]  # A template that has all of these uses this format.
+    tags: ClassVar[tuple[str, ...]] = ()  # Those that a tokenizer may hold as special tokens.
+    openers: ClassVar[tuple[str, ...]] = ()
+    # Calls may begin the output with no opener, and then only a known name makes them calls.
+    bare: ClassVar[bool] = False
+
+    def __init__(self, tools: Mapping[str, Tool]) -> None:
+        self.tools, self.text = tools, Scanner()
+        self._count = 0
+        self._events: list[Event] = []
+        self._blank: list[str] | None = []  # White space with only calls around it is dropped.
+        self._reading = self._read()
+
+    @abstractmethod
+    def read_calls(self, opener: str) -> Reading[object]:
+        """Read on from an opener for as long as there are calls."""
+
+    @classmethod
+    @abstractmethod
+    def write(cls, calls: Sequence[Call]) -> str: ...
+
+    @classmethod
+    @abstractmethod
+    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        """An expression for one call of these tools, or for one or more."""
+
+    @classmethod
+    def turns(cls, message: Message, calls: Sequence[Call]) -> list[Message]:
+        """An earlier turn with calls, for a template that would leave them out."""
+        return [message | {"content": f"{message['content']}\n{cls.write(calls)}".lstrip()}]
+
+    @classmethod
+    def call_id(cls, given: str | None = None) -> str:
+        """A new id, or an earlier one as the template wants it."""
+        return f"chatcmpl-tool-{uuid.uuid4().hex}" if given is None else given
+
+    def push(self, text: str, last: bool) -> list[Event]:
+        self.text.feed(text, last)
+        next(self._reading, None)
+        events, self._events = self._events, []
+        return events
+
+    def start(self, name: str) -> None:
+        self.text.release()
+        self._blank = []
+        self._events.append(CallStart(self._count, self.call_id(), name))
+        self._count += 1
+
+    def arguments(self, text: str) -> None:
+        if text:
+            self._events.append(Arguments(self._count - 1, text))
+
+    def end(self, text: str = "") -> None:
+        self.arguments(text)
+        self._events.append(CallEnd(self._count - 1))
+
+    def _read(self) -> Reading[None]:
+        if self.bare:
+            yield from self._try("")
+        while opener := (yield from self.text.until(self.openers, self._content)):
+            yield from self._try(opener)
+        if not self._count and (blank := "".join(self._blank or ())):
+            self._events.append(Content(blank))
+
+    def _try(self, opener: str) -> Reading[None]:
+        self.text.keep("" if self.bare else opener)  # There it is a control token, and not text.
+        yield from self.text.space()
+        yield from self.read_calls(opener)
+        self._content(self.text.release())
+
+    def _content(self, text: str) -> None:
+        if self._blank is not None:
+            self._blank.append(text)
+            if not text.strip():
+                return
+            text, self._blank = "".join(self._blank), None
+        if text:
+            self._events.append(Content(text))
+
+
+def repeated(call: str, separator: str, parallel: bool) -> str:
+    return f"{call} ({separator} {call})*" if parallel else call

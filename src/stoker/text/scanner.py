@@ -1,0 +1,141 @@
+"""Reading text that arrives in pieces, as if it were all there.
+
+A parser is a generator that yields when it needs more text. It never sees where a piece ends, so a
+stream gives what the whole text gives. It cannot go back, so it takes linear time.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+_SPACE = re.compile(r"\s*")
+_UNQUOTED = re.compile(r"""[^][{}(),<"']*""")
+_QUOTED = re.compile(r"""[^\\"']*""")
+
+
+class Scanner:
+    """Of tags that are looked for together, none may lie inside another, except at its end."""
+
+    def __init__(self) -> None:
+        self._text, self._at, self._ended = "", 0, False
+        self._kept: list[str] | None = None
+
+    def feed(self, text: str, last: bool) -> None:
+        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+
+    def keep(self, text: str = "") -> None:
+        """Remember what is read from here on, in case it is not what it seems."""
+        if self._kept is None:
+            self._kept = [text]
+
+    def release(self) -> str:
+        kept, self._kept = self._kept, None
+        return "".join(kept or ())
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end."""
+        while self._at == len(self._text) and not self._ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def take(self, *tags: str) -> Reading[str]:
+        """Read whichever tag comes next, if one does."""
+        while True:
+            for tag in tags:
+                if self._text.startswith(tag, self._at):
+                    return self._advance(len(tag))
+            if self._ended or not any(map(self._ends_within, tags)):
+                return ""
+            yield
+
+    def token(self, *tags: str) -> Reading[str]:
+        """Like `take`, but past any white space, and past a tag that the end cut short."""
+        yield from self.space()
+        tag = yield from self.take(*tags)
+        if not tag and any(map(self._ends_within, tags)):
+            self._at = len(self._text)
+        return tag
+
+    def space(self) -> Reading[str]:
+        return self.word(_SPACE)
+
+    def word(self, characters: re.Pattern[str]) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self._run(characters, pieces.append)
+        return "".join(pieces)
+
+    def until(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """Pass text on up to the first tag, and read that. Gives the tag, or nothing at the end."""
+        pattern, beginnings, longest = _search_for(tags)
+        while not (found := pattern.search(self._text, self._at)):
+            end = len(self._text)
+            starts = () if self._ended else range(max(self._at, end - longest), end)
+            safe = next((at for at in starts if self._text[at:] in beginnings), end)
+            sink(self._advance(safe - self._at))
+            if self._ended:
+                return ""
+            yield
+        sink(self._advance(found.start() - self._at))
+        return self._advance(len(found[0]))
+
+    def value(self, sink: Sink, *, python: bool = False) -> Reading[bool]:
+        """Pass on one value by its brackets and quotes alone. Says whether it came to its end."""
+        depth = 0
+        while True:
+            yield from self._run(_UNQUOTED, sink)
+            mark = yield from self.peek()
+            if not mark or mark == "<":  # A closing tag ends a value that lacks a bracket.
+                return False
+            if not depth and mark in ",)]}":
+                return True
+            sink(self._advance(1))
+            depth += (mark in "([{") - (mark in ")]}")
+            if mark == '"' or (python and mark == "'"):
+                more = (yield from self.take(mark * 2)) if python else ""
+                sink(more)
+                if not (yield from self._string(mark + more, sink)):
+                    return False
+            if not depth and not python:
+                return True
+
+    def _string(self, quote: str, sink: Sink) -> Reading[bool]:
+        while True:
+            yield from self._run(_QUOTED, sink)
+            if (yield from self.take(quote)):
+                sink(quote)
+                return True
+            if (yield from self.take("\\")):
+                sink("\\")
+            if not (yield from self.peek()):
+                return False
+            sink(self._advance(1))
+
+    def _run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+        while True:
+            if found := characters.match(self._text, self._at):
+                sink(self._advance(len(found[0])))
+            if self._at < len(self._text) or self._ended:
+                return
+            yield
+
+    def _advance(self, count: int) -> str:
+        text = self._text[self._at : self._at + count]
+        self._at += count
+        if self._kept is not None:
+            self._kept.append(text)
+        return text
+
+    def _ends_within(self, tag: str) -> bool:
+        return len(self._text) - self._at < len(tag) and tag.startswith(self._text[self._at :])
+
+
+@cache
+def _search_for(tags: tuple[str, ...]) -> tuple[re.Pattern[str], frozenset[str], int]:
+    pattern = re.compile("|".join(map(re.escape, tags)) or r"(?!)")
+    beginnings = frozenset(tag[:length] for tag in tags for length in range(1, len(tag)))
+    return pattern, beginnings, max(map(len, beginnings), default=0)

@@ -1,0 +1,294 @@
+import json
+import random
+import sys
+from typing import Literal
+
+import llguidance
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stoker.text.calls import FORMATS, format_of
+from stoker.text.calls.json_formats import HermesList
+from stoker.text.calls.lark import Lark
+from stoker.text.calls.tool import Call, Tool
+from stoker.text.events import Arguments, CallEnd, CallStart, Content
+from stoker.text.reasoning import ReasoningParser
+from stoker.text.scanner import Scanner
+from tests.support.tiny import make_tokenizer
+
+KINDS = FORMATS | {"hermes_list": HermesList}
+PROPERTIES = {
+    "s": {"type": "string"},
+    "n": {"type": "integer"},
+    "b": {"type": "boolean"},
+    "o": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+    "a": {"type": "array", "items": {"$ref": "#/$defs/unit"}},
+}
+SCHEMA = {"properties": PROPERTIES, "required": ["n"], "$defs": {"unit": {"enum": ["m", "1"]}}}
+TOOLS = {"f": Tool("f", SCHEMA), "f_2": Tool("f_2", {})}
+F, F2 = ("f", '{"s": "a\\"}<b", "n": 1}'), ("f_2", "{}")
+F_JSON = r'{"name": "f", "arguments": {"s": "a\"}<b", "n": 1}}'
+GLM = (
+    '<arg_key>s</arg_key>~<arg_value>a"}<b</arg_value>~<arg_key>n</arg_key><arg_value>1</arg_value>'
+)
+QWEN = '<function=f>\n<parameter=s>\na"}<b\n</parameter>\n<parameter=n>1</parameter>\n</function>'
+ITSELF = object()
+
+# The output, its content and its calls.
+SAMPLES = {
+    "hermes": [
+        (f"Hm.\n<tool_call>\n{F_JSON}\n</tool_call>\nSo.", "Hm.\n\nSo.", [F]),
+        (f'\n<tool_call>{F_JSON}</tool_call>\n<tool_call>{{"name": "f_2"}}', "", [F, F2]),
+        (f'<tool_call>[{F_JSON}, {{"name": "f_2", "arguments": {{}}}}]</tool_call>', "", [F, F2]),
+        ('<tool_call>{"arguments": {"a": []}, "id": 1, "name": "g"}', "", [("g", '{"a": []}')]),
+        (r'<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}', "", [("f", '{"n": 1}')]),
+        ('<tool_call>{"name": "f_2", "arguments": null}</tool_call>', "", [F2]),
+        (f"<tool_call>{F_JSON[:-1]}</tool_call><tool_call>{F_JSON}", "", [F, F]),
+        ("<tool_call>[]</tool_call>No.", "No.", []),
+        ('Write <tool_call> or <tool_call>{"a": 1}</tool_call> <tool', ITSELF, []),
+    ],
+    "llama3_json": [
+        (F_JSON.replace("arguments", "parameters") + '; {"name": "f_2"}', "", [F, F2]),
+        ('<|python_tag|>{"type": "function", ' + F_JSON[1:], "", [F]),
+        (' {"name": "Ada", "age": 36}', ITSELF, []),
+        (f"Like {F_JSON}", ITSELF, []),
+    ],
+    "mistral": [
+        (f'Hm.[TOOL_CALLS] [{F_JSON}, {{"name": "f_2", "arguments": {{}}}}]', "Hm.", [F, F2]),
+        (f"[TOOL_CALLS]f[ARGS]{F[1]}[TOOL_CALLS]f_2{{}}", "", [F, F2]),
+        ("[TOOL_CALLS]f_2[CALL_ID]abcdefghi[ARGS]{}", "", [F2]),
+        ("[TOOL] [TOOL_CALLS] is a tag", ITSELF, []),
+    ],
+    "glm4": [
+        (f"f\n{F[1]}<|assistant|>f_2\n{{}}", "", [F, F2]),
+        ("\nHm.<|assistant|>f_2 \n{}", "\nHm.", [F2]),
+        ("f\nis a letter", ITSELF, []),
+        ("g\n{}", ITSELF, []),
+    ],
+    "glm45": [
+        ("Hm.<tool_call>f\n" + GLM.replace("~", "\n") + "\n</tool_call>", "Hm.", [F]),
+        (f"<tool_call>f{GLM.replace('~', '')}</tool_call><tool_call>f_2</tool_call>", "", [F, F2]),
+        (
+            "<tool_call>f<arg_key>o</arg_key><arg_value>1</arg_value></tool_call>",
+            "",
+            [("f", '{"o": "1"}')],
+        ),
+        (
+            "<tool_call>g<arg_key>x</arg_key><arg_value>NaN</arg_value></tool_call>",
+            "",
+            [("g", '{"x": "NaN"}')],
+        ),
+        ("<tool_call> is a tag", ITSELF, []),
+    ],
+    "qwen3_coder": [
+        (f"Hm.<tool_call>\n{QWEN}\n</tool_call>\n<function=f_2></function>", "Hm.", [F, F2]),
+        (
+            "<function=f>\n<parameter=b>\nTrue\n</function>\n</tool_call>",
+            "",
+            [("f", '{"b": true}')],
+        ),
+        (
+            "<function=f><parameter=s>\n\n 1\n\n</parameter></function>",
+            "",
+            [("f", r'{"s": "\n 1\n"}')],
+        ),
+        ("<function=main> <tool_call>x", ITSELF, []),
+    ],
+    "pythonic": [
+        ("[f(s='a\"}<b', n=1), f_2()]", "", [F, F2]),
+        ('[f(s="""a"}<b""", n = 1,),]', "", [F]),
+        (
+            "<|python_start|>[f(a=[true, None, (1,)])]<|python_end|>",
+            "",
+            [("f", '{"a": [true, null, [1]]}')],
+        ),
+        (r"[f(s='\d\ud83d', n=x + 1)]", "", [("f", '{"s": "\\\\d\ufffd", "n": "x + 1"}')]),
+        ("[f(x) for x in y]", ITSELF, []),
+        ("[1, 2]", ITSELF, []),
+    ],
+}
+
+
+class Checked(msgspec.Struct, forbid_unknown_fields=True):
+    n: int | float
+    s: str = ""
+    b: bool = False
+    o: Literal["m", "1"] | None = None
+    a: list[Literal["m", "1"]] = []
+
+
+def read(name, *pieces):
+    """The content, each call's name and arguments, and how many calls came to their end."""
+    parser = KINDS[name](TOOLS)
+    events = [e for piece in pieces for e in parser.push(piece, False)] + parser.push("", True)
+    calls = []
+    for event in events:
+        if isinstance(event, CallStart):
+            calls.append((event.name, []))
+        if isinstance(event, Arguments):
+            calls[-1][1].append(event.text)
+        assert isinstance(event, Content) or event.index == len(calls) - 1
+    content = "".join(event.text for event in events if isinstance(event, Content))
+    ended = sum(isinstance(event, CallEnd) for event in events)
+    return content, [(called, "".join(texts)) for called, texts in calls], ended
+
+
+def assert_splits_change_nothing(parse, text):
+    for length in range(len(text) + 1):
+        cut = text[:length]
+        whole = parse(cut)
+        assert parse(*cut) == whole
+        assert parse(cut, text[length:]) == parse(text)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_samples_read_the_same_however_they_are_split_or_cut(name):
+    for text, content, calls in SAMPLES[name]:
+        assert read(name, text) == (text if content is ITSELF else content, calls, len(calls))
+        assert_splits_change_nothing(lambda *pieces: read(name, *pieces), text)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_damaged_output_reads_the_same_streamed_as_whole(name):
+    draw = random.Random(0)
+    source = "".join(text for text, _, _ in SAMPLES[name])
+    for _ in range(150):
+        text = draw.choice(SAMPLES[name])[0]
+        for _ in range(2):
+            at, other = draw.randrange(len(text) + 1), draw.randrange(len(source))
+            text = (
+                text[:at]
+                + source[other : other + draw.randrange(9)]
+                + text[at + draw.randrange(4) :]
+            )
+        assert read(name, *text) == read(name, text)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@settings(max_examples=25)
+@given(s=st.text(), n=st.integers(), b=st.booleans(), o=st.sampled_from([None, "1"]))
+def test_what_is_written_is_read_back(name, s, n, b, o):
+    calls = [Call("f", {"s": s, "n": n, "b": b, "o": o, "a": ["m"]}), Call("f_2", {})]
+    content, found, ended = read(name, KINDS[name].write(calls))
+    assert (content, [(called, json.loads(a)) for called, a in found], ended) == ("", calls, 2)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_call_that_is_cut_off_keeps_its_beginning_and_has_no_end(name):
+    text = KINDS[name].write([Call("f", {"n": 1, "s": "long"})])
+    content, [(called, arguments)], ended = read(name, text[: text.index("ng")])
+    assert (content, called, ended) == ("", "f", 0)
+    assert arguments.startswith('{"n": 1, "s": ')
+
+
+def work(parse, text):
+    """Steps of the interpreter and characters handled, which unlike time do not vary."""
+    done = 0
+
+    def count(frame, event, value):
+        nonlocal done
+        done += 1
+        if event == "return" and frame.f_code is Scanner.feed.__code__:
+            done += len(frame.f_locals["self"]._text)
+
+    sys.setprofile(count)
+    try:
+        parse(*(text[at : at + 3] for at in range(0, len(text), 3)))
+    finally:
+        sys.setprofile(None)
+    return done
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_work_is_linear_in_the_output(name):
+    text = KINDS[name].write([Call("f", {"s": "~"})])
+    head, opener = text[: text.index("~")], "".join(KINDS[name].openers[:1])
+    for start, unit in [
+        (head, 'a\\"<'),
+        (head + '"', "[{"),
+        ("", opener),
+        (opener, " \n"),
+        ("", text),
+    ]:
+        short, long = (
+            work(lambda *p: read(name, *p), start + unit * (n // len(unit))) for n in (200, 800)
+        )
+        assert long < 6 * short
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "answer"),
+    [
+        ("\n<think>a </b</think>\nc</think>", "a </b", "\nc</think>"),
+        (" a</think>b", " a", "b"),
+        ("<think>a</thi", "a</thi", ""),
+        ("<think></think>", "", ""),
+        ("a<tool_call>b", "a", "<tool_call>b"),
+    ],
+)
+def test_reasoning_reads_the_same_however_it_is_split_or_cut(text, reasoning, answer):
+    def parse(*pieces):
+        parser = ReasoningParser(("<tool_call>",))
+        added = [parser.push(piece, False) for piece in pieces] + [parser.push("", True)]
+        return tuple(map("".join, zip(*added, strict=True)))
+
+    assert parse(text) == (reasoning, answer)
+    assert_splits_change_nothing(parse, text)
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("name", KINDS)
+def test_what_a_grammar_allows_is_read_as_valid_calls(name, special):
+    kind, tokenizer, draw = KINDS[name], make_tokenizer(True), random.Random(0)
+    tokenizer.add_special_tokens(list(kind.tags) * special)
+    lark = Lark({tag: tokenizer.token_to_id(tag) for tag in kind.tags if special})
+    grammar = lark.source(kind.grammar(lark, list(TOOLS.values()), parallel=True))
+    end = tokenizer.token_to_id("</s>")
+    vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=end)
+    begun = llguidance.LLMatcher(vocabulary, grammar)
+    assert not begun.is_error(), begun.get_error()
+
+    if not (special and name == "mistral"):  # With [ARGS], it is the other spelling.
+        calls = [Call("f", {"n": 2, "b": True}), Call("f_2", {})]
+        matcher = begun.deep_copy()
+        written = tokenizer.encode(kind.write(calls), add_special_tokens=False).ids
+        assert matcher.consume_tokens(written), matcher.get_error()
+        assert matcher.is_accepting()
+    way_out = {"glm45": "</arg_value>", "qwen3_coder": "</parameter>"}.get(name, '"')
+    for _ in range(12):
+        matcher, ids = begun.deep_copy(), []
+        while not matcher.is_stopped():
+            allowed = [token for token, ok in enumerate(matcher.compute_logit_bias()) if ok]
+            leave = len(allowed) > 150 and draw.random() < 0.3
+            step = (
+                tokenizer.encode(way_out, add_special_tokens=False).ids
+                if leave
+                else [draw.choice(allowed)]
+            )
+            ids += step[: matcher.try_consume_tokens(step)]
+            if step == [end]:
+                break
+        text = tokenizer.decode([token for token in ids if token != end], skip_special_tokens=False)
+        content, calls, ended = read(name, text)
+        assert (content, ended > 0, ended) == ("", True, len(calls)), text
+        for called, arguments in calls:
+            msgspec.json.decode(arguments, type=Checked if called == "f" else dict)
+
+
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [
+        ("<tool_call>{{ name }}<arg_key>", "glm45"),
+        ("<tool_call><function={{ name }}><parameter=", "qwen3_coder"),
+        ("<tool_call>{{ call | tojson }}", "hermes"),
+        ("[TOOL_CALLS]", "mistral"),
+        ("<|assistant|>{{ m.metadata }}<|observation|>", "glm4"),
+        ("<|start_header_id|>ipython [func_name1(a=1)]", "pythonic"),
+        ("<|start_header_id|>ipython", "llama3_json"),
+        ("{{ m.content }}", None),
+    ],
+)
+def test_a_template_shows_its_format(template, name):
+    assert format_of(template) == name
