@@ -4,6 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from stoker import __version__
+from stoker.api import page
 from stoker.api.prometheus import CONTENT_TYPE
 from stoker.api.service import Service
 from stoker.api.status import status
@@ -42,5 +43,6 @@ OPEN_ROUTES = {
     "/ping": {"GET": _health, "POST": _health},
     "/version": {"GET": _version},
     "/metrics": {"GET": _metrics},
+    **page.ROUTES,
 }
 ROUTES = OPEN_ROUTES | {"/load": {"GET": _load}, "/status": {"GET": _status}}

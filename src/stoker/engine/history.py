@@ -1,4 +1,4 @@
-"""The last minutes, second by second, and the periodic log line. An idle engine sets no timer."""
+"""The last minute, second by second, and the periodic log line. An idle engine sets no timer."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from stoker.engine.metrics import Load, Metrics
 log = logging.getLogger(__name__)
 
 SAMPLE_SECONDS = 1
-KEPT_SAMPLES = 120
+KEPT_SAMPLES = 60
 SAMPLES_PER_LINE = 10
 
 

@@ -1,0 +1,62 @@
+"""What monitoring costs the front, in CPU time: for a token, for a scrape, and when idle."""
+
+import argparse
+import asyncio
+import time
+
+import psutil
+from own_server import Server, serving
+
+from stoker.engine.metrics import Metrics, Trace
+from stoker.messages import Work
+
+STEPS = 50_000
+READS = 300
+IDLE_SECONDS = 20
+SETTLING_SECONDS = 11  # Until the last throughput line is out.
+
+
+def counting_seconds(streams: int) -> float:
+    metrics, work = Metrics(), Work(running=streams, tokens=streams, seconds=0.02)
+    traces = [Trace(prompt=100, max_tokens=STEPS, arrived=1, queued=1) for _ in range(streams)]
+    began = time.process_time()
+    for _ in range(STEPS):
+        metrics.stepped(work, traces.__getitem__)
+        for trace in traces:
+            metrics.advanced(trace, 1, 0, metrics.stepped_at)
+    return (time.process_time() - began) / (STEPS * streams)
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+async def reading_seconds(server: Server, path: str) -> float:
+    began = cpu_seconds(server.family)
+    for _ in range(READS):
+        async with server.session.get(path, raise_for_status=True) as response:
+            await response.read()
+    return (cpu_seconds(server.family) - began) / READS
+
+
+async def main(model: str) -> None:
+    for streams in (1, 16):
+        print(
+            f"Counting a token of one stream in {streams}: {counting_seconds(streams) * 1e6:.2f} µs"
+        )
+    async with serving(model) as server:
+        async with server.session.post("/v1/completions", json={"prompt": "A"}) as response:
+            response.raise_for_status()
+        await asyncio.sleep(SETTLING_SECONDS)
+        logged, began = len(server.log), cpu_seconds(server.family)
+        await asyncio.sleep(IDLE_SECONDS)
+        share = (cpu_seconds(server.family) - began) / IDLE_SECONDS
+        print(f"Idle: {share:.2%} of a core, {len(server.log) - logged} bytes logged")
+        for path in ("/metrics", "/status"):
+            print(f"GET {path}: {await reading_seconds(server, path) * 1e3:.1f} ms")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    asyncio.run(main(parser.parse_args().model))
