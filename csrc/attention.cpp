@@ -21,7 +21,7 @@ std::vector<AttentionTask> plan(const Attention& job, const Sequences& sequences
         const int rows = std::min(kTaskRows, all_rows - row);
         const int oldest = job.window ? position + row / job.group + 1 - job.window : 0;
         const int first = std::max(0, oldest) / kSegment;
-        const int last = (position + (row + rows - 1) / job.group) / kSegment;
+        const int last = job.horizons[token + (row + rows - 1) / job.group] / kSegment;
         tasks.push_back(
             {blocks, token, position, head, row, rows, first, last + 1 - first, nullptr});
       }
@@ -37,8 +37,9 @@ void attention(Cpu& cpu, const Attention& job, Rows keys, Rows values, const Seq
   // The cache is written first and is all that is read, so a chunk's own keys round like old ones.
   cpu.each_row(cache.heads * keys.count, 8 * cache.head_dim, [&](int i) {
     const int head = i / keys.count, token = i % keys.count, at = head * cache.head_dim;
-    cpu.kernels.layers.store(cache, sequences.slots[token], head, keys[token] + at,
-                             values[token] + at);
+    const int slot =
+        slot_of(sequences.blocks_of(token), sequences.positions[token], cache.block_size);
+    cpu.kernels.layers.store(cache, slot, head, keys[token] + at, values[token] + at);
   });
 
   const size_t state = cache.width + kPanel;

@@ -7,6 +7,7 @@
 
 #include "../layer_kernels.h"
 #include "fp8.h"
+#include "softmax.h"
 #include "tile.h"
 
 namespace stoker {
@@ -37,6 +38,7 @@ void store_token(const Cache& cache, int slot, int head, const float* key, const
   bool sound = true;
   for (int i = 0; i < cache.head_dim; ++i) {
     keys[i / pack * kPanel * pack + i % pack] = S::narrow(key[i]);
+    if (!value) continue;
     const auto stored = S::narrow(value[i]);
     const bool finite = __builtin_fabsf(S::widen(stored)) < kInfinity;
     values[i * pack] = finite ? stored : 0;
@@ -45,33 +47,6 @@ void store_token(const Cache& cache, int slot, int head, const float* key, const
   // Zero times NaN is NaN, so a bad value would reach rows that mask it. A bad key does not.
   if (!sound) keys[0] = S::narrow(__builtin_nanf(""));
 }
-
-// A softmax state is `width` weighted sums, then the largest score and the sum of the weights.
-struct States {
-  float* data;
-  int width;
-
-  int stride() const { return width + kPanel; }
-  float* operator[](int row) const { return data + size_t(row) * stride(); }
-
-  void clear(int rows) const {
-    __builtin_memset(data, 0, sizeof(float) * rows * stride());
-    for (int row = 0; row < rows; ++row) (*this)[row][width] = -kInfinity;
-  }
-
-  void absorb(int row, const float* next) const {
-    if (next[width + 1] == 0) return;  // The row sees no key of that segment.
-    float* state = (*this)[row];
-    const float top = next[width] > state[width] ? next[width] : state[width];
-    const Vec old_share = exp2(splat(state[width] - top));
-    const Vec new_share = exp2(splat(next[width] - top));
-    for (int at = 0; at < width; at += kLanes) {
-      store(state + at, mul_add(load(next + at), new_share, load(state + at) * old_share));
-    }
-    state[width] = top;
-    state[width + 1] = state[width + 1] * old_share[0] + next[width + 1] * new_share[0];
-  }
-};
 
 struct Range {
   int first, last;  // Half open.
@@ -182,10 +157,7 @@ void finish(const Attention& job, const AttentionTask& task, States states) {
   const int count = job.cache.head_dim;
   for (int row = 0; row < task.rows; ++row) {
     float* out = job.out + offset_of(job, task, row, size_t(job.cache.heads) * job.group * count);
-    const Vec scale = splat(1 / states[row][states.width + 1]);
-    for (int at = 0; at < count; at += kLanes) {
-      store_some(out + at, count - at, load(states[row] + at) * scale);
-    }
+    states.finish(row, count, out);
   }
 }
 
@@ -216,8 +188,9 @@ void attend_rows(const Attention& job, const AttentionTask& task, float* scratch
   }
 
   const auto keys_of = [&](int row) {
-    const int last = task.first_position + (task.first_row + row) / job.group + 1;
-    return Range{job.window ? max(0, last - job.window) : 0, last};
+    const int token = (task.first_row + row) / job.group;
+    const int first = job.window ? max(0, task.first_position + token + 1 - job.window) : 0;
+    return Range{first, job.horizons[task.first_token + token] + 1};
   };
   const Range all_pages{keys_of(0).first / kPanel, ceil_div(keys_of(task.rows - 1).last, kPanel)};
   const int block_pages = cache.block_size / kPanel, tiles = ceil_div(task.rows, kRows);

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import Batch, PagedKV
+from stoker.ops.interface import PagedKV
+from tests.ops.paging import Paging
 
 
 @pytest.fixture(params=["bfloat16", "float16", "float32", "fp8"])
@@ -12,39 +13,21 @@ def dtype(request):
     return request.param
 
 
-class Rig:
-    """Some sequences' queries, keys and values, and a cache in which their blocks are shuffled."""
+class Rig(Paging):
+    """Some sequences' queries, keys and values."""
 
     def __init__(self, lengths, kind, group, block_size=16):
-        self.kind, self.block_size, self.lengths = kind, block_size, lengths
-        self.widths = [kind.heads * kind.head_dim * n for n in (group, 1, 1)]
-        self.rows = [torch.randn(length, sum(self.widths)) for length in lengths]
-        counts = [-(-length // block_size) for length in lengths]
-        self.tables = torch.randperm(sum(counts)).split(counts)
+        widths = [kind.heads * kind.head_dim * n for n in (group, 1, 1)]
+        super().__init__(lengths, kind, widths, block_size)
 
-    def cache(self, ops, dtype):
-        return ops.cache(self.kind, sum(map(len, self.tables)), self.block_size, dtype)
-
-    def attend(self, ops, cache, spans):
-        """Each span is a sequence, a start and a stop."""
-        size = self.block_size
-        positions = [torch.arange(start, stop) for _, start, stop in spans]
-        tables = [self.tables[s] for s, _, _ in spans]
-        slots = [t[p // size] * size + p % size for t, p in zip(tables, positions, strict=True)]
-        batch = Batch(
-            ids=torch.zeros(0),
-            positions=torch.cat(positions).int(),
-            slots=torch.cat(slots).int(),
-            starts=torch.tensor([0, *itertools.accumulate(map(len, positions))]).int(),
-            blocks=torch.cat(tables).int(),
-            block_starts=torch.tensor([0, *itertools.accumulate(map(len, tables[:-1]))]).int(),
-        )
-        rows = torch.cat([self.rows[s][start:stop] for s, start, stop in spans])
-        return ops.attention(*rows.split(self.widths, 1), cache, batch, self.kind.head_dim**-0.5)
+    def attend(self, ops, cache, spans, seeing=None):
+        batch = self.batch(spans)
+        if seeing:
+            batch.horizons[seeing] = seeing.stop - 1
+        return ops.attention(*self.inputs(spans), cache, batch, self.kind.head_dim**-0.5)
 
     def all_at_once(self, ops, dtype):
-        spans = [(s, 0, length) for s, length in enumerate(self.lengths)]
-        return self.attend(ops, self.cache(ops, dtype), spans)
+        return self.attend(ops, self.cache(ops, dtype), self.whole)
 
 
 SHAPES = [
@@ -77,6 +60,17 @@ def test_chunks_threads_and_stale_keys_change_no_bit(isa, dtype, kind, group, bl
     cuts = [0, 1, 2, 9, 16, 17, 250, 255, 256, 257, 258, 500, 511, 512, 513, 588, 589, 590]
     for start, stop in itertools.pairwise(cuts):
         assert torch.equal(rig.attend(ops, cache, [(0, start, stop)]), whole[start:stop]), start
+
+
+@pytest.mark.parametrize("window", [None, 24])
+def test_the_tokens_of_a_picture_see_each_other(ops, reference, window):
+    rig, picture = Rig([300], PagedKV(2, 32, window), 2), slice(230, 290)
+    ours, theirs = (
+        rig.attend(o, rig.cache(o, "float32"), rig.whole, picture) for o in (ops, reference)
+    )
+    assert (ours - theirs).abs().max() < 1e-5
+    changed = (ours != rig.all_at_once(ops, "float32")).any(1)
+    assert changed.nonzero().flatten().tolist() == list(range(230, 289))
 
 
 def test_an_fp8_cache_holds_what_torch_rounds_to(ops):

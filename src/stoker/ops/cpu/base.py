@@ -89,7 +89,10 @@ def round_up(count: int, unit: int) -> int:
 
 def view(x: Tensor) -> tuple[int, int, int, int]:
     (rows, width), (stride, step) = x.shape, x.stride()
-    require(x.dtype is torch.float32 and step == 1, "rows that are not contiguous float32")
+    require(
+        x.dtype is torch.float32 and (step == 1 or width == 1),
+        "rows that are not contiguous float32",
+    )
     return x.data_ptr(), rows, width, stride
 
 

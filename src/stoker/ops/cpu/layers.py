@@ -1,41 +1,44 @@
-"""Norms, rotations, caches and attention."""
-
-from typing import NamedTuple
+"""Operations in which each row depends only on itself."""
 
 from torch import Tensor
 
-from stoker.config import CACHE_BYTES, CacheDtype
 from stoker.ops import _kernels
-from stoker.ops.cpu.base import CpuBase, floats, ints, require, round_up, view
-from stoker.ops.interface.layers import Batch, LayerOps, PagedKV
-
-
-class _Cache(NamedTuple):
-    pages: _kernels.Cache
-    window: int
+from stoker.ops.cpu.base import CpuBase, floats, ints, require, view
+from stoker.ops.interface.layers import Activation, LayerOps
 
 
 class CpuLayers(CpuBase, LayerOps):
-    def cache(self, kind: PagedKV, blocks: int, block_size: int, dtype: CacheDtype) -> _Cache:
-        require(block_size % _kernels.PANEL == 0 and kind.head_dim % 2 == 0, "an uneven block")
-        address = self._reserve(blocks * block_size * self.cache_bytes(kind, dtype))
-        native = getattr(_kernels.Dtype, dtype)
-        pages = _kernels.Cache(address, native, block_size, kind.heads, kind.head_dim)
-        return _Cache(pages, kind.window or 0)
-
-    def cache_bytes(self, kind: PagedKV, dtype: CacheDtype) -> int:
-        values = kind.head_dim + round_up(kind.head_dim, _kernels.PANEL)
-        return kind.heads * values * CACHE_BYTES[dtype]
-
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         require(x.shape[1] % gain.numel() == 0, "rows that do not fit the gain")
         out = self._buffers.new(*x.shape)
         self._device.rms_norm(view(x), floats(gain), gain.numel(), eps, view(out))
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        out = self._buffers.new(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._device.silu_mul(view(gate_up), view(out))
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+        require(x.shape[1] == gain.numel() == bias.numel(), "rows that do not fit the gain")
+        out = self._buffers.new(*x.shape)
+        self._device.layer_norm(view(x), floats(gain), floats(bias), eps, view(out))
+        return out
+
+    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
+        rows, width = (x if times is None else times).shape
+        require(x.shape in ((rows, width), (rows, 1)), "factors of different shapes")
+        out, factors = (
+            self._buffers.new(rows, width),
+            (0, 0, 0, 0) if times is None else view(times),
+        )
+        self._device.activate(getattr(_kernels.Activation, kind), view(x), factors, view(out))
+        return out
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        out = self._buffers.new(*x.shape)
+        self._device.scale(view(x), factor, view(out))
+        return out
+
+    def columns(self, x: Tensor, order: Tensor) -> Tensor:
+        require(x.shape[1] == order.numel(), "an order that does not fit the rows")
+        out = self._buffers.new(*x.shape)
+        self._device.columns(view(x), ints(order), view(out))
         return out
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
@@ -54,22 +57,10 @@ class CpuLayers(CpuBase, LayerOps):
         self._device.angles(ints(positions), floats(frequencies), scale, view(out))
         return out
 
-    def rotate(self, x: Tensor, head_dim: int, angles: Tensor, interleaved: bool) -> Tensor:
-        fits = x.shape[0] == angles.shape[0] and x.shape[1] % head_dim == 0
-        require(fits and angles.shape[1] <= head_dim, "angles that do not fit the heads")
-        self._device.rotate(view(x), head_dim, view(angles), interleaved)
-        return x
-
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: _Cache, batch: Batch, scale: float
+    def rotate(
+        self, x: Tensor, head_dim: int, skip: int, angles: Tensor, interleaved: bool
     ) -> Tensor:
-        shape = (batch.slots.numel(), cache.pages.heads * cache.pages.head_dim)
-        fits = k.shape == v.shape == shape and q.shape[0] == shape[0]
-        require(fits and q.shape[1] % shape[1] == 0, "heads that do not fit the cache")
-        out = self._buffers.new(*q.shape)
-        self._device.attention(
-            *(view(q), view(k), view(v), cache.pages, cache.window, scale),
-            *(batch.starts.numel() - 1, ints(batch.starts), ints(batch.positions)),
-            *(ints(batch.slots), ints(batch.blocks), ints(batch.block_starts), out.data_ptr()),
-        )
-        return out
+        fits = x.shape[0] == angles.shape[0] and x.shape[1] % head_dim == 0
+        require(fits and skip + angles.shape[1] <= head_dim, "angles that do not fit the heads")
+        self._device.rotate(view(x), head_dim, skip, view(angles), interleaved)
+        return x

@@ -1,22 +1,45 @@
 """What a device must do. Activations are two-dimensional: one row for each token."""
 
-from stoker.ops.interface.layers import Batch, Cache, LayerOps, PagedKV
+from stoker.ops.interface.caches import (
+    Batch,
+    BlockTable,
+    Cache,
+    CacheKind,
+    DeltaState,
+    IndexKeys,
+    LatentRows,
+    PagedKV,
+    StateTable,
+)
+from stoker.ops.interface.experts import ExpertOps, Routing, Stack
+from stoker.ops.interface.layers import Activation, LayerOps
 from stoker.ops.interface.matrices import Layout, Matrix, MatrixOps
+from stoker.ops.interface.mixing import DeltaWeights, MixingOps
 from stoker.ops.interface.sampling import ALL_MASKED, NOT_FINITE, Ask, Draw, SamplingOps
 
 __all__ = [
     "ALL_MASKED",
     "NOT_FINITE",
+    "Activation",
     "Ask",
     "Batch",
+    "BlockTable",
     "Cache",
+    "CacheKind",
+    "DeltaState",
+    "DeltaWeights",
     "Draw",
+    "IndexKeys",
+    "LatentRows",
     "Layout",
     "Matrix",
     "Ops",
     "PagedKV",
+    "Routing",
+    "Stack",
+    "StateTable",
 ]
 
 
-class Ops(MatrixOps, LayerOps, SamplingOps):
+class Ops(MatrixOps, ExpertOps, LayerOps, MixingOps, SamplingOps):
     pass

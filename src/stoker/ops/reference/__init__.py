@@ -4,10 +4,14 @@ Torch chooses its order of summation by shape, so results here depend slightly o
 """
 
 from stoker.ops.interface import Ops
+from stoker.ops.reference.experts import ReferenceExperts
 from stoker.ops.reference.layers import ReferenceLayers
 from stoker.ops.reference.matrices import ReferenceMatrices
+from stoker.ops.reference.mixing import ReferenceMixing
 from stoker.ops.reference.sampling import ReferenceSampling
 
 
-class ReferenceOps(ReferenceMatrices, ReferenceLayers, ReferenceSampling, Ops):
+class ReferenceOps(
+    ReferenceMatrices, ReferenceExperts, ReferenceLayers, ReferenceMixing, ReferenceSampling, Ops
+):
     pass
