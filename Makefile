@@ -12,7 +12,7 @@ serve: build
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 bench: .venv/.dev build
 	$(BIN)/python benchmarks/peers.py $(ARGS)

@@ -12,7 +12,7 @@ from stoker import system
 from stoker.config import DTYPE_BYTES, CacheDtype, WeightFormat
 from stoker.ops import _kernels
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import Batch, Layout, PagedKV
+from stoker.ops.interface import Batch, BlockTable, Layout, PagedKV
 
 WORKING_SET = 512 << 20  # Well past any cache, as a whole model is.
 BLOCK = 16
@@ -93,29 +93,29 @@ def time_attention(
     kind, blocks = PagedKV(shape.kv_heads, shape.head_dim), context // BLOCK
     layer_bytes = sequences * context * ops.cache_bytes(kind, dtype)
     layers = max(1, WORKING_SET // 2 // layer_bytes // queries)
-    caches = [ops.cache(kind, sequences * blocks, BLOCK, dtype) for _ in range(layers)]
+    caches = [ops.cache(kind, 0, sequences * blocks, BLOCK, dtype) for _ in range(layers)]
 
     def step(count: int, heads: int) -> Callable[[], torch.Tensor]:
-        positions = torch.arange(context - count, context).repeat(sequences)
-        owners = torch.arange(sequences).repeat_interleave(count)
-        starts, tables = torch.arange(sequences + 1) * count, torch.arange(sequences * blocks)
-        columns = (
-            positions,
-            positions,
-            owners * context + positions,
-            starts,
-            tables,
-            tables[::blocks],
+        positions = torch.arange(context - count, context).repeat(sequences).int()
+        starts, numbers = (
+            torch.arange(sequences + 1).int() * count,
+            torch.arange(sequences * blocks).int(),
         )
-        batch = Batch(*(column.int().contiguous() for column in columns))
+        table = BlockTable(numbers, numbers[::blocks].contiguous())
+        batch = Batch(positions, positions, positions, starts, {0: table})
         q, k, v = (
-            torch.randn(len(owners), n * kind.head_dim) for n in (heads, kind.heads, kind.heads)
+            torch.randn(len(positions), n * kind.head_dim) for n in (heads, kind.heads, kind.heads)
         )
 
         def run() -> torch.Tensor:
             for cache in caches:
                 out = ops.attention(
-                    q, k, v, cache if count == queries else cache._replace(window=1), batch, 0.1
+                    q,
+                    k,
+                    v,
+                    cache if count == queries else cache._replace(kind=kind._replace(window=1)),
+                    batch,
+                    0.1,
                 )
             return out
 

@@ -7,6 +7,7 @@ otherwise, which flatters it.
 
 import argparse
 import math
+from array import array
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
@@ -18,8 +19,7 @@ from stoker.config import CacheConfig, Config, ModelConfig
 from stoker.pulse import Pulse
 from stoker.replica.runner import Runner
 from stoker.replica.startup import prepare
-from stoker.scheduler.scheduler import Span
-from stoker.scheduler.sequence import Sequence
+from stoker.scheduler.sequence import Sequence, Span, Table
 from stoker.text.tokenizer import Tokenizer
 from stoker.weights.loader import Source
 
@@ -65,7 +65,7 @@ def load(model: str, precision: str) -> Runner:
 
 def logprobs(runner: Runner, ids: list[int]) -> torch.Tensor:
     sequence = Sequence(0, ids)
-    sequence.blocks.extend(range(WINDOW // 16))
+    sequence.tables[0] = Table(array("i", range(WINDOW // 16)))
     return runner.decode([Span(sequence, 0, len(ids))]).log_softmax(-1)
 
 

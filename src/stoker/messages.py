@@ -145,6 +145,16 @@ class ModelFacts(Struct, frozen=True):
     output_ids: int  # Width of the logits.
 
 
+class PoolPlan(Struct, frozen=True, kw_only=True):
+    """The part of the cache for layers of one kind. A unit is a block, or a slot of state."""
+
+    window: int = 0  # 0: a sequence keeps all its blocks.
+    recurrent: bool = False
+    unit_bytes: int
+    units: int
+    request_units: int  # The least with which a request of full length can run.
+
+
 class MemoryPlan(Struct, frozen=True, kw_only=True):
     """Sizes are in bytes."""
 
@@ -157,19 +167,40 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     weights: int
     activations: int
     runtime: int
-    block_bytes: int
     block_size: int
-    blocks: int
+    pools: list[PoolPlan]
     max_len: int
     step_tokens: int
 
     @property
     def cache(self) -> int:
-        return self.blocks * self.block_bytes
+        return sum(pool.units * pool.unit_bytes for pool in self.pools)
+
+    @property
+    def blocks(self) -> int:
+        return self.pools[0].units
+
+    @property
+    def token_bytes(self) -> int:
+        """What each token adds to a long request."""
+        first = self.pools[0]
+        return 0 if first.window or first.recurrent else first.unit_bytes // self.block_size
+
+    @property
+    def fixed_bytes(self) -> int:
+        """What a long request needs whatever its length: its windows and states."""
+        bounded = [pool for pool in self.pools if pool.window or pool.recurrent]
+        return sum(pool.request_units * pool.unit_bytes for pool in bounded)
+
+    @property
+    def full_requests(self) -> int:
+        return min(pool.units // pool.request_units for pool in self.pools)
 
     @property
     def cache_tokens(self) -> int:
-        return self.blocks * self.block_size
+        if self.token_bytes:
+            return self.blocks * self.block_size
+        return self.full_requests * self.max_len
 
     @property
     def used(self) -> int:

@@ -73,7 +73,7 @@ def test_known_spare_tensors_are_no_error(folder):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*It runs glm4, llama"),
+        ({"model_type": "mamba"}, "'mamba'.*It runs .*llama, mistral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),

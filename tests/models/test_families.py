@@ -6,27 +6,10 @@ import torch
 from stoker.models import FAMILIES
 from tests.support import inline, oracle
 from tests.support import tiny as checkpoints
-from tests.support.server import Server, in_parallel
 
 
 def test_every_family_has_a_tiny_checkpoint():
     assert sorted(checkpoints.FAMILIES) == FAMILIES
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_ids_and_logprobs_over_http_are_those_of_transformers(tiny, family):
-    prompts = [oracle.random_ids(length, seed=length) for length in (5, 40, 150, 530)]
-    fields = {"temperature": 0, "max_tokens": 12, "logprobs": 0, "echo": True, "ignore_eos": True}
-    with Server(tiny(family), "--dtype", "float32") as server:
-        choices = in_parallel(lambda prompt: server.complete(prompt, **fields), prompts)
-
-    model = oracle.load_model(tiny(family))
-    for prompt, choice in zip(prompts, choices, strict=True):
-        ids = prompt + choice["token_ids"]
-        truth = oracle.logprobs(model, ids[:-1])
-        assert choice["token_ids"] == truth[-12:].argmax(-1).tolist()
-        expected = truth[range(len(truth)), ids[1:]].tolist()
-        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
 
 
 def prompt_logprobs(folder, ids, **options):
@@ -57,6 +40,14 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 24}
         ("qwen3", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 1.0, "beta_fast": 8}}),
         ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
         ("glm4", {"attention_bias": True, "rope_scaling": YARN}),
+        ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 3} | WINDOW),
+        ("qwen3_next", {"layer_types": ["full_attention"] + ["linear_attention"] * 3}),
+        ("qwen3_next", {"linear_conv_kernel_dim": 2, "linear_num_value_heads": 2}),
+        ("qwen3_5", {"tie_word_embeddings": True}),
+        ("glm4_moe", {"use_qk_norm": False, "n_shared_experts": 2, "norm_topk_prob": False}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None}),
+        ("glm_moe_dsa", {"indexer_types": ["full", "shared", "full"], "index_topk": 70}),
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 4, "attention_bias": True}),
     ],
 )
 def test_variants_of_a_config(tmp_path, family, changes):
@@ -69,10 +60,11 @@ def test_variants_of_a_config(tmp_path, family, changes):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_reference_operations_run_every_family(tiny, family):
-    ids = oracle.random_ids(67, 1)
-    ours = prompt_logprobs(tiny(family), ids, dtype="float32", kernels="reference", chunk=30)
-    assert (ours - their_prompt_logprobs(tiny(family), ids)).abs().max() < 1e-4
+@pytest.mark.parametrize(("kernels", "seed"), [("reference", 1), ("portable", 2), (None, 3)])
+def test_other_weights_on_other_kernels(tmp_path, family, kernels, seed):
+    folder, ids = checkpoints.write_checkpoint(tmp_path, family, seed), oracle.random_ids(67, seed)
+    ours = prompt_logprobs(folder, ids, dtype="float32", kernels=kernels, chunk=30)
+    assert (ours - their_prompt_logprobs(folder, ids)).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -82,4 +74,6 @@ def test_half_precision_is_as_accurate_as_in_transformers(tiny, family, dtype):
     truth = their_prompt_logprobs(tiny(family), ids)
     theirs = their_prompt_logprobs(tiny(family), ids, getattr(torch, dtype))
     ours = prompt_logprobs(tiny(family), ids, dtype=dtype)
-    assert (ours - truth).abs().max() <= 2 * (theirs - truth).abs().max()
+    # The median, since either may flip a choice of experts or keys somewhere.
+    measure = torch.median if "moe_intermediate_size" in checkpoints.FAMILIES[family] else torch.max
+    assert measure((ours - truth).abs()) <= 2 * measure((theirs - truth).abs())

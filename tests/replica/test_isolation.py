@@ -73,6 +73,6 @@ def test_late_and_repeated_aborts_are_harmless(tiny):
     replica = load_replica(tiny(), seqs=1, chunk=16)
     for i in range(3):
         replica.take(submit(i, random_ids(40, i), max_tokens=5))
-    assert not list(replica.step())
+    assert not any(replica.step())
     replica.take(Abort([0, 2, 2, 9]))
     assert len(run(replica, submit(3, [1], max_tokens=4))[0]) == 4

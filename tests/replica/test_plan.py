@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -35,18 +36,20 @@ def plan(memory, max_len=None, tokens=None, **cache):
         scheduler=SchedulerConfig(max_batched_tokens=tokens),
     )
     blueprint, model = declared(EIGHT_B)
-    return plan_memory(config, [blueprint], model.max_len, model.vocab_size, memory)
+    return plan_memory(config, model, [blueprint], memory)
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_the_declared_parameters_are_those_of_the_checkpoint(tiny, family):
     blueprint, _ = declared(json.loads((tiny(family) / "config.json").read_text()))
-    assert blueprint.parameters == sum(t.numel() for t in read_weights(tiny(family)).values())
+    stored = read_weights(tiny(family)).items()
+    used = [t for name, t in stored if not re.search(r"^mtp\.|eh_proj|\.visual\.", name)]
+    assert blueprint.parameters == sum(t.numel() for t in used)
 
 
 def test_the_default_pool_is_modest_but_holds_one_full_request():
     roomy, tight = plan(128 * GIB), plan(36 * GIB)
-    assert roomy.block_bytes == 16 * 131072
+    assert roomy.token_bytes == 131072
     assert 26 * GIB < roomy.cache < 29 * GIB
     assert tight.cache_tokens == 131072
 
@@ -55,7 +58,7 @@ def test_each_way_of_sizing_the_pool():
     assert plan(64 * GIB, 1024, blocks=100, size_bytes=GIB).blocks == 100
     assert plan(64 * GIB, 1024, size_bytes=GIB, memory_utilization=0.1).cache == GIB
     assert 31.99 * GIB < plan(64 * GIB, 1024, memory_utilization=0.5).used <= 32 * GIB
-    assert plan(64 * GIB, 1024, dtype="float32").block_bytes == 16 * 262144
+    assert plan(64 * GIB, 1024, dtype="float32").token_bytes == 262144
 
 
 def test_the_token_budget_gives_way_before_the_context():

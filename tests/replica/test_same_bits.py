@@ -1,12 +1,12 @@
 """What a request produces depends only on the request."""
 
 from functools import partial
+from itertools import chain
 
 import msgspec
 import pytest
 
 from stoker.messages import Submit
-from stoker.models import FAMILIES
 from tests.support.inline import answer, load_replica, run, submit
 from tests.support.oracle import random_ids
 
@@ -20,14 +20,14 @@ WITNESSES = [
 ]
 CROWD = [submit(i, random_ids(3 + 19 * i, i), max_tokens=60 + i, seed=i) for i in range(15)]
 
-QUANTIZED = [{"quantization": "w8a8"}, {"quantization": "w4a8", "cache_dtype": "fp8"}]
+W4A8 = {"quantization": "w4a8", "cache_dtype": "fp8"}
+QUANTIZED = [("qwen3", {"quantization": "w8a8"})]
+QUANTIZED += [(family, W4A8) for family in ("gemma3_text", "qwen3_next", "glm_moe_dsa")]
+# One of each kind of layer. tests/models/test_served.py takes every family.
+KINDS = ["llama", "mistral", "gemma3_text", "qwen3_next", "deepseek_v3", "glm_moe_dsa"]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(family, {}) for family in FAMILIES] + [("qwen3", each) for each in QUANTIZED],
-    ids=str,
-)
+@pytest.fixture(scope="module", params=[(family, {}) for family in KINDS] + QUANTIZED, ids=str)
 def load(request, tiny):
     family, precision = request.param
     return partial(load_replica, tiny(family), **precision)
@@ -44,12 +44,9 @@ def alone(load):
     [
         {},
         {"chunk": 1},
-        {"chunk": 7},
-        {"chunk": 64},
-        {"threads": 1},
-        {"threads": 5},
-        {"eager": True},
-        {"block_size": 48},
+        {"chunk": 7, "threads": 1},
+        {"chunk": 64, "threads": 5},
+        {"eager": True, "block_size": 48},
         {"seqs": 2},
     ],
     ids=str,
@@ -70,10 +67,36 @@ def test_on_a_cache_hit(load, alone):
 
 def test_after_preemption(load, alone):
     for witness, expected in zip(WITNESSES, alone, strict=True):
-        replica = load(blocks=19, max_len=300)
-        outputs = run(replica, submit(0, random_ids(15, 0), max_tokens=200), witness)
+        replica = load(seqs=1, policy="priority")
+        replica.take(msgspec.structs.replace(witness, priority=1))
+        outputs = []
+        while sum(output.token is not None for output in outputs) < 9:
+            outputs += chain.from_iterable(replica.step())
+        replica.take(submit(0, random_ids(15, 0), max_tokens=20))
+        while replica.busy:
+            outputs += chain.from_iterable(replica.step())
         assert replica.scheduler.preemptions
-        assert answer(outputs[1]) == expected
+        assert answer([output for output in outputs if output.id]) == expected
+
+
+def test_in_the_smallest_cache(load, alone):
+    replica = load(blocks=19, max_len=300)
+    outputs = run(replica, submit(0, random_ids(15, 0), max_tokens=200), *WITNESSES)
+    assert list(map(answer, outputs[1:])) == alone
+
+
+def test_the_next_turn_of_a_conversation_is_cached(load):
+    replica = load()
+    (reply,) = run(replica, submit(0, PROMPT, max_tokens=60))
+    turn = submit(0, PROMPT + [output.token for output in reply] + [5] * 30, **COMMON)
+    # As when a template drops the reasoning from an earlier reply.
+    rewritten = submit(1, PROMPT[:-3] + [5] * 30, **COMMON)
+
+    outputs = [*run(replica, turn), *run(replica, rewritten)]
+
+    assert [o[0].cached for o in outputs] == [304, 240]
+    uncached = run(load(prefix_caching=False), turn, rewritten)
+    assert list(map(answer, outputs)) == list(map(answer, uncached))
 
 
 def test_with_its_first_tokens_sent_back_as_prompt(load, alone):

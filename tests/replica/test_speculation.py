@@ -49,15 +49,26 @@ def test_no_bit_changes(tiny, draft, options):
     assert [answer(*run(replica, request)) for request in REQUESTS] == expected
 
 
-def test_what_was_guessed_is_cached_as_if_it_had_been_computed(tiny):
-    replica = load_replica(tiny(), speculation=NGRAM)
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next", "glm_moe_dsa"])
+def test_a_draft_model_beside_each_kind_of_cache(tiny, family):
+    expected = list(map(answer, run(load_replica(tiny(family)), *REQUESTS)))
+    speculation = SpeculationConfig(tokens=4, model=str(tiny("mistral")))
+    replica = load_replica(tiny(family), speculation=speculation, chunk=40)
+    replica._drafter.cost = 0
+    assert list(map(answer, run(replica, *REQUESTS))) == expected
+    assert replica.report().guesses
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
+def test_what_was_guessed_is_cached_as_if_it_had_been_computed(tiny, family):
+    replica = load_replica(tiny(family), speculation=NGRAM)
     (outputs,) = run(replica, REQUESTS[0])
     turn = submit(0, REQUESTS[0].tokens + [output.token for output in outputs], **FEW)
 
     (again,) = run(replica, turn)
 
     assert again[0].cached == 288
-    assert answer(again) == answer(*run(load_replica(tiny()), turn))
+    assert answer(again) == answer(*run(load_replica(tiny(family)), turn))
 
 
 def test_right_guesses_save_steps_even_when_sampling(tiny):

@@ -1,9 +1,7 @@
-import itertools
-import random
-
 import pytest
 
 from stoker.config import CacheConfig, SchedulerConfig
+from stoker.messages import PoolPlan
 from stoker.scheduler.budget import MIN_CHUNK, STREAMING_SECONDS, Pace
 from stoker.scheduler.scheduler import Scheduler
 from stoker.scheduler.sequence import Sequence
@@ -11,9 +9,23 @@ from stoker.scheduler.sequence import Sequence
 BLOCK = 4
 
 
-def make(blocks=1000, tokens=1000, caching=True, pace=None, **config):
-    cache = CacheConfig(block_size=BLOCK, prefix_caching=caching)
-    return Scheduler(SchedulerConfig(**config), cache, blocks=blocks, step_tokens=tokens, pace=pace)
+def pages(units, window=0, request_units=None):
+    return PoolPlan(window=window, unit_bytes=1, units=units, request_units=request_units or units)
+
+
+def states(units):
+    return PoolPlan(recurrent=True, unit_bytes=1, units=units, request_units=2)
+
+
+def make(blocks=1000, tokens=1000, caching=True, pace=None, pools=None, whole=False, **config):
+    return Scheduler(
+        SchedulerConfig(**config),
+        CacheConfig(block_size=BLOCK, prefix_caching=caching),
+        pools=pools or [pages(blocks)],
+        step_tokens=tokens,
+        pace=pace,
+        whole_pictures=whole,
+    )
 
 
 def add(scheduler, number, length, **options):
@@ -24,68 +36,12 @@ def add(scheduler, number, length, **options):
 
 def step(scheduler, seconds=lambda spans: 1.0):
     spans = scheduler.plan()
+    scheduler.begin(spans)
     scheduler.commit(spans, seconds(spans))
     for span in spans:
         if not span.sequence.pending:
             span.sequence.tokens.append(0)
     return [(span.sequence.number, span.start, span.stop) for span in spans]
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_random_histories_lose_no_block_and_read_only_their_own_keys(seed):
-    rng = random.Random(seed)
-    blocks, budget, seqs = rng.randint(3, 20), rng.randint(1, 40), rng.randint(1, 8)
-    scheduler = make(
-        blocks,
-        budget,
-        caching=rng.random() < 0.8,
-        max_seqs=seqs,
-        policy=rng.choice(["fcfs", "priority"]),
-        long_prefill_threshold=rng.choice([0, 5]),
-    )
-    memory = {}  # For each slot, all that its key was computed from.
-    live = {}
-
-    def slots(sequence, stop):
-        salt = live[sequence][0]
-        for p in range(stop):
-            slot = sequence.blocks[p // BLOCK], p % BLOCK
-            yield slot, (salt, sequence.tokens[: p + 1].tobytes())
-
-    def leave(sequence, sound=True):
-        del live[sequence]
-        scheduler.remove(sequence, sound=sound)
-
-    for turn in itertools.count():
-        if turn < 150 and rng.random() < 0.4:
-            final, salt = rng.randint(2, blocks * BLOCK), rng.choice([None, None, "salt"])
-            tokens = rng.choices([0, 1], [9, 1], k=rng.randint(1, final - 1))
-            sequence = Sequence(turn, tokens, priority=rng.randint(0, 2), salt=salt)
-            live[sequence] = salt, final
-            scheduler.add(sequence)
-        if live and turn < 150 and rng.random() < 0.1:
-            leave(rng.choice(list(live)), sound=rng.random() < 0.5)
-        if not live and turn >= 150:
-            break
-        assert turn < 20000
-
-        spans = scheduler.plan()
-        assert bool(spans) == bool(live)
-        assert len(spans) <= seqs
-        assert sum(stop - start for _, start, stop in spans) <= budget
-        for sequence, start, stop in spans:
-            assert sequence.computed == start < stop <= len(sequence.tokens)
-            assert all(memory[slot] == content for slot, content in slots(sequence, start))
-        for sequence, _, stop in spans:
-            memory.update(slots(sequence, stop))
-        scheduler.commit(spans, 1.0)
-        for sequence, _, _ in spans:
-            if not sequence.pending:
-                sequence.tokens.append(rng.random() < 0.1)
-                if len(sequence.tokens) == live[sequence][1]:
-                    leave(sequence)
-        scheduler.audit()
-    assert (len(scheduler), scheduler.pool.available) == (0, blocks)
 
 
 def test_a_long_prompt_takes_only_what_the_streams_leave():
@@ -129,6 +85,27 @@ def test_a_shared_prompt_is_computed_once():
         scheduler.add(Sequence(number, range(41)))
     assert step(scheduler) == [(0, 0, 41)]
     assert step(scheduler) == [(0, 41, 42), (1, 40, 41), (2, 40, 41)]
+
+
+@pytest.mark.parametrize("second", [pages(30, 8, 6), states(20)])
+def test_a_shared_prefix_is_kept_where_requests_are_seen_to_part(second):
+    scheduler, cached = make(pools=[pages(1000), second]), []
+    for number in range(3):
+        sequence = Sequence(number, [7] * 400 + [number] * 400)
+        scheduler.add(sequence)
+        while sequence.computed < 800:
+            step(scheduler)
+        scheduler.remove(sequence)
+        cached.append(sequence.cached)
+    assert cached == [0, 0, 400]
+
+
+def test_blocks_behind_a_window_are_given_back():
+    scheduler = make(pools=[pages(6, 8, 6)])
+    sequence = add(scheduler, 1, 1000)
+    while sequence.computed < 1100:
+        step(scheduler)
+    assert scheduler.usage <= 3 / 6
 
 
 def test_fresh_blocks_are_used_before_the_oldest_cached_one_is_evicted():

@@ -19,7 +19,9 @@ def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, thre
             max_len=more.pop("max_len", 1024),
             quantization=more.pop("quantization", None),
         ),
-        scheduler=SchedulerConfig(max_batched_tokens=chunk, max_seqs=seqs),
+        scheduler=SchedulerConfig(
+            max_batched_tokens=chunk, max_seqs=seqs, policy=more.pop("policy", "fcfs")
+        ),
         device=DeviceConfig(kernels=kernels, threads=threads, eager=more.pop("eager", False)),
         speculation=more.pop("speculation", None),
         cache=CacheConfig(dtype=more.pop("cache_dtype", None), **{"blocks": 1024} | more),
@@ -30,8 +32,8 @@ def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, thre
     return prepared.start(pulse)
 
 
-def submit(number, prompt, salt=None, **sampling):
-    return Submit(number, prompt, len(prompt), Sampling(**sampling), salt)
+def submit(number, prompt, salt=None, pictures=(), **sampling):
+    return Submit(number, prompt, len(prompt), Sampling(**sampling), salt, pictures=list(pictures))
 
 
 def run(replica, *submits):
@@ -43,7 +45,7 @@ def run(replica, *submits):
         for output in chain.from_iterable(replica.step()):
             outputs[output.id].append(output)
     replica.scheduler.audit()
-    assert replica.scheduler.pool.available == replica.scheduler.pool.size
+    assert replica.scheduler.usage == 0
     return [outputs[each.id] for each in submits]
 
 

@@ -1,6 +1,8 @@
 """What transformers computes."""
 
+import json
 import random
+from pathlib import Path
 
 import torch
 
@@ -13,12 +15,22 @@ def load_model(folder, dtype=torch.float32):
     import transformers
 
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager"
+    transformers.logging.set_verbosity_error()
+    model, report = architecture(folder).from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
+    assert not report["missing_keys"]
+    return model
+
+
+def architecture(folder):
+    import transformers
+
+    (name,) = json.loads((Path(folder) / "config.json").read_text())["architectures"]
+    return getattr(transformers, name)
 
 
 @torch.inference_mode()
-def logprobs(model, ids):
+def logprobs(model, ids, **inputs):
     """Row i is the distribution of token i + 1."""
-    return model(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
+    return model(torch.tensor([ids]), use_cache=False, **inputs).logits[0].float().log_softmax(-1)

@@ -1,12 +1,16 @@
 """Tiny random checkpoints in the published layouts."""
 
+import itertools
 import json
+import math
 import zlib
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from tests.support.oracle import architecture
 
 VOCAB = 576  # The tokenizers are smaller; the remaining rows are padding.
 SHARDS = 3
@@ -34,6 +38,23 @@ BASE = {
 STRETCH = {"factor": 16.0, "original_max_position_embeddings": 128}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | STRETCH
 
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
+SOFTMAX = EXPERTS | {"num_experts": 8}
+SIGMOID = EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1}
+SIGMOID |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
+SIGMOID |= {"num_nextn_predict_layers": 1}
+LATENT = SIGMOID | {"num_key_value_heads": 8, "q_lora_rank": 96, "kv_lora_rank": 64}
+LATENT |= {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 32}
+DELTA = {"num_hidden_layers": 4, "full_attention_interval": 3, "head_dim": 64}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4}
+DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 48, "partial_rotary_factor": 0.25}
+SHARED_EXPERT = SOFTMAX | {"shared_expert_intermediate_size": 96}
+AXES = {"rope_type": "default", "rope_theta": 5e4, "partial_rotary_factor": 0.25}
+AXES |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+GEMMA = {"num_hidden_layers": 4, "sliding_window_pattern": 3, "sliding_window": 24}
+GEMMA |= {"head_dim": 32, "query_pre_attn_scalar": 42, "tie_word_embeddings": True}
+GEMMA |= {"rope_local_base_freq": 2000.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+
 # A row for each family, which also names its model type.
 FAMILIES = {
     "llama": {"head_dim": 32, "rope_scaling": LLAMA3},
@@ -41,7 +62,49 @@ FAMILIES = {
     # No head_dim, a tied head, and a window that is named but switched off.
     "qwen2": {"tie_word_embeddings": True, "sliding_window": 24, "use_sliding_window": False},
     "qwen3": {"head_dim": 32, "rope_scaling": {"type": "yarn"} | STRETCH},
+    "qwen3_moe": SOFTMAX | {"head_dim": 32, "mlp_only_layers": [1]},
+    "qwen3_next": DELTA | SHARED_EXPERT,
+    "qwen3_5": DELTA | {"rope_parameters": AXES},
+    "qwen3_5_moe": DELTA | SHARED_EXPERT | {"rope_parameters": AXES},
     "glm4": {"head_dim": 32, "attention_bias": False, "partial_rotary_factor": 0.5},
+    "glm4_moe": SIGMOID | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "glm_moe_dsa": LATENT | {"index_topk": 16, "index_n_heads": 16, "index_head_dim": 32},
+    "deepseek_v3": LATENT
+    | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2}
+    | {"rope_scaling": {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0} | STRETCH},
+    "gemma3_text": GEMMA,
+    "gemma3": GEMMA,
+    "idefics3": {"head_dim": 32},
+}
+
+TOWER = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
+TOWER |= {"num_attention_heads": 4, "image_size": 56, "patch_size": 7}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+QWEN_TOWER |= {"out_hidden_size": 128, "patch_size": 2, "num_position_embeddings": 4}
+# Families whose row is their text_config: its model type, and the rest of their config.
+NESTED = {
+    "gemma3": (
+        "gemma3_text",
+        {"mm_tokens_per_image": 16, "vision_config": TOWER | {"vision_use_head": False}},
+    ),
+    "idefics3": ("llama", {"scale_factor": 2, "vision_config": TOWER}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_TOWER}),
+}
+# The tokens of pictures, by the keys of config.json that give their ids.
+PICTURE_TOKENS = {
+    "gemma3": {
+        "boi_token_index": "<start_of_image>",
+        "eoi_token_index": "<end_of_image>",
+        "image_token_index": "<image_soft_token>",
+    },
+    "idefics3": {"image_token_id": "<image>"},
+}
+# From the prefixes of transformers' modules to those of Gemma's files.
+GEMMA_PREFIXES = {
+    "model.language_model.": "language_model.model.",
+    "model.vision_tower.": "vision_tower.vision_model.",
+    "model.multi_modal_projector.": "multi_modal_projector.",
 }
 
 
@@ -69,8 +132,9 @@ def make_tokenizer(byte_level):
     return tokenizer
 
 
-def write_tokenizer(folder, byte_level=True):
+def write_tokenizer(folder, byte_level=True, special=()):
     tokenizer = make_tokenizer(byte_level)
+    tokenizer.add_special_tokens(list(special))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
     write_json(
@@ -83,31 +147,64 @@ def write_json(path, value):
     path.write_text(json.dumps(value, indent=1))
 
 
-def write_checkpoint(folder: Path, family, **changes):
-    import transformers
+def write_checkpoint(folder: Path, family, seed=0, **changes):
+    """For a family with a text_config, the changes are to that."""
+    from transformers.models.auto import modeling_auto
 
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = write_tokenizer(folder, byte_level=family != "mistral")
+    marks = PICTURE_TOKENS.get(family, {})
+    tokenizer = write_tokenizer(folder, family != "mistral", marks.values())
     ends = [tokenizer.token_to_id("</s>"), tokenizer.token_to_id("<|end|>")]
     ids = {
         "bos_token_id": tokenizer.token_to_id("<s>"),
         "eos_token_id": ends[0],
         "pad_token_id": None,
     }
-    names = {"model_type": family, "architectures": [f"{family.capitalize()}ForCausalLM"]}
-    config = names | BASE | FAMILIES[family] | ids | changes
-    write_json(folder / "config.json", config)
+    config = text = BASE | FAMILIES[family] | ids | changes
+    classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if family in NESTED:
+        kind, rest = NESTED[family]
+        config = rest | {"text_config": text | {"model_type": kind}}
+        config |= {key: text[key] for key in ("tie_word_embeddings", "torch_dtype")}
+        config |= {key: tokenizer.token_to_id(token) for key, token in marks.items()}
+        classes = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    names = {"model_type": family, "architectures": [classes[family]]}
+    write_json(folder / "config.json", names | config)
     write_json(folder / "generation_config.json", {"eos_token_id": ends})
 
-    # Names and shapes come from transformers, so that they are not our own guess twice.
-    with torch.device("meta"):
-        settings = transformers.AutoConfig.from_pretrained(folder)
-        shapes = transformers.AutoModelForCausalLM.from_config(settings).state_dict()
-    if config["tie_word_embeddings"]:
-        del shapes["lm_head.weight"]
-    generator = torch.Generator().manual_seed(zlib.crc32(family.encode()))
-    write_weights(folder, {name: _draw(name, t.shape, generator) for name, t in shapes.items()})
+    generator = torch.Generator().manual_seed(zlib.crc32(family.encode()) + seed)
+    shapes = _published_shapes(folder, family, text)
+    write_weights(folder, {name: _draw(family, name, s, generator) for name, s in shapes.items()})
     return folder
+
+
+def _published_shapes(folder, family, text):
+    """Names and shapes come from transformers, so that they are not our own guess twice."""
+    import transformers
+
+    with torch.device("meta"):
+        held = architecture(folder)(transformers.AutoConfig.from_pretrained(folder)).state_dict()
+    if text["tie_word_embeddings"]:
+        del held["lm_head.weight"]
+    shapes = {}
+    for name, tensor in held.items():
+        for inside, stored in GEMMA_PREFIXES.items() if family == "gemma3" else ():
+            name = name.replace(inside, stored)
+        experts, _, fused = name.rpartition(".")
+        if experts.endswith(".experts") and family != "qwen3_5_moe":
+            parts = fused.removesuffix("_proj").split("_")
+            shape = (tensor.shape[1] // len(parts), tensor.shape[2])
+            for number, part in itertools.product(range(len(tensor)), parts):
+                shapes[f"{experts}.{number}.{part}_proj.weight"] = shape
+        else:
+            shapes[name] = tensor.shape
+    # Of multi-token prediction, which plain decoding must skip.
+    joining = (text["hidden_size"], 2 * text["hidden_size"])
+    if "num_nextn_predict_layers" in text:
+        shapes[f"model.layers.{text['num_hidden_layers']}.eh_proj.weight"] = joining
+    if "linear_conv_kernel_dim" in text:
+        shapes["mtp.fc.weight"] = joining
+    return shapes
 
 
 def write_weights(folder, tensors):
@@ -128,15 +225,22 @@ def read_weights(folder):
     return {name: t.clone() for shard in shards for name, t in load_file(shard).items()}
 
 
-def _draw(name, shape, generator):
+def _draw(family, name, shape, generator):
     """Scaled so that activations stay near unit size."""
     x = torch.randn(shape, generator=generator)
-    if name.endswith("bias"):
+    if name.endswith("e_score_correction_bias"):
+        return 0.2 * x  # Published in float32.
+    if name.endswith("A_log"):
+        x = torch.linspace(-5, -1, len(x))[x.argsort()]  # Memories of 3 to 200 tokens.
+    elif name.endswith("bias"):
         x *= 0.3
     elif len(shape) == 1:
         x = 1 + 0.25 * x
-        if name == "model.norm.weight":  # Or a tied head would echo its input.
+        if name.endswith("model.norm.weight"):  # Or a tied head would echo its input.
             x *= torch.randn(shape, generator=generator).sign()
+        less_one = family.startswith(("gemma3", "qwen3_next", "qwen3_5"))
+        x -= float(less_one and "linear_attn" not in name and "vision" not in name)
     else:
-        x *= (2 if "embed" in name or "head" in name else 1) / shape[1] ** 0.5
+        inputs = math.prod(shape[1:]) if len(shape) == 4 else shape[-1]
+        x *= (2 if "embed" in name or "head" in name else 1) / inputs**0.5
     return x.bfloat16()

@@ -32,10 +32,17 @@ def parse(description: Json, kind: type[T]) -> T:
         raise CheckpointError(f"The model's config.json is not usable: {error}.") from None
 
 
+def shared_value(description: Json, key: str) -> Any:
+    """A model with pictures may give it for the whole, or only for its text."""
+    text = description.get("text_config")
+    nested = text.get(key) if isinstance(text, dict) else None
+    return nested if description.get(key) is None else description[key]
+
+
 def choose_dtype(description: Json, model: ModelConfig) -> Dtype:
     if model.dtype is not None:
         return model.dtype
-    stored = description.get("dtype") or description.get("torch_dtype")
+    stored = shared_value(description, "dtype") or shared_value(description, "torch_dtype")
     return next((dtype for dtype in DTYPE_BYTES if dtype == stored), "float32")
 
 

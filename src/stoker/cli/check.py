@@ -70,8 +70,9 @@ def _json(model: str, plan: MemoryPlan, checks: dict[str, str]) -> str:
         "max_model_len": plan.max_len,
         "max_num_batched_tokens": plan.step_tokens,
         "cache_tokens": plan.cache_tokens,
-        "cache_bytes_per_token": plan.block_bytes // plan.block_size,
-        "full_length_requests": plan.cache_tokens // plan.max_len,
+        "cache_bytes_per_token": plan.token_bytes,
+        "cache_bytes_per_request": plan.fixed_bytes,
+        "full_length_requests": plan.full_requests,
         "ranks": [{"rank": 0} | {f"{name}_bytes": count for name, count in _parts(plan).items()}],
         "checks": checks,
     }
@@ -89,9 +90,13 @@ def _table(model: str, plan: MemoryPlan, checks: dict[str, str]) -> str:
             "  rank" + "".join(f"{name:>13}" for name in parts),
             "     0" + "".join(f"{size(count):>13}" for count in parts.values()),
             "",
-            f"The cache holds {plan.cache_tokens:,} tokens at "
-            f"{plan.block_bytes // plan.block_size:,} bytes each. "
-            f"Full-length requests ({plan.max_len:,} tokens) that fit at once: "
-            f"{plan.cache_tokens // plan.max_len:,}.",
+            f"The cache holds {plan.cache_tokens:,} tokens at {plan.token_bytes:,} bytes each"
+            + (
+                f", and {size(plan.fixed_bytes)} more for each request. "
+                if plan.fixed_bytes
+                else ". "
+            )
+            + f"Full-length requests ({plan.max_len:,} tokens) that fit at once: "
+            f"{plan.full_requests:,}.",
         ]
     )

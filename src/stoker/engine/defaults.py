@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from stoker.checkpoint.description import read_description
+from stoker.checkpoint.description import read_description, shared_value
 from stoker.checkpoint.files import read_object
 from stoker.config import Config
 from stoker.engine import checks
@@ -65,7 +65,8 @@ def read_defaults(config: Config, folder: Path, tokenizer_eos: int | None) -> De
     try:
         knobs = _parse(chosen, Knobs)
         knobs.check()
-        given = (read_description(folder, config.model), own, chosen, operators)
+        ends = shared_value(read_description(folder, config.model), "eos_token_id")
+        given = ({"eos_token_id": ends}, own, chosen, operators)
         lengths = [_parse(each, _Lengths) for each in given]
         max_tokens, cap = lengths[2].max_new_tokens, lengths[3].max_new_tokens
         if max_tokens is not None:

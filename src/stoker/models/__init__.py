@@ -1,6 +1,7 @@
 """Model families, and the layers that they share."""
 
 import pkgutil
+import re
 from importlib import import_module
 
 from stoker.checkpoint.description import Json, parse
@@ -20,9 +21,9 @@ def build(description: Json, blueprint: Blueprint) -> Decoder:
             f"Stoker cannot run the model type {name!r} (architectures {architectures}).",
             f"It runs {', '.join(FAMILIES)}.",
         )
-    if architectures and "ForCausalLM" not in str(architectures):
+    if architectures and not re.search("For(CausalLM|ConditionalGeneration)", str(architectures)):
         raise CheckpointError(
-            f"{architectures} does not generate text.", "Stoker runs only *ForCausalLM models."
+            f"{architectures} does not generate text.", "Stoker runs no classifiers or embedders."
         )
     family = import_module(f"{families.__name__}.{name}")
     model: Decoder = family.build(parse(description, family.Config), Scope(blueprint))

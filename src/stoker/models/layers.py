@@ -1,19 +1,34 @@
 """The pieces of a model. A constructor declares tensors; a call is only operations and views."""
 
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
 from torch import Tensor
 
-from stoker.ops.interface import Batch, PagedKV
-from stoker.weights.blueprint import Scope
-from stoker.weights.caches import LayerCache
+from stoker.ops.interface import Activation, Ops, Stack
+from stoker.weights.blueprint import Scope, Weight
 
 
 class Linear:
-    """Several projections of one input, as one product. `outputs` maps their names to sizes."""
+    """Several projections of one input, as one product. `outputs` maps their names to sizes.
 
-    def __init__(self, scope: Scope, outputs: dict[str, int], inputs: int, bias: bool = False):
+    A precise one is not rounded by --quantization.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        outputs: dict[str, int],
+        inputs: int,
+        bias: bool = False,
+        *,
+        precise: bool = False,
+    ) -> None:
         self.ops = scope.ops
         self.sizes = list(outputs.values())
-        self.weight = scope.matrix({f"{name}.weight": n for name, n in outputs.items()}, inputs)
+        weights = {f"{name}.weight": n for name, n in outputs.items()}
+        self.weight = scope.matrix(weights, inputs, precise=precise)
         biases = {f"{name}.bias": n for name, n in outputs.items()}
         self.bias = scope.vector(biases) if bias else None
 
@@ -22,6 +37,29 @@ class Linear:
 
     def apart(self, x: Tensor) -> tuple[Tensor, ...]:
         return self(x).split_with_sizes(self.sizes, dim=1)
+
+
+class Matrices:
+    """Some of one shape that one operation chooses among: a layer's experts, or its heads."""
+
+    def __init__(self, ops: Ops, weights: Iterable[Weight]) -> None:
+        self.ops, self.weights = ops, list(weights)
+
+    @cached_property
+    def stack(self) -> Stack:
+        return self.ops.stack([weight.value for weight in self.weights])
+
+
+class Regroup:
+    """From columns stored as `[a b | a b | ...]`, with these sizes, to all a and then all b."""
+
+    def __init__(self, ops: Ops, groups: int, sizes: list[int]) -> None:
+        self.ops = ops
+        stored = torch.arange(groups * sum(sizes), dtype=torch.int32).view(groups, -1)
+        self.order = torch.cat([part.flatten() for part in stored.split_with_sizes(sizes, dim=1)])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.columns(x, self.order)
 
 
 class Table:
@@ -39,31 +77,39 @@ class Table:
 
 
 class RMSNorm:
-    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+    def __init__(self, scope: Scope, size: int, eps: float, offset: float = 0) -> None:
         self.ops, self.eps = scope.ops, eps
-        self.gain = scope.vector({"weight": size})
+        self.gain = scope.tensor("weight", (size,), lambda stored: stored + offset)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.gain.value, self.eps)
 
 
+class LayerNorm:
+    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+        self.ops, self.eps = scope.ops, eps
+        self.gain, self.bias = scope.vector({"weight": size}), scope.vector({"bias": size})
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.layer_norm(x, self.gain.value, self.bias.value, self.eps)
+
+
 class GatedMLP:
     def __init__(
-        self, scope: Scope, hidden: int, width: int, *, bias: bool = False, fused: bool = False
+        self,
+        scope: Scope,
+        hidden: int,
+        width: int,
+        *,
+        bias: bool = False,
+        fused: bool = False,
+        activation: Activation = "silu",
     ) -> None:
-        self.ops = scope.ops
+        self.ops, self.activation = scope.ops, activation
         stored = {"gate_up_proj": 2 * width} if fused else {"gate_proj": width, "up_proj": width}
         self.gate_up = Linear(scope, stored, hidden, bias)
         self.down = Linear(scope, {"down_proj": hidden}, width, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.ops.silu_mul(self.gate_up(x)))
-
-
-class PagedAttention:
-    def __init__(self, scope: Scope, kind: PagedKV, query_heads: int, scale: float) -> None:
-        self.ops, self.scale = scope.ops, scale
-        self.cache = scope.cache(LayerCache(kind, query_heads * kind.head_dim))
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        return self.ops.attention(q, k, v, self.cache.value, batch, self.scale)
+        gate, up = self.gate_up(x).chunk(2, dim=1)
+        return self.down(self.ops.activate(gate, self.activation, up))

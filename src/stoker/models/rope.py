@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import CheckpointError
+from stoker.ops.interface import Batch, Ops
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -15,7 +16,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 KINDS = ("default", "dynamic", "linear", "llama3", "yarn")
 
 
-class Rope(msgspec.Struct, kw_only=True):
+class Rope(msgspec.Struct, kw_only=True, frozen=True):
     """`rope_parameters`, under transformers' names."""
 
     rope_type: str = "default"
@@ -64,17 +65,22 @@ class Rope(msgspec.Struct, kw_only=True):
     @property
     def amplitude(self) -> float:
         """What multiplies the cosines and sines."""
-
-        def gain(strength: float) -> float:
-            return 1 + 0.1 * strength * math.log(max(self.factor, 1))
-
         if self.rope_type != "yarn":
             return 1.0
         if self.attention_factor is not None:
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
-            return gain(self.mscale) / gain(self.mscale_all_dim)
-        return gain(1)
+            return self._gain(self.mscale) / self._gain(self.mscale_all_dim)
+        return self._gain(1)
+
+    @property
+    def sharpening(self) -> float:
+        """What latent attention multiplies its scores by."""
+        stretched = self.rope_type != "default" and self.mscale_all_dim
+        return self._gain(self.mscale_all_dim or 0) ** 2 if stretched else 1.0
+
+    def _gain(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
     def _yarn_ramp(self, width: int) -> Tensor:
         def pair_making(turns: float) -> float:
@@ -86,3 +92,20 @@ class Rope(msgspec.Struct, kw_only=True):
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, width - 1)
         return ((torch.arange(width // 2) - low) / (high - low or 1e-3)).clamp(0, 1)
+
+
+class Rotary:
+    """Turns the first values of each head by its token's position."""
+
+    def __init__(self, ops: Ops, rope: Rope, head_dim: int, interleaved: bool = False) -> None:
+        self.ops, self.head_dim, self.interleaved = ops, head_dim, interleaved
+        self.frequencies, self.amplitude = rope.frequencies(head_dim), rope.amplitude
+        self.name = f"angles of {head_dim} by {rope}"  # Layers that agree compute them once.
+
+    def __call__(self, x: Tensor, batch: Batch, head_dim: int = 0, skip: int = 0) -> Tensor:
+        """The heads of `x` may be wider than the rotated part, which follows `skip` values."""
+        if self.name not in batch.shared:
+            angles = self.ops.angles(batch.positions, self.frequencies, self.amplitude)
+            batch.shared[self.name] = angles
+        angles = batch.shared[self.name]
+        return self.ops.rotate(x, head_dim or self.head_dim, skip, angles, self.interleaved)

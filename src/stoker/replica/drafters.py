@@ -10,7 +10,7 @@ from stoker.config import SpeculationConfig
 from stoker.ops.interface import Ops
 from stoker.replica.request import Request
 from stoker.replica.runner import Runner
-from stoker.scheduler.scheduler import Span
+from stoker.scheduler.sequence import Span
 
 # A step that is bound by memory takes about as long as the arithmetic of this many rows.
 FREE_ROWS = 6

@@ -10,7 +10,7 @@ from stoker.grammar.pool import Matcher, Pool
 from stoker.grammar.protocol import Advance, Masks, Opening
 from stoker.messages import Guidance
 from stoker.replica.request import Request
-from stoker.scheduler.scheduler import Span
+from stoker.scheduler.sequence import Span
 
 PATIENCE_MS = 10  # For any of the masks just asked for. Most take a hundredth of this.
 IDLE_MS = 20  # When nothing else can run. New messages wait for as long.

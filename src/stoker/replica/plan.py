@@ -1,11 +1,14 @@
 """The memory plan: arithmetic on what the model declares, with no trial run."""
 
-import math
+from collections.abc import Callable
 
 from stoker.config import Config, Dtype
 from stoker.errors import UsageError, WillNotFit
 from stoker.logs import size
 from stoker.messages import MemoryPlan
+from stoker.models.decoder import Decoder
+from stoker.replica.encoder import cache_bytes
+from stoker.replica.pools import Pools, total
 from stoker.weights.blueprint import Blueprint
 
 DEFAULT_STEP_TOKENS = 2048
@@ -18,81 +21,79 @@ DEVICE_UTILIZATION = 0.92  # An accelerator has no other users.
 
 
 def plan_memory(
-    config: Config, blueprints: list[Blueprint], model_len: int, vocab: int, memory: int
+    config: Config, model: Decoder, blueprints: list[Blueprint], memory: int
 ) -> MemoryPlan:
     """The first blueprint is the served model's, and a second is its draft's."""
     blueprint, dtype = blueprints[0], blueprints[0].dtype
     cache, scheduler = config.cache, config.scheduler
-    max_len = _wanted_length(config, model_len)
-    cache_dtype = cache.dtype or dtype
-    token_bytes = sum(
-        blueprint.ops.cache_bytes(c.kind, cache_dtype) for each in blueprints for c in each.caches
-    )
-    block_bytes = token_bytes * cache.block_size
-    full_request = math.ceil(max_len / cache.block_size)
-    exact = cache.blocks or (cache.size_bytes and cache.size_bytes // block_bytes)
+    max_len, cache_dtype = _wanted_length(config, model.max_len), cache.dtype or dtype
+    picture = model.vision.tokens if model.vision and model.vision.whole else 0
+    kinds = Pools(blueprints, cache_dtype, cache.block_size, max_len, picture)
+    exact = total(kinds.with_units(cache.blocks, max_len)) if cache.blocks else cache.size_bytes
     share = cache.memory_utilization or (DEVICE_UTILIZATION if config.device.memory else None)
-    total, memory = memory, int(memory * share) if share and exact is None else memory
+    installed, memory = memory, int(memory * share) if share and not exact else memory
 
     weights = sum(each.weight_bytes for each in blueprints)
-    room = memory - weights - RUNTIME_BYTES
-    needed = (full_request if exact is None else exact) * block_bytes
+    room, least = memory - weights - RUNTIME_BYTES, kinds.least_bytes(max_len)
     # The token budget is a ceiling, so it gives way before the context does.
     step = scheduler.max_batched_tokens or DEFAULT_STEP_TOKENS
     step = step if scheduler.chunked_prefill else max(step, max_len)
-    step = min(step, max_len * scheduler.max_seqs)
-    while step > MIN_STEP_TOKENS and _activations(config, blueprint, step, vocab) > room - needed:
-        step = max(MIN_STEP_TOKENS, step // 2)
-    activations = _activations(config, blueprint, step, vocab)
+    step = max(min(step, max_len * scheduler.max_seqs), picture)
+    activations_of, floor = _activations(config, model, blueprint), max(MIN_STEP_TOKENS, picture)
+    while step > floor and activations_of(step) > room - (exact or least):
+        step = max(floor, step // 2)
+    activations = activations_of(step)
     room -= activations
 
     sums = (
         f"weights {size(weights)}, activations {size(activations)} and "
         f"the runtime's {size(RUNTIME_BYTES)}"
     )
-    if room < block_bytes:
+    if room < kinds.least_bytes(1):
         raise WillNotFit(
-            f"The model needs {size(memory - room)} ({sums}), but it may use {size(memory)}.",
+            f"The model needs {size(memory - room + kinds.least_bytes(1))} ({sums}), "
+            f"but it may use {size(memory)}.",
             _more_memory(config, dtype),
         )
-    if exact is None:
-        blocks = room // block_bytes
-        if not share:
-            modest = min(int(blocks * DEFAULT_CACHE_SHARE), full_request * scheduler.max_seqs)
-            blocks = min(blocks, max(modest, full_request))
-    elif needed > room:
+    if exact and exact > room:
         raise WillNotFit(
-            f"A KV cache of {size(needed)} does not fit: {sums} leave {size(room)} "
+            f"A KV cache of {size(exact)} does not fit: {sums} leave {size(room)} "
             f"of {size(memory)}.",
             f"Pass --kv-cache-memory-bytes {room >> 20}M or less.",
         )
-    else:
-        blocks = exact
+    budget = exact or room
+    if not (exact or share):
+        ample = kinds.ample_bytes(max_len, scheduler.max_seqs)
+        budget = min(room, max(min(int(room * DEFAULT_CACHE_SHARE), ample), least))
 
-    tokens = blocks * cache.block_size
+    tokens = kinds.longest(max_len, budget)
+    if cache.blocks and cache.blocks < kinds.with_units(1, max_len)[0].request_units:
+        tokens = cache.blocks * cache.block_size
     if config.model.max_len == "auto" and tokens:
-        max_len = min(max_len, tokens)
+        max_len = tokens
     if max_len > tokens:
         raise WillNotFit(
-            f"One request of {max_len:,} tokens needs {size(full_request * block_bytes)} of KV "
-            f"cache, but the cache has {size(blocks * block_bytes)}, which holds {tokens:,}.",
+            f"One request of {max_len:,} tokens needs {size(least)} of KV "
+            f"cache, but the cache has {size(budget)}, which holds {tokens:,}.",
             f"Pass --max-model-len {tokens} (or auto), or give the cache more memory."
             if tokens
             else "Raise --kv-cache-memory-bytes.",
         )
+    pools = (
+        kinds.with_units(cache.blocks, max_len) if cache.blocks else kinds.within(budget, max_len)
+    )
     return MemoryPlan(
         device=blueprint.ops.description,
         dtype=dtype,
         quantization=blueprint.quantization,
         cache_dtype=cache_dtype,
         parameters=blueprint.parameters,
-        memory=total,
+        memory=installed,
         weights=weights,
         activations=activations,
         runtime=RUNTIME_BYTES,
-        block_bytes=block_bytes,
         block_size=cache.block_size,
-        blocks=blocks,
+        pools=pools,
         max_len=max_len,
         step_tokens=step,
     )
@@ -111,13 +112,24 @@ def _wanted_length(config: Config, model_len: int) -> int:
     return wanted
 
 
-def _activations(config: Config, blueprint: Blueprint, step: int, vocab: int) -> int:
-    shapes = {weight.shape for weight in blueprint.matrices if not weight.table}
-    # The widest product's input and output, and a few copies of the residual stream.
-    row = max(map(sum, shapes), default=0) + 4 * blueprint.matrices[0].shape[1]
-    logit_rows = min(step, config.scheduler.max_seqs) + SCORED_ROWS
-    # Buffers come in powers of two, and those of smaller steps are kept.
-    return 2 * 4 * (step * row + logit_rows * vocab)
+def _activations(config: Config, model: Decoder, blueprint: Blueprint) -> Callable[[int], int]:
+    """Bytes, by the tokens in a step."""
+    products = max((sum(weight.shape) for weight in model.use), default=0)
+    mixing = max(3 * cache.query_width for cache in blueprint.caches)
+    # The widest operation's inputs and outputs, and a few copies of the residual stream.
+    row = max(products, mixing) + 4 * model.width
+    vision = (
+        model.vision.activation_bytes + cache_bytes(model.vision, model.width)
+        if model.vision
+        else 0
+    )
+
+    def for_step(step: int) -> int:
+        logit_rows = min(step, config.scheduler.max_seqs) + SCORED_ROWS
+        # Buffers come in powers of two, and those of smaller steps are kept.
+        return 2 * 4 * (step * row + logit_rows * model.vocab_size) + vision
+
+    return for_step
 
 
 def _more_memory(config: Config, dtype: Dtype) -> str:

@@ -14,13 +14,15 @@ from stoker.models.decoder import Decoder
 from stoker.ops.interface import ALL_MASKED, Ask, Draw
 from stoker.pulse import Phase, Pulse
 from stoker.replica.drafters import MAX_GUESSES, Drafter, worth_guessing
+from stoker.replica.encoder import Encoder
 from stoker.replica.guides import Guides
 from stoker.replica.plan import SCORED_ROWS
 from stoker.replica.request import Request
 from stoker.replica.runner import Runner
 from stoker.replica.sampler import Sampler
 from stoker.scheduler.budget import Pace
-from stoker.scheduler.scheduler import Scheduler, Span
+from stoker.scheduler.scheduler import Scheduler
+from stoker.scheduler.sequence import Span
 
 
 class Replica:
@@ -39,10 +41,12 @@ class Replica:
         self.scheduler = Scheduler(
             config.scheduler,
             config.cache,
-            blocks=plan.blocks,
+            pools=plan.pools,
             step_tokens=plan.step_tokens,
             pace=pace if config.scheduler.chunked_prefill else None,
+            whole_pictures=bool(model.vision and model.vision.whole),
         )
+        self._encoder = Encoder(model.vision) if model.vision else None
         self._runner = Runner(model, plan, config.scheduler.max_seqs, config.device.eager)
         self._sampler = Sampler(model.ops, config.sampling.logprobs_mode)
         self._guides = Guides()
@@ -68,14 +72,18 @@ class Replica:
         """One token, so that a model that cannot run fails at the start and not on a request."""
         request = Request(Submit(-1, [0], 1, Sampling(max_tokens=1)))
         self.scheduler.add(request)
-        self._run(self.scheduler.plan())
+        spans = self.scheduler.plan()
+        self.scheduler.begin(spans)
+        self._run(spans)
         self.scheduler.remove(request)
 
     def step(self) -> Iterator[list[Output]]:
         """One plan. Each suspect in it runs by itself, so that a death can be laid at its door."""
+        if self._encoder:
+            self._encode(self._encoder)
         self._pulse.enter(Phase.SCHEDULING)
         spans = self.scheduler.plan()
-        if not spans:
+        if not spans and not any(s.awaited(s.computed) for s in self.scheduler.running):
             raise RuntimeError(f"{len(self._requests)} requests wait, and none can advance.")
         spans, failed = self._guides.prepare(spans)
         for request in failed:
@@ -88,10 +96,18 @@ class Replica:
 
     def report(self) -> Work:
         work, self._work, scheduler = self._work, Work(), self.scheduler
-        work.running, work.waiting = scheduler.running, len(scheduler) - scheduler.running
+        work.running = len(scheduler.running)
+        work.waiting = len(scheduler) - work.running
         work.cache_usage = scheduler.usage
         work.preemptions, scheduler.preemptions = scheduler.preemptions, 0
         return work
+
+    def _encode(self, encoder: Encoder) -> None:
+        running = self.scheduler.running
+        if waiting := encoder.next_picture(running):
+            sequence, picture = waiting
+            self._pulse.enter(Phase.PREFILL, [(sequence.number, picture.start, picture.stop)])
+            encoder.work_on(sequence, picture, streaming=any(s.pending == 1 for s in running))
 
     def _advance(self, spans: list[Span]) -> list[Output]:
         began = time.perf_counter()
@@ -100,6 +116,7 @@ class Replica:
             phase, [(sequence.number, start, stop) for sequence, start, stop in spans]
         )
         known = [len(span.sequence.tokens) for span in spans]
+        self.scheduler.begin(spans)
         outputs = self._run(spans)
         self._pulse.enter(Phase.SCHEDULING)
         # Each token after a sequence's first is one that was guessed, and so is computed too.
@@ -129,7 +146,7 @@ class Replica:
 
         if self._drafter:
             self._drafter.follow(spans)
-        hidden = self._runner.hidden(spans)
+        hidden = self._runner.hidden(spans, self._encoder.features(spans) if self._encoder else ())
         outputs: list[Output] = []
         sampled: dict[Request, int] = {}
         row = 0

@@ -11,7 +11,13 @@ _FREE = Mask(b"")
 
 class Request(Sequence):
     def __init__(self, submit: Submit) -> None:
-        super().__init__(submit.id, submit.tokens, priority=submit.priority, salt=submit.salt)
+        super().__init__(
+            submit.id,
+            submit.tokens,
+            priority=submit.priority,
+            salt=submit.salt,
+            pictures=submit.pictures,
+        )
         self.prompt_length = submit.prompt_length
         self.sampling = submit.sampling
         self.alone = submit.alone

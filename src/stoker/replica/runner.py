@@ -1,7 +1,7 @@
 """From a step's spans to hidden states and logits."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -10,29 +10,33 @@ from torch import Tensor
 
 from stoker.messages import MemoryPlan
 from stoker.models.decoder import Decoder
-from stoker.ops.interface import Batch
-from stoker.scheduler.scheduler import Span
+from stoker.ops.interface import Batch, BlockTable, StateTable
+from stoker.scheduler.sequence import NO_SLOT, Span
 
 
 class Runner:
     """Inputs live at fixed addresses, so that a decode step can be replayed."""
 
     def __init__(self, model: Decoder, plan: MemoryPlan, max_seqs: int, eager: bool) -> None:
-        self._model, self._block_size, self._eager = model, plan.block_size, eager
-        sequences = min(max_seqs, plan.step_tokens)
-        self._inputs = {
-            name: np.zeros(count, np.int32)
-            for name, count in [
-                *((name, plan.step_tokens) for name in ("ids", "positions", "slots")),
-                *((name, sequences + 1) for name in ("starts", "block_starts")),
-                ("blocks", sequences * -(-plan.max_len // plan.block_size)),
-            ]
-        }
+        self._model, self._eager = model, eager
+        sequences, blocks = min(max_seqs, plan.step_tokens), -(-plan.max_len // plan.block_size)
+        self._paged = [number for number, pool in enumerate(plan.pools) if not pool.recurrent]
+        self._recurrent = len(self._paged) < len(plan.pools)
+        sizes = dict.fromkeys(("ids", "positions", "horizons", "targets"), plan.step_tokens)
+        sizes |= dict.fromkeys(("starts", "sources"), sequences + 1)
+        for pool in self._paged:
+            sizes |= {f"blocks {pool}": sequences * blocks, f"starts {pool}": sequences}
+        self._inputs = {name: np.zeros(count, np.int32) for name, count in sizes.items()}
         self._replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
 
-    def hidden(self, spans: list[Span]) -> Tensor:
+    def hidden(self, spans: list[Span], features: Sequence[tuple[int, Tensor]] = ()) -> Tensor:
         """A row for every token of the spans."""
-        return self._model(self._batch(self._write(spans), len(spans)))
+        batch = self._batch(self._write(spans), len(spans))
+        batch.features = features
+        if self._model.vision and self._model.vision.whole:
+            for row, picture in features:
+                batch.horizons[row : row + len(picture)] = batch.positions[row + len(picture) - 1]
+        return self._model(batch)
 
     def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
         chosen = self._model.ops.take(hidden, torch.tensor(rows, dtype=torch.int32))
@@ -61,27 +65,40 @@ class Runner:
 
     def _write(self, spans: list[Span]) -> int:
         columns = {name: array("i") for name in self._inputs}
-        ids, blocks, size = columns["ids"], columns["blocks"], self._block_size
+        ids = columns["ids"]
         for sequence, start, stop in spans:
-            table, positions = sequence.blocks, range(start, stop)
             columns["starts"].append(len(ids))
-            columns["block_starts"].append(len(blocks))
-            columns["positions"].extend(positions)
-            columns["slots"].extend([table[p // size] * size + p % size for p in positions])
+            columns["positions"].extend(range(start, stop))
             ids += sequence.tokens[start:stop]
-            blocks += table
+            if slots := sequence.slots:
+                columns["sources"].append(slots.source)
+                columns["targets"].extend(
+                    slots.writes.get(p + 1, NO_SLOT) for p in range(start, stop)
+                )
         columns["starts"].append(len(ids))
+        columns["horizons"] = columns["positions"]
+        for pool in self._paged:
+            blocks, starts = columns[f"blocks {pool}"], columns[f"starts {pool}"]
+            for span in spans:
+                starts.append(len(blocks))
+                blocks += span.sequence.tables[pool].blocks
         for name, values in columns.items():
             self._inputs[name].data[: len(values)] = values
         return len(ids)
 
     def _batch(self, tokens: int, sequences: int) -> Batch:
-        whole = Batch(**{name: torch.from_numpy(data) for name, data in self._inputs.items()})
+        def first(name: str, count: int | None = None) -> Tensor:
+            return torch.from_numpy(self._inputs[name][:count])
+
+        states = StateTable(first("sources", sequences), first("targets", tokens))
         return Batch(
-            ids=whole.ids[:tokens],
-            positions=whole.positions[:tokens],
-            slots=whole.slots[:tokens],
-            starts=whole.starts[: sequences + 1],
-            blocks=whole.blocks,
-            block_starts=whole.block_starts[:sequences],
+            ids=first("ids", tokens),
+            positions=first("positions", tokens),
+            horizons=first("horizons", tokens),
+            starts=first("starts", sequences + 1),
+            tables={
+                pool: BlockTable(first(f"blocks {pool}"), first(f"starts {pool}", sequences))
+                for pool in self._paged
+            },
+            states=states if self._recurrent else None,
         )

@@ -1,7 +1,6 @@
 """From a checkpoint's folder to a replica that can step. All that is cheap is checked first."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,15 +66,15 @@ class Prepared:
         ops, plan = self.model.ops, self.plan
         ops.start(pulse)
         for cache in (cache for part in self.parts for cache in part.blueprint.caches):
-            cache.value = ops.cache(cache.kind, plan.blocks, plan.block_size, plan.cache_dtype)
+            units = plan.pools[cache.pool].units
+            cache.value = ops.cache(
+                cache.kind, cache.pool, units, plan.block_size, plan.cache_dtype
+            )
         return Replica(self.config, self.model, plan, self._pace(), pulse, self._drafter())
 
     def _pace(self) -> Pace:
-        blueprint = self.parts[0].blueprint
-        per_token = sum(
-            math.prod(weight.shape) for weight in blueprint.matrices if not weight.table
-        )
-        return Pace(per_token / sum(2 * cache.query_width for cache in blueprint.caches))
+        per_key = sum(2 * cache.query_width for cache in self.parts[0].blueprint.caches)
+        return Pace(self.model.active_parameters / max(per_key, 1))
 
     def _drafter(self) -> Drafter | None:
         config = self.config
@@ -83,14 +82,16 @@ class Prepared:
             return NgramDrafter(config.speculation) if config.speculation else None
         target, draft = self.parts
         runner = Runner(draft.model, self.plan, config.scheduler.max_seqs, config.device.eager)
-        cost = draft.blueprint.weight_bytes / target.blueprint.weight_bytes
+        cost = draft.model.active_parameters / target.model.active_parameters
         return ModelDrafter(runner, draft.model.ops, self.plan.step_tokens, cost)
 
 
 def prepare(config: Config, folders: Sequence[str | Path]) -> Prepared:
-    ops, parts = open_device(config.device), []
+    ops, parts = open_device(config.device), list[Part]()
     for settings, folder in zip(config.models, folders, strict=True):
         description = read_description(Path(folder), settings)
+        if parts or config.media.text_only or not config.media.images:  # A draft guesses blind.
+            description.pop("vision_config", None)
         if settings.quantization not in (None, "w8a8", "w4a8"):
             raise CheckpointError(f"{settings.name} is not stored as {settings.quantization}.")
         blueprint = Blueprint(ops, choose_dtype(description, settings), settings.quantization)
@@ -103,7 +104,7 @@ def prepare(config: Config, folders: Sequence[str | Path]) -> Prepared:
         )
     memory = config.device.memory or system.memory_limit()
     blueprints = [part.blueprint for part in parts]
-    plan = plan_memory(config, blueprints, model.max_len, model.vocab_size, memory)
+    plan = plan_memory(config, model, blueprints, memory)
     if plan.step_tokens < (config.scheduler.max_batched_tokens or 0):
         log.info("A step takes at most %s tokens: more would not fit.", f"{plan.step_tokens:,}")
     return Prepared(config, parts, plan)

@@ -1,4 +1,4 @@
-"""The blocks of the KV pool: who holds them, and which can be found again by their content."""
+"""The blocks or slots of one pool: who holds them, and which can be found by their content."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -43,7 +43,8 @@ class BlockPool:
         self._evictable.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, cold: bool = False) -> None:
+        """Cold ones are the first to be evicted."""
         # Last first, so that a prefix outlives what follows it.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -51,6 +52,7 @@ class BlockPool:
                 del self._holders[block]
                 if block in self._key_of:
                     self._evictable[block] = None
+                    self._evictable.move_to_end(block, last=not cold)
                 else:
                     self._free.append(block)
 
@@ -58,10 +60,12 @@ class BlockPool:
         if key not in self._by_key and block not in self._key_of:
             self._by_key[key], self._key_of[block] = block, key
 
-    def withdraw(self, block: int) -> None:
-        """Stop offering a block that the caller holds."""
-        if block in self._key_of:
-            del self._by_key[self._key_of.pop(block)]
+    def forget(self, key: bytes) -> None:
+        if (block := self._by_key.pop(key, None)) is not None:
+            del self._key_of[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._free.append(block)
 
     def audit(self, held: dict[int, int]) -> None:
         """Check the books against a count of each block's holders made elsewhere."""

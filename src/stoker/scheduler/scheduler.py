@@ -8,52 +8,54 @@ import heapq
 import itertools
 from bisect import insort
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from stoker.config import CacheConfig, SchedulerConfig
+from stoker.messages import PoolPlan
 from stoker.scheduler.budget import Budget, Pace
-from stoker.scheduler.pool import BlockPool
-from stoker.scheduler.sequence import Sequence
+from stoker.scheduler.caches import Cache, Pages, States
+from stoker.scheduler.sequence import Sequence, Span
 
-
-class Span(NamedTuple):
-    sequence: Sequence
-    start: int
-    stop: int
+# A prompt ends with the opening of a reply, which the next turn's template may spell differently.
+OPENING_TOKENS = 8
 
 
 class Scheduler:
-    """Any one sequence must fit the pool alone. The most urgent then always advances."""
+    """Any one sequence must fit the pools alone. The most urgent then always advances.
+
+    With `whole_pictures`, a picture's tokens see each other, so no chunk or hit ends inside one.
+    """
 
     def __init__(
         self,
         config: SchedulerConfig,
         cache: CacheConfig,
         *,
-        blocks: int,
+        pools: Iterable[PoolPlan],
         step_tokens: int,
         pace: Pace | None = None,
+        whole_pictures: bool = False,
     ) -> None:
-        self.pool = BlockPool(blocks)
         self.preemptions = 0
+        self.running: list[Sequence] = []  # The most urgent first.
         self._config, self._block_size = config, cache.block_size
-        self._caching = cache.prefix_caching
+        self._caching, self._whole_pictures = cache.prefix_caching, whole_pictures
+        self._caches: list[Cache] = [
+            (States if pool.recurrent else Pages)(number, pool, cache.block_size, self._caching)
+            for number, pool in enumerate(pools)
+        ]
         self._step_tokens, self._pace = step_tokens, pace
         self._arrivals = itertools.count()
-        self._running: list[Sequence] = []  # The most urgent first.
         self._waiting: set[Sequence] = set()
         self._queue: list[Sequence] = []  # A heap of the waiting, and of some that have left.
 
     def __len__(self) -> int:
-        return len(self._running) + len(self._waiting)
-
-    @property
-    def running(self) -> int:
-        return len(self._running)
+        return len(self.running) + len(self._waiting)
 
     @property
     def usage(self) -> float:
-        return 1 - self.pool.available / self.pool.size
+        """The share that is held of the fullest pool."""
+        return max(1 - cache.pool.available / cache.pool.size for cache in self._caches)
 
     def add(self, sequence: Sequence) -> None:
         priority = sequence.priority if self._config.policy == "priority" else 0
@@ -68,135 +70,175 @@ class Scheduler:
                 self._queue = sorted(self._waiting)
             return
         if not sound:
-            for block in sequence.blocks:
-                self.pool.withdraw(block)
-        self._running.remove(sequence)
+            for cache, key in itertools.product(self._caches, sequence.keys):
+                cache.pool.forget(key)
+        self.running.remove(sequence)
         self._release(sequence)
-        if not self._running and (leaked := self.pool.size - self.pool.available):
-            raise RuntimeError(f"{leaked} blocks are held, and nothing is running.")
+        if not self.running and self.usage:
+            raise RuntimeError("Part of the cache is held, and nothing is running.")
 
     def plan(self) -> list[Span]:
+        """Empty only if all that could advance waits for a picture."""
         self._grow_running()
         self._make_way()
-        streaming = [sequence for sequence in self._running if sequence.pending == 1]
+        streaming = [sequence for sequence in self.running if sequence.pending == 1]
         budget = Budget(self._step_tokens, self._pace, bool(streaming))
         spans: list[Span] = []
         # Streams go first, so that a long prompt only ever takes what they leave.
-        for sequence in streaming + [s for s in self._running if s.pending > 1]:
-            if count := budget.grant(sequence.computed, self._chunk(sequence, sequence.computed)):
-                spans.append(Span(sequence, sequence.computed, sequence.computed + count))
+        for sequence in streaming + [s for s in self.running if s.pending > 1]:
+            spans += self._span(sequence, budget)
         self._admit(budget, spans)
         return spans
 
+    def begin(self, spans: list[Span]) -> None:
+        """These spans of the plan, or their starts, run now and will be committed."""
+        for cache, span in itertools.product(self._caches, spans):
+            cache.begin(span)
+
     def reserve(self, sequence: Sequence, guesses: int) -> int:
-        """Find blocks for tokens that may follow, without preempting. Returns how many fit."""
-        size, known = self._block_size, len(sequence.tokens)
-        guesses = min(guesses, (len(sequence.blocks) + self.pool.available) * size - known)
-        while len(sequence.blocks) * size < known + guesses:
-            sequence.blocks.append(self.pool.allocate())
+        """Find room for tokens that may follow, without preempting. Returns how many fit."""
+        guesses = min(guesses, *(cache.room_for_guesses(sequence) for cache in self._caches))
+        for cache in self._caches:
+            cache.prepare_guesses(sequence, guesses)
         return guesses
 
     def commit(self, spans: list[Span], seconds: float) -> None:
         """The step has run: its tokens are computed, and its full blocks may be shared."""
         for span in spans:
-            for index, key in self._completed_by(span):
-                self.pool.publish(span.sequence.blocks[index], key)
+            for cache in self._caches:
+                cache.commit(span)
             span.sequence.computed = span.stop
         if self._pace:
             work = sum(self._pace.work(start, stop - start) for _, start, stop in spans)
             self._pace.observe(sum(stop - start for _, start, stop in spans), work, seconds)
 
     def audit(self) -> None:
-        assert not any(sequence.blocks for sequence in self._waiting)
-        self.pool.audit(Counter(b for sequence in self._running for b in sequence.blocks))
+        assert not any(sequence.tables or sequence.slots for sequence in self._waiting)
+        for cache in self._caches:
+            cache.pool.audit(Counter(b for s in self.running for b in cache.held(s)))
 
     def _grow_running(self) -> None:
         # The loop ends early as the least urgent are preempted from the end of the list.
-        for sequence in self._running:
-            while self._lacks(sequence) > self.pool.available:
-                if self._preempt_last() is sequence:
-                    return
-            self._fill(sequence)
+        for sequence in self.running:
+            for cache in self._caches:
+                while not cache.grow(sequence):
+                    if self._preempt_last() is sequence:
+                        return
 
     def _make_way(self) -> None:
         """Under the priority policy, a more urgent arrival does not wait for room."""
-        while (head := self._head()) and self._running:
-            if head.order[0] >= self._running[-1].order[0] or self._fits(head, self._hits(head)):
+        while (head := self._head()) and self.running:
+            if head.order[0] >= self.running[-1].order[0] or self._fits(head, self._hit(head)[0]):
                 return
             self._preempt_last()
 
+    def _span(self, sequence: Sequence, budget: Budget) -> list[Span]:
+        start, cap = sequence.computed, self._config.long_prefill_threshold
+        limit = len(sequence.tokens)
+        if limit > start + 1:
+            limit = min(limit, *(cache.reach(sequence) for cache in self._caches))
+            if picture := sequence.awaited(start):
+                limit = min(limit, max(start, picture.start))
+        wanted = min(limit - start, cap) if cap and len(self) > 1 else limit - start
+        stop = start + budget.offer(start, wanted)
+        for picture in sequence.pictures_in(stop, stop) if self._whole_pictures else ():
+            if picture.start > start:
+                stop = picture.start
+            elif picture.stop - start <= budget.tokens:
+                stop = picture.stop
+            else:
+                stop, budget.tokens = start, 0  # Or new arrivals could keep it out for ever.
+        if stop == start:
+            return []
+        span = Span(sequence, start, stop)
+        budget.take(start, stop - start, prompt=sequence.pending > 1)
+        for cache in self._caches:
+            cache.claim(span)
+        return [span]
+
     def _admit(self, budget: Budget, spans: list[Span]) -> None:
         coming: set[bytes] = set()
-        counted = 0
-        while not budget.spent and (head := self._head()):
-            coming.update(key for span in spans[counted:] for _, key in self._completed_by(span))
+        counted, size = 0, self._block_size
+        while budget.tokens and (head := self._head()):
+            for sequence, start, stop in spans[counted:] if self._caching else ():
+                coming.update(sequence.key(b, size) for b in range(start // size, stop // size))
             counted = len(spans)
-            hits = self._hits(head)
-            start = len(hits) * self._block_size
-            # Requests that share a prompt wait one step for its blocks, and compute them once.
-            shared = start + self._block_size <= head.reusable and self._caching
-            if shared and head.key(len(hits), self._block_size) in coming:
+            hit, shared = self._hit(head)
+            # Requests that share a prompt wait for it, and compute it once.
+            if (
+                coming
+                and shared + size <= head.reusable
+                and head.key(shared // size, size) in coming
+            ):
                 return
-            count = self._fits(head, hits) and budget.grant(start, self._chunk(head, start))
-            if not count:
+            if hit < shared and self._is_promised(head, shared):
+                return
+            if not (self._fits(head, hit) and budget.offer(hit, len(head.tokens) - hit)):
                 return
             self._waiting.remove(heapq.heappop(self._queue))
-            insort(self._running, head)
-            for block in hits:
-                self.pool.hold(block)
-            head.blocks.extend(hits)
-            self._fill(head)
-            head.computed = start
-            head.cached = start if head.cached is None else head.cached
-            spans.append(Span(head, start, start + count))
+            insort(self.running, head)
+            for cache in self._caches:
+                cache.attach(head, hit)
+            head.computed = hit
+            head.cached = hit if head.cached is None else head.cached
+            end = self._boundary(head, len(head.tokens) - OPENING_TOKENS)
+            head.forks = tuple({shared, end} - {0}) if self._caching else ()
+            spans += self._span(head, budget)
 
     def _head(self) -> Sequence | None:
         while self._queue and self._queue[0] not in self._waiting:
             heapq.heappop(self._queue)
         return self._queue[0] if self._queue else None
 
-    def _hits(self, sequence: Sequence) -> list[int]:
-        hits = []
-        for index in range(sequence.reusable // self._block_size if self._caching else 0):
-            block = self.pool.find(sequence.key(index, self._block_size))
-            if block is None:
-                break
-            hits.append(block)
-        return hits
+    def _hit(self, sequence: Sequence) -> tuple[int, int]:
+        """The longest prefix that every pool can supply, and the longest that the first can."""
+        if not self._caching:
+            return 0, 0
+        shared = self._agree(sequence, sequence.reusable, self._caches[:1])
+        return self._agree(sequence, shared, self._caches) if self._caches[1:] else shared, shared
 
-    def _fits(self, sequence: Sequence, hits: list[int]) -> bool:
-        """With room for all its known tokens, and a block more for each that is running."""
-        needed = self._lacks(sequence) - sum(map(self.pool.is_held, hits)) + len(self._running)
-        return len(self._running) < self._config.max_seqs and needed <= self.pool.available
+    def _agree(self, sequence: Sequence, hit: int, caches: list[Cache]) -> int:
+        while True:
+            before = hit = self._boundary(sequence, hit)
+            for cache in caches:
+                hit = cache.longest_hit(sequence, hit)
+            if hit == before or (not caches[1:] and hit == self._boundary(sequence, hit)):
+                return hit
 
-    def _chunk(self, sequence: Sequence, start: int) -> int:
-        wanted, cap = len(sequence.tokens) - start, self._config.long_prefill_threshold
-        return min(wanted, cap) if cap and len(self) > 1 else wanted
+    def _boundary(self, sequence: Sequence, limit: int) -> int:
+        """The last place up to `limit` where a hit may end."""
+        limit = max(0, limit - limit % self._block_size)
+        while self._whole_pictures and (cut := next(sequence.pictures_in(limit, limit), None)):
+            limit = cut.start - cut.start % self._block_size
+        return limit
 
-    def _completed_by(self, span: Span) -> list[tuple[int, bytes]]:
-        size = self._block_size
-        indices = range(span.start // size, span.stop // size) if self._caching else ()
-        return [(index, span.sequence.key(index, size)) for index in indices]
+    def _is_promised(self, head: Sequence, fork: int) -> bool:
+        """Whether a running sequence is on its way to leave the rest of this hit in the cache."""
+        block = fork // self._block_size - 1
+        return any(
+            other.key(block, self._block_size) == head.key(block, self._block_size)
+            for other in self.running
+            if other.computed < fork and fork in other.forks
+        )
 
-    def _lacks(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._block_size) - len(sequence.blocks)
-
-    def _fill(self, sequence: Sequence) -> None:
-        for _ in range(self._lacks(sequence)):
-            sequence.blocks.append(self.pool.allocate())
+    def _fits(self, sequence: Sequence, hit: int) -> bool:
+        running = len(self.running)
+        return running < self._config.max_seqs and all(
+            cache.has_room(sequence, hit, running) for cache in self._caches
+        )
 
     def _preempt_last(self) -> Sequence:
         # Its tokens survive, and computing them again gives the same bits.
-        sequence = self._running.pop()
+        sequence = self.running.pop()
         self._release(sequence)
         self._enqueue(sequence)
         self.preemptions += 1
         return sequence
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.computed = 0
+        for cache in self._caches:
+            cache.pool.release(list(cache.held(sequence)))
+        sequence.tables, sequence.slots, sequence.computed = {}, None, 0
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)

@@ -1,19 +1,55 @@
-"""A sequence, as the scheduler sees it: tokens known, tokens computed, and the blocks for them."""
+"""A sequence, as the scheduler sees it: tokens known, tokens computed, and the cache for them."""
 
 import hashlib
 from array import array
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from stoker.messages import Picture
+
+NO_SLOT = -1
+
+
+@dataclass(slots=True)
+class Table:
+    """A block for each run of positions. Those before `first` were given back."""
+
+    blocks: "array[int]"
+    first: int = 0
+
+
+@dataclass(slots=True)
+class Slots:
+    """Where a sequence's recurrent state lies."""
+
+    own: int
+    source: int  # Holds the state after the computed tokens. Before the first there is none.
+    writes: dict[int, int] = field(default_factory=dict)  # In this step, by number of tokens.
+    latest: bytes | None = None  # The key of the last snapshot taken while decoding.
 
 
 class Sequence:
     def __init__(
-        self, number: int, tokens: Iterable[int], *, priority: int = 0, salt: str | None = None
+        self,
+        number: int,
+        tokens: Iterable[int],
+        *,
+        priority: int = 0,
+        salt: str | None = None,
+        pictures: Iterable[Picture] = (),
     ) -> None:
         self.number = number
         self.priority = priority
         self.tokens = array("i", tokens)
+        self.pictures = list(pictures)
+        self.encoded: set[int] = set()  # The starts of the pictures whose features are at hand.
         self.computed = 0
-        self.blocks = array("i")
+        self.tables: dict[int, Table] = {}  # By the number of the pool.
+        self.slots: Slots | None = None
+        self.forks: tuple[int, ...] = ()  # Where later requests are likely to part from this one.
         # A cache hit yields no logits, so it may not pass a position whose logits are wanted.
         self.wants_logits_from: int | None = None
         self.cached: int | None = None  # Tokens that the cache supplied when it first ran.
@@ -33,10 +69,43 @@ class Sequence:
         """How many leading tokens may come from the cache."""
         return len(self.tokens) - 1 if self.wants_logits_from is None else self.wants_logits_from
 
+    @property
+    def root(self) -> bytes:
+        """Stands for the salt."""
+        return self._keys[0]
+
+    @property
+    def keys(self) -> list[bytes]:
+        """Those that were asked for so far."""
+        return self._keys[1:]
+
     def key(self, block: int, block_size: int) -> bytes:
-        """Names a full block by its tokens, all those before it, and the salt."""
+        """Names a full block by its tokens and pictures, all those before it, and the salt."""
         while len(self._keys) <= block + 1:
             start = (len(self._keys) - 1) * block_size
             content = self.tokens[start : start + block_size].tobytes()
+            for picture in self.pictures_in(start, start + block_size):
+                content += picture.start.to_bytes(4) + picture.digest
             self._keys.append(hashlib.sha256(self._keys[-1] + content).digest())
         return self._keys[block + 1]
+
+    def pictures_in(self, start: int, stop: int) -> Iterator[Picture]:
+        """Those that overlap these positions. For an empty range, the one that it would cut."""
+        for index in range(bisect_right(self.pictures, start, key=_STOP), len(self.pictures)):
+            if self.pictures[index].start >= stop:
+                return
+            yield self.pictures[index]
+
+    def awaited(self, start: int) -> Picture | None:
+        """The first picture from this position on that cannot be computed yet."""
+        ahead = self.pictures_in(start, len(self.tokens))
+        return next((picture for picture in ahead if picture.start not in self.encoded), None)
+
+
+class Span(NamedTuple):
+    sequence: Sequence
+    start: int
+    stop: int
+
+
+_STOP = attrgetter("stop")

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from stoker.ops.interface import Cache, PagedKV
+from stoker.ops.interface import Cache, CacheKind
 
 
 @dataclass(eq=False)
 class LayerCache:
-    kind: PagedKV
-    query_width: int
+    kind: CacheKind
+    query_width: int  # A token does about twice this many multiply-adds with each cached one.
+    pool: int = 0  # The memory plan chooses it.
     value: Cache = None

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Protocol
 
 import torch
@@ -31,7 +32,7 @@ class Checkpoint:
 
     def __init__(self, stored: dict[str, Stored], blueprint: Blueprint) -> None:
         wanted = blueprint.shapes
-        self._stored = _renamed(stored, wanted, blueprint.aliases)
+        self._stored = _renamed(_unfused(stored), wanted, blueprint.aliases)
         _check(self._stored, wanted, blueprint.spare)
         widest = max(math.prod(shape[1:]) for shape in wanted.values())
         self._staging = bytearray(max(CHUNK_BYTES, 4 * widest))
@@ -104,6 +105,23 @@ def load(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None
 def _whole(source: Source, name: str, shape: Shape) -> Tensor:
     chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape)]
     return torch.cat(chunks).view(shape)
+
+
+def _unfused(stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Some checkpoints hold all of a layer's experts in one tensor."""
+    apart = {}
+    for name, tensor in stored.items():
+        found = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+        if not (found and len(tensor.shape) == 3 and tensor.dtype in FLOAT_BYTES):
+            apart[name] = tensor
+            continue
+        parts = found[2].split("_")
+        shape = tensor.shape[1] // len(parts), tensor.shape[2]
+        step = math.prod(shape) * FLOAT_BYTES[tensor.dtype]
+        for i, (expert, part) in enumerate(product(range(tensor.shape[0]), parts)):
+            piece = tensor._replace(shape=shape, offset=tensor.offset + i * step)
+            apart[f"{found[1]}.{expert}.{part}_proj.weight"] = piece
+    return apart
 
 
 def _renamed(

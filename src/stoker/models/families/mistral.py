@@ -1,6 +1,8 @@
 """Mistral: the plain decoder, with one sliding window for every layer."""
 
-from stoker.models.decoder import Block, Count, Decoder, DecoderConfig, SelfAttention
+from stoker.models.attention import SelfAttention
+from stoker.models.config import Count, DecoderConfig
+from stoker.models.decoder import Block, Decoder
 from stoker.weights.blueprint import Scope
 
 

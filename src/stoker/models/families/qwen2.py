@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from stoker.models.decoder import Block, Count, Decoder, DecoderConfig, SelfAttention
+from stoker.models.attention import SelfAttention
+from stoker.models.config import Count, DecoderConfig, listed
+from stoker.models.decoder import Block, Decoder
 from stoker.weights.blueprint import Scope
 
 
@@ -14,10 +16,8 @@ class Config(DecoderConfig, kw_only=True):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def window(self, layer: int) -> int | None:
-        if self.layer_types and layer < len(self.layer_types):
-            sliding = self.layer_types[layer] == "sliding_attention"
-        else:
-            sliding = layer >= self.max_window_layers
+        by_rule = "sliding_attention" if layer >= self.max_window_layers else "full_attention"
+        sliding = listed(self.layer_types, layer, by_rule) == "sliding_attention"
         return self.sliding_window if sliding and self.use_sliding_window else None
 
 

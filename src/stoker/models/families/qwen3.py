@@ -1,6 +1,8 @@
 """Qwen3: queries and keys are normalised, head by head, before they are rotated."""
 
-from stoker.models.decoder import Block, Decoder, SelfAttention, Width
+from stoker.models.attention import SelfAttention
+from stoker.models.config import Width
+from stoker.models.decoder import Block, Decoder
 from stoker.models.families import qwen2
 from stoker.weights.blueprint import Scope
 

@@ -1,0 +1,118 @@
+"""Mixtures of experts, and the two ways of routing among them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from torch import Tensor
+
+from stoker.models.config import Count, DecoderConfig, Few, Width, listed
+from stoker.models.layers import GatedMLP, Linear, Matrices
+from stoker.ops.interface import Routing
+from stoker.weights.blueprint import Scope
+
+Natural = Annotated[int, Meta(ge=0, le=4096)]
+
+
+class Experts:
+    def __init__(self, scope: Scope, hidden: int, width: int, count: int, routing: Routing) -> None:
+        self.ops, self.routing, self.share = scope.ops, routing, routing.chosen / count
+        # Float32 where transformers routes in it. Rounding would flip choices.
+        dtype: Literal["float32"] | None = "float32" if routing.sigmoid else None
+        self.router = scope.matrix({"gate.weight": count}, hidden, precise=True, dtype=dtype)
+        self.bias = scope.vector({"gate.e_score_correction_bias": count}) if dtype else None
+        each = [GatedMLP(scope / "experts" / index, hidden, width) for index in range(count)]
+        self.gate_up = Matrices(scope.ops, (mlp.gate_up.weight for mlp in each))
+        self.down = Matrices(scope.ops, (mlp.down.weight for mlp in each))
+        self.shared: GatedMLP | None = None  # For every token.
+        self.shared_gate: Linear | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ops, bias = self.ops, self.bias.value if self.bias else None
+        chosen, weights = ops.route(ops.linear(x, self.router.value), bias, self.routing)
+        routed = ops.experts(x, chosen, weights, self.gate_up.stack, self.down.stack)
+        if self.shared is None:
+            return routed
+        shared = self.shared(x)
+        if self.shared_gate:
+            shared = ops.activate(self.shared_gate(x), "sigmoid", shared)
+        return ops.add(routed, shared)
+
+
+class SoftmaxConfig(DecoderConfig, kw_only=True):
+    """Qwen's keys."""
+
+    num_experts: Natural = 0
+    num_local_experts: Natural = 0  # The same, as transformers 5 saves it.
+    num_experts_per_tok: Few = 8
+    moe_intermediate_size: Width = 512
+    shared_expert_intermediate_size: Width | None = None
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if 0 < (self.num_experts or self.num_local_experts) < self.num_experts_per_tok:
+            raise ValueError("num_experts_per_tok is above the number of experts")
+
+    def mlp(self, scope: Scope, layer: int) -> Experts | GatedMLP:
+        hidden, count = self.hidden_size, self.num_experts or self.num_local_experts
+        skipped = layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step
+        if skipped or not count:
+            return GatedMLP(scope, hidden, self.intermediate_size)
+        routing = Routing(self.num_experts_per_tok, self.norm_topk_prob)
+        experts = Experts(scope, hidden, self.moe_intermediate_size, count, routing)
+        if width := self.shared_expert_intermediate_size:
+            experts.shared = GatedMLP(scope / "shared_expert", hidden, width)
+            experts.shared_gate = Linear(scope, {"shared_expert_gate": 1}, hidden, precise=True)
+        return experts
+
+
+class SigmoidConfig(DecoderConfig, kw_only=True):
+    """DeepSeek's keys, which GLM shares."""
+
+    n_routed_experts: Few
+    num_experts_per_tok: Few
+    moe_intermediate_size: Width
+    n_shared_experts: Natural | None = 1
+    n_group: Few = 1
+    topk_group: Few = 1
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 2.5
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    moe_layer_freq: Literal[1] = 1
+    first_k_dense_replace: Natural = 3
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size, left = divmod(self.n_routed_experts, self.n_group)
+        if left or size < 2 or self.topk_group > self.n_group:
+            raise ValueError("n_group and topk_group do not fit n_routed_experts")
+        if self.num_experts_per_tok > size * self.topk_group:
+            raise ValueError("num_experts_per_tok is above the experts in topk_group groups")
+
+    def mlp(self, scope: Scope, layer: int) -> Experts | GatedMLP:
+        hidden, width = self.hidden_size, self.moe_intermediate_size
+        by_rule = "dense" if layer < self.first_k_dense_replace else "sparse"
+        if listed(self.mlp_layer_types, layer, by_rule) == "dense":
+            return GatedMLP(scope, hidden, self.intermediate_size)
+        routing = Routing(
+            self.num_experts_per_tok,
+            self.norm_topk_prob,
+            sigmoid=True,
+            groups=self.n_group,
+            kept_groups=self.topk_group,
+            scale=self.routed_scaling_factor,
+        )
+        experts = Experts(scope, hidden, width, self.n_routed_experts, routing)
+        if self.n_shared_experts:
+            width *= self.n_shared_experts
+            experts.shared = GatedMLP(scope / "shared_experts", hidden, width)
+        return experts
+
+    @property
+    def prediction_layer(self) -> str:
+        """The tensors for multi-token prediction, which follow the last layer."""
+        return rf"model\.layers\.{self.num_hidden_layers}\..*"

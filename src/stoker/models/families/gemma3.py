@@ -1,0 +1,57 @@
+"""Gemma 3 with pictures: SigLIP's patches are averaged in squares, normalised and projected."""
+
+import math
+
+import msgspec
+from torch import Tensor
+
+from stoker.models.config import Count
+from stoker.models.decoder import Decoder
+from stoker.models.families import gemma3_text
+from stoker.models.layers import RMSNorm
+from stoker.models.vision import Vision, VisionConfig
+from stoker.weights.blueprint import Scope
+
+
+class Config(msgspec.Struct, kw_only=True):
+    text_config: gemma3_text.Config
+    vision_config: VisionConfig | None = None
+    mm_tokens_per_image: Count = 256
+
+    def __post_init__(self) -> None:
+        side = math.isqrt(self.mm_tokens_per_image)
+        if self.vision_config and (
+            side**2 != self.mm_tokens_per_image or self.vision_config.grid % side
+        ):
+            raise ValueError("mm_tokens_per_image does not divide the grid of patches")
+
+
+def build(config: Config, root: Scope) -> Decoder:
+    # The second of each pair is how transformers holds it, and how some tools save it.
+    root.blueprint.aliases += [
+        ("language_model.model.", "model.language_model."),
+        ("language_model.lm_head.", "lm_head."),
+        ("vision_tower.vision_model.", "model.vision_tower.vision_model."),
+        ("vision_tower.vision_model.", "model.vision_tower."),
+        ("vision_tower.vision_model.", "vision_tower."),
+        ("multi_modal_projector.", "model.multi_modal_projector."),
+    ]
+    decoder, sizes = (
+        gemma3_text.build(config.text_config, root / "language_model"),
+        config.vision_config,
+    )
+    if sizes is None:
+        root.blueprint.spare.append(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
+        return decoder
+
+    scope, shape = root / "multi_modal_projector", (sizes.hidden_size, decoder.width)
+    norm = RMSNorm(scope / "mm_soft_emb_norm", sizes.hidden_size, sizes.layer_norm_eps, offset=1)
+    (matrix,) = scope.derived("mm_input_projection_weight", shape, [shape[::-1]], lambda w: [w.T])
+
+    def project(squares: Tensor) -> Tensor:
+        return root.ops.linear(norm(squares.mean(1)), matrix.value)
+
+    merged = sizes.grid // math.isqrt(config.mm_tokens_per_image)
+    tower = root / "vision_tower" / "vision_model"
+    decoder.vision = Vision(sizes, tower, project, merged=merged, whole=True)
+    return decoder

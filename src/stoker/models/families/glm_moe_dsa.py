@@ -1,0 +1,40 @@
+"""GLM-5: latent attention over the keys that an indexer chooses, and experts."""
+
+from typing import Literal
+
+from stoker.models.config import Count, listed
+from stoker.models.decoder import Block, Decoder
+from stoker.models.latent import Choose, Indexer, LatentAttention, SparseConfig, last_chosen
+from stoker.weights.blueprint import Scope
+
+
+class Config(SparseConfig, kw_only=True):
+    max_position_embeddings: Count = 202752
+    rms_norm_eps: float = 1e-5
+    # Three spellings of which layers reuse the last indexer's choice.
+    indexer_types: list[Literal["full", "shared"]] | None = None
+    index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
+    index_topk_freq: int = 1
+    index_skip_topk_offset: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.has_indexer(0):
+            raise ValueError("the first layer has no indexer to share")
+
+    def has_indexer(self, layer: int) -> bool:
+        skipped = max(layer - self.index_skip_topk_offset + 1, 0) % max(self.index_topk_freq, 1)
+        kinds = list(self.indexer_types or self.index_topk_pattern or ())
+        return listed(kinds, layer, "shared" if skipped else "full") in ("full", "F")
+
+
+def build(config: Config, root: Scope) -> Decoder:
+    def layer(scope: Scope, index: int) -> Block:
+        choose: Choose = last_chosen
+        if config.has_indexer(index):
+            choose = Indexer(config, scope / "self_attn" / "indexer")
+        attention = LatentAttention(config, scope / "self_attn", choose)
+        return Block(config, scope, attention, config.mlp(scope / "mlp", index))
+
+    root.blueprint.spare.append(config.prediction_layer)
+    return Decoder(config, root, layer)

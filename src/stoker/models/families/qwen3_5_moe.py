@@ -1,0 +1,5 @@
+"""Qwen3.5 with experts, which its config alone tells apart."""
+
+from stoker.models.families.qwen3_5 import Config, build
+
+__all__ = ["Config", "build"]

@@ -1,0 +1,33 @@
+"""Qwen3 with experts, routed by softmax."""
+
+from stoker.models.attention import SelfAttention
+from stoker.models.config import Count, Width
+from stoker.models.decoder import Block, Decoder
+from stoker.models.experts import SoftmaxConfig
+from stoker.weights.blueprint import Scope
+
+
+class Config(SoftmaxConfig, kw_only=True):
+    num_key_value_heads: Count | None = 4
+    max_position_embeddings: Count = 32768
+    moe_intermediate_size: Width = 768
+    norm_topk_prob: bool = False
+    attention_bias: bool = False
+    use_sliding_window: bool = False
+    sliding_window: Count | None = 4096
+
+
+def build(config: Config, root: Scope) -> Decoder:
+    def layer(scope: Scope, index: int) -> Block:
+        bias, window = config.attention_bias, config.use_sliding_window and config.sliding_window
+        attention = SelfAttention(
+            config,
+            scope / "self_attn",
+            qkv_bias=bias,
+            out_bias=bias,
+            qk_norm=True,
+            window=window or None,
+        )
+        return Block(config, scope, attention, config.mlp(scope / "mlp", index))
+
+    return Decoder(config, root, layer)

@@ -1,0 +1,89 @@
+"""Every family behind a real server: as transformers answers, and the same whatever happens."""
+
+import os
+import signal
+
+import pytest
+
+from stoker.models import FAMILIES
+from tests.support import inline, oracle
+from tests.support.faults import Stream
+from tests.support.metrics import Scrape
+from tests.support.server import Server, in_parallel, wait_until
+
+FLAGS = [
+    *("--dtype", "float32", "--max-model-len", 1024, "--num-gpu-blocks-override", 512),
+    *("--max-num-batched-tokens", 50, "--max-num-seqs", 3, "--scheduling-policy", "priority"),
+    *("--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}'),
+]
+PROMPTS = [oracle.random_ids(length, seed=length) for length in (40, 150, 251)]
+ALLOWED = (1, 2, 3)  # So few that some guesses are right.
+LENGTH = 200
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tiny):
+    return tiny(request.param)
+
+
+@pytest.fixture(scope="module")
+def served(folder):
+    with Server(folder, *FLAGS) as server:
+        yield server
+
+
+def test_ids_and_logprobs_are_those_of_transformers(folder, served):
+    prompts = [oracle.random_ids(length, seed=length) for length in (5, 40, 150, 530)]
+    fields = {"temperature": 0, "max_tokens": 12, "logprobs": 0, "echo": True, "ignore_eos": True}
+    choices = in_parallel(lambda prompt: served.complete(prompt, **fields), prompts)
+
+    model = oracle.load_model(folder)
+    for prompt, choice in zip(prompts, choices, strict=True):
+        ids = prompt + choice["token_ids"]
+        truth = oracle.logprobs(model, ids[:-1])
+        assert choice["token_ids"] == truth[-12:].argmax(-1).tolist()
+        expected = truth[range(len(truth)), ids[1:]].tolist()
+        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
+
+
+def test_batches_chunks_hits_preemption_guesses_and_a_kill_change_no_bit(folder, served):
+    replica, alone = inline.load_replica(folder, dtype="float32", prefix_caching=False), []
+    for prompt in PROMPTS:
+        rules = {"temperature": 0, "allowed_ids": ALLOWED, "logprobs": 0, "max_tokens": LENGTH}
+        (outputs,) = inline.run(replica, inline.submit(0, prompt, **rules))
+        alone.append([(output.token, output.logprobs.value) for output in outputs])
+
+    before = Scrape(served)
+    disturbances = [
+        "vllm:prefix_cache_hits_total",
+        "vllm:num_preemptions_total",
+        "vllm:spec_decode_num_accepted_tokens_total",
+        "stoker_requests_resumed_total",
+    ]
+    for _ in range(10):  # A stream this short may end before it can be disturbed.
+        assert disturbed(served) == alone
+        if all(map(Scrape(served).since(before), disturbances)):
+            return
+    pytest.fail("Not every disturbance took place.")
+
+
+def disturbed(server):
+    fields = {"temperature": 0, "allowed_token_ids": ALLOWED, "logprobs": 0, "max_tokens": LENGTH}
+    fields |= {"return_token_ids": True}
+    for prompt in PROMPTS:
+        server.complete(prompt, max_tokens=1)
+    streams = [Stream(server, fields | {"prompt": prompt, "priority": 1}) for prompt in PROMPTS]
+    streams[-1].started()
+    os.kill(server.worker.pid, signal.SIGSTOP)
+    urgent = [Stream(server, {"prompt": [i] * 70, "max_tokens": 3}) for i in range(3)]
+    os.kill(server.worker.pid, signal.SIGCONT)
+    wait_until(lambda: all(stream.done for stream in urgent))
+    server.kill_worker()
+    return [
+        [
+            pair
+            for part in stream.result()[0][0]
+            for pair in zip(part["token_ids"], part["logprobs"]["token_logprobs"], strict=True)
+        ]
+        for stream in streams
+    ]
