@@ -93,7 +93,9 @@ class Pages(Cache):
         return True
 
     def reach(self, sequence: Sequence) -> int:
-        return (len(sequence.tables[self._number].blocks) + self.pool.available) * self._size
+        # What a window borrows is soon given back, so it is not worth everyone's cached blocks.
+        spare = self.pool.available // 2 if self._plan.window else self.pool.available
+        return (len(sequence.tables[self._number].blocks) + spare) * self._size
 
     def claim(self, span: Span) -> None:
         blocks = span.sequence.tables[self._number].blocks
