@@ -100,6 +100,19 @@ PICTURE_TOKENS = {
     },
     "idefics3": {"image_token_id": "<image>"},
 }
+# Their processors' own tokens and settings.
+OTHER_TOKENS = {"idefics3": ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]}
+HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+PROCESSORS = {
+    "gemma3": {"size": {"height": 56, "width": 56}, "resample": 2},
+    "idefics3": {"size": {"longest_edge": 112}, "max_image_size": {"longest_edge": 56}},
+}
+# Like the real ones, it words a turn by the types of its parts.
+PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% if m.content[0].type == 'image' %}red{% endif %}{% for p in m.content %}"
+    "{{ 'MARKER' if p.type == 'image' else p.text | trim }}{% endfor %}{% endif %}"
+)
 # From the prefixes of transformers' modules to those of Gemma's files.
 GEMMA_PREFIXES = {
     "model.language_model.": "language_model.model.",
@@ -153,7 +166,13 @@ def write_checkpoint(folder: Path, family, seed=0, **changes):
 
     folder.mkdir(parents=True, exist_ok=True)
     marks = PICTURE_TOKENS.get(family, {})
-    tokenizer = write_tokenizer(folder, family != "mistral", marks.values())
+    tokenizer = write_tokenizer(
+        folder, family != "mistral", [*marks.values(), *OTHER_TOKENS.get(family, ())]
+    )
+    if marks:
+        write_json(folder / "preprocessor_config.json", PROCESSORS[family] | HALVES)
+        parts = PARTS.replace("MARKER", next(iter(marks.values())))
+        (folder / "chat_template.jinja").write_text(TEMPLATE.replace("{{ m.content }}", parts))
     ends = [tokenizer.token_to_id("</s>"), tokenizer.token_to_id("<|end|>")]
     ids = {
         "bos_token_id": tokenizer.token_to_id("<s>"),

@@ -3,10 +3,12 @@
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.types import ASGIApp
 
 from stoker.api.body import convert, parse
 from stoker.api.chat_prompt import Conversation
 from stoker.api.fields import Generate, refuse
+from stoker.api.pictures import after_images
 from stoker.api.reply import Reply
 from stoker.api.service import Service
 from stoker.api.turn import Turn
@@ -14,8 +16,10 @@ from stoker.api.wire import Json
 from stoker.engine.admission import Admission
 from stoker.engine.request import Delta
 from stoker.errors import RequestError
+from stoker.media.prompt import Illustrator
 from stoker.text.conversation import plain_text
 from stoker.text.events import Arguments, CallStart, Content, Event, Finish, Reasoning
+from stoker.text.placeholders import without_placeholders
 
 _UNUSED = ("refusal", "annotations", "audio", "function_call", "reasoning", "reasoning_content")
 
@@ -39,7 +43,7 @@ class Body(Generate, kw_only=True):
             refuse("modalities", "This model writes only text.")
 
 
-def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> Reply:
+def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
     fields = parse(data, dict[str, Any])
     body, conversation = convert(fields, Body), convert(fields, Conversation)
     service.check_model(body.model)
@@ -47,17 +51,22 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
     limit = "max_tokens"
     if body.max_completion_tokens is not None:
         body.max_tokens, limit = body.max_completion_tokens, "max_completion_tokens"
-    turn = Turn(
-        service,
-        admission,
-        conversation,
-        body,
-        add_special_tokens=body.add_special_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-        logprobs_field="top_logprobs",
-        max_tokens_field=limit,
-    )
-    return ChatReply(service, body, conversation, turn, headers)
+
+    def finish(illustrator: Illustrator | None) -> Reply:
+        turn = Turn(
+            service,
+            admission,
+            conversation,
+            body,
+            illustrator,
+            add_special_tokens=body.add_special_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            logprobs_field="top_logprobs",
+            max_tokens_field=limit,
+        )
+        return ChatReply(service, body, conversation, turn, headers)
+
+    return after_images(service, admission, conversation, body, finish)
 
 
 class ChatReply(Reply):
@@ -74,12 +83,12 @@ class ChatReply(Reply):
         answering = conversation.add_generation_prompt is not False and not continuing
         self._role = service.config.chat.response_role if answering else last["role"]
         echoed = body.echo and last["role"] == self._role
-        self._echo = plain_text(last.get("content")) if echoed else ""
+        self._echo = without_placeholders(plain_text(last.get("content"))) if echoed else ""
         self._legacy = turn.prompt.offer.field == "functions"
         self._prompt: Json = (
             {"prompt_token_ids": turn.job.prompts[0]} if body.return_token_ids else {}
         )
-        self._prompt |= {"prompt_text": turn.prompt.text} if body.return_prompt_text else {}
+        self._prompt |= {"prompt_text": turn.text} if body.return_prompt_text else {}
 
     def whole_choice(self, deltas: list[Delta]) -> Json:
         said, choice = self._said(deltas, self._echo)

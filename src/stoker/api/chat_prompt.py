@@ -37,6 +37,7 @@ class Conversation(Struct, kw_only=True):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
 
     def offer(self) -> Offer:
         if self.tools or not self.functions:

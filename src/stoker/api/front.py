@@ -11,6 +11,7 @@ from stoker.api.service import Service
 from stoker.channel import Channel
 from stoker.engine.defaults import read_defaults
 from stoker.engine.engine import Engine
+from stoker.media.loading import load_images
 from stoker.messages import Attach, Drain, Lost, Serving, Start, ToChild
 from stoker.pulse import IDLE_TICK_SECONDS
 from stoker.text.template import load_template
@@ -27,7 +28,8 @@ def load(start: Start) -> Service:
         config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
     )
     prompter = ChatPrompter(config.chat, tokenizer, template)
-    return Service(config, Engine(config, tokenizer, defaults), prompter)
+    images = load_images(config, Path(start.folders[0]), tokenizer)
+    return Service(config, Engine(config, tokenizer, defaults), prompter, images)
 
 
 async def obey(

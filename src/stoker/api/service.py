@@ -1,6 +1,7 @@
 """What every route needs."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from stoker.api.body import Bodies
 from stoker.api.chat_prompt import ChatPrompter
@@ -8,12 +9,16 @@ from stoker.config import Config
 from stoker.engine.engine import Engine
 from stoker.errors import NotFound
 
+if TYPE_CHECKING:
+    from stoker.media.images import Images
+
 
 @dataclass(frozen=True)
 class Service:
     config: Config
     engine: Engine
     prompter: ChatPrompter
+    images: "Images | None" = None
     bodies: Bodies = field(default_factory=Bodies)
 
     def check_model(self, name: str) -> None:

@@ -3,14 +3,18 @@
 from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from stoker.api.body import parse
 from stoker.api.chat_prompt import Conversation
+from stoker.api.pictures import after_images
 from stoker.api.service import Service
 from stoker.api.wire import json_response
 from stoker.engine import checks
 from stoker.engine.admission import MAX_TEXT_CHARACTERS, Admission
+from stoker.engine.request import Options
 from stoker.errors import RequestError
+from stoker.media.prompt import Illustrator
 from stoker.text.template import Message
 
 
@@ -27,25 +31,34 @@ class DetokenizeBody(Struct, kw_only=True):
     tokens: list[int]
 
 
-def tokenize(service: Service, admission: Admission, data: bytes, headers: Headers) -> Response:
+def tokenize(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
     body = parse(data, TokenizeBody)
     service.check_model(body.model)
     field = "messages" if body.prompt is None else "prompt"
     tokenizer = admission.tokenizer(field)
     if body.prompt is None and not body.messages:
         raise RequestError("Send a prompt, or some messages.", param="prompt")
-    text = service.prompter.render(body) if body.prompt is None else body.prompt
-    checks.at_most(field, text, MAX_TEXT_CHARACTERS, "characters")
     special = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    ids = tokenizer.encode(text, special=special)
-    return json_response(
-        {
-            "count": len(ids),
-            "max_model_len": admission.facts.max_len,
-            "tokens": ids,
-            "token_strs": list(map(tokenizer.name, ids)) if body.return_token_strs else None,
-        }
-    )
+
+    def finish(illustrator: Illustrator | None) -> Response:
+        text = service.prompter.render(body) if body.prompt is None else body.prompt
+        checks.at_most(field, text, MAX_TEXT_CHARACTERS, "characters")
+        illustrated = illustrator(text) if illustrator else None
+        ids = tokenizer.encode(illustrated.text if illustrated else text, special=special)
+        ids = illustrated.place(ids)[0] if illustrated else ids
+        return json_response(
+            {
+                "count": len(ids),
+                "max_model_len": admission.facts.max_len,
+                "tokens": ids,
+                "token_strs": list(map(tokenizer.name, ids)) if body.return_token_strs else None,
+            }
+        )
+
+    if body.prompt is not None:
+        return finish(None)
+    # A count is wanted most when it is more than the context.
+    return after_images(service, admission, body, Options(truncate_prompt_tokens=-1), finish)
 
 
 def detokenize(service: Service, admission: Admission, data: bytes, headers: Headers) -> Response:

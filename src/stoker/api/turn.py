@@ -7,6 +7,7 @@ from stoker.api.chat_prompt import Conversation, Prompt
 from stoker.api.service import Service
 from stoker.engine.admission import Admission
 from stoker.engine.request import Constraint, Delta, Options, Request, Thinking
+from stoker.media.prompt import Illustrator
 from stoker.text.calls.lark import Lark
 from stoker.text.calls.tool import Schema
 from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
@@ -22,6 +23,7 @@ class Turn:
         admission: Admission,
         conversation: Conversation,
         options: Options,
+        illustrator: Illustrator | None = None,
         constraint: Constraint | None = None,
         **fields: Any,
     ) -> None:
@@ -30,10 +32,12 @@ class Turn:
         fields.setdefault("prompt_field", "messages")
         tokenizer = admission.tokenizer(fields["prompt_field"])
         self.prompt = prompt = service.prompter.prompt(conversation)
+        illustrated = illustrator(prompt.text) if illustrator else None
+        self.text = illustrated.text if illustrated else prompt.text
         call_tags = tokenizer.tag_ids(prompt.calls.tags if prompt.offer.tools else ())
         reasoning_tags = tokenizer.tag_ids((OPENING, CLOSING) if prompt.reasoning else ())
         request = Request(
-            prompts=[prompt.text],
+            prompts=[illustrated or prompt.text],
             options=options,
             constraint=_constraint(prompt, Lark(call_tags), constraint or options.constraint()),
             thinking=Thinking(OPENING, CLOSING, opened=True) if prompt.reasoning else None,

@@ -18,7 +18,8 @@ from stoker.engine.guidance import Guider
 from stoker.engine.request import Job, Options, Prompt, Request
 from stoker.engine.rules import Rules
 from stoker.errors import RequestError
-from stoker.messages import ModelFacts, Sampling
+from stoker.media.prompt import Illustrated, window
+from stoker.messages import ModelFacts, Picture, Sampling
 from stoker.text.tokenizer import Tokenizer
 
 MAX_REQUEST_TOKENS = 4_000_000  # Prompt tokens times n.
@@ -47,7 +48,8 @@ class Admission:
         guidance = self._guider.guidance(request, constraint)
         sampling, stops = self._rules.sampling(request, guidance), self._rules.stops(options)
         _check_copies(sampling, options.n * len(request.prompts))
-        prompts = [self._prompt(prompt, request) for prompt in request.prompts]
+        placed = [self._prompt(prompt, request) for prompt in request.prompts]
+        prompts = [ids for ids, _ in placed]
         tokens = options.n * sum(map(len, prompts))
         if tokens > max(MAX_REQUEST_TOKENS, self.facts.max_len):
             _too_much(request.prompt_field, tokens, "prompt tokens", MAX_REQUEST_TOKENS)
@@ -64,9 +66,7 @@ class Admission:
             for prompt in prompts
         ]
         rules = hashlib.sha256(msgspec.msgpack.encode((sampling, options.seed, options.cache_salt)))
-        digests = [
-            hashlib.sha256(rules.digest() + array("i", p).tobytes()).digest() for p in prompts
-        ]
+        digests = [_digest(rules.digest(), *each) for each in placed]
         if guidance and constraint:
             self._guider.check(guidance, constraint.field)
         quiet = next(
@@ -76,6 +76,7 @@ class Admission:
             prompts=prompts,
             samplings=samplings,
             digests=digests,
+            pictures=[pictures for _, pictures in placed],
             options=options,
             stops=stops,
             quiet_stop_id=quiet,
@@ -107,31 +108,37 @@ class Admission:
             kept = options.truncate_prompt_tokens or 0
             checks.within("truncate_prompt_tokens", kept, 1, self.facts.max_len)
 
-    def _prompt(self, prompt: Prompt, request: Request) -> list[int]:
+    def _prompt(self, prompt: Prompt, request: Request) -> tuple[list[int], list[Picture]]:
         options, field, max_len = request.options, request.prompt_field, self.facts.max_len
         room = max_len - (options.max_tokens != 0)
         kept = options.truncate_prompt_tokens
         kept = room if kept == -1 else kept
-        if isinstance(prompt, str):
+        pictures: list[Picture] = []
+        if isinstance(prompt, Illustrated):
+            prompt, pictures = prompt.place(self._encode(prompt.text, request, kept, whole=True))
+        elif isinstance(prompt, str):
             prompt = self._encode(prompt, request, kept)
         checks.token_ids(field, prompt, self.facts.input_ids)
         if kept:
-            prompt = prompt[-kept:] if options.truncation_side == "left" else prompt[:kept]
+            start = max(0, len(prompt) - kept) if options.truncation_side == "left" else 0
+            prompt, pictures = window(prompt, pictures, start, start + kept)
         if not prompt:
             raise RequestError(f"{field} has no tokens.", param=field)
         if len(prompt) > room:
             checks.too_long(
                 field, max_len, f"the prompt has {len(prompt)} tokens, which leaves no room"
             )
-        return prompt
+        return prompt, pictures
 
-    def _encode(self, text: str, request: Request, kept: int | None) -> list[int]:
+    def _encode(
+        self, text: str, request: Request, kept: int | None, whole: bool = False
+    ) -> list[int]:
         field, max_len = request.prompt_field, self.facts.max_len
         tokenizer = self.tokenizer(field)
         from_end = kept and request.options.truncation_side == "left"
         limit = max(MAX_TEXT_CHARACTERS, 8 * max_len)
         # A growing part of the text, so that the work follows the context and not the body.
-        size = 4 * max_len + _CUT_MARGIN
+        size = len(text) if whole and kept else 4 * max_len + _CUT_MARGIN
         while True:
             part = text[-size:] if from_end else text[:size]
             checks.at_most(field, part, limit, "characters or more")
@@ -148,6 +155,11 @@ class Admission:
         if options.seed is None or options.seed == -1:
             return self._seeds.getrandbits(64)
         return options.seed % 2**64
+
+
+def _digest(rules: bytes, prompt: list[int], pictures: list[Picture]) -> bytes:
+    seen = b"".join(picture.digest for picture in pictures)
+    return hashlib.sha256(rules + array("i", prompt).tobytes() + seen).digest()
 
 
 def _check_copies(sampling: Sampling, choices: int) -> None:

@@ -101,7 +101,8 @@ class Generation:
         now = time.monotonic()
         trace = Trace(len(choice.prompt), sampling.max_tokens, arrival.get(now), queued=now)
         salt, priority = options.cache_salt, options.priority
-        return Entry(choice.prompt, sampling, digest, salt, priority, deliver, trace)
+        pictures = self.job.pictures[prompt]
+        return Entry(choice.prompt, sampling, digest, salt, priority, deliver, trace, pictures)
 
     def _deliver(self, choice: Choice, output: Output) -> None:
         self._inbox.append((choice, output, self._metrics.stepped_at))

@@ -12,7 +12,7 @@ from typing import cast
 from stoker.channel import Unframer, frame
 from stoker.engine.metrics import Load, Metrics, Trace
 from stoker.engine.suspects import REMEMBERED, Identity, Suspects
-from stoker.messages import Abort, Judged, Lost, Output, Sampling, Stepped, Submit, Work
+from stoker.messages import Abort, Judged, Lost, Output, Picture, Sampling, Stepped, Submit, Work
 
 LAST_OUTPUTS_SECONDS = 0.2
 
@@ -26,6 +26,7 @@ class Entry:
     priority: int
     deliver: Callable[[Output], None]
     trace: Trace
+    pictures: list[Picture] = field(default_factory=list)
     output: list[int] = field(default_factory=list)
     scored: int = 0
     ended: bool = False
@@ -160,6 +161,7 @@ class Journal:
             priority=entry.priority,
             scored=entry.scored,
             alone=self.suspects.runs_alone(entry.identity),
+            pictures=entry.pictures,
         )
 
     def _send(self, messages: list[Submit] | list[Abort]) -> None:

@@ -5,10 +5,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from stoker.errors import RequestError
-from stoker.messages import Logprobs, Sampling
+from stoker.media.prompt import Illustrated
+from stoker.messages import Logprobs, Picture, Sampling
 from stoker.messages import Thinking as Thinking
 
-Prompt = str | list[int]
+Prompt = str | list[int] | Illustrated
 
 
 class Constraint(Struct, frozen=True):
@@ -113,6 +114,7 @@ class Job(Struct, kw_only=True):
     prompts: list[list[int]]
     samplings: list[Sampling]  # One for each prompt; sample j adds j to the seed.
     digests: list[bytes]  # Likewise. Equal for a request that is sent again.
+    pictures: list[list[Picture]]  # Likewise.
     options: Options
     stops: list[str]
     quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.

@@ -9,6 +9,7 @@ from stoker.errors import RequestError
 from stoker.text.calls import FORMATS, format_of, teaching
 from stoker.text.calls.json_formats import HermesList
 from stoker.text.calls.tool import Call
+from stoker.text.placeholders import with_image_parts
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 
 ContentFormat = Literal["auto", "string", "openai"]
@@ -83,6 +84,8 @@ class ChatFormat:
         for message in fitted:
             if self._only_parts and isinstance(message["content"], str):
                 message["content"] = _parts(message["content"])
+            if self._keep_parts and isinstance(message["content"], list):
+                message["content"] = with_image_parts(message["content"])
         try:
             text = self._template.render(fitted, add_generation_prompt, **variables)
         except TemplateFailed as error:
@@ -227,7 +230,8 @@ def _text_of(part: object, where: str) -> str:
     kind = str(part.get("type") or next(iter(part), "text"))[:40]
     if kind not in _TEXT_KEYS:
         raise RequestError(
-            f"{where} is of type {kind!r}, but this model takes only text.", param="messages"
+            f"{where} is of type {kind!r}, which this server's model does not take.",
+            param="messages",
         )
     text = part.get(_TEXT_KEYS[kind])
     if not isinstance(text, str):

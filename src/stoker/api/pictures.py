@@ -1,0 +1,45 @@
+"""The wait for a conversation's images, which holds no thread, between parsing and admission."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker.api.chat_prompt import Conversation
+from stoker.api.service import Service
+from stoker.engine import checks
+from stoker.engine.admission import Admission
+from stoker.engine.request import Options
+from stoker.media.memory import Share
+from stoker.media.parts import take_images
+from stoker.media.prompt import Illustrator, illustrate
+
+
+def after_images(
+    service: Service,
+    admission: Admission,
+    conversation: Conversation,
+    options: Options,
+    finish: Callable[[Illustrator | None], ASGIApp],
+) -> ASGIApp:
+    """The reply that `finish` makes, off the event loop, once there are images to give it."""
+    images = service.images
+    if images is None or not (urls := take_images(conversation.messages)):
+        return finish(None)
+    checks.within("n", options.n, 1, service.config.limits.choices)
+    max_len, processor = admission.facts.max_len, images.processor
+
+    def check_tokens(count: int) -> None:
+        if count > max_len and options.truncate_prompt_tokens is None:
+            checks.too_long("messages", max_len, f"the images alone take {count:,} tokens or more")
+
+    async def reply(scope: Scope, receive: Receive, send: Send) -> None:
+        with closing(Share(images.held)) as share:
+            kwargs = conversation.mm_processor_kwargs
+            cuts = await images.prepare(urls, kwargs, share, options.n, check_tokens)
+            app = await service.engine.off_loop(
+                lambda: finish(lambda t: illustrate(t, cuts, processor.token, processor.marker))
+            )
+            await app(scope, receive, send)
+
+    return reply

@@ -1,0 +1,37 @@
+"""Images as clients send them."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image
+
+
+def noise(width, height, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def data_url(image):
+    data = image if isinstance(image, bytes) else encoded(image)
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def part(given):
+    url = given if isinstance(given, str) else data_url(given)
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def question(*parts, **fields):
+    body = {"messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 6}
+    return body | {"logprobs": True, "return_token_ids": True, "ignore_eos": True} | fields
