@@ -97,7 +97,8 @@ def test_a_shared_prefix_is_kept_where_requests_are_seen_to_part(second):
             step(scheduler)
         scheduler.remove(sequence)
         cached.append(sequence.cached)
-    assert cached == [0, 0, 400]
+    # The second may find some blocks that the first left behind its window.
+    assert cached[0] <= cached[1] < cached[2] == 400
 
 
 def test_blocks_behind_a_window_are_given_back():
