@@ -21,7 +21,7 @@ from stoker.replica.runner import Runner
 from stoker.replica.startup import prepare
 from stoker.scheduler.sequence import Sequence, Span, Table
 from stoker.text.tokenizer import Tokenizer
-from stoker.weights.loader import Source
+from stoker.weights.sources import Source
 
 WINDOW = 512
 BASELINE = "bfloat16"
@@ -39,7 +39,7 @@ class RoundedToQ4:
     """In each block of 32, the value of largest size becomes level -8 of sixteen."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self.size = source, source.size
+        self._source, self.size, self.coded = source, source.size, source.coded
 
     def chunks(self, name: str, shape: tuple[int, ...]) -> Iterator[torch.Tensor]:
         for rows in self._source.chunks(name, shape):

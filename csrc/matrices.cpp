@@ -8,8 +8,8 @@ namespace {
 // Input `i` of the row lies at `[i / pack * kGroup * pack + i % pack]`.
 template <Dtype D>
 auto* row_of(const Matrix& matrix, int row) {
-  return reinterpret_cast<typename Scalar<D>::Stored*>(matrix.data) +
-         size_t(row / kGroup) * kGroup * matrix.inputs + row % kGroup * pack_of(D);
+  return reinterpret_cast<typename Scalar<D>::Stored*>(group_at(matrix, row / kGroup)) +
+         row % kGroup * pack_of(D);
 }
 
 template <Dtype From, Dtype To>
@@ -46,7 +46,7 @@ void transpose_rows(const void* rows, int first, int count, int inputs, float* c
 }
 
 void dequantize_row(const Matrix& matrix, int row, float* out) {
-  const char* group = matrix.data + row / kGroup * group_bytes(matrix);
+  const char* group = group_at(matrix, row / kGroup);
   const int channel = row % kGroup;
   const float scale = reinterpret_cast<const float*>(group)[channel];
   for (int i = 0; i < matrix.inputs; ++i) {
@@ -63,44 +63,45 @@ void dequantize_row(const Matrix& matrix, int row, float* out) {
   }
 }
 
+void read_row(const Matrix& matrix, int row, float* out) {
+  if (matrix.coding.span) return decode_row(matrix, row, out);
+  if (matrix.bits) return dequantize_row(matrix, row, out);
+  with_dtype(matrix.type, [&](auto type) {
+    constexpr Dtype D = decltype(type)::value;
+    constexpr int pack = pack_of(D);
+    const auto* from = row_of<D>(matrix, row);
+    for (int i = 0; i < matrix.inputs; ++i) {
+      out[i] = Scalar<D>::widen(from[i / pack * kGroup * pack + i % pack]);
+    }
+  });
+}
+
 }  // namespace
 
-void pack(Cpu& cpu, const void* rows, Dtype type, int first, int count, const Matrix& into) {
-  const int first_panel = first / kPanel;
-  cpu.pool.run(ceil_div(first + count, kPanel) - first_panel, [&](int task, int thread) {
-    const int start = std::max(first, (first_panel + task) * kPanel);
-    const int stop = std::min(first + count, (first_panel + task + 1) * kPanel);
+void pack(const Kernels& kernels, const void* rows, Dtype type, int first, int count,
+          const Matrix& into) {
+  const size_t values = size_t(round_up(into.inputs, kBlock)) * kPanel;
+  Scratch scratch;
+  for (int start = first, stop; start < first + count; start = stop) {
+    stop = std::min(first + count, (start / kPanel + 1) * kPanel);
     const char* source =
         static_cast<const char*>(rows) + size_t(start - first) * into.inputs * bytes_of(type);
     with_dtype(type, [&](auto from) {
       if (into.bits) {
-        const size_t values = size_t(round_up(into.inputs, kBlock)) * kPanel;
-        float* columns = cpu.scratch[thread].floats(values + 2 * values / kBlock);
+        float* columns = scratch.floats(values + 2 * values / kBlock);
         transpose_rows<decltype(from)::value>(source, start, stop - start, into.inputs, columns);
-        return cpu.kernels.matrices.quantize(columns, start, stop - start, into, columns + values);
+        return kernels.matrices.quantize(columns, start, stop - start, into, columns + values);
       }
       with_dtype(into.type, [&](auto to) {
         pack_rows<decltype(from)::value, decltype(to)::value>(source, start, stop - start, into);
       });
     });
-  });
+  }
 }
 
 void embed(Cpu& cpu, const Matrix& table, const int32_t* ids, Rows out) {
-  if (table.bits) {
-    return cpu.each_row(out.count, 8 * out.width,
-                        [&](int row) { dequantize_row(table, ids[row], out[row]); });
-  }
-  with_dtype(table.type, [&](auto type) {
-    constexpr Dtype D = decltype(type)::value;
-    cpu.each_row(out.count, out.width, [&](int row) {
-      constexpr int pack = pack_of(D);
-      const auto* from = row_of<D>(table, ids[row]);
-      for (int i = 0; i < table.inputs; ++i) {
-        out[row][i] = Scalar<D>::widen(from[i / pack * kGroup * pack + i % pack]);
-      }
-    });
-  });
+  cpu.each_row(out.count, (table.bits ? 8 : 1) * out.width,
+               [&](int row) { read_row(holder_of(table, ids[row]), ids[row], out[row]); });
 }
 
 void linear(Cpu& cpu, Rows x, const Matrix& weight, const float* bias, float* out) {

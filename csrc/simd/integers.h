@@ -69,13 +69,14 @@ void quantize_left(const float* x, int count, float* row) {
   }
 }
 
-template <int B>
+// With `Steps`, each block ends in its own steps and offsets.
+template <int B, bool Steps = B == 4>
 struct IntegerWeights {
   // Sixteen registers have no room for twelve sums beside the products on their way to them.
   static constexpr int kSums = kAccumulators == 24 && kLanes == 16 ? 24 : kAccumulators * 2 / 3;
   static constexpr int rows = kSums / kPanelVecs < kTileRows ? kSums / kPanelVecs : kTileRows;
   static constexpr int header_bytes = 4 * kGroup;
-  static constexpr int step_bytes = block_bytes(B);
+  static constexpr int step_bytes = Steps ? block_bytes(B) : level_bytes(B);
   static constexpr int left_words = kLeftBlockWords;
   static constexpr int fetches = B == 8 ? 8 : 5;  // Cache lines of a panel in a step.
   static constexpr int panels(int rows) { return panels_for(rows, kSums); }
@@ -140,7 +141,7 @@ struct IntegerWeights {
     const char* extras = weights + 4 * kGroup * B + first;
     UNROLL for (int v = 0; v < kVecs; ++v) {
       Vec step{}, offset{};
-      if constexpr (B == 4) {
+      if constexpr (Steps) {
         step = __builtin_convertvector(load_bytes(extras + v * kLanes), Vec) + 128.0f;
         offset = __builtin_convertvector(load_bytes(extras + kGroup + v * kLanes), Vec);
         offset *= kOffsetUnit;
@@ -150,7 +151,7 @@ struct IntegerWeights {
         const Ints whole =
             kShortSums<B> ? dot_shorts((Shorts)dots[r][v], Shorts{} + 1) : dots[r][v];
         Vec dot = __builtin_convertvector(whole, Vec), sum = load(at);
-        if constexpr (B == 4) {
+        if constexpr (Steps) {
           dot *= step;
           sum = mul_add(offset, splat(left(r)->total), sum);
         }

@@ -1,50 +1,18 @@
 // Some rows times one group of a packed matrix.
 #pragma once
 
+#include "coded.h"
+#include "floats.h"
 #include "integers.h"
-#include "tile.h"
 
 namespace stoker {
 namespace {
-
-// Bytes of weights that all rows pass over before the next are touched: they stay in cache.
-constexpr int kSliceBytes = 32 * 1024;
-// A lone tile uses each weight once, so it only has to look past the memory's latency.
-constexpr int kStreamAhead = 2048;
-
-template <Dtype D>
-struct FloatWeights {
-  using F = Format<D>;
-  static constexpr int rows = kRows;
-  static constexpr int header_bytes = 0;
-  static constexpr int step_bytes = kGroup * F::lane_bytes;
-  static constexpr int left_words = F::left_words;
-  static constexpr int fetches = 1;
-  static constexpr int panels(int rows) { return panels_for(rows); }
-  static int steps(int inputs) { return inputs / F::pack; }
-
-  template <int R>
-  static __attribute__((noinline)) void slice(const float* x, size_t stride, const char* weights,
-                                              int steps, bool resume, float* sums, Prefetch next) {
-    for (int first = 0; first < kGroup / kPanel; first += panels(R)) {
-      Tile<D, R, panels(R)> tile;
-      resume ? tile.read(sums + first * kPanel, kGroup) : tile.clear();
-      const float* left = x;
-      const char* right = weights + first * F::panel_bytes;
-      for (int step = 0; step < steps; ++step, left += left_words, right += step_bytes) {
-        next.fetch<panels(R)>();
-        tile.step(left, stride, [&](int p) INLINED { return right + p * F::panel_bytes; });
-      }
-      tile.write(sums + first * kPanel, kGroup);
-    }
-  }
-};
 
 template <class W>
 void multiply(const Matmul& job, int first_row, int rows, int group) {
   alignas(64) float sums[kMatmulRows][kGroup];
   const int steps = W::steps(job.weight.inputs), tiles = ceil_div(rows, W::rows);
-  const char* header = job.weight.data + group * group_bytes(job.weight);
+  const char* header = group_at(job.weight, group);
   const bool streaming = tiles == 1 && (W::header_bytes || W::panels(rows) * kPanel == kGroup);
   const int slices = streaming ? 1 : ceil_div(steps, kSliceBytes / W::step_bytes);
   const int slice = ceil_div(steps, slices), fetches = W::fetches * kGroup / kPanel;
@@ -65,36 +33,74 @@ void multiply(const Matmul& job, int first_row, int rows, int group) {
     }
   }
 
-  const int column = group * kGroup, columns = min(kGroup, job.weight.outputs - column);
-  for (int row = 0; row < rows; ++row) {
-    float* out = job.out + size_t(first_row + row) * job.weight.outputs + column;
-    for (int at = 0; at < columns; at += kLanes) {
-      Vec sum = load(sums[row] + at);
-      if (W::header_bytes) sum *= load(header + 4 * at);
-      if (job.bias) sum += load_some(job.bias + column + at, columns - at);
-      store_some(out + at, columns - at, sum);
+  for (int row = 0; W::header_bytes && row < rows; ++row) {
+    for (int at = 0; at < kGroup; at += kLanes) {
+      store(sums[row] + at, load(sums[row] + at) * load(header + 4 * at));
     }
   }
+  write_sums(job, first_row, rows, group, sums);
 }
 
-void matmul(const Matmul& job, int first_row, int rows, int group) {
-  if (job.weight.bits == 8) return multiply<IntegerWeights<8>>(job, first_row, rows, group);
-  if (job.weight.bits == 4) return multiply<IntegerWeights<4>>(job, first_row, rows, group);
-  with_dtype(job.weight.type,
-             [&](auto d) { multiply<FloatWeights<d.value>>(job, first_row, rows, group); });
+int left_words(const Matrix& weight);
+
+// What a piece takes of a left row, in whole cache lines.
+int piece_words(const Matrix& piece) {
+  const int words = left_words(piece);
+  return round_up(words ? words : piece.inputs, kPanel);
 }
 
 int left_words(const Matrix& weight) {
+  if (weight.pieces) {
+    int words = 0;
+    for (int i = 0; i < weight.pieces; ++i) words += piece_words(pieces_of(weight)[i]);
+    return words;
+  }
+  if (weight.coding.exact) return weight.coding.ordered ? weight.inputs : 0;
   if (weight.bits) return ceil_div(weight.inputs, kBlock) * kLeftBlockWords;
   return kBf16Dot && weight.type == Dtype::bf16 ? weight.inputs / 2 : 0;
 }
 
 void prepare_left(const Matrix& weight, const float* x, float* row) {
-  if (weight.bits == 8) return quantize_left<8>(x, weight.inputs, row);
-  if (weight.bits == 4) return quantize_left<4>(x, weight.inputs, row);
-  for (int at = 0; at < weight.inputs; at += kLanes) {
-    Format<Dtype::bf16>::put_left(row, at, load_some(x + at, weight.inputs - at));
+  const auto quantize = weight.bits == 8 ? quantize_left<8> : quantize_left<4>;
+  if (weight.pieces) {
+    for (int i = 0; i < weight.pieces; row += piece_words(pieces_of(weight)[i++])) {
+      prepare_left(pieces_of(weight)[i], x, row);
+    }
+  } else if (!left_words(weight)) {
+    __builtin_memcpy(row, x, sizeof(float) * weight.inputs);
+  } else if (weight.coding.ordered) {
+    const int32_t* order = order_of(weight);
+    for (int at = 0; at < weight.inputs; at += kBlock) {
+      float block[kBlock];
+      float* gathered = weight.coding.exact ? row + at : block;
+      const int count = min(kBlock, weight.inputs - at);
+      for (int i = 0; i < count; ++i) gathered[i] = x[order[at + i]];
+      if (!weight.coding.exact) quantize(block, count, row + at / kBlock * kLeftBlockWords);
+    }
+  } else if (weight.bits) {
+    quantize(x, weight.inputs, row);
+  } else {
+    for (int at = 0; at < weight.inputs; at += kLanes) {
+      Format<Dtype::bf16>::put_left(row, at, load_some(x + at, weight.inputs - at));
+    }
   }
+}
+
+void matmul(const Matmul& job, int first_row, int rows, int group) {
+  if (job.weight.pieces) {
+    Matmul part = job;
+    for (int i = 0; i < job.weight.pieces; ++i, part.x += piece_words(part.weight)) {
+      part.weight = pieces_of(job.weight)[i];
+      const bool holds = part.weight.first / kGroup <= group && group * kGroup < part.weight.last;
+      if (holds) matmul(part, first_row, rows, group);
+    }
+    return;
+  }
+  if (job.weight.coding.span) return multiply_coded(job, first_row, rows, group);
+  if (job.weight.bits == 8) return multiply<IntegerWeights<8>>(job, first_row, rows, group);
+  if (job.weight.bits == 4) return multiply<IntegerWeights<4>>(job, first_row, rows, group);
+  with_dtype(job.weight.type,
+             [&](auto d) { multiply<FloatWeights<d.value>>(job, first_row, rows, group); });
 }
 
 }  // namespace

@@ -110,7 +110,7 @@ Vec quantize_int8(const float* x, int blocks, Lanes lanes, char* out, int channe
 
 void quantize(const float* columns, int first, int count, const Matrix& into, float* scratch) {
   const int blocks = ceil_div(into.inputs, kBlock);
-  char* group = into.data + first / kGroup * group_bytes(into);
+  char* group = group_at(into, first / kGroup);
   for (int row = first / kLanes * kLanes; row < first + count; row += kLanes) {
     const Lanes lanes{max(first - row, 0), min(first + count - row, kLanes)};
     const float* x = columns + row % kPanel;

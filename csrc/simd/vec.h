@@ -224,6 +224,16 @@ INLINE Ints load_bytes(const void* from) {
 #endif
 }
 
+INLINE Bits load_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xFFFF, load<__m256i>(from));
+#elif STOKER_LANES == 8
+  return (Bits)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+  return __builtin_convertvector(load<Halves>(from), Bits);
+#endif
+}
+
 INLINE Shorts load_bytes_as_shorts(const void* from) {
 #if defined(__AVX512BW__)
   return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stoker.config import CacheDtype, Config, Dtype, Quantization
+from stoker.config import CacheDtype, Config, Dtype
 from stoker.logs import size
 
 
@@ -160,7 +160,7 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 
     device: str
     dtype: Dtype
-    quantization: Quantization | None
+    quantization: str | None
     cache_dtype: CacheDtype
     parameters: int
     memory: int

@@ -75,7 +75,7 @@ def test_known_spare_tensors_are_no_error(folder):
     [
         ({"model_type": "mamba"}, "'mamba'.*It runs .*llama, mistral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "wide"}, "hidden_size"),

@@ -14,15 +14,7 @@ T = TypeVar("T")
 
 
 def read_description(folder: Path, model: ModelConfig) -> Json:
-    description = _merged(read_object(folder / "config.json"), model.hf_overrides)
-    quantization = description.get("quantization_config")
-    if quantization or (folder / "quant_model_description.json").exists():
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else "ascend"
-        raise CheckpointError(
-            f"{model.name} is quantized ({method}), which Stoker cannot read yet.",
-            "Use the model's bfloat16, float16 or float32 checkpoint.",
-        )
-    return description
+    return _merged(read_object(folder / "config.json"), model.hf_overrides)
 
 
 def parse(description: Json, kind: type[T]) -> T:

@@ -81,6 +81,8 @@ def _download(name: str, revision: str | None, hub: HubConfig, weights: bool) ->
     folder = Path(fetch(small)[0]).parent.absolute()
     if weights:
         shards = [file for file in shard_names(folder) if file in sizes]
+        # Quantizers give a lone file names of their own.
+        shards = shards or [f for f in sizes if "/" not in f and f.endswith(".safetensors")]
         if shards:
             log.info("Downloading the weights of %s", name)
             fetch(shards)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from stoker.checkpoint.tensors import shard_names
+from stoker.checkpoint.tensors import has_shards
 from stoker.config import HubConfig, ModelConfig
 from stoker.errors import CheckpointError
 
@@ -21,7 +21,7 @@ def find_model(model: ModelConfig, *, weights: bool = True) -> Path:
             (folder / "config.json").exists()
             and (not needs_tokenizer or has_tokenizer(folder))
             # Weights are fetched last, so without them the small files may be incomplete too.
-            and (model.dummy_weights or all((folder / n).exists() for n in shard_names(folder)))
+            and (model.dummy_weights or has_shards(folder))
         )
 
     folder = _find(model.name, model.revision, model.hub, complete, weights=weights)

@@ -32,14 +32,19 @@ class _Entry(msgspec.Struct):
 
 def shard_names(folder: Path) -> list[str]:
     """The files that should hold the weights, whether or not they are there."""
-    if (folder / INDEX).exists():
-        files = read_object(folder / INDEX).get("weight_map")
+    others = sorted(folder.glob("quant_model_weight*.safetensors.index.json"))
+    if index := next((path for path in (*others, folder / INDEX) if path.exists()), None):
+        files = read_object(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
-            raise CheckpointError(f"{folder / INDEX} has no valid weight_map.", _AGAIN)
+            raise CheckpointError(f"{index} has no valid weight_map.", _AGAIN)
         return sorted(set(files.values()))
     if (folder / SINGLE).exists():
         return [SINGLE]
     return sorted(path.name for path in folder.glob("*.safetensors")) or [SINGLE]
+
+
+def has_shards(folder: Path) -> bool:
+    return all((folder / name).exists() for name in shard_names(folder))
 
 
 def read_headers(folder: Path) -> dict[str, Stored]:

@@ -85,7 +85,7 @@ def plan_memory(
     return MemoryPlan(
         device=blueprint.ops.description,
         dtype=dtype,
-        quantization=blueprint.quantization,
+        quantization=blueprint.stored_as or blueprint.quantization,
         cache_dtype=cache_dtype,
         parameters=blueprint.parameters,
         memory=installed,

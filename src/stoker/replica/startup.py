@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker import models, system
-from stoker.checkpoint.description import choose_dtype, read_description
-from stoker.checkpoint.tensors import read_headers
-from stoker.config import Config
-from stoker.errors import CheckpointError
+from stoker.checkpoint.description import Json, choose_dtype, read_description
+from stoker.checkpoint.tensors import has_shards, read_headers
+from stoker.config import Config, ModelConfig
+from stoker.errors import CheckpointError, WillNotFit
+from stoker.logs import size
 from stoker.messages import MemoryPlan, ModelFacts
 from stoker.models.decoder import Decoder
 from stoker.ops import open_device
+from stoker.ops.interface import Ops
 from stoker.pulse import Pulse
 from stoker.replica.drafters import Drafter, ModelDrafter, NgramDrafter
 from stoker.replica.plan import plan_memory
@@ -22,6 +24,9 @@ from stoker.replica.runner import Runner
 from stoker.scheduler.budget import Pace
 from stoker.weights import loader
 from stoker.weights.blueprint import Blueprint
+from stoker.weights.quantized import guess_codings, read_scheme
+from stoker.weights.quantized.module import Scheme
+from stoker.weights.sources import Checkpoint, Dummy, Source
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +34,7 @@ log = logging.getLogger(__name__)
 class Part(NamedTuple):
     model: Decoder
     blueprint: Blueprint
+    scheme: Scheme | None
 
 
 @dataclass(frozen=True)
@@ -47,16 +53,23 @@ class Prepared:
     def facts(self) -> ModelFacts:
         return ModelFacts(self.plan.max_len, self.model.vocab_size, self.model.vocab_size)
 
-    def open_weights(self, folders: Sequence[str | Path]) -> list[loader.Source]:
-        """Checks every header against the model, and reads no weight."""
+    def open_weights(self, folders: Sequence[str | Path]) -> list[Source]:
+        """Checks every header against the model, and reads no matrix."""
         if self.config.model.dummy_weights:
-            return [loader.Dummy() for _ in self.parts]
-        return [
-            loader.Checkpoint(read_headers(Path(folder)), part.blueprint)
+            return [Dummy(part.blueprint) for part in self.parts]
+        sources: list[Source] = [
+            Checkpoint(read_headers(Path(folder)), part.blueprint, part.scheme)
             for folder, part in zip(folders, self.parts, strict=True)
         ]
+        plan, weights = self.plan, sum(part.blueprint.weight_bytes for part in self.parts)
+        if weights - plan.weights > plan.memory - plan.used:
+            raise WillNotFit(
+                f"The weights take {size(weights)}, and config.json implied {size(plan.weights)}.",
+                "Start again: now that they are downloaded, the plan will count them exactly.",
+            )
+        return sources
 
-    def load_weights(self, sources: list[loader.Source], tick: Callable[[], None]) -> None:
+    def load_weights(self, sources: list[Source], tick: Callable[[], None]) -> None:
         for part, source in zip(self.parts, sources, strict=True):
             loader.load(part.blueprint, source, tick)
         self.model.ops.seal()
@@ -92,10 +105,7 @@ def prepare(config: Config, folders: Sequence[str | Path]) -> Prepared:
         description = read_description(Path(folder), settings)
         if parts or config.media.text_only or not config.media.images:  # A draft guesses blind.
             description.pop("vision_config", None)
-        if settings.quantization not in (None, "w8a8", "w4a8"):
-            raise CheckpointError(f"{settings.name} is not stored as {settings.quantization}.")
-        blueprint = Blueprint(ops, choose_dtype(description, settings), settings.quantization)
-        parts.append(Part(models.build(description, blueprint), blueprint))
+        parts.append(_declare(description, settings, Path(folder), ops))
     model, draft = parts[0].model, parts[-1].model
     if draft.vocab_size != model.vocab_size:
         raise CheckpointError(
@@ -108,3 +118,22 @@ def prepare(config: Config, folders: Sequence[str | Path]) -> Prepared:
     if plan.step_tokens < (config.scheduler.max_batched_tokens or 0):
         log.info("A step takes at most %s tokens: more would not fit.", f"{plan.step_tokens:,}")
     return Prepared(config, parts, plan)
+
+
+def _declare(description: Json, settings: ModelConfig, folder: Path, ops: Ops) -> Part:
+    scheme, asked = read_scheme(folder, description), settings.quantization
+    blueprint = Blueprint(ops, choose_dtype(description, settings))
+    blueprint.stored_as = scheme.name if scheme else None
+    if asked in ("w8a8", "w4a8"):
+        blueprint.quantization = asked
+    elif asked not in (None, blueprint.stored_as):
+        raise CheckpointError(
+            f"{settings.name} is not stored as {asked}, but as {blueprint.stored_as or 'floats'}.",
+            "Leave out --quantization: the format is detected.",
+        )
+    model = models.build(description, blueprint)
+    if scheme and not settings.dummy_weights and has_shards(folder):
+        Checkpoint(read_headers(folder), blueprint, scheme)
+    elif scheme:
+        blueprint.codings = guess_codings(scheme, blueprint)
+    return Part(model, blueprint, scheme)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stoker.config import Dtype, Quantization, WeightFormat
+from stoker.config import Dtype, Quantization, StoredQuantization, WeightFormat
 from stoker.ops.interface import Layout, Ops
+from stoker.ops.interface.quantized import PANEL, Coding
 from stoker.weights.caches import LayerCache
 
 Shape = tuple[int, ...]
@@ -42,6 +43,8 @@ class Blueprint:
     ops: Ops
     dtype: Dtype
     quantization: Quantization | None = None
+    stored_as: StoredQuantization | None = None
+    codings: dict[str, Coding] = field(default_factory=dict)  # Of the parts that came quantized.
     matrices: list[Weight] = field(default_factory=list)
     tensors: list[Weight] = field(default_factory=list)
     derived: list[Derived] = field(default_factory=list)
@@ -72,7 +75,19 @@ class Blueprint:
         kind: WeightFormat = weight.dtype or self.dtype
         if self.quantization and not weight.precise:
             kind = "int4" if self.quantization == "w4a8" and not weight.table else "int8"
-        return Layout(weight.shape[0], weight.shape[1], kind)
+        return Layout(weight.shape[0], weight.shape[1], kind, self._pieces(weight))
+
+    def _pieces(self, weight: Weight) -> tuple[tuple[int, Coding | None], ...]:
+        pieces, end = list[tuple[int, Coding | None]](), 0
+        for name, shape in weight.parts.items():
+            if coding := self.codings.get(name):
+                exact = coding.exact and (weight.precise or not self.quantization)
+                coding = coding._replace(exact=exact, shared=coding.shared and not end % PANEL)
+            if pieces and pieces[-1][1] == coding and not (coding and coding.ordered):
+                pieces.pop()
+            end += shape[0]
+            pieces.append((end, coding))
+        return tuple(pieces) if any(coding for _, coding in pieces) else ()
 
 
 @dataclass(frozen=True)

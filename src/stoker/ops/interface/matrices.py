@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stoker.config import WeightFormat
 from stoker.ops.interface.base import BaseOps
+from stoker.ops.interface.quantized import Coded, Coding
 
 Matrix = Any  # Each device lays it out as it likes, and only it looks inside.
 
@@ -16,6 +17,8 @@ class Layout(NamedTuple):
     outputs: int
     inputs: int
     format: WeightFormat
+    # If any came quantized: where each run of outputs ends, and its coding. None is `format`.
+    pieces: tuple[tuple[int, Coding | None], ...] = ()
 
 
 class MatrixOps(BaseOps):
@@ -29,6 +32,10 @@ class MatrixOps(BaseOps):
     @abstractmethod
     def fill(self, matrix: Matrix, first: int, rows: Tensor) -> None:
         """Set some outputs' weights, from a contiguous host tensor of any float type."""
+
+    @abstractmethod
+    def fill_coded(self, matrix: Matrix, first: int, coded: Coded) -> bool:
+        """Likewise. False if a level is none of its type: a NaN, or too large for four bits."""
 
     @abstractmethod
     def embed(self, table: Matrix, ids: Tensor) -> Tensor: ...

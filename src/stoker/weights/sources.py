@@ -1,0 +1,178 @@
+"""Where weights come from: a checkpoint whose headers match the model, or noise."""
+
+import math
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from stoker.checkpoint.tensors import FLOAT_BYTES, Stored
+from stoker.errors import CheckpointError
+from stoker.ops.interface.quantized import Coded
+from stoker.weights.blueprint import Blueprint, Shape
+from stoker.weights.quantized.module import Module, Quantized, Scheme
+from stoker.weights.reading import CHUNK_BYTES, read_rows, read_whole, runs, size_of
+
+_EXAMPLES = 4
+# Scales for a quantized KV cache, and the rotation of a prediction layer's input.
+_BESIDE_QUANTIZED = r".*\.((q|k|v|kv|prob)_scale|kv_cache_(scale|offset))|rot\.weight"
+
+
+class Source(Protocol):
+    def size(self, name: str, shape: Shape) -> int: ...
+
+    def chunks(self, name: str, shape: Shape) -> Iterator[Tensor]:
+        """Runs of whole rows of floats. Each is valid until the next is asked for."""
+
+    def coded(self, name: str, shape: Shape) -> Coded:
+        """One that is among the blueprint's `codings`."""
+
+
+class Checkpoint:
+    """Tells the blueprint which of its matrices came quantized, and how."""
+
+    def __init__(
+        self, stored: dict[str, Stored], blueprint: Blueprint, scheme: Scheme | None = None
+    ) -> None:
+        wanted, spare = blueprint.shapes, blueprint.spare
+        modules = _modules(_unfused(stored), wanted, blueprint.aliases)
+        self._quantized: dict[str, Quantized] = {}
+        for name, shape in wanted.items() if scheme else ():
+            prefix = name.removesuffix("weight")
+            if scheme and prefix in modules and len(shape) == 2:
+                module = Module(prefix, shape[0], shape[1], modules[prefix])
+                if found := scheme.take(module):
+                    self._quantized[name] = found
+        self._stored = {p + name: each for p, own in modules.items() for name, each in own.items()}
+        if scheme:
+            spare = [*spare, _BESIDE_QUANTIZED]
+            self._drop_empty_biases(wanted, spare)
+        floats = {name: shape for name, shape in wanted.items() if name not in self._quantized}
+        _check(self._stored, floats, spare)
+        blueprint.codings = {name: each.coding for name, each in self._quantized.items()}
+
+    def size(self, name: str, shape: Shape) -> int:
+        quantized = self._quantized.get(name)
+        return size_of(quantized.levels if quantized else self._stored[name])
+
+    def chunks(self, name: str, shape: Shape) -> Iterator[Tensor]:
+        return read_rows(self._stored[name])
+
+    def coded(self, name: str, shape: Shape) -> Coded:
+        return self._quantized[name].read()
+
+    def _drop_empty_biases(self, wanted: dict[str, Shape], spare: list[str]) -> None:
+        """Some quantizers write one for each linear or norm."""
+        for name in [name for name in self._stored if name.endswith(".bias")]:
+            known = name in wanted or any(re.fullmatch(pattern, name) for pattern in spare)
+            if known or self._stored[name].dtype not in FLOAT_BYTES:
+                continue
+            if read_whole(self._stored.pop(name)).any():
+                raise CheckpointError(
+                    f"The quantizer added the bias {name}, which Stoker cannot apply.",
+                    "Use a checkpoint that was made with symmetric smoothing, or with none.",
+                )
+
+
+class Dummy:
+    """Random weights, the same at every start, that keep activations near unit size."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._codings = blueprint.codings
+        self._noise = torch.randn(CHUNK_BYTES, generator=torch.Generator().manual_seed(0))
+
+    def size(self, name: str, shape: Shape) -> int:
+        return 4 * math.prod(shape)
+
+    def chunks(self, name: str, shape: Shape) -> Iterator[Tensor]:
+        if len(shape) <= 1:
+            yield torch.full(shape or (1,), 0.0 if name.endswith("bias") else 1.0)
+            return
+        for i, rows in enumerate(runs(math.prod(shape[:-1]), 4 * shape[-1])):
+            # Windows on one stretch of noise: drawing billions of numbers would take minutes.
+            count = rows * shape[-1]
+            start = zlib.crc32(f"{name} {i}".encode()) % (len(self._noise) - count)
+            yield self._noise[start : start + count].view(rows, -1) * shape[-1] ** -0.5
+
+    def coded(self, name: str, shape: Shape) -> Coded:
+        coding, (outputs, inputs) = self._codings[name], shape
+        step = inputs**-0.5 / 2
+        dtype = torch.float8_e4m3fn if coding.levels == "fp8" else torch.int8
+        levels = [(rows / step).round().clamp(-7, 7).to(dtype) for rows in self.chunks(name, shape)]
+        scales = torch.full((outputs, -(-inputs // coding.span)), step)
+        zeros = torch.zeros_like(scales, dtype=torch.int8) if coding.zeros else None
+        order = torch.arange(inputs, dtype=torch.int32) if coding.ordered else None
+        return Coded(coding, "bytes", inputs, torch.cat(levels), scales, zeros, order)
+
+
+def _unfused(stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Some checkpoints hold all of a layer's experts in one tensor."""
+    apart = {}
+    for name, tensor in stored.items():
+        found = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+        if not (found and len(tensor.shape) == 3 and tensor.dtype in FLOAT_BYTES):
+            apart[name] = tensor
+            continue
+        parts = found[2].split("_")
+        shape = tensor.shape[1] // len(parts), tensor.shape[2]
+        step = math.prod(shape) * FLOAT_BYTES[tensor.dtype]
+        for i, (expert, part) in enumerate(product(range(tensor.shape[0]), parts)):
+            piece = tensor._replace(shape=shape, offset=tensor.offset + i * step)
+            apart[f"{found[1]}.{expert}.{part}_proj.weight"] = piece
+    return apart
+
+
+def _modules(
+    stored: dict[str, Stored], wanted: dict[str, Shape], aliases: list[tuple[str, str]]
+) -> dict[str, dict[str, Stored]]:
+    """The tensors under each prefix, as the model spells it."""
+    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for name, tensor in stored.items():
+        modules[_prefix(name)][name.rpartition(".")[2]] = tensor
+    for prefix in dict.fromkeys(map(_prefix, wanted)):
+        others = (other + prefix[len(own) :] for own, other in aliases if prefix.startswith(own))
+        if prefix not in modules and (found := next((o for o in others if o in modules), None)):
+            modules[prefix] = modules.pop(found)
+    return modules
+
+
+def _prefix(name: str) -> str:
+    return name[: name.rfind(".") + 1]
+
+
+def _check(stored: dict[str, Stored], wanted: dict[str, Shape], spare: list[str]) -> None:
+    present = {name: stored[name] for name in wanted if name in stored}
+    problems = {
+        "missing": [name for name in wanted if name not in stored],
+        "of the wrong shape": [
+            f"{name} is {list(tensor.shape)}, not {list(wanted[name])}"
+            for name, tensor in present.items()
+            if tensor.shape != wanted[name]
+        ],
+        "of a type that Stoker cannot read": [
+            f"{name} is {tensor.dtype}"
+            for name, tensor in present.items()
+            if tensor.dtype not in FLOAT_BYTES
+        ],
+        "unexpected": [
+            name
+            for name in stored
+            if name not in wanted and not any(re.fullmatch(p, name) for p in spare)
+        ],
+    }
+    lines = []
+    for problem, names in problems.items():
+        if names:
+            lines.append(f"{len(names)} {'tensors are' if names[1:] else 'tensor is'} {problem}:")
+            lines += [f"  {name}" for name in names[:_EXAMPLES]] + ["  ..."] * bool(
+                names[_EXAMPLES:]
+            )
+    if lines:
+        heading = "The checkpoint's tensors do not match its config.json."
+        remedy = "Check that every file comes from the same model, and any --hf-overrides."
+        raise CheckpointError("\n".join([heading, *lines, remedy]))

@@ -1,0 +1,151 @@
+"""Checkpoints that came quantized, against transformers on the floats that they stand for."""
+
+import pytest
+import torch
+
+from stoker.checkpoint.description import read_description
+from stoker.checkpoint.tensors import read_headers
+from stoker.config import Config, DeviceConfig, ModelConfig
+from stoker.errors import CheckpointError
+from stoker.ops import open_device
+from stoker.replica.startup import prepare
+from stoker.weights import loader
+from stoker.weights.blueprint import Blueprint, Scope
+from stoker.weights.quantized import read_scheme
+from stoker.weights.sources import Checkpoint
+from tests.models.test_families import prompt_logprobs, their_prompt_logprobs
+from tests.support import inline, oracle
+from tests.support.quantizers import FORMATS, write_twins
+from tests.support.server import Server
+from tests.support.tiny import write_json, write_weights
+
+IDS = oracle.random_ids(67, 1)
+ROUND_INPUTS = [name for name in FORMATS if "a8" in name.lower()]
+DOWN = "model.layers.0.mlp.down_proj."
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_gives_what_its_floats_give(tiny, tmp_path, name):
+    quantized, floats = write_twins(tiny(), tmp_path, name)
+    truth = their_prompt_logprobs(floats, IDS)
+
+    def ours(folder, **options):
+        return prompt_logprobs(folder, IDS, dtype="float32", **options)
+
+    assert (ours(quantized, kernels="reference") - truth).abs().max() < 1e-4
+    # Rounding only the inputs should cost less than rounding both inputs and weights.
+    both = (ours(floats, quantization="w8a8") - truth).abs().mean()
+    for options in ({"kernels": "portable"}, {}, {"quantization": "w8a8"}):
+        found = ours(quantized, **options)
+        if name in ROUND_INPUTS or "quantization" in options:
+            assert (found - truth).abs().mean() < 1.2 * both
+        else:
+            assert (found - truth).abs().max() < 1e-4
+        assert torch.equal(found, ours(quantized, chunk=1, threads=1, **options))
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_next", "qwen3_moe", "gemma3"])
+@pytest.mark.parametrize("name", ["fp8-block", "gptq-reordered", "ascend-W4A8_DYNAMIC"])
+def test_experts_latents_and_recurrent_layers(tiny, tmp_path, family, name):
+    quantized, floats = write_twins(tiny(family), tmp_path, name)
+    found, truth = (
+        prompt_logprobs(quantized, IDS, dtype="float32"),
+        their_prompt_logprobs(floats, IDS),
+    )
+    assert torch.equal(found, prompt_logprobs(quantized, IDS, dtype="float32", chunk=1))
+    if name in ROUND_INPUTS:  # The median, since rounding may flip a choice of experts or keys.
+        both = prompt_logprobs(floats, IDS, dtype="float32", quantization="w8a8")
+        assert (found - truth).abs().median() < 1.2 * (both - truth).abs().median()
+    else:
+        assert (found - truth).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_long_rows_and_ragged_edges_multiply_rightly_at_their_stored_size(tmp_path, name):
+    generator, outputs = (
+        torch.Generator().manual_seed(0),
+        {"a_proj.weight": 200, "b_proj.weight": 312},
+    )
+    (source := tmp_path / "source").mkdir()
+    write_json(source / "config.json", {})
+    write_weights(
+        source, {k: torch.randn(n, 4168, generator=generator) for k, n in outputs.items()}
+    )
+    x, products = torch.randn(37, 4168, generator=generator), []
+    quantized, floats = write_twins(source, tmp_path, name)
+    for folder, kernels in ((floats, "reference"), (quantized, None)):
+        ops = open_device(DeviceConfig(kernels=kernels))
+        blueprint = Blueprint(ops, "float32")
+        weight = Scope(blueprint).matrix(outputs, 4168)
+        scheme = read_scheme(folder, read_description(folder, ModelConfig(name="")))
+        loader.load(blueprint, Checkpoint(read_headers(folder), blueprint, scheme), lambda: None)
+        ops.start(inline.Pulse())
+        products.append(ops.linear(x, weight.value).clone())
+    assert torch.equal(ops.linear(x[5:6], weight.value), products[1][5:6])
+    # An int8 input is off by a third of a step, and a step is about a fiftieth of its size.
+    error = (products[1] - products[0]).std() / products[0].std()
+    assert error < (0.007 if name in ROUND_INPUTS else 1e-5)
+    on_disk = sum(path.stat().st_size for path in quantized.glob("*.safetensors"))
+    assert blueprint.weight_bytes < 1.16 * on_disk  # A group of 64 outputs may be held twice.
+
+
+def test_the_recipe_for_glm_5_is_served_and_survives_a_kill(tiny, tmp_path):
+    quantized, _ = write_twins(tiny("glm_moe_dsa"), tmp_path, "ascend-W4A8_DYNAMIC")
+    with Server(quantized, "--quantization", "ascend") as server:
+        before = server.complete(IDS, seed=1, logprobs=1)
+        server.kill_worker()
+        assert server.complete(IDS, seed=1, logprobs=1) == before
+        assert "ascend, " in server.log
+
+
+@pytest.mark.parametrize("name", ["gptq-reordered", "awq", "fp8-block", "w4a16", "ascend-W8A8"])
+def test_a_plan_and_dummy_weights_need_only_the_config(tiny, tmp_path, name):
+    quantized, _ = write_twins(tiny(), tmp_path, name)
+    config = Config(model=ModelConfig(name="", dummy_weights=True))
+    exact = prepare(Config(model=ModelConfig(name="")), [quantized]).plan.weights
+    guessed = prepare(config, [quantized])
+    assert guessed.plan.weights == pytest.approx(exact, rel=0.15)
+    guessed.load_weights(guessed.open_weights([quantized]), lambda: None)
+    (outputs,) = inline.run(guessed.start(inline.Pulse()), inline.submit(0, IDS, max_tokens=2))
+    assert outputs[-1].ending == "length"
+
+
+def setting(name, value):
+    return lambda tensors: tensors[DOWN + name].view(-1)[:1].copy_(torch.tensor([value]))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "words"),
+    [
+        ("gptq", {"bits": 3}, "GPTQ in 3 bits"),
+        ("gptq", {"bits": 8}, "is \\[4, 32\\], not \\[4, 64\\]"),
+        ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
+        ("gptq", {"checkpoint_format": "gptq_v2"}, "said to be symmetric"),
+        ("gptq", {"group_size": 16}, "groups of 16"),
+        ("gptq", {"dynamic": {".*": {"bits": 8}}}, "dynamic"),
+        ("gptq-reordered", {"desc_act": False}, "g_idx"),
+        ("gptq", {"change": lambda t: t.pop(DOWN + "scales")}, "down_proj.scales is missing"),
+        ("gptq", {"change": lambda t: t.update({DOWN + "bias": torch.ones(128)})}, "the bias"),
+        ("awq", {"version": "gemv"}, "gemv"),
+        ("awq", {"change": setting("scales", torch.inf)}, "not finite"),
+        ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("w4a16", {"transform_config": {"a": 1}}, "transforms"),
+        ("w4a16", {"change": lambda t: t.update({DOWN + "more": torch.ones(1)})}, "unexpected"),
+        ("w4a8", {"change": setting("weight", 9)}, "no int4"),
+        ("fp8-block", {"change": setting("weight", torch.nan)}, "no fp8"),
+        ("fp8-block", {"weight_block_size": [64, 64]}, "weight_scale_inv is"),
+        ("ascend-W4A8_DYNAMIC", {"group_size": 256}, "in groups"),
+        ("ascend-W4A8_DYNAMIC", {"version": "0"}, "weight is"),
+        ("ascend-W8A8", {DOWN + "weight": "W4A4_MXFP4"}, "W4A4_MXFP4"),
+        ("ascend-W8A8_DYNAMIC", {"change": setting("weight_offset", 0.5)}, "zero points"),
+    ],
+)
+def test_what_cannot_be_read_rightly_is_refused_by_name(tiny, tmp_path, name, settings, words):
+    quantized, _ = write_twins(tiny(), tmp_path, name, **settings)
+    with pytest.raises(CheckpointError, match=words):
+        inline.load_replica(quantized)
+
+
+def test_the_flag_must_name_the_stored_format(tiny, tmp_path):
+    with pytest.raises(CheckpointError, match="not stored as awq, but as gptq"):
+        inline.load_replica(write_twins(tiny(), tmp_path, "gptq")[0], quantization="awq")
