@@ -149,3 +149,13 @@ def test_what_cannot_be_read_rightly_is_refused_by_name(tiny, tmp_path, name, se
 def test_the_flag_must_name_the_stored_format(tiny, tmp_path):
     with pytest.raises(CheckpointError, match="not stored as awq, but as gptq"):
         inline.load_replica(write_twins(tiny(), tmp_path, "gptq")[0], quantization="awq")
+
+
+@pytest.mark.parametrize(("dtype", "exact"), [("float32", True), ("bfloat16", False)])
+def test_only_float32_multiplies_integer_weights_by_floats(tiny, tmp_path, dtype, exact):
+    quantized, _ = write_twins(tiny(), tmp_path, "awq")
+    blueprint = (
+        prepare(Config(model=ModelConfig(name="", dtype=dtype)), [quantized]).parts[0].blueprint
+    )
+    pieces = [piece for weight in blueprint.matrices for piece in blueprint.layout(weight).pieces]
+    assert {coding.exact for _, coding in pieces if coding} == {exact}

@@ -97,7 +97,7 @@ def test_earlier_tool_calls_always_have_a_mapping_of_arguments(given, seen):
     [
         (ALTERNATING, ("assistant", "a"), "Roles must alternate"),
         ("{{ messages.clear() }}", ("user", "a"), "unsafe"),
-        (PLAIN, ("user", [{"type": "image_url", "image_url": {}}]), r"content\[0\].*only text"),
+        (PLAIN, ("user", [{"type": "image_url", "image_url": {}}]), r"content\[0\].*does not take"),
         (PLAIN, ("user", [{"type": "text", "text": 5}]), "must be a string"),
         (PLAIN, ("user", 5), r"messages\[0\].content"),
         (PLAIN, (None, "a"), r"messages\[0\].role"),

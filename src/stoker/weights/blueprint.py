@@ -79,9 +79,11 @@ class Blueprint:
 
     def _pieces(self, weight: Weight) -> tuple[tuple[int, Coding | None], ...]:
         pieces, end = list[tuple[int, Coding | None]](), 0
+        # Float inputs make integer weights three times slower, so only float32 asks for them.
+        wanted = weight.precise or (self.dtype == "float32" and not self.quantization)
         for name, shape in weight.parts.items():
             if coding := self.codings.get(name):
-                exact = coding.exact and (weight.precise or not self.quantization)
+                exact = coding.exact and wanted
                 coding = coding._replace(exact=exact, shared=coding.shared and not end % PANEL)
             if pieces and pieces[-1][1] == coding and not (coding and coding.ordered):
                 pieces.pop()
