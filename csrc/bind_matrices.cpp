@@ -32,10 +32,9 @@ void bind_filling(nb::module_& m, nb::class_<Device>& device) {
       Unlocked());
   m.def(
       "pack_levels",
-      [](View rows, Packing packing, int first_row, int first, int outputs, const Matrix& into) {
+      [](View rows, Packing packing, int first, int outputs, const Matrix& into) {
         const auto [address, count, width, stride] = rows;
-        return pack_levels(
-            {at<uint8_t>(address), packing, first, outputs, first_row, count, stride}, into);
+        return pack_levels({at<uint8_t>(address), packing, first, outputs, count, stride}, into);
       },
       Unlocked());
   m.def(

@@ -28,21 +28,19 @@ uint32_t deal_nibbles(uint32_t word) {
 // Where input `i` lies in an integer word.
 constexpr int shift_of(int i) { return i % 4 * 8 + i / 4 * 4; }
 
-// Stores `word(output, i)` for words [first, first + count) of each output, where `i` counts from
-// `first`. Taking `Run` words of one output at a time suits a source whose rows are outputs.
+// Stores `word(output, i)` for the first `count` words of each output. Taking `Run` words of one
+// output at a time suits a source whose rows are outputs.
 template <int Run, class Word>
-void write_words(const Levels& levels, const Matrix& into, int first, int count, Word word) {
+void write_words(const Levels& levels, const Matrix& into, int count, Word word) {
   using T = decltype(word(0, 0));
   const int in_block = level_bytes(into.bits) / (kGroup * sizeof(T));
-  const bool by_row = Run > 1, paired = levels.packing == Packing::row_pairs;
-  const int begin = levels.first + (by_row ? levels.first_row << paired : 0);
-  const int end = begin + (by_row ? levels.rows << paired : levels.outputs);
+  const int begin = levels.first, end = begin + levels.outputs;
   for (int start = begin, stop; start < end; start = stop) {
     stop = std::min(end, (start / kGroup + 1) * kGroup);
     char* group = group_at(into, start / kGroup);
     for (int i = 0; i < count; i += Run) {
-      T* to = reinterpret_cast<T*>(group + levels_offset(into, (first + i) / in_block)) +
-              (first + i) % in_block * kGroup + start % kGroup;
+      T* to = reinterpret_cast<T*>(group + levels_offset(into, i / in_block)) +
+              i % in_block * kGroup + start % kGroup;
       const int run = std::min(Run, count - i);
       for (int at = 0; at < stop - start; ++at) {
         for (int j = 0; j < run; ++j) to[j * kGroup + at] = word(start - begin + at, i + j);
@@ -56,18 +54,18 @@ bool pack_bytes(const Levels& levels, const Matrix& into) {
   const size_t stride = levels.row_bytes, size = levels.rows * stride;
   uint8_t top = 0;
   if (into.coding.fp8) {
-    write_words<16>(levels, into, 0, into.inputs / 2,
+    write_words<16>(levels, into, into.inputs / 2,
                     [=](int n, int i) { return read<uint16_t>(data + n * stride + 2 * i); });
     for (size_t i = 0; i < size; ++i) top = std::max<uint8_t>(top, data[i] & 0x7F);
     return top < 0x7F;
   }
   if (into.bits == 8) {
-    write_words<8>(levels, into, 0, into.inputs / 4,
+    write_words<8>(levels, into, into.inputs / 4,
                    [=](int n, int i) { return read(data + n * stride + 4 * i) ^ 0x80808080; });
     return true;
   }
   const int paired = levels.packing == Packing::row_pairs;
-  write_words<4>(levels, into, 0, into.inputs / 8, [=](int n, int i) {
+  write_words<4>(levels, into, into.inputs / 8, [=](int n, int i) {
     const uint64_t eight =
         read<uint64_t>(data + (n >> paired) * stride + 8 * i) >> 4 * (n & paired);
     return uint32_t((eight & kLowNibbles) | (eight >> 32 & kLowNibbles) << 4) ^ 0x88888888;
@@ -92,15 +90,15 @@ bool pack_levels(const Levels& levels, const Matrix& into) {
     case Packing::row_pairs:
       return pack_bytes(levels, into);
     case Packing::row_words:
-      wide ? write_words<8>(levels, into, 0, into.inputs / 4, in_row)
-           : write_words<4>(levels, into, 0, into.inputs / 8, dealt(in_row));
+      wide ? write_words<8>(levels, into, into.inputs / 4, in_row)
+           : write_words<4>(levels, into, into.inputs / 8, dealt(in_row));
       break;
     case Packing::column_words:
-      wide ? write_words<1>(levels, into, levels.first_row, levels.rows, in_column)
-           : write_words<1>(levels, into, levels.first_row, levels.rows, dealt(in_column));
+      wide ? write_words<1>(levels, into, levels.rows, in_column)
+           : write_words<1>(levels, into, levels.rows, dealt(in_column));
       break;
     case Packing::interleaved_words:
-      write_words<1>(levels, into, levels.first_row / 8, levels.rows / 8, [=](int n, int i) {
+      write_words<1>(levels, into, levels.rows / 8, [=](int n, int i) {
         const int shift = n % 2 * 16 + n % 8 / 2 * 4;
         uint32_t word = 0;
         for (int k = 0; k < 8; ++k) word |= (in_row(8 * i + k, n / 8) >> shift & 15) << shift_of(k);

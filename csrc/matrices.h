@@ -9,12 +9,12 @@ namespace stoker {
 // How a checkpoint lays out a matrix's levels. ops/interface/quantized.py describes each.
 enum class Packing : int { bytes, row_words, column_words, interleaved_words, row_pairs };
 
-// Some whole rows of a stored tensor of levels, for outputs [first, first + outputs).
+// A stored tensor of levels, for outputs [first, first + outputs).
 struct Levels {
   const uint8_t* data;
   Packing packing;
   int first, outputs;
-  int first_row, rows;
+  int rows;
   size_t row_bytes;
 };
 

@@ -126,6 +126,10 @@ class MediaConfig(Struct, frozen=True, kw_only=True):
     local_path: str | None = None
     cache_gib: float = 0.25
 
+    @property
+    def enabled(self) -> bool:
+        return self.images > 0 and not self.text_only
+
 
 class TlsConfig(Struct, frozen=True, kw_only=True):
     certfile: str

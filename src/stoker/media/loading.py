@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def load_images(config: Config, folder: Path, tokenizer: Tokenizer | None) -> "Images | None":
-    if config.media.text_only or not config.media.images or tokenizer is None:
+    if not config.media.enabled or tokenizer is None:
         return None
     description = read_description(folder, config.model)
     if description.get("model_type") not in ("gemma3", "idefics3"):

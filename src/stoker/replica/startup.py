@@ -35,6 +35,7 @@ class Part(NamedTuple):
     model: Decoder
     blueprint: Blueprint
     scheme: Scheme | None
+    opened: Checkpoint | None = None  # Already, for the plan to count quantized weights exactly.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Prepared:
         if self.config.model.dummy_weights:
             return [Dummy(part.blueprint) for part in self.parts]
         sources: list[Source] = [
-            Checkpoint(read_headers(Path(folder)), part.blueprint, part.scheme)
+            part.opened or Checkpoint(read_headers(Path(folder)), part.blueprint, part.scheme)
             for folder, part in zip(folders, self.parts, strict=True)
         ]
         plan, weights = self.plan, sum(part.blueprint.weight_bytes for part in self.parts)
@@ -103,7 +104,7 @@ def prepare(config: Config, folders: Sequence[str | Path]) -> Prepared:
     ops, parts = open_device(config.device), list[Part]()
     for settings, folder in zip(config.models, folders, strict=True):
         description = read_description(Path(folder), settings)
-        if parts or config.media.text_only or not config.media.images:  # A draft guesses blind.
+        if parts or not config.media.enabled:  # A draft guesses blind.
             description.pop("vision_config", None)
         parts.append(_declare(description, settings, Path(folder), ops))
     model, draft = parts[0].model, parts[-1].model
@@ -133,7 +134,7 @@ def _declare(description: Json, settings: ModelConfig, folder: Path, ops: Ops) -
         )
     model = models.build(description, blueprint)
     if scheme and not settings.dummy_weights and has_shards(folder):
-        Checkpoint(read_headers(folder), blueprint, scheme)
-    elif scheme:
+        return Part(model, blueprint, scheme, Checkpoint(read_headers(folder), blueprint, scheme))
+    if scheme:
         blueprint.codings = guess_codings(scheme, blueprint)
     return Part(model, blueprint, scheme)

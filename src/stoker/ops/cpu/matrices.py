@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from stoker.config import DTYPE_BYTES
 from stoker.ops import _kernels
-from stoker.ops.cpu.base import CpuBase, floats, ints, require, view
+from stoker.ops.cpu.base import CpuBase, floats, ints, require, round_up, view
 from stoker.ops.interface.matrices import Layout, MatrixOps
 from stoker.ops.interface.quantized import BLOCK, INPUT_MULTIPLE, Coded, Coding
 
@@ -57,7 +58,7 @@ class CpuMatrices(CpuBase, MatrixOps):
         )
         stored = levels.data_ptr(), len(levels), int(size), int(size)
         packing = getattr(_kernels.Packing, coded.packing)
-        if not _kernels.pack_levels(stored, packing, 0, first, count, piece):
+        if not _kernels.pack_levels(stored, packing, first, count, piece):
             return False
         zeros_at = 0 if zeros is None else zeros.data_ptr()
         _kernels.pack_scales(floats(scales), zeros_at, first, count, piece)
@@ -89,12 +90,13 @@ def _matrix(layout: Layout, address: int) -> _kernels.Matrix:
     return _kernels.join(address, pieces) if pieces[1:] else pieces[0]
 
 
-def _offsets(layout: Layout) -> list[int]:
+@cache  # A model's thousands of experts have a few layouts between them.
+def _offsets(layout: Layout) -> tuple[int, ...]:
     """Of each piece, and of the end. Several are first listed, for the kernels to find."""
     pieces = _pieces(layout, itertools.repeat(0))
     listing = len(pieces) * _kernels.PIECE_BYTES if pieces[1:] else 0
-    sizes = (-(-piece.bytes // _LINE) * _LINE for piece in pieces)
-    return list(itertools.accumulate(sizes, initial=listing))
+    sizes = (round_up(piece.bytes, _LINE) for piece in pieces)
+    return tuple(itertools.accumulate(sizes, initial=listing))
 
 
 def _pieces(layout: Layout, addresses: Iterable[int]) -> list[_kernels.Matrix]:
