@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+from tests.support import script
 from tests.support.server import Server
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
@@ -37,4 +38,11 @@ def real_model():
 @pytest.fixture(scope="session")
 def real_server(real_model):
     with Server(REAL_MODEL, "--max-model-len", 2048) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def agent_server(tiny):
+    """The tiny llama with tools, reasoning and a key."""
+    with Server(tiny(), *script.FLAGS) as running:
         yield running

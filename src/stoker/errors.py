@@ -35,6 +35,10 @@ class MalformedRequest(RequestError):
     kind = "Bad Request"
 
 
+class ContextExceeded(RequestError):
+    pass
+
+
 class NotFound(RequestError):
     status = 404
     kind = "NotFoundError"

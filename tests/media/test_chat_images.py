@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.pictures import noise, part, question, text
+from tests.support.pictures import data_url, noise, part, question, text
 from tests.support.server import Server, in_parallel
 from tests.support.tiny import PICTURE_TOKENS
 
@@ -158,3 +158,28 @@ def test_a_bad_request_is_told_why(served, parts, fields, words):
     response = served.post(CHAT, question(*parts, **fields))
     assert response.status == 400
     assert words in response.json["error"]["message"]
+
+
+def test_every_protocol_shows_the_model_the_same_image(served):
+    url, fields = data_url(noise(70, 50)), {"temperature": 0, "max_tokens": 8}
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+
+    def asked(image):
+        return [{"role": "user", "content": [image, text("fire")]}]
+
+    chat = served.ask(CHAT, {"messages": asked(part(url))} | fields)
+    expected = chat["choices"][0]["message"]["content"]
+    image = {"type": "image", "source": source}
+    message = served.ask("/v1/messages", {"messages": asked(image)} | fields)
+    image_url = {"type": "input_image", "image_url": url}
+    response = served.ask("/v1/responses", {"input": asked(image_url)} | fields)
+    assert message["content"][0]["text"] == response["output"][0]["content"][0]["text"] == expected
+
+    def count(*content):
+        result = {"type": "tool_result", "tool_use_id": "a", "content": content}
+        body = {"messages": [{"role": "user", "content": [result]}]}
+        return served.ask("/v1/messages/count_tokens", body)["input_tokens"]
+
+    assert count(image) - count() >= 16
+    broken = {"input": asked(image_url | {"image_url": "data:image/png;base64,AAAA"})}
+    assert "input[0].content[0]" in served.post("/v1/responses", broken).json["error"]["message"]

@@ -1,5 +1,6 @@
 """The routes."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -9,10 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.api import chat, completions, middleware, monitoring, tokens
+from stoker.api import chat, completions, middleware, monitoring, tokens, wire
+from stoker.api.anthropic import routes as anthropic
+from stoker.api.anthropic.reply import error_body as anthropic_error
 from stoker.api.prometheus import Exporter
+from stoker.api.responses import routes as responses
 from stoker.api.service import Service
-from stoker.api.wire import json_response
 from stoker.engine.admission import Admission
 from stoker.errors import NotFound, RequestError, WrongMethod
 
@@ -22,13 +25,14 @@ Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
 OPEN_PATHS = tuple(monitoring.OPEN_ROUTES)
 # vLLM's routes that Stoker lacks, by prefix.
 UNBUILT = (
-    *("/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/audio", "/v1/score", "/v1/rerank"),
+    *("/v1/embeddings", "/v1/audio", "/v1/score", "/v1/rerank"),
     *("/v1/chat/completions/batch", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     *("/v2/rerank", "/score", "/rerank", "/pooling", "/classify", "/invocations", "/inference"),
     *("/reset_prefix_cache", "/tokenizer_info", "/sleep", "/wake_up"),
 )
 MAX_REQUEST_ID = 256  # It is repeated in every chunk of a stream.
 
+_RESPONSE = re.compile(r"^/v1/responses/[^/]+")
 _STARTED = int(time.time())
 
 
@@ -61,12 +65,18 @@ async def _models(service: Service, request: Request) -> Response:
         "permission": [],
     }
     cards = [{"id": name} | card for name in service.config.served_names]
-    return json_response({"object": "list", "data": cards})
+    return wire.json_response({"object": "list", "data": cards})
 
 
 ROUTES: dict[str, Mapping[str, Handler]] = {
     "/v1/completions": {"POST": _posted(completions.admit, queues=True)},
     "/v1/chat/completions": {"POST": _posted(chat.admit, queues=True)},
+    "/v1/responses": {"POST": _posted(responses.admit, queues=True)},
+    "/v1/responses/input_tokens": {"POST": _posted(responses.count_tokens)},
+    "/v1/responses/{response_id}": {"GET": responses.retrieve, "DELETE": responses.delete},
+    "/v1/responses/{response_id}/cancel": {"POST": responses.cancel},
+    "/v1/messages": {"POST": _posted(anthropic.admit, queues=True)},
+    "/v1/messages/count_tokens": {"POST": _posted(anthropic.count_tokens)},
     "/v1/models": {"GET": _models},
     "/tokenize": {"POST": _posted(tokens.tokenize)},
     "/detokenize": {"POST": _posted(tokens.detokenize)},
@@ -88,7 +98,7 @@ def build_app(service: Service) -> ASGIApp:
         await response(scope, receive, send)
 
     http = service.config.http
-    app = middleware.answer_errors(route)
+    app = middleware.answer_errors(route, _error_body)
     if http.api_keys:
         app = middleware.require_key(app, http.api_keys, OPEN_PATHS)
     if (cors := http.cors).origins:
@@ -100,7 +110,12 @@ def build_app(service: Service) -> ASGIApp:
 def _route_of(path: str) -> str | None:
     """The key in ROUTES. It becomes a metric's label, so it must hold nothing of a client's."""
     name = path.rstrip("/") or "/"
+    name = name if name in ROUTES else _RESPONSE.sub("/v1/responses/{response_id}", name)
     return name if name in ROUTES else None
+
+
+def _error_body(path: str, error: RequestError) -> wire.Json:
+    return (anthropic_error if path.startswith("/v1/messages") else wire.error_body)(error)
 
 
 def _handler(path: str, method: str) -> Handler:

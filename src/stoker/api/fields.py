@@ -81,10 +81,20 @@ class Generate(Options, kw_only=True):
             grammar=self.guided_grammar,
             structural_tag=self.structural_tag,
         )
-        return _formats(self.response_format) + super()._constraints() + old.constraints("guided_")
+        return formats(self.response_format) + super()._constraints() + old.constraints("guided_")
 
 
-def _formats(given: dict[str, Any], field: str = "response_format") -> list[Constraint]:
+class OneChoice(Generate, kw_only=True):
+    """For a protocol whose reply has no place for a second choice, or for a prompt's scores."""
+
+    def check(self, headers: Headers) -> None:
+        super().check(headers)
+        checks.within("n", self.n, 1, 1)
+        if self.prompt_logprobs is not None:
+            refuse("prompt_logprobs", "Use /v1/chat/completions.")
+
+
+def formats(given: dict[str, Any], field: str = "response_format") -> list[Constraint]:
     kind = given.get("type") or "text"
     if kind == "text":
         return []

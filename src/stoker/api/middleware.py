@@ -11,9 +11,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stoker.api.wire import as_request_error, error_response, json_response
+from stoker.api.wire import Json, as_request_error, error_response, json_response
 from stoker.config import Config, Secret
 from stoker.engine.metrics import arrival
+from stoker.errors import RequestError
 from stoker.logs import printable
 
 access_log = logging.getLogger("stoker.access")
@@ -55,14 +56,15 @@ def under_root(app: ASGIApp, root: str, paths: Collection[str]) -> ASGIApp:
     return stripped
 
 
-def answer_errors(app: ASGIApp) -> ASGIApp:
+def answer_errors(app: ASGIApp, body: Callable[[str, RequestError], Json]) -> ASGIApp:
     async def answering(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await app(scope, receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(as_request_error(error))(scope, receive, send)
+            known = as_request_error(error)
+            await error_response(known, body(scope["path"], known))(scope, receive, send)
 
     return answering
 

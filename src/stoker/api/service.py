@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from stoker.api.body import Bodies
 from stoker.api.chat_prompt import ChatPrompter
+from stoker.api.responses.store import Store
 from stoker.config import Config
 from stoker.engine.engine import Engine
 from stoker.errors import NotFound
@@ -20,6 +21,7 @@ class Service:
     prompter: ChatPrompter
     images: "Images | None" = None
     bodies: Bodies = field(default_factory=Bodies)
+    responses: Store = field(default_factory=Store)
 
     def check_model(self, name: str) -> None:
         names = self.config.served_names

@@ -1,5 +1,7 @@
 """POST /tokenize and /detokenize."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -9,7 +11,7 @@ from stoker.api.body import parse
 from stoker.api.chat_prompt import Conversation
 from stoker.api.pictures import after_images
 from stoker.api.service import Service
-from stoker.api.wire import json_response
+from stoker.api.wire import Json, json_response
 from stoker.engine import checks
 from stoker.engine.admission import MAX_TEXT_CHARACTERS, Admission
 from stoker.engine.request import Options
@@ -40,25 +42,40 @@ def tokenize(service: Service, admission: Admission, data: bytes, headers: Heade
         raise RequestError("Send a prompt, or some messages.", param="prompt")
     special = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
 
+    def answer(ids: list[int]) -> Json:
+        return {
+            "count": len(ids),
+            "max_model_len": admission.facts.max_len,
+            "tokens": ids,
+            "token_strs": list(map(tokenizer.name, ids)) if body.return_token_strs else None,
+        }
+
+    if body.prompt is None:
+        return of_conversation(service, admission, body, answer, special)
+    checks.at_most(field, body.prompt, MAX_TEXT_CHARACTERS, "characters")
+    return json_response(answer(tokenizer.encode(body.prompt, special=special)))
+
+
+def of_conversation(
+    service: Service,
+    admission: Admission,
+    conversation: Conversation,
+    answer: Callable[[list[int]], Json],
+    special: bool = False,
+) -> ASGIApp:
+    """A reply made from the tokens that the model would be given."""
+    tokenizer = admission.tokenizer("messages")
+
     def finish(illustrator: Illustrator | None) -> Response:
-        text = service.prompter.render(body) if body.prompt is None else body.prompt
-        checks.at_most(field, text, MAX_TEXT_CHARACTERS, "characters")
+        text = service.prompter.render(conversation)
+        checks.at_most("messages", text, MAX_TEXT_CHARACTERS, "characters")
         illustrated = illustrator(text) if illustrator else None
         ids = tokenizer.encode(illustrated.text if illustrated else text, special=special)
-        ids = illustrated.place(ids)[0] if illustrated else ids
-        return json_response(
-            {
-                "count": len(ids),
-                "max_model_len": admission.facts.max_len,
-                "tokens": ids,
-                "token_strs": list(map(tokenizer.name, ids)) if body.return_token_strs else None,
-            }
-        )
+        return json_response(answer(illustrated.place(ids)[0] if illustrated else ids))
 
-    if body.prompt is not None:
-        return finish(None)
     # A count is wanted most when it is more than the context.
-    return after_images(service, admission, body, Options(truncate_prompt_tokens=-1), finish)
+    options = Options(truncate_prompt_tokens=-1)
+    return after_images(service, admission, conversation, options, finish)
 
 
 def detokenize(service: Service, admission: Admission, data: bytes, headers: Headers) -> Response:

@@ -49,8 +49,8 @@ def error_body(error: RequestError) -> Json:
     return {"error": fields}
 
 
-def error_response(error: RequestError) -> Response:
-    response = json_response(error_body(error), error.status)
+def error_response(error: RequestError, body: Json) -> Response:
+    response = json_response(body, error.status)
     if isinstance(error, Unavailable):
         response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
     return response

@@ -53,7 +53,7 @@ VARIABLES: tuple[Flag, ...] = (
     ignored("VLLM_CONFIGURE_LOGGING", k.TEXT, _LOGGING),
     ignored("VLLM_LOGGING_CONFIG_PATH", k.TEXT, _LOGGING),
     ignored("VLLM_LOG_STATS_INTERVAL", k.TEXT, _LOGGING),
-    ignored("VLLM_ENABLE_RESPONSES_API_STORE", k.TEXT, _NO_ROUTES),
+    ignored("VLLM_ENABLE_RESPONSES_API_STORE", k.TEXT, "the store is always on, and bounded"),
     ignored("VLLM_SERVER_DEV_MODE", k.TEXT, _NO_ROUTES),
     ignored("VLLM_HOST_IP", k.TEXT, _NOT_THE_LISTENER),
     ignored("VLLM_PORT", k.TEXT, _NOT_THE_LISTENER),

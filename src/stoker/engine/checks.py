@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sized
 from typing import NoReturn
 
-from stoker.errors import RequestError
+from stoker.errors import ContextExceeded, RequestError
 from stoker.text.tokenizer import Tokenizer
 
 INT64 = (-(2**63), 2**63 - 1)
@@ -57,7 +57,7 @@ def has_tokenizer(field: str, tokenizer: Tokenizer | None) -> Tokenizer:
 
 def too_long(field: str, max_len: int, fact: str) -> NoReturn:
     # Clients look for these words, to know that they should shorten the conversation.
-    raise RequestError(
+    raise ContextExceeded(
         f"This model's maximum context length is {max_len} tokens, but {fact}.",
         f"Send a shorter {field}." if field == "prompt" else f"Reduce {field}.",
         param=field,

@@ -26,9 +26,12 @@ def take_images(messages: Sequence[Message]) -> list[ImageUrl]:
         for j, part in enumerate(content):
             if isinstance(part, dict) and (part.get("type") or next(iter(part), "")) in _TYPES:
                 given, where = part.get("image_url"), f"messages[{i}].content[{j}]"
-                url = given.get("url") if isinstance(given, dict) else given
-                if not isinstance(url, str):
-                    raise RequestError(f"{where}.image_url.url must be a string.", param="messages")
+                if not isinstance(given, ImageUrl):  # Another protocol knows its own place.
+                    url = given.get("url") if isinstance(given, dict) else given
+                    if not isinstance(url, str):
+                        problem = f"{where}.image_url.url must be a string."
+                        raise RequestError(problem, param="messages")
+                    given = ImageUrl(url, where)
                 content[j] = placeholder(len(images))
-                images.append(ImageUrl(url, where))
+                images.append(given)
     return images

@@ -1,0 +1,161 @@
+"""A response, its items and its stream."""
+
+import time
+import uuid
+from itertools import count
+
+from stoker.api.blocks import Block, BlockReply, Scored
+from stoker.api.logprobs import LogprobWriter
+from stoker.api.responses.request import item_id
+from stoker.api.responses.store import Record
+from stoker.api.responses.tools import INPUT, SEARCH, Toolbox
+from stoker.api.service import Service
+from stoker.api.turn import Turn
+from stoker.api.wire import Json, encode
+from stoker.engine.generation import Usage
+from stoker.errors import RequestError
+
+_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_STATUS = {"open": "in_progress", "whole": "completed", "cut": "incomplete"}
+
+
+class ResponseReply(BlockReply):
+    def __init__(
+        self,
+        service: Service,
+        turn: Turn,
+        toolbox: Toolbox,
+        settings: Json,
+        inputs: bytes | None,
+        stream: bool,
+    ) -> None:
+        """`settings` are repeated to the client. With `inputs`, the response is stored."""
+        # Never the client's X-Request-Id: whoever knows this id can read the conversation.
+        super().__init__(service, turn, f"resp_{uuid.uuid4().hex}", stream)
+        self._toolbox, self._settings, self._inputs = toolbox, settings, inputs
+        self._created, self._numbers = int(time.time()), count()
+        self._logprobs = LogprobWriter(service.engine.tokenizer, service.config.http.tokens_as_ids)
+
+    def frame(self, events: list[Json]) -> bytes:
+        named = [event | {"type": f"response.{event['type']}"} for event in events]
+        return super().frame([event | {"sequence_number": next(self._numbers)} for event in named])
+
+    def result(self, usage: Usage) -> Json:
+        cut = self.finish.reason == "length"
+        response = self._response("incomplete" if cut else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.completion,
+                "output_tokens_details": {"reasoning_tokens": self.turn.reasoning_tokens},
+                "total_tokens": usage.prompt + usage.completion,
+            },
+        }
+        if self._inputs is not None:
+            self.service.responses.put(self.id, Record(encode(response), self._inputs))
+        return response
+
+    def opening(self) -> bytes:
+        created = {"type": "created", "response": self._response("in_progress")}
+        return self.frame([created]) + self.heartbeat()
+
+    def heartbeat(self) -> bytes:
+        return self.frame([{"type": "in_progress", "response": self._response("in_progress")}])
+
+    def closing(self, usage: Usage) -> bytes:
+        # Even if it was cut, as vLLM does: the openai client raises on any other last event.
+        return self.frame([{"type": "completed", "response": self.result(usage)}])
+
+    def failure(self, error: RequestError) -> bytes:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
+        return self.frame([{"type": "failed", "response": response}])
+
+    def opened(self, block: Block) -> list[Json]:
+        item = self._item(block)
+        added = {"type": "output_item.added", "output_index": block.index, "item": item}
+        if block.kind == "call":
+            return [added]
+        part = self._about(block, "content_part.added", part=item["content"].pop())
+        return [added, part]
+
+    def grew(self, block: Block, text: str, scored: Scored) -> list[Json]:
+        if block.kind == "text":
+            logprobs = self._scores(scored)
+            return [self._about(block, "output_text.delta", delta=text, logprobs=logprobs)]
+        if block.kind == "reasoning":
+            return [self._about(block, "reasoning_text.delta", delta=text)]
+        if self._toolbox.origin(block.name).kind == "function":
+            return [self._about(block, "function_call_arguments.delta", delta=text)]
+        return []  # The others' arguments are not sent as the model writes them.
+
+    def closed(self, block: Block) -> list[Json]:
+        item, events = self._item(block), []
+
+        def add(kind: str, **fields: object) -> None:
+            events.append(self._about(block, kind, **fields))
+
+        match item["type"]:
+            case "message":
+                add("output_text.done", text=block.text, logprobs=item["content"][0]["logprobs"])
+            case "reasoning":
+                add("reasoning_text.done", text=block.text)
+            case "function_call":
+                add("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+            case "custom_tool_call":
+                add("custom_tool_call_input.delta", delta=item["input"])
+                add("custom_tool_call_input.done", input=item["input"])
+        if block.kind != "call":
+            add("content_part.done", part=item["content"][0])
+        return [*events, {"type": "output_item.done", "output_index": block.index, "item": item}]
+
+    def _response(self, status: str) -> Json:
+        return self._settings | {
+            "id": self.id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self.service.config.served_names[0],
+            "status": status,
+            "output": list(map(self._item, self.blocks)),
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+
+    def _item(self, block: Block) -> Json:
+        item: Json = {"id": self._id_of(block), "status": _STATUS[block.state]}
+        if block.kind == "reasoning":
+            part: Json = {"type": "reasoning_text", "text": block.text}
+            return item | {"type": "reasoning", "summary": [], "content": [part]}
+        if block.kind == "text":
+            part = {"type": "output_text", "text": block.text, "annotations": []}
+            part["logprobs"] = self._scores(block.scored)
+            return item | {"type": "message", "role": "assistant", "content": [part]}
+        origin = self._toolbox.origin(block.name)
+        item["call_id"] = block.call_id
+        if origin.kind == SEARCH:
+            arguments = block.arguments()
+            return item | {
+                "type": "tool_search_call",
+                "execution": "client",
+                "arguments": arguments,
+            }
+        item |= {"name": origin.name} | (
+            {"namespace": origin.namespace} if origin.namespace else {}
+        )
+        if origin.kind == "function":
+            return item | {"type": "function_call", "arguments": block.text}
+        if not isinstance(text := block.arguments().get(INPUT), str):
+            text = "" if block.state == "open" else block.text
+        return item | {"type": "custom_tool_call", "input": text}
+
+    def _id_of(self, block: Block) -> str:
+        return item_id(_PREFIXES[block.kind], self.id, block.index)
+
+    def _about(self, block: Block, kind: str, **fields: object) -> Json:
+        place = {"type": kind, "item_id": self._id_of(block), "output_index": block.index}
+        return place | ({} if block.kind == "call" else {"content_index": 0}) | fields
+
+    def _scores(self, scored: Scored) -> list[Json]:
+        return list(self._logprobs.chat(scored, False)["content"]) if scored else []

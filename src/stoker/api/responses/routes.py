@@ -1,0 +1,133 @@
+"""/v1/responses, and the routes of a stored response."""
+
+from typing import Any, Literal
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from stoker.api import tokens
+from stoker.api.body import convert, parse
+from stoker.api.fields import OneChoice, formats, refuse
+from stoker.api.nodes import Node
+from stoker.api.pictures import after_images
+from stoker.api.responses.reply import ResponseReply
+from stoker.api.responses.request import Asked, read_request
+from stoker.api.service import Service
+from stoker.api.turn import Turn
+from stoker.api.wire import Json, json_response
+from stoker.engine.admission import Admission
+from stoker.engine.request import Constraint
+from stoker.errors import RequestError
+from stoker.media.prompt import Illustrator
+
+_UNBUILT = {
+    "background": "Stream the response instead.",
+    "conversation": "Use previous_response_id.",
+    "prompt": "Stoker stores no prompts. Send instructions.",
+}
+# What a response repeats of its request, with the defaults.
+_REPEATED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "previous_response_id": None,
+    "reasoning": None,
+    "store": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "top_logprobs": 0,
+    "truncation": "disabled",
+    "user": None,
+}
+
+
+class Body(OneChoice, kw_only=True):
+    """The fields that are not part of the conversation."""
+
+    max_output_tokens: int | None = None
+    include: list[str] = []
+    top_logprobs: int = 0
+    store: bool = True
+    text: dict[str, Any] = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    def _constraints(self) -> list[Constraint]:
+        given = Node(self.text, "text").child("format")
+        if given.kind() == "json_schema":
+            return [
+                Constraint("json", given.need("schema", dict), given.where),
+                *super()._constraints(),
+            ]
+        return formats(given.value, given.where) + super()._constraints()
+
+
+def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
+    fields, asked = _read(service, data)
+    body = convert(fields, Body)
+    body.check(headers)
+    body.max_tokens = body.max_tokens if body.max_output_tokens is None else body.max_output_tokens
+    if body.truncation == "auto" and body.truncate_prompt_tokens is None:
+        body.truncate_prompt_tokens = -1
+    settings = {name: fields.get(name, default) for name, default in _REPEATED.items()}
+    settings |= {"tools": asked.tools, "temperature": body.temperature, "top_p": body.top_p}
+
+    def finish(illustrator: Illustrator | None) -> ResponseReply:
+        turn = Turn(
+            service,
+            admission,
+            asked.conversation,
+            body,
+            illustrator,
+            logprobs=body.top_logprobs if "message.output_text.logprobs" in body.include else None,
+            logprobs_field="top_logprobs",
+            prompt_field="input",
+            max_tokens_field="max_output_tokens",
+        )
+        inputs = asked.inputs if body.store else None
+        return ResponseReply(service, turn, asked.toolbox, settings, inputs, body.stream)
+
+    return after_images(service, admission, asked.conversation, body, finish)
+
+
+def count_tokens(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
+    return tokens.of_conversation(
+        service,
+        admission,
+        _read(service, data)[1].conversation,
+        lambda ids: {"object": "response.input_tokens", "input_tokens": len(ids)},
+    )
+
+
+def _read(service: Service, data: bytes) -> tuple[Json, Asked]:
+    fields = Node(parse(data, dict[str, Any]), "")
+    service.check_model(fields.get("model", str) or "")
+    for field, reason in _UNBUILT.items():
+        if fields.value.get(field):
+            refuse(field, reason)
+    return fields.value, read_request(fields, service.responses, sees=service.images is not None)
+
+
+async def retrieve(service: Service, request: Request) -> Response:
+    if request.query_params.get("stream") == "true":
+        refuse("stream", "A stored response is sent whole.")
+    record = service.responses.get(_name(request), "response_id")
+    return Response(record.response, media_type="application/json")
+
+
+async def delete(service: Service, request: Request) -> Response:
+    service.responses.delete(name := _name(request), "response_id")
+    return json_response({"id": name, "object": "response", "deleted": True})
+
+
+async def cancel(service: Service, request: Request) -> Response:
+    service.responses.get(_name(request), "response_id")
+    raise RequestError(
+        "The response has finished.", "To cancel one that has not, close its connection."
+    )
+
+
+def _name(request: Request) -> str:
+    return str(request.scope["path"].split("/")[3])

@@ -1,0 +1,192 @@
+"""/v1/responses, through the openai client, which checks every reply against its own types."""
+
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from stoker.api.responses.store import Record, Store
+from stoker.errors import NotFound
+from tests.support.script import CITY, HEADERS, call, named_events, prompt_tokens, saying, thinking
+
+PATH = "/v1/responses"
+FUNCTION = {"name": "weather", "description": "", "parameters": CITY}
+WEATHER = {"type": "function", "strict": False} | FUNCTION
+PATCH = {"type": "custom", "name": "patch"}
+PATCH["format"] = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+GROUP = {"type": "namespace", "name": "mcp__sky__", "description": "", "tools": [WEATHER]}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": CITY}
+
+
+@pytest.fixture
+def api(agent_server):
+    url = f"{agent_server.url}/v1"
+    return openai.OpenAI(base_url=url, api_key="key", _strict_response_validation=True).responses
+
+
+def ask(api, streamed, **fields):
+    if not streamed:
+        return api.create(model="", **fields)
+    with api.stream(model="", **fields) as stream:
+        return stream.get_final_response()
+
+
+def without_ids(response):
+    return [{k: v for k, v in item.items() if not k.endswith("id")} for item in response["output"]]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("way", ["previous", "items", "references"])
+def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed, way):
+    said = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
+    question = {"role": "user", "content": "Which?"}
+    first = ask(
+        api, streamed, input=[question], instructions="Old.", tools=[WEATHER], extra_body=said
+    )
+    thought, _, *calls = first.output
+    assert [json.loads(each.arguments)["city"] for each in calls] == ["Oslo", "Lima"]
+    assert (first.output_text, first.status) == ("Checking.", "completed")
+    assert first.usage.output_tokens_details.reasoning_tokens >= 8
+
+    results = [{"type": "function_call_output", "call_id": c.call_id, "output": "9"} for c in calls]
+    earlier = {
+        "previous": [],
+        "items": [question, *(item.model_dump() for item in first.output)],
+        "references": [question, *({"type": "item_reference", "id": i.id} for i in first.output)],
+    }[way]
+    fields = {"input": earlier + results, "tools": [WEATHER], "instructions": "New."}
+    fields |= {"previous_response_id": first.id} if way == "previous" else {}
+    second = ask(api, streamed, extra_body=saying("Neither."), **fields)
+    assert second.output_text == "Neither."
+
+    made = [{"function": {"name": c.name, "arguments": c.arguments}} for c in calls]
+    turn = {"role": "assistant", "content": "Checking.", "tool_calls": made}
+    turn["reasoning"] = thought.content[0].text
+    chat = [{"role": "system", "content": "New."}, question, turn]
+    chat += [{"role": "tool", "content": "9"}] * 2
+    expected = prompt_tokens(agent_server, chat, [FUNCTION])
+    assert second.usage.input_tokens == api.input_tokens.count(**fields).input_tokens == expected
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_typed_reply_is_parsed(api, streamed):
+    class Trip(pydantic.BaseModel):
+        city: Literal["Oslo", "Lima"]
+        booked: bool
+
+    fields = {"input": "Go.", "text_format": Trip, "extra_body": {"seed": 0}}
+    response = ask(api, True, **fields) if streamed else api.parse(model="", **fields)
+    assert isinstance(response.output_parsed, Trip)
+
+
+@pytest.mark.parametrize("limit", [3, 20, 60, 90, 400])
+def test_a_stream_spells_the_whole_reply_wherever_it_is_cut(agent_server, limit):
+    body = thinking("Één.", call("weather", city="Oslo"), call("patch", input="a\nb"))
+    body |= {"input": "Go.", "tools": [WEATHER, PATCH], "max_output_tokens": limit}
+    whole = agent_server.post(PATH, body, headers=HEADERS).json
+    events = named_events(agent_server.post(PATH, body | {"stream": True}, headers=HEADERS))
+    last = events[-1]["response"]
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert without_ids(last) == without_ids(whole)
+    assert whole["status"] == ("completed" if limit == 400 else "incomplete")
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == last["output"]
+    for item in done:
+        deltas = [e["delta"] for e in events if e.get("item_id") == item["id"] and "delta" in e]
+        text = item["content"][0]["text"] if "content" in item else item.get("arguments")
+        assert "".join(deltas) == item.get("input", text)
+
+
+def test_what_a_coding_agent_sends(api):
+    tools = [PATCH, GROUP, SEARCH, {"type": "web_search"}]
+    history = [{"role": role, "content": role} for role in ("developer", "user", "developer")]
+    calls = [call("patch", input='+"a"\n'), call("mcp__sky__weather", city="Oslo")]
+    said = saying(*calls, call("tool_search", city="Lima"))
+    fields = {"tools": tools, "store": False, "include": ["reasoning.encrypted_content"]}
+    first = ask(api, True, input=history, extra_body=said, **fields)
+    patch, weather, search = first.output
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", '+"a"\n')
+    assert (weather.namespace, weather.name) == ("mcp__sky__", "weather")
+    assert (search.type, search.arguments) == ("tool_search_call", {"city": "Lima"})
+    assert [tool.type for tool in first.tools] == ["custom", "namespace", "tool_search"]
+
+    picture = [{"type": "input_image", "image_url": "data:,"}]
+    history += [item.model_dump() for item in first.output] + [
+        {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "Done."},
+        {"type": "function_call_output", "call_id": weather.call_id, "output": picture},
+        {"type": "tool_search_output", "call_id": search.call_id, "tools": [WEATHER]},
+    ]
+    choice = {"type": "function", "name": "weather"}
+    (found,) = ask(api, True, input=history, tool_choice=choice, **fields).output
+    assert (found.name, found.namespace) == ("weather", None)
+    assert json.loads(found.arguments)["city"] in ("Oslo", "Lima")
+
+
+def test_logprobs_are_those_of_chat(api, agent_server):
+    fields = {"top_logprobs": 2, "temperature": 0, "model": ""}
+    include = ["message.output_text.logprobs"]
+    ours = api.create(input="a", include=include, extra_body=saying("Yes, it is."), **fields)
+    chat = agent_server.client("key").chat.completions.create(
+        messages=[{"role": "user", "content": "a"}],
+        logprobs=True,
+        extra_body=saying("Yes, it is."),
+        **fields,
+    )
+    expected = [each.model_dump() for each in chat.choices[0].logprobs.content[:-1]]
+    assert [each.model_dump() for each in ours.output[0].content[0].logprobs] == expected
+
+
+def test_a_stored_response_is_read_and_deleted(api):
+    made = api.create(model="", input="a", metadata={"k": "v"}, extra_body=saying("b"))
+    later = api.create(model="", input="c", previous_response_id=made.id, extra_body=saying("d"))
+    assert api.retrieve(made.id) == made
+    with pytest.raises(openai.BadRequestError, match="has finished"):
+        api.cancel(made.id)
+    api.delete(made.id)
+    unstored = api.create(model="", input="a", store=False, max_output_tokens=1)
+    for name in (made.id, unstored.id):
+        with pytest.raises(openai.NotFoundError, match="is not stored"):
+            api.retrieve(name)
+    last = api.create(model="", input="e", previous_response_id=later.id, max_output_tokens=1)
+    assert last.usage.input_tokens > later.usage.input_tokens > made.usage.input_tokens
+
+
+def test_the_store_forgets_what_was_used_longest_ago():
+    record = Record(b"r" * 1000, b"i" * 1000)
+    store = Store(limit=2 * record.size)
+    store.put("a", record)
+    store.put("b", record)
+    store.get("a", "id")
+    store.put("c", record)
+    assert store.get("a", "id") == store.get("c", "id") == record
+    with pytest.raises(NotFound):
+        store.get("b", "id")
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "words"),
+    [
+        ({"input": []}, 400, "input is empty"),
+        ({"input": [1]}, 400, "input[0] must be an object"),
+        ({"input": [{"role": "king", "content": "a"}]}, 400, "input[0].role must be one of"),
+        ({"input": [{"role": "user", "content": 1}]}, 400, "input[0].content must be a string or"),
+        ({"input": [{"type": "computer_call"}]}, 400, "input[0] is of type 'computer_call'"),
+        ({"input": [{"type": "function_call", "name": "f"}]}, 400, "input[0].call_id must be"),
+        ({"input": [{"id": "msg_a_0"}]}, 404, "resp_a"),
+        ({"input": "a " * 3000}, 400, "maximum context length"),
+        ({"previous_response_id": "resp_a"}, 404, "is not stored"),
+        ({"tools": [{"type": "function"}]}, 400, "tools[0].name must be a string"),
+        ({"tools": [WEATHER, PATCH | {"name": "weather"}]}, 400, "both called 'weather'"),
+        ({"tool_choice": {"type": "web_search"}}, 400, "tool_choice is of type"),
+        ({"text": {"format": {"type": "json_schema"}}}, 400, "text.format.schema must be"),
+        ({"max_output_tokens": 0}, 400, "max_output_tokens"),
+        ({"background": True}, 400, "background is not supported"),
+        ({"n": 2}, 400, "n must"),
+    ],
+)
+def test_a_bad_request_names_its_fault(agent_server, fields, status, words):
+    response = agent_server.post(PATH, {"input": "a"} | fields, headers=HEADERS)
+    assert response.status == status
+    assert words in response.json["error"]["message"]

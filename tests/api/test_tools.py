@@ -1,0 +1,61 @@
+"""Tool calls and reasoning in chat completions, through the openai client."""
+
+import json
+
+import pytest
+
+from tests.support.script import CITY, call, saying, thinking
+
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+ASK = [{"role": "user", "content": "Which is warmer?"}]
+
+
+@pytest.fixture
+def chat(agent_server):
+    return agent_server.client("key").chat.completions
+
+
+def ask(chat, streamed, **fields):
+    if not streamed:
+        return chat.create(model="", **fields).choices[0]
+    with chat.stream(model="", **fields) as stream:
+        for _ in stream:
+            pass
+        return stream.current_completion_snapshot.choices[0]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_loop_of_parallel_calls(chat, streamed):
+    said = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
+    choice = ask(chat, streamed, messages=ASK, tools=TOOLS, extra_body=said)
+    message = choice.message
+    assert (choice.finish_reason, message.content) == ("tool_calls", "Checking.")
+    assert message.reasoning
+    assert message.reasoning == message.reasoning_content
+    cities = [json.loads(each.function.arguments)["city"] for each in message.tool_calls]
+    assert cities == ["Oslo", "Lima"]
+
+    results = [{"role": "tool", "tool_call_id": c.id, "content": "9"} for c in message.tool_calls]
+    history = [*ASK, message.model_dump(), *results]
+    choice = ask(chat, streamed, messages=history, tools=TOOLS, extra_body=saying("Neither."))
+    assert (choice.finish_reason, choice.message.content) == ("stop", "Neither.")
+
+
+@pytest.mark.parametrize(
+    ("tool_choice", "reason"),
+    [("required", "tool_calls"), ({"type": "function", "function": {"name": "weather"}}, "stop")],
+)
+def test_a_forced_call_fits_its_schema(chat, tool_choice, reason):
+    fields = {"tool_choice": tool_choice, "parallel_tool_calls": False, "seed": 0}
+    choice = ask(chat, False, messages=ASK, tools=TOOLS, **fields)
+    (made,) = choice.message.tool_calls
+    assert json.loads(made.function.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
+    assert choice.finish_reason == reason
+
+
+def test_with_tool_choice_none_a_call_is_text(chat):
+    text = call("weather", city="Oslo")
+    choice = ask(
+        chat, False, messages=ASK, tools=TOOLS, tool_choice="none", extra_body=saying(text)
+    )
+    assert (choice.message.content, choice.message.tool_calls) == (text, None)
