@@ -5,6 +5,7 @@ import select
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -105,6 +106,11 @@ class Channel(Generic[T]):
     def wait(self, seconds: float) -> None:
         """Until there is something to receive, or the other end has gone."""
         self._wait(select.POLLIN, seconds)
+
+    def hang_up(self) -> None:
+        """Unlike closing, this is seen at the other end even if a fork holds a copy of ours."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()

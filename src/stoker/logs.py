@@ -18,8 +18,18 @@ class _JsonLines(logging.Formatter):
         return json.dumps(fields | {"pid": record.process, "message": super().format(record)})
 
 
+class _Stderr:
+    """Whatever sys.stderr is now: a progress bar replaces it, to keep lines above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+
 def configure(config: LogConfig) -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = logging.StreamHandler(_Stderr())
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonLines() if config.format == "json" else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from stoker.api.chat_prompt import ChatPrompter
 from stoker.api.service import Service
 from stoker.channel import Channel
+from stoker.config import ChatConfig
 from stoker.engine.defaults import read_defaults
 from stoker.engine.engine import Engine
 from stoker.media.loading import load_images
@@ -19,17 +20,23 @@ from stoker.text.tokenizer import Tokenizer
 
 
 def load(start: Start) -> Service:
-    config, tokenizer, template = start.config, None, None
-    if start.tokenizer_folder:
-        folder = Path(start.tokenizer_folder)
-        tokenizer = Tokenizer(folder)
-        template = load_template(folder, tokenizer.variables, config.chat.template)
+    config, folder = start.config, start.tokenizer_folder
+    tokenizer = Tokenizer(Path(folder)) if folder else None
+    prompter = load_prompter(config.chat, folder, tokenizer)
     defaults = read_defaults(
         config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
     )
-    prompter = ChatPrompter(config.chat, tokenizer, template)
     images = load_images(config, Path(start.folders[0]), tokenizer)
     return Service(config, Engine(config, tokenizer, defaults), prompter, images)
+
+
+def load_prompter(
+    chat: ChatConfig, folder: str | None, tokenizer: Tokenizer | None
+) -> ChatPrompter:
+    template = None
+    if folder and tokenizer:
+        template = load_template(Path(folder), tokenizer.variables, chat.template)
+    return ChatPrompter(chat, tokenizer, template)
 
 
 async def obey(

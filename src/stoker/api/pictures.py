@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -11,8 +12,11 @@ from stoker.engine import checks
 from stoker.engine.admission import Admission
 from stoker.engine.request import Options
 from stoker.media.memory import Share
-from stoker.media.parts import take_images
+from stoker.media.parts import ImageUrl, take_images
 from stoker.media.prompt import Illustrator, illustrate
+
+if TYPE_CHECKING:
+    from stoker.media.images import Images
 
 
 def after_images(
@@ -27,19 +31,28 @@ def after_images(
     if images is None or not (urls := take_images(conversation.messages)):
         return finish(None)
     checks.within("n", options.n, 1, service.config.limits.choices)
-    max_len, processor = admission.facts.max_len, images.processor
 
+    async def reply(scope: Scope, receive: Receive, send: Send) -> None:
+        with closing(Share(images.held)) as share:
+            kwargs, max_len = conversation.mm_processor_kwargs, admission.facts.max_len
+            illustrator = await prepare(images, urls, kwargs, share, options, max_len)
+            app = await service.engine.off_loop(lambda: finish(illustrator))
+            await app(scope, receive, send)
+
+    return reply
+
+
+async def prepare(
+    images: "Images",
+    urls: list[ImageUrl],
+    kwargs: dict[str, Any],
+    share: Share,
+    options: Options,
+    max_len: int,
+) -> Illustrator:
     def check_tokens(count: int) -> None:
         if count > max_len and options.truncate_prompt_tokens is None:
             checks.too_long("messages", max_len, f"the images alone take {count:,} tokens or more")
 
-    async def reply(scope: Scope, receive: Receive, send: Send) -> None:
-        with closing(Share(images.held)) as share:
-            kwargs = conversation.mm_processor_kwargs
-            cuts = await images.prepare(urls, kwargs, share, options.n, check_tokens)
-            app = await service.engine.off_loop(
-                lambda: finish(lambda t: illustrate(t, cuts, processor.token, processor.marker))
-            )
-            await app(scope, receive, send)
-
-    return reply
+    cuts = await images.prepare(urls, kwargs, share, options.n, check_tokens)
+    return lambda text: illustrate(text, cuts, images.processor.token, images.processor.marker)

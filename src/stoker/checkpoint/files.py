@@ -1,6 +1,5 @@
 """Reading the small files that people edit, however their editors saved them."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ LFS_MAGIC = b"version https://git-lfs"
 
 def encoding_of(start: bytes) -> str:
     """The codec for a text file that begins with these bytes."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-8-sig"
+    found = json.detect_encoding(start)  # By a BOM, or by the zeros of a first ASCII character.
+    return "utf-8-sig" if found == "utf-8" else found
 
 
 def read_text(path: Path) -> str:

@@ -21,6 +21,7 @@ from stoker.bench.options import (
     Target,
 )
 from stoker.cli import bench_flags as flags
+from stoker.cli.arguments import api_key, check_address
 from stoker.config import Secret
 from stoker.errors import UsageError
 
@@ -92,23 +93,9 @@ def _url(args: Namespace, chat: bool) -> str:
     route = "/" + route.lstrip("/")
     if route.startswith("/v1/"):
         base = base.removesuffix("/v1")  # The form that OpenAI's clients take.
-    # No message repeats the address, which may hold a password.
-    try:
-        parts = urlsplit(base + route)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        (parts.hostname or "").encode("idna")
-    except ValueError:
-        valid = False
-    if not valid:
-        raise UsageError(
-            "The server's address is not valid.",
-            "Write --base-url http://HOST:PORT, or --host HOST --port PORT.",
-        )
-    if parts.username is not None:
-        raise UsageError(
-            "--base-url holds a user name or password.", "Use OPENAI_API_KEY or --header."
-        )
-    path = parts.path.rstrip("/")
+    usage = "Write --base-url http://HOST:PORT, or --host HOST --port PORT."
+    check_address(base + route, "--base-url", usage, "Use OPENAI_API_KEY or --header.")
+    path = urlsplit(base + route).path.rstrip("/")
     if path.endswith("/completions") and path.endswith("/chat/completions") != chat:
         raise UsageError(
             f"--backend {args.backend} does not speak to {path}.",
@@ -119,9 +106,7 @@ def _url(args: Namespace, chat: bool) -> str:
 
 def _headers(pairs: list[str]) -> dict[str, Secret]:
     headers = {}
-    if key := os.environ.get("OPENAI_API_KEY", "").strip():
-        if not key.isprintable():
-            raise UsageError("OPENAI_API_KEY holds a line break or another control character.")
+    if key := api_key():
         headers["Authorization"] = Secret(f"Bearer {key}")
     for number, pair in enumerate(pairs, 1):
         name, equals, value = (part.strip() for part in pair.partition("="))

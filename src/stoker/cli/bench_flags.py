@@ -3,12 +3,11 @@
 import argparse
 import json
 import math
-import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from stoker.errors import UsageError
+from stoker.cli.arguments import Parser
 
 BACKENDS = ("openai", "vllm", "openai-chat")
 DATA_SETS = ("random", "prefix_repetition", "sharegpt", "custom")
@@ -23,18 +22,10 @@ SAMPLING = (
     "presence_penalty",
     "repetition_penalty",
 )
-HELP_HINT = "See `stoker bench serve --help`."
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        # argparse quotes an ambiguous --flag=value whole, and the value may be a header's.
-        message = re.sub(r"(?s)^(ambiguous option: [^=]*)=.*( could match)", r"\1\2", message)
-        raise UsageError(f"{message[0].upper()}{message[1:]}.", HELP_HINT)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = _Parser(
+    parser = Parser(
         prog="stoker bench serve",
         usage="%(prog)s [flags]",
         description="Measure the throughput and latency of any OpenAI-compatible server. "
@@ -42,18 +33,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     for add_group in (_target, _load, _data, _sampling, _report):
         add_group(parser)
-    words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
-    args, rest = parser.parse_known_args(words)
-    # Only the names of flags are repeated: a stray word may be a key.
-    if unknown := [word.partition("=")[0] for word in rest if word.startswith("--")]:
-        hint = "Put the key in OPENAI_API_KEY." if "--api-key" in unknown else HELP_HINT
-        raise UsageError(f"`stoker bench serve` does not support {', '.join(unknown)}.", hint)
-    if rest:
-        raise UsageError(
-            "An argument belongs to no flag.",
-            "Name the model with --model, and quote values that hold spaces.",
-        )
-    return args
+    stray = "Name the model with --model, and quote values that hold spaces."
+    return parser.read(argv, stray, {"--api-key": "Put the key in OPENAI_API_KEY."})
 
 
 def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:

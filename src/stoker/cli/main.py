@@ -20,18 +20,17 @@ Stoker: an LLM server that takes vLLM's command lines and clients.
 Usage:
   stoker serve MODEL [flags]   Serve a hub id or a folder over the OpenAI API
   stoker check MODEL [flags]   Check a model and print its memory plan, without serving
+  stoker chat [flags]          Chat with a running server
+  stoker complete [flags]      Have a running server continue a text
+  stoker run-batch [flags]     Run a file of requests, and resume if interrupted
   stoker bench serve [flags]   Measure a running server
   stoker collect-env           Print what a bug report needs
   stoker --version
 
 Add --help to a command to see its flags."""
 
-_USE_A_CLIENT = "Start `stoker serve MODEL` and use any OpenAI client."
 _USE_BENCH_SERVE = "Start `stoker serve MODEL` and measure it with `stoker bench serve`."
 UNBUILT_COMMANDS = {
-    "chat": _USE_A_CLIENT,
-    "complete": _USE_A_CLIENT,
-    "run-batch": _USE_A_CLIENT,
     "bench latency": _USE_BENCH_SERVE,
     "bench throughput": _USE_BENCH_SERVE,
 }
@@ -84,6 +83,12 @@ def _dispatch(words: list[str]) -> int:
             return _serve(rest)
         case ["check", *rest]:
             return _check(rest)
+        case ["chat" | "complete" as command, *rest]:
+            from stoker.cli.talk import main as talk
+
+            return talk(command, rest)
+        case ["run-batch", *rest]:
+            return _run_batch(rest)
         case ["collect-env", *_]:
             from stoker.cli.collect_env import describe
 
@@ -108,10 +113,10 @@ def _dispatch(words: list[str]) -> int:
 def _no_such_command(name: str) -> UsageError:
     if name in UNBUILT_COMMANDS:
         return UsageError(f"`stoker {name}` is not supported.", UNBUILT_COMMANDS[name])
-    commands = ("serve", "check", "bench serve", "collect-env")
+    commands = ("serve", "check", "chat", "complete", "run-batch", "bench serve", "collect-env")
     return UsageError(
         f"`{name}` is not a command.{suggestion(name, commands)}",
-        "Use `stoker serve MODEL [flags]` or `stoker bench serve [flags]`.",
+        "`stoker --help` lists them.",
     )
 
 
@@ -138,6 +143,17 @@ def _check(words: list[str]) -> int:
         return 0
     rest, as_json, memory = check.split_own_flags(words)
     return check.run(_configure(rest), as_json, memory)
+
+
+def _run_batch(words: list[str]) -> int:
+    from stoker.cli import run_batch
+    from stoker.cli.help import asked_topic, serve_help
+
+    if (topic := asked_topic(words)) is not None or not words:
+        print(serve_help(topic) if topic else run_batch.HELP)
+        return 0
+    rest, input_name, output_name = run_batch.split_own_flags(words)
+    return run_batch.run(_configure(rest, expect_model_flag=True), input_name, output_name)
 
 
 def _configure(words: list[str], expect_model_flag: bool = False) -> "Config":

@@ -35,8 +35,13 @@ def resolve(
     argv: Sequence[str], environ: Mapping[str, str], *, expect_model_flag: bool = False
 ) -> tuple[Config, list[str]]:
     """The Config and the lines to log about it. Reads the files named, and changes nothing."""
+    return resolve_mentions(*split(argv), environ, expect_model_flag=expect_model_flag)
+
+
+def resolve_mentions(
+    model: str | None, typed: list[Given], environ: Mapping[str, str], *, expect_model_flag: bool
+) -> tuple[Config, list[str]]:
     reading = _Reading()
-    model, typed = split(argv)
     filed = _from_config_file(typed)
     if not expect_model_flag and any(given.flag is MODEL for given in typed):
         reading.notices.append("--model works, but the usual form is `stoker serve MODEL`.")

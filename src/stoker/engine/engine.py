@@ -112,6 +112,10 @@ class Engine:
         for generation in self._live:
             generation.fail(Unavailable(reason))
 
+    def release(self) -> None:
+        """For a program that outlives its engine. Admission's own processes end with it."""
+        self._admission = None
+
     def _closed(self, generation: Generation) -> None:
         self._live.discard(generation)
         if not self._live:

@@ -78,8 +78,8 @@ class Images:
         turns = asyncio.Semaphore(FETCHES_AT_ONCE)
 
         async def fetch(image: ImageUrl) -> str | bytes:
-            url, image.url = image.url.strip(), ""
-            if is_inline(url):
+            url, image.url = image.url, ""
+            if isinstance(url, bytes) or is_inline(url := url.strip()):
                 share.take(len(url))
                 return url
             with _blaming(image):

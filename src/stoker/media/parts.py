@@ -12,7 +12,8 @@ _TYPES = ("image_url", "input_image")
 
 
 class ImageUrl(Struct):
-    url: str  # Emptied once it has been read: a data URL is large, and a request may wait long.
+    # Or the file itself. Emptied once it has been read: it is large, and a request may wait long.
+    url: str | bytes
     where: str  # Its place in the request, to name in an error.
 
 

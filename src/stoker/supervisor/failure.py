@@ -47,7 +47,7 @@ def examine(process: Process, hung: bool, holder: Process | None, oom_kills: int
         kind, what = _by_status(_status(process, holder), oom_kills)
     return Failure(
         role=process.role,
-        rank=None if process.role == "front" else 0,
+        rank=0 if process.role in ("worker", "weight holder") else None,
         pid=process.pid,
         kind=kind,
         what=what,

@@ -1,0 +1,60 @@
+"""`stoker run-batch`: its own flags. The rest are those of `stoker serve`."""
+
+import logging
+
+from stoker.config import Config
+from stoker.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+HELP = """\
+Usage: stoker run-batch -i INPUT -o OUTPUT --model MODEL [flags of stoker serve]
+
+Runs a file of requests in OpenAI's batch format, with an engine of its own. If it is interrupted,
+the same command goes on from where it was.
+
+  -i, --input-file FILE    JSON Lines: a path, an http(s) URL, or - for standard input
+  -o, --output-file FILE   One result for each line; - is standard output, which cannot resume"""
+
+_FILES = {"-i": "--input-file", "-o": "--output-file"}
+_UNBUILT = {
+    **dict.fromkeys(("--enable-metrics", "--url"), "A batch shows its progress, and has no port."),
+    "--output-tmp-dir": "The output goes straight to its file.",
+}
+
+
+def split_own_flags(words: list[str]) -> tuple[list[str], str, str]:
+    """The words that `serve` would take, the input and the output."""
+    rest, files = [], {}
+    remaining = iter(words)
+    for word in remaining:
+        name, attached, value = word.partition("=")
+        name = name.replace("_", "-")
+        name = _FILES.get(name) or {"--input": _FILES["-i"], "--output": _FILES["-o"]}.get(
+            name, name
+        )
+        if name in _UNBUILT:
+            raise UsageError(f"{name} is not supported.", _UNBUILT[name])
+        if name in _FILES.values():
+            files[name] = value if attached else next(remaining, "")
+        else:
+            rest.append(word)
+    for short, name in _FILES.items():
+        if not files.get(name) or files[name].startswith("--"):
+            raise UsageError(f"run-batch needs {short} FILE.", "See `stoker run-batch --help`.")
+    if "://" in files["--output-file"]:
+        raise UsageError(
+            "--output-file cannot be a URL, since a run resumes from it.",
+            "Write to a file, and upload that.",
+        )
+    return rest, files["--input-file"], files["--output-file"]
+
+
+def run(config: Config, input_name: str, output_name: str) -> int:
+    from stoker.offline.batch.run import run_batch
+
+    try:
+        return run_batch(config, input_name, output_name)
+    except KeyboardInterrupt:
+        log.warning("Interrupted. The same command goes on from here")
+        raise

@@ -1,0 +1,5 @@
+"""In place of `vllm.lora.request`."""
+
+from stoker.offline.params import LoRARequest
+
+__all__ = ["LoRARequest"]

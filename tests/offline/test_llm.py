@@ -1,0 +1,180 @@
+"""The Python API, against the server, which is held to transformers."""
+
+import asyncio
+import dataclasses
+import json
+import math
+
+import numpy as np
+import pydantic
+import pytest
+
+from stoker import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams, TokensPrompt
+from stoker.sampling_params import GuidedDecodingParams, RequestOutputKind, StructuredOutputsParams
+from tests.support.pictures import noise, part, text
+from tests.support.server import CHAT
+
+LONG = {"max_tokens": 900, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with LLM(tiny(), max_model_len=1024, max_num_seqs=8, swap_space=4, enable_lora=False) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with AsyncLLM.from_engine_args(AsyncEngineArgs(model=tiny(), max_model_len=1024)) as made:
+        yield made
+
+
+def test_outputs_are_the_servers_in_the_order_of_the_prompts(llm, server):
+    prompts = [f"the fire {'a ' * i}" for i in range(40)]
+    params = [SamplingParams(seed=i, max_tokens=41 - i, logprobs=2) for i in range(40)]
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    assert [output.prompt for output in outputs] == prompts
+    for i in (0, 17, 39):
+        expected = server.complete(prompts[i], seed=i, max_tokens=41 - i, logprobs=2, temperature=1)
+        (choice,) = outputs[i].outputs
+        assert (choice.text, choice.token_ids) == (expected["text"], expected["token_ids"])
+        scores = [at[id].logprob for at, id in zip(choice.logprobs, choice.token_ids, strict=True)]
+        assert scores == expected["logprobs"]["token_logprobs"]
+        assert math.isclose(choice.cumulative_logprob, sum(scores))
+
+
+def test_every_form_of_a_prompt(llm):
+    params = SamplingParams(temperature=0)
+    (first,) = llm.generate("the fire", params)
+    ids = first.prompt_token_ids
+    forms = [{"prompt": "the fire"}, TokensPrompt(prompt_token_ids=ids), ids, np.array(ids)]
+    outputs = llm.generate(forms, params) + llm.generate(None, params, prompt_token_ids=[ids])
+    assert [output.outputs for output in outputs] == [first.outputs] * 5
+
+
+def test_a_prompt_is_scored_as_an_evaluation_harness_does_it(llm):
+    params = SamplingParams(temperature=0, prompt_logprobs=1, max_tokens=1, detokenize=False)
+    (output,) = llm.generate({"prompt_token_ids": [5, 9, 300, 7]}, params)
+    assert output.prompt_logprobs[0] is None
+    for token, position in zip([9, 300, 7], output.prompt_logprobs[1:], strict=True):
+        best = min(position.values(), key=lambda score: score.rank)
+        assert best.rank == 1
+        assert best.logprob >= position[token].logprob
+
+
+def test_chat_is_the_servers(llm, server):
+    messages = [{"role": "user", "content": "hello"}]
+    expected = server.ask(CHAT, {"messages": messages, "seed": 3, "max_tokens": 16, "n": 2})
+    for output in llm.chat([messages, messages], SamplingParams(seed=3, n=2)):
+        texts = [choice["message"]["content"] for choice in expected["choices"]]
+        assert [choice.text for choice in output.outputs] == texts
+    (own,) = llm.chat(messages, chat_template="<{{ messages[0].content }}>")
+    assert own.prompt == "<hello>"
+
+
+def test_structured_output_in_both_spellings(llm):
+    class Answer(pydantic.BaseModel, extra="forbid"):
+        yes: bool
+
+    new = SamplingParams(structured_outputs=StructuredOutputsParams(json=Answer), max_tokens=200)
+    old = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["left", "right"]))
+    typed, chosen = llm.generate(["a", "b"], [new, old])
+    assert json.loads(typed.outputs[0].text)["yes"] in (True, False)
+    assert chosen.outputs[0].text in ("left", "right")
+
+
+def test_one_failure_costs_the_others_nothing(llm):
+    endless = StructuredOutputsParams(grammar='start: /[ab]{20}/ e\ne: "c" e')
+    params = [SamplingParams(structured_outputs=endless, max_tokens=99), SamplingParams(**LONG)]
+    reasons = [output.outputs[0].finish_reason for output in llm.generate(["a", "b"], params)]
+    assert reasons == ["error", "length"]
+
+
+def test_the_prefix_cache_is_reset(llm):
+    def cached():
+        return llm.generate([[7] * 200], SamplingParams(max_tokens=1))[0].num_cached_tokens
+
+    assert (cached(), cached() > 0, llm.reset_prefix_cache(), cached()) == (0, True, True, 0)
+
+
+@pytest.mark.parametrize(
+    ("act", "words"),
+    [
+        (lambda llm: llm.generate(["a", [10**9]]), "Prompt 1: "),
+        (lambda llm: llm.generate("a " * 3000), "maximum context length"),
+        (lambda llm: llm.generate(["a"], [SamplingParams()] * 2), "sampling_params has 2"),
+        (lambda llm: llm.generate({"role": "user", "content": "a"}), "use chat"),
+        (lambda llm: llm.chat([{"role": "user", "content": [part(noise(9, 9))]}]), "take images"),
+        (lambda llm: SamplingParams(top_p=7), "top_p"),
+        (lambda llm: LLM("m", max_modle_len=9), "max_model_len"),
+        (lambda llm: LLM("m", max_num_seqs=-1), "max_num_seqs"),
+    ],
+)
+def test_a_bad_argument_is_a_value_error_that_names_it(llm, act, words):
+    with pytest.raises(ValueError, match=words):
+        act(llm)
+
+
+def test_an_engine_is_stepped(llm):
+    engine, params = llm.llm_engine, SamplingParams(seed=1, **LONG)
+    for name in "ab":
+        engine.add_request(name, "fire", params)
+    engine.abort_request("b")
+    outputs = []
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    assert {output.request_id for output in outputs} == {"a"}
+    assert outputs[-1].outputs == llm.generate("fire", params)[0].outputs
+
+
+def test_streams_of_each_kind_agree(engine, llm):
+    async def collect(kind):
+        params = SamplingParams(seed=1, output_kind=kind, **LONG)
+        return [output.outputs[0] async for output in engine.generate("fire", params, kind.name)]
+
+    async def main():
+        return await asyncio.gather(*map(collect, RequestOutputKind))
+
+    cumulative, deltas, final = asyncio.run(main())
+    (expected,) = llm.generate("fire", SamplingParams(seed=1, **LONG))[0].outputs
+    assert [cumulative[-1]] == final == [expected]
+    assert len(deltas) > 1
+    assert "".join(delta.text for delta in deltas) == expected.text
+
+
+def test_a_stream_is_aborted(engine):
+    async def main():
+        async for output in engine.generate("a", SamplingParams(n=500, **LONG), "long"):
+            await engine.abort("long")
+            last = output
+        await engine.check_health()
+        return last
+
+    last = asyncio.run(main())
+    assert last.finished
+    assert last.outputs[-1].finish_reason == "abort"
+
+
+def test_engine_args_are_a_dataclass_that_hides_secrets():
+    args = dataclasses.replace(AsyncEngineArgs(model="m", hf_token="hunter2"), max_num_seqs=3)
+    assert dataclasses.asdict(args)["max_num_seqs"] == 3
+    assert "hunter2" not in repr(args)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "idefics3"])
+def test_an_image_is_the_same_however_it_is_passed(tiny, family):
+    image, params = noise(70, 50), SamplingParams(temperature=0, logprobs=0)
+    with LLM(tiny(family), max_model_len=1024) as llm:
+        messages = [{"role": "user", "content": [part(image), text("fire")]}]
+        (expected,) = llm.chat(messages, params)
+        assert messages[0]["content"][0] == part(image)
+        messages[0]["content"][0] = {"type": "image_pil", "image_pil": image}
+        outputs = llm.chat(messages, params)
+        for given in (image, [np.asarray(image)], noise(70, 50, seed=1)):
+            prompt = {"prompt": expected.prompt, "multi_modal_data": {"image": given}}
+            outputs += llm.generate(
+                prompt, params, tokenization_kwargs={"add_special_tokens": False}
+            )
+        assert [output.outputs == expected.outputs for output in outputs] == [True] * 3 + [False]
+        with pytest.raises(ValueError, match="0 times, for 1 images"):
+            llm.generate({"prompt": "fire", "multi_modal_data": {"image": image}})
