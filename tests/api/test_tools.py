@@ -2,6 +2,7 @@
 
 import json
 
+import openai
 import pytest
 
 from tests.support.script import CITY, call, saying, thinking
@@ -59,3 +60,16 @@ def test_with_tool_choice_none_a_call_is_text(chat):
         chat, False, messages=ASK, tools=TOOLS, tool_choice="none", extra_body=saying(text)
     )
     assert (choice.message.content, choice.message.tool_calls) == (text, None)
+
+
+def test_a_strict_tool_leaves_text_free_and_its_schema_is_compiled(chat):
+    def offer(strict, schema=CITY):
+        function = {"name": "weather", "parameters": schema, "strict": strict}
+        tools = [{"type": "function", "function": function}]
+        return ask(chat, False, messages=ASK, tools=tools, max_tokens=30, seed=0)
+
+    assert offer(True).message.content
+    unenforceable = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    assert offer(False, unenforceable).message.content
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        offer(True, unenforceable)

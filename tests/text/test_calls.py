@@ -292,3 +292,28 @@ def test_what_a_grammar_allows_is_read_as_valid_calls(name, special):
 )
 def test_a_template_shows_its_format(template, name):
     assert format_of(template) == name
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("name", [name for name, kind in KINDS.items() if not kind.bare])
+def test_text_is_free_until_a_call_begins(name, special):
+    kind, tokenizer = KINDS[name], make_tokenizer(True)
+    tags = [tag for tag in kind.tags if special and tag != "[ARGS]"]
+    tokenizer.add_special_tokens([*tags, "</think>"])
+    lark = Lark({tag: tokenizer.token_to_id(tag) for tag in tags})
+    calls = kind.grammar(lark, list(TOOLS.values()), parallel=True)
+    start = lark.text_or(calls, kind.openers[0], [tokenizer.token_to_id("</think>")])
+    vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
+
+    def allows(text):
+        matcher = llguidance.LLMatcher(vocabulary, lark.source(start), log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        return matcher.consume_tokens(ids) and matcher.is_accepting()
+
+    good = kind.write([Call("f", {"n": 2, "b": True}), Call("f_2", {})])
+    for text in ("", "a < b [é] <tool\n", "hm</think>so "):
+        assert allows(text)
+        assert allows(text + good)
+        assert not allows(text + kind.write([Call("f", {"n": "two", "b": True})]))
+        assert not allows(text + kind.write([Call("unknown", {})]))

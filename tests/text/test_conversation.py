@@ -134,3 +134,18 @@ def test_a_small_value_cannot_render_as_a_huge_text():
 def test_a_broken_template_names_its_line(tmp_path):
     with pytest.raises(CheckpointError, match="line 2"):
         load_template(tmp_path, {}, "a\n{% for %}")
+
+
+@pytest.mark.parametrize(("shown", "reminders"), [("", 2), ("{{ tools }}", 0)])
+def test_only_a_model_that_was_taught_tools_is_reminded_after_results(shown, reminders):
+    source = shown + "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    chat = ChatFormat(ChatTemplate(source, {}), "auto")
+    tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 2}
+    turn = [called, *[{"role": "tool", "content": "9"}] * 2]
+    first, second = (
+        chat.render([{"role": "user", "content": "a"}, *turn * n], tools, may_call=True)
+        for n in (1, 2)
+    )
+    assert second.count("if you now can") == reminders
+    assert second.startswith(first)

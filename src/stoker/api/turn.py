@@ -1,6 +1,7 @@
 """An assistant's turn, whatever the protocol: a conversation goes in, and events come out."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from stoker.api.chat_prompt import Conversation, Prompt
@@ -35,11 +36,13 @@ class Turn:
         illustrated = illustrator(prompt.text) if illustrator else None
         self.text = illustrated.text if illustrated else prompt.text
         call_tags = tokenizer.tag_ids(prompt.calls.tags if prompt.offer.tools else ())
-        reasoning_tags = tokenizer.tag_ids((OPENING, CLOSING) if prompt.reasoning else ())
+        think_tags = tokenizer.tag_ids((OPENING, CLOSING))
+        reasoning_tags = think_tags if prompt.reasoning else {}
+        answer = constraint or options.constraint()
         request = Request(
             prompts=[illustrated or prompt.text],
             options=options,
-            constraint=_constraint(prompt, Lark(call_tags), constraint or options.constraint()),
+            constraint=_constraint(prompt, Lark(call_tags), answer, think_tags.values()),
             thinking=Thinking(OPENING, CLOSING, opened=True) if prompt.reasoning else None,
             **fields,
         )
@@ -98,12 +101,19 @@ class Reader:
         return True
 
 
-def _constraint(prompt: Prompt, lark: Lark, answer: Constraint | None) -> Constraint | None:
-    offer = prompt.offer
+def _constraint(
+    prompt: Prompt, lark: Lark, answer: Constraint | None, text_tags: Iterable[int]
+) -> Constraint | None:
+    offer, calls = prompt.offer, prompt.calls
     schema = _schema(answer) if answer and offer.tools and not offer.forced else None
-    if not offer.forced and schema is None:
+    # Where a call needs no opener, nothing says in time that one has begun.
+    strict = not answer and not calls.bare and any(tool.strict for tool in offer.tools.values())
+    if not offer.forced and schema is None and not strict:
         return answer
-    start = prompt.calls.grammar(lark, list(offer.tools.values()), offer.parallel)
+    start = calls.grammar(lark, list(offer.tools.values()), offer.parallel)
+    if strict and not offer.forced:
+        start = lark.text_or(start, calls.openers[0], text_tags)
+        return Constraint("grammar", lark.source(start), offer.field)
     if schema is not None:
         # An agent sends its answer's schema on every turn, and must still be able to call.
         start = lark.either([start, lark.json(schema)])

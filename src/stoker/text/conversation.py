@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 from stoker.config import ToolFormat
@@ -78,7 +79,10 @@ class ChatFormat:
         fitted = [self._normal(m, f"messages[{i}]") for i, m in enumerate(messages)]
         if may_call and not self._explains_calls:
             fitted = self._teach(fitted, variables["tools"])
-        fitted = self._arrange([turn for message in fitted for turn in self._turns(message)])
+        fitted = [turn for message in fitted for turn in self._turns(message)]
+        if may_call and not self.shows_tools:
+            _remind(fitted)
+        fitted = self._arrange(fitted)
         if continue_final:
             fitted[-1]["content"] = plain_text(fitted[-1]["content"]) + _CONTINUE
         for message in fitted:
@@ -199,6 +203,13 @@ def plain_text(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(_text_of(part, "content") for part in content)
     return content or ""
+
+
+def _remind(messages: list[Message]) -> None:
+    """After every run of results, so that a prompt still begins with the last turn's."""
+    for message, following in pairwise([*messages, {}]):
+        if "tool_call_id" in message and "tool_call_id" not in following:
+            message["content"] = plain_text(message["content"]) + teaching.AFTER_RESULTS
 
 
 def _probe_turn(calls: int) -> Message:

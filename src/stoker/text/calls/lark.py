@@ -40,9 +40,19 @@ class Lark:
         """Any text, and then the tag."""
         if tag not in self.tag_ids:
             return self._rule(f"[suffix={_quoted(tag)}]: /(?s:.*)/")
-        escaped = re.escape(tag).replace("/", r"\/")
-        text = self._rule(f": /(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
-        return f"{text}? {self.text(tag)}"
+        return f"{self._without(tag)}? {self.text(tag)}"
+
+    def text_or(self, calls: str, opener: str, other_tags: Iterable[int]) -> str:
+        """Any text, which from an `opener` on must be `calls`. Those start with the opener."""
+        text = f"{self._without(opener)}?"
+        tags = " | ".join(f"<[{tag}]>" for tag in other_tags)
+        before = f"({text} ({tags}))* " if tags else ""
+        if opener in self.tag_ids:
+            return f"{before}{text} ({calls})?"
+        # The lexer never goes back, so the opener must end the text's own lexeme.
+        quoted = _quoted(opener).removesuffix('"')
+        assert calls.startswith(quoted), calls
+        return before + self.either([text, f'{self.until(opener)} "{calls.removeprefix(quoted)}'])
 
     def json(self, schema: Schema) -> str:
         return self._rule(f": %json {json.dumps(schema)}")
@@ -59,6 +69,10 @@ class Lark:
             moved = json.dumps(schema | {"$defs": {"root": tool.parameters}})
             schema = json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         return self._of(tool, schema)
+
+    def _without(self, tag: str) -> str:
+        escaped = re.escape(tag).replace("/", r"\/")
+        return self._rule(f": /(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
 
     def _of(self, tool: Tool, schema: Schema) -> str:
         """Unless the tool is strict, a keyword that cannot be enforced is passed over."""

@@ -6,6 +6,8 @@ from typing import Any
 from stoker.text.calls.format import CallFormat
 from stoker.text.calls.tool import Call, to_json
 
+# Without it a small model makes the same call again, and an agent never finishes.
+AFTER_RESULTS = "\nAnswer in plain text if you now can."
 _EXAMPLE = Call("function_name", {"argument_name": "value"})
 
 
