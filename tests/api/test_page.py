@@ -125,6 +125,8 @@ def test_a_chat_goes_on_through_a_killed_worker(page, served):
         re.compile(rf"Worker {pid} was killed.*Back in .* 1 request resumed")
     )
     expect(page.locator("#workers")).to_contain_text(f"Worker {served.worker.pid}")
+    expect(page.locator("#cache-size")).to_have_text(re.search(r"for (\S+ tokens)", served.log)[1])
+    assert not re.search("NaN|undefined|null", page.locator("body").text_content())
     expect(page.get_by_role("status")).to_have_text("Ready")
 
     whole = bodies[0] | {"stream": False, "stream_options": None}

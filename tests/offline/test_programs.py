@@ -13,9 +13,10 @@ import pytest
 from tests.support.server import clean_environment, wait_until
 
 OPENING = """\
-import asyncio, gc, logging, signal, sys, threading, time
+import asyncio, logging, signal, sys, threading, time
 import psutil
 from stoker import LLM, SamplingParams
+from stoker.distributed import cleanup_dist_env_and_memory
 
 def children():
     return psutil.Process().children(recursive=True)
@@ -54,8 +55,9 @@ def test_a_script_recovers_inside_a_running_loop_and_releases_its_processes(tiny
         assert "torch" not in sys.modules and not logging.root.handlers
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         held = children()
+        llm.cycle = llm
         del llm
-        gc.collect()
+        cleanup_dist_env_and_memory()
         print(len(held), len(psutil.wait_procs(held, 10)[1]))
     """
     with program(tmp_path, tiny(), source) as process:

@@ -23,6 +23,7 @@ def status(config: Config, engine: Engine) -> Json:
         "model": config.served_names[0],
         "state": _state(engine),
         "plan": worker and worker.plan,
+        "cache_tokens": worker and worker.plan.cache_tokens,
         "load": engine.load._asdict(),
         "hit_rate": metrics.hit_rate,
         "requests": metrics.endings,

@@ -52,7 +52,7 @@ export function showStatus(status) {
 
   showShare("usage", load.cache_usage);
   showShare("hits", status.hit_rate);
-  show("cache-size", plan ? some(plan.blocks * plan.block_size, "token") : "");
+  show("cache-size", plan ? some(status.cache_tokens, "token") : "");
   show("device", plan ? `${plan.quantization ?? plan.dtype}, context ${number(plan.max_len)}` : "");
   showList("workers", status.workers.map((worker) => workerRow(worker, plan)), "None yet.");
   show("restarts", some(status.restarts, "restart"));
