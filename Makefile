@@ -6,13 +6,19 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* benchmarks/*.cpp)
 # The environment's own cmake and ninja serve where the machine has none.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve test bench lint format build cross test-avx512 clean
+.PHONY: serve test bench lint format build cross test-avx512 test-layouts clean
 
 serve: build
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
 
+# Hundreds of processes start, and where Python may not write bytecode each would compile anew.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# Every family in every layout, and every fault of every rank.
+test-layouts: .venv/.dev build
+	WHOLE_GRID=1 $(BIN)/pytest tests/scaling $(ARGS)
 
 bench: .venv/.dev build
 	$(BIN)/python benchmarks/peers.py $(ARGS)

@@ -52,8 +52,8 @@ class Server:
                 await asyncio.sleep(0.05)
         return str(found[-1])
 
-    async def worker(self) -> psutil.Process:
-        pid = int(await self.wait_for(r"worker is pid (\d+)"))
+    async def worker(self, rank: int = 0) -> psutil.Process:
+        pid = int(await self.wait_for(rf"(?:worker|rank {rank}) is pid (\d+)"))
         (worker,) = [each for each in self.family if each.pid == pid]
         return worker
 

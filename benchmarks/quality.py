@@ -59,14 +59,14 @@ def load(model: str, precision: str) -> Runner:
     prepared = prepare(config, folders)
     (source,) = prepared.open_weights(folders)
     prepared.load_weights([RoundedToQ4(source) if precision == SIMULATED else source], pulse.tick)
-    prepared.start(pulse)
+    prepared.open_caches(pulse)
     return Runner(prepared.model, prepared.plan, 1, eager=True)
 
 
 def logprobs(runner: Runner, ids: list[int]) -> torch.Tensor:
     sequence = Sequence(0, ids)
     sequence.tables[0] = Table(array("i", range(WINDOW // 16)))
-    return runner.decode([Span(sequence, 0, len(ids))]).log_softmax(-1)
+    return runner.launch([Span(sequence, 0, len(ids))], decode=True)().log_softmax(-1)
 
 
 def main() -> None:

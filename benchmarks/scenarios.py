@@ -11,10 +11,13 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Coroutine, Mapping
 from pydoc_data.topics import topics
 from typing import Any
 
 from own_server import STOKER, Server, serving
+
+Scenario = Callable[[str, list[str]], Coroutine[Any, Any, None]]
 
 COMPLETIONS = "/v1/completions"
 STREAMS = 16
@@ -181,13 +184,13 @@ async def speculation(model: str, flags: list[str]) -> None:
 SCENARIOS = {each.__name__: each for each in (start, long_prompt, recovery, flood, speculation)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
-    parser.add_argument("scenario", choices=SCENARIOS)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+def main(scenarios: Mapping[str, Scenario], about: str | None, model: str) -> None:
+    parser = argparse.ArgumentParser(description=about, epilog="Other flags go to the server.")
+    parser.add_argument("scenario", choices=scenarios)
+    parser.add_argument("--model", default=model)
     options, flags = parser.parse_known_args()
-    asyncio.run(SCENARIOS[options.scenario](options.model, flags))
+    asyncio.run(scenarios[options.scenario](options.model, flags))
 
 
 if __name__ == "__main__":
-    main()
+    main(SCENARIOS, __doc__, "HuggingFaceTB/SmolLM2-360M-Instruct")

@@ -110,8 +110,9 @@ void bind_stacks(nb::class_<Device>& device) {
     d.submit(route, rows(logits), at<float>(bias), routing, at<int32_t>(chosen), rows(weights));
   });
   device.def("experts", [](Device& d, View x, Address chosen, View weights, const Stack* gate_up,
-                           const Stack* down, View out) {
-    d.submit(experts, rows(x), at<int32_t>(chosen), rows(weights), gate_up, down, rows(out));
+                           const Stack* down, int lowest, View out) {
+    d.submit(experts, rows(x), at<int32_t>(chosen), rows(weights), gate_up, down, lowest,
+             rows(out));
   });
   device.def("by_head", [](Device& d, View x, const Stack* heads, View out) {
     d.submit(by_head, rows(x), heads, rows(out));

@@ -74,8 +74,8 @@ void bind_matrices(nb::module_& m, nb::class_<Device>& device) {
   m.def("join", join);
 
   bind_filling(m, device);
-  device.def("embed", [](Device& d, const Matrix& table, Address ids, View out) {
-    d.submit(embed, table, at<int32_t>(ids), rows(out));
+  device.def("embed", [](Device& d, const Matrix& table, Address ids, int lowest, View out) {
+    d.submit(embed, table, at<int32_t>(ids), lowest, rows(out));
   });
   device.def("linear", [](Device& d, View x, const Matrix& weight, Address bias, Address out) {
     d.submit(linear, rows(x), weight, at<float>(bias), at<float>(out));

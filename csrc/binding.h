@@ -52,6 +52,7 @@ struct Device {
 
 void bind_matrices(nb::module_& m, nb::class_<Device>& device);
 void bind_layers(nb::module_& m, nb::class_<Device>& device);
+void bind_groups(nb::module_& m, nb::class_<Device>& device);
 void bind_sampling(nb::module_& m, nb::class_<Device>& device);
 
 }  // namespace stoker

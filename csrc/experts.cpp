@@ -97,10 +97,14 @@ void route(Cpu& cpu, Rows logits, const float* bias, Routing routing, int32_t* c
 
 // A token's experts are added in the order of their numbers, whatever else is in the step.
 void experts(Cpu& cpu, Rows x, const int32_t* chosen, Rows weights, const Stack* gate_up,
-             const Stack* down, Rows out) {
+             const Stack* down, int lowest, Rows out) {
   const int each = weights.width, width = down->matrices[0].inputs;
   std::vector<int> pairs(x.count * each);
   std::iota(pairs.begin(), pairs.end(), 0);
+  const auto elsewhere = [&](int pair) {
+    return size_t(chosen[pair] - lowest) >= down->matrices.size();
+  };
+  pairs.erase(std::remove_if(pairs.begin(), pairs.end(), elsewhere), pairs.end());
   std::stable_sort(pairs.begin(), pairs.end(), [&](int a, int b) { return chosen[a] < chosen[b]; });
   cpu.each_row(out.count, out.width, [&](int row) { std::fill_n(out[row], out.width, 0.0f); });
 
@@ -113,8 +117,8 @@ void experts(Cpu& cpu, Rows x, const int32_t* chosen, Rows weights, const Stack*
     rows = rows ? rows : most;
     std::vector<const Matrix*> ups(rows), downs(rows);
     for (size_t i = 0; i < rows; ++i) {
-      ups[i] = &gate_up->matrices[chosen[wave[i]]];
-      downs[i] = &down->matrices[chosen[wave[i]]];
+      ups[i] = &gate_up->matrices[chosen[wave[i]] - lowest];
+      downs[i] = &down->matrices[chosen[wave[i]] - lowest];
     }
     const size_t stride = std::max(left_stride(cpu, ups), left_stride(cpu, downs));
     float* left = cpu.shared.floats(rows * (stride + 2 * width + out.width));

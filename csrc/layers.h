@@ -71,7 +71,7 @@ struct Routing {
 void route(Cpu& cpu, Rows logits, const float* bias, Routing routing, int32_t* chosen,
            Rows weights);
 void experts(Cpu& cpu, Rows x, const int32_t* chosen, Rows weights, const Stack* gate_up,
-             const Stack* down, Rows out);
+             const Stack* down, int lowest, Rows out);
 // Each matrix takes its inputs from the start of one head of a row.
 void by_head(Cpu& cpu, Rows x, const Stack* heads, Rows out);
 

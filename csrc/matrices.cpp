@@ -99,9 +99,12 @@ void pack(const Kernels& kernels, const void* rows, Dtype type, int first, int c
   }
 }
 
-void embed(Cpu& cpu, const Matrix& table, const int32_t* ids, Rows out) {
-  cpu.each_row(out.count, (table.bits ? 8 : 1) * out.width,
-               [&](int row) { read_row(holder_of(table, ids[row]), ids[row], out[row]); });
+void embed(Cpu& cpu, const Matrix& table, const int32_t* ids, int lowest, Rows out) {
+  cpu.each_row(out.count, (table.bits ? 8 : 1) * out.width, [&](int row) {
+    const int id = ids[row] - lowest;
+    if (id >= 0 && id < table.outputs) return read_row(holder_of(table, id), id, out[row]);
+    std::fill_n(out[row], out.width, 0.0f);
+  });
 }
 
 void linear(Cpu& cpu, Rows x, const Matrix& weight, const float* bias, float* out) {

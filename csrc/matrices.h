@@ -30,7 +30,7 @@ void pack_scales(const float* scales, const int8_t* zeros, int first, int count,
 void reorder(const int32_t* order, const Matrix& matrix);
 
 void decode_row(const Matrix& coded, int row, float* out);
-void embed(Cpu& cpu, const Matrix& table, const int32_t* ids, Rows out);
+void embed(Cpu& cpu, const Matrix& table, const int32_t* ids, int lowest, Rows out);
 void linear(Cpu& cpu, Rows x, const Matrix& weight, const float* bias, float* out);
 
 }  // namespace stoker

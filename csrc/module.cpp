@@ -42,5 +42,6 @@ NB_MODULE(_kernels, m) {
       Unlocked());
   bind_matrices(m, device);
   bind_layers(m, device);
+  bind_groups(m, device);
   bind_sampling(m, device);
 }

@@ -1,12 +1,14 @@
 """Typed messages over an inherited socket pair: no port, no file and no pickle."""
 
+import errno
 import os
 import select
 import socket
+import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import msgspec
 
@@ -15,7 +17,7 @@ T = TypeVar("T")
 _HEADER = 4
 _READ_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 4
-_BLOCKED_SECONDS = 0.25
+_UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _ENCODER = msgspec.msgpack.Encoder()
 
 
@@ -47,14 +49,9 @@ class Closed(Exception):
 class Channel(Generic[T]):
     """The blocking end of a channel, which receives messages of the given kinds."""
 
-    def __init__(
-        self,
-        connection: socket.socket,
-        kinds: Any,
-        while_blocked: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, connection: socket.socket, kinds: Any) -> None:
         connection.setblocking(True)  # Whatever default timeout a host program has set.
-        self._socket, self._while_blocked = connection, while_blocked
+        self._socket = connection
         self._unframer = Unframer[T](kinds)
         self._inbox: deque[T] = deque()
         self._descriptors: deque[int] = deque()
@@ -67,14 +64,10 @@ class Channel(Generic[T]):
         try:
             if descriptors:
                 data = data[socket.send_fds(self._socket, [data], descriptors) :]
-            while data:
-                try:
-                    data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
-                except BlockingIOError:
-                    self._while_blocked()
-                    self._wait(select.POLLOUT, _BLOCKED_SECONDS)
-        except ConnectionError:
-            raise Closed from None
+            if data:
+                self._socket.sendall(data)
+        except OSError as error:
+            _translate(error)
 
     def receive(self) -> T:
         while not self._inbox:
@@ -105,7 +98,7 @@ class Channel(Generic[T]):
 
     def wait(self, seconds: float) -> None:
         """Until there is something to receive, or the other end has gone."""
-        self._wait(select.POLLIN, seconds)
+        wait_for([self], seconds)
 
     def hang_up(self) -> None:
         """Unlike closing, this is seen at the other end even if a fork holds a copy of ours."""
@@ -117,19 +110,60 @@ class Channel(Generic[T]):
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def _wait(self, event: int, seconds: float) -> None:
-        poll = select.poll()  # A host program may have more files open than select can number.
-        poll.register(self._socket, event)
-        poll.poll(1000 * seconds)
-
     def _read(self, flags: int) -> None:
         room = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
         try:
             data, extras, _, _ = self._socket.recvmsg(_READ_BYTES, room, flags)
-        except ConnectionError:
-            raise Closed from None
+        except OSError as error:
+            _translate(error)
         for _, _, numbers in extras:
             self._descriptors.extend(memoryview(numbers).cast("i"))
         if not data:
             raise Closed
         self._inbox.extend(self._unframer.feed(data))
+
+
+class Courier(Channel[T]):
+    """Sending never waits: what the other end has no room for goes in the background."""
+
+    def __init__(self, connection: socket.socket, kinds: Any) -> None:
+        super().__init__(connection, kinds)
+        self._backlog: deque[bytearray] = deque()
+        self._lock = threading.Lock()
+
+    def post(self, message: msgspec.Struct) -> None:
+        """That the other end has gone is seen on the receiving side."""
+        data = frame(message)
+        with self._lock:
+            if not self._backlog:
+                with suppress(OSError):
+                    del data[: self._socket.send(data, socket.MSG_DONTWAIT)]
+                if data:
+                    threading.Thread(target=self._catch_up, daemon=True).start()
+            if data:
+                self._backlog.append(data)
+
+    def _catch_up(self) -> None:
+        while True:
+            with self._lock:
+                data = self._backlog[0]
+            with suppress(OSError):
+                self._socket.sendall(data)
+            with self._lock:
+                self._backlog.popleft()
+                if not self._backlog:
+                    return
+
+
+def wait_for(channels: Iterable[Channel[Any] | socket.socket], seconds: float) -> set[int]:
+    """The descriptors of those that have something to receive, or whose other ends have gone."""
+    poll = select.poll()  # A host program may have more files open than select can number.
+    for channel in channels:
+        poll.register(channel, select.POLLIN)
+    return {descriptor for descriptor, _ in poll.poll(1000 * seconds)}
+
+
+def _translate(error: OSError) -> NoReturn:
+    if isinstance(error, ConnectionError) or error.errno in _UNREACHABLE:
+        raise Closed from None
+    raise error

@@ -84,6 +84,68 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     memory: int | None = None  # To plan for a device that is not here.
 
 
+class ParallelConfig(Struct, frozen=True, kw_only=True):
+    """Ranks are numbered replica by replica, and within a replica stage by stage."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    experts: bool = False
+    fronts: int = 1
+    backend: Literal["mp", "uni", "ray"] = "mp"
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether all replicas step together, and so fail together."""
+        return self.experts and self.data > 1
+
+    @property
+    def replica_ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+    @property
+    def ranks(self) -> int:
+        return self.replica_ranks * self.data
+
+
+class Place(Struct, frozen=True):
+    """One rank. The first of a replica leads it: it schedules, samples and talks to fronts."""
+
+    layout: ParallelConfig = ParallelConfig()
+    rank: int = 0
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.layout.replica_ranks
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.layout.tensor % self.layout.pipeline
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.layout.tensor
+
+    @property
+    def leads(self) -> bool:
+        return self.rank % self.layout.replica_ranks == 0
+
+    @property
+    def team(self) -> range:
+        """The ranks of its stage."""
+        return range(self.rank - self.shard, self.rank - self.shard + self.layout.tensor)
+
+    @property
+    def leaders(self) -> range:
+        return range(0, self.layout.ranks, self.layout.replica_ranks)
+
+    def along(self, stages: int) -> int:
+        """Its counterpart that many stages further round the ring."""
+        return self.rank + ((self.stage + stages) % self.layout.pipeline - self.stage) * len(
+            self.team
+        )
+
+
 class SamplingConfig(Struct, frozen=True, kw_only=True):
     seed: int | None = None  # Seeds the seeds of requests that bring none.
     generation_config: str = "auto"  # "auto", "vllm" (neutral defaults) or a folder.
@@ -183,6 +245,7 @@ class Config(Struct, frozen=True, kw_only=True):
     scheduler: SchedulerConfig = SchedulerConfig()
     speculation: SpeculationConfig | None = None
     device: DeviceConfig = DeviceConfig()
+    parallel: ParallelConfig = ParallelConfig()
     sampling: SamplingConfig = SamplingConfig()
     limits: Limits = Limits()
     chat: ChatConfig = ChatConfig()

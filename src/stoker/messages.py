@@ -132,6 +132,7 @@ class Stepped(Struct, tag=True):
 
 
 ToReplica = Submit | Abort
+FRONT_SHIFT = 40  # A sequence's id begins with the serial of its front.
 
 
 # Between the supervisor and its children.
@@ -223,12 +224,56 @@ class InFlight(Struct, frozen=True):
     stop: int
 
 
+class Vitals(Struct, frozen=True):
+    count: int = 0  # Moves with every small piece of work.
+    phase: int = 0
+    patience: int = 0  # Moves while it waits for other ranks.
+    awaited: tuple[int, int] = (0, 0)  # Which, as a range.
+
+
+Role = Literal["supervisor", "front", "weight holder", "worker"]
+Kind = Literal[
+    "refusal", "exception", "hang", "frozen", "out of memory", "killed", "crash", "unreachable"
+]
+
+
+class Failure(Struct, kw_only=True):
+    role: Role
+    rank: int | None
+    pid: int | None
+    kind: Kind
+    what: str  # Completes "The worker ...".
+    phase: str
+    in_flight: list[InFlight]
+    stack: str
+    machine: str | None = None  # None: this one.
+    waiting: list[int] = []  # Other ranks, which were only waiting.
+
+    @property
+    def from_outside(self) -> bool:
+        """Whether it looks like an operator's act, and not like the work of a request."""
+        return self.kind in ("frozen", "killed", "unreachable")
+
+
+class Post(Struct, frozen=True):
+    """Where a rank runs."""
+
+    rank: int = 0
+    neighbours: int = 1  # The machine is divided among this many.
+    index: int | None = None  # Which part is this rank's, if we choose that.
+    address: str = "127.0.0.1"
+    threads: int | None = None  # What a cluster has set aside for it.
+
+
 class Start(Struct, tag=True):
-    """For a front, the listening socket travels with this message."""
+    """For a front, the listening socket and the fronts' common memory travel with this message."""
 
     config: Config
     folders: list[str]  # Of `config.models`.
     tokenizer_folder: str | None
+    post: Post = Post()
+    seat: int = 0  # Which of the fronts. A successor has the same.
+    serial: int = 0  # Of a front. No other ever has the same.
 
 
 class Failed(Struct, tag=True):
@@ -250,6 +295,7 @@ class Planned(Struct, tag=True):
 class Load(Struct, tag=True):
     folders: list[str]
     only_check: bool = False
+    plan: MemoryPlan | None = None  # The leader's, which all ranks that step together must share.
 
 
 class Loaded(Struct, tag=True):
@@ -259,8 +305,11 @@ class Loaded(Struct, tag=True):
 class Fork(Struct, tag=True):
     """The new worker's channel and pulse travel with this message."""
 
+    serial: int
+
 
 class Forked(Struct, tag=True):
+    serial: int
     pid: int
 
 
@@ -272,8 +321,26 @@ class Exited(Struct, tag=True):
 # With a worker.
 
 
+class Wire(Struct, tag=True):
+    """A connection to a rank or a front travels with this message, or the memory of a group."""
+
+    to: Literal["rank", "front", "team", "everyone"]
+    number: int = 0  # The rank, or the front's serial.
+
+
+class Meet(Struct, tag=True):
+    """All wires to other ranks have come."""
+
+
+class Announce(Struct, tag=True):
+    """Passed on to every rank that steps with the sender."""
+
+    key: str
+    value: bytes
+
+
 class Ready(Struct, tag=True):
-    """The front's end of a channel to the worker travels with this message."""
+    pass
 
 
 # With a front.
@@ -284,11 +351,12 @@ class Checked(Struct, tag=True):
 
 
 class Attach(Struct, tag=True):
-    """The channel from Ready travels with this message."""
+    """A connection to the replica's leader travels with this message."""
 
     facts: ModelFacts
     plan: MemoryPlan
-    pid: int
+    pids: list[int]  # By rank.
+    replica: int = 0
 
 
 class Serving(Struct, tag=True):
@@ -296,11 +364,14 @@ class Serving(Struct, tag=True):
 
 
 class Lost(Struct, tag=True):
-    """The worker has gone, and another is coming."""
+    """A worker has gone, and its replicas are starting again."""
 
     in_flight: list[InFlight]
     from_outside: bool
     kind: str  # Of failure: a word such as "hang" or "killed".
+    replicas: tuple[int, ...] = (0,)
+    rank: int = 0
+    pid: int | None = None  # None: the worker had not come up.
 
 
 class Judged(Struct, tag=True):
@@ -318,5 +389,7 @@ class Drain(Struct, tag=True):
     reason: str
 
 
-ToChild = Start | Load | Fork | Attach | Lost | Drain
-ToSupervisor = Failed | Planned | Loaded | Forked | Exited | Ready | Checked | Serving | Judged
+ToChild = Start | Load | Fork | Wire | Meet | Announce | Attach | Lost | Drain
+ToSupervisor = (
+    Failed | Planned | Loaded | Forked | Exited | Announce | Ready | Checked | Serving | Judged
+)

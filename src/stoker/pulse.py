@@ -1,7 +1,7 @@
 """A process's signs of life, in an anonymous file that the supervisor can read after its death.
 
-The file holds a counter that moves with every small piece of work, the phase, the spans of the
-step in flight, and then whatever stack the process has dumped.
+The file holds a counter that moves with every small piece of work, the phase, the ranks that it
+waits for, the spans of the steps in flight, and then whatever stack the process has dumped.
 """
 
 import faulthandler
@@ -9,16 +9,17 @@ import mmap
 import os
 import signal
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 
 from stoker import system
-from stoker.messages import InFlight
+from stoker.messages import InFlight, Vitals
 
 # Bounds the wait of a process with nothing to do, so that it still shows that it is alive.
 IDLE_TICK_SECONDS = 0.4
 
-_COUNT, _PHASE, _SPAN_WORDS, _SPANS = range(4)
+_COUNT, _PHASE, _PATIENCE, _FIRST_AWAITED, _AWAITED, _SPAN_WORDS, _SPANS = range(7)
 _WORDS = 1 << 16
 _MAX_STACK_BYTES = 1 << 16
 
@@ -54,12 +55,36 @@ class Pulse:
         """Where native code may count too, so that a long step is not taken for a hang."""
         return system.address_of(self._memory)
 
+    @property
+    def waiting_address(self) -> int:
+        """Where native code says the same as `awaiting` and `be_patient`."""
+        return self.counter_address + 8 * _PATIENCE
+
     def record_stacks(self) -> None:
         faulthandler.enable(self.descriptor)
         faulthandler.register(signal.SIGUSR1, self.descriptor)
 
     def tick(self) -> None:
         self._words[_COUNT] += 1
+
+    def be_patient(self) -> None:
+        """A sign of life that is not progress."""
+        self._words[_PATIENCE] += 1
+
+    @contextmanager
+    def awaiting(self, ranks: range) -> Iterator[None]:
+        self._words[_FIRST_AWAITED], self._words[_AWAITED] = ranks.start, len(ranks)
+        try:
+            yield
+        finally:
+            self._words[_AWAITED] = 0
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For work that is no part of the spans in flight."""
+        words, self._words[_SPAN_WORDS] = self._words[_SPAN_WORDS], 0
+        yield
+        self._words[_SPAN_WORDS] = words
 
     def enter(self, phase: Phase, spans: Sequence[tuple[int, int, int]] = ()) -> None:
         words = array("q", [word for span in spans[: _WORDS // 4] for word in span])
@@ -77,6 +102,11 @@ class Pulse:
     @property
     def phase(self) -> Phase:
         return Phase(self._words[_PHASE])
+
+    @property
+    def vitals(self) -> Vitals:
+        count, phase, patience, first, awaited = self._words[:_SPAN_WORDS].tolist()
+        return Vitals(count, phase, patience, (first, first + awaited))
 
     @property
     def in_flight(self) -> list[InFlight]:

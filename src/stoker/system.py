@@ -98,10 +98,20 @@ def allowed_cores() -> set[int]:
     return os.sched_getaffinity(0) if LINUX else set(range(os.cpu_count() or 1))
 
 
+def physical_cores(root: Path = Path("/")) -> list[list[int]]:
+    """The processors of each core within the affinity mask, NUMA node by node."""
+    cores: dict[tuple[int, object], list[int]] = {}
+    for cpu in sorted(allowed_cores()):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
+        siblings = _read(folder / "topology/thread_siblings_list") or cpu
+        cores.setdefault((node, siblings), []).append(cpu)
+    return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores within the affinity mask and the cgroup's quota."""
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(root / topology.format(cpu)) or cpu for cpu in allowed_cores()})
+    cores = len(physical_cores(root))
     for group in _cgroups(root, "cpu"):
         v1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
         quota, period = _read(group / "cpu.max").split() or v1

@@ -39,15 +39,15 @@ def test_a_client_that_leaves_takes_all_its_choices_with_it(narrow, stream):
     assert "Traceback" not in narrow.log
 
 
-def test_a_client_that_does_not_read_is_paused_and_loses_nothing(narrow):
-    fields = {"n": 12, "max_tokens": 1500, "ignore_eos": True, "logprobs": 20, "seed": 0}
-    expected = narrow.ask(COMPLETIONS, {"prompt": "a"} | fields)["choices"]
-    connection, response = narrow.open_stream("a", **fields)
+def test_a_client_that_does_not_read_is_paused_and_loses_nothing(server):
+    fields = {"n": 18, "max_tokens": 1000, "ignore_eos": True, "logprobs": 20, "seed": 0}
+    expected = server.ask(COMPLETIONS, {"prompt": "a"} | fields)["choices"]
+    connection, response = server.open_stream("a", **fields)
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-    endless, _ = narrow.open_stream(**ENDLESS, logprobs=20)
+    endless, _ = server.open_stream(**ENDLESS | {"max_tokens": 1000}, logprobs=20)
 
-    wait_until(lambda: is_idle(narrow))
-    assert narrow.complete("a", max_tokens=1)["token_ids"]
+    wait_until(lambda: is_idle(server))
+    assert server.complete("a", max_tokens=1)["token_ids"]
 
     endless.close()
     chunks = [

@@ -7,8 +7,6 @@ import openai
 import pydantic
 import pytest
 
-from stoker.api.responses.store import Record, Store
-from stoker.errors import NotFound
 from tests.support.script import CITY, HEADERS, call, named_events, prompt_tokens, saying, thinking
 
 PATH = "/v1/responses"
@@ -151,18 +149,6 @@ def test_a_stored_response_is_read_and_deleted(api):
             api.retrieve(name)
     last = api.create(model="", input="e", previous_response_id=later.id, max_output_tokens=1)
     assert last.usage.input_tokens > later.usage.input_tokens > made.usage.input_tokens
-
-
-def test_the_store_forgets_what_was_used_longest_ago():
-    record = Record(b"r" * 1000, b"i" * 1000)
-    store = Store(limit=2 * record.size)
-    store.put("a", record)
-    store.put("b", record)
-    store.get("a", "id")
-    store.put("c", record)
-    assert store.get("a", "id") == store.get("c", "id") == record
-    with pytest.raises(NotFound):
-        store.get("b", "id")
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_an_empty_file_is_an_error(text: str) -> None:
         ("port: 99999", "--port 99999: expected"),
         ("port: [1, 2]", "expected one value"),
         ("revision: true", "expected a value"),
-        ("tensor-parallel-size: 2", "not supported"),
+        ("nnodes: 2", "not supported"),
         ("api-key:", "the key is empty"),
         ("api-key: []", "the key is empty"),
         ("api-key: false", "the key is empty"),

@@ -142,8 +142,8 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
     [
         "--quantization gguf",
         "--kv-cache-dtype fp8_e5m2",
-        "--tensor-parallel-size 4",
-        "--distributed-executor-backend ray",
+        "--decode-context-parallel-size 4",
+        "--data-parallel-backend ray",
         "--device cuda",
         "--load-format gguf",
         "--tokenizer-mode mistral",
@@ -161,7 +161,7 @@ def test_what_is_not_built_is_refused_by_name(flags: str) -> None:
 
 
 def test_every_refusal_is_reported_in_one_run() -> None:
-    assert len(error_of("m -tp 4 -q gguf --enable-lora").splitlines()) == 3
+    assert len(error_of("m -dcp 4 -q gguf --enable-lora").splitlines()) == 3
 
 
 def test_neutral_values_of_refused_flags_pass_in_silence() -> None:

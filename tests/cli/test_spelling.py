@@ -47,9 +47,7 @@ def test_switches(flags: str, on: bool) -> None:
     assert config_of(f"{flags} m").cache.prefix_caching is on
 
 
-@pytest.mark.parametrize(
-    "flags", ["-O3", "-O=3", "-O 3", "-O.level=3", "-cc.mode 3", "-asc 2", "-ep"]
-)
+@pytest.mark.parametrize("flags", ["-O3", "-O=3", "-O 3", "-O.level=3", "-cc.mode 3"])
 def test_short_flags(flags: str) -> None:
     [notice] = notices_of(f"m {flags}")
     assert "is ignored" in notice

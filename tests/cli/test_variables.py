@@ -17,7 +17,7 @@ def test_variables_reach_config() -> None:
         VLLM_SKIP_MODEL_NAME_VALIDATION="1",
     )
     assert config.device == DeviceConfig(
-        kernels="avx2", threads=4, cores=(0, 1, 2, 8), reserved_cores=1
+        kernels="avx2", threads=4, cores=(0, 1, 2, 8, 9, 10, 11, 12), reserved_cores=1
     )
     assert (config.http.host, config.http.api_keys) == ("0.0.0.0", (Secret("key"),))
     assert (config.log.level, config.http.check_model_name) == ("WARNING", False)

@@ -7,7 +7,9 @@ import socket
 import pytest
 
 from stoker.channel import frame
+from stoker.config import ParallelConfig
 from stoker.engine import history
+from stoker.engine.commons import Commons
 from stoker.engine.journal import Entry, Journal
 from stoker.engine.metrics import Load, Metrics, Trace
 from stoker.messages import Lost, Sampling, Stepped, Work
@@ -47,20 +49,20 @@ def test_sampling_and_its_line_end_with_the_work(monkeypatch, caplog, logged):
 
 def test_nothing_runs_between_a_death_and_the_next_workers_first_step():
     async def recover():
-        journal, (ours, theirs) = Journal(print), socket.socketpair()
+        journal, (ours, theirs) = Journal(print, ParallelConfig(), Commons()), socket.socketpair()
         sampling = Sampling(max_tokens=1)
         journal.run([Entry([1], sampling, b"", None, 0, print, Trace(1, 1, 1, 1)) for _ in "abc"])
-        await journal.attach(ours)
+        await journal.attach(0, ours)
         with theirs:
             theirs.send(frame(Stepped([], Work(running=2, waiting=1, cache_usage=0.5))))
             await until(lambda: journal.load == (2, 1, 0.5))
-        await until(lambda: not journal.attached)
+        await until(lambda: not journal.up)
         assert journal.load == (0, 3, 0)
 
         await journal.detach(Lost([], True, "killed"))
         ours, theirs = socket.socketpair()
         with theirs:
-            await journal.attach(ours)
+            await journal.attach(0, ours)
             assert journal.load == (0, 3, 0)
         await journal.detach(Lost([], True, "killed"))
 

@@ -106,7 +106,8 @@ def test_a_plan_and_dummy_weights_need_only_the_config(tiny, tmp_path, name):
     guessed = prepare(config, [quantized])
     assert guessed.plan.weights == pytest.approx(exact, rel=0.15)
     guessed.load_weights(guessed.open_weights([quantized]), lambda: None)
-    (outputs,) = inline.run(guessed.start(inline.Pulse()), inline.submit(0, IDS, max_tokens=2))
+    guessed.open_caches(pulse := inline.Pulse())
+    (outputs,) = inline.run(guessed.lead(pulse), inline.submit(0, IDS, max_tokens=2))
     assert outputs[-1].ending == "length"
 
 

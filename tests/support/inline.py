@@ -29,7 +29,8 @@ def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, thre
     folders = [model.name for model in config.models]
     prepared, pulse = prepare(config, folders), Pulse()
     prepared.load_weights(prepared.open_weights(folders), pulse.tick)
-    return prepared.start(pulse)
+    prepared.open_caches(pulse)
+    return prepared.lead(pulse)
 
 
 def submit(number, prompt, salt=None, pictures=(), **sampling):

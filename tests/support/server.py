@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,7 +64,9 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         flags = [str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
-        environment = clean_environment() | {"XDG_STATE_HOME": self._folder.name} | (env or {})
+        environment = clean_environment() | {"XDG_STATE_HOME": self._folder.name}
+        # Tests run side by side, and one's spinning threads would slow the other.
+        environment |= {"OMP_NUM_THREADS": "1"} | (env or {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *flags], stdout=log, stderr=log, env=environment, start_new_session=True
@@ -79,7 +81,9 @@ class Server:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, _kind, error, _trace):
+        if error:
+            error.add_note(f"The server's log ends:\n{self.log[-4000:]}")
         self.stop()
 
     @property
@@ -101,24 +105,33 @@ class Server:
         self.process.wait()
         self._folder.cleanup()
 
-    def child(self, package):
-        """The live child that runs stoker.replica or stoker.api, if there is one."""
+    def children(self, package):
+        """The live children that run stoker.replica or stoker.api."""
+        found = []
         for child in psutil.Process(self.process.pid).children():
-            try:
-                if f"stoker.{package}.process" in child.cmdline():
-                    return child
-            except psutil.Error:
-                continue
-        return None
+            with suppress(psutil.Error):
+                found += [child] * (f"stoker.{package}.process" in child.cmdline())
+        return found
+
+    def child(self, package):
+        return next(iter(self.children(package)), None)
 
     @property
     def worker(self):
         return psutil.Process(int(re.findall(r"worker is pid (\d+)", self.log)[-1]))
 
-    def kill_worker(self):
+    def rank(self, number):
+        return psutil.Process(int(re.findall(rf"rank {number} is pid (\d+)", self.log)[-1]))
+
+    @contextmanager
+    def recovering(self):
         recoveries = self.log.count("Serving again")
-        self.worker.kill()
+        yield
         wait_until(lambda: self.log.count("Serving again") > recoveries)
+
+    def kill_worker(self):
+        with self.recovering():
+            self.worker.kill()
 
     def client(self, key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)

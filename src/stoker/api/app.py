@@ -84,9 +84,7 @@ ROUTES: dict[str, Mapping[str, Handler]] = {
 }
 
 
-def build_app(service: Service) -> ASGIApp:
-    exporter = Exporter(service.config, service.engine)
-
+def build_app(service: Service, exporter: Exporter) -> ASGIApp:
     def count(scope: Scope, status: int, seconds: float) -> None:
         # Probes and scrapes would drown the error rate of real requests.
         if (name := _route_of(scope["path"])) not in monitoring.ROUTES:

@@ -7,9 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from stoker.api.chat_prompt import ChatPrompter
+from stoker.api.responses.store import Store
 from stoker.api.service import Service
 from stoker.channel import Channel
 from stoker.config import ChatConfig
+from stoker.engine.commons import Commons
 from stoker.engine.defaults import read_defaults
 from stoker.engine.engine import Engine
 from stoker.media.loading import load_images
@@ -19,7 +21,7 @@ from stoker.text.template import load_template
 from stoker.text.tokenizer import Tokenizer
 
 
-def load(start: Start) -> Service:
+def load(start: Start, common_memory: int | None = None) -> Service:
     config, folder = start.config, start.tokenizer_folder
     tokenizer = Tokenizer(Path(folder)) if folder else None
     prompter = load_prompter(config.chat, folder, tokenizer)
@@ -27,7 +29,9 @@ def load(start: Start) -> Service:
         config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
     )
     images = load_images(config, Path(start.folders[0]), tokenizer)
-    return Service(config, Engine(config, tokenizer, defaults), prompter, images)
+    commons = Commons(common_memory, start.seat, config.parallel.fronts)
+    engine = Engine(config, tokenizer, defaults, commons, start.serial)
+    return Service(config, engine, prompter, Store(commons), images)
 
 
 def load_prompter(

@@ -14,6 +14,7 @@ from stoker.api import front
 from stoker.api.app import build_app
 from stoker.api.connection import Connection
 from stoker.api.garbage import Collector
+from stoker.api.prometheus import Exporter
 from stoker.api.service import Service
 from stoker.child import Link
 from stoker.engine.engine import Engine
@@ -28,24 +29,26 @@ def main(start: Start, link: Link) -> None:
     system.name_process("stoker-front")
     system.allow_many_files()
     sys.setswitchinterval(0.001)  # The event loop shares the interpreter with the text threads.
-    service = front.load(start)
-    server = _http_server(service)
+    serves = link.control.has_descriptor
+    service = front.load(start, link.control.descriptor() if serves else None)
+    exporter = Exporter(service.config, service.engine)
+    server = _http_server(service, exporter)
     link.control.send(Checked())
-    if link.control.has_descriptor:
+    if serves:
         listener = socket.socket(fileno=link.control.descriptor())
-        uvloop.run(_run(service.engine, server, listener, link))
+        uvloop.run(_run(service.engine, exporter, server, listener, link))
     else:  # `stoker check` sends no socket, and ends this process itself.
         link.control.receive()
 
 
-def _http_server(service: Service) -> uvicorn.Server:
+def _http_server(service: Service, exporter: Exporter) -> uvicorn.Server:
     http, tls = service.config.http, service.config.http.tls
     level = logging.getLevelNamesMapping()[service.config.log.http_level]
     logging.getLogger("uvicorn").setLevel(max(level, logging.WARNING))
     access = logging.getLogger("stoker.access")
     access.setLevel(max(level, access.getEffectiveLevel()))
     settings = uvicorn.Config(
-        build_app(service),
+        build_app(service, exporter),
         interface="asgi3",
         http=Connection,
         ws="none",
@@ -76,7 +79,9 @@ class _Server(uvicorn.Server):
         """Signals are the supervisor's to act on."""
 
 
-async def _run(engine: Engine, server: uvicorn.Server, listener: socket.socket, link: Link) -> None:
+async def _run(
+    engine: Engine, exporter: Exporter, server: uvicorn.Server, listener: socket.socket, link: Link
+) -> None:
     collector = Collector()
 
     async def drain(message: Drain) -> None:
@@ -88,6 +93,7 @@ async def _run(engine: Engine, server: uvicorn.Server, listener: socket.socket, 
 
     def on_tick() -> None:
         link.pulse.enter(Phase.SERVING)
+        exporter.publish()
         collector.consider(engine.live)
 
     obeying = front.obey(engine, link.control, on_drain, on_tick)

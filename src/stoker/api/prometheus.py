@@ -11,10 +11,11 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from stoker import __version__
+from stoker.api.totals import Totals
 from stoker.config import Config
 from stoker.engine.engine import REJECTIONS, Engine
 from stoker.engine.metrics import Histogram, Reason
-from stoker.supervisor.failure import Kind
+from stoker.messages import Kind
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -56,6 +57,7 @@ class Exporter(Collector):
         self.traffic = Traffic()
         self._config, self._engine = config, engine
         self._labels = {"model_name": config.served_names[0], "engine": "0"}
+        self._totals = Totals(engine.commons) if engine.commons.seats > 1 else None
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -63,7 +65,14 @@ class Exporter(Collector):
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
+    def publish(self) -> None:
+        if self._totals:
+            self._totals.publish(self._own())
+
     def collect(self) -> Iterator[Metric]:
+        return self._totals.of(list(self._own())) if self._totals else self._own()
+
+    def _own(self) -> Iterator[Metric]:
         tables = {
             "gauge": self._gauges(),
             "counter": self._counters() | self._speculation() | self._recoveries(),
@@ -102,6 +111,7 @@ class Exporter(Collector):
                 {"awake": 1, "weights_offloaded": 0, "discard_all": 0},
             ),
             "stoker_worker_up": one("1 while a worker is serving.", engine.attached),
+            "stoker_replicas_up": one("Replicas that are serving.", len(engine.replicas_up)),
             "stoker_build_info": by("Stoker's version.", "version", {__version__: 1}),
         }
 

@@ -19,9 +19,9 @@ class Service:
     config: Config
     engine: Engine
     prompter: ChatPrompter
+    responses: Store
     images: "Images | None" = None
     bodies: Bodies = field(default_factory=Bodies)
-    responses: Store = field(default_factory=Store)
 
     def check_model(self, name: str) -> None:
         names = self.config.served_names

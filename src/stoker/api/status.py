@@ -15,9 +15,12 @@ HISTORY_SECONDS = KEPT_SAMPLES * SAMPLE_SECONDS
 def status(config: Config, engine: Engine) -> Json:
     metrics, incidents, now = engine.metrics, engine.incidents, time.monotonic()
     worker, workers = incidents.worker, []
-    if worker:
-        seconds = now - incidents.attached_at
-        workers.append({"pid": worker.pid, "up": engine.attached, "seconds": seconds})
+    for index, (replica, since) in sorted(incidents.replicas.items()):
+        state = {"up": index in engine.replicas_up, "seconds": now - since}
+        first = index * len(replica.pids)
+        workers += [
+            {"pid": pid, "rank": rank} | state for rank, pid in enumerate(replica.pids, first)
+        ]
     return {
         "version": __version__,
         "model": config.served_names[0],

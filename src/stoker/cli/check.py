@@ -45,7 +45,7 @@ def run(config: Config, as_json: bool, memory: int | None) -> int:
 
     device = msgspec.structs.replace(config.device, memory=memory)
     plan, checks = check(msgspec.structs.replace(config, device=device))
-    print((_json if as_json else _table)(config.model.name, plan, checks))
+    print((_json if as_json else _table)(config, plan, checks))
     return 0
 
 
@@ -60,10 +60,11 @@ def _parts(plan: MemoryPlan) -> dict[str, int]:
     }
 
 
-def _json(model: str, plan: MemoryPlan, checks: dict[str, str]) -> str:
+def _json(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
+    sizes = {f"{name}_bytes": count for name, count in _parts(plan).items()}
     report = {
         "format_version": FORMAT_VERSION,
-        "model": model,
+        "model": config.model.name,
         "dtype": plan.dtype,
         "quantization": plan.quantization,
         "parameters": plan.parameters,
@@ -73,14 +74,15 @@ def _json(model: str, plan: MemoryPlan, checks: dict[str, str]) -> str:
         "cache_bytes_per_token": plan.token_bytes,
         "cache_bytes_per_request": plan.fixed_bytes,
         "full_length_requests": plan.full_requests,
-        "ranks": [{"rank": 0} | {f"{name}_bytes": count for name, count in _parts(plan).items()}],
+        "ranks": [{"rank": rank} | sizes for rank in range(config.parallel.ranks)],
         "checks": checks,
     }
     return msgspec.json.format(msgspec.json.encode(report)).decode()
 
 
-def _table(model: str, plan: MemoryPlan, checks: dict[str, str]) -> str:
-    parts = _parts(plan)
+def _table(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
+    parts, model, last = _parts(plan), config.model.name, config.parallel.ranks - 1
+    ranks = f"0-{last}" if last else "0"
     return "\n".join(
         [
             f"{model}: {plan.parameters:,} parameters in {plan.quantization or plan.dtype}",
@@ -88,7 +90,7 @@ def _table(model: str, plan: MemoryPlan, checks: dict[str, str]) -> str:
             *(f"  {name:<24}{result}" for name, result in checks.items()),
             "",
             "  rank" + "".join(f"{name:>13}" for name in parts),
-            "     0" + "".join(f"{size(count):>13}" for count in parts.values()),
+            f"{ranks:>6}" + "".join(f"{size(count):>13}" for count in parts.values()),
             "",
             f"The cache holds {plan.cache_tokens:,} tokens at {plan.token_bytes:,} bytes each"
             + (

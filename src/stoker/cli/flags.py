@@ -24,7 +24,8 @@ RETIRED = "it tuned an earlier vLLM"
 _NO_ADAPTERS = "no LoRA adapters are loaded"
 
 LORA = "Merge the adapter into the model and serve the result"
-_ONE_DEVICE = "Stoker runs on one device: leave it out, or start several servers"
+_LAYOUTS = "Leave it out: -tp, -pp and -dp divide the work, and Ray spans machines"
+_RANKS = integer(1, 256)
 _POOLING = "Stoker only generates text: use another server for embeddings and scores"
 _OFFLOAD = "Leave it out, and size the cache in memory with --kv-cache-memory-bytes"
 _PLUGIN = "Stoker cannot load classes written for vLLM: leave it out"
@@ -78,6 +79,19 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
               "Answer 503 beyond this many prompt tokens"),
         works("--enforce-eager", k.SWITCH, "device.eager", "Do not record and replay steps"),
         works("--device", k.choice("auto", "cpu"), "", "Both mean the CPU"),
+    ),
+    "scaling": (
+        works("--tensor-parallel-size -tp", _RANKS, "parallel.tensor",
+              "Ranks that split each layer"),
+        works("--pipeline-parallel-size -pp", _RANKS, "parallel.pipeline",
+              "Stages that split the layers"),
+        works("--data-parallel-size -dp", _RANKS, "parallel.data", "Replicas behind one port"),
+        works("--enable-expert-parallel -ep", k.SWITCH, "parallel.experts",
+              "Spread whole experts over all tensor and data ranks"),
+        works("--api-server-count -asc", integer(1, 64), "parallel.fronts",
+              "HTTP processes on the port"),
+        works("--distributed-executor-backend", k.choice("mp", "uni", "ray"), "parallel.backend",
+              "With ray, ranks run on the cluster of RAY_ADDRESS"),
     ),
     "speculation": (
         works("--speculative-config -sc", k.OBJECT, "speculation", "Method ngram or draft_model"),
@@ -180,7 +194,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     "ignored": (
         ignored("--trust-remote-code", k.SWITCH, "Stoker runs no code from a checkpoint"),
         ignored("--additional-config", k.UNREAD, INTERNAL),
-        ignored("--api-server-count -asc", k.NATURAL, INTERNAL),
         ignored("--async-scheduling", k.SWITCH, INTERNAL),
         ignored("--attention-backend", k.WORD, INTERNAL),
         ignored("--attention-config -ac", k.UNREAD, INTERNAL),
@@ -190,7 +203,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         ignored("--disable-custom-all-reduce", k.SWITCH, INTERNAL),
         ignored("--disable-fastapi-docs", k.SWITCH, INTERNAL),
         ignored("--disable-hybrid-kv-cache-manager", k.SWITCH, INTERNAL),
-        ignored("--enable-expert-parallel -ep", k.SWITCH, INTERNAL),
         ignored("--enable-server-load-tracking", k.SWITCH, INTERNAL),
         ignored("--ignore-patterns", k.NAMES, INTERNAL),
         ignored("--kernel-config", k.UNREAD, INTERNAL),
@@ -235,28 +247,23 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         ignored("--max-loras", k.NATURAL, _NO_ADAPTERS),
     ),
     "refused": (
-        refused("--tensor-parallel-size -tp", k.COUNT, _ONE_DEVICE, but=(1,)),
-        refused("--pipeline-parallel-size -pp", k.COUNT, _ONE_DEVICE, but=(1,)),
-        refused("--data-parallel-size -dp", k.COUNT, _ONE_DEVICE, but=(1,)),
-        refused("--decode-context-parallel-size -dcp", k.COUNT, _ONE_DEVICE, but=(1,)),
-        refused("--prefill-context-parallel-size -pcp", k.COUNT, _ONE_DEVICE, but=(1,)),
-        refused("--nnodes -n", k.COUNT, _ONE_DEVICE, but=(1,)),
-        refused("--node-rank -r", k.NATURAL, _ONE_DEVICE, but=(0,)),
-        refused("--master-addr", k.TEXT, _ONE_DEVICE),
-        refused("--master-port", k.NATURAL, _ONE_DEVICE),
-        refused("--headless", k.SWITCH, _ONE_DEVICE),
-        refused("--data-parallel-address", k.TEXT, _ONE_DEVICE),
-        refused("--data-parallel-backend", k.WORD, _ONE_DEVICE, but=("mp",)),
-        refused("--data-parallel-external-lb", k.SWITCH, _ONE_DEVICE),
-        refused("--data-parallel-hybrid-lb", k.SWITCH, _ONE_DEVICE),
-        refused("--data-parallel-rank", k.NATURAL, _ONE_DEVICE, but=(0,)),
-        refused("--data-parallel-rpc-port", k.NATURAL, _ONE_DEVICE),
-        refused("--data-parallel-size-local", k.NATURAL, _ONE_DEVICE, but=(1,)),
-        refused("--data-parallel-start-rank", k.NATURAL, _ONE_DEVICE, but=(0,)),
-        refused("--distributed-executor-backend", k.WORD, _ONE_DEVICE, but=("mp", "uni"),
-                notice=INTERNAL),
-        refused("--enable-elastic-ep", k.SWITCH, _ONE_DEVICE),
-        refused("--enable-eplb", k.SWITCH, _ONE_DEVICE),
+        refused("--decode-context-parallel-size -dcp", k.COUNT, _LAYOUTS, but=(1,)),
+        refused("--prefill-context-parallel-size -pcp", k.COUNT, _LAYOUTS, but=(1,)),
+        refused("--nnodes -n", k.COUNT, _LAYOUTS, but=(1,)),
+        refused("--node-rank -r", k.NATURAL, _LAYOUTS, but=(0,)),
+        refused("--master-addr", k.TEXT, _LAYOUTS),
+        refused("--master-port", k.NATURAL, _LAYOUTS),
+        refused("--headless", k.SWITCH, _LAYOUTS),
+        refused("--data-parallel-address", k.TEXT, _LAYOUTS),
+        refused("--data-parallel-backend", k.WORD, _LAYOUTS, but=("mp",)),
+        refused("--data-parallel-external-lb", k.SWITCH, _LAYOUTS),
+        refused("--data-parallel-hybrid-lb", k.SWITCH, _LAYOUTS),
+        refused("--data-parallel-rank", k.NATURAL, _LAYOUTS, but=(0,)),
+        refused("--data-parallel-rpc-port", k.NATURAL, _LAYOUTS),
+        refused("--data-parallel-size-local", k.NATURAL, _LAYOUTS, but=(1,)),
+        refused("--data-parallel-start-rank", k.NATURAL, _LAYOUTS, but=(0,)),
+        refused("--enable-elastic-ep", k.SWITCH, _LAYOUTS),
+        refused("--enable-eplb", k.SWITCH, _LAYOUTS),
         refused("--enable-lora", k.SWITCH, LORA),
         refused("--lora-modules", k.NAMES, LORA),
         refused("--tool-server", k.TEXT, "Leave it out, and run tools in the client"),

@@ -176,21 +176,17 @@ def _threads(text: str) -> Any:
     return integer(1, MAX_CORES).read(text.partition(",")[0])
 
 
-def _cores(text: str) -> tuple[int, ...] | Noted | None:
+def _cores(text: str) -> tuple[int, ...] | None:
     if text.strip().lower() in ("auto", "nobind", "all"):
         return None
-    first_rank, *other_ranks = text.split("|")
     cores: list[int] = []
-    for part in first_rank.split(","):
+    for part in re.split("[,|]", text):  # Ranks take equal parts, in this order.
         match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", part.strip())
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not span or span.stop > MAX_CORES:
             raise BadValue("expected auto, nobind or a list of cores such as 0-7,16-23.")
         cores.extend(span)
-    unique = tuple(dict.fromkeys(cores))
-    if other_ranks:
-        return Noted(unique, "there is one rank, so only the first list is used.")
-    return unique
+    return tuple(dict.fromkeys(cores))
 
 
 SWITCH = Kind("", _truth, takes="switch", unset=())

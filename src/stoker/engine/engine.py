@@ -10,6 +10,7 @@ from typing import TypeVar
 from stoker.config import Config
 from stoker.engine import threads
 from stoker.engine.admission import Admission
+from stoker.engine.commons import Commons
 from stoker.engine.defaults import Defaults
 from stoker.engine.generation import Generation
 from stoker.engine.history import History
@@ -31,10 +32,17 @@ _POISON = "killed the model's worker repeatedly while it ran alone."
 
 
 class Engine:
-    def __init__(self, config: Config, tokenizer: Tokenizer | None, defaults: Defaults) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        defaults: Defaults,
+        commons: Commons,
+        serial: int,
+    ) -> None:
+        self.tokenizer, self.commons = tokenizer, commons
         self._config, self._defaults = config, defaults
-        self._journal = Journal(self._convict)
+        self._journal = Journal(self._convict, config.parallel, commons, serial)
         self.metrics, self.incidents = self._journal.metrics, Incidents()
         self.history = History(self.metrics, lambda: self.load, logged=config.log.stats)
         self._admission: Admission | None = None
@@ -58,8 +66,12 @@ class Engine:
         return self._journal.load
 
     @property
+    def replicas_up(self) -> list[int]:
+        return self._journal.up
+
+    @property
     def attached(self) -> bool:
-        return self._journal.attached
+        return bool(self._journal.up)
 
     @property
     def ready(self) -> bool:
@@ -72,7 +84,7 @@ class Engine:
 
     async def attach(self, message: Attach, replica: socket.socket) -> None:
         facts = message.facts
-        await self._journal.attach(replica)
+        await self._journal.attach(message.replica, replica)
         self.incidents.attached(message)
         if self._admission is None or self._admission.facts != facts:
             self._admission = Admission(self._config, facts, self.tokenizer, self._defaults)
@@ -127,20 +139,18 @@ class Engine:
                 generation.fail(GenerationFailed(f"This request {_POISON}"))
 
     def check_room(self, choices: int = 1) -> None:
-        limits, journal = self._config.limits, self._journal
-        if not journal.live:
+        limits, (live, tokens) = self._config.limits, self.commons.held
+        if not live:
             return
-        if journal.live + choices > limits.queued_requests:
+        if live + choices > limits.queued_requests:
             self.metrics.rejections[TOO_MANY_REQUESTS] += 1
             raise Unavailable(
-                f"The server holds {journal.live:,} requests, and its limit is "
-                f"{limits.queued_requests:,}.",
+                f"The server holds {live:,} requests, and its limit is {limits.queued_requests:,}.",
                 "Try again later.",
             )
-        if journal.unanswered_tokens >= limits.queued_tokens:
+        if tokens >= limits.queued_tokens:
             self.metrics.rejections[TOO_MANY_TOKENS] += 1
             raise Unavailable(
-                f"{journal.unanswered_tokens:,} prompt tokens are waiting, and the limit is "
-                f"{limits.queued_tokens:,}.",
+                f"{tokens:,} prompt tokens are waiting, and the limit is {limits.queued_tokens:,}.",
                 "Try again later.",
             )

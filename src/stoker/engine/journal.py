@@ -3,18 +3,31 @@
 import asyncio
 import itertools
 import socket
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import cast
+from functools import partial
 
-from stoker.channel import Unframer, frame
+from stoker.channel import frame
+from stoker.config import ParallelConfig
+from stoker.engine.commons import Commons
+from stoker.engine.connection import Connection
 from stoker.engine.metrics import Load, Metrics, Trace
+from stoker.engine.router import Router
 from stoker.engine.suspects import REMEMBERED, Identity, Suspects
-from stoker.messages import Abort, Judged, Lost, Output, Picture, Sampling, Stepped, Submit, Work
-
-LAST_OUTPUTS_SECONDS = 0.2
+from stoker.messages import (
+    FRONT_SHIFT,
+    Abort,
+    Judged,
+    Lost,
+    Output,
+    Picture,
+    Sampling,
+    Stepped,
+    Submit,
+    ToReplica,
+    Work,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +44,7 @@ class Entry:
     scored: int = 0
     ended: bool = False
     number: int | None = None  # What the replica calls it, while it is there.
+    replica: int = 0
 
     @property
     def unanswered_tokens(self) -> int:
@@ -42,48 +56,71 @@ class Entry:
         return Identity(self.digest, self.sampling.seed if sampled else None)
 
 
+@dataclass(eq=False)
+class _Replica:
+    connection: Connection | None = None
+    live: int = 0
+    work: Work = field(default_factory=Work)
+    advanced: bool = False
+
+    @property
+    def up(self) -> bool:
+        return self.connection is not None and not self.connection.closed.is_set()
+
+
 class Journal:
-    def __init__(self, on_conviction: Callable[[bytes], None]) -> None:
-        self.suspects = Suspects()
+    def __init__(
+        self,
+        on_conviction: Callable[[bytes], None],
+        layout: ParallelConfig,
+        commons: Commons,
+        serial: int = 0,
+    ) -> None:
+        self.suspects = Suspects(commons)
         self.metrics = Metrics()
-        self._on_conviction = on_conviction
+        self._on_conviction, self._layout, self._commons = on_conviction, layout, commons
         self._entries: dict[int, Entry] = {}
         # A worker can die on a request whose client has already left.
         self._withdrawn: OrderedDict[int, Identity] = OrderedDict()
-        self._numbers = itertools.count()
-        self._replica: _Connection | None = None
-        self._advanced = False
-        self._work = Work()
-        self.unanswered_tokens = 0  # In the prompts of live entries that have no output yet.
+        self._numbers = itertools.count(serial << FRONT_SHIFT)
+        self._replicas = [_Replica() for _ in range(layout.data)]
+        self._router = Router(commons.prefixes)
+        self._unanswered_tokens = 0  # In the prompts of live entries that have no output yet.
 
     @property
-    def live(self) -> int:
-        return len(self._entries)
-
-    @property
-    def attached(self) -> bool:
-        return self._replica is not None and not self._replica.closed.is_set()
+    def up(self) -> list[int]:
+        return [index for index, replica in enumerate(self._replicas) if replica.up]
 
     @property
     def load(self) -> Load:
-        """The replica's last word is a step old, and a dead one runs nothing."""
-        work = self._work if self.attached and self._entries else Work()
-        running = min(work.running, self.live)
-        return Load(running, self.live - running, work.cache_usage)
+        """A replica's last word is a step old, and a dead one runs nothing."""
+        busy = [replica for replica in self._replicas if replica.up and replica.live]
+        running = sum(min(replica.work.running, replica.live) for replica in busy)
+        usage = sum(replica.work.cache_usage for replica in busy) / len(self._replicas)
+        return Load(running, len(self._entries) - running, usage)
 
-    async def attach(self, replica: socket.socket) -> None:
-        """Hand all that is live to a new replica."""
-        self._work = Work()
-        loop = asyncio.get_running_loop()
-        _, self._replica = await loop.create_unix_connection(
-            lambda: _Connection(self._stepped), sock=replica
+    async def attach(self, index: int, connection: socket.socket) -> None:
+        """Hand a new replica all that is live and has nowhere else to run."""
+        replica = self._replicas[index]
+        replica.work = Work()
+        _, replica.connection = await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: Connection(partial(self._stepped, replica)), connection
         )
-        self._send([self._submit(number, entry) for number, entry in self._entries.items()])
+        messages = []
+        for entry in self._entries.values():
+            # In lockstep the other replicas are about to come too.
+            stranded = not (self._replicas[entry.replica].connection or self._layout.lockstep)
+            if stranded or entry.replica == index:
+                self._move(entry, index)
+                messages.append((index, self._submit(entry)))
+        self._send(messages)
 
     async def detach(self, lost: Lost) -> Judged:
-        if self._replica:
-            await self._replica.close()
-            self._replica = None
+        gone = [self._replicas[index] for index in lost.replicas]
+        await asyncio.gather(*(each.connection.close() for each in gone if each.connection))
+        advanced = any(replica.advanced for replica in gone)
+        for replica in gone:
+            replica.connection, replica.advanced = None, False
         known = self._withdrawn | {number: e.identity for number, e in self._entries.items()}
         spans = [(known[s.id], s.start, s.stop) for s in lost.in_flight if s.id in known]
         verdict = self.suspects.judge(
@@ -91,12 +128,19 @@ class Journal:
         )
         if verdict.convicted:
             self._on_conviction(verdict.convicted)
-        advanced, self._advanced = self._advanced or verdict.advanced, False
+        orphans = [entry for entry in self._entries.values() if entry.replica in lost.replicas]
+        if self.up:
+            # What may have killed one replica waits for its successor, and endangers no other.
+            kept = set() if lost.from_outside else {span.id for span in lost.in_flight}
+            moved = [entry for entry in orphans if entry.number not in kept]
+            for entry in moved:
+                self._move(entry, self._choose(entry))
+            self._send([(entry.replica, self._submit(entry)) for entry in moved])
         return Judged(
-            resumed=len(self._entries),
-            suspects=sum(self.suspects.runs_alone(e.identity) for e in self._entries.values()),
+            resumed=len(orphans),
+            suspects=sum(self.suspects.runs_alone(entry.identity) for entry in orphans),
             convicted=verdict.convicted is not None,
-            advanced=advanced,
+            advanced=advanced or verdict.advanced,
             narrowed=verdict.narrowed,
         )
 
@@ -106,54 +150,75 @@ class Journal:
         for entry in entries:
             if entry.number is None and not entry.ended:
                 # A new number each time, so that outputs still on their way are not taken twice.
-                entry.number = next(self._numbers)
+                entry.number, entry.replica = next(self._numbers), self._choose(entry)
                 self._entries[entry.number] = entry
-                self.unanswered_tokens += entry.unanswered_tokens
-                messages.append(self._submit(entry.number, entry))
+                self._replicas[entry.replica].live += 1
+                self._unanswered_tokens += entry.unanswered_tokens
+                messages.append((entry.replica, self._submit(entry)))
+        self._commons.hold(len(self._entries), self._unanswered_tokens)
         self._send(messages)
 
     def withdraw(self, entries: Iterable[Entry]) -> None:
-        numbers = []
+        numbers: dict[int, list[int]] = defaultdict(list)
         for entry in entries:
             if entry.number is not None:
-                numbers.append(entry.number)
-                del self._entries[entry.number]
-                self.unanswered_tokens -= entry.unanswered_tokens
+                numbers[entry.replica].append(entry.number)
+                self._unanswered_tokens -= entry.unanswered_tokens
                 self._withdrawn[entry.number] = entry.identity
-                entry.number = None
+                self._remove(entry.number)
         while len(self._withdrawn) > REMEMBERED:
             self._withdrawn.popitem(last=False)
-        self._send([Abort(numbers)] if numbers else [])
+        self._commons.hold(len(self._entries), self._unanswered_tokens)
+        self._send([(index, Abort(each)) for index, each in numbers.items()])
 
-    def _stepped(self, step: Stepped) -> None:
-        self._work = step.work
+    def _choose(self, entry: Entry) -> int:
+        if len(self._replicas) == 1:
+            return 0
+        choices = self.up or range(len(self._replicas))
+        loads = {index: self._replicas[index].live for index in choices}
+        return self._router.choose(entry.prompt, entry.salt, loads)
+
+    def _move(self, entry: Entry, index: int) -> None:
+        self._replicas[entry.replica].live -= 1
+        self._replicas[index].live += 1
+        entry.replica = index
+
+    def _remove(self, number: int) -> None:
+        entry = self._entries.pop(number)
+        self._replicas[entry.replica].live -= 1
+        entry.number = None
+
+    def _stepped(self, replica: _Replica, step: Stepped) -> None:
+        replica.work = step.work
+        replica.advanced |= bool(step.outputs)
         self.metrics.stepped(step.work, self._trace)
         for output in step.outputs:
             self._record(output)
+        self._commons.hold(len(self._entries), self._unanswered_tokens)
 
     def _trace(self, number: int) -> Trace | None:
         entry = self._entries.get(number)
         return entry.trace if entry else None
 
     def _record(self, output: Output) -> None:
-        self._advanced = True
         entry = self._entries.get(output.id)
         if entry is None:
             return
         if output.token is not None or output.ending:
-            self.unanswered_tokens -= entry.unanswered_tokens
+            self._unanswered_tokens -= entry.unanswered_tokens
             self.suspects.passed(entry.identity, len(entry.prompt) + len(entry.output))
         if output.token is not None:
             entry.output.append(output.token)
         entry.scored += len(output.prompt_logprobs or ())
         if output.ending:
-            del self._entries[output.id]
-            entry.number, entry.ended = None, True
+            self._remove(output.id)
+            entry.ended = True
         entry.deliver(output)
 
-    def _submit(self, number: int, entry: Entry) -> Submit:
+    def _submit(self, entry: Entry) -> Submit:
+        assert entry.number is not None
         return Submit(
-            id=number,
+            id=entry.number,
             tokens=entry.prompt + entry.output,
             prompt_length=len(entry.prompt),
             sampling=entry.sampling,
@@ -164,33 +229,11 @@ class Journal:
             pictures=entry.pictures,
         )
 
-    def _send(self, messages: list[Submit] | list[Abort]) -> None:
-        if messages and self._replica:
-            self._replica.send(b"".join(map(frame, messages)))
-
-
-class _Connection(asyncio.Protocol):
-    def __init__(self, on_step: Callable[[Stepped], None]) -> None:
-        self.closed = asyncio.Event()
-        self._on_step = on_step
-        self._unframer = Unframer[Stepped](Stepped)
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        for step in self._unframer.feed(data):
-            self._on_step(step)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.closed.set()
-
-    def send(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
-
-    async def close(self) -> None:
-        """Take in the last outputs of a dead worker, and none later from one that will not die."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.closed.wait(), LAST_OUTPUTS_SECONDS)
-        self._transport.abort()
+    def _send(self, messages: Iterable[tuple[int, ToReplica]]) -> None:
+        """Each replica's in one piece, so that they begin in one step."""
+        frames: dict[int, list[bytearray]] = defaultdict(list)
+        for index, message in messages:
+            frames[index].append(frame(message))
+        for index, each in frames.items():
+            if connection := self._replicas[index].connection:
+                connection.send(b"".join(each))

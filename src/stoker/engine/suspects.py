@@ -5,17 +5,22 @@ runs in steps by itself until it makes a token. Only deaths there count towards 
 Requests are known by their content, so a client that times out and retries leaves one trail.
 """
 
+import struct
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stoker.engine.commons import Commons
+
 REMEMBERED = 4096
 REFUSAL_SECONDS = 3600
 SOLO_DEATHS = 2
 # A signal from outside says less about a request, and an operator may well send several in a row.
 OUTSIDE_WEIGHT = 0.5
+
+_UNTIL = struct.Struct("d")
 
 
 class Identity(NamedTuple):
@@ -38,7 +43,10 @@ class _Trail:
 
 
 class Suspects:
-    def __init__(self) -> None:
+    def __init__(self, commons: Commons | None = None) -> None:
+        """Convictions hold at every front that has these commons."""
+        self._commons = commons or Commons()
+        self._heard = [0] * self._commons.seats
         self._trails: OrderedDict[Identity, _Trail] = OrderedDict()
         self._refused: OrderedDict[bytes, float] = OrderedDict()
 
@@ -46,6 +54,14 @@ class Suspects:
         return who in self._trails and self._trails[who].deaths > 1
 
     def is_refused(self, request: bytes) -> bool:
+        for seat, log in enumerate(self._commons.verdicts):
+            for position, end in log.since(self._heard[seat]):
+                self._heard[seat] = end
+                if record := log.read(position):
+                    self._refused.pop(record[_UNTIL.size :], None)
+                    self._refused[record[_UNTIL.size :]] = _UNTIL.unpack_from(record)[0]
+        while len(self._refused) > REMEMBERED:
+            self._refused.popitem(last=False)
         return time.monotonic() < self._refused.get(request, 0)
 
     def passed(self, who: Identity, position: int) -> None:
@@ -74,11 +90,10 @@ class Suspects:
                 trail.solo_deaths += OUTSIDE_WEIGHT if outside else 1
             if trail.solo_deaths >= SOLO_DEATHS:
                 convicted = who.request
-                self._refused.pop(convicted, None)
-                self._refused[convicted] = time.monotonic() + REFUSAL_SECONDS
+                until = _UNTIL.pack(time.monotonic() + REFUSAL_SECONDS)
+                self._commons.verdicts[self._commons.seat].append(until + convicted)
             else:
                 self._trails[who] = trail
-        for record in (self._trails, self._refused):
-            while len(record) > REMEMBERED:
-                record.popitem(last=False)
+        while len(self._trails) > REMEMBERED:
+            self._trails.popitem(last=False)
         return Verdict(advanced, narrowed, convicted)

@@ -27,4 +27,7 @@ def build(description: Json, blueprint: Blueprint) -> Decoder:
         )
     family = import_module(f"{families.__name__}.{name}")
     model: Decoder = family.build(parse(description, family.Config), Scope(blueprint))
+    blueprint.share.check()
+    for weight in {*blueprint.matrices, *blueprint.tensors} - model.weights:
+        weight.ours = blueprint.share.place.shard == 0  # The leader alone encodes pictures.
     return model

@@ -8,6 +8,7 @@ from stoker.models.rope import Rope, Rotary
 from stoker.ops.interface import Batch, PagedKV
 from stoker.weights.blueprint import Scope
 from stoker.weights.caches import LayerCache
+from stoker.weights.share import columns, rows
 
 
 class SelfAttention:
@@ -31,12 +32,15 @@ class SelfAttention:
         self.ops, self.scale = scope.ops, scale or size**-0.5
         q, kv = heads * size, config.kv_heads * size
         outputs = {"q_proj": q * (1 + gated), "k_proj": kv, "v_proj": kv}
-        self.qkv = Linear(scope, outputs, hidden, qkv_bias)
-        self.ungate = Regroup(scope.ops, heads, [size, size]) if gated else None
+        own = scope.share.part(heads, "attention heads")
+        own_kv = scope.share.part(config.kv_heads, "key-value heads", copies=True)
+        cuts = [rows(own, size * (1 + gated)), rows(own_kv, size), rows(own_kv, size)]
+        self.qkv = Linear(scope, outputs, hidden, qkv_bias, cuts=cuts)
+        self.ungate = Regroup(scope.ops, len(own), [size, size]) if gated else None
         self.norms = [config.norm(scope / name, size) for name in ("q_norm", "k_norm") if qk_norm]
         self.rotate = Rotary(scope.ops, rope or config.rope, size, interleaved)
-        self.cache = scope.cache(LayerCache(PagedKV(config.kv_heads, size, window), q))
-        self.out = Linear(scope, {"o_proj": hidden}, q, out_bias)
+        self.cache = scope.cache(LayerCache(PagedKV(len(own_kv), size, window), len(own) * size))
+        self.out = Linear(scope, {"o_proj": hidden}, q, out_bias, cuts=[columns(own, size)])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.qkv.apart(x)

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+import torch
 from msgspec import Meta
 from torch import Tensor
 
@@ -14,28 +15,53 @@ Natural = Annotated[int, Meta(ge=0, le=4096)]
 
 
 class Experts:
+    """Ranks split each expert like an MLP, or with expert parallelism hold some of them whole."""
+
     def __init__(self, scope: Scope, hidden: int, width: int, count: int, routing: Routing) -> None:
-        self.ops, self.routing, self.share = scope.ops, routing, routing.chosen / count
+        self.ops, self.routing, self.chance = scope.ops, routing, routing.chosen / count
+        self.share, whole = scope.share, scope.share.place.layout.experts
         # Float32 where transformers routes in it. Rounding would flip choices.
         dtype: Literal["float32"] | None = "float32" if routing.sigmoid else None
         self.router = scope.matrix({"gate.weight": count}, hidden, precise=True, dtype=dtype)
         self.bias = scope.vector({"gate.e_score_correction_bias": count}) if dtype else None
-        each = [GatedMLP(scope / "experts" / index, hidden, width) for index in range(count)]
+        self.own = self.share.experts(count) if whole else range(count)
+        every = [GatedMLP(scope / "experts" / i, hidden, width, whole=whole) for i in range(count)]
+        for index, mlp in enumerate(every):
+            mlp.gate_up.weight.ours = mlp.down.weight.ours = index in self.own
+        each = every[self.own.start : self.own.stop]
         self.gate_up = Matrices(scope.ops, (mlp.gate_up.weight for mlp in each))
         self.down = Matrices(scope.ops, (mlp.down.weight for mlp in each))
         self.shared: GatedMLP | None = None  # For every token.
         self.shared_gate: Linear | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        ops, bias = self.ops, self.bias.value if self.bias else None
-        chosen, weights = ops.route(ops.linear(x, self.router.value), bias, self.routing)
-        routed = ops.experts(x, chosen, weights, self.gate_up.stack, self.down.stack)
+        ops, routed = self.ops, self.for_everyone(x) if self.share.everyone else self._routed(x)
         if self.shared is None:
             return routed
         shared = self.shared(x)
         if self.shared_gate:
             shared = ops.activate(self.shared_gate(x), "sigmoid", shared)
         return ops.add(routed, shared)
+
+    def for_everyone(self, x: Tensor) -> Tensor:
+        """In lockstep, this rank's experts serve the rows of every replica. It may have none."""
+        share, (rows, width) = self.share, x.shape
+        place, counts, team = share.place, share.round, share.place.layout.tensor
+        assert share.everyone
+        # The ranks of a replica have the same rows, so each sends only some.
+        sent = x.new_zeros(-(-max(counts) // team), width)
+        sent[: len(x[place.shard :: team])] = x[place.shard :: team]
+        padded = share.everyone.gather(sent, width * place.layout.ranks, self.gate_up)
+        replicas = padded.view(len(sent), len(counts), team, width).unbind(1)
+        x = torch.cat([each.flatten(0, 1)[:n] for each, n in zip(replicas, counts, strict=True)])
+        first = sum(counts[: place.replica])
+        own = share.everyone.sum(self._routed(x), self.down)[first : first + rows]
+        return torch.zeros_like(own) if place.shard else own  # The block adds up its ranks.
+
+    def _routed(self, x: Tensor) -> Tensor:
+        ops, bias = self.ops, self.bias.value if self.bias else None
+        chosen, weights = ops.route(ops.linear(x, self.router.value), bias, self.routing)
+        return ops.experts(x, chosen, weights, self.gate_up.stack, self.down.stack, self.own.start)
 
 
 class SoftmaxConfig(DecoderConfig, kw_only=True):

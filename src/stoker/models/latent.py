@@ -11,6 +11,7 @@ from stoker.models.rope import Rotary
 from stoker.ops.interface import Batch, IndexKeys, LatentRows
 from stoker.weights.blueprint import Scope
 from stoker.weights.caches import LayerCache
+from stoker.weights.share import columns, rows
 
 EPS = 1e-6  # Transformers uses it for these norms, whatever the config says.
 
@@ -51,23 +52,29 @@ class LatentAttention:
         self.scale = self.head_dim**-0.5 * config.rope.sharpening
 
         q, short = heads * self.head_dim, config.q_lora_rank
+        own = scope.share.part(heads, "attention heads")
+        queries, count = rows(own, self.head_dim), len(own)
         first = {"q_a_proj": short} if short else {"q_proj": q}
         outputs = first | {"kv_a_proj_with_mqa": rank + turned}
-        self.compress = Linear(scope, outputs, hidden, config.attention_bias)
+        cuts = [None if short else queries]
+        self.compress = Linear(scope, outputs, hidden, config.attention_bias, cuts=cuts)
         self.q_norm = RMSNorm(scope / "q_a_layernorm", short, EPS) if short else None
-        self.expand = Linear(scope, {"q_b_proj": q}, short) if short else None
+        self.expand = Linear(scope, {"q_b_proj": q}, short, cuts=[queries]) if short else None
         self.kv_norm = RMSNorm(scope / "kv_a_layernorm", rank, EPS)
         self.rotate = Rotary(scope.ops, config.rope, turned, config.rope_interleave)
 
         def halves(stored: Tensor) -> list[Tensor]:
-            by_head = stored.view(heads, plain + value, rank)
+            by_head = stored.view(count, plain + value, rank)
             return [*by_head[:, :plain].mT, *by_head[:, plain:]]
 
-        shapes = [(rank, plain)] * heads + [(value, rank)] * heads
-        both = scope.derived("kv_b_proj.weight", (heads * (plain + value), rank), shapes, halves)
-        self.keys, self.values = Matrices(self.ops, both[:heads]), Matrices(self.ops, both[heads:])
-        self.cache = scope.cache(LayerCache(LatentRows(rank, turned), heads * (rank + turned)))
-        self.out = Linear(scope, {"o_proj": hidden}, heads * value, config.attention_bias)
+        shapes = [(rank, plain)] * count + [(value, rank)] * count
+        stored, cut = (heads * (plain + value), rank), rows(own, plain + value)
+        both = scope.derived("kv_b_proj.weight", stored, shapes, halves, cut)
+        self.keys, self.values = Matrices(self.ops, both[:count]), Matrices(self.ops, both[count:])
+        self.cache = scope.cache(LayerCache(LatentRows(rank, turned), count * (rank + turned)))
+        bias, cuts = config.attention_bias, [columns(own, value)]
+        self.out = Linear(scope, {"o_proj": hidden}, heads * value, bias, cuts=cuts)
+        self.needs_layer_before = choose is last_chosen
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         ops, chosen = self.ops, None

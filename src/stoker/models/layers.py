@@ -1,6 +1,6 @@
 """The pieces of a model. A constructor declares tensors; a call is only operations and views."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -8,12 +8,14 @@ from torch import Tensor
 
 from stoker.ops.interface import Activation, Ops, Stack
 from stoker.weights.blueprint import Scope, Weight
+from stoker.weights.share import Cut, columns, rows
 
 
 class Linear:
     """Several projections of one input, as one product. `outputs` maps their names to sizes.
 
-    A precise one is not rounded by --quantization.
+    A precise one is not rounded by --quantization. With a cut of its columns, the result is this
+    rank's part of a sum.
     """
 
     def __init__(
@@ -24,13 +26,17 @@ class Linear:
         bias: bool = False,
         *,
         precise: bool = False,
+        cuts: Sequence[Cut | None] = (),
     ) -> None:
         self.ops = scope.ops
-        self.sizes = list(outputs.values())
         weights = {f"{name}.weight": n for name, n in outputs.items()}
-        self.weight = scope.matrix(weights, inputs, precise=precise)
+        self.weight = scope.matrix(weights, inputs, precise=precise, cuts=cuts)
+        self.sizes = [self.weight.held_shape(name)[0] for name in self.weight.parts]
         biases = {f"{name}.bias": n for name, n in outputs.items()}
-        self.bias = scope.vector(biases) if bias else None
+        summed = any(cut and cut.axis for cut in cuts)
+        self.bias = scope.vector(biases, () if summed else cuts) if bias else None
+        if summed and scope.share.place.shard:
+            self.bias = None  # The first rank adds it.
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
@@ -66,14 +72,19 @@ class Table:
     """A row for each token: embeddings to look up, or an output head, or both when tied."""
 
     def __init__(self, scope: Scope, tokens: int, width: int) -> None:
-        self.ops = scope.ops
-        self.weight = scope.matrix({"weight": tokens}, width, table=True)
+        self.ops, self.share, self.tokens = scope.ops, scope.share, tokens
+        each = -(-tokens // self.share.place.layout.tensor)
+        self.lowest = each * self.share.place.shard
+        held = range(self.lowest, min(tokens, self.lowest + each))
+        self.weight = scope.matrix({"weight": tokens}, width, table=True, cuts=[rows(held)])
 
     def rows(self, ids: Tensor) -> Tensor:
-        return self.ops.embed(self.weight.value, ids)
+        """This rank's part of a sum."""
+        return self.ops.embed(self.weight.value, ids, self.lowest)
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.weight.value)
+        own, team = self.ops.linear(x, self.weight.value), self.share.team
+        return team.gather(own, self.tokens, self) if team else own
 
 
 class RMSNorm:
@@ -104,11 +115,15 @@ class GatedMLP:
         bias: bool = False,
         fused: bool = False,
         activation: Activation = "silu",
+        whole: bool = False,
     ) -> None:
         self.ops, self.activation = scope.ops, activation
         stored = {"gate_up_proj": 2 * width} if fused else {"gate_proj": width, "up_proj": width}
-        self.gate_up = Linear(scope, stored, hidden, bias)
-        self.down = Linear(scope, {"down_proj": hidden}, width, bias)
+        part = range(width) if whole else scope.share.part(width, "MLP channels", unit=2)
+        cuts = [rows(part, 1, 1, of=width)] if fused else [rows(part)] * 2
+        self.gate_up = Linear(scope, stored, hidden, bias, cuts=() if whole else cuts)
+        cuts = [] if whole else [columns(part)]
+        self.down = Linear(scope, {"down_proj": hidden}, width, bias, cuts=cuts)
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=1)

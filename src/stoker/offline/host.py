@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from stoker import system
 from stoker.api import front
 from stoker.api.service import Service
 from stoker.channel import Channel, Closed
@@ -24,7 +23,7 @@ from stoker.config import Config
 from stoker.engine.admission import Admission
 from stoker.errors import StokerError, Unavailable
 from stoker.messages import Checked, Lost, Start, ToChild
-from stoker.supervisor.failure import examine
+from stoker.supervisor.failure import Examiner
 from stoker.supervisor.preflight import refusal
 from stoker.supervisor.processes import Process
 from stoker.supervisor.report import Reporter
@@ -42,7 +41,7 @@ class Host:
         # Those limits keep one client from crowding out the others, and here there is one.
         limits = replace(config.limits, queued_requests=_UNLIMITED, queued_tokens=_UNLIMITED)
         self.config = replace(config, limits=limits)
-        self._pid, self._oom_kills = os.getpid(), system.oom_kills()
+        self._pid, self._examiner = os.getpid(), Examiner()
         ours, self._theirs = socket.socketpair()
         self._control = Channel[ToChild](ours, ToChild)
         self._loading: Future[tuple[Start, Service]] = Future()
@@ -161,7 +160,7 @@ class Host:
             supervisor.channel.wait(0.05)
         error = StokerError("The engine was shut down.") if self._closing else refusal(supervisor)
         if error is None:
-            failure = examine(supervisor, False, None, self._oom_kills)
+            failure = self._examiner.examine(supervisor, False, None)
             error = StokerError(Reporter().report(failure, None, "the engine has stopped"))
         with self._lock:
             self._ended = str(error)

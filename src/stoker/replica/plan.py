@@ -53,7 +53,7 @@ def plan_memory(
         raise WillNotFit(
             f"The model needs {size(memory - room + kinds.least_bytes(1))} ({sums}), "
             f"but it may use {size(memory)}.",
-            _more_memory(config, dtype),
+            _more_memory(config, dtype, blueprint.stored_as or blueprint.quantization),
         )
     if exact and exact > room:
         raise WillNotFit(
@@ -118,6 +118,8 @@ def _activations(config: Config, model: Decoder, blueprint: Blueprint) -> Callab
     mixing = max(3 * cache.query_width for cache in blueprint.caches)
     # The widest operation's inputs and outputs, and a few copies of the residual stream.
     row = max(products, mixing) + 4 * model.width
+    if model.share.lockstep:  # Every replica's rows, as sent, gathered, computed and summed.
+        row += 4 * model.width * config.parallel.data
     vision = (
         model.vision.activation_bytes + cache_bytes(model.vision, model.width)
         if model.vision
@@ -132,9 +134,10 @@ def _activations(config: Config, model: Decoder, blueprint: Blueprint) -> Callab
     return for_step
 
 
-def _more_memory(config: Config, dtype: Dtype) -> str:
+def _more_memory(config: Config, dtype: Dtype, quantization: str | None) -> str:
     ways = ["Give the server more memory"]
     ways += ["raise --gpu-memory-utilization"] * bool(config.cache.memory_utilization)
     ways += ["pass --dtype bfloat16"] * (dtype == "float32")
-    ways += ["try --quantization w4a8"] * (config.model.quantization != "w4a8")
+    ways += ["use more devices with --tensor-parallel-size"] * bool(config.device.memory)
+    ways += ["try --quantization w4a8"] * (quantization in (None, "w8a8"))
     return f"{', '.join(ways)}, or choose a smaller model."

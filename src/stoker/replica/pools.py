@@ -1,7 +1,7 @@
 """Dividing the cache among the kinds of layer."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from stoker.config import CacheDtype
@@ -40,7 +40,10 @@ class Pools:
                 )
         self._bytes: dict[int, int] = {}
         for number, (group, caches) in enumerate(sorted(groups.items())):
-            each = sum(blueprints[0].ops.cache_bytes(cache.kind, dtype) for cache in caches)
+            stages = Counter[int]()
+            for cache in caches:
+                stages[cache.stage] += blueprints[0].ops.cache_bytes(cache.kind, dtype)
+            each = max(stages.values())  # All have the same units, so the fullest decides.
             self._bytes[group] = each if group == _RECURRENT else each * block
             for cache in caches:
                 cache.pool = number

@@ -21,9 +21,10 @@ from stoker.replica.startup import Prepared, prepare
 
 def main(start: Start, link: child.Link) -> None:
     torch.set_num_threads(1)  # The kernels have their own pool, and two would fight.
-    prepared = prepare(start.config, start.folders)
+    prepared = prepare(start.config, start.folders, start.post)
     link.control.send(Planned(prepared.facts, prepared.plan))
     load = link.expect(Load)
+    prepared = prepared.under(load.plan) if load.plan else prepared
     sources = prepared.open_weights(load.folders)
     if not load.only_check:
         link.pulse.enter(Phase.LOADING)
@@ -51,7 +52,7 @@ def _hold(prepared: Prepared, link: child.Link) -> None:
             workers.add(pid)
             for descriptor in ties:
                 os.close(descriptor)
-            link.control.send(Forked(pid))
+            link.control.send(Forked(message.serial, pid))
         # Without waiting: a worker that will not die must not hold up its successor.
         for pid in list(workers):
             ended, status = os.waitpid(pid, os.WNOHANG)

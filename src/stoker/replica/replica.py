@@ -1,10 +1,11 @@
-"""The step: plan, run, sample and commit."""
+"""The step: plan, launch, sample and commit."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import cast
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -25,11 +26,20 @@ from stoker.scheduler.scheduler import Scheduler
 from stoker.scheduler.sequence import Span
 
 
+class _Flight(NamedTuple):
+    spans: list[Span]
+    known: list[int]  # Each sequence's tokens, before any guess.
+    phase: Phase
+    began: float
+    finish: Callable[[], list[Output]]
+
+
 class Replica:
     def __init__(
         self,
         config: Config,
         model: Decoder,
+        runner: Runner,
         plan: MemoryPlan,
         pace: Pace,
         pulse: Pulse,
@@ -45,9 +55,12 @@ class Replica:
             step_tokens=plan.step_tokens,
             pace=pace if config.scheduler.chunked_prefill else None,
             whole_pictures=bool(model.vision and model.vision.whole),
+            depth=runner.depth,
         )
         self._encoder = Encoder(model.vision) if model.vision else None
-        self._runner = Runner(model, plan, config.scheduler.max_seqs, config.device.eager)
+        self._runner = runner
+        self._flights: deque[_Flight] = deque()
+        self._aborted: set[int] = set()  # While they were in flight.
         self._sampler = Sampler(model.ops, config.sampling.logprobs_mode)
         self._guides = Guides()
         self._vocab_size = model.vocab_size
@@ -58,10 +71,17 @@ class Replica:
     def busy(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def numbers(self) -> list[int]:
+        return list(self._requests)
+
     def take(self, message: ToReplica) -> None:
         if isinstance(message, Abort):
             for number in message.ids:
-                if number in self._requests:  # It may have just ended.
+                request = self._requests.get(number)  # It may have just ended.
+                if request and request.flying:
+                    self._aborted.add(number)
+                elif request:
                     self._remove(number)
         else:
             self._pulse.enter(Phase.SCHEDULING, [(message.id, 0, len(message.tokens))])
@@ -74,16 +94,19 @@ class Replica:
         self.scheduler.add(request)
         spans = self.scheduler.plan()
         self.scheduler.begin(spans)
-        self._run(spans)
+        self._start(spans, alone=False)()
+        self.scheduler.commit(spans, 0)
         self.scheduler.remove(request)
 
     def step(self) -> Iterator[list[Output]]:
         """One plan. Each suspect in it runs by itself, so that a death can be laid at its door."""
         if self._encoder:
             self._encode(self._encoder)
-        self._pulse.enter(Phase.SCHEDULING)
+        self._show(Phase.SCHEDULING)
         spans = self.scheduler.plan()
-        if not spans and not any(s.awaited(s.computed) for s in self.scheduler.running):
+        if not (spans or self._flights) and not any(
+            s.awaited(s.computed) for s in self.scheduler.running
+        ):
             raise RuntimeError(f"{len(self._requests)} requests wait, and none can advance.")
         spans, failed = self._guides.prepare(spans)
         for request in failed:
@@ -91,8 +114,20 @@ class Replica:
             yield [Output(request.number, ending="grammar_failed")]
         suspects = [[span] for span in spans if cast(Request, span.sequence).alone]
         others = [span for span in spans if not cast(Request, span.sequence).alone]
-        for group in filter(None, [others, *suspects]):
-            yield self._advance(group)
+        for group in filter(None, (others, *suspects)):
+            alone = group is not others
+            while alone and self._flights:
+                yield self._land()
+            self._launch(group, alone=alone)
+            if alone:
+                yield self._land()
+        if self._flights and (len(self._flights) == self._runner.depth or not spans):
+            yield self._land()
+        if not spans:
+            self.lend()
+
+    def lend(self) -> None:
+        self._runner.lend()
 
     def report(self) -> Work:
         work, self._work, scheduler = self._work, Work(), self.scheduler
@@ -109,16 +144,24 @@ class Replica:
             self._pulse.enter(Phase.PREFILL, [(sequence.number, picture.start, picture.stop)])
             encoder.work_on(sequence, picture, streaming=any(s.pending == 1 for s in running))
 
-    def _advance(self, spans: list[Span]) -> list[Output]:
+    def _show(self, phase: Phase, launching: list[Span] | None = None) -> None:
+        spans = [span for flight in self._flights for span in flight.spans] + (launching or [])
+        self._pulse.enter(phase, [(each.number, start, stop) for each, start, stop in spans])
+
+    def _launch(self, spans: list[Span], *, alone: bool) -> None:
         began = time.perf_counter()
         phase = Phase.PREFILL if any(span.sequence.pending > 1 for span in spans) else Phase.DECODE
-        self._pulse.enter(
-            phase, [(sequence.number, start, stop) for sequence, start, stop in spans]
-        )
+        self._show(phase, spans)
         known = [len(span.sequence.tokens) for span in spans]
         self.scheduler.begin(spans)
-        outputs = self._run(spans)
-        self._pulse.enter(Phase.SCHEDULING)
+        self._flights.append(_Flight(spans, known, phase, began, self._start(spans, alone=alone)))
+
+    def _land(self) -> list[Output]:
+        spans, known, phase, began, finish = self._flights[0]
+        self._show(phase)
+        outputs = finish()
+        self._flights.popleft()
+        self._show(Phase.SCHEDULING)
         # Each token after a sequence's first is one that was guessed, and so is computed too.
         spans = [
             Span(sequence, start, stop + max(0, len(sequence.tokens) - before - 1))
@@ -132,6 +175,9 @@ class Replica:
         for output in outputs:
             if output.ending:
                 self._remove(output.id, sound=output.ending != "not_finite")
+        if aborted := list(self._aborted):
+            self._aborted.clear()
+            self.take(Abort(aborted))
         return outputs
 
     def _remove(self, number: int, *, sound: bool = True) -> None:
@@ -139,14 +185,19 @@ class Replica:
         self.scheduler.remove(request, sound=sound)
         self._guides.release(request)
 
-    def _run(self, spans: list[Span]) -> list[Output]:
+    def _start(self, spans: list[Span], *, alone: bool) -> Callable[[], list[Output]]:
         requests = [cast(Request, span.sequence) for span in spans]
         if all(r.pending == 1 and r.sampling.max_tokens for r in requests):
-            return self._decode(requests)
-
+            return self._start_decoding(requests, alone)
         if self._drafter:
             self._drafter.follow(spans)
-        hidden = self._runner.hidden(spans, self._encoder.features(spans) if self._encoder else ())
+        features = self._encoder.features(spans) if self._encoder else ()
+        hidden = self._runner.launch(spans, features, alone=alone)
+        return lambda: self._after_prompts(requests, spans, hidden())
+
+    def _after_prompts(
+        self, requests: list[Request], spans: list[Span], hidden: Tensor
+    ) -> list[Output]:
         outputs: list[Output] = []
         sampled: dict[Request, int] = {}
         row = 0
@@ -170,7 +221,7 @@ class Replica:
             ]
         return outputs
 
-    def _decode(self, requests: list[Request]) -> list[Output]:
+    def _start_decoding(self, requests: list[Request], alone: bool) -> Callable[[], list[Output]]:
         """A row for each request's last token, and one for each guess at what follows it."""
         guesses = self._guess(requests)
         owners: list[Request] = []
@@ -181,9 +232,19 @@ class Replica:
                 request.tokens.append(guess)
                 draws.append(request.draw())
             owners += [request] * request.pending
-        logits = self._runner.decode([Span(r, r.computed, len(r.tokens)) for r in requests])
-        choices = iter(self._sampler.sample(logits, owners, draws))
+        spans = [Span(r, r.computed, len(r.tokens)) for r in requests]
+        logits = self._runner.launch(spans, decode=True, alone=alone)
+        return lambda: self._verify(
+            requests, guesses, self._sampler.sample(logits(), owners, draws)
+        )
 
+    def _verify(
+        self,
+        requests: list[Request],
+        guesses: dict[Request, list[int]],
+        sampled: list[tuple[int, Logprobs | None]],
+    ) -> list[Output]:
+        choices = iter(sampled)
         outputs = []
         for request in requests:
             guessed = guesses.get(request, [])

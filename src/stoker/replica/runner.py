@@ -1,44 +1,75 @@
-"""From a step's spans to hidden states and logits."""
+"""From a step's spans to hidden states and logits, on every rank of a replica."""
 
-from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
+from typing import NoReturn
 
-import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from stoker.messages import MemoryPlan
 from stoker.models.decoder import Decoder
-from stoker.ops.interface import Batch, BlockTable, StateTable
-from stoker.scheduler.sequence import NO_SLOT, Span
+from stoker.pulse import Phase
+from stoker.replica.inputs import Inputs, Shape
+from stoker.replica.orders import Bid, Embed, Forward, Lend, Logits
+from stoker.replica.peers import Peers
+from stoker.scheduler.sequence import Span
+
+Features = Sequence[tuple[int, Tensor]]
 
 
 class Runner:
-    """Inputs live at fixed addresses, so that a decode step can be replayed."""
+    """The leader calls it, and the other ranks `follow`."""
 
-    def __init__(self, model: Decoder, plan: MemoryPlan, max_seqs: int, eager: bool) -> None:
-        self._model, self._eager = model, eager
-        sequences, blocks = min(max_seqs, plan.step_tokens), -(-plan.max_len // plan.block_size)
-        self._paged = [number for number, pool in enumerate(plan.pools) if not pool.recurrent]
-        self._recurrent = len(self._paged) < len(plan.pools)
-        sizes = dict.fromkeys(("ids", "positions", "horizons", "targets"), plan.step_tokens)
-        sizes |= dict.fromkeys(("starts", "sources"), sequences + 1)
-        for pool in self._paged:
-            sizes |= {f"blocks {pool}": sequences * blocks, f"starts {pool}": sequences}
-        self._inputs = {name: np.zeros(count, np.int32) for name, count in sizes.items()}
-        self._replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
+    def __init__(
+        self,
+        model: Decoder,
+        plan: MemoryPlan,
+        max_seqs: int,
+        eager: bool,
+        peers: Peers | None = None,
+    ) -> None:
+        share = model.share
+        self._model, self._peers, self._inputs = model, peers, Inputs(plan, max_seqs)
+        self._eager = eager or share.lockstep or bool(share.team and not share.team.recordable)
+        self.depth = share.place.layout.pipeline  # Steps that may be in flight.
+        self._handed = torch.empty(plan.step_tokens * (self.depth > 1), model.width)
+        self._replays: dict[Shape, Callable[[], Tensor]] = {}
 
-    def hidden(self, spans: list[Span], features: Sequence[tuple[int, Tensor]] = ()) -> Tensor:
-        """A row for every token of the spans."""
-        batch = self._batch(self._write(spans), len(spans))
-        batch.features = features
-        if self._model.vision and self._model.vision.whole:
-            for row, picture in features:
-                batch.horizons[row : row + len(picture)] = batch.positions[row + len(picture) - 1]
-        return self._model(batch)
+    def launch(
+        self,
+        spans: list[Span],
+        features: Features = (),
+        *,
+        decode: bool = False,
+        alone: bool = False,
+    ) -> Callable[[], Tensor]:
+        """Start a step, and return what finishes it. Steps are finished in order.
+
+        That gives a row for every token of the spans: its logits if `decode`, or its hidden state.
+        """
+        vision, pictures = self._model.vision, [range(r, r + len(f)) for r, f in features]
+        columns = self._inputs.columns(spans, pictures, whole=bool(vision and vision.whole))
+        order, peers = Forward(columns, decode), self._peers
+        if peers and self.depth > 1:
+            order.hidden = _bytes(self._embed(Embed(columns), features))
+            peers.pass_on(order)
+            return partial(self._finish, peers)
+        if peers and self._model.share.lockstep:
+            bid = Bid(sum(span.stop - span.start for span in spans), alone)
+            while not (order_round := peers.bid(bid))[peers.place.replica]:
+                with peers.pulse.aside():
+                    self._lend(Lend(order_round))
+            order.round = order_round
+        return partial(self._forward, order, features)
+
+    def hidden(self, spans: list[Span]) -> Tensor:
+        return self.launch(spans)()
 
     def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        self._tell(Logits(rows))
         chosen = self._model.ops.take(hidden, torch.tensor(rows, dtype=torch.int32))
         return self._model.logits(chosen)
 
@@ -46,59 +77,74 @@ class Runner:
         """A row for each span."""
         stops = list(accumulate(span.stop - span.start for span in spans))
         if stops[-1] == len(spans):
-            return self.decode(spans)
+            return self.launch(spans, decode=True)()
         return self.logits(self.hidden(spans), [stop - 1 for stop in stops])
 
-    def decode(self, spans: list[Span]) -> Tensor:
-        """Logits for every token of short spans."""
-        shape = self._write(spans), len(spans)
-        if replay := self._replays.get(shape):
+    def lend(self) -> None:
+        """For a leader with no step of its own: join any that the other replicas wait to take."""
+        if self._peers and self._peers.has_bids:
+            self._peers.pulse.enter(Phase.DECODE)
+            self._lend(Lend(self._peers.bid(Bid(0, alone=False))))
+
+    def follow(self, peers: Peers) -> NoReturn:
+        result, place = torch.empty(0), peers.place
+        while True:
+            order = peers.next_order()
+            decode = isinstance(order, Forward) and order.decode
+            peers.pulse.enter(Phase.DECODE if decode else Phase.PREFILL)
+            if isinstance(order, Forward):
+                result = torch.empty(0)  # Its buffer is free for this step.
+                result = self._forward(order)
+                if not place.shard:
+                    peers.pass_on(structs.replace(order, hidden=_bytes(result)))
+            elif isinstance(order, Logits):
+                self.logits(result, order.rows)
+            elif isinstance(order, Embed):
+                self._embed(order)
+            else:
+                assert isinstance(order, Lend), order
+                self._lend(order)
+
+    def _finish(self, peers: Peers) -> Tensor:
+        order = peers.come_round()
+        assert isinstance(order, Forward), order
+        return self._forward(order)
+
+    def _embed(self, order: Embed, features: Features = ()) -> Tensor:
+        self._tell(order)
+        batch = self._inputs.batch(self._inputs.write(order.columns))
+        batch.features = features
+        return self._model.embed(batch)
+
+    def _lend(self, order: Lend) -> None:
+        self._tell(order)
+        self._model.share.round = order.round
+        self._model.lend_experts()
+
+    def _forward(self, order: Forward, features: Features = ()) -> Tensor:
+        self._tell(order)
+        model, shape = self._model, self._inputs.write(order.columns)
+        model.share.round = order.round
+        if order.hidden:
+            self._handed.numpy().data.cast("B")[: len(order.hidden)] = order.hidden
+        if order.decode and (replay := self._replays.get(shape)):
             return replay()
 
         def step() -> Tensor:
-            return self._model.logits(self._model(self._batch(*shape)))
+            batch = self._inputs.batch(shape)
+            batch.features = features
+            x = model(self._handed[: shape.tokens] if order.hidden else model.embed(batch), batch)
+            return model.logits(x) if order.decode and not model.share.place.stage else x
 
-        if self._eager:
+        if self._eager or not order.decode:
             return step()
-        logits, self._replays[shape] = self._model.ops.record(step)
-        return logits
+        result, self._replays[shape] = model.ops.record(step)
+        return result
 
-    def _write(self, spans: list[Span]) -> int:
-        columns = {name: array("i") for name in self._inputs}
-        ids = columns["ids"]
-        for sequence, start, stop in spans:
-            columns["starts"].append(len(ids))
-            columns["positions"].extend(range(start, stop))
-            ids += sequence.tokens[start:stop]
-            if slots := sequence.slots:
-                columns["sources"].append(slots.source)
-                columns["targets"].extend(
-                    slots.writes.get(p + 1, NO_SLOT) for p in range(start, stop)
-                )
-        columns["starts"].append(len(ids))
-        columns["horizons"] = columns["positions"]
-        for pool in self._paged:
-            blocks, starts = columns[f"blocks {pool}"], columns[f"starts {pool}"]
-            for span in spans:
-                starts.append(len(blocks))
-                blocks += span.sequence.tables[pool].blocks
-        for name, values in columns.items():
-            self._inputs[name].data[: len(values)] = values
-        return len(ids)
+    def _tell(self, order: Forward | Embed | Logits | Lend) -> None:
+        if self._peers:
+            self._peers.tell_team(order)
 
-    def _batch(self, tokens: int, sequences: int) -> Batch:
-        def first(name: str, count: int | None = None) -> Tensor:
-            return torch.from_numpy(self._inputs[name][:count])
 
-        states = StateTable(first("sources", sequences), first("targets", tokens))
-        return Batch(
-            ids=first("ids", tokens),
-            positions=first("positions", tokens),
-            horizons=first("horizons", tokens),
-            starts=first("starts", sequences + 1),
-            tables={
-                pool: BlockTable(first(f"blocks {pool}"), first(f"starts {pool}", sequences))
-                for pool in self._paged
-            },
-            states=states if self._recurrent else None,
-        )
+def _bytes(x: Tensor) -> bytes:
+    return x.numpy().tobytes()

@@ -2,22 +2,24 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from stoker import models, system
 from stoker.checkpoint.description import Json, choose_dtype, read_description
 from stoker.checkpoint.tensors import has_shards, read_headers
-from stoker.config import Config, ModelConfig
-from stoker.errors import CheckpointError, WillNotFit
+from stoker.config import Config, ModelConfig, Place
+from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.logs import size
-from stoker.messages import MemoryPlan, ModelFacts
+from stoker.messages import MemoryPlan, ModelFacts, Post
 from stoker.models.decoder import Decoder
 from stoker.ops import open_device
 from stoker.ops.interface import Ops
 from stoker.pulse import Pulse
 from stoker.replica.drafters import Drafter, ModelDrafter, NgramDrafter
+from stoker.replica.peers import Peers
+from stoker.replica.placement import own_device
 from stoker.replica.plan import plan_memory
 from stoker.replica.replica import Replica
 from stoker.replica.runner import Runner
@@ -26,6 +28,7 @@ from stoker.weights import loader
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.quantized import guess_codings, read_scheme
 from stoker.weights.quantized.module import Scheme
+from stoker.weights.share import Share
 from stoker.weights.sources import Checkpoint, Dummy, Source
 
 log = logging.getLogger(__name__)
@@ -45,6 +48,8 @@ class Prepared:
     config: Config
     parts: list[Part]
     plan: MemoryPlan
+    post: Post
+    crowded: bool
 
     @property
     def model(self) -> Decoder:
@@ -53,6 +58,16 @@ class Prepared:
     @property
     def facts(self) -> ModelFacts:
         return ModelFacts(self.plan.max_len, self.model.vocab_size, self.model.vocab_size)
+
+    def under(self, plan: MemoryPlan) -> "Prepared":
+        """With the leader's plan, which was made for the leader's machine."""
+        if plan.used > self.plan.memory:
+            raise WillNotFit(
+                f"Rank {self.post.rank} may use {size(self.plan.memory)}, "
+                f"and its leader has planned for {size(plan.used)}.",
+                "Lower --kv-cache-memory-bytes, or use machines of one size.",
+            )
+        return replace(self, plan=plan)
 
     def open_weights(self, folders: Sequence[str | Path]) -> list[Source]:
         """Checks every header against the model, and reads no matrix."""
@@ -71,20 +86,33 @@ class Prepared:
         return sources
 
     def load_weights(self, sources: list[Source], tick: Callable[[], None]) -> None:
-        for part, source in zip(self.parts, sources, strict=True):
+        for part, source in zip(self._held, sources, strict=False):
             loader.load(part.blueprint, source, tick)
         self.model.ops.seal()
 
-    def start(self, pulse: Pulse) -> Replica:
-        """What a worker has to itself: threads, a cache and a scheduler."""
+    def open_caches(self, pulse: Pulse) -> None:
+        """What a worker has to itself: threads and a cache."""
         ops, plan = self.model.ops, self.plan
         ops.start(pulse)
-        for cache in (cache for part in self.parts for cache in part.blueprint.caches):
-            units = plan.pools[cache.pool].units
-            cache.value = ops.cache(
-                cache.kind, cache.pool, units, plan.block_size, plan.cache_dtype
-            )
-        return Replica(self.config, self.model, plan, self._pace(), pulse, self._drafter())
+        for cache in (cache for part in self._held for cache in part.blueprint.caches):
+            if cache.stage == self.model.share.place.stage:
+                units = plan.pools[cache.pool].units
+                cache.value = ops.cache(
+                    cache.kind, cache.pool, units, plan.block_size, plan.cache_dtype
+                )
+
+    def runner(self, peers: Peers | None = None) -> Runner:
+        config = self.config
+        return Runner(self.model, self.plan, config.scheduler.max_seqs, config.device.eager, peers)
+
+    def lead(self, pulse: Pulse, peers: Peers | None = None) -> Replica:
+        runner, pace, drafter = self.runner(peers), self._pace(), self._drafter()
+        return Replica(self.config, self.model, runner, self.plan, pace, pulse, drafter)
+
+    @property
+    def _held(self) -> list[Part]:
+        """A draft is small, and runs whole on the leader."""
+        return self.parts if self.model.share.place.leads else self.parts[:1]
 
     def _pace(self) -> Pace:
         per_key = sum(2 * cache.query_width for cache in self.parts[0].blueprint.caches)
@@ -100,30 +128,40 @@ class Prepared:
         return ModelDrafter(runner, draft.model.ops, self.plan.step_tokens, cost)
 
 
-def prepare(config: Config, folders: Sequence[str | Path]) -> Prepared:
-    ops, parts = open_device(config.device), list[Part]()
+def prepare(config: Config, folders: Sequence[str | Path], post: Post | None = None) -> Prepared:
+    post, layout = post or Post(), config.parallel
+    device, crowded = own_device(config.device, post)
+    ops, parts = open_device(device), list[Part]()
     for settings, folder in zip(config.models, folders, strict=True):
         description = read_description(Path(folder), settings)
         if parts or not config.media.enabled:  # A draft guesses blind.
             description.pop("vision_config", None)
-        parts.append(_declare(description, settings, Path(folder), ops))
+        share = Share() if parts else Share(Place(layout, post.rank))
+        parts.append(_declare(description, settings, Path(folder), ops, share))
     model, draft = parts[0].model, parts[-1].model
+    if layout.lockstep and not model.share.lockstep:
+        raise UsageError(
+            f"{config.model.name} has no experts to share among replicas.",
+            "Leave out --enable-expert-parallel.",
+        )
     if draft.vocab_size != model.vocab_size:
         raise CheckpointError(
             f"The draft model has {draft.vocab_size:,} tokens, and the model {model.vocab_size:,}.",
             "Choose a draft with the same vocabulary, or the method ngram.",
         )
-    memory = config.device.memory or system.memory_limit()
+    memory = config.device.memory or system.memory_limit() // post.neighbours
     blueprints = [part.blueprint for part in parts]
     plan = plan_memory(config, model, blueprints, memory)
-    if plan.step_tokens < (config.scheduler.max_batched_tokens or 0):
+    if not post.rank and plan.step_tokens < (config.scheduler.max_batched_tokens or 0):
         log.info("A step takes at most %s tokens: more would not fit.", f"{plan.step_tokens:,}")
-    return Prepared(config, parts, plan)
+    return Prepared(config, parts, plan, post, crowded)
 
 
-def _declare(description: Json, settings: ModelConfig, folder: Path, ops: Ops) -> Part:
+def _declare(
+    description: Json, settings: ModelConfig, folder: Path, ops: Ops, share: Share
+) -> Part:
     scheme, asked = read_scheme(folder, description), settings.quantization
-    blueprint = Blueprint(ops, choose_dtype(description, settings))
+    blueprint = Blueprint(ops, choose_dtype(description, settings), share)
     blueprint.stored_as = scheme.name if scheme else None
     if asked in ("w8a8", "w4a8"):
         blueprint.quantization = asked

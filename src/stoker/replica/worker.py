@@ -1,14 +1,18 @@
 """The worker: take messages, step and send tokens. It may die at any moment, and lose nothing."""
 
-import select
 import signal
 import socket
+from typing import Any, NoReturn
 
 from stoker import system
-from stoker.channel import Channel, Closed
+from stoker.channel import Channel, Closed, Courier, wait_for
 from stoker.child import Link
-from stoker.messages import Ready, Stepped, ToReplica
-from stoker.pulse import IDLE_TICK_SECONDS, Phase, Pulse
+from stoker.messages import Announce, Ready, Wire
+from stoker.ops.interface.groups import Meeting
+from stoker.pulse import IDLE_TICK_SECONDS, Phase
+from stoker.replica.fronts import Fronts
+from stoker.replica.orders import Order
+from stoker.replica.peers import Peers
 from stoker.replica.replica import Replica
 from stoker.replica.startup import Prepared
 
@@ -19,35 +23,83 @@ def main(prepared: Prepared, link: Link) -> None:
     system.allow_many_files()  # Each sequence with a grammar has a socket.
     system.volunteer_for_oom_kill()
     link.pulse.enter(Phase.WARMING_UP)
-    replica = prepared.start(link.pulse)
-    replica.warm_up()
-
-    ours, theirs = socket.socketpair()
-    with theirs:
-        link.control.send(Ready(), [theirs.fileno()])
     try:
-        _serve(replica, Channel(ours, ToReplica, while_blocked=link.pulse.tick), link.pulse)
+        _work(prepared, link)
     except Closed:
-        # The front has gone. Staying leaves the supervisor one death to report, the right one.
-        while True:
-            _wait(link.control.fileno(), link.pulse)
-            link.control.pending()
+        # Another rank has gone. Staying leaves the supervisor one death to report, the right one.
+        with link.pulse.awaiting(range(prepared.config.parallel.ranks)):
+            while True:
+                link.pulse.be_patient()
+                link.control.wait(IDLE_TICK_SECONDS)
+                link.control.pending()
 
 
-def _serve(replica: Replica, front: Channel[ToReplica], pulse: Pulse) -> None:
+def _work(prepared: Prepared, link: Link) -> NoReturn:
+    prepared.open_caches(link.pulse)
+    peers = _meet(prepared, link)
+    if not peers.place.leads:
+        link.control.send(Ready())
+        prepared.runner(peers).follow(peers)
+    replica = prepared.lead(link.pulse, peers)
+    replica.warm_up()
+    link.control.send(Ready())
+    _serve(replica, peers, link)
+
+
+def _meet(prepared: Prepared, link: Link) -> Peers:
+    share, control = prepared.model.share, link.control
+    wires: dict[int, Courier[Order]] = {}
+    memories: dict[str, int] = {}
+    while isinstance(wire := control.receive(), Wire):
+        if wire.to == "rank":
+            wires[wire.number] = Courier(socket.socket(fileno=control.descriptor()), Order)
+        else:
+            memories[wire.to] = control.descriptor()
+    heard: dict[str, bytes] = {}
+
+    def hear(key: str) -> bytes:
+        while key not in heard:
+            heard.update((m.key, m.value) for m in control.pending() if isinstance(m, Announce))
+            link.pulse.be_patient()
+            control.wait(IDLE_TICK_SECONDS * (key not in heard))
+        return heard[key]
+
+    def meeting(name: str, ranks: range) -> Meeting:
+        return Meeting(
+            ranks,
+            share.place.rank,
+            memories.get(name),
+            crowded=prepared.crowded,
+            address=prepared.post.address,
+            announce=lambda key, value: control.send(Announce(key, value)),
+            hear=hear,
+        )
+
+    if len(share.place.team) > 1:
+        share.team = prepared.model.ops.group(meeting("team", share.place.team))
+    if share.lockstep:
+        everyone = range(share.place.layout.ranks)
+        share.everyone = prepared.model.ops.group(meeting("everyone", everyone))
+    return Peers(share.place, link.pulse, wires)
+
+
+def _serve(replica: Replica, peers: Peers, link: Link) -> NoReturn:
+    fronts, control, readable = Fronts(replica), link.control, set[int]()
     while True:
         was_busy = replica.busy
-        for message in front.pending():
-            replica.take(message)
+        if control.fileno() in readable:
+            for wire in control.pending():
+                if isinstance(wire, Wire):
+                    fronts.connect(wire.number, control.descriptor())
+        fronts.listen(readable)
         if replica.busy:
             for outputs in replica.step():
-                front.send(Stepped(outputs, replica.report()))
+                fronts.tell(outputs)
         elif was_busy:
-            front.send(Stepped([], replica.report()))
+            fronts.tell([])
         else:
-            _wait(front.fileno(), pulse)
-
-
-def _wait(descriptor: int, pulse: Pulse) -> None:
-    pulse.enter(Phase.WAITING)
-    select.select([descriptor], [], [], IDLE_TICK_SECONDS)
+            replica.lend()
+        if idle := not (replica.busy or peers.has_bids):
+            link.pulse.enter(Phase.WAITING)
+        channels: list[Channel[Any]] = [control, *fronts.channels.values(), *peers.bidders]
+        readable = wait_for(channels, IDLE_TICK_SECONDS * idle)

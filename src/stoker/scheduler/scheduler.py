@@ -24,6 +24,7 @@ class Scheduler:
     """Any one sequence must fit the pools alone. The most urgent then always advances.
 
     With `whole_pictures`, a picture's tokens see each other, so no chunk or hit ends inside one.
+    Up to `depth` steps may have begun and not be committed. A sequence is in one at most.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Scheduler:
         step_tokens: int,
         pace: Pace | None = None,
         whole_pictures: bool = False,
+        depth: int = 1,
     ) -> None:
         self.preemptions = 0
         self.running: list[Sequence] = []  # The most urgent first.
@@ -44,8 +46,9 @@ class Scheduler:
             (States if pool.recurrent else Pages)(number, pool, cache.block_size, self._caching)
             for number, pool in enumerate(pools)
         ]
-        self._step_tokens, self._pace = step_tokens, pace
+        self._step_tokens, self._pace, self._depth = step_tokens, pace, depth
         self._arrivals = itertools.count()
+        self._flying: list[Span] = []
         self._waiting: set[Sequence] = set()
         self._queue: list[Sequence] = []  # A heap of the waiting, and of some that have left.
 
@@ -78,22 +81,29 @@ class Scheduler:
             raise RuntimeError("Part of the cache is held, and nothing is running.")
 
     def plan(self) -> list[Span]:
-        """Empty only if all that could advance waits for a picture."""
-        self._grow_running()
+        """Empty only if all that could advance waits for a picture, or for a step in flight."""
+        if not self._grow_running():
+            return []
         self._make_way()
-        streaming = [sequence for sequence in self.running if sequence.pending == 1]
-        budget = Budget(self._step_tokens, self._pace, bool(streaming))
+        ready = [sequence for sequence in self.running if not sequence.flying]
+        budget = Budget(self._step_tokens, self._pace, any(s.pending == 1 for s in self.running))
+        # Steps of equal size keep all the stages of a pipeline busy.
+        most = -(-min(len(self), self._config.max_seqs) // self._depth)
         spans: list[Span] = []
         # Streams go first, so that a long prompt only ever takes what they leave.
-        for sequence in streaming + [s for s in self.running if s.pending > 1]:
-            spans += self._span(sequence, budget)
-        self._admit(budget, spans)
+        for sequence in sorted(ready, key=lambda s: s.pending > 1):
+            if len(spans) < most:
+                spans += self._span(sequence, budget)
+        self._admit(budget, spans, most)
         return spans
 
     def begin(self, spans: list[Span]) -> None:
         """These spans of the plan, or their starts, run now and will be committed."""
+        for span in spans:
+            span.sequence.flying = True
         for cache, span in itertools.product(self._caches, spans):
             cache.begin(span)
+        self._flying += spans
 
     def reserve(self, sequence: Sequence, guesses: int) -> int:
         """Find room for tokens that may follow, without preempting. Returns how many fit."""
@@ -107,7 +117,8 @@ class Scheduler:
         for span in spans:
             for cache in self._caches:
                 cache.commit(span)
-            span.sequence.computed = span.stop
+            span.sequence.computed, span.sequence.flying = span.stop, False
+        self._flying = [span for span in self._flying if span.sequence.flying]
         if self._pace:
             work = sum(self._pace.work(start, stop - start) for _, start, stop in spans)
             self._pace.observe(sum(stop - start for _, start, stop in spans), work, seconds)
@@ -117,17 +128,21 @@ class Scheduler:
         for cache in self._caches:
             cache.pool.audit(Counter(b for s in self.running for b in cache.held(s)))
 
-    def _grow_running(self) -> None:
+    def _grow_running(self) -> bool:
+        """False if room must be taken from a sequence that is in flight."""
         # The loop ends early as the least urgent are preempted from the end of the list.
         for sequence in self.running:
-            for cache in self._caches:
+            for cache in () if sequence.flying else self._caches:
                 while not cache.grow(sequence):
+                    if self.running[-1].flying:
+                        return False
                     if self._preempt_last() is sequence:
-                        return
+                        return True
+        return True
 
     def _make_way(self) -> None:
         """Under the priority policy, a more urgent arrival does not wait for room."""
-        while (head := self._head()) and self.running:
+        while (head := self._head()) and self.running and not self.running[-1].flying:
             if head.order[0] >= self.running[-1].order[0] or self._fits(head, self._hit(head)[0]):
                 return
             self._preempt_last()
@@ -156,13 +171,12 @@ class Scheduler:
             cache.claim(span)
         return [span]
 
-    def _admit(self, budget: Budget, spans: list[Span]) -> None:
+    def _admit(self, budget: Budget, spans: list[Span], most: int) -> None:
         coming: set[bytes] = set()
-        counted, size = 0, self._block_size
-        while budget.tokens and (head := self._head()):
-            for sequence, start, stop in spans[counted:] if self._caching else ():
+        uncounted, size = self._flying + spans, self._block_size
+        while budget.tokens and len(spans) < most and (head := self._head()):
+            for sequence, start, stop in uncounted if self._caching else ():
                 coming.update(sequence.key(b, size) for b in range(start // size, stop // size))
-            counted = len(spans)
             hit, shared = self._hit(head)
             # Requests that share a prompt wait for it, and compute it once.
             if (
@@ -183,7 +197,8 @@ class Scheduler:
             head.cached = hit if head.cached is None else head.cached
             end = self._boundary(head, len(head.tokens) - OPENING_TOKENS)
             head.forks = tuple({shared, end} - {0}) if self._caching else ()
-            spans += self._span(head, budget)
+            uncounted = self._span(head, budget)
+            spans += uncounted
 
     def _head(self) -> Sequence | None:
         while self._queue and self._queue[0] not in self._waiting:

@@ -53,6 +53,7 @@ class Sequence:
         # A cache hit yields no logits, so it may not pass a position whose logits are wanted.
         self.wants_logits_from: int | None = None
         self.cached: int | None = None  # Tokens that the cache supplied when it first ran.
+        self.flying = False  # A step with it has begun, and is not committed yet.
         self.order = (0, 0)  # Lower runs first. The scheduler sets it.
         root = b"unsalted" if salt is None else b"salt:" + salt.encode()
         self._keys = [hashlib.sha256(root).digest()]

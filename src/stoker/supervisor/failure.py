@@ -2,37 +2,29 @@
 
 import signal
 import time
-from typing import Literal
-
-from msgspec import Struct
 
 from stoker import system
-from stoker.messages import InFlight
-from stoker.supervisor.processes import Process, Role
+from stoker.messages import Failure, Kind
+from stoker.supervisor.processes import Process, Watched
 
 STATUS_SECONDS = 2
 
-Kind = Literal["refusal", "exception", "hang", "frozen", "out of memory", "killed", "crash"]
+
+class Examiner:
+    def __init__(self) -> None:
+        self._oom_kills = system.oom_kills()
+
+    def examine(self, process: Process, hung: bool, holder: Watched | None) -> Failure:
+        """Ends the process if it still runs."""
+        failure = _examine(process, hung, holder, self._oom_kills)
+        if process.role == "worker" and isinstance(holder, Process) and not holder.listen():
+            # The worker only died with its parent.
+            failure = _examine(holder, False, None, self._oom_kills)
+        self._oom_kills = system.oom_kills()
+        return failure
 
 
-class Failure(Struct, kw_only=True):
-    role: Role
-    rank: int | None
-    pid: int | None
-    kind: Kind
-    what: str  # Completes "The worker ...".
-    phase: str
-    in_flight: list[InFlight]
-    stack: str
-
-    @property
-    def from_outside(self) -> bool:
-        """Whether it looks like an operator's act, and not like the work of a request."""
-        return self.kind in ("frozen", "killed")
-
-
-def examine(process: Process, hung: bool, holder: Process | None, oom_kills: int) -> Failure:
-    """Ends the process if it still runs. `oom_kills` is the system's count from before."""
+def _examine(process: Process, hung: bool, holder: Watched | None, oom_kills: int) -> Failure:
     phase, in_flight = str(process.pulse.phase), process.pulse.in_flight
     kind: Kind
     if hung:
@@ -47,7 +39,7 @@ def examine(process: Process, hung: bool, holder: Process | None, oom_kills: int
         kind, what = _by_status(_status(process, holder), oom_kills)
     return Failure(
         role=process.role,
-        rank=0 if process.role in ("worker", "weight holder") else None,
+        rank=process.rank,
         pid=process.pid,
         kind=kind,
         what=what,
@@ -57,7 +49,7 @@ def examine(process: Process, hung: bool, holder: Process | None, oom_kills: int
     )
 
 
-def _status(process: Process, holder: Process | None) -> int | None:
+def _status(process: Process, holder: Watched | None) -> int | None:
     deadline = time.monotonic() + STATUS_SECONDS
     while time.monotonic() < deadline:
         if process.role != "worker" or holder is None:

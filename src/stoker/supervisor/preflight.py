@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from stoker import system
 from stoker.checkpoint.source import find_model, find_tokenizer, has_tokenizer, has_weights
 from stoker.config import Config
 from stoker.errors import StokerError, UsageError
-from stoker.messages import Checked, Load, Loaded, MemoryPlan, Planned, Start
-from stoker.supervisor.failure import examine
+from stoker.messages import Checked, Load, Loaded, MemoryPlan, Planned, Post, Start
+from stoker.supervisor.failure import Examiner
 from stoker.supervisor.listener import listen
-from stoker.supervisor.processes import Process
+from stoker.supervisor.processes import Process, Watched
 from stoker.supervisor.report import Reporter
 from stoker.supervisor.watch import Died, Watch
 
@@ -25,7 +24,7 @@ def find_files(config: Config) -> Start:
     return Start(config, list(map(str, folders)), None if model.skip_tokenizer else str(tokenizer))
 
 
-def refusal(process: Process) -> StokerError | None:
+def refusal(process: Watched) -> StokerError | None:
     """The error with which a process declined to start, if it was no fault of its own."""
     words = process.last_words
     if words is None or words.traceback:
@@ -36,13 +35,14 @@ def refusal(process: Process) -> StokerError | None:
 def check(config: Config) -> tuple[MemoryPlan, dict[str, str]]:
     """The plan, and for each check "ok" or why it was left out. A check that fails raises."""
     watch = Watch(config.stall_seconds, on_signal=lambda _: None)  # Signals keep their defaults.
-    front, holder = Process.spawn("front"), Process.spawn("weight holder")
+    front, holder = Process.spawn("front"), Process.spawn("weight holder", 0)
+    examiner = Examiner()
     try:
         return _check(config, watch, front, holder)
     except Died as died:
         if error := refusal(died.process):
             raise error from None
-        failure = examine(died.process, died.hung, None, system.oom_kills())
+        failure = examiner.examine(front if died.process is front else holder, died.hung, None)
         raise StokerError(Reporter().report(failure, None, "the check failed")) from None
     finally:
         front.kill()
@@ -62,6 +62,7 @@ def _check(
     if start.tokenizer_folder is None or not has_tokenizer(Path(start.tokenizer_folder)):
         start.tokenizer_folder = None
         checks["tokenizer and template"] = "not checked: there is no tokenizer"
+    start.post = Post(neighbours=config.parallel.ranks)
     front.send(start)
     holder.send(start)
     watch.expect(front, Checked, [holder])

@@ -6,18 +6,16 @@ import socket
 import subprocess
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
 
 import psutil
 
 from stoker.channel import Channel, Closed
-from stoker.messages import Exited, Failed, ToChild, ToSupervisor
+from stoker.messages import Exited, Failed, InFlight, Role, ToChild, ToSupervisor, Vitals
 from stoker.pulse import Phase, Pulse
-
-Role = Literal["supervisor", "front", "weight holder", "worker"]
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 STACK_SECONDS = 0.5
@@ -31,29 +29,89 @@ _MODULES = {
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
-class Process:
+class Watched(ABC):
+    """Here or on another machine."""
+
+    def __init__(self, role: Role, rank: int | None, channel: Channel[ToSupervisor]) -> None:
+        self.role, self.rank, self.is_host = role, rank, False
+        self.pid: int | None = None
+        self.channel = channel
+        self.inbox: deque[ToSupervisor] = deque()
+        self.last_words: Failed | None = None
+        self.exits: dict[int, int] = {}  # Of the processes that it forked.
+        self.silence = 0.0  # Seconds since it last showed progress.
+        self._signs: object = None
+
+    @property
+    @abstractmethod
+    def vitals(self) -> Vitals: ...
+
+    @property
+    @abstractmethod
+    def in_flight(self) -> list[InFlight]: ...
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    def reap(self) -> bool:
+        """Collect it if it has died, without waiting. False if that should be tried again."""
+
+    def began(self, pid: int) -> None:
+        self.pid = pid
+
+    def send(self, message: ToChild, descriptors: Sequence[int] = ()) -> None:
+        with suppress(Closed):  # Its death is seen on the receiving side.
+            self.channel.send(message, descriptors)
+
+    def listen(self) -> bool:
+        """Take in what it has said. False once its channel has closed."""
+        try:
+            while messages := self.channel.pending():
+                for message in messages:
+                    self._take(message)
+        except Closed:
+            return False
+        return True
+
+    def observe(self, seconds: float) -> None:
+        vitals = self.vitals
+        signs = vitals.count, vitals.patience
+        self.silence = self.silence + seconds if signs == self._signs and not self.is_host else 0
+        self._signs = signs
+
+    def close(self) -> None:
+        self.channel.close()
+
+    def _take(self, message: ToSupervisor) -> None:
+        self.silence = 0
+        if isinstance(message, Failed):
+            self.last_words = message
+        elif isinstance(message, Exited):
+            self.exits[message.pid] = message.status
+        else:
+            self.inbox.append(message)
+
+
+class Process(Watched):
     """Made first, and then either spawned or handed to the weight holder to fork.
 
     One that is given a channel is the host: a program that started us, and is ours neither to
     end nor to hurry. It may be sitting in a debugger.
     """
 
-    def __init__(self, role: Role, host: socket.socket | None = None) -> None:
-        self.role, self.is_host = role, host is not None
-        self.pid: int | None = None
-        self.pulse = Pulse()
-        self.inbox: deque[ToSupervisor] = deque()
-        self.last_words: Failed | None = None
-        self.exits: dict[int, int] = {}  # Of the processes that it forked.
-        self.silence = 0.0  # Seconds since it last showed progress.
-        self._signs: object = None
-        self._popen: subprocess.Popen[bytes] | None = None
+    def __init__(
+        self, role: Role, host: socket.socket | None = None, rank: int | None = None
+    ) -> None:
         ours, self._theirs = (host, host) if host else socket.socketpair()
-        self.channel = Channel[ToSupervisor](ours, ToSupervisor)
+        super().__init__(role, rank, Channel(ours, ToSupervisor))
+        self.is_host = host is not None
+        self.pulse = Pulse()
+        self._popen: subprocess.Popen[bytes] | None = None
 
     @classmethod
-    def spawn(cls, role: Role) -> "Process":
-        process = cls(role)
+    def spawn(cls, role: Role, rank: int | None = None) -> "Process":
+        process = cls(role, rank=rank)
         # -P keeps the user's working directory from shadowing our imports.
         command = [sys.executable, "-P", "-m", "stoker.child", _MODULES[role]]
         # It inherits the mask, so Ctrl-C cannot reach it before it has chosen to ignore that.
@@ -75,34 +133,18 @@ class Process:
         return self._theirs.fileno(), self.pulse.descriptor
 
     def began(self, pid: int) -> None:
-        self.pid = pid
+        super().began(pid)
         self._theirs.close()
 
-    def send(self, message: ToChild, descriptors: Sequence[int] = ()) -> None:
-        with suppress(Closed):  # Its death is seen on the receiving side.
-            self.channel.send(message, descriptors)
-
-    def listen(self) -> bool:
-        """Take in what it has said. False once its channel has closed."""
-        try:
-            while messages := self.channel.pending():
-                self.silence = 0
-                for message in messages:
-                    if isinstance(message, Failed):
-                        self.last_words = message
-                    elif isinstance(message, Exited):
-                        self.exits[message.pid] = message.status
-                    else:
-                        self.inbox.append(message)
-        except Closed:
-            return False
-        return True
-
-    def observe(self, seconds: float) -> None:
+    @property
+    def vitals(self) -> Vitals:
+        vitals = self.pulse.vitals
         # Imports count nothing, so until they are done any use of the machine is progress.
-        signs = (self.pulse.count, self.pulse.phase is Phase.STARTING and self._usage())
-        self.silence = self.silence + seconds if signs == self._signs and not self.is_host else 0
-        self._signs = signs
+        return Vitals(hash(self._usage())) if vitals.phase == Phase.STARTING else vitals
+
+    @property
+    def in_flight(self) -> list[InFlight]:
+        return self.pulse.in_flight
 
     @property
     def status(self) -> int | None:
@@ -131,11 +173,10 @@ class Process:
 
     def close(self) -> None:
         self._theirs.close()
-        self.channel.close()
+        super().close()
         self.pulse.close()
 
     def reap(self) -> bool:
-        """Collect it if it has died, without waiting. False if that should be tried again."""
         if self._popen or not self.pid:
             return not self.pid or self.status is not None
         try:  # A worker that outlives its holder becomes our child, if we are process 1.
@@ -153,5 +194,5 @@ class Process:
             if self.pid:
                 process = psutil.Process(self.pid)
                 family = [process, *process.children()]
-                return [(each.cpu_times(), each.num_ctx_switches()) for each in family]
+                return tuple((each.cpu_times(), each.num_ctx_switches()) for each in family)
         return None

@@ -10,8 +10,7 @@ import msgspec
 
 from stoker import __version__, system
 from stoker.logs import size
-from stoker.messages import Judged, MemoryPlan
-from stoker.supervisor.failure import Failure, Kind
+from stoker.messages import Failure, Judged, Kind, MemoryPlan
 
 FORMAT_VERSION = 1
 KEPT_INCIDENTS = 20
@@ -27,6 +26,7 @@ _REMEDIES: dict[Kind, str] = {
     "If not, report it with the incident file.",
     "frozen": "Find what sent it SIGSTOP.",
     "killed": "Find what sent it SIGKILL: an operator, or a watchdog on memory.",
+    "unreachable": "See `ray status`. The rank starts again once a node has room for it.",
     "out of memory": "Lower --kv-cache-memory-bytes or --max-num-batched-tokens, or add memory.",
 }
 
@@ -42,17 +42,24 @@ class Reporter:
         self._last_stack = ""
 
     def report(self, failure: Failure, judged: Judged | None, outcome: str) -> str:
-        rank = "" if failure.rank is None else f"rank {failure.rank}, "
+        rank = "" if failure.rank is None else f"rank {failure.rank}"
         step = ""
         if count := len(failure.in_flight):
             tokens = sum(span.stop - span.start for span in failure.in_flight)
             step = f", on {_some(tokens, 'token')} of {_some(count, 'request')}"
         what, _, more = failure.what.partition("\n")
-        lines = [f"The {failure.role} ({rank}pid {failure.pid}) {what}"]
+        parts = [
+            rank,
+            failure.pid and f"pid {failure.pid}",
+            failure.machine and f"on {failure.machine}",
+        ]
+        lines = [f"The {failure.role} ({', '.join(str(each) for each in parts if each)}) {what}"]
         lines += [f"Phase: {failure.phase}{step}", *more.splitlines() * (not failure.stack)]
-        if failure.kind in ("out of memory", "killed"):
+        if failure.kind in ("out of memory", "killed") and not failure.machine:
             planned = f", of which the plan takes {size(self.plan.used)}" if self.plan else ""
             lines.append(f"Memory: the limit is {size(system.memory_limit())}{planned}")
+        if failure.waiting:
+            lines.append(f"Ranks that only waited: {', '.join(map(str, failure.waiting))}")
         lines += self._stack(failure)
         if judged:
             lines.append(f"Requests: {_requests(judged)}")
@@ -72,7 +79,7 @@ class Reporter:
 
     def _save(self, failure: Failure, judged: Judged | None, outcome: str) -> str:
         now = datetime.now(UTC)
-        path = incident_folder() / f"incident-{now:%Y%m%d-%H%M%S.%f}-{failure.pid}.json"
+        path = incident_folder() / f"incident-{now:%Y%m%d-%H%M%S.%f}-{os.getpid()}.json"
         # Only these: the command line and the environment can hold keys, and requests hold text.
         incident = {
             "format_version": FORMAT_VERSION,

@@ -1,34 +1,50 @@
-"""The process that the user starts. It owns the port, and keeps a front and a worker behind it."""
+"""The process that the user starts. It owns the port, and keeps fronts and workers behind it."""
 
+import itertools
 import logging
-import os
 import signal
 import socket
 import time
-from contextlib import nullcontext, suppress
-from typing import NoReturn, TypeVar
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from typing import NoReturn
 
-from stoker import __version__, messages, system
+from msgspec import structs
+
+from stoker import __version__, system
 from stoker.checkpoint.source import find_model
 from stoker.config import Config
 from stoker.errors import StokerError
-from stoker.messages import Judged, Planned, Start
-from stoker.supervisor.failure import Failure, examine
+from stoker.messages import Drain, Failure, Judged, Lost, Start
+from stoker.supervisor.crew import Crew
+from stoker.supervisor.failure import Examiner
 from stoker.supervisor.listener import describe, listen
 from stoker.supervisor.preflight import find_files, refusal
-from stoker.supervisor.processes import Process, Role
+from stoker.supervisor.processes import Process, Watched
 from stoker.supervisor.report import Reporter
+from stoker.supervisor.seats import Case, Seat
+from stoker.supervisor.sites import Sites, ThisMachine
 from stoker.supervisor.watch import Died, Stop, Watch
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 # Restarts in a row that neither advance a stream nor narrow the suspects.
 RESTART_BUDGET = 5
 SETTLED_SECONDS = 60  # A process that served this long was not in a crash loop.
-GRACE_SECONDS = 3  # For the front to write its last replies.
+REST_SECONDS = 30  # Between tries past the budget, while others of its kind still serve.
+GRACE_SECONDS = 3  # For the fronts to write their last replies.
 EXIT_SECONDS = 1
+
+
+@dataclass
+class _Record:
+    """How a crew or a seat has fared."""
+
+    budget: int
+    down_since: float | None = None
+    up_since: float | None = None
+    fruitless: int = 0
+    rests_until: float = 0
 
 
 def serve(config: Config) -> int:
@@ -43,168 +59,234 @@ class Supervisor:
         self._config = config
         self._listener = way_in if isinstance(way_in, socket.socket) else None
         self._watch = Watch(config.stall_seconds, self._on_signal)
-        self._reporter = Reporter()
-        self._live: dict[Role, Process] = {"front": way_in} if isinstance(way_in, Process) else {}
-        self._dying: list[Process] = []
-        self._start: Start | None = None
-        self._planned: Planned | None = None
-        self._loaded = False
-        self._ready_since: float | None = None
-        self._has_served = False
-        self._fruitless = 0
-        self._oom_kills = system.oom_kills()
+        self._reporter, self._examiner = Reporter(), Examiner()
+        self._sites = _open_sites(config)
+        self._crews = Crew.all(config.parallel, self._sites)
+        self._seats = [Seat(number) for number in range(config.parallel.fronts)]
+        if isinstance(way_in, Process):
+            self._seats = [Seat(0, way_in)]
+        self._records: dict[Crew | Seat, _Record] = {
+            # One event, such as the loss of a machine, may take each of a crew's holders in turn.
+            **{crew: _Record(RESTART_BUDGET + len(crew.ranks) - 1) for crew in self._crews},
+            **{seat: _Record(RESTART_BUDGET) for seat in self._seats},
+        }
+        self._commons = system.anonymous_file("stoker-commons")
+        self._serials = itertools.count()
+        self._cases: list[Case] = []
+        self._dying: list[Watched] = []
+        self._began = time.monotonic()
+        self._may_load = self._has_served = False
 
     def run(self) -> None:
-        try:
-            with self._watch.signals() if self._listener else nullcontext(), suppress(Stop):
-                while True:
-                    try:
-                        self._bring_up()
-                        while True:
-                            self._poll()
-                    except Died as died:
-                        self._recover(died)
-        finally:
-            self._end_all()
+        system.allow_many_files()
+        with ExitStack() as stack:
+            stack.enter_context(closing(self._sites))
+            stack.callback(self._end_all)
+            if self._listener:
+                stack.enter_context(self._watch.signals())
+            stack.enter_context(suppress(Stop))
+            start = self._begin()
+            while True:
+                try:
+                    self._advance(start)
+                    self._poll()
+                except Died as died:
+                    self._recover(died)
 
-    def _bring_up(self) -> None:
-        """Start whatever is missing: at first everything, and later what a failure took."""
-        began, config = time.monotonic(), self._config
-        roles: tuple[Role, ...] = ("weight holder", "front")
-        new = {role: Process.spawn(role) for role in roles if role not in self._live}
-        self._live |= new
-        if self._start is None:
-            new = dict(self._live)  # With a host, if there is one.
-            log.info("Stoker %s is loading %s", __version__, config.model.name)
-            with self._watch.interruptible():
-                self._start = find_files(config)
-        listener = [self._listener.fileno()] if self._listener else []
-        for process in new.values():
-            process.send(self._start, listener * (process.role == "front"))
-        if "front" in new:
-            self._expect("front", messages.Checked)
-        planned = self._load(self._start)
-        self._fork(planned)
+    @property
+    def _fronts(self) -> list[Process]:
+        return [seat.front for seat in self._seats if seat.front]
 
-        self._ready_since = time.monotonic()
-        seconds, pid = self._ready_since - began, self._live["worker"].pid
-        if self._has_served:
-            log.info("Serving again after %.2f s; the worker is pid %s", seconds, pid)
-        else:
-            log.info("%s; the worker is pid %s", planned.plan.summary, pid)
-            where = f" on {describe(self._listener, config.http)}" if self._listener else ""
-            log.info("Ready in %.1f s%s", seconds, where)
-        self._has_served = True
+    def _begin(self) -> Start:
+        for seat in self._seats:
+            seat.front = seat.front or Process.spawn("front")
+        log.info("Stoker %s is loading %s", __version__, self._config.model.name)
+        for crew in self._crews:
+            crew.spawn()
+        with self._watch.interruptible():
+            return find_files(self._config)
 
-    def _load(self, start: Start) -> Planned:
-        """Each step is taken once, though another process's death may make us come back."""
-        holder = self._live["weight holder"]
-        if self._planned is None:
-            self._planned = self._expect("weight holder", Planned)
-            self._reporter.plan = self._planned.plan
-            if not (self._has_served or self._config.model.dummy_weights):
+    def _advance(self, start: Start) -> None:
+        now = time.monotonic()
+        for seat in self._seats:
+            if not self._watch.deadline and now >= self._records[seat].rests_until:
+                self._fill(seat, start)
+            seat.hear()
+        for case in [case for case in self._cases if case.decided]:
+            self._cases.remove(case)
+            self._conclude(case.crew, case.failure, case.judged)
+        for crew in self._crews:
+            on_trial = any(case.crew is crew for case in self._cases)
+            if not on_trial and now >= self._records[crew].rests_until:
+                crew.advance(start, may_load=self._may_load)
+        if not self._may_load and self._find_weights(start):
+            self._advance(start)
+        if self._has_served or all(crew.up for crew in self._crews):
+            for seat, crew in itertools.product(self._seats, self._crews):
+                seat.attach(crew, self._sites)
+            self._announce()
+
+    def _fill(self, seat: Seat, start: Start) -> None:
+        seat.front = seat.front or Process.spawn("front")
+        if seat.serial is None:
+            seat.serial = next(self._serials)
+            descriptors = [self._commons, self._listener.fileno()] if self._listener else []
+            start = structs.replace(start, seat=seat.number, serial=seat.serial)
+            seat.front.send(start, descriptors)
+
+    def _find_weights(self, start: Start) -> bool:
+        """They may need downloading, which is worth it only once every other check has passed."""
+        planned = [rank.planned for crew in self._crews for rank in crew.ranks]
+        if all(planned) and all(seat.checked for seat in self._seats):
+            self._reporter.plan = planned[0].plan if planned[0] else None
+            if not self._config.model.dummy_weights:
                 with self._watch.interruptible():
                     start.folders = [str(find_model(model)) for model in self._config.models]
-            holder.send(messages.Load(start.folders))
-        if not self._loaded:
-            self._expect("weight holder", messages.Loaded)
-            self._loaded = True
-        return self._planned
+            self._may_load = True
+        return self._may_load
 
-    def _fork(self, planned: Planned) -> None:
-        holder, worker = self._live["weight holder"], Process("worker")
-        self._live["worker"] = worker
-        holder.send(messages.Fork(), worker.ties)
-        # No other death may cut this wait short, or the answer would be taken for the next one's.
-        pid = self._watch.expect(holder, messages.Forked).pid
-        worker.began(pid)
-        self._expect("worker", messages.Ready)
-        connection = worker.channel.descriptor()
-        self._live["front"].send(messages.Attach(planned.facts, planned.plan, pid), [connection])
-        os.close(connection)
-        self._expect("front", messages.Serving)
-
-    def _expect(self, role: Role, kind: type[T]) -> T:
-        return self._watch.expect(self._live[role], kind, self._live.values())
+    def _announce(self) -> None:
+        now = time.monotonic()
+        if not all(seat.up for seat in self._seats if seat.checked):
+            return
+        if not self._has_served:
+            assert self._reporter.plan
+            log.info("%s; %s", self._reporter.plan.summary, _workers(self._crews))
+            where = f" on {describe(self._listener, self._config.http)}" if self._listener else ""
+            log.info("Ready in %.1f s%s", now - self._began, where)
+            self._has_served = True
+        for unit, record in self._records.items():
+            if unit.up and record.up_since is None:
+                if record.down_since is not None:
+                    workers = _workers([unit] if isinstance(unit, Crew) else self._crews)
+                    log.info("Serving again after %.2f s; %s", now - record.down_since, workers)
+                record.up_since, record.down_since = now, None
 
     def _poll(self) -> None:
-        live = self._live
-        self._watch.poll([live["front"], live["worker"]], [live["weight holder"]])
+        working = [*self._fronts, *(each for crew in self._crews for each in crew.working)]
+        everyone = [each for crew in self._crews for each in crew.processes]
+        passed = self._watch.poll(working, everyone)
+        for crew in self._crews:
+            # Later than a silent rank is found, which is the likelier cause of a wait.
+            crew.check_stuck(passed, self._watch.worker_stall_seconds + 1)
         self._dying = [process for process in self._dying if not process.reap()]
 
     def _recover(self, died: Died) -> None:
-        holder = self._live.get("weight holder")
-        if died.process.is_host or (self._watch.deadline and died.process.role == "front"):
+        if died.process.is_host:
             raise Stop
         if not self._has_served and (error := refusal(died.process)):
             raise error
-        failure = examine(died.process, died.hung, holder, self._oom_kills)
-        if failure.role == "worker" and holder and not holder.listen():
-            # The worker only died with its parent.
-            failure = examine(holder, False, None, self._oom_kills)
-        self._oom_kills = system.oom_kills()
-        self._discard(failure.role)
-        if failure.role != "worker" and (worker := self._live.get("worker")):
-            worker.kill()
-            self._discard("worker")
+        for seat in self._seats:
+            if seat.front is died.process:
+                self._lose_front(seat, seat.front, died.hung)
+        for crew in self._crews:
+            if died.process in crew.processes:
+                self._lose_crew(crew, died)
+
+    def _lose_front(self, seat: Seat, front: Process, hung: bool) -> None:
+        seat.vacate()
+        if self._watch.deadline:
+            self._discard(front)
+            if not self._fronts:
+                raise Stop
+        else:
+            failure = self._examiner.examine(front, hung, None)
+            self._discard(front)
+            self._conclude(seat, failure, None)
+
+    def _lose_crew(self, crew: Crew, died: Died) -> None:
+        case = Case(crew, failure := crew.examine(died))
+        worker = next((each for each in crew.workers if each.rank == failure.rank), None)
+        for process in crew.disband(failure):
+            self._discard(process)
+        if not self._has_served:
+            self._conclude(crew, failure, None)
+        lost = Lost(
+            failure.in_flight,
+            failure.from_outside,
+            failure.kind,
+            crew.replicas,
+            failure.rank or 0,
+            worker.pid if worker else None,
+        )
+        for seat in self._seats:
+            seat.tell(case, lost)
+        self._cases.append(case)
+
+    def _conclude(self, unit: Crew | Seat, failure: Failure, judged: Judged | None) -> None:
         if not self._has_served:
             raise StokerError(self._reporter.report(failure, None, "the server did not start"))
-
-        judged = self._tell_front(failure)
-        settled = time.monotonic() - (self._ready_since or time.monotonic()) > SETTLED_SECONDS
-        self._ready_since = None
+        record, now = self._records[unit], time.monotonic()
+        settled = now - (record.up_since or now) > SETTLED_SECONDS
         fruitful = settled or (judged and (judged.advanced or judged.narrowed))
-        self._fruitless = 0 if fruitful else self._fruitless + 1
-        if self._fruitless > RESTART_BUDGET:
-            self._give_up(failure)
+        record.up_since, record.down_since = None, now
+        record.fruitless = 0 if fruitful else record.fruitless + 1
         outcome = f"starting a new {failure.role}"
-        outcome += "; its connections are lost" if failure.role == "front" else ""
+        if isinstance(unit, Seat):
+            outcome += "; its connections are lost"
+        elif len(unit.ranks) > 1:
+            first, last = unit.ranks[0].place.rank, unit.ranks[-1].place.rank
+            outcome += f", and with it the workers of all ranks from {first} to {last}"
+        if record.fruitless > record.budget:
+            peers = [each for other, each in self._records.items() if type(other) is type(unit)]
+            if all(peer.fruitless > peer.budget for peer in peers):
+                self._give_up(failure, record.budget)
+            record.rests_until = now + REST_SECONDS
+            outcome = f"restarts do not help, so the others serve; next try in {REST_SECONDS} s"
         log.error("%s", self._reporter.report(failure, judged, outcome))
 
-    def _tell_front(self, failure: Failure) -> Judged | None:
-        """Only the front knows the requests. Should it fail too, the next wait finds that out."""
-        if front := self._live.get("front"):
-            front.send(messages.Lost(failure.in_flight, failure.from_outside, failure.kind))
-            with suppress(Died):
-                return self._watch.expect(front, Judged)
-        return None
-
-    def _give_up(self, failure: Failure) -> NoReturn:
-        outcome = f"{RESTART_BUDGET} restarts in a row did not help, so the server exits"
+    def _give_up(self, failure: Failure, restarts: int) -> NoReturn:
+        outcome = f"{restarts} restarts in a row did not help, so the server exits"
         report = self._reporter.report(failure, None, outcome)
-        if front := self._live.get("front"):
-            self._drain(0, "The model's worker keeps failing, and the server is exiting.")
-            with suppress(Died, Stop):
-                while True:
-                    self._watch.poll([front])
+        self._drain(0, "The model's worker keeps failing, and the server is exiting.")
+        fronts = self._fronts
+        with suppress(Stop):
+            while fronts:
+                try:
+                    self._watch.poll(fronts)
+                except Died as died:
+                    fronts = [front for front in fronts if front is not died.process]
         raise StokerError(report)
 
     def _on_signal(self, number: signal.Signals) -> None:
         again = self._watch.deadline is not None
         seconds = 0 if again else self._config.http.shutdown_seconds
-        if not self._has_served or "front" not in self._live:
+        if not self._has_served or not self._fronts:
             log.info("Stopping on %s", number.name)
             raise Stop
         log.info("Stopping on %s; running requests have %g s to finish", number.name, seconds)
         self._drain(seconds, "The server is shutting down.")
 
     def _drain(self, seconds: float, reason: str) -> None:
-        self._live["front"].send(messages.Drain(seconds, reason))
+        for front in self._fronts:
+            front.send(Drain(seconds, reason))
         deadline = time.monotonic() + seconds + GRACE_SECONDS
         self._watch.deadline = min(deadline, self._watch.deadline or deadline)
 
-    def _discard(self, role: Role) -> None:
+    def _discard(self, process: Watched) -> None:
         # It is not waited for: one stuck in the kernel may never die.
-        process = self._live.pop(role)
+        process.kill()
         process.close()
         self._dying.append(process)
-        if role == "weight holder":
-            self._planned, self._loaded = None, False
 
     def _end_all(self) -> None:
-        for role in list(self._live):
-            self._live[role].kill()
-            self._discard(role)
+        for process in [*self._fronts, *(each for crew in self._crews for each in crew.processes)]:
+            self._discard(process)
         deadline = time.monotonic() + EXIT_SECONDS
         while not all(process.reap() for process in self._dying) and time.monotonic() < deadline:
             time.sleep(0.01)
+
+
+def _open_sites(config: Config) -> Sites:
+    if config.parallel.backend != "ray":
+        return ThisMachine(config.parallel)
+    from stoker.supervisor.cluster.sites import Cluster
+
+    return Cluster(config)
+
+
+def _workers(crews: list[Crew]) -> str:
+    workers = [worker for crew in crews for worker in crew.workers]
+    if len(workers) == crews[0].ranks[0].place.layout.ranks == 1:
+        return f"the worker is pid {workers[0].pid}"
+    return ", ".join(f"rank {worker.rank} is pid {worker.pid}" for worker in workers)

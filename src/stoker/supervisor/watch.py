@@ -1,6 +1,5 @@
 """Waiting on processes. Every wait ends: in the message, a death, a stall or a signal."""
 
-import select
 import signal
 import socket
 import time
@@ -8,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from stoker.supervisor.processes import STOP_SIGNALS, Process
+from stoker.channel import wait_for
+from stoker.supervisor.processes import STOP_SIGNALS, Watched
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ MIN_FRONT_STALL_SECONDS = 60
 
 
 class Died(Exception):
-    def __init__(self, process: Process, hung: bool = False) -> None:
+    def __init__(self, process: Watched, hung: bool = False) -> None:
         self.process, self.hung = process, hung
 
 
@@ -29,7 +29,8 @@ class Stop(BaseException):
 
 class Watch:
     def __init__(self, stall_seconds: float, on_signal: Callable[[signal.Signals], None]) -> None:
-        self._stall_seconds, self._on_signal = stall_seconds, on_signal
+        self.worker_stall_seconds = max(stall_seconds, MIN_STALL_SECONDS)
+        self._on_signal = on_signal
         self.deadline: float | None = None
         self._signals: list[int] = []
         self._at_once = False
@@ -61,19 +62,18 @@ class Watch:
         finally:
             self._at_once = False
 
-    def expect(self, process: Process, kind: type[T], others: Iterable[Process] = ()) -> T:
+    def expect(self, process: Watched, kind: type[T], others: Iterable[Watched] = ()) -> T:
         while True:
             while process.inbox:
                 if isinstance(message := process.inbox.popleft(), kind):
                     return message
             self.poll([process], others)
 
-    def poll(self, working: Iterable[Process], idle: Iterable[Process] = ()) -> None:
-        """Any of them may die; only the working must show progress."""
+    def poll(self, working: Iterable[Watched], others: Iterable[Watched] = ()) -> float:
+        """Any of them may die; only the working must show progress. Gives the seconds passed."""
         working = list(working)
-        everyone = [*idle, *working]
-        channels = [process.channel.fileno() for process in everyone]
-        ready = select.select([self._woken.fileno(), *channels], [], [], POLL_SECONDS)[0]
+        everyone = list(dict.fromkeys([*others, *working]))
+        ready = wait_for([self._woken, *(each.channel for each in everyone)], POLL_SECONDS)
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
         self._handle_signals()
@@ -87,9 +87,10 @@ class Watch:
                 raise Died(process)
         for process in working:
             process.observe(passed)
-            floor = MIN_FRONT_STALL_SECONDS if process.role == "front" else MIN_STALL_SECONDS
-            if process.silence >= max(self._stall_seconds, floor):
+            floor = MIN_FRONT_STALL_SECONDS if process.role == "front" else 0
+            if process.silence >= max(self.worker_stall_seconds, floor):
                 raise Died(process, hung=True)
+        return passed
 
     def _note(self, number: int, _: object) -> None:
         self._signals.append(number)

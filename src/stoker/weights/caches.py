@@ -9,5 +9,6 @@ from stoker.ops.interface import Cache, CacheKind
 class LayerCache:
     kind: CacheKind
     query_width: int  # A token does about twice this many multiply-adds with each cached one.
+    stage: int = 0
     pool: int = 0  # The memory plan chooses it.
     value: Cache = None

@@ -1,5 +1,6 @@
 """Filling a blueprint's weights, several at once and a little at a time, with no second copy."""
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,8 @@ from stoker import system
 from stoker.errors import CheckpointError
 from stoker.ops.reference.quantized import dequantize
 from stoker.progress import byte_progress
-from stoker.weights.blueprint import Blueprint, Shape, Weight
+from stoker.weights.blueprint import Blueprint, Weight
+from stoker.weights.share import Cut, Shape
 from stoker.weights.sources import Source
 
 # A network disk needs several reads in flight, however few the cores.
@@ -19,33 +21,39 @@ MIN_THREADS, MAX_THREADS = 4, 16
 
 
 def load(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
-    ops = blueprint.ops
-    matrices = ops.matrices(list(map(blueprint.layout, blueprint.matrices)))
-    for weight, matrix in zip(blueprint.matrices, matrices, strict=True):
+    ops, held = blueprint.ops, list(filter(blueprint.holds, blueprint.matrices))
+    for weight, matrix in zip(held, ops.matrices(list(map(blueprint.layout, held))), strict=True):
         weight.value = matrix
-    _fill_matrices(blueprint, source, tick)
+    _fill_matrices(blueprint, held, source, tick)
 
-    def whole(name: str, shape: Shape) -> Tensor:
+    def floats(name: str, shape: Shape, cut: Cut | None) -> Tensor:
         tick()
         if name in blueprint.codings:
-            return dequantize(source.coded(name, shape))
-        chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape)]
-        return torch.cat(chunks).view(shape)
+            return dequantize(source.coded(name, shape, cut))
+        chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape, cut)]
+        return torch.cat(chunks).view(cut.shape(shape) if cut else shape)
 
-    for name, shape, weights, make in blueprint.derived:
-        for weight, rows in zip(weights, make(whole(name, shape)), strict=True):
-            ops.fill(weight.value, 0, rows.reshape(weight.shape).contiguous())
-    for weight in blueprint.tensors:
-        parts = [whole(*part) for part in weight.parts.items()]
+    for name, shape, cut, weights, make in blueprint.derived:
+        if blueprint.holds(weights[0]):
+            for weight, rows in zip(weights, make(floats(name, shape, cut)), strict=True):
+                ops.fill(weight.value, 0, rows.reshape(weight.shape).contiguous())
+    for weight in filter(blueprint.holds, blueprint.tensors):
+        parts = [floats(name, shape, weight.cuts.get(name)) for name, shape in weight.parts.items()]
         value = torch.cat(parts) if parts[1:] else parts[0]
         weight.value = weight.make(value).float().contiguous() if weight.make else value
 
 
-def _fill_matrices(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+def _fill_matrices(
+    blueprint: Blueprint, weights: list[Weight], source: Source, tick: Callable[[], None]
+) -> None:
     ops, lock = blueprint.ops, threading.Lock()
 
+    def part_size(weight: Weight, name: str) -> int:
+        shape, held = weight.parts[name], math.prod(weight.held_shape(name))
+        return source.size(name, shape) * held // math.prod(shape)
+
     def size(weight: Weight) -> int:
-        return sum(source.size(*part) for part in weight.parts.items())
+        return sum(part_size(weight, name) for name in weight.parts)
 
     def report(count: int) -> None:
         with lock:
@@ -55,22 +63,26 @@ def _fill_matrices(blueprint: Blueprint, source: Source, tick: Callable[[], None
     def fill(weight: Weight) -> None:
         first = 0
         for name, shape in weight.parts.items():
+            cut = weight.cuts.get(name)
             if name not in blueprint.codings:
-                for rows in source.chunks(name, shape):
+                for rows in source.chunks(name, shape, cut):
                     ops.fill(weight.value, first, rows)
                     first += len(rows)
                     report(rows.nbytes)
-            elif ops.fill_coded(weight.value, first, source.coded(name, shape)):
-                first += shape[0]
-                report(source.size(name, shape))
-            else:
-                kind = blueprint.codings[name].levels
+                continue
+            coded = source.coded(name, shape, cut)
+            if blueprint.coding(weight, name) is None:
+                ops.fill(weight.value, first, dequantize(coded))
+            elif not ops.fill_coded(weight.value, first, coded):
+                kind = coded.coding.levels
                 raise CheckpointError(f"{name} holds a value that is no {kind} number.")
+            first += len(coded.scales)
+            report(part_size(weight, name))
 
     threads = min(max(system.usable_cores(), MIN_THREADS), MAX_THREADS)
     with (
-        byte_progress("Loading weights", sum(map(size, blueprint.matrices))) as advance,
+        byte_progress("Loading weights", sum(map(size, weights))) as advance,
         ThreadPoolExecutor(threads, "loader") as pool,
     ):
         # The largest first, so that no thread is left alone with it at the end.
-        list(pool.map(fill, sorted(blueprint.matrices, key=size, reverse=True)))
+        list(pool.map(fill, sorted(weights, key=size, reverse=True)))

@@ -14,9 +14,11 @@ from torch import Tensor
 from stoker.checkpoint.tensors import FLOAT_BYTES, Stored
 from stoker.errors import CheckpointError
 from stoker.ops.interface.quantized import Coded
-from stoker.weights.blueprint import Blueprint, Shape
+from stoker.weights.blueprint import Blueprint
+from stoker.weights.cutting import cut_coding
 from stoker.weights.quantized.module import Module, Quantized, Scheme
 from stoker.weights.reading import CHUNK_BYTES, read_rows, read_whole, runs, size_of
+from stoker.weights.share import Cut, Shape
 
 _EXAMPLES = 4
 # Scales for a quantized KV cache, and the rotation of a prediction layer's input.
@@ -26,10 +28,10 @@ _BESIDE_QUANTIZED = r".*\.((q|k|v|kv|prob)_scale|kv_cache_(scale|offset))|rot\.w
 class Source(Protocol):
     def size(self, name: str, shape: Shape) -> int: ...
 
-    def chunks(self, name: str, shape: Shape) -> Iterator[Tensor]:
+    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[Tensor]:
         """Runs of whole rows of floats. Each is valid until the next is asked for."""
 
-    def coded(self, name: str, shape: Shape) -> Coded:
+    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
         """One that is among the blueprint's `codings`."""
 
 
@@ -60,11 +62,11 @@ class Checkpoint:
         quantized = self._quantized.get(name)
         return size_of(quantized.levels if quantized else self._stored[name])
 
-    def chunks(self, name: str, shape: Shape) -> Iterator[Tensor]:
-        return read_rows(self._stored[name])
+    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[Tensor]:
+        return read_rows(self._stored[name], cut)
 
-    def coded(self, name: str, shape: Shape) -> Coded:
-        return self._quantized[name].read()
+    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
+        return self._quantized[name].read(cut)
 
     def _drop_empty_biases(self, wanted: dict[str, Shape], spare: list[str]) -> None:
         """Some quantizers write one for each linear or norm."""
@@ -89,7 +91,8 @@ class Dummy:
     def size(self, name: str, shape: Shape) -> int:
         return 4 * math.prod(shape)
 
-    def chunks(self, name: str, shape: Shape) -> Iterator[Tensor]:
+    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[Tensor]:
+        shape = cut.shape(shape) if cut else shape
         if len(shape) <= 1:
             yield torch.full(shape or (1,), 0.0 if name.endswith("bias") else 1.0)
             return
@@ -99,8 +102,11 @@ class Dummy:
             start = zlib.crc32(f"{name} {i}".encode()) % (len(self._noise) - count)
             yield self._noise[start : start + count].view(rows, -1) * shape[-1] ** -0.5
 
-    def coded(self, name: str, shape: Shape) -> Coded:
-        coding, (outputs, inputs) = self._codings[name], shape
+    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
+        coding = self._codings[name]
+        if cut:
+            coding, shape = cut_coding(coding, cut) or coding, cut.shape(shape)
+        outputs, inputs = shape
         step = inputs**-0.5 / 2
         dtype = torch.float8_e4m3fn if coding.levels == "fp8" else torch.int8
         levels = [(rows / step).round().clamp(-7, 7).to(dtype) for rows in self.chunks(name, shape)]

@@ -1,24 +1,27 @@
 """Makes a server's model misbehave. A test puts this folder on the server's PYTHONPATH.
 
 A step that computes one of the marked token ids does what the id says. FAULT_FILE names a file
-whose existence makes every step raise.
+whose existence makes every step raise. A rank skips a step for a file with its number in
+SKIP_FOLDER.
 """
 
 import ctypes
 import os
 import sys
 import time
+from pathlib import Path
 
 SEGFAULT, RAISE, HANG, MINUS_ONE, SLOW = range(560, 565)
 
 
 def install():
     from stoker.replica.replica import Replica
+    from stoker.replica.runner import Runner
     from stoker.replica.sampler import Sampler
 
-    run, sample = Replica._run, Sampler.sample
+    run, sample, forward = Replica._start, Sampler.sample, Runner._forward
 
-    def faulty_run(self, spans):
+    def faulty_run(self, spans, **options):
         tokens = {token for s in spans for token in s.sequence.tokens[s.start : s.stop]}
         if SEGFAULT in tokens:
             ctypes.string_at(0)
@@ -29,14 +32,21 @@ def install():
         deadline = time.monotonic() + 4
         while SLOW in tokens and time.monotonic() < deadline:
             self._runner.hidden(spans)  # Only the kernels themselves show that this is alive.
-        return run(self, spans)
+        return run(self, spans, **options)
 
     def faulty_sample(self, logits, requests, draws):
         choices = sample(self, logits, requests, draws)
         marked = [MINUS_ONE in request.tokens for request in requests]
         return [(-1, None) if bad else each for bad, each in zip(marked, choices, strict=True)]
 
-    Replica._run, Sampler.sample = faulty_run, faulty_sample
+    def faulty_forward(self, order, *more):
+        rank = self._model.share.place.rank
+        if skip := [*Path(os.environ.get("SKIP_FOLDER", "/nowhere")).glob(str(rank))]:
+            skip[0].unlink()
+            return self._handed
+        return forward(self, order, *more)
+
+    Replica._start, Sampler.sample, Runner._forward = faulty_run, faulty_sample, faulty_forward
 
 
 if "stoker.replica.process" in sys.orig_argv:

@@ -54,7 +54,7 @@ export function showStatus(status) {
   showShare("hits", status.hit_rate);
   show("cache-size", plan ? some(status.cache_tokens, "token") : "");
   show("device", plan ? `${plan.quantization ?? plan.dtype}, context ${number(plan.max_len)}` : "");
-  showList("workers", status.workers.map((worker) => workerRow(worker, plan)), "None yet.");
+  showList("workers", status.workers.map((worker) => workerRow(worker, status)), "None yet.");
   show("restarts", some(status.restarts, "restart"));
   showList("incidents", status.incidents.map(incidentRow), "No worker has failed.");
 }
@@ -79,9 +79,10 @@ function row(state, title, aside, detail) {
   return element("li", { "data-state": state }, ...parts);
 }
 
-function workerRow({ pid, up, seconds }, plan) {
+function workerRow({ pid, rank, up, seconds }, { plan, workers }) {
   const aside = up ? `up ${duration(Math.max(1, Math.round(seconds)))}` : "being replaced";
-  return row(up ? "ready" : "recovering", `Worker ${pid}`, aside, plan.device);
+  const detail = workers.length > 1 ? `Rank ${rank}, ${plan.device}` : plan.device;
+  return row(up ? "ready" : "recovering", `Worker ${pid}`, aside, detail);
 }
 
 function incidentRow({ time, kind, pid, resumed, convicted, recovery_seconds: seconds }) {

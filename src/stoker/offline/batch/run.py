@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message
 
 from stoker.api.app import build_app
 from stoker.api.body import MAX_BODY_BYTES
+from stoker.api.prometheus import Exporter
 from stoker.config import Config
 from stoker.errors import StokerError, Unavailable
 from stoker.logs import printable
@@ -100,7 +101,8 @@ class _Batch:
                 yield line, digest
 
     def _generate(self, host: Host, left: int) -> None:
-        app, due = build_app(host.service), self._due()
+        service, due = host.service, self._due()
+        app = build_app(service, Exporter(service.config, service.engine))
         running: dict[Future[tuple[int, bytes]], _Task] = {}
         ended: SimpleQueue[Future[tuple[int, bytes]]] = SimpleQueue()
         held = 0

@@ -88,6 +88,14 @@ class LayerCalls:
     ) -> None: ...
     def route(self, x: View, bias: int, how: Routing, chosen: int, weights: View, /) -> None: ...
     def experts(
-        self, x: View, chosen: int, weights: View, gate_up: Stack, down: Stack, out: View, /
+        self,
+        x: View,
+        chosen: int,
+        weights: View,
+        gate_up: Stack,
+        down: Stack,
+        lowest: int,
+        out: View,
+        /,
     ) -> None: ...
     def by_head(self, x: View, heads: Stack, out: View, /) -> None: ...

@@ -35,13 +35,19 @@ class CpuExperts(CpuBase, ExpertOps):
         return chosen, weights
 
     def experts(
-        self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: _Stack, down: _Stack
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: _Stack,
+        down: _Stack,
+        lowest: int = 0,
     ) -> Tensor:
         fits = x.shape == (len(chosen), gate_up.inputs) and gate_up.outputs == 2 * down.inputs
         require(fits and chosen.shape == weights.shape, "rows that do not fit the experts")
         out = self._buffers.new(len(x), down.outputs)
         self._device.experts(
-            view(x), ints(chosen), view(weights), gate_up.native, down.native, view(out)
+            view(x), ints(chosen), view(weights), gate_up.native, down.native, lowest, view(out)
         )
         return out
 

@@ -66,9 +66,9 @@ class CpuMatrices(CpuBase, MatrixOps):
             _kernels.reorder(ints(order), piece)
         return True
 
-    def embed(self, table: _kernels.Matrix, ids: Tensor) -> Tensor:
+    def embed(self, table: _kernels.Matrix, ids: Tensor, lowest: int = 0) -> Tensor:
         out = self._buffers.new(ids.numel(), table.inputs)
-        self._device.embed(table, ints(ids), view(out))
+        self._device.embed(table, ints(ids), lowest, view(out))
         return out
 
     def linear(self, x: Tensor, weight: _kernels.Matrix, bias: Tensor | None = None) -> Tensor:

@@ -12,6 +12,7 @@ from stoker.ops.interface.caches import (
     StateTable,
 )
 from stoker.ops.interface.experts import ExpertOps, Routing, Stack
+from stoker.ops.interface.groups import GroupOps
 from stoker.ops.interface.layers import Activation, LayerOps
 from stoker.ops.interface.matrices import Layout, Matrix, MatrixOps
 from stoker.ops.interface.mixing import DeltaWeights, MixingOps
@@ -41,5 +42,5 @@ __all__ = [
 ]
 
 
-class Ops(MatrixOps, ExpertOps, LayerOps, MixingOps, SamplingOps):
+class Ops(MatrixOps, ExpertOps, LayerOps, MixingOps, SamplingOps, GroupOps):
     pass

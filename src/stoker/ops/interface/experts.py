@@ -32,9 +32,15 @@ class ExpertOps(BaseOps):
 
     @abstractmethod
     def experts(
-        self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Stack, down: Stack
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: Stack,
+        down: Stack,
+        lowest: int = 0,
     ) -> Tensor:
-        """The weighted sum of each row's gated MLPs."""
+        """The weighted sum of each row's gated MLPs, of those held here from `lowest`."""
 
     @abstractmethod
     def by_head(self, x: Tensor, heads: Stack) -> Tensor:

@@ -38,7 +38,8 @@ class MatrixOps(BaseOps):
         """Likewise. False if a level is none of its type: a NaN, or too large for four bits."""
 
     @abstractmethod
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor: ...
+    def embed(self, table: Matrix, ids: Tensor, lowest: int = 0) -> Tensor:
+        """The table starts at id `lowest`. An id that it does not hold gives zeros."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor: ...

@@ -5,6 +5,7 @@ Torch chooses its order of summation by shape, so results here depend slightly o
 
 from stoker.ops.interface import Ops
 from stoker.ops.reference.experts import ReferenceExperts
+from stoker.ops.reference.groups import ReferenceGroups
 from stoker.ops.reference.layers import ReferenceLayers
 from stoker.ops.reference.matrices import ReferenceMatrices
 from stoker.ops.reference.mixing import ReferenceMixing
@@ -12,6 +13,12 @@ from stoker.ops.reference.sampling import ReferenceSampling
 
 
 class ReferenceOps(
-    ReferenceMatrices, ReferenceExperts, ReferenceLayers, ReferenceMixing, ReferenceSampling, Ops
+    ReferenceMatrices,
+    ReferenceExperts,
+    ReferenceLayers,
+    ReferenceMixing,
+    ReferenceSampling,
+    ReferenceGroups,
+    Ops,
 ):
     pass

@@ -26,4 +26,4 @@ class ReferenceBase(BaseOps):
 
     def start(self, pulse: Pulse) -> None:
         torch.set_num_threads(self._threads)
-        self._tick = pulse.tick
+        self._pulse, self._tick = pulse, pulse.tick

@@ -30,10 +30,17 @@ class ReferenceExperts(ReferenceBase, MatrixOps, ExpertOps):
         return chosen.int(), weights * routing.scale
 
     def experts(
-        self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: list[Matrix], down: list[Matrix]
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: list[Matrix],
+        down: list[Matrix],
+        lowest: int = 0,
     ) -> Tensor:
         out = torch.zeros_like(x)
-        for expert in sorted(set(chosen.flatten().tolist())):
+        chosen = chosen - lowest
+        for expert in sorted(set(chosen.flatten().tolist()) & set(range(len(down)))):
             rows, places = (chosen == expert).nonzero(as_tuple=True)
             gate, up = self.linear(x[rows], gate_up[expert]).chunk(2, dim=1)
             result = self.linear(torch.nn.functional.silu(gate) * up, down[expert])

@@ -30,8 +30,9 @@ class ReferenceMatrices(ReferenceBase, MatrixOps):
         self.fill(matrix, first, rows := dequantize(coded))
         return not rows.isnan().any()
 
-    def embed(self, table: Tensor, ids: Tensor) -> Tensor:
-        return table[ids].float()
+    def embed(self, table: Tensor, ids: Tensor, lowest: int = 0) -> Tensor:
+        held = (ids >= lowest) & (ids < lowest + len(table))
+        return table[(ids - lowest) * held].float().masked_fill(~held[:, None], 0)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         self._tick()

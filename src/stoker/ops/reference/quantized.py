@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stoker.ops.interface.quantized import Coded
+from stoker.ops.interface.quantized import Coded, Packing
 
 
 def unpack_words(words: Tensor, bits: int, *, interleaved: bool = False) -> Tensor:
@@ -17,15 +17,15 @@ def dequantize(coded: Coded) -> Tensor:
     spans = torch.arange(coded.inputs) // coded.coding.span
     if coded.order is not None:
         spans = spans[coded.order.argsort()]
-    levels = _levels(coded).float()
+    levels = unpack_levels(coded.levels, coded.packing, coded.coding.bits).float()
     if coded.zeros is not None:
         levels -= coded.zeros[:, spans]
     return levels * coded.scales[:, spans]
 
 
-def _levels(coded: Coded) -> Tensor:
-    stored, bits = coded.levels, coded.coding.bits
-    match coded.packing:
+def unpack_levels(stored: Tensor, packing: Packing, bits: int) -> Tensor:
+    """As [outputs, inputs]."""
+    match packing:
         case "bytes":
             return stored
         case "row_pairs":

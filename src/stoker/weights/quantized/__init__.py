@@ -36,7 +36,7 @@ def guess_codings(scheme: Scheme, blueprint: Blueprint) -> dict[str, Coding]:
     return {
         name: coding
         for weight in blueprint.matrices
-        if not (weight.table or weight.precise or weight.shape[1] % INPUT_MULTIPLE)
-        for name in weight.parts
-        if (coding := scheme.guess(name, weight.shape[1]))
+        if not (weight.table or weight.precise)
+        for name, (_, inputs) in weight.parts.items()
+        if not inputs % INPUT_MULTIPLE and (coding := scheme.guess(name, inputs))
     }

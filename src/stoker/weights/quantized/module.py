@@ -12,8 +12,9 @@ from stoker.checkpoint.tensors import FLOAT_BYTES, Stored
 from stoker.config import Dtype, StoredQuantization
 from stoker.errors import CheckpointError
 from stoker.ops.interface.quantized import BLOCK, INPUT_MULTIPLE, Coded, Coding, Packing
-from stoker.weights.blueprint import Shape
+from stoker.weights.cutting import cut_coded, read_levels
 from stoker.weights.reading import read_whole
+from stoker.weights.share import Cut, Shape
 
 SCALE_TYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
@@ -82,7 +83,7 @@ class Quantized:
         if self.module.inputs % INPUT_MULTIPLE:
             refuse(f"{self.module.inputs} inputs to {self.module.prefix}weight")
 
-    def read(self) -> Coded:
+    def read(self, cut: Cut | None = None) -> Coded:
         module, coding = self.module, self.coding
         scales = self.scales().float().contiguous()
         if not scales.isfinite().all():
@@ -91,8 +92,13 @@ class Quantized:
         if zeros is not None and not coding.zeros and zeros.float().any():
             module.fail("weight is said to be symmetric, but has zero points")
         zeros = zeros.to(torch.int8).contiguous() if zeros is not None and coding.zeros else None
-        levels = read_whole(self.levels)
-        return Coded(coding, self.packing, module.inputs, levels, scales, zeros, self._order())
+        levels = self._levels(cut) if cut else read_whole(self.levels)
+        coded = Coded(coding, self.packing, module.inputs, levels, scales, zeros, self._order())
+        return cut_coded(coded, levels, cut) if cut else coded
+
+    def _levels(self, cut: Cut) -> Tensor:
+        stored = self.levels, self.packing, self.coding.bits
+        return torch.cat([read_levels(*stored, cut.axis, run) for run in cut.runs]).contiguous()
 
     def _order(self) -> Tensor | None:
         if self.groups is None:

@@ -1,0 +1,106 @@
+"""What two ranks cost and give: their speed, the router's hit rate, and a lost replica's pause."""
+
+import random
+import re
+import time
+from contextlib import AsyncExitStack
+from statistics import mean, median
+
+from measure import Trial, drive
+from own_server import Server, serving
+from scenarios import STREAMS, Stream, finish, ids, main
+from workloads import Workload
+
+LAYOUTS = {"one rank": "", "TP 2": "-tp 2", "DP 2": "-dp 2", "PP 2": "-pp 2"}
+SMALL = ("--max-model-len", "2048", "--kv-cache-memory-bytes", "2G")
+LOADS = {
+    "1 stream": Workload(requests=1, concurrency=1, prompt=32, output=64),
+    "16 streams": Workload(requests=16, concurrency=16, prompt=128, output=128),
+}
+ROUNDS = 2
+CONVERSATIONS, TURNS = 24, 3
+OPENING, QUESTION, ANSWER = 256, 32, 16  # Tokens.
+
+
+async def speed(model: str, flags: list[str]) -> None:
+    """Layouts take turns on the same cores and prompts, so that a slow minute hits them all."""
+    rates: dict[tuple[str, str], list[float]] = {}
+    for turn in range(ROUNDS):
+        for layout, own in LAYOUTS.items():
+            async with serving(model, *SMALL, *own.split(), *flags) as server:
+                for name, load in LOADS.items():
+                    score = await drive(server.url, Trial(load, 30000, 1, 900, f"{name} {turn}"))
+                    rates.setdefault((name, layout), []).extend(score.rates)
+    for (name, layout), each in sorted(rates.items()):
+        shares = [ours / one for ours, one in zip(each, rates[name, "one rank"], strict=True)]
+        spread = f"{min(shares):.0%} to {max(shares):.0%}"
+        print(f"{name:12}{layout:9}{median(each):6.1f} tokens/s, {median(shares):.0%} ({spread})")
+
+
+async def routing(model: str, flags: list[str]) -> None:
+    """Two replicas behind the router, against two servers that are sent requests in turn."""
+    for name, layouts in {"by cache": [["-dp", "2"]], "round robin": [[], []]}.items():
+        async with AsyncExitStack() as stack:
+            servers = [
+                await stack.enter_async_context(serving(model, *SMALL, *layout, *flags))
+                for layout in layouts
+            ]
+            await _converse(servers)
+            hits = sum([await _count(each, "vllm:prefix_cache_hits_total") for each in servers])
+            asked = sum([await _count(each, "vllm:prefix_cache_queries_total") for each in servers])
+            print(f"{name}: {hits / asked:.1%} of {asked:,.0f} prompt tokens were cached")
+
+
+async def _converse(servers: list[Server]) -> None:
+    """Each conversation has an opening of its own, and they speak in a random order."""
+    histories, rng = [ids(OPENING, seed) for seed in range(CONVERSATIONS)], random.Random(0)
+    for _ in range(TURNS):
+        streams = []
+        for index, history in enumerate(rng.sample(histories, len(histories))):
+            history.extend(ids(QUESTION, rng.getrandbits(32)))
+            body = {"prompt": list(history), "max_tokens": ANSWER, "return_token_ids": True}
+            streams.append((history, Stream(servers[index % len(servers)], seed=0, **body)))
+            if index >= 4:
+                await streams[index - 4][1].task
+        for history, stream in streams:
+            await stream.task
+            history.extend(token for choice in stream.choices for token in choice["token_ids"])
+
+
+async def _count(server: Server, metric: str) -> float:
+    async with server.session.get("/metrics") as response:
+        values = re.findall(rf"^{metric}\S* (\S+)$", await response.text(), re.MULTILINE)
+    return sum(map(float, values))
+
+
+async def pause(model: str, flags: list[str]) -> None:
+    """Sixteen streams on two replicas, one of which is killed."""
+    async with serving(model, *SMALL, "-dp", "2", *flags) as server:
+
+        def begin(salt: str) -> list[Stream]:
+            fields = {"max_tokens": 48, "logprobs": 1, "cache_salt": salt}
+            return [Stream(server, prompt=ids(128, i), seed=i, **fields) for i in range(STREAMS)]
+
+        began, streams = time.monotonic(), begin("calm")
+        expected = await finish(streams)
+        prefill = max(stream.times[0] for stream in streams) - began
+
+        streams = begin("killed")
+        for stream in streams:
+            await stream.reaches(1)
+        context = mean(128 + len(stream.times) for stream in streams)
+        (await server.worker(1)).kill()
+        same = await finish(streams) == expected
+        longest = max(stream.longest_gap for stream in streams)
+        resumed = await _count(server, "stoker_requests_resumed_total")
+        lost, rate = resumed * context, STREAMS // 2 * 128 / prefill
+        print(f"{resumed:.0f} streams moved, and the longest pause was {longest:.1f} s")
+        print(f"About {lost:,.0f} tokens were lost: {lost / rate:.1f} s of a replica's prefill")
+        print("Every reply is unchanged." if same else "Replies changed.")
+
+
+SCENARIOS = {each.__name__: each for each in (speed, routing, pause)}
+
+
+if __name__ == "__main__":
+    main(SCENARIOS, __doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct")

@@ -1,0 +1,58 @@
+"""Command lines from real vLLM deployments, with only paths, hosts and ports changed."""
+
+import json
+import os
+import shlex
+import sys
+
+import pytest
+
+from stoker.cli.main import main
+from tests.replica.test_plan import EIGHT_B
+from tests.support import quantizers
+from tests.support.server import CHAT, JSON, STOKER, Server
+from tests.support.tiny import write_checkpoint, write_json
+
+SERVE = (*STOKER, "serve")
+MODULE = (sys.executable, "-m", "stoker.entrypoints.openai.api_server", "--model")
+LINES = {
+    "glm4": """--served-model-name GLM-Z1-32B-0414 --api-key KEY --tensor-parallel-size 4
+        --max-model-len 16384 --gpu-memory-utilization 0.95 --enable-prefix-caching
+        --enable-chunked-prefill --trust-remote-code --host 127.0.0.1""",
+    "gemma3": """--dtype bfloat16 --tensor-parallel-size 4 --gpu-memory-utilization 0.88
+        --max-model-len 36864 --max-num-seqs 256 --max-num-batched-tokens 131072
+        --enable-chunked-prefill --enable-prefix-caching --enforce-eager --trust-remote-code""",
+    "glm_moe_dsa": """--served-model-name glm-5 --quantization ascend --trust-remote-code
+        --seed 1024 --tensor-parallel-size 4 --data-parallel-size 2 --enable-expert-parallel
+        --api-server-count 2 --max-model-len 16384 --enforce-eager --no-enable-prefix-caching
+        --enable-chunked-prefill --enable-auto-tool-choice --tool-call-parser glm47""",
+}
+
+
+@pytest.mark.skipif(not os.environ.get("WHOLE_GRID"), reason="in make test-layouts")
+@pytest.mark.parametrize("family", LINES)
+def test_a_command_line_runs_as_written(tmp_path, family):
+    folder = write_checkpoint(tmp_path / "model", family, max_position_embeddings=36864)
+    if "ascend" in LINES[family]:
+        folder, _ = quantizers.write_twins(folder, tmp_path, "ascend-W4A8_DYNAMIC")
+    env = {"VLLM_ATTENTION_BACKEND": "FLASH_ATTN"} if family == "gemma3" else {}
+    command = MODULE if family == "glm4" else SERVE
+    body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 9, "ignore_eos": True}
+    with Server(folder, *shlex.split(LINES[family]), env=env, command=command) as server:
+        response = server.post(CHAT, body, headers=JSON | {"Authorization": "Bearer KEY"})
+        assert response.json["usage"]["completion_tokens"] == 9
+
+
+def test_the_plan_is_for_each_rank(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("stoker.logs.configure", lambda _: None)
+    write_json(tmp_path / "config.json", EIGHT_B | {"dtype": "bfloat16"})
+    check = ["check", str(tmp_path), "--device-memory", "8G", "--max-model-len", "2K", "--json"]
+
+    assert main([*check, "-tp", "3"]) == 2
+    assert "It can be 1, 2, 4, 8, 16 or 32." in capsys.readouterr().err
+
+    assert main([*check, "-tp", "4"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["cache_bytes_per_token"] == 131072 // 4
+    quarter = pytest.approx(2 * report["parameters"] / 4, rel=0.01)
+    assert [rank["weights_bytes"] for rank in report["ranks"]] == [quarter] * 4
