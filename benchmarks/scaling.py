@@ -2,13 +2,12 @@
 
 import random
 import re
-import time
 from contextlib import AsyncExitStack
 from statistics import mean, median
 
 from measure import Trial, drive
 from own_server import Server, serving
-from scenarios import STREAMS, Stream, finish, ids, main
+from scenarios import STREAMS, Stream, crowd, finish, ids, main, undisturbed
 from workloads import Workload
 
 LAYOUTS = {"one rank": "", "TP 2": "-tp 2", "DP 2": "-dp 2", "PP 2": "-pp 2"}
@@ -76,16 +75,8 @@ async def _count(server: Server, metric: str) -> float:
 async def pause(model: str, flags: list[str]) -> None:
     """Sixteen streams on two replicas, one of which is killed."""
     async with serving(model, *SMALL, "-dp", "2", *flags) as server:
-
-        def begin(salt: str) -> list[Stream]:
-            fields = {"max_tokens": 48, "logprobs": 1, "cache_salt": salt}
-            return [Stream(server, prompt=ids(128, i), seed=i, **fields) for i in range(STREAMS)]
-
-        began, streams = time.monotonic(), begin("calm")
-        expected = await finish(streams)
-        prefill = max(stream.times[0] for stream in streams) - began
-
-        streams = begin("killed")
+        expected, prefill = await undisturbed(server, 128)
+        streams = crowd(server, 128, "killed")
         for stream in streams:
             await stream.reaches(1)
         context = mean(128 + len(stream.times) for stream in streams)

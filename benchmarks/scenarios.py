@@ -64,6 +64,18 @@ async def finish(streams: list[Stream]) -> list[Any]:
     return [stream.choices for stream in streams]
 
 
+def crowd(server: Server, context: int, salt: str) -> list[Stream]:
+    """The same replies under any salt, which only keeps the cache from helping."""
+    fields = {"max_tokens": 48, "logprobs": 1, "cache_salt": salt}
+    return [Stream(server, prompt=ids(context, i), seed=i, **fields) for i in range(STREAMS)]
+
+
+async def undisturbed(server: Server, context: int) -> tuple[list[Any], float]:
+    """A crowd's replies, and the seconds until all of them had begun."""
+    began, streams = time.monotonic(), crowd(server, context, "calm")
+    return await finish(streams), max(stream.times[0] for stream in streams) - began
+
+
 async def start(model: str, flags: list[str]) -> None:
     """The first answer, help, and an idle server's use of the processor."""
     async with serving(model, *flags) as server:
@@ -95,16 +107,8 @@ async def long_prompt(model: str, flags: list[str]) -> None:
 async def recovery(model: str, flags: list[str]) -> None:
     """The pause of sixteen streams with contexts of 256 tokens, when their worker is killed."""
     async with serving(model, *flags) as server:
-
-        def begin(salt: str) -> list[Stream]:
-            fields = {"max_tokens": 48, "logprobs": 1, "cache_salt": salt}
-            return [Stream(server, prompt=ids(256, i), seed=i, **fields) for i in range(STREAMS)]
-
-        began, streams = time.monotonic(), begin("calm")
-        expected = await finish(streams)
-        prefill = max(stream.times[0] for stream in streams) - began
-
-        streams = begin("killed")
+        expected, prefill = await undisturbed(server, 256)
+        streams = crowd(server, 256, "killed")
         await streams[-1].reaches(1)
         lost = sum(256 + len(stream.times) for stream in streams if not stream.task.done())
         (await server.worker()).send_signal(signal.SIGKILL)

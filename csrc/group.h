@@ -19,7 +19,7 @@ class Group {
   // `first` is the number of the group's first rank. Ranks that share cores must not spin.
   Group(char* memory, int first, int size, int member, bool spin, Waiting* waiting);
 
-  // Shows everyone `count` floats, which `write` supplies, and waits for theirs.
+  // Shows everyone the floats that `write` puts in a slot, and waits for theirs.
   template <class Write>
   void exchange(int site, Write write) {
     write(slot(member, turn_ + 1));
