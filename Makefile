@@ -18,7 +18,7 @@ test: lint
 
 # Every family in every layout, and every fault of every rank.
 test-layouts: .venv/.dev build
-	WHOLE_GRID=1 $(BIN)/pytest tests/scaling $(ARGS)
+	WHOLE_GRID=1 $(BIN)/pytest tests/scaling tests/store/test_serving.py $(ARGS)
 
 bench: .venv/.dev build
 	$(BIN)/python benchmarks/peers.py $(ARGS)

@@ -52,6 +52,11 @@ class Server:
                 await asyncio.sleep(0.05)
         return str(found[-1])
 
+    async def metric(self, name: str) -> float:
+        async with self.session.get("/metrics") as response:
+            values = re.findall(rf"^{name}\S* (\S+)$", await response.text(), re.MULTILINE)
+        return sum(map(float, values))
+
     async def worker(self, rank: int = 0) -> psutil.Process:
         pid = int(await self.wait_for(rf"(?:worker|rank {rank}) is pid (\d+)"))
         (worker,) = [each for each in self.family if each.pid == pid]

@@ -1,7 +1,6 @@
 """What two ranks cost and give: their speed, the router's hit rate, and a lost replica's pause."""
 
 import random
-import re
 from contextlib import AsyncExitStack
 from statistics import mean, median
 
@@ -45,8 +44,8 @@ async def routing(model: str, flags: list[str]) -> None:
                 for layout in layouts
             ]
             await _converse(servers)
-            hits = sum([await _count(each, "vllm:prefix_cache_hits_total") for each in servers])
-            asked = sum([await _count(each, "vllm:prefix_cache_queries_total") for each in servers])
+            hits = sum([await each.metric("vllm:prefix_cache_hits_total") for each in servers])
+            asked = sum([await each.metric("vllm:prefix_cache_queries_total") for each in servers])
             print(f"{name}: {hits / asked:.1%} of {asked:,.0f} prompt tokens were cached")
 
 
@@ -66,12 +65,6 @@ async def _converse(servers: list[Server]) -> None:
             history.extend(token for choice in stream.choices for token in choice["token_ids"])
 
 
-async def _count(server: Server, metric: str) -> float:
-    async with server.session.get("/metrics") as response:
-        values = re.findall(rf"^{metric}\S* (\S+)$", await response.text(), re.MULTILINE)
-    return sum(map(float, values))
-
-
 async def pause(model: str, flags: list[str]) -> None:
     """Sixteen streams on two replicas, one of which is killed."""
     async with serving(model, *SMALL, "-dp", "2", *flags) as server:
@@ -83,7 +76,7 @@ async def pause(model: str, flags: list[str]) -> None:
         (await server.worker(1)).kill()
         same = await finish(streams) == expected
         longest = max(stream.longest_gap for stream in streams)
-        resumed = await _count(server, "stoker_requests_resumed_total")
+        resumed = await server.metric("stoker_requests_resumed_total")
         lost, rate = resumed * context, STREAMS // 2 * 128 / prefill
         print(f"{resumed:.0f} streams moved, and the longest pause was {longest:.1f} s")
         print(f"About {lost:,.0f} tokens were lost: {lost / rate:.1f} s of a replica's prefill")

@@ -55,8 +55,8 @@ class Stream:
         return max(b - a for a, b in itertools.pairwise(self.times))
 
 
-def ids(count: int, seed: int) -> list[int]:
-    return random.Random(seed).choices(range(256, 30000), k=count)
+def ids(count: int, seed: int, vocab: int = 30000) -> list[int]:
+    return random.Random(seed).choices(range(256, vocab), k=count)
 
 
 async def finish(streams: list[Stream]) -> list[Any]:

@@ -17,6 +17,7 @@ const Kernels& kernels_named(const std::string& name) {
 NB_MODULE(_kernels, m) {
   nb::set_leak_warnings(false);
   m.attr("PANEL") = kPanel;
+  m.attr("SOURCES") = STOKER_SOURCES;
   m.def("supported", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);

@@ -59,6 +59,19 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
     prefix_caching: bool = True
 
 
+class StoreConfig(Struct, frozen=True, kw_only=True):
+    """KV blocks beyond the device. Sizes are in bytes."""
+
+    memory: int = 0
+    directories: tuple[str, ...] = ()  # Absolute.
+    capacity: int | None = None  # Of all directories together. None: no limit.
+    # None: only writes are direct, so that what is never read again fills no page cache.
+    direct: bool | None = None
+    loads: bool = True
+    saves: bool = True
+    unread: str | None = None  # A UCM file that holds the rest, and did not answer in time.
+
+
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
     max_batched_tokens: int | None = None
     max_seqs: int = 128
@@ -242,6 +255,7 @@ class LogConfig(Struct, frozen=True, kw_only=True):
 class Config(Struct, frozen=True, kw_only=True):
     model: ModelConfig
     cache: CacheConfig = CacheConfig()
+    store: StoreConfig | None = None
     scheduler: SchedulerConfig = SchedulerConfig()
     speculation: SpeculationConfig | None = None
     device: DeviceConfig = DeviceConfig()

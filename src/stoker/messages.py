@@ -1,10 +1,11 @@
 """All that crosses between the server's processes."""
 
+from bisect import bisect_left
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from stoker.config import CacheDtype, Config, Dtype
+from stoker.config import CacheDtype, Config, Dtype, StoreConfig
 from stoker.logs import size
 
 
@@ -110,7 +111,8 @@ class Output(Struct, array_like=True, gc=False):
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # The next ones, from the second token on.
     ending: Ending | None = None
-    cached: int = 0  # Prompt tokens that the prefix cache supplied.
+    cached: int = 0  # Prompt tokens that were not computed.
+    loaded: int = 0  # Those of them that came from the store.
 
 
 class Work(Struct):
@@ -231,7 +233,7 @@ class Vitals(Struct, frozen=True):
     awaited: tuple[int, int] = (0, 0)  # Which, as a range.
 
 
-Role = Literal["supervisor", "front", "weight holder", "worker"]
+Role = Literal["supervisor", "front", "weight holder", "worker", "store"]
 Kind = Literal[
     "refusal", "exception", "hang", "frozen", "out of memory", "killed", "crash", "unreachable"
 ]
@@ -299,7 +301,7 @@ class Load(Struct, tag=True):
 
 
 class Loaded(Struct, tag=True):
-    pass
+    digest: bytes = b""  # With a store: of all that shapes this rank's results.
 
 
 class Fork(Struct, tag=True):
@@ -322,14 +324,16 @@ class Exited(Struct, tag=True):
 
 
 class Wire(Struct, tag=True):
-    """A connection to a rank or a front travels with this message, or the memory of a group."""
+    """A connection travels with this message, or the memory of a group."""
 
-    to: Literal["rank", "front", "team", "everyone"]
+    to: Literal["rank", "front", "store", "team", "everyone"]
     number: int = 0  # The rank, or the front's serial.
 
 
 class Meet(Struct, tag=True):
     """All wires to other ranks have come."""
+
+    digests: list[bytes] = []  # Of all ranks that step together, as they were loaded.
 
 
 class Announce(Struct, tag=True):
@@ -389,7 +393,75 @@ class Drain(Struct, tag=True):
     reason: str
 
 
-ToChild = Start | Load | Fork | Wire | Meet | Announce | Attach | Lost | Drain
+# With the store.
+
+TierState = Literal["starting", "ok", "read-only", "set aside"]
+
+
+class TierReport(Struct):
+    name: str  # "memory", or a directory.
+    state: TierState = "ok"
+    used: int | None = None  # None: not counted.
+    capacity: int | None = None
+    read_bytes: int = 0
+    written_bytes: int = 0
+    dropped: int = 0  # Writes.
+    corrupt: int = 0
+    errors: int = 0
+
+
+STORE_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+class Timings(Struct):
+    """A histogram over STORE_SECONDS."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(STORE_SECONDS) + 1))
+    seconds: float = 0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(STORE_SECONDS, seconds)] += 1
+        self.seconds += seconds
+
+
+class StoreReport(Struct, tag=True):
+    """Since the server started. The supervisor passes it to the fronts."""
+
+    tiers: list[TierReport] = []
+    lookups: Timings = field(default_factory=Timings)
+    loads: Timings = field(default_factory=Timings)
+    late: int = 0  # Loads that a worker gave up.
+    unsent: int = 0  # Writes that a worker dropped.
+    restarts: int = 0
+    up: bool = True
+
+
+class OpenStore(Struct, tag=True):
+    settings: StoreConfig
+    spare: int  # Memory that the plan leaves for it.
+    so_far: StoreReport  # Of its predecessors.
+
+
+class Settled(Struct, tag=True):
+    """The settings, now that their file has answered."""
+
+    settings: StoreConfig
+
+
+class Note(Struct, tag=True):
+    """A line for the log, from a process that has none."""
+
+    level: int
+    text: str
+
+
+ToChild = (
+    (Start | Load | Fork | Wire | Meet | Announce)
+    | (Attach | Lost | Drain)
+    | (OpenStore | StoreReport)
+)
 ToSupervisor = (
-    Failed | Planned | Loaded | Forked | Exited | Announce | Ready | Checked | Serving | Judged
+    (Failed | Planned | Loaded | Forked | Exited | Announce | Ready)
+    | (Checked | Serving | Judged)
+    | (StoreReport | Settled | Note)
 )

@@ -19,8 +19,9 @@ MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>&amp;</b>'
 
 
 @pytest.fixture(scope="module")
-def served(tiny):
+def served(tiny, tmp_path_factory):
     flags = ["--api-key", KEY, "--root-path", "/llm", "--served-model-name", MARKUP]
+    flags += ["--kv-offloading-size", 0.25, "--kv-store", tmp_path_factory.mktemp("kv") / "<i>"]
     with Server(tiny(), *flags) as running:
         yield running
 
@@ -126,6 +127,9 @@ def test_a_chat_goes_on_through_a_killed_worker(page, served):
     )
     expect(page.locator("#workers")).to_contain_text(f"Worker {served.worker.pid}")
     expect(page.locator("#cache-size")).to_have_text(re.search(r"for (\S+ tokens)", served.log)[1])
+    expect(page.locator("#tiers")).to_contain_text(
+        re.compile(r"Host memoryok\d+ KiB of 256 MiB.*/<i>ok.* of 32.0 GiB.*\d KiB written")
+    )
     assert not re.search("NaN|undefined|null", page.locator("body").text_content())
     expect(page.get_by_role("status")).to_have_text("Ready")
 

@@ -26,7 +26,7 @@ def fields_of(struct: type, prefix: str = "") -> set[str]:
 def test_the_tables_set_only_fields_that_exist() -> None:
     targets = {row.sets for row in (*FLAGS, *VARIABLES) if row.sets}
     assert {
-        path for path in targets if not re.search(r"(hf_overrides|speculation)\.", path)
+        path for path in targets if not re.search(r"(hf_overrides|speculation|store)\.", path)
     } <= fields_of(Config)
 
 
@@ -151,7 +151,7 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
         "--cpu-offload-gb 4",
         "--enable-lora",
         "--middleware auth.Check",
-        "--kv-transfer-config.kv_connector UCMConnector",
+        "--kv-transfer-config.kv_connector NixlConnector",
     ],
 )
 def test_what_is_not_built_is_refused_by_name(flags: str) -> None:

@@ -12,7 +12,7 @@ from stoker.engine import history
 from stoker.engine.commons import Commons
 from stoker.engine.journal import Entry, Journal
 from stoker.engine.metrics import Load, Metrics, Trace
-from stoker.messages import Lost, Sampling, Stepped, Work
+from stoker.messages import Lost, Output, Sampling, Stepped, Work
 
 
 async def until(condition):
@@ -31,7 +31,7 @@ def test_sampling_and_its_line_end_with_the_work(monkeypatch, caplog, logged):
     async def work():
         record.wake()
         record.wake()
-        metrics.advanced(Trace(40, 1, 1, 1), token=5, cached=10, when=2)
+        metrics.advanced(Trace(40, 1, 1, 1), token=5, output=Output(0, cached=10), when=2)
         await until(lambda: len(record.samples) >= 20)
         await asyncio.sleep(0.05)
 

@@ -1,4 +1,4 @@
-"""Command lines from real vLLM deployments, with only paths, hosts and ports changed."""
+"""What real vLLM deployments ask for."""
 
 import json
 import os
@@ -9,32 +9,19 @@ import pytest
 
 from stoker.cli.main import main
 from tests.replica.test_plan import EIGHT_B
-from tests.support import quantizers
+from tests.support.deployments import LINES, prepare
 from tests.support.server import CHAT, JSON, STOKER, Server
-from tests.support.tiny import write_checkpoint, write_json
+from tests.support.tiny import write_json
 
 SERVE = (*STOKER, "serve")
 MODULE = (sys.executable, "-m", "stoker.entrypoints.openai.api_server", "--model")
-LINES = {
-    "glm4": """--served-model-name GLM-Z1-32B-0414 --api-key KEY --tensor-parallel-size 4
-        --max-model-len 16384 --gpu-memory-utilization 0.95 --enable-prefix-caching
-        --enable-chunked-prefill --trust-remote-code --host 127.0.0.1""",
-    "gemma3": """--dtype bfloat16 --tensor-parallel-size 4 --gpu-memory-utilization 0.88
-        --max-model-len 36864 --max-num-seqs 256 --max-num-batched-tokens 131072
-        --enable-chunked-prefill --enable-prefix-caching --enforce-eager --trust-remote-code""",
-    "glm_moe_dsa": """--served-model-name glm-5 --quantization ascend --trust-remote-code
-        --seed 1024 --tensor-parallel-size 4 --data-parallel-size 2 --enable-expert-parallel
-        --api-server-count 2 --max-model-len 16384 --enforce-eager --no-enable-prefix-caching
-        --enable-chunked-prefill --enable-auto-tool-choice --tool-call-parser glm47""",
-}
 
 
 @pytest.mark.skipif(not os.environ.get("WHOLE_GRID"), reason="in make test-layouts")
 @pytest.mark.parametrize("family", LINES)
-def test_a_command_line_runs_as_written(tmp_path, family):
-    folder = write_checkpoint(tmp_path / "model", family, max_position_embeddings=36864)
-    if "ascend" in LINES[family]:
-        folder, _ = quantizers.write_twins(folder, tmp_path, "ascend-W4A8_DYNAMIC")
+def test_a_command_line_runs_as_written(tmp_path, monkeypatch, family):
+    monkeypatch.chdir(tmp_path)
+    folder = prepare(tmp_path, family)
     env = {"VLLM_ATTENTION_BACKEND": "FLASH_ATTN"} if family == "gemma3" else {}
     command = MODULE if family == "glm4" else SERVE
     body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 9, "ignore_eos": True}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.store.test_serving import ask, until_hit
 from tests.support import nodes
 from tests.support.faults import Stream, run_all, varied
 from tests.support.metrics import Scrape
@@ -55,6 +56,15 @@ def test_one_model_across_both_nodes(tiny, cluster, layout):
                 assert midstream(server, partial(other.signal_worker, name)) == expected
         assert f"on {other.host}) was killed by SIGKILL" in server.log
         assert f"on {other.host}) made no progress" in server.log
+
+
+@whole_grid
+def test_ranks_on_both_nodes_use_the_store(tiny, cluster):
+    head, _, folder = cluster
+    flags = (*FLAGS, "-tp", 2, "--no-enable-prefix-caching", "--kv-offloading-size", 0.1)
+    flags += ("--enable-prompt-tokens-details",)
+    with nodes.ClusterServer(head, folder, tiny(), *flags) as server:
+        until_hit(server, ask(server)[0])
 
 
 @pytest.mark.parametrize("fault", [pytest.param("cut off", marks=whole_grid), "killed"])

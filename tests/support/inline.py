@@ -1,5 +1,6 @@
 """A replica in the test's own process, where each step can be watched."""
 
+import time
 from collections import defaultdict
 from itertools import chain
 
@@ -12,6 +13,7 @@ from stoker.replica.startup import prepare
 
 
 def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, threads=2, **more):
+    connection = more.pop("connection", None)  # To a store.
     config = Config(
         model=ModelConfig(
             name=str(folder),
@@ -23,14 +25,17 @@ def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, thre
             max_batched_tokens=chunk, max_seqs=seqs, policy=more.pop("policy", "fcfs")
         ),
         device=DeviceConfig(kernels=kernels, threads=threads, eager=more.pop("eager", False)),
+        store=more.pop("store", None),
         speculation=more.pop("speculation", None),
         cache=CacheConfig(dtype=more.pop("cache_dtype", None), **{"blocks": 1024} | more),
     )
     folders = [model.name for model in config.models]
     prepared, pulse = prepare(config, folders), Pulse()
-    prepared.load_weights(prepared.open_weights(folders), pulse.tick)
+    digest = prepared.load_weights(prepared.open_weights(folders), pulse.tick)
     prepared.open_caches(pulse)
-    return prepared.lead(pulse)
+    if transfers := prepared.transfers([digest]):
+        transfers.connect(connection)
+    return prepared.lead(pulse, transfers=transfers)
 
 
 def submit(number, prompt, salt=None, pictures=(), **sampling):
@@ -43,6 +48,9 @@ def run(replica, *submits):
         replica.take(each)
     outputs = defaultdict(list)
     while replica.busy:
+        if replica.offload:
+            time.sleep(min(replica.rest, 0.001))
+            replica.offload.exchange()
         for output in chain.from_iterable(replica.step()):
             outputs[output.id].append(output)
     replica.scheduler.audit()

@@ -15,7 +15,7 @@ from stoker.engine.commons import Commons
 from stoker.engine.defaults import read_defaults
 from stoker.engine.engine import Engine
 from stoker.media.loading import load_images
-from stoker.messages import Attach, Drain, Lost, Serving, Start, ToChild
+from stoker.messages import Attach, Drain, Lost, Serving, Start, StoreReport, ToChild
 from stoker.pulse import IDLE_TICK_SECONDS
 from stoker.text.template import load_template
 from stoker.text.tokenizer import Tokenizer
@@ -60,6 +60,8 @@ async def obey(
                     control.send(Serving())
                 elif isinstance(message, Lost):
                     control.send(await engine.detach(message))
+                elif isinstance(message, StoreReport):
+                    engine.metrics.store = message
                 elif isinstance(message, Drain):
                     on_drain(message)
             on_tick()

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from stoker import __version__
+from stoker.api.store_metrics import store_families
 from stoker.api.totals import Totals
 from stoker.config import Config
 from stoker.engine.engine import REJECTIONS, Engine
@@ -70,7 +71,9 @@ class Exporter(Collector):
             self._totals.publish(self._own())
 
     def collect(self) -> Iterator[Metric]:
-        return self._totals.of(list(self._own())) if self._totals else self._own()
+        yield from self._totals.of(list(self._own())) if self._totals else self._own()
+        if report := self._engine.metrics.store:  # Every front is told all of it.
+            yield from store_families(report)
 
     def _own(self) -> Iterator[Metric]:
         tables = {
@@ -132,6 +135,8 @@ class Exporter(Collector):
     def _counters(self) -> dict[str, tuple[str, Series]]:
         metrics, one, by = self._engine.metrics, self._one, self._by
         prompt, cached = metrics.prompt_tokens, metrics.cached_tokens
+        loaded, store = metrics.loaded_tokens, self._config.store
+        local = cached - loaded
         model = {"model_name": self._labels["model_name"]}
         return {
             "vllm:prompt_tokens": one("Prompt tokens, cached ones included.", prompt),
@@ -139,16 +144,18 @@ class Exporter(Collector):
             "vllm:prompt_tokens_by_source": by(
                 "Prompt tokens, by where their keys and values came from.",
                 "source",
-                {"local_compute": prompt - cached, "local_cache_hit": cached}
-                | {"external_kv_transfer": 0},
+                {"local_compute": prompt - cached, "local_cache_hit": local}
+                | {"external_kv_transfer": loaded},
             ),
             "vllm:generation_tokens": one("Generated tokens.", metrics.generated_tokens),
             "vllm:prefix_cache_queries": one(
                 "Tokens sought in the prefix cache.", prompt * self._config.cache.prefix_caching
             ),
-            "vllm:prefix_cache_hits": one("Tokens found in the prefix cache.", cached),
-            "vllm:external_prefix_cache_queries": one("Tokens sought in an outside store.", 0),
-            "vllm:external_prefix_cache_hits": one("Tokens found in an outside store.", 0),
+            "vllm:prefix_cache_hits": one("Tokens found in the prefix cache.", local),
+            "vllm:external_prefix_cache_queries": one(
+                "Tokens sought in the store.", (prompt - local) * bool(store and store.loads)
+            ),
+            "vllm:external_prefix_cache_hits": one("Tokens loaded from the store.", loaded),
             "vllm:num_preemptions": one("Requests put back for lack of room.", metrics.preemptions),
             "vllm:request_success": by(
                 "Requests that have ended, well or not.",

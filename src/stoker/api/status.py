@@ -29,6 +29,8 @@ def status(config: Config, engine: Engine) -> Json:
         "cache_tokens": worker and worker.plan.cache_tokens,
         "load": engine.load._asdict(),
         "hit_rate": metrics.hit_rate,
+        "store": metrics.store,
+        "store_hit_rate": metrics.store_hit_rate,
         "requests": metrics.endings,
         "first_token": _percentiles(metrics.first_token),
         "between_tokens": _percentiles(metrics.between_tokens),

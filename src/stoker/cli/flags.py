@@ -27,7 +27,6 @@ LORA = "Merge the adapter into the model and serve the result"
 _LAYOUTS = "Leave it out: -tp, -pp and -dp divide the work, and Ray spans machines"
 _RANKS = integer(1, 256)
 _POOLING = "Stoker only generates text: use another server for embeddings and scores"
-_OFFLOAD = "Leave it out, and size the cache in memory with --kv-cache-memory-bytes"
 _PLUGIN = "Stoker cannot load classes written for vLLM: leave it out"
 _LEAVE_OUT = "Leave it out"
 
@@ -92,6 +91,15 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
               "HTTP processes on the port"),
         works("--distributed-executor-backend", k.choice("mp", "uni", "ray"), "parallel.backend",
               "With ray, ranks run on the cluster of RAY_ADDRESS"),
+    ),
+    "store": (
+        works("--kv-store", k.DIRECTORIES, "store.directories",
+              "Keep KV blocks here, for later starts and other servers"),
+        works("--kv-store-size", k.STORE_SIZE, "store.capacity", "Its capacity; by default 32G"),
+        works("--kv-offloading-size", k.GIB, "store.memory", "Keep this much in host memory"),
+        works("--kv-offloading-backend", k.choice("native", "lmcache"), "", "Both mean our store"),
+        works("--kv-transfer-config", k.OBJECT, "store.transfer",
+              "UCMConnector, OffloadingConnector or SharedStorageConnector"),
     ),
     "speculation": (
         works("--speculative-config -sc", k.OBJECT, "speculation", "Method ngram or draft_model"),
@@ -206,7 +214,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         ignored("--enable-server-load-tracking", k.SWITCH, INTERNAL),
         ignored("--ignore-patterns", k.NAMES, INTERNAL),
         ignored("--kernel-config", k.UNREAD, INTERNAL),
-        ignored("--kv-offloading-backend", k.WORD, INTERNAL),
         ignored("--max-cudagraph-capture-size", k.NATURAL, INTERNAL),
         ignored("--max-num-scheduled-tokens", k.COUNT, INTERNAL),
         ignored("--max-parallel-loading-workers", k.NATURAL, INTERNAL),
@@ -271,8 +278,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         refused("--task", k.WORD, _POOLING, but=("auto", "generate")),
         refused("--convert", k.WORD, _POOLING, but=("auto", "none")),
         refused("--pooler-config --override-pooler-config", k.OBJECT, _POOLING, but=({},)),
-        refused("--kv-transfer-config", k.OBJECT, _OFFLOAD, but=({},)),
-        refused("--kv-offloading-size", k.GIB, _OFFLOAD, but=(0,)),
         refused("--cpu-offload-gb", k.GIB, "The weights are in RAM: leave it out", but=(0,)),
         refused("--middleware", k.TEXT, "Use --api-key, or put a proxy in front"),
         refused("--io-processor-plugin", k.TEXT, _PLUGIN),

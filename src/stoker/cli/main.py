@@ -24,6 +24,7 @@ Usage:
   stoker complete [flags]      Have a running server continue a text
   stoker run-batch [flags]     Run a file of requests, and resume if interrupted
   stoker bench serve [flags]   Measure a running server
+  stoker store VERB DIR        Show, verify or prune a KV store
   stoker collect-env           Print what a bug report needs
   stoker --version
 
@@ -89,6 +90,10 @@ def _dispatch(words: list[str]) -> int:
             return talk(command, rest)
         case ["run-batch", *rest]:
             return _run_batch(rest)
+        case ["store", *rest]:
+            from stoker.cli.store import main as store
+
+            return store(rest)
         case ["collect-env", *_]:
             from stoker.cli.collect_env import describe
 
@@ -113,7 +118,16 @@ def _dispatch(words: list[str]) -> int:
 def _no_such_command(name: str) -> UsageError:
     if name in UNBUILT_COMMANDS:
         return UsageError(f"`stoker {name}` is not supported.", UNBUILT_COMMANDS[name])
-    commands = ("serve", "check", "chat", "complete", "run-batch", "bench serve", "collect-env")
+    commands = (
+        "serve",
+        "check",
+        "chat",
+        "complete",
+        "run-batch",
+        "bench serve",
+        "store",
+        "collect-env",
+    )
     return UsageError(
         f"`{name}` is not a command.{suggestion(name, commands)}",
         "`stoker --help` lists them.",

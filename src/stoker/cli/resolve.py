@@ -20,6 +20,7 @@ _NEEDS = (
     ("--ssl-keyfile", "--ssl-certfile"),
     ("--ssl-ca-certs", "--ssl-certfile"),
     ("--ssl-cert-reqs", "--ssl-ca-certs"),
+    ("--kv-store-size", "--kv-store"),
     ("--enable-log-outputs", "--enable-log-requests"),
 )
 # The first of these that is set sizes the pool.
@@ -194,4 +195,8 @@ def _build(values: Mapping[Flag, Any], notices: list[str]) -> Config:
         tree.get("http", {}).pop("tls", None)  # `--ssl-cert-reqs 0` alone asks for nothing.
     if settings := tree.pop("speculation", None):
         tree["speculation"] = msgspec.to_builtins(read_speculation(settings, notices))
+    if settings := tree.pop("store", None):
+        from stoker.cli.store_settings import read_store  # PyYAML is slow to import.
+
+        tree["store"] = msgspec.to_builtins(read_store(settings, notices))
     return msgspec.convert(tree, Config)

@@ -124,7 +124,7 @@ class Generation:
             if delta:
                 deltas.append(delta)
                 entry = self.entries[choice.index]
-                self._metrics.advanced(entry.trace, delta.token, output.cached, when)
+                self._metrics.advanced(entry.trace, delta.token, output, when)
                 if delta.finish_reason:
                     self._metrics.finished(entry.trace, delta.finish_reason)
                     self._finish(entry)
@@ -143,6 +143,6 @@ class Generation:
         for choice, output, when in self._inbox:  # Made, though nobody will read them.
             if output.token is not None and not choice.finished:
                 trace = self.entries[choice.index].trace
-                self._metrics.advanced(trace, output.token, output.cached, when)
+                self._metrics.advanced(trace, output.token, output, when)
         self._inbox.clear()
         self._metrics.endings["error" if self._error else "abort"] += self._unfinished

@@ -54,15 +54,17 @@ class History:
 
     def _log(self, samples: list[Sample]) -> None:
         seconds, load = samples[-1].ended - samples[0].began, samples[-1].load
+        external = f", External prefix cache hit rate: {self._metrics.store_hit_rate:.1%}"
         # In vLLM's words, "GPU" and all, since people's scripts look for them.
         log.info(
             "Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "
             "Running: %d reqs, Waiting: %d reqs, GPU KV cache usage: %.1f%%, "
-            "Prefix cache hit rate: %.1f%%",
+            "Prefix cache hit rate: %.1f%%%s",
             sum(sample.prompt_tokens for sample in samples) / seconds,
             sum(sample.generated_tokens for sample in samples) / seconds,
             load.running,
             load.waiting,
             100 * load.cache_usage,
             100 * self._metrics.hit_rate,
+            external if self._metrics.store else "",
         )

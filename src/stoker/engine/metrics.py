@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from stoker.messages import Work
+from stoker.messages import Output, StoreReport, Work
 
 Reason = Literal["stop", "length", "abort", "error"]
 
@@ -77,6 +77,8 @@ class Trace:
 class Metrics:
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
+        self.loaded_tokens = 0  # Those of the cached that came from the store.
+        self.store: StoreReport | None = None
         self.busy_seconds = 0.0
         self.endings: Counter[Reason] = Counter()
         self.rejections: Counter[str] = Counter()
@@ -92,13 +94,19 @@ class Metrics:
         self.choices = Histogram((1, 2, 5, 10, 20))
         self.step_tokens = Histogram((1, *(2**power for power in range(3, 15))))
         self.stepped_at = 0.0
-        self._lookups: deque[tuple[int, int]] = deque(maxlen=RECENT)
+        self._lookups: deque[tuple[int, int, int]] = deque(maxlen=RECENT)
 
     @property
     def hit_rate(self) -> float:
         """The share of recent prompts' tokens that the prefix cache supplied."""
-        asked = sum(prompt for prompt, _ in self._lookups)
-        return sum(cached for _, cached in self._lookups) / asked if asked else 0
+        asked = sum(prompt for prompt, _, _ in self._lookups)
+        return sum(local for _, local, _ in self._lookups) / asked if asked else 0
+
+    @property
+    def store_hit_rate(self) -> float:
+        """The share of the rest that the store supplied."""
+        asked = sum(prompt - local for prompt, local, _ in self._lookups)
+        return sum(loaded for _, _, loaded in self._lookups) / asked if asked else 0
 
     def stepped(self, work: Work, trace_of: Callable[[int], Trace | None]) -> None:
         self.stepped_at = now = time.monotonic()
@@ -112,13 +120,14 @@ class Metrics:
             if (trace := trace_of(number)) and not trace.scheduled:
                 trace.scheduled = max(trace.queued, now - work.seconds)
 
-    def advanced(self, trace: Trace, token: int | None, cached: int, when: float) -> None:
+    def advanced(self, trace: Trace, token: int | None, output: Output, when: float) -> None:
         if not trace.first:
-            trace.first, trace.cached = when, cached
+            trace.first, trace.cached = when, output.cached
             self.first_token.observe(when - trace.arrived)
             self.prompt_tokens += trace.prompt
-            self.cached_tokens += cached
-            self._lookups.append((trace.prompt, cached))
+            self.cached_tokens += output.cached
+            self.loaded_tokens += output.loaded
+            self._lookups.append((trace.prompt, output.cached - output.loaded, output.loaded))
         elif when > trace.last:  # Guessed tokens come together, and are one output.
             self.between_tokens.observe(when - trace.last)
         trace.last = when

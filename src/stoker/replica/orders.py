@@ -35,4 +35,21 @@ class Bid(Struct, tag=True):
     alone: bool  # A suspect: no other replica may have rows in its step.
 
 
-Order = Forward | Embed | Logits | Lend | Bid
+class Save(Struct, tag=True):
+    """Send your part of these units to the store."""
+
+    pool: int
+    keys: list[bytes]
+    units: list[int]
+
+
+class Install(Struct, tag=True):
+    """Copy these rows of what the store sent into these units."""
+
+    pool: int
+    rows: list[int]
+    units: list[int]
+    parts: dict[int, bytearray]  # By the number of the shelf.
+
+
+Order = Forward | Embed | Logits | Lend | Bid | Save | Install

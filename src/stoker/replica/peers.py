@@ -23,6 +23,9 @@ class Peers:
     def has_bids(self) -> bool:
         return any(map(self._has_mail, self._leaders))
 
+    def tell(self, rank: int, order: Order) -> None:
+        self._wires[rank].post(order)
+
     def tell_team(self, order: Order) -> None:
         for rank in self._team:
             self._wires[rank].post(order)
@@ -34,13 +37,13 @@ class Peers:
         """For the leader: the oldest order that it passed on."""
         return self._await(self.place.along(-1))
 
-    def next_order(self) -> Order:
-        """For a follower, which may be idle for any time."""
+    def next_order(self) -> Order | None:
+        """For a follower, which may be idle for any time. None: nothing came for a while."""
         rank = self.place.team.start if self.place.shard else self.place.along(-1)
-        while not self._has_mail(rank):
+        if not self._has_mail(rank):
             self.pulse.enter(Phase.WAITING)
             self._wires[rank].wait(IDLE_TICK_SECONDS)
-        return self._inboxes[rank].popleft()
+        return self._inboxes[rank].popleft() if self._has_mail(rank) else None
 
     def bid(self, own: Bid) -> list[int]:
         """Agree with the other leaders on each replica's rows in the next step."""

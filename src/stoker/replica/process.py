@@ -26,13 +26,14 @@ def main(start: Start, link: child.Link) -> None:
     load = link.expect(Load)
     prepared = prepared.under(load.plan) if load.plan else prepared
     sources = prepared.open_weights(load.folders)
+    digest = b""
     if not load.only_check:
         link.pulse.enter(Phase.LOADING)
-        prepared.load_weights(sources, link.pulse.tick)
+        digest = prepared.load_weights(sources, link.pulse.tick)
     del sources
     gc.freeze()  # Or each collection would walk all of torch, and copy the pages that it touched.
     link.pulse.enter(Phase.WAITING)
-    link.control.send(Loaded())
+    link.control.send(Loaded(digest))
     _hold(prepared, link)
 
 

@@ -17,10 +17,12 @@ from stoker.pulse import Phase, Pulse
 from stoker.replica.drafters import MAX_GUESSES, Drafter, worth_guessing
 from stoker.replica.encoder import Encoder
 from stoker.replica.guides import Guides
+from stoker.replica.offload import Offload
 from stoker.replica.plan import SCORED_ROWS
 from stoker.replica.request import Request
 from stoker.replica.runner import Runner
 from stoker.replica.sampler import Sampler
+from stoker.replica.transfers import Transfers
 from stoker.scheduler.budget import Pace
 from stoker.scheduler.scheduler import Scheduler
 from stoker.scheduler.sequence import Span
@@ -44,8 +46,9 @@ class Replica:
         pace: Pace,
         pulse: Pulse,
         drafter: Drafter | None,
+        transfers: Transfers | None,
     ) -> None:
-        self._pulse, self._drafter = pulse, drafter
+        self._pulse, self._drafter, self._pace = pulse, drafter, pace
         self._most_guesses = config.speculation.tokens if config.speculation else 0
         self._step_tokens = plan.step_tokens
         self.scheduler = Scheduler(
@@ -56,7 +59,13 @@ class Replica:
             pace=pace if config.scheduler.chunked_prefill else None,
             whole_pictures=bool(model.vision and model.vision.whole),
             depth=runner.depth,
+            store=config.store if transfers else None,
         )
+        self.offload: Offload | None = None
+        if transfers and config.store:
+            saves = config.store.saves
+            self.offload = Offload(transfers, self.scheduler, pace, plan.block_size, saves)
+        self._stalled = False  # The last plan was empty.
         self._encoder = Encoder(model.vision) if model.vision else None
         self._runner = runner
         self._flights: deque[_Flight] = deque()
@@ -70,6 +79,13 @@ class Replica:
     @property
     def busy(self) -> bool:
         return bool(self._requests)
+
+    @property
+    def rest(self) -> float:
+        """Seconds for which it has nothing to do, unless a message comes."""
+        if self._stalled and self.offload and self.offload.loads:
+            return self.offload.loads.patience
+        return 0 if self.busy else math.inf
 
     @property
     def numbers(self) -> list[int]:
@@ -94,7 +110,9 @@ class Replica:
         self.scheduler.add(request)
         spans = self.scheduler.plan()
         self.scheduler.begin(spans)
+        began = time.perf_counter()
         self._start(spans, alone=False)()
+        self._pace.token_seconds = time.perf_counter() - began
         self.scheduler.commit(spans, 0)
         self.scheduler.remove(request)
 
@@ -104,9 +122,8 @@ class Replica:
             self._encode(self._encoder)
         self._show(Phase.SCHEDULING)
         spans = self.scheduler.plan()
-        if not (spans or self._flights) and not any(
-            s.awaited(s.computed) for s in self.scheduler.running
-        ):
+        self._stalled = not (spans or self._flights or self.scheduler.running)
+        if not (spans or self._flights or self.scheduler.is_awaiting):
             raise RuntimeError(f"{len(self._requests)} requests wait, and none can advance.")
         spans, failed = self._guides.prepare(spans)
         for request in failed:
@@ -171,10 +188,13 @@ class Replica:
         self.scheduler.commit(spans, seconds)
         self._work.tokens += sum(stop - start for _, start, stop in spans)
         self._work.seconds += seconds
-        self._work.started += [s.number for s, start, _ in spans if start == s.cached]
+        started = [sequence for sequence, start, _ in spans if start == sequence.cached]
+        self._work.started += [sequence.number for sequence in started]
         for output in outputs:
             if output.ending:
                 self._remove(output.id, sound=output.ending != "not_finite")
+        if self.offload:
+            self.offload.stepped(started)
         if aborted := list(self._aborted):
             self._aborted.clear()
             self.take(Abort(aborted))
@@ -182,6 +202,8 @@ class Replica:
 
     def _remove(self, number: int, *, sound: bool = True) -> None:
         request = self._requests.pop(number)
+        if self.offload:
+            self.offload.drop(request, sound=sound)
         self.scheduler.remove(request, sound=sound)
         self._guides.release(request)
 
@@ -204,7 +226,8 @@ class Replica:
         for request, (_, start, stop) in zip(requests, spans, strict=True):
             scores = self._score_prompt(request, hidden, row - start, stop)
             row += stop - start
-            output = Output(request.number, prompt_logprobs=scores, cached=request.cached or 0)
+            output = request.output()
+            output.prompt_logprobs = scores
             if any(math.isnan(score.value) for score in scores):
                 output = Output(request.number, ending="not_finite")
             elif stop == len(request.tokens) and request.sampling.max_tokens:
@@ -271,7 +294,7 @@ class Replica:
         return self._guides.vet(self._drafter.guess(wanted))
 
     def _accept(self, request: Request, token: int, logprobs: Logprobs | None) -> Output:
-        output = Output(request.number, cached=request.cached or 0)
+        output = request.output()
         if 0 <= token < self._vocab_size:
             output.token, output.logprobs = token, logprobs
             output.ending = request.append(token)

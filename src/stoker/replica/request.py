@@ -1,7 +1,7 @@
 """A sequence with its sampling rules. Each choice follows from its tokens, so none keeps state."""
 
 from stoker.grammar.protocol import Mask
-from stoker.messages import Ending, Submit
+from stoker.messages import Ending, Output, Submit
 from stoker.ops.interface import Draw
 from stoker.scheduler.sequence import Sequence
 
@@ -33,6 +33,9 @@ class Request(Sequence):
 
     def scored_up_to(self, position: int) -> None:
         self.wants_logits_from = position if position < self.prompt_length - 1 else None
+
+    def output(self) -> Output:
+        return Output(self.number, cached=self.cached or 0, loaded=self.loaded)
 
     def draw(self) -> Draw:
         rules, produced = self.sampling, self.produced

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import NoReturn
 
 import torch
 from msgspec import structs
@@ -13,7 +12,7 @@ from stoker.messages import MemoryPlan
 from stoker.models.decoder import Decoder
 from stoker.pulse import Phase
 from stoker.replica.inputs import Inputs, Shape
-from stoker.replica.orders import Bid, Embed, Forward, Lend, Logits
+from stoker.replica.orders import Bid, Embed, Forward, Lend, Logits, Order
 from stoker.replica.peers import Peers
 from stoker.scheduler.sequence import Span
 
@@ -37,6 +36,7 @@ class Runner:
         self.depth = share.place.layout.pipeline  # Steps that may be in flight.
         self._handed = torch.empty(plan.step_tokens * (self.depth > 1), model.width)
         self._replays: dict[Shape, Callable[[], Tensor]] = {}
+        self._followed = torch.empty(0)
 
     def launch(
         self,
@@ -86,24 +86,21 @@ class Runner:
             self._peers.pulse.enter(Phase.DECODE)
             self._lend(Lend(self._peers.bid(Bid(0, alone=False))))
 
-    def follow(self, peers: Peers) -> NoReturn:
-        result, place = torch.empty(0), peers.place
-        while True:
-            order = peers.next_order()
-            decode = isinstance(order, Forward) and order.decode
-            peers.pulse.enter(Phase.DECODE if decode else Phase.PREFILL)
-            if isinstance(order, Forward):
-                result = torch.empty(0)  # Its buffer is free for this step.
-                result = self._forward(order)
-                if not place.shard:
-                    peers.pass_on(structs.replace(order, hidden=_bytes(result)))
-            elif isinstance(order, Logits):
-                self.logits(result, order.rows)
-            elif isinstance(order, Embed):
-                self._embed(order)
-            else:
-                assert isinstance(order, Lend), order
-                self._lend(order)
+    def follow(self, order: Order, peers: Peers) -> None:
+        decode = isinstance(order, Forward) and order.decode
+        peers.pulse.enter(Phase.DECODE if decode else Phase.PREFILL)
+        if isinstance(order, Forward):
+            self._followed = torch.empty(0)  # Its buffer is free for this step.
+            self._followed = self._forward(order)
+            if not peers.place.shard:
+                peers.pass_on(structs.replace(order, hidden=_bytes(self._followed)))
+        elif isinstance(order, Logits):
+            self.logits(self._followed, order.rows)
+        elif isinstance(order, Embed):
+            self._embed(order)
+        else:
+            assert isinstance(order, Lend), order
+            self._lend(order)
 
     def _finish(self, peers: Peers) -> Tensor:
         order = peers.come_round()

@@ -18,14 +18,18 @@ from stoker.ops import open_device
 from stoker.ops.interface import Ops
 from stoker.pulse import Pulse
 from stoker.replica.drafters import Drafter, ModelDrafter, NgramDrafter
+from stoker.replica.identity import rank_digest
 from stoker.replica.peers import Peers
 from stoker.replica.placement import own_device
 from stoker.replica.plan import plan_memory
 from stoker.replica.replica import Replica
 from stoker.replica.runner import Runner
+from stoker.replica.shelves import Shelves
+from stoker.replica.transfers import Transfers
 from stoker.scheduler.budget import Pace
 from stoker.weights import loader
 from stoker.weights.blueprint import Blueprint
+from stoker.weights.digest import Digesting
 from stoker.weights.quantized import guess_codings, read_scheme
 from stoker.weights.quantized.module import Scheme
 from stoker.weights.share import Share
@@ -38,6 +42,7 @@ class Part(NamedTuple):
     model: Decoder
     blueprint: Blueprint
     scheme: Scheme | None
+    description: Json
     opened: Checkpoint | None = None  # Already, for the plan to count quantized weights exactly.
 
 
@@ -85,10 +90,17 @@ class Prepared:
             )
         return sources
 
-    def load_weights(self, sources: list[Source], tick: Callable[[], None]) -> None:
+    def load_weights(self, sources: list[Source], tick: Callable[[], None]) -> bytes:
+        """With a store, gives this rank's digest."""
+        config, ops, models = self.config, self.model.ops, []
         for part, source in zip(self._held, sources, strict=False):
-            loader.load(part.blueprint, source, tick)
-        self.model.ops.seal()
+            digesting = Digesting(source)
+            loader.load(part.blueprint, digesting if config.store else source, tick)
+            models.append((part.description, digesting.digest()))
+        ops.seal()
+        return (
+            rank_digest(models, self.plan, config.parallel, ops.numerics) if config.store else b""
+        )
 
     def open_caches(self, pulse: Pulse) -> None:
         """What a worker has to itself: threads and a cache."""
@@ -105,9 +117,17 @@ class Prepared:
         config = self.config
         return Runner(self.model, self.plan, config.scheduler.max_seqs, config.device.eager, peers)
 
-    def lead(self, pulse: Pulse, peers: Peers | None = None) -> Replica:
+    def transfers(self, digests: list[bytes], peers: Peers | None = None) -> Transfers | None:
+        if self.config.store is None:
+            return None
+        blueprints = [part.blueprint for part in self.parts]
+        return Transfers(Shelves(blueprints, self.plan, self.model.share.place, digests), peers)
+
+    def lead(
+        self, pulse: Pulse, peers: Peers | None = None, transfers: Transfers | None = None
+    ) -> Replica:
         runner, pace, drafter = self.runner(peers), self._pace(), self._drafter()
-        return Replica(self.config, self.model, runner, self.plan, pace, pulse, drafter)
+        return Replica(self.config, self.model, runner, self.plan, pace, pulse, drafter, transfers)
 
     @property
     def _held(self) -> list[Part]:
@@ -172,7 +192,8 @@ def _declare(
         )
     model = models.build(description, blueprint)
     if scheme and not settings.dummy_weights and has_shards(folder):
-        return Part(model, blueprint, scheme, Checkpoint(read_headers(folder), blueprint, scheme))
+        opened = Checkpoint(read_headers(folder), blueprint, scheme)
+        return Part(model, blueprint, scheme, description, opened)
     if scheme:
         blueprint.codings = guess_codings(scheme, blueprint)
-    return Part(model, blueprint, scheme)
+    return Part(model, blueprint, scheme, description)

@@ -7,14 +7,16 @@ from typing import Any, NoReturn
 from stoker import system
 from stoker.channel import Channel, Closed, Courier, wait_for
 from stoker.child import Link
-from stoker.messages import Announce, Ready, Wire
+from stoker.messages import Announce, Meet, Ready, Wire
 from stoker.ops.interface.groups import Meeting
 from stoker.pulse import IDLE_TICK_SECONDS, Phase
 from stoker.replica.fronts import Fronts
-from stoker.replica.orders import Order
+from stoker.replica.orders import Install, Order, Save
 from stoker.replica.peers import Peers
 from stoker.replica.replica import Replica
+from stoker.replica.runner import Runner
 from stoker.replica.startup import Prepared
+from stoker.replica.transfers import Transfers
 
 
 def main(prepared: Prepared, link: Link) -> None:
@@ -36,17 +38,18 @@ def main(prepared: Prepared, link: Link) -> None:
 
 def _work(prepared: Prepared, link: Link) -> NoReturn:
     prepared.open_caches(link.pulse)
-    peers = _meet(prepared, link)
+    peers, digests = _meet(prepared, link)
+    transfers = prepared.transfers(digests, peers)
     if not peers.place.leads:
         link.control.send(Ready())
-        prepared.runner(peers).follow(peers)
-    replica = prepared.lead(link.pulse, peers)
+        _follow(prepared.runner(peers), transfers, peers, link)
+    replica = prepared.lead(link.pulse, peers, transfers)
     replica.warm_up()
     link.control.send(Ready())
-    _serve(replica, peers, link)
+    _serve(replica, transfers, peers, link)
 
 
-def _meet(prepared: Prepared, link: Link) -> Peers:
+def _meet(prepared: Prepared, link: Link) -> tuple[Peers, list[bytes]]:
     share, control = prepared.model.share, link.control
     wires: dict[int, Courier[Order]] = {}
     memories: dict[str, int] = {}
@@ -55,6 +58,7 @@ def _meet(prepared: Prepared, link: Link) -> Peers:
             wires[wire.number] = Courier(socket.socket(fileno=control.descriptor()), Order)
         else:
             memories[wire.to] = control.descriptor()
+    assert isinstance(wire, Meet), wire
     heard: dict[str, bytes] = {}
 
     def hear(key: str) -> bytes:
@@ -80,18 +84,32 @@ def _meet(prepared: Prepared, link: Link) -> Peers:
     if share.lockstep:
         everyone = range(share.place.layout.ranks)
         share.everyone = prepared.model.ops.group(meeting("everyone", everyone))
-    return Peers(share.place, link.pulse, wires)
+    return Peers(share.place, link.pulse, wires), wire.digests
 
 
-def _serve(replica: Replica, peers: Peers, link: Link) -> NoReturn:
+def _follow(runner: Runner, transfers: Transfers | None, peers: Peers, link: Link) -> NoReturn:
+    while True:
+        order = peers.next_order()
+        if order and not isinstance(order, Save | Install):
+            runner.follow(order, peers)
+        elif transfers:
+            _take_wires(link, transfers)
+            if isinstance(order, Save):
+                transfers.save(order)
+            elif isinstance(order, Install):
+                transfers.install(order)
+            link.pulse.tick()
+
+
+def _serve(replica: Replica, transfers: Transfers | None, peers: Peers, link: Link) -> NoReturn:
     fronts, control, readable = Fronts(replica), link.control, set[int]()
     while True:
         was_busy = replica.busy
         if control.fileno() in readable:
-            for wire in control.pending():
-                if isinstance(wire, Wire):
-                    fronts.connect(wire.number, control.descriptor())
+            _take_wires(link, transfers, fronts)
         fronts.listen(readable)
+        if replica.offload:
+            replica.offload.exchange()
         if replica.busy:
             for outputs in replica.step():
                 fronts.tell(outputs)
@@ -99,7 +117,17 @@ def _serve(replica: Replica, peers: Peers, link: Link) -> NoReturn:
             fronts.tell([])
         else:
             replica.lend()
-        if idle := not (replica.busy or peers.has_bids):
+        if seconds := 0 if peers.has_bids else min(replica.rest, IDLE_TICK_SECONDS):
             link.pulse.enter(Phase.WAITING)
-        channels: list[Channel[Any]] = [control, *fronts.channels.values(), *peers.bidders]
-        readable = wait_for(channels, IDLE_TICK_SECONDS * idle)
+        channels: list[Channel[Any] | socket.socket] = [control, *fronts.channels.values()]
+        if transfers and transfers.client:
+            channels.append(transfers.client.bell)
+        readable = wait_for([*channels, *peers.bidders], seconds)
+
+
+def _take_wires(link: Link, transfers: Transfers | None, fronts: Fronts | None = None) -> None:
+    for wire in link.control.pending():
+        if isinstance(wire, Wire) and wire.to == "store" and transfers:
+            transfers.connect(socket.socket(fileno=link.control.descriptor()))
+        elif isinstance(wire, Wire) and fronts:
+            fronts.connect(wire.number, link.control.descriptor())

@@ -21,6 +21,7 @@ class Pace:
     def __init__(self, keys_per_token: float) -> None:
         self._keys_per_token = keys_per_token
         self._rate: float | None = None  # Work a second.
+        self.token_seconds = QUIET_SECONDS  # Of a step of one token: a guess until there is a rate.
 
     def work(self, start: int, count: int) -> float:
         return count * (1 + (start + count / 2) / self._keys_per_token)
@@ -29,6 +30,9 @@ class Pace:
         """The inverse of `work`."""
         base = self._keys_per_token + start
         return int(math.sqrt(base * base + 2 * max(work, 0) * self._keys_per_token) - base)
+
+    def seconds(self, start: int, count: int) -> float:
+        return self.work(start, count) / (self._rate or MIN_CHUNK / self.token_seconds)
 
     def allowance(self, streaming: bool) -> float:
         if self._rate is None:

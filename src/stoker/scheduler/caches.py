@@ -9,13 +9,33 @@ from stoker.messages import PoolPlan
 from stoker.scheduler.pool import BlockPool
 from stoker.scheduler.sequence import NO_SLOT, Sequence, Slots, Span, Table
 
+# A state is as large as thousands of tokens' keys, so the store gets few of a stream's.
+STORED_SNAPSHOT_TOKENS = 256
+
 
 class Cache(ABC):
     """One pool, shared by the layers of one kind. A hit is a length, in whole blocks."""
 
-    def __init__(self, number: int, plan: PoolPlan, block_size: int, caching: bool) -> None:
+    def __init__(
+        self, number: int, plan: PoolPlan, block_size: int, caching: bool, storing: bool
+    ) -> None:
         self.pool = BlockPool(plan.units)
-        self._number, self._plan, self._size, self._caching = number, plan, block_size, caching
+        self.finished: dict[bytes, int] = {}  # Units for the store, sound until the next plan.
+        self._number, self._plan, self._size = number, plan, block_size
+        self._caching, self._storing = caching, storing
+
+    @property
+    @abstractmethod
+    def hit_units(self) -> int | None:
+        """How many a hit needs, back from its end. None: all."""
+
+    @abstractmethod
+    def need(self, sequence: Sequence, hit: int) -> int:
+        """The units that admitting it would take from those available."""
+
+    def blocks_of_hit(self, hit: int) -> range:
+        stop = hit // self._size
+        return range(0 if self.hit_units is None else max(0, stop - self.hit_units), stop)
 
     @abstractmethod
     def longest_hit(self, sequence: Sequence, limit: int) -> int: ...
@@ -59,6 +79,10 @@ class Cache(ABC):
 class Pages(Cache):
     """A block for every few tokens. With a window, those behind it are given back."""
 
+    @property
+    def hit_units(self) -> int | None:
+        return -(-(self._plan.window - 1) // self._size) if self._plan.window else None
+
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         stop = limit // self._size
         if not self._plan.window:
@@ -71,11 +95,14 @@ class Pages(Cache):
                 stop = block
         return stop * self._size
 
-    def has_room(self, sequence: Sequence, hit: int, running: int) -> bool:
-        """For all that it keeps of its known tokens, and a block more for each that is running."""
+    def need(self, sequence: Sequence, hit: int) -> int:
         first = self._first(hit)
         shared = sum(map(self.pool.is_held, self._hits(sequence, hit)))
-        return self._kept(sequence, first) - first - shared + running <= self.pool.available
+        return self._kept(sequence, first) - first - shared
+
+    def has_room(self, sequence: Sequence, hit: int, running: int) -> bool:
+        """For all that it keeps of its known tokens, and a block more for each that is running."""
+        return self.need(sequence, hit) + running <= self.pool.available
 
     def attach(self, sequence: Sequence, hit: int) -> None:
         first, hits = self._first(hit), self._hits(sequence, hit)
@@ -111,8 +138,11 @@ class Pages(Cache):
     def commit(self, span: Span) -> None:
         sequence, size = span.sequence, self._size
         table = sequence.tables[self._number]
-        for block in range(span.start // size, span.stop // size) if self._caching else ():
-            self.pool.publish(table.blocks[block], sequence.key(block, size))
+        for block in range(span.start // size, span.stop // size):
+            if self._caching:
+                self.pool.publish(table.blocks[block], sequence.key(block, size))
+            if self._storing:
+                self.finished[sequence.key(block, size)] = table.blocks[block]
         for block in range(table.first, self._first(span.stop)):
             # Or one long prompt would push everyone's last window out of the cache.
             wanted = any(self._first(fork) <= block < fork // size for fork in sequence.forks)
@@ -144,13 +174,20 @@ class States(Cache):
     a snapshot or a hit copies nothing, and a wrong guess is undone by reading an earlier slot.
     """
 
+    @property
+    def hit_units(self) -> int:
+        return 1
+
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         blocks = range(limit // self._size, 0, -1)
         return next((b for b in blocks if self._find(sequence, b - 1) is not None), 0) * self._size
 
-    def has_room(self, sequence: Sequence, hit: int, running: int) -> bool:
+    def need(self, sequence: Sequence, hit: int) -> int:
         source = self._snapshot(sequence, hit)
-        return self.pool.available > (source != NO_SLOT and not self.pool.is_held(source))
+        return 1 + (source != NO_SLOT and not self.pool.is_held(source))
+
+    def has_room(self, sequence: Sequence, hit: int, running: int) -> bool:
+        return self.need(sequence, hit) <= self.pool.available
 
     def attach(self, sequence: Sequence, hit: int) -> None:
         if (source := self._snapshot(sequence, hit)) != NO_SLOT:
@@ -161,7 +198,8 @@ class States(Cache):
         sequence, start, stop = span
         slots = _slots(sequence)
         wanted = [fork for fork in sequence.forks if start < fork <= stop]
-        if self._caching and sequence.pending == 1 and stop % self._size == 0 and not wanted:
+        kept = self._caching or self._is_stored(sequence, stop)
+        if kept and sequence.pending == 1 and stop % self._size == 0 and not wanted:
             wanted = [stop]  # A stream may end at any moment, and be continued by its next turn.
         slots.writes = {stop: slots.own}
         slots.writes |= {p: self.pool.allocate() for p in wanted[: self.pool.available]}
@@ -177,6 +215,8 @@ class States(Cache):
         sequence, slots = span.sequence, _slots(span.sequence)
         for position, slot in slots.writes.items():
             whole = position <= span.stop and position % self._size == 0
+            if whole and slot != slots.own and self._is_stored(sequence, position):
+                self.finished[sequence.key(position // self._size - 1, self._size)] = slot
             if self._caching and whole and slot != slots.own:
                 key = sequence.key(position // self._size - 1, self._size)
                 self.pool.publish(slot, key)
@@ -190,6 +230,10 @@ class States(Cache):
     def held(self, sequence: Sequence) -> Iterable[int]:
         slots = _slots(sequence)
         return {slots.own, slots.source, *slots.writes.values()} - {NO_SLOT}
+
+    def _is_stored(self, sequence: Sequence, position: int) -> bool:
+        spaced = position % STORED_SNAPSHOT_TOKENS < self._size
+        return self._storing and (spaced or position in sequence.forks)
 
     def _snapshot(self, sequence: Sequence, hit: int) -> int:
         found = self._find(sequence, hit // self._size - 1) if hit else None

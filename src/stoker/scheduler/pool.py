@@ -36,6 +36,10 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def refresh(self, block: int) -> None:
+        if block in self._evictable:
+            self._evictable.move_to_end(block)
+
     def is_held(self, block: int) -> bool:
         return block in self._holders
 

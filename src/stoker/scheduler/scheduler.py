@@ -9,15 +9,24 @@ import itertools
 from bisect import insort
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from stoker.config import CacheConfig, SchedulerConfig
+from stoker.config import CacheConfig, SchedulerConfig, StoreConfig
 from stoker.messages import PoolPlan
 from stoker.scheduler.budget import Budget, Pace
 from stoker.scheduler.caches import Cache, Pages, States
-from stoker.scheduler.sequence import Sequence, Span
+from stoker.scheduler.sequence import Sequence, Sought, Span
 
 # A prompt ends with the opening of a reply, which the next turn's template may spell differently.
 OPENING_TOKENS = 8
+
+
+class Gap(NamedTuple):
+    """What the store might supply of a sequence, in blocks."""
+
+    sequence: Sequence
+    start: int  # The first that the first pool lacks.
+    ends: list[int]  # Where a longer hit may end.
 
 
 class Scheduler:
@@ -25,6 +34,8 @@ class Scheduler:
 
     With `whole_pictures`, a picture's tokens see each other, so no chunk or hit ends inside one.
     Up to `depth` steps may have begun and not be committed. A sequence is in one at most.
+    With a store that is read, a sequence steps aside before its admission, from `seek` to
+    `resume`. It holds nothing meanwhile: what arrives is cached like any other block.
     """
 
     def __init__(
@@ -37,13 +48,18 @@ class Scheduler:
         pace: Pace | None = None,
         whole_pictures: bool = False,
         depth: int = 1,
+        store: StoreConfig | None = None,
     ) -> None:
         self.preemptions = 0
         self.running: list[Sequence] = []  # The most urgent first.
         self._config, self._block_size = config, cache.block_size
         self._caching, self._whole_pictures = cache.prefix_caching, whole_pictures
-        self._caches: list[Cache] = [
-            (States if pool.recurrent else Pages)(number, pool, cache.block_size, self._caching)
+        self._stored = store is not None
+        self._seeking, storing = bool(store and store.loads), bool(store and store.saves)
+        self.caches: list[Cache] = [
+            (States if pool.recurrent else Pages)(
+                number, pool, cache.block_size, self._caching, storing
+            )
             for number, pool in enumerate(pools)
         ]
         self._step_tokens, self._pace, self._depth = step_tokens, pace, depth
@@ -51,14 +67,23 @@ class Scheduler:
         self._flying: list[Span] = []
         self._waiting: set[Sequence] = set()
         self._queue: list[Sequence] = []  # A heap of the waiting, and of some that have left.
+        self._aside: set[Sequence] = set()
+        self._sized_up: set[Sequence] = set()  # And not yet admitted: they count on what is there.
 
     def __len__(self) -> int:
-        return len(self.running) + len(self._waiting)
+        return len(self.running) + len(self._waiting) + len(self._aside)
 
     @property
     def usage(self) -> float:
         """The share that is held of the fullest pool."""
-        return max(1 - cache.pool.available / cache.pool.size for cache in self._caches)
+        return max(1 - cache.pool.available / cache.pool.size for cache in self.caches)
+
+    @property
+    def is_awaiting(self) -> bool:
+        """Whether a picture or the store is what keeps a sequence from advancing."""
+        head = self._head()
+        pictures = any(sequence.awaited(sequence.computed) for sequence in self.running)
+        return bool(pictures or self._aside or (head and self._may_gain(head)))
 
     def add(self, sequence: Sequence) -> None:
         priority = sequence.priority if self._config.policy == "priority" else 0
@@ -67,21 +92,67 @@ class Scheduler:
 
     def remove(self, sequence: Sequence, *, sound: bool = True) -> None:
         """The one way out, however a sequence ends. What an unsound one computed is not reused."""
+        self._sized_up.discard(sequence)
+        for cache, key in itertools.product(self.caches, self._unwanted(sequence, sound)):
+            cache.pool.forget(key)
+            if not sound:
+                cache.finished.pop(key, None)
+        if sequence in self._aside:
+            self._aside.remove(sequence)
+            return
         if sequence in self._waiting:
             self._waiting.remove(sequence)
             if len(self._queue) > 2 * len(self._waiting):
                 self._queue = sorted(self._waiting)
             return
-        if not sound:
-            for cache, key in itertools.product(self._caches, sequence.keys):
-                cache.pool.forget(key)
         self.running.remove(sequence)
         self._release(sequence)
         if not self.running and self.usage:
             raise RuntimeError("Part of the cache is held, and nothing is running.")
 
+    def seek(self) -> list[Gap]:
+        """Set aside those that there is room to admit, so that what is loaded is not evicted."""
+        gaps, passed = list[Gap](), list[Sequence]()
+        seats = self._config.max_seqs - len(self.running) - len(self._aside)
+        room = [cache.pool.available for cache in self.caches]
+        for other in self._aside:
+            room = _less(room, other)
+        while self._seeking and seats > len(gaps) + len(passed) and (head := self._head()):
+            gap = None if head.sought else self._size_up(head)
+            if min(room := _less(room, head)) < 0:
+                head.sought = None if gap else head.sought
+                break
+            heapq.heappop(self._queue)
+            if gap:
+                self._waiting.remove(head)
+                self._aside.add(head)
+                self._refresh(head, gap.start * self._block_size)
+                gaps.append(gap)
+            else:
+                passed.append(head)
+        for sequence in passed:
+            heapq.heappush(self._queue, sequence)
+        return gaps
+
+    def place(self, pool: int, keys: list[bytes]) -> dict[int, int]:
+        """Units for those that the pool lacks, by index. Fill them before the next plan."""
+        units, blocks = {}, self.caches[pool].pool
+        for index, key in enumerate(keys):
+            if blocks.available and blocks.find(key) is None:
+                units[index] = blocks.allocate()
+                blocks.publish(units[index], key)
+        blocks.release(list(units.values()))
+        return units
+
+    def resume(self, sequence: Sequence, shared: int = 0, *, again: bool = False) -> None:
+        assert sequence.sought
+        self._aside.remove(sequence)
+        sequence.sought = None if again else sequence.sought._replace(shared=shared)
+        self._refresh(sequence, self._hit(sequence)[1])
+        self._enqueue(sequence)
+
     def plan(self) -> list[Span]:
-        """Empty only if all that could advance waits for a picture, or for a step in flight."""
+        """Empty only if all that could advance awaits something, or a step in flight."""
         if not self._grow_running():
             return []
         self._make_way()
@@ -101,21 +172,21 @@ class Scheduler:
         """These spans of the plan, or their starts, run now and will be committed."""
         for span in spans:
             span.sequence.flying = True
-        for cache, span in itertools.product(self._caches, spans):
+        for cache, span in itertools.product(self.caches, spans):
             cache.begin(span)
         self._flying += spans
 
     def reserve(self, sequence: Sequence, guesses: int) -> int:
         """Find room for tokens that may follow, without preempting. Returns how many fit."""
-        guesses = min(guesses, *(cache.room_for_guesses(sequence) for cache in self._caches))
-        for cache in self._caches:
+        guesses = min(guesses, *(cache.room_for_guesses(sequence) for cache in self.caches))
+        for cache in self.caches:
             cache.prepare_guesses(sequence, guesses)
         return guesses
 
     def commit(self, spans: list[Span], seconds: float) -> None:
         """The step has run: its tokens are computed, and its full blocks may be shared."""
         for span in spans:
-            for cache in self._caches:
+            for cache in self.caches:
                 cache.commit(span)
             span.sequence.computed, span.sequence.flying = span.stop, False
         self._flying = [span for span in self._flying if span.sequence.flying]
@@ -125,14 +196,14 @@ class Scheduler:
 
     def audit(self) -> None:
         assert not any(sequence.tables or sequence.slots for sequence in self._waiting)
-        for cache in self._caches:
+        for cache in self.caches:
             cache.pool.audit(Counter(b for s in self.running for b in cache.held(s)))
 
     def _grow_running(self) -> bool:
         """False if room must be taken from a sequence that is in flight."""
         # The loop ends early as the least urgent are preempted from the end of the list.
         for sequence in self.running:
-            for cache in () if sequence.flying else self._caches:
+            for cache in () if sequence.flying else self.caches:
                 while not cache.grow(sequence):
                     if self.running[-1].flying:
                         return False
@@ -151,7 +222,7 @@ class Scheduler:
         start, cap = sequence.computed, self._config.long_prefill_threshold
         limit = len(sequence.tokens)
         if limit > start + 1:
-            limit = min(limit, *(cache.reach(sequence) for cache in self._caches))
+            limit = min(limit, *(cache.reach(sequence) for cache in self.caches))
             if picture := sequence.awaited(start):
                 limit = min(limit, max(start, picture.start))
         wanted = min(limit - start, cap) if cap and len(self) > 1 else limit - start
@@ -167,7 +238,7 @@ class Scheduler:
             return []
         span = Span(sequence, start, stop)
         budget.take(start, stop - start, prompt=sequence.pending > 1)
-        for cache in self._caches:
+        for cache in self.caches:
             cache.claim(span)
         return [span]
 
@@ -175,6 +246,8 @@ class Scheduler:
         coming: set[bytes] = set()
         uncounted, size = self._flying + spans, self._block_size
         while budget.tokens and len(spans) < most and (head := self._head()):
+            if self._may_gain(head):
+                return
             for sequence, start, stop in uncounted if self._caching else ():
                 coming.update(sequence.key(b, size) for b in range(start // size, stop // size))
             hit, shared = self._hit(head)
@@ -190,13 +263,17 @@ class Scheduler:
             if not (self._fits(head, hit) and budget.offer(hit, len(head.tokens) - hit)):
                 return
             self._waiting.remove(heapq.heappop(self._queue))
+            self._sized_up.discard(head)
             insort(self.running, head)
-            for cache in self._caches:
+            for cache in self.caches:
                 cache.attach(head, hit)
             head.computed = hit
-            head.cached = hit if head.cached is None else head.cached
+            sought, head.sought = head.sought or Sought(hit, []), None
+            if head.cached is None:
+                head.cached, head.loaded = hit, max(0, hit - sought.had * self._caching)
             end = self._boundary(head, len(head.tokens) - OPENING_TOKENS)
-            head.forks = tuple({shared, end} - {0}) if self._caching else ()
+            forks = {shared, self._boundary(head, sought.shared), end} - {0}
+            head.forks = tuple(forks) if self._caching or self._stored else ()
             uncounted = self._span(head, budget)
             spans += uncounted
 
@@ -205,12 +282,39 @@ class Scheduler:
             heapq.heappop(self._queue)
         return self._queue[0] if self._queue else None
 
+    def _may_gain(self, sequence: Sequence) -> bool:
+        return self._seeking and not sequence.sought and sequence.reusable >= self._block_size
+
+    def _size_up(self, sequence: Sequence) -> Gap | None:
+        (hit, shared), size = self._hit(sequence), self._block_size
+        self._sized_up.add(sequence)
+        sequence.sought = Sought(hit, [cache.need(sequence, hit) for cache in self.caches])
+        ends = range(hit + size, sequence.reusable + 1, size)
+        whole = [end // size for end in ends if self._boundary(sequence, end) == end]
+        return Gap(sequence, shared // size, whole) if whole else None
+
+    def _unwanted(self, sequence: Sequence, sound: bool) -> list[bytes]:
+        """Without prefix caching, what was loaded goes with the last that it was loaded for."""
+        if sound and self._caching:
+            return []
+        keys, kept = sequence.keys, 0
+        for other in self._sized_up if sound else ():
+            while other.keys[kept : kept + 1] == keys[kept : kept + 1] != []:
+                kept += 1
+        return keys[kept:]
+
+    def _refresh(self, sequence: Sequence, tokens: int) -> None:
+        pool = self.caches[0].pool
+        for key in reversed(sequence.keys[: tokens // self._block_size]):
+            if (unit := pool.find(key)) is not None:
+                pool.refresh(unit)
+
     def _hit(self, sequence: Sequence) -> tuple[int, int]:
         """The longest prefix that every pool can supply, and the longest that the first can."""
-        if not self._caching:
+        if not (self._caching or self._seeking):
             return 0, 0
-        shared = self._agree(sequence, sequence.reusable, self._caches[:1])
-        return self._agree(sequence, shared, self._caches) if self._caches[1:] else shared, shared
+        shared = self._agree(sequence, sequence.reusable, self.caches[:1])
+        return self._agree(sequence, shared, self.caches) if self.caches[1:] else shared, shared
 
     def _agree(self, sequence: Sequence, hit: int, caches: list[Cache]) -> int:
         while True:
@@ -239,7 +343,7 @@ class Scheduler:
     def _fits(self, sequence: Sequence, hit: int) -> bool:
         running = len(self.running)
         return running < self._config.max_seqs and all(
-            cache.has_room(sequence, hit, running) for cache in self._caches
+            cache.has_room(sequence, hit, running) for cache in self.caches
         )
 
     def _preempt_last(self) -> Sequence:
@@ -251,10 +355,15 @@ class Scheduler:
         return sequence
 
     def _release(self, sequence: Sequence) -> None:
-        for cache in self._caches:
+        for cache in self.caches:
             cache.pool.release(list(cache.held(sequence)))
         sequence.tables, sequence.slots, sequence.computed = {}, None, 0
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
         heapq.heappush(self._queue, sequence)
+
+
+def _less(room: list[int], sequence: Sequence) -> list[int]:
+    assert sequence.sought
+    return [units - need for units, need in zip(room, sequence.sought.needs, strict=True)]

@@ -31,6 +31,14 @@ class Slots:
     latest: bytes | None = None  # The key of the last snapshot taken while decoding.
 
 
+class Sought(NamedTuple):
+    """The store has been asked for a sequence."""
+
+    had: int  # Tokens that the pools could supply before.
+    needs: list[int]  # Units that its admission takes from each pool.
+    shared: int = 0  # Tokens for which the store has the first pool's blocks.
+
+
 class Sequence:
     def __init__(
         self,
@@ -53,6 +61,8 @@ class Sequence:
         # A cache hit yields no logits, so it may not pass a position whose logits are wanted.
         self.wants_logits_from: int | None = None
         self.cached: int | None = None  # Tokens that the cache supplied when it first ran.
+        self.loaded = 0  # Those of them that came from the store.
+        self.sought: Sought | None = None  # Since it last held blocks.
         self.flying = False  # A step with it has begun, and is not committed yet.
         self.order = (0, 0)  # Lower runs first. The scheduler sets it.
         root = b"unsalted" if salt is None else b"salt:" + salt.encode()

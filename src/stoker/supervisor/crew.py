@@ -34,6 +34,7 @@ class Rank:
     planned: Planned | None = None
     loading: bool = False  # Or done with that.
     loaded: bool = False
+    digest: bytes = b""
     worker: Watched | None = None
     ready: bool = False
 
@@ -157,8 +158,8 @@ class Crew:
                 match process.inbox.popleft():
                     case Planned() as planned:
                         rank.planned = planned
-                    case Loaded():
-                        rank.loaded = True
+                    case Loaded(digest):
+                        rank.loaded, rank.digest = True, digest
                     case Forked(serial, pid) if rank.worker and serial == self.serial:
                         rank.worker.began(pid)
                     case Ready():
@@ -186,4 +187,4 @@ class Crew:
         for low, high in sorted(pairs):
             self._sites.join(workers[low], Wire("rank", high), workers[high], Wire("rank", low))
         for worker in self.workers:
-            worker.send(Meet())
+            worker.send(Meet([rank.digest for rank in self.ranks]))

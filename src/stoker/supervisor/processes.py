@@ -24,6 +24,7 @@ _MODULES = {
     "supervisor": "stoker.supervisor.hosted",
     "front": "stoker.api.process",
     "weight holder": "stoker.replica.process",
+    "store": "stoker.store.process",
 }
 # Idle thread pools would spin on the cores that the kernels need, and do not survive a fork.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -116,10 +117,14 @@ class Process(Watched):
         command = [sys.executable, "-P", "-m", "stoker.child", _MODULES[role]]
         # It inherits the mask, so Ctrl-C cannot reach it before it has chosen to ignore that.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        # One that sticks in a file system must not keep the log's pipe open.
+        output = subprocess.DEVNULL if role == "store" else None
         try:
             process._popen = subprocess.Popen(
                 [*command, *map(str, process.ties), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
                 pass_fds=process.ties,
                 env=os.environ | _ENVIRONMENT,
             )

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from stoker.messages import Attach, Checked, Failure, Judged, Lost, Serving, Wire
+from stoker.messages import Attach, Checked, Failure, Judged, Lost, Serving, StoreReport, Wire
 from stoker.supervisor.crew import Crew
 from stoker.supervisor.processes import Process
 from stoker.supervisor.sites import Sites
@@ -47,6 +47,7 @@ class Seat:
         self._attached: dict[Crew, int] = {}  # The serial of the workers that it was given.
         self._unconfirmed = 0
         self._cases: deque[Case] = deque()
+        self._shown: StoreReport | None = None
 
     @property
     def up(self) -> bool:
@@ -75,6 +76,14 @@ class Seat:
             sites.join(leader, Wire("front", self.serial), self.front, attach)
             self._unconfirmed += 1
 
+    def show(self, report: StoreReport) -> None:
+        """Only to a front that is seen to read, since a full channel would hold us up."""
+        front = self.front
+        reads = front and self.checked and not front.is_host and front.silence < JUDGING_SECONDS
+        if front and reads and report is not self._shown:
+            front.send(report)
+            self._shown = report
+
     def tell(self, case: Case, lost: Lost) -> None:
         if self.front and self.checked:
             self.front.send(lost)
@@ -86,3 +95,4 @@ class Seat:
             case.awaited -= 1
         self.front, self.serial, self.checked = None, None, False
         self._attached, self._unconfirmed, self._cases = {}, 0, deque()
+        self._shown = None

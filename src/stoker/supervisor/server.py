@@ -18,6 +18,7 @@ from stoker.errors import StokerError
 from stoker.messages import Drain, Failure, Judged, Lost, Start
 from stoker.supervisor.crew import Crew
 from stoker.supervisor.failure import Examiner
+from stoker.supervisor.keeper import Keeper
 from stoker.supervisor.listener import describe, listen
 from stoker.supervisor.preflight import find_files, refusal
 from stoker.supervisor.processes import Process, Watched
@@ -62,6 +63,7 @@ class Supervisor:
         self._reporter, self._examiner = Reporter(), Examiner()
         self._sites = _open_sites(config)
         self._crews = Crew.all(config.parallel, self._sites)
+        self._keeper = Keeper(config, config.store, self._sites) if config.store else None
         self._seats = [Seat(number) for number in range(config.parallel.fronts)]
         if isinstance(way_in, Process):
             self._seats = [Seat(0, way_in)]
@@ -121,6 +123,10 @@ class Supervisor:
                 crew.advance(start, may_load=self._may_load)
         if not self._may_load and self._find_weights(start):
             self._advance(start)
+        if self._keeper:
+            self._keeper.advance(self._crews)
+            for seat in self._seats:
+                seat.show(self._keeper.report)
         if self._has_served or all(crew.up for crew in self._crews):
             for seat, crew in itertools.product(self._seats, self._crews):
                 seat.attach(crew, self._sites)
@@ -165,6 +171,9 @@ class Supervisor:
     def _poll(self) -> None:
         working = [*self._fronts, *(each for crew in self._crews for each in crew.working)]
         everyone = [each for crew in self._crews for each in crew.processes]
+        if self._keeper and self._keeper.process:
+            working += self._keeper.working
+            everyone.append(self._keeper.process)
         passed = self._watch.poll(working, everyone)
         for crew in self._crews:
             # Later than a silent rank is found, which is the likelier cause of a wait.
@@ -174,6 +183,9 @@ class Supervisor:
     def _recover(self, died: Died) -> None:
         if died.process.is_host:
             raise Stop
+        if self._keeper and died.process is self._keeper.process:
+            self._discard(self._keeper.lose(died.hung))
+            return
         if not self._has_served and (error := refusal(died.process)):
             raise error
         for seat in self._seats:
@@ -272,6 +284,9 @@ class Supervisor:
     def _end_all(self) -> None:
         for process in [*self._fronts, *(each for crew in self._crews for each in crew.processes)]:
             self._discard(process)
+        if self._keeper and self._keeper.process:
+            self._keeper.flush()
+            self._keeper.process.kill()  # And not waited for again.
         deadline = time.monotonic() + EXIT_SECONDS
         while not all(process.reap() for process in self._dying) and time.monotonic() < deadline:
             time.sleep(0.01)

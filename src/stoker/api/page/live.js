@@ -19,6 +19,7 @@ const FAILURES = {
   frozen: "was frozen",
   "out of memory": "ran out of memory",
 };
+const TIER_STATES = { starting: "loading", ok: "ready", "read-only": "recovering", "set aside": "offline" };
 const GAP_SECONDS = 2.5; // Samples come each second, and not at all from an idle server.
 
 const show = (id, text) => setText(byId(id), text);
@@ -53,6 +54,7 @@ export function showStatus(status) {
   showShare("usage", load.cache_usage);
   showShare("hits", status.hit_rate);
   show("cache-size", plan ? some(status.cache_tokens, "token") : "");
+  showStore(status.store, status.store_hit_rate);
   show("device", plan ? `${plan.quantization ?? plan.dtype}, context ${number(plan.max_len)}` : "");
   showList("workers", status.workers.map((worker) => workerRow(worker, status)), "None yet.");
   show("restarts", some(status.restarts, "restart"));
@@ -77,6 +79,29 @@ function showList(id, rows, otherwise) {
 function row(state, title, aside, detail) {
   const parts = [element("span", {}, title), element("span", {}, aside), element("p", {}, detail)];
   return element("li", { "data-state": state }, ...parts);
+}
+
+function showStore(store, hitRate) {
+  byId("store").hidden = !store;
+  if (!store) return;
+  show("store-hits", `${number(100 * hitRate)}% hits${store.late ? `, ${some(store.late, "late load")}` : ""}`);
+  showList("tiers", store.up ? store.tiers.map(tierRow) : [], "Not available. Prompts are computed.");
+}
+
+function tierRow({ name, state, used, capacity, read_bytes: read, written_bytes: written, corrupt, dropped }) {
+  const facts = [
+    used !== null && `${size(used)} of ${size(capacity)}`,
+    `${size(read)} read`,
+    `${size(written)} written`,
+    dropped > 0 && `${number(dropped)} dropped`,
+    corrupt > 0 && `${number(corrupt)} corrupt`,
+  ];
+  return row(TIER_STATES[state], name === "memory" ? "Host memory" : name, state, facts.filter(Boolean).join(" · "));
+}
+
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
+  return `${(bytes / 1024 ** power).toFixed(power > 2 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 function workerRow({ pid, rank, up, seconds }, { plan, workers }) {

@@ -3,6 +3,7 @@ import enum
 View = tuple[int, int, int, int]
 
 PANEL: int
+SOURCES: str  # A digest of all that was compiled.
 
 def supported() -> list[str]: ...
 

@@ -41,6 +41,7 @@ class _Buffers:
 class CpuBase(BaseOps):
     def __init__(self, isa: str, threads: int) -> None:
         self.description = f"{isa} kernels on {threads} thread{'s' * (threads > 1)}"
+        self.numerics = f"{isa} {_kernels.SOURCES}"
         self._isa, self._threads = isa, threads
         self._device = _kernels.Device(isa, threads, 0)
         self._buffers = _Buffers()

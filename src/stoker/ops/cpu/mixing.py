@@ -23,6 +23,7 @@ class _Cache(NamedTuple):
     kind: Any
     native: Any
     pool: int
+    units: Tensor
 
     def paging(self, batch: Batch) -> tuple[int, int, int, int, int]:
         blocks, starts = batch.tables[self.pool]
@@ -36,8 +37,13 @@ class CpuMixing(CpuBase, MixingOps):
     ) -> _Cache:
         require(block_size % _kernels.PANEL == 0, "an uneven block")
         count = units if isinstance(kind, DeltaState) else units * block_size
-        address = self._reserve(count * self.cache_bytes(kind, dtype))
-        return _Cache(kind, _native(kind, address, block_size, dtype), pool)
+        size = count * self.cache_bytes(kind, dtype)
+        native = _native(kind, self._reserve(size), block_size, dtype)
+        words = torch.frombuffer(self._memory[-1], dtype=torch.int32, count=size // 4)
+        return _Cache(kind, native, pool, words.view(units, -1))
+
+    def cache_units(self, cache: _Cache) -> Tensor:
+        return cache.units
 
     def cache_bytes(self, kind: CacheKind, dtype: CacheDtype) -> int:
         return _native(kind, 0, 0, dtype).bytes

@@ -10,6 +10,7 @@ from stoker.pulse import Pulse
 
 class BaseOps(ABC):
     description: str
+    numerics: str  # Two devices with the same give the same bits.
 
     @abstractmethod
     def seal(self) -> None:

@@ -88,6 +88,10 @@ class CacheOps(BaseOps):
     def cache_bytes(self, kind: CacheKind, dtype: CacheDtype) -> int:
         """For one token, or for one slot of state."""
 
+    @abstractmethod
+    def cache_units(self, cache: Cache) -> Tensor:
+        """Its memory as int32, with a row for each block or slot. A row may go in any place."""
+
 
 def stored_as(kind: CacheKind, dtype: CacheDtype) -> CacheDtype:
     if isinstance(kind, DeltaState):

@@ -18,6 +18,7 @@ TORCH = {
 class ReferenceBase(BaseOps):
     def __init__(self, threads: int) -> None:
         self.description = "reference operations (slow, and not bit-exact across batches)"
+        self.numerics = "reference"
         self._threads = threads
         self._tick: Callable[[], None] = lambda: None
 

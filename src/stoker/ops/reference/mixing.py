@@ -45,6 +45,9 @@ class ReferenceMixing(ReferenceBase, MixingOps):
             kind, torch.frombuffer(memory, dtype=TORCH[dtype], count=count).view(shape), pool
         )
 
+    def cache_units(self, cache: _Cache) -> Tensor:
+        return cache.data.flatten(1).view(torch.int32)
+
     def cache_bytes(self, kind: CacheKind, dtype: CacheDtype) -> int:
         return _width(kind) * CACHE_BYTES[stored_as(kind, dtype)]
 
