@@ -27,6 +27,7 @@ struct Fp8Weights {
   static constexpr int left_words = 4;
   static constexpr int fetches = 1;
   static constexpr int panels(int rows) { return panels_for(rows); }
+  static constexpr bool one_pass(int rows) { return panels(rows) * kPanel == kGroup; }
   static int steps(int inputs) { return inputs / 4; }
 
   template <int R>
@@ -131,8 +132,7 @@ void multiply_spans(const Matmul& job, int first_row, int rows, int group) {
   const char* const data = group_at(m, group);
   const int blocks = ceil_div(m.inputs, kBlock), span_blocks = m.coding.span / kBlock;
   const int tiles = ceil_div(rows, W::rows), block_words = W::steps(kBlock) * W::left_words;
-  const bool streaming =
-      !Widen && tiles == 1 && (!m.coding.exact || W::panels(rows) * kPanel == kGroup);
+  const bool streaming = !Widen && tiles == 1 && W::one_pass(rows);
   const int slice = Widen ? kWideBlocks : streaming ? blocks : kSliceBytes / level_bytes(m.bits);
   // As in `multiply`, the tiles share out the fetching of the next slice.
   const int bytes = level_bytes(m.bits) + head_bytes(m.coding) / span_blocks;

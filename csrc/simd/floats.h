@@ -21,6 +21,7 @@ struct FloatWeights {
   static constexpr int left_words = F::left_words;
   static constexpr int fetches = 1;
   static constexpr int panels(int rows) { return panels_for(rows); }
+  static constexpr bool one_pass(int rows) { return panels(rows) * kPanel == kGroup; }
   static int steps(int inputs) { return inputs / F::pack; }
 
   template <int R>

@@ -48,23 +48,23 @@ void quantize_left(const float* x, int count, float* row) {
     const float inverse = top > 1e-30f ? 127 / top : 0;
     Vec sum{};
     int8_t bytes[kBlock];
+    // Straight to their place where they can go: a wide load would wait for narrow stores.
+    int8_t* const out = kWidened<B> ? bytes : reinterpret_cast<int8_t*>(block->words[0]);
     UNROLL for (int v = 0; v < kBlock / kLanes; ++v) {
       const Vec shifted = values[v] * inverse + 0x1.8p23f;  // The integer is in the low bits.
       sum += shifted - 0x1.8p23f;
-      store(bytes + v * kLanes, low_bytes((Ints)shifted));
+      store(out + v * kLanes, low_bytes((Ints)shifted));
     }
     const float total = top < kInfinity ? sum_of(sum) : 0;
     block->scale = top / 127;
     block->total = total * block->scale;
     block->start =
         kShortSums<B> ? uint16_t(-4 * int(total)) * 0x10001u : -int(total) * (1 << (B - 1));
-    Pairs pairs;
-    __builtin_memcpy(&pairs, bytes, kBlock);
     if constexpr (kWidened<B>) {
+      Pairs pairs;
+      __builtin_memcpy(&pairs, bytes, kBlock);
       store(block->words[0], Pairs(pairs << 8) >> 8);
       store(block->words[1], pairs >> 8);
-    } else {
-      store(block->words[0], pairs);
     }
   }
 }
@@ -72,31 +72,51 @@ void quantize_left(const float* x, int count, float* row) {
 // With `Steps`, each block ends in its own steps and offsets.
 template <int B, bool Steps = B == 4>
 struct IntegerWeights {
-  // Sixteen registers have no room for twelve sums beside the products on their way to them.
-  static constexpr int kSums = kAccumulators == 24 && kLanes == 16 ? 24 : kAccumulators * 2 / 3;
+  // With 32 wide registers the float sums stay in them too: storing those costs a fifth of a block.
+  // Sixteen have no room for twelve sums beside the products on their way to them.
+  static constexpr bool kResident = kLanes == 16;
+  static constexpr int kSums = kResident ? kAccumulators / 2 : kAccumulators * 2 / 3;
   static constexpr int rows = kSums / kPanelVecs < kTileRows ? kSums / kPanelVecs : kTileRows;
   static constexpr int header_bytes = 4 * kGroup;
   static constexpr int step_bytes = Steps ? block_bytes(B) : level_bytes(B);
   static constexpr int left_words = kLeftBlockWords;
   static constexpr int fetches = B == 8 ? 8 : 5;  // Cache lines of a panel in a step.
   static constexpr int panels(int rows) { return panels_for(rows, kSums); }
+  static constexpr bool one_pass(int rows) { return !kResident || panels(rows) * kPanel == kGroup; }
   static int steps(int inputs) { return ceil_div(inputs, kBlock); }
 
   template <int R>
   static __attribute__((noinline)) void slice(const float* x, size_t stride, const char* weights,
                                               int steps, bool resume, float* sums, Prefetch next) {
-    if (!resume) __builtin_memset(sums, 0, sizeof(float) * R * kGroup);
-    for (int step = 0; step < steps; ++step, x += left_words, weights += step_bytes) {
-      _Pragma("GCC unroll 1") for (int first = 0; first < kGroup; first += panels(R) * kPanel) {
-        block<R, panels(R)>(x, stride, weights, first, sums + first, next);
+    constexpr int P = panels(R);
+    if constexpr (kResident) {
+      _Pragma("GCC unroll 1") for (int first = 0; first < kGroup; first += P * kPanel) {
+        Tile<Dtype::f32, R, P> tile;
+        resume ? tile.read(sums + first, kGroup) : tile.clear();
+        for (int step = 0; step < steps; ++step) {
+          block<R, P>(x + step * left_words, stride, weights + size_t(step) * step_bytes, first,
+                      next, [&](int r, int v) INLINED -> Vec& { return tile.sums[r][v]; });
+        }
+        tile.write(sums + first, kGroup);
+      }
+    } else {
+      if (!resume) __builtin_memset(sums, 0, sizeof(float) * R * kGroup);
+      for (int step = 0; step < steps; ++step, x += left_words, weights += step_bytes) {
+        _Pragma("GCC unroll 1") for (int first = 0; first < kGroup; first += P * kPanel) {
+          block<R, P>(x, stride, weights, first, next, [&](int r, int v) INLINED -> StoredVec& {
+            return *reinterpret_cast<StoredVec*>(sums + first + r * kGroup + v * kLanes);
+          });
+        }
       }
     }
   }
 
  private:
-  template <int R, int P>
+  typedef float StoredVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+  template <int R, int P, class Sum>
   static INLINE void block(const float* x, size_t stride, const char* weights, int first,
-                           float* sums, Prefetch& next) {
+                           Prefetch& next, Sum sum_at) {
     constexpr int kVecs = P * kPanelVecs;
     const auto left = [&](int r)
                           INLINED { return reinterpret_cast<const LeftBlock*>(x + r * stride); };
@@ -147,15 +167,14 @@ struct IntegerWeights {
         offset *= kOffsetUnit;
       }
       UNROLL for (int r = 0; r < R; ++r) {
-        float* at = sums + r * kGroup + v * kLanes;
         const Ints whole =
             kShortSums<B> ? dot_shorts((Shorts)dots[r][v], Shorts{} + 1) : dots[r][v];
-        Vec dot = __builtin_convertvector(whole, Vec), sum = load(at);
+        Vec dot = __builtin_convertvector(whole, Vec), sum = sum_at(r, v);
         if constexpr (Steps) {
           dot *= step;
           sum = mul_add(offset, splat(left(r)->total), sum);
         }
-        store(at, mul_add(dot, splat(left(r)->scale), sum));
+        sum_at(r, v) = mul_add(dot, splat(left(r)->scale), sum);
       }
     }
   }

@@ -13,7 +13,7 @@ void multiply(const Matmul& job, int first_row, int rows, int group) {
   alignas(64) float sums[kMatmulRows][kGroup];
   const int steps = W::steps(job.weight.inputs), tiles = ceil_div(rows, W::rows);
   const char* header = group_at(job.weight, group);
-  const bool streaming = tiles == 1 && (W::header_bytes || W::panels(rows) * kPanel == kGroup);
+  const bool streaming = tiles == 1 && W::one_pass(rows);
   const int slices = streaming ? 1 : ceil_div(steps, kSliceBytes / W::step_bytes);
   const int slice = ceil_div(steps, slices), fetches = W::fetches * kGroup / kPanel;
 
