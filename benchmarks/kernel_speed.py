@@ -73,7 +73,7 @@ def time_matmul(
             ops.fill(matrix, first, noise)
     for rows in row_counts:
         used = matrices if rows < 64 else matrices[: len(matrices) // 16 * 4 or 4]
-        inputs = {k: torch.randn(rows, k) for _, k, _ in layer}
+        inputs = {each.inputs: torch.randn(rows, each.inputs) for each in layer}
         _, run = ops.record(partial(multiply_all, ops, inputs, used))
         values = sum(m.outputs * m.inputs for m in used)
         label = f"{name} matmul, {rows} rows"

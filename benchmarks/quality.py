@@ -21,6 +21,7 @@ from stoker.replica.runner import Runner
 from stoker.replica.startup import prepare
 from stoker.scheduler.sequence import Sequence, Span, Table
 from stoker.text.tokenizer import Tokenizer
+from stoker.weights.share import Cut, Shape
 from stoker.weights.sources import Source
 
 WINDOW = 512
@@ -41,8 +42,8 @@ class RoundedToQ4:
     def __init__(self, source: Source) -> None:
         self._source, self.size, self.coded = source, source.size, source.coded
 
-    def chunks(self, name: str, shape: tuple[int, ...]) -> Iterator[torch.Tensor]:
-        for rows in self._source.chunks(name, shape):
+    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[torch.Tensor]:
+        for rows in self._source.chunks(name, shape, cut):
             if name.endswith("_proj.weight"):
                 blocks = rows.float().unflatten(1, (-1, 32))
                 step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
