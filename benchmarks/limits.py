@@ -116,8 +116,9 @@ def step_seconds(
     # A token meets itself and each before it twice: once for the key, once for the value.
     pairs = rows * new * (cached + (new + 1) / 2)
     attention = 2 * 2 * pairs * shape.layers * shape.queries
-    peak = machine.int8 if precision.integer else machine.bfloat16
-    return max((bits / 8 + cache) / machine.bandwidth, matmul / peak + attention / machine.bfloat16)
+    floats = max(machine.bfloat16, machine.float32)  # Either can multiply bfloat16 weights.
+    peak = machine.int8 if precision.integer else floats
+    return max((bits / 8 + cache) / machine.bandwidth, matmul / peak + attention / floats)
 
 
 def throughput_limit(machine: Machine, shape: Shape, precision: Precision, work: Workload) -> float:

@@ -61,6 +61,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def stoker_command(model: str, precision: str, flags: str) -> str:
     words = [sys.executable, "-m", "stoker", "serve", model, "--host", HOST]
+    words += ["--device", "cpu"]
     if precision != "bfloat16":
         words += ["--quantization", precision]
     return f"{shlex.join(words)} --port {{port}} {flags}".strip()

@@ -1,5 +1,7 @@
 #include "isa.h"
 
+#include <utility>
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -40,6 +42,8 @@ std::vector<Isa> supported_isas() {
 #endif
   if (bf16) isas.push_back({"avx512_bf16", &avx512_bf16::kernels});
   if (vnni) isas.push_back({"avx512_vnni", &avx512_vnni::kernels});
+  // The bfloat16 dot has twice the rate of float32 on AMD's cores, and half of it on Intel's.
+  if (bf16 && __builtin_cpu_is("intel")) std::swap(isas[0], isas[1]);
   if (avx512) isas.push_back({"avx512", &avx512::kernels});
   if (avx2) isas.push_back({"avx2", &avx2::kernels});
 #endif
