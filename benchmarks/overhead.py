@@ -63,7 +63,7 @@ async def scheduler(model: str, _: list[str]) -> None:
         return run
 
     replica._runner.launch = timed(replica._runner.launch)
-    replica._sampler.sample = timed(replica._sampler.sample)
+    replica._steps._sampler.sample = timed(replica._steps._sampler.sample)
     for waiting in (200, 2000):
         for number in range(len(replica.numbers), STREAMS + waiting):
             replica.take(submit(number, ids(8, number), max_tokens=200, seed=number, top_k=40))

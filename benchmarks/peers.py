@@ -60,8 +60,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def stoker_command(model: str, precision: str, flags: str) -> str:
-    words = [sys.executable, "-m", "stoker", "serve", model, "--host", HOST]
-    words += ["--device", "cpu"]
+    words = [sys.executable, "-m", "stoker", "serve", model, "--device", "cpu", "--host", HOST]
     if precision != "bfloat16":
         words += ["--quantization", precision]
     return f"{shlex.join(words)} --port {{port}} {flags}".strip()

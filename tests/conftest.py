@@ -1,3 +1,4 @@
+import os
 from functools import cache
 
 import pytest
@@ -8,6 +9,10 @@ from tests.support.server import Server
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+# Only `make gpu-check` uses an accelerator. Triton reads its variable when it is first imported.
+if not os.environ.get("ON_GPU"):
+    os.environ.update(CUDA_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -58,7 +58,8 @@ def _last_words(error: BaseException) -> Failed:
     if isinstance(error, StokerError):
         return Failed(logs.encodable(str(error)), usage=isinstance(error, UsageError))
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failed(logs.encodable(summary), logs.encodable(traceback.format_exc().rstrip()))
+    stack = logs.encodable(traceback.format_exc().rstrip())
+    return Failed(logs.encodable(summary), stack, out_of_memory=isinstance(error, MemoryError))
 
 
 def _start_module(link: Link) -> None:

@@ -78,6 +78,7 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     chunked_prefill: bool = True
     long_prefill_threshold: int = 0  # 0: no cap.
     policy: Literal["fcfs", "priority"] = "fcfs"
+    overlap: bool | None = None  # Of a step with the planning of the next. None: on accelerators.
 
 
 class SpeculationConfig(Struct, frozen=True, kw_only=True):
@@ -89,6 +90,8 @@ class SpeculationConfig(Struct, frozen=True, kw_only=True):
 
 
 class DeviceConfig(Struct, frozen=True, kw_only=True):
+    kind: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    invariant: bool = False  # The CPU's kernels always are.
     kernels: str | None = None  # None: the best that this machine can run.
     threads: int | None = None  # None: one for each physical core that we may use.
     cores: tuple[int, ...] | None = None

@@ -274,6 +274,7 @@ class Start(Struct, tag=True):
     folders: list[str]  # Of `config.models`.
     tokenizer_folder: str | None
     post: Post = Post()
+    again: bool = False  # A holder's predecessor may not have let go of its device yet.
     seat: int = 0  # Which of the fronts. A successor has the same.
     serial: int = 0  # Of a front. No other ever has the same.
 
@@ -284,6 +285,7 @@ class Failed(Struct, tag=True):
     text: str
     traceback: str = ""
     usage: bool = False
+    out_of_memory: bool = False
 
 
 # With the holder of the weights.
@@ -334,6 +336,7 @@ class Meet(Struct, tag=True):
     """All wires to other ranks have come."""
 
     digests: list[bytes] = []  # Of all ranks that step together, as they were loaded.
+    shortages: int = 0  # Of memory, that have ended their workers. Each halves the steps.
 
 
 class Announce(Struct, tag=True):

@@ -8,6 +8,8 @@ import faulthandler
 import mmap
 import os
 import signal
+import threading
+import time
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -70,6 +72,22 @@ class Pulse:
     def be_patient(self) -> None:
         """A sign of life that is not progress."""
         self._words[_PATIENCE] += 1
+
+    @contextmanager
+    def vouching(self, seconds: float) -> Iterator[None]:
+        """For a library's long call that cannot count, such as a compiler's. It has this long."""
+        deadline, done = time.monotonic() + seconds, threading.Event()
+
+        def count() -> None:
+            while not done.wait(IDLE_TICK_SECONDS / 2) and time.monotonic() < deadline:
+                self.tick()
+
+        (thread := threading.Thread(target=count, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     @contextmanager
     def awaiting(self, ranks: range) -> Iterator[None]:

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 LINUX = sys.platform == "linux"
 HUGE_PAGE = 2 << 20
@@ -128,6 +129,20 @@ def memory_limit(root: Path = Path("/")) -> int:
         if limit.isdigit():
             limits.append(int(limit))
     return min(limits)
+
+
+def accelerator(root: Path = Path("/")) -> Literal["cuda", "npu"] | None:
+    """The kind that this process has been given, whether or not it works."""
+
+    def shown(variable: str) -> bool:
+        return os.environ.get(variable, "all").strip() not in ("", "-1")
+
+    under_windows = (root / "usr/lib/wsl/lib/libcuda.so.1").exists()
+    if (under_windows or any(root.glob("dev/nvidia[0-9]*"))) and shown("CUDA_VISIBLE_DEVICES"):
+        return "cuda"
+    if any(root.glob("dev/davinci[0-9]*")) and shown("ASCEND_RT_VISIBLE_DEVICES"):
+        return "npu"
+    return None
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

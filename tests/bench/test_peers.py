@@ -149,9 +149,9 @@ def test_stoker_is_run_by_this_interpreter_at_the_precision_asked_for() -> None:
     plain = peers.parse([]).servers
     tuned = peers.parse(["--precision", "w4a8", "--stoker-flags=--enforce-eager"]).servers
 
-    start = [sys.executable, "-m", "stoker", "serve", peers.MODEL, "--host", "127.0.0.1"]
+    start = [sys.executable, "-m", "stoker", "serve", peers.MODEL, "--device", "cpu"]
     assert list(plain) == ["Stoker"]
-    assert shlex.split(plain["Stoker"]) == [*start, "--port", "{port}"]
+    assert shlex.split(plain["Stoker"]) == [*start, "--host", "127.0.0.1", "--port", "{port}"]
     assert tuned["Stoker"].endswith("--quantization w4a8 --port {port} --enforce-eager")
 
 

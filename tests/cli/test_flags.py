@@ -144,7 +144,7 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
         "--kv-cache-dtype fp8_e5m2",
         "--decode-context-parallel-size 4",
         "--data-parallel-backend ray",
-        "--device cuda",
+        "--device tpu",
         "--load-format gguf",
         "--tokenizer-mode mistral",
         "--task embed",

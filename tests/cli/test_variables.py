@@ -38,7 +38,7 @@ def test_the_pool_size_variable_wins_over_its_flag_and_says_so() -> None:
 
 
 def test_empty_and_neutral_variables_change_nothing() -> None:
-    environ = {"STOKER_HOST": "", "VLLM_USE_MODELSCOPE": "False", "VLLM_BATCH_INVARIANT": "1"}
+    environ = {"STOKER_HOST": "", "VLLM_USE_MODELSCOPE": "False", "VLLM_BATCH_INVARIANT": "0"}
     assert config_of("m", **environ) == config_of("m")
     assert notices_of("m", **environ) == []
 

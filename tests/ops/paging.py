@@ -29,7 +29,8 @@ class Paging:
         runs = [torch.arange(start, stop) for _, start, stop in spans]
         tables, positions = [self.tables[s] for s, _, _ in spans], torch.cat(runs).int()
         table = BlockTable(torch.cat(tables).int(), _starts(tables[:-1]))
-        return Batch(positions, positions, positions.clone(), _starts(runs), {0: table})
+        known = [range(start, stop) for _, start, stop in spans], int(positions.max()) + 1
+        return Batch(positions, positions, positions.clone(), _starts(runs), {0: table}, *known)
 
 
 def _starts(runs):

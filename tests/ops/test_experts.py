@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 from stoker.ops.cpu import CpuOps
 from stoker.ops.interface import Layout, Routing
+from tests.ops.cases import ROUTINGS
 
 HIDDEN, WIDTH, EXPERTS = 96, 160, 6
 
@@ -26,15 +27,7 @@ def mixture(isa):
     return (torch.randn(400, HIDDEN), chosen, torch.rand(400, 3)), weights
 
 
-@pytest.mark.parametrize(
-    "routing",
-    [
-        Routing(3, False),
-        Routing(10, True),
-        Routing(8, True, sigmoid=True, scale=2.5),
-        Routing(4, False, sigmoid=True, groups=6, kept_groups=2),
-    ],
-)
+@pytest.mark.parametrize("routing", ROUTINGS)
 def test_routing_agrees_with_the_reference(ops, reference, routing):
     logits, bias = torch.randn(50, 42), torch.randn(42) if routing.sigmoid else None
     assert_close(ops.route(logits, bias, routing), reference.route(logits, bias, routing))

@@ -6,30 +6,7 @@ import torch
 from transformers import generation
 
 from stoker.ops.interface import ALL_MASKED, NOT_FINITE, Ask, Draw
-
-VOCAB = 1003
-
-
-def random_draw(rng):
-    def ids(count):
-        return rng.choices(range(VOCAB), k=rng.choice([0, count]))
-
-    return Draw(
-        temperature=rng.choice([0, 1e-30, 0.3, 1, 2]),
-        min_p=rng.choice([0, 0, 0.05, 1]),
-        top_p=rng.choice([1, 1e-30, 0.5, 0.95]),
-        top_k=rng.choice([0, 1, 5, 40, 900]),
-        seed=rng.getrandbits(64),
-        position=rng.randrange(10**6),
-        allowed=ids(300),
-        banned=ids(50),
-        bias=[(token, rng.uniform(-5, 5)) for token in set(ids(20))],
-        repetition_penalty=rng.choice([1, 0.5, 1.3]),
-        frequency_penalty=rng.choice([0, -0.5, 1]),
-        presence_penalty=rng.choice([0, 0.7]),
-        prompt=ids(400),
-        output=ids(400),
-    )
+from tests.ops.cases import VOCAB, random_draw
 
 
 @pytest.mark.parametrize("ties", [False, True])

@@ -122,7 +122,8 @@ def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
                     [0] * right + [int(bool(guesses[right:]) or rng.random() < 0.1)]
                 )
             done.append(Span(sequence, start, stop + right))
-        scheduler.commit(done, 1.0)
+        scheduler.commit(done)
+        scheduler.timed(done, 1.0)
         for sequence, _, _ in done:
             if len(sequence.tokens) == final[sequence]:
                 leave(sequence)

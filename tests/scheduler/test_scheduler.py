@@ -37,7 +37,8 @@ def add(scheduler, number, length, **options):
 def step(scheduler, seconds=lambda spans: 1.0):
     spans = scheduler.plan()
     scheduler.begin(spans)
-    scheduler.commit(spans, seconds(spans))
+    scheduler.commit(spans)
+    scheduler.timed(spans, seconds(spans))
     for span in spans:
         if not span.sequence.pending:
             span.sequence.tokens.append(0)

@@ -118,7 +118,7 @@ def test_nothing_leaks_and_all_finish_whatever_the_store_does(seed):
         spans = scheduler.plan()
         assert spans or scheduler.is_awaiting or not live
         scheduler.begin(spans)
-        scheduler.commit(spans, 0)
+        scheduler.commit(spans)
         for sequence, _, stop in spans:
             if stop == live[sequence]:
                 remove(sequence)

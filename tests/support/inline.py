@@ -22,9 +22,18 @@ def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, thre
             quantization=more.pop("quantization", None),
         ),
         scheduler=SchedulerConfig(
-            max_batched_tokens=chunk, max_seqs=seqs, policy=more.pop("policy", "fcfs")
+            max_batched_tokens=chunk,
+            max_seqs=seqs,
+            policy=more.pop("policy", "fcfs"),
+            overlap=more.pop("overlap", None),
         ),
-        device=DeviceConfig(kernels=kernels, threads=threads, eager=more.pop("eager", False)),
+        device=DeviceConfig(
+            kind=more.pop("device", "cpu"),
+            invariant=more.pop("invariant", False),
+            kernels=kernels,
+            threads=threads,
+            eager=more.pop("eager", False),
+        ),
         store=more.pop("store", None),
         speculation=more.pop("speculation", None),
         cache=CacheConfig(dtype=more.pop("cache_dtype", None), **{"blocks": 1024} | more),

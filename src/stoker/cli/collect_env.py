@@ -11,7 +11,10 @@ from stoker import __version__, system
 from stoker.logs import printable, size
 from stoker.supervisor.report import incident_folder
 
-PACKAGES = ("torch", "tokenizers", "huggingface_hub", "transformers", "uvicorn", "msgspec", "numpy")
+PACKAGES = (
+    *("torch", "triton", "torch_npu", "tokenizers", "huggingface_hub", "transformers"),
+    *("uvicorn", "msgspec", "numpy"),
+)
 
 _RELEVANT = ("STOKER_", "VLLM_", "HF_", "OMP_", "CUDA_", "NCCL_", "TORCH_", "MALLOC_")
 # Names cannot be trusted to mark a secret, so a value is shown only if it cannot be one.
@@ -29,6 +32,7 @@ def describe(environ: Mapping[str, str] = os.environ) -> str:
         "Cores": f"{system.usable_cores()} usable, of {os.cpu_count()} threads",
         "Memory limit": size(system.memory_limit()),
         "Kernels": _kernels(),
+        "Accelerator": system.accelerator() or "none",
         "Incident files": str(incident_folder()),
         **{name: _version(name) for name in PACKAGES},
         **{k: _shown(k, v) for k, v in sorted(environ.items()) if k.startswith(_RELEVANT)},

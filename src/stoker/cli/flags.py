@@ -77,7 +77,12 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--max-num-queued-tokens", k.COUNT, "limits.queued_tokens",
               "Answer 503 beyond this many prompt tokens"),
         works("--enforce-eager", k.SWITCH, "device.eager", "Do not record and replay steps"),
-        works("--device", k.choice("auto", "cpu"), "", "Both mean the CPU"),
+        works("--device", k.choice("auto", "cpu", "cuda", "npu"), "device.kind",
+              "auto takes a GPU or an NPU if there is one"),
+        works("--batch-invariant", k.SWITCH, "device.invariant",
+              "Equal bits in any batch on a GPU too"),
+        works("--async-scheduling", k.SWITCH, "scheduler.overlap",
+              "Plan a step while the last one runs; on by default on accelerators"),
     ),
     "scaling": (
         works("--tensor-parallel-size -tp", _RANKS, "parallel.tensor",
@@ -202,7 +207,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     "ignored": (
         ignored("--trust-remote-code", k.SWITCH, "Stoker runs no code from a checkpoint"),
         ignored("--additional-config", k.UNREAD, INTERNAL),
-        ignored("--async-scheduling", k.SWITCH, INTERNAL),
         ignored("--attention-backend", k.WORD, INTERNAL),
         ignored("--attention-config -ac", k.UNREAD, INTERNAL),
         ignored("--compilation-config -cc", k.UNREAD, INTERNAL),

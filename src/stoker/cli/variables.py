@@ -9,7 +9,8 @@ from stoker.cli.rows import Flag, ignored, refused, works
 from stoker.cli.wording import excerpt, suggestion
 
 KERNELS = k.choice(
-    "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "reference", also={"auto": None}
+    *("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "reference", "triton"),
+    also={"auto": None},
 )
 # The one variable that wins over a flag, as it does in vLLM.
 POOL_SIZE = works(
@@ -41,7 +42,7 @@ VARIABLES: tuple[Flag, ...] = (
     works("VLLM_MAX_NUM_BAD_WORDS", k.NATURAL, "limits.bad_words", "Most in a request"),
     works("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", integer(0, 10**9, "SECONDS"), "http.keep_alive_seconds",
           "How long an idle connection stays open"),
-    works("VLLM_BATCH_INVARIANT", k.SWITCH, "", "Results never depend on batching, set or not"),
+    works("VLLM_BATCH_INVARIANT", k.SWITCH, "device.invariant", "1 means --batch-invariant"),
     ignored("VLLM_CACHE_ROOT", k.TEXT, INTERNAL),
     ignored("VLLM_ENABLE_V1_MULTIPROCESSING", k.TEXT, INTERNAL),
     ignored("VLLM_USE_FLASHINFER_SAMPLER", k.TEXT, INTERNAL),

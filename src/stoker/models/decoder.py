@@ -82,6 +82,7 @@ class Decoder:
         scope, hidden, blueprint = root / body, config.hidden_size, root.blueprint
         self.ops, self.vocab_size, self.max_len = root.ops, config.vocab_size, config.max_len
         self.width, self.embedding_scale, self.share = hidden, embedding_scale, root.share
+        self._floats = root.ops.floats(blueprint.dtype)
         blocks: dict[Block, Declared] = {}
         with blueprint.collect() as declared:
             self.table = Table(scope / "embed_tokens", config.vocab_size, hidden)
@@ -116,7 +117,11 @@ class Decoder:
         """A step of other replicas, in which this one has no rows."""
         for layer in self.layers:
             if isinstance(layer.mlp, Experts):
-                layer.mlp.for_everyone(torch.empty(0, self.width))
+                layer.mlp.for_everyone(self.blank(0))
+
+    def blank(self, rows: int) -> Tensor:
+        """Hidden states."""
+        return torch.zeros(rows, self.width, dtype=self._floats, device=self.ops.card.device)
 
     def logits(self, x: Tensor) -> Tensor:
         return self.head.logits(self.norm(x))

@@ -62,7 +62,11 @@ class Regroup:
     def __init__(self, ops: Ops, groups: int, sizes: list[int]) -> None:
         self.ops = ops
         stored = torch.arange(groups * sum(sizes), dtype=torch.int32).view(groups, -1)
-        self.order = torch.cat([part.flatten() for part in stored.split_with_sizes(sizes, dim=1)])
+        self._order = torch.cat([part.flatten() for part in stored.split_with_sizes(sizes, dim=1)])
+
+    @cached_property
+    def order(self) -> Tensor:
+        return self.ops.card.upload(self._order)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.columns(x, self.order)

@@ -1,6 +1,7 @@
 """Rotary position embeddings, and the ways of stretching them to longer contexts."""
 
 import math
+from functools import cached_property
 from typing import Annotated
 
 import msgspec
@@ -99,8 +100,12 @@ class Rotary:
 
     def __init__(self, ops: Ops, rope: Rope, head_dim: int, interleaved: bool = False) -> None:
         self.ops, self.head_dim, self.interleaved = ops, head_dim, interleaved
-        self.frequencies, self.amplitude = rope.frequencies(head_dim), rope.amplitude
+        self._frequencies, self.amplitude = rope.frequencies(head_dim), rope.amplitude
         self.name = f"angles of {head_dim} by {rope}"  # Layers that agree compute them once.
+
+    @cached_property
+    def frequencies(self) -> Tensor:
+        return self.ops.card.upload(self._frequencies)
 
     def __call__(self, x: Tensor, batch: Batch, head_dim: int = 0, skip: int = 0) -> Tensor:
         """The heads of `x` may be wider than the rotated part, which follows `skip` values."""

@@ -102,6 +102,7 @@ class Vision:
         ops, side, patch = self.ops, self.config.image_size, self.config.patch_size
         grid, small = self.config.grid, self.config.grid // self.merged
         image = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(side, side, 3)
+        image = ops.card.upload(image)
         image = image[: grid * patch, : grid * patch].reshape(grid, patch, grid, patch, 3)
         x = self._padded(image.permute(0, 2, 4, 1, 3).reshape(grid**2, -1) / 127.5 - 1)
         x = ops.linear(x, self.patches.value, self.patch_bias.value) + self.positions.value
@@ -119,8 +120,9 @@ class Vision:
         count = self.config.grid**2
         blocks = -(-count // PAGE_TOKENS)
         rows, ends = torch.arange(count, dtype=torch.int32), torch.tensor([0, count]).int()
-        table = BlockTable(rows[:blocks], ends[:1])
-        batch = Batch(rows, rows, torch.full_like(rows, count - 1), ends, {0: table})
+        rows, ends = self.ops.card.upload(rows), self.ops.card.upload(ends)
+        tables, last = {0: BlockTable(rows[:blocks], ends[:1])}, torch.full_like(rows, count - 1)
+        batch = Batch(rows, rows, last, ends, tables, [range(count)], count)
         return self.ops.cache(self._keys, 0, blocks, PAGE_TOKENS, self._dtype), batch
 
     def _padded(self, x: Tensor) -> Tensor:

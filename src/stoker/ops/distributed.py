@@ -10,18 +10,16 @@ from functools import reduce
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from stoker.channel import Closed
+from stoker.ops.interface.card import Card
 from stoker.ops.interface.groups import Group, Meeting
 from stoker.pulse import IDLE_TICK_SECONDS, Pulse
 
 # Above this many floats, a second exchange costs less than sending everything to everyone.
 SCATTER_FLOATS = 1 << 15
-# The supervisor ends a wait long before this, and knows whom to blame.
-NO_DEADLINE = timedelta(days=1)
 
 
 class _Announcements(Store):
@@ -48,11 +46,7 @@ class TorchGroup(Group):
     def __init__(self, meeting: Meeting, pulse: Pulse) -> None:
         super().__init__(meeting)
         self._pulse, self._store, self._stamp = pulse, _Announcements(meeting), (0, 0)
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=meeting.address)]
-        options._timeout, options._threads = NO_DEADLINE, 1
-        self._backend = gloo(self._store, self.member, len(self.ranks), options)
+        self._backend = Card().collectives(self._store, self.member, self.ranks, meeting.address)
         self._authenticate()
 
     def sum(self, x: Tensor, site: object) -> Tensor:

@@ -122,6 +122,8 @@ class Guides:
         guidance = request.sampling.guidance
         if guidance is None or span.stop < len(request.tokens) or not request.sampling.max_tokens:
             return None
+        if request.unsettled:  # Its mask is not needed until the step has been launched.
+            return None
         if request not in self._guides:
             self._guides[request] = _Guide(self._pool, request, guidance)
         return self._guides[request]

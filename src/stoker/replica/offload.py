@@ -34,6 +34,7 @@ class Offload:
     def exchange(self) -> None:
         """Before each plan, and when the bell rings."""
         client, loads = self._transfers.client, self.loads
+        self._transfers.flush()
         for message, payload in client.mail() if client else ():
             match message:
                 case Found(ticket, end, shared, units):
@@ -67,6 +68,7 @@ class Offload:
         if (ticket := self.loads.drop(sequence)) is not None:
             self._post(Cancel(ticket, late=False))
         for pool in range(len(self._caches)) if self._saves and not sound else ():
+            self._transfers.flush(wait=True)
             self._post(Forget(self._shelves.of(pool), sequence.keys))
 
     def _fetch(self, ticket: int, gap: Gap) -> Fetch:

@@ -10,6 +10,7 @@ class Forward(Struct, tag=True):
     decode: bool  # Every row wants its logits.
     hidden: bytes | None = None  # From the stage before. None: embed the ids.
     round: list[int] = []  # In lockstep, each replica's rows.
+    fed: int = 0  # Tokens of the last draw, on the leader's device, for which some ids stand.
 
 
 class Embed(Struct, tag=True):

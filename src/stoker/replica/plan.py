@@ -12,9 +12,9 @@ from stoker.replica.pools import Pools, total
 from stoker.weights.blueprint import Blueprint
 
 DEFAULT_STEP_TOKENS = 2048
+DEVICE_STEP_TOKENS = 8192
 MIN_STEP_TOKENS = 64
 SCORED_ROWS = 64  # Prompt positions whose logits exist at once.
-RUNTIME_BYTES = 400 << 20  # The interpreters, torch and the tokenizer.
 # By default the pool is modest, since a CPU's memory is shared with everything else on the machine.
 DEFAULT_CACHE_SHARE = 0.25
 DEVICE_UTILIZATION = 0.92  # An accelerator has no other users.
@@ -30,16 +30,20 @@ def plan_memory(
     picture = model.vision.tokens if model.vision and model.vision.whole else 0
     kinds = Pools(blueprints, cache_dtype, cache.block_size, max_len, picture)
     exact = total(kinds.with_units(cache.blocks, max_len)) if cache.blocks else cache.size_bytes
-    share = cache.memory_utilization or (DEVICE_UTILIZATION if config.device.memory else None)
+    card = blueprint.ops.card
+    runtime, own_device = card.runtime_bytes, bool(config.device.memory) or not card.is_host
+    share = cache.memory_utilization or (DEVICE_UTILIZATION if own_device else None)
     installed, memory = memory, int(memory * share) if share and not exact else memory
 
     weights = sum(each.weight_bytes for each in blueprints)
-    room, least = memory - weights - RUNTIME_BYTES, kinds.least_bytes(max_len)
+    room, least = memory - weights - runtime, kinds.least_bytes(max_len)
     # The token budget is a ceiling, so it gives way before the context does.
-    step = scheduler.max_batched_tokens or DEFAULT_STEP_TOKENS
+    step = scheduler.max_batched_tokens or (
+        DEFAULT_STEP_TOKENS if card.is_host else DEVICE_STEP_TOKENS
+    )
     step = step if scheduler.chunked_prefill else max(step, max_len)
     step = max(min(step, max_len * scheduler.max_seqs), picture)
-    activations_of, floor = _activations(config, model, blueprint), max(MIN_STEP_TOKENS, picture)
+    activations_of, floor = _activations(config, model, blueprint), least_step(model)
     while step > floor and activations_of(step) > room - (exact or least):
         step = max(floor, step // 2)
     activations = activations_of(step)
@@ -47,13 +51,13 @@ def plan_memory(
 
     sums = (
         f"weights {size(weights)}, activations {size(activations)} and "
-        f"the runtime's {size(RUNTIME_BYTES)}"
+        f"the runtime's {size(runtime)}"
     )
     if room < kinds.least_bytes(1):
         raise WillNotFit(
             f"The model needs {size(memory - room + kinds.least_bytes(1))} ({sums}), "
             f"but it may use {size(memory)}.",
-            _more_memory(config, dtype, blueprint.stored_as or blueprint.quantization),
+            _more_memory(config, dtype, blueprint.stored_as or blueprint.quantization, own_device),
         )
     if exact and exact > room:
         raise WillNotFit(
@@ -91,12 +95,16 @@ def plan_memory(
         memory=installed,
         weights=weights,
         activations=activations,
-        runtime=RUNTIME_BYTES,
+        runtime=runtime,
         block_size=cache.block_size,
         pools=pools,
         max_len=max_len,
         step_tokens=step,
     )
+
+
+def least_step(model: Decoder) -> int:
+    return max(MIN_STEP_TOKENS, model.vision.tokens if model.vision and model.vision.whole else 0)
 
 
 def _wanted_length(config: Config, model_len: int) -> int:
@@ -134,10 +142,10 @@ def _activations(config: Config, model: Decoder, blueprint: Blueprint) -> Callab
     return for_step
 
 
-def _more_memory(config: Config, dtype: Dtype, quantization: str | None) -> str:
+def _more_memory(config: Config, dtype: Dtype, quantization: str | None, own_device: bool) -> str:
     ways = ["Give the server more memory"]
     ways += ["raise --gpu-memory-utilization"] * bool(config.cache.memory_utilization)
     ways += ["pass --dtype bfloat16"] * (dtype == "float32")
-    ways += ["use more devices with --tensor-parallel-size"] * bool(config.device.memory)
+    ways += ["use more devices with --tensor-parallel-size"] * own_device
     ways += ["try --quantization w4a8"] * (quantization in (None, "w8a8"))
     return f"{', '.join(ways)}, or choose a smaller model."

@@ -1,7 +1,8 @@
 """The process that holds the weights. It never runs the model: it forks workers that do.
 
 A fork has the imports done and the weights in place, read-only and on huge pages. So a new worker
-is ready in milliseconds, whatever the model's size, and never touches the checkpoint.
+is ready in milliseconds, whatever the model's size, and never touches the checkpoint. Weights on an
+accelerator are with one more child, the vault.
 """
 
 import gc
@@ -14,51 +15,57 @@ import torch
 
 from stoker import child
 from stoker.messages import Exited, Fork, Forked, Load, Loaded, Planned, Start
+from stoker.ops.cards.accelerator import Accelerator
 from stoker.pulse import Phase
 from stoker.replica import worker
 from stoker.replica.startup import Prepared, prepare
+from stoker.replica.vault import Vault
 
 
 def main(start: Start, link: child.Link) -> None:
     torch.set_num_threads(1)  # The kernels have their own pool, and two would fight.
-    prepared = prepare(start.config, start.folders, start.post)
+    prepared = prepare(start.config, start.folders, start.post, patient=start.again)
     link.control.send(Planned(prepared.facts, prepared.plan))
     load = link.expect(Load)
     prepared = prepared.under(load.plan) if load.plan else prepared
     sources = prepared.open_weights(load.folders)
-    digest = b""
+    digest, vault, card = b"", None, prepared.model.ops.card
     if not load.only_check:
         link.pulse.enter(Phase.LOADING)
-        digest = prepared.load_weights(sources, link.pulse.tick)
+        vault = Vault(prepared, card, sources, link) if isinstance(card, Accelerator) else None
+        digest = vault.digest if vault else prepared.load_weights(sources, link.pulse.tick)
     del sources
     gc.freeze()  # Or each collection would walk all of torch, and copy the pages that it touched.
     link.pulse.enter(Phase.WAITING)
     link.control.send(Loaded(digest))
-    _hold(prepared, link)
+    _hold(prepared, vault, link)
 
 
-def _hold(prepared: Prepared, link: child.Link) -> None:
+def _hold(prepared: Prepared, vault: Vault | None, link: child.Link) -> None:
     woken, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    workers: set[int] = set()
+    children = {vault.pid} if vault else set()
     while True:
         for message in link.control.pending():
             assert isinstance(message, Fork), message
             ties, holder = (link.control.descriptor(), link.control.descriptor()), os.getpid()
             if (pid := os.fork()) == 0:
                 link.control.close()
-                child.run(partial(worker.main, prepared), *ties, parent=holder)
-            workers.add(pid)
+                child.run(partial(worker.main, prepared, vault), *ties, parent=holder)
+            children.add(pid)
             for descriptor in ties:
                 os.close(descriptor)
             link.control.send(Forked(message.serial, pid))
         # Without waiting: a worker that will not die must not hold up its successor.
-        for pid in list(workers):
+        for pid in list(children):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                workers.remove(pid)
-                link.control.send(Exited(pid, os.waitstatus_to_exitcode(status)))
+                children.remove(pid)
+                if vault and pid == vault.pid:
+                    vault.ended(os.waitstatus_to_exitcode(status))
+                else:
+                    link.control.send(Exited(pid, os.waitstatus_to_exitcode(status)))
         if woken in select.select([woken, link.control.fileno()], [], [])[0]:
             os.read(woken, 4096)

@@ -1,46 +1,52 @@
-"""The step: plan, launch, sample and commit."""
+"""The order of things: plan a step, launch it, draw its tokens, collect them and commit.
 
+With overlap, a step is committed as soon as its draw is queued, with a stand-in for each token. The
+next is planned and launched before those are collected, and reads them on the device. Its own draw
+comes after that, so masks and penalties see real tokens. The device does all in order, so a block
+may be shared or freed while work on it is still queued.
+"""
+
+import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, cast
 
-from torch import Tensor
-
 from stoker.config import Config
-from stoker.messages import Abort, Logprobs, MemoryPlan, Output, Sampling, Submit, ToReplica, Work
-from stoker.models.decoder import Decoder
-from stoker.ops.interface import ALL_MASKED, Ask, Draw
+from stoker.messages import Abort, MemoryPlan, Output, Sampling, Submit, ToReplica, Work
 from stoker.pulse import Phase, Pulse
 from stoker.replica.drafters import MAX_GUESSES, Drafter, worth_guessing
 from stoker.replica.encoder import Encoder
 from stoker.replica.guides import Guides
 from stoker.replica.offload import Offload
-from stoker.replica.plan import SCORED_ROWS
+from stoker.replica.plan import least_step
 from stoker.replica.request import Request
 from stoker.replica.runner import Runner
-from stoker.replica.sampler import Sampler
+from stoker.replica.steps import Guesses, Step, Steps
 from stoker.replica.transfers import Transfers
 from stoker.scheduler.budget import Pace
 from stoker.scheduler.scheduler import Scheduler
 from stoker.scheduler.sequence import Span
 
+log = logging.getLogger(__name__)
+
 
 class _Flight(NamedTuple):
-    spans: list[Span]
-    known: list[int]  # Each sequence's tokens, before any guess.
+    step: Step
     phase: Phase
     began: float
-    finish: Callable[[], list[Output]]
+
+
+class _Attempt:
+    broke_off = False
 
 
 class Replica:
     def __init__(
         self,
         config: Config,
-        model: Decoder,
         runner: Runner,
         plan: MemoryPlan,
         pace: Pace,
@@ -48,9 +54,8 @@ class Replica:
         drafter: Drafter | None,
         transfers: Transfers | None,
     ) -> None:
-        self._pulse, self._drafter, self._pace = pulse, drafter, pace
+        self._pulse, self._drafter, self._pace, model = pulse, drafter, pace, runner.model
         self._most_guesses = config.speculation.tokens if config.speculation else 0
-        self._step_tokens = plan.step_tokens
         self.scheduler = Scheduler(
             config.scheduler,
             config.cache,
@@ -65,14 +70,19 @@ class Replica:
         if transfers and config.store:
             saves = config.store.saves
             self.offload = Offload(transfers, self.scheduler, pace, plan.block_size, saves)
+        wanted = config.scheduler.overlap
+        # Guesses are made from real tokens, and the others' ranks have waits of their own.
+        possible = not (drafter or runner.depth > 1 or model.share.lockstep)
+        self._overlap = possible and (not model.ops.card.is_host if wanted is None else wanted)
+        self._only_rank = config.parallel.replica_ranks == 1 and not model.share.lockstep
         self._stalled = False  # The last plan was empty.
         self._encoder = Encoder(model.vision) if model.vision else None
-        self._runner = runner
-        self._flights: deque[_Flight] = deque()
+        self._runner, self._steps = runner, Steps(config, runner, drafter)
+        self._flights: deque[_Flight] = deque()  # Launched.
+        self._ahead: _Flight | None = None  # Committed, and not collected.
+        self._collected = 0.0
         self._aborted: set[int] = set()  # While they were in flight.
-        self._sampler = Sampler(model.ops, config.sampling.logprobs_mode)
         self._guides = Guides()
-        self._vocab_size = model.vocab_size
         self._requests: dict[int, Request] = {}
         self._work = Work()
 
@@ -85,7 +95,7 @@ class Replica:
         """Seconds for which it has nothing to do, unless a message comes."""
         if self._stalled and self.offload and self.offload.loads:
             return self.offload.loads.patience
-        return 0 if self.busy else math.inf
+        return 0 if self.busy or self._runner.unrecorded else math.inf
 
     @property
     def numbers(self) -> list[int]:
@@ -111,40 +121,50 @@ class Replica:
         spans = self.scheduler.plan()
         self.scheduler.begin(spans)
         began = time.perf_counter()
-        self._start(spans, alone=False)()
+        self._steps.draw(step := self._start(spans, alone=False))
+        self._steps.collect(step, Work())
         self._pace.token_seconds = time.perf_counter() - began
-        self.scheduler.commit(spans, 0)
+        self.scheduler.commit(spans)
         self.scheduler.remove(request)
+
+    def shrink(self, tokens: int) -> bool:
+        """Hold steps to about this many. False if that is no fewer."""
+        before = self.scheduler.step_tokens
+        self.scheduler.step_tokens = min(before, max(tokens, least_step(self._runner.model)))
+        return self.scheduler.step_tokens < before
 
     def step(self) -> Iterator[list[Output]]:
         """One plan. Each suspect in it runs by itself, so that a death can be laid at its door."""
         if self._encoder:
             self._encode(self._encoder)
+        # A token whose mask comes late is computed again, and a state cannot take one back.
+        if self._ahead and any(r.slots and r.sampling.guidance for r in self._ahead.step.sampled):
+            yield from self._catch_up()
         self._show(Phase.SCHEDULING)
         spans = self.scheduler.plan()
         self._stalled = not (spans or self._flights or self.scheduler.running)
-        if not (spans or self._flights or self.scheduler.is_awaiting):
+        if self.busy and not (spans or self._flights or self._ahead or self.scheduler.is_awaiting):
             raise RuntimeError(f"{len(self._requests)} requests wait, and none can advance.")
-        spans, failed = self._guides.prepare(spans)
-        for request in failed:
-            self._remove(request.number)
-            yield [Output(request.number, ending="grammar_failed")]
+        spans, failures = self._guided(spans)
+        yield from [failures] * bool(failures)
         suspects = [[span] for span in spans if cast(Request, span.sequence).alone]
         others = [span for span in spans if not cast(Request, span.sequence).alone]
         for group in filter(None, (others, *suspects)):
             alone = group is not others
-            while alone and self._flights:
-                yield self._land()
+            yield from self._drain() if alone else ()
             self._launch(group, alone=alone)
-            if alone:
-                yield self._land()
+            yield from self._drain() if alone else ()
         if self._flights and (len(self._flights) == self._runner.depth or not spans):
-            yield self._land()
+            yield from self._land()
         if not spans:
-            self.lend()
+            yield from self._catch_up()
+            self._runner.lend()
 
-    def lend(self) -> None:
+    def idle(self) -> None:
         self._runner.lend()
+        if self._runner.unrecorded:
+            self._pulse.enter(Phase.WARMING_UP)
+            self._runner.rehearse()
 
     def report(self) -> Work:
         work, self._work, scheduler = self._work, Work(), self.scheduler
@@ -162,32 +182,83 @@ class Replica:
             encoder.work_on(sequence, picture, streaming=any(s.pending == 1 for s in running))
 
     def _show(self, phase: Phase, launching: list[Span] | None = None) -> None:
-        spans = [span for flight in self._flights for span in flight.spans] + (launching or [])
+        flights = [self._ahead, *self._flights] if self._ahead else self._flights
+        spans = [span for flight in flights for span in flight.step.spans] + (launching or [])
         self._pulse.enter(phase, [(each.number, start, stop) for each, start, stop in spans])
+
+    def _guided(self, spans: list[Span]) -> tuple[list[Span], list[Output]]:
+        spans, failed = self._guides.prepare(spans)
+        for request in failed:
+            self._remove(request.number)
+        return spans, [Output(request.number, ending="grammar_failed") for request in failed]
 
     def _launch(self, spans: list[Span], *, alone: bool) -> None:
         began = time.perf_counter()
         phase = Phase.PREFILL if any(span.sequence.pending > 1 for span in spans) else Phase.DECODE
         self._show(phase, spans)
-        known = [len(span.sequence.tokens) for span in spans]
         self.scheduler.begin(spans)
-        self._flights.append(_Flight(spans, known, phase, began, self._start(spans, alone=alone)))
+        with self._retreating(spans):
+            self._flights.append(_Flight(self._start(spans, alone=alone), phase, began))
 
-    def _land(self) -> list[Output]:
-        spans, known, phase, began, finish = self._flights[0]
-        self._show(phase)
-        outputs = finish()
+    def _start(self, spans: list[Span], *, alone: bool) -> Step:
+        features = self._encoder.features(spans) if self._encoder else ()
+        before = self._ahead.step if self._ahead else None
+        return self._steps.launch(spans, self._guess, features, before, alone=alone)
+
+    def _drain(self) -> Iterator[list[Output]]:
+        while self._flights:
+            yield from self._land()
+        yield from self._catch_up()
+
+    def _land(self) -> Iterator[list[Output]]:
+        flight = self._flights[0]
+        step = flight.step
+        if self._ahead:
+            yield from self._catch_up()
+            planned = self._live(step.spans)  # One that has ended ran a step too many.
+            step.spans, failures = self._guided(planned)
+            yield from [failures] * bool(failures)
+            kept = {span.sequence for span in step.spans}
+            self.scheduler.retreat([s for s in self._live(planned) if s.sequence not in kept])
+        self._show(flight.phase)
         self._flights.popleft()
+        with self._retreating(step.spans) as attempt:
+            self._steps.draw(step)
+        if attempt.broke_off:
+            return
+        if not self._overlap:
+            yield self._collect(flight)
+        elif step.spans:
+            self._steps.stand_in(step)
+            self.scheduler.commit(step.spans)
+            self._ahead = flight
+            if self.offload:
+                self.offload.stepped([])  # Before the next plan gives any of its blocks away.
+
+    def _catch_up(self) -> Iterator[list[Output]]:
+        if flight := self._ahead:
+            self._show(flight.phase)
+            self._ahead = None
+            yield self._collect(flight)
+
+    def _collect(self, flight: _Flight) -> list[Output]:
+        spans, known = flight.step.spans, [len(span.sequence.tokens) for span in flight.step.spans]
+        outputs = self._steps.collect(flight.step, self._work)
+        live = {span.sequence.number for span in self._live(spans)}  # Or it has been aborted.
+        outputs = [output for output in outputs if output.id in live]
         self._show(Phase.SCHEDULING)
-        # Each token after a sequence's first is one that was guessed, and so is computed too.
-        spans = [
-            Span(sequence, start, stop + max(0, len(sequence.tokens) - before - 1))
-            for (sequence, start, stop), before in zip(spans, known, strict=True)
-        ]
-        seconds = time.perf_counter() - began
-        self.scheduler.commit(spans, seconds)
+        if not self._overlap:
+            # Each token after a sequence's first is one that was guessed, and so is computed too.
+            spans = [
+                Span(sequence, start, stop + max(0, len(sequence.tokens) - before - 1))
+                for (sequence, start, stop), before in zip(spans, known, strict=True)
+            ]
+            self.scheduler.commit(spans)
+        began = max(flight.began, self._collected * self._overlap)
+        self._collected = time.perf_counter()
+        self.scheduler.timed(spans, self._collected - began)
         self._work.tokens += sum(stop - start for _, start, stop in spans)
-        self._work.seconds += seconds
+        self._work.seconds += self._collected - began
         started = [sequence for sequence, start, _ in spans if start == sequence.cached]
         self._work.started += [sequence.number for sequence in started]
         for output in outputs:
@@ -200,91 +271,43 @@ class Replica:
             self.take(Abort(aborted))
         return outputs
 
+    @contextmanager
+    def _retreating(self, spans: list[Span]) -> Iterator[_Attempt]:
+        """A step that finds no memory is planned again, smaller. Other ranks would not know."""
+        known = [len(span.sequence.tokens) for span in spans]
+        try:
+            yield (attempt := _Attempt())
+        except Exception as error:
+            tokens = sum(stop - start for _, start, stop in spans)
+            short = self._only_rank and self._runner.model.ops.card.is_out_of_memory(error)
+            if not (short and self.shrink(tokens // 2)):
+                raise
+            for span, count in zip(spans, known, strict=True):
+                del span.sequence.tokens[count:]  # Guesses.
+            self.scheduler.retreat(spans)
+            attempt.broke_off = True
+            log.warning(
+                "A step of %d tokens ran out of device memory, so steps now take at most %d. "
+                "Lower --gpu-memory-utilization to leave them more.",
+                *(tokens, self.scheduler.step_tokens),
+            )
+
+    def _live(self, spans: list[Span]) -> list[Span]:
+        return [span for span in spans if self._requests.get(span.sequence.number) is span.sequence]
+
     def _remove(self, number: int, *, sound: bool = True) -> None:
         request = self._requests.pop(number)
         if self.offload:
             self.offload.drop(request, sound=sound)
         self.scheduler.remove(request, sound=sound)
         self._guides.release(request)
+        if not self._requests:
+            self._ahead = None
 
-    def _start(self, spans: list[Span], *, alone: bool) -> Callable[[], list[Output]]:
-        requests = [cast(Request, span.sequence) for span in spans]
-        if all(r.pending == 1 and r.sampling.max_tokens for r in requests):
-            return self._start_decoding(requests, alone)
-        if self._drafter:
-            self._drafter.follow(spans)
-        features = self._encoder.features(spans) if self._encoder else ()
-        hidden = self._runner.launch(spans, features, alone=alone)
-        return lambda: self._after_prompts(requests, spans, hidden())
-
-    def _after_prompts(
-        self, requests: list[Request], spans: list[Span], hidden: Tensor
-    ) -> list[Output]:
-        outputs: list[Output] = []
-        sampled: dict[Request, int] = {}
-        row = 0
-        for request, (_, start, stop) in zip(requests, spans, strict=True):
-            scores = self._score_prompt(request, hidden, row - start, stop)
-            row += stop - start
-            output = request.output()
-            output.prompt_logprobs = scores
-            if any(math.isnan(score.value) for score in scores):
-                output = Output(request.number, ending="not_finite")
-            elif stop == len(request.tokens) and request.sampling.max_tokens:
-                sampled[request] = row - 1
-            elif stop == len(request.tokens):
-                output.ending = "length"
-            if scores or output.ending:
-                outputs.append(output)
-        if sampled:
-            logits = self._runner.logits(hidden, list(sampled.values()))
-            choices = self._sampler.sample(logits, list(sampled), [r.draw() for r in sampled])
-            outputs += [
-                self._accept(r, *choice) for r, choice in zip(sampled, choices, strict=True)
-            ]
-        return outputs
-
-    def _start_decoding(self, requests: list[Request], alone: bool) -> Callable[[], list[Output]]:
-        """A row for each request's last token, and one for each guess at what follows it."""
-        guesses = self._guess(requests)
-        owners: list[Request] = []
-        draws: list[Draw] = []
-        for request in requests:
-            draws.append(request.draw())
-            for guess in guesses.get(request, ()):
-                request.tokens.append(guess)
-                draws.append(request.draw())
-            owners += [request] * request.pending
-        spans = [Span(r, r.computed, len(r.tokens)) for r in requests]
-        logits = self._runner.launch(spans, decode=True, alone=alone)
-        return lambda: self._verify(
-            requests, guesses, self._sampler.sample(logits(), owners, draws)
-        )
-
-    def _verify(
-        self,
-        requests: list[Request],
-        guesses: dict[Request, list[int]],
-        sampled: list[tuple[int, Logprobs | None]],
-    ) -> list[Output]:
-        choices = iter(sampled)
-        outputs = []
-        for request in requests:
-            guessed = guesses.get(request, [])
-            request.drop_last(len(guessed))
-            rows = list(islice(choices, len(guessed) + 1))
-            for right, (token, logprobs) in enumerate(rows):
-                outputs.append(self._accept(request, token, logprobs))
-                if outputs[-1].ending or guessed[right : right + 1] != [token]:
-                    request.learn(right, len(guessed))
-                    self._work.guesses += [(len(guessed), right)] * bool(guessed)
-                    break
-        return outputs
-
-    def _guess(self, requests: list[Request]) -> dict[Request, list[int]]:
+    def _guess(self, requests: list[Request]) -> Guesses:
         if self._drafter is None:
             return {}
-        room, wanted = min(MAX_GUESSES, self._step_tokens - len(requests)), {}
+        room, wanted = min(MAX_GUESSES, self.scheduler.step_tokens - len(requests)), {}
         for request in requests:
             most = min(self._most_guesses, room, request.sampling.max_tokens - request.produced - 1)
             count = worth_guessing(request.acceptance, len(requests), self._drafter.cost, most)
@@ -292,30 +315,3 @@ class Replica:
                 wanted[request] = count
                 room -= count
         return self._guides.vet(self._drafter.guess(wanted))
-
-    def _accept(self, request: Request, token: int, logprobs: Logprobs | None) -> Output:
-        output = request.output()
-        if 0 <= token < self._vocab_size:
-            output.token, output.logprobs = token, logprobs
-            output.ending = request.append(token)
-        else:
-            output.ending = "all_masked" if token == ALL_MASKED else "not_finite"
-        return output
-
-    def _score_prompt(
-        self, request: Request, hidden: Tensor, origin: int, stop: int
-    ) -> list[Logprobs]:
-        """Score the prompt tokens that follow these positions. Position p is row `origin + p`."""
-        first, count = request.wants_logits_from, request.sampling.prompt_logprobs or 0
-        if first is None or first >= stop:
-            return []
-        stop = min(stop, request.prompt_length - 1)
-        scores = []
-        # In slices: a long prompt times a large vocabulary would not fit.
-        for start in range(first, stop, SCORED_ROWS):
-            positions = range(start, min(stop, start + SCORED_ROWS))
-            asks = [Ask(p - start, request.tokens[p + 1], count) for p in positions]
-            rows = [origin + p for p in positions]
-            scores += self._sampler.score(self._runner.logits(hidden, rows), asks)
-        request.scored_up_to(stop)
-        return scores

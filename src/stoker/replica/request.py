@@ -6,6 +6,8 @@ from stoker.ops.interface import Draw
 from stoker.scheduler.sequence import Sequence
 
 PRIOR_ACCEPTANCE = 0.7
+# In place of a token that is still on the device: this, less its row among those drawn.
+ON_DEVICE = -2
 _FREE = Mask(b"")
 
 
@@ -30,6 +32,10 @@ class Request(Sequence):
     @property
     def produced(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def unsettled(self) -> bool:
+        return self.tokens[-1] <= ON_DEVICE
 
     def scored_up_to(self, position: int) -> None:
         self.wants_logits_from = position if position < self.prompt_length - 1 else None
@@ -63,8 +69,11 @@ class Request(Sequence):
             mask=mask.bits,
         )
 
-    def append(self, token: int) -> Ending | None:
-        self.tokens.append(token)
+    def append(self, token: int, block_size: int) -> Ending | None:
+        if self.unsettled:
+            self.replace_last(token, block_size)
+        else:
+            self.tokens.append(token)
         self.alone = False
         self.masks.clear()
         if token in self.sampling.stop_ids:

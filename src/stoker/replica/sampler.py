@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stoker.config import LogprobsMode
 from stoker.messages import Logprobs
-from stoker.ops.interface import Ask, Draw, Ops
+from stoker.ops.interface import Ask, Draw, Drawn, Ops
 from stoker.replica.request import Request
 
 
@@ -16,18 +16,14 @@ class Sampler:
         self._processed = mode.startswith("processed")
         self._normalise = mode.endswith("logprobs")
 
-    def sample(
-        self, logits: Tensor, requests: Sequence[Request], draws: Sequence[Draw]
-    ) -> list[tuple[int, Logprobs | None]]:
+    def sample(self, logits: Tensor, requests: Sequence[Request], draws: Sequence[Draw]) -> Drawn:
         """A token for each row. One outside the vocabulary says why there is none."""
-        tokens = self._ops.sample(logits, draws, self._processed)
-        asks = []
-        for row, (request, token) in enumerate(zip(requests, tokens, strict=True)):
-            count, named = request.sampling.logprobs, request.sampling.logprob_ids
-            if count is not None and 0 <= token < logits.shape[1]:
-                asks.append(Ask(row, token, count, named))
-        logprobs = dict(zip((ask.row for ask in asks), self.score(logits, asks), strict=True))
-        return [(token, logprobs.get(row)) for row, token in enumerate(tokens)]
+        asks = [
+            Ask(row, 0, request.sampling.logprobs, request.sampling.logprob_ids)
+            for row, request in enumerate(requests)
+            if request.sampling.logprobs is not None
+        ]
+        return self._ops.draw(logits, draws, asks, self._processed, self._normalise)
 
     def score(self, logits: Tensor, asks: Sequence[Ask]) -> list[Logprobs]:
-        return self._ops.score(logits, asks, self._normalise) if asks else []
+        return self._ops.score(logits, asks, self._normalise)

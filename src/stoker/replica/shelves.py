@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stoker.config import Place
 from stoker.messages import MemoryPlan
-from stoker.ops.interface import IndexKeys, LatentRows
+from stoker.ops.interface import Copy, IndexKeys, LatentRows
 from stoker.replica.orders import Install
 from stoker.store.protocol import Shelf
 from stoker.weights.blueprint import Blueprint
@@ -56,17 +56,25 @@ class Shelves:
         here = self.place.stage, self.place.shard
         return [part for part in self.parts[pool] if (part.stage, part.shard or 0) == here]
 
-    def copy_out(self, part: Part, units: list[int]) -> bytes:
-        memories = [memory.numpy() for memory in self._memories(part)]
-        return b"".join([memory[unit].data for unit in units for memory in memories])
+    def copy_out(self, part: Part, units: list[int]) -> Copy[bytes]:
+        """As they are after the steps that have been launched."""
+        card = self._ops.card
+        if card.is_host:  # One copy, where a gather would make two.
+            memories = [memory.numpy() for memory in self._memories(part)]
+            return Copy.done(b"".join([memory[unit].data for unit in units for memory in memories]))
+        index = card.upload(torch.tensor(units))
+        rows = torch.cat([memory.index_select(0, index) for memory in self._memories(part)], dim=1)
+        ready, wait = card.download_aside(rows)
+        return Copy(ready, lambda: wait().numpy().tobytes())
 
     def copy_in(self, order: Install) -> None:
-        index = torch.tensor(order.units)
+        card = self._ops.card
+        index = card.upload(torch.tensor(order.units))
         for number, data in order.parts.items():
             part = self.parts[order.pool][number]
             if part.is_on(self.place.stage, self.place.shard):
                 rows = torch.frombuffer(data, dtype=torch.int32).view(-1, part.shelf.size // 4)
-                rows = rows if len(rows) == len(order.rows) else rows[order.rows]
+                rows = card.upload_aside(rows if len(rows) == len(order.rows) else rows[order.rows])
                 for memory in self._memories(part):
                     memory.index_copy_(0, index, rows[:, : memory.shape[1]])
                     rows = rows[:, memory.shape[1] :]

@@ -1,6 +1,7 @@
 """From a checkpoint's folder to a replica that can step. All that is cheap is checked first."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,9 +16,10 @@ from stoker.logs import size
 from stoker.messages import MemoryPlan, ModelFacts, Post
 from stoker.models.decoder import Decoder
 from stoker.ops import open_device
+from stoker.ops.cards.accelerator import RELEASE_SECONDS, Accelerator
 from stoker.ops.interface import Ops
 from stoker.pulse import Pulse
-from stoker.replica.drafters import Drafter, ModelDrafter, NgramDrafter
+from stoker.replica.drafters import MAX_GUESSES, Drafter, ModelDrafter, NgramDrafter
 from stoker.replica.identity import rank_digest
 from stoker.replica.peers import Peers
 from stoker.replica.placement import own_device
@@ -93,7 +95,7 @@ class Prepared:
     def load_weights(self, sources: list[Source], tick: Callable[[], None]) -> bytes:
         """With a store, gives this rank's digest."""
         config, ops, models = self.config, self.model.ops, []
-        for part, source in zip(self._held, sources, strict=False):
+        for part, source in zip(self.held, sources, strict=False):
             digesting = Digesting(source)
             loader.load(part.blueprint, digesting if config.store else source, tick)
             models.append((part.description, digesting.digest()))
@@ -106,7 +108,9 @@ class Prepared:
         """What a worker has to itself: threads and a cache."""
         ops, plan = self.model.ops, self.plan
         ops.start(pulse)
-        for cache in (cache for part in self._held for cache in part.blueprint.caches):
+        for part in self.held:
+            loader.upload_tensors(part.blueprint)
+        for cache in (cache for part in self.held for cache in part.blueprint.caches):
             if cache.stage == self.model.share.place.stage:
                 units = plan.pools[cache.pool].units
                 cache.value = ops.cache(
@@ -115,7 +119,8 @@ class Prepared:
 
     def runner(self, peers: Peers | None = None) -> Runner:
         config = self.config
-        return Runner(self.model, self.plan, config.scheduler.max_seqs, config.device.eager, peers)
+        rows = config.scheduler.max_seqs + MAX_GUESSES * bool(config.speculation)
+        return Runner(self.model, self.plan, rows, config.device.eager, peers)
 
     def transfers(self, digests: list[bytes], peers: Peers | None = None) -> Transfers | None:
         if self.config.store is None:
@@ -127,10 +132,10 @@ class Prepared:
         self, pulse: Pulse, peers: Peers | None = None, transfers: Transfers | None = None
     ) -> Replica:
         runner, pace, drafter = self.runner(peers), self._pace(), self._drafter()
-        return Replica(self.config, self.model, runner, self.plan, pace, pulse, drafter, transfers)
+        return Replica(self.config, runner, self.plan, pace, pulse, drafter, transfers)
 
     @property
-    def _held(self) -> list[Part]:
+    def held(self) -> list[Part]:
         """A draft is small, and runs whole on the leader."""
         return self.parts if self.model.share.place.leads else self.parts[:1]
 
@@ -148,10 +153,32 @@ class Prepared:
         return ModelDrafter(runner, draft.model.ops, self.plan.step_tokens, cost)
 
 
-def prepare(config: Config, folders: Sequence[str | Path], post: Post | None = None) -> Prepared:
-    post, layout = post or Post(), config.parallel
+def prepare(
+    config: Config,
+    folders: Sequence[str | Path],
+    post: Post | None = None,
+    *,
+    patient: bool = False,
+) -> Prepared:
+    """If `patient`, an accelerator has a while to become free."""
+    deadline = time.monotonic() + RELEASE_SECONDS * patient
+    while True:
+        prepared = _prepare(config, folders, post or Post())
+        card = prepared.model.ops.card
+        if not isinstance(card, Accelerator):
+            return prepared
+        if prepared.plan.used <= card.facts.free + card.context_bytes:
+            return prepared
+        if time.monotonic() > deadline:
+            raise card.occupied(card.facts.free, prepared.plan.used)
+        time.sleep(0.5)
+
+
+def _prepare(config: Config, folders: Sequence[str | Path], post: Post) -> Prepared:
+    layout = config.parallel
     device, crowded = own_device(config.device, post)
-    ops, parts = open_device(device), list[Part]()
+    needed = 1 if post.threads else post.neighbours  # A cluster shows each rank only its own.
+    ops, parts = open_device(device, post.index or 0, needed), list[Part]()
     for settings, folder in zip(config.models, folders, strict=True):
         description = read_description(Path(folder), settings)
         if parts or not config.media.enabled:  # A draft guesses blind.
@@ -170,6 +197,7 @@ def prepare(config: Config, folders: Sequence[str | Path], post: Post | None = N
             "Choose a draft with the same vocabulary, or the method ngram.",
         )
     memory = config.device.memory or system.memory_limit() // post.neighbours
+    memory = ops.card.facts.total if isinstance(ops.card, Accelerator) else memory
     blueprints = [part.blueprint for part in parts]
     plan = plan_memory(config, model, blueprints, memory)
     if not post.rank and plan.step_tokens < (config.scheduler.max_batched_tokens or 0):

@@ -17,15 +17,18 @@ from stoker.replica.replica import Replica
 from stoker.replica.runner import Runner
 from stoker.replica.startup import Prepared
 from stoker.replica.transfers import Transfers
+from stoker.replica.vault import Vault
 
 
-def main(prepared: Prepared, link: Link) -> None:
+def main(prepared: Prepared, vault: Vault | None, link: Link) -> None:
     signal.set_wakeup_fd(-1)
     system.name_process("stoker-worker")
     system.allow_many_files()  # Each sequence with a grammar has a socket.
     system.volunteer_for_oom_kill()
     link.pulse.enter(Phase.WARMING_UP)
     try:
+        if vault:
+            vault.furnish(link.pulse)
         _work(prepared, link)
     except Closed:
         # Another rank has gone. Staying leaves the supervisor one death to report, the right one.
@@ -34,22 +37,27 @@ def main(prepared: Prepared, link: Link) -> None:
                 link.pulse.be_patient()
                 link.control.wait(IDLE_TICK_SECONDS)
                 link.control.pending()
+    except Exception as error:
+        if prepared.model.ops.card.is_out_of_memory(error):
+            raise MemoryError(str(error).partition(". If ")[0]) from error  # The rest is advice.
+        raise
 
 
 def _work(prepared: Prepared, link: Link) -> NoReturn:
     prepared.open_caches(link.pulse)
-    peers, digests = _meet(prepared, link)
-    transfers = prepared.transfers(digests, peers)
+    peers, meet = _meet(prepared, link)
+    transfers = prepared.transfers(meet.digests, peers)
     if not peers.place.leads:
         link.control.send(Ready())
         _follow(prepared.runner(peers), transfers, peers, link)
     replica = prepared.lead(link.pulse, peers, transfers)
+    replica.shrink(prepared.plan.step_tokens >> meet.shortages)
     replica.warm_up()
     link.control.send(Ready())
     _serve(replica, transfers, peers, link)
 
 
-def _meet(prepared: Prepared, link: Link) -> tuple[Peers, list[bytes]]:
+def _meet(prepared: Prepared, link: Link) -> tuple[Peers, Meet]:
     share, control = prepared.model.share, link.control
     wires: dict[int, Courier[Order]] = {}
     memories: dict[str, int] = {}
@@ -84,7 +92,7 @@ def _meet(prepared: Prepared, link: Link) -> tuple[Peers, list[bytes]]:
     if share.lockstep:
         everyone = range(share.place.layout.ranks)
         share.everyone = prepared.model.ops.group(meeting("everyone", everyone))
-    return Peers(share.place, link.pulse, wires), wire.digests
+    return Peers(share.place, link.pulse, wires), wire
 
 
 def _follow(runner: Runner, transfers: Transfers | None, peers: Peers, link: Link) -> NoReturn:
@@ -98,6 +106,7 @@ def _follow(runner: Runner, transfers: Transfers | None, peers: Peers, link: Lin
                 transfers.save(order)
             elif isinstance(order, Install):
                 transfers.install(order)
+            transfers.flush()
             link.pulse.tick()
 
 
@@ -116,7 +125,7 @@ def _serve(replica: Replica, transfers: Transfers | None, peers: Peers, link: Li
         elif was_busy:
             fronts.tell([])
         else:
-            replica.lend()
+            replica.idle()
         if seconds := 0 if peers.has_bids else min(replica.rest, IDLE_TICK_SECONDS):
             link.pulse.enter(Phase.WAITING)
         channels: list[Channel[Any] | socket.socket] = [control, *fronts.channels.values()]

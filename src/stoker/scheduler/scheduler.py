@@ -62,7 +62,7 @@ class Scheduler:
             )
             for number, pool in enumerate(pools)
         ]
-        self._step_tokens, self._pace, self._depth = step_tokens, pace, depth
+        self.step_tokens, self._pace, self._depth = step_tokens, pace, depth
         self._arrivals = itertools.count()
         self._flying: list[Span] = []
         self._waiting: set[Sequence] = set()
@@ -93,6 +93,7 @@ class Scheduler:
     def remove(self, sequence: Sequence, *, sound: bool = True) -> None:
         """The one way out, however a sequence ends. What an unsound one computed is not reused."""
         self._sized_up.discard(sequence)
+        self._ground([sequence] * sequence.flying)
         for cache, key in itertools.product(self.caches, self._unwanted(sequence, sound)):
             cache.pool.forget(key)
             if not sound:
@@ -157,7 +158,7 @@ class Scheduler:
             return []
         self._make_way()
         ready = [sequence for sequence in self.running if not sequence.flying]
-        budget = Budget(self._step_tokens, self._pace, any(s.pending == 1 for s in self.running))
+        budget = Budget(self.step_tokens, self._pace, any(s.pending == 1 for s in self.running))
         # Steps of equal size keep all the stages of a pipeline busy.
         most = -(-min(len(self), self._config.max_seqs) // self._depth)
         spans: list[Span] = []
@@ -183,13 +184,22 @@ class Scheduler:
             cache.prepare_guesses(sequence, guesses)
         return guesses
 
-    def commit(self, spans: list[Span], seconds: float) -> None:
-        """The step has run: its tokens are computed, and its full blocks may be shared."""
+    def commit(self, spans: list[Span]) -> None:
+        """The step has run, or will before any other: its full blocks may be shared."""
         for span in spans:
             for cache in self.caches:
                 cache.commit(span)
-            span.sequence.computed, span.sequence.flying = span.stop, False
-        self._flying = [span for span in self._flying if span.sequence.flying]
+            span.sequence.computed = span.stop
+        self._ground([span.sequence for span in spans])
+
+    def retreat(self, spans: list[Span]) -> None:
+        """The step broke off. Keys can be written again, but a state may be half advanced."""
+        self._ground([span.sequence for span in spans])
+        for span in spans:
+            if span.sequence.slots:
+                self._preempt(span.sequence)
+
+    def timed(self, spans: list[Span], seconds: float) -> None:
         if self._pace:
             work = sum(self._pace.work(start, stop - start) for _, start, stop in spans)
             self._pace.observe(sum(stop - start for _, start, stop in spans), work, seconds)
@@ -199,6 +209,12 @@ class Scheduler:
         for cache in self.caches:
             cache.pool.audit(Counter(b for s in self.running for b in cache.held(s)))
 
+    def _ground(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.flying = False
+        if sequences:
+            self._flying = [span for span in self._flying if span.sequence.flying]
+
     def _grow_running(self) -> bool:
         """False if room must be taken from a sequence that is in flight."""
         # The loop ends early as the least urgent are preempted from the end of the list.
@@ -207,7 +223,7 @@ class Scheduler:
                 while not cache.grow(sequence):
                     if self.running[-1].flying:
                         return False
-                    if self._preempt_last() is sequence:
+                    if self._preempt(self.running[-1]) is sequence:
                         return True
         return True
 
@@ -216,7 +232,7 @@ class Scheduler:
         while (head := self._head()) and self.running and not self.running[-1].flying:
             if head.order[0] >= self.running[-1].order[0] or self._fits(head, self._hit(head)[0]):
                 return
-            self._preempt_last()
+            self._preempt(self.running[-1])
 
     def _span(self, sequence: Sequence, budget: Budget) -> list[Span]:
         start, cap = sequence.computed, self._config.long_prefill_threshold
@@ -346,9 +362,9 @@ class Scheduler:
             cache.has_room(sequence, hit, running) for cache in self.caches
         )
 
-    def _preempt_last(self) -> Sequence:
+    def _preempt(self, sequence: Sequence) -> Sequence:
         # Its tokens survive, and computing them again gives the same bits.
-        sequence = self.running.pop()
+        self.running.remove(sequence)
         self._release(sequence)
         self._enqueue(sequence)
         self.preemptions += 1

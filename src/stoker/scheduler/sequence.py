@@ -100,6 +100,11 @@ class Sequence:
             self._keys.append(hashlib.sha256(self._keys[-1] + content).digest())
         return self._keys[block + 1]
 
+    def replace_last(self, token: int, block_size: int) -> None:
+        """For one that stood in for a token that was not known yet."""
+        self.tokens[-1] = token
+        del self._keys[1 + (len(self.tokens) - 1) // block_size :]
+
     def pictures_in(self, start: int, stop: int) -> Iterator[Picture]:
         """Those that overlap these positions. For an empty range, the one that it would cut."""
         for index in range(bisect_right(self.pictures, start, key=_STOP), len(self.pictures)):

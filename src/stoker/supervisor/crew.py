@@ -49,6 +49,7 @@ class Crew:
         self._layout, self._sites = layout, sites
         self._waiters: object = None
         self._stuck_seconds = 0.0
+        self._shortages = 0
 
     @classmethod
     def all(cls, layout: ParallelConfig, sites: Sites) -> list["Crew"]:
@@ -100,7 +101,7 @@ class Crew:
         self.spawn()
         for rank in self.ranks:
             if rank.holder and rank.post:
-                rank.holder.send(structs.replace(start, post=rank.post))
+                rank.holder.send(structs.replace(start, post=rank.post, again=self.serial > 0))
                 rank.post = None
             self._hear(rank)
         self.planned = self.planned or self.ranks[0].planned
@@ -143,6 +144,7 @@ class Crew:
     def disband(self, failure: Failure) -> list[Watched]:
         """Let go of all workers, and of a holder that failed. They are the caller's to end."""
         gone = self.workers
+        self._shortages += (failure.role, failure.kind) == ("worker", "out of memory")
         for index, rank in enumerate(self.ranks):
             rank.worker, rank.ready = None, False
             if rank.holder and (failure.role, failure.rank) == ("weight holder", rank.place.rank):
@@ -187,4 +189,4 @@ class Crew:
         for low, high in sorted(pairs):
             self._sites.join(workers[low], Wire("rank", high), workers[high], Wire("rank", low))
         for worker in self.workers:
-            worker.send(Meet([rank.digest for rank in self.ranks]))
+            worker.send(Meet([rank.digest for rank in self.ranks], self._shortages))

@@ -55,7 +55,7 @@ class Reporter:
         ]
         lines = [f"The {failure.role} ({', '.join(str(each) for each in parts if each)}) {what}"]
         lines += [f"Phase: {failure.phase}{step}", *more.splitlines() * (not failure.stack)]
-        if failure.kind in ("out of memory", "killed") and not failure.machine:
+        if failure.kind in ("out of memory", "killed") and not (failure.machine or failure.stack):
             planned = f", of which the plan takes {size(self.plan.used)}" if self.plan else ""
             lines.append(f"Memory: the limit is {size(system.memory_limit())}{planned}")
         if failure.waiting:
@@ -74,7 +74,7 @@ class Reporter:
         if repeated:
             return ["Stack: as in the last report"]
         # A traceback ends in its cause and is given whole. A dump begins with it.
-        shown = None if failure.kind == "exception" else DUMP_LINES
+        shown = None if failure.stack.startswith("Traceback") else DUMP_LINES
         return ["Stack:", *textwrap.indent(failure.stack, "  ").splitlines()[:shown]]
 
     def _save(self, failure: Failure, judged: Judged | None, outcome: str) -> str:

@@ -111,10 +111,11 @@ class Blueprint:
         return cut_coding(coding, cut) if coding and cut else coding
 
     def layout(self, weight: Weight) -> Layout:
-        kind: WeightFormat = weight.dtype or self.dtype
+        dtype = weight.dtype or self.dtype
+        kind: WeightFormat = dtype
         if self.quantization and not weight.precise:
             kind = "int4" if self.quantization == "w4a8" and not weight.table else "int8"
-        return Layout(weight.shape[0], weight.shape[1], kind, self._pieces(weight))
+        return Layout(weight.shape[0], weight.shape[1], kind, self._pieces(weight), dtype)
 
     def _pieces(self, weight: Weight) -> tuple[tuple[int, Coding | None], ...]:
         pieces, end = list[tuple[int, Coding | None]](), 0

@@ -21,26 +21,48 @@ MIN_THREADS, MAX_THREADS = 4, 16
 
 
 def load(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
-    ops, held = blueprint.ops, list(filter(blueprint.holds, blueprint.matrices))
-    for weight, matrix in zip(held, ops.matrices(list(map(blueprint.layout, held))), strict=True):
-        weight.value = matrix
-    _fill_matrices(blueprint, held, source, tick)
-
-    def floats(name: str, shape: Shape, cut: Cut | None) -> Tensor:
-        tick()
-        if name in blueprint.codings:
-            return dequantize(source.coded(name, shape, cut))
-        chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape, cut)]
-        return torch.cat(chunks).view(cut.shape(shape) if cut else shape)
-
+    _fill_matrices(blueprint, place_matrices(blueprint), source, tick)
     for name, shape, cut, weights, make in blueprint.derived:
         if blueprint.holds(weights[0]):
-            for weight, rows in zip(weights, make(floats(name, shape, cut)), strict=True):
-                ops.fill(weight.value, 0, rows.reshape(weight.shape).contiguous())
+            tick()
+            made = make(_floats(blueprint, source, name, shape, cut))
+            for weight, rows in zip(weights, made, strict=True):
+                blueprint.ops.fill(weight.value, 0, rows.reshape(weight.shape).contiguous())
+    read_tensors(blueprint, source, tick)
+
+
+def place_matrices(blueprint: Blueprint) -> list[Weight]:
+    held = list(filter(blueprint.holds, blueprint.matrices))
+    matrices = blueprint.ops.matrices(list(map(blueprint.layout, held)))
+    for weight, matrix in zip(held, matrices, strict=True):
+        weight.value = matrix
+    return held
+
+
+def read_tensors(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+    """The small weights. They stay on the host until a worker wants them."""
     for weight in filter(blueprint.holds, blueprint.tensors):
-        parts = [floats(name, shape, weight.cuts.get(name)) for name, shape in weight.parts.items()]
+        tick()
+        parts = [
+            _floats(blueprint, source, name, shape, weight.cuts.get(name))
+            for name, shape in weight.parts.items()
+        ]
         value = torch.cat(parts) if parts[1:] else parts[0]
         weight.value = weight.make(value).float().contiguous() if weight.make else value
+
+
+def upload_tensors(blueprint: Blueprint) -> None:
+    for weight in filter(blueprint.holds, blueprint.tensors):
+        weight.value = blueprint.ops.card.upload(weight.value)
+
+
+def _floats(
+    blueprint: Blueprint, source: Source, name: str, shape: Shape, cut: Cut | None
+) -> Tensor:
+    if name in blueprint.codings:
+        return dequantize(source.coded(name, shape, cut))
+    chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape, cut)]
+    return torch.cat(chunks).view(cut.shape(shape) if cut else shape)
 
 
 def _fill_matrices(
@@ -79,6 +101,8 @@ def _fill_matrices(
             first += len(coded.scales)
             report(part_size(weight, name))
 
+    # After a fork torch makes its pool anew at the first use, which two threads must not share.
+    torch.set_num_threads(torch.get_num_threads())
     threads = min(max(system.usable_cores(), MIN_THREADS), MAX_THREADS)
     with (
         byte_progress("Loading weights", sum(map(size, weights))) as advance,

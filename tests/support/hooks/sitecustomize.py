@@ -2,7 +2,7 @@
 
 A step that computes one of the marked token ids does what the id says. FAULT_FILE names a file
 whose existence makes every step raise. A rank skips a step for a file with its number in
-SKIP_FOLDER.
+SKIP_FOLDER. SIMULATED_CARD puts one of tests/support/cards.py in place of any accelerator.
 """
 
 import ctypes
@@ -11,10 +11,13 @@ import sys
 import time
 from pathlib import Path
 
-SEGFAULT, RAISE, HANG, MINUS_ONE, SLOW = range(560, 565)
+SEGFAULT, RAISE, HANG, MINUS_ONE, SLOW, GREEDY = range(560, 566)
 
 
 def install():
+    import torch
+
+    from stoker.ops.interface import Drawn
     from stoker.replica.replica import Replica
     from stoker.replica.runner import Runner
     from stoker.replica.sampler import Sampler
@@ -27,6 +30,8 @@ def install():
             ctypes.string_at(0)
         if RAISE in tokens or os.path.exists(os.environ.get("FAULT_FILE", "")):
             raise TypeError("linear() got a tuple")
+        if GREEDY in tokens and sum(s.stop - s.start for s in spans) > 64:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
         if HANG in tokens:
             time.sleep(3600)
         deadline = time.monotonic() + 4
@@ -35,12 +40,16 @@ def install():
         return run(self, spans, **options)
 
     def faulty_sample(self, logits, requests, draws):
-        choices = sample(self, logits, requests, draws)
+        tokens, wait = sample(self, logits, requests, draws)
         marked = [MINUS_ONE in request.tokens for request in requests]
-        return [(-1, None) if bad else each for bad, each in zip(marked, choices, strict=True)]
+
+        def choices():
+            return [(-1, None) if bad else each for bad, each in zip(marked, wait(), strict=True)]
+
+        return Drawn(tokens, choices)
 
     def faulty_forward(self, order, *more):
-        rank = self._model.share.place.rank
+        rank = self.model.share.place.rank
         if skip := [*Path(os.environ.get("SKIP_FOLDER", "/nowhere")).glob(str(rank))]:
             skip[0].unlink()
             return self._handed
@@ -51,3 +60,8 @@ def install():
 
 if "stoker.replica.process" in sys.orig_argv:
     install()
+    if sharing := os.environ.get("SIMULATED_CARD"):
+        sys.path.append(str(Path(__file__).parents[3]))
+        from tests.support import cards
+
+        cards.simulate(setattr, sharing)

@@ -100,7 +100,7 @@ def _offsets(layout: Layout) -> tuple[int, ...]:
 
 
 def _pieces(layout: Layout, addresses: Iterable[int]) -> list[_kernels.Matrix]:
-    outputs, inputs, kind, runs = layout
+    outputs, inputs, kind, runs, _ = layout
     require(inputs % 2 == 0 and max(outputs, inputs) < 2**30, "a matrix that they cannot pack")
     pieces, first = [], 0
     for (last, coding), address in zip(runs or [(outputs, None)], addresses, strict=False):

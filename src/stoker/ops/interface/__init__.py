@@ -11,12 +11,21 @@ from stoker.ops.interface.caches import (
     PagedKV,
     StateTable,
 )
+from stoker.ops.interface.card import Card, Copy
 from stoker.ops.interface.experts import ExpertOps, Routing, Stack
 from stoker.ops.interface.groups import GroupOps
 from stoker.ops.interface.layers import Activation, LayerOps
 from stoker.ops.interface.matrices import Layout, Matrix, MatrixOps
 from stoker.ops.interface.mixing import DeltaWeights, MixingOps
-from stoker.ops.interface.sampling import ALL_MASKED, NOT_FINITE, Ask, Draw, SamplingOps
+from stoker.ops.interface.sampling import (
+    ALL_MASKED,
+    NOT_FINITE,
+    Ask,
+    Choice,
+    Draw,
+    Drawn,
+    SamplingOps,
+)
 
 __all__ = [
     "ALL_MASKED",
@@ -27,9 +36,13 @@ __all__ = [
     "BlockTable",
     "Cache",
     "CacheKind",
+    "Card",
+    "Choice",
+    "Copy",
     "DeltaState",
     "DeltaWeights",
     "Draw",
+    "Drawn",
     "IndexKeys",
     "LatentRows",
     "Layout",

@@ -3,14 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from stoker.config import Dtype
+from stoker.ops.interface.card import Card
 from stoker.pulse import Pulse
 
 
 class BaseOps(ABC):
     description: str
     numerics: str  # Two devices with the same give the same bits.
+    card = Card()
+    pads = False  # Recorded steps come in a few sizes. A spare row has no id and no position.
+
+    def floats(self, dtype: Dtype) -> torch.dtype:
+        """The type of the activations of such a model."""
+        return torch.float32
 
     @abstractmethod
     def seal(self) -> None:

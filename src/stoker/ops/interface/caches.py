@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from stoker.config import CacheDtype
@@ -72,9 +73,20 @@ class Batch:
     horizons: Tensor  # The last position that each row sees: its own, unless it is in a picture.
     starts: Tensor  # Each sequence's first row, and then the number of rows.
     tables: dict[int, BlockTable]  # By the number of the pool.
+    spans: Sequence[range] = ()  # Each sequence's positions, for a step that is not replayed.
+    longest: int = 0  # No position reaches this, in any replay either.
     states: StateTable | None = None
     features: Sequence[tuple[int, Tensor]] = ()  # Embeddings of pictures, by their first rows.
     shared: dict[str, Tensor] = field(default_factory=dict)  # What a layer leaves for later ones.
+
+    @property
+    def owners(self) -> Tensor:
+        """Each row's sequence."""
+        if "owners" not in self.shared:
+            rows = torch.arange(len(self.ids), dtype=torch.int32, device=self.ids.device)
+            found = torch.searchsorted(self.starts[1:], rows, right=True, out_int32=True)
+            self.shared["owners"] = found
+        return self.shared["owners"]
 
 
 class CacheOps(BaseOps):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stoker.config import WeightFormat
+from stoker.config import Dtype, WeightFormat
 from stoker.ops.interface.base import BaseOps
 from stoker.ops.interface.quantized import Coded, Coding
 
@@ -19,12 +19,13 @@ class Layout(NamedTuple):
     format: WeightFormat
     # If any came quantized: where each run of outputs ends, and its coding. None is `format`.
     pieces: tuple[tuple[int, Coding | None], ...] = ()
+    dtype: Dtype = "float32"  # Of its products, on a device whose activations are not all float32.
 
 
 class MatrixOps(BaseOps):
     @abstractmethod
     def matrices(self, layouts: Sequence[Layout]) -> list[Matrix]:
-        """Room for weights. With integer ones, `linear` quantizes its inputs too."""
+        """Room for weights. With integer ones, `linear` may quantize its inputs too."""
 
     @abstractmethod
     def matrix_bytes(self, layout: Layout) -> int: ...

@@ -1,9 +1,10 @@
 """Choosing and scoring tokens."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from stoker.messages import Logprobs
@@ -45,7 +46,31 @@ class Ask(NamedTuple):
     named: Sequence[int] = ()  # If any, these are the alternatives.
 
 
+Choice = tuple[int, Logprobs | None]
+
+
+class Drawn(NamedTuple):
+    tokens: Tensor  # Int32, on the device, where a later step can read them before the host has.
+    wait: Callable[[], list[Choice]]
+
+
 class SamplingOps(BaseOps):
+    def draw(
+        self,
+        logits: Tensor,
+        draws: Sequence[Draw],
+        asks: Sequence[Ask],
+        keep: bool,
+        normalise: bool,
+    ) -> Drawn:
+        """Sample, and score the tokens that were chosen in the rows of `asks`."""
+        tokens = self.sample(logits, draws, keep)
+        asks = [ask._replace(token=tokens[ask.row]) for ask in asks if tokens[ask.row] >= 0]
+        scores = self.score(logits, asks, normalise) if asks else []
+        by_row = {ask.row: score for ask, score in zip(asks, scores, strict=True)}
+        choices = [(token, by_row.get(row)) for row, token in enumerate(tokens)]
+        return Drawn(self.card.upload(torch.tensor(tokens, dtype=torch.int32)), lambda: choices)
+
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw], keep: bool = False) -> list[int]:
         """One token for each row. With `keep`, the rows are left as the draw saw them."""

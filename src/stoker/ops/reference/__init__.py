@@ -1,4 +1,4 @@
-"""The operations in plain torch: the oracle for the kernels.
+"""The operations in plain torch: the oracle for the kernels, and how a device without any runs.
 
 Torch chooses its order of summation by shape, so results here depend slightly on the batch.
 """
@@ -7,13 +7,11 @@ from stoker.ops.interface import Ops
 from stoker.ops.reference.experts import ReferenceExperts
 from stoker.ops.reference.groups import ReferenceGroups
 from stoker.ops.reference.layers import ReferenceLayers
-from stoker.ops.reference.matrices import ReferenceMatrices
 from stoker.ops.reference.mixing import ReferenceMixing
 from stoker.ops.reference.sampling import ReferenceSampling
 
 
 class ReferenceOps(
-    ReferenceMatrices,
     ReferenceExperts,
     ReferenceLayers,
     ReferenceMixing,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from stoker.ops.interface.base import BaseOps
+from stoker.ops.interface.card import Card
 from stoker.pulse import Pulse
 
 TORCH = {
@@ -13,17 +14,23 @@ TORCH = {
     "float32": torch.float32,
     "fp8": torch.float8_e4m3fn,
 }
+SLAB_FLOATS = 1 << 25  # Bounds a temporary.
+OPENING_SECONDS = 300  # For a driver, or for the ranks of a group to connect.
 
 
 class ReferenceBase(BaseOps):
-    def __init__(self, threads: int) -> None:
+    invariant = False
+
+    def __init__(self, threads: int, card: Card | None = None) -> None:
+        self.card = card or Card()
         self.description = "reference operations (slow, and not bit-exact across batches)"
-        self.numerics = "reference"
+        self.numerics = f"reference {self.card.name}"
         self._threads = threads
         self._tick: Callable[[], None] = lambda: None
 
     def seal(self) -> None:
         torch.set_num_threads(1)
+        self.card.settle()
 
     def start(self, pulse: Pulse) -> None:
         torch.set_num_threads(self._threads)

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from stoker.ops.interface.experts import ExpertOps, Routing
-from stoker.ops.interface.matrices import Matrix, MatrixOps
-from stoker.ops.reference.base import ReferenceBase
+from stoker.ops.reference import storage
+from stoker.ops.reference.matrices import ReferenceMatrices
+from stoker.ops.reference.storage import Matrices
+
+GATHERED_PAIRS = 32  # Of a row and an expert. For more, copying each pair's weights costs too much.
 
 
-class ReferenceExperts(ReferenceBase, MatrixOps, ExpertOps):
-    def stack(self, matrices: Sequence[Matrix]) -> list[Matrix]:
-        return list(matrices)
+class ReferenceExperts(ReferenceMatrices, ExpertOps):
+    def stack(self, matrices: Sequence[Matrices]) -> Matrices:
+        return storage.stack(matrices)
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
@@ -34,19 +37,29 @@ class ReferenceExperts(ReferenceBase, MatrixOps, ExpertOps):
         x: Tensor,
         chosen: Tensor,
         weights: Tensor,
-        gate_up: list[Matrix],
-        down: list[Matrix],
+        gate_up: Matrices,
+        down: Matrices,
         lowest: int = 0,
     ) -> Tensor:
-        out = torch.zeros_like(x)
-        chosen = chosen - lowest
-        for expert in sorted(set(chosen.flatten().tolist()) & set(range(len(down)))):
-            rows, places = (chosen == expert).nonzero(as_tuple=True)
-            gate, up = self.linear(x[rows], gate_up[expert]).chunk(2, dim=1)
-            result = self.linear(torch.nn.functional.silu(gate) * up, down[expert])
-            out[rows] += result * weights[rows, places, None]
-        return out
+        def mlp(rows: Tensor, which: Tensor | slice) -> Tensor:
+            gate, up = self._products(rows, gate_up, which).chunk(2, dim=2)
+            return self._products(torch.nn.functional.silu(gate) * up, down, which)
 
-    def by_head(self, x: Tensor, heads: list[Matrix]) -> Tensor:
-        parts = zip(x.chunk(len(heads), dim=1), heads, strict=True)
-        return torch.cat([self.linear(part[:, : m.shape[1]], m) for part, m in parts], dim=1)
+        each, experts = chosen.shape[1], chosen.flatten() - lowest
+        held = (experts >= 0) & (experts < down.size)
+        if len(experts) <= GATHERED_PAIRS:
+            out = mlp(x.repeat_interleave(each, 0)[:, None], experts * held)[:, 0]
+        else:
+            out = x.new_empty(len(experts), down.layout.outputs)
+            known = self.card.download(experts).wait()
+            names, counts = known.unique(return_counts=True)
+            runs = self.card.upload(known.argsort(stable=True)).split_with_sizes(counts.tolist())
+            for expert, pairs in zip(names.tolist(), runs, strict=True):
+                if 0 <= expert < down.size:
+                    out[pairs] = mlp(x[pairs // each][None], slice(expert, expert + 1))[0]
+        out = out.masked_fill(~held[:, None], 0).view(*chosen.shape, -1)
+        return (out * weights[..., None]).sum(1)
+
+    def by_head(self, x: Tensor, heads: Matrices) -> Tensor:
+        parts = x.unflatten(1, (heads.size, -1))[..., : heads.layout.inputs]
+        return self._products(parts.transpose(0, 1), heads).transpose(0, 1).flatten(1)

@@ -32,13 +32,13 @@ class ReferenceLayers(ReferenceBase, LayerOps):
         return x * factor
 
     def columns(self, x: Tensor, order: Tensor) -> Tensor:
-        return x[:, order]
+        return x.index_select(1, order)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x[rows]
+        return x.index_select(0, rows)
 
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         turns = positions[:, None].float() * frequencies

@@ -1,81 +1,72 @@
-"""Caches, and the operations that read them."""
+"""Caches, and the operations that read them. Sequences with equally many rows go together."""
 
 import math
-from collections.abc import Iterator
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker import system
 from stoker.config import CACHE_BYTES, CacheDtype
 from stoker.ops.interface.caches import Batch, CacheKind, DeltaState, PagedKV, stored_as
 from stoker.ops.interface.mixing import DeltaWeights, MixingOps
-from stoker.ops.reference.base import TORCH, ReferenceBase
+from stoker.ops.reference.base import SLAB_FLOATS, TORCH, ReferenceBase
 
 
-class _Cache(NamedTuple):
+class Pages(NamedTuple):
     kind: Any
-    data: Tensor  # [blocks, block size, width], or [slots, 1, width]
+    data: Tensor  # [blocks, block size, width], or [slots + 1, 1, width]
     pool: int
 
-    def sequences(self, new: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Stores a row for each token. Gives each sequence's tokens, positions held, and rows."""
-        size, table = self.data.shape[1], batch.tables[self.pool]
-        new = new.clamp(-448, 448) if self.data.dtype == TORCH["fp8"] else new
-        window = self.kind.window if isinstance(self.kind, PagedKV) else None
-        for ends, first in zip(pairwise(batch.starts.tolist()), table.starts, strict=True):
-            tokens, blocks = slice(*ends), table.blocks[first:]
-            own = batch.positions[tokens]
-            self.data[blocks[own // size], own % size] = new[tokens].to(self.data.dtype)
-            held = torch.arange(max(0, int(own[0]) + 1 - window) if window else 0, int(own[-1]) + 1)
-            yield tokens, held, self.data[blocks[held // size], held % size].float()
+    def places(self, batch: Batch, sequences: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        (blocks, starts), size = batch.tables[self.pool], self.data.shape[1]
+        return blocks[starts[sequences] + positions // size], positions % size
 
 
 class ReferenceMixing(ReferenceBase, MixingOps):
     def cache(
         self, kind: CacheKind, pool: int, units: int, block_size: int, dtype: CacheDtype
-    ) -> _Cache:
-        shape = (units, 1 if isinstance(kind, DeltaState) else block_size, _width(kind))
-        dtype, count = stored_as(kind, dtype), math.prod(shape)
-        memory = system.reserve(count * CACHE_BYTES[dtype])
-        return _Cache(
-            kind, torch.frombuffer(memory, dtype=TORCH[dtype], count=count).view(shape), pool
-        )
+    ) -> Pages:
+        # The spare slot takes the states that nobody wants.
+        shape = (units + 1, 1) if isinstance(kind, DeltaState) else (units, block_size)
+        memory = self.card.allocate(math.prod(shape) * self.cache_bytes(kind, dtype))
+        return Pages(kind, memory.view(TORCH[stored_as(kind, dtype)]).view(*shape, -1), pool)
 
-    def cache_units(self, cache: _Cache) -> Tensor:
+    def cache_units(self, cache: Pages) -> Tensor:
         return cache.data.flatten(1).view(torch.int32)
 
     def cache_bytes(self, kind: CacheKind, dtype: CacheDtype) -> int:
         return _width(kind) * CACHE_BYTES[stored_as(kind, dtype)]
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: _Cache, batch: Batch, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Pages, batch: Batch, scale: float
     ) -> Tensor:
-        (heads, head_dim, window), outs = cache.kind, []
-        for tokens, held, rows in cache.sequences(torch.cat([k, v], dim=1), batch):
-            keys, values = rows.view(len(rows), 2, heads, head_dim).unbind(1)
-            queries = q[tokens].reshape(len(q[tokens]), heads, -1, head_dim)
-            scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
-            hidden = held > batch.horizons[tokens, None]
+        (heads, head_dim, window), out = cache.kind, q.new_empty(q.shape)
+        new, query_heads = torch.cat([k, v], dim=1), q.shape[1] // head_dim
+        for rows, held, stored in self._read(cache, new, batch, query_heads, window):
+            keys, values = stored.unflatten(2, (2, heads, head_dim)).unbind(2)
+            queries = q[rows].unflatten(2, (heads, -1, head_dim))
+            scores = torch.einsum("sqhgd,skhd->shgqk", queries, keys) * scale
+            hidden = held > batch.horizons[rows][..., None]
             if window:
-                hidden |= batch.positions[tokens, None] - held >= window
-            weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
-            outs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
-        return torch.cat(outs)
+                hidden |= batch.positions[rows][..., None] - held >= window
+            weights = scores.masked_fill(hidden[:, None, None], -math.inf).softmax(-1)
+            out[rows] = torch.einsum("shgqk,skhd->sqhgd", weights, values).flatten(2)
+        return out
 
     def choose_keys(
-        self, q: Tensor, k: Tensor, weights: Tensor, cache: _Cache, batch: Batch, count: int
+        self, q: Tensor, k: Tensor, weights: Tensor, cache: Pages, batch: Batch, count: int
     ) -> Tensor:
-        chosen = torch.zeros(len(q), count, dtype=torch.int32)
-        for tokens, held, keys in cache.sequences(k, batch):
-            products = (q[tokens].reshape(-1, weights.shape[1], k.shape[1]) @ keys.T).relu()
-            scores = torch.einsum("qh,qhk->qk", weights[tokens], products)
-            scores.masked_fill_(held > batch.positions[tokens, None], -math.inf)
-            best = scores.argsort(dim=1, descending=True, stable=True)[:, :count]
-            chosen[tokens, : best.shape[1]] = best.sort().values
+        chosen, heads = q.new_zeros(len(q), count, dtype=torch.int32), weights.shape[1]
+        for rows, held, keys in self._read(cache, k, batch, heads):
+            products = torch.einsum("sqhd,skd->sqhk", q[rows].unflatten(2, (heads, -1)), keys)
+            scores = torch.einsum("sqh,sqhk->sqk", weights[rows], products.relu())
+            scores = scores.masked_fill(held > batch.positions[rows][..., None], -math.inf)
+            best = scores.argsort(dim=2, descending=True, stable=True)[..., :count].sort().values
+            chosen[rows] = functional.pad(best.int(), (0, count - best.shape[2]))
         return chosen
 
     def latent_attention(
@@ -85,55 +76,98 @@ class ReferenceMixing(ReferenceBase, MixingOps):
         latents: Tensor,
         keys: Tensor,
         chosen: Tensor | None,
-        cache: _Cache,
+        cache: Pages,
         batch: Batch,
         scale: float,
     ) -> Tensor:
-        (rank, rope), outs = cache.kind, []
-        absorbed = absorbed.reshape(len(absorbed), -1, rank)
-        q = torch.cat([absorbed, queries.reshape(*absorbed.shape[:2], -1)[..., -rope:]], dim=2)
-        for tokens, held, rows in cache.sequences(torch.cat([latents, keys], dim=1), batch):
-            positions = batch.positions[tokens, None]
+        (rank, rope), out = cache.kind, absorbed.new_empty(absorbed.shape)
+        absorbed = absorbed.unflatten(1, (-1, rank))
+        q = torch.cat([absorbed, queries.unflatten(1, (absorbed.shape[1], -1))[..., -rope:]], dim=2)
+        new = torch.cat([latents, keys], dim=1)
+        for rows, held, stored in self._read(cache, new, batch, q.shape[1]):
+            positions = batch.positions[rows][..., None]
             hidden = held > positions
             if chosen is not None:
-                picks = chosen[tokens].long().clamp(0, len(held) - 1)
-                passed_over = torch.ones_like(hidden).scatter(1, picks, False)
+                picks = chosen[rows].long().clamp(0, held.shape[2] - 1)
+                passed_over = torch.ones_like(hidden).scatter(2, picks, False)
                 hidden |= passed_over & (positions >= chosen.shape[1])
-            scores = (q[tokens] @ rows.T * scale).masked_fill(hidden[:, None], -math.inf)
-            outs.append((scores.softmax(-1) @ rows[:, :rank]).flatten(1))
-        return torch.cat(outs)
+            scores = torch.einsum("sqhd,skd->sqhk", q[rows], stored) * scale
+            weights = scores.masked_fill(hidden[:, :, None], -math.inf).softmax(-1)
+            out[rows] = torch.einsum("sqhk,skd->sqhd", weights, stored[..., :rank]).flatten(2)
+        return out
 
     def delta_rule(
-        self, inputs: Tensor, rates: Tensor, weights: DeltaWeights, cache: _Cache, batch: Batch
+        self, inputs: Tensor, rates: Tensor, weights: DeltaWeights, cache: Pages, batch: Batch
     ) -> Tensor:
         assert batch.states
-        kind, slots, outs = cache.kind, cache.data[:, 0], []
+        kind, slots = cache.kind, cache.data[:, 0]
         past, keys = (kind.taps - 1) * kind.channels, kind.key_heads * kind.key_dim
         strengths, steps = rates[:, :, None].chunk(2, dim=1)
         steps = functional.softplus(steps + weights.step_bias[:, None])
         strengths, decays = strengths.sigmoid(), (-weights.speeds[:, None] * steps).exp()
+        out = inputs.new_empty(len(inputs), kind.value_heads * kind.value_dim)
 
         def unit_heads(x: Tensor) -> Tensor:
-            x = x.view(kind.key_heads, -1)
-            x = x * (x.square().sum(1, keepdim=True) + 1e-6).rsqrt()
-            return x.repeat_interleave(kind.value_heads // kind.key_heads, dim=0)
+            x = x.unflatten(1, (kind.key_heads, -1))
+            x = x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+            return x.repeat_interleave(kind.value_heads // kind.key_heads, dim=1)
 
-        for ends, source in zip(pairwise(batch.starts.tolist()), batch.states.sources, strict=True):
-            kept = slots[source].clone() if source >= 0 else torch.zeros_like(slots[0])
-            history = kept[:past].view(kind.taps - 1, kind.channels)
-            state = kept[past:].view(kind.value_heads, kind.key_dim, kind.value_dim)
-            for row in range(*ends):
-                window = torch.cat([history, inputs[row : row + 1]])
-                mixed, history = functional.silu((window * weights.filter).sum(0)), window[1:]
-                q, k = unit_heads(mixed[:keys]), unit_heads(mixed[keys : 2 * keys])
-                state = state * decays[row, :, None]
-                v = mixed[2 * keys :].view(kind.value_heads, -1)
-                change = (v - torch.einsum("hkv,hk->hv", state, k)) * strengths[row]
-                state = state + k[:, :, None] * change[:, None]
-                outs.append(torch.einsum("hkv,hk->hv", state, q).flatten() * kind.key_dim**-0.5)
-                if (target := batch.states.targets[row]) >= 0:
-                    slots[target] = torch.cat([history.flatten(), state.flatten()])
-        return torch.stack(outs)
+        for rows, sequences, _, _ in self._groups(batch, None, lambda *_: slots.shape[1], None):
+            sources = batch.states.sources[sequences]
+            kept = slots[sources[:, 0] % len(slots)].masked_fill(sources < 0, 0)
+            history = kept[:, :past].unflatten(1, (kind.taps - 1, kind.channels))
+            state = kept[:, past:].unflatten(1, (kind.value_heads, kind.key_dim, kind.value_dim))
+            for row in rows.unbind(1):
+                self._tick()
+                window = torch.cat([history, inputs[row][:, None]], dim=1)
+                mixed, history = functional.silu((window * weights.filter).sum(1)), window[:, 1:]
+                q, k = unit_heads(mixed[:, :keys]), unit_heads(mixed[:, keys : 2 * keys])
+                state = state * decays[row][..., None]
+                v = mixed[:, 2 * keys :].unflatten(1, (kind.value_heads, -1))
+                change = (v - torch.einsum("shkv,shk->shv", state, k)) * strengths[row]
+                state = state + k[..., None] * change[:, :, None]
+                out[row] = torch.einsum("shkv,shk->shv", state, q).flatten(1) * kind.key_dim**-0.5
+                left = torch.cat([history.flatten(1), state.flatten(1)], dim=1)
+                slots[batch.states.targets[row] % len(slots)] = left
+        return out
+
+    def _read(
+        self, cache: Pages, new: Tensor, batch: Batch, heads: int, window: int | None = None
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Stores a row for each token. Gives rows [s, q], positions [s, 1, k] and their rows."""
+        new = new.clamp(-448, 448) if cache.data.dtype == TORCH["fp8"] else new
+        cache.data[cache.places(batch, batch.owners, batch.positions)] = new.to(cache.data.dtype)
+        width = cache.data.shape[2]
+        most = max(1, SLAB_FLOATS // (heads * max(span.stop for span in batch.spans)))
+
+        def floats(rows: int, keys: int) -> int:
+            return keys * (width + rows * heads)
+
+        for rows, sequences, held, last in self._groups(batch, most, floats, window):
+            self._tick()
+            # Past its end a sequence repeats its last row, since what lies there may be NaN.
+            stored = cache.data[cache.places(batch, sequences, held.minimum(last))]
+            yield rows, held[:, None], stored.float()
+
+    def _groups(
+        self, batch: Batch, most: int | None, floats: Callable[[int, int], int], window: int | None
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """Runs of at most so many rows: those rows, their sequence, its positions, and its last."""
+        runs: dict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
+        firsts = accumulate(map(len, batch.spans), initial=0)
+        for sequence, (span, row) in enumerate(zip(batch.spans, firsts, strict=False)):
+            for at in range(0, len(span), most or len(span)):
+                begin = max(0, span[at] + 1 - window) if window else 0
+                runs[len(span[at:][:most])].append((row + at, sequence, begin, span[-1]))
+        for count, alike in runs.items():
+            alike.sort(key=lambda run: run[2] - run[3])  # The longest first.
+            while alike:
+                keys = alike[0][3] + 1 - alike[0][2]
+                together = max(1, SLAB_FLOATS // floats(count, keys))
+                facts, alike = self.card.upload(torch.tensor(alike[:together])), alike[together:]
+                rows, sequences, begins, lasts = facts.chunk(4, dim=1)
+                steps = torch.arange(max(count, keys), device=facts.device)
+                yield rows + steps[:count], sequences, begins + steps[:keys], lasts
 
 
 def _width(kind: CacheKind) -> int:

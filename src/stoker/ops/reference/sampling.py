@@ -79,15 +79,19 @@ def _filtered(logits: Tensor, draw: Draw) -> Tensor:
     return ranked[order.argsort()]
 
 
+def noise_streams(draws: Sequence[Draw]) -> np.ndarray:
+    """Each token's noise is a hash of this and its id."""
+    seeds, positions = np.array([(draw.seed, draw.position) for draw in draws], np.uint64).T
+    return _mix(_mix(seeds + _GOLDEN) + _GOLDEN * positions)
+
+
 def _times(draw: Draw, count: int) -> Tensor:
-    """An exponential variate for each token, hashed from the seed and the position."""
+    """An exponential variate for each token."""
+    bits = _mix(noise_streams([draw]) + _GOLDEN * np.arange(count, dtype=np.uint64))
+    return torch.from_numpy(-np.log1p(-((bits >> np.uint64(12)) + 0.5) * 2.0**-52))
 
-    def mix(x: np.ndarray) -> np.ndarray:  # SplitMix64.
-        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        return np.asarray(x ^ x >> np.uint64(31))
 
-    seed, position = np.array([[draw.seed], [draw.position]], np.uint64)
-    stream = mix(mix(seed + _GOLDEN) + _GOLDEN * position)
-    bits = mix(stream + _GOLDEN * np.arange(count, dtype=np.uint64)) >> np.uint64(12)
-    return torch.from_numpy(-np.log1p(-(bits + 0.5) * 2.0**-52))
+def _mix(x: np.ndarray) -> np.ndarray:  # SplitMix64.
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ x >> np.uint64(31))

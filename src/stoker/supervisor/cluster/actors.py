@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from stoker import __version__
-from stoker.config import Config
+from stoker.config import Config, DeviceConfig
 from stoker.errors import StokerError, UsageError
 from stoker.messages import Post
 from stoker.supervisor.cluster.agent import Agent
@@ -42,7 +42,9 @@ class Actors:
         self._key, self._layout = key, config.parallel
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         self._cores = config.device.threads or cores_for_each(self._layout.ranks, nodes)
-        bundles = [{"CPU": float(self._cores)}] * self._layout.replica_ranks
+        # Ray then shows each actor only its own.
+        self._cards = cards_for_each(config.device, ray.cluster_resources())
+        bundles = [{"CPU": float(self._cores)} | self._cards] * self._layout.replica_ranks
         self._groups = [ray.util.placement_group(bundles, "PACK") for _ in range(self._layout.data)]
         self._actors: dict[int, Any] = {}
         self._placing: dict[int, Future[tuple[Address, Post]]] = {}
@@ -76,12 +78,18 @@ class Actors:
             ray.kill(old)
         replica, index = divmod(rank, self._layout.replica_ranks)
         strategy = PlacementGroupSchedulingStrategy(self._groups[replica], index)
-        kind = ray.remote(StokerRank).options(num_cpus=self._cores, scheduling_strategy=strategy)
+        kind = ray.remote(StokerRank).options(
+            num_cpus=self._cores,
+            num_gpus=self._cards.get("GPU", 0),
+            resources={name: count for name, count in self._cards.items() if name != "GPU"},
+            scheduling_strategy=strategy,
+        )
         actor: Any = kind.remote()
         self._actors[rank] = actor
         answer = actor.start.remote(self._key, rank)
         if not ray.wait([answer], timeout=PATIENCE_SECONDS)[0]:
-            log.warning("Rank %d waits for a Ray node with %d free CPUs", rank, self._cores)
+            wanted = f"{self._cores} free CPUs" + "".join(f" and one {n}" for n in self._cards)
+            log.warning("Rank %d waits for a Ray node with %s", rank, wanted)
         try:
             version, address, cores = ray.get(answer)
         except ray.exceptions.RayError as error:
@@ -102,6 +110,15 @@ def cores_for_each(ranks: int, nodes: list[int]) -> int:
     """The most with which all ranks fit. If none will do, an autoscaler may yet add nodes."""
     counts = range(1, max(nodes, default=0) + 1)
     return max((n for n in counts if sum(cores // n for cores in nodes) >= ranks), default=1)
+
+
+def cards_for_each(device: DeviceConfig, cluster: dict[str, float]) -> dict[str, float]:
+    for kind, name in (("cuda", "GPU"), ("npu", "NPU")):
+        if device.kind == kind or (
+            device.kind == "auto" and not device.kernels and name in cluster
+        ):
+            return {name: 1.0}
+    return {}
 
 
 def _connect(address: str) -> None:

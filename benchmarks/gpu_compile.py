@@ -1,0 +1,138 @@
+"""Compile every kernel that a model would launch, for cards that need not be here.
+
+Each model runs steps of several sizes on the meta device, and each launch goes through Triton's own
+specialization. It fails if a kernel spills registers, takes more shared memory than the card has,
+multiplies without tensor cores, or is compiled again for another shape.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from stoker.ops.gpu.base import OPTIONS
+from stoker.ops.interface import Ask, Draw
+from tests.support import dry
+
+# For sm_80 the limit is that of sm_86 and sm_89, which run the same code with less.
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
+PRODUCTS = ("product", "attend", "attend_latents", "index_scores")
+LAYERS = 6  # Enough for every kind.
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "bfloat16": {},
+    "invariant": {"invariant": True},
+    "w8a8": {"quantization": "w8a8"},
+    "w4a8": {"quantization": "w4a8", "cache": "fp8"},
+    "fp8": {"overrides": {"quantization_config": FP8}},
+}
+# Streams, and the tokens of a prompt. The second lot must need nothing new.
+STEPS = [(1, 0), (12, 0), (64, 0), (256, 0), (0, 5), (0, 100), (3, 1000), (3, 8000)]
+OTHER_STEPS = [(2, 0), (7, 0), (33, 0), (130, 0), (0, 16), (1, 255), (16, 1024), (5, 2049)]
+
+
+class Usage(NamedTuple):
+    registers: int
+    spilled: int
+    shared: int
+    tensor_cores: bool | None  # None: it has no 16-bit product.
+
+
+def usage(kernel: Any) -> Usage:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    counts = {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", text)}
+    multiplies = kernel.name in PRODUCTS and next(iter(kernel.src.signature.values())) != "*fp32"
+    fast = bool(re.search(r"\b(wg)?mma\.", kernel.asm["ptx"])) if multiplies else None
+    return Usage(counts["REG"], counts["STACK"], kernel.metadata.shared, fast)
+
+
+def compiled(folder: Path, card: int, variant: str) -> tuple[list[Any], list[Any]]:
+    """The kernels of STEPS, and any more that OTHER_STEPS needed."""
+    options, description = dict(VARIANTS[variant]), json.loads((folder / "config.json").read_text())
+    text = description.get("text_config", description)
+    cut = {"num_hidden_layers": min(LAYERS, text["num_hidden_layers"])}
+    overrides = options.pop("overrides", {}) | (
+        cut if text is description else {"text_config": cut}
+    )
+    prepared = dry.prepare_dry(folder, capability=card, hf_overrides=overrides, **options)
+    model, runner, kernels = prepared.model, dry.open_dry(prepared), {}
+
+    def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
+        made = kernel.run(*arguments, grid=grid, warmup=True, **OPTIONS, **fixed)
+        kernels[made.hash] = made
+
+    def run(steps: list[tuple[int, int]]) -> None:
+        for streams, prompt in steps:
+            spans = dry.spans(prepared, *[(99, 100)] * streams, *[(7, 7 + prompt)] * bool(prompt))
+            rows = runner.launch(spans, decode=not prompt)()
+            logits = runner.logits(rows, [0]) if prompt else rows
+            draws = [Draw(top_p=0.9, banned=[1], mask=b"a")] * len(logits)
+            model.ops.draw(logits, draws, [Ask(0, 0, streams % 5 + 1)], False, True)
+
+    model.ops.launch = launch
+    with dry.targeting(card):
+        run(STEPS)
+        if model.vision:
+            list(model.vision.encode(bytes(3 * model.vision.config.image_size**2)))
+        count = len(kernels)
+        run(OTHER_STEPS)
+    return list(kernels.values())[:count], list(kernels.values())[count:]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, help="each with a model's config.json")
+    parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_BYTES, default=[80, 90])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    options, problems = parser.parse_args(), []
+    torch.set_num_threads(1)
+    print("| Kernel | Card | Versions | Registers | Spilled bytes | Shared KiB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for card in options.cards:
+        found: dict[str, dict[str, Usage]] = defaultdict(dict)
+        for folder in options.folders:
+            for variant in options.variants:
+                kernels, late = compiled(folder, card, variant)
+                where = f"{folder.name} in {variant} on sm_{card}"
+                problems += [
+                    f"{k.name} {_constants(k)} was compiled for a new shape: {where}" for k in late
+                ]
+                for kernel in (k for k in kernels if k.hash not in found[k.name]):
+                    used = found[kernel.name][kernel.hash] = usage(kernel)
+                    if (
+                        used.spilled
+                        or used.shared > SHARED_BYTES[card]
+                        or used.tensor_cores is False
+                    ):
+                        problems.append(f"{kernel.name} {_constants(kernel)} has {used}: {where}")
+        for name, versions in sorted(found.items()):
+            registers, spilled, shared = (max(u[i] for u in versions.values()) for i in range(3))
+            cells = name, f"sm_{card}", len(versions), registers, spilled, shared >> 10
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(*problems, sep="\n", file=sys.stderr)
+    return bool(problems)
+
+
+def _constants(kernel: Any) -> str:
+    names = kernel.src.fn.arg_names
+    return " ".join(
+        f"{names[at]}={v}" for (at, *_), v in kernel.src.constants.items() if names[at].isupper()
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

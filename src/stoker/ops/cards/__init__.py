@@ -1,0 +1,1 @@
+"""Accelerators: finding one, its memory, its streams and its graphs. No arithmetic."""

@@ -1,0 +1,104 @@
+"""These run on a GPU under `make gpu-check`, and otherwise on Triton's interpreter."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from stoker.config import DeviceConfig
+from stoker.ops import open_device
+from stoker.ops.interface import Batch
+from stoker.ops.reference import ReferenceOps
+from stoker.pulse import Pulse
+from tests.support.cards import ON_GPU, simulate
+
+# The interpreter's products of bfloat16 are wrong.
+DTYPES = ["float32", "float16"] + ["bfloat16"] * ON_GPU
+
+
+@pytest.fixture(autouse=True)
+def card(monkeypatch):
+    torch.manual_seed(0)
+    if not ON_GPU:
+        simulate(monkeypatch.setattr)
+
+
+class Bridge:
+    """Operations that take and give host tensors. Caches and matrices stay where they are."""
+
+    def __init__(self, *, invariant=False):
+        self.ops = open_device(DeviceConfig(kind="cuda", invariant=invariant))
+        self.ops.card.open()
+        self.ops.start(Pulse())
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            there = arguments if name.startswith("fill") else list(map(self.there, arguments))
+            result = getattr(self.ops, name)(*there)
+            self.ops.card.settle()
+            if name == "sample":
+                arguments[0].copy_(there[0])
+            plain = isinstance(result, torch.Tensor) or type(result) is tuple
+            return tree_map_only(torch.Tensor, torch.Tensor.cpu, result) if plain else result
+
+        return call
+
+    def take_fp8_as_bytes(self, as_bytes):
+        """As a card does that cannot convert it."""
+        card = self.ops.card
+        card.capability = 80 if as_bytes else card.capability or 90
+
+    def there(self, value):
+        def move(x):
+            moved = torch.empty_strided(
+                x.shape, x.stride(), dtype=x.dtype, device=self.ops.card.device
+            )
+            return moved.copy_(x)
+
+        if isinstance(value, Batch):
+            names = ("ids", "positions", "horizons", "starts", "tables", "states")
+            moved = {
+                name: tree_map_only(torch.Tensor, move, getattr(value, name)) for name in names
+            }
+            return dataclasses.replace(value, **moved, shared={})
+        if isinstance(value, torch.Tensor) or type(value).__name__ == "DeltaWeights":
+            return tree_map_only(torch.Tensor, move, value)
+        return value
+
+
+@pytest.fixture
+def ops(card):
+    return Bridge()
+
+
+@pytest.fixture
+def invariant(card):
+    return Bridge(invariant=True)
+
+
+@pytest.fixture
+def reference():
+    return ReferenceOps(1)
+
+
+@pytest.fixture(params=DTYPES)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def cast(dtype):
+    return lambda x: x.to(getattr(torch, dtype))
+
+
+@pytest.fixture
+def close(dtype):
+    """To the reference's float32, within a few roundings of the largest value."""
+    step = {"float32": 2**-19, "float16": 2**-10, "bfloat16": 2**-7}[dtype]
+
+    def check(ours, theirs):
+        assert ours.shape == theirs.shape
+        assert (ours.float() - theirs).abs().max() <= 2 * step * theirs.abs().max()
+
+    return check

@@ -1,0 +1,159 @@
+"""Finding a card, and the calls to its driver."""
+
+import ctypes
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from stoker import system
+from stoker.errors import StokerError, UsageError, WillNotFit
+from stoker.ops.cards import cuda, ipc
+from stoker.ops.cards.accelerator import Facts, Unshared
+from stoker.ops.cards.staging import Staging
+from stoker.ops.cards.survey import survey
+from stoker.ops.gpu import base
+from stoker.pulse import Pulse
+from tests.support.cards import ON_GPU
+from tests.support.server import fail_to_start
+
+# The compiler holds these to the declarations in NVIDIA's header.
+DRIVER = """
+#include <cuda.h>
+#include <string.h>
+CUresult cuMemAlloc(CUdeviceptr *address, size_t count) {
+  *address = (1ull << 46) + count;
+  return count >> 40 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+CUresult cuMemFree(CUdeviceptr address) { return CUDA_SUCCESS; }
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
+  memcpy(handle->reserved + sizeof *handle - 8, &address, 8);
+  return address >> 39 & 1 ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
+}
+CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned int flags) {
+  memcpy(address, handle.reserved + sizeof handle - 8, 8);
+  return *address && flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS ? 0 : CUDA_ERROR_INVALID_HANDLE;
+}
+CUresult cuGetErrorString(CUresult error, const char **text) {
+  *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "refused";
+  return CUDA_SUCCESS;
+}
+"""
+
+
+def test_memory_handles_fit_the_drivers_header(tmp_path, monkeypatch):
+    headers, library = (
+        Path(triton.__file__).parent / "backends/nvidia/include",
+        tmp_path / "cuda.so",
+    )
+    command = ["cc", "-shared", "-fPIC", f"-I{headers}", "-o", library, "-xc", "-"]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    monkeypatch.setattr(ipc, "_driver", lambda: ctypes.CDLL(str(library)))
+
+    address, handle = ipc.export((5 << 32) - 1)
+
+    assert address == ipc.attach(handle) == (1 << 46) + (5 << 32)
+    with pytest.raises(WillNotFit, match="out of memory"):
+        ipc.export(1 << 40)
+    with pytest.raises(Unshared, match="cuIpcGetMemHandle: refused"):
+        ipc.export(1 << 39)
+    with pytest.raises(Unshared, match="cuIpcOpenMemHandle"):
+        ipc.attach(bytes(64))
+
+
+def test_staged_bytes_are_not_overwritten_while_their_copy_is_queued(monkeypatch):
+    """Here a copy runs only when someone waits for an event that was recorded after it."""
+    queue, copy = [], torch.Tensor.copy_
+
+    class Event:
+        behind = ()
+
+        def record(self):
+            self.behind = list(queue)
+
+        def synchronize(self):
+            while queue and any(queue[0] is each for each in self.behind):
+                copy(*queue.pop(0))
+
+    def later(target, source, non_blocking=False):
+        return queue.append((target, source)) if non_blocking else copy(target, source)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", later)
+    staging = Staging(torch.empty(4096, dtype=torch.uint8), [Event() for _ in range(4)])
+    sent = [torch.randn(count) for count in (1, 200, 256, 3000, 7, 0, 255, 90) * 3]
+    arrived = [torch.empty_like(x) for x in sent]
+    for x, into in zip(sent, arrived, strict=True):
+        staging.send(x, into)
+    assert queue
+    (last := Event()).record()
+    last.synchronize()
+    assert all(map(torch.equal, sent, arrived))
+
+
+@pytest.mark.parametrize(
+    ("files", "variables", "kind"),
+    [
+        (["dev/nvidiactl"], {}, None),
+        (["dev/nvidia3"], {}, "cuda"),
+        (["dev/nvidia0"], {"CUDA_VISIBLE_DEVICES": "GPU-8932f937"}, "cuda"),
+        (["dev/nvidia0"], {"CUDA_VISIBLE_DEVICES": ""}, None),
+        (["dev/nvidia0", "dev/davinci7"], {"CUDA_VISIBLE_DEVICES": "-1"}, "npu"),
+        (["usr/lib/wsl/lib/libcuda.so.1"], {}, "cuda"),
+    ],
+)
+def test_a_card_counts_if_it_was_given_and_is_not_hidden(
+    tmp_path, monkeypatch, files, variables, kind
+):
+    monkeypatch.setattr(os, "environ", variables)
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert system.accelerator(tmp_path) == kind
+
+
+@pytest.mark.skipif(ON_GPU, reason="there is a card")
+@pytest.mark.parametrize(
+    ("kind", "words"), [("cuda", "Or pass --device cpu"), ("npu", "needs torch_npu")]
+)
+def test_a_device_that_cannot_be_used_is_refused_with_the_remedy(tiny, kind, words):
+    status, log = fail_to_start(tiny(), "--device", kind)
+    assert status == 2
+    assert words in log
+    assert "Traceback" not in log
+
+
+def test_a_survey_brings_back_facts_a_refusal_or_a_death(monkeypatch):
+    def too_old():
+        raise RuntimeError(
+            "The NVIDIA driver on your system is too old (found version 12040). Please"
+        )
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", too_old)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert survey("cuda", lambda: Facts("card", 1 << 36, os.getpid())).free != os.getpid()
+    with pytest.raises(
+        UsageError, match=r"version 12040\)\. This torch needs a driver .* CUDA 13\.0"
+    ):
+        survey("cuda", lambda: cuda.CudaCard.survey(0, 1))
+    with pytest.raises(StokerError, match="died with status 3"):
+        survey("cuda", lambda: os._exit(3))
+
+
+def test_a_compile_counts_as_progress_but_not_for_ever(ops, monkeypatch):
+    class Kernel:
+        def run(self, **_):
+            assert not triton.knobs.runtime.jit_cache_hook(key="")  # Or Triton would skip it.
+            for _ in range(2):
+                time.sleep(0.9)
+                counts.append(pulse.count)
+
+    monkeypatch.setattr(base, "COMPILING_SECONDS", 0.8)
+    ops.start(pulse := Pulse())
+    counts = []
+    ops.ops.launch(Kernel(), (1,))
+    assert 0 < counts[0] == counts[1]

@@ -1,0 +1,70 @@
+"""What a step asks of the host, with no values to read."""
+
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from stoker.models import FAMILIES
+from stoker.ops.interface import Ask, Draw
+from tests.support import dry
+from tests.support.server import clean_environment
+from tests.support.tiny import BASE, DELTA, LATENT, SHARED_EXPERT, write_json
+
+
+def check_launch(kernel, grid, *arguments, **fixed):
+    assert all(type(size) is int and size > 0 for size in grid)
+    assert {x.device.type for x in arguments if isinstance(x, torch.Tensor)} == {"meta"}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("kind", "fake"), [("cuda", False), ("cuda", True), ("npu", False)])
+def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, fake):
+    """Fake tensors catch mixed devices, and plain meta ones catch a copy to the host."""
+    prepared = dry.prepare_dry(
+        tiny(family), kind=kind, max_len=1024, quantization="w4a8" if fake else None
+    )
+    ops, runner = prepared.model.ops, dry.open_dry(prepared)
+    ops.launch = check_launch
+    with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():
+        fed = torch.empty(3, dtype=torch.int32, device="meta")
+        logits = runner.launch(
+            dry.spans(prepared, (0, 1), (40, 41), (99, 100)), decode=True, fed=fed
+        )()
+        assert (logits.shape, logits.device.type) == ((3, prepared.model.vocab_size), "meta")
+    if kind == "cuda":
+        draw = Draw(top_p=0.9, banned=[1], allowed=[2], mask=b"a")
+        assert ops.draw(
+            torch.empty(logits.shape, device="meta"), [draw] * 3, [Ask(0, 0, 5)], False, True
+        ).tokens.is_meta
+
+
+def test_kernels_compile_for_ampere_and_hopper_and_shapes_cause_no_more(tmp_path):
+    """benchmarks/gpu_compile.py does the same for any config, and in every precision."""
+    common = BASE | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
+    configs = {
+        "qwen3_next": DELTA | SHARED_EXPERT | {"full_attention_interval": 2, "head_dim": 128},
+        "glm_moe_dsa": LATENT | {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
+    }
+    runs = []
+    for (family, config), card in zip(configs.items(), ("80", "90"), strict=True):
+        (folder := tmp_path / family).mkdir()
+        write_json(
+            folder / "config.json", common | config | {"model_type": family, "num_hidden_layers": 2}
+        )
+        command = [
+            sys.executable,
+            "benchmarks/gpu_compile.py",
+            folder,
+            "--cards",
+            card,
+            "--variants",
+            "bfloat16",
+        ]
+        environment = clean_environment() | {"TRITON_INTERPRET": "0"}
+        runs.append(subprocess.run(command, env=environment, capture_output=True, text=True))
+    for run in runs:
+        assert run.returncode == 0, run.stdout + run.stderr

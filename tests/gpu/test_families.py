@@ -1,0 +1,109 @@
+"""Whole models: as transformers answers, and the same with graphs, overlap and company."""
+
+import pytest
+import torch
+
+from stoker.config import SpeculationConfig
+from stoker.messages import Picture
+from stoker.models import FAMILIES
+from tests.support import inline, oracle
+from tests.support.cards import ON_GPU
+from tests.support.tiny import write_checkpoint
+
+# The interpreter is slow, so it takes one family for each kind of cache, in few layers.
+KINDS = {
+    "gemma3_text": {"num_hidden_layers": 2, "sliding_window_pattern": 2, "sliding_window": 8},
+    "qwen3_next": {
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "linear_value_head_dim": 16,
+    },
+    "glm_moe_dsa": {
+        "num_hidden_layers": 2,
+        "index_topk": 8,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+    },
+}
+LENGTHS, OUTPUT = ((150, 40, 5), 12) if ON_GPU else ((11, 2, 1), 3)
+PROMPTS = [oracle.random_ids(length, length) for length in LENGTHS]
+RULES = {"max_tokens": OUTPUT, "temperature": 0, "logprobs": 0}
+
+
+@pytest.fixture(params=FAMILIES if ON_GPU else KINDS)
+def folder(request, tmp_path):
+    return write_checkpoint(tmp_path, request.param, **{} if ON_GPU else KINDS[request.param])
+
+
+def load(folder, **options):
+    return inline.load_replica(folder, device="cuda", **{"seqs": 4, "blocks": 512} | options)
+
+
+def ask(replica, prompts=PROMPTS, **more):
+    return inline.run(
+        replica, *(inline.submit(i, p, **RULES | more) for i, p in enumerate(prompts))
+    )
+
+
+def test_answers_are_those_of_transformers(folder):
+    """Three streams run as a graph of four rows, each step launched before the last is read."""
+    replica, model = load(folder, dtype="float32"), oracle.load_model(folder)
+    for prompt, outputs in zip(PROMPTS, ask(replica, prompt_logprobs=0), strict=True):
+        ids = prompt + [output.token for output in outputs if output.token is not None]
+        truth = oracle.logprobs(model, ids[:-1])
+        assert ids[-OUTPUT:] == truth[-OUTPUT:].argmax(-1).tolist()
+        scores = [s for o in outputs for s in (*(o.prompt_logprobs or ()), o.logprobs) if s]
+        expected = truth[range(len(truth)), ids[1:]].tolist()
+        assert [score.value for score in scores] == pytest.approx(expected, abs=1e-3)
+    assert 4 not in replica._runner.unrecorded
+
+
+@pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3_next"])
+def test_invariant_bits_are_equal_alone_and_eager_or_in_a_crowd_of_graphs(tmp_path, family):
+    narrow = KINDS["qwen3_next"] | {"mlp_only_layers": [0], "hidden_size": 64, "num_experts": 4}
+    folder = write_checkpoint(tmp_path, family, **{} if ON_GPU else narrow | {"head_dim": 16})
+    options = {"invariant": True, "dtype": "bfloat16" if ON_GPU else "float16"}
+    rules, prompts = {"temperature": 0.9, "seed": 3, "allowed_ids": (1, 2)}, PROMPTS[:2]
+    prompts.append([1, 2, 2, 1, 1])  # Whatever comes next has a guess to follow it.
+    plain = load(folder, eager=True, overlap=False, prefix_caching=False, **options)
+    alone = [inline.answer(*ask(plain, [prompt], **rules)) for prompt in prompts]
+    ngram = SpeculationConfig(tokens=3, lookup_min=1, lookup_max=2)
+    for more in ({"chunk": 7}, {"speculation": ngram}):
+        replica = load(folder, **options | more)
+        assert list(map(inline.answer, ask(replica, prompts, **rules))) == alone
+    assert replica.report().guesses
+
+
+def test_a_graph_is_recorded_on_rows_that_write_nowhere(folder):
+    replica = load(folder, seqs=2, dtype="float32")
+    caches = [block.attention.cache.value.data for block in replica._runner.model.layers]
+    before = [cache.view(torch.uint8).clone() for cache in caches]
+    replica.idle()
+    assert replica._runner.unrecorded == [1]
+    assert all(map(torch.equal, (cache.view(torch.uint8) for cache in caches), before))
+
+
+@pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3"])
+@pytest.mark.parametrize("options", [{}, {"quantization": "w8a8", "cache_dtype": "fp8"}], ids=str)
+def test_half_precision_is_about_as_accurate_as_in_transformers(tiny, family, options):
+    ids, options = PROMPTS[0], options | {"dtype": "bfloat16" if ON_GPU else "float16"}
+    truth, theirs = (
+        oracle.logprobs(oracle.load_model(tiny(family), dtype), ids)[range(len(ids) - 1), ids[1:]]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    (outputs,) = ask(load(tiny(family), **options), [ids], prompt_logprobs=0, max_tokens=0)
+    ours = torch.tensor([score.value for o in outputs for score in o.prompt_logprobs])
+    assert (ours - truth).abs().median() <= (12 if "cache_dtype" in options else 2) * (
+        theirs - truth
+    ).abs().median()
+
+
+def test_a_picture_gives_what_it_gives_the_reference(tmp_path):
+    folder = write_checkpoint(tmp_path, "gemma3", **KINDS["gemma3_text"])
+    pixels, found = bytes(oracle.random_ids(3 * 56 * 56, 0, below=256)), []
+    picture = Picture(start=1, stop=17, digest=bytes(32), pixels=pixels)
+    request = inline.submit(0, [1] * 19, pictures=[picture], **RULES | {"max_tokens": 1})
+    for options in ({"device": "cuda"}, {"kernels": "reference"}):
+        ((output,),) = inline.run(inline.load_replica(folder, dtype="float32", **options), request)
+        found.append((output.token, output.logprobs.value))
+    assert found[0] == pytest.approx(found[1], abs=1e-4)

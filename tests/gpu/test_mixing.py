@@ -1,0 +1,199 @@
+from itertools import pairwise
+
+import pytest
+import torch
+
+from stoker.ops.gpu import mixing
+from stoker.ops.interface import (
+    DeltaState,
+    DeltaWeights,
+    IndexKeys,
+    LatentRows,
+    PagedKV,
+    StateTable,
+)
+from tests.ops.paging import Paging
+from tests.support.cards import ON_GPU
+
+SHAPES = [
+    (PagedKV(2, 64), 3, 16),
+    (PagedKV(1, 128), 24, 32),
+    (PagedKV(3, 20, window=24), 1, 16),
+    (PagedKV(1, 256, window=70), 2, 48),
+]
+LATENTS = [(LatentRows(64, 16), 8), (LatentRows(40, 6), 35)]
+STATES = [DeltaState(1, 2, 128, 32, 4), DeltaState(3, 3, 10, 37, 2), DeltaState(1, 2, 8, 4, 1)]
+LONG = 1000 if ON_GPU else 100
+
+
+class Rig(Paging):
+    """Both sides get rows that the model's type can hold."""
+
+    def __init__(self, lengths, kind, widths, cast=lambda x: x, block_size=16):
+        super().__init__(lengths, kind, widths, block_size)
+        self.rows, self.cast = [cast(rows).float() for rows in self.rows], cast
+        self.last = [(sequence, stop - 1, stop) for sequence, _, stop in self.whole]
+
+    def run(self, ops, name, cache, spans, *more, before=(), change=lambda batch: None):
+        inputs = [self.cast(x) if hasattr(ops, "ops") else x for x in self.inputs(spans)]
+        change(batch := self.batch(spans))
+        return getattr(ops, name)(*inputs, *before, cache, batch, *more)
+
+
+def heads(lengths, kind, group, *more):
+    return Rig(lengths, kind, [kind.heads * kind.head_dim * n for n in (group, 1, 1)], *more)
+
+
+def latents(lengths, kind, count, *more):
+    return Rig(lengths, kind, [count * kind.rank, count * (kind.rope + 4), *kind], *more)
+
+
+@pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES)
+def test_attention(ops, reference, cast, close, dtype, kind, group, block_size):
+    rig = heads([1, 17, LONG // (1 + group // 10)], kind, group, cast, block_size)
+    cache, truth = rig.cache(ops, dtype), rig.cache(reference, dtype)
+    for spans in (rig.whole, rig.last, rig.last[2:]):  # The fewer, the more the keys are split.
+        close(
+            *(rig.run(o, "attention", c, spans, 0.1) for o, c in ((ops, cache), (reference, truth)))
+        )
+
+
+@pytest.mark.parametrize("window", [None, 24])
+def test_the_tokens_of_a_picture_see_each_other(ops, reference, window):
+    rig = heads([90], PagedKV(1, 32, window), 2)
+    ours, theirs = (
+        rig.run(
+            o,
+            "attention",
+            rig.cache(o, "float32"),
+            rig.whole,
+            0.2,
+            change=lambda b: b.horizons[20:70].fill_(69),
+        )
+        for o in (ops, reference)
+    )
+    assert (ours - theirs).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_an_fp8_cache_holds_what_torch_rounds_to(ops, as_bytes):
+    ops.take_fp8_as_bytes(as_bytes)
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
+    rig, values = (
+        heads([1] * 4, PagedKV(1, 256), 1),
+        codes * torch.tensor([[1, 1.04, 1.0625, 0.7]]).T,
+    )
+    for rows, value in zip(rig.rows, values, strict=True):
+        rows[0, 512:] = value
+    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(rig.run(ops, "attention", rig.cache(ops, "fp8"), rig.whole, 0.1), expected)
+
+
+@pytest.mark.parametrize("stored", ["float16", "fp8"])
+@pytest.mark.parametrize(
+    ("part", "bad"), [(1, torch.nan), (1, torch.inf), (2, torch.nan), (2, -torch.inf)]
+)
+def test_a_bad_key_or_value_reaches_only_the_rows_that_see_it(ops, stored, part, bad):
+    rig = heads([40], PagedKV(1, 32), 1, torch.Tensor.half)
+    clean = rig.run(ops, "attention", cache := rig.cache(ops, stored), rig.whole, 0.1)
+    rig.rows[0][21].split(rig.widths)[part][:] = bad
+
+    out = rig.run(ops, "attention", cache, rig.whole, 0.1)
+
+    assert torch.equal(out[:21], clean[:21])
+    assert out[21:].isnan().all()
+    assert rig.run(ops, "attention", cache, rig.last, 0.1).isnan().all()
+
+
+@pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES[::3])
+def test_chunks_change_no_bit_of_invariant_attention(
+    invariant, cast, dtype, kind, group, block_size
+):
+    rig = heads([LONG], kind, group, cast, block_size)
+    whole = rig.run(invariant, "attention", rig.cache(invariant, dtype), rig.whole, 0.1)
+    cache = rig.cache(invariant, dtype)
+    for start, stop in pairwise([0, 1, 17, 64, 65, LONG - 1, LONG]):
+        found = rig.run(invariant, "attention", cache, [(0, start, stop)], 0.1)
+        assert torch.equal(found, whole[start:stop]), start
+
+
+def choose(ops, rig, cache, spans, count):
+    chosen = rig.run(ops, "choose_keys", cache, spans, count)
+    return chosen.masked_fill(torch.arange(count) > rig.batch(spans).positions[:, None], 0)
+
+
+def test_the_indexer_chooses_as_the_reference_does(ops, reference, cast, dtype, monkeypatch):
+    monkeypatch.setattr(mixing, "SCORE_FLOATS", 7 * 21)
+    rig = Rig([3, 21], IndexKeys(20), [3 * 20, 20, 3], cast)
+    rig.rows = [rows.round() for rows in rig.rows]  # Exact in any precision, with ties.
+    ours, theirs = (choose(o, rig, rig.cache(o, dtype), rig.whole, 12) for o in (ops, reference))
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(("kind", "count"), LATENTS)
+@pytest.mark.parametrize(("best", "stored"), [(None, None), (40, "fp8")])
+def test_latent_attention(ops, reference, cast, close, dtype, kind, count, best, stored):
+    rig, index = latents([2, LONG], kind, count, cast), Rig([2, LONG], IndexKeys(8), [32, 8, 4])
+    keys, truth = index.cache(reference, dtype), rig.cache(reference, stored or dtype)
+    rig.run(reference, "latent_attention", truth, [(1, 0, LONG - 4)], 0.1, before=[None])
+    choose(reference, index, keys, index.whole, 1)
+    cache = rig.cache(ops, stored or dtype)
+    cache.data.view(torch.uint8).copy_(truth.data.view(torch.uint8))
+    for spans in ([(0, 0, 2), (1, 36, 42), (1, LONG - 4, LONG)], rig.last[1:]):
+        chosen = [best and choose(reference, index, keys, spans, best)]
+        pairs = (ops, cache), (reference, truth)
+        close(*(rig.run(o, "latent_attention", c, spans, 0.1, before=chosen) for o, c in pairs))
+
+
+class Recurrent(Rig):
+    def __init__(self, lengths, kind, *more):
+        super().__init__(lengths, kind, [kind.channels, 2 * kind.value_heads], *more)
+        rates = torch.rand(2, kind.value_heads)
+        self.weights = DeltaWeights(torch.randn(kind.taps, kind.channels), *rates)
+
+    def step(self, ops, slots, spans, sources, targets):
+        """`targets` maps rows to slots."""
+
+        def change(batch):
+            rows = [targets.get(row, -1) for row in range(len(batch.ids))]
+            batch.states = StateTable(torch.tensor(sources).int(), torch.tensor(rows).int())
+
+        return self.run(ops, "delta_rule", slots, spans, before=[self.weights], change=change)
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_the_delta_rule_goes_on_from_any_slot_with_the_same_bits(ops, reference, cast, close, kind):
+    rig = Recurrent([7], kind, cast)
+    slots, truth = (o.cache(kind, 0, 3, 16, "float32") for o in (ops, reference))
+    whole = rig.step(ops, slots, rig.whole, [-1], {0: 0, 3: 1})
+    close(whole, rig.step(reference, truth, rig.whole, [-1], {}))
+
+    again = rig.step(ops, slots, [(0, 1, 2), (0, 4, 6)], [0, 1], {0: 0, 1: 1, 2: 2})
+    assert torch.equal(again, whole[[1, 4, 5]])
+    again = rig.step(ops, slots, [(0, 6, 7), (0, 2, 3), (0, 5, 6)], [2, 0, 1], {})
+    assert torch.equal(again, whole[[6, 2, 5]])
+
+
+@pytest.mark.parametrize("name", ["attention", "latent_attention", "choose_keys"])
+def test_a_block_may_lie_beyond_32_bits_of_its_cache(ops, name):
+    rig, more, before = {
+        "attention": (heads([20], PagedKV(1, 32), 1, torch.Tensor.half), 0.1, []),
+        "latent_attention": (latents([20], LatentRows(48, 16), 2, torch.Tensor.half), 0.1, [None]),
+        "choose_keys": (Rig([20], IndexKeys(64), [64, 64, 1], torch.Tensor.half), 18, []),
+    }[name]
+    near = rig.run(ops, name, rig.cache(ops, "float16"), rig.whole, more, before=before)
+    rig.tables = [table + 2**21 for table in rig.tables]
+    cache = ops.cache(rig.kind, 0, 2**21 + 2, 16, "float16")
+    cache.data[-2:] = 0
+    far = rig.run(ops, name, cache, rig.whole, more, before=before)
+    assert torch.equal(far[18:], near[18:])
+    assert cache.data[-2:].any()
+
+
+def test_a_state_may_lie_beyond_32_bits_of_its_cache(ops):
+    rig = Recurrent([3], kind := DeltaState(1, 1, 16, 16, 2))
+    far = 2**31 // (ops.cache_bytes(kind, "float32") // 4) + 1
+    slots = ops.cache(kind, 0, far + 1, 16, "float32")
+    whole = rig.step(ops, slots, rig.whole, [-1], {1: far})
+    assert torch.equal(rig.step(ops, slots, [(0, 2, 3)], [far], {}), whole[2:])
+    assert slots.data[far].any()

@@ -1,0 +1,156 @@
+import pytest
+import torch
+
+from stoker.errors import CheckpointError
+from stoker.ops.interface import Layout
+from stoker.ops.interface.quantized import Coded, Coding
+from stoker.ops.reference import storage
+from stoker.ops.reference.quantized import dequantize
+from tests.support.cards import ON_GPU
+
+CODINGS = [
+    Coding("int4", 32, "float16", zeros=True),
+    Coding("int4", 128, "bfloat16", ordered=True),
+    Coding("int8", 224),
+    Coding("int8", 96, zeros=True),
+    Coding("fp8", 128, shared=True),
+]
+ROWS = (1, 17, 260) if ON_GPU else (1, 17)
+
+
+def random_coded(coding, outputs, inputs):
+    spans, top = -(-inputs // coding.span), 2 ** (coding.bits - 1)
+    levels = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
+    if coding.levels == "fp8":
+        levels = levels.masked_fill(levels & 127 == 127, 0).view(torch.float8_e4m3fn)
+    scales = (
+        ((torch.rand(outputs, spans) + 0.5) / top / 8).to(getattr(torch, coding.scales)).float()
+    )
+    if coding.shared:
+        scales = scales[torch.arange(outputs) // 16 * 16]
+    zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if coding.zeros else None
+    order = torch.randperm(inputs).int() if coding.ordered else None
+    return Coded(coding, "bytes", inputs, levels, scales, zeros, order)
+
+
+def make(ops, dtype, count, runs, inputs):
+    """Matrices whose outputs are these runs of (length, coding), and the floats of each."""
+    pieces = tuple((sum(n for n, _ in runs[: i + 1]), c) for i, (_, c) in enumerate(runs))
+    matrices, floats = (
+        ops.matrices([Layout(pieces[-1][0], inputs, dtype, pieces, dtype)] * count),
+        [],
+    )
+    for matrix in matrices:
+        rows = []
+        for (length, coding), (last, _) in zip(runs, pieces, strict=True):
+            if coding:
+                coded = random_coded(coding, length, inputs)
+                assert ops.fill_coded(matrix, last - length, coded)
+                rows.append(dequantize(coded))
+            else:
+                rows.append((torch.randn(length, inputs) / 8).to(getattr(torch, dtype)).float())
+                ops.fill(matrix, last - length, rows[-1])
+        floats.append(torch.cat(rows))
+    return matrices, torch.stack(floats)
+
+
+@pytest.mark.parametrize(
+    ("coding", "as_bytes"), [*((c, False) for c in (None, *CODINGS)), (CODINGS[-1], True)], ids=str
+)
+def test_linear(ops, cast, close, dtype, coding, as_bytes):
+    ops.take_fp8_as_bytes(as_bytes)
+    (matrix,), (floats,) = make(ops, dtype, 1, [(48, coding), (22, None), (19, coding)], 200)
+    bias = torch.randn(89)
+    for rows in ROWS:
+        x = cast(torch.randn(rows, 205))[:, 3:-2]
+        close(ops.linear(x, matrix, bias), x.float() @ floats.T + bias)
+
+
+def test_many_rows_take_the_largest_tile(ops):
+    (matrix,), (floats,) = make(ops, "float16", 1, [(130, CODINGS[0])], 72)
+    x = torch.randn(260, 72).half()
+    torch.testing.assert_close(
+        ops.linear(x, matrix).float(), x.float() @ floats.T, atol=5e-3, rtol=2e-3
+    )
+
+
+@pytest.mark.parametrize("coding", CODINGS, ids=str)
+def test_the_reference_keeps_the_stored_size_and_the_same_floats(reference, coding):
+    (matrix,), (floats,) = make(reference, "float32", 1, [(1024, coding)], 1000)
+    ids = torch.tensor([1023, 0, 17, 1024, -1]).int()
+    assert torch.equal(
+        reference.embed(matrix, ids), torch.cat([floats[ids[:3]], torch.zeros(2, 1000)])
+    )
+    assert reference.matrix_bytes(matrix.layout) < floats.numel() * (coding.bits + 0.9) / 8
+
+
+@pytest.mark.parametrize(("kind", "error"), [("int8", 0.012), ("int4", 0.09)])
+def test_weights_are_rounded_as_they_load(ops, kind, error):
+    weight, x = torch.randn(40, 210), torch.randn(3, 210)
+    weight[0], weight[1], weight[2, 5] = 0, 0.5, torch.nan
+    (matrix,) = ops.matrices([Layout(*weight.shape, kind)])
+    ops.fill(matrix, 0, weight[:7])
+    ops.fill(matrix, 7, weight[7:])
+    held = ops.embed(matrix, torch.arange(40).int())
+    assert (held - weight)[3:].std() < error
+    assert (held - weight)[:2].abs().max() < 0.02
+    out = ops.linear(x, matrix)
+    assert out[:, 2].isnan().all()
+    torch.testing.assert_close(out, x @ held.T, equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("coding", [None, *CODINGS[:2], CODINGS[-1]], ids=str)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_experts(ops, reference, cast, close, dtype, coding, rows):
+    """Of seven, five are held here, and nobody chooses one of those."""
+    gate_up, ups = make(ops, dtype, 5, [(16, coding), (16, coding)], 40)
+    down, downs = make(ops, dtype, 5, [(40, coding)], 16)
+    x, weights = cast(torch.randn(rows, 40)), torch.rand(rows, 3)
+    chosen = torch.rand(rows, 7).index_fill(1, torch.tensor([3]), -1).topk(3).indices.int()
+    expected = torch.zeros(rows, 40)
+    for row, turn in ((chosen >= 1) & (chosen < 6)).nonzero():
+        gate, up = cast(ups[chosen[row, turn] - 1] @ x[row].float()).float().chunk(2)
+        part = downs[chosen[row, turn] - 1] @ (torch.nn.functional.silu(gate) * up)
+        expected[row] += weights[row, turn] * part
+
+    close(ops.experts(x, chosen, weights, ops.stack(gate_up), ops.stack(down), 1), expected)
+
+    if dtype == "float32" and not ON_GPU:  # The reference reads the same tensors.
+        stacks = reference.stack(gate_up), reference.stack(down)
+        close(reference.experts(x, chosen, weights, *stacks, 1), expected)
+
+
+def test_by_head(ops, cast, close, dtype):
+    (heads, floats), x = make(ops, dtype, 3, [(20, None)], 14), cast(torch.randn(19, 3 * 18))
+    expected = torch.einsum("rhk,hnk->rhn", x.float().view(19, 3, 18)[..., :14], floats)
+    close(ops.by_head(x, ops.stack(heads)), expected.flatten(1))
+
+
+def test_experts_in_different_formats_are_refused(reference):
+    mixed = reference.matrices([Layout(8, 32, "int8"), Layout(8, 32, "int4")])
+    with pytest.raises(CheckpointError, match="different formats"):
+        reference.stack(mixed)
+
+
+@pytest.mark.parametrize("coding", [None, CODINGS[0]], ids=str)
+def test_an_invariant_row_has_the_same_bits_in_any_batch(invariant, cast, dtype, coding):
+    (matrix,), _ = make(invariant, dtype, 1, [(70, coding)], 200)
+    x = cast(torch.randn(ROWS[-1] + 60, 200))
+    whole = invariant.linear(x, matrix)
+    for rows in ROWS:
+        assert torch.equal(invariant.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("kind", ["float16", "int8"])
+def test_a_matrix_may_lie_beyond_32_bits_of_its_stack(ops, kind):
+    layout, step = Layout(16, 32, kind, dtype="float16"), 3 << 30
+    memory = ops.ops.card.allocate(2 * step + 4096)
+    heads, weights = (
+        [storage.carve(layout, memory, i * step) for i in range(3)],
+        torch.randn(3, 16, 32),
+    )
+    for head, weight in zip(heads, weights, strict=True):
+        ops.fill(head, 0, weight)
+    x = torch.randn(2, 3, 32).half()
+    expected = torch.einsum("rhk,hnk->rhn", x.float(), weights).flatten(1)
+    assert (ops.by_head(x.flatten(1), ops.stack(heads)) - expected).abs().max() < 0.2

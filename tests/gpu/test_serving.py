@@ -1,0 +1,150 @@
+"""Real servers on an accelerator. The simulated one mostly runs the NPU's operations, for speed."""
+
+import re
+import shutil
+import time
+
+import psutil
+import pytest
+import torch
+
+from tests.support import oracle
+from tests.support.cards import ON_GPU, TOTAL
+from tests.support.faults import UNMARKED, Stream, hooked
+from tests.support.hooks.sitecustomize import GREEDY
+from tests.support.pictures import noise, part, question
+from tests.support.server import CHAT, Server, fail_to_start, wait_until
+from tests.support.tiny import write_checkpoint
+
+SMALL = ("--dtype", "float32", "--max-model-len", 512, "--num-gpu-blocks-override", 128)
+DEVICE = ("--device", "cuda", "--batch-invariant") if ON_GPU else ("--device", "npu")
+IDS = oracle.random_ids(70, 1)
+BODY = {"prompt": IDS, "temperature": 0, "allowed_token_ids": UNMARKED, "return_token_ids": True}
+simulated = pytest.mark.skipif(ON_GPU, reason="the fault is the simulated card's")
+
+
+def environment(sharing="works", **more):
+    return hooked(**more) if ON_GPU else hooked(SIMULATED_CARD=sharing, **more)
+
+
+def serve(folder, *flags, device=DEVICE, **more):
+    return Server(folder, *SMALL, *device, *flags, env=environment(**more))
+
+
+def tokens(stream):
+    choices, errors = stream.result()
+    assert not errors
+    return [token for choice in choices[0] for token in choice["token_ids"]]
+
+
+def vault(server):
+    return [each for each in server.child("replica").children() if each.name() == "stoker-vault"]
+
+
+def assert_as_transformers(server, folder, ids=IDS, output=4):
+    choice = server.complete(
+        ids, max_tokens=output, temperature=0, logprobs=0, echo=True, ignore_eos=True
+    )
+    ids = ids + choice["token_ids"]
+    expected = oracle.logprobs(oracle.load_model(folder), ids)[range(len(ids) - 1), ids[1:]]
+    assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_stream_outlives_its_worker_and_the_weights_are_not_read_again(tiny, tmp_path):
+    folder, body = shutil.copytree(tiny(), tmp_path / "model"), BODY | {"max_tokens": 150}
+    with serve(folder) as server:
+        assert_as_transformers(server, folder)
+        expected, (keeper,) = tokens(Stream(server, body)), vault(server)
+        for shard in folder.glob("*.safetensors"):
+            shard.rename(shard.with_suffix(".gone"))
+        stream = Stream(server, body).started()
+        server.kill_worker()
+        assert tokens(stream) == expected
+        assert vault(server) == [keeper]
+
+        for shard in folder.glob("*.gone"):
+            shard.rename(shard.with_suffix(".safetensors"))
+        with server.recovering():
+            keeper.kill()
+        assert tokens(Stream(server, body)) == expected
+        assert "kept the weights on the device was killed by signal 9" in server.log
+        family = psutil.Process(server.process.pid).children(recursive=True)
+    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+
+
+@simulated
+@pytest.mark.parametrize("end", ["lender", "borrower"])
+def test_where_memory_cannot_be_shared_each_worker_loads_the_weights(tiny, end):
+    with serve(tiny(), sharing=end) as server:
+        wait_until(lambda: not vault(server))
+        server.kill_worker()
+        assert_as_transformers(server, tiny())
+        assert server.log.count("Each new worker will load the weights again") == 1
+
+
+@simulated
+def test_an_occupied_device_is_refused_at_first_and_awaited_after_a_death(tiny, tmp_path):
+    (free := tmp_path / "free").write_text(str(3 << 30))
+    status, log = fail_to_start(tiny(), *DEVICE, env=environment(FREE_FILE=str(free)))
+    assert status == 1
+    assert re.search(r"has 3\S* GiB free of 8\S* GiB, and Stoker needs 7.*utilization 0.37", log)
+
+    free.write_text(str(TOTAL))
+    with serve(tiny(), "--stall-timeout", 1, FREE_FILE=str(free)) as server, server.recovering():
+        free.write_text("0")
+        server.worker.kill()
+        time.sleep(1.6)
+        assert "Serving again" not in server.log
+        assert "no progress" not in server.log
+        free.write_text(str(TOTAL))
+
+
+def test_two_ranks_share_graphs_and_tokens_that_the_host_has_not_seen(tmp_path):
+    if ON_GPU and torch.cuda.device_count() < 2:
+        pytest.skip("there is one GPU")
+    folder = write_checkpoint(tmp_path, "llama", num_hidden_layers=1)
+    with serve(folder, "-tp", 2, "--max-num-seqs", 1, device=("--device", "cuda")) as server:
+        assert_as_transformers(server, folder, IDS[:5])
+
+
+def test_a_rank_without_memory_is_replaced_and_takes_smaller_steps(tiny):
+    if ON_GPU and torch.cuda.device_count() < 2:
+        pytest.skip("there is one GPU")
+    with serve(
+        tiny(),
+        "-pp",
+        2,
+        "--max-num-batched-tokens",
+        128,
+        "--no-enable-chunked-prefill",
+        "--max-model-len",
+        128,
+        "--max-num-seqs",
+        1,
+    ) as server:
+        assert_as_transformers(server, tiny(), [GREEDY, *IDS])
+        assert "raised MemoryError: CUDA out of memory" in server.log
+        assert server.log.count("Serving again") == 1
+
+
+def test_pictures_and_stored_blocks_travel_to_the_device(tiny, tmp_path):
+    folder, body = tiny("gemma3"), question(part(noise(56, 56)))
+    with serve(
+        folder,
+        "--kv-store",
+        tmp_path,
+        "--no-enable-prefix-caching",
+        "--enable-prompt-tokens-details",
+    ) as server:
+        first = server.ask(CHAT, body)["choices"][0]
+        wait_until(lambda: server.complete(IDS, max_tokens=1) and [*tmp_path.rglob("*.kv")])
+
+        def loaded():
+            reply = server.ask("/v1/completions", BODY | {"max_tokens": 4})
+            return reply["usage"]["prompt_tokens_details"]["cached_tokens"] and reply
+
+        ids = IDS + wait_until(loaded)["choices"][0]["token_ids"]
+    truth = oracle.logprobs(oracle.load_model(folder), ids[:-1])[-4:, : len(UNMARKED)]
+    assert ids[-4:] == truth.argmax(1).tolist()
+    with Server(folder, *SMALL, env={"STOKER_CPU_KERNELS": "reference"}) as server:
+        assert server.ask(CHAT, body)["choices"][0]["token_ids"] == first["token_ids"]

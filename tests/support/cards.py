@@ -1,0 +1,127 @@
+"""An accelerator made of host memory, which keeps the rules of a real one.
+
+It cannot be used by a fork of a process that has opened it. Its new memory is full of NaNs. Its
+graphs run no Python: they repeat the recorded calls, on the same memory and with the same numbers.
+"""
+
+import mmap
+import os
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import stoker.ops
+from stoker.ops import _kernels
+from stoker.ops.cards import groups
+from stoker.ops.cards.accelerator import Accelerator, Facts, Unshared
+from stoker.ops.gpu.base import GpuBase
+from stoker.ops.reference import ReferenceOps
+
+ON_GPU = bool(os.environ.get("ON_GPU"))
+TOTAL = 8 << 30
+NEEDS_THE_HOST = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.lift_fresh.default)
+
+
+class Tape(TorchDispatchMode):
+    current = None
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function not in NEEDS_THE_HOST, f"{function} cannot be captured"
+        results = function(*args, **kwargs or {})
+
+        def again():
+            fresh = function(*args, **kwargs or {})
+            for old, new in zip(tree_leaves(results), tree_leaves(fresh), strict=True):
+                old.copy_(new)
+
+        if not (function.is_view or "empty" in str(function)):
+            self.calls.append(again)
+        return results
+
+
+def taped(call):
+    def run(*args, **kwargs):
+        if Tape.current is None:
+            return call(*args, **kwargs)
+        return Tape.current.calls.append(lambda: call(*args, **kwargs))
+
+    return run
+
+
+class Simulated(Accelerator):
+    """`sharing` is "works", or the end at which it fails. FREE_FILE may say what is free."""
+
+    captures, title, visible, monitor = True, "GPU", "CUDA_VISIBLE_DEVICES", "nvidia-smi"
+    runtime_bytes = context_bytes = 1 << 20
+
+    def __init__(self, sharing="works"):
+        super().__init__(torch.device("cpu", 0), Facts("simulated", TOTAL, self._free(), cores=4))
+        self.device, self.sharing, self.user = torch.device("cpu"), sharing, None
+
+    def open(self):
+        assert self.user in (None, os.getpid()), "its parent had opened the device"
+        self.user = os.getpid()
+
+    def allocate(self, count):
+        return super().allocate(count).fill_(255) if count < 1 << 28 else super().allocate(count)
+
+    def upload(self, host, into=None):
+        self.open()
+        assert Tape.current is None, "a copy from the host cannot be captured"
+        return super().upload(host, into)
+
+    def settle(self):
+        self.open()
+
+    def capture(self, step):
+        with Tape() as tape:
+            Tape.current = tape
+            try:
+                result = step()
+            finally:
+                Tape.current = None
+
+        def replay():
+            for call in tape.calls:
+                call()
+            return result
+
+        return replay
+
+    def _free(self):
+        path = os.environ.get("FREE_FILE")
+        return int(Path(path).read_text() or 0) if path else TOTAL
+
+    def _pinned(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    def _hand(self, x, maker, user):
+        pass
+
+    def _export(self, count):
+        if self.sharing == "lender":
+            raise Unshared("not supported")
+        os.ftruncate(file := os.memfd_create("weights"), count)
+        memory = torch.frombuffer(mmap.mmap(file, count), dtype=torch.uint8)
+        return memory, f"/proc/{os.getpid()}/fd/{file}".encode()
+
+    def _import(self, handle, count):
+        if self.sharing == "borrower":
+            raise Unshared("invalid handle")
+        with open(handle, "r+b") as file:
+            return torch.frombuffer(mmap.mmap(file.fileno(), count), dtype=torch.uint8)
+
+
+def simulate(patch, sharing="works"):
+    patch(stoker.ops, "_card", lambda *_: Simulated(sharing))
+    patch(stoker.ops, "import_torch_npu", lambda: None)
+    if not hasattr(_kernels, "supported"):  # `make gpu-check` builds nothing.
+        patch(stoker.ops, "_native", lambda *_: ReferenceOps(1))
+    patch(GpuBase, "launch", taped(GpuBase.launch))
+    patch(groups, "_in_turn", taped(groups._in_turn))
