@@ -6,7 +6,7 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* benchmarks/*.cpp)
 # The environment's own cmake and ninja serve where the machine has none.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve test bench lint format build cross test-avx512 test-layouts clean
+.PHONY: serve test bench lint format build cross test-avx512 test-layouts gpu-check gpu-wheels clean
 
 serve: build
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -22,6 +22,28 @@ test-layouts: .venv/.dev build
 
 bench: .venv/.dev build
 	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+# What gpu-check needs beyond torch, Triton and transformers. It needs nothing compiled.
+WHEELS := aiohttp blake3 httptools llguidance msgspec pillow prometheus_client psutil rich \
+  starlette uvicorn uvloop hypothesis openai pytest pytest-timeout pytest-xdist
+GPU_PYTHON ?= $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
+ON_GPU ?= 1
+
+# For a GPU machine with no network: run this elsewhere, and take .wheels along.
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version 3.12 \
+	  $(foreach glibc,2_31 2_28 2_27 2_17,--platform manylinux_$(glibc)_x86_64) \
+	  --platform manylinux2014_x86_64 $(WHEELS)
+
+# With ON_GPU= it rehearses on Triton's interpreter.
+gpu-check: export PYTHONPATH := $(abspath src):$(abspath build/wheels)
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	rm -rf build/wheels
+	@for wheel in $(wildcard .wheels/*.whl); do $(GPU_PYTHON) -m zipfile -e $$wheel build/wheels; done
+	ON_GPU=$(ON_GPU) $(GPU_PYTHON) -m pytest -n auto --maxprocesses 12 tests/gpu $(ARGS); status=$$?; \
+	  $(GPU_PYTHON) benchmarks/gpu.py $(if $(ON_GPU),,--rehearse) && exit $$status
 
 lint: .venv/.dev build
 	$(BIN)/ruff check .
