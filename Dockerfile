@@ -7,6 +7,9 @@ RUN python -m venv /opt/stoker \
  && ln -s stoker /opt/stoker/bin/vllm
 
 FROM python:3.12-slim
+# On a GPU, Triton compiles its launchers as it runs.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+ && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/stoker /opt/stoker
 ENV PATH=/opt/stoker/bin:$PATH STOKER_HOST=0.0.0.0
 EXPOSE 8000

@@ -11,14 +11,17 @@ import torch
 import triton
 
 from stoker import system
+from stoker.config import Config, DeviceConfig, ModelConfig
 from stoker.errors import StokerError, UsageError, WillNotFit
+from stoker.ops import open_device
 from stoker.ops.cards import cuda, ipc
 from stoker.ops.cards.accelerator import Facts, Unshared
 from stoker.ops.cards.staging import Staging
 from stoker.ops.cards.survey import survey
 from stoker.ops.gpu import base
 from stoker.pulse import Pulse
-from tests.support.cards import ON_GPU
+from stoker.replica import startup
+from tests.support.cards import ON_GPU, TOTAL
 from tests.support.server import fail_to_start
 
 # The compiler holds these to the declarations in NVIDIA's header.
@@ -124,6 +127,27 @@ def test_a_device_that_cannot_be_used_is_refused_with_the_remedy(tiny, kind, wor
     assert status == 2
     assert words in log
     assert "Traceback" not in log
+
+
+def test_auto_takes_a_card_that_is_there_unless_the_cpus_kernels_are_named(monkeypatch):
+    monkeypatch.setattr(system, "accelerator", lambda: "cuda")
+    assert not open_device(DeviceConfig()).card.is_host
+    assert open_device(DeviceConfig(kernels="reference")).card.is_host
+
+
+@pytest.mark.skipif(ON_GPU, reason="the fault is the simulated card's")
+def test_a_new_holder_waits_for_its_predecessors_memory_within_a_bound(tiny, tmp_path, monkeypatch):
+    (free := tmp_path / "free").write_text("0")
+    monkeypatch.setenv("FREE_FILE", str(free))
+    config = Config(model=ModelConfig(name=""), device=DeviceConfig(kind="cuda"))
+    monkeypatch.setattr(startup, "RELEASE_SECONDS", 0.1)
+    with pytest.raises(WillNotFit, match="free of 8"):
+        startup.prepare(config, [tiny()], patient=True)
+
+    monkeypatch.setattr(startup, "RELEASE_SECONDS", 60)
+    monkeypatch.setattr(time, "sleep", lambda _: free.write_text(str(TOTAL)))
+    plan = startup.prepare(config, [tiny()], patient=True).plan
+    assert plan.used == pytest.approx(0.92 * TOTAL, rel=1e-3)
 
 
 def test_a_survey_brings_back_facts_a_refusal_or_a_death(monkeypatch):
