@@ -64,7 +64,11 @@ def test_with_stops_penalties_grammars_and_preemption(
     )
     replica = load_replica(folder, overlap=True, **options)
     assert list(map(answer, run(replica, *requests))) == expected
-    assert sum(fed) > len(fed) / 5
+
+    # Without grammars, since a mask's timing decides how often a step waits for it.
+    fed.clear()
+    run(load_replica(folder, overlap=True, **options), *requests[:6])
+    assert sum(fed) > len(fed) / 2
 
     # What was published is under the keys of real tokens.
     turns = [
