@@ -24,18 +24,18 @@ EIGHT_B = {
 }
 
 
-def declared(description):
-    blueprint = Blueprint(CpuOps("portable", 1), "bfloat16")
+def declared(description, threads=1):
+    blueprint = Blueprint(CpuOps("portable", threads), "bfloat16")
     return blueprint, models.build(description, blueprint)
 
 
-def plan(memory, max_len=None, tokens=None, **cache):
+def plan(memory, max_len=None, tokens=None, threads=1, **cache):
     config = Config(
         model=ModelConfig(name="m", max_len=max_len),
         cache=CacheConfig(**cache),
         scheduler=SchedulerConfig(max_batched_tokens=tokens),
     )
-    blueprint, model = declared(EIGHT_B)
+    blueprint, model = declared(EIGHT_B, threads)
     return plan_memory(config, model, [blueprint], memory)
 
 
@@ -65,6 +65,13 @@ def test_the_token_budget_gives_way_before_the_context():
     lowered = plan(40 * GIB, tokens=131072)
     assert (lowered.max_len, lowered.step_tokens) == (131072, 16384)
     assert lowered.used <= 40 * GIB
+
+
+def test_a_step_has_room_for_every_stream_and_for_what_the_cores_can_reach():
+    streams = SchedulerConfig().max_seqs
+    steps = [plan(64 * GIB, threads=threads).step_tokens for threads in (1, 32, 160)]
+    assert steps == [streams + 64, streams + 512, 2048]
+    assert plan(64 * GIB, tokens=4096).step_tokens == 4096
 
 
 def test_the_length_that_an_error_suggests_is_the_one_that_auto_takes():

@@ -9,11 +9,13 @@ from stoker.messages import MemoryPlan
 from stoker.models.decoder import Decoder
 from stoker.replica.encoder import cache_bytes
 from stoker.replica.pools import Pools, total
+from stoker.scheduler.budget import QUIET_SECONDS
 from stoker.weights.blueprint import Blueprint
 
 DEFAULT_STEP_TOKENS = 2048
 DEVICE_STEP_TOKENS = 8192
 MIN_STEP_TOKENS = 64
+CORE_PRODUCTS = 100e9  # Multiply-adds a second, on a fast core.
 SCORED_ROWS = 64  # Prompt positions whose logits exist at once.
 # By default the pool is modest, since a CPU's memory is shared with everything else on the machine.
 DEFAULT_CACHE_SHARE = 0.25
@@ -38,9 +40,7 @@ def plan_memory(
     weights = sum(each.weight_bytes for each in blueprints)
     room, least = memory - weights - runtime, kinds.least_bytes(max_len)
     # The token budget is a ceiling, so it gives way before the context does.
-    step = scheduler.max_batched_tokens or (
-        DEFAULT_STEP_TOKENS if card.is_host else DEVICE_STEP_TOKENS
-    )
+    step = scheduler.max_batched_tokens or _default_step(config, model)
     step = step if scheduler.chunked_prefill else max(step, max_len)
     step = max(min(step, max_len * scheduler.max_seqs), picture)
     activations_of, floor = _activations(config, model, blueprint), least_step(model)
@@ -105,6 +105,18 @@ def plan_memory(
 
 def least_step(model: Decoder) -> int:
     return max(MIN_STEP_TOKENS, model.vision.tokens if model.vision and model.vision.whole else 0)
+
+
+def _default_step(config: Config, model: Decoder) -> int:
+    if not model.ops.card.is_host:
+        return DEVICE_STEP_TOKENS
+    if config.device.memory:  # Not this machine's cores.
+        return DEFAULT_STEP_TOKENS
+    # Steps are cut by time, so room for more than the cores can reach would never be used.
+    products = model.active_parameters / config.parallel.pipeline
+    reach = int(model.ops.threads * CORE_PRODUCTS * QUIET_SECONDS / products)
+    wanted = config.scheduler.max_seqs + max(reach, least_step(model))
+    return min(DEFAULT_STEP_TOKENS, -(-wanted // MIN_STEP_TOKENS) * MIN_STEP_TOKENS)
 
 
 def _wanted_length(config: Config, model_len: int) -> int:

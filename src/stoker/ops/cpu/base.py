@@ -42,7 +42,7 @@ class CpuBase(BaseOps):
     def __init__(self, isa: str, threads: int) -> None:
         self.description = f"{isa} kernels on {threads} thread{'s' * (threads > 1)}"
         self.numerics = f"{isa} {_kernels.SOURCES}"
-        self._isa, self._threads = isa, threads
+        self._isa, self.threads = isa, threads
         self._device = _kernels.Device(isa, threads, 0)
         self._buffers = _Buffers()
         self._memory: list[mmap.mmap] = []
@@ -54,7 +54,7 @@ class CpuBase(BaseOps):
 
     def start(self, pulse: Pulse) -> None:
         self._pulse = pulse  # The kernels hold its address.
-        self._device = _kernels.Device(self._isa, self._threads, pulse.counter_address)
+        self._device = _kernels.Device(self._isa, self.threads, pulse.counter_address)
 
     def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         recording = _kernels.Recording()

@@ -15,6 +15,7 @@ class BaseOps(ABC):
     description: str
     numerics: str  # Two devices with the same give the same bits.
     card = Card()
+    threads: int  # On the host.
     pads = False  # Recorded steps come in a few sizes. A spare row has no id and no position.
 
     def floats(self, dtype: Dtype) -> torch.dtype:

@@ -25,7 +25,7 @@ class ReferenceBase(BaseOps):
         self.card = card or Card()
         self.description = "reference operations (slow, and not bit-exact across batches)"
         self.numerics = f"reference {self.card.name}"
-        self._threads = threads
+        self.threads = threads
         self._tick: Callable[[], None] = lambda: None
 
     def seal(self) -> None:
@@ -33,5 +33,5 @@ class ReferenceBase(BaseOps):
         self.card.settle()
 
     def start(self, pulse: Pulse) -> None:
-        torch.set_num_threads(self._threads)
+        torch.set_num_threads(self.threads)
         self._pulse, self._tick = pulse, pulse.tick
