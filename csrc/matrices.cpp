@@ -12,37 +12,47 @@ auto* row_of(const Matrix& matrix, int row) {
          row % kGroup * pack_of(D);
 }
 
+// Calls `body(row, input)` in squares. Rows often lie a power of two apart, and so would evict one
+// another from the cache if each gave only one value at a time.
+template <int Step, class Body>
+void in_squares(int rows, int inputs, Body body) {
+  const int whole = inputs / kBlock * kBlock;
+  for (int first = 0; first < whole; first += kBlock) {
+    for (int row = 0; row < rows; ++row) {
+#pragma GCC unroll 32
+      for (int i = 0; i < kBlock; i += Step) body(size_t(row), size_t(first) + i);
+    }
+  }
+  for (int row = 0; row < rows; ++row) {
+    for (int i = whole; i < inputs; i += Step) body(size_t(row), size_t(i));
+  }
+}
+
 template <Dtype From, Dtype To>
 void pack_rows(const void* rows, int first, int count, const Matrix& into) {
   constexpr int pack = pack_of(To);
   const auto* source = static_cast<const typename Scalar<From>::Stored*>(rows);
   auto* target = row_of<To>(into, first);
-  // Rows are the inner loop, so that each line of the target is written whole.
-  for (int i = 0; i < into.inputs; i += pack, target += kGroup * pack) {
-    for (int row = 0; row < count; ++row) {
-      const auto* from = source + size_t(row) * into.inputs + i;
-      if constexpr (From == To) {
-        __builtin_memcpy(target + row * pack, from, pack * sizeof *from);
-      } else {
-        for (int j = 0; j < pack; ++j) {
-          target[row * pack + j] = Scalar<To>::narrow(Scalar<From>::widen(from[j]));
-        }
-      }
+  in_squares<pack>(count, into.inputs, [=, inputs = into.inputs](size_t row, size_t i) {
+    const auto* from = source + row * inputs + i;
+    auto* to = target + i * kGroup + row * pack;
+    if constexpr (From == To) {
+      __builtin_memcpy(to, from, pack * sizeof *from);
+    } else {
+      for (int j = 0; j < pack; ++j) to[j] = Scalar<To>::narrow(Scalar<From>::widen(from[j]));
     }
-  }
+  });
 }
 
 // One panel's rows as [input][lane] floats, padded with zeros to whole blocks.
 template <Dtype From>
 void transpose_rows(const void* rows, int first, int count, int inputs, float* columns) {
   const auto* source = static_cast<const typename Scalar<From>::Stored*>(rows);
-  std::fill_n(columns, size_t(round_up(inputs, kBlock)) * kPanel, 0.0f);
-  for (int i = 0; i < inputs; ++i) {
-    for (int row = 0; row < count; ++row) {
-      columns[i * kPanel + first % kPanel + row] =
-          Scalar<From>::widen(source[size_t(row) * inputs + i]);
-    }
-  }
+  const size_t filled = count == kPanel ? inputs : 0;
+  std::fill(columns + filled * kPanel, columns + size_t(round_up(inputs, kBlock)) * kPanel, 0.0f);
+  in_squares<1>(count, inputs, [=, lanes = columns + first % kPanel](size_t row, size_t i) {
+    lanes[i * kPanel + row] = Scalar<From>::widen(source[row * inputs + i]);
+  });
 }
 
 void dequantize_row(const Matrix& matrix, int row, float* out) {
@@ -73,6 +83,30 @@ void read_row(const Matrix& matrix, int row, float* out) {
     for (int i = 0; i < matrix.inputs; ++i) {
       out[i] = Scalar<D>::widen(from[i / pack * kGroup * pack + i % pack]);
     }
+  });
+}
+
+void linear_tall(Cpu& cpu, Rows x, const Matrix& weight, const float* bias, float* out) {
+  const MatrixKernels& kernels = cpu.kernels.matrices;
+  const int tiles = ceil_div(x.count, kTallRows), blocks = ceil_div(tiles, kMatmulRows / kTallRows);
+  std::vector<int> starts(tiles + 1);
+  for (int tile = 0; tile <= tiles; ++tile) starts[tile] = int64_t(x.count) * tile / tiles;
+  const size_t stride = x.width;
+  float* woven = cpu.shared.floats(x.count * stride);
+  cpu.pool.run(tiles, [&](int tile, int) {
+    const int row = starts[tile];
+    kernels.weave(x[row], x.stride, starts[tile + 1] - row, x.width, woven + row * stride);
+  });
+  // A task's groups share each slice of the rows while it is near, if that leaves enough tasks.
+  const int groups = ceil_div(weight.outputs, kGroup);
+  const int each = std::clamp(blocks * groups / (16 * cpu.pool.size()), 1, 4);
+  const int runs = ceil_div(groups, each);
+  cpu.pool.run(blocks * runs, [&](int i, int thread) {
+    const int first = i / runs * tiles / blocks, last = (i / runs + 1) * tiles / blocks;
+    const int group = i % runs * each;
+    kernels.matmul_tall({woven, stride, weight, bias, out},
+                        {&starts[first], last - first, group, std::min(each, groups - group)},
+                        cpu.scratch[thread].floats(each * kMatmulRows * kGroup));
   });
 }
 
@@ -108,6 +142,11 @@ void embed(Cpu& cpu, const Matrix& table, const int32_t* ids, int lowest, Rows o
 }
 
 void linear(Cpu& cpu, Rows x, const Matrix& weight, const float* bias, float* out) {
+  const bool plain = !weight.bits && !weight.pieces && weight.type == Dtype::bf16;
+  const bool tall = x.count > 2 * kTallRows && x.width % kStitch == 0;
+  if (plain && tall && cpu.kernels.matrices.matmul_tall) {
+    return linear_tall(cpu, x, weight, bias, out);
+  }
   Matmul job{x.data, x.stride, weight, bias, out};
   if (const int words = cpu.kernels.matrices.left_words(weight)) {
     // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.

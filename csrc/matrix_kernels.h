@@ -6,6 +6,8 @@
 namespace stoker {
 
 constexpr int kMatmulRows = 96;
+constexpr int kTallRows = 12;
+constexpr int kStitch = 8;  // Inputs of a row that stay together when rows are woven.
 // Inputs that share a scale in integer products. With one scale a row, outliers cost 4% of
 // perplexity.
 constexpr int kBlock = 32;
@@ -99,6 +101,12 @@ struct Matmul {
   float* out;
 };
 
+// Tiles of over half of kTallRows, and at most kMatmulRows in all, times some groups.
+struct TallTask {
+  const int* starts;  // Each tile's first row, and then the last one's end.
+  int tiles, group, groups;
+};
+
 struct MatrixKernels {
   // Fills rows of one panel from [blocks * kBlock][kPanel] floats. Needs 2 * kPanel floats of
   // scratch for each block.
@@ -107,6 +115,11 @@ struct MatrixKernels {
   int (*left_words)(const Matrix&);
   void (*prepare_left)(const Matrix&, const float* x, float* row);
   void (*matmul)(const Matmul&, int first_row, int rows, int group);
+  // One tile's rows as [inputs / kStitch][rows][kStitch].
+  void (*weave)(const float* x, size_t stride, int rows, int inputs, float* out);
+  // For woven rows and bfloat16 weights, with the bits of `matmul`. Null where it would be no
+  // faster. Needs kMatmulRows * kGroup floats of scratch for each group.
+  void (*matmul_tall)(const Matmul&, const TallTask&, float* scratch);
 };
 
 }  // namespace stoker

@@ -102,6 +102,9 @@ struct Tile {
       UNROLL for (int v = 0; v < kVecs; ++v) {
         if constexpr (F::dot) {
           sums[r][v] = dot_pairs((Bits)x, (Bits)right[v], sums[r][v]);
+        } else if (R > kRows && r % 3 == 0) {
+          // Fewer instructions and more loads. A third of the rows balances the two.
+          sums[r][v] = mul_add_from(left[r * stride], right[v], sums[r][v]);
         } else {
           sums[r][v] = mul_add(x, right[v], sums[r][v]);
         }
@@ -110,11 +113,11 @@ struct Tile {
   }
 };
 
-// Calls `body` with a row count of 1 to R as a compile-time constant.
-template <int R = kRows, class Body>
+// Calls `body` with a row count of Least to R as a compile-time constant.
+template <int R = kRows, int Least = 1, class Body>
 INLINE void with_rows(int rows, Body&& body) {
-  if constexpr (R > 1) {
-    if (rows < R) return with_rows<R - 1>(rows, body);
+  if constexpr (R > Least) {
+    if (rows < R) return with_rows<R - 1, Least>(rows, body);
   }
   body(Constant<R>{});
 }

@@ -100,6 +100,16 @@ INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// The multiplication reads `a` from memory itself.
+INLINE Vec mul_add_from(const float& a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(a));
+  return c;
+#else
+  return mul_add(splat(a), b, c);
+#endif
+}
+
 // Passes over a NaN in `x`.
 INLINE Vec larger(Vec x, Vec best) { return x > best ? x : best; }
 

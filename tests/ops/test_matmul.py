@@ -25,12 +25,13 @@ def test_linear_agrees_with_the_reference(ops, reference, dtype, rounding, outpu
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int8", "int4"])
-def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(isa, dtype):
-    weight, x = torch.randn(150, 1100), torch.randn(205, 1100)
+@pytest.mark.parametrize("shape", [(150, 1100), (1430, 552)])  # The second suits tall tiles.
+def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(isa, dtype, shape):
+    weight, x = torch.randn(shape), torch.randn(205, shape[1])
     one, many = CpuOps(isa, 1), CpuOps(isa, 5)
     whole = one.linear(x, packed(one, weight, dtype))
     matrix = packed(many, weight, dtype)
-    for rows in (*range(1, 14), 96, 97, 200):
+    for rows in (*range(1, 38), 96, 97, 200):
         assert torch.equal(many.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
 
 
