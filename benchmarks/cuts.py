@@ -115,6 +115,7 @@ def attention_products(prepared: Prepared) -> int:
 def by_transformers(model: ModelConfig) -> float:
     import transformers
 
+    transformers.logging.set_verbosity_error()  # Stop ids lie outside the cut vocabulary.
     description: Any = read_description(Path(model.name), model)
     description = description.get("text_config", description)
     config = transformers.AutoConfig.for_model(**description)
