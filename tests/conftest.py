@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -14,7 +16,25 @@ settings.load_profile("quick")
 if not os.environ.get("ON_GPU"):
     os.environ.update(CUDA_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
+# A shell starts background jobs with Ctrl-C ignored, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Or every full collection would walk all of torch and transformers."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports what is not collected at exit as a leak.
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """How every descendant of the supervisor begins and ends."""
 
+import gc
 import os
 import signal
 import socket
@@ -64,7 +65,10 @@ def _last_words(error: BaseException) -> Failed:
 
 def _start_module(link: Link) -> None:
     # The slow imports run while the supervisor is still finding the model.
+    gc.disable()  # They make little garbage, and looking for it takes a sixth of their time.
     module = import_module(sys.argv[1])
+    gc.freeze()
+    gc.enable()
     start = link.expect(Start)
     logs.configure(start.config.log)
     module.main(start, link)

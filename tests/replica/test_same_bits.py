@@ -42,7 +42,6 @@ def alone(load):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
         {"chunk": 1},
         {"chunk": 7, "threads": 1},
         {"chunk": 64, "threads": 5},

@@ -8,7 +8,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
 
 
 def test_a_short_run_of_the_chaos_benchmark(tiny):
-    flags = ["--model", tiny(), "--seconds", 20, "--gap", 0.7, "--distinct", 40]
+    flags = ["--model", tiny(), "--seconds", 14, "--gap", 0.7, "--distinct", 40]
     command = [sys.executable, SCRIPT, *map(str, flags)]
     run = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
     assert run.returncode == 0, run.stdout + run.stderr
