@@ -12,9 +12,10 @@ serve: build
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
 
 # Hundreds of processes start, and where Python may not write bytecode each would compile anew.
+# Files run in their own order: by count of tests, the few slow ones would come last, on one core.
 test: lint
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Every family in every layout, and every fault of every rank.
 test-layouts: .venv/.dev build

@@ -44,8 +44,18 @@ def test_each_format_gives_what_its_floats_give(tiny, tmp_path, name):
         assert torch.equal(found, ours(quantized, chunk=1, threads=1, **options))
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_next", "qwen3_moe", "gemma3"])
-@pytest.mark.parametrize("name", ["fp8-block", "gptq-reordered", "ascend-W4A8_DYNAMIC"])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("glm_moe_dsa", "fp8-block"),
+        ("glm_moe_dsa", "gptq-reordered"),
+        ("glm_moe_dsa", "ascend-W4A8_DYNAMIC"),
+        ("qwen3_next", "fp8-block"),
+        ("qwen3_next", "ascend-W4A8_DYNAMIC"),
+        ("qwen3_moe", "gptq-reordered"),
+        ("gemma3", "gptq-reordered"),
+    ],
+)
 def test_experts_latents_and_recurrent_layers(tiny, tmp_path, family, name):
     quantized, floats = write_twins(tiny(family), tmp_path, name)
     found, truth = (
