@@ -1,7 +1,6 @@
 """How fast weights load, from the disk and from the page cache, beside plain reads of the files."""
 
 import argparse
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,19 +8,14 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from store import leave_page_cache
+
 from stoker import system
 from stoker.checkpoint.tensors import shard_names
 from stoker.config import Config, ModelConfig
 from stoker.replica.startup import prepare
 
 THREADS, CHUNK, ROUNDS = 4, 2 << 20, 3
-
-
-def forget(files: list[Path]) -> None:
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def read(files: list[Path], *, keep: bool) -> float:
@@ -66,7 +60,7 @@ def main() -> None:
     rates: dict[str, list[tuple[float, float]]] = {name: [] for name in ways}
     for _ in range(ROUNDS):
         for name, way in ways.items():
-            forget(files)
+            leave_page_cache(files)
             rates[name].append((size / way(), size / way()))
     print("| GB/s | From the disk | From the page cache |\n|---|--:|--:|")
     for name, pairs in rates.items():

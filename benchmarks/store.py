@@ -54,9 +54,9 @@ def files(folder: str | Path) -> list[Path]:
     return sorted(Path(folder).glob("stoker-kv-v1/??/*.kv"))
 
 
-def leave_page_cache(folder: str) -> None:
+def leave_page_cache(paths: list[Path]) -> None:
     os.sync()
-    for path in files(folder):
+    for path in paths:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -81,7 +81,7 @@ async def hit(model: str, flags: list[str]) -> None:
             await again("On a second server that is new")
             await again("On a second server with a full pool", used=True)
         await again("After a restart")
-        leave_page_cache(folder)
+        leave_page_cache(files(folder))
         await again("With an empty page cache")
 
 
