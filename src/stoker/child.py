@@ -13,8 +13,8 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 from stoker import logs, system
 from stoker.channel import Channel, Closed
+from stoker.control import Failed, Start, ToChild
 from stoker.errors import StokerError, UsageError
-from stoker.messages import Failed, Start, ToChild
 from stoker.pulse import Pulse
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from stoker import system
-from stoker.messages import InFlight, Vitals
+from stoker.control import InFlight, Vitals
 
 # Bounds the wait of a process with nothing to do, so that it still shows that it is alive.
 IDLE_TICK_SECONDS = 0.4

@@ -8,11 +8,12 @@ import pytest
 
 from stoker.channel import frame
 from stoker.config import ParallelConfig
+from stoker.control import Lost
 from stoker.engine import history
 from stoker.engine.commons import Commons
 from stoker.engine.journal import Entry, Journal
 from stoker.engine.metrics import Load, Metrics, Trace
-from stoker.messages import Lost, Output, Sampling, Stepped, Work
+from stoker.messages import Output, Sampling, Stepped, Work
 
 
 async def until(condition):

@@ -11,11 +11,12 @@ from stoker.api.responses.store import Store
 from stoker.api.service import Service
 from stoker.channel import Channel
 from stoker.config import ChatConfig
+from stoker.control import Attach, Drain, Lost, Serving, Start, ToChild
 from stoker.engine.commons import Commons
 from stoker.engine.defaults import read_defaults
 from stoker.engine.engine import Engine
 from stoker.media.loading import load_images
-from stoker.messages import Attach, Drain, Lost, Serving, Start, StoreReport, ToChild
+from stoker.messages import StoreReport
 from stoker.pulse import IDLE_TICK_SECONDS
 from stoker.text.template import load_template
 from stoker.text.tokenizer import Tokenizer

@@ -17,9 +17,9 @@ from stoker.api.garbage import Collector
 from stoker.api.prometheus import Exporter
 from stoker.api.service import Service
 from stoker.child import Link
+from stoker.control import Checked, Drain, Start
 from stoker.engine.engine import Engine
 from stoker.errors import UsageError
-from stoker.messages import Checked, Drain, Start
 from stoker.pulse import Phase
 
 FLUSH_SECONDS = 2  # For the last replies to leave, once the engine has drained.

@@ -14,9 +14,9 @@ from stoker import __version__
 from stoker.api.store_metrics import store_families
 from stoker.api.totals import Totals
 from stoker.config import Config
+from stoker.control import Kind
 from stoker.engine.engine import REJECTIONS, Engine
 from stoker.engine.metrics import Histogram, Reason
-from stoker.messages import Kind
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -8,7 +8,6 @@ from typing import ClassVar
 from msgspec import Raw
 from starlette.datastructures import Headers
 
-from stoker import __version__
 from stoker.api import wire
 from stoker.api.fields import Generate, StreamOptions
 from stoker.api.logprobs import LogprobWriter
@@ -79,7 +78,7 @@ class Reply(Sender):
             whole = self._envelope(self.whole_object, choices)
             whole |= {
                 "service_tier": None,
-                "system_fingerprint": f"stoker-{__version__}",
+                "system_fingerprint": self.service.fingerprint,
                 "usage": self._usage(generation.usage),
                 "kv_transfer_params": None,
             }

@@ -8,6 +8,7 @@ from stoker.api.chat_prompt import ChatPrompter
 from stoker.api.responses.store import Store
 from stoker.config import Config
 from stoker.engine.engine import Engine
+from stoker.engine.fingerprint import system_fingerprint
 from stoker.errors import NotFound
 
 if TYPE_CHECKING:
@@ -22,6 +23,11 @@ class Service:
     responses: Store
     images: "Images | None" = None
     bodies: Bodies = field(default_factory=Bodies)
+
+    @property
+    def fingerprint(self) -> str:
+        """The `system_fingerprint` of replies."""
+        return system_fingerprint(self.config, self.engine.incidents.worker)
 
     def check_model(self, name: str) -> None:
         names = self.config.served_names

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from stoker.config import Config
+from stoker.control import Attach, Judged, Lost
 from stoker.engine import threads
 from stoker.engine.admission import Admission
 from stoker.engine.commons import Commons
@@ -19,7 +20,6 @@ from stoker.engine.journal import Journal
 from stoker.engine.metrics import Load
 from stoker.engine.request import Job
 from stoker.errors import GenerationFailed, RequestError, Unavailable
-from stoker.messages import Attach, Judged, Lost
 from stoker.text.tokenizer import Tokenizer
 
 T = TypeVar("T")

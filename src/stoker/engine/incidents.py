@@ -5,8 +5,8 @@ from collections import Counter, deque
 
 from msgspec import Struct
 
+from stoker.control import Attach, Judged, Lost
 from stoker.engine.metrics import Histogram
-from stoker.messages import Attach, Judged, Lost
 
 KEPT = 20
 

@@ -10,6 +10,7 @@ from functools import partial
 
 from stoker.channel import frame
 from stoker.config import ParallelConfig
+from stoker.control import Judged, Lost
 from stoker.engine.commons import Commons
 from stoker.engine.connection import Connection
 from stoker.engine.metrics import Load, Metrics, Trace
@@ -18,8 +19,6 @@ from stoker.engine.suspects import REMEMBERED, Identity, Suspects
 from stoker.messages import (
     FRONT_SHIFT,
     Abort,
-    Judged,
-    Lost,
     Output,
     Picture,
     Sampling,

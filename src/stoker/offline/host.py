@@ -20,9 +20,9 @@ from stoker.api import front
 from stoker.api.service import Service
 from stoker.channel import Channel, Closed
 from stoker.config import Config
+from stoker.control import Checked, Lost, Start, ToChild
 from stoker.engine.admission import Admission
 from stoker.errors import StokerError, Unavailable
-from stoker.messages import Checked, Lost, Start, ToChild
 from stoker.supervisor.failure import Examiner
 from stoker.supervisor.preflight import refusal
 from stoker.supervisor.processes import Process

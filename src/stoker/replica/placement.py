@@ -4,7 +4,7 @@ from msgspec import structs
 
 from stoker import system
 from stoker.config import DeviceConfig
-from stoker.messages import Post
+from stoker.control import Post
 
 
 def own_device(device: DeviceConfig, post: Post) -> tuple[DeviceConfig, bool]:

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 
 from stoker import child
-from stoker.messages import Exited, Fork, Forked, Load, Loaded, Planned, Start
+from stoker.control import Exited, Fork, Forked, Load, Loaded, Planned, Start
 from stoker.ops.cards.accelerator import Accelerator
 from stoker.pulse import Phase
 from stoker.replica import worker

@@ -11,9 +11,10 @@ from stoker import models, system
 from stoker.checkpoint.description import Json, choose_dtype, read_description
 from stoker.checkpoint.tensors import has_shards, read_headers
 from stoker.config import Config, ModelConfig, Place
+from stoker.control import Post
 from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.logs import size
-from stoker.messages import MemoryPlan, ModelFacts, Post
+from stoker.messages import MemoryPlan, ModelFacts
 from stoker.models.decoder import Decoder
 from stoker.ops import open_device
 from stoker.ops.cards.accelerator import RELEASE_SECONDS, Accelerator

@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from stoker import child, system
 from stoker.channel import Channel, Closed
+from stoker.control import Failed
 from stoker.errors import StokerError
-from stoker.messages import Failed
 from stoker.ops.cards.accelerator import Accelerator, Unshared
 from stoker.ops.reference.base import OPENING_SECONDS
 from stoker.pulse import Pulse

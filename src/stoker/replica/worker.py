@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from stoker import system
 from stoker.channel import Channel, Closed, Courier, wait_for
 from stoker.child import Link
-from stoker.messages import Announce, Meet, Ready, Wire
+from stoker.control import Announce, Meet, Ready, Wire
 from stoker.ops.interface.groups import Meeting
 from stoker.pulse import IDLE_TICK_SECONDS, Phase
 from stoker.replica.fronts import Fronts

@@ -17,8 +17,8 @@ import msgspec
 from stoker import system
 from stoker.channel import Closed
 from stoker.child import Link
+from stoker.control import Note, OpenStore, Settled, Start, Wire
 from stoker.errors import UsageError
-from stoker.messages import Note, OpenStore, Settled, Start, Wire
 from stoker.pulse import Phase
 from stoker.store import ucm
 from stoker.store.session import Session

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from stoker.config import ParallelConfig, Place
-from stoker.messages import (
+from stoker.control import (
     Announce,
     Failure,
     Forked,

@@ -4,7 +4,7 @@ import signal
 import time
 
 from stoker import system
-from stoker.messages import Failure, Kind
+from stoker.control import Failure, Kind
 from stoker.supervisor.processes import Process, Watched
 
 STATUS_SECONDS = 2

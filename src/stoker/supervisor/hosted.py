@@ -4,7 +4,7 @@ import socket
 
 from stoker import system
 from stoker.child import Link
-from stoker.messages import Start
+from stoker.control import Start
 from stoker.supervisor.processes import Process
 from stoker.supervisor.server import Supervisor
 

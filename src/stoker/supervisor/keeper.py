@@ -7,7 +7,8 @@ from msgspec import structs
 
 from stoker import logs, system
 from stoker.config import Config, ModelConfig, StoreConfig
-from stoker.messages import MemoryPlan, Note, OpenStore, Settled, Start, StoreReport, Wire
+from stoker.control import Note, OpenStore, Settled, Start, Wire
+from stoker.messages import MemoryPlan, StoreReport
 from stoker.supervisor.crew import Crew
 from stoker.supervisor.processes import Process
 from stoker.supervisor.sites import Sites

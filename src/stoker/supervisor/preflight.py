@@ -4,8 +4,9 @@ from pathlib import Path
 
 from stoker.checkpoint.source import find_model, find_tokenizer, has_tokenizer, has_weights
 from stoker.config import Config
+from stoker.control import Checked, Load, Loaded, Planned, Post, Start
 from stoker.errors import StokerError, UsageError
-from stoker.messages import Checked, Load, Loaded, MemoryPlan, Planned, Post, Start
+from stoker.messages import MemoryPlan
 from stoker.supervisor.failure import Examiner
 from stoker.supervisor.listener import listen
 from stoker.supervisor.processes import Process, Watched

@@ -14,7 +14,7 @@ from contextlib import suppress
 import psutil
 
 from stoker.channel import Channel, Closed
-from stoker.messages import Exited, Failed, InFlight, Role, ToChild, ToSupervisor, Vitals
+from stoker.control import Exited, Failed, InFlight, Role, ToChild, ToSupervisor, Vitals
 from stoker.pulse import Phase, Pulse
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}

@@ -9,8 +9,9 @@ from pathlib import Path
 import msgspec
 
 from stoker import __version__, system
+from stoker.control import Failure, Judged, Kind
 from stoker.logs import size
-from stoker.messages import Failure, Judged, Kind, MemoryPlan
+from stoker.messages import MemoryPlan
 
 FORMAT_VERSION = 1
 KEPT_INCIDENTS = 20

@@ -4,7 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from stoker.messages import Attach, Checked, Failure, Judged, Lost, Serving, StoreReport, Wire
+from stoker.control import Attach, Checked, Failure, Judged, Lost, Serving, Wire
+from stoker.messages import StoreReport
 from stoker.supervisor.crew import Crew
 from stoker.supervisor.processes import Process
 from stoker.supervisor.sites import Sites

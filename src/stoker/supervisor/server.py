@@ -14,8 +14,8 @@ from msgspec import structs
 from stoker import __version__, system
 from stoker.checkpoint.source import find_model
 from stoker.config import Config
+from stoker.control import Drain, Failure, Judged, Lost, Start
 from stoker.errors import StokerError
-from stoker.messages import Drain, Failure, Judged, Lost, Start
 from stoker.supervisor.crew import Crew
 from stoker.supervisor.failure import Examiner
 from stoker.supervisor.keeper import Keeper

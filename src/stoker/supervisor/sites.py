@@ -7,7 +7,7 @@ from typing import Protocol
 
 from stoker import system
 from stoker.config import ParallelConfig
-from stoker.messages import Attach, Failure, Fork, Post, Wire
+from stoker.control import Attach, Failure, Fork, Post, Wire
 from stoker.supervisor.failure import Examiner
 from stoker.supervisor.processes import Process, Watched
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from stoker import __version__
 from stoker.config import Config, DeviceConfig
+from stoker.control import Post
 from stoker.errors import StokerError, UsageError
-from stoker.messages import Post
 from stoker.supervisor.cluster.agent import Agent
 from stoker.supervisor.cluster.handshake import SECONDS, Address
 

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from stoker.channel import Channel, Closed, wait_for
-from stoker.messages import Fork, Forked
+from stoker.control import Fork, Forked
 from stoker.supervisor.cluster import orders
 from stoker.supervisor.cluster.handshake import SECONDS, Door, dial, insist_on_life
 from stoker.supervisor.cluster.orders import ToAgent

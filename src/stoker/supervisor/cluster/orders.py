@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from stoker.messages import Failure, Fork, InFlight, ToChild, ToSupervisor, Vitals, Wire
+from stoker.control import Failure, Fork, InFlight, ToChild, ToSupervisor, Vitals, Wire
 
 HOLDER_TICKET = 0
 SILENT_MACHINE_SECONDS = 10

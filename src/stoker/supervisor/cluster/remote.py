@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from stoker.channel import Channel, Closed
 from stoker.config import HttpConfig, HubConfig
-from stoker.messages import Failure, InFlight, Load, Role, Start, ToChild, ToSupervisor, Vitals
+from stoker.control import Failure, InFlight, Load, Role, Start, ToChild, ToSupervisor, Vitals
 from stoker.pulse import Phase
 from stoker.supervisor.cluster import orders
 from stoker.supervisor.cluster.handshake import Address, insist_on_life

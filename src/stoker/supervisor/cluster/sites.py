@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Sequence
 
 from stoker.config import Config
-from stoker.messages import Attach, Failure, Fork, Post, Wire
+from stoker.control import Attach, Failure, Fork, Post, Wire
 from stoker.supervisor.cluster.actors import Actors
 from stoker.supervisor.cluster.handshake import dial
 from stoker.supervisor.cluster.orders import HOLDER_TICKET, Hand
