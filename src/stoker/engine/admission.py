@@ -78,6 +78,7 @@ class Admission:
             digests=digests,
             pictures=[pictures for _, pictures in placed],
             options=options,
+            salt=options.cache_salt,
             stops=stops,
             quiet_stop_id=quiet,
             constraint_field=constraint.field if constraint else None,

@@ -116,6 +116,7 @@ class Job(Struct, kw_only=True):
     digests: list[bytes]  # Likewise. Equal for a request that is sent again.
     pictures: list[list[Picture]]  # Likewise.
     options: Options
+    salt: str | None  # Only jobs with equal salts share cached prefixes.
     stops: list[str]
     quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.
     tag_ids: frozenset[int] = frozenset()  # Special tokens that a parser reads, so never skipped.
