@@ -100,7 +100,7 @@ class Generation:
         deliver = partial(self._deliver, choice)
         now = time.monotonic()
         trace = Trace(len(choice.prompt), sampling.max_tokens, arrival.get(now), queued=now)
-        salt, priority = options.cache_salt, options.priority
+        salt, priority = self.job.salt, options.priority
         pictures = self.job.pictures[prompt]
         return Entry(choice.prompt, sampling, digest, salt, priority, deliver, trace, pictures)
 
