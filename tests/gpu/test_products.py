@@ -141,6 +141,24 @@ def test_an_invariant_row_has_the_same_bits_in_any_batch(invariant, cast, dtype,
         assert torch.equal(invariant.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
 
 
+@pytest.mark.parametrize("shift", [1, 3, 17])
+def test_rolling_the_rows_of_an_invariant_product_changes_no_bit(invariant, cast, dtype, shift):
+    (matrix,), _ = make(invariant, dtype, 1, [(64, None)], 64)
+    x = cast(torch.randn(64, 64))
+    rolled = invariant.linear(x.roll(shift, 0), matrix)
+    assert torch.equal(rolled, invariant.linear(x, matrix).roll(shift, 0))
+
+
+@pytest.mark.skipif(ON_GPU, reason="the order is the interpreter's")
+def test_the_interpreter_adds_the_terms_of_a_product_in_order(invariant):
+    """Unlike rolled rows, this also tells it from a BLAS that treats all rows alike."""
+    (matrix,), (floats,) = make(invariant, "float32", 1, [(64, None)], 64)
+    x, expected = torch.randn(64, 64), torch.zeros(64, 64)
+    for k in range(64):
+        expected += torch.outer(x[:, k], floats[:, k])
+    assert torch.equal(invariant.linear(x, matrix), expected)
+
+
 @pytest.mark.parametrize("kind", ["float16", "int8"])
 def test_a_matrix_may_lie_beyond_32_bits_of_its_stack(ops, kind):
     layout, step = Layout(16, 32, kind, dtype="float16"), 3 << 30

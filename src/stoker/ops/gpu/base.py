@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
 
 from stoker.config import Dtype
+from stoker.ops.gpu.interpreter import configure_interpreter
 from stoker.ops.interface import Card
 from stoker.ops.reference.base import TORCH, ReferenceBase
 from stoker.pulse import Pulse
@@ -29,7 +29,7 @@ class GpuBase(ReferenceBase):
         self.description = f"{card.device} ({card.name}) with Triton kernels"
         if triton.knobs.runtime.interpret:
             self.description = "Triton's interpreter (very slow, for testing)"
-            np.seterr(all="ignore")  # Infinities are part of the kernels' arithmetic.
+            configure_interpreter()
         self.description += ", batch-invariant" * invariant
         self.numerics = f"triton {triton.__version__} {card.name} {invariant}"
         self._compiling = ExitStack()
