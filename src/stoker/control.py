@@ -7,6 +7,18 @@ from msgspec import Struct
 from stoker.config import Config, StoreConfig
 from stoker.messages import MemoryPlan, ModelFacts, StoreReport
 
+Checksums = dict[str, bytes]  # By the path of a file.
+
+# Begins the error of a process that finds other files than the server started with.
+FILES_CHANGED = "The model's files have changed since the server started"
+
+
+class ShardChecksums(Struct, frozen=True):
+    """What a rank found in the safetensors files."""
+
+    headers: Checksums = {}
+    tensors: Checksums = {}  # Of the values that it read.
+
 
 class InFlight(Struct, frozen=True):
     """Positions of one sequence that a step was computing."""
@@ -46,6 +58,10 @@ class Failure(Struct, kw_only=True):
         """Whether it looks like an operator's act, and not like the work of a request."""
         return self.kind in ("frozen", "killed", "unreachable")
 
+    @property
+    def files_changed(self) -> bool:
+        return self.kind == "refusal" and FILES_CHANGED in self.what
+
 
 class Post(Struct, frozen=True):
     """Where a rank runs."""
@@ -67,6 +83,9 @@ class Start(Struct, tag=True):
     again: bool = False  # A holder's predecessor may not have let go of its device yet.
     seat: int = 0  # Which of the fronts. A successor has the same.
     serial: int = 0  # Of a front. No other ever has the same.
+    model_files: Checksums = {}  # The small files that a holder must find.
+    front_files: Checksums = {}  # And those that a front must find.
+    shards: ShardChecksums | None = None  # For a holder, unless this is the first load.
 
 
 class Failed(Struct, tag=True):
@@ -93,7 +112,9 @@ class Load(Struct, tag=True):
 
 
 class Loaded(Struct, tag=True):
-    digest: bytes = b""  # With a store: of all that shapes this rank's results.
+    digest: bytes = b""  # The identity of this rank's blocks in the KV store.
+    fingerprint: bytes = b""  # This rank's part of `Attach.fingerprint`.
+    shards: ShardChecksums = ShardChecksums()
 
 
 class Fork(Struct, tag=True):

@@ -10,11 +10,13 @@ from stoker.api.chat_prompt import ChatPrompter
 from stoker.api.responses.store import Store
 from stoker.api.service import Service
 from stoker.channel import Channel
+from stoker.checkpoint.checksums import unchanged
 from stoker.config import ChatConfig
 from stoker.control import Attach, Drain, Lost, Serving, Start, ToChild
 from stoker.engine.commons import Commons
 from stoker.engine.defaults import read_defaults
 from stoker.engine.engine import Engine
+from stoker.engine.fingerprint import front_digest
 from stoker.media.loading import load_images
 from stoker.messages import StoreReport
 from stoker.pulse import IDLE_TICK_SECONDS
@@ -24,15 +26,18 @@ from stoker.text.tokenizer import Tokenizer
 
 def load(start: Start, common_memory: int | None = None) -> Service:
     config, folder = start.config, start.tokenizer_folder
-    tokenizer = Tokenizer(Path(folder)) if folder else None
-    prompter = load_prompter(config.chat, folder, tokenizer)
-    defaults = read_defaults(
-        config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
-    )
-    images = load_images(config, Path(start.folders[0]), tokenizer)
+    with unchanged(start.front_files):
+        tokenizer = Tokenizer(Path(folder)) if folder else None
+        prompter = load_prompter(config.chat, folder, tokenizer)
+        defaults = read_defaults(
+            config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
+        )
+        images = load_images(config, Path(start.folders[0]), tokenizer)
     commons = Commons(common_memory, start.seat, config.parallel.fronts)
     engine = Engine(config, tokenizer, defaults, commons, start.serial)
-    return Service(config, engine, prompter, Store(commons), images)
+    return Service(
+        config, engine, prompter, Store(commons), images, front_digest=front_digest(start, defaults)
+    )
 
 
 def load_prompter(

@@ -23,11 +23,13 @@ class Service:
     responses: Store
     images: "Images | None" = None
     bodies: Bodies = field(default_factory=Bodies)
+    front_digest: bytes = b""  # This process's part of the fingerprint.
 
     @property
     def fingerprint(self) -> str:
         """The `system_fingerprint` of replies."""
-        return system_fingerprint(self.config, self.engine.incidents.worker)
+        replicas = (attach for attach, _ in self.engine.incidents.replicas.values())
+        return system_fingerprint(self.front_digest, replicas)
 
     def check_model(self, name: str) -> None:
         names = self.config.served_names

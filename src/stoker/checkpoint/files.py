@@ -9,6 +9,15 @@ from stoker.errors import CheckpointError
 LFS_MAGIC = b"version https://git-lfs"
 
 
+class ReadFailed(CheckpointError):
+    """A fault of the disk or the system, which says nothing of the file's content and may pass."""
+
+
+def cannot_read(path: Path, error: OSError, remedy: str = "") -> CheckpointError:
+    kind = CheckpointError if isinstance(error, FileNotFoundError) else ReadFailed
+    return kind(f"Cannot read {path}: {error.strerror}.", remedy)
+
+
 def encoding_of(start: bytes) -> str:
     """The codec for a text file that begins with these bytes."""
     found = json.detect_encoding(start)  # By a BOM, or by the zeros of a first ASCII character.
@@ -31,7 +40,7 @@ def read_model_text(path: Path) -> str:
     try:
         text = read_text(path)
     except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+        raise cannot_read(path, error) from None
     except UnicodeDecodeError:
         raise CheckpointError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     if text.startswith(LFS_MAGIC.decode()):

@@ -56,7 +56,7 @@ def _download(name: str, revision: str | None, hub: HubConfig, weights: bool) ->
     )
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
-    def fetch(files: list[str]) -> list[str]:
+    def fetch(files: list[str], revision: str | None) -> list[str]:
         with byte_progress("Downloading", sum(sizes[f] for f in files)) as advance:
             counter = _counter(advance)
 
@@ -78,14 +78,14 @@ def _download(name: str, revision: str | None, hub: HubConfig, weights: bool) ->
     if not small:
         raise CheckpointError(f"{name} has neither a config.json nor a tokenizer.")
     # The weights come last, so that an interrupted download never looks whole.
-    folder = Path(fetch(small)[0]).parent.absolute()
+    folder = Path(fetch(small, revision)[0]).parent.absolute()
     if weights:
         shards = [file for file in shard_names(folder) if file in sizes]
         # Quantizers give a lone file names of their own.
         shards = shards or [f for f in sizes if "/" not in f and f.endswith(".safetensors")]
         if shards:
             log.info("Downloading the weights of %s", name)
-            fetch(shards)
+            fetch(shards, folder.name)  # By commit: the branch may move during a long download.
     return folder
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer, read_object
+from stoker.checkpoint.files import LFS_MAGIC, cannot_read, lfs_pointer, read_object
 from stoker.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
@@ -72,7 +72,7 @@ def _read_header(path: Path) -> dict[str, Stored]:
         header.pop("__metadata__", None)
         entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
     except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.", _AGAIN) from None
+        raise cannot_read(path, error, _AGAIN) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise CheckpointError(f"The header of {path} is damaged: {error}.", _AGAIN) from None
 

@@ -1,9 +1,46 @@
-"""The `system_fingerprint` of replies."""
+"""The `system_fingerprint` of replies: equal requests get equal replies while it stays the same.
+
+It follows content and settings, and never a path, a time or a process.
+"""
+
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+import msgspec
+from blake3 import blake3
 
 from stoker import __version__
-from stoker.config import Config
-from stoker.control import Attach
+from stoker.control import Attach, Start
+from stoker.engine.defaults import Defaults
+
+HEX_DIGITS = 16
+
+# They make the prompt's text, ids and pixels, and a grammar's masks.
+_LIBRARIES = ("jinja2", "llguidance", "pillow", "tokenizers")
+# Covered by what is read from them: the workers' fingerprint, and the defaults.
+_PARSED_FILES = ("config.json", "generation_config.json")
 
 
-def system_fingerprint(config: Config, worker: Attach | None) -> str:
-    return f"stoker-{__version__}{worker.fingerprint if worker else ''}"
+def front_digest(start: Start, defaults: Defaults) -> bytes:
+    """Of all that an API server does to a request before the worker, and to a reply after it."""
+    config = start.config
+    files = {Path(path).name: checksum for path, checksum in start.front_files.items()}
+    facts = {
+        "files": {name: each for name, each in files.items() if each and name not in _PARSED_FILES},
+        "libraries": {name: metadata.version(name) for name in _LIBRARIES},
+        "defaults": defaults,
+        "sampling": [config.sampling.seed, config.sampling.logprobs_mode],
+        "chat": config.chat,
+        "grammar": config.grammar,
+        "images": config.media.processor_kwargs,
+        "tokens_as_ids": config.http.tokens_as_ids,
+    }
+    return blake3(msgspec.msgpack.encode(facts)).digest()
+
+
+def system_fingerprint(front: bytes, replicas: Iterable[Attach]) -> str:
+    """Replicas on unlike machines may differ, and a request may go to any of them."""
+    kinds = sorted({f"{each.fingerprint} {each.facts.max_len}" for each in replicas})
+    digest = blake3(front + " ".join(kinds).encode()).hexdigest()
+    return f"stoker-{__version__}-{digest[:HEX_DIGITS]}"

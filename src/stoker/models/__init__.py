@@ -12,6 +12,14 @@ from stoker.weights.blueprint import Blueprint, Scope
 
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
+# Raise it when a change to the shared layers or to the loader changes a cached bit. Each family
+# has a number of its own, for its file and those of the families that it builds on.
+NUMERICS_VERSION = 1
+
+
+def numerics_versions(family: str) -> list[int]:
+    return [NUMERICS_VERSION, import_module(f"{families.__name__}.{family}").NUMERICS_VERSION]
+
 
 def build(description: Json, blueprint: Blueprint) -> Decoder:
     """Construct the model that a config.json describes. Its weights are only declared."""

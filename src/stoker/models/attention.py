@@ -38,7 +38,7 @@ class SelfAttention:
         self.qkv = Linear(scope, outputs, hidden, qkv_bias, cuts=cuts)
         self.ungate = Regroup(scope.ops, len(own), [size, size]) if gated else None
         self.norms = [config.norm(scope / name, size) for name in ("q_norm", "k_norm") if qk_norm]
-        self.rotate = Rotary(scope.ops, rope or config.rope, size, interleaved)
+        self.rotate = Rotary(scope, rope or config.rope, size, interleaved)
         self.cache = scope.cache(LayerCache(PagedKV(len(own_kv), size, window), len(own) * size))
         self.out = Linear(scope, {"o_proj": hidden}, q, out_bias, cuts=[columns(own, size)])
 

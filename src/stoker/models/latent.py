@@ -61,7 +61,7 @@ class LatentAttention:
         self.q_norm = RMSNorm(scope / "q_a_layernorm", short, EPS) if short else None
         self.expand = Linear(scope, {"q_b_proj": q}, short, cuts=[queries]) if short else None
         self.kv_norm = RMSNorm(scope / "kv_a_layernorm", rank, EPS)
-        self.rotate = Rotary(scope.ops, config.rope, turned, config.rope_interleave)
+        self.rotate = Rotary(scope, config.rope, turned, config.rope_interleave)
 
         def halves(stored: Tensor) -> list[Tensor]:
             by_head = stored.view(count, plain + value, rank)
@@ -103,7 +103,7 @@ class Indexer:
         self.key_norm = LayerNorm(scope / "k_norm", size, EPS)
         self.weigh = Linear(scope, {"weights_proj": heads}, hidden, precise=True)
         interleaved = config.indexer_rope_interleave
-        self.rotate = Rotary(scope.ops, config.rope, config.qk_rope_head_dim, interleaved)
+        self.rotate = Rotary(scope, config.rope, config.qk_rope_head_dim, interleaved)
         self.cache = scope.cache(LayerCache(IndexKeys(size), heads * size // 2))
 
     def __call__(self, x: Tensor, compressed: Tensor, batch: Batch) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from stoker.errors import CheckpointError
-from stoker.ops.interface import Batch, Ops
+from stoker.ops.interface import Batch
+from stoker.weights.blueprint import Scope
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -98,9 +99,10 @@ class Rope(msgspec.Struct, kw_only=True, frozen=True):
 class Rotary:
     """Turns the first values of each head by its token's position."""
 
-    def __init__(self, ops: Ops, rope: Rope, head_dim: int, interleaved: bool = False) -> None:
-        self.ops, self.head_dim, self.interleaved = ops, head_dim, interleaved
+    def __init__(self, scope: Scope, rope: Rope, head_dim: int, interleaved: bool = False) -> None:
+        self.ops, self.head_dim, self.interleaved = scope.ops, head_dim, interleaved
         self._frequencies, self.amplitude = rope.frequencies(head_dim), rope.amplitude
+        scope.blueprint.tables[f"{scope.prefix}frequencies"] = self._frequencies
         self.name = f"angles of {head_dim} by {rope}"  # Layers that agree compute them once.
 
     @cached_property

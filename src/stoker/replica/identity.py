@@ -1,40 +1,66 @@
-"""All that shapes a cached value but its tokens. Stored blocks are shared only under the same."""
+"""What decides a rank's bits: the identity of its KV blocks, and its part of the fingerprint.
 
-import json
-from pathlib import Path
+Code enters only by version numbers, so that an upgrade which changes no bit keeps the KV store.
+tests/replica/test_golden.py fails when the bits change and no number has.
+"""
 
+from typing import NamedTuple
+
+import msgspec
 import torch
-from blake3 import blake3
 
-import stoker
+from stoker import models
 from stoker.checkpoint.description import Json
 from stoker.config import ParallelConfig
 from stoker.messages import MemoryPlan
+from stoker.replica.shelves import LAYOUT_VERSION
+from stoker.weights.blueprint import Blueprint
+from stoker.weights.digest import digest_of, weights_digest
 
-_NUMERIC_PACKAGES = ("models", "ops", "weights")
+# Raise it when the same hidden states give other tokens or logprobs. The store does not mind.
+SAMPLER_VERSION = 1
+
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
-def rank_digest(
-    models: list[tuple[Json, bytes]], plan: MemoryPlan, layout: ParallelConfig, numerics: str
-) -> bytes:
-    """`models` has the description and the weights' digest of each that the rank holds."""
-    facts = {
-        "models": [
-            [{key: value for key, value in each.items() if key not in _PROVENANCE}, weights.hex()]
-            for each, weights in models
-        ],
-        "formats": [plan.dtype, plan.quantization, plan.cache_dtype, plan.block_size],
-        "pools": [[pool.window, pool.recurrent, pool.unit_bytes] for pool in plan.pools],
+class Identity(NamedTuple):
+    store: bytes  # Ranks share stored blocks only if this is the same.
+    fingerprint: bytes  # Leaves out what changes no logit: the draft model and the block size.
+
+
+def rank_identity(
+    held: list[tuple[Json, Blueprint]], plan: MemoryPlan, layout: ParallelConfig
+) -> Identity:
+    """`held` has the loaded model, and then any draft of it, each with its config."""
+    model, *drafts = (_model_facts(*each) for each in held)
+    common = {
+        "model": model,
+        "formats": [plan.dtype, plan.quantization, plan.cache_dtype],
         "layout": [layout.tensor, layout.pipeline, layout.experts, layout.lockstep and layout.data],
-        # Torch computes the tables of rotations, and some of the weights.
-        "numerics": [numerics, _code(), torch.__version__, torch.backends.cpu.get_cpu_capability()],
     }
-    return blake3(json.dumps(facts, sort_keys=True, default=repr).encode()).digest()
+    pools = [[pool.window, pool.recurrent, pool.unit_bytes] for pool in plan.pools]
+    entries = {"drafts": drafts, "entries": [LAYOUT_VERSION, plan.block_size, pools]}
+    return Identity(digest_of(common | entries), digest_of(common | {"sampler": SAMPLER_VERSION}))
 
 
-def _code() -> str:
-    root, hasher = Path(stoker.__file__).parent, blake3()
-    for path in sorted(path for name in _NUMERIC_PACKAGES for path in (root / name).rglob("*.py")):
-        hasher.update(blake3(path.read_bytes()).digest())
-    return hasher.hexdigest()
+def _model_facts(description: Json, blueprint: Blueprint) -> Json:
+    ops = blueprint.ops
+    facts = {
+        "config": _without_provenance(msgspec.to_builtins(description, str_keys=True)),
+        "weights": weights_digest(blueprint).hex(),
+        "code": models.numerics_versions(description["model_type"]),
+        "kernels": [ops.numerics_version, ops.numerics],
+    }
+    if ops.uses_torch_kernels or blueprint.uses_torch_kernels:
+        facts["torch"] = [torch.__version__]
+        if ops.card.is_host:
+            facts["torch"] = [torch.__version__, torch.backends.cpu.get_cpu_capability()]
+    return facts
+
+
+def _without_provenance(description: Json) -> Json:
+    return {
+        key: _without_provenance(value) if isinstance(value, dict) else value
+        for key, value in description.items()
+        if key not in _PROVENANCE
+    }

@@ -20,25 +20,45 @@ from stoker.pulse import Phase
 from stoker.replica import worker
 from stoker.replica.startup import Prepared, prepare
 from stoker.replica.vault import Vault
+from stoker.replica.verifier import Verifier
+from stoker.weights.sources import Source
 
 
 def main(start: Start, link: child.Link) -> None:
     torch.set_num_threads(1)  # The kernels have their own pool, and two would fight.
-    prepared = prepare(start.config, start.folders, start.post, patient=start.again)
+    verifier = Verifier(start)
+    with verifier.reading():
+        prepared = prepare(start.config, start.folders, start.post, patient=start.again)
     link.control.send(Planned(prepared.facts, prepared.plan))
     load = link.expect(Load)
     prepared = prepared.under(load.plan) if load.plan else prepared
-    sources = prepared.open_weights(load.folders)
-    digest, vault, card = b"", None, prepared.model.ops.card
-    if not load.only_check:
-        link.pulse.enter(Phase.LOADING)
-        vault = Vault(prepared, card, sources, link) if isinstance(card, Accelerator) else None
-        digest = vault.digest if vault else prepared.load_weights(sources, link.pulse.tick)
+    verifier.downloaded(load.folders)
+    with verifier.reading():
+        sources = prepared.open_weights(load.folders)
+        loaded, vault = Loaded(), None
+        if not load.only_check:
+            loaded, vault = _load(prepared, sources, verifier, link)
     del sources
     gc.freeze()  # Or each collection would walk all of torch, and copy the pages that it touched.
     link.pulse.enter(Phase.WAITING)
-    link.control.send(Loaded(digest))
+    link.control.send(loaded)
     _hold(prepared, vault, link)
+
+
+def _load(
+    prepared: Prepared, sources: list[Source], verifier: Verifier, link: child.Link
+) -> tuple[Loaded, Vault | None]:
+    link.pulse.enter(Phase.LOADING)
+    vault, card, tick = None, prepared.model.ops.card, link.pulse.tick
+    prepared.read_tensors(sources, tick)
+    if isinstance(card, Accelerator):
+        vault = Vault(prepared, card, sources, verifier, link)
+        identity, tensors = vault.identity, vault.tensors
+    else:
+        identity = prepared.load_matrices(sources, tick)
+        tensors = prepared.tensor_checksums(sources)
+    shards = verifier.confirm(prepared, sources, tensors, tick)
+    return Loaded(identity.store, identity.fingerprint, shards), vault
 
 
 def _hold(prepared: Prepared, vault: Vault | None, link: child.Link) -> None:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import torch
-from blake3 import blake3
 from torch import Tensor
 
 from stoker.config import Place
@@ -14,6 +13,10 @@ from stoker.replica.orders import Install
 from stoker.store.protocol import Shelf
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.caches import LayerCache
+from stoker.weights.digest import digest_of
+
+# Raise it when the same cached values give an entry with other bytes.
+LAYOUT_VERSION = 1
 
 
 class Part(NamedTuple):
@@ -44,7 +47,7 @@ class Shelves:
                     groups[cache.pool, cache.stage, shard].append(cache)
         self.parts: list[list[Part]] = [[] for _ in plan.pools]
         for (pool, stage, shard), caches in groups.items():
-            label = blake3(b"".join(digests) + repr((pool, stage, shard)).encode()).digest()
+            label = digest_of([[digest.hex() for digest in digests], pool, stage, shard])
             size = sum(self._ops.cache_bytes(cache.kind, plan.cache_dtype) for cache in caches)
             size *= 1 if plan.pools[pool].recurrent else plan.block_size
             self.parts[pool].append(Part(Shelf(label, size), stage, shard, caches))

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from stoker import models, system
 from stoker.checkpoint.description import Json, choose_dtype, read_description
 from stoker.checkpoint.tensors import has_shards, read_headers
 from stoker.config import Config, ModelConfig, Place
-from stoker.control import Post
+from stoker.control import Checksums, Post
 from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.logs import size
 from stoker.messages import MemoryPlan, ModelFacts
@@ -21,7 +22,7 @@ from stoker.ops.cards.accelerator import RELEASE_SECONDS, Accelerator
 from stoker.ops.interface import Ops
 from stoker.pulse import Pulse
 from stoker.replica.drafters import MAX_GUESSES, Drafter, ModelDrafter, NgramDrafter
-from stoker.replica.identity import rank_digest
+from stoker.replica.identity import Identity, rank_identity
 from stoker.replica.peers import Peers
 from stoker.replica.placement import own_device
 from stoker.replica.plan import plan_memory
@@ -32,7 +33,7 @@ from stoker.replica.transfers import Transfers
 from stoker.scheduler.budget import Pace
 from stoker.weights import loader
 from stoker.weights.blueprint import Blueprint
-from stoker.weights.digest import Digesting
+from stoker.weights.digest import digest_of
 from stoker.weights.quantized import guess_codings, read_scheme
 from stoker.weights.quantized.module import Scheme
 from stoker.weights.share import Share
@@ -94,16 +95,36 @@ class Prepared:
         return sources
 
     def load_weights(self, sources: list[Source], tick: Callable[[], None]) -> bytes:
-        """With a store, gives this rank's digest."""
-        config, ops, models = self.config, self.model.ops, []
+        """Gives the identity of this rank's blocks in the KV store."""
+        self.read_tensors(sources, tick)
+        return self.load_matrices(sources, tick).store
+
+    def read_tensors(self, sources: list[Source], tick: Callable[[], None]) -> None:
+        """The small weights, which need no device."""
         for part, source in zip(self.held, sources, strict=False):
-            digesting = Digesting(source)
-            loader.load(part.blueprint, digesting if config.store else source, tick)
-            models.append((part.description, digesting.digest()))
-        ops.seal()
-        return (
-            rank_digest(models, self.plan, config.parallel, ops.numerics) if config.store else b""
-        )
+            loader.read_tensors(part.blueprint, source, tick)
+
+    def load_matrices(self, sources: list[Source], tick: Callable[[], None]) -> Identity:
+        """After `read_tensors`."""
+        for part, source in zip(self.held, sources, strict=False):
+            loader.load_matrices(part.blueprint, source, tick)
+        self.model.ops.seal()
+        return self._identity()
+
+    def digest_matrices(self, sources: list[Source], tick: Callable[[], None]) -> Identity:
+        """Gives what `load_matrices` would, and loads nothing."""
+        for part, source in zip(self.held, sources, strict=False):
+            loader.digest_matrices(part.blueprint, source, tick)
+        return self._identity()
+
+    def tensor_checksums(self, sources: list[Source]) -> Checksums:
+        """Of what this process has read from each shard."""
+        digests = defaultdict(list)
+        for part, source in zip(self.held, sources, strict=False):
+            if isinstance(source, Checkpoint):
+                for (name, _), digest in part.blueprint.stored_digests.items():
+                    digests[" or ".join(sorted(map(str, source.files(name))))].append(digest.hex())
+        return {files: digest_of(sorted(each)) for files, each in digests.items()}
 
     def open_caches(self, pulse: Pulse) -> None:
         """What a worker has to itself: threads and a cache."""
@@ -139,6 +160,10 @@ class Prepared:
     def held(self) -> list[Part]:
         """A draft is small, and runs whole on the leader."""
         return self.parts if self.model.share.place.leads else self.parts[:1]
+
+    def _identity(self) -> Identity:
+        held = [(part.description, part.blueprint) for part in self.held]
+        return rank_identity(held, self.plan, self.config.parallel)
 
     def _pace(self) -> Pace:
         per_key = sum(2 * cache.query_width for cache in self.parts[0].blueprint.caches)

@@ -13,12 +13,15 @@ from msgspec import Struct
 
 from stoker import child, system
 from stoker.channel import Channel, Closed
-from stoker.control import Failed
+from stoker.checkpoint import checksums
+from stoker.control import Checksums, Failed
 from stoker.errors import StokerError
 from stoker.ops.cards.accelerator import Accelerator, Unshared
 from stoker.ops.reference.base import OPENING_SECONDS
 from stoker.pulse import Pulse
+from stoker.replica.identity import Identity
 from stoker.replica.startup import Prepared
+from stoker.replica.verifier import Verifier
 from stoker.weights import loader
 from stoker.weights.sources import Source
 
@@ -27,12 +30,18 @@ log = logging.getLogger(__name__)
 
 class _Lent(Struct, tag=True):
     handles: list[bytes]  # Empty if the device cannot share.
-    digest: bytes
+    identity: Identity
+    tensors: Checksums
 
 
 class Vault:
     def __init__(
-        self, prepared: Prepared, card: Accelerator, sources: list[Source], link: child.Link
+        self,
+        prepared: Prepared,
+        card: Accelerator,
+        sources: list[Source],
+        verifier: Verifier,
+        link: child.Link,
     ) -> None:
         self._prepared, self._card, self._sources = prepared, card, sources
         (ours, theirs), holder = socket.socketpair(), os.getpid()
@@ -40,11 +49,9 @@ class Vault:
         if self.pid == 0:
             ours.close()
             link.control.close()
-            child.run(self._keep, theirs.detach(), link.pulse.descriptor, holder)
+            child.run(partial(self._keep, verifier), theirs.detach(), link.pulse.descriptor, holder)
         theirs.close()
         self._channel = Channel[_Lent | Failed](ours, _Lent | Failed)
-        for part, source in zip(prepared.held, sources, strict=False):
-            loader.read_tensors(part.blueprint, source, link.pulse.tick)
         try:
             answer = self._channel.receive()
         except Closed:
@@ -52,7 +59,7 @@ class Vault:
         if isinstance(answer, Failed):
             link.control.send(answer)
             raise Closed
-        self._handles, self.digest = answer.handles, answer.digest
+        self._handles, self.identity, self.tensors = answer.handles, answer.identity, answer.tensors
 
     def ended(self, status: int) -> None:
         """For the holder, whose death takes the workers too: their weights would be gone."""
@@ -68,7 +75,9 @@ class Vault:
         borrowed = self._borrow()
         card.await_memory(plan.cache + plan.activations + plan.weights * (not borrowed), pulse.tick)
         if not borrowed:
-            prepared.load_weights(self._sources, pulse.tick)
+            with checksums.read_before():
+                prepared.load_matrices(self._sources, pulse.tick)
+            checksums.compare(self.tensors, prepared.tensor_checksums(self._sources))
 
     def _borrow(self) -> bool:
         try:
@@ -81,17 +90,21 @@ class Vault:
             return False
         return bool(self._handles)
 
-    def _keep(self, link: child.Link) -> None:
+    def _keep(self, verifier: Verifier, link: child.Link) -> None:
         system.name_process("stoker-vault")
-        load = partial(self._prepared.load_weights, self._sources, link.pulse.tick)
+        prepared, sources, tick = self._prepared, self._sources, link.pulse.tick
         with link.pulse.vouching(OPENING_SECONDS):
             self._card.open()
         try:
             with self._card.lending() as handles:
-                link.control.send(_Lent(handles, load()))
+                with verifier.reading():
+                    identity = prepared.load_matrices(sources, tick)
+                link.control.send(_Lent(handles, identity, prepared.tensor_checksums(sources)))
         except Unshared as error:
             _warn(error)
-            link.control.send(_Lent([], load() if self._prepared.config.store else b""))
+            with verifier.reading():  # For each worker's own load to be compared with.
+                identity = prepared.digest_matrices(sources, tick)
+            link.control.send(_Lent([], identity, prepared.tensor_checksums(sources)))
         else:
             with suppress(Closed):
                 link.control.receive()

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from blake3 import blake3
 from msgspec import structs
 
+from stoker.checkpoint import checksums
 from stoker.config import ParallelConfig, Place
 from stoker.control import (
     Announce,
@@ -17,6 +19,7 @@ from stoker.control import (
     Planned,
     Post,
     Ready,
+    ShardChecksums,
     Start,
     Wire,
 )
@@ -35,6 +38,7 @@ class Rank:
     loading: bool = False  # Or done with that.
     loaded: bool = False
     digest: bytes = b""
+    fingerprint: bytes = b""
     worker: Watched | None = None
     ready: bool = False
 
@@ -42,11 +46,14 @@ class Rank:
 class Crew:
     """Nothing here waits, so that one crew's recovery holds up no other."""
 
-    def __init__(self, layout: ParallelConfig, ranks: range, sites: Sites) -> None:
+    def __init__(
+        self, layout: ParallelConfig, ranks: range, sites: Sites, shards: dict[int, ShardChecksums]
+    ) -> None:
+        """`shards` has what was first loaded at each position in a crew. All crews share it."""
         self.ranks = [Rank(Place(layout, number)) for number in ranks]
         self.planned: Planned | None = None
         self.serial = 0  # Of its present workers.
-        self._layout, self._sites = layout, sites
+        self._layout, self._sites, self._shards = layout, sites, shards
         self._waiters: object = None
         self._stuck_seconds = 0.0
         self._shortages = 0
@@ -54,7 +61,13 @@ class Crew:
     @classmethod
     def all(cls, layout: ParallelConfig, sites: Sites) -> list["Crew"]:
         size = layout.ranks if layout.lockstep else layout.replica_ranks
-        return [cls(layout, range(at, at + size), sites) for at in range(0, layout.ranks, size)]
+        shards: dict[int, ShardChecksums] = {}
+        firsts = range(0, layout.ranks, size)
+        return [cls(layout, range(at, at + size), sites, shards) for at in firsts]
+
+    @property
+    def fingerprint(self) -> str:
+        return blake3(b"".join(rank.fingerprint for rank in self.ranks)).hexdigest()
 
     @property
     def up(self) -> bool:
@@ -101,7 +114,8 @@ class Crew:
         self.spawn()
         for rank in self.ranks:
             if rank.holder and rank.post:
-                rank.holder.send(structs.replace(start, post=rank.post, again=self.serial > 0))
+                again, shards = self.serial > 0, self._shards.get(self._position(rank))
+                rank.holder.send(structs.replace(start, post=rank.post, again=again, shards=shards))
                 rank.post = None
             self._hear(rank)
         self.planned = self.planned or self.ranks[0].planned
@@ -154,14 +168,20 @@ class Crew:
             self.planned = None
         return gone
 
+    def _position(self, rank: Rank) -> int:
+        return rank.place.rank % len(self.ranks)
+
     def _hear(self, rank: Rank) -> None:
         for process in filter(None, (rank.holder, rank.worker)):
             while process.inbox:
                 match process.inbox.popleft():
                     case Planned() as planned:
                         rank.planned = planned
-                    case Loaded(digest):
-                        rank.loaded, rank.digest = True, digest
+                    case Loaded(digest, fingerprint, shards):
+                        # Replicas load side by side at first, so only we can compare them.
+                        first = self._shards.setdefault(self._position(rank), shards)
+                        checksums.compare(first.tensors, shards.tensors)
+                        rank.loaded, rank.digest, rank.fingerprint = True, digest, fingerprint
                     case Forked(serial, pid) if rank.worker and serial == self.serial:
                         rank.worker.began(pid)
                     case Ready():

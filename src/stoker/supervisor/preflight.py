@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stoker.checkpoint.checksums import front_checksums, model_checksums
 from stoker.checkpoint.source import find_model, find_tokenizer, has_tokenizer, has_weights
 from stoker.config import Config
 from stoker.control import Checked, Load, Loaded, Planned, Post, Start
@@ -22,7 +23,15 @@ def find_files(config: Config) -> Start:
     if (model.tokenizer or model.tokenizer_revision) and not model.skip_tokenizer:
         revision = model.tokenizer_revision or (None if model.tokenizer else model.revision)
         tokenizer = find_tokenizer(model.tokenizer or model.name, revision, model.hub)
-    return Start(config, list(map(str, folders)), None if model.skip_tokenizer else str(tokenizer))
+    return Start(
+        config,
+        list(map(str, folders)),
+        None if model.skip_tokenizer else str(tokenizer),
+        model_files=model_checksums(folders),
+        front_files=front_checksums(
+            config, folders[0], None if model.skip_tokenizer else tokenizer
+        ),
+    )
 
 
 def refusal(process: Watched) -> StokerError | None:

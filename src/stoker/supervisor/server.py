@@ -14,7 +14,7 @@ from msgspec import structs
 from stoker import __version__, system
 from stoker.checkpoint.source import find_model
 from stoker.config import Config
-from stoker.control import Drain, Failure, Judged, Lost, Start
+from stoker.control import FILES_CHANGED, Drain, Failure, Judged, Lost, Start
 from stoker.errors import StokerError
 from stoker.supervisor.crew import Crew
 from stoker.supervisor.failure import Examiner
@@ -239,13 +239,32 @@ class Supervisor:
         elif len(unit.ranks) > 1:
             first, last = unit.ranks[0].place.rank, unit.ranks[-1].place.rank
             outcome += f", and with it the workers of all ranks from {first} to {last}"
-        if record.fruitless > record.budget:
-            peers = [each for other, each in self._records.items() if type(other) is type(unit)]
-            if all(peer.fruitless > peer.budget for peer in peers):
+        peers = [each for other, each in self._records.items() if type(other) is type(unit)]
+        down = all(peer.up_since is None for peer in peers)
+        if failure.files_changed:
+            record.rests_until = now + REST_SECONDS
+            if down and all(now < p.rests_until or p.fruitless > p.budget for p in peers):
+                report = self._reporter.report(failure, None, "the server exits")
+                self._exit(report, f"{FILES_CHANGED}, and the server is exiting. See its log.")
+            outcome = f"the others serve what was first loaded; next try in {REST_SECONDS} s"
+        elif record.fruitless > record.budget:
+            if down and all(peer.fruitless > peer.budget for peer in peers):
                 self._give_up(failure, record.budget)
             record.rests_until = now + REST_SECONDS
             outcome = f"restarts do not help, so the others serve; next try in {REST_SECONDS} s"
         log.error("%s", self._reporter.report(failure, judged, outcome))
+
+    def _exit(self, report: str, reason: str) -> NoReturn:
+        """End the clients' requests with `reason`, and the server with `report`."""
+        self._drain(0, reason)
+        fronts = self._fronts
+        with suppress(Stop):
+            while fronts:
+                try:
+                    self._watch.poll(fronts)
+                except Died as died:
+                    fronts = [front for front in fronts if front is not died.process]
+        raise StokerError(report)
 
     def _give_up(self, failure: Failure, restarts: int) -> NoReturn:
         outcome = f"{restarts} restarts in a row did not help, so the server exits"

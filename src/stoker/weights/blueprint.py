@@ -70,6 +70,13 @@ class Blueprint:
     spare: list[str] = field(default_factory=list)
     # Pairs of a declared prefix and another that a checkpoint may have in its place.
     aliases: list[tuple[str, str]] = field(default_factory=list)
+    # What torch computed from the config alone. Its last bits depend on torch and the processor.
+    tables: dict[str, Tensor] = field(default_factory=dict)
+    # Whether a forward pass leaves a sum to torch, so that its bits may depend on those too.
+    uses_torch_kernels: bool = False
+    # The loader fills these in: of each tensor that it read, and of each that torch made of one.
+    stored_digests: dict[tuple[str, Cut | None], bytes] = field(default_factory=dict)
+    computed_digests: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def shapes(self) -> dict[str, Shape]:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -13,6 +13,7 @@ from stoker.errors import CheckpointError
 from stoker.ops.reference.quantized import dequantize
 from stoker.progress import byte_progress
 from stoker.weights.blueprint import Blueprint, Weight
+from stoker.weights.digest import Digesting, tensor_digest
 from stoker.weights.share import Cut, Shape
 from stoker.weights.sources import Source
 
@@ -21,14 +22,34 @@ MIN_THREADS, MAX_THREADS = 4, 16
 
 
 def load(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
-    _fill_matrices(blueprint, place_matrices(blueprint), source, tick)
-    for name, shape, cut, weights, make in blueprint.derived:
-        if blueprint.holds(weights[0]):
-            tick()
-            made = make(_floats(blueprint, source, name, shape, cut))
-            for weight, rows in zip(weights, made, strict=True):
-                blueprint.ops.fill(weight.value, 0, rows.reshape(weight.shape).contiguous())
     read_tensors(blueprint, source, tick)
+    load_matrices(blueprint, source, tick)
+
+
+def load_matrices(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+    source = Digesting(source, blueprint)
+    _fill_matrices(blueprint, place_matrices(blueprint), source, tick)
+    for weight, rows in _derive(blueprint, source, tick):
+        blueprint.ops.fill(weight.value, 0, rows)
+
+
+def digest_matrices(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+    """Read them as `load_matrices` does, and keep only their digests."""
+    source = Digesting(source, blueprint)
+
+    def read(weight: Weight) -> None:
+        for name, shape in weight.parts.items():
+            if name in blueprint.codings:
+                source.coded(name, shape, weight.cuts.get(name))
+                tick()
+            else:
+                for _ in source.chunks(name, shape, weight.cuts.get(name)):
+                    tick()
+
+    with _thread_pool() as pool:
+        list(pool.map(read, filter(blueprint.holds, blueprint.matrices)))
+    for _ in _derive(blueprint, source, tick):
+        tick()
 
 
 def place_matrices(blueprint: Blueprint) -> list[Weight]:
@@ -41,6 +62,7 @@ def place_matrices(blueprint: Blueprint) -> list[Weight]:
 
 def read_tensors(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
     """The small weights. They stay on the host until a worker wants them."""
+    source = Digesting(source, blueprint)
     for weight in filter(blueprint.holds, blueprint.tensors):
         tick()
         parts = [
@@ -49,11 +71,26 @@ def read_tensors(blueprint: Blueprint, source: Source, tick: Callable[[], None])
         ]
         value = torch.cat(parts) if parts[1:] else parts[0]
         weight.value = weight.make(value).float().contiguous() if weight.make else value
+        if weight.make:
+            blueprint.computed_digests[" ".join(weight.parts)] = tensor_digest(weight.value)
 
 
 def upload_tensors(blueprint: Blueprint) -> None:
     for weight in filter(blueprint.holds, blueprint.tensors):
         weight.value = blueprint.ops.card.upload(weight.value)
+
+
+def _derive(
+    blueprint: Blueprint, source: Source, tick: Callable[[], None]
+) -> Iterator[tuple[Weight, Tensor]]:
+    for name, shape, cut, weights, make in blueprint.derived:
+        if blueprint.holds(weights[0]):
+            tick()
+            made = make(_floats(blueprint, source, name, shape, cut))
+            for index, (weight, tensor) in enumerate(zip(weights, made, strict=True)):
+                rows = tensor.reshape(weight.shape).contiguous()
+                blueprint.computed_digests[f"{name} {index}"] = tensor_digest(rows)
+                yield weight, rows
 
 
 def _floats(
@@ -101,12 +138,15 @@ def _fill_matrices(
             first += len(coded.scales)
             report(part_size(weight, name))
 
-    # After a fork torch makes its pool anew at the first use, which two threads must not share.
-    torch.set_num_threads(torch.get_num_threads())
-    threads = min(max(system.usable_cores(), MIN_THREADS), MAX_THREADS)
     with (
         byte_progress("Loading weights", sum(map(size, weights))) as advance,
-        ThreadPoolExecutor(threads, "loader") as pool,
+        _thread_pool() as pool,
     ):
         # The largest first, so that no thread is left alone with it at the end.
         list(pool.map(fill, sorted(weights, key=size, reverse=True)))
+
+
+def _thread_pool() -> ThreadPoolExecutor:
+    # After a fork torch makes its pool anew at the first use, which two threads must not share.
+    torch.set_num_threads(torch.get_num_threads())
+    return ThreadPoolExecutor(min(max(system.usable_cores(), MIN_THREADS), MAX_THREADS), "loader")

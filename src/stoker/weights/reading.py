@@ -8,6 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.files import cannot_read
 from stoker.checkpoint.tensors import Stored
 from stoker.errors import CheckpointError
 from stoker.weights.share import Cut
@@ -66,4 +67,4 @@ def _read_into(stored: Stored, cut: Cut | None, tensors: list[Tensor]) -> Iterat
                     room, at, left = room[count:], at + count, left - count
                 yield tensor
     except OSError as error:
-        raise CheckpointError(f"Cannot read {stored.path}: {error.strerror}.") from None
+        raise cannot_read(stored.path, error) from None

@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -43,13 +44,16 @@ class Checkpoint:
     ) -> None:
         wanted, spare = blueprint.shapes, blueprint.spare
         modules = _modules(_unfused(stored), wanted, blueprint.aliases)
+        self.headers = stored
         self._quantized: dict[str, Quantized] = {}
+        self._module_files: dict[str, set[Path]] = {}
         for name, shape in wanted.items() if scheme else ():
             prefix = name.removesuffix("weight")
             if scheme and prefix in modules and len(shape) == 2:
                 module = Module(prefix, shape[0], shape[1], modules[prefix])
+                files = {tensor.path for tensor in module.tensors.values()}
                 if found := scheme.take(module):
-                    self._quantized[name] = found
+                    self._quantized[name], self._module_files[name] = found, files
         self._stored = {p + name: each for p, own in modules.items() for name, each in own.items()}
         if scheme:
             spare = [*spare, _BESIDE_QUANTIZED]
@@ -67,6 +71,10 @@ class Checkpoint:
 
     def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
         return self._quantized[name].read(cut)
+
+    def files(self, name: str) -> set[Path]:
+        """Where a weight is stored. The scales of a quantized one may be in another shard."""
+        return self._module_files.get(name) or {self._stored[name].path}
 
     def _drop_empty_biases(self, wanted: dict[str, Shape], spare: list[str]) -> None:
         """Some quantizers write one for each linear or norm."""

@@ -5,6 +5,8 @@ from stoker.models.decoder import Block, Decoder
 from stoker.models.latent import LatentAttention, LatentConfig
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(LatentConfig, kw_only=True):
     max_position_embeddings: Count = 4096

@@ -12,6 +12,8 @@ from stoker.models.layers import RMSNorm
 from stoker.models.vision import Vision, VisionConfig
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(msgspec.Struct, kw_only=True):
     text_config: gemma3_text.Config
@@ -47,6 +49,8 @@ def build(config: Config, root: Scope) -> Decoder:
     scope, shape = root / "multi_modal_projector", (sizes.hidden_size, decoder.width)
     norm = RMSNorm(scope / "mm_soft_emb_norm", sizes.hidden_size, sizes.layer_norm_eps, offset=1)
     (matrix,) = scope.derived("mm_input_projection_weight", shape, [shape[::-1]], lambda w: [w.T])
+
+    root.blueprint.uses_torch_kernels = True  # For the mean.
 
     def project(squares: Tensor) -> Tensor:
         return root.ops.linear(norm(squares.mean(1)), matrix.value)

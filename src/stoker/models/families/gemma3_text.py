@@ -11,6 +11,8 @@ from stoker.models.layers import GatedMLP
 from stoker.models.rope import Positive, Rope
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 NORMS = ("post_attention", "pre_feedforward", "post_feedforward")
 
 

@@ -6,6 +6,8 @@ from stoker.models.decoder import Block, Decoder, SandwichBlock
 from stoker.models.layers import GatedMLP
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 # The norm that the checkpoint calls "post_attention" belongs to the MLP's input.
 NORMS = ("post_self_attn", "post_attention", "post_mlp")
 

@@ -7,6 +7,8 @@ from stoker.models.decoder import Block, Decoder
 from stoker.models.latent import Choose, Indexer, LatentAttention, SparseConfig, last_chosen
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(SparseConfig, kw_only=True):
     max_position_embeddings: Count = 202752

@@ -9,6 +9,8 @@ from stoker.models.layers import Linear
 from stoker.models.vision import Vision, VisionConfig
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class TowerConfig(VisionConfig, kw_only=True):
     hidden_size: Width = 1152

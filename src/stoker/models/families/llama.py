@@ -6,6 +6,8 @@ from stoker.models.decoder import Block, Decoder
 from stoker.models.layers import GatedMLP
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(DecoderConfig, kw_only=True):
     attention_bias: bool = False

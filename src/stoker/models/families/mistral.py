@@ -5,6 +5,8 @@ from stoker.models.config import Count, DecoderConfig
 from stoker.models.decoder import Block, Decoder
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(DecoderConfig, kw_only=True):
     num_key_value_heads: Count | None = 8

@@ -7,6 +7,8 @@ from stoker.models.config import Count, DecoderConfig, listed
 from stoker.models.decoder import Block, Decoder
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(DecoderConfig, kw_only=True):
     max_position_embeddings: Count = 32768

@@ -6,6 +6,8 @@ from stoker.models.decoder import Block, Decoder
 from stoker.models.families import qwen2
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(qwen2.Config, kw_only=True):
     head_dim: Width | None = 128

@@ -10,6 +10,8 @@ from stoker.models.decoder import Decoder
 from stoker.models.families import qwen3_next
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class TextConfig(qwen3_next.Config, kw_only=True):
     num_key_value_heads: Count | None = 4

@@ -2,4 +2,6 @@
 
 from stoker.models.families.qwen3_5 import Config, build
 
+NUMERICS_VERSION = 1
+
 __all__ = ["Config", "build"]

@@ -6,6 +6,8 @@ from stoker.models.decoder import Block, Decoder
 from stoker.models.experts import SoftmaxConfig
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(SoftmaxConfig, kw_only=True):
     num_key_value_heads: Count | None = 4

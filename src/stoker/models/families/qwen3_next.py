@@ -8,6 +8,8 @@ from stoker.models.decoder import Block, Decoder, Mixer
 from stoker.models.delta import DeltaConfig, DeltaNet
 from stoker.weights.blueprint import Scope
 
+NUMERICS_VERSION = 1
+
 
 class Config(DeltaConfig, kw_only=True):
     gain_offset: ClassVar[float] = 1

@@ -39,6 +39,9 @@ class _Buffers:
 
 
 class CpuBase(BaseOps):
+    numerics_version = 1
+    uses_torch_kernels = False
+
     def __init__(self, isa: str, threads: int) -> None:
         self.description = f"{isa} kernels on {threads} thread{'s' * (threads > 1)}"
         self.numerics = f"{isa} {_kernels.SOURCES}"

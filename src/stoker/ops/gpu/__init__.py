@@ -8,4 +8,4 @@ from stoker.ops.reference.groups import ReferenceGroups
 
 
 class GpuOps(GpuExperts, GpuMixing, GpuSampling, ReferenceGroups, Ops):
-    pass
+    numerics_version = 1

@@ -13,7 +13,10 @@ from stoker.pulse import Pulse
 
 class BaseOps(ABC):
     description: str
-    numerics: str  # Two devices with the same give the same bits.
+    # Two devices that agree in these give the same bits.
+    numerics: str  # The hardware, the libraries and the mode.
+    numerics_version: int  # Raised when a change to the back end's code changes a cached bit.
+    uses_torch_kernels = True  # If so, they must also have the same torch.
     card = Card()
     threads: int  # On the host.
     pads = False  # Recorded steps come in a few sizes. A spare row has no id and no position.

@@ -20,6 +20,7 @@ OPENING_SECONDS = 300  # For a driver, or for the ranks of a group to connect.
 
 class ReferenceBase(BaseOps):
     invariant = False
+    numerics_version = 1
 
     def __init__(self, threads: int, card: Card | None = None) -> None:
         self.card = card or Card()
