@@ -69,8 +69,16 @@ def _open(path: str) -> Directory:
 
 
 def _capacity(text: str | None) -> int | None:
+    if text is None:
+        return None
+    text = text.strip()
+    # A bare number is seldom meant as bytes, and read as bytes it would empty the store.
+    if text != "0" and not re.fullmatch(r"[0-9.]+(B|[kmgtKMGT](i?B)?)", text):
+        raise UsageError(
+            "--size takes a number and a unit, such as 100G or 500M.", "Nothing was removed."
+        )
     try:
-        return None if text is None else int(STORE_SIZE.read(text))
+        return int(STORE_SIZE.read(text))
     except BadValue as error:
         raise UsageError(f"--size: {error}") from None
 
@@ -79,7 +87,7 @@ def _age(text: str | None) -> float | None:
     if text is None:
         return None
     if not (found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])", text)):
-        raise UsageError("--older-than takes a number and s, m, h or d, such as 7d.")
+        raise UsageError("--older-than takes a number and s, m (minutes), h or d, such as 7d.")
     return float(found[1]) * _SECONDS[found[2]]
 
 
