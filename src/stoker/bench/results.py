@@ -2,33 +2,42 @@
 
 import json
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from stoker.bench.options import Benchmark, Saving
+from stoker.bench import files
+from stoker.bench.options import Benchmark, FileData, Saving
 from stoker.bench.reply import Reply
-from stoker.errors import StokerError
+from stoker.errors import StokerError, UsageError
 
 FORMAT_VERSION = 1
+
+_OPENING = b'{"date":'  # Of vLLM's results too.
+_CHOOSE_ANOTHER = "Choose another --result-dir or --result-filename."
 
 
 class ResultFile:
     """Made before the run, so that an hour of measurement is not lost to a bad path."""
 
-    def __init__(self, benchmark: Benchmark, saving: Saving, model: str) -> None:
+    def __init__(
+        self, benchmark: Benchmark, saving: Saving, model: str, tokenizer_folder: Path | None
+    ) -> None:
         self._benchmark, self._saving, self._model = benchmark, saving, model
         self._date = datetime.now().strftime("%Y%m%d-%H%M%S")
         self.path = saving.folder / (saving.filename or self._default_name())
-        with self._explained():
+        try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            existed = os.path.lexists(self.path)
-            self.path.open("ab").close()
-            if not existed:
-                self.path.unlink()
+            self._check_is_no_input(tokenizer_folder)
+            files.check_writable(self.path)
+        except OSError as error:
+            raise self._cannot_write(error, _CHOOSE_ANOTHER) from None
+
+    def would_replace(self) -> bool:
+        """Whether `write` would take the place of something that the file holds now."""
+        return not self._saving.append and files.holds_data(self.path)
 
     def write(
         self, figures: Mapping[str, Any], replies: Sequence[Reply], tokenizer: str | None
@@ -57,11 +66,15 @@ class ResultFile:
         if saving.detailed:
             result.update(_details(replies))
         line = json.dumps(result).encode()
-        with self._explained():
-            if saving.append and self._last_line_is_open():
-                line = b"\n" + line
-            with self.path.open("ab" if saving.append else "wb") as file:
-                file.write(line)
+        try:
+            if saving.append:
+                files.append_line(self.path, line)
+            elif saving.filename:
+                files.replace(self.path, line)
+            else:  # Runs that began in the same second have the same default name.
+                self.path = files.create_numbered(self.path, line)
+        except OSError as error:
+            raise self._cannot_write(error, _save_elsewhere(line)) from None
 
     def _default_name(self) -> str:
         load = self._benchmark.load
@@ -74,22 +87,35 @@ class ResultFile:
             parts.append(f"concurrency{load.concurrency}")
         return "-".join([*parts, Path(self._model).name, self._date]) + ".json"
 
-    def _last_line_is_open(self) -> bool:
-        if not self.path.is_file() or not self.path.stat().st_size:
-            return False
+    def _check_is_no_input(self, tokenizer_folder: Path | None) -> None:
+        """Files are compared, not names, so links and other spellings of a path count."""
+        if not self.path.is_file():
+            return
+        data = self._benchmark.data
+        if isinstance(data, FileData) and self.path.samefile(data.path):
+            raise UsageError(f"The result file {self.path} is the data set.", _CHOOSE_ANOTHER)
         with self.path.open("rb") as file:
-            file.seek(-1, os.SEEK_END)
-            return file.read() != b"\n"
+            if file.read(len(_OPENING)) in (b"", _OPENING):
+                return  # Results may be kept in a model's folder.
+        for folder in filter(None, (tokenizer_folder, Path(self._model))):
+            if any(each.is_file() and each.samefile(self.path) for each in folder.glob("*")):
+                raise UsageError(
+                    f"The result file {self.path} is a file of the model or its tokenizer.",
+                    _CHOOSE_ANOTHER,
+                )
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StokerError(
-                f"Cannot write the result file {self.path}: {error.strerror}.",
-                "Choose another --result-dir or --result-filename.",
-            ) from None
+    def _cannot_write(self, error: OSError, remedy: str) -> StokerError:
+        return StokerError(f"Cannot write the result file {self.path}: {error.strerror}.", remedy)
+
+
+def _save_elsewhere(line: bytes) -> str:
+    """Keeps a measurement whose file cannot be written, and says where."""
+    try:
+        path = Path(tempfile.mkdtemp(prefix="stoker-bench-")) / "result.json"
+        files.replace(path, line)
+    except OSError:
+        return f"It is unchanged. {_CHOOSE_ANOTHER}"
+    return f"It is unchanged, and this run's result is in {path}."
 
 
 def _details(replies: Sequence[Reply]) -> dict[str, Any]:

@@ -40,8 +40,9 @@ def run_benchmark(benchmark: Benchmark) -> None:
     entries = read_entries(benchmark.data) if isinstance(benchmark.data, FileData) else []
     model = asyncio.run(_wait_for_model(benchmark))
     model_id = benchmark.model or model.root or model.name
-    file = ResultFile(benchmark, benchmark.saving, model_id) if benchmark.saving else None
     vocabulary = None if benchmark.skip_tokenizer else _load_vocabulary(benchmark, model)
+    folder = vocabulary.folder if vocabulary else None
+    file = ResultFile(benchmark, benchmark.saving, model_id, folder) if benchmark.saving else None
 
     say(f"Preparing prompts for {printable(model.name)}.")
     prompts = _with_adapters(_prompts(benchmark, entries, vocabulary), benchmark)
@@ -61,6 +62,8 @@ def run_benchmark(benchmark: Benchmark) -> None:
         _warn_of_lengths(benchmark, good)
     if summary := failures(run.replies):
         say(summary)
+    if file and not good and file.would_replace():
+        raise StokerError("No request succeeded.", f"{file.path} keeps its earlier result.")
     if file:
         file.write(figures, run.replies, vocabulary.name if vocabulary else None)
         say(f"Saved the result to {printable(str(file.path))}.")

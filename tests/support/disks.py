@@ -1,0 +1,53 @@
+"""Small disks and bind-mounted files, in a mount namespace that ends with the test."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+
+_UNSHARE = ("unshare", "--user", "--map-root-user", "--mount")
+
+
+class MountNamespace:
+    """Its mounts are seen by commands that begin with `enter`, and here at `outside(path)`."""
+
+    def __init__(self):
+        if not (shutil.which("unshare") and shutil.which("nsenter")):
+            pytest.skip("unshare and nsenter are needed")
+        command = [*_UNSHARE, "sh", "-c", "echo ready; exec cat"]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        if not self._process.stdout.readline():
+            self._process.communicate()
+            pytest.skip("this user may not make a mount namespace")
+        target = f"--target={self._process.pid}"
+        self.enter = ["nsenter", target, "--user", "--mount", "--preserve-credentials"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.communicate()
+
+    def outside(self, path):
+        return Path(f"/proc/{self._process.pid}/root{path}")
+
+    def tmpfs(self, folder, size):
+        folder.mkdir(exist_ok=True)
+        self._mount("-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder)
+
+    def bind(self, file, place):
+        place.touch()
+        self._mount("--bind", file, place)
+
+    def fill(self, folder, free=0):
+        """Leaves that many bytes free, in whole pages. Returns the file that takes the rest."""
+        filler, disk = self.outside(folder / "filler"), shutil.disk_usage(self.outside(folder))
+        filler.write_bytes(b"x" * (disk.free - free))
+        return filler
+
+    def _mount(self, *words):
+        subprocess.run([*self.enter, "mount", *words], check=True)
