@@ -2,14 +2,17 @@
 
 import asyncio
 import dataclasses
+import itertools
 import json
 import math
+from contextlib import suppress
 
 import numpy as np
 import pydantic
 import pytest
 
-from stoker import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams, TokensPrompt
+from stoker import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams, StokerError, TokensPrompt
+from stoker.offline.call import Call
 from stoker.sampling_params import GuidedDecodingParams, RequestOutputKind, StructuredOutputsParams
 from tests.support.pictures import noise, part, text
 from tests.support.server import CHAT
@@ -88,6 +91,94 @@ def test_one_failure_costs_the_others_nothing(llm):
     params = [SamplingParams(structured_outputs=endless, max_tokens=99), SamplingParams(**LONG)]
     reasons = [output.outputs[0].finish_reason for output in llm.generate(["a", "b"], params)]
     assert reasons == ["error", "length"]
+
+
+def interrupting_bar(error, after):
+    """A progress bar that raises once that many prompts have finished."""
+
+    class Bar:
+        def __init__(self, **_):
+            self.count = 0
+
+        def update(self, count):
+            self.count += count
+            if self.count == after:
+                raise error
+
+        def close(self):
+            pass
+
+    return Bar
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, OSError])
+@pytest.mark.parametrize("method", ["generate", "chat"])
+def test_an_interrupted_call_leaves_its_finished_outputs_on_the_exception(llm, method, kind):
+    call = getattr(llm, method)
+    prompt = "fire" if method == "generate" else [{"role": "user", "content": "fire"}]
+    short = [SamplingParams(seed=seed, max_tokens=2) for seed in range(3)]
+    params = [SamplingParams(**LONG), *short, *[SamplingParams(**LONG)] * 40]
+
+    with pytest.raises(kind) as raised:
+        call([prompt] * 44, params, use_tqdm=interrupting_bar(kind(), after=3))
+
+    kept, expected = raised.value.outputs, call([prompt] * 3, short, use_tqdm=False)
+    assert (len(kept), kept[-1]) == (44, None)
+    assert [output.outputs for output in kept[1:4]] == [output.outputs for output in expected]
+
+
+def test_ctrl_c_while_an_output_is_put_together_does_not_lose_it(llm, monkeypatch):
+    params = SamplingParams(seed=1, max_tokens=9, ignore_eos=True, logprobs=1)
+    (expected,) = llm.generate("fire", params, use_tqdm=False)
+    position, calls = Call._position, itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 4:
+            raise KeyboardInterrupt
+        return position(*arguments)
+
+    monkeypatch.setattr(Call, "_position", interrupted)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        llm.generate("fire", params, use_tqdm=False)
+    assert raised.value.outputs[0].outputs == expected.outputs
+
+
+def test_an_interrupted_step_loses_no_request(llm, monkeypatch):
+    engine, take, calls = llm.llm_engine, Call.take, itertools.count()
+
+    def interrupted(call):
+        if next(calls) % 2:
+            raise KeyboardInterrupt
+        return take(call)
+
+    monkeypatch.setattr(Call, "take", interrupted)
+    params = SamplingParams(max_tokens=2, output_kind=RequestOutputKind.FINAL_ONLY)
+    for name in "abcd":
+        engine.add_request(name, "fire", params)
+    outputs = []
+    while engine.has_unfinished_requests():
+        with suppress(KeyboardInterrupt):
+            outputs += engine.step()
+    assert sorted(output.request_id for output in outputs) == list("abcd")
+
+
+def test_an_engine_that_stops_leaves_the_finished_outputs(tiny):
+    short, long = SamplingParams(max_tokens=1), SamplingParams(n=200, **LONG)
+    with LLM(tiny(), max_model_len=1024, max_num_seqs=8) as llm:
+
+        class Bar(interrupting_bar(None, after=0)):
+            def update(self, count):
+                llm.shutdown()
+
+        engine = llm.llm_engine
+        engine.add_request("short", "a", short)
+        llm.generate("a", SamplingParams(max_tokens=50, ignore_eos=True), use_tqdm=False)
+        engine.add_request("long", "a", SamplingParams(**LONG))
+        with pytest.raises(StokerError, match="shut down") as raised:
+            llm.generate(["a", "b"], [short, long], use_tqdm=Bar)
+
+    assert [bool(output) for output in raised.value.outputs] == [True, False]
+    assert "short" in [output.request_id for output in engine.step() if output.finished]
 
 
 def test_the_prefix_cache_is_reset(llm):

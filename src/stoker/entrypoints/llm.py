@@ -3,7 +3,8 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -58,7 +59,11 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. All are checked before any of them runs."""
+        """One output for each prompt, in order. All are checked before any of them runs.
+
+        If Ctrl-C or an error ends the call, the exception's `outputs` has the finished ones, with
+        None in place of the rest.
+        """
         refuse_adapter(lora_request)
         given: Any = prompts if prompt_token_ids is None else prompt_token_ids
         if not isinstance(given, Iterable):
@@ -66,8 +71,10 @@ class LLM:
         each = [given] if isinstance(given, str | bytes | Mapping) else list(given)
         if each and isinstance(each[0], Integral):
             each = [each]
-        calls = self._admit(self._intake.text, each, sampling_params, priority, tokenization_kwargs)
-        return self._run(calls, use_tqdm)
+        admit = self._intake.text
+        with _outputs_on_exception(len(each)) as outputs:
+            calls = self._admit(admit, each, sampling_params, priority, tokenization_kwargs)
+            return self._run(calls, outputs, use_tqdm)
 
     def chat(
         self,
@@ -106,8 +113,9 @@ class LLM:
         each: list[Any] = [messages] if isinstance(messages, str | Mapping) else list(messages)
         if each and isinstance(each[0], Mapping):
             each = [each]
-        calls = self._admit(admit, each, sampling_params, priority, tokenization_kwargs)
-        return self._run(calls, use_tqdm)
+        with _outputs_on_exception(len(each)) as outputs:
+            calls = self._admit(admit, each, sampling_params, priority, tokenization_kwargs)
+            return self._run(calls, outputs, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
@@ -158,11 +166,14 @@ class LLM:
                 calls.append(admit(next(self._ids), prompt, options, priority))
         return calls
 
-    def _run(self, calls: list[Call], use_tqdm: UseTqdm) -> list[RequestOutput]:
+    def _run(
+        self, calls: list[Call], outputs: list[RequestOutput | None], use_tqdm: UseTqdm
+    ) -> list[RequestOutput]:
+        """Fills `outputs` as the calls finish."""
+        places = {call: index for index, call in enumerate(calls)}
         waiting = deque(sorted(calls, key=lambda call: call.job.options.priority))
         room, running = self._host.window, set[Call]()
         ended: SimpleQueue[Call] = SimpleQueue()
-        outputs: dict[Call, RequestOutput] = {}
         try:
             with prompt_progress(use_tqdm, len(calls)) as advance:
                 while waiting or running:
@@ -170,13 +181,32 @@ class LLM:
                         running.add(call := waiting.popleft())
                         room -= call.job.options.n
                         call.start(RequestOutputKind.FINAL_ONLY, ended.put)
-                    running.remove(call := ended.get())
-                    room += call.job.options.n
+                    call = ended.get()
                     output = call.take_or_mark()
                     assert output
-                    outputs[call] = output
+                    outputs[places[call]] = output
+                    running.remove(call)
+                    call.release()
+                    room += call.job.options.n
                     advance(output)
         finally:
             for call in running:
                 call.abort()
-        return [outputs[call] for call in calls]
+            for call in running:
+                outputs[places[call]] = outputs[places[call]] or call.completed_output()
+        return [output for output in outputs if output]
+
+
+@contextmanager
+def _outputs_on_exception(count: int) -> Iterator[list[RequestOutput | None]]:
+    """A place for each prompt's output. Any exception carries the list out, as `outputs`."""
+    outputs: list[RequestOutput | None] = [None] * count
+    try:
+        yield outputs
+    except BaseException as error:
+        vars(error)["outputs"] = outputs
+        if finished := count - outputs.count(None):
+            error.add_note(
+                f"{finished:,} of {count:,} prompts had finished: see this exception's `outputs`."
+            )
+        raise

@@ -47,7 +47,8 @@ class Call:
         """The next output, if one is due. A failure is raised."""
         assert self._future
         done = self._future.done()  # Before the inbox is read, or its last deltas could be lost.
-        if self.finished or not (done or self._inbox):
+        streams = self._kind is not RequestOutputKind.FINAL_ONLY
+        if self.finished or not (done or (streams and self._inbox)):
             return None
         if done and self._future.cancelled():
             self._host.check()
@@ -60,11 +61,23 @@ class Call:
         """For one call among many, whose failure must not cost the others their results."""
         try:
             return self.take()
-        except Unavailable:
-            raise
+        except Unavailable as error:
+            # A copy, as the caller puts its outputs on it and other threads may get the same one.
+            raise Unavailable(str(error)) from None
         except RequestError as error:
             log.error('Request %s ends with the finish reason "error": %s', self.request_id, error)
             return self._cut_short("error")
+
+    def completed_output(self) -> RequestOutput | None:
+        """Of a FINAL_ONLY call that ran to its end, even if Ctrl-C interrupted `take`."""
+        future = self._future
+        if future is None or not future.done() or future.cancelled() or future.exception():
+            return None
+        return self._output(self._gather())
+
+    def release(self) -> None:
+        """Frees the deltas of a FINAL_ONLY call, once its output is stored."""
+        self._inbox.clear()
 
     def _cut_short(self, reason: str) -> RequestOutput:
         changed = self._gather()
@@ -86,8 +99,11 @@ class Call:
     def _gather(self) -> set[int]:
         """Add what has arrived to the choices, and say which those were."""
         texts: dict[int, list[str]] = {}
-        while self._inbox:
-            delta = self._inbox.popleft()
+        if self._kind is RequestOutputKind.FINAL_ONLY:
+            self._choices, deltas = {}, list(self._inbox)  # So that it can be done again.
+        else:
+            deltas = [self._inbox.popleft() for _ in range(len(self._inbox))]
+        for delta in deltas:
             choice = self._choice(delta.index)
             texts.setdefault(delta.index, []).append(delta.text)
             choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
