@@ -241,6 +241,7 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     tokens_as_ids: bool = False
     request_id_headers: bool = False
     stream_interval: int = 1
+    store_responses: bool = True
 
 
 class LogConfig(Struct, frozen=True, kw_only=True):

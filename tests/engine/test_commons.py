@@ -2,23 +2,25 @@ import os
 import random
 from collections import Counter
 
-import pytest
-
 from stoker import system
-from stoker.api.responses.store import Record, Store
-from stoker.engine.commons import Commons
+from stoker.engine.commons import Commons, Log
 from stoker.engine.router import Router
 from stoker.engine.suspects import Identity, Suspects
-from stoker.errors import NotFound
 
 
-def two_seats(**sizes):
+def two_seats():
     memory = system.anonymous_file("test")
-    return [Commons(each, seat, 2, **sizes) for seat, each in enumerate((memory, os.dup(memory)))]
+    return [Commons(each, seat, 2) for seat, each in enumerate((memory, os.dup(memory)))]
 
 
-def test_a_log_keeps_the_newest_records_whole_however_often_it_wraps():
-    writer, reader = (seat.responses[0] for seat in two_seats(response_bytes=1000))
+def test_a_log_keeps_the_newest_records_whole_however_often_it_wraps(request):
+    file, marks = (
+        os.fdopen(system.anonymous_file("test"), "r+b"),
+        memoryview(bytearray(24)).cast("q"),
+    )
+    request.addfinalizer(file.close)
+    file.truncate(1000)
+    writer, reader = Log(file, 0, 1000, marks), Log(file, 0, 1000, marks)
     rng, written = random.Random(0), []
     for _ in range(300):
         written.append(rng.randbytes(rng.randrange(300)))
@@ -28,19 +30,6 @@ def test_a_log_keeps_the_newest_records_whole_however_often_it_wraps():
         assert reader.newest == written[-1]
         assert kept == written or sum(len(r) + 8 for r in written[-len(kept) - 1 :]) > 1000
     assert reader.read(0) is None
-
-
-def test_the_store_forgets_the_oldest_and_keeps_nothing_that_is_too_large():
-    here, there = map(Store, two_seats(response_bytes=5000))
-    record = Record(b"r" * 1000, b"i" * 1000)
-    for name in "abc":
-        here.put(name, record)
-        assert there.get(name, "id") == record
-    here.put("huge", Record(b"r" * 5000, b""))
-    assert here.get("b", "id") == record
-    for name in ("a", "huge", "\ud800"):
-        with pytest.raises(NotFound):
-            there.get(name, "id")
 
 
 def test_a_conviction_holds_at_every_front():

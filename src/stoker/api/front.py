@@ -36,7 +36,12 @@ def load(start: Start, common_memory: int | None = None) -> Service:
     commons = Commons(common_memory, start.seat, config.parallel.fronts)
     engine = Engine(config, tokenizer, defaults, commons, start.serial)
     return Service(
-        config, engine, prompter, Store(commons), images, front_digest=front_digest(start, defaults)
+        config,
+        engine,
+        prompter,
+        Store(commons, config.http),
+        images,
+        front_digest=front_digest(start, defaults),
     )
 
 

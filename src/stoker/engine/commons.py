@@ -11,7 +11,6 @@ from typing import BinaryIO
 
 from stoker import system
 
-RESPONSE_BYTES = 128 << 20
 _REPORT_BYTES = 4 << 20
 _VERDICT_BYTES = 256 << 10
 _PREFIX_WORDS = 1 << 19
@@ -55,17 +54,12 @@ class Log:
                 yield position, end
                 position = end
 
-    def read(self, position: int, most: int | None = None) -> bytes | None:
+    def read(self, position: int) -> bytes | None:
         length = self._length(position)
         if position < self.oldest:
             return None
-        record = self._read(position + _LENGTH.size, min(length, most or length))
+        record = self._read(position + _LENGTH.size, length)
         return record if position >= self.oldest else None
-
-    def blank(self, position: int, count: int) -> None:
-        """The one change that any front may make."""
-        if position >= self.oldest:
-            self._write(position + _LENGTH.size, bytes(count))
 
     def _length(self, position: int) -> int:
         return int(_LENGTH.unpack(self._read(position, _LENGTH.size))[0])
@@ -84,35 +78,37 @@ class Log:
 class Commons:
     """Lists are by seat. Only pages that are written take memory."""
 
-    def __init__(
-        self,
-        descriptor: int | None = None,
-        seat: int = 0,
-        seats: int = 1,
-        response_bytes: int = RESPONSE_BYTES,
-    ) -> None:
+    def __init__(self, descriptor: int | None = None, seat: int = 0, seats: int = 1) -> None:
         if descriptor is None:
             descriptor = system.anonymous_file("stoker-commons")
         file = os.fdopen(descriptor, "r+b", buffering=0)
         self.seat, self.seats = seat, seats
-        sizes = (response_bytes, _REPORT_BYTES, _VERDICT_BYTES)
+        sizes = (_REPORT_BYTES, _VERDICT_BYTES)
         origin = 8 * (_PREFIX_WORDS + seats * _SEAT_WORDS)
-        os.ftruncate(descriptor, origin + seats * sum(sizes))
+        self._file, self._end = file, origin + seats * sum(sizes)
+        self._grow(self._end)
         words = memoryview(mmap.mmap(descriptor, origin)).cast("q")
         self.prefixes, words = words[:_PREFIX_WORDS], words[_PREFIX_WORDS:]
-        self.responses: list[Log] = []
         self.reports: list[Log] = []
         self.verdicts: list[Log] = []
         self._queues: list[memoryview] = []
         for number in range(seats):
             own = words[number * _SEAT_WORDS :]
-            for logs, size in zip(
-                (self.responses, self.reports, self.verdicts), sizes, strict=True
-            ):
+            for logs, size in zip((self.reports, self.verdicts), sizes, strict=True):
                 logs.append(Log(file, origin, size, own[:_LOG_WORDS]))
                 origin, own = origin + size, own[_LOG_WORDS:]
             self._queues.append(own[:2])
         self.hold(0, 0)  # A predecessor's requests died with it.
+
+    def map_responses(self, size: int) -> mmap.mmap:
+        """Memory for the stored responses, after all the rest. Every front asks for one size."""
+        start = (self._end // mmap.ALLOCATIONGRANULARITY + 1) * mmap.ALLOCATIONGRANULARITY
+        self._grow(start + size)
+        return mmap.mmap(self._file.fileno(), size, offset=start)
+
+    def _grow(self, size: int) -> None:
+        """Writes a spare byte: ftruncate would cut off what another front has added."""
+        os.pwrite(self._file.fileno(), b"\0", size)
 
     def hold(self, requests: int, tokens: int) -> None:
         queue = self._queues[self.seat]

@@ -1,12 +1,11 @@
 """A response, its items and its stream."""
 
 import time
-import uuid
 from itertools import count
 
 from stoker.api.blocks import Block, BlockReply, Scored
 from stoker.api.logprobs import LogprobWriter
-from stoker.api.responses.request import item_id
+from stoker.api.responses.recall import item_id, output_lines
 from stoker.api.responses.store import Record
 from stoker.api.responses.tools import INPUT, SEARCH, Toolbox
 from stoker.api.service import Service
@@ -31,7 +30,7 @@ class ResponseReply(BlockReply):
     ) -> None:
         """`settings` are repeated to the client. With `inputs`, the response is stored."""
         # Never the client's X-Request-Id: whoever knows this id can read the conversation.
-        super().__init__(service, turn, f"resp_{uuid.uuid4().hex}", stream)
+        super().__init__(service, turn, service.responses.new_id(), stream)
         self._toolbox, self._settings, self._inputs = toolbox, settings, inputs
         self._created, self._numbers = int(time.time()), count()
         self._logprobs = LogprobWriter(service.engine.tokenizer, service.config.http.tokens_as_ids)
@@ -42,7 +41,7 @@ class ResponseReply(BlockReply):
 
     def result(self, usage: Usage) -> Json:
         cut = self.finish.reason == "length"
-        response = self._response("incomplete" if cut else "completed") | {
+        response: Json = self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {
                 "input_tokens": usage.prompt,
@@ -53,7 +52,8 @@ class ResponseReply(BlockReply):
             },
         }
         if self._inputs is not None:
-            self.service.responses.put(self.id, Record(encode(response), self._inputs))
+            record = Record(self._inputs, output_lines(response["output"]), encode(response))
+            response["store"] = self.service.responses.put(self.id, record)
         return response
 
     def opening(self) -> bytes:
@@ -117,6 +117,7 @@ class ResponseReply(BlockReply):
             "created_at": self._created,
             "model": self.service.config.served_names[0],
             "status": status,
+            "store": self._inputs is not None,
             "output": list(map(self._item, self.blocks)),
             "error": None,
             "incomplete_details": None,

@@ -1,20 +1,17 @@
 """From a Responses request, and the responses that it refers to, to a conversation."""
 
-from functools import cache
 from typing import NamedTuple
 
 import msgspec
 
-from stoker.api.body import MAX_BODY_BYTES, convert
+from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
 from stoker.api.nodes import Node
-from stoker.api.responses.store import Store
+from stoker.api.responses.recall import PREVIOUS, Recall
 from stoker.api.responses.tools import INPUT, SEARCH, Toolbox, called, read_choice
 from stoker.api.transcript import UNREAD, Part, Transcript, text_part
 from stoker.api.wire import Json, encode
-from stoker.errors import TooLarge
 
-PREVIOUS = "previous_response_id"
 _ROLES = ("user", "assistant", "system", "developer")
 
 
@@ -22,13 +19,13 @@ class Asked(NamedTuple):
     conversation: Conversation
     toolbox: Toolbox
     tools: list[Json]  # As they were sent, less those that the model is not offered.
-    inputs: bytes  # Every item, earlier responses' too, for the store.
+    inputs: bytes  # Every item, earlier responses' too, as lines of JSON for the store.
 
 
-def read_request(body: Node, store: Store, sees: bool) -> Asked:
+def read_request(body: Node, recall: Recall, sees: bool) -> Asked:
     transcript, toolbox = Transcript(sees), Toolbox()
     tools = [tool.value for tool in body.children("tools") if toolbox.add(tool)]
-    items = _items(body, store)
+    items, inputs = _items(body, recall)
     if not items:
         body.refuse("is empty", "input")
     if instructions := body.get("instructions", str):
@@ -46,55 +43,26 @@ def read_request(body: Node, store: Store, sees: bool) -> Asked:
         "continue_final_message": unfinished,
         "chat_template_kwargs": body.child("chat_template_kwargs").value,
     }
-    inputs = encode([item.value for item in items])
     return Asked(convert(fields, Conversation), toolbox, tools, inputs)
 
 
-def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It names its response, so that a reference to it needs no index of its own."""
-    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
-
-
-def _items(body: Node, store: Store) -> list[Node]:
-    recalled = 0
-
-    def recall(size: int, param: str) -> None:
-        nonlocal recalled
-        if (recalled := recalled + size) > MAX_BODY_BYTES:
-            raise TooLarge(
-                f"The stored part of the conversation is larger than {MAX_BODY_BYTES >> 20} MiB.",
-                param=param,
-            )
-
-    @cache
-    def output(name: str, param: str) -> dict[str, tuple[Json, int]]:
-        made = msgspec.json.decode(store.get(name, param).response, type=_Output).output
-        return {item["id"]: (item, len(encode(item))) for item in made}
-
-    def resolved(item: Node) -> Node:
-        if item.kind("message" if "role" in item.value else "item_reference") != "item_reference":
-            return item
-        name = item.need("id", str)
-        response = f"resp_{name.partition('_')[2].rpartition('_')[0]}"
-        value, size = output(response, "input").get(name) or item.refuse("names no item", "id")
-        recall(size, "input")
-        return Node(value, item.where)
-
-    earlier: list[Json] = []
-    if previous := body.get(PREVIOUS, str):
-        inputs = store.get(previous, PREVIOUS).inputs
-        recall(len(inputs), PREVIOUS)
-        earlier = msgspec.json.decode(inputs)
-        earlier += [item for item, _ in output(previous, PREVIOUS).values()]
+def _items(body: Node, recall: Recall) -> tuple[list[Node], bytes]:
+    """The conversation's items, the earlier responses' first, and the same as lines of JSON."""
     if isinstance(text := body.value.get("input"), str):
         new = [Node({"role": "user", "content": text}, "input")]
     else:
-        new = [resolved(item) for item in body.children("input")]
-    return [Node(item, f"{PREVIOUS}[{i}]") for i, item in enumerate(earlier)] + new
+        new = [
+            recall.item(item) if _is_reference(item) else item for item in body.children("input")
+        ]
+    lines: list[bytes] = []
+    if previous := body.get(PREVIOUS, str):
+        lines = recall.conversation(previous, truncate=body.value.get("truncation") == "auto")
+    earlier = [Node(msgspec.json.decode(line), f"{PREVIOUS}[{i}]") for i, line in enumerate(lines)]
+    return earlier + new, b"\n".join([*lines, *(encode(item.value) for item in new), b""])
 
 
-class _Output(msgspec.Struct):
-    output: list[Json]
+def _is_reference(item: Node) -> bool:
+    return item.kind("message" if "role" in item.value else "item_reference") == "item_reference"
 
 
 def _add(item: Node, transcript: Transcript, toolbox: Toolbox) -> None:

@@ -12,6 +12,7 @@ from stoker.api.body import convert, parse
 from stoker.api.fields import OneChoice, formats, refuse
 from stoker.api.nodes import Node
 from stoker.api.pictures import after_images
+from stoker.api.responses.recall import Recall
 from stoker.api.responses.reply import ResponseReply
 from stoker.api.responses.request import Asked, read_request
 from stoker.api.service import Service
@@ -35,7 +36,6 @@ _REPEATED: Json = {
     "parallel_tool_calls": True,
     "previous_response_id": None,
     "reasoning": None,
-    "store": True,
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
     "top_logprobs": 0,
@@ -65,7 +65,7 @@ class Body(OneChoice, kw_only=True):
 
 
 def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
-    fields, asked = _read(service, data)
+    fields, asked = _read(service, Recall(service.responses, admission.facts.max_len), data)
     body = convert(fields, Body)
     body.check(headers)
     body.max_tokens = body.max_tokens if body.max_output_tokens is None else body.max_output_tokens
@@ -86,35 +86,36 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
             prompt_field="input",
             max_tokens_field="max_output_tokens",
         )
-        inputs = asked.inputs if body.store else None
+        inputs = asked.inputs if body.store and service.responses.enabled else None
         return ResponseReply(service, turn, asked.toolbox, settings, inputs, body.stream)
 
     return after_images(service, admission, asked.conversation, body, finish)
 
 
 def count_tokens(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
+    recall = Recall(service.responses, admission.facts.max_len, counting=True)
     return tokens.of_conversation(
         service,
         admission,
-        _read(service, data)[1].conversation,
+        _read(service, recall, data)[1].conversation,
         lambda ids: {"object": "response.input_tokens", "input_tokens": len(ids)},
     )
 
 
-def _read(service: Service, data: bytes) -> tuple[Json, Asked]:
+def _read(service: Service, recall: Recall, data: bytes) -> tuple[Json, Asked]:
     fields = Node(parse(data, dict[str, Any]), "")
     service.check_model(fields.get("model", str) or "")
     for field, reason in _UNBUILT.items():
         if fields.value.get(field):
             refuse(field, reason)
-    return fields.value, read_request(fields, service.responses, sees=service.images is not None)
+    return fields.value, read_request(fields, recall, sees=service.images is not None)
 
 
 async def retrieve(service: Service, request: Request) -> Response:
     if request.query_params.get("stream") == "true":
         refuse("stream", "A stored response is sent whole.")
-    record = service.responses.get(_name(request), "response_id")
-    return Response(record.response, media_type="application/json")
+    response = service.responses.response(_name(request), "response_id")
+    return Response(response, media_type="application/json")
 
 
 async def delete(service: Service, request: Request) -> Response:
@@ -123,7 +124,7 @@ async def delete(service: Service, request: Request) -> Response:
 
 
 async def cancel(service: Service, request: Request) -> Response:
-    service.responses.get(_name(request), "response_id")
+    service.responses.check(_name(request), "response_id")
     raise RequestError(
         "The response has finished.", "To cancel one that has not, close its connection."
     )

@@ -1,0 +1,224 @@
+"""One tenant's stored responses at one API server, in memory that all API servers map.
+
+A record is a string of bytes, kept as a chain of blocks in which each names the one before it.
+Records that begin alike share those blocks, as prompts do in the prefix cache. So each turn of a
+conversation is a whole record that needs no other, and costs only what it adds.
+
+There is no lock between processes, since an API server may die or freeze holding it. The owner
+alone writes blocks. It publishes a record's key last and withdraws it first, so a reader that still
+finds the key after copying has copied the record intact.
+"""
+
+import hashlib
+import mmap
+import struct
+from collections import OrderedDict
+from itertools import groupby
+from typing import NamedTuple
+
+BLOCK_BYTES = 4096
+KEY_BYTES = 16
+
+_NO_KEY = bytes(KEY_BYTES)
+_NO_BLOCK = -1
+_HEADER = struct.Struct("dqqq")
+# Tables with a row for each block: keys, tombstones, headers, parents, and whether it is dirty.
+_TABLE_WIDTHS = (KEY_BYTES, KEY_BYTES, _HEADER.size, 8, 1)
+_CAN_RELEASE_PAGES = hasattr(mmap, "MADV_REMOVE") and mmap.PAGESIZE == BLOCK_BYTES
+
+
+class Header(NamedTuple):
+    """A record's expiry, and the offsets at which its three parts end."""
+
+    expires: float
+    inputs_end: int
+    outputs_end: int
+    length: int
+
+
+class Entry(NamedTuple):
+    key: bytes
+    slot: int  # Its last block, which is never shared, and its row in the tables.
+    header: Header
+
+
+class Partition:
+    """The layout, and what any API server may do: find, read and mark as deleted."""
+
+    def __init__(self, memory: mmap.mmap, origin: int, blocks: int) -> None:
+        self.blocks, self._memory, self._origin = blocks, memory, origin
+        self._keys_origin = origin + blocks * BLOCK_BYTES
+        self._view = memoryview(memory)
+        rest, tables = self._view[self._keys_origin :], []
+        for width in _TABLE_WIDTHS:
+            tables.append(rest[: blocks * width])
+            rest = rest[blocks * width :]
+        self._keys, self._tombstones, self._headers = tables[:3]
+        self._parents, self._dirty, self._has_tombstones = tables[3].cast("q"), tables[4], rest[:1]
+
+    @staticmethod
+    def size(blocks: int) -> int:
+        tables = blocks * sum(_TABLE_WIDTHS) + 1
+        return (blocks + _blocks_for(tables)) * BLOCK_BYTES
+
+    def find(self, key: bytes) -> Entry | None:
+        position = self._memory.find(key, self._keys_origin, self._keys_origin + len(self._keys))
+        if position < 0:
+            return None
+        entry = self._entry(key, (position - self._keys_origin) // KEY_BYTES)
+        return entry if self._is_live(entry) else None
+
+    def read(self, entry: Entry, start: int, stop: int) -> bytes | None:
+        """A range of a record, or None if the record was removed meanwhile."""
+        first = start // BLOCK_BYTES
+        pieces = [
+            self._block(block)[max(start - offset, 0) : stop - offset]
+            for offset, block in zip(
+                range(first * BLOCK_BYTES, stop, BLOCK_BYTES),
+                self._chain(entry, first),
+                strict=False,
+            )
+        ]
+        data = b"".join(pieces)
+        return data if self._is_live(entry) else None
+
+    def mark_deleted(self, entry: Entry) -> None:
+        """The tombstone repeats the key, so one that comes late spares the slot's next record."""
+        self._tombstones[_key_range(entry.slot)] = entry.key
+        self._has_tombstones[0] = 1
+
+    def _entry(self, key: bytes, slot: int) -> Entry:
+        return Entry(key, slot, Header(*_HEADER.unpack_from(self._headers, slot * _HEADER.size)))
+
+    def _is_live(self, entry: Entry) -> bool:
+        row = _key_range(entry.slot)
+        return self._keys[row] == entry.key and self._tombstones[row] != entry.key
+
+    def _chain(self, entry: Entry, first: int = 0) -> list[int]:
+        """A record's blocks in order, from its `first`."""
+        chain = [entry.slot]
+        for _ in range(first + 1, _blocks_for(entry.header.length)):
+            chain.append(self._parents[chain[-1]])
+        return chain[::-1]
+
+    def _block(self, block: int) -> memoryview:
+        start = self._origin + block * BLOCK_BYTES
+        return self._view[start : start + BLOCK_BYTES]
+
+
+class OwnedPartition(Partition):
+    """Also adds and removes records, for one thread at a time. Takes over a predecessor's."""
+
+    def __init__(self, memory: mmap.mmap, origin: int, blocks: int) -> None:
+        super().__init__(memory, origin, blocks)
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # The oldest first.
+        # For each block, the blocks that name it as their parent, and the record that ends in it.
+        self._references = [0] * blocks
+        self._shared: dict[bytes, int] = {}  # By digest.
+        self._digests: dict[int, bytes] = {}
+        self._recover()
+        self._free = [block for block in reversed(range(blocks)) if not self._references[block]]
+        # The predecessor may have died while it wrote or cleared these.
+        self._clear([block for block in self._free if self._dirty[block]])
+        self._has_tombstones[0] = 1
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, key: bytes, header: Header, data: bytes) -> None:
+        """Evicts the oldest records to make room. `data` must fit the empty partition."""
+        view = memoryview(data)
+        chunks = [view[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES)]
+        block, reused = _NO_BLOCK, 0
+        for chunk in chunks[:-1]:
+            if (found := self._shared.get(_digest(block, chunk))) is None:
+                break
+            block, reused = found, reused + 1
+        if reused:
+            self._references[block] += 1  # Before evicting, which would otherwise free the prefix.
+        while len(self._free) < len(chunks) - reused:
+            self._remove(next(iter(self._entries.values())))
+        for index in range(reused, len(chunks)):
+            parent, block = block, self._free.pop()
+            self._dirty[block] = 1
+            self._block(block)[: len(chunks[index])] = chunks[index]
+            self._parents[block], self._references[block] = parent, 1
+            if index < len(chunks) - 1:
+                self._share(block)
+        _HEADER.pack_into(self._headers, block * _HEADER.size, *header)
+        self._keys[_key_range(block)] = key
+        self._entries[key] = Entry(key, block, header)
+
+    def sweep(self, now: float) -> None:
+        """Removes the records that have expired or are marked as deleted."""
+        if self._has_tombstones[0]:
+            self._has_tombstones[0] = 0
+            for entry in [each for each in self._entries.values() if not self._is_live(each)]:
+                self._remove(entry)
+        while (
+            self._entries and (oldest := next(iter(self._entries.values()))).header.expires <= now
+        ):
+            self._remove(oldest)
+
+    def remove(self, key: bytes) -> None:
+        if entry := self._entries.get(key):
+            self._remove(entry)
+
+    def _remove(self, entry: Entry) -> None:
+        self._keys[_key_range(entry.slot)] = _NO_KEY
+        del self._entries[entry.key]
+        block, freed = entry.slot, []
+        while block != _NO_BLOCK:
+            self._references[block] -= 1
+            if self._references[block]:
+                break
+            if digest := self._digests.pop(block, None):
+                self._shared.pop(digest, None)
+            freed.append(block)
+            block = self._parents[block]
+        self._clear(freed)
+        self._free += freed
+
+    def _share(self, block: int) -> None:
+        digest = _digest(self._parents[block], self._block(block))
+        self._shared[digest], self._digests[block] = block, digest
+
+    def _clear(self, blocks: list[int]) -> None:
+        """Zeroes the blocks, and where it can, gives their memory back to the system."""
+        for _, group in groupby(enumerate(sorted(blocks)), lambda pair: pair[1] - pair[0]):
+            run = [block for _, block in group]
+            if _CAN_RELEASE_PAGES:
+                start = self._origin + run[0] * BLOCK_BYTES
+                self._memory.madvise(mmap.MADV_REMOVE, start, len(run) * BLOCK_BYTES)
+            else:
+                for block in run:
+                    self._block(block)[:] = bytes(BLOCK_BYTES)
+            for block in run:
+                self._dirty[block] = 0
+
+    def _recover(self) -> None:
+        keys = [bytes(self._keys[_key_range(slot)]) for slot in range(self.blocks)]
+        entries = [self._entry(key, slot) for slot, key in enumerate(keys) if key != _NO_KEY]
+        for entry in sorted(entries, key=lambda each: each.header.expires):
+            self._entries[entry.key], block = entry, entry.slot
+            while block != _NO_BLOCK:
+                self._references[block] += 1
+                if self._references[block] > 1:
+                    break
+                if block != entry.slot:
+                    self._share(block)
+                block = self._parents[block]
+
+
+def _blocks_for(length: int) -> int:
+    return -(-length // BLOCK_BYTES)
+
+
+def _key_range(slot: int) -> slice:
+    return slice(slot * KEY_BYTES, (slot + 1) * KEY_BYTES)
+
+
+def _digest(parent: int, chunk: memoryview) -> bytes:
+    digest = hashlib.sha256(parent.to_bytes(8, signed=True))
+    digest.update(chunk)
+    return digest.digest()

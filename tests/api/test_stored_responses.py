@@ -1,0 +1,252 @@
+"""The store of responses: isolation between keys, expiry, shared history and limits on recall."""
+
+import json
+import os
+import random
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from stoker import system
+from stoker.api.nodes import Node
+from stoker.api.responses import partition as partition_module
+from stoker.api.responses import store as store_module
+from stoker.api.responses.recall import LIMIT, Recall, item_id, output_lines
+from stoker.api.responses.request import read_request
+from stoker.api.responses.store import Record, Store
+from stoker.config import HttpConfig, Secret
+from stoker.engine.commons import Commons
+from stoker.engine.tenant import current_tenant, tenant_names
+from stoker.errors import NotFound, TooLarge
+from tests.support.server import JSON, Server, wait_until
+
+PATH = "/v1/responses"
+KEYS = (Secret("alice"), Secret("bob"))
+
+
+class Cluster:
+    """The stores of two API servers, in one process."""
+
+    def __init__(self, keys=()):
+        self.file, self._http = system.anonymous_file("test"), HttpConfig(api_keys=keys)
+        self.stores = [self.start(0), self.start(1)]
+
+    def start(self, seat):
+        return Store(Commons(os.dup(self.file), seat, 2), self._http)
+
+    @property
+    def memory(self):
+        return os.fstat(self.file).st_blocks * 512
+
+    def holds(self, text):
+        return text.encode() in os.pread(self.file, os.fstat(self.file).st_size, 0)
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """A share is 64 blocks."""
+    monkeypatch.setattr(store_module, "CAPACITY_BYTES", 0)
+    monkeypatch.setattr(store_module, "MIN_SHARE_BYTES", 256 << 10)
+
+
+@contextmanager
+def as_tenant(name):
+    token = current_tenant.set(name)
+    yield
+    current_tenant.reset(token)
+
+
+def read(store, **body):
+    return read_request(Node(body, ""), Recall(store, 2048), sees=True)
+
+
+def respond(store, answer="ok", **body):
+    """Stores a turn as the route does, and gives its id."""
+    name, part = store.new_id(), {"type": "output_text", "text": answer}
+    item = {"id": item_id("msg", name, 0), "type": "message", "role": "assistant"}
+    outputs = output_lines([item | {"content": [part]}])
+    assert store.put(name, Record(read(store, **body).inputs, outputs, name.encode()))
+    return name
+
+
+def texts(store, **body):
+    messages = read(store, **body).conversation.messages
+    return [part["text"] for message in messages for part in message["content"]]
+
+
+def is_stored(store, name):
+    try:
+        return bool(store.check(name, "id"))
+    except NotFound:
+        return False
+
+
+@pytest.mark.parametrize("releases_pages", [True, False])
+def test_records_stay_intact_through_evictions_deletions_and_restarts(
+    small, monkeypatch, releases_pages
+):
+    if not releases_pages:
+        monkeypatch.setattr(partition_module, "_CAN_RELEASE_PAGES", False)
+    cluster, rng, kept = Cluster(), random.Random(0), {}
+    for _ in range(400):
+        seat = rng.randrange(2)
+        store = cluster.stores[seat]
+        if rng.random() < 0.05:
+            store._owned.clear()  # A dead API server sweeps no more.
+            cluster.stores[seat] = cluster.start(seat)
+        elif kept and rng.random() < 0.2:
+            store.delete(name := rng.choice(list(kept)), "id")
+            assert not any(is_stored(each, name) for each in cluster.stores)
+        else:
+            prefix = rng.choice([b"", *kept.values()])[:100_000]
+            added = b"PRIVATE" * rng.choice([1, 585, 3000]) + rng.randbytes(rng.randrange(3))
+            name = store.new_id()
+            assert store.put(name, Record(prefix, added, name.encode()))
+            kept[name] = prefix + added
+            assert is_stored(cluster.stores[1 - seat], name)
+        reader = rng.choice(cluster.stores)
+        kept = {name: data for name, data in kept.items() if is_stored(reader, name)}
+        for name, data in kept.items():
+            start = rng.randrange(len(data))
+            assert reader.read(name, "id", start, len(data)) == data[start:]
+            assert reader.response(name, "id") == name.encode()
+    assert cluster.holds("PRIVATE")
+    for name in kept:
+        cluster.stores[0].delete(name, "id")
+    for store in cluster.stores:
+        store.sweep()
+    assert not cluster.holds("PRIVATE")
+
+
+def test_one_key_cannot_evict_another(small):
+    (store, _), (alice, bob) = Cluster(KEYS).stores, tenant_names(KEYS)
+    with as_tenant(alice):
+        hers = respond(store, input="a")
+    with as_tenant(bob):
+        his = [respond(store, input=str(n) * 100_000) for n in range(9)]
+        assert [is_stored(store, name) for name in his] == [False] * 7 + [True] * 2
+        assert not store.put(store.new_id(), Record(bytes(300_000), b"", b""))
+        assert is_stored(store, his[-1])
+    with as_tenant(alice):
+        assert is_stored(store, hers)
+
+
+@pytest.mark.parametrize("resend", [False, True])
+def test_a_conversation_holds_its_history_once_at_each_api_server(resend):
+    cluster, name, history = Cluster(), None, []
+    before = cluster.memory
+    for turn in range(100):
+        history.append({"role": "user", "content": f"{turn:04}" * 2500})
+        body = {"input": history} if resend else {"input": history[-1:]}
+        body["previous_response_id"] = None if resend else name
+        name = respond(cluster.stores[turn % 2], **body)
+    assert cluster.memory - before < 4 << 20  # A copy at each turn would be 50 MB.
+    said = texts(cluster.stores[0], previous_response_id=name)
+    assert [text for text in said if text != "ok"] == [each["content"] for each in history]
+
+
+def test_a_conversation_outlives_the_eviction_of_its_first_turns(small):
+    store, names = Cluster().stores[0], [None]
+    for turn in range(20):
+        names.append(respond(store, input=f"{turn:02}" * 1500, previous_response_id=names[-1]))
+        respond(store, input=f"{turn:03}" * 30_000)
+    assert not is_stored(store, names[1])
+    said = texts(store, previous_response_id=names[-1])
+    assert said[::2] == [f"{turn:02}" * 1500 for turn in range(20)]
+
+
+def test_responses_expire_and_are_cleared_with_no_further_request(monkeypatch):
+    now = time.time()
+    monkeypatch.setattr(store_module, "CAPACITY_BYTES", 0)
+    monkeypatch.setattr(store_module, "SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(time, "time", lambda: now)
+    cluster = Cluster()
+    here, there = cluster.stores
+    first, alone = respond(here, input="first" * 2000), respond(here, input="forgotten")
+    now += store_module.TTL_SECONDS - 1
+    second = respond(here, input="second", previous_response_id=first)
+    now += 1
+    assert [is_stored(there, name) for name in (first, alone, second)] == [False, False, True]
+    wait_until(lambda: not cluster.holds("forgotten"))
+    assert texts(there, previous_response_id=second) == ["first" * 2000, "ok", "second", "ok"]
+    now += store_module.TTL_SECONDS
+    wait_until(lambda: not cluster.holds("first") and not cluster.holds("second"))
+
+
+def test_many_references_to_one_large_item_are_refused():
+    store = Cluster().stores[0]
+    reference = {"id": item_id("msg", respond(store, "a" * 100_000, input="a"), 0)}
+    assert texts(store, input=[reference] * 2) == ["a" * 100_000] * 2
+    with pytest.raises(TooLarge, match="bytes of text"):
+        read(store, input=[reference] * 300)
+
+
+@pytest.mark.parametrize(
+    ("items", "unit"),
+    [
+        ([{"role": "user", "content": "a"}] * LIMIT.items, "items"),
+        ([{"role": "user", "content": "a" * 100_000}] * 30, "bytes of text"),
+        ([{"role": "user", "content": "a" * 100_000}] * 200, "bytes"),
+        ([{"role": "user", "content": "a", "extra": [[]] * 1000}] * 60, "opening brackets"),
+        ([{"role": "user", "content": "a", "extra": [0] * 1000}] * 300, "commas"),
+    ],
+    ids=range(5),
+)
+def test_a_chain_past_a_limit_is_refused_or_truncated(items, unit):
+    store = Cluster().stores[0]
+    name = respond(store, "last", input=items)
+    with pytest.raises(TooLarge, match=f"{unit}\\. Set truncation"):
+        read(store, input="next", previous_response_id=name)
+    said = texts(store, input="next", previous_response_id=name, truncation="auto")
+    assert said[-3:] == [items[0]["content"], "last", "next"]
+    assert len(said) < 0.6 * len(items)
+
+
+def test_images_do_not_count_as_text():
+    store = Cluster().stores[0]
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * (5 << 20)}
+    name = respond(store, input=[{"role": "user", "content": [image]}])
+    assert len(read(store, input="next", previous_response_id=name).conversation.messages) == 3
+
+
+def test_another_keys_response_looks_like_one_that_is_gone(tiny):
+    with Server(tiny(), "--api-key", "alice", "bob", "--api-server-count", 2) as server:
+
+        def send(key, method, path, body=None):
+            headers = JSON | {"Authorization": f"Bearer {key}"}
+            reply = server.request(method, PATH + path, body, headers)
+            return reply.status, reply.json
+
+        def attempts(key, made):
+            continued = {"input": "b", "max_output_tokens": 1, "previous_response_id": made["id"]}
+            referred = {"input": [{"id": made["output"][0]["id"]}], "max_output_tokens": 1}
+            return [
+                send(key, "GET", f"/{made['id']}"),
+                *(
+                    send(key, "POST", path, body)
+                    for path in ("", "/input_tokens")
+                    for body in (continued, referred)
+                ),
+                send(key, "POST", f"/{made['id']}/cancel", {}),
+                send(key, "DELETE", f"/{made['id']}"),
+            ]
+
+        for stream in (False, True):
+            body = {"input": "a", "stream": stream, "structured_outputs": {"choice": ["b"]}}
+            text = server.post(PATH, body, headers=JSON | {"x-api-key": "alice"}).text
+            made = json.loads(text.rpartition("data: ")[2])
+            made = made.get("response", made)
+            assert made["store"] is True
+            foreign = attempts("bob", made)
+            assert [status for status, _ in attempts("alice", made)] == [200] * 5 + [400, 200]
+            assert foreign == attempts("alice", made)
+            assert {status for status, _ in foreign} == {404}
+
+
+def test_the_store_can_be_turned_off(tiny):
+    with Server(tiny(), env={"VLLM_ENABLE_RESPONSES_API_STORE": "0"}) as server:
+        made = server.ask(PATH, {"input": "a", "store": True, "max_output_tokens": 1})
+        assert made["store"] is False
+        missing = server.get(f"{PATH}/{made['id']}")
+        assert (missing.status, "stores no responses" in missing.text) == (404, True)
