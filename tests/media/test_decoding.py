@@ -1,23 +1,73 @@
 """Files as cameras and editors write them, and as nobody should."""
 
 import base64
+import io
 import random
+from itertools import product
 
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
-from stoker.media.decoding import FORMATS, decode
+from stoker.media.decoding import FORMATS, decode, read_header
 from stoker.media.failure import BadImage
 from stoker.media.sources import read_inline
 from tests.support.pictures import encoded, noise
 
 
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_photo_is_turned_upright(orientation):
-    image = noise(5, 3)
-    exif = image.getexif()
-    exif[ExifTags.Base.Orientation] = orientation
-    assert decode(encoded(image, exif=exif)).tobytes() == ImageOps.exif_transpose(image).tobytes()
+def oriented(orientation, kind, place):
+    exif, info = Image.Exif(), PngImagePlugin.PngInfo()
+    exif.endian = "<" if orientation % 2 else ">"
+    exif[ExifTags.Base.ImageWidth], exif[ExifTags.Base.Orientation] = 5, orientation
+    xmp = f'<rdf:Description tiff:Orientation="{orientation}"/>'
+    if place == "xmp":
+        info.add_itxt("XML:com.adobe.xmp", xmp, zip=orientation > 4)
+    if place == "text":
+        info.add_text("Raw profile type exif", f"\nexif\n44\n{exif.tobytes().hex()}\n", zip=True)
+    options = {"exif": {"exif": exif}, "xmp": {"xmp": xmp.encode()}, "text": {}}[place]
+    return encoded(noise(5, 3), kind, pnginfo=info, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [*product(["JPEG", "PNG", "WEBP"], ["exif", "xmp"]), ("PNG", "text")],
+)
+def test_a_photo_is_turned_upright(kind, place):
+    for orientation in range(1, 9):
+        data = oriented(orientation, kind, place)
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        assert read_header(data).size == expected.size == ((5, 3) if orientation < 5 else (3, 5))
+        assert decode(data).tobytes() == expected.tobytes()
+
+
+FRAMES = {"save_all": True, "append_images": [noise(37, 21, seed=1)]}
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options"),
+    [
+        ("RGB", "JPEG", {"icc_profile": bytes(100_000), "comment": b"\xff\xda\xff\xd9"}),
+        ("RGB", "JPEG", {"progressive": True, "restart_marker_blocks": 1}),
+        ("RGB", "JPEG", {"keep_rgb": True}),
+        ("CMYK", "JPEG", {}),
+        ("RGB", "MPO", FRAMES),
+        ("RGB", "PNG", FRAMES | {"icc_profile": bytes(1000)}),
+        ("P", "PNG", {"transparency": 3}),
+        ("RGBA", "WEBP", FRAMES),
+        ("P", "GIF", FRAMES | {"comment": b",;!" * 200, "loop": 0, "disposal": 2}),
+        ("P", "GIF", {"transparency": 3, "disposal": 3}),
+        ("P", "BMP", {}),
+    ],
+)
+def test_the_pixels_are_those_that_pillow_reads_from_the_whole_file(mode, kind, options):
+    data = encoded(noise(37, 21).quantize(16).convert(mode), kind, **options)
+    theirs = Image.open(io.BytesIO(data)).convert("RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", theirs.size, "white"), theirs)
+    assert decode(data).tobytes() == expected.convert("RGB").tobytes()
+
+
+def test_what_follows_a_jpeg_is_not_counted_as_its_scans():
+    photo = encoded(noise(9, 9), "JPEG")
+    assert read_header(photo + b"\xff\xda" * 1000) == read_header(photo)
 
 
 @pytest.mark.parametrize(

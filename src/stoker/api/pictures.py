@@ -8,9 +8,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.api.chat_prompt import Conversation
 from stoker.api.service import Service
+from stoker.api.wire import while_connected
 from stoker.engine import checks
 from stoker.engine.admission import Admission
 from stoker.engine.request import Options
+from stoker.engine.tenant import current_tenant
 from stoker.media.memory import Share
 from stoker.media.parts import ImageUrl, take_images
 from stoker.media.prompt import Illustrator, illustrate
@@ -35,7 +37,8 @@ def after_images(
     async def reply(scope: Scope, receive: Receive, send: Send) -> None:
         with closing(Share(images.held)) as share:
             kwargs, max_len = conversation.mm_processor_kwargs, admission.facts.max_len
-            illustrator = await prepare(images, urls, kwargs, share, options, max_len)
+            preparing = prepare(images, urls, kwargs, share, options, max_len)
+            illustrator = await while_connected(preparing, receive)
             app = await service.engine.off_loop(lambda: finish(illustrator))
             await app(scope, receive, send)
 
@@ -54,5 +57,5 @@ async def prepare(
         if count > max_len and options.truncate_prompt_tokens is None:
             checks.too_long("messages", max_len, f"the images alone take {count:,} tokens or more")
 
-    cuts = await images.prepare(urls, kwargs, share, options.n, check_tokens)
+    cuts = await images.prepare(urls, kwargs, share, options.n, check_tokens, current_tenant.get())
     return lambda text: illustrate(text, cuts, images.processor.token, images.processor.marker)

@@ -2,44 +2,65 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from msgspec import Struct
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 # Each registers its format. Asking for one that is missing would import all of Pillow's.
 from PIL import BmpImagePlugin, GifImagePlugin, JpegImagePlugin  # noqa: F401  # isort: skip
 from PIL import PngImagePlugin, WebPImagePlugin  # noqa: F401  # isort: skip
 
+from stoker.media.containers import Stripped, strip
+from stoker.media.cost import RGB_BYTES, Cost, Size, in_turn, per_pixel
 from stoker.media.failure import BadImage
+from stoker.media.orientation import SWAPS_SIDES, upright_turn
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 8192 * 8192
 MAX_SIDE = 65535  # Resizing takes memory by the side, as well as by the area.
 MAX_JPEG_SCANS = 500  # Each is a pass over the whole image, and may be a few bytes long.
 
-_BAND_PIXELS = 1 << 20
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_BAND_PIXELS = 1 << 18
 _LIMITS = f"The limits are {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side."
 
 # Its remarks on a client's file are nothing for the server's log.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
+class Header(Struct, frozen=True):
+    size: Size  # Upright.
+    cost: Cost  # Of decoding it.
+
+
+def read_header(data: bytes) -> Header:
+    """Decodes no pixel, and takes time and memory in proportion to the file."""
+    with _as_bad_image():
+        image, file, turn = _open(data)
+    steps = [_load_cost(image, file), _rgb_cost(image)]
+    if turn is not None:
+        steps.append(per_pixel(image.size, 6, 2 * RGB_BYTES))
+    width, height = image.size
+    return Header((height, width) if turn in SWAPS_SIDES else (width, height), in_turn(steps))
+
+
 def decode(data: bytes) -> Image.Image:
     """Of an animation, the first frame."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        _check_cost(image, data)
+    image: Image.Image
+    with _as_bad_image():
+        image, _, turn = _open(data)
         image.load()
-        turn = _turn(image)
+        if image.format == "WEBP":
+            image = image.copy()  # Frees its decoder, which holds two more canvases.
         image = _as_rgb(image)
+    return image if turn is None else image.transpose(turn)
+
+
+@contextmanager
+def _as_bad_image() -> Iterator[None]:
+    try:
+        yield
     except (BadImage, MemoryError):
         raise
     except UnidentifiedImageError:
@@ -48,23 +69,46 @@ def decode(data: bytes) -> Image.Image:
         raise BadImage(f"has too many pixels. {_LIMITS}") from None
     except Exception as error:  # Pillow's decoders raise nearly every kind.
         raise BadImage(f"is damaged or cut off: {str(error)[:100].rstrip('.')}.") from None
-    return image if turn is None else image.transpose(turn)
 
 
-def _check_cost(image: Image.Image, data: bytes) -> None:
+def _open(data: bytes) -> tuple[ImageFile.ImageFile, Stripped, Image.Transpose | None]:
+    file = strip(data)
+    image = Image.open(io.BytesIO(file.data), formats=FORMATS)
     width, height = image.size
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise BadImage(f"has too many pixels: {width:,} by {height:,}. {_LIMITS}")
-    jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
-    if jpeg and data.count(b"\xff\xda") > MAX_JPEG_SCANS:
+    if file.scans > MAX_JPEG_SCANS:
         raise BadImage(f"is a JPEG of more than {MAX_JPEG_SCANS} scans.")
+    # Only a WebP still has its own.
+    turn = upright_turn(image.info.get("exif", file.exif), image.info.get("xmp", file.xmp))
+    return image, file, turn
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers show an image whose EXIF is broken, as it is stored.
-        return None
+def _load_cost(image: ImageFile.ImageFile, file: Stripped) -> Cost:
+    """The most that a file of this format and size can cost, however short it is."""
+    channels, stored = len(image.getbands()), _pixel_bytes(image)
+    if image.format == "JPEG":
+        # It is decoded in whole blocks, and may keep two bytes for each coefficient.
+        padded = (image.width + 32, image.height + 32)
+        scan = 150 * channels if file.arithmetic else 2
+        return per_pixel(padded, 10 * channels + scan * file.scans, stored + 2 * channels)
+    if image.format == "WEBP":  # libwebp keeps two canvases, and Pillow copies one twice.
+        return per_pixel(image.size, 50, 4 * RGB_BYTES)
+    if any(tile[0] == "bmp_rle" for tile in image.tile):  # Pillow decodes it in Python.
+        return per_pixel(image.size, 250, stored + 3)
+    return per_pixel(image.size, 6 * stored, stored)
+
+
+def _rgb_cost(image: Image.Image) -> Cost:
+    both = _pixel_bytes(image) + RGB_BYTES
+    if image.has_transparency_data:
+        bands = Cost(memory=5 * RGB_BYTES * min(_BAND_PIXELS, image.width * image.height))
+        return per_pixel(image.size, 15, both) + bands
+    return Cost() if image.mode == "RGB" else per_pixel(image.size, 5, both)
+
+
+def _pixel_bytes(image: Image.Image) -> int:
+    return 1 if image.mode in ("1", "L", "P") else RGB_BYTES
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -8,14 +8,16 @@ from msgspec import Meta, Struct
 from PIL import Image
 
 from stoker.checkpoint.description import Json, parse
+from stoker.media.cost import Size
 from stoker.media.processor import (
+    Box,
+    Layout,
     Preprocessing,
     Processor,
     check_agree,
     image_token,
     read_preprocessing,
 )
-from stoker.media.prompt import Cut
 from stoker.text.tokenizer import Tokenizer
 
 MAX_CROPS = 32
@@ -57,17 +59,17 @@ class Gemma3(Processor[Options]):
         closing = names.get("eoi_token", "<end_of_image>")
         self._text = f"\n\n{self.marker}{self.token.text}{closing}\n\n"
 
-    def cut(self, image: Image.Image, options: Options) -> Cut:
-        strips = [self.tile(image.crop(box)) for box in _strips(*image.size, options)]
+    def layout(self, size: Size, options: Options) -> Layout:
+        strips = _strips(*size, options)
         text = self._text
         if strips:
             crops = " ".join([text] * len(strips))
             text = f"Here is the original image {text} and here are some crops to help you see "
             text += f"better {crops}"
-        return Cut(text, (self.tile(image), *strips))
+        return Layout(text, [None, *strips])
 
 
-def _strips(width: int, height: int, options: Options) -> list[tuple[int, int, int, int]]:
+def _strips(width: int, height: int, options: Options) -> list[Box]:
     long, short = max(width, height), min(width, height)
     least = options.pan_and_scan_min_crop_size
     if not options.do_pan_and_scan or long / short < options.pan_and_scan_min_ratio_to_activate:

@@ -8,23 +8,22 @@ from msgspec import Meta, Struct
 from PIL import Image
 
 from stoker.checkpoint.description import Json, parse
+from stoker.media.cost import Size
 from stoker.media.failure import BadImage
 from stoker.media.processor import (
+    Layout,
     Preprocessing,
     Processor,
     check_agree,
     image_token,
     read_preprocessing,
 )
-from stoker.media.prompt import Cut
 from stoker.text.tokenizer import Tokenizer
 
 MAX_EDGE = 4096
 MAX_TILES = 144  # The longest edge, in the smallest tiles that are published.
 
 _AROUND = "<fake_token_around_image>"
-
-Size = tuple[int, int]
 
 
 class Edge(Struct, frozen=True, forbid_unknown_fields=True):
@@ -67,27 +66,29 @@ class Idefics3(Processor[Options]):
         self.defaults = Options(file.do_image_splitting, file.do_resize, file.size)
         self.token = image_token(tokenizer, self.marker, run)
 
-    def cut(self, image: Image.Image, options: Options) -> Cut:
+    def layout(self, size: Size, options: Options) -> Layout:
         side, overview = self.side, f"{_AROUND}<global-img>{self.marker}{_AROUND}"
+        resizes = []
         if options.do_resize:
-            image = image.resize(_scaled(image.size, options.size.longest_edge), self.resample)
-        columns, rows = _grid(image.size, side) if options.do_image_splitting else (1, 1)
+            size = _scaled(size, options.size.longest_edge)
+            resizes.append(size)
+        columns, rows = _grid(size, side) if options.do_image_splitting else (1, 1)
         if columns * rows == 1:
-            return Cut(overview, (self.tile(image),))
+            return Layout(overview, [None], resizes)
         if columns * rows > MAX_TILES:
             raise BadImage(
                 f"would make {columns * rows:,} tiles, and the limit is {MAX_TILES}. "
                 "Give mm_processor_kwargs a smaller size."
             )
-        image = image.resize((columns * side, rows * side), self.resample)
-        text, tiles = "", []
+        resizes.append((columns * side, rows * side))
+        text, crops = "", []
         for row in range(rows):
             for column in range(columns):
                 left, top = column * side, row * side
-                tiles.append(self.tile(image.crop((left, top, left + side, top + side))))
+                crops.append((left, top, left + side, top + side))
                 text += f"{_AROUND}<row_{row + 1}_col_{column + 1}>{self.marker}"
             text += "\n"
-        return Cut(f"{text}\n{overview}", (*tiles, self.tile(image)))
+        return Layout(f"{text}\n{overview}", [*crops, None], resizes)
 
 
 def _scaled(size: Size, longest: int) -> Size:

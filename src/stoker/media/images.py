@@ -11,17 +11,26 @@ from msgspec import Struct
 
 from stoker.config import MediaConfig
 from stoker.errors import RequestError, UsageError
-from stoker.media.decoding import decode
+from stoker.media.cost import Cost, check_budget, in_turn
+from stoker.media.decoding import decode, read_header
 from stoker.media.failure import BadImage
-from stoker.media.memory import Cache, Held, Share
+from stoker.media.memory import Cache, Held, Share, release_large_blocks_when_freed
 from stoker.media.parts import ImageUrl
-from stoker.media.processor import Processor
+from stoker.media.processor import Layout, Processor
 from stoker.media.prompt import Cut
 from stoker.media.sources import Sources, is_inline, read_inline
 
 FETCH_SECONDS = 20  # For all the images of a request.
 FETCHES_AT_ONCE = 8  # In one request.
 DECODING_THREADS = 2
+
+
+class _Planned(Struct, frozen=True):
+    """An image of which only the header has been read."""
+
+    data: bytes
+    layout: Layout
+    cost: Cost
 
 
 class Images:
@@ -34,6 +43,7 @@ class Images:
         self._limit, self._sources = config.images, Sources(config)
         self._cache = Cache(int(config.cache_gib * 2**30))
         self._threads = ThreadPoolExecutor(DECODING_THREADS, "images")
+        release_large_blocks_when_freed()
 
     async def prepare(
         self,
@@ -42,8 +52,13 @@ class Images:
         share: Share,
         choices: int,
         check_tokens: Callable[[int], None],
+        tenant: str,
     ) -> list[Cut]:
-        """What is returned stays charged to `share`. Each choice takes a copy to the replica."""
+        """What is returned stays charged to `share`. Each choice takes a copy to the replica.
+
+        The cost is checked before the first image is decoded. Tenants share no cached image,
+        since the speed of a hit would tell one what another has sent.
+        """
         if len(images) > self._limit:
             raise RequestError(
                 f"The request has {len(images):,} images, and the limit is {self._limit:,}.",
@@ -59,16 +74,26 @@ class Images:
         run, loop = self.processor.token.run, asyncio.get_running_loop()
         check_tokens(len(images) * run)
         files = await self._fetch(images, share)
-        cuts, tiles = [], 0
+        planned, tiles = [], 0
         # One at a time, so that requests take turns and a hopeless one ends early.
         for image in images:
             size = len(files[0])
             with _blaming(image):
-                cut = await loop.run_in_executor(self._threads, self._cut, files.pop(0), options)
-            share.give_back(size)
-            share.take(cut.size * choices)
-            tiles += len(cut.tiles)
+                plan = await loop.run_in_executor(self._threads, self._plan, files.pop(0), options)
+            share.give_back(size - len(plan.data))
+            tiles += len(plan.layout.crops)
             check_tokens(tiles * run)
+            planned.append(plan)
+        tile_bytes = tiles * self.processor.tile_bytes * choices
+        file_bytes = sum(len(plan.data) for plan in planned)
+        check_budget(in_turn([plan.cost for plan in planned]), tile_bytes, file_bytes)
+        cuts = []
+        for image in images:
+            plan = planned.pop(0)
+            share.take(len(plan.layout.crops) * self.processor.tile_bytes * choices)
+            with _blaming(image):
+                cut = await loop.run_in_executor(self._threads, self._cut, plan, options, tenant)
+            share.give_back(len(plan.data))
             cuts.append(cut)
         return cuts
 
@@ -93,12 +118,18 @@ class Images:
             raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    def _cut(self, file: str | bytes, options: Struct) -> Cut:
+    def _plan(self, file: str | bytes, options: Struct) -> _Planned:
         data = read_inline(file) if isinstance(file, str) else file
-        key = hashlib.sha256(data).digest(), options
+        header = read_header(data)
+        layout = self.processor.layout(header.size, options)
+        cutting = self.processor.cost(header.size, layout)
+        return _Planned(data, layout, in_turn([header.cost, cutting]))
+
+    def _cut(self, plan: _Planned, options: Struct, tenant: str) -> Cut:
+        key = tenant, hashlib.sha256(plan.data).digest(), options
         cut = self._cache.get(key)
         if cut is None:
-            cut = self.processor.cut(decode(data), options)
+            cut = self.processor.cut(decode(plan.data), plan.layout)
             self._cache.put(key, cut)
         return cut
 

@@ -13,6 +13,7 @@ from PIL import Image
 from stoker.checkpoint.description import Json
 from stoker.checkpoint.files import read_object
 from stoker.errors import CheckpointError
+from stoker.media.cost import RGB_BYTES, Cost, Size, in_turn, per_pixel, resize_cost
 from stoker.media.prompt import Cut, ImageToken, Tile
 from stoker.text.tokenizer import Tokenizer
 
@@ -20,6 +21,16 @@ OptionsT = TypeVar("OptionsT", bound=Struct)
 FileT = TypeVar("FileT", bound="Preprocessing")
 
 TEXT_ONLY = "Pass --language-model-only to serve the model without images."
+
+Box = tuple[int, int, int, int]  # Left, top, right, bottom.
+
+
+class Layout(Struct, frozen=True):
+    """How an image becomes tiles. It follows from the image's size, so it precedes decoding."""
+
+    text: str  # With one image token for each tile.
+    crops: list[Box | None]  # Each is resized to a tile. None: the whole image.
+    resizes: list[Size] = []  # What the image is resized to first, in order.
 
 
 class Preprocessing(Struct, kw_only=True):
@@ -43,7 +54,30 @@ class Processor(ABC, Generic[OptionsT]):
     defaults: OptionsT
 
     @abstractmethod
-    def cut(self, image: Image.Image, options: OptionsT) -> Cut: ...
+    def layout(self, size: Size, options: OptionsT) -> Layout: ...
+
+    @property
+    def tile_bytes(self) -> int:
+        return 3 * self.side**2
+
+    def cut(self, image: Image.Image, layout: Layout) -> Cut:
+        for size in layout.resizes:
+            image = self._resized(image, size)
+        tiles = [self._tile(image.crop(box) if box else image) for box in layout.crops]
+        return Cut(layout.text, tuple(tiles))
+
+    def cost(self, size: Size, layout: Layout) -> Cost:
+        """Of `cut`, apart from the memory of the tiles that it returns."""
+        square, steps = (self.side, self.side), []
+        for resized in layout.resizes:
+            steps.append(per_pixel(size, 0, RGB_BYTES) + resize_cost(size, resized, self.resample))
+            size = resized
+        source, hashing = per_pixel(size, 0, RGB_BYTES), per_pixel(square, 5, 3)
+        for box in layout.crops:
+            part = (box[2] - box[0], box[3] - box[1]) if box else size
+            cropping = per_pixel(part, 2, RGB_BYTES) if box else Cost()
+            steps.append(source + cropping + resize_cost(part, square, self.resample) + hashing)
+        return in_turn(steps)
 
     def options(self, given: dict[str, Any]) -> OptionsT:
         """Raises ValueError, with words that follow the name of the flag or field."""
@@ -59,8 +93,11 @@ class Processor(ABC, Generic[OptionsT]):
         except msgspec.ValidationError as error:
             raise ValueError(f"is not valid: {str(error)[:200]}.") from None
 
-    def tile(self, image: Image.Image) -> Tile:
-        pixels = image.resize((self.side, self.side), self.resample).tobytes()
+    def _resized(self, image: Image.Image, size: Size) -> Image.Image:
+        return image if image.size == size else image.resize(size, self.resample)
+
+    def _tile(self, image: Image.Image) -> Tile:
+        pixels = self._resized(image, (self.side, self.side)).tobytes()
         return Tile(hashlib.sha256(pixels).digest(), pixels)
 
 
