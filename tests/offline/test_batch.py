@@ -1,104 +1,181 @@
-"""`stoker run-batch`."""
+"""`stoker run-batch`, with an engine."""
 
+import gzip
 import json
-import subprocess
+import shutil
+from pathlib import Path
 
 import pytest
 
-from stoker.offline.batch.lines import open_source
-from tests.support.server import CHAT, COMPLETIONS, STOKER, clean_environment, wait_until
+from tests.offline.batches import order, results, run, start, texts
+from tests.support.disks import PAGE, MountNamespace
+from tests.support.server import CHAT, COMPLETIONS, wait_until
+
+RELEASED = Path(__file__).with_name("batch_format_1")
+SEED = ("--seed", "7")
+COUNT = 300
 
 
-def order(name, url=COMPLETIONS, **body):
-    body = body or {"prompt": f"fire {name} é", "seed": 0, "max_tokens": 30}
-    return json.dumps(
-        {"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False
-    )
+def sampled_lines():
+    """All have the same request. Some share a custom_id too, or say that they have no seed."""
+    body = {"prompt": "fire", "max_tokens": 30, "ignore_eos": True}
+    seeds = [{}, {"seed": None}, {"seed": -1}]
+    return [order(f"r{i % 290}", **body, **seeds[i % 3]) for i in range(COUNT)]
 
 
-def start(model, folder):
-    command = [
-        *STOKER,
-        "run-batch",
-        "-i",
-        "in",
-        "-o",
-        "out",
-        "--model",
-        model,
-        "--max-num-seqs",
-        "8",
-    ]
-    return subprocess.Popen(
-        command, cwd=folder, env=clean_environment(), stderr=subprocess.PIPE, text=True
-    )
+@pytest.fixture(scope="module")
+def whole(tiny, tmp_path_factory):
+    """The folder of an uninterrupted run of `sampled_lines`."""
+    folder = tmp_path_factory.mktemp("whole")
+    (folder / "in").write_text("\n".join(sampled_lines()))
+    status, log = run(tiny(), folder, *SEED)
+    assert status == 0, log
+    return folder
 
 
-def run(model, folder):
-    process = start(model, folder)
-    log = process.communicate(timeout=240)[1]
-    return process.returncode, log
-
-
-def results(folder):
-    return [json.loads(line) for line in (folder / "out").read_bytes().splitlines()]
-
-
-def test_a_killed_run_goes_on_and_writes_each_result_once(tiny, server, tmp_path):
-    (tmp_path / "in").write_text("\n".join(order(f"r{i}") for i in range(600)))
+def test_a_killed_run_goes_on_and_gives_the_samples_of_a_whole_one(tiny, whole, tmp_path):
+    shutil.copy(whole / "in", tmp_path)
     out = tmp_path / "out"
-    with start(tiny(), tmp_path) as process:
-        wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") > 50)
+    with start(tiny(), tmp_path, *SEED) as process:
+        wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") > 20)
         process.kill()
     kept = out.read_bytes().splitlines()[:-1]
-    assert len(kept) < 599
+    assert len(kept) < COUNT - 1
     out.write_bytes(out.read_bytes()[:-9])  # The last write is torn.
 
-    status, log = run(tiny(), tmp_path)
-    assert (status, f"{len(kept)} of 600 lines were done before" in log) == (0, True), log
-    assert [result["custom_id"] for result in results(tmp_path)] == [f"r{i}" for i in range(600)]
-    assert set(kept) <= set(out.read_bytes().splitlines())  # Each run would give it a new id.
-    expected = server.ask(COMPLETIONS, json.loads(order("r599"))["body"])["choices"]
-    assert results(tmp_path)[-1]["response"]["body"]["choices"] == expected
+    status, log = run(tiny(), tmp_path, *SEED)
 
-    (tmp_path / "in").write_text(order("another"))
-    before, (status, log) = out.read_bytes(), run(tiny(), tmp_path)
-    assert (status != 0, "another input or model" in log, out.read_bytes()) == (True, True, before)
+    assert (status, f"{len(kept)} of {COUNT} lines were done before" in log) == (0, True), log
+    assert set(kept) <= set(out.read_bytes().splitlines())  # Each run gives a reply a new id.
+    assert texts(out) == texts(whole / "out")
+    assert len(set(texts(out))) == COUNT
+    assert "300 were cut short by max_tokens; 10 repeat a custom_id, first on line 291" in log
 
 
-def test_bad_lines_are_reported_by_number_and_cost_no_other(tiny, tmp_path):
-    messages = [{"role": "user", "content": "a"}]
+def test_a_moved_model_and_an_edited_input_keep_what_matches_in_a_bind_mounted_file(
+    tiny, whole, tmp_path
+):
+    moved = shutil.copytree(tiny(), tmp_path / "moved", copy_function=shutil.copyfile)
+    lines = [json.loads(line) for line in sampled_lines()[:290]][::-1]
+    lines[5]["body"]["prompt"] = "edited"
+    lines[6]["body"]["model"] = str(moved)
+    lines.insert(0, json.loads(order("new")))
+    spaced = (json.dumps(line, sort_keys=True, separators=(" ,", " : ")) for line in lines)
+    (tmp_path / "in").write_bytes(gzip.compress("\r\n".join(spaced).encode()))
+    behind = Path(shutil.copy(whole / "out", tmp_path / "behind"))
+    before = set(behind.read_bytes().splitlines())
+
+    with MountNamespace() as namespace:
+        namespace.bind(behind, tmp_path / "out")
+        status, log = run(moved, tmp_path, *SEED, enter=namespace.enter)
+
+    assert (status, "289 of 291 lines were done before" in log) == (0, True), log
+    assert [result["custom_id"] for result in results(behind)] == [x["custom_id"] for x in lines]
+    superseded = tmp_path / "out.superseded"
+    assert str(superseded) in log
+    gone = before - set(behind.read_bytes().splitlines())
+    assert (len(gone), set(superseded.read_bytes().splitlines())) == (11, gone)
+
+
+@pytest.mark.parametrize("change", ["weights", "seed", "flag"])
+def test_results_of_other_weights_or_flags_are_redone_and_kept(tiny, whole, tmp_path, change):
+    model = shutil.copytree(tiny(), tmp_path / "model", copy_function=shutil.copyfile)
+    flags = {
+        "weights": SEED,
+        "seed": ("--seed", "8"),
+        "flag": (*SEED, "--override-generation-config", '{"top_k": 2}'),
+    }[change]
+    if change == "weights":
+        shard = next(model.glob("*.safetensors"))
+        data = shard.read_bytes()
+        header = 8 + int.from_bytes(data[:8], "little")
+        shard.write_bytes(data[:header] + bytes(byte ^ 0x80 for byte in data[header:]))
+    (tmp_path / "in").write_text("\n".join(sampled_lines()[:3]))
+    before = b"".join((whole / "out").read_bytes().splitlines(keepends=True)[:3])
+    (tmp_path / "out").write_bytes(before)
+
+    status, log = run(model, tmp_path, *flags)
+
+    assert (status, "3 earlier results are of other weights or flags" in log) == (0, True), log
+    assert (tmp_path / "out.superseded").read_bytes() == before
+    assert len(set(texts(tmp_path / "out") + texts(tmp_path / "out.superseded"))) == 6
+
+
+def test_a_run_resumes_on_a_nearly_full_disk(tiny, whole, tmp_path):
+    shutil.copy(whole / "in", tmp_path)
+    done = (whole / "out").read_bytes().splitlines(keepends=True)
+    failed = json.loads(done[3]) | {"response": None, "error": {"message": "The worker died."}}
+    before = [*done[:3], json.dumps(failed).encode() + b"\n", *done[4:-40]]
+
+    with MountNamespace() as namespace:
+        namespace.tmpfs(tmp_path / "disk", 1 << 20)
+        out = namespace.outside(tmp_path / "disk/out")
+        out.write_bytes(b"".join(before))
+        filler = namespace.fill(tmp_path / "disk", free=PAGE)
+
+        status, log = run(tiny(), tmp_path, *SEED, output="disk/out", enter=namespace.enter)
+        assert (status, "No space left on device" in log) == (1, True), log
+        assert len(before) <= len(results(out)) < COUNT
+
+        filler.unlink()
+        namespace.fill(tmp_path / "disk", free=(len(b"".join(done[-41:])) // PAGE + 1) * PAGE)
+        status, log = run(tiny(), tmp_path, *SEED, output="disk/out", enter=namespace.enter)
+        assert (status, "not in the input's order" in log) == (0, True), log
+        assert sorted(texts(out)) == sorted(texts(whole / "out"))
+        assert set(done[4:-40]) <= {line.lstrip() for line in out.read_bytes().splitlines(True)}
+
+
+def test_output_of_format_1_resumes(tiny, tmp_path):
+    """Stoker at 551aa92 wrote it, for the first five lines and a model of this name."""
+    repository, commit = tmp_path / "hub/models--tests--tiny", "0" * 40
+    shutil.copytree(tiny(), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    shutil.copy(RELEASED / "input.jsonl", tmp_path / "in")
+    out = Path(shutil.copy(RELEASED / "output.jsonl", tmp_path / "out"))
+    before = out.read_bytes().splitlines()
+
+    status, log = run("tests/tiny", tmp_path, "--download-dir", tmp_path / "hub")
+
+    assert (status, "4 of 6 lines were done before" in log) == (0, True), log
+    after = out.read_bytes().splitlines()
+    assert [after[i] == before[i] for i in range(5)] == [True, True, False, True, True]
+    assert [result["error"] is None for result in results(out)] == [1, 1, 0, 1, 1, 1]
+    assert not (tmp_path / "out.superseded").exists()
+
+
+def test_what_http_takes_is_taken_and_bad_lines_cost_no_other(tiny, server, tmp_path):
+    messages, plain = [{"role": "user", "content": "a"}], {"prompt": "a", "seed": 1}
+    cut = {"seed": 1, "ignore_eos": True}
+    like_plain = [
+        order("stream", **plain, stream=True, stream_options={"include_usage": True}),
+        order("nan", **plain, unknown=float("nan"), huge=10**30),
+        order("query", f"{COMPLETIONS}/?api-version=1", **plain),
+        order("absolute", f"http://localhost:8000{COMPLETIONS}", **plain),
+        order("prefix", f"/api{COMPLETIONS}", **plain),
+    ]
     lines = [
-        order("chat", CHAT, messages=messages, max_tokens=2),
+        order("chat", CHAT, messages=messages, max_tokens=2, **cut),
         "",
         '{"custom_id": "torn", "url": ',
         order("range", prompt="a", top_p=7),
         order("route", "/v1/nothing", prompt="a"),
-        order("stream", prompt="a", stream=True),
-        order("response", "/v1/responses", input="a", max_output_tokens=2),
         order("message", "/v1/messages", messages=messages),
+        order("response", "/v1/responses", input="a", max_output_tokens=2, **cut),
+        order("anthropic", "/v1/messages", messages=messages, max_tokens=2, **cut),
+        json.dumps(json.loads(order("half", prompt="a \ud83d", max_tokens=2, **cut))),
+        *like_plain,
     ]
     (tmp_path / "in").write_text("\r\n".join(lines), encoding="utf-16")
-    status, log = run(tiny(), tmp_path)
+
+    status, log = run(tiny(), tmp_path, "--root-path", "/api", *SEED)
+
     assert status == 0, log
-    failed = {r["custom_id"]: r["error"] and r["error"]["line"] for r in results(tmp_path)}
-    expected = {"torn": 3, "range": 4, "route": 5, "stream": 6, "message": 8}
-    assert failed == {"chat": None, "response": None} | expected
+    found = results(tmp_path / "out")
+    failed = {result["custom_id"]: result["error"]["line"] for result in found if result["error"]}
+    assert (len(found), failed) == (13, {"torn": 3, "range": 4, "route": 5, "message": 6})
     assert "Line 4: top_p" in log
-
-
-def test_a_file_that_is_not_its_own_is_never_written(tmp_path):
-    (tmp_path / "in").write_text(order("a"))
-    (tmp_path / "out").write_text("my notes")
-    status, log = run("unused", tmp_path)
-    assert (status != 0, (tmp_path / "out").read_text()) == (True, "my notes")
-    assert "is not a result of run-batch" in log
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\n \r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-def test_the_input_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    lines = [order("a"), order("b\u2028")]
-    (tmp_path / "in").write_bytes((newline.join(lines) + newline).encode(encoding))
-    with open_source(str(tmp_path / "in")) as source:
-        assert [line.text for line in source] == [line.text for line in source] == lines
+    expected = server.ask(COMPLETIONS, plain)["choices"]
+    assert [result["response"]["body"]["choices"] for result in found[-5:]] == [expected] * 5
+    truncated = 9 if expected[0]["finish_reason"] == "length" else 4
+    assert f"9 lines succeeded and 4 failed; {truncated} were cut short by max_tokens" in log

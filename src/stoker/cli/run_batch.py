@@ -11,9 +11,10 @@ HELP = """\
 Usage: stoker run-batch -i INPUT -o OUTPUT --model MODEL [flags of stoker serve]
 
 Runs a file of requests in OpenAI's batch format, with an engine of its own. If it is interrupted,
-the same command goes on from where it was.
+the same command goes on from where it was. Earlier results that no longer match the input, the
+weights or the flags are moved to OUTPUT.superseded.
 
-  -i, --input-file FILE    JSON Lines: a path, an http(s) URL, or - for standard input
+  -i, --input-file FILE    JSON Lines, plain or gzipped: a path, an http(s) URL, or - for stdin
   -o, --output-file FILE   One result for each line; - is standard output, which cannot resume"""
 
 _FILES = {"-i": "--input-file", "-o": "--output-file"}

@@ -1,7 +1,7 @@
 """The lines of a batch's input, one at a time, however the file was saved."""
 
 import codecs
-import hashlib
+import gzip
 import io
 import os
 import re
@@ -9,19 +9,23 @@ import shutil
 import sys
 import tempfile
 import urllib.request
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPException
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple, cast
 from urllib.parse import urlsplit
-
-import msgspec
 
 from stoker.api.body import MAX_BODY_BYTES
 from stoker.checkpoint.files import encoding_of
 from stoker.errors import StokerError
+from stoker.offline.batch.request import BadLine, BatchRequest, parse_request
 
 DOWNLOAD_SECONDS = 60
+MAX_LINE_CHARACTERS = MAX_BODY_BYTES + (64 << 10)  # The largest body, and the fields around it.
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_READ_ERRORS = (OSError, EOFError, zlib.error)
 
 # Bytes that do not decode spoil their own line and no other.
 _UNDECODABLE = "\udc80"
@@ -29,49 +33,16 @@ codecs.register_error("stoker-mark", lambda error: (_UNDECODABLE, error.end))
 _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*"([^"\\\udc80]{1,512})"')
 
 
-class BadLine(Exception):
-    pass
-
-
-class Order(msgspec.Struct):
-    custom_id: str | int
-    url: str
-    body: msgspec.Raw
-    method: str = "POST"
-
-
-class _Streaming(msgspec.Struct):
-    stream: Any = None
-
-
 class Line(NamedTuple):
     number: int
     text: str
 
-    def digest(self, model: str) -> str:
-        """Names the work, wherever in the file the line is."""
-        data = f"{model}\n{self.text}".encode(errors="surrogatepass")
-        return hashlib.sha256(data).hexdigest()[:24]
-
-    def order(self) -> Order:
-        if len(self.text) > MAX_BODY_BYTES:
+    def request(self) -> BatchRequest:
+        if len(self.text) > MAX_LINE_CHARACTERS:
             raise BadLine(f"It is longer than the limit of {MAX_BODY_BYTES >> 20} MiB.")
         if _UNDECODABLE in self.text:
             raise BadLine("It is not UTF-8 text. Save the file as UTF-8.")
-        try:
-            order = msgspec.json.decode(self.text, type=Order)
-            if not bytes(order.body).startswith(b"{"):
-                raise BadLine("Its body must be a JSON object.")
-            streams = msgspec.json.decode(order.body, type=_Streaming).stream
-        except msgspec.ValidationError as error:
-            raise BadLine(f"It is not a request with custom_id, url and body: {error}.") from None
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise BadLine(f"It is not one whole JSON value: {error}.") from None
-        if order.method.upper() != "POST":
-            raise BadLine("Its method must be POST.")
-        if streams and str(streams).lower() not in ("false", "0"):
-            raise BadLine("A batch cannot stream: leave stream out.")
-        return order
+        return parse_request(self.text)
 
     @property
     def likely_id(self) -> str | None:
@@ -86,21 +57,29 @@ class Source:
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self.name = name
         file.seek(0)
+        compressed = file.read(2) == _GZIP_MAGIC
+        file.seek(0)
+        if compressed:
+            file = cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
         self._text = io.TextIOWrapper(file, encoding_of(file.read(4)), "stoker-mark")
 
     def __iter__(self) -> Iterator[Line]:
         self._text.seek(0)
         number = 0
         try:
-            while piece := self._text.readline(MAX_BODY_BYTES + 2):
+            while piece := self._text.readline(MAX_LINE_CHARACTERS + 2):
                 number += 1
                 # Files that were joined have a BOM at each seam.
                 if text := piece.strip().strip("\ufeff\x1a"):
-                    yield Line(number, text if len(piece) < MAX_BODY_BYTES + 2 else piece)
+                    yield Line(number, text if len(piece) < MAX_LINE_CHARACTERS + 2 else piece)
                 while piece and not piece.endswith("\n"):
                     piece = self._text.readline(1 << 20)
-        except OSError as error:
-            raise StokerError(f"Cannot read {self.name}: {error.strerror}.") from None
+        except _READ_ERRORS as error:
+            raise _cannot_read(self.name, error) from None
+
+
+def _cannot_read(name: str, error: Exception) -> StokerError:
+    return StokerError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.")
 
 
 def is_url(name: str) -> bool:
@@ -132,7 +111,6 @@ def open_source(name: str) -> Iterator[Source]:
             source = Source(shown, file)
         except HTTPException as error:
             raise StokerError(f"Cannot read {shown}: {type(error).__name__}.") from None
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise StokerError(f"Cannot read {shown}: {reason}.") from None
+        except (*_READ_ERRORS, ValueError) as error:
+            raise _cannot_read(shown, error) from None
         yield source

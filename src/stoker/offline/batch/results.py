@@ -1,201 +1,226 @@
-"""A batch's output file, which is also its only record of what is done.
+"""A batch's output, which is also its only record of what is done.
 
-A result is appended as soon as it exists. Its id holds a digest of the model's name and of its
-line, so the next run knows which lines are left, and whether the file is its own at all. At the
-end the file is put in the order of the input. The index is on disk, so memory does not grow.
+A result is appended as soon as it exists, and the file is put in the order of the input at the end.
+A later run keeps the results that answer one of its lines under its own weights and flags. Other
+successes move to a second file, and come back if a run matches them again.
 """
 
-import fcntl
 import logging
 import os
-import re
-import shutil
 import sqlite3
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
+from stoker.config import ModelConfig
 from stoker.errors import StokerError
+from stoker.logs import printable, size
+from stoker.offline.batch.index import Index
+from stoker.offline.batch.lines import Source
+from stoker.offline.batch.output import ResultsFile, Span
+from stoker.offline.batch.records import Result, read_record, version_1_digests
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 STANDARD_OUTPUT = ("-", "/dev/stdout")
-
-_PREFIX = f"stoker-{FORMAT_VERSION}-"
-_OPENING = b'{"id":"%b' % _PREFIX.encode()
-_ID = re.compile(rf"{_PREFIX}\d+-([0-9a-f]+)")
-_ELSEWHERE = "Nothing was changed. Delete it, or choose another --output-file."
+SUPERSEDED_SUFFIX = ".superseded"
 
 
-class Result(msgspec.Struct):
-    id: str
-    custom_id: str | int | None
-    response: Any
-    error: dict[str, Any] | None
-
-
-class _Written(msgspec.Struct):
-    id: str
-    error: dict[str, Any] | None
-
-
-def result_id(number: int, digest: str) -> str:
-    return f"{_PREFIX}{number}-{digest}"
-
-
-class Results:
-    def __init__(self, path: Path | None, file: IO[bytes], index: sqlite3.Connection) -> None:
-        """Without a path the file is a stream, which can be neither resumed nor sorted."""
-        self._path, self._file, self._index = path, file, index
-        index.execute("CREATE TABLE lines (number INTEGER PRIMARY KEY, digest TEXT, start INTEGER)")
-
-    def resume(self, lines: Iterable[tuple[int, str]]) -> int:
-        """Takes each line's number and digest, and says how many of them are done already.
-
-        Failures and a torn last line are dropped, so that their lines run again.
-        """
-        self._index.executemany("INSERT INTO lines VALUES (?, ?, NULL)", lines)
-        if self._path is None:
-            return 0
-        self._index.execute("CREATE INDEX by_digest ON lines (digest, start)")
-        done = kept_bytes = 0
-        for number, start, data, digest in self._read():
-            found = self._index.execute(
-                "UPDATE lines SET start = ? WHERE number = "
-                "(SELECT number FROM lines WHERE digest = ? AND start IS NULL LIMIT 1)",
-                (start, digest),
-            )
-            if not found.rowcount:
-                raise StokerError(
-                    f"{self._path} holds results of another input or model: its line {number} "
-                    "answers no line of this one.",
-                    _ELSEWHERE,
-                )
-            done, kept_bytes = done + 1, kept_bytes + len(data.removesuffix(b"\n")) + 1
-            end = start + len(data) if data.endswith(b"\n") else None
-        self._index.execute("DROP INDEX by_digest")
-        if done and end != kept_bytes:
-            self._rewrite()
-        else:  # All that must go is at the end, which needs no room on a full disk.
-            self._file.truncate(kept_bytes)
-        return done
-
-    def is_due(self, number: int, digest: str) -> bool:
-        query = "SELECT digest, start FROM lines WHERE number = ?"
-        row = self._index.execute(query, (number,)).fetchone()
-        if row is None or row[0] != digest:
-            raise StokerError("The input changed during the run.", "Run it again to go on.")
-        return row[1] is None
+class Results(ABC):
+    def __init__(self, index: Index) -> None:
+        self.index = index
 
     def add(self, number: int, result: Result) -> None:
-        start = self._file.seek(0, os.SEEK_END) if self._path else 0
-        self._file.write(msgspec.json.encode(result) + b"\n")
-        self._file.flush()
-        self._index.execute("UPDATE lines SET start = ? WHERE number = ?", (start, number))
+        line = msgspec.json.encode(result) + b"\n"
+        span, record = self._write(line), read_record(line)
+        self.index.set_result(number, span, record is not None and record.truncated)
+
+    @abstractmethod
+    def resume(self, source: Source, model: ModelConfig, setup: str) -> None:
+        """Enters the results that still hold in the index, which has the input's lines by now."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def _write(self, line: bytes) -> Span: ...
+
+
+class StreamResults(Results):
+    def __init__(self, stream: IO[bytes], index: Index) -> None:
+        super().__init__(index)
+        self._stream = stream
+
+    def resume(self, source: Source, model: ModelConfig, setup: str) -> None:
+        """A stream cannot be read back."""
 
     def finish(self) -> None:
-        if self._path is None:
+        """Nor can it be sorted."""
+
+    def _write(self, line: bytes) -> Span:
+        self._stream.write(line)
+        self._stream.flush()
+        return Span(0, 0)
+
+
+class FileResults(Results):
+    def __init__(self, file: ResultsFile, index: Index, existed: bool) -> None:
+        """Reads the file through, so that one of another kind is refused before a model loads."""
+        super().__init__(index)
+        self._file, self._existed = file, existed
+        self._aside_path = file.path.with_name(file.path.name + SUPERSEDED_SUFFIX)
+        self._setups = {entry.record.setup for entry in file.scan() if entry.record}
+
+    def resume(self, source: Source, model: ModelConfig, setup: str) -> None:
+        setups: set[str | None] = {setup}
+        if None in self._setups and self._version_1_may_match(model, setup):
+            setups.add(None)
+            for line in source:
+                self.index.add_digests(line.number, version_1_digests(model, line.text))
+        end = self._match(setups)
+        if next(self.index.superseded(), None):
+            self._set_aside()
+        self._file.truncate(end)
+        self._file.erase(lambda: self.index.unwanted_before(end))
+        # Whoever deleted the output wants a fresh start.
+        if self._existed and os.path.isfile(self._aside_path):
+            self._restore(setup)
+
+    def finish(self) -> None:
+        self._file.sync()
+        results = self.index.results
+        in_order = all(first.start < second.start for first, second in pairwise(results()))
+        needed = sum(span.end - span.start for span in results())
+        if in_order and needed == self._file.size:
             return
-        os.fsync(self._file.fileno())
-        query = (
-            "SELECT 1 FROM (SELECT start < lag(start) OVER (ORDER BY number) AS early FROM lines) "
-            "WHERE early LIMIT 1"
-        )
-        if self._index.execute(query).fetchone():
-            try:
-                self._rewrite()
-            except OSError as error:
-                log.warning("The results are all there, but not in order: %s", error.strerror)
-
-    def close(self) -> None:
-        with suppress(OSError):  # The write that failed has been reported.
-            self._file.close()
-
-    def _read(self) -> Iterator[tuple[int, int, bytes, str]]:
-        """Of each success, its line number, its offset, its bytes and its digest."""
-        file, number = self._file, 0
-        file.seek(0)
-        while opening := file.readline(len(_OPENING)):  # Another file may be one huge line.
-            number, start = number + 1, file.tell() - len(opening)
-            if not opening.strip():
-                continue
-            # A machine that lost power can leave zeros in place of the last writes.
-            ours = _OPENING.startswith(opening.rstrip(b"\0") if start else opening)
-            data = opening + file.readline() if ours else b""
-            try:
-                written = msgspec.json.decode(data, type=_Written)
-            except (ValueError, RecursionError):
-                if ours and not data.endswith(b"\n"):
-                    return
-                written = _Written("", None)
-            if not (named := _ID.fullmatch(written.id)):
-                raise StokerError(
-                    f"{self._path} exists, and its line {number} is not a result of run-batch.",
-                    _ELSEWHERE,
-                )
-            if written.error is None:
-                yield number, start, data, named[1]
-
-    def _rewrite(self) -> None:
-        """In order, and atomically: a kill leaves the old file or the new."""
-        assert self._path
-        draft = self._path.with_name(f".{self._path.name[:200]}.stoker-draft")
-        draft.unlink(missing_ok=True)
-        new = draft.open("x+b")
         try:
-            shutil.copymode(self._path, draft)
-            _lock(new, draft)
-            query = "SELECT number, start FROM lines WHERE start NOT NULL ORDER BY number"
-            for number, start in self._index.execute(query):
-                self._file.seek(start)
-                self._index.execute(
-                    "UPDATE lines SET start = ? WHERE number = ?", (new.tell(), number)
+            self._file.rewrite(results)
+        except OSError as error:
+            if not in_order:
+                log.warning(
+                    "The results are all there, but not in the input's order: %s. "
+                    "With %s free, the same command sorts them",
+                    *(error.strerror, size(needed)),
                 )
-                new.write(self._file.readline().removesuffix(b"\n") + b"\n")
-            new.flush()
-            os.fsync(new.fileno())
-            draft.replace(self._path)
-            self._file, new = new, self._file
-        finally:
-            draft.unlink(missing_ok=True)
-            new.close()
 
+    def _write(self, line: bytes) -> Span:
+        return self._file.append(line)
 
-def _lock(file: IO[bytes], path: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        taken = not os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except OSError as error:
-        taken = isinstance(error, BlockingIOError)  # Some network file systems have no locks.
-    if taken:
-        raise StokerError(f"Another run is writing {path}.", "Wait for it, or stop it.")
+    def _version_1_may_match(self, model: ModelConfig, setup: str) -> bool:
+        """Version 1 names its model but not its weights, so look for signs that they changed."""
+        if self._setups - {None, setup}:
+            return False
+        written = self._file.path.stat().st_mtime
+        weights = Path(model.name).glob("*.safetensors")
+        return all(file.stat().st_mtime <= written for file in weights if file.is_file())
+
+    def _match(self, setups: set[str | None]) -> int:
+        """Gives each result to its line or marks it unwanted. Returns the end of the last kept."""
+        end = unchecked = other_setup = other_line = damaged = 0
+        for span, data, record in self._file.scan():
+            # A sort that was killed leaves second copies. Failed lines run again.
+            if not data or (record and record.failed) or not self.index.first_sight(data):
+                self.index.add_unwanted(span, superseded=False)
+                continue
+            if record is None:
+                damaged += 1
+            elif record.setup not in setups:
+                other_setup += 1
+            elif number := self.index.claim(record):
+                self.index.set_result(number, span, record.truncated)
+                end = span.end
+                if record.setup is None:
+                    unchecked += 1
+                continue
+            else:
+                other_line += 1
+            self.index.add_unwanted(span, superseded=True)
+        for count, finding in (
+            (other_setup, "are of other weights or flags, or of another build"),
+            (other_line, "answer no line of this input and model"),
+            (damaged, "are damaged"),
+            (unchecked, "are kept by the model's name: format 1 records no weights or flags"),
+        ):
+            if count:
+                log.warning("%s earlier results %s", f"{count:,}", finding)
+        return end
+
+    def _set_aside(self) -> None:
+        """They are on the disk in the second file before any of them leaves the output."""
+        path = self._aside_path
+        try:
+            with closing(ResultsFile(path, self._file.mode)) as aside:
+                self._copy_superseded(aside)
+        except OSError as error:
+            with suppress(OSError):
+                if not path.stat().st_size:
+                    path.unlink()
+            needed = sum(span.end - span.start for span in self.index.superseded())
+            raise StokerError(
+                f"Cannot move the results that no longer match to {path}: {error.strerror}.",
+                f"Nothing was changed. Make room for {size(needed)} there, go back to the earlier "
+                "input, model and flags, or choose another --output-file.",
+            ) from None
+        log.warning("The results that no longer match were moved to %s", printable(str(path)))
+        if path.stat().st_dev != self._file.path.stat().st_dev:
+            log.warning("That file is outside the output's mount: copy it out of a container")
+
+    def _copy_superseded(self, aside: ResultsFile) -> None:
+        end = 0
+        self.index.forget_sights()
+        for entry in aside.scan():
+            self.index.first_sight(entry.data)
+            end = entry.span.end
+        aside.truncate(end)
+        try:
+            for line in map(self._file.read, self.index.superseded()):
+                if self.index.first_sight(line.rstrip()):
+                    aside.append(line)
+            aside.sync()
+        except OSError:
+            aside.truncate(end)
+            raise
+
+    def _restore(self, setup: str) -> None:
+        count = 0
+        with closing(ResultsFile(self._aside_path)) as aside:
+            for _, data, record in aside.scan():
+                if not record or record.failed or record.setup != setup:
+                    continue
+                if number := self.index.claim(record):
+                    self.index.set_result(number, self._write(data + b"\n"), record.truncated)
+                    count += 1
+        if count:
+            where = printable(str(self._aside_path))
+            log.info("%s results match again, and were copied back from %s", f"{count:,}", where)
 
 
 @contextmanager
 def open_results(name: str) -> Iterator[Results]:
-    path: Path | None = None
+    resumable = False
     try:
-        given = Path(name).expanduser()
-        if name in STANDARD_OUTPUT:
-            file: IO[bytes] = open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
-        elif given.exists() and not given.is_file():
-            file = given.open("wb")
-        else:
-            path = given.resolve()
-            file = path.open("a+b")
-        with closing(sqlite3.connect("")) as index, closing(Results(path, file, index)) as results:
-            if path:
-                _lock(file, path)
-            yield results
+        with ExitStack() as stack:
+            index, path = stack.enter_context(closing(Index())), Path(name).expanduser()
+            if name in STANDARD_OUTPUT:
+                stream = open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
+                yield StreamResults(stack.enter_context(stream), index)
+            elif (existed := path.exists()) and not path.is_file():
+                yield StreamResults(stack.enter_context(path.open("wb")), index)
+            else:
+                file = stack.enter_context(closing(ResultsFile(path.resolve())))
+                resumable = True
+                yield FileResults(file, index, existed)
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise StokerError(f"Cannot write {name}: {error.strerror}.") from None
+        remedy = "The results so far are kept, and the same command goes on." if resumable else ""
+        raise StokerError(f"Cannot write {name}: {error.strerror}.", remedy) from None
     except sqlite3.Error as error:
         raise StokerError(
             f"Cannot keep an index of the batch: {error}.", "Set TMPDIR to a folder with room."

@@ -1,0 +1,35 @@
+"""Writing a batch's input, running it and reading its output."""
+
+import json
+import subprocess
+
+from tests.support.server import COMPLETIONS, STOKER, clean_environment
+
+
+def order(name, url=COMPLETIONS, **body):
+    body = body or {"prompt": f"fire {name} é", "seed": 0, "max_tokens": 30}
+    return json.dumps(
+        {"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False
+    )
+
+
+def start(model, folder, *flags, output="out", enter=()):
+    files = ["-i", folder / "in", "-o", folder / output]
+    command = [*enter, *STOKER, "run-batch", *files, "--model", model, "--max-num-seqs", "8"]
+    environment = clean_environment() | {"HF_HUB_OFFLINE": "1"}
+    return subprocess.Popen([*command, *flags], env=environment, stderr=subprocess.PIPE, text=True)
+
+
+def run(*arguments, **keywords):
+    """The exit status and the log."""
+    process = start(*arguments, **keywords)
+    log = process.communicate(timeout=240)[1]
+    return process.returncode, log
+
+
+def results(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def texts(path):
+    return [result["response"]["body"]["choices"][0]["text"] for result in results(path)]

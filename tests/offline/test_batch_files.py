@@ -1,0 +1,270 @@
+"""A batch's input and output files, without an engine."""
+
+import gzip
+import hashlib
+import json
+import os
+import shutil
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+
+from stoker.config import ModelConfig
+from stoker.errors import StokerError
+from stoker.offline.batch import run as running
+from stoker.offline.batch.lines import open_source
+from stoker.offline.batch.records import Result, result_id
+from stoker.offline.batch.request import parse_request
+from stoker.offline.batch.results import open_results
+from tests.offline.batches import order, results
+
+
+def answer(folder, lines, setup="aa", model="m", fail=(), finish=True):
+    """Resumes `out`, and answers the lines that are due, last first. Returns their custom_ids."""
+    (folder / "in").write_text("\n".join(lines))
+    with open_source(str(folder / "in")) as source, open_results(str(folder / "out")) as output:
+        for line in source:
+            request = line.request()
+            output.index.add_line(line, request, None if request.model == model else request.model)
+        output.resume(source, ModelConfig(name=model), setup)
+        due = [(line, digest) for line in source if (digest := output.index.due_digest(line))]
+        for line, digest in reversed(due):
+            name, key = line.request().custom_id, result_id(line.number, digest, setup)
+            response = {"body": {"model": model, "text": os.urandom(8 * line.number).hex()}}
+            output.add(line.number, Result(key, name, response, {} if name in fail else None))
+        if finish:
+            output.finish()
+    return "".join(line.request().custom_id for line, _ in due)
+
+
+def orders(names):
+    return [order(name) for name in names]
+
+
+def stored(path):
+    return [line.strip() for line in path.read_bytes().splitlines()]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\n \r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_the_input_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, pack):
+    lines = [order("a"), order("b\u2028")]
+    (tmp_path / "in").write_bytes(pack((newline.join(lines) + newline).encode(encoding)))
+    with open_source(str(tmp_path / "in")) as source:
+        assert [line.text for line in source] == [line.text for line in source] == lines
+
+
+@pytest.mark.parametrize("keep", [5, 40, -3])
+def test_a_gzip_file_that_was_cut_short_is_named(tmp_path, keep):
+    (tmp_path / "in").write_bytes(gzip.compress("\n".join(orders("abc")).encode())[:keep])
+    with (
+        pytest.raises(StokerError, match=r"Cannot read .*in: Compressed file ended"),
+        open_source(str(tmp_path / "in")) as source,
+    ):
+        list(source)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ('"prompt": "é", "top_p": 1', '"top_p":1.0 , "prompt":"\\u00e9"', True),
+        ('"n": 2', '"n": 2, "seed": -1, "stop": null, "stream": false, "model": "m"', True),
+        ('"logit_bias": {"1": 2, "3": 4}', '"logit_bias": {"3": 4, "1": 2}', True),
+        ('"prompt": "a b"', '"prompt": "a  b"', False),
+        ('"stop": ["a", "b"]', '"stop": ["b", "a"]', False),
+        ('"seed": 9007199254740992', '"seed": 9007199254740993', False),
+        ('"x": {"properties": {"a": 1, "b": 1}}', '"x": {"properties": {"b": 1, "a": 1}}', False),
+    ],
+)
+def test_requests_are_compared_by_content(first, second, same):
+    one, other = (
+        parse_request(f'{{"custom_id": "a", "url": "/", "body": {{{fields}}}}}').digest()
+        for fields in (first, second)
+    )
+    assert (one == other) is same
+
+
+def test_inserted_removed_and_reordered_lines(tmp_path):
+    answer(tmp_path, orders("abbcd"))
+    a, b, second_b, c, d = stored(tmp_path / "out")
+
+    assert answer(tmp_path, orders("dxbab")) == "x"
+    assert [line for line in stored(tmp_path / "out") if b'"x"' not in line] == [d, b, a, second_b]
+    assert stored(tmp_path / "out.superseded") == [c]
+
+
+def test_a_mistaken_run_is_undone_by_the_right_one(tmp_path):
+    answer(tmp_path, orders("abc"))
+    os.chmod(tmp_path / "out", 0o600)
+    before = stored(tmp_path / "out")
+
+    assert answer(tmp_path, orders("abc"), setup="bb") == "abc"
+    assert answer(tmp_path, orders("z")) == "z"
+    assert answer(tmp_path, orders("abc")) == ""
+    assert stored(tmp_path / "out") == before
+    assert answer(tmp_path, orders("abc"), setup="bb") == ""
+    assert len(stored(tmp_path / "out.superseded")) == 7
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("out*")} == {0o600}
+    (tmp_path / "out").unlink()
+    assert answer(tmp_path, orders("abc")) == "abc"
+
+
+def test_a_line_keeps_its_result_under_the_models_old_name_or_its_new_one(tmp_path):
+    answer(tmp_path, [order(name, model="old") for name in "abc"], model="old")
+    renamed = [order("a", model="old"), order("b", model="new"), order("c", model="another")]
+    assert answer(tmp_path, renamed, model="new") == "c"
+
+
+def test_results_stay_in_the_output_if_they_cannot_be_set_aside(tmp_path):
+    answer(tmp_path, orders("ab"))
+    before = stored(tmp_path / "out")
+    (tmp_path / "out.superseded").mkdir()
+
+    with pytest.raises(StokerError, match=r"Cannot move the results.*Nothing was changed"):
+        answer(tmp_path, orders("ab"), setup="bb")
+    assert stored(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    ("save", "redone"),
+    [
+        (lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n"), ""),
+        (lambda data: data.rstrip(), ""),
+        (lambda data: data + data, ""),
+        (lambda data: data.replace(b'{"id":', b'{"note": 1, "id": '), ""),
+        (lambda data: data[:-20] + b"\0" * 99, "c"),
+        (lambda data: data.replace(b'"b","response"', b'"b'), "b"),
+    ],
+)
+def test_an_output_that_was_saved_again_or_damaged_resumes(tmp_path, save, redone):
+    answer(tmp_path, orders("abc"))
+    (tmp_path / "out").write_bytes(save((tmp_path / "out").read_bytes()))
+
+    assert answer(tmp_path, orders("abcd")) == redone + "d"
+    assert [result["custom_id"] for result in results(tmp_path / "out")] == list("abcd")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("my notes", "line 1 is not a result of run-batch"),
+        ("\n\n" + order("a"), "line 3 is not a result of run-batch"),
+        ('{"id":"vllm-1","response":null,"error":null}\n', "is not a result of run-batch"),
+        ("\0" * 9, "is not a result of run-batch"),
+        ("\x18\x01", "is not a result of run-batch"),
+        ('{"id":"stoker-3-1-ab","response":null,"error":null}\n', "format 3, from a later Stoker"),
+    ],
+)
+def test_a_file_that_is_not_its_own_is_never_written(tmp_path, content, words):
+    (tmp_path / "out").write_text(content)
+    with pytest.raises(StokerError, match=words):
+        answer(tmp_path, orders("a"))
+    assert (tmp_path / "out").read_text() == content
+
+
+def test_two_runs_cannot_share_an_output(tmp_path):
+    with open_results(str(tmp_path / "out")), pytest.raises(StokerError, match="Another run"):
+        answer(tmp_path, orders("a"))
+
+
+@pytest.mark.parametrize("saved_over", [False, True])
+def test_format_1_is_kept_unless_the_weights_were_saved_after_it(tmp_path, saved_over):
+    model = tmp_path.resolve()
+    digest = hashlib.sha256(f"{model}@\n{order('a')}".encode()).hexdigest()[:24]
+    old = {"id": f"stoker-1-1-{digest}", "custom_id": "a", "response": {}, "error": None}
+    (tmp_path / "model.safetensors").touch()
+    (tmp_path / "out").write_text(json.dumps(old) + "\n")
+    if saved_over:
+        os.utime(tmp_path / "out", (1, 1))
+    compact = json.dumps(json.loads(order("a")), separators=(",", ":"))
+
+    assert answer(tmp_path, [compact], model=str(model)) == ("a" if saved_over else "")
+    assert results(tmp_path / ("out.superseded" if saved_over else "out")) == [old]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_kill_at_any_point_loses_no_result(tmp_path, monkeypatch, in_place):
+    """The files are copied before each change and halfway through each write, and then resumed."""
+    folder, edited, copies = tmp_path / "run", orders("hgxeacb"), []
+    folder.mkdir()
+    if in_place:
+        (folder / ".out.stoker-draft").mkdir()  # As if its folder could not be written.
+    answer(folder, orders("abcdefgh"), fail="cg", finish=False)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    successes = set()
+
+    def copy():
+        for line in stored(folder / "out"):
+            if line.startswith(b'{"id"') and line.endswith(b'"error":null}') and whole(line):
+                successes.add(line)
+        copies.append((shutil.copytree(folder, tmp_path / str(len(copies))), set(successes)))
+
+    def whole(line):
+        return line in before or line in written
+
+    def pwrite(descriptor, data, offset, real=os.pwrite):
+        copy()
+        real(descriptor, data[: len(data) // 2], offset)
+        copy()
+        written.add(data.strip())
+        return real(descriptor, data, offset)
+
+    def after_copy(function):
+        return lambda *arguments: (copy(), function(*arguments))[1]
+
+    before, written = set(stored(folder / "out")), set()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", pwrite)
+        patch.setattr(os, "ftruncate", after_copy(os.ftruncate))
+        patch.setattr(os, "replace", after_copy(os.replace))
+        assert answer(folder, edited) == "gxc"
+    copy()
+
+    assert (len(copies) > 40, len(successes)) == (True, 9)
+    for killed, finished in copies:
+        answer(killed, edited)
+        assert [result["custom_id"] for result in results(killed / "out")] == list("hgxeacb")
+        assert [result["custom_id"] for result in results(killed / "out.superseded")] == list("fd")
+        assert finished <= {*stored(killed / "out"), *stored(killed / "out.superseded")}
+
+
+class BusyHost:
+    """Takes `room` requests at once, refuses the rest with 503, and always refuses line 5."""
+
+    window, service = 8, SimpleNamespace(config=None, engine=None)
+
+    def __init__(self, room):
+        self.room, self.accepted = room, []
+
+    def submit(self, task):
+        future = Future()
+        if len(self.accepted) >= self.room or task.number == 5:
+            future.set_result(running._Reply(503, b""))
+        else:
+            self.accepted.append(future)
+        return future
+
+    def check(self):
+        pass
+
+
+def test_a_line_that_other_lines_crowd_out_is_sent_again(monkeypatch):
+    host = BusyHost(room=2)
+
+    class Ended(running.SimpleQueue):
+        def get(self):
+            if self.empty():
+                host.accepted.pop(0).set_result(running._Reply(200, b""))
+            return super().get()
+
+    monkeypatch.setattr(running, "SimpleQueue", Ended)
+    monkeypatch.setattr(running, "_post", lambda app, task: task)
+    for name in ("build_app", "Exporter"):
+        monkeypatch.setattr(running, name, lambda *_: None)
+    tasks = (running._Task(number, "", "", "", b"") for number in range(30))
+
+    statuses = sorted((task.number, reply.status) for task, reply in running._replies(host, tasks))
+
+    assert statuses == [(number, 503 if number == 5 else 200) for number in range(30)]
