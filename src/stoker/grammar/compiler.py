@@ -10,7 +10,7 @@ from stoker.grammar.translate import literal, to_lark
 from stoker.messages import Grammar, Vocabulary
 from stoker.text.tokenizer import Tokenizer
 
-KEPT_GRAMMARS = 4
+KEPT_GRAMMARS = 32
 _REASON_CHARACTERS = 400
 # A timer is what bounds the work. The default counts would refuse 500 optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
@@ -26,6 +26,9 @@ class Compiler:
     def matcher(self, grammar: Grammar) -> LLMatcher:
         """A copy, so that nothing of one sequence is left for the next."""
         return self._compiled(grammar).deep_copy()
+
+    def clear_cache(self) -> None:
+        self._compiled.cache_clear()
 
     def until(self, marker: str) -> LLMatcher:
         """Any text up to the marker, and so no token that runs on past it."""

@@ -1,6 +1,7 @@
 """Where a sequence stands: before its reasoning, inside it, or in its answer."""
 
 import copy
+import time
 from enum import Enum, auto
 
 from llguidance import LLMatcher
@@ -27,6 +28,7 @@ class Cursor:
         self._matcher: LLMatcher | None = None  # None without a grammar.
         self._text = b""  # The end of this stage's text, in which a marker may have begun.
         self._spent = 0  # Tokens of reasoning.
+        self.push_seconds = 0.0  # CPU time of the last token, for which llguidance keeps the GIL.
         self._stage = _Stage.ANSWERING
         if guidance.thinking:
             self._stage = _Stage.THINKING if thinking.opened else _Stage.UNDECIDED
@@ -40,7 +42,9 @@ class Cursor:
 
     def push(self, token: int) -> None:
         if self._matcher:
+            began = time.thread_time()
             self._matcher.consume_token(token)
+            self.push_seconds = time.thread_time() - began
         if self._stage is _Stage.ANSWERING:
             return
         self._text += self._compiler.tokenizer.piece(token)

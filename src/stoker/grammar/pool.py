@@ -1,96 +1,267 @@
-"""Matchers' processes as their user sees them. None is started until one is needed."""
+"""Helper processes as their user sees them. No call waits for one, and none starts unneeded.
 
+A process that owes an answer and uses no CPU time for FROZEN_SECONDS is killed. One that is merely
+slow, or short of a processor, still uses some. A pool belongs to one thread, with which its
+processes end.
+"""
+
+import ctypes
+import itertools
+import logging
 import os
 import socket
 import subprocess
 import sys
-import threading
+import time
 import weakref
+from contextlib import suppress
 
 import msgspec
 
 from stoker import system
-from stoker.channel import Channel, Closed
-from stoker.grammar.protocol import Begin, Opening, Reply
-from stoker.messages import Grammar, Vocabulary
+from stoker.channel import Channel, Closed, Courier, wait_for
+from stoker.grammar.protocol import (
+    Answer,
+    Exit,
+    Fork,
+    Forked,
+    Kill,
+    Ping,
+    Question,
+    Questions,
+    Release,
+    shortage,
+)
+from stoker.messages import Vocabulary
 
-Matcher = Channel[Reply]
+log = logging.getLogger(__name__)
+
+FROZEN_SECONDS = 3.0
+CHECK_SECONDS = 0.25
+
+
+class CannotStart(Exception):
+    """No helper can be started now. The message says what ran out."""
+
+
+class _Deadline:
+    """The time since a process that owes something last used the processor."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._used, self._since = pid, -1.0, 0.0
+
+    def passed(self, owing: bool, seconds: float) -> bool:
+        used, now = _cpu_seconds(self._pid), time.monotonic()
+        if not owing or used != self._used:
+            self._used, self._since = used if owing else -1.0, now
+        return now - self._since > seconds
+
+
+class Helper:
+    """One process. It ends with an `Exit` from the pool, and what it owed is then lost."""
+
+    def __init__(self, number: int, connection: socket.socket) -> None:
+        self.number = number
+        self.sequences: set[int] = set()
+        self.owed: set[int] = set()
+        self.deadline: _Deadline | None = None  # Once it has been forked.
+        self.channel: Courier[Answer] | None = Courier(connection, Answer)  # Until it is stopped.
+        self.cause: str | None = None  # Why it was stopped from this side.
+        self.answered = False
+        self.outbox: list[Question] = []
+
+    def ask(self, question: Question) -> None:
+        """It is sent with the pool's next `flush` or `poll`."""
+        self.outbox.append(question)
+        if isinstance(question, Release):
+            self.sequences.discard(question.sequence)
+            self.owed.discard(question.sequence)
+        else:
+            self.sequences.add(question.sequence)
+            self.owed.add(question.sequence)
+
+    def disconnect(self) -> None:
+        if self.channel:
+            self.channel.hang_up()
+            self.channel.close()
+            self.channel = None
+
+
+Event = tuple[Helper, Answer | Exit]
 
 
 class Pool:
-    """Keeps some matchers between sequences, and with them the grammars that they compiled."""
+    def __init__(self) -> None:
+        self._server: _ForkServer | None = None
+        self._helpers: dict[int, Helper] = {}
+        self._numbers = itertools.count(1)
+        self._start_seconds = FROZEN_SECONDS
+        self._checked = 0.0
+        weakref.finalize(self, _disconnect_all, self._helpers)
 
-    def __init__(self, kept: int) -> None:
-        self._kept = kept
-        self._idle: dict[Matcher, Grammar | None] = {}  # With what each last had, oldest first.
-        self._parent: _Parent | None = None
-        self._lock = threading.Lock()
-        weakref.finalize(self, _close_all, self._idle)
+    @property
+    def busy(self) -> bool:
+        """Whether any process owes something."""
+        return self._server_owes() or any(helper.owed for helper in self._helpers.values())
 
-    def begin(self, opening: Opening) -> Matcher:
-        """A matcher that owes its first reply. This does not wait for a process to start."""
-        with open(system.anonymous_file("stoker-grammar"), "w+b") as file, self._lock:
-            file.write(msgspec.msgpack.encode(opening))
-            file.seek(0)
-            while True:
-                reused = self._reuse(opening.guidance.grammar)
-                matcher = reused or self._fork(opening.guidance.vocabulary)
+    def start(self, vocabulary: Vocabulary) -> Helper:
+        """A helper that may be asked at once. A pool has one vocabulary."""
+        number = next(self._numbers)
+        try:
+            self._server = self._server or _ForkServer(vocabulary)
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                with suppress(Closed):  # Polling finds that out too.
+                    self._server.control.send(Fork(number), [theirs.fileno()])
+                self._helpers[number] = Helper(number, socket.socket(fileno=ours.detach()))
+        except (OSError, MemoryError) as error:
+            raise CannotStart(shortage(error) or str(error)) from None
+        return self._helpers[number]
+
+    def stop(self, helper: Helper, cause: str | None = None) -> None:
+        if helper.channel and self._server:
+            helper.cause = cause
+            self._server.tell(Kill(helper.number))
+        helper.disconnect()
+
+    def close(self) -> None:
+        self._lose_server("the pool was closed")
+
+    def flush(self) -> None:
+        for helper in self._helpers.values():
+            questions, helper.outbox = helper.outbox, []
+            if questions and helper.channel:
                 try:
-                    matcher.send(Begin(), [file.fileno()])
-                except Closed:
-                    if reused:  # It was idle for too long.
-                        matcher.close()
-                        continue
-                return matcher
+                    helper.channel.post(Questions(questions))
+                except RuntimeError as error:  # A long message needs a thread.
+                    self.stop(helper, shortage(error))
 
-    def keep(self, matcher: Matcher, grammar: Grammar | None) -> None:
-        """Take back one that owes nothing."""
-        with self._lock:
-            self._idle[matcher] = grammar
-            if len(self._idle) > self._kept:
-                oldest = next(iter(self._idle))
-                del self._idle[oldest]
-                oldest.close()
+    def poll(self, seconds: float) -> list[Event]:
+        """What has happened, as soon as anything has or after this long."""
+        self.flush()
+        channels = [helper.channel for helper in self._helpers.values() if helper.channel]
+        server = self._server
+        readable = wait_for([*channels, server.control] if server else [], seconds)
+        events: list[Event] = []
+        for helper in self._helpers.values():
+            if helper.channel and helper.channel.fileno() in readable:
+                events += self._read_helper(helper)
+        if server and server.control.fileno() in readable:
+            events += self._read_server(server)
+        if self._server and time.monotonic() - self._checked > CHECK_SECONDS:
+            events += self._check_deadlines(self._server)
+        return events
 
-    def _reuse(self, grammar: Grammar | None) -> Matcher | None:
-        alike = (matcher for matcher, last in self._idle.items() if last == grammar)
-        matcher = next(alike, None) or next(iter(self._idle), None)
-        if matcher:
-            del self._idle[matcher]
-        return matcher
+    def _read_helper(self, helper: Helper) -> list[Event]:
+        try:
+            answers = helper.channel.pending() if helper.channel else []
+        except Closed:
+            self.stop(helper)
+            return []
+        helper.answered = helper.answered or bool(answers)
+        answers = [answer for answer in answers if answer.sequence in helper.owed]
+        helper.owed.difference_update(answer.sequence for answer in answers)
+        return [(helper, answer) for answer in answers]
 
-    def _fork(self, vocabulary: Vocabulary) -> Matcher:
-        if self._parent is None or self._parent.process.poll() is not None:
-            self._parent = _Parent(vocabulary)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(self._parent.control, [b"."], [theirs.fileno()])
-        return Channel(ours, Reply)
+    def _read_server(self, server: "_ForkServer") -> list[Event]:
+        try:
+            messages = server.control.pending()
+        except Closed:
+            return self._lose_server("the helpers' fork server ended")
+        events: list[Event] = []
+        for message in messages:
+            server.ready, self._start_seconds = True, FROZEN_SECONDS
+            if isinstance(message, Ping):
+                server.pinged = False
+            elif isinstance(message, Forked):
+                self._helpers[message.helper].deadline = _Deadline(message.pid)
+            elif not message.helper:
+                return events + self._lose_server(message.cause)
+            else:
+                helper = self._helpers.pop(message.helper)
+                events += self._read_helper(helper)
+                helper.disconnect()
+                message.cause = helper.cause or message.cause
+                events.append((helper, message))
+        return events
+
+    def _check_deadlines(self, server: "_ForkServer") -> list[Event]:
+        self._checked = time.monotonic()
+        for helper in self._helpers.values():
+            owing = bool(helper.owed and helper.channel)
+            if helper.deadline and helper.deadline.passed(owing, FROZEN_SECONDS):
+                log.warning("A grammar helper froze for %g s, and is replaced", FROZEN_SECONDS)
+                self.stop(helper, "the helper froze")
+        seconds = FROZEN_SECONDS if server.ready else self._start_seconds
+        if server.deadline.passed(self._server_owes(), seconds):
+            log.warning("The grammar helpers' fork server froze for %g s, and is replaced", seconds)
+            if not server.ready:  # It may be waiting for a slow disk, or for a conversion.
+                self._start_seconds *= 2
+            return self._lose_server("the helpers' fork server froze")
+        if not server.pinged and any(helper.sequences for helper in self._helpers.values()):
+            server.pinged = True
+            server.tell(Ping())
+        return []
+
+    def _server_owes(self) -> bool:
+        changing = any(not (each.deadline and each.channel) for each in self._helpers.values())
+        return changing or (self._server is not None and self._server.pinged)
+
+    def _lose_server(self, cause: str) -> list[Event]:
+        events: list[Event] = [(h, Exit(h.number, cause)) for h in self._helpers.values()]
+        _disconnect_all(self._helpers)
+        if self._server:
+            self._server.end()
+            self._server = None
+        return events
 
 
-class _Parent:
-    """It ends when its socket closes, and its matchers with it."""
+class _ForkServer:
+    """Its messages are tiny and at most a few for each helper, so sending one never waits."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.control, theirs = socket.socketpair()
-        arguments = [str(theirs.fileno()), msgspec.json.encode(vocabulary).decode()]
-        with theirs:
+        ours, theirs = socket.socketpair()
+        arguments = [theirs.fileno(), os.getpid(), msgspec.json.encode(vocabulary).decode()]
+        with ours, theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stoker.grammar.process", *arguments],
+                [sys.executable, "-P", "-m", "stoker.grammar.process", *map(str, arguments)],
+                # A write to a full pipe would wait, and a panic would print the client's text.
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},
                 start_new_session=True,  # Ctrl-C is for the caller to act on.
             )
-        weakref.finalize(self, _end, self.control, self.process)
+            connection = socket.socket(fileno=ours.detach())
+        self.control = Channel[Forked | Exit | Ping](connection, Forked | Exit | Ping)
+        self.deadline = _Deadline(self.process.pid)
+        self.ready = self.pinged = False
+        self.end = weakref.finalize(self, _end, connection, self.process)
+
+    def tell(self, message: Kill | Ping) -> None:
+        with suppress(Closed):  # Polling finds that out too.
+            self.control.send(message)
 
 
 def _end(control: socket.socket, process: "subprocess.Popen[bytes]") -> None:
     control.close()
     process.kill()
-    process.wait()
+    with suppress(subprocess.TimeoutExpired):  # Inside a call to a stuck disk, it cannot die yet.
+        process.wait(CHECK_SECONDS)
 
 
-def _close_all(matchers: dict[Matcher, Grammar | None]) -> None:
-    for matcher in matchers:
-        matcher.close()
+def _disconnect_all(helpers: dict[int, Helper]) -> None:
+    while helpers:
+        helpers.popitem()[1].disconnect()
+
+
+def _cpu_seconds(pid: int) -> float:
+    """Unlike /proc, this needs no file descriptor."""
+    if not system.LINUX:
+        return time.monotonic()  # So no process is ever taken for frozen.
+    clock = ctypes.c_int()
+    with suppress(OSError):
+        if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:
+            return time.clock_gettime(clock.value)
+    return 0.0

@@ -1,9 +1,10 @@
-"""The process that holds the tokenizer's trie, and forks a matcher for each socket it is sent.
+"""The fork server: it holds the tokenizer's trie, and forks, kills and reaps a pool's helpers.
 
 llguidance overflows its stack on a long chain of references, and its own limits do not bound the
-time of a mask. So each sequence has a process to itself, which the kernel ends at a limit.
+time of a mask. So it runs in helpers that may be lost at any time, and a fork replaces them.
 """
 
+import errno
 import gc
 import os
 import resource
@@ -11,116 +12,124 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
 from stoker import system
-from stoker.channel import Channel, Closed
+from stoker.channel import Channel, Closed, wait_for
+from stoker.grammar import helper
 from stoker.grammar.compiler import Compiler
-from stoker.grammar.cursor import Cursor
-from stoker.grammar.protocol import Advance, Mask, Masks, Opening, Question, Refusal, Unusable
+from stoker.grammar.protocol import Exit, Fork, Forked, Kill, Ping, shortage
 from stoker.messages import Vocabulary
 
-# Seconds of processor time, so that a busy machine refuses nothing that an idle one serves.
-STEP_SECONDS = 2.0
-REPLAY_SECONDS = 20.0  # To begin what has passed a rehearsal, and catch up with its output.
 MEMORY_BYTES = 2 << 30
-IDLE_SECONDS = 300
-REHEARSED_TOKENS = 16
+
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGPROF)
+_IDLE_SECONDS = 3600
+
+Control = Channel[Fork | Kill | Ping]
 
 
-def main(control: socket.socket, vocabulary: Vocabulary) -> None:
-    system.name_process("stoker-grammar")
-    compiler: Compiler | Refusal
-    try:
-        compiler = Compiler(vocabulary)
-    except Exception as error:  # Whatever it is, each request should be told.
-        compiler = Refusal(f"this model's tokenizer cannot be used with a grammar: {error}")
-    gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps them.
-    parent = os.getpid()
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as connection, suppress(OSError):
-            if os.fork() == 0:
-                try:
-                    control.close()
-                    system.die_with_parent(parent)
-                    _limit()
-                    _serve(connection, compiler)
-                finally:
-                    os._exit(0)
+class _Child(NamedTuple):
+    number: int
+    activity: helper.Activity
 
 
-def _limit() -> None:
-    system.volunteer_for_oom_kill()
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A panic would print the client's text.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # It is lower already.
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+class ForkServer:
+    def __init__(self, control: Control, vocabulary: Vocabulary) -> None:
+        self._control = control
+        self._children: dict[int, _Child] = {}  # By pid.
+        self._compiler: Compiler | str
+        try:
+            self._compiler = Compiler(vocabulary)
+        except Exception as error:  # Whatever it is, each request should be told.
+            if shortage(error):
+                raise
+            self._compiler = f"this model's tokenizer cannot be used with a grammar: {error}"
+        self._signals, self._wakeup = socket.socketpair()
 
-
-def _serve(connection: socket.socket, compiler: Compiler | Refusal) -> None:
-    channel = Channel[Question](connection, Question)
-    cursor = None
-    with suppress(Closed):
+    def serve(self) -> NoReturn:
+        gc.freeze()
+        self._wakeup.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
         while True:
-            signal.alarm(IDLE_SECONDS)  # Whoever still needs this matcher will begin another.
-            question = channel.receive()
-            signal.setitimer(signal.ITIMER_PROF, STEP_SECONDS)
-            try:
-                if isinstance(compiler, Refusal):
-                    raise Unusable(compiler.reason)
-                if isinstance(question, Advance):
-                    assert cursor is not None
-                    channel.send(_advance(cursor, question))
+            if self._signals.fileno() in wait_for([self._control, self._signals], _IDLE_SECONDS):
+                self._signals.recv(4096)
+            self._reap()
+            for message in self._control.pending():
+                if isinstance(message, Fork):
+                    self._control.send(self._fork(message.helper))
+                elif isinstance(message, Kill):
+                    for pid, child in self._children.items():
+                        if child.number == message.helper:
+                            os.kill(pid, signal.SIGKILL)
                 else:
-                    cursor = _begin(compiler, channel.descriptor())
-                    channel.send(Masks([cursor.mask()]))
-            except Unusable as error:
-                channel.send(Refusal(str(error)))
+                    self._control.send(message)
+
+    def _fork(self, number: int) -> Forked | Exit:
+        try:
+            if not self._control.has_descriptor:
+                raise OSError(errno.EMFILE, "The kernel dropped the descriptor")
+            with socket.socket(fileno=self._control.descriptor()) as connection:
+                activity, parent = helper.Activity(), os.getpid()
+                if (pid := os.fork()) == 0:
+                    self._become_helper(parent, connection, activity)
+        except OSError as error:
+            return Exit(number, shortage(error) or str(error))
+        self._children[pid] = _Child(number, activity)
+        return Forked(number, pid)
+
+    def _become_helper(
+        self, parent: int, connection: socket.socket, activity: helper.Activity
+    ) -> NoReturn:
+        try:
+            system.die_with_parent(parent)
+            signal.set_wakeup_fd(-1)
+            for inherited in (self._control, self._signals, self._wakeup):
+                inherited.close()
+            system.volunteer_for_oom_kill()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            with suppress(ValueError):  # It is lower already.
+                resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+            helper.Helper(connection, self._compiler, activity).serve()
+        except MemoryError:
+            os._exit(helper.NO_MEMORY)
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        for pid in list(self._children):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                self._control.send(_report(self._children.pop(pid), status))
 
 
-def _begin(compiler: Compiler, descriptor: int) -> Cursor:
-    with open(descriptor, "rb") as file:
-        opening = msgspec.msgpack.decode(file.read(), type=Opening)
-    if not opening.rehearse:
-        signal.setitimer(signal.ITIMER_PROF, REPLAY_SECONDS)
-    cursor = Cursor(compiler, opening.guidance)
-    for token in opening.output:
-        cursor.push(token)
-    if opening.rehearse:
-        _rehearse(cursor, compiler.ends)
-    return cursor
+def _report(child: _Child, status: int) -> Exit:
+    code = os.waitstatus_to_exitcode(status)
+    if code == helper.NO_THREAD:
+        return Exit(child.number, str(shortage(OSError(errno.EAGAIN, ""))))
+    if code == helper.DONE:
+        return Exit(child.number, "the helper was replaced")
+    cause = f"the helper ended with {f'signal {-code}' if code < 0 else f'status {code}'}"
+    if code == -signal.SIGKILL:
+        cause = "the helper was killed, as happens when the system runs out of memory"
+    crashed = -code in _CRASHES or code == helper.NO_MEMORY
+    return Exit(child.number, cause, child.activity.running, child.activity.overran, crashed)
 
 
-def _rehearse(cursor: Cursor, ends: bytes) -> None:
-    """Automata are built as they are walked, so most explosions come after the first token."""
-    for _ in range(REHEARSED_TOKENS):
-        onward = int.from_bytes(cursor.mask().bits, "little") & ~int.from_bytes(ends, "little")
-        if not onward:
-            return
-        cursor.push(onward.bit_length() - 1)
-
-
-def _advance(cursor: Cursor, question: Advance) -> Masks:
-    for token in question.tokens:
-        cursor.push(token)
-    masks = [cursor.mask()]
-    ahead = cursor.fork() if question.guesses else cursor
-    with suppress(Unusable):  # The sequence may never go that way.
-        for guess in question.guesses:
-            if not _continues(masks[-1], guess):
-                break
-            ahead.push(guess)
-            masks.append(ahead.mask())
-    return Masks(masks)
-
-
-def _continues(mask: Mask, token: int) -> bool:
-    allowed = not mask.bits or int.from_bytes(mask.bits[token // 8 :][:1]) >> token % 8 & 1
-    return bool(allowed) and not mask.complete
+def main(descriptor: int, parent: int, vocabulary: Vocabulary) -> None:
+    system.die_with_parent(parent)
+    system.name_process("stoker-grammar")
+    control = Control(socket.socket(fileno=descriptor), Fork | Kill | Ping)
+    with suppress(Closed):
+        try:
+            ForkServer(control, vocabulary).serve()
+        except Exception as error:
+            control.send(Exit(0, shortage(error) or f"the fork server failed with {error!r}"))
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), msgspec.json.decode(sys.argv[2], type=Vocabulary))
+    main(int(sys.argv[1]), int(sys.argv[2]), msgspec.json.decode(sys.argv[3], type=Vocabulary))
     os._exit(0)

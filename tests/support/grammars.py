@@ -1,0 +1,31 @@
+"""Grammars that cost too much, and a process that is short of file descriptors."""
+
+import json
+import resource
+from contextlib import contextmanager
+
+import psutil
+
+_AMBIGUOUS = f"s: {' | '.join('s ' * n for n in range(2, 9))} | /./\n"
+SPINNING = f"start: s\n{_AMBIGUOUS}"  # Each mask takes longer than the last.
+EXPLODING = f"start: /[ab]{{20}}/ s\n{_AMBIGUOUS}"  # Likewise, but only after its trial.
+
+_WIDE = {"properties": {f"k{i}": {"type": "string", "pattern": f"a{i}.*"} for i in range(12000)}}
+SLOW_TO_COMPILE = f"start: %json {json.dumps(_WIDE)}\n"
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def no_free_descriptors():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
