@@ -67,7 +67,7 @@ def parse_request(text: str) -> BatchRequest:
     except ValueError as error:
         raise BadLine(f"It has a value that cannot be read: {error}.") from None
     if (line.method or "POST").upper() != "POST":
-        raise BadLine("Its method must be POST.")
+        raise BadLine(f"Its method must be POST, not {line.method!r:.40}.")
     body = {
         name: value
         for name, value in line.body.items()
