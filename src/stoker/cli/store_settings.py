@@ -1,7 +1,6 @@
 """The many ways to ask for a KV store, as one StoreConfig."""
 
 import os
-import tempfile
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -12,6 +11,7 @@ from stoker.cli.wording import excerpt, suggestion
 from stoker.config import StoreConfig
 from stoker.errors import UsageError
 from stoker.store import ucm
+from stoker.store.permissions import default_directory
 from stoker.store.settings import GIB, check_capacity, directories, shaped
 
 DEFAULT_CAPACITY = 32 * GIB
@@ -111,7 +111,7 @@ def _from_offloading(extra: dict[str, Any]) -> StoreConfig:
 
 
 def _from_shared_storage(extra: dict[str, Any]) -> StoreConfig:
-    path = shaped(extra, _Shared, _EXTRA).shared_storage_path or tempfile.gettempdir()
+    path = shaped(extra, _Shared, _EXTRA).shared_storage_path or default_directory()
     return StoreConfig(directories=directories([path]), capacity=DEFAULT_CAPACITY)
 
 

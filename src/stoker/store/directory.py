@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from stoker.store import entry
 from stoker.store.line import Bytes
+from stoker.store.permissions import PermissionCheck, default_directory
 
 FOLDER = f"stoker-kv-v{entry.VERSION}"
 BUCKETS = 256
@@ -22,7 +23,7 @@ _ENTRY = re.compile(r"[0-9a-f]{64}\.kv")
 _TEMPORARY = re.compile(r"[0-9a-f]{32}\.part")
 _DIRECT = getattr(os, "O_DIRECT", 0)
 # Blocks give away their prompts, so other users get nothing, whatever the umask.
-_FILE_MODE, _FOLDER_MODE = 0o660, 0o770
+_FILE_MODE, _FOLDER_MODE, _PRIVATE_MODE = 0o660, 0o770, 0o700
 # On a network file system, another host's deletion shows as a stale handle.
 _GONE = (errno.ENOENT, errno.ESTALE)
 
@@ -44,12 +45,19 @@ class File(NamedTuple):
 
 
 class Directory:
-    """Long calls `tick` as they advance."""
+    """Long calls `tick` as they advance. If `checked`, reads and writes may raise UnsafePath."""
 
     def __init__(
-        self, path: str, *, direct: bool = False, tick: Callable[[], None] = lambda: None
+        self,
+        path: str,
+        *,
+        direct: bool = False,
+        tick: Callable[[], None] = lambda: None,
+        checked: bool = False,
     ) -> None:
         self.root, self.direct, self.tick = os.path.join(path, FOLDER), direct, tick
+        self._check: Callable[[], None] = PermissionCheck(self.root) if checked else lambda: None
+        self._folder_mode = _PRIVATE_MODE if path == default_directory() else _FOLDER_MODE
 
     def path_of(self, name: bytes) -> str:
         return f"{self.root}/{name[:1].hex()}/{name.hex()}.kv"
@@ -69,6 +77,7 @@ class Directory:
         try:
             descriptor = self._open(self.path_of(name), os.O_RDONLY, self.direct)
             try:
+                self._check()  # After opening, so that a folder planted in between is seen.
                 data, count = entry.buffer(size + entry.PAGE), 0
                 while got := os.readv(descriptor, [data[count : count + _PIECE]]):
                     count += got
@@ -90,14 +99,15 @@ class Directory:
         """Whole or not at all. There is no fsync: what a power cut tears fails its checksum."""
         folder, flags = os.path.dirname(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL
         temporary = f"{folder}/{secrets.token_hex(16)}.part"
+        self._check()
         try:
             try:
                 descriptor = self._open(temporary, flags, direct)
             except FileNotFoundError:
-                for each in (self.root, folder):
-                    os.makedirs(each, _FOLDER_MODE, exist_ok=True)
+                self._make_folders(folder)
                 descriptor = self._open(temporary, flags, direct)
             try:
+                self._check()
                 rest = memoryview(data)
                 while rest:
                     rest = rest[os.write(descriptor, rest[:_PIECE]) :]
@@ -148,6 +158,14 @@ class Directory:
             for each in found:
                 self.tick()
                 yield each
+
+    def _make_folders(self, folder: str) -> None:
+        """Unlike os.makedirs, it gives the parents that it makes the same mode."""
+        parent = os.path.dirname(folder)
+        if parent and not os.path.lexists(parent):
+            self._make_folders(parent)
+        with suppress(FileExistsError):
+            os.mkdir(folder, self._folder_mode)
 
     def _open(self, path: str, flags: int, direct: bool) -> int:
         return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK | _DIRECT * direct, _FILE_MODE)

@@ -43,8 +43,9 @@ class Disk:
         self.report, self._capacity = report, capacity
         report.state, report.capacity, report.used = "starting", capacity, None
         self._reads, self._writes, self._probes = Lanes(READERS), Lanes(WRITERS, room), Lanes(1)
-        self._reader = Directory(report.name, direct=bool(direct), tick=self._reads.tick)
-        self._writer = Directory(report.name, direct=direct is not False, tick=self._writes.tick)
+        self._directory = partial(Directory, report.name, checked=True)
+        self._reader = self._directory(direct=bool(direct), tick=self._reads.tick)
+        self._writer = self._directory(direct=direct is not False, tick=self._writes.tick)
         self._quota: Quota | None = None
         self._lock = threading.RLock()
         self._errors = {self._reads: 0, self._writes: 0}
@@ -169,7 +170,7 @@ class Disk:
         return True
 
     def _probe(self) -> None:
-        directory = Directory(self.report.name, direct=self._writer.direct, tick=self._probes.tick)
+        directory = self._directory(direct=self._writer.direct, tick=self._probes.tick)
         name, writing = secrets.token_bytes(32), True
         try:
             try:
