@@ -9,8 +9,9 @@ from stoker.api.service import Service
 from stoker.engine.admission import Admission
 from stoker.engine.request import Constraint, Delta, Options, Request, Thinking
 from stoker.media.prompt import Illustrator
+from stoker.text.calls.format import CallFormat
 from stoker.text.calls.lark import Lark
-from stoker.text.calls.tool import Schema
+from stoker.text.calls.schemas import Schema
 from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
 from stoker.text.reasoning import CLOSING, OPENING, ReasoningParser
 
@@ -48,7 +49,8 @@ class Turn:
         )
         self.job = admission.admit(request)
         self.job.tag_ids = frozenset((call_tags | reasoning_tags).values())
-        self.readers = [Reader(prompt) for _ in range(options.n)]
+        parser = prompt.calls.factory(prompt.offer.tools) if prompt.offer.tools else None
+        self.readers = [Reader(prompt, parser() if parser else None) for _ in range(options.n)]
 
     @property
     def reasoning_tokens(self) -> int:
@@ -61,10 +63,10 @@ class Turn:
 class Reader:
     """Turns one choice's deltas into events, of which the last is a `Finish`."""
 
-    def __init__(self, prompt: Prompt) -> None:
+    def __init__(self, prompt: Prompt, calls: CallFormat | None) -> None:
         offer, style = prompt.offer, prompt.reasoning
         self.reasoning_tokens = 0
-        self._calls = prompt.calls(offer.tools) if offer.tools else None
+        self._calls = calls
         interruptions = style.interruptions if style and offer.tools else ()
         self._reasoning = ReasoningParser(interruptions) if style else None
         self._parallel = offer.parallel

@@ -3,7 +3,9 @@
 import re
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 from stoker.text.calls.lark import Lark
@@ -24,12 +26,18 @@ class CallFormat(ABC):
     # Calls may begin the output with no opener, and then only a known name makes them calls.
     bare: ClassVar[bool] = False
 
-    def __init__(self, tools: Mapping[str, Tool]) -> None:
+    def __init__(self, tools: Mapping[str, Tool], sorted_names: Sequence[str] = ()) -> None:
         self.tools, self.text = tools, Scanner()
+        self._names = sorted_names or sorted(tools)
         self._count = 0
         self._events: list[Event] = []
         self._blank: list[str] | None = []  # White space with only calls around it is dropped.
         self._reading = self._read()
+
+    @classmethod
+    def factory(cls, tools: Mapping[str, Tool]) -> Callable[[], "CallFormat"]:
+        """Makes a parser for each choice. Work that grows with the tools is done here, once."""
+        return partial(cls, tools, sorted(tools))
 
     @abstractmethod
     def read_calls(self, opener: str) -> Reading[object]:
@@ -59,6 +67,18 @@ class CallFormat(ABC):
         next(self._reading, None)
         events, self._events = self._events, []
         return events
+
+    def read_known_name(self, *endings: str) -> Reading[str]:
+        """A tool's name and one of the endings. It stops where no name can go on."""
+        name = ""
+        while not (name in self.tools and (yield from self.text.take(*endings))):
+            character = yield from self.text.peek()
+            name += character
+            at = bisect_left(self._names, name)
+            if not character or at == len(self._names) or not self._names[at].startswith(name):
+                return ""
+            yield from self.text.take(character)
+        return name
 
     def start(self, name: str) -> None:
         self.text.release()

@@ -199,9 +199,8 @@ class Glm4(JsonFormat):
     bare = True
 
     def read_calls(self, opener: str) -> Reading[None]:
-        lines = (name + end for name in self.tools for end in ("\n", " \n"))
-        if line := (yield from self.text.take(*lines)):
-            yield from self.read_arguments(line.rstrip())
+        if name := (yield from self.read_known_name("\n", " \n")):
+            yield from self.read_arguments(name)
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:

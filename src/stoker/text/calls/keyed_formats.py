@@ -1,11 +1,12 @@
 """Formats that write arguments one by one, from which the JSON object is built."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from stoker.text.calls.format import NAME, CallFormat, repeated
 from stoker.text.calls.lark import Lark, lists_arguments
-from stoker.text.calls.tool import Call, Tool, listed, to_json, typed, values_of
+from stoker.text.calls.schemas import ANY_STRING, listed
+from stoker.text.calls.tool import Call, Tool, to_json, typed
 from stoker.text.scanner import Reading
 
 _TAGGED_KEY = re.compile(r"[^<>\n]*")
@@ -14,6 +15,12 @@ _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_]*/"
 
 
 class KeyedFormat(CallFormat):
+    @classmethod
+    def factory(cls, tools: Mapping[str, Tool]) -> Callable[[], CallFormat]:
+        for tool in tools.values():
+            _ = tool.types  # Or the first call would work them out, on the event loop.
+        return super().factory(tools)
+
     def start(self, name: str) -> None:
         super().start(name)
         self._tool, self._separator = self.tools.get(name) or Tool(name, {}), ""
@@ -26,7 +33,7 @@ class KeyedFormat(CallFormat):
     def read_value(self, key: str, closers: tuple[str, ...]) -> Reading[str]:
         """A value whose type only the schema tells. A string, which may be long, is not held."""
         self.key(key)
-        types = self._tool.types(self._tool.properties.get(key))
+        types = self._tool.types.get(key, set()) - {ANY_STRING}
         if types == {"string"}:
             self.arguments('"')
             closer = yield from self.text.until(closers, lambda t: self.arguments(to_json(t)[1:-1]))
@@ -71,9 +78,9 @@ class Glm45(KeyedFormat):
         gap, opening, closing = r'"\n"?', lark.text("<tool_call>"), lark.text("</tool_call>")
 
         def call(tool: Tool) -> str:
-            def pair(key: str, schema: object) -> str:
-                value = _bare_value(lark, tool, schema, "", "</arg_value>")
-                head = f"{lark.text('<arg_key>')} {key} {lark.text('</arg_key>')}"
+            def pair(key: str | None) -> str:
+                value = _bare_value(lark, tool, key, "", "</arg_value>")
+                head = f"{lark.text('<arg_key>')} {_key(lark, key)} {lark.text('</arg_key>')}"
                 return f"{head} {gap} {lark.text('<arg_value>')} {value} {gap}"
 
             return f"{lark.text(tool.name)} {gap} {_keyed(lark, tool, pair)}"
@@ -116,9 +123,9 @@ class Qwen3Coder(KeyedFormat):
     @classmethod
     def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def call(tool: Tool) -> str:
-            def pair(key: str, schema: object) -> str:
-                value = _bare_value(lark, tool, schema, "\n", "</parameter>")
-                return rf'"<parameter=" {key} ">\n" {value} "\n"'
+            def pair(key: str | None) -> str:
+                value = _bare_value(lark, tool, key, "\n", "</parameter>")
+                return rf'"<parameter=" {_key(lark, key)} ">\n" {value} "\n"'
 
             return lark.text(f"<function={tool.name}>\n") + f" {_keyed(lark, tool, pair)}"
 
@@ -139,8 +146,8 @@ class Pythonic(KeyedFormat):
                 break
             self.text.keep()
             yield from self.text.space()
-            head = yield from self.text.take(*(f"{name}(" for name in self.tools))
-            if not head or not (yield from self._read_call(head[:-1])):
+            name = yield from self.read_known_name("(")
+            if not name or not (yield from self._read_call(name)):
                 return
             mark = yield from self.text.token(",", "]")
         if mark:
@@ -179,11 +186,12 @@ class Pythonic(KeyedFormat):
     @classmethod
     def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def call(tool: Tool) -> str:
-            def pair(key: str, schema: object) -> str:
+            def pair(key: str | None) -> str:
+                schema = tool.properties.get(key) if key else None
                 # JSON is read too, but left with only `true` a model that wants `True` is lost.
                 flag = isinstance(schema, dict) and schema.get("type") == "boolean"
-                value = '("True" | "False")' if flag else lark.argument(tool, schema)
-                return f'{key} "=" {value}'
+                value = '("True" | "False")' if flag else lark.argument(tool, key)
+                return f'{_key(lark, key)} "=" {value}'
 
             arguments = _keyed(lark, tool, pair, '", "')
             return f'{lark.text(tool.name + "(")} {arguments} ")"'
@@ -197,14 +205,14 @@ def _pairs(pattern: str, call: Call) -> str:
     return "".join(pattern.format(k, v if isinstance(v, str) else to_json(v)) for k, v in pairs)
 
 
-def _keyed(lark: Lark, tool: Tool, pair: Callable[[str, object], str], separator: str = "") -> str:
+def _keyed(lark: Lark, tool: Tool, pair: Callable[[str | None], str], separator: str = "") -> str:
     """The arguments in the schema's order, of which those not required may be left out."""
-    parts = tool.parts(tool.parameters)
+    parts = tool.references.parts(tool.parameters)
     required = {str(key) for part in parts for key in listed(part, "required")}
-    schemas = dict.fromkeys(sorted(required - tool.properties.keys())) | tool.properties
-    pairs = [(pair(lark.text(key), s), key in required) for key, s in schemas.items() if key]
+    keys = [*sorted(required - tool.properties.keys()), *tool.properties]
+    pairs = [(pair(key), key in required) for key in keys if key]
     if not pairs and not lists_arguments(tool):
-        return f"({repeated(pair(_ANY_KEY, None), separator, True)})?"
+        return f"({repeated(pair(None), separator, True)})?"
     # From the last one back: the rest when something came before it, and when nothing did.
     after = first = '""'
     for each, needed in reversed(pairs):
@@ -213,14 +221,14 @@ def _keyed(lark: Lark, tool: Tool, pair: Callable[[str, object], str], separator
     return first
 
 
-def _bare_value(lark: Lark, tool: Tool, schema: object, gap: str, closer: str) -> str:
+def _key(lark: Lark, key: str | None) -> str:
+    return _ANY_KEY if key is None else lark.text(key)
+
+
+def _bare_value(lark: Lark, tool: Tool, key: str | None, gap: str, closer: str) -> str:
     """A value and its closing tag, where a string has no quotes."""
-    if "string" not in tool.types(schema):
-        return f"{lark.argument(tool, schema)} {lark.text(gap + closer)}"
-    parts = tool.parts(schema)
-    if any(tool.types({"type": p.get("type")}) >= {"string"} and not values_of(p) for p in parts):
+    if key is None or "string" not in tool.types.get(key, ()):
+        return f"{lark.argument(tool, key)} {lark.text(gap + closer)}"
+    if ANY_STRING in tool.types[key]:
         return lark.until(closer)
-    values = [value for part in parts for value in values_of(part)]
-    values += [None] * ("null" in tool.types(schema))
-    texts = (value if isinstance(value, str) else to_json(value) for value in values)
-    return lark.either(lark.text(text + gap + closer) for text in texts)
+    return lark.listed_value(tool, key, gap + closer)

@@ -2,12 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NoReturn
 
 from stoker.errors import RequestError
-from stoker.text.calls.tool import Schema, Tool
+from stoker.text.calls.schemas import COMBINING, Schema, listed, values_of
+from stoker.text.calls.tool import Tool, to_json
 
-MAX_CHARACTERS = 4_000_000
+MAX_CHARACTERS = 1_000_000
+MAX_ALTERNATIVES = (
+    100_000  # Those read to list the values of all the arguments that are bare strings.
+)
 
 # As templates write JSON. Free white space lets a weak model write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -20,7 +25,8 @@ class Lark:
         self.tag_ids = tag_ids
         self._tags = re.compile(f"({'|'.join(map(re.escape, tag_ids)) or '(?!)'})")
         self._rules: dict[str, str] = {}
-        self._size = 0
+        self._size = self._alternatives = 0
+        self._known: dict[Hashable, str] = {}  # Expressions that were costly to make.
 
     def source(self, start: str) -> str:
         rules = (name + definition for definition, name in self._rules.items())
@@ -62,13 +68,41 @@ class Lark:
         closed = {"additionalProperties": False} if lists_arguments(tool) else {}
         return self._of(tool, closed | tool.parameters | {"type": "object"})
 
-    def argument(self, tool: Tool, given: object) -> str:
-        """One argument's schema, with what it may refer to."""
-        schema = given if isinstance(given, dict) else {}
-        if '"$ref"' in json.dumps(schema):
-            moved = json.dumps(schema | {"$defs": {"root": tool.parameters}})
-            schema = json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-        return self._of(tool, schema)
+    def argument(self, tool: Tool, key: str | None) -> str:
+        """One argument's schema, with only the definitions that it leads to."""
+        given = tool.properties.get(key) if key else None
+        if not isinstance(given, dict):
+            return self._of(tool, {})
+        own = tool.references.fragment(given)
+        known = (tool.name, json.dumps(own.schema))
+        if known not in self._known:
+            definitions, size, targets = {}, 0, list(own.targets.items())
+            for name, target in targets:
+                if name not in definitions:
+                    fragment = tool.references.fragment(target)
+                    size += fragment.characters
+                    self._check_size(size)
+                    definitions[name] = fragment.schema
+                    targets += fragment.targets.items()
+            schema = own.schema | {"$defs": definitions} if definitions else own.schema
+            self._known[known] = self._of(tool, schema)
+        return self._known[known]
+
+    def listed_value(self, tool: Tool, key: str, suffix: str) -> str:
+        """One of the values that an argument's schema lists, with no quotes around a string."""
+        parts = list(tool.references.parts(tool.properties[key]))
+        links = sum(len(listed(part, each)) for part in parts for each in COMBINING)
+        self._count_alternatives(len(parts) + links)
+        parts, nullable = [part for part in parts if values_of(part)], "null" in tool.types[key]
+        known = (suffix, nullable, *map(id, parts))
+        if known not in self._known:
+            values = [value for part in parts for value in values_of(part)]
+            if nullable:
+                values.append(None)
+            self._count_alternatives(len(values))
+            texts = (value if isinstance(value, str) else to_json(value) for value in values)
+            self._known[known] = self.either(self.text(text + suffix) for text in texts)
+        return self._known[known]
 
     def _without(self, tag: str) -> str:
         escaped = re.escape(tag).replace("/", r"\/")
@@ -80,14 +114,28 @@ class Lark:
         return self.json(schema | {"x-guidance": options})
 
     def _rule(self, definition: str, stem: str = "rule") -> str:
-        self._size += len(definition)
-        if self._size > MAX_CHARACTERS:
-            raise RequestError(
-                f"The grammar for these tools has more than {MAX_CHARACTERS:,} characters.",
-                "Send fewer tools, or name one in tool_choice.",
-                param="tools",
-            )
-        return self._rules.setdefault(definition, f"{stem}_{len(self._rules)}")
+        if definition not in self._rules:
+            self._check_size(len(definition))
+            self._size += len(definition)
+            self._rules[definition] = f"{stem}_{len(self._rules)}"
+        return self._rules[definition]
+
+    def _check_size(self, added: int) -> None:
+        if self._size + added > MAX_CHARACTERS:
+            _too_large(f"{MAX_CHARACTERS:,} characters")
+
+    def _count_alternatives(self, count: int) -> None:
+        self._alternatives += count
+        if self._alternatives > MAX_ALTERNATIVES:
+            _too_large(f"{MAX_ALTERNATIVES:,} alternatives")
+
+
+def _too_large(limit: str) -> NoReturn:
+    raise RequestError(
+        f"The grammar for these tools has more than {limit}.",
+        "Send fewer tools, or name one in tool_choice.",
+        param="tools",
+    )
 
 
 def lists_arguments(tool: Tool) -> bool:

@@ -8,21 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from stoker.text.calls.schemas import JSON_TYPES, References, Schema
 from stoker.text.template import without_surrogates
 
-Schema = dict[str, Any]
-
-MAX_ALTERNATIVES = 256  # References may form cycles.
-
-_TYPES = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-}
 _WORDS = {"true": True, "false": False, "null": None}
 _SOURCE = "<a model's output>"
 warnings.filterwarnings("ignore", module=_SOURCE)  # A stray backslash is not for the server's log.
@@ -40,47 +28,19 @@ class Tool:
     strict: bool = False
 
     @cached_property
+    def references(self) -> References:
+        return References(self.parameters)
+
+    @cached_property
     def properties(self) -> dict[str, Any]:
-        found = (part.get("properties") for part in self.parts(self.parameters))
+        found = (part.get("properties") for part in self.references.parts(self.parameters))
         return {key: s for each in found if isinstance(each, dict) for key, s in each.items()}
 
-    def types(self, schema: object) -> set[str]:
-        """The JSON types that a part of the schema names. Empty, if it takes any."""
-        found: set[str] = set()
-        for part in self.parts(schema):
-            named = listed(part, "type") or [part.get("type")]
-            found.update(name for name in named if isinstance(name, str))
-            for value in values_of(part):
-                found |= _TYPES[type(value)]
-        return found
-
-    def parts(self, schema: object) -> list[Schema]:
-        """A schema, and those that it refers to or is made of."""
-        parts = [schema]
-        for part in parts:
-            if isinstance(part, dict) and len(parts) < MAX_ALTERNATIVES:
-                parts.append(self._follow(part.get("$ref")))
-                for key in ("anyOf", "oneOf", "allOf"):
-                    parts += listed(part, key)
-        return [part for part in parts if isinstance(part, dict)]
-
-    def _follow(self, reference: object) -> object:
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            return None
-        node: object = self.parameters
-        for key in reference.split("/")[1:]:
-            key = key.replace("~1", "/").replace("~0", "~")
-            node = node.get(key) if isinstance(node, dict) else None
-        return node
-
-
-def listed(schema: Schema, key: str) -> list[Any]:
-    value = schema.get(key)
-    return value if isinstance(value, list) else []
-
-
-def values_of(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else listed(schema, "enum")
+    @cached_property
+    def types(self) -> dict[str, set[str]]:
+        """The JSON types that each argument's schema names. Empty, if it takes any."""
+        found = self.references.types(self.properties.values())
+        return {key: found.get(id(schema), set()) for key, schema in self.properties.items()}
 
 
 def to_json(value: object) -> str:
@@ -94,7 +54,7 @@ def typed(text: str, types: set[str]) -> str:
             value = read(text.strip())
             json.dumps(value, allow_nan=False)
             # Where strings are written bare, quotes are part of them.
-            if "string" not in types or _TYPES.get(type(value), set()) & types - {"string"}:
+            if "string" not in types or JSON_TYPES.get(type(value), set()) & types - {"string"}:
                 return to_json(value)
     return to_json(text)
 

@@ -1,0 +1,165 @@
+"""Following a JSON schema's references, in time that grows no faster than the schema.
+
+References may form cycles, and many may lead to one definition, so each node is read once.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+JSON_TYPES = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+}
+COMBINING = ("anyOf", "oneOf", "allOf")
+ANY_STRING = "any string"  # Beside "string", where no enum or const narrows it.
+
+_TYPE_NAMES = {name for names in JSON_TYPES.values() for name in names}
+_LITERAL = ("const", "enum")
+_NAMING = ("properties", "patternProperties", "dependentSchemas", "dependentRequired")
+_DEFINING = ("$defs", "definitions")
+# They rule nothing out, or are needed only to resolve references.
+_DROPPED = {"title", "description", "default", "examples", "$comment", "$id", "$anchor", *_DEFINING}
+
+
+class Fragment(NamedTuple):
+    """A schema without annotations or definitions, whose references point into a flat `$defs`."""
+
+    schema: Any
+    characters: int  # As JSON.
+    targets: dict[str, Any]  # What it refers to, by the name there.
+
+
+class References:
+    """Nodes are known by their `id`, so they must belong to the root."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._targets: dict[str, object] = {}
+        self._names: dict[int, str] = {}
+        self._fragments: dict[int, Fragment] = {}
+
+    def parts(self, schema: object) -> Iterator[Schema]:
+        """A schema, and those that it refers to or is made of, each once."""
+        queue, seen = [schema] if isinstance(schema, dict) else [], {id(schema)}
+        for part in queue:
+            yield part
+            for child in self._children(part):
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    queue.append(child)
+
+    def types(self, schemas: Iterable[object]) -> dict[int, set[str]]:
+        """By `id`, the JSON types that each schema names, with those of its parts."""
+        parts = list(self.parts({"anyOf": list(schemas)}))[1:]
+        types = {id(part): _own_types(part) for part in parts}
+        parents: dict[int, list[int]] = {}
+        for part in parts:
+            for child in self._children(part):
+                parents.setdefault(id(child), []).append(id(part))
+        changed = list(types)
+        while changed:  # There are few types, so a node changes only a few times.
+            node = changed.pop()
+            for parent in parents.get(node, ()):
+                if not types[node] <= types[parent]:
+                    types[parent] |= types[node]
+                    changed.append(parent)
+        return types
+
+    def fragment(self, schema: object) -> Fragment:
+        if id(schema) not in self._fragments:
+            targets: dict[str, Any] = {}
+            copy = self._copy(schema, targets)
+            self._fragments[id(schema)] = Fragment(copy, len(json.dumps(copy)), targets)
+        return self._fragments[id(schema)]
+
+    def _copy(self, node: object, targets: dict[str, Any]) -> Any:
+        if isinstance(node, list):
+            return [self._copy(each, targets) for each in node]
+        if not isinstance(node, dict):
+            return node
+        copy = {}
+        for key, value in node.items():
+            if key in _LITERAL:
+                copy[key] = value
+            elif key in _NAMING and isinstance(value, dict):
+                copy[key] = {name: self._copy(each, targets) for name, each in value.items()}
+            elif key == "$ref" and isinstance(target := self._follow(value), dict | bool):
+                name = self._names.setdefault(id(target), f"ref{len(self._names)}")
+                copy[key], targets[name] = f"#/$defs/{name}", target
+            elif key not in _DROPPED:
+                copy[key] = self._copy(value, targets)
+        return copy
+
+    def _children(self, part: Schema) -> list[Schema]:
+        children = [self._follow(part["$ref"])] if "$ref" in part else []
+        for key in COMBINING:
+            if key in part:
+                children += listed(part, key)
+        return [child for child in children if isinstance(child, dict)]
+
+    def _follow(self, reference: object) -> object:
+        if not isinstance(reference, str):
+            return None
+        if reference not in self._targets:
+            self._targets[reference] = self._resolve(reference)
+        return self._targets[reference]
+
+    def _resolve(self, reference: str) -> object:
+        document, _, pointer = reference.partition("#")
+        if pointer and not pointer.startswith("/"):
+            return self._labelled.get(f"#{pointer}")
+        node: object = self._labelled.get(document) if document else self._root
+        for token in pointer.split("/")[1:]:
+            key = token.replace("~1", "/").replace("~0", "~")
+            if isinstance(node, dict):
+                node = node[key] if key in node else node.get(unquote(key))
+            elif isinstance(node, list) and key.isdecimal() and len(key) < 10:
+                node = node[int(key)] if int(key) < len(node) else None
+            else:
+                return None
+        return node
+
+    @cached_property
+    def _labelled(self) -> dict[str, Schema]:
+        """The nodes that have an `$id` or an `$anchor`."""
+        found: dict[str, Schema] = {}
+        nodes: list[object] = [self._root]
+        for node in nodes:
+            if isinstance(node, list):
+                nodes += node
+            elif isinstance(node, dict):
+                nodes += node.values()
+                for key, prefix in (("$id", ""), ("$anchor", "#")):
+                    if isinstance(label := node.get(key), str):
+                        found.setdefault(prefix + label, node)
+        return found
+
+
+def listed(schema: Schema, key: str) -> list[Any]:
+    value = schema.get(key)
+    return value if isinstance(value, list) else []
+
+
+def values_of(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else listed(schema, "enum")
+
+
+def _own_types(schema: Schema) -> set[str]:
+    named = listed(schema, "type") or [schema.get("type")]
+    types = {name if name in _TYPE_NAMES else "unknown" for name in named if isinstance(name, str)}
+    values = values_of(schema)
+    if "string" in types and not values:
+        types.add(ANY_STRING)
+    for kind in set(map(type, values)):
+        types |= JSON_TYPES.get(kind, set())
+    return types

@@ -1,0 +1,135 @@
+"""References in tools' schemas: what they mean, and that no small schema buys large work."""
+
+import json
+import sys
+import time
+from contextlib import suppress
+
+import llguidance
+import pytest
+
+from stoker.errors import RequestError
+from stoker.text.calls import FORMATS
+from stoker.text.calls.lark import Lark
+from stoker.text.calls.tool import Call, Tool
+from tests.support.tiny import make_tokenizer
+
+KEYED = ["qwen3_coder", "glm45", "pythonic"]
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def many(argument, count=200, **definitions):
+    return {"properties": {f"{i}": argument(i) for i in range(count)}, "$defs": definitions}
+
+
+COSTLY = {
+    "a cycle with an enum": many(lambda _: ref("a"), a=ref("a") | {"enum": ["x", *range(2000)]}),
+    "a branching cycle": many(lambda _: ref("a"), a={"anyOf": [ref("a")] * 400, "const": "x"}),
+    "doubling": many(
+        lambda _: ref(0), **{f"{i}": {"allOf": [ref(i + 1)] * 2, "const": "x"} for i in range(150)}
+    ),
+    "one long enum in many": many(
+        lambda i: ref("a") | {"const": i}, a={"enum": ["x", *range(2200)]}
+    ),
+    "many empty parts": many(lambda _: ref("a"), a={"anyOf": [{}] * 4000, "const": "x"}),
+    "the root in each": many(lambda i: {"items": {"$ref": "#"}, "maxItems": i}, 400),
+    "a long chain in each": many(
+        lambda i: ref(0) | {"maxItems": i}, **{f"{i}": {"items": ref(i + 1)} for i in range(290)}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("case", COSTLY)
+def test_a_small_schema_costs_little(name, case):
+    assert len(json.dumps(COSTLY[case], separators=(",", ":"))) < 20_000
+    kind, tools = FORMATS[name], {"f": Tool("f", COSTLY[case])}
+    output = kind.write([Call("f", dict.fromkeys(tools["f"].properties, "x"))])
+    began = time.thread_time()
+    with suppress(RequestError):
+        kind.grammar(Lark({}), list(tools.values()), parallel=True)
+    assert kind.factory(tools)().push(output, True)
+    assert time.thread_time() - began < 1
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_choice_s_work_does_not_grow_with_the_tools(name):
+    def calls_made(count):
+        names = [f"tool_{i}" for i in range(count)]
+        make = FORMATS[name].factory({each: Tool(each, {}) for each in names})
+        output, calls = FORMATS[name].write([Call("tool_1", {"a": 1})] * 3), []
+        sys.setprofile(lambda *_: calls.append(None))
+        try:
+            parser = make()
+            for character in output:
+                parser.push(character, False)
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    assert calls_made(2000) < 1.1 * calls_made(2)
+
+
+@pytest.mark.parametrize("name", KEYED)
+def test_a_grammar_grows_with_its_schema_and_not_with_its_square(name):
+    model = {"type": "object", "properties": {"a": {"type": "string", "description": "x" * 99}}}
+
+    def size(count):
+        models = {f"{i}": model | {"maxProperties": i + 1} for i in range(count)}
+        lark, tool = Lark({}), Tool("f", many(ref, count, **models), strict=True)
+        return len(lark.source(FORMATS[name].grammar(lark, [tool], parallel=True)))
+
+    assert size(200) < 11 * size(20)
+
+
+NODE = {"type": "object", "properties": {"title": {"const": {"$ref": "#"}}, "next": ref("node")}}
+REFERRING = {
+    "properties": {
+        "tree": ref("node") | {"description": "A list."},
+        "either": {"anyOf": [{"type": "integer", "maximum": 3}, {"type": "null"}]},
+        "indexed": {"$ref": "#/properties/either/anyOf/0"},
+        "escaped": {"$ref": "#/$defs/a~1b%20c"},
+        "named": {"$id": "Nest", "type": "array", "items": {"$ref": "Nest"}},
+        "anchored": {"$ref": "#small"},
+        "whole": {"$ref": "#"},
+    },
+    "additionalProperties": False,
+    "type": "object",
+    "$defs": {"node": NODE, "a/b c": {"$anchor": "small", "type": "integer", "maximum": 5}},
+}
+
+
+@pytest.mark.parametrize("name", KEYED)
+def test_an_argument_is_held_to_what_it_refers_to(name):
+    kind, lark, tokenizer = FORMATS[name], Lark({}), make_tokenizer(True)
+    grammar = lark.source(kind.grammar(lark, [Tool("f", REFERRING, strict=True)], parallel=False))
+    vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
+    begun = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+    assert not begun.is_error(), begun.get_error()
+
+    def allows(**arguments):
+        text, matcher = kind.write([Call("f", arguments)]).replace("'", '"'), begun.deep_copy()
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        return matcher.consume_tokens(ids) and matcher.is_accepting()
+
+    for key, good, bad in [
+        ("tree", {"next": {"title": {"$ref": "#"}}}, {"next": {"title": 1}}),
+        ("indexed", 3, 4),
+        ("escaped", 5, 6),
+        ("named", [[], [[]]], [[1]]),
+        ("anchored", 5, 6),
+        ("whole", {"indexed": 3}, {"indexed": 4}),
+    ]:
+        assert allows(**{key: good})
+        assert not allows(**{key: bad})
+
+
+def test_types_are_found_through_cycles():
+    definitions = {"a": {"anyOf": [ref("b"), {"type": "null"}]}, "b": ref("a") | {"enum": [1.5]}}
+    tool = Tool(
+        "f", {"properties": {"x": ref("a"), "y": ref("b"), "z": True}, "$defs": definitions}
+    )
+    assert tool.types == {"x": {"null", "number"}, "y": {"null", "number"}, "z": set()}
