@@ -14,6 +14,8 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 expect.set_options(timeout=60_000)
 
 KEY = "sk-clé"
+CONTEXT = 400
+UP = re.compile("^(Ready|Recovered)")
 KEYED = JSON | {"x-api-key": KEY.encode()}
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>&amp;</b>'
 
@@ -22,7 +24,7 @@ MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>&amp;</b>'
 def served(tiny, tmp_path_factory):
     flags = ["--api-key", KEY, "--root-path", "/llm", "--served-model-name", MARKUP]
     flags += ["--kv-offloading-size", 0.25, "--kv-store", tmp_path_factory.mktemp("kv") / "<i>"]
-    with Server(tiny(), *flags) as running:
+    with Server(tiny(), *flags, "--max-model-len", CONTEXT) as running:
         yield running
 
 
@@ -49,7 +51,7 @@ def locked(browser, served):
 @pytest.fixture
 def page(locked):
     enter_key(locked, KEY)
-    expect(locked.get_by_role("status")).to_have_text("Ready")
+    expect(locked.get_by_role("status")).to_have_text(UP)
     return locked
 
 
@@ -82,6 +84,41 @@ def adding(page, **fields):
     return bodies
 
 
+def replying(page, *deltas, finish_reason="stop"):
+    """Answers in the server's place."""
+    choices = [{"delta": delta} for delta in deltas]
+    choices += [{"delta": {}, "finish_reason": finish_reason}]
+    stream = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices)
+    page.route(f"**{CHAT}", lambda route: route.fulfill(body=f"{stream}data: [DONE]\n\n"))
+
+
+def stalling(page, *contents):
+    """Until the next reload, a reply says this much and then stays open."""
+    script = """contents => {
+        const fetch = window.fetch;
+        window.chats = 0;
+        window.fetch = async (url, options) => {
+            if (options.method !== "POST") return fetch(url, options);
+            window.chats++;
+            const start = (stream) => {
+                options.signal.onabort = () => stream.error();
+                for (const content of contents) {
+                    const chunk = JSON.stringify({ choices: [{ delta: { content } }] });
+                    stream.enqueue(new TextEncoder().encode(`data: ${chunk}\\n\\n`));
+                }
+            };
+            return new Response(new ReadableStream({ start }));
+        };
+    }"""
+    page.evaluate(script, contents)
+
+
+def sent_by(page, action):
+    with page.expect_request(f"**{CHAT}") as sent:
+        action()
+    return sent.value.post_data_json
+
+
 def last_reply(page, count=1):
     expect(page.locator(".reply:not([aria-busy])")).to_have_count(count)
     return page.locator(".reply").last
@@ -95,7 +132,7 @@ def test_the_key_is_asked_for_once_and_an_unseen_tab_asks_nothing(locked, served
     expect(page.locator("#model")).to_have_text(MARKUP)
     page.clock.install()
     page.reload()
-    expect(page.get_by_role("status")).to_have_text("Ready")
+    expect(page.get_by_role("status")).to_have_text(UP)
 
     page.evaluate("""() => {
         const fetch = window.fetch;
@@ -121,6 +158,7 @@ def test_a_chat_goes_on_through_a_killed_worker(page, served):
     expect(page.locator("#waiting")).to_have_text("1")
     served.kill_worker()
 
+    expect(page.get_by_role("status")).to_have_text(re.compile(r"^Recovered in [\d.]+ m?s$"))
     expect(last_reply(page)).to_contain_text(re.compile(r"tokens/s · 40 tokens · first after"))
     expect(page.locator("#incidents")).to_contain_text(
         re.compile(rf"Worker {pid} was killed.*Back in .* 1 request resumed")
@@ -131,7 +169,7 @@ def test_a_chat_goes_on_through_a_killed_worker(page, served):
         re.compile(r"Host memoryok\d+ KiB of 256 MiB.*/<i>ok.* of 32.0 GiB.*\d KiB written")
     )
     assert not re.search("NaN|undefined|null", page.locator("body").text_content())
-    expect(page.get_by_role("status")).to_have_text("Ready")
+    expect(page.get_by_role("status")).to_have_text(UP)
 
     whole = bodies[0] | {"stream": False, "stream_options": None}
     text = served.post(CHAT, whole, headers=KEYED).json["choices"][0]["message"]["content"]
@@ -172,16 +210,16 @@ def test_markup_is_text_in_reasoning_replies_and_tool_calls(page):
     deltas += [{"content": letter} for letter in f"{MARKUP}\n\n```html\n{MARKUP}\n```"]
     deltas += [{"tool_calls": [opening]}]
     deltas += [{"tool_calls": [{"index": 0, "function": {"arguments": a}}]} for a in MARKUP]
-    choices = [{"delta": delta} for delta in deltas] + [
-        {"delta": {}, "finish_reason": "tool_calls"}
-    ]
-    stream = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices)
-    page.route(f"**{CHAT}", lambda route: route.fulfill(body=f"{stream}data: [DONE]\n\n"))
+    replying(page, *deltas, finish_reason="tool_calls")
     tools = [{"type": "function", "function": {"name": "f"}}]
     set_up(page, {"Tools": json.dumps(tools)})
 
     say(page, MARKUP)
+    last_reply(page)
+    shown = page.locator("#log").inner_html()
+    page.reload()
 
+    assert page.locator("#log").inner_html() == shown
     for part in ("details p", ".answer p", ".answer pre", ".call code", ".call pre"):
         expect(last_reply(page).locator(part)).to_have_text(MARKUP)
     expect(page.locator(".user")).to_have_text(MARKUP)
@@ -206,3 +244,200 @@ def test_a_phone_shows_one_view_at_a_time_and_nothing_sticks_out(page):
         expect(page.locator(other)).to_be_hidden()
         for box in ("html", shown):
             assert page.locator(box).evaluate("box => box.scrollWidth") == 320
+
+
+def test_code_scrolls_sideways_on_a_phone(page):
+    page.set_viewport_size({"width": 320, "height": 640})
+    replying(page, {"content": f"```\n{'call(argument) ' * 20}\n```"})
+    say(page, "code")
+    code = last_reply(page).locator("pre")
+    assert code.bounding_box()["height"] < 70  # One line.
+    assert code.evaluate("code => (code.scrollLeft = 500, code.scrollLeft)") == 500
+    assert page.locator("#scroller").evaluate("box => box.scrollWidth") == 320
+
+
+def test_a_message_given_back_behind_the_other_view_can_be_seen(page):
+    page.set_viewport_size({"width": 320, "height": 640})
+    routes = []
+    page.route(f"**{CHAT}", lambda route: routes.append(route))
+    sent_by(page, lambda: say(page, "one\ntwo\nthree"))
+    page.get_by_role("button", name="Server").click()
+    routes[0].abort()
+    expect(page.locator("#message")).to_have_value("one\ntwo\nthree")
+    page.get_by_role("button", name="Chat", exact=True).click()
+    box = page.locator("#message")
+    wait_until(lambda: box.evaluate("box => box.clientHeight >= box.scrollHeight"))
+
+
+@pytest.mark.parametrize("seen_by_a_poll", [True, False])
+def test_an_error_clears_when_the_server_is_back(page, seen_by_a_poll):
+    down = "**/*" if seen_by_a_poll else f"**{CHAT}"
+    page.route(down, lambda route: route.abort())
+    say(page, "hello")
+    expect(page.locator("#notice")).to_have_text("The server cannot be reached.")
+    if seen_by_a_poll:
+        expect(page.get_by_role("status")).to_have_text("Unreachable")
+        expect(page.locator("#notice")).not_to_be_empty()
+    page.unroute(down)
+    expect(page.locator("#notice")).to_be_empty()
+    expect(page.get_by_label("Message")).to_have_value("hello")
+
+
+def test_a_refusal_stays_until_something_is_changed(page):
+    page.clock.install()
+    set_up(page, {"Max tokens": CONTEXT + 1})
+    say(page, "hello")
+    expect(page.locator("#notice")).to_contain_text("max_tokens")
+    page.clock.fast_forward(10_000)
+    for _ in range(2):
+        page.wait_for_event("response")
+    expect(page.locator("#notice")).to_contain_text("max_tokens")
+    set_up(page, {"Max tokens": 1})
+    expect(page.locator("#notice")).to_be_empty()
+
+
+def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
+    seed = 2**62 + 1  # No JavaScript number holds it.
+    set_up(page, {"System prompt": "the system", "Seed": seed, "Max tokens": 5})
+    first = sent_by(page, lambda: say(page, "hello"))
+    last_reply(page)
+    page.get_by_label("Message").fill("and\nyou")
+    shown = page.locator("#log").inner_html()
+
+    page.reload()
+
+    assert page.locator("#log").inner_html() == shown
+    expect(page.get_by_label("Message")).to_have_value("and\nyou")
+    second = sent_by(page, page.get_by_role("button", name="Send").click)
+    assert second["seed"] == seed
+    assert second | {"messages": second["messages"][:2]} == first
+    assert [message["role"] for message in second["messages"][2:]] == ["assistant", "user"]
+    assert page.evaluate("localStorage.length") == 0
+    last_reply(page, 2)
+
+    page.get_by_role("button", name="New chat").click()
+    page.reload()
+    expect(page.locator("#welcome")).to_be_visible()
+    expect(page.get_by_label("Message")).to_be_empty()
+
+
+def test_a_reload_keeps_half_a_reply_and_gives_back_a_message_with_none(page):
+    stalling(page, "half ", "a reply")
+    say(page, "first")
+    expect(page.locator(".answer")).to_have_text("half a reply")
+    page.reload()
+    expect(last_reply(page)).to_contain_text(
+        re.compile("half a reply.*cut short by a reload", re.S)
+    )
+
+    stalling(page)
+    say(page, "second")
+    page.get_by_label("Message").fill("third")
+    for _ in range(2):
+        page.reload()
+        expect(page.get_by_label("Message")).to_have_value("second\nthird")
+        expect(page.locator("article")).to_have_count(2)
+
+
+def test_a_full_storage_is_reported_and_the_chat_goes_on(page):
+    page.evaluate("""() => {
+        for (let size = 1 << 23; size; size >>= 1) {
+            try { sessionStorage.setItem(size, "x".repeat(size)); } catch {}
+        }
+    }""")
+    replying(page, {"content": "word " * 100})
+    say(page, "hello")
+    expect(last_reply(page)).to_contain_text("word")
+    expect(page.get_by_text("a reload would lose")).to_be_visible()
+
+    page.evaluate("sessionStorage.clear()")
+    say(page, "again")
+    expect(page.get_by_text("a reload would lose")).to_be_hidden()
+
+
+@pytest.mark.parametrize(
+    "stored", ["{", '{"version": 2, "value": [{"user": "a"}]}', '{"version": 1, "value": [{}]}']
+)
+def test_a_stored_chat_that_cannot_be_read_is_left_alone(page, stored):
+    page.evaluate("stored => sessionStorage.setItem('stoker-chat /llm/', stored)", stored)
+    page.reload()
+    expect(page.get_by_role("status")).to_have_text(UP)
+    expect(page.locator("#welcome")).to_be_visible()
+    assert page.evaluate("sessionStorage.getItem('stoker-chat /llm/')") == stored
+
+
+@pytest.mark.parametrize("how", ["double click", "two taps", "two keys"])
+def test_a_double_press_neither_cancels_nor_sends(page, how):
+    def press_twice(name):
+        button = page.get_by_role("button", name=name)
+        expect(button).to_be_enabled()
+        place = button.bounding_box()
+        button.focus()
+        if how == "double click":
+            button.dblclick(delay=20)
+        for _ in range(2):
+            if how == "two taps":
+                page.mouse.click(place["x"] + 50, place["y"] + 10)
+            elif how == "two keys":
+                page.keyboard.press("Enter")
+        page.clock.run_for(600)
+
+    page.clock.install(time=0)
+    page.clock.pause_at(60_000)
+    stalling(page, "a reply")
+    page.get_by_label("Message").fill("hello")
+    press_twice("Send")
+    expect(page.locator(".reply[aria-busy]")).to_contain_text("a reply")
+
+    page.get_by_label("Message").fill("a draft")
+    press_twice("Stop")
+    expect(last_reply(page)).to_contain_text("stopped")
+    expect(page.get_by_label("Message")).to_have_value("a draft")
+    assert page.evaluate("window.chats") == 1
+
+
+def test_a_suggestion_leaves_the_draft(page):
+    stalling(page)
+    page.get_by_label("Message").fill("a draft")
+    page.get_by_role("button", name="steam engine").dblclick()
+    expect(page.locator(".user")).to_contain_text("steam engine")
+    expect(page.get_by_label("Message")).to_have_value("a draft")
+
+
+def test_a_tool_result_that_got_no_reply_can_be_sent_again(page):
+    call = {"index": 0, "id": "call-1", "function": {"name": "f", "arguments": "{}"}}
+    replying(page, {"tool_calls": [call]}, finish_reason="tool_calls")
+    say(page, "hello")
+    page.get_by_label("Result").fill("42")
+    page.route(f"**{CHAT}", lambda route: route.abort())
+    answer = page.get_by_role("button", name="Answer")
+    first = sent_by(page, answer.click)
+    expect(page.locator("#notice")).not_to_be_empty()
+    assert sent_by(page, answer.click) == first
+
+
+def test_a_full_conversation_offers_a_new_chat(page):
+    adding(page, ignore_eos=True)
+    offer = page.get_by_role("button", name="Start a new chat")
+    say(page, "w " * CONTEXT)  # A new chat would be no help.
+    expect(page.locator("#notice")).to_contain_text("maximum context length")
+    expect(offer).to_be_hidden()
+
+    say(page, "hello")
+    expect(last_reply(page)).to_contain_text("reached the token limit")
+    expect(offer).to_be_visible()
+    say(page, "go on " * 20)
+    expect(page.locator("#notice")).to_contain_text(f"of {CONTEXT} tokens. Your message is kept")
+    offer.click()
+    expect(page.locator("article")).to_have_count(0)
+    expect(page.locator("#notice")).to_be_empty()
+    expect(page.get_by_label("Message")).to_have_value("go on " * 20)
+
+
+def test_the_header_shows_a_replica_that_is_down_and_forgets_an_old_recovery(page, served):
+    status = served.get("/status", headers=KEYED).json
+    status["last_recovery"] = {"age": 60, "seconds": 1}
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    expect(page.get_by_role("status")).to_have_text("Ready")
+    status["workers"] = [{"pid": n, "rank": n, "up": n > 0, "seconds": 1} for n in range(2)]
+    expect(page.get_by_role("status")).to_have_text("Recovering 1 of 2")

@@ -7,6 +7,7 @@ from stoker.api.wire import Json
 from stoker.config import Config
 from stoker.engine.engine import Engine
 from stoker.engine.history import KEPT_SAMPLES, SAMPLE_SECONDS
+from stoker.engine.incidents import Incidents
 from stoker.engine.metrics import Histogram
 
 HISTORY_SECONDS = KEPT_SAMPLES * SAMPLE_SECONDS
@@ -48,6 +49,7 @@ def status(config: Config, engine: Engine) -> Json:
         ],
         "workers": workers,
         "restarts": incidents.restarts.total(),
+        "last_recovery": _last_recovery(incidents),
         "incidents": list(reversed(incidents.recent)),
     }
 
@@ -58,6 +60,14 @@ def _state(engine: Engine) -> str:
     if not engine.healthy:
         return "stopping"
     return "ready" if engine.ready else "recovering"
+
+
+def _last_recovery(incidents: Incidents) -> Json | None:
+    """With its age, since a browser's clock may differ from ours."""
+    for incident in reversed(incidents.recent):
+        if (seconds := incident.recovery_seconds) is not None:
+            return {"age": time.time() - incident.time - seconds, "seconds": seconds}
+    return None
 
 
 def _percentiles(histogram: Histogram) -> Json | None:

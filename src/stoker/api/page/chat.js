@@ -1,40 +1,27 @@
-// The conversation: sending, stopping and settings.
+// The chat: sending, stopping, the draft, and following a reply as it grows.
 
-import { byId, element, setText } from "./dom.js";
-import { Reply } from "./reply.js";
+import * as conversation from "./conversation.js";
+import { byId, number } from "./dom.js";
+import { clearNotice, offerNewChat, showError } from "./notice.js";
 import { chatChunks } from "./server.js";
+import { checkSettings, requestFields, startSettings } from "./settings.js";
+import { restore, save } from "./storage.js";
 
-const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
+const DOUBLE_CLICK_MS = 500;
+const FULL = "This conversation has filled the model's context";
 
-const [log, box, scroller, settings] = ["log", "message", "scroller", "settings"].map(byId);
-let messages = [];
+const [log, box, scroller] = ["log", "message", "scroller"].map(byId);
 let running = null; // The AbortController of the reply that is coming.
 let following = true; // The view follows the reply, unless the reader has scrolled back.
 let lastTop = 0;
+let contextTokens = Infinity;
+let enabling;
 
-function readTools() {
-  const field = settings.elements.tools;
-  let tools = null;
-  try {
-    tools = JSON.parse(field.value.trim() || "[]");
-  } catch {
-    // Reported below.
-  }
-  field.setCustomValidity(Array.isArray(tools) ? "" : "This is not a JSON array.");
-  return tools;
+export function setContext(tokens) {
+  contextTokens = tokens;
 }
 
-function requestFields() {
-  const { system } = settings.elements;
-  const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-  const fields = { messages: [...opening, ...messages] };
-  for (const name of NUMBERS) {
-    if (settings.elements[name].value) fields[name] = settings.elements[name].valueAsNumber;
-  }
-  const tools = readTools();
-  return tools?.length ? { ...fields, tools } : fields;
-}
-
+// Send and Stop share a place. The one that appears waits, or it would take a click meant for the other.
 function setRunning(controller) {
   const [shown, gone] = (controller ? ["stop", "send"] : ["send", "stop"]).map(byId);
   const focused = document.activeElement === gone;
@@ -42,11 +29,29 @@ function setRunning(controller) {
   shown.hidden = false;
   gone.hidden = true;
   if (focused) shown.focus();
+  shown.setAttribute("aria-disabled", "true");
+  clearTimeout(enabling);
+  enabling = setTimeout(() => shown.removeAttribute("aria-disabled"), DOUBLE_CLICK_MS);
+}
+
+// Neither the rest of a double click nor a held key is a press.
+function onPress(button, action) {
+  button.onkeydown = (event) => {
+    if (event.repeat && event.key === "Enter") event.preventDefault();
+  };
+  button.onclick = (event) => {
+    if (event.detail < 2 && !button.hasAttribute("aria-disabled")) action();
+  };
 }
 
 function setDraft(text) {
   box.value = text;
+  draftChanged();
+}
+
+function draftChanged() {
   fitBox();
+  save("draft", box.value);
 }
 
 function fitBox() {
@@ -54,63 +59,70 @@ function fitBox() {
   box.style.height = `${box.scrollHeight}px`;
 }
 
-// Resolves to whether the model said anything.
-async function generate() {
-  const [reply, controller, conversation] = [new Reply(), new AbortController(), messages];
-  setRunning(controller);
-  setText(byId("notice"), "");
-  log.append(reply.node);
-  following = true;
-  let ending = "stopped";
-  try {
-    for await (const chunk of chatChunks(requestFields(), controller.signal)) reply.add(chunk);
-  } catch (error) {
-    if (!controller.signal.aborted) {
-      ending = "failed";
-      setText(byId("notice"), error.message);
-    }
-  }
-  reply.end(ending);
-  setRunning(null);
-  if (reply.begun) conversation.push(reply.message);
-  else reply.node.remove();
-
-  let unanswered = reply.calls.length;
-  for (const call of reply.calls) {
-    call.askForResult((result) => {
-      conversation.push(result);
-      if (--unanswered === 0) generate();
-    });
-  }
-  return reply.begun;
+// A message or a tool's result that got no reply goes back to its field, to be changed or sent again.
+function awaitUser() {
+  const unanswered = conversation.takeBackUnanswered();
+  conversation.lastReply()?.askForResults(answerCall);
+  if (!unanswered) return;
+  conversation.saveTurns();
+  setDraft([unanswered, box.value].filter(Boolean).join("\n"));
 }
 
-async function send(text) {
-  if (running || !text.trim()) return;
-  readTools();
-  if (!settings.checkValidity()) {
-    byId("settings-dialog").showModal();
-    settings.reportValidity();
-    return;
+function answerCall(isLast) {
+  if (isLast && checkSettings()) generate();
+  else if (isLast) awaitUser();
+  else conversation.saveTurns();
+}
+
+async function generate() {
+  const fields = requestFields(conversation.messages());
+  const [reply, controller] = [conversation.addReply(), new AbortController()];
+  conversation.saveTurns();
+  setRunning(controller);
+  clearNotice();
+  following = true;
+  let failure = null;
+  try {
+    for await (const chunk of chatChunks(fields, controller.signal)) reply.add(chunk);
+  } catch (error) {
+    if (!controller.signal.aborted) failure = error;
   }
-  const bubble = element("article", { class: "user", "aria-label": "You" }, element("p", { dir: "auto" }, text));
-  for (const form of log.querySelectorAll("form")) form.remove();
-  messages.push({ role: "user", content: text });
-  log.append(bubble);
-  setDraft("");
-  if (!(await generate()) && bubble.isConnected) {
-    // It goes back to the box, to be changed or sent again.
-    messages.pop();
-    bubble.remove();
-    setDraft([text, box.value].filter(Boolean).join("\n"));
-  }
+  reply.end(failure ? "failed" : "stopped");
+  setRunning(null);
+  awaitUser();
+  conversation.saveTurns();
+  if (failure) explain(failure);
+  else if (reply.totalTokens >= contextTokens && !conversation.isEmpty()) offerNewChat(`${fullContext()}.`);
+}
+
+function fullContext() {
+  return contextTokens < Infinity ? `${FULL} of ${number(contextTokens)} tokens` : FULL;
+}
+
+function explain(error) {
+  const newChatWouldHelp = error.contextExceeded && error.param !== "max_tokens" && !conversation.isEmpty();
+  if (newChatWouldHelp) offerNewChat(`${fullContext()}. Your message is kept.`);
+  else showError(error);
+}
+
+// Returns whether it was sent.
+function send(text) {
+  if (running || !text.trim() || !checkSettings()) return false;
+  conversation.lastReply()?.stopAsking();
+  conversation.addMessage(text);
+  generate();
+  return true;
+}
+
+function sendDraft() {
+  if (send(box.value)) setDraft("");
 }
 
 function startOver() {
   running?.abort();
-  messages = [];
-  log.replaceChildren();
-  setText(byId("notice"), "");
+  conversation.clear();
+  conversation.saveTurns();
+  clearNotice();
   box.focus();
 }
 
@@ -120,23 +132,38 @@ function followReader() {
   lastTop = scrollTop;
 }
 
+function restoreChat() {
+  restore("draft", (text) => (box.value = text));
+  conversation.restoreTurns();
+  awaitUser();
+  fitBox();
+}
+
 export function startChat() {
-  byId("composer").onsubmit = (event) => {
-    event.preventDefault();
-    send(box.value);
-  };
-  box.oninput = fitBox;
+  startSettings(clearNotice);
+  restoreChat();
+  box.oninput = draftChanged;
   box.onkeydown = (event) => {
     const typing = event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches;
     if (event.key !== "Enter" || typing) return;
     event.preventDefault();
-    send(box.value);
+    if (!event.repeat) sendDraft();
   };
-  byId("stop").onclick = () => running?.abort();
-  byId("new-chat").onclick = startOver;
-  byId("open-settings").onclick = () => byId("settings-dialog").showModal();
-  settings.elements.tools.oninput = readTools;
-  for (const idea of byId("ideas").children) idea.onclick = () => send(idea.textContent);
+  onPress(byId("send"), sendDraft);
+  onPress(byId("stop"), () => running?.abort());
+  onPress(byId("new-chat"), startOver);
+  onPress(byId("start-over"), startOver);
+  for (const idea of byId("ideas").children) onPress(idea, () => send(idea.textContent));
   scroller.onscroll = followReader;
-  new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight)).observe(log);
+
+  const follower = new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight));
+  follower.observe(log);
+  follower.observe(scroller);
+  // The box cannot be measured while a phone shows the other view.
+  new ResizeObserver(() => requestAnimationFrame(fitBox)).observe(byId("chat"));
+
+  // A phone may discard a hidden tab without a pagehide.
+  const saveReplySoFar = () => running && conversation.saveTurns();
+  addEventListener("pagehide", saveReplySoFar);
+  document.addEventListener("visibilitychange", saveReplySoFar);
 }

@@ -20,19 +20,29 @@ const FAILURES = {
   "out of memory": "ran out of memory",
 };
 const TIER_STATES = { starting: "loading", ok: "ready", "read-only": "recovering", "set aside": "offline" };
+const RECOVERY_SHOWN_SECONDS = 15;
 const GAP_SECONDS = 2.5; // Samples come each second, and not at all from an idle server.
 
 const show = (id, text) => setText(byId(id), text);
 
-export function showState(state) {
-  show("state", STATES[state]);
+export function showState(state, text = STATES[state]) {
+  show("state", text);
   byId("state").dataset.state = state;
   byId("live").classList.toggle("stale", state === "offline" || state === "locked");
 }
 
+// Most recoveries are over between two polls, so the header names one for a while afterwards.
+function showHeader({ state, workers, last_recovery: recovery }) {
+  const down = workers.filter((worker) => !worker.up).length;
+  if (state !== "ready") showState(state);
+  else if (down) showState("recovering", `Recovering ${down} of ${workers.length}`);
+  else if (recovery?.age < RECOVERY_SHOWN_SECONDS) showState("recovered", `Recovered in ${duration(recovery.seconds)}`);
+  else showState(state);
+}
+
 export function showStatus(status) {
   const { plan, load, history, requests } = status;
-  showState(status.state);
+  showHeader(status);
   const slash = status.model.lastIndexOf("/") + 1;
   show("maker", status.model.slice(0, slash));
   show("name", status.model.slice(slash));

@@ -1,9 +1,10 @@
 // Starts the page: the chat, the polling of the server's status, and the key.
 
-import { startChat } from "./chat.js";
+import { setContext, startChat } from "./chat.js";
 import { byId, setText } from "./dom.js";
 import { showState, showStatus } from "./live.js";
-import { readStatus, setKey, Unauthorized } from "./server.js";
+import { updateNotice } from "./notice.js";
+import { readStatus, setKey } from "./server.js";
 
 const POLL_MS = 1000;
 
@@ -17,7 +18,9 @@ async function poll(keyIsNew = false) {
   const mine = ++polls;
   const answer = await readStatus().catch((error) => error);
   if (mine !== polls) return;
-  const locked = answer instanceof Unauthorized;
+  updateNotice(answer.state === "ready");
+  if (answer.plan) setContext(answer.plan.max_len);
+  const locked = answer.status === 401;
   byId("unlock").hidden = !locked;
   if (locked) {
     showState("locked");
@@ -26,6 +29,7 @@ async function poll(keyIsNew = false) {
     return;
   }
   byId("key-dialog").close();
+  setText(byId("key-problem"), "");
   timer = setTimeout(poll, POLL_MS);
   if (answer instanceof Error) showState("offline");
   else showStatus(answer);

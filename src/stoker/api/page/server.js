@@ -2,8 +2,18 @@
 
 const ROOT = new URL("..", import.meta.url);
 const KEY = `stoker-key ${ROOT.pathname}`;
+const TEMPORARY_STATUSES = [0, 401, 502, 503, 504];
 
-export class Unauthorized extends Error {}
+// Its status is 0 if the server did not answer.
+class RequestFailure extends Error {
+  constructor(message, status = 0, param = null) {
+    super(message);
+    this.status = status;
+    this.param = param;
+    this.temporary = TEMPORARY_STATUSES.includes(status); // It says nothing about the request.
+    this.contextExceeded = status === 400 && message.includes("maximum context length");
+  }
+}
 
 let key = "";
 try {
@@ -29,33 +39,36 @@ async function request(path, options) {
   try {
     response = await fetch(new URL(path, ROOT), { ...options, headers });
   } catch {
-    throw new Error("The server cannot be reached.");
+    throw new RequestFailure("The server cannot be reached.");
   }
-  if (response.status === 401) throw new Unauthorized("The server needs an API key.");
+  if (response.status === 401) throw new RequestFailure("The server needs an API key.", 401);
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw new RequestFailure(message, response.status, body?.error?.param);
 }
 
 export async function readStatus() {
   return (await request("status", { signal: AbortSignal.timeout(5000) })).json();
 }
 
-export async function* chatChunks(fields, signal) {
+export async function* chatChunks({ seed, ...fields }, signal) {
   const stream_options = { include_usage: true, continuous_usage_stats: true };
-  const body = JSON.stringify({ ...fields, stream: true, stream_options });
+  let body = JSON.stringify({ ...fields, stream: true, stream_options });
+  // A seed has 64 bits, so it is a BigInt, which JSON.stringify cannot write.
+  if (seed !== undefined) body = `{"seed":${seed},${body.slice(1)}`;
   const response = await request("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection was lost before the reply ended.");
+    if (done) throw new RequestFailure("The connection was lost before the reply ended.");
     const lines = (rest + value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw new RequestFailure(chunk.error.message, chunk.error.code);
       yield chunk;
     }
   }

@@ -1,0 +1,52 @@
+// The settings dialog, and the fields of a request that follow from it.
+
+import { byId } from "./dom.js";
+import { restore, save } from "./storage.js";
+
+const NUMBERS = ["temperature", "top_p", "max_tokens"];
+
+const [form, dialog] = ["settings", "settings-dialog"].map(byId);
+
+function readTools() {
+  const field = form.elements.tools;
+  let tools = null;
+  try {
+    tools = JSON.parse(field.value.trim() || "[]");
+  } catch {
+    // Reported below.
+  }
+  field.setCustomValidity(Array.isArray(tools) ? "" : "This is not a JSON array.");
+  return tools;
+}
+
+// If one is not valid, the dialog opens at it.
+export function checkSettings() {
+  readTools();
+  if (form.checkValidity()) return true;
+  dialog.showModal();
+  return form.reportValidity();
+}
+
+export function requestFields(messages) {
+  const { system, seed } = form.elements;
+  const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
+  const fields = { messages: [...opening, ...messages] };
+  for (const name of NUMBERS) {
+    if (form.elements[name].value) fields[name] = form.elements[name].valueAsNumber;
+  }
+  if (seed.value) fields.seed = BigInt(seed.value);
+  const tools = readTools();
+  return tools?.length ? { ...fields, tools } : fields;
+}
+
+export function startSettings(onChange) {
+  restore("settings", (values) => {
+    for (const field of form.querySelectorAll("[name]")) field.value = values[field.name] ?? "";
+  });
+  byId("open-settings").onclick = () => dialog.showModal();
+  form.oninput = () => {
+    readTools();
+    save("settings", Object.fromEntries(new FormData(form)));
+    onChange();
+  };
+}
