@@ -15,6 +15,8 @@ settings.load_profile("quick")
 # Only `make gpu-check` uses an accelerator. Triton reads its variable when it is first imported.
 if not os.environ.get("ON_GPU"):
     os.environ.update(CUDA_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+# Or `torch.cuda.is_available` would start the driver, and no later fork could use it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 # A shell starts background jobs with Ctrl-C ignored, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

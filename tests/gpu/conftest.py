@@ -1,6 +1,7 @@
 """These run on a GPU under `make gpu-check`, and otherwise on Triton's interpreter."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
@@ -15,6 +16,10 @@ from tests.support.cards import ON_GPU, simulate
 
 # The interpreter's products of bfloat16 are wrong.
 DTYPES = ["float32", "float16"] + ["bfloat16"] * ON_GPU
+
+# These need no card, and fake tensors would start its driver. GPU_CHECK is set in a rehearsal too.
+if ON_GPU or os.environ.get("GPU_CHECK"):
+    collect_ignore = ["test_check.py", "test_dry.py"]
 
 
 @pytest.fixture(autouse=True)

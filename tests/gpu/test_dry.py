@@ -15,6 +15,11 @@ from tests.support.server import clean_environment
 from tests.support.tiny import BASE, DELTA, LATENT, SHARED_EXPERT, write_json
 
 
+@pytest.fixture(autouse=True)
+def card():
+    """No simulated card, which forbids the `torch.cuda.is_available` that fake tensors call."""
+
+
 def check_launch(kernel, grid, *arguments, **fixed):
     assert all(type(size) is int and size > 0 for size in grid)
     assert {x.device.type for x in arguments if isinstance(x, torch.Tensor)} == {"meta"}

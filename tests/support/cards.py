@@ -118,7 +118,12 @@ class Simulated(Accelerator):
             return torch.frombuffer(mmap.mmap(file.fileno(), count), dtype=torch.uint8)
 
 
+def start_the_driver():
+    raise AssertionError("torch.cuda.is_available() starts the driver, which forks then cannot use")
+
+
 def simulate(patch, sharing="works"):
+    patch(torch.cuda, "is_available", start_the_driver)
     patch(stoker.ops, "_card", lambda *_: Simulated(sharing))
     patch(stoker.ops, "import_torch_npu", lambda: None)
     if not hasattr(_kernels, "supported"):  # `make gpu-check` builds nothing.

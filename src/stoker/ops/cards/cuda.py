@@ -22,6 +22,11 @@ from stoker.ops.interface.card import NO_DEADLINE
 OR_THE_CPU = "Or pass --device cpu."
 AMPERE = 80
 
+# Every CUDA graph of this process, those whose capture failed too. None may be destroyed: torch
+# asserts if a pool is used again after its last graph has gone, and in torch 2.13 a graph's
+# destructor frees the stream's cuBLAS workspace, whose address the other graphs hold.
+_graphs: list[Any] = []
+
 
 class CudaCard(Accelerator):
     captures = True
@@ -69,10 +74,11 @@ class CudaCard(Accelerator):
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = self._torch.CUDAGraph()
+        _graphs.append(graph)
         self.settle()  # The allocator cannot give memory back during a capture.
         # NCCL's watchdog asks about events from its own thread, which the default mode forbids.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        gc.disable()  # Freeing pinned memory or a graph would call the driver too.
+        gc.disable()  # Freeing pinned memory would call the driver too.
         try:
             result = step()
         finally:
