@@ -28,6 +28,7 @@ bench: .venv/.dev build
 WHEELS := aiohttp blake3 httptools llguidance msgspec pillow prometheus_client psutil rich \
   starlette uvicorn uvloop hypothesis openai pytest pytest-timeout pytest-xdist
 GPU_PYTHON ?= $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
+GPU_RESULTS ?= build/gpu-check
 ON_GPU ?= 1
 
 # For a GPU machine with no network: run this elsewhere, and take .wheels along.
@@ -37,14 +38,11 @@ gpu-wheels:
 	  $(foreach glibc,2_31 2_28 2_27 2_17,--platform manylinux_$(glibc)_x86_64) \
 	  --platform manylinux2014_x86_64 $(WHEELS)
 
-# With ON_GPU= it rehearses on Triton's interpreter.
-gpu-check: export PYTHONPATH := $(abspath src):$(abspath build/wheels)
-gpu-check: export HF_HUB_OFFLINE := 1
+# With ON_GPU= it rehearses on Triton's interpreter. The second stage runs even if the first fails.
 gpu-check:
-	rm -rf build/wheels
-	@for wheel in $(wildcard .wheels/*.whl); do $(GPU_PYTHON) -m zipfile -e $$wheel build/wheels; done
-	ON_GPU=$(ON_GPU) $(GPU_PYTHON) -m pytest -n auto --maxprocesses 12 tests/gpu $(ARGS); status=$$?; \
-	  $(GPU_PYTHON) benchmarks/gpu.py $(if $(ON_GPU),,--rehearse) && exit $$status
+	status=0; for stage in works timings; do \
+	  $(GPU_PYTHON) benchmarks/gpu.py $$stage $(GPU_RESULTS) $(if $(ON_GPU),,--rehearse) || status=1; \
+	done; exit $$status
 
 lint: .venv/.dev build
 	$(BIN)/ruff check .

@@ -75,6 +75,9 @@ async def serving(model: str, *flags: str) -> AsyncIterator[Server]:
                 connector=aiohttp.TCPConnector(force_close=True, limit=0),
             ) as server.session:
                 yield server
+        except BaseException as error:
+            error.add_note(f"The server's log ends:\n{server.log[-3000:]}")
+            raise
         finally:
             server.process.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -1,0 +1,36 @@
+"""The card under test, and random data on it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpu_check.sizes import Sizes
+from stoker.config import DeviceConfig
+from stoker.ops import open_device
+from stoker.pulse import Pulse
+
+
+def find_ops(sizes: Sizes, *, invariant: bool = False) -> Any:
+    """The GPU's operations, with the card not yet opened. A rehearsal has the simulated one."""
+    if sizes.rehearsal:
+        from tests.support.cards import simulate
+
+        simulate(setattr)
+    return open_device(DeviceConfig(kind="cuda", invariant=invariant))
+
+
+class Bench:
+    def __init__(self, sizes: Sizes, *, invariant: bool = False) -> None:
+        self.sizes, self.ops = sizes, find_ops(sizes, invariant=invariant)
+        self.card, self.dtype = self.ops.card, getattr(torch, sizes.dtype)
+        self.tolerance = 2 * torch.finfo(self.dtype).eps  # Of the largest value in a row.
+        self.card.open()
+        self.ops.start(Pulse())
+        torch.manual_seed(0)
+
+    def noise(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, dtype=dtype or self.dtype, device=self.card.device)
+
+    def ints(self, values: Any) -> Tensor:
+        return self.card.upload(torch.as_tensor(values, dtype=torch.int32))

@@ -1,0 +1,104 @@
+"""What everything else depends on: the packages, the driver, a launch, graphs and IPC."""
+
+import gc
+import multiprocessing
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from gpu_check import CaseFailed, Figures, problems
+from gpu_check.bench import Bench, find_ops
+from gpu_check.kernels import compare, to_host, verify
+from gpu_check.sizes import Sizes
+from stoker.ops.reference import ReferenceOps
+
+SHARED_BYTES = (5 << 20) + 1  # Not a whole number of pages.
+
+
+def versions(sizes: Sizes, cards: str) -> Figures:
+    """Fails if a server's imports do, or if the card cannot be used by several processes."""
+    for name in ("stoker.api.process", "stoker.replica.process"):
+        import_module(name)
+    card = find_ops(sizes).card
+    if "Exclusive" in cards:
+        raise CaseFailed(f"A server opens its card twice, which the compute mode forbids: {cards}")
+    return {
+        "card": card.name,
+        "capability": card.capability,
+        "free_gib": round(card.facts.free / 2**30, 1),
+        "cuda": torch.version.cuda,
+    }
+
+
+def one_launch(sizes: Sizes) -> Figures:
+    bench = Bench(sizes)
+    return verify(bench, problems.activation(bench, 3, 100, "silu")._replace(capturable=False))
+
+
+def two_captures(sizes: Sizes) -> Figures:
+    """The first graph is dropped before the second is captured. Each must read new inputs."""
+    bench, worst = Bench(sizes), 0.0
+    x, weight = problems.product(bench, 4, sizes.hidden, sizes.hidden).arguments
+
+    def step(ops: Any, x: Any, weight: Any) -> Any:
+        return ops.activate(ops.linear(x, weight), "silu")  # cuBLAS, and a kernel of ours.
+
+    for which in ("first", "second"):
+        step(bench.ops, x, weight)
+        replay = bench.card.capture(lambda: step(bench.ops, x, weight))
+        x.normal_()
+        expected = step(ReferenceOps(1), *to_host((x, weight)))
+        how = f"In the {which} graph"
+        worst = max(worst, compare(to_host(replay()), expected, bench.tolerance, how))
+        del replay
+        gc.collect()
+    return {"error_of_tolerance": round(worst, 2)}
+
+
+def shared_memory(sizes: Sizes) -> Figures:
+    """As the vault lends the weights to a worker."""
+    context, card = multiprocessing.get_context("fork"), find_ops(sizes).card
+    ours, theirs = context.Pipe()
+    context.Process(target=_borrow, args=(card, theirs)).start()  # Before the card is opened.
+    theirs.close()
+    sent = torch.randint(256, (SHARED_BYTES,), dtype=torch.uint8)
+    with card.lending() as handles:
+        memory = card.weights(SHARED_BYTES)
+    card.upload(sent, memory)
+    card.settle()
+    ours.send(handles)
+    if isinstance(received := ours.recv(), str):
+        raise CaseFailed(f"The second process could not map the memory: {received}")
+    if received != sent.numpy().tobytes():
+        raise CaseFailed("The second process read other bytes than the first had written.")
+    return {"bytes": len(received)}
+
+
+def _borrow(card: Any, lender: Connection) -> None:
+    try:
+        with card.borrowing(lender.recv()):
+            memory = card.weights(SHARED_BYTES)
+        lender.send(card.download(memory).wait().numpy().tobytes())
+    except Exception as error:
+        lender.send(repr(error))
+
+
+def broken_kernel(sizes: Sizes) -> Figures:
+    """A check of the comparison: a launch that lacks its last programs must leave NaN, and fail."""
+    bench = Bench(sizes)
+    problem, launch = problems.activation(bench, 4, 2048, "silu"), bench.ops.launch
+    problem.run(bench.ops, *problem.arguments)  # The allocator will reuse these right values.
+
+    def short_launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
+        launch(kernel, (grid[0] - 1, *grid[1:]), *arguments, **fixed)
+
+    bench.ops.launch = short_launch
+    try:
+        verify(bench, problem)
+    except CaseFailed as error:
+        if "2,048 of them NaN" not in str(error):
+            raise
+        return {}
+    raise CaseFailed("A kernel that left a row unwritten passed the comparison.")

@@ -1,0 +1,292 @@
+"""An operation with random inputs of a given shape, for every kernel."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpu_check.bench import Bench
+from stoker.ops.interface import (
+    Ask,
+    Batch,
+    BlockTable,
+    DeltaState,
+    DeltaWeights,
+    Draw,
+    IndexKeys,
+    LatentRows,
+    Layout,
+    Ops,
+    PagedKV,
+    Routing,
+    StateTable,
+)
+from stoker.ops.interface.quantized import Coding
+from stoker.ops.reference.storage import Matrices
+
+BLOCK_SIZE = 16
+FLOAT32_TOLERANCE = 1e-4
+# As checkpoints store them. int8 and int4 are the formats of --quantization.
+CODINGS = {
+    "fp8": Coding("fp8", 128, shared=True),
+    "gptq": Coding("int4", 128, "float16", zeros=True, ordered=True),
+}
+
+
+class Problem(NamedTuple):
+    """`run` takes any back end's operations and the arguments. A second run changes nothing."""
+
+    run: Callable[..., Tensor | tuple[Tensor, ...]]
+    arguments: tuple[Any, ...]
+    capturable: bool = True
+    tolerance: float | None = None  # For results that are finer than the activations.
+
+
+def _call(name: str, *arguments: Any) -> Problem:
+    return Problem(lambda ops, *values: getattr(ops, name)(*values), arguments)
+
+
+def rms_norm(bench: Bench, rows: int, width: int, size: int) -> Problem:
+    return _call("rms_norm", bench.noise(rows, width), bench.noise(size).float(), 1e-5)
+
+
+def layer_norm(bench: Bench, rows: int, width: int) -> Problem:
+    gain, bias = bench.noise(width).float(), bench.noise(width).float()
+    return _call("layer_norm", bench.noise(rows, width) + 1, gain, bias, 1e-6)
+
+
+def activation(bench: Bench, rows: int, width: int, kind: str) -> Problem:
+    gate, up = bench.noise(rows, 2 * width).chunk(2, dim=1)
+    return _call("activate", gate, kind, up)
+
+
+def rope(bench: Bench, rows: int, heads: int, head_dim: int) -> Problem:
+    def run(ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+        return ops.rotate(x.clone(), head_dim, 0, angles, False)  # It works in place.
+
+    frequencies = bench.card.upload(5e5 ** -(torch.arange(0, head_dim, 2) / head_dim))
+    angles = bench.ops.angles(bench.ints(range(rows)), frequencies, 1.0)
+    return Problem(run, (bench.noise(rows, heads * head_dim), angles))
+
+
+def product(
+    bench: Bench, rows: int, inputs: int, outputs: int, weights: str | None = None
+) -> Problem:
+    return _call("linear", bench.noise(rows, inputs), _stack(bench, 1, inputs, outputs, weights))
+
+
+def by_head(bench: Bench, rows: int, heads: int, inputs: int, outputs: int) -> Problem:
+    return _call(
+        "by_head", bench.noise(rows, heads * inputs), _stack(bench, heads, inputs, outputs)
+    )
+
+
+def routing(bench: Bench, rows: int, count: int, chosen: int, groups: int = 1) -> Problem:
+    """No two experts of a row come close to a tie, which rounding could break either way."""
+    places = bench.noise(rows, count, dtype=torch.float32).argsort(dim=1)
+    logits = ((places - count // 2) / 64).to(bench.dtype)
+    bias, rules = None, Routing(chosen, normalise=True)
+    if groups > 1:
+        bias = bench.noise(count).float().round()
+        rules = rules._replace(sigmoid=True, groups=groups, kept_groups=groups // 2, scale=2.5)
+    return _call("route", logits, bias, rules)._replace(tolerance=FLOAT32_TOLERANCE)
+
+
+def experts(
+    bench: Bench, rows: int, count: int, chosen: int, hidden: int, width: int, weights: str | None
+) -> Problem:
+    """Some experts are far more popular than others."""
+    scores = bench.noise(rows, count).float() + bench.noise(count).float()
+    best, ids = scores.topk(chosen)
+    gate_up = _stack(bench, count, hidden, 2 * width, weights)
+    down = _stack(bench, count, width, hidden, weights)
+    return _call("experts", bench.noise(rows, hidden), ids.int(), best.softmax(1), gate_up, down)
+
+
+def _stack(
+    bench: Bench, count: int, inputs: int, outputs: int, weights: str | None = None
+) -> Matrices:
+    """Matrices of random stored values, whose products are about as large as their inputs."""
+    dtype = bench.sizes.dtype
+    if weights in CODINGS:
+        layout = Layout(outputs, inputs, dtype, ((outputs, CODINGS[weights]),), dtype)
+    else:
+        layout = Layout(outputs, inputs, weights or dtype, dtype=dtype)
+    stack = bench.ops.stack(bench.ops.matrices([layout] * count))
+    (piece,) = stack.pieces
+    if piece.coding is None:
+        piece.levels.normal_(std=inputs**-0.5)
+        return stack
+    if piece.coding.levels == "fp8":
+        levels = bench.noise(*piece.levels.shape) * 32
+        piece.levels.copy_(levels.to(torch.float8_e4m3fn).view(torch.uint8))
+    else:
+        piece.levels.view(torch.uint8).random_(0, 256)
+    scale = inputs**-0.5 / 2 ** (piece.coding.bits - 2)
+    piece.scales.uniform_(scale / 2, scale * 2)
+    if piece.zeros is not None:
+        piece.zeros.random_(-8, 8)
+    if piece.order is not None:
+        piece.order.copy_(bench.noise(count, inputs).argsort(dim=1))
+    return stack
+
+
+def attention(
+    bench: Bench,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    keys: int,
+    streams: int = 0,
+    prompt: int = 0,
+    window: int | None = None,
+    cache: str | None = None,
+) -> Problem:
+    kind, widths = PagedKV(kv_heads, head_dim, window), [heads, kv_heads, kv_heads]
+    pages, batch = _paged(bench, kind, _spans(keys, streams, prompt), cache)
+    qkv = bench.noise(len(batch.ids), sum(widths) * head_dim)
+    q, k, v = qkv.split([count * head_dim for count in widths], dim=1)
+    return _call("attention", q, k, v, pages, batch, _sharp_scale(head_dim))
+
+
+def latent_attention(
+    bench: Bench,
+    heads: int,
+    rank: int,
+    rope: int,
+    keys: int,
+    streams: int = 0,
+    prompt: int = 0,
+    top_k: int = 0,
+) -> Problem:
+    pages, batch = _paged(bench, LatentRows(rank, rope), _spans(keys, streams, prompt))
+    rows, chosen = len(batch.ids), None
+    if top_k:
+        future = torch.arange(keys, device=bench.card.device) > batch.positions[:, None]
+        scores = bench.noise(rows, keys).masked_fill(future, -math.inf)
+        chosen = scores.topk(top_k).indices.sort().values.int()
+    inputs = [bench.noise(rows, width) for width in (heads * rank, heads * 3 * rope, rank, rope)]
+    return _call("latent_attention", *inputs, chosen, pages, batch, _sharp_scale(rank + rope))
+
+
+def indexer(
+    bench: Bench, heads: int, head_dim: int, count: int, keys: int, streams: int, prompt: int
+) -> Problem:
+    """Its inputs are small integers, so that scores are exact in any order of summation."""
+    pages, batch = _paged(bench, IndexKeys(head_dim), _spans(keys, streams, prompt))
+    pages.data.round_()
+    inputs = [bench.noise(len(batch.ids), n).round() for n in (heads * head_dim, head_dim, heads)]
+    return _call("choose_keys", *inputs, pages, batch, count)
+
+
+def delta_rule(
+    bench: Bench, key_heads: int, value_heads: int, head_dim: int, streams: int = 0, prompt: int = 0
+) -> Problem:
+    """Each sequence goes on from a random state, and leaves its last one in a slot of NaN."""
+    kind = DeltaState(key_heads, value_heads, head_dim, head_dim, 4)
+    spans = _spans(prompt + 1, streams, prompt)
+    batch, count = _batch(bench, spans, {}), len(spans)
+    slots = bench.ops.cache(kind, 0, 2 * count, BLOCK_SIZE, "float32")
+    slots.data[:count].normal_()
+    slots.data[count:] = math.nan
+    targets = [
+        count + sequence if position == span[-1] else -1
+        for sequence, span in enumerate(spans)
+        for position in span
+    ]
+    batch.states = StateTable(bench.ints(range(count)), bench.ints(targets))
+    weights = DeltaWeights(
+        bench.noise(kind.taps, kind.channels).float() / 2,
+        bench.noise(value_heads).float().exp() / 16,
+        bench.noise(value_heads).float(),
+    )
+
+    def run(ops: Ops, inputs: Tensor, rates: Tensor, weights: Any, slots: Any, batch: Batch) -> Any:
+        out = ops.delta_rule(inputs, rates, weights, slots, batch)
+        history, left = (kind.taps - 1) * kind.channels, slots.data[count : 2 * count, 0]
+        return out, left[:, :history], left[:, history:]
+
+    inputs = [bench.noise(len(targets), width) for width in (kind.channels, 2 * value_heads)]
+    return Problem(run, (*inputs, weights, slots, batch))
+
+
+def _sharp_scale(head_dim: int) -> float:
+    """Twice the usual. With nearly even weights, the loss of a few keys would not show."""
+    return 2 * head_dim**-0.5
+
+
+def _spans(keys: int, streams: int, prompt: int) -> list[range]:
+    """Beside a prompt, the streams have lengths of over half of `keys` that all differ."""
+    step = keys // 2 // (streams + 1) if prompt else 0
+    spans = [range(keys - 1 - i * step, keys - i * step) for i in range(streams)]
+    return [*spans, range(keys - prompt, keys)] if prompt else spans
+
+
+def _batch(bench: Bench, spans: Sequence[range], tables: dict[int, BlockTable]) -> Batch:
+    positions = bench.ints([position for span in spans for position in span])
+    starts = bench.ints([0, *accumulate(map(len, spans))])
+    return Batch(positions, positions, positions, starts, tables, spans, max(s.stop for s in spans))
+
+
+def _paged(
+    bench: Bench, kind: Any, spans: Sequence[range], dtype: str | None = None
+) -> tuple[Any, Batch]:
+    """A cache of shuffled blocks: random before each span, and NaN from its start on."""
+    counts = [-(-span.stop // BLOCK_SIZE) for span in spans]
+    pages = bench.ops.cache(kind, 0, sum(counts), BLOCK_SIZE, dtype or bench.sizes.dtype)
+    blocks = torch.randperm(sum(counts))
+    unwritten = torch.empty(sum(counts), BLOCK_SIZE, 1, dtype=torch.bool)
+    for span, own in zip(spans, blocks.split(counts), strict=True):
+        unwritten[own] = torch.arange(len(own) * BLOCK_SIZE).view(-1, BLOCK_SIZE, 1) >= span.start
+    values = bench.noise(*pages.data.shape)
+    pages.data.copy_(values.masked_fill_(unwritten.to(values.device), math.nan))
+    table = BlockTable(bench.ints(blocks), bench.ints([0, *accumulate(counts[:-1])]))
+    return pages, _batch(bench, spans, {0: table})
+
+
+def sampling(bench: Bench, rows: int, vocab: int) -> Problem:
+    return _draws(bench, [Draw(top_p=0.95, top_k=40, seed=row) for row in range(rows)], vocab)
+
+
+def constrained_sampling(bench: Bench, rows: int, vocab: int, context: int) -> Problem:
+    """Penalties below 1 and below 0 favour their tokens, so the choice depends on them."""
+    rng = random.Random(0)
+    draws = [
+        Draw(
+            temperature=(0, 0.7, 1)[row % 3],
+            min_p=0.01,
+            top_p=0.9,
+            seed=row,
+            banned=rng.sample(range(vocab), 50),
+            bias=[(token, 5.0) for token in rng.sample(range(vocab), 50)],
+            repetition_penalty=0.8,
+            frequency_penalty=-0.5,
+            presence_penalty=-0.5,
+            prompt=rng.choices(range(vocab), k=context),
+            output=rng.choices(range(vocab), k=context),
+            mask=rng.randbytes(vocab // 8),
+        )
+        for row in range(rows)
+    ]
+    return _draws(bench, draws, vocab)
+
+
+def _draws(bench: Bench, draws: list[Draw], vocab: int) -> Problem:
+    def run(ops: Ops, logits: Tensor) -> Tensor:
+        return ops.draw(logits, draws, (), False, True).tokens
+
+    return Problem(run, (3 * bench.noise(len(draws), vocab),), capturable=False)
+
+
+def logprobs(bench: Bench, rows: int, vocab: int) -> Problem:
+    def run(ops: Ops, logits: Tensor) -> tuple[Tensor, Tensor]:
+        scores = ops.score(logits, [Ask(row, vocab - 1 - row, 20) for row in range(rows)])
+        ids = torch.tensor([[score.rank, *score.ids] for score in scores])
+        return ids, torch.tensor([[score.value, *score.values] for score in scores])
+
+    logits = 3 * bench.noise(rows, vocab)
+    return Problem(run, (logits,), capturable=False, tolerance=FLOAT32_TOLERANCE)

@@ -1,0 +1,157 @@
+"""The cases of each stage, the most valuable first."""
+
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from gpu_check.runner import Case
+from gpu_check.sizes import Sizes
+
+KERNEL_SECONDS = 90
+TESTS_SECONDS = 210
+SERVER_SECONDS = 180
+
+Kernel = tuple[str, dict[str, Any]]  # A case's name, and the arguments of `kernels.check`.
+
+
+def first_case(cards: str) -> Case:
+    """Of every stage. `cards` is what nvidia-smi says of them."""
+    return Case("versions and compute mode", "gpu_check.device:versions", {"cards": cards}, 90)
+
+
+def works(sizes: Sizes) -> list[Case]:
+    device = {
+        "one launch": "one_launch",
+        "two captures": "two_captures",
+        "IPC between two processes": "shared_memory",
+        "a broken kernel is noticed": "broken_kernel",
+    }
+    kernels = [*_dense(sizes), *_quantized(sizes), *_other_families(sizes)]
+    return [
+        *(
+            Case(name, f"gpu_check.device:{function}", {}, KERNEL_SECONDS, concurrent=True)
+            for name, function in device.items()
+        ),
+        *(
+            Case(name, "gpu_check.kernels:check", shape, KERNEL_SECONDS, concurrent=True)
+            for name, shape in kernels
+        ),
+        Case("tests/gpu", "gpu_check.suite:run", {}, TESTS_SECONDS),
+        Case("a server survives a killed worker", "gpu_check.serving:recovery", {}, SERVER_SECONDS),
+    ]
+
+
+def timings(sizes: Sizes) -> list[Case]:
+    kernels = [
+        *_products(sizes, "invariant", "int8", "int4"),
+        *_attention(sizes),
+        *_sampling(sizes),
+    ]
+    servers = ["Stoker"]
+    if shutil.which("vllm") and not sizes.rehearsal:
+        servers.append("vLLM")
+    return [
+        Case("the card's limits", "gpu_check.timing:limits", {}, KERNEL_SECONDS),
+        *(Case(name, "gpu_check.timing:kernel", shape, KERNEL_SECONDS) for name, shape in kernels),
+        *(
+            Case(
+                f"{server} under load, {workload}",
+                "gpu_check.serving:under_load",
+                {"server": server, "workload": workload},
+                SERVER_SECONDS,
+            )
+            for server in servers
+            for workload in ("single", "batch", "long")
+        ),
+    ]
+
+
+STAGES = {"works": works, "timings": timings}
+
+
+def _kernel(name: str, problem: str, **shape: Any) -> Kernel:
+    return name, {"problem": problem, **shape}
+
+
+def _row_counts(sizes: Sizes) -> dict[str, int]:
+    """Each takes another tile."""
+    return {"one stream": 1, "decode": sizes.streams, "prefill": sizes.context}
+
+
+def _heads(sizes: Sizes) -> dict[str, int]:
+    return {"heads": sizes.heads, "kv_heads": sizes.kv_heads, "head_dim": sizes.head_dim}
+
+
+def _products(sizes: Sizes, *formats: str) -> Iterator[Kernel]:
+    for name in formats:
+        weights = {"invariant": True} if name == "invariant" else {"weights": name}
+        for step, rows in _row_counts(sizes).items():
+            shape = {"rows": rows, "inputs": sizes.hidden, "outputs": 2 * sizes.mlp}
+            yield _kernel(f"{name} product, {step}", "product", **shape, **weights)
+
+
+def _attention(sizes: Sizes) -> Iterator[Kernel]:
+    shape = _heads(sizes) | {"keys": sizes.context}
+    yield _kernel("attention, one stream", "attention", **shape, streams=1)
+    yield _kernel("attention, decode", "attention", **shape, streams=sizes.streams)
+    yield _kernel("attention, prefill", "attention", **shape, prompt=sizes.context)
+
+
+def _sampling(sizes: Sizes) -> Iterator[Kernel]:
+    yield _kernel("top-k and top-p, one stream", "sampling", rows=1, vocab=sizes.vocab)
+    yield _kernel("top-k and top-p, decode", "sampling", rows=sizes.streams, vocab=sizes.vocab)
+
+
+def _mixed_step(sizes: Sizes) -> dict[str, int]:
+    return {"keys": sizes.context, "streams": sizes.streams, "prompt": sizes.context // 8 - 1}
+
+
+def _dense(sizes: Sizes) -> Iterator[Kernel]:
+    """What a model like Llama needs."""
+    rows, hidden = sizes.context, sizes.hidden
+    logits = {"rows": sizes.streams, "vocab": sizes.vocab}
+    mixed = _heads(sizes) | _mixed_step(sizes)
+    yield from _attention(sizes)
+    yield _kernel("attention, mixed step", "attention", **mixed)
+    yield _kernel("RMS norm of rows", "rms_norm", rows=rows, width=hidden, size=hidden)
+    yield _kernel("RMS norm of heads", "rms_norm", rows=rows, width=hidden, size=sizes.head_dim)
+    yield _kernel("RoPE", "rope", rows=rows, heads=sizes.heads, head_dim=sizes.head_dim)
+    yield _kernel("SiLU gate", "activation", rows=rows, width=sizes.mlp, kind="silu")
+    yield _kernel("logits", "product", rows=sizes.streams, inputs=hidden, outputs=sizes.vocab)
+    yield from _sampling(sizes)
+    yield _kernel("penalties and masks", "constrained_sampling", **logits, context=sizes.context)
+    yield _kernel("logprobs", "logprobs", **logits)
+    yield from _products(sizes, "invariant")
+    yield _kernel("invariant attention", "attention", **mixed, invariant=True)
+
+
+def _quantized(sizes: Sizes) -> Iterator[Kernel]:
+    yield from _products(sizes, "fp8", "int4", "int8", "gptq")
+    fp8 = _heads(sizes) | {"cache": "fp8"}
+    decode = {"keys": sizes.context, "streams": sizes.streams}
+    yield _kernel("fp8 KV cache, decode", "attention", **fp8, **decode)
+    yield _kernel("fp8 KV cache, mixed step", "attention", **fp8, **_mixed_step(sizes))
+
+
+def _other_families(sizes: Sizes) -> Iterator[Kernel]:
+    rows, streams, mixed = sizes.context, sizes.streams, _mixed_step(sizes)
+    yield _kernel("softmax routing", "routing", rows=rows, count=128, chosen=8)
+    yield _kernel("grouped routing", "routing", rows=streams, count=256, chosen=8, groups=8)
+    for weights in (None, "fp8"):
+        for step, count in _row_counts(sizes).items():
+            name = f"{weights or '16-bit'} experts, {step}"
+            yield _kernel(name, "experts", **sizes.experts, rows=count, weights=weights)
+    yield _kernel("sliding window", "attention", **_heads(sizes), **mixed, window=rows // 4)
+    yield _kernel("attention with wide heads", "attention", **sizes.wide_heads, **mixed)
+    yield _kernel("GELU gate", "activation", rows=rows, width=sizes.mlp, kind="gelu")
+    yield _kernel("layer norm", "layer_norm", rows=rows, width=1152)  # Gemma 3's vision tower.
+    yield _kernel("delta rule, decode", "delta_rule", **sizes.delta, streams=streams)
+    yield _kernel("delta rule, prefill", "delta_rule", **sizes.delta, prompt=rows)
+    heads, rank = sizes.latent["heads"], sizes.latent["rank"]
+    yield _kernel("product by head", "by_head", rows=rows, heads=heads, inputs=128, outputs=rank)
+    latent = sizes.latent | {"keys": sizes.context}
+    yield _kernel("latent attention, one stream", "latent_attention", **latent, streams=1)
+    yield _kernel("latent attention, mixed step", "latent_attention", **latent | mixed)
+    top_k = sizes.indexer["count"]
+    yield _kernel("sparse latent attention", "latent_attention", **latent | mixed, top_k=top_k)
+    yield _kernel("indexer", "indexer", **sizes.indexer, **mixed)

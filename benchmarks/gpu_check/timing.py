@@ -1,0 +1,116 @@
+"""The card's limits, and the time of our kernels beside them and beside torch's."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from gpu_check import Figures, problems
+from gpu_check.bench import Bench
+from gpu_check.kernels import verify
+from gpu_check.problems import Problem
+from gpu_check.sizes import Sizes
+
+
+class Limits(NamedTuple):
+    bandwidth: float  # Bytes a second, read and written.
+    peak: float  # Operations a second.
+
+
+class Baseline(NamedTuple):
+    """Torch's time for a problem, if it has a kernel for it, and the work that the problem is."""
+
+    seconds: float | None
+    bytes: int
+    operations: int
+
+
+def limits(sizes: Sizes) -> Figures:
+    bandwidth, peak = measure_limits(Bench(sizes))
+    return {"copy_gb_per_s": round(bandwidth / 1e9), "product_top_per_s": round(peak / 1e12)}
+
+
+def kernel(sizes: Sizes, problem: str, invariant: bool = False, **shape: Any) -> Figures:
+    """A kernel that differs from the reference is not timed."""
+    bench = Bench(sizes, invariant=invariant)
+    copies = [getattr(problems, problem)(bench, **shape) for _ in range(sizes.repeats)]
+    verified = verify(bench, copies[0])
+    calls = [partial(each.run, bench.ops, *each.arguments) for each in copies]
+    ours = seconds(bench, calls, graph=copies[0].capturable)
+    baseline, card = BASELINES[problem](bench, copies[0]), measure_limits(bench)
+    return {
+        "microseconds": round(ours * 1e6, 1),
+        "of_torch_speed": baseline.seconds and round(baseline.seconds / ours, 2),
+        "of_bandwidth": round(baseline.bytes / ours / card.bandwidth, 2),
+        "of_peak": round(baseline.operations / ours / card.peak, 2),
+        **verified,
+    }
+
+
+def seconds(bench: Bench, calls: Sequence[Callable[[], Tensor]], *, graph: bool = True) -> float:
+    """The mean time of the calls, in the best of a few runs."""
+
+    def step() -> Tensor:
+        for call in calls[:-1]:
+            call()
+        return calls[-1]()
+
+    step()
+    run, times = bench.card.capture(step) if graph else step, []
+    for _ in range(min(5, 2 * len(calls))):
+        bench.card.download(bench.noise(1)).wait()
+        began = time.perf_counter()
+        result = run()
+        bench.card.download(result[(0,) * result.dim()]).wait()
+        times.append(time.perf_counter() - began)
+    return min(times) / len(calls)
+
+
+def measure_limits(bench: Bench) -> Limits:
+    side, repeats = 2 * bench.sizes.hidden, bench.sizes.repeats
+    square, source = bench.noise(side, side), bench.noise(8, side, side)
+    target = torch.empty_like(source)
+    copying = seconds(bench, [lambda: target.copy_(source)] * repeats, graph=False)
+    multiplying = seconds(bench, [lambda: square @ square] * repeats, graph=False)
+    return Limits(2 * source.nbytes / copying, 2 * side**3 / multiplying)
+
+
+def _product(bench: Bench, problem: Problem) -> Baseline:
+    """Torch's weights are in 16 bits."""
+    x, matrix = problem.arguments
+    weights = bench.noise(bench.sizes.repeats, matrix.layout.outputs, matrix.layout.inputs)
+    theirs = seconds(bench, [partial(linear, x, weight) for weight in weights])
+    return Baseline(theirs, bench.ops.matrix_bytes(matrix.layout), 2 * len(x) * weights[0].numel())
+
+
+def _attention(bench: Bench, problem: Problem) -> Baseline:
+    """Torch's keys are contiguous, and it does not store the new ones."""
+    q, _, _, cache, batch, _ = problem.arguments
+    (kv_heads, head_dim, _), keys = cache.kind, batch.longest
+    sequences, rows = len(batch.spans), len(batch.spans[0])
+    queries = bench.noise(sequences, q.shape[1] // head_dim, rows, head_dim)
+    copies = bench.noise(bench.sizes.repeats, 2, sequences, kv_heads, keys, head_dim)
+    attend = partial(scaled_dot_product_attention, queries, is_causal=rows > 1, enable_gqa=True)
+    times = []
+    for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
+        try:
+            with sdpa_kernel(backend):
+                times.append(seconds(bench, [partial(attend, *kv) for kv in copies]))
+        except RuntimeError as error:
+            print(f"Torch has no {backend.name} here: {error}")
+    return Baseline(min(times, default=None), copies[0].nbytes, 4 * q.numel() * (keys - rows // 2))
+
+
+def _sampling(bench: Bench, problem: Problem) -> Baseline:
+    """Torch only sorts."""
+    (logits,) = problem.arguments
+    sorts = [lambda: logits.float().sort().values] * bench.sizes.repeats
+    return Baseline(seconds(bench, sorts, graph=False), logits.nbytes, 0)
+
+
+BASELINES = {"product": _product, "attention": _attention, "sampling": _sampling}
