@@ -38,7 +38,7 @@ def run(main: Callable[[Link], None], control: int, pulse: int, parent: int) -> 
     try:
         system.die_with_parent(parent)
         # A signal to the whole group must not cut off the replies that the supervisor is draining.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in system.STOP_SIGNALS | system.USER_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         link = Link(Channel(socket.socket(fileno=control), ToChild), Pulse(pulse))
         link.pulse.record_stacks()

@@ -4,25 +4,34 @@ import json
 import logging
 import re
 import sys
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 
+from stoker import log_relay
 from stoker.config import LogConfig
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _JsonLines(logging.Formatter):
+    """One object a line. A call adds keys to it with `extra={"fields": {...}}`."""
+
     def format(self, record: logging.LogRecord) -> str:
         when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        fields = {"time": when, "level": record.levelname, "logger": record.name}
-        return json.dumps(fields | {"pid": record.process, "message": super().format(record)})
+        fields: dict[str, object] = {"time": when, "level": record.levelname, "logger": record.name}
+        fields |= {"pid": record.process, "message": super().format(record)}
+        return json.dumps(fields | getattr(record, "fields", {}))
 
 
 class _Stderr:
     """Whatever sys.stderr is now: a progress bar replaces it, to keep lines above itself."""
 
+    def __init__(self) -> None:
+        self._backpressure = log_relay.Backpressure()
+
     def write(self, text: str) -> None:
-        sys.stderr.write(text)
+        if self._backpressure.admits_line():
+            sys.stderr.write(text)
 
     def flush(self) -> None:
         sys.stderr.flush()
@@ -35,6 +44,19 @@ def configure(config: LogConfig) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("stoker").setLevel(config.level)
+
+
+def relayed() -> AbstractContextManager[None]:
+    """Within it, neither this process nor its descendants wait for standard error."""
+    return log_relay.relaying(_dropped_notice)
+
+
+def _dropped_notice(lines: int) -> str:
+    text = f"{lines:,} log lines were dropped, since standard error did not take them in time"
+    record = logging.LogRecord(__name__, logging.WARNING, __file__, 0, text, None, None)
+    record.fields = {"dropped_lines": lines}
+    handlers = logging.getLogger().handlers
+    return handlers[0].format(record) if handlers else text
 
 
 def is_json() -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 
+from stoker import log_relay
 from stoker.logs import is_json, size
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ def count_progress(label: str, total: int, before: int) -> AbstractContextManage
 
 
 def _is_watched() -> bool:
-    return sys.stderr.isatty() and log.isEnabledFor(logging.INFO) and not is_json()
+    terminal = sys.stderr.isatty() or log_relay.terminal_columns() > 0
+    return terminal and log.isEnabledFor(logging.INFO) and not is_json()
 
 
 @contextmanager
@@ -53,7 +55,9 @@ def _bar(label: str, total: int, before: int, of_bytes: bool) -> Iterator[Advanc
         *amounts,
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+    width = log_relay.terminal_columns() or None
+    screen = console.Console(stderr=True, force_terminal=True, width=width)
+    with progress.Progress(*columns, console=screen, transient=True) as bar:
         task = bar.add_task(markup.escape(label), total=total or None, completed=before)
         yield lambda count: bar.advance(task, count)
 

@@ -1,7 +1,8 @@
 """A process's signs of life, in an anonymous file that the supervisor can read after its death.
 
 The file holds a counter that moves with every small piece of work, the phase, the ranks that it
-waits for, the spans of the steps in flight, and then whatever stack the process has dumped.
+waits for, the spans of the steps in flight, and then whatever stack the process has dumped. Two
+words go the other way, and tell a front what the supervisor has dropped, for its metrics.
 """
 
 import faulthandler
@@ -23,6 +24,7 @@ IDLE_TICK_SECONDS = 0.4
 
 _COUNT, _PHASE, _PATIENCE, _FIRST_AWAITED, _AWAITED, _SPAN_WORDS, _SPANS = range(7)
 _WORDS = 1 << 16
+_DROPPED_LINES, _DROPPED_INCIDENTS = _WORDS - 2, _WORDS - 1
 _MAX_STACK_BYTES = 1 << 16
 
 
@@ -111,7 +113,15 @@ class Pulse:
         self._words[_SPAN_WORDS], self._words[_PHASE] = len(words), phase
         self.tick()
 
+    @property
+    def dropped(self) -> tuple[int, int]:
+        """Log lines and incident files."""
+        return self._words[_DROPPED_LINES], self._words[_DROPPED_INCIDENTS]
+
     # For the supervisor.
+
+    def report_dropped(self, log_lines: int, incident_files: int) -> None:
+        self._words[_DROPPED_LINES], self._words[_DROPPED_INCIDENTS] = log_lines, incident_files
 
     @property
     def count(self) -> int:

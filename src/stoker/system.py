@@ -1,6 +1,7 @@
 """What the machine offers this process. Every Linux-only call is here, with a fallback."""
 
 import ctypes
+import fcntl
 import math
 import mmap
 import os
@@ -17,9 +18,14 @@ from typing import Literal
 
 LINUX = sys.platform == "linux"
 HUGE_PAGE = 2 << 20
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+# Tools that rotate logs send these, and by default they would end the process.
+USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_DEFAULT_PIPE_BYTES = 64 << 10
 _MAP_NORESERVE = 0x4000 if LINUX else 0
 
 
@@ -28,6 +34,12 @@ def die_with_parent(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # It died before we asked.
         os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """Descendants that outlive their parents become our children, and their CPU time ours."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def name_process(name: str) -> None:
@@ -55,6 +67,18 @@ def allow_many_files() -> None:
     with suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def open_file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def enlarge_pipe(descriptor: int, size: int) -> int:
+    """Returns its capacity, which stays as it was where the system allows no more."""
+    if LINUX:
+        with suppress(OSError):
+            return fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, size)
+    return _DEFAULT_PIPE_BYTES
 
 
 def anonymous_file(name: str) -> int:

@@ -72,20 +72,33 @@ def test_a_kill_during_the_start_names_the_signal_the_phase_and_the_limit(tiny):
         assert all(words in server.log for words in ("SIGKILL", "Phase: starting", "the limit is"))
 
 
-def test_sigterm_to_the_whole_group_lets_running_requests_finish(tiny):
-    with Server(tiny(), "--log-format", "json") as server:
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_whole_group_lets_running_requests_finish(tiny, number):
+    command = ("env", "--default-signal=HUP", *STOKER, "serve")
+    with Server(tiny(), "--log-format", "json", command=command) as server:
         stream = Stream(server, varied(1, max_tokens=1900) | {"n": 4}).started()
-        os.killpg(server.process.pid, signal.SIGTERM)
+        os.killpg(server.process.pid, number)
 
         wait_until(lambda: server.get("/health").status == 503)
         refused = server.post(COMPLETIONS, {"prompt": "a"})
+        os.killpg(server.process.pid, signal.SIGHUP)  # As a terminal that closes sends it again.
         choices, errors = stream.result()
 
         assert (refused.status, refused.headers["retry-after"]) == (503, "1")
         assert ([len(chunks) for chunks in choices.values()], errors) == ([1900] * 4, [])
         assert server.process.wait(20) == 0
         messages = [json.loads(line)["message"] for line in server.log.splitlines()]
-        assert any(message.startswith("Stopping on SIGTERM") for message in messages)
+        assert any(message.startswith(f"Stopping on {number.name}") for message in messages)
+
+
+def test_under_nohup_a_hangup_is_ignored_and_user_signals_always_are(tiny):
+    with Server(tiny(), command=("nohup", *STOKER, "serve")) as server:
+        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            os.killpg(server.process.pid, number)
+        wait_until(lambda: "Ignoring SIGUSR2" in server.log)
+        assert server.complete("a", max_tokens=1)["token_ids"]
+        assert "Stopping" not in server.log
+        assert "ERROR" not in server.log
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -136,9 +136,10 @@ def test_incident_files_are_few_and_hold_no_secret(shaky, log_since):
         Stream(shaky, {"prompt": "private words", "max_tokens": 1}).result()
         shaky.kill_worker()
     path = Path(re.findall(r"Incident file: (\S+)", log_since())[-1])
+    wait_until(lambda: path.exists() and len(list(path.parent.iterdir())) == 20)
     files = sorted(path.parent.iterdir())
 
-    assert (len(files), files[-1]) == (20, path)
+    assert files[-1] == path
     assert json.loads(path.read_text())["format_version"] == 1
     assert not any(KEY in file.read_text() or "private" in file.read_text() for file in files)
 

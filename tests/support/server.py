@@ -59,17 +59,29 @@ def clean_environment():
     return {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "STOKER_"))}
 
 
+def _relay_is_idle(pid):
+    """Whether the threads of the log's relay sleep. A write to its pipe wakes one at once."""
+    with suppress(OSError):
+        threads = [path for path in Path(f"/proc/{pid}/task").iterdir() if path.name != str(pid)]
+        for thread in threads * 3:  # One may have handed its work to one that was already seen.
+            if (thread / "stat").read_text().rpartition(")")[2].split()[0] in "RD":
+                return False
+    return True
+
+
 class Server:
-    def __init__(self, model, *flags, env=None, command=(*STOKER, "serve"), wait=True):
+    def __init__(self, model, *flags, env=None, command=(*STOKER, "serve"), wait=True, log=None):
+        """With a descriptor as `log`, the test reads the output itself and cannot `wait`."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         flags = [str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
         environment = clean_environment() | {"XDG_STATE_HOME": self._folder.name}
         # Tests run side by side, and one's spinning threads would slow the other.
         environment |= {"OMP_NUM_THREADS": "1"} | (env or {})
-        with self._log.open("w") as log:
+        with self._log.open("w") as file:
+            out = log or file
             self.process = subprocess.Popen(
-                [*command, *flags], stdout=log, stderr=log, env=environment, start_new_session=True
+                [*command, *flags], stdout=out, stderr=out, env=environment, start_new_session=True
             )
         try:
             if wait:
@@ -88,6 +100,10 @@ class Server:
 
     @property
     def log(self):
+        """With all that has been logged so far, since lines reach the file through a relay."""
+        deadline = time.monotonic() + 2
+        while not _relay_is_idle(self.process.pid) and time.monotonic() < deadline:
+            time.sleep(0.002)
         return self._log.read_text()
 
     @property

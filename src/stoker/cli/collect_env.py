@@ -9,7 +9,7 @@ from importlib import import_module, metadata
 
 from stoker import __version__, system
 from stoker.logs import printable, size
-from stoker.supervisor.report import incident_folder
+from stoker.supervisor.incident_files import incident_folder
 
 PACKAGES = (
     *("torch", "triton", "torch_npu", "tokenizers", "huggingface_hub", "transformers"),

@@ -5,9 +5,10 @@ import os
 import select
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from stoker import __version__
+from stoker import __version__, logs
 from stoker.cli.wording import name_in, suggestion
 from stoker.errors import StokerError, UsageError
 
@@ -38,16 +39,21 @@ UNBUILT_COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return _exit_status(_dispatch, argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    runs_engine = words[:1] in (["serve"], ["run-batch"])
+    with logs.relayed() if runs_engine else nullcontext():
+        return _exit_status(lambda: _dispatch(words))
 
 
 def api_server_main(argv: Sequence[str] | None = None) -> int:
-    return _exit_status(lambda words: _serve(words, expect_model_flag=True), argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    with logs.relayed():
+        return _exit_status(lambda: _serve(words, expect_model_flag=True))
 
 
-def _exit_status(command: Callable[[list[str]], int], argv: Sequence[str] | None) -> int:
+def _exit_status(command: Callable[[], int]) -> int:
     try:
-        status = command(list(sys.argv[1:] if argv is None else argv))
+        status = command()
         print(end="", flush=True)  # A closed pipe must show here, not while Python exits.
     except StokerError as error:
         _print_error(error)
@@ -63,8 +69,6 @@ def _exit_status(command: Callable[[list[str]], int], argv: Sequence[str] | None
 
 
 def _print_error(error: StokerError) -> None:
-    from stoker import logs
-
     if logs.is_json():
         logging.getLogger("stoker").critical("%s", error)
     else:
@@ -171,7 +175,6 @@ def _run_batch(words: list[str]) -> int:
 
 
 def _configure(words: list[str], expect_model_flag: bool = False) -> "Config":
-    from stoker import logs
     from stoker.cli.resolve import resolve
 
     config, notices = resolve(words, os.environ, expect_model_flag=expect_model_flag)

@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from stoker import child
+from stoker import child, system
 from stoker.control import Exited, Fork, Forked, Load, Loaded, Planned, Start
 from stoker.ops.cards.accelerator import Accelerator
 from stoker.pulse import Phase
@@ -25,6 +25,7 @@ from stoker.weights.sources import Source
 
 
 def main(start: Start, link: child.Link) -> None:
+    system.name_process("stoker-holder")
     torch.set_num_threads(1)  # The kernels have their own pool, and two would fight.
     verifier = Verifier(start)
     with verifier.reading():

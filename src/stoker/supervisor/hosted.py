@@ -2,7 +2,7 @@
 
 import socket
 
-from stoker import system
+from stoker import logs, system
 from stoker.child import Link
 from stoker.control import Start
 from stoker.supervisor.processes import Process
@@ -13,4 +13,6 @@ def main(start: Start, link: Link) -> None:
     """Only the config of `start` is filled in. The channel to the front travels with it."""
     system.name_process("stoker-super")
     front = Process("front", socket.socket(fileno=link.control.descriptor()))
-    Supervisor(start.config, front).run()
+    with logs.relayed():
+        logs.configure(start.config.log)
+        Supervisor(start.config, front).run()

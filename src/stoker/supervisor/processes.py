@@ -8,18 +8,19 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import psutil
 
+from stoker import system
 from stoker.channel import Channel, Closed
 from stoker.control import Exited, Failed, InFlight, Role, ToChild, ToSupervisor, Vitals
 from stoker.pulse import Phase, Pulse
 
-STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 STACK_SECONDS = 0.5
 
+_STDERR = 2
 _MODULES = {
     "supervisor": "stoker.supervisor.hosted",
     "front": "stoker.api.process",
@@ -116,9 +117,10 @@ class Process(Watched):
         # -P keeps the user's working directory from shadowing our imports.
         command = [sys.executable, "-P", "-m", "stoker.child", _MODULES[role]]
         # It inherits the mask, so Ctrl-C cannot reach it before it has chosen to ignore that.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, system.STOP_SIGNALS)
         # One that sticks in a file system must not keep the log's pipe open.
-        output = subprocess.DEVNULL if role == "store" else None
+        # What the others' libraries print goes to the log, since standard output may be stuck too.
+        output = subprocess.DEVNULL if role == "store" else _STDERR
         try:
             process._popen = subprocess.Popen(
                 [*command, *map(str, process.ties), str(os.getpid())],
@@ -184,7 +186,7 @@ class Process(Watched):
     def reap(self) -> bool:
         if self._popen or not self.pid:
             return not self.pid or self.status is not None
-        try:  # A worker that outlives its holder becomes our child, if we are process 1.
+        try:  # A worker that outlives its holder becomes the supervisor's child.
             return os.waitpid(self.pid, os.WNOHANG)[0] != 0
         except ChildProcessError:
             return True
@@ -201,3 +203,13 @@ class Process(Watched):
                 family = [process, *process.children()]
                 return tuple((each.cpu_times(), each.num_ctx_switches()) for each in family)
         return None
+
+
+def reap_orphans(watched: Iterable[Watched]) -> None:
+    """Collect the dead children that we adopted. The status of a watched one is left to it."""
+    known = {process.pid for process in watched}
+    with suppress(ChildProcessError):
+        while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if dead.si_pid in known:
+                return
+            os.waitpid(dead.si_pid, 0)

@@ -2,9 +2,7 @@
 
 import os
 import textwrap
-import threading
 from datetime import UTC, datetime
-from pathlib import Path
 
 import msgspec
 
@@ -12,11 +10,10 @@ from stoker import __version__, system
 from stoker.control import Failure, Judged, Kind
 from stoker.logs import size
 from stoker.messages import MemoryPlan
+from stoker.supervisor.incident_files import IncidentFiles, incident_folder
 
 FORMAT_VERSION = 1
-KEPT_INCIDENTS = 20
 DUMP_LINES = 14
-WRITE_SECONDS = 0.2
 
 _A_BUG = "This is a fault in Stoker: report it with the incident file and `stoker collect-env`."
 _REMEDIES: dict[Kind, str] = {
@@ -32,14 +29,10 @@ _REMEDIES: dict[Kind, str] = {
 }
 
 
-def incident_folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "stoker", "incidents")
-
-
 class Reporter:
     def __init__(self) -> None:
         self.plan: MemoryPlan | None = None
+        self.files = IncidentFiles()
         self._last_stack = ""
 
     def report(self, failure: Failure, judged: Judged | None, outcome: str) -> str:
@@ -91,23 +84,9 @@ class Reporter:
             "outcome": outcome,
             "plan": self.plan,
         }
-        result = [f"{path} (still being written)"]
-
-        def write() -> None:
-            try:
-                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                path.write_bytes(msgspec.json.format(msgspec.json.encode(incident)) + b"\n")
-                result.append(str(path))
-                for old in sorted(path.parent.glob("incident-*.json"))[:-KEPT_INCIDENTS]:
-                    old.unlink(missing_ok=True)
-            except OSError as error:
-                result.append(f"none, as {path.parent} cannot be written: {error.strerror}")
-
-        # A stalled disk must not stall a recovery.
-        writer = threading.Thread(target=write, daemon=True)
-        writer.start()
-        writer.join(WRITE_SECONDS)
-        return result[:2][-1]
+        if self.files.save(path, msgspec.json.format(msgspec.json.encode(incident)) + b"\n"):
+            return str(path)
+        return f"none, as earlier ones still wait for the disk of {path.parent}"
 
 
 def _requests(judged: Judged) -> str:

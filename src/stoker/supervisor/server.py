@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from msgspec import structs
 
-from stoker import __version__, system
+from stoker import __version__, log_relay, system
 from stoker.checkpoint.source import find_model
 from stoker.config import Config
 from stoker.control import FILES_CHANGED, Drain, Failure, Judged, Lost, Start
@@ -21,7 +21,7 @@ from stoker.supervisor.failure import Examiner
 from stoker.supervisor.keeper import Keeper
 from stoker.supervisor.listener import describe, listen
 from stoker.supervisor.preflight import find_files, refusal
-from stoker.supervisor.processes import Process, Watched
+from stoker.supervisor.processes import Process, Watched, reap_orphans
 from stoker.supervisor.report import Reporter
 from stoker.supervisor.seats import Case, Seat
 from stoker.supervisor.sites import Sites, ThisMachine
@@ -81,7 +81,9 @@ class Supervisor:
 
     def run(self) -> None:
         system.allow_many_files()
+        system.adopt_orphans()
         with ExitStack() as stack:
+            stack.enter_context(closing(self._reporter.files))
             stack.enter_context(closing(self._sites))
             stack.callback(self._end_all)
             if self._listener:
@@ -179,6 +181,9 @@ class Supervisor:
             # Later than a silent rank is found, which is the likelier cause of a wait.
             crew.check_stuck(passed, self._watch.worker_stall_seconds + 1)
         self._dying = [process for process in self._dying if not process.reap()]
+        reap_orphans([*working, *everyone, *self._dying])
+        for front in self._fronts:
+            front.pulse.report_dropped(log_relay.dropped_lines(), self._reporter.files.dropped)
 
     def _recover(self, died: Died) -> None:
         if died.process.is_host:
@@ -281,6 +286,11 @@ class Supervisor:
 
     def _on_signal(self, number: signal.Signals) -> None:
         again = self._watch.deadline is not None
+        if number in system.USER_SIGNALS:
+            log.info("Ignoring %s; SIGTERM stops the server", number.name)
+            return
+        if again and number == signal.SIGHUP:  # A terminal that closes sends it more than once.
+            return
         seconds = 0 if again else self._config.http.shutdown_seconds
         if not self._has_served or not self._fronts:
             log.info("Stopping on %s", number.name)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from stoker import system
 from stoker.channel import wait_for
-from stoker.supervisor.processes import STOP_SIGNALS, Watched
+from stoker.supervisor.processes import Watched
 
 T = TypeVar("T")
 
@@ -41,7 +42,10 @@ class Watch:
     @contextmanager
     def signals(self) -> Iterator[None]:
         """Process 1 has no default actions, so even the first moments need a handler."""
-        before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        handled = system.STOP_SIGNALS | system.USER_SIGNALS
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
+            handled.remove(signal.SIGHUP)
+        before = {number: signal.signal(number, self._note) for number in handled}
         waker = signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         try:
             yield

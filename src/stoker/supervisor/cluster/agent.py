@@ -4,6 +4,7 @@ import threading
 import time
 from dataclasses import dataclass
 
+from stoker import logs
 from stoker.channel import Channel, Closed, wait_for
 from stoker.control import Fork, Forked
 from stoker.supervisor.cluster import orders
@@ -36,6 +37,10 @@ class Agent:
 
     def _run(self) -> None:
         """Should this thread end, Linux ends the holder, and so the worker."""
+        with logs.relayed():
+            self._serve_all()
+
+    def _serve_all(self) -> None:
         try:
             self._holder = Process.spawn("weight holder", self._rank)
             self._relay(self._holder, orders.HOLDER_TICKET, None)

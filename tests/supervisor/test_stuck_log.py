@@ -1,0 +1,109 @@
+"""A log or an incident folder that takes no writes stops nothing."""
+
+import fcntl
+import json
+import os
+import re
+import select
+import signal
+import threading
+
+import pytest
+
+from stoker import log_relay
+from tests.support.faults import Stream, run_all, varied
+from tests.support.metrics import Scrape
+from tests.support.mounts import Mount, can_mount
+from tests.support.server import JSON, Server, wait_until
+
+# The longest access line that a client can cause, so that few requests fill every buffer.
+LOUD = {"X-Request-Id": "é" * 256, "X-Forwarded-For": "é" * 300}
+
+
+def read_until(descriptor, wanted):
+    text = b""
+    while not re.search(wanted, text):
+        assert select.select([descriptor], [], [], 100)[0], text[-2000:]
+        text += os.read(descriptor, 1 << 20)
+    return text
+
+
+def log_loudly(server, count):
+    for _ in range(count):
+        assert server.get("/" + "%01" * 300, headers=LOUD).status == 404
+
+
+def test_with_a_log_that_nobody_reads_it_serves_recovers_counts_and_exits(tiny):
+    source, sink = os.pipe()
+    fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, 4096)
+    with Server(tiny(), "--log-format", "json", wait=False, log=sink) as server:
+        server.port = int(re.search(rb"1:(\d+) ", read_until(source, rb"Ready in.*\n"))[1])
+        body = varied(1, max_tokens=600)
+        (expected,) = run_all(server, [body])
+
+        log_loudly(server, 300)
+        for victim in (lambda holder: holder.children()[0], lambda holder: holder):
+            stream, holder = Stream(server, body).started(), server.child("replica")
+            assert holder.num_threads() == 1  # It forks.
+            victim(holder).kill()
+            assert stream.result() == expected
+        wait_until(lambda: Scrape(server)("stoker_log_lines_dropped_total") > 0)
+
+        # Nor does anything wait for the process that relays the log.
+        server.process.send_signal(signal.SIGSTOP)
+        log_loudly(server, 200)
+        server.process.send_signal(signal.SIGCONT)
+
+        text = b""
+        while b"access" not in text.rpartition(b"log lines were dropped")[2] or not text:
+            server.get("/v1/models", headers=JSON)
+            text += read_until(source, rb"\n\Z")
+        server.get("/last")
+        text += read_until(source, rb"/last.*\n\Z")
+        lines = [json.loads(line) for line in text.splitlines()]
+        kept = sum(line.get("status") == 404 for line in lines) - 1
+        dropped = sum(line.get("dropped_lines", 0) for line in lines)
+        assert 0 < kept < 500 <= kept + dropped < 600
+
+        log_loudly(server, 300)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+    os.close(source)
+    os.close(sink)
+
+
+def test_the_relay_keeps_or_drops_whole_lines_however_they_are_cut(monkeypatch):
+    monkeypatch.setattr(log_relay, "BUFFER_BYTES", 1000)
+    monkeypatch.setattr(log_relay, "PIPE_BYTES", 37)
+    (source, sink), (stuck, target) = os.pipe(), os.pipe()
+    fcntl.fcntl(target, fcntl.F_SETPIPE_SZ, 4096)
+    relay = log_relay.Relay(source, target, lambda count: f"dropped {count}")
+    sent = [f"line {number} {'x' * (number % 90)}" for number in range(2000)]
+    with open(sink, "w") as file:
+        file.write("".join(f"{line}\n" for line in sent))
+    received = []
+    reader = threading.Thread(target=lambda: received.extend(open(stuck).read().splitlines()))  # noqa: SIM115
+    wait_until(lambda: relay.dropped_lines > 1000)
+    reader.start()
+    reader.join(60)
+
+    kept = [line for line in received if not line.startswith("dropped")]
+    assert kept == [line for line in sent if line in set(kept)]
+    assert len(kept) + relay.dropped_lines == len(sent)
+    assert sum(int(line.split()[1]) for line in received if line not in kept) == relay.dropped_lines
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs bindfs")
+def test_a_frozen_incident_folder_holds_up_no_recovery(tiny, tmp_path):
+    with (
+        Mount(tmp_path) as mount,
+        Server(tiny(), env={"XDG_STATE_HOME": str(mount.path)}) as server,
+    ):
+        with mount.frozen():
+            for _ in range(23):
+                server.complete("a", max_tokens=1)
+                server.kill_worker()
+            assert "Incident file: none, as earlier ones still wait" in server.log
+            assert len(os.listdir(f"/proc/{server.process.pid}/task")) <= 6
+            wait_until(lambda: Scrape(server)("stoker_incident_files_dropped_total") == 2)
+        wait_until(lambda: len(list(mount.behind.rglob("incident-*.json"))) == 20)
