@@ -149,3 +149,19 @@ def test_only_a_model_that_was_taught_tools_is_reminded_after_results(shown, rem
     )
     assert second.count("if you now can") == reminders
     assert second.startswith(first)
+
+
+def test_a_template_s_work_and_text_are_bounded_by_the_size_of_its_input():
+    scanning = (
+        "{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}.{% endfor %}"
+    )
+    template = ChatTemplate(scanning, {})
+    assert template.render([{"role": "user", "content": "a" * 150}] * 500) == "." * 500
+    with pytest.raises(TemplateFailed, match="too much work"):
+        template.render([{"role": "user"}] * 1200)
+
+    deep = [1] * 8000
+    for _ in range(100):
+        deep = [deep]
+    with pytest.raises(TemplateFailed, match="longer than"):
+        ChatTemplate("{{ tools | tojson(indent=4) }}", {}).render([], tools=deep)

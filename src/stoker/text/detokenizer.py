@@ -21,14 +21,16 @@ class Detokenizer:
         tag_ids: frozenset[int] = frozenset(),
     ) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids - tag_ids if skip_special else frozenset()
-        self._first = all(token in self._skipped for token in prompt)
+        # Not their difference: a request may have 1,024 of these, and a model 6,000 special ids.
+        self._special = tokenizer.special_ids if skip_special else frozenset()
+        self._tag_ids = tag_ids
+        self._first = self._special.issuperset(prompt) and tag_ids.isdisjoint(prompt)
         self._decoder = _Utf8("replace")
         self._decoder.decode(b"".join(map(tokenizer.piece, prompt[-_LONGEST_CHARACTER:])))
         self._unfinished = self._decoder.getstate()[0]  # A character that the prompt began.
 
     def push(self, token: int) -> str:
-        if token in self._skipped:
+        if token in self._special and token not in self._tag_ids:
             return ""
         piece = self._tokenizer.piece(token, first=self._first)
         self._first = False

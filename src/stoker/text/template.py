@@ -2,36 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, nodes, parser
 
 from stoker.checkpoint.files import read_model_text, read_object
 from stoker.errors import CheckpointError
+from stoker.text.render_budget import BudgetedSandbox, RenderBudget, current_budget
 
 Message = dict[str, Any]
-
-# Indented JSON can be hundreds of times the size of what was sent.
-MAX_CHARACTERS = 16_000_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def without_surrogates(text: str) -> str:
     return _SURROGATE.sub("\ufffd", text)
-
-
-def _joined(pieces: Iterable[str]) -> str:
-    kept, length = [], 0
-    for piece in pieces:
-        kept.append(piece)
-        if (length := length + len(piece)) > MAX_CHARACTERS:
-            raise ValueError(f"its text is longer than {MAX_CHARACTERS:,} characters")
-    return "".join(kept)
 
 
 class TemplateFailed(Exception):
@@ -59,14 +48,14 @@ def _tojson(
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-    return _joined(encoder.iterencode(value))
+    return current_budget.get().join(encoder.iterencode(value))
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-_JINJA = sandbox.ImmutableSandboxedEnvironment(
+_JINJA = BudgetedSandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
 )
 _JINJA.filters["tojson"] = _tojson
@@ -91,8 +80,10 @@ class ChatTemplate:
         context = self._variables | {"tools": None, "documents": None} | variables
         context |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
+            size = len(json.dumps(context, ensure_ascii=False, separators=(",", ":"), default=str))
+            current_budget.set(budget := RenderBudget(size))
             # Arguments of earlier tool calls are JSON within JSON, and can hide half an emoji.
-            return without_surrogates(_joined(self._template.generate(context)))
+            return without_surrogates(budget.join(self._template.generate(context)))
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateFailed(str(error) or type(error).__name__) from None
 

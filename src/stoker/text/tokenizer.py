@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,9 @@ import tokenizers
 from stoker.checkpoint.files import read_model_text, read_object
 from stoker.checkpoint.source import TOKENIZER_FILES
 from stoker.errors import CheckpointError
+from stoker.text.windows import encode_in_windows
+
+ONE_CALL_BYTES = 128 << 10  # A longer text is tokenized in windows, in less memory and more time.
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _CONVERT = """
@@ -65,14 +70,28 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {}
 
     def encode(self, text: str, *, special: bool) -> list[int]:
-        # The batch call is the one that releases the interpreter lock.
-        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=special)[0].ids
-        return ids
+        return list(chain.from_iterable(self.encode_in_parts(text, special=special)))
+
+    def encode_in_parts(self, text: str, *, special: bool) -> Iterator[list[int]]:
+        """Consecutive parts of the ids, for a caller that stops when there are too many."""
+        if len(text.encode()) <= ONE_CALL_BYTES:
+            # The batch call is the one that releases the interpreter lock.
+            yield self._inner.encode_batch_fast([text], add_special_tokens=special)[0].ids
+            return
+        probe = self._inner.encode("a", add_special_tokens=special)
+        own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        yield probe.ids[: own[0]]
+        yield from encode_in_windows(self._inner, text)
+        yield probe.ids[own[-1] + 1 :]
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         kept = (token for token in ids if not (skip_special and token in self.special_ids))
         pieces = (self.piece(token, first=not i) for i, token in enumerate(kept))
         return b"".join(pieces).decode(errors="replace")
+
+    def decoded_size(self, ids: Iterable[int]) -> int:
+        """The bytes of their text, found without building it."""
+        return sum(len(self.piece(token)) * count for token, count in Counter(ids).items())
 
     def piece(self, token: int, *, first: bool = False) -> bytes:
         """The bytes that a token adds to a text. A row that only pads the vocabulary adds none."""

@@ -1,0 +1,66 @@
+"""A long text gets the ids that the tokenizers library gives it in one call."""
+
+import random
+from pathlib import Path
+
+import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+from stoker.text import tokenizer as ours
+from stoker.text.windows import encode_in_windows
+from tests.support.tiny import make_tokenizer, write_tokenizer
+
+PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
+RUNS = ["a", " ", "\n", "12", "7", "😀", "ab", "=", "e\u0301", "</s>", " the", "漢"]
+
+
+def awkward_text(seed):
+    """Prose, and runs whose tokens depend on where the run began."""
+    draw = random.Random(seed)
+    pieces = []
+    for _ in range(4):
+        start = draw.randrange(len(PROSE))
+        pieces.append(PROSE[start : start + draw.randrange(2000)])
+        pieces.append(draw.choice(RUNS) * draw.randrange(2000))
+        pieces.append("".join(draw.choices("0123456789", k=draw.randrange(2000))))
+    return "".join(pieces)
+
+
+def trained(normalizer=None, pre_tokenizer=None):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+    texts = [
+        text[at : at + 40] for text in map(awkward_text, range(9)) for at in range(0, 9000, 40)
+    ]
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=600, show_progress=False))
+    return tokenizer
+
+
+STYLES = {
+    "bytes": lambda: make_tokenizer(byte_level=True),
+    "metaspace": lambda: make_tokenizer(byte_level=False),
+    "one word with a prefix": lambda: trained(normalizers.Prepend("▁")),
+    "digits in threes": lambda: trained(
+        normalizers.NFC(), pre_tokenizers.Split(Regex(r"\d{1,3}| ?\p{L}+|\s+(?!\S)|."), "isolated")
+    ),
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_windows_join_to_the_ids_of_the_whole_text(style):
+    tokenizer, joints = STYLES[style](), 0
+    for text in map(awkward_text, range(12)):
+        parts = list(encode_in_windows(tokenizer, text, size=2048))
+        whole = tokenizer.encode(text, add_special_tokens=False).ids
+        assert [token for part in parts for token in part] == whole
+        joints += len(parts) - 1
+    assert joints >= 24
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_a_long_text_has_the_special_tokens_of_a_short_one(tmp_path, special):
+    library, text = write_tokenizer(tmp_path), PROSE * 13
+    parts = list(ours.Tokenizer(tmp_path).encode_in_parts(text, special=special))
+    whole = library.encode(text, add_special_tokens=special).ids
+    assert [token for part in parts for token in part] == whole
+    assert max(map(len, parts)) < len(whole) / 3
