@@ -39,6 +39,15 @@ class ContextExceeded(RequestError):
     pass
 
 
+class Unauthorized(RequestError):
+    status = 401
+
+
+class Forbidden(RequestError):
+    status = 403
+    kind = "PermissionDeniedError"
+
+
 class NotFound(RequestError):
     status = 404
     kind = "NotFoundError"

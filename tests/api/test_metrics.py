@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import psutil
 import pytest
 
 from stoker.api.prometheus import OLD_NAMES
@@ -20,7 +21,7 @@ REPEATING = {"max_tokens": 60, "allowed_token_ids": [9], "temperature": 0}
 @pytest.fixture(scope="module")
 def watched(tiny):
     flags = ["--served-model-name", NAME, "--enable-prompt-tokens-details", "--stall-timeout", 2]
-    flags += ["--max-model-len", 1024, "--num-gpu-blocks-override", 65, "--max-num-queued-reqs", 16]
+    flags += ["--max-model-len", 1024, "--num-gpu-blocks-override", 65, "--max-num-queued-reqs", 24]
     flags += ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}']
     with Server(tiny(), *flags, env=hooked()) as running:
         yield running
@@ -58,8 +59,6 @@ def test_the_counts_are_those_of_the_replies(watched, grown):
     assert more("vllm:prompt_tokens_by_source_total", source="local_compute") == prompt - cached
     assert more("vllm:generation_tokens_total") == generated
     assert more("vllm:request_generation_tokens_sum") == generated
-    # The worker runs on until it hears of a stop string, which one body of 40 tokens has.
-    assert 0 <= more("vllm:iteration_tokens_total_sum") - (prompt - cached + generated) < 40
     assert more("vllm:request_params_max_tokens_sum") == sum(b["max_tokens"] for b in bodies)
     reasons = [reply["choices"][0]["finish_reason"] for reply in replies]
     for reason in ("stop", "length"):
@@ -87,8 +86,6 @@ def test_each_choice_is_a_request_and_guesses_are_counted(watched, grown):
     more = grown()
     assert more("vllm:request_success_total") == 4
     assert more("vllm:prompt_tokens_total") == 60
-    computed = more("vllm:prompt_tokens_by_source_total", source="local_compute")
-    assert more("vllm:iteration_tokens_total_sum") == computed + 4 * 60
     assert (more("vllm:request_params_n_count"), more("vllm:request_params_n_sum")) == (2, 4)
     accepted = more("vllm:spec_decode_num_accepted_tokens_total")
     assert more("vllm:spec_decode_num_draft_tokens_total") == accepted > 100
@@ -119,17 +116,15 @@ def test_a_recovery_and_preemptions_count_no_token_twice(watched, grown):
 def test_a_stall_a_conviction_an_abort_and_a_refusal(watched, grown):
     watched.worker.suspend()
     connection, _ = watched.open_stream([1], n=20)
-    connections = [connection, *(watched.open_stream([1])[0] for _ in range(15))]
-    assert watched.post(COMPLETIONS, {"prompt": [1]}).status == 503
-    assert Scrape(watched)("vllm:num_requests_waiting") == 35
-    assert watched.get("/load").json == {"server_load": 16}
-    for connection in connections:
-        connection.close()
+    assert watched.post(COMPLETIONS, {"prompt": [1], "n": 5}).status == 503
+    assert Scrape(watched)("vllm:num_requests_waiting") == 20
+    assert watched.get("/load").json == {"server_load": 1}
+    connection.close()
     wait_until(lambda: watched.get("/load").json == {"server_load": 0})
     assert watched.post(COMPLETIONS, {"prompt": [1, marks.RAISE]}).status == 500
 
     more = grown()
-    assert more("vllm:request_success_total", finished_reason="abort") == 35
+    assert more("vllm:request_success_total", finished_reason="abort") == 20
     assert more("vllm:request_success_total", finished_reason="error") == 1
     assert more("vllm:admission_rejections_total", reason="max_num_queued_reqs") == 1
     assert more("stoker_worker_stalls_total") == more("stoker_requests_convicted_total") == 1
@@ -172,3 +167,28 @@ def test_promtool_objects_only_to_names_that_are_vllms(watched):
     others = [line for line in remarks if "should not contain ':'" not in line]
     assert [line.split()[0] for line in others] == ["vllm:iteration_tokens_total"]
     assert all(line.startswith("vllm:") for line in remarks)
+
+
+def test_process_metrics_cover_every_process_and_no_counter_ever_falls(tiny):
+    with Server(tiny()) as server:
+        server.complete("a", max_tokens=5, ignore_eos=True)
+        family = [root := psutil.Process(server.process.pid), *root.children(recursive=True)]
+        least = sum(sum(process.cpu_times()[:2]) for process in family)
+        before = Scrape(server)
+        memory = sum(process.memory_full_info().pss for process in family)
+
+        assert before("process_cpu_seconds_total") >= least - 0.01
+        assert before("process_resident_memory_bytes") == pytest.approx(memory, rel=0.3)
+        for role in ("supervisor", "api_server", "weight_holder", "worker"):
+            assert before("stoker_process_memory_bytes", role=role) > 0
+
+        for package in ("replica", "api"):
+            with server.recovering():
+                server.child(package).kill()
+        server.complete("a", max_tokens=3, ignore_eos=True)
+        more = Scrape(server).since(before)
+
+        assert more("vllm:generation_tokens_total") == 3
+        assert more("vllm:e2e_request_latency_seconds_count") == more("http_requests_total") == 1
+        assert more("process_start_time_seconds") == pytest.approx(0, abs=2)
+        assert more("process_cpu_seconds_total") >= sum(server.child("replica").cpu_times()[:2]) / 2

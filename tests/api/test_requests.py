@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+import stoker.api
+from stoker.api.body import convert
+from stoker.engine.request import ClientInput, Job, Prompt, Request
+from stoker.messages import Picture
 from tests.support.server import CHAT, COMPLETIONS
 from tests.support.tiny import VOCAB
 
@@ -86,7 +90,7 @@ BAD = {
     "repetition_penalty": [NAN, INF, 0, -1],
     "frequency_penalty": [NAN, -INF, 3],
     "presence_penalty": [NAN, -3],
-    "seed": [2**63, -(2**63) - 1, 0.5],
+    "seed": [2**64, -(2**63) - 1, 0.5],
     "priority": [2**63],
     "n": [0, -1, 10**9],
     "max_tokens": [0, -1, 1025, 2**64, INF],
@@ -232,3 +236,39 @@ def test_other_models_routes_methods_and_content_types(server):
     plain = server.post(COMPLETIONS, BODIES[COMPLETIONS], headers={"Content-Type": "text/plain"})
     assert "Content-Type" in assert_refused(plain)
     assert "Traceback" not in server.log
+
+
+def test_an_internal_type_is_no_prompt(server):
+    token, slots = {"text": "a", "id": 64, "run": 4}, [{"digest": "", "pixels": ""}]
+    body = {"prompt": [{"text": "a.", "token": token, "slots": slots}]}
+    assert_refused(server.post(COMPLETIONS, body), "prompt")
+
+
+@pytest.mark.parametrize("kind", [list[Prompt], dict[str, Picture | None], Request, Job])
+def test_no_request_schema_can_reach_an_internal_type(kind):
+    class Nested(ClientInput):
+        inner: kind
+
+    for schema in (kind, Nested):
+        with pytest.raises(TypeError, match="reaches the internal type"):
+            convert({}, schema)
+
+
+def test_only_the_checked_function_converts_a_client_s_json():
+    """Or a route could get round the test above."""
+    sources = Path(stoker.api.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if "msgspec.convert(" in path.read_text()] == ["body.py"]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "field"),
+    [
+        (CHAT, {"echo": True, "add_generation_prompt": False}, "echo"),
+        (CHAT, {"return_prompt_text": True, "stream": True}, "return_prompt_text"),
+    ],
+)
+def test_a_reply_does_not_repeat_a_large_request_for_each_choice(server, route, fields, field):
+    messages = [{"role": "user", "content": "hello " * 200_000}]
+    body = {"messages": messages, "truncate_prompt_tokens": 4, "max_tokens": 1} | fields
+    assert_refused(server.post(route, body | {"n": 400}), field)
+    server.ask(route, body | {"n": 2})

@@ -187,6 +187,15 @@ def test_the_prefix_cache_is_reset(llm):
 
     assert (cached(), cached() > 0, llm.reset_prefix_cache(), cached()) == (0, True, True, 0)
 
+    def cached_under(salt):
+        prompt = {"prompt_token_ids": [8] * 200, "cache_salt": salt}
+        return llm.generate([prompt], SamplingParams(max_tokens=1))[0].num_cached_tokens
+
+    assert [cached_under("s" * 1024) > 0 for _ in range(2)] == [False, True]
+    assert [cached_under(f"{resets}:x") for resets in range(4)] == [0] * 4
+    llm.reset_prefix_cache()
+    assert cached_under("x") == 0
+
 
 @pytest.mark.parametrize(
     ("act", "words"),

@@ -10,9 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.api import chat, completions, middleware, monitoring, tokens, wire
+from stoker.api import access_log, chat, completions, middleware, monitoring, tokens, wire
 from stoker.api.anthropic import routes as anthropic
 from stoker.api.anthropic.reply import error_body as anthropic_error
+from stoker.api.connection import OVERFLOW
 from stoker.api.prometheus import Exporter
 from stoker.api.responses import routes as responses
 from stoker.api.service import Service
@@ -39,7 +40,10 @@ _STARTED = int(time.time())
 def _posted(
     work: Callable[[Service, Admission, bytes, Headers], ASGIApp], *, queues: bool = False
 ) -> Handler:
-    """A route whose parsing, templating and tokenizing stay off the event loop."""
+    """A route whose parsing, templating and tokenizing stay off the event loop.
+
+    A client that leaves cancels its request, whether that waits, is being admitted or runs.
+    """
 
     async def handle(service: Service, request: Request) -> ASGIApp:
         admission, headers = await service.engine.admission(), request.headers
@@ -48,7 +52,11 @@ def _posted(
         if queues:
             service.engine.check_room()  # Before the body is read, so that a refusal costs little.
         async with service.bodies.read(request) as data:
-            return await service.engine.off_loop(lambda: work(service, admission, data, headers))
+            admitting = service.engine.off_loop(lambda: work(service, admission, data, headers))
+            reply = await wire.while_connected(admitting, request.receive)
+        return lambda scope, receive, send: wire.while_connected(
+            reply(scope, receive, send), receive
+        )
 
     return handle
 
@@ -91,17 +99,19 @@ def build_app(service: Service, exporter: Exporter) -> ASGIApp:
             exporter.traffic.record(name, scope["method"], status, seconds)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        if OVERFLOW in scope.get("state", ()) and _route_of(scope["path"]) not in OPEN_PATHS:
+            raise wire.out_of_files()
         scope["state"] = {"exporter": exporter}
         response = await _handler(scope["path"], scope["method"])(service, Request(scope, receive))
         await response(scope, receive, send)
 
     http = service.config.http
-    app = middleware.answer_errors(route, _error_body)
+    app = middleware.answer_errors(middleware.refuse_rebinding(route, http), _error_body)
     if http.api_keys:
         app = middleware.require_key(app, http.api_keys, OPEN_PATHS)
     if (cors := http.cors).origins:
         app = CORSMiddleware(app, cors.origins, cors.methods, cors.headers, cors.credentials)
-    app = middleware.observe(app, service.config, count)
+    app = access_log.observe(app, service.config, count)
     return middleware.under_root(app, http.root_path, ROUTES) if http.root_path else app
 
 

@@ -2,13 +2,17 @@
 
 import json
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from enum import Enum
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import msgspec
+import msgspec.inspect
 from starlette.requests import Request
 
+from stoker.engine.request import ClientInput
 from stoker.errors import MalformedRequest, TooLarge, Unavailable
 from stoker.text.template import without_surrogates
 
@@ -64,6 +68,7 @@ def parse(body: bytes, kind: type[T]) -> T:
 
 
 def convert(value: object, kind: type[T], field: str | None = None, strict: bool = False) -> T:
+    check_is_client_input(cast(Hashable, kind))
     try:
         return msgspec.convert(value, kind, strict=strict)
     except msgspec.ValidationError as error:
@@ -71,6 +76,25 @@ def convert(value: object, kind: type[T], field: str | None = None, strict: bool
         found = _FIELD.search(text)
         field = field or (found and (found[1] or found[2]))
         raise MalformedRequest(f"Invalid {field or 'body'}: {text}.", param=field) from None
+
+
+@cache
+def check_is_client_input(kind: Any) -> None:
+    """Raises if `kind` reaches an internal type, whose values the engine would take on trust."""
+    unseen, seen = [msgspec.inspect.type_info(kind)], set()
+    while unseen:
+        info = unseen.pop()
+        if (cls := getattr(info, "cls", None)) in seen:
+            continue
+        if cls is not None:
+            if not issubclass(cls, ClientInput | Enum):
+                raise TypeError(f"A request's {kind} reaches the internal type {cls.__name__}.")
+            seen.add(cls)
+        for member in msgspec.structs.astuple(info):
+            for each in member if isinstance(member, tuple) else [member]:
+                inner = each.type if isinstance(each, msgspec.inspect.Field) else each
+                if isinstance(inner, msgspec.inspect.Type):
+                    unseen.append(inner)
 
 
 def _decode(body: bytes) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from stoker.api.pictures import after_images
 from stoker.api.reply import Reply
 from stoker.api.service import Service
 from stoker.api.turn import Turn
-from stoker.api.wire import Json
+from stoker.api.wire import Json, encode
+from stoker.engine import checks
 from stoker.engine.admission import Admission
 from stoker.engine.request import Delta
 from stoker.errors import RequestError
@@ -89,6 +90,9 @@ class ChatReply(Reply):
             {"prompt_token_ids": turn.job.prompts[0]} if body.return_token_ids else {}
         )
         self._prompt |= {"prompt_text": turn.text} if body.return_prompt_text else {}
+        checks.reply_text("echo", body.n * len(encode(self._echo)))
+        if body.stream and body.return_prompt_text:  # The first chunk of each choice has it.
+            checks.reply_text("return_prompt_text", body.n * len(encode(turn.text)))
 
     def whole_choice(self, deltas: list[Delta]) -> Json:
         said, choice = self._said(deltas, self._echo)

@@ -3,10 +3,9 @@
 import logging
 from typing import Any, Literal, NamedTuple
 
-from msgspec import Struct
-
 from stoker.api.tools import Offer, read_offer
 from stoker.config import ChatConfig
+from stoker.engine.request import ClientInput
 from stoker.errors import RequestError
 from stoker.text import reasoning
 from stoker.text.calls.format import CallFormat
@@ -22,7 +21,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _RESERVED = ("chat_template", "messages", "add_generation_prompt", "tokenize")
 
 
-class Conversation(Struct, kw_only=True):
+class Conversation(ClientInput, kw_only=True):
     """All that decides a prompt, in the shapes of chat completions. Other protocols translate."""
 
     messages: list[Message]

@@ -10,7 +10,8 @@ from stoker.api.fields import Generate
 from stoker.api.logprobs import Scored
 from stoker.api.reply import Reply
 from stoker.api.service import Service
-from stoker.api.wire import Json
+from stoker.api.wire import Json, encode
+from stoker.engine import checks
 from stoker.engine.admission import Admission
 from stoker.engine.request import Delta, Job, Prompt, Request
 from stoker.errors import MalformedRequest
@@ -52,7 +53,7 @@ def _prompts(prompt: object) -> list[Prompt]:
         return [prompt]
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
         return [convert(prompt, list[int], "prompt", strict=True)]
-    return convert(prompt, list[Prompt], "prompt", strict=True)
+    return list(convert(prompt, list[str | list[int]], "prompt", strict=True))
 
 
 class CompletionReply(Reply):
@@ -64,7 +65,12 @@ class CompletionReply(Reply):
     ) -> None:
         super().__init__(service, body, job, headers)
         self.body = body
-        self._echoes = list(map(self._echo, given, job.prompts)) if body.echo else None
+        self._echoes: list[str] = []
+        size = 0
+        for prompt, ids in zip(given, job.prompts, strict=True) if body.echo else ():
+            self._echoes.append(self._echo(prompt, ids))
+            size += body.n * len(encode(self._echoes[-1]))
+            checks.reply_text("echo", size)
         self._offsets: dict[int, int] = {}
 
     def whole_choice(self, deltas: list[Delta]) -> Json:

@@ -1,23 +1,28 @@
 """Limits on one HTTP connection, which uvicorn leaves to a proxy."""
 
 import asyncio
+import time
 from http import HTTPStatus
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from stoker.api.wire import encode, error_body
-from stoker.errors import HeadersTooLarge, RequestError, TimedOut
+from stoker.api import access_log
+from stoker.api.wire import RETRY_AFTER_SECONDS, encode, error_body, out_of_files
+from stoker.errors import HeadersTooLarge, RequestError, TimedOut, Unavailable
 
 MAX_HEADER_BYTES = 64 << 10
 HEADER_SECONDS = 10
 BODY_SECONDS = 60
 STALLED_READER_SECONDS = 120
+OVERFLOW = "overflow"  # In the state of a request that came past the limit of open files.
 
 
 class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
+        self.lost = asyncio.Event()
+        self._waiting_since = time.monotonic()
         self._header_bytes: int | None = 0  # None while a body is arriving.
         self._sending: asyncio.TimerHandle | None = None
         self._reading: asyncio.TimerHandle | None = None
@@ -30,7 +35,14 @@ class Connection(HttpToolsProtocol):
         for timer in (self._sending, self._reading):
             if timer:
                 timer.cancel()
+        self.lost.set()
         super().connection_lost(exc)
+
+    def evict(self) -> None:
+        """Give up the descriptor now, and say why if no reply has begun."""
+        if not self.transport.is_closing() and not (self.cycle and self.cycle.response_started):
+            self._answer(out_of_files())
+        self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
         if self._sending is None:
@@ -51,7 +63,10 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = None
         self._allow(BODY_SECONDS, "body")
+        self.scope["state"][access_log.OUTCOME] = self._outcome = access_log.Outcome()
         super().on_headers_complete()
+        if OVERFLOW in self.app_state:
+            self.cycle.keep_alive = False
 
     def on_message_complete(self) -> None:
         self._header_bytes = 0
@@ -73,6 +88,7 @@ class Connection(HttpToolsProtocol):
             self._sending.cancel()
         self._sending = None
         if seconds:
+            self._waiting_since = time.monotonic()
             self._sending = self.loop.call_later(seconds, self._time_out, seconds, part)
 
     def _time_out(self, seconds: float, part: str) -> None:
@@ -84,8 +100,19 @@ class Connection(HttpToolsProtocol):
             self._refuse(TimedOut(f"The request's {part} did not arrive within {seconds} s."))
 
     def _refuse(self, error: RequestError) -> None:
+        if self._header_bytes is None:  # A route is reading the body, and logs the request.
+            self._outcome.error = error
+        else:
+            client, seconds = (self.client or ["-"])[0], time.monotonic() - self._waiting_since
+            result = access_log.Outcome(error=error)
+            access_log.write(str(client), "-", "-", error.status, seconds, result)
+        self._answer(error)
+        self.transport.close()
+
+    def _answer(self, error: RequestError) -> None:
         body, status = encode(error_body(error)), HTTPStatus(error.status)
         head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
+        if isinstance(error, Unavailable):
+            head += f"retry-after: {RETRY_AFTER_SECONDS}\r\n"
         head += f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
         self.transport.write(head.encode() + body)
-        self.transport.close()

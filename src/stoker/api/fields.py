@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, NoReturn
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 from starlette.datastructures import Headers
 
 from stoker.api.body import convert
 from stoker.engine import checks
-from stoker.engine.request import Constraint, Options, StructuredOutputs
+from stoker.engine.request import ClientInput, Constraint, Options, StructuredOutputs
 from stoker.errors import RequestError
 
 # These would change the reply, so ignoring them would be a wrong answer.
@@ -26,7 +26,7 @@ def refuse(field: str, reason: str) -> NoReturn:
     raise RequestError(f"{field} is not supported.", reason, param=field)
 
 
-class StreamOptions(Struct):
+class StreamOptions(ClientInput):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 

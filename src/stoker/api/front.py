@@ -1,6 +1,7 @@
 """What every front does, be it the server's own process or a program that holds an `LLM`."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,8 @@ from stoker.messages import StoreReport
 from stoker.pulse import IDLE_TICK_SECONDS
 from stoker.text.template import load_template
 from stoker.text.tokenizer import Tokenizer
+
+EXTRA_SPARES = 4  # Beyond one for each replica, since a thread may open a file meanwhile.
 
 
 def load(start: Start, common_memory: int | None = None) -> Service:
@@ -55,17 +58,21 @@ def load_prompter(
 
 
 async def obey(
-    engine: Engine,
+    service: Service,
     control: Channel[ToChild],
     on_drain: Callable[[Drain], None],
     on_tick: Callable[[], None],
 ) -> None:
     """Do as the supervisor says, until its channel closes. Ticks follow messages and silence."""
-    readable, loop = asyncio.Event(), asyncio.get_running_loop()
+    engine, readable, loop = service.engine, asyncio.Event(), asyncio.get_running_loop()
     loop.add_reader(control.fileno(), readable.set)
+    spares = _SpareDescriptors(control.fileno(), service.config.parallel.data + EXTRA_SPARES)
     try:
         while True:
-            for message in control.pending():
+            spares.release()
+            messages = control.pending()
+            spares.hold()
+            for message in messages:
                 if isinstance(message, Attach):
                     await engine.attach(message, socket.socket(fileno=control.descriptor()))
                     control.send(Serving())
@@ -81,4 +88,22 @@ async def obey(
                     await readable.wait()
             readable.clear()
     finally:
+        spares.release()
         loop.remove_reader(control.fileno())
+
+
+class _SpareDescriptors:
+    """Room for the sockets of new workers, which the kernel discards at the limit of open files."""
+
+    def __init__(self, original: int, count: int) -> None:
+        self._original, self._count = original, count
+        self._held: list[int] = []
+
+    def hold(self) -> None:
+        with suppress(OSError):
+            while len(self._held) < self._count:
+                self._held.append(os.dup(self._original))
+
+    def release(self) -> None:
+        while self._held:
+            os.close(self._held.pop())

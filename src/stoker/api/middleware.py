@@ -2,46 +2,91 @@
 
 import hashlib
 import hmac
-import logging
-import time
-import uuid
-from collections.abc import Callable, Collection
+import ipaddress
+from collections.abc import Callable, Collection, Sequence
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker.api import access_log
 from stoker.api.wire import Json, as_request_error, error_response, json_response
-from stoker.config import Config, Secret
-from stoker.engine.metrics import arrival
-from stoker.errors import RequestError
-from stoker.logs import printable
+from stoker.config import HttpConfig, Secret
+from stoker.engine import checks
+from stoker.engine.tenant import current_tenant, tenants_by_key
+from stoker.errors import Forbidden, RequestError, Unauthorized
 
-access_log = logging.getLogger("stoker.access")
-
-CLIENT_LEFT = 499  # As nginx logs it.
+_ALL_INTERFACES = ("", "0.0.0.0", "::")
 
 
-def require_key(app: ASGIApp, keys: Collection[Secret], open_paths: Collection[str]) -> ASGIApp:
+def require_key(app: ASGIApp, keys: Sequence[Secret], open_paths: Collection[str]) -> ASGIApp:
+    """Refuses a request without a known key, and gives the others their tenant."""
     # Digests, so that the comparison does not reveal a key's length either.
-    digests = [hashlib.sha256(key.value.encode()).digest() for key in keys]
+    tenants = {
+        hashlib.sha256(key.value.encode()).digest(): tenant
+        for key, tenant in tenants_by_key(keys).items()
+    }
 
-    def known(key: str) -> bool:
-        digest = hashlib.sha256(key.encode("latin-1")).digest()
-        return sum(hmac.compare_digest(digest, each) for each in digests) > 0
+    def tenant_of(headers: Headers) -> str | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for key in (bearer, headers.get("x-api-key", "")):
+            digest = hashlib.sha256(key.encode("latin-1")).digest()
+            found = [name for known, name in tenants.items() if hmac.compare_digest(digest, known)]
+            if found:
+                return found[0]
+        return None
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-        if (scope["path"].rstrip("/") or "/") in open_paths or any(map(known, offered)):
+        if (scope["path"].rstrip("/") or "/") in open_paths:
+            await app(scope, receive, send)
+        elif (tenant := tenant_of(Headers(scope=scope))) is not None:
+            current_tenant.set(tenant)
             await app(scope, receive, send)
         else:
-            refusal = json_response({"error": "Unauthorized"}, 401)
+            access_log.outcome().error = Unauthorized("The API key is missing or unknown.")
+            refusal = json_response({"error": "Unauthorized"}, Unauthorized.status)
             refusal.headers["www-authenticate"] = "Bearer"
             await refusal(scope, receive, send)
 
     return guarded
+
+
+def refuse_rebinding(app: ASGIApp, http: HttpConfig) -> ASGIApp:
+    """Guards a keyless server on loopback against DNS rebinding.
+
+    A web page can point its own name at 127.0.0.1, and the browser then lets it call the server.
+    Such a request has that name as its Host, and an Origin. A reverse proxy's has no Origin.
+    """
+    if http.api_keys or http.uds or http.host in _ALL_INTERFACES or "*" in http.cors.origins:
+        return app
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        origin, host = headers.get("origin"), headers.get("host", "")
+        if origin is not None and origin not in http.cors.origins:
+            on_loopback = ipaddress.ip_address(scope["server"][0]).is_loopback
+            if on_loopback and not _names_this_machine(host, http.host):
+                raise Forbidden(
+                    f"A web page at {checks.shown(origin)} called this server by the name "
+                    f"{checks.shown(host)}, and the server has no API key.",
+                    "If the page is yours, add its origin to --allowed-origins, or set --api-key.",
+                )
+        await app(scope, receive, send)
+
+    return guarded
+
+
+def _names_this_machine(host: str, own_name: str) -> bool:
+    """Whether a Host header is one that no stranger's DNS can answer for."""
+    try:
+        name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+        if name not in ("localhost", own_name.lower()) and not name.endswith(".localhost"):
+            ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
 
 
 def under_root(app: ASGIApp, root: str, paths: Collection[str]) -> ASGIApp:
@@ -63,34 +108,7 @@ def answer_errors(app: ASGIApp, body: Callable[[str, RequestError], Json]) -> AS
         except ClientDisconnect:
             pass
         except Exception as error:
-            known = as_request_error(error)
+            known = access_log.outcome().error = as_request_error(error)
             await error_response(known, body(scope["path"], known))(scope, receive, send)
 
     return answering
-
-
-def observe(app: ASGIApp, config: Config, count: Callable[[Scope, int, float], None]) -> ASGIApp:
-    """The access log, X-Request-Id, and each request's status and seconds for `count`."""
-
-    async def observed(scope: Scope, receive: Receive, send: Send) -> None:
-        began, status = time.monotonic(), CLIENT_LEFT
-        arrival.set(began)
-
-        async def sending(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                if config.http.request_id_headers:
-                    name = dict(scope["headers"]).get(b"x-request-id") or uuid.uuid4().hex.encode()
-                    message["headers"] = [*message["headers"], (b"x-request-id", name)]
-            await send(message)
-
-        await app(scope, receive, sending)
-        seconds = time.monotonic() - began
-        count(scope, status, seconds)
-        if config.log.access and scope["path"] not in config.log.access_skips:
-            # Without the query, where people put keys.
-            client, path = (scope.get("client") or ["-"])[0], printable(scope["path"][:200])
-            access_log.info('%s "%s %s" %d %.2f s', client, scope["method"], path, status, seconds)
-
-    return observed

@@ -24,7 +24,7 @@ async def _version(service: Service, request: Request) -> Response:
 
 
 async def _metrics(service: Service, request: Request) -> Response:
-    return Response(request.state.exporter.render(), media_type=CONTENT_TYPE)
+    return Response(await request.state.exporter.render(), media_type=CONTENT_TYPE)
 
 
 async def _load(service: Service, request: Request) -> Response:

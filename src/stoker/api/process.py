@@ -11,14 +11,14 @@ import uvloop
 
 from stoker import system
 from stoker.api import front
+from stoker.api.acceptor import Acceptor
 from stoker.api.app import build_app
-from stoker.api.connection import Connection
+from stoker.api.connection import OVERFLOW, Connection
 from stoker.api.garbage import Collector
 from stoker.api.prometheus import Exporter
 from stoker.api.service import Service
 from stoker.child import Link
 from stoker.control import Checked, Drain, Start
-from stoker.engine.engine import Engine
 from stoker.errors import UsageError
 from stoker.pulse import Phase
 
@@ -36,7 +36,7 @@ def main(start: Start, link: Link) -> None:
     link.control.send(Checked())
     if serves:
         listener = socket.socket(fileno=link.control.descriptor())
-        uvloop.run(_run(service.engine, exporter, server, listener, link))
+        uvloop.run(_run(service, exporter, server, listener, link))
     else:  # `stoker check` sends no socket, and ends this process itself.
         link.control.receive()
 
@@ -47,16 +47,15 @@ def _http_server(service: Service, exporter: Exporter) -> uvicorn.Server:
     logging.getLogger("uvicorn").setLevel(max(level, logging.WARNING))
     access = logging.getLogger("stoker.access")
     access.setLevel(max(level, access.getEffectiveLevel()))
+    access.disabled = not service.config.log.access
     settings = uvicorn.Config(
         build_app(service, exporter),
         interface="asgi3",
-        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         server_header=False,
-        backlog=socket.SOMAXCONN,
         timeout_keep_alive=http.keep_alive_seconds,
         timeout_graceful_shutdown=FLUSH_SECONDS,
         ssl_certfile=tls.certfile if tls else None,
@@ -80,12 +79,22 @@ class _Server(uvicorn.Server):
 
 
 async def _run(
-    engine: Engine, exporter: Exporter, server: uvicorn.Server, listener: socket.socket, link: Link
+    service: Service,
+    exporter: Exporter,
+    server: uvicorn.Server,
+    listener: socket.socket,
+    link: Link,
 ) -> None:
-    collector = Collector()
+    engine, collector = service.engine, Collector()
+
+    def make_connection(overflow: bool) -> Connection:
+        return Connection(server.config, server.server_state, {OVERFLOW: True} if overflow else {})
+
+    acceptor = Acceptor(listener, make_connection, server.config.ssl, exporter.traffic)
 
     async def drain(message: Drain) -> None:
         await engine.drain(message.seconds, message.reason)
+        acceptor.close()
         server.should_exit = True
 
     def on_drain(message: Drain) -> None:
@@ -93,10 +102,11 @@ async def _run(
 
     def on_tick() -> None:
         link.pulse.enter(Phase.SERVING)
+        exporter.dropped = link.pulse.dropped
         exporter.publish()
         collector.consider(engine.live)
 
-    obeying = front.obey(engine, link.control, on_drain, on_tick)
-    tasks = [asyncio.create_task(server.serve([listener])), asyncio.create_task(obeying)]
+    obeying = front.obey(service, link.control, on_drain, on_tick)
+    tasks = [asyncio.create_task(server.serve(sockets=[])), asyncio.create_task(obeying)]
     done, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()

@@ -1,24 +1,27 @@
 """The engine's numbers under their Prometheus names, which are vLLM's wherever it has one."""
 
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from stoker import __version__
+from stoker.api.process_metrics import ProcessMetrics
 from stoker.api.store_metrics import store_families
-from stoker.api.totals import Totals
+from stoker.api.totals import DROPPED, Totals
 from stoker.config import Config
 from stoker.control import Kind
 from stoker.engine.engine import REJECTIONS, Engine
 from stoker.engine.metrics import Histogram, Reason
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PUBLISH_SECONDS = 2  # With one API server: the most unscraped counting that its death can lose.
 
 # Today's name, and the one that older dashboards and autoscalers ask for.
 OLD_NAMES = {
@@ -45,6 +48,7 @@ class Traffic:
             lambda: Histogram((0.1, 0.5, 1))
         )
         self.all_seconds = Histogram((*_FINE_SECONDS, 7.5, 10, 30, 60))
+        self.overflow_connections = 0
 
     def record(self, route: str | None, method: str, status: int, seconds: float) -> None:
         key = route or "none", method if method in _METHODS else "other"
@@ -56,22 +60,27 @@ class Traffic:
 class Exporter(Collector):
     def __init__(self, config: Config, engine: Engine) -> None:
         self.traffic = Traffic()
+        self.dropped = (0, 0)  # Log lines and incident files.
         self._config, self._engine = config, engine
         self._labels = {"model_name": config.served_names[0], "engine": "0"}
-        self._totals = Totals(engine.commons) if engine.commons.seats > 1 else None
+        self._totals, self._processes = Totals(engine.commons), ProcessMetrics()
+        self._next_publishing = 0.0
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        ProcessCollector(registry=self._registry)
 
-    def render(self) -> bytes:
+    async def render(self) -> bytes:
+        await self._processes.refresh()
         return generate_latest(self._registry)
 
     def publish(self) -> None:
-        if self._totals:
+        """For the other API servers' scrapes, and for this one's successor."""
+        if self._engine.commons.seats > 1 or time.monotonic() >= self._next_publishing:
+            self._next_publishing = time.monotonic() + PUBLISH_SECONDS
             self._totals.publish(self._own())
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._totals.of(list(self._own())) if self._totals else self._own()
+        yield from self._totals.of(list(self._own()))
+        yield from self._processes.families()
         if report := self._engine.metrics.store:  # Every front is told all of it.
             yield from store_families(report)
 
@@ -87,6 +96,9 @@ class Exporter(Collector):
                 if name in OLD_NAMES:
                     yield _family(kind, OLD_NAMES[name], f"{text} An older name.", series)
         yield from self._http()
+        yield self._processes.total_cpu()
+        for name, count in zip(DROPPED, self.dropped, strict=True):
+            yield _family("counter", name, "Dropped, as writing stalled or failed.", [({}, count)])
 
     def _one(self, text: str, value: float | Histogram) -> tuple[str, Series]:
         return text, [(self._labels, value)]
@@ -252,6 +264,8 @@ class Exporter(Collector):
         ):
             series: Series = [(dict(zip(names, k, strict=False)), v) for k, v in values.items()]
             yield _family(kind, name, text, series)
+        name, text = "stoker_overflow_connections", "Connections past the limit of open files."
+        yield _family("counter", name, text, [({}, traffic.overflow_connections)])
         name = "http_request_duration_highr_seconds"
         yield _family("histogram", name, "Of all routes, finely.", [({}, traffic.all_seconds)])
 

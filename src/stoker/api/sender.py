@@ -8,7 +8,7 @@ from functools import partial
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from stoker.api import wire
+from stoker.api import access_log, wire
 from stoker.api.request_log import RequestLog
 from stoker.api.service import Service
 from stoker.engine.admission import MAX_LOGPROBS
@@ -21,11 +21,11 @@ INLINE_TOKENS = 256
 
 
 class Sender(ABC):
-    """An ASGI response. A client that leaves aborts the job."""
+    """An ASGI response. Cancelling it aborts the job."""
 
     def __init__(self, service: Service, job: Job, name: str, stream: bool) -> None:
         self.service, self.job, self._streamed = service, job, stream
-        self._log = RequestLog(service.config.log, name)
+        self._name, self._log = name, RequestLog(service.config.log, name)
 
     @abstractmethod
     async def whole(self, generation: Generation) -> bytes:
@@ -68,13 +68,21 @@ class Sender(ABC):
         return await self.service.engine.off_loop(work) if tokens > INLINE_TOKENS else work()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outcome = access_log.outcome()
+        outcome.reply_id = self._name
         self._log.request(self.job)
+        if self._log.shows_prompts:
+            engine = self.service.engine
+            await engine.off_loop(lambda: self._log.prompts(self.job, engine.tokenizer))
         with self.service.engine.start(self.job) as generation:
-            if self._streamed:
-                await wire.while_connected(self._stream(generation, send), receive)
-            else:
-                body = await wire.while_connected(self.whole(generation), receive)
-                await Response(body, media_type="application/json")(scope, receive, send)
+            try:
+                if self._streamed:
+                    await self._stream(generation, send)
+                else:
+                    body = await self.whole(generation)
+                    await Response(body, media_type="application/json")(scope, receive, send)
+            finally:
+                outcome.usage = generation.usage
 
     async def _stream(self, generation: Generation, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
@@ -89,7 +97,8 @@ class Sender(ABC):
                 await write(await self._next(generation))
             last = self.closing(generation.usage)
         except Exception as error:
-            last = self.failure(wire.as_request_error(error))
+            known = access_log.outcome().error = wire.as_request_error(error)
+            last = self.failure(known)
         await write(last, more=False)
 
     async def _next(self, generation: Generation) -> bytes:

@@ -1,8 +1,8 @@
 """POST /tokenize and /detokenize."""
 
 from collections.abc import Callable
+from functools import cache
 
-from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -13,11 +13,12 @@ from stoker.api.pictures import after_images
 from stoker.api.service import Service
 from stoker.api.wire import Json, json_response
 from stoker.engine import checks
-from stoker.engine.admission import MAX_TEXT_CHARACTERS, Admission
-from stoker.engine.request import Options
+from stoker.engine.admission import MAX_REQUEST_TOKENS, MAX_TEXT_CHARACTERS, Admission
+from stoker.engine.request import ClientInput, Options
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrator
 from stoker.text.template import Message
+from stoker.text.tokenizer import Tokenizer
 
 
 class TokenizeBody(Conversation, kw_only=True):
@@ -28,7 +29,7 @@ class TokenizeBody(Conversation, kw_only=True):
     return_token_strs: bool = False
 
 
-class DetokenizeBody(Struct, kw_only=True):
+class DetokenizeBody(ClientInput, kw_only=True):
     model: str = ""
     tokens: list[int]
 
@@ -47,13 +48,21 @@ def tokenize(service: Service, admission: Admission, data: bytes, headers: Heade
             "count": len(ids),
             "max_model_len": admission.facts.max_len,
             "tokens": ids,
-            "token_strs": list(map(tokenizer.name, ids)) if body.return_token_strs else None,
+            "token_strs": list(map(cache(tokenizer.name), ids)) if body.return_token_strs else None,
         }
 
     if body.prompt is None:
         return of_conversation(service, admission, body, answer, special)
     checks.at_most(field, body.prompt, MAX_TEXT_CHARACTERS, "characters")
-    return json_response(answer(tokenizer.encode(body.prompt, special=special)))
+    return json_response(answer(_encode(tokenizer, field, body.prompt, special)))
+
+
+def _encode(tokenizer: Tokenizer, field: str, text: str, special: bool) -> list[int]:
+    ids: list[int] = []
+    for part in tokenizer.encode_in_parts(text, special=special):
+        ids += part
+        checks.at_most(field, ids, MAX_REQUEST_TOKENS, "tokens or more")
+    return ids
 
 
 def of_conversation(
@@ -70,7 +79,7 @@ def of_conversation(
         text = service.prompter.render(conversation)
         checks.at_most("messages", text, MAX_TEXT_CHARACTERS, "characters")
         illustrated = illustrator(text) if illustrator else None
-        ids = tokenizer.encode(illustrated.text if illustrated else text, special=special)
+        ids = _encode(tokenizer, "messages", illustrated.text if illustrated else text, special)
         return json_response(answer(illustrated.place(ids)[0] if illustrated else ids))
 
     # A count is wanted most when it is more than the context.
@@ -84,4 +93,5 @@ def detokenize(service: Service, admission: Admission, data: bytes, headers: Hea
     tokenizer = admission.tokenizer("tokens")
     checks.at_most("tokens", body.tokens, MAX_TEXT_CHARACTERS)
     checks.token_ids("tokens", body.tokens, max(tokenizer.size, admission.facts.output_ids))
+    checks.reply_text("tokens", tokenizer.decoded_size(body.tokens))
     return json_response({"prompt": tokenizer.decode(body.tokens)})

@@ -1,6 +1,7 @@
 """JSON bodies, errors in vLLM's shape, and server-sent events."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import Awaitable
 from typing import Any, TypeVar
@@ -37,9 +38,15 @@ def event(value: Json) -> bytes:
     return b"data: %b\n\n" % encode(value)
 
 
+def out_of_files() -> Unavailable:
+    return Unavailable("The server is at its limit of open files.", "Try again later.")
+
+
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return out_of_files()
     log.error("A request failed inside the server", exc_info=error)
     return GenerationFailed(f"Internal error ({type(error).__name__}); the server's log has more.")
 

@@ -5,6 +5,7 @@ event loop.
 """
 
 import hashlib
+import json
 import random
 from array import array
 from typing import NoReturn
@@ -17,6 +18,7 @@ from stoker.engine.defaults import Defaults
 from stoker.engine.guidance import Guider
 from stoker.engine.request import Job, Options, Prompt, Request
 from stoker.engine.rules import Rules
+from stoker.engine.tenant import current_tenant
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrated, window
 from stoker.messages import ModelFacts, Picture, Sampling
@@ -28,6 +30,7 @@ MAX_RULE_ENTRIES = 1_000_000  # Choices times the ids in biases, masks and stops
 MAX_GRAMMAR_COPIES = 32_000_000  # Choices times the characters of a grammar.
 MAX_TEXT_CHARACTERS = 4_000_000  # Tokenizing takes a hundred times a text's size in memory.
 MAX_SALT_CHARACTERS = 1024
+MAX_SEED = 2**64 - 1  # Seeds are unsigned inside, and are logged so.
 _CUT_MARGIN = 256  # Tokens near the place where a text was cut may differ from the whole text's.
 
 
@@ -40,6 +43,11 @@ class Admission:
         self._seeds = random.Random(config.sampling.seed)
         self._rules = Rules(config, facts, tokenizer, defaults)
         self._guider = Guider(config.grammar, tokenizer, self._rules.end_ids)
+        self._cache_resets = 0
+
+    def reset_prefix_cache(self) -> None:
+        """New salts put every cached block out of reach, and they are evicted in time."""
+        self._cache_resets += 1
 
     def admit(self, request: Request) -> Job:
         options = request.options
@@ -48,11 +56,13 @@ class Admission:
         guidance = self._guider.guidance(request, constraint)
         sampling, stops = self._rules.sampling(request, guidance), self._rules.stops(options)
         _check_copies(sampling, options.n * len(request.prompts))
-        placed = [self._prompt(prompt, request) for prompt in request.prompts]
+        placed, tokens = [], 0
+        for prompt in request.prompts:
+            placed.append(self._prompt(prompt, request))
+            tokens += options.n * len(placed[-1][0])
+            if tokens > max(MAX_REQUEST_TOKENS, self.facts.max_len):
+                _too_much(request.prompt_field, tokens, "prompt tokens or more", MAX_REQUEST_TOKENS)
         prompts = [ids for ids, _ in placed]
-        tokens = options.n * sum(map(len, prompts))
-        if tokens > max(MAX_REQUEST_TOKENS, self.facts.max_len):
-            _too_much(request.prompt_field, tokens, "prompt tokens", MAX_REQUEST_TOKENS)
         if sampling.prompt_logprobs is not None:
             scores = tokens * (sampling.prompt_logprobs + 1)
             if scores > MAX_LOGPROBS:
@@ -65,7 +75,8 @@ class Admission:
             )
             for prompt in prompts
         ]
-        rules = hashlib.sha256(msgspec.msgpack.encode((sampling, options.seed, options.cache_salt)))
+        asked = (sampling, options.seed, options.cache_salt, current_tenant.get())
+        rules = hashlib.sha256(msgspec.msgpack.encode(asked))
         digests = [_digest(rules.digest(), *each) for each in placed]
         if guidance and constraint:
             self._guider.check(guidance, constraint.field)
@@ -78,7 +89,7 @@ class Admission:
             digests=digests,
             pictures=[pictures for _, pictures in placed],
             options=options,
-            salt=options.cache_salt,
+            salt=self._salt(options),
             stops=stops,
             quiet_stop_id=quiet,
             constraint_field=constraint.field if constraint else None,
@@ -97,7 +108,7 @@ class Admission:
             _too_much("n", choices, "choices", self._limits.choices)
         checks.within("priority", options.priority, *checks.INT64)
         if options.seed is not None:
-            checks.within("seed", options.seed, *checks.INT64)
+            checks.within("seed", options.seed, checks.INT64[0], MAX_SEED)
         if (
             options.cache_salt is not None
             and not 0 < len(options.cache_salt) <= MAX_SALT_CHARACTERS
@@ -151,6 +162,11 @@ class Admission:
                     checks.too_long(field, max_len, f"the prompt has {len(text):,} characters")
                 return ids
             size *= 2
+
+    def _salt(self, options: Options) -> str | None:
+        """The parts stay apart, so no `cache_salt` can spell another tenant's or an earlier one."""
+        parts = [current_tenant.get(), self._cache_resets, options.cache_salt]
+        return json.dumps(parts) if any(parts) else None
 
     def _seed(self, options: Options) -> int:
         if options.seed is None or options.seed == -1:

@@ -8,6 +8,7 @@ from stoker.errors import ContextExceeded, RequestError
 from stoker.text.tokenizer import Tokenizer
 
 INT64 = (-(2**63), 2**63 - 1)
+MAX_REPEATED_BYTES = 16 << 20
 
 
 def shown(value: object) -> str:
@@ -43,6 +44,17 @@ def at_most(field: str, items: Sized, limit: int, noun: str = "entries") -> None
     if len(items) > limit:
         raise RequestError(
             f"{field} has {len(items):,} {noun}, and the limit is {limit:,}.", param=field
+        )
+
+
+def reply_text(field: str, size: int) -> None:
+    """For text that a reply repeats of its request. `size` is in bytes, over all choices."""
+    if size > MAX_REPEATED_BYTES:
+        raise RequestError(
+            f"{field} would put {size:,} bytes of text in the reply, "
+            f"and the limit is {MAX_REPEATED_BYTES:,}.",
+            "Send less text, or ask for fewer choices.",
+            param=field,
         )
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -20,7 +19,7 @@ SAMPLES_PER_LINE = 10
 class Sample(NamedTuple):
     began: float
     ended: float
-    prompt_tokens: int  # Computed, and so not those that were cached.
+    prompt_tokens: int
     generated_tokens: int
     load: Load
 
@@ -41,18 +40,16 @@ class History:
 
     def _sample(self, began: float) -> None:
         (prompt, generated), load = self._counted, self._load()
-        now = time.monotonic()
-        self._counted = self._metrics.computed_tokens(now), self._metrics.generated_tokens
+        self._counted = self._metrics.prompt_tokens, self._metrics.generated_tokens
         prompt, generated = self._counted[0] - prompt, self._counted[1] - generated
-        self.samples.append(Sample(began, now, prompt, generated, load))
+        self.samples.append(Sample(began, time.monotonic(), prompt, generated, load))
         self._unlogged.append(self.samples[-1])
         self._awake = False
         if len(self._unlogged) == SAMPLES_PER_LINE:
             if self._logged:
                 self._log(self._unlogged)
             self._unlogged = []
-        unsampled = self._metrics.computed_tokens(math.inf) > self._counted[0]
-        if self._unlogged or unsampled or load.running or load.waiting:
+        if self._unlogged or load.running or load.waiting:
             self.wake()
 
     def _log(self, samples: list[Sample]) -> None:

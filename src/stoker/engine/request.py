@@ -12,6 +12,10 @@ from stoker.messages import Thinking as Thinking
 Prompt = str | list[int] | Illustrated
 
 
+class ClientInput(Struct):
+    """The base of every type that a client's JSON may become. Nothing in one is trusted."""
+
+
 class Constraint(Struct, frozen=True):
     """What the answer must look like."""
 
@@ -20,7 +24,7 @@ class Constraint(Struct, frozen=True):
     field: str  # To name in an error.
 
 
-class StructuredOutputs(Struct, kw_only=True):
+class StructuredOutputs(ClientInput, kw_only=True):
     """One constraint, under vLLM's names, and how JSON is laid out."""
 
     json: str | dict[str, Any] | bool | None = None
@@ -49,7 +53,7 @@ class StructuredOutputs(Struct, kw_only=True):
         return [constraint for constraint in given if constraint.value is not None]
 
 
-class Options(Struct, kw_only=True):
+class Options(ClientInput, kw_only=True):
     """What a client may ask, under vLLM's names and not yet checked. None takes the default."""
 
     n: int = 1

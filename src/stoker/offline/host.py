@@ -148,7 +148,7 @@ class Host:
 
         announcing: list[asyncio.Task[None]] = []
         # Told to drain, the supervisor has given up, and says why once we have left.
-        await front.obey(engine, self._control, lambda _: self._control.hang_up(), on_tick)
+        await front.obey(service, self._control, lambda _: self._control.hang_up(), on_tick)
 
     def _end(self, supervisor: Process) -> StokerError:
         """Hanging up makes it end its children and exit. Returns why there is no engine now."""

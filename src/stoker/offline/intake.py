@@ -11,12 +11,13 @@ from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
 from stoker.api.service import Service
 from stoker.api.turn import Turn
-from stoker.engine.request import Options, Prompt, Request
+from stoker.engine.request import ClientInput, Options, Prompt, Request
 from stoker.errors import RequestError
 from stoker.offline import pictures
 from stoker.offline.call import Call
 from stoker.offline.host import Host
 from stoker.offline.params import RequestOutputKind, SamplingParams, plain, request_fields
+from stoker.text.conversation import ContentFormat
 from stoker.text.placeholders import without_placeholders
 from stoker.text.template import without_surrogates
 
@@ -37,12 +38,16 @@ class CallOptions(Options, kw_only=True):
     add_special_tokens: bool | None = None
 
 
+class _TemplateChoice(ClientInput):
+    template: str | None
+    content_format: ContentFormat
+
+
 class Intake:
     """Its methods tokenize, so keep them off an event loop."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._cache_epoch = 0
 
     def default_params(self) -> SamplingParams:
         defaults = self._host.admission.defaults
@@ -51,8 +56,7 @@ class Intake:
         return params
 
     def forget_prefixes(self) -> None:
-        """A new salt puts every cached block out of reach, and they are evicted in time."""
-        self._cache_epoch += 1
+        self._host.admission.reset_prefix_cache()
 
     def options(self, params: object, tokenization: Mapping[str, Any] | None) -> CallOptions:
         if not isinstance(params := params or self.default_params(), SamplingParams):
@@ -117,15 +121,15 @@ class Intake:
         folder = self._host.start.tokenizer_folder
         if not folder or (template is None and content_format in ("auto", chat.content_format)):
             return service
-        changes = {"template": template or chat.template}
-        changes |= {} if content_format == "auto" else {"content_format": content_format}
-        chat = convert(msgspec.structs.asdict(chat) | changes, type(chat), "chat_template")
+        given = {"template": template or chat.template, "content_format": content_format}
+        choice = convert(given, _TemplateChoice, "chat_template")
+        chat = msgspec.structs.replace(chat, template=choice.template)
+        if choice.content_format != "auto":
+            chat = msgspec.structs.replace(chat, content_format=choice.content_format)
         prompter = front.load_prompter(chat, folder, service.engine.tokenizer)
         return dataclasses.replace(service, prompter=prompter)
 
     def _own(self, options: CallOptions, priority: object, salt: str | None) -> CallOptions:
-        if self._cache_epoch:
-            salt = f"{self._cache_epoch}:{salt or ''}"
         priority = convert(plain(priority, "priority"), int, "priority")
         return msgspec.structs.replace(options, priority=priority, cache_salt=salt)
 

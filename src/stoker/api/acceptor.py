@@ -1,0 +1,111 @@
+"""Accepts connections, and keeps the last file descriptors below the limit for the server itself.
+
+Past its limit, a connection is an overflow connection: it gets one reply, which is a 503 unless it
+is a health probe. A failed liveness probe would have the server killed with all its streams.
+"""
+
+import asyncio
+import logging
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from stoker import system
+from stoker.api.connection import HEADER_SECONDS, Connection
+from stoker.api.prometheus import Traffic
+
+log = logging.getLogger(__name__)
+
+RESERVED_DESCRIPTORS = 96
+OVERFLOW_SHARE = 3  # A third of the reserve is for overflow connections.
+ACCEPTS_PER_EVENT = 4  # Few, so that API servers on one port share a burst.
+RETRY_SECONDS = 0.1
+WARNING_SECONDS = 60
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: socket.socket,
+        make_connection: Callable[[bool], Connection],
+        tls: ssl.SSLContext | None,
+        traffic: Traffic,
+    ) -> None:
+        """`make_connection` is told whether it makes an overflow connection."""
+        self._listener, self._make_connection, self._tls = listener, make_connection, tls
+        self._traffic, self._loop = traffic, asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._overflow: dict[asyncio.Task[None], None] = {}  # Oldest first.
+        self._closed = False
+        self._next_warning = 0.0
+        listener.setblocking(False)
+        self._listen()
+
+    def close(self) -> None:
+        self._closed = True
+        self._loop.remove_reader(self._listener.fileno())
+
+    def _listen(self) -> None:
+        if not self._closed:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        limit = system.open_file_limit()
+        reserved = min(RESERVED_DESCRIPTORS, limit // 3)
+        for _ in range(ACCEPTS_PER_EVENT):
+            try:
+                accepted, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                self._warn(f"Connections cannot be accepted: {error.strerror}", limit)
+                self._loop.remove_reader(self._listener.fileno())
+                self._loop.call_later(RETRY_SECONDS, self._listen)
+                return
+            # The kernel gives the lowest free number, so all below this one are in use.
+            overflow = accepted.fileno() >= limit - reserved
+            task = self._loop.create_task(self._connect(accepted, overflow))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            if overflow:
+                self._warn("New connections are being refused", limit)
+                self._add_overflow(task, reserved // OVERFLOW_SHARE)
+                return
+
+    def _add_overflow(self, task: asyncio.Task[None], most: int) -> None:
+        self._traffic.overflow_connections += 1
+        self._overflow[task] = None
+        task.add_done_callback(lambda done: self._overflow.pop(done, None))
+        if len(self._overflow) > most:
+            oldest = next(iter(self._overflow))
+            del self._overflow[oldest]
+            oldest.cancel()
+
+    async def _connect(self, accepted: socket.socket, overflow: bool) -> None:
+        connection = self._make_connection(overflow)
+        with suppress(OSError):  # The client has left, or its TLS handshake failed.
+            if accepted.family != socket.AF_UNIX:
+                accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._loop.connect_accepted_socket(
+                lambda: connection,
+                accepted,
+                ssl=self._tls,
+                ssl_handshake_timeout=HEADER_SECONDS if self._tls else None,
+            )
+            if overflow:
+                try:
+                    await connection.lost.wait()
+                finally:
+                    connection.evict()
+
+    def _warn(self, problem: str, limit: int) -> None:
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + WARNING_SECONDS
+            log.warning(
+                "%s, as the API server is at its limit of %s open files. Running requests go on. "
+                "Raise it with `ulimit -n`, LimitNOFILE in systemd, or --ulimit nofile in Docker.",
+                problem,
+                f"{limit:,}",
+            )

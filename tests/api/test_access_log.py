@@ -1,0 +1,94 @@
+"""The log says what happened to each request, and a client's text stays text in it."""
+
+import json
+import socket
+
+import pytest
+
+from tests.support.faults import UNMARKED, hooked, marks
+from tests.support.server import CHAT, COMPLETIONS, JSON, Server, wait_until
+
+HELLO = [{"role": "user", "content": "hello"}]
+LONG = {"max_tokens": 1900, "ignore_eos": True, "allowed_token_ids": UNMARKED}
+
+
+@pytest.fixture(scope="module")
+def logged(tiny):
+    flags = ["--log-format", "json", "--enable-log-requests", "--enable-prompt-tokens-details"]
+    with Server(tiny(), *flags, env=hooked(VLLM_LOGGING_LEVEL="debug")) as running:
+        yield running
+
+
+def line_with(server, key, **fields):
+    def find():
+        lines = map(json.loads, server.log.splitlines())
+        return [line for line in lines if key in line and fields.items() <= line.items()]
+
+    (line,) = wait_until(find)
+    return line
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (COMPLETIONS, {"prompt": "hello"}),
+        (CHAT, {"messages": HELLO}),
+        ("/v1/messages", {"messages": HELLO}),
+        ("/v1/responses", {"input": "hello"}),
+    ],
+)
+def test_an_access_line_has_the_reply_s_id_and_counts_as_fields(logged, route, body):
+    body = body | LONG | {"max_tokens": 5}
+    reply = logged.post(route, body, headers=JSON | {"X-Request-Id": route}).json
+    line = line_with(logged, "status", request_id=reply["id"])
+    prompt = reply["usage"].get("prompt_tokens") or reply["usage"]["input_tokens"]
+    assert (line["method"], line["path"], line["status"]) == ("POST", route, 200)
+    assert (line["prompt_tokens"], line["completion_tokens"]) == (prompt, 5)
+    assert (line["x_request_id"], line["error"]) == (route, None)
+    assert line["duration_seconds"] > 0
+
+
+def test_a_refusal_is_logged_with_its_reason(logged):
+    reply = logged.post(COMPLETIONS, {"prompt": "a", "top_p": 7})
+    assert line_with(logged, "status", status=400)["error"] == reply.json["error"]["message"]
+    with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nX: " + b"a" * 66000)
+        assert "headers are larger" in line_with(logged, "status", status=431)["error"]
+
+
+def test_a_stream_that_is_left_or_cut_is_no_plain_200(logged):
+    logged.worker.suspend()
+    connection, response = logged.open_stream([1, 2], request_id="left", **LONG)
+    response.close()
+    connection.close()
+    left = line_with(logged, "status", request_id="cmpl-left")
+    logged.worker.resume()
+    assert (left["status"], left["prompt_tokens"]) == (499, 2)
+
+    body = {"prompt": [1, marks.MINUS_ONE], "stream": True, "request_id": "cut"}
+    error = logged.ask(COMPLETIONS, body)[-1]["error"]
+    cut = line_with(logged, "status", request_id="cmpl-cut")
+    assert (cut["status"], cut["error"]) == (500, error["message"])
+
+
+def test_a_logged_seed_repeats_its_request(logged):
+    sampled = LONG | {"max_tokens": 20}
+    for number in range(8):  # Half of all seeds are above 2**63.
+        first = logged.complete("steam", request_id=f"seed{number}", **sampled)
+        (seed,) = line_with(logged, "seeds", request_id=f"cmpl-seed{number}")["seeds"]
+        assert logged.complete("steam", seed=seed, **sampled) == first
+    assert logged.complete("steam", seed=16835683026018096234, **sampled)
+
+
+def test_prompts_are_logged_only_at_debug_level(logged, server):
+    for each in (logged, server):
+        each.complete("private\nwords", max_tokens=1, allowed_token_ids=[5])
+    assert "private\\\\nwords" in logged.log
+    assert "private" not in server.log
+
+
+def test_a_forwarded_address_cannot_drive_a_terminal(server):
+    server.get("/forwarded", headers={"X-Forwarded-For": "a\x9b31m\x85FORGED" + "b" * 9000})
+    (line,) = wait_until(lambda: [x for x in server.log.split("\n") if "GET /forwarded" in x])
+    assert "a\\x9b31m\\x85FORGED" in line
+    assert len(line) < 2000
