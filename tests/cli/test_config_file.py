@@ -64,10 +64,6 @@ def test_dotted_keys_of_file_and_command_line_combine() -> None:
     assert config_of(f"{line} --hf-overrides {{}}").model.hf_overrides == {}
 
 
-def test_a_repeated_key_warns() -> None:
-    assert "more than once" in notices_of("m " + write("port: 1\nport: 2"))[0]
-
-
 @pytest.mark.parametrize("text", ["", "# nothing\n", "---\n"])
 def test_an_empty_file_is_an_error(text: str) -> None:
     assert "holds no settings" in error_of(f"m {write(text)}")
@@ -88,7 +84,7 @@ def test_an_empty_file_is_an_error(text: str) -> None:
         ("config: other.yaml", "cannot name another"),
         ("hf-overrides: {a: .nan}", "NaN"),
         ("\tport: 1", "a tab"),
-        ("port:\u00a01", "Line 2 has a no-break space"),
+        ("port:\u00a01", "no-break space"),
         ("```", "Markdown fence"),
         ("port 1", "could not find expected ':'"),
         ("port: \x01", "control character"),

@@ -95,9 +95,36 @@ BOMB = "a0: &a0 {x: 1}\n" + "".join(
         (YAML.replace("1024", "0.001"), "posix_capacity_gb"),
         (YAML + "hit_ratio: 0.5", "hit_ratio"),
         (YAML + "ucm_sparse_config: {ESA: {}}", "ucm_sparse_config"),
-        (BOMB, "(nested too deeply|ucm_connectors)"),  # Newer releases of PyYAML defuse it.
+        (BOMB, "too large"),
+        (
+            YAML.replace("      posix", "    posix").replace("      time", "    time"),
+            "line 8: .* directly under ucm_connector_config",
+        ),
+        (YAML + "posix_capacity_gb: 1", "line 12: .* directly under ucm_connector_config"),
+        (YAML + "gc:\n  posix_capacity_gb: 1", "line 13: .* directly under ucm_connector_config"),
+        (YAML + "ucm_connector_name: UcmNfsStore", "line 12: .* directly under ucm_connectors"),
+        (
+            YAML.replace("posix_capacity_gb", "POSIX_Capacity_GB"),
+            "line 8: .*mean posix_capacity_gb",
+        ),
+        (
+            YAML.replace("posix_capacity_gb", "posix-capacity-gb"),
+            "line 8: .*mean posix_capacity_gb",
+        ),
+        (
+            YAML.replace("posix_capacity_gb", "posix_capacity_tb"),
+            "line 8: .*mean posix_capacity_gb",
+        ),
+        (YAML.replace("timeout_ms", "posix_capacity_gb"), "line 9: .*first on line 8"),
+        (YAML.replace("1024", "0500"), "line 8: .*octal"),
+        (YAML.replace("1024", "10:24"), "line 8: .*base 60"),
+        (YAML.replace("1024", "off"), "line 8: .*posix_capacity_gb"),
+        (YAML.replace("1024", "500M"), "line 8: .*posix_capacity_gb"),
+        (YAML.replace("1024", ""), "line 8: .*posix_capacity_gb"),
+        (YAML.replace("/a:/b", "${KV}/a"), "line 5: storage_backends holds a variable"),
+        (YAML.replace("/a:/b", "/a:$KV"), "line 5: storage_backends holds a variable"),
     ],
-    ids=range(9),
+    ids=range(24),
 )
 def test_a_broken_file_is_named_with_its_fault(tmp_path, text, named):
     with pytest.raises(UsageError, match=f"ucm.yaml.*{named}"):
@@ -115,8 +142,26 @@ def test_a_broken_file_is_named_with_its_fault(tmp_path, text, named):
         (connector("UCMConnector", "kv_reader"), "kv_role"),
         (connector("OffloadingConnector"), "cpu_bytes_to_use"),
         ("--kv-transfer-config.kv_conector UCMConnector", "kv_conector"),
+        ("--kv-transfer-config.UCM_CONFIG_FILE a.yaml", "under kv_connector_extra_config"),
+        (connector("UCMConnector", ucm_config_file="a.yaml"), "mean UCM_CONFIG_FILE"),
+        (connector("UCMConnector", UCM_CONFIG_FILE="$HOME/a.yaml"), "holds a variable"),
+        (connector("UCMConnector", UCM_CONFIG_FILE="a", posix_capacity_gb=1), "in that file"),
+        (connector("ExampleConnector", Shared_Storage_Path="/a"), "mean shared_storage_path"),
+        (connector("ExampleConnector", kv_load_failure_policy="fail"), "Move it out"),
+        (connector("OffloadingConnector", root_dir="/a"), "directly under secondary_tiers"),
+        ("--kv-store '$DIR'", "holds a variable"),
     ],
 )
 def test_a_broken_setting_is_named(flags, named):
     with pytest.raises(UsageError, match=named):
         store_of(flags)
+
+
+def test_keys_that_are_not_used_are_named(tmp_path):
+    text = YAML.replace("Cache|Posix", "Posix") + "metrics_config_path: ${DIR}/m.yaml"
+    (path := tmp_path / "ucm.yaml").write_text(text)
+    flags = connector("UCMConnector", UCM_CONFIG_FILE=str(path), extra=1)
+    said = " ".join(resolve(["m", *shlex.split(flags)], {})[1])
+    for key in ("kv_rank", "extra", "timeout_ms", "use_layerwise", "metrics_config_path"):
+        assert key in said
+    assert "line 7: cache_buffer_capacity_gb has no effect" in said

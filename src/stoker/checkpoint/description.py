@@ -1,5 +1,7 @@
 """A model's config.json, with the operator's overrides, and what every family reads alike."""
 
+import difflib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -7,14 +9,26 @@ import msgspec
 
 from stoker.checkpoint.files import read_object
 from stoker.config import DTYPE_BYTES, Dtype, ModelConfig
-from stoker.errors import CheckpointError
+from stoker.errors import CheckpointError, UsageError
+from stoker.setting_checks import fold, key_name
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
+# Keys that only a text model reads, wherever config.json has them, and that it often leaves out.
+_TEXT_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "max_position_embeddings")
+_OUTER_KEYS = ("architectures", "model_type")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
 
 def read_description(folder: Path, model: ModelConfig) -> Json:
-    return _merged(read_object(folder / "config.json"), model.hf_overrides)
+    base = read_object(folder / "config.json")
+    return _merged(base, _with_text_overrides(base, model.hf_overrides))
+
+
+def check_overrides(folder: Path, model: ModelConfig) -> list[str]:
+    """Refuses a key of config.json in another spelling, and returns warnings of other doubts."""
+    return list(_doubts(read_object(folder / "config.json"), model.hf_overrides))
 
 
 def parse(description: Json, kind: type[T]) -> T:
@@ -38,10 +52,72 @@ def choose_dtype(description: Json, model: ModelConfig) -> Dtype:
     return next((dtype for dtype in DTYPE_BYTES if dtype == stored), "float32")
 
 
+def _with_text_overrides(base: Json, patch: Json) -> Json:
+    """A model with images keeps its text model's keys in text_config, where overrides must go."""
+    explicit = patch.get("text_config", {})
+    if not (isinstance(base.get("text_config"), dict) and isinstance(explicit, dict)):
+        return patch
+    routed = {
+        key: value
+        for key, value in patch.items()
+        if key in _TEXT_KEYS or not (key in base or key in _OUTER_KEYS or key.endswith("_config"))
+    }
+    return patch | {"text_config": routed | explicit}
+
+
 def _merged(base: Json, patch: Json) -> Json:
     """Nested configs are patched key by key; any other value is replaced whole."""
     merged = dict(base)
     for key, value in patch.items():
         nested = key.endswith("_config") and isinstance(base.get(key), dict)
         merged[key] = _merged(base[key], value) if nested and isinstance(value, dict) else value
-    return merged
+    return merged | _other_spellings(base, patch)
+
+
+def _other_spellings(base: Json, patch: Json) -> Json:
+    """transformers 4 and 5 name some keys differently, and an override must win over both."""
+    changes: Json = {}
+    if "torch_dtype" in patch and "dtype" in base and "dtype" not in patch:
+        changes["dtype"] = patch["torch_dtype"]
+    old, new = base.get("rope_parameters"), patch.get("rope_parameters")
+    old = old if isinstance(old, dict) else {}
+    if isinstance(new, dict):
+        if base.get("rope_scaling") and "rope_scaling" not in patch:
+            changes["rope_scaling"] = None
+        kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
+        given = {key: patch.get(key, value) for key, value in kept.items()}
+        changes["rope_parameters"] = given | new
+    elif old and "rope_theta" in patch and "rope_parameters" not in patch:
+        theta = {"rope_theta": patch["rope_theta"]}
+        if isinstance(old.get("full_attention"), dict):
+            theta = {"full_attention": old["full_attention"] | theta}
+        changes["rope_parameters"] = old | theta
+    return changes
+
+
+def _doubts(base: Json, patch: Json) -> Iterator[str]:
+    text = base.get("text_config")
+    known = {*base, *(text if isinstance(text, dict) else ()), *_TEXT_KEYS, *_DTYPE_KEYS}
+    spellings = {fold(key): key for key in known if not key.startswith("_")}
+    for key, value in patch.items():
+        if key in known:
+            if key.endswith("_config") and isinstance(value, dict):
+                yield from _doubts(base[key] if isinstance(base.get(key), dict) else {}, value)
+            continue
+        name = key_name(key)
+        if fold(key) in spellings:
+            raise UsageError(
+                f"--hf-overrides: the key {name} is not known.",
+                f"Did you mean {spellings[fold(key)]}?",
+            )
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
+        hint = f" Did you mean {nearest[0]}?" if nearest else ""
+        yield f"--hf-overrides: config.json has no {name}, so the model may not read it.{hint}"
+    for key in ("rope_scaling", "rope_parameters"):
+        if not isinstance(rope := patch.get(key), dict):
+            continue
+        if "factor" in rope and not (rope.get("rope_type") or rope.get("type")):
+            yield f"{key} replaces the model's own, and its factor needs a rope_type beside it."
+        is_gemma = str(base.get("model_type")).startswith("gemma3")
+        if key == "rope_parameters" and is_gemma and "full_attention" not in rope:
+            yield "Gemma 3 reads rope_parameters only under full_attention and sliding_attention."

@@ -8,6 +8,7 @@ from typing import Any
 
 from stoker.cli.numbers import LARGEST, SUFFIXED, expand_suffix
 from stoker.cli.rows import BadValue
+from stoker.setting_checks import key_name
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"nested more than {MAX_DEPTH} deep."
@@ -15,12 +16,16 @@ _TOO_DEEP = f"nested more than {MAX_DEPTH} deep."
 _STRING_OR_SUFFIXED = re.compile(rf'"(?:[^"\\]|\\.)*"?|(?<![\w.])({SUFFIXED})\b')
 
 
-def parse(text: str) -> Any:
+class _RepeatedKey(BadValue):
+    pass
+
+
+def parse(text: str, *, unique_keys: bool = True) -> Any:
     expanded = _STRING_OR_SUFFIXED.sub(
         lambda match: str(expand_suffix(match[1])) if match[1] else match[0], text
     )
     try:
-        return json.loads(expanded)
+        return json.loads(expanded, object_pairs_hook=without_repeats if unique_keys else dict)
     except json.JSONDecodeError as error:
         raise BadValue(
             f"not valid JSON ({error.msg}: character {error.pos + 1}). Put double quotes around "
@@ -30,11 +35,20 @@ def parse(text: str) -> Any:
         raise BadValue("the JSON is too large to read.") from None
 
 
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value: dict[str, Any] = {}
+    for key, item in pairs:
+        if key in value:
+            raise _RepeatedKey(f"the key {key_name(key)} is given more than once. Keep one.")
+        value[key] = item
+    return value
+
+
 def read_object(text: str) -> dict[str, Any]:
     value = parse(text)
     if not isinstance(value, dict):
         raise BadValue('expected a JSON object, such as {"key": 1}.')
-    _check(value)
+    check(value)
     return value
 
 
@@ -42,11 +56,11 @@ def read_strings(text: str) -> tuple[str, ...]:
     value = parse(text) if text.lstrip().startswith("[") else None
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise BadValue('expected a JSON list of strings, such as ["*"].')
-    _check(value)
+    check(value)
     return tuple(value)
 
 
-def _check(value: Any, depth: int = 0) -> None:
+def check(value: Any, depth: int = 0) -> None:
     """Python's reader lets through what cannot be computed with, or sent to another process."""
     if depth > MAX_DEPTH:
         raise BadValue(_TOO_DEEP)
@@ -54,7 +68,7 @@ def _check(value: Any, depth: int = 0) -> None:
         value = [*value, *value.values()]
     if isinstance(value, list):
         for item in value:
-            _check(item, depth + 1)
+            check(item, depth + 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise BadValue("NaN and infinity are not allowed.")
     elif isinstance(value, int) and abs(value) > LARGEST:
@@ -71,6 +85,7 @@ def check_unicode(text: str) -> None:
 def assemble(parts: Iterable[tuple[str, str]]) -> str:
     """The JSON text that dotted keys and their values spell. A key ending in + extends a list."""
     whole: dict[str, Any] = {}
+    extended: set[str] = set()  # Keys under which others have been set.
     for key, text in parts:
         *parents, last = names = key.removesuffix("+").split(".")
         if not all(names):
@@ -78,23 +93,33 @@ def assemble(parts: Iterable[tuple[str, str]]) -> str:
         if len(names) > MAX_DEPTH:
             raise BadValue(_TOO_DEEP)
         node = whole
-        for parent in parents:
-            if not isinstance(node.get(parent), dict):
-                node[parent] = {}
-            node = node[parent]
+        for depth, parent in enumerate(parents, 1):
+            node = node.setdefault(parent, {})
+            if not isinstance(node, dict):
+                raise _overlap(parent)
+            extended.add(".".join(parents[:depth]))
+        if ".".join(names) in extended:
+            raise _overlap(last)
         if key.endswith("+"):
-            earlier = node[last] if isinstance(node.get(last), list) else []
+            earlier = node.get(last, [])
+            earlier = earlier if isinstance(earlier, list) else [earlier]
             node[last] = [*earlier, *map(_json_or_text, text.split(","))]
         else:
             node[last] = _json_or_text(text)
     return json.dumps(whole)
 
 
+def _overlap(key: str) -> BadValue:
+    return BadValue(f"{key_name(key)} is given both whole and key by key. Keep one form.")
+
+
 def _json_or_text(text: str) -> Any:
     try:
         value = parse(text)
+    except _RepeatedKey:
+        raise
     except BadValue:
         # As text, Python's False would count as true.
         return {"True": True, "False": False, "None": None}.get(text, text)
-    _check(value)
+    check(value)
     return value

@@ -1,19 +1,20 @@
 """The kinds of value that flags and environment variables take."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, get_args
 
-from stoker.checkpoint.files import read_text
+from stoker.checkpoint.files import encoding_of
 from stoker.cli import json_values
 from stoker.cli.numbers import integer, number
 from stoker.cli.rows import BadValue, Kind, Noted
 from stoker.cli.wording import alternatives
 from stoker.config import (
     PAGE_TOKENS,
+    GrammarConfig,
     Quantization,
     ReasoningFormat,
     Secret,
@@ -43,14 +44,21 @@ def choice(*names: str, also: Mapping[str, Any] | None = None, **values: Any) ->
     return Kind("|".join(listed), read)
 
 
-def read_file(name: str) -> str:
-    path = Path(_existing_file(name))
+def read_bytes(name: str) -> bytes:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise BadValue("the file is larger than 1 MiB. Is it the right one?")
-        return read_text(path)
+        with open(_existing_file(name), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise BadValue(f"cannot read the file: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise BadValue("the file is larger than 1 MiB. Is it the right one?")
+    return data
+
+
+def _read_template(name: str) -> str:
+    data = read_bytes(name)
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
     except UnicodeDecodeError:
         raise BadValue("the file is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -129,35 +137,31 @@ def _generation_config(text: str) -> str:
 def _chat_template(text: str) -> str:
     if ("{{" in text or "{%" in text) and not os.path.exists(text):
         return text
-    if not (source := read_file(text)).strip():
+    if not (source := _read_template(text)).strip():
         raise BadValue("the file is empty.")
     return source
 
 
 def _structured_outputs(text: str) -> dict[str, Any]:
-    known = [
-        "backend",
-        "disable_fallback",
-        "disable_any_whitespace",
-        "disable_additional_properties",
-        "enable_in_reasoning",
-    ]
     settings = json_values.read_object(text)
-    for key in settings:
-        if key not in known:
-            raise BadValue(f"the key {key!r} is not supported. Use {alternatives(known)}.")
-        if key != "backend" and not isinstance(settings[key], bool):
+    for key, value in settings.items():
+        if key in GrammarConfig.__struct_fields__ and not isinstance(value, bool):
             raise BadValue(f"{key} must be true or false.")
     return settings
 
 
-def _images_in_prompt(text: str) -> int | None:
+def limits_by_modality(text: str) -> dict[str, Any]:
     """`{"image": 4}`, `{"image": {"count": 4}}`, or the older `image=4`."""
-    if not text.lstrip().startswith("{"):
-        pairs = (pair.partition("=") for pair in text.split(","))
-        given: Any = {key.strip(): value for key, _, value in pairs}.get("image")
-    else:
-        given = json_values.read_object(text).get("image")
+    if text.lstrip().startswith("{"):
+        return json_values.read_object(text)
+    pairs = [pair.split("=") for pair in text.split(",") if pair.strip()]
+    if any(len(pair) != 2 for pair in pairs):
+        raise BadValue('expected JSON such as {"image": 4}.')
+    return json_values.without_repeats([(key.strip(), value) for key, value in pairs])
+
+
+def _images_in_prompt(text: str) -> int | None:
+    given = limits_by_modality(text).get("image")
     given = given.get("count") if isinstance(given, dict) else given
     return None if given is None else int(NATURAL.read(str(given)))
 
@@ -201,7 +205,9 @@ FILE = Kind("FILE", _existing_file)
 
 COUNT = integer(1)
 NATURAL = integer(0)
-STORE_SIZE = Kind("SIZE", lambda text: NATURAL.read(text.removesuffix("B").removesuffix("i")))
+STORE_SIZE = Kind(
+    "SIZE", lambda text: NATURAL.read(text.removesuffix("B").removesuffix("i")), numeric=True
+)
 SECONDS = number("SECONDS")
 GIB = number("GIB")
 SHARE = number("SHARE", high=1, positive=True)
@@ -219,13 +225,13 @@ API_KEYS = Kind("KEY", _api_key, takes="many", unset=(), secret=True)
 HUB_TOKEN = Kind("TOKEN", _hub_token, takes="optional", secret=True)
 HOST = Kind("HOST", _host, unset=("None",))
 ROOT_PATH = Kind("PREFIX", _root_path)
-CONTEXT_LENGTH = Kind("N|auto", _context_length)
-BLOCK_SIZE = Kind("N", _block_size)
+CONTEXT_LENGTH = Kind("N|auto", _context_length, numeric=True)
+BLOCK_SIZE = Kind("N", _block_size, numeric=True)
 GENERATION_CONFIG = Kind("auto|vllm|FOLDER", _generation_config)
 CHAT_TEMPLATE = Kind("FILE|JINJA", _chat_template)
 STRUCTURED_OUTPUTS = Kind("JSON", _structured_outputs, json=True)
 IMAGE_LIMIT = Kind("JSON", _images_in_prompt, json=True)
-POOL_GIB = Kind("GIB", _pool_bytes)
+POOL_GIB = Kind("GIB", _pool_bytes, numeric=True)
 THREADS = Kind("N", _threads)
 CORES = Kind("LIST", _cores)
 

@@ -34,7 +34,7 @@ def integer(low: int, high: int = LARGEST, metavar: str = "N") -> Kind:
             raise BadValue(f"expected a whole number, {low} or more.")
         raise BadValue(f"expected a whole number from {low} to {high}.")
 
-    return Kind(metavar, read)
+    return Kind(metavar, read, numeric=True)
 
 
 def number(metavar: str, *, high: float = 1e9, positive: bool = False) -> Kind:
@@ -48,4 +48,4 @@ def number(metavar: str, *, high: float = 1e9, positive: bool = False) -> Kind:
             raise BadValue(f"expected a number {low} up to {high:,.0f}.")
         return value
 
-    return Kind(metavar, read)
+    return Kind(metavar, read, numeric=True)

@@ -7,6 +7,8 @@ import msgspec
 
 from stoker.cli import json_values
 from stoker.cli.flags import CONFIG, DEFAULT_MODEL, MODEL, STRICT_ENVIRONMENT
+from stoker.cli.json_keys import check_json_flag, check_overruled_json_flag
+from stoker.cli.kinds import CHAT_TEMPLATE, DIRECTORIES
 from stoker.cli.rows import BadValue, Flag, Noted
 from stoker.cli.speculation import read_speculation
 from stoker.cli.spelling import Given, split
@@ -14,6 +16,7 @@ from stoker.cli.variables import POOL_SIZE, VARIABLES, unknown_variables
 from stoker.cli.wording import excerpt
 from stoker.config import Config
 from stoker.errors import UsageError
+from stoker.setting_checks import Origin, has_variable
 
 # A setting that would do nothing without another, or lock every client out.
 _NEEDS = (
@@ -43,7 +46,7 @@ def resolve_mentions(
     model: str | None, typed: list[Given], environ: Mapping[str, str], *, expect_model_flag: bool
 ) -> tuple[Config, list[str]]:
     reading = _Reading()
-    filed = _from_config_file(typed)
+    filed = _from_config_file(typed, reading.notices)
     if not expect_model_flag and any(given.flag is MODEL for given in typed):
         reading.notices.append("--model works, but the usual form is `stoker serve MODEL`.")
     if model is not None:
@@ -58,10 +61,10 @@ def resolve_mentions(
     reading.check_combinations()
     if reading.problems:
         raise UsageError("\n        ".join(reading.problems))
-    return _build(reading.values, reading.notices), reading.notices
+    return _build(reading.values, reading.origins, reading.notices), reading.notices
 
 
-def _from_config_file(typed: list[Given]) -> list[Given]:
+def _from_config_file(typed: list[Given], notices: list[str]) -> list[Given]:
     names = [given.words[0] for given in typed if given.flag is CONFIG]
     if len(names) > 1:
         # Dropping one of the files could drop its API key.
@@ -70,7 +73,7 @@ def _from_config_file(typed: list[Given]) -> list[Given]:
         return []
     from stoker.cli.config_file import read_config_file  # PyYAML is slow to import.
 
-    return read_config_file(names[0])
+    return read_config_file(names[0], notices)
 
 
 def _check_model_was_not_swallowed(typed: list[Given]) -> None:
@@ -88,6 +91,7 @@ class _Reading:
 
     def __init__(self) -> None:
         self.values: dict[Flag, Any] = {}
+        self.origins: dict[str, Origin] = {}  # Of JSON flags, by the field that they set.
         self.notices: list[str] = []
         self.problems: list[str] = []
 
@@ -96,7 +100,11 @@ class _Reading:
             own = [given for given in mentions if given.flag is flag]
             self.notices += _overruled(own)
             try:
+                if flag.kind.json and len(own) > 1:
+                    _check_overruled(own)
                 self._read(_winner(own))
+            except UsageError as error:
+                self.problems.append(str(error))
             except BadValue as error:
                 self.problems.append(f"{own[-1].place}{flag.name}: {error}")
 
@@ -130,7 +138,15 @@ class _Reading:
                 json_values.check_unicode(word)
                 if "\0" in word:
                     raise BadValue("holds a NUL character.")
+                _check_is_expanded(given, word)
+            if kind.json:
+                origin = _origin(given)
+                self.notices += check_json_flag(flag, words[0], origin)
+                self.origins[flag.sets] = origin
             value = tuple(map(kind.read, words)) if kind.takes == "many" else kind.read(words[0])
+        except UsageError as error:
+            self.problems.append(str(error))
+            return
         except BadValue as error:
             self.problems.append(f"{_label(given)}: {error}")
             return
@@ -145,6 +161,31 @@ class _Reading:
             self.notices.append(f"{flag.name} is ignored: {flag.notice}.")
         if value is not None:
             self.values[flag] = value
+
+
+def _check_is_expanded(given: Given, word: str) -> None:
+    """A shell has expanded the command line, unless quotes or a container's exec form kept it."""
+    flag, kind = given.flag, given.flag.kind
+    if kind.secret and has_variable(word.strip(), secret=True):
+        variable = "VLLM_API_KEY" if flag.sets == "http.api_keys" else "HF_TOKEN"
+        raise BadValue(
+            "holds a variable that nothing has expanded, so its name would be the secret. "
+            f"Set {variable} to the value itself in the environment"
+            + ("." if flag.name == variable else ", and leave this out.")
+        )
+    is_plain_text = not (kind.secret or kind.json or kind is CHAT_TEMPLATE or flag.notice)
+    if is_plain_text and (given.place or kind is DIRECTORIES) and has_variable(word):
+        raise BadValue("holds a variable that nothing has expanded. Write the value itself.")
+
+
+def _check_overruled(own: list[Given]) -> None:
+    for given in own:
+        if given.words:
+            check_overruled_json_flag(given.flag, _winner([given]).words[0], _origin(given))
+
+
+def _origin(given: Given) -> Origin:
+    return Origin(given.flag.name, {(): given.place, **given.key_places})
 
 
 def _label(given: Given, *, hide: bool = False) -> str:
@@ -162,7 +203,8 @@ def _winner(own: list[Given]) -> Given:
         return own[-1]
     dotted = [given for given in own if given.key is not None]
     text = json_values.assemble((given.key or "", given.words[0]) for given in dotted)
-    return Given(own[0].flag, (text,), place=dotted[-1].place)
+    places = {path: place for given in dotted for path, place in given.key_places.items()}
+    return Given(own[0].flag, (text,), place=dotted[-1].place, key_places=places)
 
 
 def _overruled(own: list[Given]) -> Iterator[str]:
@@ -180,7 +222,7 @@ def _dotted_keys_win(own: list[Given]) -> bool:
     return any(given.key is not None for given in typed or own)
 
 
-def _build(values: Mapping[Flag, Any], notices: list[str]) -> Config:
+def _build(values: Mapping[Flag, Any], origins: Mapping[str, Origin], notices: list[str]) -> Config:
     tree: dict[str, Any] = {}
     # A whole field goes in before a key inside it. The sort is stable, so variables stay last.
     for flag in sorted(values, key=lambda flag: flag.sets.count(".")):
@@ -190,6 +232,8 @@ def _build(values: Mapping[Flag, Any], notices: list[str]) -> Config:
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
+        if flag.name.startswith("-") and node.get(field, values[flag]) != values[flag]:
+            notices.append(f"{flag.name} overrules the key {field}, which is also given.")
         node[field] = values[flag]
     if "certfile" not in tree.get("http", {}).get("tls", {}):
         tree.get("http", {}).pop("tls", None)  # `--ssl-cert-reqs 0` alone asks for nothing.
@@ -198,5 +242,7 @@ def _build(values: Mapping[Flag, Any], notices: list[str]) -> Config:
     if settings := tree.pop("store", None):
         from stoker.cli.store_settings import read_store  # PyYAML is slow to import.
 
-        tree["store"] = msgspec.to_builtins(read_store(settings, notices))
+        tree["store"] = msgspec.to_builtins(
+            read_store(settings, origins.get("store.transfer", Origin()), notices)
+        )
     return msgspec.convert(tree, Config)

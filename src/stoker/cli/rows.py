@@ -26,6 +26,7 @@ class Kind:
     unset: tuple[str, ...] = ("", "None")  # Words that leave the default in place.
     json: bool = False  # Takes dotted keys, and a mapping in the config file.
     secret: bool = False
+    numeric: bool = False
 
 
 @dataclass(frozen=True, eq=False)

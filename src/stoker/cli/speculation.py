@@ -13,7 +13,7 @@ DEFAULT_TOKENS = 5
 _Small = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 
 
-class _Given(msgspec.Struct, forbid_unknown_fields=True):
+class _Given(msgspec.Struct):
     method: str | None = None
     model: str | None = None
     revision: str | None = None
@@ -23,13 +23,8 @@ class _Given(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_speculation(settings: dict[str, Any], notices: list[str]) -> SpeculationConfig | None:
-    # No key of these changes an output, so one that we lack is no reason to refuse.
-    known = {key: value for key, value in settings.items() if key in _Given.__struct_fields__}
-    notices += [
-        f"--speculative-config: {key!r} is ignored." for key in settings if key not in known
-    ]
     try:
-        given = msgspec.convert(known, _Given, strict=False)
+        given = msgspec.convert(settings, _Given, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"--speculative-config: {error}.") from None
 
@@ -40,6 +35,8 @@ def read_speculation(settings: dict[str, Any], notices: list[str]) -> Speculatio
             "and draft_model with a model."
         )
         return None
+    if method == "ngram" and given.model not in (None, "ngram", "[ngram]"):
+        notices.append("--speculative-config: model is ignored, as the method ngram needs none.")
     low = given.prompt_lookup_min or given.prompt_lookup_max or DEFAULT_LOOKUP
     high = given.prompt_lookup_max or low
     if low > high:

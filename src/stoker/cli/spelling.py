@@ -6,7 +6,7 @@ not understand, API keys included.
 
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stoker.cli.flags import FLAGS
@@ -14,6 +14,7 @@ from stoker.cli.kinds import TRUTH
 from stoker.cli.rows import Flag
 from stoker.cli.wording import alternatives, excerpt, name_in, suggestion
 from stoker.errors import UsageError
+from stoker.setting_checks import KeyPath
 
 # Word processors turn "--" into a long dash. Such a word is a mistyped flag, not a value.
 _FLAG_LIKE = re.compile(r"--|-(?!inf$|nan$)[^\W\d]|[\u2010-\u2015\u2212]")
@@ -34,6 +35,7 @@ class Given(NamedTuple):
     words: tuple[str, ...]
     key: str | None = None
     place: str = ""  # The file and line; empty for the command line.
+    key_places: Mapping[KeyPath, str] = {}  # The same for the keys inside its value.
 
 
 _SPELLINGS = {name: Spelling(flag) for flag in FLAGS for name in flag.names} | {

@@ -89,7 +89,10 @@ def _serve(
 
 def _settle(path: str, news: SimpleQueue[_News]) -> None:
     try:
-        news.put(Settled(ucm.read(path, patient=True)))
+        notices: list[str] = []
+        news.put(Settled(ucm.read(path, notices, patient=True)))
+        for notice in notices:
+            log.warning("%s", notice)
     except UsageError as error:
         log.error("Serving without the KV store: %s", error)
 

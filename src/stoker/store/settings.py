@@ -1,12 +1,14 @@
 """Checks that every spelling of the store's settings shares. None of them touches a disk."""
 
 import os
+import re
 from typing import Any, TypeVar
 
 import msgspec
 
 from stoker.errors import UsageError
 from stoker.logs import size
+from stoker.setting_checks import Origin
 from stoker.store.quota import LEAST_CAPACITY
 
 T = TypeVar("T")
@@ -15,11 +17,13 @@ GIB = 1 << 30
 MOST_DIRECTORIES = 64
 
 
-def shaped(content: Any, kind: type[T], where: str) -> T:
+def shaped(content: Any, kind: type[T], origin: Origin) -> T:
     try:
         return msgspec.convert(content, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise UsageError(f"{where}: {str(error).replace('`$.', '`')}.") from None
+        steps = re.findall(r"\w+", str(error).partition(" - at `$")[2])
+        place = origin.at(*(int(step) if step.isdecimal() else step for step in steps))
+        raise UsageError(f"{place}{str(error).replace('`$.', '`')}.") from None
 
 
 def directories(named: str | list[str]) -> tuple[str, ...]:

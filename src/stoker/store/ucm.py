@@ -6,11 +6,11 @@ import sys
 from typing import Annotated, Any, Literal
 
 import msgspec
-import yaml
 
-from stoker.checkpoint.files import encoding_of
+from stoker import yaml_file
 from stoker.config import StoreConfig
 from stoker.errors import UsageError
+from stoker.setting_checks import KeyPath, Origin, Schema, check_settings
 from stoker.store.settings import GIB, check_capacity, directories, shaped
 
 READ_SECONDS = 3
@@ -49,64 +49,70 @@ class _File(msgspec.Struct):
     ucm_connectors: Annotated[list[_Connector], msgspec.Meta(min_length=1, max_length=1)]
 
 
-def read(name: str, *, patient: bool = False) -> StoreConfig:
+# Keys that are not listed are ignored too, unless they resemble one that is used.
+STORE_KEYS = Schema(
+    dict.fromkeys(_Store.__struct_fields__),
+    ignored=("store_backend", "storage_capacity"),
+    aliases=dict.fromkeys(
+        ("capacity", "capacity_gb", "storage_capacity_gb", "disk_capacity_gb"), "posix_capacity_gb"
+    ),
+)
+_CONNECTOR_KEYS = Schema({"ucm_connector_name": None, "ucm_connector_config": STORE_KEYS})
+FILE_KEYS = Schema({"ucm_connectors": _CONNECTOR_KEYS})
+
+
+def read(name: str, notices: list[str], *, patient: bool = False) -> StoreConfig:
     """If the file does not answer in time, the settings say so and hold nothing else."""
     data = _fetch(name, patient)
     if data is None:
         return StoreConfig(unread=name)
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name} is larger than 1 MiB. Is it the right file?")
-    try:
-        text = data.decode(encoding_of(data)).replace("\N{NO-BREAK SPACE}", " ")
-        content = yaml.load(text, _Loader)
-    except UnicodeDecodeError:
-        raise UsageError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        tab = " YAML takes spaces, not tabs." * (r"'\t'" in (error.problem or ""))
-        raise UsageError(f"{name}{line}: not valid YAML.{tab}") from None
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
-        raise UsageError(f"{name}: not valid YAML, or nested too deeply.") from None
-    return settings(content, name)
+    if not isinstance(root := yaml_file.load(data, name), dict):
+        raise UsageError(f"{name} holds no settings.", "It needs a list, ucm_connectors.")
+    origin = Origin(places={(): f"{name}: ", **dict(yaml_file.places(root))})
+    return settings(yaml_file.to_json(root), origin, notices)
 
 
-def settings(content: Any, where: str) -> StoreConfig:
-    """Keys that only tune UCM's own threads, queues and eviction are ignored."""
-    if not isinstance(content, dict):
-        raise UsageError(f"{where} holds no settings.", "It needs a list, ucm_connectors.")
+def settings(content: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
     for key, reason in _REFUSED.items():
         if content.get(key) not in (None, {}):
-            raise UsageError(f"{where}: {key} is not supported: {reason}.", "Take it out.")
-    if "ucm_connector_name" in content:  # As UCM 0.1 had it.
-        content = {"ucm_connectors": [content]}
-    (connector,) = shaped(content, _File, where).ucm_connectors
-    store = connector.ucm_connector_config
+            raise UsageError(f"{origin.at(key)}{key} is not supported: {reason}.", "Take it out.")
+    if "ucm_connector_name" in content and "ucm_connectors" not in content:  # As UCM 0.1 had it.
+        notices += check_settings(content, _CONNECTOR_KEYS, origin)
+        connector, path = shaped(content, _Connector, origin), KeyPath()
+    else:
+        notices += check_settings(content, FILE_KEYS, origin)
+        (connector,), path = shaped(content, _File, origin).ucm_connectors, ("ucm_connectors", 0)
+        content = content["ucm_connectors"][0]
+    store, origin = connector.ucm_connector_config, origin.under(*path, "ucm_connector_config")
     pipeline = "Posix" if connector.ucm_connector_name == "UcmNfsStore" else store.store_pipeline
     if pipeline is None:
-        raise UsageError(f"{where}: store_pipeline is missing.", 'The usual one is "Cache|Posix".')
-    paths = () if pipeline.endswith("Empty") else directories(store.storage_backends)
-    if not (paths or pipeline.endswith("Empty")):
-        raise UsageError(f"{where}: storage_backends names no directory.")
-    capacity = int(store.posix_capacity_gb * GIB) or None
-    check_capacity(capacity, paths, f"{where}: posix_capacity_gb")
+        raise UsageError(
+            f"{origin.at()}store_pipeline is missing.", 'The usual one is "Cache|Posix".'
+        )
+    has_memory, has_disk = pipeline.startswith("Cache"), not pipeline.endswith("Empty")
+    paths = directories(store.storage_backends) if has_disk else ()
+    if has_disk and not paths:
+        raise UsageError(f"{origin.at('storage_backends')}storage_backends names no directory.")
+    capacity = int(store.posix_capacity_gb * GIB) if store.posix_capacity_gb else None
+    check_capacity(capacity, paths, f"{origin.at('posix_capacity_gb')}posix_capacity_gb")
+    has_effect = {
+        "store_pipeline": pipeline == store.store_pipeline,
+        "cache_buffer_capacity_gb": has_memory,
+        **dict.fromkeys(("storage_backends", "posix_capacity_gb", "io_direct"), has_disk),
+    }
+    notices += [
+        f"{origin.at(key)}{key} has no effect in the pipeline {pipeline}."
+        for key in content["ucm_connector_config"]
+        if not has_effect.get(key, True)
+    ]
     return StoreConfig(
-        memory=int(store.cache_buffer_capacity_gb * GIB) * pipeline.startswith("Cache"),
+        memory=int(store.cache_buffer_capacity_gb * GIB) if has_memory else 0,
         directories=paths,
         capacity=capacity,
         direct=store.io_direct,
     )
-
-
-class _Loader(yaml.SafeLoader):
-    """Merges of merges can multiply a few lines into billions."""
-
-    merged = 0
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        super().flatten_mapping(node)
-        self.merged += len(node.value)
-        if self.merged > MAX_BYTES // 8:
-            raise OverflowError
 
 
 def _fetch(name: str, patient: bool) -> bytes | None:
