@@ -1,9 +1,32 @@
+#include <cmath>
+
 #include "binding.h"
 #include "isa.h"
 
 using namespace stoker;
 
 namespace {
+
+// Raise it when a change to the kernels, or to ops/cpu, changes a cached bit or its place in a
+// block. It is compiled in, so that it always describes the kernels that run.
+constexpr int kNumericsVersion = 1;
+
+#ifdef STOKER_EMULATE_AVX512
+constexpr bool kEmulated = true;
+#else
+constexpr bool kEmulated = false;
+#endif
+
+// Results of the C library's functions that a forward pass calls. Libraries round them differently.
+nb::bytes libm_samples() {
+  std::vector<float> results;
+  for (int i = 1; i <= 4096; ++i) {
+    const float x = i / 256.f, angle = i * i / 128.f;
+    results.insert(results.end(),
+                   {std::exp(x - 8), std::log1p(x), std::cos(angle), std::sin(angle)});
+  }
+  return nb::bytes(reinterpret_cast<const char*>(results.data()), results.size() * sizeof(float));
+}
 
 const Kernels& kernels_named(const std::string& name) {
   for (const Isa& isa : supported_isas()) {
@@ -17,7 +40,9 @@ const Kernels& kernels_named(const std::string& name) {
 NB_MODULE(_kernels, m) {
   nb::set_leak_warnings(false);
   m.attr("PANEL") = kPanel;
-  m.attr("SOURCES") = STOKER_SOURCES;
+  m.attr("NUMERICS_VERSION") = kNumericsVersion;
+  m.attr("EMULATED") = kEmulated;
+  m.def("libm_samples", libm_samples);
   m.def("supported", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);

@@ -3,8 +3,10 @@ import enum
 View = tuple[int, int, int, int]
 
 PANEL: int
-SOURCES: str  # A digest of all that was compiled.
+NUMERICS_VERSION: int
+EMULATED: bool  # Whether AVX-512 runs on AVX2 instructions, for testing.
 
+def libm_samples() -> bytes: ...
 def supported() -> list[str]: ...
 
 class Dtype(enum.Enum):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from blake3 import blake3
 from torch import Tensor
 
 from stoker import system
@@ -39,12 +40,13 @@ class _Buffers:
 
 
 class CpuBase(BaseOps):
-    numerics_version = 1
+    numerics_version = _kernels.NUMERICS_VERSION
     uses_torch_kernels = False
 
     def __init__(self, isa: str, threads: int) -> None:
         self.description = f"{isa} kernels on {threads} thread{'s' * (threads > 1)}"
-        self.numerics = f"{isa} {_kernels.SOURCES}"
+        name = f"emulated {isa}" if _kernels.EMULATED else isa
+        self.numerics = f"{name} libm {libm_digest()}"
         self._isa, self.threads = isa, threads
         self._device = _kernels.Device(isa, threads, 0)
         self._buffers = _Buffers()
@@ -79,6 +81,11 @@ class CpuBase(BaseOps):
     def _reserve(self, count: int) -> int:
         self._memory.append(system.reserve(count))
         return system.address_of(self._memory[-1])
+
+
+def libm_digest() -> str:
+    """The same for two C libraries whose exponentials, logarithms and sines agree."""
+    return blake3(_kernels.libm_samples()).hexdigest(8)
 
 
 def require(condition: bool, problem: str) -> None:

@@ -1,0 +1,63 @@
+"""Bits may change only together with a version number, or a store would serve stale blocks."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import stoker.ops
+from stoker.ops.cpu.layers import CpuLayers
+from stoker.replica.shelves import Shelves
+from tests.support import golden
+
+ADVICE = (
+    "If that is meant, raise the version number that docs/models.md names for it. "
+    f"Then run `{golden.COMMAND}`."
+)
+
+
+def mismatches(checks):
+    recorded = golden.read()
+    found = {name: f"{compute()} with {versions}" for name, (versions, compute) in checks.items()}
+    return [
+        f"{name} is {now}, and was {recorded.get(name)}"
+        for name, now in found.items()
+        if now != recorded.get(name)
+    ]
+
+
+@pytest.mark.parametrize("isa", golden.ISAS)
+def test_every_family_computes_the_bits_that_its_version_numbers_stand_for(isa):
+    if reason := golden.cannot_run(isa):
+        pytest.skip(reason)
+    wrong = mismatches(golden.cpu_checks(isa))
+    assert not wrong, "\n".join([*wrong, ADVICE])
+
+
+def test_edits_to_the_back_ends_whose_bits_cannot_be_recorded_are_declared():
+    pytest.importorskip("triton")
+    wrong = mismatches(golden.source_checks())
+    advice = f"If no cached bit can have changed, run `{golden.COMMAND} --same-bits`."
+    assert not wrong, "\n".join([*wrong, advice, "If one can, raise `numerics_version` first."])
+
+
+def test_one_rounding_or_another_order_of_layers_changes_the_digest(monkeypatch):
+    digests = {golden.blocks_digest("portable", "llama")}
+    norm, memories = CpuLayers.rms_norm, Shelves._memories
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuLayers, "rms_norm", lambda *a: norm(*a).mul_(1 + 2**-23))
+        digests.add(golden.blocks_digest("portable", "llama"))
+    monkeypatch.setattr(Shelves, "_memories", lambda *a: memories(*a)[::-1])
+    digests.add(golden.blocks_digest("portable", "llama"))
+    assert len(digests) == 3
+
+
+def test_the_digest_of_a_back_ends_source_follows_code_and_not_comments(tmp_path):
+    original = Path(stoker.ops.__file__).parent
+    for name in golden.SOURCES["triton"]:
+        shutil.copytree(original / name, tmp_path / name)
+    path, before = tmp_path / "gpu/kernels/rowwise.py", golden.source_digest("triton")
+    path.write_text("# A comment.\n" + path.read_text().replace('"""', '"""More. ', 1))
+    assert golden.source_digest("triton", tmp_path) == before
+    path.write_text(path.read_text().replace(" + ", " - ", 1))
+    assert golden.source_digest("triton", tmp_path) != before

@@ -1,0 +1,127 @@
+"""An upgrade keeps the store, unless it changes the bits."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import stoker
+from stoker.cli import store as command
+from stoker.models.rope import Rope
+from stoker.ops import _kernels
+from stoker.store.directory import Directory
+from stoker.store.quota import Ledger, Quota
+from tests.support.inline import run, submit
+from tests.support.oracle import random_ids
+from tests.support.server import COMPLETIONS, Server, wait_until
+from tests.support.store import Store, entries
+
+# Three entries and a ledger, as Stoker 0.1.0 wrote them for a tiny llama of one layer.
+RELEASED = Path(__file__).with_name("released")
+FLAGS = ("--max-model-len", 512, "--num-gpu-blocks-override", 256, "--no-enable-prefix-caching")
+BODY = {"prompt": random_ids(100, 0), "max_tokens": 8, "logprobs": 3, "seed": 1}
+# An editable install's finder comes before PYTHONPATH.
+SITECUSTOMIZE = """
+import sys
+sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in type(each).__module__]
+"""
+
+
+def edited_copy(root):
+    """The package, with one more comment in every file."""
+    copy = root / "stoker"
+    shutil.copytree(Path(stoker.__file__).parent, copy, ignore=shutil.ignore_patterns("*.pyc"))
+    shutil.copy(_kernels.__file__, copy / "ops")
+    for path in copy.rglob("*.py"):
+        path.write_text("# Another comment.\n" + path.read_text())
+    (root / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    return copy
+
+
+def test_a_server_from_an_edited_copy_loads_the_first_ones_blocks(tiny, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    flags = *FLAGS, "--enable-prompt-tokens-details", "--kv-store", store
+    with Server(tiny(), *flags) as server:
+        first = server.ask(COMPLETIONS, BODY)
+        wait_until(lambda: server.ask(COMPLETIONS, BODY) and len(entries(store)) >= 6)
+    written = entries(store)
+
+    copy, moved = edited_copy(tmp_path), shutil.copytree(tiny(), tmp_path / "model")
+    with Server(moved, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert any(each.path.startswith(str(copy)) for each in server.worker.memory_maps())
+
+        def hits():  # A load that is late on a busy machine is rightly a miss.
+            reply = server.ask(COMPLETIONS, BODY)
+            assert reply["choices"] == first["choices"]
+            assert reply["system_fingerprint"] == first["system_fingerprint"]
+            return reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
+
+        wait_until(hits)
+    assert entries(store) == written  # So the hit was not on blocks of its own.
+
+
+def loaded(store, folder, **options):
+    with Store(store) as opened:
+        request = submit(0, BODY["prompt"], max_tokens=1)
+        return run(opened.replica(folder, **options), request)[0][0].loaded
+
+
+def one_bit_off(self, head_dim, frequencies=Rope.frequencies):
+    return frequencies(self, head_dim).nextafter(torch.tensor(0.0))
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "kernels", "hit"),
+    [
+        ("torch.__version__", "9.9", None, 96),
+        ("stoker.weights.reading.CHUNK_BYTES", 4096, None, 96),
+        ("stoker.models.families.qwen3.NUMERICS_VERSION", 0, None, 96),
+        ("stoker.replica.identity.SAMPLER_VERSION", 0, None, 96),
+        ("torch.__version__", "9.9", "reference", 0),
+        ("stoker.ops.reference.base.ReferenceBase.numerics_version", 0, "reference", 0),
+        ("stoker.ops.cpu.base.CpuBase.numerics_version", 0, None, 0),
+        ("stoker.ops._kernels.libm_samples", lambda: b"other", None, 0),
+        ("stoker.models.NUMERICS_VERSION", 0, None, 0),
+        ("stoker.models.families.llama.NUMERICS_VERSION", 0, None, 0),
+        ("stoker.replica.identity.LAYOUT_VERSION", 0, None, 0),
+        ("stoker.models.rope.Rope.frequencies", one_bit_off, None, 0),
+    ],
+)
+def test_only_what_changes_this_models_bits_makes_its_blocks_miss(
+    tiny, tmp_path, monkeypatch, target, value, kernels, hit
+):
+    monkeypatch.setattr("stoker.scheduler.loads.MOMENT_SECONDS", 30)
+    loaded(tmp_path, tiny(), kernels=kernels)
+    monkeypatch.setattr(target, value)
+    assert loaded(tmp_path, tiny(), kernels=kernels) == hit
+
+
+@pytest.fixture
+def released(tmp_path):
+    return shutil.copytree(RELEASED, tmp_path / "store", copy_function=shutil.copyfile)
+
+
+def test_entries_of_the_first_release_verify_and_prune(released, capsys):
+    def facts(verb, *words, status=0):
+        assert command.main([verb, str(released), *words, "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    assert (facts("show")["entries"], facts("verify")["sound"]) == (3, 3)
+    old, damaged, sound = entries(released)
+    os.utime(old, (0, 0))
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"x")
+    assert facts("verify", status=1)["sound"] == 2
+    assert facts("prune", "--older-than", "7d", "--corrupt")["removed"] == 2
+    assert entries(released) == [sound]
+
+
+def test_a_writer_follows_a_ledger_of_the_first_release_and_evicts_its_entries(released):
+    quota = Quota(Directory(str(released)), capacity=1_120_000)  # Room for four such entries.
+    quota.prepare()
+    assert quota.used == 3 * 8192
+    assert list(quota._ledgers.values()) == [Ledger(claimed=24960, added=24960)]
+    assert quota.take(16384)
+    assert len(entries(released)) == 2

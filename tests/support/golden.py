@@ -1,0 +1,319 @@
+"""Recorded digests of what each back end computes, beside the version numbers that they belong to.
+
+    python -m tests.support.golden [--same-bits]
+
+records those whose numbers were raised, for the instruction sets of this machine. Inputs are made
+from integers, so the digests depend neither on the processor nor on torch's or BLAS's kernels.
+"""
+
+import argparse
+import ast
+import hashlib
+import json
+import math
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import stoker.ops
+from stoker import models
+from stoker.config import CacheConfig, Config, DeviceConfig, ModelConfig
+from stoker.ops import _kernels
+from stoker.ops.cpu.base import CpuBase, libm_digest
+from stoker.ops.interface import Batch, BlockTable, StateTable
+from stoker.ops.interface.quantized import Coded
+from stoker.pulse import Pulse
+from stoker.replica import identity, shelves
+from stoker.replica.startup import prepare
+from tests.support import inline, tiny
+
+FILE = Path(__file__).with_name("golden.json")
+COMMAND = "python -m tests.support.golden"
+ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
+
+TOKENS = 272  # Whole blocks, and more than one segment of attention.
+STEPS = [range(259), range(259, 270), range(270, 271), range(271, TOKENS)]
+
+_GPTQ = {"quant_method": "gptq", "group_size": 32}
+_GPTQ4 = {"stored": _GPTQ | {"bits": 4, "sym": False, "desc_act": True}}
+_GPTQ8 = {"stored": _GPTQ | {"bits": 8}}
+_FP8 = {"stored": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+# Each reaches kernels that bfloat16 does not.
+VARIANTS = {
+    "float16": {"dtype": "float16"},
+    "float32": {"dtype": "float32"},
+    "fp8-cache": {"cache_dtype": "fp8"},
+    "w8a8": {"quantization": "w8a8"},
+    "w4a8": {"quantization": "w4a8"},
+    "gptq4": _GPTQ4,
+    "gptq8": _GPTQ8,
+    "gptq4-float32": _GPTQ4 | {"dtype": "float32"},
+    "gptq8-float32": _GPTQ8 | {"dtype": "float32"},
+    "fp8": _FP8,
+}
+CASES = {family: (family, {}) for family in models.FAMILIES}
+CASES |= {f"llama {name}": ("llama", options) for name, options in VARIANTS.items()}
+# It has the experts, the latent rows and the index keys that llama lacks.
+CASES |= {
+    f"glm_moe_dsa {name}": ("glm_moe_dsa", VARIANTS[name])
+    for name in ("float16", "float32", "fp8-cache", "w4a8", "fp8")
+}
+
+SAMPLINGS = [
+    {"temperature": 0},
+    {"seed": 1},
+    {"seed": 2, "temperature": 0.75, "top_k": 20, "top_p": 0.875, "min_p": 0.015625},
+    {"seed": 3, "repetition_penalty": 1.25, "frequency_penalty": 0.5, "presence_penalty": 0.25},
+]
+
+# Their bits depend on the hardware, so only their code can be recorded.
+SOURCES = {"reference": ["reference"], "triton": ["gpu", "reference"]}
+_NO_CACHED_BITS = ("sampling.py", "ranking.py", "interpreter.py", "__init__.py")
+
+
+def integers(name, *shape):
+    """From -128 to 127, the same on every machine."""
+    data = hashlib.shake_128(name.encode()).digest(math.prod(shape))
+    return torch.frombuffer(bytearray(data), dtype=torch.int8).view(shape)
+
+
+class IntegerWeights:
+    """Small integers over powers of two, which every float type holds exactly."""
+
+    def __init__(self, blueprint):
+        self._codings = blueprint.codings
+
+    def size(self, name, shape):
+        return math.prod(shape)
+
+    def chunks(self, name, shape, cut=None):
+        values = integers(name, *shape).float()
+        if name.endswith("A_log"):
+            yield values / 64 - 3
+        elif name.endswith("bias"):
+            yield values / 256
+        elif len(shape) == 1:
+            yield values / 512 + 1
+        else:
+            yield values / (64 << math.prod(shape[1:]).bit_length() // 2)
+
+    def coded(self, name, shape, cut=None):
+        coding, (outputs, inputs) = self._codings[name], shape
+        levels, spans = integers(name, *shape), -(-inputs // coding.span)
+        scales = (integers(f"{name} scales", outputs, spans).float() + 384) / 2**18
+        if coding.shared:
+            scales = scales[:1].expand(outputs, spans).contiguous()
+        if coding.levels == "int4":
+            levels, scales = levels >> 4, scales * 16
+        elif coding.levels == "fp8":
+            levels = levels.float().to(torch.float8_e4m3fn)
+        zeros = integers(f"{name} zeros", outputs, spans) >> 6 if coding.zeros else None
+        order = None
+        if coding.ordered:
+            order = integers(f"{name} order", inputs).argsort(stable=True).int()
+        return Coded(coding, "bytes", inputs, levels, scales, zeros, order)
+
+
+def describe(family, stored=None):
+    config = text = tiny.BASE | tiny.FAMILIES[family]
+    if family in tiny.NESTED:
+        kind, rest = tiny.NESTED[family]
+        config = rest | {"text_config": text | {"model_type": kind}, "torch_dtype": "bfloat16"}
+    if family == "gemma3":
+        config |= {"mm_tokens_per_image": 64}  # So that torch's mean is of one value.
+    return config | {"model_type": family, "quantization_config": stored}
+
+
+def load(isa, family, stored=None, dtype=None, cache_dtype=None, quantization=None):
+    model = ModelConfig(
+        name=family, dtype=dtype, quantization=quantization, dummy_weights=True, max_len=TOKENS
+    )
+    config = Config(
+        model=model,
+        cache=CacheConfig(blocks=128, dtype=cache_dtype),
+        device=DeviceConfig(kind="cpu", kernels=isa, threads=1),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.write_json(Path(folder, "config.json"), describe(family, stored))
+        prepared = prepare(config, [folder])
+    blueprint, pulse = prepared.parts[0].blueprint, Pulse()
+    for table in blueprint.tables.values():
+        _coarsen(table)
+    digest = prepared.load_weights([IntegerWeights(blueprint)], pulse.tick)
+    for weight in blueprint.tensors:
+        if any(name.endswith("A_log") for name in weight.parts):
+            _coarsen(weight.value)
+    prepared.open_caches(pulse)
+    return (
+        prepared,
+        pulse,
+        shelves.Shelves([blueprint], prepared.plan, prepared.model.share.place, [digest]),
+    )
+
+
+def _coarsen(x):
+    """Round away the last bits of torch's powers and exponentials, which the identity hashes."""
+    from_tie = (x.view(torch.int32) & 0xFFFF) - 0x8000
+    assert from_tie.abs().min() > 8, "another processor could round this the other way"
+    x.copy_(x.bfloat16())
+
+
+def blocks_digest(isa, family, **options):
+    """Of the payloads that the store would be sent, and of the last layer's output."""
+    prepared, _, layout = load(isa, family, **options)
+    model, hasher = prepared.model, hashlib.sha256()
+    ids = integers("prompt", TOKENS).int() + 128
+    blocks = list(range(TOKENS // prepared.plan.block_size))
+    table = BlockTable(_int32(blocks), _int32([0]))
+    for span in STEPS:
+        positions, last = _int32(span), [-1] * (len(span) - 1) + [0]
+        batch = Batch(
+            ids[span.start : span.stop],
+            positions,
+            positions,
+            _int32([0, len(span)]),
+            dict.fromkeys(range(len(prepared.plan.pools)), table),
+            [span],
+            span.stop,
+            StateTable(_int32([0 if span.start else -1]), _int32(last)),
+        )
+        if model.vision and not span.start:
+            batch.features = [(3, _encode_image(model.vision))]
+        hidden = model(model.embed(batch), batch)
+        assert np.isfinite(hidden.numpy()).all()
+        hasher.update(hidden.numpy().tobytes())
+    for number, pool in enumerate(prepared.plan.pools):
+        for part in layout.saved_here(number):
+            payloads = layout.copy_out(part, [0] if pool.recurrent else blocks).wait()
+            assert any(payloads)
+            hasher.update(payloads)
+    return hasher.hexdigest()[:16]
+
+
+def _int32(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def _encode_image(vision):
+    side = vision.config.image_size
+    job = vision.encode(integers("image", side, side, 3).numpy().tobytes())
+    try:
+        while True:
+            next(job)
+    except StopIteration as finished:
+        return finished.value
+
+
+def replies_digest(isa):
+    prepared, pulse, _ = load(isa, "llama")
+    prompt = (integers("prompt", 20).int() + 128).tolist()
+    submits = [
+        inline.submit(number, prompt, max_tokens=24, logprobs=3, **sampling)
+        for number, sampling in enumerate(SAMPLINGS)
+    ]
+    replies = inline.run(prepared.lead(pulse), *submits)
+    return _digest([inline.answer(outputs)["tokens"] for outputs in replies])
+
+
+def label_digest(isa):
+    """What every entry's name begins from. If it changes by accident, each store starts cold."""
+    (shelf,) = load(isa, "llama")[2].of(0)
+    return shelf.label.hex()[:16]
+
+
+def source_digest(backend, root=Path(stoker.ops.__file__).parent):
+    """Of the code, less its comments, docstrings and layout."""
+    texts = []
+    for path in sorted(path for name in SOURCES[backend] for path in (root / name).rglob("*.py")):
+        if path.name not in _NO_CACHED_BITS:
+            tree = ast.parse(path.read_text())
+            for node in ast.walk(tree):
+                documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+                if documented and ast.get_docstring(node) is not None:
+                    node.body = node.body[1:] or [ast.Pass()]
+            # Versions of Python quote strings differently.
+            texts.append(ast.unparse(tree).translate({ord(c): None for c in "\"'"}))
+    return _digest(texts)
+
+
+def _digest(value):
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _versions(family, inputs):
+    shared, own = models.numerics_versions(family)
+    numbers = f"kernels {CpuBase.numerics_version}, models {shared}, family {own}"
+    return f"{numbers}, layout {shelves.LAYOUT_VERSION}, inputs {_digest(inputs)[:6]}"
+
+
+def cpu_checks(isa):
+    """By name: the version numbers, and a way to compute the digest that goes with them."""
+    checks = {
+        f"{isa} {name}": (
+            _versions(family, [describe(family), options]),
+            partial(blocks_digest, isa, family, **options),
+        )
+        for name, (family, options) in CASES.items()
+    }
+    llama = _versions("llama", [describe("llama"), SAMPLINGS])
+    sampler = f"sampler {identity.SAMPLER_VERSION}, {llama}"
+    checks[f"{isa} replies"] = sampler, partial(replies_digest, isa)
+    checks[f"{isa} names"] = llama, partial(label_digest, isa)
+    return checks
+
+
+def source_checks():
+    from stoker.ops.gpu import GpuOps
+    from stoker.ops.reference import ReferenceOps
+
+    return {
+        f"{name} source": (f"kernels {ops.numerics_version}", partial(source_digest, name))
+        for name, ops in (("reference", ReferenceOps), ("triton", GpuOps))
+    }
+
+
+def read():
+    return json.loads(FILE.read_text())
+
+
+def cannot_run(isa):
+    """Why this machine cannot check that instruction set, if it cannot."""
+    if isa not in _kernels.supported() or _kernels.EMULATED:
+        return f"this machine lacks {isa}"
+    if read()["libm"] != libm_digest():
+        return "the digests were recorded with a C library that rounds differently"
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(prog=COMMAND, description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--same-bits",
+        action="store_true",
+        help="State that the edits to ops/reference and ops/gpu change no cached bit",
+    )
+    same_bits, recorded, checks = parser.parse_args().same_bits, read(), source_checks()
+    for isa in ISAS:
+        if reason := cannot_run(isa):
+            print(f"Not recording {isa}: {reason}.")
+        else:
+            checks |= cpu_checks(isa)
+    refused = []
+    for name, (versions, compute) in checks.items():
+        found, before = f"{compute()} with {versions}", recorded.get(name, "")
+        waived = same_bits and name.endswith(" source")
+        if found != before and before.endswith(f" with {versions}") and not waived:
+            refused.append(name)
+        else:
+            recorded[name] = found
+    FILE.write_text(json.dumps(recorded, indent=1, sort_keys=True) + "\n")
+    if refused:
+        sys.exit(f"These changed, and no version number was raised: {', '.join(refused)}.")
+
+
+if __name__ == "__main__":
+    main()
