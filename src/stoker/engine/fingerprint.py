@@ -28,7 +28,7 @@ def front_digest(start: Start, defaults: Defaults) -> bytes:
     files = {Path(path).name: checksum for path, checksum in start.front_files.items()}
     facts = {
         "files": {name: each for name, each in files.items() if each and name not in _PARSED_FILES},
-        "libraries": {name: metadata.version(name) for name in _LIBRARIES},
+        "libraries": {name: _version(name) for name in _LIBRARIES},
         "defaults": defaults,
         "sampling": [config.sampling.seed, config.sampling.logprobs_mode],
         "chat": config.chat,
@@ -37,6 +37,11 @@ def front_digest(start: Start, defaults: Defaults) -> bytes:
         "tokens_as_ids": config.http.tokens_as_ids,
     }
     return blake3(msgspec.msgpack.encode(facts)).digest()
+
+
+def _version(library: str) -> str | None:
+    """None if a fork of it is installed under another name."""
+    return next((each.version for each in metadata.distributions(name=library)), None)
 
 
 def system_fingerprint(front: bytes, replicas: Iterable[Attach]) -> str:

@@ -1,0 +1,147 @@
+"""`system_fingerprint` changes with all that can change a reply, and with nothing else."""
+
+import json
+import shutil
+from functools import reduce
+
+import pytest
+from msgspec import structs
+
+from stoker.api import front
+from stoker.config import (
+    CacheConfig,
+    Config,
+    DeviceConfig,
+    ModelConfig,
+    SpeculationConfig,
+    StoreConfig,
+)
+from stoker.control import Attach
+from stoker.engine.fingerprint import system_fingerprint
+from stoker.messages import ModelFacts
+from stoker.replica.startup import prepare
+from stoker.supervisor.preflight import find_files
+from tests.support.tiny import read_weights, write_json, write_weights
+
+
+def replaced(struct, path, value):
+    name, _, rest = path.partition(".")
+    value = replaced(getattr(struct, name), rest, value) if rest else value
+    return structs.replace(struct, **{name: value})
+
+
+def fingerprint(folder, *changes):
+    """Put together from its parts, as the processes of a server do."""
+    config = Config(
+        model=ModelConfig(name=str(folder), max_len=64),
+        cache=CacheConfig(blocks=32),
+        device=DeviceConfig(kind="cpu", threads=1),
+    )
+    start = find_files(reduce(lambda each, change: replaced(each, *change), changes, config))
+    prepared = prepare(start.config, start.folders)
+    sources = prepared.open_weights(start.folders)
+    prepared.read_tensors(sources, lambda: None)
+    identity = prepared.load_matrices(sources, lambda: None)
+    service = front.load(start)
+    service.engine.incidents.attached(
+        Attach(prepared.facts, prepared.plan, [], fingerprint=identity.fingerprint.hex())
+    )
+    return service.fingerprint
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return fingerprint(tiny())
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("model.hf_overrides", {"rms_norm_eps": 0.01}),
+        ("model.dtype", "float16"),
+        ("model.quantization", "w8a8"),
+        ("model.dummy_weights", True),
+        ("model.skip_tokenizer", True),
+        ("model.max_len", 48),
+        ("cache.dtype", "fp8"),
+        ("device.kernels", "portable"),
+        ("device.kernels", "reference"),
+        ("parallel.tensor", 2),
+        ("parallel.pipeline", 2),
+        ("sampling.seed", 1),
+        ("sampling.logprobs_mode", "raw_logits"),
+        ("sampling.generation_overrides", {"top_k": 5}),
+        ("chat.template", "{{ messages }}"),
+        ("chat.template_kwargs", {"enable_thinking": False}),
+        ("chat.tool_format", "hermes"),
+        ("chat.reasoning_format", "qwen3"),
+        ("grammar.disable_any_whitespace", True),
+        ("media.processor_kwargs", {"do_image_splitting": False}),
+    ],
+    ids=lambda change: change[0],
+)
+def test_a_setting_that_can_change_a_reply_changes_it(tiny, plain, change):
+    assert fingerprint(tiny(), change) != plain
+
+
+def test_batch_invariance_changes_it(tiny):
+    pytest.importorskip("triton")
+    triton = "device.kernels", "triton"
+    assert fingerprint(tiny(), triton) != fingerprint(tiny(), triton, ("device.invariant", True))
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])
+def test_one_number_among_the_weights_changes_it(folder, plain, name):
+    weights = read_weights(folder)
+    weights[name].view(-1)[77] += 1
+    write_weights(folder, weights)
+    assert fingerprint(folder) != plain
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("config.json", {"rope_theta": 100.0}),
+        ("generation_config.json", {"temperature": 0.5}),
+        ("generation_config.json", {"eos_token_id": 7}),
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}),
+        ("tokenizer_config.json", {"chat_template": "{{ messages }}"}),
+    ],
+)
+def test_an_edit_to_a_small_file_changes_it(folder, plain, name, changes):
+    write_json(folder / name, json.loads((folder / name).read_text()) | changes)
+    assert fingerprint(folder) != plain
+
+
+def test_a_copy_in_other_shards_under_settings_that_change_no_bit_keeps_it(tiny, folder, plain):
+    write_weights(folder, dict(sorted(read_weights(folder).items(), reverse=True)))
+    config = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", {"_name_or_path": str(folder)} | config)
+    changes = {
+        "model.dtype": "bfloat16",
+        "http.port": 1,
+        "http.served_names": ("other",),
+        "cache.blocks": 64,
+        "cache.block_size": 32,
+        "cache.prefix_caching": False,
+        "store": StoreConfig(memory=1 << 20),
+        "device.threads": 2,
+        "device.eager": True,
+        "scheduler.max_batched_tokens": 32,
+        "speculation": SpeculationConfig(tokens=2, model=str(tiny("qwen3"))),
+        "parallel.data": 2,
+        "parallel.fronts": 2,
+    }
+    assert fingerprint(folder, *changes.items()) == plain
+
+
+def test_unlike_replicas_give_one_fingerprint_whichever_came_up_last():
+    one, other = (Attach(ModelFacts(64, 8, 8), None, [], fingerprint=each) for each in "ab")
+    both = system_fingerprint(b"", [one, other])
+    assert both == system_fingerprint(b"", [other, one]) != system_fingerprint(b"", [one])
+    assert system_fingerprint(b"", [one, one]) == system_fingerprint(b"", [one])
