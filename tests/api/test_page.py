@@ -441,3 +441,8 @@ def test_the_header_shows_a_replica_that_is_down_and_forgets_an_old_recovery(pag
     expect(page.get_by_role("status")).to_have_text("Ready")
     status["workers"] = [{"pid": n, "rank": n, "up": n > 0, "seconds": 1} for n in range(2)]
     expect(page.get_by_role("status")).to_have_text("Recovering 1 of 2")
+
+    page.set_viewport_size({"width": 320, "height": 640})
+    status |= {"workers": [], "last_recovery": {"age": 1, "seconds": 0.148}}
+    expect(page.get_by_role("status")).to_have_text("Recovered in 148 ms")
+    assert page.locator("html").evaluate("box => box.scrollWidth") == 320
