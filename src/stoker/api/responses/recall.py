@@ -15,7 +15,7 @@ PREVIOUS = "previous_response_id"
 # The limits hold up to this context length, and grow in proportion to a longer one.
 BASE_CONTEXT_TOKENS = 128 << 10
 MIN_COUNTED_BYTES = 256 << 10
-COUNTED_BYTES_PER_TOKEN = 6
+COUNTED_BYTES_PER_TOKEN = 5
 
 
 class Cost(NamedTuple):
@@ -35,7 +35,7 @@ class Cost(NamedTuple):
 
 
 LIMIT = Cost(
-    items=8192, total_bytes=MAX_BODY_BYTES, text_bytes=2 << 20, brackets=50_000, commas=200_000
+    items=4096, total_bytes=MAX_BODY_BYTES, text_bytes=2 << 20, brackets=50_000, commas=100_000
 )
 _UNITS = ("items", "bytes", "bytes of text", "opening brackets", "commas")
 
