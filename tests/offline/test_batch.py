@@ -164,6 +164,7 @@ def test_what_http_takes_is_taken_and_bad_lines_cost_no_other(tiny, server, tmp_
         order("response", "/v1/responses", input="a", max_output_tokens=2, **cut),
         order("anthropic", "/v1/messages", messages=messages, max_tokens=2, **cut),
         json.dumps(json.loads(order("half", prompt="a \ud83d", max_tokens=2, **cut))),
+        order("twins", prompt=["a", "a"], ignore_eos=True),
         *like_plain,
     ]
     (tmp_path / "in").write_text("\r\n".join(lines), encoding="utf-16")
@@ -173,9 +174,10 @@ def test_what_http_takes_is_taken_and_bad_lines_cost_no_other(tiny, server, tmp_
     assert status == 0, log
     found = results(tmp_path / "out")
     failed = {result["custom_id"]: result["error"]["line"] for result in found if result["error"]}
-    assert (len(found), failed) == (13, {"torn": 3, "range": 4, "route": 5, "message": 6})
+    assert (len(found), failed) == (14, {"torn": 3, "range": 4, "route": 5, "message": 6})
     assert "Line 4: top_p" in log
     expected = server.ask(COMPLETIONS, plain)["choices"]
     assert [result["response"]["body"]["choices"] for result in found[-5:]] == [expected] * 5
-    truncated = 9 if expected[0]["finish_reason"] == "length" else 4
-    assert f"9 lines succeeded and 4 failed; {truncated} were cut short by max_tokens" in log
+    assert len({twin["text"] for twin in found[-6]["response"]["body"]["choices"]}) == 2
+    truncated = 10 if expected[0]["finish_reason"] == "length" else 5
+    assert f"10 lines succeeded and 4 failed; {truncated} were cut short by max_tokens" in log

@@ -13,7 +13,7 @@ TOKENS = "vllm:generation_tokens_total"
 
 @pytest.fixture(scope="module")
 def fronts(tiny):
-    with Server(tiny(), "-asc", 2, "--max-num-queued-reqs", 2) as server:
+    with Server(tiny(), "-asc", 2, "--max-num-queued-reqs", 2, "--seed", 1) as server:
         yield server
 
 
@@ -26,6 +26,14 @@ def only(server, index):
         yield
     finally:
         other.resume()
+
+
+def test_with_a_seed_they_do_not_repeat_each_other_s_samples(fronts):
+    samples = []
+    for index in (0, 1):
+        with only(fronts, index):
+            samples += [fronts.complete("a", ignore_eos=True)["text"] for _ in range(10)]
+    assert len(set(samples)) == 20
 
 
 def test_a_stored_response_is_found_and_deleted_at_either(fronts):

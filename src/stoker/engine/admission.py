@@ -6,7 +6,6 @@ event loop.
 
 import hashlib
 import json
-import random
 from array import array
 from typing import NoReturn
 
@@ -18,6 +17,7 @@ from stoker.engine.defaults import Defaults
 from stoker.engine.guidance import Guider
 from stoker.engine.request import Job, Options, Prompt, Request
 from stoker.engine.rules import Rules
+from stoker.engine.seeds import Seeds
 from stoker.engine.tenant import current_tenant
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrated, window
@@ -36,11 +36,16 @@ _CUT_MARGIN = 256  # Tokens near the place where a text was cut may differ from 
 
 class Admission:
     def __init__(
-        self, config: Config, facts: ModelFacts, tokenizer: Tokenizer | None, defaults: Defaults
+        self,
+        config: Config,
+        facts: ModelFacts,
+        tokenizer: Tokenizer | None,
+        defaults: Defaults,
+        seeds: Seeds,
     ) -> None:
         self.facts, self.defaults = facts, defaults
         self._limits, self._tokenizer = config.limits, tokenizer
-        self._seeds = random.Random(config.sampling.seed)
+        self._seeds = seeds
         self._rules = Rules(config, facts, tokenizer, defaults)
         self._guider = Guider(config.grammar, tokenizer, self._rules.end_ids)
         self._cache_resets = 0
@@ -170,7 +175,7 @@ class Admission:
 
     def _seed(self, options: Options) -> int:
         if options.seed is None or options.seed == -1:
-            return self._seeds.getrandbits(64)
+            return self._seeds.draw()
         return options.seed % 2**64
 
 

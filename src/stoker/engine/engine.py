@@ -19,6 +19,7 @@ from stoker.engine.incidents import Incidents
 from stoker.engine.journal import Journal
 from stoker.engine.metrics import Load
 from stoker.engine.request import Job
+from stoker.engine.seeds import Seeds
 from stoker.errors import GenerationFailed, RequestError, Unavailable
 from stoker.text.tokenizer import Tokenizer
 
@@ -45,6 +46,7 @@ class Engine:
         self._journal = Journal(self._convict, config.parallel, commons, serial)
         self.metrics, self.incidents = self._journal.metrics, Incidents()
         self.history = History(self.metrics, lambda: self.load, logged=config.log.stats)
+        self._seeds = Seeds(config.sampling.seed, serial)
         self._admission: Admission | None = None
         self._loaded = asyncio.Event()
         self._live: set[Generation] = set()
@@ -87,7 +89,9 @@ class Engine:
         await self._journal.attach(message.replica, replica)
         self.incidents.attached(message)
         if self._admission is None or self._admission.facts != facts:
-            self._admission = Admission(self._config, facts, self.tokenizer, self._defaults)
+            self._admission = Admission(
+                self._config, facts, self.tokenizer, self._defaults, self._seeds
+            )
         self._loaded.set()
 
     async def admission(self) -> Admission:

@@ -45,9 +45,10 @@ class BatchRequest(NamedTuple):
         value = json.loads(text, parse_float=_number, object_hook=_fix_property_order)
         return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
 
-    def payload(self, default_seed: int | None) -> bytes:
-        body = self.body if default_seed is None else {"seed": default_seed} | self.body
-        text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+    def payload(
+        self,
+    ) -> bytes:
+        text = json.dumps(self.body, ensure_ascii=False, separators=(",", ":"))
         return text.encode(errors="backslashreplace")  # Half a surrogate pair stays an escape.
 
 
@@ -79,12 +80,6 @@ def parse_request(text: str) -> BatchRequest:
     if isinstance(custom_id, str):
         custom_id = without_surrogates(custom_id)
     return BatchRequest(custom_id, path, body)
-
-
-def line_seed(run_seed: int, line_digest: str) -> int:
-    """Below 2**62, which leaves room for the index that each choice adds to it."""
-    digest = hashlib.sha256(f"{run_seed} {line_digest}".encode()).digest()
-    return int.from_bytes(digest[:8]) >> 2
 
 
 def _number(text: str) -> int | float:

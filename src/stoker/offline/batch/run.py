@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -18,12 +19,13 @@ from stoker.api.app import build_app
 from stoker.api.body import MAX_BODY_BYTES
 from stoker.api.prometheus import Exporter
 from stoker.config import Config
+from stoker.engine.seeds import request_seeds
 from stoker.errors import StokerError, Unavailable
 from stoker.logs import printable
 from stoker.offline.batch.index import input_changed
 from stoker.offline.batch.lines import Line, Source, open_source
 from stoker.offline.batch.records import Result, result_id, setup_digest
-from stoker.offline.batch.request import BadLine, line_seed
+from stoker.offline.batch.request import BadLine
 from stoker.offline.batch.results import Results, open_results
 from stoker.offline.host import Host
 from stoker.progress import count_progress
@@ -40,6 +42,7 @@ class _Task(NamedTuple):
     custom_id: str | int
     path: str
     payload: bytes
+    seed_text: str | None = None  # What its seeds follow from, under --seed.
 
 
 class _Reply(NamedTuple):
@@ -122,8 +125,9 @@ class _Batch:
             except BadLine as error:
                 self._reject(line, name, str(error))
                 continue
-            payload = request.payload(None if run_seed is None else line_seed(run_seed, digest))
-            yield _Task(line.number, name, request.custom_id, request.path, payload)
+            seed_text = None if run_seed is None else f"{run_seed} {digest}"
+            payload = request.payload()
+            yield _Task(line.number, name, request.custom_id, request.path, payload, seed_text)
 
     def _reject(self, line: Line, name: str, problem: str) -> None:
         error = _error("invalid_line", line.number, problem)
@@ -204,6 +208,8 @@ def _replies(host: Host, tasks: Iterator[_Task]) -> Iterator[tuple[_Task, _Reply
 
 async def _post(app: ASGIApp, task: _Task) -> _Reply:
     """One request to the application, as the HTTP server would make it."""
+    if task.seed_text:
+        request_seeds.set(random.Random(task.seed_text))
     unread: list[Message] = [{"type": "http.request", "body": task.payload}]
     sent: list[Message] = []
 
