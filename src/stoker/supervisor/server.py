@@ -274,15 +274,7 @@ class Supervisor:
     def _give_up(self, failure: Failure, restarts: int) -> NoReturn:
         outcome = f"{restarts} restarts in a row did not help, so the server exits"
         report = self._reporter.report(failure, None, outcome)
-        self._drain(0, "The model's worker keeps failing, and the server is exiting.")
-        fronts = self._fronts
-        with suppress(Stop):
-            while fronts:
-                try:
-                    self._watch.poll(fronts)
-                except Died as died:
-                    fronts = [front for front in fronts if front is not died.process]
-        raise StokerError(report)
+        self._exit(report, "The model's worker keeps failing, and the server is exiting.")
 
     def _on_signal(self, number: signal.Signals) -> None:
         again = self._watch.deadline is not None

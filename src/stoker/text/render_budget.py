@@ -17,8 +17,8 @@ CHARACTERS_PER_BYTE = 16
 
 MAX_OPERATIONS = 30_000_000
 # For an input of up to BASE_BYTES. Beyond, it grows with the square, as those templates' work does.
-BASE_OPERATIONS = 150_000
-BASE_BYTES = 40_000
+BASE_OPERATIONS = 100_000
+BASE_BYTES = 32_000
 
 
 class RenderBudget:
@@ -54,6 +54,10 @@ class BudgetedSandbox(sandbox.ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         current_budget.get().spend_operation()
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """`message.get` is most of what some templates do, and the general check is slow."""
+        return (type(obj) is dict and attr == "get") or super().is_safe_attribute(obj, attr, value)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         current_budget.get().spend_operation()
