@@ -1,7 +1,7 @@
 """Requests, outputs and reports, as they cross between the server's processes."""
 
 from bisect import bisect_left
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -84,6 +84,16 @@ class Picture(Struct, frozen=True):
     pixels: bytes  # [side, side, 3], in RGB.
 
 
+class Sibling(Struct, array_like=True):
+    """Another choice of a Submit's prompt. It shares the prompt, the pictures and the rules."""
+
+    id: int
+    seed: int
+    output: list[int] = []
+    scored: int = 0
+    alone: bool = False
+
+
 class Submit(Struct, tag=True):
     """A whole sequence. Any replica can take it up from here, with the same result."""
 
@@ -96,13 +106,15 @@ class Submit(Struct, tag=True):
     scored: int = 0  # Prompt logprobs that were already delivered.
     alone: bool = False  # Share no step until the next token: it may be what killed a worker.
     pictures: list[Picture] = []  # In order of position.
+    group: int | None = None  # Equal for the sequences of a request, which share its fair share.
+    siblings: list[Sibling] = []
 
 
 class Abort(Struct, tag=True):
     ids: list[int]
 
 
-Ending = Literal["stop", "length", "not_finite", "all_masked", "grammar_failed"]
+Ending = Literal["stop", "length", "not_finite", "all_masked", "grammar_failed", "stalled"]
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -115,6 +127,15 @@ class Output(Struct, array_like=True, gc=False):
     loaded: int = 0  # Those of them that came from the store.
 
 
+class Prefill(NamedTuple):
+    """Positions of a prompt that a step computed. Those before its first were cached."""
+
+    id: int
+    start: int
+    stop: int
+    loaded: int = 0  # Cached tokens that came from the store.
+
+
 class Work(Struct):
     """What a replica has done since its last message, and what it holds now."""
 
@@ -122,7 +143,11 @@ class Work(Struct):
     waiting: int = 0
     cache_usage: float = 0  # The share of the pool that running sequences hold.
     tokens: int = 0  # Computed in this step.
+    # As vLLM counts a step: prompt tokens computed for the first time, and tokens generated.
+    iteration_tokens: int = 0
     seconds: float = 0
+    prefills: list[Prefill] = []
+    prefill_seconds: float = 0  # Of their step. Unlike `seconds`, every front is told.
     preemptions: int = 0
     started: list[int] = []  # Sequences that began in this step, or began again.
     guesses: list[tuple[int, int]] = []  # How many were made and how many kept, by sequence.

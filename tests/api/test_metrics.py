@@ -21,7 +21,7 @@ REPEATING = {"max_tokens": 60, "allowed_token_ids": [9], "temperature": 0}
 @pytest.fixture(scope="module")
 def watched(tiny):
     flags = ["--served-model-name", NAME, "--enable-prompt-tokens-details", "--stall-timeout", 2]
-    flags += ["--max-model-len", 1024, "--num-gpu-blocks-override", 65, "--max-num-queued-reqs", 24]
+    flags += ["--max-model-len", 1024, "--num-gpu-blocks-override", 65, "--max-num-queued-reqs", 16]
     flags += ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}']
     with Server(tiny(), *flags, env=hooked()) as running:
         yield running
@@ -59,6 +59,8 @@ def test_the_counts_are_those_of_the_replies(watched, grown):
     assert more("vllm:prompt_tokens_by_source_total", source="local_compute") == prompt - cached
     assert more("vllm:generation_tokens_total") == generated
     assert more("vllm:request_generation_tokens_sum") == generated
+    # The worker runs on until it hears of a stop string, which one body of 40 tokens has.
+    assert 0 <= more("vllm:iteration_tokens_total_sum") - (prompt - cached + generated) < 40
     assert more("vllm:request_params_max_tokens_sum") == sum(b["max_tokens"] for b in bodies)
     reasons = [reply["choices"][0]["finish_reason"] for reply in replies]
     for reason in ("stop", "length"):
@@ -86,6 +88,8 @@ def test_each_choice_is_a_request_and_guesses_are_counted(watched, grown):
     more = grown()
     assert more("vllm:request_success_total") == 4
     assert more("vllm:prompt_tokens_total") == 60
+    computed = more("vllm:prompt_tokens_by_source_total", source="local_compute")
+    assert more("vllm:iteration_tokens_total_sum") == computed + 4 * 60
     assert (more("vllm:request_params_n_count"), more("vllm:request_params_n_sum")) == (2, 4)
     accepted = more("vllm:spec_decode_num_accepted_tokens_total")
     assert more("vllm:spec_decode_num_draft_tokens_total") == accepted > 100
@@ -116,15 +120,17 @@ def test_a_recovery_and_preemptions_count_no_token_twice(watched, grown):
 def test_a_stall_a_conviction_an_abort_and_a_refusal(watched, grown):
     watched.worker.suspend()
     connection, _ = watched.open_stream([1], n=20)
-    assert watched.post(COMPLETIONS, {"prompt": [1], "n": 5}).status == 503
-    assert Scrape(watched)("vllm:num_requests_waiting") == 20
-    assert watched.get("/load").json == {"server_load": 1}
-    connection.close()
+    connections = [connection, *(watched.open_stream([1])[0] for _ in range(15))]
+    assert watched.post(COMPLETIONS, {"prompt": [1]}).status == 503
+    assert Scrape(watched)("vllm:num_requests_waiting") == 35
+    assert watched.get("/load").json == {"server_load": 16}
+    for connection in connections:
+        connection.close()
     wait_until(lambda: watched.get("/load").json == {"server_load": 0})
     assert watched.post(COMPLETIONS, {"prompt": [1, marks.RAISE]}).status == 500
 
     more = grown()
-    assert more("vllm:request_success_total", finished_reason="abort") == 20
+    assert more("vllm:request_success_total", finished_reason="abort") == 35
     assert more("vllm:request_success_total", finished_reason="error") == 1
     assert more("vllm:admission_rejections_total", reason="max_num_queued_reqs") == 1
     assert more("stoker_worker_stalls_total") == more("stoker_requests_convicted_total") == 1

@@ -52,12 +52,14 @@ def random_pools(rng, blocks):
     return rng.choice([[full], [sliding], [full, sliding], [full, recurrent], [recurrent]])
 
 
-def random_sequence(rng, number, length):
+def random_request(rng, number, length):
     tokens = rng.choices([0, 1], [9, 1], k=length)
     starts = [start for start in (0, 7, 13, 30) if start + PICTURE < length and rng.random() < 0.2]
     pictures = [Picture(start, start + PICTURE, rng.choice([b"a", b"b"]), b"") for start in starts]
     salt = rng.choice([None, None, "salt"])
-    return Sequence(number, tokens, priority=rng.randint(0, 2), salt=salt, pictures=pictures)
+    options = {"priority": rng.randint(0, 2), "salt": salt, "pictures": pictures}
+    n = rng.choice([1, 1, 1, 2, 6])
+    return [Sequence(number, tokens, group=number if n > 1 else None, **options) for _ in range(n)]
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -81,11 +83,11 @@ def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
         scheduler.remove(sequence, sound=sound)
 
     for turn in itertools.count():
-        if turn < ARRIVALS_END and rng.random() < 0.3:
+        if turn < ARRIVALS_END and rng.random() < 0.15:
             length = rng.randint(2, blocks * BLOCK)
-            sequence = random_sequence(rng, turn, rng.randint(1, length - 1))
-            final[sequence] = length
-            scheduler.add(sequence)
+            for sequence in random_request(rng, turn, rng.randint(1, length - 1)):
+                final[sequence] = length
+                scheduler.add(sequence)
         if final and turn < ARRIVALS_END and rng.random() < 0.1:
             leave(rng.choice(list(final)), sound=rng.random() < 0.5)
         if not final and turn >= ARRIVALS_END:

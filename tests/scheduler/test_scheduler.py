@@ -18,6 +18,7 @@ def states(units):
 
 
 def make(blocks=1000, tokens=1000, caching=True, pace=None, pools=None, whole=False, **config):
+    depth, store = config.pop("depth", 1), config.pop("store", None)
     return Scheduler(
         SchedulerConfig(**config),
         CacheConfig(block_size=BLOCK, prefix_caching=caching),
@@ -25,6 +26,8 @@ def make(blocks=1000, tokens=1000, caching=True, pace=None, pools=None, whole=Fa
         step_tokens=tokens,
         pace=pace,
         whole_pictures=whole,
+        depth=depth,
+        store=store,
     )
 
 

@@ -101,7 +101,9 @@ def test_nothing_leaks_and_all_finish_whatever_the_store_does(seed):
         rig.now += draw.random() / 4
         if turn < 500 and len(live) < 12 and draw.random() < 0.4:
             tokens = [draw.randrange(3)] * draw.randrange(1, 30) + [turn] * draw.randrange(12)
-            live[rig.add(turn, tokens, priority=draw.randrange(3))] = len(tokens) + 12
+            options = {"priority": draw.randrange(3), "group": turn}
+            for _ in range(draw.choice([1, 1, 1, 5])):
+                live[rig.add(turn, tokens, **options)] = len(tokens) + 12
         if live and draw.random() < 0.05:
             remove(draw.choice(list(live)))
         for ticket, gap in list(asked.items())[-6:]:

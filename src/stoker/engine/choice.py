@@ -29,6 +29,11 @@ class Choice:
                 "The model produced logits that are not finite for this request.",
                 "If it runs in float16, try --dtype bfloat16.",
             )
+        if output.ending == "stalled":
+            raise GenerationFailed(
+                f"The request made no progress after {self.produced} tokens, and was ended.",
+                "This is a fault in the server: see its log.",
+            )
         field = self._job.constraint_field
         if output.ending == "grammar_failed":
             raise RequestError(

@@ -97,7 +97,7 @@ class Commons:
             for logs, size in zip((self.reports, self.verdicts), sizes, strict=True):
                 logs.append(Log(file, origin, size, own[:_LOG_WORDS]))
                 origin, own = origin + size, own[_LOG_WORDS:]
-            self._queues.append(own[:2])
+            self._queues.append(own[:4])
         self.hold(0, 0)  # A predecessor's requests died with it.
 
     def map_responses(self, size: int) -> mmap.mmap:
@@ -110,11 +110,18 @@ class Commons:
         """Writes a spare byte: ftruncate would cut off what another front has added."""
         os.pwrite(self._file.fileno(), b"\0", size)
 
-    def hold(self, requests: int, tokens: int) -> None:
+    def hold(
+        self, requests: int, tokens: int, extra_choices: int = 0, extra_tokens: int = 0
+    ) -> None:
         queue = self._queues[self.seat]
-        queue[0], queue[1] = requests, tokens
+        queue[0], queue[1], queue[2], queue[3] = requests, tokens, extra_choices, extra_tokens
 
     @property
     def held(self) -> tuple[int, int]:
-        """Live sequences, and prompt tokens that wait, at all fronts."""
+        """Live requests, and the prompt tokens of their first choices that wait, at all fronts."""
         return sum(queue[0] for queue in self._queues), sum(queue[1] for queue in self._queues)
+
+    @property
+    def held_extra(self) -> tuple[int, int]:
+        """The same of the choices after each request's first."""
+        return sum(queue[2] for queue in self._queues), sum(queue[3] for queue in self._queues)

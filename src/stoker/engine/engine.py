@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from stoker.config import Config
+from stoker.config import Config, Limits
 from stoker.control import Attach, Judged, Lost
 from stoker.engine import threads
 from stoker.engine.admission import Admission
@@ -28,6 +28,11 @@ T = TypeVar("T")
 LOADING_PATIENCE_SECONDS = 30
 TEXT_THREADS = 4
 REJECTIONS = TOO_MANY_REQUESTS, TOO_MANY_TOKENS = "max_num_queued_reqs", "max_num_queued_tokens"
+# As a limit on the queue, it means that one program is the only client. Its choices then run in
+# the order given, which is the fastest, and requests do not share the engine fairly.
+UNLIMITED = 2**62
+# A request's choices after its first have a queue of their own, this many times the usual limits.
+EXTRA_QUEUE_FACTOR = 8
 
 _POISON = "killed the model's worker repeatedly while it ran alone."
 
@@ -112,8 +117,10 @@ class Engine:
             raise Unavailable(self._closing)
         if any(map(self._journal.suspects.is_refused, job.digests)):
             raise RequestError(f"This request is refused: it {_POISON}", "Change it.")
-        self.check_room(len(job.prompts) * job.options.n)
-        generation = Generation(job, self._journal, self.tokenizer, self._closed)
+        self.check_room()
+        self._check_room_for_extra_choices(job)
+        fair = self._config.limits.queued_requests < UNLIMITED
+        generation = Generation(job, self._journal, self.tokenizer, self._closed, fair=fair)
         self._live.add(generation)
         self._idle.clear()
         self.history.wake()
@@ -142,11 +149,12 @@ class Engine:
             if digest in generation.job.digests:
                 generation.fail(GenerationFailed(f"This request {_POISON}"))
 
-    def check_room(self, choices: int = 1) -> None:
+    def check_room(self) -> None:
+        """A request counts once, with its first prompt, however many choices it has."""
         limits, (live, tokens) = self._config.limits, self.commons.held
         if not live:
             return
-        if live + choices > limits.queued_requests:
+        if live >= limits.queued_requests:
             self.metrics.rejections[TOO_MANY_REQUESTS] += 1
             raise Unavailable(
                 f"The server holds {live:,} requests, and its limit is {limits.queued_requests:,}.",
@@ -158,3 +166,25 @@ class Engine:
                 f"{tokens:,} prompt tokens are waiting, and the limit is {limits.queued_tokens:,}.",
                 "Try again later.",
             )
+
+    def _check_room_for_extra_choices(self, job: Job) -> None:
+        """A request may take half of the room that is left, so the largest are refused first."""
+        held_choices, held_tokens = self.commons.held_extra
+        choices = len(job.prompts) * job.options.n - 1
+        if not (choices and held_choices):
+            return
+        tokens = job.options.n * sum(map(len, job.prompts)) - len(job.prompts[0])
+        given, usual = self._config.limits, Limits()
+        most_choices = EXTRA_QUEUE_FACTOR * max(given.queued_requests, usual.queued_requests)
+        most_tokens = EXTRA_QUEUE_FACTOR * max(given.queued_tokens, usual.queued_tokens)
+        for reason, what, held, wanted, limit in (
+            (TOO_MANY_REQUESTS, "choices", held_choices, choices, most_choices),
+            (TOO_MANY_TOKENS, "prompt tokens", held_tokens, tokens, most_tokens),
+        ):
+            if held + 2 * wanted > limit:
+                self.metrics.rejections[reason] += 1
+                raise Unavailable(
+                    f"Requests with several choices hold {held:,} {what}, which leaves no room "
+                    f"for {wanted:,} more.",
+                    "Try again later, or with a smaller n or fewer prompts.",
+                )

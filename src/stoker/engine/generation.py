@@ -37,12 +37,17 @@ class Generation:
         journal: Journal,
         tokenizer: Tokenizer | None,
         on_close: Callable[["Generation"], None],
+        *,
+        fair: bool,
     ) -> None:
+        """With `fair`, its choices share one request's part of the engine."""
         self.job = job
         self._journal, self._metrics, self._on_close = journal, journal.metrics, on_close
         count = len(job.prompts) * job.options.n
         self.choices = [Choice(job, index, tokenizer) for index in range(count)]
-        self.entries = [self._entry(choice) for choice in self.choices]
+        group = journal.new_id() if fair and count > 1 else None
+        ids = [journal.new_id() for _ in job.prompts]
+        self.entries = [self._entry(choice, group, ids) for choice in self.choices]
         self._unfinished = count
         self._inbox: list[tuple[Choice, Output, float]] = []  # With the time of arrival.
         self._unread = 0
@@ -91,7 +96,7 @@ class Generation:
                 return deltas
         return []
 
-    def _entry(self, choice: Choice) -> Entry:
+    def _entry(self, choice: Choice, group: int | None, prompt_ids: list[int]) -> Entry:
         options = self.job.options
         prompt = choice.index // options.n
         sampling, digest = self.job.samplings[prompt], self.job.digests[prompt]
@@ -100,9 +105,19 @@ class Generation:
         deliver = partial(self._deliver, choice)
         now = time.monotonic()
         trace = Trace(len(choice.prompt), sampling.max_tokens, arrival.get(now), queued=now)
-        salt, priority = self.job.salt, options.priority
-        pictures = self.job.pictures[prompt]
-        return Entry(choice.prompt, sampling, digest, salt, priority, deliver, trace, pictures)
+        return Entry(
+            prompt=choice.prompt,
+            sampling=sampling,
+            digest=digest,
+            salt=self.job.salt,
+            priority=options.priority,
+            deliver=deliver,
+            trace=trace,
+            pictures=self.job.pictures[prompt],
+            group=group,
+            prompt_id=prompt_ids[prompt],
+            extra=group is not None and choice.index > 0,
+        )
 
     def _deliver(self, choice: Choice, output: Output) -> None:
         self._inbox.append((choice, output, self._metrics.stepped_at))

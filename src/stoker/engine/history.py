@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +20,7 @@ SAMPLES_PER_LINE = 10
 class Sample(NamedTuple):
     began: float
     ended: float
-    prompt_tokens: int
+    prompt_tokens: int  # Computed, and so not those that were cached.
     generated_tokens: int
     load: Load
 
@@ -40,16 +41,18 @@ class History:
 
     def _sample(self, began: float) -> None:
         (prompt, generated), load = self._counted, self._load()
-        self._counted = self._metrics.prompt_tokens, self._metrics.generated_tokens
+        now = time.monotonic()
+        self._counted = self._metrics.computed_tokens(now), self._metrics.generated_tokens
         prompt, generated = self._counted[0] - prompt, self._counted[1] - generated
-        self.samples.append(Sample(began, time.monotonic(), prompt, generated, load))
+        self.samples.append(Sample(began, now, prompt, generated, load))
         self._unlogged.append(self.samples[-1])
         self._awake = False
         if len(self._unlogged) == SAMPLES_PER_LINE:
             if self._logged:
                 self._log(self._unlogged)
             self._unlogged = []
-        if self._unlogged or load.running or load.waiting:
+        unsampled = self._metrics.computed_tokens(math.inf) > self._counted[0]
+        if self._unlogged or unsampled or load.running or load.waiting:
             self.wake()
 
     def _log(self, samples: list[Sample]) -> None:

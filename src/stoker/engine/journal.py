@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import socket
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +22,7 @@ from stoker.messages import (
     Output,
     Picture,
     Sampling,
+    Sibling,
     Stepped,
     Submit,
     ToReplica,
@@ -39,6 +40,9 @@ class Entry:
     deliver: Callable[[Output], None]
     trace: Trace
     pictures: list[Picture] = field(default_factory=list)
+    group: int | None = None  # Equal for the choices of one request. None: it counts as a request.
+    prompt_id: int | None = None  # Equal for one prompt's choices, which differ only in seed.
+    extra: bool = False  # Not the first of its group.
     output: list[int] = field(default_factory=list)
     scored: int = 0
     ended: bool = False
@@ -79,12 +83,15 @@ class Journal:
         self.metrics = Metrics()
         self._on_conviction, self._layout, self._commons = on_conviction, layout, commons
         self._entries: dict[int, Entry] = {}
-        # A worker can die on a request whose client has already left.
-        self._withdrawn: OrderedDict[int, Identity] = OrderedDict()
+        # A worker can still compute, or die on, a request whose client has already left.
+        self._withdrawn: OrderedDict[int, tuple[Identity, Trace]] = OrderedDict()
         self._numbers = itertools.count(serial << FRONT_SHIFT)
         self._replicas = [_Replica() for _ in range(layout.data)]
         self._router = Router(commons.prefixes)
-        self._unanswered_tokens = 0  # In the prompts of live entries that have no output yet.
+        self._groups = Counter[int]()  # Live entries in each.
+        self._grouped = 0  # Their sum.
+        # In the prompts of live entries that have no output yet: first choices, and extra ones.
+        self._unanswered_tokens = self._extra_tokens = 0
 
     @property
     def up(self) -> list[int]:
@@ -105,14 +112,14 @@ class Journal:
         _, replica.connection = await asyncio.get_running_loop().connect_accepted_socket(
             lambda: Connection(partial(self._stepped, replica)), connection
         )
-        messages = []
+        moved = []
         for entry in self._entries.values():
             # In lockstep the other replicas are about to come too.
             stranded = not (self._replicas[entry.replica].connection or self._layout.lockstep)
             if stranded or entry.replica == index:
                 self._move(entry, index)
-                messages.append((index, self._submit(entry)))
-        self._send(messages)
+                moved.append(entry)
+        self._submit(moved)
 
     async def detach(self, lost: Lost) -> Judged:
         gone = [self._replicas[index] for index in lost.replicas]
@@ -120,7 +127,8 @@ class Journal:
         advanced = any(replica.advanced for replica in gone)
         for replica in gone:
             replica.connection, replica.advanced = None, False
-        known = self._withdrawn | {number: e.identity for number, e in self._entries.items()}
+        known = {number: identity for number, (identity, _) in self._withdrawn.items()}
+        known |= {number: entry.identity for number, entry in self._entries.items()}
         spans = [(known[s.id], s.start, s.stop) for s in lost.in_flight if s.id in known]
         verdict = self.suspects.judge(
             spans, alone=len(lost.in_flight) == 1, outside=lost.from_outside
@@ -134,7 +142,7 @@ class Journal:
             moved = [entry for entry in orphans if entry.number not in kept]
             for entry in moved:
                 self._move(entry, self._choose(entry))
-            self._send([(entry.replica, self._submit(entry)) for entry in moved])
+            self._submit(moved)
         return Judged(
             resumed=len(orphans),
             suspects=sum(self.suspects.runs_alone(entry.identity) for entry in orphans),
@@ -143,31 +151,36 @@ class Journal:
             narrowed=verdict.narrowed,
         )
 
+    def new_id(self) -> int:
+        """For a group or a prompt."""
+        return next(self._numbers)
+
     def run(self, entries: Iterable[Entry]) -> None:
         """Start entries, or go on with ones that were withdrawn."""
-        messages = []
+        started = []
         for entry in entries:
             if entry.number is None and not entry.ended:
                 # A new number each time, so that outputs still on their way are not taken twice.
                 entry.number, entry.replica = next(self._numbers), self._choose(entry)
                 self._entries[entry.number] = entry
                 self._replicas[entry.replica].live += 1
-                self._unanswered_tokens += entry.unanswered_tokens
-                messages.append((entry.replica, self._submit(entry)))
-        self._commons.hold(len(self._entries), self._unanswered_tokens)
-        self._send(messages)
+                self._count_tokens(entry, +1)
+                self._count_choice(entry, +1)
+                started.append(entry)
+        self._hold()
+        self._submit(started)
 
     def withdraw(self, entries: Iterable[Entry]) -> None:
         numbers: dict[int, list[int]] = defaultdict(list)
         for entry in entries:
             if entry.number is not None:
                 numbers[entry.replica].append(entry.number)
-                self._unanswered_tokens -= entry.unanswered_tokens
-                self._withdrawn[entry.number] = entry.identity
+                self._count_tokens(entry, -1)
+                self._withdrawn[entry.number] = entry.identity, entry.trace
                 self._remove(entry.number)
         while len(self._withdrawn) > REMEMBERED:
             self._withdrawn.popitem(last=False)
-        self._commons.hold(len(self._entries), self._unanswered_tokens)
+        self._hold()
         self._send([(index, Abort(each)) for index, each in numbers.items()])
 
     def _choose(self, entry: Entry) -> int:
@@ -185,7 +198,26 @@ class Journal:
     def _remove(self, number: int) -> None:
         entry = self._entries.pop(number)
         self._replicas[entry.replica].live -= 1
+        self._count_choice(entry, -1)
         entry.number = None
+
+    def _count_tokens(self, entry: Entry, sign: int) -> None:
+        if entry.extra:
+            self._extra_tokens += sign * entry.unanswered_tokens
+        else:
+            self._unanswered_tokens += sign * entry.unanswered_tokens
+
+    def _count_choice(self, entry: Entry, sign: int) -> None:
+        if entry.group is not None:
+            self._grouped += sign
+            self._groups[entry.group] += sign
+            if not self._groups[entry.group]:
+                del self._groups[entry.group]
+
+    def _hold(self) -> None:
+        extra = self._grouped - len(self._groups)
+        requests = len(self._entries) - extra
+        self._commons.hold(requests, self._unanswered_tokens, extra, self._extra_tokens)
 
     def _stepped(self, replica: _Replica, step: Stepped) -> None:
         replica.work = step.work
@@ -193,18 +225,19 @@ class Journal:
         self.metrics.stepped(step.work, self._trace)
         for output in step.outputs:
             self._record(output)
-        self._commons.hold(len(self._entries), self._unanswered_tokens)
+        self._hold()
 
     def _trace(self, number: int) -> Trace | None:
-        entry = self._entries.get(number)
-        return entry.trace if entry else None
+        if entry := self._entries.get(number):
+            return entry.trace
+        return self._withdrawn[number][1] if number in self._withdrawn else None
 
     def _record(self, output: Output) -> None:
         entry = self._entries.get(output.id)
         if entry is None:
             return
         if output.token is not None or output.ending:
-            self._unanswered_tokens -= entry.unanswered_tokens
+            self._count_tokens(entry, -1)
             self.suspects.passed(entry.identity, len(entry.prompt) + len(entry.output))
         if output.token is not None:
             entry.output.append(output.token)
@@ -214,7 +247,23 @@ class Journal:
             entry.ended = True
         entry.deliver(output)
 
-    def _submit(self, entry: Entry) -> Submit:
+    def _submit(self, entries: Iterable[Entry]) -> None:
+        """The choices of a prompt go in one message, so that its size does not grow with `n`."""
+        submits: dict[tuple[int, int], Submit] = {}
+        for entry in entries:
+            assert entry.number is not None
+            key = entry.replica, entry.number if entry.prompt_id is None else entry.prompt_id
+            if key in submits:
+                alone = self.suspects.runs_alone(entry.identity)
+                sibling = Sibling(
+                    entry.number, entry.sampling.seed, entry.output, entry.scored, alone
+                )
+                submits[key].siblings.append(sibling)
+            else:
+                submits[key] = self._whole(entry)
+        self._send((replica, submit) for (replica, _), submit in submits.items())
+
+    def _whole(self, entry: Entry) -> Submit:
         assert entry.number is not None
         return Submit(
             id=entry.number,
@@ -226,6 +275,7 @@ class Journal:
             scored=entry.scored,
             alone=self.suspects.runs_alone(entry.identity),
             pictures=entry.pictures,
+            group=entry.group,
         )
 
     def _send(self, messages: Iterable[tuple[int, ToReplica]]) -> None:

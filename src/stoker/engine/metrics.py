@@ -1,7 +1,8 @@
 """What the engine has done, as plain numbers.
 
 They live in the front, so they outlast a worker, and a token is counted where it reaches its
-request, which a replayed one never does again.
+request, which a replayed one never does again. A prompt's tokens are counted as steps pass them,
+each once.
 """
 
 import time
@@ -12,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from stoker.messages import Output, StoreReport, Work
+from stoker.messages import Output, Prefill, StoreReport, Work
 
 Reason = Literal["stop", "length", "abort", "error"]
 
@@ -72,6 +73,7 @@ class Trace:
     last: float = 0
     cached: int = 0
     tokens: int = 0
+    counted: int = 0  # Tokens of the prompt that are in the totals.
 
 
 class Metrics:
@@ -94,6 +96,8 @@ class Metrics:
         self.choices = Histogram((1, 2, 5, 10, 20))
         self.step_tokens = Histogram((1, *(2**power for power in range(3, 15))))
         self.stepped_at = 0.0
+        self._computed_tokens = 0  # Of prompts, also when they are computed again.
+        self._last_prefill = (0, 0.0, 0.0)  # Its tokens, when it ended, and how long it took.
         self._lookups: deque[tuple[int, int, int]] = deque(maxlen=RECENT)
 
     @property
@@ -108,12 +112,29 @@ class Metrics:
         asked = sum(prompt - local for prompt, local, _ in self._lookups)
         return sum(loaded for _, _, loaded in self._lookups) / asked if asked else 0
 
+    def computed_tokens(self, now: float) -> int:
+        """Prompt tokens computed, for throughput.
+
+        Those of the last step are added evenly over as long as it took. A step lasts about as long
+        as a sample, so counting them at once would show now none and now two steps' worth.
+        """
+        tokens, ended, seconds = self._last_prefill
+        left = max(0.0, 1 - (now - ended) / seconds) if seconds else 0
+        return self._computed_tokens - int(tokens * left)
+
     def stepped(self, work: Work, trace_of: Callable[[int], Trace | None]) -> None:
         self.stepped_at = now = time.monotonic()
         self.preemptions += work.preemptions
         self.busy_seconds += work.seconds
-        if work.tokens:
-            self.step_tokens.observe(work.tokens)
+        if work.iteration_tokens:
+            self.step_tokens.observe(work.iteration_tokens)
+        if work.prefills:
+            tokens = sum(prefill.stop - prefill.start for prefill in work.prefills)
+            self._computed_tokens += tokens
+            self._last_prefill = tokens, now, work.prefill_seconds
+        for prefill in work.prefills:
+            if trace := trace_of(prefill.id):
+                self._count_prompt(trace, prefill)
         if work.guesses:
             self.guesses.update(work.guesses)
         for number in work.started:
@@ -124,9 +145,6 @@ class Metrics:
         if not trace.first:
             trace.first, trace.cached = when, output.cached
             self.first_token.observe(when - trace.arrived)
-            self.prompt_tokens += trace.prompt
-            self.cached_tokens += output.cached
-            self.loaded_tokens += output.loaded
             self._lookups.append((trace.prompt, output.cached - output.loaded, output.loaded))
         elif when > trace.last:  # Guessed tokens come together, and are one output.
             self.between_tokens.observe(when - trace.last)
@@ -154,3 +172,12 @@ class Metrics:
         for start in range(0, len(traces), n):
             self.choices.observe(n)
             self.longest.observe(max(trace.tokens for trace in traces[start : start + n]))
+
+    def _count_prompt(self, trace: Trace, prefill: Prefill) -> None:
+        """A replay or a preemption computes tokens again, and adds nothing here."""
+        if prefill.stop > trace.counted:
+            cached = max(0, prefill.start - trace.counted)
+            self.prompt_tokens += prefill.stop - trace.counted
+            self.cached_tokens += cached
+            self.loaded_tokens += min(cached, prefill.loaded)
+            trace.counted = prefill.stop

@@ -21,6 +21,7 @@ def cache_bytes(vision: Vision, width: int) -> int:
 class Encoder:
     def __init__(self, vision: Vision) -> None:
         self._vision, self._most = vision, max(1, KEPT_TOKENS // vision.tokens)
+        self.waiting: list[Sequence] = []  # For a picture that is being encoded, or is queued.
         # By salt too: how long a request takes must not tell what another tenant has sent.
         self._kept: OrderedDict[bytes, Tensor] = OrderedDict()
         self._awaiting: dict[tuple[Sequence, int], Tensor] = {}
@@ -33,6 +34,7 @@ class Encoder:
                 del self._awaiting[sequence, start]
                 sequence.encoded.remove(start)
         blocked = [pair for s in running if s.pictures for pair in self._supply(s)]
+        self.waiting = [sequence for sequence, _ in blocked]
         # What is half done comes first, or a busy server might finish none.
         begun = [pair for pair in blocked if self._job and self._job[0] == _key(*pair)]
         if not begun:

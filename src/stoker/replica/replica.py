@@ -15,22 +15,25 @@ from contextlib import contextmanager
 from typing import NamedTuple, cast
 
 from stoker.config import Config
-from stoker.messages import Abort, MemoryPlan, Output, Sampling, Submit, ToReplica, Work
+from stoker.messages import Abort, MemoryPlan, Output, Prefill, Sampling, Submit, ToReplica, Work
 from stoker.pulse import Phase, Pulse
 from stoker.replica.drafters import MAX_GUESSES, Drafter, worth_guessing
 from stoker.replica.encoder import Encoder
 from stoker.replica.guides import Guides
 from stoker.replica.offload import Offload
 from stoker.replica.plan import least_step
-from stoker.replica.request import Request
+from stoker.replica.request import Request, unpack
 from stoker.replica.runner import Runner
 from stoker.replica.steps import Guesses, Step, Steps
 from stoker.replica.transfers import Transfers
+from stoker.replica.watchdog import Watchdog
 from stoker.scheduler.budget import Pace
 from stoker.scheduler.scheduler import Scheduler
-from stoker.scheduler.sequence import Span
+from stoker.scheduler.sequence import Sequence, Span
 
 log = logging.getLogger(__name__)
+
+BLOCKED_REST_SECONDS = 0.02  # Between plans that find nothing to do. A message ends it early.
 
 
 class _Flight(NamedTuple):
@@ -75,7 +78,9 @@ class Replica:
         possible = not (drafter or runner.depth > 1 or model.share.lockstep)
         self._overlap = possible and (not model.ops.card.is_host if wanted is None else wanted)
         self._only_rank = config.parallel.replica_ranks == 1 and not model.share.lockstep
-        self._stalled = False  # The last plan was empty.
+        self._empty_plans = 0  # In a row, with nothing else to do either.
+        self._watchdog = Watchdog()
+        self._preemptions = 0  # Those that were reported.
         self._encoder = Encoder(model.vision) if model.vision else None
         self._runner, self._steps = runner, Steps(config, runner, drafter)
         self._flights: deque[_Flight] = deque()  # Launched.
@@ -93,8 +98,10 @@ class Replica:
     @property
     def rest(self) -> float:
         """Seconds for which it has nothing to do, unless a message comes."""
-        if self._stalled and self.offload and self.offload.loads:
+        if self._empty_plans and self.offload and self.offload.loads and not self.scheduler.running:
             return self.offload.loads.patience
+        if self._empty_plans > 1 and self.busy:
+            return BLOCKED_REST_SECONDS
         return 0 if self.busy or self._runner.unrecorded else math.inf
 
     @property
@@ -111,8 +118,9 @@ class Replica:
                     self._remove(number)
         else:
             self._pulse.enter(Phase.SCHEDULING, [(message.id, 0, len(message.tokens))])
-            self._requests[message.id] = Request(message)
-            self.scheduler.add(self._requests[message.id])
+            for each in unpack(message):
+                self._requests[each.number] = each
+                self.scheduler.add(each)
 
     def warm_up(self) -> None:
         """One token, so that a model that cannot run fails at the start and not on a request."""
@@ -142,9 +150,16 @@ class Replica:
             yield from self._catch_up()
         self._show(Phase.SCHEDULING)
         spans = self.scheduler.plan()
-        self._stalled = not (spans or self._flights or self.scheduler.running)
-        if self.busy and not (spans or self._flights or self._ahead or self.scheduler.is_awaiting):
-            raise RuntimeError(f"{len(self._requests)} requests wait, and none can advance.")
+        encoding = self._encoder.waiting if self._encoder else []
+        working = bool(spans or self._flights or self._ahead or encoding)
+        self._empty_plans = 0 if working else self._empty_plans + 1
+        self._watchdog.reset([*self.scheduler.passed_over, *encoding])
+        stalled = self._watchdog.stalled(self.scheduler.due)
+        if not (working or self.scheduler.is_awaiting):
+            stalled = list(self.scheduler.due)  # Nothing is under way that could change that.
+        if stalled:
+            yield [self._end_stalled(sequence) for sequence in stalled]
+            spans = self._live(spans)
         spans, failures = self._guided(spans)
         yield from [failures] * bool(failures)
         suspects = [[span] for span in spans if cast(Request, span.sequence).alone]
@@ -171,7 +186,8 @@ class Replica:
         work.running = len(scheduler.running)
         work.waiting = len(scheduler) - work.running
         work.cache_usage = scheduler.usage
-        work.preemptions, scheduler.preemptions = scheduler.preemptions, 0
+        work.preemptions = scheduler.preemptions - self._preemptions
+        self._preemptions = scheduler.preemptions
         return work
 
     def _encode(self, encoder: Encoder) -> None:
@@ -186,8 +202,21 @@ class Replica:
         spans = [span for flight in flights for span in flight.step.spans] + (launching or [])
         self._pulse.enter(phase, [(each.number, start, stop) for each, start, stop in spans])
 
-    def _guided(self, spans: list[Span]) -> tuple[list[Span], list[Output]]:
-        spans, failed = self._guides.prepare(spans)
+    def _end_stalled(self, sequence: Sequence) -> Output:
+        log.error(
+            "A request made no progress at token %d of %d%s, and was ended. Please report this.",
+            sequence.computed,
+            len(sequence.tokens),
+            ", waiting for an image" if sequence.awaited(sequence.computed) else "",
+        )
+        self._remove(sequence.number, sound=False)
+        return Output(sequence.number, ending="stalled")
+
+    def _guided(self, planned: list[Span]) -> tuple[list[Span], list[Output]]:
+        spans, failed = self._guides.prepare(planned)
+        if len(spans) < len(planned):  # A mask has a deadline of its own.
+            kept = {span.sequence for span in spans}
+            self._watchdog.reset(span.sequence for span in planned if span.sequence not in kept)
         for request in failed:
             self._remove(request.number)
         return spans, [Output(request.number, ending="grammar_failed") for request in failed]
@@ -258,6 +287,8 @@ class Replica:
         self._collected = time.perf_counter()
         self.scheduler.timed(spans, self._collected - began)
         self._work.tokens += sum(stop - start for _, start, stop in spans)
+        self._work.iteration_tokens += sum(output.token is not None for output in outputs)
+        self._count_prefills(spans)
         self._work.seconds += self._collected - began
         started = [sequence for sequence, start, _ in spans if start == sequence.cached]
         self._work.started += [sequence.number for sequence in started]
@@ -270,6 +301,15 @@ class Replica:
             self._aborted.clear()
             self.take(Abort(aborted))
         return outputs
+
+    def _count_prefills(self, spans: list[Span]) -> None:
+        for sequence, start, stop in spans:
+            request = cast(Request, sequence)
+            if start < request.prompt_length:
+                stop = min(stop, request.prompt_length)
+                self._work.prefills.append(Prefill(request.number, start, stop, request.loaded))
+                self._work.iteration_tokens += max(0, stop - max(start, request.counted))
+                request.counted = max(request.counted, stop)
 
     @contextmanager
     def _retreating(self, spans: list[Span]) -> Iterator[_Attempt]:
@@ -301,7 +341,9 @@ class Replica:
             self.offload.drop(request, sound=sound)
         self.scheduler.remove(request, sound=sound)
         self._guides.release(request)
-        if not self._requests:
+        self._watchdog.reset([request])
+        if self._ahead and not self._requests:
+            self._count_prefills(self._ahead.step.spans)
             self._ahead = None
 
     def _guess(self, requests: list[Request]) -> Guesses:

@@ -1,5 +1,10 @@
 """A sequence with its sampling rules. Each choice follows from its tokens, so none keeps state."""
 
+from array import array
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
 from stoker.grammar.protocol import Mask
 from stoker.messages import Ending, Output, Submit
 from stoker.ops.interface import Draw
@@ -12,17 +17,19 @@ _FREE = Mask(b"")
 
 
 class Request(Sequence):
-    def __init__(self, submit: Submit) -> None:
+    def __init__(self, submit: Submit, tokens: Iterable[int] | None = None) -> None:
         super().__init__(
             submit.id,
-            submit.tokens,
+            submit.tokens if tokens is None else tokens,
             priority=submit.priority,
             salt=submit.salt,
             pictures=submit.pictures,
+            group=submit.group,
         )
         self.prompt_length = submit.prompt_length
         self.sampling = submit.sampling
         self.alone = submit.alone
+        self.counted = self.prompt_length if self.produced else 0  # Prompt tokens, for metrics.
         self.acceptance = PRIOR_ACCEPTANCE  # The chance that a guess at its next token is right.
         self.drafted = 0  # Tokens that a draft model has computed.
         self.masks: dict[int, Mask] = {}  # By position: the next token's, and those after guesses.
@@ -94,3 +101,14 @@ class Request(Sequence):
     def _output_ends_with(self, tokens: tuple[int, ...]) -> bool:
         start = len(self.tokens) - len(tokens)
         return start >= self.prompt_length and tuple(self.tokens[start:]) == tokens
+
+
+def unpack(submit: Submit) -> list[Request]:
+    """Its own sequence, and its siblings'."""
+    requests = [Request(submit)]
+    prompt = requests[0].tokens[: submit.prompt_length]
+    for each in submit.siblings:
+        sampling = replace(submit.sampling, seed=each.seed)
+        own = replace(submit, id=each.id, sampling=sampling, scored=each.scored, alone=each.alone)
+        requests.append(Request(own, prompt + array("i", each.output)))
+    return requests

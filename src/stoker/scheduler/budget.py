@@ -50,21 +50,29 @@ class Budget:
     """What is left of one step."""
 
     def __init__(self, tokens: int, pace: Pace | None, streaming: bool) -> None:
-        self.tokens = tokens
+        self.size = self.tokens = tokens
         self._pace = pace
         self._work = pace.allowance(streaming) if pace else math.inf
-        self._prefilled = 0
+        self.prefilled = 0
 
     def offer(self, start: int, wanted: int) -> int:
         """Up to `wanted` tokens from position `start` on. Time never refuses a single one."""
         count = min(wanted, self.tokens)
         if self._pace and wanted > 1:
             affordable = self._pace.tokens_for(self._work, start)
-            count = min(count, max(affordable, MIN_CHUNK - self._prefilled))
+            count = min(count, max(affordable, MIN_CHUNK - self.prefilled))
         return count
 
     def take(self, start: int, count: int, *, prompt: bool) -> None:
         self.tokens -= count
-        self._prefilled += count * prompt
+        if prompt:
+            self.prefilled += count
         if self._pace:
             self._work -= self._pace.work(start, count)
+
+    def refund(self, start: int, count: int, *, prompt: bool) -> None:
+        self.tokens += count
+        if prompt:
+            self.prefilled -= count
+        if self._pace:
+            self._work += self._pace.work(start, count)

@@ -40,8 +40,8 @@ class Cache(ABC):
     @abstractmethod
     def longest_hit(self, sequence: Sequence, limit: int) -> int: ...
 
-    @abstractmethod
-    def has_room(self, sequence: Sequence, hit: int, running: int) -> bool: ...
+    def has_room(self, need: int, running: int) -> bool:
+        return need <= self.pool.available
 
     @abstractmethod
     def attach(self, sequence: Sequence, hit: int) -> None: ...
@@ -72,7 +72,7 @@ class Cache(ABC):
     @abstractmethod
     def held(self, sequence: Sequence) -> Iterable[int]: ...
 
-    def _find(self, sequence: Sequence, block: int) -> int | None:
+    def find(self, sequence: Sequence, block: int) -> int | None:
         return self.pool.find(sequence.key(block, self._size))
 
 
@@ -86,12 +86,12 @@ class Pages(Cache):
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         stop = limit // self._size
         if not self._plan.window:
-            misses = (block for block in range(stop) if self._find(sequence, block) is None)
+            misses = (block for block in range(stop) if self.find(sequence, block) is None)
             return next(misses, stop) * self._size
         block = stop
         while block > self._first(stop * self._size):
             block -= 1
-            if self._find(sequence, block) is None:
+            if self.find(sequence, block) is None:
                 stop = block
         return stop * self._size
 
@@ -100,9 +100,9 @@ class Pages(Cache):
         shared = sum(map(self.pool.is_held, self._hits(sequence, hit)))
         return self._kept(sequence, first) - first - shared
 
-    def has_room(self, sequence: Sequence, hit: int, running: int) -> bool:
+    def has_room(self, need: int, running: int) -> bool:
         """For all that it keeps of its known tokens, and a block more for each that is running."""
-        return self.need(sequence, hit) + running <= self.pool.available
+        return need + running <= self.pool.available
 
     def attach(self, sequence: Sequence, hit: int) -> None:
         first, hits = self._first(hit), self._hits(sequence, hit)
@@ -163,7 +163,7 @@ class Pages(Cache):
         return min(-(-len(sequence.tokens) // self._size), first + self._plan.request_units)
 
     def _hits(self, sequence: Sequence, hit: int) -> list[int]:
-        found = (self._find(sequence, b) for b in range(self._first(hit), hit // self._size))
+        found = (self.find(sequence, b) for b in range(self._first(hit), hit // self._size))
         return [block for block in found if block is not None]
 
 
@@ -180,14 +180,11 @@ class States(Cache):
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         blocks = range(limit // self._size, 0, -1)
-        return next((b for b in blocks if self._find(sequence, b - 1) is not None), 0) * self._size
+        return next((b for b in blocks if self.find(sequence, b - 1) is not None), 0) * self._size
 
     def need(self, sequence: Sequence, hit: int) -> int:
         source = self._snapshot(sequence, hit)
         return 1 + (source != NO_SLOT and not self.pool.is_held(source))
-
-    def has_room(self, sequence: Sequence, hit: int, running: int) -> bool:
-        return self.need(sequence, hit) <= self.pool.available
 
     def attach(self, sequence: Sequence, hit: int) -> None:
         if (source := self._snapshot(sequence, hit)) != NO_SLOT:
@@ -236,7 +233,7 @@ class States(Cache):
         return self._storing and (spaced or position in sequence.forks)
 
     def _snapshot(self, sequence: Sequence, hit: int) -> int:
-        found = self._find(sequence, hit // self._size - 1) if hit else None
+        found = self.find(sequence, hit // self._size - 1) if hit else None
         return NO_SLOT if found is None else found
 
 

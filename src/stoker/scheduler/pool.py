@@ -1,7 +1,7 @@
 """The blocks or slots of one pool: who holds them, and which can be found by their content."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -59,6 +59,17 @@ class BlockPool:
                     self._evictable.move_to_end(block, last=not cold)
                 else:
                     self._free.append(block)
+
+    def would_free(self, blocks: Iterable[int], count: int) -> bool:
+        """Whether releasing these would make at least `count` more available."""
+        released = Counter[int]()
+        for block in blocks:
+            released[block] += 1
+            if released[block] == self._holders[block]:
+                count -= 1
+            if count <= 0:
+                return True
+        return count <= 0
 
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._by_key and block not in self._key_of:

@@ -39,6 +39,16 @@ class Sought(NamedTuple):
     shared: int = 0  # Tokens for which the store has the first pool's blocks.
 
 
+class Lookup(NamedTuple):
+    """What the prefix cache held of a waiting sequence."""
+
+    hit: int  # Tokens that every pool can supply.
+    shared: int  # Tokens that the first pool can.
+    needs: list[int]  # Units that its admission takes from each pool.
+    matched: int  # The first block after those that the first pool lacks.
+    held: bool  # Whether another sequence holds the last shared block.
+
+
 class Sequence:
     def __init__(
         self,
@@ -48,8 +58,10 @@ class Sequence:
         priority: int = 0,
         salt: str | None = None,
         pictures: Iterable[Picture] = (),
+        group: int | None = None,
     ) -> None:
         self.number = number
+        self.group = group  # Equal for the sequences of one request. None: it is the only one.
         self.priority = priority
         self.tokens = array("i", tokens)
         self.pictures = list(pictures)
@@ -63,6 +75,7 @@ class Sequence:
         self.cached: int | None = None  # Tokens that the cache supplied when it first ran.
         self.loaded = 0  # Those of them that came from the store.
         self.sought: Sought | None = None  # Since it last held blocks.
+        self.lookup: Lookup | None = None  # Likewise.
         self.flying = False  # A step with it has begun, and is not committed yet.
         self.order = (0, 0)  # Lower runs first. The scheduler sets it.
         root = b"unsalted" if salt is None else b"salt:" + salt.encode()
@@ -104,6 +117,9 @@ class Sequence:
         """For one that stood in for a token that was not known yet."""
         self.tokens[-1] = token
         del self._keys[1 + (len(self.tokens) - 1) // block_size :]
+
+    def stop_running(self) -> None:
+        """It must wait again, so a subclass frees what it can rebuild."""
 
     def pictures_in(self, start: int, stop: int) -> Iterator[Picture]:
         """Those that overlap these positions. For an empty range, the one that it would cut."""

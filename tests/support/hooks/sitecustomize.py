@@ -11,18 +11,26 @@ import sys
 import time
 from pathlib import Path
 
-SEGFAULT, RAISE, HANG, MINUS_ONE, SLOW, GREEDY = range(560, 566)
+SEGFAULT, RAISE, HANG, MINUS_ONE, SLOW, GREEDY, STUCK = range(560, 567)
 
 
 def install():
     import torch
 
+    from stoker.messages import Picture
     from stoker.ops.interface import Drawn
     from stoker.replica.replica import Replica
     from stoker.replica.runner import Runner
     from stoker.replica.sampler import Sampler
 
     run, sample, forward = Replica._start, Sampler.sample, Runner._forward
+    take = Replica.take
+
+    def faulty_take(self, message):
+        if STUCK in getattr(message, "tokens", ()):  # It waits for a picture that nothing encodes.
+            at = message.tokens.index(STUCK)
+            message.pictures = [Picture(at, at + 1, b"", b"")]
+        take(self, message)
 
     def faulty_run(self, spans, **options):
         tokens = {token for s in spans for token in s.sequence.tokens[s.start : s.stop]}
@@ -56,6 +64,7 @@ def install():
         return forward(self, order, *more)
 
     Replica._start, Sampler.sample, Runner._forward = faulty_run, faulty_sample, faulty_forward
+    Replica.take = faulty_take
 
 
 if "stoker.replica.process" in sys.orig_argv:
