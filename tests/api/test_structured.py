@@ -3,14 +3,18 @@
 import json
 import re
 import threading
+import time
+from contextlib import suppress
 from enum import Enum
 from typing import Annotated, Literal
 
+import psutil
 import pydantic
 import pytest
 
 from tests.support.faults import Stream
-from tests.support.server import CHAT, COMPLETIONS, Server, in_parallel
+from tests.support.grammars import SPINNING
+from tests.support.server import CHAT, COMPLETIONS, JSON, Server, in_parallel, wait_until
 
 COLOURS = {"enum": ["red", "green"]}
 NAMED = {"type": "json_schema", "json_schema": {"name": "colour", "schema": COLOURS}}
@@ -95,7 +99,7 @@ def test_a_failure_half_way_ends_the_stream_with_its_field(server):
 def test_grammars_that_crash_or_spin_are_refused_and_hold_up_nobody(server):
     links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(15000)}
     crashing = {"guided_json": {"$defs": links | {"d15000": {}}, "$ref": "#/$defs/d0"}}
-    spinning = {"guided_grammar": f"start: s\ns: {' | '.join('s ' * n for n in range(2, 9))} | /./"}
+    spinning = {"guided_grammar": SPINNING}
     server.complete("hello", guided_regex="a")
     bodies, refusals = [spinning] * 8, []
 
@@ -114,6 +118,30 @@ def test_grammars_that_crash_or_spin_are_refused_and_hold_up_nobody(server):
     assert served > 4
     fields = [(response.status, response.json["error"]["param"]) for response in refusals]
     assert fields == [(400, "guided_grammar")] * 8 + [(400, "guided_json")]
+
+
+def test_trials_stop_when_their_clients_leave(server):
+    server.complete("hello", guided_regex="a")
+    (fork_server,) = [c for c in server.child("api").children() if c.name() == "stoker-grammar"]
+
+    def cpu_seconds():
+        with suppress(psutil.NoSuchProcess):
+            return sum(sum(p.cpu_times()[:4]) for p in (*fork_server.children(), fork_server))
+
+    before, connections = wait_until(cpu_seconds), [server.connect() for _ in range(20)]
+    for number, connection in enumerate(connections):
+        body = {"prompt": "a", "guided_grammar": f"{SPINNING}// {number}"}
+        connection.request("POST", COMPLETIONS, json.dumps(body), JSON)
+    wait_until(lambda: (cpu_seconds() or 0) > before + 0.3)
+    for connection in connections:
+        connection.close()
+
+    def idle():
+        used = cpu_seconds()
+        time.sleep(0.5)
+        return used == cpu_seconds() and used
+
+    assert wait_until(idle) - before < 5  # The trials would take 40.
 
 
 def test_a_json_stream_whose_worker_is_killed_is_the_undisturbed_one(tiny):

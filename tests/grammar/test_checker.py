@@ -55,6 +55,7 @@ def test_a_burst_of_quick_grammars_is_served_by_a_few_processes(checking):
 
 def test_slow_grammars_shut_out_no_quick_or_known_one(checking, monkeypatch):
     monkeypatch.setattr(checking.trials._slow, "limit", 1e6)
+    monkeypatch.setattr(module, "QUEUE_SECONDS", 1e6)
     assert checking.regex("known").result(60) is None
     slow = [checking.spinning(i) for i in range(4)]
     wait_until(lambda: len(checking.trials._slow.waiting) == 2)

@@ -204,6 +204,17 @@ def test_choices_that_explode_half_way_end_alone(replica, guided, requests, expe
     assert all(len(each) > 5 and each[-1].ending == "grammar_failed" for each in outputs[4:])
 
 
+def test_a_grammar_that_keeps_the_gil_leaves_the_shared_helpers(replica, guided, monkeypatch):
+    monkeypatch.setattr(matchers, "SHARED_SECONDS", 1e6)
+    known, outputs = replica._guides._matchers, []
+    replica.take(guided(9, EXPLODING, "grammar", min_tokens=150))
+    step_until(replica, outputs, lambda: known._isolated and known._isolated.sequences)
+    (matcher,) = known._known
+    assert not matcher.failed
+    assert not any(helper.sequences for helper in known._shared)
+    replica.take(Abort([9]))
+
+
 def test_suspects_that_are_innocent_change_no_bit(replica, requests, expected, monkeypatch):
     monkeypatch.setattr(matchers, "TURN_SECONDS", 0)
     outputs, known = [], replica._guides._matchers

@@ -154,7 +154,7 @@ class _Trials:
             trial.waiters.add(verdict)
         elif not self._recall(key, verdict):
             if not self._trials:  # What an earlier flood cost says nothing of this burst.
-                self._quick.mean_seconds = self._slow.mean_seconds = 0.0
+                self._quick.mean_seconds, self._slow.mean_seconds = 0.0, TRIAL_SECONDS / 2
             self._trials[key] = _Trial(key, guidance, self._quick, {verdict})
             self._quick.waiting.append(self._trials[key])
 

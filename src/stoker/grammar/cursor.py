@@ -28,7 +28,7 @@ class Cursor:
         self._matcher: LLMatcher | None = None  # None without a grammar.
         self._text = b""  # The end of this stage's text, in which a marker may have begun.
         self._spent = 0  # Tokens of reasoning.
-        self.push_seconds = 0.0  # CPU time of the last token, for which llguidance keeps the GIL.
+        self.longest_push = 0.0  # In CPU seconds. llguidance keeps the GIL to consume a token.
         self._stage = _Stage.ANSWERING
         if guidance.thinking:
             self._stage = _Stage.THINKING if thinking.opened else _Stage.UNDECIDED
@@ -44,7 +44,7 @@ class Cursor:
         if self._matcher:
             began = time.thread_time()
             self._matcher.consume_token(token)
-            self.push_seconds = time.thread_time() - began
+            self.longest_push = max(self.longest_push, time.thread_time() - began)
         if self._stage is _Stage.ANSWERING:
             return
         self._text += self._compiler.tokenizer.piece(token)

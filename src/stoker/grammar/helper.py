@@ -30,6 +30,7 @@ SLOW_SECONDS = 0.01
 BLOCKING_SECONDS = 0.05
 GIL_SECONDS = 5.0  # For as long as the GIL is held no limit can be checked, so the kernel has one.
 TICK_SECONDS = 0.005
+IDLE_SECONDS = 3600
 OPENING_THREADS = 8
 SLOW_THREADS = 2  # For sequences whose last mask was slow.
 THREADS = 24
@@ -109,11 +110,10 @@ class Helper:
                 self._check_clocks()
                 self._wake_thread()
                 busy = self._running or self._quick or self._opening or self._slow
-            if busy and not wait_for([self._channel], TICK_SECONDS):
+            if not wait_for([self._channel], TICK_SECONDS if busy else IDLE_SECONDS):
                 continue
             try:
-                questions = self._channel.receive().questions
-                questions += [q for more in self._channel.pending() for q in more.questions]
+                questions = [q for batch in self._channel.pending() for q in batch.questions]
             except Closed:
                 os._exit(DONE)
             with self._changed:
@@ -224,7 +224,6 @@ class Helper:
             if isinstance(question, Advance):
                 assert sequence.cursor
                 answer.masks = matching.advance(sequence.cursor, question)
-                answer.blocking = sequence.cursor.push_seconds > BLOCKING_SECONDS
             elif question.trial:
                 matching.try_out(self._compiler, question)
             else:
@@ -236,6 +235,8 @@ class Helper:
             raise
         except BaseException as error:  # A Rust panic is no Exception.
             answer.refusal = f"llguidance failed on it with {type(error).__name__}"
+        if sequence.cursor:
+            answer.blocking = sequence.cursor.longest_push > BLOCKING_SECONDS
         return answer
 
 

@@ -7,6 +7,7 @@ while in one more helper, which holds one sequence at a time. Only there can its
 
 import itertools
 import logging
+import sys
 import time
 from array import array
 from collections.abc import Iterable, Sequence
@@ -175,8 +176,8 @@ class Matchers:
         if matcher.helper is self._isolated:
             matcher.suspicion += answer.seconds
             self._turn_began = self._turn_began or time.monotonic()
-            if answer.blocking:
-                matcher.isolated_until = max(matcher.isolated_until, matcher.told + 2)
+            if answer.blocking:  # Replaying it anywhere else would block again.
+                matcher.isolated_until = sys.maxsize
         elif answer.blocking:
             self._isolate_grammar(matcher, answer.seconds)
 

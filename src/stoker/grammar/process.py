@@ -26,7 +26,6 @@ from stoker.messages import Vocabulary
 MEMORY_BYTES = 2 << 30
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGPROF)
-_IDLE_SECONDS = 3600
 
 Control = Channel[Fork | Kill | Ping]
 
@@ -55,7 +54,9 @@ class ForkServer:
         signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while True:
-            if self._signals.fileno() in wait_for([self._control, self._signals], _IDLE_SECONDS):
+            if self._signals.fileno() in wait_for(
+                [self._control, self._signals], helper.IDLE_SECONDS
+            ):
                 self._signals.recv(4096)
             self._reap()
             for message in self._control.pending():

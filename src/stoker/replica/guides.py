@@ -24,7 +24,8 @@ class Guides:
         due = {cast(Request, s.sequence): matcher for s in spans if (matcher := self._due(s))}
         if not due:
             return spans, []
-        self._receive(0)
+        if not all(matcher.helper and not matcher.owing for matcher in due.values()):
+            self._receive(0)
         asked = {m: r.tokens for r, m in due.items() if not (m.owing or m.failed or _ready(r))}
         self._matchers.ask(asked.items())
         self._wait(asked)
