@@ -10,7 +10,7 @@ void bind_sampling(nb::module_& m, nb::class_<Device>& device) {
       "__init__",
       [](Draw* draw, float temperature, float min_p, float top_p, int top_k, uint64_t seed,
          int position, Ids allowed, Ids banned, Bias bias, float repetition, float frequency,
-         float presence, Ids prompt, Ids output, nb::bytes mask) {
+         float presence, Ids prompt, Ids output, nb::bytes mask, Address counts, Address biases) {
         const auto* bits = static_cast<const uint8_t*>(mask.data());
         new (draw) Draw{temperature,
                         min_p,
@@ -26,7 +26,9 @@ void bind_sampling(nb::module_& m, nb::class_<Device>& device) {
                         presence,
                         std::move(prompt),
                         std::move(output),
-                        {bits, bits + mask.size()}};
+                        {bits, bits + mask.size()},
+                        at<float>(counts),
+                        at<float>(biases)};
       });
   nb::class_<Ask>(m, "Ask").def(nb::init<int, int, int, Ids>());
   nb::class_<Score>(m, "Score")

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 
 #include "scalar.h"
 
@@ -80,19 +81,43 @@ int race(const Candidates& candidates, const float* weights, const Draw& draw) {
   return winner;
 }
 
+void penalise_one(float& logit, float times, const Draw& draw) {
+  if (times < 0 || logit == -kInfinity) return;
+  const float scaled =
+      logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+  logit = std::clamp(scaled, -FLT_MAX / 4, FLT_MAX / 4) - draw.frequency_penalty * times -
+          draw.presence_penalty * (times > 0);
+}
+
+// Most tokens are unseen, so runs of them are passed by their sign bits, which vectorizes.
+void penalise_all(float* logits, int count, const float* uses, const Draw& draw) {
+  constexpr int kRun = 16;
+  int first = 0;
+  for (; first + kRun <= count; first += kRun) {
+    int32_t bits[kRun], unseen = -1;
+    std::memcpy(bits, uses + first, sizeof bits);
+    for (int32_t each : bits) unseen &= each;
+    if (unseen < 0) continue;
+    for (int id = first; id < first + kRun; ++id) penalise_one(logits[id], uses[id], draw);
+  }
+  for (int id = first; id < count; ++id) penalise_one(logits[id], uses[id], draw);
+}
+
 void penalise(float* logits, int count, const Draw& draw, float* uses) {
-  std::fill_n(uses, count, -1.0f);
-  for (int id : draw.prompt) uses[id] = 0;
+  if (draw.prompt.empty() && draw.output.empty()) {
+    if (draw.counts) penalise_all(logits, count, draw.counts, draw);
+    return;
+  }
+  if (draw.counts) {
+    std::copy_n(draw.counts, count, uses);
+  } else {
+    std::fill_n(uses, count, -1.0f);
+  }
+  for (int id : draw.prompt) uses[id] = std::max(uses[id], 0.0f);
   for (int id : draw.output) uses[id] = std::max(uses[id], 0.0f) + 1;
+  if (draw.counts) return penalise_all(logits, count, uses, draw);
   for (const auto* ids : {&draw.prompt, &draw.output}) {
-    for (int id : *ids) {
-      const float times = std::exchange(uses[id], -1.0f), logit = logits[id];
-      if (times < 0 || logit == -kInfinity) continue;
-      const float scaled =
-          logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
-      logits[id] = std::clamp(scaled, -FLT_MAX / 4, FLT_MAX / 4) - draw.frequency_penalty * times -
-                   draw.presence_penalty * (times > 0);
-    }
+    for (int id : *ids) penalise_one(logits[id], std::exchange(uses[id], -1.0f), draw);
   }
 }
 
@@ -122,7 +147,10 @@ void constrain(const float* raw, int count, const Draw& draw, float* logits, flo
   }
   for (int id : draw.banned) logits[id] = -kInfinity;
   for (const auto& [id, bias] : draw.bias) logits[id] += bias;
-  if (!draw.prompt.empty() || !draw.output.empty()) penalise(logits, count, draw, spare);
+  if (draw.biases) {
+    for (int id = 0; id < count; ++id) logits[id] += draw.biases[id];
+  }
+  penalise(logits, count, draw, spare);
 }
 
 Candidates filter(const float* logits, const float* weights, int count, double total,

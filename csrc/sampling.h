@@ -21,6 +21,9 @@ struct Draw {
   float repetition_penalty, frequency_penalty, presence_penalty;
   std::vector<int32_t> prompt, output;  // Only penalties read these.
   std::vector<uint8_t> mask;            // A bit for each token, from the lowest. Empty: all.
+  // A value for each token, or null. They add to the lists, and the caller keeps them alive.
+  const float* counts;  // Uses in the output: 0 for a token of the prompt, and -1 for one unseen.
+  const float* biases;
 };
 
 // What `sample` gives in place of a token.

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from stoker.ops.interface import ALL_MASKED, NOT_FINITE, Ask, Draw
-from tests.ops.cases import VOCAB, random_draw
+from stoker.ops.interface.tables import NO_TABLE, DeviceTables
+from tests.ops.cases import VOCAB, check_tables_give_the_bits_of_lists, random_draw, with_tables
 from tests.support.cards import ON_GPU
 
 ROWS = 400 if ON_GPU else 24
@@ -22,6 +23,28 @@ def test_sampling_agrees_with_the_reference(ops, reference, ties):
 
     assert ops.sample(logits, draws) == reference.sample(logits, draws)
     assert torch.equal(logits, before)
+
+
+def test_tables_give_the_bits_of_lists(ops):
+    check_tables_give_the_bits_of_lists(ops, ROWS // 2)
+
+
+def test_a_table_is_uploaded_once_and_its_row_is_used_again(ops, monkeypatch):
+    upload, sizes = ops.ops.card.upload, []
+
+    def counted(host, into=None):
+        sizes.append(host.numel())
+        return upload(host, into)
+
+    monkeypatch.setattr(ops.ops.card, "upload", counted)
+    tables = DeviceTables(ops.ops.card, VOCAB)
+    for _ in range(3):
+        counts = with_tables(Draw(output=range(900))).counts
+        assert tables.rows([None, counts]) == [NO_TABLE, 0]
+        counts.set(5, 2)
+        tables.rows([counts])
+        assert tables.values.tolist() == [counts.values.tolist()]
+    assert sizes == [VOCAB, 1, 1] * 3
 
 
 def test_rows_are_left_as_the_draw_saw_them(ops, reference):

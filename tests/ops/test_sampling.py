@@ -6,7 +6,7 @@ import torch
 from transformers import generation
 
 from stoker.ops.interface import ALL_MASKED, NOT_FINITE, Ask, Draw
-from tests.ops.cases import VOCAB, random_draw
+from tests.ops.cases import VOCAB, check_tables_give_the_bits_of_lists, random_draw
 
 
 @pytest.mark.parametrize("ties", [False, True])
@@ -20,6 +20,11 @@ def test_sampling_agrees_with_the_reference(ops, reference, ties):
 
     assert ops.sample(logits, draws) == reference.sample(logits, draws)
     assert torch.equal(logits, before)
+
+
+def test_tables_give_the_bits_of_lists(ops, reference):
+    check_tables_give_the_bits_of_lists(ops, 100)
+    check_tables_give_the_bits_of_lists(reference, 30)
 
 
 @pytest.mark.parametrize("length", [1, 60, VOCAB // 8, VOCAB // 8 + 1, VOCAB])

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from stoker.config import SpeculationConfig
 from stoker.ops.interface import Ops
+from stoker.replica.ngrams import NgramIndex
 from stoker.replica.request import Request
 from stoker.replica.runner import Runner
 from stoker.scheduler.sequence import Span
@@ -40,7 +41,7 @@ class NgramDrafter:
     cost = 0.0
 
     def __init__(self, config: SpeculationConfig) -> None:
-        self._lengths = range(config.lookup_max, config.lookup_min - 1, -1)
+        self._config = config
 
     def follow(self, spans: list[Span]) -> None:
         pass
@@ -49,18 +50,14 @@ class NgramDrafter:
         return {request: self._continuation(request, count) for request, count in wanted.items()}
 
     def _continuation(self, request: Request, count: int) -> list[int]:
-        tokens, width = request.tokens, request.tokens.itemsize
-        text = tokens.tobytes()
-        for length in self._lengths:
-            tail = text[-length * width :]
-            at = text.rfind(tail, 0, len(text) - width)
-            while at > 0 and at % width:  # Bytes that match across the edges of tokens.
-                at = text.rfind(tail, 0, at + len(tail) - 1)
-            if at >= 0:
-                following = tokens[at // width + length :][:count]
-                # A match that runs into the end is a loop, and goes round again.
-                return [following[i % len(following)] for i in range(count)]
-        return []
+        if request.ngrams is None:
+            request.ngrams = NgramIndex(self._config.lookup_min, self._config.lookup_max)
+        start = request.ngrams.find(request.tokens)
+        if start is None:
+            return []
+        following = request.tokens[start : start + count]
+        # A match that runs into the end is a loop, and goes round again.
+        return [following[i % len(following)] for i in range(count)]
 
 
 class ModelDrafter:
@@ -88,7 +85,7 @@ class ModelDrafter:
                 spans.append(Span(request, max(min(request.drafted, stop - 1), stop - room), stop))
                 request.drafted = stop
             logits = self._runner.last_logits(spans)
-            tokens = self._ops.sample(logits, [request.draw() for request in active])
+            tokens = self._ops.sample(logits, [request.draw(logits.shape[1]) for request in active])
             made = {r: token for r, token in zip(active, tokens, strict=True) if token >= 0}
             for request, token in made.items():
                 guesses[request].append(token)

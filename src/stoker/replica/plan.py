@@ -145,11 +145,13 @@ def _activations(config: Config, model: Decoder, blueprint: Blueprint) -> Callab
         if model.vision
         else 0
     )
+    # A running sequence may have a table of counts and one of biases, which a device keeps.
+    tables = 0 if model.ops.card.is_host else 2 * 4 * config.scheduler.max_seqs * model.vocab_size
 
     def for_step(step: int) -> int:
         logit_rows = min(step, config.scheduler.max_seqs) + SCORED_ROWS
         # Buffers come in powers of two, and those of smaller steps are kept.
-        return 2 * 4 * (step * row + logit_rows * model.vocab_size) + vision
+        return 2 * 4 * (step * row + logit_rows * model.vocab_size) + vision + tables
 
     return for_step
 

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from stoker.grammar.protocol import Mask
 from stoker.messages import Ending, Output, Submit
 from stoker.ops.interface import Draw
+from stoker.replica.draws import Draws
+from stoker.replica.ngrams import NgramIndex
 from stoker.scheduler.sequence import Sequence
 
 PRIOR_ACCEPTANCE = 0.7
@@ -33,6 +35,9 @@ class Request(Sequence):
         self.acceptance = PRIOR_ACCEPTANCE  # The chance that a guess at its next token is right.
         self.drafted = 0  # Tokens that a draft model has computed.
         self.masks: dict[int, Mask] = {}  # By position: the next token's, and those after guesses.
+        self.ngrams: NgramIndex | None = None
+        self._draws: Draws | None = None
+        self._settled = len(self.tokens)  # Any after these are guesses or a stand-in.
         if self.sampling.prompt_logprobs is not None:
             self.scored_up_to(submit.scored)
 
@@ -50,37 +55,20 @@ class Request(Sequence):
     def output(self) -> Output:
         return Output(self.number, cached=self.cached or 0, loaded=self.loaded)
 
-    def draw(self) -> Draw:
-        rules, produced = self.sampling, self.produced
-        banned = [word[-1] for word in rules.bad_words if self._output_ends_with(word[:-1])]
-        mask = self.masks.get(len(self.tokens), _FREE)
-        if produced < rules.min_tokens and not mask.complete:
-            banned += rules.stop_ids
-        repetition = rules.repetition_penalty != 1
-        counting = repetition or rules.frequency_penalty or rules.presence_penalty
-        return Draw(
-            temperature=rules.temperature,
-            min_p=rules.min_p,
-            top_p=rules.top_p,
-            top_k=rules.top_k,
-            seed=rules.seed,
-            position=len(self.tokens),
-            allowed=rules.allowed_ids,
-            banned=banned,
-            bias=rules.bias,
-            repetition_penalty=rules.repetition_penalty,
-            frequency_penalty=rules.frequency_penalty,
-            presence_penalty=rules.presence_penalty,
-            prompt=self.tokens[: self.prompt_length].tolist() if repetition else (),
-            output=self.tokens[self.prompt_length :].tolist() if counting else (),
-            mask=mask.bits,
-        )
+    def draw(self, vocab: int) -> Draw:
+        if self._draws is None:
+            self._draws = Draws(self.sampling, self.prompt_length, vocab)
+        return self._draws.next(self.tokens, self._settled, self.masks.get(len(self.tokens), _FREE))
+
+    def stop_running(self) -> None:
+        self._draws = self.ngrams = None
 
     def append(self, token: int, block_size: int) -> Ending | None:
         if self.unsettled:
             self.replace_last(token, block_size)
         else:
             self.tokens.append(token)
+        self._settled += 1
         self.alone = False
         self.masks.clear()
         if token in self.sampling.stop_ids:
@@ -97,10 +85,6 @@ class Request(Sequence):
         if not guessed and self.acceptance < PRIOR_ACCEPTANCE:
             self.acceptance += (PRIOR_ACCEPTANCE - self.acceptance) / 256
         self.drafted = min(self.drafted, len(self.tokens) - 1)
-
-    def _output_ends_with(self, tokens: tuple[int, ...]) -> bool:
-        start = len(self.tokens) - len(tokens)
-        return start >= self.prompt_length and tuple(self.tokens[start:]) == tokens
 
 
 def unpack(submit: Submit) -> list[Request]:

@@ -83,7 +83,7 @@ class Steps:
                 step.outputs += [output] * bool(scores or output.ending)
                 ends = ends and not output.ending
             if ends:
-                own = _draws(request, step.guesses.get(request, []))
+                own = _draws(request, step.guesses.get(request, []), self._runner.model.vocab_size)
                 step.sampled.append(request)
                 owners += [request] * len(own)
                 draws += own
@@ -141,10 +141,10 @@ class Steps:
         return scores
 
 
-def _draws(request: Request, guesses: list[int]) -> list[Draw]:
-    draws = [request.draw()]
+def _draws(request: Request, guesses: list[int], vocab: int) -> list[Draw]:
+    draws = [request.draw(vocab)]
     for guess in guesses:
         request.tokens.append(guess)
-        draws.append(request.draw())
+        draws.append(request.draw(vocab))
     request.drop_last(len(guesses))
     return draws

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,10 +13,16 @@ from stoker.ops.gpu.base import TILE, GpuBase, covering, parts
 from stoker.ops.gpu.kernels import ranking
 from stoker.ops.gpu.kernels import sampling as kernels
 from stoker.ops.interface.sampling import Ask, Choice, Draw, Drawn, SamplingOps
+from stoker.ops.interface.tables import UNSEEN, DeviceTables
 from stoker.ops.reference.sampling import noise_streams
 
 
 class GpuSampling(GpuBase, SamplingOps):
+    @cached_property
+    def _tables(self) -> dict[int, DeviceTables]:
+        """By the size of the vocabulary."""
+        return {}
+
     def draw(
         self,
         logits: Tensor,
@@ -51,14 +58,17 @@ class GpuSampling(GpuBase, SamplingOps):
         allowed = {row: _bits(d.allowed, vocab) for row, d in enumerate(draws) if d.allowed}
         changed = [_changes(d, row * vocab) for row, d in enumerate(draws) if _has_changes(d)]
         self._mask(raw, masks)
-        if allowed or changed:
+        tabled = {row: d for row, d in enumerate(draws) if d.counts or d.biases}
+        if allowed or changed or tabled:
             logits = raw.clone()
-            self._mask(logits, allowed)
-        if changed:
+        if tabled:
+            self._adjust_by_tables(logits, tabled)
+        if changed:  # These start again from the raw logits, and include what the tables say.
             places, changes = (self._upload(np.concatenate(c)) for c in zip(*changed, strict=True))
             grid = (parts(len(places), TILE),)
-            self.launch(kernels.adjust, grid, logits, places, changes, len(places), WIDE=TILE)
-        if masks or allowed or changed:
+            self.launch(kernels.adjust, grid, raw, logits, places, changes, len(places), WIDE=TILE)
+        self._mask(logits, allowed)
+        if masks or allowed or changed or tabled:
             tops = logits.amax(1)
         settings = self._upload(np.array([_settings(d, vocab) for d in draws], np.float32))
         streams = self._upload(noise_streams(draws).view(np.int64))
@@ -68,6 +78,27 @@ class GpuSampling(GpuBase, SamplingOps):
             raw if keep else None, tokens, VOCAB=vocab, **_whole_rows(vocab),
         )  # fmt: skip
         return tokens
+
+    def _adjust_by_tables(self, logits: Tensor, draws: dict[int, Draw]) -> None:
+        vocab = logits.shape[1]
+        if vocab not in self._tables:
+            self._tables[vocab] = DeviceTables(self.card, vocab)
+        tables = self._tables[vocab]
+        counts = tables.rows([draw.counts for draw in draws.values()])
+        biases = tables.rows([draw.biases for draw in draws.values()])
+        rows = np.array(list(zip(draws, counts, biases, strict=True)), np.int32)
+        penalties = np.array(
+            [
+                (d.repetition_penalty, d.frequency_penalty, d.presence_penalty)
+                for d in draws.values()
+            ],
+            np.float64,
+        )
+        self.launch(
+            kernels.adjust_by_tables, (len(draws), parts(vocab, TILE)),
+            logits, tables.values, self._upload(rows), self._upload(penalties),
+            VOCAB=vocab, WIDE=TILE,
+        )  # fmt: skip
 
     def _mask(self, logits: Tensor, masks: dict[int, np.ndarray]) -> None:
         if masks:
@@ -145,8 +176,14 @@ def _changes(draw: Draw, origin: int) -> tuple[np.ndarray, np.ndarray]:
         np.bincount(output, None, len(tokens)),
     )
     np.add.at(changes[:, 0], of_bias, [bias for _, bias in draw.bias])
+    if draw.biases:
+        changes[:, 0] += draw.biases.values[tokens]
     changes[banned, 0], changes[:, 1] = -np.inf, 1
     changes[prompt, 1] = changes[output, 1] = draw.repetition_penalty
+    if draw.counts:
+        counts = draw.counts.values[tokens].astype(np.int64)
+        changes[counts != UNSEEN, 1] = draw.repetition_penalty
+        repeats += counts.clip(min=0)
     changes[:, 2] = draw.frequency_penalty * repeats + draw.presence_penalty * (repeats > 0)
     return origin + tokens, changes
 

@@ -26,10 +26,12 @@ from stoker.ops.interface.sampling import (
     Drawn,
     SamplingOps,
 )
+from stoker.ops.interface.tables import UNSEEN, TokenTable
 
 __all__ = [
     "ALL_MASKED",
     "NOT_FINITE",
+    "UNSEEN",
     "Activation",
     "Ask",
     "Batch",
@@ -52,6 +54,7 @@ __all__ = [
     "Routing",
     "Stack",
     "StateTable",
+    "TokenTable",
 ]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stoker.messages import Logprobs
 from stoker.ops.interface.base import BaseOps
+from stoker.ops.interface.tables import TokenTable
 
 # What `sample` gives in place of a token.
 NOT_FINITE = -1
@@ -35,6 +36,9 @@ class Draw(NamedTuple):
     # Bit i % 8 of byte i // 8 allows token i, and none past the end is allowed. Empty: all.
     # It is applied to the row itself, so that even raw logprobs are those of what could be chosen.
     mask: bytes = b""
+    # These stand for lists that would be too long to read at every step, and add to the lists.
+    counts: TokenTable | None = None  # Uses in the output: 0 for a token of the prompt, or UNSEEN.
+    biases: TokenTable | None = None  # -inf bans a token. With it, `bias` is empty.
 
 
 class Ask(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stoker.messages import Logprobs
 from stoker.ops.interface.sampling import ALL_MASKED, NOT_FINITE, Ask, Draw, SamplingOps
+from stoker.ops.interface.tables import UNSEEN
 from stoker.ops.reference.base import ReferenceBase
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -60,9 +61,15 @@ def _constrained(raw: Tensor, draw: Draw) -> Tensor:
     logits = raw.clone()
     for token, bias in draw.bias:
         logits[token] += bias
+    if draw.biases:
+        logits += torch.from_numpy(draw.biases.values)
     repeats, penalty = uses(draw.output), draw.repetition_penalty
+    seen = uses(draw.prompt) + repeats > 0
+    if draw.counts:
+        counts = torch.from_numpy(draw.counts.values).long()
+        repeats, seen = repeats + counts.clamp(min=0), seen | (counts != UNSEEN)
     scaled = torch.where(logits > 0, logits / penalty, logits * penalty).clamp(-_HUGE, _HUGE)
-    logits = torch.where(uses(draw.prompt) + repeats > 0, scaled, logits)
+    logits = torch.where(seen & (logits > -math.inf), scaled, logits)
     logits = logits - draw.frequency_penalty * repeats - draw.presence_penalty * (repeats > 0)
     if draw.allowed:
         logits[uses(draw.allowed) == 0] = -math.inf

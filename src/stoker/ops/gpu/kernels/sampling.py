@@ -6,9 +6,10 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 
 from stoker.ops.gpu.kernels.ranking import BEYOND, cut, lowest_rank, rank_of, weigh
-from stoker.ops.interface import sampling
+from stoker.ops.interface import sampling, tables
 
 NOT_FINITE, ALL_MASKED = constexpr(sampling.NOT_FINITE), constexpr(sampling.ALL_MASKED)
+UNSEEN = constexpr(tables.UNSEEN)
 _LARGEST = constexpr(3.4028234e38)
 
 
@@ -22,17 +23,49 @@ def mask(logits: Value, rows: Value, bits: Value, VOCAB: constexpr, WIDE: conste
 
 
 @triton.jit(do_not_specialize=["count"])
-def adjust(logits: Value, places: Value, changes: Value, count: Value, WIDE: constexpr) -> None:
+def adjust(
+    raw: Value, logits: Value, places: Value, changes: Value, count: Value, WIDE: constexpr
+) -> None:
     """Each place, which occurs once, has a bias, a penalty that scales and one that subtracts."""
     each = tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE)
     live = each < count
-    place = logits + tl.load(places + each, live, 0)
-    value = tl.load(place, live, 0) + tl.load(changes + 3 * each, live, 0)
+    place = tl.load(places + each, live, 0)
+    value = tl.load(raw + place, live, 0) + tl.load(changes + 3 * each, live, 0)
     repetition = tl.load(changes + 3 * each + 1, live, 1)
+    subtracted = tl.load(changes + 3 * each + 2, live, 0)
+    tl.store(logits + place, _penalised(value, repetition, subtracted), live)
+
+
+@triton.jit
+def adjust_by_tables(
+    logits: Value, values: Value, rows: Value, penalties: Value, VOCAB: constexpr, WIDE: constexpr
+) -> None:
+    """`rows` are a row of logits, its counts and its biases in `values`; below 0 there is none.
+
+    `penalties` are repetition, frequency and presence, in float64 as the host's are for `adjust`.
+    """
+    own = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * WIDE + tl.arange(0, WIDE)
+    live = token < VOCAB
+    place = logits + tl.load(rows + 3 * own).to(tl.int64) * VOCAB + token
+    counts = tl.load(rows + 3 * own + 1).to(tl.int64) * VOCAB + token
+    biases = tl.load(rows + 3 * own + 2).to(tl.int64) * VOCAB + token
+    uses = tl.load(values + counts, live & (counts >= 0), UNSEEN)
+    bias = tl.load(values + biases, live & (biases >= 0), 0)
+    value = tl.load(place, live, 0) + bias
+    repetition = tl.load(penalties + 3 * own).to(tl.float32)
+    frequency, presence = tl.load(penalties + 3 * own + 1), tl.load(penalties + 3 * own + 2)
+    subtracted = tl.where(uses > 0, (frequency * uses.to(tl.float64) + presence).to(tl.float32), 0)
+    tl.store(
+        place, tl.where(uses == UNSEEN, value, _penalised(value, repetition, subtracted)), live
+    )
+
+
+@triton.jit
+def _penalised(value: Value, repetition: Value, subtracted: Value) -> Value:
     scaled = tl.where(value > 0, value / repetition, value * repetition)
     scaled = tl.minimum(tl.maximum(scaled, -_LARGEST / 4), _LARGEST / 4)
-    scaled -= tl.load(changes + 3 * each + 2, live, 0)
-    tl.store(place, tl.where(value == -float("inf"), value, scaled), live)
+    return tl.where(value == -float("inf"), value, scaled - subtracted)
 
 
 @triton.jit
