@@ -83,7 +83,7 @@ def enlarge_pipe(descriptor: int, size: int) -> int:
 
 def anonymous_file(name: str) -> int:
     """A file with no name, so that nothing is left of it however we end."""
-    if LINUX:
+    if hasattr(os, "memfd_create"):  # Some Linux builds of Python lack it.
         return os.memfd_create(name)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

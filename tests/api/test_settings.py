@@ -90,7 +90,11 @@ def test_generation_defaults_templates_and_processed_logprobs(tiny, tmp_path):
         "processed_logprobs",
     ]
     flags += ["--chat-template", "{{ word }}{{ messages[0].content }}", "--response-role", "bot"]
-    flags += ["--default-chat-template-kwargs", '{"word": "a"}', "--trust-request-chat-template"]
+    flags += [
+        "--default-chat-template-kwargs",
+        '{"word": "a", "wrod": 1}',
+        "--trust-request-chat-template",
+    ]
     with Server(folder, *flags, env={"STOKER_CPU_KERNELS": "portable"}) as server:
 
         def chat(**fields):
@@ -112,3 +116,4 @@ def test_generation_defaults_templates_and_processed_logprobs(tiny, tmp_path):
         assert chat(chat_template_kwargs={"word": "b"})["prompt_text"] == "bhello"
         assert chat(chat_template="{{ word * 2 }}")["prompt_text"] == "aa"
         assert "portable kernels" in server.log
+        assert "the template never reads wrod" in server.log

@@ -7,6 +7,7 @@ from stoker.api.tools import Offer, read_offer
 from stoker.config import ChatConfig
 from stoker.engine.request import ClientInput
 from stoker.errors import RequestError
+from stoker.logs import printable
 from stoker.text import reasoning
 from stoker.text.calls.format import CallFormat
 from stoker.text.conversation import ChatFormat, plain_text
@@ -142,3 +143,6 @@ def _log_choices(config: ChatConfig, template: ChatTemplate, chat_format: ChatFo
         log.info("Tool calls are read as %s, going by the chat template", name)
     if reasoning.CLOSING in template.source and not config.reasoning_format:
         log.info("Reasoning stays in the content; --reasoning-parser sends it apart")
+    if unread := [name for name in config.template_kwargs if name not in template.source]:
+        names = printable(", ".join(unread))
+        log.warning("--default-chat-template-kwargs: the template never reads %s", names)
