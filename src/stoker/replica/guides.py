@@ -8,9 +8,9 @@ from stoker.grammar.matchers import Matcher, Matchers
 from stoker.replica.request import Request
 from stoker.scheduler.sequence import Span
 
-PATIENCE_SECONDS = 0.01  # For any of the masks just asked for. Most take a hundredth of this.
-MAX_WAIT_SECONDS = 0.05  # For all of them, since the other sequences wait too.
-IDLE_SECONDS = 0.02  # When nothing else can run. New messages wait for as long.
+PATIENCE_MS = 10  # For any of the masks just asked for. Most take a hundredth of this.
+MAX_WAIT_MS = 50  # For all of them, since the other sequences wait too.
+IDLE_MS = 20  # When nothing else can run. New messages wait for as long.
 
 
 class Guides:
@@ -40,7 +40,7 @@ class Guides:
                 runnable.append(Span(sequence, start, stop))
         failed = [request for request, matcher in due.items() if matcher.failed]
         if not runnable and not failed:
-            self._receive(IDLE_SECONDS)
+            self._receive(IDLE_MS / 1000)
         return runnable, failed
 
     def vet(self, guesses: dict[Request, list[int]]) -> dict[Request, list[int]]:
@@ -78,10 +78,11 @@ class Guides:
     def _wait(self, asked: Collection[Matcher], guessing: Collection[Matcher] = ()) -> None:
         """Take answers for as long as they keep coming. Nobody waits for a slow grammar's."""
         self._matchers.flush()
-        awaited = {m for m in asked if m.owing and m.seconds < PATIENCE_SECONDS}
+        patience, longest = PATIENCE_MS / 1000, MAX_WAIT_MS / 1000
+        awaited = {m for m in asked if m.owing and m.seconds < patience}
         began = heard = time.monotonic()
         while awaited:
-            left = min(heard + PATIENCE_SECONDS, began + MAX_WAIT_SECONDS) - time.monotonic()
+            left = min(heard + patience, began + longest) - time.monotonic()
             answered = self._receive(max(left, 0), guessing)
             if left <= 0:
                 return
