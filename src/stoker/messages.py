@@ -12,6 +12,7 @@ from stoker.logs import size
 class Vocabulary(Struct, frozen=True):
     folder: str  # Of the tokenizer.
     end_ids: tuple[int, ...]
+    checksums: tuple[tuple[str, bytes], ...] = ()  # Of its files, as the front read them.
 
 
 class Grammar(Struct, frozen=True):

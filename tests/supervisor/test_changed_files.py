@@ -28,7 +28,7 @@ from stoker.supervisor.processes import Process
 from tests.support.faults import UNMARKED, Stream, hooked
 from tests.support.quantizers import write_twins
 from tests.support.server import COMPLETIONS, Server, wait_until
-from tests.support.tiny import read_weights, write_json, write_weights
+from tests.support.tiny import read_weights, write_json, write_tokenizer, write_weights
 
 SHARD = "model-00002-of-00003.safetensors"
 SMALL = ("--max-model-len", 1024, "--num-gpu-blocks-override", 128)
@@ -255,3 +255,10 @@ def test_a_worker_that_loads_its_own_weights_checks_them(folder):
         flip_a_bit(folder / SHARD)
         server.worker.kill()
         assert_exits_at_once(server, folder / SHARD)
+
+
+def test_a_grammar_helper_does_not_use_another_tokenizer(folder):
+    with Server(folder) as server:
+        write_tokenizer(folder, byte_level=False)
+        reply = server.post("/v1/completions", {"prompt": "a", "guided_regex": "ab+"})
+        assert "tokenizer.json has other content" in reply.json["error"]["message"]

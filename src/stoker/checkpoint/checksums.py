@@ -55,6 +55,11 @@ def front_checksums(config: Config, model: Path, tokenizer: Path | None) -> Chec
     return _checksums(paths)
 
 
+def of_tokenizer(checksums: Checksums) -> Checksums:
+    names = _TOKENIZER + _OLDER_TOKENIZER
+    return {path: checksum for path, checksum in checksums.items() if Path(path).name in names}
+
+
 def verify(expected: Checksums) -> None:
     """Read these small files, and raise if any has changed."""
     compare(expected, _checksums(map(Path, expected)))

@@ -27,7 +27,7 @@ from stoker.text.tokenizer import Tokenizer
 MAX_REQUEST_TOKENS = 4_000_000  # Prompt tokens times n.
 MAX_LOGPROBS = 1_000_000  # Held for one reply: tokens times n times the alternatives.
 MAX_RULE_ENTRIES = 1_000_000  # Choices times the ids in biases, masks and stops.
-MAX_GRAMMAR_COPIES = 32_000_000  # Choices times the characters of a grammar.
+MAX_GRAMMAR_COPIES = 32_000_000  # Choices times the bytes of a grammar.
 MAX_TEXT_CHARACTERS = 4_000_000  # Tokenizing takes a hundred times a text's size in memory.
 MAX_SALT_CHARACTERS = 1024
 MAX_SEED = 2**64 - 1  # Seeds are unsigned inside, and are logged so.
@@ -196,8 +196,8 @@ def _check_copies(sampling: Sampling, choices: int) -> None:
         field = max(sizes, key=sizes.__getitem__)
         _too_much(field, entries, "token rules, over its choices,", MAX_RULE_ENTRIES)
     grammar = sampling.guidance.grammar if sampling.guidance else None
-    if grammar and (size := choices * len(grammar.text)) > MAX_GRAMMAR_COPIES:
-        _too_much("n", size, "characters of grammar, over its choices,", MAX_GRAMMAR_COPIES)
+    if grammar and (size := choices * len(grammar.text.encode())) > MAX_GRAMMAR_COPIES:
+        _too_much("n", size, "bytes of grammar, over its choices,", MAX_GRAMMAR_COPIES)
 
 
 def _too_much(field: str, count: int, what: str, limit: int) -> NoReturn:

@@ -22,7 +22,9 @@ class Guider:
         self._config, self._checker = config, Checker()
         self._vocabulary = None
         if tokenizer and (known := tuple(token for token in ends if token < tokenizer.size)):
-            self._vocabulary = Vocabulary(str(tokenizer.folder), known)
+            self._vocabulary = Vocabulary(
+                str(tokenizer.folder), known, tuple(tokenizer.checksums.items())
+            )
 
     def guidance(self, request: Request, constraint: Constraint | None) -> Guidance | None:
         thinking, budget = request.thinking, _budget(request)

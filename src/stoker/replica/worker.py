@@ -23,7 +23,7 @@ from stoker.replica.vault import Vault
 def main(prepared: Prepared, vault: Vault | None, link: Link) -> None:
     signal.set_wakeup_fd(-1)
     system.name_process("stoker-worker")
-    system.allow_many_files()  # Each sequence with a grammar has a socket.
+    system.allow_many_files()
     system.volunteer_for_oom_kill()
     link.pulse.enter(Phase.WARMING_UP)
     try:

@@ -12,8 +12,10 @@ from typing import Any
 
 import tokenizers
 
+from stoker.checkpoint.checksums import of_tokenizer, unchanged
 from stoker.checkpoint.files import read_model_text, read_object
 from stoker.checkpoint.source import TOKENIZER_FILES
+from stoker.control import Checksums
 from stoker.errors import CheckpointError
 from stoker.text.windows import encode_in_windows
 
@@ -41,11 +43,13 @@ _BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        settings = read_object(folder / "special_tokens_map.json", optional=True)
-        settings |= read_object(folder / "tokenizer_config.json", optional=True)
-        self.folder = folder
-        self._inner = _load(folder)
+    def __init__(self, folder: Path, checksums: Checksums | None = None) -> None:
+        """With `checksums`, it is the tokenizer that the server started with, or an error."""
+        self.folder, self.checksums = folder, of_tokenizer(checksums or {})
+        with unchanged(self.checksums):
+            settings = read_object(folder / "special_tokens_map.json", optional=True)
+            settings |= read_object(folder / "tokenizer_config.json", optional=True)
+            self._inner = _load(folder)
         self._inner.no_truncation()
         self._inner.no_padding()
         # What a chat template calls bos_token, eos_token and so on.
