@@ -19,7 +19,7 @@ from gpu_check.sizes import Sizes
 from stoker.ops.interface import Batch
 from stoker.ops.reference import ReferenceOps
 
-REFERENCE_THREADS = 4
+REFERENCE_THREADS = 2  # Concurrent cases have two cores each.
 ALLOCATIONS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
 
 

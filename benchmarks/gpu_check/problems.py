@@ -43,7 +43,7 @@ class Problem(NamedTuple):
     run: Callable[..., Tensor | tuple[Tensor, ...]]
     arguments: tuple[Any, ...]
     capturable: bool = True
-    tolerance: float | None = None  # For results that are finer than the activations.
+    tolerance: float | None = None  # In place of the bench's.
 
 
 def _call(name: str, *arguments: Any) -> Problem:
@@ -104,7 +104,8 @@ def experts(
     best, ids = scores.topk(chosen)
     gate_up = _stack(bench, count, hidden, 2 * width, weights)
     down = _stack(bench, count, width, hidden, weights)
-    return _call("experts", bench.noise(rows, hidden), ids.int(), best.softmax(1), gate_up, down)
+    problem = _call("experts", bench.noise(rows, hidden), ids.int(), best.softmax(1), gate_up, down)
+    return problem._replace(tolerance=2 * bench.tolerance)  # Four kernels round in turn.
 
 
 def _stack(
