@@ -36,7 +36,7 @@ async def _recovery(folder: str, sizes: Sizes) -> Figures:
     async with serving(folder, *FLAGS, *_device_flags(sizes)) as server:
         ready = time.monotonic() - server.began
         before = await _answer(server)
-        arrivals = await _stream_through_a_kill(server, 4 * sizes.output)
+        arrivals = await _stream_through_a_kill(server, sizes.long_output)
         await server.wait_for("Serving again")
         if (after := await _answer(server)) != before:
             raise CaseFailed(f"The first worker answered {before}, and the second {after}.")

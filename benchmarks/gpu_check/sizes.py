@@ -11,6 +11,7 @@ class Sizes(NamedTuple):
     context: int
     streams: int
     output: int
+    long_output: int  # Of a stream that must still be running when its worker is killed.
     # Llama 3 8B.
     layers: int
     hidden: int
@@ -42,6 +43,7 @@ REAL = Sizes(
     context=4096,
     streams=64,
     output=256,
+    long_output=1024,
     layers=32,
     hidden=4096,
     mlp=14336,
@@ -60,7 +62,8 @@ REHEARSAL = Sizes(
     repeats=1,
     context=32,
     streams=2,
-    output=12,
+    output=6,
+    long_output=48,
     layers=1,
     hidden=64,
     mlp=64,
