@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpu_check.bench import Bench
 from stoker.ops.interface import (
+    UNSEEN,
     Ask,
     Batch,
     BlockTable,
@@ -24,6 +26,7 @@ from stoker.ops.interface import (
     PagedKV,
     Routing,
     StateTable,
+    TokenTable,
 )
 from stoker.ops.interface.quantized import Coding
 from stoker.ops.reference.storage import Matrices
@@ -270,6 +273,23 @@ def constrained_sampling(bench: Bench, rows: int, vocab: int, context: int) -> P
             prompt=rng.choices(range(vocab), k=context),
             output=rng.choices(range(vocab), k=context),
             mask=rng.randbytes(vocab // 8),
+        )
+        for row in range(rows)
+    ]
+    return _draws(bench, draws, vocab)
+
+
+def tabled_sampling(bench: Bench, rows: int, vocab: int) -> Problem:
+    """Counts and biases in tables on the device. They move a logit by about its own size."""
+    rng = np.random.default_rng(0)
+    draws = [
+        Draw(
+            seed=row,
+            repetition_penalty=1.3,
+            frequency_penalty=2,
+            presence_penalty=-3,
+            counts=TokenTable(rng.integers(UNSEEN, 4, vocab).astype(np.float32)),
+            biases=TokenTable(3 * rng.standard_normal(vocab, np.float32)) if row % 2 else None,
         )
         for row in range(rows)
     ]

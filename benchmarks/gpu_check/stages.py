@@ -120,6 +120,7 @@ def _dense(sizes: Sizes) -> Iterator[Kernel]:
     yield _kernel("logits", "product", rows=sizes.streams, inputs=hidden, outputs=sizes.vocab)
     yield from _sampling(sizes)
     yield _kernel("penalties and masks", "constrained_sampling", **logits, context=sizes.context)
+    yield _kernel("penalties from tables", "tabled_sampling", **logits)
     yield _kernel("logprobs", "logprobs", **logits)
     yield from _products(sizes, "invariant")
     yield _kernel("invariant attention", "attention", **mixed, invariant=True)
