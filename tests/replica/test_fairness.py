@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from stoker.messages import Abort, Picture, Sibling
 from stoker.replica import watchdog
-from stoker.scheduler.sequence import Span
+from stoker.replica.request import unpack
+from stoker.scheduler.sequence import Sequence, Span
 from tests.support.inline import answer, load_replica, run, submit
 from tests.support.oracle import random_ids
 
@@ -47,6 +48,15 @@ def test_choices_that_are_paused_or_preempted_give_the_bits_that_they_give_alone
 
         replica.scheduler.audit()
         assert [answer(outputs[each.id]) for each in (*choices, *shorts)] == expected
+
+
+def test_siblings_have_their_own_keys_and_hash_their_prompt_once():
+    first = submit(0, random_ids(37, 0), "salt", max_tokens=99)
+    first.siblings = [Sibling(1, 1, random_ids(30, 1)), Sibling(2, 2, random_ids(30, 2))]
+    _, one, other = unpack(first)
+    for sibling in (one, other):
+        assert sibling.key(3, 16) == Sequence(0, sibling.tokens, salt="salt").key(3, 16)
+    assert one.key(1, 16) is other.key(1, 16)
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
 """Slots, blocks and prefill are shared among requests, and a step's cost follows none of them."""
 
 import itertools
+import random
 import sys
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -33,9 +34,12 @@ class Traffic:
         for _ in range(prompts):
             tokens = prompt or [next(self._numbers)] * length
             for _ in range(n):
-                sequence = Sequence(next(self._numbers), tokens, group=group, **options)
-                self.names[sequence], self.lengths[sequence] = name, len(tokens) + output
-                self.scheduler.add(sequence)
+                self.add(name, tokens, output=output, group=group, **options)
+
+    def add(self, name, tokens, *, output, **options):
+        sequence = Sequence(next(self._numbers), tokens, **options)
+        self.names[sequence], self.lengths[sequence] = name, len(tokens) + output
+        self.scheduler.add(sequence)
 
     def step(self, count=1):
         """How many sequences of each request were in the last step."""
@@ -44,15 +48,18 @@ class Traffic:
                 self.loads.done(ticket)
             spans = self.scheduler.plan()
             self.scheduler.begin(spans)
-            self.scheduler.commit(spans)
-            for sequence, start, stop in spans:
-                self.computed[self.names[sequence]] += stop - start
-                if not sequence.pending:
-                    sequence.tokens.append(sequence.number)
-                if len(sequence.tokens) == self.lengths[sequence]:
-                    self.scheduler.remove(sequence)
-                    self.finished.append(self.names[sequence])
+            self.commit(spans)
         return Counter(self.names[span.sequence] for span in spans)
+
+    def commit(self, spans):
+        self.scheduler.commit(spans)
+        for sequence, start, stop in spans:
+            self.computed[self.names[sequence]] += stop - start
+            if not sequence.pending:
+                sequence.tokens.append(sequence.number)
+            if len(sequence.tokens) == self.lengths[sequence]:
+                self.scheduler.remove(sequence)
+                self.finished.append(self.names[sequence])
 
     def steps_until_it_starts(self, name):
         return next(count for count in range(1, 5000) if self.step()[name])
@@ -158,14 +165,63 @@ def test_a_flood_of_single_requests_starves_no_large_one_and_keeps_its_order(lar
     assert 4 < len(singles) < 100
 
 
-@pytest.mark.parametrize("limits", [{"blocks": 500}, {"blocks": 1500, "max_seqs": 8}], ids=str)
-def test_an_overloaded_server_computes_each_prompt_about_once(limits):
-    traffic = Traffic(**limits)
-    for number in range(40):
-        traffic.request(number, 200, n=8, output=10)
-    while len(traffic.scheduler):
+@pytest.mark.parametrize(
+    ("limits", "n"), [({"blocks": 500}, 8), ({"blocks": 1500}, 32), ({"max_seqs": 8}, 8)], ids=str
+)
+def test_an_overloaded_server_is_as_fast_as_if_it_ran_choices_in_order(limits, n):
+    def work(grouped):
+        traffic, steps = Traffic(**limits), 0
+        for number in range(30):
+            for choice in range(n):
+                group = number if grouped else None
+                traffic.add(number, [number] * 200, output=10 + choice % 5, group=group)
+        while len(traffic.scheduler):
+            traffic.step()
+            steps += 1
+        return steps, traffic.computed.total()
+
+    for fair, in_order in zip(work(True), work(False), strict=True):
+        assert fair < 1.15 * in_order
+
+
+def test_a_small_request_passes_large_ones_that_wait_for_their_like():
+    traffic = Traffic()
+    for number in range(9):
+        traffic.request(number, n=200)
+    assert traffic.step(9) == dict.fromkeys(range(4), 32)
+    traffic.request("small", n=2)
+    assert traffic.step(2)["small"] == 2
+
+
+def test_long_prompts_get_their_blocks_though_small_requests_never_stop_coming():
+    traffic = Traffic(blocks=100)
+    traffic.request("long", 380, prompts=3, output=2)
+    for number in range(300):
+        traffic.request(number, 9, n=2, output=5)
         traffic.step()
-    assert traffic.computed.total() < 1.2 * 40 * (200 + 8 * (10 + BLOCK))
+    assert traffic.finished.count("long") == 3
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_in_a_pipeline_all_finish_and_none_gives_way_while_in_flight(seed):
+    rng, flights = random.Random(seed), deque()
+    pools = rng.choice([[pages(40)], [pages(40), pages(30, 8, 6)], [pages(40), states(8)]])
+    traffic = Traffic(pools=pools, depth=3, max_seqs=rng.randint(1, 9), tokens=rng.randint(4, 40))
+    scheduler = traffic.scheduler
+    for turn in range(20_000):
+        if turn < 100 and rng.random() < 0.15:
+            traffic.request(turn, rng.randint(1, 99), n=rng.choice([1, 1, 9]), output=9)
+        if spans := scheduler.plan():
+            assert len({span.sequence for span in spans}) == len(spans)
+            scheduler.begin(spans)
+            flights.append(spans)
+        assert flights or not len(scheduler)
+        assert all(span.sequence in scheduler.running for each in flights for span in each)
+        if flights and (len(flights) == 3 or not spans):
+            traffic.commit(flights.popleft())
+        if turn > 100 and not len(scheduler):
+            break
+    assert (len(scheduler), scheduler.usage) == (0, 0)
 
 
 def test_priority_comes_before_fairness():

@@ -95,4 +95,5 @@ def unpack(submit: Submit) -> list[Request]:
         sampling = replace(submit.sampling, seed=each.seed)
         own = replace(submit, id=each.id, sampling=sampling, scored=each.scored, alone=each.alone)
         requests.append(Request(own, prompt + array("i", each.output)))
+        requests[-1].share_keys(requests[0], submit.prompt_length)
     return requests

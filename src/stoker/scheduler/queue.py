@@ -7,15 +7,15 @@ the rest of them queue apart, and the request with the fewest running goes first
 import heapq
 import itertools
 from bisect import insort
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from stoker.scheduler.sequence import Sequence
 
-# Requests that have begun and have nothing running. Past this many they go before new ones, or an
-# overloaded server would begin every request, and evict each prompt before its next choice ran.
-MAX_IDLE_GROUPS = 8
+# A request does not begin while this many of its size class still have sequences waiting. An
+# overloaded server would otherwise run one choice of each, and none would share a prompt's blocks.
+MAX_BACKLOGGED = 4
 
 _Entry = tuple[int, int, int, int, "Group"]  # Priority, active, turn, and a serial to break ties.
 
@@ -40,6 +40,11 @@ class Group:
         """Whether it has several sequences and has begun, and so yields to other requests."""
         return self.begun and self.added > 1
 
+    @property
+    def size_class(self) -> int:
+        """0 for one sequence, and one more each time that their number doubles."""
+        return (self.added - 1).bit_length()
+
 
 class Queue:
     """No operation's cost grows with the number of waiting sequences, but for a heap's."""
@@ -48,11 +53,11 @@ class Queue:
         self.parallel: dict[Group, None] = {}  # Those with a sequence running.
         self._groups: dict[Hashable, Group] = {}
         self._waiting: set[Sequence] = set()
-        self._fcfs: list[_Entry] = []
+        self._fcfs: dict[int, list[_Entry]] = defaultdict(list)  # By size class.
         self._fair: list[_Entry] = []
-        self._idle: set[Group] = set()
+        self._backlogged: set[Group] = set()  # Parallel, with a sequence waiting.
         self._skipped: list[Group] = []
-        self._admitted_last: Group | None = None  # If it came from the first heap.
+        self._admitted_last: Group | None = None  # From `_fcfs`, since `_fair` had its turn.
         self._turn_after: Group | None = None  # The same, as this step began.
         self._clock = itertools.count()
 
@@ -67,7 +72,7 @@ class Queue:
 
     def head(self) -> Sequence | None:
         """The next to admit."""
-        fcfs, fair = _first(self._fcfs), _first(self._fair)
+        fcfs, fair = self._first_to_begin(), _first(self._fair)
         group = fcfs or fair
         if fcfs and fair and self._goes_before(fair, fcfs):
             group = fair
@@ -88,9 +93,11 @@ class Queue:
     def start(self, sequence: Sequence) -> None:
         """A waiting sequence now runs."""
         group = self.group(sequence)
-        self._admitted_last = None if group.is_parallel else group
-        if group.is_parallel:
-            self._turn_after = None
+        if not group.is_parallel:
+            self._admitted_last = group
+        else:
+            if not group.active:
+                self._admitted_last = self._turn_after = None
             group.turn = next(self._clock)
             if sequence.cached is None:  # A later choice is younger than whatever runs already.
                 sequence.order = (group.priority, group.turn)
@@ -140,13 +147,30 @@ class Queue:
         groups = (g for g in self.parallel if g.priority >= priority and len(g.running) > more_than)
         return max(groups, key=lambda g: (g.priority, len(g.running), g.turn), default=None)
 
+    def _first_to_begin(self) -> Group | None:
+        first = None
+        for size_class, heap in list(self._fcfs.items()):
+            group = _first(heap)
+            if group is None:
+                del self._fcfs[size_class]
+                continue
+            if first and (first.priority, first.turn) < (group.priority, group.turn):
+                continue
+            if group.added == 1 or self._count_backlogged_peers(group) < MAX_BACKLOGGED:
+                first = group
+        return first
+
+    def _count_backlogged_peers(self, group: Group) -> int:
+        size_class, priority = group.size_class, group.priority
+        return sum(g.size_class == size_class and g.priority <= priority for g in self._backlogged)
+
     def _goes_before(self, fair: Group, fcfs: Group) -> bool:
         if fair.priority != fcfs.priority:
             return fair.priority < fcfs.priority
         if fair.active:
             return False
-        # After a step in which new requests went last, it is this heap's turn, so neither starves.
-        return self._turn_after not in (None, fair) or len(self._idle) > MAX_IDLE_GROUPS
+        # After a step that admitted new requests it is the turn of `_fair`, so neither starves.
+        return self._turn_after not in (None, fair)
 
     def _deactivate(self, sequence: Sequence) -> Group:
         group = self.group(sequence)
@@ -160,13 +184,13 @@ class Queue:
             self.parallel[group] = None
         else:
             self.parallel.pop(group, None)
-        if group.is_parallel and group.waiting and not group.active:
-            self._idle.add(group)
+        if group.is_parallel and group.waiting:
+            self._backlogged.add(group)
         else:
-            self._idle.discard(group)
+            self._backlogged.discard(group)
         group.entry = None
         if group.waiting:
-            heap = self._fair if group.is_parallel else self._fcfs
+            heap = self._fair if group.is_parallel else self._fcfs[group.size_class]
             if len(heap) > 2 * len(self._groups):
                 heap[:] = sorted(entry for entry in heap if entry[-1].entry is entry)
             group.entry = (group.priority, group.active, group.turn, next(self._clock), group)

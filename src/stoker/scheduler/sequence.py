@@ -80,6 +80,7 @@ class Sequence:
         self.order = (0, 0)  # Lower runs first. The scheduler sets it.
         root = b"unsalted" if salt is None else b"salt:" + salt.encode()
         self._keys = [hashlib.sha256(root).digest()]
+        self._sibling: tuple[Sequence, int] | None = None
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.order < other.order
@@ -105,6 +106,10 @@ class Sequence:
 
     def key(self, block: int, block_size: int) -> bytes:
         """Names a full block by its tokens and pictures, all those before it, and the salt."""
+        if self._sibling:
+            (sibling, length), self._sibling = self._sibling, None
+            sibling.key(length // block_size - 1, block_size)
+            self._keys = sibling._keys[: 1 + length // block_size]
         while len(self._keys) <= block + 1:
             start = (len(self._keys) - 1) * block_size
             content = self.tokens[start : start + block_size].tobytes()
@@ -112,6 +117,10 @@ class Sequence:
                 content += picture.start.to_bytes(4) + picture.digest
             self._keys.append(hashlib.sha256(self._keys[-1] + content).digest())
         return self._keys[block + 1]
+
+    def share_keys(self, sibling: "Sequence", length: int) -> None:
+        """Their first `length` tokens are the same, so only one of them need hash those."""
+        self._sibling = sibling, length
 
     def replace_last(self, token: int, block_size: int) -> None:
         """For one that stood in for a token that was not known yet."""
