@@ -50,17 +50,18 @@ def test_a_stored_response_is_found_and_deleted_at_either(fronts):
 def test_they_share_one_queue_limit(fronts):
     fronts.worker.suspend()
     with only(fronts, 0):
-        connection = fronts.connect()
-        connection.request(
-            "POST", COMPLETIONS, json.dumps({"prompt": "a", "n": 2, "seed": 1}), JSON
-        )
-        wait_until(lambda: Scrape(fronts)("vllm:num_requests_waiting") == 2)
+        connections = [fronts.connect() for _ in range(2)]
+        for connection in connections:
+            body = json.dumps({"prompt": "a", "n": 2, "seed": 1})
+            connection.request("POST", COMPLETIONS, body, JSON)
+        wait_until(lambda: Scrape(fronts)("vllm:num_requests_waiting") == 4)
     with only(fronts, 1):
         refusal = fronts.post(COMPLETIONS, {"prompt": "b"})
     fronts.worker.resume()
     assert "holds 2 requests" in refusal.text
-    with closing(connection):
-        assert connection.getresponse().status == 200
+    for connection in connections:
+        with closing(connection):
+            assert connection.getresponse().status == 200
 
 
 def test_metrics_add_up_and_outlive_a_front(fronts):
