@@ -15,13 +15,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from stoker.ops.gpu.base import OPTIONS
-from stoker.ops.interface import Ask, Draw
+from stoker.ops.interface import Ask, Draw, TokenTable
 from tests.support import dry
 
 # For sm_80 the limit is that of sm_86 and sm_89, which run the same code with less.
@@ -80,7 +81,8 @@ def compiled(folder: Path, card: int, variant: str) -> tuple[list[Any], list[Any
             spans = dry.spans(prepared, *[(99, 100)] * streams, *[(7, 7 + prompt)] * bool(prompt))
             rows = runner.launch(spans, decode=not prompt)()
             logits = runner.logits(rows, [0]) if prompt else rows
-            draws = [Draw(top_p=0.9, banned=[1], mask=b"a")] * len(logits)
+            counts = TokenTable(np.zeros(logits.shape[1], np.float32))
+            draws = [Draw(top_p=0.9, banned=[1], mask=b"a", counts=counts)] * len(logits)
             model.ops.draw(logits, draws, [Ask(0, 0, streams % 5 + 1)], False, True)
 
     model.ops.launch = launch
