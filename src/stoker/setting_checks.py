@@ -12,11 +12,14 @@ KeyPath = tuple[str | int, ...]
 
 _NEAR_MISS = 0.85
 _KEY_NAME = re.compile(r"\W{0,8}(?:api[-_]?key|hf[-_]?token|[\w.-]{0,60})", re.I)
-_BRACED_VARIABLE = r"\$\{[A-Za-z_][^{}]{0,200}\}|\$\([A-Za-z_][^()]{0,200}\)"
-_VARIABLE = re.compile(rf"{_BRACED_VARIABLE}|\$[A-Za-z_]\w*")
-# A generated key may hold a dollar sign, so there $NAME counts only as a word of its own.
+_BRACED_VARIABLE = r"\$\{\{? ?[A-Za-z_][^{}]{0,200}\}\}?|\$\([A-Za-z_][^()]{0,200}\)"
+# In the middle of a word, as in a folder named `a$b`, only a name in capitals counts.
+_VARIABLE = re.compile(rf"{_BRACED_VARIABLE}|(?<![A-Za-z0-9])\$[A-Za-z_]\w*|\$[A-Z_][A-Z0-9_]+\b")
+# A generated key may hold a dollar sign, so there $NAME counts only as a word of its own, and only
+# if it is written as people write names: not as a mix of small letters and digits.
+_NAME = r"[A-Z][A-Z0-9]*|[A-Za-z]+[0-9]?|(?:[A-Za-z][A-Za-z0-9]*)?_\w*"
 _VARIABLE_IN_SECRET = re.compile(
-    rf"{_BRACED_VARIABLE}|(?:^|[-_:,\s])\$[A-Za-z_]\w*(?:$|[-:,\s])|^%\w+%$|^\{{\{{.*\}}\}}$"
+    rf"{_BRACED_VARIABLE}|(?:^|[-_:,\s])\$(?:{_NAME})(?:$|[-:,\s])|^%\w+%$|^\{{\{{.*\}}\}}$"
 )
 
 

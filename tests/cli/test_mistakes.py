@@ -81,7 +81,12 @@ def test_a_security_flag_inside_any_json_flag_is_refused(file, parent):
         ("api-key: no", 1, "as booleans"),
         ("api-key: ${VLLM_API_KEY}", 1, "Set VLLM_API_KEY"),
         (f"api-key: [a, '${{K:-{KEY}}}']", 1, "holds a variable"),
-        (f"api-key: ${KEY}", 1, "holds a variable"),
+        (f"api-key: $my_{KEY}", 1, "holds a variable"),
+        ("api-key: $apiKey", 1, "holds a variable"),
+        ("api-key: ${{ secrets.KEY }}", 1, "holds a variable"),
+        ("api-key: ${ KEY }", 1, "holds a variable"),
+        ("kv-store: /data/run_$id", 1, "holds a variable"),
+        ("kv-store: /data/run$ID", 1, "holds a variable"),
         ("api-key: sk-$SUFFIX", 1, "holds a variable"),
         ("api-key: '{{ vault_key }}'", 1, "holds a variable"),
         ("hf-token: $(TOKEN)", 1, "Set HF_TOKEN"),
@@ -156,15 +161,17 @@ def test_a_key_that_is_not_used_is_named(file, text, named):
 
 def test_what_only_resembles_a_mistake_is_read(file):
     line = file(
-        "api-key: [pa$$w0rd, a$Bc, $2b$10$x, '0500', 'no']\n"
+        "api-key: [pa$$w0rd, a$Bc, $2b$10$x, $ecret123, a-$Xk3fQ9, '0500', 'no']\n"
+        "kv-store: /data/a$b\n"
         "port: '08'\n"
         "chat-template: |\n  model: {{ '$x' }}\n"
         "default-chat-template-kwargs: {enable_thinking: no, a: 'no', b: '0500', c: 'Pay $USD 5'}\n"
     )
     config = config_of(line)
     assert config.http.api_keys == tuple(
-        map(Secret, ["pa$$w0rd", "a$Bc", "$2b$10$x", "0500", "no"])
+        map(Secret, ["pa$$w0rd", "a$Bc", "$2b$10$x", "$ecret123", "a-$Xk3fQ9", "0500", "no"])
     )
+    assert config.store.directories == ("/data/a$b",)
     assert (config.http.port, config.chat.template) == (8, "model: {{ '$x' }}\n")
     kwargs = {"enable_thinking": False, "a": "no", "b": "0500", "c": "Pay $USD 5"}
     assert (config.chat.template_kwargs, notices_of(line)) == (kwargs, [])

@@ -172,6 +172,7 @@ def _check_is_expanded(given: Given, word: str) -> None:
             "holds a variable that nothing has expanded, so its name would be the secret. "
             f"Set {variable} to the value itself in the environment"
             + ("." if flag.name == variable else ", and leave this out.")
+            + " If this is the value itself, choose one that does not look like a variable."
         )
     is_plain_text = not (kind.secret or kind.json or kind is CHAT_TEMPLATE or flag.notice)
     if is_plain_text and (given.place or kind is DIRECTORIES) and has_variable(word):
