@@ -12,6 +12,7 @@ from stoker.cli.json_keys import SCHEMAS
 from stoker.config import GrammarConfig, Secret
 from stoker.engine.defaults import Knobs
 from stoker.errors import UsageError
+from stoker.media.loading import load_images
 from stoker.models.rope import Rope
 from tests.cli.lines import config_of, error_of, notices_of
 
@@ -157,6 +158,12 @@ def test_an_unexpanded_key_in_the_environment_is_refused():
 )
 def test_a_key_that_is_not_used_is_named(file, text, named):
     assert named in " ".join(notices_of(file(text)))
+
+
+def test_settings_for_images_are_named_if_the_model_takes_none(tmp_path, caplog):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert load_images(config_of("m --mm-processor-kwargs.max_pixels 9"), tmp_path, None) is None
+    assert "--mm-processor-kwargs is ignored" in caplog.text
 
 
 def test_what_only_resembles_a_mistake_is_read(file):

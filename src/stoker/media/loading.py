@@ -1,5 +1,6 @@
 """Whether a model takes images. For one that does not, nothing heavy is imported."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,15 @@ from stoker.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from stoker.media.images import Images
 
+log = logging.getLogger(__name__)
+
 
 def load_images(config: Config, folder: Path, tokenizer: Tokenizer | None) -> "Images | None":
-    if not config.media.enabled or tokenizer is None:
-        return None
     description = read_description(folder, config.model)
-    if description.get("model_type") not in ("gemma3", "idefics3"):
+    has_vision = description.get("model_type") in ("gemma3", "idefics3")
+    if not (has_vision and config.media.enabled) or tokenizer is None:
+        if config.media.processor_kwargs:
+            log.warning("--mm-processor-kwargs is ignored: this server takes no images.")
         return None
 
     from stoker.media import gemma3, idefics3, images
