@@ -115,6 +115,7 @@ class Loaded(Struct, tag=True):
     digest: bytes = b""  # The identity of this rank's blocks in the KV store.
     fingerprint: bytes = b""  # This rank's part of `Attach.fingerprint`.
     shards: ShardChecksums = ShardChecksums()
+    model_digest: bytes = b""  # This rank's part of `Attach.model_digest`.
 
 
 class Fork(Struct, tag=True):
@@ -176,6 +177,7 @@ class Attach(Struct, tag=True):
     pids: list[int]  # By rank.
     replica: int = 0
     fingerprint: str = ""  # Of the weights, the kernels and the settings that shape the logits.
+    model_digest: str = ""  # Of the weights, the config and the dtypes, on any machine.
 
 
 class Serving(Struct, tag=True):

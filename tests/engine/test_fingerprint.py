@@ -1,8 +1,12 @@
-"""`system_fingerprint` changes with all that can change a reply, and with nothing else."""
+"""`system_fingerprint` changes with all that can change a reply, and with nothing else.
+
+So does the digest by which a batch keeps its results, except with the machine and the code.
+"""
 
 import json
 import shutil
 from functools import reduce
+from typing import NamedTuple
 
 import pytest
 from msgspec import structs
@@ -16,9 +20,11 @@ from stoker.config import (
     SpeculationConfig,
     StoreConfig,
 )
-from stoker.control import Attach
+from stoker.control import Attach, Start
+from stoker.engine.defaults import Defaults, Knobs, read_defaults
 from stoker.engine.fingerprint import system_fingerprint
 from stoker.messages import ModelFacts
+from stoker.offline.batch.records import setup_digest
 from stoker.replica.startup import prepare
 from stoker.supervisor.preflight import find_files
 from tests.support.tiny import read_weights, write_json, write_weights
@@ -30,7 +36,12 @@ def replaced(struct, path, value):
     return structs.replace(struct, **{name: value})
 
 
-def fingerprint(folder, *changes):
+class Digests(NamedTuple):
+    fingerprint: str
+    batch_setup: str
+
+
+def digests(folder, *changes):
     """Put together from its parts, as the processes of a server do."""
     config = Config(
         model=ModelConfig(name=str(folder), max_len=64),
@@ -43,15 +54,17 @@ def fingerprint(folder, *changes):
     prepared.read_tensors(sources, lambda: None)
     identity = prepared.load_matrices(sources, lambda: None)
     service = front.load(start)
-    service.engine.incidents.attached(
-        Attach(prepared.facts, prepared.plan, [], fingerprint=identity.fingerprint.hex())
+    replica = Attach(
+        prepared.facts, prepared.plan, [], 0, identity.fingerprint.hex(), identity.model.hex()
     )
-    return service.fingerprint
+    service.engine.incidents.attached(replica)
+    defaults = read_defaults(start.config, folder, None)
+    return Digests(service.fingerprint, setup_digest(start, defaults, replica))
 
 
 @pytest.fixture(scope="module")
 def plain(tiny):
-    return fingerprint(tiny())
+    return digests(tiny())
 
 
 @pytest.fixture
@@ -69,8 +82,6 @@ def folder(tiny, tmp_path):
         ("model.skip_tokenizer", True),
         ("model.max_len", 48),
         ("cache.dtype", "fp8"),
-        ("device.kernels", "portable"),
-        ("device.kernels", "reference"),
         ("parallel.tensor", 2),
         ("parallel.pipeline", 2),
         ("sampling.seed", 1),
@@ -86,13 +97,38 @@ def folder(tiny, tmp_path):
     ids=lambda change: change[0],
 )
 def test_a_setting_that_can_change_a_reply_changes_it(tiny, plain, change):
-    assert fingerprint(tiny(), change) != plain
+    assert set(digests(tiny(), change)).isdisjoint(plain)
+
+
+@pytest.mark.parametrize("kernels", ["portable", "reference"])
+def test_another_machine_changes_it_and_keeps_a_batchs_results(tiny, plain, kernels):
+    other = digests(tiny(), ("device.kernels", kernels))
+    assert other.fingerprint != plain.fingerprint
+    assert other.batch_setup == plain.batch_setup
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("__version__", "99"), ("_version", lambda library: "99")]
+)
+def test_an_upgrade_changes_it_and_keeps_a_batchs_results(tiny, plain, monkeypatch, name, value):
+    monkeypatch.setattr(f"stoker.engine.fingerprint.{name}", value)
+    upgraded = digests(tiny())
+    assert upgraded.fingerprint != plain.fingerprint
+    assert upgraded.batch_setup == plain.batch_setup
+
+
+def test_a_batchs_setup_is_digested_as_format_2_first_did():
+    """Or an upgrade runs every batch again. Leave a new setting out while at its default."""
+    start = Start(Config(model=ModelConfig(name="m")), [], None)
+    replica = Attach(ModelFacts(64, 8, 8), None, [], model_digest="ab")
+    assert setup_digest(start, Defaults(Knobs(), None, None, ()), replica) == "4be468ace3e50d64"
 
 
 def test_batch_invariance_changes_it(tiny):
     pytest.importorskip("triton")
     triton = "device.kernels", "triton"
-    assert fingerprint(tiny(), triton) != fingerprint(tiny(), triton, ("device.invariant", True))
+    invariant = digests(tiny(), triton, ("device.invariant", True))
+    assert set(invariant).isdisjoint(digests(tiny(), triton))
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])
@@ -100,7 +136,7 @@ def test_one_number_among_the_weights_changes_it(folder, plain, name):
     weights = read_weights(folder)
     weights[name].view(-1)[77] += 1
     write_weights(folder, weights)
-    assert fingerprint(folder) != plain
+    assert set(digests(folder)).isdisjoint(plain)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +151,7 @@ def test_one_number_among_the_weights_changes_it(folder, plain, name):
 )
 def test_an_edit_to_a_small_file_changes_it(folder, plain, name, changes):
     write_json(folder / name, json.loads((folder / name).read_text()) | changes)
-    assert fingerprint(folder) != plain
+    assert set(digests(folder)).isdisjoint(plain)
 
 
 def test_a_copy_in_other_shards_under_settings_that_change_no_bit_keeps_it(tiny, folder, plain):
@@ -137,7 +173,7 @@ def test_a_copy_in_other_shards_under_settings_that_change_no_bit_keeps_it(tiny,
         "parallel.data": 2,
         "parallel.fronts": 2,
     }
-    assert fingerprint(folder, *changes.items()) == plain
+    assert digests(folder, *changes.items()) == plain
 
 
 def test_unlike_replicas_give_one_fingerprint_whichever_came_up_last():

@@ -77,24 +77,18 @@ def test_a_moved_model_and_an_edited_input_keep_what_matches_in_a_bind_mounted_f
     assert (len(gone), set(superseded.read_bytes().splitlines())) == (11, gone)
 
 
-@pytest.mark.parametrize("change", ["weights", "seed", "flag"])
-def test_results_of_other_weights_or_flags_are_redone_and_kept(tiny, whole, tmp_path, change):
+def test_results_of_other_weights_are_redone_and_kept(tiny, whole, tmp_path):
+    """tests/engine/test_fingerprint.py has the flags that do the same."""
     model = shutil.copytree(tiny(), tmp_path / "model", copy_function=shutil.copyfile)
-    flags = {
-        "weights": SEED,
-        "seed": ("--seed", "8"),
-        "flag": (*SEED, "--override-generation-config", '{"top_k": 2}'),
-    }[change]
-    if change == "weights":
-        shard = next(model.glob("*.safetensors"))
-        data = shard.read_bytes()
-        header = 8 + int.from_bytes(data[:8], "little")
-        shard.write_bytes(data[:header] + bytes(byte ^ 0x80 for byte in data[header:]))
+    shard = next(model.glob("*.safetensors"))
+    data = shard.read_bytes()
+    header = 8 + int.from_bytes(data[:8], "little")
+    shard.write_bytes(data[:header] + bytes(byte ^ 0x80 for byte in data[header:]))
     (tmp_path / "in").write_text("\n".join(sampled_lines()[:3]))
     before = b"".join((whole / "out").read_bytes().splitlines(keepends=True)[:3])
     (tmp_path / "out").write_bytes(before)
 
-    status, log = run(model, tmp_path, *flags)
+    status, log = run(model, tmp_path, *SEED)
 
     assert (status, "3 earlier results are of other weights or flags" in log) == (0, True), log
     assert (tmp_path / "out.superseded").read_bytes() == before

@@ -24,11 +24,16 @@ _PARSED_FILES = ("config.json", "generation_config.json")
 
 def front_digest(start: Start, defaults: Defaults) -> bytes:
     """Of all that an API server does to a request before the worker, and to a reply after it."""
+    versions = [_version(name) for name in _LIBRARIES]
+    return blake3(msgspec.msgpack.encode([settings_digest(start, defaults), versions])).digest()
+
+
+def settings_digest(start: Start, defaults: Defaults) -> bytes:
+    """The part that the operator chooses: the tokenizer's files and the settings."""
     config = start.config
     files = {Path(path).name: checksum for path, checksum in start.front_files.items()}
     facts = {
         "files": {name: each for name, each in files.items() if each and name not in _PARSED_FILES},
-        "libraries": {name: _version(name) for name in _LIBRARIES},
         "defaults": defaults,
         "sampling": [config.sampling.seed, config.sampling.logprobs_mode],
         "chat": config.chat,

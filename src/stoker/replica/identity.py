@@ -15,7 +15,7 @@ from stoker.config import ParallelConfig
 from stoker.messages import MemoryPlan
 from stoker.replica.shelves import LAYOUT_VERSION
 from stoker.weights.blueprint import Blueprint
-from stoker.weights.digest import digest_of, weights_digest
+from stoker.weights.digest import digest_of, stored_digest, weights_digest
 
 # Raise it when the same hidden states give other tokens or logprobs. The store does not mind.
 SAMPLER_VERSION = 1
@@ -26,6 +26,7 @@ _PROVENANCE = ("_name_or_path", "transformers_version")
 class Identity(NamedTuple):
     store: bytes  # Ranks share stored blocks only if this is the same.
     fingerprint: bytes  # Leaves out what changes no logit: the draft model and the block size.
+    model: bytes  # Also leaves out the machine and the code. Batch results are kept by it.
 
 
 def rank_identity(
@@ -40,7 +41,11 @@ def rank_identity(
     }
     pools = [[pool.window, pool.recurrent, pool.unit_bytes] for pool in plan.pools]
     entries = {"drafts": drafts, "entries": [LAYOUT_VERSION, plan.block_size, pools]}
-    return Identity(digest_of(common | entries), digest_of(common | {"sampler": SAMPLER_VERSION}))
+    return Identity(
+        store=digest_of(common | entries),
+        fingerprint=digest_of(common | {"sampler": SAMPLER_VERSION}),
+        model=digest_of([model["config"], stored_digest(held[0][1]).hex(), common["formats"]]),
+    )
 
 
 def _model_facts(description: Json, blueprint: Blueprint) -> Json:

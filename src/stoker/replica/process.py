@@ -59,7 +59,7 @@ def _load(
         identity = prepared.load_matrices(sources, tick)
         tensors = prepared.tensor_checksums(sources)
     shards = verifier.confirm(prepared, sources, tensors, tick)
-    return Loaded(identity.store, identity.fingerprint, shards), vault
+    return Loaded(identity.store, identity.fingerprint, shards, identity.model), vault
 
 
 def _hold(prepared: Prepared, vault: Vault | None, link: child.Link) -> None:

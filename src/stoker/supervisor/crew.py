@@ -39,6 +39,7 @@ class Rank:
     loaded: bool = False
     digest: bytes = b""
     fingerprint: bytes = b""
+    model_digest: bytes = b""
     worker: Watched | None = None
     ready: bool = False
 
@@ -68,6 +69,10 @@ class Crew:
     @property
     def fingerprint(self) -> str:
         return blake3(b"".join(rank.fingerprint for rank in self.ranks)).hexdigest()
+
+    @property
+    def model_digest(self) -> str:
+        return blake3(b"".join(rank.model_digest for rank in self.ranks)).hexdigest()
 
     @property
     def up(self) -> bool:
@@ -177,11 +182,12 @@ class Crew:
                 match process.inbox.popleft():
                     case Planned() as planned:
                         rank.planned = planned
-                    case Loaded(digest, fingerprint, shards):
+                    case Loaded(digest, fingerprint, shards, model_digest):
                         # Replicas load side by side at first, so only we can compare them.
                         first = self._shards.setdefault(self._position(rank), shards)
                         checksums.compare(first.tensors, shards.tensors)
                         rank.loaded, rank.digest, rank.fingerprint = True, digest, fingerprint
+                        rank.model_digest = model_digest
                     case Forked(serial, pid) if rank.worker and serial == self.serial:
                         rank.worker.began(pid)
                     case Ready():

@@ -73,8 +73,8 @@ class Seat:
         assert self.serial is not None
         self._attached[crew] = crew.serial
         for replica, leader in crew.leaders.items():
-            facts, plan = crew.planned.facts, crew.planned.plan
-            attach = Attach(facts, plan, crew.pids(replica), replica, crew.fingerprint)
+            facts, plan, pids = crew.planned.facts, crew.planned.plan, crew.pids(replica)
+            attach = Attach(facts, plan, pids, replica, crew.fingerprint, crew.model_digest)
             sites.join(leader, Wire("front", self.serial), self.front, attach)
             self._unconfirmed += 1
 

@@ -51,8 +51,12 @@ def weights_digest(blueprint: Blueprint) -> bytes:
     """Of all that was read, and of all that torch computed from it or from the config."""
     computed = {name: digest.hex() for name, digest in blueprint.computed_digests.items()}
     tables = {name: tensor_digest(table).hex() for name, table in blueprint.tables.items()}
-    stored = blake3(b"".join(sorted(blueprint.stored_digests.values()))).hexdigest()
-    return digest_of([stored, computed, tables])
+    return digest_of([stored_digest(blueprint).hex(), computed, tables])
+
+
+def stored_digest(blueprint: Blueprint) -> bytes:
+    """Of all that was read, which is the same on any machine."""
+    return blake3(b"".join(sorted(blueprint.stored_digests.values()))).digest()
 
 
 def tensor_digest(tensor: Tensor) -> bytes:

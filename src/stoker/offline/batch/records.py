@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stoker.config import Config, ModelConfig
+from stoker.config import ModelConfig
+from stoker.control import Attach, Start
+from stoker.engine.defaults import Defaults
+from stoker.engine.fingerprint import settings_digest
 
 FORMAT_VERSION = 2
 
@@ -92,9 +95,13 @@ def line_digest(request_digest: bytes, repeat: int) -> str:
     return hashlib.sha256(b"%d %b" % (repeat, request_digest)).hexdigest()[:24]
 
 
-def setup_digest(config: Config, fingerprint: str) -> str:
-    """Of all that decides a result besides its line. `fingerprint` covers the engine."""
-    facts = [fingerprint, config.sampling.seed, config.http.prompt_tokens_details]
+def setup_digest(start: Start, defaults: Defaults, replica: Attach) -> str:
+    """Of the weights and flags. Unlike the fingerprint, it outlasts an upgrade or a new machine."""
+    config = start.config
+    facts = [
+        [replica.model_digest, replica.facts.max_len, settings_digest(start, defaults).hex()],
+        [config.device.invariant, config.http.prompt_tokens_details],
+    ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 

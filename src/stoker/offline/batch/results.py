@@ -142,7 +142,7 @@ class FileResults(Results):
                 other_line += 1
             self.index.add_unwanted(span, superseded=True)
         for count, finding in (
-            (other_setup, "are of other weights or flags, or of another build"),
+            (other_setup, "are of other weights or flags"),
             (other_line, "answer no line of this input and model"),
             (damaged, "are damaged"),
             (unchecked, "are kept by the model's name: format 1 records no weights or flags"),

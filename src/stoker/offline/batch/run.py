@@ -85,7 +85,9 @@ class _Batch:
         self._survey()
         # Only the loaded model can say whether the earlier results are its own.
         with closing(Host(self._config)) as host:
-            setup = setup_digest(self._config, host.service.fingerprint)
+            replica = host.service.engine.incidents.worker
+            assert replica
+            setup = setup_digest(host.start, host.admission.defaults, replica)
             self._results.resume(self._source, self._config.model, setup)
             if done := self._index.count_results():
                 log.info("%s of %s lines were done before", f"{done:,}", f"{self._total:,}")
