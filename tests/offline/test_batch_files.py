@@ -18,6 +18,7 @@ from stoker.offline.batch.records import Result, result_id
 from stoker.offline.batch.request import parse_request
 from stoker.offline.batch.results import open_results
 from tests.offline.batches import order, results
+from tests.support.server import wait_until
 
 
 def answer(folder, lines, setup="aa", model="m", fail=(), finish=True):
@@ -169,13 +170,44 @@ def test_two_runs_cannot_share_an_output(tmp_path):
         answer(tmp_path, orders("a"))
 
 
+def write_format_1(folder, model):
+    """The result of line `a`, in `out`."""
+    digest = hashlib.sha256(f"{model}@\n{order('a')}".encode()).hexdigest()[:24]
+    response = {"body": {"model": str(model)}}
+    old = {"id": f"stoker-1-1-{digest}", "custom_id": "a", "response": response, "error": None}
+    (folder / "out").write_text(json.dumps(old) + "\n")
+    return old
+
+
+@pytest.mark.parametrize(
+    ("change", "now", "redone"),
+    [
+        (lambda old: old.rename(old.with_name("renamed")), "models/renamed", ""),
+        (lambda old: old.parent.rename(old.parent.with_name("disk")), "disk/first", ""),
+        (lambda old: old.symlink_to(old.rename(old.with_name("new"))), "models/new", ""),
+        (shutil.rmtree, "models/second", "a"),
+        (lambda old: None, "other/first", "a"),
+    ],
+    ids=["renamed", "parent moved", "link left", "deleted", "still there"],
+)
+def test_format_1_follows_a_folder_that_moved_and_no_other(tmp_path, change, now, redone):
+    root = tmp_path.resolve()
+    for name in ("models/first", "models/second", "other/first"):
+        (root / name).mkdir(parents=True)
+    write_format_1(root, root / "models/first")
+    # File times move in ticks.
+    wait_until(lambda: root.touch() or root.stat().st_mtime > (root / "out").stat().st_mtime)
+    change(root / "models/first")
+
+    assert answer(root, orders("ab"), model=str(root / now)) == redone + "b"
+    assert answer(root, orders("ab"), model=str(root / now)) == ""
+
+
 @pytest.mark.parametrize("saved_over", [False, True])
 def test_format_1_is_kept_unless_the_weights_were_saved_after_it(tmp_path, saved_over):
     model = tmp_path.resolve()
-    digest = hashlib.sha256(f"{model}@\n{order('a')}".encode()).hexdigest()[:24]
-    old = {"id": f"stoker-1-1-{digest}", "custom_id": "a", "response": {}, "error": None}
     (tmp_path / "model.safetensors").touch()
-    (tmp_path / "out").write_text(json.dumps(old) + "\n")
+    old = write_format_1(tmp_path, model)
     if saved_over:
         os.utime(tmp_path / "out", (1, 1))
     compact = json.dumps(json.loads(order("a")), separators=(",", ":"))

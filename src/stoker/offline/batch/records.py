@@ -7,15 +7,14 @@ model's name and the line's exact text.
 
 import hashlib
 import json
-import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
 import msgspec
 
-from stoker.config import ModelConfig
 from stoker.control import Attach, Start
 from stoker.engine.defaults import Defaults
 from stoker.engine.fingerprint import settings_digest
@@ -105,13 +104,15 @@ def setup_digest(start: Start, defaults: Defaults, replica: Attach) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-def version_1_digests(model: ModelConfig, text: str) -> set[str]:
-    """Of the line as it is, and as the usual JSON writers would have spaced and escaped it."""
+def version_1_digests(names: Iterable[str], revision: str | None, text: str) -> set[str]:
+    """Of the line as it is, and as the usual JSON writers would have spaced and escaped it.
+
+    Each of `names` is a hub id, or the real path of a folder.
+    """
     texts = {text}
     with suppress(ValueError, RecursionError):
         value = json.loads(text)
         for separators, escaped in product([(",", ":"), (", ", ": ")], [True, False]):
             texts.add(json.dumps(value, separators=separators, ensure_ascii=escaped))
-    name = os.path.realpath(model.name) if os.path.isdir(model.name) else model.name
-    named = (f"{name}@{model.revision or ''}\n{each}" for each in texts)
+    named = (f"{name}@{revision or ''}\n{each}" for name, each in product(names, texts))
     return {hashlib.sha256(each.encode(errors="surrogatepass")).hexdigest()[:24] for each in named}

@@ -75,14 +75,21 @@ class FileResults(Results):
         super().__init__(index)
         self._file, self._existed = file, existed
         self._aside_path = file.path.with_name(file.path.name + SUPERSEDED_SUFFIX)
-        self._setups = {entry.record.setup for entry in file.scan() if entry.record}
+        self._setups: set[str | None] = set()
+        self._version_1_models: set[str] = set()
+        for record in (entry.record for entry in file.scan() if entry.record):
+            self._setups.add(record.setup)
+            if record.setup is None and record.model:
+                self._version_1_models.add(record.model)
 
     def resume(self, source: Source, model: ModelConfig, setup: str) -> None:
         setups: set[str | None] = {setup}
         if None in self._setups and self._version_1_may_match(model, setup):
             setups.add(None)
+            names = self._version_1_names(model, setup)
             for line in source:
-                self.index.add_digests(line.number, version_1_digests(model, line.text))
+                digests = version_1_digests(names, model.revision, line.text)
+                self.index.add_digests(line.number, digests)
         end = self._match(setups)
         if next(self.index.superseded(), None):
             self._set_aside()
@@ -119,6 +126,24 @@ class FileResults(Results):
         written = self._file.path.stat().st_mtime
         weights = Path(model.name).glob("*.safetensors")
         return all(file.stat().st_mtime <= written for file in weights if file.is_file())
+
+    def _version_1_names(self, model: ModelConfig, setup: str) -> set[str]:
+        """The model's name, and the path that the replies give if its folder was moved from there.
+
+        That the old folder is gone is not enough: it may have been deleted, and this be another.
+        """
+        if not os.path.isdir(model.name):
+            return {model.name}
+        folder, written = Path(model.name).resolve(), self._file.path.stat().st_mtime
+        # A move changes a folder's ctime and not its mtime.
+        moved_since = folder.stat().st_mtime <= written < folder.stat().st_ctime
+        accepted_before = setup in self._setups
+        names = {str(folder)}
+        for old in self._version_1_models:
+            is_gone = not os.path.isdir(old) or folder.samefile(old)  # Or a link was left there.
+            if is_gone and (moved_since or accepted_before or Path(old).name == folder.name):
+                names |= {os.path.abspath(old), os.path.realpath(old)}
+        return names
 
     def _match(self, setups: set[str | None]) -> int:
         """Gives each result to its line or marks it unwanted. Returns the end of the last kept."""
