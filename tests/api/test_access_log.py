@@ -2,9 +2,11 @@
 
 import json
 import socket
+from contextlib import suppress
 
 import pytest
 
+from stoker.api.connection import MAX_PIPELINED
 from tests.support.faults import UNMARKED, hooked, marks
 from tests.support.server import CHAT, COMPLETIONS, JSON, Server, wait_until
 
@@ -50,7 +52,7 @@ def test_an_access_line_has_the_reply_s_id_and_counts_as_fields(logged, route, b
 
 def test_a_refusal_is_logged_with_its_reason(logged):
     reply = logged.post(COMPLETIONS, {"prompt": "a", "top_p": 7})
-    assert line_with(logged, "status", status=400)["error"] == reply.json["error"]["message"]
+    assert line_with(logged, "status", error=reply.json["error"]["message"])["status"] == 400
     with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
         connection.sendall(b"GET / HTTP/1.1\r\nX: " + b"a" * 66000)
         assert "headers are larger" in line_with(logged, "status", status=431)["error"]
@@ -69,6 +71,62 @@ def test_a_stream_that_is_left_or_cut_is_no_plain_200(logged):
     error = logged.ask(COMPLETIONS, body)[-1]["error"]
     cut = line_with(logged, "status", request_id="cmpl-cut")
     assert (cut["status"], cut["error"]) == (500, error["message"])
+
+
+def raw_request(**body):
+    data = json.dumps(body)
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode()
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("late", [True, False])
+def test_a_client_that_leaves_with_pipelined_requests_cancels_them(logged, stream, late):
+    name = f"pipelined-{stream}-{late}"
+    first, second = raw_request(prompt="a", stream=stream, request_id=name), raw_request(prompt="b")
+    logged.worker.suspend()
+    try:
+        with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
+            connection.sendall(first if late else first + second)
+            wait_until(lambda: logged.get("/load").json["server_load"] == 1)
+            if late:
+                connection.sendall(second)
+                logged.get("/health")
+        wait_until(lambda: logged.get("/load").json["server_load"] == 0, 10)
+    finally:
+        logged.worker.resume()
+    assert line_with(logged, "status", request_id=f"cmpl-{name}")["status"] == 499
+
+
+@pytest.mark.parametrize("count", [MAX_PIPELINED, MAX_PIPELINED + 1])
+def test_pipelined_requests_are_answered_up_to_a_limit(logged, count):
+    request, replies = b"GET /ready HTTP/1.1\r\n", b""
+    with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
+        connection.sendall(
+            (request + b"\r\n") * (count - 1) + request + b"Connection: close\r\n\r\n"
+        )
+        with suppress(ConnectionResetError):
+            while data := connection.recv(1 << 16):
+                replies += data
+    assert replies.count(b"200 OK") == (count if count <= MAX_PIPELINED else 0)
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"\x16\x03\x01\x02\x00",  # The start of a TLS handshake.
+        b"CONNECT a:1 HTTP/1.1\r\n\r\n",
+        b"POST /tokenize HTTP/1.1\r\nContent-Type: application/json\r\n"
+        b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
+    ],
+)
+def test_broken_http_is_logged_as_a_400_with_its_reason(logged, sent):
+    logged_as = '"error": "The request is not valid HTTP/1.1."'
+    before = logged.log.count(logged_as)
+    with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
+        connection.sendall(sent)
+        assert connection.recv(1000).startswith(b"HTTP/1.1 400")
+    wait_until(lambda: logged.log.count(logged_as) == before + 1, 10)
 
 
 def test_a_logged_seed_repeats_its_request(logged):

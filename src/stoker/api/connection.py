@@ -2,19 +2,22 @@
 
 import asyncio
 import time
+from collections import deque
 from http import HTTPStatus
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from stoker.api import access_log
+from stoker.api.body import SMALL_BODY_BYTES
 from stoker.api.wire import RETRY_AFTER_SECONDS, encode, error_body, out_of_files
-from stoker.errors import HeadersTooLarge, RequestError, TimedOut, Unavailable
+from stoker.errors import HeadersTooLarge, MalformedRequest, RequestError, TimedOut, Unavailable
 
 MAX_HEADER_BYTES = 64 << 10
 HEADER_SECONDS = 10
 BODY_SECONDS = 60
 STALLED_READER_SECONDS = 120
+MAX_PIPELINED = 128
 OVERFLOW = "overflow"  # In the state of a request that came past the limit of open files.
 
 
@@ -22,6 +25,7 @@ class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.lost = asyncio.Event()
+        self._unanswered: deque[RequestResponseCycle] = deque()
         self._waiting_since = time.monotonic()
         self._header_bytes: int | None = 0  # None while a body is arriving.
         self._sending: asyncio.TimerHandle | None = None
@@ -35,6 +39,10 @@ class Connection(HttpToolsProtocol):
         for timer in (self._sending, self._reading):
             if timer:
                 timer.cancel()
+        # uvicorn tells only the last request, which of pipelined ones is not the one that runs.
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+            cycle.message_event.set()
         self.lost.set()
         super().connection_lost(exc)
 
@@ -61,18 +69,30 @@ class Connection(HttpToolsProtocol):
             super().data_received(data)
 
     def on_headers_complete(self) -> None:
-        self._header_bytes = None
-        self._allow(BODY_SECONDS, "body")
         self.scope["state"][access_log.OUTCOME] = self._outcome = access_log.Outcome()
         super().on_headers_complete()
+        self._header_bytes = None
+        self._allow(BODY_SECONDS, "body")
+        self._unanswered.append(self.cycle)
         if OVERFLOW in self.app_state:
             self.cycle.keep_alive = False
+        if len(self._unanswered) > MAX_PIPELINED:
+            self.transport.abort()
 
     def on_message_complete(self) -> None:
         self._header_bytes = 0
         # After an early refusal, uvicorn no longer times the connection out.
         self._allow(HEADER_SECONDS if self.cycle.response_complete else None, "next request")
         super().on_message_complete()
+        if self.pipeline and len(self.cycle.body) <= SMALL_BODY_BYTES:
+            self.flow.resume_reading()  # Or the client's leaving would go unnoticed.
+
+    def on_response_complete(self) -> None:
+        self._unanswered.popleft()
+        super().on_response_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(MalformedRequest("The request is not valid HTTP/1.1."))
 
     def pause_writing(self) -> None:
         self._reading = self.loop.call_later(STALLED_READER_SECONDS, self.transport.abort)
