@@ -272,3 +272,9 @@ def test_a_reply_does_not_repeat_a_large_request_for_each_choice(server, route, 
     body = {"messages": messages, "truncate_prompt_tokens": 4, "max_tokens": 1} | fields
     assert_refused(server.post(route, body | {"n": 400}), field)
     server.ask(route, body | {"n": 2})
+
+
+def test_nor_a_large_role(server):
+    body = {"messages": [{"role": "r" * 100_000, "content": "a"}], "add_generation_prompt": False}
+    body |= {"truncate_prompt_tokens": 4, "max_tokens": 1}
+    assert_refused(server.post(CHAT, body | {"n": 400}), "messages")

@@ -91,6 +91,7 @@ class ChatReply(Reply):
         )
         self._prompt |= {"prompt_text": turn.text} if body.return_prompt_text else {}
         checks.reply_text("echo", body.n * len(encode(self._echo)))
+        checks.reply_text("messages", body.n * len(encode(self._role)))
         if body.stream and body.return_prompt_text:  # The first chunk of each choice has it.
             checks.reply_text("return_prompt_text", body.n * len(encode(turn.text)))
 
