@@ -3,6 +3,7 @@
 COST_BODIES sets how many bodies each route gets, for a longer search.
 """
 
+import json
 import os
 import re
 import threading
@@ -13,7 +14,7 @@ import pytest
 
 from stoker.api.app import ROUTES
 from tests.support.bodies import SCHEMAS, Bodies
-from tests.support.server import JSON, Server
+from tests.support.server import CHAT, JSON, Server
 
 BODIES = int(os.environ.get("COST_BODIES", 30))
 CPU_SECONDS, MEMORY = 1, 100 << 20
@@ -95,3 +96,14 @@ def test_tokenizing_a_large_text_takes_and_keeps_little_memory(witnessed):
         reply = witnessed.ask("/tokenize", {"prompt": text})
     assert reply["count"] > 1_500_000
     assert cost["memory"] < 2 * MEMORY
+
+
+@pytest.mark.parametrize("end", ["}", ""], ids=["a bad field", "bad JSON"])
+def test_refused_bodies_are_not_kept(witnessed, end):
+    unknown = json.dumps([f"word{number}" for number in range(500_000)])
+    body, front = f'{{"top_p": 7, "unknown": {unknown}{end}', witnessed.child("api")
+    sizes = []
+    for _ in range(8):
+        assert witnessed.post(CHAT, body).status == 400
+        sizes.append(front.memory_info().rss)
+    assert min(sizes[-2:]) - sizes[1] < 4 * len(body)

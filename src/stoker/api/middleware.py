@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.api import access_log
-from stoker.api.wire import Json, as_request_error, error_response, json_response
+from stoker.api.wire import Json, as_request_error, error_response, json_response, release_frames
 from stoker.config import HttpConfig, Secret
 from stoker.engine import checks
 from stoker.engine.tenant import current_tenant, tenants_by_key
@@ -105,10 +105,11 @@ def answer_errors(app: ASGIApp, body: Callable[[str, RequestError], Json]) -> AS
     async def answering(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await app(scope, receive, send)
-        except ClientDisconnect:
-            pass
+        except ClientDisconnect as error:
+            release_frames(error)
         except Exception as error:
             known = access_log.outcome().error = as_request_error(error)
+            release_frames(error)
             await error_response(known, body(scope["path"], known))(scope, receive, send)
 
     return answering

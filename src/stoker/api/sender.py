@@ -98,6 +98,7 @@ class Sender(ABC):
             last = self.closing(generation.usage)
         except Exception as error:
             known = access_log.outcome().error = wire.as_request_error(error)
+            wire.release_frames(error)
             last = self.failure(known)
         await write(last, more=False)
 

@@ -51,6 +51,13 @@ def as_request_error(error: Exception) -> RequestError:
     return GenerationFailed(f"Internal error ({type(error).__name__}); the server's log has more.")
 
 
+def release_frames(error: BaseException | None) -> None:
+    """An error's frames hold the request's body, in a cycle that only a full collection frees."""
+    while error:
+        error.__traceback__ = error.__cause__ = None
+        error.__context__, error = None, error.__context__
+
+
 def error_body(error: RequestError) -> Json:
     fields = {"message": str(error), "type": error.kind, "param": error.param, "code": error.status}
     return {"error": fields}
