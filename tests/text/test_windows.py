@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from stoker.text import tokenizer as ours
-from stoker.text.windows import encode_in_windows
+from stoker.text.windows import WINDOW_CHARACTERS, encode_in_windows
 from tests.support.tiny import make_tokenizer, write_tokenizer
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -64,3 +64,12 @@ def test_a_long_text_has_the_special_tokens_of_a_short_one(tmp_path, special):
     whole = library.encode(text, add_special_tokens=special).ids
     assert [token for part in parts for token in part] == whole
     assert max(map(len, parts)) < len(whole) / 3
+
+
+def test_a_tail_has_the_tokens_asked_for_and_under_a_window_more(tmp_path):
+    library, text = write_tokenizer(tmp_path), "7" * 500_000 + PROSE * 5
+    tokenizer = ours.Tokenizer(tmp_path)
+    for count in (10, 100_000):
+        found = len(library.encode(tokenizer.tail(text, count)).ids)
+        assert count < found < count + 1.1 * WINDOW_CHARACTERS
+    assert tokenizer.tail(PROSE, 100_000) == PROSE

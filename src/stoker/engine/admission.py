@@ -152,21 +152,25 @@ class Admission:
     ) -> list[int]:
         field, max_len = request.prompt_field, self.facts.max_len
         tokenizer = self.tokenizer(field)
-        from_end = kept and request.options.truncation_side == "left"
-        limit = max(MAX_TEXT_CHARACTERS, 8 * max_len)
-        # A growing part of the text, so that the work follows the context and not the body.
-        size = len(text) if whole and kept else 4 * max_len + _CUT_MARGIN
-        while True:
-            part = text[-size:] if from_end else text[:size]
-            checks.at_most(field, part, limit, "characters or more")
-            ids = tokenizer.encode(part, special=request.add_special_tokens)
-            if size >= len(text):
-                return ids
-            if len(ids) > max_len + _CUT_MARGIN:
-                if not kept:
-                    checks.too_long(field, max_len, f"the prompt has {len(text):,} characters")
-                return ids
-            size *= 2
+        limit, enough = max(MAX_TEXT_CHARACTERS, 8 * max_len), max_len + _CUT_MARGIN
+        special = request.add_special_tokens
+        # Only as much of a long text as fills the context, so that work does not follow the body.
+        if len(text) > 4 * max_len + _CUT_MARGIN and not (whole and kept):
+            if kept and request.options.truncation_side == "left":
+                text = tokenizer.tail(text[-limit - 1 :], enough)
+            else:
+                ids: list[int] = []
+                for part in tokenizer.encode_in_parts(text[:limit], special=special):
+                    ids += part
+                    if len(ids) > enough:
+                        if not kept:
+                            fact = f"the prompt has {len(text):,} characters"
+                            checks.too_long(field, max_len, fact)
+                        return ids
+                if len(text) <= limit:
+                    return ids
+        checks.at_most(field, text, limit, "characters or more")
+        return tokenizer.encode(text, special=special)
 
     def _salt(self, options: Options) -> str | None:
         """The parts stay apart, so no `cache_salt` can spell another tenant's or an earlier one."""

@@ -17,10 +17,11 @@ from stoker.checkpoint.files import read_model_text, read_object
 from stoker.checkpoint.source import TOKENIZER_FILES
 from stoker.control import Checksums
 from stoker.errors import CheckpointError
-from stoker.text.windows import encode_in_windows
+from stoker.text.windows import WINDOW_CHARACTERS, encode_in_windows
 
 ONE_CALL_BYTES = 128 << 10  # A longer text is tokenized in windows, in less memory and more time.
 
+_TOKENS_PER_CUT = 64  # More than a cut through a word or a special token adds.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _CONVERT = """
 import sys, stoker.system
@@ -87,6 +88,14 @@ class Tokenizer:
         yield probe.ids[: own[0]]
         yield from encode_in_windows(self._inner, text)
         yield probe.ids[own[-1] + 1 :]
+
+    def tail(self, text: str, tokens: int) -> str:
+        """An end of the text that has a little more than this many tokens, or else all of it."""
+        start = len(text)
+        while start and tokens > 0:
+            start, stop = max(0, start - WINDOW_CHARACTERS), start
+            tokens -= len(self.encode(text[start:stop], special=False)) - _TOKENS_PER_CUT
+        return text[start:]
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         kept = (token for token in ids if not (skip_special and token in self.special_ids))
