@@ -10,7 +10,6 @@ import os
 import re
 import select
 import struct
-import sys
 import termios
 import threading
 from collections.abc import Callable, Iterator
@@ -42,6 +41,7 @@ class Relay:
         self._unreported = 0
         self._skipping = False  # The start of the current line was dropped.
         self._ended = False
+        self._rest = b""  # Of a line that a full disk took only the start of.
         self._changed = threading.Condition()
         self._writer = threading.Thread(target=self._write, name="log-writer", daemon=True)
         self._writer.start()
@@ -93,13 +93,21 @@ class Relay:
             if not data:
                 os.close(self._target)
                 return
-            unwritten = self._write_out(data)
-            if reported and not unwritten:
-                self._write_out(f"{self._notice(reported)}\n".encode())
-            elif unwritten:
+            unwritten = self._write_lines(data)
+            notice = f"{self._notice(reported)}\n".encode() if reported else b""
+            if unwritten or self._write_lines(notice):
                 with self._changed:
                     self._unreported += reported
                     self._count_dropped(unwritten.count(b"\n"))
+
+    def _write_lines(self, data: bytes) -> bytes:
+        """Returns the lines that are lost. One that was begun is finished by a later call."""
+        self._rest = self._write_out(self._rest)
+        unwritten = data if self._rest else self._write_out(data)
+        if 0 < len(unwritten) < len(data) and not data.endswith(b"\n" + unwritten):
+            rest, newline, unwritten = unwritten.partition(b"\n")
+            self._rest = rest + newline
+        return unwritten
 
     def _write_out(self, data: bytes) -> bytes:
         """Returns what a closed pipe, a lost terminal or a full disk did not take."""
@@ -121,7 +129,8 @@ _own: Relay | None = None
 def relaying(notice: Callable[[int], str]) -> Iterator[None]:
     """Relay this process's standard error, unless an ancestor already does."""
     global _own
-    if sys.stderr is None or _inherited():  # None: it was closed before we started.
+    system.open_standard_streams()
+    if _inherited():
         yield
         return
     columns = 0

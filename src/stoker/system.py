@@ -25,6 +25,7 @@ USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _DEFAULT_PIPE_BYTES = 64 << 10
 _MAP_NORESERVE = 0x4000 if LINUX else 0
 
@@ -61,6 +62,23 @@ def oom_kills(root: Path = Path("/")) -> int:
         if found := re.search(r"^oom_kill (\d+)", _read(file), re.MULTILINE):
             return int(found[1])
     return 0
+
+
+def release_large_blocks_when_freed() -> None:
+    """glibc would keep a freed image or text in its thread's arena, one for each thread."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+
+
+def open_standard_streams() -> None:
+    """A closed one's number would go to the next socket, and children would log into that."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    if sys.stderr is None:
+        sys.stderr = os.fdopen(2, "w", errors="backslashreplace", closefd=False)
 
 
 def allow_many_files() -> None:

@@ -6,6 +6,8 @@ import os
 import re
 import select
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -59,7 +61,7 @@ def test_with_a_log_that_nobody_reads_it_serves_recovers_counts_and_exits(tiny):
             server.get("/v1/models", headers=JSON)
             text += read_until(source, rb"\n\Z")
         server.get("/last")
-        text += read_until(source, rb"/last.*\n\Z")
+        text += read_until(source, rb"(?s)/last.*\n\Z")
         lines = [json.loads(line) for line in text.splitlines()]
         kept = sum(line.get("status") == 404 for line in lines) - 1
         dropped = sum(line.get("dropped_lines", 0) for line in lines)
@@ -91,6 +93,45 @@ def test_the_relay_keeps_or_drops_whole_lines_however_they_are_cut(monkeypatch):
     assert kept == [line for line in sent if line in set(kept)]
     assert len(kept) + relay.dropped_lines == len(sent)
     assert sum(int(line.split()[1]) for line in received if line not in kept) == relay.dropped_lines
+
+
+FILLS_THE_DISK = """
+import resource, sys, time
+from stoker import log_relay, logs
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (15, -1))
+with logs.relayed():
+    sys.stderr.write("first line\\nsecond line\\nthird line\\n")
+    while not log_relay.dropped_lines():
+        time.sleep(0.01)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+    sys.stderr.write("fourth line\\n")
+"""
+
+
+def test_a_line_that_a_full_disk_cut_is_finished_once_there_is_room(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        subprocess.run(
+            [sys.executable, "-B", "-c", FILLS_THE_DISK], stderr=log, timeout=60, check=True
+        )
+    *lines, notice = (tmp_path / "log").read_text().splitlines()
+    assert lines == ["first line", "second line", "fourth line"]
+    assert notice.startswith("1 log lines were dropped")
+
+
+WITHOUT_STREAMS = """
+import socket
+from stoker import logs, progress
+
+with logs.relayed(), socket.socket() as listener, progress.byte_progress("Downloading", 1):
+    assert listener.fileno() > 2
+"""
+
+
+@pytest.mark.parametrize("closed", ["2>&-", "<&- >&- 2>&-"])
+def test_no_socket_takes_the_place_of_a_closed_standard_stream(closed):
+    command = ["sh", "-c", f'exec "$@" {closed}', "sh", sys.executable, "-c", WITHOUT_STREAMS]
+    subprocess.run(command, timeout=60, check=True)
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs bindfs")

@@ -28,6 +28,7 @@ FLUSH_SECONDS = 2  # For the last replies to leave, once the engine has drained.
 def main(start: Start, link: Link) -> None:
     system.name_process("stoker-front")
     system.allow_many_files()
+    system.release_large_blocks_when_freed()
     sys.setswitchinterval(0.001)  # The event loop shares the interpreter with the text threads.
     serves = link.control.has_descriptor
     service = front.load(start, link.control.descriptor() if serves else None)

@@ -14,7 +14,7 @@ from stoker.errors import RequestError, UsageError
 from stoker.media.cost import Cost, check_budget, in_turn
 from stoker.media.decoding import decode, read_header
 from stoker.media.failure import BadImage
-from stoker.media.memory import Cache, Held, Share, release_large_blocks_when_freed
+from stoker.media.memory import Cache, Held, Share
 from stoker.media.parts import ImageUrl
 from stoker.media.processor import Layout, Processor
 from stoker.media.prompt import Cut
@@ -43,7 +43,6 @@ class Images:
         self._limit, self._sources = config.images, Sources(config)
         self._cache = Cache(int(config.cache_gib * 2**30))
         self._threads = ThreadPoolExecutor(DECODING_THREADS, "images")
-        release_large_blocks_when_freed()
 
     async def prepare(
         self,

@@ -1,7 +1,5 @@
 """The two bounds on the front's memory for images: what requests hold, and what is cached."""
 
-import ctypes
-import platform
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -11,16 +9,6 @@ from stoker.media.prompt import Cut
 
 MAX_HELD_BYTES = 1 << 30
 MAX_REQUEST_BYTES = 512 << 20
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def release_large_blocks_when_freed() -> None:
-    """glibc would keep a freed image in its thread's arena, and each thread would add its own."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 class Held:
