@@ -1,6 +1,7 @@
 """What the machine offers this process. Every Linux-only call is here, with a fallback."""
 
 import ctypes
+import errno
 import fcntl
 import math
 import mmap
@@ -18,6 +19,7 @@ from typing import Literal
 
 LINUX = sys.platform == "linux"
 HUGE_PAGE = 2 << 20
+RESERVED_DESCRIPTORS = 96
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 # Tools that rotate logs send these, and by default they would end the process.
 USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
@@ -89,6 +91,20 @@ def allow_many_files() -> None:
 
 def open_file_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def reserved_descriptors() -> int:
+    """How many at the end of the limit no client's work may take."""
+    return min(RESERVED_DESCRIPTORS, open_file_limit() // 3)
+
+
+def is_reserved(descriptor: int) -> bool:
+    """The kernel gives the lowest free number, so all below a new descriptor are in use."""
+    return descriptor >= open_file_limit() - reserved_descriptors()
+
+
+def is_out_of_files(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def enlarge_pipe(descriptor: int, size: int) -> int:

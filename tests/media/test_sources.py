@@ -1,6 +1,7 @@
 """URLs of images. Every one leads to a mock on loopback, or to a file that the test made."""
 
 import os
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -134,6 +135,23 @@ def test_stalled_urls_hold_up_nobody(served, site):
         assert not any(each.done() for each in waiting)
         site.go_on.set()
         assert all(each.result()["choices"] == expected for each in waiting)
+
+
+def test_fetches_leave_the_reserve_of_open_files_and_no_url_is_blamed(served, site):
+    front = served.child("api")
+    soft, hard = front.rlimit(resource.RLIMIT_NOFILE)
+    stalled = question(*[part(f"http://{site.host}/stall")] * 8)
+    site.go_on.clear()
+    # Room for the request's connection, and for a few of its fetches.
+    front.rlimit(resource.RLIMIT_NOFILE, ((front.num_fds() + 4) * 3 // 2, hard))
+    try:
+        response = served.post(CHAT, stalled)
+    finally:
+        front.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        site.go_on.set()
+    assert response.status == 503
+    assert "limit of open files" in response.json["error"]["message"]
+    assert "New connections are being refused" not in served.log
 
 
 def test_which_addresses_are_public():

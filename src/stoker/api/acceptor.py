@@ -18,7 +18,6 @@ from stoker.api.prometheus import Traffic
 
 log = logging.getLogger(__name__)
 
-RESERVED_DESCRIPTORS = 96
 OVERFLOW_SHARE = 3  # A third of the reserve is for overflow connections.
 ACCEPTS_PER_EVENT = 4  # Few, so that API servers on one port share a burst.
 RETRY_SECONDS = 0.1
@@ -53,7 +52,6 @@ class Acceptor:
 
     def _accept(self) -> None:
         limit = system.open_file_limit()
-        reserved = min(RESERVED_DESCRIPTORS, limit // 3)
         for _ in range(ACCEPTS_PER_EVENT):
             try:
                 accepted, _ = self._listener.accept()
@@ -64,14 +62,13 @@ class Acceptor:
                 self._loop.remove_reader(self._listener.fileno())
                 self._loop.call_later(RETRY_SECONDS, self._listen)
                 return
-            # The kernel gives the lowest free number, so all below this one are in use.
-            overflow = accepted.fileno() >= limit - reserved
+            overflow = system.is_reserved(accepted.fileno())
             task = self._loop.create_task(self._connect(accepted, overflow))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             if overflow:
                 self._warn("New connections are being refused", limit)
-                self._add_overflow(task, reserved // OVERFLOW_SHARE)
+                self._add_overflow(task, system.reserved_descriptors() // OVERFLOW_SHARE)
                 return
 
     def _add_overflow(self, task: asyncio.Task[None], most: int) -> None:

@@ -1,7 +1,6 @@
 """JSON bodies, errors in vLLM's shape, and server-sent events."""
 
 import asyncio
-import errno
 import logging
 from collections.abc import Awaitable
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive
 
+from stoker import system
 from stoker.errors import GenerationFailed, RequestError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def out_of_files() -> Unavailable:
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+    if system.is_out_of_files(error):
         return out_of_files()
     log.error("A request failed inside the server", exc_info=error)
     return GenerationFailed(f"Internal error ({type(error).__name__}); the server's log has more.")

@@ -5,6 +5,7 @@ import stat
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from stoker import system
 from stoker.media.failure import BadImage
 
 MAX_PATH_CHARACTERS = 4096
@@ -22,6 +23,8 @@ def read_file(url: str, folder: Path, limit: int) -> bytes:
             _check_regular(status)
             return file.read(min(status.st_size, limit))
     except OSError as error:
+        if system.is_out_of_files(error):
+            raise
         raise BadImage(f"cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError):
         raise BadImage("is not a valid file URL, such as file:///photos/a.jpg.") from None

@@ -1,5 +1,6 @@
 """Fetching from HTTP and HTTPS URLs, with every hop checked."""
 
+import errno
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
-from stoker import __version__
+from stoker import __version__, system
 from stoker.media.addresses import Reach
 from stoker.media.failure import BadImage
 from stoker.media.stalls import Stalls
@@ -48,7 +49,11 @@ class Web:
             if not self._reach.allows_address(str(target[4][0])):
                 refused = True
                 raise PermissionError("not a public address")
-            return socket.socket(*target[:3])
+            opened = socket.socket(*target[:3])
+            if system.is_reserved(opened.fileno()):
+                opened.close()
+                raise OSError(errno.EMFILE, "Too many open files")
+            return opened
 
         # A session for each hop, so that clients share no cookie and wait for no pool.
         connector = aiohttp.TCPConnector(
@@ -69,6 +74,8 @@ class Web:
                     body += piece
                 return bytes(body)
         except (aiohttp.ClientError, OSError, ValueError) as error:
+            if system.is_out_of_files(error):
+                raise
             if refused:
                 raise BadImage(f"leads to {host}, whose address is not public. {_ALLOW}") from None
             raise BadImage(f"cannot be fetched: {host} {_what_failed(error)}.") from None
