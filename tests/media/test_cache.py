@@ -20,7 +20,7 @@ from tests.support.pictures import encoded, noise
 def test_a_tenant_never_gets_the_image_that_another_has_cached(tiny):
     folder = tiny("gemma3")
     processor = Gemma3(folder, read_description(folder, ModelConfig(name="m")), Tokenizer(folder))
-    images = Images(MediaConfig(), processor)
+    images = Images(MediaConfig(), processor, replicas=1)
 
     async def tile_for(tenant):
         current_tenant.set(tenant)

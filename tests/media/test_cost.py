@@ -145,9 +145,11 @@ def test_every_route_refuses_before_decoding(served, file):
         assert REFUSAL.search(response.text), response.text
 
 
-def test_each_choice_counts_its_copy_of_the_tiles(served):
-    response, _, _ = measure(served, question(part(noise(2, 2)), n=38), CHAT)
-    assert "reduce n" in response.json["error"]["message"]
+def test_choices_share_one_copy_of_the_tiles(served):
+    body = question(part(noise(2, 2)), n=64)
+    response, _, mib = measure(served, body, CHAT)
+    assert len(response.json["choices"]) == 64
+    assert mib < MAX_MIB
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,6 @@ def check_budget(cost: Cost, tile_bytes: int, file_bytes: int) -> None:
             f"The images would take about {seconds:,.1f} CPU seconds and {memory >> 20:,} MiB to "
             f"prepare. For {file_bytes:,} bytes of image files, the limits are "
             f"{BUDGET_SECONDS * scale:,.1f} seconds and {int(BUDGET_BYTES * scale) >> 20:,} MiB.",
-            "Send fewer images or fewer pixels, ask for fewer tiles in mm_processor_kwargs, "
-            "or reduce n.",
+            "Send fewer images or fewer pixels, or ask for fewer tiles in mm_processor_kwargs.",
             param="messages",
         )

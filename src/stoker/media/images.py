@@ -34,12 +34,13 @@ class _Planned(Struct, frozen=True):
 
 
 class Images:
-    def __init__(self, config: MediaConfig, processor: Processor[Any]) -> None:
+    def __init__(self, config: MediaConfig, processor: Processor[Any], replicas: int) -> None:
         self.processor, self.held = processor, Held()
         try:
             processor.defaults = processor.options(config.processor_kwargs)
         except ValueError as error:
             raise UsageError(f"--mm-processor-kwargs {error}") from None
+        self._replicas = replicas
         self._limit, self._sources = config.images, Sources(config)
         self._cache = Cache(int(config.cache_gib * 2**30))
         self._threads = ThreadPoolExecutor(DECODING_THREADS, "images")
@@ -53,7 +54,7 @@ class Images:
         check_tokens: Callable[[int], None],
         tenant: str,
     ) -> list[Cut]:
-        """What is returned stays charged to `share`. Each choice takes a copy to the replica.
+        """What is returned stays charged to `share`. Each replica with a choice gets a copy.
 
         The cost is checked before the first image is decoded. Tenants share no cached image,
         since the speed of a hit would tell one what another has sent.
@@ -83,13 +84,13 @@ class Images:
             tiles += len(plan.layout.crops)
             check_tokens(tiles * run)
             planned.append(plan)
-        tile_bytes = tiles * self.processor.tile_bytes * choices
+        tile_bytes = self.processor.tile_bytes * min(choices, self._replicas)
         file_bytes = sum(len(plan.data) for plan in planned)
-        check_budget(in_turn([plan.cost for plan in planned]), tile_bytes, file_bytes)
+        check_budget(in_turn([plan.cost for plan in planned]), tiles * tile_bytes, file_bytes)
         cuts = []
         for image in images:
             plan = planned.pop(0)
-            share.take(len(plan.layout.crops) * self.processor.tile_bytes * choices)
+            share.take(len(plan.layout.crops) * tile_bytes)
             with _blaming(image):
                 cut = await loop.run_in_executor(self._threads, self._cut, plan, options, tenant)
             share.give_back(len(plan.data))

@@ -25,4 +25,5 @@ def load_images(config: Config, folder: Path, tokenizer: Tokenizer | None) -> "I
     from stoker.media import gemma3, idefics3, images
 
     family = gemma3.Gemma3 if description["model_type"] == "gemma3" else idefics3.Idefics3
-    return images.Images(config.media, family(folder, description, tokenizer))
+    processor = family(folder, description, tokenizer)
+    return images.Images(config.media, processor, config.parallel.data)

@@ -27,9 +27,8 @@ class Share:
     def take(self, size: int) -> None:
         if self._size + size > MAX_REQUEST_BYTES:
             raise RequestError(
-                f"The images take more than the limit of {MAX_REQUEST_BYTES >> 20} MiB, with "
-                "their pixels counted once for each of the n choices.",
-                "Send fewer, or reduce n.",
+                f"The images take more than the limit of {MAX_REQUEST_BYTES >> 20} MiB.",
+                "Send fewer.",
                 param="messages",
             )
         if self._held.size + size > MAX_HELD_BYTES:

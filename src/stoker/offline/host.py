@@ -22,6 +22,7 @@ from stoker.channel import Channel, Closed
 from stoker.config import Config
 from stoker.control import Checked, Lost, Start, ToChild
 from stoker.engine.admission import Admission
+from stoker.engine.engine import UNLIMITED
 from stoker.errors import StokerError, Unavailable
 from stoker.supervisor.failure import Examiner
 from stoker.supervisor.preflight import refusal
@@ -31,7 +32,6 @@ from stoker.supervisor.report import Reporter
 T = TypeVar("T")
 
 EXIT_SECONDS = 3
-_UNLIMITED = 2**62
 
 
 class Host:
@@ -39,7 +39,7 @@ class Host:
 
     def __init__(self, config: Config) -> None:
         # Those limits keep one client from crowding out the others, and here there is one.
-        limits = replace(config.limits, queued_requests=_UNLIMITED, queued_tokens=_UNLIMITED)
+        limits = replace(config.limits, queued_requests=UNLIMITED, queued_tokens=UNLIMITED)
         self.config = replace(config, limits=limits)
         self._pid, self._examiner = os.getpid(), Examiner()
         ours, self._theirs = socket.socketpair()

@@ -34,7 +34,8 @@ def _examine(process: Process, hung: bool, holder: Watched | None, oom_kills: in
         process.ask_for_stack()
         process.kill()
     elif words := process.last_words:
-        kind, what = ("exception" if words.traceback else "refusal"), f"raised {words.text}"
+        kind = "exception" if words.traceback else "refusal"
+        what = f"raised {words.text}" if words.traceback else f"stopped: {words.text}"
         kind = "out of memory" if words.out_of_memory else kind
     else:
         kind, what = _by_status(_status(process, holder), oom_kills)
