@@ -21,6 +21,8 @@ from stoker.control import InFlight, Vitals
 
 # Bounds the wait of a process with nothing to do, so that it still shows that it is alive.
 IDLE_TICK_SECONDS = 0.4
+# Asks a process for its stack. Operators' tools do not send it, and by default it does nothing.
+STACK_SIGNAL = signal.SIGURG
 
 _COUNT, _PHASE, _PATIENCE, _FIRST_AWAITED, _AWAITED, _SPAN_WORDS, _SPANS = range(7)
 _WORDS = 1 << 16
@@ -66,7 +68,7 @@ class Pulse:
 
     def record_stacks(self) -> None:
         faulthandler.enable(self.descriptor)
-        faulthandler.register(signal.SIGUSR1, self.descriptor)
+        faulthandler.register(STACK_SIGNAL, self.descriptor)
 
     def tick(self) -> None:
         self._words[_COUNT] += 1

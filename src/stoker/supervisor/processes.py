@@ -16,7 +16,7 @@ import psutil
 from stoker import system
 from stoker.channel import Channel, Closed
 from stoker.control import Exited, Failed, InFlight, Role, ToChild, ToSupervisor, Vitals
-from stoker.pulse import Phase, Pulse
+from stoker.pulse import STACK_SIGNAL, Phase, Pulse
 
 STACK_SECONDS = 0.5
 
@@ -166,7 +166,7 @@ class Process(Watched):
         return False
 
     def ask_for_stack(self) -> None:
-        self._signal(signal.SIGUSR1)
+        self._signal(STACK_SIGNAL)
         self._signal(signal.SIGCONT)  # A stopped process handles no signal.
         deadline, stack = time.monotonic() + STACK_SECONDS, ""
         while time.monotonic() < deadline:
