@@ -146,8 +146,9 @@ def test_every_route_refuses_before_decoding(served, file):
 
 
 def test_choices_share_one_copy_of_the_tiles(served):
-    body = question(part(noise(2, 2)), n=64)
+    body = question(part(noise(2, 2)), n=64, temperature=1)
     response, _, mib = measure(served, body, CHAT)
+    assert response.status == 200, response.text
     assert len(response.json["choices"]) == 64
     assert mib < MAX_MIB
 
