@@ -91,6 +91,19 @@ def test_a_signal_to_the_whole_group_lets_running_requests_finish(tiny, number):
         assert any(message.startswith(f"Stopping on {number.name}") for message in messages)
 
 
+def test_a_terminal_that_closes_is_a_clean_stop(tiny):
+    keyboard, terminal = os.openpty()
+    command = ("env", "--default-signal=HUP", "PYTHONUNBUFFERED=1", *STOKER, "serve")
+    with Server(tiny(), command=command, log=terminal, wait=False) as server:
+        os.close(terminal)
+        shown = b""
+        while b"Ready in" not in shown:
+            shown += os.read(keyboard, 1 << 16)
+        os.close(keyboard)
+        server.process.send_signal(signal.SIGHUP)
+        assert server.process.wait(20) == 0
+
+
 def test_under_nohup_a_hangup_is_ignored_and_user_signals_always_are(tiny):
     with Server(tiny(), command=("nohup", *STOKER, "serve")) as server:
         for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):

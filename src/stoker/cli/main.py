@@ -54,7 +54,8 @@ def api_server_main(argv: Sequence[str] | None = None) -> int:
 def _exit_status(command: Callable[[], int]) -> int:
     try:
         status = command()
-        print(end="", flush=True)  # A closed pipe must show here, not while Python exits.
+        if sys.stdout:
+            sys.stdout.flush()  # A closed pipe must show here, not while Python exits.
     except StokerError as error:
         _print_error(error)
         return 2 if isinstance(error, UsageError) else 1
