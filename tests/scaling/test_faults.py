@@ -52,9 +52,10 @@ def test_a_rank_that_dies_freezes_or_skips_a_step(tiny, tmp_path, case):
             assert through(server, send) == expected
         assert through(server, (tmp_path / "3").touch) == expected
         assert blamed(server) == [rank for rank, _ in faults] + [3], server.log
-        frozen = server.log.split("as a signal had stopped it")[1].split("Incident file")[0]
-        assert "Ranks that only waited" in frozen
-        assert "stoker/replica/" in frozen
+        frozen = re.findall(r"as a signal had stopped it(.*?)Incident file", server.log, re.S)
+        assert "stoker/replica/" in frozen[0]
+        # The last is a follower. A leader may freeze between steps, when no rank waits for it.
+        assert "Ranks that only waited" in frozen[-1]
 
 
 @pytest.fixture(scope="module")
