@@ -5,10 +5,9 @@ import os
 import select
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from stoker import __version__, logs
+from stoker import __version__
 from stoker.cli.wording import name_in, suggestion
 from stoker.errors import StokerError, UsageError
 
@@ -41,14 +40,20 @@ UNBUILT_COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     runs_engine = words[:1] in (["serve"], ["run-batch"])
-    with logs.relayed() if runs_engine else nullcontext():
-        return _exit_status(lambda: _dispatch(words))
+    run = _with_log_relay if runs_engine else _exit_status
+    return run(lambda: _dispatch(words))
 
 
 def api_server_main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    return _with_log_relay(lambda: _serve(words, expect_model_flag=True))
+
+
+def _with_log_relay(command: Callable[[], int]) -> int:
+    from stoker import logs
+
     with logs.relayed():
-        return _exit_status(lambda: _serve(words, expect_model_flag=True))
+        return _exit_status(command)
 
 
 def _exit_status(command: Callable[[], int]) -> int:
@@ -70,6 +75,8 @@ def _exit_status(command: Callable[[], int]) -> int:
 
 
 def _print_error(error: StokerError) -> None:
+    from stoker import logs
+
     if logs.is_json():
         logging.getLogger("stoker").critical("%s", error)
     else:
@@ -176,6 +183,7 @@ def _run_batch(words: list[str]) -> int:
 
 
 def _configure(words: list[str], expect_model_flag: bool = False) -> "Config":
+    from stoker import logs
     from stoker.cli.resolve import resolve
 
     config, notices = resolve(words, os.environ, expect_model_flag=expect_model_flag)
