@@ -2,6 +2,7 @@
 
 import json
 import socket
+from contextlib import closing
 
 import pytest
 
@@ -63,3 +64,14 @@ def test_a_full_queue_answers_503_and_what_it_accepted_finishes(tiny):
                 assert response.read().count(b'"choices"') == 5
                 connection.close()
             wait_until(lambda body=body: server.post(COMPLETIONS, body).status == 200)
+
+
+@pytest.mark.parametrize(("kind", "status"), [("application/json", 413), ("text/plain", 400)])
+def test_an_early_refusal_reaches_a_client_that_asked_to_close(server, kind, status):
+    """As urllib does, it reads only after it has sent everything."""
+    with closing(server.connect()) as connection:
+        headers = {"Content-Type": kind, "Connection": "close"}
+        connection.request("POST", COMPLETIONS, bytes(40 << 20), headers)
+        response = connection.getresponse()
+        assert response.status == status
+        assert json.loads(response.read())["error"]["message"]

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections import deque
 from http import HTTPStatus
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
@@ -28,6 +29,7 @@ class Connection(HttpToolsProtocol):
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._waiting_since = time.monotonic()
         self._header_bytes: int | None = 0  # None while a body is arriving.
+        self._lingering = False
         self._sending: asyncio.TimerHandle | None = None
         self._reading: asyncio.TimerHandle | None = None
 
@@ -76,10 +78,17 @@ class Connection(HttpToolsProtocol):
         self._unanswered.append(self.cycle)
         if OVERFLOW in self.app_state:
             self.cycle.keep_alive = False
+        if not self.cycle.keep_alive:
+            write, is_closing = self.transport.write, self.transport.is_closing
+            lingering = SimpleNamespace(write=write, is_closing=is_closing, close=self._linger)
+            self.cycle.transport = cast(asyncio.Transport, lingering)
         if len(self._unanswered) > MAX_PIPELINED:
             self.transport.abort()
 
     def on_message_complete(self) -> None:
+        if self._lingering:
+            self.transport.close()
+            return
         self._header_bytes = 0
         # After an early refusal, uvicorn no longer times the connection out.
         self._allow(HEADER_SECONDS if self.cycle.response_complete else None, "next request")
@@ -103,6 +112,15 @@ class Connection(HttpToolsProtocol):
             self._reading.cancel()
         super().resume_writing()
 
+    def _linger(self) -> None:
+        """Close once the body has arrived. Unread data would cause a reset, and lose the reply."""
+        body_is_arriving = self._header_bytes is None and not self.transport.is_closing()
+        self._lingering = body_is_arriving and self.cycle.response_complete
+        if not self._lingering:
+            self.transport.close()
+        elif self.transport.can_write_eof():
+            self.transport.write_eof()
+
     def _allow(self, seconds: float | None, part: str) -> None:
         if self._sending:
             self._sending.cancel()
@@ -120,6 +138,9 @@ class Connection(HttpToolsProtocol):
             self._refuse(TimedOut(f"The request's {part} did not arrive within {seconds} s."))
 
     def _refuse(self, error: RequestError) -> None:
+        if self._lingering:  # It has had its reply.
+            self.transport.close()
+            return
         if self._header_bytes is None:  # A route is reading the body, and logs the request.
             self._outcome.error = error
         else:
