@@ -93,7 +93,8 @@ def test_records_stay_intact_through_evictions_deletions_and_restarts(
         seat = rng.randrange(2)
         store = cluster.stores[seat]
         if rng.random() < 0.05:
-            store._owned.clear()  # A dead API server sweeps no more.
+            with store._lock:
+                store._owned.clear()  # A dead API server sweeps no more.
             cluster.stores[seat] = cluster.start(seat)
         elif kept and rng.random() < 0.2:
             store.delete(name := rng.choice(list(kept)), "id")

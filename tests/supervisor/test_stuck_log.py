@@ -57,9 +57,11 @@ def test_with_a_log_that_nobody_reads_it_serves_recovers_counts_and_exits(tiny):
         server.process.send_signal(signal.SIGCONT)
 
         text = b""
-        while b"access" not in text.rpartition(b"log lines were dropped")[2] or not text:
+        # Until the backlog is out, new lines may be dropped too.
+        while b'"path": "/v1/models"' not in text:
             server.get("/v1/models", headers=JSON)
-            text += read_until(source, rb"\n\Z")
+            while select.select([source], [], [], 0.5)[0]:
+                text += os.read(source, 1 << 20)
         server.get("/last")
         text += read_until(source, rb"(?s)/last.*\n\Z")
         lines = [json.loads(line) for line in text.splitlines()]
