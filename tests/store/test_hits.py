@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 
 from stoker.config import SpeculationConfig
 from stoker.messages import Abort
+from stoker.store.directory import Directory
 from tests.support.inline import answer, load_replica, run, submit
 from tests.support.oracle import random_ids
 from tests.support.server import wait_until
@@ -133,6 +135,22 @@ DAMAGE = {
     "grown": lambda path, _: os.truncate(path, path.stat().st_size + 1),
     "another's": lambda path, other: shutil.copy(other, path),
 }
+
+
+def test_a_slow_removal_of_a_corrupt_entry_spares_its_replacement(
+    tiny, tmp_path, cold, monkeypatch
+):
+    ask_anew(tmp_path, tiny())
+    flip(entries(tmp_path)[0], 500)
+    remove = Directory.remove
+
+    def slowly(self, path):
+        time.sleep(1)
+        return remove(self, path)
+
+    monkeypatch.setattr(Directory, "remove", slowly)
+    assert ask_anew(tmp_path, tiny())[1] < 144
+    assert ask_anew(tmp_path, tiny()) == (cold, 144)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -52,6 +52,7 @@ class Disk:
         self._probe_at, self._pause, self._changed_at = 0.0, PROBE_SECONDS, time.monotonic()
         self._probe_bytes = 0  # A nearly full disk takes a small probe, and no entry.
         self._unwritten: set[bytes] = set()
+        self._removals: dict[bytes, Future[bool]] = {}  # Of corrupt entries.
         self._touched: OrderedDict[bytes, float] = OrderedDict()
 
     @property
@@ -143,13 +144,31 @@ class Disk:
             if first:
                 path = self._reader.path_of(name)
                 log.warning("%s %s, and is computed again. Any more are only counted.", path, error)
-            self.remove(name)
+            self._queue_removal(name, size)
             return None
         with self._lock:
             self.report.read_bytes += 0 if payload is None else size
         return payload
 
+    def _queue_removal(self, name: bytes, size: int) -> None:
+        """Of a corrupt entry. It must not take the replacement, which may be written meanwhile."""
+        with self._lock:
+            if name in self._unwritten or name in self._removals:
+                return
+            if future := self._change(partial(self._remove_if_corrupt, name, size), False):
+                self._removals[name] = future
+                future.add_done_callback(lambda _: self._removals.pop(name, None))
+
+    def _remove_if_corrupt(self, name: bytes, size: int) -> bool:
+        with suppress(entry.Corrupt):
+            payload = self._writer.read(name, entry.file_size(size))
+            if payload is None or len(payload) == size:
+                return False
+        return self._writer.remove(self._writer.path_of(name))
+
     def _write(self, name: bytes, payload: Bytes) -> bool:
+        if removal := self._removals.get(name):
+            wait([removal], STALL_SECONDS)
         directory, quota, added = self._writer, self._quota, 0
         size = entry.file_size(len(payload))
         with suppress(entry.Corrupt):  # It may be here already, though its load came too late.
