@@ -38,6 +38,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
+    # Auto follows tokenizer.json. hf tokenizes as transformers does, where the two differ.
+    tokenizer_mode: Literal["auto", "hf"] = "auto"
     skip_tokenizer: bool = False
     hub: HubConfig = HubConfig()
     hf_overrides: dict[str, Any] = {}

@@ -76,6 +76,8 @@ def test_a_production_command_line() -> None:
         ("--max-model-len -1", "model.max_len", "auto"),
         ("--load-format dummy", "model.dummy_weights", True),
         ("--load-format fastsafetensors", "model.dummy_weights", False),
+        ("--tokenizer-mode hf", "model.tokenizer_mode", "hf"),
+        ("--tokenizer-mode slow", "model.tokenizer_mode", "hf"),
         ("--hf-token", "model.hub.token", None),
         ("--hf-token t", "model.hub.token", Secret("t")),
         ("--dtype float32 --kv-cache-dtype bfloat16", "cache.dtype", "bfloat16"),

@@ -80,6 +80,7 @@ def folder(tiny, tmp_path):
         ("model.quantization", "w8a8"),
         ("model.dummy_weights", True),
         ("model.skip_tokenizer", True),
+        ("model.tokenizer_mode", "hf"),
         ("model.max_len", 48),
         ("cache.dtype", "fp8"),
         ("parallel.tensor", 2),

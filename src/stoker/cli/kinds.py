@@ -261,6 +261,7 @@ TOOL_FORMAT = choice(
     },
 )
 REASONING_FORMAT = choice(*get_args(ReasoningFormat), also={"glm47": "glm45"})
+TOKENIZER_MODE = choice("auto", "hf", also={"slow": "hf"})
 LOAD_FORMAT = choice(
     auto=False,
     safetensors=False,

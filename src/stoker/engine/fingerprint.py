@@ -32,7 +32,7 @@ def settings_digest(start: Start, defaults: Defaults) -> bytes:
     """The part that the operator chooses: the tokenizer's files and the settings."""
     config = start.config
     files = {Path(path).name: checksum for path, checksum in start.front_files.items()}
-    facts = {
+    facts: dict[str, object] = {
         "files": {name: each for name, each in files.items() if each and name not in _PARSED_FILES},
         "defaults": defaults,
         "sampling": [config.sampling.seed, config.sampling.logprobs_mode],
@@ -41,6 +41,9 @@ def settings_digest(start: Start, defaults: Defaults) -> bytes:
         "images": config.media.processor_kwargs,
         "tokens_as_ids": config.http.tokens_as_ids,
     }
+    # Left out at its default, so that the results of a batch from before the setting are kept.
+    if config.model.tokenizer_mode != "auto":
+        facts["tokenizer_mode"] = config.model.tokenizer_mode
     return blake3(msgspec.msgpack.encode(facts)).digest()
 
 
