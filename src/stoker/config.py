@@ -202,6 +202,7 @@ class MediaConfig(Struct, frozen=True, kw_only=True):
     images: int = 32  # In one request.
     text_only: bool = False
     processor_kwargs: dict[str, Any] = {}
+    trust_request_kwargs: bool = True
     domains: tuple[str, ...] = ()  # Empty: any public one.
     local_path: str | None = None
     cache_gib: float = 0.25

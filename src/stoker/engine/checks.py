@@ -67,6 +67,23 @@ def has_tokenizer(field: str, tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
+def prompt_too_long(field: str, max_len: int, tokens: int, *, at_least: bool = False) -> NoReturn:
+    """`at_least`: counting stopped before the prompt's end.
+
+    Clients shorten a conversation when they find their words here. LangChain and LiteLLM look for
+    "prompt is too long", and Claude Code reads the two numbers after it, which take no commas.
+    Clients of vLLM look for "maximum context length is N tokens".
+    """
+    count = f"at least {tokens}" if at_least else str(tokens)
+    most = max_len - 1 if tokens == max_len else max_len  # The reply needs a token.
+    raise ContextExceeded(
+        f"The prompt is too long: {count} tokens > {most} maximum. "
+        f"This model's maximum context length is {max_len} tokens, for prompt and reply together.",
+        f"Send a shorter {field}." if field == "prompt" else f"Reduce {field}.",
+        param=field,
+    )
+
+
 def too_long(field: str, max_len: int, fact: str) -> NoReturn:
     # Clients look for these words, to know that they should shorten the conversation.
     raise ContextExceeded(
