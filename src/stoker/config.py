@@ -9,8 +9,18 @@ CacheDtype = Literal[Dtype, "fp8"]
 WeightFormat = Literal[Dtype, "int8", "int4"]
 Quantization = Literal["w8a8", "w4a8"]  # Made as the weights load.
 StoredQuantization = Literal["ascend", "awq", "compressed-tensors", "fp8", "gptq"]
-ToolFormat = Literal["glm4", "glm45", "hermes", "llama3_json", "mistral", "pythonic", "qwen3_coder"]
-ReasoningFormat = Literal["deepseek_r1", "glm45", "qwen3"]
+ToolFormat = Literal[
+    "deepseek_v3",
+    "deepseek_v31",
+    "glm4",
+    "glm45",
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "pythonic",
+    "qwen3_coder",
+]
+ReasoningFormat = Literal["deepseek_r1", "deepseek_v3", "glm45", "qwen3"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
