@@ -239,9 +239,14 @@ def _declare(
     blueprint.stored_as = scheme.name if scheme else None
     if asked in ("w8a8", "w4a8"):
         blueprint.quantization = asked
+    elif asked and not scheme:
+        raise CheckpointError(
+            f"{settings.name} is not stored as {asked}, but as floats.",
+            "To round its weights as they load, use --quantization w8a8 or w4a8.",
+        )
     elif asked not in (None, blueprint.stored_as):
         raise CheckpointError(
-            f"{settings.name} is not stored as {asked}, but as {blueprint.stored_as or 'floats'}.",
+            f"{settings.name} is not stored as {asked}, but as {blueprint.stored_as}.",
             "Leave out --quantization: the format is detected.",
         )
     model = models.build(description, blueprint)
