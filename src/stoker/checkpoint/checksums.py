@@ -6,6 +6,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from stoker.checkpoint import names
 from stoker.checkpoint.files import ReadFailed, cannot_read
 from stoker.config import Config
 from stoker.control import FILES_CHANGED, Checksums
@@ -13,11 +14,6 @@ from stoker.errors import CheckpointError
 
 ABSENT = b""  # The checksum of an optional file that is not there.
 MAX_NAMED = 4
-
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-_OLDER_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
-_TEMPLATE = ("chat_template.jinja", "chat_template.json")
-_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 
 
 class FilesChanged(CheckpointError):
@@ -34,30 +30,30 @@ def model_checksums(folders: Iterable[Path]) -> Checksums:
     """Of the small files that a weight holder reads."""
     paths = []
     for folder in folders:
-        paths += [folder / "config.json", folder / "quantize_config.json"]
-        paths += sorted(folder.glob("quant_model_description*.json"))
+        paths += [folder / name for name in ("config.json", *names.QUANTIZATION)]
+        paths += sorted(folder.glob(names.ASCEND_QUANTIZATION))
     return _checksums(paths)
 
 
 def front_checksums(config: Config, model: Path, tokenizer: Path | None) -> Checksums:
     """Of the files that an API server reads."""
-    paths = [model / "config.json", model / "generation_config.json"]
+    paths = [model / name for name in names.MODEL]
     if config.sampling.generation_config not in ("auto", "vllm"):
         paths.append(Path(config.sampling.generation_config, "generation_config.json"))
     if tokenizer:
-        paths += [tokenizer / name for name in _TOKENIZER]
-        if not (tokenizer / "tokenizer.json").exists():
-            paths += [tokenizer / name for name in _OLDER_TOKENIZER]
+        paths += [tokenizer / name for name in names.TOKENIZER]
+        if config.model.tokenizer_mode == "hf" or not (tokenizer / "tokenizer.json").exists():
+            paths += [tokenizer / name for name in names.OTHER_TOKENIZER]
         if not config.chat.template:
-            paths += [tokenizer / name for name in _TEMPLATE]
+            paths += [tokenizer / name for name in names.TEMPLATE]
         if config.media.enabled:
-            paths += [model / name for name in _PROCESSOR]
+            paths += [model / name for name in names.PROCESSOR]
     return _checksums(paths)
 
 
 def of_tokenizer(checksums: Checksums) -> Checksums:
-    names = _TOKENIZER + _OLDER_TOKENIZER
-    return {path: checksum for path, checksum in checksums.items() if Path(path).name in names}
+    own = names.TOKENIZER + names.OTHER_TOKENIZER
+    return {path: checksum for path, checksum in checksums.items() if Path(path).name in own}
 
 
 def verify(expected: Checksums) -> None:

@@ -8,7 +8,7 @@ from stoker.checkpoint.tensors import has_shards
 from stoker.config import HubConfig, ModelConfig
 from stoker.errors import CheckpointError
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "merges.txt")
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "merges.txt")
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

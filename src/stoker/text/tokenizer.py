@@ -1,36 +1,26 @@
 """A model's tokenizer, straight from tokenizer.json: transformers takes seconds to import."""
 
-import os
 import re
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 
 from stoker.checkpoint.checksums import of_tokenizer, unchanged
 from stoker.checkpoint.files import read_model_text, read_object
-from stoker.checkpoint.source import TOKENIZER_FILES
+from stoker.checkpoint.source import has_tokenizer
 from stoker.control import Checksums
 from stoker.errors import CheckpointError
+from stoker.text.convert import REMEDY, convert
 from stoker.text.windows import WINDOW_CHARACTERS, encode_in_windows
 
 ONE_CALL_BYTES = 128 << 10  # A longer text is tokenized in windows, in less memory and more time.
 
 _TOKENS_PER_CUT = 64  # More than a cut through a word or a special token adds.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_CONVERT = """
-import sys, stoker.system
-stoker.system.die_with_parent(int(sys.argv[2]))
-import transformers
-tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
-sys.stdout.buffer.write(tokenizer.backend_tokenizer.to_str().encode())
-"""
-_CONVERT_SECONDS = 120
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -44,13 +34,27 @@ _BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, checksums: Checksums | None = None) -> None:
-        """With `checksums`, it is the tokenizer that the server started with, or an error."""
-        self.folder, self.checksums = folder, of_tokenizer(checksums or {})
+    def __init__(
+        self, folder: Path, checksums: Checksums | None = None, mode: Literal["auto", "hf"] = "auto"
+    ) -> None:
+        """With `checksums`, it is the tokenizer that the server started with, or an error.
+
+        In the mode hf it is the one that transformers' AutoTokenizer builds from the same files.
+        """
+        self.folder, self.checksums, self.mode = folder, of_tokenizer(checksums or {}), mode
         with unchanged(self.checksums):
             settings = read_object(folder / "special_tokens_map.json", optional=True)
             settings |= read_object(folder / "tokenizer_config.json", optional=True)
-            self._inner = _load(folder)
+            if not has_tokenizer(folder):
+                raise CheckpointError(f"{folder} has no tokenizer.", REMEDY)
+            if mode == "auto" and (folder / "tokenizer.json").exists():
+                self._inner = _parse(folder, read_model_text(folder / "tokenizer.json"))
+                self._add_missing(settings.get("added_tokens_decoder") or {})
+            else:
+                converted = convert(folder, mode, settings)
+                self._inner = _parse(folder, converted.tokenizer_json)
+                self._inner.encode_special_tokens = mode == "hf" and converted.split_special_tokens
+                settings |= converted.special_tokens
         self._inner.no_truncation()
         self._inner.no_padding()
         # What a chat template calls bos_token, eos_token and so on.
@@ -59,7 +63,6 @@ class Tokenizer:
             for key, value in settings.items()
             if key.endswith("_token") and (text := _token_text(value))
         }
-        self._add_missing(settings.get("added_tokens_decoder") or {})
         added = self._inner.get_added_tokens_decoder()
         self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
         named = {self._inner.token_to_id(text) for text in self.variables.values()}
@@ -130,11 +133,14 @@ class Tokenizer:
         return str(self._inner.to_str())
 
     def _spell(self, token: int) -> bytes:
-        if token in self._added:
-            return self._added[token].encode()
+        # An added token stands for its own text. But Gemma adds runs of spaces, spelled with ▁.
+        if self.mode == "auto" and (added := self._added.get(token)):
+            is_spaces = not self._byte_level and not added.strip("▁")
+            return b" " * len(added) if is_spaces else added.encode()
         name = self.name(token)
         if self._byte_level:
-            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in name)
+            is_bytes = all(c in _BYTE_OF for c in name)
+            return bytes(_BYTE_OF[c] for c in name) if is_bytes else name.encode()
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         # Decoders treat the start of a text apart, so see what a second copy of the token adds.
@@ -157,26 +163,9 @@ def _token_text(value: object) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _load(folder: Path) -> Any:
-    path = folder / "tokenizer.json"
-    source = read_model_text(path) if path.exists() else _convert(folder)
+def _parse(folder: Path, source: str) -> Any:
     try:
         return tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # The library raises nothing narrower.
+        path = folder / "tokenizer.json"
         raise CheckpointError(f"{path} is not a usable tokenizer: {error}.") from None
-
-
-def _convert(folder: Path) -> str:
-    """Have transformers convert an older format, in a process that takes its imports with it."""
-    remedy = "Pass --tokenizer with one that has a tokenizer.json, or --skip-tokenizer-init."
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
-        raise CheckpointError(f"{folder} has no tokenizer.", remedy)
-    command = [sys.executable, "-P", "-c", _CONVERT, str(folder), str(os.getpid())]
-    try:
-        done = subprocess.run(command, capture_output=True, timeout=_CONVERT_SECONDS, check=False)
-    except subprocess.TimeoutExpired:
-        raise CheckpointError(f"Converting the tokenizer in {folder} timed out.", remedy) from None
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise CheckpointError(f"The tokenizer in {folder} cannot be converted: {reason}", remedy)
-    return done.stdout.decode()

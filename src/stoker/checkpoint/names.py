@@ -1,0 +1,27 @@
+"""The small files of a checkpoint that Stoker reads. A name may be a glob pattern."""
+
+MODEL = ("config.json", "generation_config.json")
+PROCESSOR = ("preprocessor_config.json", "processor_config.json")
+# What quantizers write beside config.json, in place of a quantization_config in it.
+QUANTIZATION = ("quantize_config.json", "hf_quant_config.json")
+ASCEND_QUANTIZATION = "quant_model_description*.json"
+
+TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+# transformers converts these, where there is no tokenizer.json.
+OTHER_TOKENIZER = (
+    "tekken.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+)
+# A tokenizer has at least one of these.
+VOCABULARY = ("tokenizer.json", "tekken.json", "tokenizer.model", "merges.txt")
+
+TEMPLATE = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"

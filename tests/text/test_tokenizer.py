@@ -1,0 +1,117 @@
+"""Loading a tokenizer: as its file says, as transformers does, or from another format."""
+
+import base64
+import json
+import shutil
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.errors import CheckpointError
+from stoker.text.tokenizer import Tokenizer
+from tests.support.tiny import WORDS, make_tokenizer, write_json
+
+PIECES = [*WORDS[:8], " ", "  ", "\n", "1", "23", "茶", "é", "<s>", "</s>", "<tag▁Ġ>", "Ġé"]
+TEXTS = st.lists(st.sampled_from(PIECES)).map("".join)
+
+
+def legacy_llama(folder):
+    """Llama 2's file puts a space after each special token. transformers 5 does not."""
+    tokenizer = make_tokenizer(byte_level=False)
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = tokenizers.normalizers.Sequence(steps)
+    tokenizer.pre_tokenizer = None
+    tokenizer.add_special_tokens(["<tag▁Ġ>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
+
+
+def split_special(folder):
+    tokenizer = make_tokenizer(byte_level=True)
+    tokenizer.add_tokens(["<tag▁Ġ>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": True}
+    write_json(folder / "tokenizer_config.json", settings)
+
+
+@pytest.fixture(scope="module", params=["SmolLM2", legacy_llama, split_special])
+def departing(request, tmp_path_factory):
+    """Ours in the mode hf and theirs, for files from which transformers departs."""
+    if request.param == "SmolLM2":
+        folder = request.getfixturevalue("real_model")
+    else:
+        request.param(folder := tmp_path_factory.mktemp("tokenizer"))
+    return Tokenizer(folder, mode="hf"), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def test_the_default_follows_the_file_where_transformers_does_not(departing):
+    ours, theirs = departing
+    text = f"{WORDS[0]}</s>{WORDS[1]}   1"
+    file = tokenizers.Tokenizer.from_file(str(ours.folder / "tokenizer.json"))
+    assert Tokenizer(ours.folder).encode(text, special=True) == file.encode(text).ids
+    assert ours.encode(text, special=True) == theirs.encode(text) != file.encode(text).ids
+
+
+@given(text=TEXTS, special=st.booleans(), skip=st.booleans())
+def test_the_mode_hf_encodes_and_decodes_as_transformers_does(departing, text, special, skip):
+    ours, theirs = departing
+    ids = ours.encode(text, special=special)
+    assert ids == theirs.encode(text, add_special_tokens=special)
+    assert ours.decode(ids, skip_special=skip) == theirs.decode(ids, skip_special_tokens=skip)
+    assert ours.variables == theirs.special_tokens_map
+
+
+def test_the_mode_hf_holds_for_a_text_that_is_tokenized_in_windows(departing):
+    ours, theirs = departing
+    text = "".join(PIECES) * 3000
+    assert ours.encode(text, special=True) == theirs.encode(text)
+
+
+def test_added_runs_of_spaces_decode_as_spaces(tmp_path):
+    theirs = make_tokenizer(byte_level=False)
+    theirs.add_tokens([tokenizers.AddedToken("▁▁▁▁", normalized=False)])  # As Gemma has them.
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ids = [theirs.token_to_id(name) for name in ("a", "▁▁▁▁", "b")]
+    assert Tokenizer(tmp_path).decode(ids) == theirs.decode(ids) == "a    b"
+
+
+def write_tekken(folder):
+    """Special tokens come first, and the ranks follow them."""
+    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+    ranked = [bytes([byte]) for byte in range(256)] + [b"te", b"tea", b" tea"]
+    tekken = {
+        "config": {
+            "pattern": r" ?\p{L}+|\p{N}|\s+|[^\s\p{L}\p{N}]+",
+            "default_vocab_size": 10 + len(ranked),
+            "default_num_special_tokens": 10,
+            "version": "v7",
+        },
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(token).decode()}
+            for rank, token in enumerate(ranked)
+        ],
+        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(special)],
+    }
+    write_json(folder / "tekken.json", tekken)
+
+
+@pytest.mark.parametrize("settings", [None, {"tokenizer_class": "LlamaTokenizerFast"}])
+def test_a_tekken_vocabulary_is_converted(tiny, tmp_path, settings):
+    shutil.copy(tiny("mistral") / "config.json", tmp_path)
+    write_tekken(tmp_path)
+    if settings:
+        write_json(tmp_path / "tokenizer_config.json", settings)
+    ours = Tokenizer(tmp_path)
+    ids = ours.encode("[INST]tea tea![/INST]", special=True)
+    assert ids == [1, 3, 10 + 257, 10 + 258, 10 + ord("!"), 4]
+    assert ours.decode(ids, skip_special=True) == "tea tea!"
+    assert (ours.eos_id, ours.variables["bos_token"], ours.size) == (2, "<s>", 269)
+
+
+def test_what_transformers_cannot_load_is_named(tmp_path):
+    (tmp_path / "tekken.json").write_text(json.dumps({"vocab": []}))
+    with pytest.raises(CheckpointError, match=r"cannot load the tokenizer.*KeyError: 'config'"):
+        Tokenizer(tmp_path)
