@@ -1,5 +1,6 @@
 """The one request and the one event that every protocol translates to and from."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -112,6 +113,15 @@ class Request(Struct, kw_only=True):
     logprobs_field: str = "logprobs"
 
 
+class Validation(Struct, frozen=True):
+    """Part of a finished choice, which must be valid for the choice to end as a success."""
+
+    schema: str  # JSON, as the client wrote it.
+    text: str
+    subject: str  # To begin an error with, such as "The answer".
+    field: str
+
+
 class Job(Struct, kw_only=True):
     """A request that was admitted. Choice i is sample i % n of prompt i // n."""
 
@@ -125,6 +135,9 @@ class Job(Struct, kw_only=True):
     quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.
     tag_ids: frozenset[int] = frozenset()  # Special tokens that a parser reads, so never skipped.
     constraint_field: str | None = None
+    # From the whole text of a choice that ended with `stop`, with its reasoning. It is called off
+    # the event loop, and may raise a RequestError. None: the answer, if a schema constrains it.
+    validations: Callable[[str], Iterable[Validation]] | None = None
 
 
 class Delta(Struct, gc=False):
