@@ -150,6 +150,7 @@ class Work(Struct):
     prefills: list[Prefill] = []
     prefill_seconds: float = 0  # Of their step. Unlike `seconds`, every front is told.
     preemptions: int = 0
+    preempted: list[int] = []  # Those of the sequences that belong to the front which is told.
     started: list[int] = []  # Sequences that began in this step, or began again.
     guesses: list[tuple[int, int]] = []  # How many were made and how many kept, by sequence.
 

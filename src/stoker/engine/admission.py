@@ -60,7 +60,7 @@ class Admission:
         constraint = request.constraint or options.constraint()
         guidance = self._guider.guidance(request, constraint)
         sampling, stops = self._rules.sampling(request, guidance), self._rules.stops(options)
-        _check_copies(sampling, options.n * len(request.prompts))
+        check_copies(sampling, options.n * len(request.prompts))
         placed, tokens = [], 0
         for prompt in request.prompts:
             placed.append(self._prompt(prompt, request))
@@ -142,9 +142,7 @@ class Admission:
         if not prompt:
             raise RequestError(f"{field} has no tokens.", param=field)
         if len(prompt) > room:
-            checks.too_long(
-                field, max_len, f"the prompt has {len(prompt)} tokens, which leaves no room"
-            )
+            checks.prompt_too_long(field, max_len, len(prompt))
         return prompt, pictures
 
     def _encode(
@@ -164,8 +162,7 @@ class Admission:
                     ids += part
                     if len(ids) > enough:
                         if not kept:
-                            fact = f"the prompt has {len(text):,} characters"
-                            checks.too_long(field, max_len, fact)
+                            checks.prompt_too_long(field, max_len, len(ids), at_least=True)
                         return ids
                 if len(text) <= limit:
                     return ids
@@ -188,7 +185,7 @@ def _digest(rules: bytes, prompt: list[int], pictures: list[Picture]) -> bytes:
     return hashlib.sha256(rules + array("i", prompt).tobytes() + seen).digest()
 
 
-def _check_copies(sampling: Sampling, choices: int) -> None:
+def check_copies(sampling: Sampling, choices: int) -> None:
     """Each choice carries its own copy to the replica."""
     sizes = {
         "logit_bias": len(sampling.bias),
