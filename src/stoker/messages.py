@@ -13,6 +13,7 @@ class Vocabulary(Struct, frozen=True):
     folder: str  # Of the tokenizer.
     end_ids: tuple[int, ...]
     checksums: tuple[tuple[str, bytes], ...] = ()  # Of its files, as the front read them.
+    mode: Literal["auto", "hf"] = "auto"
 
 
 class Grammar(Struct, frozen=True):
