@@ -47,7 +47,7 @@ class Admission:
         self._limits, self._tokenizer = config.limits, tokenizer
         self._seeds = seeds
         self._rules = Rules(config, facts, tokenizer, defaults)
-        self._guider = Guider(config.grammar, tokenizer, self._rules.end_ids)
+        self.guider = Guider(config.grammar, tokenizer, self._rules.end_ids)
         self._cache_resets = 0
 
     def reset_prefix_cache(self) -> None:
@@ -58,7 +58,7 @@ class Admission:
         options = request.options
         self._check_size(request)
         constraint = request.constraint or options.constraint()
-        guidance = self._guider.guidance(request, constraint)
+        guidance = self.guider.guidance(request, constraint)
         sampling, stops = self._rules.sampling(request, guidance), self._rules.stops(options)
         check_copies(sampling, options.n * len(request.prompts))
         placed, tokens = [], 0
@@ -84,7 +84,7 @@ class Admission:
         rules = hashlib.sha256(msgspec.msgpack.encode(asked))
         digests = [_digest(rules.digest(), *each) for each in placed]
         if guidance and constraint:
-            self._guider.check(guidance, constraint.field)
+            self.guider.check(guidance, constraint.field)
         quiet = next(
             (token for token in self._rules.end_ids[:1] if token in sampling.stop_ids), None
         )
