@@ -13,6 +13,7 @@ from stoker.engine import checks
 from stoker.engine.admission import Admission
 from stoker.engine.request import Options
 from stoker.engine.tenant import current_tenant
+from stoker.errors import RequestError
 from stoker.media.memory import Share
 from stoker.media.parts import ImageUrl, take_images
 from stoker.media.prompt import Illustrator, illustrate
@@ -32,6 +33,12 @@ def after_images(
     images = service.images
     if images is None or not (urls := take_images(conversation.messages)):
         return finish(None)
+    if conversation.mm_processor_kwargs and not service.config.media.trust_request_kwargs:
+        raise RequestError(
+            "This server does not take mm_processor_kwargs in a request.",
+            "Its operator can allow that with --trust-request-mm-kwargs.",
+            param="mm_processor_kwargs",
+        )
     checks.within("n", options.n, 1, service.config.limits.choices)
 
     async def reply(scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,7 +62,7 @@ async def prepare(
 ) -> Illustrator:
     def check_tokens(count: int) -> None:
         if count > max_len and options.truncate_prompt_tokens is None:
-            checks.too_long("messages", max_len, f"the images alone take {count:,} tokens or more")
+            checks.prompt_too_long("messages", max_len, count, at_least=True)
 
     cuts = await images.prepare(urls, kwargs, share, options.n, check_tokens, current_tenant.get())
     return lambda text: illustrate(text, cuts, images.processor.token, images.processor.marker)
