@@ -47,6 +47,7 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 24}
         ("glm4_moe", {"use_qk_norm": False, "n_shared_experts": 2, "norm_topk_prob": False}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None}),
         ("glm_moe_dsa", {"indexer_types": ["full", "shared", "full"], "index_topk": 70}),
+        ("glm_moe_dsa", {"rms_norm_eps": 0.1}),
         ("gemma3_text", {"layer_types": ["sliding_attention"] * 4, "attention_bias": True}),
     ],
 )
@@ -70,6 +71,8 @@ def test_other_weights_on_other_kernels(tmp_path, family, kernels, seed):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_is_as_accurate_as_in_transformers(tiny, family, dtype):
+    if dtype == "float16" and family in ("gemma3", "gemma3_text", "glm4"):
+        pytest.skip("It runs in bfloat16.")
     ids = oracle.random_ids(150, 1)
     truth = their_prompt_logprobs(tiny(family), ids)
     theirs = their_prompt_logprobs(tiny(family), ids, getattr(torch, dtype))

@@ -21,7 +21,11 @@ ALLOWED = (1, 2, 3)  # So few that some guesses are right.
 LENGTH = 200
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+# These differ from another family only in names, which test_families.py covers.
+RENAMED = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
+
+
+@pytest.fixture(scope="module", params=[name for name in FAMILIES if name not in RENAMED])
 def folder(request, tiny):
     return tiny(request.param)
 

@@ -20,6 +20,15 @@ def load_model(folder, dtype=torch.float32):
         folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"]
+    return corrected(model)
+
+
+def corrected(model):
+    """GLM-5's latent norms follow rms_norm_eps in vLLM. transformers gives them DeepSeek's 1e-6."""
+    if model.config.model_type == "glm_moe_dsa":
+        for layer in model.model.layers:
+            for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
+                norm.variance_epsilon = model.config.rms_norm_eps
     return model
 
 

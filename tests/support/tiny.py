@@ -59,6 +59,8 @@ GEMMA |= {"rope_local_base_freq": 2000.0, "rope_scaling": {"rope_type": "linear"
 FAMILIES = {
     "llama": {"head_dim": 32, "rope_scaling": LLAMA3},
     "mistral": {"head_dim": 32, "sliding_window": 24},
+    "ministral": {"head_dim": 32, "sliding_window": 24}
+    | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]},
     # No head_dim, a tied head, and a window that is named but switched off.
     "qwen2": {"tie_word_embeddings": True, "sliding_window": 24, "use_sliding_window": False},
     "qwen3": {"head_dim": 32, "rope_scaling": {"type": "yarn"} | STRETCH},
@@ -66,6 +68,8 @@ FAMILIES = {
     "qwen3_next": DELTA | SHARED_EXPERT,
     "qwen3_5": DELTA | {"rope_parameters": AXES},
     "qwen3_5_moe": DELTA | SHARED_EXPERT | {"rope_parameters": AXES},
+    "qwen3_5_text": DELTA | {"rope_parameters": AXES},
+    "qwen3_5_moe_text": DELTA | SHARED_EXPERT | {"rope_parameters": AXES},
     "glm4": {"head_dim": 32, "attention_bias": False, "partial_rotary_factor": 0.5},
     "glm4_moe": SIGMOID | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "glm_moe_dsa": LATENT | {"index_topk": 16, "index_n_heads": 16, "index_head_dim": 32},
@@ -210,7 +214,7 @@ def _published_shapes(folder, family, text):
         for inside, stored in GEMMA_PREFIXES.items() if family == "gemma3" else ():
             name = name.replace(inside, stored)
         experts, _, fused = name.rpartition(".")
-        if experts.endswith(".experts") and family != "qwen3_5_moe":
+        if experts.endswith(".experts") and not family.startswith("qwen3_5_moe"):
             parts = fused.removesuffix("_proj").split("_")
             shape = (tensor.shape[1] // len(parts), tensor.shape[2])
             for number, part in itertools.product(range(len(tensor)), parts):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from stoker.checkpoint.files import read_object
+from stoker.checkpoint.overrides import apply_overrides
 from stoker.config import DTYPE_BYTES, Dtype, ModelConfig
 from stoker.errors import CheckpointError, UsageError
 from stoker.setting_checks import fold, key_name
@@ -17,13 +18,11 @@ T = TypeVar("T")
 
 # Keys that only a text model reads, wherever config.json has them, and that it often leaves out.
 _TEXT_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "max_position_embeddings")
-_OUTER_KEYS = ("architectures", "model_type")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def read_description(folder: Path, model: ModelConfig) -> Json:
-    base = read_object(folder / "config.json")
-    return _merged(base, _with_text_overrides(base, model.hf_overrides))
+    return apply_overrides(read_object(folder / "config.json"), model.hf_overrides)
 
 
 def check_overrides(folder: Path, model: ModelConfig) -> list[str]:
@@ -50,49 +49,6 @@ def choose_dtype(description: Json, model: ModelConfig) -> Dtype:
         return model.dtype
     stored = shared_value(description, "dtype") or shared_value(description, "torch_dtype")
     return next((dtype for dtype in DTYPE_BYTES if dtype == stored), "float32")
-
-
-def _with_text_overrides(base: Json, patch: Json) -> Json:
-    """A model with images keeps its text model's keys in text_config, where overrides must go."""
-    explicit = patch.get("text_config", {})
-    if not (isinstance(base.get("text_config"), dict) and isinstance(explicit, dict)):
-        return patch
-    routed = {
-        key: value
-        for key, value in patch.items()
-        if key in _TEXT_KEYS or not (key in base or key in _OUTER_KEYS or key.endswith("_config"))
-    }
-    return patch | {"text_config": routed | explicit}
-
-
-def _merged(base: Json, patch: Json) -> Json:
-    """Nested configs are patched key by key; any other value is replaced whole."""
-    merged = dict(base)
-    for key, value in patch.items():
-        nested = key.endswith("_config") and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if nested and isinstance(value, dict) else value
-    return merged | _other_spellings(base, patch)
-
-
-def _other_spellings(base: Json, patch: Json) -> Json:
-    """transformers 4 and 5 name some keys differently, and an override must win over both."""
-    changes: Json = {}
-    if "torch_dtype" in patch and "dtype" in base and "dtype" not in patch:
-        changes["dtype"] = patch["torch_dtype"]
-    old, new = base.get("rope_parameters"), patch.get("rope_parameters")
-    old = old if isinstance(old, dict) else {}
-    if isinstance(new, dict):
-        if base.get("rope_scaling") and "rope_scaling" not in patch:
-            changes["rope_scaling"] = None
-        kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
-        given = {key: patch.get(key, value) for key, value in kept.items()}
-        changes["rope_parameters"] = given | new
-    elif old and "rope_theta" in patch and "rope_parameters" not in patch:
-        theta = {"rope_theta": patch["rope_theta"]}
-        if isinstance(old.get("full_attention"), dict):
-            theta = {"full_attention": old["full_attention"] | theta}
-        changes["rope_parameters"] = old | theta
-    return changes
 
 
 def _doubts(base: Json, patch: Json) -> Iterator[str]:

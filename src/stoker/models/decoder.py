@@ -12,7 +12,7 @@ from stoker.models.layers import GatedMLP, Table
 from stoker.models.stages import divide
 from stoker.models.vision import Vision
 from stoker.ops.interface import Batch
-from stoker.weights.blueprint import Declared, Scope, Weight
+from stoker.weights.blueprint import Declared, Scope, Tie, Weight
 
 Mixer = Callable[[Tensor, Batch], Tensor]
 
@@ -92,12 +92,20 @@ class Decoder:
                     blocks[layer(scope / "layers" / index, index)] = own
             self._layer_matrices = blueprint.matrices[first:]
             self.norm = config.norm(scope / "norm")
-            tied = config.tie_word_embeddings
-            self.head = self.table if tied else Table(root / "lm_head", config.vocab_size, hidden)
+            self.head = self.table
+
+            def untie() -> None:
+                self.head = Table(root / "lm_head", config.vocab_size, hidden)
+
+            if config.tie_word_embeddings:
+                prefixes = (scope / "embed_tokens").prefix, (root / "lm_head").prefix
+                blueprint.tie = Tie(*prefixes, untie)
+            else:
+                untie()
         self.weights, self._blocks = set(declared.weights), list(blocks)
         self.layers = self._staged(blocks)
         self.vision: Vision | None = None
-        root.blueprint.spare += [r"(.*\.)?lm_head\.weight", r".*\.rotary_emb\.\w+"]
+        blueprint.spare.append(r".*\.rotary_emb\.\w+")
 
     def embed(self, batch: Batch) -> Tensor:
         """Positions of pictures have no id, and only the first rank has their features."""

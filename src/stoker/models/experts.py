@@ -6,7 +6,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from stoker.models.config import Count, DecoderConfig, Few, Width, listed
+from stoker.models.config import Count, DecoderConfig, Few, Width, listed, overruled
 from stoker.models.layers import GatedMLP, Linear, Matrices
 from stoker.ops.interface import Routing
 from stoker.weights.blueprint import Scope
@@ -68,7 +68,6 @@ class SoftmaxConfig(DecoderConfig, kw_only=True):
     """Qwen's keys."""
 
     num_experts: Natural = 0
-    num_local_experts: Natural = 0  # The same, as transformers 5 saves it.
     num_experts_per_tok: Few = 8
     moe_intermediate_size: Width = 512
     shared_expert_intermediate_size: Width | None = None
@@ -78,11 +77,11 @@ class SoftmaxConfig(DecoderConfig, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if 0 < (self.num_experts or self.num_local_experts) < self.num_experts_per_tok:
-            raise ValueError("num_experts_per_tok is above the number of experts")
+        if 0 < self.num_experts < self.num_experts_per_tok:
+            raise ValueError("num_experts_per_tok is above num_experts")
 
     def mlp(self, scope: Scope, layer: int) -> Experts | GatedMLP:
-        hidden, count = self.hidden_size, self.num_experts or self.num_local_experts
+        hidden, count = self.hidden_size, self.num_experts
         skipped = layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step
         if skipped or not count:
             return GatedMLP(scope, hidden, self.intermediate_size)
@@ -103,7 +102,7 @@ class SigmoidConfig(DecoderConfig, kw_only=True):
     n_shared_experts: Natural | None = 1
     n_group: Few = 1
     topk_group: Few = 1
-    norm_topk_prob: bool = True
+    norm_topk_prob: bool | None = True
     routed_scaling_factor: float = 2.5
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -119,6 +118,9 @@ class SigmoidConfig(DecoderConfig, kw_only=True):
         if self.num_experts_per_tok > size * self.topk_group:
             raise ValueError("num_experts_per_tok is above the experts in topk_group groups")
 
+    def unused_keys(self) -> dict[str, str]:
+        return overruled("mlp_layer_types", self.mlp_layer_types, "first_k_dense_replace")
+
     def mlp(self, scope: Scope, layer: int) -> Experts | GatedMLP:
         hidden, width = self.hidden_size, self.moe_intermediate_size
         by_rule = "dense" if layer < self.first_k_dense_replace else "sparse"
@@ -126,7 +128,7 @@ class SigmoidConfig(DecoderConfig, kw_only=True):
             return GatedMLP(scope, hidden, self.intermediate_size)
         routing = Routing(
             self.num_experts_per_tok,
-            self.norm_topk_prob,
+            bool(self.norm_topk_prob),
             sigmoid=True,
             groups=self.n_group,
             kept_groups=self.topk_group,

@@ -1,6 +1,7 @@
 """Latent attention, which caches one short row a token, and the indexer that makes it sparse."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from stoker.weights.blueprint import Scope
 from stoker.weights.caches import LayerCache
 from stoker.weights.share import columns, rows
 
-EPS = 1e-6  # Transformers uses it for these norms, whatever the config says.
+EPS = 1e-6  # Of DeepSeek's latent norms and of an indexer's, whatever the config says.
 
 # From a layer's input and its compressed query to the positions that each token may read.
 Choose = Callable[[Tensor, Tensor, Batch], Tensor]
@@ -25,12 +26,24 @@ class LatentConfig(SigmoidConfig, kw_only=True):
     qk_nope_head_dim: Width
     qk_rope_head_dim: Width
     v_head_dim: Width
-    rope_interleave: bool = True
+    rope_interleave: bool | None = True
     attention_bias: bool = False
 
     @property
     def head_size(self) -> int:
         return self.qk_rope_head_dim
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_attention_heads
+
+    @property
+    def latent_norm_eps(self) -> float:
+        return EPS
+
+    def unused_keys(self) -> dict[str, str]:
+        reason = "latent attention has other keys for its sizes"
+        return super().unused_keys() | dict.fromkeys(("head_dim", "num_key_value_heads"), reason)
 
 
 class SparseConfig(LatentConfig, kw_only=True):
@@ -38,7 +51,13 @@ class SparseConfig(LatentConfig, kw_only=True):
     index_topk: Count = 2048
     index_head_dim: Width = 128
     index_n_heads: Count = 32
-    indexer_rope_interleave: bool = True
+    # transformers interleaves whatever these say, and vLLM does not.
+    rope_interleave: Literal[True] = True
+    indexer_rope_interleave: Literal[True] = True
+
+    @property
+    def latent_norm_eps(self) -> float:
+        return self.rms_norm_eps  # As in vLLM. transformers keeps DeepSeek's.
 
 
 class LatentAttention:
@@ -58,10 +77,11 @@ class LatentAttention:
         outputs = first | {"kv_a_proj_with_mqa": rank + turned}
         cuts = [None if short else queries]
         self.compress = Linear(scope, outputs, hidden, config.attention_bias, cuts=cuts)
-        self.q_norm = RMSNorm(scope / "q_a_layernorm", short, EPS) if short else None
+        eps = config.latent_norm_eps
+        self.q_norm = RMSNorm(scope / "q_a_layernorm", short, eps) if short else None
         self.expand = Linear(scope, {"q_b_proj": q}, short, cuts=[queries]) if short else None
-        self.kv_norm = RMSNorm(scope / "kv_a_layernorm", rank, EPS)
-        self.rotate = Rotary(scope, config.rope, turned, config.rope_interleave)
+        self.kv_norm = RMSNorm(scope / "kv_a_layernorm", rank, eps)
+        self.rotate = Rotary(scope, config.rope, turned, bool(config.rope_interleave))
 
         def halves(stored: Tensor) -> list[Tensor]:
             by_head = stored.view(count, plain + value, rank)

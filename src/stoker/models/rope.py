@@ -14,8 +14,16 @@ from stoker.weights.blueprint import Scope
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
+_SCALED = ("factor", "original_max_position_embeddings", "mscale_all_dim")
+# Each rope_type, and the keys that it reads beside rope_theta and partial_rotary_factor.
 # Dynamic scaling starts only past the trained length, where Stoker stops.
-KINDS = ("default", "dynamic", "linear", "llama3", "yarn")
+KINDS: dict[str, tuple[str, ...]] = {
+    "default": (),
+    "dynamic": _SCALED,
+    "linear": _SCALED,
+    "llama3": (*_SCALED, "low_freq_factor", "high_freq_factor"),
+    "yarn": (*_SCALED, "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale"),
+}
 
 
 class Rope(msgspec.Struct, kw_only=True, frozen=True):
@@ -38,13 +46,20 @@ class Rope(msgspec.Struct, kw_only=True, frozen=True):
     def __post_init__(self) -> None:
         if self.rope_type not in KINDS:
             raise CheckpointError(
-                f"Stoker lacks the rope type {self.rope_type!r}.", f"It has {', '.join(KINDS)}."
+                f"Stoker lacks the rope_type {self.rope_type!r}.", f"It has {', '.join(KINDS)}."
             )
+        if self.rope_type == "llama3" and self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor is not above low_freq_factor")
+
+    def unused_keys(self) -> list[str]:
+        """Those that only other types of rope read."""
+        used = KINDS[self.rope_type]
+        return [key for keys in KINDS.values() for key in keys if key not in used]
 
     def reach(self, positions: int) -> int:
         """The longest context of a model whose config gives this many positions."""
         if self.rope_type == "yarn":
-            return int(self.original_max_position_embeddings * self.factor)
+            return round(self.original_max_position_embeddings * self.factor)
         return int(positions * self.factor) if self.rope_type == "linear" else positions
 
     def frequencies(self, head_dim: int) -> Tensor:

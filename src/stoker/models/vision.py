@@ -4,18 +4,17 @@ from collections.abc import Callable, Generator
 from functools import cached_property
 from typing import Literal
 
-import msgspec
 import torch
 from torch import Tensor
 
 from stoker.config import PAGE_TOKENS
-from stoker.models.config import Count, Few, Width
+from stoker.models.config import BaseConfig, Count, Few, Width
 from stoker.models.layers import LayerNorm, Linear
 from stoker.ops.interface import Batch, BlockTable, Cache, PagedKV
 from stoker.weights.blueprint import Scope
 
 
-class VisionConfig(msgspec.Struct, kw_only=True):
+class VisionConfig(BaseConfig, kw_only=True):
     hidden_size: Width = 768
     intermediate_size: Width = 3072
     num_hidden_layers: Few = 12
@@ -27,8 +26,11 @@ class VisionConfig(msgspec.Struct, kw_only=True):
     layer_norm_eps: float = 1e-6
 
     def __post_init__(self) -> None:
-        if self.hidden_size % (2 * self.num_attention_heads) or self.image_size < self.patch_size:
-            raise ValueError("the heads or patches of vision_config do not fit its sizes")
+        super().__post_init__()
+        if self.hidden_size % (2 * self.num_attention_heads):
+            raise ValueError("num_attention_heads does not divide hidden_size into even heads")
+        if self.image_size < self.patch_size:
+            raise ValueError("patch_size is above image_size")
 
     @property
     def grid(self) -> int:

@@ -47,6 +47,14 @@ class Derived(NamedTuple):
     make: Callable[[Tensor], Sequence[Tensor]]
 
 
+class Tie(NamedTuple):
+    """A head that config.json says is the embeddings. Both are prefixes of tensors' names."""
+
+    embeddings: str
+    head: str
+    untie: Callable[[], None]  # Declares the head as a matrix of its own.
+
+
 class Declared(NamedTuple):
     weights: list[Weight]
     caches: list[LayerCache]
@@ -70,6 +78,7 @@ class Blueprint:
     spare: list[str] = field(default_factory=list)
     # Pairs of a declared prefix and another that a checkpoint may have in its place.
     aliases: list[tuple[str, str]] = field(default_factory=list)
+    tie: Tie | None = None
     # What torch computed from the config alone. Its last bits depend on torch and the processor.
     tables: dict[str, Tensor] = field(default_factory=dict)
     # Whether a forward pass leaves a sum to torch, so that its bits may depend on those too.

@@ -20,10 +20,12 @@ from stoker.weights.cutting import cut_coding
 from stoker.weights.quantized.module import Module, Quantized, Scheme
 from stoker.weights.reading import CHUNK_BYTES, read_rows, read_whole, runs, size_of
 from stoker.weights.share import Cut, Shape
+from stoker.weights.ties import same_matrix
 
 _EXAMPLES = 4
-# Scales for a quantized KV cache, and the rotation of a prediction layer's input.
-_BESIDE_QUANTIZED = r".*\.((q|k|v|kv|prob)_scale|kv_cache_(scale|offset))|rot\.weight"
+# Scales for a quantized KV cache or attention, and the rotation of a prediction layer's input.
+_BESIDE_QUANTIZED = r".*\.((q|k|v|kv|prob)_scale|(kv_cache_|fa_[qkv]\.)(scale|offset))|rot\.weight"
+_ROTATION_TOLERANCE = 0.02  # They may be stored in bfloat16.
 
 
 class Source(Protocol):
@@ -37,13 +39,15 @@ class Source(Protocol):
 
 
 class Checkpoint:
-    """Tells the blueprint which of its matrices came quantized, and how."""
+    """Tells the blueprint which of its matrices came quantized, and whether its head is tied."""
 
     def __init__(
         self, stored: dict[str, Stored], blueprint: Blueprint, scheme: Scheme | None = None
     ) -> None:
+        head = [f"{blueprint.tie.head}weight"] if blueprint.tie else []
+        modules = _modules(_unfused(stored), [*blueprint.shapes, *head], blueprint.aliases)
+        _settle_tie(modules, blueprint)
         wanted, spare = blueprint.shapes, blueprint.spare
-        modules = _modules(_unfused(stored), wanted, blueprint.aliases)
         self.headers = stored
         self._quantized: dict[str, Quantized] = {}
         self._module_files: dict[str, set[Path]] = {}
@@ -58,6 +62,7 @@ class Checkpoint:
         if scheme:
             spare = [*spare, _BESIDE_QUANTIZED]
             self._drop_empty_biases(wanted, spare)
+            self._drop_indexer_rotations()
         floats = {name: shape for name, shape in wanted.items() if name not in self._quantized}
         _check(self._stored, floats, spare)
         blueprint.codings = {name: each.coding for name, each in self._quantized.items()}
@@ -86,6 +91,20 @@ class Checkpoint:
                 raise CheckpointError(
                     f"The quantizer added the bias {name}, which Stoker cannot apply.",
                     "Use a checkpoint that was made with symmetric smoothing, or with none.",
+                )
+
+    def _drop_indexer_rotations(self) -> None:
+        """msModelSlim rotates an indexer's queries and keys before it rounds them to int8.
+
+        Stoker rounds neither, and the scores are the same without the rotations if they cancel.
+        """
+        for name in [name for name in self._stored if name.endswith(".indexer.q_rot")]:
+            other = name.removesuffix("q_rot") + "k_rot"
+            if other in self._stored and not _cancel(*map(self._stored.pop, (name, other))):
+                raise CheckpointError(
+                    f"The quantizer's rotations {name} and {other} do not cancel, "
+                    "and Stoker cannot apply them.",
+                    "Use a checkpoint whose indexer is not quantized.",
                 )
 
 
@@ -141,8 +160,33 @@ def _unfused(stored: dict[str, Stored]) -> dict[str, Stored]:
     return apart
 
 
+def _cancel(queries: Stored, keys: Stored) -> bool:
+    """Whether a product of rotated vectors is that of the plain ones, up to a positive factor."""
+    floats = queries.dtype in FLOAT_BYTES and keys.dtype in FLOAT_BYTES
+    if not (floats and queries.shape == keys.shape and len(queries.shape) == 2):
+        return False
+    product = read_whole(queries).float() @ read_whole(keys).float().T
+    factor = float(product.diagonal().mean())
+    identity = torch.eye(len(product))
+    return factor > 0 and torch.allclose(product / factor, identity, atol=_ROTATION_TOLERANCE)
+
+
+def _settle_tie(modules: dict[str, dict[str, Stored]], blueprint: Blueprint) -> None:
+    """Either copy of a tied matrix may be the one that was saved. Two that differ are not tied."""
+    tie = blueprint.tie
+    if tie is None or tie.head not in modules:
+        return
+    if tie.embeddings not in modules:
+        modules[tie.embeddings] = modules.pop(tie.head)
+    elif same_matrix(modules[tie.embeddings], modules[tie.head]):
+        del modules[tie.head]
+    else:
+        tie.untie()
+        blueprint.tie = None
+
+
 def _modules(
-    stored: dict[str, Stored], wanted: dict[str, Shape], aliases: list[tuple[str, str]]
+    stored: dict[str, Stored], wanted: list[str], aliases: list[tuple[str, str]]
 ) -> dict[str, dict[str, Stored]]:
     """The tensors under each prefix, as the model spells it."""
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)

@@ -1,11 +1,12 @@
 """Gemma 3: five layers with a sliding window to each global one, and norms around sublayers."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
+from stoker.errors import CheckpointError
 from stoker.models.attention import SelfAttention
-from stoker.models.config import Count, DecoderConfig, Width, listed
+from stoker.models.config import Count, DecoderConfig, Few, Width, listed, overruled
 from stoker.models.decoder import Block, Decoder, SandwichBlock
 from stoker.models.layers import GatedMLP
 from stoker.models.rope import Positive, Rope
@@ -20,6 +21,9 @@ class Config(DecoderConfig, kw_only=True):
     gain_offset: ClassVar[float] = 1
 
     vocab_size: Count = 262208
+    hidden_size: Width = 2304
+    intermediate_size: Width = 9216
+    num_hidden_layers: Few = 26
     num_attention_heads: Count = 8
     num_key_value_heads: Count | None = 4
     head_dim: Width | None = 256
@@ -27,11 +31,13 @@ class Config(DecoderConfig, kw_only=True):
     tie_word_embeddings: bool = True
     rope_theta: float = 1e6
     rope_local_base_freq: float = 1e4
+    rope_parameters: dict[str, dict[str, Any] | None] | None = None
     query_pre_attn_scalar: Positive = 256
     sliding_window: Count = 4096
     sliding_window_pattern: Count = 6
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     attention_bias: bool = False
+    hidden_act: Any = None
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     attn_logit_softcapping: None = None
     final_logit_softcapping: None = None
@@ -42,14 +48,31 @@ class Config(DecoderConfig, kw_only=True):
         if self.use_bidirectional_attention:
             raise ValueError("use_bidirectional_attention makes it a model for embeddings")
 
+    def unused_keys(self) -> dict[str, str]:
+        unused = overruled("layer_types", self.layer_types, "sliding_window_pattern")
+        return unused | {"hidden_act": "Gemma 3 reads hidden_activation"}
+
     @property
     def rope(self) -> Rope:
-        return self.rope_from((self.rope_parameters or {}).get("full_attention"), self.rope_scaling)
+        scaling = self.rope_scaling or {}
+        if "type" in scaling and "rope_type" not in scaling:
+            # transformers 4 scales the rope, and transformers 5 does not.
+            raise CheckpointError(
+                "Gemma 3's rope_scaling has a type and no rope_type.", "Rename it in config.json."
+            )
+        return self.rope_from(self._rope_parameters("full_attention") | scaling)
 
     @property
     def local_rope(self) -> Rope:
-        given = (self.rope_parameters or {}).get("sliding_attention")
-        return self.rope_from({"rope_theta": self.rope_local_base_freq}, given)
+        given = self._rope_parameters("sliding_attention")
+        return self.rope_from({"rope_theta": self.rope_local_base_freq} | given)
+
+    @property
+    def ropes(self) -> dict[str, Rope]:
+        return {"full_attention": self.rope, "sliding_attention": self.local_rope}
+
+    def _rope_parameters(self, layer_type: str) -> dict[str, Any]:
+        return (self.rope_parameters or {}).get(layer_type) or {}
 
     @property
     def max_len(self) -> int:

@@ -1,5 +1,7 @@
 """GLM-4.5 and its successors: experts routed by sigmoid, and rope on half of each head."""
 
+from typing import ClassVar
+
 from stoker.models.attention import SelfAttention
 from stoker.models.config import Count
 from stoker.models.decoder import Block, Decoder
@@ -10,10 +12,12 @@ NUMERICS_VERSION = 1
 
 
 class Config(SigmoidConfig, kw_only=True):
+    partial_rope: ClassVar[bool] = True
+
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Count = 131072
     rms_norm_eps: float = 1e-5
-    partial_rotary_factor: float = 0.5
+    partial_rotary_factor: float | None = 0.5
     routed_scaling_factor: float = 1.0
     first_k_dense_replace: Natural = 1
     attention_bias: bool = False

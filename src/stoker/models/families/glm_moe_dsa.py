@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from stoker.models.config import Count, listed
+from stoker.models.config import Count, listed, overruled
 from stoker.models.decoder import Block, Decoder
 from stoker.models.latent import Choose, Indexer, LatentAttention, SparseConfig, last_chosen
 from stoker.weights.blueprint import Scope
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 
 
 class Config(SparseConfig, kw_only=True):
@@ -22,7 +22,17 @@ class Config(SparseConfig, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.has_indexer(0):
-            raise ValueError("the first layer has no indexer to share")
+            raise ValueError(
+                "indexer_types or index_topk_* gives the first layer no indexer to share"
+            )
+
+    def unused_keys(self) -> dict[str, str]:
+        rule = "index_topk_freq", "index_skip_topk_offset"
+        return (
+            super().unused_keys()
+            | overruled("index_topk_pattern", self.index_topk_pattern, *rule)
+            | overruled("indexer_types", self.indexer_types, "index_topk_pattern", *rule)
+        )
 
     def has_indexer(self, layer: int) -> bool:
         skipped = max(layer - self.index_skip_topk_offset + 1, 0) % max(self.index_topk_freq, 1)

@@ -1,8 +1,6 @@
 """SmolVLM and Idefics3: Llama, fed with squares of SigLIP's patches laid side by side."""
 
-import msgspec
-
-from stoker.models.config import Count, Few, Width
+from stoker.models.config import BaseConfig, Count, Few, Width
 from stoker.models.decoder import Decoder
 from stoker.models.families import llama
 from stoker.models.layers import Linear
@@ -21,6 +19,7 @@ class TowerConfig(VisionConfig, kw_only=True):
 class TextConfig(llama.Config, kw_only=True):
     """A nested config may omit whatever is Llama's default."""
 
+    vocab_size: Count = 32000
     hidden_size: Width = 4096
     intermediate_size: Width = 11008
     num_hidden_layers: Few = 32
@@ -28,17 +27,18 @@ class TextConfig(llama.Config, kw_only=True):
     model_type: str = "llama"
 
 
-class Config(msgspec.Struct, kw_only=True):
+class Config(BaseConfig, kw_only=True):
     text_config: TextConfig
     vision_config: TowerConfig | None = None
     scale_factor: Few = 2
     tie_word_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        if self.text_config.model_type != "llama":
-            raise ValueError(f"its text model is {self.text_config.model_type}, and not llama")
+        super().__post_init__()
+        if (name := self.text_config.model_type) != "llama":
+            raise ValueError(f"the model_type of its text_config is {name}, and not llama")
         if self.vision_config and self.vision_config.grid % self.scale_factor:
-            raise ValueError("scale_factor does not divide the grid of patches")
+            raise ValueError("scale_factor does not divide image_size / patch_size")
 
 
 def build(config: Config, root: Scope) -> Decoder:
