@@ -82,6 +82,20 @@ def test_sharegpt_keeps_conversations_of_a_usable_size(
     assert [(len(body["prompt"].split()), body["max_tokens"]) for body in server.bodies] == sent
 
 
+def test_sharegpt_leaves_out_system_turns(bench: Bench, server: MockServer) -> None:
+    system, human, gpt = (
+        {"from": speaker, "value": "w1 " * n}
+        for speaker, n in (("system", 9), ("human", 5), ("gpt", 6))
+    )
+    talks = [[system, human, gpt], [system, human], [system, system, human, system, gpt]]
+    Path("talks.json").write_text(json.dumps([{"conversations": turns} for turns in talks]))
+
+    bench("--dataset-name sharegpt --dataset-path talks.json --num-prompts 0")
+
+    sent = [(len(body["prompt"].split()), body["max_tokens"]) for body in server.bodies]
+    assert sent == [(5, 7)] * 2
+
+
 @pytest.mark.parametrize(
     ("flags", "fields"),
     [

@@ -44,9 +44,17 @@ def _conversation(record: dict[str, Any], output_len: int | None) -> Entry | Non
     turns = record.get("conversations") or []
     if not isinstance(turns, list):
         raise ValueError('"conversations" must be a list')
+    turns = [turn for turn in turns if not _is_system(turn)]
     if len(turns) < 2:  # The published file has many of these.
         return None
     return Entry(_text(turns[0], "value"), _text(turns[1], "value"), output_len)
+
+
+def _is_system(turn: object) -> bool:
+    if not isinstance(turn, dict):
+        return False
+    speaker = turn.get("from") or turn.get("role")
+    return str(speaker).lower() in ("system", "developer")
 
 
 def _custom(record: dict[str, Any], output_len: int | None) -> Entry:
