@@ -12,6 +12,7 @@ from stoker.cli.flags import FLAGS
 from stoker.cli.main import UNBUILT_COMMANDS, main
 from stoker.cli.variables import VARIABLES
 from stoker.errors import WillNotFit
+from stoker.store.directory import FOLDER
 
 Capture = pytest.CaptureFixture[str]
 
@@ -111,3 +112,10 @@ def test_a_closed_pipe_is_quiet(module: str) -> None:
             [sys.executable, "-m", module, "--help"], stdout=stdout, stderr=subprocess.PIPE
         )
     assert (run.returncode, run.stderr) == (141, b"")
+
+
+def test_the_stores_flags_take_underscores(tmp_path, capsys: Capture) -> None:
+    (tmp_path / "a_b" / FOLDER).mkdir(parents=True)
+    for words in (["--older_than", "7d"], ["--older_than=7d"]):
+        assert main(["store", "prune", str(tmp_path / "a_b"), *words]) == 0
+        assert "Removed" in capsys.readouterr().out

@@ -36,7 +36,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--older-than", metavar="AGE", help="prune: those unused for, say, 7d")
     parser.add_argument("--corrupt", action="store_true", help="prune: those that fail to verify")
     parser.add_argument("--json", action="store_true", help="Print a line of JSON for each")
-    options = parser.parse_args(words or ["--help"])
+    options = parser.read(words or ["--help"], "Join several directories with a colon.")
     if options.verb != "prune" and (options.size or options.older_than or options.corrupt):
         raise UsageError("--size, --older-than and --corrupt go with `stoker store prune`.")
     capacity, age = _capacity(options.size), _age(options.older_than)
