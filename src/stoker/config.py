@@ -253,6 +253,7 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     force_include_usage: bool = False
     tokens_as_ids: bool = False
     request_id_headers: bool = False
+    tokenizer_info: bool = True
     stream_interval: int = 1
     store_responses: bool = True
 

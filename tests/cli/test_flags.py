@@ -26,7 +26,9 @@ def fields_of(struct: type, prefix: str = "") -> set[str]:
 def test_the_tables_set_only_fields_that_exist() -> None:
     targets = {row.sets for row in (*FLAGS, *VARIABLES) if row.sets}
     assert {
-        path for path in targets if not re.search(r"(hf_overrides|speculation|store)\.", path)
+        path
+        for path in targets
+        if not re.search(r"(hf_overrides|speculation|store)\.|active", path)
     } <= fields_of(Config)
 
 
@@ -78,6 +80,19 @@ def test_a_production_command_line() -> None:
         ("--load-format fastsafetensors", "model.dummy_weights", False),
         ("--tokenizer-mode hf", "model.tokenizer_mode", "hf"),
         ("--tokenizer-mode slow", "model.tokenizer_mode", "hf"),
+        ("--log-level DEBUG", "log.level", "DEBUG"),
+        ("--logging-config.log_level ERROR", "log.level", "ERROR"),
+        ("--log-level DEBUG --logging-config.log_level ERROR", "log.level", "DEBUG"),
+        ("--logging-config.formatter json", "log.format", "json"),
+        ("--reasoning-config.reasoning_parser qwen3", "chat.reasoning_format", "qwen3"),
+        ("--structured-outputs-config.reasoning_parser qwen3", "chat.reasoning_format", "qwen3"),
+        ("--max-num-active-seqs 4 --max-num-seqs 8", "scheduler.max_seqs", 4),
+        ("--max-num-active-seqs 9 --max-num-seqs 8", "scheduler.max_seqs", 8),
+        ("--device-memory-utilization 0.5", "cache.memory_utilization", 0.5),
+        ("--no-trust-request-mm-kwargs", "media.trust_request_kwargs", False),
+        ("-q moe_wna16", "model.quantization", None),
+        ("-q auto_gptq", "model.quantization", None),
+        ("-q auto_awq", "model.quantization", None),
         ("--hf-token", "model.hub.token", None),
         ("--hf-token t", "model.hub.token", Secret("t")),
         ("--dtype float32 --kv-cache-dtype bfloat16", "cache.dtype", "bfloat16"),
@@ -131,7 +146,9 @@ def test_values(flags: str, path: str, value: object) -> None:
         "--chat-template ${DIR}/chat.jinja",
         "--generation-config missing",
         "--ssl-certfile missing.pem",
-        "--structured-outputs-config.reasoning_parser qwen3",
+        "--structured-outputs-config.reasoning_parser nothing",
+        "--logging-config.log_level loud",
+        "--logging-config.level debug",
         "--enable-log-outputs",
     ],
 )
@@ -148,7 +165,7 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
         "--data-parallel-backend ray",
         "--device tpu",
         "--load-format gguf",
-        "--tokenizer-mode mistral",
+        "--tokenizer-mode cohere",
         "--task embed",
         "--cpu-offload-gb 4",
         "--enable-lora",

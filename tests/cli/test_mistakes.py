@@ -190,7 +190,11 @@ def test_what_only_resembles_a_mistake_is_read(file):
         ("--override-generation-config", Knobs, {"max_new_tokens", "eos_token_id"}),
         ("--rope-scaling", Rope, {"type"}),
         ("--speculative-config", speculation._Given, set()),
-        ("--structured-outputs-config", GrammarConfig, set()),
+        (
+            "--structured-outputs-config",
+            GrammarConfig,
+            {"reasoning_parser", "reasoning_parser_plugin"},
+        ),
     ],
 )
 def test_the_keys_that_pass_for_used_are_those_that_are_read(flag, struct, more):

@@ -101,7 +101,7 @@ def test_where_the_model_comes_from() -> None:
         ("m --max-modle-len 1", "Unknown flag --max-modle-len. Did you mean --max-model-len?"),
         ("m -port 1", "Did you mean --port?"),
         ("m —port 1", "Did you mean --port?"),
-        ("m --ssl-c x", "could be --ssl-certfile, --ssl-ca-certs or --ssl-cert-reqs"),
+        ("m --ssl-ce x", "could be --ssl-certfile or --ssl-cert-reqs"),
         ("m --port", "--port needs a value"),
         ("m --port --seed 1", "--port needs a value"),
         ("m --port.a 1", "--port takes no dotted keys"),

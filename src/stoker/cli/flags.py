@@ -7,8 +7,11 @@ result) or is `refused` (it would change results, capacity or security, and is n
 from typing import get_args
 
 from stoker.cli import kinds as k
+from stoker.cli.ignored_flags import IGNORED
 from stoker.cli.numbers import integer, number
-from stoker.cli.rows import Flag, ignored, refused, works
+from stoker.cli.refused_flags import LORA as LORA
+from stoker.cli.refused_flags import REFUSED
+from stoker.cli.rows import Flag, works
 from stoker.config import LogprobsMode
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
@@ -19,16 +22,7 @@ STRICT_ENVIRONMENT = works(
     "--fail-on-environ-validation", k.SWITCH, "", "Make an unknown VLLM_* variable an error"
 )
 
-INTERNAL = "it tunes vLLM's internals"
-RETIRED = "it tuned an earlier vLLM"
-_NO_ADAPTERS = "no LoRA adapters are loaded"
-
-LORA = "Merge the adapter into the model and serve the result"
-_LAYOUTS = "Leave it out: -tp, -pp and -dp divide the work, and Ray spans machines"
 _RANKS = integer(1, 256)
-_POOLING = "Stoker only generates text: use another server for embeddings and scores"
-_PLUGIN = "Stoker cannot load classes written for vLLM: leave it out"
-_LEAVE_OUT = "Leave it out"
 
 # One flag a line reads as a table.
 # fmt: off
@@ -42,6 +36,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--max-model-len", k.CONTEXT_LENGTH, "model.max_len",
               "Prompt plus output; auto or -1 is the longest that fits"),
         works("--load-format", k.LOAD_FORMAT, "model.dummy_weights", "dummy makes up the weights"),
+        works("--config-format", k.CONFIG_FORMAT, "", "Either means config.json"),
         works("--hf-overrides", k.OBJECT, "model.hf_overrides", "Patches config.json"),
         works("--rope-scaling", k.OBJECT, "model.hf_overrides.rope_scaling",
               "Sets rope_scaling in --hf-overrides"),
@@ -58,7 +53,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     "engine": (
         works("--kv-cache-memory-bytes", k.COUNT, "cache.size_bytes", "KV pool size, such as 4G"),
         works("--num-gpu-blocks-override", k.COUNT, "cache.blocks", "KV pool size in blocks"),
-        works("--gpu-memory-utilization", k.SHARE, "cache.memory_utilization",
+        works("--gpu-memory-utilization --device-memory-utilization", k.SHARE,
+              "cache.memory_utilization",
               "Share of memory for weights and KV pool; on CPU, of RAM"),
         works("--kv-cache-dtype", k.CACHE_DTYPE, "cache.dtype", "auto is the model's precision"),
         works("--block-size", k.BLOCK_SIZE, "cache.block_size", "Tokens in a KV block"),
@@ -67,6 +63,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--max-num-batched-tokens", k.COUNT, "scheduler.max_batched_tokens",
               "Most tokens in one step"),
         works("--max-num-seqs", k.COUNT, "scheduler.max_seqs", "Most sequences in one step"),
+        works("--max-num-active-seqs", k.COUNT, "scheduler.max_active_seqs",
+              "Lowers --max-num-seqs to this"),
         works("--enable-chunked-prefill", k.SWITCH, "scheduler.chunked_prefill",
               "Spread a long prompt over several steps"),
         works("--long-prefill-token-threshold", k.NATURAL, "scheduler.long_prefill_threshold",
@@ -144,6 +142,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--enable-auto-tool-choice", k.SWITCH, "", "Always on"),
         works("--reasoning-parser", k.REASONING_FORMAT, "chat.reasoning_format",
               "Send reasoning apart from the answer"),
+        works("--reasoning-config", k.OBJECT, "", "Its reasoning_parser sets --reasoning-parser"),
         works("--structured-outputs-config", k.STRUCTURED_OUTPUTS, "grammar",
               "Defaults for constrained output"),
     ),
@@ -152,6 +151,9 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--language-model-only", k.SWITCH, "media.text_only", "Load no vision tower"),
         works("--mm-processor-kwargs", k.OBJECT, "media.processor_kwargs",
               "How images are cut and resized; a request's own win"),
+        works("--trust-request-mm-kwargs", k.SWITCH, "media.trust_request_kwargs",
+              "Let a request bring mm_processor_kwargs"),
+        works("--interleave-mm-strings", k.SWITCH, "", "Always on: an image stays in its place"),
         works("--mm-processor-cache-gb", k.GIB, "media.cache_gib", "Memory for prepared images"),
         works("--allowed-media-domains", k.NAMES, "media.domains", "Fetch images only from these"),
         works("--allowed-local-media-path", k.PATH, "media.local_path",
@@ -172,6 +174,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
               "Write tokens in logprobs as token_id:N"),
         works("--enable-request-id-headers", k.SWITCH, "http.request_id_headers",
               "X-Request-Id on responses"),
+        works("--enable-tokenizer-info-endpoint", k.SWITCH, "http.tokenizer_info",
+              "Serve /tokenizer_info, which shows the chat template"),
         works("--stream-interval", k.COUNT, "http.stream_interval", "Tokens in a chunk"),
         works("--sse-keep-alive-interval", k.SECONDS, "http.heartbeat_seconds",
               "Between comment lines on a silent stream; 0 is none"),
@@ -195,6 +199,9 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--allow-credentials", k.SWITCH, "http.cors.credentials", "CORS credentials"),
     ),
     "logging": (
+        works("--log-level", k.LOG_LEVEL, "log.level", "Level of Stoker's own log"),
+        works("--logging-config", k.OBJECT, "",
+              "Its log_level and formatter set --log-level and --log-format"),
         works("--log-format", k.choice("text", "json"), "log.format", "json is one object a line"),
         works("--enable-log-requests", k.SWITCH, "log.requests", "Log each request"),
         works("--enable-log-outputs", k.SWITCH, "log.outputs", "Log its output as well"),
@@ -205,100 +212,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         works("--disable-access-log-for-endpoints", k.COMMA_LIST, "log.access_skips",
               "Paths to keep out of the access log"),
     ),
-    "ignored": (
-        ignored("--trust-remote-code", k.SWITCH, "Stoker runs no code from a checkpoint"),
-        ignored("--additional-config", k.UNREAD, INTERNAL),
-        ignored("--attention-backend", k.WORD, INTERNAL),
-        ignored("--attention-config -ac", k.UNREAD, INTERNAL),
-        ignored("--compilation-config -cc", k.UNREAD, INTERNAL),
-        ignored("--cudagraph-capture-sizes", k.NAMES, INTERNAL),
-        ignored("--disable-cascade-attn", k.SWITCH, INTERNAL),
-        ignored("--disable-custom-all-reduce", k.SWITCH, INTERNAL),
-        ignored("--disable-fastapi-docs", k.SWITCH, INTERNAL),
-        ignored("--disable-hybrid-kv-cache-manager", k.SWITCH, INTERNAL),
-        ignored("--enable-server-load-tracking", k.SWITCH, INTERNAL),
-        ignored("--ignore-patterns", k.NAMES, INTERNAL),
-        ignored("--kernel-config", k.UNREAD, INTERNAL),
-        ignored("--max-cudagraph-capture-size", k.NATURAL, INTERNAL),
-        ignored("--max-num-scheduled-tokens", k.COUNT, INTERNAL),
-        ignored("--max-parallel-loading-workers", k.NATURAL, INTERNAL),
-        ignored("--model-impl", k.WORD, INTERNAL),
-        ignored("--moe-backend", k.WORD, INTERNAL),
-        ignored("--optimization-level -O", k.UNREAD, INTERNAL),
-        ignored("--performance-mode", k.WORD, INTERNAL),
-        ignored("--prefix-caching-hash-algo", k.WORD, INTERNAL),
-        ignored("--safetensors-load-strategy", k.WORD, INTERNAL),
-        ignored("--show-hidden-metrics-for-version", k.TEXT, INTERNAL),
-        ignored("--tool-strict-level", k.WORD, INTERNAL),
-        ignored("--use-tqdm-on-load", k.SWITCH, INTERNAL),
-        ignored("--calculate-kv-scales", k.SWITCH, RETIRED),
-        ignored("--cuda-graph-sizes", k.NAMES, RETIRED),
-        ignored("--disable-async-output-proc", k.SWITCH, RETIRED),
-        ignored("--disable-frontend-multiprocessing", k.SWITCH, RETIRED),
-        ignored("--disable-log-requests", k.SWITCH, RETIRED),
-        ignored("--disable-mm-preprocessor-cache", k.SWITCH, RETIRED),
-        ignored("--enable-reasoning", k.SWITCH, RETIRED),
-        ignored("--guided-decoding-backend", k.WORD, RETIRED),
-        ignored("--lora-extra-vocab-size", k.NATURAL, RETIRED),
-        ignored("--max-long-partial-prefills", k.NATURAL, RETIRED),
-        ignored("--max-num-partial-prefills", k.NATURAL, RETIRED),
-        ignored("--max-seq-len-to-capture", k.NATURAL, RETIRED),
-        ignored("--multi-step-stream-outputs", k.SWITCH, RETIRED),
-        ignored("--num-lookahead-slots", k.NATURAL, RETIRED),
-        ignored("--num-scheduler-steps", k.NATURAL, RETIRED),
-        ignored("--preemption-mode", k.WORD, RETIRED),
-        ignored("--scheduler-delay-factor", number("X"), RETIRED),
-        ignored("--swap-space", k.GIB, RETIRED),
-        ignored("--tokenizer-pool-size", k.NATURAL, RETIRED),
-        ignored("--use-v2-block-manager", k.SWITCH, RETIRED),
-        ignored("--fully-sharded-loras", k.SWITCH, _NO_ADAPTERS),
-        ignored("--lora-dtype", k.WORD, _NO_ADAPTERS),
-        ignored("--lora-target-modules", k.NAMES, _NO_ADAPTERS),
-        ignored("--max-cpu-loras", k.NATURAL, _NO_ADAPTERS),
-        ignored("--max-lora-rank", k.NATURAL, _NO_ADAPTERS),
-        ignored("--max-loras", k.NATURAL, _NO_ADAPTERS),
-    ),
-    "refused": (
-        refused("--decode-context-parallel-size -dcp", k.COUNT, _LAYOUTS, but=(1,)),
-        refused("--prefill-context-parallel-size -pcp", k.COUNT, _LAYOUTS, but=(1,)),
-        refused("--nnodes -n", k.COUNT, _LAYOUTS, but=(1,)),
-        refused("--node-rank -r", k.NATURAL, _LAYOUTS, but=(0,)),
-        refused("--master-addr", k.TEXT, _LAYOUTS),
-        refused("--master-port", k.NATURAL, _LAYOUTS),
-        refused("--headless", k.SWITCH, _LAYOUTS),
-        refused("--data-parallel-address", k.TEXT, _LAYOUTS),
-        refused("--data-parallel-backend", k.WORD, _LAYOUTS, but=("mp",)),
-        refused("--data-parallel-external-lb", k.SWITCH, _LAYOUTS),
-        refused("--data-parallel-hybrid-lb", k.SWITCH, _LAYOUTS),
-        refused("--data-parallel-rank", k.NATURAL, _LAYOUTS, but=(0,)),
-        refused("--data-parallel-rpc-port", k.NATURAL, _LAYOUTS),
-        refused("--data-parallel-size-local", k.NATURAL, _LAYOUTS, but=(1,)),
-        refused("--data-parallel-start-rank", k.NATURAL, _LAYOUTS, but=(0,)),
-        refused("--enable-elastic-ep", k.SWITCH, _LAYOUTS),
-        refused("--enable-eplb", k.SWITCH, _LAYOUTS),
-        refused("--enable-lora", k.SWITCH, LORA),
-        refused("--lora-modules", k.NAMES, LORA),
-        refused("--tool-server", k.TEXT, "Leave it out, and run tools in the client"),
-        refused("--runner", k.WORD, _POOLING, but=("auto", "generate")),
-        refused("--task", k.WORD, _POOLING, but=("auto", "generate")),
-        refused("--convert", k.WORD, _POOLING, but=("auto", "none")),
-        refused("--pooler-config --override-pooler-config", k.OBJECT, _POOLING, but=({},)),
-        refused("--cpu-offload-gb", k.GIB, "The weights are in RAM: leave it out", but=(0,)),
-        refused("--middleware", k.TEXT, "Use --api-key, or put a proxy in front"),
-        refused("--io-processor-plugin", k.TEXT, _PLUGIN),
-        refused("--logits-processors", k.NAMES, _PLUGIN),
-        refused("--reasoning-parser-plugin", k.TEXT, _PLUGIN),
-        refused("--scheduler-cls", k.TEXT, _PLUGIN),
-        refused("--tool-parser-plugin", k.TEXT, _PLUGIN),
-        refused("--worker-cls", k.TEXT, _PLUGIN, but=("auto",)),
-        refused("--worker-extension-cls", k.TEXT, _PLUGIN),
-        refused("--grpc", k.SWITCH, "Leave it out, and use the HTTP API"),
-        refused("--enable-prompt-embeds", k.SWITCH, "Leave it out, and send text or token ids"),
-        refused("--enable-prompt-adapter", k.SWITCH, _LEAVE_OUT),
-        refused("--enable-sleep-mode", k.SWITCH, _LEAVE_OUT),
-        refused("--kv-events-config", k.OBJECT, _LEAVE_OUT, but=({},)),
-        refused("--otlp-traces-endpoint", k.TEXT, _LEAVE_OUT),
-    ),
+    "ignored": IGNORED,
+    "refused": REFUSED,
 }
 # fmt: on
 

@@ -111,7 +111,7 @@ def _usage(flag: Flag) -> str:
 
 def _meaning(flag: Flag) -> str:
     if flag.only is not None:
-        allowed = [str(value) for value in flag.only if value is not False and value != {}]
+        allowed = [str(value) for value in flag.only if not isinstance(value, bool | dict)]
         return f"Refused{' unless ' + alternatives(allowed) if allowed else ''}. {flag.help}"
     if flag.notice:
         return f"Ignored: {flag.notice}"

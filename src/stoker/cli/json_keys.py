@@ -7,6 +7,7 @@ from typing import Any
 
 from stoker.cli import json_values, kinds
 from stoker.cli.flags import FLAGS, GROUPS
+from stoker.cli.refused_keys import check_refused_keys
 from stoker.cli.rows import BadValue, Flag
 from stoker.errors import UsageError
 from stoker.setting_checks import (
@@ -67,8 +68,19 @@ SCHEMAS = {
         _leaves("method model revision num_speculative_tokens prompt_lookup_min prompt_lookup_max"),
     ),
     "--structured-outputs-config": Schema(
-        _leaves("disable_any_whitespace disable_additional_properties enable_in_reasoning"),
+        _leaves(
+            "disable_any_whitespace disable_additional_properties enable_in_reasoning "
+            "reasoning_parser reasoning_parser_plugin"
+        ),
         ("backend", "disable_fallback"),
+        others="refuse",
+    ),
+    "--reasoning-config": Schema(
+        _leaves("reasoning_parser reasoning_start_str reasoning_end_str"), others="refuse"
+    ),
+    "--logging-config": Schema(
+        _leaves("log_level formatter"),
+        ("configure_logging", "pylogging_config_file"),
         others="refuse",
     ),
     "--limit-mm-per-prompt": Schema(
@@ -76,6 +88,16 @@ SCHEMAS = {
         ("video", "audio", "vision_chunk"),
         {"img": "image"},
     ),
+}
+
+# Keys that are another spelling of a flag. The flag itself wins.
+KEYS_FOR_FLAGS = {
+    "--logging-config": {"log_level": "--log-level", "formatter": "--log-format"},
+    "--reasoning-config": {"reasoning_parser": "--reasoning-parser"},
+    "--structured-outputs-config": {
+        "reasoning_parser": "--reasoning-parser",
+        "reasoning_parser_plugin": "--reasoning-parser-plugin",
+    },
 }
 
 _FLAGS = {fold(name): flag for flag in FLAGS for name in flag.names if name.startswith("--")}
@@ -87,6 +109,8 @@ _ALSO_KEYS = {
     *("model", "revision", "dtype", "quantization", "tokenizer", "device", "seed", "task"),
     *("config", "block_size", "max_model_len", "rope_theta", "rope_scaling"),
 }
+# Refused as flags, and ordinary keys of config.json.
+_CONFIG_KEYS = {"quantization_config", "mamba_ssm_cache_dtype"}
 _BOOLEAN_KEY = re.compile(r"(enable|disable|use|add|is|keep|clear|preserve)_\w+|thinking")
 _KEY_LINE = re.compile(r"\s*(?:--)?([\w-]+):")
 
@@ -95,6 +119,7 @@ def check_json_flag(flag: Flag, text: str, origin: Origin) -> list[str]:
     """Raises UsageError, or returns the lines to log."""
     value, schema = _parse(flag, text), SCHEMAS.get(flag.name)
     notices = _check_holds_no_flags(flag, value, origin)
+    check_refused_keys(flag.name, value, origin)
     # An ignored flag's values are never read, and the store checks those of its own.
     if flag.notice or flag.sets == "store.transfer":
         return notices
@@ -154,14 +179,16 @@ def _check_is_no_flag(parent: Flag, path: KeyPath, origin: Origin) -> list[str]:
     name = key_name(str(path[-1]))
     near = difflib.get_close_matches(fold(name), _SECURITY, n=1, cutoff=0.9)
     flag = _SECURITY[near[0]] if near else _FLAGS.get(fold(name))
-    if flag is None:
+    if flag is None or name in _CONFIG_KEYS:
+        return []
+    if flag.notice and "-" not in name:  # If the flag was meant, nothing is lost.
         return []
     is_outermost = len(path) == 1
     if near or "-" in name or (is_outermost and flag.sets.startswith("http.")):
         refused = True
     else:
         # vLLM's own settings, and those of a draft model, repeat many names of its flags.
-        repeats_flags = parent.notice or parent.sets == "speculation"
+        repeats_flags = parent.notice or parent.only is not None or parent.sets == "speculation"
         refused = is_outermost and not repeats_flags and name not in _ALSO_KEYS
     if refused:
         remedy = "Move it to the start of its line." if origin.places else "Give it on its own."

@@ -25,11 +25,16 @@ def _keyword(name: str) -> str:
 
 KEYWORDS = {_keyword(name): flag for flag in FLAGS for name in flag.names if name[:2] == "--"}
 # Programs that add the engine's flags to their own have these of their own.
-_FRONT_FLAGS = ("--chat-template", "--chat-template-content-format", "--response-role")
+_FRONT_PREFIXES = (
+    *("--chat-template", "--response-role", "--ssl-", "--h11-", "--grpc", "--fingerprint-"),
+    *("--tokens-only", "--log-error-stack"),
+)
 ENGINE_FLAGS = [
     flag
     for flag in FLAGS
-    if not (flag.sets.startswith("http.") or flag.name in _FRONT_FLAGS or flag is CONFIG)
+    if not (
+        flag.sets.startswith("http.") or flag.name.startswith(_FRONT_PREFIXES) or flag is CONFIG
+    )
     or flag.name == "--served-model-name"
 ]
 
@@ -92,9 +97,9 @@ def _words(name: str, flag: Flag, value: Any) -> tuple[str, ...]:
         raise UsageError(f"{name} cannot be a function or a class.", "Pass a plain value.")
     if flag.kind.json and not isinstance(value, str):
         return (json.dumps(value, default=_jsonable),)
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, list | tuple | set):
         return (_word(value),)
-    if flag.kind.takes == "many":
+    if flag.kind.takes == "many" or (flag.only is not None and not value):
         return tuple(map(_word, value))
     if flag.kind is COMMA_LIST:
         return (",".join(map(_word, value)),)

@@ -150,6 +150,14 @@ def _structured_outputs(text: str) -> dict[str, Any]:
     return settings
 
 
+def _grammar_backend(text: str) -> str:
+    """Options came after a colon, as in `xgrammar:disable-any-whitespace`."""
+    options = set(_comma_list(text.partition(":")[2]))
+    if options - {"no-fallback"}:
+        raise BadValue("its options are not supported. Use --structured-outputs-config.")
+    return text
+
+
 def limits_by_modality(text: str) -> dict[str, Any]:
     """`{"image": 4}`, `{"image": {"count": 4}}`, or the older `image=4`."""
     if text.lstrip().startswith("{"):
@@ -230,6 +238,7 @@ BLOCK_SIZE = Kind("N", _block_size, numeric=True)
 GENERATION_CONFIG = Kind("auto|vllm|FOLDER", _generation_config)
 CHAT_TEMPLATE = Kind("FILE|JINJA", _chat_template)
 STRUCTURED_OUTPUTS = Kind("JSON", _structured_outputs, json=True)
+GRAMMAR_BACKEND = Kind("NAME", _grammar_backend)
 IMAGE_LIMIT = Kind("JSON", _images_in_prompt, json=True)
 POOL_GIB = Kind("GIB", _pool_bytes, numeric=True)
 THREADS = Kind("N", _threads)
@@ -249,7 +258,11 @@ CACHE_DTYPE = choice(
 QUANTIZATION = choice(
     *get_args(Quantization),
     *get_args(StoredQuantization),
-    also={"none": None, "awq_marlin": "awq", "gptq_marlin": "gptq"},
+    also={"awq_marlin": "awq", "gptq_marlin": "gptq"}
+    # These name one of vLLM's readers, which takes several formats. The format is detected.
+    | dict.fromkeys(
+        ("none", "auto_awq", "auto_gptq", "moe_wna16", "inc", "auto-round", "modelopt")
+    ),
 )
 TOOL_FORMAT = choice(
     *get_args(ToolFormat),
@@ -261,13 +274,23 @@ TOOL_FORMAT = choice(
     },
 )
 REASONING_FORMAT = choice(*get_args(ReasoningFormat), also={"glm47": "glm45"})
-TOKENIZER_MODE = choice("auto", "hf", also={"slow": "hf"})
+TOKENIZER_MODE = choice(
+    "auto",
+    "hf",
+    also={
+        "slow": "hf",
+        "mistral": Noted("auto", "the model's own tokenizer and chat template are used."),
+    },
+)
+CONFIG_FORMAT = choice(
+    "auto", "hf", also={"mistral": Noted("auto", "config.json is read, and not params.json.")}
+)
 LOAD_FORMAT = choice(
     auto=False,
     safetensors=False,
     dummy=True,
     also=dict.fromkeys(
-        ("hf", "fastsafetensors", "instanttensor", "runai_streamer"),
+        ("hf", "fastsafetensors", "instanttensor", "mistral", "runai_streamer"),
         Noted(False, "the safetensors files are read by Stoker's own loader."),
     ),
 )
@@ -277,5 +300,5 @@ LOG_LEVEL = choice(
     warning="WARNING",
     error="ERROR",
     critical="CRITICAL",
-    also={"trace": "DEBUG", "warn": "WARNING", "fatal": "CRITICAL"},
+    also={"trace": "DEBUG", "notset": "DEBUG", "warn": "WARNING", "fatal": "CRITICAL"},
 )

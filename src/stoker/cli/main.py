@@ -178,8 +178,11 @@ def _run_batch(words: list[str]) -> int:
     if (topic := asked_topic(words)) is not None or not words:
         print(serve_help(topic) if topic else run_batch.HELP)
         return 0
-    rest, input_name, output_name = run_batch.split_own_flags(words)
-    return run_batch.run(_configure(rest, expect_model_flag=True), input_name, output_name)
+    rest, input_name, output_name, notices = run_batch.split_own_flags(words)
+    config = _configure(rest, expect_model_flag=True)
+    for notice in notices:
+        logging.getLogger("stoker.cli").warning("%s", notice)
+    return run_batch.run(config, input_name, output_name)
 
 
 def _configure(words: list[str], expect_model_flag: bool = False) -> "Config":

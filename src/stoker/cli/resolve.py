@@ -7,11 +7,11 @@ import msgspec
 
 from stoker.cli import json_values
 from stoker.cli.flags import CONFIG, DEFAULT_MODEL, MODEL, STRICT_ENVIRONMENT
-from stoker.cli.json_keys import check_json_flag, check_overruled_json_flag
+from stoker.cli.json_keys import KEYS_FOR_FLAGS, check_json_flag, check_overruled_json_flag
 from stoker.cli.kinds import CHAT_TEMPLATE, DIRECTORIES
 from stoker.cli.rows import BadValue, Flag, Noted
 from stoker.cli.speculation import read_speculation
-from stoker.cli.spelling import Given, split
+from stoker.cli.spelling import Given, look_up, split
 from stoker.cli.variables import POOL_SIZE, VARIABLES, unknown_variables
 from stoker.cli.wording import excerpt
 from stoker.config import Config
@@ -107,6 +107,7 @@ class _Reading:
                 self.problems.append(str(error))
             except BadValue as error:
                 self.problems.append(f"{own[-1].place}{flag.name}: {error}")
+        self._read_keys_for_flags()
 
     def read_environment(self, environ: Mapping[str, str]) -> None:
         settled = {flag.sets for flag in self.values if flag.sets} - {POOL_SIZE.sets}
@@ -127,6 +128,13 @@ class _Reading:
         self.problems += [f"{a} needs {b}." for a, b in _NEEDS if a in named and b not in named]
         sizes = [name for name in _POOL_SIZES if name in named]
         self.notices += [f"{name} is ignored: {sizes[0]} sizes the KV pool." for name in sizes[1:]]
+
+    def _read_keys_for_flags(self) -> None:
+        for parent, settings in list(self.values.items()):
+            for key, name in KEYS_FOR_FLAGS.get(parent.name, {}).items():
+                flag, value = look_up(name, None).flag, settings.pop(key, None)
+                if value is not None and flag not in self.values:
+                    self._read(Given(flag, (str(value),), place=f"{parent.name}: "))
 
     def _read(self, given: Given) -> None:
         flag, kind = given.flag, given.flag.kind
@@ -238,6 +246,8 @@ def _build(values: Mapping[Flag, Any], origins: Mapping[str, Origin], notices: l
         node[field] = values[flag]
     if "certfile" not in tree.get("http", {}).get("tls", {}):
         tree.get("http", {}).pop("tls", None)  # `--ssl-cert-reqs 0` alone asks for nothing.
+    if active := tree.get("scheduler", {}).pop("max_active_seqs", None):
+        tree["scheduler"]["max_seqs"] = min(active, tree["scheduler"].get("max_seqs", active))
     if settings := tree.pop("speculation", None):
         tree["speculation"] = msgspec.to_builtins(read_speculation(settings, notices))
     if settings := tree.pop("store", None):

@@ -18,15 +18,15 @@ weights or the flags are moved to OUTPUT.superseded.
   -o, --output-file FILE   One result for each line; - is standard output, which cannot resume"""
 
 _FILES = {"-i": "--input-file", "-o": "--output-file"}
-_UNBUILT = {
-    **dict.fromkeys(("--enable-metrics", "--url"), "A batch shows its progress, and has no port."),
-    "--output-tmp-dir": "The output goes straight to its file.",
+_IGNORED = {
+    "--url": "a batch has no port",
+    "--output-tmp-dir": "the output goes straight to its file",
 }
 
 
-def split_own_flags(words: list[str]) -> tuple[list[str], str, str]:
-    """The words that `serve` would take, the input and the output."""
-    rest, files = [], {}
+def split_own_flags(words: list[str]) -> tuple[list[str], str, str, list[str]]:
+    """The words that `serve` would take, the input, the output, and the lines to log."""
+    rest, files, notices = [], {}, []
     remaining = iter(words)
     for word in remaining:
         name, attached, value = word.partition("=")
@@ -34,11 +34,17 @@ def split_own_flags(words: list[str]) -> tuple[list[str], str, str]:
         name = _FILES.get(name) or {"--input": _FILES["-i"], "--output": _FILES["-o"]}.get(
             name, name
         )
-        if name in _UNBUILT:
-            raise UsageError(f"{name} is not supported.", _UNBUILT[name])
+        if name == "--enable-metrics":
+            raise UsageError(
+                f"{name} is not supported.", "A batch shows its progress, and has no port."
+            )
         if name in _FILES.values():
             files[name] = value if attached else next(remaining, "")
-        else:
+        elif name in _IGNORED:
+            if not attached and next(remaining, "--").startswith("--"):
+                raise UsageError(f"{name} needs a value.")
+            notices.append(f"{name} is ignored: {_IGNORED[name]}.")
+        elif name != "--no-enable-metrics":
             rest.append(word)
     for short, name in _FILES.items():
         if not files.get(name) or files[name].startswith("--"):
@@ -48,7 +54,7 @@ def split_own_flags(words: list[str]) -> tuple[list[str], str, str]:
             "--output-file cannot be a URL, since a run resumes from it.",
             "Write to a file, and upload that.",
         )
-    return rest, files["--input-file"], files["--output-file"]
+    return rest, files["--input-file"], files["--output-file"], notices
 
 
 def run(config: Config, input_name: str, output_name: str) -> int:

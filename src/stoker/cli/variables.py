@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from stoker.cli import kinds as k
-from stoker.cli.flags import INTERNAL, LORA, RETIRED
+from stoker.cli.ignored_flags import LOGGING, RETIRED
 from stoker.cli.numbers import integer
+from stoker.cli.refused_flags import LORA
 from stoker.cli.rows import Flag, ignored, refused, works
 from stoker.cli.wording import excerpt, suggestion
 
@@ -17,7 +18,7 @@ POOL_SIZE = works(
     "VLLM_CPU_KVCACHE_SPACE", k.POOL_GIB, "cache.size_bytes", "Wins over --kv-cache-memory-bytes"
 )
 
-_LOGGING = "Stoker has one log format; set VLLM_LOGGING_LEVEL for less or more of it"
+_INTERNAL = "it tunes vLLM's internals"
 _NO_ROUTES = "Stoker does not have those routes"
 _NOT_THE_LISTENER = "it names vLLM's internal sockets; the listener takes --host and --port"
 
@@ -31,7 +32,7 @@ VARIABLES: tuple[Flag, ...] = (
     works("VLLM_CPU_OMP_THREADS_BIND", k.CORES, "device.cores", "Cores to use, such as 0-7,16-23"),
     works("VLLM_CPU_NUM_OF_RESERVED_CPU", integer(0, k.MAX_CORES), "device.reserved_cores",
           "Cores to leave free"),
-    works("VLLM_LOGGING_LEVEL", k.LOG_LEVEL, "log.level", "Level of Stoker's own log"),
+    works("VLLM_LOGGING_LEVEL", k.LOG_LEVEL, "log.level", "Used when there is no --log-level"),
     works("VLLM_ALLOW_LONG_MAX_MODEL_LEN", k.SWITCH, "model.allow_long_max_len",
           "1 allows a --max-model-len beyond the model's"),
     works("VLLM_SKIP_MODEL_NAME_VALIDATION", k.OFF_SWITCH, "http.check_model_name",
@@ -45,17 +46,17 @@ VARIABLES: tuple[Flag, ...] = (
     works("VLLM_BATCH_INVARIANT", k.SWITCH, "device.invariant", "1 means --batch-invariant"),
     works("VLLM_ENABLE_RESPONSES_API_STORE", k.SWITCH, "http.store_responses",
           "0 stores no response of /v1/responses"),
-    ignored("VLLM_CACHE_ROOT", k.TEXT, INTERNAL),
-    ignored("VLLM_ENABLE_V1_MULTIPROCESSING", k.TEXT, INTERNAL),
-    ignored("VLLM_USE_FLASHINFER_SAMPLER", k.TEXT, INTERNAL),
-    ignored("VLLM_USE_V2_MODEL_RUNNER", k.TEXT, INTERNAL),
-    ignored("VLLM_WORKER_MULTIPROC_METHOD", k.TEXT, INTERNAL),
+    ignored("VLLM_CACHE_ROOT", k.TEXT, _INTERNAL),
+    ignored("VLLM_ENABLE_V1_MULTIPROCESSING", k.TEXT, _INTERNAL),
+    ignored("VLLM_USE_FLASHINFER_SAMPLER", k.TEXT, _INTERNAL),
+    ignored("VLLM_USE_V2_MODEL_RUNNER", k.TEXT, _INTERNAL),
+    ignored("VLLM_WORKER_MULTIPROC_METHOD", k.TEXT, _INTERNAL),
     ignored("VLLM_ATTENTION_BACKEND", k.TEXT, RETIRED),
     ignored("VLLM_TORCH_PROFILER_DIR", k.TEXT, RETIRED),
     ignored("VLLM_USE_V1", k.TEXT, RETIRED),
-    ignored("VLLM_CONFIGURE_LOGGING", k.TEXT, _LOGGING),
-    ignored("VLLM_LOGGING_CONFIG_PATH", k.TEXT, _LOGGING),
-    ignored("VLLM_LOG_STATS_INTERVAL", k.TEXT, _LOGGING),
+    ignored("VLLM_CONFIGURE_LOGGING", k.TEXT, LOGGING),
+    ignored("VLLM_LOGGING_CONFIG_PATH", k.TEXT, LOGGING),
+    ignored("VLLM_LOG_STATS_INTERVAL", k.TEXT, LOGGING),
     ignored("VLLM_SERVER_DEV_MODE", k.TEXT, _NO_ROUTES),
     ignored("VLLM_HOST_IP", k.TEXT, _NOT_THE_LISTENER),
     ignored("VLLM_PORT", k.TEXT, _NOT_THE_LISTENER),

@@ -1,0 +1,123 @@
+"""No flag of vLLM is unknown, and none that changes results there is ignored here."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from stoker.cli import run_batch
+from stoker.cli.keywords import resolve_keywords
+from stoker.cli.resolve import resolve
+from stoker.cli.spelling import look_up
+from stoker.errors import UsageError
+from tests.cli.lines import config_of, error_of, notices_of
+
+LINES = (Path(__file__).parent / "vllm_flags.txt").read_text().splitlines()[1:]
+VLLM = [
+    (names.split(","), shape, json.loads(default))
+    for names, shape, default in (line.split(" ", 2) for line in LINES)
+]
+
+
+def test_every_name_is_known_and_takes_the_same_shape_of_value():
+    assert len(VLLM) == 316
+    for names, shape, _ in VLLM:
+        for name in names:
+            flag = look_up(name, None).flag
+            assert name in flag.names  # And not only a prefix of another.
+            assert flag.kind.takes == shape.replace("json", "one"), name
+            assert flag.kind.json or shape != "json", name
+        if shape == "switch":
+            assert look_up(f"--no-{names[0][2:]}", None).negated
+
+
+def typed(name, shape, value):
+    if shape == "switch":
+        return [name if value else f"--no-{name[2:]}"]
+    if shape == "json" and value is not None:
+        return [name, json.dumps(value)]
+    return [] if value == [] else [name, str(value)]
+
+
+def test_vllms_defaults_are_accepted_as_flags_and_as_keywords():
+    settings = [each for each in VLLM if each[0] != ["--api-key"]]  # "None" would be a key.
+    words = [word for names, *rest in settings for word in typed(names[0], *rest)]
+    keywords = {names[0][2:].replace("-", "_"): default for names, _, default in settings}
+    keywords |= {"offload_params": set(), "model_weights": "", "mamba_config": {}}
+    keywords |= {"enable_mm_processor_stats": False}
+    assert resolve(words, {})[0].model == resolve_keywords(keywords, {})[0].model
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--disable-sliding-window",
+        "--hf-config-path other",
+        "--quantization-config.linear fp8_per_block",
+        "--kv-cache-dtype-skip-layers 0 sliding_window",
+        "--mamba-ssm-cache-dtype float16",
+        "--mm-encoder-attn-dtype fp8",
+        "--model-impl terratorch",
+        "--watermark-config.key 42",
+        "--use-fp64-gumbel",
+        "--tool-strict-level parameter",
+        "--fingerprint-mode none",
+        "--tokens-only",
+        "--device-ids 2,3",
+        "--ssl-ciphers ECDHE-RSA-AES256-GCM-SHA384",
+        "--enable-ssl-refresh",
+        "--h11-max-header-count 16",
+        "--guided-decoding-backend xgrammar:disable-any-whitespace",
+        "--attention-config.use_non_causal true",
+        "--media-io-kwargs.image.rgba_background_color [0,0,0]",
+        "--reasoning-config.reasoning_end_str Enough.</think>",
+        "--speculative-config.rejection_sample_method synthetic",
+        "--structured-outputs-config.reasoning_parser_plugin parser.py",
+        "--aux-output-config.enable_return_routed_experts true",
+    ],
+)
+def test_what_changes_results_or_security_is_refused_with_a_remedy(flags):
+    message = error_of(f"m {flags}")
+    assert message.startswith(re.split(r"[ .]", flags)[0])
+    assert re.search(r"not supported\. \w", message)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--mamba-cache-mode align",
+        "--media-io-kwargs.video.num_frames 40",
+        """--model-loader-extra-config '{"enable_multithread_load": true, "num_threads": 8}'""",
+        "--mm-encoder-tp-mode data",
+        "--no-enable-flashinfer-autotune",
+        "--kernel-config.enable_flashinfer_autotune False",
+        "--attention-config.use_non_causal false",
+        "--numa-bind-cpus 0-3 4-7",
+        "--tokenizer_mode mistral",
+        "--config_format mistral",
+        "--load_format mistral",
+    ],
+)
+def test_what_changes_nothing_is_named_in_one_log_line(flags):
+    assert config_of(f"m {flags}") == config_of("m")
+    assert len(notices_of(f"m {flags}")) == 1
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "mamba_ssm_cache_dtype", "engram_config"])
+def test_a_key_of_config_json_may_have_the_name_of_a_flag(key):
+    line = f"m --hf-overrides.{key} null"
+    assert (config_of(line).model.hf_overrides, notices_of(line)) == ({key: None}, [])
+
+
+def test_rounding_to_fp8_is_refused_for_w8a8():
+    assert "w8a8" in error_of("m -q fp8_per_tensor")
+
+
+def test_the_flags_of_run_batch():
+    words = "-i a --output_file=b --url 0.0.0.0 --output_tmp_dir=/t --no-enable-metrics --seed 1"
+    rest, source, target, notices = run_batch.split_own_flags(words.split())
+    assert (rest, source, target) == (["--seed", "1"], "a", "b")
+    assert [notice.split()[0] for notice in notices] == ["--url", "--output-tmp-dir"]
+    with pytest.raises(UsageError, match="--enable-metrics is not supported"):
+        run_batch.split_own_flags(["-i", "a", "-o", "b", "--enable_metrics"])
