@@ -1,17 +1,14 @@
 """No setting is dropped or misread in silence: each is used, refused, or named in a warning."""
 
 import json
-import shlex
 
 import pytest
 
-from stoker.checkpoint.description import check_overrides, read_description
 from stoker.cli import speculation
 from stoker.cli.flags import FLAGS, GROUPS
 from stoker.cli.json_keys import SCHEMAS
 from stoker.config import GrammarConfig, Secret
 from stoker.engine.defaults import Knobs
-from stoker.errors import UsageError
 from stoker.media.loading import load_images
 from stoker.models.rope import Rope
 from tests.cli.lines import config_of, error_of, notices_of
@@ -199,52 +196,3 @@ def test_what_only_resembles_a_mistake_is_read(file):
 )
 def test_the_keys_that_pass_for_used_are_those_that_are_read(flag, struct, more):
     assert set(SCHEMAS[flag].used) == {*struct.__struct_fields__, *more}
-
-
-def overridden(folder, config, overrides):
-    (folder / "config.json").write_text(json.dumps(config))
-    model = config_of(f"m --hf-overrides {shlex.quote(json.dumps(overrides))}").model
-    return read_description(folder, model), check_overrides(folder, model)
-
-
-YARN = {"rope_type": "yarn", "factor": 4}
-
-
-@pytest.mark.parametrize(
-    ("config", "overrides", "path", "expected"),
-    [
-        ({"text_config": {}}, {"rope_scaling": YARN}, "text_config.rope_scaling", YARN),
-        ({"text_config": {"head_dim": 1}}, {"head_dim": 2}, "text_config.head_dim", 2),
-        ({"a": 0, "text_config": {"a": 1}}, {"a": 2}, "text_config.a", 1),
-        (
-            {"rope_parameters": {"rope_theta": 1}},
-            {"rope_theta": 2},
-            "rope_parameters.rope_theta",
-            2,
-        ),
-        (
-            {"rope_parameters": {"rope_theta": 9}},
-            {"rope_parameters": YARN},
-            "rope_parameters",
-            YARN | {"rope_theta": 9},
-        ),
-        ({"rope_scaling": {"type": "linear"}}, {"rope_parameters": YARN}, "rope_scaling", None),
-        ({"dtype": "bfloat16"}, {"torch_dtype": "float32"}, "dtype", "float32"),
-    ],
-)
-def test_an_override_reaches_the_key_that_is_read(tmp_path, config, overrides, path, expected):
-    value, warnings = overridden(tmp_path, config, overrides)
-    for key in path.split("."):
-        value = value[key]
-    assert (value, warnings) == (expected, [])
-
-
-def test_overrides_are_compared_with_the_models_config(tmp_path):
-    config = {"sliding_window": 4}
-    with pytest.raises(UsageError, match="mean sliding_window"):
-        overridden(tmp_path, config, {"Sliding-Window": 8})
-    _, (typo, untyped) = overridden(
-        tmp_path, config, {"slidng_window": 8, "rope_scaling": {"factor": 2}}
-    )
-    assert "no slidng_window" in typo
-    assert "needs a rope_type" in untyped

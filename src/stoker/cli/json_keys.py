@@ -33,12 +33,11 @@ _ROPE_KEYS = _leaves(
     "low_freq_factor high_freq_factor beta_fast beta_slow truncate attention_factor mscale "
     "mscale_all_dim"
 )
-_ROPE_IGNORED = ("mrope_section", "mrope_interleaved", "short_factor", "long_factor", "attn_factor")
-_ROPE = Schema(_ROPE_KEYS, _ROPE_IGNORED)
+# The model refuses any other key that it does not read.
+_ROPE = Schema(_ROPE_KEYS, others="use")
 _ROPE_BY_LAYER = Schema(
-    _ROPE_KEYS | {"full_attention": _ROPE, "sliding_attention": _ROPE}, _ROPE_IGNORED
+    _ROPE_KEYS | {"full_attention": _ROPE, "sliding_attention": _ROPE}, others="use"
 )
-# The rest depends on the model, and is checked against its config.json.
 _TEXT_MODEL = {"rope_scaling": _ROPE, "rope_parameters": _ROPE_BY_LAYER} | _leaves(
     "rope_theta partial_rotary_factor original_max_position_embeddings max_position_embeddings "
     "dtype"
