@@ -39,6 +39,7 @@ class Questions(Struct):
 class Mask(Struct, array_like=True, gc=False):
     bits: bytes  # Bit i % 8 of byte i // 8 allows token i. Empty: all.
     complete: bool = False  # Nothing but an end is left.
+    unfinished: bool = False  # The grammar is not met yet, so no stop id ends the reply here.
 
 
 class Answer(Struct, array_like=True, gc=False):
