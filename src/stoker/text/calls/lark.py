@@ -60,6 +60,11 @@ class Lark:
         assert calls.startswith(quoted), calls
         return before + self.either([text, f'{self.until(opener)} "{calls.removeprefix(quoted)}'])
 
+    def text_except(self, pattern: str) -> str:
+        """Any text, possibly none, that does not begin with a match of the pattern."""
+        escaped = pattern.replace("/", r"\/")
+        return self._rule(f": /(?s:.+)/ & ~/(?s:{escaped})(?s:.*)/", "TEXT") + "?"
+
     def json(self, schema: Schema) -> str:
         return self._rule(f": %json {json.dumps(schema)}")
 
