@@ -24,7 +24,7 @@ void bind_values(nb::module_& m) {
              new (self) Cache{at<char>(data), type, block, heads, size, width};
            })
       .def_prop_ro("bytes", [](const Cache& c) {
-        return c.heads * (c.head_dim + c.width) * bytes_of(c.type);
+        return c.heads * ((c.head_dim + c.width) * bytes_of(c.type) + scale_bytes(c.type));
       });
   nb::class_<LatentCache>(m, "LatentCache")
       .def("__init__",
@@ -32,7 +32,7 @@ void bind_values(nb::module_& m) {
              const int width = round_up(rank + rope, 2 * kPanel);
              new (self) LatentCache{at<char>(data), type, block, rank, rope, width};
            })
-      .def_prop_ro("bytes", [](const LatentCache& c) { return c.width * bytes_of(c.type); });
+      .def_prop_ro("bytes", [](const LatentCache& c) { return row_bytes(c); });
   nb::class_<StateCache>(m, "StateCache")
       .def("__init__",
            [](StateCache* self, Address data, int keys, int values, int rows, int cols, int taps) {

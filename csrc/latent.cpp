@@ -3,8 +3,8 @@
 #include <functional>
 #include <numeric>
 
+#include "fp8_scale.h"
 #include "layers.h"
-#include "scalar.h"
 
 namespace stoker {
 namespace {
@@ -50,6 +50,19 @@ void store_row(const LatentCache& cache, const float* latent, const float* key, 
   auto* stored = reinterpret_cast<typename Scalar<D>::Stored*>(row);
   for (int i = 0; i < cache.rank; ++i) stored[i] = Scalar<D>::narrow(latent[i]);
   for (int i = 0; i < cache.rope; ++i) stored[cache.rank + i] = Scalar<D>::narrow(key[i]);
+}
+
+// Returns the exponent of the scale.
+uint8_t store_scaled(const float* x, int count, uint8_t* out) {
+  const Fp8Scale scale = Fp8Scale::of(x, count);
+  for (int i = 0; i < count; ++i) out[i] = Scalar<Dtype::e4m3>::narrow(x[i] * scale.inverse());
+  return scale.exponent;
+}
+
+void store_fp8_row(const LatentCache& cache, const float* latent, const float* key, char* row) {
+  auto* stored = reinterpret_cast<uint8_t*>(row);
+  stored[cache.width] = store_scaled(latent, cache.rank, stored);
+  stored[cache.width + 1] = store_scaled(key, cache.rope, stored + cache.rank);
 }
 
 void pack_query(const LatentCache& cache, const LatentInputs& in, int token, int panel, float scale,
@@ -101,12 +114,12 @@ void latent_attention(Cpu& cpu, const LatentInputs& in, Chosen chosen, const Lat
                       const Sequences& sequences, float scale, Rows out) {
   const auto row_at = [&](const int32_t* blocks, int position) {
     const size_t slot = slot_of(blocks, position, cache.block_size);
-    return cache.data + slot * cache.width * bytes_of(cache.type);
+    return cache.data + slot * row_bytes(cache);
   };
   cpu.each_row(out.count, 4 * cache.width, [&](int token) {
     char* row = row_at(sequences.blocks_of(token), sequences.positions[token]);
     const float *latent = in.latents[token], *key = in.keys[token];
-    if (cache.type == Dtype::e4m3) return store_row<Dtype::e4m3>(cache, latent, key, row);
+    if (cache.type == Dtype::e4m3) return store_fp8_row(cache, latent, key, row);
     with_dtype(cache.type, [&](auto d) { store_row<d.value>(cache, latent, key, row); });
   });
 

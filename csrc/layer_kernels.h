@@ -11,8 +11,14 @@ constexpr int kStrip = 32;           // Columns of a recurrent state that stay i
 
 enum class Activation : int { silu, gelu, sigmoid };
 
+namespace {
+// An FP8 cache has two scales for each head or latent row of a token. See fp8_scale.h.
+constexpr int scale_bytes(Dtype type) { return type == Dtype::e4m3 ? 2 : 0; }
+}  // namespace
+
 // For each block and head, pages of kPanel tokens. A page holds its keys as
 // [head_dim / pack][kPanel][pack], then its values as [kPanel / pack][width][pack].
+// In FP8, the scales of its keys follow, and then those of its values.
 struct Cache {
   char* data;
   Dtype type;
@@ -44,12 +50,19 @@ struct AttentionTask {
 };
 
 // A row for each token: `rank` values that are both key and value, then `rope` more of the key.
+// In FP8, a scale for each of the two parts follows the row.
 struct LatentCache {
   char* data;
   Dtype type;
   int block_size, rank, rope;
   int width;  // Of a stored row: whole pairs of panels.
 };
+
+namespace {
+constexpr size_t row_bytes(const LatentCache& cache) {
+  return cache.width * bytes_of(cache.type) + scale_bytes(cache.type);
+}
+}  // namespace
 
 // One token's heads against some rows.
 struct LatentTask {

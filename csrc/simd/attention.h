@@ -18,8 +18,9 @@ struct Pages {
   const Cache& cache;
 
   int key_bytes() const { return kPanel * cache.head_dim * bytes_of(D); }
+  int key_and_value_bytes() const { return kPanel * (cache.head_dim + cache.width) * bytes_of(D); }
   char* at(int block, int head, int page_in_block) const {
-    const size_t bytes = kPanel * (cache.head_dim + cache.width) * bytes_of(D);
+    const size_t bytes = key_and_value_bytes() + kPanel * scale_bytes(D);
     const size_t page = (size_t(block) * cache.heads + head) * (cache.block_size / kPanel);
     return cache.data + (page + page_in_block) * bytes;
   }
@@ -35,11 +36,19 @@ void store_token(const Cache& cache, int slot, int head, const float* key, const
   auto* keys = reinterpret_cast<typename S::Stored*>(page) + token * pack;
   auto* values = reinterpret_cast<typename S::Stored*>(page + pages.key_bytes()) +
                  token / pack * cache.width * pack + token % pack;
+  float key_factor = 1, value_factor = 1;
+  if constexpr (D == Dtype::e4m3) {
+    auto* scales = reinterpret_cast<Fp8Scale*>(page + pages.key_and_value_bytes());
+    scales[token] = Fp8Scale::of(key, cache.head_dim);
+    scales[kPanel + token] = Fp8Scale::of(value, cache.head_dim);
+    key_factor = scales[token].inverse();
+    value_factor = scales[kPanel + token].inverse();
+  }
   bool sound = true;
   for (int i = 0; i < cache.head_dim; ++i) {
-    keys[i / pack * kPanel * pack + i % pack] = S::narrow(key[i]);
+    keys[i / pack * kPanel * pack + i % pack] = S::narrow(key[i] * key_factor);
     if (!value) continue;
-    const auto stored = S::narrow(value[i]);
+    const auto stored = S::narrow(value[i] * value_factor);
     const bool finite = __builtin_fabsf(S::widen(stored)) < kInfinity;
     values[i * pack] = finite ? stored : 0;
     sound &= finite;
@@ -161,11 +170,38 @@ void finish(const Attention& job, const AttentionTask& task, States states) {
   }
 }
 
+// Writes a page of an FP8 cache as bfloat16, with its scales applied.
+INLINE void widen_page(const Cache& cache, const char* page, char* copy) {
+  const Pages<Dtype::e4m3> layout{cache};
+  const auto* scales = reinterpret_cast<const Fp8Scale*>(page + layout.key_and_value_bytes());
+  const int key_bytes = layout.key_bytes(), pair_bytes = 2 * cache.width;
+  // A word of keys is two channels of one token, and a word of values one channel of two tokens.
+  int16_t key_offsets[2 * kPanel], value_offsets[kPanel];
+  for (int token = 0; token < kPanel; ++token) {
+    key_offsets[2 * token] = key_offsets[2 * token + 1] = scales[token].bf16_offset();
+    value_offsets[token] = scales[kPanel + token].bf16_offset();
+  }
+  int at = 0;
+  while (at < key_bytes) {
+    UNROLL for (int token = 0; token < kPanel; token += kLanes, at += 2 * kLanes) {
+      store(copy + 2 * at, widen_e4m3(page + at, load<Shorts>(key_offsets + 2 * token)));
+    }
+  }
+  for (int token = 0; token < kPanel; token += 2) {
+    const Shorts offsets = (Shorts)(Bits{} + load<uint32_t>(value_offsets + token));
+    for (const int end = at + pair_bytes; at < end; at += 2 * kLanes) {
+      store(copy + 2 * at, widen_e4m3(page + at, offsets));
+    }
+  }
+}
+
 // Replaces some pages of an FP8 cache with bfloat16 copies.
 void widen_pages(const Cache& cache, const char** pages, Range wanted, char* copies) {
   const int values = kPanel * (cache.head_dim + cache.width);
   for (int i = wanted.first; i < wanted.last; ++i, copies += 2 * values) {
-    widen_e4m3(pages[i], values, copies);
+    // A page's scales are read first and lie last, where the processor does not fetch ahead.
+    __builtin_prefetch(pages[i + 1] + values);
+    widen_page(cache, pages[i], copies);
     pages[i] = copies;
   }
 }

@@ -52,11 +52,18 @@ void index(const Cache& cache, const int32_t* blocks, int first, int last, const
   });
 }
 
-INLINE void widen_row(Dtype type, const char* row, int width, float* out, float* spare) {
-  if (type == Dtype::e4m3) {
-    widen_e4m3(row, width, reinterpret_cast<char*>(spare));
-    row = reinterpret_cast<char*>(spare);
+INLINE void widen_fp8_row(const LatentCache& cache, const char* row, float* out, float* spare) {
+  const int width = cache.width, rank = cache.rank;
+  const Vec latent_scale = splat(load<Fp8Scale>(row + width).value());
+  const Vec rope_scale = splat(load<Fp8Scale>(row + width + 1).value());
+  for (int at = 0; at < width; at += 2 * kLanes) store(spare + at / 2, widen_e4m3(row + at));
+  for (int at = 0; at < width; at += kLanes) {
+    const Vec scale = lane_numbers() < rank - at ? latent_scale : rope_scale;
+    store(out + at, first_half(load_halves(spare + at / 2)) * scale);
   }
+}
+
+INLINE void widen_row(Dtype type, const char* row, int width, float* out) {
   for (int at = 0; at < width; at += kLanes) {
     if (type == Dtype::f32) {
       store(out + at, load(row + 4 * at));
@@ -108,7 +115,11 @@ void attend_latent(const LatentCache& cache, const LatentTask& task, float* scra
   for (int key = 0; key < task.keys; ++key) {
     const char* ahead = task.rows[min(key + 2, task.keys - 1)];
     for (size_t at = 0; at < width * bytes_of(cache.type); at += 64) __builtin_prefetch(ahead + at);
-    widen_row(cache.type, task.rows[key], width, rows + key * width, scores);
+    if (cache.type == Dtype::e4m3) {
+      widen_fp8_row(cache, task.rows[key], rows + key * width, scores);
+    } else {
+      widen_row(cache.type, task.rows[key], width, rows + key * width);
+    }
   }
   const int inputs = cache.rank + cache.rope;
   multiply_floats({rows, width, 1}, task.keys, {task.q, size_t(inputs) * kPanel, kPanel},

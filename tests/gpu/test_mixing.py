@@ -12,6 +12,7 @@ from stoker.ops.interface import (
     PagedKV,
     StateTable,
 )
+from tests.ops import fp8
 from tests.ops.paging import Paging
 from tests.support.cards import ON_GPU
 
@@ -78,15 +79,40 @@ def test_the_tokens_of_a_picture_see_each_other(ops, reference, window):
 @pytest.mark.parametrize("as_bytes", [False, True])
 def test_an_fp8_cache_holds_what_torch_rounds_to(ops, as_bytes):
     ops.take_fp8_as_bytes(as_bytes)
-    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
-    rig, values = (
-        heads([1] * 4, PagedKV(1, 256), 1),
-        codes * torch.tensor([[1, 1.04, 1.0625, 0.7]]).T,
-    )
+    values = fp8.every_code([1, 3e-30, 5e33])
+    assert torch.equal(values_read_back(ops, values), fp8.rounded(values))
+
+
+def test_an_fp8_cache_stays_within_the_range_of_float16(ops):
+    values = torch.tensor([[0], [3 * 2**-24], [65504], [-65504]]).repeat(1, 16).half()
+    assert values_read_back(ops, values)[:, 0].tolist() == [0, 3 * 2**-24, 61440, -61440]
+
+
+def values_read_back(ops, values):
+    rig = heads([1] * len(values), PagedKV(1, values.shape[1]), 1, lambda x: x.to(values.dtype))
     for rows, value in zip(rig.rows, values, strict=True):
-        rows[0, 512:] = value
-    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    assert torch.equal(rig.run(ops, "attention", rig.cache(ops, "fp8"), rig.whole, 0.1), expected)
+        rows[0, -len(value) :] = value
+    return rig.run(ops, "attention", rig.cache(ops, "fp8"), rig.whole, 0.1)
+
+
+@pytest.mark.parametrize(("kind", "make_rig"), fp8.KINDS)
+@pytest.mark.parametrize("octaves", [(12, -9), (-9, 12)], ids=str)
+def test_each_token_and_head_of_an_fp8_cache_has_its_own_scales(
+    invariant, reference, cast, close, kind, make_rig, octaves
+):
+    rig = make_rig(kind, 20, octaves, Rig)
+    rig.rows, rig.cast = [cast(rig.rows[0]).float()], cast
+    latent = isinstance(kind, LatentRows)
+    name, before = ("latent_attention", [None]) if latent else ("attention", [])
+    cache = rig.cache(invariant, "fp8")
+    whole = rig.run(invariant, name, cache, rig.whole, 0.2, before=before)
+    assert torch.equal(rig.run(invariant, name, cache, rig.last, 0.2, before=before), whole[-1:])
+
+    fp8.round_cached_parts(rig)
+    close(
+        whole,
+        rig.run(reference, name, rig.cache(reference, "float32"), rig.whole, 0.2, before=before),
+    )
 
 
 @pytest.mark.parametrize("stored", ["float16", "fp8"])
@@ -138,7 +164,7 @@ def test_latent_attention(ops, reference, cast, close, dtype, kind, count, best,
     rig.run(reference, "latent_attention", truth, [(1, 0, LONG - 4)], 0.1, before=[None])
     choose(reference, index, keys, index.whole, 1)
     cache = rig.cache(ops, stored or dtype)
-    cache.data.view(torch.uint8).copy_(truth.data.view(torch.uint8))
+    cache.units.copy_(truth.units)
     for spans in ([(0, 0, 2), (1, 36, 42), (1, LONG - 4, LONG)], rig.last[1:]):
         chosen = [best and choose(reference, index, keys, spans, best)]
         pairs = (ops, cache), (reference, truth)

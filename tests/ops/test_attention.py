@@ -73,16 +73,6 @@ def test_the_tokens_of_a_picture_see_each_other(ops, reference, window):
     assert changed.nonzero().flatten().tolist() == list(range(230, 289))
 
 
-def test_an_fp8_cache_holds_what_torch_rounds_to(ops):
-    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
-    rig = Rig([1] * 4, PagedKV(1, 256), 1)
-    values = torch.stack([codes, codes * 1.04, codes * 1.0625, codes * 0.7])
-    for rows, value in zip(rig.rows, values, strict=True):
-        rows[0, 512:] = value
-    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    assert torch.equal(rig.all_at_once(ops, "fp8"), expected)
-
-
 @pytest.mark.parametrize("part", [1, 2])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_bad_key_or_value_reaches_only_the_rows_that_see_it(ops, dtype, part, bad):

@@ -244,9 +244,11 @@ def _digest(value):
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _versions(family, inputs):
+def _versions(family, inputs, cache_dtype=None):
     shared, own = models.numerics_versions(family)
     numbers = f"kernels {CpuBase.numerics_version}, models {shared}, family {own}"
+    if cache_dtype == "fp8":
+        numbers += f", fp8 cache {identity.FP8_CACHE_VERSION}"
     return f"{numbers}, layout {shelves.LAYOUT_VERSION}, inputs {_digest(inputs)[:6]}"
 
 
@@ -254,7 +256,7 @@ def cpu_checks(isa):
     """By name: the version numbers, and a way to compute the digest that goes with them."""
     checks = {
         f"{isa} {name}": (
-            _versions(family, [describe(family), options]),
+            _versions(family, [describe(family), options], options.get("cache_dtype")),
             partial(blocks_digest, isa, family, **options),
         )
         for name, (family, options) in CASES.items()

@@ -19,6 +19,8 @@ from stoker.weights.digest import digest_of, stored_digest, weights_digest
 
 # Raise it when the same hidden states give other tokens or logprobs. The store does not mind.
 SAMPLER_VERSION = 1
+# Raise it, and no back end's number, when only the bits of an FP8 cache change.
+FP8_CACHE_VERSION = 2
 
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
@@ -34,11 +36,13 @@ def rank_identity(
 ) -> Identity:
     """`held` has the loaded model, and then any draft of it, each with its config."""
     model, *drafts = (_model_facts(*each) for each in held)
-    common = {
+    common: Json = {
         "model": model,
         "formats": [plan.dtype, plan.quantization, plan.cache_dtype],
         "layout": [layout.tensor, layout.pipeline, layout.experts, layout.lockstep and layout.data],
     }
+    if plan.cache_dtype == "fp8":
+        common["fp8 cache"] = FP8_CACHE_VERSION
     pools = [[pool.window, pool.recurrent, pool.unit_bytes] for pool in plan.pools]
     entries = {"drafts": drafts, "entries": [LAYOUT_VERSION, plan.block_size, pools]}
     return Identity(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stoker.ops.gpu.base import HOPPER, REGISTERS, TILE, GpuBase, covering, parts, stride
 from stoker.ops.gpu.kernels import attention, delta, pages, ranking
-from stoker.ops.interface import Batch, DeltaWeights
+from stoker.ops.interface import Batch, DeltaWeights, LatentRows
 from stoker.ops.reference.mixing import Pages, ReferenceMixing
 
 MOST_SPLITS = 64
@@ -20,7 +20,10 @@ class GpuMixing(GpuBase, ReferenceMixing):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Pages, batch: Batch, scale: float
     ) -> Tensor:
-        self._write(cache, batch, k, v)
+        if cache.exponents is None:
+            self._write(cache, batch, k, v)
+        else:
+            self._write_fp8(cache, batch, k, v)
         (heads, size, window), sequences = cache.kind, len(batch.starts) - 1
         group, wide = q.shape[1] // k.shape[1], covering(size, 16)
         decoding = len(q) == sequences and not self.invariant
@@ -30,7 +33,7 @@ class GpuMixing(GpuBase, ReferenceMixing):
         def attend(out: Tensor, sums: Tensor | None, splits: int) -> None:
             self.launch(
                 attention.attend, (len(q) * group // tile["BM"] + sequences, heads, splits),
-                q, self._readable(cache.data), out, sums,
+                q, self._readable(cache.data), cache.exponents, out, sums,
                 batch.starts, batch.positions, batch.horizons, *batch.tables[cache.pool],
                 sequences, stride(q), scale * math.log2(math.e),
                 HEADS=heads, GROUP=group, DIM=size, WINDOW=window or 0, PAGE=cache.data.shape[1],
@@ -73,15 +76,18 @@ class GpuMixing(GpuBase, ReferenceMixing):
         scale: float,
     ) -> Tensor:
         (rank, rope), rows = cache.kind, len(absorbed)
-        self._write(cache, batch, latents)
-        self._write(cache, batch, keys, first=rank)
+        if cache.exponents is None:
+            self._write(cache, batch, latents)
+            self._write(cache, batch, keys, first=rank)
+        else:
+            self._write_fp8(cache, batch, latents, keys)
         heads, exact = absorbed.shape[1] // rank, absorbed.dtype == torch.float32
         tall = 16 if exact or heads <= 16 or cache.data.itemsize == 1 else 32
 
         def attend(out: Tensor, sums: Tensor | None, splits: int) -> None:
             self.launch(
                 attention.attend_latents, (rows, parts(heads, tall), splits),
-                absorbed, queries, chosen, self._readable(cache.data), out, sums,
+                absorbed, queries, chosen, self._readable(cache.data), cache.exponents, out, sums,
                 *_paging(cache, batch), stride(absorbed), stride(queries),
                 scale * math.log2(math.e),
                 HEADS=heads, QUERY=queries.shape[1] // heads, RANK=rank, ROPE=rope,
@@ -141,11 +147,25 @@ class GpuMixing(GpuBase, ReferenceMixing):
     def _write(
         self, cache: Pages, batch: Batch, keys: Tensor, values: Tensor | None = None, first: int = 0
     ) -> None:
-        data = cache.data.view(torch.uint8) if cache.data.itemsize == 1 else cache.data
+        data = cache.data
         self._by_tiles(
             pages.store, *keys.shape, keys, values, data, *_paging(cache, batch),
             len(keys), stride(keys), 0 if values is None else stride(values),
             PAGE=data.shape[1], ROW=data.shape[2], FIRST=first,
+        )  # fmt: skip
+
+    def _write_fp8(self, cache: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
+        assert cache.exponents is not None
+        data, scales = cache.data.view(torch.uint8), cache.exponents.shape[1]
+        heads = scales // 2
+        key, value = keys.shape[1] // heads, values.shape[1] // heads
+        tall = max(1, TILE // covering(max(key, value)))
+        self.launch(
+            pages.store_fp8, (parts(len(keys), tall), heads), keys, values, data, cache.exponents,
+            *_paging(cache, batch), len(keys), stride(keys), stride(values),
+            PAGE=data.shape[1], ROW=data.shape[2], SCALES=scales, KEY=key, VALUE=value,
+            LATENT=isinstance(cache.kind, LatentRows), TALL=tall,
+            BK=covering(key), BV=covering(value),
         )  # fmt: skip
 
     def _splits(self, programs: int) -> int:

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.config import CACHE_BYTES, CacheDtype
-from stoker.ops.interface.caches import Batch, CacheKind, DeltaState, PagedKV, stored_as
+from stoker.ops.interface.caches import Batch, CacheKind, DeltaState, LatentRows, PagedKV, stored_as
 from stoker.ops.interface.mixing import DeltaWeights, MixingOps
+from stoker.ops.reference import fp8
 from stoker.ops.reference.base import SLAB_FLOATS, TORCH, ReferenceBase
 
 
@@ -20,10 +21,35 @@ class Pages(NamedTuple):
     kind: Any
     data: Tensor  # [blocks, block size, width], or [slots + 1, 1, width]
     pool: int
+    units: Tensor  # As `cache_units` gives them.
+    # In FP8, [blocks, scales of a token, block size]. In memory each block's follow its data.
+    exponents: Tensor | None
 
     def places(self, batch: Batch, sequences: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         (blocks, starts), size = batch.tables[self.pool], self.data.shape[1]
         return blocks[starts[sequences] + positions // size], positions % size
+
+    def write(self, blocks: Tensor, offsets: Tensor, rows: Tensor) -> None:
+        if self.exponents is None:
+            self.data[blocks, offsets] = rows.to(self.data.dtype)
+            return
+        values, exponents = zip(*map(fp8.quantize, self._scaled_parts(rows)), strict=True)
+        self.data[blocks, offsets] = torch.cat([part.flatten(-2) for part in values], dim=-1)
+        self.exponents[blocks, :, offsets] = torch.cat(exponents, dim=-1)
+
+    def read(self, blocks: Tensor, offsets: Tensor) -> Tensor:
+        rows = self.data[blocks, offsets]
+        if self.exponents is None:
+            return rows.float()
+        exponents = self.exponents[blocks, :, offsets].chunk(2, dim=-1)
+        parts = map(fp8.dequantize, self._scaled_parts(rows), exponents)
+        return torch.cat([part.flatten(-2) for part in parts], dim=-1)
+
+    def _scaled_parts(self, rows: Tensor) -> list[Tensor]:
+        """Keys and values, or latents and rotated keys, each as [..., heads, width]."""
+        if isinstance(self.kind, LatentRows):
+            return [part[..., None, :] for part in rows.split(list(self.kind), dim=-1)]
+        return [part.unflatten(-1, (self.kind.heads, -1)) for part in rows.chunk(2, dim=-1)]
 
 
 class ReferenceMixing(ReferenceBase, MixingOps):
@@ -31,15 +57,19 @@ class ReferenceMixing(ReferenceBase, MixingOps):
         self, kind: CacheKind, pool: int, units: int, block_size: int, dtype: CacheDtype
     ) -> Pages:
         # The spare slot takes the states that nobody wants.
-        shape = (units + 1, 1) if isinstance(kind, DeltaState) else (units, block_size)
-        memory = self.card.allocate(math.prod(shape) * self.cache_bytes(kind, dtype))
-        return Pages(kind, memory.view(TORCH[stored_as(kind, dtype)]).view(*shape, -1), pool)
+        units, rows = (units + 1, 1) if isinstance(kind, DeltaState) else (units, block_size)
+        memory = self.card.allocate(units * rows * self.cache_bytes(kind, dtype)).view(units, -1)
+        scales = _scale_count(kind, dtype)
+        data_bytes = memory.shape[1] - rows * scales
+        data = memory[:, :data_bytes].view(TORCH[stored_as(kind, dtype)]).view(units, rows, -1)
+        exponents = memory[:, data_bytes:].view(units, scales, rows) if scales else None
+        return Pages(kind, data, pool, memory.view(torch.int32), exponents)
 
     def cache_units(self, cache: Pages) -> Tensor:
-        return cache.data.flatten(1).view(torch.int32)
+        return cache.units
 
     def cache_bytes(self, kind: CacheKind, dtype: CacheDtype) -> int:
-        return _width(kind) * CACHE_BYTES[stored_as(kind, dtype)]
+        return _width(kind) * CACHE_BYTES[stored_as(kind, dtype)] + _scale_count(kind, dtype)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Pages, batch: Batch, scale: float
@@ -135,8 +165,7 @@ class ReferenceMixing(ReferenceBase, MixingOps):
         self, cache: Pages, new: Tensor, batch: Batch, heads: int, window: int | None = None
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Stores a row for each token. Gives rows [s, q], positions [s, 1, k] and their rows."""
-        new = new.clamp(-448, 448) if cache.data.dtype == TORCH["fp8"] else new
-        cache.data[cache.places(batch, batch.owners, batch.positions)] = new.to(cache.data.dtype)
+        cache.write(*cache.places(batch, batch.owners, batch.positions), new)
         width = cache.data.shape[2]
         most = max(1, SLAB_FLOATS // (heads * max(span.stop for span in batch.spans)))
 
@@ -146,8 +175,8 @@ class ReferenceMixing(ReferenceBase, MixingOps):
         for rows, sequences, held, last in self._groups(batch, most, floats, window):
             self._tick()
             # Past its end a sequence repeats its last row, since what lies there may be NaN.
-            stored = cache.data[cache.places(batch, sequences, held.minimum(last))]
-            yield rows, held[:, None], stored.float()
+            stored = cache.read(*cache.places(batch, sequences, held.minimum(last)))
+            yield rows, held[:, None], stored
 
     def _groups(
         self, batch: Batch, most: int | None, floats: Callable[[int, int], int], window: int | None
@@ -168,6 +197,13 @@ class ReferenceMixing(ReferenceBase, MixingOps):
                 rows, sequences, begins, lasts = facts.chunk(4, dim=1)
                 steps = torch.arange(max(count, keys), device=facts.device)
                 yield rows + steps[:count], sequences, begins + steps[:keys], lasts
+
+
+def _scale_count(kind: CacheKind, dtype: CacheDtype) -> int:
+    """For one token."""
+    if stored_as(kind, dtype) != "fp8":
+        return 0
+    return 2 * kind.heads if isinstance(kind, PagedKV) else 2
 
 
 def _width(kind: CacheKind) -> int:

@@ -11,18 +11,20 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 
 from stoker.ops.gpu.kernels.formats import widen
-from stoker.ops.gpu.kernels.pages import rows_at
+from stoker.ops.gpu.kernels.pages import exponents_at, rows_at, scaled
 
 
 @triton.jit(do_not_specialize=["sequences"])
 def attend(
-    q: Value, cache: Value, out: Value, sums: Value,
+    q: Value, cache: Value, exponents: Value, out: Value, sums: Value,
     starts: Value, positions: Value, horizons: Value, blocks: Value, tables: Value,
     sequences: Value, stride: Value, scale: Value,
     HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WINDOW: constexpr, PAGE: constexpr,
     BD: constexpr, BM: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """A tile's rows are a sequence's tokens times the GROUP of heads that share keys."""
+    ROW: constexpr = 2 * HEADS * DIM
+    SCALES: constexpr = 0 if exponents is None else 2 * HEADS
     tile, head, sequence = tl.program_id(0), tl.program_id(1), -1
     for some in range(0, sequences, 128):
         each = some + tl.arange(0, 128)
@@ -51,9 +53,12 @@ def attend(
     for some in range(low, high, BN):
         key = some + tl.arange(0, BN)
         held = (key >= begin) & (key < end)
-        places = rows_at(cache, table, key, held, PAGE, 2 * HEADS * DIM)[:, None] + head * DIM + d
+        places = rows_at(cache, table, key, held, PAGE, ROW, SCALES)[:, None] + head * DIM + d
         keys = widen(tl.load(places, held[:, None] & (d < DIM), 0.0), queries.dtype)
         values = widen(tl.load(places + HEADS * DIM, held[:, None] & (d < DIM), 0.0), queries.dtype)
+        if SCALES:
+            scales = exponents_at(exponents, table, key, held, PAGE, ROW, SCALES) + head * PAGE
+            keys, values = scaled(keys, scales, held), scaled(values, scales + HEADS * PAGE, held)
         seen = key[None, :] <= horizon[:, None]
         if WINDOW:
             seen &= key[None, :] >= oldest[:, None]
@@ -64,13 +69,14 @@ def attend(
 
 @triton.jit
 def attend_latents(
-    absorbed: Value, queries: Value, chosen: Value, cache: Value, out: Value, sums: Value,
-    owners: Value, positions: Value, blocks: Value, tables: Value,
+    absorbed: Value, queries: Value, chosen: Value, cache: Value, exponents: Value,
+    out: Value, sums: Value, owners: Value, positions: Value, blocks: Value, tables: Value,
     absorbed_stride: Value, query_stride: Value, scale: Value,
     HEADS: constexpr, QUERY: constexpr, RANK: constexpr, ROPE: constexpr, COUNT: constexpr,
     PAGE: constexpr, BD: constexpr, BR: constexpr, BM: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """A tile's rows are heads of one token, since each token may have chosen its own keys."""
+    SCALES: constexpr = 0 if exponents is None else 2
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BM + tl.arange(0, BM)
     d, r, live = tl.arange(0, BD)[None, :], tl.arange(0, BR)[None, :], head < HEADS
     plain = absorbed + row * absorbed_stride + head[:, None] * RANK + d
@@ -90,9 +96,12 @@ def attend_latents(
         held = key < end
         if chosen is not None:
             key = tl.load(chosen + row * COUNT + key, held, 0)
-        places = rows_at(cache, table, key, held, PAGE, RANK + ROPE)[:, None]
+        places = rows_at(cache, table, key, held, PAGE, RANK + ROPE, SCALES)[:, None]
         latents = widen(tl.load(places + d, held[:, None] & (d < RANK), 0.0), plain.dtype)
         keys = widen(tl.load(places + RANK + r, held[:, None] & (r < ROPE), 0.0), plain.dtype)
+        if SCALES:
+            scales = exponents_at(exponents, table, key, held, PAGE, RANK + ROPE, SCALES)
+            latents, keys = scaled(latents, scales, held), scaled(keys, scales + PAGE, held)
         scores = tl.dot(turned, tl.trans(keys), input_precision="ieee")
         scores = tl.dot(plain, tl.trans(latents), scores, "ieee") * scale
         top, total, mixed = _absorb(scores, held[None, :], latents, top, total, mixed)
