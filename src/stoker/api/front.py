@@ -30,7 +30,8 @@ EXTRA_SPARES = 4  # Beyond one for each replica, since a thread may open a file 
 def load(start: Start, common_memory: int | None = None) -> Service:
     config, folder = start.config, start.tokenizer_folder
     with unchanged(start.front_files):
-        tokenizer = Tokenizer(Path(folder), start.front_files) if folder else None
+        mode = config.model.tokenizer_mode
+        tokenizer = Tokenizer(Path(folder), start.front_files, mode) if folder else None
         prompter = load_prompter(config.chat, folder, tokenizer)
         defaults = read_defaults(
             config, Path(start.folders[0]), tokenizer.eos_id if tokenizer else None
