@@ -7,11 +7,13 @@ import socket
 import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec import structs
 
 from stoker import __version__, log_relay, system
+from stoker.checkpoint.dtype import dtype_needs_weights
 from stoker.checkpoint.source import find_model
 from stoker.config import Config
 from stoker.control import FILES_CHANGED, Drain, Failure, Judged, Lost, Start
@@ -108,7 +110,11 @@ class Supervisor:
         for crew in self._crews:
             crew.spawn()
         with self._watch.interruptible():
-            return find_files(self._config)
+            start = find_files(self._config)
+            for model, folder in zip(self._config.models, start.folders, strict=True):
+                if dtype_needs_weights(model, Path(folder)):
+                    find_model(model)
+            return start
 
     def _advance(self, start: Start) -> None:
         now = time.monotonic()
