@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from stoker.checkpoint.description import check_overrides, read_description, shared_value
+from stoker.checkpoint.description import read_description, shared_value
 from stoker.checkpoint.files import read_object
 from stoker.config import Config
 from stoker.engine import checks
@@ -61,7 +61,7 @@ def read_defaults(config: Config, folder: Path, tokenizer_eos: int | None) -> De
     source = config.sampling.generation_config
     own = read_object(folder / FILE, optional=True)
     operators = {} if source in ("auto", "vllm") else read_object(Path(source) / FILE)
-    _warn_of_unused_keys(config, folder, operators)
+    _warn_of_unused_keys(operators)
     operators |= config.sampling.generation_overrides
     chosen = (own if source == "auto" else {}) | operators
     try:
@@ -84,12 +84,11 @@ def read_defaults(config: Config, folder: Path, tokenizer_eos: int | None) -> De
     return Defaults(knobs, max_tokens, cap, tuple(t for t in dict.fromkeys(ends) if t is not None))
 
 
-def _warn_of_unused_keys(config: Config, folder: Path, operators_file: dict[str, object]) -> None:
+def _warn_of_unused_keys(operators_file: dict[str, object]) -> None:
     """Of those in the operator's settings that could not be checked without the files."""
     used = (*Knobs.__struct_fields__, *_Lengths.__struct_fields__)
     unused: list[KeyPath] = [(key,) for key in operators_file if key not in used]
-    warnings = name_ignored(unused, Origin("--generation-config"))
-    for warning in warnings + check_overrides(folder, config.model):
+    for warning in name_ignored(unused, Origin("--generation-config")):
         log.warning("%s", warning)
 
 
