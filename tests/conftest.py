@@ -1,7 +1,10 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -18,10 +21,19 @@ if not os.environ.get("ON_GPU"):
 # Or `torch.cuda.is_available` would start the driver, and no later fork could use it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+# Tests ask no hub. Only `real_model` may, from a child, and only while its model is not cached.
+ONLINE = dict(os.environ)
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+
 # A shell starts background jobs with Ctrl-C ignored, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOWNLOAD = f"""
+from stoker.checkpoint.source import find_model
+from stoker.config import ModelConfig
+print(find_model(ModelConfig(name="{REAL_MODEL}")))
+"""
 
 
 @pytest.hookimpl(wrapper=True)
@@ -58,8 +70,14 @@ def server(tiny):
 def real_model():
     from stoker.checkpoint.source import find_model
     from stoker.config import ModelConfig
+    from stoker.errors import CheckpointError
 
-    return find_model(ModelConfig(name=REAL_MODEL))
+    try:
+        return find_model(ModelConfig(name=REAL_MODEL))
+    except CheckpointError:
+        environment = ONLINE | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-c", DOWNLOAD]
+        return Path(subprocess.check_output(command, env=environment, text=True).strip())
 
 
 @pytest.fixture(scope="session")

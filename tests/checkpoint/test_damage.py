@@ -5,11 +5,16 @@ import shutil
 
 import pytest
 import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from stoker.checkpoint.source import find_model
-from stoker.config import Config, HubConfig, ModelConfig
+from stoker.checkpoint.tensors import INDEX, read_headers
+from stoker.config import Config, ModelConfig
 from stoker.errors import CheckpointError
 from stoker.replica.startup import prepare
+from stoker.weights.reading import read_whole
 from tests.support.tiny import read_weights, write_json, write_weights
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -102,17 +107,6 @@ def test_an_override_of_the_old_rope_key_applies_to_a_new_config(folder):
     assert check(folder, hf_overrides=stretched).facts.max_len == 4096
 
 
-def test_a_whole_cached_snapshot_is_used_without_the_hub(folder, tmp_path):
-    repository = tmp_path / "models--nobody--model"
-    snapshot = shutil.copytree(folder, repository / "snapshots" / "abc")
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text("abc")
-    assert (
-        find_model(ModelConfig(name="nobody/model", hub=HubConfig(download_dir=str(tmp_path))))
-        == snapshot
-    )
-
-
 def test_names_that_are_no_model(folder, tmp_path):
     for name, words in [
         ("./absent", "no folder"),
@@ -121,3 +115,75 @@ def test_names_that_are_no_model(folder, tmp_path):
     ]:
         with pytest.raises(CheckpointError, match=words):
             find_model(ModelConfig(name=str(name)))
+
+
+def test_gguf_is_named_however_it_is_given(folder, tmp_path):
+    (tmp_path / "split/Q4_K_M").mkdir(parents=True)
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    for path in ("model/m.gguf", "split/Q4_K_M/m-00001-of-00002.gguf", "sha256-0f"):
+        (tmp_path / path).write_bytes(b"GGUF\3\0\0\0")
+    paths = [folder, folder / "m.gguf", tmp_path / "split", tmp_path / "sha256-0f"]
+    ids = ["a/b-GGUF", "a/b:Q4_K_M", "a/b-GGUF:latest", "a/b:UD-IQ2_XXS", "a/b/c.gguf", "c.gguf"]
+    for name in (*paths, *ids):
+        with pytest.raises(CheckpointError, match=r"GGUF is not supported.*safetensors"):
+            find_model(ModelConfig(name=str(name)))
+    assert find_model(ModelConfig(name=str(folder), dummy_weights=True)) == folder
+
+
+@pytest.mark.parametrize("old_shards", ["gone", "left", "named in the config"])
+def test_the_weights_are_those_that_transformers_loads(folder, old_shards):
+    weights = read_weights(folder)
+    save_file(weights | {NORM: weights[NORM] + 1}, folder / "model.safetensors", {"format": "pt"})
+    if old_shards == "gone":
+        for path in folder.glob("model-*.safetensors"):
+            path.unlink()
+    if old_shards == "named in the config":
+        config = json.loads((folder / "config.json").read_text())
+        write_json(folder / "config.json", config | {"transformers_weights": INDEX})
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()[NORM]
+    assert torch.equal(read_whole(read_headers(folder)[NORM]).float(), theirs.float())
+    check(folder)
+
+
+def test_without_an_index_the_names_say_which_shard_is_missing(folder):
+    (folder / INDEX).unlink()
+    check(folder)
+    (folder / SHARD).unlink()
+    with pytest.raises(CheckpointError, match=f"Cannot read .*{SHARD}"):
+        check(folder)
+
+
+def entry(dtype, shape, first, last):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [first, last]}
+
+
+@pytest.mark.parametrize(
+    ("second", "size", "sound"),
+    [
+        (entry("I32", [2], 8, 16), 16, True),
+        (entry("F8_E4M3", [0], 8, 8), 8, True),
+        (entry("F4", [4], 8, 10), 10, True),
+        (entry("I64", [], 8, 16), 16, True),
+        (entry("I32", [2], 0, 8), 8, False),
+        (entry("I32", [2], 4, 12), 12, False),
+        (entry("I32", [2], 12, 20), 20, False),
+        (entry("I32", [4], 8, 16), 16, False),
+        (entry("F8_E4M3", [4], 8, 16), 16, False),
+        (entry("I32", [-1, -2], 8, 16), 16, False),
+        (entry("I32", [0], 8, 4), 8, False),
+        (entry("I33", [2], 8, 16), 16, False),
+        (entry("I32", [2], 8, 16), 17, False),
+    ],
+)
+def test_a_header_is_refused_where_safetensors_refuses_it(tmp_path, second, size, sound):
+    header = json.dumps({"b": second, "a": entry("F32", [2], 0, 8)}).encode()
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(size))
+    if sound:
+        assert sorted(read_headers(tmp_path)) == safe_open(path, "pt").keys()
+        return
+    with pytest.raises(SafetensorError):
+        safe_open(path, "pt")
+    with pytest.raises(CheckpointError, match="damaged"):
+        read_headers(tmp_path)

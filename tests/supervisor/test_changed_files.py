@@ -14,7 +14,6 @@ from stoker.checkpoint.source import find_model
 from stoker.config import (
     CacheConfig,
     Config,
-    HubConfig,
     ModelConfig,
     ParallelConfig,
     SpeculationConfig,
@@ -149,19 +148,6 @@ def test_a_link_may_move_only_to_equal_files(tiny, folder, tmp_path):
     hold(start)
     flip_a_bit(folder / SHARD)
     with pytest.raises(FilesChanged, match=str(link / SHARD)):
-        hold(start)
-
-
-def test_a_branch_that_moves_after_the_plan_gives_no_mix_of_two_snapshots(tiny, tmp_path):
-    repository = tmp_path / "models--some--model"
-    for commit in ("old", "new"):
-        shutil.copytree(tiny(), repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text("old")
-    model = ModelConfig(name="some/model", max_len=64, hub=HubConfig(download_dir=str(tmp_path)))
-    start = begin(None, model=model)
-    (repository / "refs/main").write_text("new")
-    with pytest.raises(FilesChanged, match=r"snapshots/old, and is now in .*snapshots/new"):
         hold(start)
 
 

@@ -1,6 +1,10 @@
 """Where each tensor of a safetensors checkpoint lies, from the headers alone."""
 
+import fnmatch
 import math
+import re
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +19,16 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 
 _AGAIN = "Download or copy it again."
+_NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})\.safetensors")
+_BITS = {
+    "F4": 4,
+    **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
+    **dict.fromkeys(("BOOL", "I8", "U8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 8),
+    **dict.fromkeys(("F8_E4M3FNUZ", "F8_E5M2FNUZ"), 8),
+    **dict.fromkeys(("BF16", "F16", "I16", "U16"), 16),
+    **dict.fromkeys(("F32", "I32", "U32"), 32),
+    **dict.fromkeys(("C64", "F64", "I64", "U64"), 64),
+}
 
 
 class Stored(NamedTuple):
@@ -30,17 +44,55 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def shard_names(folder: Path) -> list[str]:
-    """The files that should hold the weights, whether or not they are there."""
-    others = sorted(folder.glob("quant_model_weight*.safetensors.index.json"))
-    if index := next((path for path in (*others, folder / INDEX) if path.exists()), None):
-        files = read_object(index).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
-            raise CheckpointError(f"{index} has no valid weight_map.", _AGAIN)
-        return sorted(set(files.values()))
-    if (folder / SINGLE).exists():
+def index_name(folder: Path, files: Collection[str]) -> str | None:
+    """As in transformers, a single file wins over an index, which older shards may have left."""
+    if named := _named_in_config(folder):
+        return named if named.endswith(".index.json") else None
+    if others := fnmatch.filter(files, "quant_model_weight*.safetensors.index.json"):
+        return min(others)
+    return INDEX if INDEX in files and SINGLE not in files else None
+
+
+def shard_names(folder: Path, files: Collection[str] | None = None) -> list[str]:
+    """The files that should hold the weights, whether or not they are there.
+
+    `files` are all that the checkpoint has, if the folder holds only some of them.
+    """
+    if files is None:
+        files = [path.name for path in folder.glob("*.safetensors*")]
+    if index := index_name(folder, files):
+        shards = read_object(folder / index).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(f, str) for f in shards.values()):
+            raise CheckpointError(f"{folder / index} has no valid weight_map.", _AGAIN)
+        return sorted(set(shards.values()))
+    if named := _named_in_config(folder):
+        return [named]
+    if SINGLE in files:
         return [SINGLE]
-    return sorted(path.name for path in folder.glob("*.safetensors")) or [SINGLE]
+    # Quantizers give their files names of their own.
+    found = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+    return _with_missing_shards(found) or [SINGLE]
+
+
+def _named_in_config(folder: Path) -> str | None:
+    """transformers lets config.json name the weights' file, or their index."""
+    named = read_object(folder / "config.json", optional=True).get("transformers_weights")
+    if named and (not isinstance(named, str) or Path(named).name != named):
+        raise CheckpointError(f"transformers_weights must name a file beside {folder}/config.json.")
+    return named or None
+
+
+def _with_missing_shards(found: list[str]) -> list[str]:
+    """A name such as model-00001-of-00003.safetensors says how many there are."""
+    series = defaultdict(set)
+    for match in filter(None, map(_NUMBERED.fullmatch, found)):
+        series[match[1], len(match[2]), match[3]].add(int(match[2]))
+    names = set(found)
+    for (stem, digits, count), numbers in series.items():
+        first = 0 if 0 in numbers else 1
+        for number in range(first, first + int(count)):
+            names.add(f"{stem}-{number:0{digits}}-of-{count}.safetensors")
+    return sorted(names)
 
 
 def has_shards(folder: Path) -> bool:
@@ -52,7 +104,7 @@ def read_headers(folder: Path) -> dict[str, Stored]:
     if names == [SINGLE] and not (folder / SINGLE).exists():
         raise CheckpointError(
             f"{folder} has no *.safetensors file.",
-            "Add the weights, converted if they are .bin or GGUF, or pass --load-format dummy.",
+            "Add the weights, converted if they are .bin files, or pass --load-format dummy.",
         )
     return {key: stored for name in names for key, stored in _read_header(folder / name).items()}
 
@@ -82,12 +134,32 @@ def _read_header(path: Path) -> dict[str, Stored]:
         raise CheckpointError(
             f"{path} is cut short: it has {actual:,} of its {expected:,} bytes.", _AGAIN
         )
-    for name, entry in entries.items():
-        first, last = entry.data_offsets
-        width = FLOAT_BYTES.get(entry.dtype)
-        if first < 0 or (width and last - first != width * math.prod(entry.shape)):
-            raise CheckpointError(f"The header of {path} is damaged at {name}.", _AGAIN)
+    if actual > expected:
+        raise CheckpointError(
+            f"{path} is damaged: it has {actual:,} bytes, and its header covers {expected:,}.",
+            _AGAIN,
+        )
+    _check_ranges(path, entries)
     return {
         name: Stored(path, entry.dtype, entry.shape, data + entry.data_offsets[0])
         for name, entry in entries.items()
     }
+
+
+def _check_ranges(path: Path, entries: dict[str, _Entry]) -> None:
+    """Each tensor has the bytes of its shape, and begins where the one before it ends."""
+    end = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        first, last = entry.data_offsets
+        if entry.dtype not in _BITS:
+            problem = f"its type {entry.dtype[:20]!r} is not known"
+        elif min(entry.shape, default=0) < 0:
+            problem = f"its shape is {list(entry.shape)}"
+        elif 8 * (last - first) != _BITS[entry.dtype] * math.prod(entry.shape):
+            problem = f"{last - first:,} bytes do not fit {entry.dtype} {list(entry.shape)}"
+        elif first != end:
+            problem = f"it begins at byte {first:,}, and the data before it ends at {end:,}"
+        else:
+            end = last
+            continue
+        raise CheckpointError(f"The header of {path} is damaged at {name}: {problem}.", _AGAIN)
