@@ -71,14 +71,13 @@ def test_wrong_tensors(folder, changes, words):
 def test_known_spare_tensors_are_no_error(folder):
     spare = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
     write_weights(folder, read_weights(folder) | spare)
-    model = check(folder, hf_overrides={"tie_word_embeddings": True}).model
-    assert model.head is model.table
+    assert check(folder).facts.max_len == 2048
 
 
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*It runs .*llama, mistral"),
+        ({"model_type": "mamba"}, "'mamba'.*It runs .*llama, .*mistral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),

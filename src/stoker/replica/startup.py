@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker import models, system
-from stoker.checkpoint.description import Json, choose_dtype, read_description
+from stoker.checkpoint.description import Json, read_description
+from stoker.checkpoint.dtype import choose_dtype
 from stoker.checkpoint.tensors import has_shards, read_headers
 from stoker.config import Config, ModelConfig, Place
 from stoker.control import Checksums, Post
@@ -19,7 +20,6 @@ from stoker.messages import MemoryPlan, ModelFacts
 from stoker.models.decoder import Decoder
 from stoker.ops import open_device
 from stoker.ops.cards.accelerator import RELEASE_SECONDS, Accelerator
-from stoker.ops.interface import Ops
 from stoker.pulse import Pulse
 from stoker.replica.drafters import MAX_GUESSES, Drafter, ModelDrafter, NgramDrafter
 from stoker.replica.identity import Identity, rank_identity
@@ -47,7 +47,7 @@ class Part(NamedTuple):
     blueprint: Blueprint
     scheme: Scheme | None
     description: Json
-    opened: Checkpoint | None = None  # Already, for the plan to count quantized weights exactly.
+    opened: Checkpoint | None = None  # Already, for the plan to count the weights exactly.
 
 
 @dataclass(frozen=True)
@@ -205,12 +205,18 @@ def _prepare(config: Config, folders: Sequence[str | Path], post: Post) -> Prepa
     device, crowded = own_device(config.device, post)
     needed = 1 if post.threads else post.neighbours  # A cluster shows each rank only its own.
     ops, parts = open_device(device, post.index or 0, needed), list[Part]()
+    # `stoker check --device-memory` plans for an accelerator that need not be here.
+    planned_for = config.device.memory is not None and config.device.kind != "cpu"
+    accelerator = planned_for or not ops.card.is_host
     for settings, folder in zip(config.models, folders, strict=True):
         description = read_description(Path(folder), settings)
         if parts or not config.media.enabled:  # A draft guesses blind.
             description.pop("vision_config", None)
         share = Share() if parts else Share(Place(layout, post.rank))
-        parts.append(_declare(description, settings, Path(folder), ops, share))
+        dtype, notice = choose_dtype(description, settings, Path(folder), accelerator=accelerator)
+        if notice and not post.rank:
+            log.log(logging.WARNING if settings.dtype else logging.INFO, "%s", notice)
+        parts.append(_declare(description, settings, Path(folder), Blueprint(ops, dtype, share)))
     model, draft = parts[0].model, parts[-1].model
     if layout.lockstep and not model.share.lockstep:
         raise UsageError(
@@ -231,11 +237,8 @@ def _prepare(config: Config, folders: Sequence[str | Path], post: Post) -> Prepa
     return Prepared(config, parts, plan, post, crowded)
 
 
-def _declare(
-    description: Json, settings: ModelConfig, folder: Path, ops: Ops, share: Share
-) -> Part:
+def _declare(description: Json, settings: ModelConfig, folder: Path, blueprint: Blueprint) -> Part:
     scheme, asked = read_scheme(folder, description), settings.quantization
-    blueprint = Blueprint(ops, choose_dtype(description, settings), share)
     blueprint.stored_as = scheme.name if scheme else None
     if asked in ("w8a8", "w4a8"):
         blueprint.quantization = asked
@@ -249,8 +252,8 @@ def _declare(
             f"{settings.name} is not stored as {asked}, but as {blueprint.stored_as}.",
             "Leave out --quantization: the format is detected.",
         )
-    model = models.build(description, blueprint)
-    if scheme and not settings.dummy_weights and has_shards(folder):
+    model = models.build(description, blueprint, settings.hf_overrides)
+    if (scheme or blueprint.tie) and not settings.dummy_weights and has_shards(folder):
         opened = Checkpoint(read_headers(folder), blueprint, scheme)
         return Part(model, blueprint, scheme, description, opened)
     if scheme:
