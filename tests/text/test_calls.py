@@ -14,7 +14,6 @@ from stoker.text.calls.json_formats import HermesList
 from stoker.text.calls.lark import Lark
 from stoker.text.calls.tool import Call, Tool
 from stoker.text.events import Arguments, CallEnd, CallStart, Content
-from stoker.text.reasoning import ReasoningParser
 from stoker.text.scanner import Scanner
 from tests.support.tiny import make_tokenizer
 
@@ -36,13 +35,27 @@ GLM = (
 QWEN = '<function=f>\n<parameter=s>\na"}<b\n</parameter>\n<parameter=n>1</parameter>\n</function>'
 ITSELF = object()
 
+
+def deepseek(text):
+    """With DeepSeek's tags in place of short ones."""
+    for short, words in {
+        "calls": "calls▁begin",
+        "call": "call▁begin",
+        "sep": "sep",
+        "/call": "call▁end",
+        "/calls": "calls▁end",
+    }.items():
+        text = text.replace(f"<{short}>", f"<｜tool▁{words}｜>")
+    return text
+
+
 # The output, its content and its calls.
 SAMPLES = {
     "hermes": [
         (f"Hm.\n<tool_call>\n{F_JSON}\n</tool_call>\nSo.", "Hm.\n\nSo.", [F]),
         (f'\n<tool_call>{F_JSON}</tool_call>\n<tool_call>{{"name": "f_2"}}', "", [F, F2]),
         (f'<tool_call>[{F_JSON}, {{"name": "f_2", "arguments": {{}}}}]</tool_call>', "", [F, F2]),
-        ('<tool_call>{"arguments": {"a": []}, "id": 1, "name": "g"}', "", [("g", '{"a": []}')]),
+        ('<tool_call>{"arguments": {"a": []}, "id": 1, "name": "f"}', "", [("f", '{"a": []}')]),
         (r'<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}', "", [("f", '{"n": 1}')]),
         ('<tool_call>{"name": "f_2", "arguments": null}</tool_call>', "", [F2]),
         (f"<tool_call>{F_JSON[:-1]}</tool_call><tool_call>{F_JSON}", "", [F, F]),
@@ -67,6 +80,24 @@ SAMPLES = {
         ("f\nis a letter", ITSELF, []),
         ("g\n{}", ITSELF, []),
     ],
+    "deepseek_v3": [
+        (
+            deepseek(
+                f"Hm.<calls><call>function<sep>f\n```json\n{F[1]}\n```</call>\n<call>function<sep>f_2\n```json\n{{}}\n```</call></calls>"
+            ),
+            "Hm.",
+            [F, F2],
+        ),
+        (deepseek("<calls> is a tag"), ITSELF, []),
+    ],
+    "deepseek_v31": [
+        (
+            deepseek(f"Hm.<calls><call>f<sep>{F[1]}</call><call>f_2<sep>{{}}</call></calls>"),
+            "Hm.",
+            [F, F2],
+        ),
+        (deepseek("<calls><call>g<sep>{}</call></calls>"), ITSELF, []),
+    ],
     "glm45": [
         ("Hm.<tool_call>f\n" + GLM.replace("~", "\n") + "\n</tool_call>", "Hm.", [F]),
         (f"<tool_call>f{GLM.replace('~', '')}</tool_call><tool_call>f_2</tool_call>", "", [F, F2]),
@@ -76,9 +107,9 @@ SAMPLES = {
             [("f", '{"o": "1"}')],
         ),
         (
-            "<tool_call>g<arg_key>x</arg_key><arg_value>NaN</arg_value></tool_call>",
+            "<tool_call>f_2<arg_key>x</arg_key><arg_value>NaN</arg_value></tool_call>",
             "",
-            [("g", '{"x": "NaN"}')],
+            [("f_2", '{"x": "NaN"}')],
         ),
         ("<tool_call> is a tag", ITSELF, []),
     ],
@@ -218,26 +249,6 @@ def test_work_is_linear_in_the_output(name):
         assert long < 6 * short
 
 
-@pytest.mark.parametrize(
-    ("text", "reasoning", "answer"),
-    [
-        ("\n<think>a </b</think>\nc</think>", "a </b", "\nc</think>"),
-        (" a</think>b", " a", "b"),
-        ("<think>a</thi", "a</thi", ""),
-        ("<think></think>", "", ""),
-        ("a<tool_call>b", "a", "<tool_call>b"),
-    ],
-)
-def test_reasoning_reads_the_same_however_it_is_split_or_cut(text, reasoning, answer):
-    def parse(*pieces):
-        parser = ReasoningParser(("<tool_call>",))
-        added = [parser.push(piece, False) for piece in pieces] + [parser.push("", True)]
-        return tuple(map("".join, zip(*added, strict=True)))
-
-    assert parse(text) == (reasoning, answer)
-    assert_splits_change_nothing(parse, text)
-
-
 @pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize("name", KINDS)
 def test_what_a_grammar_allows_is_read_as_valid_calls(name, special):
@@ -284,6 +295,8 @@ def test_what_a_grammar_allows_is_read_as_valid_calls(name, special):
         ("<tool_call><function={{ name }}><parameter=", "qwen3_coder"),
         ("<tool_call>{{ call | tojson }}", "hermes"),
         ("[TOOL_CALLS]", "mistral"),
+        (deepseek("<calls><call>function<sep>{{ name }}\n```json"), "deepseek_v3"),
+        (deepseek("<calls><call>{{ name }}<sep>"), "deepseek_v31"),
         ("<|assistant|>{{ m.metadata }}<|observation|>", "glm4"),
         ("<|start_header_id|>ipython [func_name1(a=1)]", "pythonic"),
         ("<|start_header_id|>ipython", "llama3_json"),
@@ -295,14 +308,15 @@ def test_a_template_shows_its_format(template, name):
 
 
 @pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("name", [name for name, kind in KINDS.items() if not kind.bare])
+@pytest.mark.parametrize("name", KINDS)
 def test_text_is_free_until_a_call_begins(name, special):
     kind, tokenizer = KINDS[name], make_tokenizer(True)
     tags = [tag for tag in kind.tags if special and tag != "[ARGS]"]
     tokenizer.add_special_tokens([*tags, "</think>"])
     lark = Lark({tag: tokenizer.token_to_id(tag) for tag in tags})
-    calls = kind.grammar(lark, list(TOOLS.values()), parallel=True)
-    start = lark.text_or(calls, kind.openers[0], [tokenizer.token_to_id("</think>")])
+    start = kind.text_or_calls(
+        lark, list(TOOLS.values()), True, [tokenizer.token_to_id("</think>")]
+    )
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
 
     def allows(text):
@@ -312,8 +326,17 @@ def test_text_is_free_until_a_call_begins(name, special):
         return matcher.consume_tokens(ids) and matcher.is_accepting()
 
     good = kind.write([Call("f", {"n": 2, "b": True}), Call("f_2", {})])
+    bad = kind.write([Call("f", {"n": "two", "b": True})])
+    if kind.bare:  # A call begins the output, or follows an opener that is one token.
+        for text in ("a < b [é]", '{"name": "Ada"}', "[1, 2]", "fine\nthen", "Like " + bad):
+            assert allows(text)
+        for before in ["", "Hm." + kind.openers[0]][: 1 + special]:
+            assert allows(before + good)
+            assert not allows(before + bad)
+        assert not allows("\n" + bad)
+        return
     for text in ("", "a < b [é] <tool\n", "hm</think>so "):
         assert allows(text)
         assert allows(text + good)
-        assert not allows(text + kind.write([Call("f", {"n": "two", "b": True})]))
+        assert not allows(text + bad)
         assert not allows(text + kind.write([Call("unknown", {})]))

@@ -165,3 +165,42 @@ def test_a_template_s_work_and_text_are_bounded_by_the_size_of_its_input():
         deep = [deep]
     with pytest.raises(TemplateFailed, match="longer than"):
         ChatTemplate("{{ tools | tojson(indent=4) }}", {}).render([], tools=deep)
+
+
+@pytest.mark.parametrize("source", [PLAIN, PLAIN.replace("m.content", "m.content | trim")])
+@pytest.mark.parametrize("prefill", ["It is ", "It is\n\n", " It is"])
+def test_a_prefill_ends_as_in_transformers(source, prefill):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": prefill}]
+    expected = render_jinja_template([messages], chat_template=source, continue_final_message=True)
+    turns = [tuple(message.values()) for message in messages]
+    assert render(source, *turns, continue_final=True) == expected[0][0]
+
+
+SHOWS_ALL = (
+    "{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}]{% endfor %}"
+)
+THOUGHT = {"type": "thinking", "thinking": "Hm."}
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ({"role": "assistant", "content": None, "refusal": "No."}, "[|No.]"),
+        ({"role": "assistant", "content": "Well.", "refusal": "No."}, "[|Well.\nNo.]"),
+        ({"role": "assistant", "content": [THOUGHT, *parts("Four.")]}, "[Hm.|Four.]"),
+        ({"role": "assistant", "content": [THOUGHT | {"thinking": parts("Hm.")}]}, "[Hm.|]"),
+        ({"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}]}, "[|]"),
+        ({"role": "tool", "content": [{"type": "tool_reference", "name": "f"}]}, "The tool f can"),
+        ({"role": "tool", "content": [{"type": "image_url", "image_url": {}}]}, "cannot see"),
+        ({"role": "tool", "content": [{"type": "file", "file": {}}]}, "A file"),
+        ({"role": "user", "content": [{"type": "novel"}]}, "A part of type 'novel'"),
+        (
+            {"role": "assistant", "tool_calls": [{"custom": {"name": "f", "input": "ls"}}]},
+            '{"name": "f", "arguments": {"input": "ls"}}',
+        ),
+    ],
+)
+def test_no_earlier_message_ends_a_conversation(message, expected):
+    chat = ChatFormat(ChatTemplate(SHOWS_ALL, {}), "auto")
+    assert expected in chat.render([message, {"role": "user", "content": "Go on."}], {})

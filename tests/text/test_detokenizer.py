@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.text.detokenizer import Detokenizer, StopStrings
+from stoker.text.detokenizer import Detokenizer
 from stoker.text.tokenizer import Tokenizer
 from tests.support.tiny import VOCAB, WORDS, write_tokenizer
 
@@ -62,25 +62,3 @@ def test_a_character_waits_for_its_last_byte(pair, byte_level):
     a, *tea = ours.encode("!茶", special=False)[-4:]
     assert streamed(ours, [a], tea + tea[:2]) == ["", "", "茶", "", "", "\ufffd"]
     assert streamed(ours, [a, *tea[:2]], [a]) == ["!", ""]  # The prompt's fragment does not leak.
-
-
-@given(
-    pieces=st.lists(st.text("ab茶", max_size=4)),
-    stops=st.lists(st.text("ab茶", min_size=1, max_size=5), max_size=3),
-    keep=st.booleans(),
-)
-def test_stop_strings_cut_where_the_first_one_ends(pieces, stops, keep):
-    text = "".join(pieces)
-    ends = [(text.find(s) + len(s), text.find(s), s) for s in stops if s in text]
-    end, start, stop = min(ends, default=(len(text), len(text), None))
-    matcher, out = StopStrings(stops, keep), ""
-    for piece in pieces:
-        out += matcher.push(piece)
-        if matcher.found:
-            break
-    assert (out + matcher.flush(), matcher.found) == (text[: end if keep else start], stop)
-
-
-def test_only_what_could_begin_a_stop_string_is_held_back():
-    matcher = StopStrings(["STOP"], False)
-    assert [matcher.push(piece) for piece in ("a S", "T", "ILL ", "x")] == ["a ", "", "STILL ", "x"]

@@ -18,8 +18,8 @@ from stoker.engine.admission import Admission
 from stoker.engine.request import Delta
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrator
-from stoker.text.conversation import plain_text
 from stoker.text.events import Arguments, CallStart, Content, Event, Finish, Reasoning
+from stoker.text.parts import plain_text
 from stoker.text.placeholders import without_placeholders
 
 _UNUSED = ("refusal", "annotations", "audio", "function_call", "reasoning", "reasoning_content")
@@ -60,6 +60,8 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
             conversation,
             body,
             illustrator,
+            split_reasoning=bool(service.config.chat.reasoning_format)
+            or not body.include_reasoning,
             add_special_tokens=body.add_special_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             logprobs_field="top_logprobs",
@@ -99,7 +101,9 @@ class ChatReply(Reply):
         said, choice = self._said(deltas, self._echo)
         for call in said.get("tool_calls", ()):
             del call["index"]
-        parsed = self._turn.prompt.reasoning or said.keys() & {"tool_calls", "function_call"}
+        thinking = self.job.thinking
+        reasons = self._turn.splits_reasoning and thinking and thinking.opened
+        parsed = reasons or said.keys() & {"reasoning", "tool_calls", "function_call"}
         empty = {"role": self._role, "content": None if parsed else ""} | dict.fromkeys(_UNUSED)
         return {"index": deltas[0].index, "message": empty | said} | choice
 

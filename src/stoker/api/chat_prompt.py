@@ -1,25 +1,26 @@
 """From a conversation in a request to the text of a prompt."""
 
 import logging
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from stoker.api.tools import Offer, read_offer
 from stoker.config import ChatConfig
-from stoker.engine.request import ClientInput
-from stoker.errors import RequestError
+from stoker.engine.request import ClientInput, Thinking
+from stoker.errors import RequestError, UsageError
 from stoker.logs import printable
 from stoker.text import reasoning
 from stoker.text.calls.format import CallFormat
-from stoker.text.conversation import ChatFormat, plain_text
+from stoker.text.conversation import ChatFormat
+from stoker.text.conversation import Effort as Effort
+from stoker.text.parts import plain_text
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 from stoker.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
 # A keyword argument may not stand in for the template, or for what the request says elsewhere.
 _RESERVED = ("chat_template", "messages", "add_generation_prompt", "tokenize")
+_DROPS_USER = "leaves out what the user says"
 
 
 class Conversation(ClientInput, kw_only=True):
@@ -54,7 +55,7 @@ class Prompt(NamedTuple):
     text: str
     offer: Offer
     calls: type[CallFormat]
-    reasoning: reasoning.ReasoningStyle | None  # None: the output does not begin with any.
+    thinking: Thinking | None  # None: the output cannot begin with reasoning.
 
 
 class ChatPrompter:
@@ -63,9 +64,21 @@ class ChatPrompter:
     ) -> None:
         self._config, self._tokenizer = config, tokenizer
         self._format: ChatFormat | None = None
+        self._tool_format: ChatFormat | None = None  # For requests with tools.
         if template:
-            self._format = ChatFormat(template, config.content_format, config.tool_format)
-            _log_choices(config, template, self._format)
+            self._format = self._tool_format = self._formatted(template)
+            if template.for_tools:
+                self._tool_format = self._formatted(template.for_tools)
+            if self._format.drops_user or self._tool_format.drops_user:
+                if config.template:
+                    raise UsageError(
+                        f"--chat-template {_DROPS_USER}: it begins {template.source[:40]!r}.",
+                        "Check that it is the Jinja file that you meant.",
+                    )
+                log.warning(
+                    "The model's chat template %s. Pass one with --chat-template", _DROPS_USER
+                )
+            _log_choices(config, self._tool_format)
 
     def render(self, body: Conversation) -> str:
         return self.prompt(body).text
@@ -79,8 +92,10 @@ class ChatPrompter:
                 param="continue_final_message",
             )
         opening, continuing = body.add_generation_prompt, body.continue_final_message
-        offer, chat_format = body.offer(), self._format_for(body)
-        variables = self._variables(body, offer)
+        offer = body.offer()
+        shown = offer.shown if offer.tools or not self._config.exclude_unused_tools else []
+        chat_format = self._format_for(body, with_tools=bool(shown))
+        variables = self._variables(body, shown, chat_format)
         text = chat_format.render(
             body.messages,
             variables,
@@ -88,13 +103,24 @@ class ChatPrompter:
             continue_final=continuing,
             may_call=bool(offer.tools),
         )
-        named = self._config.reasoning_format
-        style = reasoning.STYLES[named] if named else None
+        parser = self._config.reasoning_format
+        markers = chat_format.markers or (reasoning.THINK if parser else None)
+        if markers is None:
+            return Prompt(text, offer, chat_format.calls, None)
         continued = plain_text(body.messages[-1].get("content")) if continuing else None
-        reasons = style is not None and style.follows(text, variables, continued)
-        return Prompt(text, offer, chat_format.calls, style if reasons else None)
+        # A template that opens the reasoning itself has the last word on whether there is any.
+        assumed = (
+            parser is not None
+            and not chat_format.opens_reasoning
+            and reasoning.always_reasons(parser, variables)
+        )
+        thinking = reasoning.thinking_after(markers, text, continued, assumed)
+        return Prompt(text, offer, chat_format.calls, thinking)
 
-    def _format_for(self, body: Conversation) -> ChatFormat:
+    def _formatted(self, template: ChatTemplate) -> ChatFormat:
+        return ChatFormat(template, self._config.content_format, self._config.tool_format)
+
+    def _format_for(self, body: Conversation, with_tools: bool) -> ChatFormat:
         source = body.chat_template or body.chat_template_kwargs.get("chat_template")
         if source and not self._config.trust_request_template:
             raise RequestError(
@@ -109,29 +135,42 @@ class ChatPrompter:
                 raise RequestError(
                     f"chat_template is not valid Jinja: {error}.", param="chat_template"
                 ) from None
-            return ChatFormat(template, self._config.content_format, self._config.tool_format)
-        if self._format is None:
+            chat_format: ChatFormat | None = self._formatted(template)
+        else:
+            chat_format = self._tool_format if with_tools else self._format
+        if chat_format is None:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages.",
                 "Use /v1/completions, or start the server with --chat-template.",
                 param="messages",
             )
-        return self._format
+        if chat_format.drops_user:
+            raise RequestError(
+                f"The chat template {_DROPS_USER}.",
+                "Send another." if source else "Start the server with --chat-template.",
+                param="chat_template" if source else "messages",
+            )
+        return chat_format
 
-    def _variables(self, body: Conversation, offer: Offer) -> dict[str, Any]:
+    def _variables(
+        self, body: Conversation, tools: list[dict[str, Any]], chat_format: ChatFormat
+    ) -> dict[str, Any]:
         variables = dict(self._config.template_kwargs)
         if body.reasoning_effort:
-            variables["reasoning_effort"] = body.reasoning_effort
             variables["enable_thinking"] = body.reasoning_effort != "none"
-        variables |= body.chat_template_kwargs
-        if offer.shown and (offer.tools or not self._config.exclude_unused_tools):
-            variables["tools"] = offer.shown
+            if effort := chat_format.nearest_effort(body.reasoning_effort):
+                variables["reasoning_effort"] = effort
+        for name, value in body.chat_template_kwargs.items():
+            if value is not None or name not in variables:  # As in vLLM, null keeps a default.
+                variables[name] = value
+        if tools:
+            variables["tools"] = tools
         if body.documents:
             variables["documents"] = body.documents
         return {name: value for name, value in variables.items() if name not in _RESERVED}
 
 
-def _log_choices(config: ChatConfig, template: ChatTemplate, chat_format: ChatFormat) -> None:
+def _log_choices(config: ChatConfig, chat_format: ChatFormat) -> None:
     name = chat_format.tool_format or "hermes"
     if not chat_format.shows_tools:
         log.info(
@@ -141,8 +180,8 @@ def _log_choices(config: ChatConfig, template: ChatTemplate, chat_format: ChatFo
         log.info("The chat template shows no known format of tool calls, so Stoker asks for hermes")
     elif not config.tool_format:
         log.info("Tool calls are read as %s, going by the chat template", name)
-    if reasoning.CLOSING in template.source and not config.reasoning_format:
-        log.info("Reasoning stays in the content; --reasoning-parser sends it apart")
-    if unread := [name for name in config.template_kwargs if name not in template.source]:
+    if chat_format.markers and not config.reasoning_format:
+        log.info("Chat completions keep reasoning in the content; --reasoning-parser splits it off")
+    if unread := [name for name in config.template_kwargs if name not in chat_format.source]:
         names = printable(", ".join(unread))
         log.warning("--default-chat-template-kwargs: the template never reads %s", names)

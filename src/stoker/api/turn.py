@@ -1,19 +1,19 @@
 """An assistant's turn, whatever the protocol: a conversation goes in, and events come out."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from stoker.api.chat_prompt import Conversation, Prompt
+from stoker.api.chat_prompt import Conversation
 from stoker.api.service import Service
+from stoker.api.turn_grammar import TurnGrammar, turn_grammar
 from stoker.engine.admission import Admission
-from stoker.engine.request import Constraint, Delta, Options, Request, Thinking
+from stoker.engine.request import Constraint, Delta, Options, Request, Validation
 from stoker.media.prompt import Illustrator
-from stoker.text.calls.format import CallFormat
-from stoker.text.calls.lark import Lark
-from stoker.text.calls.schemas import Schema
-from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
-from stoker.text.reasoning import CLOSING, OPENING, ReasoningParser
+from stoker.text.calls.tool import Tool
+from stoker.text.events import Arguments, CallStart, Content, Event, Finish
+from stoker.text.output import OutputParser
 
 
 class Turn:
@@ -27,30 +27,44 @@ class Turn:
         options: Options,
         illustrator: Illustrator | None = None,
         constraint: Constraint | None = None,
+        *,
+        split_reasoning: bool = True,
         **fields: Any,
     ) -> None:
-        """A `constraint` on the answer replaces the options' own. `fields` are a `Request`'s."""
+        """A `constraint` on the answer replaces the options' own. `fields` are a `Request`'s.
+
+        Without `split_reasoning`, reasoning stays in the content, unless that is constrained.
+        """
         fields.setdefault("add_special_tokens", False)
         fields.setdefault("prompt_field", "messages")
         tokenizer = admission.tokenizer(fields["prompt_field"])
         self.prompt = prompt = service.prompter.prompt(conversation)
         illustrated = illustrator(prompt.text) if illustrator else None
         self.text = illustrated.text if illustrated else prompt.text
-        call_tags = tokenizer.tag_ids(prompt.calls.tags if prompt.offer.tools else ())
-        think_tags = tokenizer.tag_ids((OPENING, CLOSING))
-        reasoning_tags = think_tags if prompt.reasoning else {}
-        answer = constraint or options.constraint()
+        offer, answer = prompt.offer, constraint or options.constraint()
+        grammar = turn_grammar(prompt, tokenizer, answer, options, service.config)
         request = Request(
             prompts=[illustrated or prompt.text],
             options=options,
-            constraint=_constraint(prompt, Lark(call_tags), answer, think_tags.values()),
-            thinking=Thinking(OPENING, CLOSING, opened=True) if prompt.reasoning else None,
+            constraint=grammar.constraint,
+            thinking=grammar.thinking if grammar.after_reasoning else None,
             **fields,
         )
-        self.job = admission.admit(request)
-        self.job.tag_ids = frozenset((call_tags | reasoning_tags).values())
-        parser = prompt.calls.factory(prompt.offer.tools) if prompt.offer.tools else None
-        self.readers = [Reader(prompt, parser() if parser else None) for _ in range(options.n)]
+        self.job = job = admission.admit(request)
+        thinking = job.thinking = grammar.thinking
+        job.free_text = grammar.free_text
+        tags = prompt.calls.tags if offer.tools else ()
+        markers = (thinking.opening, thinking.closing) if thinking else ()
+        job.tag_ids = frozenset(tokenizer.tag_ids(tags + markers).values())
+
+        constrained = answer is not None and grammar.after_reasoning
+        self.splits_reasoning = thinking is not None and (split_reasoning or constrained)
+        calls = prompt.calls.factory(offer.tools) if offer.tools else None
+        parser = partial(OutputParser, thinking, calls, parallel=offer.parallel)
+        if grammar.answer_schema is not None or any(t.strict for t in offer.tools.values()):
+            job.validations = partial(_validations, parser, offer.tools, offer.field, grammar)
+        split = self.splits_reasoning
+        self.readers = [Reader(parser(split=split), split) for _ in range(options.n)]
 
     @property
     def reasoning_tokens(self) -> int:
@@ -63,72 +77,44 @@ class Turn:
 class Reader:
     """Turns one choice's deltas into events, of which the last is a `Finish`."""
 
-    def __init__(self, prompt: Prompt, calls: CallFormat | None) -> None:
-        offer, style = prompt.offer, prompt.reasoning
+    def __init__(self, parser: OutputParser, split: bool) -> None:
         self.reasoning_tokens = 0
-        self._calls = calls
-        interruptions = style.interruptions if style and offer.tools else ()
-        self._reasoning = ReasoningParser(interruptions) if style else None
-        self._parallel = offer.parallel
-        self._called = False
+        self._parser, self._split = parser, split
 
     @property
     def reasoning(self) -> bool:
         """Whether the next token will count as reasoning."""
-        return self._reasoning is not None and self._reasoning.inside
+        return self._split and self._parser.in_reasoning
 
     def read(self, delta: Delta) -> list[Event]:
-        text, reason, last = delta.text, delta.finish_reason, delta.finish_reason is not None
-        events: list[Event] = []
-        if self._reasoning:
-            self.reasoning_tokens += self.reasoning
-            thought, text = self._reasoning.push(text, last)
-            if thought:
-                events.append(Reasoning(thought))
-        if self._calls:
-            events += filter(self._wanted, self._calls.push(text, last))
-        elif text:
-            events.append(Content(text))
-        if reason:
-            called = self._called and reason == "stop"
-            events.append(Finish("tool_calls" if called else reason, delta.stop_reason))
+        was_reasoning = self.reasoning
+        finish = Finish(delta.finish_reason, delta.stop_reason) if delta.finish_reason else None
+        events = self._parser.push(delta.text, finish)
+        self.reasoning_tokens += was_reasoning or self.reasoning
         return events
 
-    def _wanted(self, event: Event) -> bool:
-        if not isinstance(event, CallStart | Arguments | CallEnd):
-            return True
-        if event.index and not self._parallel:
-            return False
-        self._called = isinstance(event, CallEnd)
-        return True
 
-
-def _constraint(
-    prompt: Prompt, lark: Lark, answer: Constraint | None, text_tags: Iterable[int]
-) -> Constraint | None:
-    offer, calls = prompt.offer, prompt.calls
-    schema = _schema(answer) if answer and offer.tools and not offer.forced else None
-    # Where a call needs no opener, nothing says in time that one has begun.
-    strict = not answer and not calls.bare and any(tool.strict for tool in offer.tools.values())
-    if not offer.forced and schema is None and not strict:
-        return answer
-    start = calls.grammar(lark, list(offer.tools.values()), offer.parallel)
-    if strict and not offer.forced:
-        start = lark.text_or(start, calls.openers[0], text_tags)
-        return Constraint("grammar", lark.source(start), offer.field)
-    if schema is not None:
-        # An agent sends its answer's schema on every turn, and must still be able to call.
-        start = lark.either([start, lark.json(schema)])
-    field = answer.field if answer and schema is not None else offer.field
-    gap = r'"\n"? "\n"? ' if prompt.reasoning else ""
-    return Constraint("grammar", lark.source(gap + start), field)
-
-
-def _schema(answer: Constraint) -> Schema | None:
-    if answer.kind != "json":
-        return {"type": "object"} if answer.kind == "json_object" else None
-    try:
-        schema = json.loads(answer.value) if isinstance(answer.value, str) else answer.value
-    except (ValueError, RecursionError):
-        return None  # Admission says what is wrong with it.
-    return schema if isinstance(schema, dict) else None
+def _validations(
+    parser: Callable[..., OutputParser],
+    tools: dict[str, Tool],
+    field: str,
+    grammar: TurnGrammar,
+    text: str,
+) -> Iterator[Validation]:
+    """What a finished choice must get right: the calls of strict tools, or else its answer."""
+    calls: list[tuple[Tool, list[str]]] = []
+    content = []
+    for event in parser(split=True).push(text, Finish("stop", None)):
+        if isinstance(event, CallStart):
+            calls.append((tools[event.name], []))
+        elif isinstance(event, Arguments):
+            calls[-1][1].append(event.text)
+        elif isinstance(event, Content):
+            content.append(event.text)
+    for tool, arguments in calls:
+        if tool.strict:
+            subject = f"The call of {tool.name}"
+            yield Validation(json.dumps(tool.parameters), "".join(arguments), subject, field)
+    if grammar.constraint and grammar.answer_schema is not None and not calls:
+        schema = json.dumps(grammar.answer_schema)
+        yield Validation(schema, "".join(content), "The answer", grammar.constraint.field)

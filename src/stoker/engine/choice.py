@@ -3,7 +3,8 @@
 from stoker.engine.request import Delta, Job
 from stoker.errors import GenerationFailed, RequestError
 from stoker.messages import Logprobs, Output
-from stoker.text.detokenizer import Detokenizer, StopStrings
+from stoker.text.detokenizer import Detokenizer
+from stoker.text.stops import StopStrings
 from stoker.text.tokenizer import Tokenizer
 
 
@@ -19,7 +20,7 @@ class Choice:
         self._scores: list[Logprobs] | None = None if options.prompt_logprobs is None else []
         skip = options.skip_special_tokens
         self._text = Detokenizer(tokenizer, self.prompt, skip, job.tag_ids) if tokenizer else None
-        self._stops = StopStrings(job.stops, options.include_stop_str_in_output)
+        self._stops = StopStrings(_stops(job), options.include_stop_str_in_output, job.thinking)
 
     def advance(self, output: Output) -> Delta | None:
         if self.finished:  # The replica ran on before it heard of a stop string.
@@ -75,8 +76,20 @@ class Choice:
             return ""
         options = self._job.options
         hidden = output.ending == "stop" and not options.include_stop_str_in_output
-        text = "" if hidden else self._text.push(output.token)
-        if output.ending:
-            text += self._text.flush()
-        text = self._stops.push(text, armed=self.produced > options.min_tokens)
-        return text + self._stops.flush() if output.ending else text
+        armed, last = self.produced > options.min_tokens, output.ending is not None
+        text = ""
+        if not hidden and (skipped := self._text.skipped(output.token)):
+            text = self._stops.push_skipped(skipped, armed=armed)
+            if self._stops.found is not None:
+                return text
+        new = "" if hidden else self._text.push(output.token)
+        if last:
+            new += self._text.flush()
+        return text + self._stops.push(new, armed=armed, last=last)
+
+
+def _stops(job: Job) -> list[str]:
+    """None where a grammar decides the end, since a reply that ends with `stop` must meet it."""
+    guidance = job.samplings[0].guidance
+    grammar = guidance.grammar if guidance else None
+    return job.stops if grammar is None or grammar.kind == "choice" or job.free_text else []

@@ -134,6 +134,8 @@ class Job(Struct, kw_only=True):
     stops: list[str]
     quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.
     tag_ids: frozenset[int] = frozenset()  # Special tokens that a parser reads, so never skipped.
+    thinking: Thinking | None = None  # How the output begins. Stop strings wait for the answer.
+    free_text: bool = False  # Its grammar holds only calls, so a stop string may end the rest.
     constraint_field: str | None = None
     # From the whole text of a choice that ended with `stop`, with its reasoning. It is called off
     # the event loop, and may raise a RequestError. None: the answer, if a schema constrains it.

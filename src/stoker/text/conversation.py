@@ -3,19 +3,23 @@
 import json
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from stoker.config import ToolFormat
 from stoker.errors import RequestError
 from stoker.text.calls import FORMATS, format_of, teaching
 from stoker.text.calls.json_formats import HermesList
 from stoker.text.calls.tool import Call
+from stoker.text.parts import plain_text, read_parts
 from stoker.text.placeholders import with_image_parts
+from stoker.text.reasoning import Markers, markers_of
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 
 ContentFormat = Literal["auto", "string", "openai"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates read any of these.
 _CONTINUE = "\ue000continue\ue000"
 _PROBE_ID = "123456789"
 _PROBE_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
@@ -34,7 +38,7 @@ class ChatFormat:
         content_format: ContentFormat,
         tool_format: ToolFormat | None = None,
     ) -> None:
-        self._template = template
+        self._template, self.source = template, template.source
         strings = self._keeps("user")
         parts = self._keeps("user", parts=True)
         self._keep_parts = content_format == "openai" or (content_format == "auto" and parts)
@@ -67,6 +71,21 @@ class ChatFormat:
         roles = ("tool", "observation") if "observation" in template.source else ("tool",)
         self._result_role = next((r for r in roles if self._keeps_results(r) or not works), "user")
 
+        self.drops_user = self._drops_user()
+        self.markers: Markers | None = markers_of(template.source)
+        asked = self._probe(enable_thinking=True, thinking=True).rstrip()
+        self.opens_reasoning = self.markers is not None and asked.endswith(self.markers.opening)
+        reads_effort = "reasoning_effort" in template.source
+        self._efforts = [e for e in _EFFORTS if reads_effort and self._takes_effort(e)] or _EFFORTS
+
+    def nearest_effort(self, wanted: Effort) -> Effort | None:
+        """Of those that the template takes. None for "none", if it takes only a switch for that."""
+        if wanted == "none":
+            return wanted if wanted in self._efforts else None
+        rank = _EFFORTS.index
+        taken = [effort for effort in reversed(self._efforts) if effort != "none"]
+        return min(taken, key=lambda effort: abs(rank(effort) - rank(wanted)), default=None)
+
     def render(
         self,
         messages: Sequence[Message],
@@ -76,7 +95,8 @@ class ChatFormat:
         continue_final: bool = False,
         may_call: bool = False,
     ) -> str:
-        fitted = [self._normal(m, f"messages[{i}]") for i, m in enumerate(messages)]
+        newest = len(messages) - 1
+        fitted = [self._normal(m, f"messages[{i}]", i == newest) for i, m in enumerate(messages)]
         if may_call and not self._explains_calls:
             fitted = self._teach(fitted, variables["tools"])
         fitted = [turn for message in fitted for turn in self._turns(message)]
@@ -84,7 +104,7 @@ class ChatFormat:
             _remind(fitted)
         fitted = self._arrange(fitted)
         if continue_final:
-            fitted[-1]["content"] = plain_text(fitted[-1]["content"]) + _CONTINUE
+            fitted[-1]["content"] = plain_text(fitted[-1]["content"]) + f"{_CONTINUE} "
         for message in fitted:
             if self._only_parts and isinstance(message["content"], str):
                 message["content"] = _parts(message["content"])
@@ -95,12 +115,14 @@ class ChatFormat:
         except TemplateFailed as error:
             raise RequestError(f"The chat template failed: {error}", param="messages") from None
         if continue_final:
-            text, found, _ = text.rpartition(_CONTINUE)
+            text, found, after = text.rpartition(_CONTINUE)
             if not found:
                 raise RequestError(
                     "The chat template leaves out the final message, so it cannot be continued.",
                     param="continue_final_message",
                 )
+            if not after.startswith(" "):  # The template trims its messages.
+                text = text.rstrip()
         return text
 
     def _keeps(self, *roles: str, parts: bool = False) -> bool:
@@ -117,7 +139,20 @@ class ChatFormat:
 
     def _keeps_results(self, role: str) -> bool:
         result = {"role": role, "content": "probe_result", "tool_call_id": _PROBE_ID}
-        return "probe_result" in self._probe(_probe_turn(1), result)
+        return "probe_result" in self._probe(_probe_turn(int(self._shows_calls)), result)
+
+    def _drops_user(self) -> bool:
+        """Whether it renders, and gives the same prompt whatever a user says."""
+        try:
+            first, second = (
+                self.render([{"role": "user", "content": text}], {}) for text in ("Hi", "Why not?")
+            )
+        except RequestError:
+            return False
+        return first == second
+
+    def _takes_effort(self, effort: Effort) -> bool:
+        return bool(self._probe(reasoning_effort=effort, enable_thinking=effort != "none"))
 
     def _probe(self, *turns: Message, **variables: Any) -> str:
         messages = [{"role": "user", "content": "probe"}, *turns]
@@ -128,14 +163,16 @@ class ChatFormat:
         except TemplateFailed:
             return ""
 
-    def _normal(self, given: Message, where: str) -> Message:
+    def _normal(self, given: Message, where: str, newest: bool) -> Message:
         message = {key: value for key, value in given.items() if value is not None}
         role, content = message.get("role"), message.get("content", "")
         if not isinstance(role, str) or not role:
             raise RequestError(f"{where}.role must be a string.", param="messages")
         message["role"] = self._roles.get(role, role)
+        reasoning = next(filter(None, map(message.get, _REASONING_KEYS)), "")
         if isinstance(content, list):
-            texts = [_text_of(part, f"{where}.content[{i}]") for i, part in enumerate(content)]
+            texts, thought = read_parts(content, f"{where}.content", message["role"], newest)
+            reasoning = reasoning or thought
             # Templates that read parts do so for users, and often print any other role's list.
             as_parts = self._only_parts or (self._keep_parts and role == "user")
             content = _parts(*texts) if as_parts and texts else "\n".join(texts)
@@ -143,6 +180,9 @@ class ChatFormat:
             raise RequestError(
                 f"{where}.content must be a string or a list of parts.", param="messages"
             )
+        refusal = message.pop("refusal", None)
+        if isinstance(refusal, str) and refusal not in (said := plain_text(content)):
+            content = f"{said}\n{refusal}".lstrip("\n")
         message["content"] = content
         if called := message.pop("function_call", None):
             message.setdefault("tool_calls", [{"type": "function", "function": called}])
@@ -152,8 +192,8 @@ class ChatFormat:
                 call["id"] = self.calls.call_id(str(call.get("id") or ""))
         if message["role"] == "tool":
             message["tool_call_id"] = self.calls.call_id(str(message.get("tool_call_id", "")))
-        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if reasoning:
+            message |= dict.fromkeys(_REASONING_KEYS, reasoning)
         return message
 
     def _teach(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
@@ -198,13 +238,6 @@ class ChatFormat:
         return not self._repeats and not {"tool_calls", "metadata"} & {*first, *second}
 
 
-def plain_text(content: Any) -> str:
-    """The text of a message's content, which `render` has accepted."""
-    if isinstance(content, list):
-        return "\n".join(_text_of(part, "content") for part in content)
-    return content or ""
-
-
 def _remind(messages: list[Message]) -> None:
     """After every run of results, so that a prompt still begins with the last turn's."""
     for message, following in pairwise([*messages, {}]):
@@ -233,23 +266,6 @@ def _one_call_each(message: Message) -> list[Message]:
     return turns[:1] + [turn | {"content": ""} for turn in turns[1:]] or [message]
 
 
-def _text_of(part: object, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, dict):
-        raise RequestError(f"{where} must be an object.", param="messages")
-    kind = str(part.get("type") or next(iter(part), "text"))[:40]
-    if kind not in _TEXT_KEYS:
-        raise RequestError(
-            f"{where} is of type {kind!r}, which this server's model does not take.",
-            param="messages",
-        )
-    text = part.get(_TEXT_KEYS[kind])
-    if not isinstance(text, str):
-        raise RequestError(f"{where}.{_TEXT_KEYS[kind]} must be a string.", param="messages")
-    return text
-
-
 def _tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise RequestError(f"{where} must be a list of objects.", param="messages")
@@ -257,7 +273,10 @@ def _tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
 
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    called = call.get("function")
+    called, custom = call.get("function"), call.get("custom")
+    if called is None and isinstance(custom, dict):  # A tool that takes one free text.
+        called = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+        call = {"id": call.get("id"), "type": "function"}
     if not isinstance(called, dict):
         return {key: value for key, value in call.items() if key != "function"}
     return call | {"function": called | {"arguments": _arguments(called.get("arguments"))}}

@@ -1,7 +1,6 @@
 """Text from tokens as they come, one request at a time."""
 
 import codecs
-from bisect import bisect_left
 from collections.abc import Sequence
 
 from stoker.text.tokenizer import Tokenizer
@@ -29,6 +28,12 @@ class Detokenizer:
         self._decoder.decode(b"".join(map(tokenizer.piece, prompt[-_LONGEST_CHARACTER:])))
         self._unfinished = self._decoder.getstate()[0]  # A character that the prompt began.
 
+    def skipped(self, token: int) -> str:
+        """The text of a special token that is left out. Empty for any other token."""
+        if token in self._special and token not in self._tag_ids:
+            return self._tokenizer.piece(token).decode(errors="replace")
+        return ""
+
     def push(self, token: int) -> str:
         if token in self._special and token not in self._tag_ids:
             return ""
@@ -48,37 +53,3 @@ class Detokenizer:
             if not begun.startswith(text[0].encode()):
                 return text[1:]  # Broken for good, but the prompt's and not ours.
         return text
-
-
-class StopStrings:
-    """Passes text on as soon as it cannot be the start of a stop string."""
-
-    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
-        self._stops, self._keep_stop = sorted(stops), keep_stop
-        self._held = ""
-        self.found: str | None = None
-
-    def push(self, text: str, *, armed: bool = True) -> str:
-        if not self._stops:
-            return text
-        old, held = len(self._held), self._held + text
-        matches = [
-            (at + len(stop), at, stop)
-            for stop in (self._stops if armed else ())
-            if (at := held.find(stop, max(0, old - len(stop) + 1))) >= 0
-        ]
-        if matches:
-            end, start, self.found = min(matches)
-            self._held = ""
-            return held[: end if self._keep_stop else start]
-        safe = next((i for i in range(len(held)) if self._begins_stop(held[i:])), len(held))
-        self._held = held[safe:]
-        return held[:safe]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-    def _begins_stop(self, text: str) -> bool:
-        at = bisect_left(self._stops, text)
-        return at < len(self._stops) and self._stops[at].startswith(text)

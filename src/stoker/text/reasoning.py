@@ -1,58 +1,99 @@
 """Telling a model's reasoning from its answer."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from stoker.config import ReasoningFormat
-from stoker.text.scanner import Reading, Scanner
-
-OPENING, CLOSING = "<think>", "</think>"
-
-
-class ReasoningStyle(NamedTuple):
-    switches: tuple[str, ...] = ()  # Template variables that turn reasoning off.
-    interruptions: tuple[str, ...] = ()  # Tags that end it, and belong to the answer.
-
-    def follows(self, prompt: str, variables: Mapping[str, Any], continued: str | None) -> bool:
-        """Whether the output begins with reasoning. `continued` is what it goes on from."""
-        if continued:
-            return continued.rfind(OPENING) > continued.rfind(CLOSING)
-        if (end := prompt.rstrip()).endswith((OPENING, CLOSING)):
-            return end.endswith(OPENING)
-        switches = [variables[name] for name in self.switches if variables.get(name) is not None]
-        return not switches or any(switches)
+from stoker.messages import Thinking
+from stoker.text.scanner import SPACE, Reading, Scanner, Sink
 
 
-STYLES: dict[ReasoningFormat, ReasoningStyle] = {
-    "deepseek_r1": ReasoningStyle(),
-    "qwen3": ReasoningStyle(("enable_thinking",), ("<tool_call>",)),
-    "glm45": ReasoningStyle(("enable_thinking", "thinking"), ("<tool_call>",)),
+class Markers(NamedTuple):
+    opening: str
+    closing: str
+
+
+THINK = Markers("<think>", "</think>")
+MARKERS = (
+    THINK,
+    Markers("[THINK]", "[/THINK]"),
+    Markers("<seed:think>", "</seed:think>"),
+    Markers("<thought>", "</thought>"),
+)
+
+
+def markers_of(template: str) -> Markers | None:
+    return next((pair for pair in MARKERS if any(tag in template for tag in pair)), None)
+
+
+_SWITCHES = ("enable_thinking", "thinking")  # Template variables that turn reasoning on or off.
+_ON_BY_DEFAULT: dict[ReasoningFormat, bool] = {
+    "deepseek_r1": True,
+    "deepseek_v3": False,
+    "glm45": True,
+    "qwen3": True,
 }
 
 
-class ReasoningParser:
-    def __init__(self, interruptions: tuple[str, ...]) -> None:
-        self.inside = True
-        self._text = Scanner()
-        self._reasoning: list[str] = []
-        self._answer: list[str] = []
-        self._reading = self._read(interruptions)
+def always_reasons(parser: ReasoningFormat, variables: Mapping[str, Any]) -> bool:
+    """Whether a reasoning parser takes the output for reasoning though nothing opened it."""
+    switches = [variables[name] for name in _SWITCHES if name in variables]
+    return any(switches) if switches else _ON_BY_DEFAULT[parser]
 
-    def push(self, text: str, last: bool) -> tuple[str, str]:
-        """What this text adds to the reasoning, and to the answer."""
+
+def thinking_after(
+    markers: Markers, prompt: str, continued: str | None, assumed: bool
+) -> Thinking | None:
+    """How the output of a prompt begins. None if it cannot begin with reasoning.
+
+    `continued` is the text of a final message that the output goes on from. With `assumed`, the
+    output is reasoning unless the prompt says otherwise.
+    """
+    if continued:
+        inside = continued.rfind(markers.opening) > continued.rfind(markers.closing)
+        return Thinking(*markers, opened=True) if inside else None
+    end = prompt.rstrip()
+    if end.endswith(markers.closing):
+        return None
+    return Thinking(*markers, opened=assumed or end.endswith(markers.opening))
+
+
+class Span(NamedTuple):
+    """Part of an output. A gap is the white space between the reasoning and the answer."""
+
+    kind: Literal["opening", "reasoning", "closing", "gap", "answer"]
+    text: str
+
+
+class ReasoningParser:
+    """Cuts an output into spans, which together are all of its text."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self.inside = thinking.opened
+        self._thinking = thinking
+        self._text = Scanner()
+        self._spans: list[Span] = []
+        self._reading = self._read()
+
+    def push(self, text: str, last: bool) -> list[Span]:
         self._text.feed(text, last)
         next(self._reading, None)
-        added = "".join(self._reasoning), "".join(self._answer)
-        self._reasoning.clear()
-        self._answer.clear()
-        return added
+        spans, self._spans = self._spans, []
+        return [span for span in spans if span.text]
 
-    def _read(self, interruptions: tuple[str, ...]) -> Reading[None]:
+    def _read(self) -> Reading[None]:
         space = yield from self._text.space()
-        if not (yield from self._text.take(OPENING)):
-            self._reasoning.append(space)
-        tag = yield from self._text.until((CLOSING, *interruptions), self._reasoning.append)
-        self.inside = False
-        if tag != CLOSING:
-            self._answer.append(tag)
-        yield from self._text.until((), self._answer.append)
+        if opening := (yield from self._text.take(self._thinking.opening)):
+            self.inside = True
+            self._spans.append(Span("opening", space + opening))
+        else:
+            self._spans.append(Span("reasoning" if self.inside else "answer", space))
+        if self.inside:
+            closing = yield from self._text.until((self._thinking.closing,), self._to("reasoning"))
+            self.inside = False
+            self._spans.append(Span("closing", closing))
+            yield from self._text.run(SPACE, self._to("gap"))
+        yield from self._text.until((), self._to("answer"))
+
+    def _to(self, kind: Literal["reasoning", "gap", "answer"]) -> Sink:
+        return lambda text: self._spans.append(Span(kind, text))

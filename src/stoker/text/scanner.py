@@ -13,7 +13,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_SPACE = re.compile(r"\s*")
+SPACE = re.compile(r"\s*")
 _UNQUOTED = re.compile(r"""[^][{}(),<"']*""")
 _QUOTED = re.compile(r"""[^\\"']*""")
 
@@ -24,8 +24,15 @@ class Scanner:
     def __init__(self) -> None:
         self._text, self._at, self._ended = "", 0, False
         self._kept: list[str] | None = None
+        self._dropped = 0
+
+    @property
+    def position(self) -> int:
+        """How many characters have been read."""
+        return self._dropped + self._at
 
     def feed(self, text: str, last: bool) -> None:
+        self._dropped += self._at
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
 
     def keep(self, text: str = "") -> None:
@@ -43,31 +50,45 @@ class Scanner:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, *tags: str) -> Reading[str]:
-        """Read whichever tag comes next, if one does."""
+    def sees(self, *tags: str) -> Reading[str]:
+        """Whichever tag comes next, if one does. It is not read."""
         while True:
             for tag in tags:
                 if self._text.startswith(tag, self._at):
-                    return self._advance(len(tag))
+                    return tag
             if self._ended or not any(map(self._ends_within, tags)):
                 return ""
             yield
+
+    def take(self, *tags: str) -> Reading[str]:
+        """Read whichever tag comes next, if one does."""
+        tag = yield from self.sees(*tags)
+        return self._advance(len(tag))
 
     def token(self, *tags: str) -> Reading[str]:
         """Like `take`, but past any white space, and past a tag that the end cut short."""
         yield from self.space()
         tag = yield from self.take(*tags)
         if not tag and any(map(self._ends_within, tags)):
-            self._at = len(self._text)
+            self._advance(len(self._text) - self._at)
         return tag
 
     def space(self) -> Reading[str]:
-        return self.word(_SPACE)
+        return self.word(SPACE)
 
     def word(self, characters: re.Pattern[str]) -> Reading[str]:
         pieces: list[str] = []
-        yield from self._run(characters, pieces.append)
+        yield from self.run(characters, pieces.append)
         return "".join(pieces)
+
+    def run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+        """Pass text on for as long as it is made of these characters."""
+        while True:
+            if found := characters.match(self._text, self._at):
+                sink(self._advance(len(found[0])))
+            if self._at < len(self._text) or self._ended:
+                return
+            yield
 
     def until(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Pass text on up to the first tag, and read that. Gives the tag, or nothing at the end."""
@@ -83,11 +104,11 @@ class Scanner:
         sink(self._advance(found.start() - self._at))
         return self._advance(len(found[0]))
 
-    def value(self, sink: Sink, *, python: bool = False) -> Reading[bool]:
-        """Pass on one value by its brackets and quotes alone. Says whether it came to its end."""
+    def python_value(self, sink: Sink) -> Reading[bool]:
+        """Pass on one expression by its brackets and quotes. Says whether it came to its end."""
         depth = 0
         while True:
-            yield from self._run(_UNQUOTED, sink)
+            yield from self.run(_UNQUOTED, sink)
             mark = yield from self.peek()
             if not mark or mark == "<":  # A closing tag ends a value that lacks a bracket.
                 return False
@@ -95,17 +116,15 @@ class Scanner:
                 return True
             sink(self._advance(1))
             depth += (mark in "([{") - (mark in ")]}")
-            if mark == '"' or (python and mark == "'"):
-                more = (yield from self.take(mark * 2)) if python else ""
+            if mark in ('"', "'"):
+                more = yield from self.take(mark * 2)
                 sink(more)
                 if not (yield from self._string(mark + more, sink)):
                     return False
-            if not depth and not python:
-                return True
 
     def _string(self, quote: str, sink: Sink) -> Reading[bool]:
         while True:
-            yield from self._run(_QUOTED, sink)
+            yield from self.run(_QUOTED, sink)
             if (yield from self.take(quote)):
                 sink(quote)
                 return True
@@ -114,14 +133,6 @@ class Scanner:
             if not (yield from self.peek()):
                 return False
             sink(self._advance(1))
-
-    def _run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
-        while True:
-            if found := characters.match(self._text, self._at):
-                sink(self._advance(len(found[0])))
-            if self._at < len(self._text) or self._ended:
-                return
-            yield
 
     def _advance(self, count: int) -> str:
         text = self._text[self._at : self._at + count]

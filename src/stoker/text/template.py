@@ -11,11 +11,12 @@ import jinja2
 from jinja2 import ext, nodes, parser
 
 from stoker.checkpoint.files import read_model_text, read_object
-from stoker.errors import CheckpointError
+from stoker.errors import CheckpointError, UsageError
 from stoker.text.render_budget import BudgetedSandbox, RenderBudget, current_budget
 
 Message = dict[str, Any]
 
+_NAMES = ("default", "tool_use")  # Of a checkpoint's templates, those that a request can reach.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -64,8 +65,11 @@ _JINJA.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, variables: Mapping[str, str], for_tools: "ChatTemplate | None" = None
+    ) -> None:
         self.source = source
+        self.for_tools = for_tools  # The checkpoint's `tool_use` template, if it has one.
         self._variables = dict(variables)
         try:
             self._template = _JINJA.from_string(source)
@@ -92,9 +96,13 @@ def load_template(
     folder: Path, variables: Mapping[str, str], source: str | None = None
 ) -> ChatTemplate | None:
     """The operator's template if there is one, or else the model's own."""
-    source = source or _find_source(folder)
+    sources = _given_sources(source) if source else _own_sources(folder)
+    tool_use = sources.get("tool_use")
+    if not (default := sources.get("default") or tool_use):
+        return None
     try:
-        return ChatTemplate(source, variables) if source else None
+        for_tools = ChatTemplate(tool_use, variables) if tool_use else None
+        return ChatTemplate(default, variables, for_tools)
     except TemplateFailed as error:
         raise CheckpointError(
             f"The chat template is not valid Jinja: {error}.",
@@ -102,13 +110,36 @@ def load_template(
         ) from None
 
 
-def _find_source(folder: Path) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_model_text(path)
-    for name in ("chat_template.json", "tokenizer_config.json"):
-        source = read_object(folder / name, optional=True).get("chat_template")
-        if isinstance(source, list):
-            source = next((t["template"] for t in source if t.get("name") == "default"), None)
-        if isinstance(source, str):
-            return source
-    return None
+def _given_sources(text: str) -> dict[str, str]:
+    """Jinja, or JSON that holds it: a chat_template.json, a tokenizer_config.json or a string."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {"default": text}
+    sources = _named(value.get("chat_template") if isinstance(value, dict) else value)
+    if not sources:
+        raise UsageError(
+            "--chat-template is JSON with no template in it.",
+            'Give Jinja, or JSON that has it under "chat_template".',
+        )
+    return sources
+
+
+def _own_sources(folder: Path) -> dict[str, str]:
+    """By name. As in transformers, Jinja files win over what the JSON files hold."""
+    paths = {name: folder / "additional_chat_templates" / f"{name}.jinja" for name in _NAMES}
+    if (main := folder / "chat_template.jinja").exists():
+        paths["default"] = main
+    files = {name: read_model_text(path) for name, path in paths.items() if path.exists()}
+    if "default" not in files:
+        for name in ("chat_template.json", "tokenizer_config.json"):
+            files = _named(read_object(folder / name, optional=True).get("chat_template")) | files
+    return files
+
+
+def _named(value: object) -> dict[str, str]:
+    """A `chat_template` entry is one template, a list of named ones, or a mapping of them."""
+    if isinstance(value, list):
+        value = {str(t.get("name")): t.get("template") for t in value if isinstance(t, dict)}
+    named = value if isinstance(value, dict) else {"default": value}
+    return {name: text for name in _NAMES if isinstance(text := named.get(name), str) and text}

@@ -2,8 +2,9 @@
 
 from stoker.config import ToolFormat
 from stoker.text.calls.format import CallFormat
-from stoker.text.calls.json_formats import Glm4, Hermes, Llama3, Mistral
-from stoker.text.calls.keyed_formats import Glm45, Pythonic, Qwen3Coder
+from stoker.text.calls.json_formats import DeepSeekV3, DeepSeekV31, Glm4, Hermes, Llama3, Mistral
+from stoker.text.calls.keyed_formats import Pythonic
+from stoker.text.calls.tagged_formats import Glm45, Qwen3Coder
 
 # In the order in which templates are tried: the first two also have the third's tag.
 FORMATS: dict[ToolFormat, type[CallFormat]] = {
@@ -11,6 +12,8 @@ FORMATS: dict[ToolFormat, type[CallFormat]] = {
     "qwen3_coder": Qwen3Coder,
     "hermes": Hermes,
     "mistral": Mistral,
+    "deepseek_v3": DeepSeekV3,
+    "deepseek_v31": DeepSeekV31,
     "glm4": Glm4,
     "pythonic": Pythonic,
     "llama3_json": Llama3,

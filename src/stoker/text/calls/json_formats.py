@@ -1,17 +1,25 @@
-"""Formats whose arguments are a JSON object, which is passed on as the model writes it."""
+"""Formats whose arguments are a JSON object, which is passed on while the model writes it."""
 
 import hashlib
-import json
 import re
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Container, Sequence
+from typing import ClassVar
 
-from stoker.text.calls.format import NAME, CallFormat, repeated
+from stoker.text.calls.format import NAME, CallFormat, any_name, repeated
 from stoker.text.calls.lark import Lark
+from stoker.text.calls.loose_json import read_string, read_value, repair
 from stoker.text.calls.tool import Call, Tool, to_json
 from stoker.text.scanner import Reading, Sink
-from stoker.text.template import Message, without_surrogates
+from stoker.text.template import Message
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_OTHER_ARGUMENT_KEYS = ("args", "argument", "input", "params")
+# DeepSeek's tags have full-width bars, and U+2581 between their words.
+_CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, _CALL_END, _CALLS_END = (
+    f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+    for words in ("calls begin", "call begin", "sep", "call end", "calls end")
+)
 
 
 class JsonFormat(CallFormat):
@@ -22,9 +30,13 @@ class JsonFormat(CallFormat):
         return to_json({"name": call.name, cls.key: call.arguments})
 
     @classmethod
-    def object_grammar(cls, lark: Lark, tools: Sequence[Tool]) -> str:
-        heads = (lark.text(f'{{"name": {to_json(tool.name)}, "{cls.key}": ') for tool in tools)
-        calls = (f'{head} {lark.arguments(t)} "}}"' for head, t in zip(heads, tools, strict=True))
+    def object_grammar(cls, lark: Lark, tools: Sequence[Tool], typed: bool = False) -> str:
+        """With `typed`, the object may begin with its type."""
+        calls = []
+        for tool in tools:
+            head, arguments = f'"name": {to_json(tool.name)}, "{cls.key}": ', lark.arguments(tool)
+            for start in ("{", '{"type": "function", ') if typed else ("{",):
+                calls.append(f'{lark.text(start + head)} {arguments} "}}"')
         return lark.either(calls)
 
     def read_objects(self) -> Reading[bool]:
@@ -34,13 +46,13 @@ class JsonFormat(CallFormat):
             self.text.release()  # How some models say that they call nothing.
             return True
         while (yield from self._read_object()):
-            yield from self.text.token(",", ";")
-            yield from self.text.space()
+            if not (yield from self._end_after_braces()):
+                return False
             if (yield from self.text.peek()) != "{":
                 if listed:
                     yield from self.text.token("]")
                 return True
-            self.text.keep()
+            self.next_call()
         return False
 
     def read_arguments(self, name: str) -> Reading[bool]:
@@ -49,69 +61,98 @@ class JsonFormat(CallFormat):
         if (yield from self.text.peek()) != "{":
             return False
         self.start(name)
-        if whole := (yield from self.text.value(self.arguments)):
-            self.end()
-        return whole
+        if not (yield from read_value(self.text, self.arguments, self.at_end)):
+            return False
+        return (yield from self._end_after_braces())
+
+    def _end_after_braces(self) -> Reading[bool]:
+        """End the call, unless a key follows: then a brace came early, and an argument is lost."""
+        yield from self.skip("}")
+        separator = yield from self.text.token(",", ";")
+        yield from self.text.space()
+        if separator and (yield from self.text.sees('"', "'")):
+            return False
+        self.end()
+        return True
 
     def _read_object(self) -> Reading[bool]:
-        name, early, given = None, list[str](), False
+        """Begin a call and pass its arguments on. Says whether they are whole."""
+        name, given = "", False
+        early: list[str] = []  # Arguments that came before the name.
+        others: dict[str, str] = {}
         mark = yield from self.text.take("{")
-        while mark in ("{", ","):
-            key = yield from self._read_string()
+        while mark == "{" or (mark == "," and not (mark := (yield from self.text.token("}")))):
+            key = yield from read_string(self.text)
             if key is None or not (yield from self.text.token(":")):
                 return False
             if key == "name" and not name:
-                name = yield from self._read_string()
+                name = (yield from read_string(self.text)) or ""
                 if not name or (self.bare and name not in self.tools):
                     return False
                 self.start(name)
-                if given:
-                    self.end("".join(early))
-            elif key in ("arguments", "parameters") and not given:
-                if not (
-                    given := (yield from self._pass_on(self.arguments if name else early.append))
-                ):
+                self.arguments("".join(early))
+            elif key in _ARGUMENT_KEYS and not given:
+                if not (yield from self._pass_on(self.arguments if name else early.append)):
                     return False
-                if name:
-                    self.end()
+                given = True
             elif self.bare and not name and key != "type":
                 return False  # An answer in JSON, which should not wait for its end.
-            elif not (yield from self.text.value(len)):
-                return False
+            else:
+                pieces: list[str] = []
+                if not (yield from read_value(self.text, pieces.append, self.at_end)):
+                    return False
+                others[key] = "".join(pieces)
             mark = yield from self.text.token(",", "}")
-        if name and mark and not given:
-            self.end("{}")
-        return bool(name)
+        if not name:
+            return False
+        declared = self.tools[name].properties if name in self.tools else {}
+        others = {k: v for k, v in others.items() if not _describes_call(k, v, declared)}
+        if given:
+            closed = mark or not (yield from self.text.sees('"', "'"))
+            return bool(closed) and not any(k in declared or k in _ARGUMENT_KEYS for k in others)
+        if not (mark or (yield from self.text.sees(*self.closers))):
+            return False
+        self.arguments(_misplaced_arguments(others, declared))
+        return True
 
     def _pass_on(self, sink: Sink) -> Reading[bool]:
-        if (yield from self.text.token("null")):
+        if (yield from self.text.token("null", "None")):
             sink("{}")
             return True
-        if (yield from self.text.peek()) != '"':
-            return (yield from self.text.value(sink))
-        encoded = yield from self._read_string()  # As on the wire, JSON within a string.
-        if encoded is not None:
-            sink(encoded or "{}")
-        return encoded is not None
+        if (yield from self.text.peek()) == "{":
+            return (yield from read_value(self.text, sink, self.at_end))
+        encoded = yield from read_string(self.text)  # As on the wire, JSON within a string.
+        try:
+            arguments = "" if encoded is None else repair(encoded.strip() or "{}")
+        except ValueError:
+            return False
+        sink(arguments)
+        return arguments.startswith("{")
 
-    def _read_string(self) -> Reading[str | None]:
-        pieces: list[str] = []
-        yield from self.text.space()
-        if (yield from self.text.peek()) == '"' and (yield from self.text.value(pieces.append)):
-            with suppress(ValueError):
-                return without_surrogates(json.loads("".join(pieces), strict=False))
-        return None
+
+def _describes_call(key: str, value: str, declared: Container[str]) -> bool:
+    """Whether a member of a call's object is one that OpenAI's form has beside the arguments."""
+    return (key == "type" and value == '"function"') or (key == "id" and key not in declared)
+
+
+def _misplaced_arguments(members: dict[str, str], declared: Container[str]) -> str:
+    """The arguments of a call that has them beside its name, or under a key of its own choice."""
+    if len(members) == 1:
+        ((key, value),) = members.items()
+        if key not in declared and key in _OTHER_ARGUMENT_KEYS and value.startswith("{"):
+            return value
+    return "{" + ", ".join(f"{to_json(key)}: {value}" for key, value in members.items()) + "}"
 
 
 class Hermes(JsonFormat):
     """Also reads a list of calls within one pair of tags, as SmolLM2 writes them."""
 
     signs = openers = ("<tool_call>",)
-    tags = ("<tool_call>", "</tool_call>")
+    tags = closers = ("<tool_call>", "</tool_call>")
 
     def read_calls(self, opener: str) -> Reading[None]:
         yield from self.read_objects()
-        yield from self.text.token("</tool_call>")
+        yield from self.close("</tool_call>")
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
@@ -151,13 +192,17 @@ class Llama3(JsonFormat):
 
     @classmethod
     def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        return repeated(cls.object_grammar(lark, tools), '"; "', parallel)
+        return repeated(cls.object_grammar(lark, tools, typed=True), '"; "', parallel)
+
+    @classmethod
+    def call_pattern(cls, tools: Sequence[Tool]) -> str:
+        return rf'\{{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"{any_name(tools)}"'
 
 
 class Mistral(JsonFormat):
     """A list of objects after one tag, or from the 11th tokenizer on, a tag before each name."""
 
-    signs = openers = ("[TOOL_CALLS]",)
+    signs = openers = closers = ("[TOOL_CALLS]",)
     tags = ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
 
     def read_calls(self, opener: str) -> Reading[bool]:
@@ -165,7 +210,7 @@ class Mistral(JsonFormat):
             return (yield from self.read_objects())
         if (yield from self.text.take("[CALL_ID]")):
             yield from self.text.word(NAME)
-        yield from self.text.take("[ARGS]")
+        yield from self.skip("[ARGS]")
         return (yield from self.read_arguments(name))
 
     @classmethod
@@ -195,7 +240,7 @@ class Glm4(JsonFormat):
     """Each call is a turn of its own, whose first line is the name."""
 
     signs = ("<|assistant|>", "observation", "metadata")
-    tags = openers = ("<|assistant|>",)
+    tags = openers = closers = ("<|assistant|>",)
     bare = True
 
     def read_calls(self, opener: str) -> Reading[None]:
@@ -212,6 +257,56 @@ class Glm4(JsonFormat):
         return repeated(call, lark.text("<|assistant|>"), parallel)
 
     @classmethod
+    def call_pattern(cls, tools: Sequence[Tool]) -> str:
+        return rf"{any_name(tools)} ?\n"
+
+    @classmethod
     def turns(cls, message: Message, calls: Sequence[Call]) -> list[Message]:
         turns = [message | {"metadata": c.name, "content": to_json(c.arguments)} for c in calls]
         return [message, *turns] if message["content"].strip() else turns
+
+
+class DeepSeekV31(JsonFormat):
+    """Calls lie between one pair of tags, and each between another."""
+
+    signs: ClassVar[tuple[str, ...]] = (_CALLS_BEGIN,)
+    openers = (_CALLS_BEGIN, _CALL_BEGIN)
+    closers = (_CALL_END, _CALL_BEGIN, _CALLS_END, "```")
+    tags = (_CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, _CALL_END, _CALLS_END)
+    head, tail, gap = "{}" + _SEPARATOR, "", ""  # Around the arguments, and between calls.
+
+    def read_calls(self, opener: str) -> Reading[None]:
+        """Reads the spellings of both V3 and V3.1, since the later model falls back on either."""
+        yield from self.skip(_CALL_BEGIN)
+        while name := (yield from self.text.word(NAME)):
+            yield from self.skip(_SEPARATOR)
+            if name == "function" and not (yield from self.text.sees("{", "```")):
+                name = yield from self.text.word(NAME)
+            yield from self.skip("```json")
+            if not (name and (yield from self.read_arguments(name))):
+                return
+            yield from self.skip("```", _CALL_END)
+            if not (yield from self.text.sees(_CALL_BEGIN)):
+                yield from self.close(_CALLS_END)
+                return
+            self.next_call()
+            yield from self.skip(_CALL_BEGIN)
+
+    @classmethod
+    def write(cls, calls: Sequence[Call]) -> str:
+        bodies = (cls.head.format(c.name) + to_json(c.arguments) + cls.tail for c in calls)
+        return _CALLS_BEGIN + cls.gap.join(_CALL_BEGIN + b + _CALL_END for b in bodies) + _CALLS_END
+
+    @classmethod
+    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        body = lark.either(
+            f"{lark.text(cls.head.format(tool.name))} {lark.arguments(tool)}" for tool in tools
+        )
+        call = f"{lark.text(_CALL_BEGIN)} {body} {lark.text(cls.tail + _CALL_END)}"
+        calls = repeated(call, lark.text(cls.gap), parallel)
+        return f"{lark.text(_CALLS_BEGIN)} {calls} {lark.text(_CALLS_END)}"
+
+
+class DeepSeekV3(DeepSeekV31):
+    signs = (_CALLS_BEGIN, "```json")
+    head, tail, gap = "function" + _SEPARATOR + "{}\n```json\n", "\n```", "\n"

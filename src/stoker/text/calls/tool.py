@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from stoker.text.calls.loose_json import repair
 from stoker.text.calls.schemas import JSON_TYPES, References, Schema
 from stoker.text.template import without_surrogates
 
@@ -49,7 +50,7 @@ def to_json(value: object) -> str:
 
 def typed(text: str, types: set[str]) -> str:
     """As JSON, a value written in JSON or in Python. What is neither is taken as a string."""
-    for read in (json.loads, _literal):
+    for read in (json.loads, _literal, _loose):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = read(text.strip())
             json.dumps(value, allow_nan=False)
@@ -57,6 +58,10 @@ def typed(text: str, types: set[str]) -> str:
             if "string" not in types or JSON_TYPES.get(type(value), set()) & types - {"string"}:
                 return to_json(value)
     return to_json(text)
+
+
+def _loose(text: str) -> object:
+    return json.loads(repair(text))
 
 
 def _literal(text: str) -> object:

@@ -1,0 +1,106 @@
+"""Reasoning, calls and stop strings on a server that has no parser flags, through real clients."""
+
+import json
+
+import anthropic
+import openai
+import pytest
+
+from tests.support.script import CITY, TEMPLATE, call, saying
+from tests.support.server import Server
+
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": CITY}}
+    for name in ("weather", "time")
+]
+ASK = [{"role": "user", "content": "Which is warmer?"}]
+OSLO = call("weather", city="Oslo")
+OPENED = {"chat_template_kwargs": {"enable_thinking": True}}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    with Server(tiny("llama"), "--chat-template", TEMPLATE) as server:
+        yield server
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def ask(plain, request):
+    chat = plain.client().chat.completions
+
+    def ask(extra_body, **fields):
+        fields |= {"model": "", "messages": ASK, "extra_body": extra_body}
+        if not request.param:
+            return chat.create(**fields).choices[0]
+        with chat.stream(**fields) as stream:
+            for _ in stream:
+                pass
+            return stream.current_completion_snapshot.choices[0]
+
+    return ask
+
+
+@pytest.mark.parametrize(("opening", "fields"), [("<think>", {}), ("", OPENED)])
+def test_a_call_that_is_only_considered_is_not_made(ask, opening, fields):
+    text = f"{opening}Or {OSLO}? No.</think>Lima."
+    choice = ask(saying(text, **fields), tools=TOOLS)
+    assert (choice.message.content, choice.message.tool_calls) == (text, None)
+    assert choice.finish_reason == "stop"
+
+    hidden = ask(saying(text, include_reasoning=False, **fields), tools=TOOLS).message
+    assert hidden.content == "Lima."
+    assert not getattr(hidden, "reasoning", None)
+
+
+def test_the_other_protocols_split_reasoning_off(plain):
+    said = saying("<think>Hm.</think>Lima.")
+    response = plain.client().responses.create(model="", input="Hi", extra_body=said)
+    assert ([item.type for item in response.output], response.output_text) == (
+        ["reasoning", "message"],
+        "Lima.",
+    )
+    client = anthropic.Anthropic(base_url=plain.url, api_key="none", max_retries=0)
+    message = client.messages.create(model="m", messages=ASK, max_tokens=99, extra_body=said)
+    assert [block.type for block in message.content] == ["thinking", "text"]
+
+
+def test_the_budget_closes_the_reasoning(ask):
+    fields = OPENED | {"thinking_token_budget": 0, "seed": 0}
+    assert ask(fields, max_tokens=12).message.content.startswith("</think>")
+
+
+@pytest.mark.parametrize("more", [{}, {"thinking_token_budget": 4}])
+def test_constrained_content_is_only_the_answer(ask, more):
+    choice = ask(OPENED | {"structured_outputs": {"json": CITY}, "seed": 0} | more)
+    assert json.loads(choice.message.content)["city"] in ("Oslo", "Lima")
+    assert bool(getattr(choice.message, "reasoning", None)) == bool(more)
+
+
+def test_a_stop_string_waits_for_the_answer(ask):
+    choice = ask(saying("<think>a\n\nb</think>\n\nc\n\nd"), stop=["\n\n"])
+    assert choice.message.content == "<think>a\n\nb</think>\n\nc"
+
+
+def test_a_stop_string_does_not_cut_a_schema_s_answer(ask):
+    choice = ask({"structured_outputs": {"json": CITY}, "seed": 0}, stop=["city"])
+    assert json.loads(choice.message.content)["city"] in ("Oslo", "Lima")
+
+
+def test_a_stop_string_may_be_a_special_token(plain):
+    [token] = plain.ask("/tokenize", {"prompt": "<s>", "add_special_tokens": False})["tokens"]
+    body = {"prompt": "a", "logit_bias": {token: 100}, "stop": ["<s>"], "max_tokens": 5}
+    [choice] = plain.ask("/v1/completions", body)["choices"]
+    assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == ("", "stop", "<s>")
+
+
+def test_only_an_allowed_tool_is_called(ask):
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "time"}}]}
+    only_time = {"type": "allowed_tools", "allowed_tools": allowed}
+    for text, fields in ((OSLO, {"tool_choice": only_time}), (call("other"), {})):
+        choice = ask(saying(text), tools=TOOLS, **fields)
+        assert (choice.message.content, choice.message.tool_calls) == (text, None)
+
+
+def test_a_call_that_cannot_be_read_ends_with_an_error(ask):
+    with pytest.raises(openai.APIError, match="call of weather whose arguments cannot be read"):
+        ask(saying(OSLO.replace('"Oslo"', "Oslo")), tools=TOOLS)

@@ -1,0 +1,75 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.messages import Thinking
+from stoker.text.stops import StopStrings
+
+SPECIAL = "<|end|>"
+
+
+def stopped(pieces, stops, keep=False, thinking=None):
+    matcher, out = StopStrings(stops, keep, thinking), ""
+    for piece in pieces:
+        out += matcher.push_skipped(piece) if piece == SPECIAL else matcher.push(piece)
+        if matcher.found:
+            return out, matcher.found
+    return out + matcher.push("", last=True), matcher.found
+
+
+@given(
+    pieces=st.lists(st.text("ab茶", max_size=4)),
+    stops=st.lists(st.text("ab茶", min_size=1, max_size=5), max_size=3),
+    keep=st.booleans(),
+)
+def test_stop_strings_cut_where_the_first_one_ends(pieces, stops, keep):
+    text = "".join(pieces)
+    ends = [(text.find(s) + len(s), text.find(s), s) for s in stops if s in text]
+    end, start, stop = min(ends, default=(len(text), len(text), None))
+    matcher, out = StopStrings(stops, keep), ""
+    for piece in pieces:
+        out += matcher.push(piece)
+        if matcher.found:
+            break
+    assert (out + ("" if matcher.found else matcher.push("", last=True)), matcher.found) == (
+        text[: end if keep else start],
+        stop,
+    )
+
+
+def test_only_what_could_begin_a_stop_string_is_held_back():
+    matcher = StopStrings(["STOP"], False)
+    assert [matcher.push(piece) for piece in ("a S", "T", "ILL ", "x")] == ["a ", "", "STILL ", "x"]
+
+
+@pytest.mark.parametrize(
+    ("opened", "text", "stop", "kept"),
+    [
+        (True, "a\n\nb</think>\n\nc\n\nd", "\n\n", "a\n\nb</think>\n\nc"),
+        (False, "\n<think>a.</think>b.c", ".", "\n<think>a.</think>b"),
+        (False, "a.<think>", ".", "a"),
+        (False, "<th.", "th", "<"),
+        (True, "a\n</think>b", "</think>", "a\n"),
+        (True, "a\n</think>\nb", "\n</think>\n", "a"),
+        (True, "a</think>\nQ: b", "\nQ:", "a</think>"),
+    ],
+)
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(opened, text, stop, kept):
+    thinking = Thinking("<think>", "</think>", opened)
+    assert stopped([text], [stop], thinking=thinking) == (kept, stop)
+    assert stopped(text, [stop], thinking=thinking) == (kept, stop)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stop", "keep", "expected"),
+    [
+        (["a", SPECIAL, "b"], SPECIAL, False, ("a", SPECIAL)),
+        (["a", SPECIAL, "b"], SPECIAL, True, ("a" + SPECIAL, SPECIAL)),
+        (["a\n", SPECIAL, "us", "er"], f"\n{SPECIAL}user", False, ("a", f"\n{SPECIAL}user")),
+        (["a\n", SPECIAL, "us", "e"], f"\n{SPECIAL}user", False, ("a\nuse", None)),
+        (["a", SPECIAL, "b"], f"\n{SPECIAL}", False, ("ab", None)),
+        (["a", SPECIAL, "b"], "end", False, ("ab", None)),
+    ],
+)
+def test_a_skipped_special_token_matches_a_stop_string_that_spells_it(pieces, stop, keep, expected):
+    assert stopped(pieces, [stop], keep) == expected
