@@ -82,6 +82,7 @@ class Benchmark(Struct, frozen=True, kw_only=True):
     model: str | None
     served_name: str | None
     tokenizer: str | None
+    tokenizer_mode: Literal["auto", "hf"]
     skip_tokenizer: bool
     ready_seconds: float
     data: RandomData | PrefixData | FileData

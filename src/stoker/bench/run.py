@@ -119,7 +119,7 @@ def _load_vocabulary(benchmark: Benchmark, model: Model) -> _Vocabulary:
     for name in dict.fromkeys(filter(None, names)):
         try:
             folder = find_tokenizer(name)
-            return _Vocabulary(name, folder, Tokenizer(folder))
+            return _Vocabulary(name, folder, Tokenizer(folder, mode=benchmark.tokenizer_mode))
         except StokerError as error:
             if benchmark.tokenizer:
                 raise

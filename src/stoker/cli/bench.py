@@ -53,6 +53,7 @@ def read_benchmark(argv: list[str]) -> Benchmark:
         model=args.model,
         served_name=args.served_model_name,
         tokenizer=args.tokenizer,
+        tokenizer_mode="hf" if args.tokenizer_mode in ("hf", "slow") else "auto",
         skip_tokenizer=args.skip_tokenizer_init,
         ready_seconds=args.ready_check_timeout_sec,
         data=_file(args, target) if args.dataset_name in ("sharegpt", "custom") else _made(args),

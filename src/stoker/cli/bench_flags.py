@@ -60,14 +60,15 @@ def _target(parser: argparse.ArgumentParser) -> None:
     add("--model", "NAME", "the model (default: the first that the server lists)")
     add("--served-model-name", "NAME", "the name to send, if it differs from --model")
     add("--tokenizer", "NAME", "a folder or hub id (default: the model's)")
+    modes = _one_of(("auto", "hf", "slow", "mistral"))
+    add("--tokenizer-mode", "MODE", "hf counts tokens exactly as transformers does", type=modes)
     add("--skip-tokenizer-init", None, "use no tokenizer; for the custom data set")
     add("--header", "K=V", "extra request headers", nargs="*", action="extend")
     add("--insecure", None, "do not verify the server's TLS certificate")
     add("--ready-check-timeout-sec", "S", "wait for the server to answer", type=_span, default=0)
     add("--request-timeout-sec", "S", "fail a longer request", type=_rate, default=21600)
-    # Accepted because scripts pass them. No code is run from a tokenizer's folder.
+    # Accepted because scripts pass it. No code is run from a tokenizer's folder.
     add("--trust-remote-code", None, "")
-    add("--tokenizer-mode", "MODE", "", type=_one_of(("auto", "hf", "slow")))
 
 
 def _load(parser: argparse.ArgumentParser) -> None:
