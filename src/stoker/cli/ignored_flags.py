@@ -54,6 +54,7 @@ _TABLE: dict[str, dict[Kind, str]] = {
         k.WORD: "--all2all-backend --expert-placement-strategy",
         k.NAMES: "--numa-bind-cpus --numa-bind-nodes",
     },
+    "an fp8 cache always scales each token": {k.SWITCH: "--calculate-kv-scales"},
     "a failed worker is always replaced": {
         k.SWITCH: "--enable-fault-tolerance",
         k.UNREAD: "--fault-tolerance-config",
@@ -114,7 +115,7 @@ _TABLE: dict[str, dict[Kind, str]] = {
         k.UNREAD: "--eplb-config",
     },
     RETIRED: {
-        k.SWITCH: """--calculate-kv-scales --disable-async-output-proc
+        k.SWITCH: """--disable-async-output-proc
             --disable-frontend-multiprocessing --disable-log-requests
             --disable-mm-preprocessor-cache --enable-reasoning --multi-step-stream-outputs
             --use-v2-block-manager""",

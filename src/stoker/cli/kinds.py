@@ -253,7 +253,7 @@ CACHE_DTYPE = choice(
     "float32",
     "fp8",
     auto=None,
-    also={"half": "float16", "float": "float32", "fp8_e4m3": "fp8"},
+    also={"half": "float16", "float": "float32", "fp8_e4m3": "fp8", "fp8_per_token_head": "fp8"},
 )
 QUANTIZATION = choice(
     *get_args(Quantization),
