@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 from msgspec.structs import replace
 
 from stoker import logs
-from stoker.cli.flags import LORA
 from stoker.cli.keywords import as_keywords, resolve_keywords
+from stoker.cli.refused_flags import LORA
 from stoker.entrypoints.engine_args import EngineArgs
 from stoker.errors import StokerError, UsageError
 from stoker.offline.host import Host

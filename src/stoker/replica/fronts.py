@@ -37,12 +37,16 @@ class Fronts:
             steps[output.id >> FRONT_SHIFT].outputs.append(output)
         for number in work.started:
             steps[number >> FRONT_SHIFT].work.started.append(number)
+        for number in self._replica.scheduler.take_preempted():
+            steps[number >> FRONT_SHIFT].work.preempted.append(number)
         for prefill in work.prefills:
             steps[prefill.id >> FRONT_SHIFT].work.prefills.append(prefill)
         # The step itself is counted by one front, so that their metrics add up.
         for serial in [each for each in (*steps, *self.channels) if each in self.channels][:1]:
             own = steps[serial].work
-            steps[serial].work = structs.replace(work, started=own.started, prefills=own.prefills)
+            steps[serial].work = structs.replace(
+                work, started=own.started, prefills=own.prefills, preempted=own.preempted
+            )
         running = Counter(each.number >> FRONT_SHIFT for each in self._replica.scheduler.running)
         for serial, step in steps.items():
             step.work.running, step.work.prefill_seconds = running[serial], work.seconds

@@ -35,6 +35,7 @@ class Batch:
         self.paused: dict[Sequence, None] = {}  # The earliest first.
         self.sized_up: set[Sequence] = set()  # For the store, and not yet admitted.
         self.preemptions = 0
+        self.preempted: list[int] = []  # By number, until the scheduler hands them on.
         self._block_size, self._caching = cache.block_size, cache.prefix_caching
         self._max_seqs, self._stored, self._seeking = max_seqs, stored, seeking
         self.prefixes = Prefixes(
@@ -138,6 +139,7 @@ class Batch:
             self._stop(sequence)
         self._release(sequence)
         self.preemptions += 1
+        self.preempted.append(sequence.number)
 
     def may_gain(self, sequence: Sequence) -> bool:
         unsought = self._seeking and not sequence.sought and sequence not in self.paused

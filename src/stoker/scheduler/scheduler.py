@@ -100,6 +100,11 @@ class Scheduler:
     def preemptions(self) -> int:
         return self._batch.preemptions
 
+    def take_preempted(self) -> list[int]:
+        """The numbers of the sequences that were preempted since the last call."""
+        numbers, self._batch.preempted = self._batch.preempted, []
+        return numbers
+
     def add(self, sequence: Sequence) -> None:
         self._queue.add(sequence, sequence.priority if self._config.policy == "priority" else 0)
 
