@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -49,27 +50,34 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
     body, conversation = convert(fields, Body), convert(fields, Conversation)
     service.check_model(body.model)
     body.check(headers)
+    finish = partial(make_reply, service, admission, body, conversation, headers)
+    return after_images(service, admission, conversation, body, finish)
+
+
+def make_reply(
+    service: Service,
+    admission: Admission,
+    body: Body,
+    conversation: Conversation,
+    headers: Headers,
+    illustrator: Illustrator | None,
+) -> "ChatReply":
     limit = "max_tokens"
     if body.max_completion_tokens is not None:
         body.max_tokens, limit = body.max_completion_tokens, "max_completion_tokens"
-
-    def finish(illustrator: Illustrator | None) -> Reply:
-        turn = Turn(
-            service,
-            admission,
-            conversation,
-            body,
-            illustrator,
-            split_reasoning=bool(service.config.chat.reasoning_format)
-            or not body.include_reasoning,
-            add_special_tokens=body.add_special_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
-            logprobs_field="top_logprobs",
-            max_tokens_field=limit,
-        )
-        return ChatReply(service, body, conversation, turn, headers)
-
-    return after_images(service, admission, conversation, body, finish)
+    turn = Turn(
+        service,
+        admission,
+        conversation,
+        body,
+        illustrator,
+        split_reasoning=bool(service.config.chat.reasoning_format) or not body.include_reasoning,
+        add_special_tokens=body.add_special_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        logprobs_field="top_logprobs",
+        max_tokens_field=limit,
+    )
+    return ChatReply(service, body, conversation, turn, headers)
 
 
 class ChatReply(Reply):

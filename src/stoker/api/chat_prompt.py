@@ -62,7 +62,7 @@ class ChatPrompter:
     def __init__(
         self, config: ChatConfig, tokenizer: Tokenizer | None, template: ChatTemplate | None
     ) -> None:
-        self._config, self._tokenizer = config, tokenizer
+        self._config, self._tokenizer, self.template = config, tokenizer, template
         self._format: ChatFormat | None = None
         self._tool_format: ChatFormat | None = None  # For requests with tools.
         if template:

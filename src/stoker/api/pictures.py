@@ -33,12 +33,7 @@ def after_images(
     images = service.images
     if images is None or not (urls := take_images(conversation.messages)):
         return finish(None)
-    if conversation.mm_processor_kwargs and not service.config.media.trust_request_kwargs:
-        raise RequestError(
-            "This server does not take mm_processor_kwargs in a request.",
-            "Its operator can allow that with --trust-request-mm-kwargs.",
-            param="mm_processor_kwargs",
-        )
+    check_processor_kwargs(service, conversation)
     checks.within("n", options.n, 1, service.config.limits.choices)
 
     async def reply(scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,6 +45,15 @@ def after_images(
             await app(scope, receive, send)
 
     return reply
+
+
+def check_processor_kwargs(service: Service, conversation: Conversation) -> None:
+    if conversation.mm_processor_kwargs and not service.config.media.trust_request_kwargs:
+        raise RequestError(
+            "This server does not take mm_processor_kwargs in a request.",
+            "Its operator can allow that with --trust-request-mm-kwargs.",
+            param="mm_processor_kwargs",
+        )
 
 
 async def prepare(
