@@ -108,6 +108,7 @@ class Planned(Struct, tag=True):
 class Load(Struct, tag=True):
     folders: list[str]
     only_check: bool = False
+    absent: list[int] = []  # With `only_check`: the indices of the folders that have no weights.
     plan: MemoryPlan | None = None  # The leader's, which all ranks that step together must share.
 
 

@@ -9,6 +9,7 @@ import gc
 import os
 import select
 import signal
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -35,15 +36,21 @@ def main(start: Start, link: child.Link) -> None:
     prepared = prepared.under(load.plan) if load.plan else prepared
     verifier.downloaded(load.folders)
     with verifier.reading():
-        sources = prepared.open_weights(load.folders)
-        loaded, vault = Loaded(), None
-        if not load.only_check:
-            loaded, vault = _load(prepared, sources, verifier, link)
-    del sources
+        if load.only_check:
+            _check_headers(prepared, load)
+            loaded, vault = Loaded(), None
+        else:
+            loaded, vault = _load(prepared, prepared.open_weights(load.folders), verifier, link)
     gc.freeze()  # Or each collection would walk all of torch, and copy the pages that it touched.
     link.pulse.enter(Phase.WAITING)
     link.control.send(loaded)
     _hold(prepared, vault, link)
+
+
+def _check_headers(prepared: Prepared, load: Load) -> None:
+    present = [index for index in range(len(load.folders)) if index not in load.absent]
+    parts = [prepared.parts[index] for index in present]
+    replace(prepared, parts=parts).open_weights([load.folders[index] for index in present])
 
 
 def _load(
