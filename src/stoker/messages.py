@@ -40,6 +40,7 @@ class Guidance(Struct, frozen=True):
     grammar: Grammar | None
     thinking: Thinking | None = None
     budget: int | None = None  # Tokens of reasoning, after which its closing is forced.
+    stop_ids: tuple[int, ...] = ()  # The request's own. Like an end, each may follow a whole match.
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -127,6 +127,33 @@ def test_ways_not_to_stop(server):
     assert held["text"] == " coal coal"
 
 
+@pytest.mark.parametrize(
+    ("grammar", "stop", "fields", "text", "reason"),
+    [
+        ('root ::= "1,2,3"', ",", {}, "1,2,3", ","),
+        ('root ::= "[0]"', "]", {}, "[0]", "]"),
+        ('root ::= "1" (",1")*', ",", {}, "1", ","),
+        ('root ::= "1,2" ","?', ",", {"min_tokens": 9}, "1,2", ","),
+        ('root ::= "1,2"', ",", {"include_stop_str_in_output": True}, "1,2", None),
+        ('root ::= "1"+', "<|start|>", {}, "1", "<|start|>"),
+        (
+            'start: "1" <|end|> "2"',
+            "<|end|>",
+            {"skip_special_tokens": False},
+            "1<|end|>2",
+            "<|end|>",
+        ),
+        ('start: "1" </s> "2"', "<|end|>", {"skip_special_tokens": False}, "1</s>2", "<|end|>"),
+    ],
+)
+def test_no_token_stops_a_reply_inside_its_grammar(server, grammar, stop, fields, text, reason):
+    bias = {ids_of(server, stop)[0]: 100, ids_of(server, "</s>")[0]: 50}
+    rules = {"guided_grammar": grammar, "stop_token_ids": ids_of(server, stop), "logit_bias": bias}
+    choice = server.complete("a", **rules, **fields)
+    assert (choice["text"], choice["finish_reason"]) == (text, "stop")
+    assert choice["stop_reason"] == (reason and ids_of(server, reason)[0])
+
+
 def test_bad_words_ban_only_the_token_that_would_complete_them(server):
     fire, coal = ids_of(server, " fire coal")
     rules = {"allowed_token_ids": [fire, coal], "max_tokens": 40, "seed": 1, "temperature": 2}

@@ -10,7 +10,7 @@ from stoker.grammar.cursor import Cursor
 from stoker.grammar.protocol import Unusable
 from stoker.messages import Grammar, Guidance, Thinking, Vocabulary
 from stoker.text.tokenizer import Tokenizer
-from tests.support.tiny import write_tokenizer
+from tests.support.tiny import make_tokenizer, write_tokenizer
 
 PAIR = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 YES = Grammar("choice", '["yes"]', "")
@@ -119,6 +119,33 @@ def test_only_a_finished_answer_is_complete(model):
         True,
     ]
     assert max(model.allowed(model.after('"', schema(True)))) < model.tokenizer.size
+
+
+def test_a_vocabulary_that_fills_its_last_word_can_be_complete(tmp_path):
+    """llguidance then adds a word to each mask."""
+    size = make_tokenizer(byte_level=True).get_vocab_size()
+    write_tokenizer(tmp_path, special=[f"<|{i}|>" for i in range(-size % 32)])
+    model = Model(tmp_path)
+    assert model.tokenizer.size % 32 == 0
+    assert model.after("yes", YES).mask().complete
+
+
+def test_a_stop_id_is_offered_only_after_a_whole_match(model):
+    (stop,), grammar = model.compiler.spell(b"!"), Grammar("regex", "ab?", "")
+    cursors = [model.after(text, grammar, stop_ids=(stop,)) for text in ("", "a", "ab")]
+    assert [stop in model.allowed(cursor) for cursor in cursors] == [False, True, True]
+    assert [cursor.mask().unfinished for cursor in cursors] == [True, False, False]
+    assert [cursor.mask().complete for cursor in cursors] == [False, False, True]
+
+
+@pytest.mark.parametrize(("opening", "closing"), MARKERS)
+@pytest.mark.parametrize("budget", [None, 1])
+def test_a_grammar_is_unfinished_during_reasoning(model, opening, closing, budget):
+    rules = (Grammar("regex", "(yes)?", ""), Thinking(opening, closing, False))
+    texts = ("", opening, f"{opening}1", f"{opening}1{closing}")
+    masks = [model.after(text, *rules, budget=budget).mask() for text in texts]
+    assert [mask.unfinished for mask in masks] == [False, True, True, False]
+    assert not model.after(f"{opening}1", None, rules[1], budget=budget).mask().unfinished
 
 
 @pytest.mark.parametrize(("opening", "closing"), MARKERS)

@@ -94,6 +94,20 @@ def test_guesses_chunks_and_preemption_change_no_bit(tiny, requests, expected, d
     assert replica.report().preemptions
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"overlap": True}, {"speculation": SpeculationConfig(tokens=6, lookup_min=1)}],
+    ids=["plain", "overlap", "speculation"],
+)
+def test_stop_ids_inside_a_grammar_change_no_bit(tiny, requests, expected, options):
+    replica, stopping = load_replica(tiny(), **options), []
+    for request, answered in zip(requests[:3], expected, strict=False):
+        used = frozenset(token for token, _, _ in answered["tokens"])
+        sampling = msgspec.structs.replace(request.sampling, stop_ids=used, min_tokens=150)
+        stopping.append(msgspec.structs.replace(request, sampling=sampling))
+    assert list(map(answer, run(replica, *stopping))) == expected[:3]
+
+
 @pytest.mark.parametrize("cut", [1, 9, 12, 25, -1])
 def test_a_replay_from_any_token_changes_no_bit(replica, requests, expected, cut):
     request, tokens = requests[2], expected[2]["tokens"]

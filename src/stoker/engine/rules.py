@@ -47,8 +47,11 @@ class Rules:
         checks.token_ids("logprob_token_ids", options.logprob_token_ids, vocab)
         if options.logprob_token_ids and request.logprobs is None:
             raise RequestError("logprob_token_ids needs logprobs.", param="logprob_token_ids")
-        # An end is the only way out of a grammar, and nothing valid could follow it.
-        ends = not options.ignore_eos or bool(guidance and guidance.grammar)
+        stop_ids, ends = options.stop_token_ids, not options.ignore_eos
+        if guidance and guidance.grammar:
+            # An end is the only way out of a grammar, and nothing valid could follow it.
+            stop_ids, ends = self._stop_ids_after_grammar(options), True
+            guidance = msgspec.structs.replace(guidance, stop_ids=tuple(stop_ids))
         sampling = Sampling(
             max_tokens=max_tokens,
             min_tokens=options.min_tokens,
@@ -59,7 +62,7 @@ class Rules:
             repetition_penalty=min(max(knobs.repetition_penalty, _TINY), _HUGE),
             frequency_penalty=knobs.frequency_penalty,
             presence_penalty=knobs.presence_penalty,
-            stop_ids=frozenset(options.stop_token_ids + self.end_ids * ends),
+            stop_ids=frozenset(stop_ids + self.end_ids * ends),
             allowed_ids=self._allowed(options),
             bias=self._bias(options),
             bad_words=self._bad_words(options),
@@ -70,6 +73,12 @@ class Rules:
         )
         self._check_some_token_is_left(sampling)
         return sampling
+
+    def _stop_ids_after_grammar(self, options: Options) -> list[int]:
+        """Not those whose text would be added to the answer, which would then no longer match."""
+        tokenizer = checks.has_tokenizer("stop_token_ids", self._tokenizer)
+        ids = {token for token in options.stop_token_ids if token < tokenizer.size}
+        return sorted(ids & tokenizer.special_ids if options.include_stop_str_in_output else ids)
 
     def _max_tokens(self, request: Request) -> int:
         wanted, field = request.options.max_tokens, request.max_tokens_field
@@ -140,7 +149,8 @@ class Rules:
 
     def _check_some_token_is_left(self, sampling: Sampling) -> None:
         banned = {word[0] for word in sampling.bad_words if len(word) == 1}
-        banned |= sampling.stop_ids if sampling.min_tokens else set()
+        if sampling.min_tokens and not (sampling.guidance and sampling.guidance.grammar):
+            banned |= sampling.stop_ids
         if banned.issuperset(sampling.allowed_ids or range(self._facts.output_ids)):
             raise RequestError(
                 "allowed_token_ids, bad_words and min_tokens together leave no token to choose.",

@@ -25,6 +25,7 @@ class Cursor:
         self._thinking = thinking = guidance.thinking or Thinking("", "", False)
         self._opening, self._closing = thinking.opening.encode(), thinking.closing.encode()
         self._closing_ids = compiler.spell(self._closing) if self._closing else []
+        self._stop_bits = _number(compiler.allowing(*guidance.stop_ids, beside=compiler.ends))
         self._matcher: LLMatcher | None = None  # None without a grammar.
         self._text = b""  # The end of this stage's text, in which a marker may have begun.
         self._spent = 0  # Tokens of reasoning.
@@ -64,18 +65,24 @@ class Cursor:
         compiler, matcher, closing = self._compiler, self._matcher, self._closing_ids
         thinking = self._stage is _Stage.THINKING
         if thinking and self._budget is not None and self._spent >= self._budget:
-            return Mask(compiler.allowing(closing[self._spent - self._budget]))
+            forced = compiler.allowing(closing[self._spent - self._budget])
+            return Mask(forced, unfinished=self._grammar is not None)
         if matcher is None:
             return Mask(b"")
         bits = matcher.compute_bitmask()
         if self._stage is _Stage.UNDECIDED:
             # The grammar has failed if the opening was begun with a token that it does not allow.
             onward = compiler.spell(self._opening[len(self._text) :])[0]
-            return Mask(compiler.allowing(onward, beside=b"" if matcher.is_error() else bits))
+            if matcher.is_error():
+                return Mask(compiler.allowing(onward), unfinished=True)
+            bits = compiler.allowing(onward, beside=bits)
         check(matcher)
         if thinking and len(closing) == 1:  # It may be a special token, which is no text.
             bits = compiler.allowing(*closing, beside=bits)
-        return Mask(bits, complete=bits == compiler.ends)
+        if thinking or not matcher.is_accepting():
+            return Mask(bits, unfinished=True)
+        allowed = _number(bits) | self._stop_bits
+        return Mask(allowed.to_bytes(len(bits), "little"), complete=allowed == self._stop_bits)
 
     def _enter(self, stage: _Stage) -> None:
         self._stage, self._text, self._spent = stage, b"", 0
@@ -83,3 +90,8 @@ class Cursor:
             self._matcher = self._compiler.until(self._thinking.closing)
         elif self._grammar:
             self._matcher = self._compiler.matcher(self._grammar)
+
+
+def _number(bits: bytes) -> int:
+    """As integers, masks compare equal whatever their padding."""
+    return int.from_bytes(bits, "little")

@@ -23,7 +23,7 @@ class Draws:
         self._counted = 0  # Tokens of the sequence that are in `_counts`.
         stops = len(rules.stop_ids) if rules.min_tokens else 0
         self._long_rules = len(rules.allowed_ids) + len(rules.bias) + stops > MAX_LISTED_IDS
-        self._bias: tuple[bool, TokenTable] | None = None  # With whether it bans the stop ids.
+        self._biases: dict[bool, TokenTable] = {}  # By whether it bans the stop ids.
         self._bad_tokens = [word[0] for word in rules.bad_words if len(word) == 1]
         # By the token before its last: the rest of a bad word, and its last token.
         self._bad_words: dict[int, list[tuple[array[int], int]]] = defaultdict(list)
@@ -34,7 +34,8 @@ class Draws:
     def next(self, tokens: "array[int]", settled: int, mask: Mask) -> Draw:
         """Tokens past the first `settled` are speculative, and may be taken back."""
         rules = self._rules
-        too_soon = len(tokens) - self._prompt_length < rules.min_tokens and not mask.complete
+        produced = len(tokens) - self._prompt_length
+        too_soon = produced < rules.min_tokens and not (mask.complete or mask.unfinished)
         banned = self._banned(tokens)
         if too_soon and not self._long_rules:
             banned += rules.stop_ids
@@ -92,7 +93,7 @@ class Draws:
         return TokenTable(counts)
 
     def _bias_table(self, ban_stops: bool) -> TokenTable:
-        if self._bias is None or self._bias[0] != ban_stops:
+        if ban_stops not in self._biases:
             rules = self._rules
             # Adding -0.0 changes no bit of any logit.
             values = np.full(self._vocab, -np.inf if rules.allowed_ids else -0.0, np.float32)
@@ -102,5 +103,5 @@ class Draws:
             )
             if ban_stops:
                 values[list(rules.stop_ids)] = -np.inf
-            self._bias = ban_stops, TokenTable(values)
-        return self._bias[1]
+            self._biases[ban_stops] = TokenTable(values)
+        return self._biases[ban_stops]

@@ -64,14 +64,15 @@ class Request(Sequence):
         self._draws = self.ngrams = None
 
     def append(self, token: int, block_size: int) -> Ending | None:
+        """A stop id in the middle of a grammar is a token like any other."""
         if self.unsettled:
             self.replace_last(token, block_size)
         else:
             self.tokens.append(token)
         self._settled += 1
         self.alone = False
-        self.masks.clear()
-        if token in self.sampling.stop_ids:
+        mask = self.masks.pop(len(self.tokens) - 1, _FREE)
+        if token in self.sampling.stop_ids and not mask.unfinished:
             return "stop"
         return "length" if self.produced >= self.sampling.max_tokens else None
 

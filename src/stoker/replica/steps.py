@@ -113,6 +113,7 @@ class Steps:
                     request.learn(right, len(guessed))
                     work.guesses += [(len(guessed), right)] * bool(guessed)
                     break
+            request.masks.clear()  # Those after a wrong guess.
         return outputs
 
     def _accept(self, request: Request, choice: Choice) -> Output:
