@@ -1,5 +1,7 @@
 """Checkpoints that came quantized, against transformers on the floats that they stand for."""
 
+import json
+
 import pytest
 import torch
 
@@ -15,13 +17,14 @@ from stoker.weights.quantized import read_scheme
 from stoker.weights.sources import Checkpoint
 from tests.models.test_families import prompt_logprobs, their_prompt_logprobs
 from tests.support import inline, oracle
-from tests.support.quantizers import FORMATS, write_twins
+from tests.support.quantizers import FORMATS, PACKED, write_twins
 from tests.support.server import Server
 from tests.support.tiny import write_json, write_weights
 
 IDS = oracle.random_ids(67, 1)
 ROUND_INPUTS = [name for name in FORMATS if "a8" in name.lower()]
 DOWN = "model.layers.0.mlp.down_proj."
+AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -121,6 +124,84 @@ def test_a_plan_and_dummy_weights_need_only_the_config(tiny, tmp_path, name):
     assert outputs[-1].ending == "length"
 
 
+ATTENTION = [f"model.layers.{i}.self_attn.{x}_proj" for i in range(9) for x in "qkvo"]
+MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+ONLY_MLP = {"a": PACKED(num_bits=4)["config_groups"]["a"] | {"targets": ["re:.*mlp.*_proj$"]}}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "settings"),
+    [
+        ("llama", "gptq", {"dynamic": {"-:.*attn.*": {}, "-:.*mtp.*": {}}}),
+        ("llama", "gptq", {"modules_in_block_to_quantize": [MLP[:2], MLP[2:]]}),
+        ("llama", "awq", {"modules_to_not_convert": ["attn"]}),
+        ("llama", "fp8-block", {"modules_to_not_convert": ["self_attn", "gate", "lm_head"]}),
+        ("llama", "fp8-block", {"modules_to_not_convert": ["model.layers.*.self_attn"]}),
+        ("llama", "fp8-tensor", {"ignored_layers": ATTENTION}),
+        ("llama", "fp8-tensor", MODELOPT | {"ignore": ["*self_attn*"]}),
+        ("llama", "w4a16", {"ignore": ["re:.*self_attn", "re:(", "lm_head"]}),
+        ("llama", "w4a16", {"config_groups": ONLY_MLP}),
+        ("llama", "gptq", AUTO_ROUND | {"extra_config": {".*self_attn.*": {"bits": 16}}}),
+        ("gemma3", "w4a16", {"ignore": [r"re:model\.language_model\..*attn", "re:.*vision"]}),
+        ("gemma3", "w4a16", {"ignore": [r"re:language_model\.model\..*attn", "re:.*vision"]}),
+    ],
+)
+def test_the_plan_before_a_download_counts_what_was_left_in_floats(
+    tiny, tmp_path, family, name, settings
+):
+    only = r"(?!.*vision).*mlp.*_proj\.weight"
+    quantized, _ = write_twins(tiny(family), tmp_path, name, only=only, **settings)
+    config = Config(model=ModelConfig(name=""))
+    exact = prepare(config, [quantized])
+    for path in quantized.glob("*.safetensors"):
+        path.unlink()
+    guessed = prepare(config, [quantized])
+    assert guessed.parts[0].blueprint.codings.keys() == exact.parts[0].blueprint.codings.keys()
+    assert guessed.plan.weights == pytest.approx(exact.plan.weights, rel=0.01)
+
+
+def store_eights(tensors):
+    for name in [name for name in tensors if name.endswith("qzeros")]:
+        tensors[name].view(torch.uint8).fill_(0x88)
+
+
+def in_text_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    write_json(folder / "config.json", config)
+
+
+def as_modelopt_file(folder):
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    write_json(folder / "config.json", config)
+    quantization = {"quant_algo": "FP8", "kv_cache_quant_algo": None, "exclude_modules": []}
+    write_json(folder / "hf_quant_config.json", {"quantization": quantization})
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "settings", "move"),
+    [
+        ("llama", "gptq", {"change": store_eights}, None),
+        ("llama", "gptq", {"checkpoint_format": "gptq_v2"}, None),
+        ("llama", "gptq", AUTO_ROUND | {"extra_config": {DOWN: {"bits": 4}}}, None),
+        ("llama", "awq", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, None),
+        ("llama", "fp8-tensor", MODELOPT, None),
+        ("llama", "fp8-tensor", {}, as_modelopt_file),
+        ("gemma3", "fp8-tensor", {}, in_text_config),
+    ],
+)
+def test_the_same_weights_as_other_quantizers_describe_them(
+    tiny, tmp_path, family, name, settings, move
+):
+    quantized, floats = write_twins(tiny(family), tmp_path, name, **settings)
+    if move:
+        move(quantized)
+    found = prompt_logprobs(quantized, IDS, dtype="float32")
+    assert (found - their_prompt_logprobs(floats, IDS)).abs().max() < 1e-4
+
+
 def setting(name, value):
     return lambda tensors: tensors[DOWN + name].view(-1)[:1].copy_(torch.tensor([value]))
 
@@ -131,7 +212,13 @@ def setting(name, value):
         ("gptq", {"bits": 3}, "GPTQ in 3 bits"),
         ("gptq", {"bits": 8}, "is \\[4, 32\\], not \\[4, 64\\]"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
-        ("gptq", {"checkpoint_format": "gptq_v2"}, "said to be symmetric"),
+        ("gptq", {"change": setting("qzeros", 0x77777778)}, "said to be symmetric"),
+        ("gptq-v2-int8", {"sym": True}, "said to be symmetric"),
+        ("gptq", AUTO_ROUND | {"packing_format": "auto_round:gptqmodel"}, "auto_round:gptqmodel"),
+        ("gptq", AUTO_ROUND | {"packing_format": None, "sym": False}, "without a packing_format"),
+        ("gptq", AUTO_ROUND | {"data_type": "mx_fp"}, "AutoRound's mx_fp"),
+        ("gptq", AUTO_ROUND | {"extra_config": {DOWN: {"bits": 8}}}, "their own.*down_proj"),
+        ("fp8-tensor", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
         ("gptq", {"group_size": 16}, "groups of 16"),
         ("gptq", {"dynamic": {".*": {"bits": 8}}}, "dynamic"),
         ("gptq-reordered", {"desc_act": False}, "g_idx"),

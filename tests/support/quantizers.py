@@ -137,11 +137,11 @@ FORMATS = {
 }
 
 
-def write_twins(source, root, name, change=lambda tensors: None, **settings):
+def write_twins(source, root, name, change=lambda tensors: None, only=QUANTIZED, **settings):
     """The quantized folder, and the dequantized one."""
     (write, config), tensors, floats, types = FORMATS[name], {}, {}, {}
     for key, weight in read_weights(source).items():
-        if re.fullmatch(QUANTIZED, key):
+        if re.fullmatch(only, key):
             floats[key], own = write(weight.float())
             tensors |= {key.removesuffix("weight") + k: v.contiguous() for k, v in own.items()}
             types[key] = config

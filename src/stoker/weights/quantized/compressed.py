@@ -11,6 +11,7 @@ from stoker.checkpoint.tensors import FLOAT_BYTES, Stored
 from stoker.ops.interface.quantized import PANEL, Coding, Packing
 from stoker.ops.reference.quantized import unpack_words
 from stoker.weights.quantized.module import SCALE_TYPES, Module, Quantized, Scheme, refuse, span_of
+from stoker.weights.quantized.selection import Modules
 from stoker.weights.reading import read_whole
 
 Size = Annotated[int, Meta(ge=1)]
@@ -35,6 +36,7 @@ class _Rounding(Struct):
 
 
 class _Group(Struct):
+    targets: list[str] = []
     weights: _Rounding | None = None
     input_activations: _Rounding | None = None
     format: str | None = None
@@ -43,19 +45,24 @@ class _Group(Struct):
 class _Compressed(Struct):
     config_groups: dict[str, _Group] = {}
     format: str = "dense"
+    ignore: list[str] = []
     sparsity_config: Json | None = None
     transform_config: Json | None = None
 
 
 class _Fp8(Struct):
     weight_block_size: tuple[Size, Size] | None = None
+    ignored_layers: list[str] = []
+    modules_to_not_convert: list[str] = []
 
 
 class Fp8(Scheme):
     name = "fp8"
 
     def __init__(self, settings: Json) -> None:
-        self._block = parse(settings, _Fp8).weight_block_size
+        given = parse(settings, _Fp8)
+        self._block = given.weight_block_size
+        self.select(but=given.ignored_layers + given.modules_to_not_convert)
 
     def guess(self, name: str, inputs: int) -> Coding:
         return Coding("fp8", span_of(self._block and self._block[1], inputs), shared=True)
@@ -90,11 +97,18 @@ class CompressedTensors(Scheme):
                 refuse(f"compressed-tensors' {each.type}{each.num_bits}")
         inputs = [group.input_activations for group in groups]
         self._exact = not all(each and each.type == "int" for each in inputs)
+        targets = [target for group in groups if group.weights for target in group.targets]
+        by_class = any(target[:1].isupper() for target in targets)  # Such as Linear.
+        self.select(only=() if by_class else targets, but=given.ignore)
+        self._targeted = [(Modules(g.targets), g.weights) for g in groups if g.weights]
 
     def guess(self, name: str, inputs: int) -> Coding | None:
         if not self._weights:
             return None
-        widest = max(self._weights, key=lambda each: each.num_bits)
+        module = [name.removesuffix(".weight")]
+        own = [weights for targets, weights in self._targeted if targets.match(module)]
+        general = [weights for targets, weights in self._targeted if targets.match(["Linear"])]
+        widest = max(own or general or self._weights, key=lambda each: each.num_bits)
         span = span_of(widest.block and widest.block[1], inputs)
         coding = Coding("int8", span, "bfloat16", not widest.symmetric, exact=self._exact)
         if widest.type == "float":

@@ -1,5 +1,8 @@
 """GPTQ and AWQ, which differ in how they pack words and store zero points."""
 
+import re
+
+import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -19,7 +22,9 @@ class _Gptq(Struct):
     checkpoint_format: str | None = None
     format: str | None = None
     is_marlin_format: bool = False
-    dynamic: Json | None = None
+    dynamic: Json = {}
+    modules_in_block_to_quantize: list[list[str] | str] = []
+    modules_to_not_convert: list[str] = []
     rotation: str | None = None
     adapter: Json | None = None
 
@@ -28,6 +33,7 @@ class _Awq(Struct):
     bits: int = 4
     group_size: int = 128
     version: str = "gemm"
+    modules_to_not_convert: list[str] = []
 
 
 class Gptq(Scheme):
@@ -40,11 +46,15 @@ class Gptq(Scheme):
             refuse(f"GPTQ's format {kind}")
         if given.bits not in (4, 8):
             refuse(f"GPTQ in {given.bits} bits")
-        if any((given.dynamic or {}).values()):  # An empty rule only leaves modules in floats.
+        if any(own for rule, own in given.dynamic.items() if not rule.startswith("-:")):
             refuse("GPTQ's settings for each module (dynamic)")
         if given.rotation or given.adapter:
             refuse(f"GPTQ's {'rotation' if given.rotation else 'adapter'}")
         self._shift = int(kind != "gptq_v2")
+        groups = given.modules_in_block_to_quantize
+        only = [name for group in groups for name in ([group] if isinstance(group, str) else group)]
+        skipped = [f"re:{rule[2:]}" for rule in given.dynamic if rule.startswith("-:")]
+        self.select(only=only, but=skipped + given.modules_to_not_convert)
 
     def guess(self, name: str, inputs: int) -> Coding:
         given, span = self._given, span_of(self._given.group_size, inputs)
@@ -65,6 +75,9 @@ class Gptq(Scheme):
         def read_zeros() -> Tensor:
             middle = 1 << coding.bits - 1
             stored = unpack_words(read_whole(zeros), coding.bits).int() + middle
+            # Whichever format they name, quantizers store a symmetric zero with the shift or not.
+            if self._given.sym and ((stored == middle).all() or (stored == middle - 1).all()):
+                return torch.zeros_like(stored).T
             return ((stored + self._shift) % (2 * middle) - middle).T
 
         return Quantized(
@@ -79,6 +92,9 @@ class Awq(Scheme):
         self._given = given = parse(settings, _Awq)
         if given.version.lower() != "gemm" or given.bits != 4:
             refuse(f"AWQ's {given.version} layout in {given.bits} bits")
+        # AutoAWQ looks for each entry anywhere in a module's name.
+        anywhere = [f"re:.*{re.escape(entry)}" for entry in given.modules_to_not_convert]
+        self.select(but=anywhere + given.modules_to_not_convert)
 
     def guess(self, name: str, inputs: int) -> Coding:
         return Coding("int4", span_of(self._given.group_size, inputs), "float16", zeros=True)

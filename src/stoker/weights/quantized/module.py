@@ -1,7 +1,7 @@
 """What the formats' readers share: a linear's tensors, and what a reader makes of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -13,6 +13,7 @@ from stoker.config import Dtype, StoredQuantization
 from stoker.errors import CheckpointError
 from stoker.ops.interface.quantized import BLOCK, INPUT_MULTIPLE, Coded, Coding, Packing
 from stoker.weights.cutting import cut_coded, read_levels
+from stoker.weights.quantized.selection import Modules
 from stoker.weights.reading import read_whole
 from stoker.weights.share import Cut, Shape
 
@@ -114,6 +115,16 @@ class Scheme(ABC):
     """A format, with the settings of one checkpoint."""
 
     name: StoredQuantization
+    _only = _but = Modules(())
+
+    def select(self, *, only: Iterable[str] = (), but: Iterable[str] = ()) -> None:
+        """The modules that the settings say were quantized. With no `only`, all but some."""
+        self._only, self._but = Modules(only), Modules(but)
+
+    def quantizes(self, spellings: Sequence[str]) -> bool:
+        """By the settings, for the module that has one of these names."""
+        listed = not self._only or self._only.match(spellings)
+        return listed and not self._but.match(spellings)
 
     @abstractmethod
     def guess(self, name: str, inputs: int) -> Coding | None:
