@@ -55,6 +55,7 @@ class Tokenizer:
                 self._inner = _parse(folder, converted.tokenizer_json)
                 self._inner.encode_special_tokens = mode == "hf" and converted.split_special_tokens
                 settings |= converted.special_tokens
+        self.settings = settings  # Those of tokenizer_config.json.
         self._inner.no_truncation()
         self._inner.no_padding()
         # What a chat template calls bos_token, eos_token and so on.
