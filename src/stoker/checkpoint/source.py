@@ -24,6 +24,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # A file, a repository's usual suffix, or llama.cpp's way to choose one file of a repository.
 _GGUF_NAME = re.compile(r".*([._-]gguf(:.*)?|:(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*))", re.I)
 _GGUF_MAGIC = b"GGUF"
+# In any format. A trainer's training_args.bin holds none.
+_WEIGHTS = re.compile(r".*(\.(safetensors|gguf|pth?|ckpt|h5|msgpack|onnx|npz)|model.*\.bin)", re.I)
 
 
 def find_model(model: ModelConfig, *, weights: bool = True) -> Path:
@@ -38,6 +40,25 @@ def find_model(model: ModelConfig, *, weights: bool = True) -> Path:
         raise CheckpointError(
             f"{model.name} has no config.json.", "Name a checkpoint in the Hugging Face layout."
         )
+    return folder
+
+
+def find_config_only(model: ModelConfig) -> Path | None:
+    """The folder of a model that has a config.json and no weights, which is enough to plan with.
+
+    None if it has weights in any format, here or on a hub that answers.
+    """
+    snapshot = None
+    if not (folder := _local_folder(model.name)):
+        snapshot = _open(model.name, model.revision, model.hub, partial(_all_files, model))
+        folder = snapshot.folder
+    online = snapshot if snapshot and not snapshot.failure else None
+    files = list(online.files) if online else [path.name for path in folder.glob("*")]
+    if "config.json" not in files or any(map(_WEIGHTS.fullmatch, files)) or _holds_gguf(folder):
+        return None
+    if online:
+        online.fetch(_small_files(model, online))
+        online.record_revision()
     return folder
 
 
