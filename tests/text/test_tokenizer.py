@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from stoker.errors import CheckpointError
 from stoker.text.tokenizer import Tokenizer
-from tests.support.tiny import WORDS, make_tokenizer, write_json
+from tests.support.server import CHAT, Server
+from tests.support.tiny import TEMPLATE, WORDS, make_tokenizer, write_json
 
 PIECES = [*WORDS[:8], " ", "  ", "\n", "1", "23", "茶", "é", "<s>", "</s>", "<tag▁Ġ>", "Ġé"]
 TEXTS = st.lists(st.sampled_from(PIECES)).map("".join)
@@ -115,3 +116,29 @@ def test_what_transformers_cannot_load_is_named(tmp_path):
     (tmp_path / "tekken.json").write_text(json.dumps({"vocab": []}))
     with pytest.raises(CheckpointError, match=r"cannot load the tokenizer.*KeyError: 'config'"):
         Tokenizer(tmp_path)
+
+
+def test_a_server_in_the_mode_hf_gives_every_route_the_ids_of_transformers(tiny, tmp_path):
+    folder = shutil.copytree(tiny("mistral"), tmp_path / "model")
+    legacy_llama(folder)
+    settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": TEMPLATE}
+    write_json(folder / "tokenizer_config.json", settings)
+    (alone := tmp_path / "tokenizer").mkdir()
+    for path in folder.glob("tokenizer*"):  # Beside a Mistral's config, the class is overruled.
+        shutil.move(path, alone)
+    theirs = transformers.AutoTokenizer.from_pretrained(alone)
+    text = f"{WORDS[0]}</s>{WORDS[1]}"
+    messages, ids = [{"role": "user", "content": text}], theirs.encode(text)
+    chat_ids = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert ids != Tokenizer(alone).encode(text, special=True)
+
+    flags = ("--tokenizer", alone, "--tokenizer-mode", "hf", "--max-model-len", 256)
+    with Server(folder, *flags) as server:
+        assert server.ask("/tokenize", {"prompt": text})["tokens"] == ids
+        assert server.ask("/detokenize", {"tokens": ids})["prompt"] == theirs.decode(ids)
+        assert server.complete(text, seed=1, logprobs=1) == server.complete(ids, seed=1, logprobs=1)
+        body = {"messages": messages, "return_token_ids": True, "max_tokens": 20}
+        reply = server.ask(CHAT, body | {"structured_outputs": {"choice": ["yes"]}})
+        assert reply["prompt_token_ids"] == chat_ids
+        assert reply["choices"][0]["message"]["content"] == "yes"
+        assert "froze" not in server.log
