@@ -4,12 +4,13 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.script import FLAGS, HEADERS, named_events
+from tests.support.script import CITY, FLAGS, HEADERS, named_events, saying
 from tests.support.server import Server
 
 LONG = {"seed": 0, "structured_outputs": {"regex": "[a-z]{2000}"}}
 ENDLESS = {"guided_grammar": 'start: /[ab]{20}/ endless\nendless: "c" endless'}
 ASK = [{"role": "user", "content": "a"}]
+BEGUN = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", '
 
 
 @pytest.fixture(scope="module")
@@ -58,3 +59,37 @@ def test_a_failure_is_each_protocols_last_event(agent_server):
     stream = api.create(model="m", messages=ASK, max_tokens=99, stream=True, extra_body=ENDLESS)
     with pytest.raises(anthropic.APIStatusError, match="guided_grammar"):
         list(stream)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        saying("Now.", BEGUN),
+        saying(BEGUN, "]]\n</tool_call>"),
+        saying(BEGUN, '"days": 3}}\n</tool_call>', stop="days"),
+    ],
+    ids=["ended", "not JSON", "stopped"],
+)
+def test_a_broken_call_ends_in_each_protocols_error(agent_server, said):
+    fields = {"api_key": "key", "max_retries": 0}
+    api = openai.OpenAI(base_url=f"{agent_server.url}/v1", **fields).responses
+    tool = {"type": "function", "name": "weather", "parameters": CITY}
+    asked = {"model": "", "input": ASK, "tools": [tool], "extra_body": said}
+    with pytest.raises(openai.InternalServerError, match="weather"):
+        api.create(**asked)
+    events = list(api.create(stream=True, **asked))
+    failed = events[-1].response
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (events[-1].type, failed.error.code) == ("response.failed", "server_error")
+    assert {item.status for item in failed.output if item.type != "message"} <= {"incomplete"}
+    assert "response.function_call_arguments.done" not in [event.type for event in events]
+    with pytest.raises(openai.NotFoundError):
+        api.retrieve(failed.id)
+
+    api = anthropic.Anthropic(base_url=agent_server.url, **fields).messages
+    asked = {"model": "", "messages": ASK, "max_tokens": 200, "extra_body": said}
+    asked["tools"] = [{"name": "weather", "input_schema": CITY}]
+    with pytest.raises(anthropic.InternalServerError, match="weather"):
+        api.create(**asked)
+    with pytest.raises(anthropic.APIStatusError, match="weather"), api.stream(**asked) as stream:
+        stream.until_done()

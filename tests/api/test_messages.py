@@ -10,6 +10,8 @@ PATH = "/v1/messages"
 WEATHER = {"name": "weather", "input_schema": CITY}
 ASK = [{"role": "user", "content": "Which?"}]
 THINKING = {"type": "enabled", "budget_tokens": 8}
+EDITS = [{"type": "clear_thinking_20251015", "keep": "all"}, {"type": "clear_tool_uses_20250919"}]
+DUE = {"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": 1}}
 
 
 @pytest.fixture
@@ -121,6 +123,7 @@ def test_what_a_coding_agent_sends(agent_server):
             "max_tokens": 32000,
             "thinking": {"type": "adaptive", "display": "omitted"},
             "output_config": {"effort": "high"},
+            "context_management": {"edits": EDITS},
             "stream": True,
         }
         body |= saying("Done.", thinking_token_budget=4)
@@ -128,8 +131,56 @@ def test_what_a_coding_agent_sends(agent_server):
 
     first, second = send("a"), send("something longer")
     assert [first[0]["type"], first[-1]["type"]] == ["message_start", "message_stop"]
-    assert first[0]["message"]["usage"] == second[0]["message"]["usage"]
+    start, end = second[0]["message"]["usage"], second[-2]["usage"]
+    assert start == end | {"output_tokens": 0}
+    totals = [events[-2]["usage"] for events in (first, second)]
+    assert len({each["input_tokens"] + each["cache_read_input_tokens"] for each in totals}) == 1
     assert second[-2]["usage"]["cache_read_input_tokens"] > second[-2]["usage"]["input_tokens"]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_omitted_thinking_is_hidden_and_still_reaches_the_next_turn(api, streamed):
+    counts = []
+    for display in ("summarized", "omitted"):
+        thinking = THINKING | {"display": display}
+        message = ask(api, streamed, thinking=thinking, extra_body=saying("Oslo."))
+        assert bool(message.content[0].thinking) == (display == "summarized")
+        history = [*ASK, {"role": "assistant", "content": message.content}, *ASK]
+        counts.append(api.count_tokens(model="", messages=history))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_request_for_no_tokens_fills_the_cache(api, streamed):
+    system = f"Warm {streamed}. " * 30
+    warm = ask(api, streamed, system=system, max_tokens=0)
+    assert (warm.content, warm.stop_reason, warm.usage.output_tokens) == ([], "max_tokens", 0)
+    usage = ask(api, streamed, system=system, max_tokens=1).usage
+    assert usage.cache_read_input_tokens > usage.input_tokens
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_cut_call_stops_for_max_tokens(api, streamed):
+    said = saying(call("weather", city="Oslo " * 40))
+    message = ask(api, streamed, tools=[WEATHER], max_tokens=70, extra_body=said)
+    assert (message.stop_reason, message.content[-1].type) == ("max_tokens", "tool_use")
+
+
+def test_the_clients_tool_runner_sends_its_whole_history(agent_server):
+    """It sends only the new messages, unless the server refuses its thread."""
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return "9"
+
+    client = anthropic.Anthropic(base_url=agent_server.url, api_key="key")
+    fields = {"model": "", "max_tokens": 99, "system": "Be brief. " * 20, "messages": ASK}
+    said = saying(call("weather", city="Oslo"))
+    runner = client.beta.messages.tool_runner(
+        tools=[weather], max_iterations=2, extra_body=said, **fields
+    )
+    first, second = runner
+    assert given(second.usage) > given(first.usage)
 
 
 def user(block):
@@ -148,6 +199,14 @@ def user(block):
         (user({"type": "text", "text": "a " * 3000}), "prompt is too long"),
         ({"tool_choice": {"type": "tool", "name": "f"}}, "tool_choice names 'f'"),
         ({"output_config": {"format": {"type": "xml"}}}, "output_config.format is of type"),
+        ({"output_config": {"task_budget": {"total": 9}}}, "task_budget is not supported"),
+        ({"thinking": THINKING | {"budget_tokens": -2}}, "thinking.budget_tokens must"),
+        ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),
+        ({"container": "a"}, "container is not supported"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
+        ({"thread": {"type": "create"}}, "thread is not supported"),
+        ({"resumption": {"type": "enabled"}}, "resumption is not supported"),
+        ({"context_management": {"edits": [DUE]}}, "edits[0] is of type 'compact_20260112'"),
     ],
 )
 def test_a_bad_request_names_its_fault(agent_server, fields, words):

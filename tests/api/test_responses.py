@@ -16,6 +16,7 @@ PATCH = {"type": "custom", "name": "patch"}
 PATCH["format"] = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
 GROUP = {"type": "namespace", "name": "mcp__sky__", "description": "", "tools": [WEATHER]}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": CITY}
+COMPACTION = {"type": "compaction", "compact_threshold": 1}
 
 
 @pytest.fixture
@@ -122,6 +123,36 @@ def test_what_a_coding_agent_sends(api):
     assert json.loads(found.arguments)["city"] in ("Oslo", "Lima")
 
 
+def test_allowed_tools_bind_a_forced_call(api):
+    allowed = [{"type": "web_search"}, {"type": "namespace", "name": GROUP["name"]}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
+    fields = {"input": "Go.", "tools": [WEATHER, PATCH, GROUP], "tool_choice": choice}
+    for seed in range(3):
+        (made,) = ask(
+            api, False, parallel_tool_calls=False, extra_body={"seed": seed}, **fields
+        ).output
+        assert (made.namespace, made.name) == (GROUP["name"], "weather")
+
+
+def test_a_configuration_update_constrains_the_answer(api):
+    update = {"type": "configuration_update"}
+    update["text"] = {"format": {"type": "json_schema", "name": "a", "schema": CITY}}
+    fields = {"context_management": [COMPACTION | {"compact_threshold": 1000}]}
+    said = [update, {"role": "user", "content": "Go."}]
+    response = ask(api, False, input=said, extra_body={"seed": 0}, **fields)
+    assert json.loads(response.output_text)["city"] in ("Oslo", "Lima")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_cut_call_is_incomplete_and_is_left_out_of_the_next_turn(api, streamed):
+    said, fields = saying(call("weather", city="Oslo " * 40)), {"tools": [WEATHER]}
+    cut = ask(api, streamed, input="Go.", max_output_tokens=70, extra_body=said, **fields)
+    assert [cut.status, *(item.status for item in cut.output)] == ["incomplete"] * 2
+    continued = api.input_tokens.count(input="So?", previous_response_id=cut.id, **fields)
+    asked = [{"role": "user", "content": text} for text in ("Go.", "So?")]
+    assert continued == api.input_tokens.count(input=asked, **fields)
+
+
 def test_logprobs_are_those_of_chat(api, agent_server):
     fields = {"top_logprobs": 2, "temperature": 0, "model": ""}
     include = ["message.output_text.logprobs"]
@@ -158,7 +189,8 @@ def test_a_stored_response_is_read_and_deleted(api):
         ({"input": [1]}, 400, "input[0] must be an object"),
         ({"input": [{"role": "king", "content": "a"}]}, 400, "input[0].role must be one of"),
         ({"input": [{"role": "user", "content": 1}]}, 400, "input[0].content must be a string or"),
-        ({"input": [{"type": "computer_call"}]}, 400, "input[0] is of type 'computer_call'"),
+        ({"input": [{"type": "compaction_trigger"}]}, 400, "is of type 'compaction_trigger'"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, 400, "'input_file'"),
         ({"input": [{"type": "function_call", "name": "f"}]}, 400, "input[0].call_id must be"),
         ({"input": [{"id": "msg_a_0"}]}, 404, "resp_a"),
         ({"input": "a " * 3000}, 400, "maximum context length"),
@@ -169,6 +201,13 @@ def test_a_stored_response_is_read_and_deleted(api):
         ({"text": {"format": {"type": "json_schema"}}}, 400, "text.format.schema must be"),
         ({"max_output_tokens": 0}, 400, "max_output_tokens"),
         ({"background": True}, 400, "background is not supported"),
+        ({"moderation": {"model": "a"}}, 400, "moderation is not supported"),
+        ({"multi_agent": {"enabled": True}}, 400, "multi_agent.enabled is not supported"),
+        ({"prompt_cache_options": {"prewarm": True}}, 400, "prewarm is not supported"),
+        ({"reasoning": {"mode": "pro"}}, 400, "reasoning.mode must be"),
+        ({"text": {"verbosity": "loud"}}, 400, "text.verbosity must be"),
+        ({"context_management": [COMPACTION]}, 400, "context_management[0] is of type"),
+        ({"tool_choice": {"type": "allowed_tools", "tools": [PATCH]}}, 400, "names 'patch'"),
         ({"n": 2}, 400, "n must"),
     ],
 )

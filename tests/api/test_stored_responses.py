@@ -204,6 +204,18 @@ def test_a_chain_past_a_limit_is_refused_or_truncated(items, unit):
     assert len(said) < 0.6 * len(items)
 
 
+def test_a_truncated_chain_keeps_its_instructions_and_begins_with_no_result():
+    store, items = Cluster().stores[0], [{"role": "developer", "content": "Work."}]
+    for number in range(LIMIT.items // 3 + 1):
+        items.append({"type": "function_call", "call_id": str(number), "name": "f"})
+        items += [{"type": "function_call_output", "call_id": str(number), "output": "a"}] * 2
+    name = respond(store, input=items)
+    asked = read(store, input="next", previous_response_id=name, truncation="auto")
+    roles = [message["role"] for message in asked.conversation.messages]
+    assert roles[:4] == ["developer", "assistant", "tool", "tool"]
+    assert len(roles) < 0.6 * len(items)
+
+
 def test_images_do_not_count_as_text():
     store = Cluster().stores[0]
     image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * (5 << 20)}

@@ -20,12 +20,21 @@ class Node:
             self.refuse("must be an object")
         self.value: dict[str, Any] = value
 
-    def refuse(self, problem: str, key: str = "") -> NoReturn:
+    def refuse(self, problem: str, key: str = "", remedy: str = "") -> NoReturn:
         place = f"{self.where}.{key}".strip(".")
-        raise RequestError(f"{place} {problem}.", param=re.split(r"[.\[]", place)[0])
+        raise RequestError(f"{place} {problem}.", remedy, param=re.split(r"[.\[]", place)[0])
 
     def unsupported(self) -> NoReturn:
-        self.refuse(f"is of type {checks.shown(self.kind())}, which is not supported")
+        self.refuse(self.not_supported())
+
+    def not_supported(self) -> str:
+        return f"is of type {checks.shown(self.kind())}, which is not supported"
+
+    def refuse_any(self, remedies: dict[str, str]) -> None:
+        """Refuses the first of these members that is set."""
+        for key, remedy in remedies.items():
+            if self.value.get(key):
+                self.refuse("is not supported", key, remedy)
 
     def kind(self, default: str = "") -> str:
         return self.get("type", str) or default

@@ -1,13 +1,18 @@
 """A message, its stream, and errors as Anthropic's clients read them."""
 
-import hashlib
 import uuid
 
+from starlette.types import Send
+
+from stoker.api.anthropic.signatures import sign
+from stoker.api.anthropic.tools import Toolbox
+from stoker.api.anthropic.unsupported import ThreadUnsupported
 from stoker.api.blocks import Block, BlockReply, Scored
 from stoker.api.service import Service
 from stoker.api.turn import Turn
 from stoker.api.wire import Json
-from stoker.engine.generation import Usage
+from stoker.engine.generation import Generation, Usage
+from stoker.engine.request import Delta
 from stoker.errors import ContextExceeded, RequestError
 
 _DELTAS = {
@@ -16,6 +21,8 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _STOPS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Claude Code looks for these words, to know that it should shorten the conversation.
+_TOO_LONG = "prompt is too long"
 _ERRORS = {
     404: "not_found_error",
     413: "request_too_large",
@@ -25,34 +32,58 @@ _ERRORS = {
 
 
 def error_body(error: RequestError) -> Json:
-    # Claude Code looks for these words, to know that it should shorten the conversation.
-    message = f"prompt is too long: {error}" if isinstance(error, ContextExceeded) else str(error)
+    message = str(error)
+    if isinstance(error, ContextExceeded) and _TOO_LONG not in message:
+        message = f"{_TOO_LONG}: {message}"
     kind = _ERRORS.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": error.details} if isinstance(error, ThreadUnsupported) else {}
+    return {"type": "error", "error": {"type": kind, "message": message} | details}
 
 
 class MessageReply(BlockReply):
-    def __init__(self, service: Service, turn: Turn, name: str | None, stream: bool) -> None:
+    def __init__(
+        self,
+        service: Service,
+        turn: Turn,
+        toolbox: Toolbox,
+        name: str | None,
+        stream: bool,
+        *,
+        omit_thinking: bool,
+    ) -> None:
         super().__init__(service, turn, f"msg_{name or uuid.uuid4().hex}", stream)
+        self._toolbox, self._omit_thinking = toolbox, omit_thinking
+        self._started = False
 
     def result(self, usage: Usage) -> Json:
-        return self._message(usage) | {"content": list(map(_content, self.blocks))} | self._stop()
+        content = list(map(self._content, self.blocks))
+        return self._message(usage) | {"content": content} | self._stop()
+
+    async def _stream(self, generation: Generation, send: Send) -> None:
+        self._generation = generation
+        await super()._stream(generation, send)
 
     def opening(self) -> bytes:
-        message = self._message(Usage(len(self.job.prompts[0]), 0, 0))
-        return self.frame([{"type": "message_start", "message": message}])
+        # How much of the prompt was cached is known only with the first token.
+        return b"" if self.service.config.http.prompt_tokens_details else self._start()
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        return self._start() + super().events(deltas)
 
     def opened(self, block: Block) -> list[Json]:
-        content = _content(block)
+        content = self._content(block)
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
     def grew(self, block: Block, text: str, scored: Scored) -> list[Json]:
+        if block.kind == "reasoning" and self._omit_thinking:
+            return []
         return [_delta(block, *_DELTAS[block.kind], text)]
 
     def closed(self, block: Block) -> list[Json]:
         events: list[Json] = [{"type": "content_block_stop", "index": block.index}]
         if block.kind == "reasoning":
-            events.insert(0, _delta(block, "signature_delta", "signature", _signature(block)))
+            signature = sign(block.text, self._omit_thinking)
+            events.insert(0, _delta(block, "signature_delta", "signature", signature))
         return events
 
     def heartbeat(self) -> bytes:
@@ -64,6 +95,25 @@ class MessageReply(BlockReply):
 
     def failure(self, error: RequestError) -> bytes:
         return self.frame([error_body(error)])
+
+    def _start(self) -> bytes:
+        """`message_start`, unless it has been sent."""
+        if self._started:
+            return b""
+        self._started = True
+        message = self._message(self._generation.usage._replace(completion=0))
+        return self.frame([{"type": "message_start", "message": message}])
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            thinking = "" if self._omit_thinking else block.text
+            signature = "" if block.state == "open" else sign(block.text, self._omit_thinking)
+            return {"type": "thinking", "thinking": thinking, "signature": signature}
+        name, toolset = self._toolbox.origin(block.name)
+        call = {"type": "tool_use", "id": block.call_id, "name": name, "input": block.arguments()}
+        return call | ({"toolset_name": toolset} if toolset else {})
 
     def _message(self, usage: Usage) -> Json:
         return {
@@ -92,19 +142,6 @@ class MessageReply(BlockReply):
             "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
         }
-
-
-def _content(block: Block) -> Json:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": _signature(block)}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments()}
-
-
-def _signature(block: Block) -> str:
-    """Nothing checks it, but clients drop thinking that has none from the next turn."""
-    return "" if block.state == "open" else hashlib.sha256(block.text.encode()).hexdigest()
 
 
 def _delta(block: Block, kind: str, key: str, text: str) -> Json:

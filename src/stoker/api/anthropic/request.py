@@ -1,28 +1,65 @@
 """From a Messages request to a conversation."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from stoker.api.anthropic.signatures import omitted_thinking
+from stoker.api.anthropic.tools import Toolbox, called, read_choice
 from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
 from stoker.api.nodes import Node
-from stoker.api.transcript import UNREAD, Part, Transcript, function_tool, text_part
-from stoker.api.wire import Json
+from stoker.api.transcript import (
+    COMPACTED,
+    Part,
+    Transcript,
+    text_part,
+    unavailable,
+    unknown,
+)
+from stoker.text.calls.tool import to_json
+from stoker.text.parts import UNSEEN
+
+CLEAR_THINKING = "clear_thinking_"
 
 # Claude Code changes this line from one request to the next, which would defeat the prefix cache.
 _BILLING = "x-anthropic-billing-header"
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-# What only Anthropic's servers can read, in a conversation that began there.
-_OPAQUE = ("redacted_thinking", "server_tool_use", "web_search_tool_result")
+# The work of Anthropic's servers, in a conversation that began there.
+_SKIPPED = (
+    "redacted_thinking",
+    "server_tool_use",
+    "web_search_tool_result",
+    "web_fetch_tool_result",
+    "tool_search_tool_result",
+    "code_execution_tool_result",
+    "bash_code_execution_tool_result",
+    "text_editor_code_execution_tool_result",
+    "advisor_tool_result",
+    "container_upload",
+    "mcp_tool_listing",
+    "fallback",
+)
 
 
-def read_conversation(body: Node, sees: bool) -> Conversation:
-    transcript = Transcript(sees)
+class Asked(NamedTuple):
+    conversation: Conversation
+    toolbox: Toolbox
+
+
+def read_request(body: Node, sees: bool) -> Asked:
+    transcript, toolbox = Transcript(sees), Toolbox(body.children("tools"))
     if system := _parts(body.parts("system"), "system", transcript):
         transcript.say("system", system)
     if not body.need("messages", list):
         body.refuse("is empty", "messages")
-    for message in body.children("messages"):
-        _add(message, transcript)
+    given = body.children("messages")
+    last_user = max((i for i, m in enumerate(given) if m.value.get("role") == "user"), default=0)
+    effort = body.child("output_config").get("effort", str)
+    for index, message in enumerate(given):
+        effort = message.child("output_config").get("effort", str) or effort
+        cleared = index < last_user and message.get("clear_at", str) == "next_user_message"
+        _add(message, transcript, toolbox, cleared)
+    for edit in body.child("context_management").children("edits"):
+        if edit.kind().startswith(CLEAR_THINKING):
+            _clear_thinking(edit, transcript)
     messages, choice = transcript.messages(), body.child("tool_choice")
     last = messages[-1] if messages else {}
     variables: dict[str, Any] = {}
@@ -30,17 +67,18 @@ def read_conversation(body: Node, sees: bool) -> Conversation:
         variables["enable_thinking"] = thinking != "disabled"
     fields = {
         "messages": messages,
-        "tools": _tools(body),
-        "tool_choice": _choice(choice),
+        "tools": toolbox.functions,
+        "tool_choice": read_choice(choice),
         "parallel_tool_calls": not choice.get("disable_parallel_tool_use", bool),
-        "reasoning_effort": body.child("output_config").get("effort", str),
+        "reasoning_effort": effort,
         "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
         "chat_template_kwargs": variables | body.child("chat_template_kwargs").value,
     }
-    return convert(fields, Conversation)
+    return Asked(convert(fields, Conversation), toolbox)
 
 
-def _add(message: Node, transcript: Transcript) -> None:
+def _add(message: Node, transcript: Transcript, toolbox: Toolbox, cleared: bool) -> None:
+    """A `cleared` message's text is no longer shown, but its changes of tools hold."""
     role, waiting = message.need("role", str), list[Node]()
     if role not in ("user", "assistant", "system"):
         message.refuse('must be "user", "assistant" or "system"', "role")
@@ -50,22 +88,55 @@ def _add(message: Node, transcript: Transcript) -> None:
             transcript.say(role, parts)
         waiting.clear()
 
-    for block in message.parts("content"):
+    blocks = message.parts("content")
+    if role == "user" and all(block.kind() in _SKIPPED for block in blocks):
+        waiting += blocks  # As notes, so that the user still has a turn.
+    for block in blocks:
         match block.kind():
             case "thinking":
-                transcript.think(block.get("thinking", str) or "")
-            case "tool_use":
+                signature = block.get("signature", str) or ""
+                transcript.think(block.get("thinking", str) or omitted_thinking(signature))
+            case "tool_use" | "mcp_tool_use":
                 flush()
-                name = block.need("name", str)
-                transcript.call(block.need("id", str), name, block.value.get("input"))
-            case "tool_result":
+                transcript.call(block.need("id", str), called(block), block.value.get("input"))
+            case "tool_result" | "mcp_tool_result":
                 flush()
-                parts = [text_part("Error:")] if block.get("is_error", bool) else []
-                parts += _parts(block.parts("content"), "tool", transcript)
-                transcript.result(block.need("tool_use_id", str), parts)
-            case kind if kind not in _OPAQUE:
+                transcript.result(block.need("tool_use_id", str), _result(block, transcript))
+            case "tool_addition" | "tool_removal":
+                _change_tools(block, transcript, toolbox)
+            case "compaction":
+                flush()
+                if summary := block.get("content", str):
+                    transcript.restart(summary)
+                elif block.get("encrypted_content", str):
+                    transcript.note(COMPACTED)
+                for change in block.children("tool_changes"):
+                    _change_tools(change, transcript, toolbox)
+            case kind if kind not in _SKIPPED and not cleared:
                 waiting.append(block)
     flush()
+
+
+def _result(block: Node, transcript: Transcript) -> list[Part]:
+    parts, status = _parts(block.parts("content"), "tool", transcript), block.get("status", str)
+    if block.get("is_error", bool) or status == "failed":
+        return [text_part("Error:"), *parts]
+    return [text_part("Still running:"), *parts] if status == "running" else parts
+
+
+def _change_tools(block: Node, transcript: Transcript, toolbox: Toolbox) -> None:
+    if not toolbox.change(block):
+        tool = block.child("tool")
+        transcript.note(
+            unavailable(tool.child("definition") if "definition" in tool.value else tool)
+        )
+
+
+def _clear_thinking(edit: Node, transcript: Transcript) -> None:
+    if edit.value.get("keep") == "all" or edit.child("keep").kind() == "all":
+        return
+    turns = edit.child("keep").get("value", int)
+    transcript.clear_reasoning(1 if turns is None else turns)
 
 
 def _parts(blocks: list[Node], role: str, transcript: Transcript) -> list[Part]:
@@ -85,43 +156,27 @@ def _parts(blocks: list[Node], role: str, transcript: Transcript) -> list[Part]:
                 parts.append(transcript.image(block, url, role))
             case "image", "url":
                 parts.append(transcript.image(block, source.need("url", str), role))
+            case "image", _:
+                parts.append(transcript.unreadable(source, role, source.not_supported(), UNSEEN))
             case "document", "text":
                 parts += [*_labels(block, "title", "context"), text_part(source.need("data", str))]
             case "document", "content":
                 parts += _labels(block, "title", "context")
                 parts += _parts(source.parts("content"), role, transcript)
+            case "document", _:
+                parts.append(transcript.unreadable(source, role, source.not_supported()))
             case "search_result", _:
                 parts += _labels(block, "title", "source")
                 parts += _parts(block.parts("content"), role, transcript)
             case "tool_reference", _:
                 parts.append(text_part(f"The tool {block.need('tool_name', str)} can be called."))
-            case "document", _ if role == "tool":
-                parts.append(text_part(UNREAD))
+            case "browser_state", _:
+                state = {key: block.get(key, list) or [] for key in ("tabs", "state_changes")}
+                parts.append(text_part(f"The browser's state: {to_json(state)}"))
             case _:
-                source.unsupported()
+                parts.append(text_part(unknown(block)))
     return parts
 
 
 def _labels(block: Node, *keys: str) -> list[Part]:
     return [text_part(text) for key in keys if (text := block.get(key, str))]
-
-
-def _tools(body: Node) -> list[Json]:
-    """Without those that Anthropic defines, which come with no schema."""
-    return [
-        function_tool(
-            tool.need("name", str),
-            tool.get("description", str),
-            tool.get("input_schema", dict),
-            tool.get("strict", bool),
-        )
-        for tool in body.children("tools")
-        if tool.kind("custom") == "custom" or "input_schema" in tool.value
-    ]
-
-
-def _choice(choice: Node) -> str | Json:
-    kind = choice.kind("auto")
-    if kind == "tool":
-        return {"function": {"name": choice.need("name", str)}}
-    return _CHOICES.get(kind) or choice.unsupported()

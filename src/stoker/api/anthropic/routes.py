@@ -7,13 +7,15 @@ from starlette.types import ASGIApp
 
 from stoker.api import tokens
 from stoker.api.anthropic.reply import MessageReply
-from stoker.api.anthropic.request import read_conversation
+from stoker.api.anthropic.request import read_request
+from stoker.api.anthropic.unsupported import check_edits, check_fields
 from stoker.api.body import convert, parse
 from stoker.api.fields import OneChoice
 from stoker.api.nodes import Node
 from stoker.api.pictures import after_images
 from stoker.api.service import Service
 from stoker.api.turn import Turn
+from stoker.engine import checks
 from stoker.engine.admission import Admission
 from stoker.engine.request import Constraint
 from stoker.media.prompt import Illustrator
@@ -41,17 +43,24 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
     body = convert(fields.value, Body)
     service.check_model(body.model)
     body.check(headers)
+    check_fields(fields)
     # It must be sent, so agents send a large one without knowing the model.
     body.max_tokens = min(fields.need("max_tokens", int), admission.facts.max_len)
     body.stop = body.stop_sequences or body.stop
-    budget = fields.child("thinking").get("budget_tokens", int)
-    if budget is not None and service.config.chat.reasoning_format:
+    thinking = fields.child("thinking")
+    if (budget := thinking.get("budget_tokens", int)) is not None:
+        checks.within("thinking.budget_tokens", budget, 0, checks.INT64[1])
         body.thinking_token_budget = budget
-    conversation = read_conversation(fields, sees=service.images is not None)
+    omitted = thinking.get("display", str) == "omitted"
+    conversation, toolbox = read_request(fields, sees=service.images is not None)
 
     def finish(illustrator: Illustrator | None) -> MessageReply:
-        turn = Turn(service, admission, conversation, body, illustrator)
-        return MessageReply(service, turn, headers.get("x-request-id"), body.stream)
+        # With max_tokens 0 a request only fills the prefix cache.
+        turn = Turn(service, admission, conversation, body, illustrator, may_only_score=True)
+        tool_uses = sum(len(message.get("tool_calls", ())) for message in conversation.messages)
+        check_edits(fields, len(turn.job.prompts[0]), tool_uses)
+        name = headers.get("x-request-id")
+        return MessageReply(service, turn, toolbox, name, body.stream, omit_thinking=omitted)
 
     return after_images(service, admission, conversation, body, finish)
 
@@ -59,7 +68,9 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
 def count_tokens(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
     fields = Node(parse(data, dict[str, Any]), "")
     service.check_model(fields.get("model", str) or "")
-    conversation = read_conversation(fields, sees=service.images is not None)
+    fields.value.pop("compaction", None)  # A count is of the messages as they were sent.
+    check_fields(fields)
+    conversation = read_request(fields, sees=service.images is not None).conversation
     return tokens.of_conversation(
         service, admission, conversation, lambda ids: {"input_tokens": len(ids)}
     )

@@ -1,6 +1,7 @@
 """Reading stored items into a request, within limits: a few bytes of body can name megabytes."""
 
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from stoker.api.body import MAX_BODY_BYTES
 from stoker.api.nodes import Node
 from stoker.api.responses.store import Store
+from stoker.api.transcript import INSTRUCTION_ROLES
 from stoker.api.wire import Json, encode
 from stoker.errors import TooLarge
 
@@ -93,18 +95,18 @@ class Recall:
         if start or b"\n" in lines[0]:
             if not truncate:
                 raise self._too_large(Cost(items=len(lines) + 1, total_bytes=stop), PREVIOUS)
-            return self._latest_turns(lines[1:])
+            return self._latest_turns(name, lines[1:])
         total = Cost()
         for line in lines:
             total = total.plus(_cost(line))
             if self._spent.plus(total).exceeds(self._limit):
                 if truncate:
-                    return self._latest_turns(lines)
+                    return self._latest_turns(name, lines)
                 break
         self._spend(total, PREVIOUS)
         return lines
 
-    def _latest_turns(self, lines: list[bytes]) -> list[bytes]:
+    def _latest_turns(self, name: str, lines: list[bytes]) -> list[bytes]:
         """Half of the limit, so that the turns that follow begin alike and share their memory."""
         half, total, kept = Cost(*(each // 2 for each in self._limit)), self._spent, []
         for line in reversed(lines):
@@ -112,9 +114,27 @@ class Recall:
                 break
             kept.append(line)
         kept.reverse()
-        # Templates want a conversation to open with the user.
-        first = next((i for i, line in enumerate(kept) if _Item.of(line).is_from_user), 0)
-        return kept[first:]
+        # Templates want a conversation to open with the user, and no result without its call.
+        items = list(map(_Item.of, kept))
+        users = (i for i, item in enumerate(items) if item.is_from("user"))
+        steps = (
+            i + 1
+            for i, item in enumerate(items[:-1])
+            if item.is_result and not items[i + 1].is_result
+        )
+        return self._instructions(name) + kept[next(chain(users, steps), 0) :]
+
+    def _instructions(self, name: str) -> list[bytes]:
+        """The system and developer messages that open it, within an eighth of the limit."""
+        eighth, total, kept = Cost(*(each // 8 for each in self._limit)), Cost(), []
+        stop = min(self._store.check(name, PREVIOUS).inputs_end, eighth.text_bytes)
+        *lines, _ = self._store.read(name, PREVIOUS, 0, stop).split(b"\n")
+        for line in lines:
+            total = total.plus(_cost(line))
+            if total.exceeds(eighth) or not _Item.of(line).is_from(*INSTRUCTION_ROLES):
+                break
+            kept.append(line)
+        return kept
 
     def _output(self, name: str) -> list[bytes]:
         if name not in self._outputs:
@@ -154,9 +174,12 @@ class _Item(msgspec.Struct):
     def of(line: bytes) -> "_Item":
         return msgspec.json.decode(line, type=_Item)
 
+    def is_from(self, *roles: str) -> bool:
+        return any(self.role == msgspec.Raw(encode(role)) for role in roles)
+
     @property
-    def is_from_user(self) -> bool:
-        return self.role == msgspec.Raw(b'"user"')
+    def is_result(self) -> bool:
+        return self.output != msgspec.Raw(b"null")
 
 
 class _Part(msgspec.Struct):

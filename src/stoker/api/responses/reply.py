@@ -5,13 +5,15 @@ from itertools import count
 
 from stoker.api.blocks import Block, BlockReply, Scored
 from stoker.api.logprobs import LogprobWriter
+from stoker.api.responses.calls import call_fields
 from stoker.api.responses.recall import item_id, output_lines
 from stoker.api.responses.store import Record
-from stoker.api.responses.tools import INPUT, SEARCH, Toolbox
+from stoker.api.responses.tools import Toolbox
 from stoker.api.service import Service
 from stoker.api.turn import Turn
 from stoker.api.wire import Json, encode
 from stoker.engine.generation import Usage
+from stoker.engine.request import Delta
 from stoker.errors import RequestError
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -33,11 +35,18 @@ class ResponseReply(BlockReply):
         super().__init__(service, turn, service.responses.new_id(), stream)
         self._toolbox, self._settings, self._inputs = toolbox, settings, inputs
         self._created, self._numbers = int(time.time()), count()
+        self._items_done = 0  # Of a stream.
         self._logprobs = LogprobWriter(service.engine.tokenizer, service.config.http.tokens_as_ids)
 
     def frame(self, events: list[Json]) -> bytes:
         named = [event | {"type": f"response.{event['type']}"} for event in events]
         return super().frame([event | {"sequence_number": next(self._numbers)} for event in named])
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        # Numbered together, so that a failure among them leaves no gap.
+        data = self.frame([event for step in self._steps(deltas) for event in step()])
+        self._items_done = sum(block.state != "open" for block in self.blocks)
+        return data
 
     def result(self, usage: Usage) -> Json:
         cut = self.finish.reason == "length"
@@ -68,17 +77,20 @@ class ResponseReply(BlockReply):
         return self.frame([{"type": "completed", "response": self.result(usage)}])
 
     def failure(self, error: RequestError) -> bytes:
+        for block in self.blocks[self._items_done :]:
+            block.state = "cut"
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
         return self.frame([{"type": "failed", "response": response}])
 
     def opened(self, block: Block) -> list[Json]:
+        if not self._is_streamed(block):
+            return []
         item = self._item(block)
-        added = {"type": "output_item.added", "output_index": block.index, "item": item}
         if block.kind == "call":
-            return [added]
+            return [_added(block, item)]
         part = self._about(block, "content_part.added", part=item["content"].pop())
-        return [added, part]
+        return [_added(block, item), part]
 
     def grew(self, block: Block, text: str, scored: Scored) -> list[Json]:
         if block.kind == "text":
@@ -86,22 +98,27 @@ class ResponseReply(BlockReply):
             return [self._about(block, "output_text.delta", delta=text, logprobs=logprobs)]
         if block.kind == "reasoning":
             return [self._about(block, "reasoning_text.delta", delta=text)]
-        if self._toolbox.origin(block.name).kind == "function":
+        if self._is_streamed(block):
             return [self._about(block, "function_call_arguments.delta", delta=text)]
-        return []  # The others' arguments are not sent as the model writes them.
+        return []
 
     def closed(self, block: Block) -> list[Json]:
-        item, events = self._item(block), []
+        if not self._is_shown(block):
+            return []
+        item, events = self._item(block), list[Json]()
 
         def add(kind: str, **fields: object) -> None:
             events.append(self._about(block, kind, **fields))
 
+        if not self._is_streamed(block):
+            empty = {"input": ""} if "input" in item else {}
+            events.append(_added(block, item | {"status": "in_progress"} | empty))
         match item["type"]:
             case "message":
                 add("output_text.done", text=block.text, logprobs=item["content"][0]["logprobs"])
             case "reasoning":
                 add("reasoning_text.done", text=block.text)
-            case "function_call":
+            case "function_call" if block.state == "whole":
                 add("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
             case "custom_tool_call":
                 add("custom_tool_call_input.delta", delta=item["input"])
@@ -109,6 +126,13 @@ class ResponseReply(BlockReply):
         if block.kind != "call":
             add("content_part.done", part=item["content"][0])
         return [*events, {"type": "output_item.done", "output_index": block.index, "item": item}]
+
+    def _is_streamed(self, block: Block) -> bool:
+        """Of calls, only a function's item can hold arguments that are not complete."""
+        return block.kind != "call" or self._toolbox.origin(block.name).kind == "function"
+
+    def _is_shown(self, block: Block) -> bool:
+        return block.state == "whole" or self._is_streamed(block)
 
     def _response(self, status: str) -> Json:
         return self._settings | {
@@ -118,7 +142,7 @@ class ResponseReply(BlockReply):
             "model": self.service.config.served_names[0],
             "status": status,
             "store": self._inputs is not None,
-            "output": list(map(self._item, self.blocks)),
+            "output": [self._item(block) for block in self.blocks if self._is_shown(block)],
             "error": None,
             "incomplete_details": None,
             "usage": None,
@@ -133,23 +157,7 @@ class ResponseReply(BlockReply):
             part = {"type": "output_text", "text": block.text, "annotations": []}
             part["logprobs"] = self._scores(block.scored)
             return item | {"type": "message", "role": "assistant", "content": [part]}
-        origin = self._toolbox.origin(block.name)
-        item["call_id"] = block.call_id
-        if origin.kind == SEARCH:
-            arguments = block.arguments()
-            return item | {
-                "type": "tool_search_call",
-                "execution": "client",
-                "arguments": arguments,
-            }
-        item |= {"name": origin.name} | (
-            {"namespace": origin.namespace} if origin.namespace else {}
-        )
-        if origin.kind == "function":
-            return item | {"type": "function_call", "arguments": block.text}
-        if not isinstance(text := block.arguments().get(INPUT), str):
-            text = "" if block.state == "open" else block.text
-        return item | {"type": "custom_tool_call", "input": text}
+        return item | call_fields(self._toolbox.origin(block.name), block)
 
     def _id_of(self, block: Block) -> str:
         return item_id(_PREFIXES[block.kind], self.id, block.index)
@@ -160,3 +168,7 @@ class ResponseReply(BlockReply):
 
     def _scores(self, scored: Scored) -> list[Json]:
         return list(self._logprobs.chat(scored, False)["content"]) if scored else []
+
+
+def _added(block: Block, item: Json) -> Json:
+    return {"type": "output_item.added", "output_index": block.index, "item": item}

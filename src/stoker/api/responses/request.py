@@ -7,43 +7,59 @@ import msgspec
 from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
 from stoker.api.nodes import Node
+from stoker.api.responses.history import add_items
 from stoker.api.responses.recall import PREVIOUS, Recall
-from stoker.api.responses.tools import INPUT, SEARCH, Toolbox, called, read_choice
-from stoker.api.transcript import UNREAD, Part, Transcript, text_part
+from stoker.api.responses.tools import Toolbox, is_web_search
+from stoker.api.transcript import Transcript, text_part
 from stoker.api.wire import Json, encode
 
-_ROLES = ("user", "assistant", "system", "developer")
+_VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Answer in detail."}
 
 
 class Asked(NamedTuple):
     conversation: Conversation
     toolbox: Toolbox
     tools: list[Json]  # As they were sent, less those that the model is not offered.
+    text_format: Json
     inputs: bytes  # Every item, earlier responses' too, as lines of JSON for the store.
 
 
 def read_request(body: Node, recall: Recall, sees: bool) -> Asked:
-    transcript, toolbox = Transcript(sees), Toolbox()
-    tools = [tool.value for tool in body.children("tools") if toolbox.add(tool)]
+    transcript, toolbox = Transcript(sees), Toolbox(body.children("tools"))
+    tools = [tool.value for tool in body.children("tools") if not is_web_search(tool)]
     items, inputs = _items(body, recall)
     if not items:
         body.refuse("is empty", "input")
-    if instructions := body.get("instructions", str):
-        transcript.say("system", [text_part(instructions)])
-    for item in items:
-        _add(item, transcript, toolbox)
+    if items[-1].kind() == "compaction_trigger":
+        items[-1].refuse(items[-1].not_supported(), remedy="Set truncation to auto.")
+    if instructions := _instructions(body):
+        transcript.say("system", list(map(text_part, instructions)))
+    add_items(items, transcript, toolbox)
+    if body.child("reasoning").get("context", str) == "current_turn":
+        transcript.clear_earlier_reasoning()
+    effort, text_format = None, None
+    for settings in [body, *(item for item in items if item.kind() == "configuration_update")]:
+        effort = settings.child("reasoning").get("effort", str) or effort
+        text_format = settings.child("text").get("format", dict) or text_format
     last = items[-1].value
     unfinished = last.get("role") == "assistant" and last.get("status") == "in_progress"
     fields = {
         "messages": transcript.messages(),
-        "tools": list(toolbox.functions.values()),
-        "tool_choice": read_choice(body),
+        "tools": toolbox.functions,
+        "tool_choice": toolbox.read_choice(body),
         "parallel_tool_calls": body.get("parallel_tool_calls", bool) is not False,
-        "reasoning_effort": body.child("reasoning").get("effort", str),
+        "reasoning_effort": effort,
         "continue_final_message": unfinished,
         "chat_template_kwargs": body.child("chat_template_kwargs").value,
     }
-    return Asked(convert(fields, Conversation), toolbox, tools, inputs)
+    return Asked(convert(fields, Conversation), toolbox, tools, text_format or {}, inputs)
+
+
+def _instructions(body: Node) -> list[str]:
+    text = body.child("text")
+    if (verbosity := text.get("verbosity", str) or "medium") not in _VERBOSITY:
+        text.refuse(f"must be one of {', '.join(_VERBOSITY)}", "verbosity")
+    return [each for each in (body.get("instructions", str), _VERBOSITY[verbosity]) if each]
 
 
 def _items(body: Node, recall: Recall) -> tuple[list[Node], bytes]:
@@ -63,44 +79,3 @@ def _items(body: Node, recall: Recall) -> tuple[list[Node], bytes]:
 
 def _is_reference(item: Node) -> bool:
     return item.kind("message" if "role" in item.value else "item_reference") == "item_reference"
-
-
-def _add(item: Node, transcript: Transcript, toolbox: Toolbox) -> None:
-    match item.kind("message"):
-        case "message":
-            if (role := item.need("role", str)) not in _ROLES:
-                item.refuse(f"must be one of {', '.join(_ROLES)}", "role")
-            transcript.say(role, [_part(each, role, transcript) for each in item.parts("content")])
-        case "reasoning":
-            for part in item.parts("content") or item.parts("summary"):
-                transcript.think(part.need("text", str))
-        case "function_call":
-            transcript.call(item.need("call_id", str), called(item), item.value.get("arguments"))
-        case "custom_tool_call":
-            transcript.call(item.need("call_id", str), called(item), {INPUT: item.need(INPUT, str)})
-        case "tool_search_call":
-            transcript.call(item.get("call_id", str) or "", SEARCH, item.value.get("arguments"))
-        case "function_call_output" | "custom_tool_call_output":
-            parts = [_part(each, "tool", transcript) for each in item.parts("output")]
-            transcript.result(item.get("call_id", str) or "", parts)
-        case "tool_search_output":
-            found = [name for tool in item.children("tools") for name in toolbox.add(tool)]
-            told = f"These tools can now be called: {', '.join(found) or 'none'}."
-            transcript.result(item.get("call_id", str) or "", [text_part(told)])
-        case "additional_tools":
-            for tool in item.children("tools"):
-                toolbox.add(tool)
-        case "web_search_call":
-            pass  # From a conversation that began at OpenAI. It holds no results.
-        case _:
-            item.unsupported()
-
-
-def _part(part: Node, role: str, transcript: Transcript) -> Part:
-    if (kind := part.kind()) == "input_image":
-        return transcript.image(part, part.need("image_url", str), role)
-    if kind == "input_file" and role == "tool":
-        return text_part(UNREAD)
-    if kind not in ("input_text", "output_text", "text", "refusal"):
-        part.unsupported()
-    return text_part(part.need("refusal" if kind == "refusal" else "text", str))

@@ -1,0 +1,184 @@
+"""No item, block or part of a history ends its conversation, and what can be read is kept."""
+
+import json
+
+import pytest
+from anthropic.types import ContentBlockParam, ToolResultBlockParam
+from anthropic.types.beta import BetaContentBlockParam
+from anthropic.types.tool_result_block_param import Content as ResultContent
+from openai.types.beta.beta_response_input_item_param import BetaResponseInputItemParam
+from openai.types.responses import ResponseInputItemParam
+
+from stoker.api.anthropic import request as anthropic
+from stoker.api.nodes import Node
+from stoker.api.responses import request as responses
+from stoker.api.responses.recall import Recall
+from stoker.api.transcript import COMPACTED
+from stoker.errors import RequestError
+from stoker.text.parts import UNREAD, UNSEEN
+from tests.support.client_types import examples, members
+from tests.support.script import CITY, HEADERS
+
+HELLO, AGAIN = {"role": "user", "content": "Hello."}, {"role": "user", "content": "Again."}
+ANSWER = {"role": "assistant", "content": "Yes."}
+NEW = {"type": "hologram", "beams": 3}
+
+
+def every(*unions):
+    kinds = [kind for union in unions for kind in members(union)]
+    values = [examples(kind) for kind in kinds]
+    assert all(values), [kind for kind, found in zip(kinds, values, strict=True) if not found]
+    return list({json.dumps(value): value for found in values for value in found}.values())
+
+
+def refusals(server, path, bodies):
+    replies = ((body, server.post(path, body, headers=HEADERS)) for body in bodies)
+    return [(body, reply.text) for body, reply in replies if reply.status != 200]
+
+
+def test_no_item_of_the_openai_client_is_refused(agent_server):
+    items = every(ResponseInputItemParam, BetaResponseInputItemParam)
+    # A reference names a stored item, and is rightly a 404 without one.
+    items = [item for item in items if set(item) != {"id", "type"}]
+    assert len({item["type"] for item in items}) > 35
+    bodies = [{"input": [HELLO, item, ANSWER, AGAIN]} for item in [*items, NEW]]
+    assert refusals(agent_server, "/v1/responses/input_tokens", bodies) == []
+
+
+def test_no_block_of_the_anthropic_client_is_refused(agent_server):
+    blocks = [*every(ContentBlockParam, BetaContentBlockParam), NEW]
+    result = examples(ToolResultBlockParam)[0]
+    blocks += [result | {"content": [inner]} for inner in [*every(ResultContent), NEW]]
+    assert len({block["type"] for block in blocks}) > 20
+    bodies = [
+        {"messages": [HELLO, {"role": role, "content": [block]}, ANSWER, AGAIN]}
+        for block in blocks
+        for role in ("user", "assistant")
+    ]
+    assert refusals(agent_server, "/v1/messages/count_tokens", bodies) == []
+
+
+def from_items(*items, **body):
+    body = Node({"input": list(items)} | body, "")
+    return responses.read_request(body, Recall(None, 2048), sees=False).conversation
+
+
+def from_messages(*messages, **body):
+    body = Node({"messages": list(messages)} | body, "")
+    return anthropic.read_request(body, sees=False).conversation
+
+
+def turns(conversation):
+    return [(m["role"], *(part["text"] for part in m["content"])) for m in conversation.messages]
+
+
+def names(conversation):
+    return [tool["function"]["name"] for tool in conversation.tools]
+
+
+def test_a_note_never_parts_a_call_from_its_result():
+    note = "[Content of type 'hologram', which this model cannot read.]"
+    conversation = from_items(
+        {"type": "compaction", "encrypted_content": "a"},
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+        NEW,
+        {"type": "function_call_output", "call_id": "a", "output": [NEW]},
+        instructions="Work.",
+    )
+    expected = [("system", "Work."), ("user", COMPACTED), ("assistant", note), ("tool", note)]
+    assert turns(conversation) == expected
+    assert turns(from_messages({"role": "user", "content": [NEW]})) == [("user", note)]
+
+
+def test_a_refusal_and_an_agents_message_are_kept():
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    sent = {"type": "agent_message", "author": "scout", "recipient": "root"}
+    sent["content"] = [{"type": "input_text", "text": "Found."}, {"type": "input_file"}]
+    assert turns(from_items(HELLO, refusal, sent))[1:] == [
+        ("assistant", "No."),
+        ("user", "A message from scout to root:", "Found.", UNREAD),
+    ]
+
+
+def test_an_attachment_is_refused_only_while_its_sender_can_take_it_back():
+    picture = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+    with pytest.raises(RequestError, match=r"input\[2\].content\[0\] is an image"):
+        from_items(HELLO, ANSWER, picture)
+    assert turns(from_items(picture, ANSWER, AGAIN))[0] == ("user", UNSEEN)
+
+    used = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "read"}]}
+    pdf = {"type": "document", "source": {"type": "base64"}}
+    beside = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}, pdf]}
+    assert turns(from_messages(HELLO, used, beside))[-1] == ("user", UNREAD)
+
+
+def test_a_compaction_block_replaces_what_came_before_it():
+    def history(summary):
+        blocks = [{"type": "compaction", "content": summary}, {"type": "text", "text": "So."}]
+        compacted = {"role": "assistant", "content": blocks}
+        return turns(from_messages(HELLO, compacted, AGAIN, system="Work."))
+
+    rest = [("assistant", "So."), ("user", "Again.")]
+    summary = ("user", "A summary of the conversation so far:\nThey met.")
+    assert history("They met.") == [("system", "Work."), summary, *rest]
+    assert history(None) == [("system", "Work."), ("user", "Hello."), *rest]
+
+
+def test_system_messages_change_tools_and_effort_and_expire():
+    def change(kind, name):
+        return {"type": f"tool_{kind}", "tool": {"type": "tool_reference", "name": name}}
+
+    tools = [{"name": name, "input_schema": CITY} for name in "abc"]
+    defined = {"type": "tool_definition", "definition": {"type": "bash_20250124", "name": "bash"}}
+    changes = [change("removal", "a"), change("removal", "b"), change("addition", "b")]
+    changes += [{"type": "tool_addition", "tool": defined}, {"type": "text", "text": "Hurry."}]
+    system = {"role": "system", "content": changes, "clear_at": "next_user_message"}
+    system["output_config"] = {"effort": "low"}
+    fields = {"tools": tools, "output_config": {"effort": "high"}}
+    now = from_messages(HELLO, system, **fields)
+    later = from_messages(HELLO, system, ANSWER, AGAIN, **fields)
+    assert names(now) == names(later) == ["b", "c", "bash"]
+    assert now.reasoning_effort == "low"
+    assert [("system", "Hurry.") in turns(each) for each in (now, later)] == [True, False]
+
+
+def test_a_configuration_update_changes_tools_and_effort():
+    def update(**tools):
+        return {"type": "configuration_update", "tools": tools, "reasoning": {"effort": "low"}}
+
+    a, b, c = ({"type": "function", "name": name} for name in "abc")
+    fields = {"tools": [a, b], "reasoning": {"effort": "high"}}
+    changed = from_items(update(add=[c], remove=[a]), HELLO, **fields)
+    assert (names(changed), changed.reasoning_effort) == (["b", "c"], "low")
+    assert names(from_items(update(replace=[{"reference": b}]), HELLO, **fields)) == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [("all", "123"), (None, "3"), ({"type": "thinking_turns", "value": 2}, "23")]
+)
+def test_old_thinking_is_cleared_as_asked(keep, kept):
+    history = [HELLO]
+    for text in "123":
+        history += [{"role": "assistant", "content": [{"type": "thinking", "thinking": text}]}]
+        history += [AGAIN]
+    edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+    messages = from_messages(*history, context_management=edits).messages
+    assert "".join(message.get("reasoning", "") for message in messages) == kept
+
+
+def test_verbosity_and_the_reasonings_context_reach_the_prompt():
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+    fields = {"reasoning": {"context": "current_turn"}, "text": {"verbosity": "low"}}
+    conversation = from_items(HELLO, thought, ANSWER, AGAIN, thought, ANSWER, **fields)
+    assert turns(conversation)[0] == ("system", "Keep your answers short.")
+    assert [m.get("reasoning") for m in conversation.messages[2::2]] == [None, "Hm."]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_strict_reaches_the_offer(strict):
+    tool = {"name": "f", "strict": strict}
+    for conversation in (
+        from_items(HELLO, tools=[tool | {"type": "function", "parameters": CITY}]),
+        from_messages(HELLO, tools=[tool | {"input_schema": CITY}]),
+    ):
+        assert conversation.offer().tools["f"].strict == strict
