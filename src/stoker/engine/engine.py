@@ -13,6 +13,7 @@ from stoker.engine import threads
 from stoker.engine.admission import Admission
 from stoker.engine.commons import Commons
 from stoker.engine.defaults import Defaults
+from stoker.engine.final_check import FinalCheck, validations_of
 from stoker.engine.generation import Generation
 from stoker.engine.history import History
 from stoker.engine.incidents import Incidents
@@ -120,7 +121,9 @@ class Engine:
         self.check_room()
         self._check_room_for_extra_choices(job)
         fair = self._config.limits.queued_requests < UNLIMITED
-        generation = Generation(job, self._journal, self.tokenizer, self._closed, fair=fair)
+        generation = Generation(
+            job, self._journal, self.tokenizer, self._closed, self._final_check(job), fair=fair
+        )
         self._live.add(generation)
         self._idle.clear()
         self.history.wake()
@@ -138,6 +141,14 @@ class Engine:
     def release(self) -> None:
         """For a program that outlives its engine. Admission's own processes end with it."""
         self._admission = None
+
+    def _final_check(self, job: Job) -> FinalCheck | None:
+        if (validations := validations_of(job)) is None:
+            return None
+        if self._admission is None:
+            raise Unavailable("The engine has been shut down.")
+        assert self.tokenizer  # Admission takes no constraint without one.
+        return FinalCheck(job, validations, self._admission.guider, self.tokenizer, self.off_loop)
 
     def _closed(self, generation: Generation) -> None:
         self._live.discard(generation)

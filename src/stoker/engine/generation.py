@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from stoker.engine.choice import Choice
+from stoker.engine.final_check import FinalCheck
 from stoker.engine.journal import Entry, Journal
 from stoker.engine.metrics import Trace, arrival
 from stoker.engine.request import Delta, Job
@@ -37,6 +38,7 @@ class Generation:
         journal: Journal,
         tokenizer: Tokenizer | None,
         on_close: Callable[["Generation"], None],
+        final_check: FinalCheck | None,
         *,
         fair: bool,
     ) -> None:
@@ -52,7 +54,10 @@ class Generation:
         self._inbox: list[tuple[Choice, Output, float]] = []  # With the time of arrival.
         self._unread = 0
         self._arrived = asyncio.Event()
-        self._error: RequestError | None = None
+        self._error: Exception | None = None
+        self._final_check = final_check
+        self._checking: set[asyncio.Task[None]] = set()
+        self._checked: list[Delta] = []  # Last deltas that have passed, and are not yet read.
         journal.run(self.entries)
 
     def __enter__(self) -> "Generation":
@@ -60,6 +65,8 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._journal.withdraw(self.entries)
+        for task in self._checking:
+            task.cancel()
         if self.entries and self._unfinished:
             self._count_unfinished()
         self.entries.clear()  # They refer back to us, and a cycle would wait for the collector.
@@ -78,7 +85,7 @@ class Generation:
             cached=sum(choice.cached or 0 for choice in firsts),
         )
 
-    def fail(self, error: RequestError) -> None:
+    def fail(self, error: Exception) -> None:
         """End it from outside. The reader gets the error after what had already arrived."""
         self._error = self._error or error
         self._journal.withdraw(self.entries)
@@ -129,7 +136,9 @@ class Generation:
     def _take(self) -> list[Delta]:
         inbox, self._inbox = self._inbox, []
         paused, self._unread = self._unread > MAX_UNREAD, 0
-        deltas = []
+        deltas, self._checked = self._checked, []
+        for checked in deltas:
+            self._finish(checked)
         for choice, output, when in inbox:
             try:
                 delta = choice.advance(output)
@@ -137,20 +146,44 @@ class Generation:
                 self.fail(error)
                 break
             if delta:
-                deltas.append(delta)
                 entry = self.entries[choice.index]
                 self._metrics.advanced(entry.trace, delta.token, output, when)
                 if delta.finish_reason:
-                    self._metrics.finished(entry.trace, delta.finish_reason)
-                    self._finish(entry)
+                    self._journal.withdraw([entry])
+                    entry.ended = True
+                if not self._hold_for_check(delta):
+                    deltas.append(delta)
+                    if delta.finish_reason:
+                        self._finish(delta)
         if paused and not self._error:
             self._journal.run(self.entries)
         return deltas
 
-    def _finish(self, entry: Entry) -> None:
+    def _hold_for_check(self, delta: Delta) -> bool:
+        """A delta that says `stop` is given out only once its choice is known to be valid."""
+        if self._final_check is None:
+            return False
+        self._final_check.add(delta)
+        if delta.finish_reason != "stop":
+            return False
+        task = asyncio.create_task(self._check(self._final_check, delta))
+        self._checking.add(task)
+        task.add_done_callback(self._checking.discard)
+        return True
+
+    async def _check(self, final_check: FinalCheck, delta: Delta) -> None:
+        try:
+            await final_check.run(delta)
+        except Exception as error:  # The reader raises it.
+            self.fail(error)
+        else:
+            self._checked.append(delta)
+            self._arrived.set()
+
+    def _finish(self, delta: Delta) -> None:
+        assert delta.finish_reason
+        self._metrics.finished(self.entries[delta.index].trace, delta.finish_reason)
         self._unfinished -= 1
-        self._journal.withdraw([entry])
-        entry.ended = True
         if self.finished:
             self._metrics.answered([each.trace for each in self.entries], self.job.options.n)
 

@@ -1,12 +1,12 @@
-"""Admission's part in structured output and in budgets for reasoning."""
+"""The API server's part in structured output and in budgets for reasoning."""
 
 import json
 from functools import partial
 
 from stoker.config import GrammarConfig
 from stoker.engine import checks, threads
-from stoker.engine.request import Constraint, Request, StructuredOutputs
-from stoker.errors import RequestError
+from stoker.engine.request import Constraint, Request, StructuredOutputs, Validation
+from stoker.errors import GenerationFailed, RequestError
 from stoker.grammar.checker import Checker
 from stoker.messages import Grammar, Guidance, Vocabulary
 from stoker.text.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ class Guider:
         self._vocabulary = None
         if tokenizer and (known := tuple(token for token in ends if token < tokenizer.size)):
             self._vocabulary = Vocabulary(
-                str(tokenizer.folder), known, tuple(tokenizer.checksums.items())
+                str(tokenizer.folder), known, tuple(tokenizer.checksums.items()), tokenizer.mode
             )
 
     def guidance(self, request: Request, constraint: Constraint | None) -> Guidance | None:
@@ -44,6 +44,13 @@ class Guider:
         if guidance.grammar:
             fault = self._checker.fault(guidance.vocabulary, guidance.grammar)
             threads.finish_with(fault, partial(_refuse, field))
+
+    def validate(self, validation: Validation) -> None:
+        if self._vocabulary is None:
+            field = validation.field
+            raise RequestError(f"{field} needs a tokenizer with an end token.", param=field)
+        fault = self._checker.violation(self._vocabulary, validation.schema, validation.text)
+        threads.finish_with(fault, partial(_reject, validation))
 
     def _grammar(self, constraint: Constraint, layout: StructuredOutputs | None) -> Grammar:
         kind, value, field = constraint.kind, constraint.value, constraint.field
@@ -84,3 +91,12 @@ def _budget(request: Request) -> int | None:
 def _refuse(field: str, fault: str | None) -> None:
     if fault is not None:
         raise RequestError(f"{field} is not usable: {fault.rstrip('.')}.", param=field)
+
+
+def _reject(validation: Validation, fault: str | None) -> None:
+    if fault is not None:
+        raise GenerationFailed(
+            f"{validation.subject} {fault.rstrip('.')}.",
+            "Ask again with another seed, or say in the prompt what the schema requires.",
+            param=validation.field,
+        )

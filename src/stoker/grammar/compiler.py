@@ -18,7 +18,8 @@ _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbos
 
 class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokenizer = Tokenizer(Path(vocabulary.folder), dict(vocabulary.checksums))
+        folder, checksums = Path(vocabulary.folder), dict(vocabulary.checksums)
+        self.tokenizer = Tokenizer(folder, checksums, vocabulary.mode)
         self._trie = LLTokenizer(self.tokenizer.to_json(), eos_token=list(vocabulary.end_ids))
         self.ends = self.allowing(*vocabulary.end_ids)
         self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)

@@ -23,7 +23,17 @@ from stoker.channel import Closed, Courier, wait_for
 from stoker.grammar import matching
 from stoker.grammar.compiler import Compiler
 from stoker.grammar.cursor import Cursor
-from stoker.grammar.protocol import Advance, Answer, Open, Questions, Release, Unusable
+from stoker.grammar.protocol import (
+    Advance,
+    Answer,
+    Open,
+    Question,
+    Questions,
+    Release,
+    Unusable,
+    Validate,
+)
+from stoker.grammar.schema import validation
 
 # All times are CPU time, so that a busy machine refuses nothing that an idle one serves.
 SLOW_SECONDS = 0.01
@@ -74,7 +84,7 @@ class _Sequence:
 
 @dataclass(slots=True, eq=False)
 class _Task:
-    question: Open | Advance
+    question: Open | Advance | Validate
     sequence: _Sequence
     queue: "deque[_Task]"
     clock: int = 0  # Its thread's.
@@ -99,13 +109,14 @@ class Helper:
         self._changed = threading.Condition(threading.Lock())
         self._threads = 0
         self._size = _peak_kib()
+        self._gil_seconds = GIL_SECONDS
 
     def serve(self) -> NoReturn:
         """The main thread reads questions and watches the others' clocks."""
         threading.stack_size(STACK_BYTES)
         sys.setswitchinterval(0.0005)  # Translating a large grammar is Python.
         while True:
-            signal.setitimer(signal.ITIMER_PROF, GIL_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, self._gil_seconds)
             with self._changed:
                 self._check_clocks()
                 self._wake_thread()
@@ -120,17 +131,24 @@ class Helper:
                 for question in questions:
                     self._take(question)
 
-    def _take(self, question: Open | Advance | Release) -> None:
+    def _take(self, question: Question) -> None:
         if isinstance(question, Release):
             self._forget(question.sequence)
         elif isinstance(question, Open):
-            sequence = _Sequence(hash(question.guidance.grammar), question.limit)
-            self._sequences[question.sequence] = sequence
-            self._opening.append(_Task(question, sequence, self._opening))
+            self._gil_seconds = GIL_SECONDS
+            self._open(question, hash(question.guidance.grammar))
+        elif isinstance(question, Validate):
+            # Python's regular expressions keep the GIL, and may backtrack without end.
+            self._gil_seconds = min(question.limit, GIL_SECONDS)
+            self._open(question, 0)  # As if of one grammar, so that they run in turn.
         else:
             sequence = self._sequences[question.sequence]
             queue = self._slow if sequence.slow else self._quick
             queue.append(_Task(question, sequence, queue))
+
+    def _open(self, question: Open | Validate, grammar: int) -> None:
+        self._sequences[question.sequence] = sequence = _Sequence(grammar, question.limit)
+        self._opening.append(_Task(question, sequence, self._opening))
 
     def _forget(self, number: int) -> None:
         sequence = self._sequences.pop(number, None)
@@ -219,9 +237,11 @@ class Helper:
         question, sequence = task.question, task.sequence
         answer = Answer(question.sequence)
         try:
-            if isinstance(self._compiler, str):
+            if isinstance(question, Validate):
+                validation.validate(question.schema, question.text)
+            elif isinstance(self._compiler, str):
                 raise Unusable(self._compiler)
-            if isinstance(question, Advance):
+            elif isinstance(question, Advance):
                 assert sequence.cursor
                 answer.masks = matching.advance(sequence.cursor, question)
             elif question.trial:

@@ -25,11 +25,20 @@ class Advance(Struct, tag=True, gc=False):
     guesses: list[int] = []  # Tokens that may follow. The matcher does not keep them.
 
 
+class Validate(Struct, tag=True):
+    """Check a finished text against a schema. If it is not valid, the answer is a refusal."""
+
+    sequence: int
+    schema: str
+    text: str
+    limit: float  # CPU seconds.
+
+
 class Release(Struct, tag=True):
     sequence: int
 
 
-Question = Open | Advance | Release
+Question = Open | Advance | Validate | Release
 
 
 class Questions(Struct):

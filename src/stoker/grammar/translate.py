@@ -3,26 +3,15 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from stoker.grammar.protocol import Unusable
+from stoker.grammar.schema.rewrite import rewrite
 from stoker.messages import Grammar
+from stoker.text.calls.lark import SCHEMA_OWNER
 
-MAX_SCHEMA_DEPTH = 64
-
-# Keywords whose value is a schema or a list of them, and those that hold schemas by name.
-_NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties")
-_COMBINING = ("anyOf", "oneOf", "allOf")
-_NAMING = ("properties", "patternProperties", "$defs", "definitions")
-# Schema generators write these. They rule nothing out, and llguidance would refuse them.
-_IDLE: dict[str, tuple[object, ...]] = {
-    "uniqueItems": (False,),
-    "propertyNames": (True, {}, {"type": "string"}),
-    "format": ("password", "binary", "path", "file-path", "directory-path"),
-}
 _LARK_PIECE = re.compile(r'%json\s*|"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
 
 
@@ -73,30 +62,16 @@ def _embedded(schema: object, grammar: Grammar) -> str:
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         raise Unusable("a schema must be a JSON object")
-    _tidy(schema, grammar.closed_objects, depth=1)
-    own = schema.setdefault("x-guidance", {})
-    if isinstance(own, dict) and not own.keys() & {"whitespace_pattern", "whitespace_flexible"}:
+    options = schema.get("x-guidance", {})
+    if not isinstance(options, dict):
+        raise Unusable("at #/x-guidance, the value must be an object")
+    if not options.keys() & {"whitespace_pattern", "whitespace_flexible"}:
         pattern = grammar.whitespace
-        own |= {"whitespace_pattern": pattern} if pattern else {"whitespace_flexible": False}
-    return f"%json {json.dumps(schema, ensure_ascii=False)}"
-
-
-def _tidy(schema: Any, close: bool, depth: int) -> None:
-    if not isinstance(schema, dict):
-        return
-    if depth > MAX_SCHEMA_DEPTH:
-        raise Unusable(f"the schema is nested more than {MAX_SCHEMA_DEPTH} deep")
-    for keyword, values in _IDLE.items():
-        if keyword in schema and schema[keyword] in values:
-            del schema[keyword]
-    if close and schema.keys() & {"properties", "patternProperties"}:
-        schema.setdefault("additionalProperties", False)
-    for keyword, value in schema.items():
-        if keyword in _NAMING and isinstance(value, dict):
-            inner = list(value.values())
-        elif keyword in _NESTING + _COMBINING:
-            inner = value if isinstance(value, list) else [value]
-        else:
-            continue
-        for each in inner:
-            _tidy(each, close, depth + 1)
+        options |= {"whitespace_pattern": pattern} if pattern else {"whitespace_flexible": False}
+    lenient = options.get("lenient") is True
+    try:
+        plain = rewrite(schema, closed_objects=grammar.closed_objects, lenient=lenient)
+    except Unusable as error:
+        owner = schema.get(SCHEMA_OWNER)
+        raise Unusable(f"in {owner}, {error}" if isinstance(owner, str) else str(error)) from None
+    return f"%json {json.dumps(plain | {'x-guidance': options}, ensure_ascii=False)}"

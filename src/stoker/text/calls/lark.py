@@ -14,6 +14,8 @@ MAX_ALTERNATIVES = (
     100_000  # Those read to list the values of all the arguments that are bare strings.
 )
 
+SCHEMA_OWNER = "x-stoker-owner"  # A keyword that says whose schema it is, for errors.
+
 # As templates write JSON. Free white space lets a weak model write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -90,7 +92,7 @@ class Lark:
                     definitions[name] = fragment.schema
                     targets += fragment.targets.items()
             schema = own.schema | {"$defs": definitions} if definitions else own.schema
-            self._known[known] = self._of(tool, schema)
+            self._known[known] = self._of(tool, schema, key)
         return self._known[known]
 
     def listed_value(self, tool: Tool, key: str, suffix: str) -> str:
@@ -113,10 +115,14 @@ class Lark:
         escaped = re.escape(tag).replace("/", r"\/")
         return self._rule(f": /(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
 
-    def _of(self, tool: Tool, schema: Schema) -> str:
-        """Unless the tool is strict, a keyword that cannot be enforced is passed over."""
-        options = _LAYOUT | dict.fromkeys(("lenient", "coerce_one_of"), not tool.strict)
-        return self.json(schema | {"x-guidance": options})
+    def _of(self, tool: Tool, schema: Schema, key: str | None = None) -> str:
+        """Unless the tool is strict, a keyword that is malformed is passed over."""
+        if not tool.strict:
+            return self.json(schema | {"x-guidance": _LAYOUT | {"lenient": True}})
+        owner = f"the parameters of {_quoted(tool.name)}"
+        if key is not None:
+            owner = f"the parameter {_quoted(key)} of {_quoted(tool.name)}"
+        return self.json(schema | {"x-guidance": _LAYOUT, SCHEMA_OWNER: owner})
 
     def _rule(self, definition: str, stem: str = "rule") -> str:
         if definition not in self._rules:

@@ -25,7 +25,13 @@ ANY_STRING = "any string"  # Beside "string", where no enum or const narrows it.
 
 _TYPE_NAMES = {name for names in JSON_TYPES.values() for name in names}
 _LITERAL = ("const", "enum")
-_NAMING = ("properties", "patternProperties", "dependentSchemas", "dependentRequired")
+_NAMING = (
+    "properties",
+    "patternProperties",
+    "dependencies",
+    "dependentSchemas",
+    "dependentRequired",
+)
 _DEFINING = ("$defs", "definitions")
 # They rule nothing out, or are needed only to resolve references.
 _DROPPED = {"title", "description", "default", "examples", "$comment", "$id", "$anchor", *_DEFINING}

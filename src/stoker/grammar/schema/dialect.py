@@ -1,0 +1,119 @@
+"""Reading a schema's regular expressions, which are written for JavaScript, Python or Rust.
+
+`jsonschema` reads them with Python's `re`. So that reading stands wherever there is one, and only a
+pattern that `re` refuses is translated.
+"""
+
+import re
+import sys
+import warnings
+from array import array
+from functools import cache, lru_cache
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any
+
+import regex
+
+_ESCAPE = re.compile(
+    r"\\(?:[pP]\{[^}]*\}|[pP][A-Z]|[ux]\{[0-9a-fA-F]+\}|c[A-Za-z]|k<\w+>"
+    r"|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)",
+    re.DOTALL,
+)
+_NAMED_GROUP = re.compile(r"\(\?<(?![=!])")
+_CLASS_ESCAPES = ("\\d", "\\D", "\\s", "\\S", "\\w", "\\W", "\\p", "\\P")
+
+# "Possible nested set" and the like are about what a later Python may do.
+warnings.filterwarnings("ignore", "Possible (nested )?set", FutureWarning)
+
+
+@lru_cache(4096)
+def for_python(pattern: str) -> str:
+    """The pattern as `re` takes it. Raises `re.error` if there is no such form."""
+    return _read(pattern)[0]
+
+
+def parse(pattern: str) -> Any:
+    """The syntax tree that `re` makes."""
+    return _read(pattern)[1]
+
+
+def search(pattern: str, text: str) -> bool:
+    return re.search(for_python(pattern), text) is not None
+
+
+def _read(pattern: str) -> tuple[str, Any]:
+    try:
+        return pattern, _parse(pattern)
+    except re.error:
+        translated = _translate(pattern)
+        return translated, _parse(translated)
+
+
+def _parse(pattern: str) -> Any:
+    try:
+        if "(?<" in pattern:
+            re.compile(pattern)  # Only compiling finds a lookbehind of varying length.
+        return _parser.parse(pattern)
+    except (OverflowError, ValueError) as error:
+        raise re.error(str(error)) from None
+
+
+def _translate(pattern: str) -> str:
+    pieces, at, in_class = list[str](), 0, False
+    after_class_escape = False
+    while at < len(pattern):
+        escape = _ESCAPE.match(pattern, at)
+        taken = written = escape[0] if escape else pattern[at]
+        if escape:
+            written = _escape(taken, in_class)
+        elif in_class:
+            in_class = taken != "]"
+            if taken == "-" and (after_class_escape or pattern.startswith(_CLASS_ESCAPES, at + 1)):
+                written = r"\-"
+        elif pattern.startswith("[^]", at):
+            taken, written = "[^]", r"[\s\S]"
+        elif pattern.startswith("[]", at):
+            taken, written = "[]", r"[^\s\S]"
+        elif _NAMED_GROUP.match(pattern, at):
+            taken, written = "(?<", "(?P<"
+        else:
+            in_class = taken == "["
+        after_class_escape = taken.startswith(_CLASS_ESCAPES)
+        pieces.append(written)
+        at += len(taken)
+    return "".join(pieces)
+
+
+def _escape(escape: str, in_class: bool) -> str:
+    letter, argument = escape[1], escape[2:]
+    if letter in "pP" and argument:
+        ranges = _unicode_property(escape)
+        return ranges if in_class else f"[{ranges}]"
+    if letter in "ux" and argument.startswith("{"):
+        return f"\\U{int(argument[1:-1], 16):08x}"
+    if letter == "c" and argument:
+        return f"\\x{ord(argument) % 32:02x}"
+    if letter == "k" and argument:
+        return f"(?P={argument[1:-1]})"
+    if letter == "z" and not in_class:
+        return r"\Z"
+    known = "abdfnrstvwDSW" if in_class else "abdfnrstvwABDSWZ"
+    if letter.isascii() and letter.isalpha() and not argument and letter not in known:
+        return letter  # As in JavaScript.
+    return escape
+
+
+@lru_cache(64)
+def _unicode_property(escape: str) -> str:
+    """The inside of a character class."""
+    try:
+        runs = regex.finditer(f"{escape}+", _all_characters())
+    except regex.error:
+        raise re.error(f"unknown property {escape}") from None
+    return "".join(f"\\U{run.start():08x}-\\U{run.end() - 1:08x}" for run in runs)
+
+
+@cache
+def _all_characters() -> str:
+    points = array("I", range(sys.maxunicode + 1))
+    return points.tobytes().decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")
