@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from stoker.grammar.gbnf import gbnf_to_lark, is_gbnf
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.translate import literal, to_lark
 from stoker.messages import Grammar, Vocabulary
@@ -14,6 +15,10 @@ KEPT_GRAMMARS = 32
 _REASON_CHARACTERS = 400
 # A timer is what bounds the work. The default counts would refuse 500 optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
+# Where GBNF must be matched one character at a time, each byte of the vocabulary takes items.
+_GBNF_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=20_000_000, verbose_errors=False
+)
 
 
 class Compiler:
@@ -21,6 +26,7 @@ class Compiler:
         folder, checksums = Path(vocabulary.folder), dict(vocabulary.checksums)
         self.tokenizer = Tokenizer(folder, checksums, vocabulary.mode)
         self._trie = LLTokenizer(self.tokenizer.to_json(), eos_token=list(vocabulary.end_ids))
+        self._end_ids = vocabulary.end_ids
         self.ends = self.allowing(*vocabulary.end_ids)
         self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
 
@@ -48,7 +54,11 @@ class Compiler:
         return bytes(bits)
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
-        matcher = LLMatcher(self._trie, to_lark(grammar), log_level=0, limits=_LIMITS)
+        if grammar.kind == "grammar" and is_gbnf(grammar.text):
+            lark, limits = gbnf_to_lark(grammar.text, self.spell, self._end_ids), _GBNF_LIMITS
+        else:
+            lark, limits = to_lark(grammar), _LIMITS
+        matcher = LLMatcher(self._trie, lark, log_level=0, limits=limits)
         check(matcher)
         return matcher
 

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
 
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema.rewrite import rewrite
@@ -23,7 +22,7 @@ def to_lark(grammar: Grammar) -> str:
             return f"start: {_regex(grammar.text)}"
         if grammar.kind == "choice":
             return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, json.loads(grammar.text)))}"
-        return "".join(_with_schemas(_from_gbnf(grammar.text), grammar))
+        return "".join(_with_schemas(grammar.text.removeprefix("\ufeff"), grammar))
     except json.JSONDecodeError as error:
         raise Unusable(f"the schema is not JSON: {error}") from None
     except RecursionError:
@@ -37,13 +36,6 @@ def literal(text: str) -> str:
 def _regex(pattern: str) -> str:
     # Clients expect \d to be an ASCII digit, which the numbers that they parse are made of.
     return f"/{llguidance.regex_to_lark(pattern, 'd')}/" if pattern else '""'
-
-
-def _from_gbnf(text: str) -> str:
-    try:
-        return any_to_lark(text)
-    except Exception as error:  # The library raises nothing narrower.
-        raise Unusable(f"it has no Lark rule `start`, and is not GBNF: {error}") from None
 
 
 def _with_schemas(lark: str, grammar: Grammar) -> Iterator[str]:
