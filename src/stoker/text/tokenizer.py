@@ -93,6 +93,19 @@ class Tokenizer:
         yield from encode_in_windows(self._inner, text)
         yield probe.ids[own[-1] + 1 :]
 
+    def offsets(self, text: str, *, special: bool) -> list[int]:
+        """Where each token of the text begins in it, whatever the normalizer makes of the text."""
+        encoding = self._inner.encode_batch([text], add_special_tokens=special)[0]
+        starts, done = [], 0
+        for sequence, (start, stop) in zip(encoding.sequence_ids, encoding.offsets, strict=True):
+            if sequence is None:  # Added before or after the text.
+                start = stop = done
+            while start > done and text[start - 1] == " ":  # Some post-processors trim spaces.
+                start -= 1
+            starts.append(start)
+            done = max(done, stop)
+        return starts
+
     def tail(self, text: str, tokens: int) -> str:
         """An end of the text that has a little more than this many tokens, or else all of it."""
         start = len(text)
