@@ -22,7 +22,7 @@ from stoker.config import (
 )
 from stoker.control import Attach, Start
 from stoker.engine.defaults import Defaults, Knobs, read_defaults
-from stoker.engine.fingerprint import system_fingerprint
+from stoker.engine.fingerprint import front_digest, system_fingerprint
 from stoker.messages import ModelFacts
 from stoker.offline.batch.records import setup_digest
 from stoker.replica.startup import prepare
@@ -116,6 +116,16 @@ def test_an_upgrade_changes_it_and_keeps_a_batchs_results(tiny, plain, monkeypat
     upgraded = digests(tiny())
     assert upgraded.fingerprint != plain.fingerprint
     assert upgraded.batch_setup == plain.batch_setup
+
+
+@pytest.mark.parametrize(("mode", "counts"), [("auto", False), ("hf", True)])
+def test_transformers_counts_only_if_it_builds_the_tokenizer(tiny, monkeypatch, mode, counts):
+    start = Start(Config(model=ModelConfig(name="m", tokenizer_mode=mode)), [], str(tiny()))
+    found = set()
+    for version in ("1", "2"):
+        monkeypatch.setattr("stoker.engine.fingerprint._version", {"transformers": version}.get)
+        found.add(front_digest(start, Defaults(Knobs(), None, None, ())))
+    assert len(found) == 1 + counts
 
 
 def test_a_batchs_setup_is_digested_as_format_2_first_did():
