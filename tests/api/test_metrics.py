@@ -107,7 +107,8 @@ def test_a_recovery_and_preemptions_count_no_token_twice(watched, grown):
     more = grown()
     assert (more("vllm:prompt_tokens_total"), more("vllm:generation_tokens_total")) == (30, 2700)
     assert more("vllm:time_to_first_token_seconds_count") == 3
-    assert more("vllm:num_preemptions_total") > 0
+    assert more("vllm:request_num_preemptions_sum") == more("vllm:num_preemptions_total") > 0
+    assert more("vllm:request_num_preemptions_count") == 3
     assert more("stoker_worker_restarts_total", reason="killed") == 1
     assert more("stoker_recovery_seconds_count") == 1
     live = busy("vllm:num_requests_running") + busy("vllm:num_requests_waiting")

@@ -243,6 +243,7 @@ class Exporter(Collector):
         sizes = {
             "vllm:iteration_tokens_total": one("Tokens computed in a step.", metrics.step_tokens),
             "vllm:request_params_n": one("A request's n.", metrics.choices),
+            "vllm:request_num_preemptions": one("Times a request was put back.", metrics.preempted),
         }
         lengths = {
             "prompt_tokens": ("A request's prompt tokens.", metrics.prompt_length),

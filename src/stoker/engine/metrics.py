@@ -73,6 +73,7 @@ class Trace:
     last: float = 0
     cached: int = 0
     tokens: int = 0
+    preemptions: int = 0
     counted: int = 0  # Tokens of the prompt that are in the totals.
 
 
@@ -94,6 +95,7 @@ class Metrics:
             Histogram(_LENGTH) for _ in range(5)
         )
         self.choices = Histogram((1, 2, 5, 10, 20))
+        self.preempted = Histogram((1, 2, 3, 4, 5, 10, 20))
         self.step_tokens = Histogram((1, *(2**power for power in range(3, 15))))
         self.stepped_at = 0.0
         self._computed_tokens = 0  # Of prompts, also when they are computed again.
@@ -137,6 +139,9 @@ class Metrics:
                 self._count_prompt(trace, prefill)
         if work.guesses:
             self.guesses.update(work.guesses)
+        for number in work.preempted:
+            if trace := trace_of(number):
+                trace.preemptions += 1
         for number in work.started:
             if (trace := trace_of(number)) and not trace.scheduled:
                 trace.scheduled = max(trace.queued, now - work.seconds)
@@ -166,6 +171,7 @@ class Metrics:
         self.computed_length.observe(trace.prompt - trace.cached)
         self.output_length.observe(trace.tokens)
         self.allowed.observe(trace.max_tokens)
+        self.preempted.observe(trace.preemptions)
 
     def answered(self, traces: Sequence[Trace], n: int) -> None:
         """All choices of a request have finished. Each of its prompts has `n`."""
