@@ -229,7 +229,7 @@ def test_a_template_cannot_come_in_by_its_keyword_arguments(server):
 def test_other_models_routes_methods_and_content_types(server):
     unknown = server.post(COMPLETIONS, {"prompt": "a", "model": "\ud83d"})
     assert "This server has m" in assert_refused(unknown, "model", 404)
-    assert "/v1/embeddings is not built" in assert_refused(
+    assert "/v1/embeddings is not supported" in assert_refused(
         server.post("/v1/embeddings", {}), None, 404
     )
     assert "takes POST" in assert_refused(server.get(COMPLETIONS), None, 405)

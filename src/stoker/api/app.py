@@ -10,13 +10,24 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.api import access_log, chat, completions, middleware, monitoring, tokens, wire
+from stoker.api import (
+    access_log,
+    chat,
+    chat_batch,
+    completions,
+    invocations,
+    middleware,
+    monitoring,
+    tokens,
+    wire,
+)
 from stoker.api.anthropic import routes as anthropic
 from stoker.api.anthropic.reply import error_body as anthropic_error
 from stoker.api.connection import OVERFLOW
 from stoker.api.prometheus import Exporter
 from stoker.api.responses import routes as responses
 from stoker.api.service import Service
+from stoker.api.unsupported import UNSUPPORTED
 from stoker.engine.admission import Admission
 from stoker.errors import NotFound, RequestError, WrongMethod
 
@@ -24,13 +35,6 @@ Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
 
 # With a key set, every other path needs it.
 OPEN_PATHS = tuple(monitoring.OPEN_ROUTES)
-# vLLM's routes that Stoker lacks, by prefix.
-UNBUILT = (
-    *("/v1/embeddings", "/v1/audio", "/v1/score", "/v1/rerank"),
-    *("/v1/chat/completions/batch", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
-    *("/v2/rerank", "/score", "/rerank", "/pooling", "/classify", "/invocations", "/inference"),
-    *("/reset_prefix_cache", "/tokenizer_info", "/sleep", "/wake_up"),
-)
 MAX_REQUEST_ID = 256  # It is repeated in every chunk of a stream.
 
 _RESPONSE = re.compile(r"^/v1/responses/[^/]+")
@@ -79,6 +83,8 @@ async def _models(service: Service, request: Request) -> Response:
 ROUTES: dict[str, Mapping[str, Handler]] = {
     "/v1/completions": {"POST": _posted(completions.admit, queues=True)},
     "/v1/chat/completions": {"POST": _posted(chat.admit, queues=True)},
+    "/v1/chat/completions/batch": {"POST": _posted(chat_batch.admit, queues=True)},
+    "/invocations": {"POST": _posted(invocations.admit, queues=True)},
     "/v1/responses": {"POST": _posted(responses.admit, queues=True)},
     "/v1/responses/input_tokens": {"POST": _posted(responses.count_tokens)},
     "/v1/responses/{response_id}": {"GET": responses.retrieve, "DELETE": responses.delete},
@@ -88,6 +94,7 @@ ROUTES: dict[str, Mapping[str, Handler]] = {
     "/v1/models": {"GET": _models},
     "/tokenize": {"POST": _posted(tokens.tokenize)},
     "/detokenize": {"POST": _posted(tokens.detokenize)},
+    "/tokenizer_info": {"GET": tokens.tokenizer_info},
     **monitoring.ROUTES,
 }
 
@@ -118,7 +125,8 @@ def build_app(service: Service, exporter: Exporter) -> ASGIApp:
 def _route_of(path: str) -> str | None:
     """The key in ROUTES. It becomes a metric's label, so it must hold nothing of a client's."""
     name = path.rstrip("/") or "/"
-    name = name if name in ROUTES else _RESPONSE.sub("/v1/responses/{response_id}", name)
+    if name not in ROUTES and name not in UNSUPPORTED:
+        name = _RESPONSE.sub("/v1/responses/{response_id}", name)
     return name if name in ROUTES else None
 
 
@@ -128,9 +136,10 @@ def _error_body(path: str, error: RequestError) -> wire.Json:
 
 def _handler(path: str, method: str) -> Handler:
     if (name := _route_of(path)) is None:
-        problem = "is not built yet" if path.startswith(UNBUILT) else "does not exist"
+        if remedy := UNSUPPORTED.get(path.rstrip("/")):
+            raise NotFound(f"The route {path[:200]} is not supported.", remedy)
         known = ", ".join(each for each in ROUTES if not each.startswith("/page/"))
-        raise NotFound(f"The route {path[:200]} {problem}.", f"Stoker has {known}.")
+        raise NotFound(f"The route {path[:200]} does not exist.", f"Stoker has {known}.")
     handlers = ROUTES[name]
     handler = handlers.get("GET" if method == "HEAD" else method)
     if handler is None:

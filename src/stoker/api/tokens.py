@@ -1,9 +1,10 @@
-"""POST /tokenize and /detokenize."""
+"""POST /tokenize and /detokenize, and GET /tokenizer_info."""
 
 from collections.abc import Callable
 from functools import cache
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
@@ -15,7 +16,7 @@ from stoker.api.wire import Json, json_response
 from stoker.engine import checks
 from stoker.engine.admission import MAX_REQUEST_TOKENS, MAX_TEXT_CHARACTERS, Admission
 from stoker.engine.request import ClientInput, Options
-from stoker.errors import RequestError
+from stoker.errors import NotFound, RequestError
 from stoker.media.prompt import Illustrator
 from stoker.text.template import Message
 from stoker.text.tokenizer import Tokenizer
@@ -95,3 +96,33 @@ def detokenize(service: Service, admission: Admission, data: bytes, headers: Hea
     checks.token_ids("tokens", body.tokens, max(tokenizer.size, admission.facts.output_ids))
     checks.reply_text("tokens", tokenizer.decoded_size(body.tokens))
     return json_response({"prompt": tokenizer.decode(body.tokens)})
+
+
+async def tokenizer_info(service: Service, request: Request) -> Response:
+    """tokenizer_config.json, with the chat template that is in use and without paths."""
+    if not service.config.http.tokenizer_info:
+        raise NotFound(
+            "The route /tokenizer_info is off.",
+            "The server's operator can turn it on with --enable-tokenizer-info-endpoint.",
+        )
+    tokenizer = checks.has_tokenizer("/tokenizer_info", service.engine.tokenizer)
+    info = {
+        key: _with_tokens_as_text(value)
+        for key, value in tokenizer.settings.items()
+        if not key.endswith(("_file", "_path"))
+    }
+    info["tokenizer_class"] = info.get("tokenizer_class") or "PreTrainedTokenizerFast"
+    if template := service.prompter.template:
+        info["chat_template"] = template.source
+    return json_response(info)
+
+
+def _with_tokens_as_text(value: object) -> object:
+    """The files may give a token as an object, with its text under `content`."""
+    if isinstance(value, list):
+        return [_with_tokens_as_text(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "content" in value:
+        return value["content"]
+    return {key: _with_tokens_as_text(item) for key, item in value.items()}

@@ -9,7 +9,6 @@ from typing import get_args
 from stoker.cli import kinds as k
 from stoker.cli.ignored_flags import IGNORED
 from stoker.cli.numbers import integer, number
-from stoker.cli.refused_flags import LORA as LORA
 from stoker.cli.refused_flags import REFUSED
 from stoker.cli.rows import Flag, works
 from stoker.config import LogprobsMode

@@ -1,0 +1,48 @@
+"""The routes of vLLM that Stoker lacks, each with what to do instead."""
+
+_BY_REASON = {
+    "Stoker only generates text: use another server for embeddings and scores.": """
+        /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank
+    """,
+    "Ask /v1/completions for the logprobs of the labels, with logprob_token_ids.": """
+        /generative_scoring /v1/systemone
+    """,
+    "Stoker takes no audio: use another server for speech.": """
+        /v1/audio/transcriptions /v1/audio/translations /v1/realtime
+    """,
+    "Use /v1/chat/completions.": "/cohere/v2/chat",
+    "Merge the adapter into the model and serve the result.": """
+        /v1/load_lora_adapter /v1/unload_lora_adapter /adapters
+    """,
+    "/tokenize renders a conversation, /v1/completions takes ids, and /detokenize reads them.": """
+        /v1/chat/completions/render /v1/completions/render /v1/messages/render /v1/responses/render
+        /v1/chat/completions/derender /v1/completions/derender /inference/v1/generate
+    """,
+    "Close a request's connection to abort it.": "/abort_requests /inference/v1/abort_requests",
+    "The weights are fixed while the server runs: restart it to load others.": """
+        /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update
+        /start_draft_weight_update /update_weights /finish_weight_update /update_weight_version
+        /weight_info /weight_checker /get_world_size
+    """,
+    "The engine neither pauses nor sleeps: stop the server to free its memory.": """
+        /pause /resume /is_paused /sleep /wake_up /is_sleeping /release_kv_cache_memory
+    """,
+    "Send a new cache_salt for a prompt to be computed anew.": """
+        /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
+    """,
+    "The layout is fixed while the server runs: restart it with another.": """
+        /scale_elastic_ep /is_scaling_elastic_ep
+    """,
+    "A failed worker is replaced without being asked, and /ready tells whether one is serving.": """
+        /fault_tolerance/apply /fault_tolerance/status /readyz
+    """,
+    "Stoker runs no code that a client names.": "/collective_rpc",
+    "/metrics and /v1/models describe the server.": """
+        /server_info /kv_event_sources /start_profile /stop_profile
+    """,
+    "Stoker's manual describes its routes, in docs/api.md.": """
+        /docs /docs/oauth2-redirect /redoc /openapi.json
+    """,
+}
+
+UNSUPPORTED = {path: reason for reason, paths in _BY_REASON.items() for path in paths.split()}
