@@ -88,6 +88,7 @@ ROUTES: dict[str, Mapping[str, Handler]] = {
     "/v1/responses": {"POST": _posted(responses.admit, queues=True)},
     "/v1/responses/input_tokens": {"POST": _posted(responses.count_tokens)},
     "/v1/responses/{response_id}": {"GET": responses.retrieve, "DELETE": responses.delete},
+    "/v1/responses/{response_id}/input_items": {"GET": responses.input_items},
     "/v1/responses/{response_id}/cancel": {"POST": responses.cancel},
     "/v1/messages": {"POST": _posted(anthropic.admit, queues=True)},
     "/v1/messages/count_tokens": {"POST": _posted(anthropic.count_tokens)},
