@@ -213,7 +213,8 @@ def test_a_huge_text_is_truncated_as_if_all_of_it_were_tokenized(server, side):
     text = " ".join(f"steam {i}" for i in range(20000))
     ids = server.ask("/tokenize", {"prompt": text})["tokens"]
     choice = server.complete(text, truncate_prompt_tokens=900, truncation_side=side, max_tokens=1)
-    assert choice["prompt_token_ids"] == (ids[-900:] if side == "left" else ids[:900])
+    after_start_token = choice["prompt_token_ids"][1:]
+    assert after_start_token == (ids[-899:] if side == "left" else ids[1:900])
 
 
 def test_a_body_of_very_many_values_is_refused_before_it_is_parsed(server):
