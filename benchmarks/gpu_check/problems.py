@@ -29,6 +29,7 @@ from stoker.ops.interface import (
     TokenTable,
 )
 from stoker.ops.interface.quantized import Coding
+from stoker.ops.reference import fp8
 from stoker.ops.reference.storage import Matrices
 
 BLOCK_SIZE = 16
@@ -166,8 +167,9 @@ def latent_attention(
     streams: int = 0,
     prompt: int = 0,
     top_k: int = 0,
+    cache: str | None = None,
 ) -> Problem:
-    pages, batch = _paged(bench, LatentRows(rank, rope), _spans(keys, streams, prompt))
+    pages, batch = _paged(bench, LatentRows(rank, rope), _spans(keys, streams, prompt), cache)
     rows, chosen = len(batch.ids), None
     if top_k:
         future = torch.arange(keys, device=bench.card.device) > batch.positions[:, None]
@@ -248,6 +250,8 @@ def _paged(
         unwritten[own] = torch.arange(len(own) * BLOCK_SIZE).view(-1, BLOCK_SIZE, 1) >= span.start
     values = bench.noise(*pages.data.shape)
     pages.data.copy_(values.masked_fill_(unwritten.to(values.device), math.nan))
+    if pages.exponents is not None:
+        pages.exponents.random_(fp8.BIAS - 1, fp8.BIAS + 1)
     table = BlockTable(bench.ints(blocks), bench.ints([0, *accumulate(counts[:-1])]))
     return pages, _batch(bench, spans, {0: table})
 

@@ -153,6 +153,7 @@ def _other_families(sizes: Sizes) -> Iterator[Kernel]:
     latent = sizes.latent | {"keys": sizes.context}
     yield _kernel("latent attention, one stream", "latent_attention", **latent, streams=1)
     yield _kernel("latent attention, mixed step", "latent_attention", **latent | mixed)
+    yield _kernel("fp8 latent attention", "latent_attention", **latent | mixed, cache="fp8")
     top_k = sizes.indexer["count"]
     yield _kernel("sparse latent attention", "latent_attention", **latent | mixed, top_k=top_k)
     yield _kernel("indexer", "indexer", **sizes.indexer, **mixed)
