@@ -136,7 +136,8 @@ def test_truncation_keeps_no_part_of_a_picture(family, served, side):
     for kept in range(1, len(whole) + 2, 5):
         fields = {"truncate_prompt_tokens": kept, "truncation_side": side, "max_tokens": 1}
         ids = served.ask(CHAT, question(*parts, **fields))["prompt_token_ids"]
-        assert ids == (whole[-len(ids) :] if side == "left" else whole[: len(ids)])
+        start = len(whole) - len(ids) if side == "left" else 0
+        assert ids[1:] == whole[start + 1 : start + len(ids)]  # The start token is kept.
         assert min(kept, len(whole)) - 17 < len(ids) <= kept
         assert ids.count(token) % 16 == 0
 
