@@ -194,6 +194,7 @@ THOUGHT = {"type": "thinking", "thinking": "Hm."}
         ({"role": "tool", "content": [{"type": "tool_reference", "name": "f"}]}, "The tool f can"),
         ({"role": "tool", "content": [{"type": "image_url", "image_url": {}}]}, "cannot see"),
         ({"role": "tool", "content": [{"type": "file", "file": {}}]}, "A file"),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "cannot see"),
         ({"role": "user", "content": [{"type": "novel"}]}, "A part of type 'novel'"),
         (
             {"role": "assistant", "tool_calls": [{"custom": {"name": "f", "input": "ls"}}]},
@@ -203,4 +204,5 @@ THOUGHT = {"type": "thinking", "thinking": "Hm."}
 )
 def test_no_earlier_message_ends_a_conversation(message, expected):
     chat = ChatFormat(ChatTemplate(SHOWS_ALL, {}), "auto")
-    assert expected in chat.render([message, {"role": "user", "content": "Go on."}], {})
+    later = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "Go on."}]
+    assert expected in chat.render([message, *later], {})

@@ -95,8 +95,8 @@ class ChatFormat:
         continue_final: bool = False,
         may_call: bool = False,
     ) -> str:
-        newest = len(messages) - 1
-        fitted = [self._normal(m, f"messages[{i}]", i == newest) for i, m in enumerate(messages)]
+        newest = _newest_turn(messages)
+        fitted = [self._normal(m, f"messages[{i}]", i >= newest) for i, m in enumerate(messages)]
         if may_call and not self._explains_calls:
             fitted = self._teach(fitted, variables["tools"])
         fitted = [turn for message in fitted for turn in self._turns(message)]
@@ -236,6 +236,14 @@ class ChatFormat:
         if "tool_call_id" in first and "tool_call_id" in second:
             return True
         return not self._repeats and not {"tool_calls", "metadata"} & {*first, *second}
+
+
+def _newest_turn(messages: Sequence[Message]) -> int:
+    """Where what the user has just said begins. After a tool's result, an agent speaks for them."""
+    for index in reversed(range(len(messages))):
+        if (role := messages[index].get("role")) in ("assistant", "tool", "function"):
+            return index + 1 if role == "assistant" else len(messages)
+    return 0
 
 
 def _remind(messages: list[Message]) -> None:

@@ -17,8 +17,8 @@ _FILES = ("file", "input_file", "document", "input_audio", "audio_url", "audio_e
 def read_parts(content: list[Any], where: str, role: str, newest: bool) -> tuple[list[str], str]:
     """The texts of a message's parts, and an assistant's reasoning among them.
 
-    What cannot be read becomes a note. But a user's image or file is refused, as is any unknown
-    part in a user's `newest` message, since an answer that ignored it would mislead.
+    What cannot be read becomes a note, unless it is in the `newest` turn: a user can still take
+    that back, and an answer that ignored it would mislead.
     """
     texts: list[str] = []
     reasoning: list[str] = []
@@ -36,7 +36,7 @@ def read_parts(content: list[Any], where: str, role: str, newest: bool) -> tuple
             (reasoning if role == "assistant" else texts).append(_reasoning(part))
         elif kind == "tool_reference":
             texts.append(f"The tool {part.get('name') or part.get('tool_name')} can be called.")
-        elif role not in ("assistant", "tool") and (newest or kind in _IMAGES + _FILES):
+        elif newest:
             raise RequestError(
                 f"{place} is of type {kind!r}, which this server's model does not take.",
                 param="messages",
