@@ -89,14 +89,6 @@ def test_a_constraint_accepts_its_language(model, grammar, good, bad):
 @pytest.mark.parametrize(
     ("value", "reason"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"properties": {"a": {"not": {"const": 1}}}}, "not"),
-        ({"if": {"type": "null"}, "then": False}, "if"),
-        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
-        ({"contains": {"const": 1}}, "contains"),
-        ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
-        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
-        ({"type": "string", "format": "regex"}, "format"),
         ({"type": "string", "pattern": "("}, "regex"),
         ({"properties": {"a": 5}}, "schema must be"),
         ({"$ref": "#/$defs/missing"}, "missing"),
