@@ -60,6 +60,12 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_ids: tuple[int, ...] = ()  # Empty: all.
     bias: tuple[tuple[int, float], ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
+    # These five come from the generation config. Unlike the request's rules, they see the prompt.
+    min_length: int = 0
+    suppressed_ids: tuple[int, ...] = ()
+    begin_suppressed_ids: tuple[int, ...] = ()  # For the first token only.
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()  # On the last of several ids.
+    no_repeat_ngram_size: int = 0
     guidance: Guidance | None = None
     logprobs: int | None = None  # How many alternatives to report.
     logprob_ids: tuple[int, ...] = ()  # Report these in place of the likeliest.

@@ -4,8 +4,10 @@ Short lists of ids go to the sampler as they are. Longer ones become a table ove
 which is built once and then kept up to date. All of it can be built again from the tokens.
 """
 
+import math
 from array import array
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,28 +17,44 @@ from stoker.ops.interface import UNSEEN, Draw, TokenTable
 
 MAX_LISTED_IDS = 256
 
+_Bias = tuple[tuple[int, float], ...]
+
+
+class _Phrase(NamedTuple):
+    """After the tokens `start`, the token `last` gets a bias."""
+
+    start: "array[int]"
+    last: int
+    bias: float
+    earliest: int  # The first position at which it may begin.
+
 
 class Draws:
     def __init__(self, rules: Sampling, prompt_length: int, vocab: int) -> None:
         self._rules, self._prompt_length, self._vocab = rules, prompt_length, vocab
         self._counts: TokenTable | None = None
         self._counted = 0  # Tokens of the sequence that are in `_counts`.
-        stops = len(rules.stop_ids) if rules.min_tokens else 0
-        self._long_rules = len(rules.allowed_ids) + len(rules.bias) + stops > MAX_LISTED_IDS
+        self._min_length = max(prompt_length + rules.min_tokens, rules.min_length)
+        stops = len(rules.stop_ids) if self._min_length > prompt_length else 0
+        listed = len(rules.allowed_ids) + len(rules.bias) + len(rules.suppressed_ids) + stops
+        # A table cannot hold a bias that depends on the tokens before.
+        changing = any(bias > -math.inf for _, bias in rules.sequence_bias)
+        self._long_rules = listed > MAX_LISTED_IDS and not changing
         self._biases: dict[bool, TokenTable] = {}  # By whether it bans the stop ids.
         self._bad_tokens = [word[0] for word in rules.bad_words if len(word) == 1]
-        # By the token before its last: the rest of a bad word, and its last token.
-        self._bad_words: dict[int, list[tuple[array[int], int]]] = defaultdict(list)
-        for *start, last in rules.bad_words:
-            if start:
-                self._bad_words[start[-1]].append((array("i", start), last))
+        if not self._long_rules:
+            self._bad_tokens += rules.suppressed_ids
+        self._phrases: dict[int, list[_Phrase]] = defaultdict(list)  # By the end of `start`.
+        phrases = [(ids, -math.inf, prompt_length) for ids in rules.bad_words if len(ids) > 1]
+        phrases += [(ids, bias, 0) for ids, bias in rules.sequence_bias]
+        for (*start, last), bias, earliest in phrases:
+            self._phrases[start[-1]].append(_Phrase(array("i", start), last, bias, earliest))
 
     def next(self, tokens: "array[int]", settled: int, mask: Mask) -> Draw:
         """Tokens past the first `settled` are speculative, and may be taken back."""
         rules = self._rules
-        produced = len(tokens) - self._prompt_length
-        too_soon = produced < rules.min_tokens and not (mask.complete or mask.unfinished)
-        banned = self._banned(tokens)
+        too_soon = len(tokens) < self._min_length and not (mask.complete or mask.unfinished)
+        banned, bias = self._banned_and_bias(tokens)
         if too_soon and not self._long_rules:
             banned += rules.stop_ids
         prompt, output = self._uncounted(tokens, settled)
@@ -49,7 +67,7 @@ class Draws:
             position=len(tokens),
             allowed=() if self._long_rules else rules.allowed_ids,
             banned=banned,
-            bias=() if self._long_rules else rules.bias,
+            bias=() if self._long_rules else bias,
             repetition_penalty=rules.repetition_penalty,
             frequency_penalty=rules.frequency_penalty,
             presence_penalty=rules.presence_penalty,
@@ -60,13 +78,20 @@ class Draws:
             biases=self._bias_table(too_soon) if self._long_rules else None,
         )
 
-    def _banned(self, tokens: "array[int]") -> list[int]:
-        produced = len(tokens) - self._prompt_length
-        return self._bad_tokens + [
-            last
-            for start, last in self._bad_words.get(tokens[-1], ())
-            if len(start) <= produced and tokens[-len(start) :] == start
-        ]
+    def _banned_and_bias(self, tokens: "array[int]") -> tuple[list[int], _Bias]:
+        rules = self._rules
+        banned, bias = self._bad_tokens.copy(), rules.bias
+        for start, last, value, earliest in self._phrases.get(tokens[-1], ()):
+            if len(tokens) - len(start) >= earliest and tokens[-len(start) :] == start:
+                if value == -math.inf:
+                    banned.append(last)
+                else:
+                    bias = _with_bias(bias, last, value)
+        if len(tokens) == self._prompt_length:
+            banned += rules.begin_suppressed_ids
+        if rules.no_repeat_ngram_size:
+            banned += _repeating(tokens, rules.no_repeat_ngram_size, self._vocab)
+        return banned, bias
 
     def _uncounted(self, tokens: "array[int]", settled: int) -> tuple[list[int], list[int]]:
         """The tokens of the prompt and the output that penalties read, and `_counts` lacks."""
@@ -101,7 +126,25 @@ class Draws:
             values[[token for token, _ in rules.bias]] += np.array(
                 [bias for _, bias in rules.bias], np.float32
             )
+            values[list(rules.suppressed_ids)] = -np.inf
             if ban_stops:
                 values[list(rules.stop_ids)] = -np.inf
             self._biases[ban_stops] = TokenTable(values)
         return self._biases[ban_stops]
+
+
+def _with_bias(bias: _Bias, token: int, value: float) -> _Bias:
+    values = dict(bias)
+    values[token] = values.get(token, 0.0) + value
+    return tuple(values.items())
+
+
+def _repeating(tokens: "array[int]", size: int, vocab: int) -> list[int]:
+    """The tokens that would complete an n-gram of this size for the second time."""
+    ids = np.asarray(tokens)
+    ends = np.arange(size - 1, len(ids))
+    for back in range(1, size):
+        if not len(ends):
+            break
+        ends = ends[ids[ends - back] == ids[-back]]
+    return [token for token in np.unique(ids[ends]).tolist() if token < vocab]
