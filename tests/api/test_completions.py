@@ -221,7 +221,9 @@ def test_truncating_a_long_text_keeps_the_tokens_of_the_whole(server, side):
     text = "".join(f"{number} tons of coal, " for number in range(9000))
     whole = server.ask("/tokenize", {"prompt": text})["tokens"]
     choice = server.complete(text, truncate_prompt_tokens=900, truncation_side=side, max_tokens=1)
-    assert choice["prompt_token_ids"] == (whole[-900:] if side == "left" else whole[:900])
+    assert choice["prompt_token_ids"] == (
+        whole[:1] + whole[-899:] if side == "left" else whole[:900]
+    )
 
 
 def test_a_failure_after_the_stream_began_is_one_error_event(server):

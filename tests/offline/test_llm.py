@@ -46,6 +46,14 @@ def test_outputs_are_the_servers_in_the_order_of_the_prompts(llm, server):
         assert math.isclose(choice.cumulative_logprob, sum(scores))
 
 
+def test_truncation_keeps_the_start_token(llm):
+    text, quiet = "the fire and the coal and the steam", {"use_tqdm": False}
+    cut = SamplingParams(max_tokens=1, truncate_prompt_tokens=4)
+    for call, prompt in ((llm.generate, text), (llm.chat, [{"role": "user", "content": text}])):
+        whole = call(prompt, SamplingParams(max_tokens=1), **quiet)[0].prompt_token_ids
+        assert call(prompt, cut, **quiet)[0].prompt_token_ids == whole[:1] + whole[-3:]
+
+
 def test_every_form_of_a_prompt(llm):
     params = SamplingParams(temperature=0)
     (first,) = llm.generate("the fire", params)

@@ -19,8 +19,9 @@ from stoker.engine.request import Job, Options, Prompt, Request
 from stoker.engine.rules import Rules
 from stoker.engine.seeds import Seeds
 from stoker.engine.tenant import current_tenant
+from stoker.engine.truncation import Affixes, kept_tokens, truncate
 from stoker.errors import RequestError
-from stoker.media.prompt import Illustrated, window
+from stoker.media.prompt import Illustrated
 from stoker.messages import ModelFacts, Picture, Sampling
 from stoker.text.tokenizer import Tokenizer
 
@@ -131,14 +132,17 @@ class Admission:
         kept = options.truncate_prompt_tokens
         kept = room if kept == -1 else kept
         pictures: list[Picture] = []
+        text = prompt.text if isinstance(prompt, Illustrated) else prompt
         if isinstance(prompt, Illustrated):
             prompt, pictures = prompt.place(self._encode(prompt.text, request, kept, whole=True))
         elif isinstance(prompt, str):
             prompt = self._encode(prompt, request, kept)
         checks.token_ids(field, prompt, self.facts.input_ids)
-        if kept:
-            start = max(0, len(prompt) - kept) if options.truncation_side == "left" else 0
-            prompt, pictures = window(prompt, pictures, start, start + kept)
+        if kept and len(prompt) > kept:
+            affixes = Affixes()  # Token ids are cut as they were given.
+            if isinstance(text, str):
+                affixes = kept_tokens(self.tokenizer(field), text, request.add_special_tokens)
+            prompt, pictures = truncate(prompt, pictures, kept, options.truncation_side, affixes)
         if not prompt:
             raise RequestError(f"{field} has no tokens.", param=field)
         if len(prompt) > room:
