@@ -15,16 +15,11 @@ class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
 
-    def completion(self, scored: Sequence[Scored], offset: int) -> Json:
-        texts = [self._text(token) for token, _ in scored]
-        offsets = []
-        for text in texts:
-            offsets.append(offset)
-            offset += len(text)
+    def completion(self, scored: Sequence[Scored], offsets: list[int]) -> Json:
         return {
             "text_offset": offsets,
             "token_logprobs": [score and max(score.value, FLOOR) for _, score in scored],
-            "tokens": texts,
+            "tokens": [self._text(token) for token, _ in scored],
             "top_logprobs": [score and self._by_text(token, score) for token, score in scored],
         }
 
