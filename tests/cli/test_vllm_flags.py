@@ -70,6 +70,7 @@ def test_vllms_defaults_are_accepted_as_flags_and_as_keywords():
         "--h11-max-header-count 16",
         "--guided-decoding-backend xgrammar:disable-any-whitespace",
         "--attention-config.use_non_causal true",
+        "--default-chat-template-kwargs.chat_template {{messages}}",
         "--media-io-kwargs.image.rgba_background_color [0,0,0]",
         "--reasoning-config.reasoning_end_str Enough.</think>",
         "--speculative-config.rejection_sample_method synthetic",

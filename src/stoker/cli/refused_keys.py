@@ -20,6 +20,7 @@ _REFUSED: dict[str, dict[KeyPath, _Refusal]] = {
         ("use_non_causal",): _Refusal((False,), "Attention is always causal: leave it out"),
         ("indexer_kv_dtype",): _Refusal(("auto",), "Set the cache's precision by --kv-cache-dtype"),
     },
+    "--default-chat-template-kwargs": {("chat_template",): _Refusal((), "Use --chat-template")},
     "--mamba-config": {("enable_stochastic_rounding",): _Refusal((False,), STATE_PRECISION)},
     "--media-io-kwargs": {
         ("image", "rgba_background_color"): _Refusal(([255, 255, 255],), _IMAGES),
