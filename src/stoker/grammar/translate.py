@@ -17,7 +17,8 @@ _LARK_PIECE = re.compile(r'%json\s*|"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\
 def to_lark(grammar: Grammar) -> str:
     try:
         if grammar.kind == "json":
-            return f"start: {_embedded(json.loads(grammar.text), grammar)}"
+            schema = json.loads(grammar.text.removeprefix("\ufeff"))
+            return f"start: {_embedded(schema, grammar)}"
         if grammar.kind == "regex":
             return f"start: {_regex(grammar.text)}"
         if grammar.kind == "choice":

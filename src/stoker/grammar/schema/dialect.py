@@ -38,7 +38,15 @@ def parse(pattern: str) -> Any:
 
 
 def search(pattern: str, text: str) -> bool:
-    return re.search(for_python(pattern), text) is not None
+    return _compiled(pattern).search(text) is not None
+
+
+@lru_cache(1024)
+def _compiled(pattern: str) -> Any:
+    try:
+        return re.compile(for_python(pattern))
+    except re.error:  # A lookbehind of varying length.
+        return regex.compile(for_python(pattern))
 
 
 def _read(pattern: str) -> tuple[str, Any]:
@@ -51,8 +59,6 @@ def _read(pattern: str) -> tuple[str, Any]:
 
 def _parse(pattern: str) -> Any:
     try:
-        if "(?<" in pattern:
-            re.compile(pattern)  # Only compiling finds a lookbehind of varying length.
         return _parser.parse(pattern)
     except (OverflowError, ValueError) as error:
         raise re.error(str(error)) from None

@@ -110,7 +110,7 @@ def string(shape: String) -> Schema | None:
             if (neither := either.regex([frozenset()])) is None:
                 return None
             conditions.append({"pattern": whole(neither)})
-    sizes = {"minLength": shape.low} if shape.low else {}
+    sizes = {"minLength": min(shape.low, MAX_COUNT)} if shape.low else {}
     if shape.high is not None and shape.high <= MAX_COUNT:
         sizes["maxLength"] = shape.high
     if sizes:

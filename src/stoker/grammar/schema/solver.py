@@ -106,7 +106,8 @@ class Solver:
         if isinstance(formula, Not | Last):
             return [_Case(case.shape, (*case.deferred, formula)) for case in cases]
         if isinstance(formula, Hint):
-            return self._apply(cases, formula.formula) or cases
+            hinted = self._apply(cases, formula.formula)
+            return [case for case in hinted if not self._lacks_member(case.shape)] or cases
         if isinstance(formula, AnyOf | OneOf):
             return self._apply_union(cases, formula)
         if (formula, True) in self._active:
@@ -166,7 +167,7 @@ class Solver:
         parts = self._violating(shape, option)
         if not (isinstance(shape, Object) and any(each.declared for each in shape.members)):
             return parts
-        objects = [part for part in parts if isinstance(part, Object)]
+        objects = [p for p in parts if isinstance(p, Object) and not self._lacks_member(p)]
         own = [part for part in objects if all(key in shape.keys for key in part.required)]
         lacking = [part for part in own if len(part.keys) > len(shape.keys)]
         return [*(lacking[:1] or own or objects)]

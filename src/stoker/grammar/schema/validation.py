@@ -63,7 +63,7 @@ def _not_json(word: str) -> NoReturn:
 
 @lru_cache(KEPT_VALIDATORS)
 def _validator(text: str) -> Any:
-    schema = json.loads(text)
+    schema = json.loads(text.removeprefix("\ufeff"))
     if not isinstance(schema, dict):
         return Draft202012Validator(schema)
     draft = draft_of(schema)
@@ -80,7 +80,8 @@ def _tolerant(draft: Any) -> Any:
     own = draft.VALIDATORS
 
     def pattern(validator: Any, given: str, value: Any, schema: Any) -> Errors:
-        yield from own["pattern"](validator, dialect.for_python(given), value, schema)
+        if isinstance(value, str) and not dialect.search(given, value):
+            yield ValidationError("no match")
 
     def pattern_properties(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
         yield from own["patternProperties"](validator, _for_python(given), value, schema)
