@@ -182,6 +182,21 @@ def test_a_stored_response_is_read_and_deleted(api):
     assert last.usage.input_tokens > later.usage.input_tokens > made.usage.input_tokens
 
 
+def test_a_stored_responses_inputs_are_listed_in_pages(api):
+    first = api.create(model="", input="a", extra_body=saying("b"))
+    said = [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
+    said += [{"role": "user", "content": [{"type": "input_text", "text": "e"}], "id": "mine"}] * 2
+    second = api.create(model="", input=said, previous_response_id=first.id, max_output_tokens=1)
+    items = list(api.input_items.list(second.id, order="asc", limit=2))
+    assert [item.content[0].text for item in items] == list("abcdee")
+    assert [items[1].id, items[4].id] == [first.output[0].id, "mine"]
+    assert list(api.input_items.list(second.id, limit=4)) == items[::-1]
+    with pytest.raises(openai.BadRequestError, match="limit"):
+        api.input_items.list(second.id, limit=0)
+    with pytest.raises(openai.NotFoundError, match="no input item"):
+        api.input_items.list(second.id, after="msg_a")
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "words"),
     [
