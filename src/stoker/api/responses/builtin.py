@@ -29,7 +29,7 @@ def _describe_shell(tool: Node) -> str:
 
 
 def _describe_local_shell(tool: Node) -> str:
-    return 'Run a program, and get its output. For shell syntax, run ["bash", "-lc", SCRIPT].'
+    return "Run a program, without a shell, and get its output. command is its argv."
 
 
 def _describe_patch(tool: Node) -> str:
