@@ -3,6 +3,7 @@
 import logging
 import shutil
 import signal
+import threading
 import time
 from contextlib import closing, nullcontext
 
@@ -47,6 +48,10 @@ def hub(files, monkeypatch):
         monkeypatch.setattr(client, "BRIEF_SECONDS", 60)
         monkeypatch.setattr(client, "RETRY_PAUSES", (0, 0, 0))
         yield running
+        running.released.set()
+        for thread in threading.enumerate():  # One that was given up must not reach the next hub.
+            if thread.name == "hub":
+                thread.join()
 
 
 @pytest.fixture

@@ -94,7 +94,10 @@ def write_tekken(folder):
             {"rank": rank, "token_bytes": base64.b64encode(token).decode()}
             for rank, token in enumerate(ranked)
         ],
-        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(special)],
+        "special_tokens": [
+            {"rank": rank, "token_str": text, "is_control": True}
+            for rank, text in enumerate(special)
+        ],
     }
     write_json(folder / "tekken.json", tekken)
 
