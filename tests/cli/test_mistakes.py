@@ -9,6 +9,7 @@ from stoker.cli.flags import FLAGS, GROUPS
 from stoker.cli.json_keys import SCHEMAS
 from stoker.config import GrammarConfig, Secret
 from stoker.engine.defaults import Knobs
+from stoker.engine.generation_config import Processors
 from stoker.media.loading import load_images
 from stoker.models.rope import Rope
 from tests.cli.lines import config_of, error_of, notices_of
@@ -184,7 +185,11 @@ def test_what_only_resembles_a_mistake_is_read(file):
 @pytest.mark.parametrize(
     ("flag", "struct", "more"),
     [
-        ("--override-generation-config", Knobs, {"max_new_tokens", "eos_token_id"}),
+        (
+            "--override-generation-config",
+            Knobs,
+            {"max_new_tokens", "eos_token_id", *Processors.__struct_fields__},
+        ),
         ("--rope-scaling", Rope, {"type"}),
         ("--speculative-config", speculation._Given, set()),
         (

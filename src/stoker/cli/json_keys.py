@@ -47,9 +47,10 @@ SCHEMAS = {
     "--override-generation-config": Schema(
         _leaves(
             "temperature top_p top_k min_p repetition_penalty frequency_penalty presence_penalty "
-            "max_new_tokens eos_token_id"
+            "max_new_tokens eos_token_id suppress_tokens begin_suppress_tokens bad_words_ids "
+            "sequence_bias no_repeat_ngram_size min_new_tokens min_length stop_strings"
         ),
-        ("bos_token_id", "min_new_tokens", "encoder_repetition_penalty", "seed"),
+        ("bos_token_id", "encoder_repetition_penalty", "seed"),
         dict.fromkeys(
             ("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"
         ),
