@@ -164,10 +164,34 @@ def write_json(path, value):
     path.write_text(json.dumps(value, indent=1))
 
 
-def write_checkpoint(folder: Path, family, seed=0, **changes):
-    """For a family with a text_config, the changes are to that."""
+def architectures(family):
     from transformers.models.auto import modeling_auto
 
+    if family in NESTED:
+        return [modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[family]]
+    return [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+
+
+def describe(family, **changes):
+    """Its config.json. For a family with a text_config, the changes are to that."""
+    marks = PICTURE_TOKENS.get(family, {})
+    tokenizer = make_tokenizer(byte_level=family != "mistral")
+    tokenizer.add_special_tokens(list(marks.values()))
+    ids = {
+        "bos_token_id": tokenizer.token_to_id("<s>"),
+        "eos_token_id": tokenizer.token_to_id("</s>"),
+        "pad_token_id": None,
+    }
+    config = text = BASE | FAMILIES[family] | ids | changes
+    if family in NESTED:
+        kind, rest = NESTED[family]
+        config = rest | {"text_config": text | {"model_type": kind}}
+        config |= {key: text[key] for key in ("tie_word_embeddings", "torch_dtype")}
+        config |= {key: tokenizer.token_to_id(token) for key, token in marks.items()}
+    return {"model_type": family, "architectures": architectures(family)} | config
+
+
+def write_checkpoint(folder: Path, family, seed=0, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     marks = PICTURE_TOKENS.get(family, {})
     tokenizer = write_tokenizer(
@@ -177,27 +201,14 @@ def write_checkpoint(folder: Path, family, seed=0, **changes):
         write_json(folder / "preprocessor_config.json", PROCESSORS[family] | HALVES)
         parts = PARTS.replace("MARKER", next(iter(marks.values())))
         (folder / "chat_template.jinja").write_text(TEMPLATE.replace("{{ m.content }}", parts))
+    config = describe(family, **changes)
+    write_json(folder / "config.json", config)
     ends = [tokenizer.token_to_id("</s>"), tokenizer.token_to_id("<|end|>")]
-    ids = {
-        "bos_token_id": tokenizer.token_to_id("<s>"),
-        "eos_token_id": ends[0],
-        "pad_token_id": None,
-    }
-    config = text = BASE | FAMILIES[family] | ids | changes
-    classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if family in NESTED:
-        kind, rest = NESTED[family]
-        config = rest | {"text_config": text | {"model_type": kind}}
-        config |= {key: text[key] for key in ("tie_word_embeddings", "torch_dtype")}
-        config |= {key: tokenizer.token_to_id(token) for key, token in marks.items()}
-        classes = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    names = {"model_type": family, "architectures": [classes[family]]}
-    write_json(folder / "config.json", names | config)
     write_json(folder / "generation_config.json", {"eos_token_id": ends})
 
     generator = torch.Generator().manual_seed(zlib.crc32(family.encode()) + seed)
-    shapes = _published_shapes(folder, family, text)
-    write_weights(folder, {name: _draw(family, name, s, generator) for name, s in shapes.items()})
+    shapes = _published_shapes(folder, family, config.get("text_config", config))
+    write_weights(folder, {name: draw(family, name, s, generator) for name, s in shapes.items()})
     return folder
 
 
@@ -248,7 +259,7 @@ def read_weights(folder):
     return {name: t.clone() for shard in shards for name, t in load_file(shard).items()}
 
 
-def _draw(family, name, shape, generator):
+def draw(family, name, shape, generator):
     """Scaled so that activations stay near unit size."""
     x = torch.randn(shape, generator=generator)
     if name.endswith("e_score_correction_bias"):

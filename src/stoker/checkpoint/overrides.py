@@ -19,7 +19,12 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 # The parts of a rope that describe the trained model, and so outlast a change of its scaling.
 _TRAINED = ("rope_theta", "partial_rotary_factor")
 # A key that an override may give, and one that would win over it in config.json.
-_OTHER_SPELLINGS = (("torch_dtype", "dtype"), ("num_experts", "num_local_experts"))
+_OTHER_SPELLINGS = (
+    ("torch_dtype", "dtype"),
+    ("num_experts", "num_local_experts"),
+    ("n_routed_experts", "num_local_experts"),
+    ("n_routed_experts", "num_experts"),
+)
 
 
 def apply_overrides(config: Json, overrides: Json) -> Json:

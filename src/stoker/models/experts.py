@@ -6,7 +6,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from stoker.models.config import Count, DecoderConfig, Few, Width, listed, overruled
+from stoker.models.config import Count, DecoderConfig, Few, Width
 from stoker.models.layers import GatedMLP, Linear, Matrices
 from stoker.ops.interface import Routing
 from stoker.weights.blueprint import Scope
@@ -70,7 +70,7 @@ class SoftmaxConfig(DecoderConfig, kw_only=True):
     num_experts: Natural = 0
     num_experts_per_tok: Few = 8
     moe_intermediate_size: Width = 512
-    shared_expert_intermediate_size: Width | None = None
+    shared_expert_intermediate_size: int | None = None
     norm_topk_prob: bool = True
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
@@ -97,6 +97,7 @@ class SigmoidConfig(DecoderConfig, kw_only=True):
     """DeepSeek's keys, which GLM shares."""
 
     n_routed_experts: Few
+    num_local_experts: Few | None = None  # transformers' other name for it.
     num_experts_per_tok: Few
     moe_intermediate_size: Width
     n_shared_experts: Natural | None = 1
@@ -108,23 +109,22 @@ class SigmoidConfig(DecoderConfig, kw_only=True):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1
     first_k_dense_replace: Natural = 3
-    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.n_routed_experts = self.num_local_experts or self.n_routed_experts
         size, left = divmod(self.n_routed_experts, self.n_group)
         if left or size < 2 or self.topk_group > self.n_group:
             raise ValueError("n_group and topk_group do not fit n_routed_experts")
         if self.num_experts_per_tok > size * self.topk_group:
             raise ValueError("num_experts_per_tok is above the experts in topk_group groups")
 
-    def unused_keys(self) -> dict[str, str]:
-        return overruled("mlp_layer_types", self.mlp_layer_types, "first_k_dense_replace")
+    def is_dense(self, layer: int) -> bool:
+        return layer < self.first_k_dense_replace
 
     def mlp(self, scope: Scope, layer: int) -> Experts | GatedMLP:
         hidden, width = self.hidden_size, self.moe_intermediate_size
-        by_rule = "dense" if layer < self.first_k_dense_replace else "sparse"
-        if listed(self.mlp_layer_types, layer, by_rule) == "dense":
+        if self.is_dense(layer):
             return GatedMLP(scope, hidden, self.intermediate_size)
         routing = Routing(
             self.num_experts_per_tok,

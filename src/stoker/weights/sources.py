@@ -23,8 +23,9 @@ from stoker.weights.share import Cut, Shape
 from stoker.weights.ties import same_matrix
 
 _EXAMPLES = 4
-# Scales for a quantized KV cache or attention, and the rotation of a prediction layer's input.
-_BESIDE_QUANTIZED = r".*\.((q|k|v|kv|prob)_scale|(kv_cache_|fa_[qkv]\.)(scale|offset))|rot\.weight"
+# Scales for a quantized KV cache or attention. A checkpoint in floats may have them too.
+_ATTENTION_SCALES = r".*\.((q|k|v|kv|prob)_scale|(kv_cache_|fa_[qkv]\.)(scale|offset))"
+_BESIDE_QUANTIZED = r"rot\.weight"  # The rotation of a prediction layer's input.
 _ROTATION_TOLERANCE = 0.02  # They may be stored in bfloat16.
 
 
@@ -47,7 +48,7 @@ class Checkpoint:
         head = [f"{blueprint.tie.head}weight"] if blueprint.tie else []
         modules = _modules(_unfused(stored), [*blueprint.shapes, *head], blueprint.aliases)
         _settle_tie(modules, blueprint)
-        wanted, spare = blueprint.shapes, blueprint.spare
+        wanted, spare = blueprint.shapes, [*blueprint.spare, _ATTENTION_SCALES]
         self.headers = stored
         self._quantized: dict[str, Quantized] = {}
         self._module_files: dict[str, set[Path]] = {}

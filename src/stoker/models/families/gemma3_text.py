@@ -47,10 +47,14 @@ class Config(DecoderConfig, kw_only=True):
         super().__post_init__()
         if self.use_bidirectional_attention:
             raise ValueError("use_bidirectional_attention makes it a model for embeddings")
+        self.original_max_position_embeddings = None  # Each of the two ropes has its own.
 
     def unused_keys(self) -> dict[str, str]:
         unused = overruled("layer_types", self.layer_types, "sliding_window_pattern")
-        return unused | {"hidden_act": "Gemma 3 reads hidden_activation"}
+        return unused | {
+            "hidden_act": "Gemma 3 reads hidden_activation",
+            "original_max_position_embeddings": "Gemma 3 reads it only inside rope_parameters",
+        }
 
     @property
     def rope(self) -> Rope:
@@ -70,6 +74,13 @@ class Config(DecoderConfig, kw_only=True):
     @property
     def ropes(self) -> dict[str, Rope]:
         return {"full_attention": self.rope, "sliding_attention": self.local_rope}
+
+    def rope_from(self, given: dict[str, Any]) -> Rope:
+        rope = super().rope_from(given)
+        if rope.rope_type == "yarn" and not rope.truncate:
+            # transformers ignores it when a model has two ropes, and vLLM does not.
+            raise CheckpointError("Gemma 3's yarn cannot have truncate false.", "Leave it out.")
+        return rope
 
     def _rope_parameters(self, layer_type: str) -> dict[str, Any]:
         return (self.rope_parameters or {}).get(layer_type) or {}

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stoker.models.config import Count, listed, overruled
+from stoker.models.config import Count, Few, listed, overruled
 from stoker.models.decoder import Block, Decoder
 from stoker.models.latent import Choose, Indexer, LatentAttention, SparseConfig, last_chosen
 from stoker.weights.blueprint import Scope
@@ -13,6 +13,8 @@ NUMERICS_VERSION = 2
 class Config(SparseConfig, kw_only=True):
     max_position_embeddings: Count = 202752
     rms_norm_eps: float = 1e-5
+    num_experts: Few | None = None  # An older name for n_routed_experts.
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
     # Three spellings of which layers reuse the last indexer's choice.
     indexer_types: list[Literal["full", "shared"]] | None = None
     index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
@@ -20,6 +22,7 @@ class Config(SparseConfig, kw_only=True):
     index_skip_topk_offset: int = 2
 
     def __post_init__(self) -> None:
+        self.n_routed_experts = self.num_experts or self.n_routed_experts
         super().__post_init__()
         if not self.has_indexer(0):
             raise ValueError(
@@ -30,9 +33,14 @@ class Config(SparseConfig, kw_only=True):
         rule = "index_topk_freq", "index_skip_topk_offset"
         return (
             super().unused_keys()
+            | overruled("mlp_layer_types", self.mlp_layer_types, "first_k_dense_replace")
             | overruled("index_topk_pattern", self.index_topk_pattern, *rule)
             | overruled("indexer_types", self.indexer_types, "index_topk_pattern", *rule)
         )
+
+    def is_dense(self, layer: int) -> bool:
+        by_rule = "dense" if super().is_dense(layer) else "sparse"
+        return listed(self.mlp_layer_types, layer, by_rule) == "dense"
 
     def has_indexer(self, layer: int) -> bool:
         skipped = max(layer - self.index_skip_topk_offset + 1, 0) % max(self.index_topk_freq, 1)

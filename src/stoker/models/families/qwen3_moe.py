@@ -1,5 +1,7 @@
 """Qwen3 with experts, routed by softmax."""
 
+from typing import Literal
+
 from stoker.models.attention import SelfAttention
 from stoker.models.config import Count, Width
 from stoker.models.decoder import Block, Decoder
@@ -16,6 +18,7 @@ class Config(SoftmaxConfig, kw_only=True):
     num_experts: Natural = 128
     num_local_experts: Natural | None = None  # The same, as transformers 5 saves it.
     moe_intermediate_size: Width = 768
+    shared_expert_intermediate_size: Literal[0] | None = None
     norm_topk_prob: bool = False
     attention_bias: bool = False
     use_sliding_window: bool = False
