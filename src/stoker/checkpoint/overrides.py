@@ -34,9 +34,9 @@ def apply_overrides(config: Json, overrides: Json) -> Json:
     inward = {
         key: value
         for key, value in overrides.items()
-        if key not in OUTER_KEYS and not key.endswith("_config")
+        if key not in OUTER_KEYS and (key in config["text_config"] or not key.endswith("_config"))
     }
-    outward = {key: value for key, value in text.items() if key in SHARED_KEYS and key in config}
+    outward = {key: value for key, value in text.items() if key in SHARED_KEYS}
     merged = _merged(config, overrides | outward | {"text_config": {}})
     return merged | {"text_config": _merged(config["text_config"], inward | text, config)}
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NoReturn
 
 from stoker.checkpoint.overrides import OUTER_KEYS, ROPE_MAPPINGS, SHARED_KEYS, Json, by_layer_type
+from stoker.config import DTYPE_BYTES
 from stoker.errors import UsageError
 from stoker.models.config import BaseConfig, DecoderConfig
 from stoker.models.rope import Rope
@@ -32,8 +33,12 @@ def check_overrides(overrides: Json, config: BaseConfig) -> None:
 
 def _check_text_model(overrides: Json, config: DecoderConfig) -> None:
     for key, reason in config.unused_keys().items():
-        if overrides.get(key) not in (None, False):
+        switched_off = overrides.get(key) is None or overrides[key] is False
+        if not switched_off:
             raise UsageError(f"--hf-overrides: {key} would change nothing, since {reason}.")
+    for key in ("dtype", "torch_dtype"):
+        if overrides.get(key) not in (None, *DTYPE_BYTES):
+            raise UsageError(f"--hf-overrides: {key} must be one of {', '.join(DTYPE_BYTES)}.")
     ropes = config.ropes
     for name in filter(overrides.get, ROPE_MAPPINGS):
         given = by_layer_type(overrides[name]) if len(ropes) > 1 else {"": overrides[name]}

@@ -34,7 +34,7 @@ class Config(DecoderConfig, kw_only=True):
             return dict.fromkeys(("sliding_window", "max_window_layers"), WINDOW_IS_OFF)
         unused = overruled("layer_types", self.layer_types, "max_window_layers")
         if not any(map(self.window, range(self.num_hidden_layers))):
-            reason = "layer_types or max_window_layers gives no layer a window"
+            reason = "sliding_window, layer_types and max_window_layers give no layer a window"
             unused |= dict.fromkeys(("use_sliding_window", "sliding_window"), reason)
         return unused
 

@@ -1,0 +1,180 @@
+"""What a checkpoint's tensors and classes say that the sizes in its config do not."""
+
+import json
+import logging
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from stoker.checkpoint.dtype import dtype_needs_weights
+from stoker.config import Config, DeviceConfig, ModelConfig
+from stoker.errors import CheckpointError
+from stoker.models import FAMILIES
+from stoker.replica.startup import prepare
+from tests.models.test_families import prompt_logprobs, their_prompt_logprobs
+from tests.support import oracle
+from tests.support.quantizers import write_twins
+from tests.support.tiny import describe, read_weights, write_checkpoint, write_json, write_weights
+
+IDS = oracle.random_ids(40, 1)
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def planned(folder, device_memory=None, **model):
+    device = DeviceConfig(memory=device_memory)
+    return prepare(Config(model=ModelConfig(name=str(folder), **model), device=device), [folder])
+
+
+def edit_config(folder, **changes):
+    write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | changes)
+
+
+def assert_as_transformers(folder):
+    error = prompt_logprobs(folder, IDS, dtype="float32") - their_prompt_logprobs(folder, IDS)
+    assert error.abs().max() < 1e-4
+
+
+@pytest.fixture
+def llama(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "model")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "idefics3", "qwen3_5"])
+def test_a_trained_head_is_used_though_the_config_says_tied(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family, tie_word_embeddings=False)
+    untied = planned(folder).plan
+    write_json(folder / "config.json", describe(family, tie_word_embeddings=True))
+    assert_as_transformers(folder)
+    assert planned(folder).plan.weights == untied.weights
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_head_that_equals_the_embeddings_is_held_once(llama, monkeypatch, dtype):
+    monkeypatch.setattr("stoker.weights.ties.CHUNK_BYTES", 50_000)
+    edit_config(llama, tie_word_embeddings=True)
+    weights = read_weights(llama)
+    weights[HEAD] = weights[EMBEDDINGS].to(dtype, copy=True)
+    write_weights(llama, weights)
+    model = planned(llama).model
+    assert model.head is model.table
+
+    weights[HEAD][-1, -1] += 1
+    write_weights(llama, weights)
+    model = planned(llama).model
+    assert model.head is not model.table
+
+
+def test_a_tied_matrix_may_be_saved_as_the_head(llama):
+    edit_config(llama, tie_word_embeddings=True)
+    write_weights(llama, {name: t for name, t in read_weights(llama).items() if name != EMBEDDINGS})
+    assert_as_transformers(llama)
+
+
+def test_a_trained_head_that_is_downloaded_after_the_plan_is_used(llama, tmp_path):
+    edit_config(llama, tie_word_embeddings=True)
+    (tmp_path / "small").mkdir()
+    shutil.copy(llama / "config.json", tmp_path / "small")
+    prepared = planned(tmp_path / "small")
+    prepared.load_weights(prepared.open_weights([llama]), lambda: None)
+    assert list(prepared.model.head.weight.parts) == [HEAD]
+    assert prepared.model.head.weight.value is not None
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("source", ["", "_text"])
+def test_qwen3_5_saved_as_a_text_model(tiny, tmp_path, family, source):
+    transformers.AutoModelForCausalLM.from_pretrained(tiny(family + source)).save_pretrained(
+        tmp_path
+    )
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == f"{family}_text"
+    assert_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "auto_map"),
+    [
+        ("LoopedLlamaForCausalLM", {"AutoModelForCausalLM": "modeling.LoopedLlamaForCausalLM"}),
+        ("LoopedLlamaForCausalLM", {"AutoConfig": "configuration.LoopedConfig"}),
+        ("LlamaForCausalLM", {"AutoModelForCausalLM": "a/b--modeling.LoopedLlamaForCausalLM"}),
+    ],
+)
+def test_a_custom_architecture_is_refused(llama, architecture, auto_map):
+    edit_config(llama, architectures=[architecture], auto_map=auto_map)
+    with pytest.raises(CheckpointError, match=r"LoopedLlamaForCausalLM.*auto_map"):
+        planned(llama)
+    assert planned(llama, hf_overrides={"auto_map": None}).plan.parameters
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_copy_of_the_standard_code_is_not_custom(tmp_path, family):
+    config = describe(family)
+    auto_map = {"AutoModelForCausalLM": f"modeling.{config['architectures'][0]}"}
+    write_json(tmp_path / "config.json", config | {"auto_map": auto_map})
+    assert planned(tmp_path, max_len=64).plan.parameters
+
+
+ACCELERATOR = 80 << 30
+
+
+@pytest.mark.parametrize(
+    ("family", "named", "asked", "device_memory", "dtype", "said"),
+    [
+        ("llama", "float32", None, None, "float32", None),
+        ("llama", "float32", None, ACCELERATOR, "bfloat16", "--dtype float32"),
+        ("llama", "float32", "float32", ACCELERATOR, "float32", None),
+        ("llama", "float16", None, ACCELERATOR, "float16", None),
+        ("llama", "bfloat16", "float16", None, "float16", None),
+        ("glm4", "bfloat16", "float16", None, "bfloat16", "not float16"),
+        ("gemma3", "float16", None, None, "bfloat16", "not float16"),
+        ("gemma3_text", "float32", "float16", ACCELERATOR, "bfloat16", "not float16"),
+        ("gemma3_text", "float16", "float32", None, "float32", None),
+    ],
+)
+def test_the_dtype(tmp_path, caplog, family, named, asked, device_memory, dtype, said):
+    write_json(tmp_path / "config.json", describe(family, torch_dtype=named))
+    with caplog.at_level(logging.INFO, "stoker"):
+        plan = planned(tmp_path, device_memory, dtype=asked).plan
+    assert (plan.dtype, plan.cache_dtype) == (dtype, dtype)
+    assert said in caplog.text if said else "runs in" not in caplog.text
+    assert not dtype_needs_weights(ModelConfig(name="m", dtype=asked), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_missing_dtype_is_that_of_most_of_the_values(llama, dtype):
+    edit_config(llama, torch_dtype=None)
+    weights = {
+        name: tensor.to(getattr(torch, dtype)) if tensor.dim() > 1 else tensor.float()
+        for name, tensor in read_weights(llama).items()
+    }
+    write_weights(llama, weights)
+    assert planned(llama).plan.dtype == dtype
+    assert dtype_needs_weights(ModelConfig(name="m"), llama)
+
+
+def test_scales_and_rotations_for_quantized_attention(tiny, tmp_path):
+    attention = "model.layers.1.self_attn."
+    rotation = torch.linalg.qr(torch.randn(32, 32, generator=torch.Generator().manual_seed(0))).Q
+
+    def written(name, key_rotation):
+        def add(tensors):
+            for part in ("fa_q", "fa_k", "fa_v"):
+                tensors[f"{attention}{part}.scale"] = torch.full((8, 1), 0.1)
+                tensors[f"{attention}{part}.offset"] = torch.zeros(8, 1, dtype=torch.int8)
+            tensors[f"{attention}indexer.q_rot"] = rotation.bfloat16().contiguous()
+            tensors[f"{attention}indexer.k_rot"] = key_rotation.bfloat16().contiguous()
+
+        return write_twins(tiny("glm_moe_dsa"), tmp_path / name, "ascend-W8A8", add)[0]
+
+    plain, _ = write_twins(tiny("glm_moe_dsa"), tmp_path / "plain", "ascend-W8A8")
+    found = prompt_logprobs(written("cancelling", rotation), IDS)
+    assert torch.equal(found, prompt_logprobs(plain, IDS))
+    with pytest.raises(CheckpointError, match=r"q_rot and .*k_rot do not cancel"):
+        planned(written("other", rotation.T))
+
+
+def test_scales_for_the_kv_cache_beside_float_weights(tiny, llama):
+    scales = {f"model.layers.0.self_attn.{part}_scale": torch.tensor(0.1) for part in "kv"}
+    write_weights(llama, read_weights(llama) | scales)
+    assert torch.equal(prompt_logprobs(llama, IDS), prompt_logprobs(tiny(), IDS))

@@ -1,0 +1,152 @@
+"""An override gives the model that an edit of config.json would, or is refused by name."""
+
+import pytest
+
+from stoker.checkpoint.description import parse, read_description
+from stoker.checkpoint.dtype import choose_dtype
+from stoker.config import Config, ModelConfig
+from stoker.errors import UsageError
+from stoker.models.families import gemma3, qwen3_moe
+from stoker.replica.startup import prepare
+from tests.support import tiny
+
+YARN = {"rope_type": "yarn"} | tiny.STRETCH
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+THETA = {"rope_theta": 5e4}
+# As transformers 5 saves them.
+NEW = {"rope_theta": 1e4, "rope_scaling": None, "rope_parameters": {"rope_type": "default"} | THETA}
+NEW_YARN = NEW | {"rope_parameters": YARN | THETA}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0} | THETA,
+    "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
+}
+NEW_GEMMA = NEW | {"rope_local_base_freq": 1e4, "rope_parameters": GEMMA_ROPES}
+
+
+def prepared(folder, family, stored, overrides):
+    tiny.write_json(folder / "config.json", tiny.describe(family, **stored))
+    model = ModelConfig(name=str(folder), hf_overrides=overrides, dummy_weights=True, max_len=64)
+    return prepare(Config(model=model), [folder])
+
+
+def rope_tables(*arguments):
+    (part,) = prepared(*arguments).parts
+    return {name: table.tolist() for name, table in part.blueprint.tables.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "overrides", "meant"),
+    [
+        ("qwen2", NEW, {"rope_parameters": YARN}, {"rope_scaling": YARN}),
+        ("qwen2", NEW, {"rope_scaling": YARN}, {"rope_scaling": YARN}),
+        ("qwen2", NEW, {"rope_theta": 300.0}, {"rope_theta": 300.0}),
+        ("qwen2", NEW_YARN, {"rope_scaling": None}, {}),
+        (
+            "qwen2",
+            NEW_YARN,
+            {"rope_scaling": {"type": "linear", "factor": 2}},
+            {"rope_scaling": LINEAR},
+        ),
+        ("qwen3", {}, {"rope_parameters": LINEAR}, {"rope_scaling": LINEAR}),
+        ("qwen3", {}, {"rope_scaling": {"factor": 4}}, {"rope_scaling": YARN | {"factor": 4.0}}),
+        ("qwen3", {}, {"rope_parameters": {"rope_theta": 300.0}}, {"rope_theta": 300.0}),
+        ("qwen3", {"rope_scaling": YARN | THETA}, {"rope_theta": 300.0}, {"rope_theta": 300.0}),
+        (
+            "qwen2",
+            {"original_max_position_embeddings": 512},
+            {"rope_scaling": YARN},
+            {"rope_scaling": YARN},
+        ),
+        ("idefics3", NEW, {"rope_scaling": YARN}, {"rope_scaling": YARN}),
+        ("qwen3_5", {}, {"rope_scaling": YARN}, {"rope_parameters": tiny.AXES | YARN}),
+        (
+            "qwen3_5_moe",
+            {},
+            {"text_config": {"rope_parameters": tiny.AXES | YARN}},
+            {"rope_parameters": tiny.AXES | YARN},
+        ),
+        (
+            "qwen3_5",
+            {},
+            {"partial_rotary_factor": 0.5},
+            {"rope_parameters": tiny.AXES | {"partial_rotary_factor": 0.5}},
+        ),
+        *[
+            (family, stored, overrides, meant)
+            for family in ("gemma3", "gemma3_text")
+            for stored in ({}, NEW_GEMMA)
+            for overrides, meant in [
+                ({"rope_scaling": {"type": "linear", "factor": 2}}, {"rope_scaling": LINEAR}),
+                ({"rope_parameters": LINEAR}, {"rope_scaling": LINEAR}),
+                ({"rope_parameters": {"full_attention": LINEAR}}, {"rope_scaling": LINEAR}),
+                ({"rope_scaling": None}, {"rope_scaling": None}),
+                ({"rope_theta": 300.0}, {"rope_theta": 300.0}),
+                ({"rope_local_base_freq": 300.0}, {"rope_local_base_freq": 300.0}),
+            ]
+        ],
+    ],
+)
+def test_an_override_of_the_rope_wins_over_any_spelling(tmp_path, family, stored, overrides, meant):
+    found = rope_tables(tmp_path, family, stored, overrides)
+    assert found == rope_tables(tmp_path, family, meant, {})
+    assert found != rope_tables(tmp_path, family, stored, {})
+
+
+LAYERS = {"layer_types": ["sliding_attention"] * 4}
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "overrides", "words"),
+    [
+        ("llama", {}, {"sliding_window": 8}, "nothing reads sliding_window"),
+        ("llama", {"use_cache": True}, {"use_cache": False}, "nothing reads use_cache"),
+        ("llama", {}, {"text_config": {"rope_theta": 9}}, "nothing reads text_config"),
+        ("llama", {}, {"torch_dtype": "fp16"}, "torch_dtype must be one of"),
+        ("mistral", {}, {"Sliding-Window": 8}, "Did you mean sliding_window"),
+        ("gemma3", {}, {"slidng_window": 8}, "Did you mean sliding_window"),
+        ("gemma3", {}, {"text_config": {"depth": 8}}, "nothing reads text_config.depth"),
+        ("gemma3", {}, {"vision_config": {"depth": 8}}, "nothing reads vision_config.depth"),
+        ("gemma3", LAYERS, {"sliding_window_pattern": 2}, "pattern would change nothing"),
+        ("gemma3", {}, {"rope_parameters": {"sliding_attention": {"factor": 2}}}, "factor would"),
+        ("qwen2", {}, {"sliding_window": 8}, "since use_sliding_window is false"),
+        ("qwen2", {}, {"max_window_layers": 0}, "max_window_layers would change nothing"),
+        ("qwen2", {}, {"use_sliding_window": True}, "give no layer a window"),
+        ("qwen2", {}, {"rope_scaling": {"factor": 2}}, "factor would.*rope_type is default"),
+        ("qwen2", {}, {"rope_scaling": LINEAR | {"beta_fast": 8}}, "beta_fast would change"),
+        ("qwen2", {}, {"rope_scaling": YARN | {"factr": 8}}, "Did you mean factor"),
+        ("deepseek_v3", {}, {"head_dim": 8}, "head_dim would change nothing"),
+    ],
+)
+def test_an_override_that_would_change_nothing_is_refused(
+    tmp_path, family, stored, overrides, words
+):
+    with pytest.raises(UsageError, match=words):
+        prepared(tmp_path, family, stored, overrides)
+
+
+def overridden(folder, config, overrides):
+    tiny.write_json(folder / "config.json", config)
+    return read_description(folder, ModelConfig(name="m", hf_overrides=overrides))
+
+
+def test_a_key_that_is_also_at_the_top_reaches_the_text_model(tmp_path):
+    config = tiny.describe("gemma3") | {"sliding_window": 24}
+    description = overridden(tmp_path, config, {"sliding_window": 8})
+    assert parse(description, gemma3.Config).text_config.sliding_window == 8
+
+
+def test_the_number_of_experts_is_overridden_under_either_name(tmp_path):
+    config = tiny.describe("qwen3_moe", num_local_experts=8)
+    description = overridden(tmp_path, config, {"num_experts": 4})
+    assert parse(description, qwen3_moe.Config).num_experts == 4
+
+
+@pytest.mark.parametrize("stored", ["dtype", "torch_dtype"])
+@pytest.mark.parametrize("given", ["dtype", "torch_dtype"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_dtype_is_overridden_under_either_name(tmp_path, stored, given, nested):
+    config = {stored: "bfloat16", "text_config": {stored: "bfloat16"}}
+    overrides = {"text_config": {given: "float32"}} if nested else {given: "float32"}
+    description = overridden(tmp_path, config, overrides)
+    chosen = choose_dtype(description, ModelConfig(name="m"), tmp_path, accelerator=False)
+    assert chosen.dtype == "float32"
