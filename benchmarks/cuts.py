@@ -35,7 +35,7 @@ CUTS: dict[str, dict[str, int]] = {
     "qwen3_next": {"num_hidden_layers": 4, "num_experts": 128},
     "glm_moe_dsa": {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32},
 }
-NO_HEAD = {"vocab_size": 512, "pad_token_id": 0}
+NO_HEAD = {"vocab_size": 512}
 
 
 def cut(folder: Path, changes: dict[str, int]) -> ModelConfig:
@@ -118,7 +118,7 @@ def by_transformers(model: ModelConfig) -> float:
     transformers.logging.set_verbosity_error()  # Stop ids lie outside the cut vocabulary.
     description: Any = read_description(Path(model.name), model)
     description = description.get("text_config", description)
-    config = transformers.AutoConfig.for_model(**description)
+    config = transformers.AutoConfig.for_model(**description | {"pad_token_id": None})
     build: Any = transformers.AutoModelForCausalLM.from_config
     theirs = build(config, dtype=torch.float32)  # Its fastest, without bfloat16 instructions.
     with torch.inference_mode():
