@@ -152,3 +152,24 @@ def test_cancelling_a_request_cancels_what_it_waits_for(still_working):
 
     asyncio.run(leave())
     assert owed.cancelled()
+
+
+def test_a_burst_of_validations_gets_each_its_own_verdict(checking):
+    schema = '{"multipleOf": 3}'
+    verdicts = [checking.checker.violation(checking.vocabulary, schema, str(i)) for i in range(600)]
+    for verdict in verdicts[1::3]:
+        verdict.cancel()
+    assert [verdict.result(60) for verdict in verdicts[::3]] == [None] * 200
+    assert all("#/multipleOf" in verdict.result(60) for verdict in verdicts[2::3])
+
+
+def test_a_validation_that_backtracks_without_end_fails_alone(checking, monkeypatch):
+    monkeypatch.setattr(checking.trials._validations.slower, "limit", 0.3)
+
+    def check(text):
+        return checking.checker.violation(checking.vocabulary, '{"pattern": "^(a+)+$"}', text)
+
+    endless = [check(f'"{"a" * length}!"') for length in range(60, 66)]
+    others = [check(f'"{"a" * length}"') for length in range(1, 20)]
+    assert [verdict.result(60) for verdict in others] == [None] * 19
+    assert {verdict.result(60) for verdict in endless} == {module._TOO_MUCH_TO_VALIDATE}
