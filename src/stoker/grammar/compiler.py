@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from stoker.grammar.added_tokens import AddedTokens
 from stoker.grammar.gbnf import gbnf_to_lark, is_gbnf
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.translate import literal, to_lark
@@ -29,6 +30,7 @@ class Compiler:
         folder, checksums = Path(vocabulary.folder), dict(vocabulary.checksums)
         self.tokenizer = Tokenizer(folder, checksums, vocabulary.mode)
         self._trie = LLTokenizer(self.tokenizer.to_json(), eos_token=list(vocabulary.end_ids))
+        self.added = AddedTokens(self._trie, self.tokenizer)
         self._end_ids = vocabulary.end_ids
         self.ends = self.allowing(*vocabulary.end_ids)
         self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
