@@ -10,6 +10,9 @@ from tests.support.server import Server
 LONG = {"seed": 0, "structured_outputs": {"regex": "[a-z]{2000}"}}
 ENDLESS = {"guided_grammar": 'start: /[ab]{20}/ endless\nendless: "c" endless'}
 ASK = [{"role": "user", "content": "a"}]
+# No grammar enforces uniqueItems, and every value that the rest allows breaks it.
+PAIR = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+UNMEETABLE = CITY | {"properties": {"city": PAIR}}
 BEGUN = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", '
 
 
@@ -93,3 +96,35 @@ def test_a_broken_call_ends_in_each_protocols_error(agent_server, said):
         api.create(**asked)
     with pytest.raises(anthropic.APIStatusError, match="weather"), api.stream(**asked) as stream:
         stream.until_done()
+
+
+@pytest.mark.parametrize("as_call", [False, True])
+def test_a_value_that_breaks_its_schema_ends_in_each_protocols_error(agent_server, as_call):
+    fields = {"api_key": "key", "max_retries": 0}
+    api = openai.OpenAI(base_url=f"{agent_server.url}/v1", **fields).responses
+    asked = {"model": "", "input": ASK, "extra_body": {"seed": 0}}
+    if as_call:
+        asked["tools"] = [
+            {"type": "function", "name": "f", "parameters": UNMEETABLE, "strict": True}
+        ]
+        asked["tool_choice"] = {"type": "function", "name": "f"}
+    else:
+        asked["text"] = {"format": {"type": "json_schema", "name": "f", "schema": UNMEETABLE}}
+    with pytest.raises(openai.APIStatusError, match="uniqueItems"):
+        api.create(**asked)
+    *_, last = api.create(stream=True, **asked)
+    assert (last.type, "uniqueItems" in last.response.error.message) == ("response.failed", True)
+    with pytest.raises(openai.NotFoundError):
+        api.retrieve(last.response.id)
+
+    api = anthropic.Anthropic(base_url=agent_server.url, **fields).messages
+    asked = {"model": "", "messages": ASK, "max_tokens": 400, "extra_body": {"seed": 0}}
+    if as_call:
+        asked["tools"] = [{"name": "f", "input_schema": UNMEETABLE, "strict": True}]
+        asked["tool_choice"] = {"type": "tool", "name": "f"}
+    else:
+        asked["output_config"] = {"format": {"type": "json_schema", "schema": UNMEETABLE}}
+    with pytest.raises(anthropic.APIStatusError, match="uniqueItems"):
+        api.create(**asked)
+    with pytest.raises(anthropic.APIStatusError, match="uniqueItems"):
+        list(api.create(stream=True, **asked))
