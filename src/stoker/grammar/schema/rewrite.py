@@ -31,13 +31,17 @@ MAX_INLINED_VALUES = 4
 
 def rewrite(schema: Schema, *, closed_objects: bool = False, lenient: bool = False) -> Schema:
     """With `lenient`, whatever would be refused is passed over."""
-    root = term([reader.read(schema, lenient)])
-    writer = _Writer(root, closed_objects)
-    if root in writer.inhabited:
-        return writer.schema()
-    if lenient:
+    try:
+        root = term([reader.read(schema, lenient)])
+        writer = _Writer(root, closed_objects)
+        if root not in writer.inhabited:
+            where = place(schema, writer.contradiction())
+            raise Unusable(f"at {where}, nothing can match the schema")
+    except (Unusable, RecursionError):
+        if not lenient:
+            raise
         return {"type": "object"} if schema.get("type") == "object" else {}
-    raise Unusable(f"at {place(schema, writer.contradiction())}, nothing can match the schema")
+    return writer.schema()
 
 
 class _Writer:
