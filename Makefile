@@ -25,8 +25,8 @@ bench: .venv/.dev build
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 # What gpu-check needs beyond torch, Triton and transformers. It needs nothing compiled.
-WHEELS := aiohttp blake3 httptools llguidance msgspec pillow prometheus_client psutil rich \
-  starlette uvicorn uvloop hypothesis openai pytest pytest-timeout pytest-xdist
+WHEELS := aiohttp blake3 httptools jsonschema llguidance msgspec pillow prometheus_client psutil \
+  rich starlette uvicorn uvloop hypothesis openai pytest pytest-timeout pytest-xdist
 GPU_PYTHON ?= $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
 GPU_RESULTS ?= build/gpu-check
 ON_GPU ?= 1
