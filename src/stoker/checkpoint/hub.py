@@ -105,7 +105,7 @@ def open_snapshot(repository: Repository, needs: Callable[[Snapshot], list[str]]
     """
     if repository not in _chosen:
         # Failures are reported here, and the client's handler would not write in our format.
-        huggingface_hub.logging.set_verbosity_error()
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         _chosen[repository] = _choose(repository, needs)
     return _chosen[repository]
 
