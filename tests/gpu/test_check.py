@@ -173,7 +173,7 @@ def kernel_names():
 def test_the_rehearsal_passes_and_compares_every_kernel(tmp_path):
     some = ["launch", "captures", "IPC", "broken", "attention, one stream", "RoPE", "layer norm"]
     some += ["penalties", "logprobs", "gptq product, decode", "fp8 experts, one stream", "grouped"]
-    some += ["delta rule, decode", "indexer", "killed worker"]
+    some += ["delta rule, decode", "indexer", "killed worker", "fp8 KV cache, decode"]
     run = python("benchmarks/gpu.py", "works", tmp_path, "--rehearse", "--only", *some)
 
     assert run.returncode == 0, run.stdout + run.stderr
