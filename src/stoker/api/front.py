@@ -58,6 +58,12 @@ def load_prompter(
     return ChatPrompter(chat, tokenizer, template)
 
 
+def check_template(start: Start) -> None:
+    """Refuses what `load` would, without the tokenizer that gives the template its variables."""
+    chat, variables = start.config.chat, {"bos_token": "<s>", "eos_token": "</s>"}
+    ChatPrompter(chat, None, load_template(Path(start.folders[0]), variables, chat.template))
+
+
 async def obey(
     service: Service,
     control: Channel[ToChild],

@@ -32,6 +32,8 @@ def main(start: Start, link: Link) -> None:
     sys.setswitchinterval(0.001)  # The event loop shares the interpreter with the text threads.
     serves = link.control.has_descriptor
     service = front.load(start, link.control.descriptor() if serves else None)
+    if not (start.tokenizer_folder or start.config.model.skip_tokenizer):
+        front.check_template(start)  # `stoker check` has found no tokenizer.
     exporter = Exporter(service.config, service.engine)
     server = _http_server(service, exporter)
     link.control.send(Checked())

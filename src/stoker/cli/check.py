@@ -12,8 +12,8 @@ from stoker.messages import MemoryPlan
 HELP = """\
 Usage: stoker check MODEL [--json] [--device-memory SIZE] [flags of stoker serve]
 
-Runs the checks that come before loading, and prints the memory plan. It needs only the model's
-config.json, and downloads no weights.
+Runs what stoker serve runs before it reads a weight, and prints the memory plan. It needs only the
+model's config.json, says what it could not check, and downloads no weights.
 
   --json                 Print JSON
   --device-memory SIZE   Plan for a device of this size, such as 80G"""
@@ -41,7 +41,7 @@ def split_own_flags(words: list[str]) -> tuple[list[str], bool, int | None]:
 
 
 def run(config: Config, as_json: bool, memory: int | None) -> int:
-    from stoker.supervisor.preflight import check
+    from stoker.supervisor.check import check
 
     device = msgspec.structs.replace(config.device, memory=memory)
     plan, checks = check(msgspec.structs.replace(config, device=device))

@@ -38,7 +38,7 @@ class StokerRank:
 
 class Actors:
     def __init__(self, config: Config, key: bytes) -> None:
-        _connect(os.environ.get("RAY_ADDRESS") or "auto")
+        connect()
         self._key, self._layout = key, config.parallel
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         self._cores = config.device.threads or cores_for_each(self._layout.ranks, nodes)
@@ -58,7 +58,7 @@ class Actors:
         return self._placing.pop(rank).result() if self._placing[rank].done() else None
 
     def close(self) -> None:
-        ray.shutdown()  # Actors and groups end with their job.
+        disconnect()
 
     def _place(self, rank: int, future: Future[tuple[Address, Post]]) -> None:
         again = rank in self._actors
@@ -121,7 +121,12 @@ def cards_for_each(device: DeviceConfig, cluster: dict[str, float]) -> dict[str,
     return {}
 
 
-def _connect(address: str) -> None:
+def disconnect() -> None:
+    ray.shutdown()  # Actors and groups end with their job.
+
+
+def connect() -> None:
+    address = os.environ.get("RAY_ADDRESS") or "auto"
     if address.startswith("ray://"):
         raise UsageError(
             "RAY_ADDRESS is that of a Ray Client, and ranks must be reached directly.",
