@@ -1,4 +1,4 @@
-"""A recorded CPU step repeats only the native calls, so a torch operation in it would be skipped."""
+"""A recorded CPU step repeats only the native calls, and would skip a torch operation."""
 
 import pytest
 import torch

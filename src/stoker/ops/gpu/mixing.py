@@ -133,6 +133,7 @@ class GpuMixing(GpuBase, ReferenceMixing):
             tall, stages = min(tall, 32), 1
         elif self.card.capability >= HOPPER:
             tall, keys = (tall, 64) if wide <= 128 else (min(tall, 64), 32)
+            keys = 32 if fp8 and tall == 32 else keys
         elif fp8 or cache.kind.window or wide > 128:
             tall, room = min(tall, max(16, room // wide)), room // 2 if fp8 else room
         warps = 8 if tall * wide > room else 4
