@@ -186,6 +186,7 @@ def test_free_text_is_left_to_the_lexer(model, grammar):
         ('root ::= "a"{3,2}', "larger bound first"),
         ('root ::= "a"{,2}', "a count must be"),
         ('root ::= "a"{%s}' % ("9" * 5000), "a count is above"),
+        ('root[lazy] ::= "a"', "can have no options"),
         ('root ::= Regex("a")', "macro Regex"),
         ("root ::= <digit>", "<digit> is not one token"),
         ("root ::= <[99999]>", "99999"),

@@ -35,7 +35,7 @@ _WORD = re.compile(
     | (?P<token>!?<[^>]++>)
     | (?P<sign>\(=|[()|*+?])
     | (?P<end>\Z)
-    | (?P<other>.)
+    | (?P<other>::=|.)
     )""",
     re.VERBOSE | re.DOTALL,
 )
@@ -45,9 +45,10 @@ _CLASS_MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 _CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 _QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _MACROS = ("ExcludeToken", "Regex", "Substring", "TagDispatch", "Token", "TokenTagDispatch")
-_UNCLOSED = {
+_MISTAKES = {
     '"': "a literal is not closed",
     "[": "a character class is not closed",
+    "::=": "a rule must begin with a name, and can have no options",
     "{": "a count must be {m}, {m,} or {m,n}",
 }
 
@@ -65,11 +66,7 @@ class Parser:
         self, text: str, tokenize: Callable[[bytes], list[int]], end_ids: Sequence[int]
     ) -> None:
         self._text, self._tokenize, self._end_ids = text, tokenize, end_ids
-        words = [
-            _Word(kind, found[kind], found.start(kind))
-            for found in _WORD.finditer(text)
-            if (kind := found.lastgroup)
-        ]
+        words = list(map(self._word, _WORD.finditer(text)))
         self._names = {word.text for word in words if word.kind == "head"}
         self._words = iter(words)
         self._next = next(self._words)
@@ -83,11 +80,17 @@ class Parser:
             if self._next.text == "(=":  # A hint for xgrammar's cache, which rules out no text.
                 self._group(self._take())
         if self._next.kind != "end":
-            word = self._next
-            self._fail(word, _UNCLOSED.get(word.text, f"{word.text[:40]!r} is not expected here"))
+            self._unexpected(self._next)
         if ROOT not in rules:
             raise Unusable(f"it is GBNF, and has no rule `{ROOT}`")
         return rules
+
+    def _word(self, found: re.Match[str]) -> _Word:
+        kind = found.lastgroup or "other"
+        word = _Word(kind, found[kind], found.start(kind))
+        if kind == "other":
+            self._unexpected(word)
+        return word
 
     def _take(self) -> _Word:
         word, self._next = self._next, next(self._words, self._next)
@@ -121,8 +124,6 @@ class Parser:
 
     def _group(self, opening: _Word) -> Node:
         inner = self._alternatives()
-        if self._next.kind == "other":
-            return inner  # It is reported once the rule has ended.
         if self._take().text != ")":
             self._fail(opening, "a parenthesis is not closed")
         return inner
@@ -195,6 +196,9 @@ class Parser:
         if word.text.startswith("!"):
             return Token(tuple(sorted({*ids, *self._end_ids})), negated=True)
         return Token(tuple(ids), negated=False)
+
+    def _unexpected(self, word: _Word) -> NoReturn:
+        self._fail(word, _MISTAKES.get(word.text, f"{word.text[:40]!r} is not expected here"))
 
     def _fail(self, word: _Word, reason: str) -> NoReturn:
         line = self._text.count("\n", 0, word.position) + 1
