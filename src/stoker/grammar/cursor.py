@@ -26,10 +26,11 @@ class Cursor:
         self._opening, self._closing = thinking.opening.encode(), thinking.closing.encode()
         self._closing_ids = compiler.spell(self._closing) if self._closing else []
         self._stop_bits = _number(compiler.allowing(*guidance.stop_ids, beside=compiler.ends))
+        self._mentioned = compiler.added.mentioned(self._grammar.text) if self._grammar else []
         self._matcher: LLMatcher | None = None  # None without a grammar.
         self._text = b""  # The end of this stage's text, in which a marker may have begun.
         self._spent = 0  # Tokens of reasoning.
-        self.longest_push = 0.0  # In CPU seconds. llguidance keeps the GIL to consume a token.
+        self.longest_push = 0.0  # In CPU seconds. llguidance keeps the GIL for all but a mask.
         self._stage = _Stage.ANSWERING
         if guidance.thinking:
             self._stage = _Stage.THINKING if thinking.opened else _Stage.UNDECIDED
@@ -44,7 +45,7 @@ class Cursor:
     def push(self, token: int) -> None:
         if self._matcher:
             began = time.thread_time()
-            self._matcher.consume_token(token)
+            self._compiler.added.consume(self._matcher, token)
             self.longest_push = max(self.longest_push, time.thread_time() - began)
         if self._stage is _Stage.ANSWERING:
             return
@@ -69,7 +70,7 @@ class Cursor:
             return Mask(forced, unfinished=self._grammar is not None)
         if matcher is None:
             return Mask(b"")
-        bits = matcher.compute_bitmask()
+        bits = self._bits(matcher, [] if thinking else self._mentioned)
         if self._stage is _Stage.UNDECIDED:
             # The grammar has failed if the opening was begun with a token that it does not allow.
             onward = compiler.spell(self._opening[len(self._text) :])[0]
@@ -83,6 +84,16 @@ class Cursor:
             return Mask(bits, unfinished=True)
         allowed = _number(bits) | self._stop_bits
         return Mask(allowed.to_bytes(len(bits), "little"), complete=allowed == self._stop_bits)
+
+    def _bits(self, matcher: LLMatcher, mentioned: list[int]) -> bytes:
+        compiler = self._compiler
+        began = time.thread_time()
+        forced, added = compiler.added.forced(matcher), compiler.added.allowed(matcher, mentioned)
+        self.longest_push = max(self.longest_push, time.thread_time() - began)
+        if forced is not None:
+            return compiler.allowing(forced)
+        bits = matcher.compute_bitmask()
+        return compiler.allowing(*added, beside=bits) if added else bits
 
     def _enter(self, stage: _Stage) -> None:
         self._stage, self._text, self._spent = stage, b"", 0
