@@ -69,7 +69,24 @@ def test_a_strict_tool_leaves_text_free_and_its_schema_is_compiled(chat):
         return ask(chat, False, messages=ASK, tools=tools, max_tokens=30, seed=0)
 
     assert offer(True).message.content
-    unenforceable = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    assert offer(False, unenforceable).message.content
-    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
-        offer(True, unenforceable)
+    malformed = {"properties": {"a": {"type": "list"}}}
+    assert offer(False, malformed).message.content
+    with pytest.raises(openai.BadRequestError, match="#/properties/a/type"):
+        offer(True, malformed)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_strict_call_that_no_grammar_held_is_validated(chat, streamed):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    good = ask(
+        chat, streamed, messages=ASK, tools=tools, extra_body=saying(call("weather", city="Oslo"))
+    )
+    assert good.finish_reason == "tool_calls"
+    with pytest.raises(openai.APIError, match="The call of weather does not match its schema"):
+        ask(
+            chat,
+            streamed,
+            messages=ASK,
+            tools=tools,
+            extra_body=saying(call("weather", city="Rome")),
+        )
