@@ -12,6 +12,7 @@ from stoker.grammar.schema.model import FALSE, AllOf, AnyOf, Object, String, Ter
 from stoker.grammar.schema.patterns import Regex
 from stoker.grammar.schema.solver import Solver
 
+MAX_PARTITIONS = 12  # For one schema. Each takes an automaton, and makes long patterns.
 MAX_SELECTIONS = 64
 MAX_OPTIONAL_KEYS = 40  # Of an object whose keys are counted.
 
@@ -27,34 +28,45 @@ class Keys:
         return [*self.named.values(), *self.patterned.values(), self.additional]
 
 
-def keys_of(shape: Object, solver: Solver, closed: bool) -> Keys:
-    """With `closed`, a schema that lists keys and says nothing of others has no others."""
-    names = solver.shapes(shape.names)
-    listed = [v for each in names if isinstance(each, Values) for v in each.values]
-    named = [*shape.keys, *(value for value in listed if isinstance(value, str))]
-    keys = Keys({k: shape.named(k) if solver.admits(shape.names, k) else (FALSE,) for k in named})
-    free_names = [each for each in names if isinstance(each, String)]
-    if not free_names:
-        return keys
-    declared = any(each.declared for each in shape.members)
-    closed = closed and declared and not any(each.additional for each in shape.members)
-    other = (FALSE,) if closed else shape.unnamed()
-    required, forbidden = _name_regexes(free_names)
-    if not (required or forbidden or shape.patterns):
-        keys.additional = other
-        return keys
+class KeyFinder:
+    def __init__(self, solver: Solver, closed: bool) -> None:
+        """With `closed`, a schema that lists keys and says nothing of others has no others."""
+        self._solver, self._closed = solver, closed
+        self._partitions = 0
 
-    # llguidance would also apply a pattern's schema to a listed key that has the pattern.
-    alone = not shape.patterns and len(required) == 1 and not forbidden
-    plain = not (required or forbidden) and all(patterns.read(p).plain for p in shape.patterns)
-    simple = _by_name(keys.named, required[0], other) if alone else _by_pattern(keys, shape, other)
-    if (alone or plain) and not _overlap(simple):
-        return simple
-    with suppress(TooLarge):
-        return _partitioned(keys.named, shape, required, forbidden, other)
-    if required and not shape.patterns:
-        simple = _by_name(keys.named, required[0], other)
-    return _merged(simple) if _overlap(simple) else simple
+    def keys(self, shape: Object) -> Keys:
+        names = self._solver.shapes(shape.names)
+        listed = [v for each in names if isinstance(each, Values) for v in each.values]
+        named = [*shape.keys, *(value for value in listed if isinstance(value, str))]
+        keys = Keys(
+            {k: shape.named(k) if self._solver.admits(shape.names, k) else (FALSE,) for k in named}
+        )
+        free_names = [each for each in names if isinstance(each, String)]
+        if not free_names:
+            return keys
+        declared = any(each.declared for each in shape.members)
+        closed = self._closed and declared and not any(each.additional for each in shape.members)
+        other = (FALSE,) if closed else shape.unnamed()
+        required, forbidden = _name_regexes(free_names)
+        if not (required or forbidden or shape.patterns):
+            keys.additional = other
+            return keys
+
+        # llguidance would also apply a pattern's schema to a listed key that has the pattern.
+        alone = not shape.patterns and len(required) == 1 and not forbidden
+        plain = not (required or forbidden) and all(patterns.read(p).plain for p in shape.patterns)
+        simple = (
+            _by_name(keys.named, required[0], other) if alone else _by_pattern(keys, shape, other)
+        )
+        if (alone or plain) and not _overlap(simple):
+            return simple
+        if self._partitions < MAX_PARTITIONS:
+            self._partitions += 1
+            with suppress(TooLarge):
+                return _partitioned(keys.named, shape, required, forbidden, other)
+        if required and not shape.patterns:
+            simple = _by_name(keys.named, required[0], other)
+        return _merged(simple) if _overlap(simple) else simple
 
 
 def _name_regexes(names: list[String]) -> tuple[list[Regex], list[Regex]]:

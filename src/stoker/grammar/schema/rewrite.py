@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema import leaves, reader
-from stoker.grammar.schema.keys import Keys, keys_of, selections
+from stoker.grammar.schema.keys import KeyFinder, Keys, selections
 from stoker.grammar.schema.leaves import Schema
 from stoker.grammar.schema.model import (
     AllOf,
@@ -71,7 +71,7 @@ class _Writer:
         return source
 
     def _find_terms(self, closed_objects: bool) -> None:
-        queue = [self._root]
+        queue, finder = [self._root], KeyFinder(self._solver, closed_objects)
         for wanted in queue:
             if wanted in self._shapes:
                 continue
@@ -80,7 +80,7 @@ class _Writer:
                 if isinstance(shape, Array):
                     queue += map(term, (*shape.prefix, shape.items))
                 elif isinstance(shape, Object) and shape not in self._keys:
-                    self._keys[shape] = keys_of(shape, self._solver, closed_objects)
+                    self._keys[shape] = finder.keys(shape)
                     queue += self._keys[shape].terms
 
     def _needs(self, shape: Shape) -> list[Term]:

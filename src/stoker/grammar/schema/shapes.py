@@ -20,6 +20,7 @@ from stoker.grammar.schema.model import (
 )
 
 MAX_EXCLUDED_NUMBERS = 16  # Each one splits a range.
+MAX_EXCLUDED_CHARACTERS = 400  # Of all excluded strings. Each is a state of an automaton.
 
 T = TypeVar("T")
 Sized = TypeVar("Sized", String, Array, Object)
@@ -112,7 +113,10 @@ def string_without(shape: String, other: String) -> list[Shape]:
 
 def without_values(shape: Shape, other: Values) -> list[Shape]:
     values = [value for value in other.values if contains(shape, value)]
-    if isinstance(shape, String) and values:
+    if (
+        isinstance(shape, String)
+        and 0 < sum(len(str(v)) + 1 for v in values) <= MAX_EXCLUDED_CHARACTERS
+    ):
         listed = "|".join(re.escape(str(value)) for value in values)
         return [replace(shape, excluded=_joined(shape.excluded, (rf"\A(?:{listed})\Z",)))]
     if isinstance(shape, Number) and 0 < len(values) <= MAX_EXCLUDED_NUMBERS:
