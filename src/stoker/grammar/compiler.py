@@ -15,7 +15,9 @@ from stoker.text.tokenizer import Tokenizer
 
 KEPT_GRAMMARS = 32
 _REASON_CHARACTERS = 400
-_OVER_A_LIMIT = re.compile(r"too many expressions|fuel|too (big|large)|Unable to determine")
+_OVER_A_LIMIT = re.compile(
+    r"too many expressions|fuel exhausted|too big|schema too large|Unable to determine"
+)
 _IN_A_SCHEMA = re.compile(r"at \d+\(\d+\): failed to compile JSON schema: ")
 # A timer is what bounds the work. The default counts would refuse 500 optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
@@ -73,6 +75,7 @@ def check(matcher: LLMatcher) -> None:
         # What follows a line number is our own Lark, which the client may never have seen.
         lines = matcher.get_error().removesuffix("<non-verbose/>").splitlines()
         reason = " ".join(line.strip() for line in lines if line[:7].strip(" 0123456789") != "|")
+        reason = reason.replace("Token range end too large:", "the vocabulary has no token")
         if _OVER_A_LIMIT.search(reason):
             raise Unusable("it is too large or too complex to enforce")
         reason = _IN_A_SCHEMA.sub("", reason).replace("NoExtensionBias", "nothing can match it")
