@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
@@ -15,7 +16,9 @@ from stoker.models import FAMILIES
 from stoker.replica.startup import prepare
 from tests.models.test_families import prompt_logprobs, their_prompt_logprobs
 from tests.support import oracle
+from tests.support.hub import NAME, Hub
 from tests.support.quantizers import write_twins
+from tests.support.server import Server, wait_until
 from tests.support.tiny import describe, read_weights, write_checkpoint, write_json, write_weights
 
 IDS = oracle.random_ids(40, 1)
@@ -178,3 +181,21 @@ def test_scales_for_the_kv_cache_beside_float_weights(tiny, llama):
     scales = {f"model.layers.0.self_attn.{part}_scale": torch.tensor(0.1) for part in "kv"}
     write_weights(llama, read_weights(llama) | scales)
     assert torch.equal(prompt_logprobs(llama, IDS), prompt_logprobs(tiny(), IDS))
+
+
+@pytest.mark.parametrize("changes", [{"torch_dtype": None}, {"tie_word_embeddings": True}])
+def test_a_first_download_serves_what_the_folder_does(llama, tmp_path, changes):
+    """Only the tensors tell these, and a first start otherwise plans before it has them."""
+    expected = prompt_logprobs(llama, IDS).tolist()
+    edit_config(llama, **changes)
+    with closing(Hub()) as hub:
+        hub.push({path.name: path.read_bytes() for path in llama.iterdir()})
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_test"}
+        flags = ("--download-dir", tmp_path / "cache", "--max-model-len", 256)
+        with Server(NAME, *flags, env=env) as server:
+            for restart in (True, False):
+                choice = server.complete(IDS, max_tokens=0, echo=True, logprobs=0)
+                assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-6)
+                if restart:
+                    server.worker.parent().kill()
+                    wait_until(lambda: "Serving again" in server.log)

@@ -24,6 +24,8 @@ from stoker.models.rope import Rope
 from tests.support import tiny
 from tests.support.variants import Variants
 
+pytestmark = pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
+
 ABSENT = object()
 # An absent size is that of a published model. Such a variant is compared by its size alone.
 MAX_PARAMETERS = 5_000_000

@@ -37,7 +37,7 @@ class _Tower(Struct, frozen=True):
 
 
 class _Model(Struct):
-    vision_config: _Tower = _Tower()
+    vision_config: _Tower
     mm_tokens_per_image: int = 256
 
 

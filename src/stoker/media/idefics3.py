@@ -42,7 +42,7 @@ class _Tower(Struct, frozen=True):
 
 
 class _Model(Struct):
-    vision_config: _Tower = _Tower()
+    vision_config: _Tower
     scale_factor: Annotated[int, Meta(ge=1)] = 2
 
 
