@@ -8,7 +8,7 @@ from stoker.text.calls.tool import Call, to_json
 
 # Without it a small model makes the same call again, and an agent never finishes.
 AFTER_RESULTS = "\nAnswer in plain text if you now can."
-_EXAMPLE = Call("function_name", {"argument_name": "value"})
+_EXAMPLE = Call("<tool name>", {"<argument>": "<value>"})
 
 
 def describe_tools(tools: Sequence[dict[str, Any]]) -> str:
@@ -16,8 +16,11 @@ def describe_tools(tools: Sequence[dict[str, Any]]) -> str:
 
 
 def describe_calls(calls: type[CallFormat]) -> str:
+    """The example has no JSON strings of its own: a small model copies those into its calls."""
+    example = calls.write([_EXAMPLE]).replace(to_json(_EXAMPLE.name), _EXAMPLE.name)
+    example = example.replace(to_json(_EXAMPLE.arguments), "<JSON object>")
     return (
-        f"To call tools, reply in exactly this format:\n{calls.write([_EXAMPLE])}\n"
+        f"To call tools, reply in exactly this format:\n{example}\n"
         "When you have their results, or need no tool, answer in plain text."
     )
 
