@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import itertools
 import json
 import random
 import re
@@ -182,6 +183,8 @@ def test_what_no_grammar_says_is_left_to_the_final_check(schema, good, bad):
     [
         (text(r"^\p{Lu}\p{L}+$"), "Émile", "émile"),
         (text(r"^(?<digit>\d)\u{1F600}\cJ[^]\z"), "1😀\n\n", "1😀\n"),
+        (text(r"^[[:upper:]][[:alpha:][:digit:]_-]+$"), "Ab-1", "u]a1_-]"),
+        (text(r"^(?i)yes$"), "Yes", "no"),
         (text(r"^[\w-.]+$"), "a-b.c", "a/b"),
         (text(r"^[ab]+(?<=a+)$"), "ba", "c"),
         (
@@ -309,6 +312,27 @@ def test_a_violation_names_its_place_in_the_value_and_in_the_schema():
     for broken in ('{"a": [', "NaN", ""):
         with pytest.raises(Unusable, match="is not complete JSON"):
             validate("{}", broken)
+
+
+def test_a_deep_value_of_a_recursive_union_is_checked():
+    """`jsonschema` alone would visit the innermost value 3**20 times."""
+    union = {"anyOf": [*({"$ref": f"#/$defs/{name}"} for name in "abc"), INTEGER]}
+    options = {
+        name: {"type": "object", "properties": {"inner": union, "tag": {"const": name}}}
+        for name in "abc"
+    }
+    good, bad = 1, "1"
+    for _ in range(20):
+        good, bad = ({"inner": each, "tag": "c"} for each in (good, bad))
+    assert [passes(union | {"$defs": options}, each) for each in (good, bad)] == [True, False]
+
+
+def test_items_are_equal_as_in_json():
+    values = [1, 1.0, True, "1", None, [], {}, [1], [True], {"a": 1, "b": 0}, {"b": 0, "a": 1.0}]
+    schema = {"uniqueItems": True}
+    for pair in itertools.product(values, repeat=2):
+        assert passes(schema, list(pair)) == is_valid(schema, list(pair)), pair
+    assert passes(schema, [{"a": number} for number in range(20_000)])
 
 
 def test_no_reference_is_fetched():

@@ -1,13 +1,14 @@
 """Reading a schema's regular expressions, which are written for JavaScript, Python or Rust.
 
-`jsonschema` reads them with Python's `re`. So that reading stands wherever there is one, and only a
-pattern that `re` refuses is translated.
+`jsonschema` reads them with Python's `re`. So that reading stands wherever there is one. A pattern
+is translated only if `re` refuses it, or would take a POSIX class for a list of characters.
 """
 
 import re
 import sys
 import warnings
 from array import array
+from contextlib import suppress
 from functools import cache, lru_cache
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -20,6 +21,24 @@ _ESCAPE = re.compile(
     re.DOTALL,
 )
 _NAMED_GROUP = re.compile(r"\(\?<(?![=!])")
+_GLOBAL_FLAGS = re.compile(r"\(\?[imsx]+\)")
+_POSIX_RANGES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "ascii": r"\x00-\x7f",
+    "blank": r"\t\x20",
+    "cntrl": r"\x00-\x1f\x7f",
+    "digit": "0-9",
+    "graph": r"\x21-\x7e",
+    "lower": "a-z",
+    "print": r"\x20-\x7e",
+    "punct": r"\x21-\x2f\x3a-\x40\x5b-\x60\x7b-\x7e",
+    "space": r"\t-\r\x20",
+    "upper": "A-Z",
+    "word": "0-9A-Z_a-z",
+    "xdigit": "0-9A-Fa-f",
+}
+_POSIX_CLASS = re.compile(rf"\[:({'|'.join(_POSIX_RANGES)}):\]")
 _CLASS_ESCAPES = ("\\d", "\\D", "\\s", "\\S", "\\w", "\\W", "\\p", "\\P")
 
 # "Possible nested set" and the like are about what a later Python may do.
@@ -50,11 +69,11 @@ def _compiled(pattern: str) -> Any:
 
 
 def _read(pattern: str) -> tuple[str, Any]:
-    try:
-        return pattern, _parse(pattern)
-    except re.error:
-        translated = _translate(pattern)
-        return translated, _parse(translated)
+    if not _POSIX_CLASS.search(pattern):
+        with suppress(re.error):
+            return pattern, _parse(pattern)
+    translated = _translate(pattern)
+    return translated, _parse(translated)
 
 
 def _parse(pattern: str) -> Any:
@@ -66,12 +85,14 @@ def _parse(pattern: str) -> Any:
 
 def _translate(pattern: str) -> str:
     pieces, at, in_class = list[str](), 0, False
-    after_class_escape = False
+    leading, after_class_escape = list[str](), False
     while at < len(pattern):
         escape = _ESCAPE.match(pattern, at)
         taken = written = escape[0] if escape else pattern[at]
         if escape:
             written = _escape(taken, in_class)
+        elif in_class and (posix := _POSIX_CLASS.match(pattern, at)):
+            taken, written = posix[0], _POSIX_RANGES[posix[1]]
         elif in_class:
             in_class = taken != "]"
             if taken == "-" and (after_class_escape or pattern.startswith(_CLASS_ESCAPES, at + 1)):
@@ -82,12 +103,15 @@ def _translate(pattern: str) -> str:
             taken, written = "[]", r"[^\s\S]"
         elif _NAMED_GROUP.match(pattern, at):
             taken, written = "(?<", "(?P<"
+        elif flags := _GLOBAL_FLAGS.match(pattern, at):  # `re` takes them only at the start.
+            taken, written = flags[0], ""
+            leading.append(taken)
         else:
             in_class = taken == "["
         after_class_escape = taken.startswith(_CLASS_ESCAPES)
         pieces.append(written)
         at += len(taken)
-    return "".join(pieces)
+    return "".join(leading + pieces)
 
 
 def _escape(escape: str, in_class: bool) -> str:

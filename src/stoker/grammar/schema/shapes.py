@@ -31,6 +31,8 @@ def intersection(a: Shape, b: Shape) -> Shape | None:
     if isinstance(a, Values) or isinstance(b, Values):
         listed, other = (a, b) if isinstance(a, Values) else (b, a)
         assert isinstance(listed, Values)
+        if isinstance(other, Values) and len(other.values) < len(listed.values):
+            listed, other = other, listed  # An enum may be met by a union with a title for each.
         values = tuple(value for value in listed.values if contains(other, value))
         return Values(values) if values else None
     if isinstance(a, Number) and isinstance(b, Number):

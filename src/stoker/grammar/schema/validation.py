@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any, NoReturn
 
@@ -17,6 +18,9 @@ from stoker.grammar.schema.shapes import as_decimal, is_number
 KEPT_VALIDATORS = 32
 
 Errors = Iterator[Any]
+
+# During one check: the first error of each reference, by the ids of its schema and of the value.
+_followed: ContextVar[dict[tuple[int, int], ValidationError | None]] = ContextVar("followed")
 
 
 def draft_of(schema: dict[str, Any], default: Any = Draft202012Validator) -> Any:
@@ -40,6 +44,7 @@ def _fault(schema: str, text: str) -> str | None:
         value = json.loads(text, parse_constant=_not_json)
     except (ValueError, RecursionError) as error:
         return f"is not complete JSON: {error}"
+    token = _followed.set({})
     try:
         validator = _validator(schema)
         found = next(validator.iter_errors(value), None)
@@ -49,6 +54,8 @@ def _fault(schema: str, text: str) -> str | None:
         return "could not be checked: it or its schema's references are nested too deeply"
     except Exception as error:  # A malformed schema makes it raise nearly anything.
         return f"could not be checked: its schema is malformed ({type(error).__name__})"
+    finally:
+        _followed.reset(token)
     if found is None:
         return None
     where = f"does not match its schema: the value at {pointer(found.absolute_path)}"
@@ -75,9 +82,21 @@ def _validator(text: str) -> Any:
 def _tolerant(draft: Any) -> Any:
     """The draft's validator, which also reads what it would fail on or misjudge.
 
-    That is JavaScript's patterns, the spellings of older drafts, and decimal multiples.
+    That is JavaScript's patterns, the spellings of older drafts, and decimal multiples. Its
+    time grows with the value, where the draft's own doubles with each level of a recursive union.
     """
     own = draft.VALIDATORS
+
+    def reference(validator: Any, given: str, value: Any, schema: Any) -> Errors:
+        followed, key = _followed.get(), (id(schema), id(value))
+        if key not in followed:
+            followed[key] = next(own["$ref"](validator, given, value, schema), None)
+        if error := followed[key]:
+            yield ValidationError.create_from(error)  # A copy, since callers extend its path.
+
+    def unique_items(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
+        if given and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+            yield ValidationError("an item is repeated")
 
     def pattern(validator: Any, given: str, value: Any, schema: Any) -> Errors:
         if isinstance(value, str) and not dialect.search(given, value):
@@ -120,6 +139,8 @@ def _tolerant(draft: Any) -> Any:
             yield ValidationError("not a multiple")
 
     replaced = {
+        "$ref": reference,
+        "uniqueItems": unique_items,
         "pattern": pattern,
         "patternProperties": pattern_properties,
         "additionalProperties": additional_properties,
@@ -134,6 +155,15 @@ def _tolerant(draft: Any) -> Any:
         "dependencies": own.get("dependencies", Draft7Validator.VALIDATORS["dependencies"]),
     }
     return validators.extend(draft, {k: v for k, v in replaced.items() if k in own} | added)
+
+
+def _hashable(value: Any) -> Hashable:
+    """Equal for values that are equal in JSON, where true is not 1."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return list, *map(_hashable, value)
+    return isinstance(value, bool), value
 
 
 def _for_python(by_pattern: dict[str, Any]) -> dict[str, Any]:
