@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import llguidance
 
 from stoker.grammar.protocol import Unusable
+from stoker.grammar.schema import unquoted
 from stoker.grammar.schema.rewrite import rewrite
 from stoker.messages import Grammar
-from stoker.text.calls.lark import SCHEMA_OWNER
+from stoker.text.calls.lark import SCHEMA_OWNER, UNQUOTED
 
 _LARK_PIECE = re.compile(r'%json\s*|"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
 
@@ -63,6 +64,8 @@ def _embedded(schema: object, grammar: Grammar) -> str:
         options |= {"whitespace_pattern": pattern} if pattern else {"whitespace_flexible": False}
     lenient = options.get("lenient") is True
     try:
+        if schema.get(UNQUOTED):
+            return unquoted.terminal(schema)
         plain = rewrite(schema, closed_objects=grammar.closed_objects, lenient=lenient)
     except Unusable as error:
         owner = schema.get(SCHEMA_OWNER)

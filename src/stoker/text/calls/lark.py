@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NoReturn
 
 from stoker.errors import RequestError
-from stoker.text.calls.schemas import COMBINING, Schema, listed, values_of
+from stoker.text.calls.schemas import ANY_STRING, COMBINING, Schema, listed, values_of
 from stoker.text.calls.tool import Tool, to_json
 
 MAX_CHARACTERS = 1_000_000
@@ -15,6 +15,9 @@ MAX_ALTERNATIVES = (
 )
 
 SCHEMA_OWNER = "x-stoker-owner"  # A keyword that says whose schema it is, for errors.
+UNQUOTED = "x-stoker-unquoted"  # One that asks for a terminal, in which a string has no quotes.
+
+_RESTRICTING = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
 
 # As templates write JSON. Free white space lets a weak model write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -76,23 +79,32 @@ class Lark:
         return self._of(tool, closed | tool.parameters | {"type": "object"})
 
     def argument(self, tool: Tool, key: str | None) -> str:
-        """One argument's schema, with only the definitions that it leads to."""
         given = tool.properties.get(key) if key else None
         if not isinstance(given, dict):
             return self._of(tool, {})
-        own = tool.references.fragment(given)
-        known = (tool.name, json.dumps(own.schema))
+        known = (tool.name, json.dumps(tool.references.fragment(given).schema))
         if known not in self._known:
-            definitions, size, targets = {}, 0, list(own.targets.items())
-            for name, target in targets:
-                if name not in definitions:
-                    fragment = tool.references.fragment(target)
-                    size += fragment.characters
-                    self._check_size(size)
-                    definitions[name] = fragment.schema
-                    targets += fragment.targets.items()
-            schema = own.schema | {"$defs": definitions} if definitions else own.schema
-            self._known[known] = self._of(tool, schema, key)
+            self._known[known] = self._of(tool, self._standalone(tool, given), key)
+        return self._known[known]
+
+    def strict_string(self, tool: Tool, key: str, suffix: str) -> str | None:
+        """A string without quotes and then the suffix, if a strict tool restricts that string."""
+        if not tool.strict or not tool.types[key] <= {"string", ANY_STRING, "null"}:
+            return None
+        given = tool.properties[key]
+        known = (tool.name, json.dumps(tool.references.fragment(given).schema), suffix)
+        if known not in self._known:
+            parts = list(tool.references.parts(given))
+            self._count_alternatives(len(parts))
+            if all(map(_RESTRICTING.isdisjoint, parts)):
+                return None
+            marks = {UNQUOTED: True, SCHEMA_OWNER: _owner(tool, key)}
+            schema = json.dumps(self._standalone(tool, given) | marks)
+            value = self._rule(f": %json {schema}", "TEXT")
+            if suffix in self.tag_ids:
+                self._known[known] = f"{value} {self.text(suffix)}"
+            else:
+                self._known[known] = self._rule(f"[suffix={_quoted(suffix)}]: {value}")
         return self._known[known]
 
     def listed_value(self, tool: Tool, key: str, suffix: str) -> str:
@@ -111,6 +123,20 @@ class Lark:
             self._known[known] = self.either(self.text(text + suffix) for text in texts)
         return self._known[known]
 
+    def _standalone(self, tool: Tool, argument: Schema) -> Schema:
+        """One argument's schema, with only the definitions that it leads to."""
+        own = tool.references.fragment(argument)
+        definitions, size, targets = {}, 0, list(own.targets.items())
+        for name, target in targets:
+            if name not in definitions:
+                fragment = tool.references.fragment(target)
+                size += fragment.characters
+                self._check_size(size)
+                definitions[name] = fragment.schema
+                targets += fragment.targets.items()
+        schema: Schema = own.schema
+        return schema | {"$defs": definitions} if definitions else schema
+
     def _without(self, tag: str) -> str:
         escaped = re.escape(tag).replace("/", r"\/")
         return self._rule(f": /(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
@@ -119,10 +145,7 @@ class Lark:
         """Unless the tool is strict, a keyword that is malformed is passed over."""
         if not tool.strict:
             return self.json(schema | {"x-guidance": _LAYOUT | {"lenient": True}})
-        owner = f"the parameters of {_quoted(tool.name)}"
-        if key is not None:
-            owner = f"the parameter {_quoted(key)} of {_quoted(tool.name)}"
-        return self.json(schema | {"x-guidance": _LAYOUT, SCHEMA_OWNER: owner})
+        return self.json(schema | {"x-guidance": _LAYOUT, SCHEMA_OWNER: _owner(tool, key)})
 
     def _rule(self, definition: str, stem: str = "rule") -> str:
         if definition not in self._rules:
@@ -139,6 +162,11 @@ class Lark:
         self._alternatives += count
         if self._alternatives > MAX_ALTERNATIVES:
             _too_large(f"{MAX_ALTERNATIVES:,} alternatives")
+
+
+def _owner(tool: Tool, key: str | None) -> str:
+    what = "parameters" if key is None else f"parameter {_quoted(key)}"
+    return f"the {what} of {_quoted(tool.name)}"
 
 
 def _too_large(limit: str) -> NoReturn:

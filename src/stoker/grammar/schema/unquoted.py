@@ -1,0 +1,37 @@
+"""A schema as a Lark terminal, for a string argument that is written without quotes."""
+
+import json
+
+from stoker.grammar.protocol import Unusable
+from stoker.grammar.schema import leaves, patterns, reader
+from stoker.grammar.schema.leaves import Schema
+from stoker.grammar.schema.model import String, Values, term
+from stoker.grammar.schema.solver import Solver
+
+
+def terminal(schema: Schema) -> str:
+    """The schema's strings and its other listed values."""
+    options = []
+    for shape in Solver().shapes(term([reader.read(schema, lenient=False)])):
+        if isinstance(shape, Values):
+            texts = (each if isinstance(each, str) else json.dumps(each) for each in shape.values)
+            options += [f"/{patterns.write(patterns.literal(t))}/" if t else '""' for t in texts]
+        elif isinstance(shape, String):
+            options.append(_string(shape))
+    if not options:
+        raise Unusable("at #, nothing can match the schema")
+    return " | ".join(options)
+
+
+def _string(shape: String) -> str:
+    """Of what llguidance would enforce between quotes, all but the formats that only it knows."""
+    quoted = leaves.string(shape) or {}
+    regexes = []
+    for condition in quoted.get("allOf", [quoted]):
+        if "pattern" in condition:
+            regexes.append(condition["pattern"][1:-1].replace(r"\d", "[0-9]"))  # Without anchors.
+        elif condition.keys() & {"minLength", "maxLength"}:
+            low, high = condition.get("minLength", 0), condition.get("maxLength")
+            regexes.append(patterns.write(patterns.Repetition(patterns.ANY_CHARACTER, low, high)))
+    required = [f"/{each}/" for each in regexes or [patterns.write(patterns.ANY_TEXT)]]
+    return f"({' & '.join(required)})"
