@@ -47,6 +47,8 @@ def test_empty_and_neutral_variables_change_nothing() -> None:
     ("name", "text"),
     [
         ("VLLM_USE_MODELSCOPE", "True"),
+        ("VLLM_MODEL_REDIRECT_PATH", "/models/redirect.json"),
+        ("VLLM_MEDIA_CONNECTOR", "own"),
         ("VLLM_CPU_KVCACHE_SPACE", "nan"),
         ("VLLM_CPU_OMP_THREADS_BIND", "7-0"),
         ("VLLM_CPU_OMP_THREADS_BIND", "0-99999"),

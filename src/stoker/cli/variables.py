@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from stoker.cli import kinds as k
 from stoker.cli.ignored_flags import LOGGING, RETIRED
 from stoker.cli.numbers import integer
-from stoker.cli.refused_flags import LORA
+from stoker.cli.refused_flags import LORA, PLUGIN
 from stoker.cli.rows import Flag, ignored, refused, works
 from stoker.cli.wording import excerpt, suggestion
 
@@ -61,6 +61,11 @@ VARIABLES: tuple[Flag, ...] = (
     ignored("VLLM_HOST_IP", k.TEXT, _NOT_THE_LISTENER),
     ignored("VLLM_PORT", k.TEXT, _NOT_THE_LISTENER),
     ignored("VLLM_NO_USAGE_STATS", k.TEXT, "Stoker sends no usage statistics"),
+    ignored("VLLM_MEDIA_URL_ALLOW_REDIRECTS", k.TEXT,
+            "an image's redirects are followed, and each is checked as its URL was"),
+    refused("VLLM_MODEL_REDIRECT_PATH", k.TEXT,
+            "Unset it; serve the folder, and give the hub id as --served-model-name"),
+    refused("VLLM_MEDIA_CONNECTOR", k.WORD, PLUGIN, but=("http",)),
     refused("VLLM_ALLOW_RUNTIME_LORA_UPDATING", k.SWITCH, LORA),
     refused("VLLM_USE_MODELSCOPE", k.SWITCH, "Unset it; download the model and serve its folder"),
 )
