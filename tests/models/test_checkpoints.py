@@ -11,7 +11,7 @@ import transformers
 
 from stoker.checkpoint.dtype import dtype_needs_weights
 from stoker.config import Config, DeviceConfig, ModelConfig
-from stoker.errors import CheckpointError
+from stoker.errors import CheckpointError, UsageError
 from stoker.models import FAMILIES
 from stoker.replica.startup import prepare
 from tests.models.test_families import prompt_logprobs, their_prompt_logprobs
@@ -199,3 +199,43 @@ def test_a_first_download_serves_what_the_folder_does(llama, tmp_path, changes):
                 if restart:
                     server.worker.parent().kill()
                     wait_until(lambda: "Serving again" in server.log)
+
+
+def test_modelopt_may_calibrate_only_the_kv_cache(llama):
+    before = planned(llama).plan
+    quantization = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    write_json(llama / "hf_quant_config.json", {"quantization": quantization})
+    after = planned(llama).plan
+    assert (after.quantization, after.weights) == (None, before.weights)
+
+
+def test_an_override_shares_the_indexers_that_a_checkpoint_has_in_every_layer(tiny, tmp_path):
+    whole = tiny("glm_moe_dsa")
+    overrides = {"use_index_cache": True, "index_topk_freq": 4}
+    shared = planned(whole, hf_overrides=overrides)
+    shared.open_weights([whole])
+    assert shared.plan.weights < planned(whole).plan.weights
+    edited = shutil.copytree(whole, tmp_path / "edited")
+    edit_config(edited, **overrides)
+    error = prompt_logprobs(edited, IDS, dtype="float32") - their_prompt_logprobs(edited, IDS)
+    assert error.abs().max() < 1e-3
+
+
+def test_gemma3_with_stray_keys_beside_its_two_ropes(tmp_path):
+    ropes = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
+    }
+    folder = write_checkpoint(tmp_path, "gemma3_text", rope_scaling=None, rope_parameters=ropes)
+    edit_config(folder, rope_parameters=ropes | {"rope_type": "default", "rope_theta": None})
+    assert_as_transformers(folder)
+    edit_config(folder, rope_parameters=ropes["full_attention"])
+    with pytest.raises(CheckpointError, match="rope_parameters has rope_type"):
+        planned(folder)
+
+
+def test_a_dynamic_rope_is_not_served_where_it_would_scale(llama):
+    edit_config(llama, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    length = planned(llama).plan.max_len
+    with pytest.raises(UsageError, match="lacks the dynamic rope"):
+        planned(llama, max_len=length + 1, allow_long_max_len=True)

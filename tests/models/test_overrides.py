@@ -39,6 +39,7 @@ def rope_tables(*arguments):
     [
         ("qwen2", NEW, {"rope_parameters": YARN}, {"rope_scaling": YARN}),
         ("qwen2", NEW, {"rope_scaling": YARN}, {"rope_scaling": YARN}),
+        ("qwen2", NEW, {"rope_scaling": YARN, "rope_parameters": YARN}, {"rope_scaling": YARN}),
         ("qwen2", NEW, {"rope_theta": 300.0}, {"rope_theta": 300.0}),
         ("qwen2", NEW_YARN, {"rope_scaling": None}, {}),
         (
@@ -115,6 +116,8 @@ LAYERS = {"layer_types": ["sliding_attention"] * 4}
         ("qwen2", {}, {"rope_scaling": LINEAR | {"beta_fast": 8}}, "beta_fast would change"),
         ("qwen2", {}, {"rope_scaling": YARN | {"factr": 8}}, "Did you mean factor"),
         ("deepseek_v3", {}, {"head_dim": 8}, "head_dim would change nothing"),
+        ("glm_moe_dsa", {}, {"use_index_cache": True}, "use_index_cache would change nothing"),
+        ("qwen2", {}, {"rope_scaling": YARN, "rope_parameters": LINEAR}, "differ in rope_type"),
     ],
 )
 def test_an_override_that_would_change_nothing_is_refused(

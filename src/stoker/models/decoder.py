@@ -81,6 +81,7 @@ class Decoder:
     ) -> None:
         scope, hidden, blueprint = root / body, config.hidden_size, root.blueprint
         self.ops, self.vocab_size, self.max_len = root.ops, config.vocab_size, config.max_len
+        self.has_dynamic_rope = any(rope.rope_type == "dynamic" for rope in config.ropes.values())
         self.width, self.embedding_scale, self.share = hidden, embedding_scale, root.share
         self._floats = root.ops.floats(blueprint.dtype)
         blocks: dict[Block, Declared] = {}

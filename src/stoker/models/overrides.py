@@ -4,7 +4,14 @@ import difflib
 from collections.abc import Collection
 from typing import NoReturn
 
-from stoker.checkpoint.overrides import OUTER_KEYS, ROPE_MAPPINGS, SHARED_KEYS, Json, by_layer_type
+from stoker.checkpoint.overrides import (
+    OUTER_KEYS,
+    ROPE_MAPPINGS,
+    SHARED_KEYS,
+    Json,
+    by_layer_type,
+    rope_type,
+)
 from stoker.config import DTYPE_BYTES
 from stoker.errors import UsageError
 from stoker.models.config import BaseConfig, DecoderConfig
@@ -39,11 +46,24 @@ def _check_text_model(overrides: Json, config: DecoderConfig) -> None:
     for key in ("dtype", "torch_dtype"):
         if overrides.get(key) not in (None, *DTYPE_BYTES):
             raise UsageError(f"--hf-overrides: {key} must be one of {', '.join(DTYPE_BYTES)}.")
+    if all(map(overrides.get, ROPE_MAPPINGS)):
+        _check_agreement(*(overrides[name] for name in ROPE_MAPPINGS))
     ropes = config.ropes
     for name in filter(overrides.get, ROPE_MAPPINGS):
         given = by_layer_type(overrides[name]) if len(ropes) > 1 else {"": overrides[name]}
         for layer_type, mapping in given.items():
             _check_rope(name, mapping or {}, ropes[layer_type])
+
+
+def _check_agreement(parameters: Json, scaling: Json) -> None:
+    """Both spellings change one rope, so one would overrule the other."""
+    first, second = ({**rope, "rope_type": rope_type(rope)} for rope in (parameters, scaling))
+    for key, value in first.items():
+        if value is not None and second.get(key) not in (None, value):
+            raise UsageError(
+                f"--hf-overrides: rope_parameters and rope_scaling differ in {key_name(key)}.",
+                "Give only one of them.",
+            )
 
 
 def _check_rope(name: str, given: Json, rope: Rope) -> None:

@@ -28,7 +28,7 @@ def plan_memory(
     """The first blueprint is the served model's, and a second is its draft's."""
     blueprint, dtype = blueprints[0], blueprints[0].dtype
     cache, scheduler = config.cache, config.scheduler
-    max_len, cache_dtype = _wanted_length(config, model.max_len), cache.dtype or dtype
+    max_len, cache_dtype = _wanted_length(config, model), cache.dtype or dtype
     picture = model.vision.tokens if model.vision and model.vision.whole else 0
     kinds = Pools(blueprints, cache_dtype, cache.block_size, max_len, picture)
     exact = total(kinds.with_units(cache.blocks, max_len)) if cache.blocks else cache.size_bytes
@@ -119,10 +119,16 @@ def _default_step(config: Config, model: Decoder) -> int:
     return min(DEFAULT_STEP_TOKENS, -(-wanted // MIN_STEP_TOKENS) * MIN_STEP_TOKENS)
 
 
-def _wanted_length(config: Config, model_len: int) -> int:
-    wanted = config.model.max_len
+def _wanted_length(config: Config, model: Decoder) -> int:
+    wanted, model_len = config.model.max_len, model.max_len
     if not isinstance(wanted, int):
         return model_len
+    if wanted > model_len and model.has_dynamic_rope:
+        raise UsageError(
+            f"--max-model-len is {wanted:,}, and Stoker lacks the dynamic rope scaling that the "
+            f"model has past {model_len:,} tokens.",
+            f"Pass --max-model-len {model_len} or less, or --rope-scaling with the rope_type yarn.",
+        )
     if wanted > model_len and not config.model.allow_long_max_len:
         raise UsageError(
             f"--max-model-len is {wanted:,}, but the model was made for {model_len:,} tokens.",

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
+from stoker.checkpoint.overrides import LAYER_TYPES
 from stoker.errors import CheckpointError
 from stoker.models.attention import SelfAttention
 from stoker.models.config import Count, DecoderConfig, Few, Width, listed, overruled
@@ -31,7 +32,6 @@ class Config(DecoderConfig, kw_only=True):
     tie_word_embeddings: bool = True
     rope_theta: float = 1e6
     rope_local_base_freq: float = 1e4
-    rope_parameters: dict[str, dict[str, Any] | None] | None = None
     query_pre_attn_scalar: Positive = 256
     sliding_window: Count = 4096
     sliding_window_pattern: Count = 6
@@ -47,6 +47,12 @@ class Config(DecoderConfig, kw_only=True):
         super().__post_init__()
         if self.use_bidirectional_attention:
             raise ValueError("use_bidirectional_attention makes it a model for embeddings")
+        # Some releases of transformers save stray keys beside the two ropes, and read none of them.
+        parameters = self.rope_parameters or {}
+        is_whole = all(parameters.get(layer_type) for layer_type in LAYER_TYPES)
+        for key, rope in parameters.items():
+            if not isinstance(rope, dict | None) and (key in LAYER_TYPES or not is_whole):
+                raise ValueError(f"rope_parameters has {key}, and not a rope for each layer type")
         self.original_max_position_embeddings = None  # Each of the two ropes has its own.
 
     def unused_keys(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """GLM-5: latent attention over the keys that an indexer chooses, and experts."""
 
+import re
 from typing import Literal
 
 from stoker.models.config import Count, Few, listed, overruled
@@ -20,6 +21,7 @@ class Config(SparseConfig, kw_only=True):
     index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: int = 2
+    use_index_cache: bool = False  # Some builds of vLLM need it beside those.
 
     def __post_init__(self) -> None:
         self.n_routed_experts = self.num_experts or self.n_routed_experts
@@ -31,8 +33,11 @@ class Config(SparseConfig, kw_only=True):
 
     def unused_keys(self) -> dict[str, str]:
         rule = "index_topk_freq", "index_skip_topk_offset"
+        unused = super().unused_keys()
+        if all(map(self.has_indexer, range(self.num_hidden_layers))):
+            unused["use_index_cache"] = "index_topk_freq leaves every layer its own indexer"
         return (
-            super().unused_keys()
+            unused
             | overruled("mlp_layer_types", self.mlp_layer_types, "first_k_dense_replace")
             | overruled("index_topk_pattern", self.index_topk_pattern, *rule)
             | overruled("indexer_types", self.indexer_types, "index_topk_pattern", *rule)
@@ -51,8 +56,11 @@ class Config(SparseConfig, kw_only=True):
 def build(config: Config, root: Scope) -> Decoder:
     def layer(scope: Scope, index: int) -> Block:
         choose: Choose = last_chosen
+        indexer = scope / "self_attn" / "indexer"
         if config.has_indexer(index):
-            choose = Indexer(config, scope / "self_attn" / "indexer")
+            choose = Indexer(config, indexer)
+        else:  # An override may share the indexers of a checkpoint that has one in every layer.
+            root.blueprint.spare.append(re.escape(indexer.prefix) + ".*")
         attention = LatentAttention(config, scope / "self_attn", choose)
         return Block(config, scope, attention, config.mlp(scope / "mlp", index))
 

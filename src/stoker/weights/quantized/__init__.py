@@ -15,7 +15,7 @@ from stoker.weights.quantized.gptq import Awq, Gptq
 from stoker.weights.quantized.module import Scheme, refuse
 from stoker.weights.quantized.producers import auto_round, model_opt
 
-_SCHEMES: dict[str, Callable[[Json], Scheme]] = {
+_SCHEMES: dict[str, Callable[[Json], Scheme | None]] = {
     **{kind.name: kind for kind in (Awq, CompressedTensors, Fp8, Gptq)},
     "auto-round": auto_round,
     "intel/auto-round": auto_round,

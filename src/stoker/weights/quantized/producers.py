@@ -26,6 +26,7 @@ class _AutoRound(Struct):
 
 class _ModelOpt(Struct):
     quant_algo: str | None = None
+    kv_cache_quant_algo: str | None = None
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
 
@@ -57,8 +58,11 @@ def _older_packing(given: _AutoRound) -> str:
     return "auto_round:auto_gptq" if given.sym else "without a packing_format"
 
 
-def model_opt(settings: Json) -> Scheme:
+def model_opt(settings: Json) -> Scheme | None:
+    """None if only the KV cache was calibrated, which leaves the weights in floats."""
     given = parse(settings.get("quantization", settings), _ModelOpt)
+    if given.kv_cache_quant_algo and not given.quant_algo:
+        return None
     if (given.quant_algo or "").upper() not in _MODELOPT_FP8:
         refuse(f"ModelOpt's {(given.quant_algo or 'settings that name no quant_algo')[:100]}")
     return Fp8({"ignored_layers": given.exclude_modules or given.ignore or []})
