@@ -192,6 +192,8 @@ def test_what_no_grammar_says_is_left_to_the_final_check(schema, good, bad):
             {"é": 1},
             {"1": 1},
         ),
+        (ABC | {"required": None, "items": None, "enum": None}, {"a": 1}, {"a": None}),
+        ({"const": {"items": None}, "minLength": None}, {"items": None}, {}),
         ({"items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
         ({"minimum": 1, "exclusiveMinimum": True}, 2, 1),
         (ABC | {"dependencies": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}),

@@ -8,6 +8,7 @@ import llguidance
 
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema import unquoted
+from stoker.grammar.schema.nulls import remove_nulls
 from stoker.grammar.schema.rewrite import rewrite
 from stoker.messages import Grammar
 from stoker.text.calls.lark import SCHEMA_OWNER, UNQUOTED
@@ -56,6 +57,7 @@ def _embedded(schema: object, grammar: Grammar) -> str:
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         raise Unusable("a schema must be a JSON object")
+    remove_nulls(schema)
     options = schema.get("x-guidance", {})
     if not isinstance(options, dict):
         raise Unusable("at #/x-guidance, the value must be an object")

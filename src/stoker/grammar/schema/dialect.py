@@ -20,6 +20,7 @@ _ESCAPE = re.compile(
     r"|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)",
     re.DOTALL,
 )
+_PROPERTY = re.compile(r"\\[pP][{A-Z]")
 _NAMED_GROUP = re.compile(r"\(\?<(?![=!])")
 _GLOBAL_FLAGS = re.compile(r"\(\?[imsx]+\)")
 _POSIX_RANGES = {
@@ -62,6 +63,8 @@ def search(pattern: str, text: str) -> bool:
 
 @lru_cache(1024)
 def _compiled(pattern: str) -> Any:
+    if _PROPERTY.search(pattern):  # Spelled out for `re`, one takes a final check's whole turn.
+        return regex.compile(_translate(pattern, keep_properties=True))
     try:
         return re.compile(for_python(pattern))
     except re.error:  # A lookbehind of varying length.
@@ -83,14 +86,15 @@ def _parse(pattern: str) -> Any:
         raise re.error(str(error)) from None
 
 
-def _translate(pattern: str) -> str:
+def _translate(pattern: str, keep_properties: bool = False) -> str:
     pieces, at, in_class = list[str](), 0, False
     leading, after_class_escape = list[str](), False
     while at < len(pattern):
         escape = _ESCAPE.match(pattern, at)
         taken = written = escape[0] if escape else pattern[at]
         if escape:
-            written = _escape(taken, in_class)
+            kept = keep_properties and _PROPERTY.match(taken)
+            written = taken if kept else _escape(taken, in_class)
         elif in_class and (posix := _POSIX_CLASS.match(pattern, at)):
             taken, written = posix[0], _POSIX_RANGES[posix[1]]
         elif in_class:

@@ -12,6 +12,7 @@ from referencing import Registry
 
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema import dialect
+from stoker.grammar.schema.nulls import remove_nulls
 from stoker.grammar.schema.places import place, pointer
 from stoker.grammar.schema.shapes import as_decimal, is_number
 
@@ -73,6 +74,7 @@ def _validator(text: str) -> Any:
     schema = json.loads(text.removeprefix("\ufeff"))
     if not isinstance(schema, dict):
         return Draft202012Validator(schema)
+    remove_nulls(schema)
     draft = draft_of(schema)
     schema.pop("$schema", None)  # Or a reference to the root would go back to the plain class.
     return _tolerant(draft)(schema, registry=Registry())  # The default one fetches references.
