@@ -89,6 +89,12 @@ SLIPS = {
         ('<tool_call>{"name": "jar", "fruit": "fig", "shelf": "top"}</tool_call>', BOTH),
         ('<tool_call>{"name": "jar", "args": {"fruit": "fig"}}</tool_call>', FIG),
         ("<tool_call>" + hermes('{"fruit": "fig"}') + "\n</tool_call>", FIG),
+        (hermes(r'{"fruit": "C:\Users\tom\new"}'), {"fruit": r"C:\Users\tom\new"}),
+        (hermes(r'{"fruit": "a\n\d+\b"}'), {"fruit": "a\n" + r"\d+\b"}),
+        (hermes(r'{"fruit": "C:\temp\data"}'), BROKEN),
+        (hermes(r'{"fruit": "\frac{\pi}{2}"}'), BROKEN),
+        ('<tool_call>{"name": "jar"}\n{"fruit": "fig"}</tool_call>', BROKEN),
+        (hermes('{"fruit": "fig"}{"shelf": "top"}'), BROKEN),
         (hermes('{"fruit": "a "b" c"}'), BROKEN),
         (hermes('{"fruit": "fig" "shelf": "top"}'), BROKEN),
         (hermes('{"fruit": fig}'), BROKEN),
@@ -115,6 +121,12 @@ SLIPS = {
         (qwen(f"{Q_FIG}\n{Q_FIG}"), FIG),
         (qwen("<parameter=sizes>\n['a\nb',]\n</parameter>"), {"sizes": ["a\nb"]}),
         (qwen(f"{Q_FIG}\n{Q_FIG.replace('fig', 'plum')}"), BROKEN),
+        (qwen("<parameter=fruit>fig<parameter=shelf>top</parameter>"), BOTH),
+        (qwen("<parameter=fruit>\nfig\n<parameter=shelf\ntop\n</parameter>"), BOTH),
+        (qwen(f"{Q_FIG[:-1]}\n{Q_TOP[:-1]}"), BOTH),
+        (qwen(f"{Q_FIG},\n{Q_TOP}"), BROKEN),
+        (qwen(f"<parameter=fruit>\nfig\n</fruit>\n{Q_TOP}"), BROKEN),
+        (qwen(f'{Q_FIG}\n<parameter name="shelf">\ntop\n</parameter>'), BROKEN),
         (qwen(f"{Q_FIG}\ntop\n</parameter>"), BROKEN),
         (qwen("<parameter=fruit>\nfig\n<parameter=other>\ntop\n</parameter>"), BROKEN),
         (qwen("fig\n</parameter>"), BROKEN),
@@ -129,12 +141,19 @@ SLIPS = {
         (glm(G_FIG + "</arg_value>" + G_TOP), BOTH),
         (glm(G_FIG + G_TOP.replace("<arg_key>", "")), BROKEN),
         (glm("<arg_key>fruit</arg_key>" + G_TOP), BROKEN),
+        (glm(G_FIG.replace("</arg_value>", "") + G_TOP.replace("<arg_value>", "")), BOTH),
+        (glm(G_FIG + "<arg_value>top</arg_value>"), BROKEN),
+        (glm(G_FIG.replace("</arg_value>", "</arg_key>") + G_TOP), BROKEN),
     ],
     "mistral": [
         ('[TOOL_CALLS]jar[ARGS]{"fruit": "a\nb"', {"fruit": "a\nb"}),
         ('[TOOL_CALLS]jar[ARGS]{"fruit": "fig"}, "shelf": "top"}', BROKEN),
+        ('[TOOL_CALLS]jar[ARGS]{}{"fruit": "fig"}', BROKEN),
     ],
+    "deepseek_v3": [(FORMATS["deepseek_v3"].write([Call("jar", FIG)]).replace("json", ""), FIG)],
     "pythonic": [
+        ('[jar(fruit="fig" shelf="top")]', BROKEN),
+        ("[jar(sizes=[1, x])]", BROKEN),
         ('[jar(fruit="a\nb")]', {"fruit": "a\nb"}),
         ('[jar(fruit="fig", "top")]', BROKEN),
         ('[jar(fruit="fig", fruit="plum")]', BROKEN),
@@ -160,6 +179,8 @@ def test_a_value_may_hold_the_format_s_own_tags(name):
         "<a>\n<parameter name='x'>\n1\n</parameter>",
         "Put </arg_value> or </parameter> last, and </tool_call> after it.",
         "Begin with <tool_call>, <arg_key>, <arg_value> or <parameter=shelf> there.",
+        "End with </parameter></function></tool_call> or </arg_value></tool_call> always.",
+        "Not </parameter\nnor </parameter",
         write([Call("jar", BOTH)]),
         "So:\n" + write([Call("jar", BOTH), Call("free", {"a": "b"})]) + "\nSee?",
     ]
@@ -177,6 +198,25 @@ def test_a_tool_that_was_not_offered_is_not_called(name):
         mixed = read(name, FORMATS[name].write([Call("other", FIG), Call("jar", FIG)]))
         assert "other" in mixed.content
         assert mixed.calls == [Call("jar", FIG)]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "hermes"])
+def test_text_around_calls_is_content(name):
+    one = FORMATS[name].write(calls := [Call("jar", FIG)])
+    mention = "I use <function=jar> for that."
+    said = read(name, f"{mention}{one}\nAnd:{one}\nDone.")
+    assert said == Read("", f"{mention}\nAnd:\nDone.", calls * 2, "tool_calls")
+
+
+@pytest.mark.parametrize("lost", ["\n</parameter>", "\n</function>", "\n</tool_call>"])
+def test_text_may_follow_a_call_that_lost_a_tag(lost):
+    said = read("qwen3_coder", qwen(Q_FIG).replace(lost, "") + "\nDone.")
+    assert said == Read("", "\nDone.", [Call("jar", FIG)], "tool_calls")
+
+
+def test_a_tool_without_parameters_needs_no_braces():
+    text = FORMATS["deepseek_v31"].write(calls := [Call("free", {})])
+    assert read("deepseek_v31", text.replace("{}", "")).calls == calls
 
 
 _TAG = re.compile(r"</?[^<>\n]+>|\[[A-Z_]+\]|```(?:json)?")

@@ -60,6 +60,14 @@ class Scanner:
                 return ""
             yield
 
+    def look(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """What a pattern matches here, unread. It must be short, and match each of its prefixes."""
+        while found := pattern.match(self._text, self._at):
+            if found.end() < len(self._text) or self._ended:
+                return found[0]
+            yield
+        return ""
+
     def take(self, *tags: str) -> Reading[str]:
         """Read whichever tag comes next, if one does."""
         tag = yield from self.sees(*tags)
@@ -92,6 +100,11 @@ class Scanner:
 
     def until(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Pass text on up to the first tag, and read that. Gives the tag, or nothing at the end."""
+        tag = yield from self.before(tags, sink)
+        return self._advance(len(tag))
+
+    def before(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """Like `until`, but the tag is not read."""
         pattern, beginnings, longest = _search_for(tags)
         while not (found := pattern.search(self._text, self._at)):
             end = len(self._text)
@@ -102,7 +115,7 @@ class Scanner:
                 return ""
             yield
         sink(self._advance(found.start() - self._at))
-        return self._advance(len(found[0]))
+        return found[0]
 
     def python_value(self, sink: Sink) -> Reading[bool]:
         """Pass on one expression by its brackets and quotes. Says whether it came to its end."""

@@ -37,7 +37,8 @@ class CallFormat(ABC):
         self.content_end = 0  # The position in the text where the last content ended.
         self.cut = False  # Whether a limit ended the text, so that more was to come.
         self._count = 0
-        self._offered = True  # Whether the call that was started last is of an offered tool.
+        self.tool = Tool("", {})  # Of the call that was started last.
+        self._offered = True
         self._events: list[Event] = []
         self._blank: list[str] | None = []  # White space with only calls around it is dropped.
         self._reading = self._read()
@@ -130,7 +131,7 @@ class CallFormat(ABC):
                 return
 
     def start(self, name: str) -> None:
-        self._offered = name in self.tools
+        self.tool, self._offered = self.tools.get(name) or Tool(name, {}), name in self.tools
         if self._offered:
             self.text.release()
             self._blank = []
@@ -151,10 +152,10 @@ class CallFormat(ABC):
         self._content(self.text.release())
         self.text.keep()
 
-    def between_calls(self, space: str) -> None:
-        """White space that was read after a call. It is content only if other content follows."""
-        if self._offered and self._blank is not None:
-            self._blank.append(space)
+    def after_call(self, text: str) -> None:
+        """Text that was read beyond a call's end. What was not offered is content whole, later."""
+        if self._offered:
+            self._content(text)
 
     def _read(self) -> Reading[None]:
         if self.bare:

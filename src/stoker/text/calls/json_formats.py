@@ -15,6 +15,8 @@ from stoker.text.template import Message
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _OTHER_ARGUMENT_KEYS = ("args", "argument", "input", "params")
+_CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+_FIRST_KEY = re.compile(r"""\{\s{0,40}["']?[\w$.-]{0,64}""")
 # DeepSeek's tags have full-width bars, and U+2581 between their words.
 _CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, _CALL_END, _CALLS_END = (
     f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
@@ -58,6 +60,11 @@ class JsonFormat(CallFormat):
     def read_arguments(self, name: str) -> Reading[bool]:
         """A call whose name was written outside its JSON."""
         yield from self.text.space()
+        takes_none = name in self.tools and not self.tools[name].properties
+        if takes_none and (yield from self.text.sees(*self.closers)):
+            self.start(name)
+            self.end("{}")
+            return True
         if (yield from self.text.peek()) != "{":
             return False
         self.start(name)
@@ -66,12 +73,16 @@ class JsonFormat(CallFormat):
         return (yield from self._end_after_braces())
 
     def _end_after_braces(self) -> Reading[bool]:
-        """End the call, unless a key follows: then a brace came early, and an argument is lost."""
+        """End the call, unless more of its arguments follow: then a brace came early."""
         yield from self.skip("}")
         separator = yield from self.text.token(",", ";")
         yield from self.text.space()
         if separator and (yield from self.text.sees('"', "'")):
             return False
+        if (yield from self.text.peek()) == "{":
+            key = (yield from self.text.look(_FIRST_KEY)).lstrip("{ \t\r\n\"'")
+            if key in self.tool.properties and key not in _CALL_KEYS:
+                return False
         self.end()
         return True
 
@@ -105,7 +116,7 @@ class JsonFormat(CallFormat):
             mark = yield from self.text.token(",", "}")
         if not name:
             return False
-        declared = self.tools[name].properties if name in self.tools else {}
+        declared = self.tool.properties
         others = {k: v for k, v in others.items() if not _describes_call(k, v, declared)}
         if given:
             closed = mark or not (yield from self.text.sees('"', "'"))
@@ -282,7 +293,8 @@ class DeepSeekV31(JsonFormat):
             yield from self.skip(_SEPARATOR)
             if name == "function" and not (yield from self.text.sees("{", "```")):
                 name = yield from self.text.word(NAME)
-            yield from self.skip("```json")
+            while (yield from self.text.token("```")):
+                yield from self.text.take("json")
             if not (name and (yield from self.read_arguments(name))):
                 return
             yield from self.skip("```", _CALL_END)

@@ -10,6 +10,7 @@ from stoker.text.calls.tool import Call, Tool, to_json, typed
 from stoker.text.scanner import Reading
 
 _KEYWORD = re.compile(r"[\w$.-]*")
+_SYNTAX = re.compile(r"""["'=]|^[\[({]""")  # A value with these is more than a bare word.
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_]*/"
 
 
@@ -22,7 +23,7 @@ class KeyedFormat(CallFormat):
 
     def start(self, name: str) -> None:
         super().start(name)
-        self._tool, self._separator = self.tools.get(name) or Tool(name, {}), ""
+        self._separator = ""
         self.arguments("{")
 
     def key(self, key: str) -> None:
@@ -64,9 +65,11 @@ class Pythonic(KeyedFormat):
             self.key(key)
             if not (yield from self.text.python_value(pieces.append)):
                 return False
-            if not (written := "".join(pieces).strip()):
+            written = "".join(pieces).strip()
+            value = typed(written, set())
+            if not written or (value == to_json(written) and _SYNTAX.search(written)):
                 return False
-            self.arguments(typed(written, set()))
+            self.arguments(value)
             yield from self.text.take(",")
             if (key := (yield from self._read_key())) is None:
                 return False

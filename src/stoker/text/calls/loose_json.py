@@ -21,6 +21,7 @@ _PLAIN = re.compile(r"""[^\\"'\x00-\x1f]*""")
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
 _HIGH_SURROGATES, _LOW_SURROGATES = range(0xD800, 0xDC00), range(0xDC00, 0xE000)
 _JSON_SPACE = re.compile(r"[ \t\r\n]*")
+_DRIVE = re.compile(r"([A-Za-z](:\\?)?)?")
 _REPLACEMENT = r"\ufffd"
 
 
@@ -117,6 +118,10 @@ def _pass_string(text: Scanner, sink: Sink) -> Reading[bool]:
     if not (quote := (yield from text.take('"', "'"))):
         return False
     sink('"')
+    # Beside a lone backslash, \b and \f are not escapes either, nor are any in a Windows path.
+    is_path = (yield from text.look(_DRIVE)).endswith("\\")
+    doubtful = "bfnrt" if is_path else "bf"
+    lone = escaped = False
     while True:
         yield from text.run(_PLAIN, sink)
         if not (character := (yield from text.peek())):
@@ -125,14 +130,21 @@ def _pass_string(text: Scanner, sink: Sink) -> Reading[bool]:
         if character == quote:
             sink('"')
             return True
-        if character == "\\":
-            yield from _pass_escape(text, sink)
-        else:
+        is_doubtful = character == "\\" and bool((yield from text.sees(*doubtful)))
+        if character != "\\" or (is_doubtful and lone):
             sink(json.dumps(character)[1:-1])
+            continue
+        escaped |= is_doubtful
+        lone |= not (yield from _pass_escape(text, sink))
+        if lone and escaped:  # That one has been passed on as a control character.
+            return False
 
 
-def _pass_escape(text: Scanner, sink: Sink) -> Reading[None]:
-    """What follows a backslash. Half a surrogate pair, which many parsers refuse, is replaced."""
+def _pass_escape(text: Scanner, sink: Sink) -> Reading[bool]:
+    """What follows a backslash, and whether it is an escape.
+
+    Half a surrogate pair, which many parsers refuse, is replaced.
+    """
     high = ""
     while True:
         letter = yield from text.take(*"\"\\/bfnrtu'")
@@ -140,15 +152,15 @@ def _pass_escape(text: Scanner, sink: Sink) -> Reading[None]:
         code = int(digits, 16) if len(digits) == 4 else None
         if high and code is not None and code in _LOW_SURROGATES:
             sink(f"{high}\\u{digits}")
-            return
+            return True
         sink(_REPLACEMENT if high else "")
         if code is None or code not in _HIGH_SURROGATES:
             sink(_escape(letter, digits, code))
-            return
+            return code is not None or letter not in ("", "u")
         high = f"\\u{digits}"
         if not (yield from text.take("\\")):
             sink(_REPLACEMENT)
-            return
+            return True
 
 
 def _escape(letter: str, digits: str, code: int | None) -> str:

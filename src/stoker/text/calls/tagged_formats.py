@@ -35,12 +35,14 @@ class Value:
     """A value as it is read. A string, which may be long, goes to `stream` at once."""
 
     key: str
-    stream: Sink | None
+    inline: bool  # It begins on the line of its head.
+    stream: Sink | None = None
     pieces: list[str] = field(default_factory=list)
     open_heads: int = 0  # Of arguments that it quotes.
     quotes_argument: bool = False
     quotes_call: bool = False
-    next_key: str = ""  # If the next argument's head has been read too.
+    closed: bool = False  # By its own closing tag.
+    next_head: Head | None = None  # If the next argument's has been read too.
 
     def add(self, text: str) -> None:
         if text:
@@ -69,25 +71,28 @@ class TaggedFormat(KeyedFormat):
         self.start(name)
         self._outer_end = outer_end
         self._values: dict[str, str] = {}
+        self._beyond = ""  # What was read after the call's last tag.
         if (yield from self.text.token(*self.call_ends)):
             self.end("}")
             yield from self.close(*self.call_ends)
             return
         following: Next = "key" if (yield from self.text.take(self.key_start)) else "broken"
-        key = ""
+        head: Head | None = None
         while following == "key":
-            if not (key := key or (yield from self.read_head()).key):
+            if not (head := head or (yield from self.read_head())).key:
                 return
-            following, key = yield from self._read_argument(key)
-        complete = self._values.keys() >= self._tool.properties.keys()
+            following, head = yield from self._read_argument(head)
+        complete = self._values.keys() >= self.tool.properties.keys()
         doubtful = not complete and any(map(self.may_hide_argument, self._values.values()))
         if following == "end" and not doubtful:
             self.end("}")
+            self.after_call(self._beyond)
 
-    def _read_argument(self, key: str) -> Reading[tuple[Next, str]]:
-        types = self._tool.types.get(key, set()) - {ANY_STRING}
+    def _read_argument(self, head: Head) -> Reading[tuple[Next, Head | None]]:
+        key = head.key
+        types = self.tool.types.get(key, set()) - {ANY_STRING}
         again, streamed = key in self._values, types == {"string"}
-        value = Value(key, None)
+        value = Value(key, inline=not head.text.endswith(self.gap))
         if not again:
             self.key(key)
             if streamed:
@@ -96,19 +101,31 @@ class TaggedFormat(KeyedFormat):
         following = yield from self._read_value(value)
         text = "".join(value.pieces)
         if following == "broken" or self._values.setdefault(key, text) != text:
-            return "broken", ""
+            return "broken", None
+        if not value.closed and self._may_have_ended(key, text):
+            return "broken", None
         if not again:
             self.arguments('"' if streamed else typed(text, types))
-        return following, value.next_key
+        return following, value.next_head
+
+    def _may_have_ended(self, key: str, text: str) -> bool:
+        """Whether a value with no closing tag holds what the model may have meant for one."""
+        if self.value_end.removesuffix(">") in text:
+            return True
+        misnamed = text.rstrip().endswith((f"</{key}>", "</arg_key>"))
+        return misnamed and f"<{key}" not in text
 
     def _read_value(self, value: Value) -> Reading[Next]:
         starts = (self.key_start, *self.openers)
         ends = (self.value_end, *self.call_ends)
-        tags = tuple(newline + tag for tag in starts + ends for newline in ("", "\n"))
+        unbracketed = self.value_end.removesuffix(">") + "\n"
+        tags = _with_newlines(*starts, *ends, unbracketed)
         while found := (yield from self.text.until(tags, value.add)):
             tag = found.removeprefix("\n")
             if tag in ends:
                 following = yield from self._after_closing_tag(value, found)
+            elif tag == unbracketed:
+                following = yield from self._after_unbracketed(value, found.removesuffix("\n"))
             elif tag == self.key_start:
                 following = yield from self._after_key_start(value, found)
             else:
@@ -118,18 +135,28 @@ class TaggedFormat(KeyedFormat):
                 return following
         return "broken"
 
+    def _after_unbracketed(self, value: Value, found: str) -> Reading[Next | None]:
+        """A closing tag with a newline for its bracket counts if what follows can follow it."""
+        if (yield from self.text.sees(self.key_start, *self.call_ends)):
+            return (yield from self._after_closing_tag(value, f"{found}>"))
+        if (yield from self.text.take(self.value_end)):
+            value.add(found)
+            return (yield from self._after_closing_tag(value, f"\n{self.value_end}"))
+        value.add(f"{found}\n")
+        return None
+
     def _after_key_start(self, value: Value, found: str) -> Reading[Next | None]:
         """A head within a value is the next argument's if the value's closing tag was lost."""
         head = yield from self.read_head()
         own_line = found.startswith(self.gap) or head.text.endswith(self.gap)
-        if head.key and head.whole and own_line:
+        declared = self.tool.properties
+        if head.key and (head.whole or head.key in declared) and (own_line or value.inline):
             if head.key == value.key and not value.pieces:  # Doubled.
                 return None
-            declared = self._tool.properties
             expected = head.key in declared or not declared
             new = head.key != value.key and head.key not in self._values
             if expected and new and not value.quotes_argument and not value.quotes_call:
-                value.next_key = head.key
+                value.next_head = head
                 return "key"
             value.quotes_argument = True
             value.open_heads += 1
@@ -151,16 +178,22 @@ class TaggedFormat(KeyedFormat):
         own_ends = value_ends[quoted:]
 
         following = yield from self._what_follows(run[-1][1], bool(own_ends), value)
+        lost_one = run[0][0] == "\n" and len(run) == len(self.call_ends) and not quoted
+        if following == "end" or (following is None and lost_one and run[-1][1] in self.call_ends):
+            ahead = [space]
+            following = yield from self._look_beyond(following, ahead.append)
+            space = "".join(ahead)
         if following is None:
             value.add("".join(map("".join, run)) + space)
             if space.endswith(self.gap) and (yield from self.text.take(self.key_start)):
                 return (yield from self._after_key_start(value, self.key_start))
             return None
         if own_ends:
+            value.closed = True
             at = self._closing_tag(run, own_ends, value)
             value.add("".join(map("".join, run[:at])) + run[at][0].removesuffix(self.gap))
         if following == "end":
-            self.between_calls(space)
+            self._beyond = space
         return following
 
     def _what_follows(self, last: str, closed: bool, value: Value) -> Reading[Next | None]:
@@ -177,6 +210,14 @@ class TaggedFormat(KeyedFormat):
         if (yield from self.text.peek()):
             return None
         return "broken" if self.cut and last == self.value_end else "end"
+
+    def _look_beyond(self, following: Next | None, sink: Sink) -> Reading[Next | None]:
+        """Text follows a call's end. The next tag, or the lack of one, shows whose text it is."""
+        ends = _with_newlines(self.value_end, *(() if following else self.call_ends))
+        tag = yield from self.text.before((*ends, self.key_start, *self.openers), sink)
+        if tag.endswith(self.value_end):
+            return None
+        return following if tag or self.cut else "end"
 
     def _closing_tag(self, run: list[tuple[str, str]], own_ends: list[int], value: Value) -> int:
         """Which tag of the run ends the value: the last, unless the others only double it."""
@@ -219,7 +260,7 @@ class Glm45(TaggedFormat):
         return Head(key.strip() if has_value else "", "".join(pieces), closed and opened)
 
     def may_hide_argument(self, value: str) -> bool:
-        return re.search(r"</arg_value>\s*[\w$.-]+</arg_key>", value) is not None
+        return re.search(r"</arg_value>\s*([\w$.-]+</arg_key>|<arg_value>)", value) is not None
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
@@ -258,7 +299,8 @@ class Qwen3Coder(TaggedFormat):
         if not (name and (tagged or name in self.tools) and (yield from self.text.take(">", "\n"))):
             return
         yield from self.skip(f"<function={name}>")
-        yield from self.read_call(name, outer_end=tagged)
+        if tagged or (yield from self.text.sees(self.key_start, *self.call_ends)):
+            yield from self.read_call(name, outer_end=tagged)
 
     def read_head(self) -> Reading[Head]:
         pieces = []
@@ -271,7 +313,8 @@ class Qwen3Coder(TaggedFormat):
         return Head(key.strip() if bracket or newline else "", text, bool(bracket))
 
     def may_hide_argument(self, value: str) -> bool:
-        return "\n</parameter>\n" in value and self.value_start not in value
+        before, closer, _ = value.partition("\n</parameter>\n")
+        return bool(closer) and self.value_start not in before
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
@@ -290,6 +333,10 @@ class Qwen3Coder(TaggedFormat):
 
         opening, closing = lark.text("<tool_call>\n"), lark.text("</function>\n</tool_call>")
         return repeated(f"{opening} {lark.either(map(call, tools))} {closing}", r'"\n"', parallel)
+
+
+def _with_newlines(*tags: str) -> tuple[str, ...]:
+    return tuple(newline + tag for tag in tags for newline in ("", "\n"))
 
 
 def _pairs(pattern: str, call: Call) -> str:
