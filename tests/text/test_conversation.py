@@ -206,3 +206,33 @@ def test_no_earlier_message_ends_a_conversation(message, expected):
     chat = ChatFormat(ChatTemplate(SHOWS_ALL, {}), "auto")
     later = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "Go on."}]
     assert expected in chat.render([message, *later], {})
+
+
+WANTS_ANSWERS = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{% if (m.role == 'user') == (loop.index is even) or not m.content %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}{% endfor %}" + SHOWS_ALL
+)
+CALLED = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f"}}]}
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        [CALLED, {"role": "tool", "content": "Result", "tool_call_id": "1"}],
+        [CALLED],
+        [{"role": "assistant", "content": [THOUGHT]}],
+    ],
+)
+def test_a_user_may_speak_again_before_the_assistant_has_answered(between):
+    messages = [{"role": "user", "content": "Go."}, *between, {"role": "user", "content": "Stop."}]
+    strict, lax = (ChatFormat(ChatTemplate(s, {}), "auto") for s in (WANTS_ANSWERS, SHOWS_ALL))
+    assert strict.render(messages, {}).endswith("|[No answer.]][|Stop.]")
+    assert "No answer" not in lax.render(messages, {})
+
+
+def test_a_template_that_reads_only_the_first_message_takes_only_one_turn():
+    source = "{{ messages[0].content }}"
+    assert render(source, ("user", "a")) == "a"
+    with pytest.raises(RequestError, match="after the first turn"):
+        render(source, ("user", "a"), ("assistant", "b"), ("user", "c"))

@@ -21,6 +21,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates read any of these.
 _CONTINUE = "\ue000continue\ue000"
+_NO_ANSWER = {"role": "assistant", "content": "[No answer.]"}
 _PROBE_ID = "123456789"
 _PROBE_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
 _PROBE_TOOL = {
@@ -71,7 +72,16 @@ class ChatFormat:
         roles = ("tool", "observation") if "observation" in template.source else ("tool",)
         self._result_role = next((r for r in roles if self._keeps_results(r) or not works), "user")
 
-        self.drops_user = self._drops_user()
+        # Mistral's templates want some answer before each further message of a user.
+        user = {"role": "user", "content": "probe"}
+        called = [_probe_turn(1), {"role": "tool", "content": "probe", "tool_call_id": _PROBE_ID}]
+        self._needs_answers = bool(self._probe(*called, _NO_ANSWER, user)) and not (
+            self._probe(*called, user) and self._probe(_NO_ANSWER | {"content": ""}, user)
+        )
+
+        self._drops_later_turns = False  # The probes render through this.
+        self.drops_user = self._drops_last([])
+        self._drops_later_turns = self._drops_last([user, _NO_ANSWER])
         self.markers: Markers | None = markers_of(template.source)
         asked = self._probe(enable_thinking=True, thinking=True).rstrip()
         self.opens_reasoning = self.markers is not None and asked.endswith(self.markers.opening)
@@ -96,6 +106,12 @@ class ChatFormat:
         may_call: bool = False,
     ) -> str:
         newest = _newest_turn(messages)
+        if self._drops_later_turns and 0 < newest < len(messages):
+            raise RequestError(
+                "The chat template leaves out what the user says after the first turn.",
+                "Send one turn, or start the server with another --chat-template.",
+                param="messages",
+            )
         fitted = [self._normal(m, f"messages[{i}]", i >= newest) for i, m in enumerate(messages)]
         if may_call and not self._explains_calls:
             fitted = self._teach(fitted, variables["tools"])
@@ -103,6 +119,8 @@ class ChatFormat:
         if may_call and not self.shows_tools:
             _remind(fitted)
         fitted = self._arrange(fitted)
+        if self._needs_answers:
+            fitted = _with_answers(fitted)
         if continue_final:
             fitted[-1]["content"] = plain_text(fitted[-1]["content"]) + f"{_CONTINUE} "
         for message in fitted:
@@ -141,12 +159,11 @@ class ChatFormat:
         result = {"role": role, "content": "probe_result", "tool_call_id": _PROBE_ID}
         return "probe_result" in self._probe(_probe_turn(int(self._shows_calls)), result)
 
-    def _drops_user(self) -> bool:
-        """Whether it renders, and gives the same prompt whatever a user says."""
+    def _drops_last(self, earlier: list[Message]) -> bool:
+        """Whether it renders, and gives the same prompt whatever a user says after these turns."""
+        asked = ({"role": "user", "content": text} for text in ("Hi", "Why not?"))
         try:
-            first, second = (
-                self.render([{"role": "user", "content": text}], {}) for text in ("Hi", "Why not?")
-            )
+            first, second = (self.render([*earlier, message], {}) for message in asked)
         except RequestError:
             return False
         return first == second
@@ -211,7 +228,9 @@ class ChatFormat:
             return [message | {"role": self._result_role}]
         if "tool_calls" in message and not self._shows_calls:
             called = (call.get("function") or call for call in message.pop("tool_calls"))
-            calls = [Call(str(c.get("name", "")), _arguments(c.get("arguments"))) for c in called]
+            calls = [
+                Call(str(c.get("name", "")), call_arguments(c.get("arguments"))) for c in called
+            ]
             return self.calls.turns(message | {"content": plain_text(message["content"])}, calls)
         return _one_call_each(message) if self._one_call else [message]
 
@@ -244,6 +263,20 @@ def _newest_turn(messages: Sequence[Message]) -> int:
         if (role := messages[index].get("role")) in ("assistant", "tool", "function"):
             return index + 1 if role == "assistant" else len(messages)
     return 0
+
+
+def _with_answers(messages: list[Message]) -> list[Message]:
+    """With a note wherever a user speaks again and the assistant has said nothing but calls."""
+    answered: list[Message] = []
+    for message in messages:
+        if message["role"] == "user" and answered:
+            last = answered[-1]
+            if last["role"] == "tool" or "tool_calls" in last:
+                answered.append(dict(_NO_ANSWER))
+            elif last["role"] == "assistant" and not plain_text(last["content"]):
+                answered[-1] = last | _NO_ANSWER
+        answered.append(message)
+    return answered
 
 
 def _remind(messages: list[Message]) -> None:
@@ -287,10 +320,10 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
         call = {"id": call.get("id"), "type": "function"}
     if not isinstance(called, dict):
         return {key: value for key, value in call.items() if key != "function"}
-    return call | {"function": called | {"arguments": _arguments(called.get("arguments"))}}
+    return call | {"function": called | {"arguments": call_arguments(called.get("arguments"))}}
 
 
-def _arguments(given: object) -> dict[str, Any]:
+def call_arguments(given: object) -> dict[str, Any]:
     """Templates want a mapping. Refusing a broken earlier call would end the conversation."""
     try:
         value = json.loads(given) if isinstance(given, str) else given
