@@ -1,5 +1,6 @@
 """Responses' `truncation: auto`."""
 
+import json
 import random
 from itertools import pairwise
 
@@ -67,6 +68,13 @@ def test_a_users_message_between_a_call_and_its_result_is_no_place_to_cut():
     assert called in fit(history)
 
 
+def test_the_oldest_of_a_run_of_user_messages_go_whole():
+    history = [message("user", f"Note {number}.") for number in range(900)]
+    kept = fit(history)
+    assert 50 < len(kept) < 200
+    assert kept == history[-len(kept) :]
+
+
 def test_the_work_follows_the_context_and_not_the_history():
     history = [message(role, "a" * 40) for role in ("user", "assistant") * 20_000 + ("user",)]
     counted = []
@@ -112,6 +120,14 @@ def test_one_long_text_is_cut_but_long_instructions_are_refused(agent_server):
     body = {"truncation": "auto", "max_output_tokens": 24, "ignore_eos": True}
     reply = agent_server.post(PATH, body | {"input": LINE * 9000}, headers=HEADERS)
     assert reply.json["usage"]["output_tokens"] == 24
+    call = {"type": "function_call", "call_id": "1", "name": "f"}
+    body["input"] = [
+        {"role": "user", "content": "Write it."},
+        call | {"arguments": json.dumps({"text": LINE * 900})},
+        {"type": "function_call_output", "call_id": "1", "output": "Written."},
+    ]
+    usage = agent_server.post(PATH, body, headers=HEADERS).json["usage"]
+    assert (usage["input_tokens"] > CONTEXT / 2, usage["output_tokens"]) == (True, 24)
     body |= {"input": "a", "instructions": LINE * 900}
     reply = agent_server.post(PATH, body, headers=HEADERS)
     assert (reply.status, "prompt is too long" in reply.text) == (400, True)

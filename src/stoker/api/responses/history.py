@@ -89,7 +89,7 @@ def _add(item: Node, transcript: Transcript, toolbox: Toolbox) -> None:
 
 def _call_id(item: Node) -> str:
     """A `local_shell_call_output` has its call's id as its own."""
-    return item.get("call_id", str) or item.get("id", str) or ""
+    return str(item.value.get("call_id") or item.value.get("id") or "")
 
 
 def _parts(item: Node, key: str, role: str, transcript: Transcript) -> list[Part]:

@@ -80,7 +80,8 @@ class ResponseReply(BlockReply):
         for block in self.blocks[self._items_done :]:
             block.state = "cut"
         code = "server_error" if error.status >= 500 else "invalid_prompt"
-        response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
+        response = self._response("failed") | {"store": False}
+        response["error"] = {"code": code, "message": str(error)}
         return self.frame([{"type": "failed", "response": response}])
 
     def opened(self, block: Block) -> list[Json]:

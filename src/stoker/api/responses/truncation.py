@@ -15,11 +15,12 @@ import msgspec
 from stoker.api.chat_prompt import Conversation
 from stoker.api.service import Service
 from stoker.api.transcript import Part, count_instructions, text_part
-from stoker.api.wire import encode
+from stoker.api.wire import Json, encode
 from stoker.engine import checks
 from stoker.engine.admission import Admission
 from stoker.media.prompt import Illustrated, Illustrator
 from stoker.text import placeholders
+from stoker.text.conversation import call_arguments
 from stoker.text.template import Message
 
 OMITTED = "\n[...]\n"
@@ -106,7 +107,7 @@ def _fit(
 
 
 def _starts(messages: list[Message], role: str, first: int) -> list[int]:
-    """From `first` on, where a run of this role's messages begins with no result still due."""
+    """From `first` on, where this role's messages are with no result still due."""
     called: dict[str, int] = {}
     answered_at = list(range(len(messages)))  # For a message with calls, its last result.
     for index, message in enumerate(messages):
@@ -114,14 +115,11 @@ def _starts(messages: list[Message], role: str, first: int) -> list[int]:
         if message["role"] == "tool":
             answered_at[called.get(message["tool_call_id"], index)] = index
     due_until = list(accumulate(answered_at, max))
-    starts = []
-    for index in range(first, len(messages)):
-        previous = messages[index - 1]["role"] if index else None
-        if messages[index]["role"] == role != previous and (
-            not index or due_until[index - 1] < index
-        ):
-            starts.append(index)
-    return starts
+    return [
+        index
+        for index in range(first, len(messages))
+        if messages[index]["role"] == role and (not index or due_until[index - 1] < index)
+    ]
 
 
 def _drop_oldest(
@@ -190,7 +188,15 @@ def _cut_message(message: Message, length: int) -> Message:
     parts: Sequence[Part | str] = message["content"]
     content = [part if isinstance(part, str) else text_part(cut(part["text"])) for part in parts]
     reasoning = {"reasoning": cut(message["reasoning"])} if "reasoning" in message else {}
-    return message | {"content": content} | reasoning
+    calls = [_cut_call(call, cut) for call in message.get("tool_calls", ())]
+    return message | {"content": content} | reasoning | ({"tool_calls": calls} if calls else {})
+
+
+def _cut_call(call: Json, cut: Callable[[str], str]) -> Json:
+    function = call.get("function", {})
+    given = call_arguments(function.get("arguments"))
+    kept = {key: cut(value) if isinstance(value, str) else value for key, value in given.items()}
+    return call if kept == given else call | {"function": function | {"arguments": kept}}
 
 
 def _for_any_subset(illustrator: Illustrator, messages: list[Message]) -> Illustrator:
