@@ -9,6 +9,8 @@ import llguidance
 import pytest
 
 from stoker.errors import RequestError
+from stoker.grammar.translate import to_lark
+from stoker.messages import Grammar
 from stoker.text.calls import FORMATS
 from stoker.text.calls.lark import Lark
 from stoker.text.calls.tool import Call, Tool
@@ -125,6 +127,38 @@ def test_an_argument_is_held_to_what_it_refers_to(name):
     ]:
         assert allows(**{key: good})
         assert not allows(**{key: bad})
+
+
+STRING = {"type": "string"}
+STRINGS = [
+    (STRING | {"pattern": r"^[A-Z]{2}/\d+$"}, ["AB/12"], ["", "AB/", "ab/12", "AB/12\n"]),
+    (STRING | {"pattern": "b", "maxLength": 3}, ["b", "<b>", "\nb\n"], ["a", "abcd"]),
+    (STRING | {"maxLength": 100_000}, ["", "a\n<b>é"], []),
+    (STRING | {"minLength": 2, "format": "uri-reference"}, ["ab"], ["", "a"]),
+    (STRING | {"format": "date"}, ["2024-02-29"], ["2023-02-29", "tomorrow"]),
+    (STRING | {"oneOf": [{"const": "a"}, {"const": "ab"}, {"const": ""}]}, ["", "ab"], ["b"]),
+    (STRING | ref("unit"), ["C"], ["K"]),
+    ({"type": ["string", "null"], "enum": ["C", "F"]}, ["F"], [None]),
+    ({"anyOf": [STRING | {"pattern": "^a$"}, {"type": "null"}]}, ["a", None], ["b"]),
+]
+
+
+@pytest.mark.parametrize(("name", "as_tokens"), [("qwen3_coder", 0), ("glm45", 0), ("glm45", 1)])
+def test_a_strict_string_without_quotes_is_held_to_its_schema(name, as_tokens):
+    kind, tokenizer = FORMATS[name], make_tokenizer(True)
+    tags = list(kind.tags) * as_tokens
+    tokenizer.add_special_tokens(tags)
+    vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
+    for schema, good, bad in STRINGS:
+        parameters = {"properties": {"a": schema}, "$defs": {"unit": {"enum": ["C", "F"]}}}
+        lark = Lark({tag: tokenizer.token_to_id(tag) for tag in tags})
+        source = lark.source(kind.grammar(lark, [Tool("f", parameters, strict=True)], False))
+        begun = llguidance.LLMatcher(vocabulary, to_lark(Grammar("grammar", source, "")))
+        for value in good + bad:
+            text, matcher = kind.write([Call("f", {"a": value})]), begun.deep_copy()
+            ids = tokenizer.encode(text, add_special_tokens=False).ids
+            taken = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+            assert taken == (value in good), (schema, value)
 
 
 def test_types_are_found_through_cycles():

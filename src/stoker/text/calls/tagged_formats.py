@@ -348,6 +348,8 @@ def _bare_value(lark: Lark, tool: Tool, key: str | None, gap: str, closer: str) 
     """A value and its closing tag, where a string has no quotes."""
     if key is None or "string" not in tool.types.get(key, ()):
         return f"{lark.argument(tool, key)} {lark.text(gap + closer)}"
+    if restricted := lark.strict_string(tool, key, gap + closer):
+        return restricted
     if ANY_STRING in tool.types[key]:
         return lark.until(closer)
     return lark.listed_value(tool, key, gap + closer)
