@@ -45,6 +45,12 @@ def test_an_operator_s_template_may_be_within_json(tmp_path, saved):
     assert chat.render(Conversation(messages=ASK)) == "[user:Hi]"
 
 
+@pytest.mark.parametrize("damaged", ["{%s,}", "// Mine\n{%s}", "```json\n{%s}\n```", "{%s"])
+def test_damaged_json_is_not_taken_for_jinja(tmp_path, damaged):
+    with pytest.raises(UsageError, match=r"not valid JSON.*line"):
+        prompter(tmp_path, damaged % f'"chat_template": "{TURNS}"')
+
+
 @pytest.mark.parametrize(
     "source",
     [

@@ -17,6 +17,7 @@ from stoker.text.render_budget import BudgetedSandbox, RenderBudget, current_bud
 Message = dict[str, Any]
 
 _NAMES = ("default", "tool_use")  # Of a checkpoint's templates, those that a request can reach.
+_JSON_ENTRY = re.compile(r'"chat_template"\s*:')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -114,7 +115,9 @@ def _given_sources(text: str) -> dict[str, str]:
     """Jinja, or JSON that holds it: a chat_template.json, a tokenizer_config.json or a string."""
     try:
         value = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if _JSON_ENTRY.search(text):  # It would pass as Jinja, with the JSON in every prompt.
+            raise UsageError(f"--chat-template is not valid JSON: {error}.") from None
         return {"default": text}
     sources = _named(value.get("chat_template") if isinstance(value, dict) else value)
     if not sources:
