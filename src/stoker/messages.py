@@ -16,6 +16,11 @@ class Vocabulary(Struct, frozen=True):
     mode: Literal["auto", "hf"] = "auto"
 
 
+# Keywords that Stoker adds to the schemas in a grammar for tools.
+SCHEMA_OWNER = "x-stoker-owner"  # Whose schema it is, for errors.
+UNQUOTED = "x-stoker-unquoted"  # It becomes a terminal, in which a string has no quotes.
+
+
 class Grammar(Struct, frozen=True):
     """What an answer must look like, as the client wrote it. Only a matcher's process reads it."""
 

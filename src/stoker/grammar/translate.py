@@ -10,8 +10,7 @@ from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema import unquoted
 from stoker.grammar.schema.nulls import remove_nulls
 from stoker.grammar.schema.rewrite import rewrite
-from stoker.messages import Grammar
-from stoker.text.calls.lark import SCHEMA_OWNER, UNQUOTED
+from stoker.messages import SCHEMA_OWNER, UNQUOTED, Grammar
 
 _LARK_PIECE = re.compile(r'%json\s*|"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
 

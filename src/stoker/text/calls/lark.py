@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NoReturn
 
 from stoker.errors import RequestError
+from stoker.messages import SCHEMA_OWNER, UNQUOTED
 from stoker.text.calls.schemas import ANY_STRING, COMBINING, Schema, listed, values_of
 from stoker.text.calls.tool import Tool, to_json
 
@@ -13,9 +14,6 @@ MAX_CHARACTERS = 1_000_000
 MAX_ALTERNATIVES = (
     100_000  # Those read to list the values of all the arguments that are bare strings.
 )
-
-SCHEMA_OWNER = "x-stoker-owner"  # A keyword that says whose schema it is, for errors.
-UNQUOTED = "x-stoker-unquoted"  # One that asks for a terminal, in which a string has no quotes.
 
 _RESTRICTING = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
 
