@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import llguidance
 
+from stoker.grammar.literals import literal
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema import unquoted
 from stoker.grammar.schema.nulls import remove_nulls
@@ -29,10 +30,6 @@ def to_lark(grammar: Grammar) -> str:
         raise Unusable(f"the schema is not JSON: {error}") from None
     except RecursionError:
         raise Unusable("it is nested too deeply") from None
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _regex(pattern: str) -> str:

@@ -1,7 +1,5 @@
 """Writes rules with marked lexemes as llguidance's Lark."""
 
-import json
-
 from stoker.grammar.gbnf.nodes import (
     ROOT,
     Alternation,
@@ -15,6 +13,7 @@ from stoker.grammar.gbnf.nodes import (
     Rules,
     Token,
 )
+from stoker.grammar.literals import literal
 
 
 def write_lark(rules: Rules) -> str:
@@ -42,14 +41,14 @@ class _Writer:
         if isinstance(node, Concatenation):
             return " ".join([self._atom(item, in_lexeme) for item in node.items]) or '""'
         if isinstance(node, Literal) and not in_lexeme:  # Each character is a lexeme.
-            return " ".join(self._define(_quoted(each), in_lexeme) for each in node.text)
+            return " ".join(self._define(literal(each), in_lexeme) for each in node.text)
         return self._atom(node, in_lexeme)
 
     def _atom(self, node: Node, in_lexeme: bool) -> str:
         if isinstance(node, Lexeme):
             return self._atom(node.body, True)
         if isinstance(node, Literal) and (in_lexeme or len(node.text) == 1):
-            return _quoted(node.text)
+            return literal(node.text)
         if isinstance(node, CharClass):
             ranges = "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in node.ranges)
             return f"/[{ranges}]/"
@@ -69,7 +68,3 @@ class _Writer:
 def _quantifier(node: Repetition) -> str:
     signs = {(0, None): "*", (1, None): "+", (0, 1): "?"}
     return signs.get((node.least, node.most), f"{{{node.least},{node.most or ''}}}")
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

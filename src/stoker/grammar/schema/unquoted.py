@@ -2,6 +2,7 @@
 
 import json
 
+from stoker.grammar.literals import literal
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema import leaves, patterns, reader
 from stoker.grammar.schema.leaves import Schema
@@ -11,11 +12,11 @@ from stoker.grammar.schema.solver import Solver
 
 def terminal(schema: Schema) -> str:
     """The schema's strings and its other listed values."""
-    options = []
+    options: list[str] = []
     for shape in Solver().shapes(term([reader.read(schema, lenient=False)])):
         if isinstance(shape, Values):
             texts = (each if isinstance(each, str) else json.dumps(each) for each in shape.values)
-            options += [f"/{patterns.write(patterns.literal(t))}/" if t else '""' for t in texts]
+            options += map(literal, texts)
         elif isinstance(shape, String):
             options.append(_string(shape))
     if not options:
