@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from stoker.api.app import ROUTES
-from tests.support.bodies import SCHEMAS, Bodies
+from tests.support.bodies import BATCH, SCHEMAS, Bodies
 from tests.support.server import CHAT, JSON, Server
 
 BODIES = int(os.environ.get("COST_BODIES", 30))
@@ -64,16 +64,18 @@ def witnessed(tiny):
 
 
 def test_every_route_that_reads_a_body_has_a_schema_here():
-    bodiless = {"/ping", "/v1/responses/{response_id}/cancel"}
-    assert {path for path, methods in ROUTES.items() if "POST" in methods} == {*SCHEMAS, *bodiless}
+    others = {"/ping", "/v1/responses/{response_id}/cancel"}  # They have no body.
+    others.add("/invocations")  # It hands its body to another route.
+    assert {path for path, methods in ROUTES.items() if "POST" in methods} == {*SCHEMAS, *others}
 
 
 @pytest.mark.parametrize("route", SCHEMAS)
 def test_a_small_body_costs_little(witnessed, route):
     front, statuses, worst = witnessed.child("api"), [], {"cpu": 0, "memory": 0}
     for seed in range(BODIES):
-        # A stream's headers are sent on admission.
-        body = Bodies(route, seed).draw().replace(b"{", b'{"stream":true,', 1)
+        body = Bodies(route, seed).draw()
+        if route != BATCH:  # A stream's headers are sent on admission.
+            body = body.replace(b"{", b'{"stream":true,', 1)
         with closing(witnessed.connect()) as connection:
             with cost_of(front) as cost:
                 connection.request("POST", route, body, JSON)
@@ -82,7 +84,7 @@ def test_a_small_body_costs_little(witnessed, route):
             response.close()
         statuses.append(response.status)
         shown = f"seed {seed}: {cost}, {body[:300]}, {reply[:300]}"
-        assert response.status in (200, 400, 404), shown
+        assert response.status in (200, 400, 404, 413), shown
         assert cost["cpu"] < CPU_SECONDS, shown
         assert cost["memory"] < MEMORY, shown
         worst = {key: max(worst[key], cost[key]) for key in cost}

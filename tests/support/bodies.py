@@ -18,9 +18,11 @@ HELLO = [{"role": "user", "content": "hello"}]
 # The fields that these two protocols read from the JSON itself, beside those of their types.
 _RESPONSES = ["input", "instructions", "tools", "tool_choice", "reasoning", "metadata"]
 _MESSAGES = ["messages", "system", "tools", "tool_choice", "thinking", "chat_template_kwargs"]
+BATCH = "/v1/chat/completions/batch"
 SCHEMAS = {
     "/v1/completions": ({"prompt": "hello"}, [completions.Body], []),
     "/v1/chat/completions": ({"messages": HELLO}, [chat.Body, Conversation], []),
+    BATCH: ({"messages": [HELLO] * 200}, [chat.Body, Conversation], []),
     "/v1/responses": ({"input": "hello"}, [responses.Body], _RESPONSES),
     "/v1/responses/input_tokens": ({"input": "hello"}, [], _RESPONSES),
     "/v1/messages": ({"messages": HELLO}, [anthropic.Body], _MESSAGES),
@@ -59,10 +61,11 @@ class Bodies:
             names |= {name for name in often if self._random.random() < 0.3}
             if "tool_choice" in names:
                 names.add("tools")
-            if self._route in ("/v1/responses", "/v1/messages"):  # They have one choice.
+            if self._route in ("/v1/responses", "/v1/messages", BATCH):  # They have one choice.
                 names.discard("n")
             truncation = {"truncate_prompt_tokens": self._pick(-1, -1, 4, None)}
             body, room = self._base | truncation | {"max_tokens": 2}, MAX_BYTES - 500
+            room -= _size(self._base) if self._route == BATCH else 0
             for name in self._random.sample(sorted(names), len(names)):
                 body[name] = self._field(name, self._fields[name], room // self._pick(1, 1, 2, 9))
                 room = max(100, room - _size(body[name]))
@@ -90,6 +93,8 @@ class Bodies:
                 internal = {"text": "a.", "token": token, "slots": [{"digest": "", "pixels": ""}]}
                 item = self._pick(5, "a", [5], self._text(room // 9), internal)
                 return self._pick(self._text(room), self._repeat(item, room))
+            case "messages" if self._route == BATCH:
+                return self._repeat(self._conversation(room // self._pick(1, 20, 500)), room)
             case "messages" | "input":
                 return self._conversation(room)
             case "reasoning" | "thinking":
@@ -174,7 +179,7 @@ class Bodies:
         key = "input_schema" if "messages" in self._route else "parameters"
         strict = self._pick(True, False)
         tools = [{"name": f"f{i}", key: schema, "strict": strict} for i in range(count)]
-        wrapped = field == "tools" and self._route in ("/v1/chat/completions", "/tokenize")
+        wrapped = field == "tools" and self._route in ("/v1/chat/completions", BATCH, "/tokenize")
         return [{"function": tool} for tool in tools] if wrapped else tools
 
     def _conversation(self, room):
