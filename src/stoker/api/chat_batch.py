@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.api import wire
-from stoker.api.body import MAX_BODY_BYTES, convert, parse
+from stoker.api.body import convert, parse
 from stoker.api.chat import Body, ChatReply, make_reply
 from stoker.api.chat_prompt import Conversation
 from stoker.api.pictures import check_processor_kwargs
@@ -32,6 +32,8 @@ from stoker.text.template import Message
 if TYPE_CHECKING:
     from stoker.media.images import Images
 
+MAX_SHARED_BYTES = 8 << 20  # Of the fields beside messages, times the conversations.
+
 
 def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
     fields = parse(data, dict[str, Any])
@@ -39,7 +41,7 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
     body, shared = convert(fields, Body), convert(fields | {"messages": []}, Conversation)
     service.check_model(body.model)
     body.check(headers)
-    _check_batch(service, body, histories, len(wire.encode(fields)))
+    _check_batch(service, body, shared, histories, len(wire.encode(fields)))
     conversations = [structs.replace(shared, messages=messages) for messages in histories]
 
     def finish(illustrators: Sequence[Illustrator | None]) -> BatchReply:
@@ -77,7 +79,11 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
 
 
 def _check_batch(
-    service: Service, body: Body, histories: list[list[Message]], shared_bytes: int
+    service: Service,
+    body: Body,
+    shared: Conversation,
+    histories: list[list[Message]],
+    shared_bytes: int,
 ) -> None:
     limits = service.config.limits
     if not histories:
@@ -85,6 +91,8 @@ def _check_batch(
     checks.at_most("messages", histories, min(limits.prompts, limits.choices), "conversations")
     unsupported = {
         "stream": body.stream,
+        "tools": shared.tools,  # As in vLLM. Their grammar would be built for each conversation.
+        "functions": shared.functions,
         "n": body.n != 1,
         "prompt_logprobs": body.prompt_logprobs is not None,
     }
@@ -94,10 +102,10 @@ def _check_batch(
                 f"{field} is not supported in a batch.", "Use /v1/chat/completions.", param=field
             )
     # Every conversation is rendered and checked with the other fields.
-    if shared_bytes * len(histories) > MAX_BODY_BYTES:
+    if shared_bytes * len(histories) > MAX_SHARED_BYTES:
         raise TooLarge(
             f"The fields beside messages count once for each of {len(histories):,} conversations, "
-            f"which is more than the limit of {MAX_BODY_BYTES >> 20} MiB.",
+            f"which is more than the limit of {MAX_SHARED_BYTES >> 20} MiB.",
             "Split the batch.",
         )
 
