@@ -1,5 +1,6 @@
 """A replica in the test's own process, where each step can be watched."""
 
+import os
 import time
 from collections import defaultdict
 from itertools import chain
@@ -40,6 +41,7 @@ def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, thre
     )
     folders = [model.name for model in config.models]
     prepared, pulse = prepare(config, folders), Pulse()
+    os.close(pulse.descriptor)  # Its mapping has its own, and the tests load thousands of replicas.
     digest = prepared.load_weights(prepared.open_weights(folders), pulse.tick)
     prepared.open_caches(pulse)
     if transfers := prepared.transfers([digest]):
