@@ -1,10 +1,12 @@
 """References in tools' schemas: what they mean, and that no small schema buys large work."""
 
+import itertools
 import json
 import sys
 import time
 from contextlib import suppress
 
+import jsonschema
 import llguidance
 import pytest
 
@@ -14,6 +16,7 @@ from stoker.messages import Grammar
 from stoker.text.calls import FORMATS
 from stoker.text.calls.lark import Lark
 from stoker.text.calls.tool import Call, Tool
+from stoker.text.events import Arguments
 from tests.support.tiny import make_tokenizer
 
 KEYED = ["qwen3_coder", "glm45", "pythonic"]
@@ -41,6 +44,15 @@ COSTLY = {
     "a long chain in each": many(
         lambda i: ref(0) | {"maxItems": i}, **{f"{i}": {"items": ref(i + 1)} for i in range(290)}
     ),
+    "many options of many keys": many(lambda _: {}, 700) | {"oneOf": [{}] * 3000},
+    "many options of one large part": {
+        "anyOf": [ref("a")] * 500,
+        "$defs": {"a": {"allOf": [{}] * 3000}},
+    },
+    "many options that narrow one long enum": {
+        "properties": {"0": {"enum": list(range(2000))}},
+        "oneOf": [{"properties": {"0": {}}}] * 400,
+    },
 }
 
 
@@ -159,6 +171,79 @@ def test_a_strict_string_without_quotes_is_held_to_its_schema(name, as_tokens):
             ids = tokenizer.encode(text, add_special_tokens=False).ids
             taken = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
             assert taken == (value in good), (schema, value)
+
+
+NUMBER = {"type": "integer"}
+SHARED = {"kind": STRING | {"enum": ["add", "drop"]}, "id": NUMBER, "name": STRING}
+
+
+def option(tag, required, **properties):
+    properties = {"kind": {"const": tag}} | properties
+    return {"type": "object", "properties": properties, "required": ["kind", *required]}
+
+
+def closed(schema):
+    return schema | {"additionalProperties": False}
+
+
+UNIONS = {
+    "one of two keys": closed(
+        {"properties": SHARED, "oneOf": [{"required": ["id"]}, {"required": ["name"]}]}
+    ),
+    "any of two keys": closed(
+        {"properties": SHARED, "anyOf": [{"required": ["id"]}, {"required": ["name"]}]}
+    ),
+    "tagged models": {
+        "oneOf": [ref("add"), ref("drop"), {"type": "null"}],
+        "$defs": {
+            "add": closed(option("add", ["name"], name=STRING)),
+            "drop": closed(option("drop", ["id"], id=NUMBER)),
+        },
+    },
+    "options that narrow shared keys": closed(
+        {
+            "properties": SHARED,
+            "oneOf": [option("add", ["name"]), option("drop", ["id"], id={"minimum": 5})],
+        }
+    ),
+    "an option that forbids a key": closed(
+        {"properties": SHARED, "anyOf": [option("add", [], id=False), option("drop", ["id"])]}
+    ),
+    "a union within allOf": {
+        "allOf": [
+            closed({"properties": SHARED, "required": ["kind"]}),
+            {"oneOf": [{"required": ["id"]}, {"required": ["name"]}]},
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("name", KEYED)
+@pytest.mark.parametrize("case", UNIONS)
+def test_a_union_of_arguments_allows_what_jsonschema_does(name, case):
+    kind, lark, tokenizer = FORMATS[name], Lark({}), make_tokenizer(True)
+    tool = Tool("f", UNIONS[case], strict=True)
+    source = lark.source(kind.grammar(lark, [tool], parallel=False))
+    vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
+    begun = llguidance.LLMatcher(vocabulary, to_lark(Grammar("grammar", source, "")))
+    validator, verdicts = jsonschema.Draft202012Validator(UNIONS[case]), set()
+    for values in itertools.product([None, "add", "drop"], [None, 1, 7], [None, "12"]):
+        arguments = {key: value for key, value in zip(SHARED, values, strict=True) if value}
+        text, matcher = kind.write([Call("f", arguments)]).replace("'", '"'), begun.deep_copy()
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        taken = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+        assert taken == validator.is_valid(arguments), arguments
+        verdicts.add(taken)
+        if taken:
+            events = kind.factory({"f": tool})().push(text, True)
+            read = "".join(event.text for event in events if isinstance(event, Arguments))
+            assert json.loads(read) == arguments
+    assert verdicts == {True, False}
+
+
+def test_an_argument_has_the_types_of_all_its_declarations():
+    narrowed = {"properties": {"a": STRING}, "allOf": [{"properties": {"a": {"minLength": 1}}}]}
+    assert "string" in Tool("f", narrowed).types["a"]
 
 
 def test_types_are_found_through_cycles():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from stoker.text.calls.format import CallFormat, any_name, repeated
 from stoker.text.calls.lark import Lark, lists_arguments
-from stoker.text.calls.schemas import listed
+from stoker.text.calls.signatures import Parameter, signatures
 from stoker.text.calls.tool import Call, Tool, to_json, typed
 from stoker.text.scanner import Reading
 
@@ -93,12 +93,12 @@ class Pythonic(KeyedFormat):
     @classmethod
     def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def arguments(tool: Tool) -> str:
-            def pair(key: str | None) -> str:
-                schema = tool.properties.get(key) if key else None
+            def pair(parameter: Parameter) -> str:
+                schema = parameter.schema
                 # JSON is read too, but left with only `true` a model that wants `True` is lost.
                 flag = isinstance(schema, dict) and schema.get("type") == "boolean"
-                value = '("True" | "False")' if flag else lark.argument(tool, key)
-                return f'{key_grammar(lark, key)} "=" {value}'
+                value = '("True" | "False")' if flag else lark.argument(tool, parameter)
+                return f'{key_grammar(lark, parameter.key)} "=" {value}'
 
             return keyed_arguments(lark, tool, pair, '", "')
 
@@ -117,21 +117,24 @@ class Pythonic(KeyedFormat):
 
 
 def keyed_arguments(
-    lark: Lark, tool: Tool, pair: Callable[[str | None], str], separator: str = ""
+    lark: Lark, tool: Tool, pair: Callable[[Parameter], str], separator: str = ""
 ) -> str:
     """The arguments in the schema's order, of which those not required may be left out."""
-    parts = tool.references.parts(tool.parameters)
-    required = {str(key) for part in parts for key in listed(part, "required")}
-    keys = [*sorted(required - tool.properties.keys()), *tool.properties]
-    pairs = [(pair(key), key in required) for key in keys if key]
-    if not pairs and not lists_arguments(tool):
-        return f"({repeated(pair(None), separator, True)})?"
-    # From the last one back: the rest when something came before it, and when nothing did.
-    after = first = '""'
-    for each, needed in reversed(pairs):
-        first = lark.either([f"{each} {after}", *[first] * (not needed)])
-        after = lark.either([f"({separator} {each}){'' if needed else '?'} {after}"])
-    return first
+    written: dict[tuple[str | None, int], str] = {}  # Options share most of their parameters.
+    options = []
+    for parameters in signatures(tool, lark.count_alternatives):
+        if not tool.properties and not parameters and not lists_arguments(tool):
+            options.append(f"({repeated(pair(Parameter(None)), separator, True)})?")
+            continue
+        # From the last one back: the rest when something came before it, and when nothing did.
+        after = first = '""'
+        for parameter in reversed(parameters):
+            known, needed = (parameter.key, id(parameter.schema)), parameter.required
+            each = written[known] = written.get(known) or pair(parameter)
+            first = lark.either([f"{each} {after}", *[first] * (not needed)])
+            after = lark.either([f"({separator} {each}){'' if needed else '?'} {after}"])
+        options.append(first)
+    return lark.either(dict.fromkeys(options))
 
 
 def key_grammar(lark: Lark, key: str | None) -> str:

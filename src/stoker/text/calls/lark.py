@@ -8,12 +8,12 @@ from typing import NoReturn
 from stoker.errors import RequestError
 from stoker.messages import SCHEMA_OWNER, UNQUOTED
 from stoker.text.calls.schemas import ANY_STRING, COMBINING, Schema, listed, values_of
+from stoker.text.calls.signatures import Parameter
 from stoker.text.calls.tool import Tool, to_json
 
 MAX_CHARACTERS = 1_000_000
-MAX_ALTERNATIVES = (
-    100_000  # Those read to list the values of all the arguments that are bare strings.
-)
+# Those read to list the values of arguments that are bare strings, and the options of unions.
+MAX_ALTERNATIVES = 100_000
 
 _RESTRICTING = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
 
@@ -76,27 +76,27 @@ class Lark:
         closed = {"additionalProperties": False} if lists_arguments(tool) else {}
         return self._of(tool, closed | tool.parameters | {"type": "object"})
 
-    def argument(self, tool: Tool, key: str | None) -> str:
-        given = tool.properties.get(key) if key else None
+    def argument(self, tool: Tool, parameter: Parameter) -> str:
+        given = parameter.schema
         if not isinstance(given, dict):
             return self._of(tool, {})
         known = (tool.name, json.dumps(tool.references.fragment(given).schema))
         if known not in self._known:
-            self._known[known] = self._of(tool, self._standalone(tool, given), key)
+            self._known[known] = self._of(tool, self._standalone(tool, given), parameter.key)
         return self._known[known]
 
-    def strict_string(self, tool: Tool, key: str, suffix: str) -> str | None:
+    def strict_string(self, tool: Tool, parameter: Parameter, suffix: str) -> str | None:
         """A string without quotes and then the suffix, if a strict tool restricts that string."""
-        if not tool.strict or not tool.types[key] <= {"string", ANY_STRING, "null"}:
+        if not tool.strict or not parameter.types <= {"string", ANY_STRING, "null"}:
             return None
-        given = tool.properties[key]
+        given = parameter.schema
         known = (tool.name, json.dumps(tool.references.fragment(given).schema), suffix)
         if known not in self._known:
             parts = list(tool.references.parts(given))
-            self._count_alternatives(len(parts))
+            self.count_alternatives(len(parts))
             if all(map(_RESTRICTING.isdisjoint, parts)):
                 return None
-            marks = {UNQUOTED: True, SCHEMA_OWNER: _owner(tool, key)}
+            marks = {UNQUOTED: True, SCHEMA_OWNER: _owner(tool, parameter.key)}
             schema = json.dumps(self._standalone(tool, given) | marks)
             value = self._rule(f": %json {schema}", "TEXT")
             if suffix in self.tag_ids:
@@ -105,23 +105,28 @@ class Lark:
                 self._known[known] = self._rule(f"[suffix={_quoted(suffix)}]: {value}")
         return self._known[known]
 
-    def listed_value(self, tool: Tool, key: str, suffix: str) -> str:
+    def listed_value(self, tool: Tool, parameter: Parameter, suffix: str) -> str:
         """One of the values that an argument's schema lists, with no quotes around a string."""
-        parts = list(tool.references.parts(tool.properties[key]))
+        parts = list(tool.references.parts(parameter.schema))
         links = sum(len(listed(part, each)) for part in parts for each in COMBINING)
-        self._count_alternatives(len(parts) + links)
-        parts, nullable = [part for part in parts if values_of(part)], "null" in tool.types[key]
+        self.count_alternatives(len(parts) + links)
+        parts, nullable = [part for part in parts if values_of(part)], "null" in parameter.types
         known = (suffix, nullable, *map(id, parts))
         if known not in self._known:
             values = [value for part in parts for value in values_of(part)]
             if nullable:
                 values.append(None)
-            self._count_alternatives(len(values))
+            self.count_alternatives(len(values))
             texts = (value if isinstance(value, str) else to_json(value) for value in values)
             self._known[known] = self.either(self.text(text + suffix) for text in texts)
         return self._known[known]
 
-    def _standalone(self, tool: Tool, argument: Schema) -> Schema:
+    def count_alternatives(self, count: int) -> None:
+        self._alternatives += count
+        if self._alternatives > MAX_ALTERNATIVES:
+            _too_large(f"{MAX_ALTERNATIVES:,} alternatives")
+
+    def _standalone(self, tool: Tool, argument: object) -> Schema:
         """One argument's schema, with only the definitions that it leads to."""
         own = tool.references.fragment(argument)
         definitions, size, targets = {}, 0, list(own.targets.items())
@@ -155,11 +160,6 @@ class Lark:
     def _check_size(self, added: int) -> None:
         if self._size + added > MAX_CHARACTERS:
             _too_large(f"{MAX_CHARACTERS:,} characters")
-
-    def _count_alternatives(self, count: int) -> None:
-        self._alternatives += count
-        if self._alternatives > MAX_ALTERNATIVES:
-            _too_large(f"{MAX_ALTERNATIVES:,} alternatives")
 
 
 def _owner(tool: Tool, key: str | None) -> str:

@@ -53,13 +53,14 @@ class References:
         self._targets: dict[str, object] = {}
         self._names: dict[int, str] = {}
         self._fragments: dict[int, Fragment] = {}
+        self._combined: dict[tuple[str | int, ...], Schema] = {}
 
-    def parts(self, schema: object) -> Iterator[Schema]:
+    def parts(self, schema: object, through: Iterable[str] = COMBINING) -> Iterator[Schema]:
         """A schema, and those that it refers to or is made of, each once."""
         queue, seen = [schema] if isinstance(schema, dict) else [], {id(schema)}
         for part in queue:
             yield part
-            for child in self._children(part):
+            for child in self._children(part, through):
                 if id(child) not in seen:
                     seen.add(id(child))
                     queue.append(child)
@@ -80,6 +81,14 @@ class References:
                     types[parent] |= types[node]
                     changed.append(parent)
         return types
+
+    def combined(self, keyword: str, schemas: list[object]) -> object:
+        """One node for several, which is kept so that its `id` stays its own."""
+        if len(schemas) == 1:
+            return schemas[0]
+        if keyword == "allOf" and any(each is False for each in schemas):
+            return False
+        return self._combined.setdefault((keyword, *map(id, schemas)), {keyword: schemas})
 
     def fragment(self, schema: object) -> Fragment:
         if id(schema) not in self._fragments:
@@ -106,9 +115,9 @@ class References:
                 copy[key] = self._copy(value, targets)
         return copy
 
-    def _children(self, part: Schema) -> list[Schema]:
+    def _children(self, part: Schema, through: Iterable[str] = COMBINING) -> list[Schema]:
         children = [self._follow(part["$ref"])] if "$ref" in part else []
-        for key in COMBINING:
+        for key in through:
             if key in part:
                 children += listed(part, key)
         return [child for child in children if isinstance(child, dict)]
@@ -154,6 +163,16 @@ class References:
 def listed(schema: Schema, key: str) -> list[Any]:
     value = schema.get(key)
     return value if isinstance(value, list) else []
+
+
+def declarations(parts: Iterable[Schema]) -> dict[str, list[object]]:
+    """The schemas that these parts give each of an object's keys."""
+    found: dict[str, list[object]] = {}
+    for part in parts:
+        if isinstance(properties := part.get("properties"), dict):
+            for key, schema in properties.items():
+                found.setdefault(key, []).append(schema)
+    return found
 
 
 def values_of(schema: Schema) -> list[Any]:

@@ -14,6 +14,7 @@ from stoker.text.calls.format import NAME, repeated
 from stoker.text.calls.keyed_formats import KeyedFormat, key_grammar, keyed_arguments
 from stoker.text.calls.lark import Lark
 from stoker.text.calls.schemas import ANY_STRING
+from stoker.text.calls.signatures import Parameter
 from stoker.text.calls.tool import Call, Tool, to_json, typed
 from stoker.text.scanner import Reading, Sink
 
@@ -272,11 +273,10 @@ class Glm45(TaggedFormat):
         gap, opening, closing = r'"\n"?', lark.text("<tool_call>"), lark.text("</tool_call>")
 
         def call(tool: Tool) -> str:
-            def pair(key: str | None) -> str:
-                value = _bare_value(lark, tool, key, "", "</arg_value>")
-                head = (
-                    f"{lark.text('<arg_key>')} {key_grammar(lark, key)} {lark.text('</arg_key>')}"
-                )
+            def pair(parameter: Parameter) -> str:
+                value = _bare_value(lark, tool, parameter, "", "</arg_value>")
+                key = key_grammar(lark, parameter.key)
+                head = f"{lark.text('<arg_key>')} {key} {lark.text('</arg_key>')}"
                 return f"{head} {gap} {lark.text('<arg_value>')} {value} {gap}"
 
             return f"{lark.text(tool.name)} {gap} {keyed_arguments(lark, tool, pair)}"
@@ -325,9 +325,9 @@ class Qwen3Coder(TaggedFormat):
     @classmethod
     def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def call(tool: Tool) -> str:
-            def pair(key: str | None) -> str:
-                value = _bare_value(lark, tool, key, "\n", "</parameter>")
-                return rf'"<parameter=" {key_grammar(lark, key)} ">\n" {value} "\n"'
+            def pair(parameter: Parameter) -> str:
+                value = _bare_value(lark, tool, parameter, "\n", "</parameter>")
+                return rf'"<parameter=" {key_grammar(lark, parameter.key)} ">\n" {value} "\n"'
 
             return lark.text(f"<function={tool.name}>\n") + f" {keyed_arguments(lark, tool, pair)}"
 
@@ -344,12 +344,12 @@ def _pairs(pattern: str, call: Call) -> str:
     return "".join(pattern.format(k, v if isinstance(v, str) else to_json(v)) for k, v in pairs)
 
 
-def _bare_value(lark: Lark, tool: Tool, key: str | None, gap: str, closer: str) -> str:
+def _bare_value(lark: Lark, tool: Tool, parameter: Parameter, gap: str, closer: str) -> str:
     """A value and its closing tag, where a string has no quotes."""
-    if key is None or "string" not in tool.types.get(key, ()):
-        return f"{lark.argument(tool, key)} {lark.text(gap + closer)}"
-    if restricted := lark.strict_string(tool, key, gap + closer):
+    if "string" not in parameter.types:
+        return f"{lark.argument(tool, parameter)} {lark.text(gap + closer)}"
+    if restricted := lark.strict_string(tool, parameter, gap + closer):
         return restricted
-    if ANY_STRING in tool.types[key]:
+    if ANY_STRING in parameter.types:
         return lark.until(closer)
-    return lark.listed_value(tool, key, gap + closer)
+    return lark.listed_value(tool, parameter, gap + closer)

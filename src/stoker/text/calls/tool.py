@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from stoker.text.calls.loose_json import repair
-from stoker.text.calls.schemas import JSON_TYPES, References, Schema
+from stoker.text.calls.schemas import JSON_TYPES, References, Schema, declarations
 from stoker.text.template import without_surrogates
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -34,8 +34,9 @@ class Tool:
 
     @cached_property
     def properties(self) -> dict[str, Any]:
-        found = (part.get("properties") for part in self.references.parts(self.parameters))
-        return {key: s for each in found if isinstance(each, dict) for key, s in each.items()}
+        """Each argument's schema. One that is declared in several places has all their types."""
+        found = declarations(self.references.parts(self.parameters))
+        return {key: self.references.combined("anyOf", schemas) for key, schemas in found.items()}
 
     @cached_property
     def types(self) -> dict[str, set[str]]:
