@@ -86,6 +86,12 @@ def test_a_stop_string_does_not_cut_a_schema_s_answer(ask):
     assert json.loads(choice.message.content)["city"] in ("Oslo", "Lima")
 
 
+def test_a_stop_string_does_not_cut_one_of_several_choices(ask):
+    cities = ["New York", "San Jose"]
+    choice = ask({"structured_outputs": {"choice": cities}, "seed": 0}, stop=[" "])
+    assert choice.message.content in cities
+
+
 def test_a_stop_string_may_be_a_special_token(plain):
     [token] = plain.ask("/tokenize", {"prompt": "<s>", "add_special_tokens": False})["tokens"]
     body = {"prompt": "a", "logit_bias": {token: 100}, "stop": ["<s>"], "max_tokens": 5}

@@ -52,7 +52,7 @@ class Turn:
         )
         self.job = job = admission.admit(request)
         thinking = job.thinking = grammar.thinking
-        job.free_text = grammar.free_text
+        job.stops_apply |= grammar.free_text
         tags = prompt.calls.tags if offer.tools else ()
         markers = (thinking.opening, thinking.closing) if thinking else ()
         job.tag_ids = frozenset(tokenizer.tag_ids(tags + markers).values())

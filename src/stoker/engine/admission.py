@@ -97,6 +97,7 @@ class Admission:
             options=options,
             salt=self._salt(options),
             stops=stops,
+            stops_apply=constraint is None or constraint.is_fixed_text,
             quiet_stop_id=quiet,
             constraint_field=constraint.field if constraint else None,
         )

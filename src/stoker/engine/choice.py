@@ -20,7 +20,8 @@ class Choice:
         self._scores: list[Logprobs] | None = None if options.prompt_logprobs is None else []
         skip = options.skip_special_tokens
         self._text = Detokenizer(tokenizer, self.prompt, skip, job.tag_ids) if tokenizer else None
-        self._stops = StopStrings(_stops(job), options.include_stop_str_in_output, job.thinking)
+        stops = job.stops if job.stops_apply else []
+        self._stops = StopStrings(stops, options.include_stop_str_in_output, job.thinking)
 
     def advance(self, output: Output) -> Delta | None:
         if self.finished:  # The replica ran on before it heard of a stop string.
@@ -86,10 +87,3 @@ class Choice:
         if last:
             new += self._text.flush()
         return text + self._stops.push(new, armed=armed, last=last)
-
-
-def _stops(job: Job) -> list[str]:
-    """None where a grammar decides the end, since a reply that ends with `stop` must meet it."""
-    guidance = job.samplings[0].guidance
-    grammar = guidance.grammar if guidance else None
-    return job.stops if grammar is None or grammar.kind == "choice" or job.free_text else []

@@ -24,6 +24,11 @@ class Constraint(Struct, frozen=True):
     value: Any  # A schema, nothing, a pattern, a list of strings, or Lark or GBNF text.
     field: str  # To name in an error.
 
+    @property
+    def is_fixed_text(self) -> bool:
+        """A single choice: the client dictates the output, and the model selects nothing."""
+        return self.kind == "choice" and len(self.value) == 1
+
 
 class StructuredOutputs(ClientInput, kw_only=True):
     """One constraint, under vLLM's names, and how JSON is laid out."""
@@ -135,7 +140,7 @@ class Job(Struct, kw_only=True):
     quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.
     tag_ids: frozenset[int] = frozenset()  # Special tokens that a parser reads, so never skipped.
     thinking: Thinking | None = None  # How the output begins. Stop strings wait for the answer.
-    free_text: bool = False  # Its grammar holds only calls, so a stop string may end the rest.
+    stops_apply: bool = True  # Not where they would cut the match that a constraint promises.
     constraint_field: str | None = None
     # From the whole text of a choice that ended with `stop`, with its reasoning. It is called off
     # the event loop, and may raise a RequestError. None: the answer, if a schema constrains it.
