@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
 
+from stoker.grammar.code_points import Ranges
 from stoker.grammar.gbnf.nodes import (
     ROOT,
     Alternation,
@@ -21,7 +22,6 @@ from stoker.grammar.gbnf.nodes import (
     Lexeme,
     Literal,
     Node,
-    Ranges,
     Reference,
     Repetition,
     Rules,

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-ROOT = "root"
+from stoker.grammar.code_points import Ranges
 
-Ranges = tuple[tuple[int, int], ...]  # Of code points: inclusive, sorted and disjoint.
+ROOT = "root"
 
 
 class Node:

@@ -1,9 +1,11 @@
 """Reads GBNF: llama.cpp's syntax, and what xgrammar adds to it apart from macros."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
+from stoker.grammar.code_points import inverse, merged
 from stoker.grammar.gbnf.nodes import (
     EMPTY,
     NOTHING,
@@ -22,8 +24,6 @@ from stoker.grammar.protocol import Unusable
 
 MAX_COUNT = 2**31 - 1  # Of a repetition.
 
-_LAST_CODE_POINT = 0x10FFFF
-_SURROGATES = (0xD800, 0xDFFF)
 _SPACE = r"(?:[\s\ufeff]|\#[^\r\n]*+)*+"
 _WORD = re.compile(
     rf"""{_SPACE}(?:
@@ -179,7 +179,7 @@ class Parser:
             return ord(spelling)
         if len(spelling) > 2:
             value = int(spelling[2:], 16)
-            if value > _LAST_CODE_POINT and word.kind == "literal":
+            if value > sys.maxunicode and word.kind == "literal":
                 self._fail(word, f"{spelling} is not a character")
             return value
         letter = spelling[1]
@@ -207,18 +207,6 @@ class Parser:
 
 
 def _char_class(ranges: list[tuple[int, int]], negated: bool) -> Node:
-    excluded = ranges if negated else _complement(ranges)
-    kept = _complement([*excluded, _SURROGATES])  # UTF-8 cannot spell them.
-    return CharClass(tuple(kept)) if kept else NOTHING
-
-
-def _complement(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    gaps, start = [], 0
-    for low, high in sorted(ranges):
-        if low <= min(high, _LAST_CODE_POINT):
-            if start < low:
-                gaps.append((start, low - 1))
-            start = max(start, high + 1)
-    if start <= _LAST_CODE_POINT:
-        gaps.append((start, _LAST_CODE_POINT))
-    return gaps
+    listed = merged((low, high) for low, high in ranges if low <= high)  # [z-a] has no character.
+    kept = inverse(listed) if negated else listed
+    return CharClass(kept) if kept else NOTHING

@@ -10,8 +10,9 @@ from functools import lru_cache
 from heapq import heapify, heappop, heappush
 from typing import TypeVar
 
+from stoker.grammar.code_points import ALL, Ranges, merged
 from stoker.grammar.schema import patterns
-from stoker.grammar.schema.patterns import Alternation, Characters, Concatenation, Ranges, Regex
+from stoker.grammar.schema.patterns import Alternation, Characters, Concatenation, Regex
 
 MAX_NFA_STATES = 2000
 MAX_DFA_STATES = 400
@@ -67,7 +68,7 @@ class Automaton:
             for ranges, target in zip(self._alphabet, row, strict=True):
                 by_target[target] += ranges
             for target, joined in by_target.items():
-                edges[state][target] = patterns.write_class(patterns.merged(joined))
+                edges[state][target] = patterns.write_class(merged(joined))
             if accepting[state]:
                 edges[state][last] = ""
         _eliminate(edges, len(rows))
@@ -136,7 +137,7 @@ class _Nfa:
 
 def _alphabet(classes: Iterable[Ranges]) -> tuple[list[Ranges], dict[Ranges, list[int]]]:
     """The sets of characters that no class tells apart, and which of them make up each class."""
-    distinct = list(dict.fromkeys([patterns.ALL, *classes]))
+    distinct = list(dict.fromkeys([ALL, *classes]))
     cuts = sorted({cut for each in distinct for low, high in each for cut in (low, high + 1)})
     members: list[list[int]] = [[] for _ in cuts]
     for number, each in enumerate(distinct):

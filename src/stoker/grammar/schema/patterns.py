@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from stoker.grammar.code_points import ALL, Ranges, inverse, merged
 from stoker.grammar.schema import dialect
-
-Ranges = tuple[tuple[int, int], ...]  # Of code points: inclusive, sorted and apart.
 
 
 class Characters(Struct, frozen=True):
@@ -47,7 +46,6 @@ class Pattern(NamedTuple):
         return self.exact and len(self.required) == 1 and not self.forbidden
 
 
-ALL: Ranges = ((0, 0xD7FF), (0xE000, sys.maxunicode))  # UTF-8 has no surrogates.
 ANY_CHARACTER = Characters(ALL)
 ANY_TEXT = Repetition(ANY_CHARACTER, 0, None)
 EMPTY = Concatenation(())
@@ -175,24 +173,6 @@ def _cased(ranges: list[tuple[int, int]], flags: int) -> Ranges:
         others = [chr(point).swapcase() for point in points]
         ranges = ranges + [(ord(other), ord(other)) for other in others if len(other) == 1]
     return merged(ranges)
-
-
-def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    joined: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if joined and low <= joined[-1][1] + 1:
-            joined[-1] = (joined[-1][0], max(high, joined[-1][1]))
-        else:
-            joined.append((low, high))
-    clipped = ((max(low, a), min(high, b)) for low, high in joined for a, b in ALL)
-    return tuple((low, high) for low, high in clipped if low <= high)
-
-
-@lru_cache(256)
-def inverse(ranges: Ranges) -> Ranges:
-    lows = [0, *(high + 1 for _, high in ranges)]
-    highs = [*(low - 1 for low, _ in ranges), sys.maxunicode]
-    return merged((low, high) for low, high in zip(lows, highs, strict=True) if low <= high)
 
 
 def concatenation(items: Iterable[Regex]) -> Regex:
