@@ -8,6 +8,7 @@ from blake3 import blake3
 
 from stoker.checkpoint import names
 from stoker.checkpoint.files import ReadFailed, cannot_read
+from stoker.checkpoint.source import needs_conversion
 from stoker.config import Config
 from stoker.control import FILES_CHANGED, Checksums
 from stoker.errors import CheckpointError
@@ -42,7 +43,7 @@ def front_checksums(config: Config, model: Path, tokenizer: Path | None) -> Chec
         paths.append(Path(config.sampling.generation_config, "generation_config.json"))
     if tokenizer:
         paths += [tokenizer / name for name in names.TOKENIZER]
-        if config.model.tokenizer_mode == "hf" or not (tokenizer / "tokenizer.json").exists():
+        if needs_conversion(tokenizer, config.model.tokenizer_mode):
             paths += [tokenizer / name for name in names.OTHER_TOKENIZER]
         if not config.chat.template:
             paths += [tokenizer / name for name in names.TEMPLATE]

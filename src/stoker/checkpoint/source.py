@@ -77,6 +77,11 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in names.VOCABULARY)
 
 
+def needs_conversion(folder: Path, tokenizer_mode: str) -> bool:
+    """Whether transformers builds the tokenizer, rather than Stoker reading tokenizer.json."""
+    return tokenizer_mode == "hf" or not (folder / "tokenizer.json").exists()
+
+
 def has_weights(folder: Path) -> bool:
     """Whether any are here, which is not to say that they are whole."""
     return any(folder.glob("*.safetensors"))

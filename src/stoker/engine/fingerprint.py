@@ -11,6 +11,7 @@ import msgspec
 from blake3 import blake3
 
 from stoker import __version__
+from stoker.checkpoint.source import needs_conversion
 from stoker.control import Attach, Start
 from stoker.engine.defaults import Defaults
 
@@ -25,16 +26,10 @@ _PARSED_FILES = ("config.json", "generation_config.json")
 def front_digest(start: Start, defaults: Defaults) -> bytes:
     """Of all that an API server does to a request before the worker, and to a reply after it."""
     versions = [_version(name) for name in _LIBRARIES]
-    if _transformers_builds_the_tokenizer(start):
+    folder = start.tokenizer_folder
+    if folder and needs_conversion(Path(folder), start.config.model.tokenizer_mode):
         versions.append(_version("transformers"))
     return blake3(msgspec.msgpack.encode([settings_digest(start, defaults), versions])).digest()
-
-
-def _transformers_builds_the_tokenizer(start: Start) -> bool:
-    if start.tokenizer_folder is None:
-        return False
-    has_file = Path(start.tokenizer_folder, "tokenizer.json").exists()
-    return start.config.model.tokenizer_mode == "hf" or not has_file
 
 
 def settings_digest(start: Start, defaults: Defaults) -> bytes:

@@ -30,15 +30,15 @@ class Guider:
         thinking, budget = request.thinking, _budget(request)
         if constraint is None and budget is None:
             return None
-        if self._vocabulary is None:
-            field = constraint.field if constraint else "thinking_token_budget"
-            raise RequestError(f"{field} needs a tokenizer with an end token.", param=field)
+        vocabulary = self._vocabulary_for(
+            constraint.field if constraint else "thinking_token_budget"
+        )
         if constraint is None:
-            return Guidance(self._vocabulary, None, thinking, budget)
+            return Guidance(vocabulary, None, thinking, budget)
         grammar = self._grammar(constraint, request.options.structured_outputs)
         if self._config.enable_in_reasoning:
-            return Guidance(self._vocabulary, grammar)
-        return Guidance(self._vocabulary, grammar, thinking, budget)
+            return Guidance(vocabulary, grammar)
+        return Guidance(vocabulary, grammar, thinking, budget)
 
     def check(self, guidance: Guidance, field: str) -> None:
         if guidance.grammar:
@@ -46,11 +46,14 @@ class Guider:
             threads.finish_with(fault, partial(_refuse, field))
 
     def validate(self, validation: Validation) -> None:
-        if self._vocabulary is None:
-            field = validation.field
-            raise RequestError(f"{field} needs a tokenizer with an end token.", param=field)
-        fault = self._checker.violation(self._vocabulary, validation.schema, validation.text)
+        vocabulary = self._vocabulary_for(validation.field)
+        fault = self._checker.violation(vocabulary, validation.schema, validation.text)
         threads.finish_with(fault, partial(_reject, validation))
+
+    def _vocabulary_for(self, field: str) -> Vocabulary:
+        if self._vocabulary is None:
+            raise RequestError(f"{field} needs a tokenizer with an end token.", param=field)
+        return self._vocabulary
 
     def _grammar(self, constraint: Constraint, layout: StructuredOutputs | None) -> Grammar:
         kind, value, field = constraint.kind, constraint.value, constraint.field

@@ -11,7 +11,7 @@ import tokenizers
 
 from stoker.checkpoint.checksums import of_tokenizer, unchanged
 from stoker.checkpoint.files import read_model_text, read_object
-from stoker.checkpoint.source import has_tokenizer
+from stoker.checkpoint.source import has_tokenizer, needs_conversion
 from stoker.control import Checksums
 from stoker.errors import CheckpointError
 from stoker.text.convert import REMEDY, convert
@@ -47,7 +47,7 @@ class Tokenizer:
             settings |= read_object(folder / "tokenizer_config.json", optional=True)
             if not has_tokenizer(folder):
                 raise CheckpointError(f"{folder} has no tokenizer.", REMEDY)
-            if mode == "auto" and (folder / "tokenizer.json").exists():
+            if not needs_conversion(folder, mode):
                 self._inner = _parse(folder, read_model_text(folder / "tokenizer.json"))
                 self._add_missing(settings.get("added_tokens_decoder") or {})
             else:
