@@ -252,3 +252,12 @@ def test_types_are_found_through_cycles():
         "f", {"properties": {"x": ref("a"), "y": ref("b"), "z": True}, "$defs": definitions}
     )
     assert tool.types == {"x": {"null", "number"}, "y": {"null", "number"}, "z": set()}
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
+def test_a_listed_string_may_have_any_control_character(name):
+    kind, lark = FORMATS[name], Lark({})
+    values = [f"a{chr(point)}" for point in (*range(32), 127)]
+    tool = Tool("f", {"properties": {"a": {"enum": values}}})
+    source = lark.source(kind.grammar(lark, [tool], parallel=False))
+    assert llguidance.LLMatcher.validate_grammar(source) == ""

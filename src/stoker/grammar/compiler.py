@@ -8,10 +8,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stoker.grammar.added_tokens import AddedTokens
 from stoker.grammar.gbnf import gbnf_to_lark, is_gbnf
-from stoker.grammar.literals import literal
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.translate import to_lark
 from stoker.messages import Grammar, Vocabulary
+from stoker.text.literals import literal
 from stoker.text.tokenizer import Tokenizer
 
 KEPT_GRAMMARS = 32

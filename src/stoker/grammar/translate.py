@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import llguidance
 
-from stoker.grammar.literals import literal
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema import unquoted
 from stoker.grammar.schema.nulls import remove_nulls
 from stoker.grammar.schema.rewrite import rewrite
 from stoker.messages import SCHEMA_OWNER, UNQUOTED, Grammar
+from stoker.text.literals import literal
 
 _LARK_PIECE = re.compile(r'%json\s*|"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
 

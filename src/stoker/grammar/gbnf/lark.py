@@ -13,7 +13,7 @@ from stoker.grammar.gbnf.nodes import (
     Rules,
     Token,
 )
-from stoker.grammar.literals import literal
+from stoker.text.literals import literal
 
 
 def write_lark(rules: Rules) -> str:

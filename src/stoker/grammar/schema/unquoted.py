@@ -2,12 +2,12 @@
 
 import json
 
-from stoker.grammar.literals import literal
 from stoker.grammar.protocol import Unusable
 from stoker.grammar.schema import leaves, patterns, reader
 from stoker.grammar.schema.leaves import Schema
 from stoker.grammar.schema.model import String, Values, term
 from stoker.grammar.schema.solver import Solver
+from stoker.text.literals import literal
 
 
 def terminal(schema: Schema) -> str:

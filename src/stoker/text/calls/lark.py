@@ -10,6 +10,7 @@ from stoker.messages import SCHEMA_OWNER, UNQUOTED
 from stoker.text.calls.schemas import ANY_STRING, COMBINING, Schema, listed, values_of
 from stoker.text.calls.signatures import Parameter
 from stoker.text.calls.tool import Tool, to_json
+from stoker.text.literals import literal
 
 MAX_CHARACTERS = 1_000_000
 # Those read to list the values of arguments that are bare strings, and the options of unions.
@@ -39,7 +40,7 @@ class Lark:
         """A tag that is one token is named by its id, since no string matches such a token."""
         pieces = filter(None, self._tags.split(text))
         return " ".join(
-            f"<[{self.tag_ids[p]}]>" if p in self.tag_ids else _quoted(p) for p in pieces
+            f"<[{self.tag_ids[p]}]>" if p in self.tag_ids else literal(p) for p in pieces
         )
 
     def either(self, options: Iterable[str]) -> str:
@@ -48,7 +49,7 @@ class Lark:
     def until(self, tag: str) -> str:
         """Any text, and then the tag."""
         if tag not in self.tag_ids:
-            return self._rule(f"[suffix={_quoted(tag)}]: /(?s:.*)/")
+            return self._rule(f"[suffix={literal(tag)}]: /(?s:.*)/")
         return f"{self._without(tag)}? {self.text(tag)}"
 
     def text_or(self, calls: str, opener: str, other_tags: Iterable[int]) -> str:
@@ -59,7 +60,7 @@ class Lark:
         if opener in self.tag_ids:
             return f"{before}{text} ({calls})?"
         # The lexer never goes back, so the opener must end the text's own lexeme.
-        quoted = _quoted(opener).removesuffix('"')
+        quoted = literal(opener).removesuffix('"')
         assert calls.startswith(quoted), calls
         return before + self.either([text, f'{self.until(opener)} "{calls.removeprefix(quoted)}'])
 
@@ -102,7 +103,7 @@ class Lark:
             if suffix in self.tag_ids:
                 self._known[known] = f"{value} {self.text(suffix)}"
             else:
-                self._known[known] = self._rule(f"[suffix={_quoted(suffix)}]: {value}")
+                self._known[known] = self._rule(f"[suffix={literal(suffix)}]: {value}")
         return self._known[known]
 
     def listed_value(self, tool: Tool, parameter: Parameter, suffix: str) -> str:
@@ -163,8 +164,8 @@ class Lark:
 
 
 def _owner(tool: Tool, key: str | None) -> str:
-    what = "parameters" if key is None else f"parameter {_quoted(key)}"
-    return f"the {what} of {_quoted(tool.name)}"
+    what = "parameters" if key is None else f"parameter {literal(key)}"
+    return f"the {what} of {literal(tool.name)}"
 
 
 def _too_large(limit: str) -> NoReturn:
@@ -182,7 +183,3 @@ def lists_arguments(tool: Tool) -> bool:
     required = schema.get("required")
     named = not isinstance(required, list) or all(str(key) in tool.properties for key in required)
     return named and not any(schema.get(key, False) is not False for key in others)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
