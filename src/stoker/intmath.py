@@ -1,0 +1,16 @@
+"""Integer division and rounding, for counts of blocks, tiles and bytes."""
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    """`value / divisor`, rounded up."""
+    return (value + divisor - 1) // divisor
+
+
+def round_up(value: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is at least `value`."""
+    return ceil_div(value, multiple) * multiple
+
+
+def round_down(value: int, multiple: int) -> int:
+    """The greatest multiple of `multiple` that is at most `value`."""
+    return value // multiple * multiple
