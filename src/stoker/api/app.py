@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -23,6 +24,7 @@ from stoker.api import (
 )
 from stoker.api.anthropic import routes as anthropic
 from stoker.api.anthropic.reply import error_body as anthropic_error
+from stoker.api.body import parse_fields
 from stoker.api.connection import OVERFLOW
 from stoker.api.prometheus import Exporter
 from stoker.api.responses import routes as responses
@@ -42,7 +44,7 @@ _STARTED = int(time.time())
 
 
 def _posted(
-    work: Callable[[Service, Admission, bytes, Headers], ASGIApp], *, queues: bool = False
+    work: Callable[[Service, Admission, Any, Headers], ASGIApp], *, queues: bool = False
 ) -> Handler:
     """A route whose parsing, templating and tokenizing stay off the event loop.
 
@@ -56,7 +58,9 @@ def _posted(
         if queues:
             service.engine.check_room()  # Before the body is read, so that a refusal costs little.
         async with service.bodies.read(request) as data:
-            admitting = service.engine.off_loop(lambda: work(service, admission, data, headers))
+            admitting = service.engine.off_loop(
+                lambda: work(service, admission, parse_fields(data), headers)
+            )
             reply = await wire.while_connected(admitting, request.receive)
         return lambda scope, receive, send: wire.while_connected(
             reply(scope, receive, send), receive

@@ -61,9 +61,13 @@ def _check_length(length: int) -> None:
         raise TooLarge(f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
 
 
-def parse(body: bytes, kind: type[T]) -> T:
-    """Null means absent, and unknown fields are ignored."""
-    fields = {key: value for key, value in _decode(body).items() if value is not None}
+def parse_fields(body: bytes) -> dict[str, Any]:
+    """Decode a JSON body into its top-level fields. A field that is null counts as absent."""
+    return {key: value for key, value in _decode(body).items() if value is not None}
+
+
+def parse(fields: Any, kind: type[T]) -> T:
+    """Convert the result of `parse_fields` to a request type."""
     return convert(fields, kind)
 
 

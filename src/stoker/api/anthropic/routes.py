@@ -9,12 +9,13 @@ from stoker.api import tokens
 from stoker.api.anthropic.reply import MessageReply
 from stoker.api.anthropic.request import read_request
 from stoker.api.anthropic.unsupported import check_edits, check_fields
-from stoker.api.body import convert, parse
+from stoker.api.body import convert
 from stoker.api.fields import OneChoice
 from stoker.api.nodes import Node
 from stoker.api.pictures import after_images
 from stoker.api.service import Service
 from stoker.api.turn import Turn
+from stoker.api.wire import Json
 from stoker.engine import checks
 from stoker.engine.admission import Admission
 from stoker.engine.request import Constraint
@@ -38,8 +39,8 @@ class Body(OneChoice, kw_only=True):
         return schemas + super()._constraints()
 
 
-def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
-    fields = Node(parse(data, dict[str, Any]), "")
+def admit(service: Service, admission: Admission, data: Json, headers: Headers) -> ASGIApp:
+    fields = Node(data, "")
     body = convert(fields.value, Body)
     service.check_model(body.model)
     body.check(headers)
@@ -65,8 +66,8 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
     return after_images(service, admission, conversation, body, finish)
 
 
-def count_tokens(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
-    fields = Node(parse(data, dict[str, Any]), "")
+def count_tokens(service: Service, admission: Admission, data: Json, headers: Headers) -> ASGIApp:
+    fields = Node(data, "")
     service.check_model(fields.get("model", str) or "")
     fields.value.pop("compaction", None)  # A count is of the messages as they were sent.
     check_fields(fields)

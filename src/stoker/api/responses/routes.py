@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from stoker.api import tokens
-from stoker.api.body import convert, parse
+from stoker.api.body import convert
 from stoker.api.fields import OneChoice, formats, refuse
 from stoker.api.nodes import Node
 from stoker.api.pictures import after_images
@@ -64,7 +64,7 @@ class Body(OneChoice, kw_only=True):
         return formats(given.value, given.where) + super()._constraints()
 
 
-def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
+def admit(service: Service, admission: Admission, data: Json, headers: Headers) -> ASGIApp:
     fields, asked = _read(service, Recall(service.responses, admission.facts.max_len), data)
     body = convert(fields.value, Body)
     body.check(headers)
@@ -98,7 +98,7 @@ def admit(service: Service, admission: Admission, data: bytes, headers: Headers)
     return after_images(service, admission, asked.conversation, options, finish)
 
 
-def count_tokens(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
+def count_tokens(service: Service, admission: Admission, data: Json, headers: Headers) -> ASGIApp:
     recall = Recall(service.responses, admission.facts.max_len, counting=True)
     fields, asked = _read(service, recall, data)
 
@@ -117,8 +117,8 @@ def count_tokens(service: Service, admission: Admission, data: bytes, headers: H
     )
 
 
-def _read(service: Service, recall: Recall, data: bytes) -> tuple[Node, Asked]:
-    fields = Node(parse(data, dict[str, Any]), "")
+def _read(service: Service, recall: Recall, data: Json) -> tuple[Node, Asked]:
+    fields = Node(data, "")
     service.check_model(fields.get("model", str) or "")
     check_fields(fields)
     return fields, read_request(fields, recall, sees=service.images is not None)
