@@ -8,9 +8,9 @@ from torch import Tensor
 
 from stoker.models.config import DecoderConfig
 from stoker.models.experts import Experts
+from stoker.models.interfaces import Model, MultiModalEncoder
 from stoker.models.layers import GatedMLP, Table
 from stoker.models.stages import divide
-from stoker.models.vision import Vision
 from stoker.ops.interface import Batch
 from stoker.weights.blueprint import Declared, Scope, Tie, Weight
 
@@ -64,7 +64,7 @@ class SandwichBlock(Block):
         return self.add(x, self.after_mlp(self._transform(x)))
 
 
-class Decoder:
+class Decoder(Model):
     """Embeddings, a stack of `layer(scope, index)` under `body`, and the output head.
 
     `layers` are those of this rank's stage.
@@ -105,8 +105,8 @@ class Decoder:
                 untie()
         self.weights, self._blocks = set(declared.weights), list(blocks)
         self.layers = self._staged(blocks)
-        self.vision: Vision | None = None
-        blueprint.spare.append(r".*\.rotary_emb\.\w+")
+        self.vision: MultiModalEncoder | None = None
+        blueprint.weight_map.ignore(r".*\.rotary_emb\.\w+")
 
     def embed(self, batch: Batch) -> Tensor:
         """Positions of pictures have no id, and only the first rank has their features."""

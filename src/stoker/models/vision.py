@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stoker.config import PAGE_TOKENS
 from stoker.models.config import BaseConfig, Count, Few, Width
+from stoker.models.interfaces import MultiModalEncoder
 from stoker.models.layers import LayerNorm, Linear
 from stoker.ops.interface import Batch, BlockTable, Cache, PagedKV
 from stoker.weights.blueprint import Scope
@@ -57,7 +58,7 @@ class _Block:
         return self.ops.add(x, self.down(self.ops.activate(self.up(self.before_mlp(x)), "gelu")))
 
 
-class Vision:
+class Vision(MultiModalEncoder):
     """`project` makes tokens of squares of `merged` patches a side, as [squares, patches, width].
 
     With `whole`, the decoder lets the tokens of a picture see each other in both directions.

@@ -14,6 +14,7 @@ from stoker.ops.interface import Layout, Ops
 from stoker.ops.interface.quantized import PANEL, Coding
 from stoker.weights.caches import LayerCache
 from stoker.weights.cutting import cut_coding
+from stoker.weights.names import WeightMap
 from stoker.weights.share import Cut, Shape, Share
 
 
@@ -74,10 +75,7 @@ class Blueprint:
     tensors: list[Weight] = field(default_factory=list)
     derived: list[Derived] = field(default_factory=list)
     caches: list[LayerCache] = field(default_factory=list)
-    # Patterns for tensors that a checkpoint may hold and the model does not need.
-    spare: list[str] = field(default_factory=list)
-    # Pairs of a declared prefix and another that a checkpoint may have in its place.
-    aliases: list[tuple[str, str]] = field(default_factory=list)
+    weight_map: WeightMap = field(default_factory=WeightMap)
     tie: Tie | None = None
     # What torch computed from the config alone. Its last bits depend on torch and the processor.
     tables: dict[str, Tensor] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from stoker.errors import CheckpointError
 from stoker.ops.interface.quantized import Coded
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.cutting import cut_coding
+from stoker.weights.names import WeightMap
 from stoker.weights.quantized.module import Module, Quantized, Scheme
 from stoker.weights.reading import CHUNK_BYTES, read_rows, read_whole, runs, size_of
 from stoker.weights.share import Cut, Shape
@@ -45,10 +46,12 @@ class Checkpoint:
     def __init__(
         self, stored: dict[str, Stored], blueprint: Blueprint, scheme: Scheme | None = None
     ) -> None:
+        weight_map = blueprint.weight_map
+        weight_map.ignore(_ATTENTION_SCALES)
         head = [f"{blueprint.tie.head}weight"] if blueprint.tie else []
-        modules = _modules(_unfused(stored), [*blueprint.shapes, *head], blueprint.aliases)
+        modules = _modules(_unfused(stored), [*blueprint.shapes, *head], weight_map)
         _settle_tie(modules, blueprint)
-        wanted, spare = blueprint.shapes, [*blueprint.spare, _ATTENTION_SCALES]
+        wanted = blueprint.shapes
         self.headers = stored
         self._quantized: dict[str, Quantized] = {}
         self._module_files: dict[str, set[Path]] = {}
@@ -61,11 +64,11 @@ class Checkpoint:
                     self._quantized[name], self._module_files[name] = found, files
         self._stored = {p + name: each for p, own in modules.items() for name, each in own.items()}
         if scheme:
-            spare = [*spare, _BESIDE_QUANTIZED]
-            self._drop_empty_biases(wanted, spare)
+            weight_map.ignore(_BESIDE_QUANTIZED)
+            self._drop_empty_biases(wanted, weight_map)
             self._drop_indexer_rotations()
         floats = {name: shape for name, shape in wanted.items() if name not in self._quantized}
-        _check(self._stored, floats, spare)
+        _check(self._stored, floats, weight_map)
         blueprint.codings = {name: each.coding for name, each in self._quantized.items()}
 
     def size(self, name: str, shape: Shape) -> int:
@@ -82,10 +85,10 @@ class Checkpoint:
         """Where a weight is stored. The scales of a quantized one may be in another shard."""
         return self._module_files.get(name) or {self._stored[name].path}
 
-    def _drop_empty_biases(self, wanted: dict[str, Shape], spare: list[str]) -> None:
+    def _drop_empty_biases(self, wanted: dict[str, Shape], weight_map: WeightMap) -> None:
         """Some quantizers write one for each linear or norm."""
         for name in [name for name in self._stored if name.endswith(".bias")]:
-            known = name in wanted or any(re.fullmatch(pattern, name) for pattern in spare)
+            known = name in wanted or weight_map.is_ignored(name)
             if known or self._stored[name].dtype not in FLOAT_BYTES:
                 continue
             if read_whole(self._stored.pop(name)).any():
@@ -187,16 +190,16 @@ def _settle_tie(modules: dict[str, dict[str, Stored]], blueprint: Blueprint) -> 
 
 
 def _modules(
-    stored: dict[str, Stored], wanted: list[str], aliases: list[tuple[str, str]]
+    stored: dict[str, Stored], wanted: list[str], weight_map: WeightMap
 ) -> dict[str, dict[str, Stored]]:
     """The tensors under each prefix, as the model spells it."""
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, tensor in stored.items():
         modules[_prefix(name)][name.rpartition(".")[2]] = tensor
     for prefix in dict.fromkeys(map(_prefix, wanted)):
-        others = (other + prefix[len(own) :] for own, other in aliases if prefix.startswith(own))
-        if prefix not in modules and (found := next((o for o in others if o in modules), None)):
-            modules[prefix] = modules.pop(found)
+        found = [stored for stored in weight_map.stored_names(prefix) if stored in modules]
+        if found and found[0] != prefix:
+            modules[prefix] = modules.pop(found[0])
     return modules
 
 
@@ -204,7 +207,7 @@ def _prefix(name: str) -> str:
     return name[: name.rfind(".") + 1]
 
 
-def _check(stored: dict[str, Stored], wanted: dict[str, Shape], spare: list[str]) -> None:
+def _check(stored: dict[str, Stored], wanted: dict[str, Shape], weight_map: WeightMap) -> None:
     present = {name: stored[name] for name in wanted if name in stored}
     problems = {
         "missing": [name for name in wanted if name not in stored],
@@ -219,9 +222,7 @@ def _check(stored: dict[str, Stored], wanted: dict[str, Shape], spare: list[str]
             if tensor.dtype not in FLOAT_BYTES
         ],
         "unexpected": [
-            name
-            for name in stored
-            if name not in wanted and not any(re.fullmatch(p, name) for p in spare)
+            name for name in stored if name not in wanted and not weight_map.is_ignored(name)
         ],
     }
     lines = []

@@ -19,5 +19,5 @@ def build(config: Config, root: Scope) -> Decoder:
         attention = LatentAttention(config, scope / "self_attn")
         return Block(config, scope, attention, config.mlp(scope / "mlp", index))
 
-    root.blueprint.spare.append(config.prediction_layer)
+    root.blueprint.weight_map.ignore(config.prediction_layer)
     return Decoder(config, root, layer)

@@ -37,26 +37,28 @@ class Config(BaseConfig, kw_only=True):
 
 
 def build(config: Config, root: Scope) -> Decoder:
-    # The second of each pair is how transformers holds it, and how some tools save it.
-    root.blueprint.aliases += [
-        ("language_model.model.", "model.language_model."),
-        ("language_model.lm_head.", "lm_head."),
-        ("vision_tower.vision_model.", "model.vision_tower.vision_model."),
-        ("vision_tower.vision_model.", "model.vision_tower."),
-        ("vision_tower.vision_model.", "vision_tower."),
-        ("multi_modal_projector.", "model.multi_modal_projector."),
-    ]
+    # The aliases are the names that transformers uses in memory, which some tools save.
+    weight_map = root.blueprint.weight_map
+    weight_map.add_aliases("language_model.model.", "model.language_model.")
+    weight_map.add_aliases("language_model.lm_head.", "lm_head.")
+    weight_map.add_aliases(
+        "vision_tower.vision_model.",
+        "model.vision_tower.vision_model.",
+        "model.vision_tower.",
+        "vision_tower.",
+    )
+    weight_map.add_aliases("multi_modal_projector.", "model.multi_modal_projector.")
     config.text_config.tie_word_embeddings |= bool(config.tie_word_embeddings)
     decoder, sizes = (
         gemma3_text.build(config.text_config, root / "language_model"),
         config.vision_config,
     )
     if sizes is None:
-        root.blueprint.spare.append(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
+        weight_map.ignore(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
         return decoder
 
     # SigLIP's pooling head, whose output Gemma does not use.
-    root.blueprint.spare.append(r"(model\.)?vision_tower\.(vision_model\.)?head\..*")
+    weight_map.ignore(r"(model\.)?vision_tower\.(vision_model\.)?head\..*")
     scope, shape = root / "multi_modal_projector", (sizes.hidden_size, decoder.width)
     norm = RMSNorm(scope / "mm_soft_emb_norm", sizes.hidden_size, sizes.layer_norm_eps, offset=1)
     (matrix,) = scope.derived("mm_input_projection_weight", shape, [shape[::-1]], lambda w: [w.T])

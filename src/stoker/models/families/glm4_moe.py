@@ -31,5 +31,5 @@ def build(config: Config, root: Scope) -> Decoder:
         )
         return Block(config, scope, attention, config.mlp(scope / "mlp", index))
 
-    root.blueprint.spare.append(config.prediction_layer)
+    root.blueprint.weight_map.ignore(config.prediction_layer)
     return Decoder(config, root, layer)

@@ -60,9 +60,9 @@ def build(config: Config, root: Scope) -> Decoder:
         if config.has_indexer(index):
             choose = Indexer(config, indexer)
         else:  # An override may share the indexers of a checkpoint that has one in every layer.
-            root.blueprint.spare.append(re.escape(indexer.prefix) + ".*")
+            root.blueprint.weight_map.ignore(re.escape(indexer.prefix) + ".*")
         attention = LatentAttention(config, scope / "self_attn", choose)
         return Block(config, scope, attention, config.mlp(scope / "mlp", index))
 
-    root.blueprint.spare.append(config.prediction_layer)
+    root.blueprint.weight_map.ignore(config.prediction_layer)
     return Decoder(config, root, layer)

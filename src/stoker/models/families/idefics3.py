@@ -45,7 +45,7 @@ def build(config: Config, root: Scope) -> Decoder:
     config.text_config.tie_word_embeddings = config.tie_word_embeddings
     decoder, sizes = llama.build(config.text_config, root, "model.text_model"), config.vision_config
     if sizes is None:
-        root.blueprint.spare.append(r"model\.(vision_model|connector)\..*")
+        root.blueprint.weight_map.ignore(r"model\.(vision_model|connector)\..*")
         return decoder
     scope, merged = root / "model" / "connector" / "modality_projection", config.scale_factor
     project = Linear(scope, {"proj": decoder.width}, sizes.hidden_size * merged**2, precise=True)

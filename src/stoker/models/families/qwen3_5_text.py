@@ -21,6 +21,6 @@ class Config(qwen3_next.Config, kw_only=True):
 
 def build(config: qwen3_next.Config, root: Scope, body: str = "model") -> Decoder:
     # A model that was loaded from a checkpoint with pictures is saved under the names it had there.
-    root.blueprint.aliases.append((f"{body}.", "model.language_model."))
-    root.blueprint.spare.append(r"model\.visual\..*")
+    root.blueprint.weight_map.add_aliases(f"{body}.", "model.language_model.")
+    root.blueprint.weight_map.ignore(r"model\.visual\..*")
     return qwen3_next.build(config, root, body, grouped=False)

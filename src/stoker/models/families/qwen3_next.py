@@ -44,5 +44,5 @@ def build(config: Config, root: Scope, body: str = "model", grouped: bool = True
     def layer(scope: Scope, index: int) -> Block:
         return Block(config, scope, mixer(scope, index), config.mlp(scope / "mlp", index))
 
-    root.blueprint.spare.append(r"mtp\..*")  # Multi-token prediction.
+    root.blueprint.weight_map.ignore(r"mtp\..*")  # Multi-token prediction.
     return Decoder(config, root, layer, body=body)

@@ -65,6 +65,4 @@ def guess_codings(scheme: Scheme, blueprint: Blueprint) -> dict[str, Coding]:
 
 def _spellings(name: str, blueprint: Blueprint) -> list[str]:
     """The names that a checkpoint may have for a weight's module."""
-    aliases = [(own, other) for own, other in blueprint.aliases if name.startswith(own)]
-    spellings = [name, *(other + name.removeprefix(own) for own, other in aliases)]
-    return [each.removesuffix(".weight") for each in spellings]
+    return [each.removesuffix(".weight") for each in blueprint.weight_map.stored_names(name)]
