@@ -11,7 +11,6 @@ from stoker.checkpoint.description import Json, parse
 from stoker.errors import CheckpointError
 from stoker.models import families
 from stoker.models.decoder import Decoder
-from stoker.models.interfaces import Model
 from stoker.models.overrides import check_overrides
 from stoker.setting_checks import fold
 from stoker.weights.blueprint import Blueprint, Scope
@@ -36,7 +35,7 @@ def numerics_versions(family: str) -> list[int]:
     return [NUMERICS_VERSION, import_module(f"{families.__name__}.{family}").NUMERICS_VERSION]
 
 
-def build(description: Json, blueprint: Blueprint, overrides: Json | None = None) -> Model:
+def build(description: Json, blueprint: Blueprint, overrides: Json | None = None) -> Decoder:
     """Construct the model that a config.json describes. Its weights are only declared.
 
     `overrides` are already in the description, and are refused if the model does not read them.
