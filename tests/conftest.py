@@ -36,6 +36,14 @@ print(find_model(ModelConfig(name="{REAL_MODEL}")))
 """
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--record-digests",
+        action="store_true",
+        help="Rewrite tests/surface/digests.json from what the server computes",
+    )
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Or every full collection would walk all of torch and transformers."""
