@@ -7,19 +7,19 @@ from collections.abc import Generator, Iterator
 from torch import Tensor
 
 from stoker.messages import Picture
-from stoker.models.vision import Vision
+from stoker.models.interfaces import MultiModalEncoder
 from stoker.scheduler.budget import QUIET_SECONDS, STREAMING_SECONDS
 from stoker.scheduler.sequence import Sequence, Span
 
 KEPT_TOKENS = 4096  # Of the latest pictures, for requests that miss the prefix cache.
 
 
-def cache_bytes(vision: Vision, width: int) -> int:
+def cache_bytes(vision: MultiModalEncoder, width: int) -> int:
     return 2 * max(KEPT_TOKENS, vision.tokens) * width * 4  # As much again may await its step.
 
 
 class Encoder:
-    def __init__(self, vision: Vision) -> None:
+    def __init__(self, vision: MultiModalEncoder) -> None:
         self._vision, self._most = vision, max(1, KEPT_TOKENS // vision.tokens)
         self.waiting: list[Sequence] = []  # For a picture that is being encoded, or is queued.
         # By salt too: how long a request takes must not tell what another tenant has sent.

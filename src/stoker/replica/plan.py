@@ -6,7 +6,7 @@ from stoker.config import Config, Dtype
 from stoker.errors import UsageError, WillNotFit
 from stoker.logs import size
 from stoker.messages import MemoryPlan
-from stoker.models.decoder import Decoder
+from stoker.models.interfaces import Model
 from stoker.replica.encoder import cache_bytes
 from stoker.replica.pools import Pools, total
 from stoker.scheduler.budget import QUIET_SECONDS
@@ -23,7 +23,7 @@ DEVICE_UTILIZATION = 0.92  # An accelerator has no other users.
 
 
 def plan_memory(
-    config: Config, model: Decoder, blueprints: list[Blueprint], memory: int
+    config: Config, model: Model, blueprints: list[Blueprint], memory: int
 ) -> MemoryPlan:
     """The first blueprint is the served model's, and a second is its draft's."""
     blueprint, dtype = blueprints[0], blueprints[0].dtype
@@ -103,11 +103,11 @@ def plan_memory(
     )
 
 
-def least_step(model: Decoder) -> int:
+def least_step(model: Model) -> int:
     return max(MIN_STEP_TOKENS, model.vision.tokens if model.vision and model.vision.whole else 0)
 
 
-def _default_step(config: Config, model: Decoder) -> int:
+def _default_step(config: Config, model: Model) -> int:
     if not model.ops.card.is_host:
         return DEVICE_STEP_TOKENS
     if config.device.memory:  # Not this machine's cores.
@@ -119,7 +119,7 @@ def _default_step(config: Config, model: Decoder) -> int:
     return min(DEFAULT_STEP_TOKENS, -(-wanted // MIN_STEP_TOKENS) * MIN_STEP_TOKENS)
 
 
-def _wanted_length(config: Config, model: Decoder) -> int:
+def _wanted_length(config: Config, model: Model) -> int:
     wanted, model_len = config.model.max_len, model.max_len
     if not isinstance(wanted, int):
         return model_len
@@ -138,7 +138,7 @@ def _wanted_length(config: Config, model: Decoder) -> int:
     return wanted
 
 
-def _activations(config: Config, model: Decoder, blueprint: Blueprint) -> Callable[[int], int]:
+def _activations(config: Config, model: Model, blueprint: Blueprint) -> Callable[[int], int]:
     """Bytes, by the tokens in a step."""
     products = max((sum(weight.shape) for weight in model.use), default=0)
     mixing = max(3 * cache.query_width for cache in blueprint.caches)

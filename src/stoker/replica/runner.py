@@ -10,7 +10,7 @@ from msgspec import structs
 from torch import Tensor
 
 from stoker.messages import MemoryPlan
-from stoker.models.decoder import Decoder
+from stoker.models.interfaces import Model
 from stoker.pulse import Phase
 from stoker.replica.inputs import Inputs, Shape
 from stoker.replica.orders import Bid, Embed, Forward, Lend, Logits, Order
@@ -25,7 +25,7 @@ class Runner:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         plan: MemoryPlan,
         max_rows: int,
         eager: bool,

@@ -17,7 +17,7 @@ from stoker.control import Checksums, Post
 from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.logs import size
 from stoker.messages import MemoryPlan, ModelFacts
-from stoker.models.decoder import Decoder
+from stoker.models.interfaces import Model
 from stoker.ops import open_device
 from stoker.ops.cards.accelerator import RELEASE_SECONDS, Accelerator
 from stoker.pulse import Pulse
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
-    model: Decoder
+    model: Model
     blueprint: Blueprint
     scheme: Scheme | None
     description: Json
@@ -61,7 +61,7 @@ class Prepared:
     crowded: bool
 
     @property
-    def model(self) -> Decoder:
+    def model(self) -> Model:
         return self.parts[0].model
 
     @property
