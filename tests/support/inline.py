@@ -15,6 +15,7 @@ from stoker.replica.startup import prepare
 
 def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, threads=2, **more):
     connection = more.pop("connection", None)  # To a store.
+    draft_cost = more.pop("draft_cost", None)
     config = Config(
         model=ModelConfig(
             name=str(folder),
@@ -46,7 +47,10 @@ def load_replica(folder, *, dtype=None, chunk=None, seqs=128, kernels=None, thre
     prepared.open_caches(pulse)
     if transfers := prepared.transfers([digest]):
         transfers.connect(connection)
-    return prepared.lead(pulse, transfers=transfers)
+    replica = prepared.lead(pulse, transfers=transfers)
+    if draft_cost is not None:
+        replica._drafter.cost = draft_cost
+    return replica
 
 
 def submit(number, prompt, salt=None, pictures=(), **sampling):
