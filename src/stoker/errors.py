@@ -1,8 +1,11 @@
-"""Failures that say what happened, with the numbers, and what to do next."""
+"""Stoker's exceptions. Each message says what happened, with the numbers, and what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class StokerError(Exception):
-    """A failure that its reader can act on. It is shown as it is, with no traceback."""
+    """An error that the user can act on. It is shown without a traceback."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause} {remedy}".strip())
@@ -17,11 +20,14 @@ class CheckpointError(StokerError):
 
 
 class WillNotFit(StokerError):
-    """Raised by arithmetic, before any weight is read."""
+    """The model and its KV cache do not fit in memory. Raised before any weight is read."""
 
 
 class RequestError(StokerError):
-    """Ends one request and no other. `param` names the field at fault."""
+    """An error that fails one request only. `param` names the field at fault.
+
+    Each subclass sets the HTTP status, and may set the `type` of the error body.
+    """
 
     status = 400
     kind = "BadRequestError"
@@ -32,50 +38,85 @@ class RequestError(StokerError):
 
 
 class MalformedRequest(RequestError):
+    """The body is not valid JSON, or does not match the route's schema."""
+
     kind = "Bad Request"
 
 
 class ContextExceeded(RequestError):
-    pass
+    """The prompt and the requested output are longer than `max_model_len`."""
 
 
 class Unauthorized(RequestError):
+    """The API key is missing or wrong."""
+
     status = 401
 
 
 class Forbidden(RequestError):
+    """The request's origin or host is not allowed."""
+
     status = 403
     kind = "PermissionDeniedError"
 
 
 class NotFound(RequestError):
+    """The route, the model or the stored response does not exist."""
+
     status = 404
     kind = "NotFoundError"
 
 
 class WrongMethod(RequestError):
+    """The route does not take this HTTP method."""
+
     status = 405
 
 
 class TimedOut(RequestError):
+    """The client was too slow to send its request."""
+
     status = 408
 
 
 class TooLarge(RequestError):
+    """The request is over a size limit."""
+
     status = 413
 
 
 class HeadersTooLarge(RequestError):
+    """The request's headers are over the size limit."""
+
     status = 431
 
 
 class GenerationFailed(RequestError):
+    """The server accepted the request, but could not finish it."""
+
     status = 500
     kind = "InternalServerError"
 
 
 class Unavailable(RequestError):
-    """The same request may succeed later."""
+    """The server is overloaded, starting or stopping. The same request may succeed later."""
 
     status = 503
     kind = "ServiceUnavailableError"
+
+
+class InvalidArgument(StokerError, ValueError):
+    """A bad argument to the Python API. It is a ValueError, which vLLM's users catch."""
+
+
+@contextmanager
+def as_invalid_argument(prefix: str = "") -> Iterator[None]:
+    """Re-raise errors about a request or a flag as `InvalidArgument`, for the Python API."""
+    try:
+        yield
+    except Unavailable:
+        raise
+    except (RequestError, UsageError) as error:
+        # Drop the traceback: a notebook keeps its last exception, and these frames would keep the
+        # input processor's helper processes alive.
+        raise InvalidArgument(f"{prefix}{error.with_traceback(None)}") from None

@@ -4,17 +4,17 @@ import shlex
 
 import pytest
 
-from stoker.cli.resolve import resolve
+from stoker.args.resolve import resolve
 from stoker.config import Config
 from stoker.errors import UsageError
 
 
 def config_of(line: str, **environ: str) -> Config:
-    return resolve(shlex.split(line), environ)[0]
+    return resolve(shlex.split(line), environ).config
 
 
 def notices_of(line: str, **environ: str) -> list[str]:
-    return resolve(shlex.split(line), environ)[1]
+    return resolve(shlex.split(line), environ).notices
 
 
 def error_of(line: str, **environ: str) -> str:

@@ -4,9 +4,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from stoker.cli.flags import FLAGS, GROUPS
-from stoker.cli.rows import Flag
-from stoker.cli.variables import VARIABLES
+from stoker.args.base import Flag
+from stoker.args.envs import ENV_VARS
+from stoker.args.flags import FLAGS, GROUPS
 from stoker.config import Config, HttpConfig, ModelConfig, Secret, TlsConfig
 from tests.cli.lines import config_of, error_of, notices_of
 
@@ -24,7 +24,7 @@ def fields_of(struct: type, prefix: str = "") -> set[str]:
 
 
 def test_the_tables_set_only_fields_that_exist() -> None:
-    targets = {row.sets for row in (*FLAGS, *VARIABLES) if row.sets}
+    targets = {row.config_path for row in (*FLAGS, *ENV_VARS) if row.config_path}
     assert {
         path
         for path in targets
@@ -33,14 +33,14 @@ def test_the_tables_set_only_fields_that_exist() -> None:
 
 
 def test_no_name_is_used_twice() -> None:
-    names = [name for row in (*FLAGS, *VARIABLES) for name in row.names]
+    names = [name for row in (*FLAGS, *ENV_VARS) for name in row.names]
     assert len(names) == len(set(names))
 
 
 def test_the_manual_names_exactly_the_flags_and_variables_in_the_tables() -> None:
     manual = (Path(__file__).parents[2] / "docs" / "flags.md").read_text(encoding="utf-8")
     named = set(re.findall(r"`(-[\w-]+|[A-Z][A-Z\d_]+)", manual))
-    known = {name for row in (*FLAGS, *VARIABLES) for name in row.names}
+    known = {name for row in (*FLAGS, *ENV_VARS) for name in row.names}
     assert known - named == set()
     listed = set(re.findall(r"^\| `(--[\w-]+|(?:VLLM|STOKER)_\w+)", manual, re.MULTILINE))
     assert listed - known == set()
@@ -190,7 +190,7 @@ def test_neutral_values_of_refused_flags_pass_in_silence() -> None:
 
 @pytest.mark.parametrize("flag", GROUPS["ignored"], ids=lambda flag: flag.name)
 def test_an_ignored_flag_changes_nothing_and_logs_one_line(flag: Flag) -> None:
-    value = "" if flag.kind.takes == "switch" else "{}" if flag.kind.json else "2"
+    value = "" if flag.kind.arity == "switch" else "{}" if flag.kind.is_json else "2"
     assert config_of(f"m {flag.name} {value}") == BARE
     [notice] = notices_of(f"m {flag.name} {value}")
     assert notice.startswith(f"{flag.name} is ignored")
@@ -201,9 +201,14 @@ def test_a_changed_value_is_announced() -> None:
     assert notices_of("m --block-size 32") == []
 
 
+def test_a_chat_template_in_another_encoding_is_refused_by_name(tmp_path: Path) -> None:
+    (tmp_path / "file").write_text("{{ 1 }}", encoding="utf-16")
+    assert "not UTF-8" in error_of(f"m --chat-template {tmp_path}/file")
+
+
 def test_files_are_read_or_checked(tmp_path: Path) -> None:
     file = tmp_path / "file"
-    file.write_bytes("{{ 'é' }}\r\n".encode("utf-16"))
+    file.write_bytes("{{ 'é' }}\r\n".encode("utf-8-sig"))
     assert config_of(f"m --chat-template {file}").chat.template == "{{ 'é' }}\n"
     assert config_of(f"m --ssl-certfile {file}").http.tls == TlsConfig(certfile=str(file))
     assert error_of(f"m --ssl-keyfile {file}") == "--ssl-keyfile needs --ssl-certfile."

@@ -8,9 +8,9 @@ from unittest.mock import Mock
 import pytest
 
 from stoker import __version__
-from stoker.cli.flags import FLAGS
-from stoker.cli.main import UNBUILT_COMMANDS, main
-from stoker.cli.variables import VARIABLES
+from stoker.args.envs import ENV_VARS
+from stoker.args.flags import FLAGS
+from stoker.cli.main import UNSUPPORTED_COMMANDS, main
 from stoker.errors import WillNotFit
 from stoker.store.directory import FOLDER
 
@@ -60,12 +60,12 @@ def test_a_broken_pipe_that_is_not_stdout_is_not_hidden(serve: Mock) -> None:
 
 def test_bench_serve_gets_the_words_that_follow(monkeypatch: pytest.MonkeyPatch) -> None:
     bench = Mock(return_value=3)
-    monkeypatch.setitem(sys.modules, "stoker.cli.bench", SimpleNamespace(main=bench))
+    monkeypatch.setattr("stoker.cli.bench.main", bench)
     assert main(["bench", "serve", "--help"]) == 3
     bench.assert_called_once_with(["--help"])
 
 
-@pytest.mark.parametrize("command", UNBUILT_COMMANDS)
+@pytest.mark.parametrize("command", UNSUPPORTED_COMMANDS)
 def test_unbuilt_commands_are_refused_by_name(command: str, capsys: Capture) -> None:
     assert main(command.split()) == 2
     assert f"`stoker {command}` is not supported" in capsys.readouterr().err
@@ -85,7 +85,7 @@ def test_help_topics(capsys: Capture) -> None:
 
     assert len(shown("--no-such-flag", "--help").splitlines()) < 35
     everything = shown("--help=all")
-    assert all(row.name in everything for row in (*FLAGS, *VARIABLES))
+    assert all(row.name in everything for row in (*FLAGS, *ENV_VARS))
     assert "--ssl-keyfile" in shown("--help=security")
     assert "--port" not in shown("--help=security")
     assert "--max-lora-rank" in shown("--help=LoRA")

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from stoker.cli import speculation
-from stoker.cli.flags import FLAGS, GROUPS
-from stoker.cli.json_keys import SCHEMAS
+from stoker.args import speculative
+from stoker.args.flags import FLAGS, GROUPS
+from stoker.args.json_keys import SCHEMAS
 from stoker.config import GrammarConfig, Secret
 from stoker.engine.defaults import Knobs
 from stoker.engine.generation_config import Processors
@@ -15,7 +15,7 @@ from stoker.models.rope import Rope
 from tests.cli.lines import config_of, error_of, notices_of
 
 KEY = "s3cr3t"
-JSON_FLAGS = [flag.name for flag in FLAGS if flag.kind.json]
+JSON_FLAGS = [flag.name for flag in FLAGS if flag.kind.is_json]
 
 
 @pytest.fixture
@@ -146,7 +146,7 @@ def test_an_unexpanded_key_in_the_environment_is_refused():
             "enable_chunked_prefill",
         ),
         ("hf-overrides: {max_model_len: 8}", "does not set the flag --max-model-len"),
-        ("hf-overrides: {rope_theta: 9}\nrope-theta: 8", "overrules the key rope_theta"),
+        ("hf-overrides: {rope_theta: 9}\nrope-theta: 8", "overrides the key rope_theta"),
         (
             "default-chat-template-kwargs:\n  enable_thinking:",
             "line 2: enable_thinking has no value",
@@ -191,7 +191,7 @@ def test_what_only_resembles_a_mistake_is_read(file):
             {"max_new_tokens", "eos_token_id", *Processors.__struct_fields__},
         ),
         ("--rope-scaling", Rope, {"type"}),
-        ("--speculative-config", speculation._Given, set()),
+        ("--speculative-config", speculative._SpeculativeKeys, set()),
         (
             "--structured-outputs-config",
             GrammarConfig,

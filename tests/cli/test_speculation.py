@@ -22,7 +22,7 @@ def test_spellings(flags, expected):
 def test_a_method_that_stoker_lacks_only_costs_speed():
     line = "m --spec-method eagle --spec-model head"
     assert config_of(line).speculation is None
-    assert "without speculation" in notices_of(line)[0]
+    assert "without speculative decoding" in notices_of(line)[0]
 
 
 def test_bad_values_are_named():

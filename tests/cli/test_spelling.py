@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.cli.flags import DEFAULT_MODEL, FLAGS
-from stoker.cli.resolve import resolve
+from stoker.args.flags import DEFAULT_MODEL, FLAGS
+from stoker.args.resolve import resolve
 from stoker.errors import UsageError
 from tests.cli.lines import config_of, error_of, notices_of
 
@@ -92,7 +92,7 @@ def test_none_and_empty_leave_a_flag_unset() -> None:
 def test_where_the_model_comes_from() -> None:
     assert config_of("").model.name == DEFAULT_MODEL
     assert "stoker serve MODEL" in notices_of("--model m")[0]
-    assert resolve(["--model", "m"], {}, expect_model_flag=True)[1] == []
+    assert resolve(["--model", "m"], {}, expect_model_flag=True).notices == []
 
 
 @pytest.mark.parametrize(
@@ -106,10 +106,10 @@ def test_where_the_model_comes_from() -> None:
         ("m --port --seed 1", "--port needs a value"),
         ("m --port.a 1", "--port takes no dotted keys"),
         ("m '--port 1'", "--port is joined to its value"),
-        ("m --port 1 2", "Unexpected word 2 after --port"),
+        ("m --port 1 2", "Unexpected argument 2 after --port"),
         ("m --api-key = k", "no spaces"),
         ("a b", "More than one model"),
-        ("''", "expected a hub id or a folder"),
+        ("''", "expected a Hugging Face model id or a directory"),
         ("--served-model-name x m", "Put the model first"),
         ("m --hf-overrides.a..b 1", "empty part"),
     ],
@@ -129,7 +129,7 @@ ENDINGS = st.sampled_from(["", "=", ".", ".a", ".a+", ".a.b=1", "=nan", "=[", "=
 )
 def test_any_words_give_a_config_or_a_usage_error(words: list[str]) -> None:
     try:
-        config, _ = resolve(words, {})
+        config = resolve(words, {}).config
     except UsageError:
         return
     assert config.model.name

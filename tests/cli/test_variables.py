@@ -33,7 +33,7 @@ def test_the_pool_size_variable_wins_over_its_flag_and_says_so() -> None:
     assert config_of(line, VLLM_CPU_KVCACHE_SPACE="4").cache.size_bytes == 4 << 30
     assert config_of(line, VLLM_CPU_KVCACHE_SPACE="0").cache.size_bytes == 1 << 30
     assert notices_of(line, VLLM_CPU_KVCACHE_SPACE="4") == [
-        "--kv-cache-memory-bytes is ignored: VLLM_CPU_KVCACHE_SPACE sizes the KV pool."
+        "--kv-cache-memory-bytes is ignored: VLLM_CPU_KVCACHE_SPACE sizes the KV cache."
     ]
 
 

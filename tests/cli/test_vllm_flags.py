@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from stoker.cli import run_batch
-from stoker.cli.keywords import resolve_keywords
-from stoker.cli.resolve import resolve
-from stoker.cli.spelling import look_up
+from stoker.args.flags import CHECK_FLAGS, INPUT_FILE, JSON_OUTPUT, OUTPUT_FILE, RUN_BATCH_FLAGS
+from stoker.args.keywords import resolve_keywords
+from stoker.args.parser import SERVE_PARSER
+from stoker.args.resolve import resolve
 from stoker.errors import UsageError
 from tests.cli.lines import config_of, error_of, notices_of
 
@@ -24,12 +24,12 @@ def test_every_name_is_known_and_takes_the_same_shape_of_value():
     assert len(VLLM) == 316
     for names, shape, _ in VLLM:
         for name in names:
-            flag = look_up(name, None).flag
+            flag = SERVE_PARSER.find(name).flag
             assert name in flag.names  # And not only a prefix of another.
-            assert flag.kind.takes == shape.replace("json", "one"), name
-            assert flag.kind.json or shape != "json", name
+            assert flag.kind.arity == shape.replace("json", "one"), name
+            assert flag.kind.is_json or shape != "json", name
         if shape == "switch":
-            assert look_up(f"--no-{names[0][2:]}", None).negated
+            assert SERVE_PARSER.find(f"--no-{names[0][2:]}").is_negated
 
 
 def typed(name, shape, value):
@@ -46,7 +46,7 @@ def test_vllms_defaults_are_accepted_as_flags_and_as_keywords():
     keywords = {names[0][2:].replace("-", "_"): default for names, _, default in settings}
     keywords |= {"offload_params": set(), "model_weights": "", "mamba_config": {}}
     keywords |= {"enable_mm_processor_stats": False}
-    assert resolve(words, {})[0].model == resolve_keywords(keywords, {})[0].model
+    assert resolve(words, {}).config.model == resolve_keywords(keywords, {})[0].model
 
 
 @pytest.mark.parametrize(
@@ -115,10 +115,22 @@ def test_rounding_to_fp8_is_refused_for_w8a8():
     assert "w8a8" in error_of("m -q fp8_per_tensor")
 
 
-def test_the_flags_of_run_batch():
-    words = "-i a --output_file=b --url 0.0.0.0 --output_tmp_dir=/t --no-enable-metrics --seed 1"
-    rest, source, target, notices = run_batch.split_own_flags(words.split())
-    assert (rest, source, target) == (["--seed", "1"], "a", "b")
+@pytest.mark.parametrize("files", ["-i a --output_file=b", "--input a --output b", "-i=a -o b"])
+def test_the_flags_of_run_batch(files):
+    line = f"m {files} --url 0.0.0.0 --output_tmp_dir=/t --no-enable-metrics --seed 1"
+    config, notices, values = resolve(line.split(), {}, command_flags=RUN_BATCH_FLAGS)
+    assert (config, values[INPUT_FILE], values[OUTPUT_FILE]) == (config_of("m --seed 1"), "a", "b")
     assert [notice.split()[0] for notice in notices] == ["--url", "--output-tmp-dir"]
     with pytest.raises(UsageError, match="--enable-metrics is not supported"):
-        run_batch.split_own_flags(["-i", "a", "-o", "b", "--enable_metrics"])
+        resolve([*line.split(), "--enable_metrics"], {}, command_flags=RUN_BATCH_FLAGS)
+
+
+@pytest.mark.parametrize("size", ["--device-memory 80G", "--device_memory=80GiB"])
+def test_the_flags_of_check(size):
+    config, _, values = resolve(f"--json m {size}".split(), {}, command_flags=CHECK_FLAGS)
+    assert (config.device.memory, values[JSON_OUTPUT]) == (80 << 30, True)
+
+
+def test_serve_takes_no_flag_of_another_command():
+    assert "Unknown flag --json" in error_of("m --json")
+    assert "Unknown flag --input-file" in error_of("m --input-file a")

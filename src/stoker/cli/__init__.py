@@ -1,1 +1,1 @@
-"""The commands. vLLM's spellings become one frozen Config here and nowhere else."""
+"""The `stoker` commands, one module each. `stoker.args` turns their flags into a Config."""

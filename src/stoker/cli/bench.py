@@ -21,7 +21,7 @@ from stoker.bench.options import (
     Target,
 )
 from stoker.cli import bench_flags as flags
-from stoker.cli.arguments import api_key, check_address
+from stoker.cli.command_parser import check_server_url, read_api_key
 from stoker.config import Secret
 from stoker.errors import UsageError
 
@@ -95,7 +95,7 @@ def _url(args: Namespace, chat: bool) -> str:
     if route.startswith("/v1/"):
         base = base.removesuffix("/v1")  # The form that OpenAI's clients take.
     usage = "Write --base-url http://HOST:PORT, or --host HOST --port PORT."
-    check_address(base + route, "--base-url", usage, "Use OPENAI_API_KEY or --header.")
+    check_server_url(base + route, "--base-url", usage, "Use OPENAI_API_KEY or --header.")
     path = urlsplit(base + route).path.rstrip("/")
     if path.endswith("/completions") and path.endswith("/chat/completions") != chat:
         raise UsageError(
@@ -107,7 +107,7 @@ def _url(args: Namespace, chat: bool) -> str:
 
 def _headers(pairs: list[str]) -> dict[str, Secret]:
     headers = {}
-    if key := api_key():
+    if key := read_api_key():
         headers["Authorization"] = Secret(f"Bearer {key}")
     for number, pair in enumerate(pairs, 1):
         name, equals, value = (part.strip() for part in pair.partition("="))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.cli.arguments import Parser
+from stoker.cli.command_parser import CommandParser
 
 BACKENDS = ("openai", "vllm", "openai-chat")
 DATA_SETS = ("random", "prefix_repetition", "sharegpt", "custom")
@@ -25,7 +25,7 @@ SAMPLING = (
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = Parser(
+    parser = CommandParser(
         prog="stoker bench serve",
         usage="%(prog)s [flags]",
         description="Measure the throughput and latency of any OpenAI-compatible server. "
@@ -34,7 +34,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for add_group in (_target, _load, _data, _sampling, _report):
         add_group(parser)
     stray = "Name the model with --model, and quote values that hold spaces."
-    return parser.read(argv, stray, {"--api-key": "Put the key in OPENAI_API_KEY."})
+    return parser.parse(argv, stray, {"--api-key": "Put the key in OPENAI_API_KEY."})
 
 
 def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:

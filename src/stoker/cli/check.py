@@ -1,55 +1,39 @@
-"""`stoker check`: the pre-flight checks and the memory plan, without serving."""
+"""`stoker check`: run the preflight checks and print the memory plan, without serving."""
 
 import msgspec
 
-from stoker.cli.numbers import integer
-from stoker.cli.rows import BadValue
+from stoker.args.flags import CHECK_FLAGS, JSON_OUTPUT
+from stoker.cli.help import find_help_topic, format_command_help
+from stoker.cli.serve import configure
 from stoker.config import Config
-from stoker.errors import UsageError
 from stoker.logs import size
 from stoker.messages import MemoryPlan
 
-HELP = """\
+DESCRIPTION = """\
 Usage: stoker check MODEL [--json] [--device-memory SIZE] [flags of stoker serve]
 
-Runs what stoker serve runs before it reads a weight, and prints the memory plan. It needs only the
-model's config.json, says what it could not check, and downloads no weights.
-
-  --json                 Print JSON
-  --device-memory SIZE   Plan for a device of this size, such as 80G"""
+Runs the checks that stoker serve runs before it loads weights, and prints the memory plan. It needs
+only the model's config.json, says what it could not check, and downloads no weights."""
 
 FORMAT_VERSION = 1
 
 
-def split_own_flags(words: list[str]) -> tuple[list[str], bool, int | None]:
-    """The words that `serve` would take, whether to print JSON, and the device's memory."""
-    rest, as_json, memory = [], False, None
-    remaining = iter(words)
-    for word in remaining:
-        name, attached, value = word.partition("=")
-        if name == "--json":
-            as_json = True
-        elif name.replace("_", "-") == "--device-memory":
-            value = value if attached else next(remaining, "")
-            try:
-                memory = integer(1 << 20).read(value.removesuffix("B").removesuffix("i"))
-            except BadValue as error:
-                raise UsageError(f"--device-memory: {error}", "Give a size such as 80G.") from None
-        else:
-            rest.append(word)
-    return rest, as_json, memory
+def main(argv: list[str]) -> int:
+    if not argv or find_help_topic(argv) is not None:
+        print(format_command_help(DESCRIPTION, CHECK_FLAGS))
+        return 0
+    args = configure(argv, command_flags=CHECK_FLAGS)
 
-
-def run(config: Config, as_json: bool, memory: int | None) -> int:
     from stoker.supervisor.check import check
 
-    device = msgspec.structs.replace(config.device, memory=memory)
-    plan, checks = check(msgspec.structs.replace(config, device=device))
-    print((_json if as_json else _table)(config, plan, checks))
+    plan, checks = check(args.config)
+    format_report = _format_json if args.values.get(JSON_OUTPUT) else _format_table
+    print(format_report(args.config, plan, checks))
     return 0
 
 
-def _parts(plan: MemoryPlan) -> dict[str, int]:
+def _memory_by_use(plan: MemoryPlan) -> dict[str, int]:
+    """Return one rank's memory in bytes, by the column or key that shows it."""
     return {
         "weights": plan.weights,
         "cache": plan.cache,
@@ -60,8 +44,8 @@ def _parts(plan: MemoryPlan) -> dict[str, int]:
     }
 
 
-def _json(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
-    sizes = {f"{name}_bytes": count for name, count in _parts(plan).items()}
+def _format_json(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
+    sizes = {f"{name}_bytes": count for name, count in _memory_by_use(plan).items()}
     report = {
         "format_version": FORMAT_VERSION,
         "model": config.model.name,
@@ -80,25 +64,24 @@ def _json(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
     return msgspec.json.format(msgspec.json.encode(report)).decode()
 
 
-def _table(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
-    parts, model, last = _parts(plan), config.model.name, config.parallel.ranks - 1
-    ranks = f"0-{last}" if last else "0"
+def _format_table(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
+    parts = _memory_by_use(plan)
+    last_rank = config.parallel.ranks - 1
+    ranks = f"0-{last_rank}" if last_rank else "0"
+    precision = plan.quantization or plan.dtype
+    capacity = f"The KV cache holds {plan.cache_tokens:,} tokens at {plan.token_bytes:,} bytes each"
+    if plan.fixed_bytes:
+        capacity += f", and {size(plan.fixed_bytes)} more for each request"
     return "\n".join(
         [
-            f"{model}: {plan.parameters:,} parameters in {plan.quantization or plan.dtype}",
+            f"{config.model.name}: {plan.parameters:,} parameters in {precision}",
             "",
             *(f"  {name:<24}{result}" for name, result in checks.items()),
             "",
             "  rank" + "".join(f"{name:>13}" for name in parts),
             f"{ranks:>6}" + "".join(f"{size(count):>13}" for count in parts.values()),
             "",
-            f"The cache holds {plan.cache_tokens:,} tokens at {plan.token_bytes:,} bytes each"
-            + (
-                f", and {size(plan.fixed_bytes)} more for each request. "
-                if plan.fixed_bytes
-                else ". "
-            )
-            + f"Full-length requests ({plan.max_len:,} tokens) that fit at once: "
-            f"{plan.full_requests:,}.",
+            f"{capacity}.",
+            f"Maximum concurrency for {plan.max_len:,} tokens per request: {plan.full_requests:,}.",
         ]
     )

@@ -1,66 +1,80 @@
-"""The commands and their exit statuses. Each imports what it needs only when it runs."""
+"""Dispatches to a command, and turns its outcome into an exit status.
+
+A command's module is imported only when it runs, so that `--help` is quick.
+"""
 
 import logging
 import os
 import select
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from stoker import __version__
-from stoker.cli.wording import name_in, suggestion
+from stoker.args.error_text import did_you_mean, leading_name
 from stoker.errors import StokerError, UsageError
-
-if TYPE_CHECKING:
-    from stoker.config import Config
 
 OVERVIEW = """\
 Stoker: an LLM server that takes vLLM's command lines and clients.
 
 Usage:
-  stoker serve MODEL [flags]   Serve a hub id or a folder over the OpenAI API
+  stoker serve MODEL [flags]   Serve a Hugging Face model or a directory over the OpenAI API
   stoker check MODEL [flags]   Check a model and print its memory plan, without serving
   stoker chat [flags]          Chat with a running server
-  stoker complete [flags]      Have a running server continue a text
+  stoker complete [flags]      Get completions from a running server
   stoker run-batch [flags]     Run a file of requests, and resume if interrupted
-  stoker bench serve [flags]   Measure a running server
+  stoker bench serve [flags]   Benchmark a running server
   stoker store VERB DIR        Show, verify or prune a KV store
   stoker collect-env           Print what a bug report needs
   stoker --version
 
 Add --help to a command to see its flags."""
 
-_USE_BENCH_SERVE = "Start `stoker serve MODEL` and measure it with `stoker bench serve`."
-UNBUILT_COMMANDS = {
+COMMANDS = (
+    "serve",
+    "check",
+    "chat",
+    "complete",
+    "run-batch",
+    "bench serve",
+    "store",
+    "collect-env",
+)
+_USE_BENCH_SERVE = "Start `stoker serve MODEL` and benchmark it with `stoker bench serve`."
+UNSUPPORTED_COMMANDS = {
     "bench latency": _USE_BENCH_SERVE,
     "bench throughput": _USE_BENCH_SERVE,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `stoker` command, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     runs_engine = words[:1] in (["serve"], ["run-batch"])
-    run = _with_log_relay if runs_engine else _exit_status
+    run = _run_with_log_relay if runs_engine else _run_command
     return run(lambda: _dispatch(words))
 
 
 def api_server_main(argv: Sequence[str] | None = None) -> int:
+    """Run `python -m stoker.entrypoints.openai.api_server`, which is `serve` with `--model`."""
+    from stoker.cli import serve
+
     words = list(sys.argv[1:] if argv is None else argv)
-    return _with_log_relay(lambda: _serve(words, expect_model_flag=True))
+    return _run_with_log_relay(lambda: serve.main(words, expect_model_flag=True))
 
 
-def _with_log_relay(command: Callable[[], int]) -> int:
+def _run_with_log_relay(command: Callable[[], int]) -> int:
     from stoker import logs
 
     with logs.relayed():
-        return _exit_status(command)
+        return _run_command(command)
 
 
-def _exit_status(command: Callable[[], int]) -> int:
+def _run_command(command: Callable[[], int]) -> int:
+    """Run a command. The status is 2 for a usage error, 1 for other errors, or 128 + a signal."""
     try:
         status = command()
         if sys.stdout:
-            sys.stdout.flush()  # A closed pipe must show here, not while Python exits.
+            sys.stdout.flush()  # Raise BrokenPipeError here, not while Python exits.
     except StokerError as error:
         _print_error(error)
         return 2 if isinstance(error, UsageError) else 1
@@ -84,7 +98,7 @@ def _print_error(error: StokerError) -> None:
 
 
 def _stdout_is_closed() -> bool:
-    """Tells `| head` from a broken channel of ours, which must not pass in silence."""
+    """Tell `| head` apart from a broken pipe between our processes, which must be reported."""
     poll = select.poll()
     poll.register(1, select.POLLERR | select.POLLHUP)
     return bool(poll.poll(0))
@@ -93,104 +107,50 @@ def _stdout_is_closed() -> bool:
 def _dispatch(words: list[str]) -> int:
     match words:
         case ["serve", *rest]:
-            return _serve(rest)
+            from stoker.cli import serve
+
+            return serve.main(rest)
         case ["check", *rest]:
-            return _check(rest)
+            from stoker.cli import check
+
+            return check.main(rest)
         case ["chat" | "complete" as command, *rest]:
-            from stoker.cli.talk import main as talk
+            from stoker.cli import talk
 
-            return talk(command, rest)
+            return talk.main(command, rest)
         case ["run-batch", *rest]:
-            return _run_batch(rest)
+            from stoker.cli import run_batch
+
+            return run_batch.main(rest)
         case ["store", *rest]:
-            from stoker.cli.store import main as store
+            from stoker.cli import store
 
-            return store(rest)
+            return store.main(rest)
         case ["collect-env", *_]:
-            from stoker.cli.collect_env import describe
+            from stoker.cli import collect_env
 
-            print(describe())
+            print(collect_env.describe())
         case ["bench", "serve", *rest]:
-            from stoker.cli.bench import main as bench_serve
+            from stoker.cli import bench
 
-            return bench_serve(rest)
+            return bench.main(rest)
         case ["-v" | "--version", *_]:
             print(__version__)
         case [] | ["-h" | "--help" | "help", *_] | ["bench"] | ["bench", "-h" | "--help", *_]:
             print(OVERVIEW)
         case [word, *_] if word.startswith("--help="):
-            return _serve([word])
+            return _dispatch(["serve", word])
         case ["bench", word, *_]:
-            raise _no_such_command(f"bench {name_in(word)}")
+            raise _unknown_command_error(f"bench {leading_name(word)}")
         case [word, *_]:
-            raise _no_such_command(name_in(word))
+            raise _unknown_command_error(leading_name(word))
     return 0
 
 
-def _no_such_command(name: str) -> UsageError:
-    if name in UNBUILT_COMMANDS:
-        return UsageError(f"`stoker {name}` is not supported.", UNBUILT_COMMANDS[name])
-    commands = (
-        "serve",
-        "check",
-        "chat",
-        "complete",
-        "run-batch",
-        "bench serve",
-        "store",
-        "collect-env",
-    )
+def _unknown_command_error(name: str) -> UsageError:
+    if name in UNSUPPORTED_COMMANDS:
+        return UsageError(f"`stoker {name}` is not supported.", UNSUPPORTED_COMMANDS[name])
     return UsageError(
-        f"`{name}` is not a command.{suggestion(name, commands)}",
+        f"`{name}` is not a command.{did_you_mean(name, COMMANDS)}",
         "`stoker --help` lists them.",
     )
-
-
-def _serve(words: list[str], *, expect_model_flag: bool = False) -> int:
-    from stoker.cli.help import asked_topic, serve_help
-
-    if (topic := asked_topic(words)) is not None:
-        print(serve_help(topic))
-        return 0
-
-    config = _configure(words, expect_model_flag)
-
-    from stoker.supervisor.server import serve
-
-    return serve(config)
-
-
-def _check(words: list[str]) -> int:
-    from stoker.cli import check
-    from stoker.cli.help import asked_topic
-
-    if not words or asked_topic(words) is not None:
-        print(check.HELP)
-        return 0
-    rest, as_json, memory = check.split_own_flags(words)
-    return check.run(_configure(rest), as_json, memory)
-
-
-def _run_batch(words: list[str]) -> int:
-    from stoker.cli import run_batch
-    from stoker.cli.help import asked_topic, serve_help
-
-    if (topic := asked_topic(words)) is not None or not words:
-        print(serve_help(topic) if topic else run_batch.HELP)
-        return 0
-    rest, input_name, output_name, notices = run_batch.split_own_flags(words)
-    config = _configure(rest, expect_model_flag=True)
-    for notice in notices:
-        logging.getLogger("stoker.cli").warning("%s", notice)
-    return run_batch.run(config, input_name, output_name)
-
-
-def _configure(words: list[str], expect_model_flag: bool = False) -> "Config":
-    from stoker import logs
-    from stoker.cli.resolve import resolve
-
-    config, notices = resolve(words, os.environ, expect_model_flag=expect_model_flag)
-    logs.configure(config.log)
-    for notice in notices:
-        logging.getLogger("stoker.cli").warning("%s", logs.printable(notice))
-    return config

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from stoker.cli.arguments import Parser, api_key, check_address
+from stoker.cli.command_parser import CommandParser, check_server_url, read_api_key
 from stoker.cli.screen import Screen
 from stoker.errors import StokerError
 
@@ -19,7 +19,7 @@ DEFAULT_URL = "http://localhost:8000/v1"
 
 def main(command: str, argv: list[str]) -> int:
     args = _parse(command, argv)
-    url, key = _base_url(args.url), api_key(args.api_key)
+    url, key = _base_url(args.url), read_api_key(args.api_key)
     from stoker.cli.remote import Remote
 
     remote, screen = Remote(url, key), Screen()
@@ -63,7 +63,7 @@ def main(command: str, argv: list[str]) -> int:
 
 def _parse(command: str, argv: list[str]) -> Namespace:
     what = "Chat with" if command == "chat" else "Have text continued by"
-    parser = Parser(
+    parser = CommandParser(
         prog=f"stoker {command}",
         usage="%(prog)s [flags]",
         description=f"{what} a running server. In a pipe, each line is one turn.",
@@ -78,13 +78,13 @@ def _parse(command: str, argv: list[str]) -> Namespace:
     parser.set_defaults(system_prompt=None)
     if command == "chat":
         add("--system-prompt", metavar="TEXT", help="the conversation's first message")
-    return parser.read(argv, "Pass text with -q, in quotes.")
+    return parser.parse(argv, "Pass text with -q, in quotes.")
 
 
 def _base_url(given: str) -> str:
     url = given.strip().rstrip("/")
     url = url if "://" in url else f"http://{url}"
-    check_address(url, "--url", f"Write --url {DEFAULT_URL}.", "Use --api-key.")
+    check_server_url(url, "--url", f"Write --url {DEFAULT_URL}.", "Use --api-key.")
     return re.sub("(/chat)?/completions$", "", url) if urlsplit(url).path else f"{url}/v1"
 
 

@@ -1,14 +1,14 @@
-"""The keys inside JSON flags: each is used, named in a log line, or refused as a mistake."""
+"""Validates the keys inside JSON flags: each is used, named in a warning, or refused."""
 
 import difflib
 import re
 from contextlib import suppress
 from typing import Any
 
-from stoker.cli import json_values, kinds
-from stoker.cli.flags import FLAGS, GROUPS
-from stoker.cli.refused_keys import check_refused_keys
-from stoker.cli.rows import BadValue, Flag
+from stoker.args import arg_types, json_values
+from stoker.args.base import Flag, InvalidValue
+from stoker.args.flags import FLAGS, GROUPS
+from stoker.args.refused_flags import check_refused_keys
 from stoker.errors import UsageError
 from stoker.setting_checks import (
     KeyPath,
@@ -24,11 +24,12 @@ from stoker.setting_checks import (
 )
 
 
-def _leaves(names: str) -> dict[str, Schema | None]:
+def _leaf_keys(names: str) -> dict[str, Schema | None]:
+    """Make schema entries for space-separated keys whose values are not checked."""
     return dict.fromkeys(names.split())
 
 
-_ROPE_KEYS = _leaves(
+_ROPE_KEYS = _leaf_keys(
     "rope_type type rope_theta partial_rotary_factor original_max_position_embeddings factor "
     "low_freq_factor high_freq_factor beta_fast beta_slow truncate attention_factor mscale "
     "mscale_all_dim"
@@ -38,14 +39,14 @@ _ROPE = Schema(_ROPE_KEYS, others="use")
 _ROPE_BY_LAYER = Schema(
     _ROPE_KEYS | {"full_attention": _ROPE, "sliding_attention": _ROPE}, others="use"
 )
-_TEXT_MODEL = {"rope_scaling": _ROPE, "rope_parameters": _ROPE_BY_LAYER} | _leaves(
+_TEXT_MODEL = {"rope_scaling": _ROPE, "rope_parameters": _ROPE_BY_LAYER} | _leaf_keys(
     "rope_theta partial_rotary_factor original_max_position_embeddings max_position_embeddings "
     "dtype"
 )
 
 SCHEMAS = {
     "--override-generation-config": Schema(
-        _leaves(
+        _leaf_keys(
             "temperature top_p top_k min_p repetition_penalty frequency_penalty presence_penalty "
             "max_new_tokens eos_token_id suppress_tokens begin_suppress_tokens bad_words_ids "
             "sequence_bias no_repeat_ngram_size min_new_tokens min_length stop_strings"
@@ -60,15 +61,17 @@ SCHEMAS = {
         _TEXT_MODEL | {"text_config": Schema(_TEXT_MODEL, others="use")}, others="use"
     ),
     "--default-chat-template-kwargs": Schema(
-        _leaves("enable_thinking reasoning_effort"),
+        _leaf_keys("enable_thinking reasoning_effort"),
         ("chat_template", "messages", "add_generation_prompt", "tokenize"),
         others="use",
     ),
     "--speculative-config": Schema(
-        _leaves("method model revision num_speculative_tokens prompt_lookup_min prompt_lookup_max"),
+        _leaf_keys(
+            "method model revision num_speculative_tokens prompt_lookup_min prompt_lookup_max"
+        ),
     ),
     "--structured-outputs-config": Schema(
-        _leaves(
+        _leaf_keys(
             "disable_any_whitespace disable_additional_properties enable_in_reasoning "
             "reasoning_parser reasoning_parser_plugin"
         ),
@@ -76,15 +79,15 @@ SCHEMAS = {
         others="refuse",
     ),
     "--reasoning-config": Schema(
-        _leaves("reasoning_parser reasoning_start_str reasoning_end_str"), others="refuse"
+        _leaf_keys("reasoning_parser reasoning_start_str reasoning_end_str"), others="refuse"
     ),
     "--logging-config": Schema(
-        _leaves("log_level formatter"),
+        _leaf_keys("log_level formatter"),
         ("configure_logging", "pylogging_config_file"),
         others="refuse",
     ),
     "--limit-mm-per-prompt": Schema(
-        {"image": Schema(_leaves("count"), ("width", "height"), others="refuse")},
+        {"image": Schema(_leaf_keys("count"), ("width", "height"), others="refuse")},
         ("video", "audio", "vision_chunk"),
         {"img": "image"},
     ),
@@ -100,9 +103,11 @@ KEYS_FOR_FLAGS = {
     },
 }
 
-_FLAGS = {fold(name): flag for flag in FLAGS for name in flag.names if name.startswith("--")}
-_SECURITY = {
-    name: flag for name, flag in _FLAGS.items() if flag in GROUPS["security"] or flag.kind.secret
+_FLAGS_BY_KEY = {fold(name): flag for flag in FLAGS for name in flag.names if name.startswith("--")}
+_SECURITY_FLAGS = {
+    name: flag
+    for name, flag in _FLAGS_BY_KEY.items()
+    if flag in GROUPS["security"] or flag.kind.secret
 }
 # Names of flags that config.json, templates and connectors also have as keys.
 _ALSO_KEYS = {
@@ -110,105 +115,122 @@ _ALSO_KEYS = {
     *("config", "block_size", "max_model_len", "rope_theta", "rope_scaling"),
 }
 # Refused as flags, and ordinary keys of config.json.
-_CONFIG_KEYS = {"quantization_config", "mamba_ssm_cache_dtype"}
+_HF_CONFIG_KEYS = {"quantization_config", "mamba_ssm_cache_dtype"}
 _BOOLEAN_KEY = re.compile(r"(enable|disable|use|add|is|keep|clear|preserve)_\w+|thinking")
 _KEY_LINE = re.compile(r"\s*(?:--)?([\w-]+):")
 
 
 def check_json_flag(flag: Flag, text: str, origin: Origin) -> list[str]:
-    """Raises UsageError, or returns the lines to log."""
-    value, schema = _parse(flag, text), SCHEMAS.get(flag.name)
-    notices = _check_holds_no_flags(flag, value, origin)
+    """Validate a JSON flag's keys and return the warnings to log. Raises UsageError."""
+    value = _parse(flag, text)
+    schema = SCHEMAS.get(flag.name)
+    notices = _check_nested_flags(flag, value, origin)
     check_refused_keys(flag.name, value, origin)
-    # An ignored flag's values are never read, and the store checks those of its own.
-    if flag.notice or flag.sets == "store.transfer":
+    # An ignored flag's values are never read, and kv_store.py checks --kv-transfer-config.
+    if flag.ignore_reason or flag.config_path == "store.transfer":
         return notices
     for path, leaf in walk(value):
         if isinstance(leaf, str):
             _check_text(flag, path, leaf, origin)
-    return notices + (check_settings(value, schema, origin) if schema else [])
+    if schema:
+        notices += check_settings(value, schema, origin)
+    return notices
 
 
-def check_overruled_json_flag(flag: Flag, text: str, origin: Origin) -> None:
-    """Its own keys are meant to be lost, but not a flag that strayed among them."""
-    with suppress(BadValue):
-        _check_holds_no_flags(flag, _parse(flag, text), origin)
+def check_overridden_json_flag(flag: Flag, text: str, origin: Origin) -> None:
+    """Refuse a flag nested in an overridden JSON value, where it would be dropped unnoticed."""
+    with suppress(InvalidValue):
+        _check_nested_flags(flag, _parse(flag, text), origin)
 
 
-def flag_owning(key: str) -> str | None:
-    """The JSON flag from which a key may have slipped out."""
+def find_flag_with_key(key: str) -> str | None:
+    """Return the name of the JSON flag that has this key, if any does."""
     return next((name for name, schema in SCHEMAS.items() if key in schema.used), None)
 
 
-def swallowed_flag(line: str) -> str | None:
-    """The flag that a line of text would have set, had it been indented less."""
+def find_flag_in_line(line: str) -> str | None:
+    """Return the flag that a line of YAML text would have set, had it been indented less."""
     match = _KEY_LINE.match(line)
-    if not match or not (flag := _FLAGS.get(fold(match[1]))):
+    if not match or not (flag := _FLAGS_BY_KEY.get(fold(match[1]))):
         return None
-    return flag.name if "-" in match[1] or fold(match[1]) in _SECURITY else None
+    return flag.name if "-" in match[1] or fold(match[1]) in _SECURITY_FLAGS else None
 
 
 def is_boolean_key(key: str) -> bool:
-    """Whether the name of a template's variable says that it is a switch."""
+    """Whether the name of a chat template variable suggests that it is a boolean."""
     return bool(_BOOLEAN_KEY.fullmatch(key))
 
 
 def _parse(flag: Flag, text: str) -> Any:
-    if flag.kind is kinds.IMAGE_LIMIT:
-        return kinds.limits_by_modality(text)
+    if flag.kind is arg_types.IMAGE_LIMIT:
+        return arg_types.parse_mm_limits(text)
     try:
-        value = json_values.parse(text, unique_keys=flag.kind is not kinds.UNREAD)
+        value = json_values.parse(text, unique_keys=flag.kind is not arg_types.UNCHECKED_JSON)
         json_values.check(value)
-    except BadValue:
-        if flag.kind is not kinds.UNREAD:
+    except InvalidValue:
+        if flag.kind is not arg_types.UNCHECKED_JSON:
             raise
-        # It may be in any syntax, but should still hide no flag.
+        # An ignored flag may use any syntax, so take whatever looks like a key.
         return dict.fromkeys(re.findall(r"""(?<![\w-])([\w-]+)["']?\s*[:=]""", text))
     return value
 
 
-def _check_holds_no_flags(flag: Flag, value: Any, origin: Origin) -> list[str]:
-    schema, notices = SCHEMAS.get(flag.name), []
+def _check_nested_flags(flag: Flag, value: Any, origin: Origin) -> list[str]:
+    """Check each unknown key in a JSON value for being a misplaced flag. Returns warnings."""
+    schema = SCHEMAS.get(flag.name)
+    notices = []
     for path, _ in walk(value):
         if path and isinstance(key := path[-1], str) and not (schema and schema.knows(key)):
-            notices += _check_is_no_flag(flag, path, origin)
+            notices += _check_key_is_not_flag(flag, path, origin)
     return notices
 
 
-def _check_is_no_flag(parent: Flag, path: KeyPath, origin: Origin) -> list[str]:
+def _check_key_is_not_flag(parent: Flag, path: KeyPath, origin: Origin) -> list[str]:
+    """Refuse a key that is clearly a misplaced flag, and return a warning if it may be one."""
     name = key_name(str(path[-1]))
-    near = difflib.get_close_matches(fold(name), _SECURITY, n=1, cutoff=0.9)
-    flag = _SECURITY[near[0]] if near else _FLAGS.get(fold(name))
-    if flag is None or name in _CONFIG_KEYS:
+    near_security_flags = difflib.get_close_matches(fold(name), _SECURITY_FLAGS, n=1, cutoff=0.9)
+    flag = (
+        _SECURITY_FLAGS[near_security_flags[0]]
+        if near_security_flags
+        else _FLAGS_BY_KEY.get(fold(name))
+    )
+    if flag is None or name in _HF_CONFIG_KEYS:
         return []
-    if flag.notice and "-" not in name:  # If the flag was meant, nothing is lost.
+    if flag.ignore_reason and "-" not in name:  # If the flag was meant, nothing is lost.
         return []
     is_outermost = len(path) == 1
-    if near or "-" in name or (is_outermost and flag.sets.startswith("http.")):
-        refused = True
+    if (
+        near_security_flags
+        or "-" in name
+        or (is_outermost and flag.config_path.startswith("http."))
+    ):
+        is_mistake = True
     else:
         # vLLM's own settings, and those of a draft model, repeat many names of its flags.
-        repeats_flags = parent.notice or parent.only is not None or parent.sets == "speculation"
-        refused = is_outermost and not repeats_flags and name not in _ALSO_KEYS
-    if refused:
+        repeats_flags = (
+            parent.ignore_reason or parent.is_refused or parent.config_path == "speculation"
+        )
+        is_mistake = is_outermost and not repeats_flags and name not in _ALSO_KEYS
+    if is_mistake:
         remedy = "Move it to the start of its line." if origin.places else "Give it on its own."
         raise UsageError(
             f"{origin.at(*path)}{name} has no effect here. Did you mean the flag {flag.name}?",
             remedy,
         )
-    # These two name every key that they ignore.
-    if flag.notice or parent.sets in ("store.transfer", "speculation"):
+    # These two JSON flags already warn about every key that they ignore.
+    if flag.ignore_reason or parent.config_path in ("store.transfer", "speculation"):
         return []
     return [f"{origin.at(*path)}{name} does not set the flag {flag.name} here."]
 
 
 def _check_text(flag: Flag, path: KeyPath, text: str, origin: Origin) -> None:
-    if flag.sets != "chat.template_kwargs":
+    """Refuse an unexpanded variable, or a quoted "false" that a template would take for true."""
+    if flag.config_path != "chat.template_kwargs":
         if has_variable(text):
             raise unexpanded_variable(origin, path)
-    elif is_variable(text):  # Longer text may be a prompt that speaks of one.
+    elif is_variable(text):  # Longer text may be a prompt that only mentions a variable.
         raise unexpanded_variable(origin, path)
-    elif is_boolean_key(str(path[-1])) and kinds.TRUTH.get(text.lower()) is False:
+    elif is_boolean_key(str(path[-1])) and arg_types.BOOLEANS.get(text.lower()) is False:
         raise UsageError(
             f"{origin.at(*path)}{path[-1]} is text, which a template takes for true.",
             "Write false, in lower case and without quotes.",

@@ -1,4 +1,7 @@
-"""Everything an operator can decide, as one frozen value that every process receives."""
+"""The server's configuration: one frozen value that every process receives.
+
+Fields have vLLM's names wherever it has the same setting. `stoker.args` builds the value.
+"""
 
 from typing import Any, Literal
 
@@ -7,7 +10,7 @@ from msgspec import Struct, structs
 Dtype = Literal["bfloat16", "float16", "float32"]
 CacheDtype = Literal[Dtype, "fp8"]
 WeightFormat = Literal[Dtype, "int8", "int4"]
-Quantization = Literal["w8a8", "w4a8"]  # Made as the weights load.
+Quantization = Literal["w8a8", "w4a8"]  # Applied as the weights load.
 StoredQuantization = Literal["ascend", "awq", "compressed-tensors", "fp8", "gptq"]
 ToolFormat = Literal[
     "deepseek_v3",
@@ -30,7 +33,7 @@ PAGE_TOKENS = 16
 
 
 class Secret(Struct, frozen=True):
-    """Text that stays out of every log line and traceback."""
+    """A string whose repr hides it, so that it stays out of logs and tracebacks."""
 
     value: str
 
@@ -39,12 +42,16 @@ class Secret(Struct, frozen=True):
 
 
 class HubConfig(Struct, frozen=True, kw_only=True):
+    """How to reach the Hugging Face Hub and its local cache."""
+
     download_dir: str | None = None
     token: Secret | None = None
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
-    name: str  # A hub id or a folder.
+    """Which model and tokenizer to load, and in what precision."""
+
+    name: str  # A Hugging Face model id or a directory.
     revision: str | None = None
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
@@ -61,7 +68,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
 
 class CacheConfig(Struct, frozen=True, kw_only=True):
-    """The KV pool. Of the three ways to size it, the first that is set wins."""
+    """The KV cache. The first three fields each size it; the first that is set wins."""
 
     blocks: int | None = None
     size_bytes: int | None = None
@@ -72,48 +79,58 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
 
 
 class StoreConfig(Struct, frozen=True, kw_only=True):
-    """KV blocks beyond the device. Sizes are in bytes."""
+    """The KV store, which keeps offloaded KV blocks in host memory and on disk."""
 
     memory: int = 0
     directories: tuple[str, ...] = ()  # Absolute.
     capacity: int | None = None  # Of all directories together. None: no limit.
-    # None: only writes are direct, so that what is never read again fills no page cache.
+    # O_DIRECT. None: for writes only, so that blocks that are never read fill no page cache.
     direct: bool | None = None
-    loads: bool = True
-    saves: bool = True
-    unread: str | None = None  # A UCM file that holds the rest, and did not answer in time.
+    loads: bool = True  # Whether blocks are loaded from the store.
+    saves: bool = True  # Whether blocks are saved to it.
+    # A UCM config file that timed out at start-up, and will give the other fields once it is read.
+    unread: str | None = None
 
 
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
+    """The limits on one step, and the order in which requests are scheduled."""
+
     max_batched_tokens: int | None = None
     max_seqs: int = 128
     chunked_prefill: bool = True
     long_prefill_threshold: int = 0  # 0: no cap.
     policy: Literal["fcfs", "priority"] = "fcfs"
-    overlap: bool | None = None  # Of a step with the planning of the next. None: on accelerators.
+    overlap: bool | None = None  # None: on for accelerators.
 
 
 class SpeculationConfig(Struct, frozen=True, kw_only=True):
-    tokens: int  # The most guesses for a sequence in one step.
-    model: str | None = None  # None: guesses are looked up in the sequence itself.
+    """Speculative decoding, with a draft model or by n-gram lookup."""
+
+    tokens: int  # The most draft tokens per sequence and step.
+    model: str | None = None  # None: n-gram lookup in the sequence itself.
     revision: str | None = None
     lookup_min: int = 5
     lookup_max: int = 5
 
 
 class DeviceConfig(Struct, frozen=True, kw_only=True):
+    """The device to run on, and the kernels and CPU threads to use."""
+
     kind: Literal["auto", "cpu", "cuda", "npu"] = "auto"
-    invariant: bool = False  # The CPU's kernels always are.
+    invariant: bool = False  # The CPU kernels are always batch invariant.
     kernels: str | None = None  # None: the best that this machine can run.
-    threads: int | None = None  # None: one for each physical core that we may use.
+    threads: int | None = None  # None: one per usable physical core.
     cores: tuple[int, ...] | None = None
     reserved_cores: int = 0
     eager: bool = False
-    memory: int | None = None  # To plan for a device that is not here.
+    memory: int | None = None  # For `stoker check`: plan for a device of this size.
 
 
 class ParallelConfig(Struct, frozen=True, kw_only=True):
-    """Ranks are numbered replica by replica, and within a replica stage by stage."""
+    """Tensor, pipeline, data and expert parallelism, and the number of API servers.
+
+    Global ranks are ordered by DP rank, then PP rank, then TP rank.
+    """
 
     tensor: int = 1
     pipeline: int = 1
@@ -124,20 +141,22 @@ class ParallelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def lockstep(self) -> bool:
-        """Whether all replicas step together, and so fail together."""
+        """Whether experts span DP replicas, which then step together and fail together."""
         return self.experts and self.data > 1
 
     @property
     def replica_ranks(self) -> int:
+        """The number of ranks in one DP replica: TP times PP."""
         return self.tensor * self.pipeline
 
     @property
     def ranks(self) -> int:
+        """The number of ranks in all replicas."""
         return self.replica_ranks * self.data
 
 
 class Place(Struct, frozen=True):
-    """One rank. The first of a replica leads it: it schedules, samples and talks to fronts."""
+    """One global rank, and its position in each parallel group."""
 
     layout: ParallelConfig = ParallelConfig()
     rank: int = 0
@@ -156,42 +175,66 @@ class Place(Struct, frozen=True):
 
     @property
     def leads(self) -> bool:
+        """Whether it is its replica's first rank, which schedules, samples and talks to API
+        servers.
+        """
         return self.rank % self.layout.replica_ranks == 0
 
     @property
     def team(self) -> range:
-        """The ranks of its stage."""
+        """The global ranks of its tensor-parallel group."""
         return range(self.rank - self.shard, self.rank - self.shard + self.layout.tensor)
 
     @property
     def leaders(self) -> range:
+        """The global rank of each replica's driver."""
         return range(0, self.layout.ranks, self.layout.replica_ranks)
 
-    def along(self, stages: int) -> int:
-        """Its counterpart that many stages further round the ring."""
-        return self.rank + ((self.stage + stages) % self.layout.pipeline - self.stage) * len(
-            self.team
-        )
+    def along(self, offset: int) -> int:
+        """The global rank with the same TP rank, `offset` pipeline stages on, wrapping around."""
+        target_stage = (self.stage + offset) % self.layout.pipeline
+        return self.rank + (target_stage - self.stage) * self.layout.tensor
 
 
 class SamplingConfig(Struct, frozen=True, kw_only=True):
-    seed: int | None = None  # Seeds the seeds of requests that bring none.
-    generation_config: str = "auto"  # "auto", "vllm" (neutral defaults) or a folder.
+    """Server-wide sampling defaults, and what logprobs report."""
+
+    seed: int | None = None  # Generates the seeds of requests that give none.
+    generation_config: str = "auto"  # "auto", "vllm" (neutral defaults) or a directory.
     generation_overrides: dict[str, Any] = {}
     logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    """The limits on one request, and on the queue of all requests."""
+
     logprobs: int = 20  # -1: the whole vocabulary.
     stop_strings: int = 64
     prompts: int = 1024
     choices: int = 1024  # Prompts times n.
     bad_words: int = 128
-    queued_requests: int = 2048  # Choices that are running or waiting.
-    queued_tokens: int = 2_000_000  # Prompt tokens of those that have no output yet.
+    queued_requests: int = 2048  # Running or waiting, each choice counted.
+    queued_tokens: int = 2_000_000  # Prompt tokens of requests with no output yet.
 
 
-class ChatConfig(Struct, frozen=True, kw_only=True):
+_CHAT_ENCODED_NAMES = {
+    "chat_template": "template",
+    "chat_template_content_format": "content_format",
+    "default_chat_template_kwargs": "template_kwargs",
+    "trust_request_chat_template": "trust_request_template",
+    "exclude_tools_when_tool_choice_none": "exclude_unused_tools",
+    "tool_call_parser": "tool_format",
+    "reasoning_parser": "reasoning_format",
+}
+
+
+class ChatConfig(Struct, frozen=True, kw_only=True, rename=_CHAT_ENCODED_NAMES):
+    """How conversations are rendered, and how tool calls and reasoning are parsed.
+
+    Its encoding is hashed into `system_fingerprint` and the ids of batch results, so its encoded
+    names and the order of its fields must not change.
+    """
+
     template: str | None = None  # Jinja source, not a path.
     content_format: Literal["auto", "string", "openai"] = "auto"
     template_kwargs: dict[str, Any] = {}
@@ -203,13 +246,17 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
 
 
 class GrammarConfig(Struct, frozen=True, kw_only=True):
+    """Defaults for structured outputs. Its encoding is hashed, as ChatConfig's is."""
+
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     enable_in_reasoning: bool = False
 
 
 class MediaConfig(Struct, frozen=True, kw_only=True):
-    images: int = 32  # In one request.
+    """Limits on image inputs, where they may be fetched from, and how they are processed."""
+
+    images: int = 32
     text_only: bool = False
     processor_kwargs: dict[str, Any] = {}
     trust_request_kwargs: bool = True
@@ -223,6 +270,8 @@ class MediaConfig(Struct, frozen=True, kw_only=True):
 
 
 class TlsConfig(Struct, frozen=True, kw_only=True):
+    """The certificates for HTTPS."""
+
     certfile: str
     keyfile: str | None = None
     ca_certs: str | None = None
@@ -230,6 +279,8 @@ class TlsConfig(Struct, frozen=True, kw_only=True):
 
 
 class CorsConfig(Struct, frozen=True, kw_only=True):
+    """Which cross-origin requests a browser may make."""
+
     origins: tuple[str, ...] = ()
     methods: tuple[str, ...] = ("*",)
     headers: tuple[str, ...] = ("*",)
@@ -237,6 +288,8 @@ class CorsConfig(Struct, frozen=True, kw_only=True):
 
 
 class HttpConfig(Struct, frozen=True, kw_only=True):
+    """The API server's listener, authentication and response options."""
+
     host: str = "127.0.0.1"
     port: int = 8000  # 0: any free port.
     uds: str | None = None
@@ -245,7 +298,7 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     tls: TlsConfig | None = None
     cors: CorsConfig = CorsConfig()
     keep_alive_seconds: int = 5
-    heartbeat_seconds: float = 15  # 0: none.
+    heartbeat_seconds: float = 15  # 0: no keep-alive comments.
     shutdown_seconds: float = 25
     served_names: tuple[str, ...] = ()  # Empty: the model's name.
     check_model_name: bool = True
@@ -259,6 +312,8 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
 
 
 class LogConfig(Struct, frozen=True, kw_only=True):
+    """What is logged, at which level and in which format."""
+
     level: str = "INFO"
     format: Literal["text", "json"] = "text"
     http_level: str = "INFO"
@@ -271,6 +326,8 @@ class LogConfig(Struct, frozen=True, kw_only=True):
 
 
 class Config(Struct, frozen=True, kw_only=True):
+    """The whole configuration, like vLLM's VllmConfig."""
+
     model: ModelConfig
     cache: CacheConfig = CacheConfig()
     store: StoreConfig | None = None
@@ -292,9 +349,12 @@ class Config(Struct, frozen=True, kw_only=True):
         """The served model, and then the draft model if there is one."""
         if not (self.speculation and self.speculation.model):
             return [self.model]
-        name, revision = self.speculation.model, self.speculation.revision
         draft = structs.replace(
-            self.model, name=name, revision=revision, hf_overrides={}, skip_tokenizer=True
+            self.model,
+            name=self.speculation.model,
+            revision=self.speculation.revision,
+            hf_overrides={},
+            skip_tokenizer=True,
         )
         return [self.model, draft]
 

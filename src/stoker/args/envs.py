@@ -1,0 +1,98 @@
+"""The table of environment variables that `stoker serve` reads, in the same rows as the flags."""
+
+from collections.abc import Iterator, Mapping
+
+from stoker.args import arg_types as types
+from stoker.args.base import Flag, ignored, refused, supported
+from stoker.args.error_text import did_you_mean, excerpt
+from stoker.args.ignored_flags import LOGGING, RETIRED
+from stoker.args.numbers import integer
+from stoker.args.refused_flags import LORA, PLUGIN
+
+KERNELS = types.choice(
+    *("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "reference", "triton"),
+    also={"auto": None},
+)
+# The one variable that wins over a flag, as it does in vLLM.
+CPU_KVCACHE_SPACE = supported(
+    "VLLM_CPU_KVCACHE_SPACE",
+    types.KV_CACHE_GIB,
+    "cache.size_bytes",
+    "Wins over --kv-cache-memory-bytes",
+)
+
+_INTERNAL = "it tunes vLLM's internals"
+_NO_ROUTES = "Stoker does not have those routes"
+_NOT_THE_LISTENER = "it names vLLM's internal sockets; the listener takes --host and --port"
+
+# fmt: off
+ENV_VARS: tuple[Flag, ...] = (
+    supported("STOKER_HOST", types.HOST, "http.host", "Used when there is no --host"),
+    supported("STOKER_CPU_KERNELS", KERNELS, "device.kernels",
+              "Kernels to use; by default the fastest that can run"),
+    supported("OMP_NUM_THREADS", types.THREADS, "device.threads",
+              "Compute threads; by default one per physical core"),
+    supported("VLLM_API_KEY", types.API_KEYS, "http.api_keys",
+              "One key, used when there is no --api-key"),
+    CPU_KVCACHE_SPACE,
+    supported("VLLM_CPU_OMP_THREADS_BIND", types.CORES, "device.cores",
+              "Cores to use, such as 0-7,16-23"),
+    supported("VLLM_CPU_NUM_OF_RESERVED_CPU", integer(0, types.MAX_CORES), "device.reserved_cores",
+              "Cores to leave free"),
+    supported("VLLM_LOGGING_LEVEL", types.LOG_LEVEL, "log.level",
+              "Used when there is no --log-level"),
+    supported("VLLM_ALLOW_LONG_MAX_MODEL_LEN", types.SWITCH, "model.allow_long_max_len",
+              "1 allows a --max-model-len beyond the model's"),
+    supported("VLLM_SKIP_MODEL_NAME_VALIDATION", types.INVERTED_SWITCH, "http.check_model_name",
+              "1 serves a request whatever model it names"),
+    supported("VLLM_MAX_STOP_STRINGS", types.NATURAL, "limits.stop_strings",
+              "Maximum stop strings per request"),
+    supported("VLLM_MAX_COMPLETION_PROMPTS", types.COUNT, "limits.prompts",
+              "Maximum prompts per request"),
+    supported("VLLM_MAX_N_SEQUENCES", types.COUNT, "limits.choices",
+              "Maximum prompts times n per request"),
+    supported("VLLM_MAX_NUM_BAD_WORDS", types.NATURAL, "limits.bad_words",
+              "Maximum bad words per request"),
+    supported("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", integer(0, 10**9, "SECONDS"),
+              "http.keep_alive_seconds", "How long an idle connection stays open"),
+    supported("VLLM_BATCH_INVARIANT", types.SWITCH, "device.invariant",
+              "1 means --batch-invariant"),
+    supported("VLLM_ENABLE_RESPONSES_API_STORE", types.SWITCH, "http.store_responses",
+              "0 stores no response of /v1/responses"),
+    ignored("VLLM_CACHE_ROOT", types.TEXT, _INTERNAL),
+    ignored("VLLM_ENABLE_V1_MULTIPROCESSING", types.TEXT, _INTERNAL),
+    ignored("VLLM_USE_FLASHINFER_SAMPLER", types.TEXT, _INTERNAL),
+    ignored("VLLM_USE_V2_MODEL_RUNNER", types.TEXT, _INTERNAL),
+    ignored("VLLM_WORKER_MULTIPROC_METHOD", types.TEXT, _INTERNAL),
+    ignored("VLLM_ATTENTION_BACKEND", types.TEXT, RETIRED),
+    ignored("VLLM_TORCH_PROFILER_DIR", types.TEXT, RETIRED),
+    ignored("VLLM_USE_V1", types.TEXT, RETIRED),
+    ignored("VLLM_CONFIGURE_LOGGING", types.TEXT, LOGGING),
+    ignored("VLLM_LOGGING_CONFIG_PATH", types.TEXT, LOGGING),
+    ignored("VLLM_LOG_STATS_INTERVAL", types.TEXT, LOGGING),
+    ignored("VLLM_SERVER_DEV_MODE", types.TEXT, _NO_ROUTES),
+    ignored("VLLM_HOST_IP", types.TEXT, _NOT_THE_LISTENER),
+    ignored("VLLM_PORT", types.TEXT, _NOT_THE_LISTENER),
+    ignored("VLLM_NO_USAGE_STATS", types.TEXT, "Stoker sends no usage statistics"),
+    ignored("VLLM_MEDIA_URL_ALLOW_REDIRECTS", types.TEXT,
+            "an image's redirects are followed, and each is checked as its URL was"),
+    refused("VLLM_MODEL_REDIRECT_PATH", types.TEXT,
+            "Unset it; serve the directory, and give the model id as --served-model-name"),
+    refused("VLLM_MEDIA_CONNECTOR", types.WORD, PLUGIN, unless=("http",)),
+    refused("VLLM_ALLOW_RUNTIME_LORA_UPDATING", types.SWITCH, LORA),
+    refused("VLLM_USE_MODELSCOPE", types.SWITCH,
+            "Unset it; download the model and serve its directory"),
+)
+# fmt: on
+
+
+def describe_unknown_env_vars(environ: Mapping[str, str]) -> Iterator[str]:
+    """Yield a sentence for each VLLM_* or STOKER_* variable that is not in the table."""
+    known = [variable.name for variable in ENV_VARS]
+    for name in sorted(environ):
+        if name in known or not name.startswith(("VLLM_", "STOKER_")):
+            continue
+        hint = did_you_mean(name, known, cutoff=0.85)
+        # Kubernetes sets many STOKER_* for a service of that name; only a near miss is a typo.
+        if hint or name.startswith("VLLM_"):
+            yield f"{excerpt(name)} is not a variable that Stoker reads.{hint}"
