@@ -1,12 +1,11 @@
 """POST /v1/chat/completions."""
 
 from functools import partial
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp
 
-from stoker.api.body import convert, parse
+from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
 from stoker.api.fields import Generate, refuse
 from stoker.api.pictures import after_images
@@ -45,8 +44,7 @@ class Body(Generate, kw_only=True):
             refuse("modalities", "This model writes only text.")
 
 
-def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
-    fields = parse(data, dict[str, Any])
+def admit(service: Service, admission: Admission, fields: Json, headers: Headers) -> ASGIApp:
     body, conversation = convert(fields, Body), convert(fields, Conversation)
     service.check_model(body.model)
     body.check(headers)

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import Raw, structs
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.api import wire
-from stoker.api.body import convert, parse
+from stoker.api.body import convert
 from stoker.api.chat import Body, ChatReply, make_reply
 from stoker.api.chat_prompt import Conversation
 from stoker.api.pictures import check_processor_kwargs
@@ -35,8 +35,7 @@ if TYPE_CHECKING:
 MAX_SHARED_BYTES = 8 << 20  # Of the fields beside messages, times the conversations.
 
 
-def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
-    fields = parse(data, dict[str, Any])
+def admit(service: Service, admission: Admission, fields: Json, headers: Headers) -> ASGIApp:
     histories = convert(fields.pop("messages", []), list[list[Message]], "messages")
     body, shared = convert(fields, Body), convert(fields | {"messages": []}, Conversation)
     service.check_model(body.model)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from starlette.datastructures import Headers
 
-from stoker.api.body import convert, parse
+from stoker.api.body import convert
 from stoker.api.fields import Generate
 from stoker.api.logprobs import Scored
 from stoker.api.reply import Reply
@@ -29,8 +29,8 @@ class Body(Generate, kw_only=True):
     add_special_tokens: bool = True
 
 
-def admit(service: Service, admission: Admission, data: bytes, headers: Headers) -> Reply:
-    body = parse(data, Body)
+def admit(service: Service, admission: Admission, fields: Json, headers: Headers) -> Reply:
+    body = convert(fields, Body)
     service.check_model(body.model)
     body.check(headers)
     logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from stoker.api.body import parse
+from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
 from stoker.api.pictures import after_images
 from stoker.api.service import Service
@@ -35,8 +35,8 @@ class DetokenizeBody(ClientInput, kw_only=True):
     tokens: list[int]
 
 
-def tokenize(service: Service, admission: Admission, data: bytes, headers: Headers) -> ASGIApp:
-    body = parse(data, TokenizeBody)
+def tokenize(service: Service, admission: Admission, fields: Json, headers: Headers) -> ASGIApp:
+    body = convert(fields, TokenizeBody)
     service.check_model(body.model)
     field = "messages" if body.prompt is None else "prompt"
     tokenizer = admission.tokenizer(field)
@@ -88,8 +88,8 @@ def of_conversation(
     return after_images(service, admission, conversation, options, finish)
 
 
-def detokenize(service: Service, admission: Admission, data: bytes, headers: Headers) -> Response:
-    body = parse(data, DetokenizeBody)
+def detokenize(service: Service, admission: Admission, fields: Json, headers: Headers) -> Response:
+    body = convert(fields, DetokenizeBody)
     service.check_model(body.model)
     tokenizer = admission.tokenizer("tokens")
     checks.at_most("tokens", body.tokens, MAX_TEXT_CHARACTERS)
