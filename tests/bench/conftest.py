@@ -1,3 +1,5 @@
+"""Fixtures for the benchmark's tests: a tokenizer, a mock server and the command."""
+
 import json
 import shlex
 from collections.abc import Callable, Iterator
@@ -20,16 +22,16 @@ TEMPLATE = (
 @pytest.fixture(scope="session")
 def words(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A tokenizer whose tokens are the words w0 to w499, and which adds a BOS."""
-    folder = tmp_path_factory.mktemp("words")
+    directory = tmp_path_factory.mktemp("words")
     names = ["<unk>", "<s>", *(f"w{number}" for number in range(500))]
     tokenizer = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.add_special_tokens(names[:2])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer.save(str(directory / "tokenizer.json"))
     config = {"bos_token": "<s>", "unk_token": "<unk>", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return folder
+    (directory / "tokenizer_config.json").write_text(json.dumps(config))
+    return directory
 
 
 @pytest.fixture

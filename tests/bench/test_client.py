@@ -1,3 +1,5 @@
+"""The HTTP client and the load generator, against a mock server."""
+
 import asyncio
 import ssl
 
@@ -7,7 +9,7 @@ import trustme
 from stoker.bench.client import Client
 from stoker.bench.load import Run, run_load
 from stoker.bench.options import Load, Target
-from stoker.bench.reply import Prompt, Reply
+from stoker.bench.reply import Prompt, RequestResult
 from tests.bench.mock_server import DONE, MockServer, Response, event, token, usage
 
 LAST = token(finish="length")
@@ -22,7 +24,7 @@ def run(url: str, count: int, load: Load, seconds: float = 30, *, insecure: bool
     return asyncio.run(send())
 
 
-def reply_to(server: MockServer, response: Response, seconds: float = 30) -> Reply:
+def result_of(server: MockServer, response: Response, seconds: float = 30) -> RequestResult:
     server.play(response)
     return run(server.url, 1, Load(), seconds).replies[0]
 
@@ -30,12 +32,12 @@ def reply_to(server: MockServer, response: Response, seconds: float = 30) -> Rep
 def test_only_chunks_with_choices_are_timed(server: MockServer) -> None:
     pieces: list[bytes | float] = [b": ping\n\n", 0.1, token(""), 0.1, LAST, usage(7, 2), DONE]
 
-    reply = reply_to(server, Response(pieces))
+    result = result_of(server, Response(pieces))
 
-    assert reply.ttft >= 0.1
-    assert reply.latency >= 0.2
-    assert reply.gaps == pytest.approx([reply.latency - reply.ttft])
-    assert (reply.input_tokens, reply.output_tokens, reply.text) == (7, 2, " w1")
+    assert result.ttft >= 0.1
+    assert result.latency >= 0.2
+    assert result.itls == pytest.approx([result.latency - result.ttft])
+    assert (result.input_tokens, result.output_tokens, result.text) == (7, 2, " w1")
 
 
 @pytest.mark.parametrize(
@@ -51,17 +53,17 @@ def test_only_chunks_with_choices_are_timed(server: MockServer) -> None:
     ids=["bytewise", "no-done", "no-finish-reason", "dropped-after-done", "held-open", "reasoning"],
 )
 def test_every_whole_stream_succeeds(server: MockServer, response: Response) -> None:
-    reply = reply_to(server, response)
+    result = result_of(server, response)
 
-    assert (reply.error, reply.text, len(reply.chunk_times)) == ("", " w1 w1", 2)
+    assert (result.error, result.text, len(result.chunk_times)) == ("", " w1 w1", 2)
 
 
-def test_usage_may_ride_on_the_last_chunk(server: MockServer) -> None:
+def test_usage_may_come_in_the_last_chunk(server: MockServer) -> None:
     last = event(
         {"choices": [{"text": "", "finish_reason": "stop"}], "usage": {"completion_tokens": 9}}
     )
 
-    assert reply_to(server, Response([token(), last, DONE])).output_tokens == 9
+    assert result_of(server, Response([token(), last, DONE])).output_tokens == 9
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_usage_may_ride_on_the_last_chunk(server: MockServer) -> None:
         (Response([token(), token(finish="abort"), DONE]), "finish_reason abort"),
         (Response([token()]), "neither a finish_reason nor [DONE]"),
         (Response([token(), LAST[:20]]), "cut short"),
-        (Response([token(), LAST], ends=False), "closed before the reply was complete"),
+        (Response([token(), LAST], ends=False), "closed before the response was complete"),
         (Response([b"data: [1]\n\n"]), "not a completion chunk"),
         (Response([usage(2, 2), DONE]), "no completion chunk"),
         (Response([b'{"choices": [{"text": "not streamed"}]}']), "no completion chunk"),
@@ -84,18 +86,18 @@ def test_usage_may_ride_on_the_last_chunk(server: MockServer) -> None:
     ],
 )
 def test_a_broken_stream_fails(server: MockServer, response: Response, cause: str) -> None:
-    reply = reply_to(server, response)
+    result = result_of(server, response)
 
-    assert cause in reply.error
-    assert reply.generated == 0
+    assert cause in result.error
+    assert result.output_len == 0
 
 
-def test_heartbeats_do_not_put_off_the_deadline(server: MockServer) -> None:
+def test_keep_alive_comments_do_not_extend_the_deadline(server: MockServer) -> None:
     beats: list[bytes | float] = [b": ping\n\n", 0.02]
 
-    reply = reply_to(server, Response(beats * 1000), seconds=0.1)
+    result = result_of(server, Response(beats * 1000), seconds=0.1)
 
-    assert reply.error == "No complete reply within 0.1 s."
+    assert result.error == "No complete response within 0.1 s."
 
 
 def test_concurrency_is_capped_and_the_wait_for_a_slot_is_not_latency(server: MockServer) -> None:
@@ -103,14 +105,17 @@ def test_concurrency_is_capped_and_the_wait_for_a_slot_is_not_latency(server: Mo
 
     replies = run(server.url, 6, Load(concurrency=2)).replies
 
-    open_at_start = [sum(o.sent <= r.sent < o.sent + o.latency for o in replies) for r in replies]
+    open_at_start = [
+        sum(o.start_time <= r.start_time < o.start_time + o.latency for o in replies)
+        for r in replies
+    ]
     assert max(open_at_start) == 2
-    assert replies[-1].sent - replies[0].sent >= 0.1
+    assert replies[-1].start_time - replies[0].start_time >= 0.1
     assert replies[-1].queue_time > 0
 
 
 def test_requests_wait_for_their_arrival(server: MockServer) -> None:
-    assert run(server.url, 4, Load(rate=20)).seconds >= 0.19
+    assert run(server.url, 4, Load(request_rate=20)).seconds >= 0.19
 
 
 def test_an_unknown_certificate_is_refused_unless_insecure() -> None:
@@ -122,4 +127,4 @@ def test_an_unknown_certificate_is_refused_unless_insecure() -> None:
 
     with server:
         assert "--insecure" in run(url, 1, Load()).replies[0].error
-        assert run(url, 1, Load(), insecure=True).replies[0].generated == 2
+        assert run(url, 1, Load(), insecure=True).replies[0].output_len == 2

@@ -1,3 +1,5 @@
+"""`stoker bench serve` from its flags to its table and result file."""
+
 import json
 import re
 import shlex
@@ -9,8 +11,9 @@ from typing import Any
 
 import pytest
 
-from stoker.bench import progress, run
-from stoker.cli.bench import main, read_benchmark
+from stoker import progress
+from stoker.bench import serve
+from stoker.cli.bench import main, parse_benchmark_config
 from stoker.errors import StokerError, UsageError
 from tests.bench.conftest import Bench
 from tests.bench.mock_server import DONE, MockServer, Response, event, token
@@ -107,7 +110,7 @@ def test_without_usage_the_text_is_counted(
     bench(SAVE)
 
     assert (saved()["input_lens"], saved()["output_lens"]) == ([8] * 4, [4] * 4)
-    assert "4 replies gave no usage" in capsys.readouterr().err
+    assert "4 responses gave no usage" in capsys.readouterr().err
 
 
 def test_a_refused_key_fails_the_run_and_is_never_shown(
@@ -155,7 +158,7 @@ def test_an_unreachable_server_is_named(bench: Bench, flags: str) -> None:
 def test_the_ready_check_waits_for_a_completion(
     bench: Bench, server: MockServer, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(run, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(serve, "RETRY_SECONDS", 0)
     server.play(Response([], 503), Response([], 503))
 
     bench(f"--ready-check-timeout-sec 30 {SAVE}")
@@ -182,7 +185,7 @@ def test_the_tokenizer_is_found_through_the_models_root(
             raise StokerError("No such model.")
         return words
 
-    monkeypatch.setattr(run, "find_tokenizer", find)
+    monkeypatch.setattr(serve, "find_tokenizer", find)
     server.listing = lambda: Response([b'{"data": [{"id": "alias", "root": "org/real"}]}'])
 
     main(shlex.split(f"--base-url {server.url} --num-prompts 1 {SAVE}"))
@@ -194,7 +197,7 @@ def test_the_tokenizer_is_found_through_the_models_root(
 def test_a_stall_shows_in_a_pipe(
     bench: Bench, server: MockServer, capsys: Capture, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(progress, "LINE_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "PIPE_INTERVAL_SECONDS", 0.01)
     server.play(Response([0.2, token(), DONE]))
 
     bench("")
@@ -212,7 +215,7 @@ def test_a_stall_shows_in_a_pipe(
     ],
 )
 def test_addresses(flags: str, url: str) -> None:
-    assert read_benchmark(flags.split()).target.url == url
+    assert parse_benchmark_config(flags.split()).endpoint.url == url
 
 
 @pytest.mark.parametrize(
@@ -223,7 +226,7 @@ def test_addresses(flags: str, url: str) -> None:
         ("--profile", "does not support --profile"),
         ("--dataset-name sharegpt", "needs --dataset-path"),
         ("--dataset-path a.json", "reads no --dataset-path"),
-        ("--backend openai-chat --endpoint /v1/completions", "does not speak to"),
+        ("--backend openai-chat --endpoint /v1/completions", "does not match the route"),
         ("--request-rate nan", "--request-rate: expected a number above 0"),
         ("--max-concurrency 0", "--max-concurrency: expected"),
         ("--num-prompts 0", "--num-prompts must be"),
@@ -243,7 +246,7 @@ def test_addresses(flags: str, url: str) -> None:
 )
 def test_a_mistake_is_named_and_no_secret_is_repeated(flags: str, message: str) -> None:
     with pytest.raises(UsageError, match=re.escape(message)) as raised:
-        read_benchmark(flags.split())
+        parse_benchmark_config(flags.split())
 
     assert "swordfish" not in str(raised.value)
 
@@ -254,8 +257,8 @@ import contextlib, sys
 from stoker.cli.bench import main
 with contextlib.suppress(SystemExit):
     main(["--help"])
-assert not {"aiohttp", "numpy", "rich", "tokenizers"} & set(sys.modules)
-import stoker.bench.run
+assert not {"aiohttp", "numpy", "rich", "tokenizers", "tqdm"} & set(sys.modules)
+import stoker.bench.serve
 assert not {"torch", "transformers"} & set(sys.modules)
 """
     out = subprocess.check_output([sys.executable, "-c", script], text=True)

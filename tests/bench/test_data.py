@@ -1,3 +1,5 @@
+"""The benchmark's datasets."""
+
 import json
 import re
 from collections import Counter
@@ -6,9 +8,9 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from stoker.bench.datafile import Entry, read_entries
-from stoker.bench.options import FileData, RandomData
-from stoker.bench.synthetic import random_prompts
+from stoker.bench.datasets.reader import Entry, read_entries
+from stoker.bench.datasets.synthetic import sample_random
+from stoker.bench.options import FileDataset, RandomDataset
 from stoker.errors import StokerError
 from stoker.text.tokenizer import Tokenizer
 from tests.bench.conftest import Bench
@@ -19,23 +21,25 @@ LINES = '{"prompt": "é\u2028a", "output_tokens": 3}\n{"prompt": "b", "output_to
 
 def read(content: bytes) -> list[Entry]:
     Path("data.jsonl").write_bytes(content)
-    return read_entries(FileData(format="custom", path=Path("data.jsonl")))
+    return read_entries(FileDataset(format="custom", path=Path("data.jsonl")))
 
 
 def test_random_prompts_follow_the_lengths_and_the_seed(words: Path) -> None:
-    data = RandomData(input_len=11, output_len=2, input_ratio=0.25, output_ratio=0.9, prefix_len=4)
+    data = RandomDataset(
+        input_len=11, output_len=2, input_range_ratio=0.25, output_range_ratio=0.9, prefix_len=4
+    )
     tokenizer = Tokenizer(words)
 
-    prompts = random_prompts(data, tokenizer, 200, seed=1)
+    requests = sample_random(data, tokenizer, 200, seed=1)
 
-    texts = [str(prompt.content).split() for prompt in prompts]
+    texts = [str(request.prompt).split() for request in requests]
     assert {len(text) - 4 for text in texts} == set(range(7, 14))  # The BOS is one of the 11.
-    assert [prompt.tokens for prompt in prompts] == [len(text) + 1 for text in texts]
-    assert {prompt.max_tokens for prompt in prompts} == {1, 2, 3, 4}
+    assert [request.prompt_len for request in requests] == [len(text) + 1 for text in texts]
+    assert {request.max_tokens for request in requests} == {1, 2, 3, 4}
     assert len({tuple(text[:4]) for text in texts}) == 1
     assert not any(word.startswith("<") for text in texts for word in text)
-    assert prompts == random_prompts(data, tokenizer, 200, seed=1)
-    assert prompts != random_prompts(data, tokenizer, 200, seed=2)
+    assert requests == sample_random(data, tokenizer, 200, seed=1)
+    assert requests != sample_random(data, tokenizer, 200, seed=2)
 
 
 def test_prompts_are_refitted_when_tokens_merge(tmp_path: Path) -> None:
@@ -44,9 +48,9 @@ def test_prompts_are_refitted_when_tokens_merge(tmp_path: Path) -> None:
     merging.decoder = tokenizers.decoders.Fuse()
     merging.save(str(tmp_path / "tokenizer.json"))
 
-    prompts = random_prompts(RandomData(input_len=40, output_len=1), Tokenizer(tmp_path), 20, 0)
+    requests = sample_random(RandomDataset(input_len=40, output_len=1), Tokenizer(tmp_path), 20, 0)
 
-    assert {len(merging.encode(prompt.content).ids) for prompt in prompts} == {40}
+    assert {len(merging.encode(request.prompt).ids) for request in requests} == {40}
 
 
 def test_prefixes_are_shared_evenly(bench: Bench, server: MockServer) -> None:
@@ -74,8 +78,8 @@ def test_sharegpt_keeps_conversations_of_a_usable_size(
     bench: Bench, server: MockServer, flags: str, sent: list[tuple[int, int]]
 ) -> None:
     sizes = [(5, 6, 50), (2, 9), (1024, 9), (6, 1), (9,), ()]
-    talks = [{"conversations": [{"value": "w1 " * n} for n in turns]} for turns in sizes]
-    Path("talks.json").write_text(json.dumps(talks, indent=1))
+    conversations = [{"conversations": [{"value": "w1 " * n} for n in turns]} for turns in sizes]
+    Path("talks.json").write_text(json.dumps(conversations, indent=1))
 
     bench(f"--dataset-name sharegpt --dataset-path talks.json --disable-shuffle {flags}")
 
@@ -87,8 +91,8 @@ def test_sharegpt_leaves_out_system_turns(bench: Bench, server: MockServer) -> N
         {"from": speaker, "value": "w1 " * n}
         for speaker, n in (("system", 9), ("human", 5), ("gpt", 6))
     )
-    talks = [[system, human, gpt], [system, human], [system, system, human, system, gpt]]
-    Path("talks.json").write_text(json.dumps([{"conversations": turns} for turns in talks]))
+    conversations = [[system, human, gpt], [system, human], [system, system, human, system, gpt]]
+    Path("talks.json").write_text(json.dumps([{"conversations": turns} for turns in conversations]))
 
     bench("--dataset-name sharegpt --dataset-path talks.json --num-prompts 0")
 
@@ -116,7 +120,7 @@ def test_a_custom_prompt_is_templated_at_most_once(
     assert {key: server.bodies[0][key] for key in fields} == fields
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r\n \r\n\r\n", "\n\ufeff"])
 def test_a_file_reads_the_same_however_it_was_saved(encoding: str, line_end: str) -> None:
     entries = read(LINES.replace("\n", line_end).encode(encoding))
@@ -138,6 +142,12 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding: str, line_end: str
 def test_a_bad_line_is_reported_by_number(tail: bytes, message: str) -> None:
     with pytest.raises(StokerError, match=re.escape(f"data.jsonl, {message}")):
         read(LINES.encode() + b"\n" + tail)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])
+def test_another_encoding_is_named(encoding: str) -> None:
+    with pytest.raises(StokerError, match="not UTF-8 text"):
+        read('{"prompt": "é"}'.encode(encoding))
 
 
 def test_an_empty_file_is_refused() -> None:

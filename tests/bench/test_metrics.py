@@ -1,22 +1,26 @@
+"""The benchmark's metrics, table and arrival times."""
+
 import math
 from itertools import pairwise
 
 import pytest
 
 from stoker.bench.load import Run, arrival_times
-from stoker.bench.metrics import measure
-from stoker.bench.options import Load, Ramp, Report
-from stoker.bench.reply import Prompt, Reply
-from stoker.bench.report import failures, table
+from stoker.bench.metrics import calculate_metrics
+from stoker.bench.options import Load, RampUp, ReportConfig
+from stoker.bench.reply import Prompt, RequestResult
+from stoker.bench.report import failures, format_table
 
-PROMPT = Prompt("", tokens=10, max_tokens=5)
+PROMPT = Prompt("", prompt_len=10, max_tokens=5)
 RUN = Run(
     [
         # Five tokens in three chunks: TPOT follows the tokens, and ITL the chunks.
-        Reply(PROMPT, 100.0, chunk_times=[100.25, 100.5, 101.25], output_tokens=5),
-        Reply(PROMPT, 100.5, chunk_times=[101.25, 101.75], output_tokens=2, reported_input=12),
-        Reply(PROMPT, 101.0, chunk_times=[101.5], output_tokens=1, queue_time=0.75),
-        Reply(PROMPT, 100.0, chunk_times=[101.5, 109.0], output_tokens=2, error="Cut."),
+        RequestResult(PROMPT, 100.0, chunk_times=[100.25, 100.5, 101.25], output_tokens=5),
+        RequestResult(
+            PROMPT, 100.5, chunk_times=[101.25, 101.75], output_tokens=2, reported_input_tokens=12
+        ),
+        RequestResult(PROMPT, 101.0, chunk_times=[101.5], output_tokens=1, queue_time=0.75),
+        RequestResult(PROMPT, 100.0, chunk_times=[101.5, 109.0], output_tokens=2, error="Cut."),
     ],
     seconds=4.0,
 )
@@ -54,24 +58,26 @@ P99.9 E2EL (ms):                         1250.00
 =================================================="""
 
 
-def test_the_table_holds_the_figures_of_successful_requests() -> None:
-    metrics = ("e2el", "itl", "tpot", "ttft")
-    report = Report(metrics=metrics, percentiles=(99.9,), goodput_ms={"ttft": 500})
+def test_the_table_holds_the_metrics_of_successful_requests() -> None:
+    names = ("e2el", "itl", "tpot", "ttft")
+    report = ReportConfig(metrics=names, percentiles=(99.9,), goodput_ms={"ttft": 500})
 
-    text = table(measure(RUN, report), Load(rate=2, concurrency=3), report)
+    text = format_table(calculate_metrics(RUN, report), Load(request_rate=2, concurrency=3), report)
 
     assert [line.rstrip() for line in text.split("\n")] == TABLE.split("\n")
 
 
-def test_figures_that_only_the_file_shows() -> None:
-    figures = measure(RUN, Report(metrics=("tpot", "client_queue_time"), percentiles=(75.0,)))
+def test_metrics_that_only_the_file_shows() -> None:
+    metrics = calculate_metrics(
+        RUN, ReportConfig(metrics=("tpot", "client_queue_time"), percentiles=(75.0,))
+    )
 
-    assert figures["std_tpot_ms"] == 125
-    assert figures["p75_tpot_ms"] == 437.5
-    assert figures["mean_client_queue_time_ms"] == 250
-    assert figures["latencies"] == [1.25, 1.25, 0.5, 9.0]
-    assert figures["request_goodput"] is None
-    assert "mean_ttft_ms" not in figures
+    assert metrics["std_tpot_ms"] == 125
+    assert metrics["p75_tpot_ms"] == 437.5
+    assert metrics["mean_client_queue_time_ms"] == 250
+    assert metrics["latencies"] == [1.25, 1.25, 0.5, 9.0]
+    assert metrics["request_goodput"] is None
+    assert "mean_ttft_ms" not in metrics
 
 
 @pytest.mark.parametrize(
@@ -79,15 +85,15 @@ def test_figures_that_only_the_file_shows() -> None:
     [({"tpot": 250}, 2), ({"tpot": 0}, 1), ({"e2el": 1250}, 3), ({"ttft": 250, "e2el": 500}, 0)],
 )
 def test_goodput_counts_requests_that_meet_every_limit(limits: dict[str, float], good: int) -> None:
-    figures = measure(RUN, Report(metrics=(), percentiles=(), goodput_ms=limits))
+    metrics = calculate_metrics(RUN, ReportConfig(metrics=(), percentiles=(), goodput_ms=limits))
 
-    assert figures["request_goodput"] == good / 4
+    assert metrics["request_goodput"] == good / 4
 
 
 def test_failures_that_differ_only_in_numbers_share_a_line() -> None:
     errors = ["HTTP 503: busy", "HTTP 400: 17 tokens", "HTTP 400: 2048 tokens", "HTTP 500: busy"]
 
-    lines = failures([Reply(PROMPT, 0, error=error) for error in [*errors, ""]]).split("\n")
+    lines = failures([RequestResult(PROMPT, 0, error=error) for error in [*errors, ""]]).split("\n")
 
     assert [line.strip() for line in lines] == [
         "4 of 5 requests failed:",
@@ -99,7 +105,7 @@ def test_failures_that_differ_only_in_numbers_share_a_line() -> None:
 
 @pytest.mark.parametrize("burstiness", [0.25, 1.0, 16.0])
 def test_arrivals_keep_the_rate_and_spread_as_a_gamma(burstiness: float) -> None:
-    load = Load(rate=50, burstiness=burstiness, seed=3)
+    load = Load(request_rate=50, burstiness=burstiness, seed=3)
 
     times = arrival_times(load, 5000)
 
@@ -113,10 +119,15 @@ def test_arrivals_keep_the_rate_and_spread_as_a_gamma(burstiness: float) -> None
     ("load", "times"),
     [
         (Load(), [0, 0, 0]),
-        (Load(rate=2, burstiness=math.inf), [0.5, 1, 1.5]),
-        (Load(ramp=Ramp(strategy="linear", start=1, end=4), burstiness=math.inf), [1, 1.4, 1.65]),
+        (Load(request_rate=2, burstiness=math.inf), [0.5, 1, 1.5]),
         (
-            Load(ramp=Ramp(strategy="exponential", start=1, end=4), burstiness=math.inf),
+            Load(ramp_up=RampUp(strategy="linear", start_rps=1, end_rps=4), burstiness=math.inf),
+            [1, 1.4, 1.65],
+        ),
+        (
+            Load(
+                ramp_up=RampUp(strategy="exponential", start_rps=1, end_rps=4), burstiness=math.inf
+            ),
             [1, 1.5, 1.75],
         ),
     ],

@@ -1,3 +1,5 @@
+"""benchmarks/peers.py, which compares servers with each other and with the machine's limits."""
+
 import json
 import shlex
 import sys

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.bench import files
+from stoker.bench import atomic_write
 from stoker.errors import StokerError, UsageError
 from tests.bench.mock_server import Response
 from tests.support.disks import PAGE, MountNamespace
@@ -25,7 +25,7 @@ def command(server, *flags):
     return [*STOKER, "bench", "serve", "--base-url", server.url, *small.split(), *flags]
 
 
-def test_a_run_that_failed_whole_replaces_no_result(bench, server):
+def test_a_run_in_which_every_request_failed_replaces_no_result(bench, server):
     bench(SAVE)
     good = Path("out.json").read_bytes()
     server.respond = lambda body: Response([], 500)
@@ -38,20 +38,20 @@ def test_a_run_that_failed_whole_replaces_no_result(bench, server):
 
 @pytest.mark.parametrize("how", ["--save-result", "--append-result"])
 @pytest.mark.parametrize("name", ["data", "./sub/../data", "symbolic", "hard", "folder/data"])
-def test_the_data_set_is_never_written(bench, server, how, name):
+def test_the_dataset_is_never_written(bench, server, how, name):
     Path("data").write_text(DATA)
     os.symlink("data", "symbolic")
     os.link("data", "hard")
     os.symlink(".", "folder")
     os.mkdir("sub")
 
-    with pytest.raises(UsageError, match="is the data set"):
+    with pytest.raises(UsageError, match="is the dataset"):
         bench(f"--dataset-name custom --dataset-path data {how} --result-filename {name}")
 
     assert (Path("data").read_text(), server.received) == (DATA, [])
 
 
-def test_a_tokenizers_file_is_never_written_but_its_folder_takes_results(bench, words):
+def test_a_tokenizers_file_is_never_written_but_its_directory_takes_results(bench, words):
     shutil.copytree(words, "model")
     os.symlink("model/tokenizer.json", "out.json")
 
@@ -77,7 +77,7 @@ def test_a_replaced_result_keeps_its_link_and_its_mode(bench):
 
 
 def test_runs_with_one_default_name_keep_a_file_each():
-    paths = [files.create_numbered(Path("a-1.0qps.json"), data) for data in (b"1", b"2")]
+    paths = [atomic_write.create_numbered(Path("a-1.0qps.json"), data) for data in (b"1", b"2")]
 
     assert {path.name: path.read_text() for path in paths} == {
         "a-1.0qps.json": "1",

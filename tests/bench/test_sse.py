@@ -1,6 +1,8 @@
+"""The parser of server-sent events."""
+
 import pytest
 
-from stoker.bench.sse import Event, EventReader
+from stoker.bench.sse import Event, EventParser
 
 STREAM = (
     "\ufeffdata: é€\u2028x\n\n: heartbeat\n\nid: 7\ndata:a\n: inside\ndata: b\n\n"
@@ -15,10 +17,10 @@ def test_events_do_not_depend_on_where_the_stream_is_cut(line_end: str) -> None:
     cuts = [[data[:at], data[at:]] for at in range(len(data) + 1)]
 
     for pieces in [*cuts, [bytes([byte]) for byte in data]]:
-        reader = EventReader()
-        events = [event for piece in pieces for event in reader.feed(piece)]
-        assert events + reader.close() == EVENTS
+        parser = EventParser()
+        events = [event for piece in pieces for event in parser.feed(piece)]
+        assert events + parser.close() == EVENTS
 
 
 def test_an_event_is_given_as_soon_as_it_is_whole() -> None:
-    assert EventReader().feed(b"data: 1\r\n\r") == [Event("", "1")]
+    assert EventParser().feed(b"data: 1\r\n\r") == [Event("", "1")]

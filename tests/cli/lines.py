@@ -1,4 +1,4 @@
-"""Command lines written as a user would type them."""
+"""Helpers that resolve a command line, written as a user would type it."""
 
 import shlex
 

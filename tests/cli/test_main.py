@@ -1,3 +1,5 @@
+"""The `stoker` command: dispatch, exit statuses and help."""
+
 import logging
 import os
 import subprocess
@@ -19,7 +21,7 @@ Capture = pytest.CaptureFixture[str]
 
 @pytest.fixture
 def serve(monkeypatch: pytest.MonkeyPatch) -> Mock:
-    """Stands in for the server, in an environment that holds none of its variables."""
+    """A mock of the server, in an environment that has none of its variables."""
     mock = Mock(return_value=7)
     monkeypatch.setitem(sys.modules, "stoker.supervisor.server", SimpleNamespace(serve=mock))
     monkeypatch.setattr("stoker.logs.configure", mock.configure_logs)
@@ -58,7 +60,7 @@ def test_a_broken_pipe_that_is_not_stdout_is_not_hidden(serve: Mock) -> None:
         main(["serve", "m"])
 
 
-def test_bench_serve_gets_the_words_that_follow(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_bench_serve_gets_the_arguments_that_follow(monkeypatch: pytest.MonkeyPatch) -> None:
     bench = Mock(return_value=3)
     monkeypatch.setattr("stoker.cli.bench.main", bench)
     assert main(["bench", "serve", "--help"]) == 3
@@ -66,7 +68,7 @@ def test_bench_serve_gets_the_words_that_follow(monkeypatch: pytest.MonkeyPatch)
 
 
 @pytest.mark.parametrize("command", UNSUPPORTED_COMMANDS)
-def test_unbuilt_commands_are_refused_by_name(command: str, capsys: Capture) -> None:
+def test_unsupported_commands_are_refused_by_name(command: str, capsys: Capture) -> None:
     assert main(command.split()) == 2
     assert f"`stoker {command}` is not supported" in capsys.readouterr().err
 

@@ -1,1 +1,1 @@
-"""The load generator: an HTTP client of any OpenAI-compatible server."""
+"""`stoker bench serve`: a load generator for any OpenAI-compatible server."""

@@ -1,11 +1,11 @@
-"""The HTTP side: list a server's models, and time one streamed request."""
+"""The HTTP client of `stoker bench serve`, `stoker chat` and `stoker complete`."""
 
 import asyncio
 import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -13,38 +13,60 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from stoker.bench.options import Target
-from stoker.bench.reply import Prompt, Reply, StreamFailed, error_message
-from stoker.bench.sse import EventReader
+from stoker.bench.sse import Event, EventParser
 from stoker.config import Secret
 from stoker.errors import StokerError
 from stoker.logs import printable
 
-CONNECT_SECONDS = 60  # A burst of connections can overflow the server's backlog and be retried.
-LISTING_SECONDS = 30
+# A burst of connections can overflow the server's backlog, and is then retried.
+CONNECT_TIMEOUT_SECONDS = 60
+LIST_TIMEOUT_SECONDS = 30
 MAX_BODY_BYTES = 8 << 20
-MAX_MESSAGE_CHARS = 300
+MAX_MESSAGE_CHARS = 1000
 
 
-class Unreachable(StokerError):
+class ApiError(StokerError):
+    """A request failed. `status` is its HTTP status, if that was the cause."""
+
+    def __init__(self, cause: str, remedy: str = "", *, status: int | None = None) -> None:
+        super().__init__(cause, remedy)
+        self.status = status
+
+
+class Unreachable(ApiError):
     """Nothing that speaks HTTP answers at the address."""
 
 
-class NoListing(StokerError):
-    """The server answers, but does not list its models."""
+class ServedModel(NamedTuple):
+    """An entry of /v1/models. `root` is the path or id that the model was loaded from."""
 
-
-class Model(NamedTuple):
     name: str
     root: str | None
 
 
-class Client:
-    """An async context manager. Nothing that it returns or raises holds a header's value."""
+class Chunk(NamedTuple):
+    """One streamed chunk of a completion or a chat completion, reduced to its first choice."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._secrets = _secret_pattern(target.headers)
-        parts = urlsplit(target.url)
+    arrival_time: float  # On the `time.perf_counter` clock.
+    has_choice: bool
+    reasoning: str
+    content: str
+    finish_reason: str | None
+    usage: dict[str, Any] | None
+
+
+class Client:
+    """A client of any OpenAI-compatible server, used as an async context manager.
+
+    It follows no redirect, and nothing that it returns or raises holds a header's value.
+    """
+
+    def __init__(self, endpoint: Target) -> None:
+        self.endpoint = endpoint
+        # Sent with each request, since aiohttp also sends a session's headers to a proxy.
+        self._headers = {name: secret.value for name, secret in endpoint.headers.items()}
+        self._secrets = _secret_pattern(endpoint.headers)
+        parts = urlsplit(endpoint.url)
         self.address = f"{parts.scheme}://{parts.netloc}"
         root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self._models_url = parts._replace(path=f"{root}/models").geturl()
@@ -53,145 +75,196 @@ class Client:
         # A server may close an idle connection just as we reuse it, which would count as its
         # failure. So only TLS connections, whose handshake would show in TTFT, are kept, briefly.
         if self.address.startswith("https"):
-            verify = not self._target.insecure
+            verify = not self.endpoint.insecure
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=verify)
         else:
             connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self._session = aiohttp.ClientSession(
             connector=connector,
-            headers={name: secret.value for name, secret in self._target.headers.items()},
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+            proxy=self.endpoint.proxy.value if self.endpoint.proxy else None,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_SECONDS),
         )
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def models(self) -> list[Model]:
-        seconds = min(LISTING_SECONDS, self._target.timeout_seconds)
+    async def models(self, timeout_seconds: float = LIST_TIMEOUT_SECONDS) -> list[ServedModel]:
+        """Return the server's models, of which there is at least one. Raises ApiError."""
+        url = self._models_url
+        timeout_seconds = min(timeout_seconds, self.endpoint.timeout_seconds)
         try:
             async with (
-                asyncio.timeout(seconds),
-                self._session.get(self._models_url, allow_redirects=False) as response,
+                asyncio.timeout(timeout_seconds),
+                self._session.get(url, headers=self._headers, allow_redirects=False) as response,
             ):
                 body = await _read_body(response)
         except (aiohttp.ClientError, OSError) as error:
-            raise Unreachable(
-                f"Cannot reach a server at {self.address}. {self._clean(_explain(error, seconds))}",
-                "Check that it is running, and --base-url or --host and --port.",
-            ) from None
+            raise Unreachable(self._redact(_describe_failure(error, timeout_seconds))) from None
         if response.status != 200:
-            refused = response.status in (401, 403)
-            raise NoListing(
-                f"{self.address} did not list its models ({self._clean(_status(response, body))}).",
-                "Set OPENAI_API_KEY to its key." if refused else "Name one with --model.",
+            reason = self._redact(_describe_status(response, body))
+            raise ApiError(
+                f"{self.address} did not list its models ({reason}).", status=response.status
             )
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            entries = json.loads(body)["data"]
-            if models := [Model(str(e["id"]), str(e.get("root") or "") or None) for e in entries]:
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            models = [
+                ServedModel(str(entry["id"]), str(entry.get("root") or "") or None)
+                for entry in json.loads(body)["data"]
+            ]
+            if models:
                 return models
-        raise NoListing(f"{self.address} lists no models.", "Name one with --model.")
+        raise ApiError(f"{self.address} lists no models.")
 
-    async def send(
-        self, prompt: Prompt, fields: Mapping[str, Any], request_id: str | None = None
-    ) -> Reply:
-        """Stream one completion. A failure is recorded in the reply, never raised."""
-        body = json.dumps(self._body(prompt, fields)).encode()
-        headers = {"Content-Type": "application/json"}
+    async def stream(
+        self, body: bytes, request_id: str | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        """Post a JSON body that asks for a stream, and yield its chunks. Raises ApiError.
+
+        Closing the generator closes the connection, which aborts the request.
+        """
+        headers = self._headers | {"Content-Type": "application/json"}
         if request_id:
             headers["X-Request-Id"] = request_id
-        reply = Reply(prompt, sent=time.perf_counter())
+        decoder = _ChunkDecoder()
         try:
-            async with (
-                asyncio.timeout(self._target.timeout_seconds),
-                self._session.post(
-                    self._target.url, data=body, headers=headers, allow_redirects=False
-                ) as response,
-            ):
-                await _read_stream(response, reply)
-        except StreamFailed as error:
-            reply.error = self._clean(str(error))
+            async with self._session.post(
+                self.endpoint.url, data=body, headers=headers, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    reason = _describe_status(response, await _read_body(response))
+                    raise ApiError(reason, status=response.status)
+                parser = EventParser()
+                while not decoder.is_done:
+                    data = await response.content.readany()
+                    now = time.perf_counter()
+                    for event in parser.feed(data) if data else parser.close():
+                        if chunk := decoder.decode(event, now):
+                            yield chunk
+                    if not data:
+                        break
+                if not response.content.at_eof():
+                    # Let the body end, so that the server does not see a client that disconnected.
+                    with suppress(aiohttp.ClientError, OSError):
+                        await asyncio.wait_for(_read_body(response), 0.1)
+                decoder.check_complete(response.content_type)
+        except ApiError as error:
+            raise ApiError(self._redact(str(error)), status=error.status) from None
         except (aiohttp.ClientError, OSError) as error:
-            reply.error = self._clean(_explain(error, self._target.timeout_seconds))
-        return reply
+            error_type = (
+                Unreachable if isinstance(error, aiohttp.ClientConnectorError) else ApiError
+            )
+            reason = _describe_failure(error, self.endpoint.timeout_seconds)
+            raise error_type(self._redact(reason)) from None
 
-    def _body(self, prompt: Prompt, fields: Mapping[str, Any]) -> dict[str, Any]:
-        body: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
-        if self._target.chat:
-            body["messages"] = [{"role": "user", "content": prompt.content}]
-            body["max_completion_tokens"] = prompt.max_tokens
-        else:
-            body["prompt"] = prompt.content
-            body["max_tokens"] = prompt.max_tokens
-        body.update(fields)
-        if prompt.model:
-            body["model"] = prompt.model
-        return body
-
-    def _clean(self, text: str) -> str:
-        """Make a server's words fit to show: some quote the key that they refuse."""
-        text = " ".join(self._secrets.sub("<secret>", text).split())
-        if len(text) > MAX_MESSAGE_CHARS:
-            text = text[:MAX_MESSAGE_CHARS] + "..."
-        return printable(text)
+    def _redact(self, text: str) -> str:
+        """Make a server's message safe to print: some quote the API key that they refuse."""
+        return printable(" ".join(self._secrets.sub("<secret>", text).split())[:MAX_MESSAGE_CHARS])
 
 
-async def _read_stream(response: aiohttp.ClientResponse, reply: Reply) -> None:
-    if response.status != 200:
-        raise StreamFailed(_status(response, await _read_body(response)))
-    reader = EventReader()
-    async for piece in response.content.iter_any():
-        now = time.perf_counter()
-        for event in reader.feed(piece):
-            reply.take(event, now)
-        if reply.closed:
-            # Let the body end, so that the server does not take us for a client that left.
-            with suppress(aiohttp.ClientError, OSError):
-                await asyncio.wait_for(_read_body(response), 0.1)
-            break
-    for event in reader.close():
-        reply.take(event, time.perf_counter())
-    if not reply.chunk_times:
-        raise StreamFailed(f"The reply ({response.content_type}) held no completion chunk.")
-    if not reply.finished:
-        raise StreamFailed("The stream ended with neither a finish_reason nor [DONE].")
+class _ChunkDecoder:
+    """Decodes the events of one stream, and tracks whether the stream is complete."""
+
+    def __init__(self) -> None:
+        self.is_done = False  # The server has sent [DONE].
+        self._has_choice = False
+        self._has_finish_reason = False
+
+    def decode(self, event: Event, now: float) -> Chunk | None:
+        """Return an event's chunk, or None if it has none. Raises ApiError for an error event."""
+        if event.name == "error":
+            raise ApiError(f"Error event: {_error_message(event.data)}")
+        if event.name == "ping" or self.is_done:
+            return None
+        if event.data == "[DONE]":
+            self.is_done = True
+            return None
+        try:
+            chunk = json.loads(event.data)
+            if chunk.get("error") or chunk.get("object") == "error":
+                raise ApiError(f"Error event: {_error_message(event.data)}")
+            usage = dict(chunk["usage"]) if chunk.get("usage") else None
+            if not (choices := chunk.get("choices")):
+                return Chunk(now, False, "", "", None, usage)
+            choice = choices[0]
+            delta = choice.get("delta") or {}
+            reasoning = _text_or_empty(delta.get("reasoning") or delta.get("reasoning_content"))
+            content = _text_or_empty(choice.get("text") or delta.get("content"))
+        except (ValueError, AttributeError, LookupError, TypeError, RecursionError):
+            raise ApiError("An event was cut short or is not a completion chunk.") from None
+        self._has_choice = True
+        if finish_reason := choice.get("finish_reason"):
+            self._has_finish_reason = True
+        return Chunk(now, True, reasoning, content, finish_reason, usage)
+
+    def check_complete(self, content_type: str) -> None:
+        if not self._has_choice:
+            raise ApiError(f"The response ({content_type}) held no completion chunk.")
+        if not (self._has_finish_reason or self.is_done):
+            raise ApiError("The stream ended with neither a finish_reason nor [DONE].")
+
+
+def describe_timeout(seconds: float) -> str:
+    return f"No complete response within {seconds:g} s."
+
+
+def _text_or_empty(value: object) -> str:
+    return value if isinstance(value, str) else ""
 
 
 async def _read_body(response: aiohttp.ClientResponse) -> str:
+    """Read a body as text, and stop once it is over MAX_BODY_BYTES."""
     body = bytearray()
-    async for piece in response.content.iter_any():
-        body += piece
+    async for data in response.content.iter_any():
+        body += data
         if len(body) > MAX_BODY_BYTES:
             break
     return body.decode(errors="replace")
 
 
-def _status(response: aiohttp.ClientResponse, body: str) -> str:
-    return f"HTTP {response.status}: {error_message(body).strip() or response.reason}"
+def _error_message(body: str) -> str:
+    """Return the message in any of the error formats that servers use, or else the whole body."""
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError):
+        return body
+    for key in ("error", "detail", "message"):
+        if isinstance(value, dict) and value.get(key):
+            value = value[key]
+    return value if isinstance(value, str) else body
 
 
-def _explain(error: Exception, seconds: float) -> str:
+def _describe_status(response: aiohttp.ClientResponse, body: str) -> str:
+    return f"HTTP {response.status}: {_error_message(body).strip() or response.reason}"
+
+
+def _describe_failure(error: Exception, timeout_seconds: float) -> str:
     match error:
         case aiohttp.ConnectionTimeoutError():
-            return f"No connection within {CONNECT_SECONDS} s."
+            return f"No connection within {CONNECT_TIMEOUT_SECONDS} s."
         case TimeoutError():
-            return f"No complete reply within {seconds:g} s."
+            return describe_timeout(timeout_seconds)
         case aiohttp.ClientConnectorCertificateError():
-            return "The server's TLS certificate is not trusted; --insecure skips that check."
+            return (
+                "The server's TLS certificate is not trusted; "
+                "set SSL_CERT_FILE to its CA, or benchmark with --insecure."
+            )
         case aiohttp.ClientSSLError():
             return "The TLS handshake failed; the server may speak plain HTTP."
         case aiohttp.ClientConnectorError():
             # asyncio words every failure as "Connect call failed". Resolver codes are negative.
             code = error.errno or 0
             return f"Cannot connect: {os.strerror(code) if code > 0 else error.os_error}."
+        case aiohttp.ClientHttpProxyError():
+            return f"The proxy answered HTTP {error.status}."
         case aiohttp.ClientResponseError():
-            return "The reply is not valid HTTP."
+            return "The response is not valid HTTP."
         case aiohttp.ClientPayloadError() | aiohttp.ClientConnectionError() | OSError():
-            return "The connection closed before the reply was complete."
+            return "The connection closed before the response was complete."
     return f"The request could not be sent ({type(error).__name__})."
 
 
 def _secret_pattern(headers: Mapping[str, Secret]) -> re.Pattern[str]:
+    """Make a pattern that matches the value of any of the headers."""
     values = {secret.value.strip() for secret in headers.values()} - {""}
     values |= {value.split()[-1] for value in values}  # The token without its "Bearer".
     # A value as short as "1" is hidden only as a whole word, or it would spoil every message.

@@ -1,4 +1,4 @@
-"""Sending prompts on a schedule."""
+"""Sends a benchmark's requests at their arrival times, under a limit on concurrency."""
 
 import asyncio
 import math
@@ -12,55 +12,61 @@ import numpy as np
 
 from stoker.bench.client import Client
 from stoker.bench.options import Load
-from stoker.bench.reply import Prompt, Reply
+from stoker.bench.reply import Prompt, RequestResult, send_request
 
 
 class Run(NamedTuple):
-    replies: list[Reply]  # In the order of the prompts.
+    """The result of each request, and how long all of them took."""
+
+    replies: list[RequestResult]  # In the order of the requests.
     seconds: float
 
 
 def arrival_times(load: Load, count: int) -> list[float]:
-    """Seconds from the start of the run at which each request is due."""
-    if load.ramp:
-        spread = np.linspace if load.ramp.strategy == "linear" else np.geomspace
-        gaps = 1 / spread(load.ramp.start, load.ramp.end, count)
-    elif math.isinf(load.rate):
+    """Return the time at which each request is due, in seconds from the start of the run."""
+    if load.ramp_up:
+        spread = np.linspace if load.ramp_up.strategy == "linear" else np.geomspace
+        intervals = 1 / spread(load.ramp_up.start_rps, load.ramp_up.end_rps, count)
+    elif math.isinf(load.request_rate):
         return [0.0] * count
     else:
-        gaps = np.full(count, 1 / load.rate)
+        intervals = np.full(count, 1 / load.request_rate)
     if math.isfinite(load.burstiness):
         # The legacy generator gives a seed the arrivals that it has in vLLM.
-        gaps = np.random.RandomState(load.seed).gamma(load.burstiness, gaps / load.burstiness)
-    times = np.cumsum(gaps)
-    if not load.ramp and times[-1] > 0:
+        intervals = np.random.RandomState(load.seed).gamma(
+            load.burstiness, intervals / load.burstiness
+        )
+    times = np.cumsum(intervals)
+    if not load.ramp_up and times[-1] > 0:
         # Without this the mean rate, and so the throughput, would vary with the seed.
-        times = times / times[-1] * (count / load.rate)
+        times = times / times[-1] * (count / load.request_rate)
     return [float(due) for due in times]
 
 
 async def run_load(
     client: Client,
-    prompts: Sequence[Prompt],
-    fields: Mapping[str, Any],
+    requests: Sequence[Prompt],
+    extra_body: Mapping[str, Any],
     load: Load,
     *,
     id_prefix: str = "",
-    on_reply: Callable[[Reply], None] = lambda reply: None,
+    on_result: Callable[[RequestResult], None] = lambda result: None,
 ) -> Run:
-    at_once = load.concurrency or len(prompts)
-    _allow_connections(at_once)
-    slots = asyncio.Semaphore(at_once)
+    """Send the requests and wait for all of them. `on_result` is called as each one ends."""
+    max_concurrency = load.concurrency or len(requests)
+    _raise_open_file_limit(max_concurrency)
+    slots = asyncio.Semaphore(max_concurrency)
 
-    async def send(index: int) -> Reply:
+    async def send(index: int) -> RequestResult:
+        request_id = f"{id_prefix}{index}" if id_prefix else None
         arrived = time.perf_counter()
         async with slots:
-            reply = await client.send(prompts[index], fields, id_prefix and f"{id_prefix}{index}")
-        reply.queue_time = reply.sent - arrived
-        on_reply(reply)
-        return reply
+            result = await send_request(client, requests[index], extra_body, request_id)
+        result.queue_time = result.start_time - arrived
+        on_result(result)
+        return result
 
-    schedule = arrival_times(load, len(prompts))
+    schedule = arrival_times(load, len(requests))
     tasks = []
     start = time.perf_counter()
     async with asyncio.TaskGroup() as group:
@@ -70,8 +76,8 @@ async def run_load(
     return Run([task.result() for task in tasks], time.perf_counter() - start)
 
 
-def _allow_connections(count: int) -> None:
-    """The usual limit of 1,024 open files is about what the default run needs."""
+def _raise_open_file_limit(count: int) -> None:
+    """Raise the limit on open files, since the usual 1,024 is about what the default run needs."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = count + 256 if hard == resource.RLIM_INFINITY else min(count + 256, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:

@@ -1,4 +1,4 @@
-"""The arithmetic: replies in, figures out, under the keys of vLLM's result file."""
+"""Calculates a benchmark's metrics, under the keys of vLLM's result file."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -7,69 +7,72 @@ from typing import Any
 import numpy as np
 
 from stoker.bench.load import Run
-from stoker.bench.options import Report
-from stoker.bench.reply import Reply
+from stoker.bench.options import ReportConfig
+from stoker.bench.reply import RequestResult
 
-# What each successful reply adds to a metric, in seconds.
-_SAMPLES: dict[str, Callable[[Reply], list[float]]] = {
-    "ttft": lambda reply: [reply.ttft],
-    "tpot": lambda reply: [reply.tpot] if reply.generated > 1 else [],
-    "itl": lambda reply: reply.gaps,
-    "e2el": lambda reply: [reply.latency],
-    "client_queue_time": lambda reply: [reply.queue_time],
-    "e2el_including_client_queue": lambda reply: [reply.queue_time + reply.latency],
+# What each successful request adds to a metric, in seconds.
+_SAMPLES: dict[str, Callable[[RequestResult], list[float]]] = {
+    "ttft": lambda result: [result.ttft],
+    "tpot": lambda result: [result.tpot] if result.output_len > 1 else [],
+    "itl": lambda result: result.itls,
+    "e2el": lambda result: [result.latency],
+    "client_queue_time": lambda result: [result.queue_time],
+    "e2el_including_client_queue": lambda result: [result.queue_time + result.latency],
 }
 
 
-def measure(run: Run, report: Report) -> dict[str, Any]:
-    good = [reply for reply in run.replies if not reply.error]
-    read = sum(reply.input_tokens for reply in good)
-    written = sum(reply.generated for reply in good)
-    in_time = sum(_meets(reply, report.goodput_ms) for reply in good)
-    peak_chunks, peak_requests = _peaks(good)
-    figures: dict[str, Any] = {
+def calculate_metrics(run: Run, report: ReportConfig) -> dict[str, Any]:
+    """Return throughput and latency statistics, over the requests that succeeded."""
+    succeeded = [result for result in run.replies if not result.error]
+    total_input = sum(result.input_tokens for result in succeeded)
+    total_output = sum(result.output_len for result in succeeded)
+    num_within_slo = sum(_meets_slo(result, report.goodput_ms) for result in succeeded)
+    peak_chunks, peak_requests = _peaks_per_second(succeeded)
+    metrics: dict[str, Any] = {
         "duration": run.seconds,
-        "completed": len(good),
-        "failed": len(run.replies) - len(good),
-        "total_input_tokens": read,
-        "total_output_tokens": written,
-        "request_throughput": len(good) / run.seconds,
-        "request_goodput": in_time / run.seconds if report.goodput_ms else None,
-        "output_throughput": written / run.seconds,
-        "total_token_throughput": (read + written) / run.seconds,
+        "completed": len(succeeded),
+        "failed": len(run.replies) - len(succeeded),
+        "total_input_tokens": total_input,
+        "total_output_tokens": total_output,
+        "request_throughput": len(succeeded) / run.seconds,
+        "request_goodput": num_within_slo / run.seconds if report.goodput_ms else None,
+        "output_throughput": total_output / run.seconds,
+        "total_token_throughput": (total_input + total_output) / run.seconds,
         "max_output_tokens_per_s": float(peak_chunks),
         "max_concurrent_requests": peak_requests,
-        "rtfx": 0.0,  # A figure for audio, which readers of the file expect to find.
-        "latencies": [reply.latency for reply in run.replies],
-        "queue_times": [reply.queue_time for reply in run.replies],
+        "rtfx": 0.0,  # An audio metric, which readers of the file expect to find.
+        "latencies": [result.latency for result in run.replies],
+        "queue_times": [result.queue_time for result in run.replies],
     }
     for metric in report.metrics:
-        ms = 1000 * np.array([s for reply in good for s in _SAMPLES[metric](reply)] or [0.0])
-        figures[f"mean_{metric}_ms"] = float(ms.mean())
-        figures[f"median_{metric}_ms"] = float(np.median(ms))
-        figures[f"std_{metric}_ms"] = float(ms.std())
+        samples = [sample for result in succeeded for sample in _SAMPLES[metric](result)]
+        ms = 1000 * np.array(samples or [0.0])
+        metrics[f"mean_{metric}_ms"] = float(ms.mean())
+        metrics[f"median_{metric}_ms"] = float(np.median(ms))
+        metrics[f"std_{metric}_ms"] = float(ms.std())
         for rank in report.percentiles:
-            figures[f"p{rank:g}_{metric}_ms"] = float(np.percentile(ms, rank))
-    return figures
+            metrics[f"p{rank:g}_{metric}_ms"] = float(np.percentile(ms, rank))
+    return metrics
 
 
-def _meets(reply: Reply, limits_ms: Mapping[str, float]) -> bool:
+def _meets_slo(result: RequestResult, limits_ms: Mapping[str, float]) -> bool:
+    """Whether a request counts towards goodput."""
     return all(
         1000 * seconds <= limit
         for metric, limit in limits_ms.items()
-        for seconds in _SAMPLES[metric](reply)
+        for seconds in _SAMPLES[metric](result)
     )
 
 
-def _peaks(replies: Sequence[Reply]) -> tuple[int, int]:
-    """The most chunks that arrived, and the most requests that were open, in any one second."""
-    if not replies:
+def _peaks_per_second(results: Sequence[RequestResult]) -> tuple[int, int]:
+    """Return the most chunks that arrived, and the most requests open, in any one second."""
+    if not results:
         return 0, 0
-    start = min(reply.sent for reply in replies)
-    chunks = Counter(int(time - start) for reply in replies for time in reply.chunk_times)
-    requests = Counter(
+    start = min(result.start_time for result in results)
+    chunks = Counter(int(time - start) for result in results for time in result.chunk_times)
+    open_requests = Counter(
         second
-        for reply in replies
-        for second in range(int(reply.sent - start), int(reply.chunk_times[-1] - start) + 1)
+        for result in results
+        for second in range(int(result.start_time - start), int(result.chunk_times[-1] - start) + 1)
     )
-    return max(chunks.values()), max(requests.values())
+    return max(chunks.values()), max(open_requests.values())

@@ -1,4 +1,4 @@
-"""What a benchmark is asked to do, as frozen values. The command line supplies the defaults."""
+"""A benchmark's configuration, as frozen values. The command line supplies the defaults."""
 
 import math
 from pathlib import Path
@@ -10,65 +10,78 @@ from stoker.config import Secret
 
 
 class Target(Struct, frozen=True, kw_only=True):
-    """Where requests go."""
+    """The route that requests go to, and how to connect to it."""
 
     url: str  # The completions or chat route, in full.
-    chat: bool = False
+    is_chat: bool = False
     headers: dict[str, Secret] = {}
-    insecure: bool = False
+    insecure: bool = False  # Do not verify the TLS certificate.
+    proxy: Secret | None = None  # Its URL may hold a password.
     timeout_seconds: float
 
 
-class Ramp(Struct, frozen=True, kw_only=True):
+class RampUp(Struct, frozen=True, kw_only=True):
+    """A request rate that rises from `start_rps` to `end_rps` over the run."""
+
     strategy: Literal["linear", "exponential"]
-    start: float
-    end: float
+    start_rps: float
+    end_rps: float
 
 
 class Load(Struct, frozen=True, kw_only=True):
-    """When requests are sent."""
+    """When requests are sent, and how many may be in flight."""
 
-    rate: float = math.inf
+    request_rate: float = math.inf
     burstiness: float = 1.0
-    ramp: Ramp | None = None
+    ramp_up: RampUp | None = None
     concurrency: int | None = None
     seed: int = 0
 
 
-class RandomData(Struct, frozen=True, kw_only=True):
+class RandomDataset(Struct, frozen=True, kw_only=True):
+    """The `random` dataset. Each length varies by its ratio, up and down."""
+
     input_len: int
     output_len: int
-    input_ratio: float = 0.0
-    output_ratio: float = 0.0
+    input_range_ratio: float = 0.0
+    output_range_ratio: float = 0.0
     prefix_len: int = 0
 
 
-class PrefixData(Struct, frozen=True, kw_only=True):
+class PrefixRepetitionDataset(Struct, frozen=True, kw_only=True):
+    """The `prefix_repetition` dataset: random prompts that share a few prefixes."""
+
     prefix_len: int
     suffix_len: int
-    prefixes: int
+    num_prefixes: int
     output_len: int
     shuffle: bool = True
 
 
-class FileData(Struct, frozen=True, kw_only=True):
+class FileDataset(Struct, frozen=True, kw_only=True):
+    """The `sharegpt` or `custom` dataset, read from a file."""
+
     format: Literal["sharegpt", "custom"]
     path: Path
     output_len: int | None = None  # None: each entry's own.
     shuffle: bool = True
     oversample: bool = True
     apply_template: bool = False
-    template_variables: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class ReportConfig(Struct, frozen=True, kw_only=True):
+    """Which metrics and percentiles to report, and the limits that define goodput."""
+
     metrics: tuple[str, ...]
     percentiles: tuple[float, ...]
     goodput_ms: dict[str, float] = {}
 
 
-class Saving(Struct, frozen=True, kw_only=True):
-    folder: Path
+class SaveConfig(Struct, frozen=True, kw_only=True):
+    """Where and how to save the result as JSON."""
+
+    directory: Path
     filename: str | None
     append: bool
     detailed: bool
@@ -76,23 +89,25 @@ class Saving(Struct, frozen=True, kw_only=True):
     metadata: dict[str, str]
 
 
-class Benchmark(Struct, frozen=True, kw_only=True):
+class BenchmarkConfig(Struct, frozen=True, kw_only=True):
+    """Everything that one run of `stoker bench serve` needs."""
+
     backend: str
-    target: Target
+    endpoint: Target
     model: str | None
-    served_name: str | None
+    served_model_name: str | None
     tokenizer: str | None
     tokenizer_mode: Literal["auto", "hf"]
-    skip_tokenizer: bool
-    ready_seconds: float
-    data: RandomData | PrefixData | FileData
-    count: int  # 0: every entry of the file.
-    warmups: int
+    skip_tokenizer_init: bool
+    ready_timeout_seconds: float
+    dataset: RandomDataset | PrefixRepetitionDataset | FileDataset
+    num_prompts: int  # 0: every entry of the file.
+    num_warmups: int
     load: Load
-    fields: dict[str, Any]  # Added to the body of every request.
-    adapters: tuple[str, ...]
-    adapters_in_turn: bool
+    extra_body: dict[str, Any]  # Added to the body of every request.
+    lora_modules: tuple[str, ...]
+    is_lora_round_robin: bool
     id_prefix: str
-    report: Report
-    saving: Saving | None
-    progress: bool
+    report: ReportConfig
+    save: SaveConfig | None
+    show_progress: bool

@@ -1,113 +1,131 @@
-"""One request's prompt, and what its stream told us."""
+"""One benchmark request: what is sent, how it is timed, and its result."""
 
+import asyncio
 import json
+import time
+from collections.abc import Mapping
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from stoker.bench.sse import Event
+from stoker.bench.client import ApiError, Chunk, Client, describe_timeout
+
+MAX_ERROR_CHARS = 300
 
 
 @dataclass(frozen=True)
 class Prompt:
-    content: str | list[int]
-    tokens: int  # By our own count.
+    """A request of a dataset: a prompt, and how many tokens to generate for it."""
+
+    prompt: str | list[int]
+    prompt_len: int  # In tokens, by the benchmark's own tokenizer.
     max_tokens: int
-    model: str | None = None  # None: the run's.
-
-
-class StreamFailed(Exception):
-    """The server answered, but not with a whole completion."""
+    model: str | None = None  # A LoRA adapter. None: the benchmark's model.
 
 
 @dataclass
-class Reply:
-    """Times are seconds on the `time.perf_counter` clock."""
+class RequestResult:
+    """The timings and output of one request. Times are seconds on the `perf_counter` clock."""
 
-    prompt: Prompt
-    sent: float
-    queue_time: float = 0.0
+    request: Prompt
+    start_time: float
+    queue_time: float = 0.0  # Spent waiting under --max-concurrency, before `start_time`.
     chunk_times: list[float] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
-    reported_input: int | None = None
+    text_deltas: list[str] = field(default_factory=list)
+    reported_input_tokens: int | None = None
     output_tokens: int | None = None  # None until the server reports them or we count them.
-    finished: bool = False
-    closed: bool = False  # The server has sent [DONE].
     error: str = ""
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return "".join(self.text_deltas)
 
     @property
     def input_tokens(self) -> int:
-        return self.reported_input or self.prompt.tokens
+        return self.reported_input_tokens or self.request.prompt_len
 
     @property
-    def generated(self) -> int:
-        """Output tokens that count towards throughput."""
-        return 0 if self.error else self.output_tokens or 0
+    def output_len(self) -> int:
+        """The output tokens that count towards throughput: none if the request failed."""
+        if self.error:
+            return 0
+        return self.output_tokens or 0
 
     @property
     def ttft(self) -> float:
-        return self.chunk_times[0] - self.sent if self.chunk_times else 0.0
+        """Time to first token."""
+        return self.chunk_times[0] - self.start_time if self.chunk_times else 0.0
 
     @property
     def latency(self) -> float:
-        return self.chunk_times[-1] - self.sent if self.chunk_times else 0.0
+        """End-to-end latency."""
+        return self.chunk_times[-1] - self.start_time if self.chunk_times else 0.0
 
     @property
-    def gaps(self) -> list[float]:
+    def itls(self) -> list[float]:
+        """Inter-token latencies: the times between chunks."""
         return [later - earlier for earlier, later in pairwise(self.chunk_times)]
 
     @property
     def tpot(self) -> float:
-        return (self.latency - self.ttft) / (self.generated - 1) if self.generated > 1 else 0.0
+        """Time per output token, not counting the first."""
+        return (self.latency - self.ttft) / (self.output_len - 1) if self.output_len > 1 else 0.0
 
-    def take(self, event: Event, now: float) -> None:
-        if event.name == "error":
-            raise StreamFailed(f"Error event: {error_message(event.data)}")
-        if event.name == "ping" or self.closed:
-            return
-        if event.data == "[DONE]":
-            self.finished = self.closed = True
-            return
-        try:
-            chunk = json.loads(event.data)
-            if chunk.get("error") or chunk.get("object") == "error":
-                raise StreamFailed(f"Error event: {error_message(event.data)}")
-            if choices := chunk.get("choices"):
-                self._take_choice(choices[0], now)
-            # Usage may have a chunk of its own, or ride on the last one, or on all of them.
-            if usage := chunk.get("usage"):
-                self.reported_input = _count(usage.get("prompt_tokens"))
-                self.output_tokens = _count(usage.get("completion_tokens"))
-        except (ValueError, AttributeError, LookupError, TypeError, RecursionError):
-            raise StreamFailed("An event was cut short or is not a completion chunk.") from None
-
-    def _take_choice(self, choice: dict[str, Any], now: float) -> None:
-        reason = choice.get("finish_reason")
-        if reason in ("abort", "error"):
-            raise StreamFailed(f"The server ended the request with finish_reason {reason}.")
-        self.finished = self.finished or bool(reason)
-        self.chunk_times.append(now)
-        delta = choice.get("delta") or {}
-        thought = delta.get("reasoning") or delta.get("reasoning_content")
-        parts = (choice.get("text"), thought, delta.get("content"))
-        self.pieces += [part for part in parts if part and isinstance(part, str)]
+    def add_chunk(self, chunk: Chunk) -> None:
+        """Record a chunk. Raises ApiError if the server says that the request failed."""
+        if chunk.finish_reason in ("abort", "error"):
+            raise ApiError(
+                f"The server ended the request with finish_reason {chunk.finish_reason}."
+            )
+        if chunk.has_choice:
+            self.chunk_times.append(chunk.arrival_time)
+        if chunk.reasoning:
+            self.text_deltas.append(chunk.reasoning)
+        if chunk.content:
+            self.text_deltas.append(chunk.content)
+        # Usage may come in a chunk of its own, in the last chunk, or in all of them.
+        if chunk.usage:
+            self.reported_input_tokens = _positive_or_none(chunk.usage.get("prompt_tokens"))
+            self.output_tokens = _positive_or_none(chunk.usage.get("completion_tokens"))
 
 
-def _count(value: object) -> int | None:
-    return value if isinstance(value, int) and value > 0 else None
-
-
-def error_message(body: str) -> str:
-    """The message in any of the error shapes that servers use, or else the body as it is."""
+async def send_request(
+    client: Client, request: Prompt, extra_body: Mapping[str, Any], request_id: str | None = None
+) -> RequestResult:
+    """Stream one completion and time it. A failure is recorded in the result, never raised."""
+    endpoint = client.endpoint
+    body = json.dumps(_build_body(request, extra_body, endpoint.is_chat)).encode()
+    result = RequestResult(request, start_time=time.perf_counter())
     try:
-        value = json.loads(body)
-    except (ValueError, RecursionError):
-        return body
-    for key in ("error", "detail", "message"):
-        if isinstance(value, dict) and value.get(key):
-            value = value[key]
-    return value if isinstance(value, str) else body
+        async with (
+            asyncio.timeout(endpoint.timeout_seconds),
+            aclosing(client.stream(body, request_id)) as chunks,
+        ):
+            async for chunk in chunks:
+                result.add_chunk(chunk)
+    except TimeoutError:
+        result.error = describe_timeout(endpoint.timeout_seconds)
+    except ApiError as error:
+        result.error = str(error)
+        if len(result.error) > MAX_ERROR_CHARS:
+            result.error = result.error[:MAX_ERROR_CHARS] + "..."
+    return result
+
+
+def _build_body(request: Prompt, extra_body: Mapping[str, Any], is_chat: bool) -> dict[str, Any]:
+    body: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
+    if is_chat:
+        body["messages"] = [{"role": "user", "content": request.prompt}]
+        body["max_completion_tokens"] = request.max_tokens
+    else:
+        body["prompt"] = request.prompt
+        body["max_tokens"] = request.max_tokens
+    body.update(extra_body)
+    if request.model:
+        body["model"] = request.model
+    return body
+
+
+def _positive_or_none(value: object) -> int | None:
+    return value if isinstance(value, int) and value > 0 else None

@@ -1,4 +1,4 @@
-"""The text that ends a run: vLLM's table, which scripts parse, and the causes of failures."""
+"""Formats the end of a run: vLLM's table, which scripts parse, and the causes of failures."""
 
 import math
 import re
@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.bench.options import Load, Report
-from stoker.bench.reply import Reply
+from stoker.bench.options import Load, ReportConfig
+from stoker.bench.reply import RequestResult
 
 WIDTH = 50
 MAX_CAUSES = 8
@@ -24,55 +24,58 @@ SECTIONS = {
 }
 
 
-def table(figures: Mapping[str, Any], load: Load, report: Report) -> str:
+def format_table(metrics: Mapping[str, Any], load: Load, report: ReportConfig) -> str:
+    """Format the metrics exactly as `vllm bench serve` does."""
     totals = {
-        "Successful requests": figures["completed"],
-        "Failed requests": figures["failed"],
+        "Successful requests": metrics["completed"],
+        "Failed requests": metrics["failed"],
         "Maximum request concurrency": load.concurrency,
-        "Request rate configured (RPS)": float(load.rate) if math.isfinite(load.rate) else None,
-        "Benchmark duration (s)": figures["duration"],
-        "Total input tokens": figures["total_input_tokens"],
-        "Total generated tokens": figures["total_output_tokens"],
-        "Request throughput (req/s)": figures["request_throughput"],
-        "Request goodput (req/s)": figures["request_goodput"],
-        "Output token throughput (tok/s)": figures["output_throughput"],
-        "Peak output token throughput (tok/s)": figures["max_output_tokens_per_s"],
-        "Peak concurrent requests": float(figures["max_concurrent_requests"]),
-        "Total token throughput (tok/s)": figures["total_token_throughput"],
+        "Request rate configured (RPS)": float(load.request_rate)
+        if math.isfinite(load.request_rate)
+        else None,
+        "Benchmark duration (s)": metrics["duration"],
+        "Total input tokens": metrics["total_input_tokens"],
+        "Total generated tokens": metrics["total_output_tokens"],
+        "Request throughput (req/s)": metrics["request_throughput"],
+        "Request goodput (req/s)": metrics["request_goodput"],
+        "Output token throughput (tok/s)": metrics["output_throughput"],
+        "Peak output token throughput (tok/s)": metrics["max_output_tokens_per_s"],
+        "Peak concurrent requests": float(metrics["max_concurrent_requests"]),
+        "Total token throughput (tok/s)": metrics["total_token_throughput"],
     }
     lines = [f"{' Serving Benchmark Result ':=^{WIDTH}}"]
-    lines += [_row(label, value) for label, value in totals.items() if value is not None]
+    lines += [_format_row(label, value) for label, value in totals.items() if value is not None]
     statistics = ["Mean", "Median", *(f"P{rank:g}" for rank in report.percentiles)]
     for metric, (name, title) in SECTIONS.items():
         if metric in report.metrics:
             lines.append(f"{title:-^{WIDTH}}")
             lines += [
-                _row(f"{statistic} {name} (ms)", figures[f"{statistic.lower()}_{metric}_ms"])
+                _format_row(f"{statistic} {name} (ms)", metrics[f"{statistic.lower()}_{metric}_ms"])
                 for statistic in statistics
             ]
     return "\n".join([*lines, "=" * WIDTH])
 
 
-def _row(label: str, value: float) -> str:
+def _format_row(label: str, value: float) -> str:
     shown = f"{value:.2f}" if isinstance(value, float) else str(value)
     return f"{label + ':':<40} {shown:<10}"
 
 
-def failures(replies: Sequence[Reply]) -> str:
-    """One line for each cause, the commonest first. Empty if nothing failed."""
-    errors = [reply.error for reply in replies if reply.error]
+def failures(results: Sequence[RequestResult]) -> str:
+    """Format one line for each cause of failure, the commonest first, or "" if nothing failed."""
+    errors = [result.error for result in results if result.error]
     if not errors:
         return ""
-    counts = Counter(map(_cause, errors))
-    examples = {_cause(error): error for error in reversed(errors)}
-    lines = [f"{len(errors)} of {len(replies)} requests failed:"]
+    counts = Counter(map(_error_cause, errors))
+    examples = {_error_cause(error): error for error in reversed(errors)}
+    lines = [f"{len(errors)} of {len(results)} requests failed:"]
     lines += [f"{count:>6} x {examples[cause]}" for cause, count in counts.most_common(MAX_CAUSES)]
     if len(counts) > MAX_CAUSES:
         lines.append(f"{len(counts) - MAX_CAUSES} other causes; --save-detailed keeps them all.")
     return "\n".join(lines)
 
 
-def _cause(error: str) -> str:
-    """Messages that differ only in lengths or request ids have one cause."""
+def _error_cause(error: str) -> str:
+    """Reduce an error to its cause, so that those differing in lengths or request ids match."""
     kind, _, message = error.partition(":")
     return kind + re.sub(r"\b[a-f]*\d\w*", "#", message)

@@ -1,4 +1,4 @@
-"""`stoker bench serve`: the flags become one frozen Benchmark, which is then run."""
+"""`stoker bench serve`: turns the flags into a BenchmarkConfig, and runs it."""
 
 import math
 import os
@@ -10,14 +10,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stoker.bench.options import (
-    Benchmark,
-    FileData,
+    BenchmarkConfig,
+    FileDataset,
     Load,
-    PrefixData,
-    Ramp,
-    RandomData,
-    Report,
-    Saving,
+    PrefixRepetitionDataset,
+    RampUp,
+    RandomDataset,
+    ReportConfig,
+    SaveConfig,
     Target,
 )
 from stoker.cli import bench_flags as flags
@@ -29,83 +29,86 @@ _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 
 
 def main(argv: list[str]) -> int:
-    benchmark = read_benchmark(argv)
+    benchmark = parse_benchmark_config(argv)
     # Imported late, so that --help and mistakes in the flags wait for neither NumPy nor aiohttp.
-    from stoker.bench.run import run_benchmark
+    from stoker.bench.serve import run_benchmark
 
     run_benchmark(benchmark)
     return 0
 
 
-def read_benchmark(argv: list[str]) -> Benchmark:
+def parse_benchmark_config(argv: list[str]) -> BenchmarkConfig:
+    """Parse the command line, and check the flags against each other."""
     args = flags.parse(argv)
     if args.skip_tokenizer_init and args.dataset_name != "custom":
         raise UsageError(
-            f"The {args.dataset_name} data set needs a tokenizer.", "Drop --skip-tokenizer-init."
+            f"The {args.dataset_name} dataset needs a tokenizer.", "Drop --skip-tokenizer-init."
         )
     id_prefix = args.request_id_prefix or f"bench-{os.urandom(4).hex()}-"
     if not id_prefix.isprintable():
         raise UsageError("--request-id-prefix holds a control character.")
-    target = _target(args)
-    return Benchmark(
+    endpoint = _build_endpoint(args)
+    return BenchmarkConfig(
         backend=args.backend,
-        target=target,
+        endpoint=endpoint,
         model=args.model,
-        served_name=args.served_model_name,
+        served_model_name=args.served_model_name,
         tokenizer=args.tokenizer,
         tokenizer_mode="hf" if args.tokenizer_mode in ("hf", "slow") else "auto",
-        skip_tokenizer=args.skip_tokenizer_init,
-        ready_seconds=args.ready_check_timeout_sec,
-        data=_file(args, target) if args.dataset_name in ("sharegpt", "custom") else _made(args),
-        count=max(0, args.num_prompts),
-        warmups=args.num_warmups,
-        load=_load(args),
-        fields=_fields(args, target),
-        adapters=tuple(args.lora_modules or ()),
-        adapters_in_turn=args.lora_assignment == "round-robin",
+        skip_tokenizer_init=args.skip_tokenizer_init,
+        ready_timeout_seconds=args.ready_check_timeout_sec,
+        dataset=_build_file_dataset(args, endpoint)
+        if args.dataset_name in ("sharegpt", "custom")
+        else _build_synthetic_dataset(args),
+        num_prompts=max(0, args.num_prompts),
+        num_warmups=args.num_warmups,
+        load=_build_load_config(args),
+        extra_body=_build_extra_body(args, endpoint),
+        lora_modules=tuple(args.lora_modules or ()),
+        is_lora_round_robin=args.lora_assignment == "round-robin",
         id_prefix=id_prefix,
-        report=Report(
+        report=ReportConfig(
             metrics=args.percentile_metrics,
             percentiles=args.metric_percentiles,
             goodput_ms=dict(args.goodput or ()),
         ),
-        saving=_saving(args),
-        progress=not args.disable_tqdm,
+        save=_build_save_config(args),
+        show_progress=not args.disable_tqdm,
     )
 
 
-def _target(args: Namespace) -> Target:
-    chat = args.backend == "openai-chat"
+def _build_endpoint(args: Namespace) -> Target:
+    is_chat = args.backend == "openai-chat"
     return Target(
-        url=_url(args, chat),
-        chat=chat,
-        headers=_headers(args.header or []),
+        url=_build_url(args, is_chat),
+        is_chat=is_chat,
+        headers=_build_headers(args.header or []),
         insecure=args.insecure,
         timeout_seconds=args.request_timeout_sec,
     )
 
 
-def _url(args: Namespace, chat: bool) -> str:
+def _build_url(args: Namespace, is_chat: bool) -> str:
     host = f"[{args.host.strip('[]')}]" if ":" in args.host else args.host
     base: str = (args.base_url or f"{host}:{args.port}").strip().rstrip("/")
     if "://" not in base:
         base = f"http://{base}"
-    route = args.endpoint or ("/v1/chat/completions" if chat else "/v1/completions")
+    route = args.endpoint or ("/v1/chat/completions" if is_chat else "/v1/completions")
     route = "/" + route.lstrip("/")
     if route.startswith("/v1/"):
-        base = base.removesuffix("/v1")  # The form that OpenAI's clients take.
+        base = base.removesuffix("/v1")  # OpenAI's clients take a base URL with /v1.
     usage = "Write --base-url http://HOST:PORT, or --host HOST --port PORT."
     check_server_url(base + route, "--base-url", usage, "Use OPENAI_API_KEY or --header.")
     path = urlsplit(base + route).path.rstrip("/")
-    if path.endswith("/completions") and path.endswith("/chat/completions") != chat:
+    if path.endswith("/completions") and path.endswith("/chat/completions") != is_chat:
         raise UsageError(
-            f"--backend {args.backend} does not speak to {path}.",
-            f"Use --backend {'openai' if chat else 'openai-chat'}, or drop --endpoint.",
+            f"--backend {args.backend} does not match the route {path}.",
+            f"Use --backend {'openai' if is_chat else 'openai-chat'}, or drop --endpoint.",
         )
     return base + route
 
 
-def _headers(pairs: list[str]) -> dict[str, Secret]:
+def _build_headers(pairs: list[str]) -> dict[str, Secret]:
     headers = {}
     if key := read_api_key():
         headers["Authorization"] = Secret(f"Bearer {key}")
@@ -117,62 +120,65 @@ def _headers(pairs: list[str]) -> dict[str, Secret]:
     return headers
 
 
-def _made(args: Namespace) -> RandomData | PrefixData:
+def _build_synthetic_dataset(args: Namespace) -> RandomDataset | PrefixRepetitionDataset:
     name = args.dataset_name
     if args.dataset_path:
         raise UsageError(
-            f"The {name} data set reads no --dataset-path.",
+            f"The {name} dataset reads no --dataset-path.",
             "Pass --dataset-name sharegpt or custom.",
         )
     if args.num_prompts < 1:
-        raise UsageError(f"--num-prompts must be 1 or more for the {name} data set.")
+        raise UsageError(f"--num-prompts must be 1 or more for the {name} dataset.")
     if args.output_len == -1:
-        raise UsageError(f"--output-len must be 1 or more for the {name} data set.")
+        raise UsageError(f"--output-len must be 1 or more for the {name} dataset.")
     if name == "random":
-        return RandomData(
+        return RandomDataset(
             input_len=args.random_input_len if args.input_len is None else args.input_len,
             output_len=args.output_len or args.random_output_len,
-            input_ratio=args.random_range_ratio[0],
-            output_ratio=args.random_range_ratio[1],
+            input_range_ratio=args.random_range_ratio[0],
+            output_range_ratio=args.random_range_ratio[1],
             prefix_len=args.random_prefix_len,
         )
-    data = PrefixData(
+    dataset = PrefixRepetitionDataset(
         prefix_len=args.prefix_repetition_prefix_len,
         suffix_len=args.prefix_repetition_suffix_len,
-        prefixes=args.prefix_repetition_num_prefixes,
+        num_prefixes=args.prefix_repetition_num_prefixes,
         output_len=args.output_len or args.prefix_repetition_output_len,
         shuffle=not args.disable_shuffle,
     )
-    if args.num_prompts < data.prefixes:
+    if args.num_prompts < dataset.num_prefixes:
         raise UsageError(
-            f"{args.num_prompts} prompts cannot cover {data.prefixes} prefixes.",
+            f"{args.num_prompts} prompts cannot cover {dataset.num_prefixes} prefixes.",
             "Raise --num-prompts or lower --prefix-repetition-num-prefixes.",
         )
-    if data.prefix_len + data.suffix_len == 0:
+    if dataset.prefix_len + dataset.suffix_len == 0:
         raise UsageError("The prefix and suffix lengths cannot both be 0.")
-    return data
+    return dataset
 
 
-def _file(args: Namespace, target: Target) -> FileData:
+def _build_file_dataset(args: Namespace, endpoint: Target) -> FileDataset:
     if not args.dataset_path:
-        raise UsageError(f"The {args.dataset_name} data set needs --dataset-path.")
-    custom = args.dataset_name == "custom"
-    output_len = args.output_len or (args.custom_output_len if custom else args.sharegpt_output_len)
+        raise UsageError(f"The {args.dataset_name} dataset needs --dataset-path.")
+    is_custom = args.dataset_name == "custom"
+    output_len = args.output_len or (
+        args.custom_output_len if is_custom else args.sharegpt_output_len
+    )
     # On the chat route the server applies the template.
-    as_it_is = args.skip_chat_template or args.skip_tokenizer_init or target.chat
-    return FileData(
+    skip_template = args.skip_chat_template or args.skip_tokenizer_init or endpoint.is_chat
+    return FileDataset(
         format=args.dataset_name,
         path=args.dataset_path,
         output_len=None if output_len == -1 else output_len,
         shuffle=not args.disable_shuffle,
         oversample=not args.no_oversample,
-        apply_template=custom and not as_it_is,
-        template_variables=args.chat_template_kwargs or {},
+        apply_template=is_custom and not skip_template,
+        chat_template_kwargs=args.chat_template_kwargs or {},
     )
 
 
-def _load(args: Namespace) -> Load:
-    strategy, start, end = args.ramp_up_strategy, args.ramp_up_start_rps, args.ramp_up_end_rps
+def _build_load_config(args: Namespace) -> Load:
+    strategy = args.ramp_up_strategy
+    start, end = args.ramp_up_start_rps, args.ramp_up_end_rps
     ramp = None
     if strategy or start or end:
         if not (strategy and start and end):
@@ -183,39 +189,40 @@ def _load(args: Namespace) -> Load:
             raise UsageError("A ramp sets the rate itself.", "Drop --request-rate.")
         if start > end:
             raise UsageError(f"--ramp-up-start-rps {start:g} is above --ramp-up-end-rps {end:g}.")
-        ramp = Ramp(strategy=strategy, start=start, end=end)
+        ramp = RampUp(strategy=strategy, start_rps=start, end_rps=end)
     return Load(
-        rate=args.request_rate,
+        request_rate=args.request_rate,
         burstiness=args.burstiness,
-        ramp=ramp,
+        ramp_up=ramp,
         concurrency=args.max_concurrency,
         seed=args.seed,
     )
 
 
-def _fields(args: Namespace, target: Target) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    if not target.chat:
-        fields.update(repetition_penalty=1.0, logprobs=args.logprobs)
+def _build_extra_body(args: Namespace, endpoint: Target) -> dict[str, Any]:
+    """Return the fields to add to every request's body."""
+    extra_body: dict[str, Any] = {}
+    if not endpoint.is_chat:
+        extra_body.update(repetition_penalty=1.0, logprobs=args.logprobs)
     elif args.logprobs is not None:
-        fields.update(logprobs=True, top_logprobs=args.logprobs)
-    if target.chat and args.chat_template_kwargs:
-        fields["chat_template_kwargs"] = args.chat_template_kwargs
+        extra_body.update(logprobs=True, top_logprobs=args.logprobs)
+    if endpoint.is_chat and args.chat_template_kwargs:
+        extra_body["chat_template_kwargs"] = args.chat_template_kwargs
     if args.ignore_eos or args.dataset_name == "random":
-        fields["ignore_eos"] = True
+        extra_body["ignore_eos"] = True
     given = {name: getattr(args, name) for name in flags.SAMPLING}
-    fields.update({name: value for name, value in given.items() if value is not None})
-    fields.update(args.extra_body or {})
-    return fields
+    extra_body.update({name: value for name, value in given.items() if value is not None})
+    extra_body.update(args.extra_body or {})
+    return extra_body
 
 
-def _saving(args: Namespace) -> Saving | None:
+def _build_save_config(args: Namespace) -> SaveConfig | None:
     if not (args.save_result or args.append_result):
         if args.save_detailed or args.result_dir or args.result_filename:
             print("No file will be written without --save-result.", file=sys.stderr)
         return None
-    return Saving(
-        folder=args.result_dir or Path(),
+    return SaveConfig(
+        directory=args.result_dir or Path(),
         filename=args.result_filename,
         append=args.append_result,
         detailed=args.save_detailed,

@@ -1,4 +1,4 @@
-"""The flags of `stoker bench serve`, and the checks that each can make alone."""
+"""The flags of `stoker bench serve`, each with the check of its own value."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from stoker.cli.command_parser import CommandParser
 
 BACKENDS = ("openai", "vllm", "openai-chat")
-DATA_SETS = ("random", "prefix_repetition", "sharegpt", "custom")
+DATASETS = ("random", "prefix_repetition", "sharegpt", "custom")
 METRICS = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 SAMPLING = (
@@ -31,17 +31,24 @@ def parse(argv: list[str]) -> argparse.Namespace:
         description="Measure the throughput and latency of any OpenAI-compatible server. "
         "An API key is read from OPENAI_API_KEY.",
     )
-    for add_group in (_target, _load, _data, _sampling, _report):
+    for add_group in (
+        _add_target_flags,
+        _add_load_flags,
+        _add_dataset_flags,
+        _add_sampling_flags,
+        _add_report_flags,
+    ):
         add_group(parser)
     stray = "Name the model with --model, and quote values that hold spaces."
     return parser.parse(argv, stray, {"--api-key": "Put the key in OPENAI_API_KEY."})
 
 
-def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+def _add_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    """Add a help group, and return a function that adds a flag to it."""
     group = parser.add_argument_group(title)
 
     def add(flag: str, metavar: str | None, text: str, **options: Any) -> None:
-        """A flag without a metavar is a switch."""
+        """Add a flag. One without a metavar is a switch, and one without text is hidden."""
         if text and "default" in options:
             text += " (default: %(default)s)"
         kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
@@ -50,8 +57,8 @@ def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
     return add
 
 
-def _target(parser: argparse.ArgumentParser) -> None:
-    add = _group(parser, "target")
+def _add_target_flags(parser: argparse.ArgumentParser) -> None:
+    add = _add_group(parser, "target")
     add("--backend", "NAME", ", ".join(BACKENDS), type=_one_of(BACKENDS), default="openai")
     add("--base-url", "URL", "the server, in place of --host and --port")
     add("--host", "HOST", "the server's host", default="127.0.0.1")
@@ -59,24 +66,26 @@ def _target(parser: argparse.ArgumentParser) -> None:
     add("--endpoint", "PATH", "the route (default: the backend's)")
     add("--model", "NAME", "the model (default: the first that the server lists)")
     add("--served-model-name", "NAME", "the name to send, if it differs from --model")
-    add("--tokenizer", "NAME", "a folder or hub id (default: the model's)")
+    add("--tokenizer", "NAME", "a directory or model id (default: the model's)")
     modes = _one_of(("auto", "hf", "slow", "mistral"))
     add("--tokenizer-mode", "MODE", "hf counts tokens exactly as transformers does", type=modes)
-    add("--skip-tokenizer-init", None, "use no tokenizer; for the custom data set")
+    add("--skip-tokenizer-init", None, "use no tokenizer; for the custom dataset")
     add("--header", "K=V", "extra request headers", nargs="*", action="extend")
     add("--insecure", None, "do not verify the server's TLS certificate")
-    add("--ready-check-timeout-sec", "S", "wait for the server to answer", type=_span, default=0)
-    add("--request-timeout-sec", "S", "fail a longer request", type=_rate, default=21600)
-    # Accepted because scripts pass it. No code is run from a tokenizer's folder.
+    add(
+        "--ready-check-timeout-sec", "S", "wait for the server to answer", type=_duration, default=0
+    )
+    add("--request-timeout-sec", "S", "fail a request after this long", type=_rate, default=21600)
+    # Accepted because scripts pass it. No code is run from a tokenizer's directory.
     add("--trust-remote-code", None, "")
 
 
-def _load(parser: argparse.ArgumentParser) -> None:
-    add = _group(parser, "load")
+def _add_load_flags(parser: argparse.ArgumentParser) -> None:
+    add = _add_group(parser, "load")
     add("--num-prompts", "N", "requests to send; 0 for all of a file", type=int, default=1000)
-    add("--request-rate", "RPS", "mean arrivals a second", type=_rate, default=math.inf)
+    add("--request-rate", "RPS", "mean requests per second", type=_rate, default=math.inf)
     add("--burstiness", "X", "1 is Poisson, less is burstier, inf is even", type=_rate, default=1.0)
-    add("--max-concurrency", "N", "most requests in flight", type=_positive)
+    add("--max-concurrency", "N", "maximum requests in flight", type=_positive)
     add("--num-warmups", "N", "unmeasured repeats of the first prompt", type=_count, default=0)
     add("--seed", "N", "seeds prompts and arrivals", type=_seed, default=0)
     strategy = _one_of(("linear", "exponential"))
@@ -85,71 +94,80 @@ def _load(parser: argparse.ArgumentParser) -> None:
     add("--ramp-up-end-rps", "RPS", "the rate at the last request", type=_finite_rate)
 
 
-def _data(parser: argparse.ArgumentParser) -> None:
-    add = _group(parser, "data")
-    add("--dataset-name", "NAME", ", ".join(DATA_SETS), type=_one_of(DATA_SETS), default="random")
+def _add_dataset_flags(parser: argparse.ArgumentParser) -> None:
+    add = _add_group(parser, "data")
+    add("--dataset-name", "NAME", ", ".join(DATASETS), type=_one_of(DATASETS), default="random")
     add("--input-len", "N", "overrides --random-input-len", type=_count)
-    add("--output-len", "N", "overrides any data set's output length", type=_length)
+    add("--output-len", "N", "overrides any dataset's output length", type=_length)
     add("--disable-shuffle", None, "keep prompts in their order")
-    add("--no-stream", None, "")  # Concerns only how vLLM downloads a data set.
+    add("--no-stream", None, "")  # Concerns only how vLLM downloads a dataset.
 
-    add = _group(parser, "data: random")
+    add = _add_group(parser, "data: random")
     add("--random-input-len", "N", "prompt tokens", type=_count, default=1024)
     add("--random-output-len", "N", "output tokens", type=_positive, default=128)
-    add("--random-range-ratio", "R", "lengths vary by this share", type=_ratios, default="0")
+    add(
+        "--random-range-ratio",
+        "R",
+        "lengths vary by this fraction",
+        type=_range_ratios,
+        default="0",
+    )
     add("--random-prefix-len", "N", "shared tokens before each prompt", type=_count, default=0)
 
-    add = _group(parser, "data: prefix_repetition")
+    add = _add_group(parser, "data: prefix_repetition")
     add("--prefix-repetition-prefix-len", "N", "shared tokens", type=_count, default=256)
     add("--prefix-repetition-suffix-len", "N", "unshared tokens", type=_count, default=256)
     add("--prefix-repetition-num-prefixes", "N", "distinct prefixes", type=_positive, default=10)
     add("--prefix-repetition-output-len", "N", "output tokens", type=_positive, default=128)
 
-    add = _group(parser, "data: sharegpt and custom")
+    add = _add_group(parser, "data: sharegpt and custom")
     add("--dataset-path", "FILE", "a JSON array or JSON Lines", type=_path)
     add("--sharegpt-output-len", "N", "output tokens (default: the answer's)", type=_length)
     add("--custom-output-len", "N", "output tokens; -1 for each line's", type=_length, default=256)
     add("--skip-chat-template", None, "send custom prompts as they are")
-    add("--chat-template-kwargs", "JSON", "variables for the chat template", type=_object)
+    add("--chat-template-kwargs", "JSON", "variables for the chat template", type=_json_object)
     add("--no-oversample", None, "do not repeat prompts to reach --num-prompts")
 
 
-def _sampling(parser: argparse.ArgumentParser) -> None:
-    add = _group(parser, "sampling (sent only when given)")
+def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    add = _add_group(parser, "sampling (sent only when given)")
     for name in SAMPLING:
         metavar, kind = ("N", int) if name == "top_k" else ("X", _finite)
         add(f"--{name.replace('_', '-')}", metavar, f"the request's {name}", type=kind)
-    add("--logprobs", "N", "alternatives to return for each token", type=_count)
+    add("--logprobs", "N", "top logprobs to return for each token", type=_count)
     add("--ignore-eos", None, "generate the full length; always on for random")
-    add("--extra-body", "JSON", "more request fields; these win", type=_object)
+    add("--extra-body", "JSON", "more request fields, which override the others", type=_json_object)
     add("--lora-modules", "NAME", "adapters to spread the requests over", nargs="+")
     assignment = _one_of(("random", "round-robin"))
     add("--lora-assignment", "NAME", "random or round-robin", type=assignment, default="random")
-    add("--request-id-prefix", "TEXT", "starts each X-Request-Id")
+    add("--request-id-prefix", "TEXT", "prefix of each X-Request-Id")
 
 
-def _report(parser: argparse.ArgumentParser) -> None:
-    add = _group(parser, "report")
-    metrics, ranks = _list_of(_one_of(METRICS)), _list_of(_percentile)
+def _add_report_flags(parser: argparse.ArgumentParser) -> None:
+    add = _add_group(parser, "report")
+    metrics = _list_of(_one_of(METRICS))
+    ranks = _list_of(_percentile)
     add("--percentile-metrics", "LIST", ", ".join(METRICS), type=metrics, default="ttft,tpot,itl")
     add("--metric-percentiles", "LIST", "percentiles to report", type=ranks, default="99")
-    add("--goodput", "METRIC:MS", "limits on ttft, tpot and e2el", type=_limit, nargs="+")
+    add("--goodput", "METRIC:MS", "limits on ttft, tpot and e2el", type=_goodput_limit, nargs="+")
     add("--save-result", None, "write the result as JSON")
     add("--append-result", None, "add the result to the file as one more line")
     add("--save-detailed", None, "include each request's times, text and error")
-    add("--result-dir", "DIR", "where the file goes", type=_path)
-    add("--result-filename", "NAME", "its name (default: made from the settings)")
-    add("--label", "TEXT", "starts the default name")
-    add("--metadata", "K=V", "extra keys for the file", type=_pair, nargs="*", action="extend")
+    add("--result-dir", "DIR", "directory for the result file", type=_path)
+    add("--result-filename", "NAME", "name of the file (default: made from the settings)")
+    add("--label", "TEXT", "prefix of the default file name")
+    add("--metadata", "K=V", "extra keys for the file", type=_key_value, nargs="*", action="extend")
     add("--disable-tqdm", None, "show no progress")
 
 
 def _number(
-    kind: type[int] | type[float], wanted: str, valid: Callable[[float], bool]
+    kind: type[int] | type[float], wanted: str, is_valid: Callable[[float], bool]
 ) -> Callable[[str], float]:
+    """Make an argparse type for numbers that pass `is_valid`. `wanted` describes them."""
+
     def convert(text: str) -> float:
         try:
-            if valid(value := kind(text)):
+            if is_valid(value := kind(text)):
                 return value
         except ValueError:
             pass
@@ -164,7 +182,7 @@ _length = _number(int, "a whole number, 1 or more, or -1", lambda n: n >= 1 or n
 _port = _number(int, "a port from 1 to 65535", lambda n: 1 <= n <= 65535)
 _seed = _number(int, "a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)
 _finite = _number(float, "a number", math.isfinite)
-_span = _number(float, "a number, 0 or more", lambda x: 0 <= x < math.inf)
+_duration = _number(float, "a number, 0 or more", lambda x: 0 <= x < math.inf)
 _rate = _number(float, "a number above 0, or inf", lambda x: x > 0)
 _finite_rate = _number(float, "a number above 0", lambda x: 0 < x < math.inf)
 _ratio = _number(float, "a ratio of at least 0 and below 1", lambda x: 0 <= x < 1)
@@ -188,7 +206,7 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _object(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -198,24 +216,24 @@ def _object(text: str) -> dict[str, Any]:
     return value
 
 
-def _ratios(text: str) -> tuple[float, float]:
-    """One ratio for prompts and outputs, or one for each as JSON."""
+def _range_ratios(text: str) -> tuple[float, float]:
+    """Parse one range ratio for both prompts and outputs, or one for each as JSON."""
     if not text.lstrip().startswith("{"):
         return _ratio(text), _ratio(text)
-    both = _object(text)
+    both = _json_object(text)
     if both.keys() != {"input", "output"}:
         raise argparse.ArgumentTypeError('expected the keys "input" and "output"')
     return _ratio(str(both["input"])), _ratio(str(both["output"]))
 
 
-def _limit(text: str) -> tuple[str, float]:
+def _goodput_limit(text: str) -> tuple[str, float]:
     metric, colon, milliseconds = text.partition(":")
     if not colon:
         raise argparse.ArgumentTypeError(f"expected METRIC:MS, such as ttft:500, not {text!r}")
-    return _one_of(GOODPUT_METRICS)(metric), _span(milliseconds)
+    return _one_of(GOODPUT_METRICS)(metric), _duration(milliseconds)
 
 
-def _pair(text: str) -> tuple[str, str]:
+def _key_value(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")

@@ -115,9 +115,9 @@ def _dispatch(words: list[str]) -> int:
 
             return check.main(rest)
         case ["chat" | "complete" as command, *rest]:
-            from stoker.cli import talk
+            from stoker.cli import chat
 
-            return talk.main(command, rest)
+            return chat.main(command, rest)
         case ["run-batch", *rest]:
             from stoker.cli import run_batch
 

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
             "Write to a file, and upload that.",
         )
 
-    from stoker.offline.batch.run import run_batch
+    from stoker.batch.runner import run_batch
 
     try:
         return run_batch(args.config, input_name, output_name)

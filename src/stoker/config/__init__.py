@@ -175,9 +175,7 @@ class Place(Struct, frozen=True):
 
     @property
     def leads(self) -> bool:
-        """Whether it is its replica's first rank, which schedules, samples and talks to API
-        servers.
-        """
+        """Whether it is its replica's driver: the first rank, which schedules and samples."""
         return self.rank % self.layout.replica_ranks == 0
 
     @property

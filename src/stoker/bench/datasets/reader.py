@@ -1,4 +1,4 @@
-"""Reading the sharegpt and custom data files, however they were saved."""
+"""Reads the entries of a `sharegpt` or `custom` dataset, from JSON Lines or a JSON array."""
 
 import json
 import re
@@ -6,71 +6,75 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.bench.options import FileData
-from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer, read_text
+from stoker.bench.options import FileDataset
+from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer
 from stoker.errors import StokerError
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Entry(NamedTuple):
+    """One prompt of a dataset, before it is tokenized."""
+
     prompt: str
     answer: str = ""
     output_len: int | None = None  # None: as long as the answer.
 
 
-def read_entries(data: FileData) -> list[Entry]:
-    convert = _conversation if data.format == "sharegpt" else _custom
+def read_entries(dataset: FileDataset) -> list[Entry]:
+    """Return the file's usable entries. An error names the line or entry at fault."""
+    convert = _sharegpt_entry if dataset.format == "sharegpt" else _custom_entry
     entries = []
-    for place, record in _records(data.path):
+    for location, record in _read_records(dataset.path):
         try:
             if not isinstance(record, dict):
                 raise ValueError("expected a JSON object")
-            if entry := convert(record, data.output_len):
+            if entry := convert(record, dataset.output_len):
                 entries.append(entry)
         except ValueError as error:
-            raise StokerError(f"{data.path}, {place}: {error}.") from None
+            raise StokerError(f"{dataset.path}, {location}: {error}.") from None
     if entries:
         return entries
-    if data.format == "sharegpt":
+    if dataset.format == "sharegpt":
         raise StokerError(
-            f'{data.path} has no entry with two or more turns under "conversations".',
+            f'{dataset.path} has no entry with two or more turns under "conversations".',
             'For lines with a "prompt", use --dataset-name custom.',
         )
-    raise StokerError(f"{data.path} holds no prompts.")
+    raise StokerError(f"{dataset.path} holds no prompts.")
 
 
-def _conversation(record: dict[str, Any], output_len: int | None) -> Entry | None:
+def _sharegpt_entry(record: dict[str, Any], output_len: int | None) -> Entry | None:
+    """Take the first two turns that are not system messages as the prompt and the answer."""
     turns = record.get("conversations") or []
     if not isinstance(turns, list):
         raise ValueError('"conversations" must be a list')
-    turns = [turn for turn in turns if not _is_system(turn)]
+    turns = [turn for turn in turns if not _is_system_turn(turn)]
     if len(turns) < 2:  # The published file has many of these.
         return None
-    return Entry(_text(turns[0], "value"), _text(turns[1], "value"), output_len)
+    return Entry(_get_text(turns[0], "value"), _get_text(turns[1], "value"), output_len)
 
 
-def _is_system(turn: object) -> bool:
+def _is_system_turn(turn: object) -> bool:
     if not isinstance(turn, dict):
         return False
     speaker = turn.get("from") or turn.get("role")
     return str(speaker).lower() in ("system", "developer")
 
 
-def _custom(record: dict[str, Any], output_len: int | None) -> Entry:
-    prompt = _text(record, "prompt")
+def _custom_entry(record: dict[str, Any], output_len: int | None) -> Entry:
+    prompt = _get_text(record, "prompt")
     if not prompt:
         raise ValueError('"prompt" is empty')
     if output_len is None:
         # Tables that pass through a spreadsheet or pandas come back with "12" or 12.0.
-        own = re.fullmatch(r"0*([1-9][0-9]*)(\.0*)?", str(record.get("output_tokens")).strip())
-        if not own:
+        match = re.fullmatch(r"0*([1-9][0-9]*)(\.0*)?", str(record.get("output_tokens")).strip())
+        if not match:
             raise ValueError('an output length of -1 needs a positive whole "output_tokens"')
-        output_len = int(own[1])
+        output_len = int(match[1])
     return Entry(prompt, output_len=output_len)
 
 
-def _text(record: object, key: str) -> str:
+def _get_text(record: object, key: str) -> str:
     value = record.get(key) if isinstance(record, dict) else None
     if not isinstance(value, str):
         raise ValueError(f'expected text under "{key}"')
@@ -78,8 +82,8 @@ def _text(record: object, key: str) -> str:
     return value if value.isascii() else _LONE_SURROGATE.sub("\ufffd", value)
 
 
-def _records(path: Path) -> Iterator[tuple[str, object]]:
-    """The values of a JSON array or of JSON Lines, each with its place in the file."""
+def _read_records(path: Path) -> Iterator[tuple[str, object]]:
+    """Yield the values of a JSON array or of JSON Lines, each with its location in the file."""
     text = _read(path)
     if re.match(r"\s*\[", text):
         for number, record in enumerate(_parse(text, path, first_line=1), 1):
@@ -106,14 +110,14 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
 
 def _read(path: Path) -> str:
     try:
-        text = read_text(path)
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise StokerError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise StokerError(f"{path}, line {line}: not UTF-8 text.", "Save it as UTF-8.") from None
-    if "\0" in text[:16]:
-        raise StokerError(f"{path} is not UTF-8, or UTF-16 with a BOM.", "Save it as UTF-8.")
+    if "\0" in text[:16]:  # UTF-16 without a BOM decodes as UTF-8, with NULs.
+        raise StokerError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
     if text.startswith(LFS_MAGIC.decode()):
         raise lfs_pointer(path)
     return text

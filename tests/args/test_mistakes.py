@@ -1,4 +1,4 @@
-"""No setting is dropped or misread in silence: each is used, refused, or named in a warning."""
+"""No setting is silently dropped or misread: each is used, refused, or named in a warning."""
 
 import json
 
@@ -45,7 +45,7 @@ def test_a_security_flag_inside_any_json_flag_is_refused(file, parent):
 
 
 @pytest.mark.parametrize(
-    ("text", "line", "said"),
+    ("text", "line", "expected"),
     [
         ("hf-overrides:\n  max-model-len: 8", 2, "the flag --max-model-len"),
         ("default-chat-template-kwargs:\n  max_num_seqs: 8", 2, "the flag --max-num-seqs"),
@@ -94,15 +94,15 @@ def test_a_security_flag_inside_any_json_flag_is_refused(file, parent):
         ("default-chat-template-kwargs:\n  name: ${NAME}", 2, "name holds a variable"),
     ],
 )
-def test_a_mistake_in_the_file_is_refused_with_its_line(file, text, line, said):
+def test_a_mistake_in_the_file_is_refused_with_its_line(file, text, line, expected):
     message = error_of(file(text))
     assert message.startswith(f"f.yaml, line {line}: ")
-    assert said in message
+    assert expected in message
     assert KEY not in message
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "expected"),
     [
         ("""--hf-overrides '{"a": {"b": 1, "b": 2}}'""", "b is given more than once"),
         ("""--hf-overrides.a '{"b": 1, "b": 2}'""", "b is given more than once"),
@@ -116,12 +116,12 @@ def test_a_mistake_in_the_file_is_refused_with_its_line(file, text, line, said):
         ("--api-key '${KEY}'", "holds a variable"),
     ],
 )
-def test_a_mistake_on_the_command_line_is_refused(flags, said):
-    assert said in error_of(f"m {flags}")
+def test_a_mistake_on_the_command_line_is_refused(flags, expected):
+    assert expected in error_of(f"m {flags}")
 
 
 @pytest.mark.parametrize("typed", ["--hf-overrides {}", "--hf-overrides.a 1"])
-def test_a_flag_is_not_lost_with_a_value_that_the_command_line_overrules(file, typed):
+def test_a_flag_is_not_lost_with_a_value_that_the_command_line_overrides(file, typed):
     line = file(f"hf-overrides:\n  api-key: {KEY}")
     assert "line 2: --hf-overrides: api-key has no effect" in error_of(f"{line} {typed}")
 
@@ -199,5 +199,5 @@ def test_what_only_resembles_a_mistake_is_read(file):
         ),
     ],
 )
-def test_the_keys_that_pass_for_used_are_those_that_are_read(flag, struct, more):
+def test_each_schema_lists_exactly_the_keys_that_are_read(flag, struct, more):
     assert set(SCHEMAS[flag].used) == {*struct.__struct_fields__, *more}

@@ -1,4 +1,4 @@
-"""Writing a result file so that a failed write, as on a full disk, leaves it as it was."""
+"""Writes files so that a failed write, as on a full disk, leaves the old contents intact."""
 
 import errno
 import fcntl
@@ -12,11 +12,12 @@ _CANNOT_RENAME = (errno.EBUSY, errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def holds_data(path: Path) -> bool:
+    """Whether the path is a regular file that is not empty."""
     return path.is_file() and not _is_stream(path) and path.stat().st_size > 0
 
 
 def check_writable(path: Path) -> None:
-    """Raises OSError if it is not, and leaves no file behind."""
+    """Raise OSError if the path cannot be written. Leaves no new file behind."""
     if _is_stream(path):
         return  # Opening and closing a pipe would end its reader.
     existed = path.exists()
@@ -26,28 +27,30 @@ def check_writable(path: Path) -> None:
 
 
 def replace(path: Path, data: bytes) -> None:
+    """Replace a file's contents, keeping its mode and any symbolic link to it."""
     if _is_stream(path):
-        _send(path, data)
+        _write_stream(path, data)
         return
-    path = path.resolve()  # A symbolic link stays one.
-    draft = path.with_name(f".stoker-{os.urandom(8).hex()}.part")
+    path = path.resolve()  # Write through a symbolic link.
+    temporary = path.with_name(f".stoker-{os.urandom(8).hex()}.part")
     try:
-        _create(draft, data)
+        _create(temporary, data)
         if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
     except OSError as error:
         if error.errno not in _CANNOT_RENAME:
             raise
-        _overwrite(path, data)  # A bind-mounted file, or one in a folder that we may not change.
+        _overwrite(path, data)  # A bind-mounted file, or one in a read-only directory.
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def create_numbered(path: Path, data: bytes) -> Path:
-    """Writes to the first free name of NAME.json, NAME-2.json and so on, and returns it."""
-    numbers, candidate = count(2), path
+    """Write to the first free name of NAME.json, NAME-2.json and so on, and return it."""
+    numbers = count(2)
+    candidate = path
     while True:
         try:
             _create(candidate, data)
@@ -57,9 +60,9 @@ def create_numbered(path: Path, data: bytes) -> Path:
 
 
 def append_line(path: Path, line: bytes) -> None:
-    """As in vLLM, a newline goes before each line but the first."""
+    """Append a line. As in vLLM, a newline goes before each line but the first."""
     if _is_stream(path):
-        _send(path, line)
+        _write_stream(path, line)
         return
     with path.open("a+b", buffering=0) as file:
         with suppress(OSError):  # Some network file systems have no locks.
@@ -80,7 +83,7 @@ def _create(path: Path, data: bytes) -> None:
 
 
 def _overwrite(path: Path, data: bytes) -> None:
-    """The part that needs new room is written first, so a full disk changes no old byte."""
+    """Overwrite in place. The new tail is written first, so a full disk changes no old byte."""
     with path.open("r+b") as file:
         size = os.fstat(file.fileno()).st_size
         _extend(file.fileno(), size, data[size:])
@@ -88,26 +91,26 @@ def _overwrite(path: Path, data: bytes) -> None:
         file.truncate(len(data))
 
 
-def _extend(descriptor: int, size: int, data: bytes) -> None:
-    """Adds all of `data` to a file of that size, or none of it."""
+def _extend(fd: int, size: int, data: bytes) -> None:
+    """Append all of `data` to a file of that size, or none of it."""
     try:
         written = 0
         while written < len(data):
-            written += os.pwrite(descriptor, data[written:], size + written)
-        os.fsync(descriptor)
+            written += os.pwrite(fd, data[written:], size + written)
+        os.fsync(fd)
     except BaseException:
-        os.ftruncate(descriptor, size)
+        os.ftruncate(fd, size)
         raise
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe, a device, or the file that this command's own output goes to."""
+    """Whether the path is a pipe, a device, or where this command's own output goes."""
     if not path.exists() or path.is_dir():
         return False
     own = (Path("/dev/stdout"), Path("/dev/stderr"))
     return not path.is_file() or any(each.exists() and each.samefile(path) for each in own)
 
 
-def _send(path: Path, data: bytes) -> None:
+def _write_stream(path: Path, data: bytes) -> None:
     with path.open("ab") as stream:
         stream.write(data + b"\n")

@@ -1,4 +1,4 @@
-"""The request on one line of a batch's input, and what makes two lines the same request."""
+"""Parses the request on one line of a batch's input, and defines when two are the same."""
 
 import hashlib
 import json
@@ -9,16 +9,18 @@ import msgspec
 
 from stoker.text.template import without_surrogates
 
-# A result is one whole reply, however the line asked for it to be sent.
+# A result is always one whole response, even if the line asks for a stream.
 _STREAMING_FIELDS = ("stream", "stream_options")
 _NO_SEED = (-1, "-1")
 
 
-class BadLine(Exception):
-    pass
+class InvalidLine(Exception):
+    """A line of the input is not a valid request. The message is a sentence about it."""
 
 
 class _Envelope(msgspec.Struct):
+    """A line of the input, in OpenAI's batch format."""
+
     custom_id: str | int
     url: str
     body: dict[str, Any]
@@ -26,6 +28,8 @@ class _Envelope(msgspec.Struct):
 
 
 class BatchRequest(NamedTuple):
+    """A line's request, without the fields that have no effect in a batch."""
+
     custom_id: str | int
     path: str
     body: dict[str, Any]
@@ -36,39 +40,37 @@ class BatchRequest(NamedTuple):
         return without_surrogates(str(name)) if name else None
 
     def digest(self) -> bytes:
-        """The same for any spacing, escapes, order of keys and spelling of numbers.
+        """Digest the request, whatever its spacing, escapes, key order and spelling of numbers.
 
-        The model's name is left out, since it changes when the model's folder moves.
+        The model's name is left out, since it changes when the model's directory moves.
         """
         body = {name: value for name, value in self.body.items() if name != "model"}
         text = json.dumps([self.custom_id, self.path, body])
-        value = json.loads(text, parse_float=_number, object_hook=_fix_property_order)
+        value = json.loads(text, parse_float=_normalize_number, object_hook=_keep_property_order)
         return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
 
-    def payload(
-        self,
-    ) -> bytes:
+    def payload(self) -> bytes:
         text = json.dumps(self.body, ensure_ascii=False, separators=(",", ":"))
         return text.encode(errors="backslashreplace")  # Half a surrogate pair stays an escape.
 
 
 def parse_request(text: str) -> BatchRequest:
-    """With the server's own JSON parser, so that a body which it takes is taken here."""
+    """Parse a line with the server's JSON parser, so that both accept the same bodies."""
     try:
         line = msgspec.convert(json.loads(text), _Envelope)
         path = unquote(urlsplit(without_surrogates(line.url)).path).rstrip("/")
     except msgspec.ValidationError as error:
-        raise BadLine(f"It is not a request with custom_id, url and body: {error}.") from None
+        raise InvalidLine(f"It is not a request with custom_id, url and body: {error}.") from None
     except json.JSONDecodeError as error:
-        raise BadLine(
+        raise InvalidLine(
             f"It is not one whole JSON value: {error.msg}: column {error.colno}."
         ) from None
     except RecursionError:
-        raise BadLine("It is nested too deeply.") from None
+        raise InvalidLine("It is nested too deeply.") from None
     except ValueError as error:
-        raise BadLine(f"It has a value that cannot be read: {error}.") from None
+        raise InvalidLine(f"It has a value that cannot be read: {error}.") from None
     if (line.method or "POST").upper() != "POST":
-        raise BadLine(f"Its method must be POST, not {line.method!r:.40}.")
+        raise InvalidLine(f"Its method must be POST, not {line.method!r:.40}.")
     body = {
         name: value
         for name, value in line.body.items()
@@ -82,13 +84,13 @@ def parse_request(text: str) -> BatchRequest:
     return BatchRequest(custom_id, path, body)
 
 
-def _number(text: str) -> int | float:
+def _normalize_number(text: str) -> int | float:
     value = float(text)
     return int(value) if value.is_integer() else value
 
 
-def _fix_property_order(fields: dict[str, Any]) -> dict[str, Any]:
-    """A reply has its fields in the order of its schema's properties, so that order counts."""
+def _keep_property_order(fields: dict[str, Any]) -> dict[str, Any]:
+    """Keep the order of a schema's properties in the digest, since the output follows it."""
     if isinstance(properties := fields.get("properties"), dict):
         fields["properties"] = {"order": list(properties), "schemas": properties}
     return fields

@@ -1,3 +1,5 @@
+"""Reading `--config`: values stay as typed, and a mistake names its line."""
+
 from pathlib import Path
 
 import pytest
@@ -24,7 +26,7 @@ hf-overrides:
 
 
 @pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def in_empty_directory(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(tmp_path)
 
 
@@ -70,7 +72,7 @@ def test_an_empty_file_is_an_error(text: str) -> None:
 
 
 @pytest.mark.parametrize(
-    ("second_line", "said"),
+    ("second_line", "expected"),
     [
         ("prot: 1", "Did you mean --port?"),
         ("port: 99999", "--port 99999: expected"),
@@ -92,10 +94,10 @@ def test_an_empty_file_is_an_error(text: str) -> None:
         ("hf-overrides: &a {b: *a}", "nested too deeply"),
     ],
 )
-def test_a_mistake_names_its_line(second_line: str, said: str) -> None:
+def test_a_mistake_names_its_line(second_line: str, expected: str) -> None:
     message = error_of("m " + write(f"seed: 1\n{second_line}"))
     assert message.startswith("f.yaml, line 2")
-    assert said in message
+    assert expected in message
 
 
 @pytest.mark.parametrize("form", ["[{}]", "{{<<: [{}]}}"])

@@ -10,37 +10,44 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.config import ModelConfig
+from stoker.batch import runner as runner
+from stoker.batch.input_file import open_input
+from stoker.batch.records import BatchRequestOutput, result_id
+from stoker.batch.request import parse_request
+from stoker.batch.results import open_results
+from stoker.config import Config, ModelConfig
 from stoker.errors import StokerError
-from stoker.offline.batch import run as running
-from stoker.offline.batch.lines import open_source
-from stoker.offline.batch.records import Result, result_id
-from stoker.offline.batch.request import parse_request
-from stoker.offline.batch.results import open_results
-from tests.offline.batches import order, results
+from tests.batch.batches import request_line, results
 from tests.support.server import wait_until
 
 
-def answer(folder, lines, setup="aa", model="m", fail=(), finish=True):
-    """Resumes `out`, and answers the lines that are due, last first. Returns their custom_ids."""
-    (folder / "in").write_text("\n".join(lines))
-    with open_source(str(folder / "in")) as source, open_results(str(folder / "out")) as output:
-        for line in source:
-            request = line.request()
+def run_without_engine(directory, lines, setup="aa", model="m", fail=(), finish=True):
+    """Resume `out`, write results for the pending lines in reverse, and return their ids."""
+    (directory / "in").write_text("\n".join(lines))
+    with (
+        open_input(str(directory / "in")) as input_file,
+        open_results(str(directory / "out")) as output,
+    ):
+        for line in input_file:
+            request = line.parse()
             output.index.add_line(line, request, None if request.model == model else request.model)
-        output.resume(source, ModelConfig(name=model), setup)
-        due = [(line, digest) for line in source if (digest := output.index.due_digest(line))]
+        output.resume(input_file, ModelConfig(name=model), setup)
+        due = [
+            (line, digest) for line in input_file if (digest := output.index.pending_digest(line))
+        ]
         for line, digest in reversed(due):
-            name, key = line.request().custom_id, result_id(line.number, digest, setup)
+            name, key = line.parse().custom_id, result_id(line.number, digest, setup)
             response = {"body": {"model": model, "text": os.urandom(8 * line.number).hex()}}
-            output.add(line.number, Result(key, name, response, {} if name in fail else None))
+            output.add(
+                line.number, BatchRequestOutput(key, name, response, {} if name in fail else None)
+            )
         if finish:
             output.finish()
-    return "".join(line.request().custom_id for line, _ in due)
+    return "".join(line.parse().custom_id for line, _ in due)
 
 
-def orders(names):
-    return [order(name) for name in names]
+def request_lines(names):
+    return [request_line(name) for name in names]
 
 
 def stored(path):
@@ -49,22 +56,31 @@ def stored(path):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\n \r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_the_input_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, pack):
-    lines = [order("a"), order("b\u2028")]
+    lines = [request_line("a"), request_line("b\u2028")]
     (tmp_path / "in").write_bytes(pack((newline.join(lines) + newline).encode(encoding)))
-    with open_source(str(tmp_path / "in")) as source:
-        assert [line.text for line in source] == [line.text for line in source] == lines
+    with open_input(str(tmp_path / "in")) as input_file:
+        assert [line.text for line in input_file] == [line.text for line in input_file] == lines
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "latin-1"])
+def test_another_encoding_is_named_before_the_output_is_made(tmp_path, encoding):
+    (tmp_path / "in").write_text("\r\n".join(request_lines("ab")), encoding=encoding)
+    config = Config(model=ModelConfig(name="m"))
+    with pytest.raises(StokerError, match="Line 1: It is not UTF-8 text"):
+        runner.run_batch(config, str(tmp_path / "in"), str(tmp_path / "out"))
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("keep", [5, 40, -3])
 def test_a_gzip_file_that_was_cut_short_is_named(tmp_path, keep):
-    (tmp_path / "in").write_bytes(gzip.compress("\n".join(orders("abc")).encode())[:keep])
+    (tmp_path / "in").write_bytes(gzip.compress("\n".join(request_lines("abc")).encode())[:keep])
     with (
         pytest.raises(StokerError, match=r"Cannot read .*in: Compressed file ended"),
-        open_source(str(tmp_path / "in")) as source,
+        open_input(str(tmp_path / "in")) as input_file,
     ):
-        list(source)
+        list(input_file)
 
 
 @pytest.mark.parametrize(
@@ -88,43 +104,47 @@ def test_requests_are_compared_by_content(first, second, same):
 
 
 def test_inserted_removed_and_reordered_lines(tmp_path):
-    answer(tmp_path, orders("abbcd"))
+    run_without_engine(tmp_path, request_lines("abbcd"))
     a, b, second_b, c, d = stored(tmp_path / "out")
 
-    assert answer(tmp_path, orders("dxbab")) == "x"
+    assert run_without_engine(tmp_path, request_lines("dxbab")) == "x"
     assert [line for line in stored(tmp_path / "out") if b'"x"' not in line] == [d, b, a, second_b]
     assert stored(tmp_path / "out.superseded") == [c]
 
 
 def test_a_mistaken_run_is_undone_by_the_right_one(tmp_path):
-    answer(tmp_path, orders("abc"))
+    run_without_engine(tmp_path, request_lines("abc"))
     os.chmod(tmp_path / "out", 0o600)
     before = stored(tmp_path / "out")
 
-    assert answer(tmp_path, orders("abc"), setup="bb") == "abc"
-    assert answer(tmp_path, orders("z")) == "z"
-    assert answer(tmp_path, orders("abc")) == ""
+    assert run_without_engine(tmp_path, request_lines("abc"), setup="bb") == "abc"
+    assert run_without_engine(tmp_path, request_lines("z")) == "z"
+    assert run_without_engine(tmp_path, request_lines("abc")) == ""
     assert stored(tmp_path / "out") == before
-    assert answer(tmp_path, orders("abc"), setup="bb") == ""
+    assert run_without_engine(tmp_path, request_lines("abc"), setup="bb") == ""
     assert len(stored(tmp_path / "out.superseded")) == 7
     assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("out*")} == {0o600}
     (tmp_path / "out").unlink()
-    assert answer(tmp_path, orders("abc")) == "abc"
+    assert run_without_engine(tmp_path, request_lines("abc")) == "abc"
 
 
 def test_a_line_keeps_its_result_under_the_models_old_name_or_its_new_one(tmp_path):
-    answer(tmp_path, [order(name, model="old") for name in "abc"], model="old")
-    renamed = [order("a", model="old"), order("b", model="new"), order("c", model="another")]
-    assert answer(tmp_path, renamed, model="new") == "c"
+    run_without_engine(tmp_path, [request_line(name, model="old") for name in "abc"], model="old")
+    renamed = [
+        request_line("a", model="old"),
+        request_line("b", model="new"),
+        request_line("c", model="another"),
+    ]
+    assert run_without_engine(tmp_path, renamed, model="new") == "c"
 
 
-def test_results_stay_in_the_output_if_they_cannot_be_set_aside(tmp_path):
-    answer(tmp_path, orders("ab"))
+def test_results_stay_in_the_output_if_they_cannot_be_moved_out(tmp_path):
+    run_without_engine(tmp_path, request_lines("ab"))
     before = stored(tmp_path / "out")
     (tmp_path / "out.superseded").mkdir()
 
     with pytest.raises(StokerError, match=r"Cannot move the results.*Nothing was changed"):
-        answer(tmp_path, orders("ab"), setup="bb")
+        run_without_engine(tmp_path, request_lines("ab"), setup="bb")
     assert stored(tmp_path / "out") == before
 
 
@@ -140,10 +160,10 @@ def test_results_stay_in_the_output_if_they_cannot_be_set_aside(tmp_path):
     ],
 )
 def test_an_output_that_was_saved_again_or_damaged_resumes(tmp_path, save, redone):
-    answer(tmp_path, orders("abc"))
+    run_without_engine(tmp_path, request_lines("abc"))
     (tmp_path / "out").write_bytes(save((tmp_path / "out").read_bytes()))
 
-    assert answer(tmp_path, orders("abcd")) == redone + "d"
+    assert run_without_engine(tmp_path, request_lines("abcd")) == redone + "d"
     assert [result["custom_id"] for result in results(tmp_path / "out")] == list("abcd")
 
 
@@ -151,7 +171,7 @@ def test_an_output_that_was_saved_again_or_damaged_resumes(tmp_path, save, redon
     ("content", "words"),
     [
         ("my notes", "line 1 is not a result of run-batch"),
-        ("\n\n" + order("a"), "line 3 is not a result of run-batch"),
+        ("\n\n" + request_line("a"), "line 3 is not a result of run-batch"),
         ('{"id":"vllm-1","response":null,"error":null}\n', "is not a result of run-batch"),
         ("\0" * 9, "is not a result of run-batch"),
         ("\x18\x01", "is not a result of run-batch"),
@@ -161,21 +181,21 @@ def test_an_output_that_was_saved_again_or_damaged_resumes(tmp_path, save, redon
 def test_a_file_that_is_not_its_own_is_never_written(tmp_path, content, words):
     (tmp_path / "out").write_text(content)
     with pytest.raises(StokerError, match=words):
-        answer(tmp_path, orders("a"))
+        run_without_engine(tmp_path, request_lines("a"))
     assert (tmp_path / "out").read_text() == content
 
 
 def test_two_runs_cannot_share_an_output(tmp_path):
     with open_results(str(tmp_path / "out")), pytest.raises(StokerError, match="Another run"):
-        answer(tmp_path, orders("a"))
+        run_without_engine(tmp_path, request_lines("a"))
 
 
-def write_format_1(folder, model):
+def write_format_1(directory, model):
     """The result of line `a`, in `out`."""
-    digest = hashlib.sha256(f"{model}@\n{order('a')}".encode()).hexdigest()[:24]
+    digest = hashlib.sha256(f"{model}@\n{request_line('a')}".encode()).hexdigest()[:24]
     response = {"body": {"model": str(model)}}
     old = {"id": f"stoker-1-1-{digest}", "custom_id": "a", "response": response, "error": None}
-    (folder / "out").write_text(json.dumps(old) + "\n")
+    (directory / "out").write_text(json.dumps(old) + "\n")
     return old
 
 
@@ -190,7 +210,7 @@ def write_format_1(folder, model):
     ],
     ids=["renamed", "parent moved", "link left", "deleted", "still there"],
 )
-def test_format_1_follows_a_folder_that_moved_and_no_other(tmp_path, change, now, redone):
+def test_format_1_follows_a_directory_that_moved_and_no_other(tmp_path, change, now, redone):
     root = tmp_path.resolve()
     for name in ("models/first", "models/second", "other/first"):
         (root / name).mkdir(parents=True)
@@ -199,8 +219,8 @@ def test_format_1_follows_a_folder_that_moved_and_no_other(tmp_path, change, now
     wait_until(lambda: root.touch() or root.stat().st_mtime > (root / "out").stat().st_mtime)
     change(root / "models/first")
 
-    assert answer(root, orders("ab"), model=str(root / now)) == redone + "b"
-    assert answer(root, orders("ab"), model=str(root / now)) == ""
+    assert run_without_engine(root, request_lines("ab"), model=str(root / now)) == redone + "b"
+    assert run_without_engine(root, request_lines("ab"), model=str(root / now)) == ""
 
 
 @pytest.mark.parametrize("saved_over", [False, True])
@@ -210,28 +230,28 @@ def test_format_1_is_kept_unless_the_weights_were_saved_after_it(tmp_path, saved
     old = write_format_1(tmp_path, model)
     if saved_over:
         os.utime(tmp_path / "out", (1, 1))
-    compact = json.dumps(json.loads(order("a")), separators=(",", ":"))
+    compact = json.dumps(json.loads(request_line("a")), separators=(",", ":"))
 
-    assert answer(tmp_path, [compact], model=str(model)) == ("a" if saved_over else "")
+    assert run_without_engine(tmp_path, [compact], model=str(model)) == ("a" if saved_over else "")
     assert results(tmp_path / ("out.superseded" if saved_over else "out")) == [old]
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_kill_at_any_point_loses_no_result(tmp_path, monkeypatch, in_place):
     """The files are copied before each change and halfway through each write, and then resumed."""
-    folder, edited, copies = tmp_path / "run", orders("hgxeacb"), []
-    folder.mkdir()
+    directory, edited, copies = tmp_path / "run", request_lines("hgxeacb"), []
+    directory.mkdir()
     if in_place:
-        (folder / ".out.stoker-draft").mkdir()  # As if its folder could not be written.
-    answer(folder, orders("abcdefgh"), fail="cg", finish=False)
+        (directory / ".out.stoker-draft").mkdir()  # As if its directory could not be written.
+    run_without_engine(directory, request_lines("abcdefgh"), fail="cg", finish=False)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     successes = set()
 
     def copy():
-        for line in stored(folder / "out"):
+        for line in stored(directory / "out"):
             if line.startswith(b'{"id"') and line.endswith(b'"error":null}') and whole(line):
                 successes.add(line)
-        copies.append((shutil.copytree(folder, tmp_path / str(len(copies))), set(successes)))
+        copies.append((shutil.copytree(directory, tmp_path / str(len(copies))), set(successes)))
 
     def whole(line):
         return line in before or line in written
@@ -246,17 +266,17 @@ def test_a_kill_at_any_point_loses_no_result(tmp_path, monkeypatch, in_place):
     def after_copy(function):
         return lambda *arguments: (copy(), function(*arguments))[1]
 
-    before, written = set(stored(folder / "out")), set()
+    before, written = set(stored(directory / "out")), set()
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", pwrite)
         patch.setattr(os, "ftruncate", after_copy(os.ftruncate))
         patch.setattr(os, "replace", after_copy(os.replace))
-        assert answer(folder, edited) == "gxc"
+        assert run_without_engine(directory, edited) == "gxc"
     copy()
 
     assert (len(copies) > 40, len(successes)) == (True, 9)
     for killed, finished in copies:
-        answer(killed, edited)
+        run_without_engine(killed, edited)
         assert [result["custom_id"] for result in results(killed / "out")] == list("hgxeacb")
         assert [result["custom_id"] for result in results(killed / "out.superseded")] == list("fd")
         assert finished <= {*stored(killed / "out"), *stored(killed / "out.superseded")}
@@ -273,7 +293,7 @@ class BusyHost:
     def submit(self, task):
         future = Future()
         if len(self.accepted) >= self.room or task.number == 5:
-            future.set_result(running._Reply(503, b""))
+            future.set_result(runner._Response(503, b""))
         else:
             self.accepted.append(future)
         return future
@@ -282,21 +302,21 @@ class BusyHost:
         pass
 
 
-def test_a_line_that_other_lines_crowd_out_is_sent_again(monkeypatch):
+def test_a_line_refused_because_the_queue_is_full_is_retried(monkeypatch):
     host = BusyHost(room=2)
 
-    class Ended(running.SimpleQueue):
+    class Ended(runner.SimpleQueue):
         def get(self):
             if self.empty():
-                host.accepted.pop(0).set_result(running._Reply(200, b""))
+                host.accepted.pop(0).set_result(runner._Response(200, b""))
             return super().get()
 
-    monkeypatch.setattr(running, "SimpleQueue", Ended)
-    monkeypatch.setattr(running, "_post", lambda app, task: task)
+    monkeypatch.setattr(runner, "SimpleQueue", Ended)
+    monkeypatch.setattr(runner, "_post", lambda app, task: task)
     for name in ("build_app", "Exporter"):
-        monkeypatch.setattr(running, name, lambda *_: None)
-    tasks = (running._Task(number, "", "", "", b"") for number in range(30))
+        monkeypatch.setattr(runner, name, lambda *_: None)
+    tasks = (runner._Task(number, "", "", "", b"") for number in range(30))
 
-    statuses = sorted((task.number, reply.status) for task, reply in running._replies(host, tasks))
+    statuses = sorted((task.number, reply.status) for task, reply in runner._run_tasks(host, tasks))
 
     assert statuses == [(number, 503 if number == 5 else 200) for number in range(30)]

@@ -1,3 +1,5 @@
+"""The environment variables, and how they combine with flags."""
+
 import pytest
 
 from stoker.config import DeviceConfig, Secret
@@ -28,7 +30,7 @@ def test_flags_win_over_variables() -> None:
     assert (http.host, http.api_keys) == ("::1", (Secret("a"),))
 
 
-def test_the_pool_size_variable_wins_over_its_flag_and_says_so() -> None:
+def test_the_kv_cache_size_variable_wins_over_its_flag_with_a_warning() -> None:
     line = "m --kv-cache-memory-bytes 1G"
     assert config_of(line, VLLM_CPU_KVCACHE_SPACE="4").cache.size_bytes == 4 << 30
     assert config_of(line, VLLM_CPU_KVCACHE_SPACE="0").cache.size_bytes == 1 << 30

@@ -1,3 +1,5 @@
+"""The flags of speculative decoding."""
+
 import pytest
 
 from stoker.config import SpeculationConfig

@@ -1,4 +1,4 @@
-"""Writing a batch's input, running it and reading its output."""
+"""Helpers that write a batch's input, run it and read its output."""
 
 import json
 import subprocess
@@ -6,22 +6,22 @@ import subprocess
 from tests.support.server import COMPLETIONS, STOKER, clean_environment
 
 
-def order(name, url=COMPLETIONS, **body):
+def request_line(name, url=COMPLETIONS, **body):
     body = body or {"prompt": f"fire {name} é", "seed": 0, "max_tokens": 30}
     return json.dumps(
         {"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False
     )
 
 
-def start(model, folder, *flags, output="out", enter=()):
-    files = ["-i", folder / "in", "-o", folder / output]
+def start(model, directory, *flags, output="out", enter=()):
+    files = ["-i", directory / "in", "-o", directory / output]
     command = [*enter, *STOKER, "run-batch", *files, "--model", model, "--max-num-seqs", "8"]
     environment = clean_environment() | {"HF_HUB_OFFLINE": "1"}
     return subprocess.Popen([*command, *flags], env=environment, stderr=subprocess.PIPE, text=True)
 
 
 def run(*arguments, **keywords):
-    """The exit status and the log."""
+    """Run a batch to its end, and return the exit status and the log."""
     process = start(*arguments, **keywords)
     log = process.communicate(timeout=240)[1]
     return process.returncode, log

@@ -1,3 +1,5 @@
+"""The flag table: its consistency, and the Config that each flag gives."""
+
 import re
 from pathlib import Path
 
@@ -173,7 +175,7 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
         "--kv-transfer-config.kv_connector NixlConnector",
     ],
 )
-def test_what_is_not_built_is_refused_by_name(flags: str) -> None:
+def test_what_is_not_implemented_is_refused_by_name(flags: str) -> None:
     message = error_of(f"m {flags}")
     assert message.startswith(re.split(r"[ .]", flags)[0])
     assert re.search(r"not supported\. \w", message)
@@ -183,7 +185,7 @@ def test_every_refusal_is_reported_in_one_run() -> None:
     assert len(error_of("m -dcp 4 -q gguf --enable-lora").splitlines()) == 3
 
 
-def test_neutral_values_of_refused_flags_pass_in_silence() -> None:
+def test_neutral_values_of_refused_flags_draw_no_warning() -> None:
     line = "m -tp 1 -pp=1 -dp1 -q None --no-enable-lora --cpu-offload-gb 0 --runner generate"
     assert (config_of(line), notices_of(line)) == (BARE, [])
 

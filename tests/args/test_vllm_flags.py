@@ -32,7 +32,7 @@ def test_every_name_is_known_and_takes_the_same_shape_of_value():
             assert SERVE_PARSER.find(f"--no-{names[0][2:]}").is_negated
 
 
-def typed(name, shape, value):
+def to_argv(name, shape, value):
     if shape == "switch":
         return [name if value else f"--no-{name[2:]}"]
     if shape == "json" and value is not None:
@@ -42,7 +42,7 @@ def typed(name, shape, value):
 
 def test_vllms_defaults_are_accepted_as_flags_and_as_keywords():
     settings = [each for each in VLLM if each[0] != ["--api-key"]]  # "None" would be a key.
-    words = [word for names, *rest in settings for word in typed(names[0], *rest)]
+    words = [word for names, *rest in settings for word in to_argv(names[0], *rest)]
     keywords = {names[0][2:].replace("-", "_"): default for names, _, default in settings}
     keywords |= {"offload_params": set(), "model_weights": "", "mamba_config": {}}
     keywords |= {"enable_mm_processor_stats": False}
@@ -111,7 +111,7 @@ def test_a_key_of_config_json_may_have_the_name_of_a_flag(key):
     assert (config_of(line).model.hf_overrides, notices_of(line)) == ({key: None}, [])
 
 
-def test_rounding_to_fp8_is_refused_for_w8a8():
+def test_online_fp8_quantization_is_refused_with_w8a8_as_the_remedy():
     assert "w8a8" in error_of("m -q fp8_per_tensor")
 
 

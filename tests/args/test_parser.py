@@ -1,3 +1,5 @@
+"""vLLM's spelling rules for flags and their values."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,7 +98,7 @@ def test_where_the_model_comes_from() -> None:
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "expected"),
     [
         ("m --max-modle-len 1", "Unknown flag --max-modle-len. Did you mean --max-model-len?"),
         ("m -port 1", "Did you mean --port?"),
@@ -114,8 +116,8 @@ def test_where_the_model_comes_from() -> None:
         ("m --hf-overrides.a..b 1", "empty part"),
     ],
 )
-def test_mistakes_are_named(line: str, said: str) -> None:
-    assert said in error_of(line)
+def test_mistakes_are_named(line: str, expected: str) -> None:
+    assert expected in error_of(line)
 
 
 NAMES = st.sampled_from([name for flag in FLAGS for name in flag.names])
@@ -127,7 +129,7 @@ ENDINGS = st.sampled_from(["", "=", ".", ".a", ".a+", ".a.b=1", "=nan", "=[", "=
         st.builds(str.__add__, NAMES, ENDINGS) | st.text("-=.,1kKa{[ é", max_size=6), max_size=5
     )
 )
-def test_any_words_give_a_config_or_a_usage_error(words: list[str]) -> None:
+def test_any_arguments_give_a_config_or_a_usage_error(words: list[str]) -> None:
     try:
         config = resolve(words, {}).config
     except UsageError:

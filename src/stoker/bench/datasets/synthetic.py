@@ -1,0 +1,100 @@
+"""Samples requests made of random tokens: the `random` and `prefix_repetition` datasets."""
+
+import math
+
+import numpy as np
+
+from stoker.bench.options import PrefixRepetitionDataset, RandomDataset
+from stoker.bench.reply import Prompt
+from stoker.errors import UsageError
+from stoker.text.tokenizer import Tokenizer
+
+MAX_FITTING_ROUNDS = 12
+
+
+class _PromptGenerator:
+    """Makes prompts of an exact number of tokens from random token ids."""
+
+    def __init__(self, tokenizer: Tokenizer, seed: int) -> None:
+        self.tokenizer = tokenizer
+        self.rng = np.random.default_rng(seed)
+        self.ordinary_ids = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special_ids))
+        self.num_added_tokens = len(tokenizer.encode("", special=True))
+
+    def random_ids(self, count: int) -> list[int]:
+        ids: list[int] = self.ordinary_ids[
+            self.rng.integers(len(self.ordinary_ids), size=count)
+        ].tolist()
+        return ids
+
+    def fit(self, ids: list[int]) -> tuple[str, list[int]]:
+        """Return text of about these ids, and its own ids, which are as many.
+
+        Random ids seldom survive decoding and encoding, so they are trimmed or padded until the
+        count does.
+        """
+        wanted = len(ids)
+        for _ in range(MAX_FITTING_ROUNDS):
+            text = self.tokenizer.decode(ids[:wanted] + self.random_ids(max(0, wanted - len(ids))))
+            ids = self.tokenizer.encode(text, special=False)
+            if len(ids) == wanted:
+                break
+        return text, ids
+
+    def make_prefix(self, length: int) -> list[int]:
+        return self.fit(self.random_ids(length))[1]
+
+    def make_request(self, ids: list[int], max_tokens: int) -> Prompt:
+        text, ids = self.fit(ids)
+        return Prompt(text, self.num_added_tokens + len(ids), max_tokens)
+
+
+def sample_random(
+    dataset: RandomDataset, tokenizer: Tokenizer, count: int, seed: int
+) -> list[Prompt]:
+    """Return `count` requests of the `random` dataset."""
+    generator = _PromptGenerator(tokenizer, seed)
+    shortest, longest = _length_range(
+        max(0, dataset.input_len - generator.num_added_tokens), dataset.input_range_ratio
+    )
+    if dataset.prefix_len + shortest < 1:
+        raise UsageError(
+            f"An input length of {dataset.input_len} can leave a prompt empty: the tokenizer adds "
+            f"{generator.num_added_tokens} of the tokens, and the range ratio is "
+            f"{dataset.input_range_ratio:g}.",
+            "Raise --random-input-len.",
+        )
+    fewest, most = _length_range(dataset.output_len, dataset.output_range_ratio)
+    # Drawn in vLLM's order, so that a seed gives the same lengths in both.
+    input_lens = generator.rng.integers(shortest, longest + 1, size=count).tolist()
+    output_lens = generator.rng.integers(max(1, fewest), most + 1, size=count).tolist()
+    starts = (generator.rng.integers(tokenizer.size, size=count) + np.arange(count)).tolist()
+    prefix = generator.make_prefix(dataset.prefix_len)
+    requests = []
+    for start, input_len, output_len in zip(starts, input_lens, output_lens, strict=True):
+        body = generator.ordinary_ids[
+            np.arange(start, start + input_len) % len(generator.ordinary_ids)
+        ]
+        requests.append(generator.make_request(prefix + body.tolist(), output_len))
+    return requests
+
+
+def sample_prefix_repetition(
+    dataset: PrefixRepetitionDataset, tokenizer: Tokenizer, count: int, seed: int
+) -> list[Prompt]:
+    """Return `count` requests, spread evenly over the dataset's prefixes."""
+    generator = _PromptGenerator(tokenizer, seed)
+    prefixes = [generator.make_prefix(dataset.prefix_len) for _ in range(dataset.num_prefixes)]
+    prefix_indices = np.arange(count) * dataset.num_prefixes // count
+    if dataset.shuffle:
+        generator.rng.shuffle(prefix_indices)
+    return [
+        generator.make_request(
+            prefixes[prefix_index] + generator.random_ids(dataset.suffix_len), dataset.output_len
+        )
+        for prefix_index in prefix_indices
+    ]
+
+
+def _length_range(middle: int, ratio: float) -> tuple[int, int]:
+    return math.floor(middle * (1 - ratio)), math.ceil(middle * (1 + ratio))

@@ -1,0 +1,137 @@
+"""Writes the result file, with vLLM's name and keys."""
+
+import json
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from stoker.bench import atomic_write
+from stoker.bench.options import BenchmarkConfig, FileDataset, SaveConfig
+from stoker.bench.reply import RequestResult
+from stoker.errors import StokerError, UsageError
+
+FORMAT_VERSION = 1
+
+_RESULT_PREFIX = b'{"date":'  # How a result file starts, in vLLM too.
+_CHOOSE_ANOTHER = "Choose another --result-dir or --result-filename."
+
+
+class ResultFile:
+    """The file that a result is saved to.
+
+    It is checked before the run, so that an hour of measurement is not lost to a bad path.
+    """
+
+    def __init__(
+        self, benchmark: BenchmarkConfig, save: SaveConfig, model: str, tokenizer_dir: Path | None
+    ) -> None:
+        self._benchmark = benchmark
+        self._save = save
+        self._model = model
+        self._date = datetime.now().strftime("%Y%m%d-%H%M%S")
+        self.path = save.directory / (save.filename or self._default_name())
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._check_is_not_an_input(tokenizer_dir)
+            atomic_write.check_writable(self.path)
+        except OSError as error:
+            raise self._write_error(error, _CHOOSE_ANOTHER) from None
+
+    def would_replace(self) -> bool:
+        """Whether `write` would replace data that the file already holds."""
+        return not self._save.append and atomic_write.holds_data(self.path)
+
+    def write(
+        self, metrics: Mapping[str, Any], results: Sequence[RequestResult], tokenizer: str | None
+    ) -> None:
+        benchmark = self._benchmark
+        save = self._save
+        load = benchmark.load
+        document: dict[str, Any] = {
+            "date": self._date,
+            "endpoint_type": benchmark.backend,
+            "backend": benchmark.backend,
+            "label": save.label,
+            "model_id": self._model,
+            "tokenizer_id": tokenizer,
+            "num_prompts": len(results),
+            **save.metadata,
+            "stoker_format_version": FORMAT_VERSION,
+            # JSON has no infinity.
+            "request_rate": load.request_rate if math.isfinite(load.request_rate) else "inf",
+            "burstiness": load.burstiness if math.isfinite(load.burstiness) else "inf",
+            "max_concurrency": load.concurrency,
+        }
+        if load.ramp_up:
+            document["ramp_up_strategy"] = load.ramp_up.strategy
+            document["ramp_up_start_rps"] = load.ramp_up.start_rps
+            document["ramp_up_end_rps"] = load.ramp_up.end_rps
+        document.update(metrics)
+        if save.detailed:
+            document.update(_per_request_details(results))
+        line = json.dumps(document).encode()
+        try:
+            if save.append:
+                atomic_write.append_line(self.path, line)
+            elif save.filename:
+                atomic_write.replace(self.path, line)
+            else:  # Runs that began in the same second have the same default name.
+                self.path = atomic_write.create_numbered(self.path, line)
+        except OSError as error:
+            raise self._write_error(error, _save_elsewhere(line)) from None
+
+    def _default_name(self) -> str:
+        load = self._benchmark.load
+        parts = [self._save.label or self._benchmark.backend]
+        if ramp := load.ramp_up:
+            parts.append(f"ramp-up-{ramp.strategy}-{ramp.start_rps:g}qps-{ramp.end_rps:g}qps")
+        else:
+            parts.append(f"{load.request_rate}qps")
+        if load.concurrency:
+            parts.append(f"concurrency{load.concurrency}")
+        return "-".join([*parts, Path(self._model).name, self._date]) + ".json"
+
+    def _check_is_not_an_input(self, tokenizer_dir: Path | None) -> None:
+        """Refuse to overwrite the dataset or a model's file, even through a link."""
+        if not self.path.is_file():
+            return
+        dataset = self._benchmark.dataset
+        if isinstance(dataset, FileDataset) and self.path.samefile(dataset.path):
+            raise UsageError(f"The result file {self.path} is the dataset.", _CHOOSE_ANOTHER)
+        with self.path.open("rb") as file:
+            if file.read(len(_RESULT_PREFIX)) in (b"", _RESULT_PREFIX):
+                return  # Results may be kept in a model's directory.
+        for directory in filter(None, (tokenizer_dir, Path(self._model))):
+            if any(each.is_file() and each.samefile(self.path) for each in directory.glob("*")):
+                raise UsageError(
+                    f"The result file {self.path} is a file of the model or its tokenizer.",
+                    _CHOOSE_ANOTHER,
+                )
+
+    def _write_error(self, error: OSError, remedy: str) -> StokerError:
+        return StokerError(f"Cannot write the result file {self.path}: {error.strerror}.", remedy)
+
+
+def _save_elsewhere(line: bytes) -> str:
+    """Save the result in a temporary directory instead, and return a sentence that says where."""
+    try:
+        path = Path(tempfile.mkdtemp(prefix="stoker-bench-")) / "result.json"
+        atomic_write.replace(path, line)
+    except OSError:
+        return f"It is unchanged. {_CHOOSE_ANOTHER}"
+    return f"It is unchanged, and this run's result is in {path}."
+
+
+def _per_request_details(results: Sequence[RequestResult]) -> dict[str, Any]:
+    return {
+        "input_lens": [result.input_tokens for result in results],
+        "output_lens": [result.output_len for result in results],
+        "start_times": [result.start_time for result in results],
+        "ttfts": [result.ttft for result in results],
+        "itls": [result.itls for result in results],
+        "generated_texts": [result.text for result in results],
+        "errors": [result.error for result in results],
+    }

@@ -1,0 +1,250 @@
+"""Runs one benchmark from start to finish."""
+
+import asyncio
+import gc
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stoker.bench.client import ApiError, Client, ServedModel, Unreachable
+from stoker.bench.datasets.from_file import sample_from_entries
+from stoker.bench.datasets.reader import Entry, read_entries
+from stoker.bench.datasets.synthetic import sample_prefix_repetition, sample_random
+from stoker.bench.load import Run, run_load
+from stoker.bench.metrics import calculate_metrics
+from stoker.bench.options import (
+    BenchmarkConfig,
+    FileDataset,
+    Load,
+    PrefixRepetitionDataset,
+    RandomDataset,
+)
+from stoker.bench.reply import Prompt, RequestResult, send_request
+from stoker.bench.report import failures, format_table
+from stoker.bench.result_file import ResultFile
+from stoker.checkpoint.source import find_tokenizer
+from stoker.errors import StokerError
+from stoker.logs import printable
+from stoker.progress import request_progress, say
+from stoker.text.template import load_template
+from stoker.text.tokenizer import Tokenizer
+
+RETRY_SECONDS = 0.5
+
+
+class _LoadedTokenizer(NamedTuple):
+    """A tokenizer, and where it came from."""
+
+    name: str
+    directory: Path
+    tokenizer: Tokenizer
+
+
+def run_benchmark(benchmark: BenchmarkConfig) -> None:
+    """Run the benchmark, print its table and save it. Raises StokerError if nothing succeeds."""
+    entries = read_entries(benchmark.dataset) if isinstance(benchmark.dataset, FileDataset) else []
+    model = asyncio.run(_wait_for_model(benchmark))
+    model_id = benchmark.model or model.root or model.name
+    loaded = None if benchmark.skip_tokenizer_init else _load_tokenizer(benchmark, model)
+    tokenizer_dir = loaded.directory if loaded else None
+    file = (
+        ResultFile(benchmark, benchmark.save, model_id, tokenizer_dir) if benchmark.save else None
+    )
+
+    say(f"Preparing prompts for {printable(model.name)}.")
+    requests = _assign_lora_modules(_sample_requests(benchmark, entries, loaded), benchmark)
+    del entries  # The whole of ShareGPT is about a gigabyte.
+    run = asyncio.run(_send_all(benchmark, requests, {"model": model.name, **benchmark.extra_body}))
+
+    succeeded = [result for result in run.replies if not result.error]
+    uncounted = [result for result in succeeded if result.output_tokens is None]
+    for result in uncounted:
+        result.output_tokens = _count_output_tokens(result, loaded)
+    metrics = calculate_metrics(run, benchmark.report)
+    print(format_table(metrics, benchmark.load, benchmark.report), flush=True)
+    if uncounted:
+        source = "their text" if loaded else "their chunks"
+        say(f"{len(uncounted)} responses gave no usage: their tokens were counted from {source}.")
+    else:
+        _warn_of_lengths(benchmark, succeeded)
+    if summary := failures(run.replies):
+        say(summary)
+    if file and not succeeded and file.would_replace():
+        raise StokerError("No request succeeded.", f"{file.path} keeps its earlier result.")
+    if file:
+        file.write(metrics, run.replies, loaded.name if loaded else None)
+        say(f"Saved the result to {printable(str(file.path))}.")
+    if not succeeded:
+        raise StokerError("No request succeeded.")
+
+
+async def _wait_for_model(benchmark: BenchmarkConfig) -> ServedModel:
+    """Find the model. With --ready-check-timeout-sec, retry until it completes a request."""
+    async with Client(benchmark.endpoint) as client:
+        if not benchmark.ready_timeout_seconds:
+            return await _find_model(client, benchmark)
+        say(f"Waiting up to {benchmark.ready_timeout_seconds:g} s for {client.address}.")
+        problem = "It gave no answer."
+        try:
+            async with asyncio.timeout(benchmark.ready_timeout_seconds):
+                while True:
+                    try:
+                        model = await _find_model(client, benchmark)
+                        # Not one of the run's prompts, which would then be in the prefix cache.
+                        result = await send_request(
+                            client, Prompt("Hello", 1, 1), {"model": model.name}
+                        )
+                        if not result.error:
+                            return model
+                        problem = result.error
+                    except StokerError as error:
+                        problem = str(error)
+                    await asyncio.sleep(RETRY_SECONDS)
+        except TimeoutError:
+            raise StokerError(
+                f"The server was not ready within {benchmark.ready_timeout_seconds:g} s.", problem
+            ) from None
+
+
+async def _find_model(client: Client, benchmark: BenchmarkConfig) -> ServedModel:
+    """Return the model that the flags name, or else the first that the server lists."""
+    name = benchmark.served_model_name or benchmark.model
+    try:
+        listed = await client.models()
+    except Unreachable as error:
+        raise StokerError(
+            f"Cannot reach a server at {client.address}. {error}",
+            "Check that it is running, and --base-url or --host and --port.",
+        ) from None
+    except ApiError as error:
+        if name:
+            return ServedModel(name, None)
+        is_refused = error.status in (401, 403)
+        remedy = "Set OPENAI_API_KEY to its key." if is_refused else "Name one with --model."
+        raise StokerError(str(error), remedy) from None
+    if not name:
+        return listed[0]
+    return next((model for model in listed if model.name == name), ServedModel(name, None))
+
+
+def _load_tokenizer(benchmark: BenchmarkConfig, model: ServedModel) -> _LoadedTokenizer:
+    """Load --tokenizer, or else the tokenizer of the model's name or of its `root`."""
+    names = (
+        [benchmark.tokenizer]
+        if benchmark.tokenizer
+        else [benchmark.model or model.name, model.root]
+    )
+    problems = []
+    for name in dict.fromkeys(filter(None, names)):
+        try:
+            tokenizer_dir = find_tokenizer(name)
+            return _LoadedTokenizer(
+                name, tokenizer_dir, Tokenizer(tokenizer_dir, mode=benchmark.tokenizer_mode)
+            )
+        except StokerError as error:
+            if benchmark.tokenizer:
+                raise
+            problems.append(f"\n  {printable(f'{name}: {error}')}")
+    raise StokerError(
+        "Cannot find the model's tokenizer.",
+        "Give its directory or model id with --tokenizer. These were tried:" + "".join(problems),
+    )
+
+
+def _sample_requests(
+    benchmark: BenchmarkConfig, entries: Sequence[Entry], loaded: _LoadedTokenizer | None
+) -> list[Prompt]:
+    dataset = benchmark.dataset
+    count = benchmark.num_prompts
+    seed = benchmark.load.seed
+    if loaded is None:
+        assert isinstance(dataset, FileDataset), "only a file can do without a tokenizer"
+        return sample_from_entries(dataset, entries, None, None, count, seed)
+    tokenizer = loaded.tokenizer
+    if isinstance(dataset, RandomDataset):
+        return sample_random(dataset, tokenizer, count, seed)
+    if isinstance(dataset, PrefixRepetitionDataset):
+        return sample_prefix_repetition(dataset, tokenizer, count, seed)
+    template = None
+    if dataset.apply_template:
+        template = load_template(loaded.directory, tokenizer.variables)
+        if template is None:
+            raise StokerError(
+                f"{printable(loaded.name)} has no chat template.",
+                "Pass --skip-chat-template to send the prompts as they are.",
+            )
+    return sample_from_entries(dataset, entries, tokenizer, template, count, seed)
+
+
+def _assign_lora_modules(requests: list[Prompt], benchmark: BenchmarkConfig) -> list[Prompt]:
+    if not benchmark.lora_modules:
+        return requests
+    names = (
+        cycle(benchmark.lora_modules)
+        if benchmark.is_lora_round_robin
+        else random.Random(benchmark.load.seed).choices(benchmark.lora_modules, k=len(requests))
+    )
+    return [replace(request, model=name) for request, name in zip(requests, names, strict=False)]
+
+
+async def _send_all(
+    benchmark: BenchmarkConfig, requests: list[Prompt], extra_body: dict[str, Any]
+) -> Run:
+    """Send the warm-up requests, and then the measured ones."""
+
+    async def run_phase(label: str, requests: list[Prompt], load: Load, id_prefix: str = "") -> Run:
+        if not benchmark.show_progress:
+            return await run_load(client, requests, extra_body, load, id_prefix=id_prefix)
+        with request_progress(label, len(requests)) as record:
+            return await run_load(
+                client,
+                requests,
+                extra_body,
+                load,
+                id_prefix=id_prefix,
+                on_result=lambda result: record(bool(result.error)),
+            )
+
+    async with Client(benchmark.endpoint) as client:
+        if benchmark.num_warmups:
+            unpaced = Load(concurrency=benchmark.load.concurrency)
+            warmup = await run_phase("Warm-up", [requests[0]] * benchmark.num_warmups, unpaced)
+            if summary := failures(warmup.replies):
+                say(f"In the warm-up, {summary}")
+        say(f"Sending {len(requests):,} requests to {client.address}.")
+        # A full garbage collection in mid-run would be charged to the server as latency.
+        gc.freeze()
+        try:
+            return await run_phase("Requests", requests, benchmark.load, benchmark.id_prefix)
+        finally:
+            gc.unfreeze()
+
+
+def _count_output_tokens(result: RequestResult, loaded: _LoadedTokenizer | None) -> int:
+    """Count the output tokens of a response that reported no usage."""
+    if loaded is None:
+        return len(result.text_deltas)
+    text = result.text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair.
+    return len(loaded.tokenizer.encode(text, special=False))
+
+
+def _warn_of_lengths(benchmark: BenchmarkConfig, results: Sequence[RequestResult]) -> None:
+    """Warn if the server's token counts differ from those requested, which skews the metrics."""
+    num_short = sum(result.output_len < result.request.max_tokens for result in results)
+    if num_short and benchmark.extra_body.get("ignore_eos"):
+        say(f"{num_short} outputs were shorter than requested, despite ignore_eos.")
+    local_count = sum(result.request.prompt_len for result in results)
+    server_count = sum(result.input_tokens for result in results)
+    # The chat route adds its template, and servers disagree by a token about BOS.
+    if (
+        local_count
+        and not benchmark.endpoint.is_chat
+        and abs(server_count - local_count) > len(results) + local_count // 50
+    ):
+        say(
+            f"The server counted {server_count:,} prompt tokens where the tokenizer gave "
+            f"{local_count:,}. Check that --tokenizer is the model's."
+        )

@@ -1,1 +1,0 @@
-"""`stoker run-batch`: a file of requests in, and a file of results out."""
