@@ -1,3 +1,5 @@
+"""CPU and memory limits, as read from a fake /proc and /sys."""
+
 import pytest
 
 from stoker import system
@@ -10,14 +12,14 @@ def fake_root(tmp_path, files):
     return tmp_path
 
 
-V2 = {
+CGROUP_V2 = {
     "proc/self/cgroup": "0::/pod/box",
     "sys/fs/cgroup/pod/memory.max": 1 << 28,
     "sys/fs/cgroup/pod/cpu.max": "350000 100000",
     "sys/fs/cgroup/pod/box/memory.max": "max",
     "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
 }
-V1 = {
+CGROUP_V1 = {
     "proc/self/cgroup": "5:memory:/docker/x\n3:cpu,cpuacct:/docker/x",
     "sys/fs/cgroup/memory/memory.limit_in_bytes": 1 << 28,
     "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 350000,
@@ -25,8 +27,8 @@ V1 = {
 }
 
 
-@pytest.mark.parametrize("files", [V1, V2])
-def test_an_ancestors_limits_bind(tmp_path, monkeypatch, files):
+@pytest.mark.parametrize("files", [CGROUP_V1, CGROUP_V2])
+def test_the_limits_of_an_ancestor_cgroup_apply(tmp_path, monkeypatch, files):
     monkeypatch.setattr(system, "allowed_cores", lambda: set(range(64)))
     root = fake_root(tmp_path, files)
     assert (system.memory_limit(root), system.usable_cores(root)) == (1 << 28, 3)

@@ -1,4 +1,4 @@
-"""Typed messages over an inherited socket pair: no port, no file and no pickle."""
+"""Channels: typed msgspec messages over inherited socket pairs, with no port, file or pickle."""
 
 import errno
 import os
@@ -14,47 +14,54 @@ import msgspec
 
 T = TypeVar("T")
 
-_HEADER = 4
+_HEADER_BYTES = 4
 _READ_BYTES = 1 << 16
-_MAX_DESCRIPTORS = 4
-_UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
+_MAX_FDS = 4
+_UNREACHABLE_ERRNOS = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _ENCODER = msgspec.msgpack.Encoder()
 
 
 def frame(message: msgspec.Struct) -> bytearray:
-    data = bytearray(_HEADER)
-    _ENCODER.encode_into(message, data, _HEADER)
-    data[:_HEADER] = (len(data) - _HEADER).to_bytes(_HEADER, "little")
+    """Encode a message as MessagePack, after a header that holds its length."""
+    data = bytearray(_HEADER_BYTES)
+    _ENCODER.encode_into(message, data, _HEADER_BYTES)
+    data[:_HEADER_BYTES] = (len(data) - _HEADER_BYTES).to_bytes(_HEADER_BYTES, "little")
     return data
 
 
 class Unframer(Generic[T]):
-    def __init__(self, kinds: Any) -> None:
-        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(kinds)
+    """Splits a byte stream into frames, and decodes them as the union `message_types`."""
+
+    def __init__(self, message_types: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(message_types)
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[T]:
-        buffer, messages = self._buffer, []
+        """Add received bytes, and return the messages that they complete."""
+        buffer = self._buffer
         buffer += data
-        while len(buffer) >= (end := _HEADER + int.from_bytes(buffer[:_HEADER], "little")):
-            messages.append(self._decoder.decode(buffer[_HEADER:end]))
+        messages: list[T] = []
+        while True:
+            end = _HEADER_BYTES + int.from_bytes(buffer[:_HEADER_BYTES], "little")
+            if len(buffer) < end:
+                return messages
+            messages.append(self._decoder.decode(buffer[_HEADER_BYTES:end]))
             del buffer[:end]
-        return messages
 
 
 class Closed(Exception):
-    """The other end has gone."""
+    """The other end of the channel has closed, or its machine is unreachable."""
 
 
 class Channel(Generic[T]):
-    """The blocking end of a channel, which receives messages of the given kinds."""
+    """One end of a blocking channel. It receives the union `message_types`, and can pass fds."""
 
-    def __init__(self, connection: socket.socket, kinds: Any) -> None:
-        connection.setblocking(True)  # Whatever default timeout a host program has set.
+    def __init__(self, connection: socket.socket, message_types: Any) -> None:
+        connection.setblocking(True)  # An embedding program may have set a default timeout.
         self._socket = connection
-        self._unframer = Unframer[T](kinds)
+        self._decoder = Unframer[T](message_types)
         self._inbox: deque[T] = deque()
-        self._descriptors: deque[int] = deque()
+        self._fds: deque[int] = deque()
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -67,7 +74,7 @@ class Channel(Generic[T]):
             if data:
                 self._socket.sendall(data)
         except OSError as error:
-            _translate(error)
+            _reraise(error)
 
     def receive(self) -> T:
         while not self._inbox:
@@ -75,7 +82,10 @@ class Channel(Generic[T]):
         return self._inbox.popleft()
 
     def pending(self) -> list[T]:
-        """What has arrived, without waiting. A peer's last messages come before its Closed."""
+        """Return the messages that have arrived, without blocking.
+
+        ChannelClosed is raised only once the peer's last messages have been returned.
+        """
         try:
             while True:
                 self._read(socket.MSG_DONTWAIT)
@@ -90,60 +100,60 @@ class Channel(Generic[T]):
 
     @property
     def has_descriptor(self) -> bool:
-        return bool(self._descriptors)
+        return bool(self._fds)
 
     def descriptor(self) -> int:
-        """The next descriptor that came with a message. The caller owns it."""
-        return self._descriptors.popleft()
+        """Take the next fd that came with a message. The caller must close it."""
+        return self._fds.popleft()
 
     def wait(self, seconds: float) -> None:
-        """Until there is something to receive, or the other end has gone."""
+        """Block for up to `seconds`, until there is data to receive or the peer has closed."""
         wait_for([self], seconds)
 
     def hang_up(self) -> None:
-        """Unlike closing, this is seen at the other end even if a fork holds a copy of ours."""
+        """Disconnect. Unlike `close`, this reaches the peer even if a fork holds the fd too."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        while self._fds:
+            os.close(self._fds.pop())
 
     def _read(self, flags: int) -> None:
-        room = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+        ancillary_bytes = socket.CMSG_SPACE(4 * _MAX_FDS)
         try:
-            data, extras, _, _ = self._socket.recvmsg(_READ_BYTES, room, flags)
+            data, ancillary, _, _ = self._socket.recvmsg(_READ_BYTES, ancillary_bytes, flags)
         except OSError as error:
-            _translate(error)
-        for _, _, numbers in extras:
-            self._descriptors.extend(memoryview(numbers).cast("i"))
+            _reraise(error)
+        for _, _, fds in ancillary:
+            self._fds.extend(memoryview(fds).cast("i"))
         if not data:
             raise Closed
-        self._inbox.extend(self._unframer.feed(data))
+        self._inbox.extend(self._decoder.feed(data))
 
 
 class Courier(Channel[T]):
-    """Sending never waits: what the other end has no room for goes in the background."""
+    """A channel that can send without blocking: a thread sends what does not fit in the socket."""
 
-    def __init__(self, connection: socket.socket, kinds: Any) -> None:
-        super().__init__(connection, kinds)
+    def __init__(self, connection: socket.socket, message_types: Any) -> None:
+        super().__init__(connection, message_types)
         self._backlog: deque[bytearray] = deque()
         self._lock = threading.Lock()
 
     def post(self, message: msgspec.Struct) -> None:
-        """That the other end has gone is seen on the receiving side."""
+        """Send or queue a message. A closed peer raises nothing here, but does on receiving."""
         data = frame(message)
         with self._lock:
             if not self._backlog:
                 with suppress(OSError):
                     del data[: self._socket.send(data, socket.MSG_DONTWAIT)]
                 if data:
-                    threading.Thread(target=self._catch_up, daemon=True).start()
+                    threading.Thread(target=self._send_backlog, daemon=True).start()
             if data:
                 self._backlog.append(data)
 
-    def _catch_up(self) -> None:
+    def _send_backlog(self) -> None:
         while True:
             with self._lock:
                 data = self._backlog[0]
@@ -156,14 +166,15 @@ class Courier(Channel[T]):
 
 
 def wait_for(channels: Iterable[Channel[Any] | socket.socket], seconds: float) -> set[int]:
-    """The descriptors of those that have something to receive, or whose other ends have gone."""
-    poll = select.poll()  # A host program may have more files open than select can number.
+    """Wait up to `seconds`, and return the fds of the channels that have data or have closed."""
+    poll = select.poll()  # An embedding program may have more open files than select() allows.
     for channel in channels:
         poll.register(channel, select.POLLIN)
-    return {descriptor for descriptor, _ in poll.poll(1000 * seconds)}
+    return {fd for fd, _ in poll.poll(1000 * seconds)}
 
 
-def _translate(error: OSError) -> NoReturn:
-    if isinstance(error, ConnectionError) or error.errno in _UNREACHABLE:
+def _reraise(error: OSError) -> NoReturn:
+    """Raise ChannelClosed if `error` means that the peer is gone, and otherwise `error`."""
+    if isinstance(error, ConnectionError) or error.errno in _UNREACHABLE_ERRNOS:
         raise Closed from None
     raise error

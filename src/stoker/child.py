@@ -1,4 +1,7 @@
-"""How every descendant of the supervisor begins and ends."""
+"""The entry point of the supervisor's child processes, spawned or forked.
+
+Usage: python -m stoker.ipc.child MODULE CONTROL_FD HEARTBEAT_FD PARENT_PID
+"""
 
 import gc
 import os
@@ -13,34 +16,35 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 from stoker import logs, system
 from stoker.channel import Channel, Closed
-from stoker.control import Failed, Start, ToChild
 from stoker.errors import StokerError, UsageError
+from stoker.ipc.control_messages import Failed, Start, ToChild
 from stoker.pulse import Pulse
 
 T = TypeVar("T")
 
 
 class Link(NamedTuple):
-    """A process's ties to the supervisor."""
+    """A child process's control channel to the supervisor, and its heartbeat."""
 
     control: Channel[ToChild]
     pulse: Pulse
 
-    def expect(self, kind: type[T]) -> T:
+    def expect(self, message_type: type[T]) -> T:
+        """Receive the next message, which must be of this type."""
         message = self.control.receive()
-        assert isinstance(message, kind), message
+        assert isinstance(message, message_type), message
         return message
 
 
-def run(main: Callable[[Link], None], control: int, pulse: int, parent: int) -> NoReturn:
-    """Run `main` as the whole of this process, and tell the supervisor of what it raises."""
+def run(main: Callable[[Link], None], control_fd: int, heartbeat_fd: int, parent: int) -> NoReturn:
+    """Run `main`, send any exception to the supervisor as a FatalError, and exit."""
     status = 1
     try:
         system.die_with_parent(parent)
         # A signal to the whole group must not cut off the replies that the supervisor is draining.
         for number in system.STOP_SIGNALS | system.USER_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        link = Link(Channel(socket.socket(fileno=control), ToChild), Pulse(pulse))
+        link = Link(Channel(socket.socket(fileno=control_fd), ToChild), Pulse(heartbeat_fd))
         link.pulse.record_stacks()
         try:
             main(link)
@@ -49,13 +53,13 @@ def run(main: Callable[[Link], None], control: int, pulse: int, parent: int) -> 
             status = 0
         except BaseException as error:
             with suppress(Closed):
-                link.control.send(_last_words(error))
+                link.control.send(_to_fatal_error(error))
         sys.stderr.flush()
     finally:
-        os._exit(status)  # There is nothing to clean up, and unloading torch takes a second.
+        os._exit(status)  # Skip the clean-up: none is needed, and unloading torch takes a second.
 
 
-def _last_words(error: BaseException) -> Failed:
+def _to_fatal_error(error: BaseException) -> Failed:
     if isinstance(error, StokerError):
         return Failed(logs.encodable(str(error)), usage=isinstance(error, UsageError))
     summary = "".join(traceback.format_exception_only(error)).strip()
@@ -63,16 +67,19 @@ def _last_words(error: BaseException) -> Failed:
     return Failed(logs.encodable(summary), stack, out_of_memory=isinstance(error, MemoryError))
 
 
-def _start_module(link: Link) -> None:
-    # The slow imports run while the supervisor is still finding the model.
-    gc.disable()  # They make little garbage, and looking for it takes a sixth of their time.
+def _run_module(link: Link) -> None:
+    """Import the module named on the command line, and call its `main` with the StartupInfo.
+
+    The slow imports come first, so that they run while the supervisor is still finding the model.
+    """
+    gc.disable()  # Imports make little garbage, and looking for it takes a sixth of their time.
     module = import_module(sys.argv[1])
     gc.freeze()
     gc.enable()
-    start = link.expect(Start)
-    logs.configure(start.config.log)
-    module.main(start, link)
+    startup = link.expect(Start)
+    logs.configure(startup.config.log)
+    module.main(startup, link)
 
 
 if __name__ == "__main__":
-    run(_start_module, *map(int, sys.argv[2:]))
+    run(_run_module, *map(int, sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""The relay between a server's processes and its standard error, which may stop taking writes.
+"""Relays the output of the server's processes to standard error, so that none can block on it.
 
 The first process puts a pipe in place of its standard error, and its descendants inherit that. One
 thread always empties the pipe into a bounded buffer, and another writes the buffer out. So only
@@ -14,6 +14,7 @@ import termios
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from stoker import system
 
@@ -22,53 +23,59 @@ PIPE_BYTES = 1 << 20
 FLUSH_SECONDS = 1
 
 _STDERR = 2
-_USUAL_COLUMNS = 80
-# Tells descendants of the relay: the pipe's inode, its capacity, and the terminal's columns or 0.
-_VARIABLE = "_STOKER_LOG_RELAY"
-# Lines that are for the relay itself. Log text never has a NUL, which `printable` escapes.
-_DROPPED = re.compile(rb"\0dropped (\d+)\n")
-_END = b"\0end\n"
+_DEFAULT_COLUMNS = 80
+# Tells descendants the relay pipe's inode, its capacity, and the terminal's columns or 0.
+_ENV_VAR = "_STOKER_LOG_RELAY"
+# Control lines for the relay itself. Log text has no NUL, since `escape_control_chars` escapes it.
+_DROPPED_MARKER = re.compile(rb"\0dropped (\d+)\n")
+_END_MARKER = b"\0end\n"
 
 
 class Relay:
-    """Moves bytes from `source` to `target`, and counts the lines for which there was no room."""
+    """Copies bytes from the fd `source` to the fd `target`, and counts the lines that it drops."""
 
-    def __init__(self, source: int, target: int, notice: Callable[[int], str]) -> None:
-        """`notice` makes the line that says how many were dropped."""
+    def __init__(self, source: int, target: int, format_notice: Callable[[int], str]) -> None:
+        """Start relaying. `format_notice` makes the line that says how many lines were dropped."""
         self.dropped_lines = 0
-        self._source, self._target, self._notice = source, target, notice
+        self._source = source
+        self._target = target
+        self._format_notice = format_notice
         self._buffer = bytearray()
-        self._unreported = 0
-        self._skipping = False  # The start of the current line was dropped.
-        self._ended = False
-        self._rest = b""  # Of a line that a full disk took only the start of.
+        self._unreported = 0  # Dropped lines that no notice has counted yet.
+        self._is_skipping_line = False  # The start of the current line was dropped.
+        self._has_ended = False
+        self._unfinished_line = b""  # The rest of a line of which a full disk took only the start.
         self._changed = threading.Condition()
-        self._writer = threading.Thread(target=self._write, name="log-writer", daemon=True)
+        self._writer = threading.Thread(target=self._write_loop, name="log-writer", daemon=True)
         self._writer.start()
-        threading.Thread(target=self._read, name="log-reader", daemon=True).start()
+        threading.Thread(target=self._read_loop, name="log-reader", daemon=True).start()
 
     def join(self, seconds: float) -> None:
+        """Wait up to `seconds` for the buffer to be written, once the source has ended."""
         self._writer.join(seconds)
 
-    def _read(self) -> None:
-        # After the end it only discards, for a descendant that is slow to die.
+    def _read_loop(self) -> None:
+        # Reading goes on after the end marker, so that a descendant that exits late cannot block.
         while chunk := os.read(self._source, PIPE_BYTES):
-            chunk, end, _ = chunk.partition(_END)
+            chunk, end, _ = chunk.partition(_END_MARKER)
             with self._changed:
-                self._count_dropped(sum(map(int, _DROPPED.findall(chunk))))
-                self._keep(_DROPPED.sub(b"", chunk))
-                self._ended = self._ended or bool(end)
+                self._count_dropped(sum(map(int, _DROPPED_MARKER.findall(chunk))))
+                self._buffer_chunk(_DROPPED_MARKER.sub(b"", chunk))
+                self._has_ended = self._has_ended or bool(end)
                 self._changed.notify()
         os.close(self._source)
         with self._changed:
-            self._ended = True
+            self._has_ended = True
             self._changed.notify()
 
-    def _keep(self, chunk: bytes) -> None:
-        """Whole lines are kept or dropped, so that a JSON log stays readable."""
-        if self._skipping:
+    def _buffer_chunk(self, chunk: bytes) -> None:
+        """Buffer a chunk, or drop it if the buffer is full.
+
+        Only whole lines are dropped, so that a JSON log stays readable.
+        """
+        if self._is_skipping_line:
             _, newline, chunk = chunk.partition(b"\n")
-            self._skipping = not newline
+            self._is_skipping_line = not newline
         if len(self._buffer) < BUFFER_BYTES:
             self._buffer += chunk
             return
@@ -76,41 +83,42 @@ class Relay:
             rest, newline, chunk = chunk.partition(b"\n")
             self._buffer += rest + newline
         if chunk:
-            self._skipping = not chunk.endswith(b"\n")
+            self._is_skipping_line = not chunk.endswith(b"\n")
             self._count_dropped(len(chunk.splitlines()))
 
     def _count_dropped(self, lines: int) -> None:
         self.dropped_lines += lines
         self._unreported += lines
 
-    def _write(self) -> None:
+    def _write_loop(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._buffer or self._ended)
-                data, self._buffer = bytes(self._buffer), bytearray()
+                self._changed.wait_for(lambda: self._buffer or self._has_ended)
+                data = bytes(self._buffer)
+                self._buffer = bytearray()
                 reported = self._unreported if data.endswith(b"\n") else 0
                 self._unreported -= reported
             if not data:
                 os.close(self._target)
                 return
             unwritten = self._write_lines(data)
-            notice = f"{self._notice(reported)}\n".encode() if reported else b""
+            notice = f"{self._format_notice(reported)}\n".encode() if reported else b""
             if unwritten or self._write_lines(notice):
                 with self._changed:
                     self._unreported += reported
                     self._count_dropped(unwritten.count(b"\n"))
 
     def _write_lines(self, data: bytes) -> bytes:
-        """Returns the lines that are lost. One that was begun is finished by a later call."""
-        self._rest = self._write_out(self._rest)
-        unwritten = data if self._rest else self._write_out(data)
+        """Write `data`, and return the lines that failed. A later call finishes a partial line."""
+        self._unfinished_line = self._write_bytes(self._unfinished_line)
+        unwritten = data if self._unfinished_line else self._write_bytes(data)
         if 0 < len(unwritten) < len(data) and not data.endswith(b"\n" + unwritten):
             rest, newline, unwritten = unwritten.partition(b"\n")
-            self._rest = rest + newline
+            self._unfinished_line = rest + newline
         return unwritten
 
-    def _write_out(self, data: bytes) -> bytes:
-        """Returns what a closed pipe, a lost terminal or a full disk did not take."""
+    def _write_bytes(self, data: bytes) -> bytes:
+        """Write `data`, and return what a closed pipe, a lost terminal or a full disk refused."""
         view = memoryview(data)
         while view:
             try:
@@ -122,55 +130,58 @@ class Relay:
         return bytes(view)
 
 
-_own: Relay | None = None
+_relay: Relay | None = None
 
 
 @contextmanager
-def relaying(notice: Callable[[int], str]) -> Iterator[None]:
+def relay_stderr(format_notice: Callable[[int], str]) -> Iterator[None]:
     """Relay this process's standard error, unless an ancestor already does."""
-    global _own
+    global _relay
     system.open_standard_streams()
-    if _inherited():
+    if _find_relay_pipe():
         yield
         return
     columns = 0
     if os.isatty(_STDERR):
-        columns = os.get_terminal_size(_STDERR).columns or _USUAL_COLUMNS
+        columns = os.get_terminal_size(_STDERR).columns or _DEFAULT_COLUMNS
     source, sink = os.pipe()
     capacity = system.enlarge_pipe(sink, PIPE_BYTES)
     original = os.dup(_STDERR)
-    _own = Relay(source, os.dup(_STDERR), notice)
-    os.environ[_VARIABLE] = f"{os.fstat(sink).st_ino} {capacity} {columns}"
+    _relay = Relay(source, os.dup(_STDERR), format_notice)
+    os.environ[_ENV_VAR] = f"{os.fstat(sink).st_ino} {capacity} {columns}"
     os.dup2(sink, _STDERR)
     try:
         yield
     finally:
         os.dup2(original, _STDERR)
         os.close(original)
-        del os.environ[_VARIABLE]
-        os.write(sink, _END)
+        del os.environ[_ENV_VAR]
+        os.write(sink, _END_MARKER)
         os.close(sink)
-        _own.join(FLUSH_SECONDS)
+        _relay.join(FLUSH_SECONDS)
 
 
 def dropped_lines() -> int:
-    """By all processes, if this is the one that relays."""
-    return _own.dropped_lines if _own else 0
+    """The lines dropped in all of the server's processes, or 0 if this one runs no relay."""
+    return _relay.dropped_lines if _relay else 0
 
 
 def terminal_columns() -> int:
     """The width of the terminal behind the relay, or 0 if there is no relay or no terminal."""
-    return (_inherited() or (0, 0))[1]
+    pipe = _find_relay_pipe()
+    return pipe.terminal_columns if pipe else 0
 
 
 class Backpressure:
-    """Tells a process when to drop its own lines, since the relay's process has been stopped."""
+    """Makes a process drop its own log lines while the relay is not reading, as after SIGSTOP."""
 
     def __init__(self) -> None:
-        self._capacity = (_inherited() or (0, 0))[0]
+        pipe = _find_relay_pipe()
+        self._capacity = pipe.capacity_bytes if pipe else 0
         self._dropped = 0
 
-    def admits_line(self) -> bool:
+    def can_write_line(self) -> bool:
+        """Whether the pipe has room. If not, the line is counted, and reported once it has."""
         if self._capacity and _unread_bytes() > self._capacity // 2:
             self._dropped += 1
             return False
@@ -181,12 +192,22 @@ class Backpressure:
 
 
 def _unread_bytes() -> int:
-    with suppress(OSError):  # The relay has ended, and this is no pipe.
+    """The bytes that wait in the relay's pipe."""
+    with suppress(OSError):  # The relay has ended, and standard error is no longer a pipe.
         return int(struct.unpack("i", fcntl.ioctl(_STDERR, termios.FIONREAD, bytes(4)))[0])
     return 0
 
 
-def _inherited() -> tuple[int, int] | None:
-    """The pipe's capacity and the terminal's columns, if standard error is a relay's pipe."""
-    inode, capacity, columns = map(int, os.environ.get(_VARIABLE, "0 0 0").split())
-    return (capacity, columns) if inode and inode == os.fstat(_STDERR).st_ino else None
+class _RelayPipe(NamedTuple):
+    """What a process knows of the relay that reads its standard error."""
+
+    capacity_bytes: int
+    terminal_columns: int
+
+
+def _find_relay_pipe() -> _RelayPipe | None:
+    """Describe the relay's pipe, or return None if standard error is not such a pipe."""
+    inode, capacity, columns = map(int, os.environ.get(_ENV_VAR, "0 0 0").split())
+    if inode and inode == os.fstat(_STDERR).st_ino:
+        return _RelayPipe(capacity, columns)
+    return None

@@ -1,4 +1,4 @@
-"""One log format for all of the server's processes."""
+"""Logging for all of the server's processes, and helpers that format text for logs."""
 
 import json
 import logging
@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 from stoker import log_relay
 from stoker.config import LogConfig
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_CONTROL_CHARS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-class _JsonLines(logging.Formatter):
-    """One object a line. A call adds keys to it with `extra={"fields": {...}}`."""
+class _JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON. A caller adds keys with `extra={"fields": {...}}`."""
 
     def format(self, record: logging.LogRecord) -> str:
         when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
@@ -23,14 +23,17 @@ class _JsonLines(logging.Formatter):
         return json.dumps(fields | getattr(record, "fields", {}))
 
 
-class _Stderr:
-    """Whatever sys.stderr is now: a progress bar replaces it, to keep lines above itself."""
+class _StderrStream:
+    """A stream that writes to the current sys.stderr, unless the log relay has stopped reading.
+
+    It looks sys.stderr up each time, since a progress bar replaces it to keep lines above itself.
+    """
 
     def __init__(self) -> None:
         self._backpressure = log_relay.Backpressure()
 
     def write(self, text: str) -> None:
-        if self._backpressure.admits_line():
+        if self._backpressure.can_write_line():
             sys.stderr.write(text)
 
     def flush(self) -> None:
@@ -38,20 +41,22 @@ class _Stderr:
 
 
 def configure(config: LogConfig) -> None:
-    handler = logging.StreamHandler(_Stderr())
+    """Send this process's logs and warnings to standard error, in the configured format."""
+    handler = logging.StreamHandler(_StderrStream())
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
-    handler.setFormatter(_JsonLines() if config.format == "json" else text)
+    handler.setFormatter(_JsonFormatter() if config.format == "json" else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("stoker").setLevel(config.level)
 
 
 def relayed() -> AbstractContextManager[None]:
-    """Within it, neither this process nor its descendants wait for standard error."""
-    return log_relay.relaying(_dropped_notice)
+    """Relay standard error, so that neither this process nor its descendants can block on it."""
+    return log_relay.relay_stderr(_format_dropped_notice)
 
 
-def _dropped_notice(lines: int) -> str:
+def _format_dropped_notice(lines: int) -> str:
+    """Format the log line that says how many lines the relay has dropped."""
     text = f"{lines:,} log lines were dropped, since standard error did not take them in time"
     record = logging.LogRecord(__name__, logging.WARNING, __file__, 0, text, None, None)
     record.fields = {"dropped_lines": lines}
@@ -60,22 +65,24 @@ def _dropped_notice(lines: int) -> str:
 
 
 def is_json() -> bool:
-    return any(isinstance(h.formatter, _JsonLines) for h in logging.getLogger().handlers)
+    """Whether this process logs in JSON."""
+    return any(isinstance(h.formatter, _JsonFormatter) for h in logging.getLogger().handlers)
 
 
 def encodable(text: str) -> str:
-    """File names and exceptions can hold surrogates, which UTF-8 cannot."""
+    """Escape lone surrogates, which file names and exceptions can hold and UTF-8 cannot encode."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:
-    """Escape what would let a client's text start a log line or drive a terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Escape control characters, with which a client could forge a log line or drive a terminal."""
+    return _CONTROL_CHARS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def size(count: float) -> str:
+def size(num_bytes: float) -> str:
+    """Format a number of bytes in binary units, such as "690 MiB" or "5.6 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(count) < 1024:
-            return f"{count:.0f} {unit}" if unit != "GiB" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
+        if abs(num_bytes) < 1024:
+            return f"{num_bytes:.0f} {unit}" if unit != "GiB" else f"{num_bytes:.1f} {unit}"
+        num_bytes /= 1024
+    return f"{num_bytes:.1f} TiB"

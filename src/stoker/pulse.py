@@ -1,8 +1,9 @@
-"""A process's signs of life, in an anonymous file that the supervisor can read after its death.
+"""A process's heartbeat, in an anonymous file that the supervisor can read even after its death.
 
-The file holds a counter that moves with every small piece of work, the phase, the ranks that it
-waits for, the spans of the steps in flight, and then whatever stack the process has dumped. Two
-words go the other way, and tell a front what the supervisor has dropped, for its metrics.
+The file is an array of 64-bit words: a progress counter, the phase, the ranks that the process
+waits for, and the token ranges of the steps in flight. Any stack dump follows the array. The last
+two words go the other way: they tell an API server how many log lines and incident files the
+supervisor has dropped, for its metrics.
 """
 
 import faulthandler
@@ -17,20 +18,34 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from stoker import system
-from stoker.control import InFlight, Vitals
+from stoker.ipc.control_messages import HeartbeatState, InFlight
 
-# Bounds the wait of a process with nothing to do, so that it still shows that it is alive.
+# The longest that an idle process may sleep before it ticks its heartbeat.
 IDLE_TICK_SECONDS = 0.4
-# Asks a process for its stack. Operators' tools do not send it, and by default it does nothing.
+# Makes a process dump its stack. Operators' tools do not send it, and by default it is ignored.
 STACK_SIGNAL = signal.SIGURG
 
-_COUNT, _PHASE, _PATIENCE, _FIRST_AWAITED, _AWAITED, _SPAN_WORDS, _SPANS = range(7)
-_WORDS = 1 << 16
-_DROPPED_LINES, _DROPPED_INCIDENTS = _WORDS - 2, _WORDS - 1
+_WORD_BYTES = 8
+_NUM_WORDS = 1 << 16
+_ARRAY_BYTES = _NUM_WORDS * _WORD_BYTES
+_MAX_IN_FLIGHT = _NUM_WORDS // 4  # Each range takes three words.
 _MAX_STACK_BYTES = 1 << 16
+
+# Indices of the words. Native code relies on the order of the three from _WAITING_TICKS on.
+_PROGRESS_TICKS = 0
+_PHASE = 1
+_WAITING_TICKS = 2
+_FIRST_AWAITED = 3
+_NUM_AWAITED = 4
+_NUM_IN_FLIGHT_WORDS = 5
+_IN_FLIGHT = 6
+_DROPPED_LINES = _NUM_WORDS - 2
+_DROPPED_INCIDENTS = _NUM_WORDS - 1
 
 
 class Phase(IntEnum):
+    """What a process is doing. Failure reports and incident files show the name in lower case."""
+
     STARTING = 0
     LOADING = 1
     WARMING_UP = 2
@@ -45,48 +60,55 @@ class Phase(IntEnum):
 
 
 class Pulse:
-    def __init__(self, descriptor: int | None = None) -> None:
-        if descriptor is None:
-            descriptor = system.anonymous_file("stoker-pulse")
-            os.ftruncate(descriptor, 8 * _WORDS)
-            os.lseek(descriptor, 0, os.SEEK_END)
-        self.descriptor = descriptor
-        self._memory = mmap.mmap(descriptor, 8 * _WORDS)
+    """Shared memory in which a process shows its progress, and the supervisor watches for hangs."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        """Map the heartbeat file `fd`, or create a new one."""
+        if fd is None:
+            fd = system.anonymous_file("stoker-heartbeat")
+            os.ftruncate(fd, _ARRAY_BYTES)
+            os.lseek(fd, 0, os.SEEK_END)  # Where faulthandler will write.
+        self.descriptor = fd
+        self._memory = mmap.mmap(fd, _ARRAY_BYTES)
         self._words = memoryview(self._memory).cast("q")
 
     # For the process itself.
 
     @property
     def counter_address(self) -> int:
-        """Where native code may count too, so that a long step is not taken for a hang."""
+        """The progress counter's address. Kernels tick it, so that a long step is not a hang."""
         return system.address_of(self._memory)
 
     @property
     def waiting_address(self) -> int:
-        """Where native code says the same as `awaiting` and `be_patient`."""
-        return self.counter_address + 8 * _PATIENCE
+        """The address of the words that `tick_waiting` and `waiting_for` set, for native code."""
+        return self.counter_address + _WORD_BYTES * _WAITING_TICKS
 
     def record_stacks(self) -> None:
+        """Dump this process's stack into the file on a crash, and on STACK_SIGNAL."""
         faulthandler.enable(self.descriptor)
         faulthandler.register(STACK_SIGNAL, self.descriptor)
 
     def tick(self) -> None:
-        self._words[_COUNT] += 1
+        """Show that the process has made progress."""
+        self._words[_PROGRESS_TICKS] += 1
 
     def be_patient(self) -> None:
-        """A sign of life that is not progress."""
-        self._words[_PATIENCE] += 1
+        """Show that the process is alive but waiting for other ranks, which is not progress."""
+        self._words[_WAITING_TICKS] += 1
 
     @contextmanager
     def vouching(self, seconds: float) -> Iterator[None]:
-        """For a library's long call that cannot count, such as a compiler's. It has this long."""
-        deadline, done = time.monotonic() + seconds, threading.Event()
+        """Tick from a thread for up to `seconds`, during a long library call such as a compile."""
+        deadline = time.monotonic() + seconds
+        done = threading.Event()
 
-        def count() -> None:
+        def tick_until_done() -> None:
             while not done.wait(IDLE_TICK_SECONDS / 2) and time.monotonic() < deadline:
                 self.tick()
 
-        (thread := threading.Thread(target=count, daemon=True)).start()
+        thread = threading.Thread(target=tick_until_done, daemon=True)
+        thread.start()
         try:
             yield
         finally:
@@ -95,57 +117,64 @@ class Pulse:
 
     @contextmanager
     def awaiting(self, ranks: range) -> Iterator[None]:
-        self._words[_FIRST_AWAITED], self._words[_AWAITED] = ranks.start, len(ranks)
+        """Record that the process waits for `ranks`, so that a hang is blamed on one of them."""
+        self._words[_FIRST_AWAITED] = ranks.start
+        self._words[_NUM_AWAITED] = len(ranks)
         try:
             yield
         finally:
-            self._words[_AWAITED] = 0
+            self._words[_NUM_AWAITED] = 0
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """For work that is no part of the spans in flight."""
-        words, self._words[_SPAN_WORDS] = self._words[_SPAN_WORDS], 0
+        """Hide the ranges in flight during unrelated work, so that no request is blamed for it."""
+        num_words = self._words[_NUM_IN_FLIGHT_WORDS]
+        self._words[_NUM_IN_FLIGHT_WORDS] = 0
         yield
-        self._words[_SPAN_WORDS] = words
+        self._words[_NUM_IN_FLIGHT_WORDS] = num_words
 
-    def enter(self, phase: Phase, spans: Sequence[tuple[int, int, int]] = ()) -> None:
-        words = array("q", [word for span in spans[: _WORDS // 4] for word in span])
-        self._words[_SPAN_WORDS] = 0  # A death half-way must not mix two steps.
-        self._words[_SPANS : _SPANS + len(words)] = words
-        self._words[_SPAN_WORDS], self._words[_PHASE] = len(words), phase
+    def enter(self, phase: Phase, in_flight: Sequence[tuple[int, int, int]] = ()) -> None:
+        """Record the phase and each (request id, start, stop) being computed, and tick."""
+        words = array("q", [word for each in in_flight[:_MAX_IN_FLIGHT] for word in each])
+        self._words[_NUM_IN_FLIGHT_WORDS] = 0  # A death half-way must not mix two steps.
+        self._words[_IN_FLIGHT : _IN_FLIGHT + len(words)] = words
+        self._words[_NUM_IN_FLIGHT_WORDS] = len(words)
+        self._words[_PHASE] = phase
         self.tick()
 
     @property
     def dropped(self) -> tuple[int, int]:
-        """Log lines and incident files."""
+        """How many log lines and incident files the supervisor has dropped."""
         return self._words[_DROPPED_LINES], self._words[_DROPPED_INCIDENTS]
 
     # For the supervisor.
 
     def report_dropped(self, log_lines: int, incident_files: int) -> None:
-        self._words[_DROPPED_LINES], self._words[_DROPPED_INCIDENTS] = log_lines, incident_files
+        self._words[_DROPPED_LINES] = log_lines
+        self._words[_DROPPED_INCIDENTS] = incident_files
 
     @property
     def count(self) -> int:
-        return self._words[_COUNT]
+        return self._words[_PROGRESS_TICKS]
 
     @property
     def phase(self) -> Phase:
         return Phase(self._words[_PHASE])
 
     @property
-    def vitals(self) -> Vitals:
-        count, phase, patience, first, awaited = self._words[:_SPAN_WORDS].tolist()
-        return Vitals(count, phase, patience, (first, first + awaited))
+    def state(self) -> HeartbeatState:
+        progress, phase, waiting, first, num_awaited = self._words[:_NUM_IN_FLIGHT_WORDS].tolist()
+        return HeartbeatState(progress, phase, waiting, (first, first + num_awaited))
 
     @property
     def in_flight(self) -> list[InFlight]:
-        words = self._words[_SPANS : _SPANS + self._words[_SPAN_WORDS]].tolist()
-        return [InFlight(*words[at : at + 3]) for at in range(0, len(words), 3)]
+        words = self._words[_IN_FLIGHT : _IN_FLIGHT + self._words[_NUM_IN_FLIGHT_WORDS]].tolist()
+        return [InFlight(*words[index : index + 3]) for index in range(0, len(words), 3)]
 
     @property
     def stack(self) -> str:
-        return os.pread(self.descriptor, _MAX_STACK_BYTES, 8 * _WORDS).decode(errors="replace")
+        """The stack that the process has dumped, or "" if it has dumped none."""
+        return os.pread(self.descriptor, _MAX_STACK_BYTES, _ARRAY_BYTES).decode(errors="replace")
 
     def close(self) -> None:
         self._words.release()

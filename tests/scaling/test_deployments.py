@@ -1,7 +1,6 @@
-"""What real vLLM deployments ask for."""
+"""Command lines and memory plans of real vLLM deployments."""
 
 import json
-import os
 import shlex
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 
 from stoker.cli.main import main
 from tests.replica.test_plan import EIGHT_B
-from tests.support.deployments import LINES, prepare
+from tests.support.deployments import COMMAND_LINES, prepare
 from tests.support.server import CHAT, JSON, STOKER, Server
 from tests.support.tiny import write_json
 
@@ -17,15 +16,15 @@ SERVE = (*STOKER, "serve")
 MODULE = (sys.executable, "-m", "stoker.entrypoints.openai.api_server", "--model")
 
 
-@pytest.mark.skipif(not os.environ.get("WHOLE_GRID"), reason="in make test-layouts")
-@pytest.mark.parametrize("family", LINES)
+@pytest.mark.full
+@pytest.mark.parametrize("family", COMMAND_LINES)
 def test_a_command_line_runs_as_written(tmp_path, monkeypatch, family):
     monkeypatch.chdir(tmp_path)
-    folder = prepare(tmp_path, family)
+    model_dir = prepare(tmp_path, family)
     env = {"VLLM_ATTENTION_BACKEND": "FLASH_ATTN"} if family == "gemma3" else {}
     command = MODULE if family == "glm4" else SERVE
     body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 9, "ignore_eos": True}
-    with Server(folder, *shlex.split(LINES[family]), env=env, command=command) as server:
+    with Server(model_dir, *shlex.split(COMMAND_LINES[family]), env=env, command=command) as server:
         response = server.post(CHAT, body, headers=JSON | {"Authorization": "Bearer KEY"})
         assert response.json["usage"]["completion_tokens"] == 9
 

@@ -1,6 +1,5 @@
-"""Whichever rank fails is the one that is named, and no reply shows that it did."""
+"""The report of a failure names the right rank, and no reply is changed by it."""
 
-import os
 import re
 import signal
 from contextlib import suppress
@@ -16,23 +15,25 @@ from tests.support.server import COMPLETIONS, Server, wait_until
 
 BODIES = [varied(i, 250) for i in range(5)]
 FLAGS = ("--max-model-len", 512, "--stall-timeout", 2, "--num-gpu-blocks-override", 512)
+ALL_FAULTS = [(rank, name) for rank in range(4) for name in ("KILL", "STOP")]
 # The family, the flags, and which ranks get which signal.
-CASES = {"tp2-pp2": ("llama", "-tp 2 -pp 2", [(3, "KILL"), (2, "STOP"), (0, "KILL")])}
-if os.environ.get("WHOLE_GRID"):
-    EACH = [(rank, name) for rank in range(4) for name in ("KILL", "STOP")]
-    CASES = {
-        "tp4": ("gemma3_text", "-tp 4", EACH),
-        "tp2-pp2": ("llama", "-tp 2 -pp 2", EACH),
-        "tp2-dp2": ("qwen3_next", "-tp 2 -dp 2", EACH),
-        "tp2-dp2-ep": ("glm_moe_dsa", "-tp 2 -dp 2 -ep", EACH),
-    }
+CASES = [
+    pytest.param("llama", "-tp 2", [(0, "KILL"), (1, "STOP")], id="tp2"),
+    pytest.param("gemma3_text", "-tp 4", ALL_FAULTS, id="tp4", marks=pytest.mark.full),
+    pytest.param("llama", "-tp 2 -pp 2", ALL_FAULTS, id="tp2-pp2", marks=pytest.mark.full),
+    pytest.param("qwen3_next", "-tp 2 -dp 2", ALL_FAULTS, id="tp2-dp2", marks=pytest.mark.full),
+    pytest.param(
+        "glm_moe_dsa", "-tp 2 -dp 2 -ep", ALL_FAULTS, id="tp2-dp2-ep", marks=pytest.mark.full
+    ),
+]
 
 
-def blamed(server):
+def blamed_ranks(server):
     return [int(rank) for rank in re.findall(r"The [\w ]+ \(rank (\d+), pid", server.log)]
 
 
-def through(server, fault):
+def stream_through(server, fault):
+    """Call `fault` while BODIES are streaming, and return their results after the recovery."""
     streams = [Stream(server, body) for body in BODIES]
     streams[-1].started()
     with server.recovering():
@@ -41,20 +42,20 @@ def through(server, fault):
     return [stream.result() for stream in streams]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_rank_that_dies_freezes_or_skips_a_step(tiny, tmp_path, case):
-    family, layout, faults = CASES[case]
+@pytest.mark.parametrize(("family", "flags", "faults"), CASES)
+def test_a_rank_that_dies_freezes_or_skips_a_step(tiny, tmp_path, family, flags, faults):
+    last_rank = max(rank for rank, _ in faults)
     env = hooked(SKIP_FOLDER=str(tmp_path))
-    with Server(tiny(family), *FLAGS, *layout.split(), env=env) as server:
+    with Server(tiny(family), *FLAGS, *flags.split(), env=env) as server:
         expected = run_all(server, BODIES)
         for rank, name in faults:
             send = partial(server.rank(rank).send_signal, signal.Signals[f"SIG{name}"])
-            assert through(server, send) == expected
-        assert through(server, (tmp_path / "3").touch) == expected
-        assert blamed(server) == [rank for rank, _ in faults] + [3], server.log
+            assert stream_through(server, send) == expected
+        assert stream_through(server, (tmp_path / str(last_rank)).touch) == expected
+        assert blamed_ranks(server) == [rank for rank, _ in faults] + [last_rank], server.log
         frozen = re.findall(r"as a signal had stopped it(.*?)Incident file", server.log, re.S)
         assert "stoker/replica/" in frozen[0]
-        # The last is a follower. A leader may freeze between steps, when no rank waits for it.
+        # The last is not a driver. A driver may freeze between steps, when no rank waits for it.
         assert "Ranks that only waited" in frozen[-1]
 
 
@@ -67,10 +68,11 @@ def replicas(tiny):
 def test_streams_move_to_another_replica_while_theirs_reloads(replicas):
     expected = run_all(replicas, BODIES)
     streams = [Stream(replicas, body).started() for body in BODIES]
-    other, holder = replicas.rank(0), replicas.rank(1).parent()
+    other = replicas.rank(0)
+    holder = replicas.rank(1).parent()
     with replicas.recovering():
         holder.kill()
-        # Frozen, its successor cannot be what finishes the streams.
+        # Freeze the new weight holder, so that only the other replica can finish the streams.
         successor = wait_until(lambda: newest_holder(replicas, (other.ppid(), holder.pid)))
         successor.suspend()
         assert Scrape(replicas)("stoker_replicas_up") == 1
@@ -86,12 +88,12 @@ def newest_holder(server, known):
     return next((each for each in server.children("replica") if each.pid not in known), None)
 
 
-def test_a_deadly_request_never_reaches_the_second_replica(replicas):
-    before = len(blamed(replicas))
+def test_a_poison_request_never_reaches_the_second_replica(replicas):
+    before = len(blamed_ranks(replicas))
     response = replicas.post(COMPLETIONS, {"prompt": [1, marks.SEGFAULT], "max_tokens": 1})
     assert "killed the model's worker" in response.text
     wait_until(lambda: "1 failed as the cause" in replicas.log)
-    assert len(set(blamed(replicas)[before:])) == 1
+    assert len(set(blamed_ranks(replicas)[before:])) == 1
 
 
 def test_conversations_return_to_the_replica_that_has_them(replicas):

@@ -1,6 +1,5 @@
-"""A real cluster of two nodes."""
+"""The Ray executor, on a real cluster of two nodes."""
 
-import os
 import tempfile
 from contextlib import ExitStack
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.test_serving import ask, until_hit
+from tests.store.test_serving import ask, wait_for_hit
 from tests.support import nodes
 from tests.support.faults import Stream, run_all, varied
 from tests.support.metrics import Scrape
@@ -16,68 +15,68 @@ from tests.support.server import Server, wait_until
 
 BODIES = [varied(i, 250) for i in range(5)]
 FLAGS = ("--max-model-len", 512, "--num-gpu-blocks-override", 512, "--stall-timeout", 5)
-whole_grid = pytest.mark.skipif(not os.environ.get("WHOLE_GRID"), reason="in make test-layouts")
+
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture
 def cluster():
-    if reason := nodes.why_not():
+    if reason := nodes.unavailable_reason():
         pytest.skip(f"Ray contacts outside addresses, and no namespace can be made: {reason}")
     with ExitStack() as stack:
         # Short, as the paths of Ray's sockets begin with it.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        head = nodes.Node(nodes.HOSTS[0], folder / "0", nodes.OWN_USER)
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        head = nodes.Node(nodes.HOSTS[0], directory / "0", nodes.NEW_USER_NAMESPACE)
         stack.callback(head.kill)
-        other = nodes.Node(nodes.HOSTS[1], folder / "1", (*head.entering(), "unshare"))
+        other = nodes.Node(nodes.HOSTS[1], directory / "1", (*head.enter_command(), "unshare"))
         stack.callback(other.kill)
         nodes.join(head, other)
         head.start_ray("--head --include-dashboard false", 1)
         other.start_ray(f"--address {nodes.HEAD}", 1)
-        yield head, other, folder
+        yield head, other, directory
 
 
-def midstream(server, fault):
+def stream_through(server, fault):
+    """Call `fault` while BODIES are streaming, and return their results."""
     streams = [Stream(server, body) for body in BODIES]
     streams[-1].started()
     fault()
     return [stream.result() for stream in streams]
 
 
-@whole_grid
 @pytest.mark.parametrize("layout", ["-tp 2", "-pp 2", "-dp 2 -ep"])
 def test_one_model_across_both_nodes(tiny, cluster, layout):
-    (head, other, folder), model = cluster, tiny("qwen3_moe")
+    head, other, directory = cluster
+    model = tiny("qwen3_moe")
     with Server(model, *FLAGS, *layout.split()) as here:
         expected = run_all(here, BODIES)
-    with nodes.ClusterServer(head, folder, model, *FLAGS, *layout.split()) as server:
+    with nodes.ClusterServer(head, directory, model, *FLAGS, *layout.split()) as server:
         assert run_all(server, BODIES) == expected
         for name in ("KILL", "STOP"):
             with server.recovering():
-                assert midstream(server, partial(other.signal_worker, name)) == expected
+                assert stream_through(server, partial(other.signal_worker, name)) == expected
         assert f"on {other.host}) was killed by SIGKILL" in server.log
         assert f"on {other.host}) made no progress" in server.log
 
 
-@whole_grid
 def test_ranks_on_both_nodes_use_the_store(tiny, cluster):
-    head, _, folder = cluster
+    head, _, directory = cluster
     flags = (*FLAGS, "-tp", 2, "--no-enable-prefix-caching", "--kv-offloading-size", 0.1)
     flags += ("--enable-prompt-tokens-details",)
-    with nodes.ClusterServer(head, folder, tiny(), *flags) as server:
-        until_hit(server, ask(server)[0])
+    with nodes.ClusterServer(head, directory, tiny(), *flags) as server:
+        wait_for_hit(server, ask(server)[0])
 
 
-@pytest.mark.parametrize("fault", [pytest.param("cut off", marks=whole_grid), "killed"])
+@pytest.mark.parametrize("fault", ["cut off", "killed"])
 def test_a_node_is_lost_midstream(tiny, cluster, fault):
-    head, other, folder = cluster
-    lose = other.kill if fault == "killed" else partial(other.run, "ip link set wire1 down")
-    with nodes.ClusterServer(head, folder, tiny(), *FLAGS, "-dp", 2) as server:
+    head, other, directory = cluster
+    lose = other.kill if fault == "killed" else partial(other.run, "ip link set veth1 down")
+    with nodes.ClusterServer(head, directory, tiny(), *FLAGS, "-dp", 2) as server:
         expected = run_all(server, BODIES)
-        assert midstream(server, lose) == expected
+        assert stream_through(server, lose) == expected
         assert Scrape(server)("stoker_requests_resumed_total") > 0
         wait_until(lambda: f"on {other.host}) was lost" in server.log)
-        if os.environ.get("WHOLE_GRID"):
-            with server.recovering():
-                head.start_ray(f"--address {nodes.HEAD}", 1)
-            assert Scrape(server)("stoker_replicas_up") == 2
-            assert run_all(server, BODIES) == expected
+        with server.recovering():
+            head.start_ray(f"--address {nodes.HEAD}", 1)
+        assert Scrape(server)("stoker_replicas_up") == 2
+        assert run_all(server, BODIES) == expected

@@ -1,4 +1,4 @@
-"""What is loaded gives the bits of what is computed, and only the same model may load it."""
+"""Loaded blocks give the same bits as computed ones, and only the same model can load them."""
 
 import json
 import os
@@ -8,59 +8,74 @@ import time
 import pytest
 
 from stoker.config import SpeculationConfig
-from stoker.messages import Abort
+from stoker.ipc.engine_messages import Abort
+from stoker.store import session
 from stoker.store.directory import Directory
 from tests.support.inline import answer, load_replica, run, submit
 from tests.support.oracle import random_ids
 from tests.support.server import wait_until
-from tests.support.store import Store, entries
+from tests.support.store import InProcessStore, entry_files
 from tests.support.tiny import read_weights, write_json, write_weights
 
 IDS = random_ids(150, 1)
-HIT = 128  # Of a recurrent model, whose snapshot lies a little before the prompt's end.
+RECURRENT_HIT = 128  # Tokens. A recurrent model's snapshot lies a little before the prompt's end.
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
+def wait_for_loads(monkeypatch):
+    """Let a request wait for its load, however slow the machine is."""
     monkeypatch.setattr("stoker.scheduler.loads.MOMENT_SECONDS", 30)
 
 
-def ask(replica, ids=IDS, **more):
-    (outputs,) = run(replica, submit(0, ids, max_tokens=20, logprobs=3, seed=1, **more))
+def generate(core, ids=IDS, **more):
+    """Return the answer, and the number of tokens that were loaded from the store."""
+    (outputs,) = run(core, submit(0, ids, max_tokens=20, logprobs=3, seed=1, **more))
     return answer(outputs), outputs[0].loaded
 
 
-def ask_anew(path, folder, ids=IDS, **options):
-    with Store(path) as store:
-        return ask(store.replica(folder, **options), ids)
+def generate_with_store(path, model_dir, ids=IDS, **options):
+    """Generate on a new engine core, with a new store over the directory `path`."""
+    with InProcessStore(path) as store:
+        return generate(store.load_engine_core(model_dir, **options), ids)
 
 
 @pytest.fixture(scope="module")
 def cold(tiny):
-    return ask(load_replica(tiny()))[0]
+    """The tiny llama's answer without a store."""
+    return generate(load_replica(tiny()))[0]
 
 
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize(
     ("family", "hit"),
-    [*((f, 144) for f in ("llama", "mistral", "gemma3_text", "glm_moe_dsa")), ("qwen3_next", HIT)],
+    [
+        *((f, 144) for f in ("llama", "mistral", "gemma3_text", "glm_moe_dsa")),
+        ("qwen3_next", RECURRENT_HIT),
+    ],
 )
 def test_every_kind_of_cache_comes_back_with_the_same_bits(tiny, tmp_path, family, hit, caching):
-    folder, longer = tiny(family), IDS + random_ids(40, 2)
-    plain = load_replica(folder, prefix_caching=False)
-    expected = ask(plain)[0]
-    assert ask_anew(tmp_path, folder, prefix_caching=caching, chunk=48) == (expected, 0)
-    with Store(tmp_path) as store:
-        replica = store.replica(folder, prefix_caching=caching)
-        assert ask(replica) == (expected, hit)
-        assert ask(replica, longer) == (ask(plain, longer)[0], 0 if caching else 144)
+    model_dir = tiny(family)
+    longer = IDS + random_ids(40, 2)
+    plain = load_replica(model_dir, prefix_caching=False)
+    expected = generate(plain)[0]
+    assert generate_with_store(tmp_path, model_dir, prefix_caching=caching, chunk=48) == (
+        expected,
+        0,
+    )
+    with InProcessStore(tmp_path) as store:
+        core = store.load_engine_core(model_dir, prefix_caching=caching)
+        assert generate(core) == (expected, hit)
+        assert generate(core, longer) == (generate(plain, longer)[0], 0 if caching else 144)
 
 
-def test_a_state_is_stored_where_prompts_are_seen_to_part(tiny, tmp_path):
-    folder, prompts = tiny("qwen3_next"), [IDS[:70] + random_ids(50, seed) for seed in (2, 3, 4)]
-    results = [ask_anew(tmp_path, folder, ids, prefix_caching=False) for ids in prompts]
+def test_a_recurrent_state_is_stored_where_prompts_diverge(tiny, tmp_path):
+    model_dir = tiny("qwen3_next")
+    prompts = [IDS[:70] + random_ids(50, seed) for seed in (2, 3, 4)]
+    results = [
+        generate_with_store(tmp_path, model_dir, ids, prefix_caching=False) for ids in prompts
+    ]
     assert [loaded for _, loaded in results] == [0, 0, 64]
-    assert results[2][0] == ask(load_replica(folder), prompts[2])[0]
+    assert results[2][0] == generate(load_replica(model_dir), prompts[2])[0]
 
 
 @pytest.mark.parametrize(
@@ -75,16 +90,16 @@ def test_a_state_is_stored_where_prompts_are_seen_to_part(tiny, tmp_path):
     ids=lambda options: next(iter(options)),
 )
 def test_other_settings_share_nothing(tiny, tmp_path, options):
-    ask_anew(tmp_path, tiny())
-    expected, loaded = ask_anew(tmp_path, tiny(), **options)
+    generate_with_store(tmp_path, tiny())
+    expected, loaded = generate_with_store(tmp_path, tiny(), **options)
     assert loaded == 0
-    again, loaded = ask_anew(tmp_path, tiny(), **options)
+    again, loaded = generate_with_store(tmp_path, tiny(), **options)
     assert (again, loaded > 0) == (expected, True)
 
 
 @pytest.mark.parametrize("change", ["nothing", "config", "model.norm.weight", "lm_head.weight"])
 def test_models_that_differ_in_one_number_share_nothing(tiny, tmp_path, change):
-    ask_anew(tmp_path, tiny())
+    generate_with_store(tmp_path, tiny())
     other = shutil.copytree(tiny(), tmp_path / "other")
     if change == "config":
         config = json.loads((other / "config.json").read_text())
@@ -93,30 +108,29 @@ def test_models_that_differ_in_one_number_share_nothing(tiny, tmp_path, change):
         weights = read_weights(other)
         weights[change].view(-1)[-1] += 1
         write_weights(other, weights)
-    assert ask_anew(tmp_path, other)[1] == (144 if change == "nothing" else 0)
+    assert generate_with_store(tmp_path, other)[1] == (144 if change == "nothing" else 0)
 
 
 def test_salts_and_prompt_logprobs_are_honoured(tiny, tmp_path):
-    scored = ask(load_replica(tiny()), prompt_logprobs=1)
-    with Store(tmp_path) as store:
-        ask(store.replica(tiny()), salt="a")
+    with_logprobs = generate(load_replica(tiny()), prompt_logprobs=1)
+    with InProcessStore(tmp_path) as store:
+        generate(store.load_engine_core(tiny()), salt="a")
         store.flush()
-        replica = store.replica(tiny())
-        assert ask(replica, salt="a", prompt_logprobs=1) == scored
-        replica = store.replica(tiny())
-        assert [ask(replica, salt=salt)[1] for salt in (None, "b", "a")] == [0, 0, 144]
+        core = store.load_engine_core(tiny())
+        assert generate(core, salt="a", prompt_logprobs=1) == with_logprobs
+        core = store.load_engine_core(tiny())
+        assert [generate(core, salt=salt)[1] for salt in (None, "b", "a")] == [0, 0, 144]
 
 
-def test_a_draft_guesses_as_well_after_a_load(tiny, tmp_path, cold):
-    guesses = []
+def test_a_draft_model_is_accepted_as_often_after_a_load(tiny, tmp_path, cold):
+    counts = []
     for loaded in (0, 144):
-        with Store(tmp_path) as store:
+        with InProcessStore(tmp_path) as store:
             draft = SpeculationConfig(tokens=3, model=str(tiny()))
-            replica = store.replica(tiny(), speculation=draft)
-            replica._drafter.cost = 0
-            assert ask(replica) == (cold, loaded)
-            guesses.append(replica.report().guesses)
-    assert guesses[0] == guesses[1] != []
+            core = store.load_engine_core(tiny(), speculation=draft, draft_cost=0)
+            assert generate(core) == (cold, loaded)
+            counts.append(core.report().guesses)
+    assert counts[0] == counts[1] != []
 
 
 def flip(path, at):
@@ -140,8 +154,8 @@ DAMAGE = {
 def test_a_slow_removal_of_a_corrupt_entry_spares_its_replacement(
     tiny, tmp_path, cold, monkeypatch
 ):
-    ask_anew(tmp_path, tiny())
-    flip(entries(tmp_path)[0], 500)
+    generate_with_store(tmp_path, tiny())
+    flip(entry_files(tmp_path)[0], 500)
     remove = Directory.remove
 
     def slowly(self, path):
@@ -149,83 +163,87 @@ def test_a_slow_removal_of_a_corrupt_entry_spares_its_replacement(
         return remove(self, path)
 
     monkeypatch.setattr(Directory, "remove", slowly)
-    assert ask_anew(tmp_path, tiny())[1] < 144
-    assert ask_anew(tmp_path, tiny()) == (cold, 144)
+    assert generate_with_store(tmp_path, tiny())[1] < 144
+    assert generate_with_store(tmp_path, tiny()) == (cold, 144)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_changes_no_answer_and_is_mended(tiny, tmp_path, cold, damage):
-    ask_anew(tmp_path, tiny())
-    files = entries(tmp_path)
-    spare = shutil.copy(files[0], tmp_path / "spare")
+def test_damage_changes_no_answer_and_is_repaired(tiny, tmp_path, cold, damage):
+    generate_with_store(tmp_path, tiny())
+    files = entry_files(tmp_path)
+    other_entry = shutil.copy(files[0], tmp_path / "other_entry")
     for path in files[1:]:
-        DAMAGE[damage](path, spare)
-    with Store(tmp_path) as store:
-        result, loaded = ask(store.replica(tiny()))
+        DAMAGE[damage](path, other_entry)
+    with InProcessStore(tmp_path) as store:
+        result, loaded = generate(store.load_engine_core(tiny()))
     assert (result, loaded <= 16, store.report.corrupt > 0) == (cold, True, True)
-    assert ask_anew(tmp_path, tiny()) == (cold, 144)
+    assert generate_with_store(tmp_path, tiny()) == (cold, 144)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
 def test_files_that_go_between_look_up_and_read_are_misses(tiny, tmp_path, monkeypatch, family):
-    from stoker.store import session
-
-    expected, look_up = ask_anew(tmp_path, tiny(family))[0], session.longest_hit
+    expected, _ = generate_with_store(tmp_path, tiny(family))
+    look_up = session.find_longest_hit
 
     def look_up_and_delete(*arguments):
         found = look_up(*arguments)
         assert found[0]
-        for path in entries(tmp_path)[::2]:
+        for path in entry_files(tmp_path)[::2]:
             path.unlink()
         return found
 
-    monkeypatch.setattr(session, "longest_hit", look_up_and_delete)
-    assert ask_anew(tmp_path, tiny(family))[0] == expected
+    monkeypatch.setattr(session, "find_longest_hit", look_up_and_delete)
+    assert generate_with_store(tmp_path, tiny(family))[0] == expected
 
 
-def test_a_prefix_that_is_hit_in_the_pool_returns_to_the_store(tiny, tmp_path):
-    with Store(tmp_path) as store:
-        replica = store.replica(tiny())
-        ask(replica)
-        wait_until(lambda: len(entries(tmp_path)) == 10 and not store.tiers.disks[0].writing)
+def test_a_prefix_that_hits_in_the_prefix_cache_returns_to_the_store(tiny, tmp_path, cold):
+    with InProcessStore(tmp_path) as store:
+        core = store.load_engine_core(tiny())
+        generate(core)
+        wait_until(lambda: len(entry_files(tmp_path)) == 10 and not store.tiers.disks[0].is_writing)
         shutil.rmtree(tmp_path / "stoker-kv-v1")
-        ask(replica)
-        wait_until(lambda: replica.offload.exchange() or len(entries(tmp_path)) == 10)
+        generate(core)
+        wait_until(lambda: core.offload.exchange() or len(entry_files(tmp_path)) == 10)
+    assert generate_with_store(tmp_path, tiny()) == (cold, 144)
 
 
-def test_what_gave_no_finite_answer_is_not_kept(tiny, tmp_path):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    weights = read_weights(folder)
+def test_the_blocks_of_a_request_that_gave_nan_are_removed(tiny, tmp_path):
+    model_dir = shutil.copytree(tiny(), tmp_path / "model")
+    weights = read_weights(model_dir)
     weights["model.embed_tokens.weight"][301] = float("nan")
-    write_weights(folder, weights)
-    with Store(memory=1 << 24) as store:
-        (outputs,) = run(store.replica(folder, chunk=64), submit(0, [301, *IDS], max_tokens=1))
+    write_weights(model_dir, weights)
+    with InProcessStore(memory=1 << 24) as store:
+        (outputs,) = run(
+            store.load_engine_core(model_dir, chunk=64), submit(0, [301, *IDS], max_tokens=1)
+        )
     assert outputs[-1].ending == "not_finite"
     assert (store.report.used, store.report.written_bytes > 0) == (0, True)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
 @pytest.mark.parametrize("caching", [True, False])
-def test_a_crowd_in_a_small_pool_gets_the_same_answers(tiny, family, caching):
+def test_a_batch_in_a_small_kv_cache_gets_the_same_answers(tiny, family, caching):
     prompts = [IDS[: 40 + 16 * (i % 4)] + random_ids(9 * (i % 3), i) for i in range(10)]
-    crowd = [submit(i, ids, max_tokens=40, seed=i, logprobs=1) for i, ids in enumerate(prompts)]
-    expected = list(map(answer, run(load_replica(tiny(family)), *crowd)))
-    with Store(memory=1 << 26) as store:
+    requests = [submit(i, ids, max_tokens=40, seed=i, logprobs=1) for i, ids in enumerate(prompts)]
+    expected = list(map(answer, run(load_replica(tiny(family)), *requests)))
+    with InProcessStore(memory=1 << 26) as store:
         for _ in range(2):
-            replica = store.replica(tiny(family), blocks=24, max_len=192, prefix_caching=caching)
-            replica.take(submit(99, IDS, max_tokens=1))
-            replica.offload.exchange()
-            replica.take(Abort([99]))
-            outputs = run(replica, *crowd)
+            core = store.load_engine_core(
+                tiny(family), blocks=24, max_len=192, prefix_caching=caching
+            )
+            core.take(submit(99, IDS, max_tokens=1))
+            core.offload.exchange()
+            core.take(Abort([99]))
+            outputs = run(core, *requests)
             assert list(map(answer, outputs)) == expected
             store.flush()
     assert any(each[0].loaded for each in outputs)
 
 
 def test_a_load_is_kept_for_all_that_wait_for_it_without_prefix_caching(tiny):
-    crowd = [submit(i, IDS + random_ids(40, 10 + i), max_tokens=1) for i in range(6)]
-    with Store(memory=1 << 24) as store:
-        ask(store.replica(tiny()))
+    requests = [submit(i, IDS + random_ids(40, 10 + i), max_tokens=1) for i in range(6)]
+    with InProcessStore(memory=1 << 24) as store:
+        generate(store.load_engine_core(tiny()))
         store.flush()
-        outputs = run(store.replica(tiny(), prefix_caching=False, chunk=32), *crowd)
+        outputs = run(store.load_engine_core(tiny(), prefix_caching=False, chunk=32), *requests)
     assert [each[0].loaded for each in outputs] == [144] * 6

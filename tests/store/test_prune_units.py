@@ -6,9 +6,9 @@ from stoker.cli.main import main
 from stoker.store.directory import FOLDER
 
 
-def prune(folder, *flags):
-    (folder / FOLDER).mkdir()
-    return main(["store", "prune", str(folder), *flags])
+def prune(directory, *flags):
+    (directory / FOLDER).mkdir()
+    return main(["store", "prune", str(directory), *flags])
 
 
 @pytest.mark.parametrize("size", ["100", " 100 ", "1_000", "+5", "0.5", "1e9", "100i", "100iB", ""])

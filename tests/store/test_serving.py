@@ -1,4 +1,4 @@
-"""Real servers, ranks and mounts."""
+"""The KV store behind real servers, with several ranks, killed processes and a frozen mount."""
 
 import json
 import os
@@ -11,24 +11,30 @@ from tests.support.mounts import Mount, can_mount
 from tests.support.oracle import random_ids
 from tests.support.pictures import noise, part, question, text
 from tests.support.server import CHAT, COMPLETIONS, Server, wait_until
-from tests.support.store import entries
+from tests.support.store import entry_files
 
 FLAGS = ("--max-model-len", 512, "--num-gpu-blocks-override", 256, "--no-enable-prefix-caching")
 FLAGS += ("--enable-prompt-tokens-details",)
-LAYOUTS = [("gemma3_text", "-tp 2 -pp 2", 96)]
-if os.environ.get("WHOLE_GRID"):
-    LAYOUTS += [("llama", "-tp 2", 96), ("qwen3_next", "-tp 2", 80), ("qwen3_next", "-pp 3", 80)]
-    LAYOUTS += [("glm_moe_dsa", "-tp 2 -dp 2 -ep", 96), ("llama", "-dp 2 -asc 2", 96)]
+# The family, the flags, and the tokens of a hit.
+LAYOUTS = [
+    ("llama", "-tp 2", 96),
+    pytest.param("gemma3_text", "-tp 2 -pp 2", 96, marks=pytest.mark.full),
+    pytest.param("qwen3_next", "-tp 2", 80, marks=pytest.mark.full),
+    pytest.param("qwen3_next", "-pp 3", 80, marks=pytest.mark.full),
+    pytest.param("glm_moe_dsa", "-tp 2 -dp 2 -ep", 96, marks=pytest.mark.full),
+    pytest.param("llama", "-dp 2 -asc 2", 96, marks=pytest.mark.full),
+]
 
 
 def ask(server, seed=0):
+    """Return a completion's choices, and its number of cached tokens."""
     body = {"prompt": random_ids(100, seed), "max_tokens": 8, "logprobs": 3, "seed": 1}
     reply = server.ask(COMPLETIONS, body | {"ignore_eos": True})
     return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def until_hit(server, expected, seed=0, tokens=96):
-    """A load that is late on a busy machine is rightly a miss."""
+def wait_for_hit(server, expected, seed=0, tokens=96):
+    """Repeat a request until it hits, since a load that is late on a busy machine is a miss."""
 
     def hits():
         choices, cached = ask(server, seed)
@@ -39,32 +45,33 @@ def until_hit(server, expected, seed=0, tokens=96):
 
 
 @pytest.mark.parametrize(("family", "layout", "tokens"), LAYOUTS)
-def test_every_rank_gets_its_own_part_back(tiny, tmp_path, family, layout, tokens):
+def test_every_rank_gets_its_own_shard_back(tiny, tmp_path, family, layout, tokens):
     with Server(tiny(family), *FLAGS, *layout.split(), "--kv-store", tmp_path) as server:
         expected, cached = ask(server)
         assert cached == 0
-        if family == "glm_moe_dsa":  # Latent rows are stored once.
-            wait_until(lambda: len(entries(tmp_path)) == 6)
-        with server.recovering():  # No rank then has anything left in its pool.
+        if family == "glm_moe_dsa":  # MLA's latent rows are stored once, not by each rank.
+            wait_until(lambda: len(entry_files(tmp_path)) == 6)
+        with server.recovering():  # No rank then has anything left in its KV cache.
             server.rank(1).kill()
-        until_hit(server, expected, tokens=tokens)
+        wait_for_hit(server, expected, tokens=tokens)
 
 
-@pytest.mark.skipif(not os.environ.get("WHOLE_GRID"), reason="in make test-layouts")
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["gemma3", "idefics3"])
-def test_blocks_are_shared_only_under_the_same_picture(tiny, tmp_path, family):
-    def show(seed):
+def test_blocks_are_shared_only_under_the_same_image(tiny, tmp_path, family):
+    def ask_about_image(seed):
         reply = server.ask(CHAT, question(part(noise(56, 56, seed)), text("one fire " * 40)))
         return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     with Server(tiny(family), *FLAGS, "--kv-store", tmp_path) as server:
-        expected, _ = show(0)
-        wait_until(lambda: show(0)[1] > 64)
-        assert show(0)[0] == expected
-        other, cached = show(1)
+        expected, _ = ask_about_image(0)
+        wait_until(lambda: ask_about_image(0)[1] > 64)
+        assert ask_about_image(0)[0] == expected
+        other, cached = ask_about_image(1)
         assert (other != expected, cached <= 16) == (True, True)
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not can_mount(), reason="needs bindfs and /dev/fuse")
 def test_a_frozen_mount_holds_up_nothing(tiny, tmp_path):
     with Mount(tmp_path) as mount:
@@ -78,27 +85,27 @@ def test_a_frozen_mount_holds_up_nothing(tiny, tmp_path):
             assert "Serving without the KV store until it does" in server.log
             expected, _ = ask(server)
         with server:
-            until_hit(server, expected)
+            wait_for_hit(server, expected)
             with mount.frozen():
                 assert ask(server)[0] == expected
-                wait_until(lambda: "is set aside" in server.log)
+                wait_until(lambda: "is offline" in server.log)
                 assert ask(server) == (expected, 0)
                 assert server.get("/health").status == 200
                 wait_until(lambda: Scrape(server)("stoker_store_state", state="set_aside") == 1)
-            until_hit(server, expected)
+            wait_for_hit(server, expected)
             wait_until(lambda: "works again" in server.log)
-            assert server.log.count("is set aside") == 1
+            assert server.log.count("is offline") == 1
             with mount.frozen():
                 assert ask(server, 1)[1] == 0
                 server.process.send_signal(signal.SIGTERM)
                 assert server.process.wait(20) == 0
 
 
-def test_memory_outlives_a_worker_and_the_store_may_die(tiny):
+def test_the_memory_tier_outlives_a_worker_and_the_stores_process_is_replaced(tiny):
     with Server(tiny(), *FLAGS, "--kv-offloading-size", 0.1, "--stall-timeout", 2) as server:
         expected, _ = ask(server)
         server.kill_worker()
-        until_hit(server, expected)
+        wait_for_hit(server, expected)
         scrape = Scrape(server)
         hits = scrape("vllm:external_prefix_cache_hits_total")
         assert hits == scrape("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
@@ -112,7 +119,7 @@ def test_memory_outlives_a_worker_and_the_store_may_die(tiny):
         store.suspend()
         assert ask(server) == (expected, 0)
         wait_until(lambda: "made no progress" in server.log)
-        until_hit(server, expected)
+        wait_for_hit(server, expected)
         server.child("store").kill()
         assert ask(server)[0] == expected
         wait_until(lambda: Scrape(server)("stoker_store_restarts_total") == 2)

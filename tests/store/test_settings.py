@@ -1,4 +1,4 @@
-"""Every way to ask for a store."""
+"""The flags, connectors and UCM files that configure a KV store."""
 
 import json
 import os
@@ -36,8 +36,8 @@ def store_of(flags):
     return resolve(["m", *shlex.split(flags)], {})[0].store
 
 
-def from_file(folder, data):
-    (path := folder / "ucm.yaml").write_bytes(data)
+def from_file(directory, data):
+    (path := directory / "ucm.yaml").write_bytes(data)
     return store_of(connector("UCMConnector", "kv_consumer", UCM_CONFIG_FILE=str(path)))
 
 
@@ -161,7 +161,7 @@ def test_keys_that_are_not_used_are_named(tmp_path):
     text = YAML.replace("Cache|Posix", "Posix") + "metrics_config_path: ${DIR}/m.yaml"
     (path := tmp_path / "ucm.yaml").write_text(text)
     flags = connector("UCMConnector", UCM_CONFIG_FILE=str(path), extra=1)
-    said = " ".join(resolve(["m", *shlex.split(flags)], {})[1])
+    notices = " ".join(resolve(["m", *shlex.split(flags)], {})[1])
     for key in ("kv_rank", "extra", "timeout_ms", "use_layerwise", "metrics_config_path"):
-        assert key in said
-    assert "line 7: cache_buffer_capacity_gb has no effect" in said
+        assert key in notices
+    assert "line 7: cache_buffer_capacity_gb has no effect" in notices

@@ -1,4 +1,4 @@
-"""Capacities, the format, and disks that fail."""
+"""The KV store's tiers: the file format, eviction, capacity and failing disks."""
 
 import errno
 import hashlib
@@ -15,53 +15,58 @@ from blake3 import blake3
 
 from stoker.cli.main import main
 from stoker.config import StoreConfig
-from stoker.messages import StoreReport
-from stoker.store import disk, lanes
+from stoker.ipc.store_messages import OFFLINE, StoreReport
+from stoker.store import bounded_threads, disk
 from stoker.store.directory import Directory
-from stoker.store.tiers import Tiers
-from tests.support.store import Store, entries, soon
+from stoker.store.tiers import TieredStore
+from tests.support.store import InProcessStore, entry_files, poll_until
 
-SIZE = 40_000
+PAYLOAD_BYTES = 40_000
 MIB = 1 << 20
 
 
-def name(number):
+def key(number):
     return hashlib.sha256(str(number).encode()).digest()
 
 
 def put(store, numbers):
     for number in numbers:
-        store.tiers.write(name(number), name(number) * (SIZE // 32))
-        soon(lambda: not any(each.writing for each in store.tiers.disks))
+        store.tiers.write(key(number), key(number) * (PAYLOAD_BYTES // 32))
+        store.wait_for_writes()
 
 
 def held(store, numbers):
-    reads = {number: store.tiers.read(name(number), SIZE).result() for number in numbers}
-    return [number for number, data in reads.items() if data == name(number) * (SIZE // 32)]
+    """The numbers whose entry_files the store returns intact."""
+    reads = {number: store.tiers.read(key(number), PAYLOAD_BYTES).result() for number in numbers}
+    return [number for number, data in reads.items() if data == key(number) * (PAYLOAD_BYTES // 32)]
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch, caplog):
-    monkeypatch.setattr(disk, "PROBE_SECONDS", 0.01)
+def probe_often(monkeypatch, caplog):
+    monkeypatch.setattr(disk, "MIN_PROBE_INTERVAL_SECONDS", 0.01)
     caplog.set_level(logging.INFO, "stoker")
 
 
 def test_version_1_is_laid_out_as_the_docs_say(tmp_path):
-    rest = (name(0) + (5).to_bytes(8, "little") + b"hello").ljust(4096 - 48, b"\0")
+    rest = (key(0) + (5).to_bytes(8, "little") + b"hello").ljust(4096 - 48, b"\0")
     data = b"STOKERKV" + (1).to_bytes(8, "little") + blake3(rest).digest() + rest
-    path = tmp_path / "stoker-kv-v1" / name(0).hex()[:2] / f"{name(0).hex()}.kv"
-    Directory(str(tmp_path)).write(name(0), b"hello")
+    path = tmp_path / "stoker-kv-v1" / key(0).hex()[:2] / f"{key(0).hex()}.kv"
+    Directory(str(tmp_path)).write(key(0), b"hello")
     assert path.read_bytes() == data
     assert [each.stat().st_mode & 7 for each in (path, *path.parents[:2])] == [0, 0, 0]
-    assert Directory(str(tmp_path)).read(name(0), 4096) == b"hello"
+    assert Directory(str(tmp_path)).read(key(0), 4096) == b"hello"
 
 
 @pytest.mark.parametrize("tier", ["memory", "disk"])
 def test_the_least_recently_used_goes_first(tmp_path, tier):
-    with Store(memory=3 * MIB) if tier == "memory" else Store(tmp_path, capacity=4 * MIB) as store:
+    with (
+        InProcessStore(memory=3 * MIB)
+        if tier == "memory"
+        else InProcessStore(tmp_path, capacity=4 * MIB) as store
+    ):
         put(store, range(60))
         time.sleep(0.02)  # A file's clock is coarse.
-        assert store.tiers.touch(name(0)).result()
+        assert store.tiers.touch(key(0)).result()
         put(store, range(60, 110))
         kept = held(store, range(110))
     assert {0, *range(50, 110)} <= set(kept)
@@ -69,22 +74,22 @@ def test_the_least_recently_used_goes_first(tmp_path, tier):
     assert store.report.used <= store.report.capacity
 
 
-def test_memory_is_capped_with_a_line(caplog):
-    tiers = Tiers(StoreReport())
-    tiers.open(StoreConfig(memory=128 << 30), spare=MIB)
+def test_memory_is_capped_with_a_warning(caplog):
+    tiers = TieredStore(StoreReport())
+    tiers.open(StoreConfig(memory=128 << 30), available_bytes=MIB)
     assert tiers.report.tiers[0].capacity == MIB
     assert "capped at 1 MiB of the 128.0 GiB" in caplog.text
 
 
 def test_directories_stripe_and_memory_takes_what_is_read(tmp_path):
-    folders = tmp_path / "a", tmp_path / "b"
-    with Store(*folders) as store:
+    directories = tmp_path / "a", tmp_path / "b"
+    with InProcessStore(*directories) as store:
         put(store, range(40))
-    assert sorted(len(entries(folder)) for folder in folders)[0] > 10
-    with Store(*folders, memory=8 * MIB) as store:
+    assert sorted(len(entry_files(directory)) for directory in directories)[0] > 10
+    with InProcessStore(*directories, memory=8 * MIB) as store:
         assert held(store, range(50)) == list(range(40))
-        soon(lambda: store.tiers.report.tiers[0].written_bytes == 40 * SIZE)
-        for path in entries(folders[0]):
+        poll_until(lambda: store.tiers.report.tiers[0].written_bytes == 40 * PAYLOAD_BYTES)
+        for path in entry_files(directories[0]):
             path.unlink()
         assert held(store, range(40)) == list(range(40))
 
@@ -99,10 +104,11 @@ def test_two_writers_stay_within_the_capacity_and_spare_what_is_not_ours(tmp_pat
         os.utime(path, (1, 1))
     link = root / "00" / f"{'0' * 64}.kv"
     link.symlink_to(foreign[-1])
-    sizes, pause = [], threading.Barrier(2)
+    sizes = []
+    pause = threading.Barrier(2)
 
     def write(first):
-        with Store(tmp_path, capacity=6 * MIB) as store:
+        with InProcessStore(tmp_path, capacity=6 * MIB) as store:
             for start in range(first, first + 300, 20):
                 put(store, range(start, start + 20))
                 if pause.wait() == 0:
@@ -110,16 +116,17 @@ def test_two_writers_stay_within_the_capacity_and_spare_what_is_not_ours(tmp_pat
                 pause.wait()
 
     writers = [threading.Thread(target=write, args=(first,)) for first in (0, 1000)]
-    for step in ("start", "join"):
-        for writer in writers:
-            getattr(writer, step)()
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
     assert len(sizes) == 15
     assert 5 * MIB < sizes[-1] <= max(sizes) <= 6 * MIB
     assert all(path.exists() for path in (*foreign, link))
 
 
 def test_direct_io_works_or_falls_back(tmp_path, monkeypatch, caplog):
-    with Store(tmp_path, direct=True) as store:
+    with InProcessStore(tmp_path, direct=True) as store:
         put(store, range(3))
         assert held(store, range(4)) == [0, 1, 2]
     real = os.open
@@ -131,7 +138,7 @@ def test_direct_io_works_or_falls_back(tmp_path, monkeypatch, caplog):
 
     caplog.clear()
     monkeypatch.setattr(os, "open", refuse_direct)
-    with Store(tmp_path, direct=True) as store:
+    with InProcessStore(tmp_path, direct=True) as store:
         put(store, [3])
         assert held(store, range(4)) == [0, 1, 2, 3]
     assert caplog.text.count("has no direct I/O") == 1
@@ -139,12 +146,13 @@ def test_direct_io_works_or_falls_back(tmp_path, monkeypatch, caplog):
 
 @pytest.mark.parametrize(
     ("code", "state"),
-    [(errno.ENOSPC, "read-only"), (errno.EROFS, "read-only"), (errno.EIO, "set aside")],
+    [(errno.ENOSPC, "read-only"), (errno.EROFS, "read-only"), (errno.EIO, OFFLINE)],
 )
-def test_a_disk_that_refuses_is_reported_once_and_taken_back(
+def test_a_disk_that_refuses_is_reported_once_and_used_again_later(
     tmp_path, monkeypatch, caplog, code, state
 ):
-    real, refusals = os.write, []
+    real = os.write
+    refusals = []
 
     def refuse(descriptor, data):
         if len(data) <= 4096:
@@ -152,15 +160,15 @@ def test_a_disk_that_refuses_is_reported_once_and_taken_back(
         refusals.append(code)
         raise OSError(code, os.strerror(code))
 
-    with Store(tmp_path, capacity=8 * MIB) as store:
+    with InProcessStore(tmp_path, capacity=8 * MIB) as store:
         put(store, [0])
         with monkeypatch.context() as patch:
             patch.setattr(os, "write", refuse)
             put(store, range(1, 9))
-            soon(lambda: len(refusals) > 6)
+            poll_until(lambda: len(refusals) > 6)
             assert store.report.state == state
-            assert held(store, range(9)) == [0] * (state == "read-only")
-        soon(lambda: store.report.state == "ok")
+            assert held(store, range(9)) == ([0] if state == "read-only" else [])
+        poll_until(lambda: store.report.state == "ok")
         put(store, [9])
         assert held(store, range(10)) == [0, 9]
     assert [caplog.text.count(text) for text in (os.strerror(code), "works again")] == [1, 1]
@@ -169,16 +177,20 @@ def test_a_disk_that_refuses_is_reported_once_and_taken_back(
 
 def test_calls_that_never_return_take_a_bounded_number_of_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "STALL_SECONDS", 0.05)
-    monkeypatch.setattr(disk, "MOST_PROBE_SECONDS", 0.01)
-    never, before = threading.Event(), threading.active_count()
-    monkeypatch.setattr(Directory, "look", lambda *_: never.wait())
+    monkeypatch.setattr(disk, "MAX_PROBE_INTERVAL_SECONDS", 0.01)
+    never = threading.Event()
+    before = threading.active_count()
+    monkeypatch.setattr(Directory, "stat", lambda *_: never.wait())
     try:
-        with Store(tmp_path) as store:
-            for _ in range(2 * lanes.SPARE_WIDTHS):
-                soon(lambda: store.report.state == "ok")
-                answers = [store.tiers.has(name(number)) for number in range(100)]
+        with InProcessStore(tmp_path) as store:
+            for _ in range(2 * bounded_threads.MAX_THREADS_FACTOR):
+                poll_until(lambda: store.report.state == "ok")
+                answers = [store.tiers.has(key(number)) for number in range(100)]
                 assert not any(answer.result(10) for answer in answers)
-            assert threading.active_count() - before <= lanes.SPARE_WIDTHS * (disk.READERS + 1) + 1
+            assert (
+                threading.active_count() - before
+                <= bounded_threads.MAX_THREADS_FACTOR * (disk.READ_THREADS + 1) + 1
+            )
     finally:
         never.set()
 
@@ -193,15 +205,15 @@ Directory(sys.argv[1]).write(bytes.fromhex(sys.argv[2]), bytes(40_000))
 
 
 def test_a_writer_that_is_killed_leaves_the_entry_as_it_was(tmp_path):
-    with Store(tmp_path) as store:
+    with InProcessStore(tmp_path) as store:
         put(store, [0])
-        command = [sys.executable, "-c", KILLED_HALF_WAY, tmp_path, name(0).hex()]
+        command = [sys.executable, "-c", KILLED_HALF_WAY, tmp_path, key(0).hex()]
         assert subprocess.run(command, check=False).returncode == -9
         assert held(store, [0]) == [0]
     (left,) = tmp_path.rglob("*.part")
     os.utime(left, (1, 1))
-    with Store(tmp_path, capacity=8 * MIB):
-        soon(lambda: not left.exists())
+    with InProcessStore(tmp_path, capacity=8 * MIB):
+        poll_until(lambda: not left.exists())
 
 
 def test_the_command_shows_verifies_and_prunes(tmp_path, capsys):
@@ -211,16 +223,16 @@ def test_the_command_shows_verifies_and_prunes(tmp_path, capsys):
         return status, " ".join((out + error).split())
 
     assert "holds no KV store" in command("show")[1]
-    with Store(tmp_path) as store:
+    with InProcessStore(tmp_path) as store:
         put(store, range(100))
         path_of = Directory(str(tmp_path)).path_of
         for number in range(100):
-            os.utime(path_of(name(number)), (0, time.time() - 3600 * (99.5 - number)))
+            os.utime(path_of(key(number)), (0, time.time() - 3600 * (99.5 - number)))
         assert "Entries 100 Unfinished 0 Bytes 4 MiB" in command("show")[1]
         assert command("verify")[0] == 0
-        Path(path_of(name(99))).write_bytes(b"x")
+        Path(path_of(key(99))).write_bytes(b"x")
         status, text = command("verify")
-        assert (status, f"Corrupt 1 {path_of(name(99))} is cut short" in text) == (1, True)
+        assert (status, f"Corrupt 1 {path_of(key(99))} is cut short" in text) == (1, True)
         assert '"removed": 0' in command("prune", "--json")[1]
         assert "Removed 5 " in command("prune", "--corrupt", "--older-than", "4d")[1]
         assert held(store, range(100)) == list(range(4, 99))
@@ -228,17 +240,17 @@ def test_the_command_shows_verifies_and_prunes(tmp_path, capsys):
         assert held(store, range(100)) == list(range(75, 99))
         assert command("prune", "--older-than", "7")[0] == command("show", "--size", "1")[0] == 2
         command("prune", "--size", "0")
-    assert entries(tmp_path) == []
+    assert entry_files(tmp_path) == []
 
 
 def test_an_entry_that_comes_again_is_left_in_place_unless_it_is_damaged(tmp_path):
-    with Store(tmp_path, capacity=8 * MIB) as store:
+    with InProcessStore(tmp_path, capacity=8 * MIB) as store:
         put(store, [0])
-        (path,) = entries(tmp_path)
+        (path,) = entry_files(tmp_path)
         os.utime(path, (1, 1))
         inode = path.stat().st_ino
         put(store, [0])
-        assert (path.stat().st_ino, store.report.written_bytes) == (inode, SIZE)
+        assert (path.stat().st_ino, store.report.written_bytes) == (inode, PAYLOAD_BYTES)
         assert path.stat().st_mtime > 1
         os.truncate(path, 5000)
         put(store, [0])

@@ -1,4 +1,4 @@
-"""An upgrade keeps the store, unless it changes the bits."""
+"""A new version of Stoker hits the old one's entries, unless it computes other bits."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from stoker.store.quota import Ledger, Quota
 from tests.support.inline import run, submit
 from tests.support.oracle import random_ids
 from tests.support.server import COMPLETIONS, Server, wait_until
-from tests.support.store import Store, entries
+from tests.support.store import InProcessStore, entry_files
 
 # Three entries and a ledger, as Stoker 0.1.0 wrote them for a tiny llama of one layer.
 RELEASED = Path(__file__).with_name("released")
@@ -31,7 +31,7 @@ sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in type(eac
 
 
 def edited_copy(root):
-    """The package, with one more comment in every file."""
+    """Copy the package, and add a comment to every file."""
     copy = root / "stoker"
     shutil.copytree(Path(stoker.__file__).parent, copy, ignore=shutil.ignore_patterns("*.pyc"))
     shutil.copy(_kernels.__file__, copy / "ops")
@@ -41,32 +41,35 @@ def edited_copy(root):
     return copy
 
 
+@pytest.mark.full
 def test_a_server_from_an_edited_copy_loads_the_first_ones_blocks(tiny, tmp_path):
-    (store := tmp_path / "store").mkdir()
+    store = tmp_path / "store"
+    store.mkdir()
     flags = *FLAGS, "--enable-prompt-tokens-details", "--kv-store", store
     with Server(tiny(), *flags) as server:
         first = server.ask(COMPLETIONS, BODY)
-        wait_until(lambda: server.ask(COMPLETIONS, BODY) and len(entries(store)) >= 6)
-    written = entries(store)
+        wait_until(lambda: server.ask(COMPLETIONS, BODY) and len(entry_files(store)) >= 6)
+    written = entry_files(store)
 
-    copy, moved = edited_copy(tmp_path), shutil.copytree(tiny(), tmp_path / "model")
+    copy = edited_copy(tmp_path)
+    moved = shutil.copytree(tiny(), tmp_path / "model")
     with Server(moved, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
         assert any(each.path.startswith(str(copy)) for each in server.worker.memory_maps())
 
-        def hits():  # A load that is late on a busy machine is rightly a miss.
+        def hits():  # A load that is late on a busy machine is a miss.
             reply = server.ask(COMPLETIONS, BODY)
             assert reply["choices"] == first["choices"]
             assert reply["system_fingerprint"] == first["system_fingerprint"]
             return reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
 
         wait_until(hits)
-    assert entries(store) == written  # So the hit was not on blocks of its own.
+    assert entry_files(store) == written  # So the hit was not on blocks of its own.
 
 
-def loaded(store, folder, **options):
-    with Store(store) as opened:
+def count_loaded_tokens(store, model_dir, **options):
+    with InProcessStore(store) as opened:
         request = submit(0, BODY["prompt"], max_tokens=1)
-        return run(opened.replica(folder, **options), request)[0][0].loaded
+        return run(opened.load_engine_core(model_dir, **options), request)[0][0].loaded
 
 
 def one_bit_off(self, head_dim, frequencies=Rope.frequencies):
@@ -94,9 +97,9 @@ def test_only_what_changes_this_models_bits_makes_its_blocks_miss(
     tiny, tmp_path, monkeypatch, target, value, kernels, hit
 ):
     monkeypatch.setattr("stoker.scheduler.loads.MOMENT_SECONDS", 30)
-    loaded(tmp_path, tiny(), kernels=kernels)
+    count_loaded_tokens(tmp_path, tiny(), kernels=kernels)
     monkeypatch.setattr(target, value)
-    assert loaded(tmp_path, tiny(), kernels=kernels) == hit
+    assert count_loaded_tokens(tmp_path, tiny(), kernels=kernels) == hit
 
 
 @pytest.fixture
@@ -105,23 +108,25 @@ def released(tmp_path):
 
 
 def test_entries_of_the_first_release_verify_and_prune(released, capsys):
-    def facts(verb, *words, status=0):
+    def run_command(verb, *words, status=0):
         assert command.main([verb, str(released), *words, "--json"]) == status
         return json.loads(capsys.readouterr().out)
 
-    assert (facts("show")["entries"], facts("verify")["sound"]) == (3, 3)
-    old, damaged, sound = entries(released)
+    assert (run_command("show")["entries"], run_command("verify")["sound"]) == (3, 3)
+    old, damaged, sound = entry_files(released)
     os.utime(old, (0, 0))
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"x")
-    assert facts("verify", status=1)["sound"] == 2
-    assert facts("prune", "--older-than", "7d", "--corrupt")["removed"] == 2
-    assert entries(released) == [sound]
+    assert run_command("verify", status=1)["sound"] == 2
+    assert run_command("prune", "--older-than", "7d", "--corrupt")["removed"] == 2
+    assert entry_files(released) == [sound]
 
 
-def test_a_writer_follows_a_ledger_of_the_first_release_and_evicts_its_entries(released):
-    quota = Quota(Directory(str(released)), capacity=1_120_000)  # Room for four such entries.
+def test_a_writer_follows_a_ledger_of_the_first_release_and_evicts_its_entry_files(released):
+    quota = Quota(Directory(str(released)), capacity_bytes=1_120_000)  # Room for four such entries.
     quota.prepare()
-    assert quota.used == 3 * 8192
+    assert quota.used_bytes == 3 * 8192
     assert list(quota._ledgers.values()) == [Ledger(claimed=24960, added=24960)]
-    assert quota.take(16384)
-    assert len(entries(released)) == 2
+    assert quota.reserve(16384)
+    assert len(entry_files(released)) == 2
+    ledgers = [json.loads(path.read_text()) for path in released.glob("*/writers/*.json")]
+    assert [list(each) for each in ledgers] == [["claimed", "added", "doomed", "removed"]] * 2

@@ -1,12 +1,17 @@
+"""Mixed load under random faults loses, changes and leaks nothing."""
+
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.support.server import clean_environment
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
 
 
+@pytest.mark.full
 def test_a_short_run_of_the_chaos_benchmark(tiny):
     flags = ["--model", tiny(), "--seconds", 14, "--gap", 0.7, "--distinct", 40]
     command = [sys.executable, SCRIPT, *map(str, flags)]

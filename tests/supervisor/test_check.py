@@ -1,3 +1,5 @@
+"""`stoker check`, `stoker collect-env`, and the classification of exit statuses."""
+
 import json
 import os
 import shutil
@@ -7,13 +9,13 @@ import pytest
 
 from stoker.cli.collect_env import describe
 from stoker.cli.main import main
-from stoker.supervisor.failure import _by_status
+from stoker.supervisor.failure import _classify_exit
 from tests.replica.test_plan import EIGHT_B
 from tests.support.tiny import write_json
 
 
 @pytest.fixture(autouse=True)
-def keep_the_log_as_it_is(monkeypatch):
+def keep_logging_config(monkeypatch):
     monkeypatch.setattr("stoker.logs.configure", lambda _: None)
 
 
@@ -30,17 +32,17 @@ def test_a_config_alone_is_planned_for_a_device_that_is_not_here(tmp_path, capsy
     assert report["checks"]["tensors"].startswith("not checked")
 
 
-def test_it_makes_the_checks_that_serving_makes(tiny, tmp_path, capsys):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    assert main(["check", str(folder), "--port", "0"]) == 0
+def test_check_finds_a_truncated_shard_a_taken_port_and_a_bad_flag(tiny, tmp_path, capsys):
+    model_dir = shutil.copytree(tiny(), tmp_path / "model")
+    assert main(["check", str(model_dir), "--port", "0"]) == 0
     assert "not checked" not in capsys.readouterr().out
 
-    os.truncate(next(folder.glob("*.safetensors")), 9000)
-    assert main(["check", str(folder), "--port", "0"]) == 1
+    os.truncate(next(model_dir.glob("*.safetensors")), 9000)
+    assert main(["check", str(model_dir), "--port", "0"]) == 1
     assert "cut short" in capsys.readouterr().err
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert main(["check", str(folder), "--port", str(taken.getsockname()[1])]) == 1
-    assert main(["check", str(folder), "--device-memory", "much"]) == 2
+        assert main(["check", str(model_dir), "--port", str(taken.getsockname()[1])]) == 1
+    assert main(["check", str(model_dir), "--device-memory", "much"]) == 2
 
 
 def test_collect_env_shows_no_value_that_could_be_a_secret():
@@ -51,6 +53,6 @@ def test_collect_env_shows_no_value_that_could_be_a_secret():
     assert (values["OMP_NUM_THREADS"], "portable" in values["Kernels"]) == ("17", True)
 
 
-def test_a_kill_for_memory_is_told_from_any_other(monkeypatch):
+def test_an_oom_kill_is_told_apart_from_any_other_sigkill(monkeypatch):
     monkeypatch.setattr("stoker.system.oom_kills", lambda: 4)
-    assert [_by_status(-9, before)[0] for before in (3, 4)] == ["out of memory", "killed"]
+    assert [_classify_exit(-9, before)[0] for before in (3, 4)] == ["out of memory", "killed"]

@@ -1,4 +1,4 @@
-"""Starting, refusing to start, draining and dying."""
+"""The server's start-up, start-up errors, draining on signals, and exit."""
 
 import json
 import os
@@ -11,6 +11,10 @@ import time
 import psutil
 import pytest
 
+from stoker.args.resolve import resolve
+from stoker.errors import StokerError, UsageError
+from stoker.supervisor.preflight import find_files
+from tests.supervisor.test_changed_files import load_weights
 from tests.support.faults import Stream, hooked, varied
 from tests.support.server import COMPLETIONS, STOKER, Server, fail_to_start, wait_until
 from tests.support.tiny import read_weights, write_weights
@@ -19,37 +23,68 @@ SHARD = "model-00001-of-00003.safetensors"
 ENDLESS = varied(1, max_tokens=1900) | {"n": 500}
 
 
-def drop_a_tensor(folder):
-    write_weights(folder, dict(list(read_weights(folder).items())[1:]))
+def drop_a_tensor(model_dir):
+    write_weights(model_dir, dict(list(read_weights(model_dir).items())[1:]))
+
+
+def truncate_a_shard(model_dir):
+    os.truncate(model_dir / SHARD, 9000)
+
+
+def empty_the_tokenizer(model_dir):
+    (model_dir / "tokenizer.json").write_text("{}")
+
+
+HUGE = '{"intermediate_size": 16000000, "num_hidden_layers": 999}'
+RWKV = '{"model_type": "rwkv"}'
+# The damage to the checkpoint, the flags, the exit status, and a part of the message.
+WEIGHT_HOLDER_MISTAKES = {
+    "short shard": (truncate_a_shard, [], 1, f"{SHARD} is cut short"),
+    "missing tensor": (drop_a_tensor, [], 1, "missing:\n  model.embed_tokens.weight"),
+    "model type": (None, ["--hf-overrides", RWKV], 1, "cannot run the model type 'rwkv'"),
+    "context": (None, ["--max-model-len", "5000"], 2, "made for 2,048 tokens"),
+    "memory": (None, ["--hf-overrides", HUGE], 1, "The model needs"),
+}
+API_SERVER_MISTAKES = {
+    "tokenizer": (empty_the_tokenizer, [], 1, "not a usable tokenizer"),
+    "template": (None, ["--chat-template", "{% if %}"], 2, "not valid Jinja"),
+    "top_p": (None, ["--override-generation-config", '{"top_p": 7}'], 2, "top_p must be"),
+    "TLS": (None, ["--ssl-certfile", __file__], 2, "TLS files cannot be used"),
+}
+MISTAKES = WEIGHT_HOLDER_MISTAKES | API_SERVER_MISTAKES
+
+
+def damaged_copy(source, tmp_path, damage):
+    model_dir = shutil.copytree(source, tmp_path / "model")
+    if damage:
+        damage(model_dir)
+    return model_dir
 
 
 @pytest.mark.parametrize(
-    ("damage", "flags", "words"),
+    "mistake",
     [
-        (lambda folder: os.truncate(folder / SHARD, 9000), [], f"{SHARD} is cut short"),
-        (drop_a_tensor, [], "missing:\n  model.embed_tokens.weight"),
-        (lambda folder: (folder / "tokenizer.json").write_text("{}"), [], "not a usable tokenizer"),
-        (None, ["--chat-template", "{% if %}"], "not valid Jinja"),
-        (None, ["--override-generation-config", '{"top_p": 7}'], "top_p must be"),
-        (None, ["--hf-overrides", '{"model_type": "rwkv"}'], "cannot run the model type 'rwkv'"),
-        (None, ["--max-model-len", 5000], "made for 2,048 tokens"),
-        (
-            None,
-            ["--hf-overrides", '{"intermediate_size": 16000000, "num_hidden_layers": 999}'],
-            "The model needs",
-        ),
-        (None, ["--ssl-certfile", __file__], "TLS files cannot be used"),
+        pytest.param(name, marks=[] if name in ("tokenizer", "context") else [pytest.mark.full])
+        for name in MISTAKES
     ],
 )
-def test_a_mistake_ends_in_a_few_lines_that_name_it(tiny, tmp_path, damage, flags, words):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    if damage:
-        damage(folder)
-    status, output = fail_to_start(folder, *flags)
-    assert status in (1, 2)
+def test_a_mistake_exits_with_its_status_and_a_few_lines_that_name_it(tiny, tmp_path, mistake):
+    damage, flags, expected_status, words = MISTAKES[mistake]
+    status, output = fail_to_start(damaged_copy(tiny(), tmp_path, damage), *flags)
+    assert status == expected_status
     assert words in output
     assert "Traceback" not in output
     assert len(output.splitlines()) <= 25
+
+
+@pytest.mark.parametrize("mistake", WEIGHT_HOLDER_MISTAKES)
+def test_loading_raises_an_error_that_names_the_mistake(tiny, tmp_path, mistake):
+    damage, flags, status, words = MISTAKES[mistake]
+    config, _ = resolve([str(damaged_copy(tiny(), tmp_path, damage)), *flags], {})
+    with pytest.raises(StokerError) as error:
+        load_weights(find_files(config))
+    assert words in str(error.value)
+    assert isinstance(error.value, UsageError) == (status == 2)
 
 
 def test_a_taken_port_is_found_before_the_model_is_looked_for():
@@ -72,7 +107,9 @@ def test_a_kill_during_the_start_names_the_signal_the_phase_and_the_limit(tiny):
         assert all(words in server.log for words in ("SIGKILL", "Phase: starting", "the limit is"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.full)]
+)
 def test_a_signal_to_the_whole_group_lets_running_requests_finish(tiny, number):
     command = ("env", "--default-signal=HUP", *STOKER, "serve")
     with Server(tiny(), "--log-format", "json", command=command) as server:
@@ -91,6 +128,7 @@ def test_a_signal_to_the_whole_group_lets_running_requests_finish(tiny, number):
         assert any(message.startswith(f"Stopping on {number.name}") for message in messages)
 
 
+@pytest.mark.full
 def test_a_terminal_that_closes_is_a_clean_stop(tiny):
     keyboard, terminal = os.openpty()
     command = ("env", "--default-signal=HUP", "PYTHONUNBUFFERED=1", *STOKER, "serve")
@@ -104,20 +142,11 @@ def test_a_terminal_that_closes_is_a_clean_stop(tiny):
         assert server.process.wait(20) == 0
 
 
-def test_under_nohup_a_hangup_is_ignored_and_user_signals_always_are(tiny):
-    with Server(tiny(), command=("nohup", *STOKER, "serve")) as server:
-        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            os.killpg(server.process.pid, number)
-        wait_until(lambda: "Ignoring SIGUSR2" in server.log)
-        assert server.complete("a", max_tokens=1)["token_ids"]
-        assert "Stopping" not in server.log
-        assert "ERROR" not in server.log
-
-
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [pytest.param(False, marks=pytest.mark.full), True])
 def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(tiny, frozen):
     with Server(tiny(), "--shutdown-timeout", 1 if frozen else 600) as server:
-        stream, worker = Stream(server, ENDLESS).started(), server.worker
+        stream = Stream(server, ENDLESS).started()
+        worker = server.worker
         if frozen:
             worker.suspend()
         server.process.terminate()
@@ -132,7 +161,7 @@ def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(tiny, froze
         wait_until(lambda: is_gone(worker), 5)
 
 
-def test_sigterm_while_loading(tiny):
+def test_sigterm_while_loading_is_a_clean_stop(tiny):
     with Server(tiny(), wait=False) as server:
         wait_until(lambda: "is loading" in server.log)
         server.process.terminate()
@@ -147,11 +176,19 @@ def is_gone(process):
         return True
 
 
-def test_kill_9_at_any_moment_leaves_nothing_and_frees_the_port(tiny):
+@pytest.mark.parametrize(
+    "moments",
+    [
+        ("streaming", 0.3),
+        pytest.param((0, 0.3, 1.5, "frozen", "streaming"), marks=pytest.mark.full),
+    ],
+)
+def test_kill_9_at_any_moment_leaves_nothing_and_frees_the_port(tiny, moments):
+    """A moment is a state of the worker, or the seconds since the API server was spawned."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     before = os.listdir("/dev/shm")
-    for moment in (0, 0.3, 1.5, "frozen", "streaming"):
+    for moment in moments:
         with Server(tiny(), "--port", port, wait=isinstance(moment, str)) as server:
             if moment == "frozen":
                 server.worker.suspend()
@@ -171,6 +208,7 @@ def test_kill_9_at_any_moment_leaves_nothing_and_frees_the_port(tiny):
     assert os.listdir("/dev/shm") == before
 
 
+@pytest.mark.full
 def test_as_process_1_it_serves_recovers_and_drains(tiny):
     namespace = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--kill-child"]
     if not shutil.which("unshare") or subprocess.run([*namespace, "true"], check=False).returncode:
@@ -187,8 +225,23 @@ def test_as_process_1_it_serves_recovers_and_drains(tiny):
         assert server.process.wait(20) == 0
 
 
-def test_on_one_core_it_takes_one_thread(tiny):
+@pytest.fixture(scope="module")
+def nohup_on_one_core(tiny):
     core = str(min(os.sched_getaffinity(0)))
-    with Server(tiny(), command=("taskset", "-c", core, *STOKER, "serve")) as server:
-        assert "on 1 thread;" in server.log
-        assert server.complete("a", max_tokens=1)["token_ids"]
+    with Server(tiny(), command=("taskset", "-c", core, "nohup", *STOKER, "serve")) as server:
+        yield server
+
+
+def test_on_one_core_it_takes_one_thread(nohup_on_one_core):
+    assert "on 1 thread;" in nohup_on_one_core.log
+    assert nohup_on_one_core.complete("a", max_tokens=1)["token_ids"]
+
+
+def test_under_nohup_a_hangup_is_ignored_and_user_signals_always_are(nohup_on_one_core):
+    server = nohup_on_one_core
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        os.killpg(server.process.pid, number)
+    wait_until(lambda: "Ignoring SIGUSR2" in server.log)
+    assert server.complete("a", max_tokens=1)["token_ids"]
+    assert "Stopping" not in server.log
+    assert "ERROR" not in server.log

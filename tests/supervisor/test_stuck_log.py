@@ -1,4 +1,4 @@
-"""A log or an incident folder that takes no writes stops nothing."""
+"""A log or an incident directory that takes no writes holds up nothing."""
 
 import fcntl
 import json
@@ -19,7 +19,7 @@ from tests.support.mounts import Mount, can_mount
 from tests.support.server import JSON, Server, wait_until
 
 # The longest access line that a client can cause, so that few requests fill every buffer.
-LOUD = {"X-Request-Id": "é" * 256, "X-Forwarded-For": "é" * 300}
+LONG_HEADERS = {"X-Request-Id": "é" * 256, "X-Forwarded-For": "é" * 300}
 
 
 def read_until(descriptor, wanted):
@@ -30,9 +30,9 @@ def read_until(descriptor, wanted):
     return text
 
 
-def log_loudly(server, count):
+def log_long_lines(server, count):
     for _ in range(count):
-        assert server.get("/" + "%01" * 300, headers=LOUD).status == 404
+        assert server.get("/" + "%01" * 300, headers=LONG_HEADERS).status == 404
 
 
 def test_with_a_log_that_nobody_reads_it_serves_recovers_counts_and_exits(tiny):
@@ -43,17 +43,19 @@ def test_with_a_log_that_nobody_reads_it_serves_recovers_counts_and_exits(tiny):
         body = varied(1, max_tokens=600)
         (expected,) = run_all(server, [body])
 
-        log_loudly(server, 300)
-        for victim in (lambda holder: holder.children()[0], lambda holder: holder):
-            stream, holder = Stream(server, body).started(), server.child("replica")
-            assert holder.num_threads() == 1  # It forks.
-            victim(holder).kill()
+        log_long_lines(server, 300)
+        for role in ("worker", "weight holder"):
+            stream = Stream(server, body).started()
+            holder = server.child("replica")
+            assert holder.num_threads() == 1  # It forks, so it must have no thread for the log.
+            victim = holder.children()[0] if role == "worker" else holder
+            victim.kill()
             assert stream.result() == expected
         wait_until(lambda: Scrape(server)("stoker_log_lines_dropped_total") > 0)
 
         # Nor does anything wait for the process that relays the log.
         server.process.send_signal(signal.SIGSTOP)
-        log_loudly(server, 200)
+        log_long_lines(server, 200)
         server.process.send_signal(signal.SIGCONT)
 
         text = b""
@@ -69,7 +71,7 @@ def test_with_a_log_that_nobody_reads_it_serves_recovers_counts_and_exits(tiny):
         dropped = sum(line.get("dropped_lines", 0) for line in lines)
         assert 0 < kept < 500 <= kept + dropped < 600
 
-        log_loudly(server, 300)
+        log_long_lines(server, 300)
         server.process.terminate()
         assert server.process.wait(30) == 0
     os.close(source)
@@ -79,7 +81,8 @@ def test_with_a_log_that_nobody_reads_it_serves_recovers_counts_and_exits(tiny):
 def test_the_relay_keeps_or_drops_whole_lines_however_they_are_cut(monkeypatch):
     monkeypatch.setattr(log_relay, "BUFFER_BYTES", 1000)
     monkeypatch.setattr(log_relay, "PIPE_BYTES", 37)
-    (source, sink), (stuck, target) = os.pipe(), os.pipe()
+    source, sink = os.pipe()
+    stuck, target = os.pipe()
     fcntl.fcntl(target, fcntl.F_SETPIPE_SZ, 4096)
     relay = log_relay.Relay(source, target, lambda count: f"dropped {count}")
     sent = [f"line {number} {'x' * (number % 90)}" for number in range(2000)]
@@ -136,8 +139,9 @@ def test_no_socket_takes_the_place_of_a_closed_standard_stream(closed):
     subprocess.run(command, timeout=60, check=True)
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not can_mount(), reason="needs bindfs")
-def test_a_frozen_incident_folder_holds_up_no_recovery(tiny, tmp_path):
+def test_a_frozen_incident_directory_holds_up_no_recovery(tiny, tmp_path):
     with (
         Mount(tmp_path) as mount,
         Server(tiny(), env={"XDG_STATE_HOME": str(mount.path)}) as server,

@@ -3,7 +3,7 @@
 from tests.support import quantizers
 from tests.support.tiny import write_checkpoint
 
-LINES = {
+COMMAND_LINES = {
     "glm4": """--served-model-name GLM-Z1-32B-0414 --api-key KEY --tensor-parallel-size 4
         --max-model-len 16384 --gpu-memory-utilization 0.95 --enable-prefix-caching
         --enable-chunked-prefill --trust-remote-code --host 127.0.0.1""",
@@ -30,12 +30,13 @@ ucm_connectors:
 """
 
 
-def prepare(folder, family):
-    """Writes what a line needs to run in `folder`, and returns its tiny model."""
-    model = write_checkpoint(folder / "model", family, max_position_embeddings=36864)
-    if "UCM" in LINES[family]:
-        (settings := folder / "mount/ucm_config").mkdir(parents=True)
+def prepare(directory, family):
+    """Write the files that a command line needs in `directory`, and return its tiny model."""
+    model = write_checkpoint(directory / "model", family, max_position_embeddings=36864)
+    if "UCM" in COMMAND_LINES[family]:
+        settings = directory / "mount/ucm_config"
+        settings.mkdir(parents=True)
         (settings / "ucm_config.yaml").write_text(UCM)
-    if "ascend" in LINES[family]:
-        model, _ = quantizers.write_twins(model, folder, "ascend-W4A8_DYNAMIC")
+    if "ascend" in COMMAND_LINES[family]:
+        model, _ = quantizers.write_twins(model, directory, "ascend-W4A8_DYNAMIC")
     return model

@@ -13,7 +13,10 @@ _UNSHARE = ("unshare", "--user", "--map-root-user", "--mount")
 
 
 class MountNamespace:
-    """Its mounts are seen by commands that begin with `enter`, and here at `outside(path)`."""
+    """A private mount namespace.
+
+    A command sees its mounts if it is prefixed with `enter`. The test does at `outside(path)`.
+    """
 
     def __init__(self):
         if not (shutil.which("unshare") and shutil.which("nsenter")):
@@ -35,19 +38,20 @@ class MountNamespace:
     def outside(self, path):
         return Path(f"/proc/{self._process.pid}/root{path}")
 
-    def tmpfs(self, folder, size):
-        folder.mkdir(exist_ok=True)
-        self._mount("-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder)
+    def tmpfs(self, directory, size):
+        directory.mkdir(exist_ok=True)
+        self._mount("-t", "tmpfs", "-o", f"size={size}", "tmpfs", directory)
 
-    def bind(self, file, place):
-        place.touch()
-        self._mount("--bind", file, place)
+    def bind(self, file, mount_point):
+        mount_point.touch()
+        self._mount("--bind", file, mount_point)
 
-    def fill(self, folder, free=0):
-        """Leaves that many bytes free, in whole pages. Returns the file that takes the rest."""
-        filler, disk = self.outside(folder / "filler"), shutil.disk_usage(self.outside(folder))
+    def fill(self, directory, free=0):
+        """Fill a disk until `free` bytes remain, in whole pages. Returns the file that fills it."""
+        filler = self.outside(directory / "filler")
+        disk = shutil.disk_usage(self.outside(directory))
         filler.write_bytes(b"x" * (disk.free - free))
         return filler
 
-    def _mount(self, *words):
-        subprocess.run([*self.enter, "mount", *words], check=True)
+    def _mount(self, *arguments):
+        subprocess.run([*self.enter, "mount", *arguments], check=True)

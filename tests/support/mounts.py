@@ -1,4 +1,4 @@
-"""A real mount that can be frozen."""
+"""A FUSE mount that can be frozen, to stand in for a network file system that hangs."""
 
 import os
 import shutil
@@ -13,10 +13,11 @@ def can_mount():
 
 
 class Mount:
-    """Shows `behind` at `path`. Only `behind` is safe to look at while it is frozen."""
+    """Mounts the directory `behind` at `path`. Only `behind` may be read while it is frozen."""
 
-    def __init__(self, folder, *options):
-        self.behind, self.path = folder / "behind", folder / "mount"
+    def __init__(self, directory, *options):
+        self.behind = directory / "behind"
+        self.path = directory / "mount"
         for each in (self.behind, self.path):
             each.mkdir(parents=True, exist_ok=True)
         command = ["bindfs", "-f", "--no-allow-other", *options, self.behind, self.path]

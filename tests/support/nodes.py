@@ -1,4 +1,4 @@
-"""A Ray cluster of two nodes, each in network and process namespaces that have no way out."""
+"""A Ray cluster of two nodes, each in network and process namespaces with no route out."""
 
 import http.client
 import secrets
@@ -17,24 +17,29 @@ HOSTS = ("10.77.0.1", "10.77.0.2")
 HEAD = f"{HOSTS[0]}:6379"
 TOKEN = secrets.token_hex(32)
 RAY = str(Path(sys.executable).with_name("ray"))
-OWN_USER = ("unshare", "--user", "--map-root-user")
-APART = ("--net", "--pid", "--fork", "--mount-proc", "--kill-child")
-PAIR = "ip link add name wire0 type veth peer name wire1"
+NEW_USER_NAMESPACE = ("unshare", "--user", "--map-root-user")
+NEW_NAMESPACES = ("--net", "--pid", "--fork", "--mount-proc", "--kill-child")
+ADD_VETH_PAIR = "ip link add name veth0 type veth peer name veth1"
 
 
-def why_not():
+def unavailable_reason():
+    """Why the namespaces cannot be made here, or "" if they can."""
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
         return "unshare, nsenter and ip are needed"
     return subprocess.run(
-        [*OWN_USER, *APART, *PAIR.split()], capture_output=True, text=True, check=False
+        [*NEW_USER_NAMESPACE, *NEW_NAMESPACES, *ADD_VETH_PAIR.split()],
+        capture_output=True,
+        text=True,
+        check=False,
     ).stderr
 
 
 class Node:
-    """Ending it ends all that runs in it."""
+    """One node's namespaces. Killing it kills every process in them."""
 
     def __init__(self, host, home, command):
-        self.host, self._home = host, home
+        self.host = host
+        self._home = home
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray asks which cloud this is.
         self.environment = {
@@ -47,13 +52,20 @@ class Node:
             "RAY_TMPDIR": str(home),
             "RAY_enable_worker_prestart": "0",
         }
-        self._process = subprocess.Popen([*command, *APART, "sleep", "infinity"])
+        self._process = subprocess.Popen([*command, *NEW_NAMESPACES, "sleep", "infinity"])
         outer = psutil.Process(self._process.pid)
         self.init = wait_until(lambda: [p for p in outer.children() if p.name() == "sleep"])[0]
-        self.enter = (*self.entering("--net", "--pid", "--mount"), f"--wd={Path.cwd()}")
+        self.enter = (*self.enter_command("--net", "--pid", "--mount"), f"--wd={Path.cwd()}")
 
-    def entering(self, *spaces):
-        return "nsenter", f"--target={self.init.pid}", "--user", "--preserve-credentials", *spaces
+    def enter_command(self, *namespaces):
+        """The command prefix that enters these namespaces of the node."""
+        return (
+            "nsenter",
+            f"--target={self.init.pid}",
+            "--user",
+            "--preserve-credentials",
+            *namespaces,
+        )
 
     def run(self, command, enter=None):
         environment = clean_environment() | self.environment
@@ -66,16 +78,17 @@ class Node:
             return log.read()
 
     def connect(self, device):
+        """Give the node its address on `device`, and check that it has no default route."""
         self.run(f"ip address add {self.host}/24 dev {device}")
         self.run(f"ip link set {device} up")
         self.run("ip link set lo up")
-        # The wire vanishes with the other node, and must not take this one's address along.
+        # The link vanishes with the other node, and must not take this one's address along.
         self.run(f"ip address add {self.host}/32 dev lo")
         assert self.run("ip route show default") == ""
 
-    def start_ray(self, how, cores):
+    def start_ray(self, role_flags, cores):
         self.run(
-            f"{RAY} start {how} --node-ip-address {self.host} --num-cpus {cores} "
+            f"{RAY} start {role_flags} --node-ip-address {self.host} --num-cpus {cores} "
             "--object-store-memory 80000000 --disable-usage-stats"
         )
 
@@ -89,18 +102,19 @@ class Node:
 
 
 def join(head, other):
-    head.run(f"{PAIR} netns {other.init.pid}", head.entering("--net"))
-    head.connect("wire0")
-    other.connect("wire1")
+    """Link two nodes with a veth pair."""
+    head.run(f"{ADD_VETH_PAIR} netns {other.init.pid}", head.enter_command("--net"))
+    head.connect("veth0")
+    other.connect("veth1")
 
 
 class ClusterServer(Server):
-    """On a node, and reached by a socket file, since no network leads there."""
+    """A server on a node. It is reached by a Unix socket, since no network leads there."""
 
-    def __init__(self, node, folder, model, *flags):
-        self._path = str(folder / "http")
+    def __init__(self, node, directory, model, *flags):
+        self._path = str(directory / "http")
         flags = (*flags, "--uds", self._path, "--distributed-executor-backend", "ray")
-        # Ending nsenter would not end what it forked, unless that asks for it.
+        # Without a parent death signal, the server would outlive a killed nsenter.
         command = (*node.enter, "setpriv", "--pdeathsig", "KILL", *STOKER, "serve")
         super().__init__(model, *flags, env=node.environment, command=command)
 

@@ -1,35 +1,40 @@
-"""A store on threads of the test's own process, behind real sockets."""
+"""A KV store that runs on threads of the test's own process, behind real sockets."""
 
 import socket
 import threading
 import time
 
 from stoker.config import StoreConfig
-from stoker.messages import StoreReport
+from stoker.ipc.store_messages import StoreReport
 from stoker.store.session import Session
-from stoker.store.tiers import Tiers
+from stoker.store.tiers import TieredStore
 from tests.support import inline
 
 
-def soon(condition, seconds=30):
+def poll_until(condition, seconds=30):
+    """Wait for a condition that is cheap to check, polling more often than `wait_until`."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.002)
 
 
-def entries(folder):
-    return sorted(folder.glob("stoker-kv-v1/??/*.kv"))
+def entry_files(directory):
+    return sorted(directory.glob("stoker-kv-v1/??/*.kv"))
 
 
-class Store:
-    def __init__(self, *folders, **settings):
-        self.settings = StoreConfig(directories=tuple(map(str, folders)), **settings)
-        self.tiers = Tiers(StoreReport())
-        self.tiers.open(self.settings, spare=1 << 40)
-        self._ends, self._sessions, self._closed = [], [], threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
-        soon(lambda: all(tier.state != "starting" for tier in self.tiers.report.tiers))
+class InProcessStore:
+    """A KV store over `directories`. The keywords are those of its config."""
+
+    def __init__(self, *directories, **settings):
+        self.config = StoreConfig(directories=tuple(map(str, directories)), **settings)
+        self.tiers = TieredStore(StoreReport())
+        self.tiers.open(self.config, available_bytes=1 << 40)
+        self._clients = []
+        self._sessions = []
+        self._closed = threading.Event()
+        threading.Thread(target=self._check_health, daemon=True).start()
+        poll_until(lambda: all(tier.state != "starting" for tier in self.tiers.report.tiers))
 
     def __enter__(self):
         return self
@@ -42,28 +47,32 @@ class Store:
 
     @property
     def report(self):
-        """Of its last tier."""
+        """The report of its last tier."""
         return self.tiers.report.tiers[-1]
 
-    def replica(self, folder, **options):
-        near, far = socket.socketpair()
-        self._sessions.append(Session(far, self.tiers))
-        replica = inline.load_replica(folder, store=self.settings, connection=near, **options)
-        self._ends.append((near, replica.offload._transfers.client))
-        return replica
+    def load_engine_core(self, model_dir, **options):
+        """Load an engine core in this process, connected to the store."""
+        rank_end, store_end = socket.socketpair()
+        self._sessions.append(Session(store_end, self.tiers))
+        core = inline.load_replica(model_dir, store=self.config, connection=rank_end, **options)
+        self._clients.append((rank_end, core.offload._transfers.client))
+        return core
 
     def flush(self):
-        """Disconnects its replicas, and waits until all that they sent is written."""
-        for connection, client in self._ends:
-            soon(lambda client=client: client._sent == client._posted)
+        """Disconnect its engine cores, and wait until all that they sent is written."""
+        for connection, client in self._clients:
+            poll_until(lambda client=client: client._outbox_bytes == 0)
             connection.shutdown(socket.SHUT_WR)
-        self._ends = []
-        soon(lambda: not any(session.open for session in self._sessions))
-        soon(lambda: not any(disk.writing for disk in self.tiers.disks))
+        self._clients = []
+        poll_until(lambda: not any(session.is_open for session in self._sessions))
+        self.wait_for_writes()
 
-    def _watch(self):
+    def wait_for_writes(self):
+        poll_until(lambda: not any(disk.is_writing for disk in self.tiers.disks))
+
+    def _check_health(self):
         while True:
             for disk in self.tiers.disks:
-                disk.watch()
+                disk.check_health()
             if self._closed.wait(0.01):
                 return

@@ -1,1 +1,4 @@
-"""KV blocks beyond the device, as bytes under names. Late, lost or corrupt is only a miss."""
+"""The KV store: KV blocks in host memory and on disk, kept by a process of its own.
+
+It is only a cache. A block that is late, lost or corrupt is a miss, and is recomputed.
+"""

@@ -1,4 +1,4 @@
-"""A rank's end of its connection. No call waits, whatever the store's process does."""
+"""A rank's client for the KV store."""
 
 import socket
 import threading
@@ -7,90 +7,108 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from stoker.channel import Closed
-from stoker.store.line import Bytes, Line
-from stoker.store.protocol import FromStore, ToStore
+from stoker.store.bulk_channel import BulkChannel, Bytes
+from stoker.store.protocol import Cancel, FromStore, ToStore
 
 OUTBOX_BYTES = 256 << 20
 INBOX_BYTES = 128 << 20
+# Estimates of the memory that a queued message takes beside its payload.
 _MESSAGE_BYTES = 1024
+_HASH_BYTES = 64
 
 
 class Client:
-    """`bell` is readable while there is mail."""
+    """Sends and receives on two threads, so that no call blocks, whatever the store's process does.
+
+    `wakeup_socket` is readable while the inbox has messages, and after a disconnection.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.connected = True
-        self.bell, self._ringer = socket.socketpair()
+        self.bell, self._wakeup_writer = socket.socketpair()
         self.bell.setblocking(False)
-        self._ringer.setblocking(False)
-        self._line = Line[FromStore](connection, FromStore)
+        self._wakeup_writer.setblocking(False)
+        self._channel = BulkChannel[FromStore](connection, FromStore)
         self._outbox: SimpleQueue[tuple[ToStore, Bytes, int] | None] = SimpleQueue()
-        self._posted = self._sent = 0  # Each has one writer.
+        # Two running totals, so that each has only one thread that changes it.
+        self._queued_bytes = 0
+        self._sent_bytes = 0
         self._inbox: deque[tuple[FromStore, memoryview]] = deque()
-        self._held, self._emptied = 0, threading.Condition()
-        for work in (self._send, self._receive):
-            threading.Thread(target=work, name="store", daemon=True).start()
+        self._inbox_bytes = 0
+        self._inbox_emptied = threading.Condition()
+        for loop in (self._send_loop, self._receive_loop):
+            threading.Thread(target=loop, name="store", daemon=True).start()
 
     @property
     def has_room(self) -> bool:
-        """For payloads, which leave some for the rest."""
-        return self.connected and self._posted - self._sent < OUTBOX_BYTES * 7 // 8
+        """Whether to send more blocks. An eighth of the outbox is kept for the other messages."""
+        return self.connected and self._outbox_bytes < OUTBOX_BYTES * 7 // 8
 
     def post(self, message: ToStore, payload: Bytes = b"") -> bool:
-        """False if it was dropped."""
-        if not self.connected or self._posted - self._sent > OUTBOX_BYTES:
+        """Queue a message. Returns False if it is dropped, as the outbox is full or closed."""
+        if not self.connected or self._outbox_bytes > OUTBOX_BYTES:
             return False
-        cost = len(payload) + _MESSAGE_BYTES + 64 * len(getattr(message, "keys", ()))
-        self._posted += cost
-        self._outbox.put((message, payload, cost))
+        num_hashes = 0 if isinstance(message, Cancel) else len(message.keys)
+        num_bytes = len(payload) + _MESSAGE_BYTES + _HASH_BYTES * num_hashes
+        self._queued_bytes += num_bytes
+        self._outbox.put((message, payload, num_bytes))
         return True
 
     def mail(self) -> list[tuple[FromStore, memoryview]]:
-        with self._emptied:
-            if not self._held:
+        """Take the messages that have arrived, each with its payload."""
+        with self._inbox_emptied:
+            if not self._inbox_bytes:
                 return []
             with suppress(BlockingIOError):
                 self.bell.recv(1)
-            mail, self._held = list(self._inbox), 0
+            messages = list(self._inbox)
             self._inbox.clear()
-            self._emptied.notify()
-        return mail
+            self._inbox_bytes = 0
+            self._inbox_emptied.notify()
+        return messages
 
     def close(self) -> None:
-        with self._emptied:
+        with self._inbox_emptied:
             self._disconnect()
             self.bell.close()
-            self._ringer.close()
+            self._wakeup_writer.close()
+
+    @property
+    def _outbox_bytes(self) -> int:
+        return self._queued_bytes - self._sent_bytes
 
     def _disconnect(self) -> None:
         self.connected = False
-        self._line.hang_up()
+        self._channel.shutdown()
         self._outbox.put(None)
-        self._ring(1)
-        self._emptied.notify()
+        self._wake_reader(1)
+        self._inbox_emptied.notify()
 
-    def _ring(self, count: int) -> None:
-        if not self._held:
+    def _wake_reader(self, num_bytes: int) -> None:
+        """Count bytes into the inbox, and make `wakeup_socket` readable if they are the first."""
+        if not self._inbox_bytes:
             with suppress(OSError):
-                self._ringer.send(b"!")
-        self._held += count
+                self._wakeup_writer.send(b"!")
+        self._inbox_bytes += num_bytes
 
-    def _send(self) -> None:
+    def _send_loop(self) -> None:
         with suppress(Closed):
-            while item := self._outbox.get():
-                self._line.send(item[0], [item[1]] if len(item[1]) else ())
-                self._sent += item[2]
+            for message, payload, num_bytes in iter(self._outbox.get, None):
+                self._channel.send(message, [payload] if len(payload) else ())
+                self._sent_bytes += num_bytes
 
-    def _receive(self) -> None:
+    def _receive_loop(self) -> None:
         try:
             while self.connected:
-                message, payload = self._line.receive()
-                with self._emptied:
+                message, payload = self._channel.receive()
+                with self._inbox_emptied:
                     self._inbox.append((message, payload))
-                    self._ring(len(payload) + _MESSAGE_BYTES)
-                    self._emptied.wait_for(lambda: self._held < INBOX_BYTES or not self.connected)
+                    self._wake_reader(len(payload) + _MESSAGE_BYTES)
+                    self._inbox_emptied.wait_for(
+                        lambda: self._inbox_bytes < INBOX_BYTES or not self.connected
+                    )
         except Closed:
             pass
         finally:
-            with self._emptied:
+            with self._inbox_emptied:
                 self._disconnect()

@@ -1,4 +1,4 @@
-"""Our files in one directory. Any call may block for ever, and none takes a lock."""
+"""The KV store's files in one directory."""
 
 import errno
 import os
@@ -11,161 +11,191 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stoker.store import entry
-from stoker.store.line import Bytes
+from stoker.store.bulk_channel import Bytes
 from stoker.store.permissions import PermissionCheck, default_directory
 
 FOLDER = f"stoker-kv-v{entry.VERSION}"
-BUCKETS = 256
+NUM_BUCKETS = 256  # Subdirectories, named for the first byte of a key.
 ABANDONED_SECONDS = 600  # A temporary file this old has lost its writer.
 
-_PIECE = 4 << 20
-_ENTRY = re.compile(r"[0-9a-f]{64}\.kv")
-_TEMPORARY = re.compile(r"[0-9a-f]{32}\.part")
-_DIRECT = getattr(os, "O_DIRECT", 0)
-# Blocks give away their prompts, so other users get nothing, whatever the umask.
-_FILE_MODE, _FOLDER_MODE, _PRIVATE_MODE = 0o660, 0o770, 0o700
+_CHUNK_BYTES = 4 << 20
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.kv")
+_TEMPORARY_NAME = re.compile(r"[0-9a-f]{32}\.part")
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+# A prompt can be recovered from its blocks, so other users get no access, whatever the umask.
+_FILE_MODE = 0o660
+_DIRECTORY_MODE = 0o770
+_PRIVATE_DIRECTORY_MODE = 0o700
 # On a network file system, another host's deletion shows as a stale handle.
-_GONE = (errno.ENOENT, errno.ESTALE)
+_MISSING_ERRNOS = (errno.ENOENT, errno.ESTALE)
 
 
 class File(NamedTuple):
-    used: float
+    """A regular file in the store. These sort with the least recently used first."""
+
+    used: float  # Its modification time.
     size: int
     path: str
 
     @property
     def name(self) -> bytes | None:
-        """None for a temporary file."""
+        """The entry's key, or None for a temporary file."""
         base = os.path.basename(self.path)
         return bytes.fromhex(base.removesuffix(".kv")) if base.endswith(".kv") else None
 
     @property
     def abandoned(self) -> bool:
+        """Whether it is a temporary file whose writer has died."""
         return self.name is None and time.time() - self.used > ABANDONED_SECONDS
 
 
 class Directory:
-    """Long calls `tick` as they advance. If `checked`, reads and writes may raise UnsafePath."""
+    """Reads, writes and lists entries. Any call may block for ever, and none takes a lock."""
 
     def __init__(
         self,
         path: str,
         *,
-        direct: bool = False,
+        direct_io: bool = False,
         tick: Callable[[], None] = lambda: None,
-        checked: bool = False,
+        check_permissions: bool = False,
     ) -> None:
-        self.root, self.direct, self.tick = os.path.join(path, FOLDER), direct, tick
-        self._check: Callable[[], None] = PermissionCheck(self.root) if checked else lambda: None
-        self._folder_mode = _PRIVATE_MODE if path == default_directory() else _FOLDER_MODE
+        """Long calls `tick` as they advance. With `check_permissions`, I/O may raise UnsafePath."""
+        self.root = os.path.join(path, FOLDER)
+        self.direct_io = direct_io
+        self._tick = tick
+        self._check_permissions: Callable[[], None] = (
+            PermissionCheck(self.root) if check_permissions else lambda: None
+        )
+        is_private = path == default_directory()
+        self._directory_mode = _PRIVATE_DIRECTORY_MODE if is_private else _DIRECTORY_MODE
 
-    def path_of(self, name: bytes) -> str:
-        return f"{self.root}/{name[:1].hex()}/{name.hex()}.kv"
+    def path_of(self, key: bytes) -> str:
+        return f"{self.root}/{key[:1].hex()}/{key.hex()}.kv"
 
-    def look(self, path: str) -> File | None:
+    def stat(self, path: str) -> File | None:
+        """Describe the file at `path`, or return None if there is no regular file."""
         try:
             status = os.lstat(path)
         except OSError as error:
-            if error.errno in _GONE:
+            if error.errno in _MISSING_ERRNOS:
                 return None
             raise
-        regular = stat.S_ISREG(status.st_mode)
-        return File(status.st_mtime, status.st_size, path) if regular else None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        return File(status.st_mtime, status.st_size, path)
 
-    def read(self, name: bytes, size: int) -> memoryview | None:
-        """From a file of `size` bytes. None if there is none. Raises Corrupt."""
+    def read(self, key: bytes, file_bytes: int) -> memoryview | None:
+        """Return an entry's payload, or None if it is missing. Raises CorruptEntry.
+
+        `file_bytes` is the size that its file should have.
+        """
         try:
-            descriptor = self._open(self.path_of(name), os.O_RDONLY, self.direct)
+            fd = self._open(self.path_of(key), os.O_RDONLY, self.direct_io)
             try:
-                self._check()  # After opening, so that a folder planted in between is seen.
-                data, count = entry.buffer(size + entry.PAGE), 0
-                while got := os.readv(descriptor, [data[count : count + _PIECE]]):
-                    count += got
-                    self.tick()
-                    if count >= size or (self.direct and count % entry.PAGE):
+                # After opening, so that a directory planted in between is seen.
+                self._check_permissions()
+                # A page more than is needed, so that a file that has grown is noticed.
+                data = entry.aligned_buffer(file_bytes + entry.PAGE_BYTES)
+                total = 0
+                while received := os.readv(fd, [data[total : total + _CHUNK_BYTES]]):
+                    total += received
+                    self._tick()
+                    if total >= file_bytes or (self.direct_io and total % entry.PAGE_BYTES):
                         break
             finally:
-                os.close(descriptor)
+                os.close(fd)
         except OSError as error:
-            if error.errno in _GONE:
+            if error.errno in _MISSING_ERRNOS:
                 return None
             raise
-        return entry.decode(name, data[:count])
+        return entry.decode(key, data[:total])
 
-    def write(self, name: bytes, payload: Bytes) -> None:
-        self.replace(self.path_of(name), entry.encode(name, payload), direct=self.direct)
+    def write(self, key: bytes, payload: Bytes) -> None:
+        self.write_atomically(
+            self.path_of(key), entry.encode(key, payload), direct_io=self.direct_io
+        )
 
-    def replace(self, path: str, data: Bytes, *, direct: bool = False) -> None:
-        """Whole or not at all. There is no fsync: what a power cut tears fails its checksum."""
-        folder, flags = os.path.dirname(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        temporary = f"{folder}/{secrets.token_hex(16)}.part"
-        self._check()
+    def write_atomically(self, path: str, data: Bytes, *, direct_io: bool = False) -> None:
+        """Write a temporary file and rename it to `path`.
+
+        There is no fsync, since an entry that a power cut tears fails its checksum.
+        """
+        parent = os.path.dirname(path)
+        temporary = f"{parent}/{secrets.token_hex(16)}.part"
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        self._check_permissions()
         try:
             try:
-                descriptor = self._open(temporary, flags, direct)
+                fd = self._open(temporary, flags, direct_io)
             except FileNotFoundError:
-                self._make_folders(folder)
-                descriptor = self._open(temporary, flags, direct)
+                self._make_directories(parent)
+                fd = self._open(temporary, flags, direct_io)
             try:
-                self._check()
-                rest = memoryview(data)
-                while rest:
-                    rest = rest[os.write(descriptor, rest[:_PIECE]) :]
-                    self.tick()
+                self._check_permissions()
+                unwritten = memoryview(data)
+                while unwritten:
+                    unwritten = unwritten[os.write(fd, unwritten[:_CHUNK_BYTES]) :]
+                    self._tick()
             finally:
-                os.close(descriptor)
+                os.close(fd)
             os.replace(temporary, path)
         except OSError:
             with suppress(OSError):
                 os.unlink(temporary)
             raise
 
-    def touch(self, name: bytes) -> bool:
-        """Mark it as used now, if we may. False if it is not there."""
+    def touch(self, key: bytes) -> bool:
+        """Mark an entry as just used, if permissions allow. Returns False if it is missing."""
         try:
-            os.utime(self.path_of(name), follow_symlinks=False)
+            os.utime(self.path_of(key), follow_symlinks=False)
         except OSError as error:
-            return error.errno not in _GONE
+            return error.errno not in _MISSING_ERRNOS
         return True
 
     def remove(self, path: str) -> bool:
-        """Of several who try at once, it is true for one."""
+        """Delete a file. Returns False if it is missing, so only one of several callers wins."""
         try:
             os.unlink(path)
         except OSError as error:
-            if error.errno in _GONE:
+            if error.errno in _MISSING_ERRNOS:
                 return False
             raise
-        self.tick()
+        self._tick()
         return True
 
     def scan(self) -> Iterator[File]:
-        """Entries and temporary files. Whatever else lies here is someone else's."""
-        for bucket in self.buckets():
-            for found in self.listing(bucket.path):
-                ours = _ENTRY.fullmatch(found.name) and found.name.startswith(bucket.name)
-                if (ours or _TEMPORARY.fullmatch(found.name)) and (file := self.look(found.path)):
+        """Yield the entries and temporary files. Files with any other name are not the store's."""
+        for bucket in self.list_buckets():
+            for found in self.list_directory(bucket.path):
+                is_entry = _ENTRY_NAME.fullmatch(found.name) and found.name.startswith(bucket.name)
+                is_ours = is_entry or _TEMPORARY_NAME.fullmatch(found.name)
+                if is_ours and (file := self.stat(found.path)):
                     yield file
 
-    def buckets(self) -> Iterator[os.DirEntry[str]]:
-        names = {f"{number:02x}" for number in range(BUCKETS)}
-        for found in self.listing(self.root):
+    def list_buckets(self) -> Iterator[os.DirEntry[str]]:
+        names = {f"{number:02x}" for number in range(NUM_BUCKETS)}
+        for found in self.list_directory(self.root):
             if found.name in names and found.is_dir(follow_symlinks=False):
                 yield found
 
-    def listing(self, folder: str) -> Iterator[os.DirEntry[str]]:
-        with suppress(FileNotFoundError), os.scandir(folder) as found:
-            for each in found:
-                self.tick()
-                yield each
+    def list_directory(self, path: str) -> Iterator[os.DirEntry[str]]:
+        """Yield what a directory holds, or nothing if it does not exist."""
+        with suppress(FileNotFoundError), os.scandir(path) as listing:
+            for found in listing:
+                self._tick()
+                yield found
 
-    def _make_folders(self, folder: str) -> None:
-        """Unlike os.makedirs, it gives the parents that it makes the same mode."""
-        parent = os.path.dirname(folder)
+    def _make_directories(self, path: str) -> None:
+        """Create a directory and its parents. Unlike os.makedirs, give them all the same mode."""
+        parent = os.path.dirname(path)
         if parent and not os.path.lexists(parent):
-            self._make_folders(parent)
+            self._make_directories(parent)
         with suppress(FileExistsError):
-            os.mkdir(folder, self._folder_mode)
+            os.mkdir(path, self._directory_mode)
 
-    def _open(self, path: str, flags: int, direct: bool) -> int:
-        return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK | _DIRECT * direct, _FILE_MODE)
+    def _open(self, path: str, flags: int, direct_io: bool) -> int:
+        flags |= os.O_NOFOLLOW | os.O_NONBLOCK
+        if direct_io:
+            flags |= _O_DIRECT
+        return os.open(path, flags, _FILE_MODE)

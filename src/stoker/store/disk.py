@@ -1,4 +1,4 @@
-"""The tier in one directory. When it fails it is set aside, probed, and taken back."""
+"""The KV store's tier for one directory, with a circuit breaker for a disk that fails or stalls."""
 
 import errno
 import logging
@@ -12,232 +12,301 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from stoker.messages import TierReport, TierState
+from stoker.ipc.store_messages import OFFLINE, TierReport, TierState
 from stoker.store import entry
+from stoker.store.bounded_threads import BoundedThreads, completed_future
+from stoker.store.bulk_channel import Bytes
 from stoker.store.directory import Directory
-from stoker.store.lanes import Lanes
-from stoker.store.line import Bytes
 from stoker.store.quota import Quota, cost
-from stoker.store.tier import at_once
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-READERS, WRITERS = 16, 8
+READ_THREADS = 16
+WRITE_THREADS = 8
 STALL_SECONDS = 3.0
-ERRORS = 3  # In a row.
-PROBE_SECONDS = 1.0
-MOST_PROBE_SECONDS = 30.0
-STUCK_PROBE_SECONDS = 60.0  # Only a new call could find that the mount was replaced.
-TOUCH_SECONDS = 10.0  # How fine the order of use is.
-_REMEMBERED = 1 << 16
-_REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
+MAX_CONSECUTIVE_ERRORS = 3
+MIN_PROBE_INTERVAL_SECONDS = 1.0
+MAX_PROBE_INTERVAL_SECONDS = 30.0
+# A stuck probe is abandoned after this long, as only a new call can find a replaced mount.
+STUCK_PROBE_SECONDS = 60.0
+TOUCH_INTERVAL_SECONDS = 10.0  # An entry's time of last use is updated at most this often.
+_MAX_RECENT_TOUCHES = 1 << 16
+# A disk whose writes fail with one of these can still be read.
+_READ_ONLY_ERRNOS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EROFS,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EFBIG,
+)
 
 
-class Disk:
-    """Call `watch` several times a second."""
+class DiskTier:
+    """A Tier that does its I/O on thread pools. Call `check_health` several times a second.
+
+    A disk that stalls or keeps failing goes offline or read-only, and requests then miss at once.
+    It is probed at growing intervals, and comes back once a probe succeeds.
+    """
 
     def __init__(
-        self, report: TierReport, capacity: int | None, direct: bool | None, room: int
+        self,
+        report: TierReport,
+        capacity_bytes: int | None,
+        direct_io: bool | None,
+        max_queued_bytes: int,
     ) -> None:
-        self.report, self._capacity = report, capacity
-        report.state, report.capacity, report.used = "starting", capacity, None
-        self._reads, self._writes, self._probes = Lanes(READERS), Lanes(WRITERS, room), Lanes(1)
-        self._directory = partial(Directory, report.name, checked=True)
-        self._reader = self._directory(direct=bool(direct), tick=self._reads.tick)
-        self._writer = self._directory(direct=direct is not False, tick=self._writes.tick)
+        """`report.name` is the directory. If `direct_io` is None, only writes use direct I/O."""
+        self.report = report
+        report.state = "starting"
+        report.capacity = capacity_bytes
+        report.used = None
+        self._capacity_bytes = capacity_bytes
+        self._read_pool = BoundedThreads(READ_THREADS)
+        self._write_pool = BoundedThreads(WRITE_THREADS, max_queued_bytes)
+        self._probe_pool = BoundedThreads(1)
+        self._reader = self._open_directory(self._read_pool, direct_io=direct_io is True)
+        self._writer = self._open_directory(self._write_pool, direct_io=direct_io is not False)
         self._quota: Quota | None = None
         self._lock = threading.RLock()
-        self._errors = {self._reads: 0, self._writes: 0}
-        self._probe_at, self._pause, self._changed_at = 0.0, PROBE_SECONDS, time.monotonic()
-        self._probe_bytes = 0  # A nearly full disk takes a small probe, and no entry.
-        self._unwritten: set[bytes] = set()
-        self._removals: dict[bytes, Future[bool]] = {}  # Of corrupt entries.
-        self._touched: OrderedDict[bytes, float] = OrderedDict()
+        self._consecutive_errors = {self._read_pool: 0, self._write_pool: 0}
+        self._state_changed_at = time.monotonic()
+        self._probe_at = 0.0
+        self._probe_interval_seconds = MIN_PROBE_INTERVAL_SECONDS
+        # A probe is as large as the largest entry, since a nearly full disk would take a small one.
+        self._probe_bytes = 0
+        self._pending_writes: set[bytes] = set()
+        self._pending_removals: dict[bytes, Future[bool]] = {}  # Of corrupt entries.
+        self._next_touch_at: OrderedDict[bytes, float] = OrderedDict()
 
     @property
-    def writing(self) -> bool:
-        return self._writes.busy
+    def is_writing(self) -> bool:
+        return self._write_pool.is_busy
 
-    def has(self, name: bytes) -> Future[bool]:
-        return self._ask(lambda: bool(self._reader.look(self._reader.path_of(name))), False)
+    def has(self, key: bytes) -> Future[bool]:
+        return self._submit_read(lambda: bool(self._reader.stat(self._reader.path_of(key))), False)
 
-    def read(self, name: bytes, size: int) -> Future[Bytes | None]:
-        return self._ask(partial(self._read, name, size), None)
+    def read(self, key: bytes, num_bytes: int) -> Future[Bytes | None]:
+        return self._submit_read(partial(self._read, key, num_bytes), None)
 
-    def write(self, name: bytes, payload: Bytes) -> None:
+    def write(self, key: bytes, payload: Bytes) -> None:
         with self._lock:
-            if name in self._unwritten:
+            if key in self._pending_writes:
                 return
             self._probe_bytes = max(self._probe_bytes, len(payload))
-            if future := self._change(partial(self._write, name, payload), False, len(payload)):
-                self._unwritten.add(name)
-                future.add_done_callback(lambda _: self._unwritten.discard(name))
+            future = self._submit_write(partial(self._write, key, payload), False, len(payload))
+            if future:
+                self._pending_writes.add(key)
+                future.add_done_callback(lambda _: self._pending_writes.discard(key))
             else:
                 self.report.dropped += 1
 
-    def touch(self, name: bytes) -> Future[bool]:
+    def touch(self, key: bytes) -> Future[bool]:
         now = time.monotonic()
         with self._lock:
-            if name in self._unwritten or now < self._touched.get(name, 0):
-                return at_once(True)
-            self._touched[name] = now + TOUCH_SECONDS
-            self._touched.move_to_end(name)
-            if len(self._touched) > _REMEMBERED:
-                self._touched.popitem(last=False)
-        return self._change(partial(self._writer.touch, name), True) or at_once(True)
+            if key in self._pending_writes or now < self._next_touch_at.get(key, 0):
+                return completed_future(True)
+            self._next_touch_at[key] = now + TOUCH_INTERVAL_SECONDS
+            self._next_touch_at.move_to_end(key)
+            if len(self._next_touch_at) > _MAX_RECENT_TOUCHES:
+                self._next_touch_at.popitem(last=False)
+        return self._submit_write(partial(self._writer.touch, key), True) or completed_future(True)
 
-    def remove(self, name: bytes) -> None:
-        self._change(partial(self._writer.remove, self._writer.path_of(name)), False)
+    def remove(self, key: bytes) -> None:
+        self._submit_write(partial(self._writer.remove, self._writer.path_of(key)), False)
 
     def close(self) -> None:
+        """Queue the release of this writer's unused claim on the capacity."""
         if self._quota:
-            self._change(self._quota.close, None)
+            self._submit_write(self._quota.close, None)
 
-    def watch(self) -> None:
+    def check_health(self) -> None:
+        """Take a stalled disk offline, start a probe if one is due, and update the report."""
         with self._lock:
-            state, probing = self.report.state, self._probes.silence
-            if max(self._reads.silence, self._writes.silence, probing) > STALL_SECONDS:
-                self._enter("set aside", f"it has not answered for {STALL_SECONDS:g} s")
-            if probing > STUCK_PROBE_SECONDS:
-                self._probes.give_up()
-            if state != "ok" and not self._probes.busy and time.monotonic() >= self._probe_at:
-                self._probes.submit(self._probe, None)
-            self.report.used = self._quota.used if self._quota else None
+            was_ok = self.report.state == "ok"
+            pools = self._read_pool, self._write_pool, self._probe_pool
+            if any(pool.stalled_seconds > STALL_SECONDS for pool in pools):
+                self._set_state(OFFLINE, f"it has not answered for {STALL_SECONDS:g} s")
+            if self._probe_pool.stalled_seconds > STUCK_PROBE_SECONDS:
+                self._probe_pool.abandon_all()
+            if not was_ok and not self._probe_pool.is_busy and time.monotonic() >= self._probe_at:
+                self._probe_pool.submit(self._probe, None)
+            self.report.used = self._quota.used_bytes if self._quota else None
 
-    def _ask(self, work: Callable[[], T], otherwise: T) -> Future[T]:
+    def _open_directory(self, pool: BoundedThreads, *, direct_io: bool) -> Directory:
+        """Make a view of the directory that reports its progress to `pool`."""
+        path = self.report.name
+        return Directory(path, direct_io=direct_io, tick=pool.tick, check_permissions=True)
+
+    def _submit_read(self, work: Callable[[], T], fallback: T) -> Future[T]:
+        """Queue a read. Its result is `fallback` if the disk is offline, overloaded or fails."""
+        future = None
         with self._lock:
-            usable = self.report.state in ("ok", "read-only")
-            guarded = partial(self._guard, self._reads, work, otherwise)
-            return (usable and self._reads.submit(guarded, otherwise)) or at_once(otherwise)
+            if self.report.state in ("ok", "read-only"):
+                job = partial(self._run_job, self._read_pool, work, fallback)
+                future = self._read_pool.submit(job, fallback)
+        return future or completed_future(fallback)
 
-    def _change(self, work: Callable[[], T], otherwise: T, size: int = 0) -> Future[T] | None:
+    def _submit_write(
+        self, work: Callable[[], T], fallback: T, num_bytes: int = 0
+    ) -> Future[T] | None:
+        """Queue a change, or return None if the disk cannot be written or the queue is full."""
         with self._lock:
-            guarded = partial(self._guard, self._writes, work, otherwise)
-            usable = self.report.state == "ok"
-            return self._writes.submit(guarded, otherwise, size) if usable else None
+            if self.report.state != "ok":
+                return None
+            job = partial(self._run_job, self._write_pool, work, fallback)
+            return self._write_pool.submit(job, fallback, num_bytes)
 
-    def _guard(self, lanes: Lanes, work: Callable[[], T], otherwise: T) -> T:
-        began = time.monotonic()
+    def _run_job(self, pool: BoundedThreads, work: Callable[[], T], fallback: T) -> T:
+        """Run `work`, and count an OSError towards tripping the circuit breaker."""
+        started_at = time.monotonic()
         try:
             result = work()
         except OSError as error:
             with self._lock:
                 self.report.errors += 1
-                self._errors[lanes] += began > self._changed_at  # Or it is old news.
-                if self._errors[lanes] >= ERRORS:
-                    self._fail(error, writing=lanes is self._writes)
-            return otherwise
-        if result:  # A miss, or a write that was dropped, shows nothing.
-            self._errors[lanes] = 0
+                if started_at > self._state_changed_at:  # An older call says nothing about now.
+                    self._consecutive_errors[pool] += 1
+                if self._consecutive_errors[pool] >= MAX_CONSECUTIVE_ERRORS:
+                    self._trip(error, is_write=pool is self._write_pool)
+            return fallback
+        if result:  # A miss, or a write that was skipped, does not show that the disk works.
+            self._consecutive_errors[pool] = 0
         return result
 
-    def _read(self, name: bytes, size: int) -> Bytes | None:
+    def _read(self, key: bytes, num_bytes: int) -> Bytes | None:
         try:
-            payload = self._reader.read(name, entry.file_size(size))
-            if payload is not None and len(payload) != size:
-                raise entry.Corrupt("has the wrong length")
+            payload = _read_payload(self._reader, key, num_bytes)
         except entry.Corrupt as error:
             with self._lock:
                 self.report.corrupt += 1
-                first = self.report.corrupt == 1
-            if first:
-                path = self._reader.path_of(name)
-                log.warning("%s %s, and is computed again. Any more are only counted.", path, error)
-            self._queue_removal(name, size)
+                is_first = self.report.corrupt == 1
+            if is_first:
+                text = "%s %s, and is recomputed. Further corrupt entries are only counted."
+                log.warning(text, self._reader.path_of(key), error)
+            self._queue_removal(key, num_bytes)
             return None
-        with self._lock:
-            self.report.read_bytes += 0 if payload is None else size
+        if payload is not None:
+            with self._lock:
+                self.report.read_bytes += num_bytes
         return payload
 
-    def _queue_removal(self, name: bytes, size: int) -> None:
-        """Of a corrupt entry. It must not take the replacement, which may be written meanwhile."""
+    def _queue_removal(self, key: bytes, num_bytes: int) -> None:
+        """Queue the removal of a corrupt entry, without removing a replacement that comes first."""
         with self._lock:
-            if name in self._unwritten or name in self._removals:
+            if key in self._pending_writes or key in self._pending_removals:
                 return
-            if future := self._change(partial(self._remove_if_corrupt, name, size), False):
-                self._removals[name] = future
-                future.add_done_callback(lambda _: self._removals.pop(name, None))
+            future = self._submit_write(partial(self._remove_if_corrupt, key, num_bytes), False)
+            if future:
+                self._pending_removals[key] = future
+                future.add_done_callback(lambda _: self._pending_removals.pop(key, None))
 
-    def _remove_if_corrupt(self, name: bytes, size: int) -> bool:
-        with suppress(entry.Corrupt):
-            payload = self._writer.read(name, entry.file_size(size))
-            if payload is None or len(payload) == size:
-                return False
-        return self._writer.remove(self._writer.path_of(name))
+    def _remove_if_corrupt(self, key: bytes, num_bytes: int) -> bool:
+        try:
+            _read_payload(self._writer, key, num_bytes)
+        except entry.Corrupt:
+            return self._writer.remove(self._writer.path_of(key))
+        return False
 
-    def _write(self, name: bytes, payload: Bytes) -> bool:
-        if removal := self._removals.get(name):
+    def _write(self, key: bytes, payload: Bytes) -> bool:
+        """Write an entry. Returns False if it is already there, or there is no room for it."""
+        if removal := self._pending_removals.get(key):
             wait([removal], STALL_SECONDS)
-        directory, quota, added = self._writer, self._quota, 0
-        size = entry.file_size(len(payload))
+        quota = self._quota
+        file_bytes = entry.file_size(len(payload))
         with suppress(entry.Corrupt):  # It may be here already, though its load came too late.
-            if directory.read(name, size) is not None and directory.touch(name):
+            if self._writer.read(key, file_bytes) is not None and self._writer.touch(key):
                 return False
-        if quota and not quota.take(cost(size)):
+        reserved_bytes = cost(file_bytes)
+        if quota and not quota.reserve(reserved_bytes):
             with self._lock:
                 self.report.dropped += 1
             return False
+        added_bytes = 0
         try:
-            directory.write(name, payload)
-            added = cost(size)
+            self._writer.write(key, payload)
+            added_bytes = reserved_bytes
         finally:
             if quota:
-                quota.settle(cost(size), added)
+                quota.commit(reserved_bytes, added_bytes)
         with self._lock:
             self.report.written_bytes += len(payload)
         return True
 
     def _probe(self) -> None:
-        directory = self._directory(direct=self._writer.direct, tick=self._probes.tick)
-        name, writing = secrets.token_bytes(32), True
+        """Write, read and remove a random entry, and set the tier's state from the outcome."""
+        directory = self._open_directory(self._probe_pool, direct_io=self._writer.direct_io)
+        key = secrets.token_bytes(32)
+        is_write = True
         try:
             try:
-                directory.write(name, bytes(self._probe_bytes))
-                writing = False
-                directory.read(name, entry.file_size(self._probe_bytes))
+                directory.write(key, bytes(self._probe_bytes))
+                is_write = False
+                directory.read(key, entry.file_size(self._probe_bytes))
             finally:
                 with suppress(OSError):
-                    directory.remove(directory.path_of(name))
+                    directory.remove(directory.path_of(key))
         except entry.Corrupt:
-            self._enter("set aside", "it does not give back what was written")
+            self._set_state(OFFLINE, "it does not give back what was written")
         except OSError as error:
-            if error.errno == errno.EINVAL and directory.direct:
-                level = logging.WARNING if self._reader.direct else logging.DEBUG
+            if error.errno == errno.EINVAL and directory.direct_io:
+                level = logging.WARNING if self._reader.direct_io else logging.DEBUG
                 log.log(level, "%s has no direct I/O, so the page cache is used.", self.report.name)
-                self._reader.direct = self._writer.direct = False
+                self._reader.direct_io = False
+                self._writer.direct_io = False
                 self._probe()
             else:
-                self._fail(error, writing=writing)
+                self._trip(error, is_write=is_write)
         else:
-            self._enter("ok", "")
-        self._probe_at = time.monotonic() + self._pause
+            self._set_state("ok", "")
+        self._probe_at = time.monotonic() + self._probe_interval_seconds
 
-    def _fail(self, error: OSError, *, writing: bool) -> None:
-        refused = writing and error.errno in _REFUSALS
-        self._enter("read-only" if refused else "set aside", error.strerror or str(error))
+    def _trip(self, error: OSError, *, is_write: bool) -> None:
+        """Go read-only or offline, as the error suggests."""
+        can_read = is_write and error.errno in _READ_ONLY_ERRNOS
+        self._set_state("read-only" if can_read else OFFLINE, error.strerror or str(error))
 
-    def _enter(self, state: TierState, reason: str) -> None:
+    def _set_state(self, state: TierState, reason: str) -> None:
+        """Change state, log it, and abandon the I/O that was queued in the old one."""
         with self._lock:
-            before, now, path = self.report.state, time.monotonic(), self.report.name
-            if state == before:
+            previous = self.report.state
+            if state == previous:
                 return
-            if before == "ok":  # One that keeps failing soon after its return is tried less often.
-                relapse = now - self._changed_at < 2 * MOST_PROBE_SECONDS
-                self._pause = min(2 * self._pause, MOST_PROBE_SECONDS) if relapse else PROBE_SECONDS
-                self._probe_at = now + self._pause / 2
-            self.report.state, self._changed_at = state, now
-            self._errors = dict.fromkeys(self._errors, 0)
-            self._touched.clear()
-            self.report.dropped += self._writes.give_up()
-            if state == "set aside":
-                self._reads.give_up()
-                log.warning("The KV store in %s is set aside until it works: %s.", path, reason)
+            now = time.monotonic()
+            if previous == "ok":
+                self._schedule_first_probe(now)
+            self.report.state = state
+            self._state_changed_at = now
+            self._consecutive_errors = dict.fromkeys(self._consecutive_errors, 0)
+            self._next_touch_at.clear()
+            self.report.dropped += self._write_pool.abandon_all()
+            path = self.report.name
+            if state == OFFLINE:
+                self._read_pool.abandon_all()
+                log.warning("The KV store in %s is offline until it works: %s.", path, reason)
             elif state == "read-only":
-                log.warning("The KV store in %s is only read until it can write: %s.", path, reason)
-            elif before != "starting":
+                log.warning("The KV store in %s is read-only until it can write: %s.", path, reason)
+            elif previous != "starting":
                 log.info("The KV store in %s works again.", path)
-            if state == "ok" and self._capacity:
-                # A new one, since a thread that never returns may hold the last one's lock.
-                self._quota = Quota(self._writer, self._capacity)
-                self._change(self._quota.prepare, None)
+            if state == "ok" and self._capacity_bytes:
+                # A new Quota, since a thread that never returns may hold the last one's lock.
+                self._quota = Quota(self._writer, self._capacity_bytes)
+                self._submit_write(self._quota.prepare, None)
+
+    def _schedule_first_probe(self, now: float) -> None:
+        """Plan the first probe after a failure. A disk that fails again soon is tried later."""
+        if now - self._state_changed_at < 2 * MAX_PROBE_INTERVAL_SECONDS:
+            interval = min(2 * self._probe_interval_seconds, MAX_PROBE_INTERVAL_SECONDS)
+        else:
+            interval = MIN_PROBE_INTERVAL_SECONDS
+        self._probe_interval_seconds = interval
+        self._probe_at = now + interval / 2
+
+
+def _read_payload(directory: Directory, key: bytes, num_bytes: int) -> Bytes | None:
+    """Read a payload of `num_bytes`, or return None if it is missing. Raises CorruptEntry."""
+    payload = directory.read(key, entry.file_size(num_bytes))
+    if payload is not None and len(payload) != num_bytes:
+        raise entry.Corrupt("has the wrong length")
+    return payload

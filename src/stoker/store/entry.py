@@ -1,55 +1,62 @@
-"""The format of one file. docs/store.md describes it."""
+"""The file format of one entry: a header, the payload and padding. docs/store.md specifies it."""
 
 import ctypes
 import struct
 
 from blake3 import blake3
 
-from stoker.store.line import Bytes
+from stoker.intmath import round_up
+from stoker.store.bulk_channel import Bytes
 
 VERSION = 1
-PAGE = 4096  # Files are whole pages, as direct I/O needs.
+PAGE_BYTES = 4096  # Files are whole pages, as direct I/O needs.
 
 _MAGIC = b"STOKERKV"
-_SEAL = struct.Struct("<8sQ32s")  # Magic, version, and a checksum of all that follows.
-_LABEL = struct.Struct("<32sQ")  # Name, and the payload's length.
-_HEADER = _SEAL.size + _LABEL.size
+_PREAMBLE = struct.Struct("<8sQ32s")  # The magic, the version, and a checksum of all that follows.
+_METADATA = struct.Struct("<32sQ")  # The key, and the payload's length.
+_HEADER_BYTES = _PREAMBLE.size + _METADATA.size
 
 
 class Corrupt(Exception):
-    """Completes "The entry ..."."""
+    """An entry has failed a check. The message completes the sentence "The entry ..."."""
 
 
-def file_size(payload: int) -> int:
-    return -(-(_HEADER + payload) // PAGE) * PAGE
+def file_size(payload_bytes: int) -> int:
+    return round_up(_HEADER_BYTES + payload_bytes, PAGE_BYTES)
 
 
-def buffer(count: int) -> memoryview:
-    """Zeroed, and aligned for direct I/O. The heap reuses pages, where a mapping would fault."""
-    room = bytearray(count + PAGE)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % PAGE
-    return memoryview(room)[start : start + count]
+def aligned_buffer(num_bytes: int) -> memoryview:
+    """Allocate zeroed memory that is aligned for direct I/O.
+
+    It comes from the heap, which reuses pages, where each new mapping would cause page faults.
+    """
+    allocation = bytearray(num_bytes + PAGE_BYTES)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(allocation))
+    start = round_up(address, PAGE_BYTES) - address
+    return memoryview(allocation)[start : start + num_bytes]
 
 
-def encode(name: bytes, payload: Bytes) -> memoryview:
-    data = buffer(file_size(len(payload)))
-    _LABEL.pack_into(data, _SEAL.size, name, len(payload))
-    data[_HEADER : _HEADER + len(payload)] = payload
-    _SEAL.pack_into(data, 0, _MAGIC, VERSION, blake3(data[_SEAL.size :]).digest())
+def encode(key: bytes, payload: Bytes) -> memoryview:
+    """Build the content of an entry's file."""
+    data = aligned_buffer(file_size(len(payload)))
+    _METADATA.pack_into(data, _PREAMBLE.size, key, len(payload))
+    data[_HEADER_BYTES : _HEADER_BYTES + len(payload)] = payload
+    _PREAMBLE.pack_into(data, 0, _MAGIC, VERSION, blake3(data[_PREAMBLE.size :]).digest())
     return data
 
 
-def decode(name: bytes, data: memoryview) -> memoryview:
-    if len(data) < PAGE:
+def decode(key: bytes, data: memoryview) -> memoryview:
+    """Check the content of an entry's file, and return its payload. Raises CorruptEntry."""
+    if len(data) < PAGE_BYTES:
         raise Corrupt("is cut short")
-    magic, version, checksum = _SEAL.unpack_from(data)
-    stored_name, length = _LABEL.unpack_from(data, _SEAL.size)
+    magic, version, checksum = _PREAMBLE.unpack_from(data)
+    stored_key, payload_bytes = _METADATA.unpack_from(data, _PREAMBLE.size)
     if (magic, version) != (_MAGIC, VERSION):
         raise Corrupt("has a damaged header")
-    if len(data) != file_size(length):
+    if len(data) != file_size(payload_bytes):
         raise Corrupt("has the wrong length")
-    if blake3(data[_SEAL.size :]).digest() != checksum:
+    if blake3(data[_PREAMBLE.size :]).digest() != checksum:
         raise Corrupt("fails its checksum")
-    if stored_name != name:
+    if stored_key != key:
         raise Corrupt("belongs under another name")
-    return data[_HEADER : _HEADER + length]
+    return data[_HEADER_BYTES : _HEADER_BYTES + payload_bytes]

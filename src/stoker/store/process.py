@@ -1,7 +1,7 @@
-"""The only process that touches the store's disks.
+"""The KV store's process, the only one that touches the store's disks.
 
-One that is stuck in a file system may be unkillable, so it holds nothing but its channels: no
-port, no weights, and not even the log, whose reader would wait for it.
+A process that is stuck in a file system may be unkillable. So this one holds nothing but its
+channels: no port, no weights, and not even the log's pipe, whose reader would wait for it.
 """
 
 import logging
@@ -17,86 +17,106 @@ import msgspec
 from stoker import system
 from stoker.channel import Closed
 from stoker.child import Link
-from stoker.control import Note, OpenStore, Settled, Start, Wire
 from stoker.errors import UsageError
+from stoker.ipc.control_messages import Start, Wire
+from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured
 from stoker.pulse import Phase
-from stoker.store import ucm
 from stoker.store.session import Session
-from stoker.store.tiers import Tiers
+from stoker.store.settings import read
+from stoker.store.tiers import TieredStore
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
-FLUSH_SECONDS = 0.9  # At the exit. The supervisor waits little longer.
+FLUSH_SECONDS = 0.9  # For pending writes at exit. The supervisor waits only a little longer.
 
-_News = Note | Settled | BaseException
+# What other threads hand to the main thread, which alone talks to the supervisor.
+_Event = LogMessage | StoreConfigured | BaseException
 
 
-class _Forward(logging.Handler):
-    def __init__(self, news: SimpleQueue[_News]) -> None:
+class _ForwardingHandler(logging.Handler):
+    """Queues log records, to be sent to the supervisor."""
+
+    def __init__(self, events: SimpleQueue[_Event]) -> None:
         super().__init__()
-        self._news = news
+        self._events = events
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._news.put(Note(record.levelno, record.getMessage().encode(errors="replace").decode()))
+        text = record.getMessage().encode(errors="replace").decode()
+        self._events.put(LogMessage(record.levelno, text))
 
 
 def main(_: Start, link: Link) -> None:
+    """Open the store, serve the ranks until the supervisor disconnects, and then flush."""
     system.name_process("stoker-store")
     system.volunteer_for_oom_kill()
-    news = SimpleQueue[_News]()
-    logging.getLogger("stoker").handlers = [_Forward(news)]
-    threading.excepthook = lambda failure: news.put(failure.exc_value or SystemExit())
-    order = link.expect(OpenStore)
-    tiers = Tiers(order.so_far)
-    if order.settings.unread:
-        threading.Thread(target=_settle, args=(order.settings.unread, news), daemon=True).start()
+    events = SimpleQueue[_Event]()
+    logging.getLogger("stoker").handlers = [_ForwardingHandler(events)]
+    threading.excepthook = lambda failure: events.put(failure.exc_value or SystemExit())
+    command = link.expect(OpenStore)
+    store = TieredStore(command.previous_report)
+    if ucm_path := command.config.unread:
+        threading.Thread(target=_wait_for_ucm_file, args=(ucm_path, events), daemon=True).start()
     else:
-        tiers.open(order.settings, order.spare)
+        store.open(command.config, command.available_bytes)
     sessions: list[Session] = []
     with suppress(Closed):
-        _serve(link, tiers, order.spare, sessions, news)
-    deadline = time.monotonic() + FLUSH_SECONDS
-    _linger(lambda: any(session.open for session in sessions), deadline)
-    _linger(lambda: any(disk.writing for disk in tiers.disks), deadline)
-    for disk in tiers.disks:
-        disk.close()
-    _linger(lambda: any(disk.writing for disk in tiers.disks), deadline)
+        _serve(link, store, command.available_bytes, sessions, events)
+    _flush(store, sessions)
 
 
 def _serve(
-    link: Link, tiers: Tiers, spare: int, sessions: list[Session], news: SimpleQueue[_News]
+    link: Link,
+    store: TieredStore,
+    available_bytes: int,
+    sessions: list[Session],
+    events: SimpleQueue[_Event],
 ) -> None:
-    told = b""
+    """Add each new connection to `sessions`, check the disks, and report to the supervisor."""
+    last_report = b""
     while True:
         link.pulse.enter(Phase.SERVING)
         for message in link.control.pending():
             assert isinstance(message, Wire), message
-            connection = socket.socket(fileno=link.control.descriptor())
-            sessions[:] = [*(each for each in sessions if each.open), Session(connection, tiers)]
-        while not news.empty():
-            if isinstance(item := news.get(), BaseException):
-                raise item
-            link.control.send(item)
-            if isinstance(item, Settled):
-                tiers.open(item.settings, spare)
-        for disk in tiers.disks:
-            disk.watch()
-        if told != (told := msgspec.msgpack.encode(tiers.report)):
-            link.control.send(tiers.report)
+            sessions[:] = [session for session in sessions if session.is_open]
+            sessions.append(Session(socket.socket(fileno=link.control.descriptor()), store))
+        while not events.empty():
+            event = events.get()
+            if isinstance(event, BaseException):
+                raise event
+            link.control.send(event)
+            if isinstance(event, StoreConfigured):
+                store.open(event.config, available_bytes)
+        for disk in store.disks:
+            disk.check_health()
+        report = msgspec.msgpack.encode(store.report)
+        if report != last_report:
+            last_report = report
+            link.control.send(store.report)
         link.control.wait(TICK_SECONDS)
 
 
-def _settle(path: str, news: SimpleQueue[_News]) -> None:
+def _wait_for_ucm_file(path: str, events: SimpleQueue[_Event]) -> None:
+    """Read a UCM file that timed out at start-up, however long that takes."""
     try:
         notices: list[str] = []
-        news.put(Settled(ucm.read(path, notices, patient=True)))
+        events.put(StoreConfigured(read(path, notices, timeout_seconds=None)))
         for notice in notices:
             log.warning("%s", notice)
     except UsageError as error:
         log.error("Serving without the KV store: %s", error)
 
 
-def _linger(busy: Callable[[], bool], deadline: float) -> None:
-    while busy() and time.monotonic() < deadline:
-        time.sleep(0.005)
+def _flush(store: TieredStore, sessions: list[Session]) -> None:
+    """Write what the ranks have sent and release the quotas, within FLUSH_SECONDS."""
+    deadline = time.monotonic() + FLUSH_SECONDS
+
+    def wait_while(is_busy: Callable[[], bool]) -> None:
+        while is_busy() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    wait_while(lambda: any(session.is_open for session in sessions))
+    wait_while(lambda: any(disk.is_writing for disk in store.disks))
+    for disk in store.disks:
+        disk.close()
+    wait_while(lambda: any(disk.is_writing for disk in store.disks))

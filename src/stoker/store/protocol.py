@@ -1,52 +1,61 @@
-"""What ranks and the store say to each other. Nothing is owed an answer."""
+"""Messages between the ranks and the KV store. A rank never depends on getting an answer.
+
+A Fetch is answered by a Found, any number of Blocks, and a Done. Positions are in blocks.
+"""
 
 from blake3 import blake3
 from msgspec import Struct
 
-BATCH_BYTES = 4 << 20  # A message's payload, unless one unit is larger.
-BATCH_UNITS = 64
+MAX_BATCH_BYTES = 4 << 20  # Of one message's payload, unless a single block is larger.
+MAX_BATCH_BLOCKS = 64
 
 
 class Shelf(Struct, frozen=True):
-    """One rank's part of every unit of one pool, of one model."""
+    """The store keys for one rank's shard of the blocks of one KV cache group of one model."""
 
-    label: bytes
-    size: int
+    label: bytes  # A hash of the model, the KV cache group and the shard.
+    size: int  # Of this shard of a block.
 
-    def name(self, key: bytes) -> bytes:
-        return blake3(self.label + key).digest()
+    def name(self, block_hash: bytes) -> bytes:
+        """The key of the entry that holds this shard of a block. It also names the file."""
+        return blake3(self.label + block_hash).digest()
 
 
 class Need(Struct):
-    """What one pool needs for a hit."""
+    """The blocks that one KV cache group needs for a hit."""
 
     shelves: list[Shelf]
-    reach: int | None  # This many units before the hit's end. None: all from `start` on.
+    # Only this many blocks before the hit's end are needed. None means all from `start_block` on.
+    reach: int | None
     start: int = 0
 
 
 class Fetch(Struct, tag=True):
+    """Asks the store to look up the longest prefix of a sequence, and to send its blocks."""
+
     ticket: int
-    keys: list[bytes]  # Of a sequence's blocks, from its first.
-    ends: list[int]  # Where a hit may end, in blocks, rising.
-    needs: list[Need]  # By pool.
+    keys: list[bytes]  # Of the sequence's blocks, from its first.
+    ends: list[int]  # Where a hit may end, in ascending order.
+    needs: list[Need]  # One for each KV cache group.
 
 
 class Cancel(Struct, tag=True):
+    """Stops a Fetch, as its request was aborted or has stopped waiting."""
+
     ticket: int
     late: bool
 
 
 class Put(Struct, tag=True):
-    """The payload is a row for each key."""
+    """Saves one shard of some blocks. The payload has a row for each block hash."""
 
     shelf: Shelf
     keys: list[bytes]
-    unsent: int = 0  # Rows that were dropped since the last Put.
+    unsent: int = 0  # Rows that the rank has dropped since its last Put.
 
 
 class Used(Struct, tag=True):
-    """These units were hit, and so are worth keeping."""
+    """Marks blocks as recently used, after a hit in the worker's own prefix cache."""
 
     pool: int
     shelves: list[Shelf]
@@ -54,19 +63,23 @@ class Used(Struct, tag=True):
 
 
 class Forget(Struct, tag=True):
+    """Removes blocks that must not be reused, such as those of a request that gave NaN."""
+
     shelves: list[Shelf]
     keys: list[bytes]
 
 
 class Found(Struct, tag=True):
+    """The result of a Fetch's lookup."""
+
     ticket: int
-    end: int  # Of the hit that follows. 0: none.
-    shared: int  # How far the first pool alone reaches.
-    units: int
+    end: int  # 0 for a miss.
+    shared: int  # How far the full-attention group alone matches, which may be further.
+    units: int  # How many blocks follow, over all groups.
 
 
 class Units(Struct, tag=True):
-    """The payload is, shelf by shelf, a row for each key."""
+    """Some blocks of a Fetch. The payload has, for each namespace in turn, a row for each hash."""
 
     ticket: int
     pool: int
@@ -74,13 +87,13 @@ class Units(Struct, tag=True):
 
 
 class Done(Struct, tag=True):
-    """After the last of the units, or the first that could not be read."""
+    """Ends a Fetch, after its last block or the first that could not be read."""
 
     ticket: int
 
 
 class Lacking(Struct, tag=True):
-    """Of those that were used."""
+    """The blocks of a Touch that the store does not have, so that the rank can save them again."""
 
     pool: int
     keys: list[bytes]
@@ -90,5 +103,6 @@ ToStore = Fetch | Cancel | Put | Used | Forget
 FromStore = Found | Units | Done | Lacking
 
 
-def batch_units(unit_bytes: int) -> int:
-    return max(1, min(BATCH_UNITS, BATCH_BYTES // unit_bytes))
+def batch_units(block_bytes: int) -> int:
+    """How many blocks of this size go in one message."""
+    return max(1, min(MAX_BATCH_BLOCKS, MAX_BATCH_BYTES // block_bytes))

@@ -1,8 +1,8 @@
-"""Keeping a directory within its capacity, among writers that share nothing but the directory.
+"""Keeps a directory within its capacity, among writers that share nothing but the directory.
 
-Each counts the files now and then, and between counts follows every writer's ledger: a small file
-that only its owner writes, and in which it announces bytes before it adds them. Every doubt counts
-as space in use.
+Each writer scans the files now and then. Between scans it follows every writer's ledger: a small
+file that only its owner writes, and in which it claims bytes before it adds them. Wherever the
+usage is uncertain, the larger figure is taken.
 """
 
 import heapq
@@ -16,186 +16,227 @@ from contextlib import suppress
 
 import msgspec
 
-from stoker.store.directory import ABANDONED_SECONDS, BUCKETS, Directory, File
-from stoker.store.entry import PAGE
+from stoker.store.directory import ABANDONED_SECONDS, NUM_BUCKETS, Directory, File
+from stoker.store.entry import PAGE_BYTES
 
-LEAST_CAPACITY = 4 << 20
-CLAIMS = 64  # In a whole capacity.
-MOST_CLAIM = 256 << 20
-CLAIM_SECONDS = 60  # Well below ABANDONED_SECONDS, after which others take it for void.
-COUNT_SECONDS = 3600
-LEDGER_SECONDS = 86_400
-CANDIDATES = 100_000
+MIN_CAPACITY_BYTES = 4 << 20
+CLAIMS_PER_CAPACITY = 64  # A writer claims this fraction of the capacity at a time.
+MAX_CLAIM_BYTES = 256 << 20
+CLAIM_RENEWAL_SECONDS = 60  # Well below ABANDONED_SECONDS, after which others ignore the claim.
+SCAN_INTERVAL_SECONDS = 3600
+LEDGER_EXPIRY_SECONDS = 86_400
+MAX_EVICTION_CANDIDATES = 100_000
 
-_FOLDERS = (BUCKETS + 8) * PAGE
-_NAME_BYTES = 128  # What a file may add to its folder, which keeps it when the file goes.
-_LEDGER = re.compile(r"[0-9a-f]{32}\.(json|part)")
+_DIRECTORY_BYTES = (NUM_BUCKETS + 8) * PAGE_BYTES  # What the empty directories take.
+_NAME_BYTES = 128  # What a file may add to its directory, which keeps it when the file goes.
+_LEDGER_NAME = re.compile(r"[0-9a-f]{32}\.(json|part)")
 
 
 class Ledger(msgspec.Struct):
-    """Bytes, since the writer began."""
+    """One writer's running totals, in bytes. The encoded names are part of the stored format."""
 
-    claimed: int = 0  # It will have added no more before it says so here.
+    claimed: int = 0  # An upper bound on `added`, published before the writes.
     added: int = 0
-    doomed: int = 0  # Likewise, for removing.
+    # An upper bound on `removed`, published before the removals.
+    reserved_for_eviction: int = msgspec.field(default=0, name="doomed")
     removed: int = 0
 
 
-def cost(size: int) -> int:
-    return size + _NAME_BYTES
+def cost(file_bytes: int) -> int:
+    """The bytes that a file of this size counts against the capacity."""
+    return file_bytes + _NAME_BYTES
 
 
-def room_in(capacity: int) -> int:
-    """For entries."""
-    return max(0, capacity - _FOLDERS)
+def room_in(capacity_bytes: int) -> int:
+    """The part of a capacity that is left for entries, after the directories themselves."""
+    return max(0, capacity_bytes - _DIRECTORY_BYTES)
 
 
 class Quota:
-    def __init__(self, directory: Directory, capacity: int) -> None:
-        self.used: int | None = None
-        self._directory, self._room = directory, room_in(capacity)
-        self._step = min(self._room // CLAIMS, MOST_CLAIM)
-        self._folder = f"{directory.root}/writers"
+    """One writer's accounting for a directory. It evicts the least recently used to make room."""
+
+    def __init__(self, directory: Directory, capacity_bytes: int) -> None:
+        self.used_bytes: int | None = None  # None until the first scan.
+        self._directory = directory
+        self._usable_bytes = room_in(capacity_bytes)
+        self._claim_bytes = min(self._usable_bytes // CLAIMS_PER_CAPACITY, MAX_CLAIM_BYTES)
+        self._ledger_directory = f"{directory.root}/writers"
         self._lock = threading.Lock()
-        self._own, self._name = Ledger(), ""
-        self._writing = 0
-        self._claimed_at = self._counted_at = -float("inf")
-        self._counted = 0
-        self._ledgers: dict[str, Ledger] = {}
-        self._origins: dict[str, tuple[int, int]] = {}  # What the count includes of each ledger.
-        self._oldest: list[File] = []  # The oldest last.
+        self._own = Ledger()
+        self._own_name = ""
+        self._reserved_bytes = 0  # For the writes in progress.
+        self._claimed_at = -float("inf")
+        self._scanned_at = -float("inf")
+        self._scanned_bytes = 0
+        self._ledgers: dict[str, Ledger] = {}  # The other writers', by file name.
+        # For each ledger, the bytes added and removed that the last scan already includes.
+        self._baselines: dict[str, tuple[int, int]] = {}
+        self._eviction_candidates: list[File] = []  # The least recently used last.
 
     def prepare(self) -> None:
+        """Scan the directory now, so that the first write need not."""
         with self._lock:
-            self._count_if_due()
+            self._scan_if_due()
 
-    def take(self, count: int) -> bool:
-        """Room for a file that is about to be written. Follow it with `settle`."""
-        if count > self._room // 2:
+    def reserve(self, num_bytes: int) -> bool:
+        """Make room for a file that is about to be written. If this succeeds, call `commit`."""
+        if num_bytes > self._usable_bytes // 2:
             return False
         with self._lock:
-            wanted = self._own.added + self._writing + count
-            if wanted > self._own.claimed or time.monotonic() > self._claimed_at + CLAIM_SECONDS:
+            needed = self._own.added + self._reserved_bytes + num_bytes
+            is_stale = time.monotonic() > self._claimed_at + CLAIM_RENEWAL_SECONDS
+            if needed > self._own.claimed or is_stale:
                 self._claimed_at = -float("inf")
-                if not self._claim(count):
+                if not self._claim(num_bytes):
                     return False
                 self._claimed_at = time.monotonic()
-            self._writing += count
+            self._reserved_bytes += num_bytes
         return True
 
-    def settle(self, count: int, added: int) -> None:
+    def commit(self, reserved_bytes: int, added_bytes: int) -> None:
+        """End a reservation. `added_bytes` is 0 if the write failed."""
         with self._lock:
-            self._writing -= count
-            self._own.added += added
-            if self.used is not None:
-                self.used += added
+            self._reserved_bytes -= reserved_bytes
+            self._own.added += added_bytes
+            if self.used_bytes is not None:
+                self.used_bytes += added_bytes
 
     def close(self) -> None:
+        """Give the unused part of the claim back to the other writers."""
         with self._lock:
             if self._own.claimed:
-                self._own.claimed = self._own.added + self._writing
+                self._own.claimed = self._own.added + self._reserved_bytes
                 self._publish()
 
-    def _claim(self, count: int) -> bool:
-        fresh = self._count_if_due()
-        self._own.claimed = self._own.added + self._writing + max(count, self._step)
-        # First say it and then look, so that of two writers at least one sees the other.
+    def _claim(self, num_bytes: int) -> bool:
+        """Claim at least `num_bytes`, and evict until all claims fit. False if they cannot."""
+        has_scanned = self._scan_if_due()
+        extra_bytes = max(num_bytes, self._claim_bytes)
+        self._own.claimed = self._own.added + self._reserved_bytes + extra_bytes
+        # Publish before reading, so that of two writers at least one sees the other's claim.
         self._publish()
         self._read_ledgers()
-        while (excess := self._usage(claims=True) - self._room) > 0:
-            if not self._oldest and fresh:
-                return False
-            if not self._oldest:
-                self._count()
-                fresh = True
+        while (excess := self._estimate_usage(with_claims=True) - self._usable_bytes) > 0:
+            if not self._eviction_candidates:
+                if has_scanned:
+                    return False
+                self._scan()
+                has_scanned = True
             elif self._evict(excess):
                 self._read_ledgers()
-        self.used = self._usage(claims=False)
+        self.used_bytes = self._estimate_usage(with_claims=False)
         return True
 
-    def _usage(self, *, claims: bool) -> int:
-        total = self._counted
-        for name, ledger in (self._ledgers | {self._name: self._own}).items():
-            added, removed = self._origins.get(name, (0, 0))
-            total += max(0, (ledger.claimed if claims else ledger.added) - added)
+    def _estimate_usage(self, *, with_claims: bool) -> int:
+        """The last scan's total, plus the changes that the ledgers show since then."""
+        total = self._scanned_bytes
+        for name, ledger in (self._ledgers | {self._own_name: self._own}).items():
+            added, removed = self._baselines.get(name, (0, 0))
+            total += max(0, (ledger.claimed if with_claims else ledger.added) - added)
             total -= max(0, ledger.removed - removed)
         return total
 
-    def _evict(self, count: int) -> bool:
-        """True if some had gone already, and so another writer has made room."""
-        doomed: list[File] = []
-        while self._oldest and count > 0:
-            doomed.append(self._oldest.pop())
-            count -= doomed[-1].size
-        self._own.doomed = self._own.removed + sum(file.size for file in doomed)
+    def _evict(self, num_bytes: int) -> bool:
+        """Remove `num_bytes` of the least recently used entries.
+
+        Returns True if some were already gone, which means that another writer has made room.
+        """
+        victims: list[File] = []
+        victim_bytes = 0
+        while self._eviction_candidates and victim_bytes < num_bytes:
+            victims.append(self._eviction_candidates.pop())
+            victim_bytes += victims[-1].size
+        self._own.reserved_for_eviction = self._own.removed + victim_bytes
         self._publish()
-        gone = False
-        for file in doomed:
-            now = self._directory.look(file.path)
-            gone |= now is None
-            if now == file and self._directory.remove(file.path):  # Or it was used since.
+        was_any_gone = False
+        for file in victims:
+            current = self._directory.stat(file.path)
+            if current is None:
+                was_any_gone = True
+            # A file that differs has been used since the scan, and stays.
+            elif current == file and self._directory.remove(file.path):
                 self._own.removed += file.size
-        self._own.doomed = self._own.removed
+        self._own.reserved_for_eviction = self._own.removed
         self._publish()
-        return gone
+        return was_any_gone
 
-    def _count_if_due(self) -> bool:
-        if due := time.monotonic() > self._counted_at + COUNT_SECONDS:
-            self._count()
-        return due
+    def _scan_if_due(self) -> bool:
+        """Scan if the last scan is too old, and return whether it was."""
+        is_due = time.monotonic() > self._scanned_at + SCAN_INTERVAL_SECONDS
+        if is_due:
+            self._scan()
+        return is_due
 
-    def _count(self) -> None:
+    def _scan(self) -> None:
+        """Add up the files, choose eviction candidates, and note each ledger's baseline.
+
+        Additions are read before the scan and removals after it, so a race can only overcount.
+        """
         # A ledger that others have deleted as stale would look to them like a vast new claim.
-        if not (self._name and self._directory.look(f"{self._folder}/{self._name}")):
-            self._own, self._name = Ledger(), f"{secrets.token_hex(16)}.json"
+        if not (self._own_name and self._directory.stat(self._own_path)):
+            self._own = Ledger()
+            self._own_name = f"{secrets.token_hex(16)}.json"
         self._ledgers = {}
-        silent = self._read_ledgers()
-        before = {n: e.claimed if n in silent else e.added for n, e in self._ledgers.items()}
-        folders = (each.stat().st_blocks * 512 for each in self._directory.buckets())
-        self._counted = sum(max(0, count - PAGE) for count in folders)
-        oldest = heapq.nsmallest(CANDIDATES, self._files())
-        self._oldest = oldest[::-1]
+        lapsed = self._read_ledgers()
+        added_before = {
+            name: ledger.claimed if name in lapsed else ledger.added
+            for name, ledger in self._ledgers.items()
+        }
+        bucket_sizes = (each.stat().st_blocks * 512 for each in self._directory.list_buckets())
+        self._scanned_bytes = sum(max(0, size - PAGE_BYTES) for size in bucket_sizes)
+        oldest = heapq.nsmallest(MAX_EVICTION_CANDIDATES, self._scan_entries())
+        self._eviction_candidates = oldest[::-1]
         self._read_ledgers()
-        self._origins = {n: (before.get(n, 0), e.doomed) for n, e in self._ledgers.items()}
-        self._origins[self._name] = self._own.added, self._own.removed
-        self._counted_at, self.used = time.monotonic(), self._usage(claims=False)
+        self._baselines = {
+            name: (added_before.get(name, 0), ledger.reserved_for_eviction)
+            for name, ledger in self._ledgers.items()
+        }
+        self._baselines[self._own_name] = self._own.added, self._own.removed
+        self._scanned_at = time.monotonic()
+        self.used_bytes = self._estimate_usage(with_claims=False)
 
-    def _files(self) -> Iterator[File]:
+    def _scan_entries(self) -> Iterator[File]:
+        """Yield every entry. Also remove abandoned files, and count the rest as scanned."""
         for file in self._directory.scan():
-            if not (file.abandoned and self._discard(file.path)):
-                self._counted += file.size
-                if file.name:
-                    yield file
+            if file.abandoned and self._try_remove(file.path):
+                continue
+            self._scanned_bytes += file.size
+            if file.name:
+                yield file
 
     def _read_ledgers(self) -> set[str]:
-        """Returns those whose claims have lapsed."""
-        silent = set()
-        for found in self._directory.listing(self._folder):
-            file = self._directory.look(found.path) if _LEDGER.fullmatch(found.name) else None
-            if file is None or found.name == self._name:
+        """Read the other writers' ledgers, and return the names of those whose claims lapsed."""
+        lapsed = set()
+        for found in self._directory.list_directory(self._ledger_directory):
+            file = self._directory.stat(found.path) if _LEDGER_NAME.fullmatch(found.name) else None
+            if file is None or found.name == self._own_name:
                 continue
-            age = time.time() - file.used
-            if age > LEDGER_SECONDS:
-                self._discard(file.path)
+            age_seconds = time.time() - file.used
+            if age_seconds > LEDGER_EXPIRY_SECONDS:
+                self._try_remove(file.path)
             elif found.name.endswith(".json"):
                 with suppress(OSError, msgspec.MsgspecError):
-                    self._ledgers[found.name] = _read(file.path)
-            if age > ABANDONED_SECONDS:
-                silent.add(found.name)
-        return silent
+                    self._ledgers[found.name] = _read_ledger(file.path)
+            if age_seconds > ABANDONED_SECONDS:
+                lapsed.add(found.name)
+        return lapsed
+
+    @property
+    def _own_path(self) -> str:
+        return f"{self._ledger_directory}/{self._own_name}"
 
     def _publish(self) -> None:
-        self._directory.replace(f"{self._folder}/{self._name}", msgspec.json.encode(self._own))
+        self._directory.write_atomically(self._own_path, msgspec.json.encode(self._own))
 
-    def _discard(self, path: str) -> bool:
+    def _try_remove(self, path: str) -> bool:
         with suppress(OSError):  # The disk may be read-only.
             return self._directory.remove(path)
         return False
 
 
-def _read(path: str) -> Ledger:
-    descriptor = os.open(path, os.O_RDONLY)
+def _read_ledger(path: str) -> Ledger:
+    fd = os.open(path, os.O_RDONLY)
     try:
-        return msgspec.json.decode(os.read(descriptor, PAGE), type=Ledger)
+        return msgspec.json.decode(os.read(fd, PAGE_BYTES), type=Ledger)
     finally:
-        os.close(descriptor)
+        os.close(fd)

@@ -1,19 +1,20 @@
-"""Serving one rank. None of these threads touches storage, so all of them can be ended."""
+"""The KV store's side of one rank's connection: lookups, loads and saves."""
 
 import socket
 import threading
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from queue import Full, Queue
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from stoker.channel import Closed
-from stoker.store.line import Bytes, Line
-from stoker.store.lookup import blocks_for, longest_hit
+from stoker.store.bulk_channel import BulkChannel, Bytes
 from stoker.store.protocol import (
     Cancel,
     Done,
@@ -21,152 +22,222 @@ from stoker.store.protocol import (
     Forget,
     Found,
     Lacking,
+    Need,
     Put,
     ToStore,
     Units,
     Used,
     batch_units,
 )
-from stoker.store.tiers import Tiers
+from stoker.store.tiers import TieredStore
 
 T = TypeVar("T")
 
-LOADS = 4  # At once, which bounds the memory that they take. Look-ups are not limited.
-BATCHES_AHEAD = 3
-GLANCE_SECONDS = 0.1
-_UPKEEP = 256  # Messages.
+MAX_CONCURRENT_LOADS = 4  # Bounds the memory that loads take. Lookups are not limited.
+READ_AHEAD_BATCHES = 3
+CANCEL_POLL_SECONDS = 0.1
+_MAX_QUEUED_TOUCHES = 256  # Messages.
 
 
-class _Unwanted(Exception):
-    pass
+class _Cancelled(Exception):
+    """Ends a thread whose fetch has been cancelled, or whose connection has closed."""
+
+
+class _Batch(NamedTuple):
+    """A message to send, and the reads for its payload: for each block, one in each namespace."""
+
+    message: Units
+    reads: list[list[Future[Bytes | None]]]
 
 
 class Session:
-    def __init__(self, connection: socket.socket, tiers: Tiers) -> None:
-        self.open = True
-        self._line, self._tiers = Line[ToStore](connection, ToStore), tiers
-        self._wanted: set[int] = set()
-        self._turns = threading.Semaphore(LOADS)
-        self._used: Queue[Used | None] = Queue(_UPKEEP)
-        _start(self._listen)
-        _start(self._keep_up)
+    """Serves one rank. Its threads wait only on futures, never on storage, so all can be ended."""
 
-    def _listen(self) -> None:
+    def __init__(self, connection: socket.socket, store: TieredStore) -> None:
+        self.is_open = True
+        self._channel = BulkChannel[ToStore](connection, ToStore)
+        self._store = store
+        self._active_fetch_ids: set[int] = set()
+        self._load_slots = threading.Semaphore(MAX_CONCURRENT_LOADS)
+        self._touches: Queue[Used | None] = Queue(_MAX_QUEUED_TOUCHES)
+        _start_thread(self._receive_loop)
+        _start_thread(self._touch_loop)
+
+    def _receive_loop(self) -> None:
         try:
             while True:
-                self._take(*self._line.receive())
+                self._handle_message(*self._channel.receive())
         finally:
-            self.open = False
-            self._wanted.clear()
-            self._line.hang_up()
+            self.is_open = False
+            self._active_fetch_ids.clear()
+            self._channel.shutdown()
             with suppress(Full):
-                self._used.put_nowait(None)
+                self._touches.put_nowait(None)
 
-    def _take(self, message: ToStore, payload: memoryview) -> None:
-        tiers = self._tiers
+    def _handle_message(self, message: ToStore, payload: memoryview) -> None:
+        store = self._store
         match message:
-            case Put(shelf, keys, unsent):
-                tiers.report.unsent += unsent
-                for row, key in enumerate(keys):
-                    tiers.write(shelf.name(key), payload[row * shelf.size :][: shelf.size])
-            case Fetch(ticket):
-                self._wanted.add(ticket)
-                _start(partial(self._fetch, message))
-            case Cancel(ticket, late):
-                self._wanted.discard(ticket)
-                tiers.report.late += late
+            case Put(namespace, block_hashes, num_unsent):
+                store.report.unsent += num_unsent
+                row_bytes = namespace.size
+                for index, block_hash in enumerate(block_hashes):
+                    row = payload[index * row_bytes : (index + 1) * row_bytes]
+                    store.write(namespace.name(block_hash), row)
+            case Fetch(fetch_id):
+                self._active_fetch_ids.add(fetch_id)
+                _start_thread(partial(self._fetch, message))
+            case Cancel(fetch_id, timed_out):
+                self._active_fetch_ids.discard(fetch_id)
+                if timed_out:
+                    store.report.late += 1
             case Used():
                 with suppress(Full):
-                    self._used.put_nowait(message)
-            case Forget(shelves, keys):
-                for name in (shelf.name(key) for shelf in shelves for key in keys):
-                    tiers.remove(name)
+                    self._touches.put_nowait(message)
+            case Forget(namespaces, block_hashes):
+                for namespace in namespaces:
+                    for block_hash in block_hashes:
+                        store.remove(namespace.name(block_hash))
 
     def _fetch(self, fetch: Fetch) -> None:
-        ticket, began, report = fetch.ticket, time.monotonic(), self._tiers.report
-        wanted = partial(self._wanted.__contains__, ticket)
-        end, shared = longest_hit(fetch, lambda name: _await(self._tiers.has(name), wanted))
-        report.lookups.observe(time.monotonic() - began)
-        units = sum(len(blocks_for(need, end)) for need in fetch.needs)
-        self._line.send(Found(ticket, end, shared, units))
-        if units:
-            while not self._turns.acquire(timeout=GLANCE_SECONDS):
-                _check(wanted)
+        """Answer a Fetch: look up the longest hit, and then send its blocks."""
+        started_at = time.monotonic()
+        report = self._store.report
+
+        def is_active() -> bool:
+            return fetch.ticket in self._active_fetch_ids
+
+        hit_end, shared_end = find_longest_hit(
+            fetch, lambda key: _wait_for(self._store.has(key), is_active)
+        )
+        report.lookups.observe(time.monotonic() - started_at)
+        num_blocks = sum(len(_needed_blocks(query, hit_end)) for query in fetch.needs)
+        self._channel.send(Found(fetch.ticket, hit_end, shared_end, num_blocks))
+        if num_blocks:
+            while not self._load_slots.acquire(timeout=CANCEL_POLL_SECONDS):
+                if not is_active():
+                    raise _Cancelled
             try:
-                self._load(fetch, end, wanted)
+                self._load(fetch, hit_end, is_active)
             finally:
-                self._turns.release()
-            report.loads.observe(time.monotonic() - began)
-        self._wanted.discard(ticket)
-        self._line.send(Done(ticket))
+                self._load_slots.release()
+            report.loads.observe(time.monotonic() - started_at)
+        self._active_fetch_ids.discard(fetch.ticket)
+        self._channel.send(Done(fetch.ticket))
 
-    def _load(self, fetch: Fetch, end: int, wanted: Callable[[], bool]) -> None:
-        batches = self._batches(fetch, end)
-        ahead = deque(batch for _, batch in zip(range(BATCHES_AHEAD), batches, strict=False))
+    def _load(self, fetch: Fetch, hit_end: int, is_active: Callable[[], bool]) -> None:
+        """Send the blocks of a hit, up to the first of which a shard cannot be read."""
+        batches = self._start_batches(fetch, hit_end)
+        started = deque(islice(batches, READ_AHEAD_BATCHES))
         try:
-            while ahead:
-                units, reads = ahead[0]
-                whole: list[list[Bytes]] = []
-                for parts in reads:
-                    rows = [row for part in parts if (row := _await(part, wanted)) is not None]
-                    if len(rows) < len(parts):
+            while started:
+                batch = started[0]
+                blocks: list[list[Bytes]] = []
+                for reads in batch.reads:
+                    results = [_wait_for(read, is_active) for read in reads]
+                    shards = [shard for shard in results if shard is not None]
+                    if len(shards) < len(reads):
                         break
-                    whole.append(rows)
-                if whole:
-                    units.keys = units.keys[: len(whole)]
-                    payload = [row for shelf in zip(*whole, strict=True) for row in shelf]
-                    self._line.send(units, [b"".join(payload)])
-                if len(whole) < len(reads):
+                    blocks.append(shards)
+                if blocks:
+                    batch.message.keys = batch.message.keys[: len(blocks)]
+                    by_namespace = zip(*blocks, strict=True)
+                    payload = b"".join([row for rows in by_namespace for row in rows])
+                    self._channel.send(batch.message, [payload])
+                if len(blocks) < len(batch.reads):
                     return
-                ahead.popleft()
-                ahead.extend(filter(None, [next(batches, None)]))
+                started.popleft()
+                started.extend(islice(batches, 1))
         finally:
-            for part in (part for _, reads in ahead for parts in reads for part in parts):
-                part.cancel()
+            for batch in started:
+                for reads in batch.reads:
+                    for read in reads:
+                        read.cancel()
 
-    def _batches(
-        self, fetch: Fetch, end: int
-    ) -> Iterator[tuple[Units, list[list[Future[Bytes | None]]]]]:
-        """Taking one starts its reads: for each unit, one from each shelf."""
-        for pool, need in enumerate(fetch.needs):
-            blocks = blocks_for(need, end)
-            step = batch_units(sum(shelf.size for shelf in need.shelves))
-            for first in blocks[::step]:
-                keys = fetch.keys[first : min(first + step, end)]
-                reads = [[self._tiers.read(s.name(k), s.size) for s in need.shelves] for k in keys]
-                yield Units(fetch.ticket, pool, keys), reads
+    def _start_batches(self, fetch: Fetch, hit_end: int) -> Iterator[_Batch]:
+        """Split a hit into batches. A batch's reads start when it is taken from the iterator."""
+        for group_index, query in enumerate(fetch.needs):
+            batch_size = batch_units(sum(namespace.size for namespace in query.shelves))
+            for first in _needed_blocks(query, hit_end)[::batch_size]:
+                block_hashes = fetch.keys[first : min(first + batch_size, hit_end)]
+                reads = [
+                    [self._store.read(each.name(block_hash), each.size) for each in query.shelves]
+                    for block_hash in block_hashes
+                ]
+                yield _Batch(Units(fetch.ticket, group_index, block_hashes), reads)
 
-    def _keep_up(self) -> None:
-        while self.open and (used := self._used.get()):
-            # Last first, so that a prefix outlives what follows it.
-            touches = {
-                key: [self._tiers.touch(shelf.name(key)) for shelf in used.shelves]
-                for key in reversed(used.keys)
+    def _touch_loop(self) -> None:
+        """Apply each Touch, and tell the rank which of its blocks are missing."""
+        while self.is_open and (touch := self._touches.get()):
+            # The last block goes first, so that a prefix is evicted after what follows it.
+            results = {
+                block_hash: [self._store.touch(each.name(block_hash)) for each in touch.shelves]
+                for block_hash in reversed(touch.keys)
             }
-            lacking = [
-                key
-                for key in used.keys
-                if not all(_await(touch, lambda: self.open) for touch in touches[key])
+            missing = [
+                block_hash
+                for block_hash in touch.keys
+                if not all(_wait_for(each, lambda: self.is_open) for each in results[block_hash])
             ]
-            if lacking:
-                self._line.send(Lacking(used.pool, lacking))
+            if missing:
+                self._channel.send(Lacking(touch.pool, missing))
 
 
-def _check(wanted: Callable[[], bool]) -> None:
-    if not wanted():
-        raise _Unwanted
+def find_longest_hit(fetch: Fetch, has: Callable[[bytes], bool]) -> tuple[int, int]:
+    """Return the `hit_end` and `shared_end` of a Found, with few calls to `has`.
+
+    It checks only the first namespace, and only the edges of runs. The load finds any holes.
+    """
+
+    def has_block(query: Need, block: int) -> bool:
+        return has(query.shelves[0].name(fetch.keys[block]))
+
+    def find_first_missing(query: Need, stop: int) -> int:
+        # All or nothing are the usual cases, so they are tried before a binary search.
+        if query.start >= stop or not has_block(query, query.start):
+            return min(query.start, stop)
+        if has_block(query, stop - 1):
+            return stop
+        return bisect_left(
+            range(stop), True, query.start + 1, key=lambda block: not has_block(query, block)
+        )
+
+    def has_window(query: Need, end: int) -> bool:
+        window = _needed_blocks(query, end)
+        return has_block(query, end - 1) and (len(window) == 1 or has_block(query, window.start))
+
+    limit = fetch.ends[-1]
+    shared_end = 0
+    for query in fetch.needs:
+        if query.reach is None:
+            limit = find_first_missing(query, limit)
+            shared_end = limit
+    windowed = [query for query in fetch.needs if query.reach]
+    for end in reversed(fetch.ends):
+        if end <= limit and all(has_window(query, end) for query in windowed):
+            return end, shared_end
+    return 0, shared_end
 
 
-def _await(future: Future[T], wanted: Callable[[], bool]) -> T:
-    while True:
-        _check(wanted)
+def _needed_blocks(query: Need, hit_end: int) -> range:
+    """The blocks that a KV cache group must load for a hit that ends at `hit_end`."""
+    if query.reach is None:
+        return range(query.start, hit_end)
+    return range(max(0, hit_end - query.reach), hit_end)
+
+
+def _wait_for(future: Future[T], is_active: Callable[[], bool]) -> T:
+    """Return the future's result, or raise _Cancelled once `is_active` is false."""
+    while is_active():
         with suppress(TimeoutError):
-            return future.result(GLANCE_SECONDS)
+            return future.result(CANCEL_POLL_SECONDS)
+    raise _Cancelled
 
 
-def _start(work: Callable[[], None]) -> None:
+def _start_thread(work: Callable[[], None]) -> None:
+    """Run `work` on a thread that ends quietly on a cancellation or a closed connection."""
+
     def run() -> None:
-        with suppress(Closed, _Unwanted):
+        with suppress(Closed, _Cancelled):
             work()
 
     threading.Thread(target=run, daemon=True).start()

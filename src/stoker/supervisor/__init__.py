@@ -1,1 +1,1 @@
-"""Starting, watching and stopping the server's processes."""
+"""The supervisor, which starts, monitors, replaces and stops the server's other processes."""

@@ -1,7 +1,7 @@
-"""A start that stops before any weight is read.
+"""`stoker check`: a dry run of start-up, which stops before any weight is read.
 
-It has no checks of its own. It runs a real front and real weight holders, so whatever would make
-them refuse under `stoker serve` does so here, in the same words.
+It has no checks of its own. It runs a real API server and real weight holders, so whatever would
+make them fail under `stoker serve` does so here, with the same message.
 """
 
 from contextlib import ExitStack
@@ -13,125 +13,133 @@ from stoker import system
 from stoker.checkpoint.dtype import dtype_needs_weights
 from stoker.checkpoint.source import find_config_only, find_model, has_tokenizer, needs_download
 from stoker.config import Config
-from stoker.control import Checked, Load, Loaded, Planned, Start
 from stoker.errors import StokerError
-from stoker.messages import MemoryPlan
+from stoker.ipc.control_messages import Checked, Load, Loaded, Planned, Start
+from stoker.ipc.model_info import MemoryPlan
+from stoker.supervisor.executor import LocalExecutor
+from stoker.supervisor.failure import Reporter
 from stoker.supervisor.listener import listen
 from stoker.supervisor.preflight import find_files, refusal
-from stoker.supervisor.processes import Process, Watched
-from stoker.supervisor.report import Reporter
-from stoker.supervisor.sites import ThisMachine
-from stoker.supervisor.watch import Died, Watch
+from stoker.supervisor.processes import Process, ProcessFailed, ProcessMonitor, Watched
 
-_ELSEWHERE = "the plan is for another machine"
+_OTHER_MACHINE = "the plan is for another machine"
 
 
 def check(config: Config) -> tuple[MemoryPlan, dict[str, str]]:
-    """The plan, and for each check "ok" or why it was left out. A check that fails raises."""
+    """Return the memory plan, and "ok" or the reason for skipping each check. A failure raises."""
     system.allow_many_files()
     with ExitStack() as stack:
         return _Check(config, stack).run()
 
 
 class _Check:
+    """One run of the checks. `stack` kills the processes that it starts."""
+
     def __init__(self, config: Config, stack: ExitStack) -> None:
-        self._config, self._stack = config, stack
-        self._sites = ThisMachine(config.parallel)
-        self._watch = Watch(config.stall_seconds, on_signal=lambda _: None)  # Signals keep theirs.
+        self._config = config
+        self._stack = stack
+        self._executor = LocalExecutor(config.parallel)
+        # It never catches signals, so they keep their usual handlers.
+        self._monitor = ProcessMonitor(config.stall_seconds, on_signal=lambda _: None)
         names = "flags", "port", "config", "tokenizer and template", "tensors", "memory"
         self._results = dict.fromkeys(names, "ok")
 
     def run(self) -> tuple[MemoryPlan, dict[str, str]]:
-        # First, so that their imports overlap the search for the model's files.
-        front = Process.spawn("front")
-        self._stack.callback(front.kill)
-        leader, post = self._sites.holder(0)
-        self._stack.callback(leader.kill)
+        # These start first, so that their imports overlap the search for the model's files.
+        api_server = Process.spawn("API server")
+        self._stack.callback(api_server.kill)
+        first_holder, placement = self._executor.start_holder(0)
+        self._stack.callback(first_holder.kill)
         self._check_port()
         other_ranks = self._ranks_to_start()[1:]
-        start, absent = self._find_files()
+        startup, absent = self._find_files()
         try:
-            front.send(start)
-            leader.send(structs.replace(start, post=post))
-            self._watch.expect(front, Checked, [leader])
-            plan = self._watch.expect(leader, Planned).plan
+            api_server.send(startup)
+            first_holder.send(structs.replace(startup, post=placement))
+            self._monitor.expect(api_server, Checked, [first_holder])
+            plan = self._monitor.expect(first_holder, Planned).plan
             # Only now is it known that this machine has the memory for their processes.
-            others = [self._start_holder(rank, start) for rank in other_ranks]
+            others = [self._start_holder(rank, startup) for rank in other_ranks]
             for holder in others:
-                self._watch.expect(holder, Planned)
-            self._check_tensors(start, absent, [leader, *others], plan)
-        except Died as died:
-            raise self._explain(died) from None
+                self._monitor.expect(holder, Planned)
+            self._check_tensors(startup, absent, [first_holder, *others], plan)
+        except ProcessFailed as failed:
+            raise self._to_error(failed) from None
         return plan, self._results
 
-    def _leave_out(self, name: str, reason: str) -> None:
+    def _skip(self, name: str, reason: str) -> None:
         self._results[name] = f"not checked: {reason}"
 
     def _check_port(self) -> None:
         if self._config.device.memory:
-            self._leave_out("port", _ELSEWHERE)
+            self._skip("port", _OTHER_MACHINE)
         else:
             with listen(self._config.http):
                 pass
 
     def _ranks_to_start(self) -> range:
-        """Each has its own cores and device, which can be checked only on its own machine."""
-        layout = self._config.parallel
+        """The ranks to check here. A rank's cores and device can be checked only on its machine."""
+        parallel_config = self._config.parallel
         if self._config.device.memory:
-            if layout.backend == "ray":
-                self._leave_out("cluster", _ELSEWHERE)
+            if parallel_config.backend == "ray":
+                self._skip("cluster", _OTHER_MACHINE)
             return range(1)
-        if layout.backend == "ray":
-            from stoker.supervisor.cluster.actors import connect, disconnect
+        if parallel_config.backend == "ray":
+            from stoker.supervisor.ray.actors import connect_to_cluster, disconnect_from_cluster
 
-            connect()
-            disconnect()
+            connect_to_cluster()
+            disconnect_from_cluster()
             self._results["cluster"] = "ok"
-            self._leave_out("nodes", "no actor is started, and the plan is for this machine")
+            self._skip("nodes", "no actor is started, and the plan is for this machine")
             return range(1)
-        return range(layout.ranks)
+        return range(parallel_config.ranks)
 
     def _find_files(self) -> tuple[Start, list[int]]:
-        """Also gives the indices of the models whose weights are not here. None are downloaded."""
-        config, folders, absent = self._config, list[Path](), list[int]()
+        """Return the StartupInfo, and the indices of the models whose weights are not on disk.
+
+        No weights are downloaded.
+        """
+        config = self._config
+        model_dirs: list[Path] = []
+        absent: list[int] = []
         config_only = [find_config_only(model) for model in config.models]
         for index, model in enumerate(config.models):
             is_absent = bool(config_only[index]) or needs_download(model)
-            folders.append(config_only[index] or find_model(model, weights=not is_absent))
+            model_dirs.append(config_only[index] or find_model(model, weights=not is_absent))
             if is_absent:
                 absent.append(index)
-                if dtype_needs_weights(model, folders[index]):
-                    self._leave_out("dtype", "only the weights tell it, and the plan has guessed")
-        start = find_files(config, folders)
+                if dtype_needs_weights(model, model_dirs[index]):
+                    self._skip("dtype", "only the weights give it, so the plan assumes one")
+        startup = find_files(config, model_dirs)
         if config.model.skip_tokenizer:
-            self._leave_out("tokenizer and template", "--skip-tokenizer-init uses neither")
-        elif config_only[0] and not (config.model.tokenizer or has_tokenizer(folders[0])):
-            start.tokenizer_folder = None
-            self._leave_out("tokenizer and template", "there is no tokenizer, and serve needs one")
-        return start, absent
+            self._skip("tokenizer and template", "--skip-tokenizer-init uses neither")
+        elif config_only[0] and not (config.model.tokenizer or has_tokenizer(model_dirs[0])):
+            startup.tokenizer_folder = None
+            self._skip("tokenizer and template", "there is no tokenizer, and serve needs one")
+        return startup, absent
 
-    def _start_holder(self, rank: int, start: Start) -> Watched:
-        holder, post = self._sites.holder(rank)
+    def _start_holder(self, rank: int, startup: Start) -> Watched:
+        holder, placement = self._executor.start_holder(rank)
         self._stack.callback(holder.kill)
-        holder.send(structs.replace(start, post=post))
+        holder.send(structs.replace(startup, post=placement))
         return holder
 
     def _check_tensors(
-        self, start: Start, absent: list[int], holders: list[Watched], plan: MemoryPlan
+        self, startup: Start, absent: list[int], holders: list[Watched], plan: MemoryPlan
     ) -> None:
         models = self._config.models
         if self._config.model.dummy_weights:
-            self._leave_out("tensors", "--load-format dummy reads none")
+            self._skip("tensors", "--load-format dummy reads none")
         elif absent:
             whose = f" of {models[absent[0]].name}" if len(absent) < len(models) else ""
-            self._leave_out("tensors", f"the weights{whose} are not here")
+            self._skip("tensors", f"the weights{whose} are not here")
         for holder in holders:
-            holder.send(Load(start.folders, only_check=True, absent=absent, plan=plan))
+            holder.send(Load(startup.folders, only_check=True, absent=absent, plan=plan))
         for holder in holders:
-            self._watch.expect(holder, Loaded)
+            self._monitor.expect(holder, Loaded)
 
-    def _explain(self, died: Died) -> StokerError:
-        if error := refusal(died.process):
+    def _to_error(self, failed: ProcessFailed) -> StokerError:
+        if error := refusal(failed.process):
             return error
-        failure = self._sites.examine(died.process, died.hung, None)
+        failure = self._executor.inspect_failure(failed.process, failed.is_hung, None)
         return StokerError(Reporter().report(failure, None, "the check failed"))

@@ -15,8 +15,9 @@ BACKLOG = 4096
 
 @contextmanager
 def listen(http: HttpConfig) -> Iterator[socket.socket]:
+    """Bind the TCP port or the Unix socket, or raise a StokerError that says what to change."""
     try:
-        listener = _unix(http.uds) if http.uds else _tcp(http.host, http.port)
+        listener = _listen_unix(http.uds) if http.uds else _listen_tcp(http.host, http.port)
     except (OSError, UnicodeError) as error:
         where = http.uds or f"{http.host}:{http.port}"
         flag = "--uds" if http.uds else "--port"
@@ -38,25 +39,28 @@ def listen(http: HttpConfig) -> Iterator[socket.socket]:
                 os.unlink(http.uds)
 
 
-def describe(listener: socket.socket, http: HttpConfig) -> str:
+def describe_address(listener: socket.socket, http: HttpConfig) -> str:
+    """The server's URL for the log, with a hint if only this machine can reach it."""
     if http.uds:
         return f"unix:{http.uds}"
     host, port = listener.getsockname()[:2]
-    url = f"{'https' if http.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    local = host == "::1" or host.startswith("127.")
-    return f"{url} (this machine only; --host 0.0.0.0 opens it to others)" if local else url
+    scheme = "https" if http.tls else "http"
+    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    if host == "::1" or host.startswith("127."):
+        return f"{url} (this machine only; --host 0.0.0.0 opens it to others)"
+    return url
 
 
-def _tcp(host: str, port: int) -> socket.socket:
+def _listen_tcp(host: str, port: int) -> socket.socket:
     found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
     # For a name with both kinds of address, IPv4 is the one that every client reaches.
     family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    both = address[0] == "::" and socket.has_dualstack_ipv6()
-    return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+    is_dual = address[0] == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=is_dual)
 
 
-def _unix(path: str) -> socket.socket:
-    # A killed server leaves its socket's file behind. One that refuses a connection is such.
+def _listen_unix(path: str) -> socket.socket:
+    # A socket file that refuses connections was left behind by a killed server, and is replaced.
     with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:

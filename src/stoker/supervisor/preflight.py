@@ -1,40 +1,41 @@
-"""The first steps of a start, which `stoker serve` and `stoker check` share."""
+"""The first steps of start-up, which `stoker serve` and `stoker check` share."""
 
 from pathlib import Path
 
 from stoker.checkpoint.checksums import front_checksums, model_checksums
 from stoker.checkpoint.source import find_model, find_tokenizer
 from stoker.config import Config
-from stoker.control import Start
 from stoker.errors import StokerError, UsageError
+from stoker.ipc.control_messages import Start
 from stoker.supervisor.processes import Watched
 
 
-def find_files(config: Config, folders: list[Path] | None = None) -> Start:
-    """All but the weights, which are worth downloading only once the rest has passed.
+def find_files(config: Config, model_dirs: list[Path] | None = None) -> Start:
+    """Find or download the config and tokenizer files, checksum them, and build the StartupInfo.
 
-    `folders` are those of `config.models`, if they have been found already.
+    The weights are left for later, as they are worth downloading only once every check has passed.
+    `model_dirs` are the directories of `config.models`, if they have been found already.
     """
     model = config.model
-    folders = folders or [find_model(each, weights=False) for each in config.models]
-    tokenizer = folders[0]
-    if (model.tokenizer or model.tokenizer_revision) and not model.skip_tokenizer:
+    model_dirs = model_dirs or [find_model(each, weights=False) for each in config.models]
+    tokenizer_dir: Path | None = model_dirs[0]
+    if model.skip_tokenizer:
+        tokenizer_dir = None
+    elif model.tokenizer or model.tokenizer_revision:
         revision = model.tokenizer_revision or (None if model.tokenizer else model.revision)
-        tokenizer = find_tokenizer(model.tokenizer or model.name, revision, model.hub)
+        tokenizer_dir = find_tokenizer(model.tokenizer or model.name, revision, model.hub)
     return Start(
         config,
-        list(map(str, folders)),
-        None if model.skip_tokenizer else str(tokenizer),
-        model_files=model_checksums(folders),
-        front_files=front_checksums(
-            config, folders[0], None if model.skip_tokenizer else tokenizer
-        ),
+        list(map(str, model_dirs)),
+        str(tokenizer_dir) if tokenizer_dir else None,
+        model_files=model_checksums(model_dirs),
+        front_files=front_checksums(config, model_dirs[0], tokenizer_dir),
     )
 
 
 def refusal(process: Watched) -> StokerError | None:
-    """The error with which a process declined to start, if it was no fault of its own."""
-    words = process.last_words
-    if words is None or words.traceback:
+    """The StokerError with which a process refused to start, or None if it crashed instead."""
+    error = process.fatal_error
+    if error is None or error.traceback:
         return None
-    return UsageError(words.text) if words.usage else StokerError(words.text)
+    return UsageError(error.text) if error.usage else StokerError(error.text)

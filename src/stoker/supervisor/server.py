@@ -1,4 +1,4 @@
-"""The process that the user starts. It owns the port, and keeps fronts and workers behind it."""
+"""The supervisor's main loop. It owns the port, and keeps API servers and workers running."""
 
 import itertools
 import logging
@@ -12,323 +12,406 @@ from typing import NoReturn
 
 from msgspec import structs
 
-from stoker import __version__, log_relay, system
+from stoker import __version__, log_relay, logs, system
 from stoker.checkpoint.dtype import dtype_needs_weights
 from stoker.checkpoint.source import find_model
+from stoker.child import Link
 from stoker.config import Config
-from stoker.control import FILES_CHANGED, Drain, Failure, Judged, Lost, Start
 from stoker.errors import StokerError
-from stoker.supervisor.crew import Crew
-from stoker.supervisor.failure import Examiner
-from stoker.supervisor.keeper import Keeper
-from stoker.supervisor.listener import describe, listen
+from stoker.ipc.control_messages import FILES_CHANGED, Drain, Judged, Lost, ProcessFailure, Start
+from stoker.supervisor.api_servers import ApiServerSlot, PendingFailure
+from stoker.supervisor.executor import Executor, LocalExecutor
+from stoker.supervisor.failure import Examiner, Reporter
+from stoker.supervisor.listener import describe_address, listen
 from stoker.supervisor.preflight import find_files, refusal
-from stoker.supervisor.processes import Process, Watched, reap_orphans
-from stoker.supervisor.report import Reporter
-from stoker.supervisor.seats import Case, Seat
-from stoker.supervisor.sites import Sites, ThisMachine
-from stoker.supervisor.watch import Died, Stop, Watch
+from stoker.supervisor.processes import (
+    Process,
+    ProcessFailed,
+    ProcessMonitor,
+    Shutdown,
+    Watched,
+    reap_orphans,
+)
+from stoker.supervisor.store_supervisor import StoreSupervisor
+from stoker.supervisor.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 
-# Restarts in a row that neither advance a stream nor narrow the suspects.
+# Restarts in a row that neither advance a request nor narrow the search for a poison request.
 RESTART_BUDGET = 5
-SETTLED_SECONDS = 60  # A process that served this long was not in a crash loop.
-REST_SECONDS = 30  # Between tries past the budget, while others of its kind still serve.
-GRACE_SECONDS = 3  # For the fronts to write their last replies.
+STABLE_SECONDS = 60  # A process that served this long was not in a crash loop.
+BACKOFF_SECONDS = 30  # Between restarts past the budget, while others of its kind still serve.
+DRAIN_GRACE_SECONDS = 3  # For the API servers to write their last replies.
 EXIT_SECONDS = 1
+
+# What fails and restarts as a whole.
+_Component = WorkerGroup | ApiServerSlot
 
 
 @dataclass
-class _Record:
-    """How a crew or a seat has fared."""
+class _RestartState:
+    """The recent failures of a worker group or an API server, and when it may next restart."""
 
     budget: int
     down_since: float | None = None
     up_since: float | None = None
-    fruitless: int = 0
-    rests_until: float = 0
+    num_futile_restarts: int = 0
+    restart_at: float = 0
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.num_futile_restarts > self.budget
 
 
 def serve(config: Config) -> int:
+    """Run `stoker serve` in this process, and return its exit status."""
     with listen(config.http) as listener:
         Supervisor(config, listener).run()
     return 0
 
 
+def main(startup: Start, link: Link) -> None:
+    """Run as the child of a program that embeds the engine, as one that holds an `LLM` does.
+
+    That program takes the place of the API server, and handles signals itself. Only the config of
+    `startup` is filled in, and the message carries the fd of the channel to the program.
+    """
+    system.name_process("stoker-super")
+    program = Process("API server", socket.socket(fileno=link.control.descriptor()))
+    with logs.relayed():
+        logs.configure(startup.config.log)
+        Supervisor(startup.config, program).run()
+
+
 class Supervisor:
-    def __init__(self, config: Config, way_in: socket.socket | Process) -> None:
-        """Requests come through a listener, for fronts of our own, or from a host program."""
+    """Starts the API servers, the worker groups and the KV store, and replaces those that fail."""
+
+    def __init__(self, config: Config, request_source: socket.socket | Process) -> None:
+        """`request_source` is a listening socket for the API servers, or an embedding program."""
         self._config = config
-        self._listener = way_in if isinstance(way_in, socket.socket) else None
-        self._watch = Watch(config.stall_seconds, self._on_signal)
-        self._reporter, self._examiner = Reporter(), Examiner()
-        self._sites = _open_sites(config)
-        self._crews = Crew.all(config.parallel, self._sites)
-        self._keeper = Keeper(config, config.store, self._sites) if config.store else None
-        self._seats = [Seat(number) for number in range(config.parallel.fronts)]
-        if isinstance(way_in, Process):
-            self._seats = [Seat(0, way_in)]
-        self._records: dict[Crew | Seat, _Record] = {
-            # One event, such as the loss of a machine, may take each of a crew's holders in turn.
-            **{crew: _Record(RESTART_BUDGET + len(crew.ranks) - 1) for crew in self._crews},
-            **{seat: _Record(RESTART_BUDGET) for seat in self._seats},
-        }
-        self._commons = system.anonymous_file("stoker-commons")
-        self._serials = itertools.count()
-        self._cases: list[Case] = []
-        self._dying: list[Watched] = []
-        self._began = time.monotonic()
-        self._may_load = self._has_served = False
+        self._monitor = ProcessMonitor(config.stall_seconds, self._on_signal)
+        self._reporter = Reporter()
+        self._inspector = Examiner()
+        self._executor = _create_executor(config)
+        self._groups = WorkerGroup.create_all(config.parallel, self._executor)
+        self._store: StoreSupervisor | None = None
+        if config.store:
+            self._store = StoreSupervisor(config, config.store, self._executor)
+        self._listener: socket.socket | None = None
+        if isinstance(request_source, Process):
+            self._slots = [ApiServerSlot(0, request_source)]
+        else:
+            self._listener = request_source
+            self._slots = [ApiServerSlot(index) for index in range(config.parallel.fronts)]
+        self._restart_states: dict[_Component, _RestartState] = {}
+        for group in self._groups:
+            # One event, such as a lost machine, may kill each of a group's weight holders in turn.
+            self._restart_states[group] = _RestartState(RESTART_BUDGET + len(group.ranks) - 1)
+        for slot in self._slots:
+            self._restart_states[slot] = _RestartState(RESTART_BUDGET)
+        self._shared_state_fd = system.anonymous_file("stoker-shared-state")
+        self._instance_ids = itertools.count()
+        self._pending_failures: list[PendingFailure] = []
+        self._unreaped: list[Watched] = []
+        self._started_at = time.monotonic()
+        self._may_load = False
+        self._has_served = False
 
     def run(self) -> None:
+        """Supervise until told to stop. Raises StokerError if the server cannot start or go on."""
         system.allow_many_files()
-        system.adopt_orphans()
+        system.become_subreaper()
         with ExitStack() as stack:
-            stack.enter_context(closing(self._reporter.files))
-            stack.enter_context(closing(self._sites))
-            stack.callback(self._end_all)
+            stack.enter_context(closing(self._reporter.incident_writer))
+            stack.enter_context(closing(self._executor))
+            stack.callback(self._kill_all)
             if self._listener:
-                stack.enter_context(self._watch.signals())
-            stack.enter_context(suppress(Stop))
-            start = self._begin()
+                stack.enter_context(self._monitor.catch_signals())
+            stack.enter_context(suppress(Shutdown))
+            startup = self._start()
             while True:
                 try:
-                    self._advance(start)
+                    self._advance(startup)
                     self._poll()
-                except Died as died:
-                    self._recover(died)
+                except ProcessFailed as failed:
+                    self._recover(failed)
 
     @property
-    def _fronts(self) -> list[Process]:
-        return [seat.front for seat in self._seats if seat.front]
+    def _api_servers(self) -> list[Process]:
+        return [slot.process for slot in self._slots if slot.process]
 
-    def _begin(self) -> Start:
-        for seat in self._seats:
-            seat.front = seat.front or Process.spawn("front")
+    @property
+    def _rank_processes(self) -> list[Watched]:
+        return [process for group in self._groups for process in group.processes]
+
+    @property
+    def _is_draining(self) -> bool:
+        return self._monitor.shutdown_deadline is not None
+
+    def _start(self) -> Start:
+        """Spawn the children, and find the model's files while they import."""
+        for slot in self._slots:
+            slot.process = slot.process or Process.spawn("API server")
         log.info("Stoker %s is loading %s", __version__, self._config.model.name)
-        for crew in self._crews:
-            crew.spawn()
-        with self._watch.interruptible():
-            start = find_files(self._config)
-            for model, folder in zip(self._config.models, start.folders, strict=True):
-                if dtype_needs_weights(model, Path(folder)):
+        for group in self._groups:
+            group.start_holders()
+        with self._monitor.interruptible():
+            startup = find_files(self._config)
+            for model, directory in zip(self._config.models, startup.folders, strict=True):
+                if dtype_needs_weights(model, Path(directory)):
                     find_model(model)
-            return start
+            return startup
 
-    def _advance(self, start: Start) -> None:
+    def _advance(self, startup: Start) -> None:
+        """Handle the children's messages, and take every step towards serving that is possible."""
         now = time.monotonic()
-        for seat in self._seats:
-            if not self._watch.deadline and now >= self._records[seat].rests_until:
-                self._fill(seat, start)
-            seat.hear()
-        for case in [case for case in self._cases if case.decided]:
-            self._cases.remove(case)
-            self._conclude(case.crew, case.failure, case.judged)
-        for crew in self._crews:
-            on_trial = any(case.crew is crew for case in self._cases)
-            if not on_trial and now >= self._records[crew].rests_until:
-                crew.advance(start, may_load=self._may_load)
-        if not self._may_load and self._find_weights(start):
-            self._advance(start)
-        if self._keeper:
-            self._keeper.advance(self._crews)
-            for seat in self._seats:
-                seat.show(self._keeper.report)
-        if self._has_served or all(crew.up for crew in self._crews):
-            for seat, crew in itertools.product(self._seats, self._crews):
-                seat.attach(crew, self._sites)
-            self._announce()
+        for slot in self._slots:
+            if not self._is_draining and now >= self._restart_states[slot].restart_at:
+                self._start_api_server(slot, startup)
+            slot.handle_messages()
+        for pending in [each for each in self._pending_failures if each.is_resolved]:
+            self._pending_failures.remove(pending)
+            self._decide_restart(pending.group, pending.failure, pending.merge_reports())
+        for group in self._groups:
+            awaits_reports = any(pending.group is group for pending in self._pending_failures)
+            if not awaits_reports and now >= self._restart_states[group].restart_at:
+                group.advance(startup, may_load=self._may_load)
+        if not self._may_load and self._have_checks_passed():
+            self._find_weights(startup)
+            self._advance(startup)
+        if self._store:
+            self._store.advance(self._groups)
+            for slot in self._slots:
+                slot.send_store_report(self._store.report)
+        if self._has_served or all(group.is_up for group in self._groups):
+            for slot, group in itertools.product(self._slots, self._groups):
+                slot.attach(group, self._executor)
+            self._record_serving()
 
-    def _fill(self, seat: Seat, start: Start) -> None:
-        seat.front = seat.front or Process.spawn("front")
-        if seat.serial is None:
-            seat.serial = next(self._serials)
-            descriptors = [self._commons, self._listener.fileno()] if self._listener else []
-            start = structs.replace(start, seat=seat.number, serial=seat.serial)
-            seat.front.send(start, descriptors)
+    def _start_api_server(self, slot: ApiServerSlot, startup: Start) -> None:
+        """Spawn the slot's process if it has none, and send a new process its StartupInfo."""
+        slot.process = slot.process or Process.spawn("API server")
+        if slot.instance_id is None:
+            slot.instance_id = next(self._instance_ids)
+            fds = [self._shared_state_fd, self._listener.fileno()] if self._listener else []
+            startup = structs.replace(startup, seat=slot.index, serial=slot.instance_id)
+            slot.process.send(startup, fds)
 
-    def _find_weights(self, start: Start) -> bool:
-        """They may need downloading, which is worth it only once every other check has passed."""
-        planned = [rank.planned for crew in self._crews for rank in crew.ranks]
-        if all(planned) and all(seat.checked for seat in self._seats):
-            self._reporter.plan = planned[0].plan if planned[0] else None
-            if not self._config.model.dummy_weights:
-                with self._watch.interruptible():
-                    start.folders = [str(find_model(model)) for model in self._config.models]
-            self._may_load = True
-        return self._may_load
+    def _have_checks_passed(self) -> bool:
+        """Whether every rank has planned its memory, and every API server has checked its files."""
+        are_planned = all(rank.planned for group in self._groups for rank in group.ranks)
+        return are_planned and all(slot.is_checked for slot in self._slots)
 
-    def _announce(self) -> None:
+    def _find_weights(self, startup: Start) -> None:
+        """Find the weights and allow loading. This comes last, as it may be a long download."""
+        planned = self._groups[0].ranks[0].planned
+        assert planned
+        self._reporter.plan = planned.plan
+        if not self._config.model.dummy_weights:
+            with self._monitor.interruptible():
+                startup.folders = [str(find_model(model)) for model in self._config.models]
+        self._may_load = True
+
+    def _record_serving(self) -> None:
+        """Log what has come up, once every API server has confirmed its replicas."""
         now = time.monotonic()
-        if not all(seat.up for seat in self._seats if seat.checked):
+        if not all(slot.is_up for slot in self._slots if slot.is_checked):
             return
         if not self._has_served:
             assert self._reporter.plan
-            log.info("%s; %s", self._reporter.plan.summary, _workers(self._crews))
-            where = f" on {describe(self._listener, self._config.http)}" if self._listener else ""
-            log.info("Ready in %.1f s%s", now - self._began, where)
+            log.info("%s; %s", self._reporter.plan.summary, _describe_workers(self._groups))
+            where = ""
+            if self._listener:
+                where = f" on {describe_address(self._listener, self._config.http)}"
+            log.info("Ready in %.1f s%s", now - self._started_at, where)
             self._has_served = True
-        for unit, record in self._records.items():
-            if unit.up and record.up_since is None:
-                if record.down_since is not None:
-                    workers = _workers([unit] if isinstance(unit, Crew) else self._crews)
-                    log.info("Serving again after %.2f s; %s", now - record.down_since, workers)
-                record.up_since, record.down_since = now, None
+        for component, state in self._restart_states.items():
+            if component.is_up and state.up_since is None:
+                if state.down_since is not None:
+                    groups = [component] if isinstance(component, WorkerGroup) else self._groups
+                    workers = _describe_workers(groups)
+                    log.info("Serving again after %.2f s; %s", now - state.down_since, workers)
+                state.up_since = now
+                state.down_since = None
 
     def _poll(self) -> None:
-        working = [*self._fronts, *(each for crew in self._crews for each in crew.working)]
-        everyone = [each for crew in self._crews for each in crew.processes]
-        if self._keeper and self._keeper.process:
-            working += self._keeper.working
-            everyone.append(self._keeper.process)
-        passed = self._watch.poll(working, everyone)
-        for crew in self._crews:
-            # Later than a silent rank is found, which is the likelier cause of a wait.
-            crew.check_stuck(passed, self._watch.worker_stall_seconds + 1)
-        self._dying = [process for process in self._dying if not process.reap()]
-        reap_orphans([*working, *everyone, *self._dying])
-        for front in self._fronts:
-            front.pulse.report_dropped(log_relay.dropped_lines(), self._reporter.files.dropped)
+        """Wait briefly for messages, and reap the dead. Raises ProcessFailed."""
+        active: list[Watched] = [*self._api_servers]
+        for group in self._groups:
+            active += group.active_processes
+        others = self._rank_processes
+        if self._store and self._store.process:
+            active += self._store.active_processes
+            others.append(self._store.process)
+        elapsed_seconds = self._monitor.poll(active, others)
+        for group in self._groups:
+            # A stalled rank is the likelier cause of a wait, so the monitor gets to find it first.
+            group.check_deadlock(elapsed_seconds, self._monitor.worker_stall_seconds + 1)
+        self._unreaped = [process for process in self._unreaped if not process.reap()]
+        reap_orphans([*active, *others, *self._unreaped])
+        dropped_incidents = self._reporter.incident_writer.num_dropped
+        for api_server in self._api_servers:
+            api_server.heartbeat.report_dropped(log_relay.dropped_lines(), dropped_incidents)
 
-    def _recover(self, died: Died) -> None:
-        if died.process.is_host:
-            raise Stop
-        if self._keeper and died.process is self._keeper.process:
-            self._discard(self._keeper.lose(died.hung))
+    def _recover(self, failed: ProcessFailed) -> None:
+        """Handle the death or hang of any process."""
+        process = failed.process
+        if process.is_embedding_program:
+            raise Shutdown
+        if self._store and process is self._store.process:
+            self._kill(self._store.handle_failure(failed.is_hung))
             return
-        if not self._has_served and (error := refusal(died.process)):
+        if not self._has_served and (error := refusal(process)):
             raise error
-        for seat in self._seats:
-            if seat.front is died.process:
-                self._lose_front(seat, seat.front, died.hung)
-        for crew in self._crews:
-            if died.process in crew.processes:
-                self._lose_crew(crew, died)
+        for slot in self._slots:
+            if slot.process is process:
+                self._handle_api_server_failure(slot, slot.process, failed.is_hung)
+        for group in self._groups:
+            if process in group.processes:
+                self._handle_rank_failure(group, failed)
 
-    def _lose_front(self, seat: Seat, front: Process, hung: bool) -> None:
-        seat.vacate()
-        if self._watch.deadline:
-            self._discard(front)
-            if not self._fronts:
-                raise Stop
+    def _handle_api_server_failure(
+        self, slot: ApiServerSlot, process: Process, is_hung: bool
+    ) -> None:
+        slot.clear()
+        if self._is_draining:
+            self._kill(process)
+            if not self._api_servers:
+                raise Shutdown
         else:
-            failure = self._examiner.examine(front, hung, None)
-            self._discard(front)
-            self._conclude(seat, failure, None)
+            failure = self._inspector.examine(process, is_hung, None)
+            self._kill(process)
+            self._decide_restart(slot, failure, None)
 
-    def _lose_crew(self, crew: Crew, died: Died) -> None:
-        case = Case(crew, failure := crew.examine(died))
-        worker = next((each for each in crew.workers if each.rank == failure.rank), None)
-        for process in crew.disband(failure):
-            self._discard(process)
+    def _handle_rank_failure(self, group: WorkerGroup, failed: ProcessFailed) -> None:
+        """Stop the group's workers, and tell the API servers, which resubmit their requests."""
+        failure = group.inspect_failure(failed)
+        pending = PendingFailure(group, failure)
+        worker = next((each for each in group.workers if each.rank == failure.rank), None)
+        for process in group.stop(failure):
+            self._kill(process)
         if not self._has_served:
-            self._conclude(crew, failure, None)
-        lost = Lost(
+            self._decide_restart(group, failure, None)
+        message = Lost(
             failure.in_flight,
-            failure.from_outside,
+            failure.is_external,
             failure.kind,
-            crew.replicas,
+            group.replicas,
             failure.rank or 0,
             worker.pid if worker else None,
         )
-        for seat in self._seats:
-            seat.tell(case, lost)
-        self._cases.append(case)
+        for slot in self._slots:
+            slot.send_worker_lost(message, pending)
+        self._pending_failures.append(pending)
 
-    def _conclude(self, unit: Crew | Seat, failure: Failure, judged: Judged | None) -> None:
+    def _decide_restart(
+        self, component: _Component, failure: ProcessFailure, recovery: Judged | None
+    ) -> None:
+        """Report a failure, and choose to restart at once, to back off, or to exit."""
         if not self._has_served:
             raise StokerError(self._reporter.report(failure, None, "the server did not start"))
-        record, now = self._records[unit], time.monotonic()
-        settled = now - (record.up_since or now) > SETTLED_SECONDS
-        fruitful = settled or (judged and (judged.advanced or judged.narrowed))
-        record.up_since, record.down_since = None, now
-        record.fruitless = 0 if fruitful else record.fruitless + 1
-        outcome = f"starting a new {failure.role}"
-        if isinstance(unit, Seat):
-            outcome += "; its connections are lost"
-        elif len(unit.ranks) > 1:
-            first, last = unit.ranks[0].place.rank, unit.ranks[-1].place.rank
-            outcome += f", and with it the workers of all ranks from {first} to {last}"
-        peers = [each for other, each in self._records.items() if type(other) is type(unit)]
-        down = all(peer.up_since is None for peer in peers)
-        if failure.files_changed:
-            record.rests_until = now + REST_SECONDS
-            if down and all(now < p.rests_until or p.fruitless > p.budget for p in peers):
+        state = self._restart_states[component]
+        now = time.monotonic()
+        was_stable = state.up_since is not None and now - state.up_since > STABLE_SECONDS
+        if was_stable or (recovery and (recovery.advanced or recovery.narrowed)):
+            state.num_futile_restarts = 0
+        else:
+            state.num_futile_restarts += 1
+        state.up_since = None
+        state.down_since = now
+        # The components of the same kind, this one included.
+        peers = [
+            each for other, each in self._restart_states.items() if type(other) is type(component)
+        ]
+        are_all_down = all(peer.up_since is None for peer in peers)
+        next_try = f"next try in {BACKOFF_SECONDS} s"
+        if failure.is_files_changed:
+            state.restart_at = now + BACKOFF_SECONDS
+            if are_all_down and all(now < peer.restart_at or peer.is_over_budget for peer in peers):
                 report = self._reporter.report(failure, None, "the server exits")
                 self._exit(report, f"{FILES_CHANGED}, and the server is exiting. See its log.")
-            outcome = f"the others serve what was first loaded; next try in {REST_SECONDS} s"
-        elif record.fruitless > record.budget:
-            if down and all(peer.fruitless > peer.budget for peer in peers):
-                self._give_up(failure, record.budget)
-            record.rests_until = now + REST_SECONDS
-            outcome = f"restarts do not help, so the others serve; next try in {REST_SECONDS} s"
-        log.error("%s", self._reporter.report(failure, judged, outcome))
+            outcome = f"the others serve what was first loaded; {next_try}"
+        elif state.is_over_budget:
+            if are_all_down and all(peer.is_over_budget for peer in peers):
+                outcome = f"{state.budget} restarts in a row did not help, so the server exits"
+                report = self._reporter.report(failure, None, outcome)
+                self._exit(report, "The model's worker keeps failing, and the server is exiting.")
+            state.restart_at = now + BACKOFF_SECONDS
+            outcome = f"restarts do not help, so the others serve; {next_try}"
+        else:
+            outcome = _describe_restart(component, failure)
+        log.error("%s", self._reporter.report(failure, recovery, outcome))
 
     def _exit(self, report: str, reason: str) -> NoReturn:
-        """End the clients' requests with `reason`, and the server with `report`."""
+        """Fail the clients' requests with `reason`, and then the server with `report`."""
         self._drain(0, reason)
-        fronts = self._fronts
-        with suppress(Stop):
-            while fronts:
+        remaining = self._api_servers
+        with suppress(Shutdown):
+            while remaining:
                 try:
-                    self._watch.poll(fronts)
-                except Died as died:
-                    fronts = [front for front in fronts if front is not died.process]
+                    self._monitor.poll(remaining)
+                except ProcessFailed as failed:
+                    remaining = [each for each in remaining if each is not failed.process]
         raise StokerError(report)
 
-    def _give_up(self, failure: Failure, restarts: int) -> NoReturn:
-        outcome = f"{restarts} restarts in a row did not help, so the server exits"
-        report = self._reporter.report(failure, None, outcome)
-        self._exit(report, "The model's worker keeps failing, and the server is exiting.")
-
     def _on_signal(self, number: signal.Signals) -> None:
-        again = self._watch.deadline is not None
         if number in system.USER_SIGNALS:
             log.info("Ignoring %s; SIGTERM stops the server", number.name)
             return
-        if again and number == signal.SIGHUP:  # A terminal that closes sends it more than once.
-            return
-        seconds = 0 if again else self._config.http.shutdown_seconds
-        if not self._has_served or not self._fronts:
+        if self._is_draining and number == signal.SIGHUP:
+            return  # A terminal that closes sends it more than once.
+        if not self._has_served or not self._api_servers:
             log.info("Stopping on %s", number.name)
-            raise Stop
+            raise Shutdown
+        seconds = 0 if self._is_draining else self._config.http.shutdown_seconds
         log.info("Stopping on %s; running requests have %g s to finish", number.name, seconds)
         self._drain(seconds, "The server is shutting down.")
 
     def _drain(self, seconds: float, reason: str) -> None:
-        for front in self._fronts:
-            front.send(Drain(seconds, reason))
-        deadline = time.monotonic() + seconds + GRACE_SECONDS
-        self._watch.deadline = min(deadline, self._watch.deadline or deadline)
+        """Give running requests `seconds` to finish, and set the deadline for the exit."""
+        for api_server in self._api_servers:
+            api_server.send(Drain(seconds, reason))
+        deadline = time.monotonic() + seconds + DRAIN_GRACE_SECONDS
+        self._monitor.shutdown_deadline = min(deadline, self._monitor.shutdown_deadline or deadline)
 
-    def _discard(self, process: Watched) -> None:
-        # It is not waited for: one stuck in the kernel may never die.
+    def _kill(self, process: Watched) -> None:
+        """Kill a process without waiting for it, since one stuck in the kernel may never die."""
         process.kill()
         process.close()
-        self._dying.append(process)
+        self._unreaped.append(process)
 
-    def _end_all(self) -> None:
-        for process in [*self._fronts, *(each for crew in self._crews for each in crew.processes)]:
-            self._discard(process)
-        if self._keeper and self._keeper.process:
-            self._keeper.flush()
-            self._keeper.process.kill()  # And not waited for again.
+    def _kill_all(self) -> None:
+        for process in [*self._api_servers, *self._rank_processes]:
+            self._kill(process)
+        if self._store and self._store.process:
+            self._store.flush()
+            self._store.process.kill()  # It has had its time, and is not waited for again.
         deadline = time.monotonic() + EXIT_SECONDS
-        while not all(process.reap() for process in self._dying) and time.monotonic() < deadline:
+        while not all(process.reap() for process in self._unreaped) and time.monotonic() < deadline:
             time.sleep(0.01)
 
 
-def _open_sites(config: Config) -> Sites:
+def _create_executor(config: Config) -> Executor:
     if config.parallel.backend != "ray":
-        return ThisMachine(config.parallel)
-    from stoker.supervisor.cluster.sites import Cluster
+        return LocalExecutor(config.parallel)
+    from stoker.supervisor.ray.executor import RayExecutor
 
-    return Cluster(config)
+    return RayExecutor(config)
 
 
-def _workers(crews: list[Crew]) -> str:
-    workers = [worker for crew in crews for worker in crew.workers]
-    if len(workers) == crews[0].ranks[0].place.layout.ranks == 1:
+def _describe_restart(component: _Component, failure: ProcessFailure) -> str:
+    text = f"starting a new {failure.role}"
+    if isinstance(component, ApiServerSlot):
+        return f"{text}; its connections are lost"
+    first, last = component.ranks[0].info.rank, component.ranks[-1].info.rank
+    if first == last:
+        return text
+    return f"{text}, and with it the workers of all ranks from {first} to {last}"
+
+
+def _describe_workers(groups: list[WorkerGroup]) -> str:
+    workers = [worker for group in groups for worker in group.workers]
+    world_size = groups[0].ranks[0].info.layout.ranks
+    if world_size == 1 and len(workers) == 1:
         return f"the worker is pid {workers[0].pid}"
     return ", ".join(f"rank {worker.rank} is pid {worker.pid}" for worker in workers)

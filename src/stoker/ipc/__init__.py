@@ -1,0 +1,1 @@
+"""Inter-process communication: channels, heartbeats and the messages between the processes."""

@@ -1,0 +1,266 @@
+"""Messages between the supervisor and the weight holders, workers and API servers."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct, field
+
+from stoker.config import Config
+from stoker.ipc.model_info import MemoryPlan, ModelFacts
+from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured, StoreReport
+
+Checksums = dict[str, bytes]  # By file path.
+
+# The start of the error of a process that finds other files than the server started with.
+FILES_CHANGED = "The model's files have changed since the server started"
+
+
+class ShardChecksums(Struct, frozen=True):
+    """The checksums that one rank computed for the safetensors files."""
+
+    headers: Checksums = {}
+    tensors: Checksums = {}  # Only of the values that this rank read.
+
+
+class InFlight(Struct, frozen=True):
+    """The positions of one sequence that a step was computing.
+
+    The encoded names are keys of incident files.
+    """
+
+    id: int = field(name="id")
+    start: int
+    stop: int
+
+
+class HeartbeatState(Struct, frozen=True):
+    """A snapshot of a process's heartbeat."""
+
+    progress_ticks: int = 0  # Advances with every small piece of work.
+    phase: int = 0
+    waiting_ticks: int = 0  # Advances while the process waits for other ranks.
+    awaited_bounds: tuple[int, int] = (0, 0)  # The start and stop of `awaited_ranks`.
+
+    @property
+    def awaited_ranks(self) -> range:
+        return range(*self.awaited_bounds)
+
+
+ProcessRole = Literal["supervisor", "API server", "weight holder", "worker", "store"]
+# These are metric label values, and appear in incident files. A "refusal" is a StokerError.
+Kind = Literal[
+    "refusal", "exception", "hang", "frozen", "out of memory", "killed", "crash", "unreachable"
+]
+
+
+class ProcessFailure(Struct, kw_only=True):
+    """How a process died or hung. The encoded names are keys of incident files."""
+
+    role: ProcessRole
+    rank: int | None
+    pid: int | None
+    kind: Kind
+    description: str = field(name="what")  # Completes the sentence "The worker ...".
+    phase: str
+    in_flight: list[InFlight]
+    stack: str
+    machine: str | None = None  # None means the supervisor's own.
+    waiting_ranks: list[int] = field(default_factory=list, name="waiting")  # Blocked on this one.
+
+    @property
+    def is_external(self) -> bool:
+        """Whether the likely cause is outside the server, such as an operator, not a request."""
+        return self.kind in ("frozen", "killed", "unreachable")
+
+    @property
+    def is_files_changed(self) -> bool:
+        """Whether the process refused to start because the model's files had changed."""
+        return self.kind == "refusal" and FILES_CHANGED in self.description
+
+
+class Post(Struct, frozen=True):
+    """Where a rank runs, and its share of that machine."""
+
+    rank: int = 0
+    neighbours: int = 1  # The machine's cores and memory are divided among this many ranks.
+    index: int | None = None  # Which of those shares is this rank's. None if Ray chooses.
+    address: str = "127.0.0.1"
+    threads: int | None = None  # The CPUs that Ray has reserved for it.
+
+
+class Start(Struct, tag=True):
+    """The first message to every spawned process.
+
+    For an API server, it carries the fds of the shared state and of the listening socket.
+    """
+
+    config: Config
+    folders: list[str]  # One for each of `config.models`.
+    tokenizer_folder: str | None
+    post: Post = Post()
+    again: bool = False  # If so, the previous weight holder may not have freed the device yet.
+    seat: int = 0  # Stays the same when an API server is replaced.
+    serial: int = 0  # Different for every API server process.
+    model_files: Checksums = {}  # The small files that a weight holder must find unchanged.
+    front_files: Checksums = {}  # The files that an API server must find unchanged.
+    shards: ShardChecksums | None = None  # For a weight holder. None at the first load.
+
+
+class Failed(Struct, tag=True):
+    """The error that ends a process. A StokerError explains itself, and has no traceback."""
+
+    text: str
+    traceback: str = ""
+    usage: bool = False
+    out_of_memory: bool = False
+
+
+# To and from a weight holder.
+
+
+class Planned(Struct, tag=True):
+    """The weight holder has checked the model's config and planned memory, and awaits weights."""
+
+    facts: ModelFacts
+    plan: MemoryPlan
+
+
+class Load(Struct, tag=True):
+    """Tells a weight holder to load the weights, or only to check their headers."""
+
+    folders: list[str]
+    only_check: bool = False
+    absent: list[int] = []  # Indices into `model_dirs`. Only with `check_only`.
+    plan: MemoryPlan | None = None  # The driver's, which all ranks of a worker group must share.
+
+
+class Loaded(Struct, tag=True):
+    """The weight holder has loaded or checked its weights, and has these hashes of them."""
+
+    digest: bytes = b""  # Identifies this rank's blocks in the KV store.
+    fingerprint: bytes = b""  # This rank's part of `AttachReplica.fingerprint`.
+    shards: ShardChecksums = ShardChecksums()
+    model_digest: bytes = b""  # This rank's part of `AttachReplica.model_digest`.
+
+
+class Fork(Struct, tag=True):
+    """Tells a weight holder to fork a worker. Carries the fds of its channel and heartbeat."""
+
+    serial: int  # Counts the starts of the worker group.
+
+
+class Forked(Struct, tag=True):
+    """The weight holder's answer to ForkWorker."""
+
+    serial: int
+    pid: int
+
+
+class Exited(Struct, tag=True):
+    """A process that the weight holder forked has exited."""
+
+    pid: int
+    status: int  # Negative if a signal killed it.
+
+
+# To and from a worker.
+
+
+class Peer(StrEnum):
+    """What the fd of a PassFd leads to: a process, or the shared memory of a group of ranks."""
+
+    RANK = "rank"
+    API_SERVER = "front"
+    KV_STORE = "store"
+    TP_GROUP = "team"
+    EP_GROUP = "everyone"
+
+
+class Wire(Struct, tag=True):
+    """Carries the fd of a connection to another process, or of a group's shared memory."""
+
+    to: Peer
+    number: int = 0  # The rank, or the API server's instance id.
+
+
+class Meet(Struct, tag=True):
+    """Tells a worker that it has all its connections to other ranks, and can form its groups."""
+
+    digests: list[bytes] = []  # `WeightsLoaded.kv_digest` of each rank in the worker group.
+    shortages: int = 0  # Earlier out-of-memory deaths. Each halves max_num_batched_tokens.
+
+
+class Announce(Struct, tag=True):
+    """Sets a rendezvous key. The supervisor forwards it to every rank of the worker group."""
+
+    key: str
+    value: bytes
+
+
+class Ready(Struct, tag=True):
+    """The worker has warmed up, and can take requests."""
+
+
+# To and from an API server.
+
+
+class Checked(Struct, tag=True):
+    """The API server has found the tokenizer, the chat template and the HTTP settings usable."""
+
+
+class Attach(Struct, tag=True):
+    """Gives an API server a replica that is ready. Carries the fd of a connection to its driver."""
+
+    facts: ModelFacts
+    plan: MemoryPlan
+    pids: list[int]  # Of the replica's workers, by rank.
+    replica: int = 0
+    fingerprint: str = ""  # A hash of the weights, the kernels and the settings that shape logits.
+    model_digest: str = ""  # A hash of the weights, the config and the dtypes, on any machine.
+
+
+class Serving(Struct, tag=True):
+    """The API server's answer to AttachReplica."""
+
+
+class Lost(Struct, tag=True):
+    """Tells an API server that a worker has failed, and that these replicas are restarting."""
+
+    in_flight: list[InFlight]
+    from_outside: bool
+    kind: str  # A FailureKind.
+    replicas: tuple[int, ...] = (0,)
+    rank: int = 0
+    pid: int | None = None  # None if the worker had not started.
+
+
+class Judged(Struct, tag="Judged"):
+    """An API server's answer to WorkerLost: what it did with that worker's requests.
+
+    The tag and the encoded names are part of incident files.
+    """
+
+    resumed: int = field(name="resumed")
+    suspects: int = field(name="suspects")  # Resumed requests that will run in isolation.
+    convicted: bool = field(name="convicted")
+    advanced: bool = field(name="advanced")  # Whether any request advanced under the lost worker.
+    narrowed: bool = field(name="narrowed")  # Whether this death helps to find a poison request.
+
+
+class Drain(Struct, tag=True):
+    """Tells an API server to refuse new requests, fail the rest after `seconds`, and exit."""
+
+    seconds: float
+    reason: str  # The error message for the requests that do not finish.
+
+
+ToWeightHolder = Load | Fork
+ToWorker = Wire | Meet | Announce
+ToApiServer = Attach | Lost | Drain | StoreReport
+ToChild = Start | ToWeightHolder | ToWorker | ToApiServer | OpenStore
+
+FromWeightHolder = Planned | Loaded | Forked | Exited
+FromWorker = Announce | Ready
+FromApiServer = Checked | Serving | Judged
+FromStoreProcess = StoreReport | StoreConfigured | LogMessage
+ToSupervisor = Failed | FromWeightHolder | FromWorker | FromApiServer | FromStoreProcess

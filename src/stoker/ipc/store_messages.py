@@ -1,0 +1,76 @@
+"""Messages between the supervisor and the KV store's process.
+
+The supervisor forwards each StoreReport to the API servers, for /metrics and the status page,
+which reads the encoded names.
+"""
+
+from bisect import bisect_left
+from typing import Final, Literal
+
+from msgspec import Struct, field
+
+from stoker.config import StoreConfig
+
+# These are the values of the `state` label of stoker_store_state, with "_" for a space.
+TierState = Literal["starting", "ok", "read-only", "set aside"]
+OFFLINE: Final = "set aside"
+
+STORE_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+class TierReport(Struct):
+    """The state and the counters of one tier: host memory, or one directory."""
+
+    name: str  # "memory", or the directory's path.
+    state: TierState = "ok"
+    used: int | None = field(default=None, name="used")  # None if the tier does not count it.
+    capacity: int | None = field(default=None, name="capacity")
+    read_bytes: int = 0
+    written_bytes: int = 0
+    dropped: int = field(default=0, name="dropped")
+    corrupt: int = field(default=0, name="corrupt")
+    errors: int = 0
+
+
+class Timings(Struct):
+    """A histogram of durations over LATENCY_BUCKETS_SECONDS. Its counts are not cumulative."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(STORE_SECONDS) + 1))
+    seconds: float = field(default=0, name="seconds")
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(STORE_SECONDS, seconds)] += 1
+        self.seconds += seconds
+
+
+class StoreReport(Struct, tag=True):
+    """The KV store's statistics since the server started, over all restarts of its process."""
+
+    tiers: list[TierReport] = []
+    lookups: Timings = field(default_factory=Timings)
+    loads: Timings = field(default_factory=Timings)
+    late: int = field(default=0, name="late")  # Loads that a worker stopped waiting for.
+    unsent: int = field(default=0, name="unsent")  # Writes that a worker dropped.
+    restarts: int = 0
+    up: bool = field(default=True, name="up")
+
+
+class OpenStore(Struct, tag=True):
+    """Tells the KV store's process to open its tiers."""
+
+    config: StoreConfig
+    available_bytes: int  # The host memory that the memory plan leaves for it.
+    previous_report: StoreReport  # The counters of the processes that it replaces.
+
+
+class StoreConfigured(Struct, tag=True):
+    """The KV store's config, once a UCM file that timed out at start-up has been read."""
+
+    config: StoreConfig
+
+
+class LogMessage(Struct, tag=True):
+    """A line for the supervisor to log, as the KV store's process has no standard error."""
+
+    level: int
+    text: str

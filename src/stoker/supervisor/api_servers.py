@@ -1,0 +1,133 @@
+"""The supervisor's state for each API server: its process, replicas and unanswered failures."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from stoker.ipc.control_messages import (
+    Attach,
+    Checked,
+    Judged,
+    Lost,
+    Peer,
+    ProcessFailure,
+    Serving,
+    Wire,
+)
+from stoker.ipc.store_messages import StoreReport
+from stoker.supervisor.executor import Executor
+from stoker.supervisor.processes import Process
+from stoker.supervisor.worker_group import WorkerGroup
+
+REPLY_SECONDS = 3  # An API server that takes longer to reply must not hold up a recovery.
+
+
+@dataclass(eq=False)
+class PendingFailure:
+    """A worker group's failure that awaits each API server's RecoveryReport.
+
+    Only the API servers know the requests, and so whether a restart is likely to help.
+    """
+
+    group: WorkerGroup
+    failure: ProcessFailure
+    num_awaited: int = 0
+    reports: list[Judged] = field(default_factory=list)
+    created_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_resolved(self) -> bool:
+        """Whether every API server has replied, or the time for that has run out."""
+        return not self.num_awaited or time.monotonic() > self.created_at + REPLY_SECONDS
+
+    def merge_reports(self) -> Judged | None:
+        """Combine the API servers' reports into one, or return None if none has replied."""
+        if not self.reports:
+            return None
+        return Judged(
+            resumed=sum(report.resumed for report in self.reports),
+            suspects=sum(report.suspects for report in self.reports),
+            convicted=any(report.convicted for report in self.reports),
+            advanced=any(report.advanced for report in self.reports),
+            narrowed=any(report.narrowed for report in self.reports),
+        )
+
+
+class ApiServerSlot:
+    """One of the `--api-server-count` API servers. The slot stays when its process is replaced."""
+
+    def __init__(self, index: int, process: Process | None = None) -> None:
+        self.index = index
+        self.process = process
+        self.instance_id: int | None = None  # None until the process has its StartupInfo.
+        self.is_checked = False  # Whether it has sent ApiServerChecked.
+        self._attached_generations: dict[WorkerGroup, int] = {}
+        self._num_unconfirmed = 0  # AttachReplica messages that it has not answered.
+        self._pending_failures: deque[PendingFailure] = deque()
+        self._last_store_report: StoreReport | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return self.is_checked and bool(self._attached_generations) and not self._num_unconfirmed
+
+    def handle_messages(self) -> None:
+        while self.process and self.process.inbox:
+            match self.process.inbox.popleft():
+                case Checked():
+                    self.is_checked = True
+                case Serving():
+                    self._num_unconfirmed -= 1
+                case Judged() as report:
+                    pending = self._pending_failures.popleft()
+                    pending.reports.append(report)
+                    pending.num_awaited -= 1
+
+    def attach(self, group: WorkerGroup, executor: Executor) -> None:
+        """Connect the API server to the group's drivers, if both are ready and not connected."""
+        if not (self.process and self.is_checked and group.is_up):
+            return
+        if self._attached_generations.get(group) == group.generation:
+            return
+        planned = group.planned
+        assert planned
+        assert self.instance_id is not None
+        self._attached_generations[group] = group.generation
+        for replica, driver in group.drivers.items():
+            attach = Attach(
+                planned.facts,
+                planned.plan,
+                group.worker_pids(replica),
+                replica,
+                group.fingerprint,
+                group.model_digest,
+            )
+            executor.connect(driver, Wire(Peer.API_SERVER, self.instance_id), self.process, attach)
+            self._num_unconfirmed += 1
+
+    def send_store_report(self, report: StoreReport) -> None:
+        """Forward a new report, unless the API server has stalled: a full channel would block."""
+        process = self.process
+        if not process or not self.is_checked or process.is_embedding_program:
+            return
+        if process.stalled_seconds < REPLY_SECONDS and report is not self._last_store_report:
+            process.send(report)
+            self._last_store_report = report
+
+    def send_worker_lost(self, message: Lost, pending: PendingFailure) -> None:
+        """Tell the API server of a failure. Its reply is added to `pending`."""
+        if self.process and self.is_checked:
+            self.process.send(message)
+            self._pending_failures.append(pending)
+            pending.num_awaited += 1
+
+    def clear(self) -> None:
+        """Forget a process that has died, and stop waiting for its replies."""
+        for pending in self._pending_failures:
+            pending.num_awaited -= 1
+        self.process = None
+        self.instance_id = None
+        self.is_checked = False
+        self._attached_generations.clear()
+        self._num_unconfirmed = 0
+        self._pending_failures.clear()
+        self._last_store_report = None

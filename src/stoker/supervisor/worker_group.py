@@ -1,0 +1,293 @@
+"""Worker groups: the ranks that start together and restart together."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from blake3 import blake3
+from msgspec import structs
+
+from stoker.checkpoint import checksums
+from stoker.config import ParallelConfig, Place
+from stoker.ipc.control_messages import (
+    Announce,
+    Forked,
+    Load,
+    Loaded,
+    Meet,
+    Peer,
+    Planned,
+    Post,
+    ProcessFailure,
+    Ready,
+    ShardChecksums,
+    Start,
+    Wire,
+)
+from stoker.pulse import Phase
+from stoker.supervisor.executor import Executor
+from stoker.supervisor.processes import ProcessFailed, Watched
+
+
+@dataclass
+class RankState:
+    """One rank's weight holder and worker, and how far each has got in starting."""
+
+    info: Place
+    holder: Watched | None = None
+    unsent_placement: Post | None = None  # Set until the weight holder has its StartupInfo.
+    planned: Planned | None = None
+    is_load_requested: bool = False
+    is_loaded: bool = False
+    kv_digest: bytes = b""
+    fingerprint: bytes = b""
+    model_digest: bytes = b""
+    worker: Watched | None = None
+    is_ready: bool = False
+
+
+class WorkerGroup:
+    """The ranks of one replica, or of all replicas under data parallelism with expert parallelism.
+
+    They take part in the same collectives, so when one fails, all their workers are replaced.
+    Starting and restarting never block, so that one group's recovery holds up no other.
+    """
+
+    def __init__(
+        self,
+        parallel_config: ParallelConfig,
+        ranks: range,
+        executor: Executor,
+        first_checksums: dict[int, ShardChecksums],
+    ) -> None:
+        """All groups share `first_checksums`: the first load's, by a rank's index in its group."""
+        self.ranks = [RankState(Place(parallel_config, rank)) for rank in ranks]
+        self.planned: Planned | None = None  # The first rank's, which the others adopt.
+        self.generation = 0  # How many times its workers have been forked.
+        self._parallel_config = parallel_config
+        self._executor = executor
+        self._first_checksums = first_checksums
+        self._waiter_ticks: dict[Watched, int] = {}
+        self._deadlocked_seconds = 0.0
+        self._num_ooms = 0
+
+    @classmethod
+    def create_all(cls, parallel_config: ParallelConfig, executor: Executor) -> list["WorkerGroup"]:
+        """Divide all of the server's ranks into worker groups."""
+        world_size = parallel_config.ranks
+        group_size = world_size if parallel_config.lockstep else parallel_config.replica_ranks
+        first_checksums: dict[int, ShardChecksums] = {}
+        return [
+            cls(parallel_config, range(first, first + group_size), executor, first_checksums)
+            for first in range(0, world_size, group_size)
+        ]
+
+    @property
+    def fingerprint(self) -> str:
+        return blake3(b"".join(rank.fingerprint for rank in self.ranks)).hexdigest()
+
+    @property
+    def model_digest(self) -> str:
+        return blake3(b"".join(rank.model_digest for rank in self.ranks)).hexdigest()
+
+    @property
+    def is_up(self) -> bool:
+        return all(rank.is_ready and rank.worker and rank.worker.pid for rank in self.ranks)
+
+    @property
+    def workers(self) -> list[Watched]:
+        return [rank.worker for rank in self.ranks if rank.worker]
+
+    @property
+    def processes(self) -> list[Watched]:
+        return [rank.holder for rank in self.ranks if rank.holder] + self.workers
+
+    @property
+    def drivers(self) -> dict[int, Watched]:
+        """The driver worker of each replica, by the replica's index."""
+        return {
+            rank.info.replica: rank.worker for rank in self.ranks if rank.info.leads and rank.worker
+        }
+
+    @property
+    def replicas(self) -> tuple[int, ...]:
+        return tuple(rank.info.replica for rank in self.ranks if rank.info.leads)
+
+    @property
+    def active_processes(self) -> Iterator[Watched]:
+        """The processes that must show progress: workers, and weight holders that owe a reply."""
+        for rank in self.ranks:
+            if rank.worker and rank.worker.pid:
+                yield rank.worker
+            elif rank.holder:
+                is_loading = rank.is_load_requested and not rank.is_loaded
+                is_forking = rank.worker is not None
+                if not rank.planned or is_loading or is_forking:
+                    yield rank.holder
+
+    def worker_pids(self, replica: int) -> list[int]:
+        ranks = [rank for rank in self.ranks if rank.info.replica == replica]
+        return [rank.worker.pid for rank in ranks if rank.worker and rank.worker.pid]
+
+    def start_holders(self) -> None:
+        """Start the missing weight holders.
+
+        This needs no StartupInfo, so their imports can overlap the search for the model's files.
+        """
+        for rank in self.ranks:
+            if rank.holder is None and (started := self._executor.start_holder(rank.info.rank)):
+                rank.holder, rank.unsent_placement = started
+
+    def advance(self, startup: Start, *, may_load: bool) -> None:
+        """Take the next steps towards serving, at start-up or after a failure.
+
+        The steps are to start the weight holders, plan memory, load weights and fork the workers.
+        """
+        self.start_holders()
+        for rank in self.ranks:
+            if rank.holder and rank.unsent_placement:
+                rank_startup = structs.replace(
+                    startup,
+                    post=rank.unsent_placement,
+                    again=self.generation > 0,
+                    shards=self._first_checksums.get(self._index_in_group(rank)),
+                )
+                rank.holder.send(rank_startup)
+                rank.unsent_placement = None
+            self._handle_messages(rank)
+        self.planned = self.planned or self.ranks[0].planned
+        if may_load and self.planned:
+            for rank in self.ranks:
+                if rank.holder and rank.planned and not rank.is_load_requested:
+                    rank.holder.send(Load(startup.folders, plan=self.planned.plan))
+                    rank.is_load_requested = True
+        if not self.workers and all(rank.is_loaded for rank in self.ranks):
+            self._fork_workers()
+
+    def check_deadlock(self, elapsed_seconds: float, limit_seconds: float) -> None:
+        """Raise ProcessFailed once some ranks have waited this long while all the others idled.
+
+        A rank that skips a collective still ticks its heartbeat, and so do those that wait for it,
+        so the monitor sees no stall.
+        """
+        states = {worker: worker.heartbeat_state for worker in self.workers}
+        waiter_ticks = {
+            worker: state.progress_ticks for worker, state in states.items() if state.awaited_ranks
+        }
+        idle = [
+            worker
+            for worker, state in states.items()
+            if state.phase == Phase.WAITING and worker not in waiter_ticks
+        ]
+        is_anyone_working = len(waiter_ticks) + len(idle) < len(states)
+        if waiter_ticks and waiter_ticks == self._waiter_ticks and not is_anyone_working:
+            self._deadlocked_seconds += elapsed_seconds
+        else:
+            self._deadlocked_seconds = 0
+        self._waiter_ticks = waiter_ticks
+        if self._deadlocked_seconds >= limit_seconds:
+            awaited = {rank for worker in waiter_ticks for rank in states[worker].awaited_ranks}
+            culprit = max(states, key=lambda worker: (worker.rank in awaited, worker in idle))
+            culprit.stalled_seconds = self._deadlocked_seconds
+            self._deadlocked_seconds = 0
+            raise ProcessFailed(culprit, is_hung=True)
+
+    def inspect_failure(self, failed: ProcessFailed) -> ProcessFailure:
+        """Describe the failure of one of the group's processes.
+
+        Only drivers know the requests, so the ranges in flight are read from them.
+        """
+        process = failed.process
+        holder = next(rank.holder for rank in self.ranks if rank.info.rank == process.rank)
+        in_flight = [each for driver in self.drivers.values() for each in driver.in_flight]
+        waiting_ranks = [
+            other.rank
+            for other in self.workers
+            if other is not process and other.rank is not None
+            if other.heartbeat_state.awaited_ranks
+        ]
+        failure = self._executor.inspect_failure(process, failed.is_hung, holder)
+        if process not in self.drivers.values() or len(self.drivers) > 1:
+            failure.in_flight = in_flight if process.role == "worker" else []
+        failure.waiting_ranks = waiting_ranks
+        return failure
+
+    def stop(self, failure: ProcessFailure) -> list[Watched]:
+        """Remove all workers, and the weight holder if it failed. The caller must kill them."""
+        removed = self.workers
+        if failure.role == "worker" and failure.kind == "out of memory":
+            self._num_ooms += 1
+        for index, rank in enumerate(self.ranks):
+            rank.worker = None
+            rank.is_ready = False
+            if rank.holder and failure.role == "weight holder" and failure.rank == rank.info.rank:
+                removed.append(rank.holder)
+                self.ranks[index] = RankState(rank.info)
+        if not any(rank.is_load_requested for rank in self.ranks):
+            self.planned = None
+        return removed
+
+    def _index_in_group(self, rank: RankState) -> int:
+        return rank.info.rank % len(self.ranks)
+
+    def _handle_messages(self, rank: RankState) -> None:
+        for process in (rank.holder, rank.worker):
+            while process and process.inbox:
+                match process.inbox.popleft():
+                    case Planned() as planned:
+                        rank.planned = planned
+                    case Loaded(kv_digest, fingerprint, shard_checksums, model_digest):
+                        self._compare_with_first_load(rank, shard_checksums)
+                        rank.is_loaded = True
+                        rank.kv_digest = kv_digest
+                        rank.fingerprint = fingerprint
+                        rank.model_digest = model_digest
+                    case Forked(generation, pid) if rank.worker and generation == self.generation:
+                        rank.worker.on_started(pid)
+                    case Ready():
+                        rank.is_ready = True
+                    case Announce() as message:
+                        for worker in self.workers:
+                            worker.send(message)
+
+    def _compare_with_first_load(self, rank: RankState, loaded: ShardChecksums) -> None:
+        """Raise FilesChanged if another replica loaded other weights.
+
+        At start-up the replicas load at the same time, so only the supervisor can compare them.
+        """
+        first = self._first_checksums.setdefault(self._index_in_group(rank), loaded)
+        checksums.compare(first.tensors, loaded.tensors)
+
+    def _fork_workers(self) -> None:
+        self.generation += 1
+        workers: dict[int, Watched] = {}
+        for rank in self.ranks:
+            assert rank.holder
+            rank.worker = self._executor.fork_worker(rank.holder, self.generation)
+            workers[rank.info.rank] = rank.worker
+        self._connect_workers(workers)
+        for worker in self.workers:
+            worker.send(Meet([rank.kv_digest for rank in self.ranks], self._num_ooms))
+
+    def _connect_workers(self, workers: dict[int, Watched]) -> None:
+        """Give the workers, listed by rank, their connections and their groups' shared memory.
+
+        A pipeline stage's first rank is connected to the rest of its TP group, and to the first
+        rank of the next stage. Under DP with EP, the drivers are also connected to each other.
+        """
+        pairs: set[tuple[int, int]] = set()
+        for rank in self.ranks:
+            info = rank.info
+            other = info.team.start if info.shard else info.along(1)
+            if other != info.rank:
+                pairs.add((min(info.rank, other), max(info.rank, other)))
+            if info.shard == 1:  # Once for each TP group of more than one rank.
+                tp_workers = [workers[member] for member in info.team]
+                self._executor.share_memory(tp_workers, Wire(Peer.TP_GROUP))
+        if self._parallel_config.lockstep:
+            pairs.update(itertools.combinations(self.ranks[0].info.leaders, 2))
+            self._executor.share_memory(self.workers, Wire(Peer.EP_GROUP))
+        for low, high in sorted(pairs):
+            self._executor.connect(
+                workers[low], Wire(Peer.RANK, high), workers[high], Wire(Peer.RANK, low)
+            )
