@@ -6,20 +6,65 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* benchmarks/*.cpp)
 # The environment's own cmake and ninja serve where the machine has none.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve test bench lint format build cross test-avx512 test-layouts gpu-check gpu-wheels clean
+# Compiling ahead spares hundreds of processes doing so where Python may not write bytecode.
+# Files run in their own order: sorted by their count of tests, the few slow ones would come last.
+PYTEST := $(BIN)/python -m compileall -q src && \
+  $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+SLOW_LINT := $(BIN)/mypy && $(BIN)/lint-imports --no-logo
+CROSS_CXX := aarch64-linux-gnu-g++
+# What needs one of these is skipped without it, unless REQUIRE_SYSTEM_PROGRAMS is set, as in CI.
+SYSTEM_PROGRAMS := $(CROSS_CXX) bindfs chromium ip nsenter promtool unshare
+
+.PHONY: serve test test-full test-slow test-avx512 cross system-programs bench gpu-wheels \
+  gpu-check lint lint-style format build clean
 
 serve: build
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
 
-# Hundreds of processes start, and where Python may not write bytecode each would compile anew.
-# Files run in their own order: by count of tests, the few slow ones would come last, on one core.
-test: lint
-	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+# Lint, and the tests that are not marked `full`. mypy runs beside them, and reports at the end.
+test: lint-style system-programs
+	@mkdir -p build; { $(SLOW_LINT); } >build/lint.log 2>&1 & lint=$$!; \
+	$(PYTEST) -m 'not full' $(ARGS); status=$$?; \
+	wait $$lint || { cat build/lint.log; echo 'Lint failed: see `make lint`.'; status=1; }; \
+	exit $$status
 
-# Every family in every layout, and every fault of every rank.
-test-layouts: .venv/.dev build
-	WHOLE_GRID=1 $(BIN)/pytest tests/scaling tests/store/test_serving.py $(ARGS)
+# All that `make test` leaves out.
+test-full: test-slow test-avx512 cross
+
+# The tests marked `full`: whole grids of options, every parallel layout, Ray and promtool.
+test-slow: .venv/.dev build system-programs
+	$(PYTEST) -m full $(ARGS)
+
+# Tests the AVX-512 kernels with their instructions emulated in AVX2. The extension is built and
+# loaded in build/emulated, so the installed one stays as it is.
+test-avx512: .venv/.dev build
+ifeq ($(shell uname -m),x86_64)
+	cmake -S . -B build/emulated -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTOKER_EMULATE_AVX512=ON \
+	  -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	cmake --build build/emulated
+	$(BIN)/python -m pytest -p tests.support.emulated_kernels -n 2 tests/ops -k avx512
+else
+	@echo "Skipped test-avx512: it needs an x86-64 processor."
+endif
+
+# Compiles the kernels for 64-bit Arm.
+cross: .venv/.tools system-programs
+ifneq ($(shell command -v $(CROSS_CXX)),)
+	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTOKER_PYTHON=OFF \
+	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=$(CROSS_CXX) -DCMAKE_CXX_FLAGS=-Werror
+	cmake --build build/aarch64
+else
+	@echo "Skipped the cross build: $(CROSS_CXX) is not on PATH."
+endif
+
+system-programs:
+ifdef REQUIRE_SYSTEM_PROGRAMS
+	@for program in $(SYSTEM_PROGRAMS); do \
+	  command -v $$program >/dev/null || { echo "$$program is not on PATH."; exit 1; }; \
+	done
+endif
 
 bench: .venv/.dev build
 	$(BIN)/python benchmarks/peers.py $(ARGS)
@@ -38,18 +83,19 @@ gpu-wheels:
 	  $(foreach glibc,2_31 2_28 2_27 2_17,--platform manylinux_$(glibc)_x86_64) \
 	  --platform manylinux2014_x86_64 $(WHEELS)
 
-# With ON_GPU= it rehearses on Triton's interpreter. The second stage runs even if the first fails.
+# With ON_GPU= it does a dry run on Triton's interpreter. The second stage runs even if the first fails.
 gpu-check:
 	status=0; for stage in works timings; do \
 	  $(GPU_PYTHON) benchmarks/gpu.py $$stage $(GPU_RESULTS) $(if $(ON_GPU),,--rehearse) || status=1; \
 	done; exit $$status
 
-lint: .venv/.dev build
+lint: lint-style
+	$(SLOW_LINT)
+
+lint-style: .venv/.dev build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/mypy
-	$(BIN)/lint-imports --no-logo
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/.dev
 	$(BIN)/clang-format -i $(NATIVE)
@@ -57,20 +103,6 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix --output-format concise .
 
 build: .venv/.built
-
-# Compiles the kernels for 64-bit Arm. Needs aarch64-linux-gnu-g++.
-cross: .venv/.tools
-	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTOKER_PYTHON=OFF \
-	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-Werror
-	cmake --build build/aarch64
-
-# Runs the AVX-512 kernels' tiles and layouts on a machine that has only AVX2.
-test-avx512: .venv/.dev
-	$(PIP) --no-build-isolation --editable . \
-	  -C build-dir=build/emulated -C cmake.define.STOKER_EMULATE_AVX512=ON
-	rm -f .venv/.built
-	$(BIN)/pytest tests/ops -k avx512; status=$$?; $(MAKE) build; exit $$status
 
 clean:
 	rm -rf .venv build

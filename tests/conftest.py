@@ -1,3 +1,5 @@
+"""Settings for the whole test session, and the checkpoints and servers that its tests share."""
+
 import gc
 import os
 import signal
@@ -18,18 +20,18 @@ settings.load_profile("quick")
 # Only `make gpu-check` uses an accelerator. Triton reads its variable when it is first imported.
 if not os.environ.get("ON_GPU"):
     os.environ.update(CUDA_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
-# Or `torch.cuda.is_available` would start the driver, and no later fork could use it.
+# Keep `torch.cuda.is_available` from initializing the driver, which no later fork could then use.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-# Tests ask no hub. Only `real_model` may, from a child, and only while its model is not cached.
-ONLINE = dict(os.environ)
+# Tests run offline. Only `real_model` may download, in a subprocess, if its model is not cached.
+ONLINE_ENVIRONMENT = dict(os.environ)
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 # A shell starts background jobs with Ctrl-C ignored, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOWNLOAD = f"""
+DOWNLOAD_SCRIPT = f"""
 from stoker.checkpoint.source import find_model
 from stoker.config import ModelConfig
 print(find_model(ModelConfig(name="{REAL_MODEL}")))
@@ -46,7 +48,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Or every full collection would walk all of torch and transformers."""
+    """Import the tests with the garbage collector off, and then freeze what they imported.
+
+    Otherwise each full garbage collection would walk all of torch and transformers.
+    """
     gc.disable()
     try:
         return (yield)
@@ -61,7 +66,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a family's tiny checkpoint. Copy it before changing it."""
+    """A function from a family to its tiny checkpoint's directory. Copy that before changing it."""
     from tests.support.tiny import write_checkpoint
 
     return cache(lambda family="llama": write_checkpoint(tmp_path_factory.mktemp(family), family))
@@ -69,13 +74,14 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tiny):
-    """The tiny llama, for tests that leave it as they found it."""
+    """A server of the tiny llama, shared by tests that leave it as they found it."""
     with Server(tiny(), "--max-model-len", 1024, "--enable-prompt-tokens-details") as running:
         yield running
 
 
 @pytest.fixture(scope="session")
 def real_model():
+    """The directory of a small model with trained weights."""
     from stoker.checkpoint.source import find_model
     from stoker.config import ModelConfig
     from stoker.errors import CheckpointError
@@ -83,19 +89,20 @@ def real_model():
     try:
         return find_model(ModelConfig(name=REAL_MODEL))
     except CheckpointError:
-        environment = ONLINE | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [sys.executable, "-c", DOWNLOAD]
+        environment = ONLINE_ENVIRONMENT | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-c", DOWNLOAD_SCRIPT]
         return Path(subprocess.check_output(command, env=environment, text=True).strip())
 
 
 @pytest.fixture(scope="session")
 def real_server(real_model):
+    """A shared server of the model with trained weights."""
     with Server(REAL_MODEL, "--max-model-len", 2048) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
 def agent_server(tiny):
-    """The tiny llama with tools, reasoning and a key."""
+    """A shared server of the tiny llama with tool calls, reasoning and an API key."""
     with Server(tiny(), *script.FLAGS) as running:
         yield running
