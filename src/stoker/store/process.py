@@ -22,7 +22,7 @@ from stoker.ipc.control_messages import Start, Wire
 from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured
 from stoker.pulse import Phase
 from stoker.store.session import Session
-from stoker.store.settings import read
+from stoker.store.settings import read_ucm_file
 from stoker.store.tiers import TieredStore
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ def _wait_for_ucm_file(path: str, events: SimpleQueue[_Event]) -> None:
     """Read a UCM file that timed out at start-up, however long that takes."""
     try:
         notices: list[str] = []
-        events.put(StoreConfigured(read(path, notices, timeout_seconds=None)))
+        events.put(StoreConfigured(read_ucm_file(path, notices, timeout_seconds=None)))
         for notice in notices:
             log.warning("%s", notice)
     except UsageError as error:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 GIB = 1 << 30
 MAX_DIRECTORIES = 64
-READ_SECONDS = 3
+UCM_READ_SECONDS = 3
 MAX_UCM_FILE_BYTES = 1 << 20
 DEFAULT_MEMORY_GIB = 32
 
@@ -66,15 +66,15 @@ class _UcmFile(msgspec.Struct):
 
 
 # Keys that are not listed are ignored too, unless they resemble one that is used.
-STORE_KEYS = Schema(
+UCM_STORE_KEYS = Schema(
     dict.fromkeys(_UcmStore.__struct_fields__),
     ignored=("store_backend", "storage_capacity"),
     aliases=dict.fromkeys(
         ("capacity", "capacity_gb", "storage_capacity_gb", "disk_capacity_gb"), "posix_capacity_gb"
     ),
 )
-_CONNECTOR_KEYS = Schema({"ucm_connector_name": None, "ucm_connector_config": STORE_KEYS})
-FILE_KEYS = Schema({"ucm_connectors": _CONNECTOR_KEYS})
+_CONNECTOR_KEYS = Schema({"ucm_connector_name": None, "ucm_connector_config": UCM_STORE_KEYS})
+UCM_FILE_KEYS = Schema({"ucm_connectors": _CONNECTOR_KEYS})
 
 
 def shaped(content: Any, struct_type: type[T], origin: Origin) -> T:
@@ -103,8 +103,8 @@ def check_capacity(capacity: int | None, paths: tuple[str, ...], where: str) -> 
         )
 
 
-def read(
-    name: str, notices: list[str], *, timeout_seconds: float | None = READ_SECONDS
+def read_ucm_file(
+    name: str, notices: list[str], *, timeout_seconds: float | None = UCM_READ_SECONDS
 ) -> StoreConfig:
     """Read UCM's YAML file, and add any warnings to `notices`.
 
@@ -118,10 +118,10 @@ def read(
     if not isinstance(root := yaml_file.load(data, name), dict):
         raise UsageError(f"{name} holds no settings.", "It needs a list, ucm_connectors.")
     origin = Origin(places={(): f"{name}: ", **dict(yaml_file.places(root))})
-    return settings(yaml_file.to_json(root), origin, notices)
+    return parse_ucm_settings(yaml_file.to_json(root), origin, notices)
 
 
-def settings(content: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
+def parse_ucm_settings(content: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
     """Translate UCM's settings into a StoreConfig, and add any warnings to `notices`."""
     for key, reason in _UNSUPPORTED_KEYS.items():
         if content.get(key) not in (None, {}):
@@ -131,7 +131,7 @@ def settings(content: dict[str, Any], origin: Origin, notices: list[str]) -> Sto
         connector = shaped(content, _UcmConnector, origin)
         path = KeyPath()
     else:
-        notices += check_settings(content, FILE_KEYS, origin)
+        notices += check_settings(content, UCM_FILE_KEYS, origin)
         (connector,) = shaped(content, _UcmFile, origin).ucm_connectors
         path = ("ucm_connectors", 0)
         content = content["ucm_connectors"][0]
