@@ -10,11 +10,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
-# Equal bits need every rounding to be the one that the source spells out.
+# For reproducible bits, the compiler must not fuse or reorder floating-point operations.
 set(strict -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wno-psabi)
 
-# A new file changes its folder's time. Unlike a glob's own CONFIGURE_DEPENDS, that leaves a
-# finished build with nothing to do.
+# Reconfigure when a file is added, which changes its directory's modification time. A glob's own
+# CONFIGURE_DEPENDS would instead leave a step to run in every build, even a finished one.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc csrc/simd)
 file(GLOB bindings csrc/module.cpp csrc/bind_*.cpp)
 file(GLOB drivers csrc/*.cpp)

@@ -1,131 +1,167 @@
+// Python bindings for the operations of layers.h.
 #include "binding.h"
 #include "layers.h"
 
 namespace stoker {
 namespace {
 
-using Paging = std::tuple<int, Address, Address, Address, Address>;
+// The fields of a PagedBatch.
+using PagedBatchTuple = std::tuple<int, Address, Address, Address, Address>;
 
-Sequences sequences(const Paging& paging) {
-  const auto [count, starts, positions, blocks, block_starts] = paging;
-  return {count, at<int32_t>(starts), at<int32_t>(positions), at<int32_t>(blocks),
-          at<int32_t>(block_starts)};
+PagedBatch paged_batch(const PagedBatchTuple& batch) {
+  const auto [num_seqs, query_start_loc, positions, blocks, block_table_offsets] = batch;
+  return {num_seqs, pointer<int32_t>(query_start_loc), pointer<int32_t>(positions),
+          pointer<int32_t>(blocks), pointer<int32_t>(block_table_offsets)};
 }
 
-void bind_values(nb::module_& m) {
+void bind_types(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("sigmoid", Activation::sigmoid);
-  nb::class_<Cache>(m, "Cache")
+  nb::class_<KvCache>(m, "KvCache")
       .def("__init__",
-           [](Cache* self, Address data, Dtype type, int block, int heads, int size, bool values) {
-             const int width = values ? round_up(size, kPanel) : 0;
-             new (self) Cache{at<char>(data), type, block, heads, size, width};
+           [](KvCache* self, Address data, Dtype type, int block_size, int heads, int head_dim,
+              bool has_values) {
+             const int width = has_values ? round_up(head_dim, kPanel) : 0;
+             new (self) KvCache{pointer<char>(data), type, block_size, heads, head_dim, width};
            })
-      .def_prop_ro("bytes", [](const Cache& c) {
+      .def_prop_ro("bytes", [](const KvCache& c) {
         return c.heads * ((c.head_dim + c.width) * bytes_of(c.type) + scale_bytes(c.type));
       });
-  nb::class_<LatentCache>(m, "LatentCache")
+  nb::class_<MlaCache>(m, "MlaCache")
       .def("__init__",
-           [](LatentCache* self, Address data, Dtype type, int block, int rank, int rope) {
-             const int width = round_up(rank + rope, 2 * kPanel);
-             new (self) LatentCache{at<char>(data), type, block, rank, rope, width};
+           [](MlaCache* self, Address data, Dtype type, int block_size, int kv_lora_rank,
+              int rope_dim) {
+             const int width = round_up(kv_lora_rank + rope_dim, 2 * kPanel);
+             new (self)
+                 MlaCache{pointer<char>(data), type, block_size, kv_lora_rank, rope_dim, width};
            })
-      .def_prop_ro("bytes", [](const LatentCache& c) { return row_bytes(c); });
-  nb::class_<StateCache>(m, "StateCache")
+      .def_prop_ro("bytes", [](const MlaCache& c) { return row_bytes(c); });
+  nb::class_<RecurrentCache>(m, "RecurrentCache")
       .def("__init__",
-           [](StateCache* self, Address data, int keys, int values, int rows, int cols, int taps) {
-             new (self) StateCache{at<float>(data), keys, values, rows, cols, taps};
+           [](RecurrentCache* self, Address data, int num_k_heads, int num_v_heads, int head_k_dim,
+              int head_v_dim, int conv_kernel_size) {
+             new (self) RecurrentCache{pointer<float>(data), num_k_heads, num_v_heads,
+                                       head_k_dim,           head_v_dim,  conv_kernel_size};
            })
-      .def_prop_ro("bytes", [](const StateCache& c) { return 4 * slot_floats(c); });
-  nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<Matrix>>());
-  nb::class_<Routing>(m, "Routing").def(nb::init<int, bool, bool, int, int, float>());
+      .def_prop_ro("bytes", [](const RecurrentCache& c) { return 4 * slot_floats(c); });
+  nb::class_<MatrixStack>(m, "MatrixStack").def(nb::init<std::vector<PackedMatrix>>());
+  nb::class_<RoutingConfig>(m, "RoutingConfig").def(nb::init<int, bool, bool, int, int, float>());
 }
 
-void bind_rowwise(nb::class_<Device>& device) {
-  device.def("rms_norm", [](Device& d, View x, Address gain, int width, float eps, View out) {
-    d.submit(rms_norm, rows(x), at<float>(gain), width, eps, rows(out));
+void bind_rowwise(nb::class_<Dispatcher>& dispatcher) {
+  dispatcher.def("rms_norm", [](Dispatcher& self, ViewTuple x, Address weight, int width, float eps,
+                                ViewTuple out) {
+    self.launch(rms_norm, matrix_view(x), pointer<float>(weight), width, eps, matrix_view(out));
   });
-  device.def("layer_norm", [](Device& d, View x, Address gain, Address bias, float eps, View out) {
-    d.submit(layer_norm, rows(x), at<float>(gain), at<float>(bias), eps, rows(out));
+  dispatcher.def("layer_norm", [](Dispatcher& self, ViewTuple x, Address weight, Address bias,
+                                  float eps, ViewTuple out) {
+    self.launch(layer_norm, matrix_view(x), pointer<float>(weight), pointer<float>(bias), eps,
+                matrix_view(out));
   });
-  device.def("activate", [](Device& d, Activation kind, View x, View times, View out) {
-    d.submit(activate, kind, rows(x), rows(times), rows(out));
+  dispatcher.def("activate", [](Dispatcher& self, Activation activation, ViewTuple x,
+                                ViewTuple multiplier, ViewTuple out) {
+    self.launch(activate, activation, matrix_view(x), matrix_view(multiplier), matrix_view(out));
   });
-  device.def("add", [](Device& d, View a, View b, View out) {
-    d.submit(add, rows(a), rows(b), rows(out));
+  dispatcher.def("add", [](Dispatcher& self, ViewTuple a, ViewTuple b, ViewTuple out) {
+    self.launch(add, matrix_view(a), matrix_view(b), matrix_view(out));
   });
-  device.def("scale", [](Device& d, View x, float factor, View out) {
-    d.submit(scale, rows(x), factor, rows(out));
+  dispatcher.def("scale", [](Dispatcher& self, ViewTuple x, float factor, ViewTuple out) {
+    self.launch(scale, matrix_view(x), factor, matrix_view(out));
   });
-  device.def("take", [](Device& d, View x, Address chosen, View out) {
-    d.submit(take, rows(x), at<int32_t>(chosen), rows(out));
+  dispatcher.def("index_select", [](Dispatcher& self, ViewTuple x, Address indices, ViewTuple out) {
+    self.launch(index_select, matrix_view(x), pointer<int32_t>(indices), matrix_view(out));
   });
-  device.def("columns", [](Device& d, View x, Address order, View out) {
-    d.submit(columns, rows(x), at<int32_t>(order), rows(out));
+  dispatcher.def("permute_columns", [](Dispatcher& self, ViewTuple x, Address perm, ViewTuple out) {
+    self.launch(permute_columns, matrix_view(x), pointer<int32_t>(perm), matrix_view(out));
   });
-  device.def("angles", [](Device& d, Address positions, Address speeds, float scale, View out) {
-    d.submit(angles, at<int32_t>(positions), at<float>(speeds), scale, rows(out));
+  dispatcher.def("cos_sin", [](Dispatcher& self, Address positions, Address inv_freq, float scale,
+                               ViewTuple out) {
+    self.launch(cos_sin, pointer<int32_t>(positions), pointer<float>(inv_freq), scale,
+                matrix_view(out));
   });
-  device.def("rotate", [](Device& d, View x, int head_dim, int skip, View angles, bool paired) {
-    d.submit(rotate, rows(x), head_dim, skip, rows(angles), paired);
-  });
-}
-
-void bind_mixers(nb::class_<Device>& device) {
-  device.def("attention", [](Device& d, View q, View k, View v, const Cache& cache, Paging paging,
-                             Address horizons, int window, float scale, Address out) {
-    const Rows queries = rows(q);
-    const int group = queries.width / (cache.heads * cache.head_dim);
-    const Attention job{queries.data,          queries.stride, at<float>(out), cache,
-                        at<int32_t>(horizons), group,          window,         scale};
-    d.submit(attention, job, rows(k), rows(v), sequences(paging));
-  });
-  device.def("choose_keys", [](Device& d, View q, View k, View weights, const Cache& cache,
-                               Paging paging, Address out, int count) {
-    d.submit(choose_keys, rows(q), rows(k), rows(weights), cache, sequences(paging),
-             Chosen{at<int32_t>(out), count});
-  });
-  device.def("latent_attention",
-             [](Device& d, View absorbed, View queries, View latents, View keys, Address chosen,
-                int count, const LatentCache& cache, Paging paging, float scale, View out) {
-               const LatentInputs in{rows(absorbed), rows(queries), rows(latents), rows(keys)};
-               d.submit(latent_attention, in, Chosen{at<int32_t>(chosen), count}, cache,
-                        sequences(paging), scale, rows(out));
-             });
-  device.def("delta_rule", [](Device& d, View inputs, View rates, Address filter, Address speeds,
-                              Address bias, const StateCache& cache, int count, Address starts,
-                              Address sources, Address targets, View out) {
-    const Delta job{rows(inputs),        rows(rates),          at<float>(filter),
-                    at<float>(speeds),   at<float>(bias),      count,
-                    at<int32_t>(starts), at<int32_t>(sources), at<int32_t>(targets)};
-    d.submit(delta_rule, job, cache, rows(out));
+  dispatcher.def("apply_rope", [](Dispatcher& self, ViewTuple x, int head_dim, int rope_offset,
+                                  ViewTuple cos_sin, bool interleaved) {
+    self.launch(apply_rope, matrix_view(x), head_dim, rope_offset, matrix_view(cos_sin),
+                interleaved);
   });
 }
 
-void bind_stacks(nb::class_<Device>& device) {
-  device.def("route", [](Device& d, View logits, Address bias, const Routing& routing,
-                         Address chosen, View weights) {
-    d.submit(route, rows(logits), at<float>(bias), routing, at<int32_t>(chosen), rows(weights));
+void bind_attention(nb::class_<Dispatcher>& dispatcher) {
+  dispatcher.def("attention", [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple v,
+                                 const KvCache& cache, PagedBatchTuple batch, Address last_visible,
+                                 int window, float scale, Address out) {
+    const MatrixView queries = matrix_view(q);
+    const int queries_per_kv = queries.width / (cache.heads * cache.head_dim);
+    const AttentionArgs args{queries.data,
+                             queries.stride,
+                             pointer<float>(out),
+                             cache,
+                             pointer<int32_t>(last_visible),
+                             queries_per_kv,
+                             window,
+                             scale};
+    self.launch(attention, args, matrix_view(k), matrix_view(v), paged_batch(batch));
   });
-  device.def("experts", [](Device& d, View x, Address chosen, View weights, const Stack* gate_up,
-                           const Stack* down, int lowest, View out) {
-    d.submit(experts, rows(x), at<int32_t>(chosen), rows(weights), gate_up, down, lowest,
-             rows(out));
+  dispatcher.def(
+      "indexer_topk", [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple weights,
+                         const KvCache& cache, PagedBatchTuple batch, Address out, int top_k) {
+        self.launch(indexer_topk, matrix_view(q), matrix_view(k), matrix_view(weights), cache,
+                    paged_batch(batch), TopkIndices{pointer<int32_t>(out), top_k});
+      });
+  dispatcher.def(
+      "mla_attention", [](Dispatcher& self, ViewTuple q_absorbed, ViewTuple queries, ViewTuple kv_c,
+                          ViewTuple k_pe, Address topk_indices, int top_k, const MlaCache& cache,
+                          PagedBatchTuple batch, float scale, ViewTuple out) {
+        const MlaInputs in{matrix_view(q_absorbed), matrix_view(queries), matrix_view(kv_c),
+                           matrix_view(k_pe)};
+        self.launch(mla_attention, in, TopkIndices{pointer<int32_t>(topk_indices), top_k}, cache,
+                    paged_batch(batch), scale, matrix_view(out));
+      });
+  dispatcher.def(
+      "gated_delta_rule",
+      [](Dispatcher& self, ViewTuple mixed_qkv, ViewTuple gates, Address conv_weight, Address decay,
+         Address bias, const RecurrentCache& cache, int num_seqs, Address query_start_loc,
+         Address read_slots, Address write_slots, ViewTuple out) {
+        const GatedDeltaArgs args{matrix_view(mixed_qkv),
+                                  matrix_view(gates),
+                                  pointer<float>(conv_weight),
+                                  pointer<float>(decay),
+                                  pointer<float>(bias),
+                                  num_seqs,
+                                  pointer<int32_t>(query_start_loc),
+                                  pointer<int32_t>(read_slots),
+                                  pointer<int32_t>(write_slots)};
+        self.launch(gated_delta_rule, args, cache, matrix_view(out));
+      });
+}
+
+void bind_moe(nb::class_<Dispatcher>& dispatcher) {
+  dispatcher.def("select_experts",
+                 [](Dispatcher& self, ViewTuple logits, Address bias, const RoutingConfig& routing,
+                    Address topk_ids, ViewTuple weights) {
+                   self.launch(select_experts, matrix_view(logits), pointer<float>(bias), routing,
+                               pointer<int32_t>(topk_ids), matrix_view(weights));
+                 });
+  dispatcher.def("fused_moe", [](Dispatcher& self, ViewTuple x, Address topk_ids, ViewTuple weights,
+                                 const MatrixStack* gate_up, const MatrixStack* down,
+                                 int first_expert, ViewTuple out) {
+    self.launch(fused_moe, matrix_view(x), pointer<int32_t>(topk_ids), matrix_view(weights),
+                gate_up, down, first_expert, matrix_view(out));
   });
-  device.def("by_head", [](Device& d, View x, const Stack* heads, View out) {
-    d.submit(by_head, rows(x), heads, rows(out));
+  dispatcher.def("bmm", [](Dispatcher& self, ViewTuple x, const MatrixStack* heads, ViewTuple out) {
+    self.launch(bmm, matrix_view(x), heads, matrix_view(out));
   });
 }
 
 }  // namespace
 
-void bind_layers(nb::module_& m, nb::class_<Device>& device) {
-  bind_values(m);
-  bind_rowwise(device);
-  bind_mixers(device);
-  bind_stacks(device);
+void bind_layers(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
+  bind_types(m);
+  bind_rowwise(dispatcher);
+  bind_attention(dispatcher);
+  bind_moe(dispatcher);
 }
 
 }  // namespace stoker

@@ -1,5 +1,5 @@
-// The Python binding. Tensors arrive as addresses and sizes that stoker.ops.cpu has checked, so
-// the extension does not link torch and one build serves every version of it.
+// Helpers for the Python bindings. Tensors arrive as addresses and sizes that stoker.ops.cpu has
+// checked, so the extension does not link torch and one build serves every torch version.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -10,49 +10,51 @@
 
 #include <functional>
 
-#include "cpu.h"
+#include "cpu_context.h"
 
 namespace stoker {
 
 namespace nb = nanobind;
 
 using Address = uintptr_t;
-using View = std::tuple<Address, int, int, size_t>;  // Address, rows, width and stride.
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using ViewTuple = std::tuple<Address, int, int, size_t>;  // Address, rows, width and stride.
+using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
 template <class T>
-T* at(Address address) {
+T* pointer(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-inline Rows rows(const View& view) {
-  const auto [address, count, width, stride] = view;
-  return {at<float>(address), count, width, stride};
+inline MatrixView matrix_view(const ViewTuple& view) {
+  const auto [address, rows, width, stride] = view;
+  return {pointer<float>(address), rows, width, stride};
 }
 
-// The calls of one step, with their addresses, to be made again without Python.
-struct Recording {
-  std::vector<std::function<void(Cpu&)>> calls;
+// The CPU's counterpart of a CUDA graph: one step's calls with their buffer addresses, which can be
+// replayed without Python.
+struct Graph {
+  std::vector<std::function<void(CpuContext&)>> calls;
 };
 
-struct Device {
-  Device(const Kernels& kernels, int threads, Address counter)
-      : cpu(kernels, threads, at<int64_t>(counter)) {}
+// Runs operations on a CpuContext. During a capture, it also appends them to a graph.
+struct Dispatcher {
+  Dispatcher(const Kernels& kernels, int threads, Address heartbeat_counter)
+      : ctx(kernels, threads, pointer<int64_t>(heartbeat_counter)) {}
 
   template <class... Parameters, class... Arguments>
-  void submit(void (*operation)(Cpu&, Parameters...), Arguments... arguments) {
-    const auto call = [=](Cpu& cpu) { operation(cpu, arguments...); };
-    if (recording) recording->calls.emplace_back(call);
-    call(cpu);
+  void launch(void (*operation)(CpuContext&, Parameters...), Arguments... arguments) {
+    const auto call = [=](CpuContext& ctx) { operation(ctx, arguments...); };
+    if (graph) graph->calls.emplace_back(call);
+    call(ctx);
   }
 
-  Cpu cpu;
-  Recording* recording = nullptr;
+  CpuContext ctx;
+  Graph* graph = nullptr;  // Set during a capture.
 };
 
-void bind_matrices(nb::module_& m, nb::class_<Device>& device);
-void bind_layers(nb::module_& m, nb::class_<Device>& device);
-void bind_groups(nb::module_& m, nb::class_<Device>& device);
-void bind_sampling(nb::module_& m, nb::class_<Device>& device);
+void bind_matmul(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
+void bind_layers(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
+void bind_communicator(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
+void bind_sampling(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
 
 }  // namespace stoker

@@ -9,12 +9,12 @@ namespace {
 // A power of two, stored as its biased exponent (E8M0), so that scaling rounds nothing.
 struct Fp8Scale {
   static constexpr int kBias = 127;
-  // Between these, every scaled e4m3 is a finite, normal bfloat16.
-  static constexpr int kLeast = kBias - 117, kMost = kBias + 119;
+  // Within these exponents, every scaled e4m3 value is a finite, normal bfloat16.
+  static constexpr int kMinExponent = kBias - 117, kMaxExponent = kBias + 119;
 
   uint8_t exponent;
 
-  // Brings the largest magnitude to [128, 256), the highest whole binade of e4m3.
+  // The scale that maps the largest magnitude of `x` into [128, 256), e4m3's highest full binade.
   static Fp8Scale of(const float* x, int count) {
     int largest = 0;
     for (int i = 0; i < count; ++i) {
@@ -22,12 +22,14 @@ struct Fp8Scale {
       largest = magnitude > largest ? magnitude : largest;
     }
     const int wanted = (largest >> 23) - 7;
-    return {uint8_t(wanted < kLeast ? kLeast : wanted > kMost ? kMost : wanted)};
+    return {uint8_t(wanted < kMinExponent   ? kMinExponent
+                    : wanted > kMaxExponent ? kMaxExponent
+                                            : wanted)};
   }
 
   float value() const { return bit_cast<float>(exponent << 23); }
   float inverse() const { return bit_cast<float>((2 * kBias - exponent) << 23); }
-  // Added to the bits of a normal bfloat16, this multiplies it by the scale.
+  // Adding this to the bits of a normal bfloat16 multiplies it by the scale.
   int16_t bf16_offset() const { return (exponent - kBias) * 128; }
 };
 

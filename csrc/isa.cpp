@@ -8,12 +8,12 @@
 
 namespace stoker {
 
-#define DECLARE_ISA(isa)                             \
-  namespace isa {                                    \
-  extern const MatrixKernels matrices;               \
-  extern const LayerKernels layers;                  \
-  extern const SamplingKernels sampling;             \
-  const Kernels kernels{matrices, layers, sampling}; \
+#define DECLARE_ISA(isa)                           \
+  namespace isa {                                  \
+  extern const MatmulKernels matmul;               \
+  extern const LayerKernels layers;                \
+  extern const SamplingKernels sampling;           \
+  const Kernels kernels{matmul, layers, sampling}; \
   }
 
 DECLARE_ISA(portable)

@@ -1,4 +1,4 @@
-// Which of the compiled instruction sets this machine can run.
+// Run-time detection of the instruction sets (ISAs) that this processor supports.
 #pragma once
 
 #include <string>
@@ -13,7 +13,7 @@ struct Isa {
   const Kernels* kernels;
 };
 
-// The fastest first.
+// The compiled instruction sets that this processor can run, fastest first.
 std::vector<Isa> supported_isas();
 
 }  // namespace stoker

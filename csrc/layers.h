@@ -1,91 +1,104 @@
-// The operations of a layer, other than plain products with weights.
+// The drivers of every operation of a layer other than `linear` and `embed`. ops/interface
+// documents what each computes.
 #pragma once
 
-#include "cpu.h"
+#include "cpu_context.h"
 #include "layer_kernels.h"
-#include "matrix_kernels.h"
+#include "matmul_kernels.h"
 
 namespace stoker {
 
-// Which rows of a step belong to which sequence, and where each sequence's keys lie.
-struct Sequences {
-  int count;
-  const int32_t* starts;  // count + 1 of them.
+// Which rows of a batch belong to which sequence, and each sequence's block table.
+struct PagedBatch {
+  int num_seqs;
+  const int32_t* query_start_loc;  // Each sequence's first row, and then the number of rows.
   const int32_t* positions;
-  const int32_t* blocks;
-  const int32_t* block_starts;
+  const int32_t* blocks;  // All block tables, one after another.
+  const int32_t* block_table_offsets;
 
-  const int32_t* blocks_of(int token) const {
-    return blocks + block_starts[std::upper_bound(starts, starts + count, token) - starts - 1];
+  const int32_t* block_table_of(int token) const {
+    return blocks + block_table_offsets[std::upper_bound(query_start_loc,
+                                                         query_start_loc + num_seqs, token) -
+                                        query_start_loc - 1];
   }
 };
 
+// The index in the cache of the token at this position.
 inline size_t slot_of(const int32_t* blocks, int position, int block_size) {
   return size_t(blocks[position / block_size]) * block_size + position % block_size;
 }
 
-void attention(Cpu& cpu, const Attention& job, Rows keys, Rows values, const Sequences& sequences);
+void attention(CpuContext& ctx, const AttentionArgs& args, MatrixView keys, MatrixView values,
+               const PagedBatch& batch);
 
-// For each token, up to `count` positions in rising order. With none, a token reads all before it.
-struct Chosen {
+// For each token, the positions that sparse attention reads: up to `top_k`, in ascending order. If
+// `positions` is null, a token reads every earlier position.
+struct TopkIndices {
   int32_t* positions;
-  int count;
+  int top_k;
 };
 
-void choose_keys(Cpu& cpu, Rows q, Rows keys, Rows weights, const Cache& cache,
-                 const Sequences& sequences, Chosen out);
+void indexer_topk(CpuContext& ctx, MatrixView q, MatrixView keys, MatrixView weights,
+                  const KvCache& cache, const PagedBatch& batch, TopkIndices out);
 
-struct LatentInputs {
-  Rows absorbed;  // `rank` values for each head.
-  Rows queries;   // Each head ends with its rotated part.
-  Rows latents, keys;
+struct MlaInputs {
+  MatrixView q_absorbed;  // `kv_lora_rank` values for each head.
+  MatrixView queries;     // Each head ends with its RoPE part.
+  MatrixView kv_c, k_pe;
 };
 
-void latent_attention(Cpu& cpu, const LatentInputs& in, Chosen chosen, const LatentCache& cache,
-                      const Sequences& sequences, float scale, Rows out);
+void mla_attention(CpuContext& ctx, const MlaInputs& in, TopkIndices topk, const MlaCache& cache,
+                   const PagedBatch& batch, float scale, MatrixView out);
 
-struct Delta {
-  Rows inputs;  // The channels.
-  Rows rates;   // A strength for each value head, and then a step for each.
-  const float *filter, *speeds, *step_bias;
-  int sequences;
-  // Each sequence's first row and the slot that it starts from, and the slot that is to hold the
-  // state after each row. A negative slot is none.
-  const int32_t *starts, *sources, *targets;
+struct GatedDeltaArgs {
+  MatrixView mixed_qkv;  // Before the convolution.
+  MatrixView gates;      // Each value head's beta, and then each one's dt.
+  const float *conv_weight, *decay, *dt_bias;
+  int num_seqs;
+  // Each sequence's first row; the slot with its initial state; and for each row, the slot that
+  // receives the state after it. A negative slot means none.
+  const int32_t *query_start_loc, *read_slots, *write_slots;
 };
 
-size_t slot_floats(const StateCache& cache);
-void delta_rule(Cpu& cpu, const Delta& job, const StateCache& cache, Rows out);
+size_t slot_floats(const RecurrentCache& cache);
+void gated_delta_rule(CpuContext& ctx, const GatedDeltaArgs& args, const RecurrentCache& cache,
+                      MatrixView out);
 
-struct Stack {
-  std::vector<Matrix> matrices;  // All of one shape.
+struct MatrixStack {
+  std::vector<PackedMatrix> matrices;  // All of one shape.
 };
 
-struct Routing {
-  int chosen;
-  bool normalise, sigmoid;
-  int groups, kept_groups;
-  float scale;
+struct RoutingConfig {
+  int top_k;
+  bool renormalize, use_sigmoid;
+  int num_expert_groups, topk_groups;
+  float routed_scaling_factor;
 };
 
-void route(Cpu& cpu, Rows logits, const float* bias, Routing routing, int32_t* chosen,
-           Rows weights);
-void experts(Cpu& cpu, Rows x, const int32_t* chosen, Rows weights, const Stack* gate_up,
-             const Stack* down, int lowest, Rows out);
-// Each matrix takes its inputs from the start of one head of a row.
-void by_head(Cpu& cpu, Rows x, const Stack* heads, Rows out);
+void select_experts(CpuContext& ctx, MatrixView logits, const float* bias, RoutingConfig routing,
+                    int32_t* topk_ids, MatrixView topk_weights);
+void fused_moe(CpuContext& ctx, MatrixView x, const int32_t* topk_ids, MatrixView topk_weights,
+               const MatrixStack* gate_up, const MatrixStack* down, int first_expert,
+               MatrixView out);
+// Multiplies the start of head i of each row by matrix i.
+void bmm(CpuContext& ctx, MatrixView x, const MatrixStack* heads, MatrixView out);
 
-// Each run of `width` values in a row is normalised by itself.
-void rms_norm(Cpu& cpu, Rows x, const float* gain, int width, float eps, Rows out);
-void layer_norm(Cpu& cpu, Rows x, const float* gain, const float* bias, float eps, Rows out);
-// `times` may have no data. A row of one value multiplies a whole row of it.
-void activate(Cpu& cpu, Activation kind, Rows x, Rows times, Rows out);
-void add(Cpu& cpu, Rows a, Rows b, Rows out);
-void scale(Cpu& cpu, Rows x, float factor, Rows out);
-void take(Cpu& cpu, Rows x, const int32_t* rows, Rows out);
-void columns(Cpu& cpu, Rows x, const int32_t* order, Rows out);
-// A row of angles is its cosines, then its sines.
-void angles(Cpu& cpu, const int32_t* positions, const float* frequencies, float scale, Rows out);
-void rotate(Cpu& cpu, Rows x, int head_dim, int skip, Rows angles, bool interleaved);
+// Normalizes each run of `width` values in a row separately.
+void rms_norm(CpuContext& ctx, MatrixView x, const float* weight, int width, float eps,
+              MatrixView out);
+void layer_norm(CpuContext& ctx, MatrixView x, const float* weight, const float* bias, float eps,
+                MatrixView out);
+// `multiplier.data` may be null. If `x` has one column, it scales a whole row of `multiplier`.
+void activate(CpuContext& ctx, Activation activation, MatrixView x, MatrixView multiplier,
+              MatrixView out);
+void add(CpuContext& ctx, MatrixView a, MatrixView b, MatrixView out);
+void scale(CpuContext& ctx, MatrixView x, float factor, MatrixView out);
+void index_select(CpuContext& ctx, MatrixView x, const int32_t* indices, MatrixView out);
+void permute_columns(CpuContext& ctx, MatrixView x, const int32_t* perm, MatrixView out);
+// A row of `cos_sin` holds the cosines, then the sines.
+void cos_sin(CpuContext& ctx, const int32_t* positions, const float* inv_freq, float scale,
+             MatrixView out);
+void apply_rope(CpuContext& ctx, MatrixView x, int head_dim, int rope_offset, MatrixView cos_sin,
+                bool interleaved);
 
 }  // namespace stoker

@@ -1,3 +1,4 @@
+// The entry point of the stoker.ops._kernels extension.
 #include <cmath>
 
 #include "binding.h"
@@ -7,8 +8,8 @@ using namespace stoker;
 
 namespace {
 
-// Raise it when a change to the kernels, or to ops/cpu, changes a cached bit or its place in a
-// block. It is compiled in, so that it always describes the kernels that run.
+// Raise this when a change to the kernels, or to ops/cpu, changes a bit of the KV cache or its
+// place in a block. It is compiled in, so that it always describes the kernels that run.
 constexpr int kNumericsVersion = 1;
 
 #ifdef STOKER_EMULATE_AVX512
@@ -17,7 +18,8 @@ constexpr bool kEmulated = true;
 constexpr bool kEmulated = false;
 #endif
 
-// Results of the C library's functions that a forward pass calls. Libraries round them differently.
+// Sample results of the libm functions that a forward pass calls. C libraries round them
+// differently, so a digest of these samples is part of the back end's identity.
 nb::bytes libm_samples() {
   std::vector<float> results;
   for (int i = 1; i <= 4096; ++i) {
@@ -43,7 +45,7 @@ NB_MODULE(_kernels, m) {
   m.attr("NUMERICS_VERSION") = kNumericsVersion;
   m.attr("EMULATED") = kEmulated;
   m.def("libm_samples", libm_samples);
-  m.def("supported", [] {
+  m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);
     return names;
@@ -53,21 +55,23 @@ NB_MODULE(_kernels, m) {
       .value("bfloat16", Dtype::bf16)
       .value("float16", Dtype::f16)
       .value("fp8", Dtype::e4m3);
-  nb::class_<Recording>(m, "Recording").def(nb::init<>());
+  nb::class_<Graph>(m, "Graph").def(nb::init<>());
 
-  nb::class_<Device> device(m, "Device");
-  device.def("__init__", [](Device* self, const std::string& isa, int threads, Address counter) {
-    new (self) Device(kernels_named(isa), threads, counter);
+  nb::class_<Dispatcher> dispatcher(m, "Dispatcher");
+  dispatcher.def("__init__", [](Dispatcher* self, const std::string& isa, int threads,
+                                Address heartbeat_counter) {
+    new (self) Dispatcher(kernels_named(isa), threads, heartbeat_counter);
   });
-  device.def("record", [](Device& d, Recording* into) { d.recording = into; }, nb::arg().none());
-  device.def(
+  dispatcher.def(
+      "capture", [](Dispatcher& self, Graph* into) { self.graph = into; }, nb::arg().none());
+  dispatcher.def(
       "replay",
-      [](Device& d, const Recording& recording) {
-        for (const auto& call : recording.calls) call(d.cpu);
+      [](Dispatcher& self, const Graph& graph) {
+        for (const auto& call : graph.calls) call(self.ctx);
       },
-      Unlocked());
-  bind_matrices(m, device);
-  bind_layers(m, device);
-  bind_groups(m, device);
-  bind_sampling(m, device);
+      ReleaseGil());
+  bind_matmul(m, dispatcher);
+  bind_layers(m, dispatcher);
+  bind_communicator(m, dispatcher);
+  bind_sampling(m, dispatcher);
 }

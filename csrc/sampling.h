@@ -1,48 +1,52 @@
-// Choosing and scoring tokens.
+// The sampler, and logprobs.
 #pragma once
 
 #include <utility>
 #include <vector>
 
-#include "cpu.h"
+#include "cpu_context.h"
 #include "sampling_kernels.h"
 
 namespace stoker {
 
-// How to choose one token.
-struct Draw {
+// The parameters for sampling one token. See SamplingMetadata in ops/interface/sampling.py.
+struct SamplingMetadata {
   float temperature, min_p, top_p;
   int top_k;  // 0: all.
   uint64_t seed;
   int position;
-  std::vector<int32_t> allowed;  // Empty: all.
-  std::vector<int32_t> banned;
-  std::vector<std::pair<int32_t, float>> bias;
+  std::vector<int32_t> allowed_token_ids;  // Empty: all.
+  std::vector<int32_t> banned_token_ids;
+  std::vector<std::pair<int32_t, float>> logit_bias;
   float repetition_penalty, frequency_penalty, presence_penalty;
-  std::vector<int32_t> prompt, output;  // Only penalties read these.
-  std::vector<uint8_t> mask;            // A bit for each token, from the lowest. Empty: all.
-  // A value for each token, or null. They add to the lists, and the caller keeps them alive.
-  const float* counts;  // Uses in the output: 0 for a token of the prompt, and -1 for one unseen.
-  const float* biases;
+  std::vector<int32_t> prompt_token_ids, output_token_ids;  // Only penalties read these.
+  std::vector<uint8_t> grammar_bitmask;  // A bit for each token, lowest first. Empty: all.
+  // A float for each token id, or null. They apply in addition to the lists above, and the caller
+  // keeps them alive.
+  const float* count_table;  // Occurrences in the output: 0 for a prompt token, and -1 if unseen.
+  const float* bias_table;
 };
 
-// What `sample` gives in place of a token.
+// What `sample` returns in place of a token id.
 constexpr int kNotFinite = -1, kAllMasked = -2;
 
-struct Ask {
-  int row, token, alternatives;
-  std::vector<int32_t> named;  // If any, these are the alternatives.
+// Asks for one token's logprob in one row, with that row's `num_logprobs` most likely tokens.
+struct LogprobRequest {
+  int row, token_id, num_logprobs;
+  std::vector<int32_t> logprob_token_ids;  // If not empty, reported in place of the most likely.
 };
 
-struct Score {
+struct Logprobs {
   float value;
   int rank;
   std::vector<int32_t> top_ids;
   std::vector<float> top_values;
 };
 
-// With `keep`, each row is left as the sampler saw it in the end.
-std::vector<int> sample(Cpu& cpu, Rows logits, const std::vector<const Draw*>& draws, bool keep);
-std::vector<Score> score(Cpu& cpu, Rows logits, const std::vector<Ask>& asks, bool normalise);
+// With `keep_processed`, each row is overwritten with its processed logits.
+std::vector<int> sample(CpuContext& ctx, MatrixView logits,
+                        const std::vector<const SamplingMetadata*>& metadata, bool keep_processed);
+std::vector<Logprobs> compute_logprobs(CpuContext& ctx, MatrixView logits,
+                                       const std::vector<LogprobRequest>& requests, bool normalize);
 
 }  // namespace stoker

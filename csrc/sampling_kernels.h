@@ -1,4 +1,4 @@
-// The vector kernels over a row of logits.
+// The table of vector kernels over a row of logits.
 #pragma once
 
 #include "kernels.h"
@@ -6,9 +6,9 @@
 namespace stoker {
 
 struct SamplingKernels {
-  // NaN if any value is.
+  // The largest value, or NaN if any value is NaN.
   float (*maximum)(const float* x, int count);
-  // Sums exp((x - shift) * scale), and keeps the terms if `out` is set.
+  // The sum of exp((x - shift) * scale). If `out` is set, the terms are written there.
   double (*exp_sum)(const float* x, int count, float shift, float scale, float* out);
 };
 

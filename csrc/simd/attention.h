@@ -1,8 +1,8 @@
-// Paged attention for one query or many, with the same bits either way.
+// Paged attention for decode and prefill alike, with the same bits either way.
 //
-// Keys are cut into segments at fixed positions. Each segment starts from an empty softmax state,
-// and the states are merged from left to right. A masked key has a weight of exactly zero and a
-// stored value is always finite, so it does not matter which masked keys a tile passes over.
+// Keys are split into KV segments at fixed positions. Each segment starts from an empty softmax
+// state, and the states are merged from left to right. A masked key has a weight of exactly zero
+// and a stored value is always finite, so it does not matter which masked keys a tile reads.
 #pragma once
 
 #include "../layer_kernels.h"
@@ -13,9 +13,10 @@
 namespace stoker {
 namespace {
 
+// Address arithmetic for the pages of a KV cache.
 template <Dtype D>
-struct Pages {
-  const Cache& cache;
+struct PageLayout {
+  const KvCache& cache;
 
   int key_bytes() const { return kPanel * cache.head_dim * bytes_of(D); }
   int key_and_value_bytes() const { return kPanel * (cache.head_dim + cache.width) * bytes_of(D); }
@@ -27,15 +28,15 @@ struct Pages {
 };
 
 template <Dtype D>
-void store_token(const Cache& cache, int slot, int head, const float* key, const float* value) {
+void store_token(const KvCache& cache, int slot, int head, const float* key, const float* value) {
   using S = Scalar<D>;
-  constexpr int pack = pack_of(D);
-  const Pages<D> pages{cache};
+  constexpr int interleave = k_interleave(D);
+  const PageLayout<D> pages{cache};
   char* page = pages.at(slot / cache.block_size, head, slot % cache.block_size / kPanel);
   const int token = slot % kPanel;
-  auto* keys = reinterpret_cast<typename S::Stored*>(page) + token * pack;
+  auto* keys = reinterpret_cast<typename S::Stored*>(page) + token * interleave;
   auto* values = reinterpret_cast<typename S::Stored*>(page + pages.key_bytes()) +
-                 token / pack * cache.width * pack + token % pack;
+                 token / interleave * cache.width * interleave + token % interleave;
   float key_factor = 1, value_factor = 1;
   if constexpr (D == Dtype::e4m3) {
     auto* scales = reinterpret_cast<Fp8Scale*>(page + pages.key_and_value_bytes());
@@ -44,135 +45,149 @@ void store_token(const Cache& cache, int slot, int head, const float* key, const
     key_factor = scales[token].inverse();
     value_factor = scales[kPanel + token].inverse();
   }
-  bool sound = true;
+  bool all_finite = true;
   for (int i = 0; i < cache.head_dim; ++i) {
-    keys[i / pack * kPanel * pack + i % pack] = S::narrow(key[i] * key_factor);
+    keys[i / interleave * kPanel * interleave + i % interleave] =
+        S::from_float(key[i] * key_factor);
     if (!value) continue;
-    const auto stored = S::narrow(value[i] * value_factor);
-    const bool finite = __builtin_fabsf(S::widen(stored)) < kInfinity;
-    values[i * pack] = finite ? stored : 0;
-    sound &= finite;
+    const auto stored = S::from_float(value[i] * value_factor);
+    const bool finite = __builtin_fabsf(S::to_float(stored)) < kInfinity;
+    values[i * interleave] = finite ? stored : 0;
+    all_finite &= finite;
   }
-  // Zero times NaN is NaN, so a bad value would reach rows that mask it. A bad key does not.
-  if (!sound) keys[0] = S::narrow(__builtin_nanf(""));
+  // A non-finite value is stored as 0 with a NaN key. Zero times NaN is NaN, so a NaN value would
+  // reach rows that mask it, whereas a NaN key does not.
+  if (!all_finite) keys[0] = S::from_float(__builtin_nanf(""));
 }
 
 struct Range {
   int first, last;  // Half open.
 };
 
-// What one tile of rows reads of one segment. Keys and pages count from the segment's start.
-struct Visit {
+// The keys of one KV segment that one tile of query rows reads. Keys and pages are counted from the
+// start of the segment.
+struct KeyRange {
   const char* const* pages;
-  const char* const* later_pages;  // To prefetch; the same pages where that is someone else's job.
-  int values_ahead;                // Likewise: 0, or the distance from keys to values.
-  Range keys;                      // Those that any of the rows sees.
-  Range seen[kTileRows];
+  const char* const* prefetch_pages;  // The pages to prefetch, or `pages` if another tile does so.
+  int values_prefetch_bytes;          // The prefetch distance from keys to values, or 0.
+  Range keys;                         // The keys that any of the rows attends to.
+  Range visible[kMaxTileRows];        // The keys that each row attends to.
 };
 
+// S = Q K^T, for R rows and pages [page, last).
 template <Dtype D, int R, int P = panels_for(R)>
-INLINE void score_pages(const Cache& cache, const Visit& visit, int page, int last, const float* q,
-                        int q_stride, float* scores) {
-  using F = Format<D>;
+INLINE void matmul_qk(const KvCache& cache, const KeyRange& range, int page, int last,
+                      const float* q, int q_stride, float* scores) {
+  using F = TileFormat<D>;
   for (; page + P <= last; page += P) {
     const char* keys[P];
-    UNROLL for (int p = 0; p < P; ++p) keys[p] = visit.pages[page + p];
+    UNROLL for (int p = 0; p < P; ++p) keys[p] = range.pages[page + p];
     Tile<D, R, P> tile;
     tile.clear();
-    const float* left = q;
-    const size_t ahead = visit.values_ahead, end = cache.head_dim / F::pack * F::panel_bytes;
-    for (size_t at = 0; at < end; at += F::panel_bytes, left += F::left_words) {
+    const float* a = q;
+    const size_t ahead = range.values_prefetch_bytes;
+    const size_t end = cache.head_dim / F::interleave * F::panel_bytes;
+    for (size_t at = 0; at < end; at += F::panel_bytes, a += F::a_words) {
       UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(keys[p] + at + ahead, 0, 2);
-      tile.step(left, q_stride, [&](int p) INLINED { return keys[p] + at; });
+      tile.step(a, q_stride, [&](int p) INLINE_LAMBDA { return keys[p] + at; });
     }
-    tile.write(scores + page * kPanel, kSegment);
+    tile.write(scores + page * kPanel, kKvSegment);
   }
-  if constexpr (P > 1) score_pages<D, R, P / 2>(cache, visit, page, last, q, q_stride, scores);
+  if constexpr (P > 1) matmul_qk<D, R, P / 2>(cache, range, page, last, q, q_stride, scores);
 }
 
-// Turns a row's scores into weights, in place and in the form that products take.
+// P = exp2(S - max) for one row, in place and in the A format of D. Also writes the row's maximum
+// and the sum of its weights.
 template <Dtype D>
-INLINE void weigh(float* scores, Range vectors, Range seen, float* top_and_sum) {
-  Vec tops = splat(-kInfinity);
-  const bool masked = seen.first > vectors.first || seen.last < vectors.last;
+INLINE void softmax_row(float* scores, Range vectors, Range visible, float* max_and_sum) {
+  Vec maxima = splat(-kInfinity);
+  const bool masked = visible.first > vectors.first || visible.last < vectors.last;
   for (int at = vectors.first; at < vectors.last; at += kLanes) {
     Vec score = load(scores + at);
     if (masked) {
-      const Ints key = lane_numbers() + at;
-      score = ((key >= seen.first) & (key < seen.last)) ? score : splat(-kInfinity);
+      const Ints key = lane_indices() + at;
+      score = ((key >= visible.first) & (key < visible.last)) ? score : splat(-kInfinity);
       store(scores + at, score);
     }
-    tops = larger(score, tops);
+    maxima = max_skip_nan(score, maxima);
   }
-  const float top = max_of(tops);
-  const Vec shift = splat(top == -kInfinity ? 0 : top);
+  const float row_max = reduce_max(maxima);
+  const Vec shift = splat(row_max == -kInfinity ? 0 : row_max);
   Vec sum{};
   for (int at = vectors.first; at < vectors.last; at += kLanes) {
     const Vec weight = exp2(load(scores + at) - shift);
     sum += weight;
-    Format<D>::put_left(scores, at, weight);
+    TileFormat<D>::store_a(scores, at, weight);
   }
-  top_and_sum[0] = top;
-  top_and_sum[1] = sum_of(sum);
+  max_and_sum[0] = row_max;
+  max_and_sum[1] = reduce_sum(sum);
 }
 
+// O = P V, for R rows and the value panels from `panel` on.
 template <Dtype D, int R, int P = panels_for(R)>
-INLINE void mix_values(const Cache& cache, const Visit& visit, int panel, const float* weights,
-                       States out) {
-  using F = Format<D>;
-  constexpr int kPageSteps = kPanel / F::pack;
-  const int key_bytes = Pages<D>{cache}.key_bytes();
+INLINE void matmul_pv(const KvCache& cache, const KeyRange& range, int panel, const float* weights,
+                      SoftmaxState out) {
+  using F = TileFormat<D>;
+  constexpr int kPageSteps = kPanel / F::interleave;
+  const int key_bytes = PageLayout<D>{cache}.key_bytes();
   const size_t step_bytes = cache.width * F::lane_bytes;
-  const int first = visit.keys.first / kPanel, last = ceil_div(visit.keys.last, kPanel);
+  const int first = range.keys.first / kPanel, last = ceil_div(range.keys.last, kPanel);
   for (; (panel + P) * kPanel <= cache.width; panel += P) {
     Tile<D, R, P> tile;
     tile.clear();
-    const float* left = weights + first * kPageSteps * F::left_words;
+    const float* a = weights + first * kPageSteps * F::a_words;
     for (int page = first; page < last; ++page) {
-      const char* values = visit.pages[page] + key_bytes + panel * F::panel_bytes;
-      const char* later = visit.later_pages[page] + panel * F::panel_bytes;
+      const char* values = range.pages[page] + key_bytes + panel * F::panel_bytes;
+      const char* prefetch = range.prefetch_pages[page] + panel * F::panel_bytes;
       _Pragma("GCC unroll 1") for (size_t at = 0; at < kPageSteps * step_bytes; at += step_bytes) {
-        UNROLL for (int p = 0; p < P; ++p)
-            __builtin_prefetch(later + at + p * F::panel_bytes, 0, 2);
-        tile.step(left, kSegment, [&](int p) INLINED { return values + at + p * F::panel_bytes; });
-        left += F::left_words;
+        UNROLL for (int p = 0; p < P; ++p) {
+          __builtin_prefetch(prefetch + at + p * F::panel_bytes, 0, 2);
+        }
+        tile.step(a, kKvSegment,
+                  [&](int p) INLINE_LAMBDA { return values + at + p * F::panel_bytes; });
+        a += F::a_words;
       }
     }
     tile.write(out.data + panel * kPanel, out.stride());
   }
-  if constexpr (P > 1) mix_values<D, R, P / 2>(cache, visit, panel, weights, out);
+  if constexpr (P > 1) matmul_pv<D, R, P / 2>(cache, range, panel, weights, out);
 }
 
+// Computes the softmax states of R query rows over one KV segment.
 template <Dtype D, int R>
-__attribute__((noinline)) void attend_tile(const Cache& cache, const Visit& visit, const float* q,
-                                           States out) {
-  alignas(64) float scores[R * kSegment];
-  const int first = visit.keys.first / kPanel, last = ceil_div(visit.keys.last, kPanel);
-  score_pages<D, R>(cache, visit, first, last, q, out.stride(), scores);
+__attribute__((noinline)) void attend_tile(const KvCache& cache, const KeyRange& range,
+                                           const float* q, SoftmaxState out) {
+  alignas(64) float scores[R * kKvSegment];
+  const int first = range.keys.first / kPanel, last = ceil_div(range.keys.last, kPanel);
+  matmul_qk<D, R>(cache, range, first, last, q, out.stride(), scores);
   for (int r = 0; r < R; ++r) {
     const Range vectors{first * kPanel, last * kPanel};
-    weigh<D>(scores + r * kSegment, vectors, visit.seen[r], out[r] + out.width);
+    softmax_row<D>(scores + r * kKvSegment, vectors, range.visible[r], out[r] + out.width);
   }
-  mix_values<D, R>(cache, visit, 0, scores, out);
+  matmul_pv<D, R>(cache, range, 0, scores, out);
 }
 
-size_t offset_of(const Attention& job, const AttentionTask& task, int row, size_t token_stride) {
-  const int token = task.first_token + (task.first_row + row) / job.group;
-  const int head = task.head * job.group + (task.first_row + row) % job.group;
-  return token * token_stride + size_t(head) * job.cache.head_dim;
+// The offset of a task's row within the queries or the output.
+size_t offset_of(const AttentionArgs& args, const AttentionTask& task, int row,
+                 size_t token_stride) {
+  const int token = task.first_token + (task.first_row + row) / args.queries_per_kv;
+  const int head = task.head * args.queries_per_kv + (task.first_row + row) % args.queries_per_kv;
+  return token * token_stride + size_t(head) * args.cache.head_dim;
 }
 
-void finish(const Attention& job, const AttentionTask& task, States states) {
-  const int count = job.cache.head_dim;
+// Normalizes a task's softmax states, and writes its output.
+void write_output(const AttentionArgs& args, const AttentionTask& task, SoftmaxState states) {
+  const int count = args.cache.head_dim;
   for (int row = 0; row < task.rows; ++row) {
-    float* out = job.out + offset_of(job, task, row, size_t(job.cache.heads) * job.group * count);
-    states.finish(row, count, out);
+    float* out = args.out +
+                 offset_of(args, task, row, size_t(args.cache.heads) * args.queries_per_kv * count);
+    states.normalize(row, count, out);
   }
 }
 
 // Writes a page of an FP8 cache as bfloat16, with its scales applied.
-INLINE void widen_page(const Cache& cache, const char* page, char* copy) {
-  const Pages<Dtype::e4m3> layout{cache};
+INLINE void dequantize_page(const KvCache& cache, const char* page, char* copy) {
+  const PageLayout<Dtype::e4m3> layout{cache};
   const auto* scales = reinterpret_cast<const Fp8Scale*>(page + layout.key_and_value_bytes());
   const int key_bytes = layout.key_bytes(), pair_bytes = 2 * cache.width;
   // A word of keys is two channels of one token, and a word of values one channel of two tokens.
@@ -196,97 +211,102 @@ INLINE void widen_page(const Cache& cache, const char* page, char* copy) {
 }
 
 // Replaces some pages of an FP8 cache with bfloat16 copies.
-void widen_pages(const Cache& cache, const char** pages, Range wanted, char* copies) {
+void dequantize_pages(const KvCache& cache, const char** pages, Range wanted, char* copies) {
   const int values = kPanel * (cache.head_dim + cache.width);
   for (int i = wanted.first; i < wanted.last; ++i, copies += 2 * values) {
-    // A page's scales are read first and lie last, where the processor does not fetch ahead.
+    // A page's scales are read first but stored last, where the hardware does not prefetch.
     __builtin_prefetch(pages[i + 1] + values);
-    widen_page(cache, pages[i], copies);
+    dequantize_page(cache, pages[i], copies);
     pages[i] = copies;
   }
 }
 
-// The cache holds `Stored`, and the products are those of D.
+// Runs one task. The cache holds `Stored`, and the matmuls use the format of D.
 template <Dtype Stored, Dtype D = Stored>
-void attend_rows(const Attention& job, const AttentionTask& task, float* scratch) {
-  constexpr int kPages = kSegment / kPanel;
-  const Cache& cache = job.cache;
-  const States queries{scratch, cache.width};
-  const States totals{queries[task.rows], cache.width};
-  const States spare{totals[task.rows], cache.width};
+void attend_rows(const AttentionArgs& args, const AttentionTask& task, float* scratch) {
+  constexpr int kPages = kKvSegment / kPanel;
+  const KvCache& cache = args.cache;
+  const SoftmaxState queries{scratch, cache.width};
+  const SoftmaxState totals{queries[task.rows], cache.width};
+  const SoftmaxState tile_states{totals[task.rows], cache.width};
   totals.clear(task.rows);
   for (int row = 0; row < task.rows; ++row) {
-    const float* q = job.q + offset_of(job, task, row, job.q_stride);
+    const float* q = args.q + offset_of(args, task, row, args.q_stride);
     for (int at = 0; at < cache.head_dim; at += kLanes) {
-      const Vec scaled = load_some(q + at, cache.head_dim - at) * (job.scale * kLog2e);
-      Format<D>::put_left(queries[row], at, scaled);
+      const Vec scaled = load_partial(q + at, cache.head_dim - at) * (args.scale * kLog2e);
+      TileFormat<D>::store_a(queries[row], at, scaled);
     }
   }
 
-  const auto keys_of = [&](int row) {
-    const int token = (task.first_row + row) / job.group;
-    const int first = job.window ? max(0, task.first_position + token + 1 - job.window) : 0;
-    return Range{first, job.horizons[task.first_token + token] + 1};
+  const auto visible_keys = [&](int row) {
+    const int token = (task.first_row + row) / args.queries_per_kv;
+    const int first = args.window ? max(0, task.first_position + token + 1 - args.window) : 0;
+    return Range{first, args.last_visible[task.first_token + token] + 1};
   };
-  const Range all_pages{keys_of(0).first / kPanel, ceil_div(keys_of(task.rows - 1).last, kPanel)};
-  const int block_pages = cache.block_size / kPanel, tiles = ceil_div(task.rows, kRows);
+  const Range all_pages{visible_keys(0).first / kPanel,
+                        ceil_div(visible_keys(task.rows - 1).last, kPanel)};
+  const int block_pages = cache.block_size / kPanel, tiles = ceil_div(task.rows, kTileRows);
 
   for (int index = 0; index < task.segments; ++index) {
-    const int start = (task.first_segment + index) * kSegment;
+    const int start = (task.first_segment + index) * kKvSegment;
     const char* pages[2 * kPages];  // This segment's and the next one's.
     for (int i = 0; i < 2 * kPages; ++i) {
       const int page = max(all_pages.first, min(start / kPanel + i, all_pages.last - 1));
-      pages[i] =
-          Pages<Stored>{cache}.at(task.blocks[page / block_pages], task.head, page % block_pages);
+      pages[i] = PageLayout<Stored>{cache}.at(task.blocks[page / block_pages], task.head,
+                                              page % block_pages);
     }
     if constexpr (Stored != D) {
       const int first = start / kPanel;
       const Range wanted{max(0, all_pages.first - first), min(kPages, all_pages.last - first)};
-      widen_pages(cache, pages, wanted, reinterpret_cast<char*>(spare[kTileRows]));
+      dequantize_pages(cache, pages, wanted, reinterpret_cast<char*>(tile_states[kMaxTileRows]));
     }
-    const States partials{task.partials, cache.width};
-    if (task.partials) States{partials[index * task.rows], cache.width}.clear(task.rows);
+    const SoftmaxState partials{task.partials, cache.width};
+    if (task.partials) SoftmaxState{partials[index * task.rows], cache.width}.clear(task.rows);
 
     for (int tile = 0; tile < tiles; ++tile) {
       const int row = tile_start(tile, tiles, task.rows);
       const int rows = tile_start(tile + 1, tiles, task.rows) - row;
-      Visit visit;
-      visit.pages = pages;
-      visit.later_pages = tile == tiles - 1 ? pages + kPages : pages;
-      visit.values_ahead = tile == 0 ? Pages<D>{cache}.key_bytes() : 0;
+      KeyRange range;
+      range.pages = pages;
+      range.prefetch_pages = tile == tiles - 1 ? pages + kPages : pages;
+      range.values_prefetch_bytes = tile == 0 ? PageLayout<D>{cache}.key_bytes() : 0;
       for (int r = 0; r < rows; ++r) {
-        const Range keys = keys_of(row + r);
-        visit.seen[r] = {max(0, keys.first - start), min(kSegment, keys.last - start)};
+        const Range keys = visible_keys(row + r);
+        range.visible[r] = {max(0, keys.first - start), min(kKvSegment, keys.last - start)};
       }
-      visit.keys = {visit.seen[0].first, visit.seen[rows - 1].last};
-      if (visit.keys.first >= visit.keys.last) continue;
+      range.keys = {range.visible[0].first, range.visible[rows - 1].last};
+      if (range.keys.first >= range.keys.last) continue;
 
-      const States out{task.partials ? partials[index * task.rows + row] : spare.data, cache.width};
-      with_rows(rows,
-                [&](auto r) INLINED { attend_tile<D, r.value>(cache, visit, queries[row], out); });
+      const SoftmaxState out{task.partials ? partials[index * task.rows + row] : tile_states.data,
+                             cache.width};
+      dispatch_rows(rows, [&](auto r) INLINE_LAMBDA {
+        attend_tile<D, r.value>(cache, range, queries[row], out);
+      });
       if (task.partials) continue;
-      for (int r = 0; r < rows; ++r) totals.absorb(row + r, out[r]);
+      for (int r = 0; r < rows; ++r) totals.merge_from(row + r, out[r]);
     }
   }
-  if (!task.partials) finish(job, task, totals);
+  if (!task.partials) write_output(args, task, totals);
 }
 
-void merge(const Attention& job, const AttentionTask& task, float* scratch) {
-  const States totals{scratch, job.cache.width}, partials{task.partials, job.cache.width};
+// Merges a split task's partial states from left to right.
+void merge(const AttentionArgs& args, const AttentionTask& task, float* scratch) {
+  const SoftmaxState totals{scratch, args.cache.width}, partials{task.partials, args.cache.width};
   totals.clear(task.rows);
-  for (int i = 0; i < task.segments * task.rows; ++i) totals.absorb(i % task.rows, partials[i]);
-  finish(job, task, totals);
+  for (int i = 0; i < task.segments * task.rows; ++i) totals.merge_from(i % task.rows, partials[i]);
+  write_output(args, task, totals);
 }
 
-void attend(const Attention& job, const AttentionTask& task, float* scratch) {
-  if (job.cache.type == Dtype::e4m3)
-    return attend_rows<Dtype::e4m3, Dtype::bf16>(job, task, scratch);
-  with_dtype(job.cache.type, [&](auto d) { attend_rows<d.value>(job, task, scratch); });
+void attend(const AttentionArgs& args, const AttentionTask& task, float* scratch) {
+  if (args.cache.type == Dtype::e4m3) {
+    return attend_rows<Dtype::e4m3, Dtype::bf16>(args, task, scratch);
+  }
+  dispatch_dtype(args.cache.type, [&](auto d) { attend_rows<d.value>(args, task, scratch); });
 }
 
-void store_in_cache(const Cache& cache, int slot, int head, const float* key, const float* value) {
+void store_kv(const KvCache& cache, int slot, int head, const float* key, const float* value) {
   if (cache.type == Dtype::e4m3) return store_token<Dtype::e4m3>(cache, slot, head, key, value);
-  with_dtype(cache.type, [&](auto d) { store_token<d.value>(cache, slot, head, key, value); });
+  dispatch_dtype(cache.type, [&](auto d) { store_token<d.value>(cache, slot, head, key, value); });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// An FP8 cache is widened to bfloat16, which is exact, one segment at a time.
+// Converts an FP8 cache to bfloat16, which is exact. Attention does so one KV segment at a time.
 #pragma once
 
 #include "../fp8_scale.h"
@@ -7,14 +7,15 @@
 namespace stoker {
 namespace {
 
-// 2 * kLanes values. Each is multiplied by the scale whose `bf16_offset` is in its lane.
+// Converts 2 * kLanes e4m3 values to bfloat16, each times the scale whose `bf16_offset` is in its
+// lane of `offsets`.
 INLINE Shorts widen_e4m3(const char* from, Shorts offsets = Shorts{}) {
-  const auto lesser = [](Shorts a, Shorts b) INLINED { return a < b ? a : b; };
-  const Shorts code = load_bytes_as_shorts(from), size = code & 0x7F;
+  const auto minimum = [](Shorts a, Shorts b) INLINE_LAMBDA { return a < b ? a : b; };
+  const Shorts code = load_bytes_as_shorts(from), magnitude = code & 0x7F;
   // A float's bits are linear in its value within a binade, and subnormals span three more.
-  const Shorts subnormal = lesser((size << 6) + 0x3B00, (size << 5) + 0x3B80);
-  Shorts bits = lesser((size << 4) + 0x3C00, lesser(subnormal, (size << 7) + 0x3A80));
-  bits = ((bits + offsets) & (size != 0)) | ((size == 0x7F) & 0x7FC0);
+  const Shorts subnormal = minimum((magnitude << 6) + 0x3B00, (magnitude << 5) + 0x3B80);
+  Shorts bits = minimum((magnitude << 4) + 0x3C00, minimum(subnormal, (magnitude << 7) + 0x3A80));
+  bits = ((bits + offsets) & (magnitude != 0)) | ((magnitude == 0x7F) & 0x7FC0);
   return bits | (code & -0x8000);
 }
 

@@ -1,16 +1,17 @@
-// Compiled once for each instruction set, which STOKER_ISA names.
+// The table of layer kernels. Compiled once for each instruction set, which STOKER_ISA names.
 #include "attention.h"
-#include "delta.h"
-#include "latent.h"
+#include "gated_delta.h"
+#include "mla.h"
 #include "rowwise.h"
 
 namespace stoker {
 
 namespace STOKER_ISA {
 extern const LayerKernels layers;
-const LayerKernels layers = {store_in_cache, attend,   merge,      index,    attend_latent,
-                             merge_latent,   convolve, delta_step, rms_norm, layer_norm,
-                             normalise,      activate, add,        scale,    rotate};
+const LayerKernels layers = {store_kv,   attend,     merge,         indexer_scores,
+                             attend_mla, merge_mla,  causal_conv1d, gated_delta_step,
+                             rms_norm,   layer_norm, l2_normalize,  activate,
+                             add,        scale,      apply_rope};
 }  // namespace STOKER_ISA
 
 }  // namespace stoker

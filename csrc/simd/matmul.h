@@ -1,106 +1,117 @@
-// Some rows times one group of a packed matrix.
+// The matmul kernel: some rows of A times one N block of a packed matrix, in any weight format.
 #pragma once
 
-#include "coded.h"
-#include "floats.h"
-#include "integers.h"
+#include "matmul_float.h"
+#include "matmul_groupwise.h"
+#include "matmul_int.h"
 
 namespace stoker {
 namespace {
 
+// Loops over K slices and row tiles, with the microkernel of the weight policy W.
 template <class W>
-void multiply(const Matmul& job, int first_row, int rows, int group) {
-  alignas(64) float sums[kMatmulRows][kGroup];
-  const int steps = W::steps(job.weight.inputs), tiles = ceil_div(rows, W::rows);
-  const char* header = group_at(job.weight, group);
-  const bool streaming = tiles == 1 && W::one_pass(rows);
+void matmul_n_block(const MatmulArgs& args, int first_row, int rows, int n_block) {
+  alignas(64) float sums[kBlockM][kBlockN];
+  const int steps = W::steps(args.weight.inputs), tiles = ceil_div(rows, W::rows);
+  const char* header = n_block_at(args.weight, n_block);
+  const bool streaming = tiles == 1 && W::is_single_pass(rows);
   const int slices = streaming ? 1 : ceil_div(steps, kSliceBytes / W::step_bytes);
-  const int slice = ceil_div(steps, slices), fetches = W::fetches * kGroup / kPanel;
+  const int slice_steps = ceil_div(steps, slices);
+  const int prefetches = W::prefetches * kBlockN / kPanel;
 
-  for (int first = 0; first < steps; first += slice) {
-    const int count = min(slice, steps - first);
-    const char* right = header + W::header_bytes + size_t(first) * W::step_bytes;
-    // The tiles share out the fetching of the next slice, so that memory never stands idle.
-    const char* ahead = right + (streaming ? kStreamAhead : count * W::step_bytes);
-    const int share = ceil_div(W::step_bytes, fetches * tiles);
+  for (int first = 0; first < steps; first += slice_steps) {
+    const int count = min(slice_steps, steps - first);
+    const char* b = header + W::header_bytes + size_t(first) * W::step_bytes;
+    // The tiles divide the prefetching of the next slice among them, so that memory is never idle.
+    const char* ahead = b + (streaming ? kPrefetchBytes : count * W::step_bytes);
+    const int prefetch_stride = ceil_div(W::step_bytes, prefetches * tiles);
     for (int tile = 0; tile < tiles; ++tile) {
       const int row = tile_start(tile, tiles, rows);
-      const float* left = job.x + (first_row + row) * job.x_stride + first * W::left_words;
-      const Prefetch next{ahead + tile * share * count * fetches, share};
-      with_rows<W::rows>(tile_start(tile + 1, tiles, rows) - row, [&](auto r) INLINED {
-        W::template slice<r.value>(left, job.x_stride, right, count, first > 0, sums[row], next);
+      const float* a = args.x + (first_row + row) * args.x_stride + first * W::a_words;
+      const Prefetch next{ahead + tile * prefetch_stride * count * prefetches, prefetch_stride};
+      dispatch_rows<W::rows>(tile_start(tile + 1, tiles, rows) - row, [&](auto r) INLINE_LAMBDA {
+        W::template microkernel<r.value>(a, args.x_stride, b, count, first > 0, sums[row], next);
       });
     }
   }
 
+  // The header of an integer N block holds each output channel's scale.
   for (int row = 0; W::header_bytes && row < rows; ++row) {
-    for (int at = 0; at < kGroup; at += kLanes) {
+    for (int at = 0; at < kBlockN; at += kLanes) {
       store(sums[row] + at, load(sums[row] + at) * load(header + 4 * at));
     }
   }
-  write_sums(job, first_row, rows, group, sums);
+  write_sums(args, first_row, rows, n_block, sums);
 }
 
-int left_words(const Matrix& weight);
+int a_words(const PackedMatrix& weight);
 
-// What a piece takes of a left row, in whole cache lines.
-int piece_words(const Matrix& piece) {
-  const int words = left_words(piece);
-  return round_up(words ? words : piece.inputs, kPanel);
+// The words that one segment takes of a prepared row of A, in whole cache lines.
+int segment_a_words(const PackedMatrix& segment) {
+  const int words = a_words(segment);
+  return round_up(words ? words : segment.inputs, kPanel);
 }
 
-int left_words(const Matrix& weight) {
-  if (weight.pieces) {
+int a_words(const PackedMatrix& weight) {
+  if (weight.segments) {
     int words = 0;
-    for (int i = 0; i < weight.pieces; ++i) words += piece_words(pieces_of(weight)[i]);
+    for (int i = 0; i < weight.segments; ++i) words += segment_a_words(segments_of(weight)[i]);
     return words;
   }
-  if (weight.coding.exact) return weight.coding.ordered ? weight.inputs : 0;
-  if (weight.bits) return ceil_div(weight.inputs, kBlock) * kLeftBlockWords;
-  return kBf16Dot && weight.type == Dtype::bf16 ? weight.inputs / 2 : 0;
+  if (weight.spec.weight_only) return weight.spec.act_order ? weight.inputs : 0;
+  if (weight.bits) return ceil_div(weight.inputs, kQuantBlock) * kActivationBlockWords;
+  return kHasBf16Dot && weight.type == Dtype::bf16 ? weight.inputs / 2 : 0;
 }
 
-void prepare_left(const Matrix& weight, const float* x, float* row) {
-  const auto quantize = weight.bits == 8 ? quantize_left<8> : quantize_left<4>;
-  if (weight.pieces) {
-    for (int i = 0; i < weight.pieces; row += piece_words(pieces_of(weight)[i++])) {
-      prepare_left(pieces_of(weight)[i], x, row);
+void prepare_a(const PackedMatrix& weight, const float* x, float* row) {
+  const auto quantize = weight.bits == 8 ? quantize_activations<8> : quantize_activations<4>;
+  if (weight.segments) {
+    for (int i = 0; i < weight.segments; row += segment_a_words(segments_of(weight)[i++])) {
+      prepare_a(segments_of(weight)[i], x, row);
     }
-  } else if (!left_words(weight)) {
+  } else if (!a_words(weight)) {
     __builtin_memcpy(row, x, sizeof(float) * weight.inputs);
-  } else if (weight.coding.ordered) {
-    const int32_t* order = order_of(weight);
-    for (int at = 0; at < weight.inputs; at += kBlock) {
-      float block[kBlock];
-      float* gathered = weight.coding.exact ? row + at : block;
-      const int count = min(kBlock, weight.inputs - at);
-      for (int i = 0; i < count; ++i) gathered[i] = x[order[at + i]];
-      if (!weight.coding.exact) quantize(block, count, row + at / kBlock * kLeftBlockWords);
+  } else if (weight.spec.act_order) {
+    const int32_t* perm = perm_of(weight);
+    for (int at = 0; at < weight.inputs; at += kQuantBlock) {
+      float block[kQuantBlock];
+      float* gathered = weight.spec.weight_only ? row + at : block;
+      const int count = min(kQuantBlock, weight.inputs - at);
+      for (int i = 0; i < count; ++i) gathered[i] = x[perm[at + i]];
+      if (!weight.spec.weight_only) {
+        quantize(block, count, row + at / kQuantBlock * kActivationBlockWords);
+      }
     }
   } else if (weight.bits) {
     quantize(x, weight.inputs, row);
   } else {
     for (int at = 0; at < weight.inputs; at += kLanes) {
-      Format<Dtype::bf16>::put_left(row, at, load_some(x + at, weight.inputs - at));
+      TileFormat<Dtype::bf16>::store_a(row, at, load_partial(x + at, weight.inputs - at));
     }
   }
 }
 
-void matmul(const Matmul& job, int first_row, int rows, int group) {
-  if (job.weight.pieces) {
-    Matmul part = job;
-    for (int i = 0; i < job.weight.pieces; ++i, part.x += piece_words(part.weight)) {
-      part.weight = pieces_of(job.weight)[i];
-      const bool holds = part.weight.first / kGroup <= group && group * kGroup < part.weight.last;
-      if (holds) matmul(part, first_row, rows, group);
+void matmul(const MatmulArgs& args, int first_row, int rows, int n_block) {
+  if (args.weight.segments) {
+    MatmulArgs part = args;
+    for (int i = 0; i < args.weight.segments; ++i, part.x += segment_a_words(part.weight)) {
+      part.weight = segments_of(args.weight)[i];
+      const bool holds =
+          part.weight.first / kBlockN <= n_block && n_block * kBlockN < part.weight.last;
+      if (holds) matmul(part, first_row, rows, n_block);
     }
     return;
   }
-  if (job.weight.coding.span) return multiply_coded(job, first_row, rows, group);
-  if (job.weight.bits == 8) return multiply<IntegerWeights<8>>(job, first_row, rows, group);
-  if (job.weight.bits == 4) return multiply<IntegerWeights<4>>(job, first_row, rows, group);
-  with_dtype(job.weight.type,
-             [&](auto d) { multiply<FloatWeights<d.value>>(job, first_row, rows, group); });
+  if (args.weight.spec.group_size) return matmul_groupwise(args, first_row, rows, n_block);
+  if (args.weight.bits == 8) {
+    return matmul_n_block<IntegerWeights<8>>(args, first_row, rows, n_block);
+  }
+  if (args.weight.bits == 4) {
+    return matmul_n_block<IntegerWeights<4>>(args, first_row, rows, n_block);
+  }
+  dispatch_dtype(args.weight.type, [&](auto d) {
+    matmul_n_block<FloatWeights<d.value>>(args, first_row, rows, n_block);
+  });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A softmax that is computed in pieces.
+// Online softmax, as in FlashAttention.
 #pragma once
 
 #include "vec.h"
@@ -6,8 +6,9 @@
 namespace stoker {
 namespace {
 
-// A softmax state is `width` weighted sums, then the largest score and the sum of the weights.
-struct States {
+// The online softmax states of some rows. A row holds `width` weighted sums of values, then the
+// maximum score, then the sum of the weights.
+struct SoftmaxState {
   float* data;
   int width;
 
@@ -19,23 +20,25 @@ struct States {
     for (int row = 0; row < rows; ++row) (*this)[row][width] = -kInfinity;
   }
 
-  void absorb(int row, const float* next) const {
-    if (next[width + 1] == 0) return;  // The row sees no key of that segment.
+  // Merges the state of the next KV segment into a row.
+  void merge_from(int row, const float* next) const {
+    if (next[width + 1] == 0) return;  // The row attends to no key of that segment.
     float* state = (*this)[row];
-    const float top = next[width] > state[width] ? next[width] : state[width];
-    const Vec old_share = exp2(splat(state[width] - top));
-    const Vec new_share = exp2(splat(next[width] - top));
+    const float new_max = next[width] > state[width] ? next[width] : state[width];
+    const Vec old_scale = exp2(splat(state[width] - new_max));
+    const Vec next_scale = exp2(splat(next[width] - new_max));
     for (int at = 0; at < width; at += kLanes) {
-      store(state + at, mul_add(load(next + at), new_share, load(state + at) * old_share));
+      store(state + at, mul_add(load(next + at), next_scale, load(state + at) * old_scale));
     }
-    state[width] = top;
-    state[width + 1] = state[width + 1] * old_share[0] + next[width + 1] * new_share[0];
+    state[width] = new_max;
+    state[width + 1] = state[width + 1] * old_scale[0] + next[width + 1] * next_scale[0];
   }
 
-  void finish(int row, int count, float* out) const {
+  // Writes a row's first `count` sums, divided by the sum of its weights.
+  void normalize(int row, int count, float* out) const {
     const Vec scale = splat(1 / (*this)[row][width + 1]);
     for (int at = 0; at < count; at += kLanes) {
-      store_some(out + at, count - at, load((*this)[row] + at) * scale);
+      store_partial(out + at, count - at, load((*this)[row] + at) * scale);
     }
   }
 };

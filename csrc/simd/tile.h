@@ -1,4 +1,5 @@
-// The one inner loop of matmul and attention: R rows times P panels, held in registers.
+// The GEMM microkernel of matmul and attention: R rows of A times P panels of B, accumulated in
+// registers.
 #pragma once
 
 #include "vec.h"
@@ -7,18 +8,20 @@ namespace stoker {
 namespace {
 
 constexpr int kPanelVecs = kPanel / kLanes;
-// Six rows keep two multiply-add pipes of four cycles' latency full, and leave registers
-// for the operands.
-constexpr int kRows =
-    kAccumulators / kPanelVecs < kTileRows ? kAccumulators / kPanelVecs : kTileRows;
+// The tile height. Six rows keep two FMA pipes with a latency of four cycles full, and leave
+// registers for the operands.
+constexpr int kTileRows =
+    kAccumulators / kPanelVecs < kMaxTileRows ? kAccumulators / kPanelVecs : kMaxTileRows;
 
-// Fewer rows take more panels, so that there are still enough independent sums.
+// The tile width in panels. A shorter tile is wider, so that it still has enough independent
+// accumulators.
 constexpr int panels_for(int rows, int sums = kAccumulators) {
-  int panels = kGroup / kPanel;
+  int panels = kBlockN / kPanel;
   while (rows * panels * kPanelVecs > sums) panels /= 2;
   return panels;
 }
 
+// A cursor that prefetches upcoming weights into L2, a few lines for each step.
 struct Prefetch {
   const char* at;
   int stride;
@@ -30,18 +33,19 @@ struct Prefetch {
   }
 };
 
-// A step is one word of every lane: one input, or two in bfloat16.
+// The operand formats for weights of type D. A step along K consumes one word of every lane: one
+// input, or two in bfloat16.
 template <Dtype D>
-struct Format {
-  static constexpr int pack = pack_of(D);
-  static constexpr int lane_bytes = pack * bytes_of(D);
+struct TileFormat {
+  static constexpr int interleave = k_interleave(D);
+  static constexpr int lane_bytes = interleave * bytes_of(D);
   static constexpr int panel_bytes = kPanel * lane_bytes;
-  static constexpr bool dot = kBf16Dot && D == Dtype::bf16;
-  static constexpr int left_words = dot ? 1 : pack;  // Of each left row, in a step.
+  static constexpr bool uses_dot = kHasBf16Dot && D == Dtype::bf16;
+  static constexpr int a_words = uses_dot ? 1 : interleave;  // Words of a row of A in one step.
 
-  // Writes inputs [at, at + kLanes) of a left row.
-  static INLINE void put_left(float* row, int at, Vec v) {
-    if constexpr (dot) {
+  // Writes inputs [at, at + kLanes) of a row of A.
+  static INLINE void store_a(float* row, int at, Vec v) {
+    if constexpr (uses_dot) {
       store(row + at / 2, to_bf16(v));
     } else {
       store(row + at, v);
@@ -49,80 +53,84 @@ struct Format {
   }
 };
 
+// The accumulators of R rows and P panels.
 template <Dtype D, int R, int P>
 struct Tile {
-  using F = Format<D>;
+  using F = TileFormat<D>;
   static constexpr int kVecs = P * kPanelVecs;
   Vec sums[R][kVecs];
 
   template <class Body>
-  INLINE void each(Body body) {
+  INLINE void for_each(Body body) {
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int v = 0; v < kVecs; ++v) body(sums[r][v], r, v * kLanes);
     }
   }
 
   INLINE void clear() {
-    each([](Vec& sum, int, int) INLINED { sum = Vec{}; });
+    for_each([](Vec& sum, int, int) INLINE_LAMBDA { sum = Vec{}; });
   }
   INLINE void read(const float* from, size_t stride) {
-    each([&](Vec& sum, int r, int at) INLINED { sum = load(from + r * stride + at); });
+    for_each([&](Vec& sum, int r, int at) INLINE_LAMBDA { sum = load(from + r * stride + at); });
   }
   INLINE void write(float* to, size_t stride) {
-    each([&](Vec& sum, int r, int at) INLINED { store(to + r * stride + at, sum); });
+    for_each([&](Vec& sum, int r, int at) INLINE_LAMBDA { store(to + r * stride + at, sum); });
   }
 
-  // `panel(p)` is where panel p lies for this step.
+  // Accumulates one step along K. `panel(p)` gives the address of panel p of B for this step.
   template <class Panel>
-  INLINE void step(const float* left, size_t stride, Panel panel) {
+  INLINE void step(const float* a, size_t stride, Panel panel) {
     if constexpr (D == Dtype::f32) {
-      add(left, stride, panel, [](const char* at) INLINED { return load(at); });
+      accumulate(a, stride, panel, [](const char* at) INLINE_LAMBDA { return load(at); });
     } else if constexpr (D == Dtype::f16) {
-      add(left, stride, panel, [](const char* at) INLINED { return load_f16(at); });
-    } else if constexpr (F::dot) {
-      add(left, stride, panel, [](const char* at) INLINED { return load(at); });
+      accumulate(a, stride, panel, [](const char* at) INLINE_LAMBDA { return load_f16(at); });
+    } else if constexpr (F::uses_dot) {
+      accumulate(a, stride, panel, [](const char* at) INLINE_LAMBDA { return load(at); });
     } else {
-      add(left, stride, panel, [](const char* at) INLINED { return first_half(load<Bits>(at)); });
-      // Load the words again: keeping them would cost the registers that hold the sums.
+      accumulate(a, stride, panel,
+                 [](const char* at) INLINE_LAMBDA { return even_bf16(load<Bits>(at)); });
+      // Forces B to be loaded again: keeping it would take the accumulators' registers.
       asm volatile("" ::: "memory");
-      add(left + 1, stride, panel,
-          [](const char* at) INLINED { return second_half(load<Bits>(at)); });
+      accumulate(a + 1, stride, panel,
+                 [](const char* at) INLINE_LAMBDA { return odd_bf16(load<Bits>(at)); });
     }
   }
 
  private:
   template <class Panel, class Load>
-  INLINE void add(const float* left, size_t stride, Panel panel, Load load_right) {
-    Vec right[kVecs];
+  INLINE void accumulate(const float* a, size_t stride, Panel panel, Load load_b) {
+    Vec b[kVecs];
     UNROLL for (int v = 0; v < kVecs; ++v) {
-      right[v] = load_right(panel(v / kPanelVecs) + v % kPanelVecs * kLanes * F::lane_bytes);
+      b[v] = load_b(panel(v / kPanelVecs) + v % kPanelVecs * kLanes * F::lane_bytes);
     }
     UNROLL for (int r = 0; r < R; ++r) {
-      const Vec x = splat(load<float>(left + r * stride));
+      const Vec x = splat(load<float>(a + r * stride));
       UNROLL for (int v = 0; v < kVecs; ++v) {
-        if constexpr (F::dot) {
-          sums[r][v] = dot_pairs((Bits)x, (Bits)right[v], sums[r][v]);
-        } else if (R > kRows && r % 3 == 0) {
-          // Fewer instructions and more loads. A third of the rows balances the two.
-          sums[r][v] = mul_add_from(left[r * stride], right[v], sums[r][v]);
+        if constexpr (F::uses_dot) {
+          sums[r][v] = dot_bf16_pairs((Bits)x, (Bits)b[v], sums[r][v]);
+        } else if (R > kTileRows && r % 3 == 0) {
+          // A memory operand saves an instruction but adds loads. Using one for a third of the rows
+          // balances the two.
+          sums[r][v] = mul_add_broadcast(a[r * stride], b[v], sums[r][v]);
         } else {
-          sums[r][v] = mul_add(x, right[v], sums[r][v]);
+          sums[r][v] = mul_add(x, b[v], sums[r][v]);
         }
       }
     }
   }
 };
 
-// Calls `body` with a row count of Least to R as a compile-time constant.
-template <int R = kRows, int Least = 1, class Body>
-INLINE void with_rows(int rows, Body&& body) {
-  if constexpr (R > Least) {
-    if (rows < R) return with_rows<R - 1, Least>(rows, body);
+// Calls `body` with a row count from MinRows to R as a compile-time constant.
+template <int R = kTileRows, int MinRows = 1, class Body>
+INLINE void dispatch_rows(int rows, Body&& body) {
+  if constexpr (R > MinRows) {
+    if (rows < R) return dispatch_rows<R - 1, MinRows>(rows, body);
   }
   body(Constant<R>{});
 }
 
-// Rows are shared evenly among the tiles, since a tile of one or two rows is the least efficient.
+// The first row of a tile. Rows are divided evenly, since a tile of one or two rows is the least
+// efficient.
 INLINE int tile_start(int tile, int tiles, int rows) { return rows * tile / tiles; }
 
 }  // namespace

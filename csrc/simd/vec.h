@@ -1,7 +1,8 @@
-// A thin vector type over the compiler's own. All that differs between instruction sets is here.
+// A thin SIMD layer over the compiler's vector extensions. The intrinsics of every instruction set
+// are here.
 //
-// Code in this folder has internal linkage and uses no standard library templates: the linker
-// keeps one copy of a template, and it might be the one with instructions that the machine lacks.
+// Code in this directory has internal linkage and uses no standard library templates: the linker
+// keeps one copy of a template, and it might be one with instructions that the machine lacks.
 #pragma once
 
 #include "../scalar.h"
@@ -13,7 +14,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define INLINED __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 24")
 
 namespace stoker {
@@ -26,14 +27,14 @@ constexpr int kAccumulators = 24;  // Of 32 registers.
 constexpr int kAccumulators = 12;  // Of 16.
 #endif
 #ifdef STOKER_BF16_DOT
-constexpr bool kBf16Dot = true;
+constexpr bool kHasBf16Dot = true;
 #else
-constexpr bool kBf16Dot = false;
+constexpr bool kHasBf16Dot = false;
 #endif
 #ifdef STOKER_BYTE_DOT
-constexpr bool kByteDot = true;
+constexpr bool kHasByteDot = true;
 #else
-constexpr bool kByteDot = false;
+constexpr bool kHasByteDot = false;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -59,33 +60,34 @@ INLINE void store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
-// Through integers, because float arithmetic would disturb a word that holds two bfloat16.
+// Broadcasts through integers, because float arithmetic would alter a word that holds two bfloat16.
 INLINE Vec splat(float x) { return (Vec)(Bits{} + bit_cast<uint32_t>(x)); }
 
-INLINE Vec load_some(const float* from, int count, float rest = 0) {
+// Loads up to `count` floats. The remaining lanes are set to `fill`.
+INLINE Vec load_partial(const float* from, int count, float fill = 0) {
   if (count >= kLanes) return load(from);
-  Vec v = splat(rest);
+  Vec v = splat(fill);
   for (int i = 0; i < count; ++i) v[i] = from[i];
   return v;
 }
 
-INLINE void store_some(float* to, int count, Vec v) {
+INLINE void store_partial(float* to, int count, Vec v) {
   if (count >= kLanes) return store(to, v);
   for (int i = 0; i < count; ++i) to[i] = v[i];
 }
 
-// Calls `body(at, count)` for each vector. Whole vectors get a constant count, so that the tests
-// in load_some and store_some vanish from the loop.
+// Calls `body(at, count)` for each vector. Whole vectors get a constant count, so that the checks
+// in load_partial and store_partial vanish from the loop.
 template <class Body>
-INLINE void each_vector(int count, Body body) {
+INLINE void for_each_vector(int count, Body body) {
   int at = 0;
   for (; at + kLanes <= count; at += kLanes) body(at, kLanes);
   if (at < count) body(at, count - at);
 }
 
-INLINE Ints lane_numbers() {
-  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load<Ints>(numbers);
+INLINE Ints lane_indices() {
+  static constexpr int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(indices);
 }
 
 INLINE Vec mul_add(Vec a, Vec b, Vec c) {
@@ -100,8 +102,8 @@ INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// The multiplication reads `a` from memory itself.
-INLINE Vec mul_add_from(const float& a, Vec b, Vec c) {
+// `mul_add` with `a` broadcast from memory by the FMA instruction itself.
+INLINE Vec mul_add_broadcast(const float& a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(a));
   return c;
@@ -110,33 +112,34 @@ INLINE Vec mul_add_from(const float& a, Vec b, Vec c) {
 #endif
 }
 
-// Passes over a NaN in `x`.
-INLINE Vec larger(Vec x, Vec best) { return x > best ? x : best; }
+// The lane-wise maximum. A NaN in `x` is ignored.
+INLINE Vec max_skip_nan(Vec x, Vec best) { return x > best ? x : best; }
 
+// A horizontal reduction, in a fixed butterfly order.
 template <class Combine>
-INLINE float fold(Vec v, Combine combine) {
+INLINE float reduce_lanes(Vec v, Combine combine) {
   UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
 #ifdef __clang__
     Vec other;
     UNROLL for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ half];
 #else
-    const Vec other = __builtin_shuffle(v, lane_numbers() ^ half);
+    const Vec other = __builtin_shuffle(v, lane_indices() ^ half);
 #endif
     v = combine(v, other);
   }
   return v[0];
 }
 
-INLINE float sum_of(Vec v) {
-  return fold(v, [](Vec a, Vec b) INLINED { return a + b; });
+INLINE float reduce_sum(Vec v) {
+  return reduce_lanes(v, [](Vec a, Vec b) INLINE_LAMBDA { return a + b; });
 }
-INLINE float max_of(Vec v) {
-  return fold(v, [](Vec a, Vec b) INLINED { return larger(a, b); });
+INLINE float reduce_max(Vec v) {
+  return reduce_lanes(v, [](Vec a, Vec b) INLINE_LAMBDA { return max_skip_nan(a, b); });
 }
 
 constexpr float kLog2e = 1.44269504088896f;
 
-// For x up to 127. Exactly 1 at 0 and exactly 0 below -125; NaN stays NaN.
+// 2^x, for x up to 127. It is exactly 1 at 0 and exactly 0 below -125, and NaN stays NaN.
 INLINE Vec exp2(Vec x) {
   const Vec shifted = x + 0x1.8p23f;  // Leaves the nearest integer in the low bits.
   const Vec f = x - (shifted - 0x1.8p23f);
@@ -160,21 +163,22 @@ INLINE Vec load_f16(const void* from) {
   return vcvt_f32_f16(load<float16x4_t>(from));
 #else
   const Bits half = __builtin_convertvector(load<Halves>(from), Bits);
-  const Bits rest = (half & 0x7FFF) << 13;
-  const Bits size = rest >= 0x7C00u << 13 ? rest | 0x7F800000 : (Bits)((Vec)rest * 0x1p112f);
-  return (Vec)(size | (half & 0x8000) << 16);
+  const Bits shifted = (half & 0x7FFF) << 13;
+  const Bits magnitude =
+      shifted >= 0x7C00u << 13 ? shifted | 0x7F800000 : (Bits)((Vec)shifted * 0x1p112f);
+  return (Vec)(magnitude | (half & 0x8000) << 16);
 #endif
 }
 
-// The first and the second bfloat16 of each word.
-INLINE Vec first_half(Bits pairs) { return (Vec)(pairs << 16); }
-INLINE Vec second_half(Bits pairs) { return (Vec)(pairs & 0xFFFF0000); }
+// The first and the second bfloat16 of each 32-bit word, as floats.
+INLINE Vec even_bf16(Bits pairs) { return (Vec)(pairs << 16); }
+INLINE Vec odd_bf16(Bits pairs) { return (Vec)(pairs & 0xFFFF0000); }
 
-INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) {
+INLINE Vec dot_bf16_pairs(Bits a, Bits b, Vec sum) {
 #ifdef __AVX512BF16__
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
-  return mul_add(first_half(a), first_half(b), mul_add(second_half(a), second_half(b), sum));
+  return mul_add(even_bf16(a), even_bf16(b), mul_add(odd_bf16(a), odd_bf16(b), sum));
 #endif
 }
 
@@ -187,7 +191,7 @@ INLINE Ints dot_shorts(Shorts a, Shorts b) {
 #elif STOKER_LANES == 4 && defined(__x86_64__)
   return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
-  const auto low = [](Shorts x) INLINED { return (Ints)((Bits)x << 16) >> 16; };
+  const auto low = [](Shorts x) INLINE_LAMBDA { return (Ints)((Bits)x << 16) >> 16; };
   return low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
 #endif
 }
@@ -195,7 +199,8 @@ INLINE Ints dot_shorts(Shorts a, Shorts b) {
 INLINE Shorts even_bytes(Ints x) { return (Shorts)((UnsignedShorts)x << 8) >> 8; }
 INLINE Shorts odd_bytes(Ints x) { return (Shorts)x >> 8; }
 
-// In each half word, the sum of two products of an unsigned byte and a signed one. It must fit.
+// In each 16-bit lane, the sum of two products of an unsigned byte and a signed one. The sum must
+// fit in 16 bits.
 INLINE Shorts dot_byte_pairs(Bits u, Ints s) {
 #if defined(__AVX512BW__)
   return (Shorts)_mm512_maddubs_epi16((__m512i)u, (__m512i)s);
@@ -206,7 +211,7 @@ INLINE Shorts dot_byte_pairs(Bits u, Ints s) {
 #endif
 }
 
-// Adds four such products to each word.
+// Adds four products of an unsigned byte and a signed one to each word, as VNNI does.
 INLINE Ints dot_bytes(Bits u, Ints s, Ints sum) {
 #ifdef __AVX512VNNI__
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
@@ -216,14 +221,15 @@ INLINE Ints dot_bytes(Bits u, Ints s, Ints sum) {
 #endif
 }
 
-// Integer sums may be reordered, and the compiler would gather products until registers run out.
+// An optimization barrier. The compiler may reorder integer sums, and would otherwise hoist
+// products until it runs out of registers.
 INLINE void keep_in_register([[maybe_unused]] Ints& x) {
 #if defined(__AVX512F__) || STOKER_LANES == 8 || (STOKER_LANES == 4 && defined(__x86_64__))
   asm("" : "+v"(x));
 #endif
 }
 
-// Compilers convert between these widths one lane at a time.
+// Conversions between widths, with intrinsics because compilers do them one lane at a time.
 INLINE Ints load_bytes(const void* from) {
 #if defined(__AVX512F__)
   return (Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from));
@@ -250,8 +256,8 @@ INLINE Shorts load_bytes_as_shorts(const void* from) {
 #elif STOKER_LANES == 8
   return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #else
-  typedef int8_t Twice __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Twice>(from), Shorts);
+  typedef int8_t DoubleBytes __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<DoubleBytes>(from), Shorts);
 #endif
 }
 

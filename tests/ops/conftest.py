@@ -6,7 +6,7 @@ from stoker.ops.cpu import CpuOps
 from stoker.ops.reference import ReferenceOps
 
 
-@pytest.fixture(params=_kernels.supported())
+@pytest.fixture(params=_kernels.supported_isas())
 def isa(request):
     torch.manual_seed(0)
     return request.param

@@ -9,7 +9,7 @@ from tests.ops import fp8
 from tests.ops.paging import Paging
 
 
-@pytest.fixture(params=[*_kernels.supported(), "reference"])
+@pytest.fixture(params=[*_kernels.supported_isas(), "reference"])
 def ops(request):
     torch.manual_seed(0)
     return ReferenceOps(1) if request.param == "reference" else CpuOps(request.param, 2)

@@ -33,7 +33,7 @@ def recorded(monkeypatch):
 @pytest.mark.parametrize("case", golden.CASES)
 def test_no_family_computes_with_torch_in_a_recorded_step(recorded, case):
     family, options = golden.CASES[case]
-    prepared, pulse, _ = golden.load(_kernels.supported()[0], family, **options)
+    prepared, pulse, _ = golden.load(_kernels.supported_isas()[0], family, **options)
     submits = [inline.submit(n, [5, 6, 7], max_tokens=2 + n, temperature=0) for n in range(2)]
     inline.run(prepared.lead(pulse), *submits)
     assert len(recorded) == 2  # For two sequences, and then for one.

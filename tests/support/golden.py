@@ -284,7 +284,7 @@ def read():
 
 def cannot_run(isa):
     """Why this machine cannot check that instruction set, if it cannot."""
-    if isa not in _kernels.supported() or _kernels.EMULATED:
+    if isa not in _kernels.supported_isas() or _kernels.EMULATED:
         return f"this machine lacks {isa}"
     if read()["libm"] != libm_digest():
         return "the digests were recorded with a C library that rounds differently"

@@ -1,4 +1,8 @@
-"""The one interface to devices. Each back end is imported only if it is chosen."""
+"""The operations that models are written in, and the choice of a back end for them.
+
+`interface` declares the operations. `cpu` (C++), `gpu` (Triton), `reference` (plain torch) and
+`ascend` implement them. Those with heavy imports are imported only when chosen.
+"""
 
 import os
 from functools import partial
@@ -17,57 +21,69 @@ from stoker.ops.interface import Card, Ops
 from stoker.ops.reference import ReferenceOps
 
 
-def open_device(device: DeviceConfig, index: int = 0, needed: int = 1) -> Ops:
-    """`index` is this rank's among the `needed` accelerators of this machine."""
-    if device.cores is not None:
-        if outside := sorted(set(device.cores) - system.allowed_cores()):
+def open_device(config: DeviceConfig, index: int = 0, num_devices: int = 1) -> Ops:
+    """Create the back end that `config` selects.
+
+    This rank uses accelerator `index`, of the `num_devices` that this machine's ranks need.
+    """
+    if config.cores is not None:
+        if outside := sorted(set(config.cores) - system.allowed_cores()):
             raise UsageError(
                 f"VLLM_CPU_OMP_THREADS_BIND names cores {outside}, which this process may not use.",
                 f"It may use {sorted(system.allowed_cores())}.",
             )
-        system.pin(device.cores)
-    cores = len(device.cores or ()) or max(1, system.usable_cores() - device.reserved_cores)
-    threads, kind = device.threads or cores, device.kind
+        system.pin(config.cores)
+    cores = len(config.cores or ()) or max(1, system.usable_cores() - config.reserved_cores)
+    threads = config.threads or cores
+    kind = config.kind
     if kind == "auto":
-        kind = "cpu" if device.kernels or device.memory else system.accelerator() or "cpu"
+        detected = None if config.kernels or config.memory else system.accelerator()
+        kind = detected or "cpu"
     if kind == "cuda":
-        return _triton(_card(CudaCard, device, kind, index, needed), device)
+        gpu = _card(CudaCard, config, kind, index, num_devices)
+        return _make_triton_ops(gpu, config)
     if kind == "npu":
         from stoker.ops.ascend import AscendOps
 
-        if device.invariant:
-            raise UsageError("An NPU has no batch-invariant kernels.", "Leave that setting out.")
+        if config.invariant:
+            raise UsageError("An NPU has no batch-invariant kernels.", "Turn batch invariance off.")
         import_torch_npu()
-        return AscendOps(_card(NpuCard, device, kind, index, needed), _native(None, threads))
-    if device.kernels == "reference":
+        npu = _card(NpuCard, config, kind, index, num_devices)
+        return AscendOps(npu, _native(None, threads))
+    if config.kernels == "reference":
         return ReferenceOps(threads)
-    if device.kernels == "triton":
+    if config.kernels == "triton":
         os.environ["TRITON_INTERPRET"] = "1"
-        return _triton(Card(), device)
-    return _native(device.kernels, threads)
+        return _make_triton_ops(Card(), config)
+    return _native(config.kernels, threads)
 
 
 def _card(
-    make: type[Accelerator], device: DeviceConfig, kind: str, index: int, needed: int
+    device_class: type[Accelerator], config: DeviceConfig, kind: str, index: int, num_devices: int
 ) -> Accelerator:
-    if device.memory:
-        return make(torch.device(kind, index), Facts("not here", device.memory, device.memory))
-    return make(torch.device(kind, index), survey(kind, partial(make.survey, index, needed)))
+    """Probe the accelerator, or assume one if --device-memory describes another machine's."""
+    if config.memory:
+        return device_class(
+            torch.device(kind, index), Facts("not here", config.memory, config.memory)
+        )
+    return device_class(
+        torch.device(kind, index), survey(kind, partial(device_class.survey, index, num_devices))
+    )
 
 
-def _triton(card: Card, device: DeviceConfig) -> Ops:
+def _make_triton_ops(device: Card, config: DeviceConfig) -> Ops:
     if not find_spec("triton"):
         raise UsageError("Triton is not installed.", "Run: pip install 'stoker[gpu]'")
     from stoker.ops.gpu import GpuOps
 
-    return GpuOps(card, invariant=device.invariant)
+    return GpuOps(device, invariant=config.invariant)
 
 
 def _native(kernels: str | None, threads: int) -> Ops:
     from stoker.ops import _kernels
     from stoker.ops.cpu import CpuOps
 
-    supported = _kernels.supported()
+    supported = _kernels.supported_isas()
     if kernels not in (None, *supported):
         raise UsageError(
             f"STOKER_CPU_KERNELS is {kernels}, which this processor cannot run.",

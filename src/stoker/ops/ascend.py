@@ -1,4 +1,4 @@
-"""Ascend NPUs: the reference operations, with sampling on the host, which has 64-bit floats."""
+"""The back end for Ascend NPUs."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,11 @@ from stoker.pulse import Pulse
 
 
 class AscendOps(ReferenceOps):
-    def __init__(self, card: Card, host: Ops) -> None:
-        super().__init__(1, card)
-        self.description = f"{card.device} ({card.name}) with reference operations (untuned)"
+    """The reference operations on an NPU. Sampling runs on the host, which has 64-bit floats."""
+
+    def __init__(self, device: Card, host: Ops) -> None:
+        super().__init__(1, device)
+        self.description = f"{device.device} ({device.name}) with reference operations (untuned)"
         self._host = host
         host.seal()  # Its threads would not survive a fork.
 
@@ -36,17 +38,18 @@ class AscendOps(ReferenceOps):
         keep: bool,
         normalise: bool,
     ) -> Drawn:
-        tokens, wait = self._host.draw(self._here(logits), draws, asks, keep, normalise)
+        tokens, wait = self._host.draw(self._to_host(logits), draws, asks, keep, normalise)
         return Drawn(self.card.upload(tokens), wait)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], keep: bool = False) -> list[int]:
-        tokens = self._host.sample(rows := self._here(logits), draws, keep)
-        if keep or any(draw.mask for draw in draws):
+        rows = self._to_host(logits)
+        tokens = self._host.sample(rows, draws, keep)
+        if keep or any(params.mask for params in draws):  # Both change the logits in place.
             self.card.upload(rows, logits)
         return tokens
 
     def score(self, logits: Tensor, asks: Sequence[Ask], normalise: bool = True) -> list[Logprobs]:
-        return self._host.score(self._here(logits), asks, normalise)
+        return self._host.score(self._to_host(logits), asks, normalise)
 
-    def _here(self, logits: Tensor) -> Tensor:
+    def _to_host(self, logits: Tensor) -> Tensor:
         return self.card.download(logits).wait()

@@ -1,4 +1,4 @@
-"""The operations on our own kernels. Activations are float32, whatever the weights are."""
+"""The CPU back end, on the C++ kernels of csrc/. Activations are float32 for any weights."""
 
 from stoker.ops.cpu.experts import CpuExperts
 from stoker.ops.cpu.groups import CpuGroups
@@ -10,4 +10,4 @@ from stoker.ops.interface import Ops
 
 
 class CpuOps(CpuMatrices, CpuExperts, CpuLayers, CpuMixing, CpuSampling, CpuGroups, Ops):
-    pass
+    """All the operations on the C++ kernels."""

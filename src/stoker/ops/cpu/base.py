@@ -1,4 +1,4 @@
-"""What the operations share: the device, memory, and checks of what the kernels are given."""
+"""What the CPU operations share: the dispatcher, memory, and checks of the kernels' arguments."""
 
 import ctypes
 import mmap
@@ -16,10 +16,10 @@ from stoker.ops.interface.base import BaseOps
 from stoker.pulse import Pulse
 
 
-class _Buffers:
-    """Memory for activations that is reused and never returned.
+class _BufferCache:
+    """A caching allocator for activations, which never returns memory to the system.
 
-    Recorded steps can therefore keep their addresses, and no step pays for page faults twice.
+    Captured steps can therefore keep their addresses, and a page faults only once.
     """
 
     def __init__(self) -> None:
@@ -40,78 +40,80 @@ class _Buffers:
 
 
 class CpuBase(BaseOps):
+    """The CPU back end's life cycle, and capture and replay of its native calls."""
+
     numerics_version = _kernels.NUMERICS_VERSION
     uses_torch_kernels = False
 
     def __init__(self, isa: str, threads: int) -> None:
-        self.description = f"{isa} kernels on {threads} thread{'s' * (threads > 1)}"
+        self.description = f"{isa} kernels on {threads} {'thread' if threads == 1 else 'threads'}"
         name = f"emulated {isa}" if _kernels.EMULATED else isa
         self.numerics = f"{name} libm {libm_digest()}"
-        self._isa, self.threads = isa, threads
-        self._device = _kernels.Device(isa, threads, 0)
-        self._buffers = _Buffers()
+        self.threads = threads
+        self._isa = isa
+        self._dispatcher = _kernels.Dispatcher(isa, threads, 0)
+        self._buffers = _BufferCache()
         self._memory: list[mmap.mmap] = []
 
     def seal(self) -> None:
-        self._device = _kernels.Device(self._isa, 1, 0)
+        self._dispatcher = _kernels.Dispatcher(self._isa, 1, 0)
         for memory in self._memory:
             system.make_read_only(memory)
 
     def start(self, pulse: Pulse) -> None:
-        self._pulse = pulse  # The kernels hold its address.
-        self._device = _kernels.Device(self._isa, self.threads, pulse.counter_address)
+        self._heartbeat = pulse  # Kept alive, since the kernels hold its counter's address.
+        self._dispatcher = _kernels.Dispatcher(self._isa, self.threads, pulse.counter_address)
 
     def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        recording = _kernels.Recording()
-        self._device.record(recording)
+        graph = _kernels.Graph()
+        self._dispatcher.capture(graph)
         try:
             result = step()
         finally:
-            self._device.record(None)
-        # An alias that holds no lease, or every recording would keep a buffer to itself.
-        memory = (ctypes.c_float * result.numel()).from_address(floats(result))
+            self._dispatcher.capture(None)
+        # The alias does not own the buffer, or every graph would keep one to itself.
+        memory = (ctypes.c_float * result.numel()).from_address(float_ptr(result))
         alias = torch.frombuffer(memory, dtype=torch.float32).view(result.shape)
 
         def replay() -> Tensor:
-            self._device.replay(recording)
+            self._dispatcher.replay(graph)
             return alias
 
         return result, replay
 
-    def _reserve(self, count: int) -> int:
-        self._memory.append(system.reserve(count))
+    def _reserve(self, num_bytes: int) -> int:
+        """Map anonymous memory that lives as long as this back end, and return its address."""
+        self._memory.append(system.reserve(num_bytes))
         return system.address_of(self._memory[-1])
 
 
 def libm_digest() -> str:
-    """The same for two C libraries whose exponentials, logarithms and sines agree."""
+    """A digest that is equal for two C libraries whose exp, log, sin and cos round alike."""
     return blake3(_kernels.libm_samples()).hexdigest(8)
 
 
 def require(condition: bool, problem: str) -> None:
-    # The kernels trust their arguments, so a model's mistake must stop here.
+    """Check a kernel's precondition. The C++ trusts its arguments, so a mistake must stop here."""
     if not condition:
         raise ValueError(f"The CPU kernels were given {problem}.")
 
 
-def round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-def view(x: Tensor) -> tuple[int, int, int, int]:
-    (rows, width), (stride, step) = x.shape, x.stride()
+def matrix_view(x: Tensor) -> tuple[int, int, int, int]:
+    """A float32 matrix as the kernels take it: address, rows, width and row stride."""
+    rows, width = x.shape
+    stride, column_stride = x.stride()
     require(
-        x.dtype is torch.float32 and (step == 1 or width == 1),
+        x.dtype is torch.float32 and (column_stride == 1 or width == 1),
         "rows that are not contiguous float32",
     )
     return x.data_ptr(), rows, width, stride
 
 
-def floats(x: Tensor) -> int:
+def float_ptr(x: Tensor) -> int:
     require(x.dtype is torch.float32 and x.is_contiguous(), "values that are not float32")
     return x.data_ptr()
 
 
-def ints(x: Tensor) -> int:
+def int_ptr(x: Tensor) -> int:
     require(x.dtype is torch.int32 and x.is_contiguous(), "indices that are not int32")
     return x.data_ptr()

@@ -1,4 +1,4 @@
-"""Caches, and the operations that read them."""
+"""Caches, attention, MLA and the gated delta rule on the C++ kernels."""
 
 from typing import Any, NamedTuple
 
@@ -7,70 +7,95 @@ from torch import Tensor
 
 from stoker.config import CacheDtype
 from stoker.ops import _kernels
-from stoker.ops.cpu.base import CpuBase, floats, ints, require, view
+from stoker.ops.cpu.base import CpuBase, float_ptr, int_ptr, matrix_view, require
 from stoker.ops.interface.caches import (
-    Batch,
     CacheKind,
     DeltaState,
     IndexKeys,
     LatentRows,
     stored_as,
 )
+from stoker.ops.interface.forward_batch import Batch
 from stoker.ops.interface.mixing import DeltaWeights, MixingOps
 
 
 class _Cache(NamedTuple):
-    kind: Any
-    native: Any
-    pool: int
-    units: Tensor
+    """One layer's cache, in the layout of csrc/layer_kernels.h."""
 
-    def paging(self, batch: Batch) -> tuple[int, int, int, int, int]:
-        blocks, starts = batch.tables[self.pool]
-        count = batch.starts.numel() - 1
-        return count, ints(batch.starts), ints(batch.positions), ints(blocks), ints(starts)
+    spec: Any
+    native: Any
+    group_id: int
+    blocks: Tensor  # The same memory, as `cache_blocks` returns it.
+
+    def paged_batch(self, batch: Batch) -> tuple[int, int, int, int, int]:
+        """The fields of the kernels' PagedBatch, with this cache's block tables."""
+        block_ids, seq_offsets = batch.tables[self.group_id]
+        return (
+            batch.starts.numel() - 1,
+            int_ptr(batch.starts),
+            int_ptr(batch.positions),
+            int_ptr(block_ids),
+            int_ptr(seq_offsets),
+        )
 
 
 class CpuMixing(CpuBase, MixingOps):
+    """The cache operations on the C++ kernels."""
+
     def cache(
         self, kind: CacheKind, pool: int, units: int, block_size: int, dtype: CacheDtype
     ) -> _Cache:
-        require(block_size % _kernels.PANEL == 0, "an uneven block")
+        require(block_size % _kernels.PANEL == 0, "a block size that is not whole panels")
         count = units if isinstance(kind, DeltaState) else units * block_size
-        size = count * self.cache_bytes(kind, dtype)
-        native = _native(kind, self._reserve(size), block_size, dtype)
-        words = torch.frombuffer(self._memory[-1], dtype=torch.int32, count=size // 4)
+        num_bytes = count * self.cache_bytes(kind, dtype)
+        native = _native_cache(kind, self._reserve(num_bytes), block_size, dtype)
+        words = torch.frombuffer(self._memory[-1], dtype=torch.int32, count=num_bytes // 4)
         return _Cache(kind, native, pool, words.view(units, -1))
 
     def cache_units(self, cache: _Cache) -> Tensor:
-        return cache.units
+        return cache.blocks
 
     def cache_bytes(self, kind: CacheKind, dtype: CacheDtype) -> int:
-        return _native(kind, 0, 0, dtype).bytes
+        return _native_cache(kind, 0, 0, dtype).bytes
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, cache: _Cache, batch: Batch, scale: float
     ) -> Tensor:
-        heads, head_dim, window = cache.kind
+        heads, head_dim, window = cache.spec
         shape = (batch.positions.numel(), heads * head_dim)
         fits = k.shape == v.shape == shape and q.shape[0] == shape[0]
         require(fits and q.shape[1] % shape[1] == 0, "heads that do not fit the cache")
         out = self._buffers.new(*q.shape)
-        self._device.attention(
-            *(view(q), view(k), view(v), cache.native, cache.paging(batch)),
-            *(ints(batch.horizons), window or 0, scale, out.data_ptr()),
+        self._dispatcher.attention(
+            matrix_view(q),
+            matrix_view(k),
+            matrix_view(v),
+            cache.native,
+            cache.paged_batch(batch),
+            int_ptr(batch.horizons),
+            window or 0,
+            scale,
+            out.data_ptr(),
         )
         return out
 
     def choose_keys(
         self, q: Tensor, k: Tensor, weights: Tensor, cache: _Cache, batch: Batch, count: int
     ) -> Tensor:
-        rows, size = batch.positions.numel(), cache.kind.head_dim
-        fits = k.shape == (rows, size) and q.shape == (len(weights), weights.shape[1] * size)
+        rows = batch.positions.numel()
+        head_dim = cache.spec.head_dim
+        heads = weights.shape[1]
+        fits = k.shape == (rows, head_dim) and q.shape == (len(weights), heads * head_dim)
         require(fits and len(q) == rows, "heads that do not fit the cache")
         out = self._buffers.new(rows, count).view(torch.int32)
-        self._device.choose_keys(
-            view(q), view(k), view(weights), cache.native, cache.paging(batch), ints(out), count
+        self._dispatcher.indexer_topk(
+            matrix_view(q),
+            matrix_view(k),
+            matrix_view(weights),
+            cache.native,
+            cache.paged_batch(batch),
+            int_ptr(out),
+            count,
         )
         return out
 
@@ -85,17 +110,29 @@ class CpuMixing(CpuBase, MixingOps):
         batch: Batch,
         scale: float,
     ) -> Tensor:
-        rows, (rank, rope) = batch.positions.numel(), cache.kind
-        heads = absorbed.shape[1] // rank
-        fits = (latents.shape, keys.shape) == ((rows, rank), (rows, rope))
-        fits &= absorbed.shape == (rows, heads * rank) and len(queries) == rows
-        require(fits and queries.shape[1] >= heads * rope, "heads that do not fit the cache")
+        rows = batch.positions.numel()
+        kv_lora_rank, rope_dim = cache.spec
+        heads = absorbed.shape[1] // kv_lora_rank
+        require(
+            latents.shape == (rows, kv_lora_rank)
+            and keys.shape == (rows, rope_dim)
+            and absorbed.shape == (rows, heads * kv_lora_rank)
+            and len(queries) == rows
+            and queries.shape[1] >= heads * rope_dim,
+            "heads that do not fit the cache",
+        )
         out = self._buffers.new(*absorbed.shape)
-        self._device.latent_attention(
-            *(view(absorbed), view(queries), view(latents), view(keys)),
-            0 if chosen is None else ints(chosen),
+        self._dispatcher.mla_attention(
+            matrix_view(absorbed),
+            matrix_view(queries),
+            matrix_view(latents),
+            matrix_view(keys),
+            0 if chosen is None else int_ptr(chosen),
             0 if chosen is None else chosen.shape[1],
-            *(cache.native, cache.paging(batch), scale, view(out)),
+            cache.native,
+            cache.paged_batch(batch),
+            scale,
+            matrix_view(out),
         )
         return out
 
@@ -103,27 +140,37 @@ class CpuMixing(CpuBase, MixingOps):
         self, inputs: Tensor, rates: Tensor, weights: DeltaWeights, cache: _Cache, batch: Batch
     ) -> Tensor:
         assert batch.states
-        rows, kind, (sources, targets) = batch.positions.numel(), cache.kind, batch.states
-        fits = (inputs.shape, rates.shape) == ((rows, kind.channels), (rows, 2 * kind.value_heads))
+        rows = batch.positions.numel()
+        spec: DeltaState = cache.spec
+        read_slots, write_slots = batch.states
+        fits = inputs.shape == (rows, spec.channels) and rates.shape == (rows, 2 * spec.value_heads)
         require(fits, "heads that do not fit the state")
-        out = self._buffers.new(rows, kind.value_heads * kind.value_dim)
-        self._device.delta_rule(
-            *(view(inputs), view(rates), floats(weights.filter), floats(weights.speeds)),
-            *(floats(weights.step_bias), cache.native, sources.numel(), ints(batch.starts)),
-            *(ints(sources), ints(targets), view(out)),
+        out = self._buffers.new(rows, spec.value_heads * spec.value_dim)
+        self._dispatcher.gated_delta_rule(
+            matrix_view(inputs),
+            matrix_view(rates),
+            float_ptr(weights.filter),
+            float_ptr(weights.speeds),
+            float_ptr(weights.step_bias),
+            cache.native,
+            read_slots.numel(),
+            int_ptr(batch.starts),
+            int_ptr(read_slots),
+            int_ptr(write_slots),
+            matrix_view(out),
         )
         return out
 
 
-def _native(
-    kind: CacheKind, address: int, block_size: int, dtype: CacheDtype
-) -> _kernels.Cache | _kernels.LatentCache | _kernels.StateCache:
-    if isinstance(kind, DeltaState):
-        return _kernels.StateCache(address, *kind)
-    native = getattr(_kernels.Dtype, stored_as(kind, dtype))
-    if isinstance(kind, LatentRows):
-        return _kernels.LatentCache(address, native, block_size, *kind)
-    require(kind.head_dim % 2 == 0, "an uneven head")
-    if isinstance(kind, IndexKeys):
-        return _kernels.Cache(address, native, block_size, 1, kind.head_dim, False)
-    return _kernels.Cache(address, native, block_size, kind.heads, kind.head_dim, True)
+def _native_cache(
+    spec: CacheKind, address: int, block_size: int, dtype: CacheDtype
+) -> _kernels.KvCache | _kernels.MlaCache | _kernels.RecurrentCache:
+    if isinstance(spec, DeltaState):
+        return _kernels.RecurrentCache(address, *spec)
+    native_dtype = getattr(_kernels.Dtype, stored_as(spec, dtype))
+    if isinstance(spec, LatentRows):
+        return _kernels.MlaCache(address, native_dtype, block_size, *spec)
+    require(spec.head_dim % 2 == 0, "an odd head size")
+    if isinstance(spec, IndexKeys):
+        return _kernels.KvCache(address, native_dtype, block_size, 1, spec.head_dim, False)
+    return _kernels.KvCache(address, native_dtype, block_size, spec.heads, spec.head_dim, True)

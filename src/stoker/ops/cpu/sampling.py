@@ -1,4 +1,4 @@
-"""Choosing and scoring tokens."""
+"""The sampler and logprobs on the C++ kernels."""
 
 from collections.abc import Sequence
 
@@ -7,34 +7,44 @@ from torch import Tensor
 
 from stoker.messages import Logprobs
 from stoker.ops import _kernels
-from stoker.ops.cpu.base import CpuBase, require, view
+from stoker.ops.cpu.base import CpuBase, matrix_view, require
 from stoker.ops.interface.sampling import Ask, Draw, SamplingOps
 from stoker.ops.interface.tables import TokenTable
 
 
 class CpuSampling(CpuBase, SamplingOps):
+    """The sampler on the C++ kernels."""
+
     def sample(self, logits: Tensor, draws: Sequence[Draw], keep: bool = False) -> list[int]:
-        require(logits.shape[0] == len(draws), "a row without a draw")
-        vocab = logits.shape[1]
+        require(logits.shape[0] == len(draws), "a row of logits without sampling metadata")
+        vocab_size = logits.shape[1]
+        # The last two fields are tables, which the kernels take by address.
         native = [
-            _kernels.Draw(*draw[:-2], _address(draw.counts, vocab), _address(draw.biases, vocab))
-            for draw in draws
+            _kernels.SamplingMetadata(
+                *params[:-2],
+                _table_ptr(params.counts, vocab_size),
+                _table_ptr(params.biases, vocab_size),
+            )
+            for params in draws
         ]
-        return self._device.sample(view(logits), native, keep)
+        return self._dispatcher.sample(matrix_view(logits), native, keep)
 
     def score(self, logits: Tensor, asks: Sequence[Ask], normalise: bool = True) -> list[Logprobs]:
-        count, width = logits.shape
-        for ask in asks:
-            fits = all(0 <= token < width for token in (ask.token, *ask.named))
-            require(fits and 0 <= ask.row < count, "a bad index")
-        scores = self._device.score(view(logits), [_kernels.Ask(*ask) for ask in asks], normalise)
-        return [Logprobs(s.value, s.rank, s.top_ids, s.top_values) for s in scores]
+        num_rows, vocab_size = logits.shape
+        for request in asks:
+            fits = all(0 <= token < vocab_size for token in (request.token, *request.named))
+            require(fits and 0 <= request.row < num_rows, "a row or a token id out of range")
+        native = [_kernels.LogprobRequest(*request) for request in asks]
+        results = self._dispatcher.compute_logprobs(matrix_view(logits), native, normalise)
+        return [Logprobs(each.value, each.rank, each.top_ids, each.top_values) for each in results]
 
 
-def _address(table: TokenTable | None, vocab: int) -> int:
+def _table_ptr(table: TokenTable | None, vocab_size: int) -> int:
     if table is None:
         return 0
     values = table.values
-    fits = values.shape == (vocab,) and values.dtype == np.float32 and values.flags.c_contiguous
+    fits = (
+        values.shape == (vocab_size,) and values.dtype == np.float32 and values.flags.c_contiguous
+    )
     require(fits, "a table that is not a float32 for each token")
     return values.ctypes.data

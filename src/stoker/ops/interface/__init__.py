@@ -1,18 +1,19 @@
-"""What a device must do. Activations are two-dimensional: one row for each token."""
+"""The operations that every back end implements, and the types that they take.
+
+Activations are two-dimensional, with one row for each token.
+"""
 
 from stoker.ops.interface.caches import (
-    Batch,
-    BlockTable,
     Cache,
     CacheKind,
     DeltaState,
     IndexKeys,
     LatentRows,
     PagedKV,
-    StateTable,
 )
 from stoker.ops.interface.card import Card, Copy
 from stoker.ops.interface.experts import ExpertOps, Routing, Stack
+from stoker.ops.interface.forward_batch import Batch, BlockTable, StateTable
 from stoker.ops.interface.groups import GroupOps
 from stoker.ops.interface.layers import Activation, LayerOps
 from stoker.ops.interface.matrices import Layout, Matrix, MatrixOps
@@ -59,4 +60,4 @@ __all__ = [
 
 
 class Ops(MatrixOps, ExpertOps, LayerOps, MixingOps, SamplingOps, GroupOps):
-    pass
+    """All the operations of one back end. Models use nothing else to compute."""

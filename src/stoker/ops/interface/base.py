@@ -1,4 +1,4 @@
-"""A device's life, from loading to stepping."""
+"""A back end's life cycle: loading weights, starting in a worker, and capturing steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,30 +12,36 @@ from stoker.pulse import Pulse
 
 
 class BaseOps(ABC):
-    description: str
-    # Two devices that agree in these give the same bits.
+    """What every back end has besides its operations."""
+
+    description: str  # For the start-up log.
+    # Two back ends that agree in the next three give the same bits.
     numerics: str  # The hardware, the libraries and the mode.
-    numerics_version: int  # Raised when a change to the back end's code changes a cached bit.
-    uses_torch_kernels = True  # If so, they must also have the same torch.
+    numerics_version: (
+        int  # Raised when a change to the back end's code changes the KV cache's bits.
+    )
+    uses_torch_kernels = True  # If so, the torch versions must match too.
     card = Card()
     threads: int  # On the host.
-    pads = False  # Recorded steps come in a few sizes. A spare row has no id and no position.
+    # Whether batches are padded to a few captured sizes. A padding row has no id and no position.
+    pads = False
 
     def floats(self, dtype: Dtype) -> torch.dtype:
-        """The type of the activations of such a model."""
+        """The type of the activations, for a model of this dtype."""
         return torch.float32
 
     @abstractmethod
     def seal(self) -> None:
-        """The weights are complete. Protect them, and leave no thread, so that we can fork."""
+        """End loading: protect the weights, and stop all threads so that the process can fork."""
 
     @abstractmethod
     def start(self, pulse: Pulse) -> None:
-        """Get ready to step. The pulse must move during even the longest operation."""
+        """Get ready to run steps. The heartbeat must advance during even the longest operation."""
 
     def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        """Run `step`, and return its result and a way to run it again on the same buffers.
+        """Run `step`, and return its result and a function that replays it on the same buffers.
 
-        It may use nothing but these operations and views. A result lasts until the next step.
+        As under CUDA graph capture, `step` may use nothing but these operations and tensor views. A
+        result is valid until the next step.
         """
         return step(), step

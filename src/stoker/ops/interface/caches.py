@@ -1,42 +1,49 @@
-"""The kinds of cache that a layer may have, and a step's places in them."""
+"""KV cache specs: what each kind of layer caches, and how a back end allocates it."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from stoker.config import CacheDtype
 from stoker.ops.interface.base import BaseOps
 
-Cache = Any  # Each device lays it out as it likes, and only it looks inside.
+Cache = Any  # Opaque: each back end has its own layout.
 
 
 class PagedKV(NamedTuple):
-    """A key and a value for each token and head."""
+    """Ordinary attention's cache: a key and a value for each token and KV head."""
 
     heads: int
     head_dim: int
-    window: int | None = None  # A token sees this many keys, its own included.
+    window: int | None = None  # The keys that a token attends to, its own included.
 
 
 class LatentRows(NamedTuple):
-    """For each token, `rank` values that are key and value at once, and `rope` more of the key."""
+    """The cache of multi-head latent attention (MLA): one row for each token.
+
+    A row has `kv_lora_rank` values that serve as both key and value, and then `rope_dim` more of
+    the key.
+    """
 
     rank: int
     rope: int
 
 
 class IndexKeys(NamedTuple):
-    """For each token, one key and no value. Rounded to fp8, these would choose other tokens."""
+    """The cache of a sparse attention indexer: one key and no value for each token.
+
+    It is never FP8, since that rounding would change which tokens the indexer selects.
+    """
 
     head_dim: int
 
 
 class DeltaState(NamedTuple):
-    """For each sequence, in float32: its last inputs, and a matrix for each value head."""
+    """The state of a gated delta net, in float32, with one slot for each sequence.
+
+    A slot holds the convolution's last inputs, and a matrix for each value head.
+    """
 
     key_heads: int
     value_heads: int
@@ -46,66 +53,41 @@ class DeltaState(NamedTuple):
 
     @property
     def channels(self) -> int:
+        """The channels of the convolution: all queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 CacheKind = PagedKV | LatentRows | IndexKeys | DeltaState
 
 
-class BlockTable(NamedTuple):
-    blocks: Tensor  # Those of a sequence are consecutive. Any behind its window are meaningless.
-    starts: Tensor
-
-
-class StateTable(NamedTuple):
-    """A negative slot is none."""
-
-    sources: Tensor  # For each sequence, the slot that holds its state before this step.
-    targets: Tensor  # For each row, the slot that is to hold the state after it.
-
-
-@dataclass(slots=True)
-class Batch:
-    """A step's inputs, as int32. The rows of a sequence are consecutive."""
-
-    ids: Tensor
-    positions: Tensor
-    horizons: Tensor  # The last position that each row sees: its own, unless it is in a picture.
-    starts: Tensor  # Each sequence's first row, and then the number of rows.
-    tables: dict[int, BlockTable]  # By the number of the pool.
-    spans: Sequence[range] = ()  # Each sequence's positions, for a step that is not replayed.
-    longest: int = 0  # No position reaches this, in any replay either.
-    states: StateTable | None = None
-    features: Sequence[tuple[int, Tensor]] = ()  # Embeddings of pictures, by their first rows.
-    shared: dict[str, Tensor] = field(default_factory=dict)  # What a layer leaves for later ones.
-
-    @property
-    def owners(self) -> Tensor:
-        """Each row's sequence."""
-        if "owners" not in self.shared:
-            rows = torch.arange(len(self.ids), dtype=torch.int32, device=self.ids.device)
-            found = torch.searchsorted(self.starts[1:], rows, right=True, out_int32=True)
-            self.shared["owners"] = found
-        return self.shared["owners"]
-
-
 class CacheOps(BaseOps):
+    """Allocating one layer's cache, and exposing its memory for KV transfer."""
+
     @abstractmethod
     def cache(
         self, kind: CacheKind, pool: int, units: int, block_size: int, dtype: CacheDtype
     ) -> Cache:
-        """Room for this many blocks, or slots of state, which one of a batch's tables names."""
+        """Allocate one layer's cache, with this many blocks or recurrent state slots.
+
+        `group_id` is its KV cache group, which selects its block table in a batch.
+        """
 
     @abstractmethod
     def cache_bytes(self, kind: CacheKind, dtype: CacheDtype) -> int:
-        """For one token, or for one slot of state."""
+        """The bytes that one token takes, or one slot of a recurrent state."""
 
     @abstractmethod
     def cache_units(self, cache: Cache) -> Tensor:
-        """Its memory as int32, with a row for each block or slot. A row may go in any place."""
+        """The cache's memory as int32, with a row for each block or slot.
+
+        A row is self-contained, so it may be copied to any other row.
+        """
 
 
-def stored_as(kind: CacheKind, dtype: CacheDtype) -> CacheDtype:
-    if isinstance(kind, DeltaState):
+def stored_as(spec: CacheKind, dtype: CacheDtype) -> CacheDtype:
+    """The type in which a cache is stored, given the one that was asked for."""
+    if isinstance(spec, DeltaState):
         return "float32"
-    return "bfloat16" if isinstance(kind, IndexKeys) and dtype == "fp8" else dtype
+    if isinstance(spec, IndexKeys) and dtype == "fp8":
+        return "bfloat16"
+    return dtype

@@ -1,4 +1,7 @@
-"""Where tensors live, and how they get there. This class is the host, where they already are."""
+"""The device that holds tensors: memory, transfers, streams and graphs.
+
+`Device` itself is the CPU, where transfers do nothing. ops/devices has the accelerators.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -14,12 +17,13 @@ from stoker import system
 
 T = TypeVar("T")
 
-# For a collective. The supervisor ends a wait long before this, and knows whom to blame.
+# Effectively no timeout: the supervisor ends a stuck collective much sooner, and can tell which
+# rank is at fault.
 NO_DEADLINE = timedelta(days=1)
 
 
 class Copy(NamedTuple, Generic[T]):
-    """Something on its way to the host."""
+    """A device-to-host copy that may not have finished."""
 
     ready: Callable[[], bool]
     wait: Callable[[], T]
@@ -30,56 +34,67 @@ class Copy(NamedTuple, Generic[T]):
 
 
 class Card:
+    """The CPU as a device, and the base class of accelerators."""
+
     is_host = True
-    captures = False  # Whether it has graphs.
+    captures = False  # Whether `capture_graph` makes a real graph, such as a CUDA graph.
     device = torch.device("cpu")
-    runtime_bytes = 400 << 20  # The interpreters, torch and the tokenizer.
+    runtime_bytes = 400 << 20  # Fixed overhead: the interpreters, torch and the tokenizer.
     name = "cpu"
-    cores = 1  # Programs that fill it.
+    cores = 1  # How many kernel programs run at once: a GPU's SMs.
     capability = 0  # NVIDIA's, such as 90.
 
     def open(self) -> None:
-        """This process is going to use it. After that it cannot hand the card to a fork."""
+        """Initialize the device in this process. A child forked afterwards cannot use it."""
 
     def allocate(self, count: int) -> Tensor:
-        """Bytes of any value."""
+        """Uninitialized device memory, as uint8."""
         return torch.frombuffer(system.reserve(count), dtype=torch.uint8, count=count)
 
     def weights(self, count: int) -> Tensor:
-        """Likewise, for what may outlive a worker."""
+        """Uninitialized device memory for weights, which may outlive a worker."""
         return self.allocate(count)
 
     def upload(self, host: Tensor, into: Tensor | None = None) -> Tensor:
-        """In turn with the operations. `host` may be reused at once, unless it is the result."""
+        """Copy a host tensor to the device, in order with the operations on the current stream.
+
+        `host` may be reused at once, unless it is itself the result, as it is on the CPU.
+        """
         return host if into is None else into.copy_(host)
 
     def download(self, x: Tensor) -> Copy[Tensor]:
+        """Start a copy to the host, in order with the operations on the current stream."""
         return Copy.done(x)
 
     def aside(self) -> AbstractContextManager[None]:
-        """This thread's work in the block does not queue behind steps, nor they behind it."""
+        """Put this thread's work on a stream of its own, so that it overlaps with steps."""
         return nullcontext()
 
     def upload_aside(self, host: Tensor) -> Tensor:
+        """Upload on the copy stream. Later work on the current stream waits for it."""
         return host
 
     def download_aside(self, x: Tensor) -> Copy[Tensor]:
-        """Nothing may write to `x` again."""
+        """Download on the copy stream. Nothing may write to `x` afterwards."""
         return Copy.done(x)
 
     def settle(self) -> None:
-        """Wait for all its work, and give back the memory that is not in use."""
+        """Wait for all work on the device, and release the allocator's unused memory."""
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A way to run `step`, which has run before. Capturing runs nothing."""
+        """Capture `step` in a graph without running it, and return a function that replays it.
+
+        `step` must have run before, as a warm-up.
+        """
         return step
 
     def collectives(self, store: Store, member: int, ranks: range, address: str) -> Any:
-        """A back end of torch.distributed."""
+        """Create this device's torch.distributed back end, which on the CPU is gloo."""
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=address)]
-        options._timeout, options._threads = NO_DEADLINE, 1
+        options._timeout = NO_DEADLINE
+        options._threads = 1
         return gloo(store, member, len(ranks), options)
 
     def is_out_of_memory(self, error: Exception) -> bool:

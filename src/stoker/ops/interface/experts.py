@@ -1,4 +1,4 @@
-"""Products in which rows differ in the matrices that they take."""
+"""Mixture-of-experts (MoE) operations, and the batched matmul that also takes stacked weights."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -9,26 +9,34 @@ from torch import Tensor
 from stoker.ops.interface.base import BaseOps
 from stoker.ops.interface.matrices import Matrix
 
-Stack = Any
+Stack = Any  # Opaque: several matrices of one shape, in a back end's own layout.
 
 
 class Routing(NamedTuple):
+    """How a router selects each token's experts and weighs them."""
+
     chosen: int
     normalise: bool
-    sigmoid: bool = False  # Or else softmax.
-    groups: int = 1  # Experts are chosen from the groups whose best two score highest.
+    sigmoid: bool = False  # The scoring function: sigmoid, or else softmax.
+    # Grouped top-k: experts come from the `topk_groups` groups whose two best score highest.
+    groups: int = 1
     kept_groups: int = 1
     scale: float = 1.0
 
 
 class ExpertOps(BaseOps):
+    """Operations in which different rows use different weight matrices."""
+
     @abstractmethod
     def stack(self, matrices: Sequence[Matrix]) -> Stack:
-        """Refers to matrices of one shape, and copies none."""
+        """Group matrices of one shape, without copying them."""
 
     @abstractmethod
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their weights. The bias sways the choice, and not the weights."""
+        """Return each row's top-k expert ids and their weights.
+
+        `bias` is the score correction bias: it affects the selection, but not the weights.
+        """
 
     @abstractmethod
     def experts(
@@ -40,8 +48,11 @@ class ExpertOps(BaseOps):
         down: Stack,
         lowest: int = 0,
     ) -> Tensor:
-        """The weighted sum of each row's gated MLPs, of those held here from `lowest`."""
+        """Return the weighted sum of each row's experts, which are SiLU-gated MLPs.
+
+        The stacks hold this rank's experts, from `first_expert` on. Other experts add nothing.
+        """
 
     @abstractmethod
     def by_head(self, x: Tensor, heads: Stack) -> Tensor:
-        """Each matrix times the start of one head of each row."""
+        """Batched matmul: multiply the start of head i of each row by matrix i."""

@@ -1,4 +1,4 @@
-"""Combining what several ranks have computed."""
+"""Collectives among the ranks of a tensor-parallel or expert-parallel group."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,42 +10,48 @@ from stoker.ops.interface.base import BaseOps
 
 
 class Meeting(NamedTuple):
-    """How the ranks of a group find each other."""
+    """What a rank needs to connect to the other ranks of its group."""
 
     ranks: range
     rank: int
-    memory: int | None  # A file that all of them have, if they are on one machine.
-    crowded: bool  # They share cores.
+    memory: int | None  # Shared memory that all of them have, if they are on one machine.
+    crowded: bool  # If so, a waiting rank must not spin.
     address: str  # Of this machine, as the others see it.
+    # A key-value store that the ranks share. A get waits until some rank has set the key.
     announce: Callable[[str, bytes], None]
-    hear: Callable[[str], bytes]  # Waits for what some rank announces.
+    hear: Callable[[str], bytes]
 
 
 class Group(ABC):
-    """A `site` is any object that stands for one place in the model where the ranks meet.
+    """One rank's handle on a group's collectives.
 
-    Ranks that come to different sites exchange nothing, and the one that is ahead raises.
+    A `collective_id` is any object that identifies one call site in the model. Ranks that arrive
+    with different ids exchange nothing, and the one that is ahead raises.
     """
 
-    recordable = False
+    recordable = False  # Whether its collectives can be part of a captured step.
 
     def __init__(self, meeting: Meeting) -> None:
-        self.ranks, self.member = meeting.ranks, meeting.ranks.index(meeting.rank)
-        self._sites: dict[object, int] = {}
+        self.ranks = meeting.ranks
+        self.member = meeting.ranks.index(meeting.rank)
+        self._indices: dict[object, int] = {}
 
     @abstractmethod
     def sum(self, x: Tensor, site: object) -> Tensor:
-        """Added in the order of the ranks, so that every rank has the same bits at any size."""
+        """Sum `x` over the ranks in rank order, so that all get the same bits at any batch size."""
 
     @abstractmethod
     def gather(self, x: Tensor, width: int, site: object) -> Tensor:
-        """Every rank's columns, side by side. Only the last rank may have fewer."""
+        """Concatenate the ranks' columns, `width` in all. Only the last rank may have fewer."""
 
-    def _number(self, site: object) -> int:
-        return self._sites.setdefault(site, len(self._sites))
+    def _index_of(self, collective_id: object) -> int:
+        """Number the call sites in the order that they are first reached."""
+        return self._indices.setdefault(collective_id, len(self._indices))
 
 
 class GroupOps(BaseOps):
+    """Creating a back end's communicators."""
+
     @abstractmethod
     def group(self, meeting: Meeting) -> Group:
-        """Every rank of the group must call this, after `start`."""
+        """Connect to the group. Every rank of it must call this, after `start`."""

@@ -1,4 +1,4 @@
-"""Weights: room for them, filling it, and products with them."""
+"""Weight matrices: allocating them, loading them, embedding lookup and matmul."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,37 +10,45 @@ from stoker.config import Dtype, WeightFormat
 from stoker.ops.interface.base import BaseOps
 from stoker.ops.interface.quantized import Coded, Coding
 
-Matrix = Any  # Each device lays it out as it likes, and only it looks inside.
+Matrix = Any  # Opaque: each back end has its own layout.
 
 
 class Layout(NamedTuple):
+    """The shape and storage format of a weight matrix."""
+
     outputs: int
     inputs: int
     format: WeightFormat
-    # If any came quantized: where each run of outputs ends, and its coding. None is `format`.
+    # If any part is pre-quantized: the output at which each segment ends, and its quantization.
+    # A segment with None is stored in `weight_format`.
     pieces: tuple[tuple[int, Coding | None], ...] = ()
-    dtype: Dtype = "float32"  # Of its products, on a device whose activations are not all float32.
+    dtype: Dtype = "float32"  # Of its matmuls, on a back end whose activations are not float32.
 
 
 class MatrixOps(BaseOps):
+    """Operations on weight matrices."""
+
     @abstractmethod
     def matrices(self, layouts: Sequence[Layout]) -> list[Matrix]:
-        """Room for weights. With integer ones, `linear` may quantize its inputs too."""
+        """Allocate weight matrices. With integer weights, `linear` may quantize its input too."""
 
     @abstractmethod
     def matrix_bytes(self, layout: Layout) -> int: ...
 
     @abstractmethod
     def fill(self, matrix: Matrix, first: int, rows: Tensor) -> None:
-        """Set some outputs' weights, from a contiguous host tensor of any float type."""
+        """Load the weights of some outputs, from a contiguous host tensor of any float type."""
 
     @abstractmethod
     def fill_coded(self, matrix: Matrix, first: int, coded: Coded) -> bool:
-        """Likewise. False if a level is none of its type: a NaN, or too large for four bits."""
+        """Load the pre-quantized weights of some outputs.
+
+        Return False if a value is invalid for its type: an FP8 NaN, or too large for four bits.
+        """
 
     @abstractmethod
     def embed(self, table: Matrix, ids: Tensor, lowest: int = 0) -> Tensor:
-        """The table starts at id `lowest`. An id that it does not hold gives zeros."""
+        """Look up embeddings in the shard from `vocab_start`. An id outside it gives zeros."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor: ...

@@ -1,32 +1,39 @@
-"""The operations in which a token reads earlier ones. Each first stores this step's own."""
+"""Operations in which a token reads earlier ones: attention, MLA and the gated delta rule."""
 
 from abc import abstractmethod
 from typing import NamedTuple
 
 from torch import Tensor
 
-from stoker.ops.interface.caches import Batch, Cache, CacheOps
+from stoker.ops.interface.caches import Cache, CacheOps
+from stoker.ops.interface.forward_batch import Batch
 
 
 class DeltaWeights(NamedTuple):
-    filter: Tensor  # [taps, channels]
-    speeds: Tensor  # How fast each value head forgets.
+    """The parameters of a gated delta net's convolution and gates."""
+
+    filter: Tensor  # [conv_kernel_size, conv_dim]
+    speeds: Tensor  # exp(A_log): each value head's rate of decay.
     step_bias: Tensor
 
 
 class MixingOps(CacheOps):
+    """Operations over a cache. Each first writes the batch's own tokens to it."""
+
     @abstractmethod
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, batch: Batch, scale: float
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Paged attention, with grouped queries and the cache's sliding window if it has one."""
 
     @abstractmethod
     def choose_keys(
         self, q: Tensor, k: Tensor, weights: Tensor, cache: Cache, batch: Batch, count: int
     ) -> Tensor:
-        """For each token, the positions with the best sums over heads of weight * relu(q . k).
+        """Select the `top_k` positions that each token attends to in sparse attention.
 
-        They rise, and a token with fewer than `count` before it leaves the rest of its row unset.
+        A key's score is the sum over heads of weight * relu(q . k). Positions are in ascending
+        order. A token with fewer than `top_k` candidates leaves the rest of its row unset.
         """
 
     @abstractmethod
@@ -41,13 +48,17 @@ class MixingOps(CacheOps):
         batch: Batch,
         scale: float,
     ) -> Tensor:
-        """Each head's mix of latents. Its query is `absorbed`, then the end of its `queries`."""
+        """Multi-head latent attention. Return each head's weighted sum of latent vectors.
+
+        A head's query is its part of `q_absorbed`, followed by the RoPE part that ends its part of
+        `queries`. With `topk_indices`, a token attends to those positions only.
+        """
 
     @abstractmethod
     def delta_rule(
         self, inputs: Tensor, rates: Tensor, weights: DeltaWeights, cache: Cache, batch: Batch
     ) -> Tensor:
-        """Convolve queries, keys and values, and run them through the state.
+        """Convolve the queries, keys and values, and run the gated delta rule over them.
 
-        A row of `rates` is each value head's strength of writing, and then each one's step.
+        A row of `gates` holds each value head's beta, and then each one's dt, before activation.
         """

@@ -1,4 +1,7 @@
-"""Weights that came quantized: each is scale * (level - zero), and stays at its stored size."""
+"""Pre-quantized weights (GPTQ, AWQ, FP8 and the like), which stay at their stored size.
+
+A weight is scale * (q - zero), where q is its entry in `qweight`.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -6,11 +9,12 @@ from torch import Tensor
 
 from stoker.config import Dtype
 
-BLOCK = 32  # A span is whole blocks of inputs.
-PANEL = 16  # Outputs that may share a scale.
+BLOCK = 32  # A group size is a multiple of this.
+PANEL = 16  # Consecutive outputs that share a scale under `panel_scales`.
 INPUT_MULTIPLE = 8
 
-# For N outputs and K inputs. Bytes are signed; a word is an int32 of unsigned levels, lowest first.
+# How a checkpoint packs a qweight of N outputs and K inputs. Bytes are signed. A word is an int32
+# of unsigned values, lowest bits first.
 Packing = Literal[
     "bytes",  # [N, K]
     "row_pairs",  # [N / 2, K]: row 2i in a byte's low half, and 2i + 1 in its high half.
@@ -21,13 +25,15 @@ Packing = Literal[
 
 
 class Coding(NamedTuple):
+    """How one matrix is quantized."""
+
     levels: Literal["int8", "int4", "fp8"]
     span: int  # Inputs that share a scale.
     scales: Dtype = "float32"
-    zeros: bool = False  # Or they are all 0.
-    ordered: bool = False  # A span's inputs are not neighbours.
-    exact: bool = True  # Or products round their inputs to int8.
-    shared: bool = False  # Each panel of outputs has one scale for a span.
+    zeros: bool = False  # If not, every zero point is 0.
+    ordered: bool = False  # GPTQ's desc_act: a group's inputs are not consecutive.
+    exact: bool = True  # If not, matmuls quantize their activations to int8.
+    shared: bool = False  # Each panel of outputs shares its scales, as in block-wise FP8.
 
     @property
     def bits(self) -> int:
@@ -35,12 +41,12 @@ class Coding(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """One stored matrix, in contiguous host tensors."""
+    """One quantized matrix as a checkpoint stores it, in contiguous host tensors."""
 
     coding: Coding
     packing: Packing
     inputs: int
     levels: Tensor
-    scales: Tensor  # Float32, [outputs, spans].
-    zeros: Tensor | None = None  # Int8, likewise. The middle level is 0.
-    order: Tensor | None = None  # Int32: the inputs, span by span.
+    scales: Tensor  # Float32, [outputs, groups].
+    zeros: Tensor | None = None  # Int8, [outputs, groups], centred so that symmetric is 0.
+    order: Tensor | None = None  # Int32, for act_order: the inputs, sorted by group.

@@ -1,4 +1,4 @@
-"""Choosing and scoring tokens."""
+"""Sampling tokens from logits, and computing logprobs."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,13 +11,16 @@ from stoker.messages import Logprobs
 from stoker.ops.interface.base import BaseOps
 from stoker.ops.interface.tables import TokenTable
 
-# What `sample` gives in place of a token.
+# What `sample` returns in place of a token id.
 NOT_FINITE = -1
 ALL_MASKED = -2
 
 
 class Draw(NamedTuple):
-    """How to choose one token. The noise depends on the seed and the position alone."""
+    """The parameters for sampling one token.
+
+    The random noise depends only on the seed and the position, so the batch cannot affect it.
+    """
 
     temperature: float = 1.0
     min_p: float = 0.0
@@ -33,32 +36,36 @@ class Draw(NamedTuple):
     presence_penalty: float = 0.0
     prompt: Sequence[int] = ()  # Only penalties read these two.
     output: Sequence[int] = ()
-    # Bit i % 8 of byte i // 8 allows token i, and none past the end is allowed. Empty: all.
-    # It is applied to the row itself, so that even raw logprobs are those of what could be chosen.
+    # Bit i % 8 of byte i // 8 allows token i, and tokens past the end are masked. Empty allows all.
+    # It is applied to the logits in place, so that even raw logprobs cover allowed tokens only.
     mask: bytes = b""
-    # These stand for lists that would be too long to read at every step, and add to the lists.
-    counts: TokenTable | None = None  # Uses in the output: 0 for a token of the prompt, or UNSEEN.
-    biases: TokenTable | None = None  # -inf bans a token. With it, `bias` is empty.
+    # Tables take the place of lists too long to read at every step, and apply on top of the lists.
+    counts: TokenTable | None = None  # Occurrences in the output, 0 for a prompt token, or UNSEEN.
+    biases: TokenTable | None = None  # -inf bans a token. If set, `logit_bias` is empty.
 
 
 class Ask(NamedTuple):
-    """Score `token` in a row of logits, with that row's `alternatives` likeliest."""
+    """Asks for one token's logprob in a row of logits, and the row's `num_logprobs` best."""
 
     row: int
     token: int
     alternatives: int
-    named: Sequence[int] = ()  # If any, these are the alternatives.
+    named: Sequence[int] = ()  # If not empty, reported in place of the best.
 
 
 Choice = tuple[int, Logprobs | None]
 
 
 class Drawn(NamedTuple):
-    tokens: Tensor  # Int32, on the device, where a later step can read them before the host has.
-    wait: Callable[[], list[Choice]]
+    """A batch's sampled tokens, which may still be on their way to the host."""
+
+    tokens: Tensor  # Int32, on the device, so the next step can read them before the host does.
+    wait: Callable[[], list[Choice]]  # Waits for each row's token id and logprobs.
 
 
 class SamplingOps(BaseOps):
+    """The sampler."""
+
     def draw(
         self,
         logits: Tensor,
@@ -67,18 +74,31 @@ class SamplingOps(BaseOps):
         keep: bool,
         normalise: bool,
     ) -> Drawn:
-        """Sample, and score the tokens that were chosen in the rows of `asks`."""
+        """Sample each row, and compute the sampled token's logprobs in the requested rows.
+
+        The `token_id` of each request is replaced by the token that was sampled in its row.
+        """
         tokens = self.sample(logits, draws, keep)
-        asks = [ask._replace(token=tokens[ask.row]) for ask in asks if tokens[ask.row] >= 0]
-        scores = self.score(logits, asks, normalise) if asks else []
-        by_row = {ask.row: score for ask, score in zip(asks, scores, strict=True)}
-        choices = [(token, by_row.get(row)) for row, token in enumerate(tokens)]
-        return Drawn(self.card.upload(torch.tensor(tokens, dtype=torch.int32)), lambda: choices)
+        requests = [
+            request._replace(token=tokens[request.row])
+            for request in asks
+            if tokens[request.row] >= 0
+        ]
+        logprobs = self.score(logits, requests, normalise) if requests else []
+        by_row = {request.row: each for request, each in zip(requests, logprobs, strict=True)}
+        sampled = [(token, by_row.get(row)) for row, token in enumerate(tokens)]
+        return Drawn(self.card.upload(torch.tensor(tokens, dtype=torch.int32)), lambda: sampled)
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw], keep: bool = False) -> list[int]:
-        """One token for each row. With `keep`, the rows are left as the draw saw them."""
+        """Return a token id for each row, or NOT_FINITE or ALL_MASKED.
+
+        With `keep_processed`, each row is overwritten with its processed logits.
+        """
 
     @abstractmethod
     def score(self, logits: Tensor, asks: Sequence[Ask], normalise: bool = True) -> list[Logprobs]:
-        """A row with no finite maximum scores NaN."""
+        """Return each request's logprobs, or its logits if `normalize` is off.
+
+        A row with no finite maximum gives NaN.
+        """

@@ -1,4 +1,4 @@
-"""Values for every token id that last from step to step, and their copies on a device."""
+"""Per-request tables with a value for every token id, and their copies on a device."""
 
 import weakref
 from array import array
@@ -12,15 +12,15 @@ from torch import Tensor
 from stoker.ops.interface.card import Card
 
 NO_TABLE = -1
-UNSEEN = -1  # In a table of counts: a token of neither the prompt nor the output.
+UNSEEN = -1  # In a count table: a token of neither the prompt nor the output.
 
 
 class TokenTable:
-    """A float32 for each token id. It outlives a step, so that a device can keep a copy."""
+    """A float32 for each token id. It lasts across steps, so that a device can keep a copy."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
-        self.changed = array("i")  # The id of every change so far, for such a copy to catch up.
+        self.changed = array("i")  # A log of the changed ids, from which a copy is updated.
 
     def set(self, token: int, value: float) -> None:
         self.values[token] = value
@@ -28,47 +28,52 @@ class TokenTable:
 
 
 @dataclass(slots=True)
-class _Copy:
+class _DeviceCopy:
+    """Where a table is on the device, and how up to date it is."""
+
     row: int
-    changes: int  # How many of the table's it has.
+    num_applied: int  # Entries of the table's log of changes that it has.
 
 
 class DeviceTables:
-    """Copies in the rows of one tensor. A step uploads only the entries that have changed.
+    """Device copies of token tables, as the rows of one tensor.
 
-    A row is free again once its table has been dropped.
+    A step uploads only the entries that have changed. A row is freed when its table is garbage
+    collected.
     """
 
-    def __init__(self, card: Card, vocab: int) -> None:
-        self._card, self._vocab = card, vocab
+    def __init__(self, device: Card, vocab_size: int) -> None:
+        self._device = device
+        self._vocab_size = vocab_size
         self.values = self._allocate(0)
-        self._copies = weakref.WeakKeyDictionary[TokenTable, _Copy]()
-        self._free: list[int] = []
+        self._copies = weakref.WeakKeyDictionary[TokenTable, _DeviceCopy]()
+        self._free_rows: list[int] = []
 
     def rows(self, tables: Sequence[TokenTable | None]) -> list[int]:
-        """Bring these up to date, and give the row of each. After a failure, call it again."""
-        copies = {table: self._copy(table) for table in tables if table}
-        places, values = list[int](), list[float]()
+        """Update these tables' copies, and return the row of each. It is safe to retry."""
+        copies = {table: self._get_or_upload(table) for table in tables if table}
+        flat_indices: list[int] = []
+        values: list[float] = []
         for table, copy in copies.items():
-            for token in set(table.changed[copy.changes :]):
-                places.append(copy.row * self._vocab + token)
+            for token in set(table.changed[copy.num_applied :]):
+                flat_indices.append(copy.row * self._vocab_size + token)
                 values.append(table.values[token])
-        if places:
-            index = self._card.upload(torch.from_numpy(np.array(places, np.int64)))
-            update = self._card.upload(torch.from_numpy(np.array(values, np.float32)))
+        if flat_indices:
+            index = self._device.upload(torch.from_numpy(np.array(flat_indices, np.int64)))
+            update = self._device.upload(torch.from_numpy(np.array(values, np.float32)))
             self.values.view(-1).index_copy_(0, index, update)
         for table, copy in copies.items():
-            copy.changes = len(table.changed)
+            copy.num_applied = len(table.changed)
         return [copies[table].row if table else NO_TABLE for table in tables]
 
-    def _copy(self, table: TokenTable) -> _Copy:
+    def _get_or_upload(self, table: TokenTable) -> _DeviceCopy:
         if table not in self._copies:
-            if not self._free:
+            if not self._free_rows:
                 self._grow()
-            row = self._free.pop()
-            weakref.finalize(table, self._free.append, row)
-            self._card.upload(torch.from_numpy(table.values), self.values[row])
-            self._copies[table] = _Copy(row, len(table.changed))
+            row = self._free_rows.pop()
+            weakref.finalize(table, self._free_rows.append, row)
+            self._device.upload(torch.from_numpy(table.values), self.values[row])
+            self._copies[table] = _DeviceCopy(row, len(table.changed))
         return self._copies[table]
 
     def _grow(self) -> None:
@@ -76,7 +81,7 @@ class DeviceTables:
         larger = self._allocate(max(1, 2 * count))
         larger[:count] = self.values
         self.values = larger
-        self._free += range(count, len(larger))
+        self._free_rows += range(count, len(larger))
 
     def _allocate(self, rows: int) -> Tensor:
-        return torch.empty(rows, self._vocab, dtype=torch.float32, device=self._card.device)
+        return torch.empty(rows, self._vocab_size, dtype=torch.float32, device=self._device.device)

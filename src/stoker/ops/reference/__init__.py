@@ -1,4 +1,4 @@
-"""The operations in plain torch: the oracle for the kernels, and how a device without any runs.
+"""The operations in plain torch: the oracle for the kernels, and the back end without kernels.
 
 Torch chooses its order of summation by shape, so results here depend slightly on the batch.
 """
@@ -19,4 +19,4 @@ class ReferenceOps(
     ReferenceGroups,
     Ops,
 ):
-    pass
+    """All the operations in plain torch."""

@@ -1,4 +1,4 @@
-"""What the reference operations share."""
+"""The state and constants that the reference operations share."""
 
 from collections.abc import Callable
 
@@ -14,16 +14,18 @@ TORCH = {
     "float32": torch.float32,
     "fp8": torch.float8_e4m3fn,
 }
-SLAB_FLOATS = 1 << 25  # Bounds a temporary.
-OPENING_SECONDS = 300  # For a driver, or for the ranks of a group to connect.
+SLAB_FLOATS = 1 << 25  # Work is cut so that a temporary tensor stays about this small.
+OPENING_SECONDS = 300  # For a driver to initialize, or for a group's ranks to connect.
 
 
 class ReferenceBase(BaseOps):
+    """The life cycle of a back end that computes with torch."""
+
     invariant = False
     numerics_version = 1
 
-    def __init__(self, threads: int, card: Card | None = None) -> None:
-        self.card = card or Card()
+    def __init__(self, threads: int, device: Card | None = None) -> None:
+        self.card = device or Card()
         self.description = "reference operations (slow, and not bit-exact across batches)"
         self.numerics = f"reference {self.card.name}"
         self.threads = threads
@@ -35,4 +37,5 @@ class ReferenceBase(BaseOps):
 
     def start(self, pulse: Pulse) -> None:
         torch.set_num_threads(self.threads)
-        self._pulse, self._tick = pulse, pulse.tick
+        self._heartbeat = pulse
+        self._tick = pulse.tick

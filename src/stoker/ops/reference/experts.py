@@ -1,4 +1,4 @@
-"""Products in which rows differ in the matrices that they take."""
+"""MoE routing, the expert MLPs and batched matmul in plain torch."""
 
 import math
 from collections.abc import Sequence
@@ -11,26 +11,30 @@ from stoker.ops.reference import storage
 from stoker.ops.reference.matrices import ReferenceMatrices
 from stoker.ops.reference.storage import Matrices
 
-GATHERED_PAIRS = 32  # Of a row and an expert. For more, copying each pair's weights costs too much.
+# Up to this many (token, expert) pairs, each pair's weights are gathered. For more, that copy costs
+# too much, and the pairs are sorted by expert instead.
+MAX_GATHERED_PAIRS = 32
 
 
 class ReferenceExperts(ReferenceMatrices, ExpertOps):
+    """The MoE operations in plain torch."""
+
     def stack(self, matrices: Sequence[Matrices]) -> Matrices:
         return storage.stack(matrices)
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
-        ranks = scores if bias is None else scores + bias
+        selection_scores = scores if bias is None else scores + bias
         if routing.groups > 1:
-            groups = ranks.view(len(ranks), routing.groups, -1)
+            groups = selection_scores.view(len(selection_scores), routing.groups, -1)
             kept = groups.topk(2).values.sum(2).topk(routing.kept_groups).indices
-            closed = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(1, kept, False)
-            ranks = groups.masked_fill(closed[..., None], -math.inf).flatten(1)
-        chosen = ranks.topk(routing.chosen).indices
-        weights = scores.gather(1, chosen)
+            masked = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(1, kept, False)
+            selection_scores = groups.masked_fill(masked[..., None], -math.inf).flatten(1)
+        topk_ids = selection_scores.topk(routing.chosen).indices
+        topk_weights = scores.gather(1, topk_ids)
         if routing.normalise:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return chosen.int(), weights * routing.scale
+            topk_weights = topk_weights / (topk_weights.sum(1, keepdim=True) + 1e-20)
+        return topk_ids.int(), topk_weights * routing.scale
 
     def experts(
         self,
@@ -41,25 +45,29 @@ class ReferenceExperts(ReferenceMatrices, ExpertOps):
         down: Matrices,
         lowest: int = 0,
     ) -> Tensor:
-        def mlp(rows: Tensor, which: Tensor | slice) -> Tensor:
-            gate, up = self._products(rows, gate_up, which).chunk(2, dim=2)
-            return self._products(torch.nn.functional.silu(gate) * up, down, which)
+        def mlp(rows: Tensor, selection: Tensor | slice) -> Tensor:
+            gate, up = self._batched_matmul(rows, gate_up, selection).chunk(2, dim=2)
+            return self._batched_matmul(torch.nn.functional.silu(gate) * up, down, selection)
 
-        each, experts = chosen.shape[1], chosen.flatten() - lowest
-        held = (experts >= 0) & (experts < down.size)
-        if len(experts) <= GATHERED_PAIRS:
-            out = mlp(x.repeat_interleave(each, 0)[:, None], experts * held)[:, 0]
+        top_k = chosen.shape[1]
+        local_ids = chosen.flatten() - lowest
+        is_local = (local_ids >= 0) & (local_ids < down.size)
+        if len(local_ids) <= MAX_GATHERED_PAIRS:
+            safe_ids = local_ids.masked_fill(~is_local, 0)
+            out = mlp(x.repeat_interleave(top_k, 0)[:, None], safe_ids)[:, 0]
         else:
-            out = x.new_empty(len(experts), down.layout.outputs)
-            known = self.card.download(experts).wait()
-            names, counts = known.unique(return_counts=True)
-            runs = self.card.upload(known.argsort(stable=True)).split_with_sizes(counts.tolist())
-            for expert, pairs in zip(names.tolist(), runs, strict=True):
+            out = x.new_empty(len(local_ids), down.layout.outputs)
+            host_ids = self.card.download(local_ids).wait()
+            expert_ids, counts = host_ids.unique(return_counts=True)
+            pairs_by_expert = self.card.upload(host_ids.argsort(stable=True)).split_with_sizes(
+                counts.tolist()
+            )
+            for expert, pairs in zip(expert_ids.tolist(), pairs_by_expert, strict=True):
                 if 0 <= expert < down.size:
-                    out[pairs] = mlp(x[pairs // each][None], slice(expert, expert + 1))[0]
-        out = out.masked_fill(~held[:, None], 0).view(*chosen.shape, -1)
+                    out[pairs] = mlp(x[pairs // top_k][None], slice(expert, expert + 1))[0]
+        out = out.masked_fill(~is_local[:, None], 0).view(*chosen.shape, -1)
         return (out * weights[..., None]).sum(1)
 
     def by_head(self, x: Tensor, heads: Matrices) -> Tensor:
         parts = x.unflatten(1, (heads.size, -1))[..., : heads.layout.inputs]
-        return self._products(parts.transpose(0, 1), heads).transpose(0, 1).flatten(1)
+        return self._batched_matmul(parts.transpose(0, 1), heads).transpose(0, 1).flatten(1)

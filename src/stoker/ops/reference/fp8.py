@@ -1,24 +1,24 @@
-"""The FP8 cache's format: e4m3 values, and a scale for each key and each value of a token's head.
+"""The FP8 KV cache's format: e4m3 values, with a scale for each key and value of a token's head.
 
 A scale is a power of two, stored as its biased exponent (E8M0), so that scaling rounds nothing. It
-follows from the token alone, and so needs no calibration and does not depend on the batch.
+depends on the token alone, so it needs no calibration and does not depend on the batch.
 """
 
 import torch
 from torch import Tensor
 
 BIAS = 127
-# Between these, every scaled e4m3 is a finite, normal bfloat16.
+# Within these exponents, every scaled e4m3 value is a finite, normal bfloat16.
 LEAST_EXPONENT, MOST_EXPONENT = BIAS - 117, BIAS + 119
-# The largest magnitude is brought to [2**7, 2**8), the highest whole binade of e4m3.
+# The largest magnitude is scaled into [2**7, 2**8), the highest full binade of e4m3.
 TOP_BINADE = 7
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The e4m3 values, and the exponent of one scale for the last dimension."""
+    """Return the e4m3 values, and the exponents of their scales: one for each last dimension."""
     x = x.float()
-    largest = (x.view(torch.int32) & 0x7FFFFFFF).amax(-1) >> 23
-    exponents = (largest - TOP_BINADE).clamp(LEAST_EXPONENT, MOST_EXPONENT)
+    max_exponent = (x.view(torch.int32) & 0x7FFFFFFF).amax(-1) >> 23
+    exponents = (max_exponent - TOP_BINADE).clamp(LEAST_EXPONENT, MOST_EXPONENT)
     scaled = x / _scales(exponents)
     return scaled.clamp(-448, 448).to(torch.float8_e4m3fn), exponents.to(torch.uint8)
 

@@ -1,4 +1,4 @@
-"""Groups that need nothing of a device but torch.distributed."""
+"""Communicators on torch.distributed."""
 
 from stoker.ops.cards.groups import CardGroup
 from stoker.ops.distributed import TorchGroup
@@ -7,8 +7,10 @@ from stoker.ops.reference.base import OPENING_SECONDS, ReferenceBase
 
 
 class ReferenceGroups(ReferenceBase, GroupOps):
+    """Creates a gloo communicator on the CPU, and the device's own on an accelerator."""
+
     def group(self, meeting: Meeting) -> Group:
         if self.card.is_host:
-            return TorchGroup(meeting, self._pulse)
-        with self._pulse.vouching(OPENING_SECONDS):
+            return TorchGroup(meeting, self._heartbeat)
+        with self._heartbeat.vouching(OPENING_SECONDS):
             return CardGroup(meeting, self.card, ordered=self.invariant)

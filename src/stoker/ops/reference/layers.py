@@ -1,4 +1,4 @@
-"""Operations in which each row depends only on itself."""
+"""Norms, activations, gathers and RoPE in plain torch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,16 +17,19 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceLayers(ReferenceBase, LayerOps):
+    """The row-wise operations in plain torch."""
+
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         runs = x.reshape(len(x), -1, len(gain))
-        normal: Tensor = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
-        return (normal * gain).flatten(1)
+        normalized: Tensor = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
+        return (normalized * gain).flatten(1)
 
     def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
         return torch.nn.functional.layer_norm(x, gain.shape, gain, bias, eps)
 
     def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
-        return _ACTIVATIONS[kind](x) * (1 if times is None else times)
+        out = _ACTIVATIONS[kind](x)
+        return out if times is None else out * times
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
@@ -41,15 +44,16 @@ class ReferenceLayers(ReferenceBase, LayerOps):
         return x.index_select(0, rows)
 
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        turns = positions[:, None].float() * frequencies
-        return torch.cat([turns.cos(), turns.sin()], dim=1) * scale
+        radians = positions[:, None].float() * frequencies
+        return torch.cat([radians.cos(), radians.sin()], dim=1) * scale
 
     def rotate(
         self, x: Tensor, head_dim: int, skip: int, angles: Tensor, interleaved: bool
     ) -> Tensor:
-        heads, width = x.reshape(len(x), -1, head_dim).clone(), angles.shape[1]
+        heads = x.reshape(len(x), -1, head_dim).clone()
+        rotary_dim = angles.shape[1]
         cos, sin = angles[:, None].chunk(2, dim=-1)
-        turned = heads[..., skip : skip + width]
-        a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
+        rotary = heads[..., skip : skip + rotary_dim]
+        a, b = (rotary[..., 0::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, dim=-1)
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.flatten(1)

@@ -1,32 +1,34 @@
-"""The floats that a quantized matrix stands for, and the levels that floats round to."""
+"""Unpacking and dequantizing pre-quantized weights, and quantizing float ones while loading."""
 
 import torch
 from torch import Tensor
 
+from stoker.intmath import round_up
 from stoker.ops.interface.quantized import BLOCK, Coded, Coding, Packing
 
 
 def unpack_words(words: Tensor, bits: int, *, interleaved: bool = False) -> Tensor:
-    """Signed levels, along the last dimension."""
-    places = torch.arange(32 // bits, dtype=torch.int32, device=words.device)
+    """Unpack int32 words into signed int8 values, along the last dimension."""
+    slots = torch.arange(32 // bits, dtype=torch.int32, device=words.device)
     if interleaved:
-        places = places // 2 + places % 2 * 4
-    unsigned: Tensor = (words[..., None] >> places * bits) & (2**bits - 1)
-    return (unsigned.flatten(-2) - (1 << bits - 1)).to(torch.int8)
+        slots = slots // 2 + slots % 2 * 4
+    unsigned: Tensor = (words[..., None] >> (slots * bits)) & (2**bits - 1)
+    return (unsigned.flatten(-2) - (1 << (bits - 1))).to(torch.int8)
 
 
-def dequantize(coded: Coded) -> Tensor:
-    spans = torch.arange(coded.inputs) // coded.coding.span
-    if coded.order is not None:
-        spans = spans[coded.order.argsort()]
-    levels = unpack_levels(coded.levels, coded.packing, coded.coding.bits).float()
-    if coded.zeros is not None:
-        levels -= coded.zeros[:, spans]
-    return levels * coded.scales[:, spans]
+def dequantize(quantized: Coded) -> Tensor:
+    """The float32 weights, as [outputs, inputs]."""
+    groups = torch.arange(quantized.inputs) // quantized.coding.span
+    if quantized.order is not None:
+        groups = groups[quantized.order.argsort()]
+    qweight = unpack_levels(quantized.levels, quantized.packing, quantized.coding.bits).float()
+    if quantized.zeros is not None:
+        qweight -= quantized.zeros[:, groups]
+    return qweight * quantized.scales[:, groups]
 
 
 def unpack_levels(stored: Tensor, packing: Packing, bits: int) -> Tensor:
-    """As [outputs, inputs]."""
+    """Unpack a stored qweight to [outputs, inputs]."""
     match packing:
         case "bytes":
             return stored
@@ -40,28 +42,39 @@ def unpack_levels(stored: Tensor, packing: Packing, bits: int) -> Tensor:
             return unpack_words(stored, bits, interleaved=True).T
 
 
-def own_coding(kind: str, inputs: int) -> Coding | None:
-    """What --quantization makes."""
-    if kind == "int4":
+def own_coding(weight_format: str, in_features: int) -> Coding | None:
+    """The quantization that --quantization applies to a float matrix of this format, if any."""
+    if weight_format == "int4":
         return Coding("int4", BLOCK, "bfloat16", zeros=True)
-    return Coding("int8", -(-inputs // BLOCK) * BLOCK) if kind == "int8" else None
+    if weight_format == "int8":
+        return Coding("int8", round_up(in_features, BLOCK))
+    return None
 
 
-def quantize(rows: Tensor, coding: Coding) -> Coded:
-    """To one of `own_coding`. A weight that is not finite leaves a scale that is not."""
-    inputs, rows = rows.shape[1], rows.float()
-    if coding.levels == "int8":
+def quantize(rows: Tensor, spec: Coding) -> Coded:
+    """Quantize float rows to an `online_quant_spec`. A non-finite weight gives such a scale."""
+    in_features = rows.shape[1]
+    rows = rows.float()
+    if spec.levels == "int8":
         scales = rows.abs().amax(1, keepdim=True) / 127
-        return Coded(coding, "bytes", inputs, (rows / scales).nan_to_num().round().char(), scales)
-    blocks = torch.nn.functional.pad(rows, (0, -inputs % BLOCK)).unflatten(1, (-1, BLOCK))
-    low, high = blocks.amin(2, keepdim=True).clamp(max=0), blocks.amax(2, keepdim=True).clamp(min=0)
+        return Coded(
+            spec, "bytes", in_features, (rows / scales).nan_to_num().round().char(), scales
+        )
+    blocks = torch.nn.functional.pad(rows, (0, round_up(in_features, BLOCK) - in_features))
+    blocks = blocks.unflatten(1, (-1, BLOCK))
+    low = blocks.amin(2, keepdim=True).clamp(max=0)
+    high = blocks.amax(2, keepdim=True).clamp(min=0)
     best: list[Tensor] = []
-    for steps in (14.5, 15, 15.5, 16, 16.5):  # A finer grid clips the ends, and may still be best.
+    for steps in (14.5, 15, 15.5, 16, 16.5):  # A finer step clips the ends, but may still be best.
         step = ((high - low) / steps).bfloat16().float()
         zero = (-0.5 - (high + low) / 2 / step).nan_to_num().round().clamp(-8, 7)
-        levels = ((blocks / step).nan_to_num().round() + zero).clamp(-8, 7)
-        tried = [((levels - zero) * step - blocks).square().sum(2, True), levels, step, zero]
-        best = [new.where(tried[0] < best[0], old) for new, old in zip(tried, best, strict=False)]
-        best = best or tried
-    levels, step, zero = (each.flatten(1) for each in best[1:])
-    return Coded(coding, "bytes", inputs, levels[:, :inputs].char(), step, zero.char())
+        qweight = ((blocks / step).nan_to_num().round() + zero).clamp(-8, 7)
+        error = ((qweight - zero) * step - blocks).square().sum(2, keepdim=True)
+        candidate = [error, qweight, step, zero]
+        if best:
+            is_better = error < best[0]
+            best = [new.where(is_better, old) for new, old in zip(candidate, best, strict=True)]
+        else:
+            best = candidate
+    qweight, step, zero = (each.flatten(1) for each in best[1:])
+    return Coded(spec, "bytes", in_features, qweight[:, :in_features].char(), step, zero.char())

@@ -1,4 +1,4 @@
-"""Matrices as plain tensors at their stored size, which torch and Triton can both read."""
+"""Weight matrices as plain tensors at their stored size, which torch and Triton can both read."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,98 +10,112 @@ import torch
 from torch import Tensor
 
 from stoker.errors import CheckpointError
+from stoker.intmath import ceil_div, round_up
 from stoker.ops.interface.matrices import Layout
 from stoker.ops.interface.quantized import BLOCK, PANEL, Coded, Coding
 from stoker.ops.reference.base import TORCH
 from stoker.ops.reference.quantized import own_coding, unpack_levels
 
-_LINE = 256
+_ALIGNMENT = 256
 _Shape = tuple[tuple[int, ...], torch.dtype]
 
 
 class Piece(NamedTuple):
-    """Some outputs with one coding. Each tensor's first dimension is along a stack.
+    """A range of a matrix's outputs that have one format.
 
-    Floats are [outputs, inputs], as torch likes them. Levels are [inputs, outputs], span by span,
-    and so are scales and zeros. A byte of int4 has inputs i and i + 16 of a block, plus 8 each.
+    Each tensor's first dimension runs over the matrices of a stack. Float weights are then
+    [outputs, inputs], as in torch. Quantized ones are [inputs, outputs], sorted by group, and
+    scales and zeros are [groups, outputs]. An int4 byte holds inputs i and i + 16 of a quant block,
+    each plus 8.
     """
 
     first: int
     last: int
     coding: Coding | None
-    levels: Tensor
+    levels: Tensor  # Or the float weights, if `spec` is None.
     scales: Tensor | None = None
     zeros: Tensor | None = None
     order: Tensor | None = None
 
     @property
     def sharing(self) -> int:
-        """Outputs that have one scale."""
+        """How many consecutive outputs share a scale."""
         return PANEL if self.coding and self.coding.shared else 1
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.levels, self.scales, self.zeros, self.order
 
-    def of(self, which: Tensor | slice) -> "Piece":
-        """Some of the stack."""
-        return self._with([None if each is None else each[which] for each in self.tensors])
+    def of(self, selection: Tensor | slice) -> "Piece":
+        """The same segment of some of the stack's matrices."""
+        return self._with_tensors(
+            [None if each is None else each[selection] for each in self.tensors]
+        )
 
     def floats(self, outputs: Tensor | slice, inputs: int) -> Tensor:
-        """[stack, outputs, inputs]. The levels are decoded by what any device can do."""
+        """Return some outputs' weights as [stack, outputs, inputs].
+
+        It decodes with float arithmetic only, which every device supports.
+        """
         if self.coding is None or self.scales is None:
             return self.levels[:, outputs]
-        levels, device = self.levels[..., outputs].float(), self.levels.device
+        qweight = self.levels[..., outputs].float()
+        device = qweight.device
         if self.coding.levels == "int4":
-            pairs = levels.unflatten(1, (-1, BLOCK // 2))
+            pairs = qweight.unflatten(1, (-1, BLOCK // 2))
             high = (pairs / 16).floor()
-            levels = torch.cat([pairs - 16 * high, high], 2).flatten(1, 2)[:, :inputs] - 8
+            qweight = torch.cat([pairs - 16 * high, high], 2).flatten(1, 2)[:, :inputs] - 8
         elif self.coding.levels == "fp8":
-            sign, power, rest = levels // 128, levels % 128 // 8, levels % 8
-            levels = (1 - 2 * sign) * (rest + 8 * (power > 0)) * (power.clamp(min=1) - 10).exp2()
-        spans = torch.arange(inputs, device=device) // self.coding.span
+            sign, exponent, mantissa = qweight // 128, qweight % 128 // 8, qweight % 8
+            significand = torch.where(exponent > 0, mantissa + 8, mantissa)
+            qweight = (1 - 2 * sign) * significand * (exponent.clamp(min=1) - 10).exp2()
+        groups = torch.arange(inputs, device=device) // self.coding.span
         if self.zeros is not None:
-            levels -= self.zeros[..., outputs][:, spans]
-        owners = torch.arange(self.last - self.first, device=device)[outputs] // self.sharing
-        levels *= self.scales[..., owners][:, spans]
+            qweight -= self.zeros[..., outputs][:, groups]
+        scale_indices = torch.arange(self.last - self.first, device=device)[outputs] // self.sharing
+        qweight *= self.scales[..., scale_indices][:, groups]
         if self.order is not None:
-            places = self.order.long()[..., None].expand_as(levels)
-            levels = torch.empty_like(levels).scatter_(1, places, levels)
-        return levels.mT
+            perm = self.order.long()[..., None].expand_as(qweight)
+            qweight = torch.empty_like(qweight).scatter_(1, perm, qweight)
+        return qweight.mT
 
-    def packed(self, first: int, coded: Coded) -> Iterator[tuple[Tensor, Tensor]]:
-        """What to copy, and where to, for these outputs. Raises ValueError for a bad level."""
+    def packed(self, first_row: int, quantized: Coded) -> Iterator[tuple[Tensor, Tensor]]:
+        """Repack the outputs from `first_row` on, and yield (source, destination) pairs to copy.
+
+        Raises ValueError if a value is invalid for its type.
+        """
         assert self.coding
         assert self.scales is not None
-        levels = unpack_levels(coded.levels, coded.packing, self.coding.bits)
-        own = slice(first - self.first, first - self.first + len(coded.scales))
-        levels = levels.view(self.levels.dtype if self.coding.bits == 8 else torch.int8)
-        levels = levels[: len(coded.scales), : coded.inputs]
-        if coded.order is not None and self.order is not None:
-            levels = levels.index_select(1, coded.order)
-            yield coded.order, self.order[0]
-        if self.coding.levels == "fp8" and ((levels & 127) == 127).any():
+        qweight = unpack_levels(quantized.levels, quantized.packing, self.coding.bits)
+        outputs = slice(first_row - self.first, first_row - self.first + len(quantized.scales))
+        qweight = qweight.view(self.levels.dtype if self.coding.bits == 8 else torch.int8)
+        qweight = qweight[: len(quantized.scales), : quantized.inputs]
+        if quantized.order is not None and self.order is not None:
+            qweight = qweight.index_select(1, quantized.order)
+            yield quantized.order, self.order[0]
+        if self.coding.levels == "fp8" and ((qweight & 127) == 127).any():
             raise ValueError
         if self.coding.levels == "int4":
-            if ((levels < -8) | (levels > 7)).any():
+            if ((qweight < -8) | (qweight > 7)).any():
                 raise ValueError
-            whole = torch.nn.functional.pad(levels + 8, (0, -coded.inputs % BLOCK))
-            low, high = whole.view(torch.uint8).unflatten(1, (-1, 2, BLOCK // 2)).unbind(2)
-            levels = (low + 16 * high).flatten(1)
-        yield levels.T, self.levels[0, :, own]
-        shared = slice(own.start // self.sharing, -(-own.stop // self.sharing))
-        yield coded.scales[:: self.sharing].T, self.scales[0, :, shared]
-        if coded.zeros is not None and self.zeros is not None:
-            yield coded.zeros.T, self.zeros[0, :, own]
+            padding = round_up(quantized.inputs, BLOCK) - quantized.inputs
+            padded = torch.nn.functional.pad(qweight + 8, (0, padding))
+            low, high = padded.view(torch.uint8).unflatten(1, (-1, 2, BLOCK // 2)).unbind(2)
+            qweight = (low + 16 * high).flatten(1)
+        yield qweight.T, self.levels[0, :, outputs]
+        scale_range = slice(outputs.start // self.sharing, ceil_div(outputs.stop, self.sharing))
+        yield quantized.scales[:: self.sharing].T, self.scales[0, :, scale_range]
+        if quantized.zeros is not None and self.zeros is not None:
+            yield quantized.zeros.T, self.zeros[0, :, outputs]
 
-    def _with(self, tensors: Sequence[Tensor | None]) -> "Piece":
-        levels, scales, zeros, order = tensors
-        assert levels is not None
-        return self._replace(levels=levels, scales=scales, zeros=zeros, order=order)
+    def _with_tensors(self, tensors: Sequence[Tensor | None]) -> "Piece":
+        qweight, scales, zeros, perm = tensors
+        assert qweight is not None
+        return Piece(self.first, self.last, self.coding, qweight, scales, zeros, perm)
 
 
 class Matrices(NamedTuple):
-    """One matrix, or a stack of them."""
+    """One weight matrix, or a stack of them, as a list of segments."""
 
     layout: Layout
     pieces: list[Piece]
@@ -111,73 +125,89 @@ class Matrices(NamedTuple):
         return len(self.pieces[0].levels)
 
     def holder(self, output: int) -> Piece:
-        return next(piece for piece in self.pieces if output < piece.last)
+        return next(segment for segment in self.pieces if output < segment.last)
 
 
-@cache  # A model's thousands of experts have a few layouts between them.
-def bytes_of(layout: Layout) -> int:
-    return sum(_bytes(shape) for *_, shapes in _shapes(layout) for shape in shapes if shape)
+@cache  # A model's thousands of experts have only a few formats among them.
+def bytes_of(matrix_format: Layout) -> int:
+    return sum(
+        _aligned_bytes(shape)
+        for *_, shapes in _segment_shapes(matrix_format)
+        for shape in shapes
+        if shape
+    )
 
 
-def carve(layout: Layout, memory: Tensor, at: int) -> Matrices:
-    def take(shape: _Shape) -> Tensor:
-        nonlocal at
-        (sizes, dtype), first, at = shape, at, at + _bytes(shape)
-        return memory[first : first + math.prod(sizes) * dtype.itemsize].view(dtype).view(1, *sizes)
+def carve(matrix_format: Layout, memory: Tensor, offset: int) -> Matrices:
+    """View the bytes of `memory` from `offset` on as a matrix of this format."""
 
-    pieces = []
-    for first, last, coding, (levels, *others) in _shapes(layout):
-        assert levels
-        pieces.append(Piece(first, last, coding, take(levels), *(s and take(s) for s in others)))
-    return Matrices(layout, pieces)
+    def view_next(shape: _Shape) -> Tensor:
+        nonlocal offset
+        sizes, dtype = shape
+        data = memory[offset : offset + math.prod(sizes) * dtype.itemsize]
+        offset += _aligned_bytes(shape)
+        return data.view(dtype).view(1, *sizes)
+
+    segments = []
+    for start, stop, spec, (qweight_shape, *other_shapes) in _segment_shapes(matrix_format):
+        assert qweight_shape
+        qweight = view_next(qweight_shape)
+        others = [view_next(shape) if shape else None for shape in other_shapes]
+        segments.append(Piece(start, stop, spec, qweight, *others))
+    return Matrices(matrix_format, segments)
 
 
 def stack(matrices: Sequence[Matrices]) -> Matrices:
-    """Those of a stack were declared in turn, so they lie evenly spaced."""
-    steps = {_place(b) - _place(a) for a, b in pairwise(matrices)}
-    if len({each.layout for each in matrices}) > 1 or len(steps) > 1:
+    """View matrices as one stack. They were allocated in order, so they are evenly spaced."""
+    strides = {_byte_offset(b) - _byte_offset(a) for a, b in pairwise(matrices)}
+    if len({each.layout for each in matrices}) > 1 or len(strides) > 1:
         raise CheckpointError(
             "The experts of one layer are stored in different formats.",
             "Only the CPU's kernels can mix them.",
         )
-    step = steps.pop() if steps else 0
+    stride = strides.pop() if strides else 0
 
-    def spread(x: Tensor) -> Tensor:
-        return x.as_strided((len(matrices), *x.shape[1:]), (step // x.itemsize, *x.stride()[1:]))
+    def as_stack(x: Tensor) -> Tensor:
+        return x.as_strided((len(matrices), *x.shape[1:]), (stride // x.itemsize, *x.stride()[1:]))
 
-    layout, pieces = matrices[0]
-    return Matrices(
-        layout, [p._with([x if x is None else spread(x) for x in p.tensors]) for p in pieces]
-    )
-
-
-def _place(matrix: Matrices) -> int:
-    levels = matrix.pieces[0].levels
-    return int(levels.storage_offset()) * levels.itemsize
+    segments = [
+        segment._with_tensors([None if x is None else as_stack(x) for x in segment.tensors])
+        for segment in matrices[0].pieces
+    ]
+    return Matrices(matrices[0].layout, segments)
 
 
-def _bytes(shape: _Shape) -> int:
-    return -(-math.prod(shape[0]) * shape[1].itemsize // _LINE) * _LINE
+def _byte_offset(matrix: Matrices) -> int:
+    qweight = matrix.pieces[0].levels
+    return int(qweight.storage_offset()) * qweight.itemsize
 
 
-def _shapes(layout: Layout) -> Iterator[tuple[int, int, Coding | None, list[_Shape | None]]]:
-    first, inputs = 0, layout.inputs
-    for last, stored in layout.pieces or [(layout.outputs, None)]:
-        coding, count = stored or own_coding(layout.format, inputs), last - first
-        shapes: list[_Shape | None] = []
-        if coding is None:
-            shapes += [((count, inputs), TORCH[layout.format])]
+def _aligned_bytes(shape: _Shape) -> int:
+    sizes, dtype = shape
+    return round_up(math.prod(sizes) * dtype.itemsize, _ALIGNMENT)
+
+
+def _segment_shapes(
+    matrix_format: Layout,
+) -> Iterator[tuple[int, int, Coding | None, list[_Shape | None]]]:
+    """Yield each segment's range of outputs, its quantization, and its tensors' shapes."""
+    inputs = matrix_format.inputs
+    start = 0
+    for stop, stored_spec in matrix_format.pieces or [(matrix_format.outputs, None)]:
+        spec = stored_spec or own_coding(matrix_format.format, inputs)
+        outputs = stop - start
+        shapes: list[_Shape | None]
+        if spec is None:
+            shapes = [((outputs, inputs), TORCH[matrix_format.format])]
         else:
-            rows = -(-inputs // BLOCK) * BLOCK // 2 if coding.bits == 4 else inputs
-            spans, owners = (
-                -(-inputs // coding.span),
-                -(-count // PANEL) if coding.shared else count,
-            )
-            shapes += [
-                ((rows, count), torch.int8 if coding.levels == "int8" else torch.uint8),
-                ((spans, owners), TORCH[coding.scales]),
-                ((spans, count), torch.int8) if coding.zeros else None,
-                ((inputs,), torch.int32) if coding.ordered else None,
+            rows = round_up(inputs, BLOCK) // 2 if spec.bits == 4 else inputs
+            num_groups = ceil_div(inputs, spec.span)
+            scales_per_group = ceil_div(outputs, PANEL) if spec.shared else outputs
+            shapes = [
+                ((rows, outputs), torch.int8 if spec.levels == "int8" else torch.uint8),
+                ((num_groups, scales_per_group), TORCH[spec.scales]),
+                ((num_groups, outputs), torch.int8) if spec.zeros else None,
+                ((inputs,), torch.int32) if spec.ordered else None,
             ]
-        yield first, last, coding, shapes
-        first = last
+        yield start, stop, spec, shapes
+        start = stop

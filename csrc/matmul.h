@@ -1,0 +1,44 @@
+// Operations on packed weight matrices: loading, embedding lookup and matmul.
+#pragma once
+
+#include "cpu_context.h"
+#include "matmul_kernels.h"
+
+namespace stoker {
+
+// How a checkpoint packs its qweight tensor. ops/interface/quantization.py describes each.
+enum class Packing : int { bytes, row_words, column_words, interleaved_words, row_pairs };
+
+// A checkpoint's qweight tensor, for outputs [first, first + outputs).
+struct StoredQweight {
+  const uint8_t* data;
+  Packing packing;
+  int first, outputs;
+  int rows;
+  size_t row_bytes;
+};
+
+// The loading functions do not use the thread pool: many threads may call them at once, each for
+// its own outputs.
+//
+// Packs float rows, and quantizes them if `into` is an integer matrix.
+void pack_weights(const Kernels& kernels, const void* rows, Dtype type, int first, int count,
+                  const PackedMatrix& into);
+// Returns false if a value is invalid for the matrix's type: an FP8 NaN, or a byte that does not
+// fit in four bits.
+bool pack_qweight(const StoredQweight& qweight, const PackedMatrix& into);
+// `scales` and `zeros` are [count][groups]. `zeros` may be null.
+void pack_scales(const float* scales, const int8_t* zeros, int first, int count,
+                 const PackedMatrix& into);
+// Moves input `perm[i]` of each output to position `i`. Call it after the whole qweight is packed.
+void apply_act_order(const int32_t* perm, const PackedMatrix& matrix);
+
+// Dequantizes one row of a pre-quantized matrix.
+void dequantize_groupwise_row(const PackedMatrix& matrix, int row, float* out);
+// Looks up embeddings. An id that this shard of the vocabulary does not hold gives zeros.
+void embed(CpuContext& ctx, const PackedMatrix& table, const int32_t* input_ids, int vocab_start,
+           MatrixView out);
+void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
+            float* out);
+
+}  // namespace stoker

@@ -1,0 +1,140 @@
+// The packed weight formats, and the table of matmul kernels.
+//
+// Names follow GEMM: out[M, N] = A[M, K] * B[K, N], where A holds the activations and B the
+// weights. N is cut into N blocks of kBlockN outputs, and each of those into panels of kPanel.
+#pragma once
+
+#include "kernels.h"
+
+namespace stoker {
+
+constexpr int kBlockM = 96;  // The most rows of A in one task.
+constexpr int k12Rows = 12;  // The tile height of the 12-row kernel.
+constexpr int kPackK = 8;    // Consecutive inputs of a row that `pack_a` keeps together.
+// Activations that share a scale in integer matmuls. With one scale for each row, outliers cost 4%
+// of perplexity.
+constexpr int kQuantBlock = 32;
+constexpr int kActivationBlockWords = 20;  // sizeof(ActivationBlock), in 32-bit words.
+constexpr float kOffsetUnit = 4;           // The unit of an int4 block's offset, in channel scales.
+
+// The format of a pre-quantized matrix (GPTQ, AWQ, FP8 and the like), in which
+// a weight is scale * (q - zero).
+struct QuantSpec {
+  // Inputs that share a scale: a multiple of kQuantBlock, or 0 if the matrix is not pre-quantized.
+  int group_size = 0;
+  Dtype scale_dtype = Dtype::f32;
+  bool fp8 = false;
+  bool panel_scales = false;  // A panel's outputs share one float scale.
+  bool has_zeros = false;     // If not, every zero point is 0.
+  bool act_order = false;     // Inputs are permuted so that each group is contiguous.
+  bool weight_only = false;   // Activations stay float32. Always so for FP8.
+};
+
+// A weight matrix, stored as a sequence of N blocks. An N block has one of three layouts.
+//
+// Float weights: [inputs / interleave][kBlockN][interleave], where interleave is
+// k_interleave(type).
+//
+// Quantized while loading: kBlockN float scales, then quant blocks of kQuantBlock inputs. An int8
+// block is [8][kBlockN][4] bytes u, and a weight is scale * (u - 128). An int4 block is
+// [4][kBlockN][4] bytes, whose low nibbles are four inputs and whose high nibbles the next four,
+// then kBlockN int8 steps and kBlockN int8 offsets; a weight is scale * ((step + 128) * (u - 8) +
+// offset * kOffsetUnit).
+//
+// Pre-quantized: a sequence of quantization groups, of which the last may be short. Each has a
+// header (scales, then any int8 zero points) and then quant blocks. Integer blocks are as above,
+// without steps and offsets, and an FP8 block is [16][kBlockN][2]. With act_order, an int32
+// permutation (the input at each position) follows the last N block.
+//
+// A fused projection whose parts differ in format is a list of segments. Each segment is a matrix
+// that holds the N blocks of its own outputs, and reads its own part of a prepared row of A.
+struct PackedMatrix {
+  char* data;
+  Dtype type;
+  int bits;  // 8, 4, or 0 for floats of that type.
+  int outputs, inputs;
+  QuantSpec spec = {};
+  int first = 0, last = outputs;  // The range of outputs that this segment holds.
+  int segments = 0;               // If not 0, `data` points to this many segments.
+};
+
+namespace {
+constexpr int qweight_bytes(int bits) { return kBlockN * kQuantBlock * bits / 8; }
+constexpr int block_bytes(int bits) { return qweight_bytes(bits) + (bits == 4 ? 2 * kBlockN : 0); }
+// The size of a group's scales, which is always whole cache lines.
+constexpr int scale_bytes(const QuantSpec& spec) {
+  return spec.panel_scales ? 64 : kBlockN * bytes_of(spec.scale_dtype);
+}
+constexpr int header_bytes_of(const QuantSpec& spec) {
+  return scale_bytes(spec) + (spec.has_zeros ? kBlockN : 0);
+}
+
+constexpr size_t n_block_bytes(const PackedMatrix& m) {
+  if (!m.bits) return size_t(kBlockN) * m.inputs * bytes_of(m.type);
+  const size_t blocks = ceil_div(m.inputs, kQuantBlock);
+  if (!m.spec.group_size) return 4 * kBlockN + blocks * block_bytes(m.bits);
+  const size_t num_groups = ceil_div(m.inputs, m.spec.group_size);
+  return num_groups * header_bytes_of(m.spec) + blocks * qweight_bytes(m.bits);
+}
+constexpr char* n_block_at(const PackedMatrix& m, int n_block) {
+  return m.data + (n_block - m.first / kBlockN) * n_block_bytes(m);
+}
+
+// Byte offsets, within a pre-quantized N block, of a group's header and of a quant block's weights.
+constexpr size_t header_offset(const PackedMatrix& m, size_t group) {
+  return group * (header_bytes_of(m.spec) +
+                  size_t(m.spec.group_size / kQuantBlock) * qweight_bytes(m.bits));
+}
+constexpr size_t qweight_offset(const PackedMatrix& m, size_t block) {
+  return (block * kQuantBlock / m.spec.group_size + 1) * header_bytes_of(m.spec) +
+         block * qweight_bytes(m.bits);
+}
+inline int32_t* perm_of(const PackedMatrix& m) {
+  return reinterpret_cast<int32_t*>(n_block_at(m, ceil_div(m.last, kBlockN)));
+}
+
+inline const PackedMatrix* segments_of(const PackedMatrix& m) {
+  return reinterpret_cast<const PackedMatrix*>(m.data);
+}
+// The segment that holds this output, or the matrix itself if it has no segments.
+inline const PackedMatrix& segment_of(const PackedMatrix& m, int output) {
+  const PackedMatrix* segment = m.segments ? segments_of(m) : &m;
+  while (segment->last <= output) ++segment;
+  return *segment;
+}
+}  // namespace
+
+struct MatmulArgs {
+  const float* x;  // A: the activations, or what `prepare_a` made of them.
+  size_t x_stride;
+  PackedMatrix weight;
+  const float* bias;  // May be null.
+  float* out;
+};
+
+// A task of the 12-row kernel: some row tiles times some N blocks. Each tile has 7 to 12 rows, and
+// together they have at most kBlockM.
+struct Matmul12RowTask {
+  const int* starts;  // Each tile's first row, and then the last one's end.
+  int tiles, n_block, n_blocks;
+};
+
+struct MatmulKernels {
+  // Quantizes some outputs of one panel, given as [blocks * kQuantBlock][kPanel] floats.
+  // Needs 2 * kPanel floats of scratch for each quant block.
+  void (*quantize)(const float* columns, int first, int count, const PackedMatrix&, float* scratch);
+  // The size in 32-bit words of a prepared row of A, or 0 if this matrix reads plain floats.
+  int (*a_words)(const PackedMatrix&);
+  // Converts one row of activations to the form that this matrix reads.
+  void (*prepare_a)(const PackedMatrix&, const float* x, float* row);
+  // Multiplies at most kBlockM rows by one N block.
+  void (*matmul)(const MatmulArgs&, int first_row, int rows, int n_block);
+  // Packs one tile's rows for the 12-row kernel, as [inputs / kPackK][rows][kPackK].
+  void (*pack_a)(const float* x, size_t stride, int rows, int inputs, float* out);
+  // The 12-row kernel, for packed A and bfloat16 weights. It gives the same bits as `matmul`, and
+  // is null where it would be no faster. Needs kBlockM * kBlockN floats of scratch for each N
+  // block.
+  void (*matmul_12row)(const MatmulArgs&, const Matmul12RowTask&, float* scratch);
+};
+
+}  // namespace stoker
