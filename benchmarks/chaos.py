@@ -1,4 +1,4 @@
-"""Mixed load on loopback, while the server's own workers are killed and frozen.
+"""A chaos test: mixed load on loopback, while the server's own workers are killed and frozen.
 
 Every finished reply is compared with the same request's reply from an undisturbed server. The run
 is seeded and stops by itself. It exits with 1 if anything was lost, changed or leaked.
@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from own_server import Server, serving
@@ -22,12 +22,14 @@ Json = dict[str, Any]
 
 WORDS = ["the", "fire", "heats", "water", "and", "steam", "drives", "a", "train", "to", "town"]
 STALL_SECONDS = 2
-DROPPED_SHARE = 0.1
-FAULTS = {signal.SIGKILL: 6, signal.SIGSTOP: 2, signal.SIGSEGV: 1}
-MEMORY_SLACK = 32 << 20
+DROPPED_FRACTION = 0.1  # Of requests, which the client abandons.
+FAULTS = {signal.SIGKILL: 6, signal.SIGSTOP: 2, signal.SIGSEGV: 1}  # With their relative odds.
+MEMORY_SLACK_BYTES = 32 << 20
 
 
 def make_requests(count: int, rng: random.Random) -> list[tuple[str, Json]]:
+    """Seeded requests with shared prefixes and varied sampling, as (route, body)."""
+
     def text(words: int) -> str:
         return " ".join(rng.choices(WORDS, k=words))
 
@@ -54,13 +56,21 @@ def make_requests(count: int, rng: random.Random) -> list[tuple[str, Json]]:
     return requests
 
 
-def holdings(server: Server) -> tuple[int, int, int]:
-    """Processes, descriptors and memory."""
-    return len(server.family), sum(each.num_fds() for each in server.family), server.memory
+class Resources(NamedTuple):
+    """What a server holds, for finding leaks."""
+
+    num_processes: int
+    num_fds: int
+    pss_bytes: int
 
 
-async def ask(session: aiohttp.ClientSession, route: str, body: Json) -> list[Json]:
-    """All of a reply that does not name the moment: its choices or chunks, choice by choice."""
+def resources_of(server: Server) -> Resources:
+    processes = server.processes
+    return Resources(len(processes), sum(each.num_fds() for each in processes), server.pss_bytes)
+
+
+async def send_request(session: aiohttp.ClientSession, route: str, body: Json) -> list[Json]:
+    """Send a request, and return its choices or chunks by index, without ids and timestamps."""
     async with session.post(route, json=body) as response:
         response.raise_for_status()
         text = await response.text()
@@ -73,87 +83,106 @@ async def ask(session: aiohttp.ClientSession, route: str, body: Json) -> list[Js
     return sorted((c for event in events for c in event["choices"]), key=lambda c: c["index"])
 
 
-class Run:
+class ChaosRun:
+    """One chaos run against one server."""
+
     def __init__(self, options: argparse.Namespace, server: Server) -> None:
-        self.options, self.server = options, server
+        self.options = options
+        self.server = server
         self.requests = make_requests(options.distinct, random.Random(options.seed))
         self.counts: Counter[str] = Counter()
         self.recoveries: list[float] = []
 
-    async def go(self) -> bool:
+    async def run(self) -> bool:
+        """Run the test, print the report, and return whether the server passed."""
         session = self.server.session
-        expected = await self._calmly(session)
-        before, deadline = holdings(self.server), time.monotonic() + self.options.seconds
+        expected = await self._send_all(session)
+        before = resources_of(self.server)
+        deadline = time.monotonic() + self.options.seconds
         clients = [
-            self._client(session, i, expected, deadline) for i in range(self.options.clients)
+            self._run_client(session, i, expected, deadline) for i in range(self.options.clients)
         ]
-        await asyncio.gather(self._saboteur(deadline), *clients)
-        self.counts["changed"] += await self._calmly(session) != expected
-        return self._report(before, holdings(self.server))
+        await asyncio.gather(self._inject_faults(deadline), *clients)
+        if await self._send_all(session) != expected:
+            self.counts["changed"] += 1
+        return self._report(before, resources_of(self.server))
 
-    async def _calmly(self, session: aiohttp.ClientSession) -> list[list[Json]]:
+    async def _send_all(self, session: aiohttp.ClientSession) -> list[list[Json]]:
         slots = asyncio.Semaphore(self.options.clients)
 
         async def one(request: tuple[str, Json]) -> list[Json]:
             async with slots:
-                return await ask(session, *request)
+                return await send_request(session, *request)
 
         replies = await asyncio.gather(*map(one, self.requests))
         await asyncio.sleep(0.5)  # For the last connections to close.
         return replies
 
-    async def _client(
+    async def _run_client(
         self, session: aiohttp.ClientSession, number: int, expected: list[Any], deadline: float
     ) -> None:
         rng = random.Random(f"{self.options.seed} client {number}")
         while time.monotonic() < deadline:
             index = rng.randrange(len(self.requests))
-            patience = rng.random() ** 2 if rng.random() < DROPPED_SHARE else None
+            timeout = rng.random() ** 2 if rng.random() < DROPPED_FRACTION else None
             try:
-                reply = await asyncio.wait_for(ask(session, *self.requests[index]), patience)
+                reply = await asyncio.wait_for(
+                    send_request(session, *self.requests[index]), timeout
+                )
                 self.counts["finished"] += 1
-                self.counts["changed"] += reply != expected[index]
+                if reply != expected[index]:
+                    self.counts["changed"] += 1
             except (TimeoutError, ValueError, aiohttp.ClientError) as error:
-                dropped = patience is not None and isinstance(error, TimeoutError)
+                dropped = timeout is not None and isinstance(error, TimeoutError)
                 self.counts["dropped by the client" if dropped else "lost"] += 1
                 if not dropped:
                     print(f"Request {index} was lost: {error!r}", file=sys.stderr)
 
-    async def _saboteur(self, deadline: float) -> None:
-        rng, faults = random.Random(f"{self.options.seed} faults"), 0
+    async def _inject_faults(self, deadline: float) -> None:
+        rng = random.Random(f"{self.options.seed} faults")
+        faults = 0
         while (pause := self.options.gap * rng.uniform(0.1, 1.9)) < deadline - time.monotonic():
             await asyncio.sleep(pause)
             (fault,) = rng.choices(list(FAULTS), list(FAULTS.values()))
-            began, faults = time.monotonic(), faults + 1
+            start = time.monotonic()
+            faults += 1
             (await self.server.worker()).send_signal(fault)
             await self.server.wait_for("Serving again", faults)
             self.counts[fault.name] += 1
-            self.recoveries.append(
-                time.monotonic() - began - STALL_SECONDS * (fault == signal.SIGSTOP)
-            )
+            seconds = time.monotonic() - start
+            if fault == signal.SIGSTOP:
+                seconds -= STALL_SECONDS  # The time that it takes to notice a hang.
+            self.recoveries.append(seconds)
 
-    def _report(self, before: tuple[int, int, int], after: tuple[int, int, int]) -> bool:
-        # A worker that finds a block held while nothing runs raises, and is counted here.
-        unasked = self.server.log.count(" ERROR ") - len(self.recoveries)
+    def _report(self, before: Resources, after: Resources) -> bool:
+        # Each fault logs one error. A worker that finds a leaked KV block raises, and adds one.
+        num_unprovoked = self.server.log.count(" ERROR ") - len(self.recoveries)
         for name in ("finished", "lost", "changed", "dropped by the client"):
             print(f"Requests {name}: {self.counts[name]:,}")
         print("Faults:", ", ".join(f"{self.counts[fault.name]} {fault.name}" for fault in FAULTS))
-        print(f"Longest restart, past any stall: {max(self.recoveries, default=0):.2f} s")
-        print(f"Failures that were not provoked, leaked blocks included: {unasked}")
-        print(f"Processes: {before[0]} before, {after[0]} after")
-        print(f"Descriptors: {before[1]} before, {after[1]} after")
-        print(f"Memory (PSS): {before[2] >> 20} MiB before, {after[2] >> 20} MiB after")
-        leaked = after[0] > before[0] or after[1] > before[1] or after[2] > before[2] + MEMORY_SLACK
-        harmed = self.counts["lost"] or self.counts["changed"] or unasked or leaked
-        return bool(self.counts["finished"] and self.recoveries and not harmed)
+        longest = max(self.recoveries, default=0)
+        print(f"Longest restart, not counting the stall timeout: {longest:.2f} s")
+        print(f"Failures that were not provoked, leaked blocks included: {num_unprovoked}")
+        print(f"Processes: {before.num_processes} before, {after.num_processes} after")
+        print(f"Descriptors: {before.num_fds} before, {after.num_fds} after")
+        print(
+            f"Memory (PSS): {before.pss_bytes >> 20} MiB before, {after.pss_bytes >> 20} MiB after"
+        )
+        leaked = (
+            after.num_processes > before.num_processes
+            or after.num_fds > before.num_fds
+            or after.pss_bytes > before.pss_bytes + MEMORY_SLACK_BYTES
+        )
+        failed = self.counts["lost"] or self.counts["changed"] or num_unprovoked or leaked
+        return bool(self.counts["finished"] and self.recoveries and not failed)
 
 
-async def run(options: argparse.Namespace, flags: list[str]) -> bool:
-    # A small pool and small steps bring preemption, eviction and chunking into play.
+async def serve_and_run(options: argparse.Namespace, flags: list[str]) -> bool:
+    # A small KV cache and small steps bring preemption, eviction and chunking into play.
     small = ["--max-model-len=512", "--num-gpu-blocks-override=48", "--max-num-batched-tokens=96"]
-    watchful = [f"--stall-timeout={STALL_SECONDS}", "--disable-uvicorn-access-log"]
-    async with serving(options.model, *small, *watchful, *flags) as server:
-        return await Run(options, server).go()
+    supervision = [f"--stall-timeout={STALL_SECONDS}", "--disable-uvicorn-access-log"]
+    async with serving(options.model, *small, *supervision, *flags) as server:
+        return await ChaosRun(options, server).run()
 
 
 def main() -> int:
@@ -164,9 +193,9 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=12)
     parser.add_argument("--distinct", type=int, default=100, help="different requests in the mix")
     parser.add_argument("--seed", type=int, default=0)
-    held = asyncio.run(run(*parser.parse_known_args()))
-    print("The server held." if held else "The server did not hold.")
-    return 0 if held else 1
+    passed = asyncio.run(serve_and_run(*parser.parse_known_args()))
+    print("The server passed." if passed else "The server failed.")
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

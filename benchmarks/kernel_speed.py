@@ -14,11 +14,13 @@ from stoker.ops import _kernels
 from stoker.ops.cpu import CpuOps
 from stoker.ops.interface import Batch, BlockTable, Layout, PagedKV
 
-WORKING_SET = 512 << 20  # Well past any cache, as a whole model is.
-BLOCK = 16
+WORKING_SET_BYTES = 512 << 20  # Well past any cache, as a whole model is.
+BLOCK_SIZE = 16
 
 
 class Shape(NamedTuple):
+    """The sizes of one dense decoder layer."""
+
     hidden: int
     mlp: int
     heads: int
@@ -27,6 +29,7 @@ class Shape(NamedTuple):
 
     @property
     def matrices(self) -> list[tuple[int, int]]:
+        """The (outputs, inputs) of qkv_proj, o_proj, gate_up_proj and down_proj."""
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
         attention = [(q + 2 * kv, self.hidden), (self.hidden, q)]
         return [*attention, (2 * self.mlp, self.hidden), (self.hidden, self.mlp)]
@@ -39,23 +42,24 @@ SHAPES = {
 }
 
 
-def best_seconds(work: Callable[[], object], budget: float) -> float:
+def best_seconds(work: Callable[[], object], budget_seconds: float) -> float:
+    """The shortest of the runs of `work` that fit in `budget_seconds`, of at least two."""
     times: list[float] = []
-    while sum(times) < budget or len(times) < 2:
-        began = time.perf_counter()
+    while sum(times) < budget_seconds or len(times) < 2:
+        start = time.perf_counter()
         work()
-        times.append(time.perf_counter() - began)
+        times.append(time.perf_counter() - start)
     return min(times)
 
 
-def show(name: str, seconds: float, read: float, products: float) -> None:
-    print(
-        f"| {name} | {read / seconds / 1e9:.1f} | {2 * products / seconds / 1e9:.0f} |", flush=True
-    )
+def print_row(name: str, seconds: float, bytes_read: float, multiply_adds: float) -> None:
+    gigabytes = bytes_read / seconds / 1e9
+    gigaops = 2 * multiply_adds / seconds / 1e9
+    print(f"| {name} | {gigabytes:.1f} | {gigaops:.0f} |", flush=True)
 
 
 def multiply_all(
-    ops: CpuOps, inputs: dict[int, torch.Tensor], matrices: list[_kernels.Matrix]
+    ops: CpuOps, inputs: dict[int, torch.Tensor], matrices: list[_kernels.PackedMatrix]
 ) -> torch.Tensor:
     for matrix in matrices:
         out = ops.linear(inputs[matrix.inputs], matrix)
@@ -63,21 +67,29 @@ def multiply_all(
 
 
 def time_matmul(
-    ops: CpuOps, name: str, kind: WeightFormat, row_counts: list[int], budget: float
+    ops: CpuOps,
+    name: str,
+    weight_format: WeightFormat,
+    row_counts: list[int],
+    budget_seconds: float,
 ) -> None:
-    layer = [Layout(*shape, kind) for shape in SHAPES[name].matrices]
-    matrices = ops.matrices(layer * max(1, WORKING_SET // sum(map(ops.matrix_bytes, layer))))
+    layer = [Layout(*shape, weight_format) for shape in SHAPES[name].matrices]
+    matrices = ops.matrices(layer * max(1, WORKING_SET_BYTES // sum(map(ops.matrix_bytes, layer))))
     for matrix in matrices:
         noise = torch.randn(64, matrix.inputs)
         for first in range(0, matrix.outputs, 64):
             ops.fill(matrix, first, noise)
     for rows in row_counts:
-        used = matrices if rows < 64 else matrices[: len(matrices) // 16 * 4 or 4]
+        used = matrices
+        if rows >= 64:  # Bound by arithmetic, so a quarter of the layers is enough.
+            used = matrices[: 4 * max(1, len(matrices) // 16)]
         inputs = {each.inputs: torch.randn(rows, each.inputs) for each in layer}
         _, run = ops.record(partial(multiply_all, ops, inputs, used))
         values = sum(m.outputs * m.inputs for m in used)
         label = f"{name} matmul, {rows} rows"
-        show(label, best_seconds(run, budget), sum(m.bytes for m in used), values * rows)
+        print_row(
+            label, best_seconds(run, budget_seconds), sum(m.bytes for m in used), values * rows
+        )
 
 
 def time_attention(
@@ -87,51 +99,48 @@ def time_attention(
     sequences: int,
     queries: int,
     context: int,
-    budget: float,
+    budget_seconds: float,
 ) -> None:
     shape = SHAPES[name]
-    kind, blocks = PagedKV(shape.kv_heads, shape.head_dim), context // BLOCK
-    layer_bytes = sequences * context * ops.cache_bytes(kind, dtype)
-    layers = max(1, WORKING_SET // 2 // layer_bytes // queries)
-    caches = [ops.cache(kind, 0, sequences * blocks, BLOCK, dtype) for _ in range(layers)]
+    spec = PagedKV(shape.kv_heads, shape.head_dim)
+    blocks = context // BLOCK_SIZE
+    layer_bytes = sequences * context * ops.cache_bytes(spec, dtype)
+    layers = max(1, WORKING_SET_BYTES // 2 // layer_bytes // queries)
+    caches = [ops.cache(spec, 0, sequences * blocks, BLOCK_SIZE, dtype) for _ in range(layers)]
 
-    def step(count: int, heads: int) -> Callable[[], torch.Tensor]:
+    def make_step(count: int, heads: int, window: int | None) -> Callable[[], torch.Tensor]:
+        """Attention in every layer, for the last `count` tokens of each sequence."""
+        windowed = PagedKV(shape.kv_heads, shape.head_dim, window)
+        layer_caches = [cache._replace(spec=windowed) for cache in caches]
         positions = torch.arange(context - count, context).repeat(sequences).int()
-        starts, numbers = (
-            torch.arange(sequences + 1).int() * count,
-            torch.arange(sequences * blocks).int(),
-        )
-        table = BlockTable(numbers, numbers[::blocks].contiguous())
-        batch = Batch(positions, positions, positions, starts, {0: table})
+        query_start_loc = torch.arange(sequences + 1).int() * count
+        block_ids = torch.arange(sequences * blocks).int()
+        table = BlockTable(block_ids, block_ids[::blocks].contiguous())
+        batch = Batch(positions, positions, positions, query_start_loc, {0: table})
         q, k, v = (
-            torch.randn(len(positions), n * kind.head_dim) for n in (heads, kind.heads, kind.heads)
+            torch.randn(len(positions), n * spec.head_dim) for n in (heads, spec.heads, spec.heads)
         )
 
         def run() -> torch.Tensor:
-            for cache in caches:
-                out = ops.attention(
-                    q,
-                    k,
-                    v,
-                    cache if count == queries else cache._replace(kind=kind._replace(window=1)),
-                    batch,
-                    0.1,
-                )
+            for cache in layer_caches:
+                out = ops.attention(q, k, v, cache, batch, 0.1)
             return out
 
         return run
 
-    step(context, kind.heads)()  # Fills the cache, with a window of one key so that it is quick.
-    work = step(queries, shape.heads)
-    seconds = best_seconds(ops.record(work)[1], budget)
-    products = 2 * sequences * queries * (context - queries / 2) * shape.heads * shape.head_dim
+    fill_caches = make_step(context, spec.heads, window=1)  # The window only makes it quick.
+    fill_caches()
+    work = make_step(queries, shape.heads, window=None)
+    seconds = best_seconds(ops.record(work)[1], budget_seconds)
+    multiply_adds = 2 * sequences * queries * (context - queries / 2) * shape.heads * shape.head_dim
     label = f"{name} attention, {sequences} x {queries} queries at {context:,}"
-    show(label, seconds, layers * layer_bytes, layers * products)
+    print_row(label, seconds, layers * layer_bytes, layers * multiply_adds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels", choices=_kernels.supported(), default=_kernels.supported()[0])
+    isas = _kernels.supported_isas()
+    parser.add_argument("--kernels", choices=isas, default=isas[0])
     parser.add_argument("--weights", choices=[*DTYPE_BYTES, "int8", "int4"], default="bfloat16")
     parser.add_argument("--cache", choices=[*DTYPE_BYTES, "fp8"], default="bfloat16")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))

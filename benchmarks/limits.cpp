@@ -43,7 +43,7 @@ constexpr int kRounds = 1 << 14, kTrials = 4;
 constexpr double kTrialSeconds = 0.08;
 
 template <class Job>
-void on_each(int threads, Job job) {
+void run_on_threads(int threads, Job job) {
   std::vector<std::thread> pool;
   for (int thread = 0; thread < threads; ++thread) pool.emplace_back(job, thread);
   for (auto& thread : pool) thread.join();
@@ -60,7 +60,7 @@ double best_rate(int threads, Work work) {
       return std::chrono::duration<double>(Clock::now() - start).count();
     };
     std::vector<double> done(threads);
-    on_each(threads, [&](int thread) {
+    run_on_threads(threads, [&](int thread) {
       while (elapsed() < kTrialSeconds) done[thread] += work(thread);
     });
     best = std::max(best, std::accumulate(done.begin(), done.end(), 0.0) / elapsed());
@@ -68,7 +68,7 @@ double best_rate(int threads, Work work) {
   return best;
 }
 
-// One stream leaves a core's prefetchers with too few lines in flight.
+// Reads memory as several streams, since one leaves too few cache lines in flight.
 template <int kStreams>
 double read_streams(const char* memory, size_t bytes) {
   // An odd number of lines, or the streams would all fall on the same cache sets.
@@ -86,20 +86,23 @@ double read_streams(const char* memory, size_t bytes) {
 
 double bandwidth(int threads) {
   // Well past the caches, which grow with the number of cores.
-  const size_t share = std::max(64 * kMiB, 512 * kMiB / threads / kHugePage * kHugePage);
-  char* memory = static_cast<char*>(std::aligned_alloc(kHugePage, share * threads));
+  const size_t thread_bytes = std::max(64 * kMiB, 512 * kMiB / threads / kHugePage * kHugePage);
+  char* memory = static_cast<char*>(std::aligned_alloc(kHugePage, thread_bytes * threads));
   if (!memory) {
     std::perror("Cannot allocate the buffer");
     std::exit(1);
   }
 #ifdef MADV_HUGEPAGE
-  madvise(memory, share * threads, MADV_HUGEPAGE);
+  madvise(memory, thread_bytes * threads, MADV_HUGEPAGE);
 #endif
   // Pages that were never written would all be the one cached page of zeros.
-  on_each(threads, [&](int thread) { std::memset(memory + thread * share, 1, share); });
+  run_on_threads(threads,
+                 [&](int thread) { std::memset(memory + thread * thread_bytes, 1, thread_bytes); });
   double best = 0;
   for (auto read : {read_streams<2>, read_streams<4>, read_streams<8>}) {
-    const auto work = [&](int thread) { return read(memory + thread * share, share); };
+    const auto work = [&](int thread) {
+      return read(memory + thread * thread_bytes, thread_bytes);
+    };
     best = std::max(best, best_rate(threads, work));
   }
   std::free(memory);
@@ -114,7 +117,7 @@ double peak(int threads, int element_bytes, Step step) {
     for (int round = 0; round < kRounds; ++round) {
 #pragma GCC unroll 24
       for (Floats& sum : sums) {
-        IN_REGISTER(a);  // Or the compiler would multiply once, outside the loop.
+        IN_REGISTER(a);  // Keeps the compiler from hoisting the multiplication.
         step(sum, a, b);
         IN_REGISTER(sum);
       }
@@ -154,7 +157,7 @@ double int8_peak(int threads, [[maybe_unused]] double float32) {
   // The pipe's rate. A kernel must also widen and add the products, so it stays below this.
   return peak(threads, 1, INSTRUCTION("vpmaddubsw"));
 #else
-  // Whatever the compiler makes of a dot product, unless widening to floats would be faster.
+  // The rate of a plain dot product, or float32's if that is higher.
   const auto dot = [](int) {
     constexpr int kLength = 4096, kRepeats = 256;
     int8_t a[kLength] = {}, b[kLength] = {};

@@ -1,4 +1,4 @@
-"""What this machine can do, and so the throughput that a perfect server would reach on it."""
+"""This machine's roofline: its bandwidth and peak arithmetic, and the throughput they allow."""
 
 import json
 import os
@@ -19,6 +19,8 @@ CACHE_BYTES = 2  # For each number in a key or a value.
 
 
 class Precision(NamedTuple):
+    """The bits for each weight in the layers and in the LM head, and whether matmuls are int8."""
+
     layer_bits: float
     head_bits: float
     integer: bool
@@ -32,6 +34,8 @@ PRECISIONS = {
 
 
 class Machine(Struct, frozen=True):
+    """The rates that limits.cpp measured."""
+
     processor: str
     cores: int
     bandwidth: float  # Bytes a second.
@@ -40,8 +44,9 @@ class Machine(Struct, frozen=True):
     int8: float
 
     def __str__(self) -> str:
+        noun = "core" if self.cores == 1 else "cores"
         return (
-            f"{self.processor}, {self.cores} core{'s' * (self.cores > 1)}: reads "
+            f"{self.processor}, {self.cores} {noun}: reads "
             f"{self.bandwidth / 1e9:,.0f} GB/s; peaks at {self.float32 / 1e9:,.0f} Gop/s in "
             f"float32, {self.bfloat16 / 1e9:,.0f} in bfloat16 and {self.int8 / 1e9:,.0f} in int8"
         )
@@ -85,11 +90,12 @@ class Shape(NamedTuple):
 
 
 def measure_machine() -> Machine:
+    """Compile limits.cpp for this processor, and run it on every usable core."""
     cores = system.usable_cores()
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
-    with tempfile.TemporaryDirectory() as folder:
-        program = f"{folder}/limits"
+    with tempfile.TemporaryDirectory() as directory:
+        program = f"{directory}/limits"
         output_of([*compiler, *flags, str(PROBE), "-o", program])
         rates = json.loads(output_of([program, str(cores)]))
     return Machine(system.processor_name(), cores, **rates)
@@ -108,12 +114,12 @@ def output_of(command: list[str]) -> str:
 def step_seconds(
     machine: Machine, shape: Shape, precision: Precision, *, rows: int, cached: int, new: int
 ) -> float:
-    """One forward pass that adds `new` tokens to each of `rows` sequences of `cached` tokens."""
+    """The least time for a pass that adds `new` tokens to `rows` sequences of `cached` tokens."""
     bits = shape.layer_weights * precision.layer_bits + shape.head_weights * precision.head_bits
     cache = rows * (cached + new) * shape.layers * 2 * shape.keys * CACHE_BYTES
     # Only a sequence's last token goes through the head.
     matmul = 2 * rows * (new * shape.layer_weights + shape.head_weights)
-    # A token meets itself and each before it twice: once for the key, once for the value.
+    # A token attends to itself and every earlier one, with two matmuls: QK and PV.
     pairs = rows * new * (cached + (new + 1) / 2)
     attention = 2 * 2 * pairs * shape.layers * shape.queries
     floats = max(machine.bfloat16, machine.float32)  # Either can multiply bfloat16 weights.
@@ -122,7 +128,10 @@ def step_seconds(
 
 
 def throughput_limit(machine: Machine, shape: Shape, precision: Precision, work: Workload) -> float:
-    """Requests go in waves: one pass for the prompts and first tokens, then one for each token."""
+    """The most tokens a second that any server could reach on this workload.
+
+    Requests run in waves: one pass for the prompts and first tokens, then one for each token.
+    """
     steps = [(0, work.prompt), *((work.prompt + done, 1) for done in range(work.output - 1))]
     waves = [min(work.concurrency, left) for left in range(work.requests, 0, -work.concurrency)]
     return work.tokens / sum(

@@ -1,4 +1,4 @@
-"""What monitoring costs the front, in CPU time: for a token, for a scrape, and when idle."""
+"""The CPU time that metrics cost the API server: for a token, for a scrape, and when idle."""
 
 import argparse
 import asyncio
@@ -13,18 +13,19 @@ from stoker.messages import Work
 STEPS = 50_000
 READS = 300
 IDLE_SECONDS = 20
-SETTLING_SECONDS = 11  # Until the last throughput line is out.
+SETTLING_SECONDS = 11  # Until the last throughput line has been logged.
 
 
 def counting_seconds(streams: int) -> float:
+    """The CPU time to record one token's metrics, with this many requests running."""
     metrics, work = Metrics(), Work(running=streams, tokens=streams, seconds=0.02)
     traces = [Trace(prompt=100, max_tokens=STEPS, arrived=1, queued=1) for _ in range(streams)]
-    began = time.process_time()
+    start = time.process_time()
     for _ in range(STEPS):
         metrics.stepped(work, traces.__getitem__)
         for trace in traces:
             metrics.advanced(trace, 1, 0, metrics.stepped_at)
-    return (time.process_time() - began) / (STEPS * streams)
+    return (time.process_time() - start) / (STEPS * streams)
 
 
 def cpu_seconds(processes: list[psutil.Process]) -> float:
@@ -32,11 +33,12 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 async def reading_seconds(server: Server, path: str) -> float:
-    began = cpu_seconds(server.family)
+    """The server's CPU time for one GET of this path."""
+    start = cpu_seconds(server.processes)
     for _ in range(READS):
         async with server.session.get(path, raise_for_status=True) as response:
             await response.read()
-    return (cpu_seconds(server.family) - began) / READS
+    return (cpu_seconds(server.processes) - start) / READS
 
 
 async def main(model: str) -> None:
@@ -48,10 +50,11 @@ async def main(model: str) -> None:
         async with server.session.post("/v1/completions", json={"prompt": "A"}) as response:
             response.raise_for_status()
         await asyncio.sleep(SETTLING_SECONDS)
-        logged, began = len(server.log), cpu_seconds(server.family)
+        logged = len(server.log)
+        start = cpu_seconds(server.processes)
         await asyncio.sleep(IDLE_SECONDS)
-        share = (cpu_seconds(server.family) - began) / IDLE_SECONDS
-        print(f"Idle: {share:.2%} of a core, {len(server.log) - logged} bytes logged")
+        core_fraction = (cpu_seconds(server.processes) - start) / IDLE_SECONDS
+        print(f"Idle: {core_fraction:.2%} of a core, {len(server.log) - logged} bytes logged")
         for path in ("/metrics", "/status"):
             print(f"GET {path}: {await reading_seconds(server, path) * 1e3:.1f} ms")
 

@@ -37,18 +37,23 @@ PRECISIONS: dict[str, dict[str, Any]] = {
 
 
 class RoundedToQ4:
-    """In each block of 32, the value of largest size becomes level -8 of sixteen."""
+    """A weight source that rounds the layers' weights as Q4_0 does.
+
+    In each block of 32, the value of largest magnitude becomes -8, in a range of -8 to 7.
+    """
 
     def __init__(self, source: Source) -> None:
-        self._source, self.size, self.coded = source, source.size, source.coded
+        self._source = source
+        self.size = source.size
+        self.coded = source.coded
 
     def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[torch.Tensor]:
         for rows in self._source.chunks(name, shape, cut):
             if name.endswith("_proj.weight"):
                 blocks = rows.float().unflatten(1, (-1, 32))
                 step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
-                levels = (blocks / step).nan_to_num().round().clamp(-8, 7)
-                rows = (levels * step.half()).flatten(1)
+                q = (blocks / step).nan_to_num().round().clamp(-8, 7)
+                rows = (q * step.half()).flatten(1)
             yield rows
 
 
@@ -56,18 +61,21 @@ def load(model: str, precision: str) -> Runner:
     options = dict(PRECISIONS[precision])
     cache = CacheConfig(dtype=options.pop("cache", None), blocks=WINDOW // 16)
     config = Config(model=ModelConfig(name=model, max_len=WINDOW, **options), cache=cache)
-    folders, pulse = [find_model(config.model)], Pulse()
-    prepared = prepare(config, folders)
-    (source,) = prepared.open_weights(folders)
-    prepared.load_weights([RoundedToQ4(source) if precision == SIMULATED else source], pulse.tick)
-    prepared.open_caches(pulse)
+    directories = [find_model(config.model)]
+    heartbeat = Pulse()
+    prepared = prepare(config, directories)
+    (source,) = prepared.open_weights(directories)
+    prepared.load_weights(
+        [RoundedToQ4(source) if precision == SIMULATED else source], heartbeat.tick
+    )
+    prepared.open_caches(heartbeat)
     return Runner(prepared.model, prepared.plan, 1, eager=True)
 
 
-def logprobs(runner: Runner, ids: list[int]) -> torch.Tensor:
-    sequence = Sequence(0, ids)
+def logprobs(runner: Runner, token_ids: list[int]) -> torch.Tensor:
+    sequence = Sequence(0, token_ids)
     sequence.tables[0] = Table(array("i", range(WINDOW // 16)))
-    return runner.launch([Span(sequence, 0, len(ids))], decode=True)().log_softmax(-1)
+    return runner.launch([Span(sequence, 0, len(token_ids))], decode=True)().log_softmax(-1)
 
 
 def main() -> None:
@@ -78,20 +86,21 @@ def main() -> None:
     torch.set_num_threads(1)
     tokenizer = Tokenizer(find_model(ModelConfig(name=options.model)))
     lines = dict.fromkeys(line for topic in topics.values() for line in topic.split("\n\n"))
-    ids = tokenizer.encode("\n\n".join(lines), special=False)[: options.tokens + 1]
+    token_ids = tokenizer.encode("\n\n".join(lines), special=False)[: options.tokens + 1]
     runners = {precision: load(options.model, precision) for precision in PRECISIONS}
 
     losses, divergences = dict.fromkeys(runners, 0.0), dict.fromkeys(runners, 0.0)
-    for start in range(0, len(ids) - 1, WINDOW):
-        window = ids[start : start + WINDOW + 1]
+    for start in range(0, len(token_ids) - 1, WINDOW):
+        window = token_ids[start : start + WINDOW + 1]
         for precision, runner in runners.items():
             found = logprobs(runner, window[:-1])
             if precision == BASELINE:
-                truth, chances = found, found.exp()
+                baseline_logprobs = found
+                baseline_probs = found.exp()
             losses[precision] -= float(found[range(len(found)), window[1:]].sum())
-            divergences[precision] += float((chances * (truth - found)).sum())
+            divergences[precision] += float((baseline_probs * (baseline_logprobs - found)).sum())
 
-    count = len(ids) - 1
+    count = len(token_ids) - 1
     print(f"{options.model}, {count:,} tokens in windows of {WINDOW}\n")
     print("| Precision | Perplexity | Change | KL divergence |\n|---|---|---|---|")
     for name in runners:

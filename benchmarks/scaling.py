@@ -1,4 +1,4 @@
-"""What two ranks cost and give: their speed, the router's hit rate, and a lost replica's pause."""
+"""Two ranks measured: their throughput, the router's cache hit rate, and a lost replica's pause."""
 
 import random
 from contextlib import AsyncExitStack
@@ -6,10 +6,18 @@ from statistics import mean, median
 
 from measure import Trial, drive
 from own_server import Server, serving
-from scenarios import STREAMS, Stream, crowd, finish, ids, main, undisturbed
+from scenarios import (
+    STREAMS,
+    CompletionStream,
+    gather_choices,
+    main,
+    random_ids,
+    run_baseline,
+    start_streams,
+)
 from workloads import Workload
 
-LAYOUTS = {"one rank": "", "TP 2": "-tp 2", "DP 2": "-dp 2", "PP 2": "-pp 2"}
+PARALLEL_FLAGS = {"one rank": "", "TP 2": "-tp 2", "DP 2": "-dp 2", "PP 2": "-pp 2"}
 SMALL = ("--max-model-len", "2048", "--kv-cache-memory-bytes", "2G")
 LOADS = {
     "1 stream": Workload(requests=1, concurrency=1, prompt=32, output=64),
@@ -17,47 +25,54 @@ LOADS = {
 }
 ROUNDS = 2
 CONVERSATIONS, TURNS = 24, 3
-OPENING, QUESTION, ANSWER = 256, 32, 16  # Tokens.
+PREFIX, QUESTION, ANSWER = 256, 32, 16  # Tokens.
 
 
 async def speed(model: str, flags: list[str]) -> None:
-    """Layouts take turns on the same cores and prompts, so that a slow minute hits them all."""
+    """Compare parallel configs, which alternate on the same prompts so that noise hits all."""
     rates: dict[tuple[str, str], list[float]] = {}
     for turn in range(ROUNDS):
-        for layout, own in LAYOUTS.items():
-            async with serving(model, *SMALL, *own.split(), *flags) as server:
+        for parallel, parallel_flags in PARALLEL_FLAGS.items():
+            async with serving(model, *SMALL, *parallel_flags.split(), *flags) as server:
                 for name, load in LOADS.items():
-                    score = await drive(server.url, Trial(load, 30000, 1, 900, f"{name} {turn}"))
-                    rates.setdefault((name, layout), []).extend(score.rates)
-    for (name, layout), each in sorted(rates.items()):
-        shares = [ours / one for ours, one in zip(each, rates[name, "one rank"], strict=True)]
-        spread = f"{min(shares):.0%} to {max(shares):.0%}"
-        print(f"{name:12}{layout:9}{median(each):6.1f} tokens/s, {median(shares):.0%} ({spread})")
+                    measurement = await drive(
+                        server.url, Trial(load, 30000, 1, 900, f"{name} {turn}")
+                    )
+                    rates.setdefault((name, parallel), []).extend(measurement.rates)
+    for (name, parallel), each in sorted(rates.items()):
+        ratios = [ours / one for ours, one in zip(each, rates[name, "one rank"], strict=True)]
+        spread = f"{min(ratios):.0%} to {max(ratios):.0%}"
+        print(f"{name:12}{parallel:9}{median(each):6.1f} tokens/s, {median(ratios):.0%} ({spread})")
 
 
 async def routing(model: str, flags: list[str]) -> None:
-    """Two replicas behind the router, against two servers that are sent requests in turn."""
-    for name, layouts in {"by cache": [["-dp", "2"]], "round robin": [[], []]}.items():
+    """Compare the prefix cache hit rate of the replica router with that of round robin."""
+    for name, server_flags in {"by cache": [["-dp", "2"]], "round robin": [[], []]}.items():
         async with AsyncExitStack() as stack:
             servers = [
-                await stack.enter_async_context(serving(model, *SMALL, *layout, *flags))
-                for layout in layouts
+                await stack.enter_async_context(serving(model, *SMALL, *parallel, *flags))
+                for parallel in server_flags
             ]
             await _converse(servers)
             hits = sum([await each.metric("vllm:prefix_cache_hits_total") for each in servers])
-            asked = sum([await each.metric("vllm:prefix_cache_queries_total") for each in servers])
-            print(f"{name}: {hits / asked:.1%} of {asked:,.0f} prompt tokens were cached")
+            queries = sum(
+                [await each.metric("vllm:prefix_cache_queries_total") for each in servers]
+            )
+            print(f"{name}: {hits / queries:.1%} of {queries:,.0f} prompt tokens were cached")
 
 
 async def _converse(servers: list[Server]) -> None:
-    """Each conversation has an opening of its own, and they speak in a random order."""
-    histories, rng = [ids(OPENING, seed) for seed in range(CONVERSATIONS)], random.Random(0)
+    """Run multi-turn conversations, each with its own prefix, in a random order."""
+    histories = [random_ids(PREFIX, seed) for seed in range(CONVERSATIONS)]
+    rng = random.Random(0)
     for _ in range(TURNS):
         streams = []
         for index, history in enumerate(rng.sample(histories, len(histories))):
-            history.extend(ids(QUESTION, rng.getrandbits(32)))
+            history.extend(random_ids(QUESTION, rng.getrandbits(32)))
             body = {"prompt": list(history), "max_tokens": ANSWER, "return_token_ids": True}
-            streams.append((history, Stream(servers[index % len(servers)], seed=0, **body)))
+            streams.append(
+                (history, CompletionStream(servers[index % len(servers)], seed=0, **body))
+            )
             if index >= 4:
                 await streams[index - 4][1].task
         for history, stream in streams:
@@ -66,18 +81,19 @@ async def _converse(servers: list[Server]) -> None:
 
 
 async def pause(model: str, flags: list[str]) -> None:
-    """Sixteen streams on two replicas, one of which is killed."""
+    """Measure the pause of sixteen streams on two replicas, when one replica is killed."""
     async with serving(model, *SMALL, "-dp", "2", *flags) as server:
-        expected, prefill = await undisturbed(server, 128)
-        streams = crowd(server, 128, "killed")
+        expected, prefill = await run_baseline(server, 128)
+        streams = start_streams(server, 128, "killed")
         for stream in streams:
-            await stream.reaches(1)
+            await stream.wait_for_tokens(1)
         context = mean(128 + len(stream.times) for stream in streams)
         (await server.worker(1)).kill()
-        same = await finish(streams) == expected
+        same = await gather_choices(streams) == expected
         longest = max(stream.longest_gap for stream in streams)
         resumed = await server.metric("stoker_requests_resumed_total")
-        lost, rate = resumed * context, STREAMS // 2 * 128 / prefill
+        lost = resumed * context
+        rate = STREAMS // 2 * 128 / prefill
         print(f"{resumed:.0f} streams moved, and the longest pause was {longest:.1f} s")
         print(f"About {lost:,.0f} tokens were lost: {lost / rate:.1f} s of a replica's prefill")
         print("Every reply is unchanged." if same else "Replies changed.")

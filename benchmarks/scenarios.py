@@ -1,4 +1,4 @@
-"""Timings of single situations: a start, a long prompt, a dead worker, a flood, speculation."""
+"""Timings of single scenarios: start-up, a long prompt, a killed worker, overload, speculation."""
 
 import argparse
 import asyncio
@@ -32,7 +32,9 @@ for _ in range(4000):
 """
 
 
-class Stream:
+class CompletionStream:
+    """A streaming completion that runs in the background, and records when each chunk arrives."""
+
     def __init__(self, server: Server, **body: Any) -> None:
         self.times: list[float] = []
         self.choices: list[Any] = []
@@ -55,65 +57,71 @@ class Stream:
         return max(b - a for a, b in itertools.pairwise(self.times))
 
 
-def ids(count: int, seed: int, vocab: int = 30000) -> list[int]:
+def random_ids(count: int, seed: int, vocab: int = 30000) -> list[int]:
     return random.Random(seed).choices(range(256, vocab), k=count)
 
 
-async def finish(streams: list[Stream]) -> list[Any]:
+async def gather_choices(streams: list[CompletionStream]) -> list[Any]:
     await asyncio.gather(*(stream.task for stream in streams))
     return [stream.choices for stream in streams]
 
 
-def crowd(server: Server, context: int, salt: str) -> list[Stream]:
-    """The same replies under any salt, which only keeps the cache from helping."""
+def start_streams(server: Server, context: int, salt: str) -> list[CompletionStream]:
+    """Start sixteen seeded streams. The salt only keeps the prefix cache from helping."""
     fields = {"max_tokens": 48, "logprobs": 1, "cache_salt": salt}
-    return [Stream(server, prompt=ids(context, i), seed=i, **fields) for i in range(STREAMS)]
+    return [
+        CompletionStream(server, prompt=random_ids(context, i), seed=i, **fields)
+        for i in range(STREAMS)
+    ]
 
 
-async def undisturbed(server: Server, context: int) -> tuple[list[Any], float]:
-    """A crowd's replies, and the seconds until all of them had begun."""
-    began, streams = time.monotonic(), crowd(server, context, "calm")
-    return await finish(streams), max(stream.times[0] for stream in streams) - began
+async def run_baseline(server: Server, context: int) -> tuple[list[Any], float]:
+    """Return the replies of `start_streams` without a fault, and the longest TTFT."""
+    start = time.monotonic()
+    streams = start_streams(server, context, "baseline")
+    return await gather_choices(streams), max(stream.times[0] for stream in streams) - start
 
 
-async def start(model: str, flags: list[str]) -> None:
-    """The first answer, help, and an idle server's use of the processor."""
+async def startup(model: str, flags: list[str]) -> None:
+    """Measure the time to the first answer, an idle server's CPU use, and the time for --help."""
     async with serving(model, *flags) as server:
-        await Stream(server, prompt="Hello", max_tokens=8).task
+        await CompletionStream(server, prompt="Hello", max_tokens=8).task
         print(f"First answer: {time.monotonic() - server.began:.2f} s after the command")
         await asyncio.sleep(1)
-        before = sum(sum(each.cpu_times()[:2]) for each in server.family)
+        before = sum(sum(each.cpu_times()[:2]) for each in server.processes)
         await asyncio.sleep(10)
-        used = sum(sum(each.cpu_times()[:2]) for each in server.family) - before
-        print(f"Idle: {used / 10:.1%} of a core, and {server.memory >> 20} MiB")
-    began = time.monotonic()
+        used = sum(sum(each.cpu_times()[:2]) for each in server.processes) - before
+        print(f"Idle: {used / 10:.1%} of a core, and {server.pss_bytes >> 20} MiB")
+    start = time.monotonic()
     subprocess.run([*STOKER, "--help"], capture_output=True, check=True)
-    print(f"Help: {time.monotonic() - began:.2f} s")
+    print(f"Help: {time.monotonic() - start:.2f} s")
 
 
 async def long_prompt(model: str, flags: list[str]) -> None:
-    """What a prompt of 4,096 tokens does to four streams."""
+    """Measure how a prompt of 4,096 tokens delays four running streams."""
     async with serving(model, *flags) as server:
-        streams = [Stream(server, prompt=ids(32, i), max_tokens=4000) for i in range(4)]
-        await streams[-1].reaches(10)
-        began = time.monotonic()
-        await Stream(server, prompt=ids(4096, 9), max_tokens=1).task
+        streams = [
+            CompletionStream(server, prompt=random_ids(32, i), max_tokens=4000) for i in range(4)
+        ]
+        await streams[-1].wait_for_tokens(10)
+        start = time.monotonic()
+        await CompletionStream(server, prompt=random_ids(4096, 9), max_tokens=1).task
         gap = max(stream.longest_gap for stream in streams)
-        print(f"The prompt took {time.monotonic() - began:.1f} s; the longest gap was {gap:.2f} s")
+        print(f"The prompt took {time.monotonic() - start:.1f} s; the longest gap was {gap:.2f} s")
         for stream in streams:
             stream.task.cancel()
 
 
 async def recovery(model: str, flags: list[str]) -> None:
-    """The pause of sixteen streams with contexts of 256 tokens, when their worker is killed."""
+    """Measure the pause of sixteen streams of 256 tokens, when their worker is killed."""
     async with serving(model, *flags) as server:
-        expected, prefill = await undisturbed(server, 256)
-        streams = crowd(server, 256, "killed")
-        await streams[-1].reaches(1)
+        expected, prefill = await run_baseline(server, 256)
+        streams = start_streams(server, 256, "killed")
+        await streams[-1].wait_for_tokens(1)
         lost = sum(256 + len(stream.times) for stream in streams if not stream.task.done())
         (await server.worker()).send_signal(signal.SIGKILL)
         restart = await server.wait_for(r"Serving again after ([\d.]+) s")
-        same = await finish(streams) == expected
+        same = await gather_choices(streams) == expected
         pause = max(stream.longest_gap for stream in streams)
         print(f"A new worker after {restart} s; the longest pause was {pause:.1f} s")
         print(f"{lost:,} tokens were lost; {STREAMS * 256:,} took {prefill:.1f} s undisturbed")
@@ -121,37 +129,40 @@ async def recovery(model: str, flags: list[str]) -> None:
 
 
 async def flood(model: str, flags: list[str]) -> None:
-    """Ten times the load that it can serve, and bodies of 100 MB, while /health is timed."""
+    """Time /health under ten times the load that the server can take, and a body of 100 MB."""
     async with serving(model, *flags) as server:
         outcomes: Counter[int] = Counter()
         waits: dict[str, list[float]] = {"refusal": []}
 
         async def send(seed: int) -> None:
-            began, body = time.monotonic(), {"prompt": ids(8, seed), "max_tokens": 4}
+            start = time.monotonic()
+            body = {"prompt": random_ids(8, seed), "max_tokens": 4}
             async with server.session.post(COMPLETIONS, json=body) as response:
                 await response.read()
             outcomes[response.status] += 1
             if response.status == 503:
-                waits["refusal"].append(time.monotonic() - began)
+                waits["refusal"].append(time.monotonic() - start)
 
         async def huge() -> Any:
             for _ in range(100):
                 yield b" " * 1_000_000
 
-        began = time.monotonic()
+        start = time.monotonic()
         await asyncio.gather(*map(send, range(128)))
-        rate, before = 10 * 128 / (time.monotonic() - began), server.memory
-        # In a process of its own, or it would time this client's busy loop too.
+        rate = 10 * 128 / (time.monotonic() - start)
+        before = server.pss_bytes
+        # The probe has its own process, or it would time this client's busy event loop too.
         probe = [sys.executable, "-c", PROBE, server.url.removeprefix("http://")]
         prober = subprocess.Popen(probe, stdout=subprocess.PIPE)
-        tasks, began = [], time.monotonic()
+        tasks = []
+        start = time.monotonic()
         for i in range(int(20 * rate)):
-            await asyncio.sleep(began + i / rate - time.monotonic())
+            await asyncio.sleep(start + i / rate - time.monotonic())
             tasks.append(asyncio.create_task(send(1000 + i)))
         headers = {"Content-Type": "application/json"}
         async with server.session.post("/tokenize", data=huge(), headers=headers) as response:
             print(f"A body of 100 MB: {response.status}")
-        during = await asyncio.to_thread(lambda: server.memory)
+        during = await asyncio.to_thread(lambda: server.pss_bytes)
         await asyncio.gather(*tasks)
         prober.terminate()
         waits["health"] = list(map(float, prober.communicate()[0].split()))
@@ -166,30 +177,39 @@ async def flood(model: str, flags: list[str]) -> None:
 
 
 async def speculation(model: str, flags: list[str]) -> None:
-    """Decoding with and without the flags, where the answer copies its prompt and where not."""
+    """Compare decoding with and without the flags, on an answer that copies and on prose."""
     passage = " ".join(topics["objects"].split()[4:150])
     cases = {
         "copying": {"prompt": f"{passage}\n\nThe same again:\n\n{passage[:60]}", "temperature": 0},
         "prose": {"prompt": "The steam engine changed the world because", "seed": 0},
     }
-    async with serving(model) as plain, serving(model, *flags) as guessing:
+    async with serving(model) as plain, serving(model, *flags) as speculative:
         for name, body in cases.items():
-            rates: dict[Server, list[float]] = {plain: [], guessing: []}
+            rates: dict[Server, list[float]] = {plain: [], speculative: []}
             replies = []
-            for server in [plain, guessing] * 3:
-                stream = Stream(server, max_tokens=128, **body)
-                replies += await finish([stream])
+            for server in [plain, speculative] * 3:
+                stream = CompletionStream(server, max_tokens=128, **body)
+                replies += await gather_choices([stream])
                 rates[server].append(127 / (stream.times[-1] - stream.times[0]))
             slow, fast = map(statistics.median, rates.values())
             same = "the same" if all(reply == replies[0] for reply in replies) else "another"
             print(f"{name}: {slow:.1f} to {fast:.1f} tokens/s ({fast / slow:.2f}x), {same} text")
 
 
-SCENARIOS = {each.__name__: each for each in (start, long_prompt, recovery, flood, speculation)}
+SCENARIOS = {
+    "start": startup,
+    "long_prompt": long_prompt,
+    "recovery": recovery,
+    "flood": flood,
+    "speculation": speculation,
+}
 
 
-def main(scenarios: Mapping[str, Scenario], about: str | None, model: str) -> None:
-    parser = argparse.ArgumentParser(description=about, epilog="Other flags go to the server.")
+def main(scenarios: Mapping[str, Scenario], description: str | None, model: str) -> None:
+    """Run the scenario that the command line names."""
+    parser = argparse.ArgumentParser(
+        description=description, epilog="Other flags go to the server."
+    )
     parser.add_argument("scenario", choices=scenarios)
     parser.add_argument("--model", default=model)
     options, flags = parser.parse_known_args()

@@ -1,7 +1,7 @@
 """How many real JSON schemas a server accepts, and whether its replies are valid under them.
 
-Give it a folder of `.json` schemas, such as JSONSchemaBench's `data`. `jsonschema` judges each
-reply that ends as a success, and it exits with 1 if one is not valid.
+Give it a directory of `.json` schemas, such as JSONSchemaBench's `data`. `jsonschema` validates
+each reply that ends as a success, and the script exits with 1 if one is not valid.
 """
 
 import argparse
@@ -22,9 +22,12 @@ CLOSERS = ('"', "]", "}", ",")
 OUTCOMES = ("valid", "INVALID", "rejected", "length", "refused", "failed")
 
 
-async def bias_of(server: Server, strength: float) -> dict[int, float]:
+async def closing_bias(server: Server, strength: float) -> dict[int, float]:
+    """A logit bias towards the tokens that close JSON values, so that more replies finish."""
+    if not strength:
+        return {}
     bias = {}
-    for closer in CLOSERS if strength else ():
+    for closer in CLOSERS:
         body = {"prompt": closer, "add_special_tokens": False}
         async with server.session.post("/tokenize", json=body, raise_for_status=True) as response:
             bias[(await response.json())["tokens"][-1]] = strength
@@ -32,7 +35,7 @@ async def bias_of(server: Server, strength: float) -> dict[int, float]:
 
 
 async def outcome_of(server: Server, schema: dict, fields: dict) -> tuple[str, str]:
-    """One of `OUTCOMES`, and why. A reply is rejected if the server's final check ends it."""
+    """Return one of `OUTCOMES` and its reason. "rejected" means by the server's final check."""
     body = fields | {
         "messages": [{"role": "user", "content": PROMPT}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
@@ -53,12 +56,12 @@ async def outcome_of(server: Server, schema: dict, fields: dict) -> tuple[str, s
 
 
 async def measure(args: argparse.Namespace) -> bool:
-    files = sorted(args.folder.rglob("*.json"))
+    files = sorted(args.directory.rglob("*.json"))
     sample = random.Random(args.seed).sample(files, min(args.count, len(files)))
     counts = defaultdict[str, Counter[str]](Counter)
     async with serving(args.model, "--max-model-len", str(args.max_tokens + 128)) as server:
         fields = {"max_tokens": args.max_tokens, "seed": args.seed, "temperature": 1.0}
-        fields["logit_bias"] = await bias_of(server, args.closing_bias)
+        fields["logit_bias"] = await closing_bias(server, args.closing_bias)
 
         async def work() -> None:
             while sample:
@@ -67,7 +70,9 @@ async def measure(args: argparse.Namespace) -> bool:
                 for subset in (file.parent.name, "all"):
                     counts[subset][outcome] += 1
                 if reason:
-                    print(f"{outcome}: {file.relative_to(args.folder)}: {reason[:300]}", flush=True)
+                    print(
+                        f"{outcome}: {file.relative_to(args.directory)}: {reason[:300]}", flush=True
+                    )
 
         await asyncio.gather(*(work() for _ in range(STREAMS)))
     print(f"{'':20}{'schemas':>10}", *(f"{outcome:>9}" for outcome in OUTCOMES))
@@ -78,7 +83,7 @@ async def measure(args: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("directory", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)

@@ -29,6 +29,7 @@ def free_port() -> int:
 
 @contextmanager
 def running(command: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a shell command in its own process group until the block ends."""
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command,
@@ -50,10 +51,10 @@ def running(command: str) -> Iterator[subprocess.Popen[bytes]]:
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
-    """End the whole group, and wait for it: a straggler would slow the next server."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
+    """Stop the process group and wait for it, since a straggler would slow the next server."""
+    for signum in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, number)
+            os.killpg(process.pid, signum)
         deadline = time.monotonic() + STOP_SECONDS
         while time.monotonic() < deadline:
             if process.poll() is not None and not group_is_alive(process.pid):
@@ -87,10 +88,12 @@ def wait_until_healthy(process: subprocess.Popen[bytes], port: int) -> None:
 
 @contextmanager
 def sampling_memory(pid: int) -> Iterator[list[int]]:
-    samples, over = [tree_pss(pid)], threading.Event()
+    """Sample the PSS of a process tree in the background, into the list that is yielded."""
+    samples = [tree_pss(pid)]
+    stopped = threading.Event()
 
     def sample() -> None:
-        while not over.wait(SAMPLE_SECONDS):
+        while not stopped.wait(SAMPLE_SECONDS):
             samples.append(tree_pss(pid))
 
     sampler = threading.Thread(target=sample, daemon=True)
@@ -98,13 +101,13 @@ def sampling_memory(pid: int) -> Iterator[list[int]]:
     try:
         yield samples
     finally:
-        over.set()
+        stopped.set()
         sampler.join()
     samples.append(tree_pss(pid))
 
 
 def tree_pss(pid: int) -> int:
-    """PSS and not RSS, so that pages which the processes share count once."""
+    """The PSS of a process and its descendants. Unlike RSS, it counts shared pages once."""
     total = 0
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)

@@ -1,4 +1,4 @@
-"""The KV store at size: a deployment of eight ranks, and a directory of many entries."""
+"""The KV store at scale: a deployment of eight ranks, and a directory of many entries."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 from own_server import STOKER, Server, serving
 from scenarios import main
-from store import FLAGS, NO_CACHE, ask
+from store import FLAGS, NO_CACHE, complete
 
 from stoker.store.directory import Directory
 
@@ -27,7 +27,7 @@ BENCH = """--backend openai --model glm-5 --tokenizer ./GLM-5-w4a8 --dataset-nam
     --num-prompts 200 --random-input-len 4096 --random-output-len 10 --max-concurrency 25
     --request-rate inf --seed 12345678 --percentile-metrics ttft --metric-percentiles 90,99"""
 SAVED = "--save-result --result-filename result.json"
-CAPACITY = 420 << 20  # Little more than the larger directory holds.
+CAPACITY_BYTES = 420 << 20  # Little more than the larger directory holds.
 
 
 async def _bench(server: Server, name: str) -> None:
@@ -44,9 +44,9 @@ async def _bench(server: Server, name: str) -> None:
 
 
 async def deployment(_: str, flags: list[str]) -> None:
-    """GLM-5, tiny, with UCM's settings on the mount that holds the store."""
-    with TemporaryDirectory() as folder, chdir(folder), Mount(Path(folder)) as mount:
-        Path("GLM-5-w4a8").symlink_to(deployments.prepare(Path(folder), "glm_moe_dsa"))
+    """Benchmark a tiny GLM-5 with UCM's settings, then freeze the store and kill a rank."""
+    with TemporaryDirectory() as directory, chdir(directory), Mount(Path(directory)) as mount:
+        Path("GLM-5-w4a8").symlink_to(deployments.prepare(Path(directory), "glm_moe_dsa"))
         line = shlex.split(deployments.LINES["glm_moe_dsa"])
         async with serving("./GLM-5-w4a8", *line, *flags) as server:
             await _bench(server, "From an empty store")
@@ -62,37 +62,42 @@ async def deployment(_: str, flags: list[str]) -> None:
             print(*(s for s in server.log.splitlines() if any(w in s for w in words)), sep="\n")
 
 
-def _held(folder: str) -> int:
-    """As `du` counts, though files come and go."""
-    result = subprocess.run(["du", "-s", "-B1", folder], capture_output=True, check=False)
+def _disk_usage(directory: str) -> int:
+    """The bytes that `du` counts. It may report an error, since files come and go."""
+    result = subprocess.run(["du", "-s", "-B1", directory], capture_output=True, check=False)
     return int(result.stdout.split()[0])
 
 
 async def entries(_: str, flags: list[str]) -> None:
-    """A tiny model, so that the store's share of the time is large."""
-    with TemporaryDirectory() as folder:
+    """Measure start-up, lookups and eviction with many entries.
+
+    The model is tiny, so that the store takes a large part of the time.
+    """
+    with TemporaryDirectory() as directory:
         model = str(
-            tiny.write_checkpoint(Path(folder, "model"), "llama", max_position_embeddings=4096)
+            tiny.write_checkpoint(Path(directory, "model"), "llama", max_position_embeddings=4096)
         )
         vocab = json.loads(Path(model, "config.json").read_text())["vocab_size"]
-        path, count = f"{folder}/kv", 0
+        path = f"{directory}/kv"
+        count = 0
         command = (model, *FLAGS, NO_CACHE, "--kv-store", path, *flags)
         async with serving(*command) as server:
-            await ask(server, 1024, 0, vocab=vocab)
+            await complete(server, 1024, 0, vocab=vocab)
         for wanted in (10_000, 100_000):
             for _count in range(count, wanted):
                 Directory(path).write(secrets.token_bytes(32), b"")
-            count, starts = wanted, []
+            count = wanted
+            starts = []
             os.sync()
             for turn in range(3):
                 async with serving(*command) as server:
-                    while not (await ask(server, 1024, 0, vocab=vocab)).cached:
+                    while not (await complete(server, 1024, 0, vocab=vocab)).cached:
                         pass
                     starts.append(time.monotonic() - server.began)
                     if turn == 2:
                         await asyncio.sleep(5)
                         for _count in range(200):
-                            await ask(server, 1024, 0, vocab=vocab)
+                            await complete(server, 1024, 0, vocab=vocab)
                         seconds = await server.metric("stoker_store_lookup_seconds_sum")
                         seconds /= await server.metric("stoker_store_lookup_seconds_count")
             print(f"{wanted:,}: the first hit {median(starts):.2f} s after the command, ", end="")
@@ -100,22 +105,22 @@ async def entries(_: str, flags: list[str]) -> None:
 
         async def write(server: Server, first: int) -> None:
             for seed in range(first, first + 600):
-                await ask(server, 1024, seed, vocab=vocab)
+                await complete(server, 1024, seed, vocab=vocab)
 
-        limited = (*command, "--kv-store-size", str(CAPACITY))
+        limited = (*command, "--kv-store-size", str(CAPACITY_BYTES))
         async with serving(*limited) as one, serving(*limited) as other:
-            writers, sizes = asyncio.gather(write(one, 1000), write(other, 2000)), []
+            writers = asyncio.gather(write(one, 1000), write(other, 2000))
+            sizes = []
             while not writers.done():
-                sizes.append(await asyncio.to_thread(_held, path))
+                sizes.append(await asyncio.to_thread(_disk_usage, path))
             await writers
             written = sum(
                 [await s.metric("stoker_store_written_bytes_total") for s in (one, other)]
             )
-        print(f"Two servers wrote {written / CAPACITY:.1f} times the capacity.")
-        print(
-            f"The directory held at most {max(sizes) / CAPACITY:.1%} of it, in {len(sizes)} looks"
-        )
-        print(f"At the end it held {_held(path) / CAPACITY:.1%}")
+        print(f"Two servers wrote {written / CAPACITY_BYTES:.1f} times the capacity.")
+        peak = max(sizes) / CAPACITY_BYTES
+        print(f"The directory held at most {peak:.1%} of it, in {len(sizes)} samples")
+        print(f"At the end it held {_disk_usage(path) / CAPACITY_BYTES:.1%}")
 
 
 SCENARIOS = {each.__name__: each for each in (deployment, entries)}

@@ -1,7 +1,7 @@
 """Whether sampled replies under varied schemas finish and validate, and what a grammar costs.
 
-Each schema comes from a pydantic model, which also judges the reply. It exits with 1 if fewer than
-nine in ten finish, or if one that finished is not valid.
+Each schema comes from a pydantic model, which also validates the reply. The script exits with 1 if
+fewer than nine in ten finish, or if one that finished is not valid.
 """
 
 import argparse
@@ -24,6 +24,7 @@ STREAMS = 16
 COST_TOKENS = 128
 
 
+# These classes have no docstrings, since pydantic would put them in the schemas.
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -83,7 +84,7 @@ class Drawing(Strict):
 
 class Folder(Strict):
     name: str
-    folders: list["Folder"] = Field(max_length=2)
+    directories: list["Folder"] = Field(max_length=2)
 
 
 class Recipe(Strict):
@@ -106,11 +107,22 @@ class Crowd(Strict):
 
 
 MODELS: list[type[BaseModel]] = [
-    *(Person, Review, Order, Meeting, Contact, Drawing, Folder, Recipe, Scoreboard, Weather)
+    Person,
+    Review,
+    Order,
+    Meeting,
+    Contact,
+    Drawing,
+    Folder,
+    Recipe,
+    Scoreboard,
+    Weather,
 ]
 
 
-def question(model: type[BaseModel], seed: int, max_tokens: int, temperature: float = 0.7) -> Json:
+def make_request(
+    model: type[BaseModel], seed: int, max_tokens: int, temperature: float = 0.7
+) -> Json:
     text = f"Make up one short example of a {model.__name__.lower()}, as JSON with the keys "
     named = {"name": model.__name__, "schema": model.model_json_schema()}
     return {
@@ -122,22 +134,23 @@ def question(model: type[BaseModel], seed: int, max_tokens: int, temperature: fl
     }
 
 
-async def ask_all(server: Server, bodies: list[Json]) -> list[Json]:
-    room = asyncio.Semaphore(STREAMS)
+async def send_all(server: Server, bodies: list[Json]) -> list[Json]:
+    slots = asyncio.Semaphore(STREAMS)
 
-    async def ask(body: Json) -> Json:
-        async with room, server.session.post("/v1/chat/completions", json=body) as response:
+    async def send(body: Json) -> Json:
+        async with slots, server.session.post("/v1/chat/completions", json=body) as response:
             if response.status != 200:
                 raise SystemExit(await response.text())
             return dict(await response.json())
 
-    return await asyncio.gather(*map(ask, bodies))
+    return await asyncio.gather(*map(send, bodies))
 
 
-async def validity(server: Server, count: int, temperature: float) -> Json:
+async def measure_validity(server: Server, count: int, temperature: float) -> Json:
+    """Count the replies that finish, and list those that are unfinished or invalid."""
     models = [MODELS[i % len(MODELS)] for i in range(count)]
-    replies = await ask_all(
-        server, [question(m, i, 400, temperature) for i, m in enumerate(models)]
+    replies = await send_all(
+        server, [make_request(m, i, 400, temperature) for i, m in enumerate(models)]
     )
     unfinished, invalid = [], []
     for model, reply in zip(models, replies, strict=True):
@@ -153,23 +166,23 @@ async def validity(server: Server, count: int, temperature: float) -> Json:
     return {"replies": count, "finished": finished, "unfinished": unfinished, "invalid": invalid}
 
 
-async def cost(server: Server, rounds: int) -> Json:
-    """The same prompts and counts of tokens, with a schema and without, in turn."""
+async def measure_cost(server: Server, rounds: int) -> Json:
+    """Compare throughput with a schema and without, on the same prompts and token counts."""
 
     async def seconds(bodies: list[Json]) -> float:
-        began = time.perf_counter()
-        replies = await ask_all(server, bodies)
+        start = time.perf_counter()
+        replies = await send_all(server, bodies)
         assert {reply["usage"]["completion_tokens"] for reply in replies} == {COST_TOKENS}
-        return time.perf_counter() - began
+        return time.perf_counter() - start
 
     pairs = []
     for first in range(0, (rounds + 1) * STREAMS, STREAMS):
-        bound = [question(Crowd, first + i, COST_TOKENS) for i in range(STREAMS)]
-        free = [body | {"response_format": None, "ignore_eos": True} for body in bound]
-        pairs.append((await seconds(free), await seconds(bound)))
-    del pairs[0]  # It starts the matchers and fills the prefix cache.
+        constrained = [make_request(Crowd, first + i, COST_TOKENS) for i in range(STREAMS)]
+        free = [body | {"response_format": None, "ignore_eos": True} for body in constrained]
+        pairs.append((await seconds(free), await seconds(constrained)))
+    del pairs[0]  # A warm-up: it starts the grammar matchers and fills the prefix cache.
     speeds = [round(STREAMS * COST_TOKENS / statistics.median(s)) for s in zip(*pairs, strict=True)]
-    costs = sorted(round(100 * (bound / free - 1), 1) for free, bound in pairs)
+    costs = sorted(round(100 * (constrained / free - 1), 1) for free, constrained in pairs)
     return {
         "free_tokens_per_second": speeds[0],
         "constrained_tokens_per_second": speeds[1],
@@ -182,14 +195,16 @@ async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--replies", type=int, default=200)
-    parser.add_argument("--temperature", type=float, default=0.7, help="of those replies")
-    parser.add_argument("--rounds", type=int, default=5, help="of the cost's measurement")
+    parser.add_argument("--temperature", type=float, default=0.7, help="for those replies")
+    parser.add_argument("--rounds", type=int, default=5, help="rounds of measuring the cost")
     options = parser.parse_args()
     async with serving(options.model, "--max-model-len", "2048") as server:
-        result = await validity(server, options.replies, options.temperature)
-        result |= await cost(server, options.rounds) if options.rounds else {}
+        result = await measure_validity(server, options.replies, options.temperature)
+        if options.rounds:
+            result |= await measure_cost(server, options.rounds)
     print(json.dumps(result, indent=1))
-    return int(bool(result["invalid"]) or result["finished"] < 0.9 * options.replies)
+    failed = result["invalid"] or result["finished"] < 0.9 * options.replies
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""How often a model whose template ignores tools calls rightly under Stoker's own description.
+"""How often a model calls tools correctly with Stoker's fallback tool prompt.
 
-Each question is asked greedily with `tool_choice` required and auto. A call is right if it names
-the expected tool and has the expected arguments. The questions and answers are model-written.
+That prompt is used when a chat template ignores tools. Each question is asked greedily with
+`tool_choice` required and auto. A call is correct if it names the expected tool and has the
+expected arguments. The questions and answers are model-written.
 """
 
 import argparse
@@ -64,7 +65,7 @@ async def ask(server: Server, tools: list[Json], question: str, choice: str) -> 
         return (await response.json())["choices"][0]["message"] if response.ok else None
 
 
-def is_right(message: Json | None, name: str, arguments: Json) -> bool:
+def is_correct(message: Json | None, name: str, arguments: Json) -> bool:
     if not message or not message.get("tool_calls"):
         return False
     called = message["tool_calls"][0]["function"]
@@ -77,21 +78,24 @@ def is_right(message: Json | None, name: str, arguments: Json) -> bool:
 
 
 async def measure(server: Server) -> dict[str, str]:
-    right: Counter[str] = Counter()
+    correct: Counter[str] = Counter()
 
     async def call(choice: str, tools: list[Json], question: str, *expected: Any) -> None:
         message = await ask(server, tools, question, choice)
-        right[choice] += is_right(message, *expected)
+        if is_correct(message, *expected):
+            correct[choice] += 1
 
     async def chat(question: str) -> None:
         message = await ask(server, HOME, question, "auto")
-        said = message and not message.get("tool_calls") and message["content"]
-        right["no_call"] += bool(said) and "tool_call" not in said
+        if not message or message.get("tool_calls"):
+            return
+        if message["content"] and "tool_call" not in message["content"]:
+            correct["no_call"] += 1
 
     calls = [call(choice, *case) for choice in ("required", "auto") for case in CASES]
     await asyncio.gather(*calls, *map(chat, NO_CALL))
     counts = {"required": len(CASES), "auto": len(CASES), "no_call": len(NO_CALL)}
-    return {kind: f"{right[kind]}/{count}" for kind, count in counts.items()}
+    return {kind: f"{correct[kind]}/{count}" for kind, count in counts.items()}
 
 
 async def main() -> None:

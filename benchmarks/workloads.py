@@ -1,13 +1,15 @@
-"""The work that servers are compared on."""
-
-import math
+"""The workloads that servers are compared on."""
 
 from msgspec import Struct
+
+from stoker.intmath import round_up
 
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
 
 
 class Workload(Struct, frozen=True):
+    """A number of requests of one shape. `prompt` and `output` are lengths in tokens."""
+
     requests: int
     concurrency: int
     prompt: int
@@ -16,7 +18,7 @@ class Workload(Struct, frozen=True):
 
     @property
     def tokens(self) -> int:
-        """Those that count towards throughput."""
+        """The tokens that count towards throughput."""
         return self.requests * (self.output + (self.prompt if self.counts_prompt else 0))
 
     @property
@@ -25,8 +27,8 @@ class Workload(Struct, frozen=True):
 
     @property
     def context(self) -> int:
-        """With a little to spare in each slot, and in the multiples that servers round to."""
-        return self.concurrency * math.ceil((self.prompt + self.output + 16) / 256) * 256
+        """The context for all concurrent requests, with some slack, in multiples of 256."""
+        return self.concurrency * round_up(self.prompt + self.output + 16, 256)
 
 
 WORKLOADS = {
