@@ -79,35 +79,37 @@ async def _stream_through_a_kill(server: Server, tokens: int) -> list[float]:
     return arrivals
 
 
-def under_load(sizes: Sizes, server: str, workload: str) -> Figures:
-    load = {
-        "single": Workload(3, 1, 32, sizes.output),
-        "batch": Workload(2 * sizes.streams, sizes.streams, sizes.context // 32, sizes.output),
+def under_load(sizes: Sizes, server: str) -> Figures:
+    """Throughput and latency of one server on each workload in turn."""
+    most_streams, short_prompt = 4 * sizes.streams, sizes.context // 32
+    workloads = {
+        "single": Workload(2, 1, 32, sizes.output),
+        "batch": Workload(sizes.streams, sizes.streams, short_prompt, sizes.output),
+        "large_batch": Workload(most_streams, most_streams, short_prompt, sizes.output),
         "long": Workload(8, 4, sizes.context, 2, counts_prompt=True),
-    }[workload]
-    port = free_port()
+    }
+    bandwidth = measure_limits(Bench(sizes)).bandwidth
+    port, figures = free_port(), {}
     with _dummy_model(sizes) as folder:
         command = ["serve", folder, *FLAGS, "--host", HOST, "--port", str(port)]
+        command += ["--max-num-seqs", str(most_streams)]
         if server == "vLLM":
             command = ["vllm", *command]
         else:
             command = [*STOKER, *command, *_device_flags(sizes)]
         with running(shlex.join(command)) as process:
             wait_until_healthy(process, port)
-            # The first repeat pays for compiles, and the median leaves it out.
-            score = measure(f"http://{HOST}:{port}", Trial(load, sizes.vocab, 3, 120, workload))
-    if not (score.rate and score.token_seconds and score.first_token_seconds):
-        raise CaseFailed(f"{server} did not finish in time.")
-    figures = {
-        "tokens_per_s": round(score.rate),
-        "ttft_ms": round(score.first_token_seconds * 1e3),
-        "tpot_ms": round(score.token_seconds * 1e3, 2),
-    }
-    if workload == "single":
-        bandwidth = measure_limits(Bench(sizes)).bandwidth
-        share = sizes.bytes_for_a_token / score.token_seconds / bandwidth
-        figures["of_bandwidth"] = round(share, 2)
-    return figures
+            for name, workload in workloads.items():
+                # The first repeat pays for compiles, and the median leaves it out.
+                score = measure(f"http://{HOST}:{port}", Trial(workload, sizes.vocab, 3, 120, name))
+                if not (score.rate and score.token_seconds and score.first_token_seconds):
+                    raise CaseFailed(f"{server} did not finish the workload {name} in time.")
+                figures[f"{name}_tokens_per_s"] = round(score.rate)
+                figures[f"{name}_ttft_ms"] = round(score.first_token_seconds * 1e3)
+                figures[f"{name}_tpot_ms"] = round(score.token_seconds * 1e3, 2)
+                print(figures, flush=True)  # Kept in the log if a later workload fails.
+    bytes_per_second = sizes.bytes_for_a_token / (figures["single_tpot_ms"] / 1e3)
+    return figures | {"single_of_bandwidth": round(bytes_per_second / bandwidth, 2)}
 
 
 def _device_flags(sizes: Sizes) -> list[str]:

@@ -42,26 +42,24 @@ def works(sizes: Sizes) -> list[Case]:
 
 
 def timings(sizes: Sizes) -> list[Case]:
-    kernels = [
-        *_products(sizes, "invariant", "int8", "int4"),
-        *_attention(sizes),
-        *_sampling(sizes),
-    ]
+    kernels = [*_timed_kernels(sizes), *_attention(sizes), *_sampling(sizes)]
     servers = ["Stoker"]
     if shutil.which("vllm") and not sizes.rehearsal:
         servers.append("vLLM")
     return [
         Case("the card's limits", "gpu_check.timing:limits", {}, KERNEL_SECONDS),
-        *(Case(name, "gpu_check.timing:kernel", shape, KERNEL_SECONDS) for name, shape in kernels),
+        *(
+            Case(name, "gpu_check.timing:kernel", shape, KERNEL_SECONDS, concurrent=True)
+            for name, shape in kernels
+        ),
         *(
             Case(
-                f"{server} under load, {workload}",
+                f"{name} under load",
                 "gpu_check.serving:under_load",
-                {"server": server, "workload": workload},
+                {"server": name},
                 SERVER_SECONDS,
             )
-            for server in servers
-            for workload in ("single", "batch", "long")
+            for name in servers
         ),
     ]
 
@@ -104,6 +102,27 @@ def _sampling(sizes: Sizes) -> Iterator[Kernel]:
 
 def _mixed_step(sizes: Sizes) -> dict[str, int]:
     return {"keys": sizes.context, "streams": sizes.streams, "prompt": sizes.context // 8 - 1}
+
+
+def _timed_kernels(sizes: Sizes) -> Iterator[Kernel]:
+    """At the shapes for which vLLM's kernel times on an H100 are published."""
+    matrix = {"inputs": sizes.hidden, "outputs": 4 * sizes.hidden}
+    for step, rows in _row_counts(sizes).items():
+        yield _kernel(f"16-bit product, {step}", "product", rows=rows, **matrix)
+        yield _kernel(f"invariant product, {step}", "product", rows=rows, **matrix, invariant=True)
+        for weights in ("fp8", "int8", "int4"):
+            name = f"{weights} product, {step}"
+            yield _kernel(name, "product", rows=rows, **matrix, weights=weights)
+        for weights in (None, "fp8"):
+            name = f"{weights or '16-bit'} experts, {step}"
+            yield _kernel(name, "experts", **sizes.experts, rows=rows, weights=weights)
+    decode = {"keys": sizes.context, "streams": sizes.streams}
+    yield _kernel("fp8 KV cache, decode", "attention", **_heads(sizes), **decode, cache="fp8")
+    yield _kernel("delta rule, one stream", "delta_rule", **sizes.delta, streams=1)
+    yield _kernel("delta rule, decode", "delta_rule", **sizes.delta, streams=sizes.streams)
+    yield _kernel("delta rule, prefill", "delta_rule", **sizes.delta, prompt=sizes.context)
+    prompt = {"keys": sizes.context, "prompt": sizes.context}
+    yield _kernel("latent attention, prefill", "latent_attention", **sizes.latent, **prompt)
 
 
 def _dense(sizes: Sizes) -> Iterator[Kernel]:

@@ -1,7 +1,9 @@
 """The card's limits, and the time of our kernels beside them and beside torch's."""
 
+import fcntl
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.utils._pytree import tree_leaves
 
 from gpu_check import Figures, problems
 from gpu_check.bench import Bench
@@ -42,14 +45,15 @@ def kernel(sizes: Sizes, problem: str, invariant: bool = False, **shape: Any) ->
     verified = verify(bench, copies[0])
     calls = [partial(each.run, bench.ops, *each.arguments) for each in copies]
     ours = seconds(bench, calls, graph=copies[0].capturable)
-    baseline, card = BASELINES[problem](bench, copies[0]), measure_limits(bench)
-    return {
-        "microseconds": round(ours * 1e6, 1),
-        "of_torch_speed": baseline.seconds and round(baseline.seconds / ours, 2),
-        "of_bandwidth": round(baseline.bytes / ours / card.bandwidth, 2),
-        "of_peak": round(baseline.operations / ours / card.peak, 2),
-        **verified,
-    }
+    figures = {"microseconds": round(ours * 1e6, 1)}
+    if problem in BASELINES:
+        baseline, card = BASELINES[problem](bench, copies[0]), measure_limits(bench)
+        figures |= {
+            "of_torch_speed": baseline.seconds and round(baseline.seconds / ours, 2),
+            "of_bandwidth": round(baseline.bytes / ours / card.bandwidth, 2),
+            "of_peak": round(baseline.operations / ours / card.peak, 2),
+        }
+    return figures | verified
 
 
 def seconds(bench: Bench, calls: Sequence[Callable[[], Tensor]], *, graph: bool = True) -> float:
@@ -62,21 +66,33 @@ def seconds(bench: Bench, calls: Sequence[Callable[[], Tensor]], *, graph: bool 
 
     step()
     run, times = bench.card.capture(step) if graph else step, []
-    for _ in range(min(5, 2 * len(calls))):
-        bench.card.download(bench.noise(1)).wait()
-        began = time.perf_counter()
-        result = run()
-        bench.card.download(result[(0,) * result.dim()]).wait()
-        times.append(time.perf_counter() - began)
-    return min(times) / len(calls)
+    repeats = bench.sizes.repeats
+    with _timing_lock():
+        for _ in range(repeats):
+            bench.card.download(bench.noise(1)).wait()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                result = run()
+            first = tree_leaves(result)[0]
+            bench.card.download(first[(0,) * first.dim()]).wait()
+            times.append(time.perf_counter() - began)
+    return min(times) / (repeats * len(calls))
+
+
+@contextmanager
+def _timing_lock() -> Iterator[None]:
+    """Lets one case at a time measure. The others meanwhile compile, or compute a reference."""
+    with open(__file__) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def measure_limits(bench: Bench) -> Limits:
-    side, repeats = 2 * bench.sizes.hidden, bench.sizes.repeats
+    side = 2 * bench.sizes.hidden
     square, source = bench.noise(side, side), bench.noise(8, side, side)
     target = torch.empty_like(source)
-    copying = seconds(bench, [lambda: target.copy_(source)] * repeats, graph=False)
-    multiplying = seconds(bench, [lambda: square @ square] * repeats, graph=False)
+    copying = seconds(bench, [lambda: target.copy_(source)], graph=False)
+    multiplying = seconds(bench, [lambda: square @ square], graph=False)
     return Limits(2 * source.nbytes / copying, 2 * side**3 / multiplying)
 
 

@@ -193,7 +193,7 @@ def test_broken_kernels_are_reported_and_not_timed(tmp_path):
 
     assert run.returncode == 1, run.stdout + run.stderr
     _, product, attention, sampling = lines(tmp_path / "timings.jsonl")
-    assert "wrong in 2 of 256 values, 2 of them NaN. At [0, 127]" in product["error"]
+    assert "wrong in 258 of 512 values, 258 of them NaN. At [0, 127]" in product["error"]
     assert "CaseFailed: Run eagerly, output 0 is wrong" in attention["error"]
     assert product["figures"] is attention["figures"] is None
     assert sampling["figures"]["microseconds"] > 0
