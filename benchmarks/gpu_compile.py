@@ -21,13 +21,13 @@ import triton
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from stoker.ops.gpu.base import OPTIONS
+from stoker.ops.gpu.base import COMPILE_OPTIONS
 from stoker.ops.interface import Ask, Draw, TokenTable
 from tests.support import dry
 
 # For sm_80 the limit is that of sm_86 and sm_89, which run the same code with less.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
-PRODUCTS = ("product", "attend", "attend_latents", "index_scores")
+MATMUL_KERNELS = ("matmul", "paged_attention", "mla_attention", "indexer_scores")
 LAYERS = 6  # Enough for every kind.
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -56,7 +56,9 @@ def usage(kernel: Any) -> Usage:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     counts = {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", text)}
-    multiplies = kernel.name in PRODUCTS and next(iter(kernel.src.signature.values())) != "*fp32"
+    multiplies = (
+        kernel.name in MATMUL_KERNELS and next(iter(kernel.src.signature.values())) != "*fp32"
+    )
     fast = bool(re.search(r"\b(wg)?mma\.", kernel.asm["ptx"])) if multiplies else None
     return Usage(counts["REG"], counts["STACK"], kernel.metadata.shared, fast)
 
@@ -73,7 +75,7 @@ def compiled(folder: Path, card: int, variant: str) -> tuple[list[Any], list[Any
     model, runner, kernels = prepared.model, dry.open_dry(prepared), {}
 
     def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
-        made = kernel.run(*arguments, grid=grid, warmup=True, **OPTIONS, **fixed)
+        made = kernel.run(*arguments, grid=grid, warmup=True, **COMPILE_OPTIONS, **fixed)
         kernels[made.hash] = made
 
     def run(steps: list[tuple[int, int]]) -> None:

@@ -176,7 +176,7 @@ def test_a_compile_counts_as_progress_but_not_for_ever(ops, monkeypatch):
                 time.sleep(0.9)
                 counts.append(pulse.count)
 
-    monkeypatch.setattr(base, "COMPILING_SECONDS", 0.8)
+    monkeypatch.setattr(base, "COMPILE_TIMEOUT_SECONDS", 0.8)
     ops.start(pulse := Pulse())
     counts = []
     ops.ops.launch(Kernel(), (1,))

@@ -184,8 +184,8 @@ def test_the_rehearsal_passes_and_compares_every_kernel(tmp_path):
 
 def test_broken_kernels_are_reported_and_not_timed(tmp_path):
     breaks = [
-        ("product", "product", "live[:, None] & (n < outputs))", "live[:, None] & (n < 127))"),
-        ("attention", "attend", "key[None, :] <= horizon", "key[None, :] < horizon"),
+        ("matmul", "matmul", "row_mask[:, None] & (n < N))", "row_mask[:, None] & (n < 127))"),
+        ("attention", "paged_attention", "n[None, :] <= last_key", "n[None, :] < last_key"),
     ]
     some = ["int8 product, decode", "attention, prefill", "top-p, decode"]
     command = ["timings", tmp_path, "--rehearse", "--only", *some]

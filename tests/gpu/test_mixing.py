@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from stoker.ops.gpu import mixing
+from stoker.ops.gpu import attention
 from stoker.ops.interface import (
     DeltaState,
     DeltaWeights,
@@ -149,7 +149,7 @@ def choose(ops, rig, cache, spans, count):
 
 
 def test_the_indexer_chooses_as_the_reference_does(ops, reference, cast, dtype, monkeypatch):
-    monkeypatch.setattr(mixing, "SCORE_FLOATS", 7 * 21)
+    monkeypatch.setattr(attention, "MAX_INDEXER_SCORES", 7 * 21)
     rig = Rig([3, 21], IndexKeys(20), [3 * 20, 20, 3], cast)
     rig.rows = [rows.round() for rows in rig.rows]  # Exact in any precision, with ties.
     ours, theirs = (choose(o, rig, rig.cache(o, dtype), rig.whole, 12) for o in (ops, reference))

@@ -1,1 +1,1 @@
-"""Accelerators: finding one, its memory, its streams and its graphs. No arithmetic."""
+"""Accelerator devices: discovery, memory, streams, CUDA graphs and collectives. No kernels."""

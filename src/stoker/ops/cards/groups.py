@@ -1,4 +1,4 @@
-"""Groups whose collectives are queued on the device with the step: NCCL's and HCCL's."""
+"""All-reduce and all-gather over NCCL or HCCL, queued on the step's own stream."""
 
 import socket
 from functools import reduce
@@ -8,51 +8,59 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, Store, TCPStore
 
+from stoker.intmath import ceil_div
 from stoker.ops.interface.card import NO_DEADLINE, Card
 from stoker.ops.interface.groups import Group, Meeting
 
 
 class CardGroup(Group):
-    """Unless it is `ordered`, the library's sums may round differently at different sizes."""
+    """Collectives among the ranks of one group of accelerators.
+
+    The library's all-reduce may add ranks in an order that depends on the tensor's size. With
+    `ordered`, it is replaced by an all-gather and a sum in rank order, which is batch-invariant.
+    """
 
     def __init__(self, meeting: Meeting, card: Card, *, ordered: bool) -> None:
         super().__init__(meeting)
-        self.recordable, self._ordered = card.captures, ordered and len(self.ranks) > 2
-        store = self._store(meeting)
+        self.recordable = card.captures
+        self._ordered = ordered and len(self.ranks) > 2  # Two terms have only one sum.
+        store = self._connect_store(meeting)
         self._backend = card.collectives(store, self.member, self.ranks, meeting.address)
-        # They connect at their first collective, which must not be a captured one.
-        card.download(self._every(torch.zeros(1, 1, device=card.device))).wait()
+        # The ranks connect at their first collective, which must not be in a CUDA graph.
+        card.download(self._gather_stacked(torch.zeros(1, 1, device=card.device))).wait()
 
     def sum(self, x: Tensor, site: object) -> Tensor:
         if self._ordered:
-            return reduce(Tensor.add, self._every(x).unbind())
+            return reduce(Tensor.add, self._gather_stacked(x).unbind())
         x = x.contiguous()
         _in_turn(self._backend.allreduce, [x], AllreduceOptions())
         return x
 
     def gather(self, x: Tensor, width: int, site: object) -> Tensor:
-        lacking = -(-width // len(self.ranks)) - x.shape[1]
-        parts = self._every(torch.nn.functional.pad(x, (0, lacking)) if lacking else x)
+        padding = ceil_div(width, len(self.ranks)) - x.shape[1]
+        parts = self._gather_stacked(torch.nn.functional.pad(x, (0, padding)) if padding else x)
         return parts.transpose(0, 1).flatten(1)[:, :width].contiguous()
 
-    def _every(self, x: Tensor) -> Tensor:
+    def _gather_stacked(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, as [ranks, *x.shape]."""
         parts = x.new_empty(len(self.ranks) * len(x), x.shape[1])
         _in_turn(self._backend._allgather_base, parts, x.contiguous(), AllgatherOptions())
         return parts.view(-1, *x.shape)
 
-    def _store(self, meeting: Meeting) -> Store:
-        """These libraries use theirs from threads of their own, so it cannot be one in Python."""
+    def _connect_store(self, meeting: Meeting) -> Store:
+        """A TCPStore for the rendezvous: NCCL calls it from native threads, so not a Python one."""
         key = f"{self.ranks} store"
         if self.member:
             host, port = meeting.hear(key).decode().split()
             return TCPStore(host, int(port), timeout=NO_DEADLINE)
         family = socket.AF_INET6 if ":" in meeting.address else socket.AF_INET
-        listener = socket.create_server((meeting.address, 0), family=family)  # Torch's is on all.
-        number = listener.getsockname()[1]
-        meeting.announce(key, f"{meeting.address} {number}".encode())
+        # Torch's own listener would accept connections on every interface.
+        listener = socket.create_server((meeting.address, 0), family=family)
+        own_port = listener.getsockname()[1]
+        meeting.announce(key, f"{meeting.address} {own_port}".encode())
         return TCPStore(
             meeting.address,
-            number,
+            own_port,
             is_master=True,
             timeout=NO_DEADLINE,
             wait_for_workers=False,
@@ -61,7 +69,7 @@ class CardGroup(Group):
 
 
 def _in_turn(collective: Any, *arguments: Any) -> None:
-    """On the step's own stream. The last argument is the options."""
+    """Queues a collective on the current stream. The last argument is its options."""
     arguments[-1].asyncOp = False
     if work := collective(*arguments):
         work.wait()

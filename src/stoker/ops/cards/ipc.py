@@ -1,4 +1,4 @@
-"""CUDA's memory handles, straight from the driver.
+"""CUDA IPC: sharing device memory between processes, through the driver API.
 
 Torch's own sharing counts references in a named file, which outlives a process that is killed.
 """
@@ -7,23 +7,26 @@ import ctypes
 from functools import cache
 
 from stoker.errors import WillNotFit
+from stoker.intmath import round_up
 from stoker.logs import size
 from stoker.ops.cards.accelerator import Unshared
 
-_PAGE = 2 << 20  # A handle exposes whole pages.
+_PAGE_BYTES = 2 << 20  # A handle exposes whole pages.
 _LAZY_PEER_ACCESS = 1
 
 
 class _Handle(ctypes.Structure):
+    """The driver's CUipcMemHandle."""
+
     _fields_ = [("reserved", ctypes.c_ubyte * 64)]
 
 
-def export(count: int) -> tuple[int, bytes]:
-    """New memory in the current context, which lasts as long as this process, and its handle."""
+def export(num_bytes: int) -> tuple[int, bytes]:
+    """Allocates memory that lasts as long as this process. Returns its address and IPC handle."""
     address, handle = ctypes.c_uint64(), _Handle()
-    whole = ctypes.c_size_t(-(-count // _PAGE) * _PAGE)
-    if error := _call("cuMemAlloc_v2", ctypes.byref(address), whole):
-        raise WillNotFit(f"The GPU did not give {size(count)} for the weights: {error}.")
+    padded = ctypes.c_size_t(round_up(num_bytes, _PAGE_BYTES))
+    if error := _call("cuMemAlloc_v2", ctypes.byref(address), padded):
+        raise WillNotFit(f"The GPU did not give {size(num_bytes)} for the weights: {error}.")
     if error := _call("cuIpcGetMemHandle", ctypes.byref(handle), address):
         _call("cuMemFree_v2", address)
         raise Unshared(error)
@@ -31,14 +34,16 @@ def export(count: int) -> tuple[int, bytes]:
 
 
 def attach(handle: bytes) -> int:
+    """Maps the memory that another process exported, and returns its address."""
     address, flags = ctypes.c_uint64(), ctypes.c_uint(_LAZY_PEER_ACCESS)
-    known = _Handle.from_buffer_copy(handle)
-    if error := _call("cuIpcOpenMemHandle_v2", ctypes.byref(address), known, flags):
+    ipc_handle = _Handle.from_buffer_copy(handle)
+    if error := _call("cuIpcOpenMemHandle_v2", ctypes.byref(address), ipc_handle, flags):
         raise Unshared(error)
     return address.value
 
 
 def _call(function: str, *arguments: object) -> str:
+    """Calls a driver function. Returns its error message, or "" on success."""
     if not (status := getattr(_driver(), function)(*arguments)):
         return ""
     text = ctypes.c_char_p()

@@ -12,9 +12,13 @@ from stoker.ops.interface.card import NO_DEADLINE
 
 
 class NpuCard(Accelerator):
+    """An Ascend device. It has no graphs, and cannot share memory between processes."""
+
     runtime_bytes = 4 << 30  # The reference operations make large temporaries.
-    context_bytes = 4 << 30  # The firmware keeps about 3 GiB of an idle card.
-    title, visible, monitor = "NPU", "ASCEND_RT_VISIBLE_DEVICES", "npu-smi info"
+    context_bytes = 4 << 30  # The firmware keeps about 3 GiB of an idle NPU.
+    title = "NPU"
+    visible = "ASCEND_RT_VISIBLE_DEVICES"
+    monitor = "npu-smi info"
 
     @classmethod
     def survey(cls, index: int, needed: int) -> Facts:
@@ -38,7 +42,8 @@ class NpuCard(Accelerator):
     def open(self) -> None:
         if not self._opened:
             super().open()
-            self._torch.set_compile_mode(jit_compile=False)  # Or each new shape may be compiled.
+            # With JIT compilation on, each new shape may be compiled.
+            self._torch.set_compile_mode(jit_compile=False)
 
     def collectives(self, store: Store, member: int, ranks: range, address: str) -> Any:
         hccl = import_torch_npu()._C._distributed_c10d.ProcessGroupHCCL
@@ -51,6 +56,7 @@ class NpuCard(Accelerator):
 
 
 def import_torch_npu() -> Any:
+    """Imports torch_npu, or raises UsageError with how to install it."""
     try:
         return import_module("torch_npu")
     except (ImportError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Looking at a card from a process that must still be able to fork workers."""
+"""Probing a device without initializing its driver in this process, which must fork workers."""
 
 import os
 from collections.abc import Callable
@@ -12,16 +12,20 @@ from stoker.errors import StokerError, UsageError
 from stoker.ops.cards.accelerator import Facts
 
 
-def survey(kind: str, look: Callable[[], Facts]) -> Facts:
-    """A driver that has been opened is of no use to a fork, so a fork opens it."""
-    module: Any = torch.get_device_module(kind)
+def survey(device_type: str, probe: Callable[[], Facts]) -> Facts:
+    """Runs `probe` in a short-lived fork, and returns its result or raises its error.
+
+    CUDA cannot be used in the fork of a process that has initialized it.
+    """
+    module: Any = torch.get_device_module(device_type)
     if module.is_initialized():
-        return look()
-    (reader, writer), parent = os.pipe(), os.getpid()
+        return probe()
+    reader, writer = os.pipe()
+    parent = os.getpid()
     if (pid := os.fork()) == 0:
         try:
             system.die_with_parent(parent)
-            os.write(writer, msgspec.json.encode(_answer(look)))
+            os.write(writer, msgspec.json.encode(_run_probe(probe)))
         finally:
             os._exit(0)
     os.close(writer)
@@ -30,7 +34,7 @@ def survey(kind: str, look: Callable[[], Facts]) -> Facts:
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if not answer:
         raise StokerError(
-            f"A process that opened the {kind} device died with status {status}.",
+            f"A process that opened the {device_type} device died with status {status}.",
             "Check its driver. Or pass --device cpu.",
         )
     found: Facts | str = msgspec.json.decode(answer, type=Facts | str)
@@ -39,9 +43,10 @@ def survey(kind: str, look: Callable[[], Facts]) -> Facts:
     return found
 
 
-def _answer(look: Callable[[], Facts]) -> Facts | str:
+def _run_probe(probe: Callable[[], Facts]) -> Facts | str:
+    """The probe's result, or its error as a message for the operator."""
     try:
-        return look()
+        return probe()
     except StokerError as error:
         return str(error)
     except Exception as error:

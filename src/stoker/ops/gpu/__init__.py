@@ -1,11 +1,13 @@
-"""The operations on Triton kernels. What torch does in one kernel is left to the reference."""
+"""The GPU back end, on Triton kernels. What torch does in one kernel is left to the reference."""
 
-from stoker.ops.gpu.experts import GpuExperts
-from stoker.ops.gpu.mixing import GpuMixing
+from stoker.ops.gpu.attention import GpuAttention
+from stoker.ops.gpu.moe import GpuMoE
 from stoker.ops.gpu.sampling import GpuSampling
 from stoker.ops.interface import Ops
 from stoker.ops.reference.groups import ReferenceGroups
 
 
-class GpuOps(GpuExperts, GpuMixing, GpuSampling, ReferenceGroups, Ops):
-    numerics_version = 1
+class GpuOps(GpuMoE, GpuAttention, GpuSampling, ReferenceGroups, Ops):
+    """All operations for an NVIDIA GPU, or for Triton's interpreter."""
+
+    numerics_version = 2

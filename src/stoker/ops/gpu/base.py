@@ -1,4 +1,4 @@
-"""What the operations share: launching a kernel, and capturing a step."""
+"""What the GPU operations share: launching Triton kernels, and capturing a step's CUDA graph."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,27 +10,35 @@ import triton
 from torch import Tensor
 
 from stoker.config import Dtype
+from stoker.intmath import ceil_div
 from stoker.ops.gpu.interpreter import configure_interpreter
 from stoker.ops.interface import Card
 from stoker.ops.reference.base import TORCH, ReferenceBase
 from stoker.pulse import Pulse
 
-ADA, HOPPER = 89, 90
-REGISTERS = 255  # Left to itself, the assembler spills to stay at a rounder number.
-COMPILING_SECONDS = 300  # For one kernel.
-TILE = 1024  # Values for one program of a kernel that only streams.
-OPTIONS = {"enable_fp_fusion": True}  # Triton's default is changing.
+# Compute capabilities.
+ADA = 89
+HOPPER = 90
+
+MAX_REGISTERS = 255  # Without `maxnreg`, ptxas spills to stay at a rounder number.
+COMPILE_TIMEOUT_SECONDS = 300  # For one kernel.
+ELEMENTWISE_BLOCK = 1024  # Values for one program of a memory-bound kernel.
+COMPILE_OPTIONS = {"enable_fp_fusion": True}  # Triton's default differs between versions.
 
 
 class GpuBase(ReferenceBase):
+    """The base of the GPU's operation classes."""
+
     def __init__(self, card: Card, *, invariant: bool) -> None:
         super().__init__(1, card)
-        self.invariant, self.pads = invariant, card.captures
+        self.invariant = invariant
+        self.pads = card.captures
         self.description = f"{card.device} ({card.name}) with Triton kernels"
         if triton.knobs.runtime.interpret:
             self.description = "Triton's interpreter (very slow, for testing)"
             configure_interpreter()
-        self.description += ", batch-invariant" * invariant
+        if invariant:
+            self.description += ", batch-invariant"
         self.numerics = f"triton {triton.__version__} {card.name} {invariant}"
         self._compiling = ExitStack()
 
@@ -38,48 +46,53 @@ class GpuBase(ReferenceBase):
         return TORCH[dtype]
 
     def start(self, pulse: Pulse) -> None:
+        """Also keeps the heartbeat going during a JIT compile, which would look like a hang."""
         super().start(pulse)
 
         def before_compile(**_: object) -> None:
-            self._compiling.enter_context(pulse.vouching(COMPILING_SECONDS))
+            self._compiling.enter_context(pulse.vouching(COMPILE_TIMEOUT_SECONDS))
 
         triton.knobs.runtime.jit_cache_hook = before_compile
 
     def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        result = step()  # This one compiles, and makes whatever is made at first use.
+        """Runs `step` and captures its CUDA graph. If that runs out of memory, it stays eager."""
+        result = step()  # The warm-up run compiles kernels and creates workspaces.
         try:
             return result, self.card.capture(step)
         except torch.OutOfMemoryError:
             return result, step
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        """Launches a Triton kernel, compiling it if need be, and ticks the heartbeat."""
         with self._compiling:
-            kernel.run(*arguments, grid=grid, warmup=False, **OPTIONS, **fixed)
+            kernel.run(*arguments, grid=grid, warmup=False, **COMPILE_OPTIONS, **constants)
         self._tick()
 
-    def _by_tiles(self, kernel: Any, rows: int, width: int, *arguments: Any, **fixed: Any) -> None:
-        wide = min(covering(width), TILE)
-        grid = parts(rows, TILE // wide), parts(width, wide)
-        self.launch(kernel, grid, *arguments, WIDTH=width, TALL=TILE // wide, WIDE=wide, **fixed)
+    def _launch_elementwise(
+        self, kernel: Any, num_rows: int, width: int, *arguments: Any, **constants: Any
+    ) -> None:
+        """Launches a kernel that tiles a [num_rows, width] matrix by BLOCK_M and BLOCK_N."""
+        block_n = min(next_power_of_2(width), ELEMENTWISE_BLOCK)
+        block_m = ELEMENTWISE_BLOCK // block_n
+        grid = ceil_div(num_rows, block_m), ceil_div(width, block_n)
+        self.launch(
+            kernel, grid, *arguments, WIDTH=width, BLOCK_M=block_m, BLOCK_N=block_n, **constants
+        )
 
-    def _readable(self, x: Tensor) -> Tensor:
-        """A kernel takes e4m3 as bytes, unless the card can convert it."""
+    def _fp8_view(self, x: Tensor) -> Tensor:
+        """FP8 data as e4m3 if the GPU supports it, or else as bytes. Other data is unchanged."""
         if x.dtype in (torch.uint8, TORCH["fp8"]):
             return x.view(TORCH["fp8"] if self.card.capability >= ADA else torch.uint8)
         return x
 
 
 @cache
-def covering(count: int, least: int = 1) -> int:
-    """A power of two."""
-    return max(least, 1 << (count - 1).bit_length())
+def next_power_of_2(value: int, minimum: int = 1) -> int:
+    return max(minimum, 1 << (value - 1).bit_length())
 
 
-def parts(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def stride(x: Tensor) -> int:
+def row_stride(x: Tensor) -> int:
+    """The stride between the rows of a matrix whose columns are contiguous."""
     if x.stride(1) != 1 and x.shape[1] != 1:
         raise ValueError("The GPU kernels were given rows that are not contiguous.")
     return x.stride(0)

@@ -1,4 +1,4 @@
-"""Choosing and scoring tokens. The host queues the work, and reads the results when it likes."""
+"""Sampling and logprobs on a GPU. The host only queues the work, and reads the results later."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,19 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stoker.intmath import ceil_div
 from stoker.messages import Logprobs
-from stoker.ops.gpu.base import TILE, GpuBase, covering, parts
-from stoker.ops.gpu.kernels import ranking
+from stoker.ops.gpu.base import ELEMENTWISE_BLOCK, GpuBase, next_power_of_2
 from stoker.ops.gpu.kernels import sampling as kernels
+from stoker.ops.gpu.kernels import topk
 from stoker.ops.interface.sampling import Ask, Choice, Draw, Drawn, SamplingOps
 from stoker.ops.interface.tables import UNSEEN, DeviceTables
 from stoker.ops.reference.sampling import noise_streams
 
 
 class GpuSampling(GpuBase, SamplingOps):
+    """The sampler on the device, with the same noise as the CPU's."""
+
     @cached_property
-    def _tables(self) -> dict[int, DeviceTables]:
-        """By the size of the vocabulary."""
+    def _tables_by_vocab_size(self) -> dict[int, DeviceTables]:
         return {}
 
     def draw(
@@ -32,172 +34,218 @@ class GpuSampling(GpuBase, SamplingOps):
         normalise: bool,
     ) -> Drawn:
         logits = logits.float().contiguous()
-        tokens = self._choose(logits, draws, keep)
-        chosen = self.card.download(tokens)
-        scores = self._score(logits, asks, normalise, tokens) if asks else list[Logprobs]
+        token_ids = self._launch_sampling(logits, draws, keep)
+        pending_ids = self.card.download(token_ids)
+        wait_for_logprobs: Callable[[], list[Logprobs]] = list
+        if asks:
+            wait_for_logprobs = self._launch_logprobs(logits, asks, normalise, token_ids)
 
         def wait() -> list[Choice]:
-            by_row = {ask.row: score for ask, score in zip(asks, scores(), strict=True)}
-            ids = chosen.wait().tolist()
+            rows = (request.row for request in asks)
+            by_row = dict(zip(rows, wait_for_logprobs(), strict=True))
             return [
-                (token, by_row.get(row) if token >= 0 else None) for row, token in enumerate(ids)
+                (token, by_row.get(row) if token >= 0 else None)
+                for row, token in enumerate(pending_ids.wait().tolist())
             ]
 
-        return Drawn(tokens, wait)
+        return Drawn(token_ids, wait)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], keep: bool = False) -> list[int]:
         return [token for token, _ in self.draw(logits, draws, (), keep, False).wait()]
 
     def score(self, logits: Tensor, asks: Sequence[Ask], normalise: bool = True) -> list[Logprobs]:
-        return self._score(logits.float().contiguous(), asks, normalise, None)()
+        return self._launch_logprobs(logits.float().contiguous(), asks, normalise, None)()
 
-    def _choose(self, raw: Tensor, draws: Sequence[Draw], keep: bool) -> Tensor:
-        (rows, vocab), logits = raw.shape, raw
-        raw_tops = tops = raw.amax(1)
-        masks = {row: np.frombuffer(d.mask, np.uint8) for row, d in enumerate(draws) if d.mask}
-        allowed = {row: _bits(d.allowed, vocab) for row, d in enumerate(draws) if d.allowed}
-        changed = [_changes(d, row * vocab) for row, d in enumerate(draws) if _has_changes(d)]
-        self._mask(raw, masks)
-        tabled = {row: d for row, d in enumerate(draws) if d.counts or d.biases}
-        if allowed or changed or tabled:
-            logits = raw.clone()
-        if tabled:
-            self._adjust_by_tables(logits, tabled)
-        if changed:  # These start again from the raw logits, and include what the tables say.
-            places, changes = (self._upload(np.concatenate(c)) for c in zip(*changed, strict=True))
-            grid = (parts(len(places), TILE),)
-            self.launch(kernels.adjust, grid, raw, logits, places, changes, len(places), WIDE=TILE)
-        self._mask(logits, allowed)
-        if masks or allowed or changed or tabled:
-            tops = logits.amax(1)
-        settings = self._upload(np.array([_settings(d, vocab) for d in draws], np.float32))
-        streams = self._upload(noise_streams(draws).view(np.int64))
-        tokens = raw.new_empty(rows, dtype=torch.int32)
-        self.launch(
-            kernels.choose, (rows,), logits, raw_tops, tops, settings, streams,
-            raw if keep else None, tokens, VOCAB=vocab, **_whole_rows(vocab),
-        )  # fmt: skip
-        return tokens
+    def _launch_sampling(
+        self, raw_logits: Tensor, metadata: Sequence[Draw], keep_processed: bool
+    ) -> Tensor:
+        """Applies masks and penalties, and samples. Only grammar masks change `raw_logits`."""
+        num_rows, vocab_size = raw_logits.shape
+        grammar_masks, allowed_masks, with_tables, sparse = {}, {}, {}, []
+        for row, params in enumerate(metadata):
+            if params.mask:
+                grammar_masks[row] = np.frombuffer(params.mask, np.uint8)
+            if params.allowed:
+                allowed_masks[row] = _to_bitmask(params.allowed, vocab_size)
+            if params.counts or params.biases:
+                with_tables[row] = params
+            if params.bias or params.banned or params.prompt or params.output:
+                sparse.append(_sparse_penalties(params, row * vocab_size))
 
-    def _adjust_by_tables(self, logits: Tensor, draws: dict[int, Draw]) -> None:
-        vocab = logits.shape[1]
-        if vocab not in self._tables:
-            self._tables[vocab] = DeviceTables(self.card, vocab)
-        tables = self._tables[vocab]
-        counts = tables.rows([draw.counts for draw in draws.values()])
-        biases = tables.rows([draw.biases for draw in draws.values()])
-        rows = np.array(list(zip(draws, counts, biases, strict=True)), np.int32)
-        penalties = np.array(
-            [
-                (d.repetition_penalty, d.frequency_penalty, d.presence_penalty)
-                for d in draws.values()
-            ],
-            np.float64,
-        )
-        self.launch(
-            kernels.adjust_by_tables, (len(draws), parts(vocab, TILE)),
-            logits, tables.values, self._upload(rows), self._upload(penalties),
-            VOCAB=vocab, WIDE=TILE,
-        )  # fmt: skip
-
-    def _mask(self, logits: Tensor, masks: dict[int, np.ndarray]) -> None:
-        if masks:
-            vocab = logits.shape[1]
-            bits = np.zeros((len(masks), parts(vocab, 8)), np.uint8)
-            for padded, mask in zip(bits, masks.values(), strict=True):
-                padded[: len(mask)] = mask[: len(padded)]
+        raw_maxes = raw_logits.amax(1)
+        self._apply_bitmasks(raw_logits, grammar_masks)
+        is_adjusted = bool(allowed_masks or with_tables or sparse)
+        logits = raw_logits.clone() if is_adjusted else raw_logits
+        if with_tables:
+            self._apply_table_penalties(logits, with_tables)
+        if sparse:  # These start again from the raw logits, and include what the tables hold.
+            offsets = self._upload(np.concatenate([offsets for offsets, _ in sparse]))
+            adjustments = self._upload(np.concatenate([values for _, values in sparse]))
             self.launch(
-                kernels.mask, (len(masks), parts(vocab, TILE)),
-                logits, self._ints(list(masks)), self._upload(bits), VOCAB=vocab, WIDE=TILE,
+                kernels.apply_sparse_penalties, (ceil_div(len(offsets), ELEMENTWISE_BLOCK),),
+                raw_logits, logits, offsets, adjustments, len(offsets), BLOCK=ELEMENTWISE_BLOCK,
             )  # fmt: skip
+        self._apply_bitmasks(logits, allowed_masks)
+        row_maxes = logits.amax(1) if grammar_masks or is_adjusted else raw_maxes
 
-    def _score(
-        self, logits: Tensor, asks: Sequence[Ask], normalise: bool, drawn: Tensor | None
-    ) -> Callable[[], list[Logprobs]]:
-        vocab, rows = logits.shape[1], self._ints([ask.row for ask in asks])
-        tokens = self._ints([ask.token for ask in asks]) if drawn is None else drawn[rows]
-        facts, shape = logits.new_empty(len(asks), 4), _whole_rows(vocab)
+        settings = np.array([_settings(params, vocab_size) for params in metadata], np.float32)
+        seeds = noise_streams(metadata).view(np.int64)
+        token_ids = raw_logits.new_empty(num_rows, dtype=torch.int32)
         self.launch(
-            kernels.measure, (len(asks),), logits, rows, tokens, facts, VOCAB=vocab, **shape
-        )
-        most = min(max(0 if ask.named else ask.alternatives for ask in asks), vocab)
-        ids = rows.new_empty(len(asks), most)
-        if most:
+            kernels.sample, (num_rows,),
+            logits, raw_maxes, row_maxes, self._upload(settings), self._upload(seeds),
+            raw_logits if keep_processed else None, token_ids,
+            VOCAB=vocab_size, **_row_per_program_options(vocab_size),
+        )  # fmt: skip
+        return token_ids
+
+    def _apply_table_penalties(self, logits: Tensor, by_row: dict[int, Draw]) -> None:
+        vocab_size = logits.shape[1]
+        if vocab_size not in self._tables_by_vocab_size:
+            self._tables_by_vocab_size[vocab_size] = DeviceTables(self.card, vocab_size)
+        tables = self._tables_by_vocab_size[vocab_size]
+        count_rows = tables.rows([params.counts for params in by_row.values()])
+        bias_rows = tables.rows([params.biases for params in by_row.values()])
+        row_indices = np.array(list(zip(by_row, count_rows, bias_rows, strict=True)), np.int32)
+        penalties = [
+            (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+            for params in by_row.values()
+        ]
+        self.launch(
+            kernels.apply_table_penalties, (len(by_row), ceil_div(vocab_size, ELEMENTWISE_BLOCK)),
+            logits, tables.values,
+            self._upload(row_indices), self._upload(np.array(penalties, np.float64)),
+            VOCAB=vocab_size, BLOCK=ELEMENTWISE_BLOCK,
+        )  # fmt: skip
+
+    def _apply_bitmasks(self, logits: Tensor, by_row: dict[int, np.ndarray]) -> None:
+        """Masks these rows in place. Tokens beyond the end of a short bitmask are masked too."""
+        if not by_row:
+            return
+        vocab_size = logits.shape[1]
+        bitmasks = np.zeros((len(by_row), ceil_div(vocab_size, 8)), np.uint8)
+        for padded, bitmask in zip(bitmasks, by_row.values(), strict=True):
+            padded[: len(bitmask)] = bitmask[: len(padded)]
+        self.launch(
+            kernels.apply_bitmask, (len(by_row), ceil_div(vocab_size, ELEMENTWISE_BLOCK)),
+            logits, self._upload_ints(list(by_row)), self._upload(bitmasks),
+            VOCAB=vocab_size, BLOCK=ELEMENTWISE_BLOCK,
+        )  # fmt: skip
+
+    def _launch_logprobs(
+        self, logits: Tensor, requests: Sequence[Ask], normalize: bool, sampled_ids: Tensor | None
+    ) -> Callable[[], list[Logprobs]]:
+        """Queues the logprobs of the sampled tokens, or else of the requests' own tokens.
+
+        Returns the function that waits for them.
+        """
+        num_requests, vocab_size = len(requests), logits.shape[1]
+        options = _row_per_program_options(vocab_size)
+        rows = self._upload_ints([request.row for request in requests])
+        if sampled_ids is None:
+            token_ids = self._upload_ints([request.token for request in requests])
+        else:
+            token_ids = sampled_ids[rows]
+        stats = logits.new_empty(num_requests, 4)
+        self.launch(
+            kernels.logprob_stats, (num_requests,),
+            logits, rows, token_ids, stats, VOCAB=vocab_size, **options,
+        )  # fmt: skip
+        num_top = max(0 if request.named else request.alternatives for request in requests)
+        num_top = min(num_top, vocab_size)
+        ids = rows.new_empty(num_requests, num_top)
+        if num_top:
             self.launch(
-                ranking.best, (len(asks),), logits, ids, rows, None, 0, vocab, vocab, most, **shape
-            )
-        if count := max(len(ask.named) for ask in asks):
-            named = [[*ask.named, *[0] * (count - len(ask.named))] for ask in asks]
-            ids = torch.cat([ids, self._upload(np.array(named, np.int32))], dim=1)
-        copies = [self.card.download(x) for x in (facts, ids, logits[rows[:, None], ids])]
+                topk.topk_indices, (num_requests,),
+                logits, ids, rows, None, 0, vocab_size, vocab_size, num_top, **options,
+            )  # fmt: skip
+        if num_named := max(len(request.named) for request in requests):
+            named_ids = np.zeros((num_requests, num_named), np.int32)
+            for padded, request in zip(named_ids, requests, strict=True):
+                padded[: len(request.named)] = request.named
+            ids = torch.cat([ids, self._upload(named_ids)], dim=1)
+        copies = [self.card.download(x) for x in (stats, ids, logits[rows[:, None], ids])]
 
         def wait() -> list[Logprobs]:
-            found = zip(asks, *(copy.wait().numpy() for copy in copies), strict=True)
-            return [_logprobs(most, normalise, *each) for each in found]
+            results = zip(requests, *(copy.wait().numpy() for copy in copies), strict=True)
+            return [_to_logprobs(num_top, normalize, *result) for result in results]
 
         return wait
 
-    def _ints(self, values: list[int]) -> Tensor:
+    def _upload_ints(self, values: list[int]) -> Tensor:
         return self._upload(np.array(values, np.int32))
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return self.card.upload(torch.from_numpy(values))
 
 
-def _whole_rows(vocab: int) -> dict[str, int]:
-    return {"WIDE": min(covering(vocab), 2 * TILE), "num_warps": 16, "maxnreg": 128}
+def _row_per_program_options(vocab_size: int) -> dict[str, int]:
+    """Launch options for the kernels in which one program walks a whole row of logits."""
+    block = min(next_power_of_2(vocab_size), 2 * ELEMENTWISE_BLOCK)
+    return {"BLOCK": block, "num_warps": 16, "maxnreg": 128}
 
 
-def _settings(draw: Draw, vocab: int) -> tuple[float, float, float, float]:
-    if not draw.temperature:
+def _settings(params: Draw, vocab_size: int) -> tuple[float, float, float, float]:
+    """A row's four settings, as the `sample` kernel takes them."""
+    if not params.temperature:
         return 0, math.inf, 1, 0
-    reach = -draw.temperature * math.log(draw.min_p) if draw.min_p else math.inf
-    coldness = min(max(1 / draw.temperature, 1e-37), 1e38)
-    return coldness, reach, draw.top_p, draw.top_k * (draw.top_k < vocab)
+    inv_temperature = min(max(1 / params.temperature, 1e-37), 1e38)
+    min_p_margin = -params.temperature * math.log(params.min_p) if params.min_p else math.inf
+    top_k = params.top_k if params.top_k < vocab_size else 0
+    return inv_temperature, min_p_margin, params.top_p, top_k
 
 
-def _bits(ids: Sequence[int], vocab: int) -> np.ndarray:
-    flags = np.zeros(vocab, bool)
-    flags[list(ids)] = True
+def _to_bitmask(token_ids: Sequence[int], vocab_size: int) -> np.ndarray:
+    flags = np.zeros(vocab_size, bool)
+    flags[list(token_ids)] = True
     return np.packbits(flags, bitorder="little")
 
 
-def _has_changes(draw: Draw) -> bool:
-    return bool(draw.bias or draw.banned or draw.prompt or draw.output)
+def _sparse_penalties(params: Draw, row_offset: int) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and adjustments, for `apply_sparse_penalties`, of the tokens that a row lists."""
+    biased_ids = [token for token, _ in params.bias]
+    lists = [
+        np.array(ids, np.int64) for ids in (biased_ids, params.banned, params.prompt, params.output)
+    ]
+    tokens = np.unique(np.concatenate(lists))
+    biased, banned, in_prompt, in_output = (tokens.searchsorted(ids) for ids in lists)
+    adjustments = np.zeros((len(tokens), 3), np.float32)
+    bias, repetition, subtracted = adjustments.T
+
+    np.add.at(bias, biased, [value for _, value in params.bias])
+    if params.biases:
+        bias += params.biases.values[tokens]
+    bias[banned] = -np.inf
+
+    repetition[:] = 1
+    repetition[in_prompt] = params.repetition_penalty
+    repetition[in_output] = params.repetition_penalty
+    counts = np.bincount(in_output, minlength=len(tokens))
+    if params.counts:
+        table_counts = params.counts.values[tokens].astype(np.int64)
+        repetition[table_counts != UNSEEN] = params.repetition_penalty
+        counts += table_counts.clip(min=0)
+    presence = np.where(counts > 0, params.presence_penalty, 0)
+    subtracted[:] = params.frequency_penalty * counts + presence
+    return row_offset + tokens, adjustments
 
 
-def _changes(draw: Draw, origin: int) -> tuple[np.ndarray, np.ndarray]:
-    biased = [token for token, _ in draw.bias]
-    kinds = [np.array(ids, np.int64) for ids in (biased, draw.banned, draw.prompt, draw.output)]
-    tokens = np.unique(np.concatenate(kinds))
-    of_bias, banned, prompt, output = (tokens.searchsorted(ids) for ids in kinds)
-    changes, repeats = (
-        np.zeros((len(tokens), 3), np.float32),
-        np.bincount(output, None, len(tokens)),
-    )
-    np.add.at(changes[:, 0], of_bias, [bias for _, bias in draw.bias])
-    if draw.biases:
-        changes[:, 0] += draw.biases.values[tokens]
-    changes[banned, 0], changes[:, 1] = -np.inf, 1
-    changes[prompt, 1] = changes[output, 1] = draw.repetition_penalty
-    if draw.counts:
-        counts = draw.counts.values[tokens].astype(np.int64)
-        changes[counts != UNSEEN, 1] = draw.repetition_penalty
-        repeats += counts.clip(min=0)
-    changes[:, 2] = draw.frequency_penalty * repeats + draw.presence_penalty * (repeats > 0)
-    return origin + tokens, changes
-
-
-def _logprobs(
-    most: int, normalise: bool, ask: Ask, facts: np.ndarray, ids: np.ndarray, values: np.ndarray
+def _to_logprobs(
+    num_top: int,
+    normalize: bool,
+    request: Ask,
+    stats: np.ndarray,
+    ids: np.ndarray,
+    logits: np.ndarray,
 ) -> Logprobs:
-    value, rank, top, above = facts.tolist()
-    if not math.isfinite(top + above):
+    """One request's result. `ids` and `logits` are the `num_top` best tokens, then the named."""
+    logit, rank, row_max, log_sum = stats.tolist()
+    if not math.isfinite(row_max + log_sum):
         return Logprobs(math.nan, 0, [], [])
-    if ask.named:
-        order = most + np.arange(len(ask.named))
+    if request.named:
+        order = num_top + np.arange(len(request.named))
     else:
-        order = np.argsort(-values[:most], kind="stable")[: ask.alternatives]
-    shift = top + above if normalise else 0
-    others = [each - shift for each in values[order].tolist()]
-    return Logprobs(value - shift, int(rank), ids[order].tolist(), others)
+        order = np.argsort(-logits[:num_top], kind="stable")[: request.alternatives]
+    shift = row_max + log_sum if normalize else 0
+    top_logprobs = [value - shift for value in logits[order].tolist()]
+    return Logprobs(logit - shift, int(rank), ids[order].tolist(), top_logprobs)

@@ -1,4 +1,4 @@
-"""Norms, activations and rotations. A program takes a tile of TALL by WIDE, set by the width."""
+"""Norms, activations and RoPE. A program takes BLOCK_M rows by BLOCK_N columns."""
 
 import triton
 import triton.language as tl
@@ -6,24 +6,24 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 
 
-@triton.jit(do_not_specialize=["runs"])
+@triton.jit(do_not_specialize=["num_vectors"])
 def norm(
-    x: Value, gain: Value, bias: Value, out: Value, runs: Value, stride: Value, eps: Value,
-    PER_ROW: constexpr, SIZE: constexpr, TALL: constexpr, WIDE: constexpr,
+    x: Value, weight: Value, bias: Value, out: Value, num_vectors: Value, stride: Value, eps: Value,
+    VECTORS_PER_ROW: constexpr, SIZE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
-    """With a bias it is a layer norm."""
-    run = tl.program_id(0).to(tl.int64) * TALL + tl.arange(0, TALL)[:, None]
-    at = tl.arange(0, WIDE)[None, :]
-    live = (run < runs) & (at < SIZE)
-    values = tl.load(x + run // PER_ROW * stride + run % PER_ROW * SIZE + at, live, 0)
-    values = values.to(tl.float32)
+    """RMSNorm of each vector of SIZE values, a whole row or one head. With a bias, LayerNorm."""
+    vector = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.arange(0, BLOCK_N)[None, :]
+    mask = (vector < num_vectors) & (column < SIZE)
+    start = vector // VECTORS_PER_ROW * stride + vector % VECTORS_PER_ROW * SIZE
+    values = tl.load(x + start + column, mask, 0).to(tl.float32)
     if bias is not None:
-        values = tl.where(live, values - tl.sum(values, 1)[:, None] / SIZE, 0)
+        values = tl.where(mask, values - tl.sum(values, 1)[:, None] / SIZE, 0)
     values *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)[:, None]
-    values *= tl.load(gain + at, at < SIZE)
+    values *= tl.load(weight + column, column < SIZE)
     if bias is not None:
-        values += tl.load(bias + at, at < SIZE)
-    tl.store(out + run * SIZE + at, values.to(out.dtype.element_ty), live)
+        values += tl.load(bias + column, column < SIZE)
+    tl.store(out + vector * SIZE + column, values.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -31,46 +31,49 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + tl.exp(-x))
 
 
-@triton.jit(do_not_specialize=["rows"])
-def activate(
-    x: Value, times: Value, out: Value, rows: Value, x_stride: Value, times_stride: Value,
-    KIND: constexpr, SPREAD: constexpr, WIDTH: constexpr, TALL: constexpr, WIDE: constexpr,
+@triton.jit(do_not_specialize=["num_rows"])
+def act_and_mul(
+    x: Value, multiplier: Value, out: Value, num_rows: Value, x_stride: Value,
+    multiplier_stride: Value, ACTIVATION: constexpr, BROADCAST: constexpr,
+    WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * TALL + tl.arange(0, TALL)[:, None]
-    at = tl.program_id(1) * WIDE + tl.arange(0, WIDE)[None, :]
-    live = (row < rows) & (at < WIDTH)
-    if SPREAD:
-        values = tl.load(x + row * x_stride, row < rows, 0).to(tl.float32)
+    """The activation of `x`, times any `multiplier`. With BROADCAST, `x` has one column."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    mask = (row < num_rows) & (column < WIDTH)
+    if BROADCAST:
+        values = tl.load(x + row * x_stride, row < num_rows, 0).to(tl.float32)
     else:
-        values = tl.load(x + row * x_stride + at, live, 0).to(tl.float32)
-    if KIND == "silu":
+        values = tl.load(x + row * x_stride + column, mask, 0).to(tl.float32)
+    if ACTIVATION == "silu":
         values *= sigmoid(values)
-    elif KIND == "gelu":
+    elif ACTIVATION == "gelu":  # The tanh approximation.
         values *= sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
     else:
         values = sigmoid(values)
-    if times is not None:
-        values *= tl.load(times + row * times_stride + at, live, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + at, values.to(out.dtype.element_ty), live)
+    if multiplier is not None:
+        values *= tl.load(multiplier + row * multiplier_stride + column, mask, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["heads"])
-def rotate(
-    x: Value, angles: Value, heads: Value, stride: Value,
-    PER_ROW: constexpr, SIZE: constexpr, SKIP: constexpr, PAIRS: constexpr, INTERLEAVED: constexpr,
-    TALL: constexpr, WIDE: constexpr,
+@triton.jit(do_not_specialize=["num_vectors"])
+def rope(
+    x: Value, cos_sin: Value, num_vectors: Value, stride: Value,
+    NUM_HEADS: constexpr, HEAD_DIM: constexpr, ROPE_OFFSET: constexpr, NUM_PAIRS: constexpr,
+    INTERLEAVED: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
-    head = tl.program_id(0).to(tl.int64) * TALL + tl.arange(0, TALL)[:, None]
-    pair = tl.arange(0, WIDE)[None, :]
-    live = (head < heads) & (pair < PAIRS)
-    row = head // PER_ROW
-    cos = tl.load(angles + row * (2 * PAIRS) + pair, live, 0)
-    sin = tl.load(angles + row * (2 * PAIRS) + PAIRS + pair, live, 0)
-    turned = x + row * stride + head % PER_ROW * SIZE + SKIP
+    """Rotates NUM_PAIRS pairs of every token's heads in place, from ROPE_OFFSET in each head."""
+    vector = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    pair = tl.arange(0, BLOCK_N)[None, :]
+    mask = (vector < num_vectors) & (pair < NUM_PAIRS)
+    token = vector // NUM_HEADS
+    cos = tl.load(cos_sin + token * (2 * NUM_PAIRS) + pair, mask, 0)
+    sin = tl.load(cos_sin + token * (2 * NUM_PAIRS) + NUM_PAIRS + pair, mask, 0)
+    start = x + token * stride + vector % NUM_HEADS * HEAD_DIM + ROPE_OFFSET
     if INTERLEAVED:
-        first, second = turned + 2 * pair, turned + 2 * pair + 1
+        first, second = start + 2 * pair, start + 2 * pair + 1
     else:
-        first, second = turned + pair, turned + pair + PAIRS
-    a, b = tl.load(first, live, 0).to(tl.float32), tl.load(second, live, 0).to(tl.float32)
-    tl.store(first, (a * cos - b * sin).to(x.dtype.element_ty), live)
-    tl.store(second, (b * cos + a * sin).to(x.dtype.element_ty), live)
+        first, second = start + pair, start + pair + NUM_PAIRS
+    a, b = tl.load(first, mask, 0).to(tl.float32), tl.load(second, mask, 0).to(tl.float32)
+    tl.store(first, (a * cos - b * sin).to(x.dtype.element_ty), mask)
+    tl.store(second, (b * cos + a * sin).to(x.dtype.element_ty), mask)

@@ -1,116 +1,145 @@
-"""Choosing and scoring tokens in rows of float32 logits."""
+"""Masks, penalties, sampling and logprobs, on rows of float32 logits."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr
 from triton.language import tensor as Value
 
-from stoker.ops.gpu.kernels.ranking import BEYOND, cut, lowest_rank, rank_of, weigh
+from stoker.ops.gpu.kernels.topk import (
+    KEY_BOUND,
+    find_threshold,
+    index_of,
+    mass_above,
+    min_sort_key,
+    sort_key,
+)
 from stoker.ops.interface import sampling, tables
 
-NOT_FINITE, ALL_MASKED = constexpr(sampling.NOT_FINITE), constexpr(sampling.ALL_MASKED)
-UNSEEN = constexpr(tables.UNSEEN)
-_LARGEST = constexpr(3.4028234e38)
+_NOT_FINITE = constexpr(sampling.NOT_FINITE)
+_ALL_MASKED = constexpr(sampling.ALL_MASKED)
+_UNSEEN = constexpr(tables.UNSEEN)
+_FLOAT_MAX = constexpr(3.4028234e38)
 
 
 @triton.jit
-def mask(logits: Value, rows: Value, bits: Value, VOCAB: constexpr, WIDE: constexpr) -> None:
-    own = tl.program_id(0).to(tl.int64)
-    token = tl.program_id(1) * WIDE + tl.arange(0, WIDE)
-    byte = tl.load(bits + own * ((VOCAB + 7) // 8) + token // 8, token < VOCAB, 255).to(tl.int32)
-    row = logits + tl.load(rows + own).to(tl.int64) * VOCAB
-    tl.store(row + token, -float("inf"), (byte >> token % 8 & 1) == 0)
+def apply_bitmask(
+    logits: Value, row_indices: Value, bitmasks: Value, VOCAB: constexpr, BLOCK: constexpr
+) -> None:
+    """Sets the logit of every token whose bit is clear to -inf."""
+    program = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    bitmask = bitmasks + program * ((VOCAB + 7) // 8)
+    byte = tl.load(bitmask + token // 8, token < VOCAB, 255).to(tl.int32)
+    row = logits + tl.load(row_indices + program).to(tl.int64) * VOCAB
+    tl.store(row + token, -float("inf"), ((byte >> (token % 8)) & 1) == 0)
 
 
 @triton.jit(do_not_specialize=["count"])
-def adjust(
-    raw: Value, logits: Value, places: Value, changes: Value, count: Value, WIDE: constexpr
-) -> None:
-    """Each place, which occurs once, has a bias, a penalty that scales and one that subtracts."""
-    each = tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE)
-    live = each < count
-    place = tl.load(places + each, live, 0)
-    value = tl.load(raw + place, live, 0) + tl.load(changes + 3 * each, live, 0)
-    repetition = tl.load(changes + 3 * each + 1, live, 1)
-    subtracted = tl.load(changes + 3 * each + 2, live, 0)
-    tl.store(logits + place, _penalised(value, repetition, subtracted), live)
-
-
-@triton.jit
-def adjust_by_tables(
-    logits: Value, values: Value, rows: Value, penalties: Value, VOCAB: constexpr, WIDE: constexpr
-) -> None:
-    """`rows` are a row of logits, its counts and its biases in `values`; below 0 there is none.
-
-    `penalties` are repetition, frequency and presence, in float64 as the host's are for `adjust`.
-    """
-    own = tl.program_id(0).to(tl.int64)
-    token = tl.program_id(1) * WIDE + tl.arange(0, WIDE)
-    live = token < VOCAB
-    place = logits + tl.load(rows + 3 * own).to(tl.int64) * VOCAB + token
-    counts = tl.load(rows + 3 * own + 1).to(tl.int64) * VOCAB + token
-    biases = tl.load(rows + 3 * own + 2).to(tl.int64) * VOCAB + token
-    uses = tl.load(values + counts, live & (counts >= 0), UNSEEN)
-    bias = tl.load(values + biases, live & (biases >= 0), 0)
-    value = tl.load(place, live, 0) + bias
-    repetition = tl.load(penalties + 3 * own).to(tl.float32)
-    frequency, presence = tl.load(penalties + 3 * own + 1), tl.load(penalties + 3 * own + 2)
-    subtracted = tl.where(uses > 0, (frequency * uses.to(tl.float64) + presence).to(tl.float32), 0)
-    tl.store(
-        place, tl.where(uses == UNSEEN, value, _penalised(value, repetition, subtracted)), live
-    )
-
-
-@triton.jit
-def _penalised(value: Value, repetition: Value, subtracted: Value) -> Value:
-    scaled = tl.where(value > 0, value / repetition, value * repetition)
-    scaled = tl.minimum(tl.maximum(scaled, -_LARGEST / 4), _LARGEST / 4)
-    return tl.where(value == -float("inf"), value, scaled - subtracted)
-
-
-@triton.jit
-def choose(
-    logits: Value, raw_tops: Value, tops: Value, settings: Value, streams: Value, kept: Value,
-    tokens: Value, VOCAB: constexpr, WIDE: constexpr,
+def apply_sparse_penalties(
+    raw_logits: Value, logits: Value, offsets: Value, adjustments: Value, count: Value,
+    BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """Settings are 1 / temperature or 0, how far min-p reaches below the top, top-p and top-k."""
-    own = tl.program_id(0).to(tl.int64)
-    row, top = logits + own * VOCAB, tl.load(tops + own)
-    finite = tl.abs(tl.load(raw_tops + own)) < float("inf")
-    if ~finite | (top == -float("inf")):
-        tl.store(tokens + own, tl.where(finite, ALL_MASKED, NOT_FINITE))
-        return
-    coldness, reach = tl.load(settings + 4 * own), tl.load(settings + 4 * own + 1)
-    top_p, top_k = tl.load(settings + 4 * own + 2), tl.load(settings + 4 * own + 3)
-    least = lowest_rank(top - reach)
-    if top_k > 0:
-        least = cut(row, VOCAB, least, top_k, None, None, WIDE)
-    if top_p < 1:
-        total, _, _ = weigh(row, VOCAB, least, top, coldness, WIDE)
-        least = cut(row, VOCAB, least, tl.maximum(top_p * total, 0.5), top, coldness, WIDE)
+    """Adjusts the logits at distinct `offsets`.
 
-    stream = tl.load(streams + own).to(tl.uint64, bitcast=True)
-    winners = tl.full((WIDE,), -BEYOND, tl.int64)
-    for first in range(0, VOCAB, WIDE):
-        token = first + tl.arange(0, WIDE)
-        value = tl.load(row + token, token < VOCAB, -float("inf"))
-        running = (rank_of(value, token) >= least) & (value > -float("inf"))
-        score = value
-        if coldness > 0:
-            score = (value - top) * coldness - tl.log(_time(stream, token))
-            value = tl.minimum(value * coldness, _LARGEST)
-        if kept is not None:
-            tl.store(
-                kept + own * VOCAB + token, tl.where(running, value, -float("inf")), token < VOCAB
-            )
-        winners = tl.where(running, tl.maximum(winners, rank_of(score, token)), winners)
-    tl.store(tokens + own, (~tl.max(winners, 0) & (1 << 30) - 1).to(tl.int32))
+    Each has three `adjustments`: a bias, a repetition penalty, and an amount to subtract.
+    """
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < count
+    offset = tl.load(offsets + index, mask, 0)
+    logit = tl.load(raw_logits + offset, mask, 0) + tl.load(adjustments + 3 * index, mask, 0)
+    repetition = tl.load(adjustments + 3 * index + 1, mask, 1)
+    subtracted = tl.load(adjustments + 3 * index + 2, mask, 0)
+    tl.store(logits + offset, _penalize(logit, repetition, subtracted), mask)
 
 
 @triton.jit
-def _time(stream: Value, token: Value) -> Value:
-    """The reference's exponential variate. The shortest win, so those are the precise ones."""
-    x = stream + token.to(tl.uint64) * 0x9E3779B97F4A7C15
+def apply_table_penalties(
+    logits: Value, token_tables: Value, row_indices: Value, penalties: Value,
+    VOCAB: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """Adjusts whole rows of logits by the token counts and biases that the device keeps.
+
+    A program has three `row_indices`: its logits, and its counts and biases in `token_tables`,
+    negative if it has none. Its `penalties` are repetition, frequency and presence. They are
+    float64, as on the host, so that the bits equal those of `apply_sparse_penalties`.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = token < VOCAB
+    pointers = logits + tl.load(row_indices + 3 * program).to(tl.int64) * VOCAB + token
+    count_offsets = tl.load(row_indices + 3 * program + 1).to(tl.int64) * VOCAB + token
+    bias_offsets = tl.load(row_indices + 3 * program + 2).to(tl.int64) * VOCAB + token
+    count = tl.load(token_tables + count_offsets, mask & (count_offsets >= 0), _UNSEEN)
+    bias = tl.load(token_tables + bias_offsets, mask & (bias_offsets >= 0), 0)
+    logit = tl.load(pointers, mask, 0) + bias
+    repetition = tl.load(penalties + 3 * program).to(tl.float32)
+    frequency = tl.load(penalties + 3 * program + 1)
+    presence = tl.load(penalties + 3 * program + 2)
+    subtracted = (frequency * count.to(tl.float64) + presence).to(tl.float32)
+    penalized = _penalize(logit, repetition, tl.where(count > 0, subtracted, 0))
+    tl.store(pointers, tl.where(count == _UNSEEN, logit, penalized), mask)
+
+
+@triton.jit
+def _penalize(logit: Value, repetition: Value, subtracted: Value) -> Value:
+    """Applies the penalties, keeping a masked logit masked and a finite one finite."""
+    scaled = tl.where(logit > 0, logit / repetition, logit * repetition)
+    scaled = tl.minimum(tl.maximum(scaled, -_FLOAT_MAX / 4), _FLOAT_MAX / 4)
+    return tl.where(logit == -float("inf"), logit, scaled - subtracted)
+
+
+@triton.jit
+def sample(
+    logits: Value, raw_maxes: Value, row_maxes: Value, settings: Value, seeds: Value,
+    processed: Value, token_ids: Value, VOCAB: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """Samples one row's token by the Gumbel-max trick, after min-p, top-k and top-p.
+
+    A row's four `settings` are 1 / temperature (0 for greedy), how far below the maximum min-p
+    cuts, top-p and top-k. If `processed` is given, it gets the logits that were sampled from.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    row, row_max = logits + program * VOCAB, tl.load(row_maxes + program)
+    is_finite = tl.abs(tl.load(raw_maxes + program)) < float("inf")
+    if ~is_finite | (row_max == -float("inf")):
+        tl.store(token_ids + program, tl.where(is_finite, _ALL_MASKED, _NOT_FINITE))
+        return
+    inv_temperature = tl.load(settings + 4 * program)
+    min_p_margin = tl.load(settings + 4 * program + 1)
+    top_p = tl.load(settings + 4 * program + 2)
+    top_k = tl.load(settings + 4 * program + 3)
+    threshold = min_sort_key(row_max - min_p_margin)
+    if top_k > 0:
+        threshold = find_threshold(row, VOCAB, threshold, top_k, None, None, BLOCK)
+    if top_p < 1:
+        total, _, _ = mass_above(row, VOCAB, threshold, row_max, inv_temperature, BLOCK)
+        min_mass = tl.maximum(top_p * total, 0.5)  # The top token, of mass 1, always stays.
+        threshold = find_threshold(row, VOCAB, threshold, min_mass, row_max, inv_temperature, BLOCK)
+
+    seed = tl.load(seeds + program).to(tl.uint64, bitcast=True)
+    best_keys = tl.full((BLOCK,), -KEY_BOUND, tl.int64)
+    for start in range(0, VOCAB, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        logit = tl.load(row + token, token < VOCAB, -float("inf"))
+        is_kept = (sort_key(logit, token) >= threshold) & (logit > -float("inf"))
+        score = logit
+        if inv_temperature > 0:
+            score = (logit - row_max) * inv_temperature - tl.log(_exponential_noise(seed, token))
+            logit = tl.minimum(logit * inv_temperature, _FLOAT_MAX)
+        if processed is not None:
+            pointers = processed + program * VOCAB + token
+            tl.store(pointers, tl.where(is_kept, logit, -float("inf")), token < VOCAB)
+        best_keys = tl.where(is_kept, tl.maximum(best_keys, sort_key(score, token)), best_keys)
+    tl.store(token_ids + program, index_of(tl.max(best_keys, 0)))
+
+
+@triton.jit
+def _exponential_noise(seed: Value, token: Value) -> Value:
+    """The reference's exponential variate for a token, from a SplitMix64 hash.
+
+    Small variates win the argmax, so a series keeps them precise in float32.
+    """
+    x = seed + token.to(tl.uint64) * 0x9E3779B97F4A7C15
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
     x = (x ^ x >> 27) * 0x94D049BB133111EB
     u = (((x ^ x >> 31) >> 12).to(tl.float32) + 0.5) * 2.220446049250313e-16
@@ -119,22 +148,23 @@ def _time(stream: Value, token: Value) -> Value:
 
 
 @triton.jit
-def measure(
-    logits: Value, rows: Value, tokens: Value, out: Value, VOCAB: constexpr, WIDE: constexpr
-) -> None:
-    """For each: the token's logit, its place from 1, and the row's top and log-sum above that."""
-    own = tl.program_id(0).to(tl.int64)
-    row, token = logits + tl.load(rows + own).to(tl.int64) * VOCAB, tl.load(tokens + own)
-    token = tl.maximum(token, 0)
-    value = tl.load(row + token)
-    tops = tl.full((WIDE,), -float("inf"), tl.float32)
-    for first in range(0, VOCAB, WIDE):
-        each = first + tl.arange(0, WIDE)
-        tops = tl.maximum(tops, tl.load(row + each, each < VOCAB, -float("inf")))
-    top = tl.max(tops, 0)
-    place, _, _ = weigh(row, VOCAB, rank_of(value, token), None, None, WIDE)
-    total, _, _ = weigh(row, VOCAB, -BEYOND, top, 1.0, WIDE)
-    tl.store(out + 4 * own, value)
-    tl.store(out + 4 * own + 1, place)
-    tl.store(out + 4 * own + 2, top)
-    tl.store(out + 4 * own + 3, tl.log(total))
+def logprob_stats(
+    logits: Value, row_indices: Value, token_ids: Value, out: Value,
+    VOCAB: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """Stores a token's logit and rank, the row's maximum, and the row's log-sum-exp above that."""
+    program = tl.program_id(0).to(tl.int64)
+    row = logits + tl.load(row_indices + program).to(tl.int64) * VOCAB
+    token = tl.maximum(tl.load(token_ids + program), 0)
+    logit = tl.load(row + token)
+    maxes = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        maxes = tl.maximum(maxes, tl.load(row + index, index < VOCAB, -float("inf")))
+    row_max = tl.max(maxes, 0)
+    rank, _, _ = mass_above(row, VOCAB, sort_key(logit, token), None, None, BLOCK)
+    total, _, _ = mass_above(row, VOCAB, -KEY_BOUND, row_max, 1.0, BLOCK)
+    tl.store(out + 4 * program, logit)
+    tl.store(out + 4 * program + 1, rank)
+    tl.store(out + 4 * program + 2, row_max)
+    tl.store(out + 4 * program + 3, tl.log(total))

@@ -1,0 +1,59 @@
+"""Norms, activations and RoPE on a GPU."""
+
+from torch import Tensor
+
+from stoker.intmath import ceil_div
+from stoker.ops.gpu.base import ELEMENTWISE_BLOCK, GpuBase, next_power_of_2, row_stride
+from stoker.ops.gpu.kernels import rowwise as kernels
+from stoker.ops.interface import Activation
+from stoker.ops.reference.layers import ReferenceLayers
+
+
+class GpuRowwise(GpuBase, ReferenceLayers):
+    """Operations in which each row depends only on itself, so they are always batch-invariant."""
+
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return self._norm(x, gain, None, eps)
+
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._norm(x, gain, bias, eps)
+
+    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
+        widest = x if times is None else times
+        num_rows, width = widest.shape
+        out = widest.new_empty(num_rows, width)
+        self._launch_elementwise(
+            kernels.act_and_mul, num_rows, width,
+            x, times, out, num_rows, row_stride(x), row_stride(widest),
+            ACTIVATION=kind, BROADCAST=x.shape[1] < width,
+        )  # fmt: skip
+        return out
+
+    def rotate(
+        self, x: Tensor, head_dim: int, skip: int, angles: Tensor, interleaved: bool
+    ) -> Tensor:
+        num_heads, num_pairs = x.shape[1] // head_dim, angles.shape[1] // 2
+        num_vectors = len(x) * num_heads
+        block_n = next_power_of_2(num_pairs)
+        block_m = max(1, ELEMENTWISE_BLOCK // 2 // block_n)
+        self.launch(
+            kernels.rope, (ceil_div(num_vectors, block_m),),
+            x, angles, num_vectors, row_stride(x),
+            NUM_HEADS=num_heads, HEAD_DIM=head_dim, ROPE_OFFSET=skip, NUM_PAIRS=num_pairs,
+            INTERLEAVED=interleaved, BLOCK_M=block_m, BLOCK_N=block_n,
+        )  # fmt: skip
+        return x
+
+    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        size = len(weight)
+        num_vectors = x.numel() // size
+        block_n = next_power_of_2(size)
+        block_m = max(1, ELEMENTWISE_BLOCK // block_n)
+        out = x.new_empty(x.shape)
+        self.launch(
+            kernels.norm, (ceil_div(num_vectors, block_m),),
+            x, weight, bias, out, num_vectors, row_stride(x), float(eps),
+            VECTORS_PER_ROW=x.shape[1] // size, SIZE=size, BLOCK_M=block_m, BLOCK_N=block_n,
+            num_warps=4 if block_n <= 2 * ELEMENTWISE_BLOCK else 8,
+        )  # fmt: skip
+        return out
