@@ -26,6 +26,7 @@ MAX_JOBS = 8
 
 
 def unpack_wheels(source: Path, target: Path) -> None:
+    """Extracts the wheels in `source`, unless they were built for another Python."""
     wheels, python = sorted(source.glob("*.whl")), f"cp3{sys.version_info.minor}"
     abis = {wheel.stem.split("-")[-2] for wheel in wheels}
     if foreign := abis - {"none", "abi3", python}:
@@ -54,8 +55,8 @@ def set_environment(wheels: Path, rehearse: bool) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def describe_cards() -> str:
-    """Each card's name, driver and compute mode."""
+def describe_gpus() -> str:
+    """Each GPU's name, driver and compute mode."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_mode", "--format=csv,noheader"]
     try:
         return subprocess.check_output(query, text=True, timeout=20).strip().replace("\n", "; ")
@@ -77,7 +78,9 @@ def main() -> int:
     began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=STAGES)
-    parser.add_argument("folder", type=Path, help="STAGE.jsonl and STAGE.log are appended to here")
+    parser.add_argument(
+        "directory", type=Path, help="STAGE.jsonl and STAGE.log are appended to here"
+    )
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny, on the CPU: the timings mean nothing"
     )
@@ -86,17 +89,17 @@ def main() -> int:
     )
     options = parser.parse_args()
     sizes = REHEARSAL if options.rehearse else REAL
-    cards = "simulated" if options.rehearse else describe_cards()
-    first, cases = first_case(cards), STAGES[options.stage](sizes)
+    gpus = "simulated" if options.rehearse else describe_gpus()
+    first, cases = first_case(gpus), STAGES[options.stage](sizes)
     if options.only:
         for text in options.only:
             if not any(text in case.name for case in [first, *cases]):
                 parser.error(f"no case has {text!r} in its name: {[case.name for case in cases]}")
         cases = [case for case in cases if any(text in case.name for text in options.only)]
     try:
-        options.folder.mkdir(parents=True, exist_ok=True)
+        options.directory.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        parser.error(f"the folder for the results cannot be made: {error}")
+        parser.error(f"the directory for the results cannot be made: {error}")
 
     slowdown = REHEARSAL_SLOWDOWN if options.rehearse else 1
     cores = len(os.sched_getaffinity(0))
@@ -104,18 +107,18 @@ def main() -> int:
         unpack_wheels(ROOT / ".wheels", Path(wheels))
         set_environment(Path(wheels), options.rehearse)
         with Runner(
-            options.folder / options.stage,
+            options.directory / options.stage,
             sizes,
-            versions=package_versions() | {"card": cards},
+            versions=package_versions() | {"gpu": gpus},
             deadline=began + STAGE_SECONDS * slowdown,
             slowdown=slowdown,
-            jobs=1 if "Exclusive" in cards else max(1, min(MAX_JOBS, cores // 2)),
+            jobs=1 if "Exclusive" in gpus else max(1, min(MAX_JOBS, cores // 2)),
         ) as runner:
             runner.run([first])
-            if runner.passed:  # So the import is safe, and each fork is spared it.
+            if runner.passed:  # The import is then known to work, and no fork has to repeat it.
                 import_module("gpu_check.kernels")
                 if options.rehearse:
-                    import_module("torch._dynamo")  # The simulated card's graphs need it.
+                    import_module("torch._dynamo")  # The simulated GPU's graphs need it.
             runner.run(cases)
     return 0 if runner.passed else 1
 

@@ -1,7 +1,7 @@
-"""Compile every kernel that a model would launch, for cards that need not be here.
+"""Compile every kernel that a model would launch, for GPUs that need not be present.
 
 Each model runs steps of several sizes on the meta device, and each launch goes through Triton's own
-specialization. It fails if a kernel spills registers, takes more shared memory than the card has,
+specialization. It fails if a kernel spills registers, takes more shared memory than the GPU has,
 multiplies without tensor cores, or is compiled again for another shape.
 """
 
@@ -37,16 +37,18 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "w4a8": {"quantization": "w4a8", "cache": "fp8"},
     "fp8": {"overrides": {"quantization_config": FP8}},
 }
-# Streams, and the tokens of a prompt. The second lot must need nothing new.
+# Streams, and the tokens of a prompt. The second list must compile nothing new.
 STEPS = [(1, 0), (12, 0), (64, 0), (256, 0), (0, 5), (0, 100), (3, 1000), (3, 8000)]
 OTHER_STEPS = [(2, 0), (7, 0), (33, 0), (130, 0), (0, 16), (1, 255), (16, 1024), (5, 2049)]
 
 
 class Usage(NamedTuple):
+    """The resources of one compiled kernel."""
+
     registers: int
     spilled: int
     shared: int
-    tensor_cores: bool | None  # None: it has no 16-bit product.
+    tensor_cores: bool | None  # None: it has no 16-bit matmul.
 
 
 def usage(kernel: Any) -> Usage:
@@ -63,15 +65,18 @@ def usage(kernel: Any) -> Usage:
     return Usage(counts["REG"], counts["STACK"], kernel.metadata.shared, fast)
 
 
-def compiled(folder: Path, card: int, variant: str) -> tuple[list[Any], list[Any]]:
+def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[Any]]:
     """The kernels of STEPS, and any more that OTHER_STEPS needed."""
-    options, description = dict(VARIANTS[variant]), json.loads((folder / "config.json").read_text())
+    options, description = (
+        dict(VARIANTS[variant]),
+        json.loads((directory / "config.json").read_text()),
+    )
     text = description.get("text_config", description)
     cut = {"num_hidden_layers": min(LAYERS, text["num_hidden_layers"])}
     overrides = options.pop("overrides", {}) | (
         cut if text is description else {"text_config": cut}
     )
-    prepared = dry.prepare_dry(folder, capability=card, hf_overrides=overrides, **options)
+    prepared = dry.prepare_dry(directory, capability=arch, hf_overrides=overrides, **options)
     model, runner, kernels = prepared.model, dry.open_dry(prepared), {}
 
     def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
@@ -80,7 +85,10 @@ def compiled(folder: Path, card: int, variant: str) -> tuple[list[Any], list[Any
 
     def run(steps: list[tuple[int, int]]) -> None:
         for streams, prompt in steps:
-            spans = dry.spans(prepared, *[(99, 100)] * streams, *[(7, 7 + prompt)] * bool(prompt))
+            ranges = [(99, 100)] * streams
+            if prompt:
+                ranges.append((7, 7 + prompt))
+            spans = dry.spans(prepared, *ranges)
             rows = runner.launch(spans, decode=not prompt)()
             logits = runner.logits(rows, [0]) if prompt else rows
             counts = TokenTable(np.zeros(logits.shape[1], np.float32))
@@ -88,7 +96,7 @@ def compiled(folder: Path, card: int, variant: str) -> tuple[list[Any], list[Any
             model.ops.draw(logits, draws, [Ask(0, 0, streams % 5 + 1)], False, True)
 
     model.ops.launch = launch
-    with dry.targeting(card):
+    with dry.targeting(arch):
         run(STEPS)
         if model.vision:
             list(model.vision.encode(bytes(3 * model.vision.config.image_size**2)))
@@ -99,19 +107,19 @@ def compiled(folder: Path, card: int, variant: str) -> tuple[list[Any], list[Any
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path, help="each with a model's config.json")
-    parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_BYTES, default=[80, 90])
+    parser.add_argument("directories", nargs="+", type=Path, help="each with a model's config.json")
+    parser.add_argument("--archs", nargs="+", type=int, choices=SHARED_BYTES, default=[80, 90])
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options, problems = parser.parse_args(), []
     torch.set_num_threads(1)
-    print("| Kernel | Card | Versions | Registers | Spilled bytes | Shared KiB |")
+    print("| Kernel | Architecture | Versions | Registers | Spilled bytes | Shared KiB |")
     print("|---|--:|--:|--:|--:|--:|")
-    for card in options.cards:
+    for arch in options.archs:
         found: dict[str, dict[str, Usage]] = defaultdict(dict)
-        for folder in options.folders:
+        for directory in options.directories:
             for variant in options.variants:
-                kernels, late = compiled(folder, card, variant)
-                where = f"{folder.name} in {variant} on sm_{card}"
+                kernels, late = compiled(directory, arch, variant)
+                where = f"{directory.name} in {variant} on sm_{arch}"
                 problems += [
                     f"{k.name} {_constants(k)} was compiled for a new shape: {where}" for k in late
                 ]
@@ -119,16 +127,16 @@ def main() -> int:
                     used = found[kernel.name][kernel.hash] = usage(kernel)
                     if (
                         used.spilled
-                        or used.shared > SHARED_BYTES[card]
+                        or used.shared > SHARED_BYTES[arch]
                         or used.tensor_cores is False
                     ):
                         problems.append(f"{kernel.name} {_constants(kernel)} has {used}: {where}")
         for name, versions in sorted(found.items()):
             registers, spilled, shared = (max(u[i] for u in versions.values()) for i in range(3))
-            cells = name, f"sm_{card}", len(versions), registers, spilled, shared >> 10
+            cells = name, f"sm_{arch}", len(versions), registers, spilled, shared >> 10
             print("|", " | ".join(map(str, cells)), "|", flush=True)
     print(*problems, sep="\n", file=sys.stderr)
-    return bool(problems)
+    return 1 if problems else 0
 
 
 def _constants(kernel: Any) -> str:

@@ -1,4 +1,4 @@
-"""The cases of benchmarks/gpu.py. `runner`, `sizes` and `stages` import only Python's library."""
+"""The cases of benchmarks/gpu.py. `runner`, `sizes` and `stages` import no installed package."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The card under test, and random data on it."""
+"""The GPU under test, and random data on it."""
 
 from typing import Any
 
@@ -8,22 +8,29 @@ from torch import Tensor
 from gpu_check.sizes import Sizes
 from stoker.config import DeviceConfig
 from stoker.ops import open_device
+from stoker.ops.gpu import GpuOps
 from stoker.pulse import Pulse
 
 
-def find_ops(sizes: Sizes, *, invariant: bool = False) -> Any:
-    """The GPU's operations, with the card not yet opened. A rehearsal has the simulated one."""
+def find_ops(sizes: Sizes, *, invariant: bool = False) -> GpuOps:
+    """The GPU's operations, with CUDA not yet initialized. A rehearsal gets a simulated GPU."""
     if sizes.rehearsal:
         from tests.support.cards import simulate
 
         simulate(setattr)
-    return open_device(DeviceConfig(kind="cuda", invariant=invariant))
+    ops = open_device(DeviceConfig(kind="cuda", invariant=invariant))
+    assert isinstance(ops, GpuOps)
+    return ops
 
 
 class Bench:
+    """An opened GPU with its operations, and the dtype and tolerance of a case."""
+
     def __init__(self, sizes: Sizes, *, invariant: bool = False) -> None:
-        self.sizes, self.ops = sizes, find_ops(sizes, invariant=invariant)
-        self.card, self.dtype = self.ops.card, getattr(torch, sizes.dtype)
+        self.sizes = sizes
+        self.ops = find_ops(sizes, invariant=invariant)
+        self.card = self.ops.card
+        self.dtype = getattr(torch, sizes.dtype)
         self.tolerance = 2 * torch.finfo(self.dtype).eps  # Of the largest value in a row.
         self.card.open()
         self.ops.start(Pulse())

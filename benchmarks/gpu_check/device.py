@@ -17,15 +17,15 @@ from stoker.ops.reference import ReferenceOps
 SHARED_BYTES = (5 << 20) + 1  # Not a whole number of pages.
 
 
-def versions(sizes: Sizes, cards: str) -> Figures:
-    """Fails if a server's imports do, or if the card cannot be used by several processes."""
+def versions(sizes: Sizes, gpus: str) -> Figures:
+    """Fails if a server's imports do, or if the GPU cannot be used by several processes."""
     for name in ("stoker.api.process", "stoker.replica.process"):
         import_module(name)
     card = find_ops(sizes).card
-    if "Exclusive" in cards:
-        raise CaseFailed(f"A server opens its card twice, which the compute mode forbids: {cards}")
+    if "Exclusive" in gpus:
+        raise CaseFailed(f"A server opens its GPU twice, which the compute mode forbids: {gpus}")
     return {
-        "card": card.name,
+        "gpu": card.name,
         "capability": card.capability,
         "free_gib": round(card.facts.free / 2**30, 1),
         "cuda": torch.version.cuda,
@@ -33,14 +33,15 @@ def versions(sizes: Sizes, cards: str) -> Figures:
 
 
 def one_launch(sizes: Sizes) -> Figures:
+    """Triton can compile and launch a kernel."""
     bench = Bench(sizes)
     return verify(bench, problems.activation(bench, 3, 100, "silu")._replace(capturable=False))
 
 
 def two_captures(sizes: Sizes) -> Figures:
-    """The first graph is dropped before the second is captured. Each must read new inputs."""
+    """Two CUDA graphs replay on new inputs, though the first is dropped before the second."""
     bench, worst = Bench(sizes), 0.0
-    x, weight = problems.product(bench, 4, sizes.hidden, sizes.hidden).arguments
+    x, weight = problems.matmul(bench, 4, sizes.hidden, sizes.hidden).arguments
 
     def step(ops: Any, x: Any, weight: Any) -> Any:
         return ops.activate(ops.linear(x, weight), "silu")  # cuBLAS, and a kernel of ours.
@@ -58,10 +59,10 @@ def two_captures(sizes: Sizes) -> Figures:
 
 
 def shared_memory(sizes: Sizes) -> Figures:
-    """As the vault lends the weights to a worker."""
+    """CUDA IPC, as the device weight holder shares the weights with a worker."""
     context, card = multiprocessing.get_context("fork"), find_ops(sizes).card
     ours, theirs = context.Pipe()
-    context.Process(target=_borrow, args=(card, theirs)).start()  # Before the card is opened.
+    context.Process(target=_read_over_ipc, args=(card, theirs)).start()  # Before CUDA starts.
     theirs.close()
     sent = torch.randint(256, (SHARED_BYTES,), dtype=torch.uint8)
     with card.lending() as handles:
@@ -76,13 +77,13 @@ def shared_memory(sizes: Sizes) -> Figures:
     return {"bytes": len(received)}
 
 
-def _borrow(card: Any, lender: Connection) -> None:
+def _read_over_ipc(card: Any, exporter: Connection) -> None:
     try:
-        with card.borrowing(lender.recv()):
+        with card.borrowing(exporter.recv()):
             memory = card.weights(SHARED_BYTES)
-        lender.send(card.download(memory).wait().numpy().tobytes())
+        exporter.send(card.download(memory).wait().numpy().tobytes())
     except Exception as error:
-        lender.send(repr(error))
+        exporter.send(repr(error))
 
 
 def broken_kernel(sizes: Sizes) -> Figures:

@@ -1,4 +1,4 @@
-"""Comparing an operation on the card with the float32 reference on the host."""
+"""Comparing an operation on the GPU with the float32 reference on the host."""
 
 import dataclasses
 import math
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-import stoker.ops.gpu  # noqa: F401  Here, so that cases inherit it.
 from gpu_check import CaseFailed, Figures, problems
 from gpu_check.bench import Bench
 from gpu_check.problems import Problem
@@ -24,7 +23,7 @@ ALLOCATIONS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_em
 
 
 class FilledWithNan(TorchFunctionMode):
-    """New tensors hold NaN, or -1, so that a value which no kernel wrote cannot pass for right."""
+    """Fills new tensors with NaN, or -1, so that a value which no kernel wrote is noticed."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -39,6 +38,7 @@ class FilledWithNan(TorchFunctionMode):
 
 
 def check(sizes: Sizes, problem: str, invariant: bool = False, **shape: Any) -> Figures:
+    """The case that verifies the named function of `problems` at one shape."""
     bench = Bench(sizes, invariant=invariant)
     return verify(bench, getattr(problems, problem)(bench, **shape))
 
@@ -49,7 +49,7 @@ def verify(bench: Bench, problem: Problem) -> Figures:
     inputs, tolerance = to_host(problem.arguments), problem.tolerance or bench.tolerance
     launch = ops.launch
 
-    def noting_launch(kernel: Any, *arguments: Any, **fixed: Any) -> None:
+    def recording_launch(kernel: Any, *arguments: Any, **fixed: Any) -> None:
         launched.add(kernel.fn.__name__)
         launch(kernel, *arguments, **fixed)
 
@@ -57,7 +57,7 @@ def verify(bench: Bench, problem: Problem) -> Figures:
         with FilledWithNan():
             return problem.run(ops, *problem.arguments)
 
-    ops.launch = noting_launch
+    ops.launch = recording_launch
     eager = to_host(step())
     ops.launch = launch
     torch.set_num_threads(min(REFERENCE_THREADS, len(os.sched_getaffinity(0))))

@@ -1,4 +1,4 @@
-"""An operation with random inputs of a given shape, for every kernel."""
+"""For every kernel, a function that builds a call of it on random inputs of a given shape."""
 
 import math
 import random
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gpu_check.bench import Bench
+from stoker.intmath import ceil_div
 from stoker.ops.interface import (
     UNSEEN,
     Ask,
@@ -35,14 +36,14 @@ from stoker.ops.reference.storage import Matrices
 BLOCK_SIZE = 16
 FLOAT32_TOLERANCE = 1e-4
 # As checkpoints store them. int8 and int4 are the formats of --quantization.
-CODINGS = {
+QUANT_SPECS = {
     "fp8": Coding("fp8", 128, shared=True),
     "gptq": Coding("int4", 128, "float16", zeros=True, ordered=True),
 }
 
 
 class Problem(NamedTuple):
-    """`run` takes any back end's operations and the arguments. A second run changes nothing."""
+    """An operation and its inputs. `run` takes a back end and the arguments, and is idempotent."""
 
     run: Callable[..., Tensor | tuple[Tensor, ...]]
     arguments: tuple[Any, ...]
@@ -59,8 +60,8 @@ def rms_norm(bench: Bench, rows: int, width: int, size: int) -> Problem:
 
 
 def layer_norm(bench: Bench, rows: int, width: int) -> Problem:
-    gain, bias = bench.noise(width).float(), bench.noise(width).float()
-    return _call("layer_norm", bench.noise(rows, width) + 1, gain, bias, 1e-6)
+    weight, bias = bench.noise(width).float(), bench.noise(width).float()
+    return _call("layer_norm", bench.noise(rows, width) + 1, weight, bias, 1e-6)
 
 
 def activation(bench: Bench, rows: int, width: int, kind: str) -> Problem:
@@ -77,20 +78,20 @@ def rope(bench: Bench, rows: int, heads: int, head_dim: int) -> Problem:
     return Problem(run, (bench.noise(rows, heads * head_dim), angles))
 
 
-def product(
+def matmul(
     bench: Bench, rows: int, inputs: int, outputs: int, weights: str | None = None
 ) -> Problem:
     return _call("linear", bench.noise(rows, inputs), _stack(bench, 1, inputs, outputs, weights))
 
 
-def by_head(bench: Bench, rows: int, heads: int, inputs: int, outputs: int) -> Problem:
+def bmm(bench: Bench, rows: int, heads: int, inputs: int, outputs: int) -> Problem:
     return _call(
         "by_head", bench.noise(rows, heads * inputs), _stack(bench, heads, inputs, outputs)
     )
 
 
 def routing(bench: Bench, rows: int, count: int, chosen: int, groups: int = 1) -> Problem:
-    """No two experts of a row come close to a tie, which rounding could break either way."""
+    """Router logits with no near ties, which rounding could break either way."""
     places = bench.noise(rows, count, dtype=torch.float32).argsort(dim=1)
     logits = ((places - count // 2) / 64).to(bench.dtype)
     bias, rules = None, Routing(chosen, normalise=True)
@@ -103,7 +104,7 @@ def routing(bench: Bench, rows: int, count: int, chosen: int, groups: int = 1) -
 def experts(
     bench: Bench, rows: int, count: int, chosen: int, hidden: int, width: int, weights: str | None
 ) -> Problem:
-    """Some experts are far more popular than others."""
+    """A fused MoE layer in which some experts get far more tokens than others."""
     scores = bench.noise(rows, count).float() + bench.noise(count).float()
     best, ids = scores.topk(chosen)
     gate_up = _stack(bench, count, hidden, 2 * width, weights)
@@ -115,28 +116,28 @@ def experts(
 def _stack(
     bench: Bench, count: int, inputs: int, outputs: int, weights: str | None = None
 ) -> Matrices:
-    """Matrices of random stored values, whose products are about as large as their inputs."""
+    """Matrices of random stored values, whose outputs are about as large as their inputs."""
     dtype = bench.sizes.dtype
-    if weights in CODINGS:
-        layout = Layout(outputs, inputs, dtype, ((outputs, CODINGS[weights]),), dtype)
+    if weights in QUANT_SPECS:
+        layout = Layout(outputs, inputs, dtype, ((outputs, QUANT_SPECS[weights]),), dtype)
     else:
         layout = Layout(outputs, inputs, weights or dtype, dtype=dtype)
     stack = bench.ops.stack(bench.ops.matrices([layout] * count))
-    (piece,) = stack.pieces
-    if piece.coding is None:
-        piece.levels.normal_(std=inputs**-0.5)
+    (segment,) = stack.pieces
+    if segment.coding is None:
+        segment.levels.normal_(std=inputs**-0.5)
         return stack
-    if piece.coding.levels == "fp8":
-        levels = bench.noise(*piece.levels.shape) * 32
-        piece.levels.copy_(levels.to(torch.float8_e4m3fn).view(torch.uint8))
+    if segment.coding.levels == "fp8":
+        levels = bench.noise(*segment.levels.shape) * 32
+        segment.levels.copy_(levels.to(torch.float8_e4m3fn).view(torch.uint8))
     else:
-        piece.levels.view(torch.uint8).random_(0, 256)
-    scale = inputs**-0.5 / 2 ** (piece.coding.bits - 2)
-    piece.scales.uniform_(scale / 2, scale * 2)
-    if piece.zeros is not None:
-        piece.zeros.random_(-8, 8)
-    if piece.order is not None:
-        piece.order.copy_(bench.noise(count, inputs).argsort(dim=1))
+        segment.levels.view(torch.uint8).random_(0, 256)
+    scale = inputs**-0.5 / 2 ** (segment.coding.bits - 2)
+    segment.scales.uniform_(scale / 2, scale * 2)
+    if segment.zeros is not None:
+        segment.zeros.random_(-8, 8)
+    if segment.order is not None:
+        segment.order.copy_(bench.noise(count, inputs).argsort(dim=1))
     return stack
 
 
@@ -152,13 +153,13 @@ def attention(
     cache: str | None = None,
 ) -> Problem:
     kind, widths = PagedKV(kv_heads, head_dim, window), [heads, kv_heads, kv_heads]
-    pages, batch = _paged(bench, kind, _spans(keys, streams, prompt), cache)
+    kv_cache, batch = _paged(bench, kind, _position_ranges(keys, streams, prompt), cache)
     qkv = bench.noise(len(batch.ids), sum(widths) * head_dim)
     q, k, v = qkv.split([count * head_dim for count in widths], dim=1)
-    return _call("attention", q, k, v, pages, batch, _sharp_scale(head_dim))
+    return _call("attention", q, k, v, kv_cache, batch, _sharp_scale(head_dim))
 
 
-def latent_attention(
+def mla_attention(
     bench: Bench,
     heads: int,
     rank: int,
@@ -169,40 +170,42 @@ def latent_attention(
     top_k: int = 0,
     cache: str | None = None,
 ) -> Problem:
-    pages, batch = _paged(bench, LatentRows(rank, rope), _spans(keys, streams, prompt), cache)
+    kv_cache, batch = _paged(
+        bench, LatentRows(rank, rope), _position_ranges(keys, streams, prompt), cache
+    )
     rows, chosen = len(batch.ids), None
     if top_k:
         future = torch.arange(keys, device=bench.card.device) > batch.positions[:, None]
         scores = bench.noise(rows, keys).masked_fill(future, -math.inf)
         chosen = scores.topk(top_k).indices.sort().values.int()
     inputs = [bench.noise(rows, width) for width in (heads * rank, heads * 3 * rope, rank, rope)]
-    return _call("latent_attention", *inputs, chosen, pages, batch, _sharp_scale(rank + rope))
+    return _call("latent_attention", *inputs, chosen, kv_cache, batch, _sharp_scale(rank + rope))
 
 
 def indexer(
     bench: Bench, heads: int, head_dim: int, count: int, keys: int, streams: int, prompt: int
 ) -> Problem:
-    """Its inputs are small integers, so that scores are exact in any order of summation."""
-    pages, batch = _paged(bench, IndexKeys(head_dim), _spans(keys, streams, prompt))
-    pages.data.round_()
+    """The sparse-attention indexer on small integers, whose scores are exact in any order."""
+    kv_cache, batch = _paged(bench, IndexKeys(head_dim), _position_ranges(keys, streams, prompt))
+    kv_cache.data.round_()
     inputs = [bench.noise(len(batch.ids), n).round() for n in (heads * head_dim, head_dim, heads)]
-    return _call("choose_keys", *inputs, pages, batch, count)
+    return _call("choose_keys", *inputs, kv_cache, batch, count)
 
 
 def delta_rule(
     bench: Bench, key_heads: int, value_heads: int, head_dim: int, streams: int = 0, prompt: int = 0
 ) -> Problem:
-    """Each sequence goes on from a random state, and leaves its last one in a slot of NaN."""
+    """The gated delta rule. Each sequence starts from a random state, and writes a NaN slot."""
     kind = DeltaState(key_heads, value_heads, head_dim, head_dim, 4)
-    spans = _spans(prompt + 1, streams, prompt)
-    batch, count = _batch(bench, spans, {}), len(spans)
+    ranges = _position_ranges(prompt + 1, streams, prompt)
+    batch, count = _batch(bench, ranges, {}), len(ranges)
     slots = bench.ops.cache(kind, 0, 2 * count, BLOCK_SIZE, "float32")
     slots.data[:count].normal_()
     slots.data[count:] = math.nan
     targets = [
-        count + sequence if position == span[-1] else -1
-        for sequence, span in enumerate(spans)
-        for position in span
+        count + sequence if position == seq_range[-1] else -1
+        for sequence, seq_range in enumerate(ranges)
+        for position in seq_range
     ]
     batch.states = StateTable(bench.ints(range(count)), bench.ints(targets))
     weights = DeltaWeights(
@@ -221,49 +224,55 @@ def delta_rule(
 
 
 def _sharp_scale(head_dim: int) -> float:
-    """Twice the usual. With nearly even weights, the loss of a few keys would not show."""
+    """Twice the usual softmax scale: with nearly even weights, a few lost keys would not show."""
     return 2 * head_dim**-0.5
 
 
-def _spans(keys: int, streams: int, prompt: int) -> list[range]:
-    """Beside a prompt, the streams have lengths of over half of `keys` that all differ."""
+def _position_ranges(keys: int, streams: int, prompt: int) -> list[range]:
+    """Each sequence's positions in the step. Beside a prompt, the streams differ in length."""
     step = keys // 2 // (streams + 1) if prompt else 0
-    spans = [range(keys - 1 - i * step, keys - i * step) for i in range(streams)]
-    return [*spans, range(keys - prompt, keys)] if prompt else spans
+    ranges = [range(keys - 1 - i * step, keys - i * step) for i in range(streams)]
+    return [*ranges, range(keys - prompt, keys)] if prompt else ranges
 
 
-def _batch(bench: Bench, spans: Sequence[range], tables: dict[int, BlockTable]) -> Batch:
-    positions = bench.ints([position for span in spans for position in span])
-    starts = bench.ints([0, *accumulate(map(len, spans))])
-    return Batch(positions, positions, positions, starts, tables, spans, max(s.stop for s in spans))
+def _batch(bench: Bench, ranges: Sequence[range], tables: dict[int, BlockTable]) -> Batch:
+    positions = bench.ints([position for seq_range in ranges for position in seq_range])
+    starts = bench.ints([0, *accumulate(map(len, ranges))])
+    return Batch(
+        positions, positions, positions, starts, tables, ranges, max(s.stop for s in ranges)
+    )
 
 
 def _paged(
-    bench: Bench, kind: Any, spans: Sequence[range], dtype: str | None = None
+    bench: Bench, kind: Any, ranges: Sequence[range], dtype: str | None = None
 ) -> tuple[Any, Batch]:
-    """A cache of shuffled blocks: random before each span, and NaN from its start on."""
-    counts = [-(-span.stop // BLOCK_SIZE) for span in spans]
-    pages = bench.ops.cache(kind, 0, sum(counts), BLOCK_SIZE, dtype or bench.sizes.dtype)
+    """A cache of shuffled blocks: random before each range of positions, and NaN from there on."""
+    counts = [ceil_div(seq_range.stop, BLOCK_SIZE) for seq_range in ranges]
+    kv_cache = bench.ops.cache(kind, 0, sum(counts), BLOCK_SIZE, dtype or bench.sizes.dtype)
     blocks = torch.randperm(sum(counts))
     unwritten = torch.empty(sum(counts), BLOCK_SIZE, 1, dtype=torch.bool)
-    for span, own in zip(spans, blocks.split(counts), strict=True):
-        unwritten[own] = torch.arange(len(own) * BLOCK_SIZE).view(-1, BLOCK_SIZE, 1) >= span.start
-    values = bench.noise(*pages.data.shape)
-    pages.data.copy_(values.masked_fill_(unwritten.to(values.device), math.nan))
-    if pages.exponents is not None:
-        pages.exponents.random_(fp8.BIAS - 1, fp8.BIAS + 1)
+    for seq_range, own in zip(ranges, blocks.split(counts), strict=True):
+        unwritten[own] = (
+            torch.arange(len(own) * BLOCK_SIZE).view(-1, BLOCK_SIZE, 1) >= seq_range.start
+        )
+    values = bench.noise(*kv_cache.data.shape)
+    kv_cache.data.copy_(values.masked_fill_(unwritten.to(values.device), math.nan))
+    if kv_cache.exponents is not None:
+        kv_cache.exponents.random_(fp8.BIAS - 1, fp8.BIAS + 1)
     table = BlockTable(bench.ints(blocks), bench.ints([0, *accumulate(counts[:-1])]))
-    return pages, _batch(bench, spans, {0: table})
+    return kv_cache, _batch(bench, ranges, {0: table})
 
 
 def sampling(bench: Bench, rows: int, vocab: int) -> Problem:
-    return _draws(bench, [Draw(top_p=0.95, top_k=40, seed=row) for row in range(rows)], vocab)
+    return _sampling_problem(
+        bench, [Draw(top_p=0.95, top_k=40, seed=row) for row in range(rows)], vocab
+    )
 
 
 def constrained_sampling(bench: Bench, rows: int, vocab: int, context: int) -> Problem:
-    """Penalties below 1 and below 0 favour their tokens, so the choice depends on them."""
+    """Sampling with masks and listed penalties, which favour their tokens so as to matter."""
     rng = random.Random(0)
-    draws = [
+    metadata = [
         Draw(
             temperature=(0, 0.7, 1)[row % 3],
             min_p=0.01,
@@ -280,13 +289,13 @@ def constrained_sampling(bench: Bench, rows: int, vocab: int, context: int) -> P
         )
         for row in range(rows)
     ]
-    return _draws(bench, draws, vocab)
+    return _sampling_problem(bench, metadata, vocab)
 
 
 def tabled_sampling(bench: Bench, rows: int, vocab: int) -> Problem:
-    """Counts and biases in tables on the device. They move a logit by about its own size."""
+    """Sampling with counts and biases in device tables, which move a logit by about its size."""
     rng = np.random.default_rng(0)
-    draws = [
+    metadata = [
         Draw(
             seed=row,
             repetition_penalty=1.3,
@@ -297,14 +306,14 @@ def tabled_sampling(bench: Bench, rows: int, vocab: int) -> Problem:
         )
         for row in range(rows)
     ]
-    return _draws(bench, draws, vocab)
+    return _sampling_problem(bench, metadata, vocab)
 
 
-def _draws(bench: Bench, draws: list[Draw], vocab: int) -> Problem:
+def _sampling_problem(bench: Bench, metadata: list[Draw], vocab: int) -> Problem:
     def run(ops: Ops, logits: Tensor) -> Tensor:
-        return ops.draw(logits, draws, (), False, True).tokens
+        return ops.draw(logits, metadata, (), False, True).tokens
 
-    return Problem(run, (3 * bench.noise(len(draws), vocab),), capturable=False)
+    return Problem(run, (3 * bench.noise(len(metadata), vocab),), capturable=False)
 
 
 def logprobs(bench: Bench, rows: int, vocab: int) -> Problem:

@@ -26,21 +26,25 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 class Case(NamedTuple):
+    """One check or measurement, with its timeout in seconds."""
+
     name: str
     function: str  # "module:name". It takes the sizes and `shape`, and returns figures or raises.
     shape: dict[str, Any]
     seconds: float
-    concurrent: bool = False  # Whether it may share the card with other such cases.
+    concurrent: bool = False  # Whether it may share the GPU with other such cases.
 
 
 class Result(NamedTuple):
+    """How a case ended."""
+
     outcome: str  # passed, failed, crashed, timed out, or not run
     error: str | None = None
     figures: Figures | None = None
 
 
 class Child:
-    """A case that has started."""
+    """The forked process that runs one case."""
 
     def __init__(self, case: Case, sizes: object, seconds: float) -> None:
         self.case, self.began, self._seconds = case, time.monotonic(), seconds
@@ -53,7 +57,7 @@ class Child:
             self._run(sizes)
 
     def poll(self) -> Result | None:
-        """None while it runs."""
+        """The result, or None while the case runs. Interrupts a case that is overdue."""
         ended, status = os.waitpid(self.pid, os.WNOHANG)
         overdue = time.monotonic() - self.began - self._seconds
         if self._interrupted and (ended or overdue > GRACE_SECONDS):
@@ -71,7 +75,7 @@ class Child:
         return None
 
     def close(self) -> bytes:
-        """Returns the end of its output."""
+        """Closes the case's files, and returns the end of its output."""
         with self._output, self._result:
             self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - LOG_BYTES))
             return self._output.read()
@@ -100,9 +104,9 @@ class Child:
 
 
 class Runner:
-    """Appends to `stem`.jsonl and `stem`.log after each case, and prints a table on leaving.
+    """Runs a stage's cases, and prints a table of them on leaving its context.
 
-    After each case it also kills whatever that case has left running.
+    After each case it appends to `stem`.jsonl and `stem`.log, and kills what the case left running.
     """
 
     def __init__(
@@ -137,7 +141,7 @@ class Runner:
         return all(result.outcome == "passed" for _, result, _ in self._results)
 
     def run(self, cases: Iterable[Case]) -> None:
-        """Starts them in order, and returns when all have ended."""
+        """Starts the cases in order, and returns when all have ended."""
         waiting = deque(cases)
         while waiting or self._running:
             if waiting and self._has_room_for(waiting[0]):
@@ -163,7 +167,7 @@ class Runner:
 
     def _finish(self, child: Child, result: Result) -> None:
         self._running.remove(child)
-        end_children(sparing=self._inherited | {each.pid for each in self._running})
+        end_children(keep=self._inherited | {each.pid for each in self._running})
         self._record(child.case, result, time.monotonic() - child.began, child.close())
 
     def _record(self, case: Case, result: Result, seconds: float, output: bytes) -> None:
@@ -199,10 +203,10 @@ def _summary(result: Result) -> str:
     return ", ".join(f"{name} {value}" for name, value in figures if not isinstance(value, list))
 
 
-def end_children(sparing: set[int]) -> None:
-    """Kills our children, and theirs as we inherit them: any of them may hold the card's memory."""
+def end_children(keep: set[int]) -> None:
+    """Kills our children, and theirs as we inherit them: any of them may hold GPU memory."""
     deadline = time.monotonic() + GRACE_SECONDS  # One may be stuck in the driver.
-    while (children := _children() - sparing) and time.monotonic() < deadline:
+    while (children := _children() - keep) and time.monotonic() < deadline:
         for pid in children:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, os.WNOHANG)

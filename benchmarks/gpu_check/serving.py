@@ -28,12 +28,13 @@ GREEDY = {"prompt": [*range(1, 9)], "temperature": 0, "ignore_eos": True, "retur
 
 
 def recovery(sizes: Sizes) -> Figures:
-    with _dummy_model(sizes) as folder:
-        return asyncio.run(_recovery(folder, sizes))
+    """A stream survives its worker's death, and the new worker maps the weights over IPC."""
+    with _dummy_model(sizes) as directory:
+        return asyncio.run(_recovery(directory, sizes))
 
 
-async def _recovery(folder: str, sizes: Sizes) -> Figures:
-    async with serving(folder, *FLAGS, *_device_flags(sizes)) as server:
+async def _recovery(directory: str, sizes: Sizes) -> Figures:
+    async with serving(directory, *FLAGS, *_device_flags(sizes)) as server:
         ready = time.monotonic() - server.began
         before = await _answer(server)
         arrivals = await _stream_through_a_kill(server, sizes.long_output)
@@ -59,7 +60,7 @@ async def _answer(server: Server) -> list[int]:
 
 
 async def _stream_through_a_kill(server: Server, tokens: int) -> list[float]:
-    """When each token arrived. The worker is killed at the first."""
+    """Streams a reply, kills the worker at its first token, and returns the arrival times."""
     body, worker = GREEDY | {"max_tokens": tokens, "stream": True}, await server.worker()
     arrivals: list[float] = []
     async with server.session.post("/v1/completions", json=body) as reply:
@@ -90,8 +91,8 @@ def under_load(sizes: Sizes, server: str) -> Figures:
     }
     bandwidth = measure_limits(Bench(sizes)).bandwidth
     port, figures = free_port(), {}
-    with _dummy_model(sizes) as folder:
-        command = ["serve", folder, *FLAGS, "--host", HOST, "--port", str(port)]
+    with _dummy_model(sizes) as directory:
+        command = ["serve", directory, *FLAGS, "--host", HOST, "--port", str(port)]
         command += ["--max-num-seqs", str(most_streams)]
         if server == "vLLM":
             command = ["vllm", *command]
@@ -121,7 +122,7 @@ def _device_flags(sizes: Sizes) -> list[str]:
 
 @contextmanager
 def _dummy_model(sizes: Sizes) -> Iterator[str]:
-    """A folder with a config and a tokenizer."""
+    """A model directory with a config and a tokenizer, and no weights."""
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -136,9 +137,9 @@ def _dummy_model(sizes: Sizes) -> Iterator[str]:
         "torch_dtype": sizes.dtype,
     }
     words = {f"w{number}": number for number in range(sizes.vocab)}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        Tokenizer(models.WordLevel(words, "w0")).save(f"{folder}/tokenizer.json")
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "config.json").write_text(json.dumps(config))
+        Tokenizer(models.WordLevel(words, "w0")).save(f"{directory}/tokenizer.json")
         tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast"}
-        Path(folder, "tokenizer_config.json").write_text(json.dumps(tokenizer))
-        yield folder
+        Path(directory, "tokenizer_config.json").write_text(json.dumps(tokenizer))
+        yield directory

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Sizes(NamedTuple):
+    """The shapes and the load of a stage's cases."""
+
     rehearsal: bool
     dtype: str
     repeats: int  # Of a timed kernel in one graph, each on its own data so that no cache holds it.
@@ -32,6 +34,7 @@ class Sizes(NamedTuple):
 
     @property
     def bytes_for_a_token(self) -> int:
+        """The weight bytes that one decode step reads."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return 2 * self.hidden * (self.layers * (attention + 3 * self.mlp) + self.vocab)
 

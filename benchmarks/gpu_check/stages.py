@@ -14,9 +14,9 @@ SERVER_SECONDS = 180
 Kernel = tuple[str, dict[str, Any]]  # A case's name, and the arguments of `kernels.check`.
 
 
-def first_case(cards: str) -> Case:
-    """Of every stage. `cards` is what nvidia-smi says of them."""
-    return Case("versions and compute mode", "gpu_check.device:versions", {"cards": cards}, 90)
+def first_case(gpus: str) -> Case:
+    """The case that every stage begins with. `gpus` is nvidia-smi's description."""
+    return Case("versions and compute mode", "gpu_check.device:versions", {"gpus": gpus}, 90)
 
 
 def works(sizes: Sizes) -> list[Case]:
@@ -47,7 +47,7 @@ def timings(sizes: Sizes) -> list[Case]:
     if shutil.which("vllm") and not sizes.rehearsal:
         servers.append("vLLM")
     return [
-        Case("the card's limits", "gpu_check.timing:limits", {}, KERNEL_SECONDS),
+        Case("the GPU's limits", "gpu_check.timing:limits", {}, KERNEL_SECONDS),
         *(
             Case(name, "gpu_check.timing:kernel", shape, KERNEL_SECONDS, concurrent=True)
             for name, shape in kernels
@@ -72,7 +72,7 @@ def _kernel(name: str, problem: str, **shape: Any) -> Kernel:
 
 
 def _row_counts(sizes: Sizes) -> dict[str, int]:
-    """Each takes another tile."""
+    """Batch sizes that each select a different matmul tile."""
     return {"one stream": 1, "decode": sizes.streams, "prefill": sizes.context}
 
 
@@ -80,12 +80,12 @@ def _heads(sizes: Sizes) -> dict[str, int]:
     return {"heads": sizes.heads, "kv_heads": sizes.kv_heads, "head_dim": sizes.head_dim}
 
 
-def _products(sizes: Sizes, *formats: str) -> Iterator[Kernel]:
+def _matmuls(sizes: Sizes, *formats: str) -> Iterator[Kernel]:
     for name in formats:
         weights = {"invariant": True} if name == "invariant" else {"weights": name}
         for step, rows in _row_counts(sizes).items():
             shape = {"rows": rows, "inputs": sizes.hidden, "outputs": 2 * sizes.mlp}
-            yield _kernel(f"{name} product, {step}", "product", **shape, **weights)
+            yield _kernel(f"{name} matmul, {step}", "matmul", **shape, **weights)
 
 
 def _attention(sizes: Sizes) -> Iterator[Kernel]:
@@ -105,16 +105,16 @@ def _mixed_step(sizes: Sizes) -> dict[str, int]:
 
 
 def _timed_kernels(sizes: Sizes) -> Iterator[Kernel]:
-    """At the shapes for which vLLM's kernel times on an H100 are published."""
+    """The kernels, at the shapes for which vLLM's kernel times on an H100 are published."""
     matrix = {"inputs": sizes.hidden, "outputs": 4 * sizes.hidden}
     for step, rows in _row_counts(sizes).items():
-        yield _kernel(f"16-bit product, {step}", "product", rows=rows, **matrix)
-        yield _kernel(f"invariant product, {step}", "product", rows=rows, **matrix, invariant=True)
+        yield _kernel(f"16-bit matmul, {step}", "matmul", rows=rows, **matrix)
+        yield _kernel(f"invariant matmul, {step}", "matmul", rows=rows, **matrix, invariant=True)
         for weights in ("fp8", "int8", "int4"):
-            name = f"{weights} product, {step}"
-            yield _kernel(name, "product", rows=rows, **matrix, weights=weights)
+            name = f"{weights} matmul, {step}"
+            yield _kernel(name, "matmul", rows=rows, **matrix, weights=weights)
         for weights in (None, "fp8"):
-            name = f"{weights or '16-bit'} experts, {step}"
+            name = f"{weights or '16-bit'} MoE, {step}"
             yield _kernel(name, "experts", **sizes.experts, rows=rows, weights=weights)
     decode = {"keys": sizes.context, "streams": sizes.streams}
     yield _kernel("fp8 KV cache, decode", "attention", **_heads(sizes), **decode, cache="fp8")
@@ -122,11 +122,11 @@ def _timed_kernels(sizes: Sizes) -> Iterator[Kernel]:
     yield _kernel("delta rule, decode", "delta_rule", **sizes.delta, streams=sizes.streams)
     yield _kernel("delta rule, prefill", "delta_rule", **sizes.delta, prompt=sizes.context)
     prompt = {"keys": sizes.context, "prompt": sizes.context}
-    yield _kernel("latent attention, prefill", "latent_attention", **sizes.latent, **prompt)
+    yield _kernel("MLA, prefill", "mla_attention", **sizes.latent, **prompt)
 
 
 def _dense(sizes: Sizes) -> Iterator[Kernel]:
-    """What a model like Llama needs."""
+    """The kernels that a dense model such as Llama needs."""
     rows, hidden = sizes.context, sizes.hidden
     logits = {"rows": sizes.streams, "vocab": sizes.vocab}
     mixed = _heads(sizes) | _mixed_step(sizes)
@@ -136,17 +136,17 @@ def _dense(sizes: Sizes) -> Iterator[Kernel]:
     yield _kernel("RMS norm of heads", "rms_norm", rows=rows, width=hidden, size=sizes.head_dim)
     yield _kernel("RoPE", "rope", rows=rows, heads=sizes.heads, head_dim=sizes.head_dim)
     yield _kernel("SiLU gate", "activation", rows=rows, width=sizes.mlp, kind="silu")
-    yield _kernel("logits", "product", rows=sizes.streams, inputs=hidden, outputs=sizes.vocab)
+    yield _kernel("logits", "matmul", rows=sizes.streams, inputs=hidden, outputs=sizes.vocab)
     yield from _sampling(sizes)
     yield _kernel("penalties and masks", "constrained_sampling", **logits, context=sizes.context)
     yield _kernel("penalties from tables", "tabled_sampling", **logits)
     yield _kernel("logprobs", "logprobs", **logits)
-    yield from _products(sizes, "invariant")
+    yield from _matmuls(sizes, "invariant")
     yield _kernel("invariant attention", "attention", **mixed, invariant=True)
 
 
 def _quantized(sizes: Sizes) -> Iterator[Kernel]:
-    yield from _products(sizes, "fp8", "int4", "int8", "gptq")
+    yield from _matmuls(sizes, "fp8", "int4", "int8", "gptq")
     fp8 = _heads(sizes) | {"cache": "fp8"}
     decode = {"keys": sizes.context, "streams": sizes.streams}
     yield _kernel("fp8 KV cache, decode", "attention", **fp8, **decode)
@@ -159,7 +159,7 @@ def _other_families(sizes: Sizes) -> Iterator[Kernel]:
     yield _kernel("grouped routing", "routing", rows=streams, count=256, chosen=8, groups=8)
     for weights in (None, "fp8"):
         for step, count in _row_counts(sizes).items():
-            name = f"{weights or '16-bit'} experts, {step}"
+            name = f"{weights or '16-bit'} MoE, {step}"
             yield _kernel(name, "experts", **sizes.experts, rows=count, weights=weights)
     yield _kernel("sliding window", "attention", **_heads(sizes), **mixed, window=rows // 4)
     yield _kernel("attention with wide heads", "attention", **sizes.wide_heads, **mixed)
@@ -168,11 +168,11 @@ def _other_families(sizes: Sizes) -> Iterator[Kernel]:
     yield _kernel("delta rule, decode", "delta_rule", **sizes.delta, streams=streams)
     yield _kernel("delta rule, prefill", "delta_rule", **sizes.delta, prompt=rows)
     heads, rank = sizes.latent["heads"], sizes.latent["rank"]
-    yield _kernel("product by head", "by_head", rows=rows, heads=heads, inputs=128, outputs=rank)
+    yield _kernel("batched matmul", "bmm", rows=rows, heads=heads, inputs=128, outputs=rank)
     latent = sizes.latent | {"keys": sizes.context}
-    yield _kernel("latent attention, one stream", "latent_attention", **latent, streams=1)
-    yield _kernel("latent attention, mixed step", "latent_attention", **latent | mixed)
-    yield _kernel("fp8 latent attention", "latent_attention", **latent | mixed, cache="fp8")
+    yield _kernel("MLA, one stream", "mla_attention", **latent, streams=1)
+    yield _kernel("MLA, mixed step", "mla_attention", **latent | mixed)
+    yield _kernel("fp8 MLA", "mla_attention", **latent | mixed, cache="fp8")
     top_k = sizes.indexer["count"]
-    yield _kernel("sparse latent attention", "latent_attention", **latent | mixed, top_k=top_k)
+    yield _kernel("sparse MLA", "mla_attention", **latent | mixed, top_k=top_k)
     yield _kernel("indexer", "indexer", **sizes.indexer, **mixed)

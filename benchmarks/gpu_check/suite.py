@@ -1,4 +1,4 @@
-"""The tests of tests/gpu, on the card."""
+"""The tests of tests/gpu, on the GPU."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The card's limits, and the time of our kernels beside them and beside torch's."""
+"""The GPU's bandwidth and peak FLOP/s, and each kernel's time against them and against torch's."""
 
 import fcntl
 import time
@@ -21,6 +21,8 @@ from gpu_check.sizes import Sizes
 
 
 class Limits(NamedTuple):
+    """What a large copy and a large matmul achieve on this GPU."""
+
     bandwidth: float  # Bytes a second, read and written.
     peak: float  # Operations a second.
 
@@ -35,11 +37,11 @@ class Baseline(NamedTuple):
 
 def limits(sizes: Sizes) -> Figures:
     bandwidth, peak = measure_limits(Bench(sizes))
-    return {"copy_gb_per_s": round(bandwidth / 1e9), "product_top_per_s": round(peak / 1e12)}
+    return {"copy_gb_per_s": round(bandwidth / 1e9), "matmul_tflops": round(peak / 1e12)}
 
 
 def kernel(sizes: Sizes, problem: str, invariant: bool = False, **shape: Any) -> Figures:
-    """A kernel that differs from the reference is not timed."""
+    """The case that times one problem. A kernel that differs from the reference is not timed."""
     bench = Bench(sizes, invariant=invariant)
     copies = [getattr(problems, problem)(bench, **shape) for _ in range(sizes.repeats)]
     verified = verify(bench, copies[0])
@@ -47,11 +49,12 @@ def kernel(sizes: Sizes, problem: str, invariant: bool = False, **shape: Any) ->
     ours = seconds(bench, calls, graph=copies[0].capturable)
     figures = {"microseconds": round(ours * 1e6, 1)}
     if problem in BASELINES:
-        baseline, card = BASELINES[problem](bench, copies[0]), measure_limits(bench)
+        baseline = BASELINES[problem](bench, copies[0])
+        gpu = measure_limits(bench)
         figures |= {
             "of_torch_speed": baseline.seconds and round(baseline.seconds / ours, 2),
-            "of_bandwidth": round(baseline.bytes / ours / card.bandwidth, 2),
-            "of_peak": round(baseline.operations / ours / card.peak, 2),
+            "of_bandwidth": round(baseline.bytes / ours / gpu.bandwidth, 2),
+            "of_peak": round(baseline.operations / ours / gpu.peak, 2),
         }
     return figures | verified
 
@@ -96,8 +99,8 @@ def measure_limits(bench: Bench) -> Limits:
     return Limits(2 * source.nbytes / copying, 2 * side**3 / multiplying)
 
 
-def _product(bench: Bench, problem: Problem) -> Baseline:
-    """Torch's weights are in 16 bits."""
+def _matmul(bench: Bench, problem: Problem) -> Baseline:
+    """cuBLAS on a 16-bit matrix of the same shape."""
     x, matrix = problem.arguments
     weights = bench.noise(bench.sizes.repeats, matrix.layout.outputs, matrix.layout.inputs)
     theirs = seconds(bench, [partial(linear, x, weight) for weight in weights])
@@ -105,7 +108,7 @@ def _product(bench: Bench, problem: Problem) -> Baseline:
 
 
 def _attention(bench: Bench, problem: Problem) -> Baseline:
-    """Torch's keys are contiguous, and it does not store the new ones."""
+    """The faster of torch's cuDNN and flash attention, on contiguous keys, with no cache write."""
     q, _, _, cache, batch, _ = problem.arguments
     (kv_heads, head_dim, _), keys = cache.kind, batch.longest
     sequences, rows = len(batch.spans), len(batch.spans[0])
@@ -123,10 +126,10 @@ def _attention(bench: Bench, problem: Problem) -> Baseline:
 
 
 def _sampling(bench: Bench, problem: Problem) -> Baseline:
-    """Torch only sorts."""
+    """Only the sort that top-p needs in plain torch."""
     (logits,) = problem.arguments
     sorts = [lambda: logits.float().sort().values] * bench.sizes.repeats
     return Baseline(seconds(bench, sorts, graph=False), logits.nbytes, 0)
 
 
-BASELINES = {"product": _product, "attention": _attention, "sampling": _sampling}
+BASELINES = {"matmul": _matmul, "attention": _attention, "sampling": _sampling}

@@ -1,4 +1,4 @@
-"""These run on a GPU under `make gpu-check`, and otherwise on Triton's interpreter."""
+"""Fixtures for tests that run on a GPU under `make gpu-check`, or else on Triton's interpreter."""
 
 import dataclasses
 import os
@@ -14,23 +14,23 @@ from stoker.ops.reference import ReferenceOps
 from stoker.pulse import Pulse
 from tests.support.cards import ON_GPU, simulate
 
-# The interpreter's products of bfloat16 are wrong.
-DTYPES = ["float32", "float16"] + ["bfloat16"] * ON_GPU
+# The interpreter's matmuls in bfloat16 are wrong.
+DTYPES = ["float32", "float16", "bfloat16"] if ON_GPU else ["float32", "float16"]
 
-# These need no card, and fake tensors would start its driver. GPU_CHECK is set in a rehearsal too.
+# These need no GPU, and fake tensors would start its driver. GPU_CHECK is set in a rehearsal too.
 if ON_GPU or os.environ.get("GPU_CHECK"):
-    collect_ignore = ["test_check.py", "test_dry.py"]
+    collect_ignore = ["test_check.py", "test_meta_device.py"]
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch):
+def gpu(monkeypatch):
     torch.manual_seed(0)
     if not ON_GPU:
         simulate(monkeypatch.setattr)
 
 
-class Bridge:
-    """Operations that take and give host tensors. Caches and matrices stay where they are."""
+class HostTensorOps:
+    """The GPU's operations, taking and returning host tensors. Caches and weights stay put."""
 
     def __init__(self, *, invariant=False):
         self.ops = open_device(DeviceConfig(kind="cuda", invariant=invariant))
@@ -39,22 +39,22 @@ class Bridge:
 
     def __getattr__(self, name):
         def call(*arguments):
-            there = arguments if name.startswith("fill") else list(map(self.there, arguments))
-            result = getattr(self.ops, name)(*there)
+            moved = arguments if name.startswith("fill") else list(map(self.to_device, arguments))
+            result = getattr(self.ops, name)(*moved)
             self.ops.card.settle()
             if name == "sample":
-                arguments[0].copy_(there[0])
+                arguments[0].copy_(moved[0])
             plain = isinstance(result, torch.Tensor) or type(result) is tuple
             return tree_map_only(torch.Tensor, torch.Tensor.cpu, result) if plain else result
 
         return call
 
     def take_fp8_as_bytes(self, as_bytes):
-        """As a card does that cannot convert it."""
+        """Selects the path of a GPU without FP8 support, or of one with it."""
         card = self.ops.card
         card.capability = 80 if as_bytes else card.capability or 90
 
-    def there(self, value):
+    def to_device(self, value):
         def move(x):
             moved = torch.empty_strided(
                 x.shape, x.stride(), dtype=x.dtype, device=self.ops.card.device
@@ -73,13 +73,13 @@ class Bridge:
 
 
 @pytest.fixture
-def ops(card):
-    return Bridge()
+def ops(gpu):
+    return HostTensorOps()
 
 
 @pytest.fixture
-def invariant(card):
-    return Bridge(invariant=True)
+def invariant(gpu):
+    return HostTensorOps(invariant=True)
 
 
 @pytest.fixture

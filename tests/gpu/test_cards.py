@@ -1,4 +1,4 @@
-"""Finding a card, and the calls to its driver."""
+"""Device discovery, CUDA IPC and pinned copies."""
 
 import ctypes
 import os
@@ -108,7 +108,7 @@ def test_staged_bytes_are_not_overwritten_while_their_copy_is_queued(monkeypatch
         (["usr/lib/wsl/lib/libcuda.so.1"], {}, "cuda"),
     ],
 )
-def test_a_card_counts_if_it_was_given_and_is_not_hidden(
+def test_an_accelerator_is_detected_unless_it_is_hidden(
     tmp_path, monkeypatch, files, variables, kind
 ):
     monkeypatch.setattr(os, "environ", variables)
@@ -118,7 +118,7 @@ def test_a_card_counts_if_it_was_given_and_is_not_hidden(
     assert system.accelerator(tmp_path) == kind
 
 
-@pytest.mark.skipif(ON_GPU, reason="there is a card")
+@pytest.mark.skipif(ON_GPU, reason="there is a GPU")
 @pytest.mark.parametrize(
     ("kind", "words"), [("cuda", "Or pass --device cpu"), ("npu", "needs torch_npu")]
 )
@@ -129,13 +129,13 @@ def test_a_device_that_cannot_be_used_is_refused_with_the_remedy(tiny, kind, wor
     assert "Traceback" not in log
 
 
-def test_auto_takes_a_card_that_is_there_unless_the_cpus_kernels_are_named(monkeypatch):
+def test_auto_takes_a_gpu_unless_the_cpus_kernels_are_named(monkeypatch):
     monkeypatch.setattr(system, "accelerator", lambda: "cuda")
     assert not open_device(DeviceConfig()).card.is_host
     assert open_device(DeviceConfig(kernels="reference")).card.is_host
 
 
-@pytest.mark.skipif(ON_GPU, reason="the fault is the simulated card's")
+@pytest.mark.skipif(ON_GPU, reason="the fault is the simulated GPU's")
 def test_a_new_holder_waits_for_its_predecessors_memory_within_a_bound(tiny, tmp_path, monkeypatch):
     (free := tmp_path / "free").write_text("0")
     monkeypatch.setenv("FREE_FILE", str(free))
@@ -150,7 +150,7 @@ def test_a_new_holder_waits_for_its_predecessors_memory_within_a_bound(tiny, tmp
     assert plan.used == pytest.approx(0.92 * TOTAL, rel=1e-3)
 
 
-def test_a_survey_brings_back_facts_a_refusal_or_a_death(monkeypatch):
+def test_a_probe_reports_device_info_an_error_or_its_own_death(monkeypatch):
     def too_old():
         raise RuntimeError(
             "The NVIDIA driver on your system is too old (found version 12040). Please"
@@ -159,7 +159,7 @@ def test_a_survey_brings_back_facts_a_refusal_or_a_death(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "init", too_old)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert survey("cuda", lambda: Facts("card", 1 << 36, os.getpid())).free != os.getpid()
+    assert survey("cuda", lambda: Facts("gpu", 1 << 36, os.getpid())).free != os.getpid()
     with pytest.raises(
         UsageError, match=r"version 12040\)\. This torch needs a driver .* CUDA 13\.0"
     ):

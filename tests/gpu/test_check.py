@@ -22,56 +22,57 @@ BENCHMARKS, KERNELS = ROOT / "benchmarks", Path(kernels.__file__).parent
 # Runs the command line with kernels that have one line of their source changed.
 BREAKING = """
 import importlib, json, pathlib, runpy, sys
-folder = pathlib.Path(sys.argv.pop(1))
-sys.path[:0] = ["benchmarks", str(folder)]
+directory = pathlib.Path(sys.argv.pop(1))
+sys.path[:0] = ["benchmarks", str(directory)]
 for module, kernel, right, wrong in json.loads(sys.argv.pop(1)):
     original = importlib.import_module(f"stoker.ops.gpu.kernels.{module}")
     source = pathlib.Path(original.__file__).read_text()
     assert right in source, right
-    (folder / f"broken_{kernel}.py").write_text(source.replace(right, wrong))
+    (directory / f"broken_{kernel}.py").write_text(source.replace(right, wrong))
     importlib.invalidate_caches()
     broken = getattr(importlib.import_module(f"broken_{kernel}"), kernel)
     vars(getattr(original, kernel)).update(vars(broken))
 runpy.run_path("benchmarks/gpu.py", run_name="__main__")
 """
 
-# Cases for the runner alone. Each gets its folder in place of the sizes.
+# Cases for the runner alone. Each gets its directory in place of the sizes.
 CASES = """
 import ctypes, os, pathlib, signal, subprocess, sys, time
 sys.path.insert(0, "benchmarks")
 from gpu_check.runner import Case, Runner
 
-def passes(folder, **shape):
-    return {"lines_before": len((folder / "stage.jsonl").read_text().splitlines())}
+def passes(directory, **shape):
+    return {"lines_before": len((directory / "stage.jsonl").read_text().splitlines())}
 
-def raises(folder):
+def raises(directory):
     raise ValueError("wrong | in\\ntwo lines")
 
-def crashes(folder):
+def crashes(directory):
     ctypes.string_at(0)
 
-def exits(folder):
+def exits(directory):
     os._exit(0)
 
-def hangs(folder):
+def hangs(directory):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     time.sleep(1000)
 
-def sleeps(folder):
+def sleeps(directory):
     time.sleep(1000)
 
-def leaves_a_server(folder):
+def leaves_a_server(directory):
     return {"pid": subprocess.Popen(["sleep", "1000"], start_new_session=True).pid}
 
-def meets(folder, own, other):
-    (folder / own).touch()
-    while not (folder / other).exists():
+def meets(directory, own, other):
+    (directory / own).touch()
+    while not (directory / other).exists():
         time.sleep(0.01)
 
-folder, seconds = pathlib.Path(sys.argv[1]), float(sys.argv[2])
+directory, seconds = pathlib.Path(sys.argv[1]), float(sys.argv[2])
 sys.modules[Runner.__module__].GRACE_SECONDS = 1
 deadline = time.monotonic() + seconds
-with Runner(folder / "stage", folder, versions={"card": "c"}, deadline=deadline, jobs=2) as runner:
+options = {"versions": {"gpu": "c"}, "deadline": deadline, "jobs": 2}
+with Runner(directory / "stage", directory, **options) as runner:
     runner.run(Case(name, f"__main__:{name}", *rest) for name, *rest in eval(sys.argv[3]))
 """
 
@@ -121,7 +122,7 @@ def test_no_failure_stops_the_next_case_and_each_leaves_a_line_at_once(tmp_path)
     ]
     assert not psutil.pid_exists(found[4]["figures"]["pid"])
     assert found[-1]["figures"] == {"lines_before": 7}
-    assert (found[-1]["shape"], found[-1]["versions"]) == ({"rows": 3}, {"card": "c"})
+    assert (found[-1]["shape"], found[-1]["versions"]) == ({"rows": 3}, {"gpu": "c"})
     assert "in crashes" in (tmp_path / "stage.log").read_text()
     assert "| ValueError: wrong / in two lines |" in run.stdout
     assert "1 failed, 2 crashed, 1 timed out, 4 passed" in run.stdout
@@ -159,7 +160,7 @@ def test_a_small_row_is_held_to_its_own_scale(benchmarks):
 
 
 def kernel_names():
-    """Of the public functions there, those that return nothing are the ones that are launched."""
+    """The kernels that the host launches: the public functions that return nothing."""
     return {
         node.name
         for path in KERNELS.glob("*.py")
@@ -172,7 +173,7 @@ def kernel_names():
 
 def test_the_rehearsal_passes_and_compares_every_kernel(tmp_path):
     some = ["launch", "captures", "IPC", "broken", "attention, one stream", "RoPE", "layer norm"]
-    some += ["penalties", "logprobs", "gptq product, decode", "fp8 experts, one stream", "grouped"]
+    some += ["penalties", "logprobs", "gptq matmul, decode", "fp8 MoE, one stream", "grouped"]
     some += ["delta rule, decode", "indexer", "killed worker", "fp8 KV cache, decode"]
     run = python("benchmarks/gpu.py", "works", tmp_path, "--rehearse", "--only", *some)
 
@@ -187,20 +188,20 @@ def test_broken_kernels_are_reported_and_not_timed(tmp_path):
         ("matmul", "matmul", "row_mask[:, None] & (n < N))", "row_mask[:, None] & (n < 127))"),
         ("attention", "paged_attention", "n[None, :] <= last_key", "n[None, :] < last_key"),
     ]
-    some = ["int8 product, decode", "attention, prefill", "top-p, decode"]
+    some = ["int8 matmul, decode", "attention, prefill", "top-p, decode"]
     command = ["timings", tmp_path, "--rehearse", "--only", *some]
     run = python("-c", BREAKING, tmp_path, json.dumps(breaks), *command)
 
     assert run.returncode == 1, run.stdout + run.stderr
-    _, product, attention, sampling = lines(tmp_path / "timings.jsonl")
-    assert "wrong in 258 of 512 values, 258 of them NaN. At [0, 127]" in product["error"]
+    _, matmul, attention, sampling = lines(tmp_path / "timings.jsonl")
+    assert "wrong in 258 of 512 values, 258 of them NaN. At [0, 127]" in matmul["error"]
     assert "CaseFailed: Run eagerly, output 0 is wrong" in attention["error"]
-    assert product["figures"] is attention["figures"] is None
+    assert matmul["figures"] is attention["figures"] is None
     assert sampling["figures"]["microseconds"] > 0
 
 
 def test_the_tests_for_a_gpu_are_collected_without_starting_its_driver():
-    """While they run, the simulated card forbids the same call."""
+    """`torch.cuda.is_available` raises here, as it does while they run on the simulated GPU."""
     script = """
 import os, sys, pytest, torch
 from tests.support.cards import start_the_driver
@@ -213,5 +214,5 @@ sys.exit(status or os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] != "1")
     left_out = {name for name in os.listdir(ROOT / "tests/gpu") if name not in run.stdout}
     assert {name for name in left_out if name.startswith("test_")} == {
         "test_check.py",
-        "test_dry.py",
+        "test_meta_device.py",
     }

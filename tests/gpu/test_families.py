@@ -1,4 +1,4 @@
-"""Whole models: as transformers answers, and the same with graphs, overlap and company."""
+"""Whole models against transformers, with CUDA graphs, async scheduling and batching."""
 
 import pytest
 import torch
@@ -31,12 +31,12 @@ RULES = {"max_tokens": OUTPUT, "temperature": 0, "logprobs": 0}
 
 
 @pytest.fixture(params=FAMILIES if ON_GPU else KINDS)
-def folder(request, tmp_path):
+def model_dir(request, tmp_path):
     return write_checkpoint(tmp_path, request.param, **{} if ON_GPU else KINDS[request.param])
 
 
-def load(folder, **options):
-    return inline.load_replica(folder, device="cuda", **{"seqs": 4, "blocks": 512} | options)
+def load(model_dir, **options):
+    return inline.load_replica(model_dir, device="cuda", **{"seqs": 4, "blocks": 512} | options)
 
 
 def ask(replica, prompts=PROMPTS, **more):
@@ -45,9 +45,9 @@ def ask(replica, prompts=PROMPTS, **more):
     )
 
 
-def test_answers_are_those_of_transformers(folder):
+def test_answers_are_those_of_transformers(model_dir):
     """Three streams run as a graph of four rows, each step launched before the last is read."""
-    replica, model = load(folder, dtype="float32"), oracle.load_model(folder)
+    replica, model = load(model_dir, dtype="float32"), oracle.load_model(model_dir)
     for prompt, outputs in zip(PROMPTS, ask(replica, prompt_logprobs=0), strict=True):
         ids = prompt + [output.token for output in outputs if output.token is not None]
         truth = oracle.logprobs(model, ids[:-1])
@@ -59,23 +59,23 @@ def test_answers_are_those_of_transformers(folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3_next"])
-def test_invariant_bits_are_equal_alone_and_eager_or_in_a_crowd_of_graphs(tmp_path, family):
+def test_invariant_bits_are_equal_alone_and_eager_or_batched_in_graphs(tmp_path, family):
     narrow = KINDS["qwen3_next"] | {"mlp_only_layers": [0], "hidden_size": 64, "num_experts": 4}
-    folder = write_checkpoint(tmp_path, family, **{} if ON_GPU else narrow | {"head_dim": 16})
+    model_dir = write_checkpoint(tmp_path, family, **{} if ON_GPU else narrow | {"head_dim": 16})
     options = {"invariant": True, "dtype": "bfloat16" if ON_GPU else "float16"}
     rules, prompts = {"temperature": 0.9, "seed": 3, "allowed_ids": (1, 2)}, PROMPTS[:2]
-    prompts.append([1, 2, 2, 1, 1])  # Whatever comes next has a guess to follow it.
-    plain = load(folder, eager=True, overlap=False, prefix_caching=False, **options)
+    prompts.append([1, 2, 2, 1, 1])  # Whatever comes next has an n-gram draft to follow it.
+    plain = load(model_dir, eager=True, overlap=False, prefix_caching=False, **options)
     alone = [inline.answer(*ask(plain, [prompt], **rules)) for prompt in prompts]
     ngram = SpeculationConfig(tokens=3, lookup_min=1, lookup_max=2)
     for more in ({"chunk": 7}, {"speculation": ngram}):
-        replica = load(folder, **options | more)
+        replica = load(model_dir, **options | more)
         assert list(map(inline.answer, ask(replica, prompts, **rules))) == alone
     assert replica.report().guesses
 
 
-def test_a_graph_is_recorded_on_rows_that_write_nowhere(folder):
-    replica = load(folder, seqs=2, dtype="float32")
+def test_a_warm_up_capture_leaves_the_kv_cache_unchanged(model_dir):
+    replica = load(model_dir, seqs=2, dtype="float32")
     caches = [block.attention.cache.value.data for block in replica._runner.model.layers]
     before = [cache.view(torch.uint8).clone() for cache in caches]
     replica.idle()
@@ -98,12 +98,14 @@ def test_half_precision_is_about_as_accurate_as_in_transformers(tiny, family, op
     ).abs().median()
 
 
-def test_a_picture_gives_what_it_gives_the_reference(tmp_path):
-    folder = write_checkpoint(tmp_path, "gemma3", **KINDS["gemma3_text"])
+def test_an_image_gives_the_logprobs_of_the_reference(tmp_path):
+    model_dir = write_checkpoint(tmp_path, "gemma3", **KINDS["gemma3_text"])
     pixels, found = bytes(oracle.random_ids(3 * 56 * 56, 0, below=256)), []
-    picture = Picture(start=1, stop=17, digest=bytes(32), pixels=pixels)
-    request = inline.submit(0, [1] * 19, pictures=[picture], **RULES | {"max_tokens": 1})
+    image = Picture(start=1, stop=17, digest=bytes(32), pixels=pixels)
+    request = inline.submit(0, [1] * 19, pictures=[image], **RULES | {"max_tokens": 1})
     for options in ({"device": "cuda"}, {"kernels": "reference"}):
-        ((output,),) = inline.run(inline.load_replica(folder, dtype="float32", **options), request)
+        ((output,),) = inline.run(
+            inline.load_replica(model_dir, dtype="float32", **options), request
+        )
         found.append((output.token, output.logprobs.value))
     assert found[0] == pytest.approx(found[1], abs=1e-4)

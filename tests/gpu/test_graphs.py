@@ -1,4 +1,4 @@
-"""The lifetime of CUDA graphs, against a stand-in for torch.cuda that keeps torch's rules."""
+"""The lifetime of CUDA graphs, against a fake torch.cuda that keeps torch's rules."""
 
 import gc
 from collections import Counter
@@ -12,7 +12,7 @@ from stoker.ops.cards.accelerator import Facts
 from stoker.ops.gpu import GpuOps
 
 
-class StandIn:
+class FakeCuda:
     def __init__(self):
         self.live = Counter()  # Graphs by pool. A pool stays known after its last one.
         self.workspace = 0  # cuBLAS's, which moves when a graph's destructor frees it.
@@ -45,44 +45,44 @@ class Graph:
             self.module.workspace += 1
 
 
-def open_card(module):
-    card = cuda.CudaCard(torch.device("cuda", 0), Facts("stand-in", 1 << 30, 1 << 30))
-    card._torch = module
-    card.open()
-    return card
+def open_gpu(module):
+    device = cuda.CudaCard(torch.device("cuda", 0), Facts("fake", 1 << 30, 1 << 30))
+    device._torch = module
+    device.open()
+    return device
 
 
-def run_out_of_memory_in_capture(card):
+def run_out_of_memory_in_capture(device):
     step = Mock(side_effect=["eager", torch.OutOfMemoryError, "eager again"])
-    result, again = GpuOps(card, invariant=False).record(step)
+    result, again = GpuOps(device, invariant=False).record(step)
     assert (result, again()) == ("eager", "eager again")
 
 
-def drop_a_graph(card):
-    card.capture(lambda: "dropped")
+def drop_a_graph(device):
+    device.capture(lambda: "dropped")
 
 
 @pytest.mark.parametrize("lose_a_graph", [drop_a_graph, run_out_of_memory_in_capture])
 def test_the_pool_can_be_used_again_after_its_only_graph_is_lost(lose_a_graph):
-    card = open_card(StandIn())
-    lose_a_graph(card)
+    device = open_gpu(FakeCuda())
+    lose_a_graph(device)
     gc.collect()
-    assert card.capture(lambda: "second")() == "second"
+    assert device.capture(lambda: "second")() == "second"
 
 
 @pytest.mark.parametrize("lose_a_graph", [drop_a_graph, run_out_of_memory_in_capture])
 def test_a_lost_graph_frees_nothing_that_earlier_graphs_use(lose_a_graph):
-    card = open_card(StandIn())
-    replay = card.capture(lambda: "first")
-    lose_a_graph(card)
+    device = open_gpu(FakeCuda())
+    replay = device.capture(lambda: "first")
+    lose_a_graph(device)
     gc.collect()
     assert replay() == "first"
 
 
-def test_graphs_outlive_their_card():
-    """Torch hands out streams from a small pool, so two cards may share a workspace."""
-    module = StandIn()
-    replay = open_card(module).capture(lambda: "first")
-    drop_a_graph(open_card(module))
+def test_graphs_outlive_their_device():
+    """Torch hands out streams from a small pool, so two devices may share a workspace."""
+    module = FakeCuda()
+    replay = open_gpu(module).capture(lambda: "first")
+    drop_a_graph(open_gpu(module))
     gc.collect()
     assert replay() == "first"

@@ -1,3 +1,5 @@
+"""The GPU's attention, MLA, indexer and gated delta rule, against the reference."""
+
 from itertools import pairwise
 
 import pytest
@@ -27,47 +29,52 @@ STATES = [DeltaState(1, 2, 128, 32, 4), DeltaState(3, 3, 10, 37, 2), DeltaState(
 LONG = 1000 if ON_GPU else 100
 
 
-class Rig(Paging):
-    """Both sides get rows that the model's type can hold."""
+class PagedInputs(Paging):
+    """Paged inputs for the GPU and the reference, rounded to the model's dtype."""
 
     def __init__(self, lengths, kind, widths, cast=lambda x: x, block_size=16):
         super().__init__(lengths, kind, widths, block_size)
         self.rows, self.cast = [cast(rows).float() for rows in self.rows], cast
         self.last = [(sequence, stop - 1, stop) for sequence, _, stop in self.whole]
 
-    def run(self, ops, name, cache, spans, *more, before=(), change=lambda batch: None):
-        inputs = [self.cast(x) if hasattr(ops, "ops") else x for x in self.inputs(spans)]
-        change(batch := self.batch(spans))
+    def run(self, ops, name, cache, ranges, *more, before=(), change=lambda batch: None):
+        inputs = [self.cast(x) if hasattr(ops, "ops") else x for x in self.inputs(ranges)]
+        change(batch := self.batch(ranges))
         return getattr(ops, name)(*inputs, *before, cache, batch, *more)
 
 
 def heads(lengths, kind, group, *more):
-    return Rig(lengths, kind, [kind.heads * kind.head_dim * n for n in (group, 1, 1)], *more)
+    return PagedInputs(
+        lengths, kind, [kind.heads * kind.head_dim * n for n in (group, 1, 1)], *more
+    )
 
 
 def latents(lengths, kind, count, *more):
-    return Rig(lengths, kind, [count * kind.rank, count * (kind.rope + 4), *kind], *more)
+    return PagedInputs(lengths, kind, [count * kind.rank, count * (kind.rope + 4), *kind], *more)
 
 
 @pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES)
 def test_attention(ops, reference, cast, close, dtype, kind, group, block_size):
-    rig = heads([1, 17, LONG // (1 + group // 10)], kind, group, cast, block_size)
-    cache, truth = rig.cache(ops, dtype), rig.cache(reference, dtype)
-    for spans in (rig.whole, rig.last, rig.last[2:]):  # The fewer, the more the keys are split.
+    case = heads([1, 17, LONG // (1 + group // 10)], kind, group, cast, block_size)
+    cache, truth = case.cache(ops, dtype), case.cache(reference, dtype)
+    for ranges in (case.whole, case.last, case.last[2:]):  # Fewer rows get more KV splits.
         close(
-            *(rig.run(o, "attention", c, spans, 0.1) for o, c in ((ops, cache), (reference, truth)))
+            *(
+                case.run(o, "attention", c, ranges, 0.1)
+                for o, c in ((ops, cache), (reference, truth))
+            )
         )
 
 
 @pytest.mark.parametrize("window", [None, 24])
-def test_the_tokens_of_a_picture_see_each_other(ops, reference, window):
-    rig = heads([90], PagedKV(1, 32, window), 2)
+def test_image_tokens_attend_bidirectionally(ops, reference, window):
+    case = heads([90], PagedKV(1, 32, window), 2)
     ours, theirs = (
-        rig.run(
+        case.run(
             o,
             "attention",
-            rig.cache(o, "float32"),
-            rig.whole,
+            case.cache(o, "float32"),
+            case.whole,
             0.2,
             change=lambda b: b.horizons[20:70].fill_(69),
         )
@@ -89,10 +96,10 @@ def test_an_fp8_cache_stays_within_the_range_of_float16(ops):
 
 
 def values_read_back(ops, values):
-    rig = heads([1] * len(values), PagedKV(1, values.shape[1]), 1, lambda x: x.to(values.dtype))
-    for rows, value in zip(rig.rows, values, strict=True):
+    case = heads([1] * len(values), PagedKV(1, values.shape[1]), 1, lambda x: x.to(values.dtype))
+    for rows, value in zip(case.rows, values, strict=True):
         rows[0, -len(value) :] = value
-    return rig.run(ops, "attention", rig.cache(ops, "fp8"), rig.whole, 0.1)
+    return case.run(ops, "attention", case.cache(ops, "fp8"), case.whole, 0.1)
 
 
 @pytest.mark.parametrize(("kind", "make_rig"), fp8.KINDS)
@@ -100,18 +107,18 @@ def values_read_back(ops, values):
 def test_each_token_and_head_of_an_fp8_cache_has_its_own_scales(
     invariant, reference, cast, close, kind, make_rig, octaves
 ):
-    rig = make_rig(kind, 20, octaves, Rig)
-    rig.rows, rig.cast = [cast(rig.rows[0]).float()], cast
+    case = make_rig(kind, 20, octaves, PagedInputs)
+    case.rows, case.cast = [cast(case.rows[0]).float()], cast
     latent = isinstance(kind, LatentRows)
     name, before = ("latent_attention", [None]) if latent else ("attention", [])
-    cache = rig.cache(invariant, "fp8")
-    whole = rig.run(invariant, name, cache, rig.whole, 0.2, before=before)
-    assert torch.equal(rig.run(invariant, name, cache, rig.last, 0.2, before=before), whole[-1:])
+    cache = case.cache(invariant, "fp8")
+    whole = case.run(invariant, name, cache, case.whole, 0.2, before=before)
+    assert torch.equal(case.run(invariant, name, cache, case.last, 0.2, before=before), whole[-1:])
 
-    fp8.round_cached_parts(rig)
+    fp8.round_cached_parts(case)
     close(
         whole,
-        rig.run(reference, name, rig.cache(reference, "float32"), rig.whole, 0.2, before=before),
+        case.run(reference, name, case.cache(reference, "float32"), case.whole, 0.2, before=before),
     )
 
 
@@ -120,106 +127,109 @@ def test_each_token_and_head_of_an_fp8_cache_has_its_own_scales(
     ("part", "bad"), [(1, torch.nan), (1, torch.inf), (2, torch.nan), (2, -torch.inf)]
 )
 def test_a_bad_key_or_value_reaches_only_the_rows_that_see_it(ops, stored, part, bad):
-    rig = heads([40], PagedKV(1, 32), 1, torch.Tensor.half)
-    clean = rig.run(ops, "attention", cache := rig.cache(ops, stored), rig.whole, 0.1)
-    rig.rows[0][21].split(rig.widths)[part][:] = bad
+    case = heads([40], PagedKV(1, 32), 1, torch.Tensor.half)
+    clean = case.run(ops, "attention", cache := case.cache(ops, stored), case.whole, 0.1)
+    case.rows[0][21].split(case.widths)[part][:] = bad
 
-    out = rig.run(ops, "attention", cache, rig.whole, 0.1)
+    out = case.run(ops, "attention", cache, case.whole, 0.1)
 
     assert torch.equal(out[:21], clean[:21])
     assert out[21:].isnan().all()
-    assert rig.run(ops, "attention", cache, rig.last, 0.1).isnan().all()
+    assert case.run(ops, "attention", cache, case.last, 0.1).isnan().all()
 
 
 @pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES[::3])
 def test_chunks_change_no_bit_of_invariant_attention(
     invariant, cast, dtype, kind, group, block_size
 ):
-    rig = heads([LONG], kind, group, cast, block_size)
-    whole = rig.run(invariant, "attention", rig.cache(invariant, dtype), rig.whole, 0.1)
-    cache = rig.cache(invariant, dtype)
+    case = heads([LONG], kind, group, cast, block_size)
+    whole = case.run(invariant, "attention", case.cache(invariant, dtype), case.whole, 0.1)
+    cache = case.cache(invariant, dtype)
     for start, stop in pairwise([0, 1, 17, 64, 65, LONG - 1, LONG]):
-        found = rig.run(invariant, "attention", cache, [(0, start, stop)], 0.1)
+        found = case.run(invariant, "attention", cache, [(0, start, stop)], 0.1)
         assert torch.equal(found, whole[start:stop]), start
 
 
-def choose(ops, rig, cache, spans, count):
-    chosen = rig.run(ops, "choose_keys", cache, spans, count)
-    return chosen.masked_fill(torch.arange(count) > rig.batch(spans).positions[:, None], 0)
+def choose(ops, case, cache, ranges, count):
+    chosen = case.run(ops, "choose_keys", cache, ranges, count)
+    return chosen.masked_fill(torch.arange(count) > case.batch(ranges).positions[:, None], 0)
 
 
 def test_the_indexer_chooses_as_the_reference_does(ops, reference, cast, dtype, monkeypatch):
     monkeypatch.setattr(attention, "MAX_INDEXER_SCORES", 7 * 21)
-    rig = Rig([3, 21], IndexKeys(20), [3 * 20, 20, 3], cast)
-    rig.rows = [rows.round() for rows in rig.rows]  # Exact in any precision, with ties.
-    ours, theirs = (choose(o, rig, rig.cache(o, dtype), rig.whole, 12) for o in (ops, reference))
+    case = PagedInputs([3, 21], IndexKeys(20), [3 * 20, 20, 3], cast)
+    case.rows = [rows.round() for rows in case.rows]  # Exact in any precision, with ties.
+    ours, theirs = (choose(o, case, case.cache(o, dtype), case.whole, 12) for o in (ops, reference))
     assert torch.equal(ours, theirs)
 
 
 @pytest.mark.parametrize(("kind", "count"), LATENTS)
 @pytest.mark.parametrize(("best", "stored"), [(None, None), (40, "fp8")])
-def test_latent_attention(ops, reference, cast, close, dtype, kind, count, best, stored):
-    rig, index = latents([2, LONG], kind, count, cast), Rig([2, LONG], IndexKeys(8), [32, 8, 4])
-    keys, truth = index.cache(reference, dtype), rig.cache(reference, stored or dtype)
-    rig.run(reference, "latent_attention", truth, [(1, 0, LONG - 4)], 0.1, before=[None])
+def test_mla_attention(ops, reference, cast, close, dtype, kind, count, best, stored):
+    case, index = (
+        latents([2, LONG], kind, count, cast),
+        PagedInputs([2, LONG], IndexKeys(8), [32, 8, 4]),
+    )
+    keys, truth = index.cache(reference, dtype), case.cache(reference, stored or dtype)
+    case.run(reference, "latent_attention", truth, [(1, 0, LONG - 4)], 0.1, before=[None])
     choose(reference, index, keys, index.whole, 1)
-    cache = rig.cache(ops, stored or dtype)
+    cache = case.cache(ops, stored or dtype)
     cache.units.copy_(truth.units)
-    for spans in ([(0, 0, 2), (1, 36, 42), (1, LONG - 4, LONG)], rig.last[1:]):
-        chosen = [best and choose(reference, index, keys, spans, best)]
+    for ranges in ([(0, 0, 2), (1, 36, 42), (1, LONG - 4, LONG)], case.last[1:]):
+        chosen = [best and choose(reference, index, keys, ranges, best)]
         pairs = (ops, cache), (reference, truth)
-        close(*(rig.run(o, "latent_attention", c, spans, 0.1, before=chosen) for o, c in pairs))
+        close(*(case.run(o, "latent_attention", c, ranges, 0.1, before=chosen) for o, c in pairs))
 
 
-class Recurrent(Rig):
+class Recurrent(PagedInputs):
     def __init__(self, lengths, kind, *more):
         super().__init__(lengths, kind, [kind.channels, 2 * kind.value_heads], *more)
         rates = torch.rand(2, kind.value_heads)
         self.weights = DeltaWeights(torch.randn(kind.taps, kind.channels), *rates)
 
-    def step(self, ops, slots, spans, sources, targets):
+    def step(self, ops, slots, ranges, sources, targets):
         """`targets` maps rows to slots."""
 
         def change(batch):
             rows = [targets.get(row, -1) for row in range(len(batch.ids))]
             batch.states = StateTable(torch.tensor(sources).int(), torch.tensor(rows).int())
 
-        return self.run(ops, "delta_rule", slots, spans, before=[self.weights], change=change)
+        return self.run(ops, "delta_rule", slots, ranges, before=[self.weights], change=change)
 
 
 @pytest.mark.parametrize("kind", STATES)
 def test_the_delta_rule_goes_on_from_any_slot_with_the_same_bits(ops, reference, cast, close, kind):
-    rig = Recurrent([7], kind, cast)
+    case = Recurrent([7], kind, cast)
     slots, truth = (o.cache(kind, 0, 3, 16, "float32") for o in (ops, reference))
-    whole = rig.step(ops, slots, rig.whole, [-1], {0: 0, 3: 1})
-    close(whole, rig.step(reference, truth, rig.whole, [-1], {}))
+    whole = case.step(ops, slots, case.whole, [-1], {0: 0, 3: 1})
+    close(whole, case.step(reference, truth, case.whole, [-1], {}))
 
-    again = rig.step(ops, slots, [(0, 1, 2), (0, 4, 6)], [0, 1], {0: 0, 1: 1, 2: 2})
+    again = case.step(ops, slots, [(0, 1, 2), (0, 4, 6)], [0, 1], {0: 0, 1: 1, 2: 2})
     assert torch.equal(again, whole[[1, 4, 5]])
-    again = rig.step(ops, slots, [(0, 6, 7), (0, 2, 3), (0, 5, 6)], [2, 0, 1], {})
+    again = case.step(ops, slots, [(0, 6, 7), (0, 2, 3), (0, 5, 6)], [2, 0, 1], {})
     assert torch.equal(again, whole[[6, 2, 5]])
 
 
 @pytest.mark.parametrize("name", ["attention", "latent_attention", "choose_keys"])
 def test_a_block_may_lie_beyond_32_bits_of_its_cache(ops, name):
-    rig, more, before = {
+    case, more, before = {
         "attention": (heads([20], PagedKV(1, 32), 1, torch.Tensor.half), 0.1, []),
         "latent_attention": (latents([20], LatentRows(48, 16), 2, torch.Tensor.half), 0.1, [None]),
-        "choose_keys": (Rig([20], IndexKeys(64), [64, 64, 1], torch.Tensor.half), 18, []),
+        "choose_keys": (PagedInputs([20], IndexKeys(64), [64, 64, 1], torch.Tensor.half), 18, []),
     }[name]
-    near = rig.run(ops, name, rig.cache(ops, "float16"), rig.whole, more, before=before)
-    rig.tables = [table + 2**21 for table in rig.tables]
-    cache = ops.cache(rig.kind, 0, 2**21 + 2, 16, "float16")
+    near = case.run(ops, name, case.cache(ops, "float16"), case.whole, more, before=before)
+    case.tables = [table + 2**21 for table in case.tables]
+    cache = ops.cache(case.kind, 0, 2**21 + 2, 16, "float16")
     cache.data[-2:] = 0
-    far = rig.run(ops, name, cache, rig.whole, more, before=before)
+    far = case.run(ops, name, cache, case.whole, more, before=before)
     assert torch.equal(far[18:], near[18:])
     assert cache.data[-2:].any()
 
 
 def test_a_state_may_lie_beyond_32_bits_of_its_cache(ops):
-    rig = Recurrent([3], kind := DeltaState(1, 1, 16, 16, 2))
+    case = Recurrent([3], kind := DeltaState(1, 1, 16, 16, 2))
     far = 2**31 // (ops.cache_bytes(kind, "float32") // 4) + 1
     slots = ops.cache(kind, 0, far + 1, 16, "float32")
-    whole = rig.step(ops, slots, rig.whole, [-1], {1: far})
-    assert torch.equal(rig.step(ops, slots, [(0, 2, 3)], [far], {}), whole[2:])
+    whole = case.step(ops, slots, case.whole, [-1], {1: far})
+    assert torch.equal(case.step(ops, slots, [(0, 2, 3)], [far], {}), whole[2:])
     assert slots.data[far].any()

@@ -1,14 +1,17 @@
+"""The GPU's matmuls, dense, quantized and MoE, against float32."""
+
 import pytest
 import torch
 
 from stoker.errors import CheckpointError
+from stoker.intmath import ceil_div
 from stoker.ops.interface import Layout
 from stoker.ops.interface.quantized import Coded, Coding
 from stoker.ops.reference import storage
 from stoker.ops.reference.quantized import dequantize
 from tests.support.cards import ON_GPU
 
-CODINGS = [
+QUANT_SPECS = [
     Coding("int4", 32, "float16", zeros=True),
     Coding("int4", 128, "bfloat16", ordered=True),
     Coding("int8", 224),
@@ -18,35 +21,35 @@ CODINGS = [
 ROWS = (1, 17, 260) if ON_GPU else (1, 17)
 
 
-def random_coded(coding, outputs, inputs):
-    spans, top = -(-inputs // coding.span), 2 ** (coding.bits - 1)
+def random_quantized(spec, outputs, inputs):
+    num_groups, top = ceil_div(inputs, spec.span), 2 ** (spec.bits - 1)
     levels = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
-    if coding.levels == "fp8":
+    if spec.levels == "fp8":
         levels = levels.masked_fill(levels & 127 == 127, 0).view(torch.float8_e4m3fn)
     scales = (
-        ((torch.rand(outputs, spans) + 0.5) / top / 8).to(getattr(torch, coding.scales)).float()
+        ((torch.rand(outputs, num_groups) + 0.5) / top / 8).to(getattr(torch, spec.scales)).float()
     )
-    if coding.shared:
+    if spec.shared:
         scales = scales[torch.arange(outputs) // 16 * 16]
-    zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if coding.zeros else None
-    order = torch.randperm(inputs).int() if coding.ordered else None
-    return Coded(coding, "bytes", inputs, levels, scales, zeros, order)
+    zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if spec.zeros else None
+    order = torch.randperm(inputs).int() if spec.ordered else None
+    return Coded(spec, "bytes", inputs, levels, scales, zeros, order)
 
 
 def make(ops, dtype, count, runs, inputs):
-    """Matrices whose outputs are these runs of (length, coding), and the floats of each."""
-    pieces = tuple((sum(n for n, _ in runs[: i + 1]), c) for i, (_, c) in enumerate(runs))
+    """Matrices whose outputs are segments of these (length, spec), and the floats of each."""
+    segments = tuple((sum(n for n, _ in runs[: i + 1]), c) for i, (_, c) in enumerate(runs))
     matrices, floats = (
-        ops.matrices([Layout(pieces[-1][0], inputs, dtype, pieces, dtype)] * count),
+        ops.matrices([Layout(segments[-1][0], inputs, dtype, segments, dtype)] * count),
         [],
     )
     for matrix in matrices:
         rows = []
-        for (length, coding), (last, _) in zip(runs, pieces, strict=True):
-            if coding:
-                coded = random_coded(coding, length, inputs)
-                assert ops.fill_coded(matrix, last - length, coded)
-                rows.append(dequantize(coded))
+        for (length, spec), (last, _) in zip(runs, segments, strict=True):
+            if spec:
+                quantized = random_quantized(spec, length, inputs)
+                assert ops.fill_coded(matrix, last - length, quantized)
+                rows.append(dequantize(quantized))
             else:
                 rows.append((torch.randn(length, inputs) / 8).to(getattr(torch, dtype)).float())
                 ops.fill(matrix, last - length, rows[-1])
@@ -55,11 +58,13 @@ def make(ops, dtype, count, runs, inputs):
 
 
 @pytest.mark.parametrize(
-    ("coding", "as_bytes"), [*((c, False) for c in (None, *CODINGS)), (CODINGS[-1], True)], ids=str
+    ("spec", "as_bytes"),
+    [*((c, False) for c in (None, *QUANT_SPECS)), (QUANT_SPECS[-1], True)],
+    ids=str,
 )
-def test_linear(ops, cast, close, dtype, coding, as_bytes):
+def test_linear(ops, cast, close, dtype, spec, as_bytes):
     ops.take_fp8_as_bytes(as_bytes)
-    (matrix,), (floats,) = make(ops, dtype, 1, [(48, coding), (22, None), (19, coding)], 200)
+    (matrix,), (floats,) = make(ops, dtype, 1, [(48, spec), (22, None), (19, spec)], 200)
     bias = torch.randn(89)
     for rows in ROWS:
         x = cast(torch.randn(rows, 205))[:, 3:-2]
@@ -67,21 +72,21 @@ def test_linear(ops, cast, close, dtype, coding, as_bytes):
 
 
 def test_many_rows_take_the_largest_tile(ops):
-    (matrix,), (floats,) = make(ops, "float16", 1, [(130, CODINGS[0])], 72)
+    (matrix,), (floats,) = make(ops, "float16", 1, [(130, QUANT_SPECS[0])], 72)
     x = torch.randn(260, 72).half()
     torch.testing.assert_close(
         ops.linear(x, matrix).float(), x.float() @ floats.T, atol=5e-3, rtol=2e-3
     )
 
 
-@pytest.mark.parametrize("coding", CODINGS, ids=str)
-def test_the_reference_keeps_the_stored_size_and_the_same_floats(reference, coding):
-    (matrix,), (floats,) = make(reference, "float32", 1, [(1024, coding)], 1000)
+@pytest.mark.parametrize("spec", QUANT_SPECS, ids=str)
+def test_the_reference_keeps_the_stored_size_and_the_same_floats(reference, spec):
+    (matrix,), (floats,) = make(reference, "float32", 1, [(1024, spec)], 1000)
     ids = torch.tensor([1023, 0, 17, 1024, -1]).int()
     assert torch.equal(
         reference.embed(matrix, ids), torch.cat([floats[ids[:3]], torch.zeros(2, 1000)])
     )
-    assert reference.matrix_bytes(matrix.layout) < floats.numel() * (coding.bits + 0.9) / 8
+    assert reference.matrix_bytes(matrix.layout) < floats.numel() * (spec.bits + 0.9) / 8
 
 
 @pytest.mark.parametrize(("kind", "error"), [("int8", 0.012), ("int4", 0.09)])
@@ -99,12 +104,12 @@ def test_weights_are_rounded_as_they_load(ops, kind, error):
     torch.testing.assert_close(out, x @ held.T, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("coding", [None, *CODINGS[:2], CODINGS[-1]], ids=str)
+@pytest.mark.parametrize("spec", [None, *QUANT_SPECS[:2], QUANT_SPECS[-1]], ids=str)
 @pytest.mark.parametrize("rows", [1, 40])
-def test_experts(ops, reference, cast, close, dtype, coding, rows):
-    """Of seven, five are held here, and nobody chooses one of those."""
-    gate_up, ups = make(ops, dtype, 5, [(16, coding), (16, coding)], 40)
-    down, downs = make(ops, dtype, 5, [(40, coding)], 16)
+def test_fused_moe(ops, reference, cast, close, dtype, spec, rows):
+    """Five of seven experts are local, and no token is routed to one of the five."""
+    gate_up, ups = make(ops, dtype, 5, [(16, spec), (16, spec)], 40)
+    down, downs = make(ops, dtype, 5, [(40, spec)], 16)
     x, weights = cast(torch.randn(rows, 40)), torch.rand(rows, 3)
     chosen = torch.rand(rows, 7).index_fill(1, torch.tensor([3]), -1).topk(3).indices.int()
     expected = torch.zeros(rows, 40)
@@ -120,7 +125,7 @@ def test_experts(ops, reference, cast, close, dtype, coding, rows):
         close(reference.experts(x, chosen, weights, *stacks, 1), expected)
 
 
-def test_by_head(ops, cast, close, dtype):
+def test_bmm(ops, cast, close, dtype):
     (heads, floats), x = make(ops, dtype, 3, [(20, None)], 14), cast(torch.randn(19, 3 * 18))
     expected = torch.einsum("rhk,hnk->rhn", x.float().view(19, 3, 18)[..., :14], floats)
     close(ops.by_head(x, ops.stack(heads)), expected.flatten(1))
@@ -132,9 +137,9 @@ def test_experts_in_different_formats_are_refused(reference):
         reference.stack(mixed)
 
 
-@pytest.mark.parametrize("coding", [None, CODINGS[0]], ids=str)
-def test_an_invariant_row_has_the_same_bits_in_any_batch(invariant, cast, dtype, coding):
-    (matrix,), _ = make(invariant, dtype, 1, [(70, coding)], 200)
+@pytest.mark.parametrize("spec", [None, QUANT_SPECS[0]], ids=str)
+def test_an_invariant_row_has_the_same_bits_in_any_batch(invariant, cast, dtype, spec):
+    (matrix,), _ = make(invariant, dtype, 1, [(70, spec)], 200)
     x = cast(torch.randn(ROWS[-1] + 60, 200))
     whole = invariant.linear(x, matrix)
     for rows in ROWS:
@@ -142,7 +147,7 @@ def test_an_invariant_row_has_the_same_bits_in_any_batch(invariant, cast, dtype,
 
 
 @pytest.mark.parametrize("shift", [1, 3, 17])
-def test_rolling_the_rows_of_an_invariant_product_changes_no_bit(invariant, cast, dtype, shift):
+def test_rolling_the_rows_of_an_invariant_matmul_changes_no_bit(invariant, cast, dtype, shift):
     (matrix,), _ = make(invariant, dtype, 1, [(64, None)], 64)
     x = cast(torch.randn(64, 64))
     rolled = invariant.linear(x.roll(shift, 0), matrix)
@@ -150,7 +155,7 @@ def test_rolling_the_rows_of_an_invariant_product_changes_no_bit(invariant, cast
 
 
 @pytest.mark.skipif(ON_GPU, reason="the order is the interpreter's")
-def test_the_interpreter_adds_the_terms_of_a_product_in_order(invariant):
+def test_the_interpreter_adds_the_terms_of_a_matmul_in_order(invariant):
     """Unlike rolled rows, this also tells it from a BLAS that treats all rows alike."""
     (matrix,), (floats,) = make(invariant, "float32", 1, [(64, None)], 64)
     x, expected = torch.randn(64, 64), torch.zeros(64, 64)

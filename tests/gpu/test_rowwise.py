@@ -1,3 +1,5 @@
+"""The GPU's norms, activations, RoPE and MoE routing, against the reference."""
+
 import pytest
 import torch
 
@@ -13,10 +15,12 @@ def strided(rows, width, cast, scale=1.0):
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_norms(ops, reference, cast, close, width):
-    x, gain, bias = strided(5, 3 * width, cast, 100), torch.randn(width), torch.randn(width)
-    close(ops.rms_norm(x, gain, 1e-5), reference.rms_norm(x.float(), gain, 1e-5))
+    x, weight, bias = strided(5, 3 * width, cast, 100), torch.randn(width), torch.randn(width)
+    close(ops.rms_norm(x, weight, 1e-5), reference.rms_norm(x.float(), weight, 1e-5))
     x = x[:, :width]
-    close(ops.layer_norm(x, gain, bias, 1e-6), reference.layer_norm(x.float(), gain, bias, 1e-6))
+    close(
+        ops.layer_norm(x, weight, bias, 1e-6), reference.layer_norm(x.float(), weight, bias, 1e-6)
+    )
 
 
 @pytest.mark.parametrize("width", WIDTHS)

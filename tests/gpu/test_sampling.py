@@ -1,3 +1,5 @@
+"""The GPU's sampler and logprobs, against the reference."""
+
 import math
 import random
 
@@ -15,13 +17,13 @@ ROWS = 400 if ON_GPU else 24
 @pytest.mark.parametrize("ties", [False, True])
 def test_sampling_agrees_with_the_reference(ops, reference, ties):
     rng = random.Random(0)
-    draws, logits = [random_draw(rng) for _ in range(ROWS)], 3 * torch.randn(ROWS, VOCAB)
-    if ties:  # Equal logits this cold swamp the reference's noise, and leave it the lowest id.
+    metadata, logits = [random_draw(rng) for _ in range(ROWS)], 3 * torch.randn(ROWS, VOCAB)
+    if ties:  # At a low temperature, equal logits hide the reference's noise.
         logits = logits.round()
-        draws = [Draw(1, d.min_p, max(d.top_p, 0.1), d.top_k, d.seed) for d in draws]
+        metadata = [Draw(1, d.min_p, max(d.top_p, 0.1), d.top_k, d.seed) for d in metadata]
     before = logits.clone()
 
-    assert ops.sample(logits, draws) == reference.sample(logits, draws)
+    assert ops.sample(logits, metadata) == reference.sample(logits, metadata)
     assert torch.equal(logits, before)
 
 
@@ -47,12 +49,12 @@ def test_a_table_is_uploaded_once_and_its_row_is_used_again(ops, monkeypatch):
     assert sizes == [VOCAB, 1, 1] * 3
 
 
-def test_rows_are_left_as_the_draw_saw_them(ops, reference):
+def test_processed_logits_agree_with_the_reference(ops, reference):
     rng, logits = random.Random(1), 3 * torch.randn(6, 5003)
     masks = [bytes(rng.choices([0, 255, 37], k=length)) for length in (0, 1, 300, 625, 626, 900)]
-    draws = [
+    metadata = [
         Draw(
-            0.8 * (i > 1),
+            0.8 if i > 1 else 0,
             0.001 * (i % 2),
             0.9,
             40 * (i % 3),
@@ -65,25 +67,25 @@ def test_rows_are_left_as_the_draw_saw_them(ops, reference):
     ]
     for keep in (False, True):
         ours, theirs = logits.clone(), logits.clone()
-        assert ops.sample(ours, draws, keep) == reference.sample(theirs, draws, keep)
+        assert ops.sample(ours, metadata, keep) == reference.sample(theirs, metadata, keep)
         torch.testing.assert_close(ours, theirs)
 
 
 def test_rows_with_no_answer_say_why_and_harm_no_other(ops):
     logits = torch.zeros(5, VOCAB)
     logits[0, -1], logits[1, 5], logits[2], logits[4, 9] = math.nan, math.inf, -math.inf, 50
-    draws = [Draw(), Draw(0), Draw(), Draw(allowed=[1], banned=[1]), Draw()]
-    assert ops.sample(logits, draws) == [NOT_FINITE] * 3 + [ALL_MASKED, 9]
+    metadata = [Draw(), Draw(0), Draw(), Draw(allowed=[1], banned=[1]), Draw()]
+    assert ops.sample(logits, metadata) == [NOT_FINITE] * 3 + [ALL_MASKED, 9]
     assert all(math.isnan(s.value) for s in ops.score(logits, [Ask(row, 0, 3) for row in range(3)]))
 
 
 @pytest.mark.parametrize("normalise", [True, False])
-def test_scores_agree_with_the_reference(ops, reference, normalise):
+def test_logprobs_agree_with_the_reference(ops, reference, normalise):
     logits = (4 * torch.randn(3, VOCAB)).round(decimals=1)
     logits[2, 10:] = -math.inf
     some = [Ask(0, 5, 0), Ask(0, VOCAB - 1, 20), Ask(2, 3, 15), Ask(1, 3, 1, [9, 4])]
-    for asks in (some, [Ask(1, 0, VOCAB)], some[:1]):
-        pairs = zip(*(o.score(logits, asks, normalise) for o in (ops, reference)), strict=True)
+    for requests in (some, [Ask(1, 0, VOCAB)], some[:1]):
+        pairs = zip(*(o.score(logits, requests, normalise) for o in (ops, reference)), strict=True)
         for ours, theirs in pairs:
             assert (ours.rank, ours.ids) == (theirs.rank, theirs.ids)
             values = [theirs.value, *theirs.values]

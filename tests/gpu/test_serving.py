@@ -20,15 +20,15 @@ SMALL = ("--dtype", "float32", "--max-model-len", 512, "--num-gpu-blocks-overrid
 DEVICE = ("--device", "cuda", "--batch-invariant") if ON_GPU else ("--device", "npu")
 IDS = oracle.random_ids(70, 1)
 BODY = {"prompt": IDS, "temperature": 0, "allowed_token_ids": UNMARKED, "return_token_ids": True}
-simulated = pytest.mark.skipif(ON_GPU, reason="the fault is the simulated card's")
+simulated = pytest.mark.skipif(ON_GPU, reason="the fault is the simulated GPU's")
 
 
 def environment(sharing="works", **more):
     return hooked(**more) if ON_GPU else hooked(SIMULATED_CARD=sharing, **more)
 
 
-def serve(folder, *flags, device=DEVICE, **more):
-    return Server(folder, *SMALL, *device, *flags, env=environment(**more))
+def serve(model_dir, *flags, device=DEVICE, **more):
+    return Server(model_dir, *SMALL, *device, *flags, env=environment(**more))
 
 
 def tokens(stream):
@@ -37,35 +37,35 @@ def tokens(stream):
     return [token for choice in choices[0] for token in choice["token_ids"]]
 
 
-def vault(server):
+def device_weight_holder(server):
     return [each for each in server.child("replica").children() if each.name() == "stoker-vault"]
 
 
-def assert_as_transformers(server, folder, ids=IDS, output=4):
+def assert_as_transformers(server, model_dir, ids=IDS, output=4):
     choice = server.complete(
         ids, max_tokens=output, temperature=0, logprobs=0, echo=True, ignore_eos=True
     )
     ids = ids + choice["token_ids"]
-    expected = oracle.logprobs(oracle.load_model(folder), ids)[range(len(ids) - 1), ids[1:]]
+    expected = oracle.logprobs(oracle.load_model(model_dir), ids)[range(len(ids) - 1), ids[1:]]
     assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_a_stream_outlives_its_worker_and_the_weights_are_not_read_again(tiny, tmp_path):
-    folder, body = shutil.copytree(tiny(), tmp_path / "model"), BODY | {"max_tokens": 150}
-    with serve(folder) as server:
-        assert_as_transformers(server, folder)
-        expected, (keeper,) = tokens(Stream(server, body)), vault(server)
-        for shard in folder.glob("*.safetensors"):
+    model_dir, body = shutil.copytree(tiny(), tmp_path / "model"), BODY | {"max_tokens": 150}
+    with serve(model_dir) as server:
+        assert_as_transformers(server, model_dir)
+        expected, (holder,) = tokens(Stream(server, body)), device_weight_holder(server)
+        for shard in model_dir.glob("*.safetensors"):
             shard.rename(shard.with_suffix(".gone"))
         stream = Stream(server, body).started()
         server.kill_worker()
         assert tokens(stream) == expected
-        assert vault(server) == [keeper]
+        assert device_weight_holder(server) == [holder]
 
-        for shard in folder.glob("*.gone"):
+        for shard in model_dir.glob("*.gone"):
             shard.rename(shard.with_suffix(".safetensors"))
         with server.recovering():
-            keeper.kill()
+            holder.kill()
         assert tokens(Stream(server, body)) == expected
         assert "kept the weights on the device was killed by signal 9" in server.log
         family = psutil.Process(server.process.pid).children(recursive=True)
@@ -73,10 +73,10 @@ def test_a_stream_outlives_its_worker_and_the_weights_are_not_read_again(tiny, t
 
 
 @simulated
-@pytest.mark.parametrize("end", ["lender", "borrower"])
+@pytest.mark.parametrize("end", ["exporter", "importer"])
 def test_where_memory_cannot_be_shared_each_worker_loads_the_weights(tiny, end):
     with serve(tiny(), sharing=end) as server:
-        wait_until(lambda: not vault(server))
+        wait_until(lambda: not device_weight_holder(server))
         server.kill_worker()
         assert_as_transformers(server, tiny())
         assert server.log.count("Each new worker will load the weights again") == 1
@@ -102,9 +102,9 @@ def test_an_occupied_device_is_refused_at_first_and_awaited_after_a_death(tiny, 
 def test_two_ranks_share_graphs_and_tokens_that_the_host_has_not_seen(tmp_path):
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("there is one GPU")
-    folder = write_checkpoint(tmp_path, "llama", num_hidden_layers=1)
-    with serve(folder, "-tp", 2, "--max-num-seqs", 1, device=("--device", "cuda")) as server:
-        assert_as_transformers(server, folder, IDS[:5])
+    model_dir = write_checkpoint(tmp_path, "llama", num_hidden_layers=1)
+    with serve(model_dir, "-tp", 2, "--max-num-seqs", 1, device=("--device", "cuda")) as server:
+        assert_as_transformers(server, model_dir, IDS[:5])
 
 
 def test_a_rank_without_memory_is_replaced_and_takes_smaller_steps(tiny):
@@ -127,10 +127,10 @@ def test_a_rank_without_memory_is_replaced_and_takes_smaller_steps(tiny):
         assert server.log.count("Serving again") == 1
 
 
-def test_pictures_and_stored_blocks_travel_to_the_device(tiny, tmp_path):
-    folder, body = tiny("gemma3"), question(part(noise(56, 56)))
+def test_images_and_stored_blocks_are_copied_to_the_device(tiny, tmp_path):
+    model_dir, body = tiny("gemma3"), question(part(noise(56, 56)))
     with serve(
-        folder,
+        model_dir,
         "--kv-store",
         tmp_path,
         "--no-enable-prefix-caching",
@@ -144,7 +144,7 @@ def test_pictures_and_stored_blocks_travel_to_the_device(tiny, tmp_path):
             return reply["usage"]["prompt_tokens_details"]["cached_tokens"] and reply
 
         ids = IDS + wait_until(loaded)["choices"][0]["token_ids"]
-    truth = oracle.logprobs(oracle.load_model(folder), ids[:-1])[-4:, : len(UNMARKED)]
+    truth = oracle.logprobs(oracle.load_model(model_dir), ids[:-1])[-4:, : len(UNMARKED)]
     assert ids[-4:] == truth.argmax(1).tolist()
-    with Server(folder, *SMALL, env={"STOKER_CPU_KERNELS": "reference"}) as server:
+    with Server(model_dir, *SMALL, env={"STOKER_CPU_KERNELS": "reference"}) as server:
         assert server.ask(CHAT, body)["choices"][0]["token_ids"] == first["token_ids"]

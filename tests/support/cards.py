@@ -1,4 +1,4 @@
-"""An accelerator made of host memory, which keeps the rules of a real one.
+"""A simulated GPU in host memory, which enforces the rules of a real one.
 
 It cannot be used by a fork of a process that has opened it. Its new memory is full of NaNs. Its
 graphs run no Python: they repeat the recorded calls, on the same memory and with the same numbers.
@@ -24,7 +24,9 @@ TOTAL = 8 << 30
 NEEDS_THE_HOST = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.lift_fresh.default)
 
 
-class Tape(TorchDispatchMode):
+class GraphRecorder(TorchDispatchMode):
+    """Records torch's calls during a capture, for the replay to repeat."""
+
     current = None
 
     def __init__(self):
@@ -45,17 +47,22 @@ class Tape(TorchDispatchMode):
         return results
 
 
-def taped(call):
+def capturable(call):
+    """Wraps `call` so that during a capture it is recorded, and not run."""
+
     def run(*args, **kwargs):
-        if Tape.current is None:
+        if GraphRecorder.current is None:
             return call(*args, **kwargs)
-        return Tape.current.calls.append(lambda: call(*args, **kwargs))
+        return GraphRecorder.current.calls.append(lambda: call(*args, **kwargs))
 
     return run
 
 
 class Simulated(Accelerator):
-    """`sharing` is "works", or the end at which it fails. FREE_FILE may say what is free."""
+    """The simulated device. The file that FREE_FILE names may set its free bytes.
+
+    `sharing` is "works", or the end at which IPC fails: "exporter" or "importer".
+    """
 
     captures, title, visible, monitor = True, "GPU", "CUDA_VISIBLE_DEVICES", "nvidia-smi"
     runtime_bytes = context_bytes = 1 << 20
@@ -73,22 +80,22 @@ class Simulated(Accelerator):
 
     def upload(self, host, into=None):
         self.open()
-        assert Tape.current is None, "a copy from the host cannot be captured"
+        assert GraphRecorder.current is None, "a copy from the host cannot be captured"
         return super().upload(host, into)
 
     def settle(self):
         self.open()
 
     def capture(self, step):
-        with Tape() as tape:
-            Tape.current = tape
+        with GraphRecorder() as recorder:
+            GraphRecorder.current = recorder
             try:
                 result = step()
             finally:
-                Tape.current = None
+                GraphRecorder.current = None
 
         def replay():
-            for call in tape.calls:
+            for call in recorder.calls:
                 call()
             return result
 
@@ -105,14 +112,14 @@ class Simulated(Accelerator):
         pass
 
     def _export(self, count):
-        if self.sharing == "lender":
+        if self.sharing == "exporter":
             raise Unshared("not supported")
         os.ftruncate(file := os.memfd_create("weights"), count)
         memory = torch.frombuffer(mmap.mmap(file, count), dtype=torch.uint8)
         return memory, f"/proc/{os.getpid()}/fd/{file}".encode()
 
     def _import(self, handle, count):
-        if self.sharing == "borrower":
+        if self.sharing == "importer":
             raise Unshared("invalid handle")
         with open(handle, "r+b") as file:
             return torch.frombuffer(mmap.mmap(file.fileno(), count), dtype=torch.uint8)
@@ -123,10 +130,11 @@ def start_the_driver():
 
 
 def simulate(patch, sharing="works"):
+    """Makes Stoker find the simulated GPU. `patch` is `setattr`, or monkeypatch's."""
     patch(torch.cuda, "is_available", start_the_driver)
     patch(stoker.ops, "_card", lambda *_: Simulated(sharing))
     patch(stoker.ops, "import_torch_npu", lambda: None)
     if not hasattr(_kernels, "supported"):  # `make gpu-check` builds nothing.
         patch(stoker.ops, "_native", lambda *_: ReferenceOps(1))
-    patch(GpuBase, "launch", taped(GpuBase.launch))
-    patch(groups, "_in_turn", taped(groups._in_turn))
+    patch(GpuBase, "launch", capturable(GpuBase.launch))
+    patch(groups, "_in_turn", capturable(groups._in_turn))

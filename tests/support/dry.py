@@ -75,7 +75,7 @@ def spans(prepared, *runs):
 
 @contextmanager
 def targeting(capability):
-    """Triton compiles for such a card, as it would for a launch. No driver is needed."""
+    """Makes Triton compile for this compute capability, with no driver."""
     from triton.backends.compiler import GPUTarget
 
     class Driver:

@@ -1,4 +1,4 @@
-"""What a step asks of the host, with no values to read."""
+"""Steps on the meta device: no device-to-host read, and kernels that compile without a GPU."""
 
 import subprocess
 import sys
@@ -16,8 +16,8 @@ from tests.support.tiny import BASE, DELTA, LATENT, SHARED_EXPERT, write_json
 
 
 @pytest.fixture(autouse=True)
-def card():
-    """No simulated card, which forbids the `torch.cuda.is_available` that fake tensors call."""
+def gpu():
+    """Disables the simulated GPU, which forbids the `is_available` call of fake tensors."""
 
 
 def check_launch(kernel, grid, *arguments, **fixed):
@@ -41,9 +41,9 @@ def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, f
         )()
         assert (logits.shape, logits.device.type) == ((3, prepared.model.vocab_size), "meta")
     if kind == "cuda":
-        draw = Draw(top_p=0.9, banned=[1], allowed=[2], mask=b"a")
-        assert ops.draw(
-            torch.empty(logits.shape, device="meta"), [draw] * 3, [Ask(0, 0, 5)], False, True
+        params = Draw(top_p=0.9, banned=[1], allowed=[2], mask=b"a")
+        assert ops.params(
+            torch.empty(logits.shape, device="meta"), [params] * 3, [Ask(0, 0, 5)], False, True
         ).tokens.is_meta
 
 
@@ -55,17 +55,18 @@ def test_kernels_compile_for_ampere_and_hopper_and_shapes_cause_no_more(tmp_path
         "glm_moe_dsa": LATENT | {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
     }
     runs = []
-    for (family, config), card in zip(configs.items(), ("80", "90"), strict=True):
-        (folder := tmp_path / family).mkdir()
+    for (family, config), arch in zip(configs.items(), ("80", "90"), strict=True):
+        (directory := tmp_path / family).mkdir()
         write_json(
-            folder / "config.json", common | config | {"model_type": family, "num_hidden_layers": 2}
+            directory / "config.json",
+            common | config | {"model_type": family, "num_hidden_layers": 2},
         )
         command = [
             sys.executable,
             "benchmarks/gpu_compile.py",
-            folder,
-            "--cards",
-            card,
+            directory,
+            "--archs",
+            arch,
             "--variants",
             "bfloat16",
         ]
