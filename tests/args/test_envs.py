@@ -40,7 +40,12 @@ def test_the_kv_cache_size_variable_wins_over_its_flag_with_a_warning() -> None:
 
 
 def test_empty_and_neutral_variables_change_nothing() -> None:
-    environ = {"STOKER_HOST": "", "VLLM_USE_MODELSCOPE": "False", "VLLM_BATCH_INVARIANT": "0"}
+    environ = {
+        "STOKER_HOST": "",
+        "STOKER_CPU_KERNELS": "auto",
+        "VLLM_USE_MODELSCOPE": "False",
+        "VLLM_BATCH_INVARIANT": "0",
+    }
     assert config_of("m", **environ) == config_of("m")
     assert notices_of("m", **environ) == []
 

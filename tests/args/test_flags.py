@@ -203,8 +203,9 @@ def test_a_changed_value_is_announced() -> None:
     assert notices_of("m --block-size 32") == []
 
 
-def test_a_chat_template_in_another_encoding_is_refused_by_name(tmp_path: Path) -> None:
-    (tmp_path / "file").write_text("{{ 1 }}", encoding="utf-16")
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_a_chat_template_in_another_encoding_is_named(tmp_path: Path, encoding: str) -> None:
+    (tmp_path / "file").write_text("{{ 1 }}", encoding=encoding)
     assert "not UTF-8" in error_of(f"m --chat-template {tmp_path}/file")
 
 

@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -62,10 +63,10 @@ def read_small_file(name: str) -> bytes:
 
 def _read_template(name: str) -> str:
     data = read_small_file(name)
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise InvalidValue("the file is not UTF-8 text. Save it as UTF-8.") from None
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data[:16]:  # UTF-16 without a BOM decodes as UTF-8, with NULs.
+            return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    raise InvalidValue("the file is not UTF-8 text. Save it as UTF-8.")
 
 
 def _parse_existing_file(text: str) -> str:

@@ -11,7 +11,7 @@ from stoker.args.refused_flags import LORA, PLUGIN
 
 KERNELS = types.choice(
     *("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "reference", "triton"),
-    also={"auto": None},
+    aliases={"auto": None},
 )
 # The one variable that wins over a flag, as it does in vLLM.
 CPU_KVCACHE_SPACE = supported(
