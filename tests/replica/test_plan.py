@@ -1,3 +1,5 @@
+"""The memory plan: its sizes, and the errors that it gives when something does not fit."""
+
 import json
 import re
 
@@ -7,7 +9,7 @@ from stoker import models
 from stoker.config import CacheConfig, Config, ModelConfig, SchedulerConfig
 from stoker.errors import UsageError, WillNotFit
 from stoker.ops.cpu import CpuOps
-from stoker.replica.plan import plan_memory
+from stoker.replica.memory_plan import plan_memory
 from stoker.weights.blueprint import Blueprint
 from tests.support.tiny import read_weights
 
@@ -24,9 +26,9 @@ EIGHT_B = {
 }
 
 
-def declared(description, threads=1):
-    blueprint = Blueprint(CpuOps("portable", threads), "bfloat16")
-    return blueprint, models.build(description, blueprint)
+def declare(hf_config, threads=1):
+    spec = Blueprint(CpuOps("portable", threads), "bfloat16")
+    return spec, models.build(hf_config, spec)
 
 
 def plan(memory, max_len=None, tokens=None, threads=1, **cache):
@@ -35,26 +37,26 @@ def plan(memory, max_len=None, tokens=None, threads=1, **cache):
         cache=CacheConfig(**cache),
         scheduler=SchedulerConfig(max_batched_tokens=tokens),
     )
-    blueprint, model = declared(EIGHT_B, threads)
-    return plan_memory(config, model, [blueprint], memory)
+    spec, model = declare(EIGHT_B, threads)
+    return plan_memory(config, model, [spec], memory)
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_the_declared_parameters_are_those_of_the_checkpoint(tiny, family):
-    blueprint, _ = declared(json.loads((tiny(family) / "config.json").read_text()))
+    spec, _ = declare(json.loads((tiny(family) / "config.json").read_text()))
     stored = read_weights(tiny(family)).items()
     used = [t for name, t in stored if not re.search(r"^mtp\.|eh_proj|\.visual\.", name)]
-    assert blueprint.parameters == sum(t.numel() for t in used)
+    assert spec.parameters == sum(t.numel() for t in used)
 
 
-def test_the_default_pool_is_modest_but_holds_one_full_request():
+def test_the_default_kv_cache_is_modest_but_holds_one_full_request():
     roomy, tight = plan(128 * GIB), plan(36 * GIB)
     assert roomy.token_bytes == 131072
     assert 26 * GIB < roomy.cache < 29 * GIB
     assert tight.cache_tokens == 131072
 
 
-def test_each_way_of_sizing_the_pool():
+def test_each_way_of_sizing_the_kv_cache():
     assert plan(64 * GIB, 1024, blocks=100, size_bytes=GIB).blocks == 100
     assert plan(64 * GIB, 1024, size_bytes=GIB, memory_utilization=0.1).cache == GIB
     assert 31.99 * GIB < plan(64 * GIB, 1024, memory_utilization=0.5).used <= 32 * GIB
@@ -67,10 +69,10 @@ def test_the_token_budget_gives_way_before_the_context():
     assert lowered.used <= 40 * GIB
 
 
-def test_a_step_has_room_for_every_stream_and_for_what_the_cores_can_reach():
-    streams = SchedulerConfig().max_seqs
+def test_a_step_has_room_for_every_decode_and_for_what_the_cores_can_reach():
+    max_num_seqs = SchedulerConfig().max_seqs
     steps = [plan(64 * GIB, threads=threads).step_tokens for threads in (1, 32, 160)]
-    assert steps == [streams + 64, streams + 512, 2048]
+    assert steps == [max_num_seqs + 64, max_num_seqs + 512, 2048]
     assert plan(64 * GIB, tokens=4096).step_tokens == 4096
 
 

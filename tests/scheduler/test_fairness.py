@@ -1,4 +1,4 @@
-"""Slots, blocks and prefill are shared among requests, and a step's cost follows none of them."""
+"""Batch slots, blocks and prefill are shared fairly, and waiting requests cost a step nothing."""
 
 import itertools
 import random
@@ -8,64 +8,69 @@ from collections import Counter, deque
 import pytest
 
 from stoker.config import StoreConfig
-from stoker.scheduler.budget import Pace
-from stoker.scheduler.loads import Loads
-from stoker.scheduler.sequence import Sequence
-from tests.scheduler.test_scheduler import BLOCK, make, pages, states
+from stoker.scheduler.budget import StepTimeModel
+from stoker.scheduler.loads import LoadDeadlines
+from tests.scheduler.helpers import (
+    BLOCK_SIZE,
+    add_request,
+    make_scheduler,
+    paged_group,
+    recurrent_group,
+    rows_of,
+    run_batch,
+)
 
-POOLS = {
-    "full": lambda blocks: [pages(blocks)],
-    "window": lambda blocks: [pages(blocks), pages(20_000, 8, 6)],
-    "state": lambda blocks: [pages(blocks), states(140)],
+KV_CACHE_GROUPS = {
+    "full": lambda num_blocks: [paged_group(num_blocks)],
+    "window": lambda num_blocks: [paged_group(num_blocks), paged_group(20_000, 8, 6)],
+    "state": lambda num_blocks: [paged_group(num_blocks), recurrent_group(140)],
 }
 
 
 class Traffic:
-    """Runs requests to their ends, and records what each step did for them."""
+    """Runs named requests to their ends, and records what each step did for them."""
 
     def __init__(self, **options):
-        self.scheduler = make(**{"blocks": 100_000, "tokens": 256, "max_seqs": 128} | options)
-        self.loads = Loads(self.scheduler, Pace(1e12), BLOCK, lambda: 0)
-        self.names, self.lengths, self.computed = {}, {}, Counter()
-        self.finished, self._numbers = [], itertools.count(1)
+        self.scheduler = make_scheduler(**{"num_blocks": 100_000, "token_budget": 256} | options)
+        time_model = StepTimeModel(1e12)
+        self.loads = LoadDeadlines(self.scheduler.remote_kv, time_model, BLOCK_SIZE, lambda: 0)
+        self.computed = Counter()  # Tokens, by name.
+        self.finished = []  # A name for each sequence.
+        self._names = {}  # By request id.
+        self._ids = itertools.count(1)
 
     def request(self, name, length=2, *, n=1, prompts=1, output=1000, prompt=None, **options):
-        group = next(self._numbers) if n * prompts > 1 else None
+        """Add `prompts` different prompts of this length, each with `n` choices."""
+        group = next(self._ids) if n * prompts > 1 else None
         for _ in range(prompts):
-            tokens = prompt or [next(self._numbers)] * length
+            token_ids = prompt or [next(self._ids)] * length
             for _ in range(n):
-                self.add(name, tokens, output=output, group=group, **options)
+                self.add(name, token_ids, output=output, group=group, **options)
 
-    def add(self, name, tokens, *, output, **options):
-        sequence = Sequence(next(self._numbers), tokens, **options)
-        self.names[sequence], self.lengths[sequence] = name, len(tokens) + output
-        self.scheduler.add(sequence)
+    def add(self, name, token_ids, *, output, **options):
+        request_id = next(self._ids)
+        self._names[request_id] = name
+        add_request(self.scheduler, request_id, token_ids, max_tokens=output, **options)
 
     def step(self, count=1):
-        """How many sequences of each request were in the last step."""
+        """Run steps, and return how many sequences of each request were in the last."""
         for _ in range(count):
-            for ticket in self.loads.begin():
-                self.loads.done(ticket)
-            spans = self.scheduler.plan()
-            self.scheduler.begin(spans)
-            self.commit(spans)
-        return Counter(self.names[span.sequence] for span in spans)
+            for ticket in self.loads.start_loads():
+                self.loads.on_done(ticket)
+            batch = self.scheduler.schedule()
+            self.run(batch)
+        return Counter(self._names[request_id] for request_id, _, _ in rows_of(batch))
 
-    def commit(self, spans):
-        self.scheduler.commit(spans)
-        for sequence, start, stop in spans:
-            self.computed[self.names[sequence]] += stop - start
-            if not sequence.pending:
-                sequence.tokens.append(sequence.number)
-            if len(sequence.tokens) == self.lengths[sequence]:
-                self.scheduler.remove(sequence)
-                self.finished.append(self.names[sequence])
+    def run(self, batch):
+        for request_id, start, stop in rows_of(batch):
+            self.computed[self._names[request_id]] += stop - start
+        self.finished += [self._names[each] for each in run_batch(self.scheduler, batch)]
 
     def steps_until_it_starts(self, name):
         return next(count for count in range(1, 5000) if self.step()[name])
 
 
-LARGE = {
+LARGE_REQUESTS = {
     "every slot": {"n": 128},
     "more than the slots": {"n": 1024},
     "one long prompt": {"n": 128, "length": 3000},
@@ -73,39 +78,39 @@ LARGE = {
     "prompts of a step each": {"prompts": 128, "length": 256, "output": 1},
     "short prompts": {"prompts": 1024, "length": 40, "output": 1},
 }
-ENGINES = {
+SCHEDULERS = {
     "usual": {},
-    "few blocks": {"blocks": 1000},
-    "few slots": {"max_seqs": 4},
-    "small steps": {"tokens": 16},
-    "no caching": {"caching": False},
-    "pipeline": {"depth": 2},
+    "few blocks": {"num_blocks": 1000},
+    "few slots": {"max_num_seqs": 4},
+    "small steps": {"token_budget": 16},
+    "no caching": {"prefix_caching": False},
+    "pipeline": {"max_batches_in_flight": 2},
     "store": {"store": StoreConfig()},
-    "window": {"pools": POOLS["window"](100_000)},
-    "state": {"pools": POOLS["state"](100_000)},
+    "window": {"groups": KV_CACHE_GROUPS["window"](100_000)},
+    "state": {"groups": KV_CACHE_GROUPS["state"](100_000)},
 }
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("large", LARGE)
-def test_behind_a_large_request_a_short_one_starts_within_two_steps(large, engine):
-    traffic = Traffic(**ENGINES[engine])
-    traffic.request("large", **LARGE[large])
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize("large", LARGE_REQUESTS)
+def test_behind_a_large_request_a_short_one_starts_within_two_steps(large, scheduler):
+    traffic = Traffic(**SCHEDULERS[scheduler])
+    traffic.request("large", **LARGE_REQUESTS[large])
     for turn in range(8):
         traffic.request(turn, length=2 + turn, output=1)
         assert traffic.steps_until_it_starts(turn) <= 2
         traffic.step(turn + 1)
-    traffic.scheduler.audit()
+    traffic.scheduler.check_invariants()
 
 
-@pytest.mark.parametrize("large", LARGE)
-def test_and_so_do_many_behind_several(large):
+@pytest.mark.parametrize("large", LARGE_REQUESTS)
+def test_behind_several_large_requests_many_short_ones_start_within_two_steps(large):
     traffic = Traffic()
     for name in "abc":
-        traffic.request(name, **LARGE[large])
+        traffic.request(name, **LARGE_REQUESTS[large])
     traffic.step(9)
-    for number in range(20):
-        traffic.request(number)
+    for name in range(20):
+        traffic.request(name)
     assert set(traffic.step() + traffic.step()) >= set(range(20))
 
 
@@ -117,47 +122,47 @@ def test_requests_that_wait_for_one_long_prompt_hold_up_no_other():
     traffic.request("short")
     assert traffic.steps_until_it_starts("short") == 1
     assert traffic.step(15)["b"] > 60
-    assert traffic.computed["a"] + traffic.computed["b"] < 3000 + 128 * (BLOCK + 15)
+    assert traffic.computed["a"] + traffic.computed["b"] < 3000 + 128 * (BLOCK_SIZE + 15)
 
 
-def test_slots_are_shared_equally_and_come_back_with_nothing_computed_twice():
-    traffic = Traffic(caching=False)
+def test_slots_are_shared_equally_and_come_back_with_nothing_recomputed():
+    traffic = Traffic(prefix_caching=False)
     traffic.request("a", 50, n=128, output=100)
     assert traffic.step(50) == {"a": 128}
     traffic.request("b", n=128, output=10)
     traffic.request("c", n=2, output=10)
     assert traffic.step(4) == {"a": 63, "b": 63, "c": 2}
-    while len(traffic.scheduler):
+    while traffic.scheduler.sequences:
         traffic.step()
     assert traffic.computed["a"] == 128 * (50 + 99)
-    assert traffic.scheduler.preemptions == 0
+    assert traffic.scheduler.num_preemptions == 0
 
 
 def test_a_large_request_gives_up_its_blocks_before_any_other():
-    traffic = Traffic(blocks=300)
+    traffic = Traffic(num_blocks=300)
     traffic.request("large", n=128, output=200)
     traffic.step(20)
     traffic.request("single", output=200)
     assert all(traffic.step()["single"] for _ in range(200))
-    assert traffic.scheduler.preemptions
+    assert traffic.scheduler.num_preemptions
     assert traffic.computed["single"] == 201
 
 
-def test_one_that_needs_the_whole_pool_waits_for_the_choices_that_run_and_no_more():
-    traffic = Traffic(blocks=100, max_seqs=8)
+def test_a_request_that_needs_every_block_waits_only_for_the_choices_that_are_running():
+    traffic = Traffic(num_blocks=100, max_num_seqs=8)
     traffic.request("large", n=1024, output=10)
     traffic.step(3)
     traffic.request("long", 390, output=1)
     assert traffic.steps_until_it_starts("long") < 40
-    assert traffic.scheduler.preemptions == 0
+    assert traffic.scheduler.num_preemptions == 0
 
 
 @pytest.mark.parametrize("large", [{"n": 16, "length": 2000}, {"prompts": 16, "length": 300}])
 def test_a_flood_of_single_requests_starves_no_large_one_and_keeps_its_order(large):
-    traffic = Traffic(max_seqs=8)
+    traffic = Traffic(max_num_seqs=8)
     traffic.request("large", output=3, **large)
-    for number in range(200):
-        traffic.request(number, 300, output=3)
+    for name in range(200):
+        traffic.request(name, 300, output=3)
     while traffic.finished.count("large") < 16:
         traffic.step()
     singles = [name for name in traffic.finished if name != "large"]
@@ -166,16 +171,19 @@ def test_a_flood_of_single_requests_starves_no_large_one_and_keeps_its_order(lar
 
 
 @pytest.mark.parametrize(
-    ("limits", "n"), [({"blocks": 500}, 8), ({"blocks": 1500}, 32), ({"max_seqs": 8}, 8)], ids=str
+    ("limits", "n"),
+    [({"num_blocks": 500}, 8), ({"num_blocks": 1500}, 32), ({"max_num_seqs": 8}, 8)],
+    ids=str,
 )
 def test_an_overloaded_server_is_as_fast_as_if_it_ran_choices_in_order(limits, n):
     def work(grouped):
-        traffic, steps = Traffic(**limits), 0
-        for number in range(30):
+        traffic = Traffic(**limits)
+        steps = 0
+        for name in range(30):
             for choice in range(n):
-                group = number if grouped else None
-                traffic.add(number, [number] * 200, output=10 + choice % 5, group=group)
-        while len(traffic.scheduler):
+                group = name if grouped else None
+                traffic.add(name, [name] * 200, output=10 + choice % 5, group=group)
+        while traffic.scheduler.sequences:
             traffic.step()
             steps += 1
         return steps, traffic.computed.total()
@@ -184,48 +192,55 @@ def test_an_overloaded_server_is_as_fast_as_if_it_ran_choices_in_order(limits, n
         assert fair < 1.15 * in_order
 
 
-def test_a_small_request_passes_large_ones_that_wait_for_their_like():
+def test_a_small_request_passes_large_ones_that_are_held_back_by_their_size_class():
     traffic = Traffic()
-    for number in range(9):
-        traffic.request(number, n=200)
+    for name in range(9):
+        traffic.request(name, n=200)
     assert traffic.step(9) == dict.fromkeys(range(4), 32)
     traffic.request("small", n=2)
     assert traffic.step(2)["small"] == 2
 
 
 def test_long_prompts_get_their_blocks_though_small_requests_never_stop_coming():
-    traffic = Traffic(blocks=100)
+    traffic = Traffic(num_blocks=100)
     traffic.request("long", 380, prompts=3, output=2)
-    for number in range(300):
-        traffic.request(number, 9, n=2, output=5)
+    for name in range(300):
+        traffic.request(name, 9, n=2, output=5)
         traffic.step()
     assert traffic.finished.count("long") == 3
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_in_a_pipeline_all_finish_and_none_gives_way_while_in_flight(seed):
-    rng, flights = random.Random(seed), deque()
-    pools = rng.choice([[pages(40)], [pages(40), pages(30, 8, 6)], [pages(40), states(8)]])
-    traffic = Traffic(pools=pools, depth=3, max_seqs=rng.randint(1, 9), tokens=rng.randint(4, 40))
+def test_in_a_pipeline_all_finish_and_none_is_preempted_while_in_flight(seed):
+    rng = random.Random(seed)
+    second_group = rng.choice([[], [paged_group(30, 8, 6)], [recurrent_group(8)]])
+    traffic = Traffic(
+        groups=[paged_group(40), *second_group],
+        max_batches_in_flight=3,
+        max_num_seqs=rng.randint(1, 9),
+        token_budget=rng.randint(4, 40),
+    )
     scheduler = traffic.scheduler
+    in_flight = deque()
     for turn in range(20_000):
         if turn < 100 and rng.random() < 0.15:
             traffic.request(turn, rng.randint(1, 99), n=rng.choice([1, 1, 9]), output=9)
-        if spans := scheduler.plan():
-            assert len({span.sequence for span in spans}) == len(spans)
-            scheduler.begin(spans)
-            flights.append(spans)
-        assert flights or not len(scheduler)
-        assert all(span.sequence in scheduler.running for each in flights for span in each)
-        if flights and (len(flights) == 3 or not spans):
-            traffic.commit(flights.popleft())
-        if turn > 100 and not len(scheduler):
+        if batch := scheduler.schedule():
+            assert len(set(batch.request_ids)) == len(batch.request_ids)
+            in_flight.append(batch)
+        assert in_flight or not scheduler.sequences
+        running_ids = {sequence.request_id for sequence in scheduler.running}
+        assert all(running_ids.issuperset(each.request_ids) for each in in_flight)
+        if in_flight and (len(in_flight) == 3 or not batch):
+            traffic.run(in_flight.popleft())
+        if turn > 100 and not scheduler.sequences:
             break
-    assert (len(scheduler), scheduler.usage) == (0, 0)
+    assert not scheduler.sequences
+    assert scheduler.kv_cache_usage == 0
 
 
 def test_priority_comes_before_fairness():
-    traffic = Traffic(policy="priority", max_seqs=4)
+    traffic = Traffic(policy="priority", max_num_seqs=4)
     traffic.request("urgent", n=8, priority=-1)
     traffic.step()
     traffic.request("usual")
@@ -234,8 +249,8 @@ def test_priority_comes_before_fairness():
     assert traffic.step() == {"urgent": 3, "equal": 1}
 
 
-def calls_in(work):
-    """Of functions, in Python or in C."""
+def count_calls(work):
+    """How many function calls and returns `work` makes, in Python or in C."""
     calls = itertools.count()
     sys.setprofile(lambda *_: next(calls))
     try:
@@ -245,23 +260,23 @@ def calls_in(work):
     return next(calls)
 
 
-@pytest.mark.parametrize("pools", POOLS)
+@pytest.mark.parametrize("groups", KV_CACHE_GROUPS)
 @pytest.mark.parametrize("store", [None, StoreConfig()], ids=["", "store"])
 @pytest.mark.parametrize("lacking", ["slots", "blocks", "budget"])
-def test_a_step_costs_the_same_however_long_and_many_the_waiting_prompts(lacking, store, pools):
+def test_a_step_costs_the_same_however_long_and_many_the_waiting_prompts(lacking, store, groups):
     def cost(length, count):
-        blocks = length // BLOCK + 60 if lacking == "blocks" else 100_000
+        blocks = length // BLOCK_SIZE + 60 if lacking == "blocks" else 100_000
         seqs = 1 if lacking == "slots" else 128
-        traffic = Traffic(pools=POOLS[pools](blocks), max_seqs=seqs, store=store)
+        traffic = Traffic(groups=KV_CACHE_GROUPS[groups](blocks), max_num_seqs=seqs, store=store)
         traffic.request("earlier", prompt=[0] * length, output=1)
-        while len(traffic.scheduler):
+        while traffic.scheduler.sequences:
             traffic.step()
         traffic.request("running", 9000 if lacking == "budget" else 100)
         traffic.step()
         traffic.request("waiting", prompt=[0] * (length + 200))
         traffic.request("behind", 100, n=count)
         traffic.step(2)
-        calls = calls_in(lambda: traffic.step(16))
+        calls = count_calls(lambda: traffic.step(16))
         assert not traffic.computed["waiting"]
         return calls
 
@@ -272,10 +287,10 @@ def test_a_step_costs_the_same_however_long_and_many_the_waiting_prompts(lacking
 
 
 def test_choices_that_wait_for_their_prompt_do_not_read_it_again_at_each_step():
-    traffic = Traffic(tokens=64)
+    traffic = Traffic(token_budget=64)
     traffic.request("large", 20_000, n=4)
     traffic.request("beside", 20_000, n=4)
     traffic.step(8)
-    early = calls_in(lambda: traffic.step(16))
+    early = count_calls(lambda: traffic.step(16))
     traffic.step(400)
-    assert calls_in(lambda: traffic.step(16)) <= 1.05 * early
+    assert count_calls(lambda: traffic.step(16)) <= 1.05 * early

@@ -1,133 +1,179 @@
-"""Random histories, against a model of memory that knows what every entry was computed from."""
+"""Random histories, against a model of the KV cache that knows where each entry came from."""
 
 import itertools
 import random
 
 import pytest
 
-from stoker.messages import Picture
-from stoker.scheduler.sequence import NO_SLOT, Sequence, Span
-from tests.scheduler.test_scheduler import BLOCK, make, pages, states
+from stoker.intmath import ceil_div
+from stoker.messages import Guidance, Picture, Vocabulary
+from stoker.scheduler.budget import DraftBudget
+from stoker.scheduler.output import NO_SLOT, ModelRunnerOutput
+from tests.scheduler.helpers import (
+    BLOCK_SIZE,
+    add_request,
+    apply_output,
+    make_scheduler,
+    paged_group,
+    recurrent_group,
+    rows_of,
+)
 
-PICTURE = 6  # Tokens.
-ARRIVALS_END = 120
+IMAGE_TOKENS = 6
+LAST_ARRIVAL_STEP = 120
+STRUCTURED_OUTPUT = Guidance(Vocabulary("", ()), None)
 
 
-class Memory:
-    def __init__(self, pools):
-        self.pools, self.entries = pools, {}
+class KVCacheModel:
+    """Maps each place in the KV cache to the salt, tokens and images that its entry depends on."""
 
-    def run(self, span, guesses):
-        """Check all that the span reads, and give what it writes."""
-        sequence, start, stop = span
-        tokens = [*sequence.tokens[:stop], *guesses]
+    def __init__(self, groups):
+        self.groups = groups
+        self.entries = {}
+
+    def run(self, batch, row, sequence, drafts):
+        """Check every entry that a row of the batch reads, and return those that it writes."""
+        start = batch.starts[row]
+        token_ids = [*sequence.token_ids[: batch.stops[row]], *drafts]
 
         def origin(length):
-            pictures = [p.digest for p in sequence.pictures if p.start < length]
-            return sequence.root, tokens[:length], pictures
+            images = [item.digest for item in sequence.mm_items if item.start < length]
+            return sequence.salt_hash, token_ids[:length], images
 
         writes = {}
-        for number, pool in enumerate(self.pools):
-            if pool.recurrent:
-                source = sequence.slots.source
-                assert self.entries[number, source] == origin(start) if start else source == NO_SLOT
-                for length, slot in sequence.slots.writes.items():
-                    writes[number, slot] = origin(length)
-                continue
-            blocks = sequence.tables[number].blocks
-            for p in range(max(0, start + 1 - pool.window) if pool.window else 0, len(tokens)):
-                place = number, blocks[p // BLOCK], p % BLOCK
-                if p < start:
-                    assert self.entries[place] == origin(p + 1)
+        for group_id, group in enumerate(self.groups):
+            if group.recurrent:
+                source = batch.state_sources[row]
+                if start:
+                    assert self.entries[group_id, source] == origin(start)
                 else:
-                    writes[place] = origin(p + 1)
+                    assert source == NO_SLOT
+                for length, slot in batch.state_writes[row].items():
+                    writes[group_id, slot] = origin(length)
+                continue
+            block_ids, offsets = batch.block_tables[group_id]
+            first_visible = max(0, start + 1 - group.window) if group.window else 0
+            for position in range(first_visible, len(token_ids)):
+                block = block_ids[offsets[row] + position // BLOCK_SIZE]
+                place = group_id, block, position % BLOCK_SIZE
+                if position < start:
+                    assert self.entries[place] == origin(position + 1)
+                else:
+                    writes[place] = origin(position + 1)
         return writes
 
 
-def random_pools(rng, blocks):
+class SometimesLateMasks:
+    """A mask provider whose masks are late at random."""
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def prepare_masks(self, requests, *, has_other_work):
+        return {each.request_id for each in requests if self.rng.random() < 0.15}, set()
+
+
+def random_groups(rng, num_blocks):
     window = rng.randint(1, 12)
-    least = -(-(window - 1 + PICTURE) // BLOCK) + 1
-    full, sliding = pages(blocks), pages(least + rng.randint(0, 12), window, least)
-    recurrent = states(rng.randint(2, 9))
+    min_blocks = ceil_div(window - 1 + IMAGE_TOKENS, BLOCK_SIZE) + 1
+    full = paged_group(num_blocks)
+    sliding = paged_group(min_blocks + rng.randint(0, 12), window, min_blocks)
+    recurrent = recurrent_group(rng.randint(2, 9))
     return rng.choice([[full], [sliding], [full, sliding], [full, recurrent], [recurrent]])
 
 
-def random_request(rng, number, length):
-    tokens = rng.choices([0, 1], [9, 1], k=length)
-    starts = [start for start in (0, 7, 13, 30) if start + PICTURE < length and rng.random() < 0.2]
-    pictures = [Picture(start, start + PICTURE, rng.choice([b"a", b"b"]), b"") for start in starts]
-    salt = rng.choice([None, None, "salt"])
-    options = {"priority": rng.randint(0, 2), "salt": salt, "pictures": pictures}
+def add_random_request(rng, scheduler, request_ids, max_len):
+    final_length = rng.randint(2, max_len)
+    length = rng.randint(1, final_length - 1)
+    prompt = rng.choices([0, 1], [9, 1], k=length)
+    starts = [s for s in (0, 7, 13, 30) if s + IMAGE_TOKENS < length and rng.random() < 0.2]
     n = rng.choice([1, 1, 1, 2, 6])
-    return [Sequence(number, tokens, group=number if n > 1 else None, **options) for _ in range(n)]
+    options = {
+        "max_tokens": final_length - length,
+        "priority": rng.randint(0, 2),
+        "salt": rng.choice([None, None, "salt"]),
+        "images": [Picture(s, s + IMAGE_TOKENS, rng.choice([b"a", b"b"]), b"") for s in starts],
+        "group": next(request_ids) if n > 1 else None,
+        "structured_output": rng.choice([None, STRUCTURED_OUTPUT]),
+    }
+    for _ in range(n):
+        add_request(scheduler, next(request_ids), prompt, **options)
+
+
+def run_model(rng, scheduler, batch, kv_cache):
+    """Check a batch against the KV cache, and sample for it with random draft tokens accepted."""
+    result = ModelRunnerOutput()
+    written = set()
+    for row, (request_id, _, stop) in enumerate(rows_of(batch)):
+        sequence = scheduler.sequences[request_id]
+        drafts = [0] * batch.num_draft_slots.get(row, 0)
+        writes = kv_cache.run(batch.tokens, row, sequence, drafts)
+        assert written.isdisjoint(writes)
+        written.update(writes)
+        kv_cache.entries |= writes  # At once, as no other row may be reading them.
+        if stop == len(sequence.token_ids):
+            num_accepted = rng.randint(0, len(drafts))
+            last = 1 if num_accepted < len(drafts) or rng.random() < 0.1 else 0
+            result.rows += [row] * (num_accepted + 1)
+            result.token_ids += [*drafts[:num_accepted], last]
+            result.num_draft_tokens[row] = len(drafts)
+    result.logprobs = [None] * len(result.rows)
+    return result
 
 
 @pytest.mark.parametrize("seed", range(200))
 def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
     rng = random.Random(seed)
-    blocks, seqs, whole = rng.randint(3, 16), rng.randint(1, 8), rng.random() < 0.5
-    budget, pools = rng.randint(PICTURE if whole else 1, 40), random_pools(rng, blocks)
-    scheduler = make(
-        tokens=budget,
-        pools=pools,
-        whole=whole,
-        caching=rng.random() < 0.8,
-        max_seqs=seqs,
+    num_blocks = rng.randint(3, 16)
+    max_num_seqs = rng.randint(1, 8)
+    bidirectional_mm = rng.random() < 0.5
+    token_budget = rng.randint(IMAGE_TOKENS if bidirectional_mm else 1, 40)
+    groups = random_groups(rng, num_blocks)
+    scheduler = make_scheduler(
+        token_budget=token_budget,
+        groups=groups,
+        bidirectional_mm=bidirectional_mm,
+        prefix_caching=rng.random() < 0.8,
+        max_num_seqs=max_num_seqs,
         policy=rng.choice(["fcfs", "priority"]),
         long_prefill_threshold=rng.choice([0, 5]),
+        draft_budget=DraftBudget(3, cost=-0.3),  # So that drafts go on however many are rejected.
+        mask_provider=SometimesLateMasks(rng),
     )
-    memory, final = Memory(pools), {}
-
-    def leave(sequence, sound=True):
-        del final[sequence]
-        scheduler.remove(sequence, sound=sound)
+    kv_cache = KVCacheModel(groups)
+    request_ids = itertools.count()
 
     for turn in itertools.count():
-        if turn < ARRIVALS_END and rng.random() < 0.15:
-            length = rng.randint(2, blocks * BLOCK)
-            for sequence in random_request(rng, turn, rng.randint(1, length - 1)):
-                final[sequence] = length
-                scheduler.add(sequence)
-        if final and turn < ARRIVALS_END and rng.random() < 0.1:
-            leave(rng.choice(list(final)), sound=rng.random() < 0.5)
-        if not final and turn >= ARRIVALS_END:
-            break
         assert turn < 20000
+        if turn < LAST_ARRIVAL_STEP:
+            if rng.random() < 0.15:
+                add_random_request(rng, scheduler, request_ids, num_blocks * BLOCK_SIZE)
+            if scheduler.sequences and rng.random() < 0.1:
+                aborted = rng.choice(list(scheduler.sequences))
+                scheduler.finish_request(aborted, is_cacheable=rng.random() < 0.5)
+        elif not scheduler.sequences:
+            break
         for sequence in scheduler.running:
-            if (picture := sequence.awaited(sequence.computed)) and rng.random() < 0.5:
-                sequence.encoded.add(picture.start)
+            if (item := sequence.next_unencoded_item()) and rng.random() < 0.5:
+                sequence.encoded_items.add(item.start)
 
-        spans = scheduler.plan()
-        assert spans or not final or any(s.awaited(s.computed) for s in scheduler.running)
-        assert len(spans) <= seqs
-        assert sum(stop - start for _, start, stop in spans) <= budget
-        for sequence, start, stop in spans:
-            assert sequence.computed == start < stop <= len(sequence.tokens)
-            assert all(p.start in sequence.encoded for p in sequence.pictures_in(start, stop))
-            cut = [*sequence.pictures_in(start, start), *sequence.pictures_in(stop, stop)]
-            assert not (whole and cut)
+        batch = scheduler.schedule()
+        if batch is None:
+            awaits_image = any(each.next_unencoded_item() for each in scheduler.running)
+            assert not scheduler.sequences or awaits_image or scheduler.awaiting_masks
+            continue
+        assert len(batch.request_ids) <= max_num_seqs
+        assert len(batch.tokens.token_ids) + sum(batch.num_draft_slots.values()) <= token_budget
+        expected_token_ids = []
+        for request_id, start, stop in rows_of(batch):
+            sequence = scheduler.sequences[request_id]
+            expected_token_ids += sequence.token_ids[start:stop]
+            assert sequence.num_computed_tokens == start < stop <= len(sequence.token_ids)
+            assert all(i.start in sequence.encoded_items for i in sequence.mm_items_in(start, stop))
+            split = [*sequence.mm_items_in(start, start), *sequence.mm_items_in(stop, stop)]
+            assert not (bidirectional_mm and split)
+        assert list(batch.tokens.token_ids) == expected_token_ids
 
-        spans = [span for span in spans if rng.random() < 0.95]  # As when a mask is late.
-        scheduler.begin(spans)
-        decoding, written, done = all(s.pending == 1 for s, _, _ in spans), {}, []
-        for span in spans:
-            sequence, start, stop = span
-            wanted = min(rng.randint(0, 3), final[sequence] - stop - 1) if decoding else 0
-            guesses = [0] * scheduler.reserve(sequence, wanted) if decoding else []
-            writes = memory.run(span, guesses)
-            assert not writes.keys() & written.keys()
-            written |= writes
-            memory.entries |= writes  # At once, as no other span may be reading them.
-            right = rng.randint(0, len(guesses))
-            if stop == len(sequence.tokens):
-                sequence.tokens.extend(
-                    [0] * right + [int(bool(guesses[right:]) or rng.random() < 0.1)]
-                )
-            done.append(Span(sequence, start, stop + right))
-        scheduler.commit(done)
-        scheduler.timed(done, 1.0)
-        for sequence, _, _ in done:
-            if len(sequence.tokens) == final[sequence]:
-                leave(sequence)
-        scheduler.audit()
-    assert (len(scheduler), scheduler.usage) == (0, 0)
+        apply_output(scheduler, batch, run_model(rng, scheduler, batch, kv_cache))
+        scheduler.check_invariants()
+    assert scheduler.kv_cache_usage == 0

@@ -1,4 +1,4 @@
-"""Servers that misbehave on demand, and streams to watch while they do."""
+"""Helpers for tests that inject faults into a server, and watch its streams meanwhile."""
 
 import json
 import os
@@ -9,16 +9,17 @@ from tests.support.hooks import sitecustomize as marks
 from tests.support.oracle import random_ids
 from tests.support.server import wait_until
 
-UNMARKED = list(range(marks.SEGFAULT))
+UNMARKED = list(range(marks.SEGFAULT))  # The token ids that cause no fault.
 
 
 def hooked(**more):
+    """The environment of a server whose workers load the fault hooks, with these variables too."""
     path = [str(Path(marks.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(path)} | more
 
 
 def varied(i, max_tokens=150):
-    """Between them, these use everything that a replay could lose."""
+    """The i-th of some completion bodies that use every setting which resubmission could lose."""
     extras = [
         {"temperature": 0},
         {"frequency_penalty": 0.4, "repetition_penalty": 1.2},
@@ -32,32 +33,44 @@ def varied(i, max_tokens=150):
 
 
 class Stream(threading.Thread):
+    """Reads one streamed completion in the background."""
+
     def __init__(self, server, body):
         super().__init__(daemon=True)
-        self.choices, self.errors, self.heartbeats, self.done = {}, [], 0, False
+        self.choices = {}  # The chunks of each choice, by its index.
+        self.errors = []
+        self.heartbeats = 0  # SSE keep-alive comments.
+        self.done = False
         self._connection, self._response = server.open_stream(**body)
         self.start()
 
     def run(self):
         with self._response:
             for line in self._response:
-                self.heartbeats += line.startswith(b":")
-                self.done |= line == b"data: [DONE]\n"
-                event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
-                self.errors += [event["error"]] if "error" in event else []
-                for choice in event.get("choices", ()):
-                    self.choices.setdefault(choice["index"], []).append(choice)
+                if line.startswith(b":"):
+                    self.heartbeats += 1
+                elif line == b"data: [DONE]\n":
+                    self.done = True
+                elif line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        self.errors.append(event["error"])
+                    for choice in event.get("choices", ()):
+                        self.choices.setdefault(choice["index"], []).append(choice)
         self._connection.close()
 
     def started(self):
+        """Wait for the first chunk."""
         wait_until(lambda: self.choices)
         return self
 
     def result(self):
+        """Wait for the end of the stream, and return its choices and errors."""
         self.join(120)
         assert self.done
         return self.choices, self.errors
 
 
 def run_all(server, bodies):
+    """Stream all the bodies at once, and return the result of each."""
     return [stream.result() for stream in [Stream(server, body) for body in bodies]]

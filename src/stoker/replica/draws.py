@@ -1,12 +1,14 @@
-"""From a sequence's sampling rules and tokens to its next Draw, at a cost that follows neither.
+"""The model runner's state for one request, from which it builds the sampler's metadata.
 
-Short lists of ids go to the sampler as they are. Longer ones become a table over the vocabulary,
-which is built once and then kept up to date. All of it can be built again from the tokens.
+A step's cost grows neither with the context nor with the sampling settings. Short lists of token
+ids go to the sampler as they are. Longer ones become a table over the vocabulary, which is built
+once and then kept up to date. All of it can be rebuilt from the tokens.
 """
 
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,137 +16,200 @@ import numpy as np
 from stoker.grammar.protocol import Mask
 from stoker.messages import Sampling
 from stoker.ops.interface import UNSEEN, Draw, TokenTable
+from stoker.replica.ngram_index import NgramIndex
+from stoker.scheduler.output import NewRequestData
 
-MAX_LISTED_IDS = 256
+MAX_LISTED_IDS = 256  # More token ids than this become a table.
 
-_Bias = tuple[tuple[int, float], ...]
+Masks = dict[int, Mask]  # One request's structured output masks, by position.
+_LogitBias = tuple[tuple[int, float], ...]
+_ALLOW_ALL = Mask(b"")
+
+
+class RequestState:
+    """The model runner's copy of a request's tokens, and what it derives from them."""
+
+    def __init__(self, request: NewRequestData, vocab_size: int) -> None:
+        self.request_id = request.request_id
+        self.prompt_length = request.prompt_length
+        self.sampling = request.sampling
+        self.token_ids = request.token_ids
+        self.num_verified_tokens = len(self.token_ids)  # Any after these are draft tokens.
+        self.num_draft_model_tokens = 0  # Those that the draft model has computed.
+        self.ngram_index: NgramIndex | None = None
+        self._vocab_size = vocab_size
+        self._builder: _MetadataBuilder | None = None
+
+    def append_token(self, token_id: int) -> None:
+        self.token_ids.append(token_id)
+        self.num_verified_tokens += 1
+
+    def drop_drafts(self) -> None:
+        del self.token_ids[self.num_verified_tokens :]
+
+    def free_tables(self) -> None:
+        """Free the large tables while the request waits. They are rebuilt when next needed."""
+        self._builder = None
+        self.ngram_index = None
+
+    def sampling_metadata(self, masks: Masks | None = None) -> Draw:
+        """How to sample the token that follows `token_ids`."""
+        if self._builder is None:
+            self._builder = _MetadataBuilder(self.sampling, self.prompt_length, self._vocab_size)
+        mask = masks.get(len(self.token_ids), _ALLOW_ALL) if masks else _ALLOW_ALL
+        return self._builder.build(self.token_ids, self.num_verified_tokens, mask)
+
+    def sampling_metadata_after(self, drafts: Sequence[int], masks: Masks | None) -> list[Draw]:
+        """How to sample the token that follows each draft token, supposing that it is accepted."""
+        metadata = []
+        for token_id in drafts:
+            self.token_ids.append(token_id)
+            metadata.append(self.sampling_metadata(masks))
+        self.drop_drafts()
+        return metadata
 
 
 class _Phrase(NamedTuple):
-    """After the tokens `start`, the token `last` gets a bias."""
+    """A bad word or a sequence bias: after the tokens of `prefix`, `last` gets a logit bias."""
 
-    start: "array[int]"
+    prefix: "array[int]"
     last: int
     bias: float
-    earliest: int  # The first position at which it may begin.
+    earliest_start: int  # The first position at which the prefix may begin.
 
 
-class Draws:
-    def __init__(self, rules: Sampling, prompt_length: int, vocab: int) -> None:
-        self._rules, self._prompt_length, self._vocab = rules, prompt_length, vocab
-        self._counts: TokenTable | None = None
-        self._counted = 0  # Tokens of the sequence that are in `_counts`.
-        self._min_length = max(prompt_length + rules.min_tokens, rules.min_length)
-        stops = len(rules.stop_ids) if self._min_length > prompt_length else 0
-        listed = len(rules.allowed_ids) + len(rules.bias) + len(rules.suppressed_ids) + stops
-        # A table cannot hold a bias that depends on the tokens before.
-        changing = any(bias > -math.inf for _, bias in rules.sequence_bias)
-        self._long_rules = listed > MAX_LISTED_IDS and not changing
-        self._biases: dict[bool, TokenTable] = {}  # By whether it bans the stop ids.
-        self._bad_tokens = [word[0] for word in rules.bad_words if len(word) == 1]
-        if not self._long_rules:
-            self._bad_tokens += rules.suppressed_ids
-        self._phrases: dict[int, list[_Phrase]] = defaultdict(list)  # By the end of `start`.
-        phrases = [(ids, -math.inf, prompt_length) for ids in rules.bad_words if len(ids) > 1]
-        phrases += [(ids, bias, 0) for ids, bias in rules.sequence_bias]
-        for (*start, last), bias, earliest in phrases:
-            self._phrases[start[-1]].append(_Phrase(array("i", start), last, bias, earliest))
+class _MetadataBuilder:
+    """Turns one request's sampling settings and tokens into the sampler's metadata."""
 
-    def next(self, tokens: "array[int]", settled: int, mask: Mask) -> Draw:
-        """Tokens past the first `settled` are speculative, and may be taken back."""
-        rules = self._rules
-        too_soon = len(tokens) < self._min_length and not (mask.complete or mask.unfinished)
-        banned, bias = self._banned_and_bias(tokens)
-        if too_soon and not self._long_rules:
-            banned += rules.stop_ids
-        prompt, output = self._uncounted(tokens, settled)
+    def __init__(self, sampling: Sampling, prompt_length: int, vocab_size: int) -> None:
+        self._sampling = sampling
+        self._prompt_length = prompt_length
+        self._vocab_size = vocab_size
+        self._count_table: TokenTable | None = None
+        self._num_counted_tokens = 0  # Those of the sequence that `_count_table` includes.
+        self._min_length = max(prompt_length + sampling.min_tokens, sampling.min_length)
+
+        num_listed = len(sampling.allowed_ids) + len(sampling.bias) + len(sampling.suppressed_ids)
+        if self._min_length > prompt_length:
+            num_listed += len(sampling.stop_ids)
+        # A table cannot hold a bias that depends on the preceding tokens.
+        has_changing_bias = any(bias > -math.inf for _, bias in sampling.sequence_bias)
+        self._uses_bias_table = num_listed > MAX_LISTED_IDS and not has_changing_bias
+        self._bias_tables: dict[bool, TokenTable] = {}  # By whether it bans the stop tokens.
+
+        self._always_banned = [word[0] for word in sampling.bad_words if len(word) == 1]
+        if not self._uses_bias_table:
+            self._always_banned += sampling.suppressed_ids
+        self._phrases: dict[int, list[_Phrase]] = defaultdict(list)  # By their prefix's last token.
+        phrases = [(ids, -math.inf, prompt_length) for ids in sampling.bad_words if len(ids) > 1]
+        phrases += [(ids, bias, 0) for ids, bias in sampling.sequence_bias]
+        for (*prefix, last), bias, earliest in phrases:
+            self._phrases[prefix[-1]].append(_Phrase(array("i", prefix), last, bias, earliest))
+
+    def build(self, token_ids: "array[int]", num_verified: int, mask: Mask) -> Draw:
+        """The metadata for the next token. Tokens past `num_verified` may yet be rolled back."""
+        sampling = self._sampling
+        # A grammar decides for itself where the output may end.
+        bans_stops = len(token_ids) < self._min_length and not (mask.complete or mask.unfinished)
+        banned, bias = self._banned_and_bias(token_ids)
+        if bans_stops and not self._uses_bias_table:
+            banned += sampling.stop_ids
+        prompt, output = self._update_counts(token_ids, num_verified)
         return Draw(
-            temperature=rules.temperature,
-            min_p=rules.min_p,
-            top_p=rules.top_p,
-            top_k=rules.top_k,
-            seed=rules.seed,
-            position=len(tokens),
-            allowed=() if self._long_rules else rules.allowed_ids,
+            temperature=sampling.temperature,
+            min_p=sampling.min_p,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=sampling.seed,
+            position=len(token_ids),
+            allowed=() if self._uses_bias_table else sampling.allowed_ids,
             banned=banned,
-            bias=() if self._long_rules else bias,
-            repetition_penalty=rules.repetition_penalty,
-            frequency_penalty=rules.frequency_penalty,
-            presence_penalty=rules.presence_penalty,
+            bias=() if self._uses_bias_table else bias,
+            repetition_penalty=sampling.repetition_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            presence_penalty=sampling.presence_penalty,
             prompt=prompt,
             output=output,
             mask=mask.bits,
-            counts=self._counts,
-            biases=self._bias_table(too_soon) if self._long_rules else None,
+            counts=self._count_table,
+            biases=self._bias_table(bans_stops) if self._uses_bias_table else None,
         )
 
-    def _banned_and_bias(self, tokens: "array[int]") -> tuple[list[int], _Bias]:
-        rules = self._rules
-        banned, bias = self._bad_tokens.copy(), rules.bias
-        for start, last, value, earliest in self._phrases.get(tokens[-1], ()):
-            if len(tokens) - len(start) >= earliest and tokens[-len(start) :] == start:
+    def _banned_and_bias(self, token_ids: "array[int]") -> tuple[list[int], _LogitBias]:
+        """The tokens that may not follow these, and the logit bias that applies after them."""
+        sampling = self._sampling
+        banned = self._always_banned.copy()
+        bias = sampling.bias
+        for prefix, last, value, earliest in self._phrases.get(token_ids[-1], ()):
+            if len(token_ids) - len(prefix) >= earliest and token_ids[-len(prefix) :] == prefix:
                 if value == -math.inf:
                     banned.append(last)
                 else:
-                    bias = _with_bias(bias, last, value)
-        if len(tokens) == self._prompt_length:
-            banned += rules.begin_suppressed_ids
-        if rules.no_repeat_ngram_size:
-            banned += _repeating(tokens, rules.no_repeat_ngram_size, self._vocab)
+                    bias = _add_bias(bias, last, value)
+        if len(token_ids) == self._prompt_length:
+            banned += sampling.begin_suppressed_ids
+        if sampling.no_repeat_ngram_size:
+            banned += _ngram_repeats(token_ids, sampling.no_repeat_ngram_size, self._vocab_size)
         return banned, bias
 
-    def _uncounted(self, tokens: "array[int]", settled: int) -> tuple[list[int], list[int]]:
-        """The tokens of the prompt and the output that penalties read, and `_counts` lacks."""
-        rules, prompt_length = self._rules, self._prompt_length
-        repetition = rules.repetition_penalty != 1
-        if not (repetition or rules.frequency_penalty or rules.presence_penalty):
+    def _update_counts(
+        self, token_ids: "array[int]", num_verified: int
+    ) -> tuple[list[int], list[int]]:
+        """Update the penalties' table, and return the prompt and output tokens that it lacks."""
+        sampling = self._sampling
+        prompt_length = self._prompt_length
+        reads_prompt = sampling.repetition_penalty != 1
+        if not (reads_prompt or sampling.frequency_penalty or sampling.presence_penalty):
             return [], []
-        first = 0 if repetition else prompt_length
-        if settled - first <= MAX_LISTED_IDS:
-            return tokens[first:prompt_length].tolist(), tokens[prompt_length:].tolist()
-        if self._counts is None:
-            self._counts = self._count(tokens[first:prompt_length], tokens[prompt_length:settled])
+        first = 0 if reads_prompt else prompt_length
+        if num_verified - first <= MAX_LISTED_IDS:
+            return token_ids[first:prompt_length].tolist(), token_ids[prompt_length:].tolist()
+        if self._count_table is None:
+            self._count_table = self._make_count_table(
+                token_ids[first:prompt_length], token_ids[prompt_length:num_verified]
+            )
         else:
-            for token in tokens[self._counted : settled]:
-                self._counts.set(token, max(self._counts.values[token], 0) + 1)
-        self._counted = settled
-        return [], tokens[settled:].tolist()
+            for token_id in token_ids[self._num_counted_tokens : num_verified]:
+                self._count_table.set(token_id, max(self._count_table.values[token_id], 0) + 1)
+        self._num_counted_tokens = num_verified
+        return [], token_ids[num_verified:].tolist()
 
-    def _count(self, prompt: "array[int]", output: "array[int]") -> TokenTable:
-        counts = np.full(self._vocab, UNSEEN, np.float32)
+    def _make_count_table(self, prompt: "array[int]", output: "array[int]") -> TokenTable:
+        counts = np.full(self._vocab_size, UNSEEN, np.float32)
         counts[np.asarray(prompt)] = 0
         ids, repeats = np.unique(np.asarray(output), return_counts=True)
         counts[ids] = repeats
         return TokenTable(counts)
 
-    def _bias_table(self, ban_stops: bool) -> TokenTable:
-        if ban_stops not in self._biases:
-            rules = self._rules
+    def _bias_table(self, bans_stops: bool) -> TokenTable:
+        if bans_stops not in self._bias_tables:
+            sampling = self._sampling
             # Adding -0.0 changes no bit of any logit.
-            values = np.full(self._vocab, -np.inf if rules.allowed_ids else -0.0, np.float32)
-            values[list(rules.allowed_ids)] = -0.0
-            values[[token for token, _ in rules.bias]] += np.array(
-                [bias for _, bias in rules.bias], np.float32
+            default = -np.inf if sampling.allowed_ids else -0.0
+            values = np.full(self._vocab_size, default, np.float32)
+            values[list(sampling.allowed_ids)] = -0.0
+            values[[token_id for token_id, _ in sampling.bias]] += np.array(
+                [bias for _, bias in sampling.bias], np.float32
             )
-            values[list(rules.suppressed_ids)] = -np.inf
-            if ban_stops:
-                values[list(rules.stop_ids)] = -np.inf
-            self._biases[ban_stops] = TokenTable(values)
-        return self._biases[ban_stops]
+            values[list(sampling.suppressed_ids)] = -np.inf
+            if bans_stops:
+                values[list(sampling.stop_ids)] = -np.inf
+            self._bias_tables[bans_stops] = TokenTable(values)
+        return self._bias_tables[bans_stops]
 
 
-def _with_bias(bias: _Bias, token: int, value: float) -> _Bias:
+def _add_bias(bias: _LogitBias, token_id: int, value: float) -> _LogitBias:
     values = dict(bias)
-    values[token] = values.get(token, 0.0) + value
+    values[token_id] = values.get(token_id, 0.0) + value
     return tuple(values.items())
 
 
-def _repeating(tokens: "array[int]", size: int, vocab: int) -> list[int]:
+def _ngram_repeats(token_ids: "array[int]", size: int, vocab_size: int) -> list[int]:
     """The tokens that would complete an n-gram of this size for the second time."""
-    ids = np.asarray(tokens)
+    ids = np.asarray(token_ids)
     ends = np.arange(size - 1, len(ids))
     for back in range(1, size):
         if not len(ends):
             break
         ends = ends[ids[ends - back] == ids[-back]]
-    return [token for token in np.unique(ids[ends]).tolist() if token < vocab]
+    return [token_id for token_id in np.unique(ids[ends]).tolist() if token_id < vocab_size]

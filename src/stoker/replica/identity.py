@@ -1,7 +1,7 @@
-"""What decides a rank's bits: the identity of its KV blocks, and its part of the fingerprint.
+"""Digests of all that decides a rank's bits: for its KV store keys, and for `system_fingerprint`.
 
-Code enters only by version numbers, so that an upgrade which changes no bit keeps the KV store.
-tests/replica/test_golden.py fails when the bits change and no number has.
+Code enters them only by version numbers, so that an upgrade which changes no bit keeps the KV
+store. The golden test fails when the bits change and no version number has.
 """
 
 from typing import NamedTuple
@@ -17,59 +17,62 @@ from stoker.replica.shelves import LAYOUT_VERSION
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.digest import digest_of, stored_digest, weights_digest
 
-# Raise it when the same hidden states give other tokens or logprobs. The store does not mind.
+# Raise this when the same hidden states give other tokens or logprobs. The KV store stays valid.
 SAMPLER_VERSION = 1
-# Raise it, and no back end's number, when only the bits of an FP8 cache change.
+# Raise this, and no back end's version, when only the bits of an FP8 KV cache change.
 FP8_CACHE_VERSION = 2
 
-_PROVENANCE = ("_name_or_path", "transformers_version")
+_PROVENANCE_KEYS = ("_name_or_path", "transformers_version")  # In config.json; they change no bit.
 
 
 class Identity(NamedTuple):
-    store: bytes  # Ranks share stored blocks only if this is the same.
+    """A rank's three digests, from the most specific to the least."""
+
+    store: bytes  # Ranks share stored KV blocks only if this is the same.
     fingerprint: bytes  # Leaves out what changes no logit: the draft model and the block size.
-    model: bytes  # Also leaves out the machine and the code. Batch results are kept by it.
+    model: bytes  # Also leaves out the machine and the code. `run-batch` results resume by it.
 
 
-def rank_identity(
-    held: list[tuple[Json, Blueprint]], plan: MemoryPlan, layout: ParallelConfig
+def compute_identity(
+    loaded: list[tuple[Json, Blueprint]], plan: MemoryPlan, parallel: ParallelConfig
 ) -> Identity:
-    """`held` has the loaded model, and then any draft of it, each with its config."""
-    model, *drafts = (_model_facts(*each) for each in held)
+    """Hash the config and weights of the model and of any draft model, which `loaded` lists."""
+    model, *drafts = (_describe_model(hf_config, spec) for hf_config, spec in loaded)
+    dp_size = parallel.data if parallel.lockstep else False  # It matters only with shared experts.
     common: Json = {
         "model": model,
         "formats": [plan.dtype, plan.quantization, plan.cache_dtype],
-        "layout": [layout.tensor, layout.pipeline, layout.experts, layout.lockstep and layout.data],
+        "layout": [parallel.tensor, parallel.pipeline, parallel.experts, dp_size],
     }
     if plan.cache_dtype == "fp8":
         common["fp8 cache"] = FP8_CACHE_VERSION
-    pools = [[pool.window, pool.recurrent, pool.unit_bytes] for pool in plan.pools]
-    entries = {"drafts": drafts, "entries": [LAYOUT_VERSION, plan.block_size, pools]}
+    groups = [[group.window, group.recurrent, group.unit_bytes] for group in plan.pools]
+    entries = {"drafts": drafts, "entries": [LAYOUT_VERSION, plan.block_size, groups]}
     return Identity(
         store=digest_of(common | entries),
         fingerprint=digest_of(common | {"sampler": SAMPLER_VERSION}),
-        model=digest_of([model["config"], stored_digest(held[0][1]).hex(), common["formats"]]),
+        model=digest_of([model["config"], stored_digest(loaded[0][1]).hex(), common["formats"]]),
     )
 
 
-def _model_facts(description: Json, blueprint: Blueprint) -> Json:
-    ops = blueprint.ops
-    facts = {
-        "config": _without_provenance(msgspec.to_builtins(description, str_keys=True)),
-        "weights": weights_digest(blueprint).hex(),
-        "code": models.numerics_versions(description["model_type"]),
+def _describe_model(hf_config: Json, spec: Blueprint) -> Json:
+    ops = spec.ops
+    description = {
+        "config": _without_provenance(msgspec.to_builtins(hf_config, str_keys=True)),
+        "weights": weights_digest(spec).hex(),
+        "code": models.numerics_versions(hf_config["model_type"]),
         "kernels": [ops.numerics_version, ops.numerics],
     }
-    if ops.uses_torch_kernels or blueprint.uses_torch_kernels:
-        facts["torch"] = [torch.__version__]
+    if ops.uses_torch_kernels or spec.uses_torch_kernels:
+        description["torch"] = [torch.__version__]
         if ops.card.is_host:
-            facts["torch"] = [torch.__version__, torch.backends.cpu.get_cpu_capability()]
-    return facts
+            description["torch"] = [torch.__version__, torch.backends.cpu.get_cpu_capability()]
+    return description
 
 
-def _without_provenance(description: Json) -> Json:
+def _without_provenance(hf_config: Json) -> Json:
     return {
         key: _without_provenance(value) if isinstance(value, dict) else value
-        for key, value in description.items()
-        if key not in _PROVENANCE
+        for key, value in hf_config.items()
+        if key not in _PROVENANCE_KEYS
     }

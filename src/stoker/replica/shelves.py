@@ -1,4 +1,4 @@
-"""Which rank's bytes lie under which name in the store, and copying them out and in."""
+"""Maps each rank's shard of a KV block to a store key, and copies shards to and from the device."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -9,78 +9,93 @@ from torch import Tensor
 from stoker.config import Place
 from stoker.messages import MemoryPlan
 from stoker.ops.interface import Copy, IndexKeys, LatentRows
-from stoker.replica.orders import Install
+from stoker.replica.ranks import LoadBlocks
 from stoker.store.protocol import Shelf
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.caches import LayerCache
 from stoker.weights.digest import digest_of
 
-# Raise it when the same cached values give an entry with other bytes.
+# Raise this when the same cached values are stored as different bytes.
 LAYOUT_VERSION = 1
 
 
-class Part(NamedTuple):
-    shelf: Shelf
-    stage: int
-    shard: int | None  # None: the same on all of the stage's ranks, and saved by its first.
-    caches: list[LayerCache]
+class BlockShard(NamedTuple):
+    """The part of a KV cache group's blocks that one rank holds, and stores as one entry."""
 
-    def is_on(self, stage: int, shard: int) -> bool:
-        return self.stage == stage and self.shard in (None, shard)
+    namespace: Shelf
+    pp_rank: int
+    tp_rank: int | None  # None if all the stage's ranks hold the same bytes. The first saves them.
+    layers: list[LayerCache]
+
+    def is_on(self, pp_rank: int, tp_rank: int) -> bool:
+        return self.pp_rank == pp_rank and self.tp_rank in (None, tp_rank)
 
 
 class Shelves:
-    """Every rank of a replica makes the same table. A second blueprint is the leader's draft."""
+    """The shards of each KV cache group. Every rank of a replica builds the same layout."""
 
     def __init__(
-        self, blueprints: list[Blueprint], plan: MemoryPlan, place: Place, digests: list[bytes]
+        self, specs: list[Blueprint], plan: MemoryPlan, rank_info: Place, identities: list[bytes]
     ) -> None:
-        self._ops, self.place = blueprints[0].ops, place
-        groups: dict[tuple[int, int, int | None], list[LayerCache]] = defaultdict(list)
-        for blueprint in blueprints:
-            for cache in blueprint.caches:
-                shards: list[int | None] = [0]
-                if blueprint is blueprints[0]:
-                    common = isinstance(cache.kind, LatentRows | IndexKeys)
-                    shards = [None] if common else list(range(place.layout.tensor))
-                for shard in shards:
-                    groups[cache.pool, cache.stage, shard].append(cache)
-        self.parts: list[list[Part]] = [[] for _ in plan.pools]
-        for (pool, stage, shard), caches in groups.items():
-            label = digest_of([[digest.hex() for digest in digests], pool, stage, shard])
-            size = sum(self._ops.cache_bytes(cache.kind, plan.cache_dtype) for cache in caches)
-            size *= 1 if plan.pools[pool].recurrent else plan.block_size
-            self.parts[pool].append(Part(Shelf(label, size), stage, shard, caches))
+        """`specs` are the model's and any draft model's. `identities` are those of all ranks."""
+        self.rank_info = rank_info
+        self._ops = specs[0].ops
+        layers_by_shard: dict[tuple[int, int, int | None], list[LayerCache]] = defaultdict(list)
+        for spec in specs:
+            for layer in spec.caches:
+                tp_ranks: list[int | None]
+                if spec is not specs[0]:
+                    tp_ranks = [0]  # The draft model runs on the driver alone.
+                elif isinstance(layer.kind, LatentRows | IndexKeys):
+                    tp_ranks = [None]
+                else:
+                    tp_ranks = list(range(rank_info.layout.tensor))
+                for tp_rank in tp_ranks:
+                    layers_by_shard[layer.pool, layer.stage, tp_rank].append(layer)
+        self.shards: list[list[BlockShard]] = [[] for _ in plan.pools]  # By KV cache group.
+        for (group_id, pp_rank, tp_rank), layers in layers_by_shard.items():
+            label = digest_of([[each.hex() for each in identities], group_id, pp_rank, tp_rank])
+            num_bytes = sum(self._ops.cache_bytes(layer.kind, plan.cache_dtype) for layer in layers)
+            if not plan.pools[group_id].recurrent:
+                num_bytes *= plan.block_size
+            shard = BlockShard(Shelf(label, num_bytes), pp_rank, tp_rank, layers)
+            self.shards[group_id].append(shard)
 
-    def of(self, pool: int) -> list[Shelf]:
-        return [part.shelf for part in self.parts[pool]]
+    def namespaces(self, group_id: int) -> list[Shelf]:
+        return [shard.namespace for shard in self.shards[group_id]]
 
-    def saved_here(self, pool: int) -> list[Part]:
-        here = self.place.stage, self.place.shard
-        return [part for part in self.parts[pool] if (part.stage, part.shard or 0) == here]
+    def saved_here(self, group_id: int) -> list[BlockShard]:
+        """The shards of a group that this rank sends to the store."""
+        here = self.rank_info.stage, self.rank_info.shard
+        return [each for each in self.shards[group_id] if (each.pp_rank, each.tp_rank or 0) == here]
 
-    def copy_out(self, part: Part, units: list[int]) -> Copy[bytes]:
-        """As they are after the steps that have been launched."""
-        card = self._ops.card
-        if card.is_host:  # One copy, where a gather would make two.
-            memories = [memory.numpy() for memory in self._memories(part)]
-            return Copy.done(b"".join([memory[unit].data for unit in units for memory in memories]))
-        index = card.upload(torch.tensor(units))
-        rows = torch.cat([memory.index_select(0, index) for memory in self._memories(part)], dim=1)
-        ready, wait = card.download_aside(rows)
-        return Copy(ready, lambda: wait().numpy().tobytes())
+    def copy_out(self, shard: BlockShard, block_ids: list[int]) -> Copy[bytes]:
+        """Start copying blocks to the host, as they will be after the steps launched so far."""
+        device = self._ops.card
+        if device.is_host:  # One copy, where a gather would make two.
+            arrays = [tensor.numpy() for tensor in self._memories(shard)]
+            return Copy.done(b"".join([each[block].data for block in block_ids for each in arrays]))
+        index = device.upload(torch.tensor(block_ids))
+        rows = torch.cat([tensor.index_select(0, index) for tensor in self._memories(shard)], dim=1)
+        is_ready, wait = device.download_aside(rows)
+        return Copy(is_ready, lambda: wait().numpy().tobytes())
 
-    def copy_in(self, order: Install) -> None:
-        card = self._ops.card
-        index = card.upload(torch.tensor(order.units))
-        for number, data in order.parts.items():
-            part = self.parts[order.pool][number]
-            if part.is_on(self.place.stage, self.place.shard):
-                rows = torch.frombuffer(data, dtype=torch.int32).view(-1, part.shelf.size // 4)
-                rows = card.upload_aside(rows if len(rows) == len(order.rows) else rows[order.rows])
-                for memory in self._memories(part):
-                    memory.index_copy_(0, index, rows[:, : memory.shape[1]])
-                    rows = rows[:, memory.shape[1] :]
+    def copy_in(self, command: LoadBlocks) -> None:
+        """Copy this rank's shards of loaded blocks into the KV cache."""
+        device = self._ops.card
+        index = device.upload(torch.tensor(command.block_ids))
+        for shard_index, data in command.shards.items():
+            shard = self.shards[command.group_id][shard_index]
+            if not shard.is_on(self.rank_info.stage, self.rank_info.shard):
+                continue
+            rows = torch.frombuffer(data, dtype=torch.int32).view(-1, shard.namespace.size // 4)
+            if len(rows) != len(command.indices):
+                rows = rows[command.indices]
+            rows = device.upload_aside(rows)
+            for tensor in self._memories(shard):
+                tensor.index_copy_(0, index, rows[:, : tensor.shape[1]])
+                rows = rows[:, tensor.shape[1] :]
 
-    def _memories(self, part: Part) -> list[Tensor]:
-        return [self._ops.cache_units(cache.value) for cache in part.caches]
+    def _memories(self, shard: BlockShard) -> list[Tensor]:
+        """The KV cache of each of the shard's layers, with a row for each block."""
+        return [self._ops.cache_units(layer.value) for layer in shard.layers]

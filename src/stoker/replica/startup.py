@@ -1,4 +1,4 @@
-"""From a checkpoint's folder to a replica that can step. All that is cheap is checked first."""
+"""Sets a rank up, from a checkpoint's directory to an engine core. Cheap checks come first."""
 
 import logging
 import time
@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
 from stoker import models, system
 from stoker.checkpoint.description import Json, read_description
 from stoker.checkpoint.dtype import choose_dtype
 from stoker.checkpoint.tensors import has_shards, read_headers
-from stoker.config import Config, ModelConfig, Place
+from stoker.config import Config, DeviceConfig, ModelConfig, Place
 from stoker.control import Checksums, Post
 from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.logs import size
@@ -21,16 +23,15 @@ from stoker.models.interfaces import Model
 from stoker.ops import open_device
 from stoker.ops.cards.accelerator import RELEASE_SECONDS, Accelerator
 from stoker.pulse import Pulse
-from stoker.replica.drafters import MAX_GUESSES, Drafter, ModelDrafter, NgramDrafter
-from stoker.replica.identity import Identity, rank_identity
-from stoker.replica.peers import Peers
-from stoker.replica.placement import own_device
-from stoker.replica.plan import plan_memory
-from stoker.replica.replica import Replica
-from stoker.replica.runner import Runner
+from stoker.replica.engine_core import EngineCore
+from stoker.replica.forward_runner import ForwardRunner
+from stoker.replica.identity import Identity, compute_identity
+from stoker.replica.kv_connector.worker import KVConnectorWorker
+from stoker.replica.memory_plan import plan_memory
+from stoker.replica.ranks import RankChannels
 from stoker.replica.shelves import Shelves
-from stoker.replica.transfers import Transfers
-from stoker.scheduler.budget import Pace
+from stoker.replica.spec_decode import DraftModelProposer, NgramProposer, Proposer
+from stoker.scheduler.budget import MAX_DRAFT_TOKENS, StepTimeModel
 from stoker.weights import loader
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.digest import digest_of
@@ -41,24 +42,32 @@ from stoker.weights.sources import Checkpoint, Dummy, Source
 
 log = logging.getLogger(__name__)
 
+FREE_MEMORY_POLL_SECONDS = 0.5
 
-class Part(NamedTuple):
+
+class DeclaredModel(NamedTuple):
+    """A model whose weights and caches are declared, and need not be loaded."""
+
     model: Model
     blueprint: Blueprint
-    scheme: Scheme | None
-    description: Json
-    opened: Checkpoint | None = None  # Already, for the plan to count the weights exactly.
+    quant_config: Scheme | None
+    hf_config: Json
+    # Set if the headers were read early, so that the memory plan counts the weights exactly.
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """The model and any draft of it, declared and planned. They needed only config.json."""
+    """One rank's declared models and memory plan, and the steps that load them.
+
+    Making it needs only config.json, so mistakes show before any weight is downloaded.
+    """
 
     config: Config
-    parts: list[Part]
+    parts: list[DeclaredModel]  # The served model, and then any draft model.
     plan: MemoryPlan
-    post: Post
-    crowded: bool
+    placement: Post
+    shares_cores: bool  # With other ranks on this machine.
 
     @property
     def model(self) -> Model:
@@ -68,25 +77,32 @@ class Prepared:
     def facts(self) -> ModelFacts:
         return ModelFacts(self.plan.max_len, self.model.vocab_size, self.model.vocab_size)
 
-    def under(self, plan: MemoryPlan) -> "Prepared":
-        """With the leader's plan, which was made for the leader's machine."""
+    @property
+    def local_models(self) -> list[DeclaredModel]:
+        """The models that this rank loads. A draft model is small, and runs whole on the driver."""
+        return self.parts if self.model.share.place.leads else self.parts[:1]
+
+    def with_plan(self, plan: MemoryPlan) -> "Prepared":
+        """Adopt the driver's memory plan, which was made for the driver's machine."""
         if plan.used > self.plan.memory:
             raise WillNotFit(
-                f"Rank {self.post.rank} may use {size(self.plan.memory)}, "
-                f"and its leader has planned for {size(plan.used)}.",
+                f"Rank {self.placement.rank} may use {size(self.plan.memory)}, "
+                f"and its driver rank has planned for {size(plan.used)}.",
                 "Lower --kv-cache-memory-bytes, or use machines of one size.",
             )
         return replace(self, plan=plan)
 
-    def open_weights(self, folders: Sequence[str | Path]) -> list[Source]:
-        """Checks every header against the model, and reads no matrix."""
+    def open_weights(self, directories: Sequence[str | Path]) -> list[Source]:
+        """Open each model's checkpoint, and check its headers against the model."""
         if self.config.model.dummy_weights:
-            return [Dummy(part.blueprint) for part in self.parts]
+            return [Dummy(declared.blueprint) for declared in self.parts]
         sources: list[Source] = [
-            part.opened or Checkpoint(read_headers(Path(folder)), part.blueprint, part.scheme)
-            for folder, part in zip(folders, self.parts, strict=True)
+            declared.checkpoint
+            or Checkpoint(read_headers(Path(directory)), declared.blueprint, declared.quant_config)
+            for directory, declared in zip(directories, self.parts, strict=True)
         ]
-        plan, weights = self.plan, sum(part.blueprint.weight_bytes for part in self.parts)
+        plan = self.plan
+        weights = sum(declared.blueprint.weight_bytes for declared in self.parts)
         if weights - plan.weights > plan.memory - plan.used:
             raise WillNotFit(
                 f"The weights take {size(weights)}, and config.json implied {size(plan.weights)}.",
@@ -95,130 +111,155 @@ class Prepared:
         return sources
 
     def load_weights(self, sources: list[Source], tick: Callable[[], None]) -> bytes:
-        """Gives the identity of this rank's blocks in the KV store."""
+        """Load all weights, and return the identity of this rank's blocks in the KV store."""
         self.read_tensors(sources, tick)
         return self.load_matrices(sources, tick).store
 
     def read_tensors(self, sources: list[Source], tick: Callable[[], None]) -> None:
-        """The small weights, which need no device."""
-        for part, source in zip(self.held, sources, strict=False):
-            loader.read_tensors(part.blueprint, source, tick)
+        """Read the small weights, which need no device."""
+        for declared, source in zip(self.local_models, sources, strict=False):
+            loader.read_tensors(declared.blueprint, source, tick)
 
     def load_matrices(self, sources: list[Source], tick: Callable[[], None]) -> Identity:
-        """After `read_tensors`."""
-        for part, source in zip(self.held, sources, strict=False):
-            loader.load_matrices(part.blueprint, source, tick)
+        """Load the large weights onto the device. Call `read_tensors` first."""
+        for declared, source in zip(self.local_models, sources, strict=False):
+            loader.load_matrices(declared.blueprint, source, tick)
         self.model.ops.seal()
-        return self._identity()
+        return self._compute_identity()
 
     def digest_matrices(self, sources: list[Source], tick: Callable[[], None]) -> Identity:
-        """Gives what `load_matrices` would, and loads nothing."""
-        for part, source in zip(self.held, sources, strict=False):
-            loader.digest_matrices(part.blueprint, source, tick)
-        return self._identity()
+        """Return what `load_matrices` would, by hashing the weights without loading them."""
+        for declared, source in zip(self.local_models, sources, strict=False):
+            loader.digest_matrices(declared.blueprint, source, tick)
+        return self._compute_identity()
 
     def tensor_checksums(self, sources: list[Source]) -> Checksums:
-        """Of what this process has read from each shard."""
+        """For each checkpoint file, a checksum of what this process has read from it."""
         digests = defaultdict(list)
-        for part, source in zip(self.held, sources, strict=False):
+        for declared, source in zip(self.local_models, sources, strict=False):
             if isinstance(source, Checkpoint):
-                for (name, _), digest in part.blueprint.stored_digests.items():
-                    digests[" or ".join(sorted(map(str, source.files(name))))].append(digest.hex())
+                for (name, _), digest in declared.blueprint.stored_digests.items():
+                    files = " or ".join(sorted(map(str, source.files(name))))
+                    digests[files].append(digest.hex())
         return {files: digest_of(sorted(each)) for files, each in digests.items()}
 
-    def open_caches(self, pulse: Pulse) -> None:
-        """What a worker has to itself: threads and a cache."""
-        ops, plan = self.model.ops, self.plan
-        ops.start(pulse)
-        for part in self.held:
-            loader.upload_tensors(part.blueprint)
-        for cache in (cache for part in self.held for cache in part.blueprint.caches):
-            if cache.stage == self.model.share.place.stage:
-                units = plan.pools[cache.pool].units
-                cache.value = ops.cache(
-                    cache.kind, cache.pool, units, plan.block_size, plan.cache_dtype
-                )
+    def open_caches(self, heartbeat: Pulse) -> None:
+        """Create what a forked worker does not inherit: the kernels' threads and the KV cache."""
+        ops = self.model.ops
+        plan = self.plan
+        ops.start(heartbeat)
+        for declared in self.local_models:
+            loader.upload_tensors(declared.blueprint)
+        for declared in self.local_models:
+            for layer in declared.blueprint.caches:
+                if layer.stage == self.model.share.place.stage:
+                    num_blocks = plan.pools[layer.pool].units
+                    layer.value = ops.cache(
+                        layer.kind, layer.pool, num_blocks, plan.block_size, plan.cache_dtype
+                    )
 
-    def runner(self, peers: Peers | None = None) -> Runner:
-        config = self.config
-        rows = config.scheduler.max_seqs + MAX_GUESSES * bool(config.speculation)
-        return Runner(self.model, self.plan, rows, config.device.eager, peers)
+    def runner(self, channels: RankChannels | None = None) -> ForwardRunner:
+        max_decode_tokens = self.config.scheduler.max_seqs
+        if self.config.speculation:
+            max_decode_tokens += MAX_DRAFT_TOKENS
+        enforce_eager = self.config.device.eager
+        return ForwardRunner(self.model, self.plan, max_decode_tokens, enforce_eager, channels)
 
-    def transfers(self, digests: list[bytes], peers: Peers | None = None) -> Transfers | None:
+    def make_kv_worker(
+        self, identities: list[bytes], channels: RankChannels | None = None
+    ) -> KVConnectorWorker | None:
+        """This rank's half of the KV connector, or None if there is no KV store."""
         if self.config.store is None:
             return None
-        blueprints = [part.blueprint for part in self.parts]
-        return Transfers(Shelves(blueprints, self.plan, self.model.share.place, digests), peers)
+        specs = [declared.blueprint for declared in self.parts]
+        layout = Shelves(specs, self.plan, self.model.share.place, identities)
+        return KVConnectorWorker(layout, channels)
 
     def lead(
-        self, pulse: Pulse, peers: Peers | None = None, transfers: Transfers | None = None
-    ) -> Replica:
-        runner, pace, drafter = self.runner(peers), self._pace(), self._drafter()
-        return Replica(self.config, runner, self.plan, pace, pulse, drafter, transfers)
+        self,
+        heartbeat: Pulse,
+        channels: RankChannels | None = None,
+        kv_worker: KVConnectorWorker | None = None,
+    ) -> EngineCore:
+        """Make the engine core, which only a replica's driver rank has."""
+        return EngineCore(
+            self.config,
+            self.plan,
+            self.runner(channels),
+            time_model=self._make_time_model(),
+            heartbeat=heartbeat,
+            proposer=self._make_proposer(),
+            kv_worker=kv_worker,
+        )
 
-    @property
-    def held(self) -> list[Part]:
-        """A draft is small, and runs whole on the leader."""
-        return self.parts if self.model.share.place.leads else self.parts[:1]
+    def _compute_identity(self) -> Identity:
+        loaded = [(declared.hf_config, declared.blueprint) for declared in self.local_models]
+        return compute_identity(loaded, self.plan, self.config.parallel)
 
-    def _identity(self) -> Identity:
-        held = [(part.description, part.blueprint) for part in self.held]
-        return rank_identity(held, self.plan, self.config.parallel)
+    def _make_time_model(self) -> StepTimeModel:
+        # A token takes a multiply-add for each active parameter, and these for each earlier token.
+        per_context_token = sum(2 * layer.query_width for layer in self.parts[0].blueprint.caches)
+        return StepTimeModel(self.model.active_parameters / max(per_context_token, 1))
 
-    def _pace(self) -> Pace:
-        per_key = sum(2 * cache.query_width for cache in self.parts[0].blueprint.caches)
-        return Pace(self.model.active_parameters / max(per_key, 1))
-
-    def _drafter(self) -> Drafter | None:
+    def _make_proposer(self) -> Proposer | None:
         config = self.config
         if len(self.parts) == 1:
-            return NgramDrafter(config.speculation) if config.speculation else None
-        target, draft = self.parts
-        runner = Runner(draft.model, self.plan, config.scheduler.max_seqs, config.device.eager)
-        cost = draft.model.active_parameters / target.model.active_parameters
-        return ModelDrafter(runner, draft.model.ops, self.plan.step_tokens, cost)
+            return NgramProposer(config.speculation) if config.speculation else None
+        draft = self.parts[1].model
+        forward = ForwardRunner(draft, self.plan, config.scheduler.max_seqs, config.device.eager)
+        cost = draft.active_parameters / self.model.active_parameters
+        return DraftModelProposer(forward, self.plan.step_tokens, cost)
 
 
 def prepare(
     config: Config,
-    folders: Sequence[str | Path],
-    post: Post | None = None,
+    directories: Sequence[str | Path],
+    placement: Post | None = None,
     *,
     patient: bool = False,
 ) -> Prepared:
-    """If `patient`, an accelerator has a while to become free."""
-    deadline = time.monotonic() + RELEASE_SECONDS * patient
+    """Declare a rank's models and plan its memory.
+
+    If `patient`, wait a while for an accelerator's memory to become free, as after a restart.
+    """
+    deadline = time.monotonic() + (RELEASE_SECONDS if patient else 0)
     while True:
-        prepared = _prepare(config, folders, post or Post())
-        card = prepared.model.ops.card
-        if not isinstance(card, Accelerator):
-            return prepared
-        if prepared.plan.used <= card.facts.free + card.context_bytes:
-            return prepared
+        setup = _declare_and_plan(config, directories, placement or Post())
+        device = setup.model.ops.card
+        if not isinstance(device, Accelerator):
+            return setup
+        if setup.plan.used <= device.facts.free + device.context_bytes:
+            return setup
         if time.monotonic() > deadline:
-            raise card.occupied(card.facts.free, prepared.plan.used)
-        time.sleep(0.5)
+            raise device.occupied(device.facts.free, setup.plan.used)
+        time.sleep(FREE_MEMORY_POLL_SECONDS)
 
 
-def _prepare(config: Config, folders: Sequence[str | Path], post: Post) -> Prepared:
-    layout = config.parallel
-    device, crowded = own_device(config.device, post)
-    needed = 1 if post.threads else post.neighbours  # A cluster shows each rank only its own.
-    ops, parts = open_device(device, post.index or 0, needed), list[Part]()
+def _declare_and_plan(
+    config: Config, directories: Sequence[str | Path], placement: Post
+) -> Prepared:
+    device_config, shares_cores = _assign_cores(config.device, placement)
+    # A cluster shows each rank only its own device.
+    num_devices = 1 if placement.threads else placement.neighbours
+    ops = open_device(device_config, placement.index or 0, num_devices)
     # `stoker check --device-memory` plans for an accelerator that need not be here.
-    planned_for = config.device.memory is not None and config.device.kind != "cpu"
-    accelerator = planned_for or not ops.card.is_host
-    for settings, folder in zip(config.models, folders, strict=True):
-        description = read_description(Path(folder), settings)
-        if parts or not config.media.enabled:  # A draft guesses blind.
-            description.pop("vision_config", None)
-        share = Share() if parts else Share(Place(layout, post.rank))
-        dtype, notice = choose_dtype(description, settings, Path(folder), accelerator=accelerator)
-        if notice and not post.rank:
-            log.log(logging.WARNING if settings.dtype else logging.INFO, "%s", notice)
-        parts.append(_declare(description, settings, Path(folder), Blueprint(ops, dtype, share)))
-    model, draft = parts[0].model, parts[-1].model
-    if layout.lockstep and not model.share.lockstep:
+    is_hypothetical = config.device.memory is not None and config.device.kind != "cpu"
+    is_accelerator = is_hypothetical or not ops.card.is_host
+    declared: list[DeclaredModel] = []
+    for model_config, directory in zip(config.models, map(Path, directories), strict=True):
+        is_draft = bool(declared)
+        hf_config = read_description(directory, model_config)
+        if is_draft or not config.media.enabled:  # A draft model proposes without seeing images.
+            hf_config.pop("vision_config", None)
+        parallel_state = Share() if is_draft else Share(Place(config.parallel, placement.rank))
+        dtype, notice = choose_dtype(hf_config, model_config, directory, accelerator=is_accelerator)
+        if notice and placement.rank == 0:
+            log.log(logging.WARNING if model_config.dtype else logging.INFO, "%s", notice)
+        spec = Blueprint(ops, dtype, parallel_state)
+        declared.append(_declare_model(hf_config, model_config, directory, spec))
+    model = declared[0].model
+    draft = declared[-1].model
+    if config.parallel.lockstep and not model.share.lockstep:
         raise UsageError(
             f"{config.model.name} has no experts to share among replicas.",
             "Leave out --enable-expert-parallel.",
@@ -226,36 +267,65 @@ def _prepare(config: Config, folders: Sequence[str | Path], post: Post) -> Prepa
     if draft.vocab_size != model.vocab_size:
         raise CheckpointError(
             f"The draft model has {draft.vocab_size:,} tokens, and the model {model.vocab_size:,}.",
-            "Choose a draft with the same vocabulary, or the method ngram.",
+            "Choose a draft model with the same vocabulary, or the method ngram.",
         )
-    memory = config.device.memory or system.memory_limit() // post.neighbours
-    memory = ops.card.facts.total if isinstance(ops.card, Accelerator) else memory
-    blueprints = [part.blueprint for part in parts]
-    plan = plan_memory(config, model, blueprints, memory)
-    if not post.rank and plan.step_tokens < (config.scheduler.max_batched_tokens or 0):
+    if isinstance(ops.card, Accelerator):
+        memory = ops.card.facts.total
+    else:
+        memory = config.device.memory or system.memory_limit() // placement.neighbours
+    plan = plan_memory(config, model, [each.blueprint for each in declared], memory)
+    if placement.rank == 0 and plan.step_tokens < (config.scheduler.max_batched_tokens or 0):
         log.info("A step takes at most %s tokens: more would not fit.", f"{plan.step_tokens:,}")
-    return Prepared(config, parts, plan, post, crowded)
+    return Prepared(config, declared, plan, placement, shares_cores)
 
 
-def _declare(description: Json, settings: ModelConfig, folder: Path, blueprint: Blueprint) -> Part:
-    scheme, asked = read_scheme(folder, description), settings.quantization
-    blueprint.stored_as = scheme.name if scheme else None
-    if asked in ("w8a8", "w4a8"):
-        blueprint.quantization = asked
-    elif asked and not scheme:
+def _declare_model(
+    hf_config: Json, model_config: ModelConfig, directory: Path, spec: Blueprint
+) -> DeclaredModel:
+    quant_config = read_scheme(directory, hf_config)
+    requested = model_config.quantization
+    spec.stored_as = quant_config.name if quant_config else None
+    if requested in ("w8a8", "w4a8"):
+        spec.quantization = requested
+    elif requested and not quant_config:
         raise CheckpointError(
-            f"{settings.name} is not stored as {asked}, but as floats.",
-            "To round its weights as they load, use --quantization w8a8 or w4a8.",
+            f"{model_config.name} is not stored as {requested}, but as floats.",
+            "To quantize its weights as they load, use --quantization w8a8 or w4a8.",
         )
-    elif asked not in (None, blueprint.stored_as):
+    elif requested not in (None, spec.stored_as):
         raise CheckpointError(
-            f"{settings.name} is not stored as {asked}, but as {blueprint.stored_as}.",
+            f"{model_config.name} is not stored as {requested}, but as {spec.stored_as}.",
             "Leave out --quantization: the format is detected.",
         )
-    model = models.build(description, blueprint, settings.hf_overrides)
-    if (scheme or blueprint.tie) and not settings.dummy_weights and has_shards(folder):
-        opened = Checkpoint(read_headers(folder), blueprint, scheme)
-        return Part(model, blueprint, scheme, description, opened)
-    if scheme:
-        blueprint.codings = guess_codings(scheme, blueprint)
-    return Part(model, blueprint, scheme, description)
+    model = models.build(hf_config, spec, model_config.hf_overrides)
+    if (quant_config or spec.tie) and not model_config.dummy_weights and has_shards(directory):
+        checkpoint = Checkpoint(read_headers(directory), spec, quant_config)
+        return DeclaredModel(model, spec, quant_config, hf_config, checkpoint)
+    if quant_config:
+        spec.codings = guess_codings(quant_config, spec)
+    return DeclaredModel(model, spec, quant_config, hf_config)
+
+
+def _assign_cores(device: DeviceConfig, placement: Post) -> tuple[DeviceConfig, bool]:
+    """Give a rank its part of the machine's cores. Also returns whether it has to share them.
+
+    Cores are in NUMA order, so a rank's lie together, and the memory that it touches is near them.
+    """
+    if placement.threads:
+        return structs.replace(device, threads=placement.threads, cores=None), False
+    num_ranks = placement.neighbours
+    if num_ranks == 1 or placement.index is None:
+        return device, False
+    if device.cores:
+        cores = [[core] for core in device.cores]
+        num_usable = len(cores)
+    else:
+        cores = system.physical_cores()
+        num_usable = max(1, system.usable_cores() - device.reserved_cores)
+    num_threads = device.threads or max(1, num_usable // num_ranks)
+    if num_threads * num_ranks > num_usable:
+        return structs.replace(device, threads=num_threads), True
+    start = len(cores) * placement.index // num_ranks
+    stop = len(cores) * (placement.index + 1) // num_ranks
+    own_cpus = tuple(cpu for core in cores[start:stop] for cpu in core)
+    return structs.replace(device, cores=own_cpus, threads=num_threads), False

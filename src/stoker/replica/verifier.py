@@ -17,86 +17,94 @@ from stoker.weights import loader
 from stoker.weights.digest import digest_of
 from stoker.weights.sources import Checkpoint, Source
 
-Stat = tuple[int, int, int, int]
+_FileStat = tuple[int, int, int, int]  # Inode, size, modification time and change time.
 
 
 class Verifier:
-    """Made before the rank says that it has planned.
+    """Watches a rank's checkpoint files from before it plans memory until they are loaded.
 
-    No rank loads until all have said that. So if each finds its files untouched from here to the
-    end of its load, all have read the same version.
+    No rank loads until all have planned. So if each finds its files untouched at the end of its
+    load, all have read the same version.
     """
 
     def __init__(self, start: Start) -> None:
-        self._start, self._expected = start, start.shards
-        self._folders = [] if start.config.model.dummy_weights else start.folders
-        self._stats: dict[Path, Stat] = {}
+        self._start = start
+        self._expected = start.shards  # From the server's first load. None during that load.
+        self._directories = [] if start.config.model.dummy_weights else start.folders
+        self._stats: dict[Path, _FileStat] = {}
         with self.reading():
-            if self._expected:  # Before other shapes can cause an error that names no file.
-                checksums.compare(self._expected.headers, _header_checksums(self._folders))
+            if self._expected:
+                # Early, before changed shapes can cause an error that names no file.
+                checksums.compare(self._expected.headers, _header_checksums(self._directories))
             else:
-                self._stats = _stats(self._folders)
+                self._stats = _stat_files(self._directories)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """For each block that reads the checkpoint."""
-        again = checksums.read_before() if self._expected else nullcontext()
-        with checksums.unchanged(self._start.model_files), again:
+        """Wrap code that reads the checkpoint, so that a changed file is reported as such."""
+        rereading = checksums.read_before() if self._expected else nullcontext()
+        with checksums.unchanged(self._start.model_files), rereading:
             yield
 
-    def downloaded(self, folders: Sequence[str]) -> None:
-        """The weights are now in these folders."""
-        for planned, found in zip(self._start.folders, folders, strict=True):
+    def downloaded(self, directories: Sequence[str]) -> None:
+        """Check that the weights were downloaded where planned, and start watching new files."""
+        for planned, found in zip(self._start.folders, directories, strict=True):
             if planned != found:
                 raise FilesChanged(f"the model was in {planned}, and is now in {found}.")
         if not self._expected:
-            self._stats = _stats(self._folders) | self._stats
+            self._stats = _stat_files(self._directories) | self._stats
 
     def confirm(
-        self, prepared: Prepared, sources: list[Source], loaded: Checksums, tick: Callable[[], None]
+        self, setup: Prepared, sources: list[Source], loaded: Checksums, tick: Callable[[], None]
     ) -> ShardChecksums:
-        """`loaded` is of the tensors that have just been read. Gives what later loads must find."""
+        """Check the checksums of the tensors just loaded, and return what later loads must find."""
         if self._expected:
             checksums.compare(self._expected.tensors, loaded)
             return self._expected
         with checksums.read_before():
-            headers = _header_checksums(self._folders)
-            stats = _stats(self._folders)
+            headers = _header_checksums(self._directories)
+            stats = _stat_files(self._directories)
             touched = [path for path, stat in self._stats.items() if stats.get(path) != stat]
-            if touched and not self._reads_the_same(prepared, sources, loaded, tick):
+            if touched and not self._rereads_the_same(setup, sources, loaded, tick):
                 changes = [f"{path} was written during the load" for path in touched]
                 raise FilesChanged(checksums.listed(changes))
         return ShardChecksums(headers, loaded)
 
-    def _reads_the_same(
-        self, prepared: Prepared, sources: list[Source], loaded: Checksums, tick: Callable[[], None]
+    def _rereads_the_same(
+        self, setup: Prepared, sources: list[Source], loaded: Checksums, tick: Callable[[], None]
     ) -> bool:
-        layout = prepared.config.parallel
-        if layout.replica_ranks > 1 or layout.lockstep:
+        """Whether a second read of the checkpoint gives the checksums that were loaded."""
+        parallel = setup.config.parallel
+        if parallel.replica_ranks > 1 or parallel.lockstep:
             return False  # Another rank may have finished reading before the change.
-        for folder, part, source in zip(self._folders, prepared.parts, sources, strict=True):
-            if isinstance(source, Checkpoint) and read_headers(Path(folder)) != source.headers:
+        for path, declared, source in zip(self._directories, setup.parts, sources, strict=True):
+            if isinstance(source, Checkpoint) and read_headers(Path(path)) != source.headers:
                 return False
-            loader.read_tensors(part.blueprint, source, tick)
-            loader.digest_matrices(part.blueprint, source, tick)
-        return prepared.tensor_checksums(sources) == loaded
+            loader.read_tensors(declared.blueprint, source, tick)
+            loader.digest_matrices(declared.blueprint, source, tick)
+        return setup.tensor_checksums(sources) == loaded
 
 
-def _header_checksums(folders: Sequence[str]) -> Checksums:
-    """Of each shard's names, types and shapes."""
-    shards: dict[str, dict[str, object]] = defaultdict(dict)
-    for folder in folders:
-        for name, stored in read_headers(Path(folder)).items():
-            shards[str(stored.path)][name] = [stored.dtype, stored.shape]
-    return {path: digest_of(tensors) for path, tensors in shards.items()}
+def _header_checksums(directories: Sequence[str]) -> Checksums:
+    """For each checkpoint file, a checksum of its tensors' names, dtypes and shapes."""
+    tensors_by_file: dict[str, dict[str, object]] = defaultdict(dict)
+    for directory in directories:
+        for name, stored in read_headers(Path(directory)).items():
+            tensors_by_file[str(stored.path)][name] = [stored.dtype, stored.shape]
+    return {path: digest_of(tensors) for path, tensors in tensors_by_file.items()}
 
 
-def _stats(folders: Sequence[str]) -> dict[Path, Stat]:
-    """Of the shards that are there. No program can set the inode's time of change."""
+def _stat_files(directories: Sequence[str]) -> dict[Path, _FileStat]:
+    """Stat the checkpoint files that exist. The change time is one that no program can set."""
     stats = {}
-    for folder in map(Path, folders):
-        for path in (folder / name for name in shard_names(folder)):
+    for directory in map(Path, directories):
+        for name in shard_names(directory):
             with suppress(OSError):
-                stat = path.stat()
-                stats[path] = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+                stat = (directory / name).stat()
+                stats[directory / name] = (
+                    stat.st_ino,
+                    stat.st_size,
+                    stat.st_mtime_ns,
+                    stat.st_ctime_ns,
+                )
     return stats

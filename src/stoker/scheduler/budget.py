@@ -1,78 +1,134 @@
-"""How much one step may do.
+"""How much one step may compute: its budget of tokens, of time and of draft tokens.
 
-A count of tokens cannot keep streams moving: the same 2,048 take 20 ms on one machine and 20 s on
-another. So steps are also cut by time, from the speed of the last ones. Chunking changes no
-result, so the clock decides nothing that a client can see but latency.
+A count of tokens alone cannot keep decoding requests moving: the same 2,048 take 20 ms on one
+machine and 20 s on another. So a step is also limited by time, estimated from the speed of recent
+steps. Chunked prefill changes no result, so the clock decides nothing but latency.
 """
 
 import math
+from dataclasses import dataclass
 
-# A step aims at this long while streams wait for it, and otherwise at this long, so that new
-# requests and aborts are still noticed.
-STREAMING_SECONDS = 0.4
-QUIET_SECONDS = 1.0
-# Fewer rows than this leave the arithmetic units waiting for memory.
-MIN_CHUNK = 32
+# The target length of a step while decoding requests wait for it.
+DECODE_STEP_SECONDS = 0.4
+# The target length otherwise, so that new requests and aborts are still noticed.
+PREFILL_STEP_SECONDS = 1.0
+# A prefill chunk of fewer tokens leaves the arithmetic units waiting for memory.
+MIN_CHUNK_TOKENS = 32
+
+# A memory-bound step takes about as long as the arithmetic for this many tokens.
+MEMORY_BOUND_TOKENS = 6
+MAX_DRAFT_TOKENS = 32  # In one step, for all sequences. No memory-bound batch can use more.
+PRIOR_ACCEPTANCE_RATE = 0.7
 
 
-class Pace:
-    """Measures work in tokens at position 0. At `keys_per_token` of context, a token costs two."""
+def target_step_seconds(*, has_decodes: bool) -> float:
+    return DECODE_STEP_SECONDS if has_decodes else PREFILL_STEP_SECONDS
 
-    def __init__(self, keys_per_token: float) -> None:
-        self._keys_per_token = keys_per_token
-        self._rate: float | None = None  # Work a second.
-        self.token_seconds = QUIET_SECONDS  # Of a step of one token: a guess until there is a rate.
 
-    def work(self, start: int, count: int) -> float:
-        return count * (1 + (start + count / 2) / self._keys_per_token)
+class StepTimeModel:
+    """Estimates how long tokens take to compute, from the steps that have run.
+
+    The unit of work is one token at position 0. Attention makes later tokens dearer: one at
+    position `break_even_context` costs two units.
+    """
+
+    def __init__(self, break_even_context: float) -> None:
+        self._break_even_context = break_even_context
+        self._work_per_second: float | None = None
+        # The time of a one-token step, which gives an estimate until a rate has been measured.
+        self.one_token_seconds = PREFILL_STEP_SECONDS
+
+    def work(self, start: int, num_tokens: int) -> float:
+        """The work of computing `num_tokens` tokens from position `start` on."""
+        return num_tokens * (1 + (start + num_tokens / 2) / self._break_even_context)
 
     def tokens_for(self, work: float, start: int) -> int:
-        """The inverse of `work`."""
-        base = self._keys_per_token + start
-        return int(math.sqrt(base * base + 2 * max(work, 0) * self._keys_per_token) - base)
+        """How many tokens from position `start` on take this much work: the inverse of `work`."""
+        base = self._break_even_context + start
+        return int(math.sqrt(base * base + 2 * max(work, 0) * self._break_even_context) - base)
 
-    def seconds(self, start: int, count: int) -> float:
-        return self.work(start, count) / (self._rate or MIN_CHUNK / self.token_seconds)
+    def seconds(self, start: int, num_tokens: int) -> float:
+        rate = self._work_per_second or MIN_CHUNK_TOKENS / self.one_token_seconds
+        return self.work(start, num_tokens) / rate
 
-    def allowance(self, streaming: bool) -> float:
-        if self._rate is None:
-            return MIN_CHUNK
-        return self._rate * (STREAMING_SECONDS if streaming else QUIET_SECONDS)
+    def work_per_step(self, *, has_decodes: bool) -> float:
+        if self._work_per_second is None:
+            return MIN_CHUNK_TOKENS
+        return self._work_per_second * target_step_seconds(has_decodes=has_decodes)
 
-    def observe(self, tokens: int, work: float, seconds: float) -> None:
-        # A small step is bound by memory, and says little about the speed of a large one.
-        if tokens >= MIN_CHUNK and seconds > 0:
+    def observe(self, num_tokens: int, work: float, seconds: float) -> None:
+        """Learn from a finished step. The rate falls at once, and rises gradually."""
+        # A small step is memory-bound, and says little about the speed of a large one.
+        if num_tokens >= MIN_CHUNK_TOKENS and seconds > 0:
             rate = work / seconds
-            self._rate = min(rate, (rate + (self._rate or rate)) / 2)  # Quick down, slow up.
+            previous = self._work_per_second or rate
+            self._work_per_second = min(rate, (rate + previous) / 2)
 
 
-class Budget:
-    """What is left of one step."""
+class TokenBudget:
+    """The tokens and the time that are left in the step being scheduled."""
 
-    def __init__(self, tokens: int, pace: Pace | None, streaming: bool) -> None:
-        self.size = self.tokens = tokens
-        self._pace = pace
-        self._work = pace.allowance(streaming) if pace else math.inf
-        self.prefilled = 0
+    def __init__(
+        self, max_tokens: int, time_model: StepTimeModel | None, *, has_decodes: bool
+    ) -> None:
+        self.max_tokens = max_tokens
+        self.remaining = max_tokens
+        self.num_prefill_tokens = 0
+        self._time_model = time_model
+        self._work = time_model.work_per_step(has_decodes=has_decodes) if time_model else math.inf
 
-    def offer(self, start: int, wanted: int) -> int:
-        """Up to `wanted` tokens from position `start` on. Time never refuses a single one."""
-        count = min(wanted, self.tokens)
-        if self._pace and wanted > 1:
-            affordable = self._pace.tokens_for(self._work, start)
-            count = min(count, max(affordable, MIN_CHUNK - self.prefilled))
+    def affordable(self, start: int, wanted: int) -> int:
+        """How many of `wanted` tokens from position `start` on fit in the step.
+
+        The time limit never refuses a single token, nor a step's first MIN_CHUNK_TOKENS of prefill.
+        """
+        num_tokens = min(wanted, self.remaining)
+        if self._time_model and wanted > 1:
+            in_time = self._time_model.tokens_for(self._work, start)
+            num_tokens = min(num_tokens, max(in_time, MIN_CHUNK_TOKENS - self.num_prefill_tokens))
+        return num_tokens
+
+    def spend(self, start: int, num_tokens: int, *, is_prefill: bool) -> None:
+        self.remaining -= num_tokens
+        if is_prefill:
+            self.num_prefill_tokens += num_tokens
+        if self._time_model:
+            self._work -= self._time_model.work(start, num_tokens)
+
+    def refund(self, start: int, num_tokens: int, *, is_prefill: bool) -> None:
+        self.remaining += num_tokens
+        if is_prefill:
+            self.num_prefill_tokens -= num_tokens
+        if self._time_model:
+            self._work += self._time_model.work(start, num_tokens)
+
+
+@dataclass
+class DraftBudget:
+    """Decides how many draft tokens speculative decoding may propose for a sequence."""
+
+    num_speculative_tokens: int  # The most for one sequence in one step.
+    cost: float  # Of proposing one draft token, in steps of the target model.
+
+    def num_worth_proposing(self, acceptance_rate: float, batch_size: int, limit: int) -> int:
+        """How many draft tokens, up to `limit`, should save more time than they cost the batch."""
+        price = batch_size / (batch_size + MEMORY_BOUND_TOKENS) + self.cost
+        limit = min(limit, self.num_speculative_tokens)
+        count = 0
+        while count < limit and acceptance_rate ** (count + 1) > price:
+            count += 1
         return count
 
-    def take(self, start: int, count: int, *, prompt: bool) -> None:
-        self.tokens -= count
-        if prompt:
-            self.prefilled += count
-        if self._pace:
-            self._work -= self._pace.work(start, count)
 
-    def refund(self, start: int, count: int, *, prompt: bool) -> None:
-        self.tokens += count
-        if prompt:
-            self.prefilled -= count
-        if self._pace:
-            self._work += self._pace.work(start, count)
+def update_acceptance(rate: float, num_accepted: int, num_drafts: int) -> float:
+    """A sequence's estimated acceptance rate after one more step.
+
+    Without draft tokens a low rate drifts back to the prior, so that drafts are tried again.
+    """
+    for _ in range(num_accepted):
+        rate += (1 - rate) / 8
+    if num_accepted < num_drafts:
+        rate -= rate / 8
+    if not num_drafts and rate < PRIOR_ACCEPTANCE_RATE:
+        rate += (PRIOR_ACCEPTANCE_RATE - rate) / 256
+    return rate

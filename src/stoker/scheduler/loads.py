@@ -1,109 +1,146 @@
-"""How long a sequence waits for the store: only while that is ahead of computing."""
+"""Deadlines for loads from the KV store: a sequence waits only while loading beats recomputing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from stoker.scheduler.budget import Pace
-from stoker.scheduler.scheduler import Gap, Scheduler
+from stoker.scheduler.budget import StepTimeModel
+from stoker.scheduler.remote_kv import MissingBlocks, RemoteKVWaiters
 from stoker.scheduler.sequence import Sequence
 
-# The store's head start: this share of the time to compute, or a moment if its last answer came
-# in time. So one that hangs costs a moment once, and then a tenth until it is set aside.
-HEAD_START = 0.1
+# The store gets a head start of this fraction of the time to recompute. If its last answer came in
+# time, the head start is at least the given seconds. So a store that hangs costs those seconds
+# once, and then the fraction until it is taken offline.
+HEAD_START_FRACTION = 0.1
 MOMENT_SECONDS = 0.25
 
 
 @dataclass(eq=False)
 class _Load:
-    gap: Gap
-    key: bytes  # The first that is asked for.
-    seconds: float  # To compute it all.
-    due: float  # On a clock that is set back by the time that deliveries have saved.
-    last: float  # On the true clock, however much others are delivered.
-    twins: list[Sequence] = field(default_factory=list)  # They lack the same first block.
-    shared: int = 0
-    unit_seconds: float = 0
+    """A request to the KV store that has not been answered in full."""
+
+    missing: MissingBlocks
+    first_hash: bytes  # Of the first block that is asked for.
+    recompute_seconds: float
+    soft_deadline: float  # On a clock that is set back by the time that deliveries have saved.
+    hard_deadline: float  # On the true clock, however much is delivered for others.
+    followers: list[Sequence] = field(default_factory=list)  # They lack the same first block.
+    num_shared_blocks: int = 0  # How far the store has the first KV cache group's blocks.
+    seconds_saved_per_block: float = 0
 
 
-class Loads:
-    """Answers may be late, repeated or missing."""
+class LoadDeadlines:
+    """Tracks the loads in progress, by ticket. Answers may be late, repeated or missing."""
 
     def __init__(
-        self, scheduler: Scheduler, pace: Pace, block_size: int, clock: Callable[[], float]
+        self,
+        waiters: RemoteKVWaiters,
+        time_model: StepTimeModel,
+        block_size: int,
+        clock: Callable[[], float],
     ) -> None:
-        self._scheduler, self._pace, self._size, self._clock = scheduler, pace, block_size, clock
-        self._latest = 0  # Ticket.
+        self._waiters = waiters
+        self._time_model = time_model
+        self._block_size = block_size
+        self._clock = clock
+        self._last_ticket = 0
         self._loads: dict[int, _Load] = {}
-        self._saved, self._punctual = 0.0, True
+        self._seconds_saved = 0.0
+        self._was_on_time = True
 
     def __bool__(self) -> bool:
         return bool(self._loads)
 
     @property
-    def patience(self) -> float:
-        """Seconds until the next is overdue."""
+    def seconds_to_next_deadline(self) -> float:
         return max(0, min(map(self._deadline, self._loads.values())) - self._clock())
 
-    def begin(self) -> dict[int, Gap]:
-        """What to ask for, by ticket."""
-        asked = {}
-        for gap in self._scheduler.seek():
-            key = gap.sequence.key(min(gap.start, gap.ends[-1] - 1), self._size)
-            if twin := next((load for load in self._loads.values() if load.key == key), None):
-                twin.twins.append(gap.sequence)
+    def start_loads(self) -> dict[int, MissingBlocks]:
+        """Return what to ask the store for, by ticket. A shared prefix is asked for once."""
+        started = {}
+        for missing in self._waiters.start_lookups():
+            first_index = min(missing.start, missing.ends[-1] - 1)
+            first_hash = missing.sequence.block_hash(first_index, self._block_size)
+            same = (load for load in self._loads.values() if load.first_hash == first_hash)
+            if load := next(same, None):
+                load.followers.append(missing.sequence)
                 continue
-            now, seconds = self._clock(), self._seconds(gap, gap.ends[-1])
-            start = now + max(HEAD_START * seconds, MOMENT_SECONDS * self._punctual)
-            queued = seconds + sum(load.seconds for load in self._loads.values())
-            ticket = self._latest = self._latest + 1
-            self._loads[ticket] = _Load(gap, key, seconds, start - self._saved, start + queued)
-            asked[ticket] = gap
-        return asked
+            seconds = self._recompute_seconds(missing, missing.ends[-1])
+            head_start = HEAD_START_FRACTION * seconds
+            if self._was_on_time:
+                head_start = max(head_start, MOMENT_SECONDS)
+            deadline = self._clock() + head_start
+            queued_seconds = seconds + sum(load.recompute_seconds for load in self._loads.values())
+            self._last_ticket += 1
+            self._loads[self._last_ticket] = _Load(
+                missing,
+                first_hash,
+                recompute_seconds=seconds,
+                soft_deadline=deadline - self._seconds_saved,
+                hard_deadline=deadline + queued_seconds,
+            )
+            started[self._last_ticket] = missing
+        return started
 
-    def found(self, ticket: int, end: int, shared: int, units: int) -> None:
+    def on_found(self, ticket: int, end: int, num_shared_blocks: int, num_blocks: int) -> None:
+        """Record that the store will send `num_blocks` blocks, for a hit up to block `end`."""
         if load := self._loads.get(ticket):
-            load.shared = shared
-            load.unit_seconds = self._seconds(load.gap, end) / units if units else 0
+            load.num_shared_blocks = num_shared_blocks
+            seconds = self._recompute_seconds(load.missing, end)
+            load.seconds_saved_per_block = seconds / num_blocks if num_blocks else 0
 
-    def deliver(self, ticket: int, pool: int, keys: list[bytes]) -> dict[int, int]:
-        """As the scheduler's `place`."""
+    def on_blocks(self, ticket: int, group_id: int, block_hashes: list[bytes]) -> dict[int, int]:
+        """Extend the deadlines for blocks that arrived, and return the ids to copy them to.
+
+        The ids are by index in `block_hashes`. A load that has expired gets none.
+        """
         if (load := self._loads.get(ticket)) is None:
             return {}
-        self._saved += load.unit_seconds * len(keys)
-        return self._scheduler.place(pool, keys)
+        self._seconds_saved += load.seconds_saved_per_block * len(block_hashes)
+        return self._waiters.allocate_loaded_blocks(group_id, block_hashes)
 
-    def done(self, ticket: int) -> None:
-        # An answer to the latest question, even a late one, shows that nothing is stuck.
-        self._punctual |= ticket == self._latest or ticket in self._loads
+    def on_done(self, ticket: int) -> None:
+        # An answer to the latest request, even a late one, shows that the store is not stuck.
+        if ticket == self._last_ticket or ticket in self._loads:
+            self._was_on_time = True
         if load := self._loads.pop(ticket, None):
-            self._resume(load, again=bool(load.unit_seconds) or load.shared > load.gap.start)
+            found_more = load.num_shared_blocks > load.missing.start
+            self._finish(load, look_again=load.seconds_saved_per_block != 0 or found_more)
 
-    def expire(self, *, everything: bool = False) -> list[int]:
+    def expire_overdue(self) -> list[int]:
+        """Give up the loads that are past their deadlines, and return their tickets."""
         now = self._clock()
-        late = [t for t, load in self._loads.items() if everything or self._deadline(load) <= now]
-        for ticket in late:
-            self._punctual = everything
-            self._resume(self._loads.pop(ticket), again=False)
-        return late
+        overdue = [ticket for ticket, load in self._loads.items() if self._deadline(load) <= now]
+        for ticket in overdue:
+            self._was_on_time = False
+            self._finish(self._loads.pop(ticket), look_again=False)
+        return overdue
+
+    def expire_all(self) -> None:
+        """Give up every load, as the store is gone. Its replacement gets a full head start."""
+        for ticket in list(self._loads):
+            self._was_on_time = True
+            self._finish(self._loads.pop(ticket), look_again=False)
 
     def drop(self, sequence: Sequence) -> int | None:
-        """Before the scheduler removes it. Returns a ticket that nobody wants any more."""
+        """Forget a sequence before the scheduler finishes it. Returns any ticket to cancel."""
         for ticket, load in self._loads.items():
-            if sequence in load.twins:
-                load.twins.remove(sequence)
-            elif sequence is load.gap.sequence:
-                self._resume(self._loads.pop(ticket), again=True)
+            if sequence in load.followers:
+                load.followers.remove(sequence)
+            elif sequence is load.missing.sequence:
+                self._finish(self._loads.pop(ticket), look_again=True)
                 return ticket
         return None
 
-    def _resume(self, load: _Load, *, again: bool) -> None:
-        self._scheduler.resume(load.gap.sequence, load.shared * self._size)
-        for twin in load.twins:
-            self._scheduler.resume(twin, again=again)
+    def _finish(self, load: _Load, *, look_again: bool) -> None:
+        """End a load. With `look_again`, its followers then make lookups of their own."""
+        num_shared_tokens = load.num_shared_blocks * self._block_size
+        self._waiters.finish_lookup(load.missing.sequence, num_shared_tokens)
+        for follower in load.followers:
+            self._waiters.finish_lookup(follower, look_again=look_again)
 
     def _deadline(self, load: _Load) -> float:
-        return min(load.due + self._saved, load.last)
+        return min(load.soft_deadline + self._seconds_saved, load.hard_deadline)
 
-    def _seconds(self, gap: Gap, end: int) -> float:
-        start = (gap.ends[0] - 1) * self._size
-        return self._pace.seconds(start, end * self._size - start)
+    def _recompute_seconds(self, missing: MissingBlocks, end: int) -> float:
+        start = (missing.ends[0] - 1) * self._block_size
+        return self._time_model.seconds(start, end * self._block_size - start)

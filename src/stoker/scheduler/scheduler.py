@@ -1,38 +1,69 @@
-"""Planning steps.
+"""The scheduler: `schedule` chooses a batch, and `update_from_output` applies its results.
 
 There is no prefill or decode phase, only tokens known and tokens computed. A new prompt, the next
-token of a stream, and a sequence that was preempted or replayed are the same case.
+token of a reply, and a sequence that was preempted or resubmitted are the same case.
 """
 
 import itertools
+from array import array
 from bisect import bisect_left
+from collections import Counter, deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.config import CacheConfig, SchedulerConfig, StoreConfig
-from stoker.messages import PoolPlan
-from stoker.scheduler.batch import Batch
-from stoker.scheduler.budget import Budget, Pace
-from stoker.scheduler.caches import Cache, Pages, States
-from stoker.scheduler.planner import Planner
-from stoker.scheduler.sequence import Lookup, Sequence, Sought, Span
+from stoker.intmath import ceil_div
+from stoker.messages import Output, PoolPlan, Prefill, Submit, Work
+from stoker.scheduler.batch_builder import BatchBuilder
+from stoker.scheduler.budget import (
+    MAX_DRAFT_TOKENS,
+    DraftBudget,
+    StepTimeModel,
+    TokenBudget,
+    update_acceptance,
+)
+from stoker.scheduler.encoder_cache import encoder_cache_key
+from stoker.scheduler.kv_cache_manager import CacheManager, PagedManager, RecurrentManager
+from stoker.scheduler.output import (
+    PLACEHOLDER_TOKEN,
+    BlockTables,
+    EncoderInput,
+    MaskProvider,
+    MaskRequest,
+    ModelRunnerOutput,
+    NewRequestData,
+    SchedulerOutput,
+    TokenBatch,
+)
+from stoker.scheduler.remote_kv import RemoteKVWaiters
+from stoker.scheduler.running_batch import RunningBatch
+from stoker.scheduler.sequence import ScheduledSeq, Sequence, make_sequences
 
 
-class Gap(NamedTuple):
-    """What the store might supply of a sequence, in blocks."""
+@dataclass(slots=True)
+class _PendingBatch:
+    """The scheduler's own record of a `SchedulerOutput`, until its results are applied."""
 
-    sequence: Sequence
-    start: int  # The first that the first pool lacks.
-    ends: list[int]  # Where a longer hit may end.
+    sequences: list[Sequence]  # By row.
+    scheduled: list[ScheduledSeq]  # Without the rows that `trim` has dropped.
+    is_committed: bool = False
+
+
+class StepResult(NamedTuple):
+    """What `update_from_output` made of a batch."""
+
+    outputs: list[Output]  # The caller must finish each request whose output has a finish reason.
+    started: list[Sequence]  # Those that computed their first tokens after their cache hit.
 
 
 class Scheduler:
-    """Any one sequence must fit the pools alone. The most urgent then always advances.
+    """Owns every sequence of a replica, and decides what each step computes.
 
-    With `whole_pictures`, a picture's tokens see each other, so no chunk or hit ends inside one.
-    Up to `depth` steps may have begun and not be committed. A sequence is in one at most.
-    With a store that is read, a sequence steps aside before its admission, from `seek` to
-    `resume`. It holds nothing meanwhile: what arrives is cached like any other block.
+    Any one sequence must fit in the KV cache alone; the most urgent then always advances. Up to
+    `max_batches_in_flight` batches may be scheduled and not yet committed, and a sequence is in at
+    most one of them. With `bidirectional_mm`, an image's tokens attend to each other, so no chunk
+    or cache hit ends inside one.
     """
 
     def __init__(
@@ -40,225 +71,529 @@ class Scheduler:
         config: SchedulerConfig,
         cache: CacheConfig,
         *,
-        pools: Iterable[PoolPlan],
-        step_tokens: int,
-        pace: Pace | None = None,
-        whole_pictures: bool = False,
-        depth: int = 1,
+        kv_cache_groups: Iterable[PoolPlan],
+        max_num_batched_tokens: int,
+        time_model: StepTimeModel | None = None,
+        bidirectional_mm: bool = False,
+        max_batches_in_flight: int = 1,
         store: StoreConfig | None = None,
+        draft_budget: DraftBudget | None = None,
+        mask_provider: MaskProvider | None = None,
     ) -> None:
-        self._config, self._block_size = config, cache.block_size
-        self._caching = cache.prefix_caching
-        self._seeking, storing = bool(store and store.loads), bool(store and store.saves)
-        self.caches: list[Cache] = [
-            (States if pool.recurrent else Pages)(
-                number, pool, cache.block_size, self._caching, storing
+        self.max_num_batched_tokens = max_num_batched_tokens
+        self.time_model = time_model
+        self.draft_budget = draft_budget
+        self.sequences: dict[int, Sequence] = {}  # By request id.
+        self.managers: list[CacheManager] = [
+            (RecurrentManager if group.recurrent else PagedManager)(
+                group_id,
+                group,
+                cache.block_size,
+                prefix_caching=cache.prefix_caching,
+                saves_to_store=store is not None and store.saves,
             )
-            for number, pool in enumerate(pools)
+            for group_id, group in enumerate(kv_cache_groups)
         ]
-        self.step_tokens, self._pace, self._depth = step_tokens, pace, depth
-        self._batch = batch = Batch(
-            self.caches,
+        self._batch = RunningBatch(
+            self.managers,
             cache,
             config.max_seqs,
-            whole_pictures=whole_pictures,
-            stored=store is not None,
-            seeking=self._seeking,
+            bidirectional_mm=bidirectional_mm,
+            has_store=store is not None,
+            loads_from_store=store is not None and store.loads,
         )
-        self.running, self._queue, self._prefixes = batch.running, batch.queue, batch.prefixes
-        self._planner = Planner(batch, config, cache, whole_pictures=whole_pictures)
-        self._flying: list[Span] = []
-        self._aside: set[Sequence] = set()
-
-    def __len__(self) -> int:
-        return len(self.running) + len(self._queue) + len(self._aside)
-
-    @property
-    def usage(self) -> float:
-        """The share that is held of the fullest pool."""
-        return max(1 - cache.pool.available / cache.pool.size for cache in self.caches)
-
-    @property
-    def is_awaiting(self) -> bool:
-        """Whether a picture or the store is what keeps a sequence from advancing."""
-        head = self._queue.head()
-        pictures = any(sequence.awaited(sequence.computed) for sequence in self.running)
-        return bool(pictures or self._aside or (head and self._batch.may_gain(head)))
+        self.running = self._batch.running
+        self.remote_kv = RemoteKVWaiters(self._batch, cache.block_size)
+        # Sequences that the last `schedule` or `trim` held back, since their masks were late.
+        self.awaiting_masks: list[Sequence] = []
+        self._builder = BatchBuilder(self._batch, config, cache, bidirectional_mm=bidirectional_mm)
+        self._queue = self._batch.queue
+        self._config = config
+        self._cache_config = cache
+        self._max_batches_in_flight = max_batches_in_flight
+        self._mask_provider = mask_provider
+        self._batch_ids = itertools.count()
+        self._pending: dict[int, _PendingBatch] = {}  # By batch id.
+        self._in_flight: list[ScheduledSeq] = []
+        self._isolated: deque[ScheduledSeq] = deque()  # Of this step, and not yet in a batch.
+        self._failed_grammars: list[Sequence] = []
+        self._stats = Work()
+        self._num_reported_preemptions = 0
 
     @property
-    def due(self) -> list[Sequence]:
+    def kv_cache_usage(self) -> float:
+        """The fraction of blocks that sequences hold, in the fullest KV cache group."""
+        return max(1 - each.pool.num_available / each.pool.num_blocks for each in self.managers)
+
+    @property
+    def num_preemptions(self) -> int:
+        return self._batch.num_preemptions
+
+    @property
+    def is_waiting_for_input(self) -> bool:
+        """Whether a sequence cannot advance until an image is encoded or the KV store answers."""
+        if self.remote_kv.waiting or any(each.next_unencoded_item() for each in self.running):
+            return True
+        head = self._queue.peek()
+        return head is not None and self._batch.needs_external_lookup(head)
+
+    @property
+    def due_sequences(self) -> list[Sequence]:
         """Those that should be advancing: the running ones, or with none, the next to admit."""
-        head = None if self.running or self._aside else self._queue.head()
+        head = None if self.running or self.remote_kv.waiting else self._queue.peek()
         return [head] if head else self.running
 
     @property
     def passed_over(self) -> list[Sequence]:
-        """Running sequences that the last plan left out only because others came first."""
-        return self._planner.passed_over
+        """Running sequences that the last step left out only because others came first."""
+        return self._builder.passed_over
 
     @property
-    def preemptions(self) -> int:
-        return self._batch.preemptions
+    def has_isolated_batches(self) -> bool:
+        """Whether the step has more batches, which further calls of `schedule` return."""
+        return bool(self._isolated)
 
-    def take_preempted(self) -> list[int]:
-        """The numbers of the sequences that were preempted since the last call."""
-        numbers, self._batch.preempted = self._batch.preempted, []
-        return numbers
+    def add_request(self, request: Submit) -> None:
+        """Put the request's sequences in the waiting queue."""
+        for sequence in make_sequences(request):
+            self.sequences[sequence.request_id] = sequence
+            self._queue.add(sequence, sequence.priority if self._config.policy == "priority" else 0)
 
-    def add(self, sequence: Sequence) -> None:
-        self._queue.add(sequence, sequence.priority if self._config.policy == "priority" else 0)
-
-    def remove(self, sequence: Sequence, *, sound: bool = True) -> None:
-        """The one way out, however a sequence ends. What an unsound one computed is not reused."""
-        self._batch.sized_up.discard(sequence)
-        self._ground([sequence] * sequence.flying)
-        for cache, key in itertools.product(self.caches, self._unwanted(sequence, sound)):
-            cache.pool.forget(key)
-            if not sound:
-                cache.finished.pop(key, None)
-        self._aside.discard(sequence)
+    def finish_request(self, request_id: int, *, is_cacheable: bool = True) -> None:
+        """Remove a sequence, however it ended. Unless `is_cacheable`, its blocks are evicted."""
+        sequence = self.sequences.pop(request_id)
+        sequence.is_finished = True
+        self._batch.looked_up.discard(sequence)
+        if sequence.in_flight:
+            self._clear_in_flight([sequence])
+        for block_hash in self._hashes_to_evict(sequence, is_cacheable):
+            for manager in self.managers:
+                manager.pool.evict(block_hash)
+                if not is_cacheable:
+                    manager.blocks_to_save.pop(block_hash, None)
+        self.remote_kv.waiting.discard(sequence)
         self._batch.remove(sequence)
-        if not (self.running or self._batch.paused) and self.usage:
-            raise RuntimeError("Part of the cache is held, and nothing is running.")
+        if not (self.running or self._batch.paused) and self.kv_cache_usage:
+            raise RuntimeError(
+                "KV cache blocks have leaked: some are held, and nothing is running."
+            )
 
-    def seek(self) -> list[Gap]:
-        """Set aside those that there is room to admit, so that what is loaded is not evicted."""
-        gaps, passed, queue = list[Gap](), list[Sequence](), self._queue
-        seats = self._config.max_seqs - len(self.running) - len(self._aside)
-        # A request with nothing running may take one of these.
-        spare = sum(len(group.running) - 1 for group in queue.parallel)
-        room = [cache.pool.available for cache in self.caches]
-        for other in self._aside:
-            assert other.sought
-            room = _less(room, other.sought.needs)
-        while self._seeking and (head := queue.head()):
-            if seats + (0 if queue.group(head).active else spare) <= len(gaps) + len(passed):
-                break
-            gap = None
-            if head not in self._batch.paused:
-                if not head.sought and (lookup := self._look_up_within(head, room)):
-                    gap = self._size_up(head, lookup)
-                if not head.sought or min(room := _less(room, head.sought.needs)) < 0:
-                    break
-            queue.take(head)
-            if gap:
-                self._aside.add(head)
-                self._refresh(head, gap.start * self._block_size)
-                gaps.append(gap)
-            else:
-                passed.append(head)
-        for sequence in reversed(passed):
-            queue.put_back(sequence)
-        return gaps
+    def schedule(self) -> SchedulerOutput | None:
+        """Choose the next batch, and allocate its KV cache.
 
-    def place(self, pool: int, keys: list[bytes]) -> dict[int, int]:
-        """Units for those that the pool lacks, by index. Fill them before the next plan."""
-        units, blocks = {}, self.caches[pool].pool
-        for index, key in enumerate(keys):
-            if blocks.available and blocks.find(key) is None:
-                units[index] = blocks.allocate()
-                blocks.publish(units[index], key)
-        blocks.release(list(units.values()))
-        return units
+        A suspected poison request gets a batch of its own, so that a crash identifies it: call
+        again while `has_isolated_batches`. Returns None only if every sequence that could advance
+        waits for an input, a mask or a batch in flight.
+        """
+        if not self._isolated:
+            scheduled, self.awaiting_masks = self._hold_back_unmasked(self._build_step())
+            self._isolated.extend(each for each in scheduled if each.sequence.is_isolated)
+            if self._isolated:
+                scheduled = [each for each in scheduled if not each.sequence.is_isolated]
+            if scheduled:
+                return self._begin_batch(scheduled, is_isolated=False)
+        if self._isolated:
+            return self._begin_batch([self._isolated.popleft()], is_isolated=True)
+        return None
 
-    def resume(self, sequence: Sequence, shared: int = 0, *, again: bool = False) -> None:
-        assert sequence.sought
-        self._aside.remove(sequence)
-        sequence.sought = None if again else sequence.sought._replace(shared=shared)
-        self._refresh(sequence, self._prefixes.look_up(sequence).shared)
-        self._queue.put_back(sequence)
+    def trim(self, batch: SchedulerOutput) -> list[int]:
+        """Shorten a batch that was launched before the previous one's tokens were known.
 
-    def plan(self) -> list[Span]:
-        """Empty only if all that could advance awaits something, or a step in flight."""
+        Returns each row's new stop, which is its start if the row is dropped. A sequence that has
+        since finished ran one step too many, and a token whose mask is late will be recomputed.
+        """
+        pending = self._pending[batch.batch_id]
+        live = [each for each in pending.scheduled if not each.sequence.is_finished]
+        kept, self.awaiting_masks = self._hold_back_unmasked(live)
+        if len(kept) == len(pending.scheduled) and not self.awaiting_masks:
+            return batch.tokens.stops
+        pending.scheduled = kept
+        stops = {sequence: stop for sequence, _, stop in kept}
+        self._undo([sequence for sequence in self.awaiting_masks if sequence not in stops])
+        rows = zip(pending.sequences, batch.tokens.starts, strict=True)
+        return [stops.get(sequence, start) for sequence, start in rows]
+
+    def commit_with_placeholders(self, batch: SchedulerOutput, sampled_rows: list[int]) -> None:
+        """Commit a batch whose tokens are still on the device, for async scheduling.
+
+        Each sampled row gets a placeholder token, so that the next step can be scheduled before
+        `update_from_output` is called for this one.
+        """
+        pending = self._pending[batch.batch_id]
+        for index, row in enumerate(sampled_rows):
+            sequence = pending.sequences[row]
+            if sequence.num_output_tokens + 1 < sequence.sampling.max_tokens:
+                sequence.token_ids.append(PLACEHOLDER_TOKEN - index)
+        self._commit(pending)
+
+    def must_sync(self, batch: SchedulerOutput, sampled_rows: list[int]) -> bool:
+        """Whether the next step cannot be scheduled until these rows' tokens are known.
+
+        That is so for structured output on a recurrent model. A token whose mask is late has to be
+        recomputed, and a recurrent state cannot be rolled back.
+        """
+        if not batch.tokens.state_sources:
+            return False
+        sequences = self._pending[batch.batch_id].sequences
+        sampled = (sequences[row] for row in sampled_rows)
+        return any(each.state_slots and each.sampling.guidance for each in sampled)
+
+    def update_from_output(
+        self, batch: SchedulerOutput, result: ModelRunnerOutput, seconds: float
+    ) -> StepResult:
+        """Apply the results of a batch that took `seconds`: append its tokens, and check stops."""
+        pending = self._pending.pop(batch.batch_id)
+        outputs = [] if batch.is_decode else self._make_prompt_outputs(pending, result)
+        token_outputs = self._append_tokens(pending.sequences, result)
+        if self.draft_budget:
+            self._record_acceptance(pending, result, token_outputs)
+        outputs += token_outputs
+        if not pending.is_committed:
+            self._commit(pending)
+        started = self._record_step(pending.scheduled, outputs, seconds)
+        return StepResult(outputs, started)
+
+    def roll_back(self, batch: SchedulerOutput) -> None:
+        """Undo a batch that failed part-way, so that its tokens are scheduled again."""
+        self._undo([each.sequence for each in self._pending.pop(batch.batch_id).scheduled])
+
+    def discard(self, batch: SchedulerOutput) -> None:
+        """Forget a batch whose results nobody wants, but count the prefill that it did."""
+        self._count_prefills(self._pending.pop(batch.batch_id).scheduled)
+
+    def take_failed_grammars(self) -> list[Sequence]:
+        """The sequences whose grammars failed since the last call. The caller must finish them."""
+        failed, self._failed_grammars = self._failed_grammars, []
+        return failed
+
+    def take_preempted_ids(self) -> list[int]:
+        """The request ids of the sequences that were preempted since the last call."""
+        request_ids, self._batch.preempted_ids = self._batch.preempted_ids, []
+        return request_ids
+
+    def make_stats(self) -> Work:
+        """What the scheduler holds, and what it has done since the last call."""
+        stats, self._stats = self._stats, Work()
+        stats.running = len(self.running)
+        stats.waiting = len(self.sequences) - len(self.running)
+        stats.cache_usage = self.kv_cache_usage
+        stats.preemptions = self.num_preemptions - self._num_reported_preemptions
+        self._num_reported_preemptions = self.num_preemptions
+        return stats
+
+    def check_invariants(self) -> None:
+        """Assert that no sequence and no block is lost or counted twice."""
+        num_waiting = len(self._queue) + len(self.remote_kv.waiting)
+        assert len(self.sequences) == len(self.running) + num_waiting
+        self._batch.check_invariants()
+
+    # Making a SchedulerOutput.
+
+    def _build_step(self) -> list[ScheduledSeq]:
         if not self._batch.grow_running():
             return []
         self._queue.begin_step()
-        self._batch.make_way()
-        budget = Budget(self.step_tokens, self._pace, any(s.pending == 1 for s in self.running))
-        # Steps of equal size keep all the stages of a pipeline busy.
-        most = -(-min(len(self), self._config.max_seqs) // self._depth)
-        return self._planner.plan(budget, most, self._flying, alone=len(self) == 1)
+        self._batch.preempt_for_priority()
+        has_decodes = any(sequence.num_uncomputed_tokens == 1 for sequence in self.running)
+        budget = TokenBudget(self.max_num_batched_tokens, self.time_model, has_decodes=has_decodes)
+        # Batches of equal size keep all the stages of a pipeline busy.
+        num_seqs = min(len(self.sequences), self._config.max_seqs)
+        max_seqs = ceil_div(num_seqs, self._max_batches_in_flight)
+        return self._builder.build(
+            budget, max_seqs, self._in_flight, is_only_sequence=len(self.sequences) == 1
+        )
 
-    def begin(self, spans: list[Span]) -> None:
-        """These spans of the plan, or their starts, run now and will be committed."""
-        for span in spans:
-            span.sequence.flying = True
-        for cache, span in itertools.product(self.caches, spans):
-            cache.begin(span)
-        self._flying += spans
+    def _hold_back_unmasked(
+        self, scheduled: list[ScheduledSeq]
+    ) -> tuple[list[ScheduledSeq], list[Sequence]]:
+        """Leave out each token that would be sampled without its structured output mask.
 
-    def reserve(self, sequence: Sequence, guesses: int) -> int:
-        """Find room for tokens that may follow, without preempting. Returns how many fit."""
-        guesses = min(guesses, *(cache.room_for_guesses(sequence) for cache in self.caches))
-        for cache in self.caches:
-            cache.prepare_guesses(sequence, guesses)
-        return guesses
+        Returns what can run, and the sequences whose masks are late.
+        """
+        requests = [
+            MaskRequest(sequence.request_id, spec, sequence.prompt_length, sequence.token_ids)
+            for sequence, _, stop in scheduled
+            if (spec := sequence.sampling.guidance) is not None and _needs_mask(sequence, stop)
+        ]
+        if not requests:
+            return scheduled, []
+        assert self._mask_provider
+        num_tokens = sum(stop - start for _, start, stop in scheduled)
+        late_ids, failed_ids = self._mask_provider.prepare_masks(
+            requests, has_other_work=num_tokens > len(requests)
+        )
+        runnable, late = [], []
+        for each in scheduled:
+            sequence, start, stop = each
+            if sequence.request_id in failed_ids:
+                self._failed_grammars.append(sequence)
+            elif sequence.request_id in late_ids:
+                late.append(sequence)
+                if stop - start > 1:
+                    runnable.append(ScheduledSeq(sequence, start, stop - 1))
+            else:
+                runnable.append(each)
+        return runnable, late
 
-    def commit(self, spans: list[Span]) -> None:
-        """The step has run, or will before any other: its full blocks may be shared."""
-        for span in spans:
-            for cache in self.caches:
-                cache.commit(span)
-            span.sequence.computed = span.stop
-        self._ground([span.sequence for span in spans])
-
-    def retreat(self, spans: list[Span]) -> None:
-        """The step broke off. Keys can be written again, but a state may be half advanced."""
-        self._ground([span.sequence for span in spans])
-        for span in spans:
-            if span.sequence.slots:
-                self._batch.preempt(span.sequence)
-
-    def timed(self, spans: list[Span], seconds: float) -> None:
-        if self._pace:
-            work = sum(self._pace.work(start, stop - start) for _, start, stop in spans)
-            self._pace.observe(sum(stop - start for _, start, stop in spans), work, seconds)
-
-    def audit(self) -> None:
-        self._batch.audit()
-
-    def _ground(self, sequences: list[Sequence]) -> None:
+    def _begin_batch(self, scheduled: list[ScheduledSeq], *, is_isolated: bool) -> SchedulerOutput:
+        """Put these sequences in flight, and describe them for the model runner."""
+        sequences = [each.sequence for each in scheduled]
+        new_requests = []
         for sequence in sequences:
-            sequence.flying = False
-        if sequences:
-            self._flying = [span for span in self._flying if span.sequence.flying]
+            sequence.in_flight = True
+            if sequence.is_new:
+                sequence.is_new = False
+                new_requests.append(_describe_new(sequence))
+        self._in_flight += scheduled
+        for manager in self.managers:
+            for each in scheduled:
+                manager.begin_step(each)
 
-    def _look_up_within(self, sequence: Sequence, room: list[int]) -> Lookup | None:
-        """None if it needs more than `room`."""
-        waited = sequence.lookup and self.running
-        if waited and min(_less(room, self._prefixes.estimate(sequence).needs)) < 0:
-            return None
-        lookup = self._prefixes.look_up(sequence)
-        return lookup if min(_less(room, lookup.needs)) >= 0 else None
+        encoder_inputs = _find_encoder_inputs(scheduled)
+        has_prefill = any(len(sequence.token_ids) - start > 1 for sequence, start, _ in scheduled)
+        all_sample = all(sequence.sampling.max_tokens for sequence in sequences)
+        is_decode = all_sample and not has_prefill and not encoder_inputs
+        num_draft_slots = self._allocate_draft_slots(sequences) if is_decode else {}
+        suspended_ids, self._batch.suspended_ids = self._batch.suspended_ids, []
+        batch = SchedulerOutput(
+            batch_id=next(self._batch_ids),
+            request_ids=[sequence.request_id for sequence in sequences],
+            tokens=_make_token_batch(scheduled),
+            new_requests=new_requests,
+            suspended_ids=suspended_ids,
+            encoder_inputs=encoder_inputs,
+            has_prefill=has_prefill,
+            is_decode=is_decode,
+            is_isolated=is_isolated,
+            num_draft_slots=num_draft_slots,
+            prompt_logits_from={
+                row: sequence.prompt_logits_from
+                for row, sequence in enumerate(sequences)
+                if sequence.prompt_logits_from is not None
+            },
+        )
+        self._pending[batch.batch_id] = _PendingBatch(sequences, scheduled)
+        return batch
 
-    def _size_up(self, sequence: Sequence, lookup: Lookup) -> Gap | None:
-        size = self._block_size
-        self._batch.sized_up.add(sequence)
-        sequence.sought = Sought(lookup.hit, lookup.needs)
-        ends = range(lookup.hit + size, sequence.reusable + 1, size)
-        whole = [end // size for end in ends if self._prefixes.boundary(sequence, end) == end]
-        return Gap(sequence, lookup.shared // size, whole) if whole else None
+    def _allocate_draft_slots(self, sequences: list[Sequence]) -> dict[int, int]:
+        """Make room for the draft tokens that are worth proposing, without preempting."""
+        if self.draft_budget is None:
+            return {}
+        room = min(MAX_DRAFT_TOKENS, self.max_num_batched_tokens - len(sequences))
+        num_draft_slots = {}
+        for row, sequence in enumerate(sequences):
+            num_tokens_left = sequence.sampling.max_tokens - sequence.num_output_tokens
+            count = self.draft_budget.num_worth_proposing(
+                sequence.acceptance_rate, len(sequences), limit=min(room, num_tokens_left - 1)
+            )
+            if count:
+                count = min(count, *(each.max_draft_tokens(sequence) for each in self.managers))
+            if count:
+                for manager in self.managers:
+                    manager.allocate_draft_slots(sequence, count)
+                num_draft_slots[row] = count
+                room -= count
+        return num_draft_slots
 
-    def _unwanted(self, sequence: Sequence, sound: bool) -> list[bytes]:
-        """Without prefix caching, what was loaded goes with the last that it was loaded for."""
-        if sound and self._caching:
+    # Applying a ModelRunnerOutput.
+
+    def _make_prompt_outputs(
+        self, pending: _PendingBatch, result: ModelRunnerOutput
+    ) -> list[Output]:
+        """The outputs that have no token: prompt logprobs, and the end of `max_tokens=0`."""
+        stops = {sequence: stop for sequence, _, stop in pending.scheduled}
+        outputs = []
+        for row, sequence in enumerate(pending.sequences):
+            logprobs = result.prompt_logprobs.get(row, [])
+            is_done = (
+                not sequence.sampling.max_tokens
+                and stops.get(sequence) == len(sequence.token_ids)
+                and row not in result.failures
+            )
+            if (logprobs or is_done) and not sequence.is_finished:
+                output = _make_output(sequence)
+                output.prompt_logprobs = logprobs
+                output.ending = "length" if is_done else None
+                outputs.append(output)
+        return outputs
+
+    def _append_tokens(self, sequences: list[Sequence], result: ModelRunnerOutput) -> list[Output]:
+        """Append each row's tokens up to its first stop. Returns them, and then the failures."""
+        block_size = self._cache_config.block_size
+        outputs = []
+        stopped_rows = set()
+        tokens = zip(result.rows, result.token_ids, result.logprobs, strict=True)
+        for row, token_id, logprobs in tokens:
+            sequence = sequences[row]
+            if sequence.is_finished or row in stopped_rows:
+                continue
+            sequence.append_token(token_id, block_size)
+            output = _make_output(sequence)
+            output.token = token_id
+            output.logprobs = logprobs
+            position = len(sequence.token_ids) - 1
+            if token_id in sequence.sampling.stop_ids and (row, position) not in result.mid_grammar:
+                output.ending = "stop"
+            elif sequence.num_output_tokens >= sequence.sampling.max_tokens:
+                output.ending = "length"
+            if output.ending:
+                stopped_rows.add(row)
+            outputs.append(output)
+        for row, failure in result.failures.items():
+            if not (sequences[row].is_finished or row in stopped_rows):
+                output = _make_output(sequences[row])
+                output.ending = failure
+                outputs.append(output)
+        return outputs
+
+    def _record_acceptance(
+        self, pending: _PendingBatch, result: ModelRunnerOutput, outputs: list[Output]
+    ) -> None:
+        """Update the acceptance rates, and count the accepted draft tokens as computed."""
+        num_outputs = Counter(output.id for output in outputs)
+        # Speculation excludes async scheduling, so no row has been dropped.
+        for row, (sequence, start, stop) in enumerate(pending.scheduled):
+            if sequence.request_id not in num_outputs:
+                continue
+            num_drafts = result.num_draft_tokens.get(row, 0)
+            num_accepted = num_outputs[sequence.request_id] - 1
+            sequence.acceptance_rate = update_acceptance(
+                sequence.acceptance_rate, num_accepted, num_drafts
+            )
+            if num_drafts:
+                self._stats.guesses.append((num_drafts, num_accepted))
+                stop = max(stop, len(sequence.token_ids) - 1)
+                pending.scheduled[row] = ScheduledSeq(sequence, start, stop)
+
+    def _commit(self, pending: _PendingBatch) -> None:
+        """Count a batch's tokens as computed, and cache its full blocks.
+
+        The batch has run, or is queued on the device ahead of any other.
+        """
+        for each in pending.scheduled:
+            sequence, _, stop = each
+            for manager in self.managers:
+                manager.commit(each)
+            sequence.num_computed_tokens = stop
+            if sequence.prompt_logits_from is not None and stop > sequence.prompt_logits_from:
+                sequence.set_prompt_logits_from(stop)
+        self._clear_in_flight([each.sequence for each in pending.scheduled])
+        pending.is_committed = True
+
+    def _record_step(
+        self, scheduled: list[ScheduledSeq], outputs: list[Output], seconds: float
+    ) -> list[Sequence]:
+        """Add a batch to the statistics and the time model. Returns the sequences it started."""
+        num_tokens = sum(stop - start for _, start, stop in scheduled)
+        if self.time_model:
+            work = sum(self.time_model.work(start, stop - start) for _, start, stop in scheduled)
+            self.time_model.observe(num_tokens, work, seconds)
+        self._stats.tokens += num_tokens
+        self._stats.seconds += seconds
+        self._stats.iteration_tokens += sum(1 for output in outputs if output.token is not None)
+        self._count_prefills(scheduled)
+        started = [each for each, start, _ in scheduled if start == each.num_cached_tokens]
+        self._stats.started += [sequence.request_id for sequence in started]
+        return started
+
+    def _count_prefills(self, scheduled: list[ScheduledSeq]) -> None:
+        for sequence, start, stop in scheduled:
+            if start < sequence.prompt_length:
+                stop = min(stop, sequence.prompt_length)
+                prefill = Prefill(sequence.request_id, start, stop, sequence.num_external_tokens)
+                self._stats.prefills.append(prefill)
+                # A recomputed token is not counted again.
+                first_uncounted = max(start, sequence.num_counted_tokens)
+                self._stats.iteration_tokens += max(0, stop - first_uncounted)
+                sequence.num_counted_tokens = max(sequence.num_counted_tokens, stop)
+
+    def _undo(self, sequences: list[Sequence]) -> None:
+        """Take sequences out of flight without committing them.
+
+        Paged KV can be written again. A recurrent state may be half advanced, so its sequence is
+        preempted.
+        """
+        self._clear_in_flight(sequences)
+        for sequence in sequences:
+            if sequence.state_slots:
+                self._batch.preempt(sequence)
+
+    def _clear_in_flight(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.in_flight = False
+        self._in_flight = [each for each in self._in_flight if each.sequence.in_flight]
+
+    def _hashes_to_evict(self, sequence: Sequence, is_cacheable: bool) -> list[bytes]:
+        """The blocks of a finished sequence that must not stay in the prefix cache.
+
+        With prefix caching off, blocks from the KV store stay only while a sequence that was looked
+        up still needs them.
+        """
+        if not is_cacheable:
+            return sequence.block_hashes
+        if self._cache_config.prefix_caching:
             return []
-        keys = sequence.keys
-        others = self._batch.sized_up if sound else ()
-        return keys[max((_common(keys, other.keys) for other in others), default=0) :]
-
-    def _refresh(self, sequence: Sequence, tokens: int) -> None:
-        pool = self.caches[0].pool
-        for key in reversed(sequence.keys[: tokens // self._block_size]):
-            if (unit := pool.find(key)) is not None:
-                pool.refresh(unit)
+        hashes = sequence.block_hashes
+        shared = (_common_prefix_length(hashes, o.block_hashes) for o in self._batch.looked_up)
+        return hashes[max(shared, default=0) :]
 
 
-def _common(keys: list[bytes], others: list[bytes]) -> int:
-    """How many leading keys are equal. Each is a hash of all before it."""
-    blocks = range(min(len(keys), len(others)))
-    return bisect_left(blocks, True, key=lambda block: keys[block] != others[block])
+def _needs_mask(sequence: Sequence, stop: int) -> bool:
+    """Whether a sequence with structured output must have its next mask to run up to `stop`.
+
+    After a placeholder the mask cannot be computed yet, and `trim` asks for it.
+    """
+    will_sample = stop == len(sequence.token_ids) and sequence.sampling.max_tokens > 0
+    return will_sample and not sequence.has_placeholder
 
 
-def _less(room: list[int], needs: list[int]) -> list[int]:
-    return [units - need for units, need in zip(room, needs, strict=True)]
+def _describe_new(sequence: Sequence) -> NewRequestData:
+    token_ids = array("i", sequence.token_ids)
+    return NewRequestData(sequence.request_id, token_ids, sequence.prompt_length, sequence.sampling)
+
+
+def _make_token_batch(scheduled: list[ScheduledSeq]) -> TokenBatch:
+    """Copy the tokens, block tables and state slots of a batch out of its sequences."""
+    batch = TokenBatch(starts=[], stops=[], token_ids=array("i"), block_tables={})
+    for sequence, start, stop in scheduled:
+        batch.starts.append(start)
+        batch.stops.append(stop)
+        batch.token_ids += sequence.token_ids[start:stop]
+        if slots := sequence.state_slots:
+            batch.state_sources.append(slots.source)
+            batch.state_writes.append(slots.writes.copy())
+    for group_id in scheduled[0].sequence.block_tables:
+        block_ids, offsets = array("i"), []
+        for sequence, _, _ in scheduled:
+            offsets.append(len(block_ids))
+            block_ids += sequence.block_tables[group_id].block_ids
+        batch.block_tables[group_id] = BlockTables(block_ids, offsets)
+    return batch
+
+
+def _find_encoder_inputs(scheduled: list[ScheduledSeq]) -> list[EncoderInput]:
+    inputs = []
+    token_index = 0
+    for sequence, start, stop in scheduled:
+        if sequence.mm_items:
+            for item in sequence.mm_items_in(start, stop):
+                first = max(start, item.start)
+                embeddings = slice(first - item.start, stop - item.start)
+                key = encoder_cache_key(sequence, item)
+                inputs.append(EncoderInput(key, embeddings, token_index + first - start))
+        token_index += stop - start
+    return inputs
+
+
+def _make_output(sequence: Sequence) -> Output:
+    return Output(
+        sequence.request_id,
+        cached=sequence.num_cached_tokens or 0,
+        loaded=sequence.num_external_tokens,
+    )
+
+
+def _common_prefix_length(hashes: list[bytes], others: list[bytes]) -> int:
+    """How many leading block hashes are equal. Each covers all before it, so bisection works."""
+    indices = range(min(len(hashes), len(others)))
+    return bisect_left(indices, True, key=lambda index: hashes[index] != others[index])

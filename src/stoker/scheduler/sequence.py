@@ -1,4 +1,4 @@
-"""A sequence, as the scheduler sees it: tokens known, tokens computed, and the cache for them."""
+"""A sequence's state in the scheduler, and the hashing of its blocks for prefix caching."""
 
 import hashlib
 from array import array
@@ -8,145 +8,196 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from stoker.messages import Picture
+from msgspec.structs import replace
 
-NO_SLOT = -1
+from stoker.messages import Picture, Submit
+from stoker.scheduler.budget import PRIOR_ACCEPTANCE_RATE
+from stoker.scheduler.output import PLACEHOLDER_TOKEN
 
-
-@dataclass(slots=True)
-class Table:
-    """A block for each run of positions. Those before `first` were given back."""
-
-    blocks: "array[int]"
-    first: int = 0
+_STOP = attrgetter("stop")
 
 
 @dataclass(slots=True)
-class Slots:
-    """Where a sequence's recurrent state lies."""
+class BlockTable:
+    """A sequence's block ids in one KV cache group, in order of position."""
+
+    block_ids: "array[int]"
+    first_held: int = 0  # Earlier blocks have left a sliding window, and were freed.
+
+
+@dataclass(slots=True)
+class StateSlots:
+    """The slots that hold a sequence's recurrent state."""
 
     own: int
-    source: int  # Holds the state after the computed tokens. Before the first there is none.
+    source: int  # Holds the state after the computed tokens. NO_SLOT before the first token.
     writes: dict[int, int] = field(default_factory=dict)  # In this step, by number of tokens.
-    latest: bytes | None = None  # The key of the last snapshot taken while decoding.
+    latest_snapshot: bytes | None = None  # The block hash of the last one taken while decoding.
 
 
-class Sought(NamedTuple):
-    """The store has been asked for a sequence."""
+class ExternalLookup(NamedTuple):
+    """The record that a waiting sequence has been looked up in the KV store."""
 
-    had: int  # Tokens that the pools could supply before.
-    needs: list[int]  # Units that its admission takes from each pool.
-    shared: int = 0  # Tokens for which the store has the first pool's blocks.
+    num_local_tokens: int  # What the prefix cache could supply before the lookup.
+    blocks_needed: list[int]  # What its admission takes from each KV cache group.
+    num_shared_tokens: int = 0  # For how many tokens the store has the first group's blocks.
 
 
-class Lookup(NamedTuple):
+class PrefixLookup(NamedTuple):
     """What the prefix cache held of a waiting sequence."""
 
-    hit: int  # Tokens that every pool can supply.
-    shared: int  # Tokens that the first pool can.
-    needs: list[int]  # Units that its admission takes from each pool.
-    matched: int  # The first block after those that the first pool lacks.
-    held: bool  # Whether another sequence holds the last shared block.
+    num_hit_tokens: int  # What every KV cache group can supply.
+    num_shared_tokens: int  # What the first group can.
+    blocks_needed: list[int]  # What its admission takes from each group.
+    first_missing_block: int  # The first after the shared tokens that the first group lacks.
+    is_held: bool  # Whether another sequence holds the last shared block.
 
 
 class Sequence:
-    def __init__(
-        self,
-        number: int,
-        tokens: Iterable[int],
-        *,
-        priority: int = 0,
-        salt: str | None = None,
-        pictures: Iterable[Picture] = (),
-        group: int | None = None,
-    ) -> None:
-        self.number = number
-        self.group = group  # Equal for the sequences of one request. None: it is the only one.
-        self.priority = priority
-        self.tokens = array("i", tokens)
-        self.pictures = list(pictures)
-        self.encoded: set[int] = set()  # The starts of the pictures whose features are at hand.
-        self.computed = 0
-        self.tables: dict[int, Table] = {}  # By the number of the pool.
-        self.slots: Slots | None = None
-        self.forks: tuple[int, ...] = ()  # Where later requests are likely to part from this one.
-        # A cache hit yields no logits, so it may not pass a position whose logits are wanted.
-        self.wants_logits_from: int | None = None
-        self.cached: int | None = None  # Tokens that the cache supplied when it first ran.
-        self.loaded = 0  # Those of them that came from the store.
-        self.sought: Sought | None = None  # Since it last held blocks.
-        self.lookup: Lookup | None = None  # Likewise.
-        self.flying = False  # A step with it has begun, and is not committed yet.
-        self.order = (0, 0)  # Lower runs first. The scheduler sets it.
-        root = b"unsalted" if salt is None else b"salt:" + salt.encode()
-        self._keys = [hashlib.sha256(root).digest()]
-        self._sibling: tuple[Sequence, int] | None = None
+    """One prompt and its output so far: the tokens known, the tokens computed, and their KV cache.
+
+    A request has one sequence for each of its prompts and choices, each with its own request id.
+    """
+
+    def __init__(self, request: Submit, token_ids: Iterable[int] | None = None) -> None:
+        self.request_id = request.id
+        self.group_id = request.group  # Shared by a request's sequences. None if it has only one.
+        self.priority = request.priority
+        self.sampling = request.sampling
+        self.prompt_length = request.prompt_length
+        self.token_ids = array("i", request.tokens if token_ids is None else token_ids)
+        self.mm_items = list(request.pictures)
+        self.encoded_items: set[int] = set()  # The starts of the images whose embeddings are ready.
+        # A suspected poison request shares no batch until it has produced a token.
+        self.is_isolated = request.alone
+        self.num_computed_tokens = 0
+        self.block_tables: dict[int, BlockTable] = {}  # By KV cache group.
+        self.state_slots: StateSlots | None = None
+        # Where later requests are likely to diverge, so that a state or a window is worth keeping.
+        self.snapshot_positions: tuple[int, ...] = ()
+        # The first position whose logits are still wanted for prompt logprobs. A cache hit yields
+        # no logits, so it may not pass this position.
+        self.prompt_logits_from: int | None = None
+        self.num_cached_tokens: int | None = None  # The prefix cache's hit when it first ran.
+        self.num_external_tokens = 0  # The part of that hit which came from the KV store.
+        # Prompt tokens that the metrics have counted. A resubmitted output's prompt was counted.
+        self.num_counted_tokens = self.prompt_length if self.num_output_tokens else 0
+        self.acceptance_rate = PRIOR_ACCEPTANCE_RATE  # Of its draft tokens, as a running estimate.
+        # Both lookups are cleared when it is admitted.
+        self.external_lookup: ExternalLookup | None = None
+        self.prefix_lookup: PrefixLookup | None = None
+        self.in_flight = False  # Whether it is in a batch that is scheduled and not yet committed.
+        self.is_new = True  # Whether the model runner has yet to be told of it.
+        self.is_finished = False
+        self.sort_key = (0, 0)  # Priority and arrival; the lower runs first. The queue sets it.
+        salt = b"unsalted" if request.salt is None else b"salt:" + request.salt.encode()
+        self._hashes = [hashlib.sha256(salt).digest()]  # The salt's, and then each block's.
+        self._sibling: Sequence | None = None  # One with the same prompt, until hashes are needed.
+        if self.sampling.prompt_logprobs is not None:
+            self.set_prompt_logits_from(request.scored)
 
     def __lt__(self, other: "Sequence") -> bool:
-        return self.order < other.order
+        return self.sort_key < other.sort_key
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
 
     @property
-    def reusable(self) -> int:
-        """How many leading tokens may come from the cache."""
-        return len(self.tokens) - 1 if self.wants_logits_from is None else self.wants_logits_from
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.prompt_length
 
     @property
-    def root(self) -> bytes:
-        """Stands for the salt."""
-        return self._keys[0]
+    def max_cache_hit(self) -> int:
+        """How many leading tokens may come from the prefix cache."""
+        if self.prompt_logits_from is None:
+            return len(self.token_ids) - 1
+        return self.prompt_logits_from
 
     @property
-    def keys(self) -> list[bytes]:
-        """Those that were asked for so far."""
-        return self._keys[1:]
+    def has_placeholder(self) -> bool:
+        """Whether its last token is a placeholder for one that is still on the device."""
+        return self.token_ids[-1] <= PLACEHOLDER_TOKEN
 
-    def key(self, block: int, block_size: int) -> bytes:
-        """Names a full block by its tokens and pictures, all those before it, and the salt."""
-        if self._sibling:
-            (sibling, length), self._sibling = self._sibling, None
-            sibling.key(length // block_size - 1, block_size)
-            self._keys = sibling._keys[: 1 + length // block_size]
-        while len(self._keys) <= block + 1:
-            start = (len(self._keys) - 1) * block_size
-            content = self.tokens[start : start + block_size].tobytes()
-            for picture in self.pictures_in(start, start + block_size):
-                content += picture.start.to_bytes(4) + picture.digest
-            self._keys.append(hashlib.sha256(self._keys[-1] + content).digest())
-        return self._keys[block + 1]
+    @property
+    def salt_hash(self) -> bytes:
+        return self._hashes[0]
 
-    def share_keys(self, sibling: "Sequence", length: int) -> None:
-        """Their first `length` tokens are the same, so only one of them need hash those."""
-        self._sibling = sibling, length
+    @property
+    def block_hashes(self) -> list[bytes]:
+        """The block hashes that have been computed so far."""
+        return self._hashes[1:]
 
-    def replace_last(self, token: int, block_size: int) -> None:
-        """For one that stood in for a token that was not known yet."""
-        self.tokens[-1] = token
-        del self._keys[1 + (len(self.tokens) - 1) // block_size :]
+    def block_hash(self, block: int, block_size: int) -> bytes:
+        """The prefix cache's hash of a full block.
 
-    def stop_running(self) -> None:
-        """It must wait again, so a subclass frees what it can rebuild."""
+        It covers the block's tokens and images, every earlier block, and the cache salt.
+        """
+        if sibling := self._sibling:
+            self._sibling = None
+            num_prompt_blocks = self.prompt_length // block_size
+            sibling.block_hash(num_prompt_blocks - 1, block_size)
+            self._hashes = sibling._hashes[: 1 + num_prompt_blocks]
+        while len(self._hashes) <= block + 1:
+            start = (len(self._hashes) - 1) * block_size
+            self._hashes.append(self._hash_block_tokens(self._hashes[-1], start, block_size))
+        return self._hashes[block + 1]
 
-    def pictures_in(self, start: int, stop: int) -> Iterator[Picture]:
-        """Those that overlap these positions. For an empty range, the one that it would cut."""
-        for index in range(bisect_right(self.pictures, start, key=_STOP), len(self.pictures)):
-            if self.pictures[index].start >= stop:
+    def append_token(self, token_id: int, block_size: int) -> None:
+        """Add an output token, in place of the placeholder if there is one."""
+        if self.has_placeholder:
+            self.token_ids[-1] = token_id
+            # A hash that covered the placeholder is wrong.
+            del self._hashes[1 + (len(self.token_ids) - 1) // block_size :]
+        else:
+            self.token_ids.append(token_id)
+        self.is_isolated = False
+
+    def set_prompt_logits_from(self, position: int) -> None:
+        """Record that the prompt logprobs from all earlier positions have been computed."""
+        self.prompt_logits_from = position if position < self.prompt_length - 1 else None
+
+    def mm_items_in(self, start: int, stop: int) -> Iterator[Picture]:
+        """The images that overlap these positions. An empty range gives the one that it splits."""
+        for index in range(bisect_right(self.mm_items, start, key=_STOP), len(self.mm_items)):
+            if self.mm_items[index].start >= stop:
                 return
-            yield self.pictures[index]
+            yield self.mm_items[index]
 
-    def awaited(self, start: int) -> Picture | None:
-        """The first picture from this position on that cannot be computed yet."""
-        ahead = self.pictures_in(start, len(self.tokens))
-        return next((picture for picture in ahead if picture.start not in self.encoded), None)
+    def next_unencoded_item(self) -> Picture | None:
+        """The first image among the uncomputed tokens whose embeddings are not ready."""
+        ahead = self.mm_items_in(self.num_computed_tokens, len(self.token_ids))
+        return next((item for item in ahead if item.start not in self.encoded_items), None)
+
+    def _hash_block_tokens(self, parent_hash: bytes, start: int, block_size: int) -> bytes:
+        content = self.token_ids[start : start + block_size].tobytes()
+        for item in self.mm_items_in(start, start + block_size):
+            content += item.start.to_bytes(4) + item.digest
+        return hashlib.sha256(parent_hash + content).digest()
 
 
-class Span(NamedTuple):
+class ScheduledSeq(NamedTuple):
+    """The positions of a sequence that a step computes. It never leaves the scheduler."""
+
     sequence: Sequence
     start: int
     stop: int
 
 
-_STOP = attrgetter("stop")
+def make_sequences(request: Submit) -> list[Sequence]:
+    """The request's own sequence and those of its siblings, which hash their prompt only once."""
+    first = Sequence(request)
+    sequences = [first]
+    prompt = first.token_ids[: request.prompt_length]
+    for sibling in request.siblings:
+        sibling_request = replace(
+            request,
+            id=sibling.id,
+            sampling=replace(request.sampling, seed=sibling.seed),
+            scored=sibling.scored,
+            alone=sibling.alone,
+        )
+        sequence = Sequence(sibling_request, prompt + array("i", sibling.output))
+        sequence._sibling = first
+        sequences.append(sequence)
+    return sequences

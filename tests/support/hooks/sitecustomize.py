@@ -1,8 +1,10 @@
-"""Makes a server's model misbehave. A test puts this folder on the server's PYTHONPATH.
+"""Injects faults into a server's workers. A test puts this directory on the server's PYTHONPATH.
 
-A step that computes one of the marked token ids does what the id says. FAULT_FILE names a file
-whose existence makes every step raise. A rank skips a step for a file with its number in
-SKIP_FOLDER. SIMULATED_CARD puts one of tests/support/cards.py in place of any accelerator.
+A step that computes one of the marked token ids below has that fault. These variables add more:
+
+- FAULT_FILE names a file whose existence makes every step raise.
+- SKIP_FOLDER names a directory. A rank skips one forward pass for a file there named by its number.
+- SIMULATED_CARD puts a simulated device in place of any accelerator.
 """
 
 import ctypes
@@ -12,59 +14,65 @@ import time
 from pathlib import Path
 
 SEGFAULT, RAISE, HANG, MINUS_ONE, SLOW, GREEDY, STUCK = range(560, 567)
+SLOW_SECONDS = 4
 
 
 def install():
     import torch
 
-    from stoker.messages import Picture
+    from stoker.messages import Picture, Submit
     from stoker.ops.interface import Drawn
-    from stoker.replica.replica import Replica
-    from stoker.replica.runner import Runner
-    from stoker.replica.sampler import Sampler
+    from stoker.replica.engine_core import EngineCore
+    from stoker.replica.forward_runner import ForwardRunner
+    from stoker.replica.model_runner import ModelRunner
+    from stoker.scheduler.output import SchedulerOutput
 
-    run, sample, forward = Replica._start, Sampler.sample, Runner._forward
-    take = Replica.take
+    add_request = EngineCore.add_request
+    execute_model = ModelRunner.execute_model
+    sample = ModelRunner._sample
+    forward = ForwardRunner._forward
 
-    def faulty_take(self, message):
-        if STUCK in getattr(message, "tokens", ()):  # It waits for a picture that nothing encodes.
-            at = message.tokens.index(STUCK)
-            message.pictures = [Picture(at, at + 1, b"", b"")]
-        take(self, message)
+    def faulty_add_request(self: EngineCore, request: Submit):
+        if STUCK in request.tokens:  # It waits for an image that nothing encodes.
+            position = request.tokens.index(STUCK)
+            request.pictures = [Picture(position, position + 1, b"", b"")]
+        add_request(self, request)
 
-    def faulty_run(self, spans, **options):
-        tokens = {token for s in spans for token in s.sequence.tokens[s.start : s.stop]}
-        if SEGFAULT in tokens:
+    def faulty_execute_model(self: ModelRunner, batch: SchedulerOutput, previous=None):
+        token_ids = batch.tokens.token_ids
+        if SEGFAULT in token_ids:
             ctypes.string_at(0)
-        if RAISE in tokens or os.path.exists(os.environ.get("FAULT_FILE", "")):
+        if RAISE in token_ids or os.path.exists(os.environ.get("FAULT_FILE", "")):
             raise TypeError("linear() got a tuple")
-        if GREEDY in tokens and sum(s.stop - s.start for s in spans) > 64:
+        if GREEDY in token_ids and len(token_ids) > 64:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        if HANG in tokens:
+        if HANG in token_ids:
             time.sleep(3600)
-        deadline = time.monotonic() + 4
-        while SLOW in tokens and time.monotonic() < deadline:
-            self._runner.hidden(spans)  # Only the kernels themselves show that this is alive.
-        return run(self, spans, **options)
+        deadline = time.monotonic() + SLOW_SECONDS
+        while SLOW in token_ids and time.monotonic() < deadline:
+            self.forward.launch(batch.tokens)()  # Only the kernels show that the worker is alive.
+        return execute_model(self, batch, previous)
 
-    def faulty_sample(self, logits, requests, draws):
-        tokens, wait = sample(self, logits, requests, draws)
-        marked = [MINUS_ONE in request.tokens for request in requests]
+    def faulty_sample(self: ModelRunner, logits, states, metadata):
+        token_ids, wait = sample(self, logits, states, metadata)
+        marked = [MINUS_ONE in state.token_ids for state in states]
 
-        def choices():
+        def faulty_wait():
             return [(-1, None) if bad else each for bad, each in zip(marked, wait(), strict=True)]
 
-        return Drawn(tokens, choices)
+        return Drawn(token_ids, faulty_wait)
 
-    def faulty_forward(self, order, *more):
-        rank = self.model.share.place.rank
-        if skip := [*Path(os.environ.get("SKIP_FOLDER", "/nowhere")).glob(str(rank))]:
-            skip[0].unlink()
-            return self._handed
-        return forward(self, order, *more)
+    def faulty_forward(self: ForwardRunner, command, *more):
+        marker = Path(os.environ.get("SKIP_FOLDER", "/nowhere"), str(self.model.share.place.rank))
+        if marker.exists():
+            marker.unlink()
+            return self._stage_input
+        return forward(self, command, *more)
 
-    Replica._start, Sampler.sample, Runner._forward = faulty_run, faulty_sample, faulty_forward
-    Replica.take = faulty_take
+    EngineCore.add_request = faulty_add_request
+    ModelRunner.execute_model = faulty_execute_model
+    ModelRunner._sample = faulty_sample
+    ForwardRunner._forward = faulty_forward
 
 
 if "stoker.replica.process" in sys.orig_argv:

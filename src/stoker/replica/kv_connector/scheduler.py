@@ -1,0 +1,126 @@
+"""The scheduler's half of the KV connector, which runs on the driver rank between steps."""
+
+import time
+from typing import cast
+
+from stoker.replica.kv_connector.worker import KVConnectorWorker
+from stoker.replica.ranks import LoadBlocks, SaveBlocks
+from stoker.scheduler.budget import StepTimeModel
+from stoker.scheduler.loads import LoadDeadlines
+from stoker.scheduler.remote_kv import MissingBlocks
+from stoker.scheduler.scheduler import Scheduler
+from stoker.scheduler.sequence import Sequence
+from stoker.store.protocol import (
+    Cancel,
+    Done,
+    Fetch,
+    Forget,
+    Found,
+    Lacking,
+    Need,
+    ToStore,
+    Units,
+    Used,
+)
+
+
+class KVConnectorScheduler:
+    """Decides which blocks to load and to save. It never waits for the KV store."""
+
+    def __init__(
+        self,
+        worker: KVConnectorWorker,
+        scheduler: Scheduler,
+        time_model: StepTimeModel,
+        block_size: int,
+        *,
+        saves: bool,
+    ) -> None:
+        self.loads = LoadDeadlines(scheduler.remote_kv, time_model, block_size, time.monotonic)
+        self._transfers = worker
+        self._layout = worker.layout
+        self._managers = scheduler.managers
+        self._block_size = block_size
+        self._saves = saves
+
+    def exchange(self) -> None:
+        """Handle the store's answers, expire late loads, and start new ones.
+
+        Call it before each step, and when the store client's wakeup fd becomes readable.
+        """
+        client = self._transfers.client
+        self._transfers.flush()
+        for message, payload in client.mail() if client else ():
+            match message:
+                case Found(ticket, end, num_shared_blocks, num_blocks):
+                    self.loads.on_found(ticket, end, num_shared_blocks, num_blocks)
+                case Units():
+                    self._load(message, payload)
+                case Done(ticket):
+                    self.loads.on_done(ticket)
+                case Lacking(group_id, block_hashes) if self._saves:
+                    self._save_if_cached(group_id, block_hashes)
+        for ticket in self.loads.expire_overdue():
+            self._send(Cancel(ticket, late=True))
+        for ticket, missing in self.loads.start_loads().items():
+            self._send(self._make_fetch(ticket, missing))
+        if not (client and client.connected):
+            self.loads.expire_all()
+
+    def after_commit(self, started: list[Sequence]) -> None:
+        """Save the blocks that a step filled, and report the cache hits of those that it started.
+
+        Without that report, the prefix that is hit most would be the one that the store evicts.
+        """
+        for group_id, manager in enumerate(self._managers):
+            self._save(group_id, manager.blocks_to_save)
+            manager.blocks_to_save.clear()
+            for sequence in started:
+                if indices := manager.blocks_of_hit(sequence.num_cached_tokens or 0):
+                    block_hashes = sequence.block_hashes[indices.start : indices.stop]
+                    self._send(Used(group_id, self._layout.namespaces(group_id), block_hashes))
+
+    def request_finished(self, sequence: Sequence, *, is_cacheable: bool) -> None:
+        """Cancel a sequence's load. Unless `is_cacheable`, also delete its blocks in the store."""
+        if (ticket := self.loads.drop(sequence)) is not None:
+            self._send(Cancel(ticket, late=False))
+        if self._saves and not is_cacheable:
+            for group_id in range(len(self._managers)):
+                self._transfers.flush(wait=True)  # No save may arrive after the deletion.
+                self._send(Forget(self._layout.namespaces(group_id), sequence.block_hashes))
+
+    def _make_fetch(self, ticket: int, missing: MissingBlocks) -> Fetch:
+        indices = range(missing.ends[-1])
+        block_hashes = [missing.sequence.block_hash(i, self._block_size) for i in indices]
+        queries = [
+            Need(self._layout.namespaces(group_id), manager.blocks_per_hit, missing.start)
+            for group_id, manager in enumerate(self._managers)
+        ]
+        return Fetch(ticket, block_hashes, missing.ends, queries)
+
+    def _load(self, message: Units, payload: memoryview) -> None:
+        """Copy the blocks that have arrived into the KV cache, if they are still wanted."""
+        block_ids = self.loads.on_blocks(message.ticket, message.pool, message.keys)
+        if not block_ids:
+            return
+        command = LoadBlocks(message.pool, list(block_ids), list(block_ids.values()), shards={})
+        start = 0
+        for index, namespace in enumerate(self._layout.namespaces(message.pool)):
+            stop = start + namespace.size * len(message.keys)
+            # A view is sent and read like the bytes themselves, and saves a copy.
+            command.shards[index] = cast(bytearray, payload[start:stop])
+            start = stop
+        self._transfers.load(command)
+
+    def _save_if_cached(self, group_id: int, block_hashes: list[bytes]) -> None:
+        pool = self._managers[group_id].pool
+        found = {block_hash: pool.get_cached_block(block_hash) for block_hash in block_hashes}
+        self._save(group_id, {key: block for key, block in found.items() if block is not None})
+
+    def _save(self, group_id: int, blocks: dict[bytes, int]) -> None:
+        if blocks:
+            self._transfers.save(SaveBlocks(group_id, list(blocks), list(blocks.values())))
+
+    def _send(self, message: ToStore) -> None:
+        if self._transfers.client:
+            self._transfers.client.post(message)

@@ -1,0 +1,104 @@
+"""The blocks of one KV cache group: reference counts, lookup by block hash, and LRU eviction."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """Allocates block ids. In a recurrent group, a block is a slot that holds one state.
+
+    Each block is in one of four states: held by sequences, cached and evictable, free, or never
+    yet touched.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._ref_counts: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._free: list[int] = []
+        self._first_untouched = 0
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_available(self) -> int:
+        """How many blocks no sequence holds, including the cached ones."""
+        return self.num_blocks - len(self._ref_counts)
+
+    def allocate(self) -> int:
+        """Take a free block, or else an untouched one, or else evict a cached one.
+
+        Untouched memory costs page faults, and eviction costs cache hits.
+        """
+        if self._free:
+            block = self._free.pop()
+        elif self._first_untouched < self.num_blocks:
+            block = self._first_untouched
+            self._first_untouched += 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_by_hash[self._hash_by_block.pop(block)]
+        self._ref_counts[block] = 1
+        return block
+
+    def get_cached_block(self, block_hash: bytes) -> int | None:
+        return self._block_by_hash.get(block_hash)
+
+    def mark_recently_used(self, block: int) -> None:
+        if block in self._evictable:
+            self._evictable.move_to_end(block)
+
+    def is_held(self, block: int) -> bool:
+        return block in self._ref_counts
+
+    def hold(self, block: int) -> None:
+        """Add a reference to a cached block."""
+        self._evictable.pop(block, None)
+        self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
+
+    def free_blocks(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
+        """Drop one reference to each block. Those with a hash stay cached until evicted."""
+        # Last first, so that a prefix outlives what follows it.
+        for block in reversed(blocks):
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
+                if block in self._hash_by_block:
+                    self._evictable[block] = None
+                    self._evictable.move_to_end(block, last=not evict_first)
+                else:
+                    self._free.append(block)
+
+    def would_free(self, blocks: Iterable[int], count: int) -> bool:
+        """Whether dropping these references would make at least `count` more blocks available."""
+        dropped = Counter[int]()
+        for block in blocks:
+            dropped[block] += 1
+            if dropped[block] == self._ref_counts[block]:
+                count -= 1
+            if count <= 0:
+                return True
+        return count <= 0
+
+    def cache_block(self, block: int, block_hash: bytes) -> None:
+        """Put a full block in the prefix cache, unless it or its content is there already."""
+        if block_hash not in self._block_by_hash and block not in self._hash_by_block:
+            self._block_by_hash[block_hash] = block
+            self._hash_by_block[block] = block_hash
+
+    def evict(self, block_hash: bytes) -> None:
+        """Take the block with this hash, if there is one, out of the prefix cache."""
+        if (block := self._block_by_hash.pop(block_hash, None)) is not None:
+            del self._hash_by_block[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._free.append(block)
+
+    def check_invariants(self, ref_counts: dict[int, int]) -> None:
+        """Assert that the pool is consistent, and agrees with references counted elsewhere."""
+        assert self._ref_counts == ref_counts
+        touched = sorted([*ref_counts, *self._evictable, *self._free])
+        assert touched == list(range(self._first_untouched))
+        assert self._first_untouched <= self.num_blocks
+        assert {key: block for block, key in self._hash_by_block.items()} == self._block_by_hash
+        assert self._evictable.keys() == self._hash_by_block.keys() - ref_counts.keys()

@@ -1,0 +1,89 @@
+"""Decides which image the multimodal encoder works on, and which embeddings are kept."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from stoker.messages import Picture
+from stoker.scheduler.sequence import Sequence
+
+# Embeddings of recent images are kept up to this many tokens, for requests that miss the prefix
+# cache. As many again may be pinned for sequences that have not reached their images yet.
+ENCODER_CACHE_TOKENS = 4096
+
+
+class EncoderTask(NamedTuple):
+    """An image that a sequence has reached, and cannot pass until it is encoded."""
+
+    key: bytes
+    sequence: Sequence
+    item: Picture
+
+
+def encoder_cache_key(sequence: Sequence, item: Picture) -> bytes:
+    """An image's key. It includes the salt, so that timing cannot reveal another tenant's image."""
+    return sequence.salt_hash + item.digest
+
+
+class EncoderCacheManager:
+    """The bookkeeping of the encoder cache, by key. The model runner holds the embeddings."""
+
+    def __init__(self, tokens_per_item: int) -> None:
+        self.blocked: list[Sequence] = []  # By an image that is being encoded, or is queued.
+        self._tokens_per_item = tokens_per_item
+        self._capacity = max(1, ENCODER_CACHE_TOKENS // tokens_per_item)
+        self._cached: OrderedDict[bytes, None] = OrderedDict()  # Least recently used first.
+        # Keys that a sequence needs until it has computed the image, by the image's start.
+        self._pinned: dict[tuple[Sequence, int], bytes] = {}
+        self._released: set[bytes] = set()  # Unpinned or evicted since `take_freed`.
+
+    def next_task(self, running: list[Sequence], in_progress: bytes | None) -> EncoderTask | None:
+        """Give sequences the embeddings that are cached, and return the next image to encode.
+
+        The image whose key is `in_progress` comes first, or a busy server might finish none.
+        """
+        self._unpin_unneeded()
+        tasks = [task for each in running if each.mm_items and (task := self._pin_cached(each))]
+        self.blocked = [task.sequence for task in tasks]
+        for task in tasks:
+            if task.key == in_progress:
+                return task
+        return tasks[0] if tasks else None
+
+    def add(self, task: EncoderTask) -> None:
+        """Record that the task's image has been encoded."""
+        self._cached[task.key] = None
+        self._pin(task)
+        if len(self._cached) > self._capacity:
+            evicted, _ = self._cached.popitem(last=False)
+            self._released.add(evicted)
+
+    def take_freed(self) -> set[bytes]:
+        """The keys whose embeddings have ceased to be needed since the last call."""
+        if not self._released:
+            return set()
+        freed = self._released.difference(self._cached, self._pinned.values())
+        self._released.clear()
+        return freed
+
+    def _unpin_unneeded(self) -> None:
+        for sequence, start in list(self._pinned):
+            holds_blocks = sequence.block_tables or sequence.state_slots
+            if not holds_blocks or sequence.num_computed_tokens >= start + self._tokens_per_item:
+                self._released.add(self._pinned.pop((sequence, start)))
+                sequence.encoded_items.remove(start)
+
+    def _pin_cached(self, sequence: Sequence) -> EncoderTask | None:
+        """Pin a sequence's next images while they are cached. Returns one that blocks it."""
+        while item := sequence.next_unencoded_item():
+            task = EncoderTask(encoder_cache_key(sequence, item), sequence, item)
+            is_reached = item.start <= sequence.num_computed_tokens
+            may_pin = is_reached or len(self._pinned) < self._capacity
+            if task.key not in self._cached or not may_pin:
+                return task if is_reached else None
+            self._cached.move_to_end(task.key)
+            self._pin(task)
+        return None
+
+    def _pin(self, task: EncoderTask) -> None:
+        self._pinned[task.sequence, task.item.start] = task.key
+        task.sequence.encoded_items.add(task.item.start)

@@ -1,0 +1,110 @@
+"""Speculation changes speed, and never output."""
+
+import pytest
+
+from stoker.config import SpeculationConfig
+from stoker.errors import CheckpointError
+from stoker.replica.spec_decode import rejection_sample
+from tests.support.faults import Stream, run_all, varied
+from tests.support.inline import answer, load_replica, run, submit
+from tests.support.oracle import random_ids
+from tests.support.server import Server
+from tests.support.tiny import write_checkpoint
+
+NGRAM = SpeculationConfig(tokens=6, lookup_min=1, lookup_max=3)
+FEW_TOKENS = {"allowed_ids": (1, 2, 3), "logprobs": 2, "max_tokens": 70}
+REQUESTS = [
+    submit(0, random_ids(230, 0), temperature=0, **FEW_TOKENS),
+    submit(
+        1, random_ids(5, 1), seed=1, frequency_penalty=0.1, bad_words=((1, 2, 3),), **FEW_TOKENS
+    ),
+    submit(2, random_ids(40, 2), seed=2, min_tokens=30, stop_ids=frozenset({3}), **FEW_TOKENS),
+    submit(3, random_ids(17, 3), seed=3, max_tokens=50, prompt_logprobs=1),
+]
+
+
+def steps_taken(core, request):
+    core.add_request(request)
+    steps = 0
+    while core.busy:
+        steps += len(list(core.step()))
+    return steps
+
+
+@pytest.mark.parametrize("draft", [None, "llama", "mistral"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"eager": True}, {"chunk": 5}, {"blocks": 20, "max_len": 300}, {"quantization": "w4a8"}],
+    ids=str,
+)
+def test_no_bit_changes(tiny, draft, options):
+    speculation = SpeculationConfig(tokens=4, model=str(tiny(draft))) if draft else NGRAM
+    expected = list(map(answer, run(load_replica(tiny(), **options), *REQUESTS)))
+    core = load_replica(tiny(), speculation=speculation, draft_cost=0, **options)
+
+    assert list(map(answer, run(core, *REQUESTS))) == expected
+    assert [answer(*run(core, request)) for request in REQUESTS] == expected
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next", "glm_moe_dsa"])
+def test_a_draft_model_beside_each_kind_of_cache(tiny, family):
+    expected = list(map(answer, run(load_replica(tiny(family)), *REQUESTS)))
+    speculation = SpeculationConfig(tokens=4, model=str(tiny("mistral")))
+    core = load_replica(tiny(family), speculation=speculation, draft_cost=0, chunk=40)
+    assert list(map(answer, run(core, *REQUESTS))) == expected
+    assert core.report().guesses
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
+def test_accepted_draft_tokens_enter_the_prefix_cache(tiny, family):
+    core = load_replica(tiny(family), speculation=NGRAM)
+    (outputs,) = run(core, REQUESTS[0])
+    turn = submit(0, REQUESTS[0].tokens + [output.token for output in outputs], **FEW_TOKENS)
+
+    (again,) = run(core, turn)
+
+    assert again[0].cached == 288
+    assert answer(again) == answer(*run(load_replica(tiny(family)), turn))
+
+
+def test_accepted_draft_tokens_save_steps_even_when_sampling(tiny):
+    loop = submit(0, [7] * 9, max_tokens=70, allowed_ids=(7,))
+    assert steps_taken(load_replica(tiny(), speculation=NGRAM), loop) <= 13
+    same_model = SpeculationConfig(tokens=4, model=str(tiny()))
+    core = load_replica(tiny(), speculation=same_model, draft_cost=0)
+    assert steps_taken(core, submit(0, [1, 2], max_tokens=51, seed=5)) == 11
+
+
+def test_the_rejection_sampler_keeps_accepted_draft_tokens_and_one_more():
+    drafts = {0: [1, 2], 1: [3, 4, 5], 3: [6]}
+    by_row = [[1, 2, 9], [3, 8, 5, 9], [7], [8, 9]]
+    sampled = [(token_id, None) for token_ids in by_row for token_id in token_ids]
+    rows, kept = rejection_sample([0, 1, 2, 3], sampled, drafts)
+    assert rows == [0, 0, 0, 1, 1, 2, 3]
+    assert [token_id for token_id, _ in kept] == [1, 2, 9, 3, 8, 7, 8]
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny, tmp_path):
+    draft = write_checkpoint(tmp_path, "llama", vocab_size=600)
+    with pytest.raises(CheckpointError, match="600 tokens, and the model 576"):
+        load_replica(tiny(), speculation=SpeculationConfig(tokens=4, model=str(draft)))
+
+
+@pytest.mark.parametrize(
+    "precision", [[], ["-q", "w8a8"], ["-q", "w4a8", "--kv-cache-dtype", "fp8"]], ids=str
+)
+def test_a_killed_worker_changes_no_byte_in_any_precision(tiny, tmp_path, precision):
+    draft = write_checkpoint(tmp_path, "llama", num_hidden_layers=1, hidden_size=32)
+    method = (
+        ["--spec-model", draft]
+        if precision
+        else ["-sc", '{"method": "ngram", "prompt_lookup_min": 2}']
+    )
+    bodies = [varied(i, 900) | {"allowed_token_ids": [1, 2]} for i in range(3)]
+    with Server(tiny(), *precision, *method) as server:
+        expected = run_all(server, bodies)
+        streams = [Stream(server, body) for body in bodies]
+        streams[-1].started()
+        server.kill_worker()
+        assert [stream.result() for stream in streams] == expected
+        assert "Requests: 0 resumed" not in server.log

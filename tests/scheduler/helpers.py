@@ -1,0 +1,97 @@
+"""A scheduler with small blocks, and a stand-in for the model runner."""
+
+from stoker.config import CacheConfig, SchedulerConfig
+from stoker.messages import PoolPlan, Sampling, Submit
+from stoker.scheduler.output import ModelRunnerOutput, SchedulerOutput
+from stoker.scheduler.scheduler import Scheduler
+from stoker.scheduler.sequence import Sequence
+
+BLOCK_SIZE = 4
+
+
+def paged_group(num_blocks, window=0, blocks_per_request=None):
+    blocks_per_request = blocks_per_request or num_blocks
+    return PoolPlan(window=window, unit_bytes=1, units=num_blocks, request_units=blocks_per_request)
+
+
+def recurrent_group(num_slots):
+    return PoolPlan(recurrent=True, unit_bytes=1, units=num_slots, request_units=2)
+
+
+def make_scheduler(
+    *,
+    num_blocks=1000,
+    groups=None,
+    token_budget=1000,
+    max_num_seqs=128,
+    prefix_caching=True,
+    policy="fcfs",
+    long_prefill_threshold=0,
+    **options,
+) -> Scheduler:
+    return Scheduler(
+        SchedulerConfig(
+            max_seqs=max_num_seqs, policy=policy, long_prefill_threshold=long_prefill_threshold
+        ),
+        CacheConfig(block_size=BLOCK_SIZE, prefix_caching=prefix_caching),
+        kv_cache_groups=groups or [paged_group(num_blocks)],
+        max_num_batched_tokens=token_budget,
+        **options,
+    )
+
+
+def add_request(
+    scheduler: Scheduler,
+    request_id,
+    prompt,
+    *,
+    max_tokens=10**6,
+    priority=0,
+    group=None,
+    salt=None,
+    images=(),
+    structured_output=None,
+) -> Sequence:
+    sampling = Sampling(max_tokens=max_tokens, guidance=structured_output)
+    prompt = list(prompt)
+    request = Submit(
+        request_id, prompt, len(prompt), sampling, salt, priority, pictures=[*images], group=group
+    )
+    scheduler.add_request(request)
+    return scheduler.sequences[request_id]
+
+
+def rows_of(batch: SchedulerOutput | None):
+    """The request id, start and stop of each row."""
+    if batch is None:
+        return []
+    return list(zip(batch.request_ids, batch.tokens.starts, batch.tokens.stops, strict=True))
+
+
+def apply_output(scheduler: Scheduler, batch: SchedulerOutput, result, seconds=1.0):
+    """Update the scheduler as the engine core does, and return the ids that finished."""
+    outputs = scheduler.update_from_output(batch, result, seconds).outputs
+    finished = [output.id for output in outputs if output.ending]
+    for request_id in finished:
+        scheduler.finish_request(request_id)
+    return finished
+
+
+def run_batch(scheduler: Scheduler, batch: SchedulerOutput | None, seconds=1.0):
+    """Run a batch on a model whose every token is the request id. Returns the ids that finished."""
+    if batch is None:
+        return []
+    result = ModelRunnerOutput()
+    for row, (request_id, _, stop) in enumerate(rows_of(batch)):
+        if stop == len(scheduler.sequences[request_id].token_ids):
+            result.rows.append(row)
+            result.token_ids.append(request_id)
+            result.logprobs.append(None)
+    return apply_output(scheduler, batch, result, seconds)
+
+
+def step(scheduler: Scheduler):
+    """Schedule and run one batch, and return its rows."""
+    batch = scheduler.schedule()
+    run_batch(scheduler, batch)
+    return rows_of(batch)
