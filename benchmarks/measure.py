@@ -21,7 +21,7 @@ FIRST_ID = 256  # Many vocabularies keep their special tokens below this.
 
 
 class Trial(NamedTuple):
-    """The same for every server, and so are the prompts that follow from it."""
+    """The settings of one measurement. Every server gets the same, and so the same prompts."""
 
     workload: Workload
     vocab: int
@@ -35,31 +35,35 @@ def is_url(server: str) -> bool:
 
 
 def measure(server: str, trial: Trial) -> Score:
-    """`server` is a shell command, or the URL of one that is running."""
+    """Measure a server, which is given as a shell command or as the URL of a running one."""
     if is_url(server):
         return asyncio.run(drive(server.rstrip("/").removesuffix("/v1"), trial))
-    port, workload = free_port(), trial.workload
+    port = free_port()
+    workload = trial.workload
     values = {"port": port, "concurrency": workload.concurrency, "context": workload.context}
     for name, value in values.items():  # Not format(): a command may hold JSON.
         server = server.replace(f"{{{name}}}", str(value))
-    began = time.perf_counter()
+    start = time.perf_counter()
     with running(server) as process, sampling_memory(process.pid) as samples:
         wait_until_healthy(process, port)
         ready = time.perf_counter()
-        score = asyncio.run(drive(f"http://{HOST}:{port}", trial))
-    score.start_seconds, score.memory_bytes = ready - began, max(samples)
-    return score
+        measurement = asyncio.run(drive(f"http://{HOST}:{port}", trial))
+    measurement.start_seconds = ready - start
+    measurement.memory_bytes = max(samples)
+    return measurement
 
 
 async def drive(url: str, trial: Trial) -> Score:
-    workload, rng = trial.workload, random.Random(trial.seed)
-    # The time limit must strike before a request's own, which would count as a failure.
+    """Warm a running server up, and then run the trial's workload on it."""
+    workload = trial.workload
+    rng = random.Random(trial.seed)
+    # The time limit must expire before a request's own, which would count as a failure.
     target = Target(url=f"{url}/v1/completions", timeout_seconds=2 * trial.time_limit)
 
     async def run_once(work: Workload) -> Run:
-        ids = range(FIRST_ID, trial.vocab)
+        token_ids = range(FIRST_ID, trial.vocab)
         prompts = [
-            Prompt(rng.choices(ids, k=work.prompt), work.prompt, work.output)
+            Prompt(rng.choices(token_ids, k=work.prompt), work.prompt, work.output)
             for _ in range(work.requests)
         ]
         async with asyncio.timeout(trial.time_limit):
@@ -89,6 +93,7 @@ async def drive(url: str, trial: Trial) -> Score:
 
 
 def check(run: Run, workload: Workload) -> None:
+    """Raise unless every request succeeded with the token counts that it asked for."""
     if summary := failures(run.replies):
         raise StokerError(summary)
     for reply in run.replies:

@@ -2,7 +2,7 @@
 
 A peer is a shell command that serves the OpenAI API on 127.0.0.1, or the URL of a server that is
 running. In a command, {port} is the port to listen on, {concurrency} the number of requests at
-once, and {context} the tokens of room that they need together. Servers run one at a time.
+once, and {context} the tokens of context that they need together. Servers run one at a time.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from limits import PRECISIONS, Shape, measure_machine, throughput_limit
 from measure import FIRST_ID, Trial, is_url, measure
-from plot import draw
+from plot import plot_results
 from results import STOKER, Contest, Results, Score, load, save
 from servers import HOST
 from table import markdown
@@ -33,15 +33,22 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default=MODEL, help="a hub id or a folder (default: %(default)s)")
-    add("--precision", choices=PRECISIONS, default="bfloat16", help="of Stoker and of the limit")
-    add("--stoker-flags", metavar="FLAGS", default="", help="more, as --stoker-flags='--a --b'")
-    add("--peer", metavar="NAME=COMMAND|URL", action="append", default=[], help="repeatable")
-    add("--workloads", nargs="+", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
+    add("--model", default=MODEL, help="a hub id or a directory (default: %(default)s)")
+    add("--precision", choices=PRECISIONS, default="bfloat16", help="for Stoker and the limit")
+    add(
+        "--stoker-flags",
+        metavar="FLAGS",
+        default="",
+        help="extra flags, as --stoker-flags='--a --b'",
+    )
+    add(
+        "--peer", metavar="NAME=COMMAND|URL", action="append", default=[], help="a peer; repeatable"
+    )
+    add("--workloads", nargs="+", default=list(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
     add("--repeats", type=int, default=1, help="runs on each started server; the median counts")
     add("--time-limit", metavar="SECONDS", type=float, default=1800, help="for each run (1800)")
-    add("--output", metavar="FOLDER", type=Path, help="for results.json, table.md and plot.svg")
-    add("--from", metavar="JSON", dest="saved", nargs="+", type=Path, help="draw saved results")
+    add("--output", metavar="DIR", type=Path, help="for results.json, table.md and plot.svg")
+    add("--from", metavar="JSON", dest="saved", nargs="+", type=Path, help="plot saved results")
     args = parser.parse_args(argv)
     args.workloads = list(dict.fromkeys(",".join(args.workloads).split(",")))
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
@@ -87,23 +94,27 @@ def compare(args: argparse.Namespace) -> Results:
         results.contests[name] = Contest(
             workload,
             throughput_limit(machine, shape, PRECISIONS[args.precision], workload),
-            {who: attempt(f"{name}, {who}", server, trial) for who, server in args.servers.items()},
+            {
+                who: try_measure(f"{name}, {who}", server, trial)
+                for who, server in args.servers.items()
+            },
         )
-        if args.output:  # Now, so that an interrupted run keeps the workloads that it finished.
+        if args.output:  # Saved each time, so that an interrupted run keeps what it finished.
             save(results, args.output / "results.json")
     return results
 
 
-def attempt(title: str, server: str, trial: Trial) -> Score:
+def try_measure(title: str, server: str, trial: Trial) -> Score:
+    """Measure one server. A failure becomes a measurement with an error."""
     say(f"{title}: starting")
     try:
-        score = measure(server, trial)
+        measurement = measure(server, trial)
     except StokerError as error:
         say(f"{title}: failed. {error}")
         # Results get published, and the server's output below this line may be private.
         return Score(error=str(error).splitlines()[0].rstrip(":"))
-    say(f"{title}: {score.rate:.1f} tokens/s" if score.rate else f"{title}: timed out")
-    return score
+    say(f"{title}: {measurement.rate:.1f} tokens/s" if measurement.rate else f"{title}: timed out")
+    return measurement
 
 
 def main(argv: Sequence[str]) -> int:
@@ -116,18 +127,21 @@ def main(argv: Sequence[str]) -> int:
         print(table)
         if args.output:
             (args.output / "table.md").write_text(table + "\n", encoding="utf-8")
-            draw(comparisons, args.output / "plot.svg")
+            plot_results(comparisons, args.output / "plot.svg")
     except (StokerError, OSError) as error:
         say(str(error))
         return 1
     if args.saved:
         return 0
-    contests = comparisons[0].contests.values()
-    return int(any(score.error for contest in contests for score in contest.scores.values()))
+    workloads = comparisons[0].contests.values()
+    failed = any(
+        measurement.error for result in workloads for measurement in result.scores.values()
+    )
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
     # A server has its own process group and sees none of these, so they must unwind to stop it.
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, lambda number, _: sys.exit(128 + number))
     sys.exit(main(sys.argv[1:]))

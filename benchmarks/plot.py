@@ -1,4 +1,4 @@
-"""Results as bars: a row of panels for each comparison, and a panel for each workload."""
+"""Plots results as bars: a row of panels for each comparison, and a panel for each workload."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,13 +13,13 @@ STYLE = {
     "font.size": 10,
     "text.color": INK,
     "text.parse_math": False,
-    "svg.hashsalt": "stoker",  # So that the same results give the same file.
+    "svg.hashsalt": "stoker",  # A fixed salt makes the same results give the same file.
 }
 
 
-def draw(comparisons: Sequence[Results], path: Path) -> None:
+def plot_results(comparisons: Sequence[Results], path: Path) -> None:
     heights = [
-        1.35 + 0.34 * max(len(contest.scores) for contest in results.contests.values())
+        1.35 + 0.34 * max(len(result.scores) for result in results.contests.values())
         for results in comparisons
     ]
     with matplotlib.rc_context(STYLE):
@@ -30,29 +30,34 @@ def draw(comparisons: Sequence[Results], path: Path) -> None:
             caption = f"{results.machine}. Percentages are of the limit."
             row.supxlabel(caption, x=0.005, ha="left", size=8.5, color=FAINT, wrap=True)
             panels = row.subplots(1, len(results.contests), squeeze=False, sharey=True)
-            for axes, (name, contest) in zip(panels.flat, results.contests.items(), strict=True):
-                draw_panel(axes, name, contest)
+            for axes, (name, result) in zip(panels.flat, results.contests.items(), strict=True):
+                plot_panel(axes, name, result)
         figure.savefig(path, metadata={"Date": None})
 
 
-def draw_panel(axes: Axes, name: str, contest: Contest) -> None:
-    limit, scores = contest.limit, contest.scores
-    lengths = [score.rate or score.rate_bound or 0 for score in scores.values()]
-    for place, ((server, score), length) in enumerate(zip(scores.items(), lengths, strict=True)):
+def plot_panel(axes: Axes, name: str, result: Contest) -> None:
+    limit = result.limit
+    by_server = result.scores
+    lengths = [
+        measurement.rate or measurement.rate_bound or 0 for measurement in by_server.values()
+    ]
+    for position, ((server, measurement), length) in enumerate(
+        zip(by_server.items(), lengths, strict=True)
+    ):
         colour = ACCENT if server == STOKER else PEER
-        if score.rate:
-            axes.barh(place, length, height=0.68, color=colour)
-            label = f"{number(length)} ({length / limit:.0%})"
-        elif score.rate_bound:
-            axes.barh(place, length, height=0.68, fill=False, edgecolor=colour, hatch="////")
-            label = f"≤ {number(length)}, timed out"
+        if measurement.rate:
+            axes.barh(position, length, height=0.68, color=colour)
+            label = f"{format_rate(length)} ({length / limit:.0%})"
+        elif measurement.rate_bound:
+            axes.barh(position, length, height=0.68, fill=False, edgecolor=colour, hatch="////")
+            label = f"≤ {format_rate(length)}, timed out"
         else:
             label = "failed"
         # Past a long bar, the label would cross the limit's line.
-        inside = bool(score.rate) and length > limit / 2
+        inside = bool(measurement.rate) and length > limit / 2
         axes.annotate(
             label,
-            (0 if inside else length, place),
+            (0 if inside else length, position),
             (5, 0),
             textcoords="offset points",
             va="center",
@@ -60,14 +65,14 @@ def draw_panel(axes: Axes, name: str, contest: Contest) -> None:
             color="white" if inside else INK,
         )
     axes.axvline(limit, color=FAINT, linestyle="--", linewidth=1)
-    axes.text(limit, -0.75, f" limit {number(limit)}", va="center", size=9, color=FAINT)
-    axes.set_title(f"{name}: {contest.workload.counted}/s", loc="left", size=10)
-    axes.set(xlim=(0, 1.3 * max(limit, *lengths)), ylim=(len(scores) - 0.5, -1.05), xticks=[])
-    axes.set_yticks(range(len(scores)), list(scores))
+    axes.text(limit, -0.75, f" limit {format_rate(limit)}", va="center", size=9, color=FAINT)
+    axes.set_title(f"{name}: {result.workload.counted}/s", loc="left", size=10)
+    axes.set(xlim=(0, 1.3 * max(limit, *lengths)), ylim=(len(by_server) - 0.5, -1.05), xticks=[])
+    axes.set_yticks(range(len(by_server)), list(by_server))
     axes.tick_params(length=0, labelcolor=INK)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.spines["left"].set_color(PEER)
 
 
-def number(rate: float) -> str:
+def format_rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"

@@ -16,6 +16,7 @@ import torch
 
 from stoker.checkpoint.source import find_model
 from stoker.config import CacheConfig, Config, ModelConfig
+from stoker.ops.interface.quantized import Coded
 from stoker.pulse import Pulse
 from stoker.replica.runner import Runner
 from stoker.replica.startup import prepare
@@ -36,7 +37,7 @@ PRECISIONS: dict[str, dict[str, Any]] = {
 }
 
 
-class RoundedToQ4:
+class RoundedToQ4(Source):
     """A weight source that rounds the layers' weights as Q4_0 does.
 
     In each block of 32, the value of largest magnitude becomes -8, in a range of -8 to 7.
@@ -44,8 +45,12 @@ class RoundedToQ4:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.size = source.size
-        self.coded = source.coded
+
+    def size(self, name: str, shape: Shape) -> int:
+        return self._source.size(name, shape)
+
+    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
+        return self._source.coded(name, shape, cut)
 
     def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[torch.Tensor]:
         for rows in self._source.chunks(name, shape, cut):

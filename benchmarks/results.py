@@ -1,4 +1,4 @@
-"""What a comparison found, as results.json holds it."""
+"""The results of a comparison with peers, as results.json stores them."""
 
 import statistics
 from pathlib import Path
@@ -31,18 +31,22 @@ class Score(Struct, kw_only=True, omit_defaults=True):
 
 
 class Contest(Struct):
+    """Every server's measurement on one workload."""
+
     workload: Workload
     limit: float  # Tokens a second.
-    scores: dict[str, Score]  # By server.
+    scores: dict[str, Score] = msgspec.field(name="scores")
 
 
 class Results(Struct, kw_only=True):
+    """One comparison: a model in one precision, on one machine."""
+
     format_version: int = FORMAT_VERSION
     model: str
     precision: str
     stoker_flags: str = ""
     machine: Machine
-    contests: dict[str, Contest]  # By workload.
+    contests: dict[str, Contest] = msgspec.field(name="contests")
 
     @property
     def title(self) -> str:

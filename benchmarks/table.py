@@ -1,10 +1,10 @@
-"""Results as a Markdown table."""
+"""Formats results as a Markdown table."""
 
 from collections.abc import Mapping, Sequence
 
 from results import STOKER, Results, Score
 
-# A score's field, the column's unit in the field's own, and the format. Less is better in each.
+# The columns where lower is better: a measurement's field, its divisor, and its format.
 COSTS = [
     ("first_token_seconds", 1e-3, ",.0f"),
     ("token_seconds", 1e-3, ",.1f"),
@@ -20,40 +20,55 @@ PARTIAL = "† Leaves out a peer that has no such figure."
 
 
 def markdown(comparisons: Sequence[Results]) -> str:
-    return "\n\n".join(map(section, comparisons))
+    return "\n\n".join(map(format_comparison, comparisons))
 
 
-def section(results: Results) -> str:
-    rows, has_peers = [], False
-    for name, contest in results.contests.items():
-        own = [[server, *figures(score, contest.limit)] for server, score in contest.scores.items()]
-        own.append(["*The limit*", f"{contest.limit:,.1f}", *[""] * (2 + len(COSTS))])
-        if len(contest.scores) > 1:
-            own.append(["**Stoker / best peer**", *ratios(contest.scores)])
+def format_comparison(results: Results) -> str:
+    rows = []
+    has_peers = False
+    for name, result in results.contests.items():
+        own = [
+            [server, *format_measurement(measurement, result.limit)]
+            for server, measurement in result.scores.items()
+        ]
+        own.append(["*The limit*", f"{result.limit:,.1f}", *[""] * (2 + len(COSTS))])
+        if len(result.scores) > 1:
+            own.append(["**Stoker / best peer**", *ratios(result.scores)])
             has_peers = True
-        label = f"{name} ({contest.workload.counted})"
+        label = f"{name} ({result.workload.counted})"
         rows += [["" if index else label, *cells] for index, cells in enumerate(own)]
     table = "\n".join([HEADER, *(f"| {' | '.join(cells)} |" for cells in rows)])
-    notes = [f"{results.machine}.", RATIOS * has_peers, PARTIAL * ("†" in table)]
-    return "\n\n".join([f"**{results.title}**", table, "\n".join(filter(None, notes))])
+    notes = [f"{results.machine}."]
+    if has_peers:
+        notes.append(RATIOS)
+    if "†" in table:
+        notes.append(PARTIAL)
+    return "\n\n".join([f"**{results.title}**", table, "\n".join(notes)])
 
 
-def figures(score: Score, limit: float) -> list[str]:
-    if score.rate:
-        spread = f"{min(score.rates):,.1f} to {max(score.rates):,.1f}" if score.rates[1:] else "-"
-        cells = [f"{score.rate:,.1f}", spread, f"{score.rate / limit:.0%}"]
-    elif score.rate_bound:
-        cells = [f"timed out: ≤ {score.rate_bound:,.1f}", "-", f"≤ {score.rate_bound / limit:.0%}"]
+def format_measurement(measurement: Score, limit: float) -> list[str]:
+    if measurement.rate:
+        spread = "-"
+        if len(measurement.rates) > 1:
+            spread = f"{min(measurement.rates):,.1f} to {max(measurement.rates):,.1f}"
+        cells = [f"{measurement.rate:,.1f}", spread, f"{measurement.rate / limit:.0%}"]
+    elif measurement.rate_bound:
+        cells = [
+            f"timed out: ≤ {measurement.rate_bound:,.1f}",
+            "-",
+            f"≤ {measurement.rate_bound / limit:.0%}",
+        ]
     else:
         cells = ["failed", "-", "-"]
     for field, unit, style in COSTS:
-        value = getattr(score, field)
+        value = getattr(measurement, field)
         cells.append("-" if value is None else format(value / unit, style))
     return cells
 
 
-def ratios(scores: Mapping[str, Score]) -> list[str]:
-    own, peers = scores[STOKER], [score for name, score in scores.items() if name != STOKER]
+def ratios(by_server: Mapping[str, Score]) -> list[str]:
+    own = by_server[STOKER]
+    peers = [measurement for name, measurement in by_server.items() if name != STOKER]
     costs = [
         cost_ratio(getattr(own, field), [getattr(peer, field) for peer in peers])
         for field, _, _ in COSTS
@@ -62,19 +77,24 @@ def ratios(scores: Mapping[str, Score]) -> list[str]:
 
 
 def rate_ratio(own: Score, peers: Sequence[Score]) -> str:
-    def at_most(score: Score) -> float:
-        return score.rate or score.rate_bound or 0
+    def at_most(measurement: Score) -> float:
+        return measurement.rate or measurement.rate_bound or 0
 
     best = max(peers, key=at_most)
     if not (at_most(own) and at_most(best)) or (own.rate_bound and best.rate_bound):
         return "-"
-    sign = "≤ " if own.rate_bound else "≥ " if best.rate_bound else ""
-    return f"{sign}{at_most(own) / at_most(best):.2f}" + " †" * (not all(map(at_most, peers)))
+    ratio = f"{at_most(own) / at_most(best):.2f}"
+    if own.rate_bound:
+        ratio = f"≤ {ratio}"
+    elif best.rate_bound:
+        ratio = f"≥ {ratio}"
+    return ratio if all(map(at_most, peers)) else f"{ratio} †"
 
 
 def cost_ratio(own: float | None, peers: Sequence[float | None]) -> str:
-    # Zero is no figure either: it is the time per token of a reply that came in one piece.
+    # Zero counts as missing too: it is the time per token of a reply that came in one piece.
     known = [value for value in peers if value]
     if not (own and known):
         return "-"
-    return f"{own / min(known):.2f}" + " †" * (len(known) < len(peers))
+    ratio = f"{own / min(known):.2f}"
+    return ratio if len(known) == len(peers) else f"{ratio} †"

@@ -1,11 +1,11 @@
-"""Inputs that the tests of every device share. Importing this needs nothing compiled."""
+"""Inputs that the tests of every back end share. Importing this needs nothing compiled."""
 
 import random
 
 import numpy as np
 import torch
 
-from stoker.ops.interface import UNSEEN, Draw, Routing, TokenTable
+from stoker.ops.interface import UNSEEN, Draw, Ops, Routing, TokenTable
 
 ROUTINGS = [
     Routing(3, False),
@@ -16,7 +16,7 @@ ROUTINGS = [
 VOCAB = 1003
 
 
-def random_draw(rng):
+def random_draw(rng) -> Draw:
     def ids(count):
         return rng.choices(range(VOCAB), k=rng.choice([0, count]))
 
@@ -38,37 +38,46 @@ def random_draw(rng):
     )
 
 
-def with_tables(draw, guesses=0):
-    """The same draw, with all but the last few tokens of its lists in tables."""
+def with_tables(params: Draw, guesses=0) -> Draw:
+    """The same metadata with its lists moved into tables, except for the last few outputs.
+
+    Those stand for draft tokens, which never enter a table.
+    """
     counts = np.full(VOCAB, UNSEEN, np.float32)
-    counts[list(draw.prompt)] = 0
-    counted = max(0, len(draw.output) - guesses)
-    for token in draw.output[:counted]:
+    counts[list(params.prompt)] = 0
+    counted = max(0, len(params.output) - guesses)
+    for token in params.output[:counted]:
         counts[token] = max(counts[token], 0) + 1
-    biases = np.full(VOCAB, -np.inf if draw.allowed else -0.0, np.float32)
-    biases[list(draw.allowed)] = -0.0
-    for token, bias in draw.bias:
+    biases = np.full(VOCAB, -np.inf if params.allowed else -0.0, np.float32)
+    biases[list(params.allowed)] = -0.0
+    for token, bias in params.bias:
         biases[token] += np.float32(bias)
-    lists = {"prompt": (), "output": draw.output[counted:], "allowed": (), "bias": ()}
-    return draw._replace(counts=TokenTable(counts), biases=TokenTable(biases), **lists)
+    return params._replace(
+        counts=TokenTable(counts),
+        biases=TokenTable(biases),
+        prompt=(),
+        output=params.output[counted:],
+        allowed=(),
+        bias=(),
+    )
 
 
-def check_tables_give_the_bits_of_lists(ops, rows):
-    """Over several steps, in which tables change, come and go."""
+def check_tables_give_the_bits_of_lists(ops: Ops, rows):
+    """Check this over several steps, in which tables change, appear and are dropped."""
     rng = random.Random(2)
-    listed = [random_draw(rng) for _ in range(rows)]
-    tabled = [with_tables(draw, guesses=row % 3) for row, draw in enumerate(listed)]
+    with_lists = [random_draw(rng) for _ in range(rows)]
+    tabled = [with_tables(params, guesses=row % 3) for row, params in enumerate(with_lists)]
     for step in range(3):
         logits = 3 * torch.randn(rows, VOCAB)
         ours, theirs = logits.clone(), logits.clone()
         tokens = ops.sample(ours, tabled, True)
-        assert tokens == ops.sample(theirs, listed, True)
+        assert tokens == ops.sample(theirs, with_lists, True)
         assert torch.equal(ours, theirs)
         for row, token in enumerate(max(token, 0) for token in tokens):
-            listed[row] = listed[row]._replace(output=[*listed[row].output, token])
+            with_lists[row] = with_lists[row]._replace(output=[*with_lists[row].output, token])
             counts = tabled[row].counts
             counts.set(token, max(counts.values[token], 0) + 1)
-        listed[step] = random_draw(rng)
-        tabled[step] = with_tables(listed[step])
+        with_lists[step] = random_draw(rng)
+        tabled[step] = with_tables(with_lists[step])
         tabled[-1 - step] = tabled[-1 - step]._replace(biases=None)
-        listed[-1 - step] = listed[-1 - step]._replace(allowed=(), bias=())
+        with_lists[-1 - step] = with_lists[-1 - step]._replace(allowed=(), bias=())

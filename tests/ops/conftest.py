@@ -1,3 +1,5 @@
+"""Fixtures that run a test on each of this machine's instruction sets, and in each dtype."""
+
 import pytest
 import torch
 
@@ -29,5 +31,5 @@ def dtype(request):
 
 @pytest.fixture
 def rounding(isa, dtype):
-    """The relative error of one product. Only the bfloat16 dot instruction rounds its inputs."""
+    """The relative error of one multiplication. Only the bfloat16 dot rounds its inputs."""
     return 2**-8 if isa == "avx512_bf16" and dtype in ("bfloat16", "fp8") else 2**-20

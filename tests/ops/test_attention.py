@@ -1,10 +1,12 @@
+"""The CPU's paged attention, against the reference and against itself."""
+
 import itertools
 
 import pytest
 import torch
 
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import PagedKV
+from stoker.ops.interface import Ops, PagedKV
 from tests.ops.paging import Paging
 
 
@@ -16,17 +18,17 @@ def dtype(request):
 class Rig(Paging):
     """Some sequences' queries, keys and values."""
 
-    def __init__(self, lengths, kind, group, block_size=16):
-        widths = [kind.heads * kind.head_dim * n for n in (group, 1, 1)]
-        super().__init__(lengths, kind, widths, block_size)
+    def __init__(self, lengths, spec: PagedKV, queries_per_kv, block_size=16):
+        widths = [spec.heads * spec.head_dim * n for n in (queries_per_kv, 1, 1)]
+        super().__init__(lengths, spec, widths, block_size)
 
-    def attend(self, ops, cache, spans, seeing=None):
-        batch = self.batch(spans)
-        if seeing:
-            batch.horizons[seeing] = seeing.stop - 1
-        return ops.attention(*self.inputs(spans), cache, batch, self.kind.head_dim**-0.5)
+    def attend(self, ops: Ops, cache, chunks, bidirectional=None):
+        batch = self.batch(chunks)
+        if bidirectional:
+            batch.horizons[bidirectional] = bidirectional.stop - 1
+        return ops.attention(*self.inputs(chunks), cache, batch, self.kind.head_dim**-0.5)
 
-    def all_at_once(self, ops, dtype):
+    def all_at_once(self, ops: Ops, dtype):
         return self.attend(ops, self.cache(ops, dtype), self.whole)
 
 
@@ -38,35 +40,37 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES)
+@pytest.mark.parametrize(("spec", "queries_per_kv", "block_size"), SHAPES)
 def test_attention_agrees_with_the_reference(
-    ops, reference, dtype, rounding, kind, group, block_size
+    ops: Ops, reference: Ops, dtype, rounding, spec, queries_per_kv, block_size
 ):
-    rig = Rig([1, 17, 601], kind, group, block_size)
+    rig = Rig([1, 17, 601], spec, queries_per_kv, block_size)
     error = rig.all_at_once(ops, dtype) - rig.all_at_once(reference, dtype)
     assert error.abs().max() < 8 * rounding
 
 
-@pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES)
-def test_chunks_threads_and_stale_keys_change_no_bit(isa, dtype, kind, group, block_size):
-    rig = Rig([590], kind, group, block_size)
+@pytest.mark.parametrize(("spec", "queries_per_kv", "block_size"), SHAPES)
+def test_chunks_threads_and_stale_keys_change_no_bit(isa, dtype, spec, queries_per_kv, block_size):
+    rig = Rig([590], spec, queries_per_kv, block_size)
     whole = rig.all_at_once(CpuOps(isa, 1), dtype)
     ops = CpuOps(isa, 3)
-    cache, rows = rig.cache(ops, dtype), rig.rows
+    cache = rig.cache(ops, dtype)
+    rows = rig.rows
     rig.rows = [torch.full_like(rows[0], torch.nan)]
     rig.attend(ops, cache, [(0, 0, 590)])
     rig.rows = rows
 
-    cuts = [0, 1, 2, 9, 16, 17, 250, 255, 256, 257, 258, 500, 511, 512, 513, 588, 589, 590]
-    for start, stop in itertools.pairwise(cuts):
+    boundaries = [0, 1, 2, 9, 16, 17, 250, 255, 256, 257, 258, 500, 511, 512, 513, 588, 589, 590]
+    for start, stop in itertools.pairwise(boundaries):
         assert torch.equal(rig.attend(ops, cache, [(0, start, stop)]), whole[start:stop]), start
 
 
 @pytest.mark.parametrize("window", [None, 24])
-def test_the_tokens_of_a_picture_see_each_other(ops, reference, window):
-    rig, picture = Rig([300], PagedKV(2, 32, window), 2), slice(230, 290)
+def test_the_tokens_of_an_image_attend_to_each_other(ops: Ops, reference: Ops, window):
+    rig = Rig([300], PagedKV(2, 32, window), 2)
+    image = slice(230, 290)
     ours, theirs = (
-        rig.attend(o, rig.cache(o, "float32"), rig.whole, picture) for o in (ops, reference)
+        rig.attend(o, rig.cache(o, "float32"), rig.whole, image) for o in (ops, reference)
     )
     assert (ours - theirs).abs().max() < 1e-5
     changed = (ours != rig.all_at_once(ops, "float32")).any(1)
@@ -75,7 +79,9 @@ def test_the_tokens_of_a_picture_see_each_other(ops, reference, window):
 
 @pytest.mark.parametrize("part", [1, 2])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_bad_key_or_value_reaches_only_the_rows_that_see_it(ops, dtype, part, bad):
+def test_a_non_finite_key_or_value_reaches_only_the_rows_that_attend_to_it(
+    ops: Ops, dtype, part, bad
+):
     rig = Rig([40], PagedKV(1, 32), 1)
     clean = rig.all_at_once(ops, dtype)
     rig.rows[0][21].split(rig.widths)[part][:] = bad

@@ -1,4 +1,4 @@
-"""Bits may change only together with a version number, or a store would serve stale blocks."""
+"""Computed bits may change only with a version number, or a KV store would serve stale blocks."""
 
 import shutil
 from pathlib import Path
@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 
 import stoker.ops
+from stoker.ops import _kernels
 from stoker.ops.cpu.layers import CpuLayers
 from stoker.replica.shelves import Shelves
 from tests.support import golden
 
+DEFAULT_ISA = _kernels.supported_isas()[0]
 ADVICE = (
-    "If that is meant, raise the version number that docs/models.md names for it. "
+    "If that is intended, raise the version number that docs/models.md names for it. "
     f"Then run `{golden.COMMAND}`."
 )
 
@@ -26,15 +28,21 @@ def mismatches(checks):
     ]
 
 
-@pytest.mark.parametrize("isa", golden.ISAS)
-def test_every_family_computes_the_bits_that_its_version_numbers_stand_for(isa):
+@pytest.mark.parametrize(
+    "isa",
+    [
+        isa if isa == DEFAULT_ISA else pytest.param(isa, marks=pytest.mark.full)
+        for isa in golden.ISAS
+    ],
+)
+def test_every_family_matches_the_digest_recorded_for_its_version_numbers(isa):
     if reason := golden.cannot_run(isa):
         pytest.skip(reason)
     wrong = mismatches(golden.cpu_checks(isa))
     assert not wrong, "\n".join([*wrong, ADVICE])
 
 
-def test_edits_to_the_back_ends_whose_bits_cannot_be_recorded_are_declared():
+def test_reference_and_triton_sources_match_their_recorded_digests():
     pytest.importorskip("triton")
     wrong = mismatches(golden.source_checks())
     advice = f"If no cached bit can have changed, run `{golden.COMMAND} --same-bits`."
@@ -43,7 +51,8 @@ def test_edits_to_the_back_ends_whose_bits_cannot_be_recorded_are_declared():
 
 def test_one_rounding_or_another_order_of_layers_changes_the_digest(monkeypatch):
     digests = {golden.blocks_digest("portable", "llama")}
-    norm, memories = CpuLayers.rms_norm, Shelves._memories
+    norm = CpuLayers.rms_norm
+    memories = Shelves._memories
     with monkeypatch.context() as patch:
         patch.setattr(CpuLayers, "rms_norm", lambda *a: norm(*a).mul_(1 + 2**-23))
         digests.add(golden.blocks_digest("portable", "llama"))
@@ -56,7 +65,8 @@ def test_the_digest_of_a_back_ends_source_follows_code_and_not_comments(tmp_path
     original = Path(stoker.ops.__file__).parent
     for name in golden.SOURCES["triton"]:
         shutil.copytree(original / name, tmp_path / name)
-    path, before = tmp_path / "gpu/kernels/rowwise.py", golden.source_digest("triton")
+    path = tmp_path / "gpu/kernels/rowwise.py"
+    before = golden.source_digest("triton")
     path.write_text("# A comment.\n" + path.read_text().replace('"""', '"""More. ', 1))
     assert golden.source_digest("triton", tmp_path) == before
     path.write_text(path.read_text().replace(" + ", " - ", 1))

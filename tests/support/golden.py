@@ -1,9 +1,10 @@
-"""Recorded digests of what each back end computes, beside the version numbers that they belong to.
+"""Golden digests of what each back end computes, with the version numbers that they belong to.
 
     python -m tests.support.golden [--same-bits]
 
-records those whose numbers were raised, for the instruction sets of this machine. Inputs are made
-from integers, so the digests depend neither on the processor nor on torch's or BLAS's kernels.
+records the digests whose version numbers were raised, for this machine's instruction sets. Inputs
+are made from integers, so the digests depend neither on the processor nor on torch's or BLAS's
+kernels.
 """
 
 import argparse
@@ -22,27 +23,29 @@ import torch
 import stoker.ops
 from stoker import models
 from stoker.config import CacheConfig, Config, DeviceConfig, ModelConfig
+from stoker.intmath import ceil_div
 from stoker.ops import _kernels
 from stoker.ops.cpu.base import CpuBase, libm_digest
 from stoker.ops.interface import Batch, BlockTable, StateTable
-from stoker.ops.interface.quantized import Coded
+from stoker.ops.interface.quantized import Coded, Coding
 from stoker.pulse import Pulse
 from stoker.replica import identity, shelves
 from stoker.replica.startup import prepare
+from stoker.weights.sources import Source
 from tests.support import inline, tiny
 
 FILE = Path(__file__).with_name("golden.json")
 COMMAND = "python -m tests.support.golden"
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 
-TOKENS = 272  # Whole blocks, and more than one segment of attention.
+TOKENS = 272  # Whole blocks, and more than one KV segment of attention.
 STEPS = [range(259), range(259, 270), range(270, 271), range(271, TOKENS)]
 
 _GPTQ = {"quant_method": "gptq", "group_size": 32}
 _GPTQ4 = {"stored": _GPTQ | {"bits": 4, "sym": False, "desc_act": True}}
 _GPTQ8 = {"stored": _GPTQ | {"bits": 8}}
 _FP8 = {"stored": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
-# Each reaches kernels that bfloat16 does not.
+# Each exercises kernels that plain bfloat16 does not.
 VARIANTS = {
     "float16": {"dtype": "float16"},
     "float32": {"dtype": "float32"},
@@ -57,7 +60,7 @@ VARIANTS = {
 }
 CASES = {family: (family, {}) for family in models.FAMILIES}
 CASES |= {f"llama {name}": ("llama", options) for name, options in VARIANTS.items()}
-# It has the experts, the latent rows and the index keys that llama lacks.
+# This family has the MoE, MLA and indexer that llama lacks.
 CASES |= {
     f"glm_moe_dsa {name}": ("glm_moe_dsa", VARIANTS[name])
     for name in ("float16", "float32", "fp8-cache", "w4a8", "fp8")
@@ -70,22 +73,22 @@ SAMPLINGS = [
     {"seed": 3, "repetition_penalty": 1.25, "frequency_penalty": 0.5, "presence_penalty": 0.25},
 ]
 
-# Their bits depend on the hardware, so only their code can be recorded.
+# These back ends' bits depend on the hardware, so a digest of their source is recorded instead.
 SOURCES = {"reference": ["reference"], "triton": ["gpu", "reference"]}
 _NO_CACHED_BITS = ("sampling.py", "ranking.py", "interpreter.py", "__init__.py")
 
 
 def integers(name, *shape):
-    """From -128 to 127, the same on every machine."""
+    """Pseudo-random int8 values that depend only on `name`, on every machine."""
     data = hashlib.shake_128(name.encode()).digest(math.prod(shape))
     return torch.frombuffer(bytearray(data), dtype=torch.int8).view(shape)
 
 
-class IntegerWeights:
-    """Small integers over powers of two, which every float type holds exactly."""
+class IntegerWeights(Source):
+    """Weights that are small integers over powers of two, which every float type holds exactly."""
 
-    def __init__(self, blueprint):
-        self._codings = blueprint.codings
+    def __init__(self, model_spec):
+        self._quant_specs = model_spec.codings
 
     def size(self, name, shape):
         return math.prod(shape)
@@ -99,36 +102,41 @@ class IntegerWeights:
         elif len(shape) == 1:
             yield values / 512 + 1
         else:
-            yield values / (64 << math.prod(shape[1:]).bit_length() // 2)
+            yield values / (64 << (math.prod(shape[1:]).bit_length() // 2))
 
     def coded(self, name, shape, cut=None):
-        coding, (outputs, inputs) = self._codings[name], shape
-        levels, spans = integers(name, *shape), -(-inputs // coding.span)
-        scales = (integers(f"{name} scales", outputs, spans).float() + 384) / 2**18
-        if coding.shared:
-            scales = scales[:1].expand(outputs, spans).contiguous()
-        if coding.levels == "int4":
-            levels, scales = levels >> 4, scales * 16
-        elif coding.levels == "fp8":
-            levels = levels.float().to(torch.float8_e4m3fn)
-        zeros = integers(f"{name} zeros", outputs, spans) >> 6 if coding.zeros else None
-        order = None
-        if coding.ordered:
-            order = integers(f"{name} order", inputs).argsort(stable=True).int()
-        return Coded(coding, "bytes", inputs, levels, scales, zeros, order)
+        spec: Coding = self._quant_specs[name]
+        outputs, inputs = shape
+        qweight = integers(name, *shape)
+        num_groups = ceil_div(inputs, spec.span)
+        scales = (integers(f"{name} scales", outputs, num_groups).float() + 384) / 2**18
+        if spec.shared:
+            scales = scales[:1].expand(outputs, num_groups).contiguous()
+        if spec.levels == "int4":
+            qweight = qweight >> 4
+            scales = scales * 16
+        elif spec.levels == "fp8":
+            qweight = qweight.float().to(torch.float8_e4m3fn)
+        zeros = integers(f"{name} zeros", outputs, num_groups) >> 6 if spec.zeros else None
+        perm = None
+        if spec.ordered:
+            perm = integers(f"{name} order", inputs).argsort(stable=True).int()
+        return Coded(spec, "bytes", inputs, qweight, scales, zeros, perm)
 
 
 def describe(family, stored=None):
+    """The config.json of a family's tiny model, with `stored` as its quantization_config."""
     config = text = tiny.BASE | tiny.FAMILIES[family]
     if family in tiny.NESTED:
         kind, rest = tiny.NESTED[family]
         config = rest | {"text_config": text | {"model_type": kind}, "torch_dtype": "bfloat16"}
     if family == "gemma3":
-        config |= {"mm_tokens_per_image": 64}  # So that torch's mean is of one value.
+        config |= {"mm_tokens_per_image": 64}  # Torch then averages one value, which is exact.
     return config | {"model_type": family, "quantization_config": stored}
 
 
 def load(isa, family, stored=None, dtype=None, cache_dtype=None, quantization=None):
+    """Load a tiny model on integer weights. Return its setup, heartbeat and store layout."""
     model = ModelConfig(
         name=family, dtype=dtype, quantization=quantization, dummy_weights=True, max_len=TOKENS
     )
@@ -137,56 +145,59 @@ def load(isa, family, stored=None, dtype=None, cache_dtype=None, quantization=No
         cache=CacheConfig(blocks=128, dtype=cache_dtype),
         device=DeviceConfig(kind="cpu", kernels=isa, threads=1),
     )
-    with tempfile.TemporaryDirectory() as folder:
-        tiny.write_json(Path(folder, "config.json"), describe(family, stored))
-        prepared = prepare(config, [folder])
-    blueprint, pulse = prepared.parts[0].blueprint, Pulse()
-    for table in blueprint.tables.values():
-        _coarsen(table)
-    digest = prepared.load_weights([IntegerWeights(blueprint)], pulse.tick)
-    for weight in blueprint.tensors:
+    with tempfile.TemporaryDirectory() as directory:
+        tiny.write_json(Path(directory, "config.json"), describe(family, stored))
+        setup = prepare(config, [directory])
+    model_spec = setup.parts[0].blueprint
+    heartbeat = Pulse()
+    for table in model_spec.tables.values():
+        _round_to_bfloat16(table)
+    digest = setup.load_weights([IntegerWeights(model_spec)], heartbeat.tick)
+    for weight in model_spec.tensors:
         if any(name.endswith("A_log") for name in weight.parts):
-            _coarsen(weight.value)
-    prepared.open_caches(pulse)
+            _round_to_bfloat16(weight.value)
+    setup.open_caches(heartbeat)
     return (
-        prepared,
-        pulse,
-        shelves.Shelves([blueprint], prepared.plan, prepared.model.share.place, [digest]),
+        setup,
+        heartbeat,
+        shelves.Shelves([model_spec], setup.plan, setup.model.share.place, [digest]),
     )
 
 
-def _coarsen(x):
-    """Round away the last bits of torch's powers and exponentials, which the identity hashes."""
+def _round_to_bfloat16(x):
+    """Round to bfloat16, since the last bits of torch's pow and exp depend on the processor."""
     from_tie = (x.view(torch.int32) & 0xFFFF) - 0x8000
     assert from_tie.abs().min() > 8, "another processor could round this the other way"
     x.copy_(x.bfloat16())
 
 
 def blocks_digest(isa, family, **options):
-    """Of the payloads that the store would be sent, and of the last layer's output."""
-    prepared, _, layout = load(isa, family, **options)
-    model, hasher = prepared.model, hashlib.sha256()
+    """A digest of a prompt's final hidden states, and of the KV blocks sent to the store."""
+    setup, _, layout = load(isa, family, **options)
+    model = setup.model
+    hasher = hashlib.sha256()
     ids = integers("prompt", TOKENS).int() + 128
-    blocks = list(range(TOKENS // prepared.plan.block_size))
+    blocks = list(range(TOKENS // setup.plan.block_size))
     table = BlockTable(_int32(blocks), _int32([0]))
-    for span in STEPS:
-        positions, last = _int32(span), [-1] * (len(span) - 1) + [0]
+    for step in STEPS:
+        positions = _int32(step)
+        write_slots = [-1] * (len(step) - 1) + [0]  # Only the last row's state is kept.
         batch = Batch(
-            ids[span.start : span.stop],
+            ids[step.start : step.stop],
             positions,
             positions,
-            _int32([0, len(span)]),
-            dict.fromkeys(range(len(prepared.plan.pools)), table),
-            [span],
-            span.stop,
-            StateTable(_int32([0 if span.start else -1]), _int32(last)),
+            _int32([0, len(step)]),
+            dict.fromkeys(range(len(setup.plan.pools)), table),
+            [step],
+            step.stop,
+            StateTable(_int32([0 if step.start else -1]), _int32(write_slots)),
         )
-        if model.vision and not span.start:
+        if model.vision and not step.start:
             batch.features = [(3, _encode_image(model.vision))]
         hidden = model(model.embed(batch), batch)
         assert np.isfinite(hidden.numpy()).all()
         hasher.update(hidden.numpy().tobytes())
-    for number, pool in enumerate(prepared.plan.pools):
+    for number, pool in enumerate(setup.plan.pools):
         for part in layout.saved_here(number):
             payloads = layout.copy_out(part, [0] if pool.recurrent else blocks).wait()
             assert any(payloads)
@@ -209,24 +220,25 @@ def _encode_image(vision):
 
 
 def replies_digest(isa):
-    prepared, pulse, _ = load(isa, "llama")
+    """A digest of the sampled tokens and logprobs under each of `SAMPLINGS`."""
+    setup, heartbeat, _ = load(isa, "llama")
     prompt = (integers("prompt", 20).int() + 128).tolist()
-    submits = [
+    requests = [
         inline.submit(number, prompt, max_tokens=24, logprobs=3, **sampling)
         for number, sampling in enumerate(SAMPLINGS)
     ]
-    replies = inline.run(prepared.lead(pulse), *submits)
+    replies = inline.run(setup.lead(heartbeat), *requests)
     return _digest([inline.answer(outputs)["tokens"] for outputs in replies])
 
 
 def label_digest(isa):
-    """What every entry's name begins from. If it changes by accident, each store starts cold."""
-    (shelf,) = load(isa, "llama")[2].of(0)
-    return shelf.label.hex()[:16]
+    """The root of every store key. If it changes by accident, every KV store starts cold."""
+    (namespace,) = load(isa, "llama")[2].of(0)
+    return namespace.label.hex()[:16]
 
 
 def source_digest(backend, root=Path(stoker.ops.__file__).parent):
-    """Of the code, less its comments, docstrings and layout."""
+    """A digest of a back end's source, without its comments, docstrings and formatting."""
     texts = []
     for path in sorted(path for name in SOURCES[backend] for path in (root / name).rglob("*.py")):
         if path.name not in _NO_CACHED_BITS:
@@ -253,7 +265,7 @@ def _versions(family, inputs, cache_dtype=None):
 
 
 def cpu_checks(isa):
-    """By name: the version numbers, and a way to compute the digest that goes with them."""
+    """For each check's name, its version numbers and a function that computes its digest."""
     checks = {
         f"{isa} {name}": (
             _versions(family, [describe(family), options], options.get("cache_dtype")),
@@ -269,6 +281,7 @@ def cpu_checks(isa):
 
 
 def source_checks():
+    """Like `cpu_checks`, for the back ends whose source is recorded."""
     from stoker.ops.gpu import GpuOps
     from stoker.ops.reference import ReferenceOps
 
@@ -283,7 +296,7 @@ def read():
 
 
 def cannot_run(isa):
-    """Why this machine cannot check that instruction set, if it cannot."""
+    """The reason why this machine cannot check that instruction set, or None if it can."""
     if isa not in _kernels.supported_isas() or _kernels.EMULATED:
         return f"this machine lacks {isa}"
     if read()["libm"] != libm_digest():
@@ -298,7 +311,9 @@ def main():
         action="store_true",
         help="State that the edits to ops/reference and ops/gpu change no cached bit",
     )
-    same_bits, recorded, checks = parser.parse_args().same_bits, read(), source_checks()
+    same_bits = parser.parse_args().same_bits
+    recorded = read()
+    checks = source_checks()
     for isa in ISAS:
         if reason := cannot_run(isa):
             print(f"Not recording {isa}: {reason}.")
@@ -306,7 +321,8 @@ def main():
             checks |= cpu_checks(isa)
     refused = []
     for name, (versions, compute) in checks.items():
-        found, before = f"{compute()} with {versions}", recorded.get(name, "")
+        found = f"{compute()} with {versions}"
+        before = recorded.get(name, "")
         waived = same_bits and name.endswith(" source")
         if found != before and before.endswith(f" with {versions}") and not waived:
             refused.append(name)

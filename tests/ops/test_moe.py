@@ -1,0 +1,67 @@
+"""The CPU's MoE routing, fused experts and batched matmul."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from stoker.ops.cpu import CpuOps
+from stoker.ops.interface import Layout, Ops, Routing
+from tests.ops.cases import ROUTINGS
+
+HIDDEN, WIDTH, EXPERTS = 96, 160, 6
+
+
+def stacked(ops: Ops, weights, weight_format="bfloat16"):
+    matrices = ops.matrices([Layout(*weight.shape, weight_format) for weight in weights])
+    for matrix, weight in zip(matrices, weights, strict=True):
+        ops.fill(matrix, 0, weight)
+    return ops.stack(matrices)
+
+
+@pytest.fixture
+def moe(isa):
+    """Inputs with more (token, expert) pairs than one chunk holds, and an unselected NaN expert."""
+    shapes = [(EXPERTS, 2 * WIDTH, HIDDEN), (EXPERTS, HIDDEN, WIDTH)]
+    weights = [torch.randn(shape).div(10).bfloat16() for shape in shapes]
+    for each in weights:
+        each[0] = torch.nan
+    topk_ids = torch.rand(400, EXPERTS - 1).topk(3).indices.int() + 1
+    return (torch.randn(400, HIDDEN), topk_ids, torch.rand(400, 3)), weights
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_routing_agrees_with_the_reference(ops: Ops, reference: Ops, routing: Routing):
+    logits = torch.randn(50, 42)
+    bias = torch.randn(42) if routing.sigmoid else None
+    assert_close(ops.route(logits, bias, routing), reference.route(logits, bias, routing))
+
+
+def test_nan_logits_still_select_distinct_experts(ops: Ops):
+    topk_ids, _ = ops.route(torch.full((1, 8), torch.nan), None, Routing(3, True, True, 4, 2))
+    assert len(set(topk_ids[0].tolist()) & set(range(8))) == 3
+
+
+def test_experts_agree_with_the_reference(ops: Ops, reference: Ops, moe):
+    inputs, weights = moe
+    ours, theirs = (
+        o.experts(*inputs, *(stacked(o, each, "float32") for each in weights))
+        for o in (ops, reference)
+    )
+    assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("weight_format", ["bfloat16", "int8", "int4"])
+def test_a_token_has_the_same_bits_alone_as_in_a_batch(isa, moe, weight_format):
+    inputs, weights = moe
+    one, three = CpuOps(isa, 1), CpuOps(isa, 3)
+    batched = three.experts(*inputs, *(stacked(three, each, weight_format) for each in weights))
+    stacks = [stacked(one, each, weight_format) for each in weights]
+    for row in (0, 171, 399):
+        alone = one.experts(*(x[row : row + 1] for x in inputs), *stacks)
+        assert torch.equal(alone[0], batched[row])
+
+
+def test_bmm_agrees_with_the_reference(ops: Ops, reference: Ops):
+    weights, x = torch.randn(5, 20, 14), torch.randn(300, 5 * 18)
+    ours, theirs = (o.by_head(x, stacked(o, weights, "float32")) for o in (ops, reference))
+    assert_close(ours, theirs)
