@@ -1,1 +1,1 @@
-"""HTTP. Each protocol is a translation to the engine's one request and one event type."""
+"""The HTTP API. Each protocol translates its requests for the engine, and its outputs back."""

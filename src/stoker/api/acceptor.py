@@ -13,41 +13,46 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from stoker import system
-from stoker.api.connection import HEADER_SECONDS, Connection
-from stoker.api.prometheus import Traffic
+from stoker.api.connection import HEADER_TIMEOUT_SECONDS, Connection
+from stoker.api.metrics.definitions import HttpStats
 
 log = logging.getLogger(__name__)
 
-OVERFLOW_SHARE = 3  # A third of the reserve is for overflow connections.
+OVERFLOW_DIVISOR = 3  # A third of the reserved descriptors are for overflow connections.
 ACCEPTS_PER_EVENT = 4  # Few, so that API servers on one port share a burst.
 RETRY_SECONDS = 0.1
-WARNING_SECONDS = 60
+WARNING_INTERVAL_SECONDS = 60
 
 
 class Acceptor:
+    """Accepts connections from a listening socket on the running event loop."""
+
     def __init__(
         self,
         listener: socket.socket,
         make_connection: Callable[[bool], Connection],
         tls: ssl.SSLContext | None,
-        traffic: Traffic,
+        http_stats: HttpStats,
     ) -> None:
         """`make_connection` is told whether it makes an overflow connection."""
-        self._listener, self._make_connection, self._tls = listener, make_connection, tls
-        self._traffic, self._loop = traffic, asyncio.get_running_loop()
+        self._listener = listener
+        self._make_connection = make_connection
+        self._tls = tls
+        self._http_stats = http_stats
+        self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._overflow: dict[asyncio.Task[None], None] = {}  # Oldest first.
-        self._closed = False
+        self._is_closed = False
         self._next_warning = 0.0
         listener.setblocking(False)
         self._listen()
 
     def close(self) -> None:
-        self._closed = True
+        self._is_closed = True
         self._loop.remove_reader(self._listener.fileno())
 
     def _listen(self) -> None:
-        if not self._closed:
+        if not self._is_closed:
             self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
@@ -62,26 +67,27 @@ class Acceptor:
                 self._loop.remove_reader(self._listener.fileno())
                 self._loop.call_later(RETRY_SECONDS, self._listen)
                 return
-            overflow = system.is_reserved(accepted.fileno())
-            task = self._loop.create_task(self._connect(accepted, overflow))
+            is_overflow = system.is_reserved(accepted.fileno())
+            task = self._loop.create_task(self._connect(accepted, is_overflow))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-            if overflow:
+            if is_overflow:
                 self._warn("New connections are being refused", limit)
-                self._add_overflow(task, system.reserved_descriptors() // OVERFLOW_SHARE)
+                self._add_overflow(task, system.reserved_descriptors() // OVERFLOW_DIVISOR)
                 return
 
-    def _add_overflow(self, task: asyncio.Task[None], most: int) -> None:
-        self._traffic.overflow_connections += 1
+    def _add_overflow(self, task: asyncio.Task[None], limit: int) -> None:
+        """Track an overflow connection, and evict the oldest if there are more than `limit`."""
+        self._http_stats.overflow_connections += 1
         self._overflow[task] = None
         task.add_done_callback(lambda done: self._overflow.pop(done, None))
-        if len(self._overflow) > most:
+        if len(self._overflow) > limit:
             oldest = next(iter(self._overflow))
             del self._overflow[oldest]
             oldest.cancel()
 
-    async def _connect(self, accepted: socket.socket, overflow: bool) -> None:
-        connection = self._make_connection(overflow)
+    async def _connect(self, accepted: socket.socket, is_overflow: bool) -> None:
+        connection = self._make_connection(is_overflow)
         with suppress(OSError):  # The client has left, or its TLS handshake failed.
             if accepted.family != socket.AF_UNIX:
                 accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -89,9 +95,9 @@ class Acceptor:
                 lambda: connection,
                 accepted,
                 ssl=self._tls,
-                ssl_handshake_timeout=HEADER_SECONDS if self._tls else None,
+                ssl_handshake_timeout=HEADER_TIMEOUT_SECONDS if self._tls else None,
             )
-            if overflow:
+            if is_overflow:
                 try:
                     await connection.lost.wait()
                 finally:
@@ -99,7 +105,7 @@ class Acceptor:
 
     def _warn(self, problem: str, limit: int) -> None:
         if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + WARNING_SECONDS
+            self._next_warning = time.monotonic() + WARNING_INTERVAL_SECONDS
             log.warning(
                 "%s, as the API server is at its limit of %s open files. Running requests go on. "
                 "Raise it with `ulimit -n`, LimitNOFILE in systemd, or --ulimit nofile in Docker.",

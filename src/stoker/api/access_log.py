@@ -18,83 +18,92 @@ from stoker.logs import printable
 
 log = logging.getLogger("stoker.access")
 
-CLIENT_LEFT = 499  # As nginx logs it.
-OUTCOME = "outcome"  # In the state of a request, if its connection has a say in it.
+CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that disconnected.
+RECORD_KEY = "access_record"  # Where a connection puts the record in a request's ASGI state.
 MAX_FIELD_CHARACTERS = 300
 MAX_ERROR_CHARACTERS = 1000
 
 
 @dataclass
-class Outcome:
-    """What a route knows of its request that the status line does not say."""
+class AccessRecord:
+    """What a handler adds to its request's line in the access log."""
 
-    reply_id: str | None = None
+    response_id: str | None = None
     usage: Usage | None = None
-    error: RequestError | None = None  # Also one that ended a stream after its 200.
+    error: RequestError | None = None  # It may have ended a stream after its 200 was sent.
 
 
-_outcome: ContextVar[Outcome] = ContextVar("outcome")
+_current_record: ContextVar[AccessRecord] = ContextVar("access_record")
 
 
-def outcome() -> Outcome:
-    """That of the current request."""
-    return _outcome.get()
+def current_record() -> AccessRecord:
+    """Return the record of the request that this task is serving."""
+    return _current_record.get()
 
 
-def observe(app: ASGIApp, config: Config, count: Callable[[Scope, int, float], None]) -> ASGIApp:
-    """The access log, X-Request-Id, and each request's status and seconds for `count`."""
+def log_requests(
+    app: ASGIApp, config: Config, on_finish: Callable[[Scope, int, float], None]
+) -> ASGIApp:
+    """Wrap `app` to write the access log and to send the X-Request-Id header.
 
-    async def observed(scope: Scope, receive: Receive, send: Send) -> None:
-        began, result = time.monotonic(), scope.get("state", {}).get(OUTCOME) or Outcome()
-        sent_status, complete = CLIENT_LEFT, False
-        arrival.set(began)
-        _outcome.set(result)
+    `on_finish` is given each request's status and duration in seconds, for the metrics.
+    """
+
+    async def logged_app(scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.monotonic()
+        record = scope.get("state", {}).get(RECORD_KEY) or AccessRecord()
+        sent_status = CLIENT_CLOSED_REQUEST
+        is_complete = False
+        arrival.set(started)
+        _current_record.set(record)
         header_id = Headers(scope=scope).get("x-request-id")
         if config.http.request_id_headers:
             header_id = header_id or uuid.uuid4().hex
 
-        async def sending(message: Message) -> None:
-            nonlocal sent_status, complete
+        async def send_and_record(message: Message) -> None:
+            nonlocal sent_status, is_complete
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
                 if config.http.request_id_headers and header_id:
                     header = (b"x-request-id", header_id.encode("latin-1"))
                     message["headers"] = [*message["headers"], header]
             await send(message)
-            complete = message["type"] == "http.response.body" and not message.get("more_body")
+            is_complete = message["type"] == "http.response.body" and not message.get("more_body")
 
         try:
-            await app(scope, receive, sending)
+            await app(scope, receive, send_and_record)
         finally:
-            seconds = time.monotonic() - began
-            count(scope, sent_status, seconds)
-            status = sent_status if complete else CLIENT_LEFT
+            seconds = time.monotonic() - started
+            on_finish(scope, sent_status, seconds)
+            status = sent_status if is_complete else CLIENT_CLOSED_REQUEST
             if config.log.access and scope["path"] not in config.log.access_skips:
                 client = (scope.get("client") or ["-"])[0]
-                write(client, scope["method"], scope["path"], status, seconds, result, header_id)
+                write_line(
+                    client, scope["method"], scope["path"], status, seconds, record, header_id
+                )
 
-    return observed
+    return logged_app
 
 
-def write(
+def write_line(
     client: str,
     method: str,
     path: str,
     status: int,
     seconds: float,
-    result: Outcome,
+    record: AccessRecord,
     header_id: str | None = None,
 ) -> None:
-    """`path` is without the query, where people put keys."""
-    usage, error = result.usage, result.error
+    """Log one request. `path` has no query string, as people put API keys there."""
+    usage, error = record.usage, record.error
     fields = {
-        "client": _clipped(client),  # From X-Forwarded-For, if a local proxy sent the request.
+        "client": _clip(client),  # From X-Forwarded-For, if a local proxy sent the request.
         "method": method,
-        "path": _clipped(path),
+        "path": _clip(path),
         "status": error.status if error else status,
         "duration_seconds": round(seconds, 4),
-        "request_id": _clipped(result.reply_id or header_id),
-        "x_request_id": _clipped(header_id),
+        "request_id": _clip(record.response_id or header_id),
+        "x_request_id": _clip(header_id),
         "prompt_tokens": usage.prompt if usage else None,
         "completion_tokens": usage.completion if usage else None,
         "cached_tokens": usage.cached if usage else None,
@@ -110,5 +119,5 @@ def write(
     log.info("%s", printable(line.format_map(fields)), extra={"fields": fields})
 
 
-def _clipped(text: str | None) -> str | None:
-    return text and text[:MAX_FIELD_CHARACTERS]
+def _clip(text: str | None) -> str | None:
+    return None if text is None else text[:MAX_FIELD_CHARACTERS]

@@ -1,14 +1,15 @@
-"""The routes."""
+"""The ASGI application: the table of routes, the router, and the middleware around it."""
 
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from functools import cache
+from typing import NoReturn
 
-from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.api import (
@@ -16,137 +17,253 @@ from stoker.api import (
     chat,
     chat_batch,
     completions,
+    health,
     invocations,
     middleware,
-    monitoring,
+    page,
     tokens,
     wire,
 )
 from stoker.api.anthropic import routes as anthropic
-from stoker.api.anthropic.reply import error_body as anthropic_error
-from stoker.api.body import parse_fields
-from stoker.api.connection import OVERFLOW
-from stoker.api.prometheus import Exporter
+from stoker.api.anthropic.protocol import CreateMessageInput, MessagesInput, MessagesRequest
+from stoker.api.anthropic.writer import error_body as anthropic_error_body
+from stoker.api.connection import OVERFLOW_KEY
+from stoker.api.endpoint import Endpoint, json_endpoint
+from stoker.api.metrics.exporter import Exporter
+from stoker.api.openapi import build_openapi
 from stoker.api.responses import routes as responses
+from stoker.api.responses.listing import InputItemsQuery
+from stoker.api.responses.protocol import CreateResponseInput, ResponsesInput, ResponsesRequest
 from stoker.api.service import Service
 from stoker.api.unsupported import UNSUPPORTED
-from stoker.engine.admission import Admission
 from stoker.errors import NotFound, RequestError, WrongMethod
 
-Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
+Routes = dict[str, Mapping[str, Endpoint]]  # By path template, and then by method.
 
-# With a key set, every other path needs it.
-OPEN_PATHS = tuple(monitoring.OPEN_ROUTES)
-MAX_REQUEST_ID = 256  # It is repeated in every chunk of a stream.
-
-_RESPONSE = re.compile(r"^/v1/responses/[^/]+")
-_STARTED = int(time.time())
+_START_TIME = int(time.time())
 
 
-def _posted(
-    work: Callable[[Service, Admission, Any, Headers], ASGIApp], *, queues: bool = False
-) -> Handler:
-    """A route whose parsing, templating and tokenizing stay off the event loop.
-
-    A client that leaves cancels its request, whether that waits, is being admitted or runs.
-    """
-
-    async def handle(service: Service, request: Request) -> ASGIApp:
-        admission, headers = await service.engine.admission(), request.headers
-        if len(headers.get("x-request-id", "")) > MAX_REQUEST_ID:
-            raise RequestError(f"X-Request-Id is longer than {MAX_REQUEST_ID} characters.")
-        if queues:
-            service.engine.check_room()  # Before the body is read, so that a refusal costs little.
-        async with service.bodies.read(request) as data:
-            admitting = service.engine.off_loop(
-                lambda: work(service, admission, parse_fields(data), headers)
-            )
-            reply = await wire.while_connected(admitting, request.receive)
-        return lambda scope, receive, send: wire.while_connected(
-            reply(scope, receive, send), receive
-        )
-
-    return handle
-
-
-async def _models(service: Service, request: Request) -> Response:
-    facts = (await service.engine.admission()).facts
-    card = {
+async def _list_models(context: Service, request: Request) -> Response:
+    model_info = (await context.engine.admission()).facts
+    model = {
         "object": "model",
-        "created": _STARTED,
+        "created": _START_TIME,
         "owned_by": "stoker",
-        "root": service.config.model.name,
+        "root": context.config.model.name,
         "parent": None,
-        "max_model_len": facts.max_len,
+        "max_model_len": model_info.max_len,
         "permission": [],
     }
-    cards = [{"id": name} | card for name in service.config.served_names]
-    return wire.json_response({"object": "list", "data": cards})
+    models = [{"id": name} | model for name in context.config.served_names]
+    return wire.json_response({"object": "list", "data": models})
 
 
-ROUTES: dict[str, Mapping[str, Handler]] = {
-    "/v1/completions": {"POST": _posted(completions.admit, queues=True)},
-    "/v1/chat/completions": {"POST": _posted(chat.admit, queues=True)},
-    "/v1/chat/completions/batch": {"POST": _posted(chat_batch.admit, queues=True)},
-    "/invocations": {"POST": _posted(invocations.admit, queues=True)},
-    "/v1/responses": {"POST": _posted(responses.admit, queues=True)},
-    "/v1/responses/input_tokens": {"POST": _posted(responses.count_tokens)},
-    "/v1/responses/{response_id}": {"GET": responses.retrieve, "DELETE": responses.delete},
-    "/v1/responses/{response_id}/input_items": {"GET": responses.input_items},
-    "/v1/responses/{response_id}/cancel": {"POST": responses.cancel},
-    "/v1/messages": {"POST": _posted(anthropic.admit, queues=True)},
-    "/v1/messages/count_tokens": {"POST": _posted(anthropic.count_tokens)},
-    "/v1/models": {"GET": _models},
-    "/tokenize": {"POST": _posted(tokens.tokenize)},
-    "/detokenize": {"POST": _posted(tokens.detokenize)},
-    "/tokenizer_info": {"GET": tokens.tokenizer_info},
-    **monitoring.ROUTES,
+async def _get_openapi(context: Service, request: Request) -> Response:
+    http = context.config.http
+    document = await context.engine.off_loop(
+        lambda: _encode_openapi(http.root_path, bool(http.api_keys))
+    )
+    return Response(document, media_type="application/json")
+
+
+@cache
+def _encode_openapi(root_path: str, has_api_key: bool) -> bytes:
+    """Build the document at its first request, so that start-up does not pay for it."""
+    return wire.encode(build_openapi(ROUTES, OPEN_PATHS, root_path, has_api_key))
+
+
+_HEALTH = Endpoint(health.get_health, "Liveness: 200 unless the server is stopping", media_types=())
+
+_OPEN_MONITORING_ROUTES: Routes = {
+    "/health": {"GET": _HEALTH},
+    "/ready": {
+        "GET": Endpoint(
+            health.get_ready, "Readiness: 200 while a worker is serving", media_types=()
+        )
+    },
+    "/ping": {"GET": _HEALTH, "POST": _HEALTH},
+    "/version": {"GET": Endpoint(health.get_version, "Get the server's version")},
+    "/metrics": {
+        "GET": Endpoint(health.get_metrics, "Get Prometheus metrics", media_types=["text/plain"])
+    },
+    "/": {"GET": Endpoint(page.get_index, "A chat and a dashboard", media_types=["text/html"])},
+    **{path: {"GET": Endpoint(handler, None)} for path, handler in page.FILE_HANDLERS.items()},
+}
+# The HTTP metrics leave these out, as probes and scrapes would dilute the error rate.
+_MONITORING_ROUTES: Routes = {
+    **_OPEN_MONITORING_ROUTES,
+    "/load": {"GET": Endpoint(health.get_load, "Count the requests in flight")},
+    "/status": {"GET": Endpoint(health.get_status, None)},
+}
+# With --api-key, every other path needs the key. As in vLLM, the OpenAPI document does not.
+OPEN_PATHS = (*_OPEN_MONITORING_ROUTES, "/openapi.json")
+
+# The router tries these in order, so a fixed path comes before a template that would match it.
+ROUTES: Routes = {
+    "/v1/completions": {
+        "POST": json_endpoint(
+            completions.admit,
+            "Continue one prompt or several",
+            [completions.Body],
+            generates=True,
+            can_stream=True,
+        )
+    },
+    "/v1/chat/completions": {
+        "POST": json_endpoint(
+            chat.admit, "Answer a conversation", [chat.Body], generates=True, can_stream=True
+        )
+    },
+    "/v1/chat/completions/batch": {
+        "POST": json_endpoint(
+            chat_batch.admit, "Answer several conversations", [chat.Body], generates=True
+        )
+    },
+    "/invocations": {
+        "POST": json_endpoint(
+            invocations.invoke,
+            "For SageMaker: a chat completion or a completion",
+            [chat.Body],
+            [completions.Body],
+            generates=True,
+            can_stream=True,
+        )
+    },
+    "/v1/responses": {
+        "POST": json_endpoint(
+            responses.create_response,
+            "Create a response (OpenAI's Responses API)",
+            [CreateResponseInput, ResponsesRequest],
+            generates=True,
+            can_stream=True,
+        )
+    },
+    "/v1/responses/input_tokens": {
+        "POST": json_endpoint(
+            responses.count_tokens, "Count the input tokens of a response", [ResponsesInput]
+        )
+    },
+    "/v1/responses/{response_id}": {
+        "GET": Endpoint(responses.get_response, "Get a stored response"),
+        "DELETE": Endpoint(responses.delete_response, "Delete a stored response"),
+    },
+    "/v1/responses/{response_id}/input_items": {
+        "GET": Endpoint(
+            responses.get_input_items, "List a stored response's input items", query=InputItemsQuery
+        )
+    },
+    "/v1/responses/{response_id}/cancel": {
+        "POST": Endpoint(
+            responses.cancel_response, "Always a 400, as a stored response has finished"
+        )
+    },
+    "/v1/messages": {
+        "POST": json_endpoint(
+            anthropic.create_message,
+            "Create a message (Anthropic's Messages API)",
+            [CreateMessageInput, MessagesRequest],
+            generates=True,
+            can_stream=True,
+        )
+    },
+    "/v1/messages/count_tokens": {
+        "POST": json_endpoint(
+            anthropic.count_tokens, "Count the input tokens of a message", [MessagesInput]
+        )
+    },
+    "/v1/models": {"GET": Endpoint(_list_models, "List the served model's names")},
+    "/tokenize": {
+        "POST": json_endpoint(
+            tokens.tokenize, "Tokenize a prompt or a conversation", [tokens.TokenizeBody]
+        )
+    },
+    "/detokenize": {
+        "POST": json_endpoint(
+            tokens.detokenize, "Turn token ids into text", [tokens.DetokenizeBody]
+        )
+    },
+    "/tokenizer_info": {
+        "GET": Endpoint(tokens.tokenizer_info, "Get the tokenizer's settings and the chat template")
+    },
+    **_MONITORING_ROUTES,
+    "/openapi.json": {"GET": Endpoint(_get_openapi, "Get this document")},
 }
 
 
-def build_app(service: Service, exporter: Exporter) -> ASGIApp:
-    def count(scope: Scope, status: int, seconds: float) -> None:
-        # Probes and scrapes would drown the error rate of real requests.
-        if (name := _route_of(scope["path"])) not in monitoring.ROUTES:
-            exporter.traffic.record(name, scope["method"], status, seconds)
+def build_app(context: Service, exporter: Exporter) -> ASGIApp:
+    """Build the router, and wrap it in the middleware that the configuration asks for."""
+    # This route of vLLM's would otherwise be read as the id of a stored response.
+    routes = [_Route("/v1/responses/render", _MethodDispatcher(context, {}))]
+    routes += [
+        _Route(path, _MethodDispatcher(context, methods)) for path, methods in ROUTES.items()
+    ]
+    router = Router(routes, redirect_slashes=False, default=_MethodDispatcher(context, {}))
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        if OVERFLOW in scope.get("state", ()) and _route_of(scope["path"]) not in OPEN_PATHS:
-            raise wire.out_of_files()
+        is_overflow = OVERFLOW_KEY in scope.get("state", ())
+        if is_overflow and middleware.normalize_path(scope["path"]) not in OPEN_PATHS:
+            raise wire.out_of_files_error()
         scope["state"] = {"exporter": exporter}
-        response = await _handler(scope["path"], scope["method"])(service, Request(scope, receive))
-        await response(scope, receive, send)
+        await router(scope, receive, send)
 
-    http = service.config.http
-    app = middleware.answer_errors(middleware.refuse_rebinding(route, http), _error_body)
+    def count_request(scope: Scope, status: int, seconds: float) -> None:
+        template = _path_template(scope, routes)
+        if template not in _MONITORING_ROUTES:
+            exporter.http_stats.record(template, scope["method"], status, seconds)
+
+    http = context.config.http
+    app = middleware.handle_errors(middleware.refuse_dns_rebinding(route, http), _error_body)
     if http.api_keys:
         app = middleware.require_key(app, http.api_keys, OPEN_PATHS)
     if (cors := http.cors).origins:
         app = CORSMiddleware(app, cors.origins, cors.methods, cors.headers, cors.credentials)
-    app = access_log.observe(app, service.config, count)
-    return middleware.under_root(app, http.root_path, ROUTES) if http.root_path else app
+    app = access_log.log_requests(app, context.config, count_request)
+    return middleware.strip_root_path(app, http.root_path, ROUTES) if http.root_path else app
 
 
-def _route_of(path: str) -> str | None:
-    """The key in ROUTES. It becomes a metric's label, so it must hold nothing of a client's."""
-    name = path.rstrip("/") or "/"
-    if name not in ROUTES and name not in UNSUPPORTED:
-        name = _RESPONSE.sub("/v1/responses/{response_id}", name)
-    return name if name in ROUTES else None
+class _Route(Route):
+    """A route that also matches with trailing slashes, where Starlette's would redirect."""
+
+    def __init__(self, path: str, app: ASGIApp) -> None:
+        super().__init__(path, app)
+        self.path_regex = re.compile(self.path_regex.pattern.removesuffix("$") + r"/*\Z")
+
+
+class _MethodDispatcher:
+    """The ASGI app of one route. It raises 404s and 405s, so that they get JSON bodies."""
+
+    def __init__(self, context: Service, endpoints: Mapping[str, Endpoint]) -> None:
+        self._context = context
+        self._endpoints = endpoints
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method = scope["method"]
+        if not self._endpoints:
+            _raise_not_found(scope["path"])
+        endpoint = self._endpoints.get("GET" if method == "HEAD" else method)
+        if endpoint is None:
+            allowed = " or ".join(self._endpoints)
+            raise WrongMethod(f"{scope['path']} takes {allowed}, not {method}.")
+        response = await endpoint.handler(self._context, Request(scope, receive))
+        await response(scope, receive, send)
+
+
+def _raise_not_found(path: str) -> NoReturn:
+    if remedy := UNSUPPORTED.get(middleware.normalize_path(path)):
+        raise NotFound(f"The route {path[:200]} is not supported.", remedy)
+    known = ", ".join(each for each in ROUTES if each not in page.FILE_HANDLERS)
+    raise NotFound(f"The route {path[:200]} does not exist.", f"Stoker has {known}.")
+
+
+def _path_template(scope: Scope, routes: list[_Route]) -> str | None:
+    """Find a request's key in ROUTES. It becomes a metric label, so it holds no client's text."""
+    route = scope.get("route")
+    if route is None:  # Nothing matched, or middleware answered before the router ran.
+        route = next((each for each in routes if each.matches(scope)[0] is Match.FULL), None)
+    return route.path if route and route.path in ROUTES else None
 
 
 def _error_body(path: str, error: RequestError) -> wire.Json:
-    return (anthropic_error if path.startswith("/v1/messages") else wire.error_body)(error)
-
-
-def _handler(path: str, method: str) -> Handler:
-    if (name := _route_of(path)) is None:
-        if remedy := UNSUPPORTED.get(path.rstrip("/")):
-            raise NotFound(f"The route {path[:200]} is not supported.", remedy)
-        known = ", ".join(each for each in ROUTES if not each.startswith("/page/"))
-        raise NotFound(f"The route {path[:200]} does not exist.", f"Stoker has {known}.")
-    handlers = ROUTES[name]
-    handler = handlers.get("GET" if method == "HEAD" else method)
-    if handler is None:
-        raise WrongMethod(f"{path} takes {' or '.join(handlers)}, not {method}.")
-    return handler
+    if path.startswith("/v1/messages"):
+        return anthropic_error_body(error)
+    return wire.error_body(error)

@@ -1,4 +1,4 @@
-"""From a request's bytes to its typed fields."""
+"""Reads and decodes a request's JSON body, within limits on its size and nesting."""
 
 import json
 import re
@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 MAX_HELD_BYTES = 128 << 20
-SMALL_BODY_BYTES = 64 << 10  # Never refused for the sake of large ones.
+SMALL_BODY_BYTES = 64 << 10  # A body this small is accepted even past MAX_HELD_BYTES.
 MAX_DEPTH = 128
-# The parser holds the interpreter, so these bound how long it can hold up every stream.
+# The JSON parser holds the GIL, so these bound how long it can stall every stream.
 MAX_BRACKETS = 200_000
 MAX_COMMAS = 2_000_000
 
@@ -31,29 +31,30 @@ _FIELD = re.compile(r"`\$\.(\w+)|missing required field `(\w+)`")
 
 
 class Bodies:
-    """Reads bodies, within a limit on each and on all that are held at once."""
+    """Reads request bodies, with a limit on the size of each and on the total in memory."""
 
     def __init__(self) -> None:
-        self._held = 0
+        self._held_bytes = 0
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytes]:
-        # A browser may send any other type to a local server from any page, without asking first.
-        kind = request.headers.get("content-type", "").partition(";")[0]
-        if kind.strip().lower() != "application/json":
+        """Read a body, which counts against the total until the block ends."""
+        # Any web page can post other content types to a local server, with no CORS preflight.
+        media_type = request.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
             raise MalformedRequest("The Content-Type header must be application/json.")
         _check_length(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
             async for chunk in request.stream():
                 body += chunk
-                self._held += len(chunk)
+                self._held_bytes += len(chunk)
                 _check_length(len(body))
-                if self._held > MAX_HELD_BYTES and len(body) > SMALL_BODY_BYTES:
+                if self._held_bytes > MAX_HELD_BYTES and len(body) > SMALL_BODY_BYTES:
                     raise Unavailable("Too many large requests are arriving.", "Try again later.")
             yield bytes(body)
         finally:
-            self._held -= len(body)
+            self._held_bytes -= len(body)
 
 
 def _check_length(length: int) -> None:

@@ -11,11 +11,12 @@ from stoker.engine.admission import Admission
 from stoker.errors import MalformedRequest
 
 
-def admit(service: Service, admission: Admission, fields: Any, headers: Headers) -> ASGIApp:
+def invoke(context: Service, input_processor: Admission, fields: Any, headers: Headers) -> ASGIApp:
+    """Serve the body as a chat completion or as a completion, by the fields that it has."""
     if "messages" in fields:
-        return chat.admit(service, admission, fields, headers)
+        return chat.admit(context, input_processor, fields, headers)
     if "prompt" in fields:
-        return completions.admit(service, admission, fields, headers)
+        return completions.admit(context, input_processor, fields, headers)
     raise MalformedRequest(
         "The body has neither messages nor prompt.",
         "Send that of /v1/chat/completions or of /v1/completions.",

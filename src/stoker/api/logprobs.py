@@ -1,4 +1,4 @@
-"""Logprobs in the three shapes that the protocols give them."""
+"""Formats logprobs for completions, for chat completions and for `prompt_logprobs`."""
 
 from collections.abc import Sequence
 
@@ -6,58 +6,83 @@ from stoker.api.wire import Json
 from stoker.messages import Logprobs
 from stoker.text.tokenizer import Tokenizer
 
-FLOOR = -9999.0  # JSON has no infinity.
+MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
-Scored = tuple[int, Logprobs | None]
+Scored = tuple[int, Logprobs | None]  # A token id and its logprobs.
 
 
 class LogprobWriter:
-    def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
-        self._tokenizer, self._as_ids = tokenizer, as_ids
+    """Formats logprobs, naming each token by its text or, with `as_ids`, as `token_id:N`."""
 
-    def completion(self, scored: Sequence[Scored], offsets: list[int]) -> Json:
+    def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids
+
+    def completion(self, tokens: Sequence[Scored], offsets: list[int]) -> Json:
+        """Format a completion's `logprobs`. `offsets` are the tokens' places in its text."""
         return {
             "text_offset": offsets,
-            "token_logprobs": [score and max(score.value, FLOOR) for _, score in scored],
-            "tokens": [self._text(token) for token, _ in scored],
-            "top_logprobs": [score and self._by_text(token, score) for token, score in scored],
+            "token_logprobs": [
+                max(logprobs.value, MIN_LOGPROB) if logprobs else None for _, logprobs in tokens
+            ],
+            "tokens": [self._token_text(token) for token, _ in tokens],
+            "top_logprobs": [
+                self._top_by_text(token, logprobs) if logprobs else None
+                for token, logprobs in tokens
+            ],
         }
 
-    def chat(self, scored: Sequence[Scored], named: bool) -> Json:
+    def chat(self, tokens: Sequence[Scored], has_requested_ids: bool) -> Json:
+        """Format a chat choice's `logprobs`. Ids from `logprob_token_ids` are never displaced."""
+
         def entry(token: int, value: float) -> Json:
             piece = self._tokenizer.piece(token) if self._tokenizer else b""
-            return {"token": self._text(token), "logprob": max(value, FLOOR), "bytes": list(piece)}
+            return {
+                "token": self._token_text(token),
+                "logprob": max(value, MIN_LOGPROB),
+                "bytes": list(piece),
+            }
 
-        def alternatives(token: int, score: Logprobs) -> list[Json]:
+        def alternatives(token: int, logprobs: Logprobs) -> list[Json]:
             # As in vLLM, the sampled token comes first, and displaces the last if it must.
-            values = {token: score.value} | dict(zip(score.ids, score.values, strict=True))
-            return [entry(*pair) for pair in values.items()][: len(score.ids) + named]
+            values = {token: logprobs.value} | dict(zip(logprobs.ids, logprobs.values, strict=True))
+            count = len(logprobs.ids) + 1 if has_requested_ids else len(logprobs.ids)
+            return [entry(*pair) for pair in values.items()][:count]
 
         content = [
-            entry(token, score.value) | {"top_logprobs": alternatives(token, score)}
-            for token, score in scored
-            if score
+            entry(token, logprobs.value) | {"top_logprobs": alternatives(token, logprobs)}
+            for token, logprobs in tokens
+            if logprobs
         ]
         return {"content": content}
 
-    def prompt(self, prompt: Sequence[int], scores: Sequence[Logprobs]) -> list[Json | None]:
+    def prompt(
+        self, prompt: Sequence[int], prompt_logprobs: Sequence[Logprobs]
+    ) -> list[Json | None]:
+        """Format `prompt_logprobs`, in which the first token has none."""
+
         def entry(token: int, value: float, rank: int) -> tuple[str, Json]:
-            text = self._text(token) if self._tokenizer else None
-            return str(token), {"logprob": max(value, FLOOR), "rank": rank, "decoded_token": text}
+            text = self._token_text(token) if self._tokenizer else None
+            return str(token), {
+                "logprob": max(value, MIN_LOGPROB),
+                "rank": rank,
+                "decoded_token": text,
+            }
 
-        def position(token: int, score: Logprobs) -> Json:
-            others = map(entry, score.ids, score.values, range(1, len(score.ids) + 1))
-            return dict([entry(token, score.value, score.rank), *others])
+        def position(token: int, logprobs: Logprobs) -> Json:
+            others = map(entry, logprobs.ids, logprobs.values, range(1, len(logprobs.ids) + 1))
+            return dict([entry(token, logprobs.value, logprobs.rank), *others])
 
-        return [None, *map(position, prompt[1:], scores)]
+        return [None, *map(position, prompt[1:], prompt_logprobs)]
 
-    def _by_text(self, token: int, score: Logprobs) -> dict[str, float]:
-        top = {self._text(token): max(score.value, FLOOR)}
-        for other, value in zip(score.ids, score.values, strict=True):
-            top.setdefault(self._text(other), max(value, FLOOR))  # Fragments all look alike.
+    def _top_by_text(self, token: int, logprobs: Logprobs) -> dict[str, float]:
+        top = {self._token_text(token): max(logprobs.value, MIN_LOGPROB)}
+        for other, value in zip(logprobs.ids, logprobs.values, strict=True):
+            # Tokens that are part of a character all decode to U+FFFD. The first one is kept.
+            top.setdefault(self._token_text(other), max(value, MIN_LOGPROB))
         return top
 
-    def _text(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         if self._as_ids or self._tokenizer is None:
             return f"token_id:{token}"
         return self._tokenizer.piece(token).decode(errors="replace")

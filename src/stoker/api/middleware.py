@@ -1,4 +1,7 @@
-"""What happens around every route. Plain ASGI, so that disconnects reach the routes."""
+"""Middleware for API keys, DNS rebinding, --root-path and errors.
+
+It is plain ASGI, so that a client's disconnect reaches the handlers.
+"""
 
 import hashlib
 import hmac
@@ -20,15 +23,20 @@ from stoker.errors import Forbidden, RequestError, Unauthorized
 _ALL_INTERFACES = ("", "0.0.0.0", "::")
 
 
+def normalize_path(path: str) -> str:
+    """Remove trailing slashes, which do not matter to routing."""
+    return path.rstrip("/") or "/"
+
+
 def require_key(app: ASGIApp, keys: Sequence[Secret], open_paths: Collection[str]) -> ASGIApp:
-    """Refuses a request without a known key, and gives the others their tenant."""
-    # Digests, so that the comparison does not reveal a key's length either.
+    """Wrap `app` to refuse a request without a valid API key, and to set the others' tenant."""
+    # Keys are compared as digests, so that timing does not reveal their lengths either.
     tenants = {
         hashlib.sha256(key.value.encode()).digest(): tenant
         for key, tenant in tenants_by_key(keys).items()
     }
 
-    def tenant_of(headers: Headers) -> str | None:
+    def find_tenant(headers: Headers) -> str | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         for key in (bearer, headers.get("x-api-key", "")):
@@ -39,13 +47,13 @@ def require_key(app: ASGIApp, keys: Sequence[Secret], open_paths: Collection[str
         return None
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope["path"].rstrip("/") or "/") in open_paths:
+        if normalize_path(scope["path"]) in open_paths:
             await app(scope, receive, send)
-        elif (tenant := tenant_of(Headers(scope=scope))) is not None:
+        elif (tenant := find_tenant(Headers(scope=scope))) is not None:
             current_tenant.set(tenant)
             await app(scope, receive, send)
         else:
-            access_log.outcome().error = Unauthorized("The API key is missing or unknown.")
+            access_log.current_record().error = Unauthorized("The API key is missing or unknown.")
             refusal = json_response({"error": "Unauthorized"}, Unauthorized.status)
             refusal.headers["www-authenticate"] = "Bearer"
             await refusal(scope, receive, send)
@@ -53,8 +61,8 @@ def require_key(app: ASGIApp, keys: Sequence[Secret], open_paths: Collection[str
     return guarded
 
 
-def refuse_rebinding(app: ASGIApp, http: HttpConfig) -> ASGIApp:
-    """Guards a keyless server on loopback against DNS rebinding.
+def refuse_dns_rebinding(app: ASGIApp, http: HttpConfig) -> ASGIApp:
+    """Wrap `app` to guard a keyless server on loopback against DNS rebinding.
 
     A web page can point its own name at 127.0.0.1, and the browser then lets it call the server.
     Such a request has that name as its Host, and an Origin. A reverse proxy's has no Origin.
@@ -64,10 +72,11 @@ def refuse_rebinding(app: ASGIApp, http: HttpConfig) -> ASGIApp:
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        origin, host = headers.get("origin"), headers.get("host", "")
+        origin = headers.get("origin")
+        host = headers.get("host", "")
         if origin is not None and origin not in http.cors.origins:
             on_loopback = ipaddress.ip_address(scope["server"][0]).is_loopback
-            if on_loopback and not _names_this_machine(host, http.host):
+            if on_loopback and not _is_local_host(host, http.host):
                 raise Forbidden(
                     f"A web page at {checks.shown(origin)} called this server by the name "
                     f"{checks.shown(host)}, and the server has no API key.",
@@ -78,8 +87,8 @@ def refuse_rebinding(app: ASGIApp, http: HttpConfig) -> ASGIApp:
     return guarded
 
 
-def _names_this_machine(host: str, own_name: str) -> bool:
-    """Whether a Host header is one that no stranger's DNS can answer for."""
+def _is_local_host(host: str, own_name: str) -> bool:
+    """Whether a Host header is an address or a name that a third party's DNS cannot control."""
     try:
         name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
         if name not in ("localhost", own_name.lower()) and not name.endswith(".localhost"):
@@ -89,8 +98,8 @@ def _names_this_machine(host: str, own_name: str) -> bool:
     return True
 
 
-def under_root(app: ASGIApp, root: str, paths: Collection[str]) -> ASGIApp:
-    """Serve with or without the prefix, since some proxies strip it and some do not."""
+def strip_root_path(app: ASGIApp, root: str, paths: Collection[str]) -> ASGIApp:
+    """Wrap `app` to serve with or without the prefix, since only some proxies strip it."""
     prefix = f"/{root.strip('/')}"
 
     async def stripped(scope: Scope, receive: Receive, send: Send) -> None:
@@ -101,15 +110,17 @@ def under_root(app: ASGIApp, root: str, paths: Collection[str]) -> ASGIApp:
     return stripped
 
 
-def answer_errors(app: ASGIApp, body: Callable[[str, RequestError], Json]) -> ASGIApp:
-    async def answering(scope: Scope, receive: Receive, send: Send) -> None:
+def handle_errors(app: ASGIApp, error_body: Callable[[str, RequestError], Json]) -> ASGIApp:
+    """Wrap `app` to answer an exception with the JSON that `error_body` makes for its path."""
+
+    async def handled(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await app(scope, receive, send)
         except ClientDisconnect as error:
             release_frames(error)
         except Exception as error:
-            known = access_log.outcome().error = as_request_error(error)
+            known = access_log.current_record().error = as_request_error(error)
             release_frames(error)
-            await error_response(known, body(scope["path"], known))(scope, receive, send)
+            await error_response(known, error_body(scope["path"], known))(scope, receive, send)
 
-    return answering
+    return handled

@@ -1,10 +1,12 @@
-"""The front's process: HTTP on the supervisor's socket, and whatever the supervisor says."""
+"""The API server's process. It serves HTTP on a socket that the supervisor passes to it."""
 
 import asyncio
+import gc
 import logging
 import socket
 import ssl
 import sys
+import time
 
 import uvicorn
 import uvloop
@@ -13,46 +15,51 @@ from stoker import system
 from stoker.api import front
 from stoker.api.acceptor import Acceptor
 from stoker.api.app import build_app
-from stoker.api.connection import OVERFLOW, Connection
-from stoker.api.garbage import Collector
-from stoker.api.prometheus import Exporter
+from stoker.api.connection import OVERFLOW_KEY, Connection
+from stoker.api.metrics.exporter import Exporter
 from stoker.api.service import Service
 from stoker.child import Link
 from stoker.control import Checked, Drain, Start
 from stoker.errors import UsageError
 from stoker.pulse import Phase
 
-FLUSH_SECONDS = 2  # For the last replies to leave, once the engine has drained.
+SHUTDOWN_TIMEOUT_SECONDS = 2  # For the last replies to be sent, once the engine has drained.
+# With fewer live requests than this, a full garbage collection is cheap and is run more often.
+GC_QUIET_REQUESTS = 256
+GC_QUIET_INTERVAL_SECONDS = 30
+GC_BUSY_INTERVAL_SECONDS = 3600
 
 
 def main(start: Start, link: Link) -> None:
-    system.name_process("stoker-front")
+    """Load the tokenizer and the chat template, and serve until the supervisor says to stop."""
+    system.name_process("stoker-api")
     system.allow_many_files()
     system.release_large_blocks_when_freed()
-    sys.setswitchinterval(0.001)  # The event loop shares the interpreter with the text threads.
-    serves = link.control.has_descriptor
-    service = front.load(start, link.control.descriptor() if serves else None)
+    sys.setswitchinterval(0.001)  # The event loop shares the GIL with the tokenizer threads.
+    is_serving = link.control.has_descriptor
+    context = front.load(start, link.control.descriptor() if is_serving else None)
     if not (start.tokenizer_folder or start.config.model.skip_tokenizer):
         front.check_template(start)  # `stoker check` has found no tokenizer.
-    exporter = Exporter(service.config, service.engine)
-    server = _http_server(service, exporter)
+    exporter = Exporter(context.config, context.engine)
+    server = _make_http_server(context, exporter)
     link.control.send(Checked())
-    if serves:
+    if is_serving:
         listener = socket.socket(fileno=link.control.descriptor())
-        uvloop.run(_run(service, exporter, server, listener, link))
+        uvloop.run(_serve(context, exporter, server, listener, link))
     else:  # `stoker check` sends no socket, and ends this process itself.
         link.control.receive()
 
 
-def _http_server(service: Service, exporter: Exporter) -> uvicorn.Server:
-    http, tls = service.config.http, service.config.http.tls
-    level = logging.getLevelNamesMapping()[service.config.log.http_level]
+def _make_http_server(context: Service, exporter: Exporter) -> uvicorn.Server:
+    http = context.config.http
+    tls = http.tls
+    level = logging.getLevelNamesMapping()[context.config.log.http_level]
     logging.getLogger("uvicorn").setLevel(max(level, logging.WARNING))
     access = logging.getLogger("stoker.access")
     access.setLevel(max(level, access.getEffectiveLevel()))
-    access.disabled = not service.config.log.access
+    access.disabled = not context.config.log.access
     settings = uvicorn.Config(
-        build_app(service, exporter),
+        build_app(context, exporter),
         interface="asgi3",
         ws="none",
         lifespan="off",
@@ -60,7 +67,7 @@ def _http_server(service: Service, exporter: Exporter) -> uvicorn.Server:
         access_log=False,
         server_header=False,
         timeout_keep_alive=http.keep_alive_seconds,
-        timeout_graceful_shutdown=FLUSH_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_TIMEOUT_SECONDS,
         ssl_certfile=tls.certfile if tls else None,
         ssl_keyfile=tls.keyfile if tls else None,
         ssl_ca_certs=tls.ca_certs if tls else None,
@@ -77,23 +84,49 @@ def _http_server(service: Service, exporter: Exporter) -> uvicorn.Server:
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, without its handling of signals."""
+
     def handle_exit(self, *_: object) -> None:
-        """Signals are the supervisor's to act on."""
+        """Ignore the signal, as the supervisor decides when to stop."""
 
 
-async def _run(
-    service: Service,
+class _GcScheduler:
+    """Takes over the timing of full garbage collections from the interpreter.
+
+    A full collection walks every live request, and with a full queue would delay /health by over
+    100 ms. Python starts one just when the queue is growing, so it is put off until that is short.
+    """
+
+    def __init__(self) -> None:
+        gc.freeze()
+        young, middle, _ = gc.get_threshold()
+        gc.set_threshold(young, middle, 2**31 - 1)
+        self._last_collected = time.monotonic()
+
+    def collect_if_due(self, live_requests: int) -> None:
+        is_quiet = live_requests < GC_QUIET_REQUESTS
+        interval = GC_QUIET_INTERVAL_SECONDS if is_quiet else GC_BUSY_INTERVAL_SECONDS
+        if time.monotonic() - self._last_collected > interval:
+            gc.collect()
+            self._last_collected = time.monotonic()
+
+
+async def _serve(
+    context: Service,
     exporter: Exporter,
     server: uvicorn.Server,
     listener: socket.socket,
     link: Link,
 ) -> None:
-    engine, collector = service.engine, Collector()
+    """Run the HTTP server and the supervisor's control loop, until either ends."""
+    engine = context.engine
+    gc_scheduler = _GcScheduler()
 
-    def make_connection(overflow: bool) -> Connection:
-        return Connection(server.config, server.server_state, {OVERFLOW: True} if overflow else {})
+    def make_connection(is_overflow: bool) -> Connection:
+        state = {OVERFLOW_KEY: True} if is_overflow else {}
+        return Connection(server.config, server.server_state, state)
 
-    acceptor = Acceptor(listener, make_connection, server.config.ssl, exporter.traffic)
+    acceptor = Acceptor(listener, make_connection, server.config.ssl, exporter.http_stats)
 
     async def drain(message: Drain) -> None:
         await engine.drain(message.seconds, message.reason)
@@ -107,9 +140,9 @@ async def _run(
         link.pulse.enter(Phase.SERVING)
         exporter.dropped = link.pulse.dropped
         exporter.publish()
-        collector.consider(engine.live)
+        gc_scheduler.collect_if_due(engine.live)
 
-    obeying = front.obey(service, link.control, on_drain, on_tick)
-    tasks = [asyncio.create_task(server.serve(sockets=[])), asyncio.create_task(obeying)]
+    control_loop = front.obey(context, link.control, on_drain, on_tick)
+    tasks = [asyncio.create_task(server.serve(sockets=[])), asyncio.create_task(control_loop)]
     done, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()

@@ -1,4 +1,4 @@
-"""What completions and chat completions share. Each says only what a choice looks like."""
+"""Writes the parts of a reply that completions and chat completions share."""
 
 import time
 import uuid
@@ -11,54 +11,65 @@ from starlette.datastructures import Headers
 from stoker.api import wire
 from stoker.api.fields import Generate, StreamOptions
 from stoker.api.logprobs import LogprobWriter
-from stoker.api.sender import Sender
 from stoker.api.service import Service
+from stoker.api.streaming.engine_response import EngineResponse
 from stoker.api.wire import Json
 from stoker.engine.generation import Generation, Usage
 from stoker.engine.request import Delta, Job
 from stoker.errors import RequestError
 
 
-class Reply(Sender):
+class Reply(EngineResponse):
+    """Writes an OpenAI-style reply with choices and usage. A subclass writes each choice."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, body: Generate, job: Job, headers: Headers) -> None:
-        self._body, self._http = body, service.config.http
+    def __init__(self, context: Service, body: Generate, request: Job, headers: Headers) -> None:
+        self._body = body
+        self._http = context.config.http
         as_ids = body.return_tokens_as_token_ids
         as_ids = self._http.tokens_as_ids if as_ids is None else as_ids
-        self.logprobs = LogprobWriter(service.engine.tokenizer, as_ids)
-        name = headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
-        self._id, self._created = f"{self.id_prefix}-{name}", int(time.time())
-        super().__init__(service, job, self._id, body.stream)
-        options, forced = body.stream_options or StreamOptions(), self._http.force_include_usage
-        self._final_usage = options.include_usage or forced
-        self._running_usage = forced or (self._final_usage and options.continuous_usage_stats)
-        count = len(job.prompts) * job.options.n
-        self._unsent: list[list[Delta]] = [[] for _ in range(count)]
-        self._sent = [0] * count  # Tokens.
+        self.logprobs = LogprobWriter(context.engine.tokenizer, as_ids)
+        request_id = headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
+        super().__init__(context, request, f"{self.id_prefix}-{request_id}", body.stream)
+        self._created = int(time.time())
+        options = body.stream_options or StreamOptions()
+        forced = self._http.force_include_usage
+        self._sends_final_usage = options.include_usage or forced
+        self._sends_running_usage = forced or (
+            self._sends_final_usage and options.continuous_usage_stats
+        )
+        num_choices = len(request.prompts) * request.options.n
+        self._unsent: list[list[Delta]] = [[] for _ in range(num_choices)]
+        self._sent_tokens = [0] * num_choices
 
     @abstractmethod
-    def whole_choice(self, deltas: list[Delta]) -> Json: ...
+    def whole_choice(self, deltas: list[Delta]) -> Json:
+        """Write one choice of a non-streamed reply, from all of its deltas."""
 
     @abstractmethod
     def chunk_choices(self, deltas: list[Delta], first: bool) -> list[Json]:
-        """One for each chunk that these deltas of one choice make."""
+        """Write the choice of each stream chunk that these deltas of one choice make."""
 
     def whole_extras(self, first: Delta) -> Json:
+        """Return further top-level fields of a non-streamed reply."""
         return {}
 
     def chunk_extras(self, first: bool) -> Json:
+        """Return further top-level fields of a stream chunk."""
         return {}
 
     def completion_details(self) -> Json | None:
+        """Return the usage's `completion_tokens_details`."""
         return None
 
     def prompt_of(self, delta: Delta) -> list[int]:
         return self.job.prompts[delta.index // self.job.options.n]
 
     def token_ids(self, deltas: list[Delta]) -> list[int] | None:
+        """Return the token ids if the client asked for them, or if there is no tokenizer."""
         if not self._body.return_token_ids and self.service.engine.tokenizer:
             return None
         return [delta.token for delta in deltas if delta.token is not None]
@@ -73,43 +84,47 @@ class Reply(Sender):
             self._unsent[delta.index].append(delta)
 
         def build() -> bytes:
-            # One by one, so that only one choice is ever held as objects.
+            # Each choice is encoded in turn, so that only one is ever held as Python objects.
             choices = [Raw(wire.encode(self.whole_choice(d))) for d in self._unsent]
-            whole = self._envelope(self.whole_object, choices)
-            whole |= {
+            body = self._envelope(self.whole_object, choices)
+            body |= {
                 "service_tier": None,
                 "system_fingerprint": self.service.fingerprint,
                 "usage": self._usage(generation.usage),
                 "kv_transfer_params": None,
             }
-            return wire.encode(whole | self.whole_extras(self._unsent[0][0]))
+            return wire.encode(body | self.whole_extras(self._unsent[0][0]))
 
         return await self.format([delta for deltas in self._unsent for delta in deltas], build)
 
-    def closing(self, usage: Usage) -> bytes:
+    def stream_end(self, usage: Usage) -> bytes:
+        if not self._sends_final_usage:
+            return wire.DONE
         chunk = self._envelope(self.chunk_object, []) | {"usage": self._usage(usage)}
-        return (wire.event(chunk) if self._final_usage else b"") + wire.DONE
+        return wire.event(chunk) + wire.DONE
 
-    def failure(self, error: RequestError) -> bytes:
+    def stream_error(self, error: RequestError) -> bytes:
         return wire.event(wire.error_body(error)) + wire.DONE
 
-    def events(self, deltas: list[Delta]) -> bytes:
-        """Chunks depend on the tokens alone, and not on how many happened to arrive together."""
+    def stream_deltas(self, deltas: list[Delta]) -> bytes:
+        """Encode stream chunks. They depend only on the tokens, not on how they were batched."""
         interval = self._body.stream_interval or self._http.stream_interval
         events = []
         for delta in deltas:
-            index, unsent = delta.index, self._unsent[delta.index]
+            index = delta.index
+            unsent = self._unsent[index]
             unsent.append(delta)
-            first = not self._sent[index]
+            first = not self._sent_tokens[index]
             if not (first or delta.finish_reason or len(unsent) >= interval):
                 continue
-            self._sent[index] += sum(each.token is not None for each in unsent)
+            self._sent_tokens[index] += sum(each.token is not None for each in unsent)
             choices = self.chunk_choices(unsent, first)
             for choice in choices:
                 chunk = self._envelope(self.chunk_object, [choice]) | self.chunk_extras(first)
-                if self._running_usage:
-                    sent = self._sent[index] if choice is choices[-1] else 0  # An opening has none.
-                    chunk["usage"] = _counts(Usage(len(self.prompt_of(delta)), sent, 0))
+                if self._sends_running_usage:
+                    # The chunk that only announces the role has no tokens.
+                    sent = self._sent_tokens[index] if choice is choices[-1] else 0
+                    chunk["usage"] = _token_counts(Usage(len(self.prompt_of(delta)), sent, 0))
                 events.append(wire.event(chunk))
                 first = False
             unsent.clear()
@@ -117,7 +132,7 @@ class Reply(Sender):
 
     def _envelope(self, kind: str, choices: list[Json] | list[Raw]) -> Json:
         return {
-            "id": self._id,
+            "id": self.response_id,
             "object": kind,
             "created": self._created,
             "model": self.service.config.served_names[0],
@@ -126,13 +141,13 @@ class Reply(Sender):
 
     def _usage(self, usage: Usage) -> Json:
         details = {"cached_tokens": usage.cached} if self._http.prompt_tokens_details else None
-        return _counts(usage) | {
+        return _token_counts(usage) | {
             "prompt_tokens_details": details,
             "completion_tokens_details": self.completion_details(),
         }
 
 
-def _counts(usage: Usage) -> Json:
+def _token_counts(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.completion,

@@ -1,4 +1,4 @@
-"""The lines of --enable-log-requests and --enable-log-outputs."""
+"""Writes the log lines of --enable-log-requests and --enable-log-outputs."""
 
 import logging
 from collections import defaultdict
@@ -14,42 +14,62 @@ log = logging.getLogger(__name__)
 
 
 class RequestLog:
-    def __init__(self, config: LogConfig, name: str) -> None:
-        self._config, self._id, self._name = config, name, printable(name)
+    """Logs one request's parameters, prompts and outputs, as far as the flags ask for them."""
+
+    def __init__(self, config: LogConfig, request_id: str) -> None:
+        self._config = config
+        self._request_id = request_id
+        self._printable_id = printable(request_id)
         self._texts: dict[int, list[str]] = defaultdict(list)
 
     @property
     def shows_prompts(self) -> bool:
-        """As in vLLM, only at debug level."""
+        """Whether prompts are logged. As in vLLM, that is only at debug level."""
         return self._config.requests and log.isEnabledFor(logging.DEBUG)
 
-    def request(self, job: Job) -> None:
+    def request(self, request: Job) -> None:
+        """Log the request's prompt length, seeds and sampling parameters."""
         if self._config.requests:
-            tokens = sum(map(len, job.prompts))
-            sampling = msgspec.to_builtins(job.samplings[0])
+            tokens = sum(map(len, request.prompts))
+            sampling = msgspec.to_builtins(request.samplings[0])
             sampling.pop("seed", None)
-            seeds = [each.seed for each in job.samplings]  # Never clipped: they repeat a request.
+            # The seeds are never clipped, as they are needed to reproduce the request.
+            seeds = [each.seed for each in request.samplings]
             log.info(
                 "%s has %d prompt tokens, seed %s and %s",
-                *(self._name, tokens, ", ".join(map(str, seeds)), self._clip(str(sampling))),
-                extra={"fields": {"request_id": self._id, "seeds": seeds}},
+                self._printable_id,
+                tokens,
+                ", ".join(map(str, seeds)),
+                self._clip(str(sampling)),
+                extra={"fields": {"request_id": self._request_id, "seeds": seeds}},
             )
 
-    def prompts(self, job: Job, tokenizer: Tokenizer | None) -> None:
-        """Each as the model is given it, after the chat template and any truncation."""
-        for prompt in job.prompts:
+    def log_prompts(self, request: Job, tokenizer: Tokenizer | None) -> None:
+        """Log each prompt as the model is given it, after the chat template and any truncation."""
+        for prompt in request.prompts:
             ids = prompt[: self._config.max_text]
             text = self._clip(tokenizer.decode(ids)) if tokenizer else ""
-            extra = {"fields": {"request_id": self._id}}
-            log.debug("%s has the prompt: %s; token ids: %s", self._name, text, ids, extra=extra)
+            extra = {"fields": {"request_id": self._request_id}}
+            log.debug(
+                "%s has the prompt: %s; token ids: %s", self._printable_id, text, ids, extra=extra
+            )
 
-    def outputs(self, deltas: list[Delta]) -> None:
-        for delta in deltas if self._config.outputs else ():
+    def log_outputs(self, deltas: list[Delta]) -> None:
+        """Collect each choice's text, and log it when the choice finishes."""
+        if not self._config.outputs:
+            return
+        for delta in deltas:
             self._texts[delta.index].append(delta.text)
             if delta.finish_reason:
                 text = self._clip("".join(self._texts.pop(delta.index)))
-                extra = {"fields": {"request_id": self._id}}
-                log.info("%s ended with %s: %s", self._name, delta.finish_reason, text, extra=extra)
+                extra = {"fields": {"request_id": self._request_id}}
+                log.info(
+                    "%s ended with %s: %s",
+                    self._printable_id,
+                    delta.finish_reason,
+                    text,
+                    extra=extra,
+                )
 
     def _clip(self, text: str) -> str:
         return printable(text[: self._config.max_text])

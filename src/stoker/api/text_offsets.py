@@ -1,4 +1,4 @@
-"""`text_offset` of a completion: the character of its text at which each token begins."""
+"""Computes a completion's `text_offset`: the character at which each token begins."""
 
 import codecs
 from collections.abc import Sequence
@@ -8,19 +8,22 @@ from stoker.text.tokenizer import Tokenizer
 
 
 class TextOffsets:
-    """Decodes tokens as the reply does, since a token alone may be part of a character."""
+    """Tracks offsets by detokenizing as the reply does, since a token may be part of a character."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool, start: int = 0
     ) -> None:
-        self._tokenizer, self._length = tokenizer, start
+        self._tokenizer = tokenizer
+        self._length = start
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special)
 
     def push(self, token: int) -> int:
-        before, piece = self._length, self._tokenizer.piece(token)
+        """Add the next token, and return its offset."""
+        before = self._length
+        piece = self._tokenizer.piece(token)
         self._length += len(self._detokenizer.push(token))
-        if not piece or piece[0] & 0xC0 == 0x80:  # It continues a character.
+        if not piece or piece[0] & 0xC0 == 0x80:  # A UTF-8 continuation byte.
             return before
-        # Counted from the end: it also ends any unfinished character before it, as U+FFFD.
+        # Count from the end, as the token also turns an unfinished character before it into U+FFFD.
         own, _ = codecs.utf_8_decode(piece, "replace", False)
         return max(before, self._length - len(own))

@@ -1,6 +1,6 @@
-"""The routes of vLLM that Stoker lacks, each with what to do instead."""
+"""The routes of vLLM that Stoker does not implement, each with the remedy that its 404 gives."""
 
-_BY_REASON = {
+_PATHS_BY_REMEDY = {
     "Stoker only generates text: use another server for embeddings and scores.": """
         /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank
     """,
@@ -27,10 +27,10 @@ _BY_REASON = {
     "The engine neither pauses nor sleeps: stop the server to free its memory.": """
         /pause /resume /is_paused /sleep /wake_up /is_sleeping /release_kv_cache_memory
     """,
-    "Send a new cache_salt for a prompt to be computed anew.": """
+    "Send a new cache_salt for a prompt to be recomputed.": """
         /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
     """,
-    "The layout is fixed while the server runs: restart it with another.": """
+    "The parallel config is fixed while the server runs: restart it with another.": """
         /scale_elastic_ep /is_scaling_elastic_ep
     """,
     "A failed worker is replaced without being asked, and /ready tells whether one is serving.": """
@@ -40,9 +40,9 @@ _BY_REASON = {
     "/metrics and /v1/models describe the server.": """
         /server_info /kv_event_sources /start_profile /stop_profile
     """,
-    "Stoker's manual describes its routes, in docs/api.md.": """
-        /docs /docs/oauth2-redirect /redoc /openapi.json
+    "/openapi.json describes the routes, as does docs/api.md in Stoker's manual.": """
+        /docs /docs/oauth2-redirect /redoc
     """,
 }
 
-UNSUPPORTED = {path: reason for reason, paths in _BY_REASON.items() for path in paths.split()}
+UNSUPPORTED = {path: remedy for remedy, paths in _PATHS_BY_REMEDY.items() for path in paths.split()}

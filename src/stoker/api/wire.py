@@ -1,4 +1,4 @@
-"""JSON bodies, errors in vLLM's shape, and server-sent events."""
+"""The wire format of replies: JSON bodies, errors in vLLM's form, and server-sent events."""
 
 import asyncio
 import logging
@@ -20,11 +20,11 @@ Json = dict[str, Any]
 
 RETRY_AFTER_SECONDS = 1
 DONE = b"data: [DONE]\n\n"
-HEARTBEAT = b": keep-alive\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 EVENT_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds tokens back.
+    (b"x-accel-buffering", b"no"),  # Without it, nginx buffers the stream.
 ]
 
 encode = msgspec.json.Encoder().encode
@@ -35,27 +35,33 @@ def json_response(value: Json, status: int = 200) -> Response:
 
 
 def event(value: Json) -> bytes:
+    """Encode one server-sent event."""
     return b"data: %b\n\n" % encode(value)
 
 
-def out_of_files() -> Unavailable:
+def out_of_files_error() -> Unavailable:
     return Unavailable("The server is at its limit of open files.", "Try again later.")
 
 
 def as_request_error(error: Exception) -> RequestError:
+    """Turn any exception into the error that the client is sent. An unexpected one is logged."""
     if isinstance(error, RequestError):
         return error
     if system.is_out_of_files(error):
-        return out_of_files()
+        return out_of_files_error()
     log.error("A request failed inside the server", exc_info=error)
     return GenerationFailed(f"Internal error ({type(error).__name__}); the server's log has more.")
 
 
 def release_frames(error: BaseException | None) -> None:
-    """An error's frames hold the request's body, in a cycle that only a full collection frees."""
+    """Drop the tracebacks of an error and of those before it.
+
+    Their frames hold the request's body, in a cycle that only a full garbage collection frees.
+    """
     while error:
-        error.__traceback__ = error.__cause__ = None
-        error.__context__, error = None, error.__context__
+        earlier = error.__context__
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+        error = earlier
 
 
 def error_body(error: RequestError) -> Json:

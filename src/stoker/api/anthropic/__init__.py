@@ -1,1 +1,1 @@
-"""Anthropic's Messages protocol."""
+"""Anthropic's Messages API, translated to and from chat messages."""

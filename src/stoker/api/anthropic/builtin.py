@@ -3,18 +3,19 @@
 A request names only their type, since Claude was trained on them. Any other model has to be told.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from stoker.api.functions import array, enum, integer, obj, string, typed
-from stoker.api.nodes import Node
+from stoker.api.anthropic import protocol
+from stoker.api.tool_schemas import array, enum, integer, object_of, of_type, string
 from stoker.api.wire import Json
 
 
-class Definition(NamedTuple):
+class ToolDefinition(NamedTuple):
+    """What the model is told of a tool: its description and the schema of its arguments."""
+
     description: str
     schema: Json
-    enabled: bool = True  # Whether a toolset offers this member unless it is configured.
+    is_enabled_by_default: bool = True  # For a member of a toolset.
 
 
 _FILE_COMMANDS = (
@@ -30,20 +31,20 @@ _FILE_ARGUMENTS = {
 }
 
 
-def _bash(tool: Node) -> Definition:
+def _define_bash() -> ToolDefinition:
     arguments = {
         "command": string("Required, unless restart is true."),
-        "restart": typed("boolean", "Start a new shell, and run nothing."),
+        "restart": of_type("boolean", "Start a new shell, and run nothing."),
     }
     description = (
         "Run a command in a bash shell, and get its output. The working directory and variables "
         "persist between calls. Do not start interactive programs."
     )
-    return Definition(description, obj({}, arguments))
+    return ToolDefinition(description, object_of({}, arguments))
 
 
-def _text_editor(tool: Node) -> Definition:
-    version = tool.kind().rpartition("_")[2]
+def _define_text_editor(tool: protocol.TextEditorTool) -> ToolDefinition:
+    version = tool.type.rpartition("_")[2]
     inserted = "insert_text" if version >= "20250728" else "new_str"
     commands = ["view", "create", "str_replace", "insert"]
     description = (
@@ -53,13 +54,13 @@ def _text_editor(tool: Node) -> Definition:
     if version < "20250429":
         commands.append("undo_edit")
         description += " undo_edit reverts the last edit of a file."
-    if limit := tool.get("max_characters", int):
+    if limit := tool.max_characters:
         description += f" A view is cut to {limit} characters."
     required = {"command": enum(*commands), "path": string()}
-    return Definition(description, obj(required, _FILE_ARGUMENTS | {inserted: string()}))
+    return ToolDefinition(description, object_of(required, _FILE_ARGUMENTS | {inserted: string()}))
 
 
-def _memory(tool: Node) -> Definition:
+def _define_memory() -> ToolDefinition:
     description = (
         "Keep notes in files under /memories, which outlast this conversation. View that directory "
         f"before you start a task, and record your progress there. {_FILE_COMMANDS} insert adds "
@@ -69,14 +70,16 @@ def _memory(tool: Node) -> Definition:
     command = enum("view", "create", "str_replace", "insert", "delete", "rename")
     path = {"path": string("Under /memories. Required for every command but rename.")}
     more = {"insert_text": string(), "old_path": string(), "new_path": string()}
-    return Definition(description, obj({"command": command}, path | _FILE_ARGUMENTS | more))
+    return ToolDefinition(
+        description, object_of({"command": command}, path | _FILE_ARGUMENTS | more)
+    )
 
 
-def _wait(tool: Node) -> Definition:
+def _define_wait(tool: protocol.WaitTool) -> ToolDefinition:
     description = "Wait until a call that is still running has a result."
-    if limit := tool.get("max_wait_seconds", int):
+    if limit := tool.max_wait_seconds:
         description += f" One wait lasts at most {limit} seconds."
-    return Definition(description, obj({}, {"timeout_seconds": integer()}))
+    return ToolDefinition(description, object_of({}, {"timeout_seconds": integer()}))
 
 
 _CLICKS = {
@@ -90,45 +93,59 @@ _POINT = array(integer(), "[x, y], in pixels from the top left.", 2)
 _REGION = array(integer(), "[left, top, right, bottom], in pixels.", 4)
 _DIRECTION = enum("up", "down", "left", "right")
 _KEYS = string('A key or a combination, such as "Return" or "ctrl+s".')
-_HELD = string('Keys to hold meanwhile, such as "shift".')
+_HELD_KEYS = string('Keys to hold meanwhile, such as "shift".')
 _SECONDS = integer("In seconds.")
-_AIM = {"coordinate": _POINT, "text": _HELD}
+_CLICK_ARGUMENTS = {"coordinate": _POINT, "text": _HELD_KEYS}
 
 _COMPUTER = {
-    "screenshot": Definition("Take a screenshot.", obj({})),
-    "zoom": Definition("See a region of the screen enlarged.", obj({"region": _REGION})),
-    "key": Definition("Press the keys in text.", obj({"text": _KEYS}, {"repeat": integer()})),
-    "hold_key": Definition("Hold keys down.", obj({"text": _KEYS, "duration": _SECONDS})),
-    "type": Definition("Type text.", obj({"text": string()})),
-    "cursor_position": Definition("Get the mouse's position.", obj({})),
-    "mouse_move": Definition("Move the mouse.", obj({"coordinate": _POINT})),
-    **{name: Definition(description, obj({}, _AIM)) for name, description in _CLICKS.items()},
-    "left_click_drag": Definition(
+    "screenshot": ToolDefinition("Take a screenshot.", object_of({})),
+    "zoom": ToolDefinition("See a region of the screen enlarged.", object_of({"region": _REGION})),
+    "key": ToolDefinition(
+        "Press the keys in text.", object_of({"text": _KEYS}, {"repeat": integer()})
+    ),
+    "hold_key": ToolDefinition("Hold keys down.", object_of({"text": _KEYS, "duration": _SECONDS})),
+    "type": ToolDefinition("Type text.", object_of({"text": string()})),
+    "cursor_position": ToolDefinition("Get the mouse's position.", object_of({})),
+    "mouse_move": ToolDefinition("Move the mouse.", object_of({"coordinate": _POINT})),
+    **{
+        name: ToolDefinition(description, object_of({}, _CLICK_ARGUMENTS))
+        for name, description in _CLICKS.items()
+    },
+    "left_click_drag": ToolDefinition(
         "Drag with the left button.",
-        obj({"start_coordinate": _POINT, "coordinate": _POINT}, {"text": _HELD}),
+        object_of({"start_coordinate": _POINT, "coordinate": _POINT}, {"text": _HELD_KEYS}),
     ),
-    "left_mouse_down": Definition("Press the left button, and keep it down.", obj({})),
-    "left_mouse_up": Definition("Release the left button.", obj({})),
-    "scroll": Definition(
+    "left_mouse_down": ToolDefinition("Press the left button, and keep it down.", object_of({})),
+    "left_mouse_up": ToolDefinition("Release the left button.", object_of({})),
+    "scroll": ToolDefinition(
         "Turn the mouse wheel.",
-        obj({"scroll_direction": _DIRECTION, "scroll_amount": integer("In clicks.")}, _AIM),
+        object_of(
+            {"scroll_direction": _DIRECTION, "scroll_amount": integer("In clicks.")},
+            _CLICK_ARGUMENTS,
+        ),
     ),
-    "wait": Definition("Wait.", obj({"duration": _SECONDS})),
+    "wait": ToolDefinition("Wait.", object_of({"duration": _SECONDS})),
 }
 # In the first version a click or a drag starts where the mouse is.
-_FIRST_COMPUTER = {
+_COMPUTER_20241022 = {
     **{name: _COMPUTER[name] for name in ("screenshot", "key", "type", "cursor_position")},
-    **{name: Definition(text, obj({})) for name, text in _CLICKS.items() if name != "triple_click"},
+    **{
+        name: ToolDefinition(text, object_of({}))
+        for name, text in _CLICKS.items()
+        if name != "triple_click"
+    },
     "mouse_move": _COMPUTER["mouse_move"],
-    "left_click_drag": Definition("Drag with the left button.", obj({"coordinate": _POINT})),
+    "left_click_drag": ToolDefinition(
+        "Drag with the left button.", object_of({"coordinate": _POINT})
+    ),
 }
 
 
-def _computer(tool: Node) -> Definition:
-    """The computer toolset's members, as the actions of one function."""
-    width, height = tool.need("display_width_px", int), tool.need("display_height_px", int)
-    actions = dict(_FIRST_COMPUTER if tool.kind() == "computer_20241022" else _COMPUTER)
-    if not tool.get("enable_zoom", bool):
+def _define_computer(tool: protocol.ComputerUseTool) -> ToolDefinition:
+    """Define one function whose `action` argument selects a member of the computer toolset."""
+    width, height = tool.display_width_px, tool.display_height_px
+    actions = dict(_COMPUTER_20241022 if tool.type == "computer_20241022" else _COMPUTER)
+    if not tool.enable_zoom:
         actions.pop("zoom", None)
     lines = [f"Use the mouse, keyboard and screen of a computer, of {width}x{height} pixels."]
     arguments: Json = {}
@@ -138,28 +155,29 @@ def _computer(tool: Node) -> Definition:
         lines.append(f"{name}({', '.join(keys)}): {action.description}")
         arguments |= own
     arguments["text"] = string('The text to type, or keys such as "Return" or "ctrl+s".')
-    return Definition("\n".join(lines), obj({"action": enum(*actions)}, arguments))
+    return ToolDefinition("\n".join(lines), object_of({"action": enum(*actions)}, arguments))
 
 
-_PIXEL = obj({"type": enum("coordinate"), "x": integer(), "y": integer()})
-_ELEMENT = obj({"type": enum("ref"), "ref": string("From read_page or find.")})
+_PIXEL = object_of({"type": enum("coordinate"), "x": integer(), "y": integer()})
+_ELEMENT = object_of({"type": enum("ref"), "ref": string("From read_page or find.")})
 _TARGET = {"target": {"anyOf": [_PIXEL, _ELEMENT]}}
 
 
-def _in_tab(
+def _tab_tool(
     description: str, required: Json, optional: Json | None = None, enabled: bool = True
-) -> Definition:
+) -> ToolDefinition:
+    """Define a browser tool that also takes an optional `tab_id`."""
     tab = {"tab_id": string("By default, the active tab.")}
-    return Definition(description, obj(required, (optional or {}) | tab), enabled)
+    return ToolDefinition(description, object_of(required, (optional or {}) | tab), enabled)
 
 
 _BROWSER = {
-    "navigate": _in_tab("Open a URL.", {"url": string()}),
-    "list_tabs": Definition("List the open tabs.", obj({})),
-    "new_tab": Definition("Open an empty tab.", obj({})),
-    "switch_tab": Definition("Make a tab the active one.", obj({"tab_id": string()})),
-    "close_tab": Definition("Close a tab.", obj({"tab_id": string()})),
-    "read_page": _in_tab(
+    "navigate": _tab_tool("Open a URL.", {"url": string()}),
+    "list_tabs": ToolDefinition("List the open tabs.", object_of({})),
+    "new_tab": ToolDefinition("Open an empty tab.", object_of({})),
+    "switch_tab": ToolDefinition("Make a tab the active one.", object_of({"tab_id": string()})),
+    "close_tab": ToolDefinition("Close a tab.", object_of({"tab_id": string()})),
+    "read_page": _tab_tool(
         "Get the page's tree of elements, each with a ref.",
         {},
         {
@@ -168,34 +186,34 @@ _BROWSER = {
             "ref": string("Read only what is under this element."),
         },
     ),
-    "get_page_text": _in_tab("Get the page's text.", {}),
-    "find": _in_tab("Find elements by a description, and get their refs.", {"query": string()}),
-    "form_input": _in_tab(
+    "get_page_text": _tab_tool("Get the page's text.", {}),
+    "find": _tab_tool("Find elements by a description, and get their refs.", {"query": string()}),
+    "form_input": _tab_tool(
         "Set the value of a form's field.",
-        {"target": _ELEMENT, "value": typed(["string", "number", "boolean"])},
+        {"target": _ELEMENT, "value": of_type(["string", "number", "boolean"])},
     ),
-    "scroll_to": _in_tab("Scroll an element into view.", {"target": _ELEMENT}),
-    "screenshot": _in_tab("Take a screenshot.", {}),
-    "zoom": _in_tab("See a region of the page enlarged.", {"region": _REGION}),
-    **{name: _in_tab(text, _TARGET, {"modifiers": _HELD}) for name, text in _CLICKS.items()},
-    "hover": _in_tab("Rest the mouse on a target.", _TARGET),
-    "left_click_drag": _in_tab("Drag with the left button.", {"from": _PIXEL, "target": _PIXEL}),
-    "left_mouse_down": _in_tab("Press the left button, and keep it down.", {"target": _PIXEL}),
-    "left_mouse_up": _in_tab("Release the left button.", {"target": _PIXEL}),
-    "mouse_move": _in_tab("Move the mouse.", {"target": _PIXEL}),
-    "scroll": _in_tab(
+    "scroll_to": _tab_tool("Scroll an element into view.", {"target": _ELEMENT}),
+    "screenshot": _tab_tool("Take a screenshot.", {}),
+    "zoom": _tab_tool("See a region of the page enlarged.", {"region": _REGION}),
+    **{name: _tab_tool(text, _TARGET, {"modifiers": _HELD_KEYS}) for name, text in _CLICKS.items()},
+    "hover": _tab_tool("Rest the mouse on a target.", _TARGET),
+    "left_click_drag": _tab_tool("Drag with the left button.", {"from": _PIXEL, "target": _PIXEL}),
+    "left_mouse_down": _tab_tool("Press the left button, and keep it down.", {"target": _PIXEL}),
+    "left_mouse_up": _tab_tool("Release the left button.", {"target": _PIXEL}),
+    "mouse_move": _tab_tool("Move the mouse.", {"target": _PIXEL}),
+    "scroll": _tab_tool(
         "Turn the mouse wheel.",
         {"target": _PIXEL, "scroll_direction": _DIRECTION},
         {"scroll_amount": integer("In clicks.")},
     ),
-    "type": _in_tab("Type text.", {"text": string()}),
-    "key": _in_tab("Press keys.", {"text": _KEYS}, {"repeat": integer()}),
-    "hold_key": _in_tab("Hold keys down.", {"text": _KEYS, "duration": _SECONDS}),
-    "wait": _in_tab("Wait.", {"duration": _SECONDS}),
-    "read_console": _in_tab("Get the console's messages.", {}, enabled=False),
-    "read_network": _in_tab("List the page's network requests.", {}, enabled=False),
-    "javascript_exec": _in_tab("Run JavaScript in the page.", {"text": string()}, enabled=False),
-    "file_upload": _in_tab(
+    "type": _tab_tool("Type text.", {"text": string()}),
+    "key": _tab_tool("Press keys.", {"text": _KEYS}, {"repeat": integer()}),
+    "hold_key": _tab_tool("Hold keys down.", {"text": _KEYS, "duration": _SECONDS}),
+    "wait": _tab_tool("Wait.", {"duration": _SECONDS}),
+    "read_console": _tab_tool("Get the console's messages.", {}, enabled=False),
+    "read_network": _tab_tool("List the page's network requests.", {}, enabled=False),
+    "javascript_exec": _tab_tool("Run JavaScript in the page.", {"text": string()}, enabled=False),
+    "file_upload": _tab_tool(
         "Give files to a file input.",
         {"target": _ELEMENT},
         {"paths": array(string()), "document_ids": array(string())},
@@ -203,12 +221,19 @@ _BROWSER = {
     ),
 }
 
-# Both by type, less its date.
-TOOLS: dict[str, Callable[[Node], Definition]] = {
-    "bash": _bash,
-    "text_editor": _text_editor,
-    "memory": _memory,
-    "computer": _computer,
-    "wait": _wait,
-}
+# The members of each toolset, by its type without the date.
 TOOLSETS = {"computer_toolset": _COMPUTER, "browser_toolset": _BROWSER}
+
+
+def define_builtin(tool: protocol.BuiltinTool) -> ToolDefinition:
+    match tool:
+        case protocol.BashTool():
+            return _define_bash()
+        case protocol.TextEditorTool():
+            return _define_text_editor(tool)
+        case protocol.MemoryTool():
+            return _define_memory()
+        case protocol.ComputerUseTool():
+            return _define_computer(tool)
+        case protocol.WaitTool():
+            return _define_wait(tool)

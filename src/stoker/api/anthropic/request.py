@@ -1,182 +1,197 @@
-"""From a Messages request to a conversation."""
+"""Translates a Messages request to a conversation in the form of chat completions."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-from stoker.api.anthropic.signatures import omitted_thinking
-from stoker.api.anthropic.tools import Toolbox, called, read_choice
+from stoker.api.anthropic import protocol
+from stoker.api.anthropic.signatures import thinking_from_signature
+from stoker.api.anthropic.tools import MessagesToolMap, ToolOrigin, translate_tool_choice
 from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
-from stoker.api.nodes import Node
-from stoker.api.transcript import (
-    COMPACTED,
+from stoker.api.message_builder import (
+    COMPACTED_NOTE,
+    MessageBuilder,
     Part,
-    Transcript,
     text_part,
-    unavailable,
-    unknown,
+    unavailable_tool_note,
+    unknown_type_note,
 )
+from stoker.api.nested import Variant
 from stoker.text.calls.tool import to_json
 from stoker.text.parts import UNSEEN
 
-CLEAR_THINKING = "clear_thinking_"
-
 # Claude Code changes this line from one request to the next, which would defeat the prefix cache.
-_BILLING = "x-anthropic-billing-header"
-# The work of Anthropic's servers, in a conversation that began there.
-_SKIPPED = (
-    "redacted_thinking",
-    "server_tool_use",
-    "web_search_tool_result",
-    "web_fetch_tool_result",
-    "tool_search_tool_result",
-    "code_execution_tool_result",
-    "bash_code_execution_tool_result",
-    "text_editor_code_execution_tool_result",
-    "advisor_tool_result",
-    "container_upload",
-    "mcp_tool_listing",
-    "fallback",
-)
+_BILLING_HEADER = "x-anthropic-billing-header"
 
 
-class Asked(NamedTuple):
-    conversation: Conversation
-    toolbox: Toolbox
-
-
-def read_request(body: Node, sees: bool) -> Asked:
-    transcript, toolbox = Transcript(sees), Toolbox(body.children("tools"))
-    if system := _parts(body.parts("system"), "system", transcript):
-        transcript.say("system", system)
-    if not body.need("messages", list):
-        body.refuse("is empty", "messages")
-    given = body.children("messages")
-    last_user = max((i for i, m in enumerate(given) if m.value.get("role") == "user"), default=0)
-    effort = body.child("output_config").get("effort", str)
-    for index, message in enumerate(given):
-        effort = message.child("output_config").get("effort", str) or effort
-        cleared = index < last_user and message.get("clear_at", str) == "next_user_message"
-        _add(message, transcript, toolbox, cleared)
-    for edit in body.child("context_management").children("edits"):
-        if edit.kind().startswith(CLEAR_THINKING):
-            _clear_thinking(edit, transcript)
-    messages, choice = transcript.messages(), body.child("tool_choice")
+def translate_request(
+    request: protocol.MessagesInput, supports_images: bool
+) -> tuple[Conversation, MessagesToolMap]:
+    """Return the conversation, and the map that turns the model's calls back into tool uses."""
+    builder = MessageBuilder(supports_images)
+    tools = MessagesToolMap(request.tools)
+    if system := _content_parts(request.system, "system", builder):
+        builder.add_content("system", system)
+    if not request.messages:
+        request.refuse("is empty", "messages")
+    last_user = max((i for i, m in enumerate(request.messages) if m.role == "user"), default=0)
+    effort = request.output_config.effort
+    for index, message in enumerate(request.messages):
+        if message.output_config and message.output_config.effort:
+            effort = message.output_config.effort
+        is_cleared = index < last_user and message.clear_at == "next_user_message"
+        _add_message(message, builder, tools, is_cleared)
+    for edit in request.context_management.edits:
+        if isinstance(edit, protocol.ClearThinkingEdit):
+            _clear_thinking(edit, builder)
+    messages = builder.build()
     last = messages[-1] if messages else {}
-    variables: dict[str, Any] = {}
-    if thinking := body.child("thinking").kind():
-        variables["enable_thinking"] = thinking != "disabled"
+    template_kwargs = request.chat_template_kwargs
+    if request.thinking.type:
+        template_kwargs = {"enable_thinking": request.thinking.type != "disabled"} | template_kwargs
     fields = {
         "messages": messages,
-        "tools": toolbox.functions,
-        "tool_choice": read_choice(choice),
-        "parallel_tool_calls": not choice.get("disable_parallel_tool_use", bool),
+        "tools": tools.functions,
+        "tool_choice": translate_tool_choice(request.tool_choice),
+        "parallel_tool_calls": not request.tool_choice.disable_parallel_tool_use,
         "reasoning_effort": effort,
         "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
-        "chat_template_kwargs": variables | body.child("chat_template_kwargs").value,
+        "chat_template_kwargs": template_kwargs,
     }
-    return Asked(convert(fields, Conversation), toolbox)
+    return convert(fields, Conversation), tools
 
 
-def _add(message: Node, transcript: Transcript, toolbox: Toolbox, cleared: bool) -> None:
-    """A `cleared` message's text is no longer shown, but its changes of tools hold."""
-    role, waiting = message.need("role", str), list[Node]()
+def _add_message(
+    message: protocol.MessageParam,
+    builder: MessageBuilder,
+    tools: MessagesToolMap,
+    is_cleared: bool,
+) -> None:
+    """Add one message. If it is cleared, its content is dropped but its tool changes apply."""
+    role = message.role
     if role not in ("user", "assistant", "system"):
         message.refuse('must be "user", "assistant" or "system"', "role")
+    pending: list[Variant] = []
 
     def flush() -> None:
-        if parts := _parts(waiting, role, transcript):
-            transcript.say(role, parts)
-        waiting.clear()
+        if parts := _content_parts(pending, role, builder):
+            builder.add_content(role, parts)
+        pending.clear()
 
-    blocks = message.parts("content")
-    if role == "user" and all(block.kind() in _SKIPPED for block in blocks):
-        waiting += blocks  # As notes, so that the user still has a turn.
+    blocks = _as_blocks(message.content)
+    if role == "user" and all(isinstance(block, protocol.ServerBlock) for block in blocks):
+        pending += blocks  # They become notes, so that the user still has a turn.
     for block in blocks:
-        match block.kind():
-            case "thinking":
-                signature = block.get("signature", str) or ""
-                transcript.think(block.get("thinking", str) or omitted_thinking(signature))
-            case "tool_use" | "mcp_tool_use":
+        match block:
+            case protocol.ThinkingBlock():
+                builder.add_reasoning(block.thinking or thinking_from_signature(block.signature))
+            case protocol.ToolUseBlock():
                 flush()
-                transcript.call(block.need("id", str), called(block), block.value.get("input"))
-            case "tool_result" | "mcp_tool_result":
+                name = ToolOrigin(block.name, block.toolset_name).function_name
+                builder.add_tool_call(block.id, name, block.input)
+            case protocol.ToolResultBlock():
                 flush()
-                transcript.result(block.need("tool_use_id", str), _result(block, transcript))
-            case "tool_addition" | "tool_removal":
-                _change_tools(block, transcript, toolbox)
-            case "compaction":
+                builder.add_tool_result(block.tool_use_id, _result_parts(block, builder))
+            case protocol.ToolChangeBlock():
+                _change_tools(block, builder, tools)
+            case protocol.CompactionBlock():
                 flush()
-                if summary := block.get("content", str):
-                    transcript.restart(summary)
-                elif block.get("encrypted_content", str):
-                    transcript.note(COMPACTED)
-                for change in block.children("tool_changes"):
-                    _change_tools(change, transcript, toolbox)
-            case kind if kind not in _SKIPPED and not cleared:
-                waiting.append(block)
+                if block.content:
+                    builder.replace_with_summary(block.content)
+                elif block.encrypted_content:
+                    builder.add_note(COMPACTED_NOTE)
+                for change in block.tool_changes:
+                    _change_tools(change, builder, tools)
+            case protocol.ServerBlock():
+                pass
+            case _ if not is_cleared:
+                pending.append(block)
     flush()
 
 
-def _result(block: Node, transcript: Transcript) -> list[Part]:
-    parts, status = _parts(block.parts("content"), "tool", transcript), block.get("status", str)
-    if block.get("is_error", bool) or status == "failed":
+def _result_parts(result: protocol.ToolResultBlock, builder: MessageBuilder) -> list[Part]:
+    parts = _content_parts(result.content, "tool", builder)
+    if result.is_error or result.status == "failed":
         return [text_part("Error:"), *parts]
-    return [text_part("Still running:"), *parts] if status == "running" else parts
+    if result.status == "running":
+        return [text_part("Still running:"), *parts]
+    return parts
 
 
-def _change_tools(block: Node, transcript: Transcript, toolbox: Toolbox) -> None:
-    if not toolbox.change(block):
-        tool = block.child("tool")
-        transcript.note(
-            unavailable(tool.child("definition") if "definition" in tool.value else tool)
-        )
+def _change_tools(
+    change: protocol.ToolChangeBlock, builder: MessageBuilder, tools: MessagesToolMap
+) -> None:
+    if not tools.apply(change):
+        tool = change.tool
+        wanted = tool.definition if isinstance(tool, protocol.InlineTool) else tool
+        builder.add_note(unavailable_tool_note(wanted))
 
 
-def _clear_thinking(edit: Node, transcript: Transcript) -> None:
-    if edit.value.get("keep") == "all" or edit.child("keep").kind() == "all":
-        return
-    turns = edit.child("keep").get("value", int)
-    transcript.clear_reasoning(1 if turns is None else turns)
+def _clear_thinking(edit: protocol.ClearThinkingEdit, builder: MessageBuilder) -> None:
+    keep = edit.keep
+    if isinstance(keep, str):
+        if keep != "all":
+            edit.refuse("must be an object", "keep")
+    elif keep.type != "all":
+        builder.clear_reasoning(1 if keep.value is None else keep.value)
 
 
-def _parts(blocks: list[Node], role: str, transcript: Transcript) -> list[Part]:
+def _as_blocks(content: str | Sequence[Variant]) -> Sequence[Variant]:
+    """Expand the short form of content, in which a string stands for one text block."""
+    return [protocol.TextBlock(content)] if isinstance(content, str) else content
+
+
+def _content_parts(
+    content: str | Sequence[Variant], role: str, builder: MessageBuilder
+) -> list[Part]:
+    """Translate content blocks to the content parts of a chat message."""
     parts = []
-    for block in blocks:
-        source = block.child("source") if block.kind() in ("image", "document") else block
-        match block.kind(), source.kind():
-            case "text", _:
-                text = block.need("text", str)
-                if role == "system" and text.startswith(_BILLING):
+    for block in _as_blocks(content):
+        match block:
+            case protocol.TextBlock(text=text):
+                if role == "system" and text.startswith(_BILLING_HEADER):
                     text = text.partition("\n")[2]
                     if not text:
                         continue
                 parts.append(text_part(text))
-            case "image", "base64":
-                url = f"data:{source.need('media_type', str)};base64,{source.need('data', str)}"
-                parts.append(transcript.image(block, url, role))
-            case "image", "url":
-                parts.append(transcript.image(block, source.need("url", str), role))
-            case "image", _:
-                parts.append(transcript.unreadable(source, role, source.not_supported(), UNSEEN))
-            case "document", "text":
-                parts += [*_labels(block, "title", "context"), text_part(source.need("data", str))]
-            case "document", "content":
-                parts += _labels(block, "title", "context")
-                parts += _parts(source.parts("content"), role, transcript)
-            case "document", _:
-                parts.append(transcript.unreadable(source, role, source.not_supported()))
-            case "search_result", _:
-                parts += _labels(block, "title", "source")
-                parts += _parts(block.parts("content"), role, transcript)
-            case "tool_reference", _:
-                parts.append(text_part(f"The tool {block.need('tool_name', str)} can be called."))
-            case "browser_state", _:
-                state = {key: block.get(key, list) or [] for key in ("tabs", "state_changes")}
+            case protocol.ImageBlock():
+                parts.append(_image_part(block, role, builder))
+            case protocol.DocumentBlock():
+                parts += _document_parts(block, role, builder)
+            case protocol.SearchResultBlock():
+                parts += _heading_parts(block.title, block.source)
+                parts += _content_parts(block.content, role, builder)
+            case protocol.ToolReferenceBlock():
+                parts.append(text_part(f"The tool {block.tool_name} can be called."))
+            case protocol.BrowserStateBlock():
+                state = {"tabs": block.tabs, "state_changes": block.state_changes}
                 parts.append(text_part(f"The browser's state: {to_json(state)}"))
             case _:
-                parts.append(text_part(unknown(block)))
+                parts.append(text_part(unknown_type_note(block)))
     return parts
 
 
-def _labels(block: Node, *keys: str) -> list[Part]:
-    return [text_part(text) for key in keys if (text := block.get(key, str))]
+def _image_part(image: protocol.ImageBlock, role: str, builder: MessageBuilder) -> Part:
+    match source := image.source:
+        case protocol.Base64Source():
+            return builder.image_part(image, f"data:{source.media_type};base64,{source.data}", role)
+        case protocol.UrlSource():
+            return builder.image_part(image, source.url, role)
+        case _:
+            return builder.unreadable_part(source, role, source.unsupported_message, UNSEEN)
+
+
+def _document_parts(
+    document: protocol.DocumentBlock, role: str, builder: MessageBuilder
+) -> list[Part]:
+    headings = _heading_parts(document.title, document.context)
+    match source := document.source:
+        case protocol.TextSource():
+            return [*headings, text_part(source.data)]
+        case protocol.ContentSource():
+            return headings + _content_parts(source.content, role, builder)
+        case _:
+            return [builder.unreadable_part(source, role, source.unsupported_message)]
+
+
+def _heading_parts(*headings: str) -> list[Part]:
+    return [text_part(heading) for heading in headings if heading]

@@ -3,21 +3,24 @@
 import base64
 import hashlib
 
-_OMITTED = "omitted:"
+_OMITTED_PREFIX = "omitted:"
 
 
-def sign(thinking: str, omitted: bool) -> str:
-    """Thinking that is not displayed travels in its signature, so the next turn has it."""
-    if omitted:
-        return _OMITTED + base64.b64encode(thinking.encode()).decode()
+def sign(thinking: str, is_omitted: bool) -> str:
+    """Make a thinking block's signature.
+
+    Reasoning that is not displayed is encoded in it, so that the next turn still has it.
+    """
+    if is_omitted:
+        return _OMITTED_PREFIX + base64.b64encode(thinking.encode()).decode()
     return hashlib.sha256(thinking.encode()).hexdigest()
 
 
-def omitted_thinking(signature: str) -> str:
-    """Empty for a signature that holds none, such as Anthropic's own."""
-    if not signature.startswith(_OMITTED):
+def thinking_from_signature(signature: str) -> str:
+    """Decode the reasoning in a signature. It is empty for any other, such as Anthropic's own."""
+    if not signature.startswith(_OMITTED_PREFIX):
         return ""
     try:
-        return base64.b64decode(signature.removeprefix(_OMITTED)).decode()
+        return base64.b64decode(signature.removeprefix(_OMITTED_PREFIX)).decode()
     except ValueError:
         return ""

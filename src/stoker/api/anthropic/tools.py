@@ -1,98 +1,100 @@
-"""Every kind of tool that a client runs, shown to the model as a plain function."""
+"""Presents each kind of Messages tool that the client runs to the model as a plain function."""
 
 import re
 from typing import NamedTuple
 
-from stoker.api.anthropic.builtin import TOOLS, TOOLSETS, Definition
-from stoker.api.functions import WEB_SEARCH, function_tool, refuse_hosted
-from stoker.api.nodes import Node
+from stoker.api.anthropic import protocol
+from stoker.api.anthropic.builtin import TOOLSETS, ToolDefinition, define_builtin
+from stoker.api.nested import Variant, parse_nested
+from stoker.api.tool_map import WEB_SEARCH, ToolMap, refuse_hosted
 from stoker.api.wire import Json
-from stoker.engine import checks
 from stoker.text.calls.tool import to_json
 
-_DATE = re.compile(r"_\d{8}$")
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_DATE_SUFFIX = re.compile(f"{protocol.DATE_SUFFIX}$")
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class Origin(NamedTuple):
+class ToolOrigin(NamedTuple):
+    """A tool as the client names it."""
+
     name: str
     toolset: str | None = None
 
     @property
-    def function(self) -> str:
-        """The name that the model knows."""
+    def function_name(self) -> str:
+        """The name under which the model knows it."""
         return f"{self.toolset}__{self.name}" if self.toolset else self.name
 
 
-class Toolbox:
-    """The tools that are in effect. A template has one list, so it gets the last state."""
+class MessagesToolMap(ToolMap[ToolOrigin]):
+    """The tools of a Messages request, with the changes that its messages make."""
 
-    def __init__(self, tools: list[Node]) -> None:
-        self._functions: dict[str, Json] = {}
-        self._origins: dict[str, Origin] = {}
-        self._removed: set[str] = set()
+    def __init__(self, tools: list[protocol.Tool]) -> None:
+        super().__init__()
         for tool in tools:
-            if not self.add(tool) and _family(tool) != WEB_SEARCH:
+            if not self._add(tool) and _undated_type(tool) != WEB_SEARCH:
                 refuse_hosted(tool)
 
-    @property
-    def functions(self) -> list[Json]:
-        return [each for name, each in self._functions.items() if name not in self._removed]
+    def origin(self, function_name: str) -> ToolOrigin:
+        return self._origins.get(function_name) or ToolOrigin(function_name)
 
-    def origin(self, function: str) -> Origin:
-        return self._origins.get(function) or Origin(function)
+    def apply(self, change: protocol.ToolChangeBlock) -> bool:
+        """Apply a `tool_addition` or `tool_removal`. Return False if its tool cannot be added."""
+        tool = change.tool
+        if isinstance(tool, protocol.InlineTool):
+            return self._add(tool.definition)
+        name = tool.name if isinstance(tool, protocol.ToolByName) else ""
+        if change.type == "tool_removal":
+            self._enabled.discard(name)
+            return True
+        self._enabled.add(name)
+        return name in self._functions
 
-    def add(self, tool: Node) -> bool:
-        """False for a tool that only Anthropic's servers can run."""
-        family = _family(tool)
-        if family == "custom" or tool.value.get("input_schema") is not None:
-            description, schema = tool.get("description", str), tool.get("input_schema", dict)
-            definition = Definition(description or "", schema or {})
-            self._offer(tool, Origin(tool.need("name", str)), definition)
-        elif family in TOOLS:
-            self._offer(tool, Origin(tool.need("name", str)), TOOLS[family](tool))
-        elif family in TOOLSETS:
-            for name, member in TOOLSETS[family].items():
-                enabled = tool.child("configs").child(name).get("enabled", bool)
-                if member.enabled if enabled is None else enabled:
-                    self._offer(tool, Origin(name, family.removesuffix("_toolset")), member)
+    def _add(self, tool: protocol.Tool) -> bool:
+        """Add a tool's functions. Return False for one that only Anthropic's servers can run."""
+        if isinstance(tool, protocol.SchemaTool):
+            definition = ToolDefinition(tool.description, tool.input_schema)
+            self._add_function(tool, ToolOrigin(tool.name), definition)
+        elif isinstance(tool, protocol.BuiltinTool):
+            self._add_function(tool, ToolOrigin(tool.name), define_builtin(tool))
+        elif isinstance(tool, protocol.Toolset):
+            self._add_toolset(tool)
         else:
             return False
         return True
 
-    def change(self, block: Node) -> bool:
-        """Applies a `tool_addition` or `tool_removal`. False if its tool cannot be added."""
-        tool = block.child("tool")
-        if tool.kind() == "tool_definition":
-            return self.add(tool.child("definition"))
-        name = tool.need("name", str) if tool.kind() == "tool_reference" else ""
-        if block.kind() == "tool_removal":
-            self._removed.add(name)
-            return True
-        self._removed.discard(name)
-        return name in self._functions
+    def _add_toolset(self, toolset: protocol.Toolset) -> None:
+        kind = _undated_type(toolset)
+        for name, member in TOOLSETS[kind].items():
+            is_enabled = member.is_enabled_by_default
+            if (given := toolset.configs.get(name)) is not None:
+                location = f"{toolset.location}.configs.{name}"
+                config = parse_nested(given, protocol.ToolsetMemberConfig, location)
+                if config.enabled is not None:
+                    is_enabled = config.enabled
+            if is_enabled:
+                self._add_function(toolset, ToolOrigin(name, kind.removesuffix("_toolset")), member)
 
-    def _offer(self, tool: Node, origin: Origin, definition: Definition) -> None:
-        if self._origins.setdefault(name := origin.function, origin) != origin:
-            tool.refuse(f"and an earlier tool are both called {checks.shown(name)}")
+    def _add_function(
+        self, tool: protocol.ClientTool, origin: ToolOrigin, definition: ToolDefinition
+    ) -> None:
         description = definition.description
-        if examples := tool.get("input_examples", list):
-            description += "\n\nExamples of its input:\n" + "\n".join(map(to_json, examples))
-        strict = tool.get("strict", bool)
-        self._functions[name] = function_tool(name, description, definition.schema, strict)
-        self._removed.discard(name)
+        if tool.input_examples:
+            examples = "\n".join(map(to_json, tool.input_examples))
+            description += f"\n\nExamples of its input:\n{examples}"
+        name = origin.function_name
+        self._define(tool, name, origin, description, definition.schema, strict=tool.strict)
 
 
-def read_choice(choice: Node) -> str | Json:
-    kind = choice.kind("auto")
-    if kind == "tool":
-        return {"function": {"name": choice.need("name", str)}}
-    return _CHOICES.get(kind) or choice.unsupported()
+def translate_tool_choice(choice: protocol.ToolChoiceMode) -> str | Json:
+    """Return the `tool_choice` of the equivalent chat completion request."""
+    if isinstance(choice, protocol.NamedToolChoice):
+        return {"function": {"name": choice.name}}
+    mode = choice.type or "auto"
+    if mode not in _TOOL_CHOICES:
+        choice.refuse_type()
+    return _TOOL_CHOICES[mode]
 
 
-def called(block: Node) -> str:
-    return Origin(block.need("name", str), block.get("toolset_name", str)).function
-
-
-def _family(tool: Node) -> str:
-    return _DATE.sub("", tool.kind("custom"))
+def _undated_type(tool: Variant) -> str:
+    return _DATE_SUFFIX.sub("", tool.type)

@@ -1,4 +1,4 @@
-"""The page at `/`: the files of this folder, served as they are."""
+"""Serves the web page at `/`, a chat and a dashboard, from the files in this directory."""
 
 import html
 from functools import partial
@@ -9,36 +9,37 @@ from starlette.responses import Response
 
 from stoker.api.service import Service
 
-_FOLDER = Path(__file__).parent
-_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_DIRECTORY = Path(__file__).parent
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # With trusted types required and none allowed, no script can turn a string into markup.
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = {
-    "content-security-policy": _POLICY,
+    "content-security-policy": _CONTENT_SECURITY_POLICY,
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
 }
 
 
-async def _index(service: Service, request: Request) -> Response:
-    text = (_FOLDER / "index.html").read_text("utf-8")
-    if root := service.config.http.root_path.strip("/"):
-        # A relative address would miss from /root, where the last slash is left out.
+async def get_index(context: Service, request: Request) -> Response:
+    text = (_DIRECTORY / "index.html").read_text("utf-8")
+    if root := context.config.http.root_path.strip("/"):
+        # A relative URL would resolve wrongly from /ROOT, which has no trailing slash.
         text = text.replace('"page/', f'"/{html.escape(root)}/page/')
     return Response(text, headers=_HEADERS, media_type="text/html")
 
 
-async def _file(path: Path, service: Service, request: Request) -> Response:
-    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+async def _get_file(path: Path, context: Service, request: Request) -> Response:
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
 
 
-ROUTES = {"/": {"GET": _index}} | {
-    f"/page/{path.name}": {"GET": partial(_file, path)}
-    for path in sorted(_FOLDER.iterdir())
-    if path.suffix in _TYPES
+# The handler for each of the page's files, by its URL path.
+FILE_HANDLERS = {
+    f"/page/{path.name}": partial(_get_file, path)
+    for path in sorted(_DIRECTORY.iterdir())
+    if path.suffix in _MEDIA_TYPES
 }

@@ -1,1 +1,1 @@
-"""OpenAI's Responses protocol."""
+"""OpenAI's Responses API, translated to and from chat messages."""

@@ -6,47 +6,51 @@ Each has its own types of item for a call and its output, which are translated h
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stoker.api.functions import array, enum, integer, obj, string, typed
-from stoker.api.nodes import Node
+from stoker.api.responses import protocol
+from stoker.api.tool_schemas import array, enum, integer, object_of, of_type, string
 from stoker.api.wire import Json
 
 
-class Builtin(NamedTuple):
-    name: str  # Of the function. A call's item is of type NAME_call.
+class BuiltinFunction(NamedTuple):
+    """The function that stands for a built-in tool."""
+
+    name: str  # The item for a call is of type NAME_call.
     schema: Json
-    describe: Callable[[Node], str]
-    fields: Callable[[Json], Json]  # Those of a call's item, from arguments that fit the schema.
+    item_fields: Callable[[Json], Json]  # Builds that item's fields from valid arguments.
 
 
-def _describe_shell(tool: Node) -> str:
+def describe_builtin(tool: protocol.BuiltinTool) -> str:
+    """Write the description of a built-in tool that the model is given."""
+    match tool:
+        case protocol.ShellTool():
+            return _describe_shell(tool)
+        case protocol.LocalShellTool():
+            return "Run a program, without a shell, and get its output. command is its argv."
+        case protocol.ApplyPatchTool():
+            return (
+                "Change one file. To create it, diff is its lines, each after a +. To update it, "
+                "diff is hunks: a bare @@ line, then lines after a space (3 of context), - or +. "
+                "To delete it, diff is empty."
+            )
+        case protocol.ComputerTool():
+            return _describe_computer(tool)
+
+
+def _describe_shell(tool: protocol.ShellTool) -> str:
     description = "Run shell commands in order, and get the output and exit code of each."
-    if skills := tool.child("environment").children("skills"):
+    if isinstance(tool.environment, protocol.LocalEnvironment) and tool.environment.skills:
         description += "\n\nTo use one of these skills, first read the SKILL.md in its directory:"
-        for skill in skills:
-            name, path = skill.need("name", str), skill.need("path", str)
-            description += f"\n- {name} ({path}): {skill.get('description', str) or ''}"
+        for skill in tool.environment.skills:
+            description += f"\n- {skill.name} ({skill.path}): {skill.description}"
     return description
 
 
-def _describe_local_shell(tool: Node) -> str:
-    return "Run a program, without a shell, and get its output. command is its argv."
-
-
-def _describe_patch(tool: Node) -> str:
-    return (
-        "Change one file. To create it, diff is its lines, each after a +. To update it, diff is "
-        "hunks: a bare @@ line, then lines after a space (3 of context), - or +. "
-        "To delete it, diff is empty."
-    )
-
-
-def _describe_computer(tool: Node) -> str:
+def _describe_computer(tool: protocol.ComputerTool) -> str:
     description = "Use the mouse and keyboard of a computer. You get a screenshot afterwards."
-    width, height = tool.get("display_width", int), tool.get("display_height", int)
-    if width and height:
-        description += f" The screen has {width}x{height} pixels."
-    if environment := tool.get("environment", str):
-        description += f" The environment is {environment}."
+    if tool.display_width and tool.display_height:
+        description += f" The screen has {tool.display_width}x{tool.display_height} pixels."
+    if tool.environment:
+        description += f" The environment is {tool.environment}."
     return description
 
 
@@ -58,98 +62,95 @@ def _patch_fields(arguments: Json) -> Json:
 
 _TIMEOUT = {"timeout_ms": integer()}
 _XY = {"x": integer(), "y": integer()}
-_HELD = {"keys": array(string(), "Keys to hold meanwhile.")}
+_HELD_KEYS = {"keys": array(string(), "Keys to hold meanwhile.")}
 _BUTTON = enum("left", "right", "wheel", "back", "forward")
 _ACTION = {
     "anyOf": [
-        obj({"type": enum("click"), "button": _BUTTON} | _XY, _HELD),
-        obj({"type": enum("double_click", "move")} | _XY, _HELD),
-        obj({"type": enum("drag"), "path": array(obj(_XY))}, _HELD),
-        obj({"type": enum("scroll"), "scroll_x": integer(), "scroll_y": integer()} | _XY, _HELD),
-        obj({"type": enum("keypress"), "keys": array(string())}),
-        obj({"type": enum("type"), "text": string()}),
-        obj({"type": enum("screenshot", "wait")}),
+        object_of({"type": enum("click"), "button": _BUTTON} | _XY, _HELD_KEYS),
+        object_of({"type": enum("double_click", "move")} | _XY, _HELD_KEYS),
+        object_of({"type": enum("drag"), "path": array(object_of(_XY))}, _HELD_KEYS),
+        object_of(
+            {"type": enum("scroll"), "scroll_x": integer(), "scroll_y": integer()} | _XY, _HELD_KEYS
+        ),
+        object_of({"type": enum("keypress"), "keys": array(string())}),
+        object_of({"type": enum("type"), "text": string()}),
+        object_of({"type": enum("screenshot", "wait")}),
     ]
 }
-_ENVIRONMENT = typed("object") | {"additionalProperties": string()}
+_ENVIRONMENT = of_type("object") | {"additionalProperties": string()}
 
 # By the tool's type.
 BUILTINS = {
-    "shell": Builtin(
+    "shell": BuiltinFunction(
         "shell",
-        obj({"commands": array(string())}, _TIMEOUT | {"max_output_length": integer()}),
-        _describe_shell,
+        object_of({"commands": array(string())}, _TIMEOUT | {"max_output_length": integer()}),
         lambda arguments: {"action": arguments},
     ),
-    "local_shell": Builtin(
+    "local_shell": BuiltinFunction(
         "local_shell",
-        obj(
+        object_of(
             {"command": array(string())},
             {"working_directory": string(), "env": _ENVIRONMENT} | _TIMEOUT,
         ),
-        _describe_local_shell,
         lambda arguments: {"action": {"type": "exec", "env": {}} | arguments},
     ),
-    "apply_patch": Builtin(
+    "apply_patch": BuiltinFunction(
         "apply_patch",
-        obj(
+        object_of(
             {"type": enum("create_file", "update_file", "delete_file")}
             | {"path": string(), "diff": string()}
         ),
-        _describe_patch,
         _patch_fields,
     ),
-    "computer": Builtin(
+    "computer": BuiltinFunction(
         "computer",
-        obj({"actions": array(_ACTION)}),
-        _describe_computer,
+        object_of({"actions": array(_ACTION)}),
         lambda arguments: arguments | {"pending_safety_checks": []},
     ),
-    "computer_use_preview": Builtin(
+    "computer_use_preview": BuiltinFunction(
         "computer",
-        obj({"action": _ACTION}),
-        _describe_computer,
+        object_of({"action": _ACTION}),
         lambda arguments: arguments | {"pending_safety_checks": []},
     ),
 }
 
 
-def arguments_of(call: Node) -> Json:
-    """What the model would have written for this item."""
-    match call.kind():
-        case "shell_call":
-            return _without_nulls(call.need("action", dict))
-        case "local_shell_call":
-            action = call.need("action", dict)
-            return {key: value for key, value in action.items() if value and key != "type"}
-        case "apply_patch_call":
-            operation = _without_nulls(call.need("operation", dict))
+def call_arguments(call: protocol.BuiltinCall) -> Json:
+    """Recover the function arguments that the model would have written for a call's item."""
+    match call:
+        case protocol.ShellCall():
+            return _without_nulls(call.action)
+        case protocol.LocalShellCall():
+            return {key: value for key, value in call.action.items() if value and key != "type"}
+        case protocol.ApplyPatchCall():
+            operation = _without_nulls(call.operation)
             return operation | {"diff": operation.get("diff", "")}
-        case _ if call.get("actions", list):
-            return {"actions": [_without_nulls(each.value) for each in call.children("actions")]}
-        case _:
-            return {"action": _without_nulls(call.child("action").value)}
+        case protocol.ComputerCall():
+            if call.actions:
+                return {"actions": [_without_nulls(action) for action in call.actions]}
+            return {"action": _without_nulls(call.action)}
 
 
-def shell_output(item: Node) -> str:
-    """A `shell_call_output`, with a paragraph for each command."""
-    if isinstance(text := item.value.get("output"), str):
-        return text
+def format_shell(result: protocol.ShellCallOutput) -> str:
+    """Write the result of a shell call as text, with a paragraph for each command."""
+    if isinstance(result.output, str):
+        return result.output
     paragraphs = []
-    for command in item.children("output"):
-        outcome = command.child("outcome")
-        timed_out = outcome.kind() == "timeout"
-        lines = ["Timed out." if timed_out else f"Exit code: {outcome.get('exit_code', int)}"]
-        for stream in ("stdout", "stderr"):
-            if text := command.get(stream, str):
-                lines.append(f"{stream}:\n{text}")
+    for command in result.output:
+        outcome = command.outcome
+        lines = ["Timed out." if outcome.type == "timeout" else f"Exit code: {outcome.exit_code}"]
+        if command.stdout:
+            lines.append(f"stdout:\n{command.stdout}")
+        if command.stderr:
+            lines.append(f"stderr:\n{command.stderr}")
         paragraphs.append("\n".join(lines))
     return "\n\n".join(paragraphs)
 
 
-def patch_output(item: Node) -> str:
-    outcome = "The patch failed." if item.get("status", str) == "failed" else "Done."
-    return f"{outcome}\n{item.get('output', str) or ''}".rstrip()
+def format_patch(result: protocol.ApplyPatchCallOutput) -> str:
+    """Write the result of an apply_patch call as text."""
+    outcome = "The patch failed." if result.status == "failed" else "Done."
+    return f"{outcome}\n{result.output}".rstrip()
 
 
 def _without_nulls(members: dict[str, Any]) -> Json:

@@ -1,38 +1,44 @@
-"""The input items of a stored response, a page at a time."""
+"""Lists the input items of a stored response, one page at a time."""
 
 from typing import Annotated, Literal
 
 import msgspec
 
 from stoker.api.body import convert
-from stoker.api.responses.recall import item_id
 from stoker.api.responses.store import Store
+from stoker.api.responses.stored_items import item_id
 from stoker.api.wire import Json
 from stoker.engine.request import ClientInput
 from stoker.errors import NotFound
 
 
-class Query(ClientInput, kw_only=True):
+class InputItemsQuery(ClientInput, kw_only=True):
+    """The query parameters that select a page."""
+
     after: str | None = None
     limit: Annotated[int, msgspec.Meta(ge=1, le=100)] = 20
     order: Literal["asc", "desc"] = "desc"
 
 
-class _Identified(msgspec.Struct):
+class _ItemId(msgspec.Struct):
+    """A stored item's id, which is read without decoding the rest of the item."""
+
     id: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def list_inputs(store: Store, name: str, parameters: dict[str, str]) -> Json:
-    """They include the inputs and outputs of the responses that it continues."""
-    query = convert(parameters, Query)
-    header = store.check(name, "response_id")
-    lines = store.read(name, "response_id", 0, header.inputs_end).splitlines()
+def list_input_items(store: Store, response_id: str, parameters: dict[str, str]) -> Json:
+    """Return one page of items. They include those of the responses that this one continues."""
+    query = convert(parameters, InputItemsQuery)
+    header = store.check(response_id, "response_id")
+    lines = store.read(response_id, "response_id", 0, header.inputs_end).splitlines()
     by_id: dict[str, bytes] = {}
     for index, line in enumerate(lines):
-        raw = bytes(msgspec.json.decode(line, type=_Identified).id)
+        raw = bytes(msgspec.json.decode(line, type=_ItemId).id)
         given = msgspec.json.decode(raw) if raw.startswith(b'"') else None
         # An id is a page's cursor, so every item needs one of its own.
-        by_id[given if given and given not in by_id else item_id("in", name, index)] = line
+        if not given or given in by_id:
+            given = item_id("in", response_id, index)
+        by_id[given] = line
     ids = list(by_id) if query.order == "asc" else list(reversed(by_id))
     if query.after is not None:
         if query.after not in by_id:
@@ -41,15 +47,15 @@ def list_inputs(store: Store, name: str, parameters: dict[str, str]) -> Json:
     page = ids[: query.limit]
     return {
         "object": "list",
-        "data": [_listed(msgspec.json.decode(by_id[each])) | {"id": each} for each in page],
+        "data": [_expand_item(msgspec.json.decode(by_id[each])) | {"id": each} for each in page],
         "first_id": page[0] if page else "",
         "last_id": page[-1] if page else "",
         "has_more": len(ids) > query.limit,
     }
 
 
-def _listed(item: Json) -> Json:
-    """An item in full, where a request may use a short form."""
+def _expand_item(item: Json) -> Json:
+    """Fill in the fields of an item that a request may leave out or abbreviate."""
     kind = item.get("type") or "message"
     item = item | {"type": kind, "status": item.get("status") or "completed"}
     if kind == "message":

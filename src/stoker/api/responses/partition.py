@@ -16,6 +16,8 @@ from collections import OrderedDict
 from itertools import groupby
 from typing import NamedTuple
 
+from stoker.intmath import ceil_div
+
 BLOCK_BYTES = 4096
 KEY_BYTES = 16
 
@@ -37,39 +39,47 @@ class Header(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """A record that was found: its key, where it ends, and its header."""
+
     key: bytes
     slot: int  # Its last block, which is never shared, and its row in the tables.
     header: Header
 
 
 class Partition:
-    """The layout, and what any API server may do: find, read and mark as deleted."""
+    """The view that every API server has of a partition: it can find, read and mark as deleted."""
 
-    def __init__(self, memory: mmap.mmap, origin: int, blocks: int) -> None:
-        self.blocks, self._memory, self._origin = blocks, memory, origin
-        self._keys_origin = origin + blocks * BLOCK_BYTES
+    def __init__(self, memory: mmap.mmap, offset: int, blocks: int) -> None:
+        self.blocks = blocks
+        self._memory = memory
+        self._offset = offset
+        self._keys_offset = offset + blocks * BLOCK_BYTES
         self._view = memoryview(memory)
-        rest, tables = self._view[self._keys_origin :], []
+        rest = self._view[self._keys_offset :]
+        tables = []
         for width in _TABLE_WIDTHS:
             tables.append(rest[: blocks * width])
             rest = rest[blocks * width :]
         self._keys, self._tombstones, self._headers = tables[:3]
-        self._parents, self._dirty, self._has_tombstones = tables[3].cast("q"), tables[4], rest[:1]
+        self._parents = tables[3].cast("q")
+        self._dirty = tables[4]
+        self._has_tombstones = rest[:1]
 
     @staticmethod
-    def size(blocks: int) -> int:
+    def size_bytes(blocks: int) -> int:
+        """Return the memory that a partition of this many blocks takes, with its tables."""
         tables = blocks * sum(_TABLE_WIDTHS) + 1
-        return (blocks + _blocks_for(tables)) * BLOCK_BYTES
+        return (blocks + _num_blocks(tables)) * BLOCK_BYTES
 
     def find(self, key: bytes) -> Entry | None:
-        position = self._memory.find(key, self._keys_origin, self._keys_origin + len(self._keys))
+        position = self._memory.find(key, self._keys_offset, self._keys_offset + len(self._keys))
         if position < 0:
             return None
-        entry = self._entry(key, (position - self._keys_origin) // KEY_BYTES)
+        entry = self._entry(key, (position - self._keys_offset) // KEY_BYTES)
         return entry if self._is_live(entry) else None
 
     def read(self, entry: Entry, start: int, stop: int) -> bytes | None:
-        """A range of a record, or None if the record was removed meanwhile."""
+        """Copy a range of a record. Return None if the record was removed meanwhile."""
         first = start // BLOCK_BYTES
         pieces = [
             self._block(block)[max(start - offset, 0) : stop - offset]
@@ -83,7 +93,10 @@ class Partition:
         return data if self._is_live(entry) else None
 
     def mark_deleted(self, entry: Entry) -> None:
-        """The tombstone repeats the key, so one that comes late spares the slot's next record."""
+        """Leave a tombstone, which the owner acts on.
+
+        It repeats the key, so one that is written late cannot delete the slot's next record.
+        """
         self._tombstones[_key_range(entry.slot)] = entry.key
         self._has_tombstones[0] = 1
 
@@ -95,30 +108,33 @@ class Partition:
         return self._keys[row] == entry.key and self._tombstones[row] != entry.key
 
     def _chain(self, entry: Entry, first: int = 0) -> list[int]:
-        """A record's blocks in order, from its `first`."""
+        """List a record's blocks in order, from the one at index `first`."""
         chain = [entry.slot]
-        for _ in range(first + 1, _blocks_for(entry.header.length)):
+        for _ in range(first + 1, _num_blocks(entry.header.length)):
             chain.append(self._parents[chain[-1]])
         return chain[::-1]
 
     def _block(self, block: int) -> memoryview:
-        start = self._origin + block * BLOCK_BYTES
+        start = self._offset + block * BLOCK_BYTES
         return self._view[start : start + BLOCK_BYTES]
 
 
 class OwnedPartition(Partition):
-    """Also adds and removes records, for one thread at a time. Takes over a predecessor's."""
+    """The owner's view, which also adds and removes records. It is not thread-safe.
 
-    def __init__(self, memory: mmap.mmap, origin: int, blocks: int) -> None:
-        super().__init__(memory, origin, blocks)
+    It takes over the records that a previous owner left in the memory.
+    """
+
+    def __init__(self, memory: mmap.mmap, offset: int, blocks: int) -> None:
+        super().__init__(memory, offset, blocks)
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # The oldest first.
-        # For each block, the blocks that name it as their parent, and the record that ends in it.
-        self._references = [0] * blocks
+        # The reference count of each block: its children, and the record that ends in it.
+        self._ref_counts = [0] * blocks
         self._shared: dict[bytes, int] = {}  # By digest.
         self._digests: dict[int, bytes] = {}
         self._recover()
-        self._free = [block for block in reversed(range(blocks)) if not self._references[block]]
-        # The predecessor may have died while it wrote or cleared these.
+        self._free = [block for block in reversed(range(blocks)) if not self._ref_counts[block]]
+        # The previous owner may have died while it wrote or cleared these.
         self._clear([block for block in self._free if self._dirty[block]])
         self._has_tombstones[0] = 1
 
@@ -126,23 +142,27 @@ class OwnedPartition(Partition):
         return len(self._entries)
 
     def add(self, key: bytes, header: Header, data: bytes) -> None:
-        """Evicts the oldest records to make room. `data` must fit the empty partition."""
+        """Add a record, evicting the oldest to make room. `data` must fit the empty partition."""
         view = memoryview(data)
         chunks = [view[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES)]
-        block, reused = _NO_BLOCK, 0
+        block = _NO_BLOCK
+        reused = 0
         for chunk in chunks[:-1]:
             if (found := self._shared.get(_digest(block, chunk))) is None:
                 break
-            block, reused = found, reused + 1
+            block = found
+            reused += 1
         if reused:
-            self._references[block] += 1  # Before evicting, which would otherwise free the prefix.
+            self._ref_counts[block] += 1  # Before evicting, which would otherwise free the prefix.
         while len(self._free) < len(chunks) - reused:
             self._remove(next(iter(self._entries.values())))
         for index in range(reused, len(chunks)):
-            parent, block = block, self._free.pop()
+            parent = block
+            block = self._free.pop()
             self._dirty[block] = 1
             self._block(block)[: len(chunks[index])] = chunks[index]
-            self._parents[block], self._references[block] = parent, 1
+            self._parents[block] = parent
+            self._ref_counts[block] = 1
             if index < len(chunks) - 1:
                 self._share(block)
         _HEADER.pack_into(self._headers, block * _HEADER.size, *header)
@@ -150,14 +170,15 @@ class OwnedPartition(Partition):
         self._entries[key] = Entry(key, block, header)
 
     def sweep(self, now: float) -> None:
-        """Removes the records that have expired or are marked as deleted."""
+        """Remove the records that have expired or are marked as deleted."""
         if self._has_tombstones[0]:
             self._has_tombstones[0] = 0
             for entry in [each for each in self._entries.values() if not self._is_live(each)]:
                 self._remove(entry)
-        while (
-            self._entries and (oldest := next(iter(self._entries.values()))).header.expires <= now
-        ):
+        while self._entries:
+            oldest = next(iter(self._entries.values()))
+            if oldest.header.expires > now:
+                break
             self._remove(oldest)
 
     def remove(self, key: bytes) -> None:
@@ -167,10 +188,11 @@ class OwnedPartition(Partition):
     def _remove(self, entry: Entry) -> None:
         self._keys[_key_range(entry.slot)] = _NO_KEY
         del self._entries[entry.key]
-        block, freed = entry.slot, []
+        block = entry.slot
+        freed = []
         while block != _NO_BLOCK:
-            self._references[block] -= 1
-            if self._references[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 break
             if digest := self._digests.pop(block, None):
                 self._shared.pop(digest, None)
@@ -180,15 +202,18 @@ class OwnedPartition(Partition):
         self._free += freed
 
     def _share(self, block: int) -> None:
+        """Index a full block by its digest, so that a later record can reuse it."""
         digest = _digest(self._parents[block], self._block(block))
-        self._shared[digest], self._digests[block] = block, digest
+        self._shared[digest] = block
+        self._digests[block] = digest
 
     def _clear(self, blocks: list[int]) -> None:
-        """Zeroes the blocks, and where it can, gives their memory back to the system."""
+        """Zero the blocks, and return their memory to the system where that is possible."""
+        # Consecutive blocks differ from their positions by the same amount.
         for _, group in groupby(enumerate(sorted(blocks)), lambda pair: pair[1] - pair[0]):
             run = [block for _, block in group]
             if _CAN_RELEASE_PAGES:
-                start = self._origin + run[0] * BLOCK_BYTES
+                start = self._offset + run[0] * BLOCK_BYTES
                 self._memory.madvise(mmap.MADV_REMOVE, start, len(run) * BLOCK_BYTES)
             else:
                 for block in run:
@@ -197,21 +222,23 @@ class OwnedPartition(Partition):
                 self._dirty[block] = 0
 
     def _recover(self) -> None:
+        """Rebuild the entries, reference counts and digests from the shared memory."""
         keys = [bytes(self._keys[_key_range(slot)]) for slot in range(self.blocks)]
         entries = [self._entry(key, slot) for slot, key in enumerate(keys) if key != _NO_KEY]
         for entry in sorted(entries, key=lambda each: each.header.expires):
-            self._entries[entry.key], block = entry, entry.slot
+            self._entries[entry.key] = entry
+            block = entry.slot
             while block != _NO_BLOCK:
-                self._references[block] += 1
-                if self._references[block] > 1:
+                self._ref_counts[block] += 1
+                if self._ref_counts[block] > 1:
                     break
                 if block != entry.slot:
                     self._share(block)
                 block = self._parents[block]
 
 
-def _blocks_for(length: int) -> int:
-    return -(-length // BLOCK_BYTES)
+def _num_blocks(length: int) -> int:
+    return ceil_div(length, BLOCK_BYTES)
 
 
 def _key_range(slot: int) -> slice:

@@ -1,81 +1,141 @@
-"""From a Responses request, and the responses that it refers to, to a conversation."""
+"""Translates a Responses request, with the stored items that it refers to, to a conversation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
-from stoker.api.nodes import Node
-from stoker.api.responses.history import add_items
-from stoker.api.responses.recall import PREVIOUS, Recall
-from stoker.api.responses.tools import Toolbox, is_web_search
-from stoker.api.transcript import Transcript, text_part
+from stoker.api.message_builder import MessageBuilder, text_part
+from stoker.api.nested import parse_nested
+from stoker.api.responses import protocol
+from stoker.api.responses.history import add_item, call_id
+from stoker.api.responses.stored_items import PREVIOUS_ID, StoredItemReader
+from stoker.api.responses.tools import ResponsesToolMap, is_web_search
 from stoker.api.wire import Json, encode
 
-_VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Answer in detail."}
+Input = TypeVar("Input", bound=protocol.ResponsesInput)
+
+_VERBOSITY_INSTRUCTIONS = {
+    "low": "Keep your answers short.",
+    "medium": "",
+    "high": "Answer in detail.",
+}
+# Takes the place of a dropped item, so that the others keep their indexes in error messages.
+_SKIPPED_ITEM = {"type": "web_search_call"}
 
 
-class Asked(NamedTuple):
+class TranslatedRequest(NamedTuple):
+    """A request's conversation, and what its response needs to know of the request."""
+
     conversation: Conversation
-    toolbox: Toolbox
-    tools: list[Json]  # As they were sent, less those that the model is not offered.
+    tool_map: ResponsesToolMap
+    echoed_tools: list[Json]  # As they were sent, less those that the model is not offered.
     text_format: Json
-    inputs: bytes  # Every item, earlier responses' too, as lines of JSON for the store.
+    input_lines: bytes  # Every item, earlier responses' too, as JSON lines for the store.
 
 
-def read_request(body: Node, recall: Recall, sees: bool) -> Asked:
-    transcript, toolbox = Transcript(sees), Toolbox(body.children("tools"))
-    tools = [tool.value for tool in body.children("tools") if not is_web_search(tool)]
-    items, inputs = _items(body, recall)
+def parse_input(fields: Json, kind: type[Input]) -> Input:
+    """Parse all but the items of `input`, which `translate_request` parses with the stored ones."""
+    request = parse_nested(fields | {"input": None}, kind)
+    request.raw = fields
+    return request
+
+
+def translate_request(
+    request: protocol.ResponsesInput, stored: StoredItemReader, supports_images: bool
+) -> TranslatedRequest:
+    builder = MessageBuilder(supports_images)
+    tools = ResponsesToolMap(request.tools)
+    items, input_lines = _read_items(request, stored)
     if not items:
-        body.refuse("is empty", "input")
-    if items[-1].kind() == "compaction_trigger":
-        items[-1].refuse(items[-1].not_supported(), remedy="Set truncation to auto.")
-    if instructions := _instructions(body):
-        transcript.say("system", list(map(text_part, instructions)))
-    add_items(items, transcript, toolbox)
-    if body.child("reasoning").get("context", str) == "current_turn":
-        transcript.clear_earlier_reasoning()
-    effort, text_format = None, None
-    for settings in [body, *(item for item in items if item.kind() == "configuration_update")]:
-        effort = settings.child("reasoning").get("effort", str) or effort
-        text_format = settings.child("text").get("format", dict) or text_format
-    last = items[-1].value
-    unfinished = last.get("role") == "assistant" and last.get("status") == "in_progress"
+        request.refuse("is empty", "input")
+    last = items[-1]
+    if last.type == "compaction_trigger":
+        last.refuse_type("Set truncation to auto.")
+    if instructions := _instructions(request):
+        builder.add_content("system", list(map(text_part, instructions)))
+    effort = request.reasoning.effort or None
+    text_format = request.text.format
+    for item in items:
+        add_item(item, builder, tools)
+        if isinstance(item, protocol.ConfigurationUpdate):
+            effort = item.reasoning.effort or effort
+            text_format = item.text.format or text_format
+    if request.reasoning.context == "current_turn":
+        builder.clear_earlier_reasoning()
+    is_unfinished = last.raw.get("role") == "assistant" and last.raw.get("status") == "in_progress"
     fields = {
-        "messages": transcript.messages(),
-        "tools": toolbox.functions,
-        "tool_choice": toolbox.read_choice(body),
-        "parallel_tool_calls": body.get("parallel_tool_calls", bool) is not False,
+        "messages": builder.build(),
+        "tools": tools.functions,
+        "tool_choice": tools.translate_tool_choice(request.tool_choice),
+        "parallel_tool_calls": request.parallel_tool_calls,
         "reasoning_effort": effort,
-        "continue_final_message": unfinished,
-        "chat_template_kwargs": body.child("chat_template_kwargs").value,
+        "continue_final_message": is_unfinished,
+        "chat_template_kwargs": request.chat_template_kwargs,
     }
-    return Asked(convert(fields, Conversation), toolbox, tools, text_format or {}, inputs)
+    echoed_tools = [tool.raw for tool in request.tools if not is_web_search(tool)]
+    conversation = convert(fields, Conversation)
+    return TranslatedRequest(conversation, tools, echoed_tools, text_format, input_lines)
 
 
-def _instructions(body: Node) -> list[str]:
-    text = body.child("text")
-    if (verbosity := text.get("verbosity", str) or "medium") not in _VERBOSITY:
-        text.refuse(f"must be one of {', '.join(_VERBOSITY)}", "verbosity")
-    return [each for each in (body.get("instructions", str), _VERBOSITY[verbosity]) if each]
+def _instructions(request: protocol.ResponsesInput) -> list[str]:
+    verbosity = request.text.verbosity or "medium"
+    if verbosity not in _VERBOSITY_INSTRUCTIONS:
+        request.text.refuse(f"must be one of {', '.join(_VERBOSITY_INSTRUCTIONS)}", "verbosity")
+    return [text for text in (request.instructions, _VERBOSITY_INSTRUCTIONS[verbosity]) if text]
 
 
-def _items(body: Node, recall: Recall) -> tuple[list[Node], bytes]:
-    """The conversation's items, the earlier responses' first, and the same as lines of JSON."""
-    if isinstance(text := body.value.get("input"), str):
-        new = [Node({"role": "user", "content": text}, "input")]
-    else:
-        new = [
-            recall.item(item) if _is_reference(item) else item for item in body.children("input")
-        ]
+def _read_items(
+    request: protocol.ResponsesInput, stored: StoredItemReader
+) -> tuple[list[protocol.InputItem], bytes]:
+    """Return the conversation's items, earlier responses' first, both parsed and as JSON lines."""
+    new = _resolve_input(request, stored)
     lines: list[bytes] = []
-    if previous := body.get(PREVIOUS, str):
-        lines = recall.conversation(previous, truncate=body.value.get("truncation") == "auto")
-    earlier = [Node(msgspec.json.decode(line), f"{PREVIOUS}[{i}]") for i, line in enumerate(lines)]
-    return earlier + new, b"\n".join([*lines, *(encode(item.value) for item in new), b""])
+    if request.previous_response_id:
+        truncate = request.truncation == "auto"
+        lines = stored.read_conversation(request.previous_response_id, truncate=truncate)
+    earlier = [msgspec.json.decode(line) for line in lines]
+    answered = {call_id(item) for item in earlier + new if _has_type_suffix(item, "_output")}
+
+    def is_unanswered_fragment(item: Any) -> bool:
+        """Whether it is a call that the token limit cut, and that the client did not answer."""
+        is_cut = _has_type_suffix(item, "_call") and item.get("status") == "incomplete"
+        return is_cut and call_id(item) not in answered
+
+    items: list[protocol.InputItem] = []
+    for location, values in ((PREVIOUS_ID, earlier), ("input", new)):
+        # Such a call was never made, and it may lack fields that a complete one must have.
+        kept = [_SKIPPED_ITEM if is_unanswered_fragment(item) else item for item in values]
+        items += parse_nested(kept, list[protocol.InputItem], location)
+    return items, b"\n".join([*lines, *map(encode, new), b""])
 
 
-def _is_reference(item: Node) -> bool:
-    return item.kind("message" if "role" in item.value else "item_reference") == "item_reference"
+def _resolve_input(request: protocol.ResponsesInput, stored: StoredItemReader) -> list[Any]:
+    """Return `input` as a list of JSON items, with each reference replaced by its stored item."""
+    given = request.raw.get("input", [])
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    if not isinstance(given, list):
+        request.refuse("must be a list", "input")
+    items = []
+    for index, item in enumerate(given):
+        if _is_reference(item):
+            reference = parse_nested(item, protocol.ItemReference, f"input[{index}]")
+            items.append(stored.read_item(reference))
+        else:
+            items.append(item)
+    return items
+
+
+def _is_reference(item: object) -> bool:
+    """Whether an item is an `item_reference`, as one with neither a type nor a role is."""
+    if not isinstance(item, dict):
+        return False
+    kind = item.get("type")
+    return kind == "item_reference" or (not kind and "role" not in item)
+
+
+def _has_type_suffix(item: object, suffix: str) -> bool:
+    kind = item.get("type") if isinstance(item, dict) else None
+    return isinstance(kind, str) and kind.endswith(suffix)

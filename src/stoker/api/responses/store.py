@@ -1,4 +1,4 @@
-"""Stored responses. Each API key has its own, which every API server can read."""
+"""The store of responses. Each API key has its own, which every API server can read."""
 
 import hashlib
 import re
@@ -28,12 +28,15 @@ MAX_RECORD_BYTES = 64 << 20
 TTL_SECONDS = 24 * 3600
 SWEEP_SECONDS = 1.0
 
-# The first two digits are the seat of the API server that made the response.
-_ID = re.compile(r"resp_([0-9a-f]{2})[0-9a-f]{30}")
+# The first two digits are the index of the API server that made the response.
+_RESPONSE_ID = re.compile(r"resp_([0-9a-f]{2})[0-9a-f]{30}")
 
 
 class Record(NamedTuple):
-    """Items are lines of JSON, so a turn's inputs and outputs are a prefix of the next's inputs."""
+    """A stored response: its input items, its output items, and the response object.
+
+    Items are JSON lines, so one turn's inputs and outputs are a prefix of the next turn's inputs.
+    """
 
     inputs: bytes
     outputs: bytes
@@ -41,63 +44,68 @@ class Record(NamedTuple):
 
 
 class Store:
-    """Every call acts for the current tenant. Any thread may use it."""
+    """Keeps responses in shared memory. It is thread-safe, and acts for the current tenant."""
 
-    def __init__(self, commons: Commons, http: HttpConfig) -> None:
-        self.enabled, self._seat = http.store_responses, commons.seat
+    def __init__(self, shared_state: Commons, http: HttpConfig) -> None:
+        self.enabled = http.store_responses
+        self._server_index = shared_state.seat
         self._partitions: dict[tuple[int, str], Partition] = {}
         self._owned: dict[str, OwnedPartition] = {}
         self._lock = threading.Lock()
-        self._sweeping = False
+        self._is_sweeping = False
         tenants = tenant_names(http.api_keys)
         blocks = max(CAPACITY_BYTES // len(tenants), MIN_SHARE_BYTES) // BLOCK_BYTES
-        self._share_bytes = blocks * BLOCK_BYTES
+        self._tenant_bytes = blocks * BLOCK_BYTES
         if not self.enabled:
             return
-        places = [(seat, tenant) for seat in range(commons.seats) for tenant in tenants]
-        stride = Partition.size(blocks)
-        memory = commons.map_responses(len(places) * stride)
-        for index, (seat, tenant) in enumerate(places):
-            if seat == self._seat:
+        owners = [(server, tenant) for server in range(shared_state.seats) for tenant in tenants]
+        stride = Partition.size_bytes(blocks)
+        memory = shared_state.map_responses(len(owners) * stride)
+        for index, (server, tenant) in enumerate(owners):
+            if server == self._server_index:
                 self._owned[tenant] = OwnedPartition(memory, index * stride, blocks)
-                self._partitions[seat, tenant] = self._owned[tenant]
+                self._partitions[server, tenant] = self._owned[tenant]
             else:
-                self._partitions[seat, tenant] = Partition(memory, index * stride, blocks)
+                self._partitions[server, tenant] = Partition(memory, index * stride, blocks)
         if any(self._owned.values()):
             self._start_sweeping()
 
     def new_id(self) -> str:
-        return f"resp_{self._seat:02x}{secrets.token_hex(15)}"
+        return f"resp_{self._server_index:02x}{secrets.token_hex(15)}"
 
-    def put(self, name: str, record: Record) -> bool:
-        """Whether it was stored. `name` is from `new_id`."""
-        partition, length = self._owned.get(current_tenant.get()), sum(map(len, record))
-        if partition is None or length > min(self._share_bytes, MAX_RECORD_BYTES):
+    def put(self, response_id: str, record: Record) -> bool:
+        """Store a response under an id from `new_id`. Return False if it cannot be stored."""
+        partition = self._owned.get(current_tenant.get())
+        length = sum(map(len, record))
+        if partition is None or length > min(self._tenant_bytes, MAX_RECORD_BYTES):
             return False
         expires = time.time() + TTL_SECONDS
         header = Header(expires, len(record.inputs), length - len(record.response), length)
         with self._lock:
-            partition.add(_key(name), header, b"".join(record))
+            partition.add(_record_key(response_id), header, b"".join(record))
             self._start_sweeping()
         return True
 
-    def check(self, name: str, param: str) -> Header:
-        """Raises NotFound, as do the methods below, unless the response is stored."""
-        return self._find(name, param)[1].header
+    def check(self, response_id: str, param: str) -> Header:
+        """Return a response's header.
 
-    def read(self, name: str, param: str, start: int, stop: int) -> bytes:
-        """A range of its record, in the offsets of its header."""
-        partition, entry = self._find(name, param)
+        Like the methods below, it raises NotFound, naming `param`, if the response is not stored.
+        """
+        return self._find(response_id, param)[1].header
+
+    def read(self, response_id: str, param: str, start: int, stop: int) -> bytes:
+        """Read a range of a response's record, in the offsets of its header."""
+        partition, entry = self._find(response_id, param)
         if (data := partition.read(entry, start, stop)) is None:
-            raise self._not_found(name, param)
+            raise self._not_found(response_id, param)
         return data
 
-    def response(self, name: str, param: str) -> bytes:
-        header = self.check(name, param)
-        return self.read(name, param, header.outputs_end, header.length)
+    def read_response(self, response_id: str, param: str) -> bytes:
+        header = self.check(response_id, param)
+        return self.read(response_id, param, header.outputs_end, header.length)
 
-    def delete(self, name: str, param: str) -> None:
-        partition, entry = self._find(name, param)
+    def delete(self, response_id: str, param: str) -> None:
+        partition, entry = self._find(response_id, param)
         if isinstance(partition, OwnedPartition):
             with self._lock:
                 partition.remove(entry.key)
@@ -105,46 +113,46 @@ class Store:
             partition.mark_deleted(entry)
 
     def sweep(self) -> None:
-        """Clears what has expired, and what was deleted through another API server."""
+        """Clear the responses that have expired or were deleted through another API server."""
         with self._lock:
             for partition in self._owned.values():
                 partition.sweep(time.time())
 
     def _start_sweeping(self) -> None:
-        if not self._sweeping:
-            self._sweeping = True
+        if not self._is_sweeping:
+            self._is_sweeping = True
             threading.Thread(target=_sweep_forever, args=(weakref.ref(self),), daemon=True).start()
 
-    def _find(self, name: str, param: str) -> tuple[Partition, Entry]:
-        if match := _ID.fullmatch(name):
+    def _find(self, response_id: str, param: str) -> tuple[Partition, Entry]:
+        if match := _RESPONSE_ID.fullmatch(response_id):
             partition = self._partitions.get((int(match[1], 16), current_tenant.get()))
-            entry = None if partition is None else partition.find(_key(name))
+            entry = None if partition is None else partition.find(_record_key(response_id))
             if partition is not None and entry and time.time() < entry.header.expires:
                 return partition, entry
-        raise self._not_found(name, param)
+        raise self._not_found(response_id, param)
 
-    def _not_found(self, name: str, param: str) -> NotFound:
-        """The same whether it never existed, is gone, or is another key's."""
+    def _not_found(self, response_id: str, param: str) -> NotFound:
+        """Make the one error for a response that never existed, is gone or is another key's."""
         policy = (
-            f"This server keeps an API key's last {size(self._share_bytes)} of responses for "
+            f"This server keeps an API key's last {size(self._tenant_bytes)} of responses for "
             f"{TTL_SECONDS / 3600:g} hours, except those made with store false."
             if self.enabled
             else "This server stores no responses: VLLM_ENABLE_RESPONSES_API_STORE is 0."
         )
         return NotFound(
-            f"The response `{name[:200]}` is not stored.",
+            f"The response `{response_id[:200]}` is not stored.",
             f"{policy} Send the whole conversation as input.",
             param=param,
         )
 
 
 def _sweep_forever(reference: weakref.ref[Store]) -> None:
-    """The reference is weak, so that a closed `LLM` frees its store."""
+    """Sweep the store periodically. The reference is weak, so that an unused store is freed."""
     while (store := reference()) is not None:
         store.sweep()
         del store
         time.sleep(SWEEP_SECONDS)
 
 
-def _key(name: str) -> bytes:
-    return hashlib.blake2b(name.encode(), digest_size=KEY_BYTES).digest()
+def _record_key(response_id: str) -> bytes:
+    return hashlib.blake2b(response_id.encode(), digest_size=KEY_BYTES).digest()

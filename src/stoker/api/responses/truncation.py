@@ -1,4 +1,4 @@
-"""`truncation: auto`: dropping the oldest of a conversation, to leave room for an answer.
+"""Implements `truncation: auto`, which drops old messages to leave room for an answer.
 
 The opening instructions and the tools always stay. Whole turns go first, a turn being a user's
 message and all that answers it. If the last turn is too long by itself, its oldest calls go with
@@ -13,8 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from stoker.api.chat_prompt import Conversation
+from stoker.api.message_builder import Part, count_instructions, text_part
 from stoker.api.service import Service
-from stoker.api.transcript import Part, count_instructions, text_part
 from stoker.api.wire import Json, encode
 from stoker.engine import checks
 from stoker.engine.admission import Admission
@@ -23,91 +23,108 @@ from stoker.text import placeholders
 from stoker.text.conversation import call_arguments
 from stoker.text.template import Message
 
-OMITTED = "\n[...]\n"
-MAX_DEFAULT_ROOM = 16384
+ELLIPSIS = "\n[...]\n"
+MAX_DEFAULT_OUTPUT_TOKENS = 16384
 # No prompt has this many bytes of JSON for each token, so a larger one is not even rendered.
 _MAX_BYTES_PER_TOKEN = 64
 _MIN_TEXT_CHARACTERS = 16
 
 
-class Truncated(NamedTuple):
+class TruncatedConversation(NamedTuple):
+    """What is left of a conversation, and the number of tokens in its prompt."""
+
     conversation: Conversation
-    illustrator: Illustrator | None  # For the images that are left.
+    insert_images: Illustrator | None  # For the images that are left.
     tokens: int
 
 
 def truncate(
-    service: Service,
-    admission: Admission,
+    context: Service,
+    input_processor: Admission,
     conversation: Conversation,
-    illustrator: Illustrator | None,
+    insert_images: Illustrator | None,
     max_tokens: int | None,
-) -> Truncated:
-    """Leaves `max_tokens` free if the last turn allows, and otherwise a quarter of the context."""
-    max_len, tokenizer = admission.facts.max_len, admission.tokenizer("input")
-    if illustrator:
-        illustrator = _for_any_subset(illustrator, conversation.messages)
+) -> TruncatedConversation:
+    """Shorten a conversation until its prompt leaves room for the answer.
+
+    That is `max_tokens` if the last turn allows it, and otherwise a quarter of the context.
+    """
+    max_len = input_processor.facts.max_len
+    tokenizer = input_processor.tokenizer("input")
+    if insert_images:
+        insert_images = _allow_dropped_images(insert_images, conversation.messages)
 
     def with_messages(messages: list[Message]) -> Conversation:
         return msgspec.structs.replace(conversation, messages=messages)
 
-    def count(messages: list[Message]) -> int:
-        """Exact up to the context's length."""
+    def count_tokens(messages: list[Message]) -> int:
+        """Count a prompt's tokens. Past the context length the count is only a lower bound."""
         if len(encode(messages)) > _MAX_BYTES_PER_TOKEN * max_len:
             return max_len + 1
-        text, total = service.prompter.render(with_messages(messages)), 0
-        if illustrator:
-            illustrated = illustrator(text)
-            tiles = sum(slot is not None for slot in illustrated.slots)
-            text, total = illustrated.text, tiles * (illustrated.token.run - 1)
+        text = context.prompter.render(with_messages(messages))
+        total = 0
+        if insert_images:
+            prompt = insert_images(text)
+            tiles = len([slot for slot in prompt.slots if slot is not None])
+            text = prompt.text
+            total = tiles * (prompt.token.run - 1)
         for ids in tokenizer.encode_in_parts(text, special=False):
             if (total := total + len(ids)) > max_len:
                 break
         return total
 
-    default_room = max(1, min(max_len // 4, MAX_DEFAULT_ROOM))
+    default_room = max(1, min(max_len // 4, MAX_DEFAULT_OUTPUT_TOKENS))
     room = default_room if max_tokens is None else max(1, max_tokens)
-    if (tokens := count(conversation.messages)) <= max_len - room:
-        return Truncated(conversation, illustrator, tokens)
-    kept = _fit(conversation.messages, count, max_len, room, min(room, default_room))
+    if (tokens := count_tokens(conversation.messages)) <= max_len - room:
+        return TruncatedConversation(conversation, insert_images, tokens)
+    kept = _fit_messages(
+        conversation.messages, count_tokens, max_len, room, min(room, default_room)
+    )
     if kept is None:
         fact = "the prompt is too long even with only the instructions, tools and last turn"
         checks.too_long("input", max_len, fact)
-    return Truncated(with_messages(kept), illustrator, count(kept))
+    return TruncatedConversation(with_messages(kept), insert_images, count_tokens(kept))
 
 
-def _fit(
+def _fit_messages(
     messages: list[Message],
-    count: Callable[[list[Message]], int],
+    count_tokens: Callable[[list[Message]], int],
     max_len: int,
     room: int,
-    least_room: int,
+    min_room: int,
 ) -> list[Message] | None:
-    def leaves(tokens: int) -> Callable[[list[Message]], bool]:
-        return lambda candidate: count(candidate) <= max_len - tokens
+    """Choose the messages to keep, so that `room` tokens are free or at least `min_room`.
 
-    opening = count_instructions(messages)
-    if opening == len(messages):
-        return messages if leaves(1)(messages) else None
-    turns = [opening, *_starts(messages, "user", opening + 1)]
-    steps = _starts(messages, "assistant", turns[-1]) or [len(messages)]
-    question = messages[:opening] + messages[turns[-1] : steps[0]]
+    Return None if even the shortest form leaves no token free.
+    """
+
+    def leaves_free(tokens: int) -> Callable[[list[Message]], bool]:
+        return lambda candidate: count_tokens(candidate) <= max_len - tokens
+
+    num_instructions = count_instructions(messages)
+    if num_instructions == len(messages):
+        return messages if leaves_free(1)(messages) else None
+    turns = [num_instructions, *_cut_points(messages, "user", num_instructions + 1)]
+    steps = _cut_points(messages, "assistant", turns[-1]) or [len(messages)]
+    question = messages[:num_instructions] + messages[turns[-1] : steps[0]]
     least = question + messages[steps[-1] :]
-    free = max_len - count(least)
-    if free < least_room:
-        # An answer that runs out of room says so, which is better than cutting a text that fits.
-        if free >= max(1, least_room // 4):
+    free = max_len - count_tokens(least)
+    if free < min_room:
+        # A short answer reports that it was cut, so it is better than cutting a text that fits.
+        if free >= max(1, min_room // 4):
             return least
-        shortened = _shorten(least, opening, leaves(least_room))
-        return shortened or (least if free > 0 else None)
-    fits = leaves(room if free >= room else least_room)
-    if fits(messages[:opening] + messages[turns[-1] :]):
-        return _drop_oldest(messages[:opening], messages, turns, fits)
+        shortened = _shorten_texts(least, num_instructions, leaves_free(min_room))
+        if shortened:
+            return shortened
+        return least if free > 0 else None
+    fits = leaves_free(room if free >= room else min_room)
+    if fits(messages[:num_instructions] + messages[turns[-1] :]):
+        return _drop_oldest(messages[:num_instructions], messages, turns, fits)
     return _drop_oldest(question, messages, steps, fits)
 
 
-def _starts(messages: list[Message], role: str, first: int) -> list[int]:
-    """From `first` on, where this role's messages are with no result still due."""
+def _cut_points(messages: list[Message], role: str, first: int) -> list[int]:
+    """Find this role's messages, from index `first` on, at which no call awaits its result."""
     called: dict[str, int] = {}
     answered_at = list(range(len(messages)))  # For a message with calls, its last result.
     for index, message in enumerate(messages):
@@ -128,7 +145,7 @@ def _drop_oldest(
     starts: list[int],
     fits: Callable[[list[Message]], bool],
 ) -> list[Message]:
-    """`head`, and the messages from one of `starts` on. The last is known to fit.
+    """Return `head`, followed by the messages from one of `starts` on. The last is known to fit.
 
     The earliest start that fits would move with every request, and defeat the prefix cache. So of
     the starts that keep at least half as much as it does, this takes the one with the roundest
@@ -144,7 +161,8 @@ def _drop_oldest(
         return _roundest(earliest, bisect_right(offsets, halfway) - 1)
 
     # A binary search for the earliest start that fits, which ends once the choice is certain.
-    too_long, fitting = 0, len(starts) - 1
+    too_long = 0
+    fitting = len(starts) - 1
     while choice(too_long + 1) != choice(fitting):
         middle = _roundest(too_long + 1, fitting - 1)
         if fits(head + messages[starts[middle] :]):
@@ -155,18 +173,20 @@ def _drop_oldest(
 
 
 def _roundest(low: int, high: int) -> int:
-    """The number from `low` to `high` that is a multiple of the largest power of two."""
+    """Return the number from `low` to `high` that is a multiple of the largest power of two."""
     zeros = ((low - 1) ^ high).bit_length() - 1
     return high >> zeros << zeros
 
 
-def _shorten(
-    messages: list[Message], opening: int, fits: Callable[[list[Message]], bool]
+def _shorten_texts(
+    messages: list[Message], num_instructions: int, fits: Callable[[list[Message]], bool]
 ) -> list[Message] | None:
-    """Cuts every text after the instructions to one length: the greatest that fits, or nearly."""
+    """Cut every text after the instructions to one length, close to the greatest that fits."""
 
     def cut_to(length: int) -> list[Message]:
-        return messages[:opening] + [_cut_message(each, length) for each in messages[opening:]]
+        return messages[:num_instructions] + [
+            _cut_message(each, length) for each in messages[num_instructions:]
+        ]
 
     fitting = _MIN_TEXT_CHARACTERS
     if not fits(cut_to(fitting)):
@@ -180,16 +200,23 @@ def _shorten(
 
 
 def _cut_message(message: Message, length: int) -> Message:
+    """Remove the middle of each text in a message that is longer than `length` characters."""
+
     def cut(text: str) -> str:
         half = length // 2
-        return text if len(text) <= length + len(OMITTED) else text[:half] + OMITTED + text[-half:]
+        return (
+            text if len(text) <= length + len(ELLIPSIS) else text[:half] + ELLIPSIS + text[-half:]
+        )
 
     # A part that is a plain string is an image's placeholder.
     parts: Sequence[Part | str] = message["content"]
     content = [part if isinstance(part, str) else text_part(cut(part["text"])) for part in parts]
-    reasoning = {"reasoning": cut(message["reasoning"])} if "reasoning" in message else {}
-    calls = [_cut_call(call, cut) for call in message.get("tool_calls", ())]
-    return message | {"content": content} | reasoning | ({"tool_calls": calls} if calls else {})
+    result = message | {"content": content}
+    if "reasoning" in message:
+        result["reasoning"] = cut(message["reasoning"])
+    if calls := message.get("tool_calls"):
+        result["tool_calls"] = [_cut_call(call, cut) for call in calls]
+    return result
 
 
 def _cut_call(call: Json, cut: Callable[[str], str]) -> Json:
@@ -199,14 +226,17 @@ def _cut_call(call: Json, cut: Callable[[str], str]) -> Json:
     return call if kept == given else call | {"function": function | {"arguments": kept}}
 
 
-def _for_any_subset(illustrator: Illustrator, messages: list[Message]) -> Illustrator:
-    """An illustrator wants every image placed, so the dropped ones go first and are cut off."""
+def _allow_dropped_images(insert_images: Illustrator, messages: list[Message]) -> Illustrator:
+    """Wrap `insert_images` so that it takes a prompt from which some images were dropped.
+
+    It requires a placeholder for every image, so the dropped ones are put first and then cut off.
+    """
     total = sum(isinstance(part, str) for message in messages for part in message["content"])
 
-    def illustrate(text: str) -> Illustrated:
+    def insert(text: str) -> Illustrated:
         dropped = set(range(total)) - set(placeholders.split(text)[1])
-        whole = illustrator("".join(map(placeholders.placeholder, dropped)) + "\0" + text)
+        whole = insert_images("".join(map(placeholders.placeholder, dropped)) + "\0" + text)
         before, _, rest = whole.text.partition("\0")
         return Illustrated(rest, whole.token, whole.slots[before.count(whole.token.text) :])
 
-    return illustrate
+    return insert

@@ -1,6 +1,6 @@
-"""The fields of a Responses request that ask for what only OpenAI's servers do."""
+"""Refuses the fields of a Responses request that ask for what only OpenAI's servers do."""
 
-from stoker.api.nodes import Node
+from stoker.api.responses.protocol import CreateResponseInput, ResponsesInput
 
 _REMEDIES = {
     "background": "Stream the response instead.",
@@ -11,19 +11,19 @@ _REMEDIES = {
 }
 
 
-def check_fields(body: Node) -> None:
-    body.refuse_any(_REMEDIES)
-    body.child("multi_agent").refuse_any({"enabled": "Run the agents in the client."})
-    body.child("prompt_cache_options").refuse_any({"prewarm": "Ask for one output token."})
-    reasoning = body.child("reasoning")
-    reasoning.refuse_any({"experimental": "Use reasoning.effort."})
-    if reasoning.get("mode", str) not in (None, "standard"):
-        reasoning.refuse('must be "standard"', "mode", "Use reasoning.effort.")
+def check_fields(request: ResponsesInput) -> None:
+    """Refuse the first unsupported field that is set."""
+    request.refuse_if_set(_REMEDIES)
+    request.multi_agent.refuse_if_set({"enabled": "Run the agents in the client."})
+    request.prompt_cache_options.refuse_if_set({"prewarm": "Ask for one output token."})
+    request.reasoning.refuse_if_set({"experimental": "Use reasoning.effort."})
+    if request.reasoning.mode != "standard":
+        request.reasoning.refuse('must be "standard"', "mode", "Use reasoning.effort.")
 
 
-def check_compaction(body: Node, input_tokens: int) -> None:
-    """Refuses an entry of `context_management` that is due. Until then it changes nothing."""
-    for entry in body.children("context_management"):
-        threshold = entry.get("compact_threshold", int)
-        if entry.kind() != "compaction" or (threshold is not None and input_tokens > threshold):
-            entry.refuse(entry.not_supported(), remedy="Set truncation to auto instead.")
+def check_compaction(request: CreateResponseInput, input_tokens: int) -> None:
+    """Refuse a `context_management` entry that is due. Until then it has no effect."""
+    for entry in request.context_management:
+        threshold = entry.compact_threshold
+        if entry.type != "compaction" or (threshold is not None and input_tokens > threshold):
+            entry.refuse_type("Set truncation to auto instead.")

@@ -1,0 +1,71 @@
+"""The description of an endpoint, from which both the router and /openapi.json are built."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp
+
+from stoker.api import wire
+from stoker.api.body import parse_fields
+from stoker.api.service import Service
+from stoker.engine.admission import Admission
+from stoker.engine.request import ClientInput
+from stoker.errors import RequestError
+
+MAX_REQUEST_ID_CHARACTERS = 256  # The id is repeated in every chunk of a stream.
+
+Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
+# Takes the decoded body. It runs in a thread, so it may render templates and tokenize.
+BodyHandler = Callable[[Service, Admission, Any, Headers], ASGIApp]
+# The structs that together declare the fields of a body.
+BodyTypes = Sequence[type[ClientInput]]
+
+
+class Endpoint(NamedTuple):
+    """One method of a route."""
+
+    handler: Handler
+    summary: str | None  # None keeps a private endpoint out of /openapi.json.
+    bodies: Sequence[BodyTypes] = ()  # The alternative forms of its JSON body.
+    query: type[ClientInput] | None = None
+    media_types: Sequence[str] = ("application/json",)  # Of a successful reply.
+
+
+def json_endpoint(
+    handle_body: BodyHandler,
+    summary: str,
+    *bodies: BodyTypes,
+    generates: bool = False,
+    can_stream: bool = False,
+) -> Endpoint:
+    """Make an endpoint that reads a JSON body, and decodes and handles it off the event loop.
+
+    One that `generates` is refused while the engine's queue is full. A client that disconnects
+    cancels its request, whether that is waiting, being processed or running.
+    """
+
+    async def handle(context: Service, request: Request) -> ASGIApp:
+        input_processor = await context.engine.admission()
+        headers = request.headers
+        if len(headers.get("x-request-id", "")) > MAX_REQUEST_ID_CHARACTERS:
+            raise RequestError(
+                f"X-Request-Id is longer than {MAX_REQUEST_ID_CHARACTERS} characters."
+            )
+        if generates:
+            context.engine.check_room()  # Before the body is read, so that a refusal costs little.
+        async with context.bodies.read(request) as data:
+            processing = context.engine.off_loop(
+                lambda: handle_body(context, input_processor, parse_fields(data), headers)
+            )
+            response = await wire.while_connected(processing, request.receive)
+        return lambda scope, receive, send: wire.while_connected(
+            response(scope, receive, send), receive
+        )
+
+    if can_stream:
+        return Endpoint(
+            handle, summary, bodies, media_types=("application/json", "text/event-stream")
+        )
+    return Endpoint(handle, summary, bodies)

@@ -1,0 +1,1 @@
+"""Prometheus metrics. `definitions.py` declares every one, and `exporter.py` serves them."""

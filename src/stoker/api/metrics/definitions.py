@@ -1,0 +1,589 @@
+"""Every Prometheus metric: its name, type, help text and labels, and where its value comes from.
+
+A metric has vLLM's name wherever vLLM has one. The counters behind them are kept by the engine.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from typing import Literal, NamedTuple, get_args
+
+from stoker import __version__, system
+from stoker.api.metrics.processes import ProcessSampler
+from stoker.config import Config
+from stoker.control import Kind
+from stoker.engine.engine import REJECTIONS, Engine
+from stoker.engine.metrics import Histogram, Reason
+from stoker.messages import STORE_SECONDS, StoreReport, TierState, Timings
+
+# The second name under which a metric is exported, for older dashboards and autoscalers.
+LEGACY_NAMES = {
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
+    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+    "vllm:request_queue_time_seconds": "vllm:time_in_queue_requests",
+}
+
+_HTTP_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_HTTP_BUCKETS = (0.1, 0.5, 1)
+_FINE_HTTP_BUCKETS = (
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75),
+    *(1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 7.5, 10, 30, 60),
+)
+
+Labels = dict[str, str]
+Series = list[tuple[Labels, float | Histogram]]
+
+
+class Merge(Enum):
+    """How the values that several API servers have for a metric become one."""
+
+    SUM = auto()  # Each counts its own part.
+    MAX = auto()  # Each sees the whole.
+    # Each reads the whole count since the server started, so a restarted one adds nothing to its
+    # predecessor's. The highest reading stands.
+    PEAK = auto()
+
+
+class Family(NamedTuple):
+    """A metric, with the current value of each of its series."""
+
+    type: Literal["gauge", "counter", "histogram"]
+    name: str  # A counter's samples have `_total` appended.
+    help: str
+    series: Series
+    merge: Merge
+
+
+def gauge(name: str, help: str, series: Series, merge: Merge = Merge.MAX) -> Family:
+    return Family("gauge", name, help, series, merge)
+
+
+def counter(name: str, help: str, series: Series, merge: Merge = Merge.SUM) -> Family:
+    return Family("counter", name, help, series, merge)
+
+
+def histogram(name: str, help: str, series: Series, merge: Merge = Merge.SUM) -> Family:
+    return Family("histogram", name, help, series, merge)
+
+
+def _unlabeled(value: float | Histogram) -> Series:
+    return [({}, value)]
+
+
+class EngineMetrics:
+    """The engine's metrics, which have vLLM's `model_name` and `engine` labels."""
+
+    def __init__(self, config: Config, engine: Engine) -> None:
+        self._config = config
+        self._engine = engine
+        self._labels = {"model_name": config.served_names[0], "engine": "0"}
+
+    def families(self) -> Iterator[Family]:
+        for group in (
+            self._state(),
+            self._tokens(),
+            self._requests(),
+            self._spec_decode(),
+            self._recovery(),
+            self._latencies(),
+            self._sizes(),
+        ):
+            for family in group:
+                yield family
+                if legacy_name := LEGACY_NAMES.get(family.name):
+                    help = f"{family.help} An older name of {family.name}."
+                    yield family._replace(name=legacy_name, help=help)
+
+    def _one(self, value: float | Histogram) -> Series:
+        return [(self._labels, value)]
+
+    def _by(self, label: str, values: Mapping[str, float]) -> Series:
+        return [(self._labels | {label: key}, value) for key, value in values.items()]
+
+    def _state(self) -> Iterator[Family]:
+        engine = self._engine
+        running, waiting, kv_cache_usage = engine.load
+        deferred = 0 if engine.attached else waiting
+        yield gauge(
+            "vllm:num_requests_running",
+            "Requests in the running batch.",
+            self._one(running),
+            Merge.SUM,
+        )
+        yield gauge(
+            "vllm:num_requests_waiting",
+            "Requests in the waiting queue.",
+            self._one(waiting),
+            Merge.SUM,
+        )
+        yield gauge(
+            "vllm:num_requests_waiting_by_reason",
+            "Requests that wait for capacity, or are deferred until a worker has restarted.",
+            self._by("reason", {"capacity": waiting - deferred, "deferred": deferred}),
+            Merge.SUM,
+        )
+        yield gauge(
+            "vllm:kv_cache_usage_perc",
+            "The fraction of the KV cache in use, from 0 to 1.",
+            self._one(kv_cache_usage),
+        )
+        yield gauge(
+            "vllm:cache_config_info",
+            "The KV cache's configuration, in the labels.",
+            self._cache_config(),
+        )
+        yield gauge(
+            "vllm:engine_sleep_state",
+            "1 for the engine's sleep state, which is always awake.",
+            self._by("sleep_state", {"awake": 1, "weights_offloaded": 0, "discard_all": 0}),
+        )
+        yield gauge("stoker_worker_up", "1 while a worker is serving.", self._one(engine.attached))
+        yield gauge(
+            "stoker_replicas_up",
+            "Data-parallel replicas that are serving.",
+            self._one(len(engine.replicas_up)),
+        )
+        yield gauge(
+            "stoker_build_info",
+            "Stoker's version, in a label.",
+            self._by("version", {__version__: 1}),
+        )
+
+    def _cache_config(self) -> Series:
+        worker = self._engine.incidents.worker
+        if worker is None:
+            return []
+        settings = {
+            "engine": 0,
+            "block_size": worker.plan.block_size,
+            "num_gpu_blocks": worker.plan.blocks,
+            "cache_dtype": worker.plan.cache_dtype,
+            "kv_cache_memory_bytes": worker.plan.cache,
+            "kv_cache_size_tokens": worker.plan.cache_tokens,
+            "enable_prefix_caching": self._config.cache.prefix_caching,
+        }
+        return [({name: str(value) for name, value in settings.items()}, 1)]
+
+    def _tokens(self) -> Iterator[Family]:
+        metrics = self._engine.metrics
+        store = self._config.store
+        prompt = metrics.prompt_tokens
+        cached = metrics.cached_tokens
+        external_hits = metrics.loaded_tokens
+        local_hits = cached - external_hits
+        local_queries = prompt if self._config.cache.prefix_caching else 0
+        external_queries = prompt - local_hits if store and store.loads else 0
+        by_source = {
+            "local_compute": prompt - cached,
+            "local_cache_hit": local_hits,
+            "external_kv_transfer": external_hits,
+        }
+        yield counter(
+            "vllm:prompt_tokens", "Prompt tokens, cached ones included.", self._one(prompt)
+        )
+        yield counter(
+            "vllm:prompt_tokens_cached",
+            "Prompt tokens from the prefix cache or the KV store.",
+            self._one(cached),
+        )
+        yield counter(
+            "vllm:prompt_tokens_by_source",
+            "Prompt tokens, by where their KV cache entries came from.",
+            self._by("source", by_source),
+        )
+        yield counter(
+            "vllm:generation_tokens", "Generated tokens.", self._one(metrics.generated_tokens)
+        )
+        yield counter(
+            "vllm:prefix_cache_queries",
+            "Tokens looked up in the prefix cache.",
+            self._one(local_queries),
+        )
+        yield counter(
+            "vllm:prefix_cache_hits", "Tokens found in the prefix cache.", self._one(local_hits)
+        )
+        yield counter(
+            "vllm:external_prefix_cache_queries",
+            "Tokens looked up in the KV store.",
+            self._one(external_queries),
+        )
+        yield counter(
+            "vllm:external_prefix_cache_hits",
+            "Tokens loaded from the KV store.",
+            self._one(external_hits),
+        )
+
+    def _requests(self) -> Iterator[Family]:
+        metrics = self._engine.metrics
+        finished = {reason: metrics.endings[reason] for reason in get_args(Reason)}
+        model = {"model_name": self._labels["model_name"]}
+        yield counter(
+            "vllm:num_preemptions",
+            "Preemptions of running requests.",
+            self._one(metrics.preemptions),
+        )
+        yield counter(
+            "vllm:request_success",
+            "Finished requests, by finish reason. Aborts and errors are included.",
+            self._by("finished_reason", finished),
+        )
+        yield counter(
+            "vllm:admission_rejections",
+            "Requests rejected at a limit on the queue.",
+            [(model | {"reason": reason}, metrics.rejections[reason]) for reason in REJECTIONS],
+        )
+        yield counter(
+            "stoker_worker_busy_seconds",
+            "Time spent running engine steps.",
+            self._one(metrics.busy_seconds),
+        )
+
+    def _spec_decode(self) -> Iterator[Family]:
+        if self._config.speculation is None:
+            return
+        drafts = self._engine.metrics.guesses  # Counts by draft length and accepted length.
+        draft_tokens = sum(length * count for (length, _), count in drafts.items())
+        accepted_by_position = {
+            str(position): sum(
+                count for (_, accepted), count in drafts.items() if accepted > position
+            )
+            for position in range(self._config.speculation.tokens)
+        }
+        yield counter(
+            "vllm:spec_decode_num_drafts",
+            "Drafts of speculative decoding.",
+            self._one(drafts.total()),
+        )
+        yield counter(
+            "vllm:spec_decode_num_draft_tokens", "Draft tokens proposed.", self._one(draft_tokens)
+        )
+        yield counter(
+            "vllm:spec_decode_num_accepted_tokens",
+            "Draft tokens accepted.",
+            self._one(sum(accepted_by_position.values())),
+        )
+        yield counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens accepted, by their position in the draft.",
+            self._by("position", accepted_by_position),
+        )
+
+    def _recovery(self) -> Iterator[Family]:
+        incidents = self._engine.incidents
+        restarts = incidents.restarts
+        by_reason = {kind.replace(" ", "_"): restarts[kind] for kind in get_args(Kind)}
+        yield counter(
+            "stoker_worker_restarts",
+            "Worker restarts, by the kind of failure.",
+            self._by("reason", by_reason),
+            Merge.MAX,
+        )
+        yield counter(
+            "stoker_worker_stalls",
+            "Restarts of a worker that made no progress.",
+            self._one(restarts["hang"] + restarts["frozen"]),
+            Merge.MAX,
+        )
+        yield counter(
+            "stoker_requests_resumed",
+            "Requests resubmitted to a new worker.",
+            self._one(incidents.resumed),
+        )
+        yield counter(
+            "stoker_requests_convicted",
+            "Poison requests that were rejected for crashing workers.",
+            self._one(incidents.convictions),
+        )
+        yield histogram(
+            "stoker_recovery_seconds",
+            "Time from the detection of a worker's failure until a new one is serving.",
+            self._one(incidents.recovery),
+            Merge.MAX,
+        )
+
+    def _latencies(self) -> Iterator[Family]:
+        metrics = self._engine.metrics
+        yield histogram(
+            "vllm:time_to_first_token_seconds",
+            "Time from a request's arrival to its first token.",
+            self._one(metrics.first_token),
+        )
+        yield histogram(
+            "vllm:inter_token_latency_seconds",
+            "Time between a request's consecutive outputs.",
+            self._one(metrics.between_tokens),
+        )
+        yield histogram(
+            "vllm:request_time_per_output_token_seconds",
+            "A request's mean time for each token after its first.",
+            self._one(metrics.per_token),
+        )
+        yield histogram(
+            "vllm:e2e_request_latency_seconds",
+            "Time from a request's arrival to its last token.",
+            self._one(metrics.whole),
+        )
+        yield histogram(
+            "vllm:request_queue_time_seconds",
+            "Time from when a request is queued until it is first scheduled.",
+            self._one(metrics.queue),
+        )
+        yield histogram(
+            "vllm:request_prefill_time_seconds",
+            "Time from when a request is first scheduled to its first token.",
+            self._one(metrics.prefill),
+        )
+        yield histogram(
+            "vllm:request_decode_time_seconds",
+            "Time from a request's first token to its last.",
+            self._one(metrics.decode),
+        )
+        yield histogram(
+            "vllm:request_inference_time_seconds",
+            "Time from when a request is first scheduled to its last token.",
+            self._one(metrics.inference),
+        )
+
+    def _sizes(self) -> Iterator[Family]:
+        metrics = self._engine.metrics
+        yield histogram(
+            "vllm:iteration_tokens_total",
+            "Tokens computed in an engine step.",
+            self._one(metrics.step_tokens),
+        )
+        yield histogram("vllm:request_params_n", "A request's n.", self._one(metrics.choices))
+        yield histogram(
+            "vllm:request_num_preemptions",
+            "Times that a request was preempted.",
+            self._one(metrics.preempted),
+        )
+        # The buckets of the others end at max_model_len, which is not known until a worker is up.
+        worker = self._engine.incidents.worker
+        if worker is None:
+            return
+
+        def lengths(values: Histogram) -> Series:
+            return self._one(values.up_to(worker.facts.max_len))
+
+        yield histogram(
+            "vllm:request_prompt_tokens",
+            "A request's prompt tokens.",
+            lengths(metrics.prompt_length),
+        )
+        yield histogram(
+            "vllm:request_prefill_kv_computed_tokens",
+            "A request's prompt tokens that were not cached.",
+            lengths(metrics.computed_length),
+        )
+        yield histogram(
+            "vllm:request_generation_tokens",
+            "A request's generated tokens.",
+            lengths(metrics.output_length),
+        )
+        yield histogram(
+            "vllm:request_max_num_generation_tokens",
+            "The generated tokens of a request's longest choice.",
+            lengths(metrics.longest),
+        )
+        yield histogram(
+            "vllm:request_params_max_tokens", "A request's max_tokens.", lengths(metrics.allowed)
+        )
+
+
+class HttpStats:
+    """Counts HTTP requests. No label holds a client's text, so no client can add series."""
+
+    def __init__(self) -> None:
+        self.overflow_connections = 0
+        self._requests: Counter[tuple[str, str, str]] = Counter()
+        self._durations: dict[tuple[str, str], Histogram] = defaultdict(
+            lambda: Histogram(_HTTP_BUCKETS)
+        )
+        self._all_durations = Histogram(_FINE_HTTP_BUCKETS)
+
+    def record(self, route: str | None, method: str, status: int, seconds: float) -> None:
+        """Count a finished request. `route` is a path template, or None if no route matched."""
+        handler = route or "none"
+        if method not in _HTTP_METHODS:
+            method = "other"
+        self._requests[handler, method, f"{status // 100}xx"] += 1
+        self._durations[handler, method].observe(seconds)
+        self._all_durations.observe(seconds)
+
+    def families(self) -> Iterator[Family]:
+        requests: Series = [
+            ({"handler": handler, "method": method, "status": status}, count)
+            for (handler, method, status), count in self._requests.items()
+        ]
+        durations: Series = [
+            ({"handler": handler, "method": method}, values)
+            for (handler, method), values in self._durations.items()
+        ]
+        yield counter("http_requests", "HTTP requests, by route, method and status.", requests)
+        yield histogram(
+            "http_request_duration_seconds", "HTTP request latency, by route and method.", durations
+        )
+        yield histogram(
+            "http_request_duration_highr_seconds",
+            "HTTP request latency over all routes, in finer buckets.",
+            _unlabeled(self._all_durations),
+        )
+        yield counter(
+            "stoker_overflow_connections",
+            "Connections accepted past the limit of open files.",
+            _unlabeled(self.overflow_connections),
+        )
+
+
+def server_counters(
+    processes: ProcessSampler, dropped_log_lines: int, dropped_incident_files: int
+) -> Iterator[Family]:
+    """The counters that any API server reads for the whole server."""
+    # The sum may dip while a process is being reaped, which Merge.PEAK hides.
+    cpu_seconds = sum(each.cpu_seconds + each.reaped_cpu_seconds for each in processes.samples)
+    yield counter(
+        "process_cpu_seconds",
+        "CPU time of all processes, including those that have exited.",
+        _unlabeled(cpu_seconds),
+        Merge.PEAK,
+    )
+    yield counter(
+        "stoker_log_lines_dropped",
+        "Log lines dropped because writing stalled or failed.",
+        _unlabeled(dropped_log_lines),
+        Merge.PEAK,
+    )
+    yield counter(
+        "stoker_incident_files_dropped",
+        "Incident files dropped because writing stalled or failed.",
+        _unlabeled(dropped_incident_files),
+        Merge.PEAK,
+    )
+
+
+def process_metrics(processes: ProcessSampler) -> Iterator[Family]:
+    """The metrics of the live processes. They are not merged across API servers."""
+    samples = processes.samples
+    resident = sum(each.memory_bytes for each in samples)
+    virtual = sum(each.virtual_memory_bytes for each in samples)
+    labeled = [({"role": each.role, "pid": str(each.pid)}, each) for each in samples]
+    yield gauge(
+        "process_resident_memory_bytes",
+        "Resident memory of all processes. Shared pages count once.",
+        _unlabeled(resident),
+    )
+    yield gauge(
+        "process_virtual_memory_bytes", "Virtual memory of all processes.", _unlabeled(virtual)
+    )
+    yield gauge(
+        "process_start_time_seconds",
+        "When the server started, in seconds since the epoch.",
+        _unlabeled(processes.start_time),
+    )
+    yield gauge(
+        "process_open_fds",
+        "Open file descriptors of the API server that answered.",
+        _unlabeled(processes.open_files),
+    )
+    yield gauge(
+        "process_max_fds",
+        "The API server's limit of open file descriptors.",
+        _unlabeled(system.open_file_limit()),
+    )
+    yield counter(
+        "stoker_process_cpu_seconds",
+        "CPU time of each process.",
+        [(labels, each.cpu_seconds) for labels, each in labeled],
+    )
+    yield gauge(
+        "stoker_process_memory_bytes",
+        "Proportional set size of each process.",
+        [(labels, each.memory_bytes) for labels, each in labeled],
+    )
+
+
+def kv_store_metrics(report: StoreReport) -> Iterator[Family]:
+    """The KV store's metrics. Every API server gets the whole report, so they are not merged."""
+
+    tiers = report.tiers
+
+    def by_tier(values: list[int | None]) -> Series:
+        pairs = zip(tiers, values, strict=True)
+        return [({"tier": tier.name}, value) for tier, value in pairs if value is not None]
+
+    states: Series = [
+        ({"tier": tier.name, "state": state.replace(" ", "_")}, tier.state == state)
+        for tier in tiers
+        for state in get_args(TierState)
+    ]
+    yield gauge(
+        "stoker_store_up", "1 while the KV store's process is running.", _unlabeled(report.up)
+    )
+    yield gauge("stoker_store_state", "1 for the state that a tier is in.", states)
+    yield gauge(
+        "stoker_store_used_bytes",
+        "Bytes in a tier, if it counts them.",
+        by_tier([tier.used for tier in tiers]),
+    )
+    yield gauge(
+        "stoker_store_capacity_bytes",
+        "The capacity of a tier.",
+        by_tier([tier.capacity for tier in tiers]),
+    )
+    yield counter(
+        "stoker_store_read_bytes",
+        "Bytes read from a tier.",
+        by_tier([tier.read_bytes for tier in tiers]),
+    )
+    yield counter(
+        "stoker_store_written_bytes",
+        "Bytes written to a tier.",
+        by_tier([tier.written_bytes for tier in tiers]),
+    )
+    yield counter(
+        "stoker_store_dropped_writes",
+        "Entries that a tier could not store.",
+        by_tier([tier.dropped for tier in tiers]),
+    )
+    yield counter(
+        "stoker_store_corrupt_entries",
+        "Entries that failed their integrity checks.",
+        by_tier([tier.corrupt for tier in tiers]),
+    )
+    yield counter(
+        "stoker_store_errors",
+        "File system calls that failed.",
+        by_tier([tier.errors for tier in tiers]),
+    )
+    yield counter(
+        "stoker_store_late_loads",
+        "Loads that missed their deadline, and whose tokens were recomputed.",
+        _unlabeled(report.late),
+    )
+    yield counter(
+        "stoker_store_unsent_writes",
+        "Entries that a worker dropped because its send queue was full.",
+        _unlabeled(report.unsent),
+    )
+    yield counter(
+        "stoker_store_restarts", "Restarts of the KV store's process.", _unlabeled(report.restarts)
+    )
+    yield histogram(
+        "stoker_store_lookup_seconds",
+        "Time to find the longest stored prefix.",
+        _timings(report.lookups),
+    )
+    yield histogram(
+        "stoker_store_load_seconds",
+        "Time from the request for a prefix to its last block.",
+        _timings(report.loads),
+    )
+
+
+def _timings(timings: Timings) -> Series:
+    values = Histogram(STORE_SECONDS)
+    values.counts = timings.counts
+    values.sum = timings.seconds
+    return _unlabeled(values)

@@ -1,0 +1,135 @@
+"""Runs a processed request on the engine, and sends its output as one body or as a stream."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from stoker.api import access_log, wire
+from stoker.api.request_log import RequestLog
+from stoker.api.service import Service
+from stoker.engine.admission import MAX_LOGPROBS
+from stoker.engine.generation import Generation, Usage
+from stoker.engine.request import Delta, Job
+from stoker.errors import RequestError
+
+# Formatting more tokens than this on the event loop would delay the other streams.
+MAX_INLINE_TOKENS = 256
+
+
+class EngineResponse(ABC):
+    """An ASGI response that generates its content. Cancelling it aborts the request.
+
+    Each protocol subclasses it to turn the engine's deltas into bytes.
+    """
+
+    def __init__(self, context: Service, request: Job, response_id: str, stream: bool) -> None:
+        self.service = context
+        self.job = request
+        self.response_id = response_id
+        self._is_streamed = stream
+        self._log = RequestLog(context.config.log, response_id)
+
+    @abstractmethod
+    async def whole(self, generation: Generation) -> bytes:
+        """Read all of the output, and return the JSON body of a non-streamed reply."""
+
+    def stream_start(self) -> bytes:
+        """Return the events that a stream sends before its first token."""
+        return b""
+
+    @abstractmethod
+    def stream_deltas(self, deltas: list[Delta]) -> bytes:
+        """Return the events for these deltas, if any. It may be called off the event loop."""
+
+    def keep_alive(self) -> bytes:
+        """Return the SSE keep-alive that a silent stream sends."""
+        return wire.KEEP_ALIVE
+
+    @abstractmethod
+    def stream_end(self, usage: Usage) -> bytes:
+        """Return the events that end a stream that succeeded."""
+
+    @abstractmethod
+    def stream_error(self, error: RequestError) -> bytes:
+        """Return the events that end a stream that failed after its headers were sent."""
+
+    async def read_all(self, generation: Generation) -> list[Delta]:
+        """Collect all deltas, up to a limit on the logprobs that are held in memory."""
+        deltas = []
+        num_logprobs = 0
+        while not generation.finished:
+            for delta in await self._read(generation):
+                deltas.append(delta)
+                if delta.logprobs:
+                    num_logprobs += 1 + len(delta.logprobs.ids)
+            if num_logprobs > MAX_LOGPROBS:
+                raise RequestError(
+                    f"The reply has more than {MAX_LOGPROBS:,} logprobs.",
+                    "Ask for fewer, or stream it.",
+                    param="logprobs",
+                )
+        return deltas
+
+    async def format(self, deltas: list[Delta], work: Callable[[], bytes]) -> bytes:
+        """Run `work`, which formats these deltas. If they are many, it runs off the event loop."""
+        tokens = sum(1 + len(delta.prompt_logprobs or ()) for delta in deltas)
+        return await self.service.engine.off_loop(work) if tokens > MAX_INLINE_TOKENS else work()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = access_log.current_record()
+        record.response_id = self.response_id
+        self._log.request(self.job)
+        if self._log.shows_prompts:
+            engine = self.service.engine
+            await engine.off_loop(lambda: self._log.log_prompts(self.job, engine.tokenizer))
+        with self.service.engine.start(self.job) as generation:
+            try:
+                if self._is_streamed:
+                    await self._stream(generation, send)
+                else:
+                    body = await self.whole(generation)
+                    await Response(body, media_type="application/json")(scope, receive, send)
+            finally:
+                record.usage = generation.usage
+
+    async def _stream(self, generation: Generation, send: Send) -> None:
+        async def write(data: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        headers = list(wire.EVENT_STREAM_HEADERS)
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            if first := self.stream_start():
+                await write(first)
+            while not generation.finished:
+                await write(await self._next_chunk(generation))
+            last = self.stream_end(generation.usage)
+        except Exception as error:
+            request_error = access_log.current_record().error = wire.as_request_error(error)
+            wire.release_frames(error)
+            last = self.stream_error(request_error)
+        await write(last, more=False)
+
+    async def _next_chunk(self, generation: Generation) -> bytes:
+        """Wait for the next bytes of a stream, or return a keep-alive when one is due.
+
+        Tokens whose text is held back or hidden send nothing, so they do not restart the interval.
+        """
+        timeout = self.service.config.http.heartbeat_seconds or None
+        deadline = time.monotonic() + (timeout or 0)
+        while deltas := await self._read(generation, timeout):
+            data = await self.format(deltas, partial(self.stream_deltas, deltas))
+            if data or generation.finished:
+                return data
+            if timeout and (timeout := deadline - time.monotonic()) <= 0:
+                break
+        return self.keep_alive()
+
+    async def _read(self, generation: Generation, timeout: float | None = None) -> list[Delta]:
+        deltas = await generation.read(timeout)
+        self._log.log_outputs(deltas)
+        return deltas
