@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from stoker.api.responses.truncation import OMITTED, _fit
-from stoker.api.transcript import text_part
+from stoker.api.message_builder import text_part
+from stoker.api.responses.truncation import ELLIPSIS, _fit_messages
 from tests.support.pictures import data_url, noise
 from tests.support.script import CITY, HEADERS
 from tests.support.server import Server
@@ -32,7 +32,7 @@ def length(messages):
 
 
 def fit(messages, room=200, count=length):
-    return _fit(messages, count, CONTEXT, room, min(room, CONTEXT // 4))
+    return _fit_messages(messages, count, CONTEXT, room, min(room, CONTEXT // 4))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -89,7 +89,7 @@ def test_a_last_result_that_is_too_long_loses_its_middle():
     *same, cut = kept = fit(history)
     assert same == history[:-1]
     text = cut["content"][0]["text"]
-    assert (text[:4], text.count(OMITTED), text[-4:]) == ("Head", 1, "tail")
+    assert (text[:4], text.count(ELLIPSIS), text[-4:]) == ("Head", 1, "tail")
     assert CONTEXT - 400 < length(kept) <= CONTEXT - 200
 
 

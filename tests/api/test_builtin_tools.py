@@ -11,13 +11,15 @@ from anthropic.types.beta import BetaMemoryTool20250818Command, BetaToolUnionPar
 from openai.types.responses import ResponseComputerToolCall, ToolParam
 from pydantic import TypeAdapter
 
+from stoker.api.anthropic import protocol as messages_protocol
 from stoker.api.anthropic.builtin import TOOLSETS
-from stoker.api.anthropic.tools import Toolbox
-from stoker.api.blocks import Block
-from stoker.api.nodes import Node
-from stoker.api.responses.builtin import BUILTINS, arguments_of
-from stoker.api.responses.calls import call_fields
-from stoker.api.responses.tools import Origin
+from stoker.api.anthropic.tools import MessagesToolMap
+from stoker.api.nested import parse_nested
+from stoker.api.responses import protocol as responses_protocol
+from stoker.api.responses.builtin import BUILTINS, call_arguments, describe_builtin
+from stoker.api.responses.calls import call_item_fields
+from stoker.api.responses.tools import ToolOrigin
+from stoker.api.streaming.blocks import ContentBlock
 from tests.support.client_types import examples, members
 from tests.support.script import HEADERS, call, named_events, prompt_tokens, saying
 
@@ -58,6 +60,12 @@ LOOPS = [
 ]
 
 
+def as_function(tool):
+    """The one function that the model is offered for a Messages tool."""
+    (function,) = MessagesToolMap([parse_nested(tool, messages_protocol.Tool)]).functions
+    return function
+
+
 @pytest.fixture
 def responses(agent_server):
     url = f"{agent_server.url}/v1"
@@ -91,7 +99,8 @@ def test_a_loop_with_one_of_openais_tools(
     id_key = "id" if kind == "local_shell" else "call_id"
     result = {"type": f"{kind}_call_output", id_key: made.call_id} | output
     builtin = BUILTINS[kind]
-    function = {"name": kind, "description": builtin.describe(Node({}, ""))}
+    tool = parse_nested({"type": kind}, responses_protocol.Tool)
+    function = {"name": kind, "description": describe_builtin(tool)}
     function |= {"parameters": builtin.schema, "strict": True}
     turn = {
         "role": "assistant",
@@ -113,10 +122,14 @@ def test_a_loop_with_one_of_openais_tools(
     [("computer", {"actions": [CLICK]}), ("computer_use_preview", {"action": CLICK})],
 )
 def test_a_computer_call_is_translated_both_ways(kind, arguments):
-    block = Block("call", 0, "call_a", "computer", [json.dumps(arguments)], state="whole")
-    item = {"id": "a", "status": "completed"} | call_fields(Origin(kind, "computer"), block)
+    block = ContentBlock(
+        "call", 0, "call_a", "computer", [json.dumps(arguments)], status="completed"
+    )
+    item = {"id": "a", "status": "completed"} | call_item_fields(
+        ToolOrigin(kind, "computer"), block
+    )
     sent_back = ResponseComputerToolCall.model_validate(item).model_dump()
-    assert arguments_of(Node(sent_back, "")) == arguments
+    assert call_arguments(parse_nested(sent_back, responses_protocol.InputItem)) == arguments
 
 
 @pytest.mark.parametrize("kind", ["shell", "apply_patch"])
@@ -175,7 +188,7 @@ def test_arguments_that_an_item_cannot_hold_are_an_error(responses, tool):
 def test_a_loop_with_one_of_anthropics_tools(
     messages, agent_server, streamed, tool, function, arguments
 ):
-    (offered,) = Toolbox([Node(tool, "")]).functions
+    offered = as_function(tool)
     jsonschema.validate(arguments, offered["function"]["parameters"])
     fields = {"model": "", "max_tokens": 200, "tools": [tool], "messages": ASK}
     fields["extra_body"] = saying(call(function, **arguments))
@@ -214,7 +227,7 @@ def test_a_toolsets_schemas_have_the_clients_members_and_arguments(toolset):
 
 
 def test_the_memory_tools_schema_has_the_clients_commands_and_arguments():
-    (memory,) = Toolbox([Node({"type": "memory_20250818", "name": "memory"}, "")]).functions
+    memory = as_function({"type": "memory_20250818", "name": "memory"})
     ours = memory["function"]["parameters"]["properties"]
     theirs = TypeAdapter(BetaMemoryTool20250818Command).json_schema()["$defs"].values()
     assert set(ours) == {key for command in theirs for key in command["properties"]}

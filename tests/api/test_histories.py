@@ -10,10 +10,12 @@ from openai.types.beta.beta_response_input_item_param import BetaResponseInputIt
 from openai.types.responses import ResponseInputItemParam
 
 from stoker.api.anthropic import request as anthropic
-from stoker.api.nodes import Node
+from stoker.api.anthropic.protocol import MessagesInput
+from stoker.api.message_builder import COMPACTED_NOTE
+from stoker.api.nested import parse_nested
 from stoker.api.responses import request as responses
-from stoker.api.responses.recall import Recall
-from stoker.api.transcript import COMPACTED
+from stoker.api.responses.protocol import ResponsesInput
+from stoker.api.responses.stored_items import StoredItemReader
 from stoker.errors import RequestError
 from stoker.text.parts import UNREAD, UNSEEN
 from tests.support.client_types import examples, members
@@ -59,13 +61,15 @@ def test_no_block_of_the_anthropic_client_is_refused(agent_server):
 
 
 def from_items(*items, **body):
-    body = Node({"input": list(items)} | body, "")
-    return responses.read_request(body, Recall(None, 2048), sees=False).conversation
+    request = responses.parse_input({"input": list(items)} | body, ResponsesInput)
+    stored = StoredItemReader(None, 2048)
+    return responses.translate_request(request, stored, supports_images=False).conversation
 
 
 def from_messages(*messages, **body):
-    body = Node({"messages": list(messages)} | body, "")
-    return anthropic.read_request(body, sees=False).conversation
+    request = parse_nested({"messages": list(messages)} | body, MessagesInput)
+    conversation, _ = anthropic.translate_request(request, supports_images=False)
+    return conversation
 
 
 def turns(conversation):
@@ -85,7 +89,7 @@ def test_a_note_never_parts_a_call_from_its_result():
         {"type": "function_call_output", "call_id": "a", "output": [NEW]},
         instructions="Work.",
     )
-    expected = [("system", "Work."), ("user", COMPACTED), ("assistant", note), ("tool", note)]
+    expected = [("system", "Work."), ("user", COMPACTED_NOTE), ("assistant", note), ("tool", note)]
     assert turns(conversation) == expected
     assert turns(from_messages({"role": "user", "content": [NEW]})) == [("user", note)]
 

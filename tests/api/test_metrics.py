@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from stoker.api.prometheus import OLD_NAMES
+from stoker.api.metrics.definitions import LEGACY_NAMES
 from tests.support.faults import UNMARKED, Stream, hooked, marks, varied
 from tests.support.metrics import Scrape
 from tests.support.oracle import random_ids
@@ -148,7 +148,7 @@ def test_old_names_and_the_labels_that_routers_read(watched):
         found = [s for s in scrape.samples if s.name.startswith(name)]
         return [(s.name.removeprefix(name), s.labels, s.value) for s in found]
 
-    for new, old in OLD_NAMES.items():
+    for new, old in LEGACY_NAMES.items():
         assert series(new) == series(old) != []
     assert scrape("vllm:cache_config_info", block_size="16", num_gpu_blocks="65") == 1
     bounds = [labels["le"] for _, labels, _ in series("vllm:request_prompt_tokens_bucket")]

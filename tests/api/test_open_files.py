@@ -35,4 +35,4 @@ def test_streams_probes_and_grammars_outlast_a_flood_of_connections(tiny):
         assert stream.result() == expected
         held.close()
         wait_until(lambda: server.post(COMPLETIONS, {"prompt": "a"}).status == 200)
-        assert "The front" not in server.log
+        assert "The API server (" not in server.log

@@ -8,6 +8,7 @@ import pytest
 
 import stoker.api
 from stoker.api.body import convert
+from stoker.api.nested import parse_nested
 from stoker.engine.request import ClientInput, Job, Prompt, Request
 from stoker.messages import Picture
 from tests.support.server import CHAT, COMPLETIONS
@@ -251,14 +252,16 @@ def test_no_request_schema_can_reach_an_internal_type(kind):
         inner: kind
 
     for schema in (kind, Nested):
-        with pytest.raises(TypeError, match="reaches the internal type"):
-            convert({}, schema)
+        for parse in (convert, parse_nested):
+            with pytest.raises(TypeError, match="reaches the internal type"):
+                parse({}, schema)
 
 
-def test_only_the_checked_function_converts_a_client_s_json():
-    """Or a route could get round the test above."""
+def test_only_the_checked_functions_convert_a_client_s_json():
+    """Any other call of msgspec.convert in a handler would bypass the check for internal types."""
     sources = Path(stoker.api.__file__).parent.rglob("*.py")
-    assert [path.name for path in sources if "msgspec.convert(" in path.read_text()] == ["body.py"]
+    converting = [path.name for path in sources if "msgspec.convert(" in path.read_text()]
+    assert sorted(converting) == ["body.py", "nested.py"]
 
 
 @pytest.mark.parametrize(

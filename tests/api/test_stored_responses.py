@@ -9,12 +9,12 @@ from contextlib import contextmanager
 import pytest
 
 from stoker import system
-from stoker.api.nodes import Node
 from stoker.api.responses import partition as partition_module
 from stoker.api.responses import store as store_module
-from stoker.api.responses.recall import LIMIT, Recall, item_id, output_lines
-from stoker.api.responses.request import read_request
+from stoker.api.responses.protocol import ResponsesInput
+from stoker.api.responses.request import parse_input, translate_request
 from stoker.api.responses.store import Record, Store
+from stoker.api.responses.stored_items import COST_LIMIT, StoredItemReader, item_id, output_lines
 from stoker.config import HttpConfig, Secret
 from stoker.engine.commons import Commons
 from stoker.engine.tenant import current_tenant, tenant_names
@@ -58,7 +58,9 @@ def as_tenant(name):
 
 
 def read(store, **body):
-    return read_request(Node(body, ""), Recall(store, 2048), sees=True)
+    fields = {name: value for name, value in body.items() if value is not None}
+    request = parse_input(fields, ResponsesInput)
+    return translate_request(request, StoredItemReader(store, 2048), supports_images=True)
 
 
 def respond(store, answer="ok", **body):
@@ -66,7 +68,7 @@ def respond(store, answer="ok", **body):
     name, part = store.new_id(), {"type": "output_text", "text": answer}
     item = {"id": item_id("msg", name, 0), "type": "message", "role": "assistant"}
     outputs = output_lines([item | {"content": [part]}])
-    assert store.put(name, Record(read(store, **body).inputs, outputs, name.encode()))
+    assert store.put(name, Record(read(store, **body).input_lines, outputs, name.encode()))
     return name
 
 
@@ -111,7 +113,7 @@ def test_records_stay_intact_through_evictions_deletions_and_restarts(
         for name, data in kept.items():
             start = rng.randrange(len(data))
             assert reader.read(name, "id", start, len(data)) == data[start:]
-            assert reader.response(name, "id") == name.encode()
+            assert reader.read_response(name, "id") == name.encode()
     assert cluster.holds("PRIVATE")
     for name in kept:
         cluster.stores[0].delete(name, "id")
@@ -186,7 +188,7 @@ def test_many_references_to_one_large_item_are_refused():
 @pytest.mark.parametrize(
     ("items", "unit"),
     [
-        ([{"role": "user", "content": "a"}] * LIMIT.items, "items"),
+        ([{"role": "user", "content": "a"}] * COST_LIMIT.items, "items"),
         ([{"role": "user", "content": "a" * 100_000}] * 30, "bytes of text"),
         ([{"role": "user", "content": "a" * 100_000}] * 200, "bytes"),
         ([{"role": "user", "content": "a", "extra": [[]] * 1000}] * 60, "opening brackets"),
@@ -206,7 +208,7 @@ def test_a_chain_past_a_limit_is_refused_or_truncated(items, unit):
 
 def test_a_truncated_chain_keeps_its_instructions_and_begins_with_no_result():
     store, items = Cluster().stores[0], [{"role": "developer", "content": "Work."}]
-    for number in range(LIMIT.items // 3 + 1):
+    for number in range(COST_LIMIT.items // 3 + 1):
         items.append({"type": "function_call", "call_id": str(number), "name": "f"})
         items += [{"type": "function_call_output", "call_id": str(number), "output": "a"}] * 2
     name = respond(store, input=items)

@@ -8,9 +8,9 @@ from msgspec import inspect
 from PIL import Image
 
 from stoker.api import chat, completions, tokens
-from stoker.api.anthropic import routes as anthropic
+from stoker.api.anthropic import protocol as anthropic
 from stoker.api.chat_prompt import Conversation
-from stoker.api.responses import routes as responses
+from stoker.api.responses import protocol as responses
 from tests.support.pictures import data_url, encoded
 
 MAX_BYTES = 20_000
@@ -23,9 +23,9 @@ SCHEMAS = {
     "/v1/completions": ({"prompt": "hello"}, [completions.Body], []),
     "/v1/chat/completions": ({"messages": HELLO}, [chat.Body, Conversation], []),
     BATCH: ({"messages": [HELLO] * 200}, [chat.Body, Conversation], []),
-    "/v1/responses": ({"input": "hello"}, [responses.Body], _RESPONSES),
+    "/v1/responses": ({"input": "hello"}, [responses.ResponsesRequest], _RESPONSES),
     "/v1/responses/input_tokens": ({"input": "hello"}, [], _RESPONSES),
-    "/v1/messages": ({"messages": HELLO}, [anthropic.Body], _MESSAGES),
+    "/v1/messages": ({"messages": HELLO}, [anthropic.MessagesRequest], _MESSAGES),
     "/v1/messages/count_tokens": ({"messages": HELLO}, [], _MESSAGES),
     "/tokenize": ({"messages": HELLO}, [tokens.TokenizeBody], []),
     "/detokenize": ({"tokens": [1]}, [tokens.DetokenizeBody], []),

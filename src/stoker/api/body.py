@@ -67,11 +67,6 @@ def parse_fields(body: bytes) -> dict[str, Any]:
     return {key: value for key, value in _decode(body).items() if value is not None}
 
 
-def parse(fields: Any, kind: type[T]) -> T:
-    """Convert the result of `parse_fields` to a request type."""
-    return convert(fields, kind)
-
-
 def convert(value: object, kind: type[T], field: str | None = None, strict: bool = False) -> T:
     check_is_client_input(cast(Hashable, kind))
     try:

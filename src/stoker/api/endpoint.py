@@ -1,7 +1,7 @@
 """The description of an endpoint, from which both the router and /openapi.json are built."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -18,7 +18,7 @@ MAX_REQUEST_ID_CHARACTERS = 256  # The id is repeated in every chunk of a stream
 
 Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
 # Takes the decoded body. It runs in a thread, so it may render templates and tokenize.
-BodyHandler = Callable[[Service, Admission, Any, Headers], ASGIApp]
+BodyHandler = Callable[[Service, Admission, wire.Json, Headers], ASGIApp]
 # The structs that together declare the fields of a body.
 BodyTypes = Sequence[type[ClientInput]]
 

@@ -6,7 +6,7 @@ conversation for good. Whatever the model cannot be given is replaced by a short
 
 from typing import Any
 
-from stoker.api.nested import Nested, Variant
+from stoker.api.nested import Nested, Variant, parse_nested
 from stoker.engine import checks
 from stoker.media.parts import ImageUrl
 from stoker.text.parts import UNREAD, UNSEEN
@@ -138,5 +138,5 @@ def unknown_type_note(content: Variant) -> str:
 
 def unavailable_tool_note(tool: Variant) -> str:
     """Make the note for a tool that the history adds and that the model cannot be offered."""
-    name = tool.raw.get("name") or tool.type
-    return f"[The tool {checks.shown(name)} is not available.]"
+    name: str | None = parse_nested(tool.raw.get("name"), str | None, f"{tool.location}.name")
+    return f"[The tool {checks.shown(name or tool.type)} is not available.]"

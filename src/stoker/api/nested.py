@@ -86,8 +86,10 @@ def parse_nested(value: object, annotation: type[T] | UnionType, location: str =
     """Convert the JSON at `location` to `annotation`, or raise a 400 that names the bad field."""
     key = cast(Hashable, annotation)
     check_is_client_input(key)
+    if shape := _shape(key):
+        value = _normalize(value, shape, location)
     try:
-        return cast(T, msgspec.convert(_normalize(value, _shape(key), location), annotation))
+        return cast(T, msgspec.convert(value, annotation))
     except msgspec.ValidationError as error:
         found = _WRONG_TYPE.fullmatch(str(error))
         if found is None:
@@ -103,57 +105,56 @@ class _Shape(NamedTuple):
 
     item: "_Shape | None"
     structs: list[type[Nested]]
-    by_field: dict[str, type[Nested]]  # The variants that have a `selecting_field`.
-    tags: re.Pattern[str]  # Group "_N" matches the types of `structs[N]`.
+    by_field: list[tuple[str, type[Nested]]]  # The variants that have a `selecting_field`.
+    by_group: dict[str | None, type[Nested]]  # By the name of their group in `tags`.
+    tags: re.Pattern[str]
 
 
-class _Field(NamedTuple):
-    """A struct's field, as `_normalize` needs it."""
+class _Layout(NamedTuple):
+    """A struct's tag and fields, as `_normalize` needs them."""
 
-    name: str
-    shape: _Shape | None
-    is_required: bool
+    defaults: dict[str, Any]  # The tag, and what stands for each required field that is absent.
+    shapes: dict[str, _Shape | None]  # Of every field.
+    objects: list[tuple[str, _Shape]]  # The required fields that take a struct.
 
 
-def _normalize(value: Any, shape: _Shape | None, location: str) -> Any:
+def _normalize(value: Any, shape: _Shape, location: str) -> Any:
     """Copy `value` into the form that msgspec expects. A wrong type is left for it to report."""
-    if shape is None:
-        return value
     if isinstance(value, list) and shape.item:
         return [_normalize(item, shape.item, f"{location}[{i}]") for i, item in enumerate(value)]
     if not isinstance(value, dict) or not shape.structs:
         return value
-    struct = _select(value, shape)
-    result = {TAG_KEY: struct.__struct_config__.tag, LOCATION_KEY: location, RAW_KEY: value}
-    for name, field_shape, is_required in _fields(struct):
-        member = value.get(name)
-        if member is None:
-            if not is_required:
-                continue
-            # Any other required field stays null, so that the error names the type that it needs.
-            if field_shape and field_shape.structs:
-                member = {}
-        if field_shape and not isinstance(member, str):
-            member = _normalize(member, field_shape, _join(location, name))
-        result[name] = member
+    defaults, shapes, objects = _layout(_select(value, shape))
+    result = {**defaults, LOCATION_KEY: location, RAW_KEY: value}
+    for name, member in value.items():
+        if member is not None and name in shapes:
+            inner = shapes[name]
+            if inner and not isinstance(member, str):
+                member = _normalize(member, inner, _join(location, name))
+            result[name] = member
+    for name, inner in objects:
+        if result[name] is None:
+            result[name] = _normalize({}, inner, _join(location, name))
     return result
 
 
 def _select(value: dict[str, Any], shape: _Shape) -> type[Nested]:
     """Pick the member of a union that `value` belongs to. The last one takes what none matches."""
-    for field, struct in shape.by_field.items():
-        if value.get(field) is not None:
-            return struct
-    kind = value.get("type") or ""
-    found = shape.tags.fullmatch(kind) if isinstance(kind, str) else None
-    if found is None or found.lastgroup is None:
-        return shape.structs[-1]
-    return shape.structs[int(found.lastgroup[1:])]
+    if len(shape.structs) > 1:
+        for field, struct in shape.by_field:
+            if value.get(field) is not None:
+                return struct
+        kind = value.get("type")
+        if kind is None:
+            kind = ""
+        if isinstance(kind, str) and (found := shape.tags.fullmatch(kind)):
+            return shape.by_group[found.lastgroup]
+    return shape.structs[-1]
 
 
 @cache
 def _shape(annotation: Any) -> _Shape | None:
-    """Analyse an annotation. None if it holds no `Nested` struct."""
+    """Analyse an annotation. Return None if it holds no `Nested` struct."""
     is_union = get_origin(annotation) in (Union, UnionType)
     item = None
     structs: list[type[Nested]] = []
@@ -164,22 +165,29 @@ def _shape(annotation: Any) -> _Shape | None:
             structs.append(member)
     if item is None and not structs:
         return None
-    by_field: dict[str, type[Nested]] = {
-        struct.selecting_field: struct
+    by_field: list[tuple[str, type[Nested]]] = [
+        (struct.selecting_field, struct)
         for struct in structs
         if issubclass(struct, Variant) and struct.selecting_field
-    }
-    groups = [f"(?P<_{i}>{struct.__struct_config__.tag})" for i, struct in enumerate(structs[:-1])]
-    return _Shape(item, structs, by_field, re.compile("|".join(groups)))
+    ]
+    by_group: dict[str | None, type[Nested]] = {struct.__name__: struct for struct in structs}
+    groups = [f"(?P<{struct.__name__}>{struct.__struct_config__.tag})" for struct in structs]
+    return _Shape(item, structs, by_field, by_group, re.compile("|".join(groups)))
 
 
 @cache
-def _fields(struct: type[Nested]) -> list[_Field]:
-    return [
-        _Field(field.name, _shape(field.type), field.required)
-        for field in msgspec.structs.fields(struct)
-        if field.name not in Nested.__struct_fields__
-    ]
+def _layout(struct: type[Nested]) -> _Layout:
+    layout = _Layout({TAG_KEY: struct.__struct_config__.tag}, {}, [])
+    for field in msgspec.structs.fields(struct):
+        if field.name in Nested.__struct_fields__:
+            continue
+        shape = layout.shapes[field.name] = _shape(field.type)
+        if field.required:
+            # As a null, a missing field gets an error that names the type that it must have.
+            layout.defaults[field.name] = None
+            if shape and shape.structs:
+                layout.objects.append((field.name, shape))
+    return layout
 
 
 def _join(location: str, field: str) -> str:

@@ -8,7 +8,7 @@ from stoker.text.tokenizer import Tokenizer
 
 
 class TextOffsets:
-    """Tracks offsets by detokenizing as the reply does, since a token may be part of a character."""
+    """Tracks offsets by detokenizing as the reply does, as a token may be part of a character."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool, start: int = 0

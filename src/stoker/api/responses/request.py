@@ -7,7 +7,7 @@ import msgspec
 from stoker.api.body import convert
 from stoker.api.chat_prompt import Conversation
 from stoker.api.message_builder import MessageBuilder, text_part
-from stoker.api.nested import parse_nested
+from stoker.api.nested import Nested, parse_nested
 from stoker.api.responses import protocol
 from stoker.api.responses.history import add_item, call_id
 from stoker.api.responses.stored_items import PREVIOUS_ID, StoredItemReader
@@ -33,6 +33,13 @@ class TranslatedRequest(NamedTuple):
     echoed_tools: list[Json]  # As they were sent, less those that the model is not offered.
     text_format: Json
     input_lines: bytes  # Every item, earlier responses' too, as JSON lines for the store.
+
+
+class _Items(Nested):
+    """A conversation's items, under the names of the request fields that they come from."""
+
+    previous_response_id: list[protocol.InputItem]
+    input: list[protocol.InputItem]
 
 
 def parse_input(fields: Json, kind: type[Input]) -> Input:
@@ -96,19 +103,17 @@ def _read_items(
         truncate = request.truncation == "auto"
         lines = stored.read_conversation(request.previous_response_id, truncate=truncate)
     earlier = [msgspec.json.decode(line) for line in lines]
-    answered = {call_id(item) for item in earlier + new if _has_type_suffix(item, "_output")}
-
-    def is_unanswered_fragment(item: Any) -> bool:
-        """Whether it is a call that the token limit cut, and that the client did not answer."""
-        is_cut = _has_type_suffix(item, "_call") and item.get("status") == "incomplete"
-        return is_cut and call_id(item) not in answered
-
-    items: list[protocol.InputItem] = []
-    for location, values in ((PREVIOUS_ID, earlier), ("input", new)):
-        # Such a call was never made, and it may lack fields that a complete one must have.
-        kept = [_SKIPPED_ITEM if is_unanswered_fragment(item) else item for item in values]
-        items += parse_nested(kept, list[protocol.InputItem], location)
-    return items, b"\n".join([*lines, *map(encode, new), b""])
+    both = {PREVIOUS_ID: earlier, "input": new}
+    if any(map(_is_cut_call, earlier + new)):
+        answered = {call_id(item) for item in earlier + new if _has_type_suffix(item, "_output")}
+        # A cut call that the client did not answer was never made, and it may lack some fields.
+        for location, items in both.items():
+            both[location] = [
+                _SKIPPED_ITEM if _is_cut_call(item) and call_id(item) not in answered else item
+                for item in items
+            ]
+    parsed = parse_nested(both, _Items)
+    return parsed.previous_response_id + parsed.input, b"\n".join([*lines, *map(encode, new), b""])
 
 
 def _resolve_input(request: protocol.ResponsesInput, stored: StoredItemReader) -> list[Any]:
@@ -133,7 +138,13 @@ def _is_reference(item: object) -> bool:
     if not isinstance(item, dict):
         return False
     kind = item.get("type")
-    return kind == "item_reference" or (not kind and "role" not in item)
+    return kind == "item_reference" or (kind in (None, "") and "role" not in item)
+
+
+def _is_cut_call(item: object) -> bool:
+    """Whether an item is a tool call that the token limit cut."""
+    is_incomplete = isinstance(item, dict) and item.get("status") == "incomplete"
+    return is_incomplete and _has_type_suffix(item, "_call")
 
 
 def _has_type_suffix(item: object, suffix: str) -> bool:
