@@ -15,7 +15,7 @@ from stoker.api.message_builder import (
     unavailable_tool_note,
     unknown_type_note,
 )
-from stoker.api.nested import Variant
+from stoker.api.nested import OtherObject, Variant, parse_nested
 from stoker.text.calls.tool import to_json
 from stoker.text.parts import UNSEEN
 
@@ -121,9 +121,10 @@ def _change_tools(
     change: protocol.ToolChangeBlock, builder: MessageBuilder, tools: MessagesToolMap
 ) -> None:
     if not tools.apply(change):
-        tool = change.tool
-        wanted = tool.definition if isinstance(tool, protocol.InlineTool) else tool
-        builder.add_note(unavailable_tool_note(wanted))
+        tool: Variant = change.tool
+        if definition := tool.raw.get("definition"):
+            tool = parse_nested(definition, OtherObject, f"{tool.location}.definition")
+        builder.add_note(unavailable_tool_note(tool))
 
 
 def _clear_thinking(edit: protocol.ClearThinkingEdit, builder: MessageBuilder) -> None:

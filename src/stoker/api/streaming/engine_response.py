@@ -30,7 +30,7 @@ class EngineResponse(ABC):
         self.service = context
         self.job = request
         self.response_id = response_id
-        self._is_streamed = stream
+        self._should_stream = stream
         self._log = RequestLog(context.config.log, response_id)
 
     @abstractmethod
@@ -88,7 +88,7 @@ class EngineResponse(ABC):
             await engine.off_loop(lambda: self._log.log_prompts(self.job, engine.tokenizer))
         with self.service.engine.start(self.job) as generation:
             try:
-                if self._is_streamed:
+                if self._should_stream:
                     await self._stream(generation, send)
                 else:
                     body = await self.whole(generation)
