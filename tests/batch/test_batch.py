@@ -54,6 +54,7 @@ def test_a_killed_run_resumes_and_gives_the_samples_of_an_uninterrupted_one(
     assert "300 were cut short by max_tokens; 10 repeat a custom_id, first on line 291" in log
 
 
+@pytest.mark.full
 def test_a_moved_model_and_an_edited_input_keep_what_matches_in_a_bind_mounted_file(
     tiny, reference_run, tmp_path
 ):
@@ -81,6 +82,7 @@ def test_a_moved_model_and_an_edited_input_keep_what_matches_in_a_bind_mounted_f
     assert (len(gone), set(superseded.read_bytes().splitlines())) == (11, gone)
 
 
+@pytest.mark.full
 def test_results_of_other_weights_are_redone_and_kept(tiny, reference_run, tmp_path):
     """tests/engine/test_fingerprint.py has the flags that do the same."""
     model = shutil.copytree(tiny(), tmp_path / "model", copy_function=shutil.copyfile)
@@ -99,6 +101,7 @@ def test_results_of_other_weights_are_redone_and_kept(tiny, reference_run, tmp_p
     assert len(set(texts(tmp_path / "out") + texts(tmp_path / "out.superseded"))) == 6
 
 
+@pytest.mark.full
 def test_a_run_resumes_on_a_nearly_full_disk(tiny, reference_run, tmp_path):
     shutil.copy(reference_run / "in", tmp_path)
     done = (reference_run / "out").read_bytes().splitlines(keepends=True)

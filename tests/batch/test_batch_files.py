@@ -185,6 +185,20 @@ def test_a_file_that_is_not_its_own_is_never_written(tmp_path, content, words):
     assert (tmp_path / "out").read_text() == content
 
 
+def test_a_run_resumes_without_space_to_sort_its_output(tmp_path, monkeypatch, caplog):
+    run_without_engine(tmp_path, request_lines("abc"), fail="b", finish=False)
+    full_disk = SimpleNamespace(f_blocks=1, f_bavail=0, f_frsize=4096)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstatvfs", lambda fd: full_disk)
+        assert run_without_engine(tmp_path, request_lines("abc")) == "b"
+
+    assert [result["custom_id"] for result in results(tmp_path / "out")] == list("cab")
+    assert "not in the input's order" in caplog.text
+    assert run_without_engine(tmp_path, request_lines("abc")) == ""
+    assert [result["custom_id"] for result in results(tmp_path / "out")] == list("abc")
+
+
 def test_two_runs_cannot_share_an_output(tmp_path):
     with open_results(str(tmp_path / "out")), pytest.raises(StokerError, match="Another run"):
         run_without_engine(tmp_path, request_lines("a"))

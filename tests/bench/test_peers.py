@@ -100,6 +100,7 @@ def test_the_limits_agree_with_an_independent_estimate(name: str, rough: float) 
     assert limit == pytest.approx(rough, rel=0.03)
 
 
+@pytest.mark.full
 def test_the_probe_gives_figures_that_a_core_could_reach() -> None:
     machine = measure_machine()
 
@@ -215,6 +216,7 @@ def test_a_server_is_started_measured_and_stopped(capsys: pytest.CaptureFixture[
 
 
 @pytest.mark.usefixtures("mocked")
+@pytest.mark.full
 def test_a_server_that_does_not_do_the_work_loses_only_its_own_cell(
     capsys: pytest.CaptureFixture[str],
 ) -> None:

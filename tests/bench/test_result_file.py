@@ -96,7 +96,11 @@ def test_a_result_on_standard_output_follows_the_table(server, words):
 
 @pytest.mark.parametrize(
     ("how", "bound"),
-    [("--save-result", False), ("--append-result", False), ("--save-result", True)],
+    [
+        ("--save-result", False),
+        pytest.param("--append-result", False, marks=pytest.mark.full),
+        pytest.param("--save-result", True, marks=pytest.mark.full),
+    ],
 )
 def test_a_full_disk_leaves_the_old_file_and_loses_no_measurement(
     server, words, tmp_path, how, bound

@@ -11,9 +11,18 @@ from stoker.args.error_text import did_you_mean, excerpt
 from stoker.config import StoreConfig
 from stoker.errors import UsageError
 from stoker.setting_checks import Origin, Schema, check_settings, fold, key_name
-from stoker.store import ucm
 from stoker.store.permissions import default_directory
-from stoker.store.settings import GIB, check_capacity, directories, shaped
+from stoker.store.settings import (
+    GIB,
+    UCM_FILE_KEYS,
+    UCM_READ_SECONDS,
+    UCM_STORE_KEYS,
+    check_capacity,
+    directories,
+    parse_ucm_settings,
+    read_ucm_file,
+    shaped,
+)
 
 DEFAULT_CAPACITY_BYTES = 32 * GIB
 
@@ -89,8 +98,8 @@ def build_kv_store_config(
         notices.append("Reading UCM_CONFIG_FILE timed out, so only the flags set the KV store.")
     elif store.unread:
         notices.append(
-            f"{store.unread} has not answered in {ucm.READ_SECONDS} s. "
-            "Serving without the KV store until it does."
+            f"{store.unread} could not be read within {UCM_READ_SECONDS} s. "
+            "Serving without the KV store until it can be."
         )
     if memory := flags.get("memory"):
         store = structs.replace(store, memory=int(min(memory, 1e9) * GIB))
@@ -112,7 +121,7 @@ def build_kv_store_config(
 
 def _from_connector(content: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
     """Translate --kv-transfer-config into the store's settings."""
-    extra_keys = (_UCM_KEYS, _OFFLOADING_KEYS, _SHARED_STORAGE_KEYS, ucm.FILE_KEYS)
+    extra_keys = (_UCM_KEYS, _OFFLOADING_KEYS, _SHARED_STORAGE_KEYS, UCM_FILE_KEYS)
     for key in content:
         if any(schema.knows(key) for schema in extra_keys):
             raise UsageError(
@@ -152,17 +161,17 @@ def _from_connector(content: dict[str, Any], origin: Origin, notices: list[str])
 
 def _from_ucm(extra: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
     if not any(map(_UCM_KEYS.knows, extra)):
-        return ucm.settings(extra, origin, notices)
+        return parse_ucm_settings(extra, origin, notices)
     ignored = check_settings(extra, _UCM_KEYS, origin)
     if not (name := shaped(extra, _UcmExtraConfig, origin).UCM_CONFIG_FILE):
-        return ucm.settings(extra, origin, notices)
-    if key := next(filter(ucm.STORE_KEYS.knows, extra), None):
+        return parse_ucm_settings(extra, origin, notices)
+    if key := next(filter(UCM_STORE_KEYS.knows, extra), None):
         raise UsageError(
             f"{origin.at(key)}{key_name(key)} has no effect beside UCM_CONFIG_FILE.",
             "Put it in that file, under ucm_connector_config.",
         )
     notices += ignored
-    return ucm.read(os.path.expanduser(name), notices)
+    return read_ucm_file(os.path.expanduser(name), notices)
 
 
 def _from_offloading(extra: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
