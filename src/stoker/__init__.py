@@ -9,37 +9,38 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_NAMES_BY_MODULE = {
+    "engine.arg_utils": ("AsyncEngineArgs", "EngineArgs"),
     "entrypoints.async_llm": ("AsyncLLM", "AsyncLLMEngine"),
-    "entrypoints.engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "entrypoints.llm": ("LLM",),
     "entrypoints.llm_engine": ("LLMEngine",),
     "errors": ("StokerError",),
-    "offline.outputs": ("CompletionOutput", "RequestOutput"),
-    "offline.params": ("PromptType", "SamplingParams", "TextPrompt", "TokensPrompt"),
+    "inputs": ("PromptType", "TextPrompt", "TokensPrompt"),
+    "outputs": ("CompletionOutput", "RequestOutput"),
+    "sampling_params": ("SamplingParams",),
 }
 
 if TYPE_CHECKING:
     from stoker.entrypoints.async_llm import AsyncLLM as AsyncLLM
     from stoker.entrypoints.async_llm import AsyncLLMEngine as AsyncLLMEngine
-    from stoker.entrypoints.engine_args import AsyncEngineArgs as AsyncEngineArgs
-    from stoker.entrypoints.engine_args import EngineArgs as EngineArgs
+    from stoker.engine.arg_utils import AsyncEngineArgs as AsyncEngineArgs
+    from stoker.engine.arg_utils import EngineArgs as EngineArgs
     from stoker.entrypoints.llm import LLM as LLM
     from stoker.entrypoints.llm_engine import LLMEngine as LLMEngine
     from stoker.errors import StokerError as StokerError
-    from stoker.offline.outputs import CompletionOutput as CompletionOutput
-    from stoker.offline.outputs import RequestOutput as RequestOutput
-    from stoker.offline.params import PromptType as PromptType
-    from stoker.offline.params import SamplingParams as SamplingParams
-    from stoker.offline.params import TextPrompt as TextPrompt
-    from stoker.offline.params import TokensPrompt as TokensPrompt
+    from stoker.outputs import CompletionOutput as CompletionOutput
+    from stoker.outputs import RequestOutput as RequestOutput
+    from stoker.inputs import PromptType as PromptType
+    from stoker.sampling_params import SamplingParams as SamplingParams
+    from stoker.inputs import TextPrompt as TextPrompt
+    from stoker.inputs import TokensPrompt as TokensPrompt
 else:
-    __all__ = [name for names in _HOMES.values() for name in names]
+    __all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                return getattr(import_module(f"stoker.{home}"), name)
+                return getattr(import_module(f"stoker.{module}"), name)
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,32 +1,57 @@
 """POST /v1/chat/completions."""
 
 from functools import partial
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp
 
-from stoker.api.body import convert
-from stoker.api.chat_prompt import Conversation
 from stoker.api.fields import Generate, refuse
 from stoker.api.pictures import after_images
 from stoker.api.reply import Reply
 from stoker.api.service import Service
-from stoker.api.turn import Turn
 from stoker.api.wire import Json, encode
 from stoker.engine import checks
 from stoker.engine.admission import Admission
+from stoker.engine.chat.renderer import Conversation
+from stoker.engine.chat.turn import Turn
+from stoker.engine.client_input import convert
 from stoker.engine.request import Delta
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrator
+from stoker.text.conversation import Effort
 from stoker.text.events import Arguments, CallStart, Content, Event, Finish, Reasoning
 from stoker.text.parts import plain_text
 from stoker.text.placeholders import without_placeholders
+from stoker.text.template import Message
 
-_UNUSED = ("refusal", "annotations", "audio", "function_call", "reasoning", "reasoning_content")
+# The keys that a reply's message always has, with null if there is nothing to put in them.
+_NULLABLE_KEYS = (
+    "refusal",
+    "annotations",
+    "audio",
+    "function_call",
+    "reasoning",
+    "reasoning_content",
+)
 
 
-class Body(Generate, kw_only=True):
-    """The fields that are not part of the `Conversation`."""
+class ChatFields(Generate, kw_only=True):
+    """The fields of a chat completion other than `messages`, which a batch shares."""
+
+    # These become the `Conversation`.
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    functions: list[dict[str, Any]] = []
+    function_call: str | dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
 
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -43,147 +68,193 @@ class Body(Generate, kw_only=True):
         if set(self.modalities) - {"text"}:
             refuse("modalities", "This model writes only text.")
 
+    def to_conversation(self, messages: list[Message]) -> Conversation:
+        names = (name for name in Conversation.__struct_fields__ if name != "messages")
+        return Conversation(messages=messages, **{name: getattr(self, name) for name in names})
 
-def admit(service: Service, admission: Admission, fields: Json, headers: Headers) -> ASGIApp:
-    body, conversation = convert(fields, Body), convert(fields, Conversation)
-    service.check_model(body.model)
+
+class Body(ChatFields, kw_only=True):
+    """A request to continue a conversation."""
+
+    messages: list[Message]
+
+
+def admit(context: Service, input_processor: Admission, fields: Json, headers: Headers) -> ASGIApp:
+    """Handle a chat completion, and return the response that runs it."""
+    body = convert(fields, Body)
+    context.check_model(body.model)
     body.check(headers)
-    finish = partial(make_reply, service, admission, body, conversation, headers)
-    return after_images(service, admission, conversation, body, finish)
+    conversation = body.to_conversation(body.messages)
+    make_response = partial(
+        make_chat_response, context, input_processor, body, conversation, headers
+    )
+    return after_images(
+        context, input_processor, conversation, body.to_sampling_fields(), make_response
+    )
 
 
-def make_reply(
-    service: Service,
-    admission: Admission,
-    body: Body,
+def make_chat_response(
+    context: Service,
+    input_processor: Admission,
+    body: ChatFields,
     conversation: Conversation,
     headers: Headers,
-    illustrator: Illustrator | None,
-) -> "ChatReply":
-    limit = "max_tokens"
+    insert_images: Illustrator | None,
+) -> "ChatCompletionResponse":
+    """Render and process one conversation, once its images are loaded."""
+    sampling_fields = body.to_sampling_fields()
+    max_tokens_field = "max_tokens"
     if body.max_completion_tokens is not None:
-        body.max_tokens, limit = body.max_completion_tokens, "max_completion_tokens"
+        sampling_fields.max_tokens = body.max_completion_tokens
+        max_tokens_field = "max_completion_tokens"
     turn = Turn(
-        service,
-        admission,
+        context,
+        input_processor,
         conversation,
-        body,
-        illustrator,
-        split_reasoning=bool(service.config.chat.reasoning_format) or not body.include_reasoning,
+        sampling_fields,
+        insert_images,
+        body.constraint(),
+        split_reasoning=bool(context.config.chat.reasoning_format) or not body.include_reasoning,
         add_special_tokens=body.add_special_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         logprobs_field="top_logprobs",
-        max_tokens_field=limit,
+        max_tokens_field=max_tokens_field,
     )
-    return ChatReply(service, body, conversation, turn, headers)
+    return ChatCompletionResponse(context, body, conversation, turn, headers)
 
 
-class ChatReply(Reply):
+class ChatCompletionResponse(Reply):
+    """Writes the choices of a chat completion, as messages or as the deltas of a stream."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(
-        self, service: Service, body: Body, conversation: Conversation, turn: Turn, headers: Headers
+        self,
+        context: Service,
+        body: ChatFields,
+        conversation: Conversation,
+        turn: Turn,
+        headers: Headers,
     ) -> None:
-        super().__init__(service, body, turn.job, headers)
-        self.body, self._turn, last = body, turn, conversation.messages[-1]
-        continuing = conversation.continue_final_message
-        answering = conversation.add_generation_prompt is not False and not continuing
-        self._role = service.config.chat.response_role if answering else last["role"]
-        echoed = body.echo and last["role"] == self._role
-        self._echo = without_placeholders(plain_text(last.get("content"))) if echoed else ""
-        self._legacy = turn.prompt.offer.field == "functions"
-        self._prompt: Json = (
-            {"prompt_token_ids": turn.job.prompts[0]} if body.return_token_ids else {}
+        super().__init__(context, body, turn.job, headers)
+        self._fields = body
+        self._turn = turn
+        self._uses_functions = turn.prompt.tool_config.field == "functions"
+
+        last_message = conversation.messages[-1]
+        starts_new_message = (
+            conversation.add_generation_prompt is not False
+            and not conversation.continue_final_message
         )
-        self._prompt |= {"prompt_text": turn.text} if body.return_prompt_text else {}
+        self._role = context.config.chat.response_role if starts_new_message else last_message["role"]
+        self._echo = ""
+        if body.echo and last_message["role"] == self._role:
+            self._echo = without_placeholders(plain_text(last_message.get("content")))
+        self._prompt_extras: Json = {}
+        if body.return_token_ids:
+            self._prompt_extras["prompt_token_ids"] = turn.job.prompts[0]
+        if body.return_prompt_text:
+            self._prompt_extras["prompt_text"] = turn.prompt_text
+
         checks.reply_text("echo", body.n * len(encode(self._echo)))
         checks.reply_text("messages", body.n * len(encode(self._role)))
         if body.stream and body.return_prompt_text:  # The first chunk of each choice has it.
-            checks.reply_text("return_prompt_text", body.n * len(encode(turn.text)))
+            checks.reply_text("return_prompt_text", body.n * len(encode(turn.prompt_text)))
 
     def whole_choice(self, deltas: list[Delta]) -> Json:
-        said, choice = self._said(deltas, self._echo)
-        for call in said.get("tool_calls", ()):
+        message, choice_fields = self._parse_deltas(deltas, self._echo)
+        for call in message.get("tool_calls", ()):
             del call["index"]
-        thinking = self.job.thinking
-        reasons = self._turn.splits_reasoning and thinking and thinking.opened
-        parsed = reasons or said.keys() & {"reasoning", "tool_calls", "function_call"}
-        empty = {"role": self._role, "content": None if parsed else ""} | dict.fromkeys(_UNUSED)
-        return {"index": deltas[0].index, "message": empty | said} | choice
+        has_other_parts = message.keys() & {"reasoning", "tool_calls", "function_call"}
+        # With no text, content is null if the model reasoned or called a tool, and else empty.
+        no_content = None if self._turn.starts_in_reasoning or has_other_parts else ""
+        defaults = {"role": self._role, "content": no_content} | dict.fromkeys(_NULLABLE_KEYS)
+        return {"index": deltas[0].index, "message": defaults | message} | choice_fields
 
     def whole_extras(self, first: Delta) -> Json:
         extras = {"prompt_logprobs": self.prompt_logprobs(first), "prompt_token_ids": None}
-        return extras | self._prompt
+        return extras | self._prompt_extras
 
-    def chunk_choices(self, deltas: list[Delta], first: bool) -> list[Json]:
-        said, choice = self._said(deltas, self._echo * first)
-        index = {"index": deltas[0].index}
-        choices = [index | {"delta": said or {"content": ""}} | choice]
-        if first:
-            opening = index | {"delta": {"role": self._role, "content": ""}}
-            choices.insert(0, opening | {"logprobs": None, "finish_reason": None})
-        return choices
+    def chunk_choices(self, deltas: list[Delta], is_first: bool) -> list[Json]:
+        message, choice_fields = self._parse_deltas(deltas, self._echo if is_first else "")
+        index = deltas[0].index
+        choice = {"index": index, "delta": message or {"content": ""}} | choice_fields
+        if not is_first:
+            return [choice]
+        role_choice = {
+            "index": index,
+            "delta": {"role": self._role, "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return [role_choice, choice]
 
-    def chunk_extras(self, first: bool) -> Json:
-        return self._prompt if first else {}
+    def chunk_extras(self, is_first: bool) -> Json:
+        return self._prompt_extras if is_first else {}
 
     def completion_details(self) -> Json | None:
         if not self.service.config.chat.reasoning_format:
             return None
         return {"reasoning_tokens": self._turn.reasoning_tokens}
 
-    def _said(self, deltas: list[Delta], echo: str) -> tuple[Json, Json]:
-        """What these deltas add to a message, and the other fields of its choice."""
-        reader, shown = self._turn.readers[deltas[0].index], []
+    def _parse_deltas(self, deltas: list[Delta], echo: str) -> tuple[Json, Json]:
+        """What one choice's deltas add to its message, and the choice's other fields."""
+        parser = self._turn.readers[deltas[0].index]
+        visible = []  # Hidden reasoning is left out, since its logprobs and ids would reveal it.
         events: list[Event] = [Content(echo)]
         for delta in deltas:
-            if self.body.include_reasoning or not reader.reasoning:  # Logprobs spell the text.
-                shown.append(delta)
-            events += reader.read(delta)
-        scored = [(delta.token, delta.logprobs) for delta in shown if delta.token is not None]
-        named = bool(self.body.logprob_token_ids)
-        return self._message(events), {
-            "logprobs": self.logprobs.chat(scored, named) if self.body.logprobs else None,
+            if self._fields.include_reasoning or not parser.reasoning:
+                visible.append(delta)
+            events += parser.parse(delta)
+        logprobs = None
+        if self._fields.logprobs:
+            tokens = [(delta.token, delta.logprobs) for delta in visible if delta.token is not None]
+            logprobs = self.logprobs.chat(tokens, bool(self._fields.logprob_token_ids))
+        return self._build_message(events), {
+            "logprobs": logprobs,
             "finish_reason": self._finish_reason(events[-1]),
             "stop_reason": deltas[-1].stop_reason,
-            "token_ids": self.token_ids(shown),
+            "token_ids": self.token_ids(visible),
         }
 
-    def _message(self, events: list[Event]) -> Json:
+    def _build_message(self, events: list[Event]) -> Json:
         message: Json = {}
         if content := "".join(event.text for event in events if isinstance(event, Content)):
             message["content"] = content
         reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
-        if reasoning and self.body.include_reasoning:
+        if reasoning and self._fields.include_reasoning:
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if calls := _calls(events):
-            message |= (
-                {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
-            )
+        if tool_calls := _build_tool_calls(events):
+            if self._uses_functions:
+                message["function_call"] = tool_calls[0]["function"]
+            else:
+                message["tool_calls"] = tool_calls
         return message
 
-    def _finish_reason(self, last: Event) -> str | None:
-        if not isinstance(last, Finish):
+    def _finish_reason(self, last_event: Event) -> str | None:
+        if not isinstance(last_event, Finish):
             return None
-        if last.reason != "tool_calls":
-            return last.reason
-        if self._turn.prompt.offer.named:
+        if last_event.reason != "tool_calls":
+            return last_event.reason
+        if self._turn.prompt.tool_config.is_named:
             return "stop"
-        return "function_call" if self._legacy else "tool_calls"
+        return "function_call" if self._uses_functions else "tool_calls"
 
 
-def _calls(events: list[Event]) -> list[Json]:
+def _build_tool_calls(events: list[Event]) -> list[Json]:
+    """The `tool_calls` for some events. A call that began in an earlier chunk has no id or name."""
     starts = {event.index: event for event in events if isinstance(event, CallStart)}
-    pieces: dict[int, list[str]] = {}
+    arguments: dict[int, list[str]] = {}
     for event in events:
-        if isinstance(event, CallStart | Arguments):
-            texts = pieces.setdefault(event.index, [])
-            texts.append(event.text if isinstance(event, Arguments) else "")
+        if isinstance(event, CallStart):
+            arguments.setdefault(event.index, [])
+        elif isinstance(event, Arguments):
+            arguments.setdefault(event.index, []).append(event.text)
     calls = []
-    for index, texts in pieces.items():
-        call: Json = {"index": index, "function": {"arguments": "".join(texts)}}
+    for index, pieces in arguments.items():
+        call: Json = {"index": index, "function": {"arguments": "".join(pieces)}}
         if start := starts.get(index):
             call |= {"id": start.id, "type": "function"}
             call["function"] = {"name": start.name} | call["function"]

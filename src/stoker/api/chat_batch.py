@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Raw, structs
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.api import wire
-from stoker.api.body import convert
-from stoker.api.chat import Body, ChatReply, make_reply
-from stoker.api.chat_prompt import Conversation
-from stoker.api.pictures import check_processor_kwargs
+from stoker.api.chat import ChatCompletionResponse, ChatFields, make_chat_response
+from stoker.api.pictures import check_mm_processor_kwargs
 from stoker.api.reply import Reply
 from stoker.api.service import Service
 from stoker.api.wire import Json
 from stoker.engine import checks
-from stoker.engine.admission import MAX_REQUEST_TOKENS, Admission, check_copies
+from stoker.engine.admission import MAX_REQUEST_TOKENS, Admission, check_total_sampling_size
+from stoker.engine.client_input import convert
 from stoker.engine.generation import Generation, Usage
 from stoker.engine.request import Delta, Job
 from stoker.engine.tenant import current_tenant
@@ -32,86 +30,90 @@ from stoker.text.template import Message
 if TYPE_CHECKING:
     from stoker.media.images import Images
 
-MAX_SHARED_BYTES = 8 << 20  # Of the fields beside messages, times the conversations.
+MAX_SHARED_BYTES = 8 << 20  # The size of the fields other than messages, times the conversations.
 
 
-def admit(service: Service, admission: Admission, fields: Json, headers: Headers) -> ASGIApp:
-    histories = convert(fields.pop("messages", []), list[list[Message]], "messages")
-    body, shared = convert(fields, Body), convert(fields | {"messages": []}, Conversation)
-    service.check_model(body.model)
+class BatchChatCompletionRequest(ChatFields, kw_only=True):
+    """A request to continue several conversations, all with the same other fields."""
+
+    messages: list[list[Message]] = []
+
+
+def admit(context: Service, input_processor: Admission, fields: Json, headers: Headers) -> ASGIApp:
+    """Handle a batch of chat completions, and return the response that runs them."""
+    body = convert(fields, BatchChatCompletionRequest)
+    context.check_model(body.model)
     body.check(headers)
-    _check_batch(service, body, shared, histories, len(wire.encode(fields)))
-    conversations = [structs.replace(shared, messages=messages) for messages in histories]
+    shared_fields = {name: value for name, value in fields.items() if name != "messages"}
+    _check_batch(context, body, len(wire.encode(shared_fields)))
+    max_model_len = input_processor.facts.max_len
 
-    def finish(illustrators: Sequence[Illustrator | None]) -> BatchReply:
-        replies: list[ChatReply] = []
-        tokens = 0
-        for index, conversation in enumerate(conversations):
-            with _naming(index):
-                illustrator = illustrators[index]
-                reply = make_reply(service, admission, body, conversation, headers, illustrator)
-            if not replies:
-                check_copies(reply.job.samplings[0], len(conversations))
-            replies.append(reply)
-            tokens += len(reply.job.prompts[0])
-            if tokens > (limit := max(MAX_REQUEST_TOKENS, admission.facts.max_len)):
+    def make_response(inserters: Sequence[Illustrator | None]) -> BatchChatCompletionResponse:
+        responses: list[ChatCompletionResponse] = []
+        num_tokens = 0
+        for index, messages in enumerate(body.messages):
+            conversation = body.to_conversation(messages)
+            with _prefix_errors(index):
+                response = make_chat_response(
+                    context, input_processor, body, conversation, headers, inserters[index]
+                )
+            if not responses:
+                check_total_sampling_size(response.job.samplings[0], len(body.messages))
+            responses.append(response)
+            num_tokens += len(response.job.prompts[0])
+            if num_tokens > (limit := max(MAX_REQUEST_TOKENS, max_model_len)):
                 raise RequestError(
-                    f"messages has {tokens:,} tokens or more in all, and the limit is {limit:,}.",
+                    f"messages has {num_tokens:,} tokens or more in all, "
+                    f"and the limit is {limit:,}.",
                     "Split the batch.",
                     param="messages",
                 )
-        return BatchReply(service, body, replies, headers)
+        return BatchChatCompletionResponse(context, body, responses, headers)
 
-    images = service.images
-    urls = [take_images(messages) for messages in histories] if images else []
-    if images is None or not any(urls):
-        return finish([None] * len(conversations))
-    check_processor_kwargs(service, shared)
+    loader = context.images
+    urls = [take_images(messages) for messages in body.messages] if loader else []
+    if loader is None or not any(urls):
+        return make_response([None] * len(body.messages))
+    check_mm_processor_kwargs(context, body.mm_processor_kwargs)
 
-    async def after_images(scope: Scope, receive: Receive, send: Send) -> None:
-        with closing(Share(images.held)) as share:
-            illustrators = await _prepare(images, urls, shared, body, share, admission)
-            reply = await service.engine.off_loop(lambda: finish(illustrators))
-            await reply(scope, receive, send)
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        with closing(Share(loader.held)) as reservation:
+            inserters = await _prepare_batch_images(loader, urls, body, reservation, max_model_len)
+            response = await context.engine.off_loop(lambda: make_response(inserters))
+            await response(scope, receive, send)
 
-    return after_images
+    return respond
 
 
-def _check_batch(
-    service: Service,
-    body: Body,
-    shared: Conversation,
-    histories: list[list[Message]],
-    shared_bytes: int,
-) -> None:
-    limits = service.config.limits
-    if not histories:
+def _check_batch(context: Service, body: BatchChatCompletionRequest, shared_bytes: int) -> None:
+    limits = context.config.limits
+    if not body.messages:
         raise RequestError("messages is empty.", "Send a list of conversations.", param="messages")
-    checks.at_most("messages", histories, min(limits.prompts, limits.choices), "conversations")
+    checks.at_most("messages", body.messages, min(limits.prompts, limits.choices), "conversations")
     unsupported = {
         "stream": body.stream,
-        "tools": shared.tools,  # As in vLLM. Their grammar would be built for each conversation.
-        "functions": shared.functions,
+        "tools": body.tools,  # As in vLLM. Their grammar would be built for each conversation.
+        "functions": body.functions,
         "n": body.n != 1,
         "prompt_logprobs": body.prompt_logprobs is not None,
     }
-    for field, given in unsupported.items():
-        if given:
+    for field, is_set in unsupported.items():
+        if is_set:
             raise RequestError(
                 f"{field} is not supported in a batch.", "Use /v1/chat/completions.", param=field
             )
-    # Every conversation is rendered and checked with the other fields.
-    if shared_bytes * len(histories) > MAX_SHARED_BYTES:
+    # The shared fields are rendered and checked again for each conversation.
+    if shared_bytes * len(body.messages) > MAX_SHARED_BYTES:
         raise TooLarge(
-            f"The fields beside messages count once for each of {len(histories):,} conversations, "
-            f"which is more than the limit of {MAX_SHARED_BYTES >> 20} MiB.",
+            f"The fields beside messages count once for each of {len(body.messages):,} "
+            f"conversations, which is more than the limit of {MAX_SHARED_BYTES >> 20} MiB.",
             "Split the batch.",
         )
 
 
 @contextmanager
-def _naming(index: int) -> Iterator[None]:
-    """An error in a conversation says which one it is."""
+def _prefix_errors(index: int) -> Iterator[None]:
+    """Put the conversation's index in front of an error about its messages."""
     try:
         yield
     except RequestError as error:
@@ -120,71 +122,92 @@ def _naming(index: int) -> Iterator[None]:
         raise
 
 
-async def _prepare(
-    images: "Images",
+async def _prepare_batch_images(
+    loader: "Images",
     urls: list[list[ImageUrl]],
-    shared: Conversation,
-    body: Body,
-    share: Share,
-    admission: Admission,
+    body: BatchChatCompletionRequest,
+    reservation: Share,
+    max_model_len: int,
 ) -> list[Illustrator | None]:
-    """All images go together, so that the limits of one request hold for the whole batch."""
-    max_len, illustrated = admission.facts.max_len, sum(map(bool, urls))
+    """For each conversation with images, a function that inserts them into its prompt.
 
-    def check_tokens(count: int) -> None:
-        if count // illustrated > max_len and body.truncate_prompt_tokens is None:
-            checks.prompt_too_long("messages", max_len, count // illustrated, at_least=True)
-
-    every_url = [url for own in urls for url in own]
-    kwargs, tenant = shared.mm_processor_kwargs, current_tenant.get()
-    cuts = iter(await images.prepare(every_url, kwargs, share, 1, check_tokens, tenant))
-    place = partial(illustrate, token=images.processor.token, marker=images.processor.marker)
-    return [partial(place, cuts=list(islice(cuts, len(own)))) if own else None for own in urls]
-
-
-def _merge(jobs: Sequence[Job]) -> list[tuple[Job, list[int]]]:
-    """Jobs of many prompts, each with the indexes of the jobs that it stands for.
-
-    That is nearly always one. But a job reads all its choices alike, and a template may begin some
-    replies inside their reasoning and others after it.
+    All images are loaded together, so that the limits of one request hold for the whole batch.
     """
-    kinds: list[Job] = []
-    members: list[list[int]] = []
-    for index, job in enumerate(jobs):
-        kind = structs.replace(
-            job, prompts=[], samplings=[], digests=[], pictures=[], validations=None
+    num_with_images = sum(1 for each in urls if each)
+
+    def check_num_tokens(num_tokens: int) -> None:
+        mean = num_tokens // num_with_images
+        if mean > max_model_len and body.truncate_prompt_tokens is None:
+            checks.prompt_too_long("messages", max_model_len, mean, at_least=True)
+
+    all_urls = [url for each in urls for url in each]
+    images = await loader.prepare(
+        all_urls, body.mm_processor_kwargs, reservation, 1, check_num_tokens, current_tenant.get()
+    )
+    remaining = iter(images)
+
+    def make_inserter(count: int) -> Illustrator:
+        own = list(islice(remaining, count))
+        return lambda text: illustrate(text, own, loader.processor.token, loader.processor.marker)
+
+    return [make_inserter(len(each)) if each else None for each in urls]
+
+
+class _MergedRequest(NamedTuple):
+    """A request with a prompt for each of the conversations at `indexes`."""
+
+    request: Job
+    indexes: list[int]
+
+
+def _merge_requests(requests: Sequence[Job]) -> list[_MergedRequest]:
+    """Merge the requests that differ only in their prompts, which is nearly always all of them.
+
+    A request handles the text of all its choices alike, but a template may begin some replies
+    inside their reasoning and others after it.
+    """
+    distinct: list[Job] = []
+    groups: list[list[int]] = []
+    for index, request in enumerate(requests):
+        without_prompt = structs.replace(
+            request, prompts=[], samplings=[], digests=[], mm_items=[], find_schema_checks=None
         )
-        if kind not in kinds:
-            kinds.append(kind)
-            members.append([])
-        members[kinds.index(kind)].append(index)
+        if without_prompt not in distinct:
+            distinct.append(without_prompt)
+            groups.append([])
+        groups[distinct.index(without_prompt)].append(index)
     merged = []
-    for indexes in members:
-        job = structs.replace(
-            jobs[indexes[0]],
-            prompts=[jobs[index].prompts[0] for index in indexes],
-            samplings=[jobs[index].samplings[0] for index in indexes],
-            digests=[jobs[index].digests[0] for index in indexes],
-            pictures=[jobs[index].pictures[0] for index in indexes],
+    for indexes in groups:
+        request = structs.replace(
+            requests[indexes[0]],
+            prompts=[requests[index].prompts[0] for index in indexes],
+            samplings=[requests[index].samplings[0] for index in indexes],
+            digests=[requests[index].digests[0] for index in indexes],
+            mm_items=[requests[index].mm_items[0] for index in indexes],
         )
-        merged.append((job, indexes))
+        merged.append(_MergedRequest(request, indexes))
     return merged
 
 
-class BatchReply(Reply):
-    """Runs the conversations as one request, and has each one's own reply write its choice."""
+class BatchChatCompletionResponse(Reply):
+    """Runs the conversations as one request, and has each one's own response write its choice."""
 
-    id_prefix = ChatReply.id_prefix
-    whole_object = ChatReply.whole_object
+    id_prefix = ChatCompletionResponse.id_prefix
+    whole_object = ChatCompletionResponse.whole_object
 
     def __init__(
-        self, service: Service, body: Body, replies: list[ChatReply], headers: Headers
+        self,
+        context: Service,
+        body: ChatFields,
+        responses: list[ChatCompletionResponse],
+        headers: Headers,
     ) -> None:
-        self._replies, self._jobs = replies, _merge([reply.job for reply in replies])
-        super().__init__(service, body, self._jobs[0][0], headers)
+        self._responses = responses
+        self._merged = _merge_requests([response.job for response in responses])
+        super().__init__(context, body, self._merged[0].request, headers)
 
-    async def whole(self, generation: Generation) -> bytes:
-        choices: list[list[Delta]] = [[] for _ in self._replies]
+    async def whole(self, stream: Generation) -> bytes:
+        choices: list[list[Delta]] = [[] for _ in self._responses]
         usages = []
 
         async def collect(running: Generation, indexes: list[int]) -> None:
@@ -193,30 +216,30 @@ class BatchReply(Reply):
                 choices[index].append(structs.replace(delta, index=index))
             usages.append(running.usage)
 
-        await collect(generation, self._jobs[0][1])
-        for job, indexes in self._jobs[1:]:
-            self._log.request(job)
-            with self.service.engine.start(job) as running:
+        await collect(stream, self._merged[0].indexes)
+        for request, indexes in self._merged[1:]:
+            self._log.request(request)
+            with self.service.engine.start(request) as running:
                 await collect(running, indexes)
 
         def build() -> bytes:
-            written = [Raw(wire.encode(self.whole_choice(deltas))) for deltas in choices]
+            encoded = [Raw(wire.encode(self.whole_choice(deltas))) for deltas in choices]
             usage = Usage(*map(sum, zip(*usages, strict=True)))
-            whole = self._envelope(self.whole_object, written)
-            whole |= {"service_tier": None, "system_fingerprint": self.service.fingerprint}
-            return wire.encode(whole | {"usage": self._usage(usage)})
+            reply = self._envelope(self.whole_object, encoded)
+            reply |= {"service_tier": None, "system_fingerprint": self.service.fingerprint}
+            return wire.encode(reply | {"usage": self._usage(usage)})
 
         return await self.format([delta for deltas in choices for delta in deltas], build)
 
     def whole_choice(self, deltas: list[Delta]) -> Json:
         index = deltas[0].index
-        own = [structs.replace(delta, index=0) for delta in deltas]
-        return self._replies[index].whole_choice(own) | {"index": index}
+        as_only_choice = [structs.replace(delta, index=0) for delta in deltas]
+        return self._responses[index].whole_choice(as_only_choice) | {"index": index}
 
-    def chunk_choices(self, deltas: list[Delta], first: bool) -> list[Json]:
+    def chunk_choices(self, deltas: list[Delta], is_first: bool) -> list[Json]:
         raise AssertionError("A batch is never streamed.")
 
     def completion_details(self) -> Json | None:
-        details = [reply.completion_details() for reply in self._replies]
+        details = [response.completion_details() for response in self._responses]
         counts = [each["reasoning_tokens"] for each in details if each]
         return {"reasoning_tokens": sum(counts)} if counts else None

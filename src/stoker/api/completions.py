@@ -4,10 +4,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 from starlette.datastructures import Headers
 
-from stoker.api.body import convert
 from stoker.api.fields import Generate
 from stoker.api.logprobs import Scored
 from stoker.api.reply import Reply
@@ -16,41 +14,46 @@ from stoker.api.text_offsets import TextOffsets
 from stoker.api.wire import Json, encode
 from stoker.engine import checks
 from stoker.engine.admission import Admission
+from stoker.engine.client_input import convert
 from stoker.engine.request import Delta, Job, Prompt, Request
-from stoker.engine.truncation import Affixes, added_tokens
+from stoker.engine.truncation import Affixes, tokenizer_affixes
 from stoker.errors import MalformedRequest
 
 DEFAULT_MAX_TOKENS = 16
 
 
 class Body(Generate, kw_only=True):
+    """A request to continue a prompt. `prompt` is text, token ids, or a list of either."""
+
     prompt: Any = None
     logprobs: bool | int | None = None
     add_special_tokens: bool = True
 
 
-def admit(service: Service, admission: Admission, fields: Json, headers: Headers) -> Reply:
+def admit(context: Service, input_processor: Admission, fields: Json, headers: Headers) -> Reply:
+    """Handle a completion, and return the response that runs it."""
     body = convert(fields, Body)
-    service.check_model(body.model)
+    context.check_model(body.model)
     body.check(headers)
     logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
-    options = msgspec.structs.replace(body)
-    if options.max_tokens is None:
-        options.max_tokens = min(DEFAULT_MAX_TOKENS, admission.facts.max_len)
-    if body.echo and options.prompt_logprobs is None:
-        options.prompt_logprobs = logprobs
+    sampling_fields = body.to_sampling_fields()
+    if body.max_tokens is None:
+        sampling_fields.max_tokens = min(DEFAULT_MAX_TOKENS, input_processor.facts.max_len)
+    if body.echo and body.prompt_logprobs is None:
+        sampling_fields.prompt_logprobs = logprobs
+    prompts = _parse_prompts(body.prompt)
     request = Request(
-        prompts=_prompts(body.prompt),
-        options=options,
+        prompts=prompts,
+        sampling_fields=sampling_fields,
         add_special_tokens=body.add_special_tokens,
         logprobs=logprobs,
         constraint=body.constraint(),
         may_only_score=body.echo,
     )
-    return CompletionReply(service, body, admission.admit(request), headers, request.prompts)
+    return CompletionResponse(context, body, input_processor.process(request), headers, prompts)
 
 
-def _prompts(prompt: object) -> list[Prompt]:
+def _parse_prompts(prompt: object) -> list[Prompt]:
     if prompt is None:
         raise MalformedRequest("prompt is missing.", param="prompt")
     if isinstance(prompt, str):
@@ -61,93 +64,115 @@ def _prompts(prompt: object) -> list[Prompt]:
 
 
 class _Echo(NamedTuple):
+    """A prompt as `echo` repeats it in front of a completion."""
+
     text: str = ""
-    offsets: Sequence[int] = ()  # Of the prompt's tokens, if there are logprobs.
+    offsets: Sequence[int] = ()  # Where each token begins in the text, if there are logprobs.
 
 
-class _Unreported:
-    """A choice's scored tokens that have not been sent, with their offsets in its text."""
+class _PendingLogprobs:
+    """The logprobs of a choice that have not been sent, with their tokens' offsets in its text."""
 
-    def __init__(self, offsets: TextOffsets | None, length: int) -> None:
-        self._offsets, self._length = offsets, length
-        self.scored: list[Scored] = []
-        self.starts: list[int] = []
+    def __init__(self, text_offsets: TextOffsets | None, text_length: int) -> None:
+        self.tokens: list[Scored] = []
+        self.offsets: list[int] = []
+        self._text_offsets = text_offsets
+        self._text_length = text_length
 
     def advance(self, deltas: list[Delta]) -> tuple[list[Scored], list[int]]:
-        """A token waits while the text before it does: a stop string may yet take that away."""
+        """Add the deltas' tokens, and return those that can be sent, with their offsets.
+
+        A token waits while any text before it is held back, since a stop string may remove that.
+        """
         for delta in deltas:
-            self._length += len(delta.text)
+            self._text_length += len(delta.text)
             if delta.token is not None:
-                self.scored.append((delta.token, delta.logprobs))
-                self.starts.append(self._offsets.push(delta.token) if self._offsets else 0)
-        last = deltas[-1].finish_reason is not None
-        count = len(self.starts) if last else bisect_right(self.starts, self._length)
-        ready = self.scored[:count], [min(start, self._length) for start in self.starts[:count]]
-        del self.scored[:count], self.starts[:count]
-        return ready
+                self.tokens.append((delta.token, delta.logprobs))
+                offset = self._text_offsets.push(delta.token) if self._text_offsets else 0
+                self.offsets.append(offset)
+        is_last = deltas[-1].finish_reason is not None
+        count = len(self.offsets) if is_last else bisect_right(self.offsets, self._text_length)
+        tokens = self.tokens[:count]
+        offsets = [min(offset, self._text_length) for offset in self.offsets[:count]]
+        del self.tokens[:count], self.offsets[:count]
+        return tokens, offsets
 
 
-class CompletionReply(Reply):
+class CompletionResponse(Reply):
+    """Writes the choices of a completion, which look the same in a stream and outside one."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, service: Service, body: Body, job: Job, headers: Headers, given: list[Prompt]
+        self, context: Service, body: Body, request: Job, headers: Headers, prompts: list[Prompt]
     ) -> None:
-        super().__init__(service, body, job, headers)
-        self.body = body
-        self._echoes: list[_Echo] = []
-        size = 0
-        for prompt, ids in zip(given, job.prompts, strict=True) if body.echo else ():
-            self._echoes.append(self._echo(prompt, ids))
-            size += body.n * len(encode(self._echoes[-1].text))
-            checks.reply_text("echo", size)
-        self._unreported: dict[int, _Unreported] = {}  # By choice.
+        """`prompts` are as the client sent them."""
+        super().__init__(context, body, request, headers)
+        self._fields = body
+        self._pending_logprobs: dict[int, _PendingLogprobs] = {}  # By choice.
+        self._echoes: list[_Echo] = []  # By prompt.
+        if body.echo:
+            num_bytes = 0
+            for prompt, token_ids in zip(prompts, request.prompts, strict=True):
+                self._echoes.append(self._build_echo(prompt, token_ids))
+                num_bytes += body.n * len(encode(self._echoes[-1].text))
+                checks.reply_text("echo", num_bytes)
 
     def whole_choice(self, deltas: list[Delta]) -> Json:
-        return self._choice(deltas, True) | {"prompt_logprobs": self.prompt_logprobs(deltas[0])}
+        choice = self._build_choice(deltas, is_first=True)
+        return choice | {"prompt_logprobs": self.prompt_logprobs(deltas[0])}
 
-    def chunk_choices(self, deltas: list[Delta], first: bool) -> list[Json]:
-        return [self._choice(deltas, first)]
+    def chunk_choices(self, deltas: list[Delta], is_first: bool) -> list[Json]:
+        return [self._build_choice(deltas, is_first)]
 
-    def _choice(self, deltas: list[Delta], first: bool) -> Json:
-        index, last, prompt = deltas[0].index, deltas[-1], self.prompt_of(deltas[0])
-        echo = self._echoes[index // self.job.options.n] if first and self._echoes else _Echo()
+    def _build_choice(self, deltas: list[Delta], is_first: bool) -> Json:
+        index = deltas[0].index
+        echo = self._echoes[index // self.job.n] if is_first and self._echoes else _Echo()
         wants_logprobs = self.job.samplings[0].logprobs is not None
+        wants_prompt_ids = is_first and self._fields.return_token_ids
         return {
             "index": index,
             "text": echo.text + "".join(delta.text for delta in deltas),
-            "logprobs": self._logprobs(deltas, first, echo) if wants_logprobs else None,
-            "finish_reason": last.finish_reason,
-            "stop_reason": last.stop_reason,
+            "logprobs": self._build_logprobs(deltas, is_first, echo) if wants_logprobs else None,
+            "finish_reason": deltas[-1].finish_reason,
+            "stop_reason": deltas[-1].stop_reason,
             "token_ids": self.token_ids(deltas),
-            "prompt_token_ids": prompt if first and self.body.return_token_ids else None,
+            "prompt_token_ids": self.prompt_of(deltas[0]) if wants_prompt_ids else None,
         }
 
-    def _logprobs(self, deltas: list[Delta], first: bool, echo: _Echo) -> Json:
-        head, tokenizer = deltas[0], self.service.engine.tokenizer
-        if first:
-            prompt, skip = self.prompt_of(head), self.body.skip_special_tokens
-            offsets = TextOffsets(tokenizer, prompt, skip, len(echo.text)) if tokenizer else None
-            self._unreported[head.index] = unreported = _Unreported(offsets, len(echo.text))
-            if self.body.echo:
-                unreported.scored += zip(prompt, [None, *(head.prompt_logprobs or ())], strict=True)
-                unreported.starts += echo.offsets
-        return self.logprobs.completion(*self._unreported[head.index].advance(deltas))
+    def _build_logprobs(self, deltas: list[Delta], is_first: bool, echo: _Echo) -> Json:
+        first = deltas[0]
+        if is_first:
+            prompt = self.prompt_of(first)
+            text_offsets = None
+            if tokenizer := self.service.engine.tokenizer:
+                skip_special = self._fields.skip_special_tokens
+                text_offsets = TextOffsets(tokenizer, prompt, skip_special, len(echo.text))
+            pending = _PendingLogprobs(text_offsets, len(echo.text))
+            if self._fields.echo:
+                pending.tokens += zip(prompt, [None, *(first.prompt_logprobs or ())], strict=True)
+                pending.offsets += echo.offsets
+            self._pending_logprobs[first.index] = pending
+        return self.logprobs.completion(*self._pending_logprobs[first.index].advance(deltas))
 
-    def _echo(self, given: Prompt, ids: list[int]) -> _Echo:
-        tokenizer, special = self.service.engine.tokenizer, self.body.add_special_tokens
+    def _build_echo(self, prompt: Prompt, token_ids: list[int]) -> _Echo:
+        """Echo a text as it was sent. Token ids, and a text that may be truncated, are decoded."""
+        tokenizer = self.service.engine.tokenizer
         if tokenizer is None:
-            return _Echo("", [0] * len(ids))
-        scored, limit = self.job.samplings[0].logprobs is not None, self.body.truncate_prompt_tokens
-        if isinstance(given, str) and limit is None:
-            return _Echo(given, tokenizer.offsets(given, special=special) if scored else [])
-        # What the tokenizer added is no part of a text, truncated or not.
-        before, after = added_tokens(tokenizer) if isinstance(given, str) and special else Affixes()
-        own = ids[len(before) : len(ids) - len(after)]
-        text = tokenizer.decode(own)
-        if not scored:
+            return _Echo("", [0] * len(token_ids))
+        add_special = self._fields.add_special_tokens
+        wants_logprobs = self.job.samplings[0].logprobs is not None
+        if isinstance(prompt, str) and self._fields.truncate_prompt_tokens is None:
+            offsets = tokenizer.offsets(prompt, special=add_special) if wants_logprobs else []
+            return _Echo(prompt, offsets)
+        # The special tokens that the tokenizer added are not part of the text.
+        has_affixes = isinstance(prompt, str) and add_special
+        prefix, suffix = tokenizer_affixes(tokenizer) if has_affixes else Affixes()
+        text_ids = token_ids[len(prefix) : len(token_ids) - len(suffix)]
+        text = tokenizer.decode(text_ids)
+        if not wants_logprobs:
             return _Echo(text)
-        offsets = TextOffsets(tokenizer, (), skip_special=False)
-        starts = [0] * len(before) + [*map(offsets.push, own)] + [len(text)] * len(after)
-        return _Echo(text, starts[: len(ids)])
+        text_offsets = TextOffsets(tokenizer, (), skip_special=False)
+        offsets = [0] * len(prefix) + [*map(text_offsets.push, text_ids)] + [len(text)] * len(suffix)
+        return _Echo(text, offsets[: len(token_ids)])

@@ -1,38 +1,40 @@
-"""The request fields of the OpenAI protocols, with vLLM's additions."""
+"""The request fields that the OpenAI protocols share, with vLLM's additions."""
 
 from typing import Annotated, Any, NoReturn
 
 from msgspec import Meta
 from starlette.datastructures import Headers
 
-from stoker.api.body import convert
 from stoker.engine import checks
-from stoker.engine.request import ClientInput, Constraint, Options, StructuredOutputs
+from stoker.engine.client_input import ClientInput, convert
+from stoker.engine.request import Constraint, Options, StructuredOutputs
 from stoker.errors import RequestError
 
-# These would change the reply, so ignoring them would be a wrong answer.
-_UNBUILT = {
-    "use_beam_search": "Beam search is not built yet.",
-    "repetition_detection": "Repetition detection is not built yet.",
+# These fields are refused: they would change the reply, so ignoring them would give a wrong one.
+_UNSUPPORTED_FIELDS = {
+    "use_beam_search": "Beam search is not implemented.",
+    "repetition_detection": "Repetition detection is not implemented.",
     "logits_processors": "Stoker loads no plugins.",
-    "kv_transfer_params": "KV transfer is not built yet.",
+    "kv_transfer_params": "KV transfer is not implemented.",
     "prompt_embeds": "Send text or token ids.",
-    "suffix": "Fill-in-the-middle is not built yet.",
-    "lora_request": "LoRA adapters are not built yet.",
+    "suffix": "Fill-in-the-middle is not implemented.",
+    "lora_request": "LoRA adapters are not implemented.",
 }
 
 
-def refuse(field: str, reason: str) -> NoReturn:
-    raise RequestError(f"{field} is not supported.", reason, param=field)
+def refuse(field: str, remedy: str) -> NoReturn:
+    raise RequestError(f"{field} is not supported.", remedy, param=field)
 
 
 class StreamOptions(ClientInput):
+    """Which chunks of a stream report token usage: the last, or every one."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class Generate(Options, kw_only=True):
-    """What completions and chat have in common."""
+    """The fields that every generating route takes."""
 
     model: str = ""
     stream: bool = False
@@ -44,13 +46,13 @@ class Generate(Options, kw_only=True):
     return_tokens_as_token_ids: bool | None = None
     response_format: dict[str, Any] = {}
     structural_tag: Any = None
-    # The old spellings of structured_outputs.
+    # vLLM's older names for the fields of structured_outputs.
     guided_json: str | dict[str, Any] | bool | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
-
+    # Declared only so that they can be refused.
     use_beam_search: Any = None
     repetition_detection: Any = None
     logits_processors: Any = None
@@ -60,11 +62,12 @@ class Generate(Options, kw_only=True):
     lora_request: Any = None
 
     def check(self, headers: Headers) -> None:
+        """Refuse unsupported and conflicting fields, and fold in the priority header."""
         if priority := headers.get("x-vllm-priority"):
             self.priority = convert(priority, int, "X-Vllm-Priority")
-        for field, reason in _UNBUILT.items():
+        for field, remedy in _UNSUPPORTED_FIELDS.items():
             if getattr(self, field):
-                refuse(field, reason)
+                refuse(field, remedy)
         if self.guided_whitespace_pattern is not None:
             self.structured_outputs = self.structured_outputs or StructuredOutputs()
             self.structured_outputs.whitespace_pattern = self.guided_whitespace_pattern
@@ -73,19 +76,27 @@ class Generate(Options, kw_only=True):
         if self.prompt_logprobs and self.stream:
             raise RequestError("prompt_logprobs cannot be streamed.", param="prompt_logprobs")
 
+    def to_sampling_fields(self) -> Options:
+        """The part of the body that the engine takes. Pass `get_constraint()` along with it."""
+        return Options(**{name: getattr(self, name) for name in Options.__struct_fields__})
+
     def _constraints(self) -> list[Constraint]:
-        old = StructuredOutputs(
+        guided = StructuredOutputs(
             json=self.guided_json,
             regex=self.guided_regex,
             choice=self.guided_choice,
             grammar=self.guided_grammar,
             structural_tag=self.structural_tag,
         )
-        return formats(self.response_format) + super()._constraints() + old.constraints("guided_")
+        return [
+            *formats(self.response_format),
+            *super()._constraints(),
+            *guided.list_constraints("guided_"),
+        ]
 
 
 class OneChoice(Generate, kw_only=True):
-    """For a protocol whose reply has no place for a second choice, or for a prompt's scores."""
+    """The fields of a protocol whose reply holds only one choice, and no prompt logprobs."""
 
     def check(self, headers: Headers) -> None:
         super().check(headers)
@@ -94,8 +105,9 @@ class OneChoice(Generate, kw_only=True):
             refuse("prompt_logprobs", "Use /v1/chat/completions.")
 
 
-def formats(given: dict[str, Any], field: str = "response_format") -> list[Constraint]:
-    kind = given.get("type") or "text"
+def formats(response_format: dict[str, Any], field: str = "response_format") -> list[Constraint]:
+    """The constraint that a response format asks for, or an empty list for plain text."""
+    kind = response_format.get("type") or "text"
     if kind == "text":
         return []
     if kind == "json_object":
@@ -106,7 +118,7 @@ def formats(given: dict[str, Any], field: str = "response_format") -> list[Const
             "The types are text, json_object and json_schema.",
             param=field,
         )
-    named = given.get("json_schema")
-    if not isinstance(named, dict) or named.get("schema") is None:
+    json_schema = response_format.get("json_schema")
+    if not isinstance(json_schema, dict) or json_schema.get("schema") is None:
         raise RequestError(f"{field} of type json_schema needs json_schema.schema.", param=field)
-    return [Constraint("json", named["schema"], field)]
+    return [Constraint("json", json_schema["schema"], field)]

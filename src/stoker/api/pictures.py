@@ -1,72 +1,59 @@
-"""The wait for a conversation's images, which holds no thread, between parsing and admission."""
+"""Waits for a request's images between parsing its body and processing it, holding no thread."""
 
 from collections.abc import Callable
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.api.chat_prompt import Conversation
 from stoker.api.service import Service
 from stoker.api.wire import while_connected
 from stoker.engine import checks
 from stoker.engine.admission import Admission
+from stoker.engine.chat.renderer import Conversation
+from stoker.engine.images import prepare_images
 from stoker.engine.request import Options
-from stoker.engine.tenant import current_tenant
 from stoker.errors import RequestError
 from stoker.media.memory import Share
-from stoker.media.parts import ImageUrl, take_images
-from stoker.media.prompt import Illustrator, illustrate
+from stoker.media.parts import take_images
+from stoker.media.prompt import Illustrator
 
-if TYPE_CHECKING:
-    from stoker.media.images import Images
+prepare = prepare_images
 
 
 def after_images(
-    service: Service,
-    admission: Admission,
+    context: Service,
+    input_processor: Admission,
     conversation: Conversation,
-    options: Options,
-    finish: Callable[[Illustrator | None], ASGIApp],
+    fields: Options,
+    make_response: Callable[[Illustrator | None], ASGIApp],
 ) -> ASGIApp:
-    """The reply that `finish` makes, off the event loop, once there are images to give it."""
-    images = service.images
-    if images is None or not (urls := take_images(conversation.messages)):
-        return finish(None)
-    check_processor_kwargs(service, conversation)
-    checks.within("n", options.n, 1, service.config.limits.choices)
+    """A response that loads the conversation's images, and then runs that of `make_response`.
 
-    async def reply(scope: Scope, receive: Receive, send: Send) -> None:
-        with closing(Share(images.held)) as share:
-            kwargs, max_len = conversation.mm_processor_kwargs, admission.facts.max_len
-            preparing = prepare(images, urls, kwargs, share, options, max_len)
-            illustrator = await while_connected(preparing, receive)
-            app = await service.engine.off_loop(lambda: finish(illustrator))
-            await app(scope, receive, send)
+    `make_response` is called off the event loop: at once, with None, if there are no images.
+    """
+    loader = context.images
+    if loader is None or not (urls := take_images(conversation.messages)):
+        return make_response(None)
+    kwargs = conversation.mm_processor_kwargs
+    check_mm_processor_kwargs(context, kwargs)
+    checks.within("n", fields.n, 1, context.config.limits.choices)
 
-    return reply
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        with closing(Share(loader.held)) as reservation:
+            max_model_len = input_processor.facts.max_len
+            preparing = prepare_images(loader, urls, kwargs, reservation, fields, max_model_len)
+            insert_images = await while_connected(preparing, receive)
+            response = await context.engine.off_loop(lambda: make_response(insert_images))
+            await response(scope, receive, send)
+
+    return respond
 
 
-def check_processor_kwargs(service: Service, conversation: Conversation) -> None:
-    if conversation.mm_processor_kwargs and not service.config.media.trust_request_kwargs:
+def check_mm_processor_kwargs(context: Service, kwargs: dict[str, object]) -> None:
+    """Refuse a request's `mm_processor_kwargs`, unless the operator trusts them."""
+    if kwargs and not context.config.media.trust_request_kwargs:
         raise RequestError(
             "This server does not take mm_processor_kwargs in a request.",
             "Its operator can allow that with --trust-request-mm-kwargs.",
             param="mm_processor_kwargs",
         )
-
-
-async def prepare(
-    images: "Images",
-    urls: list[ImageUrl],
-    kwargs: dict[str, Any],
-    share: Share,
-    options: Options,
-    max_len: int,
-) -> Illustrator:
-    def check_tokens(count: int) -> None:
-        if count > max_len and options.truncate_prompt_tokens is None:
-            checks.prompt_too_long("messages", max_len, count, at_least=True)
-
-    cuts = await images.prepare(urls, kwargs, share, options.n, check_tokens, current_tenant.get())
-    return lambda text: illustrate(text, cuts, images.processor.token, images.processor.marker)

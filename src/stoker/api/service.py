@@ -1,37 +1,35 @@
-"""What every route needs."""
+"""The state that every HTTP route is given."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Self
 
 from stoker.api.body import Bodies
-from stoker.api.chat_prompt import ChatPrompter
 from stoker.api.responses.store import Store
-from stoker.config import Config
-from stoker.engine.engine import Engine
-from stoker.engine.fingerprint import system_fingerprint
+from stoker.engine.context import EngineContext
 from stoker.errors import NotFound
-
-if TYPE_CHECKING:
-    from stoker.media.images import Images
 
 
 @dataclass(frozen=True)
-class Service:
-    config: Config
-    engine: Engine
-    prompter: ChatPrompter
-    responses: Store
-    images: "Images | None" = None
-    bodies: Bodies = field(default_factory=Bodies)
-    front_digest: bytes = b""  # This process's part of the fingerprint.
+class Service(EngineContext):
+    """The engine's context, plus what only HTTP needs: stored responses and the body reader."""
 
-    @property
-    def fingerprint(self) -> str:
-        """The `system_fingerprint` of replies."""
-        replicas = (attach for attach, _ in self.engine.incidents.replicas.values())
-        return system_fingerprint(self.front_digest, replicas)
+    responses: Store
+    bodies: Bodies
+
+    @classmethod
+    def from_engine_context(cls, context: EngineContext) -> Self:
+        return cls(
+            context.config,
+            context.engine,
+            context.prompter,
+            context.images,
+            context.api_server_digest,
+            responses=Store(context.engine.commons, context.config.http),
+            bodies=Bodies(),
+        )
 
     def check_model(self, name: str) -> None:
+        """Raise `NotFound` if a request names a model that this server does not serve."""
         names = self.config.served_names
         if name and name not in names and self.config.http.check_model_name:
             raise NotFound(

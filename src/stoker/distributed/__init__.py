@@ -1,4 +1,4 @@
-"""In place of `vllm.distributed`."""
+"""The import path `vllm.distributed`, for programs written for vLLM."""
 
 from stoker.distributed.parallel_state import (
     cleanup_dist_env_and_memory,

@@ -1,10 +1,13 @@
-"""What programs written for vLLM call between one engine and the next, to get its memory back."""
+"""The clean-up functions that programs written for vLLM call between two engines."""
 
 import gc
 
 
 def cleanup_dist_env_and_memory(shutdown_ray: bool = False) -> None:
-    """An engine ends with its last reference, so only one that a cycle holds is left to end."""
+    """Collect garbage, which shuts down any engine that only a reference cycle keeps alive.
+
+    Any other engine has already shut down when its last reference was dropped.
+    """
     gc.collect()
 
 

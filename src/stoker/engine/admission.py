@@ -1,214 +1,293 @@
-"""The one place where a request is checked. What passes cannot harm a replica.
-
-Limits come before any work that grows with the value. Tokenizing is slow, so call this off the
-event loop.
-"""
+"""Checks and tokenizes a request. Nothing that passes here can harm a worker."""
 
 import hashlib
 import json
+import random
 from array import array
-from typing import NoReturn
+from contextvars import ContextVar
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
 from stoker.config import Config
 from stoker.engine import checks
-from stoker.engine.defaults import Defaults
-from stoker.engine.guidance import Guider
-from stoker.engine.request import Job, Options, Prompt, Request
-from stoker.engine.rules import Rules
-from stoker.engine.seeds import Seeds
+from stoker.engine.generation_config import Defaults
+from stoker.engine.guidance import StructuredOutputResolver
+from stoker.engine.request import Constraint, Job, Options, Prompt, Request, TextOptions
+from stoker.engine.sampling import SamplingResolver
 from stoker.engine.tenant import current_tenant
-from stoker.engine.truncation import Affixes, kept_tokens, truncate
+from stoker.engine.truncation import Affixes, affixes_to_keep, truncate
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrated
 from stoker.messages import ModelFacts, Picture, Sampling
 from stoker.text.tokenizer import Tokenizer
 
 MAX_REQUEST_TOKENS = 4_000_000  # Prompt tokens times n.
-MAX_LOGPROBS = 1_000_000  # Held for one reply: tokens times n times the alternatives.
-MAX_RULE_ENTRIES = 1_000_000  # Choices times the ids in biases, masks and stops.
-MAX_GRAMMAR_COPIES = 32_000_000  # Choices times the bytes of a grammar.
+MAX_LOGPROBS = 1_000_000  # Held for one reply: tokens times n times the top logprobs of each.
+MAX_TOKEN_RULES = 1_000_000  # Choices times the ids in logit biases, masks and stop lists.
+MAX_GRAMMAR_BYTES = 32_000_000  # Choices times the bytes of a grammar.
 MAX_TEXT_CHARACTERS = 4_000_000  # Tokenizing takes a hundred times a text's size in memory.
 MAX_SALT_CHARACTERS = 1024
-MAX_SEED = 2**64 - 1  # Seeds are unsigned inside, and are logged so.
-_CUT_MARGIN = 256  # Tokens near the place where a text was cut may differ from the whole text's.
+MAX_SEED = 2**64 - 1  # Seeds are unsigned inside the engine, and in the log.
+_CUT_MARGIN_TOKENS = 256  # Tokens near the place where a text is cut may differ from the uncut's.
+
+# A caller sets this if its request's seeds must not depend on the requests before it.
+request_seeds: ContextVar[random.Random] = ContextVar("request_seeds")
+
+
+class SeedGenerator:
+    """Generates the seeds of requests that have none."""
+
+    def __init__(self, seed: int | None, instance_id: int) -> None:
+        """`instance_id` identifies the API server, so that no two generate the same seeds."""
+        if seed is not None and instance_id:
+            self._random = random.Random(f"{seed} {instance_id}")
+        else:
+            self._random = random.Random(seed)
+
+    def next_seed(self) -> int:
+        return request_seeds.get(self._random).getrandbits(64)
+
+
+class _TokenizedPrompt(NamedTuple):
+    """A prompt's token ids, and the images among them."""
+
+    token_ids: list[int]
+    mm_items: list[Picture]
 
 
 class Admission:
+    """Turns a `GenerationRequest` into a `ProcessedRequest`. All checks of a request happen here.
+
+    Each limit is checked before any work that grows with the value. Tokenizing is slow, so call
+    `process` off the event loop.
+    """
+
     def __init__(
         self,
         config: Config,
-        facts: ModelFacts,
+        model_info: ModelFacts,
         tokenizer: Tokenizer | None,
         defaults: Defaults,
-        seeds: Seeds,
+        seeds: SeedGenerator,
     ) -> None:
-        self.facts, self.defaults = facts, defaults
-        self._limits, self._tokenizer = config.limits, tokenizer
+        self.facts = model_info
+        self.defaults = defaults
+        self._limits = config.limits
+        self._tokenizer = tokenizer
         self._seeds = seeds
-        self._rules = Rules(config, facts, tokenizer, defaults)
-        self.guider = Guider(config.grammar, tokenizer, self._rules.end_ids)
-        self._cache_resets = 0
+        self._sampling = SamplingResolver(config, model_info, tokenizer, defaults)
+        self.structured_output = StructuredOutputResolver(
+            config.grammar, tokenizer, self._sampling.eos_token_ids
+        )
+        self._num_cache_resets = 0
 
     def reset_prefix_cache(self) -> None:
-        """New salts put every cached block out of reach, and they are evicted in time."""
-        self._cache_resets += 1
+        """Change every later request's cache salt. The old blocks stay until they are evicted."""
+        self._num_cache_resets += 1
 
-    def admit(self, request: Request) -> Job:
-        options = request.options
-        self._check_size(request)
-        constraint = request.constraint or options.constraint()
-        guidance = self.guider.guidance(request, constraint)
-        sampling, stops = self._rules.sampling(request, guidance), self._rules.stops(options)
-        check_copies(sampling, options.n * len(request.prompts))
-        placed, tokens = [], 0
-        for prompt in request.prompts:
-            placed.append(self._prompt(prompt, request))
-            tokens += options.n * len(placed[-1][0])
-            if tokens > max(MAX_REQUEST_TOKENS, self.facts.max_len):
-                _too_much(request.prompt_field, tokens, "prompt tokens or more", MAX_REQUEST_TOKENS)
-        prompts = [ids for ids, _ in placed]
-        if sampling.prompt_logprobs is not None:
-            scores = tokens * (sampling.prompt_logprobs + 1)
-            if scores > MAX_LOGPROBS:
-                _too_much("prompt_logprobs", scores, "prompt logprobs", MAX_LOGPROBS)
-        samplings = [
+    def process(self, request: Request) -> Job:
+        """Check and tokenize a request, and fill in its defaults, seeds and cache salt."""
+        fields = request.sampling_fields
+        self._check_limits(request)
+        constraint = request.constraint or fields.constraint()
+        spec = self.structured_output.resolve_structured_output(request, constraint)
+        sampling = self._sampling.resolve_sampling(request, spec)
+        text_options = self._resolve_text_options(request, sampling, constraint)
+        check_total_sampling_size(sampling, fields.n * len(request.prompts))
+        prompts = self._tokenize_prompts(request, sampling)
+        sampling_per_prompt = [
             msgspec.structs.replace(
                 sampling,
-                max_tokens=min(sampling.max_tokens, self.facts.max_len - len(prompt)),
-                seed=self._seed(options),
+                max_tokens=min(sampling.max_tokens, self.facts.max_len - len(prompt.token_ids)),
+                seed=self._resolve_seed(fields),
             )
             for prompt in prompts
         ]
-        asked = (sampling, options.seed, options.cache_salt, current_tenant.get())
-        rules = hashlib.sha256(msgspec.msgpack.encode(asked))
-        digests = [_digest(rules.digest(), *each) for each in placed]
-        if guidance and constraint:
-            self.guider.check(guidance, constraint.field)
-        quiet = next(
-            (token for token in self._rules.end_ids[:1] if token in sampling.stop_ids), None
-        )
+        settings = (sampling, fields.seed, fields.cache_salt, current_tenant.get())
+        settings_digest = hashlib.sha256(msgspec.msgpack.encode(settings)).digest()
+        if spec and constraint:
+            self.structured_output.check_grammar(spec, constraint.field)
         return Job(
-            prompts=prompts,
-            samplings=samplings,
-            digests=digests,
-            pictures=[pictures for _, pictures in placed],
-            options=options,
-            salt=self._salt(options),
-            stops=stops,
-            stops_apply=constraint is None or constraint.is_fixed_text,
-            quiet_stop_id=quiet,
+            prompts=[prompt.token_ids for prompt in prompts],
+            samplings=sampling_per_prompt,
+            digests=[_request_digest(settings_digest, prompt) for prompt in prompts],
+            mm_items=[prompt.mm_items for prompt in prompts],
+            n=fields.n,
+            priority=fields.priority,
+            cache_salt=self._resolve_cache_salt(fields),
+            text_options=text_options,
             constraint_field=constraint.field if constraint else None,
+            find_schema_checks=request.find_schema_checks,
         )
 
     def tokenizer(self, field: str) -> Tokenizer:
+        """Return the tokenizer that `field` needs, or raise if the server runs without one."""
         return checks.has_tokenizer(field, self._tokenizer)
 
-    def _check_size(self, request: Request) -> None:
-        options, field = request.options, request.prompt_field
+    def _check_limits(self, request: Request) -> None:
+        fields = request.sampling_fields
+        field = request.prompt_field
         if not request.prompts:
             raise RequestError(f"{field} is empty.", param=field)
         checks.at_most(field, request.prompts, self._limits.prompts, "prompts")
-        checks.within("n", options.n, 1, self._limits.choices)
-        if (choices := options.n * len(request.prompts)) > self._limits.choices:
-            _too_much("n", choices, "choices", self._limits.choices)
-        checks.within("priority", options.priority, *checks.INT64)
-        if options.seed is not None:
-            checks.within("seed", options.seed, checks.INT64[0], MAX_SEED)
-        if (
-            options.cache_salt is not None
-            and not 0 < len(options.cache_salt) <= MAX_SALT_CHARACTERS
-        ):
+        checks.within("n", fields.n, 1, self._limits.choices)
+        if (num_choices := fields.n * len(request.prompts)) > self._limits.choices:
+            _raise_over_limit("n", num_choices, "choices", self._limits.choices)
+        checks.within("priority", fields.priority, *checks.INT64)
+        if fields.seed is not None:
+            checks.within("seed", fields.seed, checks.INT64[0], MAX_SEED)
+        if fields.cache_salt is not None and not 0 < len(fields.cache_salt) <= MAX_SALT_CHARACTERS:
             raise RequestError(
                 f"cache_salt must have 1 to {MAX_SALT_CHARACTERS} characters.", param="cache_salt"
             )
-        if options.truncate_prompt_tokens not in (None, -1):
-            kept = options.truncate_prompt_tokens or 0
-            checks.within("truncate_prompt_tokens", kept, 1, self.facts.max_len)
+        truncate_to = fields.truncate_prompt_tokens
+        if truncate_to is not None and truncate_to != -1:
+            checks.within("truncate_prompt_tokens", truncate_to, 1, self.facts.max_len)
 
-    def _prompt(self, prompt: Prompt, request: Request) -> tuple[list[int], list[Picture]]:
-        options, field, max_len = request.options, request.prompt_field, self.facts.max_len
-        room = max_len - (options.max_tokens != 0)
-        kept = options.truncate_prompt_tokens
-        kept = room if kept == -1 else kept
-        pictures: list[Picture] = []
+    def _resolve_text_options(
+        self, request: Request, sampling: Sampling, constraint: Constraint | None
+    ) -> TextOptions:
+        fields = request.sampling_fields
+        stop_strings = self._sampling.resolve_stop_strings(fields)
+        if constraint and not (constraint.is_fixed_text or request.constraint_allows_free_text):
+            stop_strings = []  # One could cut short the match that the constraint promises.
+        eos_token_id = next(iter(self._sampling.eos_token_ids), None)
+        return TextOptions(
+            stop_strings=stop_strings,
+            include_stop_str_in_output=fields.include_stop_str_in_output,
+            min_tokens=fields.min_tokens,
+            reasoning=request.reasoning,
+            skip_special_tokens=fields.skip_special_tokens,
+            parser_token_ids=request.parser_token_ids,
+            eos_token_id=eos_token_id if eos_token_id in sampling.stop_ids else None,
+        )
+
+    def _tokenize_prompts(self, request: Request, sampling: Sampling) -> list[_TokenizedPrompt]:
+        """Tokenize each prompt, within the limits on the request's total tokens and logprobs."""
+        prompts: list[_TokenizedPrompt] = []
+        num_tokens = 0
+        for prompt in request.prompts:
+            prompts.append(self._tokenize_prompt(prompt, request))
+            num_tokens += request.sampling_fields.n * len(prompts[-1].token_ids)
+            if num_tokens > max(MAX_REQUEST_TOKENS, self.facts.max_len):
+                _raise_over_limit(
+                    request.prompt_field, num_tokens, "prompt tokens or more", MAX_REQUEST_TOKENS
+                )
+        if sampling.prompt_logprobs is not None:
+            num_logprobs = num_tokens * (sampling.prompt_logprobs + 1)
+            if num_logprobs > MAX_LOGPROBS:
+                _raise_over_limit("prompt_logprobs", num_logprobs, "prompt logprobs", MAX_LOGPROBS)
+        return prompts
+
+    def _tokenize_prompt(self, prompt: Prompt, request: Request) -> _TokenizedPrompt:
+        """Tokenize one prompt, truncate it if that was asked, and check that it fits."""
+        fields = request.sampling_fields
+        field = request.prompt_field
+        max_model_len = self.facts.max_len
+        max_prompt_len = max_model_len if fields.max_tokens == 0 else max_model_len - 1
+        truncate_to = fields.truncate_prompt_tokens
+        if truncate_to == -1:
+            truncate_to = max_prompt_len
+
+        mm_items: list[Picture] = []
         text = prompt.text if isinstance(prompt, Illustrated) else prompt
         if isinstance(prompt, Illustrated):
-            prompt, pictures = prompt.place(self._encode(prompt.text, request, kept, whole=True))
+            text_ids = self._encode(prompt.text, request, truncate_to, has_images=True)
+            token_ids, mm_items = prompt.place(text_ids)
         elif isinstance(prompt, str):
-            prompt = self._encode(prompt, request, kept)
-        checks.token_ids(field, prompt, self.facts.input_ids)
-        if kept and len(prompt) > kept:
-            affixes = Affixes()  # Token ids are cut as they were given.
+            token_ids = self._encode(prompt, request, truncate_to)
+        else:
+            token_ids = prompt
+        checks.token_ids(field, token_ids, self.facts.input_ids)
+
+        if truncate_to and len(token_ids) > truncate_to:
+            affixes = Affixes()  # A prompt of token ids is cut as it was given.
             if isinstance(text, str):
-                affixes = kept_tokens(self.tokenizer(field), text, request.add_special_tokens)
-            prompt, pictures = truncate(prompt, pictures, kept, options.truncation_side, affixes)
-        if not prompt:
+                affixes = affixes_to_keep(self.tokenizer(field), text, request.add_special_tokens)
+            token_ids, mm_items = truncate(
+                token_ids, mm_items, truncate_to, fields.truncation_side, affixes
+            )
+        if not token_ids:
             raise RequestError(f"{field} has no tokens.", param=field)
-        if len(prompt) > room:
-            checks.prompt_too_long(field, max_len, len(prompt))
-        return prompt, pictures
+        if len(token_ids) > max_prompt_len:
+            checks.prompt_too_long(field, max_model_len, len(token_ids))
+        return _TokenizedPrompt(token_ids, mm_items)
 
     def _encode(
-        self, text: str, request: Request, kept: int | None, whole: bool = False
+        self, text: str, request: Request, truncate_to: int | None, has_images: bool = False
     ) -> list[int]:
-        field, max_len = request.prompt_field, self.facts.max_len
+        """Tokenize a text, or as much of a long one as fills the context.
+
+        So the work is bounded by the context and not by the body. A text with images is tokenized
+        whole if it is to be truncated, because every image must first be placed.
+        """
+        field = request.prompt_field
+        max_model_len = self.facts.max_len
         tokenizer = self.tokenizer(field)
-        limit, enough = max(MAX_TEXT_CHARACTERS, 8 * max_len), max_len + _CUT_MARGIN
-        special = request.add_special_tokens
-        # Only as much of a long text as fills the context, so that work does not follow the body.
-        if len(text) > 4 * max_len + _CUT_MARGIN and not (whole and kept):
-            if kept and request.options.truncation_side == "left":
-                text = tokenizer.tail(text[-limit - 1 :], enough)
+        max_characters = max(MAX_TEXT_CHARACTERS, 8 * max_model_len)
+        enough_tokens = max_model_len + _CUT_MARGIN_TOKENS
+        add_special = request.add_special_tokens
+        is_long = len(text) > 4 * max_model_len + _CUT_MARGIN_TOKENS
+        if is_long and not (has_images and truncate_to):
+            if truncate_to and request.sampling_fields.truncation_side == "left":
+                text = tokenizer.tail(text[-max_characters - 1 :], enough_tokens)
             else:
                 ids: list[int] = []
-                for part in tokenizer.encode_in_parts(text[:limit], special=special):
+                for part in tokenizer.encode_in_parts(text[:max_characters], special=add_special):
                     ids += part
-                    if len(ids) > enough:
-                        if not kept:
-                            checks.prompt_too_long(field, max_len, len(ids), at_least=True)
+                    if len(ids) > enough_tokens:
+                        if not truncate_to:
+                            checks.prompt_too_long(field, max_model_len, len(ids), at_least=True)
                         return ids
-                if len(text) <= limit:
+                if len(text) <= max_characters:
                     return ids
-        checks.at_most(field, text, limit, "characters or more")
-        return tokenizer.encode(text, special=special)
+        checks.at_most(field, text, max_characters, "characters or more")
+        return tokenizer.encode(text, special=add_special)
 
-    def _salt(self, options: Options) -> str | None:
-        """The parts stay apart, so no `cache_salt` can spell another tenant's or an earlier one."""
-        parts = [current_tenant.get(), self._cache_resets, options.cache_salt]
+    def _resolve_cache_salt(self, fields: Options) -> str | None:
+        """Combine the tenant, the number of cache resets and the request's own `cache_salt`.
+
+        JSON keeps the parts distinct, so no `cache_salt` can reach another tenant's blocks, or
+        those from before a reset.
+        """
+        parts = [current_tenant.get(), self._num_cache_resets, fields.cache_salt]
         return json.dumps(parts) if any(parts) else None
 
-    def _seed(self, options: Options) -> int:
-        if options.seed is None or options.seed == -1:
-            return self._seeds.draw()
-        return options.seed % 2**64
+    def _resolve_seed(self, fields: Options) -> int:
+        if fields.seed is None or fields.seed == -1:
+            return self._seeds.next_seed()
+        return fields.seed % 2**64
 
 
-def _digest(rules: bytes, prompt: list[int], pictures: list[Picture]) -> bytes:
-    seen = b"".join(picture.digest for picture in pictures)
-    return hashlib.sha256(rules + array("i", prompt).tobytes() + seen).digest()
+def _request_digest(settings_digest: bytes, prompt: _TokenizedPrompt) -> bytes:
+    token_bytes = array("i", prompt.token_ids).tobytes()
+    image_digests = b"".join(item.digest for item in prompt.mm_items)
+    return hashlib.sha256(settings_digest + token_bytes + image_digests).digest()
 
 
-def check_copies(sampling: Sampling, choices: int) -> None:
-    """Each choice carries its own copy to the replica."""
+def check_total_sampling_size(sampling: Sampling, num_choices: int) -> None:
+    """Limit a request's token lists and grammar, of which the worker holds a copy per choice."""
     sizes = {
         "logit_bias": len(sampling.bias),
         "allowed_token_ids": len(sampling.allowed_ids),
         "stop_token_ids": len(sampling.stop_ids),
         "bad_words": sum(map(len, sampling.bad_words)),
     }
-    if choices > 1 and (entries := choices * sum(sizes.values())) > MAX_RULE_ENTRIES:
-        field = max(sizes, key=sizes.__getitem__)
-        _too_much(field, entries, "token rules, over its choices,", MAX_RULE_ENTRIES)
+    num_rules = num_choices * sum(sizes.values())
+    if num_choices > 1 and num_rules > MAX_TOKEN_RULES:
+        largest_field = max(sizes, key=sizes.__getitem__)
+        _raise_over_limit(
+            largest_field, num_rules, "token rules, over its choices,", MAX_TOKEN_RULES
+        )
     grammar = sampling.guidance.grammar if sampling.guidance else None
-    if grammar and (size := choices * len(grammar.text.encode())) > MAX_GRAMMAR_COPIES:
-        _too_much("n", size, "bytes of grammar, over its choices,", MAX_GRAMMAR_COPIES)
+    if grammar and (num_bytes := num_choices * len(grammar.text.encode())) > MAX_GRAMMAR_BYTES:
+        _raise_over_limit("n", num_bytes, "bytes of grammar, over its choices,", MAX_GRAMMAR_BYTES)
 
 
-def _too_much(field: str, count: int, what: str, limit: int) -> NoReturn:
+def _raise_over_limit(field: str, count: int, noun: str, limit: int) -> NoReturn:
     raise RequestError(
-        f"The request asks for {count:,} {what} in all, and the limit is {limit:,}.",
+        f"The request asks for {count:,} {noun} in all, and the limit is {limit:,}.",
         f"Split it, or reduce {field}.",
         param=field,
     )

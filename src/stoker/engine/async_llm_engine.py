@@ -1,4 +1,4 @@
-"""In place of `vllm.engine.async_llm_engine`."""
+"""The import path `vllm.engine.async_llm_engine`, for programs written for vLLM."""
 
 from stoker.entrypoints.async_llm import AsyncLLMEngine
 

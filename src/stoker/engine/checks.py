@@ -1,64 +1,71 @@
-"""The checks that every field of a kind goes through."""
+"""Checks of the values in a request. Each raises a `RequestError` that names the field."""
 
 import math
 from collections.abc import Collection, Sized
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from stoker.errors import ContextExceeded, RequestError
-from stoker.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 INT64 = (-(2**63), 2**63 - 1)
 MAX_REPEATED_BYTES = 16 << 20
 
 
 def shown(value: object) -> str:
-    """A client's value, short enough for an error message."""
+    """The `repr` of a client's value, shortened to fit in an error message."""
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def within(
-    field: str, value: float, low: float, high: float = math.inf, *, above: bool = False
+    field: str, value: float, low: float, high: float = math.inf, *, exclude_low: bool = False
 ) -> None:
-    """NaN fails every comparison, so this asks for what is allowed and not for what is not."""
-    if not ((value > low if above else value >= low) and value <= high and value != math.inf):
-        bounds = f"{'above' if above else 'at least'} {low}"
-        if high < INT64[1] or value > high:
-            bounds += f" and at most {high}"
-        elif not isinstance(value, int):
-            bounds += " and finite"
-        raise RequestError(f"{field} must be {bounds}, not {shown(value)}.", param=field)
+    """Require a finite value from `low` to `high`."""
+    # The test is for what is allowed, because NaN fails every comparison.
+    meets_low = value > low if exclude_low else value >= low
+    if meets_low and value <= high and value != math.inf:
+        return
+    bounds = f"above {low}" if exclude_low else f"at least {low}"
+    if high < INT64[1] or value > high:
+        bounds += f" and at most {high}"
+    elif not isinstance(value, int):
+        bounds += " and finite"
+    raise RequestError(f"{field} must be {bounds}, not {shown(value)}.", param=field)
 
 
-def token_ids(field: str, ids: Collection[int], count: int) -> None:
+def token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    """Require every id to be in the vocabulary."""
     for token in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= token < count:
+        if not 0 <= token < vocab_size:
             raise RequestError(
                 f"{field} holds the token id {shown(token)}, which is out of vocabulary.",
-                f"This model's ids are 0 to {count - 1}.",
+                f"This model's ids are 0 to {vocab_size - 1}.",
                 param=field,
             )
 
 
 def at_most(field: str, items: Sized, limit: int, noun: str = "entries") -> None:
+    """Require at most `limit` items. `noun` is what the error calls them."""
     if len(items) > limit:
         raise RequestError(
             f"{field} has {len(items):,} {noun}, and the limit is {limit:,}.", param=field
         )
 
 
-def reply_text(field: str, size: int) -> None:
-    """For text that a reply repeats of its request. `size` is in bytes, over all choices."""
-    if size > MAX_REPEATED_BYTES:
+def reply_text(field: str, num_bytes: int) -> None:
+    """Limit the text that a reply repeats from its request, summed over all choices."""
+    if num_bytes > MAX_REPEATED_BYTES:
         raise RequestError(
-            f"{field} would put {size:,} bytes of text in the reply, "
+            f"{field} would put {num_bytes:,} bytes of text in the reply, "
             f"and the limit is {MAX_REPEATED_BYTES:,}.",
             "Send less text, or ask for fewer choices.",
             param=field,
         )
 
 
-def has_tokenizer(field: str, tokenizer: Tokenizer | None) -> Tokenizer:
+def has_tokenizer(field: str, tokenizer: T | None) -> T:
+    """Return the tokenizer that `field` needs, or raise if the server runs without one."""
     if tokenizer is None:
         raise RequestError(
             f"{field} needs a tokenizer, and the server runs with --skip-tokenizer-init.",
@@ -67,27 +74,30 @@ def has_tokenizer(field: str, tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
-def prompt_too_long(field: str, max_len: int, tokens: int, *, at_least: bool = False) -> NoReturn:
-    """`at_least`: counting stopped before the prompt's end.
+def prompt_too_long(
+    field: str, max_model_len: int, num_tokens: int, *, at_least: bool = False
+) -> NoReturn:
+    """Refuse a prompt that overflows the context. `at_least` means that counting stopped early.
 
-    Clients shorten a conversation when they find their words here. LangChain and LiteLLM look for
-    "prompt is too long", and Claude Code reads the two numbers after it, which take no commas.
-    Clients of vLLM look for "maximum context length is N tokens".
+    Keep the wording: clients shorten a conversation when they recognize it. LangChain and LiteLLM
+    look for "prompt is too long", and Claude Code reads the two numbers after it, which must have
+    no commas. Clients of vLLM look for "maximum context length is N tokens".
     """
-    count = f"at least {tokens}" if at_least else str(tokens)
-    most = max_len - 1 if tokens == max_len else max_len  # The reply needs a token.
+    count = f"at least {num_tokens}" if at_least else str(num_tokens)
+    # A prompt that fills the context leaves no room for the reply.
+    limit = max_model_len - 1 if num_tokens == max_model_len else max_model_len
     raise ContextExceeded(
-        f"The prompt is too long: {count} tokens > {most} maximum. "
-        f"This model's maximum context length is {max_len} tokens, for prompt and reply together.",
+        f"The prompt is too long: {count} tokens > {limit} maximum. This model's maximum context "
+        f"length is {max_model_len} tokens, for prompt and reply together.",
         f"Send a shorter {field}." if field == "prompt" else f"Reduce {field}.",
         param=field,
     )
 
 
-def too_long(field: str, max_len: int, fact: str) -> NoReturn:
-    # Clients look for these words, to know that they should shorten the conversation.
+def too_long(field: str, max_model_len: int, problem: str) -> NoReturn:
+    """Refuse a request that overflows the context, in the words that vLLM's clients look for."""
     raise ContextExceeded(
-        f"This model's maximum context length is {max_len} tokens, but {fact}.",
+        f"This model's maximum context length is {max_model_len} tokens, but {problem}.",
         f"Send a shorter {field}." if field == "prompt" else f"Reduce {field}.",
         param=field,
     )

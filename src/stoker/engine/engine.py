@@ -1,4 +1,4 @@
-"""The engine as a protocol sees it: a request goes in, and a generation comes out."""
+"""`Engine`: what the HTTP routes and the Python API call to run requests on the workers."""
 
 import asyncio
 import socket
@@ -10,192 +10,226 @@ from typing import TypeVar
 from stoker.config import Config, Limits
 from stoker.control import Attach, Judged, Lost
 from stoker.engine import threads
-from stoker.engine.admission import Admission
+from stoker.engine.admission import Admission, SeedGenerator
 from stoker.engine.commons import Commons
-from stoker.engine.defaults import Defaults
-from stoker.engine.final_check import FinalCheck, validations_of
 from stoker.engine.generation import Generation
-from stoker.engine.history import History
+from stoker.engine.generation_config import Defaults
+from stoker.engine.history import StatsWindow
 from stoker.engine.incidents import Incidents
 from stoker.engine.journal import Journal
 from stoker.engine.metrics import Load
+from stoker.engine.output_validator import OutputValidator, get_schema_check_finder
 from stoker.engine.request import Job
-from stoker.engine.seeds import Seeds
 from stoker.errors import GenerationFailed, RequestError, Unavailable
 from stoker.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-LOADING_PATIENCE_SECONDS = 30
-TEXT_THREADS = 4
-REJECTIONS = TOO_MANY_REQUESTS, TOO_MANY_TOKENS = "max_num_queued_reqs", "max_num_queued_tokens"
-# As a limit on the queue, it means that one program is the only client. Its choices then run in
-# the order given, which is the fastest, and requests do not share the engine fairly.
+LOADING_WAIT_SECONDS = 30
+NUM_TEXT_THREADS = 4
+TOO_MANY_REQUESTS = "max_num_queued_reqs"
+TOO_MANY_TOKENS = "max_num_queued_tokens"
+REJECTIONS = (TOO_MANY_REQUESTS, TOO_MANY_TOKENS)
+# This queue limit means that one program is the only client. Its choices then run in the order
+# given, which is the fastest, with no fair sharing between requests.
 UNLIMITED = 2**62
-# A request's choices after its first have a queue of their own, this many times the usual limits.
-EXTRA_QUEUE_FACTOR = 8
+# The choices after each request's first have queue limits of their own, this many times the usual.
+EXTRA_CHOICES_QUEUE_FACTOR = 8
 
-_POISON = "killed the model's worker repeatedly while it ran alone."
+_POISON_CAUSE = "killed the model's worker repeatedly while it ran alone."
 
 
 class Engine:
+    """Admits requests, and follows the replicas as they come and go. It runs on one event loop.
+
+    To run a request, process it with `get_input_processor`, pass the result to `add_request`, and
+    read the stream that this returns.
+    """
+
     def __init__(
         self,
         config: Config,
         tokenizer: Tokenizer | None,
         defaults: Defaults,
-        commons: Commons,
-        serial: int,
+        shared_state: Commons,
+        instance_id: int,
     ) -> None:
-        self.tokenizer, self.commons = tokenizer, commons
-        self._config, self._defaults = config, defaults
-        self._journal = Journal(self._convict, config.parallel, commons, serial)
-        self.metrics, self.incidents = self._journal.metrics, Incidents()
-        self.history = History(self.metrics, lambda: self.load, logged=config.log.stats)
-        self._seeds = Seeds(config.sampling.seed, serial)
-        self._admission: Admission | None = None
+        self.tokenizer = tokenizer
+        self.commons = shared_state
+        self._config = config
+        self._defaults = defaults
+        self._journal = Journal(self._fail_poison, config.parallel, shared_state, instance_id)
+        self.metrics = self._journal.stats
+        self.incidents = Incidents()
+        self.history = StatsWindow(self.metrics, lambda: self.load, log_stats=config.log.stats)
+        self._seeds = SeedGenerator(config.sampling.seed, instance_id)
+        self._input_processor: Admission | None = None
         self._loaded = asyncio.Event()
-        self._live: set[Generation] = set()
+        self._streams: set[Generation] = set()
         self._idle = asyncio.Event()
-        self._closing: str | None = None
-        self._threads = ThreadPoolExecutor(TEXT_THREADS, "text")
+        self._shutdown_reason: str | None = None
+        self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
 
     @property
     def healthy(self) -> bool:
-        """Also during a recovery: a liveness probe that failed would lose every stream."""
-        return self._admission is not None and self._closing is None
+        """Whether the model has loaded and the engine is not shutting down.
 
-    @property
-    def live(self) -> int:
-        return len(self._live)
-
-    @property
-    def load(self) -> Load:
-        return self._journal.load
-
-    @property
-    def replicas_up(self) -> list[int]:
-        return self._journal.up
-
-    @property
-    def attached(self) -> bool:
-        return bool(self._journal.up)
+        It stays true while a worker is replaced: a failed liveness probe would lose every stream.
+        """
+        return self._input_processor is not None and self._shutdown_reason is None
 
     @property
     def ready(self) -> bool:
+        """Whether a new request would start now."""
         return self.healthy and self.attached
 
-    async def detach(self, lost: Lost) -> Judged:
-        judged = await self._journal.detach(lost)
-        self.incidents.lost(lost, judged)
-        return judged
+    @property
+    def attached(self) -> bool:
+        return bool(self._journal.live_replicas)
 
-    async def attach(self, message: Attach, replica: socket.socket) -> None:
-        facts = message.facts
-        await self._journal.attach(message.replica, replica)
-        self.incidents.attached(message)
-        if self._admission is None or self._admission.facts != facts:
-            self._admission = Admission(
-                self._config, facts, self.tokenizer, self._defaults, self._seeds
-            )
-        self._loaded.set()
+    @property
+    def replicas_up(self) -> list[int]:
+        return self._journal.live_replicas
+
+    @property
+    def live(self) -> int:
+        return len(self._streams)
+
+    @property
+    def load(self) -> Load:
+        return self._journal.queue_stats
 
     async def admission(self) -> Admission:
-        """Requests that come while the model loads wait a while for it."""
+        """The input processor. While the model loads, this waits up to `LOADING_WAIT_SECONDS`."""
         if not self._loaded.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._loaded.wait(), LOADING_PATIENCE_SECONDS)
-        if self._closing or self._admission is None:
-            raise Unavailable(self._closing or "The model is still loading.")
-        return self._admission
+                await asyncio.wait_for(self._loaded.wait(), LOADING_WAIT_SECONDS)
+        if self._shutdown_reason or self._input_processor is None:
+            raise Unavailable(self._shutdown_reason or "The model is still loading.")
+        return self._input_processor
 
     async def off_loop(self, work: Callable[[], T]) -> T:
-        """For work that grows with a request, and would otherwise hold up every stream."""
+        """Run work that grows with a request's size in a thread, so that it delays no stream."""
         return await threads.run(self._threads, work)
 
-    def start(self, job: Job) -> Generation:
-        if self._closing:
-            raise Unavailable(self._closing)
-        if any(map(self._journal.suspects.is_refused, job.digests)):
-            raise RequestError(f"This request is refused: it {_POISON}", "Change it.")
+    def start(self, request: Job) -> Generation:
+        """Admit a request and submit it to a replica. Use the result as a context manager."""
+        if self._shutdown_reason:
+            raise Unavailable(self._shutdown_reason)
+        if any(map(self._journal.poison_detector.is_rejected, request.digests)):
+            raise RequestError(f"This request is refused: it {_POISON_CAUSE}", "Change it.")
         self.check_room()
-        self._check_room_for_extra_choices(job)
-        fair = self._config.limits.queued_requests < UNLIMITED
-        generation = Generation(
-            job, self._journal, self.tokenizer, self._closed, self._final_check(job), fair=fair
+        self._check_extra_choices_limits(request)
+        stream = Generation(
+            request,
+            self._journal,
+            self.tokenizer,
+            self._on_stream_closed,
+            self._make_validator(request),
+            fair_share=self._config.limits.queued_requests < UNLIMITED,
         )
-        self._live.add(generation)
+        self._streams.add(stream)
         self._idle.clear()
-        self.history.wake()
-        return generation
-
-    async def drain(self, seconds: float, reason: str) -> None:
-        self._closing = reason
-        self._loaded.set()
-        if self._live:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), seconds)
-        for generation in self._live:
-            generation.fail(Unavailable(reason))
-
-    def release(self) -> None:
-        """For a program that outlives its engine. Admission's own processes end with it."""
-        self._admission = None
-
-    def _final_check(self, job: Job) -> FinalCheck | None:
-        if (validations := validations_of(job)) is None:
-            return None
-        if self._admission is None:
-            raise Unavailable("The engine has been shut down.")
-        assert self.tokenizer  # Admission takes no constraint without one.
-        return FinalCheck(job, validations, self._admission.guider, self.tokenizer, self.off_loop)
-
-    def _closed(self, generation: Generation) -> None:
-        self._live.discard(generation)
-        if not self._live:
-            self._idle.set()
-
-    def _convict(self, digest: bytes) -> None:
-        for generation in self._live:
-            if digest in generation.job.digests:
-                generation.fail(GenerationFailed(f"This request {_POISON}"))
+        self.history.start_sampling()
+        return stream
 
     def check_room(self) -> None:
-        """A request counts once, with its first prompt, however many choices it has."""
-        limits, (live, tokens) = self._config.limits, self.commons.held
-        if not live:
+        """Raise `Unavailable` if the queue, summed over all API servers, is at one of its limits.
+
+        A request counts once, with its first prompt, however many choices it has.
+        """
+        limits = self._config.limits
+        queue = self.commons.total_queue_size
+        if not queue.num_requests:
             return
-        if live >= limits.queued_requests:
+        if queue.num_requests >= limits.queued_requests:
             self.metrics.rejections[TOO_MANY_REQUESTS] += 1
             raise Unavailable(
-                f"The server holds {live:,} requests, and its limit is {limits.queued_requests:,}.",
+                f"The server holds {queue.num_requests:,} requests, "
+                f"and its limit is {limits.queued_requests:,}.",
                 "Try again later.",
             )
-        if tokens >= limits.queued_tokens:
+        if queue.num_tokens >= limits.queued_tokens:
             self.metrics.rejections[TOO_MANY_TOKENS] += 1
             raise Unavailable(
-                f"{tokens:,} prompt tokens are waiting, and the limit is {limits.queued_tokens:,}.",
+                f"{queue.num_tokens:,} prompt tokens are waiting, "
+                f"and the limit is {limits.queued_tokens:,}.",
                 "Try again later.",
             )
 
-    def _check_room_for_extra_choices(self, job: Job) -> None:
-        """A request may take half of the room that is left, so the largest are refused first."""
-        held_choices, held_tokens = self.commons.held_extra
-        choices = len(job.prompts) * job.options.n - 1
-        if not (choices and held_choices):
+    async def attach_replica(self, message: Attach, connection: socket.socket) -> None:
+        """Start using a replica whose worker has come up, for the first time or after a failure."""
+        await self._journal.attach_replica(message.replica, connection)
+        self.incidents.record_attached(message)
+        if self._input_processor is None or self._input_processor.facts != message.facts:
+            self._input_processor = Admission(
+                self._config, message.facts, self.tokenizer, self._defaults, self._seeds
+            )
+        self._loaded.set()
+
+    async def handle_worker_lost(self, lost: Lost) -> Judged:
+        """Hand a worker's failure to the journal, and return the report for the supervisor."""
+        report = await self._journal.handle_worker_lost(lost)
+        self.incidents.record_lost(lost, report)
+        return report
+
+    async def drain(self, seconds: float, reason: str) -> None:
+        """Refuse new requests, wait up to `seconds` for the running ones, and fail the rest."""
+        self._shutdown_reason = reason
+        self._loaded.set()
+        if self._streams:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), seconds)
+        for stream in self._streams:
+            stream.fail(Unavailable(reason))
+
+    def release(self) -> None:
+        """Drop the input processor, so that its helper processes exit before the program does."""
+        self._input_processor = None
+
+    def _make_validator(self, request: Job) -> OutputValidator | None:
+        if (find_checks := get_schema_check_finder(request)) is None:
+            return None
+        if self._input_processor is None:
+            raise Unavailable("The engine has been shut down.")
+        assert self.tokenizer  # The input processor takes no constraint without one.
+        structured_output = self._input_processor.structured_output
+        return OutputValidator(
+            request, find_checks, structured_output, self.tokenizer, self.off_loop
+        )
+
+    def _on_stream_closed(self, stream: Generation) -> None:
+        self._streams.discard(stream)
+        if not self._streams:
+            self._idle.set()
+
+    def _fail_poison(self, digest: bytes) -> None:
+        for stream in self._streams:
+            if digest in stream.request.digests:
+                stream.fail(GenerationFailed(f"This request {_POISON_CAUSE}"))
+
+    def _check_extra_choices_limits(self, request: Job) -> None:
+        """Raise `Unavailable` if the choices after the request's first do not fit in the queue.
+
+        A request may take half of the room that is left, so the largest are refused first.
+        """
+        queue = self.commons.total_queue_size
+        num_choices = request.num_choices - 1
+        if not (num_choices and queue.num_extra_choices):
             return
-        tokens = job.options.n * sum(map(len, job.prompts)) - len(job.prompts[0])
-        given, usual = self._config.limits, Limits()
-        most_choices = EXTRA_QUEUE_FACTOR * max(given.queued_requests, usual.queued_requests)
-        most_tokens = EXTRA_QUEUE_FACTOR * max(given.queued_tokens, usual.queued_tokens)
-        for reason, what, held, wanted, limit in (
-            (TOO_MANY_REQUESTS, "choices", held_choices, choices, most_choices),
-            (TOO_MANY_TOKENS, "prompt tokens", held_tokens, tokens, most_tokens),
+        num_tokens = request.n * sum(map(len, request.prompts)) - len(request.prompts[0])
+        limits = self._config.limits
+        default = Limits()
+        max_requests = max(limits.queued_requests, default.queued_requests)
+        max_tokens = max(limits.queued_tokens, default.queued_tokens)
+        for reason, noun, queued, wanted, limit in (
+            (TOO_MANY_REQUESTS, "choices", queue.num_extra_choices, num_choices, max_requests),
+            (TOO_MANY_TOKENS, "prompt tokens", queue.num_extra_tokens, num_tokens, max_tokens),
         ):
-            if held + 2 * wanted > limit:
+            if queued + 2 * wanted > EXTRA_CHOICES_QUEUE_FACTOR * limit:
                 self.metrics.rejections[reason] += 1
                 raise Unavailable(
-                    f"Requests with several choices hold {held:,} {what}, which leaves no room "
+                    f"Requests with several choices hold {queued:,} {noun}, which leaves no room "
                     f"for {wanted:,} more.",
                     "Try again later, or with a smaller n or fewer prompts.",
                 )

@@ -1,4 +1,7 @@
-"""A request in flight. Its text is made in its reader's own task, so its faults are its own."""
+"""A running request, as a stream of deltas.
+
+Outputs are detokenized in the task that reads the stream, so an exception ends only that request.
+"""
 
 import asyncio
 import time
@@ -9,188 +12,206 @@ from typing import NamedTuple
 
 import msgspec
 
-from stoker.engine.choice import Choice
-from stoker.engine.final_check import FinalCheck
-from stoker.engine.journal import Entry, Journal
+from stoker.engine.journal import Journal, JournalEntry
 from stoker.engine.metrics import Trace, arrival
+from stoker.engine.output_processor import OutputProcessor
+from stoker.engine.output_validator import OutputValidator
 from stoker.engine.request import Delta, Job
 from stoker.errors import RequestError
 from stoker.messages import Output
 from stoker.text.tokenizer import Tokenizer
 
-# Tokens and logprobs that may wait for a reader. Past it the request leaves the replica, and is
-# submitted again when its reader has caught up.
+# Backpressure: how many tokens and logprobs may wait for a reader. Past this, the request is
+# withdrawn from its worker, and submitted again when the reader has caught up.
 MAX_UNREAD = 16384
 
 
 class Usage(NamedTuple):
+    """A request's token counts. The cached tokens are part of the prompt's."""
+
     prompt: int
     completion: int
     cached: int
 
 
 class Generation:
-    """Use it as a context manager: leaving the block aborts whatever has not finished."""
+    """Submits a request's choices to the journal, and gives their outputs to one reader.
+
+    Use it as a context manager: leaving the block aborts whatever has not finished.
+    """
 
     def __init__(
         self,
-        job: Job,
+        request: Job,
         journal: Journal,
         tokenizer: Tokenizer | None,
         on_close: Callable[["Generation"], None],
-        final_check: FinalCheck | None,
+        validator: OutputValidator | None,
         *,
-        fair: bool,
+        fair_share: bool,
     ) -> None:
-        """With `fair`, its choices share one request's part of the engine."""
-        self.job = job
-        self._journal, self._metrics, self._on_close = journal, journal.metrics, on_close
-        count = len(job.prompts) * job.options.n
-        self.choices = [Choice(job, index, tokenizer) for index in range(count)]
-        group = journal.new_id() if fair and count > 1 else None
-        ids = [journal.new_id() for _ in job.prompts]
-        self.entries = [self._entry(choice, group, ids) for choice in self.choices]
-        self._unfinished = count
-        self._inbox: list[tuple[Choice, Output, float]] = []  # With the time of arrival.
-        self._unread = 0
-        self._arrived = asyncio.Event()
+        """With `fair_share`, the scheduler gives all the choices together one request's share."""
+        self.request = request
+        self._journal = journal
+        self._stats = journal.stats
+        self._on_close = on_close
+        num_choices = request.num_choices
+        self._choices = [OutputProcessor(request, index, tokenizer) for index in range(num_choices)]
+        group_id = journal.new_id() if fair_share and num_choices > 1 else None
+        prompt_ids = [journal.new_id() for _ in request.prompts]
+        self._entries = [self._make_entry(choice, group_id, prompt_ids) for choice in self._choices]
+        self._num_unfinished = num_choices
+        self._inbox: list[tuple[OutputProcessor, Output, float]] = []  # With the arrival time.
+        self._num_unread = 0
+        self._wakeup = asyncio.Event()
         self._error: Exception | None = None
-        self._final_check = final_check
-        self._checking: set[asyncio.Task[None]] = set()
-        self._checked: list[Delta] = []  # Last deltas that have passed, and are not yet read.
-        journal.run(self.entries)
+        self._validator = validator
+        self._validation_tasks: set[asyncio.Task[None]] = set()
+        self._validated: list[Delta] = []  # Last deltas that passed validation, and are unread.
+        journal.submit(self._entries)
 
     def __enter__(self) -> "Generation":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._journal.withdraw(self.entries)
-        for task in self._checking:
+        self._journal.withdraw(self._entries)
+        for task in self._validation_tasks:
             task.cancel()
-        if self.entries and self._unfinished:
-            self._count_unfinished()
-        self.entries.clear()  # They refer back to us, and a cycle would wait for the collector.
+        if self._entries and self._num_unfinished:
+            self._record_unfinished()
+        self._entries.clear()  # They refer back to this object, and a cycle would wait for the GC.
         self._on_close(self)
 
     @property
     def finished(self) -> bool:
-        return not self._unfinished
+        return not self._num_unfinished
 
     @property
     def usage(self) -> Usage:
-        firsts = self.choices[:: self.job.options.n]  # A prompt counts once, whatever n is.
+        first_choices = self._choices[:: self.request.n]  # A prompt counts once, whatever n is.
         return Usage(
-            prompt=sum(len(choice.prompt) for choice in firsts),
-            completion=sum(choice.produced for choice in self.choices),
-            cached=sum(choice.cached or 0 for choice in firsts),
+            prompt=sum(len(choice.prompt) for choice in first_choices),
+            completion=sum(choice.num_output_tokens for choice in self._choices),
+            cached=sum(choice.num_cached_tokens or 0 for choice in first_choices),
         )
 
+    @property
+    def num_cached_tokens(self) -> int:
+        """How many tokens of the first prompt were cached."""
+        return self._choices[0].num_cached_tokens or 0
+
     def fail(self, error: Exception) -> None:
-        """End it from outside. The reader gets the error after what had already arrived."""
+        """End the request. The reader gets the outputs that have arrived, and then `error`."""
         self._error = self._error or error
-        self._journal.withdraw(self.entries)
-        self._arrived.set()
+        self._journal.withdraw(self._entries)
+        self._wakeup.set()
 
     async def read(self, timeout: float | None = None) -> list[Delta]:
-        """What has arrived, waiting until something has. Nothing, if `timeout` comes first."""
+        """Wait for new deltas and return them. After `timeout` seconds, return an empty list."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout or None):
-                while not (deltas := self._take()):
+                while not (deltas := self._process_inbox()):
                     if self._error:
                         raise self._error
-                    self._arrived.clear()
-                    await self._arrived.wait()
+                    self._wakeup.clear()
+                    await self._wakeup.wait()
                 return deltas
         return []
 
-    def _entry(self, choice: Choice, group: int | None, prompt_ids: list[int]) -> Entry:
-        options = self.job.options
-        prompt = choice.index // options.n
-        sampling, digest = self.job.samplings[prompt], self.job.digests[prompt]
-        seed = (sampling.seed + choice.index % options.n) % 2**64
-        sampling = msgspec.structs.replace(sampling, seed=seed)
-        deliver = partial(self._deliver, choice)
+    def _make_entry(
+        self, choice: OutputProcessor, group_id: int | None, prompt_ids: list[int]
+    ) -> JournalEntry:
+        request = self.request
+        prompt_index, sample_index = divmod(choice.index, request.n)
+        sampling = request.samplings[prompt_index]
+        sampling = msgspec.structs.replace(sampling, seed=(sampling.seed + sample_index) % 2**64)
         now = time.monotonic()
-        trace = Trace(len(choice.prompt), sampling.max_tokens, arrival.get(now), queued=now)
-        return Entry(
+        return JournalEntry(
             prompt=choice.prompt,
             sampling=sampling,
-            digest=digest,
-            salt=self.job.salt,
-            priority=options.priority,
-            deliver=deliver,
-            trace=trace,
-            pictures=self.job.pictures[prompt],
-            group=group,
-            prompt_id=prompt_ids[prompt],
-            extra=group is not None and choice.index > 0,
+            digest=request.digests[prompt_index],
+            cache_salt=request.cache_salt,
+            priority=request.priority,
+            on_output=partial(self._on_output, choice),
+            stats=Trace(len(choice.prompt), sampling.max_tokens, arrival.get(now), queued=now),
+            mm_items=request.mm_items[prompt_index],
+            group_id=group_id,
+            prompt_id=prompt_ids[prompt_index],
+            is_extra_choice=group_id is not None and choice.index > 0,
         )
 
-    def _deliver(self, choice: Choice, output: Output) -> None:
-        self._inbox.append((choice, output, self._metrics.stepped_at))
-        self._unread += 1 + (len(output.logprobs.ids) if output.logprobs else 0)
-        if self._unread > MAX_UNREAD + len(self.entries):
-            self._journal.withdraw(self.entries)
-        self._arrived.set()
+    def _on_output(self, choice: OutputProcessor, output: Output) -> None:
+        self._inbox.append((choice, output, self._stats.stepped_at))
+        self._num_unread += 1 + (len(output.logprobs.ids) if output.logprobs else 0)
+        if self._num_unread > MAX_UNREAD + len(self._entries):
+            self._journal.withdraw(self._entries)
+        self._wakeup.set()
 
-    def _take(self) -> list[Delta]:
+    def _process_inbox(self) -> list[Delta]:
+        """Turn the outputs that have arrived into deltas, and resume a paused request."""
         inbox, self._inbox = self._inbox, []
-        paused, self._unread = self._unread > MAX_UNREAD, 0
-        deltas, self._checked = self._checked, []
-        for checked in deltas:
-            self._finish(checked)
-        for choice, output, when in inbox:
+        deltas, self._validated = self._validated, []
+        may_be_paused = self._num_unread > MAX_UNREAD
+        self._num_unread = 0
+        for validated in deltas:
+            self._record_finished(validated)
+        for choice, output, output_time in inbox:
             try:
-                delta = choice.advance(output)
+                delta = choice.process(output)
             except RequestError as error:
                 self.fail(error)
                 break
             if delta:
-                entry = self.entries[choice.index]
-                self._metrics.advanced(entry.trace, delta.token, output, when)
+                entry = self._entries[choice.index]
+                self._stats.advanced(entry.stats, delta.token, output, output_time)
                 if delta.finish_reason:
                     self._journal.withdraw([entry])
-                    entry.ended = True
-                if not self._hold_for_check(delta):
+                    entry.is_finished = True
+                if not self._hold_for_validation(delta):
                     deltas.append(delta)
                     if delta.finish_reason:
-                        self._finish(delta)
-        if paused and not self._error:
-            self._journal.run(self.entries)
+                        self._record_finished(delta)
+        if may_be_paused and not self._error:
+            self._journal.submit(self._entries)
         return deltas
 
-    def _hold_for_check(self, delta: Delta) -> bool:
-        """A delta that says `stop` is given out only once its choice is known to be valid."""
-        if self._final_check is None:
+    def _hold_for_validation(self, delta: Delta) -> bool:
+        """Pass a delta to the validator, and return whether it must wait for the result.
+
+        A delta that finishes with `stop` is given out only once its choice is known to be valid.
+        """
+        if self._validator is None:
             return False
-        self._final_check.add(delta)
+        self._validator.add(delta)
         if delta.finish_reason != "stop":
             return False
-        task = asyncio.create_task(self._check(self._final_check, delta))
-        self._checking.add(task)
-        task.add_done_callback(self._checking.discard)
+        task = asyncio.create_task(self._validate(self._validator, delta))
+        self._validation_tasks.add(task)
+        task.add_done_callback(self._validation_tasks.discard)
         return True
 
-    async def _check(self, final_check: FinalCheck, delta: Delta) -> None:
+    async def _validate(self, validator: OutputValidator, delta: Delta) -> None:
         try:
-            await final_check.run(delta)
+            await validator.validate(delta)
         except Exception as error:  # The reader raises it.
             self.fail(error)
         else:
-            self._checked.append(delta)
-            self._arrived.set()
+            self._validated.append(delta)
+            self._wakeup.set()
 
-    def _finish(self, delta: Delta) -> None:
+    def _record_finished(self, delta: Delta) -> None:
         assert delta.finish_reason
-        self._metrics.finished(self.entries[delta.index].trace, delta.finish_reason)
-        self._unfinished -= 1
+        self._stats.record_finished_choice(self._entries[delta.index].stats, delta.finish_reason)
+        self._num_unfinished -= 1
         if self.finished:
-            self._metrics.answered([each.trace for each in self.entries], self.job.options.n)
+            choice_stats = [entry.stats for entry in self._entries]
+            self._stats.record_finished_request(choice_stats, self.request.n)
 
-    def _count_unfinished(self) -> None:
-        for choice, output, when in self._inbox:  # Made, though nobody will read them.
-            if output.token is not None and not choice.finished:
-                trace = self.entries[choice.index].trace
-                self._metrics.advanced(trace, output.token, output, when)
+    def _record_unfinished(self) -> None:
+        """Count the aborted or failed choices, and the tokens that nobody will read."""
+        for choice, output, output_time in self._inbox:
+            if output.token is not None and not choice.is_finished:
+                entry = self._entries[choice.index]
+                self._stats.advanced(entry.stats, output.token, output, output_time)
         self._inbox.clear()
-        self._metrics.endings["error" if self._error else "abort"] += self._unfinished
+        self._stats.endings["error" if self._error else "abort"] += self._num_unfinished

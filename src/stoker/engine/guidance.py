@@ -1,105 +1,123 @@
-"""The API server's part in structured output and in budgets for reasoning."""
+"""The API server's part of structured output and of thinking token budgets."""
 
 import json
 from functools import partial
 
 from stoker.config import GrammarConfig
 from stoker.engine import checks, threads
-from stoker.engine.request import Constraint, Request, StructuredOutputs, Validation
+from stoker.engine.request import Constraint, Request, SchemaCheck, StructuredOutputs
 from stoker.errors import GenerationFailed, RequestError
 from stoker.grammar.checker import Checker
-from stoker.messages import Grammar, Guidance, Vocabulary
+from stoker.messages import Grammar, Guidance, Thinking, Vocabulary
 from stoker.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 MAX_PATTERN_CHARACTERS = 1024
-# Enough for any usual layout. With no bound, a small model writes whitespace until it is cut off.
+# Enough for any usual indentation. With no bound, a small model writes whitespace to max_tokens.
 WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
 
 
-class Guider:
-    def __init__(self, config: GrammarConfig, tokenizer: Tokenizer | None, ends: list[int]) -> None:
-        self._config, self._checker = config, Checker()
+class StructuredOutputResolver:
+    """Builds a request's `StructuredOutputSpec`, and checks grammars and finished outputs.
+
+    The checks run in helper processes. Inside `Engine.run_in_thread`, a check returns at once and
+    its error is raised when the thread's work has ended, so that no thread waits for a helper.
+    """
+
+    def __init__(
+        self, config: GrammarConfig, tokenizer: Tokenizer | None, eos_token_ids: list[int]
+    ) -> None:
+        self._config = config
+        self._checker = Checker()
         self._vocabulary = None
-        if tokenizer and (known := tuple(token for token in ends if token < tokenizer.size)):
+        if tokenizer and (known := tuple(t for t in eos_token_ids if t < tokenizer.size)):
             self._vocabulary = Vocabulary(
                 str(tokenizer.folder), known, tuple(tokenizer.checksums.items()), tokenizer.mode
             )
 
-    def guidance(self, request: Request, constraint: Constraint | None) -> Guidance | None:
-        thinking, budget = request.thinking, _budget(request)
-        if constraint is None and budget is None:
-            return None
-        vocabulary = self._vocabulary_for(
-            constraint.field if constraint else "thinking_token_budget"
-        )
+    def resolve_structured_output(
+        self, request: Request, constraint: Constraint | None
+    ) -> Guidance | None:
+        """What the worker needs to enforce a constraint or a thinking budget, if there is one."""
+        reasoning = request.reasoning if request.constrain_after_reasoning else None
+        budget = _resolve_thinking_budget(request, reasoning)
         if constraint is None:
-            return Guidance(vocabulary, None, thinking, budget)
-        grammar = self._grammar(constraint, request.options.structured_outputs)
+            if budget is None:
+                return None
+            vocabulary = self._require_vocabulary("thinking_token_budget")
+            return Guidance(vocabulary, None, reasoning, budget)
+        vocabulary = self._require_vocabulary(constraint.field)
+        grammar = self._build_grammar(constraint, request.sampling_fields.structured_outputs)
         if self._config.enable_in_reasoning:
             return Guidance(vocabulary, grammar)
-        return Guidance(vocabulary, grammar, thinking, budget)
+        return Guidance(vocabulary, grammar, reasoning, budget)
 
-    def check(self, guidance: Guidance, field: str) -> None:
-        if guidance.grammar:
-            fault = self._checker.fault(guidance.vocabulary, guidance.grammar)
-            threads.finish_with(fault, partial(_refuse, field))
+    def check_grammar(self, spec: Guidance, field: str) -> None:
+        """Raise a `RequestError` if the grammar does not compile."""
+        if spec.grammar:
+            problem = self._checker.fault(spec.vocabulary, spec.grammar)
+            threads.finish_with(problem, partial(_raise_if_unusable, field))
 
-    def validate(self, validation: Validation) -> None:
-        vocabulary = self._vocabulary_for(validation.field)
-        fault = self._checker.violation(vocabulary, validation.schema, validation.text)
-        threads.finish_with(fault, partial(_reject, validation))
+    def check_output(self, check: SchemaCheck) -> None:
+        """Raise `GenerationFailed` if a finished text does not match its schema."""
+        vocabulary = self._require_vocabulary(check.field)
+        problem = self._checker.violation(vocabulary, check.schema, check.text)
+        threads.finish_with(problem, partial(_raise_if_invalid, check))
 
-    def _vocabulary_for(self, field: str) -> Vocabulary:
+    def _require_vocabulary(self, field: str) -> Vocabulary:
         if self._vocabulary is None:
             raise RequestError(f"{field} needs a tokenizer with an end token.", param=field)
         return self._vocabulary
 
-    def _grammar(self, constraint: Constraint, layout: StructuredOutputs | None) -> Grammar:
+    def _build_grammar(self, constraint: Constraint, options: StructuredOutputs | None) -> Grammar:
         kind, value, field = constraint.kind, constraint.value, constraint.field
         if kind == "json_object":
-            kind, value = "json", {"type": "object"}
+            kind = "json"
+            value = {"type": "object"}
         if kind == "choice" and not value:
             raise RequestError(f"{field} is empty.", param=field)
         try:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             text.encode()
-        except (TypeError, ValueError, RecursionError) as error:  # From Python's own callers.
+        except (TypeError, ValueError, RecursionError) as error:  # Only from the Python API.
             raise RequestError(f"{field} is not JSON: {error}.", param=field) from None
         checks.at_most(field, text, MAX_GRAMMAR_CHARACTERS, "characters")
 
-        layout, config = layout or StructuredOutputs(), self._config
-        whitespace = layout.whitespace_pattern
+        options = options or StructuredOutputs()
+        whitespace = options.whitespace_pattern
         if whitespace is None:
-            compact = layout.disable_any_whitespace or config.disable_any_whitespace
-            whitespace = "" if compact else WHITESPACE
+            is_compact = options.disable_any_whitespace or self._config.disable_any_whitespace
+            whitespace = "" if is_compact else WHITESPACE
         checks.at_most("whitespace_pattern", whitespace, MAX_PATTERN_CHARACTERS, "characters")
-        closed = layout.disable_additional_properties or config.disable_additional_properties
-        return Grammar(kind, text, whitespace, closed)
+        disable_additional_properties = (
+            options.disable_additional_properties or self._config.disable_additional_properties
+        )
+        return Grammar(kind, text, whitespace, disable_additional_properties)
 
 
-def _budget(request: Request) -> int | None:
-    budget, field = request.options.thinking_token_budget, "thinking_token_budget"
+def _resolve_thinking_budget(request: Request, reasoning: Thinking | None) -> int | None:
+    field = "thinking_token_budget"
+    budget = request.sampling_fields.thinking_token_budget
     if budget is None or budget == -1:
         return None
     checks.within(field, budget, 0, checks.INT64[1])
-    if request.thinking is None and request.prompt_field == "prompt":
+    if reasoning is None and request.prompt_field == "prompt":
         raise RequestError(
             f"{field} needs a conversation: nothing marks the reasoning after a bare prompt.",
             param=field,
         )
-    return budget if request.thinking else None  # A model that does not reason is within it.
+    return budget if reasoning else None  # A model that does not reason meets any budget.
 
 
-def _refuse(field: str, fault: str | None) -> None:
-    if fault is not None:
-        raise RequestError(f"{field} is not usable: {fault.rstrip('.')}.", param=field)
+def _raise_if_unusable(field: str, problem: str | None) -> None:
+    if problem is not None:
+        raise RequestError(f"{field} is not usable: {problem.rstrip('.')}.", param=field)
 
 
-def _reject(validation: Validation, fault: str | None) -> None:
-    if fault is not None:
+def _raise_if_invalid(check: SchemaCheck, problem: str | None) -> None:
+    if problem is not None:
         raise GenerationFailed(
-            f"{validation.subject} {fault.rstrip('.')}.",
+            f"{check.subject} {problem.rstrip('.')}.",
             "Ask again with another seed, or say in the prompt what the schema requires.",
-            param=validation.field,
+            param=check.field,
         )

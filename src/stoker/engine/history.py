@@ -1,4 +1,4 @@
-"""The last minute, second by second, and the periodic log line. An idle engine sets no timer."""
+"""Throughput over the last minute, second by second, and the periodic statistics log line."""
 
 import asyncio
 import logging
@@ -14,60 +14,75 @@ log = logging.getLogger(__name__)
 
 SAMPLE_SECONDS = 1
 KEPT_SAMPLES = 60
-SAMPLES_PER_LINE = 10
+SAMPLES_PER_LOG_LINE = 10
 
 
 class Sample(NamedTuple):
+    """The tokens of one sampling interval, and the queue at its end."""
+
     began: float
     ended: float
-    prompt_tokens: int  # Computed, and so not those that were cached.
+    prompt_tokens: int  # Computed ones only, so no cache hits.
     generated_tokens: int
     load: Load
 
 
-class History:
-    def __init__(self, metrics: Metrics, load: Callable[[], Load], *, logged: bool) -> None:
+class StatsWindow:
+    """Samples the engine's statistics every second while it is busy. Idle, it sets no timer."""
+
+    def __init__(
+        self, stats: Metrics, get_queue_stats: Callable[[], Load], *, log_stats: bool
+    ) -> None:
         self.samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
-        self._metrics, self._load, self._logged = metrics, load, logged
+        self._stats = stats
+        self._get_queue_stats = get_queue_stats
+        self._log_stats = log_stats
         self._unlogged: list[Sample] = []
-        self._counted = (0, 0)
-        self._awake = False
+        # The totals at the last sample.
+        self._prompt_tokens = 0
+        self._generated_tokens = 0
+        self._has_timer = False
 
-    def wake(self) -> None:
-        """There is work. Sampling goes on until a line finds none."""
-        if not self._awake:
-            self._awake = True
-            asyncio.get_running_loop().call_later(SAMPLE_SECONDS, self._sample, time.monotonic())
+    def start_sampling(self) -> None:
+        """Start the timer, unless it is running. It stops once a log line finds the engine idle."""
+        if not self._has_timer:
+            self._has_timer = True
+            loop = asyncio.get_running_loop()
+            loop.call_later(SAMPLE_SECONDS, self._take_sample, time.monotonic())
 
-    def _sample(self, began: float) -> None:
-        (prompt, generated), load = self._counted, self._load()
+    def _take_sample(self, start_time: float) -> None:
+        queue = self._get_queue_stats()
         now = time.monotonic()
-        self._counted = self._metrics.computed_tokens(now), self._metrics.generated_tokens
-        prompt, generated = self._counted[0] - prompt, self._counted[1] - generated
-        self.samples.append(Sample(began, now, prompt, generated, load))
-        self._unlogged.append(self.samples[-1])
-        self._awake = False
-        if len(self._unlogged) == SAMPLES_PER_LINE:
-            if self._logged:
+        new_prompt_tokens = self._stats.computed_prompt_tokens(now) - self._prompt_tokens
+        new_generated_tokens = self._stats.generated_tokens - self._generated_tokens
+        self._prompt_tokens += new_prompt_tokens
+        self._generated_tokens += new_generated_tokens
+        sample = Sample(start_time, now, new_prompt_tokens, new_generated_tokens, queue)
+        self.samples.append(sample)
+        self._unlogged.append(sample)
+        self._has_timer = False
+        if len(self._unlogged) == SAMPLES_PER_LOG_LINE:
+            if self._log_stats:
                 self._log(self._unlogged)
             self._unlogged = []
-        unsampled = self._metrics.computed_tokens(math.inf) > self._counted[0]
-        if self._unlogged or unsampled or load.running or load.waiting:
-            self.wake()
+        has_unsampled_tokens = self._stats.computed_prompt_tokens(math.inf) > self._prompt_tokens
+        if self._unlogged or has_unsampled_tokens or queue.running or queue.waiting:
+            self.start_sampling()
 
     def _log(self, samples: list[Sample]) -> None:
-        seconds, load = samples[-1].ended - samples[0].began, samples[-1].load
-        external = f", External prefix cache hit rate: {self._metrics.store_hit_rate:.1%}"
-        # In vLLM's words, "GPU" and all, since people's scripts look for them.
+        seconds = samples[-1].ended - samples[0].began
+        queue = samples[-1].load
+        external = f", External prefix cache hit rate: {self._stats.store_hit_rate:.1%}"
+        # The wording is vLLM's, with "GPU" on any device, because people's scripts look for it.
         log.info(
             "Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "
             "Running: %d reqs, Waiting: %d reqs, GPU KV cache usage: %.1f%%, "
             "Prefix cache hit rate: %.1f%%%s",
             sum(sample.prompt_tokens for sample in samples) / seconds,
             sum(sample.generated_tokens for sample in samples) / seconds,
-            load.running,
-            load.waiting,
-            100 * load.cache_usage,
-            100 * self._metrics.hit_rate,
-            external if self._metrics.store else "",
+            queue.running,
+            queue.waiting,
+            100 * queue.cache_usage,
+            100 * self._stats.hit_rate,
+            external if self._stats.store else "",
         )

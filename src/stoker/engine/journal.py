@@ -1,21 +1,27 @@
-"""The live sequences: the only state that matters. A replica holds nothing that is not here."""
+"""The journal: every unfinished sequence, with its prompt, sampling settings and output so far.
+
+It is the only request state that matters, since a worker holds nothing that cannot be rebuilt from
+it. When a worker dies, its requests are resubmitted from here and continue with the same tokens:
+see `Journal.handle_worker_lost` and `Journal.attach_replica`.
+"""
 
 import asyncio
 import itertools
 import socket
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple, cast
 
-from stoker.channel import frame
+from stoker.channel import Unframer, frame
 from stoker.config import ParallelConfig
 from stoker.control import Judged, Lost
-from stoker.engine.commons import Commons
-from stoker.engine.connection import Connection
+from stoker.engine.commons import Commons, QueueSize
 from stoker.engine.metrics import Load, Metrics, Trace
-from stoker.engine.router import Router
-from stoker.engine.suspects import REMEMBERED, Identity, Suspects
+from stoker.engine.poison import MAX_REMEMBERED, PoisonDetector, SequenceKey
+from stoker.engine.router import ReplicaRouter
 from stoker.messages import (
     FRONT_SHIFT,
     Abort,
@@ -29,260 +35,344 @@ from stoker.messages import (
     Work,
 )
 
+LAST_OUTPUTS_SECONDS = 0.2  # How long to keep reading from a worker that was reported lost.
+
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class JournalEntry:
+    """One choice of a request, with all that a worker needs to start it or continue it."""
+
     prompt: list[int]
     sampling: Sampling
     digest: bytes
-    salt: str | None
+    cache_salt: str | None
     priority: int
-    deliver: Callable[[Output], None]
-    trace: Trace
-    pictures: list[Picture] = field(default_factory=list)
-    group: int | None = None  # Equal for the choices of one request. None: it counts as a request.
-    prompt_id: int | None = None  # Equal for one prompt's choices, which differ only in seed.
-    extra: bool = False  # Not the first of its group.
-    output: list[int] = field(default_factory=list)
-    scored: int = 0
-    ended: bool = False
-    number: int | None = None  # What the replica calls it, while it is there.
+    on_output: Callable[[Output], None]
+    stats: Trace
+    mm_items: list[Picture] = field(default_factory=list)
+    group_id: int | None = None  # Equal for choices that count as one request. None: it is its own.
+    prompt_id: int | None = None  # Equal for the choices of a prompt, which differ only in seed.
+    is_extra_choice: bool = False  # It is in a group, and not the first there.
+    output_token_ids: list[int] = field(default_factory=list)
+    num_prompt_logprobs: int = 0  # How many have been received.
+    is_finished: bool = False
+    request_id: int | None = None  # Its id at the worker. None while it is not submitted.
     replica: int = 0
 
     @property
-    def unanswered_tokens(self) -> int:
-        return 0 if self.output else len(self.prompt)
+    def num_queued_tokens(self) -> int:
+        """What it counts towards --max-num-queued-tokens: its prompt, until it has output."""
+        return 0 if self.output_token_ids else len(self.prompt)
 
     @property
-    def identity(self) -> Identity:
-        sampled = self.output and self.sampling.temperature
-        return Identity(self.digest, self.sampling.seed if sampled else None)
+    def key(self) -> SequenceKey:
+        depends_on_seed = self.output_token_ids and self.sampling.temperature
+        return SequenceKey(self.digest, self.sampling.seed if depends_on_seed else None)
+
+
+class _Withdrawn(NamedTuple):
+    """What is remembered of a withdrawn entry, which a worker may still compute or crash on."""
+
+    key: SequenceKey
+    stats: Trace
+
+
+class _ReplicaConnection(asyncio.Protocol):
+    """The API server's end of its socket to a replica's driver worker."""
+
+    def __init__(self, on_outputs: Callable[[Stepped], None]) -> None:
+        self.closed = asyncio.Event()
+        self._on_outputs = on_outputs
+        self._decoder = Unframer[Stepped](Stepped)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        for outputs in self._decoder.feed(data):
+            self._on_outputs(outputs)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+    def send(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def close(self) -> None:
+        """Read a dead worker's last outputs, and then close, in case it has not really exited."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.closed.wait(), LAST_OUTPUTS_SECONDS)
+        self._transport.abort()
 
 
 @dataclass(eq=False)
-class _Replica:
-    connection: Connection | None = None
-    live: int = 0
-    work: Work = field(default_factory=Work)
-    advanced: bool = False
+class _ReplicaState:
+    """What the journal knows of one data-parallel replica."""
+
+    connection: _ReplicaConnection | None = None
+    num_entries: int = 0
+    scheduler_stats: Work = field(default_factory=Work)  # From its latest step.
+    made_progress: bool = False  # Whether its current worker has sent any output.
 
     @property
-    def up(self) -> bool:
+    def is_up(self) -> bool:
         return self.connection is not None and not self.connection.closed.is_set()
 
 
 class Journal:
+    """Sends entries to replicas, records their outputs, and resubmits them after a crash."""
+
     def __init__(
         self,
-        on_conviction: Callable[[bytes], None],
-        layout: ParallelConfig,
-        commons: Commons,
-        serial: int = 0,
+        on_poison: Callable[[bytes], None],
+        parallel_config: ParallelConfig,
+        shared_state: Commons,
+        instance_id: int = 0,
     ) -> None:
-        self.suspects = Suspects(commons)
-        self.metrics = Metrics()
-        self._on_conviction, self._layout, self._commons = on_conviction, layout, commons
-        self._entries: dict[int, Entry] = {}
-        # A worker can still compute, or die on, a request whose client has already left.
-        self._withdrawn: OrderedDict[int, tuple[Identity, Trace]] = OrderedDict()
-        self._numbers = itertools.count(serial << FRONT_SHIFT)
-        self._replicas = [_Replica() for _ in range(layout.data)]
-        self._router = Router(commons.prefixes)
-        self._groups = Counter[int]()  # Live entries in each.
-        self._grouped = 0  # Their sum.
-        # In the prompts of live entries that have no output yet: first choices, and extra ones.
-        self._unanswered_tokens = self._extra_tokens = 0
+        """`on_poison` is called with the digest of a request that is found to crash workers."""
+        self.poison_detector = PoisonDetector(shared_state)
+        self.stats = Metrics()
+        self._on_poison = on_poison
+        self._parallel_config = parallel_config
+        self._shared_state = shared_state
+        self._entries: dict[int, JournalEntry] = {}  # By request id.
+        self._withdrawn: OrderedDict[int, _Withdrawn] = OrderedDict()
+        self._ids = itertools.count(instance_id << FRONT_SHIFT)
+        self._replicas = [_ReplicaState() for _ in range(parallel_config.data)]
+        self._router = ReplicaRouter(shared_state.prefix_table)
+        self._group_sizes = Counter[int]()
+        self._num_grouped = 0  # The sum of the group sizes.
+        self._num_queued_tokens = 0  # Of first choices.
+        self._num_extra_queued_tokens = 0
 
     @property
-    def up(self) -> list[int]:
-        return [index for index, replica in enumerate(self._replicas) if replica.up]
+    def live_replicas(self) -> list[int]:
+        return [index for index, replica in enumerate(self._replicas) if replica.is_up]
 
     @property
-    def load(self) -> Load:
-        """A replica's last word is a step old, and a dead one runs nothing."""
-        busy = [replica for replica in self._replicas if replica.up and replica.live]
-        running = sum(min(replica.work.running, replica.live) for replica in busy)
-        usage = sum(replica.work.cache_usage for replica in busy) / len(self._replicas)
+    def queue_stats(self) -> Load:
+        """Running and waiting sequences now. Those of a dead replica count as waiting."""
+        busy = [replica for replica in self._replicas if replica.is_up and replica.num_entries]
+        # A replica's statistics are one step old, and may count entries that have since left.
+        running = sum(min(each.scheduler_stats.running, each.num_entries) for each in busy)
+        usage = sum(each.scheduler_stats.cache_usage for each in busy) / len(self._replicas)
         return Load(running, len(self._entries) - running, usage)
 
-    async def attach(self, index: int, connection: socket.socket) -> None:
-        """Hand a new replica all that is live and has nowhere else to run."""
-        replica = self._replicas[index]
-        replica.work = Work()
-        _, replica.connection = await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: Connection(partial(self._stepped, replica)), connection
-        )
-        moved = []
-        for entry in self._entries.values():
-            # In lockstep the other replicas are about to come too.
-            stranded = not (self._replicas[entry.replica].connection or self._layout.lockstep)
-            if stranded or entry.replica == index:
-                self._move(entry, index)
-                moved.append(entry)
-        self._submit(moved)
+    def new_id(self) -> int:
+        """An id for a group or a prompt, unique among all API servers."""
+        return next(self._ids)
 
-    async def detach(self, lost: Lost) -> Judged:
-        gone = [self._replicas[index] for index in lost.replicas]
-        await asyncio.gather(*(each.connection.close() for each in gone if each.connection))
-        advanced = any(replica.advanced for replica in gone)
-        for replica in gone:
-            replica.connection, replica.advanced = None, False
-        known = {number: identity for number, (identity, _) in self._withdrawn.items()}
-        known |= {number: entry.identity for number, entry in self._entries.items()}
-        spans = [(known[s.id], s.start, s.stop) for s in lost.in_flight if s.id in known]
-        verdict = self.suspects.judge(
-            spans, alone=len(lost.in_flight) == 1, outside=lost.from_outside
+    def submit(self, entries: Iterable[JournalEntry]) -> None:
+        """Start new entries, or resume withdrawn ones. Running and finished ones are skipped."""
+        submitted = []
+        for entry in entries:
+            if entry.request_id is None and not entry.is_finished:
+                # A new id each time, so that outputs still on their way are not recorded twice.
+                entry.request_id = next(self._ids)
+                entry.replica = self._choose_replica(entry)
+                self._entries[entry.request_id] = entry
+                self._replicas[entry.replica].num_entries += 1
+                self._count_queued_tokens(entry, +1)
+                self._count_in_group(entry, +1)
+                submitted.append(entry)
+        self._publish_queue_size()
+        self._send_requests(submitted)
+
+    def withdraw(self, entries: Iterable[JournalEntry]) -> None:
+        """Abort entries at their workers. They keep their output, and may be submitted again."""
+        ids_by_replica: dict[int, list[int]] = defaultdict(list)
+        for entry in entries:
+            if entry.request_id is not None:
+                ids_by_replica[entry.replica].append(entry.request_id)
+                self._count_queued_tokens(entry, -1)
+                self._withdrawn[entry.request_id] = _Withdrawn(entry.key, entry.stats)
+                self._remove(entry.request_id)
+        while len(self._withdrawn) > MAX_REMEMBERED:
+            self._withdrawn.popitem(last=False)
+        self._publish_queue_size()
+        self._send([(index, Abort(ids)) for index, ids in ids_by_replica.items()])
+
+    async def handle_worker_lost(self, lost: Lost) -> Judged:
+        """Look for a poison request, and resubmit a dead worker's requests to other replicas.
+
+        Requests that have nowhere to go wait for `attach_replica`.
+        """
+        dead = [self._replicas[index] for index in lost.replicas]
+        await asyncio.gather(*(each.connection.close() for each in dead if each.connection))
+        made_progress = any(replica.made_progress for replica in dead)
+        for replica in dead:
+            replica.connection = None
+            replica.made_progress = False
+
+        keys = {request_id: withdrawn.key for request_id, withdrawn in self._withdrawn.items()}
+        keys |= {request_id: entry.key for request_id, entry in self._entries.items()}
+        diagnosis = self.poison_detector.diagnose(
+            [(keys[each.id], each.start, each.stop) for each in lost.in_flight if each.id in keys],
+            was_isolated=len(lost.in_flight) == 1,
+            is_external=lost.from_outside,
         )
-        if verdict.convicted:
-            self._on_conviction(verdict.convicted)
+        if diagnosis.poison_digest:
+            self._on_poison(diagnosis.poison_digest)
+
         orphans = [entry for entry in self._entries.values() if entry.replica in lost.replicas]
-        if self.up:
-            # What may have killed one replica waits for its successor, and endangers no other.
-            kept = set() if lost.from_outside else {span.id for span in lost.in_flight}
-            moved = [entry for entry in orphans if entry.number not in kept]
-            for entry in moved:
-                self._move(entry, self._choose(entry))
-            self._submit(moved)
+        if self.live_replicas:
+            self._resubmit_to_live_replicas(orphans, lost)
         return Judged(
             resumed=len(orphans),
-            suspects=sum(self.suspects.runs_alone(entry.identity) for entry in orphans),
-            convicted=verdict.convicted is not None,
-            advanced=advanced or verdict.advanced,
-            narrowed=verdict.narrowed,
+            suspects=sum(1 for entry in orphans if self.poison_detector.should_isolate(entry.key)),
+            convicted=diagnosis.poison_digest is not None,
+            advanced=made_progress or diagnosis.made_progress,
+            narrowed=diagnosis.narrowed_suspects,
         )
 
-    def new_id(self) -> int:
-        """For a group or a prompt."""
-        return next(self._numbers)
+    async def attach_replica(self, index: int, connection: socket.socket) -> None:
+        """Connect to a replica's new worker, and resubmit the requests that wait for one."""
+        replica = self._replicas[index]
+        replica.scheduler_stats = Work()
+        _, replica.connection = await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: _ReplicaConnection(partial(self._on_outputs, replica)), connection
+        )
+        self._resubmit_to_new_worker(index)
 
-    def run(self, entries: Iterable[Entry]) -> None:
-        """Start entries, or go on with ones that were withdrawn."""
-        started = []
-        for entry in entries:
-            if entry.number is None and not entry.ended:
-                # A new number each time, so that outputs still on their way are not taken twice.
-                entry.number, entry.replica = next(self._numbers), self._choose(entry)
-                self._entries[entry.number] = entry
-                self._replicas[entry.replica].live += 1
-                self._count_tokens(entry, +1)
-                self._count_choice(entry, +1)
-                started.append(entry)
-        self._hold()
-        self._submit(started)
+    def _resubmit_to_live_replicas(self, orphans: list[JournalEntry], lost: Lost) -> None:
+        """Move a dead worker's requests to the replicas that are still up.
 
-    def withdraw(self, entries: Iterable[Entry]) -> None:
-        numbers: dict[int, list[int]] = defaultdict(list)
-        for entry in entries:
-            if entry.number is not None:
-                numbers[entry.replica].append(entry.number)
-                self._count_tokens(entry, -1)
-                self._withdrawn[entry.number] = entry.identity, entry.trace
-                self._remove(entry.number)
-        while len(self._withdrawn) > REMEMBERED:
-            self._withdrawn.popitem(last=False)
-        self._hold()
-        self._send([(index, Abort(each)) for index, each in numbers.items()])
+        Those that were in the step that crashed wait for the replacement worker, so that a poison
+        request cannot take down a second replica.
+        """
+        suspect_ids = set() if lost.from_outside else {each.id for each in lost.in_flight}
+        moved = [entry for entry in orphans if entry.request_id not in suspect_ids]
+        for entry in moved:
+            self._move(entry, self._choose_replica(entry))
+        self._send_requests(moved)
 
-    def _choose(self, entry: Entry) -> int:
+    def _resubmit_to_new_worker(self, index: int) -> None:
+        """Send a new worker its replica's requests, and those of any replica that is still down."""
+        # Under DP with EP the replicas restart together, so each keeps its own requests.
+        may_take_others = not self._parallel_config.lockstep
+        moved = []
+        for entry in self._entries.values():
+            is_stranded = self._replicas[entry.replica].connection is None
+            if entry.replica == index or (is_stranded and may_take_others):
+                self._move(entry, index)
+                moved.append(entry)
+        self._send_requests(moved)
+
+    def _choose_replica(self, entry: JournalEntry) -> int:
         if len(self._replicas) == 1:
             return 0
-        choices = self.up or range(len(self._replicas))
-        loads = {index: self._replicas[index].live for index in choices}
-        return self._router.choose(entry.prompt, entry.salt, loads)
+        candidates = self.live_replicas or range(len(self._replicas))
+        loads = {index: self._replicas[index].num_entries for index in candidates}
+        return self._router.choose(entry.prompt, entry.cache_salt, loads)
 
-    def _move(self, entry: Entry, index: int) -> None:
-        self._replicas[entry.replica].live -= 1
-        self._replicas[index].live += 1
+    def _move(self, entry: JournalEntry, index: int) -> None:
+        self._replicas[entry.replica].num_entries -= 1
+        self._replicas[index].num_entries += 1
         entry.replica = index
 
-    def _remove(self, number: int) -> None:
-        entry = self._entries.pop(number)
-        self._replicas[entry.replica].live -= 1
-        self._count_choice(entry, -1)
-        entry.number = None
+    def _remove(self, request_id: int) -> None:
+        entry = self._entries.pop(request_id)
+        self._replicas[entry.replica].num_entries -= 1
+        self._count_in_group(entry, -1)
+        entry.request_id = None
 
-    def _count_tokens(self, entry: Entry, sign: int) -> None:
-        if entry.extra:
-            self._extra_tokens += sign * entry.unanswered_tokens
+    def _count_queued_tokens(self, entry: JournalEntry, sign: int) -> None:
+        if entry.is_extra_choice:
+            self._num_extra_queued_tokens += sign * entry.num_queued_tokens
         else:
-            self._unanswered_tokens += sign * entry.unanswered_tokens
+            self._num_queued_tokens += sign * entry.num_queued_tokens
 
-    def _count_choice(self, entry: Entry, sign: int) -> None:
-        if entry.group is not None:
-            self._grouped += sign
-            self._groups[entry.group] += sign
-            if not self._groups[entry.group]:
-                del self._groups[entry.group]
+    def _count_in_group(self, entry: JournalEntry, sign: int) -> None:
+        if entry.group_id is not None:
+            self._num_grouped += sign
+            self._group_sizes[entry.group_id] += sign
+            if not self._group_sizes[entry.group_id]:
+                del self._group_sizes[entry.group_id]
 
-    def _hold(self) -> None:
-        extra = self._grouped - len(self._groups)
-        requests = len(self._entries) - extra
-        self._commons.hold(requests, self._unanswered_tokens, extra, self._extra_tokens)
+    def _publish_queue_size(self) -> None:
+        """Tell the other API servers, since the queue limits apply to all of them together."""
+        num_extra_choices = self._num_grouped - len(self._group_sizes)
+        self._shared_state.publish_queue_size(
+            QueueSize(
+                num_requests=len(self._entries) - num_extra_choices,
+                num_tokens=self._num_queued_tokens,
+                num_extra_choices=num_extra_choices,
+                num_extra_tokens=self._num_extra_queued_tokens,
+            )
+        )
 
-    def _stepped(self, replica: _Replica, step: Stepped) -> None:
-        replica.work = step.work
-        replica.advanced |= bool(step.outputs)
-        self.metrics.stepped(step.work, self._trace)
+    def _on_outputs(self, replica: _ReplicaState, step: Stepped) -> None:
+        replica.scheduler_stats = step.work
+        if step.outputs:
+            replica.made_progress = True
+        self.stats.stepped(step.work, self._find_request_stats)
         for output in step.outputs:
-            self._record(output)
-        self._hold()
+            self._record_output(output)
+        self._publish_queue_size()
 
-    def _trace(self, number: int) -> Trace | None:
-        if entry := self._entries.get(number):
-            return entry.trace
-        return self._withdrawn[number][1] if number in self._withdrawn else None
+    def _find_request_stats(self, request_id: int) -> Trace | None:
+        if entry := self._entries.get(request_id):
+            return entry.stats
+        if withdrawn := self._withdrawn.get(request_id):
+            return withdrawn.stats
+        return None
 
-    def _record(self, output: Output) -> None:
+    def _record_output(self, output: Output) -> None:
         entry = self._entries.get(output.id)
         if entry is None:
             return
         if output.token is not None or output.ending:
-            self._count_tokens(entry, -1)
-            self.suspects.passed(entry.identity, len(entry.prompt) + len(entry.output))
+            self._count_queued_tokens(entry, -1)
+            position = len(entry.prompt) + len(entry.output_token_ids)
+            self.poison_detector.record_progress(entry.key, position)
         if output.token is not None:
-            entry.output.append(output.token)
-        entry.scored += len(output.prompt_logprobs or ())
+            entry.output_token_ids.append(output.token)
+        entry.num_prompt_logprobs += len(output.prompt_logprobs or ())
         if output.ending:
             self._remove(output.id)
-            entry.ended = True
-        entry.deliver(output)
+            entry.is_finished = True
+        entry.on_output(output)
 
-    def _submit(self, entries: Iterable[Entry]) -> None:
-        """The choices of a prompt go in one message, so that its size does not grow with `n`."""
-        submits: dict[tuple[int, int], Submit] = {}
+    def _send_requests(self, entries: Iterable[JournalEntry]) -> None:
+        """Send entries to their replicas. A prompt's choices share a message, and so its tokens."""
+        requests: dict[tuple[int, int], Submit] = {}  # By replica and prompt.
         for entry in entries:
-            assert entry.number is not None
-            key = entry.replica, entry.number if entry.prompt_id is None else entry.prompt_id
-            if key in submits:
-                alone = self.suspects.runs_alone(entry.identity)
+            assert entry.request_id is not None
+            prompt_id = entry.request_id if entry.prompt_id is None else entry.prompt_id
+            if request := requests.get((entry.replica, prompt_id)):
                 sibling = Sibling(
-                    entry.number, entry.sampling.seed, entry.output, entry.scored, alone
+                    entry.request_id,
+                    entry.sampling.seed,
+                    entry.output_token_ids,
+                    entry.num_prompt_logprobs,
+                    self.poison_detector.should_isolate(entry.key),
                 )
-                submits[key].siblings.append(sibling)
+                request.siblings.append(sibling)
             else:
-                submits[key] = self._whole(entry)
-        self._send((replica, submit) for (replica, _), submit in submits.items())
+                requests[entry.replica, prompt_id] = self._make_request(entry)
+        self._send((replica, request) for (replica, _), request in requests.items())
 
-    def _whole(self, entry: Entry) -> Submit:
-        assert entry.number is not None
+    def _make_request(self, entry: JournalEntry) -> Submit:
+        assert entry.request_id is not None
         return Submit(
-            id=entry.number,
-            tokens=entry.prompt + entry.output,
+            id=entry.request_id,
+            tokens=entry.prompt + entry.output_token_ids,
             prompt_length=len(entry.prompt),
             sampling=entry.sampling,
-            salt=entry.salt,
+            salt=entry.cache_salt,
             priority=entry.priority,
-            scored=entry.scored,
-            alone=self.suspects.runs_alone(entry.identity),
-            pictures=entry.pictures,
-            group=entry.group,
+            scored=entry.num_prompt_logprobs,
+            alone=self.poison_detector.should_isolate(entry.key),
+            pictures=entry.mm_items,
+            group=entry.group_id,
         )
 
     def _send(self, messages: Iterable[tuple[int, ToReplica]]) -> None:
-        """Each replica's in one piece, so that they begin in one step."""
-        frames: dict[int, list[bytearray]] = defaultdict(list)
+        """Send each replica its messages in one write, so that the requests start in one step."""
+        frames_by_replica: dict[int, list[bytearray]] = defaultdict(list)
         for index, message in messages:
-            frames[index].append(frame(message))
-        for index, each in frames.items():
+            frames_by_replica[index].append(frame(message))
+        for index, frames in frames_by_replica.items():
             if connection := self._replicas[index].connection:
-                connection.send(b"".join(each))
+                connection.send(b"".join(frames))

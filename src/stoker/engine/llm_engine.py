@@ -1,4 +1,4 @@
-"""In place of `vllm.engine.llm_engine`."""
+"""The import path `vllm.engine.llm_engine`, for programs written for vLLM."""
 
 from stoker.entrypoints.llm_engine import LLMEngine
 

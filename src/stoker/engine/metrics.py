@@ -1,8 +1,8 @@
-"""What the engine has done, as plain numbers.
+"""The counters and histograms behind /metrics, the status page and the periodic log line.
 
-They live in the front, so they outlast a worker, and a token is counted where it reaches its
-request, which a replayed one never does again. A prompt's tokens are counted as steps pass them,
-each once.
+They are kept in the API server, so they survive a worker's restart. An output token is counted
+when it reaches its request, which happens once even if the request is resubmitted. Each prompt
+token is counted the first time that a step passes it.
 """
 
 import time
@@ -17,29 +17,39 @@ from stoker.messages import Output, Prefill, StoreReport, Work
 
 Reason = Literal["stop", "length", "abort", "error"]
 
-RECENT = 256
+NUM_RECENT = 256  # How many values are kept for percentiles and hit rates.
 
-# vLLM's buckets: a query across both kinds of server needs the same ones.
-_SLOW = (0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
-_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, *_SLOW, 160, 640, 2560)
-_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, *_SLOW)
-_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920)
-_LENGTH = tuple(first * 10**power for power in range(8) for first in (1, 2, 5))
+# These are vLLM's buckets, so that one query works across both kinds of server.
+_SLOW_BUCKETS = (0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_TTFT_BUCKETS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25),
+    *_SLOW_BUCKETS,
+    *(160, 640, 2560),
+)
+_TOKEN_LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, *_SLOW_BUCKETS)
+_REQUEST_LATENCY_BUCKETS = (
+    *(0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60),
+    *(120, 240, 480, 960, 1920, 7680),
+)
+_LENGTH_BUCKETS = tuple(digit * 10**power for power in range(8) for digit in (1, 2, 5))
 
-# When the request of this task came in, if that was before the engine heard of it.
-arrival: ContextVar[float] = ContextVar("arrival")
+# When the current task's request arrived at the HTTP server, by `time.monotonic`.
+arrival: ContextVar[float] = ContextVar("arrival_time")
 
 
 class Histogram:
-    """The client library's takes two locks and walks its buckets, for every token."""
+    """A Prometheus-style histogram that also keeps its most recent values.
+
+    That of prometheus_client takes two locks and walks its buckets, too slow for every token.
+    """
 
     __slots__ = ("bounds", "counts", "recent", "sum")
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = tuple(map(float, bounds))
-        self.counts = [0] * (len(bounds) + 1)
+        self.counts = [0] * (len(bounds) + 1)  # Not cumulative. The last bucket has no bound.
         self.sum = 0.0
-        self.recent: deque[float] = deque(maxlen=RECENT)
+        self.recent: deque[float] = deque(maxlen=NUM_RECENT)
 
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
@@ -47,14 +57,17 @@ class Histogram:
         self.recent.append(value)
 
     def up_to(self, limit: float) -> "Histogram":
-        """A copy without the buckets above `limit`."""
+        """A copy in which the buckets above `limit` are merged into the unbounded one."""
         copy = Histogram([bound for bound in self.bounds if bound <= limit])
-        kept = len(copy.bounds)
-        copy.counts, copy.sum = [*self.counts[:kept], sum(self.counts[kept:])], self.sum
+        num_kept = len(copy.bounds)
+        copy.counts = [*self.counts[:num_kept], sum(self.counts[num_kept:])]
+        copy.sum = self.sum
         return copy
 
 
 class Load(NamedTuple):
+    """How many sequences are running and waiting, and the share of the KV cache that is in use."""
+
     running: int
     waiting: int
     cache_usage: float
@@ -62,128 +75,165 @@ class Load(NamedTuple):
 
 @dataclass(slots=True)
 class Trace:
-    """One choice's way through the engine. A moment is 0 until it has come."""
+    """The timestamps and token counts of one choice. A timestamp is 0 until the event happens."""
 
     prompt: int
     max_tokens: int
     arrived: float
     queued: float
-    scheduled: float = 0
-    first: float = 0
-    last: float = 0
-    cached: int = 0
-    tokens: int = 0
-    preemptions: int = 0
-    counted: int = 0  # Tokens of the prompt that are in the totals.
+    scheduled_time: float = 0
+    first_token_time: float = 0
+    last_token_time: float = 0
+    num_cached_tokens: int = 0
+    num_output_tokens: int = 0
+    num_preemptions: int = 0
+    num_counted_prompt_tokens: int = 0  # Those that are in the engine's totals already.
+
+
+class _CacheLookup(NamedTuple):
+    """Where one prompt's tokens came from."""
+
+    num_prompt_tokens: int
+    num_local_hits: int
+    num_store_hits: int
+
+
+class _PrefillStep(NamedTuple):
+    """A step that computed prompt tokens."""
+
+    num_tokens: int
+    end_time: float
+    seconds: float
 
 
 class Metrics:
+    """The statistics of one API server since it started."""
+
     def __init__(self) -> None:
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
-        self.loaded_tokens = 0  # Those of the cached that came from the store.
-        self.store: StoreReport | None = None
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.loaded_tokens = 0  # The cached tokens that came from the KV store.
+        self.generated_tokens = 0
+        self.preemptions = 0
         self.busy_seconds = 0.0
+        self.store: StoreReport | None = None
         self.endings: Counter[Reason] = Counter()
         self.rejections: Counter[str] = Counter()
-        self.guesses: Counter[tuple[int, int]] = Counter()  # By how many were made and kept.
-        self.first_token = Histogram(_FIRST_TOKEN)
-        self.between_tokens, self.per_token = Histogram(_TOKEN), Histogram(_TOKEN)
-        self.whole, self.queue, self.inference, self.prefill, self.decode = (
-            Histogram((*_REQUEST, 7680)) for _ in range(5)
-        )
-        self.prompt_length, self.computed_length, self.output_length, self.longest, self.allowed = (
-            Histogram(_LENGTH) for _ in range(5)
-        )
+        self.guesses: Counter[tuple[int, int]] = Counter()  # By draft tokens and accepted tokens.
+
+        self.first_token = Histogram(_TTFT_BUCKETS)
+        self.between_tokens = Histogram(_TOKEN_LATENCY_BUCKETS)
+        self.per_token = Histogram(_TOKEN_LATENCY_BUCKETS)
+        self.whole = Histogram(_REQUEST_LATENCY_BUCKETS)
+        self.queue = Histogram(_REQUEST_LATENCY_BUCKETS)
+        self.inference = Histogram(_REQUEST_LATENCY_BUCKETS)
+        self.prefill = Histogram(_REQUEST_LATENCY_BUCKETS)
+        self.decode = Histogram(_REQUEST_LATENCY_BUCKETS)
+        self.prompt_length = Histogram(_LENGTH_BUCKETS)
+        self.computed_length = Histogram(_LENGTH_BUCKETS)
+        self.output_length = Histogram(_LENGTH_BUCKETS)
+        self.longest = Histogram(_LENGTH_BUCKETS)  # Among the choices of a prompt.
+        self.allowed = Histogram(_LENGTH_BUCKETS)
         self.choices = Histogram((1, 2, 5, 10, 20))
         self.preempted = Histogram((1, 2, 3, 4, 5, 10, 20))
         self.step_tokens = Histogram((1, *(2**power for power in range(3, 15))))
+
         self.stepped_at = 0.0
-        self._computed_tokens = 0  # Of prompts, also when they are computed again.
-        self._last_prefill = (0, 0.0, 0.0)  # Its tokens, when it ended, and how long it took.
-        self._lookups: deque[tuple[int, int, int]] = deque(maxlen=RECENT)
+        self._computed_prompt_tokens = 0  # Recomputed ones included.
+        self._last_prefill = _PrefillStep(0, 0.0, 0.0)
+        self._recent_lookups: deque[_CacheLookup] = deque(maxlen=NUM_RECENT)
 
     @property
     def hit_rate(self) -> float:
         """The share of recent prompts' tokens that the prefix cache supplied."""
-        asked = sum(prompt for prompt, _, _ in self._lookups)
-        return sum(local for _, local, _ in self._lookups) / asked if asked else 0
+        queries = sum(lookup.num_prompt_tokens for lookup in self._recent_lookups)
+        hits = sum(lookup.num_local_hits for lookup in self._recent_lookups)
+        return hits / queries if queries else 0
 
     @property
     def store_hit_rate(self) -> float:
-        """The share of the rest that the store supplied."""
-        asked = sum(prompt - local for prompt, local, _ in self._lookups)
-        return sum(loaded for _, _, loaded in self._lookups) / asked if asked else 0
+        """The share of recent prefix cache misses, in tokens, that the KV store supplied."""
+        queries = sum(each.num_prompt_tokens - each.num_local_hits for each in self._recent_lookups)
+        hits = sum(lookup.num_store_hits for lookup in self._recent_lookups)
+        return hits / queries if queries else 0
 
-    def computed_tokens(self, now: float) -> int:
-        """Prompt tokens computed, for throughput.
+    def computed_prompt_tokens(self, now: float) -> int:
+        """The total of computed prompt tokens at time `now`, smoothed for measuring throughput.
 
-        Those of the last step are added evenly over as long as it took. A step lasts about as long
-        as a sample, so counting them at once would show now none and now two steps' worth.
+        The last step's tokens are added evenly over as long as that step took. A step lasts about
+        one sampling interval, so adding them at once would give some samples no step and some two.
         """
-        tokens, ended, seconds = self._last_prefill
-        left = max(0.0, 1 - (now - ended) / seconds) if seconds else 0
-        return self._computed_tokens - int(tokens * left)
+        num_tokens, end_time, seconds = self._last_prefill
+        share_pending = max(0.0, 1 - (now - end_time) / seconds) if seconds else 0
+        return self._computed_prompt_tokens - int(num_tokens * share_pending)
 
-    def stepped(self, work: Work, trace_of: Callable[[int], Trace | None]) -> None:
+    def stepped(self, step: Work, find_request: Callable[[int], Trace | None]) -> None:
+        """Record a worker's step. `find_request` gives a sequence's statistics by its id."""
         self.stepped_at = now = time.monotonic()
-        self.preemptions += work.preemptions
-        self.busy_seconds += work.seconds
-        if work.iteration_tokens:
-            self.step_tokens.observe(work.iteration_tokens)
-        if work.prefills:
-            tokens = sum(prefill.stop - prefill.start for prefill in work.prefills)
-            self._computed_tokens += tokens
-            self._last_prefill = tokens, now, work.prefill_seconds
-        for prefill in work.prefills:
-            if trace := trace_of(prefill.id):
-                self._count_prompt(trace, prefill)
-        if work.guesses:
-            self.guesses.update(work.guesses)
-        for number in work.preempted:
-            if trace := trace_of(number):
-                trace.preemptions += 1
-        for number in work.started:
-            if (trace := trace_of(number)) and not trace.scheduled:
-                trace.scheduled = max(trace.queued, now - work.seconds)
+        self.preemptions += step.preemptions
+        self.busy_seconds += step.seconds
+        if step.iteration_tokens:
+            self.step_tokens.observe(step.iteration_tokens)
+        if step.prefills:
+            num_tokens = sum(prefill.stop - prefill.start for prefill in step.prefills)
+            self._computed_prompt_tokens += num_tokens
+            self._last_prefill = _PrefillStep(num_tokens, now, step.prefill_seconds)
+        for prefill in step.prefills:
+            if request := find_request(prefill.id):
+                self._count_prompt_tokens(request, prefill)
+        if step.guesses:
+            self.guesses.update(step.guesses)
+        for request_id in step.preempted:
+            if request := find_request(request_id):
+                request.num_preemptions += 1
+        for request_id in step.started:
+            if (request := find_request(request_id)) and not request.scheduled_time:
+                request.scheduled_time = max(request.queued, now - step.seconds)
 
-    def advanced(self, trace: Trace, token: int | None, output: Output, when: float) -> None:
-        if not trace.first:
-            trace.first, trace.cached = when, output.cached
-            self.first_token.observe(when - trace.arrived)
-            self._lookups.append((trace.prompt, output.cached - output.loaded, output.loaded))
-        elif when > trace.last:  # Guessed tokens come together, and are one output.
-            self.between_tokens.observe(when - trace.last)
-        trace.last = when
+    def advanced(
+        self, request: Trace, token: int | None, output: Output, output_time: float
+    ) -> None:
+        """Record one output of a choice, which came from the worker at `output_time`."""
+        if not request.first_token_time:
+            request.first_token_time = output_time
+            request.num_cached_tokens = output.cached
+            self.first_token.observe(output_time - request.arrived)
+            lookup = _CacheLookup(request.prompt, output.cached - output.loaded, output.loaded)
+            self._recent_lookups.append(lookup)
+        elif output_time > request.last_token_time:  # Accepted draft tokens count as one output.
+            self.between_tokens.observe(output_time - request.last_token_time)
+        request.last_token_time = output_time
         if token is not None:
-            trace.tokens += 1
+            request.num_output_tokens += 1
             self.generated_tokens += 1
 
-    def finished(self, trace: Trace, reason: Reason) -> None:
+    def record_finished_choice(self, request: Trace, reason: Reason) -> None:
+        decode_seconds = request.last_token_time - request.first_token_time
         self.endings[reason] += 1
-        self.whole.observe(trace.last - trace.arrived)
-        self.queue.observe(trace.scheduled - trace.queued)
-        self.inference.observe(trace.last - trace.scheduled)
-        self.prefill.observe(trace.first - trace.scheduled)
-        self.decode.observe(trace.last - trace.first)
-        if trace.tokens > 1:
-            self.per_token.observe((trace.last - trace.first) / (trace.tokens - 1))
-        self.prompt_length.observe(trace.prompt)
-        self.computed_length.observe(trace.prompt - trace.cached)
-        self.output_length.observe(trace.tokens)
-        self.allowed.observe(trace.max_tokens)
-        self.preempted.observe(trace.preemptions)
+        self.whole.observe(request.last_token_time - request.arrived)
+        self.queue.observe(request.scheduled_time - request.queued)
+        self.inference.observe(request.last_token_time - request.scheduled_time)
+        self.prefill.observe(request.first_token_time - request.scheduled_time)
+        self.decode.observe(decode_seconds)
+        if request.num_output_tokens > 1:
+            self.per_token.observe(decode_seconds / (request.num_output_tokens - 1))
+        self.prompt_length.observe(request.prompt)
+        self.computed_length.observe(request.prompt - request.num_cached_tokens)
+        self.output_length.observe(request.num_output_tokens)
+        self.allowed.observe(request.max_tokens)
+        self.preempted.observe(request.num_preemptions)
 
-    def answered(self, traces: Sequence[Trace], n: int) -> None:
-        """All choices of a request have finished. Each of its prompts has `n`."""
-        for start in range(0, len(traces), n):
+    def record_finished_request(self, choices: Sequence[Trace], n: int) -> None:
+        """Record a request whose choices have all finished. Each of its prompts has `n`."""
+        for start in range(0, len(choices), n):
             self.choices.observe(n)
-            self.longest.observe(max(trace.tokens for trace in traces[start : start + n]))
+            self.longest.observe(max(each.num_output_tokens for each in choices[start : start + n]))
 
-    def _count_prompt(self, trace: Trace, prefill: Prefill) -> None:
-        """A replay or a preemption computes tokens again, and adds nothing here."""
-        if prefill.stop > trace.counted:
-            cached = max(0, prefill.start - trace.counted)
-            self.prompt_tokens += prefill.stop - trace.counted
-            self.cached_tokens += cached
-            self.loaded_tokens += min(cached, prefill.loaded)
-            trace.counted = prefill.stop
+    def _count_prompt_tokens(self, request: Trace, prefill: Prefill) -> None:
+        """Count a prefill's tokens, except those recomputed after a preemption or a crash."""
+        if prefill.stop > request.num_counted_prompt_tokens:
+            num_cached = max(0, prefill.start - request.num_counted_prompt_tokens)
+            self.prompt_tokens += prefill.stop - request.num_counted_prompt_tokens
+            self.cached_tokens += num_cached
+            self.loaded_tokens += min(num_cached, prefill.loaded)
+            request.num_counted_prompt_tokens = prefill.stop

@@ -1,37 +1,33 @@
-"""The one request and the one event that every protocol translates to and from."""
+"""The engine's request and output types, which every protocol translates to and from."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from stoker.engine.client_input import ClientInput as ClientInput
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrated
-from stoker.messages import Logprobs, Picture, Sampling
-from stoker.messages import Thinking as Thinking
+from stoker.messages import Logprobs, Picture, Sampling, Thinking
 
 Prompt = str | list[int] | Illustrated
 
 
-class ClientInput(Struct):
-    """The base of every type that a client's JSON may become. Nothing in one is trusted."""
-
-
 class Constraint(Struct, frozen=True):
-    """What the answer must look like."""
+    """A structured output constraint, whichever request field it came from."""
 
     kind: Literal["json", "json_object", "regex", "choice", "grammar"]
-    value: Any  # A schema, nothing, a pattern, a list of strings, or Lark or GBNF text.
-    field: str  # To name in an error.
+    value: Any  # By kind: a schema, nothing, a pattern, a list of strings, or Lark or GBNF text.
+    field: str  # The request field to name in an error.
 
     @property
     def is_fixed_text(self) -> bool:
-        """A single choice: the client dictates the output, and the model selects nothing."""
+        """Whether this is a choice of one string, so that the client dictates the output."""
         return self.kind == "choice" and len(self.value) == 1
 
 
 class StructuredOutputs(ClientInput, kw_only=True):
-    """One constraint, under vLLM's names, and how JSON is laid out."""
+    """The `structured_outputs` field of a request: one constraint, and how to format JSON."""
 
     json: str | dict[str, Any] | bool | None = None
     regex: str | None = None
@@ -43,24 +39,25 @@ class StructuredOutputs(ClientInput, kw_only=True):
     disable_additional_properties: bool | None = None
     whitespace_pattern: str | None = None
 
-    def constraints(self, prefix: str = "structured_outputs.") -> list[Constraint]:
+    def list_constraints(self, prefix: str = "structured_outputs.") -> list[Constraint]:
+        """The constraints that are set. `prefix` goes before each field's name in errors."""
         if self.structural_tag is not None:
             raise RequestError(
                 "structural_tag is not supported.", "Send a grammar.", param="structural_tag"
             )
-        given = [
+        constraints = [
             Constraint("json", self.json, f"{prefix}json"),
             Constraint("regex", self.regex, f"{prefix}regex"),
             Constraint("choice", self.choice, f"{prefix}choice"),
             Constraint("grammar", self.grammar, f"{prefix}grammar"),
             Constraint("json_object", self.json_object or None, f"{prefix}json_object"),
         ]
-        # Even an empty schema or list constrains.
-        return [constraint for constraint in given if constraint.value is not None]
+        # An empty schema or list is still a constraint.
+        return [constraint for constraint in constraints if constraint.value is not None]
 
 
 class Options(ClientInput, kw_only=True):
-    """What a client may ask, under vLLM's names and not yet checked. None takes the default."""
+    """The sampling fields of a request as the client sent them. None means the model's default."""
 
     n: int = 1
     seed: int | None = None
@@ -91,60 +88,93 @@ class Options(ClientInput, kw_only=True):
     thinking_token_budget: int | None = None  # -1: no limit.
 
     def constraint(self) -> Constraint | None:
-        given = self._constraints()
-        if len(given) > 1:
+        """The request's structured output constraint, if any. More than one is an error."""
+        constraints = self._constraints()
+        if len(constraints) > 1:
             raise RequestError(
-                f"{given[0].field} and {given[1].field} both constrain the answer.",
+                f"{constraints[0].field} and {constraints[1].field} both constrain the answer.",
                 "Send one of them.",
-                param=given[1].field,
+                param=constraints[1].field,
             )
-        return given[0] if given else None
+        return constraints[0] if constraints else None
 
     def _constraints(self) -> list[Constraint]:
-        return self.structured_outputs.constraints() if self.structured_outputs else []
+        """Every constraint that was sent. A protocol overrides this to add its own fields."""
+        return self.structured_outputs.list_constraints() if self.structured_outputs else []
+
+
+class SchemaCheck(Struct, frozen=True):
+    """A part of a finished choice that must match a JSON schema, or the choice fails."""
+
+    schema: str  # JSON, as the client wrote it.
+    text: str
+    subject: str  # How the error begins, such as "The answer".
+    field: str  # The request field to name in the error.
+
+
+# Finds what to check in the whole text, reasoning included, of a choice that finished with `stop`.
+# It is called off the event loop, and may raise a RequestError.
+SchemaCheckFinder = Callable[[str], Iterable[SchemaCheck]]
 
 
 class Request(Struct, kw_only=True):
+    """A request that has not been checked or tokenized: the input of the input processor."""
+
     prompts: list[Prompt]
-    options: Options
+    sampling_fields: Options
     add_special_tokens: bool
     logprobs: int | None = None
-    constraint: Constraint | None = None
-    thinking: Thinking | None = None
-    may_only_score: bool = False  # Whether zero new tokens is a sensible thing to ask.
-    # The protocol's own words for these, so that an error names the field that was sent.
+    constraint: Constraint | None = None  # None: the one in `sampling_fields`, if any.
+    may_only_score: bool = False  # For a request that only wants its prompt computed.
+
+    # Only a chat turn sets these.
+    reasoning: Thinking | None = None  # How the output begins. None: not with reasoning.
+    constrain_after_reasoning: bool = True  # False: the constraint holds from the first token.
+    constraint_allows_free_text: bool = False  # It constrains only the tool calls in the text.
+    parser_token_ids: frozenset[int] = frozenset()  # Special tokens that the parsers must see.
+    find_schema_checks: SchemaCheckFinder | None = None  # None: check a JSON answer, if any.
+
+    # The protocol's names for these fields, so that an error names the field that was sent.
     prompt_field: str = "prompt"
     max_tokens_field: str = "max_tokens"
     logprobs_field: str = "logprobs"
 
 
-class Validation(Struct, frozen=True):
-    """Part of a finished choice, which must be valid for the choice to end as a success."""
+class TextOptions(Struct, frozen=True, kw_only=True):
+    """How a choice's tokens become text, and which strings stop it."""
 
-    schema: str  # JSON, as the client wrote it.
-    text: str
-    subject: str  # To begin an error with, such as "The answer".
-    field: str
+    stop_strings: list[str]
+    include_stop_str_in_output: bool
+    min_tokens: int  # Stop strings are ignored in this many tokens.
+    reasoning: Thinking | None  # Stop strings apply to the answer, after any reasoning.
+    skip_special_tokens: bool
+    parser_token_ids: frozenset[int]  # Never skipped, because a parser looks for them.
+    eos_token_id: int | None  # The usual end of text, which is not reported as a `stop_reason`.
 
 
-class Job(Struct, kw_only=True):
-    """A request that was admitted. Choice i is sample i % n of prompt i // n."""
+class Job(Struct, frozen=True, kw_only=True):
+    """A checked and tokenized request. Choice i is sample i % n of prompt i // n."""
 
+    # These four lists have one item for each prompt.
     prompts: list[list[int]]
-    samplings: list[Sampling]  # One for each prompt; sample j adds j to the seed.
-    digests: list[bytes]  # Likewise. Equal for a request that is sent again.
-    pictures: list[list[Picture]]  # Likewise.
-    options: Options
-    salt: str | None  # Only jobs with equal salts share cached prefixes.
-    stops: list[str]
-    quiet_stop_id: int | None  # The ordinary end of text, which is not given as a reason.
-    tag_ids: frozenset[int] = frozenset()  # Special tokens that a parser reads, so never skipped.
-    thinking: Thinking | None = None  # How the output begins. Stop strings wait for the answer.
-    stops_apply: bool = True  # Not where they would cut the match that a constraint promises.
-    constraint_field: str | None = None
-    # From the whole text of a choice that ended with `stop`, with its reasoning. It is called off
-    # the event loop, and may raise a RequestError. None: the answer, if a schema constrains it.
-    validations: Callable[[str], Iterable[Validation]] | None = None
+    samplings: list[Sampling]  # Sample j adds j to the seed.
+    digests: list[bytes]  # Equal for a request that is sent again, to recognize a poison request.
+    mm_items: list[list[Picture]]
+
+    n: int
+    priority: int
+    cache_salt: str | None  # Only requests with equal salts share cached prefixes.
+    text_options: TextOptions
+    constraint_field: str | None  # The request field to name if the constraint fails.
+    find_schema_checks: SchemaCheckFinder | None
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.prompts) * self.n
+
+    @property
+    def options(self) -> "Job":
+        return self
 
 
 class Delta(Struct, gc=False):
@@ -152,8 +182,8 @@ class Delta(Struct, gc=False):
 
     index: int
     text: str = ""
-    token: int | None = None  # None: only the prompt was scored.
+    token: int | None = None  # None: the request asked for no new tokens.
     logprobs: Logprobs | None = None
-    prompt_logprobs: list[Logprobs] | None = None  # With a choice's first delta.
+    prompt_logprobs: list[Logprobs] | None = None  # Only in a choice's first delta.
     finish_reason: Literal["stop", "length"] | None = None
     stop_reason: str | int | None = None

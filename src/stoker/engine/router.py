@@ -1,47 +1,59 @@
-"""Choosing a replica: by how much of the prompt it has seen, and by how much it has to do."""
+"""Prefix-aware routing of requests to data-parallel replicas."""
 
 import itertools
 import zlib
 from array import array
 from collections.abc import Mapping
 
-CHUNK_TOKENS = 64
-LOAD_TOKENS = 64  # A replica with one request more must save this many tokens to be chosen.
+CHUNK_TOKENS = 64  # Prefixes are hashed in steps of this many tokens.
+TOKENS_PER_REQUEST = 64  # A replica with one more request must save this many tokens to be chosen.
 
 _REPLICA_BITS = 31
 
 
-class Router:
-    """Remembers where prefixes were sent. A wrong guess costs time, and never changes an answer."""
+class ReplicaRouter:
+    """Chooses a replica by its load, and by how much of the prompt it has been sent before.
+
+    A stale or colliding table entry costs time, and never changes an answer.
+    """
 
     def __init__(self, table: memoryview) -> None:
-        """Each word holds the hash of a prefix, and a bit for each replica that was sent it."""
+        """Each word of `table` holds a prefix's hash, above a bit for each replica that got it."""
         self._table = table
-        self._turns = itertools.count()
+        self._round_robin = itertools.count()
 
-    def choose(self, tokens: list[int], salt: str | None, loads: Mapping[int, int]) -> int:
-        table, hashes = self._table, _hashes(tokens, salt)
-        words = [table[each % len(table)] for each in hashes]
-        holders = [w * (w >> _REPLICA_BITS == each) for each, w in zip(hashes, words, strict=True)]
+    def choose(self, tokens: list[int], cache_salt: str | None, loads: Mapping[int, int]) -> int:
+        """Pick one of the replicas in `loads`, which has the number of requests at each."""
+        table = self._table
+        hashes = _hash_prefixes(tokens, cache_salt)
+        words = []  # For each prefix, its word in the table, or 0 if another prefix has that slot.
+        for prefix_hash in hashes:
+            word = table[prefix_hash % len(table)]
+            words.append(word if word >> _REPLICA_BITS == prefix_hash else 0)
 
         def cost(replica: int) -> int:
-            seen = sum(1 for _ in itertools.takewhile(_bit(replica).__and__, holders))
-            return LOAD_TOKENS * loads[replica] - CHUNK_TOKENS * seen
+            bit = _replica_bit(replica)
+            num_chunks_seen = next((i for i, w in enumerate(words) if not w & bit), len(words))
+            return TOKENS_PER_REQUEST * loads[replica] - CHUNK_TOKENS * num_chunks_seen
 
-        order, turn = sorted(loads), next(self._turns) % len(loads)
-        chosen = min(order[turn:] + order[:turn], key=lambda each: (cost(each), loads[each]))
-        for each, word in zip(hashes, holders, strict=True):
-            table[each % len(table)] = each << _REPLICA_BITS | word | _bit(chosen)
+        replicas = sorted(loads)
+        first = next(self._round_robin) % len(loads)  # Ties go to each replica in turn.
+        chosen = min(replicas[first:] + replicas[:first], key=lambda r: (cost(r), loads[r]))
+        chosen_bit = _replica_bit(chosen)
+        for prefix_hash, word in zip(hashes, words, strict=True):
+            table[prefix_hash % len(table)] = (prefix_hash << _REPLICA_BITS) | word | chosen_bit
         return chosen
 
 
-def _bit(replica: int) -> int:
-    return 1 << replica % _REPLICA_BITS
+def _replica_bit(replica: int) -> int:
+    return 1 << (replica % _REPLICA_BITS)
 
 
-def _hashes(tokens: list[int], salt: str | None) -> list[int]:
-    view, hashes = memoryview(array("q", tokens)), []
-    running = zlib.crc32((salt or "").encode(errors="surrogatepass"))
+def _hash_prefixes(tokens: list[int], cache_salt: str | None) -> list[int]:
+    """A hash of each prefix that is a whole number of chunks."""
+    view = memoryview(array("q", tokens))
+    hashes = []
+    running = zlib.crc32((cache_salt or "").encode(errors="surrogatepass"))
     for stop in range(CHUNK_TOKENS, len(tokens) + 1, CHUNK_TOKENS):
         running = zlib.crc32(view[stop - CHUNK_TOKENS : stop], running)
         hashes.append(running)

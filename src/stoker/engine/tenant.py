@@ -14,7 +14,10 @@ current_tenant: ContextVar[str] = ContextVar("current_tenant", default="")
 
 
 def tenants_by_key(keys: Sequence[Secret]) -> dict[Secret, str]:
-    """A name follows from its key alone, so stored KV blocks outlast a change to the other keys."""
+    """The tenant's name for each API key.
+
+    A name depends only on its own key, so stored KV blocks survive a change to the other keys.
+    """
     if len(set(keys)) == 1:
         return {keys[0]: ""}
     return {key: hashlib.sha256(f"tenant:{key.value}".encode()).hexdigest() for key in keys}

@@ -1,4 +1,4 @@
-"""Work off the event loop that can wait for something slow without keeping a thread."""
+"""Runs work in a thread, and lets it defer a slow wait to the event loop to free the thread."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,42 +8,44 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_Owed = list[tuple[Future[Any], Callable[[Any], None]]]
-_owed: ContextVar[_Owed] = ContextVar("owed")
+_Deferred = list[tuple[Future[Any], Callable[[Any], None]]]
+_deferred: ContextVar[_Deferred] = ContextVar("deferred")
 
 
-async def run(threads: Executor, work: Callable[[], T]) -> T:
-    """The result of `work`, once all that it passed to `finish_with` is done too.
+async def run(executor: Executor, work: Callable[[], T]) -> T:
+    """Run `work` in a thread, await the futures that it gave `finish_with`, and return its result.
 
-    If this fails or is cancelled, those futures are cancelled, also any that `work` passes later.
+    If this fails or is cancelled, those futures are cancelled, also any that `work` adds later.
     """
-    context, owed = copy_context(), _Owed()
-    context.run(_owed.set, owed)
-    working = threads.submit(context.run, work)
+    deferred: _Deferred = []
+    context = copy_context()
+    context.run(_deferred.set, deferred)
+    work_future = executor.submit(context.run, work)
 
-    def cancel_owed(_: Future[T]) -> None:
-        for future, _then in owed:
+    def cancel_deferred(_: Future[T]) -> None:
+        for future, _callback in deferred:
             future.cancel()
 
     try:
-        result = await asyncio.wrap_future(working)
-        for future, then in owed:
-            then(await asyncio.wrap_future(future))
+        result = await asyncio.wrap_future(work_future)
+        for future, callback in deferred:
+            callback(await asyncio.wrap_future(future))
         return result
     finally:
-        working.add_done_callback(cancel_owed)
+        work_future.add_done_callback(cancel_deferred)
 
 
-def finish_with(future: Future[T], then: Callable[[T], None]) -> None:
-    """Call `then` with the future's result: at the end of `run`, or outside one, here.
+def finish_with(future: Future[T], callback: Callable[[T], None]) -> None:
+    """Call `callback` with the future's result.
 
-    The future must be the caller's own, since it is cancelled once the caller stops waiting.
+    Inside `run_in_executor`, that happens on the event loop after the work has returned. Anywhere
+    else, this blocks. Nobody else may need the future: it is cancelled if the caller gives up.
     """
-    owed = _owed.get(None)
-    if owed is not None:
-        owed.append((future, then))
+    deferred = _deferred.get(None)
+    if deferred is not None:
+        deferred.append((future, callback))
         return
     try:
-        then(future.result())
+        callback(future.result())
     finally:
         future.cancel()

@@ -1,4 +1,4 @@
-"""`truncate_prompt_tokens`: a text loses its own tokens, and not the special ones around it."""
+"""Implements `truncate_prompt_tokens`, keeping the special tokens at either end of a text."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -9,8 +9,8 @@ from stoker.media.prompt import window
 from stoker.messages import Picture
 from stoker.text.tokenizer import Tokenizer
 
-_GLM_START = "[gMASK]<sop>"  # Its templates write this, and its tokenizers name no bos_token.
-_HEAD_CHARACTERS = 256  # More than any start tokens have.
+_GLM_START = "[gMASK]<sop>"  # GLM's templates write this, and its tokenizers name no bos_token.
+_HEAD_CHARACTERS = 256  # Longer than any model's start tokens.
 
 
 class Affixes(NamedTuple):
@@ -20,39 +20,42 @@ class Affixes(NamedTuple):
     suffix: Sequence[int] = ()
 
 
-def added_tokens(tokenizer: Tokenizer) -> Affixes:
-    """Those that the tokenizer puts around every text."""
-    whole, own = tokenizer.encode("a", special=True), tokenizer.encode("a", special=False)
-    start = next((i for i in range(len(whole)) if whole[i : i + len(own)] == own), 0)
-    return Affixes(whole[:start], whole[start + len(own) :])
+def tokenizer_affixes(tokenizer: Tokenizer) -> Affixes:
+    """The special tokens that the tokenizer puts around every text."""
+    wrapped = tokenizer.encode("a", special=True)
+    bare = tokenizer.encode("a", special=False)
+    start = next((i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare), 0)
+    return Affixes(wrapped[:start], wrapped[start + len(bare) :])
 
 
-def kept_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Affixes:
-    """Those that the tokenizer adds, or else the start tokens that a chat template has written."""
-    added = added_tokens(tokenizer)
+def affixes_to_keep(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Affixes:
+    """The tokens that the tokenizer adds, or else the start tokens that a chat template wrote."""
+    added = tokenizer_affixes(tokenizer)
     if add_special_tokens and added.prefix:
         return added
-    starts = [list(added.prefix)]
+    candidates = [list(added.prefix)]
     for start in (tokenizer.variables.get("bos_token"), _GLM_START):
         # ChatML models call <|im_start|> their bos_token, but it begins every turn.
         if start and text.startswith(start) and text.find(start, 1) < 0:
-            starts.append(tokenizer.encode(start, special=False))
+            candidates.append(tokenizer.encode(start, special=False))
     head = tokenizer.encode(text[:_HEAD_CHARACTERS], special=False)
-    written = [ids for ids in starts if head[: len(ids)] == ids]
+    written = [ids for ids in candidates if head[: len(ids)] == ids]
     return Affixes(max(written, key=len, default=()), added.suffix if add_special_tokens else ())
 
 
 def truncate(
     ids: list[int],
-    pictures: list[Picture],
-    count: int,
+    mm_items: list[Picture],
+    max_len: int,
     side: Literal["left", "right"],
-    kept: Affixes,
+    affixes: Affixes,
 ) -> tuple[list[int], list[Picture]]:
-    """At most `count` of the ids, which are more than that. `side` is the one that is cut."""
-    shift = len(kept.prefix)
-    room = max(count - shift - len(kept.suffix), 0)
-    start = len(ids) - len(kept.suffix) - room if side == "left" else shift
-    ids, pictures = window(ids, pictures, start, start + room)
-    moved = [structs.replace(p, start=p.start + shift, stop=p.stop + shift) for p in pictures]
-    return [*kept.prefix, *ids, *kept.suffix][:count], moved
+    """Cut a prompt that is longer than `max_len` on one `side`, with the images that remain."""
+    shift = len(affixes.prefix)
+    num_kept = max(max_len - shift - len(affixes.suffix), 0)
+    start = len(ids) - len(affixes.suffix) - num_kept if side == "left" else shift
+    ids, mm_items = window(ids, mm_items, start, start + num_kept)
+    shifted = [
+        structs.replace(item, start=item.start + shift, stop=item.stop + shift) for item in mm_items
+    ]
+    return [*affixes.prefix, *ids, *affixes.suffix][:max_len], shifted

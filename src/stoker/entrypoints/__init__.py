@@ -1,1 +1,1 @@
-"""Module paths that vLLM's users run with `python -m`."""
+"""The Python API (`LLM`, `LLMEngine` and `AsyncLLM`), and vLLM's `python -m` server module."""

@@ -8,20 +8,22 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from stoker.entrypoints.embedded import Embedded, ModelConfig, refuse_adapter
-from stoker.errors import Unavailable
-from stoker.offline.call import Call
-from stoker.offline.outputs import RequestOutput
-from stoker.offline.params import PromptType, SamplingParams, as_arguments
+from stoker.entrypoints.base_engine import BaseEngine, ModelConfig, refuse_lora
+from stoker.entrypoints.output_collector import RequestOutputCollector
+from stoker.errors import Unavailable, as_invalid_argument
+from stoker.inputs import PromptType
+from stoker.outputs import RequestOutput
+from stoker.sampling_params import SamplingParams
 
 
-class AsyncLLM(Embedded):
-    """It is tied to no loop: make it anywhere, and use it from any number of them."""
+class AsyncLLM(BaseEngine):
+    """An engine for asyncio programs. It is tied to no event loop, and several may share it."""
 
     def __init__(self, *model: Any, **keywords: Any) -> None:
         super().__init__(*model, **keywords)
-        # For each stream of a request id, what ends it. An abort can come before there is a call.
-        self._stops: dict[str, set[Future[None]]] = {}
+        # By request id, a future for each stream, which is cancelled to abort the stream. It exists
+        # before the collector does, since an abort can come while the prompt is being tokenized.
+        self._abort_signals: dict[str, set[Future[None]]] = {}
         self._lock = threading.Lock()
 
     async def generate(
@@ -35,53 +37,60 @@ class AsyncLLM(Embedded):
         trace_headers: object = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """A reader that falls behind gets several tokens at once. One that leaves aborts."""
-        refuse_adapter(lora_request)
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        """Run a prompt and yield its outputs.
 
-        def wake(_: Call) -> None:
+        A reader that falls behind gets several tokens at once. Closing the generator aborts.
+        """
+        refuse_lora(lora_request)
+        loop = asyncio.get_running_loop()
+        notified = asyncio.Event()
+
+        def notify(_: RequestOutputCollector) -> None:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(woken.set)
+                loop.call_soon_threadsafe(notified.set)
 
-        with self._stoppable(request_id) as stop:
-            with as_arguments():
-                options = self._intake.options(sampling_params, tokenization_kwargs)
-                admit = partial(self._intake.text, request_id, prompt, options, priority)
-                call = await self._host.service.engine.off_loop(admit)
-            call.start(options.output_kind, wake)
-            stop.add_done_callback(lambda _: call.abort())
-            while not call.finished:
-                await woken.wait()
-                woken.clear()
-                if output := call.take():
+        with self._register_abort_signal(request_id) as abort_signal:
+            with as_invalid_argument():
+                parser = self._prompt_parser
+                parsed = parser.parse_params(sampling_params, tokenization_kwargs)
+                process = partial(parser.process_prompt, request_id, prompt, parsed, priority)
+                collector = await self._engine_thread.service.engine.off_loop(process)
+            collector.start(parsed.output_kind, notify)
+            abort_signal.add_done_callback(lambda _: collector.abort())
+            while not collector.is_finished:
+                await notified.wait()
+                notified.clear()
+                if output := collector.poll():
                     yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Every stream with such an id ends with the finish reason "abort"."""
-        names = [request_id] if isinstance(request_id, str) else list(request_id)
+        """End every stream that has one of these ids, with the finish reason "abort"."""
+        ids = [request_id] if isinstance(request_id, str) else list(request_id)
         with self._lock:
-            stops = [stop for name in names for stop in self._stops.get(name, ())]
-        for stop in stops:
-            stop.cancel()
+            signals = [signal for each in ids for signal in self._abort_signals.get(each, ())]
+        for signal in signals:
+            signal.cancel()
 
     async def check_health(self) -> None:
-        """Raises once the engine has stopped for good. Replacing a worker is not that."""
-        self._host.check()
+        """Raise if the engine has stopped for good. It is healthy while a worker is replaced."""
+        self._engine_thread.check()
 
     async def get_tokenizer(self) -> Any:
-        return await asyncio.to_thread(lambda: self._tokenizer)
+        return await asyncio.to_thread(lambda: self._hf_tokenizer)
 
     async def get_model_config(self) -> ModelConfig:
         return self.model_config
 
     async def reset_prefix_cache(self) -> bool:
-        self._intake.forget_prefixes()
+        """Keep later requests from hitting anything that is cached now. It always succeeds."""
+        self._engine_thread.admission.reset_prefix_cache()
         return True
 
     @property
     def errored(self) -> bool:
+        """Whether the engine has stopped for good."""
         try:
-            self._host.check()
+            self._engine_thread.check()
         except Unavailable:
             return True
         return False
@@ -91,18 +100,19 @@ class AsyncLLM(Embedded):
         return not self.errored
 
     @contextmanager
-    def _stoppable(self, request_id: str) -> Iterator[Future[None]]:
-        stop: Future[None] = Future()
+    def _register_abort_signal(self, request_id: str) -> Iterator[Future[None]]:
+        """A future that `abort` cancels, and that is also cancelled on leaving the block."""
+        signal: Future[None] = Future()
         with self._lock:
-            self._stops.setdefault(request_id, set()).add(stop)
+            self._abort_signals.setdefault(request_id, set()).add(signal)
         try:
-            yield stop
+            yield signal
         finally:
-            stop.cancel()
+            signal.cancel()
             with self._lock:
-                self._stops[request_id].remove(stop)
-                if not self._stops[request_id]:
-                    del self._stops[request_id]
+                self._abort_signals[request_id].remove(signal)
+                if not self._abort_signals[request_id]:
+                    del self._abort_signals[request_id]
 
 
 AsyncLLMEngine = AsyncLLM

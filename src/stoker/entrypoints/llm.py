@@ -1,4 +1,4 @@
-"""`LLM`: a list of prompts goes in, and a list of outputs comes out."""
+"""`LLM`: offline inference on a list of prompts or conversations."""
 
 import itertools
 import os
@@ -9,40 +9,37 @@ from numbers import Integral
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from stoker.entrypoints.embedded import refuse_adapter
-from stoker.entrypoints.engine_args import EngineArgs
+from stoker.engine.arg_utils import EngineArgs
+from stoker.entrypoints.base_engine import refuse_lora
 from stoker.entrypoints.llm_engine import LLMEngine
+from stoker.entrypoints.output_collector import RequestOutputCollector
+from stoker.entrypoints.prompt_parser import ParsedParams
+from stoker.errors import InvalidArgument, as_invalid_argument
+from stoker.inputs import PromptType
 from stoker.offline.bar import UseTqdm, prompt_progress
-from stoker.offline.call import Call
-from stoker.offline.intake import CallOptions
-from stoker.offline.outputs import RequestOutput
-from stoker.offline.params import (
-    InvalidArgument,
-    PromptType,
-    RequestOutputKind,
-    SamplingParams,
-    as_arguments,
-)
+from stoker.outputs import RequestOutput
+from stoker.sampling_params import RequestOutputKind, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Message = Mapping[str, Any]
 
-_UNBUILT = (
+_UNIMPLEMENTED_METHODS = (
     *("embed", "encode", "classify", "score", "reward", "beam_search", "get_metrics"),
     *("sleep", "wake_up", "collective_rpc", "apply_model", "start_profile", "stop_profile"),
 )
 
 
 class LLM:
-    """A model in processes of its own. The keywords are the flags of `stoker serve`."""
+    """Runs a model in child processes. The keywords are the flags of `stoker serve`."""
 
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         if keywords.get("disable_log_stats") is None:
-            keywords["disable_log_stats"] = True  # The progress bar says the same.
+            keywords["disable_log_stats"] = True  # The progress bar shows the throughput.
         self.llm_engine = LLMEngine(model, **keywords)
         self.model_config = self.llm_engine.model_config
-        self._host, self._intake = self.llm_engine._host, self.llm_engine._intake
-        self._ids = map(str, itertools.count())
+        self._engine_thread = self.llm_engine._engine_thread
+        self._prompt_parser = self.llm_engine._prompt_parser
+        self._request_ids = map(str, itertools.count())
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -59,22 +56,24 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. All are checked before any of them runs.
+        """Return one output for each prompt, in order. All are checked before any runs.
 
         If Ctrl-C or an error ends the call, the exception's `outputs` has the finished ones, with
         None in place of the rest.
         """
-        refuse_adapter(lora_request)
+        refuse_lora(lora_request)
         given: Any = prompts if prompt_token_ids is None else prompt_token_ids
         if not isinstance(given, Iterable):
             raise InvalidArgument(f"Expected one prompt or a list, not {type(given).__name__}.")
-        each = [given] if isinstance(given, str | bytes | Mapping) else list(given)
-        if each and isinstance(each[0], Integral):
-            each = [each]
-        admit = self._intake.text
-        with _outputs_on_exception(len(each)) as outputs:
-            calls = self._admit(admit, each, sampling_params, priority, tokenization_kwargs)
-            return self._run(calls, outputs, use_tqdm)
+        batch = [given] if isinstance(given, str | bytes | Mapping) else list(given)
+        if batch and isinstance(batch[0], Integral):  # One prompt of token ids.
+            batch = [batch]
+        process = self._prompt_parser.process_prompt
+        with _outputs_on_exception(len(batch)) as outputs:
+            collectors = self._process_all(
+                process, batch, sampling_params, priority, tokenization_kwargs
+            )
+            return self._run_all(collectors, outputs, use_tqdm)
 
     def chat(
         self,
@@ -92,13 +91,16 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """For one conversation or a list of them. Tool calls and reasoning stay in the text."""
-        refuse_adapter(lora_request)
+        """Like `generate`, for one conversation or a list of them.
+
+        Tool calls and reasoning are not parsed: they stay in the text.
+        """
+        refuse_lora(lora_request)
         if not isinstance(messages, Iterable):
             raise InvalidArgument(f"Expected a list of messages, not {type(messages).__name__}.")
-        with as_arguments():
-            service = self._intake.service_with(chat_template, chat_template_content_format)
-        shared = {
+        with as_invalid_argument():
+            context = self._prompt_parser.context_with_template(chat_template, chat_template_content_format)
+        shared_fields = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
@@ -106,28 +108,33 @@ class LLM:
             "mm_processor_kwargs": mm_processor_kwargs,
         }
 
-        def admit(name: str, conversation: object, options: CallOptions, priority: object) -> Call:
-            fields = shared | {"messages": conversation}
-            return self._intake.chat(name, fields, options, priority, service)
+        def process(
+            request_id: str, conversation: object, params: ParsedParams, priority: object
+        ) -> RequestOutputCollector:
+            fields = shared_fields | {"messages": conversation}
+            return self._prompt_parser.process_chat(request_id, fields, params, priority, context)
 
-        each: list[Any] = [messages] if isinstance(messages, str | Mapping) else list(messages)
-        if each and isinstance(each[0], Mapping):
-            each = [each]
-        with _outputs_on_exception(len(each)) as outputs:
-            calls = self._admit(admit, each, sampling_params, priority, tokenization_kwargs)
-            return self._run(calls, outputs, use_tqdm)
+        batch: list[Any] = [messages] if isinstance(messages, str | Mapping) else list(messages)
+        if batch and isinstance(batch[0], Mapping):  # One conversation.
+            batch = [batch]
+        with _outputs_on_exception(len(batch)) as outputs:
+            collectors = self._process_all(
+                process, batch, sampling_params, priority, tokenization_kwargs
+            )
+            return self._run_all(collectors, outputs, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return self._intake.default_params()
+        """The `SamplingParams` that the model's generation config recommends."""
+        return self._prompt_parser.get_default_params()
 
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()
 
     def shutdown(self) -> None:
-        """End the engine's processes. So does dropping the last reference, and exiting."""
+        """Stop the engine's processes. So does dropping the last reference, and exiting."""
         self.llm_engine.shutdown()
 
     def __enter__(self) -> Self:
@@ -139,74 +146,84 @@ class LLM:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            problem = "is not built yet" if name in _UNBUILT else "does not exist"
+            problem = "is not implemented" if name in _UNIMPLEMENTED_METHODS else "does not exist"
             raise AttributeError(f"LLM.{name} {problem}.")
 
-    def _admit(
+    def _process_all(
         self,
-        admit: Callable[[str, object, CallOptions, object], Call],
+        process: Callable[[str, object, ParsedParams, object], RequestOutputCollector],
         prompts: list[object],
         params: Params,
         priorities: Sequence[int] | None,
-        tokenization: Mapping[str, Any] | None,
-    ) -> list[Call]:
-        self._host.check()
+        tokenization_kwargs: Mapping[str, Any] | None,
+    ) -> list[RequestOutputCollector]:
+        """Check and tokenize every prompt with `process`, without starting any."""
+        self._engine_thread.check()
         count = len(prompts)
-        own = params if isinstance(params, list | tuple) else None
-        for name, values in (("sampling_params", own), ("priority", priorities)):
+        per_prompt = params if isinstance(params, list | tuple) else None
+        for name, values in (("sampling_params", per_prompt), ("priority", priorities)):
             if values is not None and len(values) != count:
                 raise InvalidArgument(f"There are {count} prompts, but {name} has {len(values)}.")
-        with as_arguments():
-            shared = self._intake.options(params, tokenization) if own is None else None
-        calls = []
+        if per_prompt is None:
+            with as_invalid_argument():
+                parsed = self._prompt_parser.parse_params(params, tokenization_kwargs)
+        collectors = []
         for index, prompt in enumerate(prompts):
-            with as_arguments(f"Prompt {index}: " if count > 1 else ""):
-                options = shared or self._intake.options(own and own[index], tokenization)
+            with as_invalid_argument(f"Prompt {index}: " if count > 1 else ""):
+                if per_prompt is not None:
+                    parsed = self._prompt_parser.parse_params(per_prompt[index], tokenization_kwargs)
                 priority = 0 if priorities is None else priorities[index]
-                calls.append(admit(next(self._ids), prompt, options, priority))
-        return calls
+                collectors.append(process(next(self._request_ids), prompt, parsed, priority))
+        return collectors
 
-    def _run(
-        self, calls: list[Call], outputs: list[RequestOutput | None], use_tqdm: UseTqdm
+    def _run_all(
+        self,
+        collectors: list[RequestOutputCollector],
+        outputs: list[RequestOutput | None],
+        use_tqdm: UseTqdm,
     ) -> list[RequestOutput]:
-        """Fills `outputs` as the calls finish."""
-        places = {call: index for index, call in enumerate(calls)}
-        waiting = deque(sorted(calls, key=lambda call: call.job.options.priority))
-        room, running = self._host.window, set[Call]()
-        ended: SimpleQueue[Call] = SimpleQueue()
+        """Run the requests by priority, a bounded number at a time, and fill in `outputs`."""
+        indexes = {collector: index for index, collector in enumerate(collectors)}
+        waiting = deque(sorted(collectors, key=lambda collector: collector.request.priority))
+        running: set[RequestOutputCollector] = set()
+        finished: SimpleQueue[RequestOutputCollector] = SimpleQueue()
+        num_free_slots = self._engine_thread.window
         try:
-            with prompt_progress(use_tqdm, len(calls)) as advance:
+            with prompt_progress(use_tqdm, len(collectors)) as advance:
                 while waiting or running:
-                    while waiting and room > 0:
-                        running.add(call := waiting.popleft())
-                        room -= call.job.options.n
-                        call.start(RequestOutputKind.FINAL_ONLY, ended.put)
-                    call = ended.get()
-                    output = call.take_or_mark()
+                    while waiting and num_free_slots > 0:
+                        collector = waiting.popleft()
+                        running.add(collector)
+                        num_free_slots -= collector.request.n
+                        collector.start(RequestOutputKind.FINAL_ONLY, finished.put)
+                    collector = finished.get()
+                    output = collector.poll_catching_errors()
                     assert output
-                    outputs[places[call]] = output
-                    running.remove(call)
-                    call.release()
-                    room += call.job.options.n
+                    outputs[indexes[collector]] = output
+                    running.remove(collector)
+                    collector.release()
+                    num_free_slots += collector.request.n
                     advance(output)
         finally:
-            for call in running:
-                call.abort()
-            for call in running:
-                outputs[places[call]] = outputs[places[call]] or call.completed_output()
+            for collector in running:
+                collector.abort()
+            for collector in running:
+                if outputs[indexes[collector]] is None:
+                    outputs[indexes[collector]] = collector.get_completed_output()
         return [output for output in outputs if output]
 
 
 @contextmanager
 def _outputs_on_exception(count: int) -> Iterator[list[RequestOutput | None]]:
-    """A place for each prompt's output. Any exception carries the list out, as `outputs`."""
+    """Yield a list for the prompts' outputs, and attach it to any exception as `outputs`."""
     outputs: list[RequestOutput | None] = [None] * count
     try:
         yield outputs
     except BaseException as error:
         vars(error)["outputs"] = outputs
-        if finished := count - outputs.count(None):
+        if num_finished := count - outputs.count(None):
             error.add_note(
-                f"{finished:,} of {count:,} prompts had finished: see this exception's `outputs`."
+                f"{num_finished:,} of {count:,} prompts had finished: "
+                "see this exception's `outputs`."
             )
         raise

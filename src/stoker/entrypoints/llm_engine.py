@@ -4,21 +4,25 @@ from collections.abc import Iterable, Mapping
 from queue import SimpleQueue
 from typing import Any
 
-from stoker.entrypoints.embedded import Embedded, refuse_adapter
-from stoker.errors import Unavailable
-from stoker.offline.call import Call
-from stoker.offline.outputs import RequestOutput
-from stoker.offline.params import InvalidArgument, PromptType, SamplingParams, as_arguments
+from stoker.entrypoints.base_engine import BaseEngine, refuse_lora
+from stoker.entrypoints.output_collector import RequestOutputCollector
+from stoker.errors import InvalidArgument, Unavailable, as_invalid_argument
+from stoker.inputs import PromptType
+from stoker.outputs import RequestOutput
+from stoker.sampling_params import SamplingParams
 
 
-class LLMEngine(Embedded):
-    """The model runs on between steps, so one step may bring several tokens."""
+class LLMEngine(BaseEngine):
+    """An engine for a program that calls `add_request` and `step` in a loop of its own.
+
+    The model keeps running between calls of `step`, so one call may bring several tokens.
+    """
 
     def __init__(self, *model: Any, **keywords: Any) -> None:
         super().__init__(*model, **keywords)
-        self._calls: dict[str, Call] = {}
-        self._woken: SimpleQueue[Call] = SimpleQueue()
-        self._ready: list[RequestOutput] = []  # Taken from their calls, and not yet returned.
+        self._collectors: dict[str, RequestOutputCollector] = {}  # By request id.
+        self._notified: SimpleQueue[RequestOutputCollector] = SimpleQueue()
+        self._ready: list[RequestOutput] = []  # Polled, and not yet returned by `step`.
 
     def add_request(
         self,
@@ -30,66 +34,72 @@ class LLMEngine(Embedded):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
     ) -> None:
-        refuse_adapter(lora_request)
-        if request_id in self._calls:
+        """Check a request and start it. `arrival_time` is ignored."""
+        refuse_lora(lora_request)
+        if request_id in self._collectors:
             raise InvalidArgument(f"The request {request_id!r} is already running.")
-        with as_arguments():
-            options = self._intake.options(params, tokenization_kwargs)
-            call = self._intake.text(request_id, prompt, options, priority)
-        call.start(options.output_kind, self._woken.put)
-        self._calls[request_id] = call
+        with as_invalid_argument():
+            parsed = self._prompt_parser.parse_params(params, tokenization_kwargs)
+            collector = self._prompt_parser.process_prompt(request_id, prompt, parsed, priority)
+        collector.start(parsed.output_kind, self._notified.put)
+        self._collectors[request_id] = collector
 
     def step(self) -> list[RequestOutput]:
-        """Waits until some request has a new output, unless none is running.
+        """Wait until some request has a new output, unless none is running, and return them all.
 
-        Outputs that Ctrl-C kept a step from returning come with the next. If the engine has
-        stopped, the requests that had finished are returned before the error is raised.
+        If Ctrl-C interrupts a step, its outputs come with the next. If the engine has stopped, the
+        requests that had finished are returned before the error is raised.
         """
         try:
-            while self._calls and not self._ready:
-                self._collect()
+            while self._collectors and not self._ready:
+                self._poll_notified()
         except BaseException:
-            for call in self._calls.values():  # Their wake-ups may have left the queue.
-                self._woken.put(call)
+            for collector in self._collectors.values():  # Their notifications may have been lost.
+                self._notified.put(collector)
             raise
         outputs, self._ready = self._ready, []
         return outputs
 
-    def _collect(self) -> None:
-        woken = [self._woken.get(), *(self._woken.get() for _ in range(self._woken.qsize()))]
+    def _poll_notified(self) -> None:
+        """Wait for a notification, and poll every collector that has sent one."""
+        notified = [self._notified.get()]
+        notified += [self._notified.get() for _ in range(self._notified.qsize())]
         failure = None
-        for call in dict.fromkeys(woken):
-            if self._calls.get(call.request_id) is not call:
+        for collector in dict.fromkeys(notified):
+            if self._collectors.get(collector.request_id) is not collector:
                 continue
             try:
-                output = call.take_or_mark()
+                output = collector.poll_catching_errors()
             except Unavailable as error:
                 failure = error
-                self._woken.put(call)
+                self._notified.put(collector)
                 continue
             if output:
                 self._ready.append(output)
                 if output.finished:
-                    del self._calls[call.request_id]
+                    del self._collectors[collector.request_id]
         if failure and not self._ready:
             raise failure
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
-        names = {request_ids} if isinstance(request_ids, str) else set(request_ids)
-        self._ready = [output for output in self._ready if output.request_id not in names]
-        for name in names:
-            if call := self._calls.pop(name, None):
-                call.abort()
+        """Abort requests, and drop their outputs that `step` has not returned yet."""
+        ids = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        self._ready = [output for output in self._ready if output.request_id not in ids]
+        for request_id in ids:
+            if collector := self._collectors.pop(request_id, None):
+                collector.abort()
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._calls or self._ready)
+        return bool(self._collectors or self._ready)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self._calls) + sum(output.finished for output in self._ready)
+        """How many requests `step` has not yet returned the last output of."""
+        return len(self._collectors) + sum(1 for output in self._ready if output.finished)
 
     def get_tokenizer(self) -> Any:
-        return self._tokenizer
+        return self._hf_tokenizer
 
     def reset_prefix_cache(self) -> bool:
-        self._intake.forget_prefixes()
+        """Keep later requests from hitting anything that is cached now. It always succeeds."""
+        self._engine_thread.admission.reset_prefix_cache()
         return True

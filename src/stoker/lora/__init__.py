@@ -1,1 +1,1 @@
-"""In place of `vllm.lora`."""
+"""The counterpart of `vllm.lora`. LoRA adapters are not implemented."""

@@ -1,5 +1,14 @@
-"""In place of `vllm.lora.request`."""
+"""`LoRARequest`, at vLLM's import path."""
 
-from stoker.offline.params import LoRARequest
+from dataclasses import dataclass
 
 __all__ = ["LoRARequest"]
+
+
+@dataclass
+class LoRARequest:
+    """Names a LoRA adapter. Programs can import it, but passing one to an engine is refused."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str = ""

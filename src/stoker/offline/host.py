@@ -1,8 +1,4 @@
-"""The engine on a thread of the program that uses it, with a supervisor as its child.
-
-The thread has its own event loop, so the program's loop, signals and logging are left alone, and
-a worker is replaced even while the program does something else.
-"""
+"""Runs the engine inside another program, for the Python API and `run-batch`."""
 
 import asyncio
 import os
@@ -17,12 +13,13 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from stoker.api import front
-from stoker.api.service import Service
+from stoker.api.service import Service as EngineContext
 from stoker.channel import Channel, Closed
 from stoker.config import Config
 from stoker.control import Checked, Lost, Start, ToChild
 from stoker.engine.admission import Admission
-from stoker.engine.engine import UNLIMITED
+from stoker.engine.control_loop import run_control_loop
+from stoker.engine.engine import UNLIMITED, Engine
 from stoker.errors import StokerError, Unavailable
 from stoker.supervisor.failure import Examiner
 from stoker.supervisor.preflight import refusal
@@ -31,148 +28,161 @@ from stoker.supervisor.report import Reporter
 
 T = TypeVar("T")
 
-EXIT_SECONDS = 3
+EXIT_WAIT_SECONDS = 3
 
 
 class Host:
-    """Returns once the model is loaded. Any thread may use it."""
+    """An engine on a thread of its own, with a supervisor as this program's child process.
+
+    The program takes the place of the API server. The thread has its own event loop, so the
+    program's loop, signals and logging are left alone, and a worker is replaced even while the
+    program is busy. Any thread may call the methods.
+    """
 
     def __init__(self, config: Config) -> None:
-        # Those limits keep one client from crowding out the others, and here there is one.
+        """Start the engine, and return once the model is loaded."""
+        # The queue limits keep one client from crowding out others, and here there is only one.
         limits = replace(config.limits, queued_requests=UNLIMITED, queued_tokens=UNLIMITED)
         self.config = replace(config, limits=limits)
-        self._pid, self._examiner = os.getpid(), Examiner()
-        ours, self._theirs = socket.socketpair()
-        self._control = Channel[ToChild](ours, ToChild)
-        self._loading: Future[tuple[Start, Service]] = Future()
-        self._admission: Admission | None = None
+        self._pid = os.getpid()
+        self._failure_inspector = Examiner()
+        own_socket, self._supervisor_socket = socket.socketpair()
+        self._control = Channel[ToChild](own_socket, ToChild)
+        self._loaded: Future[tuple[Start, EngineContext]] = Future()
+        self._input_processor: Admission | None = None
         self._lock = threading.Lock()
-        self._closing = False
-        self._ended: str | None = None
-        self._thread = threading.Thread(target=self._run, name="stoker", daemon=True)
+        self._is_closing = False
+        self._stop_reason: str | None = None
+        self._thread = threading.Thread(target=self._run_thread, name="stoker", daemon=True)
         try:
             self._thread.start()
-            self.start, self.service = self._loading.result()
+            startup_info, context = self._loaded.result()
         except BaseException:
             self.close()
             raise
+        self.start = startup_info
+        self.service = context
 
     @property
     def admission(self) -> Admission:
-        """Do not keep it: its processes must end with the engine's."""
-        admission = self._admission
+        """The input processor. Do not store it: its helper processes must exit with the engine."""
+        input_processor = self._input_processor
         self.check()
-        assert admission
-        return admission
+        assert input_processor
+        return input_processor
 
     @property
     def window(self) -> int:
-        """Enough sequences at once that the worker never waits for its next."""
+        """How many sequences to keep submitted, so that the worker never waits for the next."""
         return 2 * self.config.scheduler.max_seqs
 
     def check(self) -> None:
+        """Raise `Unavailable` if the engine has stopped, or if this process is a fork."""
         if os.getpid() != self._pid:
             raise Unavailable(
                 "This engine belongs to the process that made it, and a fork cannot use it.",
                 "Share it between threads, or make one in each process.",
             )
-        if self._ended:
-            raise Unavailable(self._ended)
+        if self._stop_reason:
+            raise Unavailable(self._stop_reason)
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        """Run it on the engine's loop. Cancelling the future cancels it."""
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Run a coroutine on the engine's event loop. Cancelling the future cancels it."""
         try:
             self.check()  # First without the lock, which a fork may have inherited as held.
             with self._lock:
                 self.check()
-                return asyncio.run_coroutine_threadsafe(work, self._loop)
+                return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         except Unavailable:
-            work.close()
+            coroutine.close()
             raise
 
     def close(self) -> None:
-        """It takes no lock, since the garbage collector may call it anywhere."""
+        """Stop the engine. It takes no lock, since the garbage collector may call it anywhere."""
         if os.getpid() == self._pid:
-            self._closing = True
+            self._is_closing = True
             self._control.hang_up()
             if self._thread.is_alive() and self._thread is not threading.current_thread():
-                self._thread.join(2 * EXIT_SECONDS)
+                self._thread.join(2 * EXIT_WAIT_SECONDS)
 
-    def _run(self) -> None:
+    def _run_thread(self) -> None:
         try:
             with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
                 self._loop = runner.get_loop()
                 runner.run(self._main())
         except BaseException as error:
-            if self._loading.done():
+            if self._loaded.done():
                 raise
-            self._loading.set_exception(error)
+            self._loaded.set_exception(error)
         finally:
-            self._theirs.close()
+            self._supervisor_socket.close()
             self._control.close()
 
     async def _main(self) -> None:
-        # From this thread, since Linux ends a child when the thread that started it ends.
-        supervisor, service = Process.spawn("supervisor"), None
+        # It is spawned from this thread, since Linux kills it when the spawning thread ends.
+        supervisor = Process.spawn("supervisor")
+        context = None
         try:
-            with self._theirs, suppress(Closed):
-                supervisor.send(Start(self.config, [], None), [self._theirs.fileno()])
+            with self._supervisor_socket, suppress(Closed):
+                supervisor.send(Start(self.config, [], None), [self._supervisor_socket.fileno()])
             with suppress(Closed):
-                start = self._control.receive()
-                assert isinstance(start, Start), start
-                service = front.load(start)
+                startup_info = self._control.receive()
+                assert isinstance(startup_info, Start), startup_info
+                context = front.load(startup_info)
                 self._control.send(Checked())
-                await self._serve(start, service)
+                await self._serve(startup_info, context)
         except BaseException:
-            self._closing = True
+            self._is_closing = True
             raise
         finally:
-            error = self._end(supervisor)
-            if service:
-                await _fail_all(service, str(error))
-                self._admission = None
-                service.engine.release()
-        if not self._loading.done():
+            error = self._stop_supervisor(supervisor)
+            if context:
+                await _fail_all_requests(context.engine, str(error))
+                self._input_processor = None
+                context.engine.release()
+        if not self._loaded.done():
             raise error
 
-    async def _serve(self, start: Start, service: Service) -> None:
-        engine = service.engine
+    async def _serve(self, startup_info: Start, context: EngineContext) -> None:
+        """Run the control loop, and let the constructor return once a replica is attached."""
+        signal_task: asyncio.Task[None] | None = None
 
-        async def announce() -> None:
-            self._admission = await engine.admission()
-            self._loading.set_result((start, service))
+        async def signal_loaded() -> None:
+            self._input_processor = await context.engine.admission()
+            self._loaded.set_result((startup_info, context))
 
         def on_tick() -> None:
-            if engine.healthy and not announcing:
-                announcing.append(asyncio.create_task(announce()))
+            nonlocal signal_task
+            if context.engine.healthy and signal_task is None:
+                signal_task = asyncio.create_task(signal_loaded())
 
-        announcing: list[asyncio.Task[None]] = []
-        # Told to drain, the supervisor has given up, and says why once we have left.
-        await front.obey(service, self._control, lambda _: self._control.hang_up(), on_tick)
+        # Here a drain means that the supervisor has given up. It says why once the channel closes.
+        await run_control_loop(context, self._control, lambda _: self._control.hang_up(), on_tick)
 
-    def _end(self, supervisor: Process) -> StokerError:
-        """Hanging up makes it end its children and exit. Returns why there is no engine now."""
+    def _stop_supervisor(self, supervisor: Process) -> StokerError:
+        """Make the supervisor stop its children and exit, and return why the engine has stopped."""
         self._control.hang_up()
-        # While it downloads it does not listen, and its children die with it.
-        patient = self._loading.done() or not self._closing
-        deadline = time.monotonic() + EXIT_SECONDS * patient
+        # A supervisor that is still downloading does not notice that, so it is killed at once.
+        # Its children die with it.
+        is_cancelled_start = self._is_closing and not self._loaded.done()
+        deadline = time.monotonic() + (0 if is_cancelled_start else EXIT_WAIT_SECONDS)
         while supervisor.listen() and time.monotonic() < deadline:
             supervisor.channel.wait(0.05)
-        error = StokerError("The engine was shut down.") if self._closing else refusal(supervisor)
+        error = StokerError("The engine was shut down.") if self._is_closing else refusal(supervisor)
         if error is None:
-            failure = self._examiner.examine(supervisor, False, None)
+            failure = self._failure_inspector.examine(supervisor, False, None)
             error = StokerError(Reporter().report(failure, None, "the engine has stopped"))
         with self._lock:
-            self._ended = str(error)
+            self._stop_reason = str(error)
         supervisor.kill()
         supervisor.close()
-        deadline = time.monotonic() + EXIT_SECONDS
+        deadline = time.monotonic() + EXIT_WAIT_SECONDS
         while not supervisor.reap() and time.monotonic() < deadline:
             time.sleep(0.005)
         return error
 
 
-async def _fail_all(service: Service, reason: str) -> None:
-    await service.engine.drain(0, reason)
-    await service.engine.detach(Lost([], from_outside=True, kind="killed"))
-    await asyncio.sleep(0)  # For the work that was submitted last to begin, and be refused.
+async def _fail_all_requests(engine: Engine, reason: str) -> None:
+    await engine.drain(0, reason)
+    await engine.handle_worker_lost(Lost([], from_outside=True, kind="killed"))
+    await asyncio.sleep(0)  # Let the last submitted coroutines start, so that they are refused.

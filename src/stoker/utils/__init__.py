@@ -1,8 +1,8 @@
-"""In place of `vllm.utils`."""
+"""The helpers of `vllm.utils` that programs written for vLLM import."""
 
 import uuid
 
-from stoker.entrypoints.engine_args import FlexibleArgumentParser
+from stoker.utils.argparse_utils import FlexibleArgumentParser
 
 __all__ = ["FlexibleArgumentParser", "random_uuid"]
 

@@ -1,1 +1,1 @@
-"""In place of `vllm.v1`."""
+"""The import path `vllm.v1`, for programs written for vLLM."""

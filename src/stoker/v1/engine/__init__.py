@@ -1,1 +1,1 @@
-"""In place of `vllm.v1.engine`."""
+"""The import path `vllm.v1.engine`, for programs written for vLLM."""

@@ -1,4 +1,4 @@
-"""In place of `vllm.v1.engine.async_llm`."""
+"""The import path `vllm.v1.engine.async_llm`, for programs written for vLLM."""
 
 from stoker.entrypoints.async_llm import AsyncLLM
 

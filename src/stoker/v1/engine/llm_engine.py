@@ -1,4 +1,4 @@
-"""In place of `vllm.v1.engine.llm_engine`."""
+"""The import path `vllm.v1.engine.llm_engine`, for programs written for vLLM."""
 
 from stoker.entrypoints.llm_engine import LLMEngine
 

@@ -1,0 +1,1 @@
+"""Chat for every protocol: renders a conversation to a prompt, and parses the model's turn."""

@@ -1,0 +1,209 @@
+"""Applies the chat template to a conversation."""
+
+import logging
+from typing import Any, NamedTuple
+
+from stoker.config import ChatConfig
+from stoker.engine.chat.tools import ToolConfig, parse_tool_config
+from stoker.engine.client_input import ClientInput
+from stoker.errors import RequestError, UsageError
+from stoker.logs import printable
+from stoker.messages import Thinking
+from stoker.text import reasoning
+from stoker.text.calls.format import CallFormat
+from stoker.text.conversation import ChatFormat, Effort
+from stoker.text.parts import plain_text
+from stoker.text.template import ChatTemplate, Message, TemplateFailed
+from stoker.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# chat_template_kwargs may not replace the template, or what the request says in other fields.
+_RESERVED_VARIABLES = ("chat_template", "messages", "add_generation_prompt", "tokenize")
+_DROPS_USER = "leaves out what the user says"
+
+
+class Conversation(ClientInput, kw_only=True):
+    """The fields of a chat completion that decide its prompt. Other protocols translate to them."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    functions: list[dict[str, Any]] = []
+    function_call: str | dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+
+    def parse_tools(self) -> ToolConfig:
+        """Read `tools` and `tool_choice`, or else the deprecated `functions` and `function_call`."""
+        if self.tools or not self.functions:
+            return parse_tool_config(self.tools, self.tool_choice, self.parallel_tool_calls)
+        tools = [{"type": "function", "function": function} for function in self.functions]
+        tool_choice = self.function_call
+        if isinstance(tool_choice, dict):
+            tool_choice = {"function": tool_choice}
+        return parse_tool_config(
+            tools,
+            tool_choice,
+            allows_parallel=False,
+            field="functions",
+            choice_field="function_call",
+        )
+
+
+class RenderedPrompt(NamedTuple):
+    """A rendered conversation, and how to parse the output that follows it."""
+
+    text: str
+    tool_config: ToolConfig
+    tool_parser: type[CallFormat]
+    reasoning: Thinking | None  # None: the output cannot begin with reasoning.
+
+
+class ChatRenderer:
+    """Renders conversations with the model's chat template, the operator's or a request's own."""
+
+    def __init__(
+        self, config: ChatConfig, tokenizer: Tokenizer | None, template: ChatTemplate | None
+    ) -> None:
+        self.template = template
+        self._config = config
+        self._tokenizer = tokenizer
+        self._adapter: ChatFormat | None = None
+        self._tool_adapter: ChatFormat | None = None  # For requests with tools.
+        if template:
+            self._adapter = self._tool_adapter = self._make_adapter(template)
+            if template.for_tools:
+                self._tool_adapter = self._make_adapter(template.for_tools)
+            if self._adapter.drops_user or self._tool_adapter.drops_user:
+                if config.template:
+                    raise UsageError(
+                        f"--chat-template {_DROPS_USER}: it begins {template.source[:40]!r}.",
+                        "Check that it is the Jinja file that you meant.",
+                    )
+                log.warning(
+                    "The model's chat template %s. Pass one with --chat-template", _DROPS_USER
+                )
+            _log_parsers(config, self._tool_adapter)
+
+    def render(self, conversation: Conversation) -> str:
+        """The text of the prompt."""
+        return self.render_prompt(conversation).text
+
+    def render_prompt(self, conversation: Conversation) -> RenderedPrompt:
+        """The text of the prompt, with the tool parser and reasoning markers for its output."""
+        if not conversation.messages:
+            raise RequestError("messages is empty.", param="messages")
+        continue_final = conversation.continue_final_message
+        add_generation_prompt = conversation.add_generation_prompt
+        if continue_final and add_generation_prompt:
+            raise RequestError(
+                "continue_final_message and add_generation_prompt cannot both be true.",
+                param="continue_final_message",
+            )
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final
+        tool_config = conversation.parse_tools()
+        shown_tools = tool_config.definitions
+        if not tool_config.tools and self._config.exclude_unused_tools:
+            shown_tools = []
+        adapter = self._select_adapter(conversation, has_tools=bool(shown_tools))
+        variables = self._build_variables(conversation, shown_tools, adapter)
+        text = adapter.render(
+            conversation.messages,
+            variables,
+            add_generation_prompt=add_generation_prompt,
+            continue_final=continue_final,
+            may_call=bool(tool_config.tools),
+        )
+
+        reasoning_parser = self._config.reasoning_format
+        markers = adapter.markers or (reasoning.THINK if reasoning_parser else None)
+        if markers is None:
+            return RenderedPrompt(text, tool_config, adapter.calls, None)
+        prefill = plain_text(conversation.messages[-1].get("content")) if continue_final else None
+        # A template that can open the reasoning itself decides whether there is any.
+        assume_reasoning = (
+            reasoning_parser is not None
+            and not adapter.opens_reasoning
+            and reasoning.always_reasons(reasoning_parser, variables)
+        )
+        reasoning_config = reasoning.thinking_after(markers, text, prefill, assume_reasoning)
+        return RenderedPrompt(text, tool_config, adapter.calls, reasoning_config)
+
+    def _make_adapter(self, template: ChatTemplate) -> ChatFormat:
+        return ChatFormat(template, self._config.content_format, self._config.tool_format)
+
+    def _select_adapter(self, conversation: Conversation, has_tools: bool) -> ChatFormat:
+        source = conversation.chat_template or conversation.chat_template_kwargs.get("chat_template")
+        if source and not self._config.trust_request_template:
+            raise RequestError(
+                "This server does not run a chat_template sent in a request.",
+                "Its operator can allow that with --trust-request-chat-template.",
+                param="chat_template",
+            )
+        if source and self._tokenizer:
+            try:
+                template = ChatTemplate(str(source), self._tokenizer.variables)
+            except TemplateFailed as error:
+                raise RequestError(
+                    f"chat_template is not valid Jinja: {error}.", param="chat_template"
+                ) from None
+            adapter: ChatFormat | None = self._make_adapter(template)
+        else:
+            adapter = self._tool_adapter if has_tools else self._adapter
+        if adapter is None:
+            raise RequestError(
+                "This model has no chat template, so it cannot take messages.",
+                "Use /v1/completions, or start the server with --chat-template.",
+                param="messages",
+            )
+        if adapter.drops_user:
+            raise RequestError(
+                f"The chat template {_DROPS_USER}.",
+                "Send another." if source else "Start the server with --chat-template.",
+                param="chat_template" if source else "messages",
+            )
+        return adapter
+
+    def _build_variables(
+        self, conversation: Conversation, tools: list[dict[str, Any]], adapter: ChatFormat
+    ) -> dict[str, Any]:
+        """The template's variables: the server's defaults, overridden by the request."""
+        variables = dict(self._config.template_kwargs)
+        if conversation.reasoning_effort:
+            variables["enable_thinking"] = conversation.reasoning_effort != "none"
+            if effort := adapter.nearest_effort(conversation.reasoning_effort):
+                variables["reasoning_effort"] = effort
+        for name, value in conversation.chat_template_kwargs.items():
+            if value is not None or name not in variables:  # As in vLLM, null keeps a default.
+                variables[name] = value
+        if tools:
+            variables["tools"] = tools
+        if conversation.documents:
+            variables["documents"] = conversation.documents
+        return {name: value for name, value in variables.items() if name not in _RESERVED_VARIABLES}
+
+
+def _log_parsers(config: ChatConfig, adapter: ChatFormat) -> None:
+    """Log how tool calls and reasoning will be parsed, where no flag has chosen that."""
+    name = adapter.tool_format or "hermes"
+    if not adapter.shows_tools:
+        log.info(
+            "The chat template ignores tools, so Stoker describes them and asks for %s calls", name
+        )
+    elif not adapter.tool_format:
+        log.info("The chat template shows no known format of tool calls, so Stoker asks for hermes")
+    elif not config.tool_format:
+        log.info("Using the tool call parser %s, detected from the chat template", name)
+    if adapter.markers and not config.reasoning_format:
+        log.info("Chat completions keep reasoning in the content; --reasoning-parser splits it off")
+    if unused := [name for name in config.template_kwargs if name not in adapter.source]:
+        names = printable(", ".join(unused))
+        log.warning("--default-chat-template-kwargs: the template never reads %s", names)

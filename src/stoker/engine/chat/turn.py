@@ -1,0 +1,149 @@
+"""One assistant turn in any protocol: a conversation becomes a request, and its deltas events."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from stoker.engine.admission import Admission
+from stoker.engine.chat.constraints import TurnConstraint, resolve_turn_constraint
+from stoker.engine.chat.renderer import Conversation
+from stoker.engine.chat.tools import ToolConfig
+from stoker.engine.context import EngineContext
+from stoker.engine.request import Constraint, Delta, Options, Request, SchemaCheck
+from stoker.media.prompt import Illustrator
+from stoker.text.calls.tool import Tool
+from stoker.text.events import Arguments, CallStart, Content, Event, Finish
+from stoker.text.output import OutputParser
+
+
+class Turn:
+    """A processed chat request, with a parser of reasoning and tool calls for each choice.
+
+    Creating one renders the template and tokenizes, so do that off the event loop.
+    """
+
+    def __init__(
+        self,
+        context: EngineContext,
+        input_processor: Admission,
+        conversation: Conversation,
+        fields: Options,
+        insert_images: Illustrator | None = None,
+        constraint: Constraint | None = None,
+        *,
+        split_reasoning: bool = True,
+        add_special_tokens: bool = False,
+        logprobs: int | None = None,
+        may_only_score: bool = False,
+        prompt_field: str = "messages",
+        max_tokens_field: str = "max_tokens",
+        logprobs_field: str = "logprobs",
+    ) -> None:
+        """`constraint` is the answer's, and replaces any in `fields`.
+
+        Without `split_reasoning`, reasoning stays in the content, unless the content is
+        constrained. The other keyword arguments are those of `GenerationRequest`.
+        """
+        tokenizer = input_processor.tokenizer(prompt_field)
+        self.prompt = prompt = context.prompter.render_prompt(conversation)
+        mm_prompt = insert_images(prompt.text) if insert_images else None
+        self.prompt_text = mm_prompt.text if mm_prompt else prompt.text
+
+        answer_constraint = constraint or fields.constraint()
+        resolved = resolve_turn_constraint(
+            prompt, tokenizer, answer_constraint, fields, context.config
+        )
+        reasoning = resolved.reasoning
+        tool_config = prompt.tool_config
+        tools = tool_config.tools
+        tool_tags = prompt.tool_parser.tags if tools else ()
+        reasoning_markers = (reasoning.opening, reasoning.closing) if reasoning else ()
+        make_parser = partial(
+            OutputParser,
+            reasoning,
+            prompt.tool_parser.factory(tools) if tools else None,
+            parallel=tool_config.allows_parallel,
+        )
+        find_schema_checks = None
+        if resolved.answer_schema is not None or any(tool.strict for tool in tools.values()):
+            find_schema_checks = partial(_find_schema_checks, make_parser, tool_config, resolved)
+
+        request = Request(
+            prompts=[mm_prompt or prompt.text],
+            sampling_fields=fields,
+            add_special_tokens=add_special_tokens,
+            logprobs=logprobs,
+            constraint=resolved.constraint,
+            may_only_score=may_only_score,
+            reasoning=reasoning,
+            constrain_after_reasoning=resolved.starts_after_reasoning,
+            constraint_allows_free_text=resolved.allows_free_text,
+            parser_token_ids=frozenset(tokenizer.tag_ids(tool_tags + reasoning_markers).values()),
+            find_schema_checks=find_schema_checks,
+            prompt_field=prompt_field,
+            max_tokens_field=max_tokens_field,
+            logprobs_field=logprobs_field,
+        )
+        self.job = input_processor.process(request)
+
+        is_content_constrained = answer_constraint is not None and resolved.starts_after_reasoning
+        split = reasoning is not None and (split_reasoning or is_content_constrained)
+        # Whether the output's first token is reasoning that is reported apart from the content.
+        self.starts_in_reasoning = split and reasoning is not None and reasoning.opened
+        self.readers = [ChoiceParser(make_parser(split=split), split) for _ in range(fields.n)]
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many reasoning tokens have been parsed, over all choices."""
+        return sum(parser.reasoning_tokens for parser in self.readers)
+
+    def read(self, delta: Delta) -> list[Event]:
+        return self.readers[delta.index].parse(delta)
+
+
+class ChoiceParser:
+    """Parses one choice's deltas into reasoning, content and tool call events, then a `Finish`."""
+
+    def __init__(self, parser: OutputParser, split_reasoning: bool) -> None:
+        self.reasoning_tokens = 0
+        self._parser = parser
+        self._split_reasoning = split_reasoning
+
+    @property
+    def reasoning(self) -> bool:
+        """Whether the next token will count as reasoning."""
+        return self._split_reasoning and self._parser.in_reasoning
+
+    def parse(self, delta: Delta) -> list[Event]:
+        was_in_reasoning = self.reasoning
+        finish = Finish(delta.finish_reason, delta.stop_reason) if delta.finish_reason else None
+        events = self._parser.push(delta.text, finish)
+        if was_in_reasoning or self.reasoning:
+            self.reasoning_tokens += 1
+        return events
+
+
+def _find_schema_checks(
+    make_parser: Callable[..., OutputParser],
+    tool_config: ToolConfig,
+    resolved: TurnConstraint,
+    text: str,
+) -> Iterator[SchemaCheck]:
+    """The checks for a finished choice: its calls of strict tools, or its answer if it has none."""
+    calls: list[tuple[Tool, list[str]]] = []
+    content = []
+    for event in make_parser(split=True).push(text, Finish("stop", None)):
+        if isinstance(event, CallStart):
+            calls.append((tool_config.tools[event.name], []))
+        elif isinstance(event, Arguments):
+            calls[-1][1].append(event.text)
+        elif isinstance(event, Content):
+            content.append(event.text)
+    for tool, arguments in calls:
+        if tool.strict:
+            schema = json.dumps(tool.parameters)
+            subject = f"The call of {tool.name}"
+            yield SchemaCheck(schema, "".join(arguments), subject, tool_config.field)
+    if resolved.constraint and resolved.answer_schema is not None and not calls:
+        schema = json.dumps(resolved.answer_schema)
+        yield SchemaCheck(schema, "".join(content), "The answer", resolved.constraint.field)

@@ -1,0 +1,37 @@
+"""Fetches and preprocesses the images of a request, before its prompt is rendered."""
+
+from typing import TYPE_CHECKING, Any
+
+from stoker.engine import checks
+from stoker.engine.request import Options
+from stoker.engine.tenant import current_tenant
+from stoker.media.memory import Share
+from stoker.media.parts import ImageUrl
+from stoker.media.prompt import Illustrator, illustrate
+
+if TYPE_CHECKING:
+    from stoker.media.images import Images
+
+
+async def prepare_images(
+    loader: "Images",
+    urls: list[ImageUrl],
+    mm_processor_kwargs: dict[str, Any],
+    reservation: Share,
+    fields: Options,
+    max_model_len: int,
+) -> Illustrator:
+    """Load the images, and return a function that inserts them into the rendered prompt.
+
+    Images that alone overflow the context are refused before they are decoded, unless the prompt
+    is to be truncated. Their memory stays charged to `reservation`.
+    """
+
+    def check_num_tokens(num_tokens: int) -> None:
+        if num_tokens > max_model_len and fields.truncate_prompt_tokens is None:
+            checks.prompt_too_long("messages", max_model_len, num_tokens, at_least=True)
+
+    images = await loader.prepare(
+        urls, mm_processor_kwargs, reservation, fields.n, check_num_tokens, current_tenant.get()
+    )
+    return lambda text: illustrate(text, images, loader.processor.token, loader.processor.marker)

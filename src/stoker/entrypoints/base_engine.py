@@ -1,0 +1,88 @@
+"""What `LLMEngine` and `AsyncLLM` share: starting an engine from keywords, and stopping it."""
+
+import logging
+import os
+import weakref
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from msgspec.structs import replace
+
+from stoker import logs
+from stoker.cli.keywords import as_keywords, resolve_keywords
+from stoker.cli.refused_flags import LORA
+from stoker.engine.arg_utils import EngineArgs
+from stoker.entrypoints.prompt_parser import PromptParser
+from stoker.errors import InvalidArgument, StokerError, UsageError
+from stoker.offline.host import Host
+
+log = logging.getLogger(__name__)
+
+_UNLIMITED_STOP_STRINGS = 2**31
+
+
+class ModelConfig(NamedTuple):
+    """The attributes of vLLM's `ModelConfig` that programs read from an engine."""
+
+    model: str
+    max_model_len: int
+    vocab_size: int
+
+    def get_vocab_size(self) -> int:
+        return self.vocab_size
+
+
+class BaseEngine:
+    """Owns an `EngineThread`, and stops it at `shutdown`, garbage collection or exit."""
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        if keywords.get("seed") is None:
+            keywords["seed"] = 0  # As in vLLM, a program gives the same samples on every run.
+        try:
+            config, notices = resolve_keywords({"model": model} | keywords, os.environ)
+            for notice in notices:
+                log.warning("%s", logs.printable(as_keywords(notice)))
+            limits = replace(config.limits, stop_strings=_UNLIMITED_STOP_STRINGS)
+            self._engine_thread = Host(replace(config, limits=limits))
+        except StokerError as error:
+            error_type = InvalidArgument if isinstance(error, UsageError) else type(error)
+            raise error_type(as_keywords(str(error))) from None
+        self._finalize = weakref.finalize(self, self._engine_thread.close)
+        self._prompt_parser = PromptParser(self._engine_thread)
+        model_info = self._engine_thread.admission.facts
+        self.model_config = ModelConfig(config.model.name, model_info.max_len, model_info.output_ids)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, **unused: object) -> Self:
+        """Start an engine. vLLM's other arguments, for its statistics and loops, are ignored."""
+        return cls(**engine_args.keywords())
+
+    @cached_property
+    def _hf_tokenizer(self) -> Any:
+        """A transformers tokenizer, as programs expect. The engine itself does not use it."""
+        tokenizer_dir = self._engine_thread.start.tokenizer_folder
+        if tokenizer_dir is None:
+            raise InvalidArgument("There is no tokenizer, as skip_tokenizer_init is set.")
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(tokenizer_dir, trust_remote_code=False)
+
+    def shutdown(self) -> None:
+        """Stop the engine's processes. Requests that are still running fail."""
+        self._finalize()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def __reduce__(self) -> str:
+        raise TypeError("An engine cannot be copied or pickled. Make one in each process.")
+
+
+def refuse_lora(lora_request: object) -> None:
+    """Raise if an adapter is asked for. There may be a list, with None for the base model."""
+    requests = lora_request if isinstance(lora_request, list | tuple) else [lora_request]
+    if any(requests):
+        raise InvalidArgument("lora_request is not supported.", f"{LORA}.")
