@@ -21,19 +21,19 @@ _NAMES_BY_MODULE = {
 }
 
 if TYPE_CHECKING:
-    from stoker.entrypoints.async_llm import AsyncLLM as AsyncLLM
-    from stoker.entrypoints.async_llm import AsyncLLMEngine as AsyncLLMEngine
     from stoker.engine.arg_utils import AsyncEngineArgs as AsyncEngineArgs
     from stoker.engine.arg_utils import EngineArgs as EngineArgs
+    from stoker.entrypoints.async_llm import AsyncLLM as AsyncLLM
+    from stoker.entrypoints.async_llm import AsyncLLMEngine as AsyncLLMEngine
     from stoker.entrypoints.llm import LLM as LLM
     from stoker.entrypoints.llm_engine import LLMEngine as LLMEngine
     from stoker.errors import StokerError as StokerError
-    from stoker.outputs import CompletionOutput as CompletionOutput
-    from stoker.outputs import RequestOutput as RequestOutput
     from stoker.inputs import PromptType as PromptType
-    from stoker.sampling_params import SamplingParams as SamplingParams
     from stoker.inputs import TextPrompt as TextPrompt
     from stoker.inputs import TokensPrompt as TokensPrompt
+    from stoker.outputs import CompletionOutput as CompletionOutput
+    from stoker.outputs import RequestOutput as RequestOutput
+    from stoker.sampling_params import SamplingParams as SamplingParams
 else:
     __all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]
 

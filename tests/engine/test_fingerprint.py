@@ -11,7 +11,6 @@ from typing import NamedTuple
 import pytest
 from msgspec import structs
 
-from stoker.api import front
 from stoker.config import (
     CacheConfig,
     Config,
@@ -21,8 +20,9 @@ from stoker.config import (
     StoreConfig,
 )
 from stoker.control import Attach, Start
-from stoker.engine.defaults import Defaults, Knobs, read_defaults
-from stoker.engine.fingerprint import front_digest, system_fingerprint
+from stoker.engine.context import load_engine_context
+from stoker.engine.fingerprint import api_server_digest, system_fingerprint
+from stoker.engine.generation_config import Defaults, read_defaults
 from stoker.messages import ModelFacts
 from stoker.offline.batch.records import setup_digest
 from stoker.replica.startup import prepare
@@ -37,38 +37,40 @@ def replaced(struct, path, value):
 
 
 class Digests(NamedTuple):
+    """The `system_fingerprint`, and the digest that ids of batch results end with."""
+
     fingerprint: str
     batch_setup: str
 
 
-def digests(folder, *changes):
-    """Put together from its parts, as the processes of a server do."""
+def digests(model_dir, *changes):
+    """Compute both digests in this process, by the same calls as a server's processes."""
     config = Config(
-        model=ModelConfig(name=str(folder), max_len=64),
+        model=ModelConfig(name=str(model_dir), max_len=64),
         cache=CacheConfig(blocks=32),
         device=DeviceConfig(kind="cpu", threads=1),
     )
-    start = find_files(reduce(lambda each, change: replaced(each, *change), changes, config))
-    prepared = prepare(start.config, start.folders)
-    sources = prepared.open_weights(start.folders)
+    startup = find_files(reduce(lambda each, change: replaced(each, *change), changes, config))
+    prepared = prepare(startup.config, startup.folders)
+    sources = prepared.open_weights(startup.folders)
     prepared.read_tensors(sources, lambda: None)
     identity = prepared.load_matrices(sources, lambda: None)
-    service = front.load(start)
+    context = load_engine_context(startup)
     replica = Attach(
         prepared.facts, prepared.plan, [], 0, identity.fingerprint.hex(), identity.model.hex()
     )
-    service.engine.incidents.attached(replica)
-    defaults = read_defaults(start.config, folder, None)
-    return Digests(service.fingerprint, setup_digest(start, defaults, replica))
+    context.engine.incidents.record_attached(replica)
+    defaults = read_defaults(startup.config, model_dir, None)
+    return Digests(context.fingerprint, setup_digest(startup, defaults, replica))
 
 
 @pytest.fixture(scope="module")
-def plain(tiny):
+def baseline(tiny):
     return digests(tiny())
 
 
 @pytest.fixture
-def folder(tiny, tmp_path):
+def model_dir(tiny, tmp_path):
     return shutil.copytree(tiny(), tmp_path / "model")
 
 
@@ -97,42 +99,44 @@ def folder(tiny, tmp_path):
     ],
     ids=lambda change: change[0],
 )
-def test_a_setting_that_can_change_a_reply_changes_it(tiny, plain, change):
-    assert set(digests(tiny(), change)).isdisjoint(plain)
+def test_a_setting_that_can_change_a_reply_changes_it(tiny, baseline, change):
+    assert set(digests(tiny(), change)).isdisjoint(baseline)
 
 
 @pytest.mark.parametrize("kernels", ["portable", "reference"])
-def test_another_machine_changes_it_and_keeps_a_batchs_results(tiny, plain, kernels):
+def test_another_machine_changes_it_and_keeps_a_batchs_results(tiny, baseline, kernels):
     other = digests(tiny(), ("device.kernels", kernels))
-    assert other.fingerprint != plain.fingerprint
-    assert other.batch_setup == plain.batch_setup
+    assert other.fingerprint != baseline.fingerprint
+    assert other.batch_setup == baseline.batch_setup
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("__version__", "99"), ("_version", lambda library: "99")]
+    ("name", "value"), [("__version__", "99"), ("_library_version", lambda library: "99")]
 )
-def test_an_upgrade_changes_it_and_keeps_a_batchs_results(tiny, plain, monkeypatch, name, value):
+def test_an_upgrade_changes_it_and_keeps_a_batchs_results(tiny, baseline, monkeypatch, name, value):
     monkeypatch.setattr(f"stoker.engine.fingerprint.{name}", value)
     upgraded = digests(tiny())
-    assert upgraded.fingerprint != plain.fingerprint
-    assert upgraded.batch_setup == plain.batch_setup
+    assert upgraded.fingerprint != baseline.fingerprint
+    assert upgraded.batch_setup == baseline.batch_setup
 
 
 @pytest.mark.parametrize(("mode", "counts"), [("auto", False), ("hf", True)])
 def test_transformers_counts_only_if_it_builds_the_tokenizer(tiny, monkeypatch, mode, counts):
-    start = Start(Config(model=ModelConfig(name="m", tokenizer_mode=mode)), [], str(tiny()))
+    startup = Start(Config(model=ModelConfig(name="m", tokenizer_mode=mode)), [], str(tiny()))
     found = set()
     for version in ("1", "2"):
-        monkeypatch.setattr("stoker.engine.fingerprint._version", {"transformers": version}.get)
-        found.add(front_digest(start, Defaults(Knobs(), None, None, ())))
-    assert len(found) == 1 + counts
+        monkeypatch.setattr(
+            "stoker.engine.fingerprint._library_version", {"transformers": version}.get
+        )
+        found.add(api_server_digest(startup, Defaults()))
+    assert len(found) == (2 if counts else 1)
 
 
-def test_a_batchs_setup_is_digested_as_format_2_first_did():
-    """Or an upgrade runs every batch again. Leave a new setting out while at its default."""
-    start = Start(Config(model=ModelConfig(name="m")), [], None)
+def test_a_batchs_setup_digest_is_stable():
+    """A change would rerun every batch after an upgrade. Omit a new setting at its default."""
+    startup = Start(Config(model=ModelConfig(name="m")), [], None)
     replica = Attach(ModelFacts(64, 8, 8), None, [], model_digest="ab")
-    assert setup_digest(start, Defaults(Knobs(), None, None, ()), replica) == "4be468ace3e50d64"
+    assert setup_digest(startup, Defaults(), replica) == "4be468ace3e50d64"
 
 
 def test_batch_invariance_changes_it(tiny):
@@ -143,11 +147,11 @@ def test_batch_invariance_changes_it(tiny):
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])
-def test_one_number_among_the_weights_changes_it(folder, plain, name):
-    weights = read_weights(folder)
+def test_one_number_among_the_weights_changes_it(model_dir, baseline, name):
+    weights = read_weights(model_dir)
     weights[name].view(-1)[77] += 1
-    write_weights(folder, weights)
-    assert set(digests(folder)).isdisjoint(plain)
+    write_weights(model_dir, weights)
+    assert set(digests(model_dir)).isdisjoint(baseline)
 
 
 @pytest.mark.parametrize(
@@ -160,15 +164,17 @@ def test_one_number_among_the_weights_changes_it(folder, plain, name):
         ("tokenizer_config.json", {"chat_template": "{{ messages }}"}),
     ],
 )
-def test_an_edit_to_a_small_file_changes_it(folder, plain, name, changes):
-    write_json(folder / name, json.loads((folder / name).read_text()) | changes)
-    assert set(digests(folder)).isdisjoint(plain)
+def test_an_edit_to_a_small_file_changes_it(model_dir, baseline, name, changes):
+    write_json(model_dir / name, json.loads((model_dir / name).read_text()) | changes)
+    assert set(digests(model_dir)).isdisjoint(baseline)
 
 
-def test_a_copy_in_other_shards_under_settings_that_change_no_bit_keeps_it(tiny, folder, plain):
-    write_weights(folder, dict(sorted(read_weights(folder).items(), reverse=True)))
-    config = json.loads((folder / "config.json").read_text())
-    write_json(folder / "config.json", {"_name_or_path": str(folder)} | config)
+def test_a_copy_in_other_shards_under_settings_that_change_no_bit_keeps_it(
+    tiny, model_dir, baseline
+):
+    write_weights(model_dir, dict(sorted(read_weights(model_dir).items(), reverse=True)))
+    config = json.loads((model_dir / "config.json").read_text())
+    write_json(model_dir / "config.json", {"_name_or_path": str(model_dir)} | config)
     changes = {
         "model.dtype": "bfloat16",
         "http.port": 1,
@@ -184,10 +190,10 @@ def test_a_copy_in_other_shards_under_settings_that_change_no_bit_keeps_it(tiny,
         "parallel.data": 2,
         "parallel.fronts": 2,
     }
-    assert digests(folder, *changes.items()) == plain
+    assert digests(model_dir, *changes.items()) == baseline
 
 
-def test_unlike_replicas_give_one_fingerprint_whichever_came_up_last():
+def test_different_replicas_give_one_fingerprint_whichever_came_up_last():
     one, other = (Attach(ModelFacts(64, 8, 8), None, [], fingerprint=each) for each in "ab")
     both = system_fingerprint(b"", [one, other])
     assert both == system_fingerprint(b"", [other, one]) != system_fingerprint(b"", [one])

@@ -8,20 +8,26 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from stoker.config import Config, ModelConfig, SamplingConfig, SpeculationConfig
-from stoker.engine.admission import Admission
-from stoker.engine.defaults import Knobs, read_defaults
-from stoker.engine.generation_config import NOT_APPLIED, REFUSED, Processors
-from stoker.engine.request import Options, Request
-from stoker.engine.seeds import Seeds
+from stoker.engine.admission import Admission, SeedGenerator
+from stoker.engine.generation_config import (
+    NOT_APPLIED,
+    REFUSED,
+    Defaults,
+    Processors,
+    read_defaults,
+)
+from stoker.engine.request import Job, Options, Request
 from stoker.errors import CheckpointError, RequestError
 from stoker.messages import ModelFacts, Submit
 from stoker.replica import draws
+from stoker.sampling_params import Knobs
 from stoker.text.tokenizer import Tokenizer
 from tests.support.inline import load_replica, run
 from tests.support.server import Server
 from tests.support.tiny import VOCAB, write_json
 
-PROMPT, LENGTH = [7, 21, 77, 21, 130], 12
+PROMPT = [7, 21, 77, 21, 130]
+LENGTH = 12
 
 # They change no token that a decoder generates, or only together with a field that is named.
 INERT = {
@@ -38,68 +44,86 @@ INERT = {
     *("assistant_lookbehind", "target_lookbehind"),
     *("_from_model_config", "transformers_version"),
 }
-# From the tokens that the model gives without them, to settings that change those.
+# For each field, a function from the model's tokens without it to settings that change them.
 APPLIED = {
-    "suppress_tokens": lambda free: {"suppress_tokens": [free[0], free[3], VOCAB + 9]},
-    "begin_suppress_tokens": lambda free: {"begin_suppress_tokens": free},
-    "bad_words_ids": lambda free: {"bad_words_ids": [[PROMPT[-1], free[0]], [free[2]], free[4:7]]},
-    "sequence_bias": lambda free: {
-        "sequence_bias": [[[free[0]], -50.0], [[PROMPT[-1], 9], 60.0], [[9, 5], 40.0], [[5], 1.0]]
+    "suppress_tokens": lambda baseline: {"suppress_tokens": [baseline[0], baseline[3], VOCAB + 9]},
+    "begin_suppress_tokens": lambda baseline: {"begin_suppress_tokens": baseline},
+    "bad_words_ids": lambda baseline: {
+        "bad_words_ids": [[PROMPT[-1], baseline[0]], [baseline[2]], baseline[4:7]]
     },
-    "no_repeat_ngram_size": lambda free: {
+    "sequence_bias": lambda baseline: {
+        "sequence_bias": [
+            [[baseline[0]], -50.0],
+            [[PROMPT[-1], 9], 60.0],
+            [[9, 5], 40.0],
+            [[5], 1.0],
+        ]
+    },
+    "no_repeat_ngram_size": lambda baseline: {
         "no_repeat_ngram_size": 2,
         "sequence_bias": [[[21], 90.0], [[77], 45.0]],
     },
-    "min_new_tokens": lambda free: {"min_new_tokens": 4, "min_length": 99, "eos_token_id": free[1]},
-    "min_length": lambda free: {"min_length": len(PROMPT) + 3, "eos_token_id": free[1]},
-    "eos_token_id": lambda free: {"eos_token_id": [free[2]], "bad_words_ids": [[free[2]], [1]]},
-    "repetition_penalty": lambda free: {"repetition_penalty": 0.1},
+    "min_new_tokens": lambda baseline: {
+        "min_new_tokens": 4,
+        "min_length": 99,
+        "eos_token_id": baseline[1],
+    },
+    "min_length": lambda baseline: {"min_length": len(PROMPT) + 3, "eos_token_id": baseline[1]},
+    "eos_token_id": lambda baseline: {
+        "eos_token_id": [baseline[2]],
+        "bad_words_ids": [[baseline[2]], [1]],
+    },
+    "repetition_penalty": lambda baseline: {"repetition_penalty": 0.1},
 }
 
 
-def test_every_field_has_one_fate():
+def test_every_field_of_transformers_is_in_exactly_one_table():
     read = {*Knobs.__struct_fields__, *Processors.__struct_fields__, "max_new_tokens", *APPLIED}
     read -= {"frequency_penalty", "presence_penalty"}  # Only vLLM has these.
     assert sorted([*read, *REFUSED, *NOT_APPLIED, *INERT]) == sorted(GenerationConfig().to_dict())
 
 
 @pytest.fixture
-def folder(tiny, tmp_path):
+def model_dir(tiny, tmp_path):
     return shutil.copytree(tiny(), tmp_path / "model")
 
 
-def write(folder, settings, file="generation_config.json"):
+def write_settings(model_dir, settings, file="generation_config.json"):
     if file == "config.json":
-        (folder / "generation_config.json").unlink()
-        settings = json.loads((folder / file).read_text()) | settings
-    write_json(folder / file, settings)
+        (model_dir / "generation_config.json").unlink()
+        settings = json.loads((model_dir / file).read_text()) | settings
+    write_json(model_dir / file, settings)
 
 
-def defaults_of(folder, **sampling):
-    config = Config(model=ModelConfig(name=str(folder)), sampling=SamplingConfig(**sampling))
-    return read_defaults(config, folder, None)
+def defaults_of(model_dir, **sampling) -> Defaults:
+    config = Config(model=ModelConfig(name=str(model_dir)), sampling=SamplingConfig(**sampling))
+    return read_defaults(config, model_dir, None)
 
 
-def admit(folder, **options):
-    config, facts = Config(model=ModelConfig(name=str(folder))), ModelFacts(64, VOCAB, VOCAB)
-    admission = Admission(config, facts, Tokenizer(folder), defaults_of(folder), Seeds(0, 0))
-    options = Options(temperature=0, max_tokens=LENGTH, **options)
-    return admission.admit(Request(prompts=[PROMPT], options=options, add_special_tokens=False))
+def process(model_dir, **fields) -> Job:
+    config = Config(model=ModelConfig(name=str(model_dir)))
+    model_info = ModelFacts(64, VOCAB, VOCAB)
+    input_processor = Admission(
+        config, model_info, Tokenizer(model_dir), defaults_of(model_dir), SeedGenerator(0, 0)
+    )
+    fields = Options(temperature=0, max_tokens=LENGTH, **fields)
+    request = Request(prompts=[PROMPT], sampling_fields=fields, add_special_tokens=False)
+    return input_processor.process(request)
 
 
-def generate(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def hf_generate(model_dir):
+    model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32)
     ids = model.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=LENGTH)
     return ids[0, len(PROMPT) :].tolist()
 
 
 @pytest.fixture(scope="module")
-def free(tiny):
-    return generate(tiny())
+def baseline(tiny):
+    return hf_generate(tiny())
 
 
 @pytest.fixture(scope="module")
-def replicas(tiny):
+def engine_cores(tiny):
     speculation = SpeculationConfig(tokens=3, lookup_min=1)
     kinds = ({"overlap": True}, {"speculation": speculation})
     return [load_replica(tiny(), dtype="float32", **kind) for kind in kinds]
@@ -107,73 +131,78 @@ def replicas(tiny):
 
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
 @pytest.mark.parametrize("field", APPLIED)
-def test_a_field_is_applied_as_in_transformers(folder, free, replicas, monkeypatch, field, file):
-    write(folder, APPLIED[field](free), file)
-    expected, (sampling,) = generate(folder), admit(folder).samplings
-    assert expected != free
+def test_a_field_is_applied_as_in_transformers(
+    model_dir, baseline, engine_cores, monkeypatch, field, file
+):
+    write_settings(model_dir, APPLIED[field](baseline), file)
+    expected = hf_generate(model_dir)
+    (sampling,) = process(model_dir).samplings
+    assert expected != baseline
     for listed in (256, 0):
         monkeypatch.setattr(draws, "MAX_LISTED_IDS", listed)
-        for replica in replicas:
-            (outputs,) = run(replica, Submit(0, PROMPT, len(PROMPT), sampling))
+        for engine_core in engine_cores:
+            (outputs,) = run(engine_core, Submit(0, PROMPT, len(PROMPT), sampling))
             assert [output.token for output in outputs] == expected
 
 
 @pytest.mark.parametrize("field", REFUSED)
-def test_a_field_that_cannot_be_applied_is_refused_unless_the_operator_drops_it(folder, field):
-    write(folder, {field: 3})
+def test_a_field_that_cannot_be_applied_is_refused_unless_the_operator_drops_it(model_dir, field):
+    write_settings(model_dir, {field: 3})
     with pytest.raises(CheckpointError, match=field):
-        defaults_of(folder)
-    assert defaults_of(folder, generation_config="vllm").knobs == Knobs()
-    assert defaults_of(folder, generation_overrides={field: None}).knobs == Knobs()
+        defaults_of(model_dir)
+    assert defaults_of(model_dir, generation_config="vllm").sampling == Knobs()
+    assert defaults_of(model_dir, generation_overrides={field: None}).sampling == Knobs()
 
 
 @pytest.mark.parametrize("field", NOT_APPLIED)
-def test_a_way_to_search_is_named(folder, caplog, field):
-    write(folder, {field: 3})
-    assert defaults_of(folder).knobs == Knobs()
+def test_a_field_that_is_not_applied_is_named_in_a_warning(model_dir, caplog, field):
+    write_settings(model_dir, {field: 3})
+    assert defaults_of(model_dir).sampling == Knobs()
     assert f"sets {field}, which Stoker does not apply" in caplog.text
 
 
-def test_the_defaults_that_old_versions_wrote_into_config_json_change_nothing(folder, caplog):
-    write(folder, GenerationConfig._get_default_generation_params(), "config.json")
-    defaults = defaults_of(folder)
-    assert (defaults.knobs, bool(defaults.processors)) == (Knobs(), False)
+def test_the_defaults_that_old_versions_wrote_into_config_json_change_nothing(model_dir, caplog):
+    write_settings(model_dir, GenerationConfig._get_default_generation_params(), "config.json")
+    defaults = defaults_of(model_dir)
+    assert (defaults.sampling, bool(defaults.processors)) == (Knobs(), False)
     assert not caplog.text
 
 
-def test_config_json_is_not_read_beside_a_generation_config(folder):
-    write(folder, {"suppress_tokens": [1], "guidance_scale": 3}, "config.json")
-    write(folder, {})
-    assert not defaults_of(folder).processors
+def test_config_json_is_not_read_beside_a_generation_config(model_dir):
+    write_settings(model_dir, {"suppress_tokens": [1], "guidance_scale": 3}, "config.json")
+    write_settings(model_dir, {})
+    assert not defaults_of(model_dir).processors
 
 
-def test_neutral_defaults_keep_only_the_suppressed_tokens(folder):
-    write(folder, {"suppress_tokens": [1], "min_new_tokens": 3})
-    assert defaults_of(folder, generation_config="vllm").processors == Processors((1,))
+def test_neutral_defaults_keep_only_the_suppressed_tokens(model_dir):
+    write_settings(model_dir, {"suppress_tokens": [1], "min_new_tokens": 3})
+    assert defaults_of(model_dir, generation_config="vllm").processors == Processors((1,))
     overrides = {"suppress_tokens": [], "min_new_tokens": None}
-    assert not defaults_of(folder, generation_overrides=overrides).processors
+    assert not defaults_of(model_dir, generation_overrides=overrides).processors
 
 
 @pytest.mark.parametrize(
     "settings",
     [{"suppress_tokens": 1}, {"bad_words_ids": [[]]}, {"sequence_bias": [[[1], float("nan")]]}],
 )
-def test_a_malformed_field_is_named(folder, settings):
-    write(folder, settings)
+def test_a_malformed_field_is_named(model_dir, settings):
+    write_settings(model_dir, settings)
     with pytest.raises(CheckpointError, match=next(iter(settings))):
-        defaults_of(folder)
+        defaults_of(model_dir)
 
 
-def test_a_request_cannot_allow_only_suppressed_tokens(folder):
-    write(folder, {"suppress_tokens": [1, 2]})
+def test_a_request_cannot_allow_only_suppressed_tokens(model_dir):
+    write_settings(model_dir, {"suppress_tokens": [1, 2]})
     with pytest.raises(RequestError, match="generation config suppresses"):
-        admit(folder, allowed_token_ids=[2])
+        process(model_dir, allowed_token_ids=[2])
 
 
-def test_a_server_applies_them_to_every_request(folder):
-    fire, coal = Tokenizer(folder).encode(" fire coal", special=False)
-    write(folder, {"suppress_tokens": [fire], "stop_strings": "al", "no_repeat_ngram_size": 1})
-    with Server(folder, "--max-model-len", 64) as server:
+def test_a_server_applies_them_to_every_request(model_dir):
+    fire, coal = Tokenizer(model_dir).encode(" fire coal", special=False)
+    write_settings(
+        model_dir, {"suppress_tokens": [fire], "stop_strings": "al", "no_repeat_ngram_size": 1}
+    )
+    with Server(model_dir, "--max-model-len", 64) as server:
         bias = {"logit_bias": {fire: 100, coal: 60}}
         assert server.complete("a", **bias)["text"] == " co"
         assert server.complete("a", **bias, ignore_eos=True, max_tokens=1)["text"] == " coal"

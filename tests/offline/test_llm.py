@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from stoker import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams, StokerError, TokensPrompt
-from stoker.offline.call import Call
+from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.sampling_params import GuidedDecodingParams, RequestOutputKind, StructuredOutputsParams
 from tests.support.pictures import noise, part, text
 from tests.support.server import CHAT
@@ -138,28 +138,31 @@ def test_an_interrupted_call_leaves_its_finished_outputs_on_the_exception(llm, m
 def test_ctrl_c_while_an_output_is_put_together_does_not_lose_it(llm, monkeypatch):
     params = SamplingParams(seed=1, max_tokens=9, ignore_eos=True, logprobs=1)
     (expected,) = llm.generate("fire", params, use_tqdm=False)
-    position, calls = Call._position, itertools.count()
+    convert_logprobs = RequestOutputCollector._convert_logprobs
+    calls = itertools.count()
 
     def interrupted(*arguments):
         if next(calls) == 4:
             raise KeyboardInterrupt
-        return position(*arguments)
+        return convert_logprobs(*arguments)
 
-    monkeypatch.setattr(Call, "_position", interrupted)
+    monkeypatch.setattr(RequestOutputCollector, "_convert_logprobs", interrupted)
     with pytest.raises(KeyboardInterrupt) as raised:
         llm.generate("fire", params, use_tqdm=False)
     assert raised.value.outputs[0].outputs == expected.outputs
 
 
 def test_an_interrupted_step_loses_no_request(llm, monkeypatch):
-    engine, take, calls = llm.llm_engine, Call.take, itertools.count()
+    engine = llm.llm_engine
+    poll = RequestOutputCollector.poll
+    calls = itertools.count()
 
-    def interrupted(call):
+    def interrupted(collector):
         if next(calls) % 2:
             raise KeyboardInterrupt
-        return take(call)
+        return poll(collector)
 
-    monkeypatch.setattr(Call, "take", interrupted)
+    monkeypatch.setattr(RequestOutputCollector, "poll", interrupted)
     params = SamplingParams(max_tokens=2, output_kind=RequestOutputKind.FINAL_ONLY)
     for name in "abcd":
         engine.add_request(name, "fire", params)

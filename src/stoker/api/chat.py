@@ -148,7 +148,9 @@ class ChatCompletionResponse(Reply):
             conversation.add_generation_prompt is not False
             and not conversation.continue_final_message
         )
-        self._role = context.config.chat.response_role if starts_new_message else last_message["role"]
+        self._role = (
+            context.config.chat.response_role if starts_new_message else last_message["role"]
+        )
         self._echo = ""
         if body.echo and last_message["role"] == self._role:
             self._echo = without_placeholders(plain_text(last_message.get("content")))

@@ -174,5 +174,7 @@ class CompletionResponse(Reply):
         if not wants_logprobs:
             return _Echo(text)
         text_offsets = TextOffsets(tokenizer, (), skip_special=False)
-        offsets = [0] * len(prefix) + [*map(text_offsets.push, text_ids)] + [len(text)] * len(suffix)
+        offsets = (
+            [0] * len(prefix) + [*map(text_offsets.push, text_ids)] + [len(text)] * len(suffix)
+        )
         return _Echo(text, offsets[: len(token_ids)])

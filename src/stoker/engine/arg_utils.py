@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import Any, Self, TypeVar
 
-from stoker.cli.keywords import ENGINE_FLAGS, KEYWORDS, add_engine_flags, look_up_keyword
+from stoker.args.keywords import ENGINE_FLAGS, KEYWORDS, add_engine_flags, look_up_keyword
 from stoker.errors import as_invalid_argument
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]

@@ -16,7 +16,9 @@ _METRICS_BUFFER_BYTES = 4 << 20
 _POISON_BUFFER_BYTES = 256 << 10
 _PREFIX_TABLE_WORDS = 1 << 19
 _WORD_BYTES = 8
-_HEADER_WORDS = 16  # For each API server: its buffers' cursors and queue size, in whole cache lines.
+_HEADER_WORDS = (
+    16  # For each API server: its buffers' cursors and queue size, in whole cache lines.
+)
 
 _LENGTH = struct.Struct("q")
 # A ring buffer's cursors: where its oldest and newest records begin, and where the next will.

@@ -68,7 +68,7 @@ def load_chat_renderer(
 
 
 def check_chat_template(startup: Start) -> None:
-    """Raise for a template that `load_engine_context` would refuse, when no tokenizer is at hand."""
+    """Raise for a template that `load_engine_context` would refuse. It needs no tokenizer."""
     config = startup.config.chat
     variables = {"bos_token": "<s>", "eos_token": "</s>"}
     ChatRenderer(config, None, load_template(Path(startup.folders[0]), variables, config.template))

@@ -24,7 +24,7 @@ _WORD_CONTEXTS = ("\n", "0", ".")
 
 
 class SamplingResolver:
-    """Builds the `ResolvedSampling` that a worker gets, from a request and the generation config."""
+    """Builds the `ResolvedSampling` for a worker, from a request and the generation config."""
 
     def __init__(
         self,

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 from msgspec.structs import replace
 
 from stoker import logs
-from stoker.cli.keywords import as_keywords, resolve_keywords
-from stoker.cli.refused_flags import LORA
+from stoker.args.keywords import as_keywords, resolve_keywords
+from stoker.args.refused_flags import LORA
 from stoker.engine.arg_utils import EngineArgs
 from stoker.entrypoints.prompt_parser import PromptParser
 from stoker.errors import InvalidArgument, StokerError, UsageError
@@ -50,7 +50,9 @@ class BaseEngine:
         self._finalize = weakref.finalize(self, self._engine_thread.close)
         self._prompt_parser = PromptParser(self._engine_thread)
         model_info = self._engine_thread.admission.facts
-        self.model_config = ModelConfig(config.model.name, model_info.max_len, model_info.output_ids)
+        self.model_config = ModelConfig(
+            config.model.name, model_info.max_len, model_info.output_ids
+        )
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, **unused: object) -> Self:

@@ -16,8 +16,8 @@ from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.entrypoints.prompt_parser import ParsedParams
 from stoker.errors import InvalidArgument, as_invalid_argument
 from stoker.inputs import PromptType
-from stoker.offline.bar import UseTqdm, prompt_progress
 from stoker.outputs import RequestOutput
+from stoker.progress import UseTqdm, prompt_progress
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -99,7 +99,9 @@ class LLM:
         if not isinstance(messages, Iterable):
             raise InvalidArgument(f"Expected a list of messages, not {type(messages).__name__}.")
         with as_invalid_argument():
-            context = self._prompt_parser.context_with_template(chat_template, chat_template_content_format)
+            context = self._prompt_parser.context_with_template(
+                chat_template, chat_template_content_format
+            )
         shared_fields = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -171,7 +173,9 @@ class LLM:
         for index, prompt in enumerate(prompts):
             with as_invalid_argument(f"Prompt {index}: " if count > 1 else ""):
                 if per_prompt is not None:
-                    parsed = self._prompt_parser.parse_params(per_prompt[index], tokenization_kwargs)
+                    parsed = self._prompt_parser.parse_params(
+                        per_prompt[index], tokenization_kwargs
+                    )
                 priority = 0 if priorities is None else priorities[index]
                 collectors.append(process(next(self._request_ids), prompt, parsed, priority))
         return collectors

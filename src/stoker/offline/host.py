@@ -168,7 +168,9 @@ class Host:
         deadline = time.monotonic() + (0 if is_cancelled_start else EXIT_WAIT_SECONDS)
         while supervisor.listen() and time.monotonic() < deadline:
             supervisor.channel.wait(0.05)
-        error = StokerError("The engine was shut down.") if self._is_closing else refusal(supervisor)
+        error = (
+            StokerError("The engine was shut down.") if self._is_closing else refusal(supervisor)
+        )
         if error is None:
             failure = self._failure_inspector.examine(supervisor, False, None)
             error = StokerError(Reporter().report(failure, None, "the engine has stopped"))

@@ -41,7 +41,7 @@ class Conversation(ClientInput, kw_only=True):
     mm_processor_kwargs: dict[str, Any] = {}
 
     def parse_tools(self) -> ToolConfig:
-        """Read `tools` and `tool_choice`, or else the deprecated `functions` and `function_call`."""
+        """Read `tools` and `tool_choice`, or else the older `functions` and `function_call`."""
         if self.tools or not self.functions:
             return parse_tool_config(self.tools, self.tool_choice, self.parallel_tool_calls)
         tools = [{"type": "function", "function": function} for function in self.functions]
@@ -141,7 +141,9 @@ class ChatRenderer:
         return ChatFormat(template, self._config.content_format, self._config.tool_format)
 
     def _select_adapter(self, conversation: Conversation, has_tools: bool) -> ChatFormat:
-        source = conversation.chat_template or conversation.chat_template_kwargs.get("chat_template")
+        source = conversation.chat_template or conversation.chat_template_kwargs.get(
+            "chat_template"
+        )
         if source and not self._config.trust_request_template:
             raise RequestError(
                 "This server does not run a chat_template sent in a request.",
