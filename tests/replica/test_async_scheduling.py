@@ -15,7 +15,13 @@ from stoker.text.tokenizer import Tokenizer
 from tests.support.inline import answer, load_replica, run, submit
 from tests.support.oracle import random_ids
 
-FAMILIES = ["llama", "gemma3_text", "qwen3_next", "glm_moe_dsa"]
+# Between them, the first two have every kind of KV cache group.
+FAMILIES = [
+    "gemma3_text",
+    "qwen3_next",
+    pytest.param("llama", marks=pytest.mark.full),
+    pytest.param("glm_moe_dsa", marks=pytest.mark.full),
+]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

@@ -1,7 +1,7 @@
 """What a request produces depends only on the request: not on batching, chunking or caching."""
 
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 
 import msgspec
 import pytest
@@ -21,42 +21,83 @@ PROBES = [
 OTHERS = [submit(i, random_ids(3 + 19 * i, i), max_tokens=60 + i, seed=i) for i in range(15)]
 
 W4A8 = {"quantization": "w4a8", "cache_dtype": "fp8"}
-QUANTIZED = [("qwen3", {"quantization": "w8a8"})]
-QUANTIZED += [(family, W4A8) for family in ("gemma3_text", "qwen3_next", "glm_moe_dsa")]
 # One family for each kind of layer. The tests in tests/models cover every family.
-FAMILIES = ["llama", "mistral", "gemma3_text", "qwen3_next", "deepseek_v3", "glm_moe_dsa"]
+MODELS = {
+    "llama": ("llama", {}),
+    "mistral": ("mistral", {}),
+    "gemma3_text": ("gemma3_text", {}),
+    "qwen3_next": ("qwen3_next", {}),
+    "deepseek_v3": ("deepseek_v3", {}),
+    "glm_moe_dsa": ("glm_moe_dsa", {}),
+    "qwen3 w8a8": ("qwen3", {"quantization": "w8a8"}),
+    "gemma3_text w4a8": ("gemma3_text", W4A8),
+    "qwen3_next w4a8": ("qwen3_next", W4A8),
+    "glm_moe_dsa w4a8": ("glm_moe_dsa", W4A8),
+}
+SETTINGS = {
+    "chunks of 1": {"chunk": 1},
+    "chunks of 7": {"chunk": 7, "threads": 1},
+    "chunks of 64": {"chunk": 64, "threads": 5},
+    "eager": {"eager": True, "block_size": 48},
+    "two slots": {"seqs": 2},
+}
+# Outside the full suite, each model runs under one of the settings.
+QUICK_PAIRS = {
+    ("llama", "chunks of 1"),
+    ("mistral", "chunks of 64"),
+    ("gemma3_text", "two slots"),
+    ("qwen3_next", "eager"),
+    ("deepseek_v3", "chunks of 7"),
+    ("glm_moe_dsa", "chunks of 64"),
+    ("qwen3 w8a8", "chunks of 7"),
+    ("gemma3_text w4a8", "eager"),
+    ("qwen3_next w4a8", "chunks of 64"),
+    ("glm_moe_dsa w4a8", "two slots"),
+}
 
 
-@pytest.fixture(scope="module", params=[(family, {}) for family in FAMILIES] + QUANTIZED, ids=str)
-def load(request, tiny):
-    family, precision = request.param
+def every_model(*, quick):
+    """Parametrize a test by all models. Those not named as `quick` run only in the full suite."""
+    cases = [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in MODELS]
+    return pytest.mark.parametrize("model", cases)
+
+
+@pytest.fixture
+def load(tiny, model):
+    """A function that loads the model, with more options."""
+    family, precision = MODELS[model]
     return partial(load_replica, tiny(family), **precision)
 
 
 @pytest.fixture(scope="module")
-def alone(load):
+def references():
+    return {}
+
+
+@pytest.fixture
+def alone(references, model, load):
     """The answer to each probe when it runs by itself, without prefix caching."""
-    core = load(prefix_caching=False)
-    return [answer(*run(core, probe)) for probe in PROBES]
+    if model not in references:
+        core = load(prefix_caching=False)
+        references[model] = [answer(*run(core, probe)) for probe in PROBES]
+    return references[model]
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("model", "settings"),
     [
-        {"chunk": 1},
-        {"chunk": 7, "threads": 1},
-        {"chunk": 64, "threads": 5},
-        {"eager": True, "block_size": 48},
-        {"seqs": 2},
+        pytest.param(*pair, marks=() if pair in QUICK_PAIRS else pytest.mark.full)
+        for pair in product(MODELS, SETTINGS)
     ],
-    ids=str,
 )
-def test_among_other_requests_under_any_settings(load, alone, options):
+def test_among_other_requests_under_any_settings(load, alone, settings):
+    options = SETTINGS[settings]
     others = OTHERS[:2] if options.get("chunk") == 1 else OTHERS
     outputs = run(load(**options), *others[::2], *PROBES, *others[1::2])
     assert [answer(o) for o in outputs if o[0].id >= 100] == alone
 
 
+@every_model(quick=["llama", "gemma3_text", "qwen3_next", "deepseek_v3", "glm_moe_dsa w4a8"])
 def test_on_a_cache_hit(load, alone):
     core = load()
     run(core, submit(0, PROMPT, max_tokens=1))
@@ -65,6 +106,7 @@ def test_on_a_cache_hit(load, alone):
     assert list(map(answer, outputs)) == alone
 
 
+@every_model(quick=["gemma3_text w4a8", "qwen3_next", "deepseek_v3"])
 def test_after_preemption(load, alone):
     for probe, expected in zip(PROBES, alone, strict=True):
         core = load(seqs=1, policy="priority")
@@ -79,12 +121,14 @@ def test_after_preemption(load, alone):
         assert answer([output for output in outputs if output.id]) == expected
 
 
+@every_model(quick=["mistral", "qwen3_next w4a8"])
 def test_in_the_smallest_cache(load, alone):
     core = load(blocks=19, max_len=300)
     outputs = run(core, submit(0, random_ids(15, 0), max_tokens=200), *PROBES)
     assert list(map(answer, outputs[1:])) == alone
 
 
+@every_model(quick=["llama", "gemma3_text", "qwen3_next"])
 def test_the_next_turn_of_a_conversation_is_cached(load):
     core = load()
     (reply,) = run(core, submit(0, PROMPT, max_tokens=60))
@@ -99,6 +143,7 @@ def test_the_next_turn_of_a_conversation_is_cached(load):
     assert list(map(answer, outputs)) == list(map(answer, uncached))
 
 
+@every_model(quick=["qwen3 w8a8", "qwen3_next", "glm_moe_dsa"])
 def test_with_its_first_tokens_sent_back_as_prompt(load, alone):
     core = load(prefix_caching=False)
     for probe, expected in zip(PROBES[:2], alone, strict=False):

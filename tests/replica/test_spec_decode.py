@@ -1,5 +1,7 @@
 """Speculation changes speed, and never output."""
 
+from itertools import product
+
 import pytest
 
 from stoker.config import SpeculationConfig
@@ -31,13 +33,32 @@ def steps_taken(core, request):
     return steps
 
 
-@pytest.mark.parametrize("draft", [None, "llama", "mistral"])
+SETTINGS = {
+    "default": {},
+    "eager": {"eager": True},
+    "small chunks": {"chunk": 5},
+    "few blocks": {"blocks": 20, "max_len": 300},
+    "w4a8": {"quantization": "w4a8"},
+}
+# Outside the full suite, each of the settings runs with one proposer. None is the n-gram proposer.
+QUICK_PAIRS = {
+    ("mistral", "default"),
+    (None, "eager"),
+    ("llama", "small chunks"),
+    ("llama", "few blocks"),
+    (None, "w4a8"),
+}
+
+
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"eager": True}, {"chunk": 5}, {"blocks": 20, "max_len": 300}, {"quantization": "w4a8"}],
-    ids=str,
+    ("draft", "settings"),
+    [
+        pytest.param(*pair, marks=() if pair in QUICK_PAIRS else pytest.mark.full)
+        for pair in product([None, "llama", "mistral"], SETTINGS)
+    ],
 )
-def test_no_bit_changes(tiny, draft, options):
+def test_no_bit_changes(tiny, draft, settings):
+    options = SETTINGS[settings]
     speculation = SpeculationConfig(tokens=4, model=str(tiny(draft))) if draft else NGRAM
     expected = list(map(answer, run(load_replica(tiny(), **options), *REQUESTS)))
     core = load_replica(tiny(), speculation=speculation, draft_cost=0, **options)
@@ -91,7 +112,13 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "precision", [[], ["-q", "w8a8"], ["-q", "w4a8", "--kv-cache-dtype", "fp8"]], ids=str
+    "precision",
+    [
+        pytest.param([], marks=pytest.mark.full),
+        pytest.param(["-q", "w8a8"], marks=pytest.mark.full),
+        ["-q", "w4a8", "--kv-cache-dtype", "fp8"],
+    ],
+    ids=str,
 )
 def test_a_killed_worker_changes_no_byte_in_any_precision(tiny, tmp_path, precision):
     draft = write_checkpoint(tmp_path, "llama", num_hidden_layers=1, hidden_size=32)

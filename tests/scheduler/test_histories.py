@@ -121,7 +121,9 @@ def run_model(rng, scheduler, batch, kv_cache):
     return result
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize(
+    "seed", [*range(80), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(80, 200))]
+)
 def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
     rng = random.Random(seed)
     num_blocks = rng.randint(3, 16)

@@ -192,7 +192,10 @@ class EngineCore:
             self._runner.forward.join_dp_step()
             return
         yield from self._run_batch(batch)
-        while scheduler.has_isolated_batches and (batch := scheduler.schedule()):
+        while scheduler.has_isolated_batches:
+            yield from self._drain()  # First, so that the next batch can use the slots it frees.
+            batch = scheduler.schedule()
+            assert batch
             yield from self._run_batch(batch)
         if len(self._in_flight) == self._runner.forward.max_batches_in_flight:
             yield from self._finish_step()
