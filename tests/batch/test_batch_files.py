@@ -296,13 +296,14 @@ def test_a_kill_at_any_point_loses_no_result(tmp_path, monkeypatch, in_place):
         assert finished <= {*stored(killed / "out"), *stored(killed / "out.superseded")}
 
 
-class BusyHost:
+class BusyEngineThread:
     """Takes `room` requests at once, refuses the rest with 503, and always refuses line 5."""
 
-    window, service = 8, SimpleNamespace(config=None, engine=None)
+    window = 8
 
     def __init__(self, room):
-        self.room, self.accepted = room, []
+        self.room = room
+        self.accepted = []
 
     def submit(self, task):
         future = Future()
@@ -317,20 +318,19 @@ class BusyHost:
 
 
 def test_a_line_refused_because_the_queue_is_full_is_retried(monkeypatch):
-    host = BusyHost(room=2)
+    engine_thread = BusyEngineThread(room=2)
 
-    class Ended(runner.SimpleQueue):
+    class FinishingQueue(runner.SimpleQueue):
         def get(self):
             if self.empty():
-                host.accepted.pop(0).set_result(runner._Response(200, b""))
+                engine_thread.accepted.pop(0).set_result(runner._Response(200, b""))
             return super().get()
 
-    monkeypatch.setattr(runner, "SimpleQueue", Ended)
+    monkeypatch.setattr(runner, "SimpleQueue", FinishingQueue)
     monkeypatch.setattr(runner, "_post", lambda app, task: task)
-    for name in ("build_app", "Exporter"):
-        monkeypatch.setattr(runner, name, lambda *_: None)
     tasks = (runner._Task(number, "", "", "", b"") for number in range(30))
 
-    statuses = sorted((task.number, reply.status) for task, reply in runner._run_tasks(host, tasks))
+    responses = runner._run_tasks(engine_thread, None, tasks)
+    statuses = sorted((task.number, response.status) for task, response in responses)
 
     assert statuses == [(number, 503 if number == 5 else 200) for number in range(30)]

@@ -37,12 +37,12 @@ def test_a_run_in_which_every_request_failed_replaces_no_result(bench, server):
 
 
 @pytest.mark.parametrize("how", ["--save-result", "--append-result"])
-@pytest.mark.parametrize("name", ["data", "./sub/../data", "symbolic", "hard", "folder/data"])
+@pytest.mark.parametrize("name", ["data", "./sub/../data", "symbolic", "hard", "directory/data"])
 def test_the_dataset_is_never_written(bench, server, how, name):
     Path("data").write_text(DATA)
     os.symlink("data", "symbolic")
     os.link("data", "hard")
-    os.symlink(".", "folder")
+    os.symlink(".", "directory")
     os.mkdir("sub")
 
     with pytest.raises(UsageError, match="is the dataset"):

@@ -94,15 +94,17 @@ class _BatchRunner:
         start = time.monotonic()
         self._index_input()
         # The setup digest needs the loaded weights, so the engine starts before resuming.
-        with closing(Host(self._config)) as host:
-            replica = host.service.engine.incidents.worker
+        with closing(Host(self._config)) as engine_thread:
+            context = engine_thread.service
+            replica = context.engine.incidents.worker
             assert replica
-            setup = setup_digest(host.start, host.admission.defaults, replica)
+            setup = setup_digest(engine_thread.start, engine_thread.admission.defaults, replica)
             self._results.resume(self._input, self._config.model, setup)
             if done := self._index.count_results():
                 log.info("%s of %s lines were done before", f"{done:,}", f"{self._num_lines:,}")
+            app = build_app(context, Exporter(context.config, context.engine))
             with count_progress("Lines", self._num_lines, done + self._num_failed) as advance:
-                for task, response in _run_tasks(host, self._pending_tasks(setup)):
+                for task, response in _run_tasks(engine_thread, app, self._pending_tasks(setup)):
                     self._write_response(task, response)
                     advance(1)
         if self._index.count_results() != self._num_lines:
@@ -180,18 +182,18 @@ def _error_body(code: str, number: int, problem: str) -> dict[str, Any]:
     return {"code": code, "message": f"Line {number}: {problem}", "line": number}
 
 
-def _run_tasks(host: Host, tasks: Iterator[_Task]) -> Iterator[tuple[_Task, _Response]]:
+def _run_tasks(
+    engine_thread: Host, app: ASGIApp, tasks: Iterator[_Task]
+) -> Iterator[tuple[_Task, _Response]]:
     """Send the tasks, and yield each with its response as it finishes.
 
     A 503 from a live engine means that the batch's other lines fill some queue. The line is then
     retried with a smaller window, and fails only if it is refused alone.
     """
-    service = host.service
-    app = build_app(service, Exporter(service.config, service.engine))
     running: dict[Future[_Response], tuple[_Task, int]] = {}  # With the window that it was sent in.
     finished_futures: SimpleQueue[Future[_Response]] = SimpleQueue()
     retries: deque[_Task] = deque()
-    window = host.window  # How many requests may be in flight.
+    window = engine_thread.window  # How many requests may be in flight.
     in_flight_bytes = 0
     try:
         while True:
@@ -203,7 +205,7 @@ def _run_tasks(host: Host, tasks: Iterator[_Task]) -> Iterator[tuple[_Task, _Res
             ):
                 if (task := retries.popleft() if retries else next(tasks, None)) is None:
                     break
-                future = host.submit(_post(app, task))
+                future = engine_thread.submit(_post(app, task))
                 running[future] = task, window
                 future.add_done_callback(finished_futures.put)
                 in_flight_bytes += len(task.payload)
@@ -213,12 +215,12 @@ def _run_tasks(host: Host, tasks: Iterator[_Task]) -> Iterator[tuple[_Task, _Res
             task, window_at_send = running.pop(future)
             in_flight_bytes -= len(task.payload)
             if future.cancelled() or future.result().status == Unavailable.status:
-                host.check()  # If the engine has stopped, the line is not to blame.
+                engine_thread.check()  # If the engine has stopped, the line is not to blame.
                 if window_at_send > 1:
                     window = max(1, min(window - 1, len(running)))
                     retries.append(task)
                     continue
-            window = min(window + 1, host.window)
+            window = min(window + 1, engine_thread.window)
             yield task, future.result()
     except (KeyboardInterrupt, StokerError):
         for future, (task, _) in running.items():
