@@ -100,10 +100,10 @@ def test_with_aborts_resubmissions_isolation_and_late_masks(
     found = {request_id: [] for request_id in resumable}
     for request in resumable.values():
         core.add_request(request)
-    while core.busy:
+    while core.has_requests:
         for output in chain.from_iterable(core.step()):
             found[output.id].append(output)
-        if core.busy and rng.random() < 0.2:
+        if core.has_requests and rng.random() < 0.2:
             request = resumable[rng.choice(core.request_ids)]
             core.abort_requests([request.id])
             so_far = request.tokens + [output.token for output in found[request.id]]

@@ -115,7 +115,7 @@ def test_after_preemption(load, alone):
         while sum(output.token is not None for output in outputs) < 9:
             outputs += chain.from_iterable(core.step())
         core.add_request(submit(0, random_ids(15, 0), max_tokens=20))
-        while core.busy:
+        while core.has_requests:
             outputs += chain.from_iterable(core.step())
         assert core.scheduler.num_preemptions
         assert answer([output for output in outputs if output.id]) == expected

@@ -43,7 +43,7 @@ def test_choices_that_are_paused_or_preempted_give_the_bits_that_they_give_alone
             for _ in range(2):
                 step(core, outputs)
             assert outputs[short.id]
-        while core.busy:
+        while core.has_requests:
             step(core, outputs)
 
         core.scheduler.check_invariants()
@@ -122,7 +122,7 @@ def test_a_request_that_waits_its_turn_behind_slow_steps_is_never_ended(tiny):
     step(core, outputs)
     for urgent in requests[1:]:  # The first now waits with a slot, and the third in the queue.
         core.add_request(replace(urgent, priority=-1))
-    while core.busy:
+    while core.has_requests:
         step(core, outputs)
     assert [len(each) for each in outputs.values()] == [50] * 6
 
@@ -134,4 +134,8 @@ def test_the_steps_of_an_aborted_prompt_are_reported(tiny, is_async):
     for _ in range(3):
         assert not any(core.step())
     core.abort_requests([0])
-    assert [prefill[1:3] for prefill in core.report().prefills] == [(0, 16), (16, 32), (32, 48)]
+    assert [prefill[1:3] for prefill in core.scheduler.make_stats().prefills] == [
+        (0, 16),
+        (16, 32),
+        (32, 48),
+    ]

@@ -21,10 +21,10 @@ from tests.support.oracle import random_ids
 VOCAB_SIZE = 70_000
 
 
-def make_state(token_ids, prompt_length, vocab_size, **settings) -> RequestState:
+def make_state(token_ids, num_prompt_tokens, vocab_size, **settings) -> RequestState:
     sampling = Sampling(max_tokens=10**6, **settings)
     return RequestState(
-        NewRequestData(0, array("i", token_ids), prompt_length, sampling), vocab_size
+        NewRequestData(0, array("i", token_ids), num_prompt_tokens, sampling), vocab_size
     )
 
 

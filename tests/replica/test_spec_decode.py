@@ -28,7 +28,7 @@ REQUESTS = [
 def steps_taken(core, request):
     core.add_request(request)
     steps = 0
-    while core.busy:
+    while core.has_requests:
         steps += len(list(core.step()))
     return steps
 
@@ -73,7 +73,7 @@ def test_a_draft_model_beside_each_kind_of_cache(tiny, family):
     speculation = SpeculationConfig(tokens=4, model=str(tiny("mistral")))
     core = load_replica(tiny(family), speculation=speculation, draft_cost=0, chunk=40)
     assert list(map(answer, run(core, *REQUESTS))) == expected
-    assert core.report().guesses
+    assert core.scheduler.make_stats().guesses
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])

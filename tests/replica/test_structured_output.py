@@ -104,9 +104,9 @@ def test_draft_tokens_chunks_and_preemption_change_no_bit(tiny, requests, expect
     )
 
     assert [answer(*run(core, request)) for request in requests[:3]] == expected[:3]
-    assert any(num_accepted for _, num_accepted in core.report().guesses)
+    assert any(num_accepted for _, num_accepted in core.scheduler.make_stats().guesses)
     assert list(map(answer, run(core, *requests))) == expected
-    assert core.report().preemptions
+    assert core.scheduler.make_stats().preemptions
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_frozen_and_dead_processes_are_replaced_and_change_no_bit(
     victims += [] if whom == "helpers" else [fork_server(core)]
     for each in victims:
         each.send_signal(signal_number)
-    step_until(core, outputs, lambda: not core.busy)
+    step_until(core, outputs, lambda: not core.has_requests)
     assert answer(outputs) == expected[1]
 
     def replaced():
@@ -172,7 +172,7 @@ def test_a_frozen_helper_holds_up_no_unconstrained_request_however_much_it_is_se
     assert answer(outputs) == expected[3]
     for each in frozen:
         each.resume()
-    step_until(core, outputs, lambda: not core.busy)
+    step_until(core, outputs, lambda: not core.has_requests)
     assert [o.ending for o in outputs if o.ending] == ["length"] + ["stop"] * 4
 
 
@@ -193,7 +193,7 @@ def test_without_file_descriptors_a_sequence_waits(tiny, requests, expected, cap
         step_until(core, outputs, lambda: any(o.ending for o in outputs))
     assert {output.id for output in outputs} == {3}
     assert caplog.text.count("run out of file descriptors") == 1
-    step_until(core, outputs := [], lambda: not core.busy)
+    step_until(core, outputs := [], lambda: not core.has_requests)
     assert answer(outputs) == expected[1]
 
 
@@ -262,7 +262,7 @@ def test_isolating_harmless_grammars_changes_no_bit(core, requests, expected, mo
         step_until(core, outputs, lambda wanted=wanted: len(outputs) > wanted)
         for matcher in all_matchers._known:
             all_matchers._isolate(matcher, 0)
-    step_until(core, outputs, lambda: not core.busy)
+    step_until(core, outputs, lambda: not core.has_requests)
     assert [answer([o for o in outputs if o.id == i]) for i in range(4)] == expected
 
 

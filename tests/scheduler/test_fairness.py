@@ -55,8 +55,8 @@ class Traffic:
     def step(self, count=1):
         """Run steps, and return how many sequences of each request were in the last."""
         for _ in range(count):
-            for ticket in self.loads.start_loads():
-                self.loads.on_done(ticket)
+            for fetch_id in self.loads.start_loads():
+                self.loads.on_done(fetch_id)
             batch = self.scheduler.schedule()
             self.run(batch)
         return Counter(self._names[request_id] for request_id, _, _ in rows_of(batch))

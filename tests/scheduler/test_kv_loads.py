@@ -46,11 +46,11 @@ def test_others_run_while_one_waits_for_a_tenth_of_its_time_to_recompute():
     scheduler, loads = harness.scheduler, harness.loads
     add_request(scheduler, 0, range(41))
     add_request(scheduler, 1, [7, 7])
-    (ticket,) = loads.start_loads()
+    (fetch_id,) = loads.start_loads()
     assert scheduler.schedule().request_ids == [1]
     assert loads.seconds_to_next_deadline == pytest.approx(0.4)
     harness.now = 0.41
-    assert loads.expire_overdue() == [ticket]
+    assert loads.expire_overdue() == [fetch_id]
     assert 0 in scheduler.schedule().request_ids
 
 
@@ -58,13 +58,13 @@ def test_a_load_goes_on_while_it_is_ahead_of_recomputing():
     harness = Harness()
     scheduler, loads = harness.scheduler, harness.loads
     sequence = add_request(scheduler, 0, range(41))
-    (ticket,) = loads.start_loads()
-    loads.on_found(ticket, end=10, num_shared_blocks=10, num_blocks=10)
-    loads.on_blocks(ticket, 0, [sequence.block_hash(index, BLOCK_SIZE) for index in range(5)])
+    (fetch_id,) = loads.start_loads()
+    loads.on_found(fetch_id, end=10, num_shared_blocks=10, num_blocks=10)
+    loads.on_blocks(fetch_id, 0, [sequence.block_hash(index, BLOCK_SIZE) for index in range(5)])
     assert loads.seconds_to_next_deadline == pytest.approx(0.4 + 2)
     harness.now = 2.5
-    assert loads.expire_overdue() == [ticket]
-    assert loads.on_blocks(ticket, 0, [sequence.block_hash(5, BLOCK_SIZE)]) == {}
+    assert loads.expire_overdue() == [fetch_id]
+    assert loads.on_blocks(fetch_id, 0, [sequence.block_hash(5, BLOCK_SIZE)]) == {}
     assert scheduler.schedule().tokens.starts == [20]
     assert (sequence.num_cached_tokens, sequence.num_external_tokens) == (20, 20)
 
@@ -75,13 +75,13 @@ def test_a_silent_store_gets_the_minimum_head_start_only_once():
     waits = []
     for request_id in range(3):
         add_request(scheduler, request_id, [request_id] * 5)
-        (ticket,) = loads.start_loads()
+        (fetch_id,) = loads.start_loads()
         waits.append(loads.seconds_to_next_deadline)
         harness.now += 1
         loads.expire_overdue()
         scheduler.finish_request(request_id)
         if request_id == 1:
-            loads.on_done(ticket)
+            loads.on_done(fetch_id)
     assert waits == pytest.approx([MOMENT_SECONDS, 0.04, MOMENT_SECONDS])
 
 
@@ -89,9 +89,9 @@ def test_a_shared_prefix_is_asked_for_once_and_only_by_requests_that_fit():
     harness = Harness()
     for request_id in range(9):
         add_request(harness.scheduler, request_id, [1] * 8 + [request_id] * 21)
-    (ticket,) = harness.loads.start_loads()
+    (fetch_id,) = harness.loads.start_loads()
     assert len(harness.scheduler.remote_kv.waiting) == 5
-    harness.loads.on_done(ticket)
+    harness.loads.on_done(fetch_id)
     assert harness.loads.start_loads() == {}
 
 
@@ -116,16 +116,18 @@ def test_nothing_leaks_and_all_finish_whatever_the_store_does(seed):
             aborted = rng.choice(list(scheduler.sequences.values()))
             loads.drop(aborted)
             scheduler.finish_request(aborted.request_id)
-        for ticket, missing in list(asked.items())[-6:]:
+        for fetch_id, missing in list(asked.items())[-6:]:
             end = rng.choice(missing.ends)
-            loads.on_found(ticket, end, end, end)
+            loads.on_found(fetch_id, end, end, end)
             for group_id, manager in enumerate(scheduler.managers):
                 indices = manager.blocks_of_hit(end * BLOCK_SIZE)
                 hashes = [missing.sequence.block_hash(index, BLOCK_SIZE) for index in indices]
-                blocks = loads.on_blocks(ticket, group_id, hashes[: rng.randrange(2 * len(hashes))])
+                blocks = loads.on_blocks(
+                    fetch_id, group_id, hashes[: rng.randrange(2 * len(hashes))]
+                )
                 assert not any(map(manager.pool.is_held, blocks.values()))
             if rng.random() < 0.3:
-                loads.on_done(ticket)
+                loads.on_done(fetch_id)
         loads.expire_overdue()
         asked |= loads.start_loads()
         batch = scheduler.schedule()

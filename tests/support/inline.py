@@ -91,7 +91,7 @@ def run(core: EngineCore, *requests: Submit) -> list[list[Output]]:
     for request in requests:
         core.add_request(request)
     outputs = defaultdict(list)
-    while core.busy:
+    while core.has_requests:
         if core.offload:
             time.sleep(min(core.idle_timeout, 0.001))
             core.offload.exchange()

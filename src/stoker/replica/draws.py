@@ -31,7 +31,7 @@ class RequestState:
 
     def __init__(self, request: NewRequestData, vocab_size: int) -> None:
         self.request_id = request.request_id
-        self.prompt_length = request.prompt_length
+        self.num_prompt_tokens = request.num_prompt_tokens
         self.sampling = request.sampling
         self.token_ids = request.token_ids
         self.num_verified_tokens = len(self.token_ids)  # Any after these are draft tokens.
@@ -55,7 +55,9 @@ class RequestState:
     def sampling_metadata(self, masks: Masks | None = None) -> Draw:
         """How to sample the token that follows `token_ids`."""
         if self._builder is None:
-            self._builder = _MetadataBuilder(self.sampling, self.prompt_length, self._vocab_size)
+            self._builder = _MetadataBuilder(
+                self.sampling, self.num_prompt_tokens, self._vocab_size
+            )
         mask = masks.get(len(self.token_ids), _ALLOW_ALL) if masks else _ALLOW_ALL
         return self._builder.build(self.token_ids, self.num_verified_tokens, mask)
 
@@ -81,16 +83,16 @@ class _Phrase(NamedTuple):
 class _MetadataBuilder:
     """Turns one request's sampling settings and tokens into the sampler's metadata."""
 
-    def __init__(self, sampling: Sampling, prompt_length: int, vocab_size: int) -> None:
+    def __init__(self, sampling: Sampling, num_prompt_tokens: int, vocab_size: int) -> None:
         self._sampling = sampling
-        self._prompt_length = prompt_length
+        self._num_prompt_tokens = num_prompt_tokens
         self._vocab_size = vocab_size
         self._count_table: TokenTable | None = None
         self._num_counted_tokens = 0  # Those of the sequence that `_count_table` includes.
-        self._min_length = max(prompt_length + sampling.min_tokens, sampling.min_length)
+        self._min_length = max(num_prompt_tokens + sampling.min_tokens, sampling.min_length)
 
         num_listed = len(sampling.allowed_ids) + len(sampling.bias) + len(sampling.suppressed_ids)
-        if self._min_length > prompt_length:
+        if self._min_length > num_prompt_tokens:
             num_listed += len(sampling.stop_ids)
         # A table cannot hold a bias that depends on the preceding tokens.
         has_changing_bias = any(bias > -math.inf for _, bias in sampling.sequence_bias)
@@ -101,7 +103,9 @@ class _MetadataBuilder:
         if not self._uses_bias_table:
             self._always_banned += sampling.suppressed_ids
         self._phrases: dict[int, list[_Phrase]] = defaultdict(list)  # By their prefix's last token.
-        phrases = [(ids, -math.inf, prompt_length) for ids in sampling.bad_words if len(ids) > 1]
+        phrases = [
+            (ids, -math.inf, num_prompt_tokens) for ids in sampling.bad_words if len(ids) > 1
+        ]
         phrases += [(ids, bias, 0) for ids, bias in sampling.sequence_bias]
         for (*prefix, last), bias, earliest in phrases:
             self._phrases[prefix[-1]].append(_Phrase(array("i", prefix), last, bias, earliest))
@@ -146,7 +150,7 @@ class _MetadataBuilder:
                     banned.append(last)
                 else:
                     bias = _add_bias(bias, last, value)
-        if len(token_ids) == self._prompt_length:
+        if len(token_ids) == self._num_prompt_tokens:
             banned += sampling.begin_suppressed_ids
         if sampling.no_repeat_ngram_size:
             banned += _ngram_repeats(token_ids, sampling.no_repeat_ngram_size, self._vocab_size)
@@ -157,16 +161,18 @@ class _MetadataBuilder:
     ) -> tuple[list[int], list[int]]:
         """Update the penalties' table, and return the prompt and output tokens that it lacks."""
         sampling = self._sampling
-        prompt_length = self._prompt_length
+        num_prompt_tokens = self._num_prompt_tokens
         reads_prompt = sampling.repetition_penalty != 1
         if not (reads_prompt or sampling.frequency_penalty or sampling.presence_penalty):
             return [], []
-        first = 0 if reads_prompt else prompt_length
+        first = 0 if reads_prompt else num_prompt_tokens
         if num_verified - first <= MAX_LISTED_IDS:
-            return token_ids[first:prompt_length].tolist(), token_ids[prompt_length:].tolist()
+            return token_ids[first:num_prompt_tokens].tolist(), token_ids[
+                num_prompt_tokens:
+            ].tolist()
         if self._count_table is None:
             self._count_table = self._make_count_table(
-                token_ids[first:prompt_length], token_ids[prompt_length:num_verified]
+                token_ids[first:num_prompt_tokens], token_ids[num_prompt_tokens:num_verified]
             )
         else:
             for token_id in token_ids[self._num_counted_tokens : num_verified]:

@@ -102,7 +102,7 @@ class EngineCore:
         self._num_empty_steps = 0  # In a row, with nothing else under way either.
 
     @property
-    def busy(self) -> bool:
+    def has_requests(self) -> bool:
         return bool(self.scheduler.sequences)
 
     @property
@@ -115,9 +115,9 @@ class EngineCore:
         loads = self.offload.loads if self.offload else None
         if self._num_empty_steps and loads and not self.scheduler.running:
             return loads.seconds_to_next_deadline
-        if self._num_empty_steps > 1 and self.busy:
+        if self._num_empty_steps > 1 and self.has_requests:
             return BLOCKED_SLEEP_SECONDS
-        return 0 if self.busy or self._runner.forward.uncaptured_sizes else math.inf
+        return 0 if self.has_requests or self._runner.forward.uncaptured_sizes else math.inf
 
     def take(self, message: ToReplica) -> None:
         """Handle a message from an API server."""
@@ -173,7 +173,9 @@ class EngineCore:
         yield from self._finish_stalled(self._watchdog.find_stalled(scheduler.due_sequences))
 
         batch = scheduler.schedule()
-        self._watchdog.reset([*scheduler.passed_over, *blocked_by_encoder])
+        self._watchdog.reset(
+            [*scheduler.passed_over, *scheduler.awaiting_masks, *blocked_by_encoder]
+        )
         grammar_failures = self._finish_failed_grammars()
         if grammar_failures:
             yield grammar_failures
@@ -240,6 +242,7 @@ class EngineCore:
             yield from self._drain()
 
     def _execute_model(self, batch: SchedulerOutput) -> None:
+        """Launch a batch's forward pass and put it in flight, unless it runs out of memory."""
         start_time = time.perf_counter()
         tokens = batch.tokens
         positions = list(zip(batch.request_ids, tokens.starts, tokens.stops, strict=True))
@@ -267,6 +270,7 @@ class EngineCore:
         if self._unsynced:
             yield from self._sync_outputs()
             stops = self.scheduler.trim(batch)
+            self._watchdog.reset(self.scheduler.awaiting_masks)
             if stops != batch.tokens.stops:
                 rows = zip(batch.request_ids, batch.tokens.starts, stops, strict=True)
                 step.positions = [(id_, start, stop) for id_, start, stop in rows if stop > start]
@@ -339,8 +343,7 @@ class EngineCore:
         return True
 
     def _finish_failed_grammars(self) -> list[Output]:
-        """Act on the masks that the scheduler last asked for, and return an output per failure."""
-        self._watchdog.reset(self.scheduler.awaiting_masks)  # A mask has a deadline of its own.
+        """Finish the requests whose grammars have failed, and return an output for each."""
         outputs = []
         for sequence in self.scheduler.take_failed_grammars():
             self._finish_request(sequence.request_id)
@@ -348,6 +351,7 @@ class EngineCore:
         return outputs
 
     def _finish_stalled(self, sequences: list[Sequence]) -> Iterator[list[Output]]:
+        """Finish sequences that make no progress, and yield their outputs if there are any."""
         for sequence in sequences:
             log.error(
                 "A request made no progress at token %d of %d%s, and was ended. "
@@ -369,7 +373,7 @@ class EngineCore:
         self._runner.release(request_id)
         self._structured_output.release(request_id)
         self._watchdog.reset([sequence])
-        if self._unsynced and not self.busy:
+        if self._unsynced and not self.has_requests:
             self.scheduler.discard(self._unsynced.batch)
             self._unsynced = None
 

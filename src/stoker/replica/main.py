@@ -185,16 +185,16 @@ def _run_busy_loop(
     clients = ClientConnections(core)
     readable_fds: set[int] = set()
     while True:
-        was_busy = core.busy
+        had_requests = core.has_requests
         if link.control.fileno() in readable_fds:
             _accept_connections(link, kv_worker, clients)
         clients.receive_requests(readable_fds)
         if core.offload:
             core.offload.exchange()
-        if core.busy:
+        if core.has_requests:
             for outputs in core.step():
                 clients.send_outputs(outputs)
-        elif was_busy:  # The last request was aborted, and the statistics must show that.
+        elif had_requests:  # The last request was aborted, and the statistics must show that.
             clients.send_outputs([])
         else:
             core.idle()

@@ -200,7 +200,7 @@ class ModelRunner:
         """Add to the step's output the logprobs of the prompt tokens that follow a row's chunk."""
         state = step.states[row]
         num_alternatives = state.sampling.prompt_logprobs or 0
-        stop = min(stop, state.prompt_length - 1)
+        stop = min(stop, state.num_prompt_tokens - 1)
         logprobs: list[Logprobs] = []
         for start in range(step.batch.prompt_logits_from[row], stop, PROMPT_LOGPROBS_CHUNK):
             positions = range(start, min(stop, start + PROMPT_LOGPROBS_CHUNK))

@@ -122,7 +122,7 @@ class DeviceWeightHolder:
 
     def _load_and_hold(self, verifier: Verifier, link: child.Link) -> None:
         """The main function of the process."""
-        system.name_process("stoker-vault")
+        system.name_process("stoker-device")
         setup = self._setup
         sources = self._sources
         with link.pulse.vouching(OPENING_SECONDS):

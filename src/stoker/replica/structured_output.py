@@ -89,7 +89,7 @@ class StructuredOutputManager:
 
     def _get_matcher(self, request: MaskRequest) -> Matcher:
         if request.request_id not in self._matcher_by_request:
-            matcher = self._matchers.add(request.spec, request.prompt_length)
+            matcher = self._matchers.add(request.spec, request.num_prompt_tokens)
             self._matcher_by_request[request.request_id] = matcher
             self._request_by_matcher[matcher] = request.request_id
         return self._matcher_by_request[request.request_id]

@@ -234,6 +234,7 @@ class BatchBuilder:
         return self._start(head, lookup, step)
 
     def _reason_to_wait(self, head: Sequence, lookup: PrefixLookup, step: _Step) -> _WaitFor | None:
+        """Why a sequence with this lookup cannot be admitted, even by preempting another."""
         if self._is_prefix_coming(head, lookup, step):
             return _WaitFor.PREFIX
         if not self._has_budget(head, lookup.num_hit_tokens, step):

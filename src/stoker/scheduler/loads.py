@@ -29,7 +29,7 @@ class _Load:
 
 
 class LoadDeadlines:
-    """Tracks the loads in progress, by ticket. Answers may be late, repeated or missing."""
+    """Tracks the loads in progress, by fetch id. Answers may be late, repeated or missing."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class LoadDeadlines:
         self._time_model = time_model
         self._block_size = block_size
         self._clock = clock
-        self._last_ticket = 0
+        self._last_fetch_id = 0
         self._loads: dict[int, _Load] = {}
         self._seconds_saved = 0.0
         self._was_on_time = True
@@ -55,7 +55,7 @@ class LoadDeadlines:
         return max(0, min(map(self._deadline, self._loads.values())) - self._clock())
 
     def start_loads(self) -> dict[int, MissingBlocks]:
-        """Return what to ask the store for, by ticket. A shared prefix is asked for once."""
+        """Return what to ask the store for, by fetch id. A shared prefix is asked for once."""
         started = {}
         for missing in self._waiters.start_lookups():
             first_index = min(missing.start, missing.ends[-1] - 1)
@@ -70,65 +70,67 @@ class LoadDeadlines:
                 head_start = max(head_start, MOMENT_SECONDS)
             deadline = self._clock() + head_start
             queued_seconds = seconds + sum(load.recompute_seconds for load in self._loads.values())
-            self._last_ticket += 1
-            self._loads[self._last_ticket] = _Load(
+            self._last_fetch_id += 1
+            self._loads[self._last_fetch_id] = _Load(
                 missing,
                 first_hash,
                 recompute_seconds=seconds,
                 soft_deadline=deadline - self._seconds_saved,
                 hard_deadline=deadline + queued_seconds,
             )
-            started[self._last_ticket] = missing
+            started[self._last_fetch_id] = missing
         return started
 
-    def on_found(self, ticket: int, end: int, num_shared_blocks: int, num_blocks: int) -> None:
+    def on_found(self, fetch_id: int, end: int, num_shared_blocks: int, num_blocks: int) -> None:
         """Record that the store will send `num_blocks` blocks, for a hit up to block `end`."""
-        if load := self._loads.get(ticket):
+        if load := self._loads.get(fetch_id):
             load.num_shared_blocks = num_shared_blocks
             seconds = self._recompute_seconds(load.missing, end)
             load.seconds_saved_per_block = seconds / num_blocks if num_blocks else 0
 
-    def on_blocks(self, ticket: int, group_id: int, block_hashes: list[bytes]) -> dict[int, int]:
+    def on_blocks(self, fetch_id: int, group_id: int, block_hashes: list[bytes]) -> dict[int, int]:
         """Extend the deadlines for blocks that arrived, and return the ids to copy them to.
 
         The ids are by index in `block_hashes`. A load that has expired gets none.
         """
-        if (load := self._loads.get(ticket)) is None:
+        if (load := self._loads.get(fetch_id)) is None:
             return {}
         self._seconds_saved += load.seconds_saved_per_block * len(block_hashes)
         return self._waiters.allocate_loaded_blocks(group_id, block_hashes)
 
-    def on_done(self, ticket: int) -> None:
+    def on_done(self, fetch_id: int) -> None:
         # An answer to the latest request, even a late one, shows that the store is not stuck.
-        if ticket == self._last_ticket or ticket in self._loads:
+        if fetch_id == self._last_fetch_id or fetch_id in self._loads:
             self._was_on_time = True
-        if load := self._loads.pop(ticket, None):
+        if load := self._loads.pop(fetch_id, None):
             found_more = load.num_shared_blocks > load.missing.start
             self._finish(load, look_again=load.seconds_saved_per_block != 0 or found_more)
 
     def expire_overdue(self) -> list[int]:
-        """Give up the loads that are past their deadlines, and return their tickets."""
+        """Give up the loads that are past their deadlines, and return their fetch ids."""
         now = self._clock()
-        overdue = [ticket for ticket, load in self._loads.items() if self._deadline(load) <= now]
-        for ticket in overdue:
+        overdue = [
+            fetch_id for fetch_id, load in self._loads.items() if self._deadline(load) <= now
+        ]
+        for fetch_id in overdue:
             self._was_on_time = False
-            self._finish(self._loads.pop(ticket), look_again=False)
+            self._finish(self._loads.pop(fetch_id), look_again=False)
         return overdue
 
     def expire_all(self) -> None:
         """Give up every load, as the store is gone. Its replacement gets a full head start."""
-        for ticket in list(self._loads):
+        for fetch_id in list(self._loads):
             self._was_on_time = True
-            self._finish(self._loads.pop(ticket), look_again=False)
+            self._finish(self._loads.pop(fetch_id), look_again=False)
 
     def drop(self, sequence: Sequence) -> int | None:
-        """Forget a sequence before the scheduler finishes it. Returns any ticket to cancel."""
-        for ticket, load in self._loads.items():
+        """Forget a sequence before the scheduler finishes it. Returns any fetch id to cancel."""
+        for fetch_id, load in self._loads.items():
             if sequence in load.followers:
                 load.followers.remove(sequence)
             elif sequence is load.missing.sequence:
-                self._finish(self._loads.pop(ticket), look_again=True)
-                return ticket
+                self._finish(self._loads.pop(fetch_id), look_again=True)
+                return fetch_id
         return None
 
     def _finish(self, load: _Load, *, look_again: bool) -> None:

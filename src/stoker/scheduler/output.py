@@ -59,7 +59,7 @@ class NewRequestData(NamedTuple):
 
     request_id: int
     token_ids: "array[int]"  # The prompt, and any output from before it was resubmitted.
-    prompt_length: int
+    num_prompt_tokens: int
     sampling: Sampling
 
 
@@ -116,7 +116,7 @@ class MaskRequest(NamedTuple):
 
     request_id: int
     spec: Guidance
-    prompt_length: int
+    num_prompt_tokens: int
     token_ids: "array[int]"  # Lent for the length of the call, and only to be read.
 
 

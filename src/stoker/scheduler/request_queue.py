@@ -224,7 +224,7 @@ class RequestQueue:
 
 
 def _group_key(sequence: Sequence) -> Hashable:
-    return sequence if sequence.group_id is None else sequence.group_id
+    return sequence if sequence.parent_id is None else sequence.parent_id
 
 
 def _peek_heap(heap: list[_HeapEntry]) -> SequenceGroup | None:

@@ -79,6 +79,7 @@ class RunningBatch:
             sequence.snapshot_positions = tuple(positions - {0})
 
     def pause(self, sequence: Sequence) -> None:
+        """Make a running sequence wait, and let it keep its blocks."""
         self._stop_running(sequence)
         self.paused[sequence] = None
 

@@ -290,6 +290,7 @@ class Scheduler:
     # Making a SchedulerOutput.
 
     def _build_step(self) -> list[ScheduledSeq]:
+        """Preempt where blocks or priority demand it, and then share out the token budget."""
         if not self._batch.grow_running():
             return []
         self._queue.begin_step()
@@ -311,7 +312,7 @@ class Scheduler:
         Returns what can run, and the sequences whose masks are late.
         """
         requests = [
-            MaskRequest(sequence.request_id, spec, sequence.prompt_length, sequence.token_ids)
+            MaskRequest(sequence.request_id, spec, sequence.num_prompt_tokens, sequence.token_ids)
             for sequence, _, stop in scheduled
             if (spec := sequence.sampling.guidance) is not None and _needs_mask(sequence, stop)
         ]
@@ -498,8 +499,8 @@ class Scheduler:
 
     def _count_prefills(self, scheduled: list[ScheduledSeq]) -> None:
         for sequence, start, stop in scheduled:
-            if start < sequence.prompt_length:
-                stop = min(stop, sequence.prompt_length)
+            if start < sequence.num_prompt_tokens:
+                stop = min(stop, sequence.num_prompt_tokens)
                 prefill = Prefill(sequence.request_id, start, stop, sequence.num_external_tokens)
                 self._stats.prefills.append(prefill)
                 # A recomputed token is not counted again.
@@ -549,7 +550,9 @@ def _needs_mask(sequence: Sequence, stop: int) -> bool:
 
 def _describe_new(sequence: Sequence) -> NewRequestData:
     token_ids = array("i", sequence.token_ids)
-    return NewRequestData(sequence.request_id, token_ids, sequence.prompt_length, sequence.sampling)
+    return NewRequestData(
+        sequence.request_id, token_ids, sequence.num_prompt_tokens, sequence.sampling
+    )
 
 
 def _make_token_batch(scheduled: list[ScheduledSeq]) -> TokenBatch:

@@ -61,10 +61,10 @@ class Sequence:
 
     def __init__(self, request: Submit, token_ids: Iterable[int] | None = None) -> None:
         self.request_id = request.id
-        self.group_id = request.group  # Shared by a request's sequences. None if it has only one.
+        self.parent_id = request.group  # Shared by a request's sequences. None if it has only one.
         self.priority = request.priority
         self.sampling = request.sampling
-        self.prompt_length = request.prompt_length
+        self.num_prompt_tokens = request.prompt_length
         self.token_ids = array("i", request.tokens if token_ids is None else token_ids)
         self.mm_items = list(request.pictures)
         self.encoded_items: set[int] = set()  # The starts of the images whose embeddings are ready.
@@ -81,7 +81,7 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # The prefix cache's hit when it first ran.
         self.num_external_tokens = 0  # The part of that hit which came from the KV store.
         # Prompt tokens that the metrics have counted. A resubmitted output's prompt was counted.
-        self.num_counted_tokens = self.prompt_length if self.num_output_tokens else 0
+        self.num_counted_tokens = self.num_prompt_tokens if self.num_output_tokens else 0
         self.acceptance_rate = PRIOR_ACCEPTANCE_RATE  # Of its draft tokens, as a running estimate.
         # Both lookups are cleared when it is admitted.
         self.external_lookup: ExternalLookup | None = None
@@ -105,7 +105,7 @@ class Sequence:
 
     @property
     def num_output_tokens(self) -> int:
-        return len(self.token_ids) - self.prompt_length
+        return len(self.token_ids) - self.num_prompt_tokens
 
     @property
     def max_cache_hit(self) -> int:
@@ -135,7 +135,7 @@ class Sequence:
         """
         if sibling := self._sibling:
             self._sibling = None
-            num_prompt_blocks = self.prompt_length // block_size
+            num_prompt_blocks = self.num_prompt_tokens // block_size
             sibling.block_hash(num_prompt_blocks - 1, block_size)
             self._hashes = sibling._hashes[: 1 + num_prompt_blocks]
         while len(self._hashes) <= block + 1:
@@ -155,7 +155,7 @@ class Sequence:
 
     def set_prompt_logits_from(self, position: int) -> None:
         """Record that the prompt logprobs from all earlier positions have been computed."""
-        self.prompt_logits_from = position if position < self.prompt_length - 1 else None
+        self.prompt_logits_from = position if position < self.num_prompt_tokens - 1 else None
 
     def mm_items_in(self, start: int, stop: int) -> Iterator[Picture]:
         """The images that overlap these positions. An empty range gives the one that it splits."""

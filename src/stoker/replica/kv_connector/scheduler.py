@@ -52,18 +52,18 @@ class KVConnectorScheduler:
         self._transfers.flush()
         for message, payload in client.mail() if client else ():
             match message:
-                case Found(ticket, end, num_shared_blocks, num_blocks):
-                    self.loads.on_found(ticket, end, num_shared_blocks, num_blocks)
+                case Found(fetch_id, end, num_shared_blocks, num_blocks):
+                    self.loads.on_found(fetch_id, end, num_shared_blocks, num_blocks)
                 case Units():
                     self._load(message, payload)
-                case Done(ticket):
-                    self.loads.on_done(ticket)
+                case Done(fetch_id):
+                    self.loads.on_done(fetch_id)
                 case Lacking(group_id, block_hashes) if self._saves:
                     self._save_if_cached(group_id, block_hashes)
-        for ticket in self.loads.expire_overdue():
-            self._send(Cancel(ticket, late=True))
-        for ticket, missing in self.loads.start_loads().items():
-            self._send(self._make_fetch(ticket, missing))
+        for fetch_id in self.loads.expire_overdue():
+            self._send(Cancel(fetch_id, late=True))
+        for fetch_id, missing in self.loads.start_loads().items():
+            self._send(self._make_fetch(fetch_id, missing))
         if not (client and client.connected):
             self.loads.expire_all()
 
@@ -82,21 +82,21 @@ class KVConnectorScheduler:
 
     def request_finished(self, sequence: Sequence, *, is_cacheable: bool) -> None:
         """Cancel a sequence's load. Unless `is_cacheable`, also delete its blocks in the store."""
-        if (ticket := self.loads.drop(sequence)) is not None:
-            self._send(Cancel(ticket, late=False))
+        if (fetch_id := self.loads.drop(sequence)) is not None:
+            self._send(Cancel(fetch_id, late=False))
         if self._saves and not is_cacheable:
             for group_id in range(len(self._managers)):
                 self._transfers.flush(wait=True)  # No save may arrive after the deletion.
                 self._send(Forget(self._layout.namespaces(group_id), sequence.block_hashes))
 
-    def _make_fetch(self, ticket: int, missing: MissingBlocks) -> Fetch:
+    def _make_fetch(self, fetch_id: int, missing: MissingBlocks) -> Fetch:
         indices = range(missing.ends[-1])
         block_hashes = [missing.sequence.block_hash(i, self._block_size) for i in indices]
         queries = [
             Need(self._layout.namespaces(group_id), manager.blocks_per_hit, missing.start)
             for group_id, manager in enumerate(self._managers)
         ]
-        return Fetch(ticket, block_hashes, missing.ends, queries)
+        return Fetch(fetch_id, block_hashes, missing.ends, queries)
 
     def _load(self, message: Units, payload: memoryview) -> None:
         """Copy the blocks that have arrived into the KV cache, if they are still wanted."""
