@@ -193,12 +193,7 @@ class EngineCore:
             yield from self._sync_outputs()
             self._runner.forward.join_dp_step()
             return
-        yield from self._run_batch(batch)
-        while scheduler.has_isolated_batches:
-            yield from self._drain()  # First, so that the next batch can use the slots it frees.
-            batch = scheduler.schedule()
-            assert batch
-            yield from self._run_batch(batch)
+        yield from self._run_batches(batch)
         if len(self._in_flight) == self._runner.forward.max_batches_in_flight:
             yield from self._finish_step()
 
@@ -233,13 +228,20 @@ class EngineCore:
         encoder.free(cache.take_freed())
         return cache.blocked
 
-    def _run_batch(self, batch: SchedulerOutput) -> Iterator[list[Output]]:
-        """Launch a batch. A suspected poison request runs alone, so that a crash identifies it."""
-        if batch.is_isolated:
-            yield from self._drain()
-        self._execute_model(batch)
-        if batch.is_isolated:
-            yield from self._drain()
+    def _run_batches(self, batch: SchedulerOutput | None) -> Iterator[list[Output]]:
+        """Launch a step's first batch, and then any others.
+
+        A suspected poison request runs with nothing else in flight, so that a crash identifies it.
+        Every batch is launched from one line: the supervisor logs a repeated traceback only once.
+        """
+        while batch:
+            if batch.is_isolated:
+                yield from self._drain()
+            self._execute_model(batch)
+            has_more = self.scheduler.has_isolated_batches
+            if batch.is_isolated or has_more:
+                yield from self._drain()
+            batch = self.scheduler.schedule() if has_more else None
 
     def _execute_model(self, batch: SchedulerOutput) -> None:
         """Launch a batch's forward pass and put it in flight, unless it runs out of memory."""
