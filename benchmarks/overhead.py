@@ -66,11 +66,11 @@ async def scheduler(model: str, _: list[str]) -> None:
 
         return run
 
-    replica._runner.launch = timed(replica._runner.launch)
-    replica._steps._sampler.sample = timed(replica._steps._sampler.sample)
+    replica._runner.forward.launch = timed(replica._runner.forward.launch)
+    replica._runner._sample = timed(replica._runner._sample)
     for waiting in (200, 2000):
-        for number in range(len(replica.numbers), STREAMS + waiting):
-            replica.take(
+        for number in range(len(replica.request_ids), STREAMS + waiting):
+            replica.add_request(
                 submit(number, random_ids(8, number), max_tokens=200, seed=number, top_k=40)
             )
         while len(replica.scheduler.running) < STREAMS:

@@ -18,9 +18,9 @@ from stoker.checkpoint.source import find_model
 from stoker.config import CacheConfig, Config, ModelConfig
 from stoker.ops.interface.quantized import Coded
 from stoker.pulse import Pulse
-from stoker.replica.runner import Runner
+from stoker.replica.forward_runner import ForwardRunner
 from stoker.replica.startup import prepare
-from stoker.scheduler.sequence import Sequence, Span, Table
+from stoker.scheduler.output import BlockTables, TokenBatch
 from stoker.text.tokenizer import Tokenizer
 from stoker.weights.share import Cut, Shape
 from stoker.weights.sources import Source
@@ -62,7 +62,7 @@ class RoundedToQ4(Source):
             yield rows
 
 
-def load(model: str, precision: str) -> Runner:
+def load(model: str, precision: str) -> ForwardRunner:
     options = dict(PRECISIONS[precision])
     cache = CacheConfig(dtype=options.pop("cache", None), blocks=WINDOW // 16)
     config = Config(model=ModelConfig(name=model, max_len=WINDOW, **options), cache=cache)
@@ -74,13 +74,13 @@ def load(model: str, precision: str) -> Runner:
         [RoundedToQ4(source) if precision == SIMULATED else source], heartbeat.tick
     )
     prepared.open_caches(heartbeat)
-    return Runner(prepared.model, prepared.plan, 1, eager=True)
+    return ForwardRunner(prepared.model, prepared.plan, 1, enforce_eager=True)
 
 
-def logprobs(runner: Runner, token_ids: list[int]) -> torch.Tensor:
-    sequence = Sequence(0, token_ids)
-    sequence.tables[0] = Table(array("i", range(WINDOW // 16)))
-    return runner.launch([Span(sequence, 0, len(token_ids))], decode=True)().log_softmax(-1)
+def logprobs(runner: ForwardRunner, token_ids: list[int]) -> torch.Tensor:
+    block_tables = BlockTables(array("i", range(WINDOW // 16)), offsets=[0])
+    batch = TokenBatch([0], [len(token_ids)], array("i", token_ids), {0: block_tables})
+    return runner.launch(batch, is_decode=True)().log_softmax(-1)
 
 
 def main() -> None:
