@@ -1,4 +1,4 @@
-"""The log says what happened to each request, and a client's text stays text in it."""
+"""The access log records each request's outcome, and escapes any text from a client."""
 
 import json
 import socket
@@ -15,13 +15,15 @@ LONG = {"max_tokens": 1900, "ignore_eos": True, "allowed_token_ids": UNMARKED}
 
 
 @pytest.fixture(scope="module")
-def logged(tiny):
+def logging_server(tiny):
     flags = ["--log-format", "json", "--enable-log-requests", "--enable-prompt-tokens-details"]
     with Server(tiny(), *flags, env=hooked(VLLM_LOGGING_LEVEL="debug")) as running:
         yield running
 
 
-def line_with(server, key, **fields):
+def wait_for_line(server, key, **fields):
+    """Wait for the one JSON log line that has this key and these fields."""
+
     def find():
         lines = map(json.loads, server.log.splitlines())
         return [line for line in lines if key in line and fields.items() <= line.items()]
@@ -39,10 +41,10 @@ def line_with(server, key, **fields):
         ("/v1/responses", {"input": "hello"}),
     ],
 )
-def test_an_access_line_has_the_reply_s_id_and_counts_as_fields(logged, route, body):
+def test_an_access_line_has_the_reply_s_id_and_counts_as_fields(logging_server, route, body):
     body = body | LONG | {"max_tokens": 5}
-    reply = logged.post(route, body, headers=JSON | {"X-Request-Id": route}).json
-    line = line_with(logged, "status", request_id=reply["id"])
+    reply = logging_server.post(route, body, headers=JSON | {"X-Request-Id": route}).json
+    line = wait_for_line(logging_server, "status", request_id=reply["id"])
     prompt = reply["usage"].get("prompt_tokens") or reply["usage"]["input_tokens"]
     assert (line["method"], line["path"], line["status"]) == ("POST", route, 200)
     assert (line["prompt_tokens"], line["completion_tokens"]) == (prompt, 5)
@@ -50,26 +52,29 @@ def test_an_access_line_has_the_reply_s_id_and_counts_as_fields(logged, route, b
     assert line["duration_seconds"] > 0
 
 
-def test_a_refusal_is_logged_with_its_reason(logged):
-    reply = logged.post(COMPLETIONS, {"prompt": "a", "top_p": 7})
-    assert line_with(logged, "status", error=reply.json["error"]["message"])["status"] == 400
-    with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
+def test_a_refusal_is_logged_with_its_reason(logging_server):
+    reply = logging_server.post(COMPLETIONS, {"prompt": "a", "top_p": 7})
+    assert (
+        wait_for_line(logging_server, "status", error=reply.json["error"]["message"])["status"]
+        == 400
+    )
+    with socket.create_connection(("127.0.0.1", logging_server.port), 30) as connection:
         connection.sendall(b"GET / HTTP/1.1\r\nX: " + b"a" * 66000)
-        assert "headers are larger" in line_with(logged, "status", status=431)["error"]
+        assert "headers are larger" in wait_for_line(logging_server, "status", status=431)["error"]
 
 
-def test_a_stream_that_is_left_or_cut_is_no_plain_200(logged):
-    logged.worker.suspend()
-    connection, response = logged.open_stream([1, 2], request_id="left", **LONG)
+def test_a_disconnected_or_failed_stream_is_not_logged_as_200(logging_server):
+    logging_server.worker.suspend()
+    connection, response = logging_server.open_stream([1, 2], request_id="left", **LONG)
     response.close()
     connection.close()
-    left = line_with(logged, "status", request_id="cmpl-left")
-    logged.worker.resume()
+    left = wait_for_line(logging_server, "status", request_id="cmpl-left")
+    logging_server.worker.resume()
     assert (left["status"], left["prompt_tokens"]) == (499, 2)
 
     body = {"prompt": [1, marks.MINUS_ONE], "stream": True, "request_id": "cut"}
-    error = logged.ask(COMPLETIONS, body)[-1]["error"]
-    cut = line_with(logged, "status", request_id="cmpl-cut")
+    error = logging_server.ask(COMPLETIONS, body)[-1]["error"]
+    cut = wait_for_line(logging_server, "status", request_id="cmpl-cut")
     assert (cut["status"], cut["error"]) == (500, error["message"])
 
 
@@ -81,27 +86,28 @@ def raw_request(**body):
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("late", [True, False])
-def test_a_client_that_leaves_with_pipelined_requests_cancels_them(logged, stream, late):
+def test_a_disconnect_cancels_pipelined_requests(logging_server, stream, late):
     name = f"pipelined-{stream}-{late}"
     first, second = raw_request(prompt="a", stream=stream, request_id=name), raw_request(prompt="b")
-    logged.worker.suspend()
+    logging_server.worker.suspend()
     try:
-        with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
+        with socket.create_connection(("127.0.0.1", logging_server.port), 30) as connection:
             connection.sendall(first if late else first + second)
-            wait_until(lambda: logged.get("/load").json["server_load"] == 1)
+            wait_until(lambda: logging_server.get("/load").json["server_load"] == 1)
             if late:
                 connection.sendall(second)
-                logged.get("/health")
-        wait_until(lambda: logged.get("/load").json["server_load"] == 0, 10)
+                logging_server.get("/health")
+        wait_until(lambda: logging_server.get("/load").json["server_load"] == 0, 10)
     finally:
-        logged.worker.resume()
-    assert line_with(logged, "status", request_id=f"cmpl-{name}")["status"] == 499
+        logging_server.worker.resume()
+    assert wait_for_line(logging_server, "status", request_id=f"cmpl-{name}")["status"] == 499
 
 
 @pytest.mark.parametrize("count", [MAX_PIPELINED, MAX_PIPELINED + 1])
-def test_pipelined_requests_are_answered_up_to_a_limit(logged, count):
-    request, replies = b"GET /ready HTTP/1.1\r\n", b""
-    with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
+def test_pipelined_requests_are_answered_up_to_a_limit(logging_server, count):
+    request = b"GET /ready HTTP/1.1\r\n"
+    replies = b""
+    with socket.create_connection(("127.0.0.1", logging_server.port), 30) as connection:
         connection.sendall(
             (request + b"\r\n") * (count - 1) + request + b"Connection: close\r\n\r\n"
         )
@@ -120,32 +126,32 @@ def test_pipelined_requests_are_answered_up_to_a_limit(logged, count):
         b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
     ],
 )
-def test_broken_http_is_logged_as_a_400_with_its_reason(logged, sent):
+def test_broken_http_is_logged_as_a_400_with_its_reason(logging_server, sent):
     logged_as = '"error": "The request is not valid HTTP/1.1."'
-    before = logged.log.count(logged_as)
-    with socket.create_connection(("127.0.0.1", logged.port), 30) as connection:
+    before = logging_server.log.count(logged_as)
+    with socket.create_connection(("127.0.0.1", logging_server.port), 30) as connection:
         connection.sendall(sent)
         assert connection.recv(1000).startswith(b"HTTP/1.1 400")
-    wait_until(lambda: logged.log.count(logged_as) == before + 1, 10)
+    wait_until(lambda: logging_server.log.count(logged_as) == before + 1, 10)
 
 
-def test_a_logged_seed_repeats_its_request(logged):
+def test_a_logged_seed_reproduces_its_request(logging_server):
     sampled = LONG | {"max_tokens": 20}
     for number in range(8):  # Half of all seeds are above 2**63.
-        first = logged.complete("steam", request_id=f"seed{number}", **sampled)
-        (seed,) = line_with(logged, "seeds", request_id=f"cmpl-seed{number}")["seeds"]
-        assert logged.complete("steam", seed=seed, **sampled) == first
-    assert logged.complete("steam", seed=16835683026018096234, **sampled)
+        first = logging_server.complete("steam", request_id=f"seed{number}", **sampled)
+        (seed,) = wait_for_line(logging_server, "seeds", request_id=f"cmpl-seed{number}")["seeds"]
+        assert logging_server.complete("steam", seed=seed, **sampled) == first
+    assert logging_server.complete("steam", seed=16835683026018096234, **sampled)
 
 
-def test_prompts_are_logged_only_at_debug_level(logged, server):
-    for each in (logged, server):
+def test_prompts_are_logged_only_at_debug_level(logging_server, server):
+    for each in (logging_server, server):
         each.complete("private\nwords", max_tokens=1, allowed_token_ids=[5])
-    assert "private\\\\nwords" in logged.log
+    assert "private\\\\nwords" in logging_server.log
     assert "private" not in server.log
 
 
-def test_a_forwarded_address_cannot_drive_a_terminal(server):
+def test_control_characters_in_a_forwarded_address_are_escaped(server):
     server.get("/forwarded", headers={"X-Forwarded-For": "a\x9b31m\x85FORGED" + "b" * 9000})
     (line,) = wait_until(lambda: [x for x in server.log.split("\n") if "GET /forwarded" in x])
     assert "a\\x9b31m\\x85FORGED" in line

@@ -1,4 +1,4 @@
-"""Responses' `truncation: auto`."""
+"""`truncation: auto` in the Responses API drops old messages and keeps the conversation valid."""
 
 import json
 import random
@@ -12,7 +12,8 @@ from tests.support.pictures import data_url, noise
 from tests.support.script import CITY, HEADERS
 from tests.support.server import Server
 
-PATH, CONTEXT = "/v1/responses", 2048
+PATH = "/v1/responses"
+CONTEXT = 2048
 LINE = "the barge carries timber down the river. "
 FIELDS = {"instructions": "Work.", "tools": [{"type": "function", "name": "f", "parameters": CITY}]}
 
@@ -22,6 +23,7 @@ def message(role, text, **more):
 
 
 def step(number, size=30):
+    """An assistant message with two tool calls, and their results."""
     calls = [{"id": f"{number}{side}"} for side in "ab"]
     results = [message("tool", "r" * size, tool_call_id=call["id"]) for call in calls]
     return [message("assistant", "", tool_calls=calls), *results]
@@ -35,14 +37,12 @@ def fit(messages, room=200, count=length):
     return _fit_messages(messages, count, CONTEXT, room, min(room, CONTEXT // 4))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
 @pytest.mark.parametrize("users", [1.0, 0.5, 0.0], ids=["chat", "mixed", "one task"])
-def test_a_growing_conversation_stays_whole_and_mostly_keeps_its_prefix(seed, users):
-    rng, history, prompts = (
-        random.Random(seed),
-        [message("system", "Work."), message("user", "?")],
-        [],
-    )
+def test_a_growing_conversation_stays_valid_and_mostly_keeps_its_prefix(seed, users):
+    rng = random.Random(seed)
+    history = [message("system", "Work."), message("user", "?")]
+    prompts = []
     for number in range(150):
         if rng.random() < users:
             history += [
@@ -59,23 +59,23 @@ def test_a_growing_conversation_stays_whole_and_mostly_keeps_its_prefix(seed, us
         calls = [call["id"] for each in kept for call in each.get("tool_calls", ())]
         assert calls == [each["tool_call_id"] for each in kept if each["role"] == "tool"]
     extended = [later[: len(earlier)] == earlier for earlier, later in pairwise(prompts)]
-    assert sum(extended) > 0.75 * len(extended)
+    assert extended.count(True) > 0.75 * len(extended)
 
 
-def test_a_users_message_between_a_call_and_its_result_is_no_place_to_cut():
+def test_a_call_is_not_split_from_its_result_at_a_user_message():
     called, *results = step(0)
     history = [message("user", "a" * 1900), called, message("user", "Hurry."), *results]
     assert called in fit(history)
 
 
-def test_the_oldest_of_a_run_of_user_messages_go_whole():
+def test_the_oldest_of_consecutive_user_messages_are_dropped():
     history = [message("user", f"Note {number}.") for number in range(900)]
     kept = fit(history)
     assert 50 < len(kept) < 200
     assert kept == history[-len(kept) :]
 
 
-def test_the_work_follows_the_context_and_not_the_history():
+def test_truncation_takes_linear_work():
     history = [message(role, "a" * 40) for role in ("user", "assistant") * 20_000 + ("user",)]
     counted = []
     fit(history, count=lambda messages: counted.append(len(messages)) or length(messages))
@@ -93,12 +93,12 @@ def test_a_last_result_that_is_too_long_loses_its_middle():
     assert CONTEXT - 400 < length(kept) <= CONTEXT - 200
 
 
-def test_a_limit_near_the_context_does_not_cost_the_history():
+def test_max_tokens_near_the_context_length_drops_no_history():
     history = [message(role, "a" * 40) for role in ("user", "assistant") * 5 + ("user",)]
     assert fit(history, room=CONTEXT) == history
 
 
-@pytest.mark.parametrize("limit", [24, 1200])
+@pytest.mark.parametrize("limit", [24, pytest.param(1200, marks=pytest.mark.full)])
 def test_the_prompt_is_the_instructions_the_tools_and_the_last_turns(agent_server, limit):
     def send(path, items, **more):
         body = FIELDS | {"input": items, "max_output_tokens": limit} | more
@@ -133,7 +133,7 @@ def test_one_long_text_is_cut_but_long_instructions_are_refused(agent_server):
     assert (reply.status, "prompt is too long" in reply.text) == (400, True)
 
 
-def test_images_go_with_their_turns(tiny):
+def test_images_are_dropped_with_their_turns(tiny):
     items = []
     for number in range(24):
         image = {"type": "input_image", "image_url": data_url(noise(8, 8, number))}

@@ -1,4 +1,4 @@
-"""Streams of the Responses and Messages protocols that fall silent, or fail, half-way."""
+"""Responses and Messages streams send keep-alives while silent, and end in an error on failure."""
 
 import anthropic
 import openai
@@ -9,23 +9,24 @@ from tests.support.server import Server
 
 LONG = {"seed": 0, "structured_outputs": {"regex": "[a-z]{2000}"}}
 ENDLESS = {"guided_grammar": 'start: /[ab]{20}/ endless\nendless: "c" endless'}
-ASK = [{"role": "user", "content": "a"}]
+MESSAGES = [{"role": "user", "content": "a"}]
 # No grammar enforces uniqueItems, and every value that the rest allows breaks it.
 PAIR = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
-UNMEETABLE = CITY | {"properties": {"city": PAIR}}
-BEGUN = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", '
+UNSATISFIABLE = CITY | {"properties": {"city": PAIR}}
+PARTIAL_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", '
 
 
 @pytest.fixture(scope="module")
-def beating(tiny):
+def keep_alive_server(tiny):
     with Server(tiny(), *FLAGS, "--sse-keep-alive-interval", 0.05) as server:
         yield server
 
 
-def test_a_heartbeat_inside_an_item_leaves_the_clients_response_whole(beating):
-    api, worker = beating.client("key").responses, beating.worker
+def test_a_keep_alive_inside_an_item_leaves_the_clients_response_intact(keep_alive_server):
+    api, worker = keep_alive_server.client("key").responses, keep_alive_server.worker
     fields = {"model": "m", "input": "a", "max_output_tokens": 900, "extra_body": LONG}
-    text, beats = "", 0
+    text = ""
+    keep_alives = 0
     with api.stream(**fields) as stream:
         for event in stream:
             if event.type == "response.output_text.delta":
@@ -34,17 +35,20 @@ def test_a_heartbeat_inside_an_item_leaves_the_clients_response_whole(beating):
                 text += event.delta
                 assert event.snapshot == text
             elif event.type == "response.in_progress" and text:
-                beats += 1
+                keep_alives += 1
                 worker.resume()
         assert stream.get_final_response().output_text == text
-    assert beats
+    assert keep_alives
     assert text == api.create(**fields).output_text
 
 
-def test_a_silent_message_is_pinged(beating):
-    api, worker = anthropic.Anthropic(base_url=beating.url, api_key="key").messages, beating.worker
+def test_a_silent_message_is_pinged(keep_alive_server):
+    api, worker = (
+        anthropic.Anthropic(base_url=keep_alive_server.url, api_key="key").messages,
+        keep_alive_server.worker,
+    )
     worker.suspend()
-    fields = {"model": "m", "messages": ASK, "max_tokens": 3, "stream": True}
+    fields = {"model": "m", "messages": MESSAGES, "max_tokens": 3, "stream": True}
     with api.with_streaming_response.create(**fields) as response:
         lines = response.iter_lines()
         assert "event: ping" in lines
@@ -59,28 +63,30 @@ def test_a_failure_is_each_protocols_last_event(agent_server):
     assert "guided_grammar" in failed.error.message
 
     api = anthropic.Anthropic(base_url=agent_server.url, api_key="key").messages
-    stream = api.create(model="m", messages=ASK, max_tokens=99, stream=True, extra_body=ENDLESS)
+    stream = api.create(
+        model="m", messages=MESSAGES, max_tokens=99, stream=True, extra_body=ENDLESS
+    )
     with pytest.raises(anthropic.APIStatusError, match="guided_grammar"):
         list(stream)
 
 
 @pytest.mark.parametrize(
-    "said",
+    "script",
     [
-        saying("Now.", BEGUN),
-        saying(BEGUN, "]]\n</tool_call>"),
-        saying(BEGUN, '"days": 3}}\n</tool_call>', stop="days"),
+        saying("Now.", PARTIAL_CALL),
+        saying(PARTIAL_CALL, "]]\n</tool_call>"),
+        saying(PARTIAL_CALL, '"days": 3}}\n</tool_call>', stop="days"),
     ],
     ids=["ended", "not JSON", "stopped"],
 )
-def test_a_broken_call_ends_in_each_protocols_error(agent_server, said):
+def test_a_broken_call_ends_in_each_protocols_error(agent_server, script):
     fields = {"api_key": "key", "max_retries": 0}
     api = openai.OpenAI(base_url=f"{agent_server.url}/v1", **fields).responses
     tool = {"type": "function", "name": "weather", "parameters": CITY}
-    asked = {"model": "", "input": ASK, "tools": [tool], "extra_body": said}
+    request = {"model": "", "input": MESSAGES, "tools": [tool], "extra_body": script}
     with pytest.raises(openai.InternalServerError, match="weather"):
-        api.create(**asked)
-    events = list(api.create(stream=True, **asked))
+        api.create(**request)
+    events = list(api.create(stream=True, **request))
     failed = events[-1].response
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert (events[-1].type, failed.error.code) == ("response.failed", "server_error")
@@ -90,11 +96,11 @@ def test_a_broken_call_ends_in_each_protocols_error(agent_server, said):
         api.retrieve(failed.id)
 
     api = anthropic.Anthropic(base_url=agent_server.url, **fields).messages
-    asked = {"model": "", "messages": ASK, "max_tokens": 200, "extra_body": said}
-    asked["tools"] = [{"name": "weather", "input_schema": CITY}]
+    request = {"model": "", "messages": MESSAGES, "max_tokens": 200, "extra_body": script}
+    request["tools"] = [{"name": "weather", "input_schema": CITY}]
     with pytest.raises(anthropic.InternalServerError, match="weather"):
-        api.create(**asked)
-    with pytest.raises(anthropic.APIStatusError, match="weather"), api.stream(**asked) as stream:
+        api.create(**request)
+    with pytest.raises(anthropic.APIStatusError, match="weather"), api.stream(**request) as stream:
         stream.until_done()
 
 
@@ -102,29 +108,29 @@ def test_a_broken_call_ends_in_each_protocols_error(agent_server, said):
 def test_a_value_that_breaks_its_schema_ends_in_each_protocols_error(agent_server, as_call):
     fields = {"api_key": "key", "max_retries": 0}
     api = openai.OpenAI(base_url=f"{agent_server.url}/v1", **fields).responses
-    asked = {"model": "", "input": ASK, "extra_body": {"seed": 0}}
+    request = {"model": "", "input": MESSAGES, "extra_body": {"seed": 0}}
     if as_call:
-        asked["tools"] = [
-            {"type": "function", "name": "f", "parameters": UNMEETABLE, "strict": True}
+        request["tools"] = [
+            {"type": "function", "name": "f", "parameters": UNSATISFIABLE, "strict": True}
         ]
-        asked["tool_choice"] = {"type": "function", "name": "f"}
+        request["tool_choice"] = {"type": "function", "name": "f"}
     else:
-        asked["text"] = {"format": {"type": "json_schema", "name": "f", "schema": UNMEETABLE}}
+        request["text"] = {"format": {"type": "json_schema", "name": "f", "schema": UNSATISFIABLE}}
     with pytest.raises(openai.APIStatusError, match="uniqueItems"):
-        api.create(**asked)
-    *_, last = api.create(stream=True, **asked)
+        api.create(**request)
+    *_, last = api.create(stream=True, **request)
     assert (last.type, "uniqueItems" in last.response.error.message) == ("response.failed", True)
     with pytest.raises(openai.NotFoundError):
         api.retrieve(last.response.id)
 
     api = anthropic.Anthropic(base_url=agent_server.url, **fields).messages
-    asked = {"model": "", "messages": ASK, "max_tokens": 400, "extra_body": {"seed": 0}}
+    request = {"model": "", "messages": MESSAGES, "max_tokens": 400, "extra_body": {"seed": 0}}
     if as_call:
-        asked["tools"] = [{"name": "f", "input_schema": UNMEETABLE, "strict": True}]
-        asked["tool_choice"] = {"type": "tool", "name": "f"}
+        request["tools"] = [{"name": "f", "input_schema": UNSATISFIABLE, "strict": True}]
+        request["tool_choice"] = {"type": "tool", "name": "f"}
     else:
-        asked["output_config"] = {"format": {"type": "json_schema", "schema": UNMEETABLE}}
+        request["output_config"] = {"format": {"type": "json_schema", "schema": UNSATISFIABLE}}
     with pytest.raises(anthropic.APIStatusError, match="uniqueItems"):
-        api.create(**asked)
+        api.create(**request)
     with pytest.raises(anthropic.APIStatusError, match="uniqueItems"):
-        list(api.create(stream=True, **asked))
+        list(api.create(stream=True, **request))

@@ -23,12 +23,12 @@ from stoker.api.streaming.blocks import ContentBlock
 from tests.support.client_types import examples, members
 from tests.support.script import HEADERS, call, named_events, prompt_tokens, saying
 
-ASK = [{"role": "user", "content": "Go."}]
+MESSAGES = [{"role": "user", "content": "Go."}]
 CLICK = {"type": "click", "button": "left", "x": 1, "y": 2}
 EXITED = {"stdout": "a.py", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}
 TIMED_OUT = {"stdout": "", "stderr": "Slow.", "outcome": {"type": "timeout"}}
 # A tool, the model's arguments, the call's item, the client's output, and what the model reads.
-LOOPS = [
+TOOL_LOOPS = [
     (
         "shell",
         {"commands": ["ls", "sleep 9"], "timeout_ms": 5},
@@ -80,24 +80,24 @@ def messages(agent_server):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize(("kind", "arguments", "item", "output", "read"), LOOPS)
+@pytest.mark.parametrize(("kind", "arguments", "item", "output", "read"), TOOL_LOOPS)
 def test_a_loop_with_one_of_openais_tools(
     responses, agent_server, streamed, kind, arguments, item, output, read
 ):
     fields = {"model": "", "tools": [{"type": kind}]}
-    said = {"input": ASK, "extra_body": saying(call(kind, **arguments))}
+    request = {"input": MESSAGES, "extra_body": saying(call(kind, **arguments))}
     if streamed:
-        with responses.stream(**fields, **said) as stream:
+        with responses.stream(**fields, **request) as stream:
             first = stream.get_final_response()
     else:
-        first = responses.create(**fields, **said)
-    (made,) = first.output
-    assert (made.type, made.status) == (f"{kind}_call", "completed")
-    assert item.items() <= made.model_dump(exclude_none=True).items()
-    assert responses.retrieve(first.id).output[0].model_dump() == made.model_dump()
+        first = responses.create(**fields, **request)
+    (tool_call,) = first.output
+    assert (tool_call.type, tool_call.status) == (f"{kind}_call", "completed")
+    assert item.items() <= tool_call.model_dump(exclude_none=True).items()
+    assert responses.retrieve(first.id).output[0].model_dump() == tool_call.model_dump()
 
     id_key = "id" if kind == "local_shell" else "call_id"
-    result = {"type": f"{kind}_call_output", id_key: made.call_id} | output
+    result = {"type": f"{kind}_call_output", id_key: tool_call.call_id} | output
     builtin = BUILTINS[kind]
     tool = parse_nested({"type": kind}, responses_protocol.Tool)
     function = {"name": kind, "description": describe_builtin(tool)}
@@ -107,11 +107,11 @@ def test_a_loop_with_one_of_openais_tools(
         "tool_calls": [{"function": {"name": kind, "arguments": arguments}}],
     }
     expected = prompt_tokens(
-        agent_server, [*ASK, turn, {"role": "tool", "content": read}], [function]
+        agent_server, [*MESSAGES, turn, {"role": "tool", "content": read}], [function]
     )
     for history in (
         {"input": [result], "previous_response_id": first.id},
-        {"input": [*ASK, made.model_dump(), result]},
+        {"input": [*MESSAGES, tool_call.model_dump(), result]},
     ):
         second = responses.create(extra_body=saying("Done."), **fields, **history)
         assert (second.output_text, second.usage.input_tokens) == ("Done.", expected)
@@ -190,26 +190,30 @@ def test_a_loop_with_one_of_anthropics_tools(
 ):
     offered = as_function(tool)
     jsonschema.validate(arguments, offered["function"]["parameters"])
-    fields = {"model": "", "max_tokens": 200, "tools": [tool], "messages": ASK}
+    fields = {"model": "", "max_tokens": 200, "tools": [tool], "messages": MESSAGES}
     fields["extra_body"] = saying(call(function, **arguments))
     if streamed:
         with messages.stream(**fields) as stream:
             first = stream.get_final_message()
     else:
         first = messages.create(**fields)
-    (made,) = first.content
+    (tool_call,) = first.content
     toolset, _, name = function.rpartition("__")
-    assert (made.toolset_name, made.name, made.input) == (toolset or None, name, arguments)
+    assert (tool_call.toolset_name, tool_call.name, tool_call.input) == (
+        toolset or None,
+        name,
+        arguments,
+    )
 
-    result = {"type": "tool_result", "tool_use_id": made.id, "content": "9"}
+    result = {"type": "tool_result", "tool_use_id": tool_call.id, "content": "9"}
     history = [
-        *ASK,
-        {"role": "assistant", "content": [made]},
+        *MESSAGES,
+        {"role": "assistant", "content": [tool_call]},
         {"role": "user", "content": [result]},
     ]
     turn = {"role": "assistant"}
     turn["tool_calls"] = [{"function": {"name": function, "arguments": arguments}}]
-    chat = [*ASK, turn, {"role": "tool", "content": "9"}]
+    chat = [*MESSAGES, turn, {"role": "tool", "content": "9"}]
     counted = messages.count_tokens(model="", messages=history, tools=[tool]).input_tokens
     assert counted == prompt_tokens(agent_server, chat, [offered["function"]])
 
@@ -239,13 +243,13 @@ def test_the_memory_tools_schema_has_the_clients_commands_and_arguments():
     [
         (
             "/v1/responses/input_tokens",
-            {"input": ASK},
+            {"input": MESSAGES},
             ToolParam,
             ("function", "custom", "namespace", "computer", "shell", "local_shell", "apply_patch"),
         ),
         (
             "/v1/messages/count_tokens",
-            {"messages": ASK},
+            {"messages": MESSAGES},
             BetaToolUnionParam,
             ("custom", "bash", "text_editor", "memory", "computer", "browser", "wait"),
         ),

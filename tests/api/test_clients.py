@@ -1,4 +1,4 @@
-"""Clients that leave, and clients that do not read."""
+"""A client that disconnects aborts its request, and one that does not read is paused."""
 
 import json
 import socket
@@ -8,17 +8,18 @@ import pytest
 
 from tests.support.server import COMPLETIONS, JSON, Server, wait_until
 
-# With one sequence at a time, this would keep the server to itself for minutes.
+# With one sequence at a time, this would occupy the server for minutes.
 ENDLESS = {"prompt": "a", "n": 1000, "max_tokens": 2000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def narrow(tiny):
+def one_seq_server(tiny):
     with Server(tiny(), "--max-num-seqs", 1) as running:
         yield running
 
 
 def is_idle(server):
+    """Whether the worker uses next to no CPU time over a short interval."""
     worker = server.worker
     before = sum(worker.cpu_times()[:2])
     time.sleep(0.3)
@@ -26,17 +27,17 @@ def is_idle(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_takes_all_its_choices_with_it(narrow, stream):
-    running, queued = narrow.connect(), narrow.connect()
+def test_a_disconnect_aborts_all_choices(one_seq_server, stream):
+    running, queued = one_seq_server.connect(), one_seq_server.connect()
     for connection in (running, queued):
         connection.request("POST", COMPLETIONS, json.dumps(ENDLESS | {"stream": stream}), JSON)
-        wait_until(lambda: not is_idle(narrow))
+        wait_until(lambda: not is_idle(one_seq_server))
     queued.close()
     running.close()
 
-    wait_until(lambda: is_idle(narrow), 10)
-    assert narrow.complete("a", max_tokens=1)["token_ids"]
-    assert "Traceback" not in narrow.log
+    wait_until(lambda: is_idle(one_seq_server), 10)
+    assert one_seq_server.complete("a", max_tokens=1)["token_ids"]
+    assert "Traceback" not in one_seq_server.log
 
 
 def test_a_client_that_does_not_read_is_paused_and_loses_nothing(server):

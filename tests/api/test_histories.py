@@ -1,4 +1,4 @@
-"""No item, block or part of a history ends its conversation, and what can be read is kept."""
+"""No item, block or part in a history is refused, and whatever the model can read is kept."""
 
 import json
 
@@ -12,7 +12,7 @@ from openai.types.responses import ResponseInputItemParam
 from stoker.api.anthropic import request as anthropic
 from stoker.api.anthropic.protocol import MessagesInput
 from stoker.api.message_builder import COMPACTED_NOTE
-from stoker.api.nested import parse_nested
+from stoker.api.nested import LOCATION_KEY, RAW_KEY, TAG_KEY, parse_nested
 from stoker.api.responses import request as responses
 from stoker.api.responses.protocol import ResponsesInput
 from stoker.api.responses.stored_items import StoredItemReader
@@ -23,10 +23,10 @@ from tests.support.script import CITY, HEADERS
 
 HELLO, AGAIN = {"role": "user", "content": "Hello."}, {"role": "user", "content": "Again."}
 ANSWER = {"role": "assistant", "content": "Yes."}
-NEW = {"type": "hologram", "beams": 3}
+UNKNOWN = {"type": "hologram", "beams": 3}
 
 
-def every(*unions):
+def all_examples(*unions):
     kinds = [kind for union in unions for kind in members(union)]
     values = [examples(kind) for kind in kinds]
     assert all(values), [kind for kind, found in zip(kinds, values, strict=True) if not found]
@@ -39,18 +39,18 @@ def refusals(server, path, bodies):
 
 
 def test_no_item_of_the_openai_client_is_refused(agent_server):
-    items = every(ResponseInputItemParam, BetaResponseInputItemParam)
+    items = all_examples(ResponseInputItemParam, BetaResponseInputItemParam)
     # A reference names a stored item, and is rightly a 404 without one.
     items = [item for item in items if set(item) != {"id", "type"}]
     assert len({item["type"] for item in items}) > 35
-    bodies = [{"input": [HELLO, item, ANSWER, AGAIN]} for item in [*items, NEW]]
+    bodies = [{"input": [HELLO, item, ANSWER, AGAIN]} for item in [*items, UNKNOWN]]
     assert refusals(agent_server, "/v1/responses/input_tokens", bodies) == []
 
 
 def test_no_block_of_the_anthropic_client_is_refused(agent_server):
-    blocks = [*every(ContentBlockParam, BetaContentBlockParam), NEW]
+    blocks = [*all_examples(ContentBlockParam, BetaContentBlockParam), UNKNOWN]
     result = examples(ToolResultBlockParam)[0]
-    blocks += [result | {"content": [inner]} for inner in [*every(ResultContent), NEW]]
+    blocks += [result | {"content": [inner]} for inner in [*all_examples(ResultContent), UNKNOWN]]
     assert len({block["type"] for block in blocks}) > 20
     bodies = [
         {"messages": [HELLO, {"role": role, "content": [block]}, ANSWER, AGAIN]}
@@ -76,22 +76,22 @@ def turns(conversation):
     return [(m["role"], *(part["text"] for part in m["content"])) for m in conversation.messages]
 
 
-def names(conversation):
+def tool_names(conversation):
     return [tool["function"]["name"] for tool in conversation.tools]
 
 
-def test_a_note_never_parts_a_call_from_its_result():
+def test_a_note_never_splits_a_call_from_its_result():
     note = "[Content of type 'hologram', which this model cannot read.]"
     conversation = from_items(
         {"type": "compaction", "encrypted_content": "a"},
         {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
-        NEW,
-        {"type": "function_call_output", "call_id": "a", "output": [NEW]},
+        UNKNOWN,
+        {"type": "function_call_output", "call_id": "a", "output": [UNKNOWN]},
         instructions="Work.",
     )
     expected = [("system", "Work."), ("user", COMPACTED_NOTE), ("assistant", note), ("tool", note)]
     assert turns(conversation) == expected
-    assert turns(from_messages({"role": "user", "content": [NEW]})) == [("user", note)]
+    assert turns(from_messages({"role": "user", "content": [UNKNOWN]})) == [("user", note)]
 
 
 def test_a_refusal_and_an_agents_message_are_kept():
@@ -104,11 +104,11 @@ def test_a_refusal_and_an_agents_message_are_kept():
     ]
 
 
-def test_an_attachment_is_refused_only_while_its_sender_can_take_it_back():
-    picture = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+def test_an_unreadable_attachment_is_refused_only_in_the_newest_turn():
+    image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
     with pytest.raises(RequestError, match=r"input\[2\].content\[0\] is an image"):
-        from_items(HELLO, ANSWER, picture)
-    assert turns(from_items(picture, ANSWER, AGAIN))[0] == ("user", UNSEEN)
+        from_items(HELLO, ANSWER, image)
+    assert turns(from_items(image, ANSWER, AGAIN))[0] == ("user", UNSEEN)
 
     used = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "read"}]}
     pdf = {"type": "document", "source": {"type": "base64"}}
@@ -141,7 +141,7 @@ def test_system_messages_change_tools_and_effort_and_expire():
     fields = {"tools": tools, "output_config": {"effort": "high"}}
     now = from_messages(HELLO, system, **fields)
     later = from_messages(HELLO, system, ANSWER, AGAIN, **fields)
-    assert names(now) == names(later) == ["b", "c", "bash"]
+    assert tool_names(now) == tool_names(later) == ["b", "c", "bash"]
     assert now.reasoning_effort == "low"
     assert [("system", "Hurry.") in turns(each) for each in (now, later)] == [True, False]
 
@@ -153,8 +153,8 @@ def test_a_configuration_update_changes_tools_and_effort():
     a, b, c = ({"type": "function", "name": name} for name in "abc")
     fields = {"tools": [a, b], "reasoning": {"effort": "high"}}
     changed = from_items(update(add=[c], remove=[a]), HELLO, **fields)
-    assert (names(changed), changed.reasoning_effort) == (["b", "c"], "low")
-    assert names(from_items(update(replace=[{"reference": b}]), HELLO, **fields)) == ["b"]
+    assert (tool_names(changed), changed.reasoning_effort) == (["b", "c"], "low")
+    assert tool_names(from_items(update(replace=[{"reference": b}]), HELLO, **fields)) == ["b"]
 
 
 @pytest.mark.parametrize(
@@ -179,10 +179,26 @@ def test_verbosity_and_the_reasonings_context_reach_the_prompt():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_strict_reaches_the_offer(strict):
+def test_strict_reaches_the_tool_config(strict):
     tool = {"name": "f", "strict": strict}
     for conversation in (
         from_items(HELLO, tools=[tool | {"type": "function", "parameters": CITY}]),
         from_messages(HELLO, tools=[tool | {"input_schema": CITY}]),
     ):
         assert conversation.offer().tools["f"].strict == strict
+
+
+def test_a_cut_call_may_lack_fields_and_later_items_keep_their_indexes():
+    cut = {"type": "custom_tool_call", "status": "incomplete", "call_id": "a"}
+    assert turns(from_items(HELLO, cut, AGAIN)) == [("user", "Hello."), ("user", "Again.")]
+    with pytest.raises(RequestError, match=r"^input\[2\].role must be a string") as raised:
+        from_items(HELLO, cut, {"type": "message"})
+    assert raised.value.param == "input"
+
+
+def test_null_fields_and_the_parsers_own_keys_are_ignored():
+    own_keys = {TAG_KEY: "text", LOCATION_KEY: "elsewhere", RAW_KEY: 5}
+    message = HELLO | own_keys | {"type": None, "clear_at": None, "output_config": None}
+    assert turns(from_items(message)) == turns(from_messages(message)) == [("user", "Hello.")]
+    with pytest.raises(RequestError, match=r"^messages\[0\].role must be"):
+        from_messages(message | {"role": "king"})

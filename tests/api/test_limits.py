@@ -1,11 +1,15 @@
-"""Every queue has a bound, and every wait a deadline."""
+"""Bodies, headers and the request queue are bounded, and slow clients time out."""
 
+import asyncio
 import json
 import socket
 from contextlib import closing
 
 import pytest
+import uvicorn
+from uvicorn.server import ServerState
 
+from stoker.api import connection as connection_module
 from stoker.api.body import MAX_BODY_BYTES
 from tests.support.server import COMPLETIONS, JSON, Server, in_parallel, wait_until
 
@@ -13,13 +17,14 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: h\r\nContent-Type: application/j
 
 
 def exchange(server, data):
-    """The status and the error that raw bytes get."""
+    """Send raw bytes, and return the status and the message of the error that they get."""
     with socket.create_connection(("127.0.0.1", server.port), 30) as connection:
         connection.sendall(data)
         reply = b""
         while not reply.endswith(b"}}"):
-            reply += (more := connection.recv(4096))
+            more = connection.recv(4096)
             assert more, reply
+            reply += more
     return int(reply.split()[1]), json.loads(reply.partition(b"\r\n\r\n")[2])["error"]["message"]
 
 
@@ -42,7 +47,33 @@ def test_large_headers_are_refused(server, flood):
     assert server.get("/health", headers={"X": "a" * 60000}).status == 200
 
 
-def test_headers_that_never_end_time_out_and_a_silent_connection_is_closed(server):
+@pytest.mark.parametrize(
+    ("sent", "status_line"), [(HEAD, b"HTTP/1.1 408 Request Timeout"), (b"", b"")]
+)
+def test_unfinished_headers_get_a_408_and_a_silent_connection_is_closed(
+    monkeypatch, sent, status_line
+):
+    monkeypatch.setattr(connection_module, "HEADER_TIMEOUT_SECONDS", 0.2)
+
+    async def app(scope, receive, send):
+        raise AssertionError("No request is complete.")
+
+    async def read_until_closed():
+        config = uvicorn.Config(app, log_config=None, ws="none")
+        client_end, server_end = socket.socketpair()
+        client_end.sendall(sent)
+        await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: connection_module.Connection(config, ServerState(), {}), server_end
+        )
+        reader, writer = await asyncio.open_connection(sock=client_end)
+        with closing(writer):
+            return await asyncio.wait_for(reader.read(), 30)
+
+    assert asyncio.run(read_until_closed()).partition(b"\r\n")[0] == status_line
+
+
+@pytest.mark.full
+def test_a_real_server_applies_the_header_timeout(server):
     with socket.create_connection(("127.0.0.1", server.port), 30) as silent:
         assert exchange(server, HEAD)[0] == 408
         assert silent.recv(1) == b""
@@ -68,7 +99,7 @@ def test_a_full_queue_answers_503_and_what_it_accepted_finishes(tiny):
 
 @pytest.mark.parametrize(("kind", "status"), [("application/json", 413), ("text/plain", 400)])
 def test_an_early_refusal_reaches_a_client_that_asked_to_close(server, kind, status):
-    """As urllib does, it reads only after it has sent everything."""
+    """The client reads only after it has sent the whole body, as urllib does."""
     with closing(server.connect()) as connection:
         headers = {"Content-Type": kind, "Connection": "close"}
         connection.request("POST", COMPLETIONS, bytes(40 << 20), headers)

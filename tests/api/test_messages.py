@@ -8,10 +8,10 @@ from tests.support.script import CITY, HEADERS, call, named_events, prompt_token
 
 PATH = "/v1/messages"
 WEATHER = {"name": "weather", "input_schema": CITY}
-ASK = [{"role": "user", "content": "Which?"}]
+MESSAGES = [{"role": "user", "content": "Which?"}]
 THINKING = {"type": "enabled", "budget_tokens": 8}
 EDITS = [{"type": "clear_thinking_20251015", "keep": "all"}, {"type": "clear_tool_uses_20250919"}]
-DUE = {"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": 1}}
+TRIGGERED_EDIT = {"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": 1}}
 
 
 @pytest.fixture
@@ -23,21 +23,21 @@ def api(agent_server):
 
 
 def ask(api, streamed, **fields):
-    fields = {"model": "", "max_tokens": 400, "messages": ASK} | fields
+    fields = {"model": "", "max_tokens": 400, "messages": MESSAGES} | fields
     if not streamed:
         return api.create(**fields)
     with api.stream(**fields) as stream:
         return stream.get_final_message()
 
 
-def given(usage):
+def prompt_length(usage):
     return usage.input_tokens + usage.cache_read_input_tokens
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed):
-    said = saying("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
-    first = ask(api, streamed, tools=[WEATHER], thinking=THINKING, extra_body=said)
+    script = saying("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
+    first = ask(api, streamed, tools=[WEATHER], thinking=THINKING, extra_body=script)
     thought, text, *calls = first.content
     assert (first.stop_reason, text.text) == ("tool_use", "Checking.")
     assert thought.thinking
@@ -45,7 +45,7 @@ def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed
     assert [each.input for each in calls] == [{"city": "Oslo"}, {"city": "Lima"}]
 
     results = [{"type": "tool_result", "tool_use_id": c.id, "content": "9"} for c in calls]
-    history = [*ASK, {"role": "assistant", "content": first.content}]
+    history = [*MESSAGES, {"role": "assistant", "content": first.content}]
     history.append({"role": "user", "content": [*results, {"type": "text", "text": "So?"}]})
     fields = {"messages": history, "tools": [WEATHER], "system": "Be brief."}
     second = ask(api, streamed, extra_body=saying("Neither."), **fields)
@@ -55,13 +55,15 @@ def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed
     turn = {"role": "assistant", "content": "Checking.", "tool_calls": made}
     chat = [
         {"role": "system", "content": "Be brief."},
-        *ASK,
+        *MESSAGES,
         turn | {"reasoning": thought.thinking},
     ]
     chat += [{"role": "tool", "content": "9"}] * 2 + [{"role": "user", "content": "So?"}]
     function = {"name": "weather", "description": "", "parameters": CITY}
     expected = prompt_tokens(agent_server, chat, [function])
-    assert given(second.usage) == api.count_tokens(model="", **fields).input_tokens == expected
+    assert (
+        prompt_length(second.usage) == api.count_tokens(model="", **fields).input_tokens == expected
+    )
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -73,17 +75,17 @@ def test_a_typed_reply_is_parsed(api, streamed):
     if streamed:
         message = ask(api, True, **fields)
     else:
-        message = api.parse(model="", max_tokens=400, messages=ASK, **fields)
+        message = api.parse(model="", max_tokens=400, messages=MESSAGES, **fields)
     assert isinstance(message.parsed_output, Trip)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_why_it_stopped(api, streamed):
-    said = saying("one, two, three")
-    stopped = ask(api, streamed, stop_sequences=["two"], extra_body=said)
+def test_stop_reasons(api, streamed):
+    script = saying("one, two, three")
+    stopped = ask(api, streamed, stop_sequences=["two"], extra_body=script)
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "two")
     assert stopped.content[0].text == "one, "
-    cut = ask(api, streamed, max_tokens=2, extra_body=said)
+    cut = ask(api, streamed, max_tokens=2, extra_body=script)
     assert (cut.stop_reason, cut.usage.output_tokens) == ("max_tokens", 2)
 
 
@@ -96,7 +98,7 @@ def test_a_forced_call_fits_its_schema(api, choice):
 
 
 def test_a_final_assistant_message_is_continued(api, agent_server):
-    history = [*ASK, {"role": "assistant", "content": "It is"}]
+    history = [*MESSAGES, {"role": "assistant", "content": "It is"}]
     body = {"messages": history, "continue_final_message": True, "max_tokens": 9, "seed": 1}
     chat = agent_server.post("/v1/chat/completions", body, headers=HEADERS).json
     message = ask(api, False, messages=history, max_tokens=9, extra_body={"seed": 1})
@@ -105,8 +107,8 @@ def test_a_final_assistant_message_is_continued(api, agent_server):
 
 def test_what_a_coding_agent_sends(agent_server):
     def send(billing):
-        picture = {"type": "image", "source": {"type": "url", "url": "data:,"}}
-        result = {"type": "tool_result", "tool_use_id": "a", "content": [picture], "is_error": True}
+        image = {"type": "image", "source": {"type": "url", "url": "data:,"}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [image], "is_error": True}
         used = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
         body = {
             "system": [
@@ -114,7 +116,7 @@ def test_what_a_coding_agent_sends(agent_server):
                 {"type": "text", "text": "Work.", "cache_control": {"type": "ephemeral"}},
             ],
             "messages": [
-                *ASK,
+                *MESSAGES,
                 {"role": "system", "content": [{"type": "text", "text": "Late."}]},
                 {"role": "assistant", "content": [{"type": "redacted_thinking"}, used]},
                 {"role": "user", "content": [result]},
@@ -145,7 +147,7 @@ def test_omitted_thinking_is_hidden_and_still_reaches_the_next_turn(api, streame
         thinking = THINKING | {"display": display}
         message = ask(api, streamed, thinking=thinking, extra_body=saying("Oslo."))
         assert bool(message.content[0].thinking) == (display == "summarized")
-        history = [*ASK, {"role": "assistant", "content": message.content}, *ASK]
+        history = [*MESSAGES, {"role": "assistant", "content": message.content}, *MESSAGES]
         counts.append(api.count_tokens(model="", messages=history))
     assert counts[0] == counts[1]
 
@@ -161,26 +163,26 @@ def test_a_request_for_no_tokens_fills_the_cache(api, streamed):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_cut_call_stops_for_max_tokens(api, streamed):
-    said = saying(call("weather", city="Oslo " * 40))
-    message = ask(api, streamed, tools=[WEATHER], max_tokens=70, extra_body=said)
+    script = saying(call("weather", city="Oslo " * 40))
+    message = ask(api, streamed, tools=[WEATHER], max_tokens=70, extra_body=script)
     assert (message.stop_reason, message.content[-1].type) == ("max_tokens", "tool_use")
 
 
 def test_the_clients_tool_runner_sends_its_whole_history(agent_server):
-    """It sends only the new messages, unless the server refuses its thread."""
+    """The runner would send only the new messages if the server did not refuse `thread`."""
 
     @anthropic.beta_tool
     def weather(city: str) -> str:
         return "9"
 
     client = anthropic.Anthropic(base_url=agent_server.url, api_key="key")
-    fields = {"model": "", "max_tokens": 99, "system": "Be brief. " * 20, "messages": ASK}
-    said = saying(call("weather", city="Oslo"))
+    fields = {"model": "", "max_tokens": 99, "system": "Be brief. " * 20, "messages": MESSAGES}
+    script = saying(call("weather", city="Oslo"))
     runner = client.beta.messages.tool_runner(
-        tools=[weather], max_iterations=2, extra_body=said, **fields
+        tools=[weather], max_iterations=2, extra_body=script, **fields
     )
     first, second = runner
-    assert given(second.usage) > given(first.usage)
+    assert prompt_length(second.usage) > prompt_length(first.usage)
 
 
 def user(block):
@@ -206,11 +208,16 @@ def user(block):
         ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
         ({"thread": {"type": "create"}}, "thread is not supported"),
         ({"resumption": {"type": "enabled"}}, "resumption is not supported"),
-        ({"context_management": {"edits": [DUE]}}, "edits[0] is of type 'compact_20260112'"),
+        (
+            {"context_management": {"edits": [TRIGGERED_EDIT]}},
+            "edits[0] is of type 'compact_20260112'",
+        ),
     ],
 )
 def test_a_bad_request_names_its_fault(agent_server, fields, words):
-    response = agent_server.post(PATH, {"messages": ASK, "max_tokens": 1} | fields, headers=HEADERS)
+    response = agent_server.post(
+        PATH, {"messages": MESSAGES, "max_tokens": 1} | fields, headers=HEADERS
+    )
     assert (response.status, response.json["type"]) == (400, "error")
     assert response.json["error"]["type"] == "invalid_request_error"
     assert words in response.json["error"]["message"]

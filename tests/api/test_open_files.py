@@ -1,4 +1,4 @@
-"""At the limit of open files, new connections are refused and nothing else suffers."""
+"""At the limit of open files, new connections are refused and running requests are unaffected."""
 
 import socket
 from contextlib import ExitStack
@@ -15,7 +15,8 @@ def test_streams_probes_and_grammars_outlast_a_flood_of_connections(tiny):
     with Server(tiny(), command=command) as server, ExitStack() as held:
         body = varied(1, max_tokens=1900)
         (expected,) = run_all(server, [body])
-        early, worker = server.connect(), server.worker
+        early = server.connect()
+        worker = server.worker
         worker.suspend()
         stream = Stream(server, body)
         early.connect()

@@ -1,4 +1,4 @@
-"""A prompt that is too long gets the words by which clients know to shorten it."""
+"""The error for a prompt that is too long has the wording that clients look for."""
 
 import re
 
@@ -23,7 +23,7 @@ def bodies(text, **fields):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("words", [1100, 100_000])
-def test_every_protocol_compares_tokens_with_tokens(server, words, stream):
+def test_every_protocol_reports_the_length_and_the_limit_in_tokens(server, words, stream):
     for route, body in bodies("a " * words, stream=stream).items():
         response = server.post(route, body)
         message = response.json["error"]["message"]

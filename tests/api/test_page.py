@@ -16,12 +16,12 @@ expect.set_options(timeout=60_000)
 KEY = "sk-clé"
 CONTEXT = 400
 UP = re.compile("^(Ready|Recovered)")
-KEYED = JSON | {"x-api-key": KEY.encode()}
+KEY_HEADERS = JSON | {"x-api-key": KEY.encode()}
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>&amp;</b>'
 
 
 @pytest.fixture(scope="module")
-def served(tiny, tmp_path_factory):
+def page_server(tiny, tmp_path_factory):
     flags = ["--api-key", KEY, "--root-path", "/llm", "--served-model-name", MARKUP]
     flags += ["--kv-offloading-size", 0.25, "--kv-store", tmp_path_factory.mktemp("kv") / "<i>"]
     with Server(tiny(), *flags, "--max-model-len", CONTEXT) as running:
@@ -35,24 +35,27 @@ def browser():
 
 
 @pytest.fixture
-def locked(browser, served):
-    """A new tab, which may not raise, break its policy or ask any other host."""
+def locked_page(browser, page_server):
+    """A new tab in which no API key has been entered.
+
+    The test fails on a script error, a CSP violation or a request to another host.
+    """
     with browser.new_context() as context:
-        page, faults, addresses = context.new_page(), [], []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        page, errors, addresses = context.new_page(), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "Policy" in line.text and errors.append(line.text))
         page.on("request", lambda request: addresses.append(request.url))
-        page.goto(f"{served.url}/llm")
+        page.goto(f"{page_server.url}/llm")
         yield page
-    assert faults == []
-    assert all(address.startswith(f"{served.url}/llm") for address in addresses)
+    assert errors == []
+    assert all(address.startswith(f"{page_server.url}/llm") for address in addresses)
 
 
 @pytest.fixture
-def page(locked):
-    enter_key(locked, KEY)
-    expect(locked.get_by_role("status")).to_have_text(UP)
-    return locked
+def page(locked_page):
+    enter_key(locked_page, KEY)
+    expect(locked_page.get_by_role("status")).to_have_text(UP)
+    return locked_page
 
 
 def enter_key(page, key):
@@ -60,20 +63,20 @@ def enter_key(page, key):
     page.keyboard.press("Enter")
 
 
-def say(page, text):
+def send_message(page, text):
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
 
 
-def set_up(page, settings):
+def change_settings(page, settings):
     page.get_by_role("button", name="Settings").click()
     for label, value in settings.items():
         page.get_by_label(label).fill(str(value))
     page.get_by_role("button", name="Done").click()
 
 
-def adding(page, **fields):
-    """Adds fields to what the page sends, and collects those bodies."""
+def add_request_fields(page, **fields):
+    """Add fields to the page's chat requests, and return a list that collects their bodies."""
     bodies = []
 
     def forward(route):
@@ -84,16 +87,16 @@ def adding(page, **fields):
     return bodies
 
 
-def replying(page, *deltas, finish_reason="stop"):
-    """Answers in the server's place."""
+def mock_reply(page, *deltas, finish_reason="stop"):
+    """Answer the page's chat requests with these deltas, without the server."""
     choices = [{"delta": delta} for delta in deltas]
     choices += [{"delta": {}, "finish_reason": finish_reason}]
     stream = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices)
     page.route(f"**{CHAT}", lambda route: route.fulfill(body=f"{stream}data: [DONE]\n\n"))
 
 
-def stalling(page, *contents):
-    """Until the next reload, a reply says this much and then stays open."""
+def mock_stalled_reply(page, *contents):
+    """Until the next reload, answer chat requests with this content and leave the stream open."""
     script = """contents => {
         const fetch = window.fetch;
         window.chats = 0;
@@ -113,7 +116,7 @@ def stalling(page, *contents):
     page.evaluate(script, contents)
 
 
-def sent_by(page, action):
+def body_sent_by(page, action):
     with page.expect_request(f"**{CHAT}") as sent:
         action()
     return sent.value.post_data_json
@@ -124,8 +127,8 @@ def last_reply(page, count=1):
     return page.locator(".reply").last
 
 
-def test_the_key_is_asked_for_once_and_an_unseen_tab_asks_nothing(locked, served):
-    page = locked
+def test_the_key_is_asked_for_once_and_a_hidden_tab_does_not_poll(locked_page, page_server):
+    page = locked_page
     enter_key(page, "wrong")
     expect(page.get_by_text("did not accept")).to_be_visible()
     enter_key(page, KEY)
@@ -146,25 +149,27 @@ def test_the_key_is_asked_for_once_and_an_unseen_tab_asks_nothing(locked, served
         page.evaluate(
             "delete document.hidden; document.dispatchEvent(new Event('visibilitychange'))"
         )
-    assert "/status" not in served.log
-    assert "default-src 'none'" in served.get("/").headers["content-security-policy"]
+    assert "/status" not in page_server.log
+    assert "default-src 'none'" in page_server.get("/").headers["content-security-policy"]
 
 
-def test_a_chat_goes_on_through_a_killed_worker(page, served):
-    bodies, pid = adding(page, ignore_eos=True), served.worker.pid
-    set_up(page, {"System prompt": "the system", "Seed": 3, "Max tokens": 40})
-    served.worker.suspend()
-    say(page, "hello")
+def test_a_chat_goes_on_through_a_killed_worker(page, page_server):
+    bodies, pid = add_request_fields(page, ignore_eos=True), page_server.worker.pid
+    change_settings(page, {"System prompt": "the system", "Seed": 3, "Max tokens": 40})
+    page_server.worker.suspend()
+    send_message(page, "hello")
     expect(page.locator("#waiting")).to_have_text("1")
-    served.kill_worker()
+    page_server.kill_worker()
 
     expect(page.get_by_role("status")).to_have_text(re.compile(r"^Recovered in [\d.]+ m?s$"))
     expect(last_reply(page)).to_contain_text(re.compile(r"tokens/s · 40 tokens · first after"))
     expect(page.locator("#incidents")).to_contain_text(
         re.compile(rf"Worker {pid} was killed.*Back in .* 1 request resumed")
     )
-    expect(page.locator("#workers")).to_contain_text(f"Worker {served.worker.pid}")
-    expect(page.locator("#cache-size")).to_have_text(re.search(r"for (\S+ tokens)", served.log)[1])
+    expect(page.locator("#workers")).to_contain_text(f"Worker {page_server.worker.pid}")
+    expect(page.locator("#cache-size")).to_have_text(
+        re.search(r"for (\S+ tokens)", page_server.log)[1]
+    )
     expect(page.locator("#tiers")).to_contain_text(
         re.compile(r"Host memoryok\d+ KiB of 256 MiB.*/<i>ok.* of 32.0 GiB.*\d KiB written")
     )
@@ -172,32 +177,34 @@ def test_a_chat_goes_on_through_a_killed_worker(page, served):
     expect(page.get_by_role("status")).to_have_text(UP)
 
     whole = bodies[0] | {"stream": False, "stream_options": None}
-    text = served.post(CHAT, whole, headers=KEYED).json["choices"][0]["message"]["content"]
+    text = page_server.post(CHAT, whole, headers=KEY_HEADERS).json["choices"][0]["message"][
+        "content"
+    ]
     assert last_reply(page).locator(".answer").text_content().split() == text.split()
-    say(page, "and you")
+    send_message(page, "and you")
     last_reply(page, 2)
     assert [m["content"] for m in bodies[1]["messages"]] == ["the system", "hello", text, "and you"]
 
     page.get_by_role("button", name="New chat").click()
-    say(page, "hello")
+    send_message(page, "hello")
     last_reply(page)
     assert bodies[2] == bodies[0]
 
 
-def test_a_stopped_or_refused_message_is_given_back(page, served):
-    before = Scrape(served)
-    served.worker.suspend()
+def test_a_stopped_or_refused_message_returns_to_the_input(page, page_server):
+    before = Scrape(page_server)
+    page_server.worker.suspend()
     try:
-        say(page, "hello")
+        send_message(page, "hello")
         expect(page.locator("#waiting")).to_have_text("1")
         page.get_by_role("button", name="Stop").click()
         expect(page.get_by_label("Message")).to_have_value("hello")
         grown = "vllm:request_success_total"
-        wait_until(lambda: Scrape(served).since(before)(grown, finished_reason="abort") == 1)
+        wait_until(lambda: Scrape(page_server).since(before)(grown, finished_reason="abort") == 1)
     finally:
-        served.worker.resume()
+        page_server.worker.resume()
 
-    set_up(page, {"Top p": 0})
+    change_settings(page, {"Top p": 0})
     page.get_by_role("button", name="Send").click()
     expect(page.locator("#notice")).to_contain_text("top_p")
     expect(page.get_by_label("Message")).to_have_value("hello")
@@ -210,11 +217,11 @@ def test_markup_is_text_in_reasoning_replies_and_tool_calls(page):
     deltas += [{"content": letter} for letter in f"{MARKUP}\n\n```html\n{MARKUP}\n```"]
     deltas += [{"tool_calls": [opening]}]
     deltas += [{"tool_calls": [{"index": 0, "function": {"arguments": a}}]} for a in MARKUP]
-    replying(page, *deltas, finish_reason="tool_calls")
+    mock_reply(page, *deltas, finish_reason="tool_calls")
     tools = [{"type": "function", "function": {"name": "f"}}]
-    set_up(page, {"Tools": json.dumps(tools)})
+    change_settings(page, {"Tools": json.dumps(tools)})
 
-    say(page, MARKUP)
+    send_message(page, MARKUP)
     last_reply(page)
     shown = page.locator("#log").inner_html()
     page.reload()
@@ -234,10 +241,10 @@ def test_markup_is_text_in_reasoning_replies_and_tool_calls(page):
     assert body["tools"] == tools
 
 
-def test_a_phone_shows_one_view_at_a_time_and_nothing_sticks_out(page):
+def test_a_phone_shows_one_view_at_a_time_and_nothing_overflows(page):
     page.set_viewport_size({"width": 320, "height": 640})
-    set_up(page, {"Max tokens": 1})
-    say(page, "w" * 200)
+    change_settings(page, {"Max tokens": 1})
+    send_message(page, "w" * 200)
     last_reply(page)
     for view, shown, other in (("Server", "#live", "#chat"), ("Chat", "#scroller", "#live")):
         page.get_by_role("button", name=view, exact=True).click()
@@ -246,21 +253,23 @@ def test_a_phone_shows_one_view_at_a_time_and_nothing_sticks_out(page):
             assert page.locator(box).evaluate("box => box.scrollWidth") == 320
 
 
+@pytest.mark.full
 def test_code_scrolls_sideways_on_a_phone(page):
     page.set_viewport_size({"width": 320, "height": 640})
-    replying(page, {"content": f"```\n{'call(argument) ' * 20}\n```"})
-    say(page, "code")
+    mock_reply(page, {"content": f"```\n{'call(argument) ' * 20}\n```"})
+    send_message(page, "code")
     code = last_reply(page).locator("pre")
     assert code.bounding_box()["height"] < 70  # One line.
     assert code.evaluate("code => (code.scrollLeft = 500, code.scrollLeft)") == 500
     assert page.locator("#scroller").evaluate("box => box.scrollWidth") == 320
 
 
-def test_a_message_given_back_behind_the_other_view_can_be_seen(page):
+@pytest.mark.full
+def test_the_input_resizes_for_a_message_returned_while_it_was_hidden(page):
     page.set_viewport_size({"width": 320, "height": 640})
     routes = []
     page.route(f"**{CHAT}", lambda route: routes.append(route))
-    sent_by(page, lambda: say(page, "one\ntwo\nthree"))
+    body_sent_by(page, lambda: send_message(page, "one\ntwo\nthree"))
     page.get_by_role("button", name="Server").click()
     routes[0].abort()
     expect(page.locator("#message")).to_have_value("one\ntwo\nthree")
@@ -269,11 +278,12 @@ def test_a_message_given_back_behind_the_other_view_can_be_seen(page):
     wait_until(lambda: box.evaluate("box => box.clientHeight >= box.scrollHeight"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seen_by_a_poll", [True, False])
 def test_an_error_clears_when_the_server_is_back(page, seen_by_a_poll):
     down = "**/*" if seen_by_a_poll else f"**{CHAT}"
     page.route(down, lambda route: route.abort())
-    say(page, "hello")
+    send_message(page, "hello")
     expect(page.locator("#notice")).to_have_text("The server cannot be reached.")
     if seen_by_a_poll:
         expect(page.get_by_role("status")).to_have_text("Unreachable")
@@ -283,23 +293,24 @@ def test_an_error_clears_when_the_server_is_back(page, seen_by_a_poll):
     expect(page.get_by_label("Message")).to_have_value("hello")
 
 
+@pytest.mark.full
 def test_a_refusal_stays_until_something_is_changed(page):
     page.clock.install()
-    set_up(page, {"Max tokens": CONTEXT + 1})
-    say(page, "hello")
+    change_settings(page, {"Max tokens": CONTEXT + 1})
+    send_message(page, "hello")
     expect(page.locator("#notice")).to_contain_text("max_tokens")
     page.clock.fast_forward(10_000)
     for _ in range(2):
         page.wait_for_event("response")
     expect(page.locator("#notice")).to_contain_text("max_tokens")
-    set_up(page, {"Max tokens": 1})
+    change_settings(page, {"Max tokens": 1})
     expect(page.locator("#notice")).to_be_empty()
 
 
 def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
     seed = 2**62 + 1  # No JavaScript number holds it.
-    set_up(page, {"System prompt": "the system", "Seed": seed, "Max tokens": 5})
-    first = sent_by(page, lambda: say(page, "hello"))
+    change_settings(page, {"System prompt": "the system", "Seed": seed, "Max tokens": 5})
+    first = body_sent_by(page, lambda: send_message(page, "hello"))
     last_reply(page)
     page.get_by_label("Message").fill("and\nyou")
     shown = page.locator("#log").inner_html()
@@ -308,7 +319,7 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
 
     assert page.locator("#log").inner_html() == shown
     expect(page.get_by_label("Message")).to_have_value("and\nyou")
-    second = sent_by(page, page.get_by_role("button", name="Send").click)
+    second = body_sent_by(page, page.get_by_role("button", name="Send").click)
     assert second["seed"] == seed
     assert second | {"messages": second["messages"][:2]} == first
     assert [message["role"] for message in second["messages"][2:]] == ["assistant", "user"]
@@ -321,17 +332,18 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
     expect(page.get_by_label("Message")).to_be_empty()
 
 
-def test_a_reload_keeps_half_a_reply_and_gives_back_a_message_with_none(page):
-    stalling(page, "half ", "a reply")
-    say(page, "first")
+@pytest.mark.full
+def test_a_reload_keeps_a_partial_reply_and_returns_an_unanswered_message(page):
+    mock_stalled_reply(page, "half ", "a reply")
+    send_message(page, "first")
     expect(page.locator(".answer")).to_have_text("half a reply")
     page.reload()
     expect(last_reply(page)).to_contain_text(
         re.compile("half a reply.*cut short by a reload", re.S)
     )
 
-    stalling(page)
-    say(page, "second")
+    mock_stalled_reply(page)
+    send_message(page, "second")
     page.get_by_label("Message").fill("third")
     for _ in range(2):
         page.reload()
@@ -339,22 +351,24 @@ def test_a_reload_keeps_half_a_reply_and_gives_back_a_message_with_none(page):
         expect(page.locator("article")).to_have_count(2)
 
 
+@pytest.mark.full
 def test_a_full_storage_is_reported_and_the_chat_goes_on(page):
     page.evaluate("""() => {
         for (let size = 1 << 23; size; size >>= 1) {
             try { sessionStorage.setItem(size, "x".repeat(size)); } catch {}
         }
     }""")
-    replying(page, {"content": "word " * 100})
-    say(page, "hello")
+    mock_reply(page, {"content": "word " * 100})
+    send_message(page, "hello")
     expect(last_reply(page)).to_contain_text("word")
     expect(page.get_by_text("a reload would lose")).to_be_visible()
 
     page.evaluate("sessionStorage.clear()")
-    say(page, "again")
+    send_message(page, "again")
     expect(page.get_by_text("a reload would lose")).to_be_hidden()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "stored", ["{", '{"version": 2, "value": [{"user": "a"}]}', '{"version": 1, "value": [{}]}']
 )
@@ -366,6 +380,7 @@ def test_a_stored_chat_that_cannot_be_read_is_left_alone(page, stored):
     assert page.evaluate("sessionStorage.getItem('stoker-chat /llm/')") == stored
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["double click", "two taps", "two keys"])
 def test_a_double_press_neither_cancels_nor_sends(page, how):
     def press_twice(name):
@@ -384,7 +399,7 @@ def test_a_double_press_neither_cancels_nor_sends(page, how):
 
     page.clock.install(time=0)
     page.clock.pause_at(60_000)
-    stalling(page, "a reply")
+    mock_stalled_reply(page, "a reply")
     page.get_by_label("Message").fill("hello")
     press_twice("Send")
     expect(page.locator(".reply[aria-busy]")).to_contain_text("a reply")
@@ -396,37 +411,40 @@ def test_a_double_press_neither_cancels_nor_sends(page, how):
     assert page.evaluate("window.chats") == 1
 
 
+@pytest.mark.full
 def test_a_suggestion_leaves_the_draft(page):
-    stalling(page)
+    mock_stalled_reply(page)
     page.get_by_label("Message").fill("a draft")
     page.get_by_role("button", name="steam engine").dblclick()
     expect(page.locator(".user")).to_contain_text("steam engine")
     expect(page.get_by_label("Message")).to_have_value("a draft")
 
 
+@pytest.mark.full
 def test_a_tool_result_that_got_no_reply_can_be_sent_again(page):
     call = {"index": 0, "id": "call-1", "function": {"name": "f", "arguments": "{}"}}
-    replying(page, {"tool_calls": [call]}, finish_reason="tool_calls")
-    say(page, "hello")
+    mock_reply(page, {"tool_calls": [call]}, finish_reason="tool_calls")
+    send_message(page, "hello")
     page.get_by_label("Result").fill("42")
     page.route(f"**{CHAT}", lambda route: route.abort())
     answer = page.get_by_role("button", name="Answer")
-    first = sent_by(page, answer.click)
+    first = body_sent_by(page, answer.click)
     expect(page.locator("#notice")).not_to_be_empty()
-    assert sent_by(page, answer.click) == first
+    assert body_sent_by(page, answer.click) == first
 
 
+@pytest.mark.full
 def test_a_full_conversation_offers_a_new_chat(page):
-    adding(page, ignore_eos=True)
+    add_request_fields(page, ignore_eos=True)
     offer = page.get_by_role("button", name="Start a new chat")
-    say(page, "w " * CONTEXT)  # A new chat would be no help.
+    send_message(page, "w " * CONTEXT)  # A new chat would be no help.
     expect(page.locator("#notice")).to_contain_text("maximum context length")
     expect(offer).to_be_hidden()
 
-    say(page, "hello")
+    send_message(page, "hello")
     expect(last_reply(page)).to_contain_text("reached the token limit")
     expect(offer).to_be_visible()
-    say(page, "go on " * 20)
+    send_message(page, "go on " * 20)
     expect(page.locator("#notice")).to_contain_text(f"of {CONTEXT} tokens. Your message is kept")
     offer.click()
     expect(page.locator("article")).to_have_count(0)
@@ -434,8 +452,9 @@ def test_a_full_conversation_offers_a_new_chat(page):
     expect(page.get_by_label("Message")).to_have_value("go on " * 20)
 
 
-def test_the_header_shows_a_replica_that_is_down_and_forgets_an_old_recovery(page, served):
-    status = served.get("/status", headers=KEYED).json
+@pytest.mark.full
+def test_the_header_shows_a_replica_that_is_down_and_forgets_an_old_recovery(page, page_server):
+    status = page_server.get("/status", headers=KEY_HEADERS).json
     status["last_recovery"] = {"age": 60, "seconds": 1}
     page.route("**/status", lambda route: route.fulfill(json=status))
     expect(page.get_by_role("status")).to_have_text("Ready")

@@ -1,6 +1,6 @@
-"""No small body costs the API server much before it is admitted, or changes another's answer.
+"""No small body costs the API server much to process, or changes another request's output.
 
-COST_BODIES sets how many bodies each route gets, for a longer search.
+COST_BODIES sets how many bodies each route gets in the full suite, for a longer search.
 """
 
 import json
@@ -13,13 +13,15 @@ from pathlib import Path
 import pytest
 
 from stoker.api.app import ROUTES
-from tests.support.bodies import BATCH, SCHEMAS, Bodies
+from tests.support.bodies import BATCH, SCHEMAS, BodyGenerator
 from tests.support.server import CHAT, JSON, Server
 
+QUICK_BODIES = 6
 BODIES = int(os.environ.get("COST_BODIES", 30))
-CPU_SECONDS, MEMORY = 1, 100 << 20
-WITNESS = {"max_tokens": 60, "seed": 1, "logprobs": 2, "ignore_eos": True}
-# Like the dearest published ones, it indents tools and scans all messages for each message.
+MAX_CPU_SECONDS = 1
+MAX_MEMORY_BYTES = 100 << 20
+SEEDED = {"max_tokens": 60, "seed": 1, "logprobs": 2, "ignore_eos": True}
+# Like the costliest published templates, it indents tools and has a nested loop over messages.
 TEMPLATE = """\
 {{ tools | tojson(indent=4) if tools }}{% for message in messages %}
 {%- for other in messages if other.get('role') == 'tool' %}.{% endfor %}
@@ -29,32 +31,37 @@ TEMPLATE = """\
 
 
 @contextmanager
-def cost_of(process):
-    """Gives a dict that then has the CPU seconds and the growth of peak memory within the block."""
+def measure_cost(process):
+    """Yield a dict that afterwards has the CPU seconds and the peak memory growth of the block."""
 
     def memory(key):
         status = Path(f"/proc/{process.pid}/status").read_text()
         return int(re.search(rf"{key}:\s+(\d+)", status)[1]) << 10
 
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak.
-    cost, resident, seconds = {}, memory("VmRSS"), sum(process.cpu_times()[:2])
+    cost = {}
+    resident = memory("VmRSS")
+    seconds = sum(process.cpu_times()[:2])
     yield cost
     cost |= {"cpu": sum(process.cpu_times()[:2]) - seconds, "memory": memory("VmHWM") - resident}
 
 
 @pytest.fixture(scope="module")
-def witnessed(tiny):
-    """A server on which a seeded request runs again and again, and must never change."""
+def checked_server(tiny):
+    """A server on which a seeded request runs repeatedly, and must always give one output."""
     flags = ["--chat-template", TEMPLATE, "--tool-call-parser", "qwen3_coder"]
     with Server(tiny("gemma3"), *flags, "--max-model-len", 2048) as server:
-        expected, seen, done = server.complete("steam", **WITNESS), [], threading.Event()
+        expected = server.complete("steam", **SEEDED)
+        seen = []
+        done = threading.Event()
 
         def watch():
             while not done.wait(0.05):
-                seen.append(False)
-                seen[-1] = server.complete("steam", **WITNESS) == expected
+                seen.append(False)  # It stays if the request raises.
+                seen[-1] = server.complete("steam", **SEEDED) == expected
 
-        (thread := threading.Thread(target=watch)).start()
+        thread = threading.Thread(target=watch)
+        thread.start()
         yield server
         done.set()
         thread.join()
@@ -69,43 +76,48 @@ def test_every_route_that_reads_a_body_has_a_schema_here():
     assert {path for path, methods in ROUTES.items() if "POST" in methods} == {*SCHEMAS, *others}
 
 
+@pytest.mark.parametrize("count", [QUICK_BODIES, pytest.param(BODIES, marks=pytest.mark.full)])
 @pytest.mark.parametrize("route", SCHEMAS)
-def test_a_small_body_costs_little(witnessed, route):
-    front, statuses, worst = witnessed.child("api"), [], {"cpu": 0, "memory": 0}
-    for seed in range(BODIES):
-        body = Bodies(route, seed).draw()
-        if route != BATCH:  # A stream's headers are sent on admission.
+def test_a_small_body_costs_little(checked_server, route, count):
+    api_server = checked_server.child("api")
+    statuses = []
+    worst = {"cpu": 0, "memory": 0}
+    for seed in range(count):
+        body = BodyGenerator(route, seed).generate()
+        if route != BATCH:  # A stream's headers are sent as soon as it is accepted.
             body = body.replace(b"{", b'{"stream":true,', 1)
-        with closing(witnessed.connect()) as connection:
-            with cost_of(front) as cost:
+        with closing(checked_server.connect()) as connection:
+            with measure_cost(api_server) as cost:
                 connection.request("POST", route, body, JSON)
                 response = connection.getresponse()
-            reply = response.read1(2000)  # The first tokens, so that the worker has met it too.
+            reply = response.read1(2000)  # Wait for tokens, so that the worker runs it too.
             response.close()
         statuses.append(response.status)
         shown = f"seed {seed}: {cost}, {body[:300]}, {reply[:300]}"
         assert response.status in (200, 400, 404, 413), shown
-        assert cost["cpu"] < CPU_SECONDS, shown
-        assert cost["memory"] < MEMORY, shown
+        assert cost["cpu"] < MAX_CPU_SECONDS, shown
+        assert cost["memory"] < MAX_MEMORY_BYTES, shown
         worst = {key: max(worst[key], cost[key]) for key in cost}
-    print(f"{route}: {statuses.count(200)} of {BODIES} admitted; the worst took {worst}")
-    assert statuses.count(200) >= BODIES / 10
+    print(f"{route}: {statuses.count(200)} of {count} accepted; the worst took {worst}")
+    assert statuses.count(200) >= count / 10
 
 
-def test_tokenizing_a_large_text_takes_and_keeps_little_memory(witnessed):
+@pytest.mark.full
+def test_tokenizing_a_large_text_takes_and_keeps_little_memory(checked_server):
     text = "the steam and you, 12 of them. " * 129_000
-    with cost_of(witnessed.child("api")) as cost:
-        reply = witnessed.ask("/tokenize", {"prompt": text})
+    with measure_cost(checked_server.child("api")) as cost:
+        reply = checked_server.ask("/tokenize", {"prompt": text})
     assert reply["count"] > 1_500_000
-    assert cost["memory"] < 2 * MEMORY
+    assert cost["memory"] < 2 * MAX_MEMORY_BYTES
 
 
 @pytest.mark.parametrize("end", ["}", ""], ids=["a bad field", "bad JSON"])
-def test_refused_bodies_are_not_kept(witnessed, end):
+def test_refused_bodies_are_not_kept(checked_server, end):
     unknown = json.dumps([f"word{number}" for number in range(500_000)])
-    body, front = f'{{"top_p": 7, "unknown": {unknown}{end}', witnessed.child("api")
+    body = f'{{"top_p": 7, "unknown": {unknown}{end}'
+    api_server = checked_server.child("api")
     sizes = []
     for _ in range(8):
-        assert witnessed.post(CHAT, body).status == 400
-        sizes.append(front.memory_info().rss)
+        assert checked_server.post(CHAT, body).status == 400
+        sizes.append(api_server.memory_info().rss)
     assert min(sizes[-2:]) - sizes[1] < 4 * len(body)

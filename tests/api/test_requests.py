@@ -1,4 +1,4 @@
-"""What real clients send is served, and a mistake is a 4xx that names its field."""
+"""Requests from real clients are served, and a bad one gets a 4xx that names its field."""
 
 import json
 import threading
@@ -20,19 +20,21 @@ BODIES = {
     COMPLETIONS: {"prompt": "hello", "max_tokens": 3},
     CHAT: {"messages": HELLO, "max_tokens": 3},
 }
-WITNESS = {"max_tokens": 200, "seed": 1, "logprobs": 2, "ignore_eos": True}
+SEEDED = {"max_tokens": 200, "seed": 1, "logprobs": 2, "ignore_eos": True}
 NAN, INF = float("nan"), float("inf")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def witness(server):
-    """A seeded request runs beside all of these tests, and must never change."""
-    expected, seen, done = server.complete("steam", **WITNESS), [], threading.Event()
+def concurrent_seeded_request(server):
+    """Run a seeded request repeatedly beside these tests, and check that its output is constant."""
+    expected = server.complete("steam", **SEEDED)
+    seen = []
+    done = threading.Event()
 
     def watch():
         while not done.wait(0.05):
-            seen.append(False)
-            seen[-1] = server.complete("steam", **WITNESS) == expected
+            seen.append(False)  # It stays if the request raises.
+            seen[-1] = server.complete("steam", **SEEDED) == expected
 
     thread = threading.Thread(target=watch)
     thread.start()
@@ -54,15 +56,17 @@ def assert_refused(response, field=None, status=400):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-def test_sample_requests(real_server, case):
-    response = real_server.post(case["route"], case.get("raw") or case["body"])
+@pytest.mark.parametrize("fixture", ["server", pytest.param("real_server", marks=pytest.mark.full)])
+def test_sample_requests(request, fixture, case):
+    server = request.getfixturevalue(fixture)
+    response = server.post(case["route"], case.get("raw") or case["body"])
     if case["expect"] == "reject":
         assert_refused(response, status=404 if case["id"] == "unknown-model" else 400)
     else:
         assert response.status == 200, response.text
         replies = response.events if case.get("body", {}).get("stream") else [response.json]
         assert not any("error" in reply for reply in replies)
-    assert len(real_server.complete("Hi", max_tokens=1)["token_ids"]) == 1
+    assert len(server.complete("Hi", max_tokens=1)["token_ids"]) == 1
 
 
 ID_FIELDS = {
@@ -222,13 +226,13 @@ def test_a_body_of_very_many_values_is_refused_before_it_is_parsed(server):
     assert_refused(server.post(COMPLETIONS, {"prompt": "a", "x": [[]] * 300_000}), status=413)
 
 
-def test_a_template_cannot_come_in_by_its_keyword_arguments(server):
+def test_a_template_in_chat_template_kwargs_is_refused(server):
     body = {"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}
     for route in (CHAT, "/tokenize"):
         assert_refused(server.post(route, body), "chat_template")
 
 
-def test_other_models_routes_methods_and_content_types(server):
+def test_an_unknown_model_route_method_or_content_type_is_refused(server):
     unknown = server.post(COMPLETIONS, {"prompt": "a", "model": "\ud83d"})
     assert "This server has m" in assert_refused(unknown, "model", 404)
     assert "/v1/embeddings is not supported" in assert_refused(
@@ -240,7 +244,7 @@ def test_other_models_routes_methods_and_content_types(server):
     assert "Traceback" not in server.log
 
 
-def test_an_internal_type_is_no_prompt(server):
+def test_an_internal_type_is_refused_as_a_prompt(server):
     token, slots = {"text": "a", "id": 64, "run": 4}, [{"digest": "", "pixels": ""}]
     body = {"prompt": [{"text": "a.", "token": token, "slots": slots}]}
     assert_refused(server.post(COMPLETIONS, body), "prompt")
@@ -278,7 +282,7 @@ def test_a_reply_does_not_repeat_a_large_request_for_each_choice(server, route, 
     server.ask(route, body | {"n": 2})
 
 
-def test_nor_a_large_role(server):
+def test_a_reply_does_not_repeat_a_large_role_for_each_choice(server):
     body = {"messages": [{"role": "r" * 100_000, "content": "a"}], "add_generation_prompt": False}
     body |= {"truncate_prompt_tokens": 4, "max_tokens": 1}
     assert_refused(server.post(CHAT, body | {"n": 400}), "messages")

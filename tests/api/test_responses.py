@@ -14,7 +14,7 @@ FUNCTION = {"name": "weather", "description": "", "parameters": CITY}
 WEATHER = {"type": "function", "strict": False} | FUNCTION
 PATCH = {"type": "custom", "name": "patch"}
 PATCH["format"] = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
-GROUP = {"type": "namespace", "name": "mcp__sky__", "description": "", "tools": [WEATHER]}
+NAMESPACE = {"type": "namespace", "name": "mcp__sky__", "description": "", "tools": [WEATHER]}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": CITY}
 COMPACTION = {"type": "compaction", "compact_threshold": 1}
 
@@ -39,10 +39,10 @@ def without_ids(response):
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("way", ["previous", "items", "references"])
 def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed, way):
-    said = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
+    script = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
     question = {"role": "user", "content": "Which?"}
     first = ask(
-        api, streamed, input=[question], instructions="Old.", tools=[WEATHER], extra_body=said
+        api, streamed, input=[question], instructions="Old.", tools=[WEATHER], extra_body=script
     )
     thought, _, *calls = first.output
     assert [json.loads(each.arguments)["city"] for each in calls] == ["Oslo", "Lima"]
@@ -81,7 +81,7 @@ def test_a_typed_reply_is_parsed(api, streamed):
 
 
 @pytest.mark.parametrize("limit", [3, 20, 60, 90, 400])
-def test_a_stream_spells_the_whole_reply_wherever_it_is_cut(agent_server, limit):
+def test_a_stream_matches_the_non_streamed_reply_wherever_it_is_cut(agent_server, limit):
     body = thinking("Één.", call("weather", city="Oslo"), call("patch", input="a\nb"))
     body |= {"input": "Go.", "tools": [WEATHER, PATCH], "max_output_tokens": limit}
     whole = agent_server.post(PATH, body, headers=HEADERS).json
@@ -99,22 +99,22 @@ def test_a_stream_spells_the_whole_reply_wherever_it_is_cut(agent_server, limit)
 
 
 def test_what_a_coding_agent_sends(api):
-    tools = [PATCH, GROUP, SEARCH, {"type": "web_search"}]
+    tools = [PATCH, NAMESPACE, SEARCH, {"type": "web_search"}]
     history = [{"role": role, "content": role} for role in ("developer", "user", "developer")]
     calls = [call("patch", input='+"a"\n'), call("mcp__sky__weather", city="Oslo")]
-    said = saying(*calls, call("tool_search", city="Lima"))
+    script = saying(*calls, call("tool_search", city="Lima"))
     fields = {"tools": tools, "store": False, "include": ["reasoning.encrypted_content"]}
-    first = ask(api, True, input=history, extra_body=said, **fields)
+    first = ask(api, True, input=history, extra_body=script, **fields)
     patch, weather, search = first.output
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", '+"a"\n')
     assert (weather.namespace, weather.name) == ("mcp__sky__", "weather")
     assert (search.type, search.arguments) == ("tool_search_call", {"city": "Lima"})
     assert [tool.type for tool in first.tools] == ["custom", "namespace", "tool_search"]
 
-    picture = [{"type": "input_image", "image_url": "data:,"}]
+    image = [{"type": "input_image", "image_url": "data:,"}]
     history += [item.model_dump() for item in first.output] + [
         {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "Done."},
-        {"type": "function_call_output", "call_id": weather.call_id, "output": picture},
+        {"type": "function_call_output", "call_id": weather.call_id, "output": image},
         {"type": "tool_search_output", "call_id": search.call_id, "tools": [WEATHER]},
     ]
     choice = {"type": "function", "name": "weather"}
@@ -123,30 +123,30 @@ def test_what_a_coding_agent_sends(api):
     assert json.loads(found.arguments)["city"] in ("Oslo", "Lima")
 
 
-def test_allowed_tools_bind_a_forced_call(api):
-    allowed = [{"type": "web_search"}, {"type": "namespace", "name": GROUP["name"]}]
+def test_allowed_tools_limit_a_forced_call(api):
+    allowed = [{"type": "web_search"}, {"type": "namespace", "name": NAMESPACE["name"]}]
     choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
-    fields = {"input": "Go.", "tools": [WEATHER, PATCH, GROUP], "tool_choice": choice}
+    fields = {"input": "Go.", "tools": [WEATHER, PATCH, NAMESPACE], "tool_choice": choice}
     for seed in range(3):
         (made,) = ask(
             api, False, parallel_tool_calls=False, extra_body={"seed": seed}, **fields
         ).output
-        assert (made.namespace, made.name) == (GROUP["name"], "weather")
+        assert (made.namespace, made.name) == (NAMESPACE["name"], "weather")
 
 
 def test_a_configuration_update_constrains_the_answer(api):
     update = {"type": "configuration_update"}
     update["text"] = {"format": {"type": "json_schema", "name": "a", "schema": CITY}}
     fields = {"context_management": [COMPACTION | {"compact_threshold": 1000}]}
-    said = [update, {"role": "user", "content": "Go."}]
-    response = ask(api, False, input=said, extra_body={"seed": 0}, **fields)
+    items = [update, {"role": "user", "content": "Go."}]
+    response = ask(api, False, input=items, extra_body={"seed": 0}, **fields)
     assert json.loads(response.output_text)["city"] in ("Oslo", "Lima")
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_cut_call_is_incomplete_and_is_left_out_of_the_next_turn(api, streamed):
-    said, fields = saying(call("weather", city="Oslo " * 40)), {"tools": [WEATHER]}
-    cut = ask(api, streamed, input="Go.", max_output_tokens=70, extra_body=said, **fields)
+    script, fields = saying(call("weather", city="Oslo " * 40)), {"tools": [WEATHER]}
+    cut = ask(api, streamed, input="Go.", max_output_tokens=70, extra_body=script, **fields)
     assert [cut.status, *(item.status for item in cut.output)] == ["incomplete"] * 2
     continued = api.input_tokens.count(input="So?", previous_response_id=cut.id, **fields)
     asked = [{"role": "user", "content": text} for text in ("Go.", "So?")]
@@ -184,9 +184,9 @@ def test_a_stored_response_is_read_and_deleted(api):
 
 def test_a_stored_responses_inputs_are_listed_in_pages(api):
     first = api.create(model="", input="a", extra_body=saying("b"))
-    said = [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
-    said += [{"role": "user", "content": [{"type": "input_text", "text": "e"}], "id": "mine"}] * 2
-    second = api.create(model="", input=said, previous_response_id=first.id, max_output_tokens=1)
+    items = [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
+    items += [{"role": "user", "content": [{"type": "input_text", "text": "e"}], "id": "mine"}] * 2
+    second = api.create(model="", input=items, previous_response_id=first.id, max_output_tokens=1)
     items = list(api.input_items.list(second.id, order="asc", limit=2))
     assert [item.content[0].text for item in items] == list("abcdee")
     assert [items[1].id, items[4].id] == [first.output[0].id, "mine"]

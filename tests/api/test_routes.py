@@ -1,4 +1,4 @@
-"""vLLM's smaller routes, and the refusal of those that Stoker lacks."""
+"""Routing, vLLM's smaller routes, and the 404s for those that Stoker does not implement."""
 
 import json
 import re
@@ -39,6 +39,28 @@ def test_every_route_of_vllm_is_served_or_refused_by_name(server):
             assert re.search(rf"{path} is not supported\. \S", response.json["error"]["message"])
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "status", "words"),
+    [
+        ("GET", "/v1/models/", 200, '"object":"list"'),
+        ("GET", "/version//", 200, '"version"'),
+        ("HEAD", "/v1/models", 200, ""),
+        ("GET", "/version%0A", 404, "does not exist"),
+        ("GET", "/v1/nothing/", 404, "The route /v1/nothing/ does not exist. Stoker has /v1/"),
+        ("POST", "/v1/embeddings/", 404, "is not supported"),
+        ("GET", "/v1/responses/render", 404, "is not supported"),
+        ("GET", "/v1/responses/resp_a/", 404, "The response `resp_a` is not stored"),
+        ("GET", "/v1/responses/input_tokens", 405, "takes POST, not GET"),
+        ("PUT", "/v1/responses/resp_a", 405, "takes GET or DELETE, not PUT"),
+        ("GET", "/v1/messages/", 405, '{"type":"error"'),
+    ],
+)
+def test_routing(server, method, path, status, words):
+    response = server.request(method, path)
+    assert response.status == status
+    assert words in response.text
+
+
 def test_cors_is_off_by_default(server):
     origin = {"Origin": "http://page.test"}
     asking = origin | {"Access-Control-Request-Method": "POST"}
@@ -56,8 +78,10 @@ def test_cors_is_off_by_default(server):
 )
 def test_invocations_answers_as_the_route_that_its_body_is_for(server, route, body, stream):
     body = body | {"max_tokens": 4, "seed": 1, "stream": stream}
-    theirs, ours = (server.ask(path, body) for path in (route, "/invocations"))
-    for expected, found in zip(*((theirs, ours) if stream else ([theirs], [ours])), strict=True):
+    direct = server.ask(route, body)
+    invoked = server.ask("/invocations", body)
+    pairs = zip(direct, invoked, strict=True) if stream else [(direct, invoked)]
+    for expected, found in pairs:
         assert (found["object"], found["choices"]) == (expected["object"], expected["choices"])
 
 
@@ -67,13 +91,12 @@ def test_invocations_names_what_it_takes(server):
     assert "neither messages nor prompt" in response.text
 
 
+@pytest.mark.full
 def test_tokenizer_info_agrees_with_transformers(real_server, real_model):
     from transformers import AutoTokenizer
 
-    theirs, info = (
-        AutoTokenizer.from_pretrained(real_model),
-        real_server.get("/tokenizer_info").json,
-    )
+    theirs = AutoTokenizer.from_pretrained(real_model)
+    info = real_server.get("/tokenizer_info").json
     for key in ("bos_token", "eos_token", "pad_token", "chat_template", "model_max_length"):
         assert info[key] == getattr(theirs, key)
     assert info["added_tokens_decoder"][str(theirs.eos_token_id)] == theirs.eos_token
@@ -111,7 +134,7 @@ def test_a_batch_whose_replies_begin_inside_and_after_their_reasoning(agent_serv
 
 
 @pytest.mark.parametrize(
-    ("fields", "status", "said"),
+    ("fields", "status", "message"),
     [
         ({"messages": []}, 400, "messages is empty"),
         ({"messages": [user("a"), []]}, 400, "In messages[1]: messages is empty"),
@@ -124,12 +147,12 @@ def test_a_batch_whose_replies_begin_inside_and_after_their_reasoning(agent_serv
         ({"model": "other"}, 404, "does not exist"),
     ],
 )
-def test_a_bad_batch_is_refused(server, fields, status, said):
+def test_a_bad_batch_is_refused(server, fields, status, message):
     response = server.post(BATCH, {"messages": [user("a")]} | fields)
-    assert (response.status, said in response.text) == (status, True), response.text
+    assert (response.status, message in response.text) == (status, True), response.text
 
 
-def test_a_batch_with_images_on_a_server_that_keeps_its_settings_to_itself(tiny):
+def test_a_batch_with_images_on_a_server_with_restrictive_flags(tiny):
     flags = ["--max-model-len", 1024, "--limit-mm-per-prompt.image", 3]
     flags += ["--no-trust-request-mm-kwargs", "--no-enable-tokenizer-info-endpoint"]
     one, other = part(noise(56, 56)), part(noise(30, 40))

@@ -1,4 +1,4 @@
-"""The flags that change how the server behaves, each seen from outside."""
+"""The flags and variables that change the HTTP server's behaviour, tested as a client sees them."""
 
 import http.client
 import math
@@ -32,6 +32,7 @@ def test_a_key_cors_and_a_root_path_through_the_module_entry_point(tiny):
         with pytest.raises(openai.AuthenticationError):
             server.client(KEY[:-1]).models.list()
         assert server.client(KEY).models.list().data
+        assert server.get("/openapi.json").json["servers"] == [{"url": "/llm"}]
 
         headers = JSON | {"x-api-key": KEY, "X-Request-Id": "mine"}
         reply = server.post(f"/llm{COMPLETIONS}", {"prompt": "a"}, headers=headers)
@@ -50,22 +51,34 @@ def test_a_key_cors_and_a_root_path_through_the_module_entry_point(tiny):
         assert "\nFORGED" not in server.log
 
 
-def test_tls(tiny, tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context()
+def test_tls_with_the_response_store_turned_off(tiny, tmp_path):
+    authority = trustme.CA()
+    context = ssl.create_default_context()
     authority.configure_trust(context)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
-    with Server(
-        tiny(), "--ssl-certfile", tmp_path / "pem", "--ssl-keyfile", tmp_path / "pem"
-    ) as server:
-        connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=context)
-        assert server.post(COMPLETIONS, {"prompt": "a"}, connection=connection).status == 200
+    flags = ["--ssl-certfile", tmp_path / "pem", "--ssl-keyfile", tmp_path / "pem"]
+    with Server(tiny(), *flags, env={"VLLM_ENABLE_RESPONSES_API_STORE": "0"}) as server:
+
+        def send(method, path, body=None):
+            connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=context)
+            return server.request(method, path, body, connection=connection)
+
+        assert send("POST", COMPLETIONS, {"prompt": "a"}).status == 200
         assert "https://" in server.log
+
+        body = {"input": "a", "store": True, "max_output_tokens": 1}
+        response = send("POST", "/v1/responses", body).json
+        assert response["store"] is False
+        missing = send("GET", f"/v1/responses/{response['id']}")
+        assert (missing.status, "stores no responses" in missing.text) == (404, True)
 
 
 def test_a_unix_socket_with_dummy_weights_and_no_tokenizer(tiny, tmp_path, monkeypatch):
     shutil.copy(tiny() / "config.json", tmp_path)
-    monkeypatch.chdir(tmp_path)  # A socket's path is short.
-    socket.create_server("s", family=socket.AF_UNIX).close()  # As a killed server leaves it.
+    monkeypatch.chdir(tmp_path)  # The path of a Unix socket must be short.
+    socket.create_server(
+        "s", family=socket.AF_UNIX
+    ).close()  # A stale socket file, as after a kill.
     flags = ["--uds", "s", "--load-format", "dummy", "--skip-tokenizer-init"]
     with Server(tmp_path, *flags) as server:
 
@@ -81,8 +94,10 @@ def test_a_unix_socket_with_dummy_weights_and_no_tokenizer(tiny, tmp_path, monke
 
 
 def test_generation_defaults_templates_and_processed_logprobs(tiny, tmp_path):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    write_json(folder / "generation_config.json", {"top_k": 2, "top_p": 0.1, "max_new_tokens": 4})
+    directory = shutil.copytree(tiny(), tmp_path / "model")
+    write_json(
+        directory / "generation_config.json", {"top_k": 2, "top_p": 0.1, "max_new_tokens": 4}
+    )
     flags = [
         "--override-generation-config",
         '{"top_p": 1}',
@@ -95,19 +110,22 @@ def test_generation_defaults_templates_and_processed_logprobs(tiny, tmp_path):
         '{"word": "a", "wrod": 1}',
         "--trust-request-chat-template",
     ]
-    with Server(folder, *flags, env={"STOKER_CPU_KERNELS": "portable"}) as server:
+    with Server(directory, *flags, env={"STOKER_CPU_KERNELS": "portable"}) as server:
 
         def chat(**fields):
             body = {"messages": HELLO, "logprobs": True, "top_logprobs": 3, "ignore_eos": True}
             return server.ask(CHAT, body | {"return_prompt_text": True} | fields)
 
-        def survivors(reply):
+        def unmasked_probabilities(reply):
             tops = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
             return [math.exp(top["logprob"]) for top in tops if top["logprob"] > -9999]
 
         default = chat()
-        assert (len(survivors(default)), sum(survivors(default))) == (2, pytest.approx(1))
-        assert len(survivors(chat(top_k=0))) == 3
+        assert (len(unmasked_probabilities(default)), sum(unmasked_probabilities(default))) == (
+            2,
+            pytest.approx(1),
+        )
+        assert len(unmasked_probabilities(chat(top_k=0))) == 3
         assert [r["usage"]["completion_tokens"] for r in (default, chat(max_tokens=9))] == [4, 9]
         assert (default["prompt_text"], default["choices"][0]["message"]["role"]) == (
             "ahello",

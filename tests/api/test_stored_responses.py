@@ -1,4 +1,4 @@
-"""The store of responses: isolation between keys, expiry, shared history and limits on recall."""
+"""The store of responses: isolation between keys, expiry, shared prefixes and limits on reads."""
 
 import json
 import os
@@ -25,15 +25,16 @@ PATH = "/v1/responses"
 KEYS = (Secret("alice"), Secret("bob"))
 
 
-class Cluster:
+class TwoStores:
     """The stores of two API servers, in one process."""
 
     def __init__(self, keys=()):
-        self.file, self._http = system.anonymous_file("test"), HttpConfig(api_keys=keys)
+        self.file = system.anonymous_file("test")
+        self._http = HttpConfig(api_keys=keys)
         self.stores = [self.start(0), self.start(1)]
 
-    def start(self, seat):
-        return Store(Commons(os.dup(self.file), seat, 2), self._http)
+    def start(self, server_index):
+        return Store(Commons(os.dup(self.file), server_index, 2), self._http)
 
     @property
     def memory(self):
@@ -44,8 +45,8 @@ class Cluster:
 
 
 @pytest.fixture
-def small(monkeypatch):
-    """A share is 64 blocks."""
+def small_capacity(monkeypatch):
+    """Limit each tenant to 64 blocks."""
     monkeypatch.setattr(store_module, "CAPACITY_BYTES", 0)
     monkeypatch.setattr(store_module, "MIN_SHARE_BYTES", 256 << 10)
 
@@ -64,8 +65,9 @@ def read(store, **body):
 
 
 def respond(store, answer="ok", **body):
-    """Stores a turn as the route does, and gives its id."""
-    name, part = store.new_id(), {"type": "output_text", "text": answer}
+    """Store a turn as the route does, and return its id."""
+    name = store.new_id()
+    part = {"type": "output_text", "text": answer}
     item = {"id": item_id("msg", name, 0), "type": "message", "role": "assistant"}
     outputs = output_lines([item | {"content": [part]}])
     assert store.put(name, Record(read(store, **body).input_lines, outputs, name.encode()))
@@ -84,46 +86,49 @@ def is_stored(store, name):
         return False
 
 
-@pytest.mark.parametrize("releases_pages", [True, False])
+@pytest.mark.parametrize("releases_pages", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_records_stay_intact_through_evictions_deletions_and_restarts(
-    small, monkeypatch, releases_pages
+    small_capacity, monkeypatch, releases_pages
 ):
     if not releases_pages:
         monkeypatch.setattr(partition_module, "_CAN_RELEASE_PAGES", False)
-    cluster, rng, kept = Cluster(), random.Random(0), {}
+    pair = TwoStores()
+    rng = random.Random(0)
+    kept = {}
     for _ in range(400):
-        seat = rng.randrange(2)
-        store = cluster.stores[seat]
+        server_index = rng.randrange(2)
+        store = pair.stores[server_index]
         if rng.random() < 0.05:
             with store._lock:
                 store._owned.clear()  # A dead API server sweeps no more.
-            cluster.stores[seat] = cluster.start(seat)
+            pair.stores[server_index] = pair.start(server_index)
         elif kept and rng.random() < 0.2:
             store.delete(name := rng.choice(list(kept)), "id")
-            assert not any(is_stored(each, name) for each in cluster.stores)
+            assert not any(is_stored(each, name) for each in pair.stores)
         else:
             prefix = rng.choice([b"", *kept.values()])[:100_000]
             added = b"PRIVATE" * rng.choice([1, 585, 3000]) + rng.randbytes(rng.randrange(3))
             name = store.new_id()
             assert store.put(name, Record(prefix, added, name.encode()))
             kept[name] = prefix + added
-            assert is_stored(cluster.stores[1 - seat], name)
-        reader = rng.choice(cluster.stores)
+            assert is_stored(pair.stores[1 - server_index], name)
+        reader = rng.choice(pair.stores)
         kept = {name: data for name, data in kept.items() if is_stored(reader, name)}
         for name, data in kept.items():
             start = rng.randrange(len(data))
             assert reader.read(name, "id", start, len(data)) == data[start:]
             assert reader.read_response(name, "id") == name.encode()
-    assert cluster.holds("PRIVATE")
+    assert pair.holds("PRIVATE")
     for name in kept:
-        cluster.stores[0].delete(name, "id")
-    for store in cluster.stores:
+        pair.stores[0].delete(name, "id")
+    for store in pair.stores:
         store.sweep()
-    assert not cluster.holds("PRIVATE")
+    assert not pair.holds("PRIVATE")
 
 
-def test_one_key_cannot_evict_another(small):
-    (store, _), (alice, bob) = Cluster(KEYS).stores, tenant_names(KEYS)
+def test_one_key_cannot_evict_another(small_capacity):
+    store = TwoStores(KEYS).stores[0]
+    alice, bob = tenant_names(KEYS)
     with as_tenant(alice):
         hers = respond(store, input="a")
     with as_tenant(bob):
@@ -137,26 +142,29 @@ def test_one_key_cannot_evict_another(small):
 
 @pytest.mark.parametrize("resend", [False, True])
 def test_a_conversation_holds_its_history_once_at_each_api_server(resend):
-    cluster, name, history = Cluster(), None, []
-    before = cluster.memory
+    pair = TwoStores()
+    name = None
+    history = []
+    before = pair.memory
     for turn in range(100):
         history.append({"role": "user", "content": f"{turn:04}" * 2500})
         body = {"input": history} if resend else {"input": history[-1:]}
         body["previous_response_id"] = None if resend else name
-        name = respond(cluster.stores[turn % 2], **body)
-    assert cluster.memory - before < 4 << 20  # A copy at each turn would be 50 MB.
-    said = texts(cluster.stores[0], previous_response_id=name)
-    assert [text for text in said if text != "ok"] == [each["content"] for each in history]
+        name = respond(pair.stores[turn % 2], **body)
+    assert pair.memory - before < 4 << 20  # A copy at each turn would be 50 MB.
+    history_texts = texts(pair.stores[0], previous_response_id=name)
+    assert [text for text in history_texts if text != "ok"] == [each["content"] for each in history]
 
 
-def test_a_conversation_outlives_the_eviction_of_its_first_turns(small):
-    store, names = Cluster().stores[0], [None]
+def test_a_conversation_outlives_the_eviction_of_its_first_turns(small_capacity):
+    store = TwoStores().stores[0]
+    names = [None]
     for turn in range(20):
         names.append(respond(store, input=f"{turn:02}" * 1500, previous_response_id=names[-1]))
         respond(store, input=f"{turn:03}" * 30_000)
     assert not is_stored(store, names[1])
-    said = texts(store, previous_response_id=names[-1])
-    assert said[::2] == [f"{turn:02}" * 1500 for turn in range(20)]
+    history_texts = texts(store, previous_response_id=names[-1])
+    assert history_texts[::2] == [f"{turn:02}" * 1500 for turn in range(20)]
 
 
 def test_responses_expire_and_are_cleared_with_no_further_request(monkeypatch):
@@ -164,21 +172,21 @@ def test_responses_expire_and_are_cleared_with_no_further_request(monkeypatch):
     monkeypatch.setattr(store_module, "CAPACITY_BYTES", 0)
     monkeypatch.setattr(store_module, "SWEEP_SECONDS", 0.01)
     monkeypatch.setattr(time, "time", lambda: now)
-    cluster = Cluster()
-    here, there = cluster.stores
+    pair = TwoStores()
+    here, there = pair.stores
     first, alone = respond(here, input="first" * 2000), respond(here, input="forgotten")
     now += store_module.TTL_SECONDS - 1
     second = respond(here, input="second", previous_response_id=first)
     now += 1
     assert [is_stored(there, name) for name in (first, alone, second)] == [False, False, True]
-    wait_until(lambda: not cluster.holds("forgotten"))
+    wait_until(lambda: not pair.holds("forgotten"))
     assert texts(there, previous_response_id=second) == ["first" * 2000, "ok", "second", "ok"]
     now += store_module.TTL_SECONDS
-    wait_until(lambda: not cluster.holds("first") and not cluster.holds("second"))
+    wait_until(lambda: not pair.holds("first") and not pair.holds("second"))
 
 
 def test_many_references_to_one_large_item_are_refused():
-    store = Cluster().stores[0]
+    store = TwoStores().stores[0]
     reference = {"id": item_id("msg", respond(store, "a" * 100_000, input="a"), 0)}
     assert texts(store, input=[reference] * 2) == ["a" * 100_000] * 2
     with pytest.raises(TooLarge, match="bytes of text"):
@@ -197,29 +205,30 @@ def test_many_references_to_one_large_item_are_refused():
     ids=range(5),
 )
 def test_a_chain_past_a_limit_is_refused_or_truncated(items, unit):
-    store = Cluster().stores[0]
+    store = TwoStores().stores[0]
     name = respond(store, "last", input=items)
     with pytest.raises(TooLarge, match=f"{unit}\\. Set truncation"):
         read(store, input="next", previous_response_id=name)
-    said = texts(store, input="next", previous_response_id=name, truncation="auto")
-    assert said[-3:] == [items[0]["content"], "last", "next"]
-    assert len(said) < 0.6 * len(items)
+    history_texts = texts(store, input="next", previous_response_id=name, truncation="auto")
+    assert history_texts[-3:] == [items[0]["content"], "last", "next"]
+    assert len(history_texts) < 0.6 * len(items)
 
 
 def test_a_truncated_chain_keeps_its_instructions_and_begins_with_no_result():
-    store, items = Cluster().stores[0], [{"role": "developer", "content": "Work."}]
+    store = TwoStores().stores[0]
+    items = [{"role": "developer", "content": "Work."}]
     for number in range(COST_LIMIT.items // 3 + 1):
         items.append({"type": "function_call", "call_id": str(number), "name": "f"})
         items += [{"type": "function_call_output", "call_id": str(number), "output": "a"}] * 2
     name = respond(store, input=items)
-    asked = read(store, input="next", previous_response_id=name, truncation="auto")
-    roles = [message["role"] for message in asked.conversation.messages]
+    translated = read(store, input="next", previous_response_id=name, truncation="auto")
+    roles = [message["role"] for message in translated.conversation.messages]
     assert roles[:4] == ["developer", "assistant", "tool", "tool"]
     assert len(roles) < 0.6 * len(items)
 
 
 def test_images_do_not_count_as_text():
-    store = Cluster().stores[0]
+    store = TwoStores().stores[0]
     image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * (5 << 20)}
     name = respond(store, input=[{"role": "user", "content": [image]}])
     assert len(read(store, input="next", previous_response_id=name).conversation.messages) == 3
@@ -257,11 +266,3 @@ def test_another_keys_response_looks_like_one_that_is_gone(tiny):
             assert [status for status, _ in attempts("alice", made)] == [200] * 5 + [400, 200]
             assert foreign == attempts("alice", made)
             assert {status for status, _ in foreign} == {404}
-
-
-def test_the_store_can_be_turned_off(tiny):
-    with Server(tiny(), env={"VLLM_ENABLE_RESPONSES_API_STORE": "0"}) as server:
-        made = server.ask(PATH, {"input": "a", "store": True, "max_output_tokens": 1})
-        assert made["store"] is False
-        missing = server.get(f"{PATH}/{made['id']}")
-        assert (missing.status, "stores no responses" in missing.text) == (404, True)

@@ -19,7 +19,7 @@ def ids_of(server, text):
 
 
 def offsets_of(server, prompt, **fields):
-    """The text and its offsets, which are the same in a stream."""
+    """Return the text and its offsets, having checked that a stream gives the same."""
     body = {"prompt": prompt, "logprobs": 0, "max_tokens": 30, "seed": 0} | fields
     (whole,) = server.ask(COMPLETIONS, body)["choices"]
     parts = [chunk["choices"][0] for chunk in server.ask(COMPLETIONS, body | {"stream": True})]

@@ -1,4 +1,4 @@
-"""Request bodies drawn from each route's schema, with values that ask for much in few bytes."""
+"""Random request bodies for each route, with values that are costly for their size."""
 
 import json
 import random
@@ -15,10 +15,11 @@ from tests.support.pictures import data_url, encoded
 
 MAX_BYTES = 20_000
 HELLO = [{"role": "user", "content": "hello"}]
-# The fields that these two protocols read from the JSON itself, beside those of their types.
+# The conversation fields of these two protocols, for which `BodyGenerator._field` has values.
 _RESPONSES = ["input", "instructions", "tools", "tool_choice", "reasoning", "metadata"]
 _MESSAGES = ["messages", "system", "tools", "tool_choice", "thinking", "chat_template_kwargs"]
 BATCH = "/v1/chat/completions/batch"
+# For each route: a valid body, its request types, and the names of its further fields.
 SCHEMAS = {
     "/v1/completions": ({"prompt": "hello"}, [completions.Body], []),
     "/v1/chat/completions": ({"messages": HELLO}, [chat.Body, Conversation], []),
@@ -30,7 +31,7 @@ SCHEMAS = {
     "/tokenize": ({"messages": HELLO}, [tokens.TokenizeBody], []),
     "/detokenize": ({"tokens": [1]}, [tokens.DetokenizeBody], []),
 }
-# Those that multiply another field's cost, or that hold most of a body, are drawn more often.
+# Those that multiply another field's cost, or that hold most of a body, are chosen more often.
 _OFTEN = ["n", "echo", "prompt", "messages", "input", "tools", "tool_choice", "response_format"]
 _NUMBERS = [1, 1, 2, 2, 5, 20, 128, 1024, 1024, 0, -1, 10**8, 2**63]
 _TEXTS = ["a", " ", "steam ", "😀", "\\", "\n", "{{", "<start_of_image>", "</s>", "9", "\x00"]
@@ -46,15 +47,18 @@ def _size(value):
     return len(json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode())
 
 
-class Bodies:
+class BodyGenerator:
+    """Generates bodies for one route from its request types, reproducibly from a seed."""
+
     def __init__(self, route, seed):
-        self._route, self._random = route, random.Random(f"{route} {seed}")
+        self._route = route
+        self._random = random.Random(f"{route} {seed}")
         self._base, kinds, names = SCHEMAS[route]
         self._fields = dict.fromkeys(names, inspect.AnyType())
         self._fields |= {f.name: f.type for kind in kinds for f in inspect.type_info(kind).fields}
 
-    def draw(self):
-        """A body of under MAX_BYTES."""
+    def generate(self):
+        """Generate a body of fewer than MAX_BYTES."""
         while True:
             often = [name for name in _OFTEN if name in self._fields]
             names = {self._pick(*self._fields) for _ in range(self._pick(1, 1, 2, 3))}
@@ -64,8 +68,10 @@ class Bodies:
             if self._route in ("/v1/responses", "/v1/messages", BATCH):  # They have one choice.
                 names.discard("n")
             truncation = {"truncate_prompt_tokens": self._pick(-1, -1, 4, None)}
-            body, room = self._base | truncation | {"max_tokens": 2}, MAX_BYTES - 500
-            room -= _size(self._base) if self._route == BATCH else 0
+            body = self._base | truncation | {"max_tokens": 2}
+            room = MAX_BYTES - 500
+            if self._route == BATCH:
+                room -= _size(self._base)
             for name in self._random.sample(sorted(names), len(names)):
                 body[name] = self._field(name, self._fields[name], room // self._pick(1, 1, 2, 9))
                 room = max(100, room - _size(body[name]))
@@ -83,6 +89,7 @@ class Bodies:
         return "".join(self._repeat(self._pick(*_TEXTS), 2 * room // self._pick(1, 20)))
 
     def _field(self, name, kind, room):
+        """Generate a value for a field, of about `room` bytes at most."""
         if self._random.random() < 0.05:
             return self._junk(room)
         schema = self._schema(room)
@@ -124,6 +131,7 @@ class Bodies:
         return self._value(kind, room)
 
     def _value(self, kind, room):
+        """Generate a value of a msgspec type."""
         match kind:
             case inspect.UnionType(types=types):
                 return self._value(self._pick(*types), room)
@@ -147,16 +155,20 @@ class Bodies:
         return {"a": self._junk(room)}
 
     def _junk(self, room):
+        """Generate a long or deeply nested value of no particular type."""
         value = self._repeat(self._pick(1, [], {}, "a"), room - 700)
         for _ in range(self._pick(0, 3, 110)):
             value = self._pick([value], {"a": value})
         return value
 
     def _schema(self, room):
+        """Generate a JSON schema that is costly to compile."""
+
         def ref(name):
             return {"$ref": f"#/$defs/{name}"}
 
-        count, word = max(1, room // 90), self._pick("anyOf", "allOf", "oneOf")
+        count = max(1, room // 90)
+        word = self._pick("anyOf", "allOf", "oneOf")
         nested = {"type": "string"}
         for _ in range(min(count, 55)):
             nested = {"type": "object", "properties": {"a": nested}, "required": ["a"]}

@@ -1,4 +1,4 @@
-"""The machine's own Chromium, headless, and kept from calling anywhere of its own accord."""
+"""Starts the system's Chromium, headless and with its background networking turned off."""
 
 import shutil
 from contextlib import contextmanager

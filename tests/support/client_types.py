@@ -1,4 +1,4 @@
-"""Values of the types that the openai and anthropic clients declare for requests."""
+"""Generates example values of the request types that the openai and anthropic clients declare."""
 
 import types
 from collections.abc import Iterable, Sequence
@@ -9,12 +9,12 @@ from typing_extensions import get_type_hints, is_typeddict
 
 
 def members(union):
-    """The TypedDicts of a union."""
+    """List the TypedDicts of a union."""
     return [member for member in get_args(union) if is_typeddict(member)]
 
 
 def examples(kind, depth=6):
-    """Values with the required keys alone, which between them take each branch of each union."""
+    """List values with only the required keys, which together cover each branch of each union."""
     origin, arguments = get_origin(kind), get_args(kind)
     if depth == 0:
         return []

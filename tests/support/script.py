@@ -1,10 +1,10 @@
-"""Makes a tiny model say what a test needs, by allowing it nothing else."""
+"""Scripts the output of a tiny model, by constraining it to the text that a test needs."""
 
 import json
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 CITY["additionalProperties"] = False
-# It shows the tools, the calls and the reasoning that it is given, so a count of tokens sees them.
+# This template renders tools, tool calls and reasoning, so a token count reflects them.
 TEMPLATE = """\
 {%- for tool in tools or [] %}<tool>{{ tool.function | tojson }}</tool>{% endfor %}
 {%- for m in messages %}<{{ m.role }}>
@@ -21,27 +21,29 @@ HEADERS = {"content-type": "application/json", "x-api-key": "key"}
 
 
 def call(name, **arguments):
+    """Write a tool call in the hermes format."""
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def saying(*pieces, **more):
+    """Return request fields that force the model to output exactly these pieces."""
     return {"structured_outputs": {"choice": ["".join(pieces)]}, "seed": 0} | more
 
 
 def thinking(*pieces):
-    """Eight tokens of noise as reasoning, and then the pieces."""
+    """Return request fields that force eight random reasoning tokens, and then the pieces."""
     kwargs = {"enable_thinking": True}
     return saying(*pieces, thinking_token_budget=8, chat_template_kwargs=kwargs)
 
 
 def prompt_tokens(server, messages, tools=()):
-    """What chat completions would give the model."""
+    """Count the tokens of the prompt that a chat completion would give the model."""
     body = {"messages": messages, "tools": [{"type": "function", "function": t} for t in tools]}
     return server.post("/tokenize", body, headers=HEADERS).json["count"]
 
 
 def named_events(response):
-    """Each event's data, having checked that its name is its type."""
+    """Parse a stream's events, and check that each one's name is its `type`."""
     assert response.status == 200, response.text
     events = []
     for frame in response.text.removesuffix("\n\n").split("\n\n"):

@@ -1,40 +1,43 @@
-// The chat: sending, stopping, the draft, and following a reply as it grows.
+// The chat: sends messages, stops replies, saves the draft, and scrolls with a streaming reply.
 
 import * as conversation from "./conversation.js";
-import { byId, number } from "./dom.js";
+import { byId, formatNumber } from "./dom.js";
 import { clearNotice, offerNewChat, showError } from "./notice.js";
-import { chatChunks } from "./server.js";
+import { streamChat } from "./server.js";
 import { checkSettings, requestFields, startSettings } from "./settings.js";
 import { restore, save } from "./storage.js";
 
 const DOUBLE_CLICK_MS = 500;
-const FULL = "This conversation has filled the model's context";
+const CONTEXT_FULL = "This conversation has filled the model's context";
 
-const [log, box, scroller] = ["log", "message", "scroller"].map(byId);
-let running = null; // The AbortController of the reply that is coming.
-let following = true; // The view follows the reply, unless the reader has scrolled back.
-let lastTop = 0;
+const log = byId("log");
+const input = byId("message");
+const scroller = byId("scroller");
+let activeRequest = null; // The AbortController of the reply that is streaming.
+let autoScroll = true; // False once the user has scrolled up.
+let lastScrollTop = 0;
 let contextTokens = Infinity;
-let enabling;
+let enableTimer;
 
-export function setContext(tokens) {
+export function setContextLength(tokens) {
   contextTokens = tokens;
 }
 
-// Send and Stop share a place. The one that appears waits, or it would take a click meant for the other.
-function setRunning(controller) {
-  const [shown, gone] = (controller ? ["stop", "send"] : ["send", "stop"]).map(byId);
-  const focused = document.activeElement === gone;
-  running = controller;
+// Swaps the Send and Stop buttons, which are in the same position. The one that appears is disabled
+// for a moment, so that it does not take a click that was meant for the other.
+function setActiveRequest(controller) {
+  const [shown, hidden] = (controller ? ["stop", "send"] : ["send", "stop"]).map(byId);
+  const focused = document.activeElement === hidden;
+  activeRequest = controller;
   shown.hidden = false;
-  gone.hidden = true;
+  hidden.hidden = true;
   if (focused) shown.focus();
   shown.setAttribute("aria-disabled", "true");
-  clearTimeout(enabling);
-  enabling = setTimeout(() => shown.removeAttribute("aria-disabled"), DOUBLE_CLICK_MS);
+  clearTimeout(enableTimer);
+  enableTimer = setTimeout(() => shown.removeAttribute("aria-disabled"), DOUBLE_CLICK_MS);
 }
 
-// Neither the rest of a double click nor a held key is a press.
+// Runs `action` on a press of the button, ignoring the second click of a double click and key repeats.
 function onPress(button, action) {
   button.onkeydown = (event) => {
     if (event.repeat && event.key === "Enter") event.preventDefault();
@@ -45,69 +48,70 @@ function onPress(button, action) {
 }
 
 function setDraft(text) {
-  box.value = text;
-  draftChanged();
+  input.value = text;
+  onDraftChange();
 }
 
-function draftChanged() {
-  fitBox();
-  save("draft", box.value);
+function onDraftChange() {
+  resizeInput();
+  save("draft", input.value);
 }
 
-function fitBox() {
-  box.style.height = "auto";
-  box.style.height = `${box.scrollHeight}px`;
+function resizeInput() {
+  input.style.height = "auto";
+  input.style.height = `${input.scrollHeight}px`;
 }
 
-// A message or a tool's result that got no reply goes back to its field, to be changed or sent again.
-function awaitUser() {
-  const unanswered = conversation.takeBackUnanswered();
-  conversation.lastReply()?.askForResults(answerCall);
+// Puts a message or a tool result that got no reply back in its input, to be edited or sent again.
+function returnControlToUser() {
+  const unanswered = conversation.removeUnanswered();
+  conversation.lastReply()?.askForResults(onToolResult);
   if (!unanswered) return;
   conversation.saveTurns();
-  setDraft([unanswered, box.value].filter(Boolean).join("\n"));
+  setDraft([unanswered, input.value].filter(Boolean).join("\n"));
 }
 
-function answerCall(isLast) {
-  if (isLast && checkSettings()) generate();
-  else if (isLast) awaitUser();
-  else conversation.saveTurns();
+function onToolResult(isLast) {
+  if (!isLast) conversation.saveTurns();
+  else if (checkSettings()) generate();
+  else returnControlToUser();
 }
 
 async function generate() {
   const fields = requestFields(conversation.messages());
-  const [reply, controller] = [conversation.addReply(), new AbortController()];
+  const reply = conversation.addReply();
+  const controller = new AbortController();
   conversation.saveTurns();
-  setRunning(controller);
+  setActiveRequest(controller);
   clearNotice();
-  following = true;
+  autoScroll = true;
   let failure = null;
   try {
-    for await (const chunk of chatChunks(fields, controller.signal)) reply.add(chunk);
+    for await (const chunk of streamChat(fields, controller.signal)) reply.add(chunk);
   } catch (error) {
     if (!controller.signal.aborted) failure = error;
   }
   reply.end(failure ? "failed" : "stopped");
-  setRunning(null);
-  awaitUser();
+  setActiveRequest(null);
+  returnControlToUser();
   conversation.saveTurns();
-  if (failure) explain(failure);
-  else if (reply.totalTokens >= contextTokens && !conversation.isEmpty()) offerNewChat(`${fullContext()}.`);
+  if (failure) showFailure(failure);
+  else if (reply.totalTokens >= contextTokens && !conversation.isEmpty()) offerNewChat(`${contextFullMessage()}.`);
 }
 
-function fullContext() {
-  return contextTokens < Infinity ? `${FULL} of ${number(contextTokens)} tokens` : FULL;
+function contextFullMessage() {
+  return contextTokens < Infinity ? `${CONTEXT_FULL} of ${formatNumber(contextTokens)} tokens` : CONTEXT_FULL;
 }
 
-function explain(error) {
+function showFailure(error) {
   const newChatWouldHelp = error.contextExceeded && error.param !== "max_tokens" && !conversation.isEmpty();
-  if (newChatWouldHelp) offerNewChat(`${fullContext()}. Your message is kept.`);
+  if (newChatWouldHelp) offerNewChat(`${contextFullMessage()}. Your message is kept.`);
   else showError(error);
 }
 
-// Returns whether it was sent.
+// Sends a user message, and returns whether it could be sent.
 function send(text) {
-  if (running || !text.trim() || !checkSettings()) return false;
+  if (activeRequest || !text.trim() || !checkSettings()) return false;
   conversation.lastReply()?.stopAsking();
   conversation.addMessage(text);
   generate();
@@ -115,55 +119,59 @@ function send(text) {
 }
 
 function sendDraft() {
-  if (send(box.value)) setDraft("");
+  if (send(input.value)) setDraft("");
 }
 
-function startOver() {
-  running?.abort();
+function startNewChat() {
+  activeRequest?.abort();
   conversation.clear();
   conversation.saveTurns();
   clearNotice();
-  box.focus();
+  input.focus();
 }
 
-function followReader() {
+function updateAutoScroll() {
   const { scrollTop, scrollHeight, clientHeight } = scroller;
-  following = scrollHeight - scrollTop - clientHeight < 24 || (following && scrollTop >= lastTop);
-  lastTop = scrollTop;
+  autoScroll = scrollHeight - scrollTop - clientHeight < 24 || (autoScroll && scrollTop >= lastScrollTop);
+  lastScrollTop = scrollTop;
 }
 
 function restoreChat() {
-  restore("draft", (text) => (box.value = text));
+  restore("draft", (text) => (input.value = text));
   conversation.restoreTurns();
-  awaitUser();
-  fitBox();
+  returnControlToUser();
+  resizeInput();
 }
 
 export function startChat() {
   startSettings(clearNotice);
   restoreChat();
-  box.oninput = draftChanged;
-  box.onkeydown = (event) => {
+  input.oninput = onDraftChange;
+  input.onkeydown = (event) => {
     const typing = event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches;
     if (event.key !== "Enter" || typing) return;
     event.preventDefault();
     if (!event.repeat) sendDraft();
   };
   onPress(byId("send"), sendDraft);
-  onPress(byId("stop"), () => running?.abort());
-  onPress(byId("new-chat"), startOver);
-  onPress(byId("start-over"), startOver);
+  onPress(byId("stop"), () => activeRequest?.abort());
+  onPress(byId("new-chat"), startNewChat);
+  onPress(byId("start-over"), startNewChat);
   for (const idea of byId("ideas").children) onPress(idea, () => send(idea.textContent));
-  scroller.onscroll = followReader;
+  scroller.onscroll = updateAutoScroll;
 
-  const follower = new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight));
-  follower.observe(log);
-  follower.observe(scroller);
-  // The box cannot be measured while a phone shows the other view.
-  new ResizeObserver(() => requestAnimationFrame(fitBox)).observe(byId("chat"));
+  const autoScroller = new ResizeObserver(() => {
+    if (autoScroll) scroller.scrollTo(0, scroller.scrollHeight);
+  });
+  autoScroller.observe(log);
+  autoScroller.observe(scroller);
+  // The input cannot be measured while a phone shows the dashboard, so resize it when it reappears.
+  new ResizeObserver(() => requestAnimationFrame(resizeInput)).observe(byId("chat"));
 
-  // A phone may discard a hidden tab without a pagehide.
-  const saveReplySoFar = () => running && conversation.saveTurns();
+  // A phone may discard a hidden tab without firing pagehide, so save when it is hidden too.
+  const saveReplySoFar = () => {
+    if (activeRequest) conversation.saveTurns();
+  };
   addEventListener("pagehide", saveReplySoFar);
   document.addEventListener("visibilitychange", saveReplySoFar);
 }

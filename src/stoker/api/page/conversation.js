@@ -1,4 +1,4 @@
-// The turns of the conversation: on the page, in a request, and in storage.
+// Keeps the turns of the conversation, and converts them for the page, for a request and for storage.
 
 import { byId, element } from "./dom.js";
 import { Reply } from "./reply.js";
@@ -37,8 +37,8 @@ export const addMessage = (text) => add(new UserTurn(text));
 export const addReply = () => add(new Reply());
 
 // Removes a last reply that never began, and returns the text of the message that asked for it.
-export function takeBackUnanswered() {
-  if (lastReply()?.begun === false) turns.pop().node.remove();
+export function removeUnanswered() {
+  if (lastReply()?.hasStarted === false) turns.pop().node.remove();
   if (!(turns.at(-1) instanceof UserTurn)) return "";
   const { node, text } = turns.pop();
   node.remove();

@@ -1,6 +1,6 @@
-// Starts the page: the chat, the polling of the server's status, and the key.
+// The page's entry point. It starts the chat, polls the server's status and asks for the API key.
 
-import { setContext, startChat } from "./chat.js";
+import { setContextLength, startChat } from "./chat.js";
 import { byId, setText } from "./dom.js";
 import { showState, showStatus } from "./live.js";
 import { updateNotice } from "./notice.js";
@@ -11,15 +11,15 @@ const POLL_MS = 1000;
 let timer;
 let polls = 0;
 
-// A hidden tab asks nothing, and neither does one that was refused.
+// Fetches /status and schedules the next poll. Polling stops in a hidden tab and after a 401.
 async function poll(keyIsNew = false) {
   clearTimeout(timer);
   if (document.hidden) return;
-  const mine = ++polls;
+  const pollNumber = ++polls;
   const answer = await readStatus().catch((error) => error);
-  if (mine !== polls) return;
+  if (pollNumber !== polls) return; // A newer poll has started.
   updateNotice(answer.state === "ready");
-  if (answer.plan) setContext(answer.plan.max_len);
+  if (answer.plan) setContextLength(answer.plan.max_len);
   const locked = answer.status === 401;
   byId("unlock").hidden = !locked;
   if (locked) {

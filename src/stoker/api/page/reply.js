@@ -1,17 +1,17 @@
-// One reply as it streams in: reasoning, text, tool calls and speed.
+// Renders a streaming reply: its reasoning, text, tool calls and speed.
 
-import { duration, element, number, setText, some } from "./dom.js";
+import { element, formatCount, formatDuration, formatNumber, setText } from "./dom.js";
 
 const FENCE = /^\s*```[^`]*$/;
-const ENDINGS = {
+const FINISH_LABELS = {
   length: "reached the token limit",
   stopped: "stopped",
   failed: "cut short",
   reloaded: "cut short by a reload",
 };
 
-// Text, with what is between fences set apart as code. Nothing else of Markdown is read.
-class Prose {
+// Renders text, with fenced blocks as code. No other Markdown is interpreted.
+class AnswerText {
   node = element("div", { class: "answer" });
   #block = this.node.appendChild(element("p", { dir: "auto" }));
   #line = this.#block.appendChild(new Text());
@@ -44,7 +44,8 @@ class Prose {
   }
 }
 
-class Call {
+// Renders a tool call, with a form in which the user enters its result.
+class ToolCall {
   id = "";
   result = null;
   #input = element("input", { required: "", autocomplete: "off" });
@@ -64,7 +65,7 @@ class Call {
     return { id: this.id, type: "function", function: named };
   }
 
-  // Shows it in place of the form. With null, neither is shown.
+  // Shows the result in place of the form. With null, neither is shown.
   setResult(result) {
     this.result = result;
     this.#answer.replaceChildren();
@@ -73,7 +74,7 @@ class Call {
     this.#answer.append(element("p", {}, "Result"), element("pre", {}, result));
   }
 
-  // The page runs no tool: the person answers in its place.
+  // Shows the form. The page runs no tools, so the user types the result.
   askForResult(onResult) {
     const form = element("form", {}, element("label", {}, "Result", this.#input), element("button", {}, "Answer"));
     form.onsubmit = (event) => {
@@ -86,57 +87,58 @@ class Call {
   }
 }
 
+// One assistant turn.
 export class Reply {
-  totalTokens = 0; // With those of its prompt.
+  totalTokens = 0; // Including those of its prompt.
   #calls = [];
   #content = "";
-  #ending = null;
+  #finishReason = null;
   #tokens = 0;
-  #began = performance.now();
-  #first = null; // Milliseconds from then to the first token, and to the last.
-  #last = null;
-  #thoughts = element("p", { dir: "auto" });
-  #reasoning = element("details", { open: "", hidden: "" }, element("summary", {}, "Reasoning"), this.#thoughts);
-  #prose = new Prose();
+  #startTime = performance.now();
+  #firstTokenMs = null; // Milliseconds from the start to the first token, and to the last.
+  #lastTokenMs = null;
+  #reasoningBody = element("p", { dir: "auto" });
+  #reasoning = element("details", { open: "", hidden: "" }, element("summary", {}, "Reasoning"), this.#reasoningBody);
+  #answerText = new AnswerText();
   #speed = element("footer", { class: "speed" }, "Waiting for the first token");
   node = element(
     "article",
     { class: "reply", "aria-label": "Model", "aria-busy": "true" },
     this.#reasoning,
-    this.#prose.node,
+    this.#answerText.node,
     this.#speed,
   );
 
-  get begun() {
-    return this.#first !== null;
+  get hasStarted() {
+    return this.#firstTokenMs !== null;
   }
 
-  // Half a call could not be sent back.
-  get #wholeCalls() {
-    return this.#ending === "tool_calls" ? this.#calls : [];
+  // The calls to include in later requests. One that was cut off is left out.
+  get #completeCalls() {
+    return this.#finishReason === "tool_calls" ? this.#calls : [];
   }
 
-  get #thought() {
-    return this.#reasoning.hidden ? undefined : this.#thoughts.textContent;
+  get #reasoningText() {
+    return this.#reasoning.hidden ? undefined : this.#reasoningBody.textContent;
   }
 
-  // What later turns are told of it, and of the results of its calls.
+  // The chat messages for this turn: the assistant message, and the results of its calls.
   get messages() {
-    const message = { role: "assistant", content: this.#content, reasoning: this.#thought };
-    if (this.#wholeCalls.length) message.tool_calls = this.#wholeCalls;
-    const answered = this.#wholeCalls.filter((call) => call.result !== null);
+    const message = { role: "assistant", content: this.#content, reasoning: this.#reasoningText };
+    if (this.#completeCalls.length) message.tool_calls = this.#completeCalls;
+    const answered = this.#completeCalls.filter((call) => call.result !== null);
     return [message, ...answered.map((call) => ({ role: "tool", tool_call_id: call.id, content: call.result }))];
   }
 
   toJSON() {
     return {
       content: this.#content,
-      reasoning: this.#thought,
+      reasoning: this.#reasoningText,
       calls: this.#calls.map((call, index) => ({ ...call.toJSON(), index, result: call.result })),
-      ending: this.#ending,
+      ending: this.#finishReason,
       tokens: this.#tokens,
-      first: this.#first,
-      last: this.#last,
+      first: this.#firstTokenMs,
+      last: this.#lastTokenMs,
     };
   }
 
@@ -144,15 +146,17 @@ export class Reply {
     const reply = new Reply();
     reply.add({ choices: [{ delta: { content, reasoning, tool_calls: calls } }] });
     for (const { index, result } of calls) reply.#calls[index].setResult(result);
-    [reply.#tokens, reply.#first, reply.#last] = [tokens, first, last];
+    reply.#tokens = tokens;
+    reply.#firstTokenMs = first;
+    reply.#lastTokenMs = last;
     reply.end(ending ?? "reloaded");
     return reply;
   }
 
-  // If every call has a result, nothing came of sending them, so all are asked for again.
+  // Asks for the missing tool results. If none is missing, sending them failed, so all are asked for again.
   askForResults(onResult) {
-    const unanswered = () => this.#wholeCalls.filter((call) => call.result === null);
-    for (const call of unanswered().length ? unanswered() : this.#wholeCalls) {
+    const unanswered = () => this.#completeCalls.filter((call) => call.result === null);
+    for (const call of unanswered().length ? unanswered() : this.#completeCalls) {
       call.askForResult(() => onResult(unanswered().length === 0));
     }
   }
@@ -165,21 +169,21 @@ export class Reply {
     this.#tokens = chunk.usage?.completion_tokens ?? this.#tokens;
     this.totalTokens = chunk.usage?.total_tokens ?? this.totalTokens;
     for (const { delta, finish_reason } of chunk.choices) {
-      this.#last = performance.now() - this.#began;
-      this.#first ??= this.#last;
-      this.#ending = finish_reason;
-      const thought = this.#reasoning.hidden ? delta.reasoning?.trimStart() : delta.reasoning;
-      if (thought) {
-        this.#thoughts.append(thought);
+      this.#lastTokenMs = performance.now() - this.#startTime;
+      this.#firstTokenMs ??= this.#lastTokenMs;
+      this.#finishReason = finish_reason;
+      const reasoning = this.#reasoning.hidden ? delta.reasoning?.trimStart() : delta.reasoning;
+      if (reasoning) {
+        this.#reasoningBody.append(reasoning);
         this.#reasoning.hidden = false;
       }
       if (delta.content) {
         this.#content += delta.content;
-        this.#prose.add(delta.content);
+        this.#answerText.add(delta.content);
       }
       for (const part of delta.tool_calls ?? []) {
         if (!this.#calls[part.index]) {
-          this.#calls[part.index] = new Call();
+          this.#calls[part.index] = new ToolCall();
           this.#speed.before(this.#calls[part.index].node);
         }
         this.#calls[part.index].add(part);
@@ -189,20 +193,20 @@ export class Reply {
   }
 
   end(ending) {
-    this.#ending ??= ending;
-    this.#prose.end();
+    this.#finishReason ??= ending;
+    this.#answerText.end();
     this.#showSpeed();
     this.node.removeAttribute("aria-busy");
   }
 
   #showSpeed() {
-    if (!this.begun) return;
-    const seconds = (this.#last - this.#first) / 1000;
+    if (!this.hasStarted) return;
+    const seconds = (this.#lastTokenMs - this.#firstTokenMs) / 1000;
     const parts = [
-      this.#tokens > 1 && seconds > 0 && `${number((this.#tokens - 1) / seconds)} tokens/s`,
-      some(this.#tokens, "token"),
-      `first after ${duration(this.#first / 1000)}`,
-      ENDINGS[this.#ending],
+      this.#tokens > 1 && seconds > 0 && `${formatNumber((this.#tokens - 1) / seconds)} tokens/s`,
+      formatCount(this.#tokens, "token"),
+      `first after ${formatDuration(this.#firstTokenMs / 1000)}`,
+      FINISH_LABELS[this.#finishReason],
     ];
     setText(this.#speed, parts.filter(Boolean).join(" · "));
   }

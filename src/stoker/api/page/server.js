@@ -1,34 +1,34 @@
-// Requests to the server that this page came from, with its key.
+// Sends requests, with the API key, to the server that this page came from.
 
 const ROOT = new URL("..", import.meta.url);
-const KEY = `stoker-key ${ROOT.pathname}`;
+const KEY_STORAGE_NAME = `stoker-key ${ROOT.pathname}`;
 const TEMPORARY_STATUSES = [0, 401, 502, 503, 504];
 
-// Its status is 0 if the server did not answer.
+// A failed request. Its status is 0 if the server did not answer.
 class RequestFailure extends Error {
   constructor(message, status = 0, param = null) {
     super(message);
     this.status = status;
     this.param = param;
-    this.temporary = TEMPORARY_STATUSES.includes(status); // It says nothing about the request.
+    this.temporary = TEMPORARY_STATUSES.includes(status); // The same request may succeed later.
     this.contextExceeded = status === 400 && message.includes("maximum context length");
   }
 }
 
 let key = "";
 try {
-  key = sessionStorage.getItem(KEY) ?? "";
+  key = sessionStorage.getItem(KEY_STORAGE_NAME) ?? "";
 } catch {
   // Storage is blocked, so the key lasts until the next reload.
 }
 
 export function setKey(text) {
-  // A header holds bytes, one to a character.
+  // A header value has one character for each byte, so encode the key as UTF-8.
   key = String.fromCharCode(...new TextEncoder().encode(text.trim()));
   try {
-    sessionStorage.setItem(KEY, key);
+    sessionStorage.setItem(KEY_STORAGE_NAME, key);
   } catch {
-    // As above.
+    // Storage is blocked, so the key lasts until the next reload.
   }
 }
 
@@ -52,7 +52,7 @@ export async function readStatus() {
   return (await request("status", { signal: AbortSignal.timeout(5000) })).json();
 }
 
-export async function* chatChunks({ seed, ...fields }, signal) {
+export async function* streamChat({ seed, ...fields }, signal) {
   const stream_options = { include_usage: true, continuous_usage_stats: true };
   let body = JSON.stringify({ ...fields, stream: true, stream_options });
   // A seed has 64 bits, so it is a BigInt, which JSON.stringify cannot write.

@@ -1,11 +1,12 @@
-// The settings dialog, and the fields of a request that follow from it.
+// Runs the settings dialog, and turns its values into request fields.
 
 import { byId } from "./dom.js";
 import { restore, save } from "./storage.js";
 
-const NUMBERS = ["temperature", "top_p", "max_tokens"];
+const NUMBER_FIELDS = ["temperature", "top_p", "max_tokens"];
 
-const [form, dialog] = ["settings", "settings-dialog"].map(byId);
+const form = byId("settings");
+const dialog = byId("settings-dialog");
 
 function readTools() {
   const field = form.elements.tools;
@@ -19,7 +20,7 @@ function readTools() {
   return tools;
 }
 
-// If one is not valid, the dialog opens at it.
+// Returns whether the settings are valid. If not, it opens the dialog at the first invalid one.
 export function checkSettings() {
   readTools();
   if (form.checkValidity()) return true;
@@ -29,9 +30,9 @@ export function checkSettings() {
 
 export function requestFields(messages) {
   const { system, seed } = form.elements;
-  const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-  const fields = { messages: [...opening, ...messages] };
-  for (const name of NUMBERS) {
+  const systemMessages = system.value.trim() ? [{ role: "system", content: system.value }] : [];
+  const fields = { messages: [...systemMessages, ...messages] };
+  for (const name of NUMBER_FIELDS) {
     if (form.elements[name].value) fields[name] = form.elements[name].valueAsNumber;
   }
   if (seed.value) fields.seed = BigInt(seed.value);

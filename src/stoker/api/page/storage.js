@@ -1,4 +1,4 @@
-// What outlasts a reload. It is in sessionStorage, so tabs do not overwrite each other, and nothing
+// Saves state across reloads. It uses sessionStorage, so tabs do not overwrite each other, and nothing
 // is left for whoever next uses this browser or serves on this port.
 
 import { byId } from "./dom.js";
@@ -8,7 +8,7 @@ const PATH = new URL("..", import.meta.url).pathname;
 
 const unsaved = new Set();
 
-// Gives `use` what was saved. What it cannot use is left as it is, until something new is saved.
+// Calls `use` with the saved value. One that cannot be read stays until something new is saved.
 export function restore(name, use) {
   try {
     const { version, value } = JSON.parse(sessionStorage.getItem(`stoker-${name} ${PATH}`));
