@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import stoker.api
-from stoker.api.body import convert
 from stoker.api.nested import parse_nested
-from stoker.engine.request import ClientInput, Job, Prompt, Request
+from stoker.engine.client_input import ClientInput, convert
+from stoker.engine.request import Job, Prompt, Request
 from stoker.messages import Picture
 from tests.support.server import CHAT, COMPLETIONS
 from tests.support.tiny import VOCAB
@@ -261,11 +261,11 @@ def test_no_request_schema_can_reach_an_internal_type(kind):
                 parse({}, schema)
 
 
-def test_only_the_checked_functions_convert_a_client_s_json():
+def test_only_a_checked_function_converts_a_client_s_json():
     """Any other call of msgspec.convert in a handler would bypass the check for internal types."""
     sources = Path(stoker.api.__file__).parent.rglob("*.py")
     converting = [path.name for path in sources if "msgspec.convert(" in path.read_text()]
-    assert sorted(converting) == ["body.py", "nested.py"]
+    assert converting == ["nested.py"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from PIL import Image
 
 from stoker.api import chat, completions, tokens
 from stoker.api.anthropic import protocol as anthropic
-from stoker.api.chat_prompt import Conversation
 from stoker.api.responses import protocol as responses
 from tests.support.pictures import data_url, encoded
 
@@ -22,8 +21,8 @@ BATCH = "/v1/chat/completions/batch"
 # For each route: a valid body, its request types, and the names of its further fields.
 SCHEMAS = {
     "/v1/completions": ({"prompt": "hello"}, [completions.Body], []),
-    "/v1/chat/completions": ({"messages": HELLO}, [chat.Body, Conversation], []),
-    BATCH: ({"messages": [HELLO] * 200}, [chat.Body, Conversation], []),
+    "/v1/chat/completions": ({"messages": HELLO}, [chat.Body], []),
+    BATCH: ({"messages": [HELLO] * 200}, [chat.Body], []),
     "/v1/responses": ({"input": "hello"}, [responses.ResponsesRequest], _RESPONSES),
     "/v1/responses/input_tokens": ({"input": "hello"}, [], _RESPONSES),
     "/v1/messages": ({"messages": HELLO}, [anthropic.MessagesRequest], _MESSAGES),

@@ -1,6 +1,5 @@
 """The ASGI application: the table of routes, the router, and the middleware around it."""
 
-import re
 import time
 from collections.abc import Mapping
 from functools import cache
@@ -36,6 +35,7 @@ from stoker.api.responses.listing import InputItemsQuery
 from stoker.api.responses.protocol import CreateResponseInput, ResponsesInput, ResponsesRequest
 from stoker.api.service import Service
 from stoker.api.unsupported import UNSUPPORTED
+from stoker.engine.context import EngineContext
 from stoker.errors import NotFound, RequestError, WrongMethod
 
 Routes = dict[str, Mapping[str, Endpoint]]  # By path template, and then by method.
@@ -116,7 +116,10 @@ ROUTES: Routes = {
     },
     "/v1/chat/completions/batch": {
         "POST": json_endpoint(
-            chat_batch.admit, "Answer several conversations", [chat.Body], generates=True
+            chat_batch.admit,
+            "Answer several conversations",
+            [chat_batch.BatchChatCompletionRequest],
+            generates=True,
         )
     },
     "/invocations": {
@@ -190,8 +193,9 @@ ROUTES: Routes = {
 }
 
 
-def build_app(context: Service, exporter: Exporter) -> ASGIApp:
+def build_app(engine_context: EngineContext, exporter: Exporter) -> ASGIApp:
     """Build the router, and wrap it in the middleware that the configuration asks for."""
+    context = Service.from_engine_context(engine_context)
     # This route of vLLM's would otherwise be read as the id of a stored response.
     routes = [_Route("/v1/responses/render", _MethodDispatcher(context, {}))]
     routes += [
@@ -224,9 +228,10 @@ def build_app(context: Service, exporter: Exporter) -> ASGIApp:
 class _Route(Route):
     """A route that also matches with trailing slashes, where Starlette's would redirect."""
 
-    def __init__(self, path: str, app: ASGIApp) -> None:
-        super().__init__(path, app)
-        self.path_regex = re.compile(self.path_regex.pattern.removesuffix("$") + r"/*\Z")
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        if scope["path"].endswith("/"):
+            scope = {**scope, "path": middleware.normalize_path(scope["path"])}
+        return super().matches(scope)
 
 
 class _MethodDispatcher:

@@ -2,21 +2,14 @@
 
 import json
 import re
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from enum import Enum
-from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import msgspec
-import msgspec.inspect
 from starlette.requests import Request
 
-from stoker.engine.request import ClientInput
 from stoker.errors import MalformedRequest, TooLarge, Unavailable
 from stoker.text.template import without_surrogates
-
-T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 MAX_HELD_BYTES = 128 << 20
@@ -27,7 +20,6 @@ MAX_BRACKETS = 200_000
 MAX_COMMAS = 2_000_000
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_FIELD = re.compile(r"`\$\.(\w+)|missing required field `(\w+)`")
 
 
 class Bodies:
@@ -65,36 +57,6 @@ def _check_length(length: int) -> None:
 def parse_fields(body: bytes) -> dict[str, Any]:
     """Decode a JSON body into its top-level fields. A field that is null counts as absent."""
     return {key: value for key, value in _decode(body).items() if value is not None}
-
-
-def convert(value: object, kind: type[T], field: str | None = None, strict: bool = False) -> T:
-    check_is_client_input(cast(Hashable, kind))
-    try:
-        return msgspec.convert(value, kind, strict=strict)
-    except msgspec.ValidationError as error:
-        text = str(error)[:300].replace("`$[", f"`$.{field}[")
-        found = _FIELD.search(text)
-        field = field or (found and (found[1] or found[2]))
-        raise MalformedRequest(f"Invalid {field or 'body'}: {text}.", param=field) from None
-
-
-@cache
-def check_is_client_input(kind: Any) -> None:
-    """Raises if `kind` reaches an internal type, whose values the engine would take on trust."""
-    unseen, seen = [msgspec.inspect.type_info(kind)], set()
-    while unseen:
-        info = unseen.pop()
-        if (cls := getattr(info, "cls", None)) in seen:
-            continue
-        if cls is not None:
-            if not issubclass(cls, ClientInput | Enum):
-                raise TypeError(f"A request's {kind} reaches the internal type {cls.__name__}.")
-            seen.add(cls)
-        for member in msgspec.structs.astuple(info):
-            for each in member if isinstance(member, tuple) else [member]:
-                inner = each.type if isinstance(each, msgspec.inspect.Field) else each
-                if isinstance(inner, msgspec.inspect.Type):
-                    unseen.append(inner)
 
 
 def _decode(body: bytes) -> dict[str, Any]:

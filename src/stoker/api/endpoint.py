@@ -11,7 +11,7 @@ from stoker.api import wire
 from stoker.api.body import parse_fields
 from stoker.api.service import Service
 from stoker.engine.admission import Admission
-from stoker.engine.request import ClientInput
+from stoker.engine.client_input import ClientInput
 from stoker.errors import RequestError
 
 MAX_REQUEST_ID_CHARACTERS = 256  # The id is repeated in every chunk of a stream.

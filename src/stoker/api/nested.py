@@ -16,9 +16,8 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar, Union, cast, ge
 
 import msgspec
 
-from stoker.api.body import check_is_client_input
 from stoker.engine import checks
-from stoker.engine.request import ClientInput
+from stoker.engine.client_input import ClientInput, check_is_client_input
 from stoker.errors import RequestError
 
 T = TypeVar("T")

@@ -12,14 +12,14 @@ import uvicorn
 import uvloop
 
 from stoker import system
-from stoker.api import front
 from stoker.api.acceptor import Acceptor
 from stoker.api.app import build_app
 from stoker.api.connection import OVERFLOW_KEY, Connection
 from stoker.api.metrics.exporter import Exporter
-from stoker.api.service import Service
 from stoker.child import Link
 from stoker.control import Checked, Drain, Start
+from stoker.engine.context import EngineContext, check_chat_template, load_engine_context
+from stoker.engine.control_loop import run_control_loop
 from stoker.errors import UsageError
 from stoker.pulse import Phase
 
@@ -37,9 +37,9 @@ def main(start: Start, link: Link) -> None:
     system.release_large_blocks_when_freed()
     sys.setswitchinterval(0.001)  # The event loop shares the GIL with the tokenizer threads.
     is_serving = link.control.has_descriptor
-    context = front.load(start, link.control.descriptor() if is_serving else None)
+    context = load_engine_context(start, link.control.descriptor() if is_serving else None)
     if not (start.tokenizer_folder or start.config.model.skip_tokenizer):
-        front.check_template(start)  # `stoker check` has found no tokenizer.
+        check_chat_template(start)  # `stoker check` has found no tokenizer.
     exporter = Exporter(context.config, context.engine)
     server = _make_http_server(context, exporter)
     link.control.send(Checked())
@@ -50,7 +50,7 @@ def main(start: Start, link: Link) -> None:
         link.control.receive()
 
 
-def _make_http_server(context: Service, exporter: Exporter) -> uvicorn.Server:
+def _make_http_server(context: EngineContext, exporter: Exporter) -> uvicorn.Server:
     http = context.config.http
     tls = http.tls
     level = logging.getLevelNamesMapping()[context.config.log.http_level]
@@ -112,7 +112,7 @@ class _GcScheduler:
 
 
 async def _serve(
-    context: Service,
+    context: EngineContext,
     exporter: Exporter,
     server: uvicorn.Server,
     listener: socket.socket,
@@ -142,7 +142,7 @@ async def _serve(
         exporter.publish()
         gc_scheduler.collect_if_due(engine.live)
 
-    control_loop = front.obey(context, link.control, on_drain, on_tick)
+    control_loop = run_control_loop(context, link.control, on_drain, on_tick)
     tasks = [asyncio.create_task(server.serve(sockets=[])), asyncio.create_task(control_loop)]
     done, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()

@@ -41,7 +41,7 @@ class Reply(EngineResponse):
         self._sends_running_usage = forced or (
             self._sends_final_usage and options.continuous_usage_stats
         )
-        num_choices = len(request.prompts) * request.options.n
+        num_choices = request.num_choices
         self._unsent: list[list[Delta]] = [[] for _ in range(num_choices)]
         self._sent_tokens = [0] * num_choices
 
@@ -66,7 +66,7 @@ class Reply(EngineResponse):
         return None
 
     def prompt_of(self, delta: Delta) -> list[int]:
-        return self.job.prompts[delta.index // self.job.options.n]
+        return self.job.prompts[delta.index // self.job.n]
 
     def token_ids(self, deltas: list[Delta]) -> list[int] | None:
         """Return the token ids if the client asked for them, or if there is no tokenizer."""

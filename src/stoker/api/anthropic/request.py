@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from stoker.api.anthropic import protocol
 from stoker.api.anthropic.signatures import thinking_from_signature
 from stoker.api.anthropic.tools import MessagesToolMap, ToolOrigin, translate_tool_choice
-from stoker.api.body import convert
-from stoker.api.chat_prompt import Conversation
 from stoker.api.message_builder import (
     COMPACTED_NOTE,
     MessageBuilder,
@@ -16,6 +14,8 @@ from stoker.api.message_builder import (
     unknown_type_note,
 )
 from stoker.api.nested import OtherObject, Variant, parse_nested
+from stoker.engine.chat.renderer import Conversation
+from stoker.engine.client_input import convert
 from stoker.text.calls.tool import to_json
 from stoker.text.parts import UNSEEN
 

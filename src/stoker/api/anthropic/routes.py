@@ -8,14 +8,14 @@ from stoker.api.anthropic.protocol import CreateMessageInput, MessagesInput, Mes
 from stoker.api.anthropic.request import translate_request
 from stoker.api.anthropic.unsupported import check_edits, check_fields
 from stoker.api.anthropic.writer import MessageWriter
-from stoker.api.body import convert
 from stoker.api.nested import parse_nested
 from stoker.api.pictures import after_images
 from stoker.api.service import Service
-from stoker.api.turn import Turn
 from stoker.api.wire import Json
 from stoker.engine import checks
 from stoker.engine.admission import Admission
+from stoker.engine.chat.turn import Turn
+from stoker.engine.client_input import convert
 from stoker.media.prompt import Illustrator
 
 
@@ -36,10 +36,18 @@ def create_message(
     omit_thinking = request.thinking.display == "omitted"
     conversation, tool_map = translate_request(request, supports_images=context.images is not None)
 
+    sampling = body.to_sampling_fields()
+
     def make_writer(insert_images: Illustrator | None) -> MessageWriter:
         # With max_tokens 0, a request only fills the prefix cache.
         turn = Turn(
-            context, input_processor, conversation, body, insert_images, may_only_score=True
+            context,
+            input_processor,
+            conversation,
+            sampling,
+            insert_images,
+            body.constraint(),
+            may_only_score=True,
         )
         tool_uses = sum(len(message.get("tool_calls", ())) for message in conversation.messages)
         check_edits(request, len(turn.job.prompts[0]), tool_uses)
@@ -48,7 +56,7 @@ def create_message(
             context, turn, tool_map, request_id, body.stream, omit_thinking=omit_thinking
         )
 
-    return after_images(context, input_processor, conversation, body, make_writer)
+    return after_images(context, input_processor, conversation, sampling, make_writer)
 
 
 def count_tokens(

@@ -10,8 +10,8 @@ from stoker.api.anthropic.unsupported import ThreadUnsupported
 from stoker.api.logprobs import Scored
 from stoker.api.service import Service
 from stoker.api.streaming.blocks import BlockWriter, ContentBlock
-from stoker.api.turn import Turn
 from stoker.api.wire import Json
+from stoker.engine.chat.turn import Turn
 from stoker.engine.generation import Generation, Usage
 from stoker.engine.request import Delta
 from stoker.errors import ContextExceeded, RequestError

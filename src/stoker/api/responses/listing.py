@@ -4,11 +4,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from stoker.api.body import convert
 from stoker.api.responses.store import Store
 from stoker.api.responses.stored_items import item_id
 from stoker.api.wire import Json
-from stoker.engine.request import ClientInput
+from stoker.engine.client_input import ClientInput, convert
 from stoker.errors import NotFound
 
 

@@ -4,8 +4,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from stoker.api.body import convert
-from stoker.api.chat_prompt import Conversation
 from stoker.api.message_builder import MessageBuilder, text_part
 from stoker.api.nested import Nested, parse_nested
 from stoker.api.responses import protocol
@@ -13,6 +11,8 @@ from stoker.api.responses.history import add_item, call_id
 from stoker.api.responses.stored_items import PREVIOUS_ID, StoredItemReader
 from stoker.api.responses.tools import ResponsesToolMap, is_web_search
 from stoker.api.wire import Json, encode
+from stoker.engine.chat.renderer import Conversation
+from stoker.engine.client_input import convert
 
 Input = TypeVar("Input", bound=protocol.ResponsesInput)
 

@@ -6,7 +6,6 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from stoker.api import tokens
-from stoker.api.body import convert
 from stoker.api.fields import refuse
 from stoker.api.nested import parse_nested
 from stoker.api.pictures import after_images
@@ -18,9 +17,10 @@ from stoker.api.responses.truncation import truncate
 from stoker.api.responses.unsupported import check_compaction, check_fields
 from stoker.api.responses.writer import ResponsesWriter
 from stoker.api.service import Service
-from stoker.api.turn import Turn
 from stoker.api.wire import Json, json_response
 from stoker.engine.admission import Admission
+from stoker.engine.chat.turn import Turn
+from stoker.engine.client_input import convert
 from stoker.engine.request import Options
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrator
@@ -59,6 +59,7 @@ def create_response(
     echoed = {name: fields.get(name, default) for name, default in _ECHOED_DEFAULTS.items()}
     echoed["tools"] = translated.echoed_tools
     echoed |= {"temperature": body.temperature, "top_p": body.top_p}
+    sampling = body.to_sampling_fields()
 
     def make_writer(insert_images: Illustrator | None) -> ResponsesWriter:
         conversation = translated.conversation
@@ -70,8 +71,9 @@ def create_response(
             context,
             input_processor,
             conversation,
-            body,
+            sampling,
             insert_images,
+            body.constraint(),
             logprobs=body.top_logprobs if "message.output_text.logprobs" in body.include else None,
             logprobs_field="top_logprobs",
             prompt_field="input",
@@ -81,7 +83,7 @@ def create_response(
         input_lines = translated.input_lines if body.store and context.responses.enabled else None
         return ResponsesWriter(context, turn, translated.tool_map, echoed, input_lines, body.stream)
 
-    options = _WITH_TRUNCATION if body.truncation == "auto" else body
+    options = _WITH_TRUNCATION if body.truncation == "auto" else sampling
     return after_images(context, input_processor, translated.conversation, options, make_writer)
 
 

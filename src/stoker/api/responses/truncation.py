@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from stoker.api.chat_prompt import Conversation
 from stoker.api.message_builder import Part, count_instructions, text_part
 from stoker.api.service import Service
 from stoker.api.wire import Json, encode
 from stoker.engine import checks
 from stoker.engine.admission import Admission
+from stoker.engine.chat.renderer import Conversation
 from stoker.media.prompt import Illustrated, Illustrator
 from stoker.text import placeholders
 from stoker.text.conversation import call_arguments

@@ -10,8 +10,8 @@ from stoker.api.responses.stored_items import item_id, output_lines
 from stoker.api.responses.tools import ResponsesToolMap
 from stoker.api.service import Service
 from stoker.api.streaming.blocks import BlockWriter, ContentBlock
-from stoker.api.turn import Turn
 from stoker.api.wire import Json, encode
+from stoker.engine.chat.turn import Turn
 from stoker.engine.generation import Usage
 from stoker.engine.request import Delta
 from stoker.errors import RequestError

@@ -16,8 +16,8 @@ from stoker.api import wire
 from stoker.api.logprobs import Scored
 from stoker.api.service import Service
 from stoker.api.streaming.engine_response import EngineResponse
-from stoker.api.turn import Turn
 from stoker.api.wire import Json
+from stoker.engine.chat.turn import Turn
 from stoker.engine.generation import Generation, Usage
 from stoker.engine.request import Delta
 from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
