@@ -1,3 +1,5 @@
+"""/v1/chat/completions, and the small routes beside it."""
+
 import pytest
 
 from tests.support.server import CHAT
@@ -7,6 +9,7 @@ SEEDED = {"model": "m", "messages": HELLO, "seed": 5, "max_tokens": 30}
 
 
 def rendered(server, **body):
+    """The prompt that the chat template makes of a request."""
     return server.ask("/detokenize", server.ask("/tokenize", body))["prompt"]
 
 
@@ -22,13 +25,11 @@ def test_chat_is_the_completion_of_the_rendered_prompt(server):
 
 
 def test_the_openai_client_reads_streams_logprobs_and_usage(server):
-    chat, ask = (
-        server.client().chat.completions,
-        SEEDED | {"n": 2, "logprobs": True, "top_logprobs": 3},
-    )
-    whole = chat.create(**ask)
+    chat = server.client().chat.completions
+    fields = SEEDED | {"n": 2, "logprobs": True, "top_logprobs": 3}
+    whole = chat.create(**fields)
     with chat.stream(
-        **ask, stream_options={"include_usage": True}, extra_body={"cache_salt": "s"}
+        **fields, stream_options={"include_usage": True}, extra_body={"cache_salt": "s"}
     ) as stream:
         chunks = [event.chunk for event in stream if event.type == "chunk"]
 
@@ -43,7 +44,7 @@ def test_the_openai_client_reads_streams_logprobs_and_usage(server):
         assert {len(entry.top_logprobs) for entry in choice.logprobs.content} == {3}
 
 
-def test_the_sampled_token_leads_its_alternatives(server):
+def test_the_sampled_token_comes_first_in_top_logprobs(server):
     body = SEEDED | {"logprobs": True, "top_logprobs": 2, "logit_bias": {"70": 100}}
     for entry in server.ask(CHAT, body)["choices"][0]["logprobs"]["content"]:
         first, _ = entry.pop("top_logprobs")
@@ -57,7 +58,7 @@ def test_the_bytes_of_logprobs_spell_the_text(server):
     assert spelled.decode(errors="replace") == choice["message"]["content"]
 
 
-def test_running_usage_counts_each_chunk(server):
+def test_continuous_usage_stats_count_each_chunk(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = SEEDED | {"max_completion_tokens": 3, "stream": True, "stream_options": options}
     chunks = server.ask(CHAT, body | {"ignore_eos": True})
@@ -65,9 +66,8 @@ def test_running_usage_counts_each_chunk(server):
 
 
 def test_without_a_limit_a_reply_may_fill_the_context(server):
-    assert (
-        server.ask(CHAT, {"messages": HELLO, "ignore_eos": True})["usage"]["total_tokens"] == 1024
-    )
+    reply = server.ask(CHAT, {"messages": HELLO, "ignore_eos": True})
+    assert reply["usage"]["total_tokens"] == 1024
 
 
 def test_every_piece_of_a_real_history_reaches_the_prompt(server):
@@ -85,13 +85,13 @@ def test_every_piece_of_a_real_history_reaches_the_prompt(server):
     assert "None" not in text
 
 
-@pytest.mark.parametrize("opening", [{}, {"add_generation_prompt": False}])
-def test_continuing_and_echoing_the_final_message(server, opening):
+@pytest.mark.parametrize("fields", [{}, {"add_generation_prompt": False}])
+def test_continuing_and_echoing_the_final_message(server, fields):
     body = {
         "messages": [*HELLO, {"role": "assistant", "content": "the"}],
         "continue_final_message": True,
     }
-    assert rendered(server, **body, **opening).endswith("<|start|>assistant\nthe")
+    assert rendered(server, **body, **fields).endswith("<|start|>assistant\nthe")
     plain, echoed = (server.ask(CHAT, SEEDED | body | {"echo": echo}) for echo in (False, True))
     assert (
         echoed["choices"][0]["message"]["content"]
@@ -99,7 +99,7 @@ def test_continuing_and_echoing_the_final_message(server, opening):
     )
 
 
-def test_the_small_routes(server):
+def test_models_tokenize_health_and_version(server):
     (model,) = server.client().models.list()
     tokens = server.ask("/tokenize", {"prompt": "hello world", "return_token_strs": True})
 

@@ -1,3 +1,5 @@
+"""/v1/completions: the reply, sampling, stopping, logprobs and truncation."""
+
 import pytest
 
 from tests.support import oracle
@@ -12,6 +14,7 @@ def ids_of(server, text):
 
 
 def forced(server, text):
+    """Fields that make the model repeat the one token that spells `text`."""
     return {"logit_bias": {str(*ids_of(server, text)): 100}}
 
 
@@ -47,14 +50,13 @@ def test_a_stream_joins_to_the_whole_reply(server, fields):
     for choice in whole["choices"]:
         parts = [c["choices"][0] for c in chunks if c["choices"][0]["index"] == choice["index"]]
         assert "".join(part["text"] for part in parts) == choice["text"]
-        assert [p["finish_reason"] for p in parts] == [None] * len(parts[1:]) + [
-            choice["finish_reason"]
-        ]
+        assert all(part["finish_reason"] is None for part in parts[:-1])
+        assert parts[-1]["finish_reason"] == choice["finish_reason"]
         for key, values in choice["logprobs"].items():
             assert [value for part in parts for value in part["logprobs"][key]] == values
 
 
-def test_the_same_bytes_alone_in_a_crowd_and_from_the_cache(server):
+def test_the_same_reply_alone_and_in_a_batch_with_a_prefix_cache_hit(server):
     prompt = oracle.random_ids(300, 5)
 
     def ask(i):
@@ -62,13 +64,12 @@ def test_the_same_bytes_alone_in_a_crowd_and_from_the_cache(server):
             return server.complete(oracle.random_ids(20 * i, i), max_tokens=100)
         return server.ask(COMPLETIONS, {"prompt": prompt, "logprobs": 5} | SEEDED)
 
-    alone, crowded = ask(0), in_parallel(ask, range(16))[0]
+    alone = ask(0)
+    batched = in_parallel(ask, range(16))[0]
 
-    assert alone["choices"] == crowded["choices"]
-    assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in (alone, crowded)] == [
-        0,
-        288,
-    ]
+    assert alone["choices"] == batched["choices"]
+    cached = [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in (alone, batched)]
+    assert cached == [0, 288]
 
 
 def test_sample_i_has_seed_plus_i_even_past_the_batch_size(server):
@@ -87,7 +88,7 @@ def test_requests_without_a_seed_differ(server):
     ("token", "fields", "text", "tokens", "reason"),
     [
         ("</s>", {}, "", 1, None),
-        ("<|end|>", {}, "", 1, "id"),
+        ("<|eos|>", {}, "", 1, "id"),
         (
             "</s>",
             {"include_stop_str_in_output": True, "skip_special_tokens": False},
@@ -120,9 +121,10 @@ def test_ways_to_stop(server, token, fields, text, tokens, reason):
 
 
 def test_ways_not_to_stop(server):
-    (end,), bias = ids_of(server, "</s>"), forced(server, "</s>")
-    assert server.complete("a", **bias, ignore_eos=True)["token_ids"] == [end] * 16
-    assert server.complete("a", **bias, min_tokens=5)["token_ids"].index(end) == 5
+    (eos,) = ids_of(server, "</s>")
+    bias = forced(server, "</s>")
+    assert server.complete("a", **bias, ignore_eos=True)["token_ids"] == [eos] * 16
+    assert server.complete("a", **bias, min_tokens=5)["token_ids"].index(eos) == 5
     held = server.complete("a", **forced(server, " coal"), stop="coal!", max_tokens=2)
     assert held["text"] == " coal coal"
 
@@ -137,61 +139,67 @@ def test_ways_not_to_stop(server):
         ('root ::= "1,2"', ",", {"include_stop_str_in_output": True}, "1,2", None),
         ('root ::= "1"+', "<|start|>", {}, "1", "<|start|>"),
         (
-            'start: "1" <|end|> "2"',
-            "<|end|>",
+            'start: "1" <|eos|> "2"',
+            "<|eos|>",
             {"skip_special_tokens": False},
-            "1<|end|>2",
-            "<|end|>",
+            "1<|eos|>2",
+            "<|eos|>",
         ),
-        ('start: "1" </s> "2"', "<|end|>", {"skip_special_tokens": False}, "1</s>2", "<|end|>"),
+        ('start: "1" </s> "2"', "<|eos|>", {"skip_special_tokens": False}, "1</s>2", "<|eos|>"),
     ],
 )
 def test_no_token_stops_a_reply_inside_its_grammar(server, grammar, stop, fields, text, reason):
     bias = {ids_of(server, stop)[0]: 100, ids_of(server, "</s>")[0]: 50}
-    rules = {"guided_grammar": grammar, "stop_token_ids": ids_of(server, stop), "logit_bias": bias}
-    choice = server.complete("a", **rules, **fields)
+    sampling = {
+        "guided_grammar": grammar,
+        "stop_token_ids": ids_of(server, stop),
+        "logit_bias": bias,
+    }
+    choice = server.complete("a", **sampling, **fields)
     assert (choice["text"], choice["finish_reason"]) == (text, "stop")
-    assert choice["stop_reason"] == (reason and ids_of(server, reason)[0])
+    assert choice["stop_reason"] == (ids_of(server, reason)[0] if reason else None)
 
 
 def test_bad_words_ban_only_the_token_that_would_complete_them(server):
     fire, coal = ids_of(server, " fire coal")
-    rules = {"allowed_token_ids": [fire, coal], "max_tokens": 40, "seed": 1, "temperature": 2}
-    assert " fire coal" in server.complete("a", **rules)["text"]
-    assert " fire coal" not in server.complete("a", **rules, bad_words=["fire coal"])["text"]
-    assert server.complete("a", **rules, bad_words=["coal"])["text"] == " fire" * 40
+    sampling = {"allowed_token_ids": [fire, coal], "max_tokens": 40, "seed": 1, "temperature": 2}
+    assert " fire coal" in server.complete("a", **sampling)["text"]
+    assert " fire coal" not in server.complete("a", **sampling, bad_words=["fire coal"])["text"]
+    assert server.complete("a", **sampling, bad_words=["coal"])["text"] == " fire" * 40
 
 
 def test_penalties_count_the_output_and_repetition_the_prompt_too(server):
-    rules = {"temperature": 0, "allowed_token_ids": list(range(30)), "max_tokens": 60}
+    sampling = {"temperature": 0, "allowed_token_ids": list(range(30)), "max_tokens": 60}
 
     def variety(**penalty):
-        return len(set(server.complete("a", **rules, **penalty)["token_ids"]))
+        return len(set(server.complete("a", **sampling, **penalty)["token_ids"]))
 
     assert variety(frequency_penalty=-2) < variety() < variety(presence_penalty=2)
     assert variety(frequency_penalty=2) > variety()
-    lifted = {"logit_bias": {"7": 60, "8": 50}, "temperature": 0, "max_tokens": 1}
-    assert server.complete([7], **lifted, repetition_penalty=2)["token_ids"] == [8]
-    assert server.complete([9], **lifted, repetition_penalty=2)["token_ids"] == [7]
+    biased = {"logit_bias": {"7": 60, "8": 50}, "temperature": 0, "max_tokens": 1}
+    assert server.complete([7], **biased, repetition_penalty=2)["token_ids"] == [8]
+    assert server.complete([9], **biased, repetition_penalty=2)["token_ids"] == [7]
 
 
 def test_logprobs_are_raw_and_rank_the_prompts_token(server, tiny):
     prompt = oracle.random_ids(70, 2)
     fields = {"logprobs": 3, "prompt_logprobs": 2, "return_tokens_as_token_ids": True}
     choice = server.complete(prompt, **fields, max_tokens=1, temperature=0.1, logit_bias={"9": 100})
-    truth = oracle.logprobs(oracle.load_model(tiny()), prompt)
+    reference = oracle.logprobs(oracle.load_model(tiny()), prompt)
 
     (top,) = choice["logprobs"]["top_logprobs"]
     assert (next(iter(top)), len(top)) == ("token_id:9", 4)
     for name, value in top.items():
-        assert value == pytest.approx(float(truth[-1, int(name[9:])]), abs=0.15)
+        assert value == pytest.approx(float(reference[-1, int(name[9:])]), abs=0.15)
     assert choice["prompt_logprobs"][0] is None
-    for token, row, entries in zip(prompt[1:], truth, choice["prompt_logprobs"][1:], strict=False):
+    for token, row, entries in zip(
+        prompt[1:], reference, choice["prompt_logprobs"][1:], strict=False
+    ):
         assert entries[str(token)]["logprob"] == pytest.approx(float(row[token]), abs=0.15)
         assert {entry["rank"] for entry in entries.values()} == {1, 2, entries[str(token)]["rank"]}
 
 
-def test_named_ids_are_scored_in_place_of_the_likeliest(server):
+def test_logprob_token_ids_replace_the_top_logprobs(server):
     fields = {"logprobs": 2, "logprob_token_ids": [4, 5], "return_tokens_as_token_ids": True}
     tops = [
         server.complete("a", **fields, max_tokens=1, allowed_token_ids=[token])["logprobs"][
@@ -203,7 +211,7 @@ def test_named_ids_are_scored_in_place_of_the_likeliest(server):
     assert set(tops[0][0]) == {"token_id:4", "token_id:5"}
 
 
-def test_a_row_past_the_tokenizer_is_empty_text_and_a_valid_prompt(server):
+def test_an_id_past_the_tokenizers_vocabulary_is_empty_text_and_a_valid_prompt(server):
     choice = server.complete("a", logit_bias={str(VOCAB - 1): 100}, logprobs=2, max_tokens=3)
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("", [""] * 3)
     assert server.complete(choice["token_ids"], max_tokens=0, echo=True)["text"] == ""
@@ -233,7 +241,7 @@ def test_a_failure_after_the_stream_began_is_one_error_event(server):
     assert server.post(COMPLETIONS, body).json == failure
 
 
-def test_two_live_requests_may_share_an_id(server):
+def test_two_running_requests_may_share_an_id(server):
     def ask(seed):
         return server.complete("a", **SEEDED | {"seed": seed, "request_id": "same"})
 

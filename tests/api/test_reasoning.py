@@ -1,4 +1,4 @@
-"""Reasoning, calls and stop strings on a server that has no parser flags, through real clients."""
+"""Reasoning, tool calls and stop strings on a server with no parser flags, via real clients."""
 
 import json
 
@@ -13,23 +13,24 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": CITY}}
     for name in ("weather", "time")
 ]
-ASK = [{"role": "user", "content": "Which is warmer?"}]
+MESSAGES = [{"role": "user", "content": "Which is warmer?"}]
 OSLO = call("weather", city="Oslo")
-OPENED = {"chat_template_kwargs": {"enable_thinking": True}}
+THINKING_ENABLED = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
 @pytest.fixture(scope="module")
-def plain(tiny):
+def plain_server(tiny):
     with Server(tiny("llama"), "--chat-template", TEMPLATE) as server:
         yield server
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
-def ask(plain, request):
-    chat = plain.client().chat.completions
+def ask(plain_server, request):
+    """A function that sends one chat completion, whole or streamed, and returns its choice."""
+    chat = plain_server.client().chat.completions
 
     def ask(extra_body, **fields):
-        fields |= {"model": "", "messages": ASK, "extra_body": extra_body}
+        fields |= {"model": "", "messages": MESSAGES, "extra_body": extra_body}
         if not request.param:
             return chat.create(**fields).choices[0]
         with chat.stream(**fields) as stream:
@@ -40,8 +41,8 @@ def ask(plain, request):
     return ask
 
 
-@pytest.mark.parametrize(("opening", "fields"), [("<think>", {}), ("", OPENED)])
-def test_a_call_that_is_only_considered_is_not_made(ask, opening, fields):
+@pytest.mark.parametrize(("opening", "fields"), [("<think>", {}), ("", THINKING_ENABLED)])
+def test_a_tool_call_inside_reasoning_is_not_made(ask, opening, fields):
     text = f"{opening}Or {OSLO}? No.</think>Lima."
     choice = ask(saying(text, **fields), tools=TOOLS)
     assert (choice.message.content, choice.message.tool_calls) == (text, None)
@@ -52,36 +53,36 @@ def test_a_call_that_is_only_considered_is_not_made(ask, opening, fields):
     assert not getattr(hidden, "reasoning", None)
 
 
-def test_the_other_protocols_split_reasoning_off(plain):
-    said = saying("<think>Hm.</think>Lima.")
-    response = plain.client().responses.create(model="", input="Hi", extra_body=said)
+def test_the_other_protocols_split_reasoning_off(plain_server):
+    script = saying("<think>Hm.</think>Lima.")
+    response = plain_server.client().responses.create(model="", input="Hi", extra_body=script)
     assert ([item.type for item in response.output], response.output_text) == (
         ["reasoning", "message"],
         "Lima.",
     )
-    client = anthropic.Anthropic(base_url=plain.url, api_key="none", max_retries=0)
-    message = client.messages.create(model="m", messages=ASK, max_tokens=99, extra_body=said)
+    client = anthropic.Anthropic(base_url=plain_server.url, api_key="none", max_retries=0)
+    message = client.messages.create(model="m", messages=MESSAGES, max_tokens=99, extra_body=script)
     assert [block.type for block in message.content] == ["thinking", "text"]
 
 
 def test_the_budget_closes_the_reasoning(ask):
-    fields = OPENED | {"thinking_token_budget": 0, "seed": 0}
+    fields = THINKING_ENABLED | {"thinking_token_budget": 0, "seed": 0}
     assert ask(fields, max_tokens=12).message.content.startswith("</think>")
 
 
-@pytest.mark.parametrize("more", [{}, {"thinking_token_budget": 4}])
-def test_constrained_content_is_only_the_answer(ask, more):
-    choice = ask(OPENED | {"structured_outputs": {"json": CITY}, "seed": 0} | more)
+@pytest.mark.parametrize("budget", [{}, {"thinking_token_budget": 4}])
+def test_constrained_content_is_only_the_answer(ask, budget):
+    choice = ask(THINKING_ENABLED | {"structured_outputs": {"json": CITY}, "seed": 0} | budget)
     assert json.loads(choice.message.content)["city"] in ("Oslo", "Lima")
-    assert bool(getattr(choice.message, "reasoning", None)) == bool(more)
+    assert bool(getattr(choice.message, "reasoning", None)) == bool(budget)
 
 
-def test_a_stop_string_waits_for_the_answer(ask):
+def test_a_stop_string_does_not_apply_inside_reasoning(ask):
     choice = ask(saying("<think>a\n\nb</think>\n\nc\n\nd"), stop=["\n\n"])
     assert choice.message.content == "<think>a\n\nb</think>\n\nc"
 
 
-def test_a_stop_string_does_not_cut_a_schema_s_answer(ask):
+def test_a_stop_string_does_not_cut_a_schemas_answer(ask):
     choice = ask({"structured_outputs": {"json": CITY}, "seed": 0}, stop=["city"])
     assert json.loads(choice.message.content)["city"] in ("Oslo", "Lima")
 
@@ -92,10 +93,12 @@ def test_a_stop_string_does_not_cut_one_of_several_choices(ask):
     assert choice.message.content in cities
 
 
-def test_a_stop_string_may_be_a_special_token(plain):
-    [token] = plain.ask("/tokenize", {"prompt": "<s>", "add_special_tokens": False})["tokens"]
+def test_a_stop_string_may_be_a_special_token(plain_server):
+    [token] = plain_server.ask("/tokenize", {"prompt": "<s>", "add_special_tokens": False})[
+        "tokens"
+    ]
     body = {"prompt": "a", "logit_bias": {token: 100}, "stop": ["<s>"], "max_tokens": 5}
-    [choice] = plain.ask("/v1/completions", body)["choices"]
+    [choice] = plain_server.ask("/v1/completions", body)["choices"]
     assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == ("", "stop", "<s>")
 
 
@@ -107,6 +110,6 @@ def test_only_an_allowed_tool_is_called(ask):
         assert (choice.message.content, choice.message.tool_calls) == (text, None)
 
 
-def test_a_call_that_cannot_be_read_ends_with_an_error(ask):
+def test_a_tool_call_that_cannot_be_parsed_ends_with_an_error(ask):
     with pytest.raises(openai.APIError, match="call of weather whose arguments cannot be read"):
         ask(saying(OSLO.replace('"Oslo"', "Oslo")), tools=TOOLS)

@@ -1,4 +1,4 @@
-"""Neither another API key nor a web page gets at a client's work."""
+"""API keys share no cached prefixes, and a keyless server refuses DNS rebinding."""
 
 import pytest
 
@@ -15,7 +15,8 @@ def test_keys_share_no_cached_prefix_and_get_the_same_answer(tiny):
             reply = server.post(COMPLETIONS, PROMPT | fields, headers=JSON | header).json
             return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"]
 
-        one, two = {"Authorization": "Bearer one"}, {"x-api-key": "two"}
+        one = {"Authorization": "Bearer one"}
+        two = {"x-api-key": "two"}
         hits, answers = zip(ask(one), ask(two), ask({"x-api-key": "one"}), ask(two), strict=True)
         assert hits == (0, 0, 64, 64)
         assert all(answer == answers[0] for answer in answers)

@@ -8,7 +8,7 @@ import pytest
 from tests.support.script import CITY, call, saying, thinking
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
-ASK = [{"role": "user", "content": "Which is warmer?"}]
+MESSAGES = [{"role": "user", "content": "Which is warmer?"}]
 
 
 @pytest.fixture
@@ -27,8 +27,8 @@ def ask(chat, streamed, **fields):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_loop_of_parallel_calls(chat, streamed):
-    said = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
-    choice = ask(chat, streamed, messages=ASK, tools=TOOLS, extra_body=said)
+    script = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
+    choice = ask(chat, streamed, messages=MESSAGES, tools=TOOLS, extra_body=script)
     message = choice.message
     assert (choice.finish_reason, message.content) == ("tool_calls", "Checking.")
     assert message.reasoning
@@ -37,7 +37,7 @@ def test_a_loop_of_parallel_calls(chat, streamed):
     assert cities == ["Oslo", "Lima"]
 
     results = [{"role": "tool", "tool_call_id": c.id, "content": "9"} for c in message.tool_calls]
-    history = [*ASK, message.model_dump(), *results]
+    history = [*MESSAGES, message.model_dump(), *results]
     choice = ask(chat, streamed, messages=history, tools=TOOLS, extra_body=saying("Neither."))
     assert (choice.finish_reason, choice.message.content) == ("stop", "Neither.")
 
@@ -46,47 +46,51 @@ def test_a_loop_of_parallel_calls(chat, streamed):
     ("tool_choice", "reason"),
     [("required", "tool_calls"), ({"type": "function", "function": {"name": "weather"}}, "stop")],
 )
-def test_a_forced_call_fits_its_schema(chat, tool_choice, reason):
+def test_a_required_call_fits_its_schema(chat, tool_choice, reason):
     fields = {"tool_choice": tool_choice, "parallel_tool_calls": False, "seed": 0}
-    choice = ask(chat, False, messages=ASK, tools=TOOLS, **fields)
-    (made,) = choice.message.tool_calls
-    assert json.loads(made.function.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
+    choice = ask(chat, False, messages=MESSAGES, tools=TOOLS, **fields)
+    (tool_call,) = choice.message.tool_calls
+    assert json.loads(tool_call.function.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
     assert choice.finish_reason == reason
 
 
 def test_with_tool_choice_none_a_call_is_text(chat):
     text = call("weather", city="Oslo")
     choice = ask(
-        chat, False, messages=ASK, tools=TOOLS, tool_choice="none", extra_body=saying(text)
+        chat, False, messages=MESSAGES, tools=TOOLS, tool_choice="none", extra_body=saying(text)
     )
     assert (choice.message.content, choice.message.tool_calls) == (text, None)
 
 
 def test_a_strict_tool_leaves_text_free_and_its_schema_is_compiled(chat):
-    def offer(strict, schema=CITY):
+    def ask_with_tool(strict, schema=CITY):
         function = {"name": "weather", "parameters": schema, "strict": strict}
         tools = [{"type": "function", "function": function}]
-        return ask(chat, False, messages=ASK, tools=tools, max_tokens=30, seed=0)
+        return ask(chat, False, messages=MESSAGES, tools=tools, max_tokens=30, seed=0)
 
-    assert offer(True).message.content
+    assert ask_with_tool(True).message.content
     malformed = {"properties": {"a": {"type": "list"}}}
-    assert offer(False, malformed).message.content
+    assert ask_with_tool(False, malformed).message.content
     with pytest.raises(openai.BadRequestError, match="#/properties/a/type"):
-        offer(True, malformed)
+        ask_with_tool(True, malformed)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_strict_call_that_no_grammar_held_is_validated(chat, streamed):
+def test_a_strict_call_is_validated_even_under_another_constraint(chat, streamed):
     tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
     good = ask(
-        chat, streamed, messages=ASK, tools=tools, extra_body=saying(call("weather", city="Oslo"))
+        chat,
+        streamed,
+        messages=MESSAGES,
+        tools=tools,
+        extra_body=saying(call("weather", city="Oslo")),
     )
     assert good.finish_reason == "tool_calls"
     with pytest.raises(openai.APIError, match="The call of weather does not match its schema"):
         ask(
             chat,
             streamed,
-            messages=ASK,
+            messages=MESSAGES,
             tools=tools,
             extra_body=saying(call("weather", city="Rome")),
         )

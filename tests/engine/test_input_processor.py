@@ -17,6 +17,7 @@ TEXT = "the fire and the coal and what you steam from this train"
 
 
 def make_tokenizer(directory, byte_level=True, template="<s> $A", **parts):
+    """A tiny tokenizer that wraps each text as `template` says, with some `parts` replaced."""
     inner = write_tokenizer(directory, byte_level, special=["[gMASK]", "<sop>"])
     special = [(name, inner.token_to_id(name)) for name in template.split() if name != "$A"]
     inner.post_processor = processors.TemplateProcessing(single=template, special_tokens=special)
@@ -36,14 +37,25 @@ def process(tokenizer, prompt, special=True, **fields) -> Job:
     return input_processor.process(request)
 
 
+TEMPLATES = ["<s> $A </s>", "$A", "<s> $A", "[gMASK] <sop> $A", "$A </s>"]
+
+
+# 100 repeats overflow the context, and 3000 also fill several of the tokenizer's windows.
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("template", ["$A", "<s> $A", "<s> $A </s>", "[gMASK] <sop> $A", "$A </s>"])
-def test_a_text_is_truncated_as_in_transformers(tmp_path, template, side):
+@pytest.mark.parametrize(
+    ("template", "repeats"),
+    [
+        *((template, 100) for template in TEMPLATES),
+        (TEMPLATES[0], 3000),
+        *(pytest.param(template, 3000, marks=pytest.mark.full) for template in TEMPLATES[1:]),
+    ],
+)
+def test_a_text_is_truncated_as_in_transformers(tmp_path, template, repeats, side):
     tokenizer = make_tokenizer(tmp_path, template=template)
     hf_tokenizer = PreTrainedTokenizerFast(
         tokenizer_file=str(tmp_path / "tokenizer.json"), truncation_side=side
     )
-    for text in (TEXT, " ".join([TEXT] * 3000)):
+    for text in (TEXT, " ".join([TEXT] * repeats)):
         for count in (2, 3, 8, 63):
             request = process(tokenizer, text, truncate_prompt_tokens=count, truncation_side=side)
             assert request.prompts == [
@@ -51,7 +63,7 @@ def test_a_text_is_truncated_as_in_transformers(tmp_path, template, side):
             ]
 
 
-@pytest.mark.parametrize("repeats", [1, 3000])
+@pytest.mark.parametrize("repeats", [1, 100, pytest.param(3000, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("template", "head", "kept"),
     [

@@ -70,15 +70,17 @@ def admit(context: Service, input_processor: Admission, fields: Json, headers: H
                 )
         return BatchChatCompletionResponse(context, body, responses, headers)
 
-    loader = context.images
-    urls = [take_images(messages) for messages in body.messages] if loader else []
-    if loader is None or not any(urls):
+    pipeline = context.images
+    urls = [take_images(messages) for messages in body.messages] if pipeline else []
+    if pipeline is None or not any(urls):
         return make_response([None] * len(body.messages))
     check_mm_processor_kwargs(context, body.mm_processor_kwargs)
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        with closing(Share(loader.held)) as reservation:
-            inserters = await _prepare_batch_images(loader, urls, body, reservation, max_model_len)
+        with closing(Share(pipeline.held)) as reservation:
+            inserters = await _prepare_batch_images(
+                pipeline, urls, body, reservation, max_model_len
+            )
             response = await context.engine.off_loop(lambda: make_response(inserters))
             await response(scope, receive, send)
 
@@ -123,7 +125,7 @@ def _prefix_errors(index: int) -> Iterator[None]:
 
 
 async def _prepare_batch_images(
-    loader: "Images",
+    pipeline: "Images",
     urls: list[list[ImageUrl]],
     body: BatchChatCompletionRequest,
     reservation: Share,
@@ -141,14 +143,16 @@ async def _prepare_batch_images(
             checks.prompt_too_long("messages", max_model_len, mean, at_least=True)
 
     all_urls = [url for each in urls for url in each]
-    images = await loader.prepare(
+    images = await pipeline.prepare(
         all_urls, body.mm_processor_kwargs, reservation, 1, check_num_tokens, current_tenant.get()
     )
     remaining = iter(images)
 
     def make_inserter(count: int) -> Illustrator:
         own = list(islice(remaining, count))
-        return lambda text: illustrate(text, own, loader.processor.token, loader.processor.marker)
+        return lambda text: illustrate(
+            text, own, pipeline.processor.token, pipeline.processor.marker
+        )
 
     return [make_inserter(len(each)) if each else None for each in urls]
 

@@ -31,17 +31,17 @@ def after_images(
 
     `make_response` is called off the event loop: at once, with None, if there are no images.
     """
-    loader = context.images
-    if loader is None or not (urls := take_images(conversation.messages)):
+    pipeline = context.images
+    if pipeline is None or not (urls := take_images(conversation.messages)):
         return make_response(None)
     kwargs = conversation.mm_processor_kwargs
     check_mm_processor_kwargs(context, kwargs)
     checks.within("n", fields.n, 1, context.config.limits.choices)
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        with closing(Share(loader.held)) as reservation:
+        with closing(Share(pipeline.held)) as reservation:
             max_model_len = input_processor.facts.max_len
-            preparing = prepare_images(loader, urls, kwargs, reservation, fields, max_model_len)
+            preparing = prepare_images(pipeline, urls, kwargs, reservation, fields, max_model_len)
             insert_images = await while_connected(preparing, receive)
             response = await context.engine.off_loop(lambda: make_response(insert_images))
             await response(scope, receive, send)

@@ -1,4 +1,4 @@
-"""Builds the engine with its tokenizer, chat renderer and image loader."""
+"""Builds the engine with its tokenizer, chat renderer and image pipeline."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 async def prepare_images(
-    loader: "Images",
+    pipeline: "Images",
     urls: list[ImageUrl],
     mm_processor_kwargs: dict[str, Any],
     reservation: Share,
@@ -31,7 +31,9 @@ async def prepare_images(
         if num_tokens > max_model_len and fields.truncate_prompt_tokens is None:
             checks.prompt_too_long("messages", max_model_len, num_tokens, at_least=True)
 
-    images = await loader.prepare(
+    images = await pipeline.prepare(
         urls, mm_processor_kwargs, reservation, fields.n, check_num_tokens, current_tenant.get()
     )
-    return lambda text: illustrate(text, images, loader.processor.token, loader.processor.marker)
+    return lambda text: illustrate(
+        text, images, pipeline.processor.token, pipeline.processor.marker
+    )

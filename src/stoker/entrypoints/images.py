@@ -46,7 +46,7 @@ def extract_from_prompt(
     images = multi_modal_data["image"]
     if not isinstance(images, list | tuple):
         images = [images]
-    marker = _require_loader(engine_thread).processor.marker
+    marker = _require_pipeline(engine_thread).processor.marker
     first, *rest = text.split(marker)
     if len(rest) != len(images):
         raise RequestError(f"The prompt has {marker} {len(rest)} times, for {len(images)} images.")
@@ -59,20 +59,20 @@ def prepare(
     engine_thread: Host, urls: list[ImageUrl], mm_processor_kwargs: dict[str, Any], fields: Options
 ) -> Illustrator:
     """Run `prepare_images` on the engine's event loop, and wait for the result."""
-    loader = _require_loader(engine_thread)
+    pipeline = _require_pipeline(engine_thread)
     max_model_len = engine_thread.admission.facts.max_len
 
     async def run() -> Illustrator:
         # The reservation ends here: the result is the program's own memory, and is not rationed.
-        with closing(Share(loader.held)) as reservation:
+        with closing(Share(pipeline.held)) as reservation:
             return await prepare_images(
-                loader, urls, mm_processor_kwargs, reservation, fields, max_model_len
+                pipeline, urls, mm_processor_kwargs, reservation, fields, max_model_len
             )
 
     return engine_thread.submit(run()).result()
 
 
-def _require_loader(engine_thread: Host) -> "Images":
+def _require_pipeline(engine_thread: Host) -> "Images":
     if engine_thread.service.images is None:
         raise RequestError("This model does not take images.")
     return engine_thread.service.images

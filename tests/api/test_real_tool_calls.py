@@ -1,4 +1,4 @@
-"""Calls on real weights, from a model whose template ignores tools."""
+"""Tool calls on real weights, from a model whose template ignores tools."""
 
 import json
 
@@ -13,7 +13,10 @@ PERSON = {
 
 @pytest.mark.parametrize(
     ("text", "name", "age"),
-    [("John is 30", "John", 30), ("Extract: Maria, 52 years old.", "Maria", 52)],
+    [
+        ("John is 30", "John", 30),
+        pytest.param("Extract: Maria, 52 years old.", "Maria", 52, marks=pytest.mark.full),
+    ],
 )
 def test_a_small_model_does_not_copy_the_example(real_server, text, name, age):
     function = {"name": "final_result", "description": "The final response.", "parameters": PERSON}

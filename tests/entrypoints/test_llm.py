@@ -1,4 +1,4 @@
-"""The Python API, against the server, which is held to transformers."""
+"""The Python API, compared with the server, which other tests compare with transformers."""
 
 import asyncio
 import dataclasses
@@ -17,22 +17,25 @@ from stoker.sampling_params import GuidedDecodingParams, RequestOutputKind, Stru
 from tests.support.pictures import noise, part, text
 from tests.support.server import CHAT
 
-LONG = {"max_tokens": 900, "ignore_eos": True}
+LONG = {"max_tokens": 900, "ignore_eos": True}  # For requests that a test interrupts.
+MEDIUM = {"max_tokens": 200, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with LLM(tiny(), max_model_len=1024, max_num_seqs=8, swap_space=4, enable_lora=False) as made:
-        yield made
+    with LLM(
+        tiny(), max_model_len=1024, max_num_seqs=8, swap_space=4, enable_lora=False
+    ) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
-def engine(tiny):
-    with AsyncLLM.from_engine_args(AsyncEngineArgs(model=tiny(), max_model_len=1024)) as made:
-        yield made
+def async_llm(tiny):
+    with AsyncLLM.from_engine_args(AsyncEngineArgs(model=tiny(), max_model_len=1024)) as running:
+        yield running
 
 
-def test_outputs_are_the_servers_in_the_order_of_the_prompts(llm, server):
+def test_outputs_equal_the_servers_in_the_order_of_the_prompts(llm, server):
     prompts = [f"the fire {'a ' * i}" for i in range(40)]
     params = [SamplingParams(seed=i, max_tokens=41 - i, logprobs=2) for i in range(40)]
     outputs = llm.generate(prompts, params, use_tqdm=False)
@@ -41,17 +44,19 @@ def test_outputs_are_the_servers_in_the_order_of_the_prompts(llm, server):
         expected = server.complete(prompts[i], seed=i, max_tokens=41 - i, logprobs=2, temperature=1)
         (choice,) = outputs[i].outputs
         assert (choice.text, choice.token_ids) == (expected["text"], expected["token_ids"])
-        scores = [at[id].logprob for at, id in zip(choice.logprobs, choice.token_ids, strict=True)]
-        assert scores == expected["logprobs"]["token_logprobs"]
-        assert math.isclose(choice.cumulative_logprob, sum(scores))
+        logprobs = [
+            at[id].logprob for at, id in zip(choice.logprobs, choice.token_ids, strict=True)
+        ]
+        assert logprobs == expected["logprobs"]["token_logprobs"]
+        assert math.isclose(choice.cumulative_logprob, sum(logprobs))
 
 
 def test_truncation_keeps_the_start_token(llm):
-    text, quiet = "the fire and the coal and the steam", {"use_tqdm": False}
+    text = "the fire and the coal and the steam"
     cut = SamplingParams(max_tokens=1, truncate_prompt_tokens=4)
     for call, prompt in ((llm.generate, text), (llm.chat, [{"role": "user", "content": text}])):
-        whole = call(prompt, SamplingParams(max_tokens=1), **quiet)[0].prompt_token_ids
-        assert call(prompt, cut, **quiet)[0].prompt_token_ids == whole[:1] + whole[-3:]
+        whole = call(prompt, SamplingParams(max_tokens=1), use_tqdm=False)[0].prompt_token_ids
+        assert call(prompt, cut, use_tqdm=False)[0].prompt_token_ids == whole[:1] + whole[-3:]
 
 
 def test_every_form_of_a_prompt(llm):
@@ -63,17 +68,17 @@ def test_every_form_of_a_prompt(llm):
     assert [output.outputs for output in outputs] == [first.outputs] * 5
 
 
-def test_a_prompt_is_scored_as_an_evaluation_harness_does_it(llm):
+def test_prompt_logprobs_as_an_evaluation_harness_asks_for_them(llm):
     params = SamplingParams(temperature=0, prompt_logprobs=1, max_tokens=1, detokenize=False)
     (output,) = llm.generate({"prompt_token_ids": [5, 9, 300, 7]}, params)
     assert output.prompt_logprobs[0] is None
     for token, position in zip([9, 300, 7], output.prompt_logprobs[1:], strict=True):
-        best = min(position.values(), key=lambda score: score.rank)
+        best = min(position.values(), key=lambda logprob: logprob.rank)
         assert best.rank == 1
         assert best.logprob >= position[token].logprob
 
 
-def test_chat_is_the_servers(llm, server):
+def test_chat_equals_the_servers(llm, server):
     messages = [{"role": "user", "content": "hello"}]
     expected = server.ask(CHAT, {"messages": messages, "seed": 3, "max_tokens": 16, "n": 2})
     for output in llm.chat([messages, messages], SamplingParams(seed=3, n=2)):
@@ -83,7 +88,7 @@ def test_chat_is_the_servers(llm, server):
     assert own.prompt == "<hello>"
 
 
-def test_structured_output_in_both_spellings(llm):
+def test_structured_outputs_and_guided_decoding(llm):
     class Answer(pydantic.BaseModel, extra="forbid"):
         yes: bool
 
@@ -96,9 +101,20 @@ def test_structured_output_in_both_spellings(llm):
 
 def test_one_failure_costs_the_others_nothing(llm):
     endless = StructuredOutputsParams(grammar='start: /[ab]{20}/ e\ne: "c" e')
-    params = [SamplingParams(structured_outputs=endless, max_tokens=99), SamplingParams(**LONG)]
+    params = [SamplingParams(structured_outputs=endless, max_tokens=99), SamplingParams(**MEDIUM)]
     reasons = [output.outputs[0].finish_reason for output in llm.generate(["a", "b"], params)]
     assert reasons == ["error", "length"]
+
+
+def test_an_answer_that_breaks_its_schema_costs_the_others_nothing(llm):
+    # The grammar drops the lookahead, so each forces "xy", which only the second schema forbids.
+    schemas = [{"type": "string", "pattern": f"^x(?!{letter})y$"} for letter in "zyz"]
+    params = [
+        SamplingParams(max_tokens=200, structured_outputs=StructuredOutputsParams(json=schema))
+        for schema in schemas
+    ]
+    outputs = llm.generate(["hi"] * 3, params, use_tqdm=False)
+    assert [each.outputs[0].finish_reason for each in outputs] == ["stop", "error", "stop"]
 
 
 def interrupting_bar(error, after):
@@ -130,7 +146,8 @@ def test_an_interrupted_call_leaves_its_finished_outputs_on_the_exception(llm, m
     with pytest.raises(kind) as raised:
         call([prompt] * 44, params, use_tqdm=interrupting_bar(kind(), after=3))
 
-    kept, expected = raised.value.outputs, call([prompt] * 3, short, use_tqdm=False)
+    kept = raised.value.outputs
+    expected = call([prompt] * 3, short, use_tqdm=False)
     assert (len(kept), kept[-1]) == (44, None)
     assert [output.outputs for output in kept[1:4]] == [output.outputs for output in expected]
 
@@ -174,7 +191,8 @@ def test_an_interrupted_step_loses_no_request(llm, monkeypatch):
 
 
 def test_an_engine_that_stops_leaves_the_finished_outputs(tiny):
-    short, long = SamplingParams(max_tokens=1), SamplingParams(n=200, **LONG)
+    short = SamplingParams(max_tokens=1)
+    long = SamplingParams(n=200, **LONG)
     with LLM(tiny(), max_model_len=1024, max_num_seqs=8) as llm:
 
         class Bar(interrupting_bar(None, after=0)):
@@ -196,7 +214,10 @@ def test_the_prefix_cache_is_reset(llm):
     def cached():
         return llm.generate([[7] * 200], SamplingParams(max_tokens=1))[0].num_cached_tokens
 
-    assert (cached(), cached() > 0, llm.reset_prefix_cache(), cached()) == (0, True, True, 0)
+    assert cached() == 0
+    assert cached() > 0
+    assert llm.reset_prefix_cache() is True
+    assert cached() == 0
 
     def cached_under(salt):
         prompt = {"prompt_token_ids": [8] * 200, "cache_salt": salt}
@@ -209,7 +230,7 @@ def test_the_prefix_cache_is_reset(llm):
 
 
 @pytest.mark.parametrize(
-    ("act", "words"),
+    ("act", "message"),
     [
         (lambda llm: llm.generate(["a", [10**9]]), "Prompt 1: "),
         (lambda llm: llm.generate("a " * 3000), "maximum context length"),
@@ -221,13 +242,14 @@ def test_the_prefix_cache_is_reset(llm):
         (lambda llm: LLM("m", max_num_seqs=-1), "max_num_seqs"),
     ],
 )
-def test_a_bad_argument_is_a_value_error_that_names_it(llm, act, words):
-    with pytest.raises(ValueError, match=words):
+def test_a_bad_argument_is_a_value_error_that_names_it(llm, act, message):
+    with pytest.raises(ValueError, match=message):
         act(llm)
 
 
-def test_an_engine_is_stepped(llm):
-    engine, params = llm.llm_engine, SamplingParams(seed=1, **LONG)
+def test_llm_engine_steps_to_the_output_of_generate(llm):
+    engine = llm.llm_engine
+    params = SamplingParams(seed=1, **MEDIUM)
     for name in "ab":
         engine.add_request(name, "fire", params)
     engine.abort_request("b")
@@ -238,27 +260,27 @@ def test_an_engine_is_stepped(llm):
     assert outputs[-1].outputs == llm.generate("fire", params)[0].outputs
 
 
-def test_streams_of_each_kind_agree(engine, llm):
+def test_streams_of_each_kind_agree(async_llm, llm):
     async def collect(kind):
-        params = SamplingParams(seed=1, output_kind=kind, **LONG)
-        return [output.outputs[0] async for output in engine.generate("fire", params, kind.name)]
+        params = SamplingParams(seed=1, output_kind=kind, **MEDIUM)
+        return [output.outputs[0] async for output in async_llm.generate("fire", params, kind.name)]
 
     async def main():
         return await asyncio.gather(*map(collect, RequestOutputKind))
 
     cumulative, deltas, final = asyncio.run(main())
-    (expected,) = llm.generate("fire", SamplingParams(seed=1, **LONG))[0].outputs
+    (expected,) = llm.generate("fire", SamplingParams(seed=1, **MEDIUM))[0].outputs
     assert [cumulative[-1]] == final == [expected]
     assert len(deltas) > 1
     assert "".join(delta.text for delta in deltas) == expected.text
 
 
-def test_a_stream_is_aborted(engine):
+def test_a_stream_is_aborted(async_llm):
     async def main():
-        async for output in engine.generate("a", SamplingParams(n=500, **LONG), "long"):
-            await engine.abort("long")
+        async for output in async_llm.generate("a", SamplingParams(n=500, **LONG), "long"):
+            await async_llm.abort("long")
             last = output
-        await engine.check_health()
+        await async_llm.check_health()
         return last
 
     last = asyncio.run(main())
@@ -272,9 +294,10 @@ def test_engine_args_are_a_dataclass_that_hides_secrets():
     assert "hunter2" not in repr(args)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "idefics3"])
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("idefics3", marks=pytest.mark.full)])
 def test_an_image_is_the_same_however_it_is_passed(tiny, family):
-    image, params = noise(70, 50), SamplingParams(temperature=0, logprobs=0)
+    image = noise(70, 50)
+    params = SamplingParams(temperature=0, logprobs=0)
     with LLM(tiny(family), max_model_len=1024) as llm:
         messages = [{"role": "user", "content": [part(image), text("fire")]}]
         (expected,) = llm.chat(messages, params)

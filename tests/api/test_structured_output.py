@@ -35,12 +35,11 @@ GBNF = 'root ::= "\\"" ("red" | "green") "\\""'
         {"guided_grammar": f"start: %json {json.dumps(COLOURS)}"},
     ],
 )
-def test_every_spelling_is_enforced(server, fields):
+def test_every_way_to_send_a_constraint_is_enforced(server, fields):
     fields = fields | {"n": 2, "seed": 0, "max_tokens": 20}
     choices = server.ask(COMPLETIONS, {"prompt": "hello"} | fields)["choices"]
-    choices += server.ask(CHAT, {"messages": [{"role": "user", "content": "hi"}]} | fields)[
-        "choices"
-    ]
+    messages = [{"role": "user", "content": "hi"}]
+    choices += server.ask(CHAT, {"messages": messages} | fields)["choices"]
     for choice in choices:
         assert json.loads(choice.get("text") or choice["message"]["content"]) in COLOURS["enum"]
         assert choice["finish_reason"] == "stop"
@@ -60,7 +59,7 @@ def test_whitespace_can_be_chosen(server, fields, pattern):
     assert re.fullmatch(pattern, choice["text"])
 
 
-def test_other_rules_narrow_a_grammar_and_never_escape_it(server):
+def test_other_sampling_fields_narrow_a_grammar_and_never_escape_it(server):
     def complete(pattern, **fields):
         choice = server.complete("hello", guided_regex=pattern, seed=0, **fields)
         return choice["text"], choice["finish_reason"]
@@ -75,10 +74,10 @@ def test_other_rules_narrow_a_grammar_and_never_escape_it(server):
     assert server.post(COMPLETIONS, body).json["error"]["param"] == "guided_regex"
 
 
-def test_logprobs_are_those_of_what_could_be_chosen(server):
-    scores = server.complete("hello", guided_regex="1", logprobs=3)["logprobs"]
-    assert scores["token_logprobs"][0] == 0
-    assert sorted(scores["top_logprobs"][0].values()) == [-9999, -9999, 0]
+def test_logprobs_are_computed_after_the_grammars_mask(server):
+    logprobs = server.complete("hello", guided_regex="1", logprobs=3)["logprobs"]
+    assert logprobs["token_logprobs"][0] == 0
+    assert sorted(logprobs["top_logprobs"][0].values()) == [-9999, -9999, 0]
 
 
 def test_two_constraints_are_refused(server):
@@ -96,31 +95,35 @@ def test_a_failure_half_way_ends_the_stream_with_its_field(server):
     assert [(error["code"], error["param"]) for error in errors] == [(400, "guided_grammar")]
 
 
-def test_grammars_that_crash_or_spin_are_refused_and_hold_up_nobody(server):
+@pytest.mark.parametrize("num_spinning", [1, pytest.param(8, marks=pytest.mark.full)])
+def test_grammars_that_crash_or_spin_are_refused_and_block_no_other_request(server, num_spinning):
     links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(15000)}
     crashing = {"guided_json": {"$defs": links | {"d15000": {}}, "$ref": "#/$defs/d0"}}
     spinning = {"guided_grammar": SPINNING}
     server.complete("hello", guided_regex="a")
-    bodies, refusals = [spinning] * 8, []
+    bodies = [spinning] * num_spinning
+    refusals = []
 
     def send():
         refusals.extend(
             in_parallel(lambda b: server.post(COMPLETIONS, {"prompt": "a"} | b), bodies)
         )
 
-    sender, served = threading.Thread(target=send), 0
+    sender = threading.Thread(target=send)
+    num_served = 0
     sender.start()
     while sender.is_alive():
-        served += server.complete("hello", guided_regex="a")["text"] == "a"
+        assert server.complete("hello", guided_regex="a")["text"] == "a"
+        num_served += 1
         sender.join(0.05)
     refusals.append(server.post(COMPLETIONS, {"prompt": "a", "stream": True} | crashing))
 
-    assert served > 4
+    assert num_served > 4
     fields = [(response.status, response.json["error"]["param"]) for response in refusals]
-    assert fields == [(400, "guided_grammar")] * 8 + [(400, "guided_json")]
+    assert fields == [(400, "guided_grammar")] * num_spinning + [(400, "guided_json")]
 
 
-def test_trials_stop_when_their_clients_leave(server):
+def test_grammar_checks_stop_when_their_clients_leave(server):
     server.complete("hello", guided_regex="a")
     (fork_server,) = [c for c in server.child("api").children() if c.name() == "stoker-grammar"]
 
@@ -128,7 +131,8 @@ def test_trials_stop_when_their_clients_leave(server):
         with suppress(psutil.NoSuchProcess):
             return sum(sum(p.cpu_times()[:4]) for p in (*fork_server.children(), fork_server))
 
-    before, connections = wait_until(cpu_seconds), [server.connect() for _ in range(20)]
+    before = wait_until(cpu_seconds)
+    connections = [server.connect() for _ in range(20)]
     for number, connection in enumerate(connections):
         body = {"prompt": "a", "guided_grammar": f"{SPINNING}// {number}"}
         connection.request("POST", COMPLETIONS, json.dumps(body), JSON)
@@ -136,12 +140,12 @@ def test_trials_stop_when_their_clients_leave(server):
     for connection in connections:
         connection.close()
 
-    def idle():
+    def cpu_seconds_once_idle():
         used = cpu_seconds()
         time.sleep(0.5)
-        return used == cpu_seconds() and used
+        return used if used == cpu_seconds() else None
 
-    assert wait_until(idle) - before < 5  # The trials would take 40.
+    assert wait_until(cpu_seconds_once_idle) - before < 5  # Finishing the checks would take 40.
 
 
 def test_a_json_stream_whose_worker_is_killed_is_the_undisturbed_one(tiny):
@@ -180,10 +184,10 @@ class Owner(pydantic.BaseModel):
 def test_the_openai_client_parses_a_typed_reply(real_server):
     messages = [{"role": "user", "content": "Describe Ann and her cat in JSON."}]
     with real_server.client() as client:
-        ask = {"model": "m", "messages": messages, "seed": 0}
-        typed = client.chat.completions.parse(response_format=Owner, max_tokens=120, **ask)
+        fields = {"model": "m", "messages": messages, "seed": 0}
+        typed = client.chat.completions.parse(response_format=Owner, max_tokens=120, **fields)
         free = client.chat.completions.create(
-            response_format={"type": "json_object"}, max_tokens=3, **ask
+            response_format={"type": "json_object"}, max_tokens=3, **fields
         )
     assert isinstance(typed.choices[0].message.parsed, Owner)
     assert free.choices[0].message.content.startswith("{")
