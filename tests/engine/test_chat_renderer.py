@@ -17,9 +17,12 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 
 
-def make_renderer(directory, template=None, **config) -> ChatRenderer:
-    config = ChatConfig(template=template, **config)
-    return ChatRenderer(config, None, load_template(directory, {}, template))
+def make_renderer(directory, template=None) -> ChatRenderer:
+    return make_configured_renderer(directory, ChatConfig(template=template))
+
+
+def make_configured_renderer(directory, config: ChatConfig) -> ChatRenderer:
+    return ChatRenderer(config, None, load_template(directory, {}, config.template))
 
 
 @pytest.mark.parametrize("as_files", [False, True])
@@ -117,7 +120,8 @@ CLOSES = TURNS + "{{ '<think></think>' if enable_thinking is false }}"
 def test_whether_the_output_begins_within_reasoning(
     tmp_path, source, parser, variables, starts_inside
 ):
-    renderer = make_renderer(tmp_path, source, reasoning_format=parser)
+    config = ChatConfig(template=source, reasoning_format=parser)
+    renderer = make_configured_renderer(tmp_path, config)
     reasoning = renderer.render_prompt(
         Conversation(messages=MESSAGES, chat_template_kwargs=variables)
     ).reasoning
@@ -125,6 +129,7 @@ def test_whether_the_output_begins_within_reasoning(
 
 
 def test_null_keeps_the_servers_default(tmp_path):
-    renderer = make_renderer(tmp_path, CLOSES, template_kwargs={"enable_thinking": False})
+    config = ChatConfig(template=CLOSES, template_kwargs={"enable_thinking": False})
+    renderer = make_configured_renderer(tmp_path, config)
     conversation = Conversation(messages=MESSAGES, chat_template_kwargs={"enable_thinking": None})
     assert renderer.render(conversation).endswith("<think></think>")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 from msgspec import structs
 
+from stoker.batch.records import setup_digest
 from stoker.config import (
     CacheConfig,
     Config,
@@ -24,7 +25,6 @@ from stoker.engine.context import load_engine_context
 from stoker.engine.fingerprint import api_server_digest, system_fingerprint
 from stoker.engine.generation_config import Defaults, read_defaults
 from stoker.messages import ModelFacts
-from stoker.offline.batch.records import setup_digest
 from stoker.replica.startup import prepare
 from stoker.supervisor.preflight import find_files
 from tests.support.tiny import read_weights, write_json, write_weights

@@ -95,8 +95,9 @@ def write_settings(model_dir, settings, file="generation_config.json"):
     write_json(model_dir / file, settings)
 
 
-def defaults_of(model_dir, **sampling) -> Defaults:
-    config = Config(model=ModelConfig(name=str(model_dir)), sampling=SamplingConfig(**sampling))
+def defaults_of(model_dir, source="auto", overrides=None) -> Defaults:
+    sampling = SamplingConfig(generation_config=source, generation_overrides=overrides or {})
+    config = Config(model=ModelConfig(name=str(model_dir)), sampling=sampling)
     return read_defaults(config, model_dir, None)
 
 
@@ -150,8 +151,8 @@ def test_a_field_that_cannot_be_applied_is_refused_unless_the_operator_drops_it(
     write_settings(model_dir, {field: 3})
     with pytest.raises(CheckpointError, match=field):
         defaults_of(model_dir)
-    assert defaults_of(model_dir, generation_config="vllm").sampling == Knobs()
-    assert defaults_of(model_dir, generation_overrides={field: None}).sampling == Knobs()
+    assert defaults_of(model_dir, source="vllm").sampling == Knobs()
+    assert defaults_of(model_dir, overrides={field: None}).sampling == Knobs()
 
 
 @pytest.mark.parametrize("field", NOT_APPLIED)
@@ -176,9 +177,9 @@ def test_config_json_is_not_read_beside_a_generation_config(model_dir):
 
 def test_neutral_defaults_keep_only_the_suppressed_tokens(model_dir):
     write_settings(model_dir, {"suppress_tokens": [1], "min_new_tokens": 3})
-    assert defaults_of(model_dir, generation_config="vllm").processors == Processors((1,))
+    assert defaults_of(model_dir, source="vllm").processors == Processors((1,))
     overrides = {"suppress_tokens": [], "min_new_tokens": None}
-    assert not defaults_of(model_dir, generation_overrides=overrides).processors
+    assert not defaults_of(model_dir, overrides=overrides).processors
 
 
 @pytest.mark.parametrize(

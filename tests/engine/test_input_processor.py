@@ -16,7 +16,7 @@ from tests.support.tiny import VOCAB, write_tokenizer
 TEXT = "the fire and the coal and what you steam from this train"
 
 
-def make_tokenizer(directory, byte_level=True, template="<s> $A", **parts):
+def load_tokenizer(directory, byte_level=True, template="<s> $A", **parts):
     """A tiny tokenizer that wraps each text as `template` says, with some `parts` replaced."""
     inner = write_tokenizer(directory, byte_level, special=["[gMASK]", "<sop>"])
     special = [(name, inner.token_to_id(name)) for name in template.split() if name != "$A"]
@@ -51,7 +51,7 @@ TEMPLATES = ["<s> $A </s>", "$A", "<s> $A", "[gMASK] <sop> $A", "$A </s>"]
     ],
 )
 def test_a_text_is_truncated_as_in_transformers(tmp_path, template, repeats, side):
-    tokenizer = make_tokenizer(tmp_path, template=template)
+    tokenizer = load_tokenizer(tmp_path, template=template)
     hf_tokenizer = PreTrainedTokenizerFast(
         tokenizer_file=str(tmp_path / "tokenizer.json"), truncation_side=side
     )
@@ -76,7 +76,7 @@ def test_a_text_is_truncated_as_in_transformers(tmp_path, template, repeats, sid
     ],
 )
 def test_a_start_token_that_a_template_wrote_is_kept(tmp_path, template, head, kept, repeats):
-    tokenizer = make_tokenizer(tmp_path, template=template)
+    tokenizer = load_tokenizer(tmp_path, template=template)
     text = head + TEXT * repeats
     start, whole = (tokenizer.encode(each, special=False) for each in (kept, text))
     request = process(tokenizer, text, special=False, truncate_prompt_tokens=6)
@@ -84,13 +84,13 @@ def test_a_start_token_that_a_template_wrote_is_kept(tmp_path, template, head, k
 
 
 def test_token_ids_are_cut_as_they_are_given(tmp_path):
-    tokenizer = make_tokenizer(tmp_path)
+    tokenizer = load_tokenizer(tmp_path)
     ids = tokenizer.encode(TEXT, special=True)
     assert process(tokenizer, ids, truncate_prompt_tokens=4).prompts == [ids[-4:]]
 
 
 def test_an_image_keeps_its_tokens_after_the_start_token(tmp_path):
-    tokenizer = make_tokenizer(tmp_path)
+    tokenizer = load_tokenizer(tmp_path)
     start, image, a, b = tokenizer.encode("<s><sop>12", special=False)
     prompt = Illustrated(f"<s>{TEXT}<sop>12", ImageToken("<sop>", image, 3), [Tile(b"", b"")])
     request = process(tokenizer, prompt, special=False, truncate_prompt_tokens=6)
@@ -112,7 +112,7 @@ TOKENIZER_KINDS = {
 @pytest.mark.parametrize("kind", TOKENIZER_KINDS)
 @pytest.mark.parametrize("word", ["hello", " hello", "hello world", "coal", "茶", "\n", "42"])
 def test_a_bad_word_is_banned_with_and_without_a_space(tmp_path, kind, word):
-    tokenizer = make_tokenizer(tmp_path, **TOKENIZER_KINDS[kind])
+    tokenizer = load_tokenizer(tmp_path, **TOKENIZER_KINDS[kind])
     banned = process(tokenizer, "a", bad_words=[word]).samplings[0].bad_words
     before = tokenizer.encode("(", special=False)
     for spelling in (word.strip(), f" {word.strip()}") if word.strip() else (word,):
