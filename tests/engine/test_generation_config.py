@@ -130,8 +130,18 @@ def engine_cores(tiny):
     return [load_replica(tiny(), dtype="float32", **kind) for kind in kinds]
 
 
-@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
-@pytest.mark.parametrize("field", APPLIED)
+@pytest.mark.parametrize(
+    ("field", "file"),
+    [
+        *((field, "generation_config.json") for field in APPLIED),
+        ("suppress_tokens", "config.json"),
+        *(
+            pytest.param(field, "config.json", marks=pytest.mark.full)
+            for field in APPLIED
+            if field != "suppress_tokens"
+        ),
+    ],
+)
 def test_a_field_is_applied_as_in_transformers(
     model_dir, baseline, engine_cores, monkeypatch, field, file
 ):
