@@ -8,7 +8,7 @@ import psutil
 from own_server import Server, serving
 
 from stoker.engine.metrics import Metrics, Trace
-from stoker.messages import Work
+from stoker.messages import Output, Work
 
 STEPS = 50_000
 READS = 300
@@ -18,13 +18,15 @@ SETTLING_SECONDS = 11  # Until the last throughput line has been logged.
 
 def counting_seconds(streams: int) -> float:
     """The CPU time to record one token's metrics, with this many requests running."""
-    metrics, work = Metrics(), Work(running=streams, tokens=streams, seconds=0.02)
+    metrics = Metrics()
+    work = Work(running=streams, tokens=streams, seconds=0.02)
+    output = Output(id=0, token=1)
     traces = [Trace(prompt=100, max_tokens=STEPS, arrived=1, queued=1) for _ in range(streams)]
     start = time.process_time()
     for _ in range(STEPS):
         metrics.stepped(work, traces.__getitem__)
         for trace in traces:
-            metrics.advanced(trace, 1, 0, metrics.stepped_at)
+            metrics.advanced(trace, output.token, output, metrics.stepped_at)
     return (time.process_time() - start) / (STEPS * streams)
 
 

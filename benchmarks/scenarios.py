@@ -48,7 +48,7 @@ class CompletionStream:
                     self.times.append(time.monotonic())
                     self.choices += json.loads(line[6:])["choices"]
 
-    async def reaches(self, tokens: int) -> None:
+    async def wait_for_tokens(self, tokens: int) -> None:
         while len(self.times) < tokens and not self.task.done():
             await asyncio.sleep(0.01)
 

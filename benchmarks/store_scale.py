@@ -47,7 +47,7 @@ async def deployment(_: str, flags: list[str]) -> None:
     """Benchmark a tiny GLM-5 with UCM's settings, then freeze the store and kill a rank."""
     with TemporaryDirectory() as directory, chdir(directory), Mount(Path(directory)) as mount:
         Path("GLM-5-w4a8").symlink_to(deployments.prepare(Path(directory), "glm_moe_dsa"))
-        line = shlex.split(deployments.LINES["glm_moe_dsa"])
+        line = shlex.split(deployments.COMMAND_LINES["glm_moe_dsa"])
         async with serving("./GLM-5-w4a8", *line, *flags) as server:
             await _bench(server, "From an empty store")
             await _bench(server, "Again")

@@ -75,7 +75,8 @@ SAMPLINGS = [
 
 # These back ends' bits depend on the hardware, so a digest of their source is recorded instead.
 SOURCES = {"reference": ["reference"], "triton": ["gpu", "reference"]}
-_NO_CACHED_BITS = ("sampling.py", "ranking.py", "interpreter.py", "__init__.py")
+# Files whose code cannot affect the KV cache.
+_NO_CACHED_BITS = ("sampling.py", "interpreter.py", "__init__.py")
 
 
 def integers(name, *shape):
