@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from stoker.engine.client_input import ClientInput as ClientInput
+from stoker.engine.client_input import ClientInput
 from stoker.errors import RequestError
 from stoker.media.prompt import Illustrated
 from stoker.messages import Logprobs, Picture, Sampling, Thinking
@@ -171,10 +171,6 @@ class Job(Struct, frozen=True, kw_only=True):
     @property
     def num_choices(self) -> int:
         return len(self.prompts) * self.n
-
-    @property
-    def options(self) -> "Job":
-        return self
 
 
 class Delta(Struct, gc=False):

@@ -12,12 +12,11 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from stoker.api import front
-from stoker.api.service import Service as EngineContext
 from stoker.channel import Channel, Closed
 from stoker.config import Config
 from stoker.control import Checked, Lost, Start, ToChild
 from stoker.engine.admission import Admission
+from stoker.engine.context import EngineContext, load_engine_context
 from stoker.engine.control_loop import run_control_loop
 from stoker.engine.engine import UNLIMITED, Engine
 from stoker.errors import StokerError, Unavailable
@@ -128,7 +127,7 @@ class Host:
             with suppress(Closed):
                 startup_info = self._control.receive()
                 assert isinstance(startup_info, Start), startup_info
-                context = front.load(startup_info)
+                context = load_engine_context(startup_info)
                 self._control.send(Checked())
                 await self._serve(startup_info, context)
         except BaseException:

@@ -1,1 +1,0 @@
-from stoker.engine.chat.renderer import Conversation as Conversation

@@ -1,1 +1,0 @@
-from stoker.engine.chat.turn import Turn as Turn

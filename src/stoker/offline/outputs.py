@@ -1,1 +1,0 @@
-from stoker.outputs import RequestOutput as RequestOutput
