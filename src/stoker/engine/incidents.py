@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from stoker.control import Attach, Judged, Lost
 from stoker.engine.metrics import Histogram
@@ -19,8 +19,8 @@ class Incident(Struct):
     pid: int | None  # None: the worker had not come up.
     rank: int
     replicas: tuple[int, ...]
-    resumed: int = field(name="resumed")
-    convicted: bool = field(name="convicted")
+    resumed: int
+    convicted: bool
     recovery_seconds: float | None = None
 
 
