@@ -185,7 +185,7 @@ def test_strict_reaches_the_tool_config(strict):
         from_items(HELLO, tools=[tool | {"type": "function", "parameters": CITY}]),
         from_messages(HELLO, tools=[tool | {"input_schema": CITY}]),
     ):
-        assert conversation.offer().tools["f"].strict == strict
+        assert conversation.parse_tools().tools["f"].strict == strict
 
 
 def test_a_cut_call_may_lack_fields_and_later_items_keep_their_indexes():

@@ -16,7 +16,7 @@ from stoker.api.app import ROUTES
 from tests.support.bodies import BATCH, SCHEMAS, BodyGenerator
 from tests.support.server import CHAT, JSON, Server
 
-QUICK_BODIES = 6
+QUICK_BODIES = 10
 BODIES = int(os.environ.get("COST_BODIES", 30))
 MAX_CPU_SECONDS = 1
 MAX_MEMORY_BYTES = 100 << 20

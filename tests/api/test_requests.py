@@ -56,17 +56,15 @@ def assert_refused(response, field=None, status=400):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-@pytest.mark.parametrize("fixture", ["server", pytest.param("real_server", marks=pytest.mark.full)])
-def test_sample_requests(request, fixture, case):
-    server = request.getfixturevalue(fixture)
-    response = server.post(case["route"], case.get("raw") or case["body"])
+def test_sample_requests(real_server, case):
+    response = real_server.post(case["route"], case.get("raw") or case["body"])
     if case["expect"] == "reject":
         assert_refused(response, status=404 if case["id"] == "unknown-model" else 400)
     else:
         assert response.status == 200, response.text
         replies = response.events if case.get("body", {}).get("stream") else [response.json]
         assert not any("error" in reply for reply in replies)
-    assert len(server.complete("Hi", max_tokens=1)["token_ids"]) == 1
+    assert len(real_server.complete("Hi", max_tokens=1)["token_ids"]) == 1
 
 
 ID_FIELDS = {
