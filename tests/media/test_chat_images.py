@@ -32,13 +32,13 @@ def served(family, tiny):
         yield server
 
 
-def processor_of(family, folder):
+def processor_of(family, directory):
     import transformers
 
-    settings = json.loads((folder / "preprocessor_config.json").read_text())
+    settings = json.loads((directory / "preprocessor_config.json").read_text())
     names = {key[:-6]: token for key, token in PICTURE_TOKENS["gemma3"].items()}
     extra = {"extra_special_tokens": names} if family == "gemma3" else {}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **extra)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(directory, **extra)
     images = getattr(transformers, f"{family.title()}ImageProcessorPil")(**settings)
     kind = getattr(transformers, f"{family.title()}Processor")
     return (
@@ -63,9 +63,9 @@ def test_prompt_ids_and_logprobs_are_those_of_transformers(family, tiny, served,
     reply = served.ask(CHAT, body)
 
     processor = processor_of(family, tiny(family))
-    theirs = [{"type": "image"}, text(" one fire ")] * len(images)
+    reference = [{"type": "image"}, text(" one fire ")] * len(images)
     prompt = processor.tokenizer.apply_chat_template(
-        [{"role": "user", "content": theirs}], tokenize=False, add_generation_prompt=True
+        [{"role": "user", "content": reference}], tokenize=False, add_generation_prompt=True
     )
     inputs = processor(
         text=prompt, images=[images], add_special_tokens=False, return_tensors="pt", **kwargs
@@ -95,15 +95,15 @@ def test_an_image_hits_the_cache_and_one_that_differs_by_a_pixel_does_not(served
     assert again > usages[1]["prompt_tokens"] - 33
 
 
-def test_a_crowd_and_a_killed_worker_change_no_bit(served):
-    asks = [(text("two"), part(noise(80, 60, seed)), part(noise(30, 60))) for seed in range(4)]
-    alone = [answer(served, *parts, cache_salt="alone", max_tokens=200) for parts in asks]
+def test_batching_and_a_killed_worker_change_no_bit(served):
+    requests = [(text("two"), part(noise(80, 60, seed)), part(noise(30, 60))) for seed in range(4)]
+    alone = [answer(served, *parts, cache_salt="alone", max_tokens=200) for parts in requests]
 
     def ask(parts):
         return answer(served, *parts, max_tokens=200) if parts else served.kill_worker()
 
-    assert in_parallel(ask, [*asks, None])[:-1] == alone
-    assert len({str(each) for each in alone}) == len(asks)
+    assert in_parallel(ask, [*requests, None])[:-1] == alone
+    assert len({str(each) for each in alone}) == len(requests)
 
 
 def test_typed_image_tokens_are_only_tokens(family, served):
@@ -129,21 +129,21 @@ def test_an_image_in_a_tool_result_or_a_system_message_is_seen(served):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_truncation_keeps_no_part_of_a_picture(family, served, side):
+def test_truncation_never_splits_an_image(family, served, side):
     parts = text("one two"), part(noise(9, 9)), text("fire coal")
-    whole = served.ask(CHAT, question(*parts))["prompt_token_ids"]
-    token = max(whole, key=whole.count)
-    for kept in range(1, len(whole) + 2, 5):
+    full = served.ask(CHAT, question(*parts))["prompt_token_ids"]
+    token = max(full, key=full.count)
+    for kept in range(1, len(full) + 2, 5):
         fields = {"truncate_prompt_tokens": kept, "truncation_side": side, "max_tokens": 1}
         ids = served.ask(CHAT, question(*parts, **fields))["prompt_token_ids"]
-        start = len(whole) - len(ids) if side == "left" else 0
-        assert ids[1:] == whole[start + 1 : start + len(ids)]  # The start token is kept.
-        assert min(kept, len(whole)) - 17 < len(ids) <= kept
+        start = len(full) - len(ids) if side == "left" else 0
+        assert ids[1:] == full[start + 1 : start + len(ids)]  # The start token is kept.
+        assert min(kept, len(full)) - 17 < len(ids) <= kept
         assert ids.count(token) % 16 == 0
 
 
 @pytest.mark.parametrize(
-    ("parts", "fields", "words"),
+    ("parts", "fields", "message"),
     [
         ([part(noise(2, 2))] * 13, {}, "13 images, and the limit is 12"),
         ([part(noise(2, 2)), text("fire " * 1020)], {}, "1024"),
@@ -155,10 +155,10 @@ def test_truncation_keeps_no_part_of_a_picture(family, served, side):
         ([{"type": "input_audio"}], {}, "'input_audio'"),
     ],
 )
-def test_a_bad_request_is_told_why(served, parts, fields, words):
+def test_a_bad_request_is_told_why(served, parts, fields, message):
     response = served.post(CHAT, question(*parts, **fields))
     assert response.status == 400
-    assert words in response.json["error"]["message"]
+    assert message in response.json["error"]["message"]
 
 
 def test_every_protocol_shows_the_model_the_same_image(served):

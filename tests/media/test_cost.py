@@ -1,6 +1,6 @@
 """What small bodies cost the API server, with the tile sizes of the published models.
 
-`pytest -s` prints the CPU seconds and the memory of the dearest body of each kind that is served.
+`pytest -s` prints the CPU seconds and memory of the costliest accepted body of each kind.
 """
 
 import json
@@ -51,8 +51,8 @@ def served(family, tmp_path_factory):
     sizes = {"image_size": TILE_SIDES[family], "patch_size": TILE_SIDES[family] // 8}
     config = config | {"vision_config": config["vision_config"] | sizes}
     with patch.dict(tiny.NESTED, {family: (kind, config)}), patch.dict(tiny.PROCESSORS, PROCESSORS):
-        folder = tiny.write_checkpoint(tmp_path_factory.mktemp(family), family)
-    with Server(folder, "--mm-processor-cache-gb", 0) as server:
+        directory = tiny.write_checkpoint(tmp_path_factory.mktemp(family), family)
+    with Server(directory, "--mm-processor-cache-gb", 0) as server:
         server.ask("/tokenize", question(part(noise(2, 2))))
         yield server
 
@@ -69,7 +69,7 @@ def measure(server, body, path="/tokenize"):
 
 
 def check_until_served(server, name, make_body, size):
-    """Makes the body smaller while it is refused. Returns the size that is served."""
+    """Shrink the body until it is accepted, check the memory of each try, and return its size."""
     while True:
         response, seconds, mib = measure(server, make_body(size))
         assert mib < MAX_MIB, size
@@ -97,7 +97,7 @@ def test_the_images_of_a_request_share_one_budget(family, served, count):
     assert check_until_served(served, f"{count} images", body, 4000) < 4000
 
 
-def test_options_that_multiply_tiles_share_it_too(family, served):
+def test_options_that_multiply_tiles_share_the_budget(family, served):
     def body(size):
         if family == "idefics3":
             kwargs = {"size": {"longest_edge": size * 128}}
@@ -141,7 +141,8 @@ def test_every_route_refuses_before_decoding(served, file):
     }
     for path, body in bodies.items():
         response, _, mib = measure(served, body, path)
-        assert (response.status, mib < 10) == (400, True), path
+        assert response.status == 400, path
+        assert mib < 10, path
         assert REFUSAL.search(response.text), response.text
 
 
@@ -164,7 +165,7 @@ def test_choices_share_one_copy_of_the_tiles(served):
         ("1", (2480, 3508), "PNG", {}),
     ],
 )
-def test_a_plain_coloured_image_of_an_ordinary_size_is_served(served, mode, size, kind, options):
+def test_a_plain_colored_image_of_an_ordinary_size_is_served(served, mode, size, kind, options):
     served.ask("/tokenize", question(part(encoded(Image.new(mode, size, "red"), kind, **options))))
 
 

@@ -1,4 +1,4 @@
-"""Files as cameras and editors write them, and as nobody should."""
+"""Decoding of ordinary image files, and of damaged or oversized ones."""
 
 import base64
 import io
@@ -8,9 +8,9 @@ from itertools import product
 import pytest
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
-from stoker.media.decoding import FORMATS, decode, read_header
-from stoker.media.failure import BadImage
-from stoker.media.sources import read_inline
+from stoker.media.fetch.connector import decode_data_url
+from stoker.media.image.decoding import FORMATS, decode, read_header
+from stoker.media.prompt import InvalidImage
 from tests.support.pictures import encoded, noise
 
 
@@ -60,8 +60,8 @@ FRAMES = {"save_all": True, "append_images": [noise(37, 21, seed=1)]}
 )
 def test_the_pixels_are_those_that_pillow_reads_from_the_whole_file(mode, kind, options):
     data = encoded(noise(37, 21).quantize(16).convert(mode), kind, **options)
-    theirs = Image.open(io.BytesIO(data)).convert("RGBA")
-    expected = Image.alpha_composite(Image.new("RGBA", theirs.size, "white"), theirs)
+    reference = Image.open(io.BytesIO(data)).convert("RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", reference.size, "white"), reference)
     assert decode(data).tobytes() == expected.convert("RGB").tobytes()
 
 
@@ -71,7 +71,7 @@ def test_what_follows_a_jpeg_is_not_counted_as_its_scans():
 
 
 @pytest.mark.parametrize(
-    ("mode", "colour", "kind", "seen"),
+    ("mode", "color", "kind", "seen"),
     [
         ("1", 1, "PNG", 255),
         ("L", 90, "GIF", 90),
@@ -81,27 +81,27 @@ def test_what_follows_a_jpeg_is_not_counted_as_its_scans():
         ("CMYK", (0, 0, 0, 255), "JPEG", 0),
     ],
 )
-def test_every_colour_mode_looks_as_it_does_on_a_white_page(mode, colour, kind, seen):
-    assert decode(encoded(Image.new(mode, (1, 1), colour), kind)).getpixel((0, 0)) == (seen,) * 3
+def test_every_color_mode_looks_as_it_does_on_a_white_page(mode, color, kind, seen):
+    assert decode(encoded(Image.new(mode, (1, 1), color), kind)).getpixel((0, 0)) == (seen,) * 3
 
 
 @pytest.mark.parametrize("size", [(9000, 9000), (70000, 1), (20000, 20000)])
 def test_a_small_file_of_many_pixels_is_refused(size):
-    with pytest.raises(BadImage, match="too many pixels"):
+    with pytest.raises(InvalidImage, match="too many pixels"):
         decode(encoded(Image.new("1", size)))
 
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_damaged_file_is_an_image_or_a_refusal(kind):
-    whole, chance = encoded(noise(24, 24), kind), random.Random(0)
-    with pytest.raises(BadImage):
+    whole, rng = encoded(noise(24, 24), kind), random.Random(0)
+    with pytest.raises(InvalidImage):
         decode(whole[: len(whole) // 2])
     for _ in range(100):
         data = bytearray(whole)
-        data[chance.randrange(200)] = chance.randrange(256)
+        data[rng.randrange(200)] = rng.randrange(256)
         try:
             image = decode(bytes(data))
-        except BadImage:
+        except InvalidImage:
             continue
         assert image.mode == "RGB"
 
@@ -115,6 +115,6 @@ def test_base64_is_read_however_an_encoder_wrote_it():
         base64.urlsafe_b64encode(data).decode(),
         plain.replace("+", "%2B").replace("=", "%3d"),
     ):
-        assert read_inline(f"data:image/png;base64,{written}") == data
-    with pytest.raises(BadImage, match="base64"):
-        read_inline("data:image/png;base64,@@@@")
+        assert decode_data_url(f"data:image/png;base64,{written}") == data
+    with pytest.raises(InvalidImage, match="base64"):
+        decode_data_url("data:image/png;base64,@@@@")

@@ -1,4 +1,4 @@
-"""URLs of images. Every one leads to a mock on loopback, or to a file that the test made."""
+"""Fetching image URLs. Each leads to a mock on loopback, or to a file that the test made."""
 
 import os
 import resource
@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 import pytest
 
-from stoker.media.addresses import is_public
-from stoker.media.sources import MAX_FILE_BYTES
+from stoker.media.fetch.connector import MAX_FILE_BYTES
+from stoker.media.fetch.url_policy import is_public
 from tests.support.pictures import encoded, noise, part, question
 from tests.support.server import Server, wait_until
 
@@ -20,11 +20,13 @@ IMAGE = encoded(noise(20, 20))
 
 
 class Site(BaseHTTPRequestHandler):
+    """A mock web site whose path chooses an image, a redirect, an error or a stall."""
+
     def do_GET(self):
         self.server.seen.append(self.path)
         path, _, query = self.path.partition("?")
         if path == "/stall":
-            self.server.go_on.wait(60)
+            self.server.resume.wait(60)
         self.send_response({"/to": 302, "/loop": 302, "/gone": 404}.get(path, 200))
         self.send_header("Location", unquote(query) if path == "/to" else self.path)
         self.end_headers()
@@ -38,13 +40,14 @@ class Site(BaseHTTPRequestHandler):
 @contextmanager
 def hosting():
     with ThreadingHTTPServer(("127.0.0.1", 0), Site) as site:
-        site.seen, site.go_on = [], threading.Event()
+        site.seen = []
+        site.resume = threading.Event()
         site.host = f"127.0.0.1:{site.server_port}"
         threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield site
         finally:
-            site.go_on.set()
+            site.resume.set()
             site.shutdown()
 
 
@@ -55,7 +58,7 @@ def site():
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def directory(tmp_path_factory):
     root = tmp_path_factory.mktemp("photos")
     (inside := root / "allowed").mkdir()
     (inside / "a b.png").write_bytes(IMAGE)
@@ -66,8 +69,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(tiny, site, folder):
-    flags = "--allowed-media-domains", site.host, "--allowed-local-media-path", folder
+def served(tiny, site, directory):
+    flags = "--allowed-media-domains", site.host, "--allowed-local-media-path", directory
     with Server(tiny("gemma3"), *flags) as server:
         yield server
 
@@ -78,25 +81,25 @@ def refusal(server, url):
     return response.json["error"]["message"]
 
 
-def test_every_source_gives_the_same_answer(served, site, folder):
+def test_every_source_gives_the_same_answer(served, site, directory):
     urls = [f"http://{site.host}/a.png", f"http://{site.host}/to?/a.png"]
-    urls += [(folder / "a b.png").as_uri()]
+    urls += [(directory / "a b.png").as_uri()]
     expected = served.ask(CHAT, question(part(IMAGE)))["choices"]
     for url in urls:
         assert served.ask(CHAT, question(part(url)))["choices"] == expected
 
 
 @pytest.mark.parametrize(
-    ("path", "words"), [("gone", "answered 404"), ("loop", "redirects"), ("vast", "20 MiB")]
+    ("path", "message"), [("gone", "answered 404"), ("loop", "redirects"), ("vast", "20 MiB")]
 )
-def test_a_bad_reply_is_named_and_the_url_is_not(served, site, path, words):
+def test_a_bad_reply_is_named_and_the_url_is_not(served, site, path, message):
     message = refusal(served, f"http://{site.host}/{path}?secret")
-    assert words in message
+    assert message in message
     assert "secret" not in message + served.log
 
 
 @pytest.mark.parametrize(
-    ("name", "words"),
+    ("name", "message"),
     [
         ("../allowed.png", "outside"),
         ("%2e%2e/allowed.png", "outside"),
@@ -106,16 +109,16 @@ def test_a_bad_reply_is_named_and_the_url_is_not(served, site, path, words):
         ("pipe.png", "not a regular file"),
     ],
 )
-def test_only_files_in_the_folder_are_read(served, folder, name, words):
-    assert words in refusal(served, f"{folder.as_uri()}/{name}")
+def test_only_files_in_the_directory_are_read(served, directory, name, message):
+    assert message in refusal(served, f"{directory.as_uri()}/{name}")
 
 
-def test_a_host_that_is_not_named_is_not_reached_even_by_a_redirect(served, site, folder):
+def test_a_host_that_is_not_named_is_not_reached_even_by_a_redirect(served, site, directory):
     with hosting() as other:
         for url in (f"http://{other.host}/", f"http://{site.host}/to?http://{other.host}/"):
             assert "not an allowed host" in refusal(served, url)
         assert not other.seen
-    assert "not valid HTTP" in refusal(served, f"http://{site.host}/to?{folder.as_uri()}/a")
+    assert "not valid HTTP" in refusal(served, f"http://{site.host}/to?{directory.as_uri()}/a")
 
 
 def test_by_default_no_private_address_is_reached_and_a_text_model_fetches_nothing(tiny, server):
@@ -126,36 +129,36 @@ def test_by_default_no_private_address_is_reached_and_a_text_model_fetches_nothi
         assert not site.seen
 
 
-def test_stalled_urls_hold_up_nobody(served, site):
+def test_stalled_urls_do_not_delay_other_requests(served, site):
     stalled = question(part(f"http://{site.host}/stall"))
     with ThreadPoolExecutor(20) as pool:
         waiting = [pool.submit(served.ask, CHAT, stalled) for _ in range(20)]
         wait_until(lambda: site.seen.count("/stall") == 20)
         expected = served.ask(CHAT, question(part(f"http://{site.host}/a.png")))["choices"]
         assert not any(each.done() for each in waiting)
-        site.go_on.set()
+        site.resume.set()
         assert all(each.result()["choices"] == expected for each in waiting)
 
 
 def test_fetches_leave_the_reserve_of_open_files_and_no_url_is_blamed(served, site):
-    front = served.child("api")
-    soft, hard = front.rlimit(resource.RLIMIT_NOFILE)
+    api_server = served.child("api")
+    soft, hard = api_server.rlimit(resource.RLIMIT_NOFILE)
     stalled = question(*[part(f"http://{site.host}/stall")] * 8)
-    site.go_on.clear()
+    site.resume.clear()
     # Room for the request's connection, and for a few of its fetches.
-    front.rlimit(resource.RLIMIT_NOFILE, ((front.num_fds() + 4) * 3 // 2, hard))
+    api_server.rlimit(resource.RLIMIT_NOFILE, ((api_server.num_fds() + 4) * 3 // 2, hard))
     try:
         response = served.post(CHAT, stalled)
     finally:
-        front.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
-        site.go_on.set()
+        api_server.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        site.resume.set()
     assert response.status == 503
     assert "limit of open files" in response.json["error"]["message"]
     assert "New connections are being refused" not in served.log
 
 
 def test_which_addresses_are_public():
-    """Arithmetic alone: nothing connects."""
+    """Only classifies the addresses. Nothing connects to them."""
     private = "10.0.0.1 169.254.0.1 100.64.0.1 0.0.0.0 224.0.0.1 ::1 fd00::1 ::ffff:10.0.0.1"
     assert not any(map(is_public, [*private.split(), "64:ff9b::a00:1", "2002:a00:1::"]))
     assert all(map(is_public, ["11.0.0.1", "2600::1", "::ffff:11.0.0.1"]))

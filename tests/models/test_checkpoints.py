@@ -1,4 +1,4 @@
-"""What a checkpoint's tensors and classes say that the sizes in its config do not."""
+"""Properties of a checkpoint beyond its sizes: tied heads, dtypes, aliases and extra tensors."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ from stoker.config import Config, DeviceConfig, ModelConfig
 from stoker.errors import CheckpointError, UsageError
 from stoker.models import FAMILIES
 from stoker.replica.startup import prepare
-from tests.models.test_families import prompt_logprobs, their_prompt_logprobs
+from tests.models.test_families import hf_prompt_logprobs, prompt_logprobs
 from tests.support import oracle
 from tests.support.hub import NAME, Hub
 from tests.support.quantizers import write_twins
@@ -25,17 +25,21 @@ IDS = oracle.random_ids(40, 1)
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def planned(folder, device_memory=None, **model):
+def set_up(directory, device_memory=None, **model):
     device = DeviceConfig(memory=device_memory)
-    return prepare(Config(model=ModelConfig(name=str(folder), **model), device=device), [folder])
+    return prepare(
+        Config(model=ModelConfig(name=str(directory), **model), device=device), [directory]
+    )
 
 
-def edit_config(folder, **changes):
-    write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | changes)
+def edit_config(directory, **changes):
+    write_json(
+        directory / "config.json", json.loads((directory / "config.json").read_text()) | changes
+    )
 
 
-def assert_as_transformers(folder):
-    error = prompt_logprobs(folder, IDS, dtype="float32") - their_prompt_logprobs(folder, IDS)
+def assert_matches_transformers(directory):
+    error = prompt_logprobs(directory, IDS, dtype="float32") - hf_prompt_logprobs(directory, IDS)
     assert error.abs().max() < 1e-4
 
 
@@ -46,40 +50,40 @@ def llama(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "idefics3", "qwen3_5"])
 def test_a_trained_head_is_used_though_the_config_says_tied(tmp_path, family):
-    folder = write_checkpoint(tmp_path, family, tie_word_embeddings=False)
-    untied = planned(folder).plan
-    write_json(folder / "config.json", describe(family, tie_word_embeddings=True))
-    assert_as_transformers(folder)
-    assert planned(folder).plan.weights == untied.weights
+    directory = write_checkpoint(tmp_path, family, tie_word_embeddings=False)
+    untied = set_up(directory).plan
+    write_json(directory / "config.json", describe(family, tie_word_embeddings=True))
+    assert_matches_transformers(directory)
+    assert set_up(directory).plan.weights == untied.weights
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_head_that_equals_the_embeddings_is_held_once(llama, monkeypatch, dtype):
-    monkeypatch.setattr("stoker.weights.ties.CHUNK_BYTES", 50_000)
+    monkeypatch.setattr("stoker.weights.sources.CHUNK_BYTES", 50_000)
     edit_config(llama, tie_word_embeddings=True)
     weights = read_weights(llama)
     weights[HEAD] = weights[EMBEDDINGS].to(dtype, copy=True)
     write_weights(llama, weights)
-    model = planned(llama).model
-    assert model.head is model.table
+    model = set_up(llama).model
+    assert model.head is model.embed_tokens
 
     weights[HEAD][-1, -1] += 1
     write_weights(llama, weights)
-    model = planned(llama).model
-    assert model.head is not model.table
+    model = set_up(llama).model
+    assert model.head is not model.embed_tokens
 
 
 def test_a_tied_matrix_may_be_saved_as_the_head(llama):
     edit_config(llama, tie_word_embeddings=True)
     write_weights(llama, {name: t for name, t in read_weights(llama).items() if name != EMBEDDINGS})
-    assert_as_transformers(llama)
+    assert_matches_transformers(llama)
 
 
 def test_a_trained_head_that_is_downloaded_after_the_plan_is_used(llama, tmp_path):
     edit_config(llama, tie_word_embeddings=True)
     (tmp_path / "small").mkdir()
     shutil.copy(llama / "config.json", tmp_path / "small")
-    prepared = planned(tmp_path / "small")
+    prepared = set_up(tmp_path / "small")
     prepared.load_weights(prepared.open_weights([llama]), lambda: None)
     assert list(prepared.model.head.weight.parts) == [HEAD]
     assert prepared.model.head.weight.value is not None
@@ -92,7 +96,7 @@ def test_qwen3_5_saved_as_a_text_model(tiny, tmp_path, family, source):
         tmp_path
     )
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == f"{family}_text"
-    assert_as_transformers(tmp_path)
+    assert_matches_transformers(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +110,8 @@ def test_qwen3_5_saved_as_a_text_model(tiny, tmp_path, family, source):
 def test_a_custom_architecture_is_refused(llama, architecture, auto_map):
     edit_config(llama, architectures=[architecture], auto_map=auto_map)
     with pytest.raises(CheckpointError, match=r"LoopedLlamaForCausalLM.*auto_map"):
-        planned(llama)
-    assert planned(llama, hf_overrides={"auto_map": None}).plan.parameters
+        set_up(llama)
+    assert set_up(llama, hf_overrides={"auto_map": None}).plan.parameters
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -115,14 +119,14 @@ def test_a_copy_of_the_standard_code_is_not_custom(tmp_path, family):
     config = describe(family)
     auto_map = {"AutoModelForCausalLM": f"modeling.{config['architectures'][0]}"}
     write_json(tmp_path / "config.json", config | {"auto_map": auto_map})
-    assert planned(tmp_path, max_len=64).plan.parameters
+    assert set_up(tmp_path, max_len=64).plan.parameters
 
 
 ACCELERATOR = 80 << 30
 
 
 @pytest.mark.parametrize(
-    ("family", "named", "asked", "device_memory", "dtype", "said"),
+    ("family", "named", "asked", "device_memory", "dtype", "notice"),
     [
         ("llama", "float32", None, None, "float32", None),
         ("llama", "float32", None, ACCELERATOR, "bfloat16", "--dtype float32"),
@@ -135,24 +139,29 @@ ACCELERATOR = 80 << 30
         ("gemma3_text", "float16", "float32", None, "float32", None),
     ],
 )
-def test_the_dtype(tmp_path, caplog, family, named, asked, device_memory, dtype, said):
+def test_the_dtype_follows_the_flag_the_config_and_the_device(
+    tmp_path, caplog, family, named, asked, device_memory, dtype, notice
+):
     write_json(tmp_path / "config.json", describe(family, torch_dtype=named))
     with caplog.at_level(logging.INFO, "stoker"):
-        plan = planned(tmp_path, device_memory, dtype=asked).plan
+        plan = set_up(tmp_path, device_memory, dtype=asked).plan
     assert (plan.dtype, plan.cache_dtype) == (dtype, dtype)
-    assert said in caplog.text if said else "runs in" not in caplog.text
+    if notice:
+        assert notice in caplog.text
+    else:
+        assert "runs in" not in caplog.text
     assert not dtype_needs_weights(ModelConfig(name="m", dtype=asked), tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_a_missing_dtype_is_that_of_most_of_the_values(llama, dtype):
+def test_a_missing_dtype_is_the_most_common_one_in_the_tensors(llama, dtype):
     edit_config(llama, torch_dtype=None)
     weights = {
         name: tensor.to(getattr(torch, dtype)) if tensor.dim() > 1 else tensor.float()
         for name, tensor in read_weights(llama).items()
     }
     write_weights(llama, weights)
-    assert planned(llama).plan.dtype == dtype
+    assert set_up(llama).plan.dtype == dtype
     assert dtype_needs_weights(ModelConfig(name="m"), llama)
 
 
@@ -174,7 +183,7 @@ def test_scales_and_rotations_for_quantized_attention(tiny, tmp_path):
     found = prompt_logprobs(written("cancelling", rotation), IDS)
     assert torch.equal(found, prompt_logprobs(plain, IDS))
     with pytest.raises(CheckpointError, match=r"q_rot and .*k_rot do not cancel"):
-        planned(written("other", rotation.T))
+        set_up(written("other", rotation.T))
 
 
 def test_scales_for_the_kv_cache_beside_float_weights(tiny, llama):
@@ -184,8 +193,8 @@ def test_scales_for_the_kv_cache_beside_float_weights(tiny, llama):
 
 
 @pytest.mark.parametrize("changes", [{"torch_dtype": None}, {"tie_word_embeddings": True}])
-def test_a_first_download_serves_what_the_folder_does(llama, tmp_path, changes):
-    """Only the tensors tell these, and a first start otherwise plans before it has them."""
+def test_a_first_download_serves_what_the_directory_does(llama, tmp_path, changes):
+    """The dtype and the tie depend on the tensors here, which a first start does not have yet."""
     expected = prompt_logprobs(llama, IDS).tolist()
     edit_config(llama, **changes)
     with closing(Hub()) as hub:
@@ -202,22 +211,22 @@ def test_a_first_download_serves_what_the_folder_does(llama, tmp_path, changes):
 
 
 def test_modelopt_may_calibrate_only_the_kv_cache(llama):
-    before = planned(llama).plan
+    before = set_up(llama).plan
     quantization = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
     write_json(llama / "hf_quant_config.json", {"quantization": quantization})
-    after = planned(llama).plan
+    after = set_up(llama).plan
     assert (after.quantization, after.weights) == (None, before.weights)
 
 
 def test_an_override_shares_the_indexers_that_a_checkpoint_has_in_every_layer(tiny, tmp_path):
-    whole = tiny("glm_moe_dsa")
+    original = tiny("glm_moe_dsa")
     overrides = {"use_index_cache": True, "index_topk_freq": 4}
-    shared = planned(whole, hf_overrides=overrides)
-    shared.open_weights([whole])
-    assert shared.plan.weights < planned(whole).plan.weights
-    edited = shutil.copytree(whole, tmp_path / "edited")
+    shared = set_up(original, hf_overrides=overrides)
+    shared.open_weights([original])
+    assert shared.plan.weights < set_up(original).plan.weights
+    edited = shutil.copytree(original, tmp_path / "edited")
     edit_config(edited, **overrides)
-    error = prompt_logprobs(edited, IDS, dtype="float32") - their_prompt_logprobs(edited, IDS)
+    error = prompt_logprobs(edited, IDS, dtype="float32") - hf_prompt_logprobs(edited, IDS)
     assert error.abs().max() < 1e-3
 
 
@@ -226,16 +235,16 @@ def test_gemma3_with_stray_keys_beside_its_two_ropes(tmp_path):
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
         "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
     }
-    folder = write_checkpoint(tmp_path, "gemma3_text", rope_scaling=None, rope_parameters=ropes)
-    edit_config(folder, rope_parameters=ropes | {"rope_type": "default", "rope_theta": None})
-    assert_as_transformers(folder)
-    edit_config(folder, rope_parameters=ropes["full_attention"])
+    directory = write_checkpoint(tmp_path, "gemma3_text", rope_scaling=None, rope_parameters=ropes)
+    edit_config(directory, rope_parameters=ropes | {"rope_type": "default", "rope_theta": None})
+    assert_matches_transformers(directory)
+    edit_config(directory, rope_parameters=ropes["full_attention"])
     with pytest.raises(CheckpointError, match="rope_parameters has rope_type"):
-        planned(folder)
+        set_up(directory)
 
 
 def test_a_dynamic_rope_is_not_served_where_it_would_scale(llama):
     edit_config(llama, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
-    length = planned(llama).plan.max_len
+    length = set_up(llama).plan.max_len
     with pytest.raises(UsageError, match="lacks the dynamic rope"):
-        planned(llama, max_len=length + 1, allow_long_max_len=True)
+        set_up(llama, max_len=length + 1, allow_long_max_len=True)

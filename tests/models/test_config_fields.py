@@ -26,17 +26,24 @@ from tests.support.variants import Variants
 
 pytestmark = pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
 
+# Between them, these have every shared config class. `make test-full` checks the other families.
+QUICK_FAMILIES = ("llama", "gemma3", "qwen3_next", "glm_moe_dsa")
+FAMILY_PARAMS = [
+    pytest.param(family, marks=() if family in QUICK_FAMILIES else pytest.mark.full)
+    for family in FAMILIES
+]
+
 ABSENT = object()
 # An absent size is that of a published model. Such a variant is compared by its size alone.
 MAX_PARAMETERS = 5_000_000
 YARN = {"rope_type": "yarn"} | tiny.STRETCH
 WINDOW = {"use_sliding_window": True, "sliding_window": 24}
-# In place of the tiny checkpoints' own, where they have the key. Each kind of layer is left.
+# These replace the tiny checkpoints' values, where they have the key. Each layer type remains.
 SMALLER = {"num_hidden_layers": 2, "full_attention_interval": 2, "sliding_window_pattern": 2}
 SMALLER |= {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2}
 SMALLER |= {"n_group": 2, "topk_group": 1, "layer_types": ["full_attention", "sliding_attention"]}
 # These have rope code of their own, so their ropes' keys are also nulled and left out.
-OWN_ROPE = ("llama", "glm4", "deepseek_v3", "gemma3_text")
+CUSTOM_ROPE_FAMILIES = ("llama", "glm4", "deepseek_v3", "gemma3_text")
 # Changes to the tiny checkpoints, so that no key is switched off by another.
 SWITCHED_ON = {
     "qwen2": WINDOW | {"max_window_layers": 1},
@@ -127,7 +134,7 @@ VALUES = {
         Refusable({"full_attention": {"rope_theta": 300.0}, "sliding_attention": YARN}),
         {},
     ],
-    # Inside those two.
+    # Keys inside rope_scaling and rope_parameters.
     "rope_type": ["default", *map(Refusable, modeling_rope_utils.ROPE_INIT_FUNCTIONS)],
     "type": ["linear"],
     "factor": [0.5],
@@ -155,8 +162,8 @@ NOT_OF_THESE_MODELS = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def quick_torch():
-    """The models are so small that threads would only wait, and their weights are replaced."""
+def single_threaded_torch_without_init():
+    """Save time: threads only slow such small models, and their initial weights are replaced."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with no_init_weights():
@@ -164,7 +171,7 @@ def quick_torch():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=FAMILY_PARAMS)
 def model(request, tmp_path_factory):
     family, root = request.param, tmp_path_factory.mktemp("variants")
     stored = tiny.BASE | tiny.FAMILIES[family]
@@ -173,60 +180,70 @@ def model(request, tmp_path_factory):
     return base, Variants(family, base, root)
 
 
-def test_every_key(model):
+def test_every_key_matches_transformers_or_is_refused(model):
     base, variants = model
-    config, cases = variants.their_config(base), []
-    ours = import_module(f"stoker.models.families.{variants.family}").Config
+    config = variants.hf_config_object(base)
+    cases = []
+    config_class = import_module(f"stoker.models.families.{variants.family}").Config
     for section in ["", *config.sub_configs]:
         if section == "vision_config" and variants.family not in tiny.PICTURE_TOKENS:
             continue  # Stoker takes no images for it.
-        theirs = getattr(config, section) if section else config
+        reference = getattr(config, section) if section else config
         path = [section] if section else []
-        own = own_fields(get_type_hints(ours)[section] if section else ours)
+        stoker_defaults = struct_defaults(
+            get_type_hints(config_class)[section] if section else config_class
+        )
         stored = base[section] if section else base
         for key in sorted(
-            keys_of(theirs, variants.keys_read[type(theirs)]) | set(own) | set(stored)
+            keys_of(reference, variants.keys_read[type(reference)])
+            | set(stoker_defaults)
+            | set(stored)
         ):
             if key in TESTED_ELSEWHERE | NOT_OF_THESE_MODELS:
                 continue
-            current = stored.get(key, getattr(theirs, key, own.get(key)))
-            for value in [*other_values(key, current), None, *[ABSENT] * (key in stored)]:
-                cases.append((base, [*path, key], value))
-    check(variants, cases)
+            current = stored.get(key, getattr(reference, key, stoker_defaults.get(key)))
+            values = [*other_values(key, current), None]
+            if key in stored:
+                values.append(ABSENT)
+            cases += [(base, [*path, key], value) for value in values]
+    check_cases(variants, cases)
 
 
-def test_every_key_of_the_rope(model):
+def test_every_rope_key_matches_transformers_or_is_refused(model):
     base, variants = model
     source = inspect.getsource(modeling_rope_utils)
     keys = {*modeling_rope_utils.RopeParameters.__annotations__, *Rope.__struct_fields__, "type"}
     keys |= set(re.findall(r'rope_parameters(?:_dict)?(?:\.get\(|\[)"(\w+)"', source))
-    keys |= set(variants.their_config(base).get_text_config().ignore_keys_at_rope_validation)
+    keys |= set(variants.hf_config_object(base).get_text_config().ignore_keys_at_rope_validation)
     text = ["text_config"] if "text_config" in base else []
-    unscaled = changed(base, [*text, "rope_scaling"], None)
-    parameters, yarn = [*text, "rope_parameters"], YARN | {"mscale": 1.5, "mscale_all_dim": 0.5}
+    unscaled = with_value(base, [*text, "rope_scaling"], None)
+    parameters = [*text, "rope_parameters"]
+    yarn = YARN | {"mscale": 1.5, "mscale_all_dim": 0.5}
     if variants.family.startswith("gemma3"):
         layered = {"full_attention": {}, "sliding_attention": {}}
-        unscaled = changed(unscaled, parameters, layered)
+        unscaled = with_value(unscaled, parameters, layered)
         places = [([*parameters, layer_type], yarn) for layer_type in layered]
     else:
-        unscaled = changed(unscaled, parameters, ABSENT)
+        unscaled = with_value(unscaled, parameters, ABSENT)
         places = [(parameters, yarn)]
-    if thorough := variants.family in OWN_ROPE:
+    if thorough := variants.family in CUSTOM_ROPE_FAMILIES:
         places.append(([*text, "rope_scaling"], tiny.LLAMA3))
 
     cases = []
     for path, rope in places if thorough else places[:1]:
-        start = changed(unscaled, path, rope)
+        start = with_value(unscaled, path, rope)
         for key in sorted(keys):
             values = other_values(key, rope.get(key))
             if thorough:
-                values = [*values, None, *[ABSENT] * (key in rope)]
+                values = [*values, None]
+                if key in rope:
+                    values.append(ABSENT)
             cases += [(start, [*path, key], value) for value in values]
-    check(variants, cases)
+    check_cases(variants, cases)
 
 
 def keys_of(config, looked_up):
-    """Fields, their other names, keywords that the class takes, and attributes that it lacks."""
+    """A config's fields, their aliases, its constructor's keywords, and other keys looked up."""
     kind = type(config)
     keys = {field.name for field in dataclasses.fields(kind)} | set(kind.attribute_map)
     for each in (kind, PreTrainedConfig, modeling_rope_utils.RotaryEmbeddingConfigMixin):
@@ -236,7 +253,7 @@ def keys_of(config, looked_up):
     return keys | {key for key in looked_up if not (key.startswith("_") or hasattr(kind, key))}
 
 
-def own_fields(annotation):
+def struct_defaults(annotation):
     struct = next(iter(get_args(annotation)), annotation)
     return {field.name: field.default for field in msgspec.structs.fields(struct)}
 
@@ -250,55 +267,58 @@ def other_values(key, current):
     return [current * 2 or 1]
 
 
-def changed(description, path, value):
-    description = section = copy.deepcopy(description)
+def with_value(hf_config, path, value):
+    hf_config = section = copy.deepcopy(hf_config)
     for name in path[:-1]:
         section = section[name]
     section.pop(path[-1], None)
     if value is not ABSENT:
         section[path[-1]] = copy.deepcopy(value)
-    return description
+    return hf_config
 
 
-def check(variants, cases):
-    faults, agreed = [], 0
+def check_cases(variants, cases):
+    faults = []
+    num_agreed = 0
     for start, path, value in cases:
         refusable = value is None or value is ABSENT or isinstance(value, Refusable)
         value = value.value if isinstance(value, Refusable) else value
         if callable(value):
             value = value(start.get("text_config", start)["num_hidden_layers"])
-        outcome = compare(variants, changed(start, path, value), path[-1], refusable)
-        agreed += outcome == "agrees"
-        if outcome not in ("agrees", "refused", "transformers fails"):
+        outcome = compare(variants, with_value(start, path, value), path[-1], refusable)
+        if outcome == "agrees":
+            num_agreed += 1
+        elif outcome not in ("refused", "transformers fails"):
             shown = "absent" if value is ABSENT else json.dumps(value)
             faults.append(f"{'.'.join(path)} {shown}: {outcome}")
     assert not faults, "\n".join(faults)
-    assert agreed > len(cases) / 3
+    assert num_agreed > len(cases) / 3
 
 
-def compare(variants, description, key, refusable):
+def compare(variants, hf_config, key, refusable):
+    """Run one variant on both sides, and describe the outcome."""
     try:
-        parameters = variants.declare(description)
+        parameters = variants.count_parameters(hf_config)
     except CheckpointError as error:
         if refusable:
             return "refused" if key in str(error) else f"the refusal does not name it: {error}"
-        if variants.theirs(description) is None:
+        if variants.hf_result(hf_config) is None:
             return "refused"
         return f"transformers runs it, and Stoker says: {error}"
     if parameters > MAX_PARAMETERS:
-        counted = variants.their_parameters(description)
+        counted = variants.count_hf_parameters(hf_config)
         if counted is None:
             return "transformers fails"
         return "agrees" if counted == parameters else "the sizes differ"
     # Rounding can flip a choice of experts or keys, though hardly in two prompts.
     for seed in (0, 1):
-        if (found := variants.theirs(description, seed)) is None:
+        if (found := variants.hf_result(hf_config, seed)) is None:
             return "transformers fails"
-        tensors, theirs = found
+        tensors, reference = found
         try:
-            ours = variants.ours(description, tensors, seed)
+            ours = variants.stoker_result(hf_config, tensors, seed)
         except CheckpointError as error:
             return f"Stoker expects other tensors: {' '.join(str(error).split())[:200]}"
-        if ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-4, atol=1e-3):
+        if ours.shape == reference.shape and torch.allclose(ours, reference, rtol=1e-4, atol=1e-3):
             return "agrees"
     return "the outputs differ"

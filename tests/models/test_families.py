@@ -1,4 +1,6 @@
-"""Every family is held to transformers."""
+"""Every family is compared with transformers, in process."""
+
+from functools import cache
 
 import pytest
 import torch
@@ -7,19 +9,54 @@ from stoker.models import FAMILIES
 from tests.support import inline, oracle
 from tests.support import tiny as checkpoints
 
+IDS = oracle.random_ids(150, 1)
+
+
+def prompt_logprobs(directory, ids, **options):
+    """The logprob of each prompt token after the first, from Stoker."""
+    request = inline.submit(0, ids, max_tokens=0, prompt_logprobs=0)
+    (outputs,) = inline.run(inline.load_replica(directory, **options), request)
+    return torch.tensor([logprob.value for output in outputs for logprob in output.prompt_logprobs])
+
+
+def hf_prompt_logprobs(directory, ids, dtype=torch.float32):
+    """The logprob of each prompt token after the first, from transformers."""
+    return oracle.logprobs(oracle.load_model(directory, dtype), ids)[range(len(ids) - 1), ids[1:]]
+
+
+def family_grid(options):
+    """Every family with every option. `make test` runs each family with one of them, in turn."""
+    return [
+        pytest.param(family, option, marks=() if column == row % len(options) else pytest.mark.full)
+        for row, family in enumerate(FAMILIES)
+        for column, option in enumerate(options)
+    ]
+
+
+@pytest.fixture(scope="module")
+def hf_model(tiny):
+    """Loads a family's tiny checkpoint in transformers, once, in float32."""
+    return cache(lambda family: oracle.load_model(tiny(family)))
+
 
 def test_every_family_has_a_tiny_checkpoint():
     assert sorted(checkpoints.FAMILIES) == FAMILIES
 
 
-def prompt_logprobs(folder, ids, **options):
-    request = inline.submit(0, ids, max_tokens=0, prompt_logprobs=0)
-    (outputs,) = inline.run(inline.load_replica(folder, **options), request)
-    return torch.tensor([score.value for o in outputs for score in o.prompt_logprobs])
-
-
-def their_prompt_logprobs(folder, ids, dtype=torch.float32):
-    return oracle.logprobs(oracle.load_model(folder, dtype), ids)[range(len(ids) - 1), ids[1:]]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batched_greedy_decoding_matches_transformers(tiny, hf_model, family):
+    prompts = [oracle.random_ids(length, seed=length + 3) for length in (5, 150)]
+    requests = [
+        inline.submit(index, prompt, temperature=0, max_tokens=12, logprobs=0)
+        for index, prompt in enumerate(prompts)
+    ]
+    results = inline.run(inline.load_replica(tiny(family), dtype="float32", chunk=50), *requests)
+    for prompt, outputs in zip(prompts, results, strict=True):
+        token_ids = [output.token for output in outputs]
+        best = oracle.logprobs(hf_model(family), prompt + token_ids[:-1])[-12:].max(-1)
+        assert token_ids == best.indices.tolist()
+        logprobs = [output.logprobs.value for output in outputs]
+        assert logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
 
 
 YARN = {"rope_type": "yarn"} | checkpoints.STRETCH
@@ -51,32 +88,41 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 24}
         ("gemma3_text", {"layer_types": ["sliding_attention"] * 4, "attention_bias": True}),
     ],
 )
-def test_variants_of_a_config(tmp_path, family, changes):
-    folder, ids = (
-        checkpoints.write_checkpoint(tmp_path, family, **changes),
-        oracle.random_ids(150, 1),
-    )
-    error = prompt_logprobs(folder, ids, dtype="float32") - their_prompt_logprobs(folder, ids)
+def test_config_variants_match_transformers(tmp_path, family, changes):
+    directory = checkpoints.write_checkpoint(tmp_path, family, **changes)
+    error = prompt_logprobs(directory, IDS, dtype="float32") - hf_prompt_logprobs(directory, IDS)
     assert error.abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("kernels", "seed"), [("reference", 1), ("portable", 2), (None, 3)])
-def test_other_weights_on_other_kernels(tmp_path, family, kernels, seed):
-    folder, ids = checkpoints.write_checkpoint(tmp_path, family, seed), oracle.random_ids(67, seed)
-    ours = prompt_logprobs(folder, ids, dtype="float32", kernels=kernels, chunk=30)
-    assert (ours - their_prompt_logprobs(folder, ids)).abs().max() < 1e-4
+SEED_BY_KERNELS = {"reference": 1, "portable": 2, None: 3}
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_half_precision_is_as_accurate_as_in_transformers(tiny, family, dtype):
-    if dtype == "float16" and family in ("gemma3", "gemma3_text", "glm4"):
-        pytest.skip("It runs in bfloat16.")
-    ids = oracle.random_ids(150, 1)
-    truth = their_prompt_logprobs(tiny(family), ids)
-    theirs = their_prompt_logprobs(tiny(family), ids, getattr(torch, dtype))
-    ours = prompt_logprobs(tiny(family), ids, dtype=dtype)
-    # The median, since either may flip a choice of experts or keys somewhere.
+@pytest.mark.parametrize(("family", "kernels"), family_grid(SEED_BY_KERNELS))
+def test_other_weights_on_other_kernels(tmp_path, family, kernels):
+    seed = SEED_BY_KERNELS[kernels]
+    directory = checkpoints.write_checkpoint(tmp_path, family, seed)
+    ids = oracle.random_ids(67, seed)
+    ours = prompt_logprobs(directory, ids, dtype="float32", kernels=kernels, chunk=30)
+    assert (ours - hf_prompt_logprobs(directory, ids)).abs().max() < 1e-4
+
+
+OVERFLOW_FLOAT16 = ("gemma3", "gemma3_text", "glm4")  # These run in bfloat16 instead.
+QUICK_FLOAT16 = ("llama", "qwen3_next", "glm_moe_dsa")  # One for each kind of attention layer.
+HALF_PRECISION_CASES = [
+    *((family, "bfloat16") for family in FAMILIES),
+    *(
+        pytest.param(family, "float16", marks=() if family in QUICK_FLOAT16 else pytest.mark.full)
+        for family in FAMILIES
+        if family not in OVERFLOW_FLOAT16
+    ),
+]
+
+
+@pytest.mark.parametrize(("family", "dtype"), HALF_PRECISION_CASES)
+def test_half_precision_is_as_accurate_as_in_transformers(tiny, hf_model, family, dtype):
+    truth = oracle.logprobs(hf_model(family), IDS)[range(len(IDS) - 1), IDS[1:]]
+    reference = hf_prompt_logprobs(tiny(family), IDS, getattr(torch, dtype))
+    ours = prompt_logprobs(tiny(family), IDS, dtype=dtype)
+    # With MoE, use the median: either side may choose other experts or keys somewhere.
     measure = torch.median if "moe_intermediate_size" in checkpoints.FAMILIES[family] else torch.max
-    assert measure((ours - truth).abs()) <= 2 * measure((theirs - truth).abs())
+    assert measure((ours - truth).abs()) <= 2 * measure((reference - truth).abs())

@@ -1,4 +1,4 @@
-"""An override gives the model that an edit of config.json would, or is refused by name."""
+"""--hf-overrides gives the model that an edit of config.json would, or is refused by name."""
 
 import pytest
 
@@ -14,37 +14,41 @@ YARN = {"rope_type": "yarn"} | tiny.STRETCH
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 THETA = {"rope_theta": 5e4}
 # As transformers 5 saves them.
-NEW = {"rope_theta": 1e4, "rope_scaling": None, "rope_parameters": {"rope_type": "default"} | THETA}
-NEW_YARN = NEW | {"rope_parameters": YARN | THETA}
+V5_ROPE = {
+    "rope_theta": 1e4,
+    "rope_scaling": None,
+    "rope_parameters": {"rope_type": "default"} | THETA,
+}
+V5_YARN = V5_ROPE | {"rope_parameters": YARN | THETA}
 GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0} | THETA,
     "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
 }
-NEW_GEMMA = NEW | {"rope_local_base_freq": 1e4, "rope_parameters": GEMMA_ROPES}
+V5_GEMMA = V5_ROPE | {"rope_local_base_freq": 1e4, "rope_parameters": GEMMA_ROPES}
 
 
-def prepared(folder, family, stored, overrides):
-    tiny.write_json(folder / "config.json", tiny.describe(family, **stored))
-    model = ModelConfig(name=str(folder), hf_overrides=overrides, dummy_weights=True, max_len=64)
-    return prepare(Config(model=model), [folder])
+def set_up(directory, family, stored, overrides):
+    tiny.write_json(directory / "config.json", tiny.describe(family, **stored))
+    model = ModelConfig(name=str(directory), hf_overrides=overrides, dummy_weights=True, max_len=64)
+    return prepare(Config(model=model), [directory])
 
 
 def rope_tables(*arguments):
-    (part,) = prepared(*arguments).parts
+    (part,) = set_up(*arguments).parts
     return {name: table.tolist() for name, table in part.blueprint.tables.items()}
 
 
 @pytest.mark.parametrize(
-    ("family", "stored", "overrides", "meant"),
+    ("family", "stored", "overrides", "equivalent_edit"),
     [
-        ("qwen2", NEW, {"rope_parameters": YARN}, {"rope_scaling": YARN}),
-        ("qwen2", NEW, {"rope_scaling": YARN}, {"rope_scaling": YARN}),
-        ("qwen2", NEW, {"rope_scaling": YARN, "rope_parameters": YARN}, {"rope_scaling": YARN}),
-        ("qwen2", NEW, {"rope_theta": 300.0}, {"rope_theta": 300.0}),
-        ("qwen2", NEW_YARN, {"rope_scaling": None}, {}),
+        ("qwen2", V5_ROPE, {"rope_parameters": YARN}, {"rope_scaling": YARN}),
+        ("qwen2", V5_ROPE, {"rope_scaling": YARN}, {"rope_scaling": YARN}),
+        ("qwen2", V5_ROPE, {"rope_scaling": YARN, "rope_parameters": YARN}, {"rope_scaling": YARN}),
+        ("qwen2", V5_ROPE, {"rope_theta": 300.0}, {"rope_theta": 300.0}),
+        ("qwen2", V5_YARN, {"rope_scaling": None}, {}),
         (
             "qwen2",
-            NEW_YARN,
+            V5_YARN,
             {"rope_scaling": {"type": "linear", "factor": 2}},
             {"rope_scaling": LINEAR},
         ),
@@ -58,7 +62,7 @@ def rope_tables(*arguments):
             {"rope_scaling": YARN},
             {"rope_scaling": YARN},
         ),
-        ("idefics3", NEW, {"rope_scaling": YARN}, {"rope_scaling": YARN}),
+        ("idefics3", V5_ROPE, {"rope_scaling": YARN}, {"rope_scaling": YARN}),
         ("qwen3_5", {}, {"rope_scaling": YARN}, {"rope_parameters": tiny.AXES | YARN}),
         (
             "qwen3_5_moe",
@@ -73,10 +77,10 @@ def rope_tables(*arguments):
             {"rope_parameters": tiny.AXES | {"partial_rotary_factor": 0.5}},
         ),
         *[
-            (family, stored, overrides, meant)
+            (family, stored, overrides, equivalent_edit)
             for family in ("gemma3", "gemma3_text")
-            for stored in ({}, NEW_GEMMA)
-            for overrides, meant in [
+            for stored in ({}, V5_GEMMA)
+            for overrides, equivalent_edit in [
                 ({"rope_scaling": {"type": "linear", "factor": 2}}, {"rope_scaling": LINEAR}),
                 ({"rope_parameters": LINEAR}, {"rope_scaling": LINEAR}),
                 ({"rope_parameters": {"full_attention": LINEAR}}, {"rope_scaling": LINEAR}),
@@ -87,9 +91,11 @@ def rope_tables(*arguments):
         ],
     ],
 )
-def test_an_override_of_the_rope_wins_over_any_spelling(tmp_path, family, stored, overrides, meant):
+def test_a_rope_override_wins_over_every_alias(
+    tmp_path, family, stored, overrides, equivalent_edit
+):
     found = rope_tables(tmp_path, family, stored, overrides)
-    assert found == rope_tables(tmp_path, family, meant, {})
+    assert found == rope_tables(tmp_path, family, equivalent_edit, {})
     assert found != rope_tables(tmp_path, family, stored, {})
 
 
@@ -97,7 +103,7 @@ LAYERS = {"layer_types": ["sliding_attention"] * 4}
 
 
 @pytest.mark.parametrize(
-    ("family", "stored", "overrides", "words"),
+    ("family", "stored", "overrides", "message"),
     [
         ("llama", {}, {"sliding_window": 8}, "nothing reads sliding_window"),
         ("llama", {"use_cache": True}, {"use_cache": False}, "nothing reads use_cache"),
@@ -121,27 +127,27 @@ LAYERS = {"layer_types": ["sliding_attention"] * 4}
     ],
 )
 def test_an_override_that_would_change_nothing_is_refused(
-    tmp_path, family, stored, overrides, words
+    tmp_path, family, stored, overrides, message
 ):
-    with pytest.raises(UsageError, match=words):
-        prepared(tmp_path, family, stored, overrides)
+    with pytest.raises(UsageError, match=message):
+        set_up(tmp_path, family, stored, overrides)
 
 
-def overridden(folder, config, overrides):
-    tiny.write_json(folder / "config.json", config)
-    return read_description(folder, ModelConfig(name="m", hf_overrides=overrides))
+def overridden(directory, config, overrides):
+    tiny.write_json(directory / "config.json", config)
+    return read_description(directory, ModelConfig(name="m", hf_overrides=overrides))
 
 
 def test_a_key_that_is_also_at_the_top_reaches_the_text_model(tmp_path):
     config = tiny.describe("gemma3") | {"sliding_window": 24}
-    description = overridden(tmp_path, config, {"sliding_window": 8})
-    assert parse(description, gemma3.Config).text_config.sliding_window == 8
+    hf_config = overridden(tmp_path, config, {"sliding_window": 8})
+    assert parse(hf_config, gemma3.Config).text_config.sliding_window == 8
 
 
 def test_the_number_of_experts_is_overridden_under_either_name(tmp_path):
     config = tiny.describe("qwen3_moe", num_local_experts=8)
-    description = overridden(tmp_path, config, {"num_experts": 4})
-    assert parse(description, qwen3_moe.Config).num_experts == 4
+    hf_config = overridden(tmp_path, config, {"num_experts": 4})
+    assert parse(hf_config, qwen3_moe.Config).num_experts == 4
 
 
 @pytest.mark.parametrize("stored", ["dtype", "torch_dtype"])
@@ -150,6 +156,6 @@ def test_the_number_of_experts_is_overridden_under_either_name(tmp_path):
 def test_the_dtype_is_overridden_under_either_name(tmp_path, stored, given, nested):
     config = {stored: "bfloat16", "text_config": {stored: "bfloat16"}}
     overrides = {"text_config": {given: "float32"}} if nested else {given: "float32"}
-    description = overridden(tmp_path, config, overrides)
-    chosen = choose_dtype(description, ModelConfig(name="m"), tmp_path, accelerator=False)
+    hf_config = overridden(tmp_path, config, overrides)
+    chosen = choose_dtype(hf_config, ModelConfig(name="m"), tmp_path, accelerator=False)
     assert chosen.dtype == "float32"

@@ -1,4 +1,4 @@
-"""Checkpoints that came quantized, against transformers on the floats that they stand for."""
+"""Quantized checkpoints, compared with transformers running their dequantized weights."""
 
 import json
 
@@ -12,36 +12,36 @@ from stoker.errors import CheckpointError
 from stoker.ops import open_device
 from stoker.replica.startup import prepare
 from stoker.weights import loader
-from stoker.weights.blueprint import Blueprint, Scope
+from stoker.weights.blueprint import Blueprint, ParamScope
 from stoker.weights.quantized import read_scheme
 from stoker.weights.sources import Checkpoint
-from tests.models.test_families import prompt_logprobs, their_prompt_logprobs
+from tests.models.test_families import hf_prompt_logprobs, prompt_logprobs
 from tests.support import inline, oracle
 from tests.support.quantizers import FORMATS, PACKED, write_twins
 from tests.support.server import Server
 from tests.support.tiny import write_json, write_weights
 
 IDS = oracle.random_ids(67, 1)
-ROUND_INPUTS = [name for name in FORMATS if "a8" in name.lower()]
+INT8_ACTIVATION_FORMATS = [name for name in FORMATS if "a8" in name.lower()]
 DOWN = "model.layers.0.mlp.down_proj."
 AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_gives_what_its_floats_give(tiny, tmp_path, name):
+def test_each_format_matches_its_dequantized_weights(tiny, tmp_path, name):
     quantized, floats = write_twins(tiny(), tmp_path, name)
-    truth = their_prompt_logprobs(floats, IDS)
+    truth = hf_prompt_logprobs(floats, IDS)
 
-    def ours(folder, **options):
-        return prompt_logprobs(folder, IDS, dtype="float32", **options)
+    def ours(directory, **options):
+        return prompt_logprobs(directory, IDS, dtype="float32", **options)
 
     assert (ours(quantized, kernels="reference") - truth).abs().max() < 1e-4
-    # Rounding only the inputs should cost less than rounding both inputs and weights.
-    both = (ours(floats, quantization="w8a8") - truth).abs().mean()
+    # Quantizing only the activations should cost less than quantizing the weights too.
+    w8a8_result = (ours(floats, quantization="w8a8") - truth).abs().mean()
     for options in ({"kernels": "portable"}, {}, {"quantization": "w8a8"}):
         found = ours(quantized, **options)
-        if name in ROUND_INPUTS or "quantization" in options:
-            assert (found - truth).abs().mean() < 1.2 * both
+        if name in INT8_ACTIVATION_FORMATS or "quantization" in options:
+            assert (found - truth).abs().mean() < 1.2 * w8a8_result
         else:
             assert (found - truth).abs().max() < 1e-4
         assert torch.equal(found, ours(quantized, chunk=1, threads=1, **options))
@@ -59,47 +59,57 @@ def test_each_format_gives_what_its_floats_give(tiny, tmp_path, name):
         ("gemma3", "gptq-reordered"),
     ],
 )
-def test_experts_latents_and_recurrent_layers(tiny, tmp_path, family, name):
+def test_quantized_moe_mla_and_recurrent_layers(tiny, tmp_path, family, name):
     quantized, floats = write_twins(tiny(family), tmp_path, name)
-    found, truth = (
-        prompt_logprobs(quantized, IDS, dtype="float32"),
-        their_prompt_logprobs(floats, IDS),
-    )
+    found = prompt_logprobs(quantized, IDS, dtype="float32")
+    truth = hf_prompt_logprobs(floats, IDS)
     assert torch.equal(found, prompt_logprobs(quantized, IDS, dtype="float32", chunk=1))
-    if name in ROUND_INPUTS:  # The median, since rounding may flip a choice of experts or keys.
-        both = prompt_logprobs(floats, IDS, dtype="float32", quantization="w8a8")
-        assert (found - truth).abs().median() < 1.2 * (both - truth).abs().median()
+    if (
+        name in INT8_ACTIVATION_FORMATS
+    ):  # The median, since rounding may flip a choice of experts or keys.
+        w8a8_result = prompt_logprobs(floats, IDS, dtype="float32", quantization="w8a8")
+        assert (found - truth).abs().median() < 1.2 * (w8a8_result - truth).abs().median()
     else:
         assert (found - truth).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_long_rows_and_ragged_edges_multiply_rightly_at_their_stored_size(tmp_path, name):
-    generator, outputs = (
-        torch.Generator().manual_seed(0),
-        {"a_proj.weight": 200, "b_proj.weight": 312},
-    )
+# One format for each packing, and FP8.
+QUICK_FORMATS = ("gptq-reordered", "awq", "w4a16", "ascend-W4A8_DYNAMIC", "fp8-block")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK_FORMATS else pytest.mark.full)
+        for name in FORMATS
+    ],
+)
+def test_long_rows_and_partial_groups_multiply_correctly_and_stay_compact(tmp_path, name):
+    generator = torch.Generator().manual_seed(0)
+    outputs = {"a_proj.weight": 200, "b_proj.weight": 312}
     (source := tmp_path / "source").mkdir()
     write_json(source / "config.json", {})
     write_weights(
         source, {k: torch.randn(n, 4168, generator=generator) for k, n in outputs.items()}
     )
-    x, products = torch.randn(37, 4168, generator=generator), []
+    x = torch.randn(37, 4168, generator=generator)
+    results = []
     quantized, floats = write_twins(source, tmp_path, name)
-    for folder, kernels in ((floats, "reference"), (quantized, None)):
+    for directory, kernels in ((floats, "reference"), (quantized, None)):
         ops = open_device(DeviceConfig(kernels=kernels))
-        blueprint = Blueprint(ops, "float32")
-        weight = Scope(blueprint).matrix(outputs, 4168)
-        scheme = read_scheme(folder, read_description(folder, ModelConfig(name="")))
-        loader.load(blueprint, Checkpoint(read_headers(folder), blueprint, scheme), lambda: None)
+        spec = Blueprint(ops, "float32")
+        weight = ParamScope(spec).declare_matrix(outputs, 4168)
+        quant_config = read_scheme(directory, read_description(directory, ModelConfig(name="")))
+        checkpoint = Checkpoint(read_headers(directory), spec, quant_config)
+        loader.load_matrices(spec, checkpoint, lambda: None)
         ops.start(inline.Pulse())
-        products.append(ops.linear(x, weight.value).clone())
-    assert torch.equal(ops.linear(x[5:6], weight.value), products[1][5:6])
+        results.append(ops.linear(x, weight.value).clone())
+    assert torch.equal(ops.linear(x[5:6], weight.value), results[1][5:6])
     # An int8 input is off by a third of a step, and a step is about a fiftieth of its size.
-    error = (products[1] - products[0]).std() / products[0].std()
-    assert error < (0.007 if name in ROUND_INPUTS else 1e-5)
+    error = (results[1] - results[0]).std() / results[0].std()
+    assert error < (0.007 if name in INT8_ACTIVATION_FORMATS else 1e-5)
     on_disk = sum(path.stat().st_size for path in quantized.glob("*.safetensors"))
-    assert blueprint.weight_bytes < 1.16 * on_disk  # A group of 64 outputs may be held twice.
+    assert spec.weight_bytes < 1.16 * on_disk  # A group of 64 outputs may be held twice.
 
 
 def test_the_recipe_for_glm_5_is_served_and_survives_a_kill(tiny, tmp_path):
@@ -116,11 +126,11 @@ def test_a_plan_and_dummy_weights_need_only_the_config(tiny, tmp_path, name):
     quantized, _ = write_twins(tiny(), tmp_path, name)
     config = Config(model=ModelConfig(name="", dummy_weights=True))
     exact = prepare(Config(model=ModelConfig(name="")), [quantized]).plan.weights
-    guessed = prepare(config, [quantized])
-    assert guessed.plan.weights == pytest.approx(exact, rel=0.15)
-    guessed.load_weights(guessed.open_weights([quantized]), lambda: None)
-    guessed.open_caches(pulse := inline.Pulse())
-    (outputs,) = inline.run(guessed.lead(pulse), inline.submit(0, IDS, max_tokens=2))
+    estimated = prepare(config, [quantized])
+    assert estimated.plan.weights == pytest.approx(exact, rel=0.15)
+    estimated.load_weights(estimated.open_weights([quantized]), lambda: None)
+    estimated.open_caches(heartbeat := inline.Pulse())
+    (outputs,) = inline.run(estimated.lead(heartbeat), inline.submit(0, IDS, max_tokens=2))
     assert outputs[-1].ending == "length"
 
 
@@ -156,9 +166,9 @@ def test_the_plan_before_a_download_counts_what_was_left_in_floats(
     exact = prepare(config, [quantized])
     for path in quantized.glob("*.safetensors"):
         path.unlink()
-    guessed = prepare(config, [quantized])
-    assert guessed.parts[0].blueprint.codings.keys() == exact.parts[0].blueprint.codings.keys()
-    assert guessed.plan.weights == pytest.approx(exact.plan.weights, rel=0.01)
+    estimated = prepare(config, [quantized])
+    assert estimated.parts[0].blueprint.codings.keys() == exact.parts[0].blueprint.codings.keys()
+    assert estimated.plan.weights == pytest.approx(exact.plan.weights, rel=0.01)
 
 
 def store_eights(tensors):
@@ -166,18 +176,18 @@ def store_eights(tensors):
         tensors[name].view(torch.uint8).fill_(0x88)
 
 
-def in_text_config(folder):
-    config = json.loads((folder / "config.json").read_text())
+def in_text_config(directory):
+    config = json.loads((directory / "config.json").read_text())
     config["text_config"]["quantization_config"] = config.pop("quantization_config")
-    write_json(folder / "config.json", config)
+    write_json(directory / "config.json", config)
 
 
-def as_modelopt_file(folder):
-    config = json.loads((folder / "config.json").read_text())
+def as_modelopt_file(directory):
+    config = json.loads((directory / "config.json").read_text())
     del config["quantization_config"]
-    write_json(folder / "config.json", config)
+    write_json(directory / "config.json", config)
     quantization = {"quant_algo": "FP8", "kv_cache_quant_algo": None, "exclude_modules": []}
-    write_json(folder / "hf_quant_config.json", {"quantization": quantization})
+    write_json(directory / "hf_quant_config.json", {"quantization": quantization})
 
 
 @pytest.mark.parametrize(
@@ -199,25 +209,25 @@ def test_the_same_weights_as_other_quantizers_describe_them(
     if move:
         move(quantized)
     found = prompt_logprobs(quantized, IDS, dtype="float32")
-    assert (found - their_prompt_logprobs(floats, IDS)).abs().max() < 1e-4
+    assert (found - hf_prompt_logprobs(floats, IDS)).abs().max() < 1e-4
 
 
-def setting(name, value):
+def set_first_value(name, value):
     return lambda tensors: tensors[DOWN + name].view(-1)[:1].copy_(torch.tensor([value]))
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "words"),
+    ("name", "settings", "message"),
     [
         ("gptq", {"bits": 3}, "GPTQ in 3 bits"),
         ("gptq", {"bits": 8}, "is \\[4, 32\\], not \\[4, 64\\]"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
-        ("gptq", {"change": setting("qzeros", 0x77777778)}, "said to be symmetric"),
+        ("gptq", {"change": set_first_value("qzeros", 0x77777778)}, "said to be symmetric"),
         ("gptq-v2-int8", {"sym": True}, "said to be symmetric"),
         ("gptq", AUTO_ROUND | {"packing_format": "auto_round:gptqmodel"}, "auto_round:gptqmodel"),
         ("gptq", AUTO_ROUND | {"packing_format": None, "sym": False}, "without a packing_format"),
         ("gptq", AUTO_ROUND | {"data_type": "mx_fp"}, "AutoRound's mx_fp"),
-        ("gptq", AUTO_ROUND | {"extra_config": {DOWN: {"bits": 8}}}, "their own.*down_proj"),
+        ("gptq", AUTO_ROUND | {"extra_config": {DOWN: {"bits": 8}}}, "per-module.*down_proj"),
         ("fp8-tensor", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
         ("gptq", {"group_size": 16}, "groups of 16"),
         ("gptq", {"dynamic": {".*": {"bits": 8}}}, "dynamic"),
@@ -225,22 +235,24 @@ def setting(name, value):
         ("gptq", {"change": lambda t: t.pop(DOWN + "scales")}, "down_proj.scales is missing"),
         ("gptq", {"change": lambda t: t.update({DOWN + "bias": torch.ones(128)})}, "the bias"),
         ("awq", {"version": "gemv"}, "gemv"),
-        ("awq", {"change": setting("scales", torch.inf)}, "not finite"),
+        ("awq", {"change": set_first_value("scales", torch.inf)}, "not finite"),
         ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("w4a16", {"transform_config": {"a": 1}}, "transforms"),
         ("w4a16", {"change": lambda t: t.update({DOWN + "more": torch.ones(1)})}, "unexpected"),
-        ("w4a8", {"change": setting("weight", 9)}, "no int4"),
-        ("fp8-block", {"change": setting("weight", torch.nan)}, "no fp8"),
+        ("w4a8", {"change": set_first_value("weight", 9)}, "not a valid int4"),
+        ("fp8-block", {"change": set_first_value("weight", torch.nan)}, "not a valid fp8"),
         ("fp8-block", {"weight_block_size": [64, 64]}, "weight_scale_inv is"),
         ("ascend-W4A8_DYNAMIC", {"group_size": 256}, "in groups"),
         ("ascend-W4A8_DYNAMIC", {"version": "0"}, "weight is"),
         ("ascend-W8A8", {DOWN + "weight": "W4A4_MXFP4"}, "W4A4_MXFP4"),
-        ("ascend-W8A8_DYNAMIC", {"change": setting("weight_offset", 0.5)}, "zero points"),
+        ("ascend-W8A8_DYNAMIC", {"change": set_first_value("weight_offset", 0.5)}, "zero points"),
     ],
 )
-def test_what_cannot_be_read_rightly_is_refused_by_name(tiny, tmp_path, name, settings, words):
+def test_an_unsupported_or_damaged_format_is_refused_by_name(
+    tiny, tmp_path, name, settings, message
+):
     quantized, _ = write_twins(tiny(), tmp_path, name, **settings)
-    with pytest.raises(CheckpointError, match=words):
+    with pytest.raises(CheckpointError, match=message):
         inline.load_replica(quantized)
 
 
@@ -249,11 +261,9 @@ def test_the_flag_must_name_the_stored_format(tiny, tmp_path):
         inline.load_replica(write_twins(tiny(), tmp_path, "gptq")[0], quantization="awq")
 
 
-@pytest.mark.parametrize(("dtype", "exact"), [("float32", True), ("bfloat16", False)])
-def test_only_float32_multiplies_integer_weights_by_floats(tiny, tmp_path, dtype, exact):
+@pytest.mark.parametrize(("dtype", "weight_only"), [("float32", True), ("bfloat16", False)])
+def test_only_float32_uses_weight_only_matmuls(tiny, tmp_path, dtype, weight_only):
     quantized, _ = write_twins(tiny(), tmp_path, "awq")
-    blueprint = (
-        prepare(Config(model=ModelConfig(name="", dtype=dtype)), [quantized]).parts[0].blueprint
-    )
-    pieces = [piece for weight in blueprint.matrices for piece in blueprint.layout(weight).pieces]
-    assert {coding.exact for _, coding in pieces if coding} == {exact}
+    spec = prepare(Config(model=ModelConfig(name="", dtype=dtype)), [quantized]).parts[0].blueprint
+    segments = [segment for weight in spec.matrices for segment in spec.layout(weight).pieces]
+    assert {quant_spec.exact for _, quant_spec in segments if quant_spec} == {weight_only}

@@ -1,4 +1,4 @@
-"""Every family behind a real server: as transformers answers, and the same whatever happens."""
+"""Families behind a real server: they match transformers, and no disturbance changes a bit."""
 
 import os
 import signal
@@ -17,33 +17,40 @@ FLAGS = [
     *("--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}'),
 ]
 PROMPTS = [oracle.random_ids(length, seed=length) for length in (40, 150, 251)]
-ALLOWED = (1, 2, 3)  # So few that some guesses are right.
-LENGTH = 200
+ALLOWED_IDS = (1, 2, 3)  # So few that some draft tokens are accepted.
+MAX_TOKENS = 200
+
+# One family for each kind of cache: paged and sliding-window KV, recurrent state, and MLA with an
+# indexer. `make test` checks the other families in process, in test_families.py.
+QUICK_FAMILIES = ("gemma3_text", "qwen3_next", "glm_moe_dsa")
+# These differ from another family only in names.
+ALIAS_FAMILIES = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
+SERVED_FAMILIES = [
+    pytest.param(family, marks=() if family in QUICK_FAMILIES else pytest.mark.full)
+    for family in FAMILIES
+    if family not in ALIAS_FAMILIES
+]
 
 
-# These differ from another family only in names, which test_families.py covers.
-RENAMED = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
-
-
-@pytest.fixture(scope="module", params=[name for name in FAMILIES if name not in RENAMED])
-def folder(request, tiny):
+@pytest.fixture(scope="module", params=SERVED_FAMILIES)
+def directory(request, tiny):
     return tiny(request.param)
 
 
 @pytest.fixture(scope="module")
-def served(folder):
-    with Server(folder, *FLAGS) as server:
+def served(directory):
+    with Server(directory, *FLAGS) as server:
         yield server
 
 
-def test_ids_and_logprobs_are_those_of_transformers(folder, served):
+def test_ids_and_logprobs_are_those_of_transformers(directory, served):
     # With other seeds, two of GLM-5's index scores differ by 1e-6, and rounding picks the key.
-    shift = 3 if folder.name.startswith("glm_moe_dsa") else 0
+    shift = 3 if directory.name.startswith("glm_moe_dsa") else 0
     prompts = [oracle.random_ids(length, seed=length + shift) for length in (5, 40, 150, 530)]
     fields = {"temperature": 0, "max_tokens": 12, "logprobs": 0, "echo": True, "ignore_eos": True}
     choices = in_parallel(lambda prompt: served.complete(prompt, **fields), prompts)
 
-    model = oracle.load_model(folder)
+    model = oracle.load_model(directory)
     for prompt, choice in zip(prompts, choices, strict=True):
         ids = prompt + choice["token_ids"]
         truth = oracle.logprobs(model, ids[:-1])
@@ -52,11 +59,17 @@ def test_ids_and_logprobs_are_those_of_transformers(folder, served):
         assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
 
 
-def test_batches_chunks_hits_preemption_guesses_and_a_kill_change_no_bit(folder, served):
-    replica, alone = inline.load_replica(folder, dtype="float32", prefix_caching=False), []
+def test_batching_chunking_caching_preemption_drafts_and_a_kill_change_no_bit(directory, served):
+    core = inline.load_replica(directory, dtype="float32", prefix_caching=False)
+    alone = []
     for prompt in PROMPTS:
-        rules = {"temperature": 0, "allowed_ids": ALLOWED, "logprobs": 0, "max_tokens": LENGTH}
-        (outputs,) = inline.run(replica, inline.submit(0, prompt, **rules))
+        sampling = {
+            "temperature": 0,
+            "allowed_ids": ALLOWED_IDS,
+            "logprobs": 0,
+            "max_tokens": MAX_TOKENS,
+        }
+        (outputs,) = inline.run(core, inline.submit(0, prompt, **sampling))
         alone.append([(output.token, output.logprobs.value) for output in outputs])
 
     before = Scrape(served)
@@ -67,14 +80,20 @@ def test_batches_chunks_hits_preemption_guesses_and_a_kill_change_no_bit(folder,
         "stoker_requests_resumed_total",
     ]
     for _ in range(10):  # A stream this short may end before it can be disturbed.
-        assert disturbed(served) == alone
+        assert stream_with_disturbances(served) == alone
         if all(map(Scrape(served).since(before), disturbances)):
             return
     pytest.fail("Not every disturbance took place.")
 
 
-def disturbed(server):
-    fields = {"temperature": 0, "allowed_token_ids": ALLOWED, "logprobs": 0, "max_tokens": LENGTH}
+def stream_with_disturbances(server):
+    """Stream the prompts through cache hits, preemption and a killed worker."""
+    fields = {
+        "temperature": 0,
+        "allowed_token_ids": ALLOWED_IDS,
+        "logprobs": 0,
+        "max_tokens": MAX_TOKENS,
+    }
     fields |= {"return_token_ids": True}
     for prompt in PROMPTS:
         server.complete(prompt, max_tokens=1)

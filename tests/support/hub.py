@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub on loopback, with one repository."""
+"""A mock of the Hugging Face Hub on loopback, with one repository."""
 
 import hashlib
 import json
@@ -18,19 +18,25 @@ ROUTES = {
 
 
 class Hub(ThreadingHTTPServer):
+    """The mock server. It records every request, and `fault` makes chosen ones fail."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.branches = {}, {}
-        self.requests, self.downloads = [], []
-        # Given a route's name and a file, it may answer with a status or with HANG.
+        self.commits = {}
+        self.branches = {}
+        self.requests = []
+        self.downloads = []
+        # Called with a route's name and a file. It may return an HTTP status, or HANG.
         self.fault = lambda route, file: None
         self.released = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, files, branch="main"):
+        """Add a commit with these files, point the branch at it, and return its hash."""
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
-        self.commits[commit], self.branches[branch] = files, commit
+        self.commits[commit] = files
+        self.branches[branch] = commit
         return commit
 
     def close(self):
@@ -40,13 +46,17 @@ class Hub(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Serves the hub's routes for model info, file lists and files."""
+
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub = self.server
+        path = unquote(urlsplit(self.path).path)
         matches = ((route, re.fullmatch(pattern, path)) for route, pattern in ROUTES.items())
         route, match = next(((route, match) for route, match in matches if match), (None, None))
         if not match:
             return self.reply(401, X_Error_Code="RepoNotFound")
-        revision, file = match["revision"] or "main", match.groupdict().get("file")
+        revision = match["revision"] or "main"
+        file = match.groupdict().get("file")
         hub.requests.append((route, file))
         if (fault := hub.fault(route, file)) == HANG:
             hub.released.wait()

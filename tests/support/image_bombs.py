@@ -1,4 +1,4 @@
-"""Image files that are as short as their formats allow, for their size or their metadata."""
+"""Decompression bombs: tiny image files with a huge size or with expensive metadata."""
 
 import struct
 import zlib
@@ -15,10 +15,10 @@ def png_chunk(kind, content):
     return struct.pack(">I", len(content)) + kind + content + checksum
 
 
-def png(width, height, *chunks, bits=1, colour_type=0):
-    channels = {0: 1, 2: 3, 3: 1, 6: 4}[colour_type]
+def png(width, height, *chunks, bits=1, color_type=0):
+    channels = {0: 1, 2: 3, 3: 1, 6: 4}[color_type]
     rows = bytes((1 + (width * bits * channels + 7) // 8) * height)
-    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, bits, colour_type, 0, 0, 0))
+    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, bits, color_type, 0, 0, 0))
     ending = png_chunk(b"IDAT", zlib.compress(rows)) + png_chunk(b"IEND", b"")
     return b"\x89PNG\r\n\x1a\n" + header + b"".join(chunks) + ending
 
@@ -27,7 +27,7 @@ def transparent_turned_png(side):
     exif = Image.Exif()
     exif[0x112] = 6
     chunks = {b"PLTE": bytes(6), b"tRNS": b"\x80", b"eXIf": exif.tobytes()[6:]}
-    return png(side, side, *(png_chunk(*chunk) for chunk in chunks.items()), colour_type=3)
+    return png(side, side, *(png_chunk(*chunk) for chunk in chunks.items()), color_type=3)
 
 
 def gif(canvas, frame, disposal=0):
@@ -38,7 +38,7 @@ def gif(canvas, frame, disposal=0):
 
 
 def webp(side):
-    """Lossless and of one colour, which takes no bits for a pixel."""
+    """A lossless WebP of one color, which needs no bits for its pixels."""
     sizes = (side - 1) | (side - 1) << 14 | 1 << 28
     no_transforms, one_symbol_codes = 3, sum(1 << 4 * code for code in range(5))
     stream = b"\x2f" + struct.pack("<II", sizes, one_symbol_codes << no_transforms) + b"\0"
@@ -47,7 +47,7 @@ def webp(side):
 
 
 def jpeg(side, mode="RGB", more_scans=0, arithmetic=False):
-    """Progressive, with the data of one pixel. Decoders take what is missing as zeros."""
+    """A progressive JPEG with the data of one pixel. Decoders treat the missing data as zeros."""
     data = bytearray(encoded(_DOT.convert(mode), "JPEG", progressive=True, subsampling=0))
     frame = data.index(b"\xff\xc2")
     data[frame + 5 : frame + 9] = struct.pack(">HH", side, side)
@@ -58,7 +58,7 @@ def jpeg(side, mode="RGB", more_scans=0, arithmetic=False):
 
 
 def run_length_bmp(side):
-    """Each row is one pixel and an end of line."""
+    """A run-length encoded BMP in which each row is one pixel and an end-of-line code."""
     rows = b"\x01\x01\0\0" * side
     info = struct.pack("<IiiHHIIiiII", 40, side, side, 1, 8, 1, len(rows), 0, 0, 2, 0)
     start = 14 + len(info) + 8
@@ -66,7 +66,7 @@ def run_length_bmp(side):
 
 
 def overlapping_tiff(fields, size):
-    """A directory whose fields all hold the same `size` bytes, as fractions."""
+    """A TIFF directory whose fields all point at the same `size` bytes, as rational numbers."""
     entries = [struct.pack("<HHII", 1000 + tag, 5, size // 8, 8) for tag in range(fields)]
     directory = b"II*\0\x08\0\0\0" + struct.pack("<H", fields) + b"".join(entries) + bytes(4)
     return directory.ljust(size + 8, b"\1")

@@ -1,4 +1,4 @@
-"""What transformers computes."""
+"""The reference implementation: transformers, to which every family is compared."""
 
 import json
 import random
@@ -11,20 +11,21 @@ def random_ids(length, seed, below=300):
     return random.Random(seed).choices(range(below), k=length)
 
 
-def load_model(folder, dtype=torch.float32):
+def load_model(directory, dtype=torch.float32):
+    """Load a checkpoint in transformers, with eager attention."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    model, report = architecture(folder).from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    model, report = architecture(directory).from_pretrained(
+        directory, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"]
-    return corrected(model)
+    return match_vllm_norm_eps(model)
 
 
-def corrected(model):
-    """GLM-5's latent norms follow rms_norm_eps in vLLM. transformers gives them DeepSeek's 1e-6."""
+def match_vllm_norm_eps(model):
+    """Make GLM-5's latent norms use rms_norm_eps, as in vLLM. transformers fixes them at 1e-6."""
     if model.config.model_type == "glm_moe_dsa":
         for layer in model.model.layers:
             for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
@@ -32,14 +33,15 @@ def corrected(model):
     return model
 
 
-def architecture(folder):
+def architecture(directory):
+    """The transformers class that a checkpoint's config.json names."""
     import transformers
 
-    (name,) = json.loads((Path(folder) / "config.json").read_text())["architectures"]
+    (name,) = json.loads((Path(directory) / "config.json").read_text())["architectures"]
     return getattr(transformers, name)
 
 
 @torch.inference_mode()
 def logprobs(model, ids, **inputs):
-    """Row i is the distribution of token i + 1."""
+    """Run one forward pass. Row i of the result is the distribution of token i + 1."""
     return model(torch.tensor([ids]), use_cache=False, **inputs).logits[0].float().log_softmax(-1)

@@ -1,4 +1,4 @@
-"""Images as clients send them."""
+"""Builds images, and chat requests that contain them."""
 
 import base64
 import io
@@ -8,11 +8,13 @@ from PIL import Image
 
 
 def noise(width, height, seed=0):
+    """An RGB image of random pixels."""
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     return Image.fromarray(pixels)
 
 
 def encoded(image, kind="PNG", **options):
+    """The bytes of an image's file, in the Pillow format `kind`."""
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
@@ -24,14 +26,17 @@ def data_url(image):
 
 
 def part(given):
+    """An image_url content part, for a URL, a file's bytes or a Pillow image."""
     url = given if isinstance(given, str) else data_url(given)
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def text(words):
-    return {"type": "text", "text": words}
+def text(content):
+    """A text content part."""
+    return {"type": "text", "text": content}
 
 
 def question(*parts, **fields):
+    """The body of a short greedy chat request whose one user message has these parts."""
     body = {"messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 6}
     return body | {"logprobs": True, "return_token_ids": True, "ignore_eos": True} | fields

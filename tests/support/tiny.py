@@ -1,4 +1,4 @@
-"""Tiny random checkpoints in the published layouts."""
+"""Writes tiny checkpoints with random weights, in each family's published layout."""
 
 import itertools
 import json
@@ -55,7 +55,7 @@ GEMMA = {"num_hidden_layers": 4, "sliding_window_pattern": 3, "sliding_window": 
 GEMMA |= {"head_dim": 32, "query_pre_attn_scalar": 42, "tie_word_embeddings": True}
 GEMMA |= {"rope_local_base_freq": 2000.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 
-# A row for each family, which also names its model type.
+# Each family's changes to BASE, by its model_type.
 FAMILIES = {
     "llama": {"head_dim": 32, "rope_scaling": LLAMA3},
     "mistral": {"head_dim": 32, "sliding_window": 24},
@@ -85,7 +85,8 @@ TOWER = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
 TOWER |= {"num_attention_heads": 4, "image_size": 56, "patch_size": 7}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 QWEN_TOWER |= {"out_hidden_size": 128, "patch_size": 2, "num_position_embeddings": 4}
-# Families whose row is their text_config: its model type, and the rest of their config.
+# For multimodal families, FAMILIES describes the text_config. Here are its model_type, and the
+# rest of the config.
 NESTED = {
     "gemma3": (
         "gemma3_text",
@@ -95,7 +96,7 @@ NESTED = {
     "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_TOWER}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_TOWER}),
 }
-# The tokens of pictures, by the keys of config.json that give their ids.
+# The image tokens, by the keys of config.json that give their ids.
 PICTURE_TOKENS = {
     "gemma3": {
         "boi_token_index": "<start_of_image>",
@@ -104,15 +105,15 @@ PICTURE_TOKENS = {
     },
     "idefics3": {"image_token_id": "<image>"},
 }
-# Their processors' own tokens and settings.
+# Further tokens and settings of the image processors.
 OTHER_TOKENS = {"idefics3": ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]}
-HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 PROCESSORS = {
     "gemma3": {"size": {"height": 56, "width": 56}, "resample": 2},
     "idefics3": {"size": {"longest_edge": 112}, "max_image_size": {"longest_edge": 56}},
 }
-# Like the real ones, it words a turn by the types of its parts.
-PARTS = (
+# Like the published templates, this renders a turn according to the types of its parts.
+CONTENT_PARTS_TEMPLATE = (
     "{% if m.content is string %}{{ m.content }}{% else %}"
     "{% if m.content[0].type == 'image' %}red{% endif %}{% for p in m.content %}"
     "{{ 'MARKER' if p.type == 'image' else p.text | trim }}{% endfor %}{% endif %}"
@@ -149,13 +150,13 @@ def make_tokenizer(byte_level):
     return tokenizer
 
 
-def write_tokenizer(folder, byte_level=True, special=()):
+def write_tokenizer(directory, byte_level=True, special=()):
     tokenizer = make_tokenizer(byte_level)
     tokenizer.add_special_tokens(list(special))
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer.save(str(directory / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
     write_json(
-        folder / "tokenizer_config.json", settings | {"bos_token": "<s>", "eos_token": "</s>"}
+        directory / "tokenizer_config.json", settings | {"bos_token": "<s>", "eos_token": "</s>"}
     )
     return tokenizer
 
@@ -173,10 +174,10 @@ def architectures(family):
 
 
 def describe(family, **changes):
-    """Its config.json. For a family with a text_config, the changes are to that."""
-    marks = PICTURE_TOKENS.get(family, {})
+    """A family's config.json. In a multimodal family, `changes` apply to the text_config."""
+    image_tokens = PICTURE_TOKENS.get(family, {})
     tokenizer = make_tokenizer(byte_level=family != "mistral")
-    tokenizer.add_special_tokens(list(marks.values()))
+    tokenizer.add_special_tokens(list(image_tokens.values()))
     ids = {
         "bos_token_id": tokenizer.token_to_id("<s>"),
         "eos_token_id": tokenizer.token_to_id("</s>"),
@@ -187,93 +188,95 @@ def describe(family, **changes):
         kind, rest = NESTED[family]
         config = rest | {"text_config": text | {"model_type": kind}}
         config |= {key: text[key] for key in ("tie_word_embeddings", "torch_dtype")}
-        config |= {key: tokenizer.token_to_id(token) for key, token in marks.items()}
+        config |= {key: tokenizer.token_to_id(token) for key, token in image_tokens.items()}
     return {"model_type": family, "architectures": architectures(family)} | config
 
 
-def write_checkpoint(folder: Path, family, seed=0, **changes):
-    folder.mkdir(parents=True, exist_ok=True)
-    marks = PICTURE_TOKENS.get(family, {})
+def write_checkpoint(directory: Path, family, seed=0, **changes):
+    """Write a family's config, tokenizer and weights, and return the directory."""
+    directory.mkdir(parents=True, exist_ok=True)
+    image_tokens = PICTURE_TOKENS.get(family, {})
     tokenizer = write_tokenizer(
-        folder, family != "mistral", [*marks.values(), *OTHER_TOKENS.get(family, ())]
+        directory, family != "mistral", [*image_tokens.values(), *OTHER_TOKENS.get(family, ())]
     )
-    if marks:
-        write_json(folder / "preprocessor_config.json", PROCESSORS[family] | HALVES)
-        parts = PARTS.replace("MARKER", next(iter(marks.values())))
-        (folder / "chat_template.jinja").write_text(TEMPLATE.replace("{{ m.content }}", parts))
+    if image_tokens:
+        write_json(directory / "preprocessor_config.json", PROCESSORS[family] | NORMALIZATION)
+        parts = CONTENT_PARTS_TEMPLATE.replace("MARKER", next(iter(image_tokens.values())))
+        (directory / "chat_template.jinja").write_text(TEMPLATE.replace("{{ m.content }}", parts))
     config = describe(family, **changes)
-    write_json(folder / "config.json", config)
+    write_json(directory / "config.json", config)
     ends = [tokenizer.token_to_id("</s>"), tokenizer.token_to_id("<|end|>")]
-    write_json(folder / "generation_config.json", {"eos_token_id": ends})
+    write_json(directory / "generation_config.json", {"eos_token_id": ends})
 
     generator = torch.Generator().manual_seed(zlib.crc32(family.encode()) + seed)
-    shapes = _published_shapes(folder, family, config.get("text_config", config))
-    write_weights(folder, {name: draw(family, name, s, generator) for name, s in shapes.items()})
-    return folder
+    shapes = _published_shapes(directory, family, config.get("text_config", config))
+    write_weights(directory, {name: draw(family, name, s, generator) for name, s in shapes.items()})
+    return directory
 
 
-def _published_shapes(folder, family, text):
-    """Names and shapes come from transformers, so that they are not our own guess twice."""
+def _published_shapes(directory, family, text):
+    """The tensors' names and shapes, taken from transformers so that they check Stoker's."""
     import transformers
 
     with torch.device("meta"):
-        held = architecture(folder)(transformers.AutoConfig.from_pretrained(folder)).state_dict()
+        state_dict = architecture(directory)(
+            transformers.AutoConfig.from_pretrained(directory)
+        ).state_dict()
     if text["tie_word_embeddings"]:
-        del held["lm_head.weight"]
+        del state_dict["lm_head.weight"]
     shapes = {}
-    for name, tensor in held.items():
-        for inside, stored in GEMMA_PREFIXES.items() if family == "gemma3" else ():
-            name = name.replace(inside, stored)
+    for name, tensor in state_dict.items():
+        for in_memory, stored in GEMMA_PREFIXES.items() if family == "gemma3" else ():
+            name = name.replace(in_memory, stored)
         experts, _, fused = name.rpartition(".")
         if experts.endswith(".experts") and not family.startswith("qwen3_5_moe"):
             parts = fused.removesuffix("_proj").split("_")
             shape = (tensor.shape[1] // len(parts), tensor.shape[2])
-            for number, part in itertools.product(range(len(tensor)), parts):
-                shapes[f"{experts}.{number}.{part}_proj.weight"] = shape
+            for expert, part in itertools.product(range(len(tensor)), parts):
+                shapes[f"{experts}.{expert}.{part}_proj.weight"] = shape
         else:
             shapes[name] = tensor.shape
-    # Of multi-token prediction, which plain decoding must skip.
-    joining = (text["hidden_size"], 2 * text["hidden_size"])
+    # A multi-token prediction tensor, which the loader must ignore.
+    mtp_shape = (text["hidden_size"], 2 * text["hidden_size"])
     if "num_nextn_predict_layers" in text:
-        shapes[f"model.layers.{text['num_hidden_layers']}.eh_proj.weight"] = joining
+        shapes[f"model.layers.{text['num_hidden_layers']}.eh_proj.weight"] = mtp_shape
     if "linear_conv_kernel_dim" in text:
-        shapes["mtp.fc.weight"] = joining
+        shapes["mtp.fc.weight"] = mtp_shape
     return shapes
 
 
-def write_weights(folder, tensors):
-    """Deal tensors out in turn, so that those which a loader joins lie in different shards."""
+def write_weights(directory, tensors):
+    """Write tensors to the shards round-robin, so that a merged matrix spans several files."""
     files = {}
     for shard in range(SHARDS):
-        file, names = (
-            f"model-{shard + 1:05}-of-{SHARDS:05}.safetensors",
-            list(tensors)[shard::SHARDS],
-        )
-        save_file({name: tensors[name] for name in names}, folder / file, {"format": "pt"})
+        file = f"model-{shard + 1:05}-of-{SHARDS:05}.safetensors"
+        names = list(tensors)[shard::SHARDS]
+        save_file({name: tensors[name] for name in names}, directory / file, {"format": "pt"})
         files |= dict.fromkeys(names, file)
-    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+    write_json(directory / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
 
 
-def read_weights(folder):
-    shards = sorted(folder.glob("*.safetensors"))
+def read_weights(directory):
+    shards = sorted(directory.glob("*.safetensors"))
     return {name: t.clone() for shard in shards for name, t in load_file(shard).items()}
 
 
 def draw(family, name, shape, generator):
-    """Scaled so that activations stay near unit size."""
+    """Generate a random weight, scaled so that activations stay near unit size."""
     x = torch.randn(shape, generator=generator)
     if name.endswith("e_score_correction_bias"):
         return 0.2 * x  # Published in float32.
     if name.endswith("A_log"):
-        x = torch.linspace(-5, -1, len(x))[x.argsort()]  # Memories of 3 to 200 tokens.
+        x = torch.linspace(-5, -1, len(x))[x.argsort()]  # Decays over 3 to 200 tokens.
     elif name.endswith("bias"):
         x *= 0.3
     elif len(shape) == 1:
         x = 1 + 0.25 * x
-        if name.endswith("model.norm.weight"):  # Or a tied head would echo its input.
+        if name.endswith("model.norm.weight"):  # Keeps a tied head from echoing its input.
             x *= torch.randn(shape, generator=generator).sign()
-        less_one = family.startswith(("gemma3", "qwen3_next", "qwen3_5"))
-        x -= float(less_one and "linear_attn" not in name and "vision" not in name)
+        stores_weight_minus_one = family.startswith(("gemma3", "qwen3_next", "qwen3_5"))
+        if stores_weight_minus_one and "linear_attn" not in name and "vision" not in name:
+            x -= 1
     else:
         inputs = math.prod(shape[1:]) if len(shape) == 4 else shape[-1]
         x *= (2 if "embed" in name or "head" in name else 1) / inputs**0.5

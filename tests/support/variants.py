@@ -1,7 +1,7 @@
 """Runs many variants of one tiny config.json, in Stoker and in transformers.
 
-Each side's result is kept under all that the side can read of the config, so a variant that differs
-only in keys which a side never reads is not computed again.
+Each side's results are cached by the keys that it can read, so a variant that differs only in other
+keys is not recomputed.
 """
 
 import copy
@@ -29,62 +29,68 @@ TOKENS = 40  # More than the tiny models' windows.
 
 
 class Variants:
+    """Runs variants of one family's `base` config. Their files are written under `root`."""
+
     def __init__(self, family, base, root):
         transformers.logging.set_verbosity_error()
-        self.family, self._root = family, root
+        self.family = family
+        self._root = root
         self._ops = open_device(DeviceConfig(kind="cpu", threads=1), 0, 1)
         self._has_images = family in tiny.PICTURE_TOKENS
-        self._theirs, self._ours, self._folders = {}, {}, {}
-        config = self.their_config(base)
+        self._hf_results = {}
+        self._stoker_results = {}
+        self._directories = {}
+        config = self.hf_config_object(base)
         self.keys_read = defaultdict(set)  # By the class of config.
-        with _recording(self.keys_read):
-            self._run_theirs(self._their_model(config), seed=0)
+        with _record_attribute_reads(self.keys_read):
+            self._run_hf(self._build_hf_model(config), seed=0)
 
-    def their_config(self, description):
-        (self._root / "config.json").write_text(json.dumps(description))
+    def hf_config_object(self, hf_config):
+        (self._root / "config.json").write_text(json.dumps(hf_config))
         with mock.patch.object(
-            PreTrainedConfig, "get_config_dict", return_value=(copy.deepcopy(description), {})
+            PreTrainedConfig, "get_config_dict", return_value=(copy.deepcopy(hf_config), {})
         ):
             return AutoConfig.from_pretrained(self._root)
 
-    def declare(self, description):
-        """Stoker's number of parameters. Raises if it refuses the config."""
-        blueprint = Blueprint(self._ops, "float32")
-        models.build(description, blueprint)
-        return blueprint.parameters
+    def count_parameters(self, hf_config):
+        """The number of parameters that Stoker declares. Raises if it refuses the config."""
+        spec = Blueprint(self._ops, "float32")
+        models.build(hf_config, spec)
+        return spec.parameters
 
-    def theirs(self, description, seed=0):
-        """The model's tensors and its outputs, or None if transformers cannot run the config."""
+    def hf_result(self, hf_config, seed=0):
+        """The weights and outputs of transformers' model, or None if it cannot run the config."""
         try:
-            config = self.their_config(description)
-            key = self._as_read(config), seed
-            if key not in self._theirs:
-                self._theirs[key] = None
-                model = self._their_model(config)
-                self._theirs[key] = _saved(model), self._run_theirs(model, seed)
-            return self._theirs[key]
+            config = self.hf_config_object(hf_config)
+            key = self._cache_key(config), seed
+            if key not in self._hf_results:
+                self._hf_results[key] = None
+                model = self._build_hf_model(config)
+                self._hf_results[key] = _saved_tensors(model), self._run_hf(model, seed)
+            return self._hf_results[key]
         except Exception:
             return None
 
-    def their_parameters(self, description):
-        """Their number, or None if transformers cannot build the model."""
+    def count_hf_parameters(self, hf_config):
+        """The number of parameters in transformers, or None if it cannot build the model."""
         try:
-            config = self.their_config(description)
+            config = self.hf_config_object(hf_config)
             with torch.device("meta"):
-                return sum(t.numel() for t in _saved(_class_of(config)(config)).values())
+                return sum(t.numel() for t in _saved_tensors(_model_class(config)(config)).values())
         except Exception:
             return None
 
-    def ours(self, description, tensors, seed=0):
-        family = import_module(f"stoker.models.families.{description['model_type']}")
-        folder = self._folder(tensors)
-        key = repr(parse(description, family.Config)), folder, seed
-        if key not in self._ours:
-            tiny.write_json(folder / "config.json", description)
-            self._ours[key] = self._run_ours(folder, seed)
-        return self._ours[key]
+    def stoker_result(self, hf_config, tensors, seed=0):
+        """Stoker's outputs for the config, with the weights that `hf_result` returned."""
+        family = import_module(f"stoker.models.families.{hf_config['model_type']}")
+        directory = self._directory(tensors)
+        key = repr(parse(hf_config, family.Config)), directory, seed
+        if key not in self._stoker_results:
+            tiny.write_json(directory / "config.json", hf_config)
+            self._stoker_results[key] = self._run_stoker(directory, seed)
+        return self._stoker_results[key]
 
-    def _as_read(self, config):
+    def _cache_key(self, config):
         parts = [config, *(getattr(config, name) for name in config.sub_configs)]
         values = [
             (type(part), name, value)
@@ -97,17 +103,19 @@ class Variants:
     def _may_read(self, config, name):
         return type(config) not in self.keys_read or name in self.keys_read[type(config)]
 
-    def _their_model(self, config):
+    def _build_hf_model(self, config):
         config._attn_implementation = "eager"
         config._experts_implementation = "eager"
-        model = _class_of(config)(config)
-        drawn = {n: _drawn(self.family, n, t.shape) for n, t in model.state_dict().items()}
-        model.load_state_dict(drawn, assign=True)
+        model = _model_class(config)(config)
+        weights = {
+            n: _random_weight(self.family, n, t.shape) for n, t in model.state_dict().items()
+        }
+        model.load_state_dict(weights, assign=True)
         model.tie_weights()
-        return oracle.corrected(model.eval())
+        return oracle.match_vllm_norm_eps(model.eval())
 
     @torch.inference_mode()
-    def _run_theirs(self, model, seed):
+    def _run_hf(self, model, seed):
         ids = oracle.random_ids(TOKENS, seed)
         outputs = [oracle.logprobs(model, ids)[range(TOKENS - 1), ids[1:]]]
         if self._has_images:
@@ -116,46 +124,50 @@ class Variants:
             outputs.extend(model.get_image_features(pixels, return_dict=True).pooler_output)
         return torch.cat([output.flatten() for output in outputs])
 
-    def _run_ours(self, folder, seed):
-        replica = inline.load_replica(
-            folder, dtype="float32", max_len=64, seqs=1, blocks=16, threads=1, eager=True
+    def _run_stoker(self, directory, seed):
+        core = inline.load_replica(
+            directory, dtype="float32", max_len=64, seqs=1, blocks=16, threads=1, eager=True
         )
         ids = oracle.random_ids(TOKENS, seed)
-        (steps,) = inline.run(replica, inline.submit(0, ids, max_tokens=0, prompt_logprobs=0))
-        outputs = [torch.tensor([score.value for step in steps for score in step.prompt_logprobs])]
+        (steps,) = inline.run(core, inline.submit(0, ids, max_tokens=0, prompt_logprobs=0))
+        outputs = [
+            torch.tensor([logprob.value for step in steps for logprob in step.prompt_logprobs])
+        ]
         if self._has_images:
-            outputs.append(_encoded(replica._runner.model.vision))
+            outputs.append(_encode_image(core._runner.model.vision))
         return torch.cat([output.flatten() for output in outputs])
 
-    def _folder(self, tensors):
+    def _directory(self, tensors):
         shapes = tuple((name, tensor.shape) for name, tensor in tensors.items())
-        if shapes not in self._folders:
-            folder = self._folders[shapes] = self._root / str(len(self._folders))
-            folder.mkdir()
-            save_file({n: t.bfloat16() for n, t in tensors.items()}, folder / "model.safetensors")
-        return self._folders[shapes]
+        if shapes not in self._directories:
+            directory = self._directories[shapes] = self._root / str(len(self._directories))
+            directory.mkdir()
+            save_file(
+                {n: t.bfloat16() for n, t in tensors.items()}, directory / "model.safetensors"
+            )
+        return self._directories[shapes]
 
 
 @contextmanager
-def _recording(names):
-    """Notes every attribute that is asked of any config, whether or not the config has it."""
+def _record_attribute_reads(names):
+    """Record every attribute that is read from any config, whether or not the config has it."""
     lookup = PreTrainedConfig.__getattribute__
 
-    def noting(config, name):
+    def recording(config, name):
         names[type(config)].update([name, type(config).attribute_map.get(name, name)])
         return lookup(config, name)
 
-    with mock.patch.object(PreTrainedConfig, "__getattribute__", noting):
+    with mock.patch.object(PreTrainedConfig, "__getattribute__", recording):
         yield
 
 
-def _class_of(config):
-    """As the Auto classes choose it: by the config's class, and not by its architectures."""
+def _model_class(config):
+    """The model class, chosen as the Auto classes do: by model_type, and not by architectures."""
     (name,) = tiny.architectures(config.model_type)
     return getattr(transformers, name)
 
 
-def _saved(model):
+def _saved_tensors(model):
     tensors = model.state_dict()
     if model.config.model_type.startswith("qwen3_5"):  # Stoker skips its vision tower.
         tensors = {name: t for name, t in tensors.items() if ".visual." not in name}
@@ -165,7 +177,7 @@ def _saved(model):
 
 
 @cache
-def _drawn(family, name, shape):
+def _random_weight(family, name, shape):
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     return tiny.draw(family, name, shape, generator).bfloat16().float()
 
@@ -175,7 +187,7 @@ def _pixels(side):
     return torch.randint(256, (side, side, 3), dtype=torch.uint8, generator=generator)
 
 
-def _encoded(vision):
+def _encode_image(vision):
     job = vision.encode(_pixels(vision.config.image_size).numpy().tobytes())
     try:
         while True:

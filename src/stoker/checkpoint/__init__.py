@@ -1,1 +1,1 @@
-"""Finding a model and reading what describes it, without torch."""
+"""Finds or downloads a model, and reads its config and safetensors headers, without torch."""

@@ -1,4 +1,4 @@
-"""Checksums of a model's files, by which a process knows that it reads what the first one read."""
+"""Checksums of a model's files, which prove that a restarted process reads the same content."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -6,65 +6,74 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from stoker.checkpoint import names
-from stoker.checkpoint.files import ReadFailed, cannot_read
+from stoker.checkpoint import filenames
+from stoker.checkpoint.files import ReadFailed, read_error
 from stoker.checkpoint.source import needs_conversion
 from stoker.config import Config
 from stoker.control import FILES_CHANGED, Checksums
 from stoker.errors import CheckpointError
 
-ABSENT = b""  # The checksum of an optional file that is not there.
-MAX_NAMED = 4
+_ABSENT = b""  # The checksum of an optional file that is not there.
+_MAX_CHANGES_SHOWN = 4
 
 
 class FilesChanged(CheckpointError):
-    """Starting the process again cannot help, so the supervisor does not try."""
+    """The model's files differ from those of the first load.
 
-    def __init__(self, how: str) -> None:
+    Restarting the process cannot help, so the supervisor does not try.
+    """
+
+    def __init__(self, details: str) -> None:
         super().__init__(
-            f"{FILES_CHANGED}: {how}",
+            f"{FILES_CHANGED}: {details}",
             "\nPut the files back, or restart the server to use the new ones.",
         )
 
 
-def model_checksums(folders: Iterable[Path]) -> Checksums:
-    """Of the small files that a weight holder reads."""
+def model_checksums(directories: Iterable[Path]) -> Checksums:
+    """Hash the small files that a weight holder reads."""
     paths = []
-    for folder in folders:
-        paths += [folder / name for name in ("config.json", *names.QUANTIZATION)]
-        paths += sorted(folder.glob(names.ASCEND_QUANTIZATION))
-    return _checksums(paths)
+    for directory in directories:
+        paths += [directory / name for name in ("config.json", *filenames.QUANTIZATION)]
+        paths += sorted(directory.glob(filenames.ASCEND_QUANTIZATION))
+    return _hash_files(paths)
 
 
 def front_checksums(config: Config, model: Path, tokenizer: Path | None) -> Checksums:
-    """Of the files that an API server reads."""
-    paths = [model / name for name in names.MODEL]
+    """Hash the files that an API server reads."""
+    paths = [model / name for name in filenames.MODEL]
     if config.sampling.generation_config not in ("auto", "vllm"):
         paths.append(Path(config.sampling.generation_config, "generation_config.json"))
     if tokenizer:
-        paths += [tokenizer / name for name in names.TOKENIZER]
+        paths += [tokenizer / name for name in filenames.TOKENIZER]
         if needs_conversion(tokenizer, config.model.tokenizer_mode):
-            paths += [tokenizer / name for name in names.OTHER_TOKENIZER]
+            paths += [tokenizer / name for name in filenames.SLOW_TOKENIZER]
         if not config.chat.template:
-            paths += [tokenizer / name for name in names.TEMPLATE]
+            paths += [tokenizer / name for name in filenames.TEMPLATE]
         if config.media.enabled:
-            paths += [model / name for name in names.PROCESSOR]
-    return _checksums(paths)
+            paths += [model / name for name in filenames.PROCESSOR]
+    return _hash_files(paths)
 
 
 def of_tokenizer(checksums: Checksums) -> Checksums:
-    own = names.TOKENIZER + names.OTHER_TOKENIZER
-    return {path: checksum for path, checksum in checksums.items() if Path(path).name in own}
+    """Select the checksums of the tokenizer's files."""
+    tokenizer_files = filenames.TOKENIZER + filenames.SLOW_TOKENIZER
+    return {
+        path: checksum for path, checksum in checksums.items() if Path(path).name in tokenizer_files
+    }
 
 
 def verify(expected: Checksums) -> None:
-    """Read these small files, and raise if any has changed."""
-    compare(expected, _checksums(map(Path, expected)))
+    """Hash these small files again, and raise FilesChanged if any differs."""
+    compare(expected, _hash_files(map(Path, expected)))
 
 
 @contextmanager
 def unchanged(expected: Checksums) -> Iterator[None]:
-    """For a block that reads these files. A change is reported in place of what it caused."""
+    """Verify the files after a `with` block that reads them.
+
+    If one has changed, FilesChanged replaces any error that the change caused in the block.
+    """
     try:
         yield
     finally:
@@ -72,14 +81,15 @@ def unchanged(expected: Checksums) -> Iterator[None]:
 
 
 def compare(expected: Checksums, found: Checksums) -> None:
+    """Raise FilesChanged, naming the files, if two sets of checksums differ."""
     changes = []
     for path in sorted(expected.keys() | found.keys()):
-        before, now = expected.get(path, ABSENT), found.get(path, ABSENT)
+        before, now = expected.get(path, _ABSENT), found.get(path, _ABSENT)
         if before == now:
             continue
-        if before == ABSENT:
+        if before == _ABSENT:
             changes.append(f"{path} is new")
-        elif now == ABSENT:
+        elif now == _ABSENT:
             changes.append(f"{path} is gone")
         else:
             changes.append(f"{path} has other content")
@@ -89,7 +99,10 @@ def compare(expected: Checksums, found: Checksums) -> None:
 
 @contextmanager
 def read_before() -> Iterator[None]:
-    """For reading files that were once found to be good, so that any fault in them is a change."""
+    """Wrap a second read of files that were once valid, so that a fault is reported as a change.
+
+    An I/O error passes through, since it says nothing about the content.
+    """
     try:
         yield
     except (FilesChanged, ReadFailed):
@@ -99,18 +112,19 @@ def read_before() -> Iterator[None]:
 
 
 def listed(changes: list[str]) -> str:
-    others = len(changes) - MAX_NAMED
-    more = f", and {others} more" if others > 0 else ""
-    return f"{', '.join(changes[:MAX_NAMED])}{more}."
+    """Join the first few changes into one sentence, and count the rest."""
+    num_hidden = len(changes) - _MAX_CHANGES_SHOWN
+    more = f", and {num_hidden} more" if num_hidden > 0 else ""
+    return f"{', '.join(changes[:_MAX_CHANGES_SHOWN])}{more}."
 
 
-def _checksums(paths: Iterable[Path]) -> Checksums:
+def _hash_files(paths: Iterable[Path]) -> Checksums:
     checksums = {}
     for path in paths:
         try:
             checksums[str(path)] = blake3(path.read_bytes()).digest()
         except FileNotFoundError:
-            checksums[str(path)] = ABSENT
+            checksums[str(path)] = _ABSENT
         except OSError as error:
-            raise cannot_read(path, error) from None
+            raise read_error(path, error) from None
     return checksums

@@ -1,4 +1,4 @@
-"""A model's config.json, with the operator's overrides, and what every family reads alike."""
+"""Reads a model's config.json (the HF config), with --hf-overrides applied."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,19 +14,21 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 
-def read_description(folder: Path, model: ModelConfig) -> Json:
-    return apply_overrides(read_object(folder / "config.json"), model.hf_overrides)
+def read_description(directory: Path, model: ModelConfig) -> Json:
+    """Read config.json as plain JSON, and apply the model's --hf-overrides."""
+    return apply_overrides(read_object(directory / "config.json"), model.hf_overrides)
 
 
-def parse(description: Json, kind: type[T]) -> T:
+def parse(hf_config: Json, struct_type: type[T]) -> T:
+    """Convert part of config.json to a struct. A mismatch is a CheckpointError naming the key."""
     try:
-        return msgspec.convert(description, kind)
+        return msgspec.convert(hf_config, struct_type)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"The model's config.json is not usable: {error}.") from None
 
 
-def shared_value(description: Json, key: str) -> Any:
-    """A model with pictures may give it for the whole, or only for its text."""
-    text = description.get("text_config")
-    nested = text.get(key) if isinstance(text, dict) else None
-    return nested if description.get(key) is None else description[key]
+def shared_value(hf_config: Json, key: str) -> Any:
+    """Get a key from the top level of config.json, or else from a multimodal `text_config`."""
+    text_config = hf_config.get("text_config")
+    nested = text_config.get(key) if isinstance(text_config, dict) else None
+    return nested if hf_config.get(key) is None else hf_config[key]

@@ -1,4 +1,4 @@
-"""Runs `snapshot_download` in a child process.
+"""Downloads files from the hub by running `snapshot_download` in a child process.
 
 Its threads cannot be cancelled, and Python waits for them at exit. In the server's own process,
 Ctrl-C would wait for a download of many gigabytes to end.
@@ -23,12 +23,14 @@ from stoker.progress import Advance
 log = logging.getLogger(__name__)
 
 PARALLEL_FILES = 4
-_REASON_CHARACTERS = 300
-# A password in the endpoint's address, the signature of a link, and a token.
+_MAX_REASON_CHARACTERS = 300
+# Matches a password in the endpoint's URL, a signed URL's query, and a bearer token.
 _SECRETS = re.compile(r"(?<=//)[^/\s]*@|(?<=\S)\?[^\s'\"]+|(?<=Bearer )\S+")
 
 
-class Request(msgspec.Struct):
+class DownloadRequest(msgspec.Struct):
+    """The files to download. It is sent on standard input, which keeps the token out of `ps`."""
+
     name: str
     commit: str
     files: list[str]
@@ -36,17 +38,19 @@ class Request(msgspec.Struct):
     token: str | None
 
 
-class Failure(msgspec.Struct):
-    kind: str  # The name of the exception's class.
+class HubFailure(msgspec.Struct):
+    """An error from huggingface_hub, reduced to one line without secrets."""
+
+    error_type: str  # The name of the exception's class.
     reason: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        return cls(type(error).__name__, _one_line(str(error)))
+    def from_exception(cls, error: BaseException) -> "HubFailure":
+        return cls(type(error).__name__, _sanitize(str(error)))
 
 
 class SilentBar(tqdm):
-    """For the hub's client, which would otherwise draw its own."""
+    """A progress bar that draws nothing, to replace huggingface_hub's own."""
 
     monitor_interval = 0
 
@@ -54,12 +58,16 @@ class SilentBar(tqdm):
         super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def download(request: Request, advance: Advance) -> Failure | None:
-    """Calls `advance` with each count of bytes that is written."""
+def download(request: DownloadRequest, advance: Advance) -> HubFailure | None:
+    """Download the files, and call `advance` with each count of bytes. None means success."""
     command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
-    pipe, failure = subprocess.PIPE, None
+    failure = None
     with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
     ) as child:
         assert child.stdin
         assert child.stdout
@@ -68,11 +76,11 @@ def download(request: Request, advance: Advance) -> Failure | None:
             child.stdin.close()
             for line in child.stdout:
                 try:
-                    event = msgspec.json.decode(line, type=int | Failure)
-                except (msgspec.DecodeError, UnicodeDecodeError):  # The client's own warnings.
-                    log.warning("%s", _one_line(line.decode(errors="replace")))
+                    event = msgspec.json.decode(line, type=int | HubFailure)
+                except (msgspec.DecodeError, UnicodeDecodeError):  # A warning of the library.
+                    log.warning("%s", _sanitize(line.decode(errors="replace")))
                     continue
-                if isinstance(event, Failure):
+                if isinstance(event, HubFailure):
                     failure = event
                 else:
                     advance(event)
@@ -80,32 +88,36 @@ def download(request: Request, advance: Advance) -> Failure | None:
         finally:
             child.kill()
     if status and not failure:
-        return Failure("ChildProcessError", f"the download ended with status {status}")
+        return HubFailure("ChildProcessError", f"the download ended with status {status}")
     return failure
 
 
-def _one_line(text: str) -> str:
-    return printable(" ".join(_SECRETS.sub("", text).split())[:_REASON_CHARACTERS])
+def _sanitize(text: str) -> str:
+    """Remove secrets and control characters, and shorten the text to one line for the log."""
+    return printable(" ".join(_SECRETS.sub("", text).split())[:_MAX_REASON_CHARACTERS])
 
 
-def _report(event: int | Failure) -> None:
+def _send_event(event: int | HubFailure) -> None:
     os.write(1, msgspec.json.encode(event) + b"\n")  # One write, since several threads report.
 
 
 class _ReportingBar(SilentBar):
+    """Sends the download's progress to the parent process."""
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        # The client has two more bars: one counts files, and one the same bytes in transit.
-        self._counts = options.get("name") == "huggingface_hub.snapshot_download"
+        # huggingface_hub makes two other bars, for files and for the same bytes in transit.
+        self._counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
 
     def update(self, n: float | None = 1) -> None:
-        if self._counts and n:
-            _report(int(n))
+        if self._counts_bytes and n:
+            _send_event(int(n))
 
 
 def main() -> None:
+    """The child process: download what standard input asks for, and report on standard output."""
     system.die_with_parent(int(sys.argv[1]))
-    request = msgspec.json.decode(sys.stdin.buffer.read(), type=Request)
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=DownloadRequest)
     try:
         snapshot_download(
             request.name,
@@ -116,8 +128,8 @@ def main() -> None:
             max_workers=PARALLEL_FILES,
             tqdm_class=_ReportingBar,
         )
-    except Exception as error:  # The client lets its HTTP library's own errors through.
-        _report(Failure.of(error))
+    except Exception as error:  # huggingface_hub lets its HTTP library's errors through.
+        _send_event(HubFailure.from_exception(error))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The precision in which a model runs."""
+"""Chooses the dtype in which a model runs, which resolves `--dtype auto`."""
 
 import math
 from collections import Counter
@@ -6,57 +6,65 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.checkpoint.description import Json, read_description, shared_value
-from stoker.checkpoint.tensors import has_shards, read_headers
+from stoker.checkpoint.tensors import FLOAT_DTYPES, has_shards, read_headers
 from stoker.config import DTYPE_BYTES, Dtype, ModelConfig
 
-_TENSOR_TYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-# Their activations pass float16's largest value.
-_OVERFLOW_FLOAT16 = ("gemma3", "gemma3_text", "glm4")
+# Their activations exceed float16's largest value.
+_FLOAT16_OVERFLOW_FAMILIES = ("gemma3", "gemma3_text", "glm4")
 
 
-class Precision(NamedTuple):
+class DtypeChoice(NamedTuple):
+    """A model's dtype, and a notice to log if it is not the one that was asked for."""
+
     dtype: Dtype
-    notice: str = ""  # Why, if neither --dtype nor config.json names this one.
+    notice: str = ""  # Explains the choice, if neither --dtype nor config.json names this dtype.
 
 
 def choose_dtype(
-    description: Json, model: ModelConfig, folder: Path, *, accelerator: bool
-) -> Precision:
-    dtype, notice = model.dtype or _named(description), ""
-    if dtype is None and (dtype := _of_tensors(model, folder)):
-        notice = f"{model.name} runs in {dtype}, as its tensors are: config.json names no dtype."
+    hf_config: Json, model: ModelConfig, directory: Path, *, accelerator: bool
+) -> DtypeChoice:
+    """Take the dtype from --dtype, config.json or the tensors, in that order.
+
+    bfloat16 replaces an implicit float32 on an accelerator, and float16 where that overflows.
+    """
+    dtype = model.dtype or _dtype_in_config(hf_config)
+    notice = ""
+    if dtype is None and (dtype := _dtype_of_tensors(model, directory)):
+        notice = f"{model.name} runs in {dtype}, the dtype of its tensors: config.json names none."
     dtype = dtype or "float32"
     if dtype == "float32" and accelerator and model.dtype is None:
-        return Precision(
+        return DtypeChoice(
             "bfloat16",
-            f"{model.name} runs in bfloat16, since float32 takes twice the memory and no tensor "
-            "cores. Pass --dtype float32 to keep it.",
+            f"{model.name} runs in bfloat16, since float32 takes twice the memory and uses no "
+            "tensor cores. Pass --dtype float32 to keep it.",
         )
-    if dtype == "float16" and description.get("model_type") in _OVERFLOW_FLOAT16:
-        return Precision(
+    if dtype == "float16" and hf_config.get("model_type") in _FLOAT16_OVERFLOW_FAMILIES:
+        return DtypeChoice(
             "bfloat16",
             f"{model.name} runs in bfloat16 and not float16, in which "
-            f"{description['model_type']} models overflow.",
+            f"{hf_config['model_type']} models overflow.",
         )
-    return Precision(dtype, notice)
+    return DtypeChoice(dtype, notice)
 
 
-def dtype_needs_weights(model: ModelConfig, folder: Path) -> bool:
-    """Whether only the tensors can tell the dtype, so that they must be here before the plan."""
-    return not (model.dtype or model.dummy_weights or _named(read_description(folder, model)))
+def dtype_needs_weights(model: ModelConfig, directory: Path) -> bool:
+    """Whether only the tensors tell the dtype, so they must be downloaded before planning."""
+    if model.dtype or model.dummy_weights:
+        return False
+    return _dtype_in_config(read_description(directory, model)) is None
 
 
-def _named(description: Json) -> Dtype | None:
-    named = shared_value(description, "dtype") or shared_value(description, "torch_dtype")
+def _dtype_in_config(hf_config: Json) -> Dtype | None:
+    named = shared_value(hf_config, "dtype") or shared_value(hf_config, "torch_dtype")
     return next((dtype for dtype in DTYPE_BYTES if dtype == named), None)
 
 
-def _of_tensors(model: ModelConfig, folder: Path) -> Dtype | None:
-    """The float type that holds the most values. Norms and scales are often wider than the rest."""
-    if model.dummy_weights or not has_shards(folder):
+def _dtype_of_tensors(model: ModelConfig, directory: Path) -> Dtype | None:
+    """The float dtype that holds the most values. Norms and scales often have a wider one."""
+    if model.dummy_weights or not has_shards(directory):
         return None
-    values = Counter[Dtype]()
-    for tensor in read_headers(folder).values():
-        if tensor.dtype in _TENSOR_TYPES:
-            values[_TENSOR_TYPES[tensor.dtype]] += math.prod(tensor.shape)
-    return max(values, key=values.__getitem__, default=None)
+    value_counts = Counter[Dtype]()
+    for tensor in read_headers(directory).values():
+        if tensor.dtype in FLOAT_DTYPES:
+            value_counts[FLOAT_DTYPES[tensor.dtype]] += math.prod(tensor.shape)
+    return max(value_counts, key=value_counts.__getitem__, default=None)

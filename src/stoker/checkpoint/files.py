@@ -1,4 +1,4 @@
-"""Reading the small files that people edit, however their editors saved them."""
+"""Reads small text and JSON files, with any line endings, in UTF-8 or UTF-16."""
 
 import json
 from pathlib import Path
@@ -10,37 +10,47 @@ LFS_MAGIC = b"version https://git-lfs"
 
 
 class ReadFailed(CheckpointError):
-    """A fault of the disk or the system, which says nothing of the file's content and may pass."""
+    """An I/O error. It says nothing about the file's content, and may be temporary."""
 
 
-def cannot_read(path: Path, error: OSError, remedy: str = "") -> CheckpointError:
-    kind = CheckpointError if isinstance(error, FileNotFoundError) else ReadFailed
-    return kind(f"Cannot read {path}: {error.strerror}.", remedy)
+def read_error(path: Path, error: OSError, remedy: str = "") -> CheckpointError:
+    """The error for a failed read. Only a missing file counts as the checkpoint's fault."""
+    error_class = CheckpointError if isinstance(error, FileNotFoundError) else ReadFailed
+    return error_class(f"Cannot read {path}: {error.strerror}.", remedy)
 
 
 def encoding_of(start: bytes) -> str:
-    """The codec for a text file that begins with these bytes."""
-    found = json.detect_encoding(start)  # By a BOM, or by the zeros of a first ASCII character.
-    return "utf-8-sig" if found == "utf-8" else found
+    """Detect a text file's encoding from its first bytes.
+
+    UTF-16 is accepted because Windows tools such as PowerShell write it by default.
+    """
+    encoding = json.detect_encoding(start)  # By a BOM, or by the zeros of a first ASCII character.
+    return "utf-8-sig" if encoding == "utf-8" else encoding
 
 
 def read_text(path: Path) -> str:
-    """Raises OSError or UnicodeDecodeError; the caller knows what the file is for."""
+    """Read a text file, and normalize its line endings to LF.
+
+    Raises OSError or UnicodeDecodeError, for the caller to explain.
+    """
     data = path.read_bytes()
     return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def lfs_pointer(path: Path) -> CheckpointError:
+    """The error to raise for a Git LFS pointer that is in a file's place."""
     return CheckpointError(
-        f"{path} is a Git LFS pointer, not the file itself.", "Run `git lfs pull` in that folder."
+        f"{path} is a Git LFS pointer, not the file itself.",
+        "Run `git lfs pull` in that directory.",
     )
 
 
 def read_model_text(path: Path) -> str:
+    """Read a text file of a checkpoint. Any failure is a CheckpointError."""
     try:
         text = read_text(path)
     except OSError as error:
-        raise cannot_read(path, error) from None
+        raise read_error(path, error) from None
     except UnicodeDecodeError:
         raise CheckpointError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     if text.startswith(LFS_MAGIC.decode()):
@@ -49,6 +59,7 @@ def read_model_text(path: Path) -> str:
 
 
 def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """Read a file that holds a JSON object. A missing `optional` file gives an empty one."""
     if optional and not path.exists():
         return {}
     try:

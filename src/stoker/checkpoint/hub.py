@@ -1,4 +1,4 @@
-"""Choosing the commit of a hub repository that a start uses, and fetching its files."""
+"""Resolves a Hugging Face Hub revision to a commit, and falls back to the local cache."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from stoker.checkpoint.download import Failure, Request, SilentBar, download
+from stoker.checkpoint.download import DownloadRequest, HubFailure, SilentBar, download
 from stoker.checkpoint.tensors import has_shards, shard_names
 from stoker.config import HubConfig
 from stoker.errors import CheckpointError
@@ -22,18 +22,21 @@ from stoker.progress import byte_progress
 
 log = logging.getLogger(__name__)
 
-BRIEF_SECONDS = 3.0  # The wait for the hub's answer, when the cache could serve without it.
-PATIENT_SECONDS = 60.0
-RETRY_PAUSES = (1.0, 2.0, 4.0)  # After a 429 or a 5xx, when the cache could not.
+# How long to wait for the hub, depending on whether the cache could serve without it.
+CACHED_TIMEOUT_SECONDS = 3.0
+UNCACHED_TIMEOUT_SECONDS = 60.0
+RETRY_DELAYS_SECONDS = (1.0, 2.0, 4.0)  # After a 429 or a 5xx, if the model is not cached.
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # Nearly every model has these, and without them it would run with other settings.
 _USUAL_FILES = ("config.json", "generation_config.json", "tokenizer_config.json")
-_MAX_NAMED = 4
+_MAX_FILES_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class Repository:
+    """A hub repository and the requested revision, with the settings to reach it."""
+
     name: str
     revision: str
     hub: HubConfig
@@ -45,118 +48,143 @@ class Repository:
 
 @dataclass
 class Snapshot:
-    """One commit's folder in the model cache, which may hold only some of its files."""
+    """One commit's directory in the model cache, which may hold only some of its files."""
 
     repository: Repository
-    folder: Path
-    files: dict[str, int]  # All that the commit has, with their sizes.
-    failure: Failure | None = None  # Why the hub cannot be asked for more.
+    directory: Path
+    files: dict[str, int]  # Every file of the commit, with its size in bytes.
+    failure: HubFailure | None = None  # Set if the hub is unavailable, so only the cache serves.
 
-    def missing(self, files: Iterable[str]) -> list[str]:
-        """Those that the commit has and the cache does not."""
+    @property
+    def commit(self) -> str:
+        return self.directory.name
+
+    def missing_files(self, files: Iterable[str]) -> list[str]:
+        """Those of `files` that the commit has, but the cache does not."""
         listed = sorted(self.files.keys() & set(files))
-        return [file for file in listed if not (self.folder / file).exists()]
+        return [file for file in listed if not (self.directory / file).exists()]
 
     def fetch(self, files: Iterable[str]) -> None:
-        repository, missing = self.repository, self.missing(files)
-        if missing and self.failure:
-            named = ", ".join(missing[:_MAX_NAMED]) + (", ..." if missing[_MAX_NAMED:] else "")
+        """Download those of `files` that the commit has and that are not yet cached."""
+        repository = self.repository
+        missing = self.missing_files(files)
+        if not missing:
+            return
+        if self.failure:
+            shown = ", ".join(missing[:_MAX_FILES_SHOWN])
+            if len(missing) > _MAX_FILES_SHOWN:
+                shown += ", ..."
             raise CheckpointError(
-                f"The cached copy of {repository.name} in {self.folder} lacks {named}.",
-                f"\n{_explain(repository, self.failure)}",
+                f"The cached copy of {repository.name} in {self.directory} lacks {shown}.",
+                f"\n{_hub_error(repository, self.failure)}",
             )
-        if missing:
-            cache = repository.hub.download_dir
-            request = Request(repository.name, self.folder.name, missing, cache, repository.token)
-            with byte_progress("Downloading", sum(self.files[f] for f in missing)) as advance:
-                failure = download(request, advance)
-            if failure:
-                raise _explain(repository, failure)
+        cache_dir = repository.hub.download_dir
+        request = DownloadRequest(
+            repository.name, self.commit, missing, cache_dir, repository.token
+        )
+        with byte_progress("Downloading", sum(self.files[file] for file in missing)) as advance:
+            failure = download(request, advance)
+        if failure:
+            raise _hub_error(repository, failure)
 
     def record_revision(self) -> None:
-        """Points the cache's name for the revision at this commit, for starts without the hub.
+        """Point the cache's ref for the revision at this commit, for later offline starts.
 
-        The client does not do that for a download by commit. Until this commit has its weights,
-        the name stays with an older one that does.
+        huggingface_hub does not do that for a download by commit. Until this commit has its
+        weights, the ref stays with an older commit that has them.
         """
-        revision, commit = self.repository.revision, self.folder.name
-        before = _cached_folder(self.repository)
-        if _COMMIT.fullmatch(revision) or before == self.folder:
+        revision = self.repository.revision
+        previous = _cached_directory(self.repository)
+        if _COMMIT.fullmatch(revision) or previous == self.directory:
             return
         with suppress(CheckpointError):
-            if before and has_shards(before) and not has_shards(self.folder):
+            if previous and has_shards(previous) and not has_shards(self.directory):
                 return
-        reference = self.folder.parents[1] / "refs" / revision
-        temporary = self.folder.parents[1] / f"ref.{os.getpid()}.tmp"
+        reference = self.directory.parents[1] / "refs" / revision
+        temporary = self.directory.parents[1] / f"ref.{os.getpid()}.tmp"
         with suppress(OSError):  # The cache may be read-only.
             reference.parent.mkdir(parents=True, exist_ok=True)
-            temporary.write_text(commit)
+            temporary.write_text(self.commit)
             temporary.replace(reference)
 
 
-# A process chooses once, so a push cannot give it a model and a tokenizer from two commits.
-_chosen: dict[Repository, Snapshot] = {}
+# A process resolves each revision once, so that a push to the hub cannot give it a model and a
+# tokenizer from different commits.
+_snapshots: dict[Repository, Snapshot] = {}
 
 
-def open_snapshot(repository: Repository, needs: Callable[[Snapshot], list[str]]) -> Snapshot:
-    """The revision's commit on the hub, or the cached one if the hub gives no answer.
+def open_snapshot(
+    repository: Repository, required_files: Callable[[Snapshot], list[str]]
+) -> Snapshot:
+    """Return the revision's commit on the hub, or the cached commit if the hub fails.
 
-    The hub has only a moment to answer if the cache has every file that `needs` names.
+    The wait for the hub is short if the cache has every file that `required_files` lists.
     """
-    if repository not in _chosen:
-        # Failures are reported here, and the client's handler would not write in our format.
+    if repository not in _snapshots:
+        # Failures are reported here, and the library's handler does not use our log format.
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        _chosen[repository] = _choose(repository, needs)
-    return _chosen[repository]
+        _snapshots[repository] = _resolve_snapshot(repository, required_files)
+    return _snapshots[repository]
 
 
-def _choose(repository: Repository, needs: Callable[[Snapshot], list[str]]) -> Snapshot:
-    name, folder = repository.name, _cached_folder(repository)
-    cached, whole = None, False
-    if folder:
-        with suppress(CheckpointError):  # A newer commit may mend a config that cannot be read.
-            cached = Snapshot(repository, folder, _cached_files(repository, folder))
-            whole = not cached.missing(needs(cached))
-    answer = _ask_in_time(repository, brief=whole)
+def _resolve_snapshot(
+    repository: Repository, required_files: Callable[[Snapshot], list[str]]
+) -> Snapshot:
+    name = repository.name
+    cached = None
+    is_complete = False
+    if directory := _cached_directory(repository):
+        with suppress(CheckpointError):  # A newer commit may fix an unreadable config.
+            cached = Snapshot(repository, directory, _cached_files(repository, directory))
+            is_complete = not cached.missing_files(required_files(cached))
+    answer = _query_with_timeout(repository, is_cached=is_complete)
     if isinstance(answer, Snapshot):
-        log.info("Using commit %s of %s", answer.folder.name, name)
+        log.info("Using commit %s of %s", answer.commit, name)
         return answer
     if not cached:
-        raise _explain(repository, answer)
-    cached.failure, commit = answer, cached.folder.name
+        raise _hub_error(repository, answer)
+    cached.failure = answer
+    commit = cached.commit
     if constants.HF_HUB_OFFLINE:
         log.info("Using commit %s of %s from the cache: HF_HUB_OFFLINE is set", commit, name)
     else:
-        why = f"{answer.kind}: {answer.reason}"
-        log.warning("Using commit %s of %s from the cache. The hub failed: %s", commit, name, why)
+        reason = f"{answer.error_type}: {answer.reason}"
+        log.warning(
+            "Using commit %s of %s from the cache. The hub failed: %s", commit, name, reason
+        )
     return cached
 
 
-def _ask_in_time(repository: Repository, *, brief: bool) -> Snapshot | Failure:
-    """On a thread, since the client has no time-out for listing files or for looking up a host."""
-    seconds, pauses = (BRIEF_SECONDS, ()) if brief else (PATIENT_SECONDS, RETRY_PAUSES)
-    answers: queue.SimpleQueue[Snapshot | Failure] = queue.SimpleQueue()
+def _query_with_timeout(repository: Repository, *, is_cached: bool) -> Snapshot | HubFailure:
+    """Query the hub on a thread, which is abandoned if it takes too long.
 
-    def ask() -> None:
+    huggingface_hub has no timeout for listing files or for looking up a host.
+    """
+    timeout = CACHED_TIMEOUT_SECONDS if is_cached else UNCACHED_TIMEOUT_SECONDS
+    retry_delays = () if is_cached else RETRY_DELAYS_SECONDS
+    answers: queue.SimpleQueue[Snapshot | HubFailure] = queue.SimpleQueue()
+
+    def query() -> None:
         try:
-            answers.put(_ask(repository, pauses))
-        except Exception as error:  # The client lets its HTTP library's own errors through.
-            answers.put(Failure.of(error))
+            answers.put(_query_hub(repository, retry_delays))
+        except Exception as error:  # huggingface_hub lets its HTTP library's errors through.
+            answers.put(HubFailure.from_exception(error))
 
-    threading.Thread(target=ask, name="hub", daemon=True).start()
+    threading.Thread(target=query, name="hub", daemon=True).start()
     try:
-        return answers.get(timeout=seconds)
+        return answers.get(timeout=timeout)
     except queue.Empty:
-        return Failure("TimeoutError", f"no answer in {seconds:g} s")
+        return HubFailure("TimeoutError", f"no answer in {timeout:g} s")
 
 
-def _ask(repository: Repository, pauses: Iterable[float]) -> Snapshot:
+def _query_hub(repository: Repository, retry_delays: Iterable[float]) -> Snapshot:
+    """Resolve the commit, list its files, and check that they can be read."""
     name, cache, token = repository.name, repository.hub.download_dir, repository.token
     commit = repository.revision
     if not _COMMIT.fullmatch(commit):
-        commit = _head(repository, pauses)
+        commit = _resolve_revision(repository, retry_delays)
     # With no file to fetch, this stores the commit's list of files, unless that is there already.
-    folder = huggingface_hub.snapshot_download(
+    directory = huggingface_hub.snapshot_download(
         name, revision=commit, cache_dir=cache, token=token, allow_patterns=[], tqdm_class=SilentBar
     )
     files = _listed_files(repository, commit)
@@ -164,19 +192,22 @@ def _ask(repository: Repository, pauses: Iterable[float]) -> Snapshot:
         huggingface_hub.hf_hub_download(
             name, "config.json", revision=commit, cache_dir=cache, token=token, tqdm_class=SilentBar
         )
-    return Snapshot(repository, Path(folder), files)
+    return Snapshot(repository, Path(directory), files)
 
 
-def _head(repository: Repository, pauses: Iterable[float]) -> str:
-    """The commit that a branch or a tag names. The client retries every request but this one."""
+def _resolve_revision(repository: Repository, retry_delays: Iterable[float]) -> str:
+    """The commit that a branch or a tag names.
+
+    This retries, because huggingface_hub retries every request but this one.
+    """
     api = huggingface_hub.HfApi(token=repository.token)
-    for pause in pauses:
+    for delay in retry_delays:
         try:
             return str(api.model_info(repository.name, revision=repository.revision).sha)
         except errors.HfHubHTTPError as error:
             if error.response.status_code != 429 and error.response.status_code < 500:
                 raise
-        time.sleep(pause)
+        time.sleep(delay)
     return str(api.model_info(repository.name, revision=repository.revision).sha)
 
 
@@ -187,9 +218,10 @@ def _listed_files(repository: Repository, commit: str) -> dict[str, int]:
     return {file.path: file.size or 0 for file in listed}
 
 
-def _cached_folder(repository: Repository) -> Path | None:
+def _cached_directory(repository: Repository) -> Path | None:
+    """The snapshot directory that the cache has for the revision, if any."""
     try:
-        folder = huggingface_hub.snapshot_download(
+        directory = huggingface_hub.snapshot_download(
             repository.name,
             revision=repository.revision,
             cache_dir=repository.hub.download_dir,
@@ -198,31 +230,35 @@ def _cached_folder(repository: Repository) -> Path | None:
         )
     except (OSError, errors.HFValidationError):
         return None
-    return Path(folder)
+    return Path(directory)
 
 
-def _cached_files(repository: Repository, folder: Path) -> dict[str, int]:
+def _cached_files(repository: Repository, directory: Path) -> dict[str, int]:
+    """The files that a cached commit should have, as far as the cache can tell."""
     with suppress(errors.CachedRepoTreeNotFoundError):
-        return _listed_files(repository, folder.name)
+        return _listed_files(repository, directory.name)
     # transformers and older clients store no list, but they do note each file that was not found.
     name, cache = repository.name, repository.hub.download_dir
-    files = [str(path.relative_to(folder)) for path in folder.rglob("*")]
+    files = [str(path.relative_to(directory)) for path in directory.rglob("*")]
     files += [
         file
         for file in _USUAL_FILES
-        if huggingface_hub.try_to_load_from_cache(name, file, cache, folder.name) is None
+        if huggingface_hub.try_to_load_from_cache(name, file, cache, directory.name) is None
     ]
-    return dict.fromkeys(files + shard_names(folder), 0)
+    return dict.fromkeys(files + shard_names(directory), 0)
 
 
-def _explain(repository: Repository, failure: Failure) -> CheckpointError:
+def _hub_error(repository: Repository, failure: HubFailure) -> CheckpointError:
+    """Turn a hub failure into an error that says what to do."""
     name = repository.name
     if constants.HF_HUB_OFFLINE:
         return CheckpointError(
-            f"{name} is neither a folder nor whole in the model cache, and HF_HUB_OFFLINE is set.",
-            "Unset it to download the model, name the cache with --download-dir, or name a folder.",
+            f"{name} is neither a directory nor complete in the model cache, "
+            "and HF_HUB_OFFLINE is set.",
+            "Unset it to download the model, name the cache with --download-dir, "
+            "or name a directory.",
         )
-    match failure.kind:
+    match failure.error_type:
         case "GatedRepoError":
             return CheckpointError(
                 f"{name} is gated.", "Accept its terms on huggingface.co, and set HF_TOKEN."
@@ -231,10 +267,11 @@ def _explain(repository: Repository, failure: Failure) -> CheckpointError:
             return CheckpointError(f"{name} has no revision {repository.revision}.")
         case "RepositoryNotFoundError" | "HFValidationError":
             return CheckpointError(
-                f"{name} is neither a folder nor a model on the hub.",
+                f"{name} is neither a directory nor a model on the hub.",
                 "Check the spelling; for a private model, set HF_TOKEN.",
             )
     return CheckpointError(
-        f"{name} is not a folder, and downloading it failed: {failure.kind}: {failure.reason}",
-        "\nCheck the name, the network and the free space, or name a local folder.",
+        f"{name} is not a directory, and downloading it failed: "
+        f"{failure.error_type}: {failure.reason}",
+        "\nCheck the name, the network and the free space, or name a local directory.",
     )

@@ -1,10 +1,10 @@
-"""Merging --hf-overrides into config.json, so that an override wins over every other spelling."""
+"""Merges --hf-overrides into config.json. An override wins over every alias of its key."""
 
 from typing import Any
 
 Json = dict[str, Any]
 
-# A model with images may have these at the top of config.json, in its text_config, or in both.
+# A multimodal model may have these at the top of config.json, in its text_config, or in both.
 SHARED_KEYS = (
     "dtype",
     "torch_dtype",
@@ -12,14 +12,14 @@ SHARED_KEYS = (
     "quantization_config",
     "tie_word_embeddings",
 )
-OUTER_KEYS = ("architectures", "model_type", "auto_map")
+OUTER_KEYS = ("architectures", "model_type", "auto_map")  # Never passed down to text_config.
 ROPE_MAPPINGS = ("rope_parameters", "rope_scaling")
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
-# The parts of a rope that describe the trained model, and so outlast a change of its scaling.
-_TRAINED = ("rope_theta", "partial_rotary_factor")
-# A key that an override may give, and one that would win over it in config.json.
-_OTHER_SPELLINGS = (
+# The RoPE keys that describe the trained model, and are kept when the scaling is replaced.
+_TRAINED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+# Pairs of a key that an override may give, and an alias in config.json that would win over it.
+_KEY_ALIASES = (
     ("torch_dtype", "dtype"),
     ("num_experts", "num_local_experts"),
     ("n_routed_experts", "num_local_experts"),
@@ -28,90 +28,100 @@ _OTHER_SPELLINGS = (
 
 
 def apply_overrides(config: Json, overrides: Json) -> Json:
-    text = overrides.get("text_config", {})
-    if not (isinstance(config.get("text_config"), dict) and isinstance(text, dict)):
-        return _merged(config, overrides)
-    inward = {
+    """Return the config with the overrides applied. Top-level ones also reach `text_config`."""
+    text_overrides = overrides.get("text_config", {})
+    if not (isinstance(config.get("text_config"), dict) and isinstance(text_overrides, dict)):
+        return _merge(config, overrides)
+    for_text_config = {
         key: value
         for key, value in overrides.items()
         if key not in OUTER_KEYS and (key in config["text_config"] or not key.endswith("_config"))
     }
-    outward = {key: value for key, value in text.items() if key in SHARED_KEYS}
-    merged = _merged(config, overrides | outward | {"text_config": {}})
-    return merged | {"text_config": _merged(config["text_config"], inward | text, config)}
+    for_top_level = {key: value for key, value in text_overrides.items() if key in SHARED_KEYS}
+    merged = _merge(config, overrides | for_top_level | {"text_config": {}})
+    return merged | {
+        "text_config": _merge(config["text_config"], for_text_config | text_overrides, config)
+    }
 
 
 def rope_type(rope: Json) -> Any:
+    """The type of a RoPE mapping, under its current key or its older one."""
     return rope.get("rope_type") or rope.get("type")
 
 
-def _merged(config: Json, overrides: Json, outer: Json | None = None) -> Json:
-    """Nested configs are patched key by key; any other value is replaced whole."""
+def _merge(config: Json, overrides: Json, outer: Json | None = None) -> Json:
+    """Patch nested configs key by key, replace any other value whole, and merge RoPE settings."""
     merged = dict(config)
     for key, value in overrides.items():
-        nested = key.endswith("_config") and isinstance(config.get(key), dict)
-        merged[key] = _merged(config[key], value) if nested and isinstance(value, dict) else value
-    for given, other in _OTHER_SPELLINGS:
-        if given in overrides and other in config and other not in overrides:
-            merged[other] = overrides[given]
+        is_nested = key.endswith("_config") and isinstance(config.get(key), dict)
+        merged[key] = _merge(config[key], value) if is_nested and isinstance(value, dict) else value
+    for key, alias in _KEY_ALIASES:
+        if key in overrides and alias in config and alias not in overrides:
+            merged[alias] = overrides[key]
 
-    rope_keys = (*ROPE_MAPPINGS, *_TRAINED, "rope_local_base_freq")
+    rope_keys = (*ROPE_MAPPINGS, *_TRAINED_ROPE_KEYS, "rope_local_base_freq")
     mappings = [each.get(key) for each in (config, overrides) for key in ROPE_MAPPINGS]
-    well_formed = all(isinstance(each, dict | None) for each in mappings)
-    if not (well_formed and any(key in overrides for key in rope_keys)):
+    is_well_formed = all(isinstance(each, dict | None) for each in mappings)
+    if not (is_well_formed and any(key in overrides for key in rope_keys)):
         return merged
     if str((outer or config).get("model_type")).startswith("gemma3"):
-        return merged | _rope_by_layer_type(config, overrides)
-    return merged | _rope(config, overrides)
+        return merged | _override_gemma3_ropes(config, overrides)
+    return merged | _override_rope(config, overrides)
 
 
-def _rope(config: Json, overrides: Json) -> Json:
+def _override_rope(config: Json, overrides: Json) -> Json:
+    """The keys to set so that rope_parameters alone holds the overridden RoPE settings."""
     rope = config.get("rope_parameters") or {}
     if config.get("rope_scaling"):
-        rope = _only(rope, _TRAINED) | config["rope_scaling"]
-    given = [overrides[key] for key in ROPE_MAPPINGS if key in overrides]
-    rope = _patched(rope | _only(overrides, _TRAINED), given)
+        rope = _select_keys(rope, _TRAINED_ROPE_KEYS) | config["rope_scaling"]
+    updates = [overrides[key] for key in ROPE_MAPPINGS if key in overrides]
+    rope = _patch_rope(rope | _select_keys(overrides, _TRAINED_ROPE_KEYS), updates)
     changes = {"rope_parameters": rope, "rope_scaling": None}
-    length = "original_max_position_embeddings"
-    if length in config and any(length in each for each in given if each):
-        changes[length] = rope.get(length)  # Outside the mapping, it would win.
+    length_key = "original_max_position_embeddings"
+    if length_key in config and any(length_key in each for each in updates if each):
+        changes[length_key] = rope.get(length_key)  # The top-level key would win otherwise.
     return changes
 
 
-def _rope_by_layer_type(config: Json, overrides: Json) -> Json:
-    """Gemma 3 has two ropes. An override that names neither is for the full-attention layers."""
+def _override_gemma3_ropes(config: Json, overrides: Json) -> Json:
+    """Like `_override_rope`, for Gemma 3, which has RoPE settings for each layer type."""
     stored = config.get("rope_parameters") or {}
-    if not all(isinstance(stored.get(kind), dict | None) for kind in LAYER_TYPES):
+    if not all(isinstance(stored.get(layer_type), dict | None) for layer_type in LAYER_TYPES):
         return {}  # The family refuses it.
-    ropes = {kind: dict(stored.get(kind) or {}) for kind in LAYER_TYPES}
+    ropes = {layer_type: dict(stored.get(layer_type) or {}) for layer_type in LAYER_TYPES}
     ropes["full_attention"] |= config.get("rope_scaling") or {}
-    given: dict[str, list[Any]] = {kind: [] for kind in LAYER_TYPES}
+    updates: dict[str, list[Any]] = {layer_type: [] for layer_type in LAYER_TYPES}
     for mapping in (overrides[key] for key in ROPE_MAPPINGS if key in overrides):
-        for kind, rope in by_layer_type(mapping).items():
-            given[kind].append(rope)
-    for kind, theta in zip(LAYER_TYPES, ("rope_theta", "rope_local_base_freq"), strict=True):
-        if theta in overrides:
-            ropes[kind]["rope_theta"] = overrides[theta]
-        ropes[kind] = _patched(ropes[kind], given[kind])
+        for layer_type, rope in split_by_layer_type(mapping).items():
+            updates[layer_type].append(rope)
+    for layer_type, theta_key in zip(
+        LAYER_TYPES, ("rope_theta", "rope_local_base_freq"), strict=True
+    ):
+        if theta_key in overrides:
+            ropes[layer_type]["rope_theta"] = overrides[theta_key]
+        ropes[layer_type] = _patch_rope(ropes[layer_type], updates[layer_type])
     return {"rope_parameters": ropes, "rope_scaling": None}
 
 
-def by_layer_type(mapping: Json | None) -> dict[str, Json | None]:
-    """An override of Gemma 3's ropes, for each kind of layer that it changes."""
+def split_by_layer_type(mapping: Json | None) -> dict[str, Json | None]:
+    """Split a RoPE override by layer type. One that names no type is for full attention."""
     if mapping and all(k in LAYER_TYPES and isinstance(v, dict | None) for k, v in mapping.items()):
         return mapping
     return {"full_attention": mapping}
 
 
-def _patched(rope: Json, overrides: list[Json | None]) -> Json:
-    """An override with a type replaces the scaling, and a null removes it. Others adjust it."""
-    given = {key: value for each in overrides for key, value in (each or {}).items()}
-    if rope_type(given):
-        return _only(rope, _TRAINED) | given | {"rope_type": rope_type(given)}
-    if overrides and not given:
-        return _only(rope, _TRAINED)
-    return rope | given
+def _patch_rope(rope: Json, overrides: list[Json | None]) -> Json:
+    """Apply RoPE overrides. One with a type replaces the scaling, and a null removes it.
+
+    Any other override adjusts single keys.
+    """
+    updates = {key: value for each in overrides for key, value in (each or {}).items()}
+    if rope_type(updates):
+        return _select_keys(rope, _TRAINED_ROPE_KEYS) | updates | {"rope_type": rope_type(updates)}
+    if overrides and not updates:
+        return _select_keys(rope, _TRAINED_ROPE_KEYS)
+    return rope | updates
 
 
-def _only(mapping: Json, keys: tuple[str, ...]) -> Json:
+def _select_keys(mapping: Json, keys: tuple[str, ...]) -> Json:
     return {key: mapping[key] for key in keys if key in mapping}

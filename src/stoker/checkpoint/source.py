@@ -1,4 +1,4 @@
-"""From a hub id or a folder to a folder on this machine."""
+"""Resolves a model's name, a hub id or a path, to a directory on this machine."""
 
 import fnmatch
 import logging
@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stoker.checkpoint import names
+from stoker.checkpoint import filenames
 from stoker.checkpoint.files import read_object
-from stoker.checkpoint.tensors import index_name, shard_names
+from stoker.checkpoint.tensors import find_index, shard_names
 from stoker.config import HubConfig, ModelConfig
 from stoker.errors import CheckpointError
 
@@ -21,129 +21,144 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# A file, a repository's usual suffix, or llama.cpp's way to choose one file of a repository.
+# Matches a .gguf file, a repository named *-GGUF, and llama.cpp's repository:quantization.
 _GGUF_NAME = re.compile(r".*([._-]gguf(:.*)?|:(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*))", re.I)
 _GGUF_MAGIC = b"GGUF"
-# In any format. A trainer's training_args.bin holds none.
-_WEIGHTS = re.compile(r".*(\.(safetensors|gguf|pth?|ckpt|h5|msgpack|onnx|npz)|model.*\.bin)", re.I)
+# Matches weights in any format, but not a trainer's training_args.bin.
+_WEIGHT_FILE = re.compile(
+    r".*(\.(safetensors|gguf|pth?|ckpt|h5|msgpack|onnx|npz)|model.*\.bin)", re.I
+)
 
 
 def find_model(model: ModelConfig, *, weights: bool = True) -> Path:
-    """Without `weights`, only the small files are downloaded. Every call gives the same folder."""
-    if folder := _local_folder(model.name):
-        is_dummy = model.dummy_weights and (folder / "config.json").exists()
-        if not (has_weights(folder) or is_dummy) and _holds_gguf(folder):
-            raise _gguf(model.name)
+    """Return the model's directory, and download what is missing from it.
+
+    Without `weights`, only the small files are downloaded. Every call in a process returns the same
+    directory.
+    """
+    if directory := _local_directory(model.name):
+        is_dummy = model.dummy_weights and (directory / "config.json").exists()
+        if not (_has_safetensors(directory) or is_dummy) and _holds_gguf(directory):
+            raise _gguf_error(model.name)
     else:
-        folder = _fetch_model(model, weights=weights and not model.dummy_weights)
-    if not (folder / "config.json").exists():
+        directory = _fetch_model(model, weights=weights and not model.dummy_weights)
+    if not (directory / "config.json").exists():
         raise CheckpointError(
             f"{model.name} has no config.json.", "Name a checkpoint in the Hugging Face layout."
         )
-    return folder
+    return directory
 
 
 def find_config_only(model: ModelConfig) -> Path | None:
-    """The folder of a model that has a config.json and no weights, which is enough to plan with.
+    """Return the directory of a model that has a config.json and no weights, for planning.
 
-    None if it has weights in any format, here or on a hub that answers.
+    None if it has weights in any format, locally or on a hub that can be reached.
     """
     snapshot = None
-    if not (folder := _local_folder(model.name)):
-        snapshot = _open(model.name, model.revision, model.hub, partial(_all_files, model))
-        folder = snapshot.folder
+    if not (directory := _local_directory(model.name)):
+        snapshot = _open_snapshot(model.name, model.revision, model.hub, partial(_all_files, model))
+        directory = snapshot.directory
     online = snapshot if snapshot and not snapshot.failure else None
-    files = list(online.files) if online else [path.name for path in folder.glob("*")]
-    if "config.json" not in files or any(map(_WEIGHTS.fullmatch, files)) or _holds_gguf(folder):
+    files = list(online.files) if online else [path.name for path in directory.glob("*")]
+    if (
+        "config.json" not in files
+        or any(map(_WEIGHT_FILE.fullmatch, files))
+        or _holds_gguf(directory)
+    ):
         return None
     if online:
         online.fetch(_small_files(model, online))
         online.record_revision()
-    return folder
+    return directory
 
 
 def find_tokenizer(name: str, revision: str | None = None, hub: HubConfig | None = None) -> Path:
-    if folder := _local_folder(name):
-        return folder
-    snapshot = _open(name, revision, hub or HubConfig(), _tokenizer_files)
-    if not any(file in snapshot.files for file in names.VOCABULARY):
+    """Return a tokenizer's directory, and download only the tokenizer's files if needed."""
+    if directory := _local_directory(name):
+        return directory
+    snapshot = _open_snapshot(name, revision, hub or HubConfig(), _tokenizer_files)
+    if not any(file in snapshot.files for file in filenames.VOCABULARY):
         raise CheckpointError(f"{name} has no tokenizer.")
     snapshot.fetch(_tokenizer_files(snapshot))
     snapshot.record_revision()
-    return snapshot.folder
+    return snapshot.directory
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in names.VOCABULARY)
+def has_tokenizer(directory: Path) -> bool:
+    return any((directory / name).exists() for name in filenames.VOCABULARY)
 
 
-def needs_conversion(folder: Path, tokenizer_mode: str) -> bool:
+def needs_conversion(directory: Path, tokenizer_mode: str) -> bool:
     """Whether transformers builds the tokenizer, rather than Stoker reading tokenizer.json."""
-    return tokenizer_mode == "hf" or not (folder / "tokenizer.json").exists()
+    return tokenizer_mode == "hf" or not (directory / "tokenizer.json").exists()
 
 
-def has_weights(folder: Path) -> bool:
-    """Whether any are here, which is not to say that they are whole."""
-    return any(folder.glob("*.safetensors"))
+def _has_safetensors(directory: Path) -> bool:
+    """Whether the directory has any safetensors file, complete or not."""
+    return any(directory.glob("*.safetensors"))
 
 
 def needs_download(model: ModelConfig) -> bool:
-    """Whether some of its weights are still only on the hub."""
-    if _local_folder(model.name):
+    """Whether some of the model's weights are still only on the hub."""
+    if _local_directory(model.name):
         return False
-    snapshot = _open(model.name, model.revision, model.hub, partial(_all_files, model))
-    return not snapshot.failure and bool(snapshot.missing(_weight_files(snapshot)))
+    snapshot = _open_snapshot(model.name, model.revision, model.hub, partial(_all_files, model))
+    return not snapshot.failure and bool(snapshot.missing_files(_weight_files(snapshot)))
 
 
-def _local_folder(name: str) -> Path | None:
-    """None for a hub id."""
+def _local_directory(name: str) -> Path | None:
+    """The directory that `name` refers to, or None for a hub id. Anything else is refused."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.absolute()
     if not path.exists() and _HUB_ID.fullmatch(name) and not name.lower().endswith(".gguf"):
         return None
-    if _GGUF_NAME.fullmatch(name) or _begins_as_gguf(path):
-        raise _gguf(name)
+    if _GGUF_NAME.fullmatch(name) or _has_gguf_magic(path):
+        raise _gguf_error(name)
     if path.exists():
         raise CheckpointError(
-            f"{name} is a file.", "Name the folder that holds config.json and *.safetensors."
+            f"{name} is a file.", "Name the directory that holds config.json and *.safetensors."
         )
-    raise CheckpointError(f"There is no folder {name}, and that is no Hugging Face model id.")
+    raise CheckpointError(f"There is no directory {name}, and it is not a Hugging Face model id.")
 
 
-def _open(
-    name: str, revision: str | None, hub: HubConfig, needs: Callable[["Snapshot"], list[str]]
+def _open_snapshot(
+    name: str,
+    revision: str | None,
+    hub: HubConfig,
+    required_files: Callable[["Snapshot"], list[str]],
 ) -> "Snapshot":
-    # The hub's client takes 0.4 s to import, which a start from a folder does not spend.
+    # Imported here: huggingface_hub takes 0.4 s, which a start from a directory need not spend.
     from stoker.checkpoint.hub import Repository, open_snapshot
 
     try:
-        return open_snapshot(Repository(name, revision or "main", hub), needs)
+        return open_snapshot(Repository(name, revision or "main", hub), required_files)
     except CheckpointError:
         if _GGUF_NAME.fullmatch(name):
-            raise _gguf(name) from None
+            raise _gguf_error(name) from None
         raise
 
 
 def _fetch_model(model: ModelConfig, *, weights: bool) -> Path:
-    snapshot = _open(model.name, model.revision, model.hub, partial(_all_files, model))
+    snapshot = _open_snapshot(model.name, model.revision, model.hub, partial(_all_files, model))
     if not (model.dummy_weights and "config.json" in snapshot.files):
         _check_format(model.name, snapshot.files)
     snapshot.fetch(_small_files(model, snapshot))
-    if weights and snapshot.missing(_weight_files(snapshot)):
+    if weights and snapshot.missing_files(_weight_files(snapshot)):
         if not snapshot.failure:
             log.info("Downloading the weights of %s", model.name)
         snapshot.fetch(_weight_files(snapshot))
-        snapshot.fetch(_weight_files(snapshot))  # The first may have been only the index.
+        snapshot.fetch(_weight_files(snapshot))  # The first call may have fetched only the index.
     snapshot.record_revision()
-    return snapshot.folder
+    return snapshot.directory
 
 
 def _check_format(name: str, files: Collection[str]) -> None:
+    """Refuse a repository that has no safetensors weights."""
     if any(file.endswith(".safetensors") for file in files):
         return
     if any(file.lower().endswith(".gguf") for file in files):
-        raise _gguf(name)
+        raise _gguf_error(name)
     raise CheckpointError(
         f"{name} has no *.safetensors file.",
         "Name a copy whose weights were converted to safetensors, or pass --load-format dummy.",
@@ -155,38 +170,39 @@ def _all_files(model: ModelConfig, snapshot: "Snapshot") -> list[str]:
 
 
 def _small_files(model: ModelConfig, snapshot: "Snapshot") -> list[str]:
-    files = [*names.MODEL, *names.PROCESSOR]
-    files += fnmatch.filter(snapshot.files, names.ASCEND_QUANTIZATION)
-    description = read_object(snapshot.folder / "config.json", optional=True)
+    """The files other than weights that serving this model needs."""
+    files = [*filenames.MODEL, *filenames.PROCESSOR]
+    files += fnmatch.filter(snapshot.files, filenames.ASCEND_QUANTIZATION)
+    hf_config = read_object(snapshot.directory / "config.json", optional=True)
     # Other programs leave these out of the cache when config.json says the same.
-    if not (snapshot.failure and description.get("quantization_config")):
-        files += names.QUANTIZATION
+    if not (snapshot.failure and hf_config.get("quantization_config")):
+        files += filenames.QUANTIZATION
     if not (model.skip_tokenizer or model.tokenizer or model.tokenizer_revision):
         files += _tokenizer_files(snapshot)
     return files
 
 
 def _tokenizer_files(snapshot: "Snapshot") -> list[str]:
-    files = ["config.json", *names.TOKENIZER, *names.TEMPLATE]
-    files += fnmatch.filter(snapshot.files, names.NAMED_TEMPLATES)
+    files = ["config.json", *filenames.TOKENIZER, *filenames.TEMPLATE]
+    files += fnmatch.filter(snapshot.files, filenames.NAMED_TEMPLATES)
     if "tokenizer.json" in snapshot.files:
-        return [*files, "added_tokens.json"]  # transformers reads it even so.
-    return [*files, *names.OTHER_TOKENIZER]
+        return [*files, "added_tokens.json"]  # transformers reads this one too.
+    return [*files, *filenames.SLOW_TOKENIZER]
 
 
 def _weight_files(snapshot: "Snapshot") -> list[str]:
-    """The index, while that is missing, and then the shards."""
-    index = index_name(snapshot.folder, snapshot.files)
-    if index and snapshot.missing([index]):
+    """The weight files to fetch next: the index while it is missing, and then the shards."""
+    index = find_index(snapshot.directory, snapshot.files)
+    if index and snapshot.missing_files([index]):
         return [index]
-    return shard_names(snapshot.folder, snapshot.files)
+    return shard_names(snapshot.directory, snapshot.files)
 
 
-def _holds_gguf(folder: Path) -> bool:
-    return any(folder.glob("*.gguf")) or any(folder.glob("*/*.gguf"))
+def _holds_gguf(directory: Path) -> bool:
+    return any(directory.glob("*.gguf")) or any(directory.glob("*/*.gguf"))
 
 
-def _begins_as_gguf(path: Path) -> bool:
+def _has_gguf_magic(path: Path) -> bool:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
@@ -194,7 +210,7 @@ def _begins_as_gguf(path: Path) -> bool:
     return False
 
 
-def _gguf(name: str) -> CheckpointError:
+def _gguf_error(name: str) -> CheckpointError:
     return CheckpointError(
         f"{name} is a GGUF model, and GGUF is not supported.",
         "Name the safetensors model that it was made from, with --quantization w8a8 or w4a8 to "

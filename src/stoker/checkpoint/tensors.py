@@ -1,4 +1,4 @@
-"""Where each tensor of a safetensors checkpoint lies, from the headers alone."""
+"""Finds a checkpoint's safetensors files, and reads and validates their headers."""
 
 import fnmatch
 import math
@@ -10,17 +10,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from stoker.checkpoint.files import LFS_MAGIC, cannot_read, lfs_pointer, read_object
+from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer, read_error, read_object
+from stoker.config import Dtype
 from stoker.errors import CheckpointError
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+FLOAT_DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
-_AGAIN = "Download or copy it again."
-_NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})\.safetensors")
-_BITS = {
+_REMEDY = "Download or copy it again."
+_NUMBERED_SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})\.safetensors")
+_DTYPE_BITS = {
     "F4": 4,
     **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
     **dict.fromkeys(("BOOL", "I8", "U8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 8),
@@ -31,61 +33,70 @@ _BITS = {
 }
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
+    """Where one tensor is in a safetensors file, with its dtype and shape."""
+
     path: Path
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
-    offset: int
+    offset: int  # In bytes, from the start of the file.
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
+    """One tensor's entry in a safetensors header."""
+
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-def index_name(folder: Path, files: Collection[str]) -> str | None:
-    """As in transformers, a single file wins over an index, which older shards may have left."""
-    if named := _named_in_config(folder):
+def find_index(directory: Path, files: Collection[str]) -> str | None:
+    """The name of the index of the weight files, or None if the checkpoint uses none.
+
+    As in transformers, a single file wins over an index, which may be left from older shards.
+    """
+    if named := _weights_file_in_config(directory):
         return named if named.endswith(".index.json") else None
-    if others := fnmatch.filter(files, "quant_model_weight*.safetensors.index.json"):
-        return min(others)
-    return INDEX if INDEX in files and SINGLE not in files else None
+    if ascend_indexes := fnmatch.filter(files, "quant_model_weight*.safetensors.index.json"):
+        return min(ascend_indexes)
+    return INDEX_FILE if INDEX_FILE in files and SINGLE_FILE not in files else None
 
 
-def shard_names(folder: Path, files: Collection[str] | None = None) -> list[str]:
-    """The files that should hold the weights, whether or not they are there.
+def shard_names(directory: Path, files: Collection[str] | None = None) -> list[str]:
+    """The names of the files that should hold the weights, whether or not they exist.
 
-    `files` are all that the checkpoint has, if the folder holds only some of them.
+    `files` lists all of the checkpoint's files, if the directory holds only some of them.
     """
     if files is None:
-        files = [path.name for path in folder.glob("*.safetensors*")]
-    if index := index_name(folder, files):
-        shards = read_object(folder / index).get("weight_map")
+        files = [path.name for path in directory.glob("*.safetensors*")]
+    if index := find_index(directory, files):
+        shards = read_object(directory / index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(f, str) for f in shards.values()):
-            raise CheckpointError(f"{folder / index} has no valid weight_map.", _AGAIN)
+            raise CheckpointError(f"{directory / index} has no valid weight_map.", _REMEDY)
         return sorted(set(shards.values()))
-    if named := _named_in_config(folder):
+    if named := _weights_file_in_config(directory):
         return [named]
-    if SINGLE in files:
-        return [SINGLE]
+    if SINGLE_FILE in files:
+        return [SINGLE_FILE]
     # Quantizers give their files names of their own.
     found = [name for name in files if name.endswith(".safetensors") and "/" not in name]
-    return _with_missing_shards(found) or [SINGLE]
+    return _with_missing_shards(found) or [SINGLE_FILE]
 
 
-def _named_in_config(folder: Path) -> str | None:
-    """transformers lets config.json name the weights' file, or their index."""
-    named = read_object(folder / "config.json", optional=True).get("transformers_weights")
+def _weights_file_in_config(directory: Path) -> str | None:
+    """The weight file or index that config.json names in `transformers_weights`, if any."""
+    named = read_object(directory / "config.json", optional=True).get("transformers_weights")
     if named and (not isinstance(named, str) or Path(named).name != named):
-        raise CheckpointError(f"transformers_weights must name a file beside {folder}/config.json.")
+        raise CheckpointError(
+            f"transformers_weights must name a file beside {directory}/config.json."
+        )
     return named or None
 
 
 def _with_missing_shards(found: list[str]) -> list[str]:
-    """A name such as model-00001-of-00003.safetensors says how many there are."""
+    """Add the shards that a name such as model-00001-of-00003.safetensors implies."""
     series = defaultdict(set)
-    for match in filter(None, map(_NUMBERED.fullmatch, found)):
+    for match in filter(None, map(_NUMBERED_SHARD.fullmatch, found)):
         series[match[1], len(match[2]), match[3]].add(int(match[2]))
     names = set(found)
     for (stem, digits, count), numbers in series.items():
@@ -95,71 +106,80 @@ def _with_missing_shards(found: list[str]) -> list[str]:
     return sorted(names)
 
 
-def has_shards(folder: Path) -> bool:
-    return all((folder / name).exists() for name in shard_names(folder))
+def has_shards(directory: Path) -> bool:
+    """Whether every weight file is in the directory."""
+    return all((directory / name).exists() for name in shard_names(directory))
 
 
-def read_headers(folder: Path) -> dict[str, Stored]:
-    names = shard_names(folder)
-    if names == [SINGLE] and not (folder / SINGLE).exists():
+def read_headers(directory: Path) -> dict[str, StoredTensor]:
+    """Read and validate the header of every weight file, and return the tensors by name."""
+    names = shard_names(directory)
+    if names == [SINGLE_FILE] and not (directory / SINGLE_FILE).exists():
         raise CheckpointError(
-            f"{folder} has no *.safetensors file.",
+            f"{directory} has no *.safetensors file.",
             "Add the weights, converted if they are .bin files, or pass --load-format dummy.",
         )
-    return {key: stored for name in names for key, stored in _read_header(folder / name).items()}
+    return {key: stored for name in names for key, stored in _read_header(directory / name).items()}
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def _read_header(path: Path) -> dict[str, StoredTensor]:
     try:
-        actual = path.stat().st_size
+        file_bytes = path.stat().st_size
         with path.open("rb") as file:
             start = file.read(len(LFS_MAGIC))
             if start == LFS_MAGIC:
                 raise lfs_pointer(path)
             length = int.from_bytes(start[:8], "little")
-            if length > min(MAX_HEADER_BYTES, actual - 8):
-                raise CheckpointError(f"{path} is cut short, or is no safetensors file.", _AGAIN)
+            if length > min(MAX_HEADER_BYTES, file_bytes - 8):
+                raise CheckpointError(
+                    f"{path} is cut short, or is not a safetensors file.", _REMEDY
+                )
             file.seek(8)
             header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
         header.pop("__metadata__", None)
-        entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
+        entries = {
+            name: msgspec.json.decode(raw, type=_HeaderEntry) for name, raw in header.items()
+        }
     except OSError as error:
-        raise cannot_read(path, error, _AGAIN) from None
+        raise read_error(path, error, _REMEDY) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise CheckpointError(f"The header of {path} is damaged: {error}.", _AGAIN) from None
+        raise CheckpointError(f"The header of {path} is damaged: {error}.", _REMEDY) from None
 
-    data = 8 + length
-    expected = data + max((entry.data_offsets[1] for entry in entries.values()), default=0)
-    if actual < expected:
+    data_start = 8 + length
+    expected_bytes = data_start + max(
+        (entry.data_offsets[1] for entry in entries.values()), default=0
+    )
+    if file_bytes < expected_bytes:
         raise CheckpointError(
-            f"{path} is cut short: it has {actual:,} of its {expected:,} bytes.", _AGAIN
+            f"{path} is cut short: it has {file_bytes:,} of its {expected_bytes:,} bytes.", _REMEDY
         )
-    if actual > expected:
+    if file_bytes > expected_bytes:
         raise CheckpointError(
-            f"{path} is damaged: it has {actual:,} bytes, and its header covers {expected:,}.",
-            _AGAIN,
+            f"{path} is damaged: it has {file_bytes:,} bytes, "
+            f"and its header covers {expected_bytes:,}.",
+            _REMEDY,
         )
     _check_ranges(path, entries)
     return {
-        name: Stored(path, entry.dtype, entry.shape, data + entry.data_offsets[0])
+        name: StoredTensor(path, entry.dtype, entry.shape, data_start + entry.data_offsets[0])
         for name, entry in entries.items()
     }
 
 
-def _check_ranges(path: Path, entries: dict[str, _Entry]) -> None:
-    """Each tensor has the bytes of its shape, and begins where the one before it ends."""
+def _check_ranges(path: Path, entries: dict[str, _HeaderEntry]) -> None:
+    """Check that each tensor's bytes fit its shape, and begin where the previous tensor's end."""
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         first, last = entry.data_offsets
-        if entry.dtype not in _BITS:
+        if entry.dtype not in _DTYPE_BITS:
             problem = f"its type {entry.dtype[:20]!r} is not known"
         elif min(entry.shape, default=0) < 0:
             problem = f"its shape is {list(entry.shape)}"
-        elif 8 * (last - first) != _BITS[entry.dtype] * math.prod(entry.shape):
+        elif 8 * (last - first) != _DTYPE_BITS[entry.dtype] * math.prod(entry.shape):
             problem = f"{last - first:,} bytes do not fit {entry.dtype} {list(entry.shape)}"
         elif first != end:
             problem = f"it begins at byte {first:,}, and the data before it ends at {end:,}"
         else:
             end = last
             continue
-        raise CheckpointError(f"The header of {path} is damaged at {name}: {problem}.", _AGAIN)
+        raise CheckpointError(f"The header of {path} is damaged at {name}: {problem}.", _REMEDY)

@@ -1,1 +1,1 @@
-"""Images in chat: from a URL in a request to the pixels and positions that a replica takes."""
+"""Multimodal inputs: from an image's URL in a request to the pixels and positions of the prompt."""

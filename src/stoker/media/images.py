@@ -1,8 +1,13 @@
-"""Fetching and preparing the images of a request, beside the event loop and the text threads."""
+"""The image pipeline: fetches, checks, decodes and preprocesses the images of a request.
+
+The work runs on threads of its own, so it holds up neither the event loop nor tokenization.
+"""
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -11,105 +16,145 @@ from msgspec import Struct
 
 from stoker.config import MediaConfig
 from stoker.errors import RequestError, UsageError
-from stoker.media.cost import Cost, check_budget, in_turn
-from stoker.media.decoding import decode, read_header
-from stoker.media.failure import BadImage
-from stoker.media.memory import Cache, Held, Share
-from stoker.media.parts import ImageUrl
-from stoker.media.processor import Layout, Processor
-from stoker.media.prompt import Cut
-from stoker.media.sources import Sources, is_inline, read_inline
+from stoker.media.fetch.connector import MediaConnector, decode_data_url, is_data_url
+from stoker.media.image.cost import Cost, check_budget, sequential_cost
+from stoker.media.image.decoding import decode, read_header
+from stoker.media.memory import MediaBudget, Share
+from stoker.media.processors.base import ImageProcessor, TileLayout
+from stoker.media.prompt import ImageUrl, InvalidImage, ProcessedImage
 
-FETCH_SECONDS = 20  # For all the images of a request.
-FETCHES_AT_ONCE = 8  # In one request.
+FETCH_TIMEOUT_SECONDS = 20  # For all the images of a request together.
+MAX_CONCURRENT_FETCHES = 8  # For each request.
 DECODING_THREADS = 2
 
 
-class _Planned(Struct, frozen=True):
-    """An image of which only the header has been read."""
+class _InspectedImage(Struct, frozen=True):
+    """An image whose header has been read, so its tiles and cost are known before decoding."""
 
     data: bytes
-    layout: Layout
+    layout: TileLayout
     cost: Cost
 
 
+class _ProcessorCache:
+    """A thread-safe LRU cache of processed images, sized by --mm-processor-cache-gb."""
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self._capacity_bytes = capacity_bytes
+        self._used_bytes = 0
+        self._images: OrderedDict[Hashable, ProcessedImage] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> ProcessedImage | None:
+        with self._lock:
+            if key in self._images:
+                self._images.move_to_end(key)
+            return self._images.get(key)
+
+    def put(self, key: Hashable, image: ProcessedImage) -> None:
+        with self._lock:
+            if key in self._images or image.num_bytes > self._capacity_bytes:
+                return
+            self._images[key] = image
+            self._used_bytes += image.num_bytes
+            while self._used_bytes > self._capacity_bytes:
+                _, evicted = self._images.popitem(last=False)
+                self._used_bytes -= evicted.num_bytes
+
+
 class Images:
-    def __init__(self, config: MediaConfig, processor: Processor[Any], replicas: int) -> None:
-        self.processor, self.held = processor, Held()
+    """Turns a request's image URLs into processed images, within limits on time and memory."""
+
+    def __init__(self, config: MediaConfig, processor: ImageProcessor[Any], dp_size: int) -> None:
+        self.processor = processor
+        self.held = MediaBudget()
         try:
-            processor.defaults = processor.options(config.processor_kwargs)
+            processor.default_options = processor.parse_options(config.processor_kwargs)
         except ValueError as error:
             raise UsageError(f"--mm-processor-kwargs {error}") from None
-        self._replicas = replicas
-        self._limit, self._sources = config.images, Sources(config)
-        self._cache = Cache(int(config.cache_gib * 2**30))
+        self._dp_size = dp_size
+        self._max_images = config.images
+        self._connector = MediaConnector(config)
+        self._cache = _ProcessorCache(int(config.cache_gib * 2**30))
         self._threads = ThreadPoolExecutor(DECODING_THREADS, "images")
 
     async def prepare(
         self,
         images: Sequence[ImageUrl],
-        kwargs: dict[str, Any],
-        share: Share,
-        choices: int,
+        mm_processor_kwargs: dict[str, Any],
+        reservation: Share,
+        num_choices: int,
         check_tokens: Callable[[int], None],
         tenant: str,
-    ) -> list[Cut]:
-        """What is returned stays charged to `share`. Each replica with a choice gets a copy.
+    ) -> list[ProcessedImage]:
+        """Fetch and process a request's images. Their cost is checked before any is decoded.
 
-        The cost is checked before the first image is decoded. Tenants share no cached image,
-        since the speed of a hit would tell one what another has sent.
+        The result stays charged to `reservation`, once for each replica that may get a choice.
+        `check_tokens` is called with the image tokens known so far, and raises if they are too
+        many. Tenants share no cached image, since a fast hit would reveal what another has sent.
         """
-        if len(images) > self._limit:
+        if len(images) > self._max_images:
             raise RequestError(
-                f"The request has {len(images):,} images, and the limit is {self._limit:,}.",
+                f"The request has {len(images):,} images, and the limit is {self._max_images:,}.",
                 "The server's operator sets it with --limit-mm-per-prompt.",
                 param="messages",
             )
         try:
-            options = self.processor.options(kwargs)
+            options = self.processor.parse_options(mm_processor_kwargs)
         except ValueError as error:
             raise RequestError(
                 f"mm_processor_kwargs {error}", param="mm_processor_kwargs"
             ) from None
-        run, loop = self.processor.token.run, asyncio.get_running_loop()
-        check_tokens(len(images) * run)
-        files = await self._fetch(images, share)
-        planned, tiles = [], 0
-        # One at a time, so that requests take turns and a hopeless one ends early.
-        for image in images:
-            size = len(files[0])
-            with _blaming(image):
-                plan = await loop.run_in_executor(self._threads, self._plan, files.pop(0), options)
-            share.give_back(size - len(plan.data))
-            tiles += len(plan.layout.crops)
-            check_tokens(tiles * run)
-            planned.append(plan)
-        tile_bytes = self.processor.tile_bytes * min(choices, self._replicas)
-        file_bytes = sum(len(plan.data) for plan in planned)
-        check_budget(in_turn([plan.cost for plan in planned]), tiles * tile_bytes, file_bytes)
-        cuts = []
-        for image in images:
-            plan = planned.pop(0)
-            share.take(len(plan.layout.crops) * tile_bytes)
-            with _blaming(image):
-                cut = await loop.run_in_executor(self._threads, self._cut, plan, options, tenant)
-            share.give_back(len(plan.data))
-            cuts.append(cut)
-        return cuts
+        loop = asyncio.get_running_loop()
+        tokens_per_tile = self.processor.token.run
+        check_tokens(len(images) * tokens_per_tile)
+        files = await self._fetch(images, reservation)
 
-    async def _fetch(self, images: Sequence[ImageUrl], share: Share) -> list[str | bytes]:
-        """The files. A data URL is left for a thread to read."""
-        deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
-        turns = asyncio.Semaphore(FETCHES_AT_ONCE)
+        # One image at a time, so that requests take turns and one that must fail ends early.
+        # Entries are popped from both lists, so that each file is freed once it has been used.
+        pending = []
+        num_tiles = 0
+        for image in images:
+            fetched_bytes = len(files[0])
+            with _as_request_error(image):
+                inspected = await loop.run_in_executor(
+                    self._threads, self._inspect, files.pop(0), options
+                )
+            reservation.release(fetched_bytes - len(inspected.data))
+            num_tiles += len(inspected.layout.crops)
+            check_tokens(num_tiles * tokens_per_tile)
+            pending.append(inspected)
+        tile_bytes = self.processor.tile_bytes * min(num_choices, self._dp_size)
+        file_bytes = sum(len(each.data) for each in pending)
+        total_cost = sequential_cost([each.cost for each in pending])
+        check_budget(total_cost, num_tiles * tile_bytes, file_bytes)
+
+        results = []
+        for image in images:
+            inspected = pending.pop(0)
+            reservation.reserve(len(inspected.layout.crops) * tile_bytes)
+            with _as_request_error(image):
+                processed = await loop.run_in_executor(
+                    self._threads, self._process, inspected, options, tenant
+                )
+            reservation.release(len(inspected.data))
+            results.append(processed)
+        return results
+
+    async def _fetch(self, images: Sequence[ImageUrl], reservation: Share) -> list[str | bytes]:
+        """Fetch the files concurrently. A data URL is returned as it is, for a thread to decode."""
+        deadline = asyncio.get_running_loop().time() + FETCH_TIMEOUT_SECONDS
+        fetch_slots = asyncio.Semaphore(MAX_CONCURRENT_FETCHES)
 
         async def fetch(image: ImageUrl) -> str | bytes:
-            url, image.url = image.url, ""
-            if isinstance(url, bytes) or is_inline(url := url.strip()):
-                share.take(len(url))
+            url = image.url.strip() if isinstance(image.url, str) else image.url
+            image.url = ""
+            if isinstance(url, bytes) or is_data_url(url):
+                reservation.reserve(len(url))
                 return url
-            with _blaming(image):
-                async with asyncio.timeout_at(deadline), turns:
-                    return await self._sources.read(url, share.take)
+            with _as_request_error(image):
+                async with asyncio.timeout_at(deadline), fetch_slots:
+                    return await self._connector.fetch(url, reservation.reserve)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -118,26 +163,27 @@ class Images:
             raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    def _plan(self, file: str | bytes, options: Struct) -> _Planned:
-        data = read_inline(file) if isinstance(file, str) else file
+    def _inspect(self, file: str | bytes, options: Struct) -> _InspectedImage:
+        data = decode_data_url(file) if isinstance(file, str) else file
         header = read_header(data)
-        layout = self.processor.layout(header.size, options)
-        cutting = self.processor.cost(header.size, layout)
-        return _Planned(data, layout, in_turn([header.cost, cutting]))
+        layout = self.processor.plan_tiles(header.size, options)
+        processing_cost = self.processor.estimate_cost(header.size, layout)
+        return _InspectedImage(data, layout, sequential_cost([header.cost, processing_cost]))
 
-    def _cut(self, plan: _Planned, options: Struct, tenant: str) -> Cut:
-        key = tenant, hashlib.sha256(plan.data).digest(), options
-        cut = self._cache.get(key)
-        if cut is None:
-            cut = self.processor.cut(decode(plan.data), plan.layout)
-            self._cache.put(key, cut)
-        return cut
+    def _process(self, image: _InspectedImage, options: Struct, tenant: str) -> ProcessedImage:
+        key = tenant, hashlib.sha256(image.data).digest(), options
+        processed = self._cache.get(key)
+        if processed is None:
+            processed = self.processor.process(decode(image.data), image.layout)
+            self._cache.put(key, processed)
+        return processed
 
 
 @contextmanager
-def _blaming(image: ImageUrl) -> Iterator[None]:
+def _as_request_error(image: ImageUrl) -> Iterator[None]:
+    """Report an invalid image or a timeout as a client error that gives the image's location."""
     try:
         yield
-    except (BadImage, TimeoutError) as error:
-        problem = str(error) or f"did not arrive within {FETCH_SECONDS} seconds."
-        raise RequestError(f"The image at {image.where} {problem}", param="messages") from None
+    except (InvalidImage, TimeoutError) as error:
+        problem = str(error) or f"did not arrive within {FETCH_TIMEOUT_SECONDS} seconds."
+        raise RequestError(f"The image at {image.location} {problem}", param="messages") from None

@@ -1,4 +1,7 @@
-"""Whether a model takes images. For one that does not, nothing heavy is imported."""
+"""The multimodal registry: which families take images, and the processor of each.
+
+For a text-only model, Pillow and aiohttp are never imported.
+"""
 
 import logging
 from pathlib import Path
@@ -14,16 +17,19 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def load_images(config: Config, folder: Path, tokenizer: Tokenizer | None) -> "Images | None":
-    description = read_description(folder, config.model)
-    has_vision = description.get("model_type") in ("gemma3", "idefics3")
-    if not (has_vision and config.media.enabled) or tokenizer is None:
+def load_images(config: Config, directory: Path, tokenizer: Tokenizer | None) -> "Images | None":
+    """Create the image pipeline for the model in `directory`. None if it takes no images."""
+    hf_config = read_description(directory, config.model)
+    family = hf_config.get("model_type")
+    if family not in ("gemma3", "idefics3") or not config.media.enabled or tokenizer is None:
         if config.media.processor_kwargs:
             log.warning("--mm-processor-kwargs is ignored: this server takes no images.")
         return None
 
-    from stoker.media import gemma3, idefics3, images
+    from stoker.media.images import Images
+    from stoker.media.processors.gemma3 import Gemma3Processor
+    from stoker.media.processors.idefics3 import Idefics3Processor
 
-    family = gemma3.Gemma3 if description["model_type"] == "gemma3" else idefics3.Idefics3
-    processor = family(folder, description, tokenizer)
-    return images.Images(config.media, processor, config.parallel.data)
+    processor_class = Gemma3Processor if family == "gemma3" else Idefics3Processor
+    processor = processor_class(directory, hf_config, tokenizer)
+    return Images(config.media, processor, config.parallel.data)

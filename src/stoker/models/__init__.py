@@ -1,4 +1,7 @@
-"""Model families, and the layers that they share."""
+"""The model registry: finds the family for a checkpoint's `model_type`, and builds the model.
+
+Each module in `families/` is registered under its file name.
+"""
 
 import pkgutil
 import re
@@ -13,45 +16,49 @@ from stoker.models import families
 from stoker.models.decoder import Decoder
 from stoker.models.overrides import check_overrides
 from stoker.setting_checks import fold
-from stoker.weights.blueprint import Blueprint, Scope
+from stoker.weights.blueprint import Blueprint, ParamScope
 
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
-# Raise it when a change to the shared layers or to the loader changes a cached bit. Each family
-# has a number of its own, for its file and those of the families that it builds on.
+# Increment this when a change to the shared layers or to the loader changes any bit of the KV
+# cache. Each family has its own number, for its file and those of the families that it builds on.
 NUMERICS_VERSION = 1
 
-_GENERATOR = "For(CausalLM|ConditionalGeneration)"
+_GENERATIVE_ARCHITECTURE = "For(CausalLM|ConditionalGeneration)"
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
 
 
-class _Identity(msgspec.Struct):
+class _ModelIdentity(msgspec.Struct):
+    """The keys of config.json that say which model it describes."""
+
     model_type: str | None = None
     architectures: list[str] | None = None
     auto_map: dict[str, Any] | None = None
 
 
 def numerics_versions(family: str) -> list[int]:
+    """The version numbers of the code that computes a family, for the KV store's identity."""
     return [NUMERICS_VERSION, import_module(f"{families.__name__}.{family}").NUMERICS_VERSION]
 
 
-def build(description: Json, blueprint: Blueprint, overrides: Json | None = None) -> Decoder:
-    """Construct the model that a config.json describes. Its weights are only declared.
+def build(hf_config: Json, spec: Blueprint, overrides: Json | None = None) -> Decoder:
+    """Build the model that a config.json describes. Its weights are only declared, in `spec`.
 
-    `overrides` are already in the description, and are refused if the model does not read them.
+    `overrides` are already applied to `hf_config`. Any that the model does not read is refused.
     """
-    family = import_module(f"{families.__name__}.{_family_name(description)}")
-    config = parse(description, family.Config)
+    family = import_module(f"{families.__name__}.{_resolve_family(hf_config)}")
+    config = parse(hf_config, family.Config)
     check_overrides(overrides or {}, config)
-    model: Decoder = family.build(config, Scope(blueprint))
-    blueprint.share.check()
-    for weight in {*blueprint.matrices, *blueprint.tensors} - model.weights:
-        weight.ours = blueprint.share.place.shard == 0  # The leader alone encodes pictures.
+    model: Decoder = family.build(config, ParamScope(spec))
+    spec.share.validate()
+    for weight in {*spec.matrices, *spec.tensors} - model.text_weights:
+        weight.is_local = spec.share.place.shard == 0  # Only the driver encodes images.
     return model
 
 
-def _family_name(description: Json) -> str:
-    identity = parse(description, _Identity)
+def _resolve_family(hf_config: Json) -> str:
+    """Return the family's name. Refuse unknown types, custom code and non-generative models."""
+    identity = parse(hf_config, _ModelIdentity)
     name, architectures = identity.model_type, identity.architectures or []
     if name is None or name not in FAMILIES:
         raise CheckpointError(
@@ -64,7 +71,7 @@ def _family_name(description: Json) -> str:
             "from a checkpoint.",
             f"To run it as a plain {name}, pass --hf-overrides '{{\"auto_map\": null}}'.",
         )
-    if architectures and not re.search(_GENERATOR, str(architectures)):
+    if architectures and not re.search(_GENERATIVE_ARCHITECTURE, str(architectures)):
         raise CheckpointError(
             f"The model's architectures are {architectures}, so it does not generate text.",
             "Stoker runs no classifiers or embedders.",
@@ -72,8 +79,8 @@ def _family_name(description: Json) -> str:
     return name
 
 
-def _custom_classes(identity: _Identity, family: str) -> list[str]:
-    """The model's classes that come with the checkpoint and are not the family's own.
+def _custom_classes(identity: _ModelIdentity, family: str) -> list[str]:
+    """The classes that come with the checkpoint's own code and are not the family's standard ones.
 
     Many checkpoints, such as DeepSeek's, ship a copy of the code under the standard name.
     """

@@ -1,4 +1,4 @@
-"""The keys of config.json that decoders share, with transformers' defaults."""
+"""The config.json keys that all decoders share, with transformers' defaults."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -7,17 +7,23 @@ import msgspec
 
 from stoker.checkpoint.description import parse
 from stoker.errors import CheckpointError
-from stoker.models.layers import RMSNorm
+from stoker.models.layers.layernorm import RMSNorm
 from stoker.models.rope import Rope
-from stoker.weights.blueprint import Scope
+from stoker.weights.blueprint import ParamScope
 
+# The limits refuse a damaged config at once, before it can declare billions of layers or experts.
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**24)]
-Width = Annotated[int, msgspec.Meta(gt=0, lt=2**24, multiple_of=2)]
-Few = Annotated[int, msgspec.Meta(gt=0, le=4096)]
+EvenSize = Annotated[int, msgspec.Meta(gt=0, lt=2**24, multiple_of=2)]
+SmallCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]
+SmallCountOrZero = Annotated[int, msgspec.Meta(ge=0, le=4096)]
 
 
 class BaseConfig(msgspec.Struct, kw_only=True):
-    """Keys that transformers reads in any config. The types admit only what Stoker computes."""
+    """The keys that transformers reads in any config.
+
+    Here and in subclasses, a field's type admits only the values that Stoker implements, so any
+    other value is refused by name.
+    """
 
     is_causal: bool = True
     per_layer_config: Annotated[dict[str, Any], msgspec.Meta(max_length=0)] | None = None
@@ -28,16 +34,18 @@ class BaseConfig(msgspec.Struct, kw_only=True):
 
 
 class DecoderConfig(BaseConfig, kw_only=True):
-    gain_offset: ClassVar[float] = 0  # Some families store each norm's gain less one.
-    partial_rope: ClassVar[bool] = False  # Whether the family can rotate a part of each head.
+    """A text decoder's config. Each family subclasses it with its own keys and defaults."""
+
+    norm_weight_offset: ClassVar[float] = 0  # 1 in families that store RMSNorm weights minus 1.
+    supports_partial_rope: ClassVar[bool] = False  # Whether RoPE may cover only part of a head.
 
     vocab_size: Count
-    hidden_size: Width
-    intermediate_size: Width
-    num_hidden_layers: Few
+    hidden_size: EvenSize
+    intermediate_size: EvenSize
+    num_hidden_layers: SmallCount
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
-    head_dim: Width | None = None
+    head_dim: EvenSize | None = None
     hidden_act: Literal["silu", "swish"] = "silu"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
@@ -50,21 +58,21 @@ class DecoderConfig(BaseConfig, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.num_attention_heads % self.kv_heads:
+        if self.num_attention_heads % self.num_kv_heads:
             raise ValueError("num_key_value_heads does not divide num_attention_heads")
         if self.head_size % 2 or not self.head_size:
             raise ValueError(f"a head_dim of {self.head_size} cannot be rotated in pairs")
         for key in ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern"):
-            kinds = getattr(self, key, None)
-            if kinds is not None and len(kinds) < self.num_hidden_layers:
+            per_layer = getattr(self, key, None)
+            if per_layer is not None and len(per_layer) < self.num_hidden_layers:
                 raise ValueError(f"{key} has fewer entries than num_hidden_layers")
 
     def unused_keys(self) -> dict[str, str]:
-        """Keys of the family that have no effect in this config, each with the reason."""
+        """The family's keys that have no effect in this config, each with the reason."""
         return {}
 
     @property
-    def kv_heads(self) -> int:
+    def num_kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
@@ -73,12 +81,13 @@ class DecoderConfig(BaseConfig, kw_only=True):
 
     @property
     def rope(self) -> Rope:
+        """The RoPE settings, from rope_scaling if it is set, and otherwise from rope_parameters."""
         parameters = self.rope_parameters or {}
-        rope = self.rope_from(self.rope_scaling or parameters)
+        rope = self.parse_rope(self.rope_scaling or parameters)
         # transformers lets rope_scaling replace all of rope_parameters, even the trained values.
         for key in ("rope_theta", "partial_rotary_factor"):
-            hidden = self.rope_scaling and key not in self.rope_scaling
-            if hidden and parameters.get(key) not in (None, getattr(rope, key)):
+            is_hidden = self.rope_scaling and key not in self.rope_scaling
+            if is_hidden and parameters.get(key) not in (None, getattr(rope, key)):
                 raise CheckpointError(
                     f"The model's config.json has a rope_scaling, which hides the {key} in its "
                     "rope_parameters.",
@@ -88,32 +97,32 @@ class DecoderConfig(BaseConfig, kw_only=True):
 
     @property
     def ropes(self) -> dict[str, Rope]:
-        """By the type of layer, if they differ."""
+        """The RoPE settings by layer type. The only key is "" if all layers have the same."""
         return {"": self.rope}
 
     @property
-    def max_len(self) -> int:
-        return self.rope.reach(self.max_position_embeddings)
+    def max_model_len(self) -> int:
+        return self.rope.max_context_len(self.max_position_embeddings)
 
-    def rope_from(self, given: dict[str, Any]) -> Rope:
-        """From a mapping like rope_parameters, and the keys beside it that stand in for its own."""
+    def parse_rope(self, parameters: dict[str, Any]) -> Rope:
+        """Parse a mapping like rope_parameters. The config's top-level keys are the defaults."""
         fields: dict[str, Any] = {
-            "rope_type": given.get("type") or "default",
+            "rope_type": parameters.get("type") or "default",
             "rope_theta": self.rope_theta,
             "partial_rotary_factor": self.partial_rotary_factor or 1.0,
             "original_max_position_embeddings": self.max_position_embeddings,
         }
-        fields |= {key: value for key, value in given.items() if value is not None}
-        if nested := [key for key, value in given.items() if isinstance(value, dict)]:
+        fields |= {key: value for key, value in parameters.items() if value is not None}
+        if nested := [key for key, value in parameters.items() if isinstance(value, dict)]:
             raise CheckpointError(
                 f"The model's rope_parameters has {nested[0]}, but its layers all have one rope."
             )
         if self.original_max_position_embeddings:
             fields["original_max_position_embeddings"] = self.original_max_position_embeddings
-        if "truncate" in given and given["truncate"] is None:
+        if "truncate" in parameters and parameters["truncate"] is None:
             fields["truncate"] = False
         rope = parse(fields, Rope)
-        if rope.partial_rotary_factor != 1 and not self.partial_rope:
+        if rope.partial_rotary_factor != 1 and not self.supports_partial_rope:
             raise CheckpointError(
                 f"The model's config.json has a partial_rotary_factor of "
                 f"{rope.partial_rotary_factor}, but its model_type rotates whole heads."
@@ -125,16 +134,19 @@ class DecoderConfig(BaseConfig, kw_only=True):
         ratio = self.max_position_embeddings / rope.original_max_position_embeddings
         return msgspec.structs.replace(rope, factor=ratio)
 
-    def norm(self, scope: Scope, size: int = 0) -> RMSNorm:
-        return RMSNorm(scope, size or self.hidden_size, self.rms_norm_eps, self.gain_offset)
+    def build_norm(self, scope: ParamScope, size: int | None = None) -> RMSNorm:
+        """Build the family's RMSNorm, over `size` values or else the hidden size."""
+        return RMSNorm(scope, size or self.hidden_size, self.rms_norm_eps, self.norm_weight_offset)
 
 
-def listed(kinds: Sequence[str] | None, layer: int, otherwise: str) -> str:
-    """A layer's kind. A config's own list wins over its rule."""
-    return kinds[layer] if kinds else otherwise
+def layer_type_at(layer_types: Sequence[str] | None, layer_index: int, default: str) -> str:
+    """A layer's entry in a per-layer list, or `default` if the config has no such list."""
+    return layer_types[layer_index] if layer_types else default
 
 
-def overruled(list_key: str, kinds: Sequence[str] | None, *rule_keys: str) -> dict[str, str]:
-    """For `unused_keys`: the keys of a rule, if the config has a list in its place."""
+def keys_shadowed_by(
+    list_key: str, layer_types: Sequence[str] | None, *rule_keys: str
+) -> dict[str, str]:
+    """For `unused_keys`: the keys of a rule that a per-layer list replaces, if the list is set."""
     reason = f"{list_key} lists every layer. Override that too, if only with null"
-    return dict.fromkeys(rule_keys, reason) if kinds else {}
+    return dict.fromkeys(rule_keys, reason) if layer_types else {}

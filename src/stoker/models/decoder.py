@@ -1,159 +1,206 @@
-"""The decoder that every family is a variation of, and its two kinds of block."""
+"""The decoder-only transformer that every family builds, and its split into pipeline stages."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from stoker.errors import UsageError
+from stoker.intmath import ceil_div
 from stoker.models.config import DecoderConfig
-from stoker.models.experts import Experts
 from stoker.models.interfaces import Model, MultiModalEncoder
-from stoker.models.layers import GatedMLP, Table
-from stoker.models.stages import divide
+from stoker.models.layers.fused_moe import FusedMoE
+from stoker.models.layers.linear import Embedding, GatedMLP
 from stoker.ops.interface import Batch
-from stoker.weights.blueprint import Declared, Scope, Tie, Weight
+from stoker.weights.blueprint import Declarations, ParamScope, TiedHead, Weight
 
-Mixer = Callable[[Tensor, Batch], Tensor]
-
-
-class Block:
-    """A norm before each sublayer. A sublayer gives one rank's part of a sum."""
-
-    def __init__(
-        self,
-        config: DecoderConfig,
-        scope: Scope,
-        attention: Mixer,
-        mlp: GatedMLP | Experts | None = None,
-        mlp_norm: str = "post_attention",
-    ) -> None:
-        self.add, self.sum = scope.ops.add, scope.share.sum
-        self.before_attention, self.attention = config.norm(scope / "input_layernorm"), attention
-        self.before_mlp = config.norm(scope / f"{mlp_norm}_layernorm")
-        self.mlp = mlp or GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self.add(x, self._attend(x, batch))
-        return self.add(x, self._transform(x))
-
-    def _attend(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.sum(self.attention(self.before_attention(x), batch), self.attention)
-
-    def _transform(self, x: Tensor) -> Tensor:
-        return self.sum(self.mlp(self.before_mlp(x)), self.mlp)
+# Self-attention, MLA or a Gated DeltaNet.
+AttentionLayer = Callable[[Tensor, Batch], Tensor]
 
 
-class SandwichBlock(Block):
-    """A norm after each sublayer too. `norms` names the three that follow the attention."""
+class DecoderLayer:
+    """A pre-norm transformer layer: attention and then an MLP, each added to the residual.
 
-    def __init__(
-        self,
-        config: DecoderConfig,
-        scope: Scope,
-        attention: Mixer,
-        mlp: GatedMLP,
-        norms: tuple[str, str, str],
-    ) -> None:
-        super().__init__(config, scope, attention, mlp, mlp_norm=norms[1])
-        self.after_attention = config.norm(scope / f"{norms[0]}_layernorm")
-        self.after_mlp = config.norm(scope / f"{norms[2]}_layernorm")
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self.add(x, self.after_attention(self._attend(x, batch)))
-        return self.add(x, self.after_mlp(self._transform(x)))
-
-
-class Decoder(Model):
-    """Embeddings, a stack of `layer(scope, index)` under `body`, and the output head.
-
-    `layers` are those of this rank's stage.
+    Each sublayer returns this rank's partial sum, which the layer all-reduces.
     """
 
     def __init__(
         self,
         config: DecoderConfig,
-        root: Scope,
-        layer: Callable[[Scope, int], Block],
+        scope: ParamScope,
+        attention: AttentionLayer,
+        mlp: GatedMLP | FusedMoE | None = None,
+        mlp_norm_name: str = "post_attention_layernorm",
+    ) -> None:
+        self.add = scope.ops.add
+        self.all_reduce = scope.parallel_state.all_reduce
+        self.attention_norm = config.build_norm(scope / "input_layernorm")
+        self.attention = attention
+        self.before_mlp = config.build_norm(scope / mlp_norm_name)
+        self.mlp = mlp or GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size)
+        # Set by a layer that reuses the previous one's results, and so must be in its stage.
+        self.needs_previous_layer = False
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        x = self.add(x, self._run_attention(x, batch))
+        return self.add(x, self._run_mlp(x))
+
+    def _run_attention(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.all_reduce(self.attention(self.attention_norm(x), batch), self.attention)
+
+    def _run_mlp(self, x: Tensor) -> Tensor:
+        return self.all_reduce(self.mlp(self.before_mlp(x)), self.mlp)
+
+
+class SandwichNormLayer(DecoderLayer):
+    """A decoder layer that also normalizes each sublayer's output, as in Gemma 3 and GLM-4.
+
+    `norm_names` are the checkpoint's names for the norms of the attention's output, the MLP's
+    input and the MLP's output.
+    """
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        scope: ParamScope,
+        attention: AttentionLayer,
+        mlp: GatedMLP,
+        norm_names: tuple[str, str, str],
+    ) -> None:
+        attention_output_name, mlp_input_name, mlp_output_name = norm_names
+        super().__init__(config, scope, attention, mlp, mlp_input_name)
+        self.attention_output_norm = config.build_norm(scope / attention_output_name)
+        self.mlp_output_norm = config.build_norm(scope / mlp_output_name)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        x = self.add(x, self.attention_output_norm(self._run_attention(x, batch)))
+        return self.add(x, self.mlp_output_norm(self._run_mlp(x)))
+
+
+class Decoder(Model):
+    """A causal language model: token embeddings, decoder layers, a final norm and the LM head.
+
+    `build_layer(scope, index)` builds each layer, and `prefix` is where the checkpoint keeps all
+    but the LM head. Every layer is declared, but `layers` has only those of this rank's stage.
+    """
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        root: ParamScope,
+        build_layer: Callable[[ParamScope, int], DecoderLayer],
         *,
-        body: str = "model",
+        prefix: str = "model",
         embedding_scale: float = 1,
     ) -> None:
-        scope, hidden, blueprint = root / body, config.hidden_size, root.blueprint
-        self.ops, self.vocab_size, self.max_len = root.ops, config.vocab_size, config.max_len
+        spec = root.spec
+        self.ops = root.ops
+        self.share = root.parallel_state
+        self.vocab_size = config.vocab_size
+        self.width = config.hidden_size
+        self.max_len = config.max_model_len
         self.has_dynamic_rope = any(rope.rope_type == "dynamic" for rope in config.ropes.values())
-        self.width, self.embedding_scale, self.share = hidden, embedding_scale, root.share
-        self._floats = root.ops.floats(blueprint.dtype)
-        blocks: dict[Block, Declared] = {}
-        with blueprint.collect() as declared:
-            self.table = Table(scope / "embed_tokens", config.vocab_size, hidden)
-            first = len(blueprint.matrices)
-            for index in range(config.num_hidden_layers):
-                with blueprint.collect() as own:
-                    blocks[layer(scope / "layers" / index, index)] = own
-            self._layer_matrices = blueprint.matrices[first:]
-            self.norm = config.norm(scope / "norm")
-            self.head = self.table
+        self.embedding_scale = embedding_scale
+        self.vision: MultiModalEncoder | None = None
+        self._activation_dtype = root.ops.floats(spec.dtype)
 
-            def untie() -> None:
-                self.head = Table(root / "lm_head", config.vocab_size, hidden)
+        scope = root / prefix
+        embeddings_scope, head_scope = scope / "embed_tokens", root / "lm_head"
+        all_layers: dict[DecoderLayer, Declarations] = {}
+        with spec.collect_declarations() as declared:
+            self.embed_tokens = Embedding(embeddings_scope, config.vocab_size, config.hidden_size)
+            first_matrix = len(spec.matrices)
+            for index in range(config.num_hidden_layers):
+                with spec.collect_declarations() as layer_declared:
+                    all_layers[build_layer(scope / "layers" / index, index)] = layer_declared
+            self._layer_matrices = spec.matrices[first_matrix:]
+            self.norm = config.build_norm(scope / "norm")
+            self.head = self.embed_tokens
+
+            def declare_head() -> None:
+                self.head = Embedding(head_scope, config.vocab_size, config.hidden_size)
 
             if config.tie_word_embeddings:
-                prefixes = (scope / "embed_tokens").prefix, (root / "lm_head").prefix
-                blueprint.tie = Tie(*prefixes, untie)
+                spec.tie = TiedHead(embeddings_scope.prefix, head_scope.prefix, declare_head)
             else:
-                untie()
-        self.weights, self._blocks = set(declared.weights), list(blocks)
-        self.layers = self._staged(blocks)
-        self.vision: MultiModalEncoder | None = None
-        blueprint.weight_map.ignore(r".*\.rotary_emb\.\w+")
+                declare_head()
+        self.text_weights = set(declared.weights)  # All but those of a multimodal encoder.
+        self._moe_layers = [each.mlp for each in all_layers if isinstance(each.mlp, FusedMoE)]
+        self.layers = self._assign_stages(all_layers)
+        spec.weight_map.ignore(r".*\.rotary_emb\.\w+")
 
     def embed(self, batch: Batch) -> Tensor:
-        """Positions of pictures have no id, and only the first rank has their features."""
-        x = self.table.rows(batch.ids)
+        x = self.embed_tokens.look_up(batch.ids)
         if self.embedding_scale != 1:
             x = self.ops.scale(x, self.embedding_scale)
-        for row, features in batch.features:
-            x[row : row + len(features)] = features
-        return self.share.sum(x, self)
+        # An image's positions have no token id, so they are 0 on every rank. Only the driver has
+        # the image's embeddings, and the all-reduce gives them to the others.
+        for row, mm_embeds in batch.features:
+            x[row : row + len(mm_embeds)] = mm_embeds
+        return self.share.all_reduce(x, self)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         for layer in self.layers:
             x = layer(x, batch)
         return x
 
-    def lend_experts(self) -> None:
-        """A step of other replicas, in which this one has no rows."""
-        for layer in self.layers:
-            if isinstance(layer.mlp, Experts):
-                layer.mlp.for_everyone(self.blank(0))
-
-    def blank(self, rows: int) -> Tensor:
-        """Hidden states."""
-        return torch.zeros(rows, self.width, dtype=self._floats, device=self.ops.card.device)
-
     def logits(self, x: Tensor) -> Tensor:
         return self.head.logits(self.norm(x))
 
+    def lend_experts(self) -> None:
+        for layer in self.layers:
+            if isinstance(layer.mlp, FusedMoE):
+                layer.mlp.run_across_dp(self.blank(0))
+
+    def blank(self, num_tokens: int) -> Tensor:
+        device = self.ops.card.device
+        return torch.zeros(num_tokens, self.width, dtype=self._activation_dtype, device=device)
+
     @property
     def use(self) -> dict[Weight, float]:
-        """For each matrix of the layers, the chance that a token passes through it."""
-        use = {weight: 1.0 for weight in self._layer_matrices if weight.ours}
-        for mlp in (layer.mlp for layer in self._blocks if isinstance(layer.mlp, Experts)):
-            use |= dict.fromkeys(mlp.gate_up.weights + mlp.down.weights, mlp.chance)
-        return use
+        usage = {weight: 1.0 for weight in self._layer_matrices if weight.is_local}
+        for moe in self._moe_layers:
+            expert_weights = moe.gate_up_proj.weights + moe.down_proj.weights
+            usage |= dict.fromkeys(expert_weights, moe.active_fraction)
+        return usage
 
     @property
     def active_parameters(self) -> float:
-        return sum(math.prod(weight.shape) * share for weight, share in self.use.items())
+        return sum(math.prod(weight.shape) * fraction for weight, fraction in self.use.items())
 
-    def _staged(self, blocks: dict[Block, Declared]) -> list[Block]:
-        place = self.share.place
-        bound = [getattr(block.attention, "needs_layer_before", False) for block in blocks]
-        stages = divide(bound, place.layout.pipeline)
-        for (weights, caches), stage in zip(blocks.values(), stages, strict=True):
-            for weight in weights:
-                weight.stage = stage
-            for cache in caches:
-                cache.stage = stage
-        return [block for block, stage in zip(blocks, stages, strict=True) if stage == place.stage]
+    def _assign_stages(self, all_layers: dict[DecoderLayer, Declarations]) -> list[DecoderLayer]:
+        """Mark each weight and cache with its pipeline stage, and return this rank's layers."""
+        rank_info = self.share.place
+        needs_previous = [layer.needs_previous_layer for layer in all_layers]
+        pp_ranks = _partition_layers(needs_previous, rank_info.layout.pipeline)
+        local_layers = []
+        for (layer, declared), pp_rank in zip(all_layers.items(), pp_ranks, strict=True):
+            for weight in declared.weights:
+                weight.pp_rank = pp_rank
+            for cache in declared.caches:
+                cache.stage = pp_rank
+            if pp_rank == rank_info.stage:
+                local_layers.append(layer)
+        return local_layers
+
+
+def _partition_layers(needs_previous: list[bool], pp_size: int) -> list[int]:
+    """Return each layer's pipeline stage. A layer that needs the previous one shares its stage.
+
+    The stages form a ring. Stage 0 embeds, the others run the early layers in turn, and stage 0
+    runs the last layers and the LM head. This keeps the scheduler, the sampler and tied
+    embeddings in one process.
+    """
+    num_layers = len(needs_previous)
+    boundaries = [index for index in range(num_layers) if index == 0 or not needs_previous[index]]
+    if pp_size > len(boundaries):
+        raise UsageError(
+            f"--pipeline-parallel-size is {pp_size}, but the model's {num_layers} layers "
+            f"make at most {len(boundaries)} stages.",
+            f"It can be from 1 to {len(boundaries)}.",
+        )
+    # Rounding up gives the fewest layers to the last part, whose stage also has the LM head.
+    starts = [boundaries[ceil_div(len(boundaries) * part, pp_size)] for part in range(pp_size)]
+    return [bisect_right(starts, index) % pp_size for index in range(num_layers)]

@@ -37,9 +37,9 @@ class Model(Protocol):
     ops: Ops
     share: Share
     vocab_size: int
-    width: int  # Of the hidden states.
+    width: int
     max_len: int  # The context length that the model's config supports.
-    has_dynamic_rope: bool  # If so, `max_len` cannot be exceeded: that scaling is not implemented.
+    has_dynamic_rope: bool  # If so, longer contexts are refused: that scaling is not implemented.
     vision: MultiModalEncoder | None
 
     @property
@@ -62,5 +62,5 @@ class Model(Protocol):
     def lend_experts(self) -> None:
         """Run a dummy batch: serve other data-parallel replicas with this rank's experts."""
 
-    def blank(self, rows: int) -> Tensor:
-        """Allocate zeroed hidden states for `rows` tokens, in the dtype that the layers use."""
+    def blank(self, num_tokens: int) -> Tensor:
+        """Allocate zeroed hidden states for this many tokens, in the dtype that the layers use."""

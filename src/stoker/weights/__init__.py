@@ -1,1 +1,1 @@
-"""Declaring a model's tensors, and reading them from a checkpoint."""
+"""Declaring a model's weights, sharding them over ranks, and loading them from a checkpoint."""

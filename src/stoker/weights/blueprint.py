@@ -1,4 +1,8 @@
-"""What a model's constructor declares. Nothing is read or allocated until a loader comes."""
+"""The model spec: the weights and caches that a model's constructor declares.
+
+Declaring reads and allocates nothing, so memory can be planned before any weight is downloaded.
+The loader fills in the values afterwards.
+"""
 
 import math
 from collections import Counter
@@ -10,220 +14,275 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from stoker.config import Dtype, Quantization, StoredQuantization, WeightFormat
-from stoker.ops.interface import Layout, Ops
+from stoker.ops.interface import Cache, CacheKind, Layout, Ops
 from stoker.ops.interface.quantized import PANEL, Coding
-from stoker.weights.caches import LayerCache
-from stoker.weights.cutting import cut_coding
-from stoker.weights.names import WeightMap
-from stoker.weights.share import Cut, Shape, Share
+from stoker.weights.share import Cut, Shape, Share, shard_quant_spec
+from stoker.weights.weight_map import WeightMap
 
 
 @dataclass(eq=False, slots=True)
 class Weight:
-    """Some of the checkpoint's tensors, joined along their first dimension."""
+    """A parameter of the model: one checkpoint tensor, or several concatenated along axis 0."""
 
-    parts: dict[str, Shape]  # As they are stored. Empty if it is derived.
-    shape: Shape  # Of what is held.
-    table: bool = False  # A row for each token. Int4 costs too much quality there.
-    precise: bool = False  # Never quantized as it is loaded.
-    dtype: Dtype | None = None  # In place of the model's.
-    make: Callable[[Tensor], Tensor] | None = None
-    cuts: dict[str, Cut] = field(default_factory=dict)  # Of the parts that are not held whole.
+    parts: dict[str, Shape]  # The stored tensors' names and shapes. Empty for a derived matrix.
+    shape: Shape  # Of this rank's shard of the concatenation.
+    is_embedding: bool = False  # Or an LM head. Kept out of int4, which costs too much quality.
+    skip_quantization: bool = False  # Exempt from online quantization (--quantization).
+    dtype: Dtype | None = None  # Overrides the model's dtype.
+    transform: Callable[[Tensor], Tensor] | None = None  # Applied to the tensor after it is read.
+    shards: dict[str, Cut] = field(default_factory=dict)  # Only for the parts that are sharded.
+    pp_rank: int = 0
+    is_local: bool = True  # False if only other ranks of that pipeline stage hold it.
+    value: Any = None  # After loading: a backend's matrix handle, or a float32 tensor.
+
+    def local_shape(self, name: str) -> Shape:
+        """The shape of this rank's shard of one part."""
+        stored_shape = self.parts[name]
+        return self.shards[name].shape(stored_shape) if name in self.shards else stored_shape
+
+
+@dataclass(eq=False)
+class LayerCache:
+    """The KV cache or recurrent state that one layer needs."""
+
+    kind: CacheKind
+    query_width: int  # A token does about twice this many multiply-adds per cached token.
     stage: int = 0
-    ours: bool = True  # Or other ranks of that stage hold it.
-    value: Any = None  # A device's matrix, or a float32 tensor.
-
-    def held_shape(self, name: str) -> Shape:
-        stored = self.parts[name]
-        return self.cuts[name].shape(stored) if name in self.cuts else stored
+    pool: int = 0  # Its KV cache group, which the memory plan assigns.
+    value: Cache = None  # The backend's handle, once a worker has allocated the cache.
 
 
-class Derived(NamedTuple):
-    """Matrices that are computed from one stored tensor."""
+class DerivedMatrices(NamedTuple):
+    """Matrices that `transform` computes from one stored tensor at load time."""
 
     name: str
     shape: Shape
-    cut: Cut | None
+    shard: Cut | None
     weights: list[Weight]
-    make: Callable[[Tensor], Sequence[Tensor]]
+    transform: Callable[[Tensor], Sequence[Tensor]]
 
 
-class Tie(NamedTuple):
-    """A head that config.json says is the embeddings. Both are prefixes of tensors' names."""
+class TiedHead(NamedTuple):
+    """An LM head that config.json ties to the embeddings. The checkpoint may still untie it."""
 
-    embeddings: str
-    head: str
+    embeddings_prefix: str
+    head_prefix: str
     untie: Callable[[], None]  # Declares the head as a matrix of its own.
 
 
-class Declared(NamedTuple):
+class Declarations(NamedTuple):
+    """The weights and caches that one part of a model declared."""
+
     weights: list[Weight]
     caches: list[LayerCache]
 
 
 @dataclass(eq=False)
 class Blueprint:
-    """Every rank declares the whole model, so that each can check and plan all of it."""
+    """Everything that a model declares: its weights, its caches and how they are stored.
+
+    Every rank declares the whole model, so that each can check the checkpoint and plan memory.
+    """
 
     ops: Ops
     dtype: Dtype
     share: Share = field(default_factory=Share)
-    quantization: Quantization | None = None
+    quantization: Quantization | None = None  # Applied to float matrices as they are loaded.
     stored_as: StoredQuantization | None = None
-    codings: dict[str, Coding] = field(default_factory=dict)  # Of the parts that came quantized.
-    matrices: list[Weight] = field(default_factory=list)
-    tensors: list[Weight] = field(default_factory=list)
-    derived: list[Derived] = field(default_factory=list)
+    codings: dict[str, Coding] = field(default_factory=dict)  # By name, for parts stored quantized.
+    matrices: list[Weight] = field(default_factory=list)  # Packed by the backend, for matmuls.
+    tensors: list[Weight] = field(default_factory=list)  # Small, in float32: norms and biases.
+    derived: list[DerivedMatrices] = field(default_factory=list)
     caches: list[LayerCache] = field(default_factory=list)
     weight_map: WeightMap = field(default_factory=WeightMap)
-    tie: Tie | None = None
-    # What torch computed from the config alone. Its last bits depend on torch and the processor.
+    tie: TiedHead | None = None
+    # Tensors that torch computed from the config alone, such as RoPE frequencies. They enter the
+    # weights' digest, since their last bits depend on torch's version and on the CPU.
     tables: dict[str, Tensor] = field(default_factory=dict)
-    # Whether a forward pass leaves a sum to torch, so that its bits may depend on those too.
+    # Whether the forward pass runs a reduction in torch, whose bits may depend on those too.
     uses_torch_kernels: bool = False
-    # The loader fills these in: of each tensor that it read, and of each that torch made of one.
+    # Filled in by the loader: a digest of each tensor that it read, and of each that it computed.
     stored_digests: dict[tuple[str, Cut | None], bytes] = field(default_factory=dict)
     computed_digests: dict[str, bytes] = field(default_factory=dict)
 
     @property
-    def shapes(self) -> dict[str, Shape]:
-        """Of all that is read from the checkpoint."""
+    def stored_shapes(self) -> dict[str, Shape]:
+        """The name and full shape of every tensor that the checkpoint must have."""
         weights = self.matrices + self.tensors
         shapes = {name: shape for weight in weights for name, shape in weight.parts.items()}
-        return shapes | {each.name: each.shape for each in self.derived}
+        return shapes | {derived.name: derived.shape for derived in self.derived}
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+        return sum(map(math.prod, self.stored_shapes.values()))
 
     @property
     def weight_bytes(self) -> int:
-        """In the fullest stage."""
-        layouts = Counter((w.stage, self.layout(w)) for w in self.matrices if w.ours)
-        stages = Counter[int]()
-        for (stage, layout), count in layouts.items():
-            stages[stage] += count * self.ops.matrix_bytes(layout)
+        """The memory that one rank's weights take, in the largest pipeline stage."""
+        format_counts = Counter(
+            (weight.pp_rank, self.layout(weight)) for weight in self.matrices if weight.is_local
+        )
+        stage_bytes = Counter[int]()
+        for (pp_rank, matrix_format), count in format_counts.items():
+            stage_bytes[pp_rank] += count * self.ops.matrix_bytes(matrix_format)
         for weight in self.tensors:
-            stages[weight.stage] += 4 * math.prod(weight.shape) * weight.ours
-        return max(stages.values())
+            if weight.is_local:
+                stage_bytes[weight.pp_rank] += 4 * math.prod(weight.shape)
+        return max(stage_bytes.values())
 
     def holds(self, weight: Weight) -> bool:
-        return weight.ours and weight.stage == self.share.place.stage
+        """Whether this rank loads the weight."""
+        return weight.is_local and weight.pp_rank == self.share.place.stage
 
     @contextmanager
-    def collect(self) -> Iterator[Declared]:
-        """What is declared meanwhile. It is filled in at the end."""
-        found = Declared([], [])
-        matrices, tensors, caches = len(self.matrices), len(self.tensors), len(self.caches)
-        yield found
-        found.weights.extend(self.matrices[matrices:] + self.tensors[tensors:])
-        found.caches.extend(self.caches[caches:])
+    def collect_declarations(self) -> Iterator[Declarations]:
+        """Collect what the `with` block declares. The lists are filled in when it ends."""
+        declared = Declarations([], [])
+        first_matrix = len(self.matrices)
+        first_tensor = len(self.tensors)
+        first_cache = len(self.caches)
+        yield declared
+        declared.weights.extend(self.matrices[first_matrix:] + self.tensors[first_tensor:])
+        declared.caches.extend(self.caches[first_cache:])
 
-    def coding(self, weight: Weight, name: str) -> Coding | None:
-        """How a part is held, if not as floats."""
-        coding, cut = self.codings.get(name), weight.cuts.get(name)
-        return cut_coding(coding, cut) if coding and cut else coding
+    def local_quant_spec(self, weight: Weight, name: str) -> Coding | None:
+        """The quantization of this rank's shard of a part, or None if it is loaded as floats."""
+        quant_spec = self.codings.get(name)
+        shard = weight.shards.get(name)
+        return shard_quant_spec(quant_spec, shard) if quant_spec and shard else quant_spec
 
     def layout(self, weight: Weight) -> Layout:
+        """The shape, dtype and quantization in which the backend stores a matrix."""
         dtype = weight.dtype or self.dtype
-        kind: WeightFormat = dtype
-        if self.quantization and not weight.precise:
-            kind = "int4" if self.quantization == "w4a8" and not weight.table else "int8"
-        return Layout(weight.shape[0], weight.shape[1], kind, self._pieces(weight), dtype)
+        weight_format: WeightFormat = dtype
+        if self.quantization and not weight.skip_quantization:
+            use_int4 = self.quantization == "w4a8" and not weight.is_embedding
+            weight_format = "int4" if use_int4 else "int8"
+        segments = self._quant_segments(weight)
+        return Layout(weight.shape[0], weight.shape[1], weight_format, segments, dtype)
 
-    def _pieces(self, weight: Weight) -> tuple[tuple[int, Coding | None], ...]:
-        pieces, end = list[tuple[int, Coding | None]](), 0
-        # Float inputs make integer weights three times slower, so only float32 asks for them.
-        wanted = weight.precise or (self.dtype == "float32" and not self.quantization)
+    def _quant_segments(self, weight: Weight) -> tuple[tuple[int, Coding | None], ...]:
+        """The end row and spec of each run of equally quantized parts. Empty if all are floats."""
+        # Float activations make integer weights three times slower, so weight-only matmuls are
+        # used only where the precision was asked for.
+        wants_weight_only = weight.skip_quantization or (
+            self.dtype == "float32" and not self.quantization
+        )
+        segments: list[tuple[int, Coding | None]] = []
+        end = 0
         for name in weight.parts:
-            if coding := self.coding(weight, name):
-                exact = coding.exact and wanted
-                coding = coding._replace(exact=exact, shared=coding.shared and not end % PANEL)
-            if pieces and pieces[-1][1] == coding and not (coding and coding.ordered):
-                pieces.pop()
-            end += weight.held_shape(name)[0]
-            pieces.append((end, coding))
-        return tuple(pieces) if any(coding for _, coding in pieces) else ()
+            if quant_spec := self.local_quant_spec(weight, name):
+                quant_spec = quant_spec._replace(
+                    exact=quant_spec.exact and wants_weight_only,
+                    shared=quant_spec.shared and end % PANEL == 0,
+                )
+            # With act_order, each part has its own permutation, so it cannot share a segment.
+            can_merge = not (quant_spec and quant_spec.ordered)
+            if can_merge and segments and segments[-1][1] == quant_spec:
+                segments.pop()
+            end += weight.local_shape(name)[0]
+            segments.append((end, quant_spec))
+        return tuple(segments) if any(quant_spec for _, quant_spec in segments) else ()
 
 
 @dataclass(frozen=True)
-class Scope:
-    """A place in the checkpoint's tree of names: `scope / "mlp"` is one level down."""
+class ParamScope:
+    """A prefix of tensor names, under which a layer declares its weights.
 
-    blueprint: Blueprint
+    `scope / "mlp"` is the scope one level down, as in the checkpoint's dotted names.
+    """
+
+    spec: Blueprint
     prefix: str = ""
 
-    def __truediv__(self, name: str | int) -> "Scope":
-        return Scope(self.blueprint, f"{self.prefix}{name}.")
+    def __truediv__(self, name: str | int) -> "ParamScope":
+        return ParamScope(self.spec, f"{self.prefix}{name}.")
 
     @property
     def ops(self) -> Ops:
-        return self.blueprint.ops
+        return self.spec.ops
 
     @property
-    def share(self) -> Share:
-        return self.blueprint.share
+    def parallel_state(self) -> Share:
+        return self.spec.share
 
-    def matrix(
+    def declare_matrix(
         self,
-        outputs: dict[str, int],
-        inputs: int,
-        table: bool = False,
+        out_features: dict[str, int],
+        in_features: int,
         *,
-        precise: bool = False,
+        is_embedding: bool = False,
+        skip_quantization: bool = False,
         dtype: Dtype | None = None,
-        cuts: Sequence[Cut | None] = (),
+        shards: Sequence[Cut | None] = (),
     ) -> Weight:
-        """A `precise` one is never quantized as it is loaded, nor is one with a `dtype`."""
-        weight = self._joined({name: (n, inputs) for name, n in outputs.items()}, cuts)
-        weight.table, weight.precise, weight.dtype = table, precise or bool(dtype), dtype
-        self.blueprint.matrices.append(weight)
+        """Declare one matrix that concatenates the tensors named in `out_features`.
+
+        `shards` has an entry for each of them. A matrix with its own `dtype` is never quantized
+        as it is loaded.
+        """
+        shapes: dict[str, Shape] = {
+            name: (size, in_features) for name, size in out_features.items()
+        }
+        weight = self._concatenate(shapes, shards)
+        weight.is_embedding = is_embedding
+        weight.skip_quantization = skip_quantization or dtype is not None
+        weight.dtype = dtype
+        self.spec.matrices.append(weight)
         return weight
 
-    def vector(self, sizes: dict[str, int], cuts: Sequence[Cut | None] = ()) -> Weight:
-        weight = self._joined({name: (size,) for name, size in sizes.items()}, cuts)
-        self.blueprint.tensors.append(weight)
+    def declare_vector(self, sizes: dict[str, int], shards: Sequence[Cut | None] = ()) -> Weight:
+        """Declare one float32 vector that concatenates the tensors named in `sizes`."""
+        weight = self._concatenate({name: (size,) for name, size in sizes.items()}, shards)
+        self.spec.tensors.append(weight)
         return weight
 
-    def tensor(
+    def declare_tensor(
         self,
         name: str,
         stored_shape: Shape,
-        make: Callable[[Tensor], Tensor] | None = None,
-        cut: Cut | None = None,
+        transform: Callable[[Tensor], Tensor] | None = None,
+        shard: Cut | None = None,
     ) -> Weight:
-        """A contiguous float32 tensor: the stored one, or what `make` makes of it."""
-        weight = self._joined({name: stored_shape}, [cut])
-        weight.make = make
-        self.blueprint.tensors.append(weight)
+        """Declare a contiguous float32 tensor: the stored one, or `transform` of it."""
+        weight = self._concatenate({name: stored_shape}, [shard])
+        weight.transform = transform
+        self.spec.tensors.append(weight)
         return weight
 
-    def derived(
+    def declare_derived(
         self,
         name: str,
         stored_shape: Shape,
         shapes: Sequence[tuple[int, int]],
-        make: Callable[[Tensor], Sequence[Tensor]],
-        cut: Cut | None = None,
+        transform: Callable[[Tensor], Sequence[Tensor]],
+        shard: Cut | None = None,
     ) -> list[Weight]:
-        """Float matrices of these shapes, which `make` makes of the tensor in float32."""
-        weights = [Weight({}, shape, precise=True) for shape in shapes]
-        self.blueprint.matrices += weights
-        self.blueprint.derived.append(Derived(self.prefix + name, stored_shape, cut, weights, make))
+        """Declare float matrices of these shapes, which `transform` computes from one tensor.
+
+        `transform` is given this rank's shard of the stored tensor, in float32.
+        """
+        weights = [Weight({}, shape, skip_quantization=True) for shape in shapes]
+        self.spec.matrices.extend(weights)
+        derived = DerivedMatrices(self.prefix + name, stored_shape, shard, weights, transform)
+        self.spec.derived.append(derived)
         return weights
 
-    def cache(self, cache: LayerCache) -> LayerCache:
-        self.blueprint.caches.append(cache)
+    def declare_cache(self, cache: LayerCache) -> LayerCache:
+        self.spec.caches.append(cache)
         return cache
 
-    def _joined(self, stored: dict[str, Shape], cuts: Sequence[Cut | None]) -> Weight:
-        parts = {self.prefix + name: shape for name, shape in stored.items()}
-        real = {
-            name: cut
-            for (name, shape), cut in zip(parts.items(), cuts, strict=False)
-            if cut and cut.shape(shape) != shape
+    def _concatenate(self, shapes: dict[str, Shape], shards: Sequence[Cut | None]) -> Weight:
+        parts = {self.prefix + name: shape for name, shape in shapes.items()}
+        partial_shards = {
+            name: shard
+            for (name, shape), shard in zip(parts.items(), shards, strict=False)
+            if shard and shard.shape(shape) != shape
         }
-        weight = Weight(parts, (), cuts=real)
-        first, *others = map(weight.held_shape, parts)
-        weight.shape = (sum(each[0] for each in (first, *others)), *first[1:]) if others else first
+        weight = Weight(parts, (), shards=partial_shards)
+        first, *others = map(weight.local_shape, parts)
+        if others:
+            weight.shape = (first[0] + sum(shape[0] for shape in others), *first[1:])
+        else:
+            weight.shape = first
         return weight

@@ -1,6 +1,7 @@
-"""Digests of the weights, taken as they are loaded, while each chunk is in the CPU's cache.
+"""Digests of the weights, for `system_fingerprint`, the KV store and detecting changed files.
 
-They depend on names, shapes and values, and not on files, chunk sizes or the order of the reads.
+Each chunk is hashed as it is loaded, while it is in the CPU's cache. A digest depends on names,
+shapes and values, and not on files, chunk sizes or the order of the reads.
 """
 
 import json
@@ -16,65 +17,70 @@ from stoker.weights.share import Cut, Shape
 from stoker.weights.sources import Source
 
 
-class Digesting:
-    """A source that records in the blueprint a digest of each tensor that it gives."""
+class DigestingSource(Source):
+    """Wraps a weight source, and records in the model spec a digest of each tensor read."""
 
-    def __init__(self, source: Source, blueprint: Blueprint) -> None:
-        self._source, self._digests = source, blueprint.stored_digests
+    def __init__(self, source: Source, spec: Blueprint) -> None:
+        self._source = source
+        self._digests = spec.stored_digests
 
     def size(self, name: str, shape: Shape) -> int:
         return self._source.size(name, shape)
 
-    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[Tensor]:
-        hasher, dtype = blake3(), ""
-        for chunk in self._source.chunks(name, shape, cut):
-            hasher.update(_bytes_of(chunk))
-            dtype = _dtype_of(chunk)
+    def chunks(self, name: str, shape: Shape, shard: Cut | None = None) -> Iterator[Tensor]:
+        hasher = blake3()
+        dtype = ""
+        for chunk in self._source.chunks(name, shape, shard):
+            hasher.update(_raw_bytes(chunk))
+            dtype = _dtype_name(chunk)
             yield chunk
-        facts = [name, shape, _spell_cut(cut), dtype, hasher.hexdigest()]
-        self._digests[name, cut] = digest_of(facts)
+        fields = [name, shape, _shard_to_json(shard), dtype, hasher.hexdigest()]
+        self._digests[name, shard] = digest_of(fields)
 
-    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
-        coded = self._source.coded(name, shape, cut)
-        coding = coded.coding
-        tensors = coded.levels, coded.scales, coded.zeros, coded.order
-        facts = [
-            [name, shape, _spell_cut(cut), coded.packing],
-            [coding.levels, coding.span, coding.scales, coding.exact, coding.shared],
+    def coded(self, name: str, shape: Shape, shard: Cut | None = None) -> Coded:
+        quantized = self._source.coded(name, shape, shard)
+        quant = quantized.coding
+        tensors = quantized.levels, quantized.scales, quantized.zeros, quantized.order
+        fields = [
+            [name, shape, _shard_to_json(shard), quantized.packing],
+            [quant.levels, quant.span, quant.scales, quant.exact, quant.shared],
             [None if tensor is None else tensor_digest(tensor).hex() for tensor in tensors],
         ]
-        self._digests[name, cut] = digest_of(facts)
-        return coded
+        self._digests[name, shard] = digest_of(fields)
+        return quantized
 
 
-def weights_digest(blueprint: Blueprint) -> bytes:
-    """Of all that was read, and of all that torch computed from it or from the config."""
-    computed = {name: digest.hex() for name, digest in blueprint.computed_digests.items()}
-    tables = {name: tensor_digest(table).hex() for name, table in blueprint.tables.items()}
-    return digest_of([stored_digest(blueprint).hex(), computed, tables])
+def weights_digest(spec: Blueprint) -> bytes:
+    """A digest of the tensors read, and of what torch computed from them or from the config."""
+    computed = {name: digest.hex() for name, digest in spec.computed_digests.items()}
+    tables = {name: tensor_digest(table).hex() for name, table in spec.tables.items()}
+    return digest_of([stored_digest(spec).hex(), computed, tables])
 
 
-def stored_digest(blueprint: Blueprint) -> bytes:
-    """Of all that was read, which is the same on any machine."""
-    return blake3(b"".join(sorted(blueprint.stored_digests.values()))).digest()
+def stored_digest(spec: Blueprint) -> bytes:
+    """A digest of only the tensors read, which is the same on any machine."""
+    return blake3(b"".join(sorted(spec.stored_digests.values()))).digest()
 
 
 def tensor_digest(tensor: Tensor) -> bytes:
-    return digest_of([_dtype_of(tensor), tensor.shape, blake3(_bytes_of(tensor)).hexdigest()])
+    """A digest of a tensor's dtype, shape and values."""
+    return digest_of([_dtype_name(tensor), tensor.shape, blake3(_raw_bytes(tensor)).hexdigest()])
 
 
-def digest_of(facts: object) -> bytes:
-    """Of plain JSON values, which no renaming of a class or a field can change."""
-    return blake3(json.dumps(facts, sort_keys=True).encode()).digest()
+def digest_of(value: object) -> bytes:
+    """Hash a plain JSON value. Renaming a class or a field cannot change such a digest."""
+    return blake3(json.dumps(value, sort_keys=True).encode()).digest()
 
 
-def _spell_cut(cut: Cut | None) -> object:
-    return None if cut is None else [cut.axis, [[run.start, run.stop] for run in cut.runs]]
+def _shard_to_json(shard: Cut | None) -> object:
+    if shard is None:
+        return None
+    return [shard.axis, [[each.start, each.stop] for each in shard.ranges]]
 
 
-def _dtype_of(tensor: Tensor) -> str:
+def _dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def _raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().data

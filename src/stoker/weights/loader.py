@@ -1,4 +1,8 @@
-"""Filling a blueprint's weights, several at once and a little at a time, with no second copy."""
+"""The weight loader: fills in the weights that a model spec declares.
+
+Matrices load on several threads, a chunk at a time, so the model is never in memory twice. Each
+function calls `tick` as it makes progress, which keeps the process's heartbeat going.
+"""
 
 import math
 import threading
@@ -13,140 +17,141 @@ from stoker.errors import CheckpointError
 from stoker.ops.reference.quantized import dequantize
 from stoker.progress import byte_progress
 from stoker.weights.blueprint import Blueprint, Weight
-from stoker.weights.digest import Digesting, tensor_digest
+from stoker.weights.digest import DigestingSource, tensor_digest
 from stoker.weights.share import Cut, Shape
 from stoker.weights.sources import Source
 
-# A network disk needs several reads in flight, however few the cores.
-MIN_THREADS, MAX_THREADS = 4, 16
+MIN_THREADS = 4  # A network disk needs several reads in flight, however few the cores.
+MAX_THREADS = 16
 
 
-def load(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
-    read_tensors(blueprint, source, tick)
-    load_matrices(blueprint, source, tick)
+def load_matrices(spec: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+    """Allocate this rank's matrices on the device, and load them."""
+    source = DigestingSource(source, spec)
+    _fill_matrices(spec, place_matrices(spec), source, tick)
+    for weight, rows in _compute_derived(spec, source, tick):
+        spec.ops.fill(weight.value, 0, rows)
 
 
-def load_matrices(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
-    source = Digesting(source, blueprint)
-    _fill_matrices(blueprint, place_matrices(blueprint), source, tick)
-    for weight, rows in _derive(blueprint, source, tick):
-        blueprint.ops.fill(weight.value, 0, rows)
-
-
-def digest_matrices(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
-    """Read them as `load_matrices` does, and keep only their digests."""
-    source = Digesting(source, blueprint)
+def digest_matrices(spec: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+    """Read the matrices as `load_matrices` does, but keep only their digests."""
+    source = DigestingSource(source, spec)
 
     def read(weight: Weight) -> None:
         for name, shape in weight.parts.items():
-            if name in blueprint.codings:
-                source.coded(name, shape, weight.cuts.get(name))
+            if name in spec.codings:
+                source.coded(name, shape, weight.shards.get(name))
                 tick()
             else:
-                for _ in source.chunks(name, shape, weight.cuts.get(name)):
+                for _ in source.chunks(name, shape, weight.shards.get(name)):
                     tick()
 
     with _thread_pool() as pool:
-        list(pool.map(read, filter(blueprint.holds, blueprint.matrices)))
-    for _ in _derive(blueprint, source, tick):
+        list(pool.map(read, filter(spec.holds, spec.matrices)))
+    for _ in _compute_derived(spec, source, tick):
         tick()
 
 
-def place_matrices(blueprint: Blueprint) -> list[Weight]:
-    held = list(filter(blueprint.holds, blueprint.matrices))
-    matrices = blueprint.ops.matrices(list(map(blueprint.layout, held)))
-    for weight, matrix in zip(held, matrices, strict=True):
+def place_matrices(spec: Blueprint) -> list[Weight]:
+    """Allocate this rank's matrices without filling them, and return their weights."""
+    weights = list(filter(spec.holds, spec.matrices))
+    matrices = spec.ops.matrices([spec.layout(weight) for weight in weights])
+    for weight, matrix in zip(weights, matrices, strict=True):
         weight.value = matrix
-    return held
+    return weights
 
 
-def read_tensors(blueprint: Blueprint, source: Source, tick: Callable[[], None]) -> None:
-    """The small weights. They stay on the host until a worker wants them."""
-    source = Digesting(source, blueprint)
-    for weight in filter(blueprint.holds, blueprint.tensors):
+def read_tensors(spec: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+    """Load the small float32 weights. They stay on the host until `upload_tensors`."""
+    source = DigestingSource(source, spec)
+    for weight in filter(spec.holds, spec.tensors):
         tick()
         parts = [
-            _floats(blueprint, source, name, shape, weight.cuts.get(name))
+            _read_float32(spec, source, name, shape, weight.shards.get(name))
             for name, shape in weight.parts.items()
         ]
-        value = torch.cat(parts) if parts[1:] else parts[0]
-        weight.value = weight.make(value).float().contiguous() if weight.make else value
-        if weight.make:
-            blueprint.computed_digests[" ".join(weight.parts)] = tensor_digest(weight.value)
+        weight.value = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if weight.transform:
+            weight.value = weight.transform(weight.value).float().contiguous()
+            spec.computed_digests[" ".join(weight.parts)] = tensor_digest(weight.value)
 
 
-def upload_tensors(blueprint: Blueprint) -> None:
-    for weight in filter(blueprint.holds, blueprint.tensors):
-        weight.value = blueprint.ops.card.upload(weight.value)
+def upload_tensors(spec: Blueprint) -> None:
+    """Copy the small weights from the host to the worker's device."""
+    for weight in filter(spec.holds, spec.tensors):
+        weight.value = spec.ops.card.upload(weight.value)
 
 
-def _derive(
-    blueprint: Blueprint, source: Source, tick: Callable[[], None]
+def _compute_derived(
+    spec: Blueprint, source: Source, tick: Callable[[], None]
 ) -> Iterator[tuple[Weight, Tensor]]:
-    for name, shape, cut, weights, make in blueprint.derived:
-        if blueprint.holds(weights[0]):
+    """Yield each of this rank's derived matrices with its values, and record its digest."""
+    for name, shape, shard, weights, transform in spec.derived:
+        if spec.holds(weights[0]):
             tick()
-            made = make(_floats(blueprint, source, name, shape, cut))
-            for index, (weight, tensor) in enumerate(zip(weights, made, strict=True)):
+            tensors = transform(_read_float32(spec, source, name, shape, shard))
+            for index, (weight, tensor) in enumerate(zip(weights, tensors, strict=True)):
                 rows = tensor.reshape(weight.shape).contiguous()
-                blueprint.computed_digests[f"{name} {index}"] = tensor_digest(rows)
+                spec.computed_digests[f"{name} {index}"] = tensor_digest(rows)
                 yield weight, rows
 
 
-def _floats(
-    blueprint: Blueprint, source: Source, name: str, shape: Shape, cut: Cut | None
+def _read_float32(
+    spec: Blueprint, source: Source, name: str, shape: Shape, shard: Cut | None
 ) -> Tensor:
-    if name in blueprint.codings:
-        return dequantize(source.coded(name, shape, cut))
-    chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape, cut)]
-    return torch.cat(chunks).view(cut.shape(shape) if cut else shape)
+    if name in spec.codings:
+        return dequantize(source.coded(name, shape, shard))
+    chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape, shard)]
+    return torch.cat(chunks).view(shard.shape(shape) if shard else shape)
 
 
 def _fill_matrices(
-    blueprint: Blueprint, weights: list[Weight], source: Source, tick: Callable[[], None]
+    spec: Blueprint, weights: list[Weight], source: Source, tick: Callable[[], None]
 ) -> None:
-    ops, lock = blueprint.ops, threading.Lock()
+    ops = spec.ops
+    progress_lock = threading.Lock()
 
-    def part_size(weight: Weight, name: str) -> int:
-        shape, held = weight.parts[name], math.prod(weight.held_shape(name))
-        return source.size(name, shape) * held // math.prod(shape)
+    def part_bytes(weight: Weight, name: str) -> int:
+        shape = weight.parts[name]
+        return source.size(name, shape) * math.prod(weight.local_shape(name)) // math.prod(shape)
 
-    def size(weight: Weight) -> int:
-        return sum(part_size(weight, name) for name in weight.parts)
+    def weight_bytes(weight: Weight) -> int:
+        return sum(part_bytes(weight, name) for name in weight.parts)
 
-    def report(count: int) -> None:
-        with lock:
-            advance(count)
+    def report_progress(num_bytes: int) -> None:
+        with progress_lock:
+            advance(num_bytes)
             tick()
 
     def fill(weight: Weight) -> None:
-        first = 0
+        first_row = 0
         for name, shape in weight.parts.items():
-            cut = weight.cuts.get(name)
-            if name not in blueprint.codings:
-                for rows in source.chunks(name, shape, cut):
-                    ops.fill(weight.value, first, rows)
-                    first += len(rows)
-                    report(rows.nbytes)
+            shard = weight.shards.get(name)
+            if name not in spec.codings:
+                for rows in source.chunks(name, shape, shard):
+                    ops.fill(weight.value, first_row, rows)
+                    first_row += len(rows)
+                    report_progress(rows.nbytes)
                 continue
-            coded = source.coded(name, shape, cut)
-            if blueprint.coding(weight, name) is None:
-                ops.fill(weight.value, first, dequantize(coded))
-            elif not ops.fill_coded(weight.value, first, coded):
-                kind = coded.coding.levels
-                raise CheckpointError(f"{name} holds a value that is no {kind} number.")
-            first += len(coded.scales)
-            report(part_size(weight, name))
+            quantized = source.coded(name, shape, shard)
+            if spec.local_quant_spec(weight, name) is None:
+                ops.fill(weight.value, first_row, dequantize(quantized))
+            elif not ops.fill_coded(weight.value, first_row, quantized):
+                qtype = quantized.coding.levels
+                raise CheckpointError(f"{name} holds a value that is not a valid {qtype} number.")
+            first_row += len(quantized.scales)
+            report_progress(part_bytes(weight, name))
 
     with (
-        byte_progress("Loading weights", sum(map(size, weights))) as advance,
+        byte_progress("Loading weights", sum(map(weight_bytes, weights))) as advance,
         _thread_pool() as pool,
     ):
-        # The largest first, so that no thread is left alone with it at the end.
-        list(pool.map(fill, sorted(weights, key=size, reverse=True)))
+        # Start with the largest, so that one thread is not left loading it alone at the end.
+        list(pool.map(fill, sorted(weights, key=weight_bytes, reverse=True)))
 
 
 def _thread_pool() -> ThreadPoolExecutor:
-    # After a fork torch makes its pool anew at the first use, which two threads must not share.
+    # After a fork, torch recreates its own thread pool at first use. Do that here, so that two
+    # loader threads do not race to do it.
     torch.set_num_threads(torch.get_num_threads())
     return ThreadPoolExecutor(min(max(system.usable_cores(), MIN_THREADS), MAX_THREADS), "loader")

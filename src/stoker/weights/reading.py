@@ -1,4 +1,7 @@
-"""Reads and does not map: a mapped file on a failing disk is a SIGBUS, not an error."""
+"""Reads a tensor, or one rank's shard of it, from a safetensors file.
+
+Files are read and not memory-mapped: on a failing disk a mapping gives a SIGBUS, not an error.
+"""
 
 import math
 import os
@@ -8,63 +11,77 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.files import cannot_read
-from stoker.checkpoint.tensors import Stored
+from stoker.checkpoint.files import read_error
+from stoker.checkpoint.tensors import StoredTensor
 from stoker.errors import CheckpointError
 from stoker.weights.share import Cut
 
 CHUNK_BYTES = 2 << 20
 
-TORCH = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-TORCH |= {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_TORCH_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
-def size_of(stored: Stored) -> int:
-    return math.prod(stored.shape) * TORCH[stored.dtype].itemsize
+def tensor_bytes(stored: StoredTensor) -> int:
+    return math.prod(stored.shape) * _TORCH_DTYPES[stored.dtype].itemsize
 
 
-def runs(rows: int, row_bytes: int) -> list[int]:
+def chunk_row_counts(num_rows: int, row_bytes: int) -> list[int]:
+    """Split rows into chunks of about `CHUNK_BYTES`, and return the rows in each."""
     step = max(1, CHUNK_BYTES // row_bytes)
-    return [min(step, rows - first) for first in range(0, rows, step)]
+    return [min(step, num_rows - first) for first in range(0, num_rows, step)]
 
 
-def read_rows(stored: Stored, cut: Cut | None = None) -> Iterator[Tensor]:
-    """Runs of whole rows. Each is valid until the next is asked for."""
-    shape = cut.shape(stored.shape) if cut else stored.shape
-    dtype, rows = TORCH[stored.dtype], math.prod(shape[:1])
-    counts = runs(rows, math.prod(shape[1:]) * dtype.itemsize)
-    staging = torch.empty(counts[0], *shape[1:], dtype=dtype)
-    return _read_into(stored, cut, [staging[:count] for count in counts])
+def read_row_chunks(stored: StoredTensor, shard: Cut | None = None) -> Iterator[Tensor]:
+    """Read chunks of whole rows into one buffer. Each chunk is valid until the next is read."""
+    shape = shard.shape(stored.shape) if shard else stored.shape
+    dtype = _TORCH_DTYPES[stored.dtype]
+    row_counts = chunk_row_counts(math.prod(shape[:1]), math.prod(shape[1:]) * dtype.itemsize)
+    buffer = torch.empty(row_counts[0], *shape[1:], dtype=dtype)
+    return _read_into(stored, shard, [buffer[:count] for count in row_counts])
 
 
-def read_whole(stored: Stored, cut: Cut | None = None) -> Tensor:
-    shape = cut.shape(stored.shape) if cut else stored.shape
-    (whole,) = _read_into(stored, cut, [torch.empty(shape, dtype=TORCH[stored.dtype])])
-    return whole
+def read_tensor(stored: StoredTensor, shard: Cut | None = None) -> Tensor:
+    """Read a tensor or its shard in one piece, in its stored dtype."""
+    shape = shard.shape(stored.shape) if shard else stored.shape
+    (tensor,) = _read_into(stored, shard, [torch.empty(shape, dtype=_TORCH_DTYPES[stored.dtype])])
+    return tensor
 
 
-def _stretches(stored: Stored, cut: Cut | None) -> Iterator[tuple[int, int]]:
-    """Where each stretch of wanted bytes starts in the tensor, and its length."""
-    if cut is None:
-        yield 0, size_of(stored)
+def _byte_ranges(stored: StoredTensor, shard: Cut | None) -> Iterator[tuple[int, int]]:
+    """Yield the offset within the tensor and the length of each contiguous piece of a shard."""
+    if shard is None:
+        yield 0, tensor_bytes(stored)
         return
-    step = math.prod(stored.shape[cut.axis + 1 :]) * TORCH[stored.dtype].itemsize
-    for outer, run in product(range(math.prod(stored.shape[: cut.axis])), cut.runs):
-        yield (outer * stored.shape[cut.axis] + run.start) * step, len(run) * step
+    stride = math.prod(stored.shape[shard.axis + 1 :]) * _TORCH_DTYPES[stored.dtype].itemsize
+    for outer, indices in product(range(math.prod(stored.shape[: shard.axis])), shard.ranges):
+        yield (outer * stored.shape[shard.axis] + indices.start) * stride, len(indices) * stride
 
 
-def _read_into(stored: Stored, cut: Cut | None, tensors: list[Tensor]) -> Iterator[Tensor]:
-    stretches, at, left = _stretches(stored, cut), 0, 0
+def _read_into(stored: StoredTensor, shard: Cut | None, tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Fill `tensors` with consecutive bytes of the shard, and yield each when it is full."""
+    byte_ranges = _byte_ranges(stored, shard)
+    offset = remaining = 0  # In the current byte range.
     try:
         with stored.path.open("rb", buffering=0) as file:
             for tensor in tensors:
-                room = tensor.view(-1).view(torch.uint8).numpy().data
-                while room:
-                    at, left = (at, left) if left else next(stretches)
-                    count = os.preadv(file.fileno(), [room[:left]], stored.offset + at)
+                unfilled = tensor.view(-1).view(torch.uint8).numpy().data
+                while unfilled:
+                    if not remaining:
+                        offset, remaining = next(byte_ranges)
+                    count = os.preadv(file.fileno(), [unfilled[:remaining]], stored.offset + offset)
                     if not count:
                         raise CheckpointError(f"{stored.path} was cut short while it was read.")
-                    room, at, left = room[count:], at + count, left - count
+                    unfilled = unfilled[count:]
+                    offset += count
+                    remaining -= count
                 yield tensor
     except OSError as error:
-        raise cannot_read(stored.path, error) from None
+        raise read_error(stored.path, error) from None

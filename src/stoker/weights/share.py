@@ -1,105 +1,188 @@
-"""One rank's share of a model: its cuts of the tensors, and the groups that make it whole."""
+"""Tensor and expert parallelism: which shard of each tensor a rank holds, and its collectives."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from stoker.config import Place
 from stoker.errors import UsageError
+from stoker.intmath import round_up
 from stoker.ops.interface.groups import Group
+from stoker.ops.interface.quantized import BLOCK, INPUT_MULTIPLE, PANEL, Coded, Coding
 
 Shape = tuple[int, ...]
-MOST_SUGGESTED = 64
+MAX_SUGGESTED_TP_SIZE = 64
 
 
 class Cut(NamedTuple):
-    """Runs of a stored tensor's rows, or one run of its columns."""
+    """One rank's shard of a stored tensor: ranges of its rows, or one range of its columns."""
 
     axis: int
-    runs: tuple[range, ...]
+    ranges: tuple[range, ...]
 
-    def shape(self, stored: Shape) -> Shape:
-        return (*stored[: self.axis], sum(map(len, self.runs)), *stored[self.axis + 1 :])
-
-
-def rows(part: range, *sizes: int, of: int = 0) -> Cut:
-    """The rows of some heads. With several sizes, the tensor has a section of each for all `of`."""
-    runs, start = [], 0
-    for size in sizes or (1,):
-        runs.append(range(start + part.start * size, start + part.stop * size))
-        start += of * size
-    return Cut(0, tuple(runs))
+    def shape(self, stored_shape: Shape) -> Shape:
+        """The shape of this shard of a tensor."""
+        size = sum(map(len, self.ranges))
+        return (*stored_shape[: self.axis], size, *stored_shape[self.axis + 1 :])
 
 
-def columns(part: range, size: int = 1) -> Cut:
-    return Cut(1, rows(part, size).runs)
+def row_shard(heads: range, *head_sizes: int, total_heads: int = 0) -> Cut:
+    """The rows of some heads, for a column-parallel layer. Without a size, a head is one row.
+
+    Several sizes describe a fused tensor, which has a section of `total_heads` heads for each.
+    """
+    ranges = []
+    section_start = 0
+    for size in head_sizes or (1,):
+        ranges.append(range(section_start + heads.start * size, section_start + heads.stop * size))
+        section_start += total_heads * size
+    return Cut(0, tuple(ranges))
 
 
-class _Division(NamedTuple):
-    what: str
+def column_shard(heads: range, head_size: int = 1) -> Cut:
+    """The columns of some heads, for a row-parallel layer."""
+    return Cut(1, row_shard(heads, head_size).ranges)
+
+
+class _Partition(NamedTuple):
+    """A dimension of the model that is divided among ranks, kept for `validate`."""
+
+    label: str  # Such as "attention heads", for the error message.
     total: int
-    unit: int
-    copies: bool  # If there are too few, several ranks may hold each.
-    replicas: int
+    multiple_of: int  # Each rank's count must be a multiple of this.
+    can_replicate: bool  # If there are fewer items than ranks, several ranks may hold each.
+    dp_size: int  # The data-parallel replicas that it spans.
 
-    def allows(self, tensor: int) -> bool:
-        ranks = tensor * self.replicas
-        return not self.total % (ranks * self.unit) or (self.copies and not ranks % self.total)
+    def allows(self, tp_size: int) -> bool:
+        num_ranks = tp_size * self.dp_size
+        if self.total % (num_ranks * self.multiple_of) == 0:
+            return True
+        return self.can_replicate and num_ranks % self.total == 0
 
 
 class Share:
-    def __init__(self, place: Place | None = None) -> None:
-        self.place = place or Place()
-        self.team: Group | None = None  # The ranks of this stage, once they have met.
-        self.everyone: Group | None = None  # Only in lockstep.
-        self.lockstep = False  # Whether experts lie in other replicas.
-        self.round: list[int] = []  # In lockstep, each replica's rows in this step.
-        self._divisions: set[_Division] = set()
+    """One rank's position in the parallel layout, and its communicators.
 
-    def part(self, count: int, what: str, *, unit: int = 1, copies: bool = False) -> range:
-        """This rank's among its stage. A count that does not divide is refused by `check`."""
-        return self._part(_Division(what, count, unit, copies, 1), self.place.shard)
+    Layers ask it which heads, channels and experts are theirs, so no family deals with ranks.
+    The worker sets the communicators after the rendezvous.
+    """
 
-    def experts(self, count: int) -> range:
-        layout = self.place.layout
-        self.lockstep = layout.data > 1
-        index = self.place.replica * layout.tensor + self.place.shard
-        return self._part(_Division("experts", count, 1, False, layout.data), index)
+    def __init__(self, rank_info: Place | None = None) -> None:
+        self.place = rank_info or Place()
+        self.team: Group | None = None  # The tensor-parallel ranks of this pipeline stage.
+        self.everyone: Group | None = None  # All ranks of all replicas. Only for DP with EP.
+        self.lockstep = False  # Whether the experts are spread over data-parallel replicas.
+        self.round: list[int] = []  # For DP with EP: each replica's tokens in this step.
+        self._partitions: set[_Partition] = set()
 
-    def check(self) -> None:
-        layout = self.place.layout
-        if self.lockstep and layout.pipeline > 1:
+    def partition(
+        self, total: int, label: str, *, multiple_of: int = 1, can_replicate: bool = False
+    ) -> range:
+        """Divide `total` heads or channels among the TP ranks, and return this rank's.
+
+        A total that does not divide is refused later, by `validate`.
+        """
+        partition = _Partition(label, total, multiple_of, can_replicate, dp_size=1)
+        return self._local_range(partition, self.place.shard)
+
+    def partition_experts(self, num_experts: int) -> range:
+        """Divide the experts among the ranks of all replicas, and return this rank's."""
+        parallel = self.place.layout
+        self.lockstep = parallel.data > 1
+        ep_rank = self.place.replica * parallel.tensor + self.place.shard
+        partition = _Partition(
+            "experts", num_experts, multiple_of=1, can_replicate=False, dp_size=parallel.data
+        )
+        return self._local_range(partition, ep_rank)
+
+    def validate(self) -> None:
+        """Refuse a parallel config that cannot shard the model, and name the sizes that can.
+
+        It runs after the whole model is declared, so that the suggestion fits every layer.
+        """
+        parallel = self.place.layout
+        if self.lockstep and parallel.pipeline > 1:
             raise UsageError(
                 "Replicas that share their experts cannot also be pipelines.",
                 "Leave out --pipeline-parallel-size, and raise --data-parallel-size.",
             )
-        if failed := sorted(each for each in self._divisions if not each.allows(layout.tensor)):
-            sizes = range(1, MOST_SUGGESTED + 1)
-            working = [n for n in sizes if all(each.allows(n) for each in self._divisions)]
-            spread = f" with --data-parallel-size {layout.data}" * any(
-                each.replicas > 1 for each in failed
-            )
-            raise UsageError(
-                f"--tensor-parallel-size {layout.tensor}{spread} does not divide the model's "
-                f"{_listed((f'{each.total} {each.what}' for each in failed), 'and')}.",
-                f"It can be {_listed(map(str, working), 'or')}. "
-                "--pipeline-parallel-size divides any model."
-                if working
-                else "Choose a --data-parallel-size that divides the experts.",
-            )
+        failed = sorted(each for each in self._partitions if not each.allows(parallel.tensor))
+        if not failed:
+            return
+        flags = f"--tensor-parallel-size {parallel.tensor}"
+        if any(each.dp_size > 1 for each in failed):
+            flags += f" with --data-parallel-size {parallel.data}"
+        dimensions = _join_words((f"{each.total} {each.label}" for each in failed), "and")
+        valid_sizes = [
+            tp_size
+            for tp_size in range(1, MAX_SUGGESTED_TP_SIZE + 1)
+            if all(each.allows(tp_size) for each in self._partitions)
+        ]
+        if valid_sizes:
+            choices = _join_words(map(str, valid_sizes), "or")
+            remedy = f"It can be {choices}. --pipeline-parallel-size divides any model."
+        else:
+            remedy = "Choose a --data-parallel-size that divides the experts."
+        raise UsageError(f"{flags} does not divide the model's {dimensions}.", remedy)
 
-    def sum(self, x: Tensor, site: object) -> Tensor:
-        return self.team.sum(x, site) if self.team else x
+    def all_reduce(self, x: Tensor, collective_id: object) -> Tensor:
+        """Sum `x` over the tensor-parallel ranks, if there are several."""
+        return self.team.sum(x, collective_id) if self.team else x
 
-    def _part(self, division: _Division, index: int) -> range:
-        ranks = self.place.layout.tensor * division.replicas
-        if ranks > 1:
-            self._divisions.add(division)
-        first = index * division.total // ranks
-        return range(first, first + max(1, division.total // ranks))
+    def _local_range(self, partition: _Partition, index: int) -> range:
+        num_ranks = self.place.layout.tensor * partition.dp_size
+        if num_ranks > 1:
+            self._partitions.add(partition)
+        first = index * partition.total // num_ranks
+        return range(first, first + max(1, partition.total // num_ranks))
 
 
-def _listed(words: Iterable[str], last: str) -> str:
-    *others, final = words
-    return f"{', '.join(others)} {last} {final}" if others else final
+def shard_quant_spec(quant_spec: Coding, shard: Cut) -> Coding | None:
+    """The quantization of a shard of a matrix.
+
+    None if the shard does not consist of equal quantization groups, and must be dequantized.
+    """
+    if shard.axis == 0:
+        edges = [edge for rows in shard.ranges for edge in (rows.start, rows.stop)]
+        is_panel_aligned = math.gcd(*edges) % PANEL == 0
+        return quant_spec._replace(shared=quant_spec.shared and is_panel_aligned)
+    (columns,) = shard.ranges
+    if quant_spec.ordered or len(columns) % INPUT_MULTIPLE:
+        return None
+    is_within_one_group = columns.start // quant_spec.span == (columns.stop - 1) // quant_spec.span
+    if is_within_one_group:
+        return quant_spec._replace(span=round_up(len(columns), BLOCK))
+    # Use smaller groups that align with the shard. Each repeats the scale of its stored group.
+    group_size = math.gcd(quant_spec.span, columns.start)
+    return None if group_size % BLOCK else quant_spec._replace(span=group_size)
+
+
+def shard_quantized(full: Coded, qweight: Tensor, shard: Cut) -> Coded:
+    """Combine a shard's unpacked `qweight` with its scales and zero points from `full`.
+
+    A shard for which `shard_quant_spec` is None gets a scale for each column.
+    """
+    quant_spec = shard_quant_spec(full.coding, shard)
+    indices = torch.cat([torch.arange(each.start, each.stop) for each in shard.ranges])
+    if shard.axis == 0:
+        assert quant_spec
+        in_features = full.inputs
+        perm = full.order
+        scale_indices = indices
+    else:
+        quant_spec = quant_spec or full.coding._replace(span=1, ordered=False)
+        in_features = len(indices)
+        perm = None
+        positions = indices if full.order is None else full.order.argsort()[indices]
+        scale_indices = positions[:: quant_spec.span] // full.coding.span
+    zeros = None if full.zeros is None else full.zeros.index_select(shard.axis, scale_indices)
+    scales = full.scales.index_select(shard.axis, scale_indices)
+    return Coded(quant_spec, "bytes", in_features, qweight, scales, zeros, perm)
+
+
+def _join_words(words: Iterable[str], conjunction: str) -> str:
+    *others, last = words
+    return f"{', '.join(others)} {conjunction} {last}" if others else last

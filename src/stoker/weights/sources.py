@@ -1,4 +1,4 @@
-"""Where weights come from: a checkpoint whose headers match the model, or noise."""
+"""Where weights come from: a safetensors checkpoint, or random values (--load-format dummy)."""
 
 import math
 import re
@@ -12,209 +12,273 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.tensors import FLOAT_BYTES, Stored
+from stoker.checkpoint.tensors import FLOAT_BYTES, StoredTensor
 from stoker.errors import CheckpointError
+from stoker.intmath import ceil_div
 from stoker.ops.interface.quantized import Coded
 from stoker.weights.blueprint import Blueprint
-from stoker.weights.cutting import cut_coding
-from stoker.weights.names import WeightMap
-from stoker.weights.quantized.module import Module, Quantized, Scheme
-from stoker.weights.reading import CHUNK_BYTES, read_rows, read_whole, runs, size_of
-from stoker.weights.share import Cut, Shape
-from stoker.weights.ties import same_matrix
+from stoker.weights.quantized.module import QuantizedLinear, Scheme, StoredLinear
+from stoker.weights.reading import (
+    CHUNK_BYTES,
+    chunk_row_counts,
+    read_row_chunks,
+    read_tensor,
+    tensor_bytes,
+)
+from stoker.weights.share import Cut, Shape, shard_quant_spec
+from stoker.weights.weight_map import WeightMap
 
-_EXAMPLES = 4
-# Scales for a quantized KV cache or attention. A checkpoint in floats may have them too.
+# A checkpoint's tensors by module prefix, and then by the last part of their name.
+_Modules = dict[str, dict[str, StoredTensor]]
+
+_MAX_NAMES_SHOWN = 4
+# Scales for a quantized KV cache or attention. A float checkpoint may have them too.
 _ATTENTION_SCALES = r".*\.((q|k|v|kv|prob)_scale|(kv_cache_|fa_[qkv]\.)(scale|offset))"
-_BESIDE_QUANTIZED = r"rot\.weight"  # The rotation of a prediction layer's input.
-_ROTATION_TOLERANCE = 0.02  # They may be stored in bfloat16.
+_MTP_ROTATION = r"rot\.weight"  # A quantizer's rotation of the MTP layer's input.
+_ROTATION_TOLERANCE = 0.02  # Rotations may be stored in bfloat16.
 
 
 class Source(Protocol):
-    def size(self, name: str, shape: Shape) -> int: ...
+    """Provides a model's tensors by their declared name and full shape."""
 
-    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[Tensor]:
-        """Runs of whole rows of floats. Each is valid until the next is asked for."""
+    def size(self, name: str, shape: Shape) -> int:
+        """The bytes of the whole tensor, for the progress bar and the order of loading."""
 
-    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
-        """One that is among the blueprint's `codings`."""
+    def chunks(self, name: str, shape: Shape, shard: Cut | None = None) -> Iterator[Tensor]:
+        """Read a float tensor in chunks of whole rows. Each is valid until the next is read."""
+
+    def coded(self, name: str, shape: Shape, shard: Cut | None = None) -> Coded:
+        """Read a matrix that is among the model spec's `quant_specs`."""
 
 
-class Checkpoint:
-    """Tells the blueprint which of its matrices came quantized, and whether its head is tied."""
+class Checkpoint(Source):
+    """The weights in a checkpoint's safetensors files.
+
+    The constructor checks the headers against the model spec. It also records in the spec which
+    matrices are stored quantized, and whether the LM head really is tied.
+    """
 
     def __init__(
-        self, stored: dict[str, Stored], blueprint: Blueprint, scheme: Scheme | None = None
+        self, headers: dict[str, StoredTensor], spec: Blueprint, quant_config: Scheme | None = None
     ) -> None:
-        weight_map = blueprint.weight_map
+        self.headers = headers
+        weight_map = spec.weight_map
         weight_map.ignore(_ATTENTION_SCALES)
-        head = [f"{blueprint.tie.head}weight"] if blueprint.tie else []
-        modules = _modules(_unfused(stored), [*blueprint.shapes, *head], weight_map)
-        _settle_tie(modules, blueprint)
-        wanted = blueprint.shapes
-        self.headers = stored
-        self._quantized: dict[str, Quantized] = {}
-        self._module_files: dict[str, set[Path]] = {}
-        for name, shape in wanted.items() if scheme else ():
-            prefix = name.removesuffix("weight")
-            if scheme and prefix in modules and len(shape) == 2:
-                module = Module(prefix, shape[0], shape[1], modules[prefix])
-                files = {tensor.path for tensor in module.tensors.values()}
-                if found := scheme.take(module):
-                    self._quantized[name], self._module_files[name] = found, files
-        self._stored = {p + name: each for p, own in modules.items() for name, each in own.items()}
-        if scheme:
-            weight_map.ignore(_BESIDE_QUANTIZED)
-            self._drop_empty_biases(wanted, weight_map)
+        declared_names = list(spec.stored_shapes)
+        if spec.tie:
+            declared_names.append(f"{spec.tie.head_prefix}weight")
+        modules = _group_by_module(_split_fused_experts(headers), declared_names, weight_map)
+        _resolve_tied_head(modules, spec)
+
+        expected = spec.stored_shapes
+        self._quantized: dict[str, QuantizedLinear] = {}
+        self._quantized_files: dict[str, set[Path]] = {}
+        if quant_config:
+            self._take_quantized(modules, expected, quant_config)
+        self._stored = {
+            prefix + name: tensor
+            for prefix, tensors in modules.items()
+            for name, tensor in tensors.items()
+        }
+        if quant_config:
+            weight_map.ignore(_MTP_ROTATION)
+            self._drop_zero_biases(expected, weight_map)
             self._drop_indexer_rotations()
-        floats = {name: shape for name, shape in wanted.items() if name not in self._quantized}
-        _check(self._stored, floats, weight_map)
-        blueprint.codings = {name: each.coding for name, each in self._quantized.items()}
+        floats = {name: shape for name, shape in expected.items() if name not in self._quantized}
+        _check_tensors(self._stored, floats, weight_map)
+        spec.codings = {name: linear.quant_spec for name, linear in self._quantized.items()}
 
     def size(self, name: str, shape: Shape) -> int:
         quantized = self._quantized.get(name)
-        return size_of(quantized.levels if quantized else self._stored[name])
+        return tensor_bytes(quantized.qweight if quantized else self._stored[name])
 
-    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[Tensor]:
-        return read_rows(self._stored[name], cut)
+    def chunks(self, name: str, shape: Shape, shard: Cut | None = None) -> Iterator[Tensor]:
+        return read_row_chunks(self._stored[name], shard)
 
-    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
-        return self._quantized[name].read(cut)
+    def coded(self, name: str, shape: Shape, shard: Cut | None = None) -> Coded:
+        return self._quantized[name].read(shard)
 
     def files(self, name: str) -> set[Path]:
-        """Where a weight is stored. The scales of a quantized one may be in another shard."""
-        return self._module_files.get(name) or {self._stored[name].path}
+        """The files that hold a weight. A quantized one may have its scales in another file."""
+        return self._quantized_files.get(name) or {self._stored[name].path}
 
-    def _drop_empty_biases(self, wanted: dict[str, Shape], weight_map: WeightMap) -> None:
-        """Some quantizers write one for each linear or norm."""
+    def _take_quantized(
+        self, modules: _Modules, expected: dict[str, Shape], quant_config: Scheme
+    ) -> None:
+        """Find the matrices that are stored quantized, and remove their tensors from `modules`."""
+        for name, shape in expected.items():
+            prefix = name.removesuffix("weight")
+            if prefix in modules and len(shape) == 2:
+                linear = StoredLinear(prefix, shape[0], shape[1], modules[prefix])
+                files = {tensor.path for tensor in linear.tensors.values()}
+                if quantized := quant_config.take_quantized(linear):
+                    self._quantized[name] = quantized
+                    self._quantized_files[name] = files
+
+    def _drop_zero_biases(self, expected: dict[str, Shape], weight_map: WeightMap) -> None:
+        """Drop the all-zero bias that some quantizers add to each linear layer or norm."""
         for name in [name for name in self._stored if name.endswith(".bias")]:
-            known = name in wanted or weight_map.is_ignored(name)
-            if known or self._stored[name].dtype not in FLOAT_BYTES:
+            is_known = name in expected or weight_map.is_ignored(name)
+            if is_known or self._stored[name].dtype not in FLOAT_BYTES:
                 continue
-            if read_whole(self._stored.pop(name)).any():
+            if read_tensor(self._stored.pop(name)).any():
                 raise CheckpointError(
                     f"The quantizer added the bias {name}, which Stoker cannot apply.",
                     "Use a checkpoint that was made with symmetric smoothing, or with none.",
                 )
 
     def _drop_indexer_rotations(self) -> None:
-        """msModelSlim rotates an indexer's queries and keys before it rounds them to int8.
+        """Drop the rotations that msModelSlim applies to an indexer's queries and keys.
 
-        Stoker rounds neither, and the scores are the same without the rotations if they cancel.
+        They prepare both for int8. Stoker quantizes neither, so the scores are the same without
+        the rotations, provided that they cancel.
         """
-        for name in [name for name in self._stored if name.endswith(".indexer.q_rot")]:
-            other = name.removesuffix("q_rot") + "k_rot"
-            if other in self._stored and not _cancel(*map(self._stored.pop, (name, other))):
+        for q_name in [name for name in self._stored if name.endswith(".indexer.q_rot")]:
+            k_name = q_name.removesuffix("q_rot") + "k_rot"
+            if k_name not in self._stored:
+                continue
+            if not _rotations_cancel(self._stored.pop(q_name), self._stored.pop(k_name)):
                 raise CheckpointError(
-                    f"The quantizer's rotations {name} and {other} do not cancel, "
+                    f"The quantizer's rotations {q_name} and {k_name} do not cancel, "
                     "and Stoker cannot apply them.",
                     "Use a checkpoint whose indexer is not quantized.",
                 )
 
 
-class Dummy:
-    """Random weights, the same at every start, that keep activations near unit size."""
+class Dummy(Source):
+    """Random weights, the same at every start, scaled to keep activations near unit size."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._codings = blueprint.codings
+    def __init__(self, spec: Blueprint) -> None:
+        self._quant_specs = spec.codings
         self._noise = torch.randn(CHUNK_BYTES, generator=torch.Generator().manual_seed(0))
 
     def size(self, name: str, shape: Shape) -> int:
         return 4 * math.prod(shape)
 
-    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[Tensor]:
-        shape = cut.shape(shape) if cut else shape
+    def chunks(self, name: str, shape: Shape, shard: Cut | None = None) -> Iterator[Tensor]:
+        shape = shard.shape(shape) if shard else shape
         if len(shape) <= 1:
             yield torch.full(shape or (1,), 0.0 if name.endswith("bias") else 1.0)
             return
-        for i, rows in enumerate(runs(math.prod(shape[:-1]), 4 * shape[-1])):
-            # Windows on one stretch of noise: drawing billions of numbers would take minutes.
-            count = rows * shape[-1]
-            start = zlib.crc32(f"{name} {i}".encode()) % (len(self._noise) - count)
-            yield self._noise[start : start + count].view(rows, -1) * shape[-1] ** -0.5
+        for index, num_rows in enumerate(chunk_row_counts(math.prod(shape[:-1]), 4 * shape[-1])):
+            # Each chunk is a slice of one noise buffer: billions of new numbers would take minutes.
+            count = num_rows * shape[-1]
+            start = zlib.crc32(f"{name} {index}".encode()) % (len(self._noise) - count)
+            yield self._noise[start : start + count].view(num_rows, -1) * shape[-1] ** -0.5
 
-    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
-        coding = self._codings[name]
-        if cut:
-            coding, shape = cut_coding(coding, cut) or coding, cut.shape(shape)
-        outputs, inputs = shape
-        step = inputs**-0.5 / 2
-        dtype = torch.float8_e4m3fn if coding.levels == "fp8" else torch.int8
-        levels = [(rows / step).round().clamp(-7, 7).to(dtype) for rows in self.chunks(name, shape)]
-        scales = torch.full((outputs, -(-inputs // coding.span)), step)
-        zeros = torch.zeros_like(scales, dtype=torch.int8) if coding.zeros else None
-        order = torch.arange(inputs, dtype=torch.int32) if coding.ordered else None
-        return Coded(coding, "bytes", inputs, torch.cat(levels), scales, zeros, order)
+    def coded(self, name: str, shape: Shape, shard: Cut | None = None) -> Coded:
+        quant_spec = self._quant_specs[name]
+        if shard:
+            quant_spec = shard_quant_spec(quant_spec, shard) or quant_spec
+            shape = shard.shape(shape)
+        out_features, in_features = shape
+        scale = in_features**-0.5 / 2
+        dtype = torch.float8_e4m3fn if quant_spec.levels == "fp8" else torch.int8
+        qweight = torch.cat(
+            [(rows / scale).round().clamp(-7, 7).to(dtype) for rows in self.chunks(name, shape)]
+        )
+        scales = torch.full((out_features, ceil_div(in_features, quant_spec.span)), scale)
+        zeros = torch.zeros_like(scales, dtype=torch.int8) if quant_spec.zeros else None
+        perm = torch.arange(in_features, dtype=torch.int32) if quant_spec.ordered else None
+        return Coded(quant_spec, "bytes", in_features, qweight, scales, zeros, perm)
 
 
-def _unfused(stored: dict[str, Stored]) -> dict[str, Stored]:
-    """Some checkpoints hold all of a layer's experts in one tensor."""
-    apart = {}
-    for name, tensor in stored.items():
-        found = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
-        if not (found and len(tensor.shape) == 3 and tensor.dtype in FLOAT_BYTES):
-            apart[name] = tensor
+def _split_fused_experts(headers: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Replace each tensor that stacks all of a layer's experts with one for each projection."""
+    split = {}
+    for name, tensor in headers.items():
+        match = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+        if not (match and len(tensor.shape) == 3 and tensor.dtype in FLOAT_BYTES):
+            split[name] = tensor
             continue
-        parts = found[2].split("_")
-        shape = tensor.shape[1] // len(parts), tensor.shape[2]
-        step = math.prod(shape) * FLOAT_BYTES[tensor.dtype]
-        for i, (expert, part) in enumerate(product(range(tensor.shape[0]), parts)):
-            piece = tensor._replace(shape=shape, offset=tensor.offset + i * step)
-            apart[f"{found[1]}.{expert}.{part}_proj.weight"] = piece
-    return apart
+        projections = match[2].split("_")
+        shape = tensor.shape[1] // len(projections), tensor.shape[2]
+        stride = math.prod(shape) * FLOAT_BYTES[tensor.dtype]
+        for index, (expert, projection) in enumerate(product(range(tensor.shape[0]), projections)):
+            matrix = tensor._replace(shape=shape, offset=tensor.offset + index * stride)
+            split[f"{match[1]}.{expert}.{projection}_proj.weight"] = matrix
+    return split
 
 
-def _cancel(queries: Stored, keys: Stored) -> bool:
-    """Whether a product of rotated vectors is that of the plain ones, up to a positive factor."""
-    floats = queries.dtype in FLOAT_BYTES and keys.dtype in FLOAT_BYTES
-    if not (floats and queries.shape == keys.shape and len(queries.shape) == 2):
+def _rotations_cancel(q_rotation: StoredTensor, k_rotation: StoredTensor) -> bool:
+    """Whether the two rotations leave every dot product unchanged, up to a positive factor."""
+    are_floats = q_rotation.dtype in FLOAT_BYTES and k_rotation.dtype in FLOAT_BYTES
+    if not (are_floats and q_rotation.shape == k_rotation.shape and len(q_rotation.shape) == 2):
         return False
-    product = read_whole(queries).float() @ read_whole(keys).float().T
-    factor = float(product.diagonal().mean())
-    identity = torch.eye(len(product))
-    return factor > 0 and torch.allclose(product / factor, identity, atol=_ROTATION_TOLERANCE)
+    combined = read_tensor(q_rotation).float() @ read_tensor(k_rotation).float().T
+    factor = float(combined.diagonal().mean())
+    identity = torch.eye(len(combined))
+    return factor > 0 and torch.allclose(combined / factor, identity, atol=_ROTATION_TOLERANCE)
 
 
-def _settle_tie(modules: dict[str, dict[str, Stored]], blueprint: Blueprint) -> None:
-    """Either copy of a tied matrix may be the one that was saved. Two that differ are not tied."""
-    tie = blueprint.tie
-    if tie is None or tie.head not in modules:
+def _resolve_tied_head(modules: _Modules, spec: Blueprint) -> None:
+    """Decide from the stored tensors whether an LM head that config.json ties really is tied.
+
+    A tied matrix may be saved under either name, or under both. Fine-tuning often trains the head
+    and leaves the config as it was. Like transformers, Stoker then uses the stored head.
+    """
+    tied = spec.tie
+    if tied is None or tied.head_prefix not in modules:
         return
-    if tie.embeddings not in modules:
-        modules[tie.embeddings] = modules.pop(tie.head)
-    elif same_matrix(modules[tie.embeddings], modules[tie.head]):
-        del modules[tie.head]
+    if tied.embeddings_prefix not in modules:
+        modules[tied.embeddings_prefix] = modules.pop(tied.head_prefix)
+    elif _is_same_matrix(modules[tied.embeddings_prefix], modules[tied.head_prefix]):
+        del modules[tied.head_prefix]
     else:
-        tie.untie()
-        blueprint.tie = None
+        tied.untie()
+        spec.tie = None
 
 
-def _modules(
-    stored: dict[str, Stored], wanted: list[str], weight_map: WeightMap
-) -> dict[str, dict[str, Stored]]:
-    """The tensors under each prefix, as the model spells it."""
-    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for name, tensor in stored.items():
-        modules[_prefix(name)][name.rpartition(".")[2]] = tensor
-    for prefix in dict.fromkeys(map(_prefix, wanted)):
+def _is_same_matrix(first: dict[str, StoredTensor], second: dict[str, StoredTensor]) -> bool:
+    """Whether two modules hold equal float matrices and nothing else.
+
+    It compares a chunk at a time, and stops reading at the first difference.
+    """
+    if not first.keys() == second.keys() == {"weight"}:
+        return False
+    one, other = first["weight"], second["weight"]
+    if one.shape != other.shape or len(one.shape) != 2:
+        return False
+    if one.dtype not in FLOAT_BYTES or other.dtype not in FLOAT_BYTES:
+        return False
+    num_rows, num_columns = one.shape
+    step = max(1, CHUNK_BYTES // (4 * max(num_columns, 1)))
+    for start in range(0, num_rows, step):
+        rows = Cut(0, (range(start, min(start + step, num_rows)),))
+        if not torch.equal(read_tensor(one, rows), read_tensor(other, rows)):
+            return False
+    return True
+
+
+def _group_by_module(
+    headers: dict[str, StoredTensor], declared_names: list[str], weight_map: WeightMap
+) -> _Modules:
+    """Group tensors by module. One that is stored under an alias gets its declared prefix."""
+    modules: _Modules = defaultdict(dict)
+    for name, tensor in headers.items():
+        modules[_module_prefix(name)][name.rpartition(".")[2]] = tensor
+    for prefix in dict.fromkeys(map(_module_prefix, declared_names)):
         found = [stored for stored in weight_map.stored_names(prefix) if stored in modules]
         if found and found[0] != prefix:
             modules[prefix] = modules.pop(found[0])
     return modules
 
 
-def _prefix(name: str) -> str:
+def _module_prefix(name: str) -> str:
     return name[: name.rfind(".") + 1]
 
 
-def _check(stored: dict[str, Stored], wanted: dict[str, Shape], weight_map: WeightMap) -> None:
-    present = {name: stored[name] for name in wanted if name in stored}
+def _check_tensors(
+    stored: dict[str, StoredTensor], expected: dict[str, Shape], weight_map: WeightMap
+) -> None:
+    """Raise one error that lists the missing, misshapen, unreadable and unexpected tensors."""
+    present = {name: stored[name] for name in expected if name in stored}
     problems = {
-        "missing": [name for name in wanted if name not in stored],
+        "missing": [name for name in expected if name not in stored],
         "of the wrong shape": [
-            f"{name} is {list(tensor.shape)}, not {list(wanted[name])}"
+            f"{name} is {list(tensor.shape)}, not {list(expected[name])}"
             for name, tensor in present.items()
-            if tensor.shape != wanted[name]
+            if tensor.shape != expected[name]
         ],
         "of a type that Stoker cannot read": [
             f"{name} is {tensor.dtype}"
@@ -222,16 +286,17 @@ def _check(stored: dict[str, Stored], wanted: dict[str, Shape], weight_map: Weig
             if tensor.dtype not in FLOAT_BYTES
         ],
         "unexpected": [
-            name for name in stored if name not in wanted and not weight_map.is_ignored(name)
+            name for name in stored if name not in expected and not weight_map.is_ignored(name)
         ],
     }
     lines = []
     for problem, names in problems.items():
-        if names:
-            lines.append(f"{len(names)} {'tensors are' if names[1:] else 'tensor is'} {problem}:")
-            lines += [f"  {name}" for name in names[:_EXAMPLES]] + ["  ..."] * bool(
-                names[_EXAMPLES:]
-            )
+        if not names:
+            continue
+        lines.append(f"{len(names)} {'tensors are' if len(names) > 1 else 'tensor is'} {problem}:")
+        lines += [f"  {name}" for name in names[:_MAX_NAMES_SHOWN]]
+        if len(names) > _MAX_NAMES_SHOWN:
+            lines.append("  ...")
     if lines:
         heading = "The checkpoint's tensors do not match its config.json."
         remedy = "Check that every file comes from the same model, and any --hf-overrides."

@@ -1,23 +1,25 @@
-"""DeepSeek-V3 and R1: latent attention, and experts routed by sigmoid within groups."""
+"""DeepSeek-V3 and R1: MLA, and MoE with grouped sigmoid routing."""
 
-from stoker.models.config import Count, Few
-from stoker.models.decoder import Block, Decoder
-from stoker.models.latent import LatentAttention, LatentConfig
-from stoker.weights.blueprint import Scope
+from stoker.models.config import Count, SmallCount
+from stoker.models.decoder import Decoder, DecoderLayer
+from stoker.models.layers.mla import MLAAttention, MLAConfig
+from stoker.weights.blueprint import ParamScope
 
 NUMERICS_VERSION = 1
 
 
-class Config(LatentConfig, kw_only=True):
+class Config(MLAConfig, kw_only=True):
+    """The keys and defaults of transformers' `DeepseekV3Config`."""
+
     max_position_embeddings: Count = 4096
-    n_group: Few = 8
-    topk_group: Few = 4
+    n_group: SmallCount = 8
+    topk_group: SmallCount = 4
 
 
-def build(config: Config, root: Scope) -> Decoder:
-    def layer(scope: Scope, index: int) -> Block:
-        attention = LatentAttention(config, scope / "self_attn")
-        return Block(config, scope, attention, config.mlp(scope / "mlp", index))
+def build(config: Config, root: ParamScope) -> Decoder:
+    def build_layer(scope: ParamScope, index: int) -> DecoderLayer:
+        attention = MLAAttention(config, scope / "self_attn")
+        return DecoderLayer(config, scope, attention, config.build_mlp(scope / "mlp", index))
 
-    root.blueprint.weight_map.ignore(config.prediction_layer)
-    return Decoder(config, root, layer)
+    root.spec.weight_map.ignore(config.mtp_pattern)
+    return Decoder(config, root, build_layer)

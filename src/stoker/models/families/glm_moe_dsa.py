@@ -1,27 +1,35 @@
-"""GLM-5: latent attention over the keys that an indexer chooses, and experts."""
+"""GLM-5: MLA with DeepSeek Sparse Attention, and MoE with sigmoid routing."""
 
 import re
 from typing import Literal
 
-from stoker.models.config import Count, Few, listed, overruled
-from stoker.models.decoder import Block, Decoder
-from stoker.models.latent import Choose, Indexer, LatentAttention, SparseConfig, last_chosen
-from stoker.weights.blueprint import Scope
+from stoker.models.config import Count, SmallCount, keys_shadowed_by, layer_type_at
+from stoker.models.decoder import Decoder, DecoderLayer
+from stoker.models.layers.mla import (
+    Indexer,
+    MLAAttention,
+    SparseMLAConfig,
+    TopkSelector,
+    reuse_topk,
+)
+from stoker.weights.blueprint import ParamScope
 
 NUMERICS_VERSION = 2
 
 
-class Config(SparseConfig, kw_only=True):
+class Config(SparseMLAConfig, kw_only=True):
+    """The keys and defaults of transformers' `GlmMoeDsaConfig`."""
+
     max_position_embeddings: Count = 202752
     rms_norm_eps: float = 1e-5
-    num_experts: Few | None = None  # An older name for n_routed_experts.
+    num_experts: SmallCount | None = None  # An older name for n_routed_experts.
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
-    # Three spellings of which layers reuse the last indexer's choice.
+    # Three ways to say which layers reuse the previous indexer's top-k indices.
     indexer_types: list[Literal["full", "shared"]] | None = None
     index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: int = 2
-    use_index_cache: bool = False  # Some builds of vLLM need it beside those.
+    use_index_cache: bool = False  # Some builds of vLLM need it as well.
 
     def __post_init__(self) -> None:
         self.n_routed_experts = self.num_experts or self.n_routed_experts
@@ -32,37 +40,43 @@ class Config(SparseConfig, kw_only=True):
             )
 
     def unused_keys(self) -> dict[str, str]:
-        rule = "index_topk_freq", "index_skip_topk_offset"
+        rule_keys = "index_topk_freq", "index_skip_topk_offset"
         unused = super().unused_keys()
         if all(map(self.has_indexer, range(self.num_hidden_layers))):
             unused["use_index_cache"] = "index_topk_freq leaves every layer its own indexer"
         return (
             unused
-            | overruled("mlp_layer_types", self.mlp_layer_types, "first_k_dense_replace")
-            | overruled("index_topk_pattern", self.index_topk_pattern, *rule)
-            | overruled("indexer_types", self.indexer_types, "index_topk_pattern", *rule)
+            | keys_shadowed_by("mlp_layer_types", self.mlp_layer_types, "first_k_dense_replace")
+            | keys_shadowed_by("index_topk_pattern", self.index_topk_pattern, *rule_keys)
+            | keys_shadowed_by(
+                "indexer_types", self.indexer_types, "index_topk_pattern", *rule_keys
+            )
         )
 
-    def is_dense(self, layer: int) -> bool:
-        by_rule = "dense" if super().is_dense(layer) else "sparse"
-        return listed(self.mlp_layer_types, layer, by_rule) == "dense"
+    def is_dense(self, layer_index: int) -> bool:
+        default_type = "dense" if super().is_dense(layer_index) else "sparse"
+        return layer_type_at(self.mlp_layer_types, layer_index, default_type) == "dense"
 
-    def has_indexer(self, layer: int) -> bool:
-        skipped = max(layer - self.index_skip_topk_offset + 1, 0) % max(self.index_topk_freq, 1)
-        kinds = list(self.indexer_types or self.index_topk_pattern or ())
-        return listed(kinds, layer, "shared" if skipped else "full") in ("full", "F")
+    def has_indexer(self, layer_index: int) -> bool:
+        """Whether a layer runs its own indexer, and does not reuse the previous one's result."""
+        position = max(layer_index - self.index_skip_topk_offset + 1, 0)
+        default_type = "shared" if position % max(self.index_topk_freq, 1) else "full"
+        indexer_types = list(self.indexer_types or self.index_topk_pattern or ())
+        return layer_type_at(indexer_types, layer_index, default_type) in ("full", "F")
 
 
-def build(config: Config, root: Scope) -> Decoder:
-    def layer(scope: Scope, index: int) -> Block:
-        choose: Choose = last_chosen
-        indexer = scope / "self_attn" / "indexer"
+def build(config: Config, root: ParamScope) -> Decoder:
+    def build_layer(scope: ParamScope, index: int) -> DecoderLayer:
+        select_topk: TopkSelector = reuse_topk
+        indexer_scope = scope / "self_attn" / "indexer"
         if config.has_indexer(index):
-            choose = Indexer(config, indexer)
+            select_topk = Indexer(config, indexer_scope)
         else:  # An override may share the indexers of a checkpoint that has one in every layer.
-            root.blueprint.weight_map.ignore(re.escape(indexer.prefix) + ".*")
-        attention = LatentAttention(config, scope / "self_attn", choose)
-        return Block(config, scope, attention, config.mlp(scope / "mlp", index))
+            root.spec.weight_map.ignore(re.escape(indexer_scope.prefix) + ".*")
+        attention = MLAAttention(config, scope / "self_attn", select_topk)
+        layer = DecoderLayer(config, scope, attention, config.build_mlp(scope / "mlp", index))
+        layer.needs_previous_layer = select_topk is reuse_topk
+        return layer
 
-    root.blueprint.weight_map.ignore(config.prediction_layer)
-    return Decoder(config, root, layer)
+    root.spec.weight_map.ignore(config.mtp_pattern)
+    return Decoder(config, root, build_layer)

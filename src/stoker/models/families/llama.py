@@ -1,26 +1,28 @@
-"""Llama: the plain decoder, with optional biases throughout."""
+"""Llama: the standard decoder, with optional biases in attention and the MLP."""
 
-from stoker.models.attention import SelfAttention
 from stoker.models.config import DecoderConfig
-from stoker.models.decoder import Block, Decoder
-from stoker.models.layers import GatedMLP
-from stoker.weights.blueprint import Scope
+from stoker.models.decoder import Decoder, DecoderLayer
+from stoker.models.layers.attention import SelfAttention
+from stoker.models.layers.linear import GatedMLP
+from stoker.weights.blueprint import ParamScope
 
 NUMERICS_VERSION = 1
 
 
 class Config(DecoderConfig, kw_only=True):
+    """The keys and defaults of transformers' `LlamaConfig`."""
+
     attention_bias: bool = False
     mlp_bias: bool = False
 
 
-def build(config: Config, root: Scope, body: str = "model") -> Decoder:
-    def layer(scope: Scope, index: int) -> Block:
+def build(config: Config, root: ParamScope, prefix: str = "model") -> Decoder:
+    def build_layer(scope: ParamScope, index: int) -> DecoderLayer:
         bias = config.attention_bias
         attention = SelfAttention(config, scope / "self_attn", qkv_bias=bias, out_bias=bias)
-        sizes = config.hidden_size, config.intermediate_size
-        return Block(
-            config, scope, attention, GatedMLP(scope / "mlp", *sizes, bias=config.mlp_bias)
+        mlp = GatedMLP(
+            scope / "mlp", config.hidden_size, config.intermediate_size, bias=config.mlp_bias
         )
+        return DecoderLayer(config, scope, attention, mlp)
 
-    return Decoder(config, root, layer, body=body)
+    return Decoder(config, root, build_layer, prefix=prefix)

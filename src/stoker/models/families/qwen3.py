@@ -1,29 +1,31 @@
-"""Qwen3: queries and keys are normalised, head by head, before they are rotated."""
+"""Qwen3: queries and keys get a per-head RMSNorm (QK norm) before RoPE."""
 
-from stoker.models.attention import SelfAttention
-from stoker.models.config import Width
-from stoker.models.decoder import Block, Decoder
+from stoker.models.config import EvenSize
+from stoker.models.decoder import Decoder, DecoderLayer
 from stoker.models.families import qwen2
-from stoker.weights.blueprint import Scope
+from stoker.models.layers.attention import SelfAttention
+from stoker.weights.blueprint import ParamScope
 
 NUMERICS_VERSION = 1
 
 
 class Config(qwen2.Config, kw_only=True):
-    head_dim: Width | None = 128
+    """The keys and defaults of transformers' `Qwen3Config`."""
+
+    head_dim: EvenSize | None = 128
     attention_bias: bool = False
 
 
-def build(config: Config, root: Scope) -> Decoder:
-    def layer(scope: Scope, index: int) -> Block:
+def build(config: Config, root: ParamScope) -> Decoder:
+    def build_layer(scope: ParamScope, index: int) -> DecoderLayer:
         attention = SelfAttention(
             config,
             scope / "self_attn",
             qkv_bias=config.attention_bias,
             out_bias=config.attention_bias,
             qk_norm=True,
-            window=config.window(index),
+            sliding_window=config.layer_window(index),
         )
-        return Block(config, scope, attention)
+        return DecoderLayer(config, scope, attention)
 
-    return Decoder(config, root, layer)
+    return Decoder(config, root, build_layer)

@@ -1,10 +1,10 @@
-"""Qwen3.5's text model, with experts in every layer."""
+"""Qwen3.5's text model, with MoE in every layer."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from stoker.models.config import Few, Width
+from stoker.models.config import EvenSize, SmallCount
 from stoker.models.families import qwen3_next
 from stoker.models.families.qwen3_5_text import build
 
@@ -14,10 +14,12 @@ __all__ = ["Config", "build"]
 
 
 class Config(qwen3_next.Config, kw_only=True):
-    intermediate_size: Width = 12288  # It has no use for it, and omits it.
-    num_experts: Few = 256
-    num_experts_per_tok: Few = 8
-    # transformers computes these values whatever the config says, and vLLM does not.
+    """The keys and defaults of transformers' `Qwen3_5MoeTextConfig`."""
+
+    intermediate_size: EvenSize = 12288  # Unused, and absent from its config.json.
+    num_experts: SmallCount = 256
+    num_experts_per_tok: SmallCount = 8
+    # Other values are refused, since transformers ignores these keys and vLLM obeys them.
     norm_topk_prob: Literal[True] = True
     decoder_sparse_step: Literal[1] = 1
     mlp_only_layers: Annotated[list[int], Meta(max_length=0)] | None = None

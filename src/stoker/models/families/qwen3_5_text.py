@@ -1,26 +1,28 @@
-"""Qwen3.5's text model: Qwen3-Next with the delta net's projections stored apart, and no experts.
+"""Qwen3.5's dense text model: Qwen3-Next with separate Gated DeltaNet projections.
 
-Without pictures, the three axes of its rope all hold the position, which is the plain rope.
+For text, the three axes of its M-RoPE all hold the same position, which gives the plain RoPE.
 """
 
 from typing import Literal
 
-from stoker.models.config import Count, Width
+from stoker.models.config import Count, EvenSize
 from stoker.models.decoder import Decoder
 from stoker.models.families import qwen3_next
-from stoker.weights.blueprint import Scope
+from stoker.weights.blueprint import ParamScope
 
 NUMERICS_VERSION = 1
 
 
 class Config(qwen3_next.Config, kw_only=True):
+    """The keys and defaults of transformers' `Qwen3_5TextConfig`."""
+
     num_key_value_heads: Count | None = 4
-    intermediate_size: Width = 12288
+    intermediate_size: EvenSize = 12288
     num_experts: Literal[0] = 0
 
 
-def build(config: qwen3_next.Config, root: Scope, body: str = "model") -> Decoder:
-    # A model that was loaded from a checkpoint with pictures is saved under the names it had there.
-    root.blueprint.weight_map.add_aliases(f"{body}.", "model.language_model.")
-    root.blueprint.weight_map.ignore(r"model\.visual\..*")
-    return qwen3_next.build(config, root, body, grouped=False)
+def build(config: qwen3_next.Config, root: ParamScope, prefix: str = "model") -> Decoder:
+    # A text model loaded from a multimodal checkpoint is saved under the names that it had there.
+    root.spec.weight_map.add_aliases(f"{prefix}.", "model.language_model.")
+    root.spec.weight_map.ignore(r"model\.visual\..*")
+    return qwen3_next.build(config, root, prefix, interleaved=False)

@@ -1,23 +1,25 @@
-"""Qwen3 with experts, routed by softmax."""
+"""Qwen3 MoE: Qwen3's attention, and MoE with softmax routing."""
 
 from typing import Literal
 
-from stoker.models.attention import SelfAttention
-from stoker.models.config import Count, Width
-from stoker.models.decoder import Block, Decoder
-from stoker.models.experts import Natural, SoftmaxConfig
+from stoker.models.config import Count, EvenSize, SmallCountOrZero
+from stoker.models.decoder import Decoder, DecoderLayer
 from stoker.models.families import qwen2
-from stoker.weights.blueprint import Scope
+from stoker.models.layers.attention import SelfAttention
+from stoker.models.layers.fused_moe import SoftmaxMoEConfig
+from stoker.weights.blueprint import ParamScope
 
 NUMERICS_VERSION = 1
 
 
-class Config(SoftmaxConfig, kw_only=True):
+class Config(SoftmaxMoEConfig, kw_only=True):
+    """The keys and defaults of transformers' `Qwen3MoeConfig`."""
+
     num_key_value_heads: Count | None = 4
     max_position_embeddings: Count = 32768
-    num_experts: Natural = 128
-    num_local_experts: Natural | None = None  # The same, as transformers 5 saves it.
-    moe_intermediate_size: Width = 768
+    num_experts: SmallCountOrZero = 128
+    num_local_experts: SmallCountOrZero | None = None  # transformers 5's name for num_experts.
+    moe_intermediate_size: EvenSize = 768
     shared_expert_intermediate_size: Literal[0] | None = None
     norm_topk_prob: bool = False
     attention_bias: bool = False
@@ -33,17 +35,17 @@ class Config(SoftmaxConfig, kw_only=True):
         return {} if self.use_sliding_window else {"sliding_window": qwen2.WINDOW_IS_OFF}
 
 
-def build(config: Config, root: Scope) -> Decoder:
-    def layer(scope: Scope, index: int) -> Block:
-        bias, window = config.attention_bias, config.use_sliding_window and config.sliding_window
+def build(config: Config, root: ParamScope) -> Decoder:
+    def build_layer(scope: ParamScope, index: int) -> DecoderLayer:
+        bias = config.attention_bias
         attention = SelfAttention(
             config,
             scope / "self_attn",
             qkv_bias=bias,
             out_bias=bias,
             qk_norm=True,
-            window=window or None,
+            sliding_window=config.sliding_window if config.use_sliding_window else None,
         )
-        return Block(config, scope, attention, config.mlp(scope / "mlp", index))
+        return DecoderLayer(config, scope, attention, config.build_mlp(scope / "mlp", index))
 
-    return Decoder(config, root, layer)
+    return Decoder(config, root, build_layer)

@@ -1,48 +1,69 @@
-"""Qwen3-Next: three gated delta nets to each layer of gated attention, and experts."""
+"""Qwen3-Next: three Gated DeltaNet layers for each layer of gated attention, and MoE."""
 
 from typing import ClassVar, Literal
 
-from stoker.models.attention import SelfAttention
-from stoker.models.config import Count, Few, Width, listed, overruled
-from stoker.models.decoder import Block, Decoder, Mixer
-from stoker.models.delta import DeltaConfig, DeltaNet
-from stoker.models.experts import Natural
-from stoker.weights.blueprint import Scope
+from stoker.models.config import (
+    Count,
+    EvenSize,
+    SmallCount,
+    SmallCountOrZero,
+    keys_shadowed_by,
+    layer_type_at,
+)
+from stoker.models.decoder import AttentionLayer, Decoder, DecoderLayer
+from stoker.models.layers.attention import SelfAttention
+from stoker.models.layers.gated_delta_net import GatedDeltaNet, GatedDeltaNetConfig
+from stoker.weights.blueprint import ParamScope
 
 NUMERICS_VERSION = 1
 
 
-class Config(DeltaConfig, kw_only=True):
-    gain_offset: ClassVar[float] = 1
-    partial_rope: ClassVar[bool] = True
+class Config(GatedDeltaNetConfig, kw_only=True):
+    """The keys and defaults of transformers' `Qwen3NextConfig`."""
+
+    norm_weight_offset: ClassVar[float] = 1
+    supports_partial_rope: ClassVar[bool] = True
 
     num_key_value_heads: Count | None = 2
-    head_dim: Width | None = 256
+    head_dim: EvenSize | None = 256
     max_position_embeddings: Count = 32768
     partial_rotary_factor: float | None = 0.25
-    num_experts: Natural = 512
-    num_experts_per_tok: Few = 10
-    shared_expert_intermediate_size: Width | None = 512
+    num_experts: SmallCountOrZero = 512
+    num_experts_per_tok: SmallCount = 10
+    shared_expert_intermediate_size: EvenSize | None = 512
     attention_bias: bool = False
     full_attention_interval: Count = 4
     layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
 
     def unused_keys(self) -> dict[str, str]:
-        return overruled("layer_types", self.layer_types, "full_attention_interval")
+        return keys_shadowed_by("layer_types", self.layer_types, "full_attention_interval")
 
 
-def build(config: Config, root: Scope, body: str = "model", grouped: bool = True) -> Decoder:
-    def mixer(scope: Scope, index: int) -> Mixer:
-        by_rule = "linear" if (index + 1) % config.full_attention_interval else "full"
-        if listed(config.layer_types, index, f"{by_rule}_attention") == "linear_attention":
-            return DeltaNet(config, scope / "linear_attn", grouped=grouped)
+def build(
+    config: Config, root: ParamScope, prefix: str = "model", *, interleaved: bool = True
+) -> Decoder:
+    """Build the model. `interleaved` says how the Gated DeltaNet projections are stored."""
+
+    def build_attention(scope: ParamScope, index: int) -> AttentionLayer:
+        default_type = (
+            "linear_attention" if (index + 1) % config.full_attention_interval else "full_attention"
+        )
+        if layer_type_at(config.layer_types, index, default_type) == "linear_attention":
+            return GatedDeltaNet(config, scope / "linear_attn", interleaved=interleaved)
         bias = config.attention_bias
         return SelfAttention(
-            config, scope / "self_attn", qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True
+            config,
+            scope / "self_attn",
+            qkv_bias=bias,
+            out_bias=bias,
+            qk_norm=True,
+            output_gate=True,
         )
 
-    def layer(scope: Scope, index: int) -> Block:
-        return Block(config, scope, mixer(scope, index), config.mlp(scope / "mlp", index))
+    def build_layer(scope: ParamScope, index: int) -> DecoderLayer:
+        return DecoderLayer(
+            config, scope, build_attention(scope, index), config.build_mlp(scope / "mlp", index)
+        )
 
-    root.blueprint.weight_map.ignore(r"mtp\..*")  # Multi-token prediction.
-    return Decoder(config, root, layer, body=body)
+    root.spec.weight_map.ignore(r"mtp\..*")  # Multi-token prediction.
+    return Decoder(config, root, build_layer, prefix=prefix)

@@ -1,68 +1,75 @@
-"""Checkpoints that came quantized. A variant that no reader knows is refused by name."""
+"""Quantized checkpoints: detects the format, and refuses by name one that is not supported."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.checkpoint import names
+from stoker.checkpoint import filenames
 from stoker.checkpoint.description import Json, shared_value
 from stoker.checkpoint.files import read_object
 from stoker.ops.interface.quantized import INPUT_MULTIPLE, Coding
 from stoker.weights.blueprint import Blueprint
-from stoker.weights.quantized.ascend import Ascend
-from stoker.weights.quantized.compressed import CompressedTensors, Fp8
-from stoker.weights.quantized.gptq import Awq, Gptq
-from stoker.weights.quantized.module import Scheme, refuse
-from stoker.weights.quantized.producers import auto_round, model_opt
+from stoker.weights.quantized.ascend import AscendConfig
+from stoker.weights.quantized.autoround_modelopt import parse_auto_round, parse_modelopt
+from stoker.weights.quantized.compressed_tensors import CompressedTensorsConfig, Fp8Config
+from stoker.weights.quantized.gptq_awq import AWQConfig, GPTQConfig
+from stoker.weights.quantized.module import Scheme, refuse_format
 
-_SCHEMES: dict[str, Callable[[Json], Scheme | None]] = {
-    **{kind.name: kind for kind in (Awq, CompressedTensors, Fp8, Gptq)},
-    "auto-round": auto_round,
-    "intel/auto-round": auto_round,
-    "modelopt": model_opt,
+# By the quant_method of a quantization_config.
+_QUANT_METHODS: dict[str, Callable[[Json], Scheme | None]] = {
+    "awq": AWQConfig,
+    "compressed-tensors": CompressedTensorsConfig,
+    "fp8": Fp8Config,
+    "gptq": GPTQConfig,
+    "auto-round": parse_auto_round,
+    "intel/auto-round": parse_auto_round,
+    "modelopt": parse_modelopt,
 }
 
 
-def read_scheme(folder: Path, description: Json) -> Scheme | None:
-    if own := sorted(folder.glob(names.ASCEND_QUANTIZATION)):
-        return Ascend(read_object(own[0]))
-    settings = _settings(folder, description)
+def read_scheme(directory: Path, hf_config: Json) -> Scheme | None:
+    """Detect how a checkpoint is quantized. None if its weights are floats."""
+    if ascend_files := sorted(directory.glob(filenames.ASCEND_QUANTIZATION)):
+        return AscendConfig(read_object(ascend_files[0]))
+    settings = _find_settings(directory, hf_config)
     if not settings:
         return None
     method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if (kind := _SCHEMES.get(str(method).lower().replace("_", "-"))) is None:
-        refuse(str(method or "a method that config.json does not name")[:100])
-    return kind({key: value for key, value in settings.items() if value is not None})
+    parse_settings = _QUANT_METHODS.get(str(method).lower().replace("_", "-"))
+    if parse_settings is None:
+        refuse_format(str(method or "a method that config.json does not name")[:100])
+    return parse_settings({key: value for key, value in settings.items() if value is not None})
 
 
-def _settings(folder: Path, description: Json) -> Any:
-    """From config.json, or else from the file that the quantizer wrote beside it."""
-    settings = shared_value(description, "quantization_config")
-    settings = settings or shared_value(description, "compression_config")
-    if isinstance(settings, dict) and "quant_algo" in settings:  # ModelOpt may not name itself.
+def _find_settings(directory: Path, hf_config: Json) -> Any:
+    """The quantization_config of config.json, or else the file that a quantizer wrote beside it."""
+    settings = shared_value(hf_config, "quantization_config")
+    settings = settings or shared_value(hf_config, "compression_config")
+    if isinstance(settings, dict) and "quant_algo" in settings:  # ModelOpt may omit quant_method.
         return {"quant_method": "modelopt"} | settings
     if settings:
         return settings
-    if own := read_object(folder / "hf_quant_config.json", optional=True):
-        return {"quant_method": "modelopt"} | own
-    if own := read_object(folder / "quantize_config.json", optional=True):
-        return {"quant_method": "gptq"} | own
+    if settings := read_object(directory / "hf_quant_config.json", optional=True):
+        return {"quant_method": "modelopt"} | settings
+    if settings := read_object(directory / "quantize_config.json", optional=True):
+        return {"quant_method": "gptq"} | settings
     return None
 
 
-def guess_codings(scheme: Scheme, blueprint: Blueprint) -> dict[str, Coding]:
-    """Quantizers leave embeddings, heads, routers and towers alone, and list what else they do."""
-    return {
-        name: coding
-        for weight in blueprint.matrices
-        if not (weight.table or weight.precise)
-        for name, (_, inputs) in weight.parts.items()
-        if not inputs % INPUT_MULTIPLE
-        and scheme.quantizes(_spellings(name, blueprint))
-        and (coding := scheme.guess(name, inputs))
-    }
+def guess_codings(quant_config: Scheme, spec: Blueprint) -> dict[str, Coding]:
+    """Estimate how each matrix is quantized from the config alone, before the weights are there.
 
-
-def _spellings(name: str, blueprint: Blueprint) -> list[str]:
-    """The names that a checkpoint may have for a weight's module."""
-    return [each.removesuffix(".weight") for each in blueprint.weight_map.stored_names(name)]
+    Quantizers leave embeddings, LM heads, routers and vision towers in floats, and list any other
+    modules that they skip.
+    """
+    quant_specs = {}
+    for weight in spec.matrices:
+        if weight.is_embedding or weight.skip_quantization:
+            continue
+        for name, (_, in_features) in weight.parts.items():
+            aliases = [each.removesuffix(".weight") for each in spec.weight_map.stored_names(name)]
+            if in_features % INPUT_MULTIPLE or not quant_config.is_quantized(aliases):
+                continue
+            if quant_spec := quant_config.estimate_spec(name, in_features):
+                quant_specs[name] = quant_spec
+    return quant_specs

@@ -1,4 +1,4 @@
-"""msModelSlim's W8A8 and W4A8, which a file beside config.json describes tensor by tensor."""
+"""Ascend msModelSlim's W8A8 and W4A8 formats. A file beside config.json lists each tensor's."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,58 +9,76 @@ from torch import Tensor
 from stoker.checkpoint.description import Json
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.ops.interface.quantized import Coding, Packing
-from stoker.weights.quantized.module import Module, Quantized, Scheme, refuse, span_of
-from stoker.weights.reading import read_whole
+from stoker.weights.quantized.module import (
+    QuantizedLinear,
+    Scheme,
+    StoredLinear,
+    refuse_format,
+    resolve_group_size,
+)
+from stoker.weights.reading import read_tensor
 
-_INT8, _INT4 = ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX"), "W4A8_DYNAMIC"
-# Sums and static scales that only Ascend's own kernels need.
-_UNUSED = ("input_scale", "input_offset", "deq_scale", "quant_bias", "scale_bias")
+_INT8_TYPES = ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX")
+_INT4_TYPE = "W4A8_DYNAMIC"
+# Precomputed sums and static scales that only Ascend's own kernels need.
+_UNUSED_TENSORS = ("input_scale", "input_offset", "deq_scale", "quant_bias", "scale_bias")
 
 
-class Ascend(Scheme):
+class AscendConfig(Scheme):
+    """The settings in quant_model_description.json. Scales are per output channel."""
+
     name = "ascend"
 
     def __init__(self, settings: Json) -> None:
-        self._types = {name: kind for name, kind in settings.items() if name.endswith(".weight")}
-        kinds = set(map(str, self._types.values()))
-        for kind in sorted(kinds - {"FLOAT", _INT4, *_INT8}):
-            refuse(f"msModelSlim's {kind}")
-        if _INT4 in kinds and settings.get("group_size"):
-            refuse(f"msModelSlim's {_INT4} in groups")
-        self._paired = settings.get("version") == "1.0.0"
+        self._quant_types = {key: kind for key, kind in settings.items() if key.endswith(".weight")}
+        used_types = set(map(str, self._quant_types.values()))
+        if unsupported := used_types - {"FLOAT", _INT4_TYPE, *_INT8_TYPES}:
+            refuse_format(f"msModelSlim's {min(unsupported)}")
+        if _INT4_TYPE in used_types and settings.get("group_size"):
+            refuse_format(f"msModelSlim's {_INT4_TYPE} in groups")
+        self._packs_int4 = settings.get("version") == "1.0.0"  # Two rows in each byte.
 
-    def guess(self, name: str, inputs: int) -> Coding | None:
-        if (kind := self._types.get(name, "FLOAT")) == "FLOAT":
+    def estimate_spec(self, name: str, in_features: int) -> Coding | None:
+        quant_type = self._quant_types.get(name, "FLOAT")
+        if quant_type == "FLOAT":
             return None
-        return Coding("int4" if kind == _INT4 else "int8", span_of(None, inputs), exact=False)
+        group_size = resolve_group_size(None, in_features)
+        return Coding("int4" if quant_type == _INT4_TYPE else "int8", group_size, exact=False)
 
-    def take(self, module: Module) -> Quantized | None:
-        coding = self.guess(f"{module.prefix}weight", module.inputs)
-        if coding is None or module.type_of("weight") in FLOAT_BYTES:
+    def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:
+        quant_spec = self.estimate_spec(f"{linear.prefix}weight", linear.in_features)
+        if quant_spec is None or linear.dtype_of("weight") in FLOAT_BYTES:
             return None
-        paired, column = self._paired and coding.levels == "int4", (module.outputs, 1)
-        levels = module.take("weight", (module.outputs >> paired, module.inputs), types=["I8"])
-        if module.type_of("weight_scale") or not module.type_of("deq_scale"):
-            stored = module.take("weight_scale", column, column[:1])
-            scales: Callable[[], Tensor] = lambda: read_whole(stored).view(column)  # noqa: E731
+        is_packed = self._packs_int4 and quant_spec.levels == "int4"
+        packing: Packing = "row_pairs" if is_packed else "bytes"
+        stored_rows = linear.out_features // 2 if is_packed else linear.out_features
+        qweight = linear.take("weight", (stored_rows, linear.in_features), dtypes=["I8"])
+        if linear.has("deq_scale") and not linear.has("weight_scale"):
+            read_scales = _take_static_scales(linear)
         else:
-            scales = _static_scales(module)
-        offsets = None
-        if module.type_of("weight_offset"):
-            offsets = partial(read_whole, module.take("weight_offset", column, column[:1]))
-        module.skip(*_UNUSED)
-        packing: Packing = "row_pairs" if paired else "bytes"
-        return Quantized(module, coding, packing, levels, scales, offsets)
+            read_scales = _take_weight_scales(linear)
+        read_zeros = None
+        if linear.has("weight_offset"):
+            offsets = linear.take("weight_offset", (linear.out_features, 1), (linear.out_features,))
+            read_zeros = partial(read_tensor, offsets)
+        linear.discard(*_UNUSED_TENSORS)
+        return QuantizedLinear(linear, quant_spec, packing, qweight, read_scales, read_zeros)
 
 
-def _static_scales(module: Module) -> Callable[[], Tensor]:
-    products = module.take("deq_scale", (module.outputs,), types=["F32", "I64"])
-    inputs = module.take("input_scale", (1,), ())
+def _take_weight_scales(linear: StoredLinear) -> Callable[[], Tensor]:
+    scales = linear.take("weight_scale", (linear.out_features, 1), (linear.out_features,))
+    return lambda: read_tensor(scales).view(linear.out_features, 1)
 
-    def read() -> Tensor:
-        both = read_whole(products)
-        if both.dtype == torch.int64:  # For float16 models: a float's bits, in the low half.
-            both = both.view(torch.float32)[::2]
-        return both[:, None] / read_whole(inputs).float()
 
-    return read
+def _take_static_scales(linear: StoredLinear) -> Callable[[], Tensor]:
+    """Recover the weight scales of static W8A8, whose deq_scale includes the input's scale."""
+    deq_scale = linear.take("deq_scale", (linear.out_features,), dtypes=["F32", "I64"])
+    input_scale = linear.take("input_scale", (1,), ())
+
+    def read_scales() -> Tensor:
+        combined = read_tensor(deq_scale)
+        if combined.dtype == torch.int64:  # Float16 models keep a float32's bits in the low half.
+            combined = combined.view(torch.float32)[::2]
+        return combined[:, None] / read_tensor(input_scale).float()
+
+    return read_scales

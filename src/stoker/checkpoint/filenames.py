@@ -1,4 +1,4 @@
-"""The small files of a checkpoint that Stoker reads. A name may be a glob pattern."""
+"""The names of a checkpoint's small files that Stoker reads. A name may be a glob pattern."""
 
 MODEL = ("config.json", "generation_config.json")
 PROCESSOR = ("preprocessor_config.json", "processor_config.json")
@@ -7,8 +7,8 @@ QUANTIZATION = ("quantize_config.json", "hf_quant_config.json")
 ASCEND_QUANTIZATION = "quant_model_description*.json"
 
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-# transformers converts these, where there is no tokenizer.json.
-OTHER_TOKENIZER = (
+# transformers builds a tokenizer from these when there is no tokenizer.json.
+SLOW_TOKENIZER = (
     "tekken.json",
     "tokenizer.model",
     "vocab.json",

@@ -1,0 +1,1 @@
+"""The image processors: one module for each multimodal model family."""

@@ -1,0 +1,1 @@
+"""Multimodal encoders, which turn images into embeddings for a decoder."""
