@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 
-from stoker.api.pictures import prepare
+from stoker.engine.images import prepare_images
+
 from stoker.checkpoint.description import read_description
 from stoker.config import MediaConfig, ModelConfig
 from stoker.engine.request import Options
@@ -27,8 +28,8 @@ def test_a_tenant_never_gets_the_image_that_another_has_cached(tiny):
     async def tile_for(tenant):
         current_tenant.set(tenant)
         urls = [ImageUrl(encoded(noise(9, 9)), "here")]
-        insert_images = await prepare(images, urls, {}, Share(images.held), Options(), 1000)
-        return insert_images(placeholder(0)).slots[0]
+        inserter = await prepare_images(images, urls, {}, Share(images.held), Options(), 1000)
+        return inserter(placeholder(0)).slots[0]
 
     first, again, other = (asyncio.run(tile_for(tenant)) for tenant in "aab")
     assert again is first

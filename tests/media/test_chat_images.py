@@ -57,7 +57,8 @@ def answer(server, *parts, **fields):
 @pytest.mark.parametrize("options", [False, True])
 @pytest.mark.parametrize("sizes", [[(56, 56)], [(200, 61), (9, 30)], [(45, 170), (300, 299)]])
 def test_prompt_ids_and_logprobs_are_those_of_transformers(family, tiny, served, sizes, options):
-    images, kwargs = [noise(*size) for size in sizes], OPTIONS[family] if options else {}
+    images = [noise(*size) for size in sizes]
+    kwargs = OPTIONS[family] if options else {}
     parts = [each for image in images for each in (part(image), text(" one fire "))]
     body = question(*parts, mm_processor_kwargs=kwargs)
     reply = served.ask(CHAT, body)
@@ -70,7 +71,8 @@ def test_prompt_ids_and_logprobs_are_those_of_transformers(family, tiny, served,
     inputs = processor(
         text=prompt, images=[images], add_special_tokens=False, return_tensors="pt", **kwargs
     )
-    ids, choice = inputs["input_ids"][0].tolist(), reply["choices"][0]
+    ids = inputs["input_ids"][0].tolist()
+    choice = reply["choices"][0]
     assert reply["prompt_token_ids"] == ids
     assert served.ask("/tokenize", body)["tokens"] == ids
     extras = {"pixel_values": inputs["pixel_values"]}
@@ -162,7 +164,8 @@ def test_a_bad_request_is_told_why(served, parts, fields, message):
 
 
 def test_every_protocol_shows_the_model_the_same_image(served):
-    url, fields = data_url(noise(70, 50)), {"temperature": 0, "max_tokens": 8}
+    url = data_url(noise(70, 50))
+    fields = {"temperature": 0, "max_tokens": 8}
     source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
 
     def asked(image):

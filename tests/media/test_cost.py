@@ -17,7 +17,8 @@ from tests.support import tiny
 from tests.support.pictures import data_url, encoded, noise, part, question
 from tests.support.server import CHAT, Server
 
-MAX_BODY_BYTES, MAX_MIB = 20_000, 100
+MAX_BODY_BYTES = 20_000
+MAX_MIB = 100
 TILE_SIDES = {"gemma3": 896, "idefics3": 512}
 PROCESSORS = {
     "gemma3": {"size": {"height": 896, "width": 896}, "resample": 2},
@@ -40,7 +41,8 @@ FILES = {
 }
 
 
-@pytest.fixture(scope="module", params=TILE_SIDES)
+# Both families share the decoding and the budget, so `make test` serves only one.
+@pytest.fixture(scope="module", params=["idefics3", pytest.param("gemma3", marks=pytest.mark.full)])
 def family(request):
     return request.param
 
@@ -62,7 +64,8 @@ def measure(server, body, path="/tokenize"):
     assert len(json.dumps(body)) < MAX_BODY_BYTES
     process = server.child("api")
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak.
-    seconds, memory = sum(process.cpu_times()[:2]), process.memory_info().rss >> 10
+    seconds = sum(process.cpu_times()[:2])
+    memory = process.memory_info().rss >> 10
     response = server.post(path, body)
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
     return response, sum(process.cpu_times()[:2]) - seconds, (peak - memory) >> 10

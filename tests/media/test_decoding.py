@@ -15,9 +15,11 @@ from tests.support.pictures import encoded, noise
 
 
 def oriented(orientation, kind, place):
-    exif, info = Image.Exif(), PngImagePlugin.PngInfo()
+    exif = Image.Exif()
+    info = PngImagePlugin.PngInfo()
     exif.endian = "<" if orientation % 2 else ">"
-    exif[ExifTags.Base.ImageWidth], exif[ExifTags.Base.Orientation] = 5, orientation
+    exif[ExifTags.Base.ImageWidth] = 5
+    exif[ExifTags.Base.Orientation] = orientation
     xmp = f'<rdf:Description tiff:Orientation="{orientation}"/>'
     if place == "xmp":
         info.add_itxt("XML:com.adobe.xmp", xmp, zip=orientation > 4)
@@ -93,7 +95,8 @@ def test_a_small_file_of_many_pixels_is_refused(size):
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_damaged_file_is_an_image_or_a_refusal(kind):
-    whole, rng = encoded(noise(24, 24), kind), random.Random(0)
+    whole = encoded(noise(24, 24), kind)
+    rng = random.Random(0)
     with pytest.raises(InvalidImage):
         decode(whole[: len(whole) // 2])
     for _ in range(100):

@@ -22,7 +22,8 @@ from tests.support.server import Server, wait_until
 from tests.support.tiny import describe, read_weights, write_checkpoint, write_json, write_weights
 
 IDS = oracle.random_ids(40, 1)
-EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDINGS = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 def set_up(directory, device_memory=None, **model):
@@ -192,7 +193,10 @@ def test_scales_for_the_kv_cache_beside_float_weights(tiny, llama):
     assert torch.equal(prompt_logprobs(llama, IDS), prompt_logprobs(tiny(), IDS))
 
 
-@pytest.mark.parametrize("changes", [{"torch_dtype": None}, {"tie_word_embeddings": True}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"torch_dtype": None}, pytest.param({"tie_word_embeddings": True}, marks=pytest.mark.full)],
+)
 def test_a_first_download_serves_what_the_directory_does(llama, tmp_path, changes):
     """The dtype and the tie depend on the tensors here, which a first start does not have yet."""
     expected = prompt_logprobs(llama, IDS).tolist()

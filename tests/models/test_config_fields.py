@@ -162,18 +162,16 @@ NOT_OF_THESE_MODELS = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def single_threaded_torch_without_init():
-    """Save time: threads only slow such small models, and their initial weights are replaced."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+def skip_weight_init():
+    """Skip transformers' initialization of weights, since they are replaced anyway."""
     with no_init_weights():
         yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module", params=FAMILY_PARAMS)
 def model(request, tmp_path_factory):
-    family, root = request.param, tmp_path_factory.mktemp("variants")
+    family = request.param
+    root = tmp_path_factory.mktemp("variants")
     stored = tiny.BASE | tiny.FAMILIES[family]
     smaller = {key: value for key, value in SMALLER.items() if key in stored}
     base = tiny.describe(family, **smaller, **SWITCHED_ON.get(family, {}))

@@ -40,7 +40,8 @@ def gif(canvas, frame, disposal=0):
 def webp(side):
     """A lossless WebP of one color, which needs no bits for its pixels."""
     sizes = (side - 1) | (side - 1) << 14 | 1 << 28
-    no_transforms, one_symbol_codes = 3, sum(1 << 4 * code for code in range(5))
+    no_transforms = 3
+    one_symbol_codes = sum(1 << 4 * code for code in range(5))
     stream = b"\x2f" + struct.pack("<II", sizes, one_symbol_codes << no_transforms) + b"\0"
     chunk = b"VP8L" + struct.pack("<I", len(stream)) + stream
     return b"RIFF" + struct.pack("<I", 4 + len(chunk)) + b"WEBP" + chunk
@@ -84,5 +85,6 @@ def png_with_text_and_profiles():
 
 
 def jpeg_with_overlapping_index():
-    segment, plain = b"MPF\0" + overlapping_tiff(1100, 13_000), encoded(_DOT, "JPEG")
+    segment = b"MPF\0" + overlapping_tiff(1100, 13_000)
+    plain = encoded(_DOT, "JPEG")
     return plain[:2] + b"\xff\xe2" + struct.pack(">H", len(segment) + 2) + segment + plain[2:]

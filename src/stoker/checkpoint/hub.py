@@ -179,7 +179,9 @@ def _query_with_timeout(repository: Repository, *, is_cached: bool) -> Snapshot 
 
 def _query_hub(repository: Repository, retry_delays: Iterable[float]) -> Snapshot:
     """Resolve the commit, list its files, and check that they can be read."""
-    name, cache, token = repository.name, repository.hub.download_dir, repository.token
+    name = repository.name
+    cache = repository.hub.download_dir
+    token = repository.token
     commit = repository.revision
     if not _COMMIT.fullmatch(commit):
         commit = _resolve_revision(repository, retry_delays)
@@ -238,7 +240,8 @@ def _cached_files(repository: Repository, directory: Path) -> dict[str, int]:
     with suppress(errors.CachedRepoTreeNotFoundError):
         return _listed_files(repository, directory.name)
     # transformers and older clients store no list, but they do note each file that was not found.
-    name, cache = repository.name, repository.hub.download_dir
+    name = repository.name
+    cache = repository.hub.download_dir
     files = [str(path.relative_to(directory)) for path in directory.rglob("*")]
     files += [
         file

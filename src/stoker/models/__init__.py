@@ -14,6 +14,7 @@ from stoker.checkpoint.description import Json, parse
 from stoker.errors import CheckpointError
 from stoker.models import families
 from stoker.models.decoder import Decoder
+from stoker.models.interfaces import Model
 from stoker.models.overrides import check_overrides
 from stoker.setting_checks import fold
 from stoker.weights.blueprint import Blueprint, ParamScope
@@ -41,7 +42,7 @@ def numerics_versions(family: str) -> list[int]:
     return [NUMERICS_VERSION, import_module(f"{families.__name__}.{family}").NUMERICS_VERSION]
 
 
-def build(hf_config: Json, spec: Blueprint, overrides: Json | None = None) -> Decoder:
+def build(hf_config: Json, spec: Blueprint, overrides: Json | None = None) -> Model:
     """Build the model that a config.json describes. Its weights are only declared, in `spec`.
 
     `overrides` are already applied to `hf_config`. Any that the model does not read is refused.
@@ -59,7 +60,8 @@ def build(hf_config: Json, spec: Blueprint, overrides: Json | None = None) -> De
 def _resolve_family(hf_config: Json) -> str:
     """Return the family's name. Refuse unknown types, custom code and non-generative models."""
     identity = parse(hf_config, _ModelIdentity)
-    name, architectures = identity.model_type, identity.architectures or []
+    name = identity.model_type
+    architectures = identity.architectures or []
     if name is None or name not in FAMILIES:
         raise CheckpointError(
             f"Stoker cannot run the model type {name!r} (architectures {architectures}).",

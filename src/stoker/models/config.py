@@ -11,7 +11,7 @@ from stoker.models.layers.layernorm import RMSNorm
 from stoker.models.rope import Rope
 from stoker.weights.blueprint import ParamScope
 
-# The limits refuse a damaged config at once, before it can declare billions of layers or experts.
+# Bounded integer types, so that an absurd size in config.json is refused when it is parsed.
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**24)]
 EvenSize = Annotated[int, msgspec.Meta(gt=0, lt=2**24, multiple_of=2)]
 SmallCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]

@@ -69,9 +69,8 @@ class Rope(msgspec.Struct, kw_only=True, frozen=True):
         """The scaled inverse frequencies, one for each rotated pair of a head."""
         rotary_dim = int(head_dim * self.partial_rotary_factor)
         # In float32 and in this order, so that long positions round as they did in training.
-        inv_freq: Tensor = 1.0 / self.rope_theta ** (
-            torch.arange(0, rotary_dim, 2).float() / rotary_dim
-        )
+        exponents = torch.arange(0, rotary_dim, 2).float() / rotary_dim
+        inv_freq: Tensor = 1.0 / self.rope_theta**exponents
         # For each frequency: 1 leaves it as trained, and 0 divides it by the factor.
         match self.rope_type:
             case "linear":

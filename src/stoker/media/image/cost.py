@@ -20,7 +20,9 @@ BUDGET_FILE_BYTES = 20_000
 RGB_BYTES = 4  # Pillow pads a pixel of several channels.
 
 _FILTER_TAPS = {Image.Resampling.BICUBIC: 4, Image.Resampling.LANCZOS: 6}
-_PASS_NANOSECONDS, _TAP_NANOSECONDS, _WEIGHT_NANOSECONDS = 3, 1.4, 50
+_PASS_NANOSECONDS = 3
+_TAP_NANOSECONDS = 1.4
+_WEIGHT_NANOSECONDS = 50
 
 Size = tuple[int, int]  # Width and height.
 

@@ -73,9 +73,8 @@ class Idefics3Processor(ImageProcessor[Idefics3Options]):
         model = parse(hf_config, _ModelConfig)
         preprocessor, processor_config = read_preprocessor_config(directory, _PreprocessorConfig)
         self.tile_size = model.vision_config.image_size
-        tokens_per_tile = (
-            self.tile_size // model.vision_config.patch_size
-        ) ** 2 // model.scale_factor**2
+        num_patches = (self.tile_size // model.vision_config.patch_size) ** 2
+        tokens_per_tile = num_patches // model.scale_factor**2
         check_matches_config(
             "max_image_size", preprocessor.max_image_size.longest_edge, self.tile_size
         )
@@ -116,9 +115,9 @@ class Idefics3Processor(ImageProcessor[Idefics3Options]):
 
 
 def _scale_to_longest_edge(size: Size, longest: int) -> Size:
-    other = _short_side(size, longest)
-    other = max(round_up(other, 2), 1)
-    return (longest, other) if size[0] >= size[1] else (other, longest)
+    short = _short_side(size, longest)
+    short = max(round_up(short, 2), 1)
+    return (longest, short) if size[0] >= size[1] else (short, longest)
 
 
 def _tile_grid(size: Size, side: int) -> Size:
