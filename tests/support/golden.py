@@ -234,7 +234,8 @@ def replies_digest(isa):
 
 def label_digest(isa):
     """The root of every store key. If it changes by accident, every KV store starts cold."""
-    (namespace,) = load(isa, "llama")[2].of(0)
+    _, _, layout = load(isa, "llama")
+    (namespace,) = layout.namespaces(0)
     return namespace.label.hex()[:16]
 
 
