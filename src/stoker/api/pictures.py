@@ -17,8 +17,6 @@ from stoker.media.memory import Share
 from stoker.media.parts import take_images
 from stoker.media.prompt import Illustrator
 
-prepare = prepare_images
-
 
 def after_images(
     context: Service,
