@@ -40,7 +40,7 @@ async def get_load(context: Service, request: Request) -> Response:
 async def get_status(context: Service, request: Request) -> Response:
     """Serve what the dashboard shows. The keys are private to page/live.js and page/main.js."""
     engine = context.engine
-    metrics = engine.metrics
+    stats = engine.metrics
     incidents = engine.incidents
     worker = incidents.worker
     running, waiting, kv_cache_usage = engine.load
@@ -51,12 +51,12 @@ async def get_status(context: Service, request: Request) -> Response:
         "plan": worker.plan if worker else None,
         "cache_tokens": worker.plan.cache_tokens if worker else None,
         "load": {"running": running, "waiting": waiting, "cache_usage": kv_cache_usage},
-        "hit_rate": metrics.hit_rate,
-        "store": metrics.store,
-        "store_hit_rate": metrics.store_hit_rate,
-        "requests": metrics.endings,
-        "first_token": _percentiles(metrics.first_token),
-        "between_tokens": _percentiles(metrics.between_tokens),
+        "hit_rate": stats.hit_rate,
+        "store": stats.store,
+        "store_hit_rate": stats.store_hit_rate,
+        "requests": stats.endings,
+        "first_token": _percentiles(stats.first_token),
+        "between_tokens": _percentiles(stats.between_tokens),
         "history_seconds": HISTORY_SECONDS,
         "history": _history(engine),
         "workers": _workers(engine),

@@ -167,11 +167,11 @@ class EngineMetrics:
         return [({name: str(value) for name, value in settings.items()}, 1)]
 
     def _tokens(self) -> Iterator[Family]:
-        metrics = self._engine.metrics
+        stats = self._engine.metrics
         store = self._config.store
-        prompt = metrics.prompt_tokens
-        cached = metrics.cached_tokens
-        external_hits = metrics.loaded_tokens
+        prompt = stats.prompt_tokens
+        cached = stats.cached_tokens
+        external_hits = stats.loaded_tokens
         local_hits = cached - external_hits
         local_queries = prompt if self._config.cache.prefix_caching else 0
         external_queries = prompt - local_hits if store and store.loads else 0
@@ -194,7 +194,7 @@ class EngineMetrics:
             self._by("source", by_source),
         )
         yield counter(
-            "vllm:generation_tokens", "Generated tokens.", self._one(metrics.generated_tokens)
+            "vllm:generation_tokens", "Generated tokens.", self._one(stats.generated_tokens)
         )
         yield counter(
             "vllm:prefix_cache_queries",
@@ -216,13 +216,13 @@ class EngineMetrics:
         )
 
     def _requests(self) -> Iterator[Family]:
-        metrics = self._engine.metrics
-        finished = {reason: metrics.endings[reason] for reason in get_args(Reason)}
+        stats = self._engine.metrics
+        finished = {reason: stats.endings[reason] for reason in get_args(Reason)}
         model = {"model_name": self._labels["model_name"]}
         yield counter(
             "vllm:num_preemptions",
             "Preemptions of running requests.",
-            self._one(metrics.preemptions),
+            self._one(stats.preemptions),
         )
         yield counter(
             "vllm:request_success",
@@ -232,12 +232,12 @@ class EngineMetrics:
         yield counter(
             "vllm:admission_rejections",
             "Requests rejected at a limit on the queue.",
-            [(model | {"reason": reason}, metrics.rejections[reason]) for reason in REJECTIONS],
+            [(model | {"reason": reason}, stats.rejections[reason]) for reason in REJECTIONS],
         )
         yield counter(
             "stoker_worker_busy_seconds",
             "Time spent running engine steps.",
-            self._one(metrics.busy_seconds),
+            self._one(stats.busy_seconds),
         )
 
     def _spec_decode(self) -> Iterator[Family]:
@@ -304,60 +304,60 @@ class EngineMetrics:
         )
 
     def _latencies(self) -> Iterator[Family]:
-        metrics = self._engine.metrics
+        stats = self._engine.metrics
         yield histogram(
             "vllm:time_to_first_token_seconds",
             "Time from a request's arrival to its first token.",
-            self._one(metrics.first_token),
+            self._one(stats.first_token),
         )
         yield histogram(
             "vllm:inter_token_latency_seconds",
             "Time between a request's consecutive outputs.",
-            self._one(metrics.between_tokens),
+            self._one(stats.between_tokens),
         )
         yield histogram(
             "vllm:request_time_per_output_token_seconds",
             "A request's mean time for each token after its first.",
-            self._one(metrics.per_token),
+            self._one(stats.per_token),
         )
         yield histogram(
             "vllm:e2e_request_latency_seconds",
             "Time from a request's arrival to its last token.",
-            self._one(metrics.whole),
+            self._one(stats.whole),
         )
         yield histogram(
             "vllm:request_queue_time_seconds",
             "Time from when a request is queued until it is first scheduled.",
-            self._one(metrics.queue),
+            self._one(stats.queue),
         )
         yield histogram(
             "vllm:request_prefill_time_seconds",
             "Time from when a request is first scheduled to its first token.",
-            self._one(metrics.prefill),
+            self._one(stats.prefill),
         )
         yield histogram(
             "vllm:request_decode_time_seconds",
             "Time from a request's first token to its last.",
-            self._one(metrics.decode),
+            self._one(stats.decode),
         )
         yield histogram(
             "vllm:request_inference_time_seconds",
             "Time from when a request is first scheduled to its last token.",
-            self._one(metrics.inference),
+            self._one(stats.inference),
         )
 
     def _sizes(self) -> Iterator[Family]:
-        metrics = self._engine.metrics
+        stats = self._engine.metrics
         yield histogram(
             "vllm:iteration_tokens_total",
             "Tokens computed in an engine step.",
-            self._one(metrics.step_tokens),
+            self._one(stats.step_tokens),
         )
-        yield histogram("vllm:request_params_n", "A request's n.", self._one(metrics.choices))
+        yield histogram("vllm:request_params_n", "A request's n.", self._one(stats.choices))
         yield histogram(
             "vllm:request_num_preemptions",
             "Times that a request was preempted.",
-            self._one(metrics.preempted),
+            self._one(stats.preempted),
         )
         # The buckets of the others end at max_model_len, which is not known until a worker is up.
         worker = self._engine.incidents.worker
@@ -370,25 +370,25 @@ class EngineMetrics:
         yield histogram(
             "vllm:request_prompt_tokens",
             "A request's prompt tokens.",
-            lengths(metrics.prompt_length),
+            lengths(stats.prompt_length),
         )
         yield histogram(
             "vllm:request_prefill_kv_computed_tokens",
             "A request's prompt tokens that were not cached.",
-            lengths(metrics.computed_length),
+            lengths(stats.computed_length),
         )
         yield histogram(
             "vllm:request_generation_tokens",
             "A request's generated tokens.",
-            lengths(metrics.output_length),
+            lengths(stats.output_length),
         )
         yield histogram(
             "vllm:request_max_num_generation_tokens",
             "The generated tokens of a request's longest choice.",
-            lengths(metrics.longest),
+            lengths(stats.longest),
         )
         yield histogram(
-            "vllm:request_params_max_tokens", "A request's max_tokens.", lengths(metrics.allowed)
+            "vllm:request_params_max_tokens", "A request's max_tokens.", lengths(stats.allowed)
         )
 
 
