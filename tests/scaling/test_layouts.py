@@ -22,7 +22,8 @@ LAYOUTS = {
     "tp4-dp2-ep": "-tp 4 -dp 2 -ep",
 }
 MOE_FAMILIES = [family for family, config in FAMILIES.items() if "num_experts_per_tok" in config]
-QUICK_CASES = [("qwen3_next", "tp2"), ("gemma3", "pp2"), ("qwen3_moe", "dp2-ep")]
+# Tensor parallelism has its quick case among the quantized ones.
+QUICK_CASES = [("gemma3", "pp2"), ("qwen3_moe", "dp2-ep")]
 ALL_CASES = [
     *QUICK_CASES,
     *[(family, layout) for family in FAMILIES for layout in ("tp2", "tp4", "pp2")],

@@ -212,7 +212,7 @@ def test_the_blocks_of_a_request_that_gave_nan_are_removed(tiny, tmp_path):
     weights = read_weights(model_dir)
     weights["model.embed_tokens.weight"][301] = float("nan")
     write_weights(model_dir, weights)
-    with InProcessStore(memory=1 << 24) as store:
+    with InProcessStore(memory_bytes=1 << 24) as store:
         (outputs,) = run(
             store.load_engine_core(model_dir, chunk=64), submit(0, [301, *IDS], max_tokens=1)
         )
@@ -226,7 +226,7 @@ def test_a_batch_in_a_small_kv_cache_gets_the_same_answers(tiny, family, caching
     prompts = [IDS[: 40 + 16 * (i % 4)] + random_ids(9 * (i % 3), i) for i in range(10)]
     requests = [submit(i, ids, max_tokens=40, seed=i, logprobs=1) for i, ids in enumerate(prompts)]
     expected = list(map(answer, run(load_replica(tiny(family)), *requests)))
-    with InProcessStore(memory=1 << 26) as store:
+    with InProcessStore(memory_bytes=1 << 26) as store:
         for _ in range(2):
             core = store.load_engine_core(
                 tiny(family), blocks=24, max_len=192, prefix_caching=caching
@@ -242,7 +242,7 @@ def test_a_batch_in_a_small_kv_cache_gets_the_same_answers(tiny, family, caching
 
 def test_a_load_is_kept_for_all_that_wait_for_it_without_prefix_caching(tiny):
     requests = [submit(i, IDS + random_ids(40, 10 + i), max_tokens=1) for i in range(6)]
-    with InProcessStore(memory=1 << 24) as store:
+    with InProcessStore(memory_bytes=1 << 24) as store:
         generate(store.load_engine_core(tiny()))
         store.flush()
         outputs = run(store.load_engine_core(tiny(), prefix_caching=False, chunk=32), *requests)

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from stoker.cli.resolve import resolve
+from stoker.args.resolve import resolve
 from stoker.config import StoreConfig
 from stoker.errors import UsageError
 
@@ -33,7 +33,7 @@ def connector(name, role="kv_both", **extra):
 
 
 def store_of(flags):
-    return resolve(["m", *shlex.split(flags)], {})[0].store
+    return resolve(["m", *shlex.split(flags)], {}).config.store
 
 
 def from_file(directory, data):
@@ -161,7 +161,7 @@ def test_keys_that_are_not_used_are_named(tmp_path):
     text = YAML.replace("Cache|Posix", "Posix") + "metrics_config_path: ${DIR}/m.yaml"
     (path := tmp_path / "ucm.yaml").write_text(text)
     flags = connector("UCMConnector", UCM_CONFIG_FILE=str(path), extra=1)
-    notices = " ".join(resolve(["m", *shlex.split(flags)], {})[1])
+    notices = " ".join(resolve(["m", *shlex.split(flags)], {}).notices)
     for key in ("kv_rank", "extra", "timeout_ms", "use_layerwise", "metrics_config_path"):
         assert key in notices
     assert "line 7: cache_buffer_capacity_gb has no effect" in notices

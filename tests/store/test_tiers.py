@@ -60,9 +60,9 @@ def test_version_1_is_laid_out_as_the_docs_say(tmp_path):
 @pytest.mark.parametrize("tier", ["memory", "disk"])
 def test_the_least_recently_used_goes_first(tmp_path, tier):
     with (
-        InProcessStore(memory=3 * MIB)
+        InProcessStore(memory_bytes=3 * MIB)
         if tier == "memory"
-        else InProcessStore(tmp_path, capacity=4 * MIB) as store
+        else InProcessStore(tmp_path, capacity_bytes=4 * MIB) as store
     ):
         put(store, range(60))
         time.sleep(0.02)  # A file's clock is coarse.
@@ -86,7 +86,7 @@ def test_directories_stripe_and_memory_takes_what_is_read(tmp_path):
     with InProcessStore(*directories) as store:
         put(store, range(40))
     assert sorted(len(entry_files(directory)) for directory in directories)[0] > 10
-    with InProcessStore(*directories, memory=8 * MIB) as store:
+    with InProcessStore(*directories, memory_bytes=8 * MIB) as store:
         assert held(store, range(50)) == list(range(40))
         poll_until(lambda: store.tiers.report.tiers[0].written_bytes == 40 * PAYLOAD_BYTES)
         for path in entry_files(directories[0]):
@@ -108,7 +108,7 @@ def test_two_writers_stay_within_the_capacity_and_spare_what_is_not_ours(tmp_pat
     pause = threading.Barrier(2)
 
     def write(first):
-        with InProcessStore(tmp_path, capacity=6 * MIB) as store:
+        with InProcessStore(tmp_path, capacity_bytes=6 * MIB) as store:
             for start in range(first, first + 300, 20):
                 put(store, range(start, start + 20))
                 if pause.wait() == 0:
@@ -126,7 +126,7 @@ def test_two_writers_stay_within_the_capacity_and_spare_what_is_not_ours(tmp_pat
 
 
 def test_direct_io_works_or_falls_back(tmp_path, monkeypatch, caplog):
-    with InProcessStore(tmp_path, direct=True) as store:
+    with InProcessStore(tmp_path, direct_io=True) as store:
         put(store, range(3))
         assert held(store, range(4)) == [0, 1, 2]
     real = os.open
@@ -138,7 +138,7 @@ def test_direct_io_works_or_falls_back(tmp_path, monkeypatch, caplog):
 
     caplog.clear()
     monkeypatch.setattr(os, "open", refuse_direct)
-    with InProcessStore(tmp_path, direct=True) as store:
+    with InProcessStore(tmp_path, direct_io=True) as store:
         put(store, [3])
         assert held(store, range(4)) == [0, 1, 2, 3]
     assert caplog.text.count("has no direct I/O") == 1
@@ -160,7 +160,7 @@ def test_a_disk_that_refuses_is_reported_once_and_used_again_later(
         refusals.append(code)
         raise OSError(code, os.strerror(code))
 
-    with InProcessStore(tmp_path, capacity=8 * MIB) as store:
+    with InProcessStore(tmp_path, capacity_bytes=8 * MIB) as store:
         put(store, [0])
         with monkeypatch.context() as patch:
             patch.setattr(os, "write", refuse)
@@ -212,7 +212,7 @@ def test_a_writer_that_is_killed_leaves_the_entry_as_it_was(tmp_path):
         assert held(store, [0]) == [0]
     (left,) = tmp_path.rglob("*.part")
     os.utime(left, (1, 1))
-    with InProcessStore(tmp_path, capacity=8 * MIB):
+    with InProcessStore(tmp_path, capacity_bytes=8 * MIB):
         poll_until(lambda: not left.exists())
 
 
@@ -244,7 +244,7 @@ def test_the_command_shows_verifies_and_prunes(tmp_path, capsys):
 
 
 def test_an_entry_that_comes_again_is_left_in_place_unless_it_is_damaged(tmp_path):
-    with InProcessStore(tmp_path, capacity=8 * MIB) as store:
+    with InProcessStore(tmp_path, capacity_bytes=8 * MIB) as store:
         put(store, [0])
         (path,) = entry_files(tmp_path)
         os.utime(path, (1, 1))

@@ -19,7 +19,7 @@ from stoker.config import (
     ParallelConfig,
     SpeculationConfig,
 )
-from stoker.ipc.control_messages import Loaded, ShardChecksums
+from stoker.ipc.control_messages import Loaded, ShardChecksums, Start
 from stoker.replica.startup import prepare
 from stoker.replica.verifier import Verifier
 from stoker.supervisor.preflight import find_files
@@ -65,16 +65,21 @@ def change_shapes(model_dir):
     save_file(shorter, model_dir / SHARD)
 
 
-def make_startup(model_dir, **sections):
-    model = sections.pop("model", ModelConfig(name=str(model_dir), max_len=64))
-    return find_files(Config(model=model, cache=CacheConfig(blocks=16), **sections))
+def make_startup(model_dir, tp_size=1, draft: SpeculationConfig | None = None) -> Start:
+    config = Config(
+        model=ModelConfig(name=str(model_dir), max_len=64),
+        cache=CacheConfig(blocks=16),
+        parallel=ParallelConfig(tensor=tp_size),
+        speculation=draft,
+    )
+    return find_files(config)
 
 
 def do_nothing():
     pass
 
 
-def load_weights(startup, meanwhile=do_nothing):
+def load_weights(startup: Start, meanwhile=do_nothing) -> Start:
     """Load as a weight holder does. `meanwhile` runs between its first reads and its last."""
     verifier = Verifier(startup)
     with verifier.reading():
@@ -129,7 +134,7 @@ def test_equal_bytes_are_no_change(model_dir):
 
 
 def test_a_rank_of_several_accepts_no_write_during_its_first_load(model_dir):
-    startup = make_startup(model_dir, parallel=ParallelConfig(tensor=2))
+    startup = make_startup(model_dir, tp_size=2)
     with pytest.raises(FilesChanged, match=f"{SHARD} was written during the load"):
         load_weights(startup, (model_dir / SHARD).touch)
 
@@ -138,7 +143,7 @@ def test_the_draft_and_the_scales_of_quantized_weights_are_checked_too(tiny, mod
     (tmp_path / "twins").mkdir()
     quantized, _ = write_twins(tiny(), tmp_path / "twins", "awq")
     startup = load_weights(
-        make_startup(quantized, speculation=SpeculationConfig(tokens=2, model=str(model_dir)))
+        make_startup(quantized, draft=SpeculationConfig(tokens=2, model=str(model_dir)))
     )
     flip_a_bit(model_dir / SHARD)
     with pytest.raises(FilesChanged, match=str(model_dir / SHARD)):

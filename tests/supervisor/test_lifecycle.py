@@ -80,7 +80,7 @@ def test_a_mistake_exits_with_its_status_and_a_few_lines_that_name_it(tiny, tmp_
 @pytest.mark.parametrize("mistake", WEIGHT_HOLDER_MISTAKES)
 def test_loading_raises_an_error_that_names_the_mistake(tiny, tmp_path, mistake):
     damage, flags, status, words = MISTAKES[mistake]
-    config, _ = resolve([str(damaged_copy(tiny(), tmp_path, damage)), *flags], {})
+    config = resolve([str(damaged_copy(tiny(), tmp_path, damage)), *flags], {}).config
     with pytest.raises(StokerError) as error:
         load_weights(find_files(config))
     assert words in str(error.value)

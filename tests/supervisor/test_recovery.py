@@ -78,6 +78,7 @@ def test_a_signal_to_the_worker_changes_no_byte(
     wait_until(lambda: not psutil.pid_exists(pid))
 
 
+@pytest.mark.full
 def test_kill_after_kill_rejects_no_stream_that_advances(faulty_server, log_since):
     body = varied(1, max_tokens=1900)
     (expected,) = run_all(faulty_server, [body])

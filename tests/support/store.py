@@ -3,9 +3,12 @@
 import socket
 import threading
 import time
+from typing import Self
+
+from stoker.replica.engine_core import EngineCore
 
 from stoker.config import StoreConfig
-from stoker.ipc.store_messages import StoreReport
+from stoker.ipc.store_messages import StoreReport, TierReport
 from stoker.store.session import Session
 from stoker.store.tiers import TieredStore
 from tests.support import inline
@@ -24,10 +27,15 @@ def entry_files(directory):
 
 
 class InProcessStore:
-    """A KV store over `directories`. The keywords are those of its config."""
+    """A KV store with a memory tier, a tier for each of `directories`, or both."""
 
-    def __init__(self, *directories, **settings):
-        self.config = StoreConfig(directories=tuple(map(str, directories)), **settings)
+    def __init__(self, *directories, memory_bytes=0, capacity_bytes=None, direct_io=None):
+        self.config = StoreConfig(
+            directories=tuple(map(str, directories)),
+            memory=memory_bytes,
+            capacity=capacity_bytes,
+            direct=direct_io,
+        )
         self.tiers = TieredStore(StoreReport())
         self.tiers.open(self.config, available_bytes=1 << 40)
         self._clients = []
@@ -36,7 +44,7 @@ class InProcessStore:
         threading.Thread(target=self._check_health, daemon=True).start()
         poll_until(lambda: all(tier.state != "starting" for tier in self.tiers.report.tiers))
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_):
@@ -46,11 +54,11 @@ class InProcessStore:
             self._closed.set()
 
     @property
-    def report(self):
+    def report(self) -> TierReport:
         """The report of its last tier."""
         return self.tiers.report.tiers[-1]
 
-    def load_engine_core(self, model_dir, **options):
+    def load_engine_core(self, model_dir, **options) -> EngineCore:
         """Load an engine core in this process, connected to the store."""
         rank_end, store_end = socket.socketpair()
         self._sessions.append(Session(store_end, self.tiers))

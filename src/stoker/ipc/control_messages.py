@@ -170,10 +170,10 @@ class Peer(StrEnum):
     """What the fd of a PassFd leads to: a process, or the shared memory of a group of ranks."""
 
     RANK = "rank"
-    API_SERVER = "front"
-    KV_STORE = "store"
-    TP_GROUP = "team"
-    EP_GROUP = "everyone"
+    API_SERVER = "api_server"
+    KV_STORE = "kv_store"
+    TP_GROUP = "tp_group"
+    EP_GROUP = "ep_group"
 
 
 class Wire(Struct, tag=True):
