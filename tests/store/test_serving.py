@@ -82,7 +82,7 @@ def test_a_frozen_mount_holds_up_nothing(tiny, tmp_path):
         key = "--kv-transfer-config.kv_connector_extra_config.UCM_CONFIG_FILE"
         with mount.frozen():
             server = Server(tiny(), *flags, key, mount.path / "ucm.yaml")
-            assert "Serving without the KV store until it does" in server.log
+            assert "ucm.yaml could not be read within 3 s" in server.log
             expected, _ = ask(server)
         with server:
             wait_for_hit(server, expected)
