@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import ExitStack
 
 import pytest
 
@@ -74,31 +75,30 @@ def test_blocks_are_shared_only_under_the_same_image(tiny, tmp_path, family):
 @pytest.mark.full
 @pytest.mark.skipif(not can_mount(), reason="needs bindfs and /dev/fuse")
 def test_a_frozen_mount_holds_up_nothing(tiny, tmp_path):
-    with Mount(tmp_path) as mount:
+    with Mount(tmp_path) as mount, ExitStack() as stack:
         store = {"store_pipeline": "Posix", "storage_backends": str(mount.path)}
         settings = {"ucm_connector_name": "UcmPipelineStore", "ucm_connector_config": store}
         (mount.behind / "ucm.yaml").write_text(json.dumps({"ucm_connectors": [settings]}))
         flags = (*FLAGS, "--kv-transfer-config.kv_connector", "UCMConnector")
         key = "--kv-transfer-config.kv_connector_extra_config.UCM_CONFIG_FILE"
         with mount.frozen():
-            server = Server(tiny(), *flags, key, mount.path / "ucm.yaml")
+            server = stack.enter_context(Server(tiny(), *flags, key, mount.path / "ucm.yaml"))
             assert "ucm.yaml could not be read within 3 s" in server.log
             expected, _ = ask(server)
-        with server:
-            wait_for_hit(server, expected)
-            with mount.frozen():
-                assert ask(server)[0] == expected
-                wait_until(lambda: "is offline" in server.log)
-                assert ask(server) == (expected, 0)
-                assert server.get("/health").status == 200
-                wait_until(lambda: Scrape(server)("stoker_store_state", state="set_aside") == 1)
-            wait_for_hit(server, expected)
-            wait_until(lambda: "works again" in server.log)
-            assert server.log.count("is offline") == 1
-            with mount.frozen():
-                assert ask(server, 1)[1] == 0
-                server.process.send_signal(signal.SIGTERM)
-                assert server.process.wait(20) == 0
+        wait_for_hit(server, expected)
+        with mount.frozen():
+            assert ask(server)[0] == expected
+            wait_until(lambda: "is offline" in server.log)
+            assert ask(server) == (expected, 0)
+            assert server.get("/health").status == 200
+            wait_until(lambda: Scrape(server)("stoker_store_state", state="set_aside") == 1)
+        wait_for_hit(server, expected)
+        wait_until(lambda: "works again" in server.log)
+        assert server.log.count("is offline") == 1
+        with mount.frozen():
+            assert ask(server, 1)[1] == 0
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(20) == 0
 
 
 def test_the_memory_tier_outlives_a_worker_and_the_stores_process_is_replaced(tiny):

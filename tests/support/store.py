@@ -5,10 +5,9 @@ import threading
 import time
 from typing import Self
 
-from stoker.replica.engine_core import EngineCore
-
 from stoker.config import StoreConfig
 from stoker.ipc.store_messages import StoreReport, TierReport
+from stoker.replica.engine_core import EngineCore
 from stoker.store.session import Session
 from stoker.store.tiers import TieredStore
 from tests.support import inline
