@@ -42,7 +42,7 @@ def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, f
         assert (logits.shape, logits.device.type) == ((3, prepared.model.vocab_size), "meta")
     if kind == "cuda":
         params = Draw(top_p=0.9, banned=[1], allowed=[2], mask=b"a")
-        assert ops.params(
+        assert ops.draw(
             torch.empty(logits.shape, device="meta"), [params] * 3, [Ask(0, 0, 5)], False, True
         ).tokens.is_meta
 

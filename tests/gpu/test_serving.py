@@ -38,7 +38,7 @@ def tokens(stream):
 
 
 def device_weight_holder(server):
-    return [each for each in server.child("replica").children() if each.name() == "stoker-vault"]
+    return [each for each in server.child("replica").children() if each.name() == "stoker-device"]
 
 
 def assert_as_transformers(server, model_dir, ids=IDS, output=4):
