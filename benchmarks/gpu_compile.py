@@ -88,9 +88,9 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
             ranges = [(99, 100)] * streams
             if prompt:
                 ranges.append((7, 7 + prompt))
-            spans = dry.spans(prepared, *ranges)
-            rows = runner.launch(spans, decode=not prompt)()
-            logits = runner.logits(rows, [0]) if prompt else rows
+            batch = dry.make_batch(prepared, *ranges)
+            rows = runner.launch(batch, is_decode=not prompt)()
+            logits = runner.compute_logits(rows, [0]) if prompt else rows
             counts = TokenTable(np.zeros(logits.shape[1], np.float32))
             draws = [Draw(top_p=0.9, banned=[1], mask=b"a", counts=counts)] * len(logits)
             model.ops.draw(logits, draws, [Ask(0, 0, streams % 5 + 1)], False, True)

@@ -55,7 +55,7 @@ def test_answers_are_those_of_transformers(model_dir):
         scores = [s for o in outputs for s in (*(o.prompt_logprobs or ()), o.logprobs) if s]
         expected = truth[range(len(truth)), ids[1:]].tolist()
         assert [score.value for score in scores] == pytest.approx(expected, abs=1e-3)
-    assert 4 not in replica._runner.unrecorded
+    assert 4 not in replica._runner.forward.uncaptured_sizes
 
 
 @pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3_next"])
@@ -79,7 +79,7 @@ def test_a_warm_up_capture_leaves_the_kv_cache_unchanged(model_dir):
     caches = [block.attention.cache.value.data for block in replica._runner.model.layers]
     before = [cache.view(torch.uint8).clone() for cache in caches]
     replica.idle()
-    assert replica._runner.unrecorded == [1]
+    assert replica._runner.forward.uncaptured_sizes == [1]
     assert all(map(torch.equal, (cache.view(torch.uint8) for cache in caches), before))
 
 

@@ -37,7 +37,9 @@ def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, f
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():
         fed = torch.empty(3, dtype=torch.int32, device="meta")
         logits = runner.launch(
-            dry.spans(prepared, (0, 1), (40, 41), (99, 100)), decode=True, fed=fed
+            dry.make_batch(prepared, (0, 1), (40, 41), (99, 100)),
+            is_decode=True,
+            prev_sampled_ids=fed,
         )()
         assert (logits.shape, logits.device.type) == ((3, prepared.model.vocab_size), "meta")
     if kind == "cuda":

@@ -9,10 +9,11 @@ import triton
 
 import stoker.ops
 from stoker.config import CacheConfig, Config, DeviceConfig, ModelConfig, SchedulerConfig
+from stoker.intmath import ceil_div
 from stoker.ops.interface import Card, Copy
 from stoker.pulse import Pulse
 from stoker.replica.startup import prepare
-from stoker.scheduler.sequence import Sequence, Slots, Span, Table
+from stoker.scheduler.output import BlockTables, TokenBatch
 from stoker.weights import loader
 
 BLOCKS = 1024
@@ -59,18 +60,19 @@ def open_dry(prepared):
     return prepared.runner()
 
 
-def spans(prepared, *runs):
-    """Each run is a start and a stop."""
-    made = []
-    for start, stop in runs:
-        sequence = Sequence(0, [1] * stop)
-        for number, pool in enumerate(prepared.plan.pools):
-            if pool.recurrent:
-                sequence.slots = Slots(0, 0, {stop: 0})
-            else:
-                sequence.tables[number] = Table(array("i", range(-(-stop // 16))))
-        made.append(Span(sequence, start, stop))
-    return made
+def make_batch(prepared, *ranges):
+    """A batch with a row for each pair of a start and a stop."""
+    starts = [start for start, _ in ranges]
+    stops = [stop for _, stop in ranges]
+    batch = TokenBatch(starts, stops, array("i", [1] * (sum(stops) - sum(starts))), {})
+    for group_id, group in enumerate(prepared.plan.pools):
+        if group.recurrent:
+            batch.state_sources = [0] * len(ranges)
+            batch.state_writes = [{stop: 0} for stop in stops]
+        else:  # All rows share one block table.
+            block_ids = array("i", range(ceil_div(max(stops), prepared.plan.block_size)))
+            batch.block_tables[group_id] = BlockTables(block_ids, [0] * len(ranges))
+    return batch
 
 
 @contextmanager
