@@ -22,10 +22,10 @@ from own_server import Server, serving
 from PIL import Image
 from scenarios import CompletionStream, random_ids
 
-from stoker.checkpoint.description import read_description
+from stoker.checkpoint.hf_config import read_hf_config
 from stoker.config import Config, ModelConfig, SchedulerConfig
-from stoker.ops.interface import PagedKV
-from stoker.replica.startup import Prepared, prepare
+from stoker.ops.interface import KVSpec
+from stoker.worker.setup import WorkerSetup, set_up_worker
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import tiny
@@ -49,12 +49,12 @@ def cut_config(directory: Path, changes: dict[str, int]) -> ModelConfig:
         name=str(directory),
         hf_overrides=overrides,
         dummy_weights=True,
-        max_len=PROMPT_TOKENS + DECODE_TOKENS,
+        max_model_len=PROMPT_TOKENS + DECODE_TOKENS,
     )
 
 
 def server_flags(model: ModelConfig) -> list[str]:
-    sizes = ["--max-num-seqs", "1", "--max-model-len", str(model.max_len)]
+    sizes = ["--max-num-seqs", "1", "--max-model-len", str(model.max_model_len)]
     return [*sizes, "--load-format", "dummy", "--hf-overrides", json.dumps(model.hf_overrides)]
 
 
@@ -83,7 +83,7 @@ async def peak_memory(model: ModelConfig, directory: Path) -> int:
     The memory plan of a multimodal model has room for an image, so such a model gets one first.
     """
     description = json.loads(Path(model.name, "config.json").read_text())
-    image_tokens = tiny.PICTURE_TOKENS.get(description["model_type"], {})
+    image_tokens = tiny.IMAGE_TOKENS.get(description["model_type"], {})
     tokenizer = tiny.write_tokenizer(directory, special=image_tokens.values())
     description |= {key: tokenizer.token_to_id(token) for key, token in image_tokens.items()}
     tiny.write_json(directory / "config.json", description)
@@ -116,12 +116,14 @@ async def send_image(server: Server) -> None:
         assert reply.ok, await reply.text()
 
 
-def attention_multiply_adds(prepared: Prepared) -> int:
+def attention_multiply_adds(prepared: WorkerSetup) -> int:
     """The multiply-adds of a prefill's attention. MLA and recurrent layers count as none."""
     total = 0
-    for cache in prepared.parts[0].blueprint.caches:
-        if isinstance(cache.kind, PagedKV):
-            keys = sum(min(n + 1, cache.kind.window or PROMPT_TOKENS) for n in range(PROMPT_TOKENS))
+    for cache in prepared.declared_models[0].spec.caches:
+        if isinstance(cache.spec, KVSpec):
+            keys = sum(
+                min(n + 1, cache.spec.sliding_window or PROMPT_TOKENS) for n in range(PROMPT_TOKENS)
+            )
             total += 2 * cache.query_width * keys
     return total
 
@@ -131,7 +133,7 @@ def time_transformers(model: ModelConfig) -> float:
     import transformers
 
     transformers.logging.set_verbosity_error()  # Stop ids lie outside the cut vocabulary.
-    description: Any = read_description(Path(model.name), model)
+    description: Any = read_hf_config(Path(model.name), model)
     description = description.get("text_config", description)
     config = transformers.AutoConfig.for_model(**description | {"pad_token_id": None})
     build: Any = transformers.AutoModelForCausalLM.from_config
@@ -142,8 +144,10 @@ def time_transformers(model: ModelConfig) -> float:
     return time.monotonic() - start
 
 
-def plan_model(model: ModelConfig) -> Prepared:
-    return prepare(Config(model=model, scheduler=SchedulerConfig(max_seqs=1)), [model.name])
+def plan_model(model: ModelConfig) -> WorkerSetup:
+    return set_up_worker(
+        Config(model=model, scheduler=SchedulerConfig(max_num_seqs=1)), [model.name]
+    )
 
 
 def main() -> None:
@@ -153,14 +157,16 @@ def main() -> None:
         whole = cut_config(directory, {})
         headless = cut_config(directory, NO_HEAD)
         with TemporaryDirectory() as scratch:
-            memory = asyncio.run(peak_memory(whole, Path(scratch))) / plan_model(whole).plan.used
+            memory = (
+                asyncio.run(peak_memory(whole, Path(scratch))) / plan_model(whole).plan.used_bytes
+            )
         machine = measure_machine()
         prepared = plan_model(headless)
         prefill, decode = asyncio.run(time_stoker(headless))
-        blueprint = prepared.parts[0].blueprint
+        blueprint = prepared.declared_models[0].spec
         bytes_read = sum(
-            fraction * blueprint.ops.matrix_bytes(blueprint.layout(weight))
-            for weight, fraction in prepared.model.use.items()
+            fraction * blueprint.ops.matrix_bytes(blueprint.matrix_format(weight))
+            for weight, fraction in prepared.model.weight_usage.items()
         )
         multiply_adds = PROMPT_TOKENS * prepared.model.active_parameters
         multiply_adds += attention_multiply_adds(prepared)

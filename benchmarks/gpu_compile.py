@@ -22,8 +22,8 @@ import triton
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from stoker.ops.gpu.base import COMPILE_OPTIONS
-from stoker.ops.interface import Ask, Draw, TokenTable
-from tests.support import dry
+from stoker.ops.interface import LogprobRequest, SamplingMetadata, TokenTable
+from tests.support import meta_device
 
 # For sm_80 the limit is that of sm_86 and sm_89, which run the same code with less.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
@@ -76,8 +76,10 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
     overrides = options.pop("overrides", {}) | (
         cut if text is description else {"text_config": cut}
     )
-    prepared = dry.prepare_dry(directory, capability=arch, hf_overrides=overrides, **options)
-    model, runner, kernels = prepared.model, dry.open_dry(prepared), {}
+    prepared = meta_device.prepare_on_meta(
+        directory, capability=arch, hf_overrides=overrides, **options
+    )
+    model, runner, kernels = prepared.model, meta_device.open_runner(prepared), {}
 
     def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
         made = kernel.run(*arguments, grid=grid, warmup=True, **COMPILE_OPTIONS, **fixed)
@@ -88,18 +90,24 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
             ranges = [(99, 100)] * streams
             if prompt:
                 ranges.append((7, 7 + prompt))
-            batch = dry.make_batch(prepared, *ranges)
+            batch = meta_device.make_batch(prepared, *ranges)
             rows = runner.launch(batch, is_decode=not prompt)()
             logits = runner.compute_logits(rows, [0]) if prompt else rows
             counts = TokenTable(np.zeros(logits.shape[1], np.float32))
-            draws = [Draw(top_p=0.9, banned=[1], mask=b"a", counts=counts)] * len(logits)
-            model.ops.draw(logits, draws, [Ask(0, 0, streams % 5 + 1)], False, True)
+            draws = [
+                SamplingMetadata(
+                    top_p=0.9, banned_token_ids=[1], grammar_bitmask=b"a", count_table=counts
+                )
+            ] * len(logits)
+            model.ops.sample_with_logprobs(
+                logits, draws, [LogprobRequest(0, 0, streams % 5 + 1)], False, True
+            )
 
     model.ops.launch = launch
-    with dry.targeting(arch):
+    with meta_device.targeting(arch):
         run(STEPS)
-        if model.vision:
-            list(model.vision.encode(bytes(3 * model.vision.config.image_size**2)))
+        if model.mm_encoder:
+            list(model.mm_encoder.encode(bytes(3 * model.mm_encoder.config.image_size**2)))
         count = len(kernels)
         run(OTHER_STEPS)
     return list(kernels.values())[:count], list(kernels.values())[count:]

@@ -12,7 +12,7 @@ from stoker import system
 from stoker.config import DTYPE_BYTES, CacheDtype, WeightFormat
 from stoker.ops import _kernels
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import Batch, BlockTable, Layout, PagedKV
+from stoker.ops.interface import BlockTable, ForwardBatch, KVSpec, MatrixFormat
 
 WORKING_SET_BYTES = 512 << 20  # Well past any cache, as a whole model is.
 BLOCK_SIZE = 16
@@ -73,18 +73,20 @@ def time_matmul(
     row_counts: list[int],
     budget_seconds: float,
 ) -> None:
-    layer = [Layout(*shape, weight_format) for shape in SHAPES[name].matrices]
-    matrices = ops.matrices(layer * max(1, WORKING_SET_BYTES // sum(map(ops.matrix_bytes, layer))))
+    layer = [MatrixFormat(*shape, weight_format) for shape in SHAPES[name].matrices]
+    matrices = ops.allocate_matrices(
+        layer * max(1, WORKING_SET_BYTES // sum(map(ops.matrix_bytes, layer)))
+    )
     for matrix in matrices:
         noise = torch.randn(64, matrix.inputs)
         for first in range(0, matrix.outputs, 64):
-            ops.fill(matrix, first, noise)
+            ops.load_rows(matrix, first, noise)
     for rows in row_counts:
         used = matrices
         if rows >= 64:  # Bound by arithmetic, so a quarter of the layers is enough.
             used = matrices[: 4 * max(1, len(matrices) // 16)]
-        inputs = {each.inputs: torch.randn(rows, each.inputs) for each in layer}
-        _, run = ops.record(partial(multiply_all, ops, inputs, used))
+        inputs = {each.in_features: torch.randn(rows, each.in_features) for each in layer}
+        _, run = ops.capture(partial(multiply_all, ops, inputs, used))
         values = sum(m.outputs * m.inputs for m in used)
         label = f"{name} matmul, {rows} rows"
         print_row(
@@ -102,23 +104,26 @@ def time_attention(
     budget_seconds: float,
 ) -> None:
     shape = SHAPES[name]
-    spec = PagedKV(shape.kv_heads, shape.head_dim)
+    spec = KVSpec(shape.kv_heads, shape.head_dim)
     blocks = context // BLOCK_SIZE
     layer_bytes = sequences * context * ops.cache_bytes(spec, dtype)
     layers = max(1, WORKING_SET_BYTES // 2 // layer_bytes // queries)
-    caches = [ops.cache(spec, 0, sequences * blocks, BLOCK_SIZE, dtype) for _ in range(layers)]
+    caches = [
+        ops.allocate_cache(spec, 0, sequences * blocks, BLOCK_SIZE, dtype) for _ in range(layers)
+    ]
 
     def make_step(count: int, heads: int, window: int | None) -> Callable[[], torch.Tensor]:
         """Attention in every layer, for the last `count` tokens of each sequence."""
-        windowed = PagedKV(shape.kv_heads, shape.head_dim, window)
+        windowed = KVSpec(shape.kv_heads, shape.head_dim, window)
         layer_caches = [cache._replace(spec=windowed) for cache in caches]
         positions = torch.arange(context - count, context).repeat(sequences).int()
         query_start_loc = torch.arange(sequences + 1).int() * count
         block_ids = torch.arange(sequences * blocks).int()
         table = BlockTable(block_ids, block_ids[::blocks].contiguous())
-        batch = Batch(positions, positions, positions, query_start_loc, {0: table})
+        batch = ForwardBatch(positions, positions, positions, query_start_loc, {0: table})
         q, k, v = (
-            torch.randn(len(positions), n * spec.head_dim) for n in (heads, spec.heads, spec.heads)
+            torch.randn(len(positions), n * spec.head_dim)
+            for n in (heads, spec.num_kv_heads, spec.num_kv_heads)
         )
 
         def run() -> torch.Tensor:
@@ -128,10 +133,10 @@ def time_attention(
 
         return run
 
-    fill_caches = make_step(context, spec.heads, window=1)  # The window only makes it quick.
+    fill_caches = make_step(context, spec.num_kv_heads, window=1)  # The window only makes it quick.
     fill_caches()
     work = make_step(queries, shape.heads, window=None)
-    seconds = best_seconds(ops.record(work)[1], budget_seconds)
+    seconds = best_seconds(ops.capture(work)[1], budget_seconds)
     multiply_adds = 2 * sequences * queries * (context - queries / 2) * shape.heads * shape.head_dim
     label = f"{name} attention, {sequences} x {queries} queries at {context:,}"
     print_row(label, seconds, layers * layer_bytes, layers * multiply_adds)

@@ -14,7 +14,7 @@ from stoker import system
 from stoker.checkpoint.tensors import shard_names
 from stoker.config import Config, ModelConfig
 from stoker.intmath import ceil_div
-from stoker.replica.startup import prepare
+from stoker.worker.setup import set_up_worker
 
 THREADS = 4
 CHUNK_BYTES = 2 << 20
@@ -26,7 +26,7 @@ def time_reads(files: list[Path], *, keep: bool) -> float:
 
     def read_part(path: Path, index: int) -> object:
         part_bytes = ceil_div(path.stat().st_size, THREADS)
-        buffer = memoryview(system.reserve(part_bytes if keep else CHUNK_BYTES))
+        buffer = memoryview(system.reserve_memory(part_bytes if keep else CHUNK_BYTES))
         with path.open("rb", buffering=0) as file:
             file.seek(index * part_bytes)
             for at in range(0, part_bytes, CHUNK_BYTES):
@@ -41,8 +41,8 @@ def time_reads(files: list[Path], *, keep: bool) -> float:
 
 
 def time_load(directory: Path, quantization: str | None) -> float:
-    model = ModelConfig(name=str(directory), quantization=quantization, max_len=256)
-    prepared = prepare(Config(model=model), [directory])
+    model = ModelConfig(name=str(directory), quantization=quantization, max_model_len=256)
+    prepared = set_up_worker(Config(model=model), [directory])
     start = time.monotonic()
     prepared.load_weights(prepared.open_weights([directory]), lambda: None)
     return time.monotonic() - start

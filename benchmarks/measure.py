@@ -6,15 +6,15 @@ import time
 from statistics import median
 from typing import NamedTuple
 
-from results import Score
+from results import Measurement
 from servers import HOST, free_port, running, sampling_memory, wait_until_healthy
 from workloads import SAMPLING, WARM_UP, Workload
 
-from stoker.bench.client import Client
-from stoker.bench.load import Run, run_load
-from stoker.bench.options import Load, Target
-from stoker.bench.reply import Prompt
-from stoker.bench.report import failures
+from stoker.bench.client import ApiClient
+from stoker.bench.config import Endpoint, LoadConfig
+from stoker.bench.load import LoadResult, run_load
+from stoker.bench.report import format_failures
+from stoker.bench.request import SampleRequest
 from stoker.errors import StokerError
 
 FIRST_ID = 256  # Many vocabularies keep their special tokens below this.
@@ -34,7 +34,7 @@ def is_url(server: str) -> bool:
     return server.startswith(("http://", "https://"))
 
 
-def measure(server: str, trial: Trial) -> Score:
+def measure(server: str, trial: Trial) -> Measurement:
     """Measure a server, which is given as a shell command or as the URL of a running one."""
     if is_url(server):
         return asyncio.run(drive(server.rstrip("/").removesuffix("/v1"), trial))
@@ -53,27 +53,29 @@ def measure(server: str, trial: Trial) -> Score:
     return measurement
 
 
-async def drive(url: str, trial: Trial) -> Score:
+async def drive(url: str, trial: Trial) -> Measurement:
     """Warm a running server up, and then run the trial's workload on it."""
     workload = trial.workload
     rng = random.Random(trial.seed)
     # The time limit must expire before a request's own, which would count as a failure.
-    target = Target(url=f"{url}/v1/completions", timeout_seconds=2 * trial.time_limit)
+    target = Endpoint(url=f"{url}/v1/completions", timeout_seconds=2 * trial.time_limit)
 
-    async def run_once(work: Workload) -> Run:
+    async def run_once(work: Workload) -> LoadResult:
         token_ids = range(FIRST_ID, trial.vocab)
         prompts = [
-            Prompt(rng.choices(token_ids, k=work.prompt), work.prompt, work.output)
+            SampleRequest(rng.choices(token_ids, k=work.prompt), work.prompt, work.output)
             for _ in range(work.requests)
         ]
         async with asyncio.timeout(trial.time_limit):
-            run = await run_load(client, prompts, fields, Load(concurrency=work.concurrency))
+            run = await run_load(
+                client, prompts, fields, LoadConfig(max_concurrency=work.concurrency)
+            )
         check(run, work)
         return run
 
     rates, replies = [], []
-    async with Client(target) as client:
-        fields = {"model": (await client.models())[0].name, **SAMPLING}
+    async with ApiClient(target) as client:
+        fields = {"model": (await client.list_models())[0].name, **SAMPLING}
         try:
             await run_once(WARM_UP)
         except TimeoutError:
@@ -82,21 +84,21 @@ async def drive(url: str, trial: Trial) -> Score:
             try:
                 run = await run_once(workload)
             except TimeoutError:
-                return Score(rate_bound=max([workload.tokens / trial.time_limit, *rates]))
-            rates.append(workload.tokens / run.seconds)
-            replies += run.replies
-    return Score(
+                return Measurement(rate_bound=max([workload.tokens / trial.time_limit, *rates]))
+            rates.append(workload.tokens / run.duration_seconds)
+            replies += run.results
+    return Measurement(
         rates=rates,
         first_token_seconds=median(reply.ttft for reply in replies),
         token_seconds=median(reply.tpot for reply in replies),
     )
 
 
-def check(run: Run, workload: Workload) -> None:
+def check(run: LoadResult, workload: Workload) -> None:
     """Raise unless every request succeeded with the token counts that it asked for."""
-    if summary := failures(run.replies):
+    if summary := format_failures(run.results):
         raise StokerError(summary)
-    for reply in run.replies:
+    for reply in run.results:
         if reply.output_tokens is None:
             raise StokerError("A reply gave no usage, so its length cannot be checked.")
         if reply.output_tokens != workload.output:

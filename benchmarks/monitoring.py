@@ -7,8 +7,8 @@ import time
 import psutil
 from own_server import Server, serving
 
-from stoker.engine.metrics import Metrics, Trace
-from stoker.messages import Output, Work
+from stoker.engine.stats import EngineStats, RequestStats
+from stoker.ipc.engine_messages import EngineCoreOutput, SchedulerStats
 
 STEPS = 50_000
 READS = 300
@@ -18,15 +18,18 @@ SETTLING_SECONDS = 11  # Until the last throughput line has been logged.
 
 def counting_seconds(streams: int) -> float:
     """The CPU time to record one token's metrics, with this many requests running."""
-    metrics = Metrics()
-    work = Work(running=streams, tokens=streams, seconds=0.02)
-    output = Output(id=0, token=1)
-    traces = [Trace(prompt=100, max_tokens=STEPS, arrived=1, queued=1) for _ in range(streams)]
+    metrics = EngineStats()
+    work = SchedulerStats(num_running_reqs=streams, num_scheduled_tokens=streams, step_seconds=0.02)
+    output = EngineCoreOutput(request_id=0, new_token_id=1)
+    traces = [
+        RequestStats(num_prompt_tokens=100, max_tokens=STEPS, arrival_time=1, queued_time=1)
+        for _ in range(streams)
+    ]
     start = time.process_time()
     for _ in range(STEPS):
-        metrics.stepped(work, traces.__getitem__)
+        metrics.record_step(work, traces.__getitem__)
         for trace in traces:
-            metrics.advanced(trace, output.token, output, metrics.stepped_at)
+            metrics.record_output(trace, output.new_token_id, output, metrics.last_step_time)
     return (time.process_time() - start) / (STEPS * streams)
 
 

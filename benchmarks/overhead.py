@@ -16,7 +16,7 @@ from stoker.checkpoint.source import find_model
 from stoker.config import ModelConfig
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.support.inline import load_replica, submit
+from tests.support.in_process import load_engine_core, make_request
 
 STREAMS = 256
 SECONDS = 20
@@ -54,7 +54,7 @@ async def api_server(model: str, flags: list[str]) -> None:
 async def scheduler(model: str, _: list[str]) -> None:
     """Measure a step's time outside the model and the sampler, when the compute threads idle."""
     directory = find_model(ModelConfig(name=model))
-    replica = load_replica(directory, quantization="w4a8", seqs=STREAMS, blocks=4096)
+    replica = load_engine_core(directory, quantization="w4a8", seqs=STREAMS, blocks=4096)
     computing: list[float] = []
 
     def timed(work: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,7 +71,7 @@ async def scheduler(model: str, _: list[str]) -> None:
     for waiting in (200, 2000):
         for number in range(len(replica.request_ids), STREAMS + waiting):
             replica.add_request(
-                submit(number, random_ids(8, number), max_tokens=200, seed=number, top_k=40)
+                make_request(number, random_ids(8, number), max_tokens=200, seed=number, top_k=40)
             )
         while len(replica.scheduler.running) < STREAMS:
             list(replica.step())

@@ -17,15 +17,15 @@ from pathlib import Path
 from limits import PRECISIONS, Shape, measure_machine, throughput_limit
 from measure import FIRST_ID, Trial, is_url, measure
 from plot import plot_results
-from results import STOKER, Contest, Results, Score, load, save
+from results import STOKER, Measurement, Results, WorkloadResults, load, save
 from servers import HOST
 from table import markdown
 from workloads import WORKLOADS
 
-from stoker.bench.progress import say
 from stoker.checkpoint.source import find_model
 from stoker.config import ModelConfig
 from stoker.errors import StokerError
+from stoker.progress import print_status
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -78,20 +78,20 @@ def compare(args: argparse.Namespace) -> Results:
     if shape.vocab <= FIRST_ID:
         raise StokerError(f"The prompts need over {FIRST_ID} token ids; there are {shape.vocab}.")
     machine = measure_machine()
-    say(f"{machine}.")
+    print_status(f"{machine}.")
     results = Results(
         model=args.model,
         precision=args.precision,
         stoker_flags=args.stoker_flags,
         machine=machine,
-        contests={},
+        workloads={},
     )
     # Every server gets the same prompts, and none has seen them in an earlier comparison.
     seed = os.urandom(8).hex()
     for name in args.workloads:
         workload = WORKLOADS[name]
         trial = Trial(workload, shape.vocab, args.repeats, args.time_limit, seed + name)
-        results.contests[name] = Contest(
+        results.workloads[name] = WorkloadResults(
             workload,
             throughput_limit(machine, shape, PRECISIONS[args.precision], workload),
             {
@@ -104,16 +104,18 @@ def compare(args: argparse.Namespace) -> Results:
     return results
 
 
-def try_measure(title: str, server: str, trial: Trial) -> Score:
+def try_measure(title: str, server: str, trial: Trial) -> Measurement:
     """Measure one server. A failure becomes a measurement with an error."""
-    say(f"{title}: starting")
+    print_status(f"{title}: starting")
     try:
         measurement = measure(server, trial)
     except StokerError as error:
-        say(f"{title}: failed. {error}")
+        print_status(f"{title}: failed. {error}")
         # Results get published, and the server's output below this line may be private.
-        return Score(error=str(error).splitlines()[0].rstrip(":"))
-    say(f"{title}: {measurement.rate:.1f} tokens/s" if measurement.rate else f"{title}: timed out")
+        return Measurement(error=str(error).splitlines()[0].rstrip(":"))
+    print_status(
+        f"{title}: {measurement.rate:.1f} tokens/s" if measurement.rate else f"{title}: timed out"
+    )
     return measurement
 
 
@@ -129,13 +131,13 @@ def main(argv: Sequence[str]) -> int:
             (args.output / "table.md").write_text(table + "\n", encoding="utf-8")
             plot_results(comparisons, args.output / "plot.svg")
     except (StokerError, OSError) as error:
-        say(str(error))
+        print_status(str(error))
         return 1
     if args.saved:
         return 0
-    workloads = comparisons[0].contests.values()
+    workloads = comparisons[0].workloads.values()
     failed = any(
-        measurement.error for result in workloads for measurement in result.scores.values()
+        measurement.error for result in workloads for measurement in result.by_server.values()
     )
     return 1 if failed else 0
 

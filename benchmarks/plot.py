@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from results import STOKER, Contest, Results
+from results import STOKER, Results, WorkloadResults
 
 ACCENT, PEER, INK, FAINT = "#c8471a", "#6f7c8a", "#1f2933", "#616e7c"
 STYLE = {
@@ -19,7 +19,7 @@ STYLE = {
 
 def plot_results(comparisons: Sequence[Results], path: Path) -> None:
     heights = [
-        1.35 + 0.34 * max(len(result.scores) for result in results.contests.values())
+        1.35 + 0.34 * max(len(result.by_server) for result in results.workloads.values())
         for results in comparisons
     ]
     with matplotlib.rc_context(STYLE):
@@ -29,15 +29,15 @@ def plot_results(comparisons: Sequence[Results], path: Path) -> None:
             row.suptitle(results.title, x=0.005, ha="left", size=12, weight="bold")
             caption = f"{results.machine}. Percentages are of the limit."
             row.supxlabel(caption, x=0.005, ha="left", size=8.5, color=FAINT, wrap=True)
-            panels = row.subplots(1, len(results.contests), squeeze=False, sharey=True)
-            for axes, (name, result) in zip(panels.flat, results.contests.items(), strict=True):
+            panels = row.subplots(1, len(results.workloads), squeeze=False, sharey=True)
+            for axes, (name, result) in zip(panels.flat, results.workloads.items(), strict=True):
                 plot_panel(axes, name, result)
         figure.savefig(path, metadata={"Date": None})
 
 
-def plot_panel(axes: Axes, name: str, result: Contest) -> None:
+def plot_panel(axes: Axes, name: str, result: WorkloadResults) -> None:
     limit = result.limit
-    by_server = result.scores
+    by_server = result.by_server
     lengths = [
         measurement.rate or measurement.rate_bound or 0 for measurement in by_server.values()
     ]

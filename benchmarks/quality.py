@@ -16,14 +16,14 @@ import torch
 
 from stoker.checkpoint.source import find_model
 from stoker.config import CacheConfig, Config, ModelConfig
-from stoker.ops.interface.quantized import Coded
-from stoker.pulse import Pulse
-from stoker.replica.forward_runner import ForwardRunner
-from stoker.replica.startup import prepare
+from stoker.ipc.heartbeat import Heartbeat
+from stoker.ops.interface.quantization import QuantizedTensor
 from stoker.scheduler.output import BlockTables, TokenBatch
 from stoker.text.tokenizer import Tokenizer
-from stoker.weights.share import Cut, Shape
-from stoker.weights.sources import Source
+from stoker.weights.sharding import Shape, ShardSpec
+from stoker.weights.sources import WeightSource
+from stoker.worker.forward_runner import ForwardRunner
+from stoker.worker.setup import set_up_worker
 
 WINDOW = 512
 BASELINE = "bfloat16"
@@ -37,23 +37,27 @@ PRECISIONS: dict[str, dict[str, Any]] = {
 }
 
 
-class RoundedToQ4(Source):
+class RoundedToQ4(WeightSource):
     """A weight source that rounds the layers' weights as Q4_0 does.
 
     In each block of 32, the value of largest magnitude becomes -8, in a range of -8 to 7.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: WeightSource) -> None:
         self._source = source
 
-    def size(self, name: str, shape: Shape) -> int:
-        return self._source.size(name, shape)
+    def stored_bytes(self, name: str, shape: Shape) -> int:
+        return self._source.stored_bytes(name, shape)
 
-    def coded(self, name: str, shape: Shape, cut: Cut | None = None) -> Coded:
-        return self._source.coded(name, shape, cut)
+    def read_quantized(
+        self, name: str, shape: Shape, cut: ShardSpec | None = None
+    ) -> QuantizedTensor:
+        return self._source.read_quantized(name, shape, cut)
 
-    def chunks(self, name: str, shape: Shape, cut: Cut | None = None) -> Iterator[torch.Tensor]:
-        for rows in self._source.chunks(name, shape, cut):
+    def read_chunks(
+        self, name: str, shape: Shape, cut: ShardSpec | None = None
+    ) -> Iterator[torch.Tensor]:
+        for rows in self._source.read_chunks(name, shape, cut):
             if name.endswith("_proj.weight"):
                 blocks = rows.float().unflatten(1, (-1, 32))
                 step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
@@ -64,16 +68,18 @@ class RoundedToQ4(Source):
 
 def load(model: str, precision: str) -> ForwardRunner:
     options = dict(PRECISIONS[precision])
-    cache = CacheConfig(dtype=options.pop("cache", None), blocks=WINDOW // 16)
-    config = Config(model=ModelConfig(name=model, max_len=WINDOW, **options), cache=cache)
+    cache = CacheConfig(
+        cache_dtype=options.pop("cache", None), num_gpu_blocks_override=WINDOW // 16
+    )
+    config = Config(model=ModelConfig(name=model, max_model_len=WINDOW, **options), cache=cache)
     directories = [find_model(config.model)]
-    heartbeat = Pulse()
-    prepared = prepare(config, directories)
+    heartbeat = Heartbeat()
+    prepared = set_up_worker(config, directories)
     (source,) = prepared.open_weights(directories)
     prepared.load_weights(
         [RoundedToQ4(source) if precision == SIMULATED else source], heartbeat.tick
     )
-    prepared.open_caches(heartbeat)
+    prepared.initialize_cache(heartbeat)
     return ForwardRunner(prepared.model, prepared.plan, 1, enforce_eager=True)
 
 

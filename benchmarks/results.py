@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 STOKER = "Stoker"
 
 
-class Score(Struct, kw_only=True, omit_defaults=True):
+class Measurement(Struct, kw_only=True, omit_defaults=True):
     """One server on one workload. What could not be measured is None."""
 
     rates: list[float] = []  # Tokens a second in each repeat. Empty unless all finished.
@@ -30,12 +30,12 @@ class Score(Struct, kw_only=True, omit_defaults=True):
         return statistics.median(self.rates) if self.rates else None
 
 
-class Contest(Struct):
+class WorkloadResults(Struct):
     """Every server's measurement on one workload."""
 
     workload: Workload
     limit: float  # Tokens a second.
-    scores: dict[str, Score] = msgspec.field(name="scores")
+    by_server: dict[str, Measurement] = msgspec.field(name="scores")
 
 
 class Results(Struct, kw_only=True):
@@ -46,7 +46,7 @@ class Results(Struct, kw_only=True):
     precision: str
     stoker_flags: str = ""
     machine: Machine
-    contests: dict[str, Contest] = msgspec.field(name="contests")
+    workloads: dict[str, WorkloadResults] = msgspec.field(name="contests")
 
     @property
     def title(self) -> str:

@@ -17,7 +17,7 @@ from own_server import STOKER, Server, serving
 from scenarios import main
 from store import FLAGS, NO_CACHE, complete
 
-from stoker.store.directory import Directory
+from stoker.kv_store.directory import StoreDirectory
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import deployments, tiny
@@ -85,7 +85,7 @@ async def entries(_: str, flags: list[str]) -> None:
             await complete(server, 1024, 0, vocab=vocab)
         for wanted in (10_000, 100_000):
             for _count in range(count, wanted):
-                Directory(path).write(secrets.token_bytes(32), b"")
+                StoreDirectory(path).write(secrets.token_bytes(32), b"")
             count = wanted
             starts = []
             os.sync()

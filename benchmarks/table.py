@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from results import STOKER, Results, Score
+from results import STOKER, Measurement, Results
 
 # The columns where lower is better: a measurement's field, its divisor, and its format.
 COSTS = [
@@ -26,14 +26,14 @@ def markdown(comparisons: Sequence[Results]) -> str:
 def format_comparison(results: Results) -> str:
     rows = []
     has_peers = False
-    for name, result in results.contests.items():
+    for name, result in results.workloads.items():
         own = [
             [server, *format_measurement(measurement, result.limit)]
-            for server, measurement in result.scores.items()
+            for server, measurement in result.by_server.items()
         ]
         own.append(["*The limit*", f"{result.limit:,.1f}", *[""] * (2 + len(COSTS))])
-        if len(result.scores) > 1:
-            own.append(["**Stoker / best peer**", *ratios(result.scores)])
+        if len(result.by_server) > 1:
+            own.append(["**Stoker / best peer**", *format_ratios(result.by_server)])
             has_peers = True
         label = f"{name} ({result.workload.counted})"
         rows += [["" if index else label, *cells] for index, cells in enumerate(own)]
@@ -46,7 +46,7 @@ def format_comparison(results: Results) -> str:
     return "\n\n".join([f"**{results.title}**", table, "\n".join(notes)])
 
 
-def format_measurement(measurement: Score, limit: float) -> list[str]:
+def format_measurement(measurement: Measurement, limit: float) -> list[str]:
     if measurement.rate:
         spread = "-"
         if len(measurement.rates) > 1:
@@ -66,7 +66,7 @@ def format_measurement(measurement: Score, limit: float) -> list[str]:
     return cells
 
 
-def ratios(by_server: Mapping[str, Score]) -> list[str]:
+def format_ratios(by_server: Mapping[str, Measurement]) -> list[str]:
     own = by_server[STOKER]
     peers = [measurement for name, measurement in by_server.items() if name != STOKER]
     costs = [
@@ -76,8 +76,8 @@ def ratios(by_server: Mapping[str, Score]) -> list[str]:
     return [rate_ratio(own, peers), "", "", *costs]
 
 
-def rate_ratio(own: Score, peers: Sequence[Score]) -> str:
-    def at_most(measurement: Score) -> float:
+def rate_ratio(own: Measurement, peers: Sequence[Measurement]) -> str:
+    def at_most(measurement: Measurement) -> float:
         return measurement.rate or measurement.rate_bound or 0
 
     best = max(peers, key=at_most)

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from gpu_check.sizes import Sizes
 from stoker.config import DeviceConfig
+from stoker.ipc.heartbeat import Heartbeat
 from stoker.ops import open_device
 from stoker.ops.gpu import GpuOps
-from stoker.pulse import Pulse
 
 
 def find_ops(sizes: Sizes, *, invariant: bool = False) -> GpuOps:
     """The GPU's operations, with CUDA not yet initialized. A rehearsal gets a simulated GPU."""
     if sizes.rehearsal:
-        from tests.support.cards import simulate
+        from tests.support.simulated_gpu import simulate
 
         simulate(setattr)
-    ops = open_device(DeviceConfig(kind="cuda", invariant=invariant))
+    ops = open_device(DeviceConfig(device_type="cuda", batch_invariant=invariant))
     assert isinstance(ops, GpuOps)
     return ops
 
@@ -29,15 +29,15 @@ class Bench:
     def __init__(self, sizes: Sizes, *, invariant: bool = False) -> None:
         self.sizes = sizes
         self.ops = find_ops(sizes, invariant=invariant)
-        self.card = self.ops.card
+        self.device = self.ops.device
         self.dtype = getattr(torch, sizes.dtype)
         self.tolerance = 2 * torch.finfo(self.dtype).eps  # Of the largest value in a row.
-        self.card.open()
-        self.ops.start(Pulse())
+        self.device.open()
+        self.ops.start(Heartbeat())
         torch.manual_seed(0)
 
-    def noise(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.randn(shape, dtype=dtype or self.dtype, device=self.card.device)
+    def randn(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, dtype=dtype or self.dtype, device=self.device.torch_device)
 
     def ints(self, values: Any) -> Tensor:
-        return self.card.upload(torch.as_tensor(values, dtype=torch.int32))
+        return self.device.upload(torch.as_tensor(values, dtype=torch.int32))

@@ -19,14 +19,14 @@ SHARED_BYTES = (5 << 20) + 1  # Not a whole number of pages.
 
 def versions(sizes: Sizes, gpus: str) -> Figures:
     """Fails if a server's imports do, or if the GPU cannot be used by several processes."""
-    for name in ("stoker.api.process", "stoker.replica.process"):
+    for name in ("stoker.api.server", "stoker.worker.weight_holder"):
         import_module(name)
-    card = find_ops(sizes).card
+    card = find_ops(sizes).device
     if "Exclusive" in gpus:
         raise CaseFailed(f"A server opens its GPU twice, which the compute mode forbids: {gpus}")
     return {
         "gpu": card.name,
-        "capability": card.capability,
+        "capability": card.compute_capability,
         "free_gib": round(card.facts.free / 2**30, 1),
         "cuda": torch.version.cuda,
     }
@@ -48,7 +48,7 @@ def two_captures(sizes: Sizes) -> Figures:
 
     for which in ("first", "second"):
         step(bench.ops, x, weight)
-        replay = bench.card.capture(lambda: step(bench.ops, x, weight))
+        replay = bench.device.capture_graph(lambda: step(bench.ops, x, weight))
         x.normal_()
         expected = step(ReferenceOps(1), *to_host((x, weight)))
         how = f"In the {which} graph"
@@ -60,15 +60,15 @@ def two_captures(sizes: Sizes) -> Figures:
 
 def shared_memory(sizes: Sizes) -> Figures:
     """CUDA IPC, as the device weight holder shares the weights with a worker."""
-    context, card = multiprocessing.get_context("fork"), find_ops(sizes).card
+    context, card = multiprocessing.get_context("fork"), find_ops(sizes).device
     ours, theirs = context.Pipe()
     context.Process(target=_read_over_ipc, args=(card, theirs)).start()  # Before CUDA starts.
     theirs.close()
     sent = torch.randint(256, (SHARED_BYTES,), dtype=torch.uint8)
-    with card.lending() as handles:
-        memory = card.weights(SHARED_BYTES)
+    with card.export_ipc() as handles:
+        memory = card.allocate_weights(SHARED_BYTES)
     card.upload(sent, memory)
-    card.settle()
+    card.synchronize()
     ours.send(handles)
     if isinstance(received := ours.recv(), str):
         raise CaseFailed(f"The second process could not map the memory: {received}")
@@ -79,7 +79,7 @@ def shared_memory(sizes: Sizes) -> Figures:
 
 def _read_over_ipc(card: Any, exporter: Connection) -> None:
     try:
-        with card.borrowing(exporter.recv()):
+        with card.import_ipc(exporter.recv()):
             memory = card.weights(SHARED_BYTES)
         exporter.send(card.download(memory).wait().numpy().tobytes())
     except Exception as error:

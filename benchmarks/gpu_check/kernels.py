@@ -15,7 +15,7 @@ from gpu_check import CaseFailed, Figures, problems
 from gpu_check.bench import Bench
 from gpu_check.problems import Problem
 from gpu_check.sizes import Sizes
-from stoker.ops.interface import Batch
+from stoker.ops.interface import ForwardBatch
 from stoker.ops.reference import ReferenceOps
 
 REFERENCE_THREADS = 2  # Concurrent cases have two cores each.
@@ -64,7 +64,7 @@ def verify(bench: Bench, problem: Problem) -> Figures:
     expected = problem.run(ReferenceOps(REFERENCE_THREADS), *inputs)
     worst = compare(eager, expected, tolerance, "Run eagerly")
     if problem.capturable:
-        replayed = to_host(bench.card.capture(step)())
+        replayed = to_host(bench.device.capture_graph(step)())
         worst = max(worst, compare(replayed, expected, tolerance, "Replayed in a graph"))
     return {"error_of_tolerance": round(worst, 2), "kernels": sorted(launched)}
 
@@ -73,9 +73,9 @@ def to_host(values: Any) -> Any:
     """A copy of all the tensors in `values`, with 16-bit floats as float32."""
 
     def copy(value: Any) -> Any:
-        if isinstance(value, Batch):
+        if isinstance(value, ForwardBatch):
             names = [field.name for field in dataclasses.fields(value)]
-            return Batch(**{name: to_host(getattr(value, name)) for name in names})
+            return ForwardBatch(**{name: to_host(getattr(value, name)) for name in names})
         if not isinstance(value, Tensor):
             return value
         host = value.to("cpu", copy=True)

@@ -14,31 +14,31 @@ from gpu_check.bench import Bench
 from stoker.intmath import ceil_div
 from stoker.ops.interface import (
     UNSEEN,
-    Ask,
-    Batch,
     BlockTable,
-    DeltaState,
-    DeltaWeights,
-    Draw,
-    IndexKeys,
-    LatentRows,
-    Layout,
+    ForwardBatch,
+    GatedDeltaWeights,
+    IndexSpec,
+    KVSpec,
+    LogprobRequest,
+    MatrixFormat,
+    MLASpec,
     Ops,
-    PagedKV,
-    Routing,
-    StateTable,
+    RecurrentSpec,
+    RoutingConfig,
+    SamplingMetadata,
+    StateSlots,
     TokenTable,
 )
-from stoker.ops.interface.quantized import Coding
+from stoker.ops.interface.quantization import QuantSpec
 from stoker.ops.reference import fp8
-from stoker.ops.reference.storage import Matrices
+from stoker.ops.reference.storage import PackedMatrices
 
 BLOCK_SIZE = 16
 FLOAT32_TOLERANCE = 1e-4
 # As checkpoints store them. int8 and int4 are the formats of --quantization.
 QUANT_SPECS = {
-    "fp8": Coding("fp8", 128, shared=True),
-    "gptq": Coding("int4", 128, "float16", zeros=True, ordered=True),
+    "fp8": QuantSpec("fp8", 128, panel_scales=True),
+    "gptq": QuantSpec("int4", 128, "float16", has_zeros=True, act_order=True),
 }
 
 
@@ -56,88 +56,88 @@ def _call(name: str, *arguments: Any) -> Problem:
 
 
 def rms_norm(bench: Bench, rows: int, width: int, size: int) -> Problem:
-    return _call("rms_norm", bench.noise(rows, width), bench.noise(size).float(), 1e-5)
+    return _call("rms_norm", bench.randn(rows, width), bench.randn(size).float(), 1e-5)
 
 
 def layer_norm(bench: Bench, rows: int, width: int) -> Problem:
-    weight, bias = bench.noise(width).float(), bench.noise(width).float()
-    return _call("layer_norm", bench.noise(rows, width) + 1, weight, bias, 1e-6)
+    weight, bias = bench.randn(width).float(), bench.randn(width).float()
+    return _call("layer_norm", bench.randn(rows, width) + 1, weight, bias, 1e-6)
 
 
 def activation(bench: Bench, rows: int, width: int, kind: str) -> Problem:
-    gate, up = bench.noise(rows, 2 * width).chunk(2, dim=1)
+    gate, up = bench.randn(rows, 2 * width).chunk(2, dim=1)
     return _call("activate", gate, kind, up)
 
 
 def rope(bench: Bench, rows: int, heads: int, head_dim: int) -> Problem:
     def run(ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
-        return ops.rotate(x.clone(), head_dim, 0, angles, False)  # It works in place.
+        return ops.apply_rope(x.clone(), head_dim, 0, angles, False)  # It works in place.
 
-    frequencies = bench.card.upload(5e5 ** -(torch.arange(0, head_dim, 2) / head_dim))
-    angles = bench.ops.angles(bench.ints(range(rows)), frequencies, 1.0)
-    return Problem(run, (bench.noise(rows, heads * head_dim), angles))
+    frequencies = bench.device.upload(5e5 ** -(torch.arange(0, head_dim, 2) / head_dim))
+    angles = bench.ops.cos_sin(bench.ints(range(rows)), frequencies, 1.0)
+    return Problem(run, (bench.randn(rows, heads * head_dim), angles))
 
 
 def matmul(
     bench: Bench, rows: int, inputs: int, outputs: int, weights: str | None = None
 ) -> Problem:
-    return _call("linear", bench.noise(rows, inputs), _stack(bench, 1, inputs, outputs, weights))
+    return _call("linear", bench.randn(rows, inputs), _stack(bench, 1, inputs, outputs, weights))
 
 
 def bmm(bench: Bench, rows: int, heads: int, inputs: int, outputs: int) -> Problem:
-    return _call(
-        "by_head", bench.noise(rows, heads * inputs), _stack(bench, heads, inputs, outputs)
-    )
+    return _call("bmm", bench.randn(rows, heads * inputs), _stack(bench, heads, inputs, outputs))
 
 
 def routing(bench: Bench, rows: int, count: int, chosen: int, groups: int = 1) -> Problem:
     """Router logits with no near ties, which rounding could break either way."""
-    places = bench.noise(rows, count, dtype=torch.float32).argsort(dim=1)
+    places = bench.randn(rows, count, dtype=torch.float32).argsort(dim=1)
     logits = ((places - count // 2) / 64).to(bench.dtype)
-    bias, rules = None, Routing(chosen, normalise=True)
+    bias, rules = None, RoutingConfig(chosen, renormalize=True)
     if groups > 1:
-        bias = bench.noise(count).float().round()
+        bias = bench.randn(count).float().round()
         rules = rules._replace(sigmoid=True, groups=groups, kept_groups=groups // 2, scale=2.5)
-    return _call("route", logits, bias, rules)._replace(tolerance=FLOAT32_TOLERANCE)
+    return _call("select_experts", logits, bias, rules)._replace(tolerance=FLOAT32_TOLERANCE)
 
 
 def experts(
     bench: Bench, rows: int, count: int, chosen: int, hidden: int, width: int, weights: str | None
 ) -> Problem:
     """A fused MoE layer in which some experts get far more tokens than others."""
-    scores = bench.noise(rows, count).float() + bench.noise(count).float()
+    scores = bench.randn(rows, count).float() + bench.randn(count).float()
     best, ids = scores.topk(chosen)
     gate_up = _stack(bench, count, hidden, 2 * width, weights)
     down = _stack(bench, count, width, hidden, weights)
-    problem = _call("experts", bench.noise(rows, hidden), ids.int(), best.softmax(1), gate_up, down)
+    problem = _call(
+        "fused_moe", bench.randn(rows, hidden), ids.int(), best.softmax(1), gate_up, down
+    )
     return problem._replace(tolerance=2 * bench.tolerance)  # Four kernels round in turn.
 
 
 def _stack(
     bench: Bench, count: int, inputs: int, outputs: int, weights: str | None = None
-) -> Matrices:
+) -> PackedMatrices:
     """Matrices of random stored values, whose outputs are about as large as their inputs."""
     dtype = bench.sizes.dtype
     if weights in QUANT_SPECS:
-        layout = Layout(outputs, inputs, dtype, ((outputs, QUANT_SPECS[weights]),), dtype)
+        layout = MatrixFormat(outputs, inputs, dtype, ((outputs, QUANT_SPECS[weights]),), dtype)
     else:
-        layout = Layout(outputs, inputs, weights or dtype, dtype=dtype)
-    stack = bench.ops.stack(bench.ops.matrices([layout] * count))
-    (segment,) = stack.pieces
-    if segment.coding is None:
-        segment.levels.normal_(std=inputs**-0.5)
+        layout = MatrixFormat(outputs, inputs, weights or dtype, dtype=dtype)
+    stack = bench.ops.stack_matrices(bench.ops.allocate_matrices([layout] * count))
+    (segment,) = stack.segments
+    if segment.spec is None:
+        segment.qweight.normal_(std=inputs**-0.5)
         return stack
-    if segment.coding.levels == "fp8":
-        levels = bench.noise(*segment.levels.shape) * 32
-        segment.levels.copy_(levels.to(torch.float8_e4m3fn).view(torch.uint8))
+    if segment.spec.qtype == "fp8":
+        levels = bench.randn(*segment.qweight.shape) * 32
+        segment.qweight.copy_(levels.to(torch.float8_e4m3fn).view(torch.uint8))
     else:
-        segment.levels.view(torch.uint8).random_(0, 256)
-    scale = inputs**-0.5 / 2 ** (segment.coding.bits - 2)
+        segment.qweight.view(torch.uint8).random_(0, 256)
+    scale = inputs**-0.5 / 2 ** (segment.spec.bits - 2)
     segment.scales.uniform_(scale / 2, scale * 2)
     if segment.zeros is not None:
         segment.zeros.random_(-8, 8)
-    if segment.order is not None:
-        segment.order.copy_(bench.noise(count, inputs).argsort(dim=1))
+    if segment.perm is not None:
+        segment.perm.copy_(bench.randn(count, inputs).argsort(dim=1))
     return stack
 
 
@@ -152,9 +152,9 @@ def attention(
     window: int | None = None,
     cache: str | None = None,
 ) -> Problem:
-    kind, widths = PagedKV(kv_heads, head_dim, window), [heads, kv_heads, kv_heads]
+    kind, widths = KVSpec(kv_heads, head_dim, window), [heads, kv_heads, kv_heads]
     kv_cache, batch = _paged(bench, kind, _position_ranges(keys, streams, prompt), cache)
-    qkv = bench.noise(len(batch.ids), sum(widths) * head_dim)
+    qkv = bench.randn(len(batch.input_ids), sum(widths) * head_dim)
     q, k, v = qkv.split([count * head_dim for count in widths], dim=1)
     return _call("attention", q, k, v, kv_cache, batch, _sharp_scale(head_dim))
 
@@ -171,35 +171,37 @@ def mla_attention(
     cache: str | None = None,
 ) -> Problem:
     kv_cache, batch = _paged(
-        bench, LatentRows(rank, rope), _position_ranges(keys, streams, prompt), cache
+        bench, MLASpec(rank, rope), _position_ranges(keys, streams, prompt), cache
     )
-    rows, chosen = len(batch.ids), None
+    rows, chosen = len(batch.input_ids), None
     if top_k:
-        future = torch.arange(keys, device=bench.card.device) > batch.positions[:, None]
-        scores = bench.noise(rows, keys).masked_fill(future, -math.inf)
+        future = torch.arange(keys, device=bench.device.torch_device) > batch.positions[:, None]
+        scores = bench.randn(rows, keys).masked_fill(future, -math.inf)
         chosen = scores.topk(top_k).indices.sort().values.int()
-    inputs = [bench.noise(rows, width) for width in (heads * rank, heads * 3 * rope, rank, rope)]
-    return _call("latent_attention", *inputs, chosen, kv_cache, batch, _sharp_scale(rank + rope))
+    inputs = [bench.randn(rows, width) for width in (heads * rank, heads * 3 * rope, rank, rope)]
+    return _call("mla_attention", *inputs, chosen, kv_cache, batch, _sharp_scale(rank + rope))
 
 
 def indexer(
     bench: Bench, heads: int, head_dim: int, count: int, keys: int, streams: int, prompt: int
 ) -> Problem:
     """The sparse-attention indexer on small integers, whose scores are exact in any order."""
-    kv_cache, batch = _paged(bench, IndexKeys(head_dim), _position_ranges(keys, streams, prompt))
+    kv_cache, batch = _paged(bench, IndexSpec(head_dim), _position_ranges(keys, streams, prompt))
     kv_cache.data.round_()
-    inputs = [bench.noise(len(batch.ids), n).round() for n in (heads * head_dim, head_dim, heads)]
-    return _call("choose_keys", *inputs, kv_cache, batch, count)
+    inputs = [
+        bench.randn(len(batch.input_ids), n).round() for n in (heads * head_dim, head_dim, heads)
+    ]
+    return _call("indexer_topk", *inputs, kv_cache, batch, count)
 
 
 def delta_rule(
     bench: Bench, key_heads: int, value_heads: int, head_dim: int, streams: int = 0, prompt: int = 0
 ) -> Problem:
     """The gated delta rule. Each sequence starts from a random state, and writes a NaN slot."""
-    kind = DeltaState(key_heads, value_heads, head_dim, head_dim, 4)
+    kind = RecurrentSpec(key_heads, value_heads, head_dim, head_dim, 4)
     ranges = _position_ranges(prompt + 1, streams, prompt)
     batch, count = _batch(bench, ranges, {}), len(ranges)
-    slots = bench.ops.cache(kind, 0, 2 * count, BLOCK_SIZE, "float32")
+    slots = bench.ops.allocate_cache(kind, 0, 2 * count, BLOCK_SIZE, "float32")
     slots.data[:count].normal_()
     slots.data[count:] = math.nan
     targets = [
@@ -207,19 +209,24 @@ def delta_rule(
         for sequence, seq_range in enumerate(ranges)
         for position in seq_range
     ]
-    batch.states = StateTable(bench.ints(range(count)), bench.ints(targets))
-    weights = DeltaWeights(
-        bench.noise(kind.taps, kind.channels).float() / 2,
-        bench.noise(value_heads).float().exp() / 16,
-        bench.noise(value_heads).float(),
+    batch.state_slots = StateSlots(bench.ints(range(count)), bench.ints(targets))
+    weights = GatedDeltaWeights(
+        bench.randn(kind.conv_kernel_size, kind.conv_dim).float() / 2,
+        bench.randn(value_heads).float().exp() / 16,
+        bench.randn(value_heads).float(),
     )
 
-    def run(ops: Ops, inputs: Tensor, rates: Tensor, weights: Any, slots: Any, batch: Batch) -> Any:
-        out = ops.delta_rule(inputs, rates, weights, slots, batch)
-        history, left = (kind.taps - 1) * kind.channels, slots.data[count : 2 * count, 0]
+    def run(
+        ops: Ops, inputs: Tensor, rates: Tensor, weights: Any, slots: Any, batch: ForwardBatch
+    ) -> Any:
+        out = ops.gated_delta_rule(inputs, rates, weights, slots, batch)
+        history, left = (
+            (kind.conv_kernel_size - 1) * kind.conv_dim,
+            slots.data[count : 2 * count, 0],
+        )
         return out, left[:, :history], left[:, history:]
 
-    inputs = [bench.noise(len(targets), width) for width in (kind.channels, 2 * value_heads)]
+    inputs = [bench.randn(len(targets), width) for width in (kind.conv_dim, 2 * value_heads)]
     return Problem(run, (*inputs, weights, slots, batch))
 
 
@@ -235,37 +242,39 @@ def _position_ranges(keys: int, streams: int, prompt: int) -> list[range]:
     return [*ranges, range(keys - prompt, keys)] if prompt else ranges
 
 
-def _batch(bench: Bench, ranges: Sequence[range], tables: dict[int, BlockTable]) -> Batch:
+def _batch(bench: Bench, ranges: Sequence[range], tables: dict[int, BlockTable]) -> ForwardBatch:
     positions = bench.ints([position for seq_range in ranges for position in seq_range])
     starts = bench.ints([0, *accumulate(map(len, ranges))])
-    return Batch(
+    return ForwardBatch(
         positions, positions, positions, starts, tables, ranges, max(s.stop for s in ranges)
     )
 
 
 def _paged(
     bench: Bench, kind: Any, ranges: Sequence[range], dtype: str | None = None
-) -> tuple[Any, Batch]:
+) -> tuple[Any, ForwardBatch]:
     """A cache of shuffled blocks: random before each range of positions, and NaN from there on."""
     counts = [ceil_div(seq_range.stop, BLOCK_SIZE) for seq_range in ranges]
-    kv_cache = bench.ops.cache(kind, 0, sum(counts), BLOCK_SIZE, dtype or bench.sizes.dtype)
+    kv_cache = bench.ops.allocate_cache(
+        kind, 0, sum(counts), BLOCK_SIZE, dtype or bench.sizes.dtype
+    )
     blocks = torch.randperm(sum(counts))
     unwritten = torch.empty(sum(counts), BLOCK_SIZE, 1, dtype=torch.bool)
     for seq_range, own in zip(ranges, blocks.split(counts), strict=True):
         unwritten[own] = (
             torch.arange(len(own) * BLOCK_SIZE).view(-1, BLOCK_SIZE, 1) >= seq_range.start
         )
-    values = bench.noise(*kv_cache.data.shape)
+    values = bench.randn(*kv_cache.data.shape)
     kv_cache.data.copy_(values.masked_fill_(unwritten.to(values.device), math.nan))
     if kv_cache.exponents is not None:
-        kv_cache.exponents.random_(fp8.BIAS - 1, fp8.BIAS + 1)
+        kv_cache.exponents.random_(fp8.EXPONENT_BIAS - 1, fp8.EXPONENT_BIAS + 1)
     table = BlockTable(bench.ints(blocks), bench.ints([0, *accumulate(counts[:-1])]))
     return kv_cache, _batch(bench, ranges, {0: table})
 
 
 def sampling(bench: Bench, rows: int, vocab: int) -> Problem:
     return _sampling_problem(
-        bench, [Draw(top_p=0.95, top_k=40, seed=row) for row in range(rows)], vocab
+        bench, [SamplingMetadata(top_p=0.95, top_k=40, seed=row) for row in range(rows)], vocab
     )
 
 
@@ -273,19 +282,19 @@ def constrained_sampling(bench: Bench, rows: int, vocab: int, context: int) -> P
     """Sampling with masks and listed penalties, which favour their tokens so as to matter."""
     rng = random.Random(0)
     metadata = [
-        Draw(
+        SamplingMetadata(
             temperature=(0, 0.7, 1)[row % 3],
             min_p=0.01,
             top_p=0.9,
             seed=row,
-            banned=rng.sample(range(vocab), 50),
-            bias=[(token, 5.0) for token in rng.sample(range(vocab), 50)],
+            banned_token_ids=rng.sample(range(vocab), 50),
+            logit_bias=[(token, 5.0) for token in rng.sample(range(vocab), 50)],
             repetition_penalty=0.8,
             frequency_penalty=-0.5,
             presence_penalty=-0.5,
-            prompt=rng.choices(range(vocab), k=context),
-            output=rng.choices(range(vocab), k=context),
-            mask=rng.randbytes(vocab // 8),
+            prompt_token_ids=rng.choices(range(vocab), k=context),
+            output_token_ids=rng.choices(range(vocab), k=context),
+            grammar_bitmask=rng.randbytes(vocab // 8),
         )
         for row in range(rows)
     ]
@@ -296,31 +305,33 @@ def tabled_sampling(bench: Bench, rows: int, vocab: int) -> Problem:
     """Sampling with counts and biases in device tables, which move a logit by about its size."""
     rng = np.random.default_rng(0)
     metadata = [
-        Draw(
+        SamplingMetadata(
             seed=row,
             repetition_penalty=1.3,
             frequency_penalty=2,
             presence_penalty=-3,
-            counts=TokenTable(rng.integers(UNSEEN, 4, vocab).astype(np.float32)),
-            biases=TokenTable(3 * rng.standard_normal(vocab, np.float32)) if row % 2 else None,
+            count_table=TokenTable(rng.integers(UNSEEN, 4, vocab).astype(np.float32)),
+            bias_table=TokenTable(3 * rng.standard_normal(vocab, np.float32)) if row % 2 else None,
         )
         for row in range(rows)
     ]
     return _sampling_problem(bench, metadata, vocab)
 
 
-def _sampling_problem(bench: Bench, metadata: list[Draw], vocab: int) -> Problem:
+def _sampling_problem(bench: Bench, metadata: list[SamplingMetadata], vocab: int) -> Problem:
     def run(ops: Ops, logits: Tensor) -> Tensor:
-        return ops.draw(logits, metadata, (), False, True).tokens
+        return ops.sample_with_logprobs(logits, metadata, (), False, True).token_ids
 
-    return Problem(run, (3 * bench.noise(len(metadata), vocab),), capturable=False)
+    return Problem(run, (3 * bench.randn(len(metadata), vocab),), capturable=False)
 
 
 def logprobs(bench: Bench, rows: int, vocab: int) -> Problem:
     def run(ops: Ops, logits: Tensor) -> tuple[Tensor, Tensor]:
-        scores = ops.score(logits, [Ask(row, vocab - 1 - row, 20) for row in range(rows)])
-        ids = torch.tensor([[score.rank, *score.ids] for score in scores])
-        return ids, torch.tensor([[score.value, *score.values] for score in scores])
+        scores = ops.compute_logprobs(
+            logits, [LogprobRequest(row, vocab - 1 - row, 20) for row in range(rows)]
+        )
+        ids = torch.tensor([[score.rank, *score.top_token_ids] for score in scores])
+        return ids, torch.tensor([[score.logprob, *score.top_logprobs] for score in scores])
 
-    logits = 3 * bench.noise(rows, vocab)
+    logits = 3 * bench.randn(rows, vocab)
     return Problem(run, (logits,), capturable=False, tolerance=FLOAT32_TOLERANCE)

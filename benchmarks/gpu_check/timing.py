@@ -68,16 +68,16 @@ def seconds(bench: Bench, calls: Sequence[Callable[[], Tensor]], *, graph: bool 
         return calls[-1]()
 
     step()
-    run, times = bench.card.capture(step) if graph else step, []
+    run, times = bench.device.capture_graph(step) if graph else step, []
     repeats = bench.sizes.repeats
     with _timing_lock():
         for _ in range(repeats):
-            bench.card.download(bench.noise(1)).wait()
+            bench.device.download(bench.randn(1)).wait()
             began = time.perf_counter()
             for _ in range(repeats):
                 result = run()
             first = tree_leaves(result)[0]
-            bench.card.download(first[(0,) * first.dim()]).wait()
+            bench.device.download(first[(0,) * first.dim()]).wait()
             times.append(time.perf_counter() - began)
     return min(times) / (repeats * len(calls))
 
@@ -92,7 +92,7 @@ def _timing_lock() -> Iterator[None]:
 
 def measure_limits(bench: Bench) -> Limits:
     side = 2 * bench.sizes.hidden
-    square, source = bench.noise(side, side), bench.noise(8, side, side)
+    square, source = bench.randn(side, side), bench.randn(8, side, side)
     target = torch.empty_like(source)
     copying = seconds(bench, [lambda: target.copy_(source)], graph=False)
     multiplying = seconds(bench, [lambda: square @ square], graph=False)
@@ -102,7 +102,7 @@ def measure_limits(bench: Bench) -> Limits:
 def _matmul(bench: Bench, problem: Problem) -> Baseline:
     """cuBLAS on a 16-bit matrix of the same shape."""
     x, matrix = problem.arguments
-    weights = bench.noise(bench.sizes.repeats, matrix.layout.outputs, matrix.layout.inputs)
+    weights = bench.randn(bench.sizes.repeats, matrix.layout.outputs, matrix.layout.inputs)
     theirs = seconds(bench, [partial(linear, x, weight) for weight in weights])
     return Baseline(theirs, bench.ops.matrix_bytes(matrix.layout), 2 * len(x) * weights[0].numel())
 
@@ -112,8 +112,8 @@ def _attention(bench: Bench, problem: Problem) -> Baseline:
     q, _, _, cache, batch, _ = problem.arguments
     (kv_heads, head_dim, _), keys = cache.kind, batch.longest
     sequences, rows = len(batch.spans), len(batch.spans[0])
-    queries = bench.noise(sequences, q.shape[1] // head_dim, rows, head_dim)
-    copies = bench.noise(bench.sizes.repeats, 2, sequences, kv_heads, keys, head_dim)
+    queries = bench.randn(sequences, q.shape[1] // head_dim, rows, head_dim)
+    copies = bench.randn(bench.sizes.repeats, 2, sequences, kv_heads, keys, head_dim)
     attend = partial(scaled_dot_product_attention, queries, is_causal=rows > 1, enable_gqa=True)
     times = []
     for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):

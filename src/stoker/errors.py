@@ -30,7 +30,7 @@ class RequestError(StokerError):
     """
 
     status = 400
-    kind = "BadRequestError"
+    error_type = "BadRequestError"
 
     def __init__(self, cause: str, remedy: str = "", *, param: str | None = None) -> None:
         super().__init__(cause, remedy)
@@ -40,7 +40,7 @@ class RequestError(StokerError):
 class MalformedRequest(RequestError):
     """The body is not valid JSON, or does not match the route's schema."""
 
-    kind = "Bad Request"
+    error_type = "Bad Request"
 
 
 class ContextExceeded(RequestError):
@@ -57,14 +57,14 @@ class Forbidden(RequestError):
     """The request's origin or host is not allowed."""
 
     status = 403
-    kind = "PermissionDeniedError"
+    error_type = "PermissionDeniedError"
 
 
 class NotFound(RequestError):
     """The route, the model or the stored response does not exist."""
 
     status = 404
-    kind = "NotFoundError"
+    error_type = "NotFoundError"
 
 
 class WrongMethod(RequestError):
@@ -95,14 +95,14 @@ class GenerationFailed(RequestError):
     """The server accepted the request, but could not finish it."""
 
     status = 500
-    kind = "InternalServerError"
+    error_type = "InternalServerError"
 
 
 class Unavailable(RequestError):
     """The server is overloaded, starting or stopping. The same request may succeed later."""
 
     status = 503
-    kind = "ServiceUnavailableError"
+    error_type = "ServiceUnavailableError"
 
 
 class InvalidArgument(StokerError, ValueError):

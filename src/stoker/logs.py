@@ -50,7 +50,7 @@ def configure(config: LogConfig) -> None:
     logging.getLogger("stoker").setLevel(config.level)
 
 
-def relayed() -> AbstractContextManager[None]:
+def relay_stderr() -> AbstractContextManager[None]:
     """Relay standard error, so that neither this process nor its descendants can block on it."""
     return log_relay.relay_stderr(_format_dropped_notice)
 
@@ -69,17 +69,17 @@ def is_json() -> bool:
     return any(isinstance(h.formatter, _JsonFormatter) for h in logging.getLogger().handlers)
 
 
-def encodable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """Escape lone surrogates, which file names and exceptions can hold and UTF-8 cannot encode."""
     return text.encode(errors="backslashreplace").decode()
 
 
-def printable(text: str) -> str:
+def escape_control_chars(text: str) -> str:
     """Escape control characters, with which a client could forge a log line or drive a terminal."""
     return _CONTROL_CHARS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def size(num_bytes: float) -> str:
+def format_bytes(num_bytes: float) -> str:
     """Format a number of bytes in binary units, such as "690 MiB" or "5.6 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(num_bytes) < 1024:

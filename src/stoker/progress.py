@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from stoker import log_relay
-from stoker.logs import is_json, size
+from stoker.logs import format_bytes, is_json
 
 if TYPE_CHECKING:
     from stoker.outputs import RequestOutput
@@ -30,7 +30,7 @@ Advance = Callable[[int], None]
 UseTqdm = bool | Callable[..., Any]
 
 
-def say(text: str) -> None:
+def print_status(text: str) -> None:
     """Print a line on standard error, for a command that has no log."""
     print(text, file=sys.stderr, flush=True)
 
@@ -39,8 +39,8 @@ def byte_progress(label: str, total: int) -> AbstractContextManager[Advance]:
     """Report on a download or a load. A total of 0 is unknown: some Hub mirrors give no sizes."""
     if _should_draw_bar():
         return _transient_bar(label, total or None, unit="B", unit_scale=True, unit_divisor=1024)
-    of_total = f" of {size(total)}" if total else ""
-    return nullcontext(_log_lines(label, lambda done, _: size(done) + of_total))
+    of_total = f" of {format_bytes(total)}" if total else ""
+    return nullcontext(_log_lines(label, lambda done, _: format_bytes(done) + of_total))
 
 
 def count_progress(label: str, total: int, initial: int) -> AbstractContextManager[Advance]:
@@ -106,7 +106,7 @@ def request_progress(label: str, total: int) -> Iterator[Callable[[bool], None]]
     def report() -> None:
         if bar is None:
             seconds = time.monotonic() - start
-            say(f"{label}: {num_done}/{total} done, {num_failed} failed, {seconds:.0f} s")
+            print_status(f"{label}: {num_done}/{total} done, {num_failed} failed, {seconds:.0f} s")
         else:
             bar.n = num_done
             bar.set_postfix_str(f"{num_failed} failed" if num_failed else "")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 import msgspec
 
-from stoker.engine import checks
+from stoker import checks
 from stoker.errors import InvalidArgument, as_invalid_argument
 
 __all__ = ["GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
@@ -22,7 +22,7 @@ class Range(NamedTuple):
     exclude_low: bool = False
 
 
-class Knobs(msgspec.Struct, frozen=True, omit_defaults=True):
+class SamplingDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
     """The sampling fields that a generation config may set, with their ranges and neutral values.
 
     `SamplingParams`, the request bodies and the worker's messages list the same fields, and a test
@@ -31,13 +31,13 @@ class Knobs(msgspec.Struct, frozen=True, omit_defaults=True):
 
     temperature: Annotated[float, Range(0, 2)] = 1.0
     top_p: Annotated[float, Range(0, 1, exclude_low=True)] = 1.0
-    top_k: Annotated[int, Range(-1, checks.INT64[1])] = 0
+    top_k: Annotated[int, Range(-1, checks.INT64_RANGE[1])] = 0
     min_p: Annotated[float, Range(0, 1)] = 0.0
     repetition_penalty: Annotated[float, Range(0, exclude_low=True)] = 1.0
     frequency_penalty: Annotated[float, Range(-2, 2)] = 0.0
     presence_penalty: Annotated[float, Range(-2, 2)] = 0.0
 
-    def overridden_by(self, params: object) -> "Knobs":
+    def overridden_by(self, params: object) -> "SamplingDefaults":
         """A copy with each field replaced by the same attribute of `params`, unless it is None."""
         values = {name: getattr(params, name) for name in SAMPLING_RANGES}
         given = {name: value for name, value in values.items() if value is not None}
@@ -46,15 +46,15 @@ class Knobs(msgspec.Struct, frozen=True, omit_defaults=True):
     def check_ranges(self) -> None:
         """Raise a `RequestError` that names the first field that is out of range."""
         for name, (low, high, exclude_low) in SAMPLING_RANGES.items():
-            checks.within(name, getattr(self, name), low, high, exclude_low=exclude_low)
+            checks.require_range(name, getattr(self, name), low, high, exclude_low=exclude_low)
 
 
 SAMPLING_RANGES: dict[str, Range] = {
     name: get_args(annotation)[1]
-    for name, annotation in get_type_hints(Knobs, include_extras=True).items()
-    if name in Knobs.__struct_fields__
+    for name, annotation in get_type_hints(SamplingDefaults, include_extras=True).items()
+    if name in SamplingDefaults.__struct_fields__
 }
-_NEUTRAL = Knobs()
+_NEUTRAL = SamplingDefaults()
 
 
 class RequestOutputKind(Enum):

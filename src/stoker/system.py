@@ -19,7 +19,7 @@ from typing import Literal
 from stoker.intmath import round_up
 
 LINUX = sys.platform == "linux"
-HUGE_PAGE = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 MAX_RESERVED_FDS = 96
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 # Tools that rotate logs send these, and by default they would end the process.
@@ -48,13 +48,13 @@ def become_subreaper() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def name_process(name: str) -> None:
+def set_process_name(name: str) -> None:
     """Set the name that ps and top show. Linux keeps 15 bytes of it."""
     if LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
-def volunteer_for_oom_kill() -> None:
+def prefer_oom_kill() -> None:
     """Make this process the OOM killer's first choice. For those whose death loses no request."""
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -93,7 +93,7 @@ def open_standard_streams() -> None:
         sys.stderr = os.fdopen(2, "w", errors="backslashreplace", closefd=False)
 
 
-def allow_many_files() -> None:
+def raise_open_file_limit() -> None:
     """Raise the soft limit on open files to the hard limit, where the system allows it."""
     with suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -104,17 +104,17 @@ def open_file_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def reserved_descriptors() -> int:
+def num_reserved_fds() -> int:
     """How many of the last fds below the limit are kept from clients, for the server's own use."""
     return min(MAX_RESERVED_FDS, open_file_limit() // 3)
 
 
-def is_reserved(fd: int) -> bool:
+def is_reserved_fd(fd: int) -> bool:
     """Whether a newly opened fd is one of the reserved ones.
 
     The kernel gives out the lowest free number, so all fds below a new one are in use.
     """
-    return fd >= open_file_limit() - reserved_descriptors()
+    return fd >= open_file_limit() - num_reserved_fds()
 
 
 def is_out_of_files(error: Exception) -> bool:
@@ -129,7 +129,7 @@ def enlarge_pipe(fd: int, num_bytes: int) -> int:
     return _DEFAULT_PIPE_BYTES
 
 
-def anonymous_file(name: str) -> int:
+def create_anonymous_file(name: str) -> int:
     """Create a file with no path and return its fd. Nothing is left of it, however we exit."""
     if hasattr(os, "memfd_create"):  # Some Linux builds of Python lack it.
         return os.memfd_create(name)
@@ -153,17 +153,17 @@ def make_read_only(memory: mmap.mmap) -> None:
         raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
-def reserve(num_bytes: int) -> mmap.mmap:
+def reserve_memory(num_bytes: int) -> mmap.mmap:
     """Map zeroed memory, on huge pages if possible. It costs nothing until it is touched."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-    memory = mmap.mmap(-1, round_up(max(num_bytes, 1), HUGE_PAGE), flags=flags)
+    memory = mmap.mmap(-1, round_up(max(num_bytes, 1), HUGE_PAGE_BYTES), flags=flags)
     if LINUX:
         with suppress(OSError):  # A kernel without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
 
 
-def pin(cores: Iterable[int]) -> None:
+def set_cpu_affinity(cores: Iterable[int]) -> None:
     if LINUX:
         os.sched_setaffinity(0, cores)
 

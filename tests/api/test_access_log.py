@@ -7,17 +7,17 @@ from contextlib import suppress
 import pytest
 
 from stoker.api.connection import MAX_PIPELINED
-from tests.support.faults import UNMARKED, hooked, marks
+from tests.support.faults import HARMLESS_TOKEN_IDS, fault_hooks_env, marks
 from tests.support.server import CHAT, COMPLETIONS, JSON, Server, wait_until
 
 HELLO = [{"role": "user", "content": "hello"}]
-LONG = {"max_tokens": 1900, "ignore_eos": True, "allowed_token_ids": UNMARKED}
+LONG = {"max_tokens": 1900, "ignore_eos": True, "allowed_token_ids": HARMLESS_TOKEN_IDS}
 
 
 @pytest.fixture(scope="module")
 def logging_server(tiny):
     flags = ["--log-format", "json", "--enable-log-requests", "--enable-prompt-tokens-details"]
-    with Server(tiny(), *flags, env=hooked(VLLM_LOGGING_LEVEL="debug")) as running:
+    with Server(tiny(), *flags, env=fault_hooks_env(VLLM_LOGGING_LEVEL="debug")) as running:
         yield running
 
 
@@ -72,7 +72,7 @@ def test_a_disconnected_or_failed_stream_is_not_logged_as_200(logging_server):
     logging_server.worker.resume()
     assert (left["status"], left["prompt_tokens"]) == (499, 2)
 
-    body = {"prompt": [1, marks.MINUS_ONE], "stream": True, "request_id": "cut"}
+    body = {"prompt": [1, marks.INVALID_TOKEN], "stream": True, "request_id": "cut"}
     error = logging_server.ask(COMPLETIONS, body)[-1]["error"]
     cut = wait_for_line(logging_server, "status", request_id="cmpl-cut")
     assert (cut["status"], cut["error"]) == (500, error["message"])

@@ -8,7 +8,7 @@ import pytest
 
 from stoker.api.message_builder import text_part
 from stoker.api.responses.truncation import ELLIPSIS, _fit_messages
-from tests.support.pictures import data_url, noise
+from tests.support.images import data_url, noise
 from tests.support.script import CITY, HEADERS
 from tests.support.server import Server
 

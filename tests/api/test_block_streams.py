@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.script import CITY, FLAGS, HEADERS, named_events, saying
+from tests.support.script import CITY, FLAGS, HEADERS, force_output, named_events
 from tests.support.server import Server
 
 LONG = {"seed": 0, "structured_outputs": {"regex": "[a-z]{2000}"}}
@@ -73,9 +73,9 @@ def test_a_failure_is_each_protocols_last_event(agent_server):
 @pytest.mark.parametrize(
     "script",
     [
-        saying("Now.", PARTIAL_CALL),
-        saying(PARTIAL_CALL, "]]\n</tool_call>"),
-        saying(PARTIAL_CALL, '"days": 3}}\n</tool_call>', stop="days"),
+        force_output("Now.", PARTIAL_CALL),
+        force_output(PARTIAL_CALL, "]]\n</tool_call>"),
+        force_output(PARTIAL_CALL, '"days": 3}}\n</tool_call>', stop="days"),
     ],
     ids=["ended", "not JSON", "stopped"],
 )

@@ -2,17 +2,17 @@
 
 import pytest
 
-from tests.support.faults import UNMARKED, Stream, hooked, marks
+from tests.support.faults import HARMLESS_TOKEN_IDS, Stream, fault_hooks_env, marks
 from tests.support.metrics import Scrape
 from tests.support.server import COMPLETIONS, Server, wait_until
 
-ENDLESS = {"max_tokens": 900, "ignore_eos": True, "allowed_token_ids": UNMARKED}
+ENDLESS = {"max_tokens": 900, "ignore_eos": True, "allowed_token_ids": HARMLESS_TOKEN_IDS}
 
 
 @pytest.fixture(scope="module")
 def limited_server(tiny):
     flags = ["--max-num-batched-tokens", 160, "--max-num-queued-tokens", 500]
-    with Server(tiny(), *flags, env=hooked()) as running:
+    with Server(tiny(), *flags, env=fault_hooks_env()) as running:
         yield running
 
 

@@ -4,7 +4,14 @@ import anthropic
 import pydantic
 import pytest
 
-from tests.support.script import CITY, HEADERS, call, named_events, prompt_tokens, saying
+from tests.support.script import (
+    CITY,
+    HEADERS,
+    count_prompt_tokens,
+    force_output,
+    named_events,
+    tool_call_text,
+)
 
 PATH = "/v1/messages"
 WEATHER = {"name": "weather", "input_schema": CITY}
@@ -36,7 +43,9 @@ def prompt_length(usage):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed):
-    script = saying("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
+    script = force_output(
+        "Checking.", tool_call_text("weather", city="Oslo"), tool_call_text("weather", city="Lima")
+    )
     first = ask(api, streamed, tools=[WEATHER], thinking=THINKING, extra_body=script)
     thought, text, *calls = first.content
     assert (first.stop_reason, text.text) == ("tool_use", "Checking.")
@@ -48,7 +57,7 @@ def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed
     history = [*MESSAGES, {"role": "assistant", "content": first.content}]
     history.append({"role": "user", "content": [*results, {"type": "text", "text": "So?"}]})
     fields = {"messages": history, "tools": [WEATHER], "system": "Be brief."}
-    second = ask(api, streamed, extra_body=saying("Neither."), **fields)
+    second = ask(api, streamed, extra_body=force_output("Neither."), **fields)
     assert (second.stop_reason, second.content[0].text) == ("end_turn", "Neither.")
 
     made = [{"function": {"name": c.name, "arguments": c.input}} for c in calls]
@@ -60,7 +69,7 @@ def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed
     ]
     chat += [{"role": "tool", "content": "9"}] * 2 + [{"role": "user", "content": "So?"}]
     function = {"name": "weather", "description": "", "parameters": CITY}
-    expected = prompt_tokens(agent_server, chat, [function])
+    expected = count_prompt_tokens(agent_server, chat, [function])
     assert (
         prompt_length(second.usage) == api.count_tokens(model="", **fields).input_tokens == expected
     )
@@ -81,7 +90,7 @@ def test_a_typed_reply_is_parsed(api, streamed):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_stop_reasons(api, streamed):
-    script = saying("one, two, three")
+    script = force_output("one, two, three")
     stopped = ask(api, streamed, stop_sequences=["two"], extra_body=script)
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "two")
     assert stopped.content[0].text == "one, "
@@ -128,7 +137,7 @@ def test_what_a_coding_agent_sends(agent_server):
             "context_management": {"edits": EDITS},
             "stream": True,
         }
-        body |= saying("Done.", thinking_token_budget=4)
+        body |= force_output("Done.", thinking_token_budget=4)
         return named_events(agent_server.post(f"{PATH}?beta=true", body, headers=HEADERS))
 
     first, second = send("a"), send("something longer")
@@ -145,7 +154,7 @@ def test_omitted_thinking_is_hidden_and_still_reaches_the_next_turn(api, streame
     counts = []
     for display in ("summarized", "omitted"):
         thinking = THINKING | {"display": display}
-        message = ask(api, streamed, thinking=thinking, extra_body=saying("Oslo."))
+        message = ask(api, streamed, thinking=thinking, extra_body=force_output("Oslo."))
         assert bool(message.content[0].thinking) == (display == "summarized")
         history = [*MESSAGES, {"role": "assistant", "content": message.content}, *MESSAGES]
         counts.append(api.count_tokens(model="", messages=history))
@@ -163,7 +172,7 @@ def test_a_request_for_no_tokens_fills_the_cache(api, streamed):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_cut_call_stops_for_max_tokens(api, streamed):
-    script = saying(call("weather", city="Oslo " * 40))
+    script = force_output(tool_call_text("weather", city="Oslo " * 40))
     message = ask(api, streamed, tools=[WEATHER], max_tokens=70, extra_body=script)
     assert (message.stop_reason, message.content[-1].type) == ("max_tokens", "tool_use")
 
@@ -177,7 +186,7 @@ def test_the_clients_tool_runner_sends_its_whole_history(agent_server):
 
     client = anthropic.Anthropic(base_url=agent_server.url, api_key="key")
     fields = {"model": "", "max_tokens": 99, "system": "Be brief. " * 20, "messages": MESSAGES}
-    script = saying(call("weather", city="Oslo"))
+    script = force_output(tool_call_text("weather", city="Oslo"))
     runner = client.beta.messages.tool_runner(
         tools=[weather], max_iterations=2, extra_body=script, **fields
     )

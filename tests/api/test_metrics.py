@@ -7,13 +7,13 @@ import psutil
 import pytest
 
 from stoker.api.metrics.definitions import LEGACY_NAMES
-from tests.support.faults import UNMARKED, Stream, hooked, marks, varied
+from tests.support.faults import HARMLESS_TOKEN_IDS, Stream, fault_hooks_env, marks, varied_body
 from tests.support.metrics import Scrape
 from tests.support.oracle import random_ids
 from tests.support.server import COMPLETIONS, JSON, Server, in_parallel, wait_until
 
 MODEL_NAME = 'a "quoted"\\name'
-LONG = {"max_tokens": 900, "ignore_eos": True, "allowed_token_ids": UNMARKED, "seed": 1}
+LONG = {"max_tokens": 900, "ignore_eos": True, "allowed_token_ids": HARMLESS_TOKEN_IDS, "seed": 1}
 REPEATING = {"max_tokens": 60, "allowed_token_ids": [9], "temperature": 0}
 
 
@@ -28,7 +28,7 @@ def metrics_server(tiny):
     ]
     flags += ["--max-model-len", 1024, "--num-gpu-blocks-override", 65, "--max-num-queued-reqs", 16]
     flags += ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}']
-    with Server(tiny(), *flags, env=hooked()) as running:
+    with Server(tiny(), *flags, env=fault_hooks_env()) as running:
         yield running
 
 
@@ -47,7 +47,7 @@ def measure_growth(metrics_server):
 
 def test_the_counts_are_those_of_the_replies(metrics_server, measure_growth):
     shared = [token % marks.SEGFAULT for token in random_ids(64, 7)]
-    bodies = [varied(i, 40) | {"n": 1, "echo": False} for i in range(10)]
+    bodies = [varied_body(i, 40) | {"n": 1, "echo": False} for i in range(10)]
     bodies += [bodies[0] | {"prompt": [*shared, i]} for i in range(3)]
     bodies += [bodies[1] | {"stop": ["e", "t"]}, bodies[2] | {"max_tokens": 0, "echo": True}]
 
@@ -108,7 +108,7 @@ def test_each_choice_is_a_request_and_draft_tokens_are_counted(metrics_server, m
 
 
 def test_a_recovery_and_preemptions_count_no_token_twice(metrics_server, measure_growth):
-    Stream(metrics_server, LONG | {"prompt": [[i] * 10 for i in range(3)]}).started()
+    Stream(metrics_server, LONG | {"prompt": [[i] * 10 for i in range(3)]}).wait_started()
     metrics_server.worker.suspend()
     busy = Scrape(metrics_server)
     metrics_server.kill_worker()
@@ -244,5 +244,6 @@ def test_process_metrics_cover_every_process_and_no_counter_ever_falls(tiny):
         )
         assert growth("process_start_time_seconds") == pytest.approx(0, abs=2)
         assert (
-            growth("process_cpu_seconds_total") >= sum(server.child("replica").cpu_times()[:2]) / 2
+            growth("process_cpu_seconds_total")
+            >= sum(server.child("weight holder").cpu_times()[:2]) / 2
         )

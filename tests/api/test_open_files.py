@@ -3,7 +3,7 @@
 import socket
 from contextlib import ExitStack
 
-from tests.support.faults import Stream, run_all, varied
+from tests.support.faults import Stream, stream_all, varied_body
 from tests.support.metrics import Scrape
 from tests.support.server import COMPLETIONS, STOKER, Server, wait_until
 
@@ -13,8 +13,8 @@ LIMIT = 256
 def test_streams_probes_and_grammars_outlast_a_flood_of_connections(tiny):
     command = ("prlimit", f"--nofile={LIMIT}", *STOKER, "serve")
     with Server(tiny(), command=command) as server, ExitStack() as held:
-        body = varied(1, max_tokens=1900)
-        (expected,) = run_all(server, [body])
+        body = varied_body(1, max_tokens=1900)
+        (expected,) = stream_all(server, [body])
         early = server.connect()
         worker = server.worker
         worker.suspend()

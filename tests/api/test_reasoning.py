@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.script import CITY, TEMPLATE, call, saying
+from tests.support.script import CITY, TEMPLATE, force_output, tool_call_text
 from tests.support.server import Server
 
 TOOLS = [
@@ -14,7 +14,7 @@ TOOLS = [
     for name in ("weather", "time")
 ]
 MESSAGES = [{"role": "user", "content": "Which is warmer?"}]
-OSLO = call("weather", city="Oslo")
+OSLO = tool_call_text("weather", city="Oslo")
 THINKING_ENABLED = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
@@ -44,17 +44,17 @@ def ask(plain_server, request):
 @pytest.mark.parametrize(("opening", "fields"), [("<think>", {}), ("", THINKING_ENABLED)])
 def test_a_tool_call_inside_reasoning_is_not_made(ask, opening, fields):
     text = f"{opening}Or {OSLO}? No.</think>Lima."
-    choice = ask(saying(text, **fields), tools=TOOLS)
+    choice = ask(force_output(text, **fields), tools=TOOLS)
     assert (choice.message.content, choice.message.tool_calls) == (text, None)
     assert choice.finish_reason == "stop"
 
-    hidden = ask(saying(text, include_reasoning=False, **fields), tools=TOOLS).message
+    hidden = ask(force_output(text, include_reasoning=False, **fields), tools=TOOLS).message
     assert hidden.content == "Lima."
     assert not getattr(hidden, "reasoning", None)
 
 
 def test_the_other_protocols_split_reasoning_off(plain_server):
-    script = saying("<think>Hm.</think>Lima.")
+    script = force_output("<think>Hm.</think>Lima.")
     response = plain_server.client().responses.create(model="", input="Hi", extra_body=script)
     assert ([item.type for item in response.output], response.output_text) == (
         ["reasoning", "message"],
@@ -78,7 +78,7 @@ def test_constrained_content_is_only_the_answer(ask, budget):
 
 
 def test_a_stop_string_does_not_apply_inside_reasoning(ask):
-    choice = ask(saying("<think>a\n\nb</think>\n\nc\n\nd"), stop=["\n\n"])
+    choice = ask(force_output("<think>a\n\nb</think>\n\nc\n\nd"), stop=["\n\n"])
     assert choice.message.content == "<think>a\n\nb</think>\n\nc"
 
 
@@ -105,11 +105,11 @@ def test_a_stop_string_may_be_a_special_token(plain_server):
 def test_only_an_allowed_tool_is_called(ask):
     allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "time"}}]}
     only_time = {"type": "allowed_tools", "allowed_tools": allowed}
-    for text, fields in ((OSLO, {"tool_choice": only_time}), (call("other"), {})):
-        choice = ask(saying(text), tools=TOOLS, **fields)
+    for text, fields in ((OSLO, {"tool_choice": only_time}), (tool_call_text("other"), {})):
+        choice = ask(force_output(text), tools=TOOLS, **fields)
         assert (choice.message.content, choice.message.tool_calls) == (text, None)
 
 
 def test_a_tool_call_that_cannot_be_parsed_ends_with_an_error(ask):
     with pytest.raises(openai.APIError, match="call of weather whose arguments cannot be read"):
-        ask(saying(OSLO.replace('"Oslo"', "Oslo")), tools=TOOLS)
+        ask(force_output(OSLO.replace('"Oslo"', "Oslo")), tools=TOOLS)

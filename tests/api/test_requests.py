@@ -9,8 +9,8 @@ import pytest
 import stoker.api
 from stoker.api.nested import parse_nested
 from stoker.engine.client_input import ClientInput, convert
-from stoker.engine.request import Job, Prompt, Request
-from stoker.messages import Picture
+from stoker.engine.request import GenerationRequest, ProcessedRequest, Prompt
+from stoker.ipc.engine_messages import MultiModalItem
 from tests.support.server import CHAT, COMPLETIONS
 from tests.support.tiny import VOCAB
 
@@ -248,7 +248,9 @@ def test_an_internal_type_is_refused_as_a_prompt(server):
     assert_refused(server.post(COMPLETIONS, body), "prompt")
 
 
-@pytest.mark.parametrize("kind", [list[Prompt], dict[str, Picture | None], Request, Job])
+@pytest.mark.parametrize(
+    "kind", [list[Prompt], dict[str, MultiModalItem | None], GenerationRequest, ProcessedRequest]
+)
 def test_no_request_schema_can_reach_an_internal_type(kind):
     class Nested(ClientInput):
         inner: kind

@@ -7,7 +7,15 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.script import CITY, HEADERS, call, named_events, prompt_tokens, saying, thinking
+from tests.support.script import (
+    CITY,
+    HEADERS,
+    count_prompt_tokens,
+    force_output,
+    force_reasoning_and_output,
+    named_events,
+    tool_call_text,
+)
 
 PATH = "/v1/responses"
 FUNCTION = {"name": "weather", "description": "", "parameters": CITY}
@@ -39,7 +47,9 @@ def without_ids(response):
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("way", ["previous", "items", "references"])
 def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed, way):
-    script = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
+    script = force_reasoning_and_output(
+        "Checking.", tool_call_text("weather", city="Oslo"), tool_call_text("weather", city="Lima")
+    )
     question = {"role": "user", "content": "Which?"}
     first = ask(
         api, streamed, input=[question], instructions="Old.", tools=[WEATHER], extra_body=script
@@ -57,7 +67,7 @@ def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed
     }[way]
     fields = {"input": earlier + results, "tools": [WEATHER], "instructions": "New."}
     fields |= {"previous_response_id": first.id} if way == "previous" else {}
-    second = ask(api, streamed, extra_body=saying("Neither."), **fields)
+    second = ask(api, streamed, extra_body=force_output("Neither."), **fields)
     assert second.output_text == "Neither."
 
     made = [{"function": {"name": c.name, "arguments": c.arguments}} for c in calls]
@@ -65,7 +75,7 @@ def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed
     turn["reasoning"] = thought.content[0].text
     chat = [{"role": "system", "content": "New."}, question, turn]
     chat += [{"role": "tool", "content": "9"}] * 2
-    expected = prompt_tokens(agent_server, chat, [FUNCTION])
+    expected = count_prompt_tokens(agent_server, chat, [FUNCTION])
     assert second.usage.input_tokens == api.input_tokens.count(**fields).input_tokens == expected
 
 
@@ -82,7 +92,9 @@ def test_a_typed_reply_is_parsed(api, streamed):
 
 @pytest.mark.parametrize("limit", [3, 20, 60, 90, 400])
 def test_a_stream_matches_the_non_streamed_reply_wherever_it_is_cut(agent_server, limit):
-    body = thinking("Één.", call("weather", city="Oslo"), call("patch", input="a\nb"))
+    body = force_reasoning_and_output(
+        "Één.", tool_call_text("weather", city="Oslo"), tool_call_text("patch", input="a\nb")
+    )
     body |= {"input": "Go.", "tools": [WEATHER, PATCH], "max_output_tokens": limit}
     whole = agent_server.post(PATH, body, headers=HEADERS).json
     events = named_events(agent_server.post(PATH, body | {"stream": True}, headers=HEADERS))
@@ -101,8 +113,11 @@ def test_a_stream_matches_the_non_streamed_reply_wherever_it_is_cut(agent_server
 def test_what_a_coding_agent_sends(api):
     tools = [PATCH, NAMESPACE, SEARCH, {"type": "web_search"}]
     history = [{"role": role, "content": role} for role in ("developer", "user", "developer")]
-    calls = [call("patch", input='+"a"\n'), call("mcp__sky__weather", city="Oslo")]
-    script = saying(*calls, call("tool_search", city="Lima"))
+    calls = [
+        tool_call_text("patch", input='+"a"\n'),
+        tool_call_text("mcp__sky__weather", city="Oslo"),
+    ]
+    script = force_output(*calls, tool_call_text("tool_search", city="Lima"))
     fields = {"tools": tools, "store": False, "include": ["reasoning.encrypted_content"]}
     first = ask(api, True, input=history, extra_body=script, **fields)
     patch, weather, search = first.output
@@ -145,7 +160,10 @@ def test_a_configuration_update_constrains_the_answer(api):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_cut_call_is_incomplete_and_is_left_out_of_the_next_turn(api, streamed):
-    script, fields = saying(call("weather", city="Oslo " * 40)), {"tools": [WEATHER]}
+    script, fields = (
+        force_output(tool_call_text("weather", city="Oslo " * 40)),
+        {"tools": [WEATHER]},
+    )
     cut = ask(api, streamed, input="Go.", max_output_tokens=70, extra_body=script, **fields)
     assert [cut.status, *(item.status for item in cut.output)] == ["incomplete"] * 2
     continued = api.input_tokens.count(input="So?", previous_response_id=cut.id, **fields)
@@ -156,11 +174,11 @@ def test_a_cut_call_is_incomplete_and_is_left_out_of_the_next_turn(api, streamed
 def test_logprobs_are_those_of_chat(api, agent_server):
     fields = {"top_logprobs": 2, "temperature": 0, "model": ""}
     include = ["message.output_text.logprobs"]
-    ours = api.create(input="a", include=include, extra_body=saying("Yes, it is."), **fields)
+    ours = api.create(input="a", include=include, extra_body=force_output("Yes, it is."), **fields)
     chat = agent_server.client("key").chat.completions.create(
         messages=[{"role": "user", "content": "a"}],
         logprobs=True,
-        extra_body=saying("Yes, it is."),
+        extra_body=force_output("Yes, it is."),
         **fields,
     )
     expected = [each.model_dump() for each in chat.choices[0].logprobs.content[:-1]]
@@ -168,8 +186,10 @@ def test_logprobs_are_those_of_chat(api, agent_server):
 
 
 def test_a_stored_response_is_read_and_deleted(api):
-    made = api.create(model="", input="a", metadata={"k": "v"}, extra_body=saying("b"))
-    later = api.create(model="", input="c", previous_response_id=made.id, extra_body=saying("d"))
+    made = api.create(model="", input="a", metadata={"k": "v"}, extra_body=force_output("b"))
+    later = api.create(
+        model="", input="c", previous_response_id=made.id, extra_body=force_output("d")
+    )
     assert api.retrieve(made.id) == made
     with pytest.raises(openai.BadRequestError, match="has finished"):
         api.cancel(made.id)
@@ -183,7 +203,7 @@ def test_a_stored_response_is_read_and_deleted(api):
 
 
 def test_a_stored_responses_inputs_are_listed_in_pages(api):
-    first = api.create(model="", input="a", extra_body=saying("b"))
+    first = api.create(model="", input="a", extra_body=force_output("b"))
     items = [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
     items += [{"role": "user", "content": [{"type": "input_text", "text": "e"}], "id": "mine"}] * 2
     second = api.create(model="", input=items, previous_response_id=first.id, max_output_tokens=1)

@@ -8,7 +8,7 @@ import pytest
 
 from stoker.api.app import ROUTES
 from tests.support import script
-from tests.support.pictures import noise, part, question, text
+from tests.support.images import noise, part, question, text
 from tests.support.server import CHAT, COMPLETIONS, Server
 
 BATCH = "/v1/chat/completions/batch"

@@ -13,10 +13,10 @@ from stoker.api.responses import partition as partition_module
 from stoker.api.responses import store as store_module
 from stoker.api.responses.protocol import ResponsesInput
 from stoker.api.responses.request import parse_input, translate_request
-from stoker.api.responses.store import Record, Store
+from stoker.api.responses.store import Record, ResponseStore
 from stoker.api.responses.stored_items import COST_LIMIT, StoredItemReader, item_id, output_lines
 from stoker.config import HttpConfig, Secret
-from stoker.engine.commons import Commons
+from stoker.engine.shared_state import SharedState
 from stoker.engine.tenant import current_tenant, tenant_names
 from stoker.errors import NotFound, TooLarge
 from tests.support.server import JSON, Server, wait_until
@@ -29,12 +29,12 @@ class TwoStores:
     """The stores of two API servers, in one process."""
 
     def __init__(self, keys=()):
-        self.file = system.anonymous_file("test")
+        self.file = system.create_anonymous_file("test")
         self._http = HttpConfig(api_keys=keys)
         self.stores = [self.start(0), self.start(1)]
 
     def start(self, server_index):
-        return Store(Commons(os.dup(self.file), server_index, 2), self._http)
+        return ResponseStore(SharedState(os.dup(self.file), server_index, 2), self._http)
 
     @property
     def memory(self):

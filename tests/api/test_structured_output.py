@@ -154,7 +154,7 @@ def test_a_json_stream_whose_worker_is_killed_is_the_undisturbed_one(tiny):
     body = {"prompt": "hello", "guided_json": schema, "seed": 3, "max_tokens": 1900, "n": 4}
     with Server(tiny()) as server:
         expected = Stream(server, body).result()
-        stream = Stream(server, body).started()
+        stream = Stream(server, body).wait_started()
         server.kill_worker()
         assert stream.result() == expected
         assert re.search(r"Requests: [1-4] resumed", server.log)

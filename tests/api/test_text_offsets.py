@@ -5,7 +5,7 @@ import random
 import pytest
 from tokenizers import normalizers, processors
 
-from stoker.api.text_offsets import TextOffsets
+from stoker.api.openai.text_offsets import TextOffsets
 from stoker.text.tokenizer import Tokenizer
 from tests.support.server import COMPLETIONS
 from tests.support.tiny import write_tokenizer

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.script import CITY, call, saying, thinking
+from tests.support.script import CITY, force_output, force_reasoning_and_output, tool_call_text
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
 MESSAGES = [{"role": "user", "content": "Which is warmer?"}]
@@ -27,7 +27,9 @@ def ask(chat, streamed, **fields):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_loop_of_parallel_calls(chat, streamed):
-    script = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
+    script = force_reasoning_and_output(
+        "Checking.", tool_call_text("weather", city="Oslo"), tool_call_text("weather", city="Lima")
+    )
     choice = ask(chat, streamed, messages=MESSAGES, tools=TOOLS, extra_body=script)
     message = choice.message
     assert (choice.finish_reason, message.content) == ("tool_calls", "Checking.")
@@ -38,7 +40,7 @@ def test_a_loop_of_parallel_calls(chat, streamed):
 
     results = [{"role": "tool", "tool_call_id": c.id, "content": "9"} for c in message.tool_calls]
     history = [*MESSAGES, message.model_dump(), *results]
-    choice = ask(chat, streamed, messages=history, tools=TOOLS, extra_body=saying("Neither."))
+    choice = ask(chat, streamed, messages=history, tools=TOOLS, extra_body=force_output("Neither."))
     assert (choice.finish_reason, choice.message.content) == ("stop", "Neither.")
 
 
@@ -55,9 +57,14 @@ def test_a_required_call_fits_its_schema(chat, tool_choice, reason):
 
 
 def test_with_tool_choice_none_a_call_is_text(chat):
-    text = call("weather", city="Oslo")
+    text = tool_call_text("weather", city="Oslo")
     choice = ask(
-        chat, False, messages=MESSAGES, tools=TOOLS, tool_choice="none", extra_body=saying(text)
+        chat,
+        False,
+        messages=MESSAGES,
+        tools=TOOLS,
+        tool_choice="none",
+        extra_body=force_output(text),
     )
     assert (choice.message.content, choice.message.tool_calls) == (text, None)
 
@@ -83,7 +90,7 @@ def test_a_strict_call_is_validated_even_under_another_constraint(chat, streamed
         streamed,
         messages=MESSAGES,
         tools=tools,
-        extra_body=saying(call("weather", city="Oslo")),
+        extra_body=force_output(tool_call_text("weather", city="Oslo")),
     )
     assert good.finish_reason == "tool_calls"
     with pytest.raises(openai.APIError, match="The call of weather does not match its schema"):
@@ -92,5 +99,5 @@ def test_a_strict_call_is_validated_even_under_another_constraint(chat, streamed
             streamed,
             messages=MESSAGES,
             tools=tools,
-            extra_body=saying(call("weather", city="Rome")),
+            extra_body=force_output(tool_call_text("weather", city="Rome")),
         )

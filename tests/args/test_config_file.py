@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from stoker.config import Secret
-from tests.cli.lines import config_of, error_of, notices_of
+from tests.args.command_lines import config_of, error_of, notices_of
 
 SAMPLE = """\
 # A deployment
@@ -39,10 +39,16 @@ def write(text: str, encoding: str = "utf-8") -> str:
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_values_stay_as_typed_however_the_file_was_saved(encoding: str, newline: str) -> None:
     config = config_of(write(SAMPLE.replace("\n", newline), encoding))
-    assert (config.model.name, config.model.max_len) == ("org/modèle", 8192)
-    assert (config.http.served_names, config.http.api_keys) == (("1.10", "no"), (Secret("0123"),))
-    assert (config.cache.prefix_caching, config.device.eager) == (False, True)
-    assert (config.http.cors.origins, config.log.access_skips) == (("*",), ("/health", "/version"))
+    assert (config.model.name, config.model.max_model_len) == ("org/modèle", 8192)
+    assert (config.http.served_model_names, config.http.api_keys) == (
+        ("1.10", "no"),
+        (Secret("0123"),),
+    )
+    assert (config.cache.enable_prefix_caching, config.device.enforce_eager) == (False, True)
+    assert (config.http.cors.allowed_origins, config.log.disable_access_log_for_endpoints) == (
+        ("*",),
+        ("/health", "/version"),
+    )
     shared = {"factor": 4, "name": "4", "window": 4096, "tied": False}
     assert config.model.hf_overrides == {
         "rope_theta": 1e6,
@@ -55,8 +61,8 @@ def test_the_command_line_wins_without_a_warning() -> None:
     write(SAMPLE)
     line = "m --max-model-len None --config=f.yaml --enable-prefix-caching --api-key k"
     config = config_of(line)
-    assert (config.model.name, config.model.max_len) == ("m", None)
-    assert (config.cache.prefix_caching, config.http.api_keys) == (True, (Secret("k"),))
+    assert (config.model.name, config.model.max_model_len) == ("m", None)
+    assert (config.cache.enable_prefix_caching, config.http.api_keys) == (True, (Secret("k"),))
     assert notices_of(line) == []
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from stoker.config import DeviceConfig, Secret
-from tests.cli.lines import config_of, error_of, notices_of
+from tests.args.command_lines import config_of, error_of, notices_of
 
 
 def test_variables_reach_config() -> None:
@@ -19,7 +19,7 @@ def test_variables_reach_config() -> None:
         VLLM_SKIP_MODEL_NAME_VALIDATION="1",
     )
     assert config.device == DeviceConfig(
-        kernels="avx2", threads=4, cores=(0, 1, 2, 8, 9, 10, 11, 12), reserved_cores=1
+        kernels="avx2", num_threads=4, cores=(0, 1, 2, 8, 9, 10, 11, 12), num_reserved_cores=1
     )
     assert (config.http.host, config.http.api_keys) == ("0.0.0.0", (Secret("key"),))
     assert (config.log.level, config.http.check_model_name) == ("WARNING", False)
@@ -32,8 +32,8 @@ def test_flags_win_over_variables() -> None:
 
 def test_the_kv_cache_size_variable_wins_over_its_flag_with_a_warning() -> None:
     line = "m --kv-cache-memory-bytes 1G"
-    assert config_of(line, VLLM_CPU_KVCACHE_SPACE="4").cache.size_bytes == 4 << 30
-    assert config_of(line, VLLM_CPU_KVCACHE_SPACE="0").cache.size_bytes == 1 << 30
+    assert config_of(line, VLLM_CPU_KVCACHE_SPACE="4").cache.kv_cache_memory_bytes == 4 << 30
+    assert config_of(line, VLLM_CPU_KVCACHE_SPACE="0").cache.kv_cache_memory_bytes == 1 << 30
     assert notices_of(line, VLLM_CPU_KVCACHE_SPACE="4") == [
         "--kv-cache-memory-bytes is ignored: VLLM_CPU_KVCACHE_SPACE sizes the KV cache."
     ]

@@ -10,7 +10,7 @@ from stoker.args.base import Flag
 from stoker.args.envs import ENV_VARS
 from stoker.args.flags import FLAGS, GROUPS
 from stoker.config import Config, HttpConfig, ModelConfig, Secret, TlsConfig
-from tests.cli.lines import config_of, error_of, notices_of
+from tests.args.command_lines import config_of, error_of, notices_of
 
 BARE = Config(model=ModelConfig(name="m"))
 
@@ -30,7 +30,7 @@ def test_the_tables_set_only_fields_that_exist() -> None:
     assert {
         path
         for path in targets
-        if not re.search(r"(hf_overrides|speculation|store)\.|active", path)
+        if not re.search(r"(hf_overrides|speculative|kv_store)\.|active", path)
     } <= fields_of(Config)
 
 
@@ -60,16 +60,16 @@ def test_a_production_command_line() -> None:
         " --enforce-eager --host 0.0.0.0 --port 8001 --root-path llm/ --max-num-seqs 256"
     )
     config = config_of(line)
-    assert config.model == ModelConfig(name="./glm", max_len=16384, dtype="float16")
+    assert config.model == ModelConfig(name="./glm", max_model_len=16384, dtype="float16")
     assert config.http == HttpConfig(
         host="0.0.0.0",
         port=8001,
         root_path="/llm",
-        served_names=("glm", "z1"),
+        served_model_names=("glm", "z1"),
         api_keys=(Secret("a"), Secret("b")),
     )
-    assert (config.cache.memory_utilization, config.scheduler.max_seqs) == (0.95, 256)
-    assert (config.device.eager, config.sampling.seed) == (True, 1024)
+    assert (config.cache.gpu_memory_utilization, config.scheduler.max_num_seqs) == (0.95, 256)
+    assert (config.device.enforce_eager, config.sampling.seed) == (True, 1024)
     assert len(notices_of(line)) == 1
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=Config) == config
 
@@ -77,7 +77,7 @@ def test_a_production_command_line() -> None:
 @pytest.mark.parametrize(
     ("flags", "path", "value"),
     [
-        ("--max-model-len -1", "model.max_len", "auto"),
+        ("--max-model-len -1", "model.max_model_len", "auto"),
         ("--load-format dummy", "model.dummy_weights", True),
         ("--load-format fastsafetensors", "model.dummy_weights", False),
         ("--tokenizer-mode hf", "model.tokenizer_mode", "hf"),
@@ -86,28 +86,36 @@ def test_a_production_command_line() -> None:
         ("--logging-config.log_level ERROR", "log.level", "ERROR"),
         ("--log-level DEBUG --logging-config.log_level ERROR", "log.level", "DEBUG"),
         ("--logging-config.formatter json", "log.format", "json"),
-        ("--reasoning-config.reasoning_parser qwen3", "chat.reasoning_format", "qwen3"),
-        ("--structured-outputs-config.reasoning_parser qwen3", "chat.reasoning_format", "qwen3"),
-        ("--max-num-active-seqs 4 --max-num-seqs 8", "scheduler.max_seqs", 4),
-        ("--max-num-active-seqs 9 --max-num-seqs 8", "scheduler.max_seqs", 8),
-        ("--device-memory-utilization 0.5", "cache.memory_utilization", 0.5),
-        ("--no-trust-request-mm-kwargs", "media.trust_request_kwargs", False),
+        ("--reasoning-config.reasoning_parser qwen3", "chat.reasoning_parser", "qwen3"),
+        ("--structured-outputs-config.reasoning_parser qwen3", "chat.reasoning_parser", "qwen3"),
+        ("--max-num-active-seqs 4 --max-num-seqs 8", "scheduler.max_num_seqs", 4),
+        ("--max-num-active-seqs 9 --max-num-seqs 8", "scheduler.max_num_seqs", 8),
+        ("--device-memory-utilization 0.5", "cache.gpu_memory_utilization", 0.5),
+        ("--no-trust-request-mm-kwargs", "multimodal.trust_request_mm_kwargs", False),
         ("-q moe_wna16", "model.quantization", None),
         ("-q auto_gptq", "model.quantization", None),
         ("-q auto_awq", "model.quantization", None),
         ("--hf-token", "model.hub.token", None),
         ("--hf-token t", "model.hub.token", Secret("t")),
-        ("--dtype float32 --kv-cache-dtype bfloat16", "cache.dtype", "bfloat16"),
+        ("--dtype float32 --kv-cache-dtype bfloat16", "cache.cache_dtype", "bfloat16"),
         ("--block-size 17", "cache.block_size", 32),
         ("--host ''", "http.host", "0.0.0.0"),
         ("--host [::1]", "http.host", "::1"),
         ("--ssl-cert-reqs 0", "http.tls", None),
-        ("""--allowed-origins '["https://a.test"]'""", "http.cors.origins", ("https://a.test",)),
-        ("--max-logprobs -1", "limits.logprobs", -1),
-        ("--uvicorn-log-level trace", "log.http_level", "DEBUG"),
-        ("--disable-uvicorn-access-log", "log.access", False),
-        ("--disable-access-log-for-endpoints /a,/b", "log.access_skips", ("/a", "/b")),
-        ("--chat-template '{{ messages }}'", "chat.template", "{{ messages }}"),
+        (
+            """--allowed-origins '["https://a.test"]'""",
+            "http.cors.allowed_origins",
+            ("https://a.test",),
+        ),
+        ("--max-logprobs -1", "limits.max_logprobs", -1),
+        ("--uvicorn-log-level trace", "log.uvicorn_log_level", "DEBUG"),
+        ("--disable-uvicorn-access-log", "log.enable_access_log", False),
+        (
+            "--disable-access-log-for-endpoints /a,/b",
+            "log.disable_access_log_for_endpoints",
+            ("/a", "/b"),
+        ),
+        ("--chat-template '{{ messages }}'", "chat.chat_template", "{{ messages }}"),
         (
             "--rope-theta 1e6 --hf-overrides.a 1 --rope-scaling.factor 4",
             "model.hf_overrides",
@@ -192,7 +200,7 @@ def test_neutral_values_of_refused_flags_draw_no_warning() -> None:
 
 @pytest.mark.parametrize("flag", GROUPS["ignored"], ids=lambda flag: flag.name)
 def test_an_ignored_flag_changes_nothing_and_logs_one_line(flag: Flag) -> None:
-    value = "" if flag.kind.arity == "switch" else "{}" if flag.kind.is_json else "2"
+    value = "" if flag.arg_type.arity == "switch" else "{}" if flag.arg_type.is_json else "2"
     assert config_of(f"m {flag.name} {value}") == BARE
     [notice] = notices_of(f"m {flag.name} {value}")
     assert notice.startswith(f"{flag.name} is ignored")
@@ -212,7 +220,7 @@ def test_a_chat_template_in_another_encoding_is_named(tmp_path: Path, encoding: 
 def test_files_are_read_or_checked(tmp_path: Path) -> None:
     file = tmp_path / "file"
     file.write_bytes("{{ 'é' }}\r\n".encode("utf-8-sig"))
-    assert config_of(f"m --chat-template {file}").chat.template == "{{ 'é' }}\n"
+    assert config_of(f"m --chat-template {file}").chat.chat_template == "{{ 'é' }}\n"
     assert config_of(f"m --ssl-certfile {file}").http.tls == TlsConfig(certfile=str(file))
     assert error_of(f"m --ssl-keyfile {file}") == "--ssl-keyfile needs --ssl-certfile."
     assert "needs --ssl-ca-certs" in error_of(f"m --ssl-certfile {file} --ssl-cert-reqs 2")

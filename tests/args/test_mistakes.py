@@ -7,15 +7,15 @@ import pytest
 from stoker.args import speculative
 from stoker.args.flags import FLAGS, GROUPS
 from stoker.args.json_keys import SCHEMAS
-from stoker.config import GrammarConfig, Secret
-from stoker.engine.defaults import Knobs
-from stoker.engine.generation_config import Processors
-from stoker.media.loading import load_images
-from stoker.models.rope import Rope
-from tests.cli.lines import config_of, error_of, notices_of
+from stoker.config import Secret, StructuredOutputsConfig
+from stoker.engine.generation_config import LogitsProcessorConfig
+from stoker.models.layers.rotary_embedding import RopeConfig
+from stoker.multimodal.registry import create_image_pipeline
+from stoker.sampling_params import SamplingDefaults
+from tests.args.command_lines import config_of, error_of, notices_of
 
 KEY = "s3cr3t"
-JSON_FLAGS = [flag.name for flag in FLAGS if flag.kind.is_json]
+JSON_FLAGS = [flag.name for flag in FLAGS if flag.arg_type.is_json]
 
 
 @pytest.fixture
@@ -160,7 +160,10 @@ def test_a_key_that_is_not_used_is_named(file, text, named):
 
 def test_settings_for_images_are_named_if_the_model_takes_none(tmp_path, caplog):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    assert load_images(config_of("m --mm-processor-kwargs.max_pixels 9"), tmp_path, None) is None
+    assert (
+        create_image_pipeline(config_of("m --mm-processor-kwargs.max_pixels 9"), tmp_path, None)
+        is None
+    )
     assert "--mm-processor-kwargs is ignored" in caplog.text
 
 
@@ -176,10 +179,10 @@ def test_what_only_resembles_a_mistake_is_read(file):
     assert config.http.api_keys == tuple(
         map(Secret, ["pa$$w0rd", "a$Bc", "$2b$10$x", "$ecret123", "a-$Xk3fQ9", "0500", "no"])
     )
-    assert config.store.directories == ("/data/a$b",)
-    assert (config.http.port, config.chat.template) == (8, "model: {{ '$x' }}\n")
+    assert config.kv_store.directories == ("/data/a$b",)
+    assert (config.http.port, config.chat.chat_template) == (8, "model: {{ '$x' }}\n")
     kwargs = {"enable_thinking": False, "a": "no", "b": "0500", "c": "Pay $USD 5"}
-    assert (config.chat.template_kwargs, notices_of(line)) == (kwargs, [])
+    assert (config.chat.default_chat_template_kwargs, notices_of(line)) == (kwargs, [])
 
 
 @pytest.mark.parametrize(
@@ -187,14 +190,14 @@ def test_what_only_resembles_a_mistake_is_read(file):
     [
         (
             "--override-generation-config",
-            Knobs,
-            {"max_new_tokens", "eos_token_id", *Processors.__struct_fields__},
+            SamplingDefaults,
+            {"max_new_tokens", "eos_token_id", *LogitsProcessorConfig.__struct_fields__},
         ),
-        ("--rope-scaling", Rope, {"type"}),
+        ("--rope-scaling", RopeConfig, {"type"}),
         ("--speculative-config", speculative._SpeculativeKeys, set()),
         (
             "--structured-outputs-config",
-            GrammarConfig,
+            StructuredOutputsConfig,
             {"reasoning_parser", "reasoning_parser_plugin"},
         ),
     ],

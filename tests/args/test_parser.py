@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from stoker.args.flags import DEFAULT_MODEL, FLAGS
 from stoker.args.resolve import resolve
 from stoker.errors import UsageError
-from tests.cli.lines import config_of, error_of, notices_of
+from tests.args.command_lines import config_of, error_of, notices_of
 
 
 @pytest.mark.parametrize(
@@ -24,14 +24,14 @@ from tests.cli.lines import config_of, error_of, notices_of
 )
 def test_spellings_of_one_flag(line: str) -> None:
     model = config_of(line).model
-    assert (model.name, model.max_len) == ("m", 32768)
+    assert (model.name, model.max_model_len) == ("m", 32768)
 
 
 @pytest.mark.parametrize(
     ("text", "count"), [("32.3k", 32_300), ("2m", 2_000_000), ("4G", 4 << 30), ("1t", 10**12)]
 )
 def test_suffixes(text: str, count: int) -> None:
-    assert config_of(f"m --kv-cache-memory-bytes {text}").cache.size_bytes == count
+    assert config_of(f"m --kv-cache-memory-bytes {text}").cache.kv_cache_memory_bytes == count
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_suffixes(text: str, count: int) -> None:
     ],
 )
 def test_switches(flags: str, on: bool) -> None:
-    assert config_of(f"{flags} m").cache.prefix_caching is on
+    assert config_of(f"{flags} m").cache.enable_prefix_caching is on
 
 
 @pytest.mark.parametrize("flags", ["-O3", "-O=3", "-O 3", "-O.level=3", "-cc.mode 3"])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.lines import config_of, error_of, notices_of
+from tests.args.command_lines import config_of, error_of, notices_of
 
 KEY = "s3cr3t"
 

@@ -2,28 +2,31 @@
 
 import pytest
 
-from stoker.config import SpeculationConfig
-from tests.cli.lines import config_of, error_of, notices_of
+from stoker.config import SpeculativeConfig
+from tests.args.command_lines import config_of, error_of, notices_of
 
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("""-sc '{"method": "ngram"}'""", {"tokens": 5}),
+        ("""-sc '{"method": "ngram"}'""", {"num_speculative_tokens": 5}),
         (
             "--speculative-model [ngram] --num-speculative-tokens 3 --ngram-prompt-lookup-max 4",
-            {"tokens": 3, "lookup_min": 4, "lookup_max": 4},
+            {"num_speculative_tokens": 3, "prompt_lookup_min": 4, "prompt_lookup_max": 4},
         ),
-        ("""-sc '{"model": "small"}' --spec-tokens 2""", {"tokens": 2, "model": "small"}),
+        (
+            """-sc '{"model": "small"}' --spec-tokens 2""",
+            {"num_speculative_tokens": 2, "model": "small"},
+        ),
     ],
 )
 def test_spellings(flags, expected):
-    assert config_of(f"m {flags}").speculation == SpeculationConfig(**expected)
+    assert config_of(f"m {flags}").speculative == SpeculativeConfig(**expected)
 
 
 def test_a_method_that_stoker_lacks_only_costs_speed():
     line = "m --spec-method eagle --spec-model head"
-    assert config_of(line).speculation is None
+    assert config_of(line).speculative is None
     assert "without speculative decoding" in notices_of(line)[0]
 
 

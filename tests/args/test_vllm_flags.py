@@ -11,7 +11,7 @@ from stoker.args.keywords import resolve_keywords
 from stoker.args.parser import SERVE_PARSER
 from stoker.args.resolve import resolve
 from stoker.errors import UsageError
-from tests.cli.lines import config_of, error_of, notices_of
+from tests.args.command_lines import config_of, error_of, notices_of
 
 LINES = (Path(__file__).parent / "vllm_flags.txt").read_text().splitlines()[1:]
 VLLM = [
@@ -26,8 +26,8 @@ def test_every_name_is_known_and_takes_the_same_shape_of_value():
         for name in names:
             flag = SERVE_PARSER.find(name).flag
             assert name in flag.names  # And not only a prefix of another.
-            assert flag.kind.arity == shape.replace("json", "one"), name
-            assert flag.kind.is_json or shape != "json", name
+            assert flag.arg_type.arity == shape.replace("json", "one"), name
+            assert flag.arg_type.is_json or shape != "json", name
         if shape == "switch":
             assert SERVE_PARSER.find(f"--no-{names[0][2:]}").is_negated
 
@@ -128,7 +128,7 @@ def test_the_flags_of_run_batch(files):
 @pytest.mark.parametrize("size", ["--device-memory 80G", "--device_memory=80GiB"])
 def test_the_flags_of_check(size):
     config, _, values = resolve(f"--json m {size}".split(), {}, command_flags=CHECK_FLAGS)
-    assert (config.device.memory, values[JSON_OUTPUT]) == (80 << 30, True)
+    assert (config.device.memory_bytes, values[JSON_OUTPUT]) == (80 << 30, True)
 
 
 def test_serve_takes_no_flag_of_another_command():

@@ -299,7 +299,7 @@ def test_a_kill_at_any_point_loses_no_result(tmp_path, monkeypatch, in_place):
 class BusyEngineThread:
     """Takes `room` requests at once, refuses the rest with 503, and always refuses line 5."""
 
-    window = 8
+    max_in_flight = 8
 
     def __init__(self, room):
         self.room = room
@@ -313,7 +313,7 @@ class BusyEngineThread:
             self.accepted.append(future)
         return future
 
-    def check(self):
+    def check_alive(self):
         pass
 
 

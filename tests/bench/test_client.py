@@ -6,27 +6,29 @@ import ssl
 import pytest
 import trustme
 
-from stoker.bench.client import Client
-from stoker.bench.load import Run, run_load
-from stoker.bench.options import Load, Target
-from stoker.bench.reply import Prompt, RequestResult
+from stoker.bench.client import ApiClient
+from stoker.bench.config import Endpoint, LoadConfig
+from stoker.bench.load import LoadResult, run_load
+from stoker.bench.request import RequestResult, SampleRequest
 from tests.bench.mock_server import DONE, MockServer, Response, event, token, usage
 
 LAST = token(finish="length")
 
 
-def run(url: str, count: int, load: Load, seconds: float = 30, *, insecure: bool = False) -> Run:
-    async def send() -> Run:
-        target = Target(url=f"{url}/v1/completions", timeout_seconds=seconds, insecure=insecure)
-        async with Client(target) as client:
-            return await run_load(client, [Prompt("w1", 2, 2)] * count, {}, load)
+def run(
+    url: str, count: int, load: LoadConfig, seconds: float = 30, *, insecure: bool = False
+) -> LoadResult:
+    async def send() -> LoadResult:
+        target = Endpoint(url=f"{url}/v1/completions", timeout_seconds=seconds, insecure=insecure)
+        async with ApiClient(target) as client:
+            return await run_load(client, [SampleRequest("w1", 2, 2)] * count, {}, load)
 
     return asyncio.run(send())
 
 
 def result_of(server: MockServer, response: Response, seconds: float = 30) -> RequestResult:
     server.play(response)
-    return run(server.url, 1, Load(), seconds).replies[0]
+    return run(server.url, 1, LoadConfig(), seconds).results[0]
 
 
 def test_only_chunks_with_choices_are_timed(server: MockServer) -> None:
@@ -103,7 +105,7 @@ def test_keep_alive_comments_do_not_extend_the_deadline(server: MockServer) -> N
 def test_concurrency_is_capped_and_the_wait_for_a_slot_is_not_latency(server: MockServer) -> None:
     server.respond = lambda body: Response([0.05, LAST, DONE])
 
-    replies = run(server.url, 6, Load(concurrency=2)).replies
+    replies = run(server.url, 6, LoadConfig(max_concurrency=2)).results
 
     open_at_start = [
         sum(o.start_time <= r.start_time < o.start_time + o.latency for o in replies)
@@ -115,7 +117,7 @@ def test_concurrency_is_capped_and_the_wait_for_a_slot_is_not_latency(server: Mo
 
 
 def test_requests_wait_for_their_arrival(server: MockServer) -> None:
-    assert run(server.url, 4, Load(request_rate=20)).seconds >= 0.19
+    assert run(server.url, 4, LoadConfig(request_rate=20)).duration_seconds >= 0.19
 
 
 def test_an_unknown_certificate_is_refused_unless_insecure() -> None:
@@ -126,5 +128,5 @@ def test_an_unknown_certificate_is_refused_unless_insecure() -> None:
     url = server.url.replace("http", "https")
 
     with server:
-        assert "--insecure" in run(url, 1, Load()).replies[0].error
-        assert run(url, 1, Load(), insecure=True).replies[0].output_len == 2
+        assert "--insecure" in run(url, 1, LoadConfig()).results[0].error
+        assert run(url, 1, LoadConfig(), insecure=True).results[0].output_len == 2

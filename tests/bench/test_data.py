@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import tokenizers
 
+from stoker.bench.config import FileDataset, RandomDataset
 from stoker.bench.datasets.reader import Entry, read_entries
 from stoker.bench.datasets.synthetic import sample_random
-from stoker.bench.options import FileDataset, RandomDataset
 from stoker.errors import StokerError
 from stoker.text.tokenizer import Tokenizer
 from tests.bench.conftest import Bench

@@ -5,14 +5,14 @@ from itertools import pairwise
 
 import pytest
 
-from stoker.bench.load import Run, arrival_times
+from stoker.bench.config import LoadConfig, RampUp, ReportConfig
+from stoker.bench.load import LoadResult, arrival_times
 from stoker.bench.metrics import calculate_metrics
-from stoker.bench.options import Load, RampUp, ReportConfig
-from stoker.bench.reply import Prompt, RequestResult
-from stoker.bench.report import failures, format_table
+from stoker.bench.report import format_failures, format_table
+from stoker.bench.request import RequestResult, SampleRequest
 
-PROMPT = Prompt("", prompt_len=10, max_tokens=5)
-RUN = Run(
+PROMPT = SampleRequest("", prompt_len=10, max_tokens=5)
+RUN = LoadResult(
     [
         # Five tokens in three chunks: TPOT follows the tokens, and ITL the chunks.
         RequestResult(PROMPT, 100.0, chunk_times=[100.25, 100.5, 101.25], output_tokens=5),
@@ -22,7 +22,7 @@ RUN = Run(
         RequestResult(PROMPT, 101.0, chunk_times=[101.5], output_tokens=1, queue_time=0.75),
         RequestResult(PROMPT, 100.0, chunk_times=[101.5, 109.0], output_tokens=2, error="Cut."),
     ],
-    seconds=4.0,
+    duration_seconds=4.0,
 )
 TABLE = """\
 ============ Serving Benchmark Result ============
@@ -62,7 +62,9 @@ def test_the_table_holds_the_metrics_of_successful_requests() -> None:
     names = ("e2el", "itl", "tpot", "ttft")
     report = ReportConfig(metrics=names, percentiles=(99.9,), goodput_ms={"ttft": 500})
 
-    text = format_table(calculate_metrics(RUN, report), Load(request_rate=2, concurrency=3), report)
+    text = format_table(
+        calculate_metrics(RUN, report), LoadConfig(request_rate=2, max_concurrency=3), report
+    )
 
     assert [line.rstrip() for line in text.split("\n")] == TABLE.split("\n")
 
@@ -93,7 +95,9 @@ def test_goodput_counts_requests_that_meet_every_limit(limits: dict[str, float],
 def test_failures_that_differ_only_in_numbers_share_a_line() -> None:
     errors = ["HTTP 503: busy", "HTTP 400: 17 tokens", "HTTP 400: 2048 tokens", "HTTP 500: busy"]
 
-    lines = failures([RequestResult(PROMPT, 0, error=error) for error in [*errors, ""]]).split("\n")
+    lines = format_failures(
+        [RequestResult(PROMPT, 0, error=error) for error in [*errors, ""]]
+    ).split("\n")
 
     assert [line.strip() for line in lines] == [
         "4 of 5 requests failed:",
@@ -105,7 +109,7 @@ def test_failures_that_differ_only_in_numbers_share_a_line() -> None:
 
 @pytest.mark.parametrize("burstiness", [0.25, 1.0, 16.0])
 def test_arrivals_keep_the_rate_and_spread_as_a_gamma(burstiness: float) -> None:
-    load = Load(request_rate=50, burstiness=burstiness, seed=3)
+    load = LoadConfig(request_rate=50, burstiness=burstiness, seed=3)
 
     times = arrival_times(load, 5000)
 
@@ -118,19 +122,21 @@ def test_arrivals_keep_the_rate_and_spread_as_a_gamma(burstiness: float) -> None
 @pytest.mark.parametrize(
     ("load", "times"),
     [
-        (Load(), [0, 0, 0]),
-        (Load(request_rate=2, burstiness=math.inf), [0.5, 1, 1.5]),
+        (LoadConfig(), [0, 0, 0]),
+        (LoadConfig(request_rate=2, burstiness=math.inf), [0.5, 1, 1.5]),
         (
-            Load(ramp_up=RampUp(strategy="linear", start_rps=1, end_rps=4), burstiness=math.inf),
+            LoadConfig(
+                ramp_up=RampUp(strategy="linear", start_rps=1, end_rps=4), burstiness=math.inf
+            ),
             [1, 1.4, 1.65],
         ),
         (
-            Load(
+            LoadConfig(
                 ramp_up=RampUp(strategy="exponential", start_rps=1, end_rps=4), burstiness=math.inf
             ),
             [1, 1.5, 1.75],
         ),
     ],
 )
-def test_even_arrivals(load: Load, times: list[float]) -> None:
+def test_even_arrivals(load: LoadConfig, times: list[float]) -> None:
     assert arrival_times(load, 3) == pytest.approx(times)

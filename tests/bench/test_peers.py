@@ -17,8 +17,8 @@ with pytest.MonkeyPatch.context() as patch:
     import peers
     from limits import PRECISIONS, Machine, Shape, measure_machine, step_seconds, throughput_limit
     from measure import Trial, measure
-    from results import Contest, Results, Score, load, save
-    from table import markdown, ratios
+    from results import Measurement, Results, WorkloadResults, load, save
+    from table import format_ratios, markdown
     from workloads import SAMPLING, WORKLOADS, Workload
 
 MOCK = shlex.join([sys.executable, mock_server.__file__]) + " {port}"
@@ -43,9 +43,9 @@ def shape_of(config: dict[str, int]) -> Shape:
     return Shape.read(Path("config.json"))
 
 
-def results_of(scores: dict[str, Score], precision: str = "bfloat16") -> Results:
-    contests = {"long": Contest(WORKLOADS["long"], 400, scores)}
-    return Results(model="maker/tiny", precision=precision, machine=ZEN_4, contests=contests)
+def results_of(scores: dict[str, Measurement], precision: str = "bfloat16") -> Results:
+    contests = {"long": WorkloadResults(WORKLOADS["long"], 400, scores)}
+    return Results(model="maker/tiny", precision=precision, machine=ZEN_4, workloads=contests)
 
 
 def compare(*flags: str) -> int:
@@ -111,9 +111,9 @@ def test_the_probe_gives_figures_that_a_core_could_reach() -> None:
 
 
 def test_the_table_sets_stoker_against_the_limit_and_the_best_peer_in_each_column() -> None:
-    def score(rates: list[float], first: float, each: float, start: float, mib: int) -> Score:
+    def score(rates: list[float], first: float, each: float, start: float, mib: int) -> Measurement:
         times = {"first_token_seconds": first, "token_seconds": each, "start_seconds": start}
-        return Score(rates=rates, memory_bytes=mib << 20, **times)
+        return Measurement(rates=rates, memory_bytes=mib << 20, **times)
 
     scores = {
         "Stoker": score([90, 300, 100], 0.5, 0.02, 3, 900),
@@ -133,19 +133,21 @@ def test_the_table_sets_stoker_against_the_limit_and_the_best_peer_in_each_colum
 @pytest.mark.parametrize(
     ("own", "others", "ratio"),
     [
-        (Score(rates=[90]), [Score(rate_bound=30)], "≥ 3.00"),
-        (Score(rates=[90]), [Score(rate_bound=30), Score(rates=[45])], "2.00"),
-        (Score(rates=[90]), [Score(error="Died."), Score(rates=[45])], "2.00 †"),
-        (Score(rates=[90]), [Score(error="Died.")], "-"),
-        (Score(rate_bound=30), [Score(rates=[60])], "≤ 0.50"),
-        (Score(rate_bound=30), [Score(rate_bound=30)], "-"),
-        (Score(error="Died."), [Score(rates=[60])], "-"),
+        (Measurement(rates=[90]), [Measurement(rate_bound=30)], "≥ 3.00"),
+        (Measurement(rates=[90]), [Measurement(rate_bound=30), Measurement(rates=[45])], "2.00"),
+        (Measurement(rates=[90]), [Measurement(error="Died."), Measurement(rates=[45])], "2.00 †"),
+        (Measurement(rates=[90]), [Measurement(error="Died.")], "-"),
+        (Measurement(rate_bound=30), [Measurement(rates=[60])], "≤ 0.50"),
+        (Measurement(rate_bound=30), [Measurement(rate_bound=30)], "-"),
+        (Measurement(error="Died."), [Measurement(rates=[60])], "-"),
     ],
 )
-def test_a_ratio_claims_no_more_than_is_known(own: Score, others: list[Score], ratio: str) -> None:
+def test_a_ratio_claims_no_more_than_is_known(
+    own: Measurement, others: list[Measurement], ratio: str
+) -> None:
     scores = {"Stoker": own} | {f"peer {index}": score for index, score in enumerate(others)}
 
-    assert ratios(scores)[0] == ratio
+    assert format_ratios(scores)[0] == ratio
 
 
 def test_stoker_is_run_by_this_interpreter_at_the_precision_asked_for() -> None:
@@ -193,7 +195,7 @@ def test_the_first_token_is_timed_apart_from_the_rest(server: MockServer) -> Non
 def test_a_time_out_bounds_the_throughput(server: MockServer) -> None:
     server.play(complete({"prompt": [0] * 32, "max_tokens": 8}), Response([token(), 5.0]))
 
-    assert measure(server.url, Trial(ONE, 1000, 1, 1, "seed")) == Score(rate_bound=3)
+    assert measure(server.url, Trial(ONE, 1000, 1, 1, "seed")) == Measurement(rate_bound=3)
 
 
 @pytest.mark.usefixtures("mocked")
@@ -202,11 +204,11 @@ def test_a_server_is_started_measured_and_stopped(capsys: pytest.CaptureFixture[
 
     assert compare("--peer", f"mock={command}", "--workloads", "batch") == 0
 
-    batch = load(Path("out/results.json")).contests["batch"]
-    assert list(batch.scores) == ["Stoker", "mock"]
+    batch = load(Path("out/results.json")).workloads["batch"]
+    assert list(batch.by_server) == ["Stoker", "mock"]
     assert batch.limit == pytest.approx(290, rel=0.03)
-    assert batch.scores["mock"].start_seconds > 0.3
-    assert batch.scores["mock"].memory_bytes > 1 << 20
+    assert batch.by_server["mock"].start_seconds > 0.3
+    assert batch.by_server["mock"].memory_bytes > 1 << 20
     assert capsys.readouterr().out == Path("out/table.md").read_text()
     assert Path("slots").read_text() == "16 8192\n"
     pid = int(Path("pid").read_text())
@@ -225,17 +227,20 @@ def test_a_server_that_does_not_do_the_work_loses_only_its_own_cell(
     assert compare("--peer", short, "--peer", dead, "--workloads", "single") == 1
 
     out, err = capsys.readouterr()
-    scores = load(Path("out/results.json")).contests["single"].scores
+    scores = load(Path("out/results.json")).workloads["single"].by_server
     assert scores["Stoker"].rate > 0
-    assert scores["short"] == Score(error="A reply has 7 tokens, not 8.")
-    assert scores["dead"] == Score(error="The server exited with status 3.")
+    assert scores["short"] == Measurement(error="A reply has 7 tokens, not 8.")
+    assert scores["dead"] == Measurement(error="The server exited with status 3.")
     assert "| short | failed |" in out
     assert "status 3.\nThe server's last output:\nno weights" in err
 
 
 def test_saved_results_are_drawn_again_with_a_row_for_each_file() -> None:
-    save(results_of({"Stoker": Score(rates=[300]), "a": Score(rate_bound=40)}), Path("a.json"))
-    save(results_of({"Stoker": Score(error="Died.")}, "w4a8"), Path("b.json"))
+    save(
+        results_of({"Stoker": Measurement(rates=[300]), "a": Measurement(rate_bound=40)}),
+        Path("a.json"),
+    )
+    save(results_of({"Stoker": Measurement(error="Died.")}, "w4a8"), Path("b.json"))
 
     assert peers.main(["--from", "a.json", "b.json", "--output", "out"]) == 0
 

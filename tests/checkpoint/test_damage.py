@@ -13,8 +13,8 @@ from stoker.checkpoint.source import find_model
 from stoker.checkpoint.tensors import INDEX_FILE, read_headers
 from stoker.config import Config, ModelConfig
 from stoker.errors import CheckpointError
-from stoker.replica.startup import prepare
 from stoker.weights.reading import read_tensor
+from stoker.worker.setup import set_up_worker
 from tests.support.tiny import read_weights, write_json, write_weights
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -27,7 +27,7 @@ def directory(tiny, tmp_path):
 
 
 def open_checkpoint(directory, **model):
-    prepared = prepare(Config(model=ModelConfig(name=str(directory), **model)), [directory])
+    prepared = set_up_worker(Config(model=ModelConfig(name=str(directory), **model)), [directory])
     prepared.open_weights([directory])
     return prepared
 
@@ -74,7 +74,7 @@ def test_a_tensor_that_does_not_match_the_config_is_named(directory, changes, me
 def test_known_unused_tensors_are_ignored(directory):
     unused = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
     write_weights(directory, read_weights(directory) | unused)
-    assert open_checkpoint(directory).facts.max_len == 2048
+    assert open_checkpoint(directory).model_info.max_model_len == 2048
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_an_unsupported_config_is_refused(directory, overrides, message):
 def test_a_config_saved_on_windows_is_read(directory, encoding):
     text = (directory / "config.json").read_text().replace("\n", "\r\n")
     (directory / "config.json").write_bytes(text.encode(encoding))
-    assert open_checkpoint(directory).facts.max_len == 2048
+    assert open_checkpoint(directory).model_info.max_model_len == 2048
 
 
 def test_an_override_of_the_old_rope_key_applies_to_a_new_config(directory):
@@ -106,7 +106,7 @@ def test_an_override_of_the_old_rope_key_applies_to_a_new_config(directory):
     new = {"rope_scaling": None, "rope_parameters": {"rope_type": "default", "rope_theta": 9}}
     write_json(directory / "config.json", config | new)
     scaled = {"rope_scaling": {"type": "linear", "factor": 2}}
-    assert open_checkpoint(directory, hf_overrides=scaled).facts.max_len == 4096
+    assert open_checkpoint(directory, hf_overrides=scaled).model_info.max_model_len == 4096
 
 
 def test_names_that_are_not_a_model_are_refused(directory, tmp_path):

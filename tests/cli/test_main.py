@@ -14,7 +14,7 @@ from stoker.args.envs import ENV_VARS
 from stoker.args.flags import FLAGS
 from stoker.cli.main import UNSUPPORTED_COMMANDS, main
 from stoker.errors import WillNotFit
-from stoker.store.directory import FOLDER
+from stoker.kv_store.directory import ROOT_NAME
 
 Capture = pytest.CaptureFixture[str]
 
@@ -117,7 +117,7 @@ def test_a_closed_pipe_is_quiet(module: str) -> None:
 
 
 def test_the_stores_flags_take_underscores(tmp_path, capsys: Capture) -> None:
-    (tmp_path / "a_b" / FOLDER).mkdir(parents=True)
+    (tmp_path / "a_b" / ROOT_NAME).mkdir(parents=True)
     for words in (["--older_than", "7d"], ["--older_than=7d"]):
         assert main(["store", "prune", str(tmp_path / "a_b"), *words]) == 0
         assert "Removed" in capsys.readouterr().out

@@ -18,11 +18,11 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "
 
 
 def make_renderer(directory, template=None) -> ChatRenderer:
-    return make_configured_renderer(directory, ChatConfig(template=template))
+    return make_configured_renderer(directory, ChatConfig(chat_template=template))
 
 
 def make_configured_renderer(directory, config: ChatConfig) -> ChatRenderer:
-    return ChatRenderer(config, None, load_template(directory, {}, config.template))
+    return ChatRenderer(config, None, load_template(directory, {}, config.chat_template))
 
 
 @pytest.mark.parametrize("as_files", [False, True])
@@ -120,16 +120,18 @@ CLOSES = TURNS + "{{ '<think></think>' if enable_thinking is false }}"
 def test_whether_the_output_begins_within_reasoning(
     tmp_path, source, parser, variables, starts_inside
 ):
-    config = ChatConfig(template=source, reasoning_format=parser)
+    config = ChatConfig(chat_template=source, reasoning_parser=parser)
     renderer = make_configured_renderer(tmp_path, config)
     reasoning = renderer.render_prompt(
         Conversation(messages=MESSAGES, chat_template_kwargs=variables)
     ).reasoning
-    assert (reasoning and reasoning.opened) == starts_inside
+    assert (reasoning and reasoning.starts_in_reasoning) == starts_inside
 
 
 def test_null_keeps_the_servers_default(tmp_path):
-    config = ChatConfig(template=CLOSES, template_kwargs={"enable_thinking": False})
+    config = ChatConfig(
+        chat_template=CLOSES, default_chat_template_kwargs={"enable_thinking": False}
+    )
     renderer = make_configured_renderer(tmp_path, config)
     conversation = Conversation(messages=MESSAGES, chat_template_kwargs={"enable_thinking": None})
     assert renderer.render(conversation).endswith("<think></think>")

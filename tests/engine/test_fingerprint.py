@@ -16,17 +16,17 @@ from stoker.config import (
     CacheConfig,
     Config,
     DeviceConfig,
+    KVStoreConfig,
     ModelConfig,
-    SpeculationConfig,
-    StoreConfig,
+    SpeculativeConfig,
 )
-from stoker.control import Attach, Start
 from stoker.engine.context import load_engine_context
 from stoker.engine.fingerprint import api_server_digest, system_fingerprint
-from stoker.engine.generation_config import Defaults, read_defaults
-from stoker.messages import ModelFacts
-from stoker.replica.startup import prepare
-from stoker.supervisor.preflight import find_files
+from stoker.engine.generation_config import GenerationDefaults, read_defaults
+from stoker.ipc.control_messages import AttachReplica, StartupInfo
+from stoker.ipc.model_info import ModelInfo
+from stoker.supervisor.preflight import prepare_startup
+from stoker.worker.setup import set_up_worker
 from tests.support.tiny import read_weights, write_json, write_weights
 
 
@@ -46,18 +46,18 @@ class Digests(NamedTuple):
 def digests(model_dir, *changes):
     """Compute both digests in this process, by the same calls as a server's processes."""
     config = Config(
-        model=ModelConfig(name=str(model_dir), max_len=64),
-        cache=CacheConfig(blocks=32),
-        device=DeviceConfig(kind="cpu", threads=1),
+        model=ModelConfig(name=str(model_dir), max_model_len=64),
+        cache=CacheConfig(num_gpu_blocks_override=32),
+        device=DeviceConfig(device_type="cpu", num_threads=1),
     )
-    startup = find_files(reduce(lambda each, change: replaced(each, *change), changes, config))
-    prepared = prepare(startup.config, startup.folders)
-    sources = prepared.open_weights(startup.folders)
+    startup = prepare_startup(reduce(lambda each, change: replaced(each, *change), changes, config))
+    prepared = set_up_worker(startup.config, startup.model_dirs)
+    sources = prepared.open_weights(startup.model_dirs)
     prepared.read_tensors(sources, lambda: None)
     identity = prepared.load_matrices(sources, lambda: None)
     context = load_engine_context(startup)
-    replica = Attach(
-        prepared.facts, prepared.plan, [], 0, identity.fingerprint.hex(), identity.model.hex()
+    replica = AttachReplica(
+        prepared.model_info, prepared.plan, [], 0, identity.fingerprint.hex(), identity.model.hex()
     )
     context.engine.incidents.record_attached(replica)
     defaults = read_defaults(startup.config, model_dir, None)
@@ -81,21 +81,21 @@ def model_dir(tiny, tmp_path):
         ("model.dtype", "float16"),
         ("model.quantization", "w8a8"),
         ("model.dummy_weights", True),
-        ("model.skip_tokenizer", True),
+        ("model.skip_tokenizer_init", True),
         ("model.tokenizer_mode", "hf"),
-        ("model.max_len", 48),
-        ("cache.dtype", "fp8"),
-        ("parallel.tensor", 2),
-        ("parallel.pipeline", 2),
+        ("model.max_model_len", 48),
+        ("cache.cache_dtype", "fp8"),
+        ("parallel.tensor_parallel_size", 2),
+        ("parallel.pipeline_parallel_size", 2),
         ("sampling.seed", 1),
         ("sampling.logprobs_mode", "raw_logits"),
-        ("sampling.generation_overrides", {"top_k": 5}),
-        ("chat.template", "{{ messages }}"),
-        ("chat.template_kwargs", {"enable_thinking": False}),
-        ("chat.tool_format", "hermes"),
-        ("chat.reasoning_format", "qwen3"),
-        ("grammar.disable_any_whitespace", True),
-        ("media.processor_kwargs", {"do_image_splitting": False}),
+        ("sampling.override_generation_config", {"top_k": 5}),
+        ("chat.chat_template", "{{ messages }}"),
+        ("chat.default_chat_template_kwargs", {"enable_thinking": False}),
+        ("chat.tool_call_parser", "hermes"),
+        ("chat.reasoning_parser", "qwen3"),
+        ("structured_outputs.disable_any_whitespace", True),
+        ("multimodal.mm_processor_kwargs", {"do_image_splitting": False}),
     ],
     ids=lambda change: change[0],
 )
@@ -122,27 +122,27 @@ def test_an_upgrade_changes_it_and_keeps_a_batchs_results(tiny, baseline, monkey
 
 @pytest.mark.parametrize(("mode", "counts"), [("auto", False), ("hf", True)])
 def test_transformers_counts_only_if_it_builds_the_tokenizer(tiny, monkeypatch, mode, counts):
-    startup = Start(Config(model=ModelConfig(name="m", tokenizer_mode=mode)), [], str(tiny()))
+    startup = StartupInfo(Config(model=ModelConfig(name="m", tokenizer_mode=mode)), [], str(tiny()))
     found = set()
     for version in ("1", "2"):
         monkeypatch.setattr(
             "stoker.engine.fingerprint._library_version", {"transformers": version}.get
         )
-        found.add(api_server_digest(startup, Defaults()))
+        found.add(api_server_digest(startup, GenerationDefaults()))
     assert len(found) == (2 if counts else 1)
 
 
 def test_a_batchs_setup_digest_is_stable():
     """A change would rerun every batch after an upgrade. Omit a new setting at its default."""
-    startup = Start(Config(model=ModelConfig(name="m")), [], None)
-    replica = Attach(ModelFacts(64, 8, 8), None, [], model_digest="ab")
-    assert setup_digest(startup, Defaults(), replica) == "4be468ace3e50d64"
+    startup = StartupInfo(Config(model=ModelConfig(name="m")), [], None)
+    replica = AttachReplica(ModelInfo(64, 8, 8), None, [], model_digest="ab")
+    assert setup_digest(startup, GenerationDefaults(), replica) == "4be468ace3e50d64"
 
 
 def test_batch_invariance_changes_it(tiny):
     pytest.importorskip("triton")
     triton = "device.kernels", "triton"
-    invariant = digests(tiny(), triton, ("device.invariant", True))
+    invariant = digests(tiny(), triton, ("device.batch_invariant", True))
     assert set(invariant).isdisjoint(digests(tiny(), triton))
 
 
@@ -178,23 +178,23 @@ def test_a_copy_in_other_shards_under_settings_that_change_no_bit_keeps_it(
     changes = {
         "model.dtype": "bfloat16",
         "http.port": 1,
-        "http.served_names": ("other",),
-        "cache.blocks": 64,
+        "http.served_model_names": ("other",),
+        "cache.num_gpu_blocks_override": 64,
         "cache.block_size": 32,
-        "cache.prefix_caching": False,
-        "store": StoreConfig(memory=1 << 20),
-        "device.threads": 2,
-        "device.eager": True,
-        "scheduler.max_batched_tokens": 32,
-        "speculation": SpeculationConfig(tokens=2, model=str(tiny("qwen3"))),
-        "parallel.data": 2,
-        "parallel.fronts": 2,
+        "cache.enable_prefix_caching": False,
+        "kv_store": KVStoreConfig(memory_bytes=1 << 20),
+        "device.num_threads": 2,
+        "device.enforce_eager": True,
+        "scheduler.max_num_batched_tokens": 32,
+        "speculative": SpeculativeConfig(num_speculative_tokens=2, model=str(tiny("qwen3"))),
+        "parallel.data_parallel_size": 2,
+        "parallel.api_server_count": 2,
     }
     assert digests(model_dir, *changes.items()) == baseline
 
 
 def test_different_replicas_give_one_fingerprint_whichever_came_up_last():
-    one, other = (Attach(ModelFacts(64, 8, 8), None, [], fingerprint=each) for each in "ab")
+    one, other = (AttachReplica(ModelInfo(64, 8, 8), None, [], fingerprint=each) for each in "ab")
     both = system_fingerprint(b"", [one, other])
     assert both == system_fingerprint(b"", [other, one]) != system_fingerprint(b"", [one])
     assert system_fingerprint(b"", [one, one]) == system_fingerprint(b"", [one])

@@ -7,22 +7,23 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from stoker.config import Config, ModelConfig, SamplingConfig, SpeculationConfig
-from stoker.engine.admission import Admission, SeedGenerator
+from stoker.config import Config, ModelConfig, SamplingConfig, SpeculativeConfig
 from stoker.engine.generation_config import (
     NOT_APPLIED,
     REFUSED,
-    Defaults,
-    Processors,
+    GenerationDefaults,
+    LogitsProcessorConfig,
     read_defaults,
 )
-from stoker.engine.request import Job, Options, Request
+from stoker.engine.input_processor import InputProcessor, SeedGenerator
+from stoker.engine.request import GenerationRequest, ProcessedRequest, SamplingFields
 from stoker.errors import CheckpointError, RequestError
-from stoker.messages import ModelFacts, Submit
-from stoker.replica import draws
-from stoker.sampling_params import Knobs
+from stoker.ipc.engine_messages import EngineCoreRequest
+from stoker.ipc.model_info import ModelInfo
+from stoker.sampling_params import SamplingDefaults
 from stoker.text.tokenizer import Tokenizer
-from tests.support.inline import load_replica, run
+from stoker.worker import request_state
+from tests.support.in_process import load_engine_core, run_requests
 from tests.support.server import Server
 from tests.support.tiny import VOCAB, write_json
 
@@ -78,7 +79,12 @@ APPLIED = {
 
 
 def test_every_field_of_transformers_is_in_exactly_one_table():
-    read = {*Knobs.__struct_fields__, *Processors.__struct_fields__, "max_new_tokens", *APPLIED}
+    read = {
+        *SamplingDefaults.__struct_fields__,
+        *LogitsProcessorConfig.__struct_fields__,
+        "max_new_tokens",
+        *APPLIED,
+    }
     read -= {"frequency_penalty", "presence_penalty"}  # Only vLLM has these.
     assert sorted([*read, *REFUSED, *NOT_APPLIED, *INERT]) == sorted(GenerationConfig().to_dict())
 
@@ -95,20 +101,20 @@ def write_settings(model_dir, settings, file="generation_config.json"):
     write_json(model_dir / file, settings)
 
 
-def defaults_of(model_dir, source="auto", overrides=None) -> Defaults:
-    sampling = SamplingConfig(generation_config=source, generation_overrides=overrides or {})
+def defaults_of(model_dir, source="auto", overrides=None) -> GenerationDefaults:
+    sampling = SamplingConfig(generation_config=source, override_generation_config=overrides or {})
     config = Config(model=ModelConfig(name=str(model_dir)), sampling=sampling)
     return read_defaults(config, model_dir, None)
 
 
-def process(model_dir, **fields) -> Job:
+def process(model_dir, **fields) -> ProcessedRequest:
     config = Config(model=ModelConfig(name=str(model_dir)))
-    model_info = ModelFacts(64, VOCAB, VOCAB)
-    input_processor = Admission(
+    model_info = ModelInfo(64, VOCAB, VOCAB)
+    input_processor = InputProcessor(
         config, model_info, Tokenizer(model_dir), defaults_of(model_dir), SeedGenerator(0, 0)
     )
-    fields = Options(temperature=0, max_tokens=LENGTH, **fields)
-    request = Request(prompts=[PROMPT], sampling_fields=fields, add_special_tokens=False)
+    fields = SamplingFields(temperature=0, max_tokens=LENGTH, **fields)
+    request = GenerationRequest(prompts=[PROMPT], sampling_fields=fields, add_special_tokens=False)
     return input_processor.process(request)
 
 
@@ -125,9 +131,9 @@ def baseline(tiny):
 
 @pytest.fixture(scope="module")
 def engine_cores(tiny):
-    speculation = SpeculationConfig(tokens=3, lookup_min=1)
-    kinds = ({"overlap": True}, {"speculation": speculation})
-    return [load_replica(tiny(), dtype="float32", **kind) for kind in kinds]
+    speculation = SpeculativeConfig(num_speculative_tokens=3, prompt_lookup_min=1)
+    kinds = ({"async_scheduling": True}, {"speculation": speculation})
+    return [load_engine_core(tiny(), dtype="float32", **kind) for kind in kinds]
 
 
 @pytest.mark.parametrize(
@@ -147,13 +153,15 @@ def test_a_field_is_applied_as_in_transformers(
 ):
     write_settings(model_dir, APPLIED[field](baseline), file)
     expected = hf_generate(model_dir)
-    (sampling,) = process(model_dir).samplings
+    (sampling,) = process(model_dir).sampling_per_prompt
     assert expected != baseline
     for listed in (256, 0):
-        monkeypatch.setattr(draws, "MAX_LISTED_IDS", listed)
+        monkeypatch.setattr(request_state, "MAX_LISTED_IDS", listed)
         for engine_core in engine_cores:
-            (outputs,) = run(engine_core, Submit(0, PROMPT, len(PROMPT), sampling))
-            assert [output.token for output in outputs] == expected
+            (outputs,) = run_requests(
+                engine_core, EngineCoreRequest(0, PROMPT, len(PROMPT), sampling)
+            )
+            assert [output.new_token_id for output in outputs] == expected
 
 
 @pytest.mark.parametrize("field", REFUSED)
@@ -161,21 +169,21 @@ def test_a_field_that_cannot_be_applied_is_refused_unless_the_operator_drops_it(
     write_settings(model_dir, {field: 3})
     with pytest.raises(CheckpointError, match=field):
         defaults_of(model_dir)
-    assert defaults_of(model_dir, source="vllm").sampling == Knobs()
-    assert defaults_of(model_dir, overrides={field: None}).sampling == Knobs()
+    assert defaults_of(model_dir, source="vllm").sampling == SamplingDefaults()
+    assert defaults_of(model_dir, overrides={field: None}).sampling == SamplingDefaults()
 
 
 @pytest.mark.parametrize("field", NOT_APPLIED)
 def test_a_field_that_is_not_applied_is_named_in_a_warning(model_dir, caplog, field):
     write_settings(model_dir, {field: 3})
-    assert defaults_of(model_dir).sampling == Knobs()
+    assert defaults_of(model_dir).sampling == SamplingDefaults()
     assert f"sets {field}, which Stoker does not apply" in caplog.text
 
 
 def test_the_defaults_that_old_versions_wrote_into_config_json_change_nothing(model_dir, caplog):
     write_settings(model_dir, GenerationConfig._get_default_generation_params(), "config.json")
     defaults = defaults_of(model_dir)
-    assert (defaults.sampling, bool(defaults.processors)) == (Knobs(), False)
+    assert (defaults.sampling, bool(defaults.processors)) == (SamplingDefaults(), False)
     assert not caplog.text
 
 
@@ -187,7 +195,7 @@ def test_config_json_is_not_read_beside_a_generation_config(model_dir):
 
 def test_neutral_defaults_keep_only_the_suppressed_tokens(model_dir):
     write_settings(model_dir, {"suppress_tokens": [1], "min_new_tokens": 3})
-    assert defaults_of(model_dir, source="vllm").processors == Processors((1,))
+    assert defaults_of(model_dir, source="vllm").processors == LogitsProcessorConfig((1,))
     overrides = {"suppress_tokens": [], "min_new_tokens": None}
     assert not defaults_of(model_dir, overrides=overrides).processors
 

@@ -5,11 +5,11 @@ from tokenizers import normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from stoker.config import Config, ModelConfig
-from stoker.engine.admission import Admission, SeedGenerator
-from stoker.engine.generation_config import Defaults
-from stoker.engine.request import Job, Options, Request
-from stoker.media.prompt import Illustrated, ImageToken, Tile
-from stoker.messages import ModelFacts
+from stoker.engine.generation_config import GenerationDefaults
+from stoker.engine.input_processor import InputProcessor, SeedGenerator
+from stoker.engine.request import GenerationRequest, ProcessedRequest, SamplingFields
+from stoker.ipc.model_info import ModelInfo
+from stoker.multimodal.inputs import ImageToken, MultiModalPrompt, Tile
 from stoker.text.tokenizer import Tokenizer
 from tests.support.tiny import VOCAB, write_tokenizer
 
@@ -27,12 +27,14 @@ def load_tokenizer(directory, byte_level=True, template="<s> $A", **parts):
     return Tokenizer(directory)
 
 
-def process(tokenizer, prompt, special=True, **fields) -> Job:
+def process(tokenizer, prompt, special=True, **fields) -> ProcessedRequest:
     config = Config(model=ModelConfig(name="m"))
-    model_info = ModelFacts(64, VOCAB, VOCAB)
-    input_processor = Admission(config, model_info, tokenizer, Defaults(), SeedGenerator(0, 0))
-    request = Request(
-        prompts=[prompt], sampling_fields=Options(**fields), add_special_tokens=special
+    model_info = ModelInfo(64, VOCAB, VOCAB)
+    input_processor = InputProcessor(
+        config, model_info, tokenizer, GenerationDefaults(), SeedGenerator(0, 0)
+    )
+    request = GenerationRequest(
+        prompts=[prompt], sampling_fields=SamplingFields(**fields), add_special_tokens=special
     )
     return input_processor.process(request)
 
@@ -92,7 +94,7 @@ def test_token_ids_are_cut_as_they_are_given(tmp_path):
 def test_an_image_keeps_its_tokens_after_the_start_token(tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     start, image, a, b = tokenizer.encode("<s><sop>12", special=False)
-    prompt = Illustrated(f"<s>{TEXT}<sop>12", ImageToken("<sop>", image, 3), [Tile(b"", b"")])
+    prompt = MultiModalPrompt(f"<s>{TEXT}<sop>12", ImageToken("<sop>", image, 3), [Tile(b"", b"")])
     request = process(tokenizer, prompt, special=False, truncate_prompt_tokens=6)
     assert request.prompts == [[start, image, image, image, a, b]]
     assert [(item.start, item.stop) for item in request.mm_items[0]] == [(1, 4)]
@@ -113,7 +115,7 @@ TOKENIZER_KINDS = {
 @pytest.mark.parametrize("word", ["hello", " hello", "hello world", "coal", "茶", "\n", "42"])
 def test_a_bad_word_is_banned_with_and_without_a_space(tmp_path, kind, word):
     tokenizer = load_tokenizer(tmp_path, **TOKENIZER_KINDS[kind])
-    banned = process(tokenizer, "a", bad_words=[word]).samplings[0].bad_words
+    banned = process(tokenizer, "a", bad_words=[word]).sampling_per_prompt[0].bad_words_token_ids
     before = tokenizer.encode("(", special=False)
     for spelling in (word.strip(), f" {word.strip()}") if word.strip() else (word,):
         assert tuple(tokenizer.encode(f"({spelling}", special=False)[len(before) :]) in banned

@@ -3,7 +3,7 @@
 import pytest
 
 from stoker.engine.output_validator import _find_answer
-from stoker.messages import Grammar, Guidance, Thinking, Vocabulary
+from stoker.ipc.engine_messages import Grammar, ReasoningConfig, StructuredOutputSpec, Vocabulary
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,6 @@ from stoker.messages import Grammar, Guidance, Thinking, Vocabulary
     ],
 )
 def test_the_answer_is_what_follows_the_reasoning(starts_in_reasoning, text, answer):
-    reasoning = Thinking("<think>", "</think>", starts_in_reasoning)
-    spec = Guidance(Vocabulary("", (0,)), Grammar("json", "{}", ""), reasoning)
+    reasoning = ReasoningConfig("<think>", "</think>", starts_in_reasoning)
+    spec = StructuredOutputSpec(Vocabulary("", (0,)), Grammar("json", "{}", ""), reasoning)
     assert [check.text for check in _find_answer(spec, "guided_json", text)] == [answer]

@@ -7,15 +7,15 @@ import msgspec
 import pytest
 
 from stoker import SamplingParams
-from stoker.api import chat
+from stoker.api.openai import chat
 from stoker.engine.chat.renderer import Conversation
-from stoker.engine.request import Options, StructuredOutputs
+from stoker.engine.request import SamplingFields, StructuredOutputs
 from stoker.entrypoints.prompt_parser import ParsedParams
-from stoker.messages import Sampling
-from stoker.ops.interface.sampling import Draw
-from stoker.sampling_params import SAMPLING_RANGES, Knobs, StructuredOutputsParams
+from stoker.ipc.engine_messages import ResolvedSampling
+from stoker.ops.interface.sampling import SamplingMetadata
+from stoker.sampling_params import SAMPLING_RANGES, SamplingDefaults, StructuredOutputsParams
 
-NEUTRAL = msgspec.structs.asdict(Knobs())
+NEUTRAL = msgspec.structs.asdict(SamplingDefaults())
 
 
 def test_every_field_in_the_table_has_a_range():
@@ -23,14 +23,16 @@ def test_every_field_in_the_table_has_a_range():
 
 
 @pytest.mark.parametrize(
-    "default", [SamplingParams(), Sampling(max_tokens=1), Draw()], ids=lambda x: type(x).__name__
+    "default",
+    [SamplingParams(), ResolvedSampling(max_tokens=1), SamplingMetadata()],
+    ids=lambda x: type(x).__name__,
 )
 def test_a_type_has_the_tables_fields_and_neutral_values(default):
     assert {name: getattr(default, name) for name in NEUTRAL} == NEUTRAL
 
 
 def test_a_request_has_the_tables_fields_and_leaves_them_to_the_model():
-    assert {getattr(Options(), name) for name in NEUTRAL} == {None}
+    assert {getattr(SamplingFields(), name) for name in NEUTRAL} == {None}
 
 
 @pytest.mark.parametrize("name", SAMPLING_RANGES)
@@ -59,11 +61,11 @@ def test_sampling_params_and_requests_have_the_same_fields():
 
 def test_a_chat_request_declares_each_field_of_a_conversation_alike():
     assert all(
-        field in msgspec.inspect.type_info(chat.Body).fields
+        field in msgspec.inspect.type_info(chat.ChatCompletionRequest).fields
         for field in msgspec.inspect.type_info(Conversation).fields
     )
 
 
 def test_the_engine_is_given_only_the_sampling_fields_of_a_body():
-    body = chat.Body(messages=[], top_k=3, stream=True)
-    assert body.to_sampling_fields() == Options(top_k=3)
+    body = chat.ChatCompletionRequest(messages=[], top_k=3, stream=True)
+    assert body.to_sampling_fields() == SamplingFields(top_k=3)

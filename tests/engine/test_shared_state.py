@@ -5,18 +5,18 @@ import random
 from collections import Counter
 
 from stoker import system
-from stoker.engine.commons import Commons, QueueSize, RingBuffer
 from stoker.engine.poison import PoisonDetector, SequenceKey
 from stoker.engine.router import ReplicaRouter
+from stoker.engine.shared_state import QueueSize, RingBuffer, SharedState
 
 
-def two_api_servers() -> list[Commons]:
-    fd = system.anonymous_file("test")
-    return [Commons(each, index, 2) for index, each in enumerate((fd, os.dup(fd)))]
+def two_api_servers() -> list[SharedState]:
+    fd = system.create_anonymous_file("test")
+    return [SharedState(each, index, 2) for index, each in enumerate((fd, os.dup(fd)))]
 
 
 def test_a_ring_buffer_keeps_the_newest_records_whole_however_often_it_wraps(request):
-    file = os.fdopen(system.anonymous_file("test"), "r+b")
+    file = os.fdopen(system.create_anonymous_file("test"), "r+b")
     request.addfinalizer(file.close)
     file.truncate(1000)
     cursors = memoryview(bytearray(24)).cast("q")
@@ -59,7 +59,7 @@ def test_api_servers_route_a_conversation_alike_until_its_replica_is_far_busier(
 
 
 def test_a_common_system_prompt_does_not_send_every_request_to_one_replica():
-    router = ReplicaRouter(Commons().prefix_table)
+    router = ReplicaRouter(SharedState().prefix_table)
     loads = Counter(dict.fromkeys(range(4), 0))
     for user in range(40):
         loads[router.choose([*range(200), *[user] * 100], None, loads)] += 1

@@ -9,14 +9,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.channel import frame
 from stoker.config import ParallelConfig
-from stoker.control import Lost
-from stoker.engine.commons import Commons
-from stoker.engine.history import StatsWindow
 from stoker.engine.journal import Journal, JournalEntry
-from stoker.engine.metrics import Load, Metrics, Trace
-from stoker.messages import Output, Prefill, Sampling, Stepped, Work
+from stoker.engine.shared_state import SharedState
+from stoker.engine.stats import EngineStats, QueueStats, RequestStats
+from stoker.engine.stats_window import StatsWindow
+from stoker.ipc.channel import encode_frame
+from stoker.ipc.control_messages import WorkerLost
+from stoker.ipc.engine_messages import (
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    PrefillChunk,
+    ResolvedSampling,
+    SchedulerStats,
+)
 
 
 async def wait_until(condition):
@@ -27,18 +33,22 @@ async def wait_until(condition):
 
 @pytest.mark.parametrize("log_stats", [True, False])
 def test_sampling_and_logging_stop_when_the_engine_is_idle(monkeypatch, caplog, log_stats):
-    monkeypatch.setattr("stoker.engine.history.SAMPLE_SECONDS", 0.001)
+    monkeypatch.setattr("stoker.engine.stats_window.SAMPLE_SECONDS", 0.001)
     caplog.set_level(logging.INFO, "stoker")
-    stats = Metrics()
-    loads = iter([Load(2, 1, 0.5)] * 15)
-    window = StatsWindow(stats, lambda: next(loads, Load(0, 0, 0)), log_stats=log_stats)
+    stats = EngineStats()
+    loads = iter([QueueStats(2, 1, 0.5)] * 15)
+    window = StatsWindow(stats, lambda: next(loads, QueueStats(0, 0, 0)), log_stats=log_stats)
 
     async def work():
         window.start_sampling()
         window.start_sampling()
-        request_stats = Trace(40, 1, 1, 1)
-        stats.stepped(Work(prefills=[Prefill(0, 10, 40)]), lambda _: request_stats)
-        stats.advanced(request_stats, 5, Output(0, cached=10), output_time=2)
+        request_stats = RequestStats(40, 1, 1, 1)
+        stats.record_step(
+            SchedulerStats(prefill_chunks=[PrefillChunk(0, 10, 40)]), lambda _: request_stats
+        )
+        stats.record_output(
+            request_stats, 5, EngineCoreOutput(0, num_cached_tokens=10), output_time=2
+        )
         await wait_until(lambda: len(window.samples) >= 20)
         await asyncio.sleep(0.05)
 
@@ -56,38 +66,50 @@ def test_sampling_and_logging_stop_when_the_engine_is_idle(monkeypatch, caplog, 
 
 def test_nothing_counts_as_running_between_a_crash_and_the_next_workers_first_step():
     async def recover():
-        journal = Journal(print, ParallelConfig(), Commons())
+        journal = Journal(print, ParallelConfig(), SharedState())
         own_socket, worker_socket = socket.socketpair()
-        sampling = Sampling(max_tokens=1)
+        sampling = ResolvedSampling(max_tokens=1)
         journal.submit(
-            [JournalEntry([1], sampling, b"", None, 0, print, Trace(1, 1, 1, 1)) for _ in "abc"]
+            [
+                JournalEntry([1], sampling, b"", None, 0, print, RequestStats(1, 1, 1, 1))
+                for _ in "abc"
+            ]
         )
         await journal.attach_replica(0, own_socket)
         with worker_socket:
-            worker_socket.send(frame(Stepped([], Work(running=2, waiting=1, cache_usage=0.5))))
+            worker_socket.send(
+                encode_frame(
+                    EngineCoreOutputs(
+                        [],
+                        SchedulerStats(num_running_reqs=2, num_waiting_reqs=1, kv_cache_usage=0.5),
+                    )
+                )
+            )
             await wait_until(lambda: journal.queue_stats == (2, 1, 0.5))
         await wait_until(lambda: not journal.live_replicas)
         assert journal.queue_stats == (0, 3, 0)
 
-        await journal.handle_worker_lost(Lost([], True, "killed"))
+        await journal.handle_worker_lost(WorkerLost([], True, "killed"))
         own_socket, worker_socket = socket.socketpair()
         with worker_socket:
             await journal.attach_replica(0, own_socket)
             assert journal.queue_stats == (0, 3, 0)
-        await journal.handle_worker_lost(Lost([], True, "killed"))
+        await journal.handle_worker_lost(WorkerLost([], True, "killed"))
 
     asyncio.run(recover())
 
 
 def test_throughput_is_level_through_a_long_prompt_whose_steps_outlast_a_sample(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: tick / 10)
-    monkeypatch.setattr("stoker.engine.metrics.time", clock)
-    stats = Metrics()
+    monkeypatch.setattr("stoker.engine.stats.time", clock)
+    stats = EngineStats()
     totals = []
     for tick in range(1, 120):
         if tick % 14 == 0:
-            prefill = Prefill(0, 10 * (tick - 14), 10 * tick)
-            stats.stepped(Work(prefills=[prefill], prefill_seconds=1.4), lambda _: None)
+            prefill = PrefillChunk(0, 10 * (tick - 14), 10 * tick)
+            stats.record_step(
+                SchedulerStats(prefill_chunks=[prefill], prefill_seconds=1.4), lambda _: None
+            )
         if tick % 10 == 0:
             totals.append(stats.computed_prompt_tokens(tick / 10))
     rates = [after - before for before, after in itertools.pairwise(totals[1:])]
@@ -96,10 +118,10 @@ def test_throughput_is_level_through_a_long_prompt_whose_steps_outlast_a_sample(
 
 def test_prompt_tokens_count_once_even_if_they_are_recomputed_or_aborted():
     async def serve():
-        journal = Journal(print, ParallelConfig(), Commons())
+        journal = Journal(print, ParallelConfig(), SharedState())
         stats = journal.stats
         entry = JournalEntry(
-            [1] * 99, Sampling(max_tokens=1), b"", None, 0, print, Trace(99, 1, 1, 1)
+            [1] * 99, ResolvedSampling(max_tokens=1), b"", None, 0, print, RequestStats(99, 1, 1, 1)
         )
         journal.submit([entry])
         request_id = entry.request_id
@@ -108,7 +130,11 @@ def test_prompt_tokens_count_once_even_if_they_are_recomputed_or_aborted():
         async def compute(start, stop):
             before = stats.computed_prompt_tokens(math.inf)
             worker_socket.send(
-                frame(Stepped([], Work(prefills=[Prefill(request_id, start, stop)])))
+                encode_frame(
+                    EngineCoreOutputs(
+                        [], SchedulerStats(prefill_chunks=[PrefillChunk(request_id, start, stop)])
+                    )
+                )
             )
             await wait_until(lambda: stats.computed_prompt_tokens(math.inf) > before)
             counts.append((stats.prompt_tokens, stats.cached_tokens))
@@ -122,7 +148,7 @@ def test_prompt_tokens_count_once_even_if_they_are_recomputed_or_aborted():
                     await compute(30, 60)
                     journal.withdraw([entry])
                     await compute(60, 90)  # This step had begun before the abort.
-            await journal.handle_worker_lost(Lost([], True, "killed"))
+            await journal.handle_worker_lost(WorkerLost([], True, "killed"))
         return counts
 
     assert asyncio.run(serve()) == [(40, 16), (40, 16), (60, 16), (90, 16)]

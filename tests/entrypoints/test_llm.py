@@ -14,7 +14,7 @@ import pytest
 from stoker import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams, StokerError, TokensPrompt
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.sampling_params import GuidedDecodingParams, RequestOutputKind, StructuredOutputsParams
-from tests.support.pictures import noise, part, text
+from tests.support.images import noise, part, text
 from tests.support.server import CHAT
 
 LONG = {"max_tokens": 900, "ignore_eos": True}  # For requests that a test interrupts.

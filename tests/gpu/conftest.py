@@ -8,11 +8,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from stoker.config import DeviceConfig
+from stoker.ipc.heartbeat import Heartbeat
 from stoker.ops import open_device
-from stoker.ops.interface import Batch
+from stoker.ops.interface import ForwardBatch
 from stoker.ops.reference import ReferenceOps
-from stoker.pulse import Pulse
-from tests.support.cards import ON_GPU, simulate
+from tests.support.simulated_gpu import ON_GPU, simulate
 
 # The interpreter's matmuls in bfloat16 are wrong.
 DTYPES = ["float32", "float16", "bfloat16"] if ON_GPU else ["float32", "float16"]
@@ -33,15 +33,15 @@ class HostTensorOps:
     """The GPU's operations, taking and returning host tensors. Caches and weights stay put."""
 
     def __init__(self, *, invariant=False):
-        self.ops = open_device(DeviceConfig(kind="cuda", invariant=invariant))
-        self.ops.card.open()
-        self.ops.start(Pulse())
+        self.ops = open_device(DeviceConfig(device_type="cuda", batch_invariant=invariant))
+        self.ops.device.open()
+        self.ops.start(Heartbeat())
 
     def __getattr__(self, name):
         def call(*arguments):
-            moved = arguments if name.startswith("fill") else list(map(self.to_device, arguments))
+            moved = arguments if name.startswith("load_") else list(map(self.to_device, arguments))
             result = getattr(self.ops, name)(*moved)
-            self.ops.card.settle()
+            self.ops.device.synchronize()
             if name == "sample":
                 arguments[0].copy_(moved[0])
             plain = isinstance(result, torch.Tensor) or type(result) is tuple
@@ -51,18 +51,25 @@ class HostTensorOps:
 
     def take_fp8_as_bytes(self, as_bytes):
         """Selects the path of a GPU without FP8 support, or of one with it."""
-        card = self.ops.card
-        card.capability = 80 if as_bytes else card.capability or 90
+        card = self.ops.device
+        card.compute_capability = 80 if as_bytes else card.compute_capability or 90
 
     def to_device(self, value):
         def move(x):
             moved = torch.empty_strided(
-                x.shape, x.stride(), dtype=x.dtype, device=self.ops.card.device
+                x.shape, x.stride(), dtype=x.dtype, device=self.ops.device.torch_device
             )
             return moved.copy_(x)
 
-        if isinstance(value, Batch):
-            names = ("ids", "positions", "horizons", "starts", "tables", "states")
+        if isinstance(value, ForwardBatch):
+            names = (
+                "input_ids",
+                "positions",
+                "last_visible",
+                "query_start_loc",
+                "block_tables",
+                "state_slots",
+            )
             moved = {
                 name: tree_map_only(torch.Tensor, move, getattr(value, name)) for name in names
             }

@@ -204,7 +204,7 @@ def test_the_tests_for_a_gpu_are_collected_without_starting_its_driver():
     """`torch.cuda.is_available` raises here, as it does while they run on the simulated GPU."""
     script = """
 import os, sys, pytest, torch
-from tests.support.cards import start_the_driver
+from tests.support.simulated_gpu import start_the_driver
 torch.cuda.is_available = start_the_driver
 status = pytest.main(["tests/gpu", "--collect-only", "-qq"])
 sys.exit(status or os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] != "1")

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from stoker.config import SpeculationConfig
-from stoker.messages import Picture
+from stoker.config import SpeculativeConfig
+from stoker.ipc.engine_messages import MultiModalItem
 from stoker.models import FAMILIES
-from tests.support import inline, oracle
-from tests.support.cards import ON_GPU
+from tests.support import in_process, oracle
+from tests.support.simulated_gpu import ON_GPU
 from tests.support.tiny import write_checkpoint
 
 # The interpreter is slow, so it takes one family for each kind of cache, in few layers.
@@ -36,12 +36,14 @@ def model_dir(request, tmp_path):
 
 
 def load(model_dir, **options):
-    return inline.load_replica(model_dir, device="cuda", **{"seqs": 4, "blocks": 512} | options)
+    return in_process.load_engine_core(
+        model_dir, device="cuda", **{"seqs": 4, "blocks": 512} | options
+    )
 
 
 def ask(replica, prompts=PROMPTS, **more):
-    return inline.run(
-        replica, *(inline.submit(i, p, **RULES | more) for i, p in enumerate(prompts))
+    return in_process.run_requests(
+        replica, *(in_process.make_request(i, p, **RULES | more) for i, p in enumerate(prompts))
     )
 
 
@@ -49,12 +51,14 @@ def test_answers_are_those_of_transformers(model_dir):
     """Three streams run as a graph of four rows, each step launched before the last is read."""
     replica, model = load(model_dir, dtype="float32"), oracle.load_model(model_dir)
     for prompt, outputs in zip(PROMPTS, ask(replica, prompt_logprobs=0), strict=True):
-        ids = prompt + [output.token for output in outputs if output.token is not None]
+        ids = prompt + [
+            output.new_token_id for output in outputs if output.new_token_id is not None
+        ]
         truth = oracle.logprobs(model, ids[:-1])
         assert ids[-OUTPUT:] == truth[-OUTPUT:].argmax(-1).tolist()
         scores = [s for o in outputs for s in (*(o.prompt_logprobs or ()), o.logprobs) if s]
         expected = truth[range(len(truth)), ids[1:]].tolist()
-        assert [score.value for score in scores] == pytest.approx(expected, abs=1e-3)
+        assert [score.logprob for score in scores] == pytest.approx(expected, abs=1e-3)
     assert 4 not in replica._runner.forward.uncaptured_sizes
 
 
@@ -65,13 +69,13 @@ def test_invariant_bits_are_equal_alone_and_eager_or_batched_in_graphs(tmp_path,
     options = {"invariant": True, "dtype": "bfloat16" if ON_GPU else "float16"}
     rules, prompts = {"temperature": 0.9, "seed": 3, "allowed_ids": (1, 2)}, PROMPTS[:2]
     prompts.append([1, 2, 2, 1, 1])  # Whatever comes next has an n-gram draft to follow it.
-    plain = load(model_dir, eager=True, overlap=False, prefix_caching=False, **options)
-    alone = [inline.answer(*ask(plain, [prompt], **rules)) for prompt in prompts]
-    ngram = SpeculationConfig(tokens=3, lookup_min=1, lookup_max=2)
+    plain = load(model_dir, eager=True, async_scheduling=False, prefix_caching=False, **options)
+    alone = [in_process.client_view(*ask(plain, [prompt], **rules)) for prompt in prompts]
+    ngram = SpeculativeConfig(num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2)
     for more in ({"chunk": 7}, {"speculation": ngram}):
         replica = load(model_dir, **options | more)
-        assert list(map(inline.answer, ask(replica, prompts, **rules))) == alone
-    assert replica.report().guesses
+        assert list(map(in_process.client_view, ask(replica, prompts, **rules))) == alone
+    assert replica.make_stats().spec_decode_counts
 
 
 def test_a_warm_up_capture_leaves_the_kv_cache_unchanged(model_dir):
@@ -92,7 +96,7 @@ def test_half_precision_is_about_as_accurate_as_in_transformers(tiny, family, op
         for dtype in (torch.float32, torch.bfloat16)
     )
     (outputs,) = ask(load(tiny(family), **options), [ids], prompt_logprobs=0, max_tokens=0)
-    ours = torch.tensor([score.value for o in outputs for score in o.prompt_logprobs])
+    ours = torch.tensor([score.logprob for o in outputs for score in o.prompt_logprobs])
     assert (ours - truth).abs().median() <= (12 if "cache_dtype" in options else 2) * (
         theirs - truth
     ).abs().median()
@@ -101,11 +105,11 @@ def test_half_precision_is_about_as_accurate_as_in_transformers(tiny, family, op
 def test_an_image_gives_the_logprobs_of_the_reference(tmp_path):
     model_dir = write_checkpoint(tmp_path, "gemma3", **KINDS["gemma3_text"])
     pixels, found = bytes(oracle.random_ids(3 * 56 * 56, 0, below=256)), []
-    image = Picture(start=1, stop=17, digest=bytes(32), pixels=pixels)
-    request = inline.submit(0, [1] * 19, pictures=[image], **RULES | {"max_tokens": 1})
+    image = MultiModalItem(start=1, stop=17, digest=bytes(32), pixels=pixels)
+    request = in_process.make_request(0, [1] * 19, mm_items=[image], **RULES | {"max_tokens": 1})
     for options in ({"device": "cuda"}, {"kernels": "reference"}):
-        ((output,),) = inline.run(
-            inline.load_replica(model_dir, dtype="float32", **options), request
+        ((output,),) = in_process.run_requests(
+            in_process.load_engine_core(model_dir, dtype="float32", **options), request
         )
-        found.append((output.token, output.logprobs.value))
+        found.append((output.new_token_id, output.logprobs.logprob))
     assert found[0] == pytest.approx(found[1], abs=1e-4)

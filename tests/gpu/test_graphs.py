@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from stoker.ops.cards import cuda
-from stoker.ops.cards.accelerator import Facts
+from stoker.ops.devices import cuda
+from stoker.ops.devices.accelerator import DeviceInfo
 from stoker.ops.gpu import GpuOps
 
 
@@ -46,7 +46,7 @@ class Graph:
 
 
 def open_gpu(module):
-    device = cuda.CudaCard(torch.device("cuda", 0), Facts("fake", 1 << 30, 1 << 30))
+    device = cuda.CudaDevice(torch.device("cuda", 0), DeviceInfo("fake", 1 << 30, 1 << 30))
     device._torch = module
     device.open()
     return device
@@ -54,7 +54,7 @@ def open_gpu(module):
 
 def run_out_of_memory_in_capture(device):
     step = Mock(side_effect=["eager", torch.OutOfMemoryError, "eager again"])
-    result, again = GpuOps(device, invariant=False).record(step)
+    result, again = GpuOps(device, invariant=False).capture(step)
     assert (result, again()) == ("eager", "eager again")
 
 
@@ -67,13 +67,13 @@ def test_the_pool_can_be_used_again_after_its_only_graph_is_lost(lose_a_graph):
     device = open_gpu(FakeCuda())
     lose_a_graph(device)
     gc.collect()
-    assert device.capture(lambda: "second")() == "second"
+    assert device.capture_graph(lambda: "second")() == "second"
 
 
 @pytest.mark.parametrize("lose_a_graph", [drop_a_graph, run_out_of_memory_in_capture])
 def test_a_lost_graph_frees_nothing_that_earlier_graphs_use(lose_a_graph):
     device = open_gpu(FakeCuda())
-    replay = device.capture(lambda: "first")
+    replay = device.capture_graph(lambda: "first")
     lose_a_graph(device)
     gc.collect()
     assert replay() == "first"
@@ -82,7 +82,7 @@ def test_a_lost_graph_frees_nothing_that_earlier_graphs_use(lose_a_graph):
 def test_graphs_outlive_their_device():
     """Torch hands out streams from a small pool, so two devices may share a workspace."""
     module = FakeCuda()
-    replay = open_gpu(module).capture(lambda: "first")
+    replay = open_gpu(module).capture_graph(lambda: "first")
     drop_a_graph(open_gpu(module))
     gc.collect()
     assert replay() == "first"

@@ -9,8 +9,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from stoker.models import FAMILIES
-from stoker.ops.interface import Ask, Draw
-from tests.support import dry
+from stoker.ops.interface import LogprobRequest, SamplingMetadata
+from tests.support import meta_device
 from tests.support.server import clean_environment
 from tests.support.tiny import BASE, DELTA, LATENT, SHARED_EXPERT, write_json
 
@@ -29,24 +29,30 @@ def check_launch(kernel, grid, *arguments, **fixed):
 @pytest.mark.parametrize(("kind", "fake"), [("cuda", False), ("cuda", True), ("npu", False)])
 def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, fake):
     """Fake tensors catch mixed devices, and plain meta ones catch a copy to the host."""
-    prepared = dry.prepare_dry(
+    prepared = meta_device.prepare_on_meta(
         tiny(family), kind=kind, max_len=1024, quantization="w4a8" if fake else None
     )
-    ops, runner = prepared.model.ops, dry.open_dry(prepared)
+    ops, runner = prepared.model.ops, meta_device.open_runner(prepared)
     ops.launch = check_launch
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():
         fed = torch.empty(3, dtype=torch.int32, device="meta")
         logits = runner.launch(
-            dry.make_batch(prepared, (0, 1), (40, 41), (99, 100)),
+            meta_device.make_batch(prepared, (0, 1), (40, 41), (99, 100)),
             is_decode=True,
             prev_sampled_ids=fed,
         )()
         assert (logits.shape, logits.device.type) == ((3, prepared.model.vocab_size), "meta")
     if kind == "cuda":
-        params = Draw(top_p=0.9, banned=[1], allowed=[2], mask=b"a")
-        assert ops.draw(
-            torch.empty(logits.shape, device="meta"), [params] * 3, [Ask(0, 0, 5)], False, True
-        ).tokens.is_meta
+        params = SamplingMetadata(
+            top_p=0.9, banned_token_ids=[1], allowed_token_ids=[2], grammar_bitmask=b"a"
+        )
+        assert ops.sample_with_logprobs(
+            torch.empty(logits.shape, device="meta"),
+            [params] * 3,
+            [LogprobRequest(0, 0, 5)],
+            False,
+            True,
+        ).token_ids.is_meta
 
 
 def test_kernels_compile_for_ampere_and_hopper_and_shapes_cause_no_more(tmp_path):

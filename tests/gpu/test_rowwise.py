@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stoker.ops.interface import Routing
+from stoker.ops.interface import RoutingConfig
 from tests.ops.cases import ROUTINGS
 
 WIDTHS = [2, 72, 1090]
@@ -42,7 +42,7 @@ def test_rope(ops, reference, cast, close, head_dim, skip, pairs, interleaved):
     positions = torch.tensor([0, 1, 77, 131071, 5, 6, 7]).int()
     frequencies, x = 1e4 ** -(torch.arange(pairs) / pairs), strided(7, 3 * head_dim, cast)
     ours, theirs = (
-        o.rotate(rows, head_dim, skip, o.angles(positions, frequencies, 1.2), interleaved)
+        o.rotate(rows, head_dim, skip, o.cos_sin(positions, frequencies, 1.2), interleaved)
         for o, rows in ((ops, x), (reference, x.float()))
     )
     close(ours, theirs)
@@ -57,5 +57,7 @@ def test_routing(ops, reference, routing):
 
 
 def test_logits_that_are_not_numbers_still_choose_different_experts(ops):
-    chosen, _ = ops.route(torch.full((1, 12), torch.nan), None, Routing(3, True, True, 4, 2))
+    chosen, _ = ops.select_experts(
+        torch.full((1, 12), torch.nan), None, RoutingConfig(3, True, True, 4, 2)
+    )
     assert len(set(chosen[0].tolist()) & set(range(12))) == 3

@@ -9,22 +9,27 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.cards import ON_GPU, TOTAL
-from tests.support.faults import UNMARKED, Stream, hooked
-from tests.support.hooks.sitecustomize import GREEDY
-from tests.support.pictures import noise, part, question
+from tests.support.faults import HARMLESS_TOKEN_IDS, Stream, fault_hooks_env
+from tests.support.hooks.sitecustomize import OUT_OF_MEMORY
+from tests.support.images import noise, part, question
 from tests.support.server import CHAT, Server, fail_to_start, wait_until
+from tests.support.simulated_gpu import ON_GPU, TOTAL_BYTES
 from tests.support.tiny import write_checkpoint
 
 SMALL = ("--dtype", "float32", "--max-model-len", 512, "--num-gpu-blocks-override", 128)
 DEVICE = ("--device", "cuda", "--batch-invariant") if ON_GPU else ("--device", "npu")
 IDS = oracle.random_ids(70, 1)
-BODY = {"prompt": IDS, "temperature": 0, "allowed_token_ids": UNMARKED, "return_token_ids": True}
+BODY = {
+    "prompt": IDS,
+    "temperature": 0,
+    "allowed_token_ids": HARMLESS_TOKEN_IDS,
+    "return_token_ids": True,
+}
 simulated = pytest.mark.skipif(ON_GPU, reason="the fault is the simulated GPU's")
 
 
 def environment(sharing="works", **more):
-    return hooked(**more) if ON_GPU else hooked(SIMULATED_CARD=sharing, **more)
+    return fault_hooks_env(**more) if ON_GPU else fault_hooks_env(SIMULATED_GPU=sharing, **more)
 
 
 def serve(model_dir, *flags, device=DEVICE, **more):
@@ -38,7 +43,9 @@ def tokens(stream):
 
 
 def device_weight_holder(server):
-    return [each for each in server.child("replica").children() if each.name() == "stoker-device"]
+    return [
+        each for each in server.child("weight holder").children() if each.name() == "stoker-device"
+    ]
 
 
 def assert_as_transformers(server, model_dir, ids=IDS, output=4):
@@ -57,7 +64,7 @@ def test_a_stream_outlives_its_worker_and_the_weights_are_not_read_again(tiny, t
         expected, (holder,) = tokens(Stream(server, body)), device_weight_holder(server)
         for shard in model_dir.glob("*.safetensors"):
             shard.rename(shard.with_suffix(".gone"))
-        stream = Stream(server, body).started()
+        stream = Stream(server, body).wait_started()
         server.kill_worker()
         assert tokens(stream) == expected
         assert device_weight_holder(server) == [holder]
@@ -89,14 +96,14 @@ def test_an_occupied_device_is_refused_at_first_and_awaited_after_a_death(tiny, 
     assert status == 1
     assert re.search(r"has 3\S* GiB free of 8\S* GiB, and Stoker needs 7.*utilization 0.37", log)
 
-    free.write_text(str(TOTAL))
+    free.write_text(str(TOTAL_BYTES))
     with serve(tiny(), "--stall-timeout", 1, FREE_FILE=str(free)) as server, server.recovering():
         free.write_text("0")
         server.worker.kill()
         time.sleep(1.6)
         assert "Serving again" not in server.log
         assert "no progress" not in server.log
-        free.write_text(str(TOTAL))
+        free.write_text(str(TOTAL_BYTES))
 
 
 def test_two_ranks_share_graphs_and_tokens_that_the_host_has_not_seen(tmp_path):
@@ -122,7 +129,7 @@ def test_a_rank_without_memory_is_replaced_and_takes_smaller_steps(tiny):
         "--max-num-seqs",
         1,
     ) as server:
-        assert_as_transformers(server, tiny(), [GREEDY, *IDS])
+        assert_as_transformers(server, tiny(), [OUT_OF_MEMORY, *IDS])
         assert "raised MemoryError: CUDA out of memory" in server.log
         assert server.log.count("Serving again") == 1
 
@@ -144,7 +151,7 @@ def test_images_and_stored_blocks_are_copied_to_the_device(tiny, tmp_path):
             return reply["usage"]["prompt_tokens_details"]["cached_tokens"] and reply
 
         ids = IDS + wait_until(loaded)["choices"][0]["token_ids"]
-    truth = oracle.logprobs(oracle.load_model(model_dir), ids[:-1])[-4:, : len(UNMARKED)]
+    truth = oracle.logprobs(oracle.load_model(model_dir), ids[:-1])[-4:, : len(HARMLESS_TOKEN_IDS)]
     assert ids[-4:] == truth.argmax(1).tolist()
     with Server(model_dir, *SMALL, env={"STOKER_CPU_KERNELS": "reference"}) as server:
         assert server.ask(CHAT, body)["choices"][0]["token_ids"] == first["token_ids"]

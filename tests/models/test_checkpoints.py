@@ -13,7 +13,7 @@ from stoker.checkpoint.dtype import dtype_needs_weights
 from stoker.config import Config, DeviceConfig, ModelConfig
 from stoker.errors import CheckpointError, UsageError
 from stoker.models import FAMILIES
-from stoker.replica.startup import prepare
+from stoker.worker.setup import set_up_worker
 from tests.models.test_families import hf_prompt_logprobs, prompt_logprobs
 from tests.support import oracle
 from tests.support.hub import NAME, Hub
@@ -27,8 +27,8 @@ HEAD = "lm_head.weight"
 
 
 def set_up(directory, device_memory=None, **model):
-    device = DeviceConfig(memory=device_memory)
-    return prepare(
+    device = DeviceConfig(memory_bytes=device_memory)
+    return set_up_worker(
         Config(model=ModelConfig(name=str(directory), **model), device=device), [directory]
     )
 
@@ -55,7 +55,7 @@ def test_a_trained_head_is_used_though_the_config_says_tied(tmp_path, family):
     untied = set_up(directory).plan
     write_json(directory / "config.json", describe(family, tie_word_embeddings=True))
     assert_matches_transformers(directory)
-    assert set_up(directory).plan.weights == untied.weights
+    assert set_up(directory).plan.weight_bytes == untied.weight_bytes
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -66,12 +66,12 @@ def test_a_head_that_equals_the_embeddings_is_held_once(llama, monkeypatch, dtyp
     weights[HEAD] = weights[EMBEDDINGS].to(dtype, copy=True)
     write_weights(llama, weights)
     model = set_up(llama).model
-    assert model.head is model.embed_tokens
+    assert model.lm_head is model.embed_tokens
 
     weights[HEAD][-1, -1] += 1
     write_weights(llama, weights)
     model = set_up(llama).model
-    assert model.head is not model.embed_tokens
+    assert model.lm_head is not model.embed_tokens
 
 
 def test_a_tied_matrix_may_be_saved_as_the_head(llama):
@@ -86,8 +86,8 @@ def test_a_trained_head_that_is_downloaded_after_the_plan_is_used(llama, tmp_pat
     shutil.copy(llama / "config.json", tmp_path / "small")
     prepared = set_up(tmp_path / "small")
     prepared.load_weights(prepared.open_weights([llama]), lambda: None)
-    assert list(prepared.model.head.weight.parts) == [HEAD]
-    assert prepared.model.head.weight.value is not None
+    assert list(prepared.model.lm_head.weight.parts) == [HEAD]
+    assert prepared.model.lm_head.weight.value is not None
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
@@ -112,7 +112,7 @@ def test_a_custom_architecture_is_refused(llama, architecture, auto_map):
     edit_config(llama, architectures=[architecture], auto_map=auto_map)
     with pytest.raises(CheckpointError, match=r"LoopedLlamaForCausalLM.*auto_map"):
         set_up(llama)
-    assert set_up(llama, hf_overrides={"auto_map": None}).plan.parameters
+    assert set_up(llama, hf_overrides={"auto_map": None}).plan.num_parameters
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -120,7 +120,7 @@ def test_a_copy_of_the_standard_code_is_not_custom(tmp_path, family):
     config = describe(family)
     auto_map = {"AutoModelForCausalLM": f"modeling.{config['architectures'][0]}"}
     write_json(tmp_path / "config.json", config | {"auto_map": auto_map})
-    assert set_up(tmp_path, max_len=64).plan.parameters
+    assert set_up(tmp_path, max_len=64).plan.num_parameters
 
 
 ACCELERATOR = 80 << 30
@@ -219,7 +219,7 @@ def test_modelopt_may_calibrate_only_the_kv_cache(llama):
     quantization = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
     write_json(llama / "hf_quant_config.json", {"quantization": quantization})
     after = set_up(llama).plan
-    assert (after.quantization, after.weights) == (None, before.weights)
+    assert (after.quantization, after.weight_bytes) == (None, before.weight_bytes)
 
 
 def test_an_override_shares_the_indexers_that_a_checkpoint_has_in_every_layer(tiny, tmp_path):
@@ -227,7 +227,7 @@ def test_an_override_shares_the_indexers_that_a_checkpoint_has_in_every_layer(ti
     overrides = {"use_index_cache": True, "index_topk_freq": 4}
     shared = set_up(original, hf_overrides=overrides)
     shared.open_weights([original])
-    assert shared.plan.weights < set_up(original).plan.weights
+    assert shared.plan.weight_bytes < set_up(original).plan.weight_bytes
     edited = shutil.copytree(original, tmp_path / "edited")
     edit_config(edited, **overrides)
     error = prompt_logprobs(edited, IDS, dtype="float32") - hf_prompt_logprobs(edited, IDS)
@@ -249,6 +249,6 @@ def test_gemma3_with_stray_keys_beside_its_two_ropes(tmp_path):
 
 def test_a_dynamic_rope_is_not_served_where_it_would_scale(llama):
     edit_config(llama, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
-    length = set_up(llama).plan.max_len
+    length = set_up(llama).plan.max_model_len
     with pytest.raises(UsageError, match="lacks the dynamic rope"):
         set_up(llama, max_len=length + 1, allow_long_max_len=True)

@@ -20,7 +20,7 @@ from transformers.initialization import no_init_weights
 
 from stoker.errors import CheckpointError
 from stoker.models import FAMILIES
-from stoker.models.rope import Rope
+from stoker.models.layers.rotary_embedding import RopeConfig
 from tests.support import tiny
 from tests.support.variants import Variants
 
@@ -184,7 +184,7 @@ def test_every_key_matches_transformers_or_is_refused(model):
     cases = []
     config_class = import_module(f"stoker.models.families.{variants.family}").Config
     for section in ["", *config.sub_configs]:
-        if section == "vision_config" and variants.family not in tiny.PICTURE_TOKENS:
+        if section == "vision_config" and variants.family not in tiny.IMAGE_TOKENS:
             continue  # Stoker takes no images for it.
         reference = getattr(config, section) if section else config
         path = [section] if section else []
@@ -210,7 +210,11 @@ def test_every_key_matches_transformers_or_is_refused(model):
 def test_every_rope_key_matches_transformers_or_is_refused(model):
     base, variants = model
     source = inspect.getsource(modeling_rope_utils)
-    keys = {*modeling_rope_utils.RopeParameters.__annotations__, *Rope.__struct_fields__, "type"}
+    keys = {
+        *modeling_rope_utils.RopeParameters.__annotations__,
+        *RopeConfig.__struct_fields__,
+        "type",
+    }
     keys |= set(re.findall(r'rope_parameters(?:_dict)?(?:\.get\(|\[)"(\w+)"', source))
     keys |= set(variants.hf_config_object(base).get_text_config().ignore_keys_at_rope_validation)
     text = ["text_config"] if "text_config" in base else []

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stoker.models import FAMILIES
-from tests.support import inline, oracle
+from tests.support import in_process, oracle
 from tests.support import tiny as checkpoints
 
 IDS = oracle.random_ids(150, 1)
@@ -14,9 +14,11 @@ IDS = oracle.random_ids(150, 1)
 
 def prompt_logprobs(directory, ids, **options):
     """The logprob of each prompt token after the first, from Stoker."""
-    request = inline.submit(0, ids, max_tokens=0, prompt_logprobs=0)
-    (outputs,) = inline.run(inline.load_replica(directory, **options), request)
-    return torch.tensor([logprob.value for output in outputs for logprob in output.prompt_logprobs])
+    request = in_process.make_request(0, ids, max_tokens=0, prompt_logprobs=0)
+    (outputs,) = in_process.run_requests(in_process.load_engine_core(directory, **options), request)
+    return torch.tensor(
+        [logprob.logprob for output in outputs for logprob in output.prompt_logprobs]
+    )
 
 
 def hf_prompt_logprobs(directory, ids, dtype=torch.float32):
@@ -47,15 +49,17 @@ def test_every_family_has_a_tiny_checkpoint():
 def test_batched_greedy_decoding_matches_transformers(tiny, hf_model, family):
     prompts = [oracle.random_ids(length, seed=length + 3) for length in (5, 150)]
     requests = [
-        inline.submit(index, prompt, temperature=0, max_tokens=12, logprobs=0)
+        in_process.make_request(index, prompt, temperature=0, max_tokens=12, logprobs=0)
         for index, prompt in enumerate(prompts)
     ]
-    results = inline.run(inline.load_replica(tiny(family), dtype="float32", chunk=50), *requests)
+    results = in_process.run_requests(
+        in_process.load_engine_core(tiny(family), dtype="float32", chunk=50), *requests
+    )
     for prompt, outputs in zip(prompts, results, strict=True):
-        token_ids = [output.token for output in outputs]
+        token_ids = [output.new_token_id for output in outputs]
         best = oracle.logprobs(hf_model(family), prompt + token_ids[:-1])[-12:].max(-1)
         assert token_ids == best.indices.tolist()
-        logprobs = [output.logprobs.value for output in outputs]
+        logprobs = [output.logprobs.logprob for output in outputs]
         assert logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from stoker.checkpoint.description import parse, read_description
 from stoker.checkpoint.dtype import choose_dtype
+from stoker.checkpoint.hf_config import parse_config, read_hf_config
 from stoker.config import Config, ModelConfig
 from stoker.errors import UsageError
 from stoker.models.families import gemma3, qwen3_moe
-from stoker.replica.startup import prepare
+from stoker.worker.setup import set_up_worker
 from tests.support import tiny
 
 YARN = {"rope_type": "yarn"} | tiny.STRETCH
@@ -29,13 +29,15 @@ V5_GEMMA = V5_ROPE | {"rope_local_base_freq": 1e4, "rope_parameters": GEMMA_ROPE
 
 def set_up(directory, family, stored, overrides):
     tiny.write_json(directory / "config.json", tiny.describe(family, **stored))
-    model = ModelConfig(name=str(directory), hf_overrides=overrides, dummy_weights=True, max_len=64)
-    return prepare(Config(model=model), [directory])
+    model = ModelConfig(
+        name=str(directory), hf_overrides=overrides, dummy_weights=True, max_model_len=64
+    )
+    return set_up_worker(Config(model=model), [directory])
 
 
 def rope_tables(*arguments):
-    (part,) = set_up(*arguments).parts
-    return {name: table.tolist() for name, table in part.blueprint.tables.items()}
+    (part,) = set_up(*arguments).declared_models
+    return {name: table.tolist() for name, table in part.spec.computed_tables.items()}
 
 
 @pytest.mark.parametrize(
@@ -135,19 +137,19 @@ def test_an_override_that_would_change_nothing_is_refused(
 
 def overridden(directory, config, overrides):
     tiny.write_json(directory / "config.json", config)
-    return read_description(directory, ModelConfig(name="m", hf_overrides=overrides))
+    return read_hf_config(directory, ModelConfig(name="m", hf_overrides=overrides))
 
 
 def test_a_key_that_is_also_at_the_top_reaches_the_text_model(tmp_path):
     config = tiny.describe("gemma3") | {"sliding_window": 24}
     hf_config = overridden(tmp_path, config, {"sliding_window": 8})
-    assert parse(hf_config, gemma3.Config).text_config.sliding_window == 8
+    assert parse_config(hf_config, gemma3.Config).text_config.sliding_window == 8
 
 
 def test_the_number_of_experts_is_overridden_under_either_name(tmp_path):
     config = tiny.describe("qwen3_moe", num_local_experts=8)
     hf_config = overridden(tmp_path, config, {"num_experts": 4})
-    assert parse(hf_config, qwen3_moe.Config).num_experts == 4
+    assert parse_config(hf_config, qwen3_moe.Config).num_experts == 4
 
 
 @pytest.mark.parametrize("stored", ["dtype", "torch_dtype"])

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from stoker.models import FAMILIES
-from tests.support import inline, oracle
+from tests.support import in_process, oracle
 from tests.support.faults import Stream
 from tests.support.metrics import Scrape
 from tests.support.server import Server, in_parallel, wait_until
@@ -60,7 +60,7 @@ def test_ids_and_logprobs_are_those_of_transformers(directory, served):
 
 
 def test_batching_chunking_caching_preemption_drafts_and_a_kill_change_no_bit(directory, served):
-    core = inline.load_replica(directory, dtype="float32", prefix_caching=False)
+    core = in_process.load_engine_core(directory, dtype="float32", prefix_caching=False)
     alone = []
     for prompt in PROMPTS:
         sampling = {
@@ -69,8 +69,8 @@ def test_batching_chunking_caching_preemption_drafts_and_a_kill_change_no_bit(di
             "logprobs": 0,
             "max_tokens": MAX_TOKENS,
         }
-        (outputs,) = inline.run(core, inline.submit(0, prompt, **sampling))
-        alone.append([(output.token, output.logprobs.value) for output in outputs])
+        (outputs,) = in_process.run_requests(core, in_process.make_request(0, prompt, **sampling))
+        alone.append([(output.new_token_id, output.logprobs.logprob) for output in outputs])
 
     before = Scrape(served)
     disturbances = [
@@ -98,7 +98,7 @@ def stream_with_disturbances(server):
     for prompt in PROMPTS:
         server.complete(prompt, max_tokens=1)
     streams = [Stream(server, fields | {"prompt": prompt, "priority": 1}) for prompt in PROMPTS]
-    streams[-1].started()
+    streams[-1].wait_started()
     os.kill(server.worker.pid, signal.SIGSTOP)
     urgent = [Stream(server, {"prompt": [i] * 70, "max_tokens": 3}) for i in range(3)]
     os.kill(server.worker.pid, signal.SIGCONT)

@@ -2,7 +2,7 @@
 
 import torch
 
-from stoker.ops.interface import LatentRows, PagedKV
+from stoker.ops.interface import KVSpec, MLASpec
 from tests.ops.paging import Paging
 
 
@@ -26,12 +26,12 @@ def spread(x, width, octaves):
     return (runs * factors).flatten(1)
 
 
-def attention_rig(spec: PagedKV, length, octaves, make=Paging):
+def attention_rig(spec: KVSpec, length, octaves, make=Paging):
     """Inputs whose keys and values have magnitudes of about 2**octave each.
 
     Queries shrink as keys grow, so that scores stay moderate.
     """
-    rig: Paging = make([length], spec, [spec.heads * spec.head_dim * n for n in (2, 1, 1)])
+    rig: Paging = make([length], spec, [spec.num_kv_heads * spec.head_dim * n for n in (2, 1, 1)])
     q, k, v = rig.rows[0].split(rig.widths, 1)
     key, value = octaves
     q *= 2.0**-key
@@ -40,9 +40,9 @@ def attention_rig(spec: PagedKV, length, octaves, make=Paging):
     return rig
 
 
-def latent_rig(spec: LatentRows, length, octaves, make=Paging):
+def mla_rig(spec: MLASpec, length, octaves, make=Paging):
     """MLA inputs whose two cached parts have magnitudes of about 2**octave each."""
-    rig: Paging = make([length], spec, [3 * spec.rank, 3 * spec.rope, *spec])
+    rig: Paging = make([length], spec, [3 * spec.kv_lora_rank, 3 * spec.rope_dim, *spec])
     q_absorbed, queries, kv_c, k_pe = rig.rows[0].split(rig.widths, 1)
     for query, part, octave in zip((q_absorbed, queries), (kv_c, k_pe), octaves, strict=True):
         query *= 2.0**-octave
@@ -53,8 +53,8 @@ def latent_rig(spec: LatentRows, length, octaves, make=Paging):
 def round_cached_parts(rig: Paging):
     """Round the cached inputs in place, so that a wider cache holds what FP8 should."""
     for part in rig.rows[0].split(rig.widths, 1)[-2:]:
-        width = rig.kind.head_dim if isinstance(rig.kind, PagedKV) else part.shape[1]
+        width = rig.kind.head_dim if isinstance(rig.kind, KVSpec) else part.shape[1]
         part.copy_(rounded(part.unflatten(1, (-1, width))).flatten(1))
 
 
-KINDS = [(PagedKV(3, 20), attention_rig), (LatentRows(40, 6), latent_rig)]
+SPECS = [(KVSpec(3, 20), attention_rig), (MLASpec(40, 6), mla_rig)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import Ops, PagedKV
+from stoker.ops.interface import KVSpec, Ops
 from tests.ops.paging import Paging
 
 
@@ -18,25 +18,25 @@ def dtype(request):
 class Rig(Paging):
     """Some sequences' queries, keys and values."""
 
-    def __init__(self, lengths, spec: PagedKV, queries_per_kv, block_size=16):
-        widths = [spec.heads * spec.head_dim * n for n in (queries_per_kv, 1, 1)]
+    def __init__(self, lengths, spec: KVSpec, queries_per_kv, block_size=16):
+        widths = [spec.num_kv_heads * spec.head_dim * n for n in (queries_per_kv, 1, 1)]
         super().__init__(lengths, spec, widths, block_size)
 
     def attend(self, ops: Ops, cache, chunks, bidirectional=None):
         batch = self.batch(chunks)
         if bidirectional:
-            batch.horizons[bidirectional] = bidirectional.stop - 1
+            batch.last_visible[bidirectional] = bidirectional.stop - 1
         return ops.attention(*self.inputs(chunks), cache, batch, self.kind.head_dim**-0.5)
 
     def all_at_once(self, ops: Ops, dtype):
-        return self.attend(ops, self.cache(ops, dtype), self.whole)
+        return self.attend(ops, self.cache(ops, dtype), self.full_chunks)
 
 
 SHAPES = [
-    (PagedKV(2, 64), 3, 16),
-    (PagedKV(1, 128), 24, 32),
-    (PagedKV(3, 20, window=24), 1, 16),
-    (PagedKV(1, 80, window=300), 7, 48),
+    (KVSpec(2, 64), 3, 16),
+    (KVSpec(1, 128), 24, 32),
+    (KVSpec(3, 20, sliding_window=24), 1, 16),
+    (KVSpec(1, 80, sliding_window=300), 7, 48),
 ]
 
 
@@ -67,10 +67,10 @@ def test_chunks_threads_and_stale_keys_change_no_bit(isa, dtype, spec, queries_p
 
 @pytest.mark.parametrize("window", [None, 24])
 def test_the_tokens_of_an_image_attend_to_each_other(ops: Ops, reference: Ops, window):
-    rig = Rig([300], PagedKV(2, 32, window), 2)
+    rig = Rig([300], KVSpec(2, 32, window), 2)
     image = slice(230, 290)
     ours, theirs = (
-        rig.attend(o, rig.cache(o, "float32"), rig.whole, image) for o in (ops, reference)
+        rig.attend(o, rig.cache(o, "float32"), rig.full_chunks, image) for o in (ops, reference)
     )
     assert (ours - theirs).abs().max() < 1e-5
     changed = (ours != rig.all_at_once(ops, "float32")).any(1)
@@ -82,7 +82,7 @@ def test_the_tokens_of_an_image_attend_to_each_other(ops: Ops, reference: Ops, w
 def test_a_non_finite_key_or_value_reaches_only_the_rows_that_attend_to_it(
     ops: Ops, dtype, part, bad
 ):
-    rig = Rig([40], PagedKV(1, 32), 1)
+    rig = Rig([40], KVSpec(1, 32), 1)
     clean = rig.all_at_once(ops, dtype)
     rig.rows[0][21].split(rig.widths)[part][:] = bad
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stoker.ops import _kernels
 from stoker.ops.cpu import CpuOps
 from stoker.ops.cpu.base import CpuBase
-from tests.support import golden, inline
+from tests.support import golden, in_process
 
 
 class OnlyViews(TorchDispatchMode):
@@ -22,7 +22,7 @@ class OnlyViews(TorchDispatchMode):
 def captured(monkeypatch):
     """The steps that were captured, each under `OnlyViews`."""
     steps = []
-    capture = CpuBase.record
+    capture = CpuBase.capture
 
     def capture_only_views(self, step):
         steps.append(step)
@@ -37,8 +37,10 @@ def captured(monkeypatch):
 def test_no_family_computes_with_torch_in_a_captured_step(captured, case):
     family, options = golden.CASES[case]
     setup, heartbeat, _ = golden.load(_kernels.supported_isas()[0], family, **options)
-    requests = [inline.submit(n, [5, 6, 7], max_tokens=2 + n, temperature=0) for n in range(2)]
-    inline.run(setup.lead(heartbeat), *requests)
+    requests = [
+        in_process.make_request(n, [5, 6, 7], max_tokens=2 + n, temperature=0) for n in range(2)
+    ]
+    in_process.run_requests(setup.make_engine_core(heartbeat), *requests)
     assert len(captured) == 2  # For two sequences, and then for one.
 
 
@@ -56,4 +58,4 @@ def test_a_torch_operation_in_a_captured_step_is_caught(captured, mistake):
     ops = CpuOps("portable", 1)
     x = torch.ones(2, 8)
     with pytest.raises(AssertionError, match="would be skipped"):
-        ops.record(lambda: mistake(ops.add(x, x)))
+        ops.capture(lambda: mistake(ops.add(x, x)))

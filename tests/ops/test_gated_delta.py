@@ -4,35 +4,43 @@ import pytest
 import torch
 
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import DeltaState, DeltaWeights, Ops, StateTable
+from stoker.ops.interface import GatedDeltaWeights, Ops, RecurrentSpec, StateSlots
 from tests.ops.paging import Paging
 
-SPECS = [DeltaState(2, 4, 128, 128, 4), DeltaState(3, 3, 10, 37, 2), DeltaState(1, 2, 8, 4, 1)]
+SPECS = [
+    RecurrentSpec(2, 4, 128, 128, 4),
+    RecurrentSpec(3, 3, 10, 37, 2),
+    RecurrentSpec(1, 2, 8, 4, 1),
+]
 
 
 class Rig(Paging):
     """Some sequences' inputs to a gated delta net, and its weights."""
 
-    def __init__(self, lengths, spec: DeltaState):
-        super().__init__(lengths, spec, [spec.channels, 2 * spec.value_heads])
-        decay_and_dt_bias = torch.rand(2, spec.value_heads)
-        self.weights = DeltaWeights(torch.randn(spec.taps, spec.channels), *decay_and_dt_bias)
+    def __init__(self, lengths, spec: RecurrentSpec):
+        super().__init__(lengths, spec, [spec.conv_dim, 2 * spec.num_v_heads])
+        decay_and_dt_bias = torch.rand(2, spec.num_v_heads)
+        self.weights = GatedDeltaWeights(
+            torch.randn(spec.conv_kernel_size, spec.conv_dim), *decay_and_dt_bias
+        )
 
     def slots(self, ops: Ops):
-        return ops.cache(self.kind, 0, 4, 16, "bfloat16")
+        return ops.allocate_cache(self.kind, 0, 4, 16, "bfloat16")
 
     def run(self, ops: Ops, slots, chunks, read_slots, write_slots):
         """Run one step. `write_slots` maps rows to the slots that receive their states."""
         batch = self.batch(chunks)
-        rows = [write_slots.get(row, -1) for row in range(len(batch.ids))]
-        batch.states = StateTable(torch.tensor(read_slots).int(), torch.tensor(rows).int())
-        return ops.delta_rule(*self.inputs(chunks), self.weights, slots, batch).clone()
+        rows = [write_slots.get(row, -1) for row in range(len(batch.input_ids))]
+        batch.state_slots = StateSlots(torch.tensor(read_slots).int(), torch.tensor(rows).int())
+        return ops.gated_delta_rule(*self.inputs(chunks), self.weights, slots, batch).clone()
 
 
 @pytest.mark.parametrize("spec", SPECS)
 def test_the_delta_rule_agrees_with_the_reference(ops: Ops, reference: Ops, spec):
     rig = Rig([1, 70], spec)
-    ours, theirs = (rig.run(o, rig.slots(o), rig.whole, [-1, -1], {}) for o in (ops, reference))
+    ours, theirs = (
+        rig.run(o, rig.slots(o), rig.full_chunks, [-1, -1], {}) for o in (ops, reference)
+    )
     assert (ours - theirs).abs().max() < 1e-5
 
 
@@ -40,7 +48,7 @@ def test_the_delta_rule_agrees_with_the_reference(ops: Ops, reference: Ops, spec
 def test_resuming_from_any_slot_changes_no_bit(isa, spec):
     rig = Rig([40], spec)
     one, ops = CpuOps(isa, 1), CpuOps(isa, 3)
-    whole = rig.run(one, rig.slots(one), rig.whole, [-1], {})
+    whole = rig.run(one, rig.slots(one), rig.full_chunks, [-1], {})
     slots = rig.slots(ops)
 
     rig.run(ops, slots, [(0, 0, 30)], [-1], {0: 0, 15: 1, 29: 2})

@@ -6,13 +6,13 @@ import torch
 from stoker.intmath import round_up
 from stoker.ops import _kernels
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import Layout, Ops
+from stoker.ops.interface import MatrixFormat, Ops
 
 
 def packed(ops: Ops, weight, dtype):
-    (matrix,) = ops.matrices([Layout(*weight.shape, dtype)])
+    (matrix,) = ops.allocate_matrices([MatrixFormat(*weight.shape, dtype)])
     for first in range(0, len(weight), 37):  # These start inside a panel.
-        ops.fill(matrix, first, weight[first : first + 37])
+        ops.load_rows(matrix, first, weight[first : first + 37])
     return matrix
 
 
@@ -100,7 +100,7 @@ def test_integer_weights_are_close_and_small(ops: Ops):
 
     assert (eight.abs() <= weight.abs().amax(1, keepdim=True) / 253.9).all()
     assert four.square().mean() < 0.75 * (baseline - weight).square().mean()
-    assert ops.matrix_bytes(Layout(1024, 1024, "int4")) * 8 / 1024**2 < 4.54
+    assert ops.matrix_bytes(MatrixFormat(1024, 1024, "int4")) * 8 / 1024**2 < 4.54
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
@@ -130,7 +130,7 @@ def test_a_captured_step_replays_on_new_inputs(ops: Ops):
     def step():
         return ops.add(x, ops.linear(ops.linear(x, matrix), matrix))
 
-    _, replay = ops.record(step)
+    _, replay = ops.capture(step)
     x.normal_()
 
     assert torch.equal(replay().clone(), step())

@@ -5,17 +5,19 @@ import torch
 from torch.testing import assert_close
 
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import Layout, Ops, Routing
+from stoker.ops.interface import MatrixFormat, Ops, RoutingConfig
 from tests.ops.cases import ROUTINGS
 
 HIDDEN, WIDTH, EXPERTS = 96, 160, 6
 
 
 def stacked(ops: Ops, weights, weight_format="bfloat16"):
-    matrices = ops.matrices([Layout(*weight.shape, weight_format) for weight in weights])
+    matrices = ops.allocate_matrices(
+        [MatrixFormat(*weight.shape, weight_format) for weight in weights]
+    )
     for matrix, weight in zip(matrices, weights, strict=True):
-        ops.fill(matrix, 0, weight)
-    return ops.stack(matrices)
+        ops.load_rows(matrix, 0, weight)
+    return ops.stack_matrices(matrices)
 
 
 @pytest.fixture
@@ -30,21 +32,25 @@ def moe(isa):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-def test_routing_agrees_with_the_reference(ops: Ops, reference: Ops, routing: Routing):
+def test_routing_agrees_with_the_reference(ops: Ops, reference: Ops, routing: RoutingConfig):
     logits = torch.randn(50, 42)
-    bias = torch.randn(42) if routing.sigmoid else None
-    assert_close(ops.route(logits, bias, routing), reference.route(logits, bias, routing))
+    bias = torch.randn(42) if routing.use_sigmoid else None
+    assert_close(
+        ops.select_experts(logits, bias, routing), reference.select_experts(logits, bias, routing)
+    )
 
 
 def test_nan_logits_still_select_distinct_experts(ops: Ops):
-    topk_ids, _ = ops.route(torch.full((1, 8), torch.nan), None, Routing(3, True, True, 4, 2))
+    topk_ids, _ = ops.select_experts(
+        torch.full((1, 8), torch.nan), None, RoutingConfig(3, True, True, 4, 2)
+    )
     assert len(set(topk_ids[0].tolist()) & set(range(8))) == 3
 
 
 def test_experts_agree_with_the_reference(ops: Ops, reference: Ops, moe):
     inputs, weights = moe
     ours, theirs = (
-        o.experts(*inputs, *(stacked(o, each, "float32") for each in weights))
+        o.fused_moe(*inputs, *(stacked(o, each, "float32") for each in weights))
         for o in (ops, reference)
     )
     assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
@@ -54,14 +60,14 @@ def test_experts_agree_with_the_reference(ops: Ops, reference: Ops, moe):
 def test_a_token_has_the_same_bits_alone_as_in_a_batch(isa, moe, weight_format):
     inputs, weights = moe
     one, three = CpuOps(isa, 1), CpuOps(isa, 3)
-    batched = three.experts(*inputs, *(stacked(three, each, weight_format) for each in weights))
+    batched = three.fused_moe(*inputs, *(stacked(three, each, weight_format) for each in weights))
     stacks = [stacked(one, each, weight_format) for each in weights]
     for row in (0, 171, 399):
-        alone = one.experts(*(x[row : row + 1] for x in inputs), *stacks)
+        alone = one.fused_moe(*(x[row : row + 1] for x in inputs), *stacks)
         assert torch.equal(alone[0], batched[row])
 
 
 def test_bmm_agrees_with_the_reference(ops: Ops, reference: Ops):
     weights, x = torch.randn(5, 20, 14), torch.randn(300, 5 * 18)
-    ours, theirs = (o.by_head(x, stacked(o, weights, "float32")) for o in (ops, reference))
+    ours, theirs = (o.bmm(x, stacked(o, weights, "float32")) for o in (ops, reference))
     assert_close(ours, theirs)

@@ -44,10 +44,10 @@ def test_exact_operations(ops: Ops, width):
     a, b = strided(40, width), strided(40, width)
     rows = torch.tensor([39, 0, 7, 7]).int()
     assert torch.equal(ops.add(a, b), a + b)
-    assert torch.equal(ops.take(a, rows), a[rows])
+    assert torch.equal(ops.index_select(a, rows), a[rows])
     assert torch.equal(ops.scale(a, 73.5), a * 73.5)
     perm = torch.randperm(width).int()
-    assert torch.equal(ops.columns(a, perm), a[:, perm])
+    assert torch.equal(ops.permute_columns(a, perm), a[:, perm])
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -59,8 +59,8 @@ def test_rope(ops: Ops, reference: Ops, head_dim, rope_offset, pairs, interleave
     inv_freq = 1e4 ** -(torch.arange(pairs) / pairs)
     x = strided(4, 3 * head_dim)
     expected, found = (
-        each.rotate(
-            x.clone(), head_dim, rope_offset, each.angles(positions, inv_freq, 1.2), interleaved
+        each.apply_rope(
+            x.clone(), head_dim, rope_offset, each.cos_sin(positions, inv_freq, 1.2), interleaved
         )
         for each in (reference, ops)
     )

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from stoker.cli.main import main
-from tests.replica.test_plan import EIGHT_B
 from tests.support.deployments import COMMAND_LINES, prepare
 from tests.support.server import CHAT, JSON, STOKER, Server
 from tests.support.tiny import write_json
+from tests.worker.test_memory_plan import EIGHT_B
 
 SERVE = (*STOKER, "serve")
 MODULE = (sys.executable, "-m", "stoker.entrypoints.openai.api_server", "--model")

@@ -8,12 +8,12 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.support.faults import Stream, hooked, marks, run_all, varied
+from tests.support.faults import Stream, fault_hooks_env, marks, stream_all, varied_body
 from tests.support.metrics import Scrape
 from tests.support.oracle import random_ids
 from tests.support.server import COMPLETIONS, Server, wait_until
 
-BODIES = [varied(i, 250) for i in range(5)]
+BODIES = [varied_body(i, 250) for i in range(5)]
 FLAGS = ("--max-model-len", 512, "--stall-timeout", 2, "--num-gpu-blocks-override", 512)
 ALL_FAULTS = [(rank, name) for rank in range(4) for name in ("KILL", "STOP")]
 # The family, the flags, and which ranks get which signal.
@@ -35,7 +35,7 @@ def blamed_ranks(server):
 def stream_through(server, fault):
     """Call `fault` while BODIES are streaming, and return their results after the recovery."""
     streams = [Stream(server, body) for body in BODIES]
-    streams[-1].started()
+    streams[-1].wait_started()
     with server.recovering():
         assert not all(stream.done for stream in streams)
         fault()
@@ -45,29 +45,29 @@ def stream_through(server, fault):
 @pytest.mark.parametrize(("family", "flags", "faults"), CASES)
 def test_a_rank_that_dies_freezes_or_skips_a_step(tiny, tmp_path, family, flags, faults):
     last_rank = max(rank for rank, _ in faults)
-    env = hooked(SKIP_FOLDER=str(tmp_path))
+    env = fault_hooks_env(SKIP_DIR=str(tmp_path))
     with Server(tiny(family), *FLAGS, *flags.split(), env=env) as server:
-        expected = run_all(server, BODIES)
+        expected = stream_all(server, BODIES)
         for rank, name in faults:
             send = partial(server.rank(rank).send_signal, signal.Signals[f"SIG{name}"])
             assert stream_through(server, send) == expected
         assert stream_through(server, (tmp_path / str(last_rank)).touch) == expected
         assert blamed_ranks(server) == [rank for rank, _ in faults] + [last_rank], server.log
         frozen = re.findall(r"as a signal had stopped it(.*?)Incident file", server.log, re.S)
-        assert "stoker/replica/" in frozen[0]
+        assert "stoker/worker/" in frozen[0]
         # The last is not a driver. A driver may freeze between steps, when no rank waits for it.
         assert "Ranks that only waited" in frozen[-1]
 
 
 @pytest.fixture(scope="module")
 def replicas(tiny):
-    with Server(tiny(), *FLAGS, "-dp", 2, env=hooked()) as server:
+    with Server(tiny(), *FLAGS, "-dp", 2, env=fault_hooks_env()) as server:
         yield server
 
 
 def test_streams_move_to_another_replica_while_theirs_reloads(replicas):
-    expected = run_all(replicas, BODIES)
-    streams = [Stream(replicas, body).started() for body in BODIES]
+    expected = stream_all(replicas, BODIES)
+    streams = [Stream(replicas, body).wait_started() for body in BODIES]
     other = replicas.rank(0)
     holder = replicas.rank(1).parent()
     with replicas.recovering():
@@ -85,7 +85,7 @@ def test_streams_move_to_another_replica_while_theirs_reloads(replicas):
 
 
 def newest_holder(server, known):
-    return next((each for each in server.children("replica") if each.pid not in known), None)
+    return next((each for each in server.children("weight holder") if each.pid not in known), None)
 
 
 def test_a_poison_request_never_reaches_the_second_replica(replicas):

@@ -6,7 +6,7 @@
 import pytest
 import torch
 
-from tests.support import inline, oracle, quantizers
+from tests.support import in_process, oracle, quantizers
 from tests.support.server import Server, in_parallel
 from tests.support.tiny import FAMILIES, write_checkpoint
 
@@ -94,6 +94,8 @@ def test_a_quantized_checkpoint_is_sharded_without_loss(tiny, tmp_path, family, 
 
 
 def logprobs_on_one_rank(model_dir, ids):
-    request = inline.submit(0, ids, max_tokens=0, prompt_logprobs=0)
-    (outputs,) = inline.run(inline.load_replica(model_dir, dtype="float32"), request)
-    return torch.tensor([each.value for output in outputs for each in output.prompt_logprobs])
+    request = in_process.make_request(0, ids, max_tokens=0, prompt_logprobs=0)
+    (outputs,) = in_process.run_requests(
+        in_process.load_engine_core(model_dir, dtype="float32"), request
+    )
+    return torch.tensor([each.logprob for output in outputs for each in output.prompt_logprobs])

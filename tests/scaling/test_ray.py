@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.test_serving import ask, wait_for_hit
+from tests.kv_store.test_serving import ask, wait_for_hit
 from tests.support import nodes
-from tests.support.faults import Stream, run_all, varied
+from tests.support.faults import Stream, stream_all, varied_body
 from tests.support.metrics import Scrape
 from tests.support.server import Server, wait_until
 
-BODIES = [varied(i, 250) for i in range(5)]
+BODIES = [varied_body(i, 250) for i in range(5)]
 FLAGS = ("--max-model-len", 512, "--num-gpu-blocks-override", 512, "--stall-timeout", 5)
 
 pytestmark = pytest.mark.full
@@ -39,7 +39,7 @@ def cluster():
 def stream_through(server, fault):
     """Call `fault` while BODIES are streaming, and return their results."""
     streams = [Stream(server, body) for body in BODIES]
-    streams[-1].started()
+    streams[-1].wait_started()
     fault()
     return [stream.result() for stream in streams]
 
@@ -49,9 +49,9 @@ def test_one_model_across_both_nodes(tiny, cluster, layout):
     head, other, directory = cluster
     model = tiny("qwen3_moe")
     with Server(model, *FLAGS, *layout.split()) as here:
-        expected = run_all(here, BODIES)
+        expected = stream_all(here, BODIES)
     with nodes.ClusterServer(head, directory, model, *FLAGS, *layout.split()) as server:
-        assert run_all(server, BODIES) == expected
+        assert stream_all(server, BODIES) == expected
         for name in ("KILL", "STOP"):
             with server.recovering():
                 assert stream_through(server, partial(other.signal_worker, name)) == expected
@@ -72,11 +72,11 @@ def test_a_node_is_lost_midstream(tiny, cluster, fault):
     head, other, directory = cluster
     lose = other.kill if fault == "killed" else partial(other.run, "ip link set veth1 down")
     with nodes.ClusterServer(head, directory, tiny(), *FLAGS, "-dp", 2) as server:
-        expected = run_all(server, BODIES)
+        expected = stream_all(server, BODIES)
         assert stream_through(server, lose) == expected
         assert Scrape(server)("stoker_requests_resumed_total") > 0
         wait_until(lambda: f"on {other.host}) was lost" in server.log)
         with server.recovering():
             head.start_ray(f"--address {nodes.HEAD}", 1)
         assert Scrape(server)("stoker_replicas_up") == 2
-        assert run_all(server, BODIES) == expected
+        assert stream_all(server, BODIES) == expected

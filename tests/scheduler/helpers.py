@@ -1,7 +1,8 @@
 """A scheduler with small blocks, and a stand-in for the model runner."""
 
 from stoker.config import CacheConfig, SchedulerConfig
-from stoker.messages import PoolPlan, Sampling, Submit
+from stoker.ipc.engine_messages import EngineCoreRequest, ResolvedSampling
+from stoker.ipc.model_info import KVCacheGroupPlan
 from stoker.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from stoker.scheduler.scheduler import Scheduler
 from stoker.scheduler.sequence import Sequence
@@ -11,11 +12,18 @@ BLOCK_SIZE = 4
 
 def paged_group(num_blocks, window=0, blocks_per_request=None):
     blocks_per_request = blocks_per_request or num_blocks
-    return PoolPlan(window=window, unit_bytes=1, units=num_blocks, request_units=blocks_per_request)
+    return KVCacheGroupPlan(
+        sliding_window=window,
+        block_bytes=1,
+        num_blocks=num_blocks,
+        blocks_per_request=blocks_per_request,
+    )
 
 
 def recurrent_group(num_slots):
-    return PoolPlan(recurrent=True, unit_bytes=1, units=num_slots, request_units=2)
+    return KVCacheGroupPlan(
+        is_recurrent=True, block_bytes=1, num_blocks=num_slots, blocks_per_request=2
+    )
 
 
 def make_scheduler(
@@ -31,9 +39,11 @@ def make_scheduler(
 ) -> Scheduler:
     return Scheduler(
         SchedulerConfig(
-            max_seqs=max_num_seqs, policy=policy, long_prefill_threshold=long_prefill_threshold
+            max_num_seqs=max_num_seqs,
+            policy=policy,
+            long_prefill_token_threshold=long_prefill_threshold,
         ),
-        CacheConfig(block_size=BLOCK_SIZE, prefix_caching=prefix_caching),
+        CacheConfig(block_size=BLOCK_SIZE, enable_prefix_caching=prefix_caching),
         kv_cache_groups=groups or [paged_group(num_blocks)],
         max_num_batched_tokens=token_budget,
         **options,
@@ -52,10 +62,17 @@ def add_request(
     images=(),
     structured_output=None,
 ) -> Sequence:
-    sampling = Sampling(max_tokens=max_tokens, guidance=structured_output)
+    sampling = ResolvedSampling(max_tokens=max_tokens, structured_output=structured_output)
     prompt = list(prompt)
-    request = Submit(
-        request_id, prompt, len(prompt), sampling, salt, priority, pictures=[*images], group=group
+    request = EngineCoreRequest(
+        request_id,
+        prompt,
+        len(prompt),
+        sampling,
+        salt,
+        priority,
+        mm_items=[*images],
+        group_id=group,
     )
     scheduler.add_request(request)
     return scheduler.sequences[request_id]
@@ -71,7 +88,7 @@ def rows_of(batch: SchedulerOutput | None):
 def apply_output(scheduler: Scheduler, batch: SchedulerOutput, result, seconds=1.0):
     """Update the scheduler as the engine core does, and return the ids that finished."""
     outputs = scheduler.update_from_output(batch, result, seconds).outputs
-    finished = [output.id for output in outputs if output.ending]
+    finished = [output.request_id for output in outputs if output.finish_reason]
     for request_id in finished:
         scheduler.finish_request(request_id)
     return finished

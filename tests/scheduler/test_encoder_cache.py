@@ -1,6 +1,6 @@
 """The encoder cache frees an image's embeddings only when nothing can need them."""
 
-from stoker.messages import Picture
+from stoker.ipc.engine_messages import MultiModalItem
 from stoker.scheduler.encoder_cache import ENCODER_CACHE_TOKENS, EncoderCacheManager
 from tests.scheduler.helpers import add_request, make_scheduler, step
 
@@ -11,7 +11,10 @@ def test_evicted_embeddings_stay_until_their_sequence_has_computed_them():
     cache = EncoderCacheManager(tokens)
     for request_id, digest in enumerate([b"first", b"second"]):
         add_request(
-            scheduler, request_id, [0] * (tokens + 1), images=[Picture(0, tokens, digest, b"")]
+            scheduler,
+            request_id,
+            [0] * (tokens + 1),
+            images=[MultiModalItem(0, tokens, digest, b"")],
         )
     assert step(scheduler) == []
 

@@ -7,9 +7,9 @@ from collections import Counter, deque
 
 import pytest
 
-from stoker.config import StoreConfig
+from stoker.config import KVStoreConfig
 from stoker.scheduler.budget import StepTimeModel
-from stoker.scheduler.loads import LoadDeadlines
+from stoker.scheduler.load_deadlines import LoadDeadlines
 from tests.scheduler.helpers import (
     BLOCK_SIZE,
     add_request,
@@ -85,7 +85,7 @@ SCHEDULERS = {
     "small steps": {"token_budget": 16},
     "no caching": {"prefix_caching": False},
     "pipeline": {"max_batches_in_flight": 2},
-    "store": {"store": StoreConfig()},
+    "store": {"store": KVStoreConfig()},
     "window": {"groups": KV_CACHE_GROUPS["window"](100_000)},
     "state": {"groups": KV_CACHE_GROUPS["state"](100_000)},
 }
@@ -261,7 +261,7 @@ def count_calls(work):
 
 
 @pytest.mark.parametrize("groups", KV_CACHE_GROUPS)
-@pytest.mark.parametrize("store", [None, StoreConfig()], ids=["", "store"])
+@pytest.mark.parametrize("store", [None, KVStoreConfig()], ids=["", "store"])
 @pytest.mark.parametrize("lacking", ["slots", "blocks", "budget"])
 def test_a_step_costs_the_same_however_long_and_many_the_waiting_prompts(lacking, store, groups):
     def cost(length, count):

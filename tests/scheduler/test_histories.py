@@ -6,7 +6,7 @@ import random
 import pytest
 
 from stoker.intmath import ceil_div
-from stoker.messages import Guidance, Picture, Vocabulary
+from stoker.ipc.engine_messages import MultiModalItem, StructuredOutputSpec, Vocabulary
 from stoker.scheduler.budget import DraftBudget
 from stoker.scheduler.output import NO_SLOT, ModelRunnerOutput
 from tests.scheduler.helpers import (
@@ -21,7 +21,7 @@ from tests.scheduler.helpers import (
 
 IMAGE_TOKENS = 6
 LAST_ARRIVAL_STEP = 120
-STRUCTURED_OUTPUT = Guidance(Vocabulary("", ()), None)
+STRUCTURED_OUTPUT = StructuredOutputSpec(Vocabulary("", ()), None)
 
 
 class KVCacheModel:
@@ -42,7 +42,7 @@ class KVCacheModel:
 
         writes = {}
         for group_id, group in enumerate(self.groups):
-            if group.recurrent:
+            if group.is_recurrent:
                 source = batch.state_sources[row]
                 if start:
                     assert self.entries[group_id, source] == origin(start)
@@ -92,7 +92,9 @@ def add_random_request(rng, scheduler, request_ids, max_len):
         "max_tokens": final_length - length,
         "priority": rng.randint(0, 2),
         "salt": rng.choice([None, None, "salt"]),
-        "images": [Picture(s, s + IMAGE_TOKENS, rng.choice([b"a", b"b"]), b"") for s in starts],
+        "images": [
+            MultiModalItem(s, s + IMAGE_TOKENS, rng.choice([b"a", b"b"]), b"") for s in starts
+        ],
         "group": next(request_ids) if n > 1 else None,
         "structured_output": rng.choice([None, STRUCTURED_OUTPUT]),
     }

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from stoker.config import StoreConfig
+from stoker.config import KVStoreConfig
 from stoker.scheduler.budget import StepTimeModel
-from stoker.scheduler.loads import MOMENT_SECONDS, LoadDeadlines
+from stoker.scheduler.load_deadlines import MIN_HEAD_START_SECONDS, LoadDeadlines
 from tests.scheduler.helpers import (
     BLOCK_SIZE,
     add_request,
@@ -35,7 +35,7 @@ class Harness:
             policy="priority",
             prefix_caching=prefix_caching,
             token_budget=24,
-            store=StoreConfig(),
+            store=KVStoreConfig(),
         )
         waiters = self.scheduler.remote_kv
         self.loads = LoadDeadlines(waiters, time_model, BLOCK_SIZE, lambda: self.now)
@@ -82,7 +82,7 @@ def test_a_silent_store_gets_the_minimum_head_start_only_once():
         scheduler.finish_request(request_id)
         if request_id == 1:
             loads.on_done(fetch_id)
-    assert waits == pytest.approx([MOMENT_SECONDS, 0.04, MOMENT_SECONDS])
+    assert waits == pytest.approx([MIN_HEAD_START_SECONDS, 0.04, MIN_HEAD_START_SECONDS])
 
 
 def test_a_shared_prefix_is_asked_for_once_and_only_by_requests_that_fit():

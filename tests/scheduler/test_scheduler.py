@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker.messages import Sampling, Submit
+from stoker.ipc.engine_messages import EngineCoreRequest, ResolvedSampling
 from stoker.scheduler.budget import (
     DECODE_STEP_SECONDS,
     MIN_CHUNK_TOKENS,
@@ -88,8 +88,10 @@ def test_a_suspected_poison_request_gets_its_own_batch_until_it_has_a_token():
     scheduler = make_scheduler()
     for request_id in range(4):
         is_suspect = request_id in (0, 2)
-        sampling = Sampling(max_tokens=9)
-        scheduler.add_request(Submit(request_id, [request_id], 1, sampling, alone=is_suspect))
+        sampling = ResolvedSampling(max_tokens=9)
+        scheduler.add_request(
+            EngineCoreRequest(request_id, [request_id], 1, sampling, isolated=is_suspect)
+        )
     batches = [scheduler.schedule()]
     while scheduler.has_isolated_batches:
         batches.append(scheduler.schedule())
@@ -113,7 +115,11 @@ def test_async_scheduling_schedules_a_placeholder_and_then_replaces_it():
 @pytest.mark.parametrize(("mid_grammar", "kept"), [(set(), [5, 9]), ({(0, 4)}, [5, 9, 6])])
 def test_accepted_draft_tokens_end_at_a_stop_token_outside_a_grammar(mid_grammar, kept):
     scheduler = make_scheduler(draft_budget=DraftBudget(3, cost=0))
-    scheduler.add_request(Submit(1, [1, 1], 2, Sampling(max_tokens=99, stop_ids=frozenset({9}))))
+    scheduler.add_request(
+        EngineCoreRequest(
+            1, [1, 1], 2, ResolvedSampling(max_tokens=99, stop_token_ids=frozenset({9}))
+        )
+    )
     step(scheduler)
     batch = scheduler.schedule()
     assert batch.num_draft_slots == {0: 3}
@@ -121,8 +127,8 @@ def test_accepted_draft_tokens_end_at_a_stop_token_outside_a_grammar(mid_grammar
     result = sampled(5, 9, 6, num_draft_tokens={0: 3}, mid_grammar=mid_grammar)
     outputs = scheduler.update_from_output(batch, result, 1.0).outputs
 
-    assert [output.token for output in outputs] == kept
-    assert outputs[-1].ending == (None if mid_grammar else "stop")
+    assert [output.new_token_id for output in outputs] == kept
+    assert outputs[-1].finish_reason == (None if mid_grammar else "stop")
     assert scheduler.sequences[1].num_computed_tokens == 2 + len(kept)
 
 

@@ -17,15 +17,15 @@ from stoker.config import (
     Config,
     ModelConfig,
     ParallelConfig,
-    SpeculationConfig,
+    SpeculativeConfig,
 )
-from stoker.ipc.control_messages import Loaded, ShardChecksums, Start
-from stoker.replica.startup import prepare
-from stoker.replica.verifier import Verifier
-from stoker.supervisor.preflight import find_files
-from stoker.supervisor.processes import Process
+from stoker.ipc.control_messages import ShardChecksums, StartupInfo, WeightsLoaded
+from stoker.supervisor.preflight import prepare_startup
+from stoker.supervisor.process import LocalProcess
 from stoker.supervisor.worker_group import WorkerGroup
-from tests.support.faults import UNMARKED, Stream, hooked
+from stoker.worker.checkpoint_verifier import CheckpointVerifier
+from stoker.worker.setup import set_up_worker
+from tests.support.faults import HARMLESS_TOKEN_IDS, Stream, fault_hooks_env
 from tests.support.quantizers import write_twins
 from tests.support.server import COMPLETIONS, Server, wait_until
 from tests.support.tiny import read_weights, write_json, write_tokenizer, write_weights
@@ -33,7 +33,7 @@ from tests.support.tiny import read_weights, write_json, write_tokenizer, write_
 SHARD = "model-00002-of-00003.safetensors"
 SMALL = ("--max-model-len", 1024, "--num-gpu-blocks-override", 128)
 BODY = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "logprobs": 1}
-BODY |= {"allowed_token_ids": UNMARKED}
+BODY |= {"allowed_token_ids": HARMLESS_TOKEN_IDS}
 
 
 @pytest.fixture
@@ -65,31 +65,31 @@ def change_shapes(model_dir):
     save_file(shorter, model_dir / SHARD)
 
 
-def make_startup(model_dir, tp_size=1, draft: SpeculationConfig | None = None) -> Start:
+def make_startup(model_dir, tp_size=1, draft: SpeculativeConfig | None = None) -> StartupInfo:
     config = Config(
-        model=ModelConfig(name=str(model_dir), max_len=64),
-        cache=CacheConfig(blocks=16),
-        parallel=ParallelConfig(tensor=tp_size),
-        speculation=draft,
+        model=ModelConfig(name=str(model_dir), max_model_len=64),
+        cache=CacheConfig(num_gpu_blocks_override=16),
+        parallel=ParallelConfig(tensor_parallel_size=tp_size),
+        speculative=draft,
     )
-    return find_files(config)
+    return prepare_startup(config)
 
 
 def do_nothing():
     pass
 
 
-def load_weights(startup: Start, meanwhile=do_nothing) -> Start:
+def load_weights(startup: StartupInfo, meanwhile=do_nothing) -> StartupInfo:
     """Load as a weight holder does. `meanwhile` runs between its first reads and its last."""
-    verifier = Verifier(startup)
+    verifier = CheckpointVerifier(startup)
     with verifier.reading():
-        prepared = prepare(startup.config, startup.folders)
-        verifier.downloaded([str(find_model(model)) for model in startup.config.models])
-        sources = prepared.open_weights(startup.folders)
+        prepared = set_up_worker(startup.config, startup.model_dirs)
+        verifier.check_download([str(find_model(model)) for model in startup.config.models])
+        sources = prepared.open_weights(startup.model_dirs)
         prepared.load_weights(sources, do_nothing)
         meanwhile()
         loaded = prepared.tensor_checksums(sources)
-        startup.shards = verifier.confirm(prepared, sources, loaded, do_nothing)
+        startup.shard_checksums = verifier.confirm(prepared, sources, loaded, do_nothing)
     return startup
 
 
@@ -128,8 +128,8 @@ def test_equal_bytes_are_no_change(model_dir):
     startup = load_weights(make_startup(model_dir), lambda: copy_over(model_dir))
     copy_over(model_dir)
     assert (
-        load_weights(startup, lambda: copy_over(model_dir)).shards
-        == load_weights(make_startup(model_dir)).shards
+        load_weights(startup, lambda: copy_over(model_dir)).shard_checksums
+        == load_weights(make_startup(model_dir)).shard_checksums
     )
 
 
@@ -143,7 +143,9 @@ def test_the_draft_and_the_scales_of_quantized_weights_are_checked_too(tiny, mod
     (tmp_path / "twins").mkdir()
     quantized, _ = write_twins(tiny(), tmp_path / "twins", "awq")
     startup = load_weights(
-        make_startup(quantized, draft=SpeculationConfig(tokens=2, model=str(model_dir)))
+        make_startup(
+            quantized, draft=SpeculativeConfig(num_speculative_tokens=2, model=str(model_dir))
+        )
     )
     flip_a_bit(model_dir / SHARD)
     with pytest.raises(FilesChanged, match=str(model_dir / SHARD)):
@@ -182,11 +184,13 @@ def test_a_disk_error_is_not_taken_for_a_change(model_dir):
 
 
 def test_replicas_that_first_load_other_weights_do_not_start():
-    groups = WorkerGroup.create_all(ParallelConfig(data=2), executor=None)
+    groups = WorkerGroup.create_all(ParallelConfig(data_parallel_size=2), executor=None)
     for group, checksum in zip(groups, (b"one", b"other"), strict=True):
-        holder = Process("weight holder")
+        holder = LocalProcess("weight holder")
         group.ranks[0].holder = holder
-        holder.inbox.append(Loaded(shards=ShardChecksums(tensors={SHARD: checksum})))
+        holder.inbox.append(
+            WeightsLoaded(shard_checksums=ShardChecksums(tensors={SHARD: checksum}))
+        )
         holder.close()
     groups[0]._handle_messages(groups[0].ranks[0])
     with pytest.raises(FilesChanged, match=SHARD):
@@ -210,7 +214,7 @@ def test_an_api_server_checks_each_file_that_it_reads(model_dir, name):
     with (model_dir / name).open("a") as file:
         file.write("x")
     with pytest.raises(FilesChanged, match=str(model_dir / name)):
-        checksums.verify(startup.front_files)
+        checksums.verify(startup.api_server_checksums)
 
 
 def reply(server):
@@ -229,13 +233,13 @@ def test_a_stream_ends_with_an_error_and_never_under_other_weights(model_dir):
         expected = reply(server)
         copy_over(model_dir)
         with server.recovering():
-            server.child("replica").kill()
+            server.child("weight holder").kill()
         assert reply(server) == expected
 
         flip_a_bit(model_dir / SHARD)
         server.worker.suspend()  # So that the stream cannot finish first.
         stream = Stream(server, BODY)
-        server.child("replica").kill()
+        server.child("weight holder").kill()
         assert_exits_at_once(server, model_dir / SHARD)
         stream.join(60)
         assert not stream.choices
@@ -263,7 +267,7 @@ def test_the_replicas_and_api_servers_that_hold_the_right_files_serve_on(model_d
 @pytest.mark.full
 def test_a_worker_that_loads_its_own_weights_checks_them(model_dir):
     with Server(
-        model_dir, *SMALL, "--device", "npu", env=hooked(SIMULATED_CARD="lender")
+        model_dir, *SMALL, "--device", "npu", env=fault_hooks_env(SIMULATED_GPU="lender")
     ) as server:
         flip_a_bit(model_dir / SHARD)
         server.worker.kill()

@@ -10,8 +10,8 @@ import pytest
 from stoker.cli.collect_env import describe
 from stoker.cli.main import main
 from stoker.supervisor.failure import _classify_exit
-from tests.replica.test_plan import EIGHT_B
 from tests.support.tiny import write_json
+from tests.worker.test_memory_plan import EIGHT_B
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 
 from stoker import __version__
-from stoker.ipc.control_messages import InFlight, Judged, ProcessFailure
-from stoker.ipc.model_info import MemoryPlan, PoolPlan
+from stoker.ipc.control_messages import InFlightRange, ProcessFailure, RecoveryReport
+from stoker.ipc.model_info import KVCacheGroupPlan, MemoryPlan
 from stoker.supervisor import incident_files
-from stoker.supervisor.failure import Reporter
+from stoker.supervisor.failure import FailureReporter
 from tests.support.server import wait_until
 
 FAILURE = ProcessFailure(
@@ -20,7 +20,7 @@ FAILURE = ProcessFailure(
     kind="hang",
     description="made no progress for 60 s",
     phase="serving",
-    in_flight=[InFlight(5, 16, 32)],
+    in_flight=[InFlightRange(5, 16, 32)],
     stack="a stack",
     waiting_ranks=[1],
 )
@@ -29,15 +29,17 @@ PLAN = MemoryPlan(
     dtype="float32",
     quantization=None,
     cache_dtype="float32",
-    parameters=1,
-    memory=2,
-    weights=3,
-    activations=4,
-    runtime=5,
+    num_parameters=1,
+    memory_bytes=2,
+    weight_bytes=3,
+    activation_bytes=4,
+    runtime_bytes=5,
     block_size=6,
-    pools=[PoolPlan(window=7, unit_bytes=8, units=9, request_units=10)],
-    max_len=11,
-    step_tokens=12,
+    kv_cache_groups=[
+        KVCacheGroupPlan(sliding_window=7, block_bytes=8, num_blocks=9, blocks_per_request=10)
+    ],
+    max_model_len=11,
+    max_num_batched_tokens=12,
 )
 
 
@@ -49,7 +51,7 @@ def directory(tmp_path, monkeypatch):
 
 @pytest.fixture
 def reporter(directory):
-    reporter = Reporter()
+    reporter = FailureReporter()
     with closing(reporter.incident_writer):
         yield reporter
 
@@ -65,7 +67,9 @@ def report(reporter, directory, recovery=None):
 
 def test_version_1_has_these_keys_and_values(reporter, directory):
     reporter.plan = PLAN
-    incident = json.loads(report(reporter, directory, Judged(3, 2, True, False, True)).read_text())
+    incident = json.loads(
+        report(reporter, directory, RecoveryReport(3, 2, True, False, True)).read_text()
+    )
 
     assert incident.pop("time").endswith("Z")
     assert incident == {

@@ -13,14 +13,14 @@ import pytest
 
 from stoker.args.resolve import resolve
 from stoker.errors import StokerError, UsageError
-from stoker.supervisor.preflight import find_files
+from stoker.supervisor.preflight import prepare_startup
 from tests.supervisor.test_changed_files import load_weights
-from tests.support.faults import Stream, hooked, varied
+from tests.support.faults import Stream, fault_hooks_env, varied_body
 from tests.support.server import COMPLETIONS, STOKER, Server, fail_to_start, wait_until
 from tests.support.tiny import read_weights, write_weights
 
 SHARD = "model-00001-of-00003.safetensors"
-ENDLESS = varied(1, max_tokens=1900) | {"n": 500}
+ENDLESS = varied_body(1, max_tokens=1900) | {"n": 500}
 
 
 def drop_a_tensor(model_dir):
@@ -82,7 +82,7 @@ def test_loading_raises_an_error_that_names_the_mistake(tiny, tmp_path, mistake)
     damage, flags, status, words = MISTAKES[mistake]
     config = resolve([str(damaged_copy(tiny(), tmp_path, damage)), *flags], {}).config
     with pytest.raises(StokerError) as error:
-        load_weights(find_files(config))
+        load_weights(prepare_startup(config))
     assert words in str(error.value)
     assert isinstance(error.value, UsageError) == (status == 2)
 
@@ -94,7 +94,7 @@ def test_a_taken_port_is_found_before_the_model_is_looked_for():
 
 
 def test_an_exception_in_the_forward_pass_is_printed_whole_and_once(tiny):
-    status, output = fail_to_start(tiny(), env=hooked(FAULT_FILE=__file__))
+    status, output = fail_to_start(tiny(), env=fault_hooks_env(FAULT_FILE=__file__))
     assert (status, output.count("Traceback")) == (1, 1)
     assert "raised TypeError: linear() got a tuple\n" in output
     assert "in faulty_run" in output
@@ -102,7 +102,7 @@ def test_an_exception_in_the_forward_pass_is_printed_whole_and_once(tiny):
 
 def test_a_kill_during_the_start_names_the_signal_the_phase_and_the_limit(tiny):
     with Server(tiny(), wait=False) as server:
-        wait_until(lambda: server.child("replica")).kill()
+        wait_until(lambda: server.child("weight holder")).kill()
         assert server.process.wait(20) == 1
         assert all(words in server.log for words in ("SIGKILL", "Phase: starting", "the limit is"))
 
@@ -113,7 +113,7 @@ def test_a_kill_during_the_start_names_the_signal_the_phase_and_the_limit(tiny):
 def test_a_signal_to_the_whole_group_lets_running_requests_finish(tiny, number):
     command = ("env", "--default-signal=HUP", *STOKER, "serve")
     with Server(tiny(), "--log-format", "json", command=command) as server:
-        stream = Stream(server, varied(1, max_tokens=1900) | {"n": 4}).started()
+        stream = Stream(server, varied_body(1, max_tokens=1900) | {"n": 4}).wait_started()
         os.killpg(server.process.pid, number)
 
         wait_until(lambda: server.get("/health").status == 503)
@@ -145,7 +145,7 @@ def test_a_terminal_that_closes_is_a_clean_stop(tiny):
 @pytest.mark.parametrize("frozen", [pytest.param(False, marks=pytest.mark.full), True])
 def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(tiny, frozen):
     with Server(tiny(), "--shutdown-timeout", 1 if frozen else 600) as server:
-        stream = Stream(server, ENDLESS).started()
+        stream = Stream(server, ENDLESS).wait_started()
         worker = server.worker
         if frozen:
             worker.suspend()

@@ -35,8 +35,12 @@ def test_ranks_take_the_most_cpus_with_which_all_fit():
         (DeviceConfig(), {"CPU": 8}, {}),
         (DeviceConfig(), {"CPU": 8, "GPU": 4}, {"GPU": 1}),
         (DeviceConfig(), {"NPU": 8}, {"NPU": 1}),
-        (DeviceConfig(kind="cpu"), {"GPU": 4}, {}),
-        (DeviceConfig(kind="cuda"), {"CPU": 8}, {"GPU": 1}),  # An autoscaler may yet add one.
+        (DeviceConfig(device_type="cpu"), {"GPU": 4}, {}),
+        (
+            DeviceConfig(device_type="cuda"),
+            {"CPU": 8},
+            {"GPU": 1},
+        ),  # An autoscaler may yet add one.
     ],
 )
 def test_a_rank_reserves_an_accelerator_if_the_cluster_has_any(device, cluster, expected):

@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.faults import Stream, hooked, marks, run_all, varied
+from tests.support.faults import Stream, fault_hooks_env, marks, stream_all, varied_body
 from tests.support.server import COMPLETIONS, Server, wait_until
 
-BODIES = [varied(i) for i in range(16)]
+BODIES = [varied_body(i) for i in range(16)]
 KEY = "sk-kept-out-of-reports"
 
 
@@ -25,14 +25,14 @@ def faulty_server(tiny, tmp_path_factory):
         tiny(), tmp_path_factory.mktemp("faulty_server"), dirs_exist_ok=True
     )
     flags = ["--stall-timeout", 2, "--sse-keep-alive-interval", 0.3, "--hf-token", KEY]
-    with Server(model_dir, *flags, env=hooked()) as running:
+    with Server(model_dir, *flags, env=fault_hooks_env()) as running:
         shutil.rmtree(model_dir)  # No recovery of a worker may need it.
         yield running
 
 
 @pytest.fixture(scope="module")
 def undisturbed(faulty_server):
-    return run_all(faulty_server, BODIES)
+    return stream_all(faulty_server, BODIES)
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_signal_to_the_worker_changes_no_byte(
     pid = faulty_server.worker.pid
     streams = [Stream(faulty_server, body) for body in BODIES]
     if decoding:
-        streams[-1].started()
+        streams[-1].wait_started()
 
     os.kill(pid, number)
     late = Stream(faulty_server, BODIES[0])
@@ -73,18 +73,18 @@ def test_a_signal_to_the_worker_changes_no_byte(
     cause = "made no progress" if number == signal.SIGSTOP else f"was killed by {number.name}"
     assert f"(rank 0, pid {pid}) {cause}" in log_since()
     assert int(re.search(r"(\d+) resumed", log_since())[1]) > 0
-    assert ("replica/" in log_since()) == (number != signal.SIGKILL)  # Its own stack.
-    assert late.heartbeats or number != signal.SIGSTOP
+    assert ("stoker/worker/" in log_since()) == (number != signal.SIGKILL)  # Its own stack.
+    assert late.num_keep_alives or number != signal.SIGSTOP
     wait_until(lambda: not psutil.pid_exists(pid))
 
 
 @pytest.mark.full
 def test_kill_after_kill_rejects_no_stream_that_advances(faulty_server, log_since):
-    body = varied(1, max_tokens=1900)
-    (expected,) = run_all(faulty_server, [body])
+    body = varied_body(1, max_tokens=1900)
+    (expected,) = stream_all(faulty_server, [body])
     stream = Stream(faulty_server, body)
     for _ in range(8):
-        seen = len(stream.started().choices[0])
+        seen = len(stream.wait_started().choices[0])
         wait_until(lambda seen=seen: len(stream.choices[0]) > seen or stream.done)
         faulty_server.kill_worker()
     assert stream.result() == expected
@@ -96,7 +96,7 @@ def test_kill_after_kill_rejects_no_stream_that_advances(faulty_server, log_sinc
 def test_one_poison_request_among_sixteen_fails_alone(faulty_server, undisturbed, log_since, mark):
     poison = {"prompt": [*BODIES[5]["prompt"], mark, 1], "max_tokens": 5}
 
-    results = run_all(faulty_server, [*BODIES[:7], poison, *BODIES[7:15]])
+    results = stream_all(faulty_server, [*BODIES[:7], poison, *BODIES[7:15]])
 
     choices, (error,) = results.pop(7)
     assert (choices, error["code"]) == ({}, 500)
@@ -132,8 +132,8 @@ def test_a_client_that_gives_up_on_a_hang_and_retries_is_still_caught(faulty_ser
 
 def test_a_bad_id_ends_one_request_and_a_slow_step_none(faulty_server, undisturbed, log_since):
     pid = faulty_server.worker.pid
-    odd = [{"prompt": [marks.MINUS_ONE]}, varied(0) | {"prompt": [marks.SLOW]}]
-    bad, slow, *others = run_all(faulty_server, [*odd, *BODIES[:3]])
+    odd = [{"prompt": [marks.INVALID_TOKEN]}, varied_body(0) | {"prompt": [marks.SLOW]}]
+    bad, slow, *others = stream_all(faulty_server, [*odd, *BODIES[:3]])
     assert ([error["code"] for error in bad[1]], slow[1], others) == ([500], [], undisturbed[:3])
     assert faulty_server.worker.pid == pid
 
@@ -156,8 +156,8 @@ def test_the_weights_are_read_only_and_shared_with_their_holder(faulty_server, l
 def test_the_incident_file_describes_the_failure_and_holds_no_secret(faulty_server, log_since):
     pid = faulty_server.worker.pid
     stream = Stream(
-        faulty_server, varied(1, max_tokens=1900) | {"prompt": "private words"}
-    ).started()
+        faulty_server, varied_body(1, max_tokens=1900) | {"prompt": "private words"}
+    ).wait_started()
     faulty_server.kill_worker()
     stream.result()
     path = Path(re.findall(r"Incident file: (\S+)", log_since())[-1])
@@ -178,10 +178,10 @@ def test_the_incident_file_describes_the_failure_and_holds_no_secret(faulty_serv
 
 def test_the_weight_holder_and_the_api_server_are_replaced_too(tiny):
     with Server(tiny()) as server:
-        body = varied(1, max_tokens=1900)
-        (expected,) = run_all(server, [body])
-        stream = Stream(server, body).started()
-        holder = server.child("replica")
+        body = varied_body(1, max_tokens=1900)
+        (expected,) = stream_all(server, [body])
+        stream = Stream(server, body).wait_started()
+        holder = server.child("weight holder")
         holder.kill()
         wait_until(lambda: server.get("/ready").status == 503)
         assert server.get("/health").status == 200
@@ -194,15 +194,15 @@ def test_the_weight_holder_and_the_api_server_are_replaced_too(tiny):
         time.sleep(0.3)
         api_server.kill()
         wait_until(lambda: server.log.count("Serving again") == 2)
-        assert run_all(server, [body]) == [expected]
+        assert stream_all(server, [body]) == [expected]
         assert server.log.count("ERROR") == 3
         assert f"The API server (pid {api_server.pid}) was killed" in server.log
-        assert server.child("replica").children() == [server.worker]
+        assert server.child("weight holder").children() == [server.worker]
 
 
 def test_a_worker_that_cannot_restart_ends_the_streams_and_the_server(tiny, tmp_path):
-    with Server(tiny(), env=hooked(FAULT_FILE=str(tmp_path / "broken"))) as server:
-        stream = Stream(server, varied(1, max_tokens=1900) | {"n": 50}).started()
+    with Server(tiny(), env=fault_hooks_env(FAULT_FILE=str(tmp_path / "broken"))) as server:
+        stream = Stream(server, varied_body(1, max_tokens=1900) | {"n": 50}).wait_started()
         (tmp_path / "broken").touch()
 
         (error,) = stream.result()[1]

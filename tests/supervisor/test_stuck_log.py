@@ -13,7 +13,7 @@ import threading
 import pytest
 
 from stoker import log_relay
-from tests.support.faults import Stream, run_all, varied
+from tests.support.faults import Stream, stream_all, varied_body
 from tests.support.metrics import Scrape
 from tests.support.mounts import Mount, can_mount
 from tests.support.server import JSON, Server, wait_until
@@ -40,13 +40,13 @@ def test_with_a_log_that_nobody_reads_it_serves_recovers_counts_and_exits(tiny):
     fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, 4096)
     with Server(tiny(), "--log-format", "json", wait=False, log=sink) as server:
         server.port = int(re.search(rb"1:(\d+) ", read_until(source, rb"Ready in.*\n"))[1])
-        body = varied(1, max_tokens=600)
-        (expected,) = run_all(server, [body])
+        body = varied_body(1, max_tokens=600)
+        (expected,) = stream_all(server, [body])
 
         log_long_lines(server, 300)
         for role in ("worker", "weight holder"):
-            stream = Stream(server, body).started()
-            holder = server.child("replica")
+            stream = Stream(server, body).wait_started()
+            holder = server.child("weight holder")
             assert holder.num_threads() == 1  # It forks, so it must have no thread for the log.
             victim = holder.children()[0] if role == "worker" else holder
             victim.kill()

@@ -7,10 +7,10 @@ from functools import cache
 from msgspec import inspect
 from PIL import Image
 
-from stoker.api import chat, completions, tokens
 from stoker.api.anthropic import protocol as anthropic
+from stoker.api.openai import chat, completions, tokens
 from stoker.api.responses import protocol as responses
-from tests.support.pictures import data_url, encoded
+from tests.support.images import data_url, encoded
 
 MAX_BYTES = 20_000
 HELLO = [{"role": "user", "content": "hello"}]
@@ -20,15 +20,15 @@ _MESSAGES = ["messages", "system", "tools", "tool_choice", "thinking", "chat_tem
 BATCH = "/v1/chat/completions/batch"
 # For each route: a valid body, its request types, and the names of its further fields.
 SCHEMAS = {
-    "/v1/completions": ({"prompt": "hello"}, [completions.Body], []),
-    "/v1/chat/completions": ({"messages": HELLO}, [chat.Body], []),
-    BATCH: ({"messages": [HELLO] * 200}, [chat.Body], []),
+    "/v1/completions": ({"prompt": "hello"}, [completions.CompletionRequest], []),
+    "/v1/chat/completions": ({"messages": HELLO}, [chat.ChatCompletionRequest], []),
+    BATCH: ({"messages": [HELLO] * 200}, [chat.ChatCompletionRequest], []),
     "/v1/responses": ({"input": "hello"}, [responses.ResponsesRequest], _RESPONSES),
     "/v1/responses/input_tokens": ({"input": "hello"}, [], _RESPONSES),
     "/v1/messages": ({"messages": HELLO}, [anthropic.MessagesRequest], _MESSAGES),
     "/v1/messages/count_tokens": ({"messages": HELLO}, [], _MESSAGES),
-    "/tokenize": ({"messages": HELLO}, [tokens.TokenizeBody], []),
-    "/detokenize": ({"tokens": [1]}, [tokens.DetokenizeBody], []),
+    "/tokenize": ({"messages": HELLO}, [tokens.TokenizeRequest], []),
+    "/detokenize": ({"tokens": [1]}, [tokens.DetokenizeRequest], []),
 }
 # Those that multiply another field's cost, or that hold most of a body, are chosen more often.
 _OFTEN = ["n", "echo", "prompt", "messages", "input", "tools", "tool_choice", "response_format"]

@@ -9,16 +9,16 @@ from tests.support.hooks import sitecustomize as marks
 from tests.support.oracle import random_ids
 from tests.support.server import wait_until
 
-UNMARKED = list(range(marks.SEGFAULT))  # The token ids that cause no fault.
+HARMLESS_TOKEN_IDS = list(range(marks.SEGFAULT))  # The token ids that cause no fault.
 
 
-def hooked(**more):
+def fault_hooks_env(**more):
     """The environment of a server whose workers load the fault hooks, with these variables too."""
     path = [str(Path(marks.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(path)} | more
 
 
-def varied(i, max_tokens=150):
+def varied_body(i, max_tokens=150):
     """The i-th of some completion bodies that use every setting which resubmission could lose."""
     extras = [
         {"temperature": 0},
@@ -28,7 +28,7 @@ def varied(i, max_tokens=150):
         {"echo": True},
     ]
     common = {"seed": i, "max_tokens": max_tokens, "logprobs": 2, "ignore_eos": True}
-    prompt = {"prompt": random_ids(20 + 15 * i, i), "allowed_token_ids": UNMARKED}
+    prompt = {"prompt": random_ids(20 + 15 * i, i), "allowed_token_ids": HARMLESS_TOKEN_IDS}
     return prompt | common | extras[i % len(extras)]
 
 
@@ -39,7 +39,7 @@ class Stream(threading.Thread):
         super().__init__(daemon=True)
         self.choices = {}  # The chunks of each choice, by its index.
         self.errors = []
-        self.heartbeats = 0  # SSE keep-alive comments.
+        self.num_keep_alives = 0  # SSE keep-alive comments.
         self.done = False
         self._connection, self._response = server.open_stream(**body)
         self.start()
@@ -48,7 +48,7 @@ class Stream(threading.Thread):
         with self._response:
             for line in self._response:
                 if line.startswith(b":"):
-                    self.heartbeats += 1
+                    self.num_keep_alives += 1
                 elif line == b"data: [DONE]\n":
                     self.done = True
                 elif line.startswith(b"data: {"):
@@ -59,7 +59,7 @@ class Stream(threading.Thread):
                         self.choices.setdefault(choice["index"], []).append(choice)
         self._connection.close()
 
-    def started(self):
+    def wait_started(self):
         """Wait for the first chunk."""
         wait_until(lambda: self.choices)
         return self
@@ -71,6 +71,6 @@ class Stream(threading.Thread):
         return self.choices, self.errors
 
 
-def run_all(server, bodies):
+def stream_all(server, bodies):
     """Stream all the bodies at once, and return the result of each."""
     return [stream.result() for stream in [Stream(server, body) for body in bodies]]

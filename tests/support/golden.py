@@ -24,15 +24,16 @@ import stoker.ops
 from stoker import models
 from stoker.config import CacheConfig, Config, DeviceConfig, ModelConfig
 from stoker.intmath import ceil_div
+from stoker.ipc.heartbeat import Heartbeat
 from stoker.ops import _kernels
 from stoker.ops.cpu.base import CpuBase, libm_digest
-from stoker.ops.interface import Batch, BlockTable, StateTable
-from stoker.ops.interface.quantized import Coded, Coding
-from stoker.pulse import Pulse
-from stoker.replica import identity, shelves
-from stoker.replica.startup import prepare
-from stoker.weights.sources import Source
-from tests.support import inline, tiny
+from stoker.ops.interface import BlockTable, ForwardBatch, StateSlots
+from stoker.ops.interface.quantization import QuantizedTensor, QuantSpec
+from stoker.weights.sources import WeightSource
+from stoker.worker import identity
+from stoker.worker.kv_connector import layout as kv_layout
+from stoker.worker.setup import set_up_worker
+from tests.support import in_process, tiny
 
 FILE = Path(__file__).with_name("golden.json")
 COMMAND = "python -m tests.support.golden"
@@ -85,16 +86,16 @@ def integers(name, *shape):
     return torch.frombuffer(bytearray(data), dtype=torch.int8).view(shape)
 
 
-class IntegerWeights(Source):
+class IntegerWeights(WeightSource):
     """Weights that are small integers over powers of two, which every float type holds exactly."""
 
     def __init__(self, model_spec):
-        self._quant_specs = model_spec.codings
+        self._quant_specs = model_spec.quant_specs
 
-    def size(self, name, shape):
+    def stored_bytes(self, name, shape):
         return math.prod(shape)
 
-    def chunks(self, name, shape, cut=None):
+    def read_chunks(self, name, shape, cut=None):
         values = integers(name, *shape).float()
         if name.endswith("A_log"):
             yield values / 64 - 3
@@ -105,24 +106,24 @@ class IntegerWeights(Source):
         else:
             yield values / (64 << (math.prod(shape[1:]).bit_length() // 2))
 
-    def coded(self, name, shape, cut=None):
-        spec: Coding = self._quant_specs[name]
+    def read_quantized(self, name, shape, cut=None):
+        spec: QuantSpec = self._quant_specs[name]
         outputs, inputs = shape
         qweight = integers(name, *shape)
-        num_groups = ceil_div(inputs, spec.span)
+        num_groups = ceil_div(inputs, spec.group_size)
         scales = (integers(f"{name} scales", outputs, num_groups).float() + 384) / 2**18
-        if spec.shared:
+        if spec.panel_scales:
             scales = scales[:1].expand(outputs, num_groups).contiguous()
-        if spec.levels == "int4":
+        if spec.qtype == "int4":
             qweight = qweight >> 4
             scales = scales * 16
-        elif spec.levels == "fp8":
+        elif spec.qtype == "fp8":
             qweight = qweight.float().to(torch.float8_e4m3fn)
-        zeros = integers(f"{name} zeros", outputs, num_groups) >> 6 if spec.zeros else None
+        zeros = integers(f"{name} zeros", outputs, num_groups) >> 6 if spec.has_zeros else None
         perm = None
-        if spec.ordered:
+        if spec.act_order:
             perm = integers(f"{name} order", inputs).argsort(stable=True).int()
-        return Coded(spec, "bytes", inputs, qweight, scales, zeros, perm)
+        return QuantizedTensor(spec, "bytes", inputs, qweight, scales, zeros, perm)
 
 
 def describe(family, stored=None):
@@ -139,29 +140,35 @@ def describe(family, stored=None):
 def load(isa, family, stored=None, dtype=None, cache_dtype=None, quantization=None):
     """Load a tiny model on integer weights. Return its setup, heartbeat and store layout."""
     model = ModelConfig(
-        name=family, dtype=dtype, quantization=quantization, dummy_weights=True, max_len=TOKENS
+        name=family,
+        dtype=dtype,
+        quantization=quantization,
+        dummy_weights=True,
+        max_model_len=TOKENS,
     )
     config = Config(
         model=model,
-        cache=CacheConfig(blocks=128, dtype=cache_dtype),
-        device=DeviceConfig(kind="cpu", kernels=isa, threads=1),
+        cache=CacheConfig(num_gpu_blocks_override=128, cache_dtype=cache_dtype),
+        device=DeviceConfig(device_type="cpu", kernels=isa, num_threads=1),
     )
     with tempfile.TemporaryDirectory() as directory:
         tiny.write_json(Path(directory, "config.json"), describe(family, stored))
-        setup = prepare(config, [directory])
-    model_spec = setup.parts[0].blueprint
-    heartbeat = Pulse()
-    for table in model_spec.tables.values():
+        setup = set_up_worker(config, [directory])
+    model_spec = setup.declared_models[0].spec
+    heartbeat = Heartbeat()
+    for table in model_spec.computed_tables.values():
         _round_to_bfloat16(table)
     digest = setup.load_weights([IntegerWeights(model_spec)], heartbeat.tick)
     for weight in model_spec.tensors:
         if any(name.endswith("A_log") for name in weight.parts):
             _round_to_bfloat16(weight.value)
-    setup.open_caches(heartbeat)
+    setup.initialize_cache(heartbeat)
     return (
         setup,
         heartbeat,
-        shelves.Shelves([model_spec], setup.plan, setup.model.share.place, [digest]),
+        kv_layout.StoreLayout(
+            [model_spec], setup.plan, setup.model.parallel_state.rank_info, [digest]
+        ),
     )
 
 
@@ -183,24 +190,24 @@ def blocks_digest(isa, family, **options):
     for step in STEPS:
         positions = _int32(step)
         write_slots = [-1] * (len(step) - 1) + [0]  # Only the last row's state is kept.
-        batch = Batch(
+        batch = ForwardBatch(
             ids[step.start : step.stop],
             positions,
             positions,
             _int32([0, len(step)]),
-            dict.fromkeys(range(len(setup.plan.pools)), table),
+            dict.fromkeys(range(len(setup.plan.kv_cache_groups)), table),
             [step],
             step.stop,
-            StateTable(_int32([0 if step.start else -1]), _int32(write_slots)),
+            StateSlots(_int32([0 if step.start else -1]), _int32(write_slots)),
         )
-        if model.vision and not step.start:
-            batch.features = [(3, _encode_image(model.vision))]
+        if model.mm_encoder and not step.start:
+            batch.mm_embeds = [(3, _encode_image(model.mm_encoder))]
         hidden = model(model.embed(batch), batch)
         assert np.isfinite(hidden.numpy()).all()
         hasher.update(hidden.numpy().tobytes())
-    for number, pool in enumerate(setup.plan.pools):
-        for part in layout.saved_here(number):
-            payloads = layout.copy_out(part, [0] if pool.recurrent else blocks).wait()
+    for number, pool in enumerate(setup.plan.kv_cache_groups):
+        for part in layout.shards_saved_here(number):
+            payloads = layout.copy_out(part, [0] if pool.is_recurrent else blocks).wait()
             assert any(payloads)
             hasher.update(payloads)
     return hasher.hexdigest()[:16]
@@ -225,18 +232,18 @@ def replies_digest(isa):
     setup, heartbeat, _ = load(isa, "llama")
     prompt = (integers("prompt", 20).int() + 128).tolist()
     requests = [
-        inline.submit(number, prompt, max_tokens=24, logprobs=3, **sampling)
+        in_process.make_request(number, prompt, max_tokens=24, logprobs=3, **sampling)
         for number, sampling in enumerate(SAMPLINGS)
     ]
-    replies = inline.run(setup.lead(heartbeat), *requests)
-    return _digest([inline.answer(outputs)["tokens"] for outputs in replies])
+    replies = in_process.run_requests(setup.make_engine_core(heartbeat), *requests)
+    return _digest([in_process.client_view(outputs)["tokens"] for outputs in replies])
 
 
 def label_digest(isa):
     """The root of every store key. If it changes by accident, every KV store starts cold."""
     _, _, layout = load(isa, "llama")
     (namespace,) = layout.namespaces(0)
-    return namespace.label.hex()[:16]
+    return namespace.prefix.hex()[:16]
 
 
 def source_digest(backend, root=Path(stoker.ops.__file__).parent):
@@ -263,7 +270,7 @@ def _versions(family, inputs, cache_dtype=None):
     numbers = f"kernels {CpuBase.numerics_version}, models {shared}, family {own}"
     if cache_dtype == "fp8":
         numbers += f", fp8 cache {identity.FP8_CACHE_VERSION}"
-    return f"{numbers}, layout {shelves.LAYOUT_VERSION}, inputs {_digest(inputs)[:6]}"
+    return f"{numbers}, layout {kv_layout.LAYOUT_VERSION}, inputs {_digest(inputs)[:6]}"
 
 
 def cpu_checks(isa):

@@ -5,7 +5,7 @@ import zlib
 
 from PIL import Image
 
-from tests.support.pictures import encoded
+from tests.support.images import encoded
 
 _DOT = Image.new("RGB", (1, 1), "red")
 

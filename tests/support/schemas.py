@@ -5,8 +5,8 @@ from functools import cache
 
 from llguidance import LLMatcher, LLTokenizer
 
-from stoker.grammar.translate import to_lark
-from stoker.messages import Grammar
+from stoker.ipc.engine_messages import Grammar
+from stoker.structured_output.translate import to_lark
 
 KEYS = ["a", "b", "ab"]
 SCALARS = [None, True, False, 0, 1, 2, -1, 2.5, 6, "", "a", "ab", "b", "abc"]

@@ -20,23 +20,23 @@ FLAGS = [
 HEADERS = {"content-type": "application/json", "x-api-key": "key"}
 
 
-def call(name, **arguments):
+def tool_call_text(name, **arguments):
     """Write a tool call in the hermes format."""
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def saying(*pieces, **more):
+def force_output(*pieces, **more):
     """Return request fields that force the model to output exactly these pieces."""
     return {"structured_outputs": {"choice": ["".join(pieces)]}, "seed": 0} | more
 
 
-def thinking(*pieces):
+def force_reasoning_and_output(*pieces):
     """Return request fields that force eight random reasoning tokens, and then the pieces."""
     kwargs = {"enable_thinking": True}
-    return saying(*pieces, thinking_token_budget=8, chat_template_kwargs=kwargs)
+    return force_output(*pieces, thinking_token_budget=8, chat_template_kwargs=kwargs)
 
 
-def prompt_tokens(server, messages, tools=()):
+def count_prompt_tokens(server, messages, tools=()):
     """Count the tokens of the prompt that a chat completion would give the model."""
     body = {"messages": messages, "tools": [{"type": "function", "function": t} for t in tools]}
     return server.post("/tokenize", body, headers=HEADERS).json["count"]

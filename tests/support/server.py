@@ -21,9 +21,9 @@ JSON = {"Content-Type": "application/json"}
 STOKER = [sys.executable, "-m", "stoker"]
 # The module that each kind of the supervisor's children runs.
 CHILD_MODULES = {
-    "api": "stoker.api.process",
-    "replica": "stoker.replica.process",
-    "store": "stoker.store.process",
+    "api": "stoker.api.server",
+    "replica": "stoker.worker.weight_holder",
+    "store": "stoker.kv_store.process",
 }
 
 

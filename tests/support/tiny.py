@@ -97,7 +97,7 @@ NESTED = {
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_TOWER}),
 }
 # The image tokens, by the keys of config.json that give their ids.
-PICTURE_TOKENS = {
+IMAGE_TOKENS = {
     "gemma3": {
         "boi_token_index": "<start_of_image>",
         "eoi_token_index": "<end_of_image>",
@@ -175,7 +175,7 @@ def architectures(family):
 
 def describe(family, **changes):
     """A family's config.json. In a multimodal family, `changes` apply to the text_config."""
-    image_tokens = PICTURE_TOKENS.get(family, {})
+    image_tokens = IMAGE_TOKENS.get(family, {})
     tokenizer = make_tokenizer(byte_level=family != "mistral")
     tokenizer.add_special_tokens(list(image_tokens.values()))
     ids = {
@@ -195,7 +195,7 @@ def describe(family, **changes):
 def write_checkpoint(directory: Path, family, seed=0, **changes):
     """Write a family's config, tokenizer and weights, and return the directory."""
     directory.mkdir(parents=True, exist_ok=True)
-    image_tokens = PICTURE_TOKENS.get(family, {})
+    image_tokens = IMAGE_TOKENS.get(family, {})
     tokenizer = write_tokenizer(
         directory, family != "mistral", [*image_tokens.values(), *OTHER_TOKENS.get(family, ())]
     )

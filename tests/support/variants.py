@@ -19,11 +19,11 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, PreTrainedConfig
 
 from stoker import models
-from stoker.checkpoint.description import parse
+from stoker.checkpoint.hf_config import parse_config
 from stoker.config import DeviceConfig
 from stoker.ops import open_device
-from stoker.weights.blueprint import Blueprint
-from tests.support import inline, oracle, tiny
+from stoker.weights.spec import ModelSpec
+from tests.support import in_process, oracle, tiny
 
 TOKENS = 40  # More than the tiny models' windows.
 
@@ -35,8 +35,8 @@ class Variants:
         transformers.logging.set_verbosity_error()
         self.family = family
         self._root = root
-        self._ops = open_device(DeviceConfig(kind="cpu", threads=1), 0, 1)
-        self._has_images = family in tiny.PICTURE_TOKENS
+        self._ops = open_device(DeviceConfig(device_type="cpu", num_threads=1), 0, 1)
+        self._has_images = family in tiny.IMAGE_TOKENS
         self._hf_results = {}
         self._stoker_results = {}
         self._directories = {}
@@ -54,9 +54,9 @@ class Variants:
 
     def count_parameters(self, hf_config):
         """The number of parameters that Stoker declares. Raises if it refuses the config."""
-        spec = Blueprint(self._ops, "float32")
+        spec = ModelSpec(self._ops, "float32")
         models.build(hf_config, spec)
-        return spec.parameters
+        return spec.num_parameters
 
     def hf_result(self, hf_config, seed=0):
         """The weights and outputs of transformers' model, or None if it cannot run the config."""
@@ -84,7 +84,7 @@ class Variants:
         """Stoker's outputs for the config, with the weights that `hf_result` returned."""
         family = import_module(f"stoker.models.families.{hf_config['model_type']}")
         directory = self._directory(tensors)
-        key = repr(parse(hf_config, family.Config)), directory, seed
+        key = repr(parse_config(hf_config, family.Config)), directory, seed
         if key not in self._stoker_results:
             tiny.write_json(directory / "config.json", hf_config)
             self._stoker_results[key] = self._run_stoker(directory, seed)
@@ -125,16 +125,18 @@ class Variants:
         return torch.cat([output.flatten() for output in outputs])
 
     def _run_stoker(self, directory, seed):
-        core = inline.load_replica(
+        core = in_process.load_engine_core(
             directory, dtype="float32", max_len=64, seqs=1, blocks=16, threads=1, eager=True
         )
         ids = oracle.random_ids(TOKENS, seed)
-        (steps,) = inline.run(core, inline.submit(0, ids, max_tokens=0, prompt_logprobs=0))
+        (steps,) = in_process.run_requests(
+            core, in_process.make_request(0, ids, max_tokens=0, prompt_logprobs=0)
+        )
         outputs = [
-            torch.tensor([logprob.value for step in steps for logprob in step.prompt_logprobs])
+            torch.tensor([logprob.logprob for step in steps for logprob in step.prompt_logprobs])
         ]
         if self._has_images:
-            outputs.append(_encode_image(core._runner.model.vision))
+            outputs.append(_encode_image(core._runner.model.mm_encoder))
         return torch.cat([output.flatten() for output in outputs])
 
     def _directory(self, tensors):

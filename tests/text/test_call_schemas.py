@@ -11,12 +11,12 @@ import llguidance
 import pytest
 
 from stoker.errors import RequestError
-from stoker.grammar.translate import to_lark
-from stoker.messages import Grammar
-from stoker.text.calls import FORMATS
-from stoker.text.calls.lark import Lark
-from stoker.text.calls.tool import Call, Tool
+from stoker.ipc.engine_messages import Grammar
+from stoker.structured_output.translate import to_lark
 from stoker.text.events import Arguments
+from stoker.text.tool_parsers import FORMATS
+from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.tool import Call, Tool
 from tests.support.tiny import make_tokenizer
 
 KEYED = ["qwen3_coder", "glm45", "pythonic"]

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.text.calls import FORMATS, format_of
-from stoker.text.calls.json_formats import HermesList
-from stoker.text.calls.lark import Lark
-from stoker.text.calls.tool import Call, Tool
 from stoker.text.events import Arguments, CallEnd, CallStart, Content
 from stoker.text.scanner import Scanner
+from stoker.text.tool_parsers import FORMATS, format_of
+from stoker.text.tool_parsers.json_formats import HermesList
+from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.tool import Call, Tool
 from tests.support.tiny import make_tokenizer
 
 KINDS = FORMATS | {"hermes_list": HermesList}

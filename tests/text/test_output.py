@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker.errors import GenerationFailed
-from stoker.messages import Thinking
-from stoker.text.calls import FORMATS
-from stoker.text.calls.loose_json import repair
-from stoker.text.calls.tool import Call, Tool
+from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.events import Arguments, CallStart, Content, Finish, Reasoning
 from stoker.text.output import OutputParser
+from stoker.text.tool_parsers import FORMATS
+from stoker.text.tool_parsers.loose_json import repair
+from stoker.text.tool_parsers.tool import Call, Tool
 
 STRING = {"type": "string"}
 JAR = {"properties": {"fruit": STRING, "shelf": STRING, "sizes": {"type": "array"}}}
@@ -246,7 +246,7 @@ def test_whatever_ends_as_a_success_is_an_object_for_an_offered_tool(name):
             other = draw.choice([*units.findall(text), *nested])
             replacement = draw.choice(["", unit[0] * 2, unit[0] + other, other + unit[0]])
             damaged = damaged[: unit.start()] + replacement + damaged[unit.end() :]
-        thinking = draw.choice([None, None, Thinking("<think>", "</think>", True)])
+        thinking = draw.choice([None, None, ReasoningConfig("<think>", "</think>", True)])
         result = read(name, damaged, thinking=thinking)
         outcomes.add(BROKEN if result is BROKEN else result.reason)
         if result is not BROKEN:
@@ -313,7 +313,7 @@ MADE = [Call("jar", FIG)]
 def test_a_call_within_reasoning_counts_only_if_the_output_ends_there(
     opened, text, reasoning, content, calls
 ):
-    thinking = Thinking("<think>", "</think>", opened)
+    thinking = ReasoningConfig("<think>", "</think>", opened)
     reason = "tool_calls" if calls else "stop"
     assert read("hermes", text, thinking=thinking) == Read(reasoning, content, calls, reason)
 
@@ -323,7 +323,7 @@ def test_a_call_within_reasoning_counts_only_if_the_output_ends_there(
 
 
 def test_a_call_within_reasoning_that_a_limit_cuts_is_reasoning():
-    thinking = Thinking("<think>", "</think>", True)
+    thinking = ReasoningConfig("<think>", "</think>", True)
     assert read("hermes", f"Or {CALL}", "length", thinking=thinking) == (
         f"Or {CALL}",
         "",

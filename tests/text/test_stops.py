@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.messages import Thinking
+from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.stops import StopStrings
 
 SPECIAL = "<|end|>"
@@ -55,7 +55,7 @@ def test_only_what_could_begin_a_stop_string_is_held_back():
     ],
 )
 def test_a_stop_string_ends_the_answer_and_not_the_reasoning(opened, text, stop, kept):
-    thinking = Thinking("<think>", "</think>", opened)
+    thinking = ReasoningConfig("<think>", "</think>", opened)
     assert stopped([text], [stop], thinking=thinking) == (kept, stop)
     assert stopped(text, [stop], thinking=thinking) == (kept, stop)
 

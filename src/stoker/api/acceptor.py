@@ -67,13 +67,13 @@ class Acceptor:
                 self._loop.remove_reader(self._listener.fileno())
                 self._loop.call_later(RETRY_SECONDS, self._listen)
                 return
-            is_overflow = system.is_reserved(accepted.fileno())
+            is_overflow = system.is_reserved_fd(accepted.fileno())
             task = self._loop.create_task(self._connect(accepted, is_overflow))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             if is_overflow:
                 self._warn("New connections are being refused", limit)
-                self._add_overflow(task, system.reserved_descriptors() // OVERFLOW_DIVISOR)
+                self._add_overflow(task, system.num_reserved_fds() // OVERFLOW_DIVISOR)
                 return
 
     def _add_overflow(self, task: asyncio.Task[None], limit: int) -> None:

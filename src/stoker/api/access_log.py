@@ -11,10 +11,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stoker.config import Config
-from stoker.engine.generation import Usage
-from stoker.engine.metrics import arrival
+from stoker.engine.request_stream import Usage
+from stoker.engine.stats import arrival_time
 from stoker.errors import RequestError
-from stoker.logs import printable
+from stoker.logs import escape_control_chars
 
 log = logging.getLogger("stoker.access")
 
@@ -54,17 +54,17 @@ def log_requests(
         record = scope.get("state", {}).get(RECORD_KEY) or AccessRecord()
         sent_status = CLIENT_CLOSED_REQUEST
         is_complete = False
-        arrival.set(started)
+        arrival_time.set(started)
         _current_record.set(record)
         header_id = Headers(scope=scope).get("x-request-id")
-        if config.http.request_id_headers:
+        if config.http.enable_request_id_headers:
             header_id = header_id or uuid.uuid4().hex
 
         async def send_and_record(message: Message) -> None:
             nonlocal sent_status, is_complete
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
-                if config.http.request_id_headers and header_id:
+                if config.http.enable_request_id_headers and header_id:
                     header = (b"x-request-id", header_id.encode("latin-1"))
                     message["headers"] = [*message["headers"], header]
             await send(message)
@@ -76,7 +76,10 @@ def log_requests(
             seconds = time.monotonic() - started
             on_finish(scope, sent_status, seconds)
             status = sent_status if is_complete else CLIENT_CLOSED_REQUEST
-            if config.log.access and scope["path"] not in config.log.access_skips:
+            if (
+                config.log.enable_access_log
+                and scope["path"] not in config.log.disable_access_log_for_endpoints
+            ):
                 client = (scope.get("client") or ["-"])[0]
                 write_line(
                     client, scope["method"], scope["path"], status, seconds, record, header_id
@@ -104,9 +107,9 @@ def write_line(
         "duration_seconds": round(seconds, 4),
         "request_id": _clip(record.response_id or header_id),
         "x_request_id": _clip(header_id),
-        "prompt_tokens": usage.prompt if usage else None,
-        "completion_tokens": usage.completion if usage else None,
-        "cached_tokens": usage.cached if usage else None,
+        "prompt_tokens": usage.prompt_tokens if usage else None,
+        "completion_tokens": usage.completion_tokens if usage else None,
+        "cached_tokens": usage.cached_tokens if usage else None,
         "error": str(error)[:MAX_ERROR_CHARACTERS] if error else None,
     }
     line = '{client} "{method} {path}" {status} {duration_seconds:.2f} s'
@@ -116,7 +119,7 @@ def write_line(
         line += ", {prompt_tokens} prompt and {completion_tokens} completion tokens"
     if error:
         line += ": {error}"
-    log.info("%s", printable(line.format_map(fields)), extra={"fields": fields})
+    log.info("%s", escape_control_chars(line.format_map(fields)), extra={"fields": fields})
 
 
 def _clip(text: str | None) -> str | None:

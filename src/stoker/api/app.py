@@ -11,29 +11,19 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.api import (
-    access_log,
-    chat,
-    chat_batch,
-    completions,
-    health,
-    invocations,
-    middleware,
-    page,
-    tokens,
-    wire,
-)
+from stoker.api import access_log, health, middleware, page, wire
 from stoker.api.anthropic import routes as anthropic
 from stoker.api.anthropic.protocol import CreateMessageInput, MessagesInput, MessagesRequest
 from stoker.api.anthropic.writer import error_body as anthropic_error_body
 from stoker.api.connection import OVERFLOW_KEY
+from stoker.api.context import ServingContext
 from stoker.api.endpoint import Endpoint, json_endpoint
 from stoker.api.metrics.exporter import Exporter
+from stoker.api.openai import chat, chat_batch, completions, invocations, tokens
 from stoker.api.openapi import build_openapi
 from stoker.api.responses import routes as responses
 from stoker.api.responses.listing import InputItemsQuery
 from stoker.api.responses.protocol import CreateResponseInput, ResponsesInput, ResponsesRequest
-from stoker.api.service import Service
 from stoker.api.unsupported import UNSUPPORTED
 from stoker.engine.context import EngineContext
 from stoker.errors import NotFound, RequestError, WrongMethod
@@ -43,24 +33,24 @@ Routes = dict[str, Mapping[str, Endpoint]]  # By path template, and then by meth
 _START_TIME = int(time.time())
 
 
-async def _list_models(context: Service, request: Request) -> Response:
-    model_info = (await context.engine.admission()).facts
+async def _list_models(context: ServingContext, request: Request) -> Response:
+    model_info = (await context.engine.get_input_processor()).model_info
     model = {
         "object": "model",
         "created": _START_TIME,
         "owned_by": "stoker",
         "root": context.config.model.name,
         "parent": None,
-        "max_model_len": model_info.max_len,
+        "max_model_len": model_info.max_model_len,
         "permission": [],
     }
-    models = [{"id": name} | model for name in context.config.served_names]
+    models = [{"id": name} | model for name in context.config.served_model_names]
     return wire.json_response({"object": "list", "data": models})
 
 
-async def _get_openapi(context: Service, request: Request) -> Response:
+async def _get_openapi(context: ServingContext, request: Request) -> Response:
     http = context.config.http
-    document = await context.engine.off_loop(
+    document = await context.engine.run_in_thread(
         lambda: _encode_openapi(http.root_path, bool(http.api_keys))
     )
     return Response(document, media_type="application/json")
@@ -102,21 +92,25 @@ OPEN_PATHS = (*_OPEN_MONITORING_ROUTES, "/openapi.json")
 ROUTES: Routes = {
     "/v1/completions": {
         "POST": json_endpoint(
-            completions.admit,
+            completions.create_completion,
             "Continue one prompt or several",
-            [completions.Body],
+            [completions.CompletionRequest],
             generates=True,
             can_stream=True,
         )
     },
     "/v1/chat/completions": {
         "POST": json_endpoint(
-            chat.admit, "Answer a conversation", [chat.Body], generates=True, can_stream=True
+            chat.create_chat_completion,
+            "Answer a conversation",
+            [chat.ChatCompletionRequest],
+            generates=True,
+            can_stream=True,
         )
     },
     "/v1/chat/completions/batch": {
         "POST": json_endpoint(
-            chat_batch.admit,
+            chat_batch.create_batch_chat_completion,
             "Answer several conversations",
             [chat_batch.BatchChatCompletionRequest],
             generates=True,
@@ -126,8 +120,8 @@ ROUTES: Routes = {
         "POST": json_endpoint(
             invocations.invoke,
             "For SageMaker: a chat completion or a completion",
-            [chat.Body],
-            [completions.Body],
+            [chat.ChatCompletionRequest],
+            [completions.CompletionRequest],
             generates=True,
             can_stream=True,
         )
@@ -177,12 +171,12 @@ ROUTES: Routes = {
     "/v1/models": {"GET": Endpoint(_list_models, "List the served model's names")},
     "/tokenize": {
         "POST": json_endpoint(
-            tokens.tokenize, "Tokenize a prompt or a conversation", [tokens.TokenizeBody]
+            tokens.tokenize, "Tokenize a prompt or a conversation", [tokens.TokenizeRequest]
         )
     },
     "/detokenize": {
         "POST": json_endpoint(
-            tokens.detokenize, "Turn token ids into text", [tokens.DetokenizeBody]
+            tokens.detokenize, "Turn token ids into text", [tokens.DetokenizeRequest]
         )
     },
     "/tokenizer_info": {
@@ -195,7 +189,7 @@ ROUTES: Routes = {
 
 def build_app(engine_context: EngineContext, exporter: Exporter) -> ASGIApp:
     """Build the router, and wrap it in the middleware that the configuration asks for."""
-    context = Service.from_engine_context(engine_context)
+    context = ServingContext.from_engine_context(engine_context)
     # This route of vLLM's would otherwise be read as the id of a stored response.
     routes = [_Route("/v1/responses/render", _MethodDispatcher(context, {}))]
     routes += [
@@ -219,8 +213,14 @@ def build_app(engine_context: EngineContext, exporter: Exporter) -> ASGIApp:
     app = middleware.handle_errors(middleware.refuse_dns_rebinding(route, http), _error_body)
     if http.api_keys:
         app = middleware.require_key(app, http.api_keys, OPEN_PATHS)
-    if (cors := http.cors).origins:
-        app = CORSMiddleware(app, cors.origins, cors.methods, cors.headers, cors.credentials)
+    if (cors := http.cors).allowed_origins:
+        app = CORSMiddleware(
+            app,
+            cors.allowed_origins,
+            cors.allowed_methods,
+            cors.allowed_headers,
+            cors.allow_credentials,
+        )
     app = access_log.log_requests(app, context.config, count_request)
     return middleware.strip_root_path(app, http.root_path, ROUTES) if http.root_path else app
 
@@ -237,7 +237,7 @@ class _Route(Route):
 class _MethodDispatcher:
     """The ASGI app of one route. It raises 404s and 405s, so that they get JSON bodies."""
 
-    def __init__(self, context: Service, endpoints: Mapping[str, Endpoint]) -> None:
+    def __init__(self, context: ServingContext, endpoints: Mapping[str, Endpoint]) -> None:
         self._context = context
         self._endpoints = endpoints
 

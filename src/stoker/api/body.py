@@ -22,7 +22,7 @@ MAX_COMMAS = 2_000_000
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-class Bodies:
+class BodyReader:
     """Reads request bodies, with a limit on the size of each and on the total in memory."""
 
     def __init__(self) -> None:

@@ -9,16 +9,16 @@ from starlette.types import ASGIApp
 
 from stoker.api import wire
 from stoker.api.body import parse_fields
-from stoker.api.service import Service
-from stoker.engine.admission import Admission
+from stoker.api.context import ServingContext
 from stoker.engine.client_input import ClientInput
+from stoker.engine.input_processor import InputProcessor
 from stoker.errors import RequestError
 
 MAX_REQUEST_ID_CHARACTERS = 256  # The id is repeated in every chunk of a stream.
 
-Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
+Handler = Callable[[ServingContext, Request], Awaitable[ASGIApp]]
 # Takes the decoded body. It runs in a thread, so it may render templates and tokenize.
-BodyHandler = Callable[[Service, Admission, wire.Json, Headers], ASGIApp]
+BodyHandler = Callable[[ServingContext, InputProcessor, wire.Json, Headers], ASGIApp]
 # The structs that together declare the fields of a body.
 BodyTypes = Sequence[type[ClientInput]]
 
@@ -46,17 +46,17 @@ def json_endpoint(
     cancels its request, whether that is waiting, being processed or running.
     """
 
-    async def handle(context: Service, request: Request) -> ASGIApp:
-        input_processor = await context.engine.admission()
+    async def handle(context: ServingContext, request: Request) -> ASGIApp:
+        input_processor = await context.engine.get_input_processor()
         headers = request.headers
         if len(headers.get("x-request-id", "")) > MAX_REQUEST_ID_CHARACTERS:
             raise RequestError(
                 f"X-Request-Id is longer than {MAX_REQUEST_ID_CHARACTERS} characters."
             )
         if generates:
-            context.engine.check_room()  # Before the body is read, so that a refusal costs little.
+            context.engine.check_queue_limits()  # Before the body is read, so that a refusal costs little.
         async with context.bodies.read(request) as data:
-            processing = context.engine.off_loop(
+            processing = context.engine.run_in_thread(
                 lambda: handle_body(context, input_processor, parse_fields(data), headers)
             )
             response = await wire.while_connected(processing, request.receive)

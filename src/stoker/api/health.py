@@ -6,57 +6,57 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from stoker import __version__
+from stoker.api.context import ServingContext
 from stoker.api.metrics.exporter import CONTENT_TYPE
-from stoker.api.service import Service
 from stoker.api.wire import Json, json_response
 from stoker.engine.engine import Engine
-from stoker.engine.history import KEPT_SAMPLES, SAMPLE_SECONDS
-from stoker.engine.incidents import Incident, Incidents
-from stoker.engine.metrics import Histogram
+from stoker.engine.incidents import Incident, IncidentLog
+from stoker.engine.stats import Histogram
+from stoker.engine.stats_window import MAX_SAMPLES, SAMPLE_SECONDS
 
-HISTORY_SECONDS = KEPT_SAMPLES * SAMPLE_SECONDS
-
-
-async def get_health(context: Service, request: Request) -> Response:
-    return Response(status_code=200 if context.engine.healthy else 503)
+HISTORY_SECONDS = MAX_SAMPLES * SAMPLE_SECONDS
 
 
-async def get_ready(context: Service, request: Request) -> Response:
-    return Response(status_code=200 if context.engine.ready else 503)
+async def get_health(context: ServingContext, request: Request) -> Response:
+    return Response(status_code=200 if context.engine.is_healthy else 503)
 
 
-async def get_version(context: Service, request: Request) -> Response:
+async def get_ready(context: ServingContext, request: Request) -> Response:
+    return Response(status_code=200 if context.engine.is_ready else 503)
+
+
+async def get_version(context: ServingContext, request: Request) -> Response:
     return json_response({"version": __version__})
 
 
-async def get_metrics(context: Service, request: Request) -> Response:
+async def get_metrics(context: ServingContext, request: Request) -> Response:
     return Response(await request.state.exporter.render(), media_type=CONTENT_TYPE)
 
 
-async def get_load(context: Service, request: Request) -> Response:
-    return json_response({"server_load": context.engine.live})
+async def get_load(context: ServingContext, request: Request) -> Response:
+    return json_response({"server_load": context.engine.num_unfinished_requests})
 
 
-async def get_status(context: Service, request: Request) -> Response:
+async def get_status(context: ServingContext, request: Request) -> Response:
     """Serve what the dashboard shows. The keys are private to page/live.js and page/main.js."""
     engine = context.engine
-    stats = engine.metrics
+    stats = engine.stats
     incidents = engine.incidents
-    worker = incidents.worker
-    running, waiting, kv_cache_usage = engine.load
+    worker = incidents.latest_replica
+    running, waiting, kv_cache_usage = engine.queue_stats
     status = {
         "version": __version__,
-        "model": context.config.served_names[0],
+        "model": context.config.served_model_names[0],
         "state": _state(engine),
         "plan": worker.plan if worker else None,
-        "cache_tokens": worker.plan.cache_tokens if worker else None,
+        "cache_tokens": worker.plan.kv_cache_tokens if worker else None,
         "load": {"running": running, "waiting": waiting, "cache_usage": kv_cache_usage},
-        "hit_rate": stats.hit_rate,
-        "store": stats.store,
+        "hit_rate": stats.prefix_cache_hit_rate,
+        "store": stats.store_report,
         "store_hit_rate": stats.store_hit_rate,
-        "requests": stats.endings,
-        "first_token": _percentiles(stats.first_token),
-        "between_tokens": _percentiles(stats.between_tokens),
+        "requests": stats.finish_reasons,
+        "first_token": _percentiles(stats.time_to_first_token),
+        "between_tokens": _percentiles(stats.inter_token_latency),
         "history_seconds": HISTORY_SECONDS,
         "history": _history(engine),
         "workers": _workers(engine),
@@ -70,11 +70,11 @@ async def get_status(context: Service, request: Request) -> Response:
 
 
 def _state(engine: Engine) -> str:
-    if engine.incidents.worker is None:
+    if engine.incidents.latest_replica is None:
         return "loading"
-    if not engine.healthy:
+    if not engine.is_healthy:
         return "stopping"
-    return "ready" if engine.ready else "recovering"
+    return "ready" if engine.is_ready else "recovering"
 
 
 def _history(engine: Engine) -> list[Json]:
@@ -82,14 +82,14 @@ def _history(engine: Engine) -> list[Json]:
     now = time.monotonic()
     return [
         {
-            "age": round(now - sample.ended, 2),
-            "prompt": round(sample.prompt_tokens / (sample.ended - sample.began), 1),
-            "generated": round(sample.generated_tokens / (sample.ended - sample.began), 1),
-            "running": sample.load.running,
-            "waiting": sample.load.waiting,
+            "age": round(now - sample.end_time, 2),
+            "prompt": round(sample.prompt_tokens / (sample.end_time - sample.start_time), 1),
+            "generated": round(sample.generated_tokens / (sample.end_time - sample.start_time), 1),
+            "running": sample.queue_stats.running,
+            "waiting": sample.queue_stats.waiting,
         }
-        for sample in engine.history.samples
-        if now - sample.ended < HISTORY_SECONDS
+        for sample in engine.stats_window.samples
+        if now - sample.end_time < HISTORY_SECONDS
     ]
 
 
@@ -97,7 +97,7 @@ def _workers(engine: Engine) -> list[Json]:
     now = time.monotonic()
     workers = []
     for index, (replica, since) in sorted(engine.incidents.replicas.items()):
-        is_up = index in engine.replicas_up
+        is_up = index in engine.live_replicas
         first_rank = index * len(replica.pids)
         for rank, pid in enumerate(replica.pids, first_rank):
             workers.append({"pid": pid, "rank": rank, "up": is_up, "seconds": now - since})
@@ -111,13 +111,13 @@ def _incident(incident: Incident) -> Json:
         "pid": incident.pid,
         "rank": incident.rank,
         "replicas": incident.replicas,
-        "resumed": incident.resumed,
-        "convicted": incident.convicted,
+        "resumed": incident.num_resumed,
+        "convicted": incident.rejected_poison,
         "recovery_seconds": incident.recovery_seconds,
     }
 
 
-def _last_recovery(incidents: Incidents) -> Json | None:
+def _last_recovery(incidents: IncidentLog) -> Json | None:
     """Describe the latest recovery by its age, since the browser's clock may differ from ours."""
     for incident in reversed(incidents.recent):
         if (seconds := incident.recovery_seconds) is not None:

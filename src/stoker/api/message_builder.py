@@ -6,9 +6,9 @@ conversation for good. Whatever the model cannot be given is replaced by a short
 
 from typing import Any
 
+from stoker import checks
 from stoker.api.nested import Nested, Variant, parse_nested
-from stoker.engine import checks
-from stoker.media.parts import ImageUrl
+from stoker.multimodal.inputs import ImageUrl
 from stoker.text.parts import UNREAD, UNSEEN
 from stoker.text.template import Message
 
@@ -133,10 +133,10 @@ def unknown_type_note(content: Variant) -> str:
     """Make the note that replaces an item, block or part of a type that Stoker does not know."""
     if content.raw.get("type") is None:
         content.refuse("must be a string", "type")
-    return f"[Content of type {checks.shown(content.type)}, which this model cannot read.]"
+    return f"[Content of type {checks.short_repr(content.type)}, which this model cannot read.]"
 
 
 def unavailable_tool_note(tool: Variant) -> str:
     """Make the note for a tool that the history adds and that the model cannot be offered."""
     name: str | None = parse_nested(tool.raw.get("name"), str | None, f"{tool.location}.name")
-    return f"[The tool {checks.shown(name or tool.type)} is not available.]"
+    return f"[The tool {checks.short_repr(name or tool.type)} is not available.]"

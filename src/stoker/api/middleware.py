@@ -13,10 +13,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker import checks
 from stoker.api import access_log
 from stoker.api.wire import Json, as_request_error, error_response, json_response, release_frames
 from stoker.config import HttpConfig, Secret
-from stoker.engine import checks
 from stoker.engine.tenant import current_tenant, tenants_by_key
 from stoker.errors import Forbidden, RequestError, Unauthorized
 
@@ -67,19 +67,24 @@ def refuse_dns_rebinding(app: ASGIApp, http: HttpConfig) -> ASGIApp:
     A web page can point its own name at 127.0.0.1, and the browser then lets it call the server.
     Such a request has that name as its Host, and an Origin. A reverse proxy's has no Origin.
     """
-    if http.api_keys or http.uds or http.host in _ALL_INTERFACES or "*" in http.cors.origins:
+    if (
+        http.api_keys
+        or http.uds
+        or http.host in _ALL_INTERFACES
+        or "*" in http.cors.allowed_origins
+    ):
         return app
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         origin = headers.get("origin")
         host = headers.get("host", "")
-        if origin is not None and origin not in http.cors.origins:
+        if origin is not None and origin not in http.cors.allowed_origins:
             on_loopback = ipaddress.ip_address(scope["server"][0]).is_loopback
             if on_loopback and not _is_local_host(host, http.host):
                 raise Forbidden(
-                    f"A web page at {checks.shown(origin)} called this server by the name "
-                    f"{checks.shown(host)}, and the server has no API key.",
+                    f"A web page at {checks.short_repr(origin)} called this server by the name "
+                    f"{checks.short_repr(host)}, and the server has no API key.",
                     "If the page is yours, add its origin to --allowed-origins, or set --api-key.",
                 )
         await app(scope, receive, send)

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar, Union, cast, ge
 
 import msgspec
 
-from stoker.engine import checks
+from stoker import checks
 from stoker.engine.client_input import ClientInput, check_is_client_input
 from stoker.errors import RequestError
 
@@ -70,7 +70,7 @@ class Variant(Nested, tag_field=TAG_KEY, kw_only=True):
 
     @property
     def unsupported_message(self) -> str:
-        return f"is of type {checks.shown(self.type)}, which is not supported"
+        return f"is of type {checks.short_repr(self.type)}, which is not supported"
 
     def refuse_type(self, remedy: str = "") -> NoReturn:
         """Raise a 400 that says that this object's type is not supported."""

@@ -6,8 +6,8 @@ from collections import defaultdict
 import msgspec
 
 from stoker.config import LogConfig
-from stoker.engine.request import Delta, Job
-from stoker.logs import printable
+from stoker.engine.request import ChoiceDelta, ProcessedRequest
+from stoker.logs import escape_control_chars
 from stoker.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -19,22 +19,22 @@ class RequestLog:
     def __init__(self, config: LogConfig, request_id: str) -> None:
         self._config = config
         self._request_id = request_id
-        self._printable_id = printable(request_id)
+        self._printable_id = escape_control_chars(request_id)
         self._texts: dict[int, list[str]] = defaultdict(list)
 
     @property
     def shows_prompts(self) -> bool:
         """Whether prompts are logged. As in vLLM, that is only at debug level."""
-        return self._config.requests and log.isEnabledFor(logging.DEBUG)
+        return self._config.enable_log_requests and log.isEnabledFor(logging.DEBUG)
 
-    def request(self, request: Job) -> None:
+    def log_request(self, request: ProcessedRequest) -> None:
         """Log the request's prompt length, seeds and sampling parameters."""
-        if self._config.requests:
+        if self._config.enable_log_requests:
             tokens = sum(map(len, request.prompts))
-            sampling = msgspec.to_builtins(request.samplings[0])
+            sampling = msgspec.to_builtins(request.sampling_per_prompt[0])
             sampling.pop("seed", None)
             # The seeds are never clipped, as they are needed to reproduce the request.
-            seeds = [each.seed for each in request.samplings]
+            seeds = [each.seed for each in request.sampling_per_prompt]
             log.info(
                 "%s has %d prompt tokens, seed %s and %s",
                 self._printable_id,
@@ -44,19 +44,19 @@ class RequestLog:
                 extra={"fields": {"request_id": self._request_id, "seeds": seeds}},
             )
 
-    def log_prompts(self, request: Job, tokenizer: Tokenizer | None) -> None:
+    def log_prompts(self, request: ProcessedRequest, tokenizer: Tokenizer | None) -> None:
         """Log each prompt as the model is given it, after the chat template and any truncation."""
         for prompt in request.prompts:
-            ids = prompt[: self._config.max_text]
+            ids = prompt[: self._config.max_log_len]
             text = self._clip(tokenizer.decode(ids)) if tokenizer else ""
             extra = {"fields": {"request_id": self._request_id}}
             log.debug(
                 "%s has the prompt: %s; token ids: %s", self._printable_id, text, ids, extra=extra
             )
 
-    def log_outputs(self, deltas: list[Delta]) -> None:
+    def log_outputs(self, deltas: list[ChoiceDelta]) -> None:
         """Collect each choice's text, and log it when the choice finishes."""
-        if not self._config.outputs:
+        if not self._config.enable_log_outputs:
             return
         for delta in deltas:
             self._texts[delta.index].append(delta.text)
@@ -72,4 +72,4 @@ class RequestLog:
                 )
 
     def _clip(self, text: str) -> str:
-        return printable(text[: self._config.max_text])
+        return escape_control_chars(text[: self._config.max_log_len])

@@ -2,9 +2,9 @@
 
 from typing import Generic, NoReturn, TypeVar
 
+from stoker import checks
 from stoker.api.nested import Variant
 from stoker.api.wire import Json
-from stoker.engine import checks
 
 Origin = TypeVar("Origin")
 
@@ -41,7 +41,7 @@ class ToolMap(Generic[Origin]):
     ) -> None:
         """Define and enable a function. Only the same tool may redefine a name."""
         if self._origins.setdefault(name, origin) != origin:
-            tool.refuse(f"and an earlier tool are both called {checks.shown(name)}")
+            tool.refuse(f"and an earlier tool are both called {checks.short_repr(name)}")
         function: Json = {"name": name, "description": description, "parameters": parameters}
         if strict:
             function["strict"] = True
@@ -52,6 +52,6 @@ class ToolMap(Generic[Origin]):
 def refuse_hosted(tool: Variant) -> NoReturn:
     """Raise a 400 for a tool that runs on OpenAI's or Anthropic's servers."""
     tool.refuse(
-        f"is of type {checks.shown(tool.type)}, a tool that Stoker cannot run",
+        f"is of type {checks.short_repr(tool.type)}, a tool that Stoker cannot run",
         remedy="Leave it out, or offer it as a function that the client runs.",
     )

@@ -34,7 +34,7 @@ def json_response(value: Json, status: int = 200) -> Response:
     return Response(encode(value), status, media_type="application/json")
 
 
-def event(value: Json) -> bytes:
+def encode_event(value: Json) -> bytes:
     """Encode one server-sent event."""
     return b"data: %b\n\n" % encode(value)
 
@@ -65,7 +65,12 @@ def release_frames(error: BaseException | None) -> None:
 
 
 def error_body(error: RequestError) -> Json:
-    fields = {"message": str(error), "type": error.kind, "param": error.param, "code": error.status}
+    fields = {
+        "message": str(error),
+        "type": error.error_type,
+        "param": error.param,
+        "code": error.status,
+    }
     return {"error": fields}
 
 

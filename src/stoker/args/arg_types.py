@@ -14,12 +14,12 @@ from stoker.args.error_text import join_with_or
 from stoker.args.numbers import integer, number
 from stoker.config import (
     PAGE_TOKENS,
-    GrammarConfig,
-    Quantization,
-    ReasoningFormat,
+    CheckpointQuantization,
+    OnlineQuantization,
+    ReasoningParserName,
     Secret,
-    StoredQuantization,
-    ToolFormat,
+    StructuredOutputsConfig,
+    ToolParserName,
 )
 from stoker.intmath import round_up
 
@@ -154,7 +154,7 @@ def _parse_chat_template(text: str) -> str:
 def _parse_structured_outputs(text: str) -> dict[str, Any]:
     settings = json_values.parse_object(text)
     for key, value in settings.items():
-        if key in GrammarConfig.__struct_fields__ and not isinstance(value, bool):
+        if key in StructuredOutputsConfig.__struct_fields__ and not isinstance(value, bool):
             raise InvalidValue(f"{key} must be true or false.")
     return settings
 
@@ -249,9 +249,9 @@ UNCHECKED_JSON = ArgType("JSON", str.strip, is_json=True)
 # An unset shell variable must not choose the model or the port, or open the server.
 MODEL = ArgType("MODEL", _parse_model, unset_values=())
 PORT = replace(integer(0, 65535, "PORT"), unset_values=())
-API_KEYS = ArgType("KEY", _parse_api_key, arity="many", unset_values=(), secret=True)
+API_KEYS = ArgType("KEY", _parse_api_key, arity="many", unset_values=(), is_secret=True)
 
-HF_TOKEN = ArgType("TOKEN", _parse_hf_token, arity="optional", secret=True)
+HF_TOKEN = ArgType("TOKEN", _parse_hf_token, arity="optional", is_secret=True)
 HOST = ArgType("HOST", _parse_host, unset_values=("None",))
 ROOT_PATH = ArgType("PREFIX", _parse_root_path)
 MAX_MODEL_LEN = ArgType("N|auto", _parse_max_model_len, is_numeric=True)
@@ -277,8 +277,8 @@ CACHE_DTYPE = choice(
     aliases={"half": "float16", "float": "float32", "fp8_e4m3": "fp8", "fp8_per_token_head": "fp8"},
 )
 QUANTIZATION = choice(
-    *get_args(Quantization),
-    *get_args(StoredQuantization),
+    *get_args(OnlineQuantization),
+    *get_args(CheckpointQuantization),
     aliases={"awq_marlin": "awq", "gptq_marlin": "gptq"}
     # These name one of vLLM's loaders, which reads several formats. The format is detected.
     | dict.fromkeys(
@@ -286,7 +286,7 @@ QUANTIZATION = choice(
     ),
 )
 TOOL_CALL_PARSER = choice(
-    *get_args(ToolFormat),
+    *get_args(ToolParserName),
     aliases={
         "glm47": "glm45",
         "llama4_json": "llama3_json",
@@ -294,7 +294,7 @@ TOOL_CALL_PARSER = choice(
         "qwen3_xml": "qwen3_coder",
     },
 )
-REASONING_PARSER = choice(*get_args(ReasoningFormat), aliases={"glm47": "glm45"})
+REASONING_PARSER = choice(*get_args(ReasoningParserName), aliases={"glm47": "glm45"})
 TOKENIZER_MODE = choice(
     "auto",
     "hf",

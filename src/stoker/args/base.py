@@ -25,7 +25,7 @@ class ArgType:
     arity: Literal["switch", "one", "optional", "many"] = "one"
     unset_values: tuple[str, ...] = ("", "None")  # Values that leave the default in place.
     is_json: bool = False  # Takes dotted keys, and a mapping in the config file.
-    secret: bool = False
+    is_secret: bool = False
     is_numeric: bool = False
 
 
@@ -34,7 +34,7 @@ class Flag:
     """One row of a table: a flag or an environment variable."""
 
     names: tuple[str, ...]
-    kind: ArgType
+    arg_type: ArgType
     help: str
     config_path: str = ""  # The dotted path of the Config field that it sets, if any.
     ignore_reason: str = ""  # Set if the flag is accepted but ignored.

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from stoker import yaml_file
 from stoker.args.arg_types import CHAT_TEMPLATE, COMMA_LIST, read_small_file
 from stoker.args.base import Flag, InvalidValue
 from stoker.args.error_text import excerpt
@@ -13,9 +12,10 @@ from stoker.args.flags import CONFIG
 from stoker.args.json_keys import find_flag_in_line, find_flag_with_key, is_boolean_key
 from stoker.args.numbers import SUFFIXED_NUMBER, expand_suffix
 from stoker.args.parser import SERVE_PARSER, FlagMatch, RawArg, switch_values
+from stoker.config import yaml_file
+from stoker.config.validation import KeyPath, safe_key_name, walk
+from stoker.config.yaml_file import Node, Scalar
 from stoker.errors import UsageError
-from stoker.setting_checks import KeyPath, key_name, walk
-from stoker.yaml_file import Node, Scalar
 
 
 def read_config_file(name: str, notices: list[str]) -> list[RawArg]:
@@ -49,15 +49,17 @@ def _to_raw_args(root: dict[Scalar, Node], notices: list[str]) -> Iterator[RawAr
             for path, leaf in walk(value, dotted):
                 if isinstance(leaf, Scalar):
                     _check_scalar(flag, path, leaf)
-                    if path and flag.kind.is_json and leaf.is_plain and not leaf:
-                        notices.append(f"{leaf.location}{key_name(str(path[-1]))} has no value.")
+                    if path and flag.arg_type.is_json and leaf.is_plain and not leaf:
+                        notices.append(
+                            f"{leaf.location}{safe_key_name(str(path[-1]))} has no value."
+                        )
             values = _to_values(match, value)
         except InvalidValue as error:
             raise UsageError(f"{key.location}{flag.name}: {error}") from None
         is_explicit_null = isinstance(value, Scalar) and value and value.is_null
         if not values and not is_explicit_null:
             notices.append(f"{key.location}{flag.name} has no value, and is left unset.")
-        locations = {dotted: key.location, **dict(yaml_file.places(value, dotted))}
+        locations = {dotted: key.location, **dict(yaml_file.key_locations(value, dotted))}
         yield RawArg(flag, values, match.dotted_key, key.location, locations)
 
 
@@ -68,7 +70,7 @@ def _find_flag(key: Scalar) -> FlagMatch:
     except UsageError as error:
         if owner := find_flag_with_key(name):
             raise UsageError(
-                f"{key.location}{key_name(name)} is not a flag, but a key of {owner}.",
+                f"{key.location}{safe_key_name(name)} is not a flag, but a key of {owner}.",
                 f"Indent it under `{owner.removeprefix('--')}:`.",
             ) from None
         raise UsageError(f"{key.location}{error}") from None
@@ -76,7 +78,7 @@ def _find_flag(key: Scalar) -> FlagMatch:
 
 def _check_scalar(flag: Flag, path: KeyPath, scalar: Scalar) -> None:
     """Refuse a scalar that YAML may read differently from what its author meant."""
-    arg_type = flag.kind
+    arg_type = flag.arg_type
     key = str(path[-1]) if path else flag.name
     for offset, line in enumerate(scalar.splitlines()):
         if nested_flag := find_flag_in_line(line):
@@ -94,19 +96,21 @@ def _check_scalar(flag: Flag, path: KeyPath, scalar: Scalar) -> None:
         scalar.check_number()
     if arg_type.is_json:
         # The other mappings have types, which tell a boolean from text.
-        could_be_text = flag.config_path == "chat.template_kwargs" and not is_boolean_key(key)
+        could_be_text = (
+            flag.config_path == "chat.default_chat_template_kwargs" and not is_boolean_key(key)
+        )
     else:
-        could_be_text = arg_type.secret or arg_type.arity == "one"
+        could_be_text = arg_type.is_secret or arg_type.arity == "one"
     if scalar.is_yes_or_no and could_be_text:
         raise UsageError(
-            f"{scalar.location}{key_name(key)}: YAML reads yes, no, on and off as booleans.",
+            f"{scalar.location}{safe_key_name(key)}: YAML reads yes, no, on and off as booleans.",
             "Write true or false, or put quotes around text.",
         )
 
 
 def _to_values(match: FlagMatch, node: Node) -> tuple[str, ...]:
     """Return what would follow the flag on a command line. An empty tuple leaves it unset."""
-    arg_type = match.flag.kind
+    arg_type = match.flag.arg_type
     if match.flag is CONFIG:
         raise InvalidValue("one config file cannot name another.")
     items = node if isinstance(node, list) else [node]
@@ -142,6 +146,6 @@ def _scalar_text(node: Node) -> str:
         return "" if node.is_null else str(node)
     if isinstance(node, dict) and (key := next(iter(node), None)) and find_flag_in_line(f"{key}:"):
         raise InvalidValue(
-            f"{key_name(key)} on line {key.line} is a flag. Move it to the line's start."
+            f"{safe_key_name(key)} on line {key.line} is a flag. Move it to the line's start."
         )
     raise InvalidValue("expected one value. Put quotes around one that starts with { or [.")

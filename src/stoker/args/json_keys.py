@@ -9,22 +9,22 @@ from stoker.args import arg_types, json_values
 from stoker.args.base import Flag, InvalidValue
 from stoker.args.flags import FLAGS, GROUPS
 from stoker.args.refused_flags import check_refused_keys
-from stoker.errors import UsageError
-from stoker.setting_checks import (
+from stoker.config.validation import (
     KeyPath,
+    KeySchema,
     Origin,
-    Schema,
     check_settings,
-    fold,
     has_variable,
     is_variable,
-    key_name,
+    normalize_key,
+    safe_key_name,
     unexpanded_variable,
     walk,
 )
+from stoker.errors import UsageError
 
 
-def _leaf_keys(names: str) -> dict[str, Schema | None]:
+def _leaf_keys(names: str) -> dict[str, KeySchema | None]:
     """Make schema entries for space-separated keys whose values are not checked."""
     return dict.fromkeys(names.split())
 
@@ -35,8 +35,8 @@ _ROPE_KEYS = _leaf_keys(
     "mscale_all_dim"
 )
 # The model refuses any other key that it does not read.
-_ROPE = Schema(_ROPE_KEYS, others="use")
-_ROPE_BY_LAYER = Schema(
+_ROPE = KeySchema(_ROPE_KEYS, others="use")
+_ROPE_BY_LAYER = KeySchema(
     _ROPE_KEYS | {"full_attention": _ROPE, "sliding_attention": _ROPE}, others="use"
 )
 _TEXT_MODEL = {"rope_scaling": _ROPE, "rope_parameters": _ROPE_BY_LAYER} | _leaf_keys(
@@ -45,7 +45,7 @@ _TEXT_MODEL = {"rope_scaling": _ROPE, "rope_parameters": _ROPE_BY_LAYER} | _leaf
 )
 
 SCHEMAS = {
-    "--override-generation-config": Schema(
+    "--override-generation-config": KeySchema(
         _leaf_keys(
             "temperature top_p top_k min_p repetition_penalty frequency_penalty presence_penalty "
             "max_new_tokens eos_token_id suppress_tokens begin_suppress_tokens bad_words_ids "
@@ -57,20 +57,20 @@ SCHEMAS = {
         ),
     ),
     "--rope-scaling": _ROPE,
-    "--hf-overrides": Schema(
-        _TEXT_MODEL | {"text_config": Schema(_TEXT_MODEL, others="use")}, others="use"
+    "--hf-overrides": KeySchema(
+        _TEXT_MODEL | {"text_config": KeySchema(_TEXT_MODEL, others="use")}, others="use"
     ),
-    "--default-chat-template-kwargs": Schema(
+    "--default-chat-template-kwargs": KeySchema(
         _leaf_keys("enable_thinking reasoning_effort"),
         ("chat_template", "messages", "add_generation_prompt", "tokenize"),
         others="use",
     ),
-    "--speculative-config": Schema(
+    "--speculative-config": KeySchema(
         _leaf_keys(
             "method model revision num_speculative_tokens prompt_lookup_min prompt_lookup_max"
         ),
     ),
-    "--structured-outputs-config": Schema(
+    "--structured-outputs-config": KeySchema(
         _leaf_keys(
             "disable_any_whitespace disable_additional_properties enable_in_reasoning "
             "reasoning_parser reasoning_parser_plugin"
@@ -78,16 +78,16 @@ SCHEMAS = {
         ("backend", "disable_fallback"),
         others="refuse",
     ),
-    "--reasoning-config": Schema(
+    "--reasoning-config": KeySchema(
         _leaf_keys("reasoning_parser reasoning_start_str reasoning_end_str"), others="refuse"
     ),
-    "--logging-config": Schema(
+    "--logging-config": KeySchema(
         _leaf_keys("log_level formatter"),
         ("configure_logging", "pylogging_config_file"),
         others="refuse",
     ),
-    "--limit-mm-per-prompt": Schema(
-        {"image": Schema(_leaf_keys("count"), ("width", "height"), others="refuse")},
+    "--limit-mm-per-prompt": KeySchema(
+        {"image": KeySchema(_leaf_keys("count"), ("width", "height"), others="refuse")},
         ("video", "audio", "vision_chunk"),
         {"img": "image"},
     ),
@@ -103,11 +103,13 @@ KEYS_FOR_FLAGS = {
     },
 }
 
-_FLAGS_BY_KEY = {fold(name): flag for flag in FLAGS for name in flag.names if name.startswith("--")}
+_FLAGS_BY_KEY = {
+    normalize_key(name): flag for flag in FLAGS for name in flag.names if name.startswith("--")
+}
 _SECURITY_FLAGS = {
     name: flag
     for name, flag in _FLAGS_BY_KEY.items()
-    if flag in GROUPS["security"] or flag.kind.secret
+    if flag in GROUPS["security"] or flag.arg_type.is_secret
 }
 # Names of flags that config.json, templates and connectors also have as keys.
 _ALSO_KEYS = {
@@ -127,7 +129,7 @@ def check_json_flag(flag: Flag, text: str, origin: Origin) -> list[str]:
     notices = _check_nested_flags(flag, value, origin)
     check_refused_keys(flag.name, value, origin)
     # An ignored flag's values are never read, and kv_store.py checks --kv-transfer-config.
-    if flag.ignore_reason or flag.config_path == "store.transfer":
+    if flag.ignore_reason or flag.config_path == "kv_store.transfer":
         return notices
     for path, leaf in walk(value):
         if isinstance(leaf, str):
@@ -151,9 +153,9 @@ def find_flag_with_key(key: str) -> str | None:
 def find_flag_in_line(line: str) -> str | None:
     """Return the flag that a line of YAML text would have set, had it been indented less."""
     match = _KEY_LINE.match(line)
-    if not match or not (flag := _FLAGS_BY_KEY.get(fold(match[1]))):
+    if not match or not (flag := _FLAGS_BY_KEY.get(normalize_key(match[1]))):
         return None
-    return flag.name if "-" in match[1] or fold(match[1]) in _SECURITY_FLAGS else None
+    return flag.name if "-" in match[1] or normalize_key(match[1]) in _SECURITY_FLAGS else None
 
 
 def is_boolean_key(key: str) -> bool:
@@ -162,13 +164,13 @@ def is_boolean_key(key: str) -> bool:
 
 
 def _parse(flag: Flag, text: str) -> Any:
-    if flag.kind is arg_types.IMAGE_LIMIT:
+    if flag.arg_type is arg_types.IMAGE_LIMIT:
         return arg_types.parse_mm_limits(text)
     try:
-        value = json_values.parse(text, unique_keys=flag.kind is not arg_types.UNCHECKED_JSON)
+        value = json_values.parse(text, unique_keys=flag.arg_type is not arg_types.UNCHECKED_JSON)
         json_values.check(value)
     except InvalidValue:
-        if flag.kind is not arg_types.UNCHECKED_JSON:
+        if flag.arg_type is not arg_types.UNCHECKED_JSON:
             raise
         # An ignored flag may use any syntax, so take whatever looks like a key.
         return dict.fromkeys(re.findall(r"""(?<![\w-])([\w-]+)["']?\s*[:=]""", text))
@@ -180,19 +182,21 @@ def _check_nested_flags(flag: Flag, value: Any, origin: Origin) -> list[str]:
     schema = SCHEMAS.get(flag.name)
     notices = []
     for path, _ in walk(value):
-        if path and isinstance(key := path[-1], str) and not (schema and schema.knows(key)):
+        if path and isinstance(key := path[-1], str) and not (schema and schema.has_key(key)):
             notices += _check_key_is_not_flag(flag, path, origin)
     return notices
 
 
 def _check_key_is_not_flag(parent: Flag, path: KeyPath, origin: Origin) -> list[str]:
     """Refuse a key that is clearly a misplaced flag, and return a warning if it may be one."""
-    name = key_name(str(path[-1]))
-    near_security_flags = difflib.get_close_matches(fold(name), _SECURITY_FLAGS, n=1, cutoff=0.9)
+    name = safe_key_name(str(path[-1]))
+    near_security_flags = difflib.get_close_matches(
+        normalize_key(name), _SECURITY_FLAGS, n=1, cutoff=0.9
+    )
     flag = (
         _SECURITY_FLAGS[near_security_flags[0]]
         if near_security_flags
-        else _FLAGS_BY_KEY.get(fold(name))
+        else _FLAGS_BY_KEY.get(normalize_key(name))
     )
     if flag is None or name in _HF_CONFIG_KEYS:
         return []
@@ -208,30 +212,30 @@ def _check_key_is_not_flag(parent: Flag, path: KeyPath, origin: Origin) -> list[
     else:
         # vLLM's own settings, and those of a draft model, repeat many names of its flags.
         repeats_flags = (
-            parent.ignore_reason or parent.is_refused or parent.config_path == "speculation"
+            parent.ignore_reason or parent.is_refused or parent.config_path == "speculative"
         )
         is_mistake = is_outermost and not repeats_flags and name not in _ALSO_KEYS
     if is_mistake:
-        remedy = "Move it to the start of its line." if origin.places else "Give it on its own."
+        remedy = "Move it to the start of its line." if origin.locations else "Give it on its own."
         raise UsageError(
-            f"{origin.at(*path)}{name} has no effect here. Did you mean the flag {flag.name}?",
+            f"{origin.prefix(*path)}{name} has no effect here. Did you mean the flag {flag.name}?",
             remedy,
         )
     # These two JSON flags already warn about every key that they ignore.
-    if flag.ignore_reason or parent.config_path in ("store.transfer", "speculation"):
+    if flag.ignore_reason or parent.config_path in ("kv_store.transfer", "speculative"):
         return []
-    return [f"{origin.at(*path)}{name} does not set the flag {flag.name} here."]
+    return [f"{origin.prefix(*path)}{name} does not set the flag {flag.name} here."]
 
 
 def _check_text(flag: Flag, path: KeyPath, text: str, origin: Origin) -> None:
     """Refuse an unexpanded variable, or a quoted "false" that a template would take for true."""
-    if flag.config_path != "chat.template_kwargs":
+    if flag.config_path != "chat.default_chat_template_kwargs":
         if has_variable(text):
             raise unexpanded_variable(origin, path)
     elif is_variable(text):  # Longer text may be a prompt that only mentions a variable.
         raise unexpanded_variable(origin, path)
     elif is_boolean_key(str(path[-1])) and arg_types.BOOLEANS.get(text.lower()) is False:
         raise UsageError(
-            f"{origin.at(*path)}{path[-1]} is text, which a template takes for true.",
+            f"{origin.prefix(*path)}{path[-1]} is text, which a template takes for true.",
             "Write false, in lower case and without quotes.",
         )

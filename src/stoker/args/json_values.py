@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.args.base import InvalidValue
 from stoker.args.numbers import MAX_INT64, SUFFIXED_NUMBER, expand_suffix
-from stoker.setting_checks import key_name
+from stoker.config.validation import safe_key_name
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"nested more than {MAX_DEPTH} deep."
@@ -41,7 +41,7 @@ def to_unique_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value: dict[str, Any] = {}
     for key, item in pairs:
         if key in value:
-            raise _RepeatedKey(f"the key {key_name(key)} is given more than once. Keep one.")
+            raise _RepeatedKey(f"the key {safe_key_name(key)} is given more than once. Keep one.")
         value[key] = item
     return value
 
@@ -113,7 +113,7 @@ def join_dotted_keys(parts: Iterable[tuple[str, str]]) -> str:
 
 
 def _overlap_error(key: str) -> InvalidValue:
-    return InvalidValue(f"{key_name(key)} is given both whole and key by key. Keep one form.")
+    return InvalidValue(f"{safe_key_name(key)} is given both whole and key by key. Keep one form.")
 
 
 def _parse_dotted_value(text: str) -> Any:

@@ -51,7 +51,7 @@ def resolve_keywords(
     for name, value in values.items():
         flag = look_up_keyword(name)
         # Programs routinely pass False for features that they do not use, so it draws no warning.
-        is_unused = value is False and (flag.ignore_reason or flag.kind.arity != "switch")
+        is_unused = value is False and (flag.ignore_reason or flag.arg_type.arity != "switch")
         if value is not None and not is_unused:
             args.append(RawArg(flag, _to_values(name, flag, value)))
     resolved = resolve_parsed(ParsedArgv(None, args), environ, expect_model_flag=True)
@@ -82,12 +82,12 @@ def add_engine_flags(parser: Any) -> None:
     for flag in ENGINE_FLAGS:
         options: dict[str, Any] = {
             "type": partial(_convert_number, flag),
-            "metavar": flag.kind.metavar,
+            "metavar": flag.arg_type.metavar,
         }
-        if flag.kind.arity == "switch":
+        if flag.arg_type.arity == "switch":
             options = {"action": argparse.BooleanOptionalAction}
-        elif flag.kind.arity != "one":
-            options["nargs"] = "+" if flag.kind.arity == "many" else "?"
+        elif flag.arg_type.arity != "one":
+            options["nargs"] = "+" if flag.arg_type.arity == "many" else "?"
         is_listed = not flag.ignore_reason and not flag.is_refused
         parser.add_argument(
             *flag.names, help=flag.help if is_listed else argparse.SUPPRESS, **options
@@ -100,23 +100,23 @@ def _convert_number(flag: Flag, text: str) -> object:
     Validation happens later, when the value is passed as a keyword.
     """
     try:
-        value = flag.kind.parse(text)
+        value = flag.arg_type.parse(text)
     except InvalidValue:
         return text
-    return value if type(value) in (int, float) and not flag.kind.is_json else text
+    return value if type(value) in (int, float) and not flag.arg_type.is_json else text
 
 
 def _to_values(name: str, flag: Flag, value: Any) -> tuple[str, ...]:
     """Return what would follow the keyword's flag on a command line."""
     if callable(value):
         raise UsageError(f"{name} cannot be a function or a class.", "Pass a plain value.")
-    if flag.kind.is_json and not isinstance(value, str):
+    if flag.arg_type.is_json and not isinstance(value, str):
         return (json.dumps(value, default=_to_jsonable),)
     if not isinstance(value, list | tuple | set):
         return (_to_text(value),)
-    if flag.kind.arity == "many" or (flag.is_refused and not value):
+    if flag.arg_type.arity == "many" or (flag.is_refused and not value):
         return tuple(map(_to_text, value))
-    if flag.kind is COMMA_LIST:
+    if flag.arg_type is COMMA_LIST:
         return (",".join(map(_to_text, value)),)
     raise UsageError(f"{name} takes one value, not a list.")
 

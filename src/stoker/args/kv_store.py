@@ -8,20 +8,20 @@ import msgspec
 from msgspec import structs
 
 from stoker.args.error_text import did_you_mean, excerpt
-from stoker.config import StoreConfig
+from stoker.config import KVStoreConfig
+from stoker.config.validation import KeySchema, Origin, check_settings, normalize_key, safe_key_name
 from stoker.errors import UsageError
-from stoker.setting_checks import Origin, Schema, check_settings, fold, key_name
-from stoker.store.permissions import default_directory
-from stoker.store.settings import (
+from stoker.kv_store.permissions import default_directory
+from stoker.kv_store.settings import (
     GIB,
     UCM_FILE_KEYS,
     UCM_READ_SECONDS,
     UCM_STORE_KEYS,
     check_capacity,
-    directories,
+    convert_settings,
+    parse_directories,
     parse_ucm_settings,
     read_ucm_file,
-    shaped,
 )
 
 DEFAULT_CAPACITY_BYTES = 32 * GIB
@@ -70,82 +70,85 @@ class _SharedStorageExtraConfig(msgspec.Struct):
     shared_storage_path: str | None = None
 
 
-_TRANSFER_KEYS = Schema(
+_TRANSFER_KEYS = KeySchema(
     dict.fromkeys(_KVTransferConfig.__struct_fields__), _IGNORED_KEYS, others="refuse"
 )
-_OFFLOADING_KEYS = Schema(
+_OFFLOADING_KEYS = KeySchema(
     {
         "cpu_bytes_to_use": None,
-        "secondary_tiers": Schema(dict.fromkeys(_SecondaryTier.__struct_fields__)),
+        "secondary_tiers": KeySchema(dict.fromkeys(_SecondaryTier.__struct_fields__)),
     }
 )
-_SHARED_STORAGE_KEYS = Schema(
+_SHARED_STORAGE_KEYS = KeySchema(
     {"shared_storage_path": None}, aliases={"storage_path": "shared_storage_path"}
 )
-_UCM_KEYS = Schema({"UCM_CONFIG_FILE": None})
+_UCM_KEYS = KeySchema({"UCM_CONFIG_FILE": None})
 
 
 def build_kv_store_config(
     flags: dict[str, Any], origin: Origin, notices: list[str]
-) -> StoreConfig | None:
+) -> KVStoreConfig | None:
     """Merge the flags, or return None if they ask for no store.
 
     A plain flag overrides the connector's setting for the same tier.
     """
     store = _from_connector(flags.get("transfer") or {}, origin, notices)
-    if store.unread and (flags.get("memory") or flags.get("directories")):
-        store = StoreConfig()
+    if store.pending_ucm_file and (flags.get("memory_bytes") or flags.get("directories")):
+        store = KVStoreConfig()
         notices.append("Reading UCM_CONFIG_FILE timed out, so only the flags set the KV store.")
-    elif store.unread:
+    elif store.pending_ucm_file:
         notices.append(
-            f"{store.unread} could not be read within {UCM_READ_SECONDS} s. "
+            f"{store.pending_ucm_file} could not be read within {UCM_READ_SECONDS} s. "
             "Serving without the KV store until it can be."
         )
-    if memory := flags.get("memory"):
-        store = structs.replace(store, memory=int(min(memory, 1e9) * GIB))
+    if memory := flags.get("memory_bytes"):
+        store = structs.replace(store, memory_bytes=int(min(memory, 1e9) * GIB))
     if named := flags.get("directories"):
-        paths = directories(named)
-        capacity = flags.get("capacity", DEFAULT_CAPACITY_BYTES)
+        paths = parse_directories(named)
+        capacity = flags.get("capacity_bytes", DEFAULT_CAPACITY_BYTES)
         if not paths:
             raise UsageError("--kv-store names no directory.")
         check_capacity(capacity, paths, "--kv-store-size")
-        store = structs.replace(store, directories=paths, capacity=capacity)
-    if store.memory or store.directories or store.unread:
+        store = structs.replace(store, directories=paths, capacity_bytes=capacity)
+    if store.memory_bytes or store.directories or store.pending_ucm_file:
         return store
     if (flags.get("transfer") or {}).get("kv_connector") == "OffloadingConnector":
         raise UsageError(
-            f"{origin.at(_EXTRA)}cpu_bytes_to_use is missing.", "Or pass --kv-offloading-size."
+            f"{origin.prefix(_EXTRA)}cpu_bytes_to_use is missing.", "Or pass --kv-offloading-size."
         )
     return None
 
 
-def _from_connector(content: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
+def _from_connector(content: dict[str, Any], origin: Origin, notices: list[str]) -> KVStoreConfig:
     """Translate --kv-transfer-config into the store's settings."""
     extra_keys = (_UCM_KEYS, _OFFLOADING_KEYS, _SHARED_STORAGE_KEYS, UCM_FILE_KEYS)
     for key in content:
-        if any(schema.knows(key) for schema in extra_keys):
+        if any(schema.has_key(key) for schema in extra_keys):
             raise UsageError(
-                f"{origin.at(key)}{key_name(key)} has no effect here.", f"Put it under {_EXTRA}."
+                f"{origin.prefix(key)}{safe_key_name(key)} has no effect here.",
+                f"Put it under {_EXTRA}.",
             )
     # The extra config is left to the connector, which checks only the values that it uses.
     notices += check_settings(content | {_EXTRA: None}, _TRANSFER_KEYS, origin)
-    parsed = shaped(content, _KVTransferConfig, origin)
+    parsed = convert_settings(content, _KVTransferConfig, origin)
     extra = parsed.kv_connector_extra_config or {}
     for key in extra:
-        if fold(key) in map(fold, _TRANSFER_KEYS.used):
+        if normalize_key(key) in map(normalize_key, _TRANSFER_KEYS.used):
             raise UsageError(
-                f"{origin.at(_EXTRA, key)}{key_name(key)} has no effect here.",
+                f"{origin.prefix(_EXTRA, key)}{safe_key_name(key)} has no effect here.",
                 f"Move it out of {_EXTRA}.",
             )
     if (name := parsed.kv_connector) is None:
         if extra:
-            raise UsageError(f"{origin.at()}kv_connector is missing.")
+            raise UsageError(f"{origin.prefix()}kv_connector is missing.")
         if parsed.kv_role:
-            notices.append(f"{origin.at('kv_role')}kv_role has no effect without a kv_connector.")
-        return StoreConfig()
+            notices.append(
+                f"{origin.prefix('kv_role')}kv_role has no effect without a kv_connector."
+            )
+        return KVStoreConfig()
     if name not in _CONNECTORS:
         raise UsageError(
-            f"{origin.at('kv_connector')}the kv_connector {excerpt(name)} is not supported."
+            f"{origin.prefix('kv_connector')}the kv_connector {excerpt(name)} is not supported."
             + did_you_mean(name, _CONNECTORS),
             "To offload KV blocks, use --kv-store DIR and --kv-offloading-size GIB. "
             "Disaggregated prefill is not implemented.",
@@ -156,41 +159,50 @@ def _from_connector(content: dict[str, Any], origin: Origin, notices: list[str])
     if _CONNECTORS[name] is _from_ucm:  # UCM ignores kv_role.
         return store
     role = parsed.kv_role
-    return structs.replace(store, loads=role != "kv_producer", saves=role != "kv_consumer")
+    return structs.replace(
+        store, is_kv_consumer=role != "kv_producer", is_kv_producer=role != "kv_consumer"
+    )
 
 
-def _from_ucm(extra: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
-    if not any(map(_UCM_KEYS.knows, extra)):
+def _from_ucm(extra: dict[str, Any], origin: Origin, notices: list[str]) -> KVStoreConfig:
+    if not any(map(_UCM_KEYS.has_key, extra)):
         return parse_ucm_settings(extra, origin, notices)
     ignored = check_settings(extra, _UCM_KEYS, origin)
-    if not (name := shaped(extra, _UcmExtraConfig, origin).UCM_CONFIG_FILE):
+    if not (name := convert_settings(extra, _UcmExtraConfig, origin).UCM_CONFIG_FILE):
         return parse_ucm_settings(extra, origin, notices)
-    if key := next(filter(UCM_STORE_KEYS.knows, extra), None):
+    if key := next(filter(UCM_STORE_KEYS.has_key, extra), None):
         raise UsageError(
-            f"{origin.at(key)}{key_name(key)} has no effect beside UCM_CONFIG_FILE.",
+            f"{origin.prefix(key)}{safe_key_name(key)} has no effect beside UCM_CONFIG_FILE.",
             "Put it in that file, under ucm_connector_config.",
         )
     notices += ignored
     return read_ucm_file(os.path.expanduser(name), notices)
 
 
-def _from_offloading(extra: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
+def _from_offloading(extra: dict[str, Any], origin: Origin, notices: list[str]) -> KVStoreConfig:
     notices += check_settings(extra, _OFFLOADING_KEYS, origin)
-    parsed = shaped(extra, _OffloadingExtraConfig, origin)
-    paths = directories([tier.root_dir for tier in parsed.secondary_tiers])
+    parsed = convert_settings(extra, _OffloadingExtraConfig, origin)
+    paths = parse_directories([tier.root_dir for tier in parsed.secondary_tiers])
     memory = int(parsed.cpu_bytes_to_use or 0)
-    return StoreConfig(memory=memory, directories=paths, capacity=DEFAULT_CAPACITY_BYTES)
+    return KVStoreConfig(
+        memory_bytes=memory, directories=paths, capacity_bytes=DEFAULT_CAPACITY_BYTES
+    )
 
 
-def _from_shared_storage(extra: dict[str, Any], origin: Origin, notices: list[str]) -> StoreConfig:
+def _from_shared_storage(
+    extra: dict[str, Any], origin: Origin, notices: list[str]
+) -> KVStoreConfig:
     notices += check_settings(extra, _SHARED_STORAGE_KEYS, origin)
     path = (
-        shaped(extra, _SharedStorageExtraConfig, origin).shared_storage_path or default_directory()
+        convert_settings(extra, _SharedStorageExtraConfig, origin).shared_storage_path
+        or default_directory()
     )
-    return StoreConfig(directories=directories([path]), capacity=DEFAULT_CAPACITY_BYTES)
+    return KVStoreConfig(
+        directories=parse_directories([path]), capacity_bytes=DEFAULT_CAPACITY_BYTES
+    )
 
 
-_CONNECTORS: dict[str, Callable[[dict[str, Any], Origin, list[str]], StoreConfig]] = {
+_CONNECTORS: dict[str, Callable[[dict[str, Any], Origin, list[str]], KVStoreConfig]] = {
     "UCMConnector": _from_ucm,
     "UnifiedCacheConnectorV1": _from_ucm,
     "OffloadingConnector": _from_offloading,

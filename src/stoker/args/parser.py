@@ -13,8 +13,8 @@ from stoker.args.arg_types import BOOLEANS
 from stoker.args.base import Flag
 from stoker.args.error_text import did_you_mean, excerpt, join_with_or, leading_name
 from stoker.args.flags import FLAGS
+from stoker.config.validation import KeyPath
 from stoker.errors import UsageError
-from stoker.setting_checks import KeyPath
 
 # Word processors turn "--" into a long dash. Such an argument is a mistyped flag, not a value.
 _FLAG_LIKE = re.compile(r"--|-(?!inf$|nan$)[^\W\d]|[\u2010-\u2015\u2212]")
@@ -55,7 +55,7 @@ class FlagParser:
         negations: dict[str, FlagMatch] = {}
         for flag in flags:
             self._matches |= dict.fromkeys(flag.names, FlagMatch(flag))
-            if flag.kind.arity == "switch":
+            if flag.arg_type.arity == "switch":
                 negations[f"--no-{flag.name[2:]}"] = FlagMatch(flag, is_negated=True)
         self._matches |= negations
 
@@ -82,7 +82,7 @@ class FlagParser:
         """Look a flag up by its name or a unique prefix. Raises UsageError if there is none."""
         name = typed_name.replace("_", "-")
         match = self._matches.get(name) or self._find_by_prefix(name)
-        if dotted_key is not None and not match.flag.kind.is_json:
+        if dotted_key is not None and not match.flag.arg_type.is_json:
             raise UsageError(f"{match.flag.name} takes no dotted keys.")
         return match._replace(dotted_key=dotted_key)
 
@@ -111,7 +111,7 @@ class FlagParser:
         except UsageError:
             # After a secret the word may be another one, so it is shown only if it is near a flag.
             resembles_flag = did_you_mean(leading_name(word), self._matches, 0.8)
-            if previous and previous.kind.secret and not resembles_flag:
+            if previous and previous.arg_type.is_secret and not resembles_flag:
                 raise UsageError(
                     f"What follows {previous.name} and its value is not a known flag.",
                     f"Write a value that starts with a dash as {previous.name}=VALUE.",
@@ -132,7 +132,7 @@ def switch_values(match: FlagMatch, text: str) -> tuple[str, ...]:
 def _pop_values(match: FlagMatch, attached: str | None, remaining: deque[str]) -> tuple[str, ...]:
     """Return a flag's values: the one attached with `=`, or those that follow in `remaining`."""
     flag = match.flag
-    arity = flag.kind.arity
+    arity = flag.arg_type.arity
     if arity == "switch":
         # Earlier releases of vLLM took a value after some switches.
         if attached is None and remaining and remaining[0].lower() in ("true", "false"):
@@ -147,7 +147,7 @@ def _pop_values(match: FlagMatch, attached: str | None, remaining: deque[str]) -
         values.append(remaining.popleft())
     if not values and arity != "optional":
         raise UsageError(
-            f"{flag.name} needs a value: {flag.name} {flag.kind.metavar}.",
+            f"{flag.name} needs a value: {flag.name} {flag.arg_type.metavar}.",
             f"Write one that starts with a dash as {flag.name}=VALUE." if remaining else "",
         )
     return tuple(values)
@@ -157,8 +157,10 @@ def _unexpected_argument_error(word: str, args: list[RawArg]) -> UsageError:
     if not args:
         return UsageError("More than one model is named.", "Put quotes around a path with spaces.")
     flag = args[-1].flag
-    shown = "" if flag.kind.secret else f" {excerpt(word.partition('=')[0])}"
+    shown = "" if flag.arg_type.is_secret else f" {excerpt(word.partition('=')[0])}"
     return UsageError(
         f"Unexpected argument{shown} after {flag.name}.",
-        "It takes no value." if flag.kind.arity == "switch" else "Quote a value that has spaces.",
+        "It takes no value."
+        if flag.arg_type.arity == "switch"
+        else "Quote a value that has spaces.",
     )

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from stoker.args import arg_types as types
 from stoker.args.base import Flag, refused
 from stoker.args.numbers import number
+from stoker.config.validation import KeyPath, Origin, walk
 from stoker.errors import UsageError
-from stoker.setting_checks import KeyPath, Origin, walk
 
 LORA = "Merge the adapter into the model and serve the result"
 PLUGIN = "Stoker cannot load classes written for vLLM: leave it out"
@@ -185,6 +185,6 @@ def check_refused_keys(flag_name: str, settings: Any, origin: Origin) -> None:
         refusal = refusals.get(path)
         if refusal and value is not None and value not in refusal.allowed_values:
             raise UsageError(
-                f"{origin.at(*path)}that value of {path[-1]} is not supported.",
+                f"{origin.prefix(*path)}that value of {path[-1]} is not supported.",
                 f"{refusal.remedy}.",
             )

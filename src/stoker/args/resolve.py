@@ -18,8 +18,8 @@ from stoker.args.json_keys import KEYS_FOR_FLAGS, check_json_flag, check_overrid
 from stoker.args.parser import SERVE_PARSER, FlagParser, ParsedArgv, RawArg
 from stoker.args.speculative import build_speculative_config
 from stoker.config import ChatConfig, Config
+from stoker.config.validation import Origin, has_variable
 from stoker.errors import UsageError
-from stoker.setting_checks import Origin, has_variable
 
 # Pairs of a flag and one that it requires. Alone, the first does nothing or locks every client out.
 _REQUIREMENTS = (
@@ -93,7 +93,7 @@ def _read_config_flag(cli_args: list[RawArg], notices: list[str]) -> list[RawArg
     if len(names) > 1:
         # Dropping one of the files could drop its API key.
         raise UsageError("--config is given more than once.", "Merge the files into one.")
-    if not names or names[0] in CONFIG.kind.unset_values:
+    if not names or names[0] in CONFIG.arg_type.unset_values:
         return []
     from stoker.args.config_file import read_config_file  # PyYAML is slow to import.
 
@@ -124,7 +124,7 @@ class _Resolver:
             occurrences = [arg for arg in args if arg.flag is flag]
             self.notices += _describe_repeats(occurrences)
             try:
-                if flag.kind.is_json and len(occurrences) > 1:
+                if flag.arg_type.is_json and len(occurrences) > 1:
                     _check_overridden(occurrences)
                 self._read_arg(_merge_occurrences(occurrences))
             except UsageError as error:
@@ -138,7 +138,7 @@ class _Resolver:
         for variable in ENV_VARS:
             text = environ.get(variable.name)
             # An empty variable is unset, but an empty key is a mistake that would open the server.
-            if text is None or not (text.strip() or variable.kind.secret):
+            if text is None or not (text.strip() or variable.arg_type.is_secret):
                 continue
             if variable is CPU_KVCACHE_SPACE or variable.config_path not in set_by_flags:
                 self._read_arg(RawArg(variable, (text,)))
@@ -169,7 +169,7 @@ class _Resolver:
     def _read_arg(self, arg: RawArg) -> None:
         """Record the flag's value, or the error that it causes."""
         flag = arg.flag
-        texts = [text for text in arg.values if text not in flag.kind.unset_values]
+        texts = [text for text in arg.values if text not in flag.arg_type.unset_values]
         if not texts:
             return
         try:
@@ -181,7 +181,7 @@ class _Resolver:
             self.errors.append(f"{_describe_arg(arg)}: {error}")
             return
         if flag.allowed_values is not None and value not in flag.allowed_values:
-            hide_value = flag.kind.arity == "switch" or not flag.allowed_values
+            hide_value = flag.arg_type.arity == "switch" or not flag.allowed_values
             label = _describe_arg(arg, hide_value=hide_value)
             self.errors.append(f"{label} is not supported. {flag.help}.")
             return
@@ -194,7 +194,7 @@ class _Resolver:
             self.values[flag] = value
 
     def _parse(self, arg: RawArg, texts: list[str]) -> Any:
-        arg_type = arg.flag.kind
+        arg_type = arg.flag.arg_type
         for text in texts:
             if arg_type is not BATCH_FILE:  # Not sent to another process, so any bytes will do.
                 json_values.check_unicode(text)
@@ -213,8 +213,8 @@ class _Resolver:
 def _check_no_unexpanded_variable(arg: RawArg, text: str) -> None:
     """Refuse a literal `$NAME`, as a config file, quotes or a container's exec form leave it."""
     flag = arg.flag
-    arg_type = flag.kind
-    if arg_type.secret and has_variable(text.strip(), is_secret=True):
+    arg_type = flag.arg_type
+    if arg_type.is_secret and has_variable(text.strip(), is_secret=True):
         variable = "VLLM_API_KEY" if flag.config_path == "http.api_keys" else "HF_TOKEN"
         ending = "." if flag.name == variable else ", and leave this out."
         raise InvalidValue(
@@ -222,7 +222,7 @@ def _check_no_unexpanded_variable(arg: RawArg, text: str) -> None:
             f"Set {variable} to the value itself in the environment{ending}"
             " If this is the value itself, choose one that does not look like a variable."
         )
-    if arg_type.secret or arg_type.is_json or arg_type is CHAT_TEMPLATE or flag.ignore_reason:
+    if arg_type.is_secret or arg_type.is_json or arg_type is CHAT_TEMPLATE or flag.ignore_reason:
         return
     if (arg.location or arg_type is DIRECTORIES) and has_variable(text):
         raise InvalidValue("holds a variable that nothing has expanded. Write the value itself.")
@@ -243,7 +243,7 @@ def _origin_of(arg: RawArg) -> Origin:
 def _describe_arg(arg: RawArg, *, hide_value: bool = False) -> str:
     """Name a flag with its value, unless that is a secret or JSON, which may hold one."""
     flag = arg.flag
-    if hide_value or flag.kind.secret or flag.kind.is_json:
+    if hide_value or flag.arg_type.is_secret or flag.arg_type.is_json:
         return f"{arg.location}{flag.name}"
     separator = " " if flag.name.startswith("-") else "="
     return f"{arg.location}{flag.name}{separator}{excerpt(' '.join(arg.values))}"
@@ -299,14 +299,14 @@ def _build_config(
         tree.get("http", {}).pop("tls", None)  # `--ssl-cert-reqs 0` alone asks for nothing.
     scheduler = tree.get("scheduler", {})
     if max_active := scheduler.pop("max_num_active_seqs", None):
-        scheduler["max_seqs"] = min(max_active, scheduler.get("max_seqs", max_active))
+        scheduler["max_num_seqs"] = min(max_active, scheduler.get("max_num_seqs", max_active))
     # `convert` would look for this struct's encoded keys, which differ from its field names.
     tree["chat"] = ChatConfig(**tree.get("chat", {}))
-    if settings := tree.pop("speculation", None):
-        tree["speculation"] = build_speculative_config(settings, notices)
-    if settings := tree.pop("store", None):
+    if settings := tree.pop("speculative", None):
+        tree["speculative"] = build_speculative_config(settings, notices)
+    if settings := tree.pop("kv_store", None):
         from stoker.args.kv_store import build_kv_store_config  # PyYAML is slow to import.
 
-        origin = origins.get("store.transfer", Origin())
-        tree["store"] = build_kv_store_config(settings, origin, notices)
+        origin = origins.get("kv_store.transfer", Origin())
+        tree["kv_store"] = build_kv_store_config(settings, origin, notices)
     return msgspec.convert(tree, Config)

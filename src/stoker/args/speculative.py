@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from stoker.config import SpeculationConfig
+from stoker.config import SpeculativeConfig
 from stoker.errors import UsageError
 
 DEFAULT_PROMPT_LOOKUP = 5
@@ -26,7 +26,7 @@ class _SpeculativeKeys(msgspec.Struct):
 
 def build_speculative_config(
     settings: dict[str, Any], notices: list[str]
-) -> SpeculationConfig | None:
+) -> SpeculativeConfig | None:
     """Validate the settings. An unsupported method gives None, since it only affects speed."""
     try:
         keys = msgspec.convert(settings, _SpeculativeKeys, strict=False)
@@ -46,10 +46,10 @@ def build_speculative_config(
     high = keys.prompt_lookup_max or low
     if low > high:
         raise UsageError(f"--speculative-config: prompt_lookup_min {low} is above the max, {high}.")
-    return SpeculationConfig(
+    return SpeculativeConfig(
         model=keys.model if method == "draft_model" else None,
         revision=keys.revision,
-        tokens=keys.num_speculative_tokens or DEFAULT_NUM_SPECULATIVE_TOKENS,
-        lookup_min=low,
-        lookup_max=high,
+        num_speculative_tokens=keys.num_speculative_tokens or DEFAULT_NUM_SPECULATIVE_TOKENS,
+        prompt_lookup_min=low,
+        prompt_lookup_max=high,
     )

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stoker.control import Attach, Start
-from stoker.engine.defaults import Defaults
 from stoker.engine.fingerprint import settings_digest
+from stoker.engine.generation_config import GenerationDefaults
+from stoker.ipc.control_messages import AttachReplica, StartupInfo
 
 FORMAT_VERSION = 2
 
@@ -102,12 +102,16 @@ def line_digest(request_digest: bytes, repeat: int) -> str:
     return hashlib.sha256(b"%d %b" % (repeat, request_digest)).hexdigest()[:24]
 
 
-def setup_digest(start: Start, defaults: Defaults, replica: Attach) -> str:
+def setup_digest(start: StartupInfo, defaults: GenerationDefaults, replica: AttachReplica) -> str:
     """Digest the weights and flags. Unlike the fingerprint, it survives an upgrade or a move."""
     config = start.config
     facts = [
-        [replica.model_digest, replica.facts.max_len, settings_digest(start, defaults).hex()],
-        [config.device.invariant, config.http.prompt_tokens_details],
+        [
+            replica.model_digest,
+            replica.model_info.max_model_len,
+            settings_digest(start, defaults).hex(),
+        ],
+        [config.device.batch_invariant, config.http.enable_prompt_tokens_details],
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 

@@ -24,7 +24,7 @@ from stoker.batch.output_file import ByteRange, OutputFile
 from stoker.batch.records import BatchRequestOutput, parse_summary, version_1_digests
 from stoker.config import ModelConfig
 from stoker.errors import StokerError
-from stoker.logs import printable, size
+from stoker.logs import escape_control_chars, format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class FileResultWriter(ResultWriter):
                 log.warning(
                     "The results are all there, but not in the input's order: %s. "
                     "With %s free, the same command sorts them",
-                    *(error.strerror, size(needed_bytes)),
+                    *(error.strerror, format_bytes(needed_bytes)),
                 )
 
     def _write(self, line: bytes) -> ByteRange:
@@ -205,10 +205,12 @@ class FileResultWriter(ResultWriter):
             )
             raise StokerError(
                 f"Cannot move the results that no longer match to {path}: {error.strerror}.",
-                f"Nothing was changed. Free {size(needed_bytes)} there, go back to the earlier "
+                f"Nothing was changed. Free {format_bytes(needed_bytes)} there, go back to the earlier "
                 "input, model and flags, or choose another --output-file.",
             ) from None
-        log.warning("The results that no longer match were moved to %s", printable(str(path)))
+        log.warning(
+            "The results that no longer match were moved to %s", escape_control_chars(str(path))
+        )
         if path.stat().st_dev != self._file.path.stat().st_dev:
             log.warning("That file is outside the output's mount: copy it out of a container")
 
@@ -240,7 +242,7 @@ class FileResultWriter(ResultWriter):
                     self.index.set_result(number, self._write(data + b"\n"), summary.truncated)
                     count += 1
         if count:
-            where = printable(str(self._superseded_path))
+            where = escape_control_chars(str(self._superseded_path))
             log.info("%s results match again, and were copied back from %s", f"{count:,}", where)
 
 

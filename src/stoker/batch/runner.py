@@ -17,17 +17,17 @@ from starlette.types import ASGIApp, Message
 
 from stoker.api.app import build_app
 from stoker.api.body import MAX_BODY_BYTES
-from stoker.api.prometheus import Exporter
+from stoker.api.metrics.exporter import Exporter
 from stoker.batch.index import input_changed_error
 from stoker.batch.input_file import InputFile, Line, open_input
 from stoker.batch.records import BatchRequestOutput, result_id, setup_digest
 from stoker.batch.request import InvalidLine
 from stoker.batch.results import ResultWriter, open_results
 from stoker.config import Config
-from stoker.engine.seeds import request_seeds
+from stoker.engine.engine_thread import EngineThread
+from stoker.engine.input_processor import request_seeds
 from stoker.errors import StokerError, Unavailable
-from stoker.logs import printable
-from stoker.offline.host import Host
+from stoker.logs import escape_control_chars
 from stoker.progress import count_progress
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,9 @@ class _Response(NamedTuple):
 def run_batch(config: Config, input_name: str, output_name: str) -> int:
     """Run a batch, and return the exit status. As in vLLM, it is 0 unless every line fails."""
     http = replace(config.http, api_keys=())  # There is no client to authenticate.
-    config = replace(config, http=http, log=replace(config.log, access=False, stats=False))
+    config = replace(
+        config, http=http, log=replace(config.log, enable_access_log=False, log_stats=False)
+    )
     with open_input(input_name) as input_file:
         _check_is_a_batch(input_file)
         with open_results(output_name) as results:
@@ -73,7 +75,7 @@ def _check_is_a_batch(input_file: InputFile) -> None:
             return
         except InvalidLine as error:
             if not first_error:
-                first_error = f" Line {line.number}: {printable(str(error))}"
+                first_error = f" Line {line.number}: {escape_control_chars(str(error))}"
     raise StokerError(
         f"{input_file.name} holds no request.{first_error}",
         '\nEach line must be like {"custom_id": "1", "url": "/v1/chat/completions", "body": {...}}',
@@ -94,11 +96,13 @@ class _BatchRunner:
         start = time.monotonic()
         self._index_input()
         # The setup digest needs the loaded weights, so the engine starts before resuming.
-        with closing(Host(self._config)) as engine_thread:
-            context = engine_thread.service
-            replica = context.engine.incidents.worker
+        with closing(EngineThread(self._config)) as engine_thread:
+            context = engine_thread.context
+            replica = context.engine.incidents.latest_replica
             assert replica
-            setup = setup_digest(engine_thread.start, engine_thread.admission.defaults, replica)
+            setup = setup_digest(
+                engine_thread.startup_info, engine_thread.input_processor.defaults, replica
+            )
             self._results.resume(self._input, self._config.model, setup)
             if done := self._index.count_results():
                 log.info("%s of %s lines were done before", f"{done:,}", f"{self._num_lines:,}")
@@ -124,7 +128,7 @@ class _BatchRunner:
                 self._index.add_line(line, None, None)
                 self._count_failure(line.number, str(error))
                 continue
-            served = request.model in config.served_names or not config.http.check_model_name
+            served = request.model in config.served_model_names or not config.http.check_model_name
             self._index.add_line(line, request, None if served else request.model)
 
     def _pending_tasks(self, setup: str) -> Iterator[_Task]:
@@ -160,7 +164,7 @@ class _BatchRunner:
     def _count_failure(self, number: int, problem: str) -> None:
         self._num_failed += 1
         if self._num_failed <= MAX_LOGGED_FAILURES:
-            log.warning("Line %d: %s", number, printable(problem))
+            log.warning("Line %d: %s", number, escape_control_chars(problem))
         elif self._num_failed == MAX_LOGGED_FAILURES + 1:
             log.warning("More lines failed; the output has the error of each")
 
@@ -183,7 +187,7 @@ def _error_body(code: str, number: int, problem: str) -> dict[str, Any]:
 
 
 def _run_tasks(
-    engine_thread: Host, app: ASGIApp, tasks: Iterator[_Task]
+    engine_thread: EngineThread, app: ASGIApp, tasks: Iterator[_Task]
 ) -> Iterator[tuple[_Task, _Response]]:
     """Send the tasks, and yield each with its response as it finishes.
 
@@ -193,7 +197,7 @@ def _run_tasks(
     running: dict[Future[_Response], tuple[_Task, int]] = {}  # With the window that it was sent in.
     finished_futures: SimpleQueue[Future[_Response]] = SimpleQueue()
     retries: deque[_Task] = deque()
-    window = engine_thread.window  # How many requests may be in flight.
+    window = engine_thread.max_in_flight  # How many requests may be in flight.
     in_flight_bytes = 0
     try:
         while True:
@@ -215,12 +219,12 @@ def _run_tasks(
             task, window_at_send = running.pop(future)
             in_flight_bytes -= len(task.payload)
             if future.cancelled() or future.result().status == Unavailable.status:
-                engine_thread.check()  # If the engine has stopped, the line is not to blame.
+                engine_thread.check_alive()  # If the engine has stopped, the line is not to blame.
                 if window_at_send > 1:
                     window = max(1, min(window - 1, len(running)))
                     retries.append(task)
                     continue
-            window = min(window + 1, engine_thread.window)
+            window = min(window + 1, engine_thread.max_in_flight)
             yield task, future.result()
     except (KeyboardInterrupt, StokerError):
         for future, (task, _) in running.items():

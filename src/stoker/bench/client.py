@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from stoker.bench.options import Target
+from stoker.bench.config import Endpoint
 from stoker.bench.sse import Event, EventParser
 from stoker.config import Secret
 from stoker.errors import StokerError
-from stoker.logs import printable
+from stoker.logs import escape_control_chars
 
 # A burst of connections can overflow the server's backlog, and is then retried.
 CONNECT_TIMEOUT_SECONDS = 60
@@ -55,13 +55,13 @@ class Chunk(NamedTuple):
     usage: dict[str, Any] | None
 
 
-class Client:
+class ApiClient:
     """A client of any OpenAI-compatible server, used as an async context manager.
 
     It follows no redirect, and nothing that it returns or raises holds a header's value.
     """
 
-    def __init__(self, endpoint: Target) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         # Sent with each request, since aiohttp also sends a session's headers to a proxy.
         self._headers = {name: secret.value for name, secret in endpoint.headers.items()}
@@ -89,7 +89,7 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def models(self, timeout_seconds: float = LIST_TIMEOUT_SECONDS) -> list[ServedModel]:
+    async def list_models(self, timeout_seconds: float = LIST_TIMEOUT_SECONDS) -> list[ServedModel]:
         """Return the server's models, of which there is at least one. Raises ApiError."""
         url = self._models_url
         timeout_seconds = min(timeout_seconds, self.endpoint.timeout_seconds)
@@ -158,7 +158,9 @@ class Client:
 
     def _redact(self, text: str) -> str:
         """Make a server's message safe to print: some quote the API key that they refuse."""
-        return printable(" ".join(self._secrets.sub("<secret>", text).split())[:MAX_MESSAGE_CHARS])
+        return escape_control_chars(
+            " ".join(self._secrets.sub("<secret>", text).split())[:MAX_MESSAGE_CHARS]
+        )
 
 
 class _ChunkDecoder:

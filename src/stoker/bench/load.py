@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.bench.client import Client
-from stoker.bench.options import Load
-from stoker.bench.reply import Prompt, RequestResult, send_request
+from stoker.bench.client import ApiClient
+from stoker.bench.config import LoadConfig
+from stoker.bench.request import RequestResult, SampleRequest, send_request
 
 
-class Run(NamedTuple):
+class LoadResult(NamedTuple):
     """The result of each request, and how long all of them took."""
 
-    replies: list[RequestResult]  # In the order of the requests.
-    seconds: float
+    results: list[RequestResult]  # In the order of the requests.
+    duration_seconds: float
 
 
-def arrival_times(load: Load, count: int) -> list[float]:
+def arrival_times(load: LoadConfig, count: int) -> list[float]:
     """Return the time at which each request is due, in seconds from the start of the run."""
     if load.ramp_up:
         spread = np.linspace if load.ramp_up.strategy == "linear" else np.geomspace
@@ -44,16 +44,16 @@ def arrival_times(load: Load, count: int) -> list[float]:
 
 
 async def run_load(
-    client: Client,
-    requests: Sequence[Prompt],
+    client: ApiClient,
+    requests: Sequence[SampleRequest],
     extra_body: Mapping[str, Any],
-    load: Load,
+    load: LoadConfig,
     *,
     id_prefix: str = "",
     on_result: Callable[[RequestResult], None] = lambda result: None,
-) -> Run:
+) -> LoadResult:
     """Send the requests and wait for all of them. `on_result` is called as each one ends."""
-    max_concurrency = load.concurrency or len(requests)
+    max_concurrency = load.max_concurrency or len(requests)
     _raise_open_file_limit(max_concurrency)
     slots = asyncio.Semaphore(max_concurrency)
 
@@ -73,7 +73,7 @@ async def run_load(
         for index, due in enumerate(schedule):
             await asyncio.sleep(max(0, start + due - time.perf_counter()))
             tasks.append(group.create_task(send(index)))
-    return Run([task.result() for task in tasks], time.perf_counter() - start)
+    return LoadResult([task.result() for task in tasks], time.perf_counter() - start)
 
 
 def _raise_open_file_limit(count: int) -> None:

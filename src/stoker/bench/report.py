@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.bench.options import Load, ReportConfig
-from stoker.bench.reply import RequestResult
+from stoker.bench.config import LoadConfig, ReportConfig
+from stoker.bench.request import RequestResult
 
 WIDTH = 50
 MAX_CAUSES = 8
@@ -24,12 +24,12 @@ SECTIONS = {
 }
 
 
-def format_table(metrics: Mapping[str, Any], load: Load, report: ReportConfig) -> str:
+def format_table(metrics: Mapping[str, Any], load: LoadConfig, report: ReportConfig) -> str:
     """Format the metrics exactly as `vllm bench serve` does."""
     totals = {
         "Successful requests": metrics["completed"],
         "Failed requests": metrics["failed"],
-        "Maximum request concurrency": load.concurrency,
+        "Maximum request concurrency": load.max_concurrency,
         "Request rate configured (RPS)": float(load.request_rate)
         if math.isfinite(load.request_rate)
         else None,
@@ -61,7 +61,7 @@ def _format_row(label: str, value: float) -> str:
     return f"{label + ':':<40} {shown:<10}"
 
 
-def failures(results: Sequence[RequestResult]) -> str:
+def format_failures(results: Sequence[RequestResult]) -> str:
     """Format one line for each cause of failure, the commonest first, or "" if nothing failed."""
     errors = [result.error for result in results if result.error]
     if not errors:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stoker.bench import atomic_write
-from stoker.bench.options import BenchmarkConfig, FileDataset, SaveConfig
-from stoker.bench.reply import RequestResult
+from stoker.bench.config import BenchmarkConfig, FileDataset, SaveConfig
+from stoker.bench.request import RequestResult
 from stoker.errors import StokerError, UsageError
 
 FORMAT_VERSION = 1
@@ -63,7 +63,7 @@ class ResultFile:
             # JSON has no infinity.
             "request_rate": load.request_rate if math.isfinite(load.request_rate) else "inf",
             "burstiness": load.burstiness if math.isfinite(load.burstiness) else "inf",
-            "max_concurrency": load.concurrency,
+            "max_concurrency": load.max_concurrency,
         }
         if load.ramp_up:
             document["ramp_up_strategy"] = load.ramp_up.strategy
@@ -90,8 +90,8 @@ class ResultFile:
             parts.append(f"ramp-up-{ramp.strategy}-{ramp.start_rps:g}qps-{ramp.end_rps:g}qps")
         else:
             parts.append(f"{load.request_rate}qps")
-        if load.concurrency:
-            parts.append(f"concurrency{load.concurrency}")
+        if load.max_concurrency:
+            parts.append(f"concurrency{load.max_concurrency}")
         return "-".join([*parts, Path(self._model).name, self._date]) + ".json"
 
     def _check_is_not_an_input(self, tokenizer_dir: Path | None) -> None:

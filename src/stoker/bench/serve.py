@@ -9,26 +9,26 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.bench.client import ApiError, Client, ServedModel, Unreachable
-from stoker.bench.datasets.from_file import sample_from_entries
-from stoker.bench.datasets.reader import Entry, read_entries
-from stoker.bench.datasets.synthetic import sample_prefix_repetition, sample_random
-from stoker.bench.load import Run, run_load
-from stoker.bench.metrics import calculate_metrics
-from stoker.bench.options import (
+from stoker.bench.client import ApiClient, ApiError, ServedModel, Unreachable
+from stoker.bench.config import (
     BenchmarkConfig,
     FileDataset,
-    Load,
+    LoadConfig,
     PrefixRepetitionDataset,
     RandomDataset,
 )
-from stoker.bench.reply import Prompt, RequestResult, send_request
-from stoker.bench.report import failures, format_table
+from stoker.bench.datasets.from_file import sample_from_entries
+from stoker.bench.datasets.reader import Entry, read_entries
+from stoker.bench.datasets.synthetic import sample_prefix_repetition, sample_random
+from stoker.bench.load import LoadResult, run_load
+from stoker.bench.metrics import calculate_metrics
+from stoker.bench.report import format_failures, format_table
+from stoker.bench.request import RequestResult, SampleRequest, send_request
 from stoker.bench.result_file import ResultFile
 from stoker.checkpoint.source import find_tokenizer
 from stoker.errors import StokerError
-from stoker.logs import printable
-from stoker.progress import request_progress, say
+from stoker.logs import escape_control_chars
+from stoker.progress import print_status, request_progress
 from stoker.text.template import load_template
 from stoker.text.tokenizer import Tokenizer
 
@@ -54,12 +54,12 @@ def run_benchmark(benchmark: BenchmarkConfig) -> None:
         ResultFile(benchmark, benchmark.save, model_id, tokenizer_dir) if benchmark.save else None
     )
 
-    say(f"Preparing prompts for {printable(model.name)}.")
+    print_status(f"Preparing prompts for {escape_control_chars(model.name)}.")
     requests = _assign_lora_modules(_sample_requests(benchmark, entries, loaded), benchmark)
     del entries  # The whole of ShareGPT is about a gigabyte.
     run = asyncio.run(_send_all(benchmark, requests, {"model": model.name, **benchmark.extra_body}))
 
-    succeeded = [result for result in run.replies if not result.error]
+    succeeded = [result for result in run.results if not result.error]
     uncounted = [result for result in succeeded if result.output_tokens is None]
     for result in uncounted:
         result.output_tokens = _count_output_tokens(result, loaded)
@@ -67,26 +67,28 @@ def run_benchmark(benchmark: BenchmarkConfig) -> None:
     print(format_table(metrics, benchmark.load, benchmark.report), flush=True)
     if uncounted:
         source = "their text" if loaded else "their chunks"
-        say(f"{len(uncounted)} responses gave no usage: their tokens were counted from {source}.")
+        print_status(
+            f"{len(uncounted)} responses gave no usage: their tokens were counted from {source}."
+        )
     else:
         _warn_of_lengths(benchmark, succeeded)
-    if summary := failures(run.replies):
-        say(summary)
+    if summary := format_failures(run.results):
+        print_status(summary)
     if file and not succeeded and file.would_replace():
         raise StokerError("No request succeeded.", f"{file.path} keeps its earlier result.")
     if file:
-        file.write(metrics, run.replies, loaded.name if loaded else None)
-        say(f"Saved the result to {printable(str(file.path))}.")
+        file.write(metrics, run.results, loaded.name if loaded else None)
+        print_status(f"Saved the result to {escape_control_chars(str(file.path))}.")
     if not succeeded:
         raise StokerError("No request succeeded.")
 
 
 async def _wait_for_model(benchmark: BenchmarkConfig) -> ServedModel:
     """Find the model. With --ready-check-timeout-sec, retry until it completes a request."""
-    async with Client(benchmark.endpoint) as client:
+    async with ApiClient(benchmark.endpoint) as client:
         if not benchmark.ready_timeout_seconds:
             return await _find_model(client, benchmark)
-        say(f"Waiting up to {benchmark.ready_timeout_seconds:g} s for {client.address}.")
+        print_status(f"Waiting up to {benchmark.ready_timeout_seconds:g} s for {client.address}.")
         problem = "It gave no answer."
         try:
             async with asyncio.timeout(benchmark.ready_timeout_seconds):
@@ -95,7 +97,7 @@ async def _wait_for_model(benchmark: BenchmarkConfig) -> ServedModel:
                         model = await _find_model(client, benchmark)
                         # Not one of the run's prompts, which would then be in the prefix cache.
                         result = await send_request(
-                            client, Prompt("Hello", 1, 1), {"model": model.name}
+                            client, SampleRequest("Hello", 1, 1), {"model": model.name}
                         )
                         if not result.error:
                             return model
@@ -109,11 +111,11 @@ async def _wait_for_model(benchmark: BenchmarkConfig) -> ServedModel:
             ) from None
 
 
-async def _find_model(client: Client, benchmark: BenchmarkConfig) -> ServedModel:
+async def _find_model(client: ApiClient, benchmark: BenchmarkConfig) -> ServedModel:
     """Return the model that the flags name, or else the first that the server lists."""
     name = benchmark.served_model_name or benchmark.model
     try:
-        listed = await client.models()
+        listed = await client.list_models()
     except Unreachable as error:
         raise StokerError(
             f"Cannot reach a server at {client.address}. {error}",
@@ -147,7 +149,7 @@ def _load_tokenizer(benchmark: BenchmarkConfig, model: ServedModel) -> _LoadedTo
         except StokerError as error:
             if benchmark.tokenizer:
                 raise
-            problems.append(f"\n  {printable(f'{name}: {error}')}")
+            problems.append(f"\n  {escape_control_chars(f'{name}: {error}')}")
     raise StokerError(
         "Cannot find the model's tokenizer.",
         "Give its directory or model id with --tokenizer. These were tried:" + "".join(problems),
@@ -156,7 +158,7 @@ def _load_tokenizer(benchmark: BenchmarkConfig, model: ServedModel) -> _LoadedTo
 
 def _sample_requests(
     benchmark: BenchmarkConfig, entries: Sequence[Entry], loaded: _LoadedTokenizer | None
-) -> list[Prompt]:
+) -> list[SampleRequest]:
     dataset = benchmark.dataset
     count = benchmark.num_prompts
     seed = benchmark.load.seed
@@ -173,13 +175,15 @@ def _sample_requests(
         template = load_template(loaded.directory, tokenizer.variables)
         if template is None:
             raise StokerError(
-                f"{printable(loaded.name)} has no chat template.",
+                f"{escape_control_chars(loaded.name)} has no chat template.",
                 "Pass --skip-chat-template to send the prompts as they are.",
             )
     return sample_from_entries(dataset, entries, tokenizer, template, count, seed)
 
 
-def _assign_lora_modules(requests: list[Prompt], benchmark: BenchmarkConfig) -> list[Prompt]:
+def _assign_lora_modules(
+    requests: list[SampleRequest], benchmark: BenchmarkConfig
+) -> list[SampleRequest]:
     if not benchmark.lora_modules:
         return requests
     names = (
@@ -191,11 +195,13 @@ def _assign_lora_modules(requests: list[Prompt], benchmark: BenchmarkConfig) -> 
 
 
 async def _send_all(
-    benchmark: BenchmarkConfig, requests: list[Prompt], extra_body: dict[str, Any]
-) -> Run:
+    benchmark: BenchmarkConfig, requests: list[SampleRequest], extra_body: dict[str, Any]
+) -> LoadResult:
     """Send the warm-up requests, and then the measured ones."""
 
-    async def run_phase(label: str, requests: list[Prompt], load: Load, id_prefix: str = "") -> Run:
+    async def run_phase(
+        label: str, requests: list[SampleRequest], load: LoadConfig, id_prefix: str = ""
+    ) -> LoadResult:
         if not benchmark.show_progress:
             return await run_load(client, requests, extra_body, load, id_prefix=id_prefix)
         with request_progress(label, len(requests)) as record:
@@ -208,13 +214,13 @@ async def _send_all(
                 on_result=lambda result: record(bool(result.error)),
             )
 
-    async with Client(benchmark.endpoint) as client:
+    async with ApiClient(benchmark.endpoint) as client:
         if benchmark.num_warmups:
-            unpaced = Load(concurrency=benchmark.load.concurrency)
+            unpaced = LoadConfig(max_concurrency=benchmark.load.max_concurrency)
             warmup = await run_phase("Warm-up", [requests[0]] * benchmark.num_warmups, unpaced)
-            if summary := failures(warmup.replies):
-                say(f"In the warm-up, {summary}")
-        say(f"Sending {len(requests):,} requests to {client.address}.")
+            if summary := format_failures(warmup.results):
+                print_status(f"In the warm-up, {summary}")
+        print_status(f"Sending {len(requests):,} requests to {client.address}.")
         # A full garbage collection in mid-run would be charged to the server as latency.
         gc.freeze()
         try:
@@ -235,7 +241,7 @@ def _warn_of_lengths(benchmark: BenchmarkConfig, results: Sequence[RequestResult
     """Warn if the server's token counts differ from those requested, which skews the metrics."""
     num_short = sum(result.output_len < result.request.max_tokens for result in results)
     if num_short and benchmark.extra_body.get("ignore_eos"):
-        say(f"{num_short} outputs were shorter than requested, despite ignore_eos.")
+        print_status(f"{num_short} outputs were shorter than requested, despite ignore_eos.")
     local_count = sum(result.request.prompt_len for result in results)
     server_count = sum(result.input_tokens for result in results)
     # The chat route adds its template, and servers disagree by a token about BOS.
@@ -244,7 +250,7 @@ def _warn_of_lengths(benchmark: BenchmarkConfig, results: Sequence[RequestResult
         and not benchmark.endpoint.is_chat
         and abs(server_count - local_count) > len(results) + local_count // 50
     ):
-        say(
+        print_status(
             f"The server counted {server_count:,} prompt tokens where the tokenizer gave "
             f"{local_count:,}. Check that --tokenizer is the model's."
         )

@@ -10,8 +10,8 @@ from stoker.checkpoint import filenames
 from stoker.checkpoint.files import ReadFailed, read_error
 from stoker.checkpoint.source import needs_conversion
 from stoker.config import Config
-from stoker.control import FILES_CHANGED, Checksums
 from stoker.errors import CheckpointError
+from stoker.ipc.control_messages import FILES_CHANGED, Checksums
 
 _ABSENT = b""  # The checksum of an optional file that is not there.
 _MAX_CHANGES_SHOWN = 4
@@ -39,7 +39,7 @@ def model_checksums(directories: Iterable[Path]) -> Checksums:
     return _hash_files(paths)
 
 
-def front_checksums(config: Config, model: Path, tokenizer: Path | None) -> Checksums:
+def api_server_checksums(config: Config, model: Path, tokenizer: Path | None) -> Checksums:
     """Hash the files that an API server reads."""
     paths = [model / name for name in filenames.MODEL]
     if config.sampling.generation_config not in ("auto", "vllm"):
@@ -48,14 +48,14 @@ def front_checksums(config: Config, model: Path, tokenizer: Path | None) -> Chec
         paths += [tokenizer / name for name in filenames.TOKENIZER]
         if needs_conversion(tokenizer, config.model.tokenizer_mode):
             paths += [tokenizer / name for name in filenames.SLOW_TOKENIZER]
-        if not config.chat.template:
+        if not config.chat.chat_template:
             paths += [tokenizer / name for name in filenames.TEMPLATE]
-        if config.media.enabled:
+        if config.multimodal.is_enabled:
             paths += [model / name for name in filenames.PROCESSOR]
     return _hash_files(paths)
 
 
-def of_tokenizer(checksums: Checksums) -> Checksums:
+def tokenizer_checksums(checksums: Checksums) -> Checksums:
     """Select the checksums of the tokenizer's files."""
     tokenizer_files = filenames.TOKENIZER + filenames.SLOW_TOKENIZER
     return {
@@ -69,7 +69,7 @@ def verify(expected: Checksums) -> None:
 
 
 @contextmanager
-def unchanged(expected: Checksums) -> Iterator[None]:
+def verify_after_reading(expected: Checksums) -> Iterator[None]:
     """Verify the files after a `with` block that reads them.
 
     If one has changed, FilesChanged replaces any error that the change caused in the block.
@@ -94,11 +94,11 @@ def compare(expected: Checksums, found: Checksums) -> None:
         else:
             changes.append(f"{path} has other content")
     if changes:
-        raise FilesChanged(listed(changes))
+        raise FilesChanged(format_changes(changes))
 
 
 @contextmanager
-def read_before() -> Iterator[None]:
+def report_errors_as_changes() -> Iterator[None]:
     """Wrap a second read of files that were once valid, so that a fault is reported as a change.
 
     An I/O error passes through, since it says nothing about the content.
@@ -111,7 +111,7 @@ def read_before() -> Iterator[None]:
         raise FilesChanged(str(error)) from None
 
 
-def listed(changes: list[str]) -> str:
+def format_changes(changes: list[str]) -> str:
     """Join the first few changes into one sentence, and count the rest."""
     num_hidden = len(changes) - _MAX_CHANGES_SHOWN
     more = f", and {num_hidden} more" if num_hidden > 0 else ""

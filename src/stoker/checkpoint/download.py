@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from stoker import system
-from stoker.logs import printable
+from stoker.logs import escape_control_chars
 from stoker.progress import Advance
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def download(request: DownloadRequest, advance: Advance) -> HubFailure | None:
 
 def _sanitize(text: str) -> str:
     """Remove secrets and control characters, and shorten the text to one line for the log."""
-    return printable(" ".join(_SECRETS.sub("", text).split())[:_MAX_REASON_CHARACTERS])
+    return escape_control_chars(" ".join(_SECRETS.sub("", text).split())[:_MAX_REASON_CHARACTERS])
 
 
 def _send_event(event: int | HubFailure) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker.checkpoint.description import Json, read_description, shared_value
+from stoker.checkpoint.hf_config import Json, get_shared_value, read_hf_config
 from stoker.checkpoint.tensors import FLOAT_DTYPES, has_shards, read_headers
 from stoker.config import DTYPE_BYTES, Dtype, ModelConfig
 
@@ -51,11 +51,11 @@ def dtype_needs_weights(model: ModelConfig, directory: Path) -> bool:
     """Whether only the tensors tell the dtype, so they must be downloaded before planning."""
     if model.dtype or model.dummy_weights:
         return False
-    return _dtype_in_config(read_description(directory, model)) is None
+    return _dtype_in_config(read_hf_config(directory, model)) is None
 
 
 def _dtype_in_config(hf_config: Json) -> Dtype | None:
-    named = shared_value(hf_config, "dtype") or shared_value(hf_config, "torch_dtype")
+    named = get_shared_value(hf_config, "dtype") or get_shared_value(hf_config, "torch_dtype")
     return next((dtype for dtype in DTYPE_BYTES if dtype == named), None)
 
 

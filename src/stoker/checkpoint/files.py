@@ -19,7 +19,7 @@ def read_error(path: Path, error: OSError, remedy: str = "") -> CheckpointError:
     return error_class(f"Cannot read {path}: {error.strerror}.", remedy)
 
 
-def encoding_of(start: bytes) -> str:
+def detect_encoding(start: bytes) -> str:
     """Detect a text file's encoding from its first bytes.
 
     UTF-16 is accepted because Windows tools such as PowerShell write it by default.
@@ -34,10 +34,10 @@ def read_text(path: Path) -> str:
     Raises OSError or UnicodeDecodeError, for the caller to explain.
     """
     data = path.read_bytes()
-    return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+    return data.decode(detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def lfs_pointer(path: Path) -> CheckpointError:
+def lfs_pointer_error(path: Path) -> CheckpointError:
     """The error to raise for a Git LFS pointer that is in a file's place."""
     return CheckpointError(
         f"{path} is a Git LFS pointer, not the file itself.",
@@ -54,11 +54,11 @@ def read_model_text(path: Path) -> str:
     except UnicodeDecodeError:
         raise CheckpointError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     if text.startswith(LFS_MAGIC.decode()):
-        raise lfs_pointer(path)
+        raise lfs_pointer_error(path)
     return text
 
 
-def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
+def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """Read a file that holds a JSON object. A missing `optional` file gives an empty one."""
     if optional and not path.exists():
         return {}

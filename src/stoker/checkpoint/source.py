@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.checkpoint import filenames
-from stoker.checkpoint.files import read_object
+from stoker.checkpoint.files import read_json_object
 from stoker.checkpoint.tensors import find_index, shard_names
 from stoker.config import HubConfig, ModelConfig
 from stoker.errors import CheckpointError
@@ -173,11 +173,11 @@ def _small_files(model: ModelConfig, snapshot: "Snapshot") -> list[str]:
     """The files other than weights that serving this model needs."""
     files = [*filenames.MODEL, *filenames.PROCESSOR]
     files += fnmatch.filter(snapshot.files, filenames.ASCEND_QUANTIZATION)
-    hf_config = read_object(snapshot.directory / "config.json", optional=True)
+    hf_config = read_json_object(snapshot.directory / "config.json", optional=True)
     # Other programs leave these out of the cache when config.json says the same.
     if not (snapshot.failure and hf_config.get("quantization_config")):
         files += filenames.QUANTIZATION
-    if not (model.skip_tokenizer or model.tokenizer or model.tokenizer_revision):
+    if not (model.skip_tokenizer_init or model.tokenizer or model.tokenizer_revision):
         files += _tokenizer_files(snapshot)
     return files
 

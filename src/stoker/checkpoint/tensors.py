@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer, read_error, read_object
+from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer_error, read_error, read_json_object
 from stoker.config import Dtype
 from stoker.errors import CheckpointError
 
@@ -70,7 +70,7 @@ def shard_names(directory: Path, files: Collection[str] | None = None) -> list[s
     if files is None:
         files = [path.name for path in directory.glob("*.safetensors*")]
     if index := find_index(directory, files):
-        shards = read_object(directory / index).get("weight_map")
+        shards = read_json_object(directory / index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(f, str) for f in shards.values()):
             raise CheckpointError(f"{directory / index} has no valid weight_map.", _REMEDY)
         return sorted(set(shards.values()))
@@ -85,7 +85,7 @@ def shard_names(directory: Path, files: Collection[str] | None = None) -> list[s
 
 def _weights_file_in_config(directory: Path) -> str | None:
     """The weight file or index that config.json names in `transformers_weights`, if any."""
-    named = read_object(directory / "config.json", optional=True).get("transformers_weights")
+    named = read_json_object(directory / "config.json", optional=True).get("transformers_weights")
     if named and (not isinstance(named, str) or Path(named).name != named):
         raise CheckpointError(
             f"transformers_weights must name a file beside {directory}/config.json."
@@ -128,7 +128,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         with path.open("rb") as file:
             start = file.read(len(LFS_MAGIC))
             if start == LFS_MAGIC:
-                raise lfs_pointer(path)
+                raise lfs_pointer_error(path)
             length = int.from_bytes(start[:8], "little")
             if length > min(MAX_HEADER_BYTES, file_bytes - 8):
                 raise CheckpointError(

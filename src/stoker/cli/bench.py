@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from stoker.bench.options import (
+from stoker.bench.config import (
     BenchmarkConfig,
+    Endpoint,
     FileDataset,
-    Load,
+    LoadConfig,
     PrefixRepetitionDataset,
     RampUp,
     RandomDataset,
     ReportConfig,
     SaveConfig,
-    Target,
 )
 from stoker.cli import bench_flags as flags
 from stoker.cli.command_parser import check_server_url, read_api_key
@@ -77,9 +77,9 @@ def parse_benchmark_config(argv: list[str]) -> BenchmarkConfig:
     )
 
 
-def _build_endpoint(args: Namespace) -> Target:
+def _build_endpoint(args: Namespace) -> Endpoint:
     is_chat = args.backend == "openai-chat"
-    return Target(
+    return Endpoint(
         url=_build_url(args, is_chat),
         is_chat=is_chat,
         headers=_build_headers(args.header or []),
@@ -156,7 +156,7 @@ def _build_synthetic_dataset(args: Namespace) -> RandomDataset | PrefixRepetitio
     return dataset
 
 
-def _build_file_dataset(args: Namespace, endpoint: Target) -> FileDataset:
+def _build_file_dataset(args: Namespace, endpoint: Endpoint) -> FileDataset:
     if not args.dataset_path:
         raise UsageError(f"The {args.dataset_name} dataset needs --dataset-path.")
     is_custom = args.dataset_name == "custom"
@@ -176,7 +176,7 @@ def _build_file_dataset(args: Namespace, endpoint: Target) -> FileDataset:
     )
 
 
-def _build_load_config(args: Namespace) -> Load:
+def _build_load_config(args: Namespace) -> LoadConfig:
     strategy = args.ramp_up_strategy
     start, end = args.ramp_up_start_rps, args.ramp_up_end_rps
     ramp = None
@@ -190,16 +190,16 @@ def _build_load_config(args: Namespace) -> Load:
         if start > end:
             raise UsageError(f"--ramp-up-start-rps {start:g} is above --ramp-up-end-rps {end:g}.")
         ramp = RampUp(strategy=strategy, start_rps=start, end_rps=end)
-    return Load(
+    return LoadConfig(
         request_rate=args.request_rate,
         burstiness=args.burstiness,
         ramp_up=ramp,
-        concurrency=args.max_concurrency,
+        max_concurrency=args.max_concurrency,
         seed=args.seed,
     )
 
 
-def _build_extra_body(args: Namespace, endpoint: Target) -> dict[str, Any]:
+def _build_extra_body(args: Namespace, endpoint: Endpoint) -> dict[str, Any]:
     """Return the fields to add to every request's body."""
     extra_body: dict[str, Any] = {}
     if not endpoint.is_chat:

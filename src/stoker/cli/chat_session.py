@@ -19,12 +19,12 @@ from urllib.request import getproxies, proxy_bypass
 
 from rich.console import Console
 
-from stoker.bench.client import ApiError, Chunk, Client, Unreachable
-from stoker.bench.options import Target
+from stoker.bench.client import ApiClient, ApiError, Chunk, Unreachable
+from stoker.bench.config import Endpoint
 from stoker.cli.command_parser import read_api_key
 from stoker.config import Secret
 from stoker.errors import StokerError
-from stoker.logs import printable
+from stoker.logs import escape_control_chars
 
 LIST_TIMEOUT_SECONDS = 60  # A server that is still loading holds the request for a while.
 
@@ -82,7 +82,7 @@ class TerminalWriter:
         self._has_written = self._is_in_reasoning = False
 
     def write_note(self, text: str) -> None:
-        _print_dim(printable(text), sys.stderr, end="\n")
+        _print_dim(escape_control_chars(text), sys.stderr, end="\n")
 
 
 class _Session:
@@ -93,7 +93,7 @@ class _Session:
         self._args = args
         self._writer = writer
         key = read_api_key(args.api_key)
-        self._endpoint = Target(
+        self._endpoint = Endpoint(
             url=args.url + ("/chat/completions" if is_chat else "/completions"),
             headers={"Authorization": Secret(f"Bearer {key}")} if key else {},
             proxy=_find_proxy(args.url),
@@ -121,15 +121,15 @@ class _Session:
             asyncio.run(self._stream_reply(body | {"prompt": text}))
 
     async def _find_first_model(self) -> str:
-        async with Client(self._endpoint) as client:
+        async with ApiClient(self._endpoint) as client:
             try:
-                return (await client.models(LIST_TIMEOUT_SECONDS))[0].name
+                return (await client.list_models(LIST_TIMEOUT_SECONDS))[0].name
             except ApiError as error:
                 raise _add_remedy(error, client, "Check --url, or pass --model-name.") from None
 
     async def _stream_reply(self, body: dict[str, Any]) -> str:
         async with (
-            Client(self._endpoint) as client,
+            ApiClient(self._endpoint) as client,
             aclosing(client.stream(json.dumps(body).encode())) as chunks,
         ):
             try:
@@ -225,7 +225,7 @@ def _find_proxy(url: str) -> Secret | None:
     return Secret(proxy if "://" in proxy else f"http://{proxy}")
 
 
-def _add_remedy(error: ApiError, client: Client, default_remedy: str = "") -> StokerError:
+def _add_remedy(error: ApiError, client: ApiClient, default_remedy: str = "") -> StokerError:
     if isinstance(error, Unreachable):
         return StokerError(
             f"Cannot reach {client.address}. {error}", "Start `stoker serve MODEL`, or pass --url."
@@ -244,7 +244,7 @@ def _format_stats(num_tokens: int, start_time: float, token_times: list[float]) 
 
 def _escape_controls(text: str) -> str:
     """Escape control characters, except newlines and tabs."""
-    return re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text.replace("\r", ""))
+    return re.sub(r"[^\n\t]+", lambda run: escape_control_chars(run[0]), text.replace("\r", ""))
 
 
 def _print_dim(text: str, file: TextIO, end: str) -> None:

@@ -6,8 +6,8 @@ from stoker.args.flags import CHECK_FLAGS, JSON_OUTPUT
 from stoker.cli.help import find_help_topic, format_command_help
 from stoker.cli.serve import configure
 from stoker.config import Config
-from stoker.logs import size
-from stoker.messages import MemoryPlan
+from stoker.ipc.model_info import MemoryPlan
+from stoker.logs import format_bytes
 
 DESCRIPTION = """\
 Usage: stoker check MODEL [--json] [--device-memory SIZE] [flags of stoker serve]
@@ -35,12 +35,12 @@ def main(argv: list[str]) -> int:
 def _memory_by_use(plan: MemoryPlan) -> dict[str, int]:
     """Return one rank's memory in bytes, by the column or key that shows it."""
     return {
-        "weights": plan.weights,
-        "cache": plan.cache,
-        "activations": plan.activations,
-        "runtime": plan.runtime,
-        "headroom": plan.memory - plan.used,
-        "memory": plan.memory,
+        "weights": plan.weight_bytes,
+        "cache": plan.kv_cache_bytes,
+        "activations": plan.activation_bytes,
+        "runtime": plan.runtime_bytes,
+        "headroom": plan.memory_bytes - plan.used_bytes,
+        "memory": plan.memory_bytes,
     }
 
 
@@ -51,14 +51,14 @@ def _format_json(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> st
         "model": config.model.name,
         "dtype": plan.dtype,
         "quantization": plan.quantization,
-        "parameters": plan.parameters,
-        "max_model_len": plan.max_len,
-        "max_num_batched_tokens": plan.step_tokens,
-        "cache_tokens": plan.cache_tokens,
-        "cache_bytes_per_token": plan.token_bytes,
-        "cache_bytes_per_request": plan.fixed_bytes,
-        "full_length_requests": plan.full_requests,
-        "ranks": [{"rank": rank} | sizes for rank in range(config.parallel.ranks)],
+        "parameters": plan.num_parameters,
+        "max_model_len": plan.max_model_len,
+        "max_num_batched_tokens": plan.max_num_batched_tokens,
+        "cache_tokens": plan.kv_cache_tokens,
+        "cache_bytes_per_token": plan.bytes_per_token,
+        "cache_bytes_per_request": plan.fixed_bytes_per_request,
+        "full_length_requests": plan.max_concurrency,
+        "ranks": [{"rank": rank} | sizes for rank in range(config.parallel.world_size_across_dp)],
         "checks": checks,
     }
     return msgspec.json.format(msgspec.json.encode(report)).decode()
@@ -66,22 +66,24 @@ def _format_json(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> st
 
 def _format_table(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
     parts = _memory_by_use(plan)
-    last_rank = config.parallel.ranks - 1
+    last_rank = config.parallel.world_size_across_dp - 1
     ranks = f"0-{last_rank}" if last_rank else "0"
     precision = plan.quantization or plan.dtype
-    capacity = f"The KV cache holds {plan.cache_tokens:,} tokens at {plan.token_bytes:,} bytes each"
-    if plan.fixed_bytes:
-        capacity += f", and {size(plan.fixed_bytes)} more for each request"
+    capacity = (
+        f"The KV cache holds {plan.kv_cache_tokens:,} tokens at {plan.bytes_per_token:,} bytes each"
+    )
+    if plan.fixed_bytes_per_request:
+        capacity += f", and {format_bytes(plan.fixed_bytes_per_request)} more for each request"
     return "\n".join(
         [
-            f"{config.model.name}: {plan.parameters:,} parameters in {precision}",
+            f"{config.model.name}: {plan.num_parameters:,} parameters in {precision}",
             "",
             *(f"  {name:<24}{result}" for name, result in checks.items()),
             "",
             "  rank" + "".join(f"{name:>13}" for name in parts),
-            f"{ranks:>6}" + "".join(f"{size(count):>13}" for count in parts.values()),
+            f"{ranks:>6}" + "".join(f"{format_bytes(count):>13}" for count in parts.values()),
             "",
             f"{capacity}.",
-            f"Maximum concurrency for {plan.max_len:,} tokens per request: {plan.full_requests:,}.",
+            f"Maximum concurrency for {plan.max_model_len:,} tokens per request: {plan.max_concurrency:,}.",
         ]
     )

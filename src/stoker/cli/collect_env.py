@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from importlib import import_module, metadata
 
 from stoker import __version__, system
-from stoker.logs import printable, size
-from stoker.supervisor.incident_files import incident_folder
+from stoker.logs import escape_control_chars, format_bytes
+from stoker.supervisor.incident_files import incident_directory
 
 PACKAGES = (
     *("torch", "triton", "torch_npu", "tokenizers", "huggingface_hub", "transformers"),
@@ -33,14 +33,14 @@ def describe(environ: Mapping[str, str] = os.environ) -> str:
         "System": platform.platform(),
         "Processor": system.processor_name(),
         "Cores": f"{system.usable_cores()} usable, of {os.cpu_count()} threads",
-        "Memory limit": size(system.memory_limit()),
+        "Memory limit": format_bytes(system.memory_limit()),
         "Kernels": _supported_kernels(),
         "Accelerator": system.accelerator() or "none",
-        "Incident files": str(incident_folder()),
+        "Incident files": str(incident_directory()),
         **{name: _package_version(name) for name in PACKAGES},
         **{k: _redact(k, v) for k, v in sorted(environ.items()) if k.startswith(_ENV_PREFIXES)},
     }
-    return "\n".join(printable(f"{name:<27} {value}") for name, value in report.items())
+    return "\n".join(escape_control_chars(f"{name:<27} {value}") for name, value in report.items())
 
 
 def _supported_kernels() -> str:

@@ -111,7 +111,7 @@ def _format_row(left: str, right: str) -> str:
 
 def _format_usage(flag: Flag) -> str:
     """Format a flag's names and the value that it takes."""
-    arg_type = flag.kind
+    arg_type = flag.arg_type
     if not flag.name.startswith("-"):
         return f"{flag.name}={arg_type.metavar or '1'}" if flag.config_path else flag.name
     names = ", ".join(flag.names)
@@ -138,7 +138,7 @@ def _format_description(flag: Flag) -> str:
         return f"Ignored: {flag.ignore_reason}"
     default = _default_value(flag)
     if isinstance(default, bool):
-        default = "on" if default and flag.kind is arg_types.SWITCH else None
+        default = "on" if default and flag.arg_type is arg_types.SWITCH else None
     elif isinstance(default, tuple) and default:
         default = json.dumps(default)
     return f"{flag.help} (default: {default})" if default else flag.help

@@ -65,7 +65,7 @@ def api_server_main(argv: Sequence[str] | None = None) -> int:
 def _run_with_log_relay(command: Callable[[], int]) -> int:
     from stoker import logs
 
-    with logs.relayed():
+    with logs.relay_stderr():
         return _run_command(command)
 
 

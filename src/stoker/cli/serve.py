@@ -35,5 +35,5 @@ def configure(
     )
     logs.configure(args.config.log)
     for notice in args.notices:
-        logging.getLogger("stoker.cli").warning("%s", logs.printable(notice))
+        logging.getLogger("stoker.cli").warning("%s", logs.escape_control_chars(notice))
     return args

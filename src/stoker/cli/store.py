@@ -14,11 +14,11 @@ from stoker.args.arg_types import STORE_SIZE
 from stoker.args.base import InvalidValue
 from stoker.cli.command_parser import CommandParser
 from stoker.errors import StokerError, UsageError
-from stoker.logs import printable, size
-from stoker.store.directory import FOLDER, Directory, File
-from stoker.store.entry import VERSION, Corrupt
-from stoker.store.quota import cost, room_in
-from stoker.store.settings import directories
+from stoker.kv_store.directory import ROOT_NAME, StoreDirectory, StoreFile
+from stoker.kv_store.entry import VERSION, CorruptEntry
+from stoker.kv_store.quota import disk_cost, usable_bytes
+from stoker.kv_store.settings import parse_directories
+from stoker.logs import escape_control_chars, format_bytes
 
 FORMAT_VERSION = 1
 NUM_READERS = 8
@@ -45,9 +45,9 @@ def main(argv: list[str]) -> int:
         raise UsageError("--size, --older-than and --corrupt go with `stoker store prune`.")
     capacity = _parse_size(options.size)
     max_age_seconds = _parse_age(options.older_than)
-    stores = [_open(path) for path in directories(options.directory) or ("",)]
+    stores = [_open(path) for path in parse_directories(options.directory) or ("",)]
     capacity_per_store = None if capacity is None else capacity // len(stores)
-    verbs: dict[str, Callable[[Directory], Report]] = {
+    verbs: dict[str, Callable[[StoreDirectory], Report]] = {
         "show": _show,
         "verify": _verify,
         "prune": lambda store: _prune(store, capacity_per_store, max_age_seconds, options.corrupt),
@@ -68,11 +68,11 @@ def main(argv: list[str]) -> int:
     return status
 
 
-def _open(path: str) -> Directory:
-    store = Directory(os.path.dirname(path) if os.path.basename(path) == FOLDER else path)
+def _open(path: str) -> StoreDirectory:
+    store = StoreDirectory(os.path.dirname(path) if os.path.basename(path) == ROOT_NAME else path)
     if not os.path.isdir(store.root):
         raise StokerError(
-            f"{printable(path)} holds no KV store: it has no readable subdirectory {FOLDER}.",
+            f"{escape_control_chars(path)} holds no KV store: it has no readable subdirectory {ROOT_NAME}.",
             "Pass the same directory as to --kv-store or storage_backends.",
         )
     return store
@@ -101,15 +101,15 @@ def _parse_age(text: str | None) -> float | None:
     return float(found[1]) * _SECONDS_PER_UNIT[found[2]]
 
 
-def _show(store: Directory) -> Report:
+def _show(store: StoreDirectory) -> Report:
     """Count the entries and their bytes, and find the range of their last uses."""
     counts = Counter[str]()
     first = float("inf")
     last = 0.0
     for file in store.scan():
-        counts.update({"entries" if file.name else "unfinished": 1, "bytes": file.size})
-        first = min(first, file.used)
-        last = max(last, file.used)
+        counts.update({"entries" if file.key else "unfinished": 1, "bytes": file.size})
+        first = min(first, file.last_used)
+        last = max(last, file.last_used)
     report: Report = {"format": VERSION} | {
         n: counts[n] for n in ("entries", "unfinished", "bytes")
     }
@@ -118,7 +118,7 @@ def _show(store: Directory) -> Report:
     return report
 
 
-def _verify(store: Directory) -> Report:
+def _verify(store: StoreDirectory) -> Report:
     """Read every entry, and list those that are corrupt."""
     num_sound = 0
     corrupt = []
@@ -131,7 +131,7 @@ def _verify(store: Directory) -> Report:
 
 
 def _prune(
-    store: Directory, capacity: int | None, max_age_seconds: float | None, corrupt: bool
+    store: StoreDirectory, capacity: int | None, max_age_seconds: float | None, corrupt: bool
 ) -> Report:
     """Remove the entries that the options select, and any file that a dead writer left behind."""
     damaged = {file.path for file, problem in _read_entries(store) if problem} if corrupt else set()
@@ -139,11 +139,11 @@ def _prune(
     now = time.time()
     kept_bytes = 0
     for file in sorted(store.scan(), reverse=True):
-        should_remove = file.abandoned or file.path in damaged
-        if file.name and not should_remove:
-            kept_bytes += cost(file.size)
-            is_too_old = max_age_seconds is not None and now - file.used > max_age_seconds
-            is_over_capacity = capacity is not None and kept_bytes > room_in(capacity)
+        should_remove = file.is_abandoned or file.path in damaged
+        if file.key and not should_remove:
+            kept_bytes += disk_cost(file.size)
+            is_too_old = max_age_seconds is not None and now - file.last_used > max_age_seconds
+            is_over_capacity = capacity is not None and kept_bytes > usable_bytes(capacity)
             should_remove = is_too_old or is_over_capacity
         if not should_remove:
             counts.update(kept=1, kept_bytes=file.size)
@@ -152,13 +152,13 @@ def _prune(
     return {name: counts[name] for name in ("removed", "removed_bytes", "kept", "kept_bytes")}
 
 
-def _read_entries(store: Directory) -> Iterator[tuple[File, str | None]]:
+def _read_entries(store: StoreDirectory) -> Iterator[tuple[StoreFile, str | None]]:
     """Read each entry on a thread pool, and yield it with its problem, or None if it has none."""
 
-    def check(file: File) -> list[tuple[File, str | None]]:
+    def check(file: StoreFile) -> list[tuple[StoreFile, str | None]]:
         try:
-            gone = file.name is None or store.read(file.name, file.size) is None
-        except Corrupt as error:
+            gone = file.key is None or store.read(file.key, file.size) is None
+        except CorruptEntry as error:
             return [(file, str(error))]
         return [] if gone else [(file, None)]
 
@@ -179,6 +179,6 @@ def _format_table(report: Report) -> str:
         details = value if isinstance(value, list) else []
         value = len(value) if isinstance(value, list) else value
         if isinstance(value, int):
-            value = size(value) if name.endswith("bytes") else f"{value:,}"
+            value = format_bytes(value) if name.endswith("bytes") else f"{value:,}"
         lines += [f"{name.replace('_', ' ').capitalize():14} {value}", *(f"  {m}" for m in details)]
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(escape_control_chars, lines))

@@ -10,9 +10,9 @@ from msgspec import Struct, structs
 Dtype = Literal["bfloat16", "float16", "float32"]
 CacheDtype = Literal[Dtype, "fp8"]
 WeightFormat = Literal[Dtype, "int8", "int4"]
-Quantization = Literal["w8a8", "w4a8"]  # Applied as the weights load.
-StoredQuantization = Literal["ascend", "awq", "compressed-tensors", "fp8", "gptq"]
-ToolFormat = Literal[
+OnlineQuantization = Literal["w8a8", "w4a8"]  # Applied as the weights load.
+CheckpointQuantization = Literal["ascend", "awq", "compressed-tensors", "fp8", "gptq"]
+ToolParserName = Literal[
     "deepseek_v3",
     "deepseek_v31",
     "glm4",
@@ -23,7 +23,7 @@ ToolFormat = Literal[
     "pythonic",
     "qwen3_coder",
 ]
-ReasoningFormat = Literal["deepseek_r1", "deepseek_v3", "glm45", "qwen3"]
+ReasoningParserName = Literal["deepseek_r1", "deepseek_v3", "glm45", "qwen3"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -57,73 +57,75 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     tokenizer_revision: str | None = None
     # Auto follows tokenizer.json. hf tokenizes as transformers does, where the two differ.
     tokenizer_mode: Literal["auto", "hf"] = "auto"
-    skip_tokenizer: bool = False
+    skip_tokenizer_init: bool = False
     hub: HubConfig = HubConfig()
     hf_overrides: dict[str, Any] = {}
     dtype: Dtype | None = None  # None: the checkpoint's.
-    quantization: Quantization | StoredQuantization | None = None
+    quantization: OnlineQuantization | CheckpointQuantization | None = None
     dummy_weights: bool = False
-    max_len: int | Literal["auto"] | None = None  # None: the model's. Auto: the longest that fits.
-    allow_long_max_len: bool = False
+    max_model_len: int | Literal["auto"] | None = (
+        None  # None: the model's. Auto: the longest that fits.
+    )
+    allow_long_max_model_len: bool = False
 
 
 class CacheConfig(Struct, frozen=True, kw_only=True):
     """The KV cache. The first three fields each size it; the first that is set wins."""
 
-    blocks: int | None = None
-    size_bytes: int | None = None
-    memory_utilization: float | None = None
-    dtype: CacheDtype | None = None  # None: the model's.
+    num_gpu_blocks_override: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float | None = None
+    cache_dtype: CacheDtype | None = None  # None: the model's.
     block_size: int = PAGE_TOKENS
-    prefix_caching: bool = True
+    enable_prefix_caching: bool = True
 
 
-class StoreConfig(Struct, frozen=True, kw_only=True):
+class KVStoreConfig(Struct, frozen=True, kw_only=True):
     """The KV store, which keeps offloaded KV blocks in host memory and on disk."""
 
-    memory: int = 0
+    memory_bytes: int = 0
     directories: tuple[str, ...] = ()  # Absolute.
-    capacity: int | None = None  # Of all directories together. None: no limit.
+    capacity_bytes: int | None = None  # Of all directories together. None: no limit.
     # O_DIRECT. None: for writes only, so that blocks that are never read fill no page cache.
-    direct: bool | None = None
-    loads: bool = True  # Whether blocks are loaded from the store.
-    saves: bool = True  # Whether blocks are saved to it.
+    direct_io: bool | None = None
+    is_kv_consumer: bool = True  # Whether blocks are loaded from the store.
+    is_kv_producer: bool = True  # Whether blocks are saved to it.
     # A UCM config file that timed out at start-up, and will give the other fields once it is read.
-    unread: str | None = None
+    pending_ucm_file: str | None = None
 
 
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
     """The limits on one step, and the order in which requests are scheduled."""
 
-    max_batched_tokens: int | None = None
-    max_seqs: int = 128
-    chunked_prefill: bool = True
-    long_prefill_threshold: int = 0  # 0: no cap.
+    max_num_batched_tokens: int | None = None
+    max_num_seqs: int = 128
+    enable_chunked_prefill: bool = True
+    long_prefill_token_threshold: int = 0  # 0: no cap.
     policy: Literal["fcfs", "priority"] = "fcfs"
-    overlap: bool | None = None  # None: on for accelerators.
+    async_scheduling: bool | None = None  # None: on for accelerators.
 
 
-class SpeculationConfig(Struct, frozen=True, kw_only=True):
+class SpeculativeConfig(Struct, frozen=True, kw_only=True):
     """Speculative decoding, with a draft model or by n-gram lookup."""
 
-    tokens: int  # The most draft tokens per sequence and step.
+    num_speculative_tokens: int  # The most draft tokens per sequence and step.
     model: str | None = None  # None: n-gram lookup in the sequence itself.
     revision: str | None = None
-    lookup_min: int = 5
-    lookup_max: int = 5
+    prompt_lookup_min: int = 5
+    prompt_lookup_max: int = 5
 
 
 class DeviceConfig(Struct, frozen=True, kw_only=True):
     """The device to run on, and the kernels and CPU threads to use."""
 
-    kind: Literal["auto", "cpu", "cuda", "npu"] = "auto"
-    invariant: bool = False  # The CPU kernels are always batch invariant.
+    device_type: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    batch_invariant: bool = False  # The CPU kernels are always batch invariant.
     kernels: str | None = None  # None: the best that this machine can run.
-    threads: int | None = None  # None: one per usable physical core.
+    num_threads: int | None = None  # None: one per usable physical core.
     cores: tuple[int, ...] | None = None
-    reserved_cores: int = 0
-    eager: bool = False
-    memory: int | None = None  # For `stoker check`: plan for a device of this size.
+    num_reserved_cores: int = 0
+    enforce_eager: bool = False
+    memory_bytes: int | None = None  # For `stoker check`: plan for a device of this size.
 
 
 class ParallelConfig(Struct, frozen=True, kw_only=True):
@@ -132,66 +134,73 @@ class ParallelConfig(Struct, frozen=True, kw_only=True):
     Global ranks are ordered by DP rank, then PP rank, then TP rank.
     """
 
-    tensor: int = 1
-    pipeline: int = 1
-    data: int = 1
-    experts: bool = False
-    fronts: int = 1
-    backend: Literal["mp", "uni", "ray"] = "mp"
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    api_server_count: int = 1
+    distributed_executor_backend: Literal["mp", "uni", "ray"] = "mp"
 
     @property
-    def lockstep(self) -> bool:
+    def uses_dp_with_ep(self) -> bool:
         """Whether experts span DP replicas, which then step together and fail together."""
-        return self.experts and self.data > 1
+        return self.enable_expert_parallel and self.data_parallel_size > 1
 
     @property
-    def replica_ranks(self) -> int:
+    def world_size(self) -> int:
         """The number of ranks in one DP replica: TP times PP."""
-        return self.tensor * self.pipeline
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
-    def ranks(self) -> int:
+    def world_size_across_dp(self) -> int:
         """The number of ranks in all replicas."""
-        return self.replica_ranks * self.data
+        return self.world_size * self.data_parallel_size
 
 
-class Place(Struct, frozen=True):
+class RankInfo(Struct, frozen=True):
     """One global rank, and its position in each parallel group."""
 
-    layout: ParallelConfig = ParallelConfig()
+    parallel_config: ParallelConfig = ParallelConfig()
     rank: int = 0
 
     @property
-    def replica(self) -> int:
-        return self.rank // self.layout.replica_ranks
+    def dp_rank(self) -> int:
+        return self.rank // self.parallel_config.world_size
 
     @property
-    def stage(self) -> int:
-        return self.rank // self.layout.tensor % self.layout.pipeline
+    def pp_rank(self) -> int:
+        return (
+            self.rank
+            // self.parallel_config.tensor_parallel_size
+            % self.parallel_config.pipeline_parallel_size
+        )
 
     @property
-    def shard(self) -> int:
-        return self.rank % self.layout.tensor
+    def tp_rank(self) -> int:
+        return self.rank % self.parallel_config.tensor_parallel_size
 
     @property
-    def leads(self) -> bool:
+    def is_driver(self) -> bool:
         """Whether it is its replica's driver: the first rank, which schedules and samples."""
-        return self.rank % self.layout.replica_ranks == 0
+        return self.rank % self.parallel_config.world_size == 0
 
     @property
-    def team(self) -> range:
+    def tp_group(self) -> range:
         """The global ranks of its tensor-parallel group."""
-        return range(self.rank - self.shard, self.rank - self.shard + self.layout.tensor)
+        return range(
+            self.rank - self.tp_rank,
+            self.rank - self.tp_rank + self.parallel_config.tensor_parallel_size,
+        )
 
     @property
-    def leaders(self) -> range:
+    def driver_ranks(self) -> range:
         """The global rank of each replica's driver."""
-        return range(0, self.layout.ranks, self.layout.replica_ranks)
+        return range(0, self.parallel_config.world_size_across_dp, self.parallel_config.world_size)
 
-    def along(self, offset: int) -> int:
+    def pp_neighbor(self, offset: int) -> int:
         """The global rank with the same TP rank, `offset` pipeline stages on, wrapping around."""
-        target_stage = (self.stage + offset) % self.layout.pipeline
-        return self.rank + (target_stage - self.stage) * self.layout.tensor
+        target_stage = (self.pp_rank + offset) % self.parallel_config.pipeline_parallel_size
+        return self.rank + (target_stage - self.pp_rank) * self.parallel_config.tensor_parallel_size
 
 
 class SamplingConfig(Struct, frozen=True, kw_only=True):
@@ -199,20 +208,20 @@ class SamplingConfig(Struct, frozen=True, kw_only=True):
 
     seed: int | None = None  # Generates the seeds of requests that give none.
     generation_config: str = "auto"  # "auto", "vllm" (neutral defaults) or a directory.
-    generation_overrides: dict[str, Any] = {}
+    override_generation_config: dict[str, Any] = {}
     logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class LimitsConfig(Struct, frozen=True, kw_only=True):
     """The limits on one request, and on the queue of all requests."""
 
-    logprobs: int = 20  # -1: the whole vocabulary.
-    stop_strings: int = 64
-    prompts: int = 1024
-    choices: int = 1024  # Prompts times n.
-    bad_words: int = 128
-    queued_requests: int = 2048  # Running or waiting, each choice counted.
-    queued_tokens: int = 2_000_000  # Prompt tokens of requests with no output yet.
+    max_logprobs: int = 20  # -1: the whole vocabulary.
+    max_stop_strings: int = 64
+    max_completion_prompts: int = 1024
+    max_n_sequences: int = 1024  # Prompts times n.
+    max_num_bad_words: int = 128
+    max_num_queued_reqs: int = 2048  # Running or waiting, each choice counted.
+    max_num_queued_tokens: int = 2_000_000  # Prompt tokens of requests with no output yet.
 
 
 _CHAT_ENCODED_NAMES = {
@@ -233,17 +242,17 @@ class ChatConfig(Struct, frozen=True, kw_only=True, rename=_CHAT_ENCODED_NAMES):
     names and the order of its fields must not change.
     """
 
-    template: str | None = None  # Jinja source, not a path.
-    content_format: Literal["auto", "string", "openai"] = "auto"
-    template_kwargs: dict[str, Any] = {}
-    trust_request_template: bool = False
+    chat_template: str | None = None  # Jinja source, not a path.
+    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
+    default_chat_template_kwargs: dict[str, Any] = {}
+    trust_request_chat_template: bool = False
     response_role: str = "assistant"
-    exclude_unused_tools: bool = False
-    tool_format: ToolFormat | None = None  # None: chosen from the template.
-    reasoning_format: ReasoningFormat | None = None
+    exclude_tools_when_tool_choice_none: bool = False
+    tool_call_parser: ToolParserName | None = None  # None: chosen from the template.
+    reasoning_parser: ReasoningParserName | None = None
 
 
-class GrammarConfig(Struct, frozen=True, kw_only=True):
+class StructuredOutputsConfig(Struct, frozen=True, kw_only=True):
     """Defaults for structured outputs. Its encoding is hashed, as ChatConfig's is."""
 
     disable_any_whitespace: bool = False
@@ -251,20 +260,20 @@ class GrammarConfig(Struct, frozen=True, kw_only=True):
     enable_in_reasoning: bool = False
 
 
-class MediaConfig(Struct, frozen=True, kw_only=True):
+class MultiModalConfig(Struct, frozen=True, kw_only=True):
     """Limits on image inputs, where they may be fetched from, and how they are processed."""
 
-    images: int = 32
-    text_only: bool = False
-    processor_kwargs: dict[str, Any] = {}
-    trust_request_kwargs: bool = True
-    domains: tuple[str, ...] = ()  # Empty: any public one.
-    local_path: str | None = None
-    cache_gib: float = 0.25
+    max_images_per_prompt: int = 32
+    language_model_only: bool = False
+    mm_processor_kwargs: dict[str, Any] = {}
+    trust_request_mm_kwargs: bool = True
+    allowed_media_domains: tuple[str, ...] = ()  # Empty: any public one.
+    allowed_local_media_path: str | None = None
+    mm_processor_cache_gb: float = 0.25
 
     @property
-    def enabled(self) -> bool:
-        return self.images > 0 and not self.text_only
+    def is_enabled(self) -> bool:
+        return self.max_images_per_prompt > 0 and not self.language_model_only
 
 
 class TlsConfig(Struct, frozen=True, kw_only=True):
@@ -279,10 +288,10 @@ class TlsConfig(Struct, frozen=True, kw_only=True):
 class CorsConfig(Struct, frozen=True, kw_only=True):
     """Which cross-origin requests a browser may make."""
 
-    origins: tuple[str, ...] = ()
-    methods: tuple[str, ...] = ("*",)
-    headers: tuple[str, ...] = ("*",)
-    credentials: bool = False
+    allowed_origins: tuple[str, ...] = ()
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
 
 
 class HttpConfig(Struct, frozen=True, kw_only=True):
@@ -296,15 +305,15 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     tls: TlsConfig | None = None
     cors: CorsConfig = CorsConfig()
     keep_alive_seconds: int = 5
-    heartbeat_seconds: float = 15  # 0: no keep-alive comments.
-    shutdown_seconds: float = 25
-    served_names: tuple[str, ...] = ()  # Empty: the model's name.
+    sse_keep_alive_seconds: float = 15  # 0: no keep-alive comments.
+    shutdown_timeout_seconds: float = 25
+    served_model_names: tuple[str, ...] = ()  # Empty: the model's name.
     check_model_name: bool = True
-    prompt_tokens_details: bool = False
-    force_include_usage: bool = False
-    tokens_as_ids: bool = False
-    request_id_headers: bool = False
-    tokenizer_info: bool = True
+    enable_prompt_tokens_details: bool = False
+    enable_force_include_usage: bool = False
+    return_tokens_as_token_ids: bool = False
+    enable_request_id_headers: bool = False
+    enable_tokenizer_info_endpoint: bool = True
     stream_interval: int = 1
     store_responses: bool = True
 
@@ -314,13 +323,20 @@ class LogConfig(Struct, frozen=True, kw_only=True):
 
     level: str = "INFO"
     format: Literal["text", "json"] = "text"
-    http_level: str = "INFO"
-    access: bool = True
-    access_skips: tuple[str, ...] = ("/health", "/ping", "/ready", "/metrics", "/load", "/status")
-    stats: bool = True
-    requests: bool = False
-    outputs: bool = False
-    max_text: int | None = None
+    uvicorn_log_level: str = "INFO"
+    enable_access_log: bool = True
+    disable_access_log_for_endpoints: tuple[str, ...] = (
+        "/health",
+        "/ping",
+        "/ready",
+        "/metrics",
+        "/load",
+        "/status",
+    )
+    log_stats: bool = True
+    enable_log_requests: bool = False
+    enable_log_outputs: bool = False
+    max_log_len: int | None = None
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -328,34 +344,34 @@ class Config(Struct, frozen=True, kw_only=True):
 
     model: ModelConfig
     cache: CacheConfig = CacheConfig()
-    store: StoreConfig | None = None
+    kv_store: KVStoreConfig | None = None
     scheduler: SchedulerConfig = SchedulerConfig()
-    speculation: SpeculationConfig | None = None
+    speculative: SpeculativeConfig | None = None
     device: DeviceConfig = DeviceConfig()
     parallel: ParallelConfig = ParallelConfig()
     sampling: SamplingConfig = SamplingConfig()
-    limits: Limits = Limits()
+    limits: LimitsConfig = LimitsConfig()
     chat: ChatConfig = ChatConfig()
-    grammar: GrammarConfig = GrammarConfig()
-    media: MediaConfig = MediaConfig()
+    structured_outputs: StructuredOutputsConfig = StructuredOutputsConfig()
+    multimodal: MultiModalConfig = MultiModalConfig()
     http: HttpConfig = HttpConfig()
     log: LogConfig = LogConfig()
-    stall_seconds: float = 30
+    stall_timeout_seconds: float = 30
 
     @property
     def models(self) -> list[ModelConfig]:
         """The served model, and then the draft model if there is one."""
-        if not (self.speculation and self.speculation.model):
+        if not (self.speculative and self.speculative.model):
             return [self.model]
         draft = structs.replace(
             self.model,
-            name=self.speculation.model,
-            revision=self.speculation.revision,
+            name=self.speculative.model,
+            revision=self.speculative.revision,
             hf_overrides={},
-            skip_tokenizer=True,
+            skip_tokenizer_init=True,
         )
         return [self.model, draft]
 
     @property
-    def served_names(self) -> tuple[str, ...]:
-        return self.http.served_names or (self.model.name,)
+    def served_model_names(self) -> tuple[str, ...]:
+        return self.http.served_model_names or (self.model.name,)

@@ -23,7 +23,7 @@ class _EngineArgsMethods:
 
     def __repr__(self) -> str:
         arguments = [
-            f"{name}={'<secret>' if KEYWORDS[name].kind.secret else repr(value)}"
+            f"{name}={'<secret>' if KEYWORDS[name].arg_type.is_secret else repr(value)}"
             for name, value in self.keywords().items()
             if value is not None
         ]

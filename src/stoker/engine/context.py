@@ -4,20 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stoker.checkpoint.checksums import unchanged
+from stoker.checkpoint.checksums import verify_after_reading
 from stoker.config import ChatConfig, Config
-from stoker.control import Start
 from stoker.engine.chat.renderer import ChatRenderer
-from stoker.engine.commons import Commons
 from stoker.engine.engine import Engine
 from stoker.engine.fingerprint import api_server_digest, system_fingerprint
 from stoker.engine.generation_config import read_defaults
-from stoker.media.loading import load_images
+from stoker.engine.shared_state import SharedState
+from stoker.ipc.control_messages import StartupInfo
+from stoker.multimodal.registry import create_image_pipeline
 from stoker.text.template import load_template
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from stoker.media.images import Images
+    from stoker.multimodal.pipeline import ImagePipeline
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class EngineContext:
 
     config: Config
     engine: Engine
-    prompter: ChatRenderer
-    images: "Images | None"  # None if the model takes no images.
+    renderer: ChatRenderer
+    images: "ImagePipeline | None"  # None if the model takes no images.
     api_server_digest: bytes  # This process's part of the fingerprint.
 
     @property
@@ -37,24 +37,26 @@ class EngineContext:
         return system_fingerprint(self.api_server_digest, replicas)
 
 
-def load_engine_context(startup: Start, shared_state_fd: int | None = None) -> EngineContext:
+def load_engine_context(startup: StartupInfo, shared_state_fd: int | None = None) -> EngineContext:
     """Read the tokenizer, chat template and generation config, and create the engine.
 
     The engine has no replica until `run_control_loop` attaches one.
     """
     config = startup.config
-    model_dir = Path(startup.folders[0])
-    tokenizer_dir = startup.tokenizer_folder
-    with unchanged(startup.front_files):
+    model_dir = Path(startup.model_dirs[0])
+    tokenizer_dir = startup.tokenizer_dir
+    with verify_after_reading(startup.api_server_checksums):
         tokenizer = None
         if tokenizer_dir:
             mode = config.model.tokenizer_mode
-            tokenizer = Tokenizer(Path(tokenizer_dir), startup.front_files, mode)
+            tokenizer = Tokenizer(Path(tokenizer_dir), startup.api_server_checksums, mode)
         renderer = load_chat_renderer(config.chat, tokenizer_dir, tokenizer)
         defaults = read_defaults(config, model_dir, tokenizer.eos_id if tokenizer else None)
-        images = load_images(config, model_dir, tokenizer)
-    shared_state = Commons(shared_state_fd, startup.seat, config.parallel.fronts)
-    engine = Engine(config, tokenizer, defaults, shared_state, startup.serial)
+        images = create_image_pipeline(config, model_dir, tokenizer)
+    shared_state = SharedState(
+        shared_state_fd, startup.api_server_index, config.parallel.api_server_count
+    )
+    engine = Engine(config, tokenizer, defaults, shared_state, startup.instance_id)
     return EngineContext(config, engine, renderer, images, api_server_digest(startup, defaults))
 
 
@@ -63,12 +65,14 @@ def load_chat_renderer(
 ) -> ChatRenderer:
     template = None
     if tokenizer_dir and tokenizer:
-        template = load_template(Path(tokenizer_dir), tokenizer.variables, config.template)
+        template = load_template(Path(tokenizer_dir), tokenizer.variables, config.chat_template)
     return ChatRenderer(config, tokenizer, template)
 
 
-def check_chat_template(startup: Start) -> None:
+def check_chat_template(startup: StartupInfo) -> None:
     """Raise for a template that `load_engine_context` would refuse. It needs no tokenizer."""
     config = startup.config.chat
     variables = {"bos_token": "<s>", "eos_token": "</s>"}
-    ChatRenderer(config, None, load_template(Path(startup.folders[0]), variables, config.template))
+    ChatRenderer(
+        config, None, load_template(Path(startup.model_dirs[0]), variables, config.chat_template)
+    )

@@ -6,11 +6,11 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from stoker.channel import Channel
-from stoker.control import Attach, Drain, Lost, Serving, ToChild
 from stoker.engine.context import EngineContext
-from stoker.messages import StoreReport
-from stoker.pulse import IDLE_TICK_SECONDS
+from stoker.ipc.channel import Channel
+from stoker.ipc.control_messages import AttachReplica, Drain, ReplicaAttached, ToChild, WorkerLost
+from stoker.ipc.heartbeat import IDLE_TICK_SECONDS
+from stoker.ipc.store_messages import StoreReport
 
 EXTRA_RESERVED_FDS = 4  # Beyond one for each replica, since a thread may open a file meanwhile.
 
@@ -29,20 +29,22 @@ async def run_control_loop(
     readable = asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_reader(channel.fileno(), readable.set)
-    reserved_fds = _ReservedFds(channel.fileno(), context.config.parallel.data + EXTRA_RESERVED_FDS)
+    reserved_fds = _ReservedFds(
+        channel.fileno(), context.config.parallel.data_parallel_size + EXTRA_RESERVED_FDS
+    )
     try:
         while True:
             reserved_fds.release()
-            messages = channel.pending()
+            messages = channel.receive_pending()
             reserved_fds.reserve()
             for message in messages:
-                if isinstance(message, Attach):
-                    await engine.attach_replica(message, socket.socket(fileno=channel.descriptor()))
-                    channel.send(Serving())
-                elif isinstance(message, Lost):
+                if isinstance(message, AttachReplica):
+                    await engine.attach_replica(message, socket.socket(fileno=channel.take_fd()))
+                    channel.send(ReplicaAttached())
+                elif isinstance(message, WorkerLost):
                     channel.send(await engine.handle_worker_lost(message))
                 elif isinstance(message, StoreReport):
-                    engine.metrics.store = message
+                    engine.stats.store_report = message
                 elif isinstance(message, Drain):
                     on_drain(message)
             on_tick()

@@ -7,20 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from stoker.config import Config, Limits
-from stoker.control import Attach, Judged, Lost
+from stoker.config import Config, LimitsConfig
 from stoker.engine import threads
-from stoker.engine.admission import Admission, SeedGenerator
-from stoker.engine.commons import Commons
-from stoker.engine.generation import Generation
-from stoker.engine.generation_config import Defaults
-from stoker.engine.history import StatsWindow
-from stoker.engine.incidents import Incidents
+from stoker.engine.generation_config import GenerationDefaults
+from stoker.engine.incidents import IncidentLog
+from stoker.engine.input_processor import InputProcessor, SeedGenerator
 from stoker.engine.journal import Journal
-from stoker.engine.metrics import Load
 from stoker.engine.output_validator import OutputValidator, get_schema_check_finder
-from stoker.engine.request import Job
+from stoker.engine.request import ProcessedRequest
+from stoker.engine.request_stream import RequestStream
+from stoker.engine.shared_state import SharedState
+from stoker.engine.stats import QueueStats
+from stoker.engine.stats_window import StatsWindow
 from stoker.errors import GenerationFailed, RequestError, Unavailable
+from stoker.ipc.control_messages import AttachReplica, RecoveryReport, WorkerLost
 from stoker.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ LOADING_WAIT_SECONDS = 30
 NUM_TEXT_THREADS = 4
 TOO_MANY_REQUESTS = "max_num_queued_reqs"
 TOO_MANY_TOKENS = "max_num_queued_tokens"
-REJECTIONS = (TOO_MANY_REQUESTS, TOO_MANY_TOKENS)
+REJECTION_REASONS = (TOO_MANY_REQUESTS, TOO_MANY_TOKENS)
 # This queue limit means that one program is the only client. Its choices then run in the order
 # given, which is the fastest, with no fair sharing between requests.
 UNLIMITED = 2**62
@@ -50,28 +50,30 @@ class Engine:
         self,
         config: Config,
         tokenizer: Tokenizer | None,
-        defaults: Defaults,
-        shared_state: Commons,
+        defaults: GenerationDefaults,
+        shared_state: SharedState,
         instance_id: int,
     ) -> None:
         self.tokenizer = tokenizer
-        self.commons = shared_state
+        self.shared_state = shared_state
         self._config = config
         self._defaults = defaults
         self._journal = Journal(self._fail_poison, config.parallel, shared_state, instance_id)
-        self.metrics = self._journal.stats
-        self.incidents = Incidents()
-        self.history = StatsWindow(self.metrics, lambda: self.load, log_stats=config.log.stats)
+        self.stats = self._journal.stats
+        self.incidents = IncidentLog()
+        self.stats_window = StatsWindow(
+            self.stats, lambda: self.queue_stats, log_stats=config.log.log_stats
+        )
         self._seeds = SeedGenerator(config.sampling.seed, instance_id)
-        self._input_processor: Admission | None = None
+        self._input_processor: InputProcessor | None = None
         self._loaded = asyncio.Event()
-        self._streams: set[Generation] = set()
+        self._streams: set[RequestStream] = set()
         self._idle = asyncio.Event()
         self._shutdown_reason: str | None = None
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
 
     @property
-    def healthy(self) -> bool:
+    def is_healthy(self) -> bool:
         """Whether the model has loaded and the engine is not shutting down.
 
         It stays true while a worker is replaced: a failed liveness probe would lose every stream.
@@ -79,27 +81,27 @@ class Engine:
         return self._input_processor is not None and self._shutdown_reason is None
 
     @property
-    def ready(self) -> bool:
+    def is_ready(self) -> bool:
         """Whether a new request would start now."""
-        return self.healthy and self.attached
+        return self.is_healthy and self.has_live_replica
 
     @property
-    def attached(self) -> bool:
+    def has_live_replica(self) -> bool:
         return bool(self._journal.live_replicas)
 
     @property
-    def replicas_up(self) -> list[int]:
+    def live_replicas(self) -> list[int]:
         return self._journal.live_replicas
 
     @property
-    def live(self) -> int:
+    def num_unfinished_requests(self) -> int:
         return len(self._streams)
 
     @property
-    def load(self) -> Load:
+    def queue_stats(self) -> QueueStats:
         return self._journal.queue_stats
 
-    async def admission(self) -> Admission:
+    async def get_input_processor(self) -> InputProcessor:
         """The input processor. While the model loads, this waits up to `LOADING_WAIT_SECONDS`."""
         if not self._loaded.is_set():
             with suppress(TimeoutError):
@@ -108,66 +110,66 @@ class Engine:
             raise Unavailable(self._shutdown_reason or "The model is still loading.")
         return self._input_processor
 
-    async def off_loop(self, work: Callable[[], T]) -> T:
+    async def run_in_thread(self, work: Callable[[], T]) -> T:
         """Run work that grows with a request's size in a thread, so that it delays no stream."""
-        return await threads.run(self._threads, work)
+        return await threads.run_in_executor(self._threads, work)
 
-    def start(self, request: Job) -> Generation:
+    def add_request(self, request: ProcessedRequest) -> RequestStream:
         """Admit a request and submit it to a replica. Use the result as a context manager."""
         if self._shutdown_reason:
             raise Unavailable(self._shutdown_reason)
         if any(map(self._journal.poison_detector.is_rejected, request.digests)):
             raise RequestError(f"This request is refused: it {_POISON_CAUSE}", "Change it.")
-        self.check_room()
+        self.check_queue_limits()
         self._check_extra_choices_limits(request)
-        stream = Generation(
+        stream = RequestStream(
             request,
             self._journal,
             self.tokenizer,
             self._on_stream_closed,
             self._make_validator(request),
-            fair_share=self._config.limits.queued_requests < UNLIMITED,
+            fair_share=self._config.limits.max_num_queued_reqs < UNLIMITED,
         )
         self._streams.add(stream)
         self._idle.clear()
-        self.history.start_sampling()
+        self.stats_window.start_sampling()
         return stream
 
-    def check_room(self) -> None:
+    def check_queue_limits(self) -> None:
         """Raise `Unavailable` if the queue, summed over all API servers, is at one of its limits.
 
         A request counts once, with its first prompt, however many choices it has.
         """
         limits = self._config.limits
-        queue = self.commons.total_queue_size
+        queue = self.shared_state.total_queue_size
         if not queue.num_requests:
             return
-        if queue.num_requests >= limits.queued_requests:
-            self.metrics.rejections[TOO_MANY_REQUESTS] += 1
+        if queue.num_requests >= limits.max_num_queued_reqs:
+            self.stats.rejections[TOO_MANY_REQUESTS] += 1
             raise Unavailable(
                 f"The server holds {queue.num_requests:,} requests, "
-                f"and its limit is {limits.queued_requests:,}.",
+                f"and its limit is {limits.max_num_queued_reqs:,}.",
                 "Try again later.",
             )
-        if queue.num_tokens >= limits.queued_tokens:
-            self.metrics.rejections[TOO_MANY_TOKENS] += 1
+        if queue.num_tokens >= limits.max_num_queued_tokens:
+            self.stats.rejections[TOO_MANY_TOKENS] += 1
             raise Unavailable(
                 f"{queue.num_tokens:,} prompt tokens are waiting, "
-                f"and the limit is {limits.queued_tokens:,}.",
+                f"and the limit is {limits.max_num_queued_tokens:,}.",
                 "Try again later.",
             )
 
-    async def attach_replica(self, message: Attach, connection: socket.socket) -> None:
+    async def attach_replica(self, message: AttachReplica, connection: socket.socket) -> None:
         """Start using a replica whose worker has come up, for the first time or after a failure."""
         await self._journal.attach_replica(message.replica, connection)
         self.incidents.record_attached(message)
-        if self._input_processor is None or self._input_processor.facts != message.facts:
-            self._input_processor = Admission(
-                self._config, message.facts, self.tokenizer, self._defaults, self._seeds
+        if self._input_processor is None or self._input_processor.model_info != message.model_info:
+            self._input_processor = InputProcessor(
+                self._config, message.model_info, self.tokenizer, self._defaults, self._seeds
             )
         self._loaded.set()
 
-    async def handle_worker_lost(self, lost: Lost) -> Judged:
+    async def handle_worker_lost(self, lost: WorkerLost) -> RecoveryReport:
         """Hand a worker's failure to the journal, and return the report for the supervisor."""
         report = await self._journal.handle_worker_lost(lost)
         self.incidents.record_lost(lost, report)
@@ -187,7 +189,7 @@ class Engine:
         """Drop the input processor, so that its helper processes exit before the program does."""
         self._input_processor = None
 
-    def _make_validator(self, request: Job) -> OutputValidator | None:
+    def _make_validator(self, request: ProcessedRequest) -> OutputValidator | None:
         if (find_checks := get_schema_check_finder(request)) is None:
             return None
         if self._input_processor is None:
@@ -195,10 +197,10 @@ class Engine:
         assert self.tokenizer  # The input processor takes no constraint without one.
         structured_output = self._input_processor.structured_output
         return OutputValidator(
-            request, find_checks, structured_output, self.tokenizer, self.off_loop
+            request, find_checks, structured_output, self.tokenizer, self.run_in_thread
         )
 
-    def _on_stream_closed(self, stream: Generation) -> None:
+    def _on_stream_closed(self, stream: RequestStream) -> None:
         self._streams.discard(stream)
         if not self._streams:
             self._idle.set()
@@ -208,26 +210,26 @@ class Engine:
             if digest in stream.request.digests:
                 stream.fail(GenerationFailed(f"This request {_POISON_CAUSE}"))
 
-    def _check_extra_choices_limits(self, request: Job) -> None:
+    def _check_extra_choices_limits(self, request: ProcessedRequest) -> None:
         """Raise `Unavailable` if the choices after the request's first do not fit in the queue.
 
         A request may take half of the room that is left, so the largest are refused first.
         """
-        queue = self.commons.total_queue_size
+        queue = self.shared_state.total_queue_size
         num_choices = request.num_choices - 1
         if not (num_choices and queue.num_extra_choices):
             return
         num_tokens = request.n * sum(map(len, request.prompts)) - len(request.prompts[0])
         limits = self._config.limits
-        default = Limits()
-        max_requests = max(limits.queued_requests, default.queued_requests)
-        max_tokens = max(limits.queued_tokens, default.queued_tokens)
+        default = LimitsConfig()
+        max_requests = max(limits.max_num_queued_reqs, default.max_num_queued_reqs)
+        max_tokens = max(limits.max_num_queued_tokens, default.max_num_queued_tokens)
         for reason, noun, queued, wanted, limit in (
             (TOO_MANY_REQUESTS, "choices", queue.num_extra_choices, num_choices, max_requests),
             (TOO_MANY_TOKENS, "prompt tokens", queue.num_extra_tokens, num_tokens, max_tokens),
         ):
             if queued + 2 * wanted > EXTRA_CHOICES_QUEUE_FACTOR * limit:
-                self.metrics.rejections[reason] += 1
+                self.stats.rejections[reason] += 1
                 raise Unavailable(
                     f"Requests with several choices hold {queued:,} {noun}, which leaves no room "
                     f"for {wanted:,} more.",

@@ -12,8 +12,8 @@ from blake3 import blake3
 
 from stoker import __version__
 from stoker.checkpoint.source import needs_conversion
-from stoker.control import Attach, Start
-from stoker.engine.generation_config import Defaults
+from stoker.engine.generation_config import GenerationDefaults
+from stoker.ipc.control_messages import AttachReplica, StartupInfo
 
 HEX_DIGITS = 16
 
@@ -23,27 +23,27 @@ _LIBRARIES = ("jinja2", "llguidance", "pillow", "tokenizers")
 _PARSED_FILES = ("config.json", "generation_config.json")
 
 
-def api_server_digest(startup: Start, defaults: Defaults) -> bytes:
+def api_server_digest(startup: StartupInfo, defaults: GenerationDefaults) -> bytes:
     """A digest of the settings and libraries with which an API server handles text and images."""
     versions = [_library_version(name) for name in _LIBRARIES]
-    tokenizer_dir = startup.tokenizer_folder
+    tokenizer_dir = startup.tokenizer_dir
     if tokenizer_dir and needs_conversion(Path(tokenizer_dir), startup.config.model.tokenizer_mode):
         versions.append(_library_version("transformers"))
     return blake3(msgspec.msgpack.encode([settings_digest(startup, defaults), versions])).digest()
 
 
-def settings_digest(startup: Start, defaults: Defaults) -> bytes:
+def settings_digest(startup: StartupInfo, defaults: GenerationDefaults) -> bytes:
     """A digest of the tokenizer's files and the API server's settings that can change a reply."""
     config = startup.config
-    files = {Path(path).name: checksum for path, checksum in startup.front_files.items()}
+    files = {Path(path).name: checksum for path, checksum in startup.api_server_checksums.items()}
     settings: dict[str, object] = {
         "files": {name: each for name, each in files.items() if each and name not in _PARSED_FILES},
         "defaults": defaults,
         "sampling": [config.sampling.seed, config.sampling.logprobs_mode],
         "chat": config.chat,
-        "grammar": config.grammar,
-        "images": config.media.processor_kwargs,
-        "tokens_as_ids": config.http.tokens_as_ids,
+        "grammar": config.structured_outputs,
+        "images": config.multimodal.mm_processor_kwargs,
+        "tokens_as_ids": config.http.return_tokens_as_token_ids,
     }
     # It is left out at its default, so that batch results written without it still resume.
     if config.model.tokenizer_mode != "auto":
@@ -56,11 +56,11 @@ def _library_version(library: str) -> str | None:
     return next((each.version for each in metadata.distributions(name=library)), None)
 
 
-def system_fingerprint(server_digest: bytes, replicas: Iterable[Attach]) -> str:
+def system_fingerprint(server_digest: bytes, replicas: Iterable[AttachReplica]) -> str:
     """Combine the API server's digest with the fingerprints of all replicas.
 
     Replicas on different hardware may differ, and a request may go to any of them.
     """
-    distinct = sorted({f"{each.fingerprint} {each.facts.max_len}" for each in replicas})
+    distinct = sorted({f"{each.fingerprint} {each.model_info.max_model_len}" for each in replicas})
     digest = blake3(server_digest + " ".join(distinct).encode()).hexdigest()
     return f"stoker-{__version__}-{digest[:HEX_DIGITS]}"

@@ -10,13 +10,13 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from stoker.checkpoint.description import Json, read_description, shared_value
-from stoker.checkpoint.files import read_object
+from stoker import checks
+from stoker.checkpoint.files import read_json_object
+from stoker.checkpoint.hf_config import Json, get_shared_value, read_hf_config
 from stoker.config import Config
-from stoker.engine import checks
+from stoker.config.validation import KeyPath, Origin, describe_ignored_keys
 from stoker.errors import CheckpointError, RequestError, UsageError
-from stoker.sampling_params import Knobs
-from stoker.setting_checks import KeyPath, Origin, name_ignored
+from stoker.sampling_params import SamplingDefaults
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Bias = Annotated[float, msgspec.Meta(le=1e30)]
 
 
-class Processors(msgspec.Struct, frozen=True, omit_defaults=True):
+class LogitsProcessorConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     """The logits processors and stopping criteria that Stoker applies as transformers does."""
 
     suppress_tokens: tuple[int, ...] = ()
@@ -43,18 +43,18 @@ class Processors(msgspec.Struct, frozen=True, omit_defaults=True):
     stop_strings: str | tuple[str, ...] = ()
 
 
-class Defaults(msgspec.Struct, frozen=True):
+class GenerationDefaults(msgspec.Struct, frozen=True):
     """What the generation config and the operator's overrides give every request.
 
     The encoded field names are hashed into `system_fingerprint` and the ids of batch results.
     """
 
-    sampling: Knobs = msgspec.field(default=Knobs(), name="knobs")
+    sampling: SamplingDefaults = msgspec.field(default=SamplingDefaults(), name="knobs")
     max_tokens: int | None = None
     max_tokens_cap: int | None = None  # The operator's max_new_tokens is a cap; the model's is not.
     eos_token_ids: tuple[int, ...] = msgspec.field(default=(), name="end_ids")  # Tokenizer's first.
     # UNSET if there are none, which leaves the field out of the hash.
-    processors: Processors | msgspec.UnsetType = msgspec.UNSET
+    processors: LogitsProcessorConfig | msgspec.UnsetType = msgspec.UNSET
 
 
 class _StopSettings(msgspec.Struct):
@@ -69,9 +69,9 @@ class _StopSettings(msgspec.Struct):
 
 
 _APPLIED = (
-    *Knobs.__struct_fields__,
+    *SamplingDefaults.__struct_fields__,
     *_StopSettings.__struct_fields__,
-    *Processors.__struct_fields__,
+    *LogitsProcessorConfig.__struct_fields__,
 )
 
 # The tables below map each field to its neutral value, with which it changes nothing.
@@ -116,14 +116,16 @@ _NOT_APPLIED_FROM_CONFIG_JSON: dict[str, object] = {
 }
 
 
-def read_defaults(config: Config, model_dir: Path, tokenizer_eos_id: int | None) -> Defaults:
+def read_defaults(
+    config: Config, model_dir: Path, tokenizer_eos_id: int | None
+) -> GenerationDefaults:
     """Merge the model's settings with --generation-config and --override-generation-config."""
     source = config.sampling.generation_config
-    hf_config = read_description(model_dir, config.model)
+    hf_config = read_hf_config(model_dir, config.model)
     from_model, file_name = _read_model_settings(model_dir, hf_config)
-    from_operator = {} if source in ("auto", "vllm") else read_object(Path(source) / FILE_NAME)
+    from_operator = {} if source in ("auto", "vllm") else read_json_object(Path(source) / FILE_NAME)
     _warn_of_unused_keys(from_operator)
-    from_operator |= config.sampling.generation_overrides
+    from_operator |= config.sampling.override_generation_config
     if source == "auto":
         not_overridden = {k: v for k, v in from_model.items() if k not in from_operator}
         merged = _drop_unsupported(not_overridden, file_name) | from_operator
@@ -131,16 +133,16 @@ def read_defaults(config: Config, model_dir: Path, tokenizer_eos_id: int | None)
         merged = {"suppress_tokens": from_model.get("suppress_tokens")} | from_operator
 
     try:
-        sampling = _convert(merged, Knobs)
-        processors = _convert(merged, Processors)
+        sampling = _convert(merged, SamplingDefaults)
+        processors = _convert(merged, LogitsProcessorConfig)
         sampling.check_ranges()
-        from_hf_config = {"eos_token_id": shared_value(hf_config, "eos_token_id")}
+        from_hf_config = {"eos_token_id": get_shared_value(hf_config, "eos_token_id")}
         hf_stop, model_stop, merged_stop, operator_stop = (
             _convert(settings, _StopSettings)
             for settings in (from_hf_config, from_model, merged, from_operator)
         )
         if merged_stop.max_new_tokens is not None:
-            checks.within("max_new_tokens", merged_stop.max_new_tokens, 1)
+            checks.require_range("max_new_tokens", merged_stop.max_new_tokens, 1)
     except (msgspec.ValidationError, RequestError) as error:
         error_type = UsageError if from_operator else CheckpointError
         raise error_type(
@@ -155,7 +157,7 @@ def read_defaults(config: Config, model_dir: Path, tokenizer_eos_id: int | None)
     eos_token_ids = [] if tokenizer_eos_id is None else [tokenizer_eos_id]
     for stop in (hf_stop, model_stop, merged_stop, operator_stop):
         eos_token_ids += stop.eos_token_ids
-    return Defaults(
+    return GenerationDefaults(
         sampling=sampling,
         max_tokens=merged_stop.max_new_tokens,
         max_tokens_cap=operator_stop.max_new_tokens,
@@ -170,9 +172,9 @@ def _read_model_settings(model_dir: Path, hf_config: Json) -> tuple[Json, str]:
     As in transformers, that is config.json if there is no generation_config.json.
     """
     if (model_dir / FILE_NAME).exists():
-        return read_object(model_dir / FILE_NAME), FILE_NAME
+        return read_json_object(model_dir / FILE_NAME), FILE_NAME
     names = (*_APPLIED, *REFUSED, *NOT_APPLIED)
-    return {name: shared_value(hf_config, name) for name in names}, "config.json"
+    return {name: get_shared_value(hf_config, name) for name in names}, "config.json"
 
 
 def _drop_unsupported(settings: Json, file_name: str) -> Json:
@@ -202,7 +204,7 @@ def _non_neutral_fields(settings: dict[str, Any], neutral: dict[str, object]) ->
 def _warn_of_unused_keys(settings: dict[str, object]) -> None:
     """Warn of keys in the --generation-config file, which flag parsing has not seen."""
     unused: list[KeyPath] = [(key,) for key in settings if key not in _APPLIED]
-    for warning in name_ignored(unused, Origin("--generation-config")):
+    for warning in describe_ignored_keys(unused, Origin("--generation-config")):
         log.warning("%s", warning)
 
 

@@ -2,25 +2,24 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine import checks
-from stoker.engine.request import Options
+from stoker import checks
+from stoker.engine.request import SamplingFields
 from stoker.engine.tenant import current_tenant
-from stoker.media.memory import Share
-from stoker.media.parts import ImageUrl
-from stoker.media.prompt import Illustrator, illustrate
+from stoker.multimodal.budget import Reservation
+from stoker.multimodal.inputs import ImageInserter, ImageUrl, insert_placeholders
 
 if TYPE_CHECKING:
-    from stoker.media.images import Images
+    from stoker.multimodal.pipeline import ImagePipeline
 
 
 async def prepare_images(
-    pipeline: "Images",
+    pipeline: "ImagePipeline",
     urls: list[ImageUrl],
     mm_processor_kwargs: dict[str, Any],
-    reservation: Share,
-    fields: Options,
+    reservation: Reservation,
+    fields: SamplingFields,
     max_model_len: int,
-) -> Illustrator:
+) -> ImageInserter:
     """Load the images, and return a function that inserts them into the rendered prompt.
 
     Images that alone overflow the context are refused before they are decoded, unless the prompt
@@ -29,11 +28,11 @@ async def prepare_images(
 
     def check_num_tokens(num_tokens: int) -> None:
         if num_tokens > max_model_len and fields.truncate_prompt_tokens is None:
-            checks.prompt_too_long("messages", max_model_len, num_tokens, at_least=True)
+            checks.raise_prompt_too_long("messages", max_model_len, num_tokens, at_least=True)
 
     images = await pipeline.prepare(
         urls, mm_processor_kwargs, reservation, fields.n, check_num_tokens, current_tenant.get()
     )
-    return lambda text: illustrate(
+    return lambda text: insert_placeholders(
         text, images, pipeline.processor.token, pipeline.processor.marker
     )

@@ -15,24 +15,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, cast
 
-from stoker.channel import Unframer, frame
 from stoker.config import ParallelConfig
-from stoker.control import Judged, Lost
-from stoker.engine.commons import Commons, QueueSize
-from stoker.engine.metrics import Load, Metrics, Trace
 from stoker.engine.poison import MAX_REMEMBERED, PoisonDetector, SequenceKey
 from stoker.engine.router import ReplicaRouter
-from stoker.messages import (
-    FRONT_SHIFT,
-    Abort,
-    Output,
-    Picture,
-    Sampling,
-    Sibling,
-    Stepped,
-    Submit,
-    ToReplica,
-    Work,
+from stoker.engine.shared_state import QueueSize, SharedState
+from stoker.engine.stats import EngineStats, QueueStats, RequestStats
+from stoker.ipc.channel import FrameDecoder, encode_frame
+from stoker.ipc.control_messages import RecoveryReport, WorkerLost
+from stoker.ipc.engine_messages import (
+    INSTANCE_ID_SHIFT,
+    AbortRequests,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    MultiModalItem,
+    ResolvedSampling,
+    SchedulerStats,
+    SiblingRequest,
+    ToEngineCore,
 )
 
 LAST_OUTPUTS_SECONDS = 0.2  # How long to keep reading from a worker that was reported lost.
@@ -43,13 +43,13 @@ class JournalEntry:
     """One choice of a request, with all that a worker needs to start it or continue it."""
 
     prompt: list[int]
-    sampling: Sampling
+    sampling: ResolvedSampling
     digest: bytes
     cache_salt: str | None
     priority: int
-    on_output: Callable[[Output], None]
-    stats: Trace
-    mm_items: list[Picture] = field(default_factory=list)
+    on_output: Callable[[EngineCoreOutput], None]
+    stats: RequestStats
+    mm_items: list[MultiModalItem] = field(default_factory=list)
     group_id: int | None = None  # Equal for choices that count as one request. None: it is its own.
     prompt_id: int | None = None  # Equal for the choices of a prompt, which differ only in seed.
     is_extra_choice: bool = False  # It is in a group, and not the first there.
@@ -74,16 +74,16 @@ class _Withdrawn(NamedTuple):
     """What is remembered of a withdrawn entry, which a worker may still compute or crash on."""
 
     key: SequenceKey
-    stats: Trace
+    stats: RequestStats
 
 
 class _ReplicaConnection(asyncio.Protocol):
     """The API server's end of its socket to a replica's driver worker."""
 
-    def __init__(self, on_outputs: Callable[[Stepped], None]) -> None:
+    def __init__(self, on_outputs: Callable[[EngineCoreOutputs], None]) -> None:
         self.closed = asyncio.Event()
         self._on_outputs = on_outputs
-        self._decoder = Unframer[Stepped](Stepped)
+        self._decoder = FrameDecoder[EngineCoreOutputs](EngineCoreOutputs)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -112,7 +112,7 @@ class _ReplicaState:
 
     connection: _ReplicaConnection | None = None
     num_entries: int = 0
-    scheduler_stats: Work = field(default_factory=Work)  # From its latest step.
+    scheduler_stats: SchedulerStats = field(default_factory=SchedulerStats)  # From its latest step.
     made_progress: bool = False  # Whether its current worker has sent any output.
 
     @property
@@ -127,19 +127,19 @@ class Journal:
         self,
         on_poison: Callable[[bytes], None],
         parallel_config: ParallelConfig,
-        shared_state: Commons,
+        shared_state: SharedState,
         instance_id: int = 0,
     ) -> None:
         """`on_poison` is called with the digest of a request that is found to crash workers."""
         self.poison_detector = PoisonDetector(shared_state)
-        self.stats = Metrics()
+        self.stats = EngineStats()
         self._on_poison = on_poison
         self._parallel_config = parallel_config
         self._shared_state = shared_state
         self._entries: dict[int, JournalEntry] = {}  # By request id.
         self._withdrawn: OrderedDict[int, _Withdrawn] = OrderedDict()
-        self._ids = itertools.count(instance_id << FRONT_SHIFT)
-        self._replicas = [_ReplicaState() for _ in range(parallel_config.data)]
+        self._ids = itertools.count(instance_id << INSTANCE_ID_SHIFT)
+        self._replicas = [_ReplicaState() for _ in range(parallel_config.data_parallel_size)]
         self._router = ReplicaRouter(shared_state.prefix_table)
         self._group_sizes = Counter[int]()
         self._num_grouped = 0  # The sum of the group sizes.
@@ -151,13 +151,13 @@ class Journal:
         return [index for index, replica in enumerate(self._replicas) if replica.is_up]
 
     @property
-    def queue_stats(self) -> Load:
+    def queue_stats(self) -> QueueStats:
         """Running and waiting sequences now. Those of a dead replica count as waiting."""
         busy = [replica for replica in self._replicas if replica.is_up and replica.num_entries]
         # A replica's statistics are one step old, and may count entries that have since left.
-        running = sum(min(each.scheduler_stats.running, each.num_entries) for each in busy)
-        usage = sum(each.scheduler_stats.cache_usage for each in busy) / len(self._replicas)
-        return Load(running, len(self._entries) - running, usage)
+        running = sum(min(each.scheduler_stats.num_running_reqs, each.num_entries) for each in busy)
+        usage = sum(each.scheduler_stats.kv_cache_usage for each in busy) / len(self._replicas)
+        return QueueStats(running, len(self._entries) - running, usage)
 
     def new_id(self) -> int:
         """An id for a group or a prompt, unique among all API servers."""
@@ -191,9 +191,9 @@ class Journal:
         while len(self._withdrawn) > MAX_REMEMBERED:
             self._withdrawn.popitem(last=False)
         self._publish_queue_size()
-        self._send([(index, Abort(ids)) for index, ids in ids_by_replica.items()])
+        self._send([(index, AbortRequests(ids)) for index, ids in ids_by_replica.items()])
 
-    async def handle_worker_lost(self, lost: Lost) -> Judged:
+    async def handle_worker_lost(self, lost: WorkerLost) -> RecoveryReport:
         """Look for a poison request, and resubmit a dead worker's requests to other replicas.
 
         Requests that have nowhere to go wait for `attach_replica`.
@@ -208,9 +208,13 @@ class Journal:
         keys = {request_id: withdrawn.key for request_id, withdrawn in self._withdrawn.items()}
         keys |= {request_id: entry.key for request_id, entry in self._entries.items()}
         diagnosis = self.poison_detector.diagnose(
-            [(keys[each.id], each.start, each.stop) for each in lost.in_flight if each.id in keys],
+            [
+                (keys[each.request_id], each.start, each.stop)
+                for each in lost.in_flight
+                if each.request_id in keys
+            ],
             was_isolated=len(lost.in_flight) == 1,
-            is_external=lost.from_outside,
+            is_external=lost.is_external,
         )
         if diagnosis.poison_digest:
             self._on_poison(diagnosis.poison_digest)
@@ -218,30 +222,32 @@ class Journal:
         orphans = [entry for entry in self._entries.values() if entry.replica in lost.replicas]
         if self.live_replicas:
             self._resubmit_to_live_replicas(orphans, lost)
-        return Judged(
-            resumed=len(orphans),
-            suspects=sum(1 for entry in orphans if self.poison_detector.should_isolate(entry.key)),
-            convicted=diagnosis.poison_digest is not None,
-            advanced=made_progress or diagnosis.made_progress,
-            narrowed=diagnosis.narrowed_suspects,
+        return RecoveryReport(
+            num_resumed=len(orphans),
+            num_suspects=sum(
+                1 for entry in orphans if self.poison_detector.should_isolate(entry.key)
+            ),
+            rejected_poison=diagnosis.poison_digest is not None,
+            made_progress=made_progress or diagnosis.made_progress,
+            narrowed_suspects=diagnosis.narrowed_suspects,
         )
 
     async def attach_replica(self, index: int, connection: socket.socket) -> None:
         """Connect to a replica's new worker, and resubmit the requests that wait for one."""
         replica = self._replicas[index]
-        replica.scheduler_stats = Work()
+        replica.scheduler_stats = SchedulerStats()
         _, replica.connection = await asyncio.get_running_loop().connect_accepted_socket(
             lambda: _ReplicaConnection(partial(self._on_outputs, replica)), connection
         )
         self._resubmit_to_new_worker(index)
 
-    def _resubmit_to_live_replicas(self, orphans: list[JournalEntry], lost: Lost) -> None:
+    def _resubmit_to_live_replicas(self, orphans: list[JournalEntry], lost: WorkerLost) -> None:
         """Move a dead worker's requests to the replicas that are still up.
 
         Those that were in the step that crashed wait for the replacement worker, so that a poison
         request cannot take down a second replica.
         """
-        suspect_ids = set() if lost.from_outside else {each.id for each in lost.in_flight}
+        suspect_ids = set() if lost.is_external else {each.request_id for each in lost.in_flight}
         moved = [entry for entry in orphans if entry.request_id not in suspect_ids]
         for entry in moved:
             self._move(entry, self._choose_replica(entry))
@@ -250,7 +256,7 @@ class Journal:
     def _resubmit_to_new_worker(self, index: int) -> None:
         """Send a new worker its replica's requests, and those of any replica that is still down."""
         # Under DP with EP the replicas restart together, so each keeps its own requests.
-        may_take_others = not self._parallel_config.lockstep
+        may_take_others = not self._parallel_config.uses_dp_with_ep
         moved = []
         for entry in self._entries.values():
             is_stranded = self._replicas[entry.replica].connection is None
@@ -302,46 +308,46 @@ class Journal:
             )
         )
 
-    def _on_outputs(self, replica: _ReplicaState, step: Stepped) -> None:
-        replica.scheduler_stats = step.work
+    def _on_outputs(self, replica: _ReplicaState, step: EngineCoreOutputs) -> None:
+        replica.scheduler_stats = step.scheduler_stats
         if step.outputs:
             replica.made_progress = True
-        self.stats.stepped(step.work, self._find_request_stats)
+        self.stats.record_step(step.scheduler_stats, self._find_request_stats)
         for output in step.outputs:
             self._record_output(output)
         self._publish_queue_size()
 
-    def _find_request_stats(self, request_id: int) -> Trace | None:
+    def _find_request_stats(self, request_id: int) -> RequestStats | None:
         if entry := self._entries.get(request_id):
             return entry.stats
         if withdrawn := self._withdrawn.get(request_id):
             return withdrawn.stats
         return None
 
-    def _record_output(self, output: Output) -> None:
-        entry = self._entries.get(output.id)
+    def _record_output(self, output: EngineCoreOutput) -> None:
+        entry = self._entries.get(output.request_id)
         if entry is None:
             return
-        if output.token is not None or output.ending:
+        if output.new_token_id is not None or output.finish_reason:
             self._count_queued_tokens(entry, -1)
             position = len(entry.prompt) + len(entry.output_token_ids)
             self.poison_detector.record_progress(entry.key, position)
-        if output.token is not None:
-            entry.output_token_ids.append(output.token)
+        if output.new_token_id is not None:
+            entry.output_token_ids.append(output.new_token_id)
         entry.num_prompt_logprobs += len(output.prompt_logprobs or ())
-        if output.ending:
-            self._remove(output.id)
+        if output.finish_reason:
+            self._remove(output.request_id)
             entry.is_finished = True
         entry.on_output(output)
 
     def _send_requests(self, entries: Iterable[JournalEntry]) -> None:
         """Send entries to their replicas. A prompt's choices share a message, and so its tokens."""
-        requests: dict[tuple[int, int], Submit] = {}  # By replica and prompt.
+        requests: dict[tuple[int, int], EngineCoreRequest] = {}  # By replica and prompt.
         for entry in entries:
             assert entry.request_id is not None
             prompt_id = entry.request_id if entry.prompt_id is None else entry.prompt_id
             if request := requests.get((entry.replica, prompt_id)):
-                sibling = Sibling(
+                sibling = SiblingRequest(
                     entry.request_id,
                     entry.sampling.seed,
                     entry.output_token_ids,
@@ -353,26 +359,26 @@ class Journal:
                 requests[entry.replica, prompt_id] = self._make_request(entry)
         self._send((replica, request) for (replica, _), request in requests.items())
 
-    def _make_request(self, entry: JournalEntry) -> Submit:
+    def _make_request(self, entry: JournalEntry) -> EngineCoreRequest:
         assert entry.request_id is not None
-        return Submit(
-            id=entry.request_id,
-            tokens=entry.prompt + entry.output_token_ids,
-            prompt_length=len(entry.prompt),
+        return EngineCoreRequest(
+            request_id=entry.request_id,
+            all_token_ids=entry.prompt + entry.output_token_ids,
+            num_prompt_tokens=len(entry.prompt),
             sampling=entry.sampling,
-            salt=entry.cache_salt,
+            cache_salt=entry.cache_salt,
             priority=entry.priority,
-            scored=entry.num_prompt_logprobs,
-            alone=self.poison_detector.should_isolate(entry.key),
-            pictures=entry.mm_items,
-            group=entry.group_id,
+            num_prompt_logprobs_sent=entry.num_prompt_logprobs,
+            isolated=self.poison_detector.should_isolate(entry.key),
+            mm_items=entry.mm_items,
+            group_id=entry.group_id,
         )
 
-    def _send(self, messages: Iterable[tuple[int, ToReplica]]) -> None:
+    def _send(self, messages: Iterable[tuple[int, ToEngineCore]]) -> None:
         """Send each replica its messages in one write, so that the requests start in one step."""
         frames_by_replica: dict[int, list[bytearray]] = defaultdict(list)
         for index, message in messages:
-            frames_by_replica[index].append(frame(message))
+            frames_by_replica[index].append(encode_frame(message))
         for index, frames in frames_by_replica.items():
             if connection := self._replicas[index].connection:
                 connection.send(b"".join(frames))

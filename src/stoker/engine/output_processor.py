@@ -2,9 +2,9 @@
 
 from typing import NoReturn
 
-from stoker.engine.request import Delta, Job
+from stoker.engine.request import ChoiceDelta, ProcessedRequest
 from stoker.errors import GenerationFailed, RequestError
-from stoker.messages import Logprobs, Output
+from stoker.ipc.engine_messages import EngineCoreOutput, Logprobs
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.stops import StopStrings
 from stoker.text.tokenizer import Tokenizer
@@ -13,7 +13,7 @@ from stoker.text.tokenizer import Tokenizer
 class OutputProcessor:
     """Detokenizes one choice of a request: each `EngineCoreOutput` becomes a `ChoiceDelta`."""
 
-    def __init__(self, request: Job, index: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: ProcessedRequest, index: int, tokenizer: Tokenizer | None) -> None:
         self.index = index
         self.prompt = request.prompts[index // request.n]
         self.num_output_tokens = 0
@@ -23,7 +23,7 @@ class OutputProcessor:
         self._constraint_field = request.constraint_field
         # Collected over the prefill's steps, and given out with the first delta.
         self._prompt_logprobs: list[Logprobs] | None = None
-        if request.samplings[0].prompt_logprobs is not None:
+        if request.sampling_per_prompt[0].prompt_logprobs is not None:
             self._prompt_logprobs = []
         self._detokenizer = None
         if tokenizer:
@@ -34,32 +34,37 @@ class OutputProcessor:
             options.stop_strings, options.include_stop_str_in_output, options.reasoning
         )
 
-    def process(self, output: Output) -> Delta | None:
+    def process(self, output: EngineCoreOutput) -> ChoiceDelta | None:
         """The delta for an output, if it has one. An output that reports a failure raises it."""
         if self.is_finished:  # The worker ran on until it heard of the stop string.
             return None
-        finish_reason = output.ending
+        finish_reason = output.finish_reason
         if finish_reason is not None and finish_reason != "stop" and finish_reason != "length":
             self._raise_failure(finish_reason)
         if self.num_cached_tokens is None:
-            self.num_cached_tokens = output.cached
+            self.num_cached_tokens = output.num_cached_tokens
         if self._prompt_logprobs is not None:
             self._prompt_logprobs += output.prompt_logprobs or ()
-        if output.token is None and finish_reason is None:
+        if output.new_token_id is None and finish_reason is None:
             return None
 
-        delta = Delta(
-            self.index, "", output.token, output.logprobs, self._prompt_logprobs, finish_reason
+        delta = ChoiceDelta(
+            self.index,
+            "",
+            output.new_token_id,
+            output.logprobs,
+            self._prompt_logprobs,
+            finish_reason,
         )
         self._prompt_logprobs = None
-        if output.token is not None:
+        if output.new_token_id is not None:
             self.num_output_tokens += 1
         delta.text = self._detokenize(output)
         if self._stop_strings.found is not None:
             delta.finish_reason = "stop"
             delta.stop_reason = self._stop_strings.found
-        elif finish_reason == "stop" and output.token != self._options.eos_token_id:
-            delta.stop_reason = output.token
+        elif finish_reason == "stop" and output.new_token_id != self._options.eos_token_id:
+            delta.stop_reason = output.new_token_id
         self.is_finished = delta.finish_reason is not None
         return delta
 
@@ -95,19 +100,19 @@ class OutputProcessor:
             param="bad_words",
         )
 
-    def _detokenize(self, output: Output) -> str:
+    def _detokenize(self, output: EngineCoreOutput) -> str:
         """The text that this token releases. Text that may begin a stop string is held back."""
-        if self._detokenizer is None or output.token is None:
+        if self._detokenizer is None or output.new_token_id is None:
             return ""
-        hide_token = output.ending == "stop" and not self._options.include_stop_str_in_output
+        hide_token = output.finish_reason == "stop" and not self._options.include_stop_str_in_output
         may_stop = self.num_output_tokens > self._options.min_tokens
-        is_last = output.ending is not None
+        is_last = output.finish_reason is not None
         text = ""
-        if not hide_token and (skipped := self._detokenizer.skipped(output.token)):
+        if not hide_token and (skipped := self._detokenizer.skipped(output.new_token_id)):
             text = self._stop_strings.push_skipped(skipped, armed=may_stop)
             if self._stop_strings.found is not None:
                 return text
-        new_text = "" if hide_token else self._detokenizer.push(output.token)
+        new_text = "" if hide_token else self._detokenizer.push(output.new_token_id)
         if is_last:
             new_text += self._detokenizer.flush()
         return text + self._stop_strings.push(new_text, armed=may_stop, last=is_last)

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker.engine.commons import Commons
+from stoker.engine.shared_state import SharedState
 
 MAX_REMEMBERED = 4096
 REJECTION_SECONDS = 3600
@@ -53,9 +53,11 @@ class _CrashRecord:
 class PoisonDetector:
     """Tracks suspects across crashes. A rejection applies at every API server."""
 
-    def __init__(self, shared_state: Commons | None = None) -> None:
-        self._shared_state = shared_state or Commons()
-        self._read_positions = [0] * self._shared_state.seats  # In each API server's buffer.
+    def __init__(self, shared_state: SharedState | None = None) -> None:
+        self._shared_state = shared_state or SharedState()
+        self._read_positions = [
+            0
+        ] * self._shared_state.api_server_count  # In each API server's buffer.
         self._crashes: OrderedDict[SequenceKey, _CrashRecord] = OrderedDict()
         self._rejected_until: OrderedDict[bytes, float] = OrderedDict()
 
@@ -116,7 +118,9 @@ class PoisonDetector:
 
     def _publish_rejection(self, digest: bytes) -> None:
         expiry = _EXPIRY.pack(time.monotonic() + REJECTION_SECONDS)
-        self._shared_state.poison_buffers[self._shared_state.seat].append(expiry + digest)
+        self._shared_state.poison_buffers[self._shared_state.api_server_index].append(
+            expiry + digest
+        )
 
     def _read_new_rejections(self) -> None:
         for index, buffer in enumerate(self._shared_state.poison_buffers):

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from stoker.engine.client_input import ClientInput
 from stoker.errors import RequestError
-from stoker.media.prompt import Illustrated
-from stoker.messages import Logprobs, Picture, Sampling, Thinking
+from stoker.ipc.engine_messages import Logprobs, MultiModalItem, ReasoningConfig, ResolvedSampling
+from stoker.multimodal.inputs import MultiModalPrompt
 
-Prompt = str | list[int] | Illustrated
+Prompt = str | list[int] | MultiModalPrompt
 
 
 class Constraint(Struct, frozen=True):
@@ -56,7 +56,7 @@ class StructuredOutputs(ClientInput, kw_only=True):
         return [constraint for constraint in constraints if constraint.value is not None]
 
 
-class Options(ClientInput, kw_only=True):
+class SamplingFields(ClientInput, kw_only=True):
     """The sampling fields of a request as the client sent them. None means the model's default."""
 
     n: int = 1
@@ -87,9 +87,9 @@ class Options(ClientInput, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
     thinking_token_budget: int | None = None  # -1: no limit.
 
-    def constraint(self) -> Constraint | None:
+    def get_constraint(self) -> Constraint | None:
         """The request's structured output constraint, if any. More than one is an error."""
-        constraints = self._constraints()
+        constraints = self._list_constraints()
         if len(constraints) > 1:
             raise RequestError(
                 f"{constraints[0].field} and {constraints[1].field} both constrain the answer.",
@@ -98,7 +98,7 @@ class Options(ClientInput, kw_only=True):
             )
         return constraints[0] if constraints else None
 
-    def _constraints(self) -> list[Constraint]:
+    def _list_constraints(self) -> list[Constraint]:
         """Every constraint that was sent. A protocol overrides this to add its own fields."""
         return self.structured_outputs.list_constraints() if self.structured_outputs else []
 
@@ -117,18 +117,18 @@ class SchemaCheck(Struct, frozen=True):
 SchemaCheckFinder = Callable[[str], Iterable[SchemaCheck]]
 
 
-class Request(Struct, kw_only=True):
+class GenerationRequest(Struct, kw_only=True):
     """A request that has not been checked or tokenized: the input of the input processor."""
 
     prompts: list[Prompt]
-    sampling_fields: Options
+    sampling_fields: SamplingFields
     add_special_tokens: bool
     logprobs: int | None = None
     constraint: Constraint | None = None  # None: the one in `sampling_fields`, if any.
-    may_only_score: bool = False  # For a request that only wants its prompt computed.
+    allow_zero_max_tokens: bool = False  # For a request that only wants its prompt computed.
 
     # Only a chat turn sets these.
-    reasoning: Thinking | None = None  # How the output begins. None: not with reasoning.
+    reasoning: ReasoningConfig | None = None  # How the output begins. None: not with reasoning.
     constrain_after_reasoning: bool = True  # False: the constraint holds from the first token.
     constraint_allows_free_text: bool = False  # It constrains only the tool calls in the text.
     parser_token_ids: frozenset[int] = frozenset()  # Special tokens that the parsers must see.
@@ -146,20 +146,20 @@ class TextOptions(Struct, frozen=True, kw_only=True):
     stop_strings: list[str]
     include_stop_str_in_output: bool
     min_tokens: int  # Stop strings are ignored in this many tokens.
-    reasoning: Thinking | None  # Stop strings apply to the answer, after any reasoning.
+    reasoning: ReasoningConfig | None  # Stop strings apply to the answer, after any reasoning.
     skip_special_tokens: bool
     parser_token_ids: frozenset[int]  # Never skipped, because a parser looks for them.
     eos_token_id: int | None  # The usual end of text, which is not reported as a `stop_reason`.
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class ProcessedRequest(Struct, frozen=True, kw_only=True):
     """A checked and tokenized request. Choice i is sample i % n of prompt i // n."""
 
     # These four lists have one item for each prompt.
     prompts: list[list[int]]
-    samplings: list[Sampling]  # Sample j adds j to the seed.
+    sampling_per_prompt: list[ResolvedSampling]  # Sample j adds j to the seed.
     digests: list[bytes]  # Equal for a request that is sent again, to recognize a poison request.
-    mm_items: list[list[Picture]]
+    mm_items: list[list[MultiModalItem]]
 
     n: int
     priority: int
@@ -173,7 +173,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return len(self.prompts) * self.n
 
 
-class Delta(Struct, gc=False):
+class ChoiceDelta(Struct, gc=False):
     """What one more token adds to a choice."""
 
     index: int

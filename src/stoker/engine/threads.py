@@ -12,7 +12,7 @@ _Deferred = list[tuple[Future[Any], Callable[[Any], None]]]
 _deferred: ContextVar[_Deferred] = ContextVar("deferred")
 
 
-async def run(executor: Executor, work: Callable[[], T]) -> T:
+async def run_in_executor(executor: Executor, work: Callable[[], T]) -> T:
     """Run `work` in a thread, await the futures that it gave `finish_with`, and return its result.
 
     If this fails or is cancelled, those futures are cancelled, also any that `work` adds later.

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import structs
 
-from stoker.media.prompt import window
-from stoker.messages import Picture
+from stoker.ipc.engine_messages import MultiModalItem
+from stoker.multimodal.inputs import slice_prompt
 from stoker.text.tokenizer import Tokenizer
 
 _GLM_START = "[gMASK]<sop>"  # GLM's templates write this, and its tokenizers name no bos_token.
@@ -45,16 +45,16 @@ def affixes_to_keep(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -
 
 def truncate(
     ids: list[int],
-    mm_items: list[Picture],
+    mm_items: list[MultiModalItem],
     max_len: int,
     side: Literal["left", "right"],
     affixes: Affixes,
-) -> tuple[list[int], list[Picture]]:
+) -> tuple[list[int], list[MultiModalItem]]:
     """Cut a prompt that is longer than `max_len` on one `side`, with the images that remain."""
     shift = len(affixes.prefix)
     num_kept = max(max_len - shift - len(affixes.suffix), 0)
     start = len(ids) - len(affixes.suffix) - num_kept if side == "left" else shift
-    ids, mm_items = window(ids, mm_items, start, start + num_kept)
+    ids, mm_items = slice_prompt(ids, mm_items, start, start + num_kept)
     shifted = [
         structs.replace(item, start=item.start + shift, stop=item.stop + shift) for item in mm_items
     ]

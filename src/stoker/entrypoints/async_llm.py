@@ -54,7 +54,7 @@ class AsyncLLM(BaseEngine):
                 parser = self._prompt_parser
                 parsed = parser.parse_params(sampling_params, tokenization_kwargs)
                 process = partial(parser.process_prompt, request_id, prompt, parsed, priority)
-                collector = await self._engine_thread.service.engine.off_loop(process)
+                collector = await self._engine_thread.context.engine.run_in_thread(process)
             collector.start(parsed.output_kind, notify)
             abort_signal.add_done_callback(lambda _: collector.abort())
             while not collector.is_finished:
@@ -73,7 +73,7 @@ class AsyncLLM(BaseEngine):
 
     async def check_health(self) -> None:
         """Raise if the engine has stopped for good. It is healthy while a worker is replaced."""
-        self._engine_thread.check()
+        self._engine_thread.check_alive()
 
     async def get_tokenizer(self) -> Any:
         return await asyncio.to_thread(lambda: self._hf_tokenizer)
@@ -83,14 +83,14 @@ class AsyncLLM(BaseEngine):
 
     async def reset_prefix_cache(self) -> bool:
         """Keep later requests from hitting anything that is cached now. It always succeeds."""
-        self._engine_thread.admission.reset_prefix_cache()
+        self._engine_thread.input_processor.reset_prefix_cache()
         return True
 
     @property
     def errored(self) -> bool:
         """Whether the engine has stopped for good."""
         try:
-            self._engine_thread.check()
+            self._engine_thread.check_alive()
         except Unavailable:
             return True
         return False

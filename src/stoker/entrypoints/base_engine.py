@@ -12,9 +12,9 @@ from stoker import logs
 from stoker.args.keywords import as_keywords, resolve_keywords
 from stoker.args.refused_flags import LORA
 from stoker.engine.arg_utils import EngineArgs
+from stoker.engine.engine_thread import EngineThread
 from stoker.entrypoints.prompt_parser import PromptParser
 from stoker.errors import InvalidArgument, StokerError, UsageError
-from stoker.offline.host import Host
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +41,17 @@ class BaseEngine:
         try:
             config, notices = resolve_keywords({"model": model} | keywords, os.environ)
             for notice in notices:
-                log.warning("%s", logs.printable(as_keywords(notice)))
+                log.warning("%s", logs.escape_control_chars(as_keywords(notice)))
             limits = replace(config.limits, stop_strings=_UNLIMITED_STOP_STRINGS)
-            self._engine_thread = Host(replace(config, limits=limits))
+            self._engine_thread = EngineThread(replace(config, limits=limits))
         except StokerError as error:
             error_type = InvalidArgument if isinstance(error, UsageError) else type(error)
             raise error_type(as_keywords(str(error))) from None
         self._finalize = weakref.finalize(self, self._engine_thread.close)
         self._prompt_parser = PromptParser(self._engine_thread)
-        model_info = self._engine_thread.admission.facts
+        model_info = self._engine_thread.input_processor.model_info
         self.model_config = ModelConfig(
-            config.model.name, model_info.max_len, model_info.output_ids
+            config.model.name, model_info.max_model_len, model_info.output_vocab_size
         )
 
     @classmethod
@@ -62,7 +62,7 @@ class BaseEngine:
     @cached_property
     def _hf_tokenizer(self) -> Any:
         """A transformers tokenizer, as programs expect. The engine itself does not use it."""
-        tokenizer_dir = self._engine_thread.start.tokenizer_folder
+        tokenizer_dir = self._engine_thread.startup_info.tokenizer_dir
         if tokenizer_dir is None:
             raise InvalidArgument("There is no tokenizer, as skip_tokenizer_init is set.")
         from transformers import AutoTokenizer

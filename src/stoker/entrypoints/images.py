@@ -5,17 +5,16 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from stoker.engine.engine_thread import EngineThread
 from stoker.engine.images import prepare_images
-from stoker.engine.request import Options
+from stoker.engine.request import SamplingFields
 from stoker.errors import RequestError
-from stoker.media.memory import Share
-from stoker.media.parts import ImageUrl, take_images
-from stoker.media.prompt import Illustrator
-from stoker.offline.host import Host
+from stoker.multimodal.budget import Reservation
+from stoker.multimodal.inputs import ImageInserter, ImageUrl, extract_images
 from stoker.text.placeholders import placeholder
 
 if TYPE_CHECKING:
-    from stoker.media.images import Images
+    from stoker.multimodal.pipeline import ImagePipeline
 
 
 def extract_from_messages(messages: object) -> tuple[object, list[ImageUrl]]:
@@ -34,11 +33,11 @@ def extract_from_messages(messages: object) -> tuple[object, list[ImageUrl]]:
             ]
             copies[i] = {**message, "content": content}
     # A malformed message is refused later, by the conversion to a `Conversation`.
-    return copies, take_images([each if isinstance(each, dict) else {} for each in copies])
+    return copies, extract_images([each if isinstance(each, dict) else {} for each in copies])
 
 
 def extract_from_prompt(
-    engine_thread: Host, text: str, multi_modal_data: object
+    engine_thread: EngineThread, text: str, multi_modal_data: object
 ) -> tuple[str, list[ImageUrl]]:
     """The text with a placeholder in place of each of the model's image markers, and the images."""
     if not isinstance(multi_modal_data, Mapping) or multi_modal_data.keys() != {"image"}:
@@ -56,15 +55,18 @@ def extract_from_prompt(
 
 
 def prepare(
-    engine_thread: Host, urls: list[ImageUrl], mm_processor_kwargs: dict[str, Any], fields: Options
-) -> Illustrator:
+    engine_thread: EngineThread,
+    urls: list[ImageUrl],
+    mm_processor_kwargs: dict[str, Any],
+    fields: SamplingFields,
+) -> ImageInserter:
     """Run `prepare_images` on the engine's event loop, and wait for the result."""
     pipeline = _require_pipeline(engine_thread)
-    max_model_len = engine_thread.admission.facts.max_len
+    max_model_len = engine_thread.input_processor.model_info.max_model_len
 
-    async def run() -> Illustrator:
+    async def run() -> ImageInserter:
         # The reservation ends here: the result is the program's own memory, and is not rationed.
-        with closing(Share(pipeline.held)) as reservation:
+        with closing(Reservation(pipeline.budget)) as reservation:
             return await prepare_images(
                 pipeline, urls, mm_processor_kwargs, reservation, fields, max_model_len
             )
@@ -72,10 +74,10 @@ def prepare(
     return engine_thread.submit(run()).result()
 
 
-def _require_pipeline(engine_thread: Host) -> "Images":
-    if engine_thread.service.images is None:
+def _require_pipeline(engine_thread: EngineThread) -> "ImagePipeline":
+    if engine_thread.context.images is None:
         raise RequestError("This model does not take images.")
-    return engine_thread.service.images
+    return engine_thread.context.images
 
 
 def _convert_pil_part(part: object, path: str) -> object:

@@ -160,7 +160,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None,
     ) -> list[RequestOutputCollector]:
         """Check and tokenize every prompt with `process`, without starting any."""
-        self._engine_thread.check()
+        self._engine_thread.check_alive()
         count = len(prompts)
         per_prompt = params if isinstance(params, list | tuple) else None
         for name, values in (("sampling_params", per_prompt), ("priority", priorities)):
@@ -191,7 +191,7 @@ class LLM:
         waiting = deque(sorted(collectors, key=lambda collector: collector.request.priority))
         running: set[RequestOutputCollector] = set()
         finished: SimpleQueue[RequestOutputCollector] = SimpleQueue()
-        num_free_slots = self._engine_thread.window
+        num_free_slots = self._engine_thread.max_in_flight
         try:
             with prompt_progress(use_tqdm, len(collectors)) as advance:
                 while waiting or running:

@@ -101,5 +101,5 @@ class LLMEngine(BaseEngine):
 
     def reset_prefix_cache(self) -> bool:
         """Keep later requests from hitting anything that is cached now. It always succeeds."""
-        self._engine_thread.admission.reset_prefix_cache()
+        self._engine_thread.input_processor.reset_prefix_cache()
         return True

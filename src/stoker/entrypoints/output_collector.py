@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 
-from stoker.engine.request import Delta, Job
+from stoker.engine.engine_thread import EngineThread
+from stoker.engine.request import ChoiceDelta, ProcessedRequest
 from stoker.errors import RequestError, Unavailable
+from stoker.ipc.engine_messages import Logprobs
 from stoker.logprobs import Logprob, PromptLogprobs
-from stoker.messages import Logprobs
-from stoker.offline.host import Host
 from stoker.outputs import CompletionOutput, RequestOutput
 from stoker.sampling_params import RequestOutputKind
 
@@ -27,10 +27,10 @@ class RequestOutputCollector:
 
     def __init__(
         self,
-        engine_thread: Host,
+        engine_thread: EngineThread,
         request_id: str,
         prompt_text: str | None,
-        request: Job,
+        request: ProcessedRequest,
         detokenize: bool,
     ) -> None:
         self.request_id = request_id
@@ -38,10 +38,10 @@ class RequestOutputCollector:
         self.is_finished = False  # Whether its last output has been built.
         self._engine_thread = engine_thread
         self._prompt_text = prompt_text
-        self._tokenizer = engine_thread.service.engine.tokenizer if detokenize else None
+        self._tokenizer = engine_thread.context.engine.tokenizer if detokenize else None
         self._output_kind = RequestOutputKind.FINAL_ONLY
         self._future: Future[None] | None = None
-        self._inbox: deque[Delta] = deque()
+        self._inbox: deque[ChoiceDelta] = deque()
         self._num_cached_tokens = 0
         self._prompt_logprobs: PromptLogprobs | None = None
         self._completions: dict[int, CompletionOutput] = {}
@@ -64,7 +64,7 @@ class RequestOutputCollector:
         if self.is_finished or not (is_done or (is_streaming and self._inbox)):
             return None
         if is_done and self._future.cancelled():
-            self._engine_thread.check()
+            self._engine_thread.check_alive()
             return self._finish_early("abort")
         if is_done and (error := self._future.exception()):
             raise error
@@ -96,8 +96,8 @@ class RequestOutputCollector:
         self._inbox.clear()
 
     async def _run(self, notify: Notify) -> None:
-        with self._engine_thread.service.engine.start(self.request) as stream:
-            while not stream.finished:
+        with self._engine_thread.context.engine.add_request(self.request) as stream:
+            while not stream.is_finished:
                 deltas = await stream.read()
                 self._num_cached_tokens = stream.num_cached_tokens
                 self._inbox += deltas
@@ -122,7 +122,7 @@ class RequestOutputCollector:
         else:
             deltas = [self._inbox.popleft() for _ in range(len(self._inbox))]
         # Logprobs that were asked for by token id are not the top ones, so their rank is unknown.
-        is_ranked = not self.request.samplings[0].logprob_ids
+        is_ranked = not self.request.sampling_per_prompt[0].logprob_token_ids
         texts: dict[int, list[str]] = {}
         for delta in deltas:
             completion = self._get_completion(delta.index)
@@ -135,7 +135,7 @@ class RequestOutputCollector:
                     position = self._convert_logprobs(delta.token, delta.logprobs, is_ranked)
                     completion.logprobs.append(position)
                     so_far = completion.cumulative_logprob or 0
-                    completion.cumulative_logprob = so_far + delta.logprobs.value
+                    completion.cumulative_logprob = so_far + delta.logprobs.logprob
             if delta.prompt_logprobs is not None and self._prompt_logprobs is None:
                 prompt = self.request.prompts[0]
                 positions = map(self._convert_logprobs, prompt[1:], delta.prompt_logprobs)
@@ -147,7 +147,7 @@ class RequestOutputCollector:
 
     def _get_completion(self, index: int) -> CompletionOutput:
         if index not in self._completions:
-            wants_logprobs = self.request.samplings[0].logprobs is not None
+            wants_logprobs = self.request.sampling_per_prompt[0].logprobs is not None
             self._completions[index] = CompletionOutput(
                 index,
                 text="",
@@ -186,8 +186,10 @@ class RequestOutputCollector:
         self, token: int, logprobs: Logprobs, is_ranked: bool = True
     ) -> dict[int, Logprob]:
         """One position's logprobs by token id, beginning with the token at that position."""
-        position = {token: Logprob(logprobs.value, logprobs.rank, self._decode(token))}
-        for rank, (other, value) in enumerate(zip(logprobs.ids, logprobs.values, strict=True), 1):
+        position = {token: Logprob(logprobs.logprob, logprobs.rank, self._decode(token))}
+        for rank, (other, value) in enumerate(
+            zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True), 1
+        ):
             logprob = Logprob(value, rank if is_ranked else None, self._decode(other))
             position.setdefault(other, logprob)
         return position

@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from stoker.engine.chat.renderer import Conversation
-from stoker.engine.chat.turn import Turn
+from stoker.engine.chat.turn import ChatTurn
 from stoker.engine.client_input import ClientInput, convert
 from stoker.engine.context import EngineContext, load_chat_renderer
-from stoker.engine.request import Options, Prompt, Request
+from stoker.engine.engine_thread import EngineThread
+from stoker.engine.request import GenerationRequest, Prompt, SamplingFields
 from stoker.entrypoints import images
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.errors import RequestError
-from stoker.offline.host import Host
 from stoker.sampling_params import RequestOutputKind, SamplingParams, check_supported
 from stoker.text.conversation import ContentFormat
 from stoker.text.placeholders import without_placeholders
@@ -30,7 +30,7 @@ _PROMPT_KEYS = (
 )
 
 
-class ParsedParams(Options, kw_only=True):
+class ParsedParams(SamplingFields, kw_only=True):
     """`SamplingParams` and `tokenization_kwargs`, converted like the fields of a request body."""
 
     logprobs: int | None = None
@@ -49,12 +49,12 @@ class _TemplateArguments(ClientInput):
 class PromptParser:
     """Processes the Python API's arguments. Its methods tokenize, so keep them off event loops."""
 
-    def __init__(self, engine_thread: Host) -> None:
+    def __init__(self, engine_thread: EngineThread) -> None:
         self._engine_thread = engine_thread
 
     def get_default_params(self) -> SamplingParams:
         """The `SamplingParams` that the model's generation config recommends."""
-        defaults = self._engine_thread.admission.defaults
+        defaults = self._engine_thread.input_processor.defaults
         params = SamplingParams(**msgspec.structs.asdict(defaults.sampling))
         params.max_tokens = defaults.max_tokens or params.max_tokens
         return params
@@ -68,7 +68,7 @@ class PromptParser:
             raise RequestError(f"Expected SamplingParams, not {type(params).__name__}.")
         fields = _params_to_fields(params) | _tokenization_to_fields(tokenization_kwargs or {})
         parsed = convert(fields, ParsedParams)
-        max_model_len = self._engine_thread.admission.facts.max_len
+        max_model_len = self._engine_thread.input_processor.model_info.max_model_len
         if parsed.max_tokens is None or parsed.max_tokens > max_model_len:
             parsed.max_tokens = max_model_len
         return parsed
@@ -88,13 +88,13 @@ class PromptParser:
             kwargs = convert(kwargs, dict[str, Any], "mm_processor_kwargs")
             insert_images = images.prepare(self._engine_thread, urls, kwargs, params)
             content = insert_images(content)
-        request = Request(
+        request = GenerationRequest(
             prompts=[content],
             sampling_fields=_with_priority_and_salt(params, priority, cache_salt),
             add_special_tokens=params.add_special_tokens is not False,
             logprobs=params.logprobs,
         )
-        processed = self._engine_thread.admission.process(request)
+        processed = self._engine_thread.input_processor.process(request)
         return RequestOutputCollector(
             self._engine_thread, request_id, text, processed, params.detokenize
         )
@@ -117,9 +117,9 @@ class PromptParser:
         if urls:
             kwargs = conversation.mm_processor_kwargs
             insert_images = images.prepare(self._engine_thread, urls, kwargs, params)
-        turn = Turn(
+        turn = ChatTurn(
             context,
-            self._engine_thread.admission,
+            self._engine_thread.input_processor,
             conversation,
             sampling_fields,
             insert_images,
@@ -128,7 +128,7 @@ class PromptParser:
         )
         text = without_placeholders(turn.prompt.text)
         return RequestOutputCollector(
-            self._engine_thread, request_id, text, turn.job, params.detokenize
+            self._engine_thread, request_id, text, turn.request, params.detokenize
         )
 
     def context_with_template(self, template: str | None, content_format: str) -> EngineContext:
@@ -136,13 +136,16 @@ class PromptParser:
 
         The program is the operator, so its template is trusted like --chat-template.
         """
-        context = self._engine_thread.service
+        context = self._engine_thread.context
         config = self._engine_thread.config.chat
-        tokenizer_dir = self._engine_thread.start.tokenizer_folder
-        is_default = template is None and content_format in ("auto", config.content_format)
+        tokenizer_dir = self._engine_thread.startup_info.tokenizer_dir
+        is_default = template is None and content_format in (
+            "auto",
+            config.chat_template_content_format,
+        )
         if is_default or not tokenizer_dir:
             return context
-        given = {"template": template or config.template, "content_format": content_format}
+        given = {"template": template or config.chat_template, "content_format": content_format}
         arguments = convert(given, _TemplateArguments, "chat_template")
         config = msgspec.structs.replace(config, template=arguments.template)
         if arguments.content_format != "auto":
@@ -151,7 +154,9 @@ class PromptParser:
         return dataclasses.replace(context, prompter=renderer)
 
 
-def _with_priority_and_salt(params: Options, priority: object, cache_salt: str | None) -> Options:
+def _with_priority_and_salt(
+    params: SamplingFields, priority: object, cache_salt: str | None
+) -> SamplingFields:
     priority = convert(_to_builtins(priority, "priority"), int, "priority")
     return msgspec.structs.replace(params, priority=priority, cache_salt=cache_salt)
 

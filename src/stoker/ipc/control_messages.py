@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from stoker.config import Config
-from stoker.ipc.model_info import MemoryPlan, ModelFacts
+from stoker.ipc.model_info import MemoryPlan, ModelInfo
 from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured, StoreReport
 
 Checksums = dict[str, bytes]  # By file path.
@@ -22,13 +22,13 @@ class ShardChecksums(Struct, frozen=True):
     tensors: Checksums = {}  # Only of the values that this rank read.
 
 
-class InFlight(Struct, frozen=True):
+class InFlightRange(Struct, frozen=True):
     """The positions of one sequence that a step was computing.
 
     The encoded names are keys of incident files.
     """
 
-    id: int = field(name="id")
+    request_id: int = field(name="id")
     start: int
     stop: int
 
@@ -48,7 +48,7 @@ class HeartbeatState(Struct, frozen=True):
 
 ProcessRole = Literal["supervisor", "API server", "weight holder", "worker", "store"]
 # These are metric label values, and appear in incident files. A "refusal" is a StokerError.
-Kind = Literal[
+FailureKind = Literal[
     "refusal", "exception", "hang", "frozen", "out of memory", "killed", "crash", "unreachable"
 ]
 
@@ -59,10 +59,10 @@ class ProcessFailure(Struct, kw_only=True):
     role: ProcessRole
     rank: int | None
     pid: int | None
-    kind: Kind
+    kind: FailureKind
     description: str = field(name="what")  # Completes the sentence "The worker ...".
     phase: str
-    in_flight: list[InFlight]
+    in_flight: list[InFlightRange]
     stack: str
     machine: str | None = None  # None means the supervisor's own.
     waiting_ranks: list[int] = field(default_factory=list, name="waiting")  # Blocked on this one.
@@ -78,85 +78,85 @@ class ProcessFailure(Struct, kw_only=True):
         return self.kind == "refusal" and FILES_CHANGED in self.description
 
 
-class Post(Struct, frozen=True):
+class RankPlacement(Struct, frozen=True):
     """Where a rank runs, and its share of that machine."""
 
     rank: int = 0
-    neighbours: int = 1  # The machine's cores and memory are divided among this many ranks.
-    index: int | None = None  # Which of those shares is this rank's. None if Ray chooses.
+    local_world_size: int = 1  # The machine's cores and memory are divided among this many ranks.
+    local_rank: int | None = None  # Which of those shares is this rank's. None if Ray chooses.
     address: str = "127.0.0.1"
-    threads: int | None = None  # The CPUs that Ray has reserved for it.
+    num_threads: int | None = None  # The CPUs that Ray has reserved for it.
 
 
-class Start(Struct, tag=True):
+class StartupInfo(Struct, tag=True):
     """The first message to every spawned process.
 
     For an API server, it carries the fds of the shared state and of the listening socket.
     """
 
     config: Config
-    folders: list[str]  # One for each of `config.models`.
-    tokenizer_folder: str | None
-    post: Post = Post()
-    again: bool = False  # If so, the previous weight holder may not have freed the device yet.
-    seat: int = 0  # Stays the same when an API server is replaced.
-    serial: int = 0  # Different for every API server process.
-    model_files: Checksums = {}  # The small files that a weight holder must find unchanged.
-    front_files: Checksums = {}  # The files that an API server must find unchanged.
-    shards: ShardChecksums | None = None  # For a weight holder. None at the first load.
+    model_dirs: list[str]  # One for each of `config.models`.
+    tokenizer_dir: str | None
+    placement: RankPlacement = RankPlacement()
+    is_restart: bool = False  # If so, the previous weight holder may not have freed the device yet.
+    api_server_index: int = 0  # Stays the same when an API server is replaced.
+    instance_id: int = 0  # Different for every API server process.
+    model_checksums: Checksums = {}  # The small files that a weight holder must find unchanged.
+    api_server_checksums: Checksums = {}  # The files that an API server must find unchanged.
+    shard_checksums: ShardChecksums | None = None  # For a weight holder. None at the first load.
 
 
-class Failed(Struct, tag=True):
+class FatalError(Struct, tag=True):
     """The error that ends a process. A StokerError explains itself, and has no traceback."""
 
-    text: str
+    message: str
     traceback: str = ""
-    usage: bool = False
-    out_of_memory: bool = False
+    is_usage_error: bool = False
+    is_out_of_memory: bool = False
 
 
 # To and from a weight holder.
 
 
-class Planned(Struct, tag=True):
+class MemoryPlanned(Struct, tag=True):
     """The weight holder has checked the model's config and planned memory, and awaits weights."""
 
-    facts: ModelFacts
+    model_info: ModelInfo
     plan: MemoryPlan
 
 
-class Load(Struct, tag=True):
+class LoadWeights(Struct, tag=True):
     """Tells a weight holder to load the weights, or only to check their headers."""
 
-    folders: list[str]
-    only_check: bool = False
-    absent: list[int] = []  # Indices into `model_dirs`. Only with `check_only`.
+    model_dirs: list[str]
+    check_only: bool = False
+    models_without_weights: list[int] = []  # Indices into `model_dirs`. Only with `check_only`.
     plan: MemoryPlan | None = None  # The driver's, which all ranks of a worker group must share.
 
 
-class Loaded(Struct, tag=True):
+class WeightsLoaded(Struct, tag=True):
     """The weight holder has loaded or checked its weights, and has these hashes of them."""
 
-    digest: bytes = b""  # Identifies this rank's blocks in the KV store.
+    kv_digest: bytes = b""  # Identifies this rank's blocks in the KV store.
     fingerprint: bytes = b""  # This rank's part of `AttachReplica.fingerprint`.
-    shards: ShardChecksums = ShardChecksums()
+    shard_checksums: ShardChecksums = ShardChecksums()
     model_digest: bytes = b""  # This rank's part of `AttachReplica.model_digest`.
 
 
-class Fork(Struct, tag=True):
+class ForkWorker(Struct, tag=True):
     """Tells a weight holder to fork a worker. Carries the fds of its channel and heartbeat."""
 
-    serial: int  # Counts the starts of the worker group.
+    generation: int  # Counts the starts of the worker group.
 
 
-class Forked(Struct, tag=True):
+class WorkerForked(Struct, tag=True):
     """The weight holder's answer to ForkWorker."""
 
-    serial: int
+    generation: int
     pid: int
 
 
-class Exited(Struct, tag=True):
+class ChildExited(Struct, tag=True):
     """A process that the weight holder forked has exited."""
 
     pid: int
@@ -176,42 +176,42 @@ class Peer(StrEnum):
     EP_GROUP = "ep_group"
 
 
-class Wire(Struct, tag=True):
+class PassFd(Struct, tag=True):
     """Carries the fd of a connection to another process, or of a group's shared memory."""
 
-    to: Peer
-    number: int = 0  # The rank, or the API server's instance id.
+    peer: Peer
+    peer_id: int = 0  # The rank, or the API server's instance id.
 
 
-class Meet(Struct, tag=True):
+class InitGroups(Struct, tag=True):
     """Tells a worker that it has all its connections to other ranks, and can form its groups."""
 
-    digests: list[bytes] = []  # `WeightsLoaded.kv_digest` of each rank in the worker group.
-    shortages: int = 0  # Earlier out-of-memory deaths. Each halves max_num_batched_tokens.
+    kv_digests: list[bytes] = []  # `WeightsLoaded.kv_digest` of each rank in the worker group.
+    num_ooms: int = 0  # Earlier out-of-memory deaths. Each halves max_num_batched_tokens.
 
 
-class Announce(Struct, tag=True):
+class RendezvousSet(Struct, tag=True):
     """Sets a rendezvous key. The supervisor forwards it to every rank of the worker group."""
 
     key: str
     value: bytes
 
 
-class Ready(Struct, tag=True):
+class WorkerReady(Struct, tag=True):
     """The worker has warmed up, and can take requests."""
 
 
 # To and from an API server.
 
 
-class Checked(Struct, tag=True):
+class ApiServerChecked(Struct, tag=True):
     """The API server has found the tokenizer, the chat template and the HTTP settings usable."""
 
 
-class Attach(Struct, tag=True):
+class AttachReplica(Struct, tag=True):
     """Gives an API server a replica that is ready. Carries the fd of a connection to its driver."""
 
-    facts: ModelFacts
+    model_info: ModelInfo
     plan: MemoryPlan
     pids: list[int]  # Of the replica's workers, by rank.
     replica: int = 0
@@ -219,32 +219,36 @@ class Attach(Struct, tag=True):
     model_digest: str = ""  # A hash of the weights, the config and the dtypes, on any machine.
 
 
-class Serving(Struct, tag=True):
+class ReplicaAttached(Struct, tag=True):
     """The API server's answer to AttachReplica."""
 
 
-class Lost(Struct, tag=True):
+class WorkerLost(Struct, tag=True):
     """Tells an API server that a worker has failed, and that these replicas are restarting."""
 
-    in_flight: list[InFlight]
-    from_outside: bool
+    in_flight: list[InFlightRange]
+    is_external: bool
     kind: str  # A FailureKind.
     replicas: tuple[int, ...] = (0,)
     rank: int = 0
     pid: int | None = None  # None if the worker had not started.
 
 
-class Judged(Struct, tag="Judged"):
+class RecoveryReport(Struct, tag="Judged"):
     """An API server's answer to WorkerLost: what it did with that worker's requests.
 
     The tag and the encoded names are part of incident files.
     """
 
-    resumed: int = field(name="resumed")
-    suspects: int = field(name="suspects")  # Resumed requests that will run in isolation.
-    convicted: bool = field(name="convicted")
-    advanced: bool = field(name="advanced")  # Whether any request advanced under the lost worker.
-    narrowed: bool = field(name="narrowed")  # Whether this death helps to find a poison request.
+    num_resumed: int = field(name="resumed")
+    num_suspects: int = field(name="suspects")  # Resumed requests that will run in isolation.
+    rejected_poison: bool = field(name="convicted")
+    made_progress: bool = field(
+        name="advanced"
+    )  # Whether any request advanced under the lost worker.
+    narrowed_suspects: bool = field(
+        name="narrowed"
+    )  # Whether this death helps to find a poison request.
 
 
 class Drain(Struct, tag=True):
@@ -254,13 +258,13 @@ class Drain(Struct, tag=True):
     reason: str  # The error message for the requests that do not finish.
 
 
-ToWeightHolder = Load | Fork
-ToWorker = Wire | Meet | Announce
-ToApiServer = Attach | Lost | Drain | StoreReport
-ToChild = Start | ToWeightHolder | ToWorker | ToApiServer | OpenStore
+ToWeightHolder = LoadWeights | ForkWorker
+ToWorker = PassFd | InitGroups | RendezvousSet
+ToApiServer = AttachReplica | WorkerLost | Drain | StoreReport
+ToChild = StartupInfo | ToWeightHolder | ToWorker | ToApiServer | OpenStore
 
-FromWeightHolder = Planned | Loaded | Forked | Exited
-FromWorker = Announce | Ready
-FromApiServer = Checked | Serving | Judged
+FromWeightHolder = MemoryPlanned | WeightsLoaded | WorkerForked | ChildExited
+FromWorker = RendezvousSet | WorkerReady
+FromApiServer = ApiServerChecked | ReplicaAttached | RecoveryReport
 FromStoreProcess = StoreReport | StoreConfigured | LogMessage
-ToSupervisor = Failed | FromWeightHolder | FromWorker | FromApiServer | FromStoreProcess
+ToSupervisor = FatalError | FromWeightHolder | FromWorker | FromApiServer | FromStoreProcess

@@ -3,29 +3,31 @@
 from msgspec import Struct, field
 
 from stoker.config import CacheDtype, Dtype
-from stoker.logs import size
+from stoker.logs import format_bytes
 
 
-class ModelFacts(Struct, frozen=True):
+class ModelInfo(Struct, frozen=True):
     """The limits of the loaded model, against which an API server checks requests."""
 
-    max_len: int
-    input_ids: int  # Rows of the embedding table.
-    output_ids: int  # Width of the logits.
+    max_model_len: int
+    input_vocab_size: int  # Rows of the embedding table.
+    output_vocab_size: int  # Width of the logits.
 
 
-class PoolPlan(Struct, frozen=True, kw_only=True):
+class KVCacheGroupPlan(Struct, frozen=True, kw_only=True):
     """The size of one KV cache group, which serves all layers with the same kind of cache.
 
     In a recurrent group, a block holds one state. The encoded names are keys of incident files.
     """
 
-    window: int = field(default=0, name="window")  # 0 means that a sequence keeps all its blocks.
-    recurrent: bool = field(default=False, name="recurrent")
-    unit_bytes: int = field(name="unit_bytes")
-    units: int = field(name="units")
+    sliding_window: int = field(
+        default=0, name="window"
+    )  # 0 means that a sequence keeps all its blocks.
+    is_recurrent: bool = field(default=False, name="recurrent")
+    block_bytes: int = field(name="unit_bytes")
+    num_blocks: int = field(name="units")
     # The fewest blocks with which a request of max_model_len tokens can run.
-    request_units: int = field(name="request_units")
+    blocks_per_request: int = field(name="request_units")
 
 
 class MemoryPlan(Struct, frozen=True, kw_only=True):
@@ -38,59 +40,61 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     dtype: Dtype
     quantization: str | None
     cache_dtype: CacheDtype
-    parameters: int = field(name="parameters")
-    memory: int = field(name="memory")
-    weights: int = field(name="weights")
-    activations: int = field(name="activations")
-    runtime: int = field(name="runtime")
+    num_parameters: int = field(name="parameters")
+    memory_bytes: int = field(name="memory")
+    weight_bytes: int = field(name="weights")
+    activation_bytes: int = field(name="activations")
+    runtime_bytes: int = field(name="runtime")
     block_size: int
-    pools: list[PoolPlan] = field(name="pools")
-    max_len: int = field(name="max_len")
-    step_tokens: int = field(name="step_tokens")
+    kv_cache_groups: list[KVCacheGroupPlan] = field(name="pools")
+    max_model_len: int = field(name="max_len")
+    max_num_batched_tokens: int = field(name="step_tokens")
 
     @property
-    def cache(self) -> int:
-        return sum(group.units * group.unit_bytes for group in self.pools)
+    def kv_cache_bytes(self) -> int:
+        return sum(group.num_blocks * group.block_bytes for group in self.kv_cache_groups)
 
     @property
-    def blocks(self) -> int:
+    def num_blocks(self) -> int:
         """The number of blocks in the first KV cache group."""
-        return self.pools[0].units
+        return self.kv_cache_groups[0].num_blocks
 
     @property
-    def token_bytes(self) -> int:
+    def bytes_per_token(self) -> int:
         """The KV cache that each further token of a long request takes."""
-        first = self.pools[0]
-        if first.window or first.recurrent:
+        first = self.kv_cache_groups[0]
+        if first.sliding_window or first.is_recurrent:
             return 0
-        return first.unit_bytes // self.block_size
+        return first.block_bytes // self.block_size
 
     @property
-    def fixed_bytes(self) -> int:
+    def fixed_bytes_per_request(self) -> int:
         """The cache that a long request needs at any length: sliding windows and states."""
-        bounded = [group for group in self.pools if group.window or group.recurrent]
-        return sum(group.request_units * group.unit_bytes for group in bounded)
+        bounded = [
+            group for group in self.kv_cache_groups if group.sliding_window or group.is_recurrent
+        ]
+        return sum(group.blocks_per_request * group.block_bytes for group in bounded)
 
     @property
-    def full_requests(self) -> int:
+    def max_concurrency(self) -> int:
         """How many requests of max_model_len tokens fit in the KV cache at once."""
-        return min(group.units // group.request_units for group in self.pools)
+        return min(group.num_blocks // group.blocks_per_request for group in self.kv_cache_groups)
 
     @property
-    def cache_tokens(self) -> int:
-        if self.token_bytes:
-            return self.blocks * self.block_size
-        return self.full_requests * self.max_len
+    def kv_cache_tokens(self) -> int:
+        if self.bytes_per_token:
+            return self.num_blocks * self.block_size
+        return self.max_concurrency * self.max_model_len
 
     @property
-    def used(self) -> int:
-        return self.weights + self.cache + self.activations + self.runtime
+    def used_bytes(self) -> int:
+        return self.weight_bytes + self.kv_cache_bytes + self.activation_bytes + self.runtime_bytes
 
     @property
     def summary(self) -> str:
         """One line for the start-up log."""
         return (
-            f"{self.quantization or self.dtype}, {self.device}; weights {size(self.weights)}, "
-            f"KV cache {size(self.cache)} for {self.cache_tokens:,} tokens, "
-            f"context {self.max_len:,}"
+            f"{self.quantization or self.dtype}, {self.device}; weights {format_bytes(self.weight_bytes)}, "
+            f"KV cache {format_bytes(self.kv_cache_bytes)} for {self.kv_cache_tokens:,} tokens, "
+            f"context {self.max_model_len:,}"
         )

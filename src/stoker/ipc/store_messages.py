@@ -9,13 +9,13 @@ from typing import Final, Literal
 
 from msgspec import Struct, field
 
-from stoker.config import StoreConfig
+from stoker.config import KVStoreConfig
 
 # These are the values of the `state` label of stoker_store_state, with "_" for a space.
 TierState = Literal["starting", "ok", "read-only", "set aside"]
 OFFLINE: Final = "set aside"
 
-STORE_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+LATENCY_BUCKETS_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
 class TierReport(Struct):
@@ -23,42 +23,42 @@ class TierReport(Struct):
 
     name: str  # "memory", or the directory's path.
     state: TierState = "ok"
-    used: int | None = field(default=None, name="used")  # None if the tier does not count it.
-    capacity: int | None = field(default=None, name="capacity")
+    used_bytes: int | None = field(default=None, name="used")  # None if the tier does not count it.
+    capacity_bytes: int | None = field(default=None, name="capacity")
     read_bytes: int = 0
     written_bytes: int = 0
-    dropped: int = field(default=0, name="dropped")
-    corrupt: int = field(default=0, name="corrupt")
+    dropped_writes: int = field(default=0, name="dropped")
+    corrupt_entries: int = field(default=0, name="corrupt")
     errors: int = 0
 
 
-class Timings(Struct):
+class LatencyHistogram(Struct):
     """A histogram of durations over LATENCY_BUCKETS_SECONDS. Its counts are not cumulative."""
 
-    counts: list[int] = field(default_factory=lambda: [0] * (len(STORE_SECONDS) + 1))
-    seconds: float = field(default=0, name="seconds")
+    counts: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BUCKETS_SECONDS) + 1))
+    total_seconds: float = field(default=0, name="seconds")
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(STORE_SECONDS, seconds)] += 1
-        self.seconds += seconds
+        self.counts[bisect_left(LATENCY_BUCKETS_SECONDS, seconds)] += 1
+        self.total_seconds += seconds
 
 
 class StoreReport(Struct, tag=True):
     """The KV store's statistics since the server started, over all restarts of its process."""
 
     tiers: list[TierReport] = []
-    lookups: Timings = field(default_factory=Timings)
-    loads: Timings = field(default_factory=Timings)
-    late: int = field(default=0, name="late")  # Loads that a worker stopped waiting for.
-    unsent: int = field(default=0, name="unsent")  # Writes that a worker dropped.
+    lookups: LatencyHistogram = field(default_factory=LatencyHistogram)
+    loads: LatencyHistogram = field(default_factory=LatencyHistogram)
+    late_loads: int = field(default=0, name="late")  # Loads that a worker stopped waiting for.
+    unsent_writes: int = field(default=0, name="unsent")  # Writes that a worker dropped.
     restarts: int = 0
-    up: bool = field(default=True, name="up")
+    is_up: bool = field(default=True, name="up")
 
 
 class OpenStore(Struct, tag=True):
     """Tells the KV store's process to open its tiers."""
 
-    config: StoreConfig
+    config: KVStoreConfig
     available_bytes: int  # The host memory that the memory plan leaves for it.
     previous_report: StoreReport  # The counters of the processes that it replaces.
 
@@ -66,7 +66,7 @@ class OpenStore(Struct, tag=True):
 class StoreConfigured(Struct, tag=True):
     """The KV store's config, once a UCM file that timed out at start-up has been read."""
 
-    config: StoreConfig
+    config: KVStoreConfig
 
 
 class LogMessage(Struct, tag=True):

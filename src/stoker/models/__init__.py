@@ -10,14 +10,14 @@ from typing import Any
 
 import msgspec
 
-from stoker.checkpoint.description import Json, parse
+from stoker.checkpoint.hf_config import Json, parse_config
+from stoker.config.validation import normalize_key
 from stoker.errors import CheckpointError
 from stoker.models import families
 from stoker.models.decoder import Decoder
 from stoker.models.interfaces import Model
 from stoker.models.overrides import check_overrides
-from stoker.setting_checks import fold
-from stoker.weights.blueprint import Blueprint, ParamScope
+from stoker.weights.spec import ModelSpec, ParamScope
 
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
@@ -42,24 +42,26 @@ def numerics_versions(family: str) -> list[int]:
     return [NUMERICS_VERSION, import_module(f"{families.__name__}.{family}").NUMERICS_VERSION]
 
 
-def build(hf_config: Json, spec: Blueprint, overrides: Json | None = None) -> Model:
+def build(hf_config: Json, spec: ModelSpec, overrides: Json | None = None) -> Model:
     """Build the model that a config.json describes. Its weights are only declared, in `spec`.
 
     `overrides` are already applied to `hf_config`. Any that the model does not read is refused.
     """
     family = import_module(f"{families.__name__}.{_resolve_family(hf_config)}")
-    config = parse(hf_config, family.Config)
+    config = parse_config(hf_config, family.Config)
     check_overrides(overrides or {}, config)
     model: Decoder = family.build(config, ParamScope(spec))
-    spec.share.validate()
+    spec.parallel_state.validate()
     for weight in {*spec.matrices, *spec.tensors} - model.text_weights:
-        weight.is_local = spec.share.place.shard == 0  # Only the driver encodes images.
+        weight.is_local = (
+            spec.parallel_state.rank_info.tp_rank == 0
+        )  # Only the driver encodes images.
     return model
 
 
 def _resolve_family(hf_config: Json) -> str:
     """Return the family's name. Refuse unknown types, custom code and non-generative models."""
-    identity = parse(hf_config, _ModelIdentity)
+    identity = parse_config(hf_config, _ModelIdentity)
     name = identity.model_type
     architectures = identity.architectures or []
     if name is None or name not in FAMILIES:
@@ -90,5 +92,9 @@ def _custom_classes(identity: _ModelIdentity, family: str) -> list[str]:
         return []
     mapped = [str(identity.auto_map[key]) for key in _AUTO_CLASSES if identity.auto_map.get(key)]
     classes = [*(identity.architectures or ()), *(path.rpartition(".")[2] for path in mapped)]
-    standard = fold(family.removesuffix("_text"))
-    return [name for name in classes if fold(re.sub(r"(For[A-Z]\w+|Model)$", "", name)) != standard]
+    standard = normalize_key(family.removesuffix("_text"))
+    return [
+        name
+        for name in classes
+        if normalize_key(re.sub(r"(For[A-Z]\w+|Model)$", "", name)) != standard
+    ]

@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from stoker.checkpoint.description import parse
+from stoker.checkpoint.hf_config import parse_config
 from stoker.errors import CheckpointError
 from stoker.models.layers.layernorm import RMSNorm
-from stoker.models.rope import Rope
-from stoker.weights.blueprint import ParamScope
+from stoker.models.layers.rotary_embedding import RopeConfig
+from stoker.weights.spec import ParamScope
 
 # Bounded integer types, so that an absurd size in config.json is refused when it is parsed.
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**24)]
@@ -80,7 +80,7 @@ class DecoderConfig(BaseConfig, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
-    def rope(self) -> Rope:
+    def rope(self) -> RopeConfig:
         """The RoPE settings, from rope_scaling if it is set, and otherwise from rope_parameters."""
         parameters = self.rope_parameters or {}
         rope = self.parse_rope(self.rope_scaling or parameters)
@@ -96,7 +96,7 @@ class DecoderConfig(BaseConfig, kw_only=True):
         return rope
 
     @property
-    def ropes(self) -> dict[str, Rope]:
+    def ropes(self) -> dict[str, RopeConfig]:
         """The RoPE settings by layer type. The only key is "" if all layers have the same."""
         return {"": self.rope}
 
@@ -104,7 +104,7 @@ class DecoderConfig(BaseConfig, kw_only=True):
     def max_model_len(self) -> int:
         return self.rope.max_context_len(self.max_position_embeddings)
 
-    def parse_rope(self, parameters: dict[str, Any]) -> Rope:
+    def parse_rope(self, parameters: dict[str, Any]) -> RopeConfig:
         """Parse a mapping like rope_parameters. The config's top-level keys are the defaults."""
         fields: dict[str, Any] = {
             "rope_type": parameters.get("type") or "default",
@@ -121,7 +121,7 @@ class DecoderConfig(BaseConfig, kw_only=True):
             fields["original_max_position_embeddings"] = self.original_max_position_embeddings
         if "truncate" in parameters and parameters["truncate"] is None:
             fields["truncate"] = False
-        rope = parse(fields, Rope)
+        rope = parse_config(fields, RopeConfig)
         if rope.partial_rotary_factor != 1 and not self.supports_partial_rope:
             raise CheckpointError(
                 f"The model's config.json has a partial_rotary_factor of "

@@ -13,11 +13,11 @@ from stoker.models.config import DecoderConfig
 from stoker.models.interfaces import Model, MultiModalEncoder
 from stoker.models.layers.fused_moe import FusedMoE
 from stoker.models.layers.linear import Embedding, GatedMLP
-from stoker.ops.interface import Batch
-from stoker.weights.blueprint import Declarations, ParamScope, TiedHead, Weight
+from stoker.ops.interface import ForwardBatch
+from stoker.weights.spec import Declarations, ParamScope, TiedHead, Weight
 
 # Self-attention, MLA or a Gated DeltaNet.
-AttentionLayer = Callable[[Tensor, Batch], Tensor]
+AttentionLayer = Callable[[Tensor, ForwardBatch], Tensor]
 
 
 class DecoderLayer:
@@ -38,20 +38,20 @@ class DecoderLayer:
         self.all_reduce = scope.parallel_state.all_reduce
         self.attention_norm = config.build_norm(scope / "input_layernorm")
         self.attention = attention
-        self.before_mlp = config.build_norm(scope / mlp_norm_name)
+        self.mlp_norm = config.build_norm(scope / mlp_norm_name)
         self.mlp = mlp or GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size)
         # Set by a layer that reuses the previous one's results, and so must be in its stage.
         self.needs_previous_layer = False
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         x = self.add(x, self._run_attention(x, batch))
         return self.add(x, self._run_mlp(x))
 
-    def _run_attention(self, x: Tensor, batch: Batch) -> Tensor:
+    def _run_attention(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         return self.all_reduce(self.attention(self.attention_norm(x), batch), self.attention)
 
     def _run_mlp(self, x: Tensor) -> Tensor:
-        return self.all_reduce(self.mlp(self.before_mlp(x)), self.mlp)
+        return self.all_reduce(self.mlp(self.mlp_norm(x)), self.mlp)
 
 
 class SandwichNormLayer(DecoderLayer):
@@ -74,7 +74,7 @@ class SandwichNormLayer(DecoderLayer):
         self.attention_output_norm = config.build_norm(scope / attention_output_name)
         self.mlp_output_norm = config.build_norm(scope / mlp_output_name)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         x = self.add(x, self.attention_output_norm(self._run_attention(x, batch)))
         return self.add(x, self.mlp_output_norm(self._run_mlp(x)))
 
@@ -97,14 +97,14 @@ class Decoder(Model):
     ) -> None:
         spec = root.spec
         self.ops = root.ops
-        self.share = root.parallel_state
+        self.parallel_state = root.parallel_state
         self.vocab_size = config.vocab_size
-        self.width = config.hidden_size
-        self.max_len = config.max_model_len
+        self.hidden_size = config.hidden_size
+        self.max_model_len = config.max_model_len
         self.has_dynamic_rope = any(rope.rope_type == "dynamic" for rope in config.ropes.values())
         self.embedding_scale = embedding_scale
-        self.vision: MultiModalEncoder | None = None
-        self._activation_dtype = root.ops.floats(spec.dtype)
+        self.mm_encoder: MultiModalEncoder | None = None
+        self._activation_dtype = root.ops.activation_dtype(spec.dtype)
 
         scope = root / prefix
         embeddings_scope, head_scope = scope / "embed_tokens", root / "lm_head"
@@ -117,13 +117,13 @@ class Decoder(Model):
                     all_layers[build_layer(scope / "layers" / index, index)] = layer_declared
             self._layer_matrices = spec.matrices[first_matrix:]
             self.norm = config.build_norm(scope / "norm")
-            self.head = self.embed_tokens
+            self.lm_head = self.embed_tokens
 
             def declare_head() -> None:
-                self.head = Embedding(head_scope, config.vocab_size, config.hidden_size)
+                self.lm_head = Embedding(head_scope, config.vocab_size, config.hidden_size)
 
             if config.tie_word_embeddings:
-                spec.tie = TiedHead(embeddings_scope.prefix, head_scope.prefix, declare_head)
+                spec.tied_head = TiedHead(embeddings_scope.prefix, head_scope.prefix, declare_head)
             else:
                 declare_head()
         self.text_weights = set(declared.weights)  # All but those of a multimodal encoder.
@@ -131,35 +131,37 @@ class Decoder(Model):
         self.layers = self._assign_stages(all_layers)
         spec.weight_map.ignore(r".*\.rotary_emb\.\w+")
 
-    def embed(self, batch: Batch) -> Tensor:
-        x = self.embed_tokens.look_up(batch.ids)
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        x = self.embed_tokens.look_up(batch.input_ids)
         if self.embedding_scale != 1:
             x = self.ops.scale(x, self.embedding_scale)
         # An image's positions have no token id, so they are 0 on every rank. Only the driver has
         # the image's embeddings, and the all-reduce gives them to the others.
-        for row, mm_embeds in batch.features:
+        for row, mm_embeds in batch.mm_embeds:
             x[row : row + len(mm_embeds)] = mm_embeds
-        return self.share.all_reduce(x, self)
+        return self.parallel_state.all_reduce(x, self)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         for layer in self.layers:
             x = layer(x, batch)
         return x
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self.head.logits(self.norm(x))
+    def compute_logits(self, x: Tensor) -> Tensor:
+        return self.lm_head.logits(self.norm(x))
 
-    def lend_experts(self) -> None:
+    def run_dummy_batch(self) -> None:
         for layer in self.layers:
             if isinstance(layer.mlp, FusedMoE):
-                layer.mlp.run_across_dp(self.blank(0))
+                layer.mlp.run_across_dp(self.allocate_hidden_states(0))
 
-    def blank(self, num_tokens: int) -> Tensor:
-        device = self.ops.card.device
-        return torch.zeros(num_tokens, self.width, dtype=self._activation_dtype, device=device)
+    def allocate_hidden_states(self, num_tokens: int) -> Tensor:
+        device = self.ops.device.torch_device
+        return torch.zeros(
+            num_tokens, self.hidden_size, dtype=self._activation_dtype, device=device
+        )
 
     @property
-    def use(self) -> dict[Weight, float]:
+    def weight_usage(self) -> dict[Weight, float]:
         usage = {weight: 1.0 for weight in self._layer_matrices if weight.is_local}
         for moe in self._moe_layers:
             expert_weights = moe.gate_up_proj.weights + moe.down_proj.weights
@@ -168,20 +170,24 @@ class Decoder(Model):
 
     @property
     def active_parameters(self) -> float:
-        return sum(math.prod(weight.shape) * fraction for weight, fraction in self.use.items())
+        return sum(
+            math.prod(weight.shape) * fraction for weight, fraction in self.weight_usage.items()
+        )
 
     def _assign_stages(self, all_layers: dict[DecoderLayer, Declarations]) -> list[DecoderLayer]:
         """Mark each weight and cache with its pipeline stage, and return this rank's layers."""
-        rank_info = self.share.place
+        rank_info = self.parallel_state.rank_info
         needs_previous = [layer.needs_previous_layer for layer in all_layers]
-        pp_ranks = _partition_layers(needs_previous, rank_info.layout.pipeline)
+        pp_ranks = _partition_layers(
+            needs_previous, rank_info.parallel_config.pipeline_parallel_size
+        )
         local_layers = []
         for (layer, declared), pp_rank in zip(all_layers.items(), pp_ranks, strict=True):
             for weight in declared.weights:
                 weight.pp_rank = pp_rank
             for cache in declared.caches:
-                cache.stage = pp_rank
-            if pp_rank == rank_info.stage:
+                cache.pp_rank = pp_rank
+            if pp_rank == rank_info.pp_rank:
                 local_layers.append(layer)
         return local_layers
 

@@ -5,16 +5,16 @@ from typing import Protocol
 
 from torch import Tensor
 
-from stoker.ops.interface import Batch, Ops
-from stoker.weights.blueprint import Weight
-from stoker.weights.share import Share
+from stoker.ops.interface import ForwardBatch, Ops
+from stoker.weights.sharding import ParallelState
+from stoker.weights.spec import Weight
 
 
 class MultiModalEncoder(Protocol):
     """Turns one preprocessed image into embeddings that replace its placeholder tokens."""
 
-    tokens: int  # The embeddings that each image becomes.
-    whole: bool  # Whether an image's tokens attend to each other in both directions.
+    tokens_per_item: int  # The embeddings that each image becomes.
+    bidirectional: bool  # Whether an image's tokens attend to each other in both directions.
 
     @property
     def activation_bytes(self) -> int:
@@ -35,32 +35,32 @@ class Model(Protocol):
     """
 
     ops: Ops
-    share: Share
+    parallel_state: ParallelState
     vocab_size: int
-    width: int
-    max_len: int  # The context length that the model's config supports.
+    hidden_size: int
+    max_model_len: int  # The context length that the model's config supports.
     has_dynamic_rope: bool  # If so, longer contexts are refused: that scaling is not implemented.
-    vision: MultiModalEncoder | None
+    mm_encoder: MultiModalEncoder | None
 
     @property
-    def use(self) -> dict[Weight, float]:
+    def weight_usage(self) -> dict[Weight, float]:
         """For each matrix of the decoder layers, the probability that a token passes through it."""
 
     @property
     def active_parameters(self) -> float:
         """The expected number of decoder-layer parameters that one token uses."""
 
-    def embed(self, batch: Batch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
         """The input embeddings of the batch's tokens, with its multimodal embeddings merged in."""
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """The forward pass: run this pipeline stage's layers on the hidden states `x`."""
 
-    def logits(self, x: Tensor) -> Tensor:
+    def compute_logits(self, x: Tensor) -> Tensor:
         """Compute logits over the whole vocabulary from the last layer's hidden states."""
 
-    def lend_experts(self) -> None:
+    def run_dummy_batch(self) -> None:
         """Run a dummy batch: serve other data-parallel replicas with this rank's experts."""
 
-    def blank(self, num_tokens: int) -> Tensor:
+    def allocate_hidden_states(self, num_tokens: int) -> Tensor:
         """Allocate zeroed hidden states for this many tokens, in the dtype that the layers use."""

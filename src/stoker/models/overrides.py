@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection
 from typing import NoReturn
 
-from stoker.checkpoint.description import Json
+from stoker.checkpoint.hf_config import Json
 from stoker.checkpoint.overrides import (
     OUTER_KEYS,
     ROPE_MAPPINGS,
@@ -13,10 +13,10 @@ from stoker.checkpoint.overrides import (
     split_by_layer_type,
 )
 from stoker.config import DTYPE_BYTES
+from stoker.config.validation import normalize_key, safe_key_name
 from stoker.errors import UsageError
 from stoker.models.config import BaseConfig, DecoderConfig
-from stoker.models.rope import Rope
-from stoker.setting_checks import fold, key_name
+from stoker.models.layers.rotary_embedding import RopeConfig
 
 # Read by the code that chooses the family, the dtype, the quantization and the EOS tokens.
 _READ_ELSEWHERE = (*OUTER_KEYS, *SHARED_KEYS, "compression_config")
@@ -65,15 +65,15 @@ def _check_rope_mappings_agree(parameters: Json, scaling: Json) -> None:
     for key, value in first.items():
         if value is not None and second.get(key) not in (None, value):
             raise UsageError(
-                f"--hf-overrides: rope_parameters and rope_scaling differ in {key_name(key)}.",
+                f"--hf-overrides: rope_parameters and rope_scaling differ in {safe_key_name(key)}.",
                 "Give only one of them.",
             )
 
 
-def _check_rope(name: str, mapping: Json, rope: Rope) -> None:
+def _check_rope(name: str, mapping: Json, rope: RopeConfig) -> None:
     """Refuse the keys of a RoPE override that its rope_type does not read."""
     # Qwen's M-RoPE keys are accepted: for text, all three axes hold the same position.
-    known = {*Rope.__struct_fields__, "type", "mrope_section", "mrope_interleaved"}
+    known = {*RopeConfig.__struct_fields__, "type", "mrope_section", "mrope_interleaved"}
     _check_keys(mapping, known, f"{name}.")
     for key in rope.unused_keys():
         if mapping.get(key) is not None:
@@ -92,9 +92,9 @@ def _check_keys(mapping: Json, known: Collection[str], prefix: str) -> None:
 
 def _refuse_key(key: str, known: Collection[str], prefix: str) -> NoReturn:
     """Raise the error for an unknown key, and suggest the nearest known one."""
-    spellings = {fold(name): name for name in known}
-    nearest = difflib.get_close_matches(fold(key), spellings, n=1, cutoff=0.8)
+    spellings = {normalize_key(name): name for name in known}
+    nearest = difflib.get_close_matches(normalize_key(key), spellings, n=1, cutoff=0.8)
     raise UsageError(
-        f"--hf-overrides: nothing reads {prefix}{key_name(key)} for this model.",
+        f"--hf-overrides: nothing reads {prefix}{safe_key_name(key)} for this model.",
         f"Did you mean {spellings[nearest[0]]}?" if nearest else "Leave it out.",
     )

@@ -6,50 +6,67 @@ from torch import Tensor
 
 from stoker.config import CacheDtype
 from stoker.errors import UsageError
-from stoker.messages import Logprobs
-from stoker.ops.interface import Ask, CacheKind, Card, Draw, Drawn, Ops
+from stoker.ipc.engine_messages import Logprobs
+from stoker.ipc.heartbeat import Heartbeat
+from stoker.ops.interface import (
+    CacheSpec,
+    Device,
+    LogprobRequest,
+    Ops,
+    SamplerOutput,
+    SamplingMetadata,
+)
 from stoker.ops.reference import ReferenceOps
-from stoker.pulse import Pulse
 
 
 class AscendOps(ReferenceOps):
     """The reference operations on an NPU. Sampling runs on the host, which has 64-bit floats."""
 
-    def __init__(self, device: Card, host: Ops) -> None:
+    def __init__(self, device: Device, host: Ops) -> None:
         super().__init__(1, device)
-        self.description = f"{device.device} ({device.name}) with reference operations (untuned)"
+        self.description = (
+            f"{device.torch_device} ({device.name}) with reference operations (untuned)"
+        )
         self._host = host
-        host.seal()  # Its threads would not survive a fork.
+        host.finalize_weights()  # Its threads would not survive a fork.
 
-    def start(self, pulse: Pulse) -> None:
-        super().start(pulse)
-        self._host.start(pulse)
+    def start(self, heartbeat: Heartbeat) -> None:
+        super().start(heartbeat)
+        self._host.start(heartbeat)
 
-    def cache_bytes(self, kind: CacheKind, dtype: CacheDtype) -> int:
+    def cache_bytes(self, spec: CacheSpec, dtype: CacheDtype) -> int:
         if dtype == "fp8":
             raise UsageError("An NPU cannot hold an fp8 cache.", "Leave out --kv-cache-dtype.")
-        return super().cache_bytes(kind, dtype)
+        return super().cache_bytes(spec, dtype)
 
-    def draw(
+    def sample_with_logprobs(
         self,
         logits: Tensor,
-        draws: Sequence[Draw],
-        asks: Sequence[Ask],
-        keep: bool,
-        normalise: bool,
-    ) -> Drawn:
-        tokens, wait = self._host.draw(self._to_host(logits), draws, asks, keep, normalise)
-        return Drawn(self.card.upload(tokens), wait)
+        metadata: Sequence[SamplingMetadata],
+        logprob_requests: Sequence[LogprobRequest],
+        keep_processed: bool,
+        normalize: bool,
+    ) -> SamplerOutput:
+        tokens, wait = self._host.sample_with_logprobs(
+            self._to_host(logits), metadata, logprob_requests, keep_processed, normalize
+        )
+        return SamplerOutput(self.device.upload(tokens), wait)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], keep: bool = False) -> list[int]:
+    def sample(
+        self, logits: Tensor, metadata: Sequence[SamplingMetadata], keep_processed: bool = False
+    ) -> list[int]:
         rows = self._to_host(logits)
-        tokens = self._host.sample(rows, draws, keep)
-        if keep or any(params.mask for params in draws):  # Both change the logits in place.
-            self.card.upload(rows, logits)
+        tokens = self._host.sample(rows, metadata, keep_processed)
+        if keep_processed or any(
+            params.grammar_bitmask for params in metadata
+        ):  # Both change the logits in place.
+            self.device.upload(rows, logits)
         return tokens
 
-    def score(self, logits: Tensor, asks: Sequence[Ask], normalise: bool = True) -> list[Logprobs]:
-        return self._host.score(self._to_host(logits), asks, normalise)
+    def compute_logprobs(
+        self, logits: Tensor, logprob_requests: Sequence[LogprobRequest], normalize: bool = True
+    ) -> list[Logprobs]:
+        return self._host.compute_logprobs(self._to_host(logits), logprob_requests, normalize)
 
     def _to_host(self, logits: Tensor) -> Tensor:
-        return self.card.download(logits).wait()
+        return self.device.download(logits).wait()

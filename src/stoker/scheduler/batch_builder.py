@@ -59,7 +59,7 @@ class BatchBuilder:
         self._config = config
         self._bidirectional_mm = bidirectional_mm
         self._block_size = cache.block_size
-        self._prefix_caching = cache.prefix_caching
+        self._prefix_caching = cache.enable_prefix_caching
         self._num_steps = 0
         self._parallel_first = False  # Whether parallel requests' prompts lead in the next step.
 
@@ -146,8 +146,8 @@ class BatchBuilder:
             if item := sequence.next_unencoded_item():
                 limit = min(limit, max(start, item.start))
         wanted = limit - start
-        if self._config.long_prefill_threshold and not step.is_only_sequence:
-            wanted = min(wanted, self._config.long_prefill_threshold)
+        if self._config.long_prefill_token_threshold and not step.is_only_sequence:
+            wanted = min(wanted, self._config.long_prefill_token_threshold)
         if wanted <= 0:
             return 0
         if step.is_reserved or len(step.scheduled) >= step.max_seqs:
@@ -187,7 +187,7 @@ class BatchBuilder:
         A request with several sequences holds up no other while it waits for its prefix.
         """
         queue = self._queue
-        skips_left = self._config.max_seqs
+        skips_left = self._config.max_num_seqs
         while head := queue.peek():
             group = queue.group_of(head)
             if max_priority is not None and group.priority > max_priority:
@@ -271,7 +271,7 @@ class BatchBuilder:
 
     def _is_full(self, step: _Step) -> bool:
         return (
-            len(self._batch.running) >= self._config.max_seqs
+            len(self._batch.running) >= self._config.max_num_seqs
             or len(step.scheduled) >= step.max_seqs
             or not step.budget.remaining
         )

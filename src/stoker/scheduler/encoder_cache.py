@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from stoker.messages import Picture
+from stoker.ipc.engine_messages import MultiModalItem
 from stoker.scheduler.sequence import Sequence
 
 # Embeddings of recent images are kept up to this many tokens, for requests that miss the prefix
@@ -16,10 +16,10 @@ class EncoderTask(NamedTuple):
 
     key: bytes
     sequence: Sequence
-    item: Picture
+    item: MultiModalItem
 
 
-def encoder_cache_key(sequence: Sequence, item: Picture) -> bytes:
+def encoder_cache_key(sequence: Sequence, item: MultiModalItem) -> bytes:
     """An image's key. It includes the salt, so that timing cannot reveal another tenant's image."""
     return sequence.salt_hash + item.digest
 

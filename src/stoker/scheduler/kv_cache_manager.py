@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable
 
 from stoker.intmath import ceil_div
-from stoker.messages import PoolPlan
+from stoker.ipc.model_info import KVCacheGroupPlan
 from stoker.scheduler.block_pool import BlockPool
 from stoker.scheduler.output import NO_SLOT
 from stoker.scheduler.sequence import BlockTable, ScheduledSeq, Sequence, StateSlots
@@ -25,13 +25,13 @@ class CacheManager(ABC):
     def __init__(
         self,
         group_id: int,
-        plan: PoolPlan,
+        plan: KVCacheGroupPlan,
         block_size: int,
         *,
         prefix_caching: bool,
         saves_to_store: bool,
     ) -> None:
-        self.pool = BlockPool(plan.units)
+        self.pool = BlockPool(plan.num_blocks)
         # Full blocks for the KV store, by hash. They stay valid until the next step is scheduled.
         self.blocks_to_save: dict[bytes, int] = {}
         self._group_id = group_id
@@ -107,11 +107,15 @@ class PagedManager(CacheManager):
 
     @property
     def blocks_per_hit(self) -> int | None:
-        return ceil_div(self._plan.window - 1, self._block_size) if self._plan.window else None
+        return (
+            ceil_div(self._plan.sliding_window - 1, self._block_size)
+            if self._plan.sliding_window
+            else None
+        )
 
     def find_longest_cache_hit(self, sequence: Sequence, limit: int) -> int:
         stop = limit // self._block_size
-        if not self._plan.window:
+        if not self._plan.sliding_window:
             misses = (i for i in range(stop) if self.get_cached_block(sequence, i) is None)
             return next(misses, stop) * self._block_size
         index = stop
@@ -151,7 +155,7 @@ class PagedManager(CacheManager):
 
     def max_computable_tokens(self, sequence: Sequence) -> int:
         num_spare = self.pool.num_available
-        if self._plan.window:
+        if self._plan.sliding_window:
             # A window frees these blocks soon, so they are not worth evicting the whole cache.
             num_spare //= 2
         return (len(sequence.block_tables[self._group_id].block_ids) + num_spare) * self._block_size
@@ -193,13 +197,13 @@ class PagedManager(CacheManager):
 
     def _first_visible_block(self, position: int) -> int:
         """The index of the first block to which the token at this position attends."""
-        window = self._plan.window
+        window = self._plan.sliding_window
         return max(0, position + 1 - window) // self._block_size if window else 0
 
     def _table_length(self, sequence: Sequence, first_held: int) -> int:
         """How long its block table must be between steps. A long chunk allocates more."""
         num_blocks = ceil_div(len(sequence.token_ids), self._block_size)
-        return min(num_blocks, first_held + self._plan.request_units)
+        return min(num_blocks, first_held + self._plan.blocks_per_request)
 
     def _hit_blocks(self, sequence: Sequence, hit: int) -> list[int]:
         indices = range(self._first_visible_block(hit), hit // self._block_size)

@@ -8,7 +8,12 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from stoker.messages import Ending, Guidance, Logprobs, Sampling
+from stoker.ipc.engine_messages import (
+    FinishReason,
+    Logprobs,
+    ResolvedSampling,
+    StructuredOutputSpec,
+)
 
 NO_SLOT = -1  # In place of a recurrent state's slot: there is none to read, or to write.
 # With async scheduling, `PLACEHOLDER_TOKEN - i` stands for the i-th token that the previous step
@@ -60,7 +65,7 @@ class NewRequestData(NamedTuple):
     request_id: int
     token_ids: "array[int]"  # The prompt, and any output from before it was resubmitted.
     num_prompt_tokens: int
-    sampling: Sampling
+    sampling: ResolvedSampling
 
 
 class EncoderInput(NamedTuple):
@@ -108,14 +113,14 @@ class ModelRunnerOutput:
     # The rest are by row, and leave out the rows that have none.
     num_draft_tokens: dict[int, int] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
-    failures: dict[int, Ending] = field(default_factory=dict)  # After any tokens of the row.
+    failures: dict[int, FinishReason] = field(default_factory=dict)  # After any tokens of the row.
 
 
 class MaskRequest(NamedTuple):
     """A sequence with structured output that is about to sample."""
 
     request_id: int
-    spec: Guidance
+    spec: StructuredOutputSpec
     num_prompt_tokens: int
     token_ids: "array[int]"  # Lent for the length of the call, and only to be read.
 

@@ -39,7 +39,7 @@ class RunningBatch:
         self.prefix_cache = PrefixCache(
             managers,
             cache.block_size,
-            is_enabled=cache.prefix_caching or loads_from_store,
+            is_enabled=cache.enable_prefix_caching or loads_from_store,
             bidirectional_mm=bidirectional_mm,
         )
         self.running: list[Sequence] = []  # The most urgent first.
@@ -50,7 +50,7 @@ class RunningBatch:
         self.preempted_ids: list[int] = []
         self.suspended_ids: list[int] = []  # Preempted or paused.
         self._block_size = cache.block_size
-        self._prefix_caching = cache.prefix_caching
+        self._prefix_caching = cache.enable_prefix_caching
         self._has_store = has_store
         # A waiting sequence for which `find_block_victim` has searched in vain.
         self._without_victim: Sequence | None = None

@@ -12,9 +12,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker.config import CacheConfig, SchedulerConfig, StoreConfig
+from stoker.config import CacheConfig, KVStoreConfig, SchedulerConfig
 from stoker.intmath import ceil_div
-from stoker.messages import Output, PoolPlan, Prefill, Submit, Work
+from stoker.ipc.engine_messages import (
+    EngineCoreOutput,
+    EngineCoreRequest,
+    PrefillChunk,
+    SchedulerStats,
+)
+from stoker.ipc.model_info import KVCacheGroupPlan
 from stoker.scheduler.batch_builder import BatchBuilder
 from stoker.scheduler.budget import (
     MAX_DRAFT_TOKENS,
@@ -53,7 +59,9 @@ class _PendingBatch:
 class StepResult(NamedTuple):
     """What `update_from_output` made of a batch."""
 
-    outputs: list[Output]  # The caller must finish each request whose output has a finish reason.
+    outputs: list[
+        EngineCoreOutput
+    ]  # The caller must finish each request whose output has a finish reason.
     started: list[Sequence]  # Those that computed their first tokens after their cache hit.
 
 
@@ -71,12 +79,12 @@ class Scheduler:
         config: SchedulerConfig,
         cache: CacheConfig,
         *,
-        kv_cache_groups: Iterable[PoolPlan],
+        kv_cache_groups: Iterable[KVCacheGroupPlan],
         max_num_batched_tokens: int,
         time_model: StepTimeModel | None = None,
         bidirectional_mm: bool = False,
         max_batches_in_flight: int = 1,
-        store: StoreConfig | None = None,
+        store: KVStoreConfig | None = None,
         draft_budget: DraftBudget | None = None,
         mask_provider: MaskProvider | None = None,
     ) -> None:
@@ -85,22 +93,22 @@ class Scheduler:
         self.draft_budget = draft_budget
         self.sequences: dict[int, Sequence] = {}  # By request id.
         self.managers: list[CacheManager] = [
-            (RecurrentManager if group.recurrent else PagedManager)(
+            (RecurrentManager if group.is_recurrent else PagedManager)(
                 group_id,
                 group,
                 cache.block_size,
-                prefix_caching=cache.prefix_caching,
-                saves_to_store=store is not None and store.saves,
+                prefix_caching=cache.enable_prefix_caching,
+                saves_to_store=store is not None and store.is_kv_producer,
             )
             for group_id, group in enumerate(kv_cache_groups)
         ]
         self._batch = RunningBatch(
             self.managers,
             cache,
-            config.max_seqs,
+            config.max_num_seqs,
             bidirectional_mm=bidirectional_mm,
             has_store=store is not None,
-            loads_from_store=store is not None and store.loads,
+            loads_from_store=store is not None and store.is_kv_consumer,
         )
         self.running = self._batch.running
         self.remote_kv = RemoteKVWaiters(self._batch, cache.block_size)
@@ -117,7 +125,7 @@ class Scheduler:
         self._in_flight: list[ScheduledSeq] = []
         self._isolated: deque[ScheduledSeq] = deque()  # Of this step, and not yet in a batch.
         self._failed_grammars: list[Sequence] = []
-        self._stats = Work()
+        self._stats = SchedulerStats()
         self._num_reported_preemptions = 0
 
     @property
@@ -153,7 +161,7 @@ class Scheduler:
         """Whether the step has more batches, which further calls of `schedule` return."""
         return bool(self._isolated)
 
-    def add_request(self, request: Submit) -> None:
+    def add_request(self, request: EngineCoreRequest) -> None:
         """Put the request's sequences in the waiting queue."""
         for sequence in make_sequences(request):
             self.sequences[sequence.request_id] = sequence
@@ -236,7 +244,7 @@ class Scheduler:
             return False
         sequences = self._pending[batch.batch_id].sequences
         sampled = (sequences[row] for row in sampled_rows)
-        return any(each.state_slots and each.sampling.guidance for each in sampled)
+        return any(each.state_slots and each.sampling.structured_output for each in sampled)
 
     def update_from_output(
         self, batch: SchedulerOutput, result: ModelRunnerOutput, seconds: float
@@ -271,13 +279,13 @@ class Scheduler:
         request_ids, self._batch.preempted_ids = self._batch.preempted_ids, []
         return request_ids
 
-    def make_stats(self) -> Work:
+    def make_stats(self) -> SchedulerStats:
         """What the scheduler holds, and what it has done since the last call."""
-        stats, self._stats = self._stats, Work()
-        stats.running = len(self.running)
-        stats.waiting = len(self.sequences) - len(self.running)
-        stats.cache_usage = self.kv_cache_usage
-        stats.preemptions = self.num_preemptions - self._num_reported_preemptions
+        stats, self._stats = self._stats, SchedulerStats()
+        stats.num_running_reqs = len(self.running)
+        stats.num_waiting_reqs = len(self.sequences) - len(self.running)
+        stats.kv_cache_usage = self.kv_cache_usage
+        stats.num_preemptions = self.num_preemptions - self._num_reported_preemptions
         self._num_reported_preemptions = self.num_preemptions
         return stats
 
@@ -298,7 +306,7 @@ class Scheduler:
         has_decodes = any(sequence.num_uncomputed_tokens == 1 for sequence in self.running)
         budget = TokenBudget(self.max_num_batched_tokens, self.time_model, has_decodes=has_decodes)
         # Batches of equal size keep all the stages of a pipeline busy.
-        num_seqs = min(len(self.sequences), self._config.max_seqs)
+        num_seqs = min(len(self.sequences), self._config.max_num_seqs)
         max_seqs = ceil_div(num_seqs, self._max_batches_in_flight)
         return self._builder.build(
             budget, max_seqs, self._in_flight, is_only_sequence=len(self.sequences) == 1
@@ -314,7 +322,8 @@ class Scheduler:
         requests = [
             MaskRequest(sequence.request_id, spec, sequence.num_prompt_tokens, sequence.token_ids)
             for sequence, _, stop in scheduled
-            if (spec := sequence.sampling.guidance) is not None and _needs_mask(sequence, stop)
+            if (spec := sequence.sampling.structured_output) is not None
+            and _needs_mask(sequence, stop)
         ]
         if not requests:
             return scheduled, []
@@ -400,7 +409,7 @@ class Scheduler:
 
     def _make_prompt_outputs(
         self, pending: _PendingBatch, result: ModelRunnerOutput
-    ) -> list[Output]:
+    ) -> list[EngineCoreOutput]:
         """The outputs that have no token: prompt logprobs, and the end of `max_tokens=0`."""
         stops = {sequence: stop for sequence, _, stop in pending.scheduled}
         outputs = []
@@ -414,11 +423,13 @@ class Scheduler:
             if (logprobs or is_done) and not sequence.is_finished:
                 output = _make_output(sequence)
                 output.prompt_logprobs = logprobs
-                output.ending = "length" if is_done else None
+                output.finish_reason = "length" if is_done else None
                 outputs.append(output)
         return outputs
 
-    def _append_tokens(self, sequences: list[Sequence], result: ModelRunnerOutput) -> list[Output]:
+    def _append_tokens(
+        self, sequences: list[Sequence], result: ModelRunnerOutput
+    ) -> list[EngineCoreOutput]:
         """Append each row's tokens up to its first stop. Returns them, and then the failures."""
         block_size = self._cache_config.block_size
         outputs = []
@@ -430,28 +441,31 @@ class Scheduler:
                 continue
             sequence.append_token(token_id, block_size)
             output = _make_output(sequence)
-            output.token = token_id
+            output.new_token_id = token_id
             output.logprobs = logprobs
             position = len(sequence.token_ids) - 1
-            if token_id in sequence.sampling.stop_ids and (row, position) not in result.mid_grammar:
-                output.ending = "stop"
+            if (
+                token_id in sequence.sampling.stop_token_ids
+                and (row, position) not in result.mid_grammar
+            ):
+                output.finish_reason = "stop"
             elif sequence.num_output_tokens >= sequence.sampling.max_tokens:
-                output.ending = "length"
-            if output.ending:
+                output.finish_reason = "length"
+            if output.finish_reason:
                 stopped_rows.add(row)
             outputs.append(output)
         for row, failure in result.failures.items():
             if not (sequences[row].is_finished or row in stopped_rows):
                 output = _make_output(sequences[row])
-                output.ending = failure
+                output.finish_reason = failure
                 outputs.append(output)
         return outputs
 
     def _record_acceptance(
-        self, pending: _PendingBatch, result: ModelRunnerOutput, outputs: list[Output]
+        self, pending: _PendingBatch, result: ModelRunnerOutput, outputs: list[EngineCoreOutput]
     ) -> None:
         """Update the acceptance rates, and count the accepted draft tokens as computed."""
-        num_outputs = Counter(output.id for output in outputs)
+        num_outputs = Counter(output.request_id for output in outputs)
         # Speculation excludes async scheduling, so no row has been dropped.
         for row, (sequence, start, stop) in enumerate(pending.scheduled):
             if sequence.request_id not in num_outputs:
@@ -462,7 +476,7 @@ class Scheduler:
                 sequence.acceptance_rate, num_accepted, num_drafts
             )
             if num_drafts:
-                self._stats.guesses.append((num_drafts, num_accepted))
+                self._stats.spec_decode_counts.append((num_drafts, num_accepted))
                 stop = max(stop, len(sequence.token_ids) - 1)
                 pending.scheduled[row] = ScheduledSeq(sequence, start, stop)
 
@@ -482,30 +496,34 @@ class Scheduler:
         pending.is_committed = True
 
     def _record_step(
-        self, scheduled: list[ScheduledSeq], outputs: list[Output], seconds: float
+        self, scheduled: list[ScheduledSeq], outputs: list[EngineCoreOutput], seconds: float
     ) -> list[Sequence]:
         """Add a batch to the statistics and the time model. Returns the sequences it started."""
         num_tokens = sum(stop - start for _, start, stop in scheduled)
         if self.time_model:
             work = sum(self.time_model.work(start, stop - start) for _, start, stop in scheduled)
             self.time_model.observe(num_tokens, work, seconds)
-        self._stats.tokens += num_tokens
-        self._stats.seconds += seconds
-        self._stats.iteration_tokens += sum(1 for output in outputs if output.token is not None)
+        self._stats.num_scheduled_tokens += num_tokens
+        self._stats.step_seconds += seconds
+        self._stats.num_iteration_tokens += sum(
+            1 for output in outputs if output.new_token_id is not None
+        )
         self._count_prefills(scheduled)
         started = [each for each, start, _ in scheduled if start == each.num_cached_tokens]
-        self._stats.started += [sequence.request_id for sequence in started]
+        self._stats.started_ids += [sequence.request_id for sequence in started]
         return started
 
     def _count_prefills(self, scheduled: list[ScheduledSeq]) -> None:
         for sequence, start, stop in scheduled:
             if start < sequence.num_prompt_tokens:
                 stop = min(stop, sequence.num_prompt_tokens)
-                prefill = Prefill(sequence.request_id, start, stop, sequence.num_external_tokens)
-                self._stats.prefills.append(prefill)
+                prefill = PrefillChunk(
+                    sequence.request_id, start, stop, sequence.num_external_tokens
+                )
+                self._stats.prefill_chunks.append(prefill)
                 # A recomputed token is not counted again.
                 first_uncounted = max(start, sequence.num_counted_tokens)
-                self._stats.iteration_tokens += max(0, stop - first_uncounted)
+                self._stats.num_iteration_tokens += max(0, stop - first_uncounted)
                 sequence.num_counted_tokens = max(sequence.num_counted_tokens, stop)
 
     def _undo(self, sequences: list[Sequence]) -> None:
@@ -532,7 +550,7 @@ class Scheduler:
         """
         if not is_cacheable:
             return sequence.block_hashes
-        if self._cache_config.prefix_caching:
+        if self._cache_config.enable_prefix_caching:
             return []
         hashes = sequence.block_hashes
         shared = (_common_prefix_length(hashes, o.block_hashes) for o in self._batch.looked_up)
@@ -588,11 +606,11 @@ def _find_encoder_inputs(scheduled: list[ScheduledSeq]) -> list[EncoderInput]:
     return inputs
 
 
-def _make_output(sequence: Sequence) -> Output:
-    return Output(
+def _make_output(sequence: Sequence) -> EngineCoreOutput:
+    return EngineCoreOutput(
         sequence.request_id,
-        cached=sequence.num_cached_tokens or 0,
-        loaded=sequence.num_external_tokens,
+        num_cached_tokens=sequence.num_cached_tokens or 0,
+        num_external_tokens=sequence.num_external_tokens,
     )
 
 

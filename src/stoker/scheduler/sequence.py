@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stoker.messages import Picture, Submit
+from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem
 from stoker.scheduler.budget import PRIOR_ACCEPTANCE_RATE
 from stoker.scheduler.output import PLACEHOLDER_TOKEN
 
@@ -59,17 +59,19 @@ class Sequence:
     A request has one sequence for each of its prompts and choices, each with its own request id.
     """
 
-    def __init__(self, request: Submit, token_ids: Iterable[int] | None = None) -> None:
-        self.request_id = request.id
-        self.parent_id = request.group  # Shared by a request's sequences. None if it has only one.
+    def __init__(self, request: EngineCoreRequest, token_ids: Iterable[int] | None = None) -> None:
+        self.request_id = request.request_id
+        self.parent_id = (
+            request.group_id
+        )  # Shared by a request's sequences. None if it has only one.
         self.priority = request.priority
         self.sampling = request.sampling
-        self.num_prompt_tokens = request.prompt_length
-        self.token_ids = array("i", request.tokens if token_ids is None else token_ids)
-        self.mm_items = list(request.pictures)
+        self.num_prompt_tokens = request.num_prompt_tokens
+        self.token_ids = array("i", request.all_token_ids if token_ids is None else token_ids)
+        self.mm_items = list(request.mm_items)
         self.encoded_items: set[int] = set()  # The starts of the images whose embeddings are ready.
         # A suspected poison request shares no batch until it has produced a token.
-        self.is_isolated = request.alone
+        self.is_isolated = request.isolated
         self.num_computed_tokens = 0
         self.block_tables: dict[int, BlockTable] = {}  # By KV cache group.
         self.state_slots: StateSlots | None = None
@@ -90,11 +92,11 @@ class Sequence:
         self.is_new = True  # Whether the model runner has yet to be told of it.
         self.is_finished = False
         self.sort_key = (0, 0)  # Priority and arrival; the lower runs first. The queue sets it.
-        salt = b"unsalted" if request.salt is None else b"salt:" + request.salt.encode()
+        salt = b"unsalted" if request.cache_salt is None else b"salt:" + request.cache_salt.encode()
         self._hashes = [hashlib.sha256(salt).digest()]  # The salt's, and then each block's.
         self._sibling: Sequence | None = None  # One with the same prompt, until hashes are needed.
         if self.sampling.prompt_logprobs is not None:
-            self.set_prompt_logits_from(request.scored)
+            self.set_prompt_logits_from(request.num_prompt_logprobs_sent)
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.sort_key < other.sort_key
@@ -157,14 +159,14 @@ class Sequence:
         """Record that the prompt logprobs from all earlier positions have been computed."""
         self.prompt_logits_from = position if position < self.num_prompt_tokens - 1 else None
 
-    def mm_items_in(self, start: int, stop: int) -> Iterator[Picture]:
+    def mm_items_in(self, start: int, stop: int) -> Iterator[MultiModalItem]:
         """The images that overlap these positions. An empty range gives the one that it splits."""
         for index in range(bisect_right(self.mm_items, start, key=_STOP), len(self.mm_items)):
             if self.mm_items[index].start >= stop:
                 return
             yield self.mm_items[index]
 
-    def next_unencoded_item(self) -> Picture | None:
+    def next_unencoded_item(self) -> MultiModalItem | None:
         """The first image among the uncomputed tokens whose embeddings are not ready."""
         ahead = self.mm_items_in(self.num_computed_tokens, len(self.token_ids))
         return next((item for item in ahead if item.start not in self.encoded_items), None)
@@ -184,20 +186,20 @@ class ScheduledSeq(NamedTuple):
     stop: int
 
 
-def make_sequences(request: Submit) -> list[Sequence]:
+def make_sequences(request: EngineCoreRequest) -> list[Sequence]:
     """The request's own sequence and those of its siblings, which hash their prompt only once."""
     first = Sequence(request)
     sequences = [first]
-    prompt = first.token_ids[: request.prompt_length]
+    prompt = first.token_ids[: request.num_prompt_tokens]
     for sibling in request.siblings:
         sibling_request = replace(
             request,
-            id=sibling.id,
+            id=sibling.request_id,
             sampling=replace(request.sampling, seed=sibling.seed),
-            scored=sibling.scored,
-            alone=sibling.alone,
+            scored=sibling.num_prompt_logprobs_sent,
+            alone=sibling.isolated,
         )
-        sequence = Sequence(sibling_request, prompt + array("i", sibling.output))
+        sequence = Sequence(sibling_request, prompt + array("i", sibling.output_token_ids))
         sequence._sibling = first
         sequences.append(sequence)
     return sequences

@@ -5,18 +5,18 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from stoker.ipc.control_messages import (
-    Attach,
-    Checked,
-    Judged,
-    Lost,
+    ApiServerChecked,
+    AttachReplica,
+    PassFd,
     Peer,
     ProcessFailure,
-    Serving,
-    Wire,
+    RecoveryReport,
+    ReplicaAttached,
+    WorkerLost,
 )
 from stoker.ipc.store_messages import StoreReport
 from stoker.supervisor.executor import Executor
-from stoker.supervisor.processes import Process
+from stoker.supervisor.process import LocalProcess
 from stoker.supervisor.worker_group import WorkerGroup
 
 REPLY_SECONDS = 3  # An API server that takes longer to reply must not hold up a recovery.
@@ -32,7 +32,7 @@ class PendingFailure:
     group: WorkerGroup
     failure: ProcessFailure
     num_awaited: int = 0
-    reports: list[Judged] = field(default_factory=list)
+    reports: list[RecoveryReport] = field(default_factory=list)
     created_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -40,23 +40,23 @@ class PendingFailure:
         """Whether every API server has replied, or the time for that has run out."""
         return not self.num_awaited or time.monotonic() > self.created_at + REPLY_SECONDS
 
-    def merge_reports(self) -> Judged | None:
+    def merge_reports(self) -> RecoveryReport | None:
         """Combine the API servers' reports into one, or return None if none has replied."""
         if not self.reports:
             return None
-        return Judged(
-            resumed=sum(report.resumed for report in self.reports),
-            suspects=sum(report.suspects for report in self.reports),
-            convicted=any(report.convicted for report in self.reports),
-            advanced=any(report.advanced for report in self.reports),
-            narrowed=any(report.narrowed for report in self.reports),
+        return RecoveryReport(
+            num_resumed=sum(report.num_resumed for report in self.reports),
+            num_suspects=sum(report.num_suspects for report in self.reports),
+            rejected_poison=any(report.rejected_poison for report in self.reports),
+            made_progress=any(report.made_progress for report in self.reports),
+            narrowed_suspects=any(report.narrowed_suspects for report in self.reports),
         )
 
 
 class ApiServerSlot:
     """One of the `--api-server-count` API servers. The slot stays when its process is replaced."""
 
-    def __init__(self, index: int, process: Process | None = None) -> None:
+    def __init__(self, index: int, process: LocalProcess | None = None) -> None:
         self.index = index
         self.process = process
         self.instance_id: int | None = None  # None until the process has its StartupInfo.
@@ -73,11 +73,11 @@ class ApiServerSlot:
     def handle_messages(self) -> None:
         while self.process and self.process.inbox:
             match self.process.inbox.popleft():
-                case Checked():
+                case ApiServerChecked():
                     self.is_checked = True
-                case Serving():
+                case ReplicaAttached():
                     self._num_unconfirmed -= 1
-                case Judged() as report:
+                case RecoveryReport() as report:
                     pending = self._pending_failures.popleft()
                     pending.reports.append(report)
                     pending.num_awaited -= 1
@@ -93,15 +93,17 @@ class ApiServerSlot:
         assert self.instance_id is not None
         self._attached_generations[group] = group.generation
         for replica, driver in group.drivers.items():
-            attach = Attach(
-                planned.facts,
+            attach = AttachReplica(
+                planned.model_info,
                 planned.plan,
                 group.worker_pids(replica),
                 replica,
                 group.fingerprint,
                 group.model_digest,
             )
-            executor.connect(driver, Wire(Peer.API_SERVER, self.instance_id), self.process, attach)
+            executor.connect(
+                driver, PassFd(Peer.API_SERVER, self.instance_id), self.process, attach
+            )
             self._num_unconfirmed += 1
 
     def send_store_report(self, report: StoreReport) -> None:
@@ -113,7 +115,7 @@ class ApiServerSlot:
             process.send(report)
             self._last_store_report = report
 
-    def send_worker_lost(self, message: Lost, pending: PendingFailure) -> None:
+    def send_worker_lost(self, message: WorkerLost, pending: PendingFailure) -> None:
         """Tell the API server of a failure. Its reply is added to `pending`."""
         if self.process and self.is_checked:
             self.process.send(message)

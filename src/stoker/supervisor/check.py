@@ -14,20 +14,26 @@ from stoker.checkpoint.dtype import dtype_needs_weights
 from stoker.checkpoint.source import find_config_only, find_model, has_tokenizer, needs_download
 from stoker.config import Config
 from stoker.errors import StokerError
-from stoker.ipc.control_messages import Checked, Load, Loaded, Planned, Start
+from stoker.ipc.control_messages import (
+    ApiServerChecked,
+    LoadWeights,
+    MemoryPlanned,
+    StartupInfo,
+    WeightsLoaded,
+)
 from stoker.ipc.model_info import MemoryPlan
 from stoker.supervisor.executor import LocalExecutor
-from stoker.supervisor.failure import Reporter
+from stoker.supervisor.failure import FailureReporter
 from stoker.supervisor.listener import listen
-from stoker.supervisor.preflight import find_files, refusal
-from stoker.supervisor.processes import Process, ProcessFailed, ProcessMonitor, Watched
+from stoker.supervisor.preflight import prepare_startup, startup_error
+from stoker.supervisor.process import LocalProcess, ProcessFailed, ProcessHandle, ProcessMonitor
 
 _OTHER_MACHINE = "the plan is for another machine"
 
 
 def check(config: Config) -> tuple[MemoryPlan, dict[str, str]]:
     """Return the memory plan, and "ok" or the reason for skipping each check. A failure raises."""
-    system.allow_many_files()
+    system.raise_open_file_limit()
     with ExitStack() as stack:
         return _Check(config, stack).run()
 
@@ -40,13 +46,13 @@ class _Check:
         self._stack = stack
         self._executor = LocalExecutor(config.parallel)
         # It never catches signals, so they keep their usual handlers.
-        self._monitor = ProcessMonitor(config.stall_seconds, on_signal=lambda _: None)
+        self._monitor = ProcessMonitor(config.stall_timeout_seconds, on_signal=lambda _: None)
         names = "flags", "port", "config", "tokenizer and template", "tensors", "memory"
         self._results = dict.fromkeys(names, "ok")
 
     def run(self) -> tuple[MemoryPlan, dict[str, str]]:
         # These start first, so that their imports overlap the search for the model's files.
-        api_server = Process.spawn("API server")
+        api_server = LocalProcess.spawn("API server")
         self._stack.callback(api_server.kill)
         first_holder, placement = self._executor.start_holder(0)
         self._stack.callback(first_holder.kill)
@@ -56,12 +62,12 @@ class _Check:
         try:
             api_server.send(startup)
             first_holder.send(structs.replace(startup, post=placement))
-            self._monitor.expect(api_server, Checked, [first_holder])
-            plan = self._monitor.expect(first_holder, Planned).plan
+            self._monitor.expect(api_server, ApiServerChecked, [first_holder])
+            plan = self._monitor.expect(first_holder, MemoryPlanned).plan
             # Only now is it known that this machine has the memory for their processes.
             others = [self._start_holder(rank, startup) for rank in other_ranks]
             for holder in others:
-                self._monitor.expect(holder, Planned)
+                self._monitor.expect(holder, MemoryPlanned)
             self._check_tensors(startup, absent, [first_holder, *others], plan)
         except ProcessFailed as failed:
             raise self._to_error(failed) from None
@@ -71,7 +77,7 @@ class _Check:
         self._results[name] = f"not checked: {reason}"
 
     def _check_port(self) -> None:
-        if self._config.device.memory:
+        if self._config.device.memory_bytes:
             self._skip("port", _OTHER_MACHINE)
         else:
             with listen(self._config.http):
@@ -80,11 +86,11 @@ class _Check:
     def _ranks_to_start(self) -> range:
         """The ranks to check here. A rank's cores and device can be checked only on its machine."""
         parallel_config = self._config.parallel
-        if self._config.device.memory:
-            if parallel_config.backend == "ray":
+        if self._config.device.memory_bytes:
+            if parallel_config.distributed_executor_backend == "ray":
                 self._skip("cluster", _OTHER_MACHINE)
             return range(1)
-        if parallel_config.backend == "ray":
+        if parallel_config.distributed_executor_backend == "ray":
             from stoker.supervisor.ray.actors import connect_to_cluster, disconnect_from_cluster
 
             connect_to_cluster()
@@ -92,9 +98,9 @@ class _Check:
             self._results["cluster"] = "ok"
             self._skip("nodes", "no actor is started, and the plan is for this machine")
             return range(1)
-        return range(parallel_config.ranks)
+        return range(parallel_config.world_size_across_dp)
 
-    def _find_files(self) -> tuple[Start, list[int]]:
+    def _find_files(self) -> tuple[StartupInfo, list[int]]:
         """Return the StartupInfo, and the indices of the models whose weights are not on disk.
 
         No weights are downloaded.
@@ -110,22 +116,26 @@ class _Check:
                 absent.append(index)
                 if dtype_needs_weights(model, model_dirs[index]):
                     self._skip("dtype", "only the weights give it, so the plan assumes one")
-        startup = find_files(config, model_dirs)
-        if config.model.skip_tokenizer:
+        startup = prepare_startup(config, model_dirs)
+        if config.model.skip_tokenizer_init:
             self._skip("tokenizer and template", "--skip-tokenizer-init uses neither")
         elif config_only[0] and not (config.model.tokenizer or has_tokenizer(model_dirs[0])):
-            startup.tokenizer_folder = None
+            startup.tokenizer_dir = None
             self._skip("tokenizer and template", "there is no tokenizer, and serve needs one")
         return startup, absent
 
-    def _start_holder(self, rank: int, startup: Start) -> Watched:
+    def _start_holder(self, rank: int, startup: StartupInfo) -> ProcessHandle:
         holder, placement = self._executor.start_holder(rank)
         self._stack.callback(holder.kill)
         holder.send(structs.replace(startup, post=placement))
         return holder
 
     def _check_tensors(
-        self, startup: Start, absent: list[int], holders: list[Watched], plan: MemoryPlan
+        self,
+        startup: StartupInfo,
+        absent: list[int],
+        holders: list[ProcessHandle],
+        plan: MemoryPlan,
     ) -> None:
         models = self._config.models
         if self._config.model.dummy_weights:
@@ -134,12 +144,16 @@ class _Check:
             whose = f" of {models[absent[0]].name}" if len(absent) < len(models) else ""
             self._skip("tensors", f"the weights{whose} are not here")
         for holder in holders:
-            holder.send(Load(startup.folders, only_check=True, absent=absent, plan=plan))
+            holder.send(
+                LoadWeights(
+                    startup.model_dirs, check_only=True, models_without_weights=absent, plan=plan
+                )
+            )
         for holder in holders:
-            self._monitor.expect(holder, Loaded)
+            self._monitor.expect(holder, WeightsLoaded)
 
     def _to_error(self, failed: ProcessFailed) -> StokerError:
-        if error := refusal(failed.process):
+        if error := startup_error(failed.process):
             return error
         failure = self._executor.inspect_failure(failed.process, failed.is_hung, None)
-        return StokerError(Reporter().report(failure, None, "the check failed"))
+        return StokerError(FailureReporter().report(failure, None, "the check failed"))

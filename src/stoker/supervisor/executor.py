@@ -10,30 +10,40 @@ from typing import Protocol
 
 from stoker import system
 from stoker.config import ParallelConfig
-from stoker.ipc.control_messages import Attach, Fork, Post, ProcessFailure, Wire
-from stoker.supervisor.failure import Examiner
-from stoker.supervisor.processes import Process, Watched
+from stoker.ipc.control_messages import (
+    AttachReplica,
+    ForkWorker,
+    PassFd,
+    ProcessFailure,
+    RankPlacement,
+)
+from stoker.supervisor.failure import FailureInspector
+from stoker.supervisor.process import LocalProcess, ProcessHandle
 
 
 class Executor(Protocol):
     """Starts each rank's processes, and connects them to each other."""
 
-    def start_holder(self, rank: int) -> tuple[Watched, Post] | None:
+    def start_holder(self, rank: int) -> tuple[ProcessHandle, RankPlacement] | None:
         """Start a rank's weight holder. None means that no machine has room yet, so ask again."""
 
-    def fork_worker(self, holder: Watched, generation: int) -> Watched:
+    def fork_worker(self, holder: ProcessHandle, generation: int) -> ProcessHandle:
         """Tell a weight holder to fork a worker, and return a handle that has no pid yet."""
 
     def connect(
-        self, worker: Watched, to_worker: Wire, peer: Watched, to_peer: Wire | Attach
+        self,
+        worker: ProcessHandle,
+        to_worker: PassFd,
+        peer: ProcessHandle,
+        to_peer: PassFd | AttachReplica,
     ) -> None:
         """Connect a worker to another process. Each gets its end of the socket with its message."""
 
-    def share_memory(self, workers: Sequence[Watched], message: Wire) -> None:
+    def share_memory(self, workers: Sequence[ProcessHandle], message: PassFd) -> None:
         """Send the workers one shared memory file with `message`, if they can share memory."""
 
     def inspect_failure(
-        self, process: Watched, is_hung: bool, holder: Watched | None
+        self, process: ProcessHandle, is_hung: bool, holder: ProcessHandle | None
     ) -> ProcessFailure:
         """Find out why a rank's process died or hung. `holder` is that rank's weight holder."""
 
@@ -45,36 +55,42 @@ class LocalExecutor:
 
     def __init__(self, parallel_config: ParallelConfig) -> None:
         self._parallel_config = parallel_config
-        self._inspector = Examiner()
+        self._inspector = FailureInspector()
 
-    def start_holder(self, rank: int) -> tuple[Watched, Post]:
-        placement = Post(rank, neighbours=self._parallel_config.ranks, index=rank)
-        return Process.spawn("weight holder", rank), placement
+    def start_holder(self, rank: int) -> tuple[ProcessHandle, RankPlacement]:
+        placement = RankPlacement(
+            rank, local_world_size=self._parallel_config.world_size_across_dp, local_rank=rank
+        )
+        return LocalProcess.spawn("weight holder", rank), placement
 
-    def fork_worker(self, holder: Watched, generation: int) -> Watched:
-        worker = Process("worker", rank=holder.rank)
-        holder.send(Fork(generation), worker.child_fds)
+    def fork_worker(self, holder: ProcessHandle, generation: int) -> ProcessHandle:
+        worker = LocalProcess("worker", rank=holder.rank)
+        holder.send(ForkWorker(generation), worker.child_fds)
         return worker
 
     def connect(
-        self, worker: Watched, to_worker: Wire, peer: Watched, to_peer: Wire | Attach
+        self,
+        worker: ProcessHandle,
+        to_worker: PassFd,
+        peer: ProcessHandle,
+        to_peer: PassFd | AttachReplica,
     ) -> None:
         worker_end, peer_end = socket.socketpair()
         with worker_end, peer_end:
             worker.send(to_worker, [worker_end.fileno()])
             peer.send(to_peer, [peer_end.fileno()])
 
-    def share_memory(self, workers: Sequence[Watched], message: Wire) -> None:
-        fd = system.anonymous_file("stoker-group")
+    def share_memory(self, workers: Sequence[ProcessHandle], message: PassFd) -> None:
+        fd = system.create_anonymous_file("stoker-group")
         for worker in workers:
             worker.send(message, [fd])
         os.close(fd)
 
     def inspect_failure(
-        self, process: Watched, is_hung: bool, holder: Watched | None
+        self, process: ProcessHandle, is_hung: bool, holder: ProcessHandle | None
     ) -> ProcessFailure:
-        assert isinstance(process, Process)
-        return self._inspector.examine(process, is_hung, holder)
+        assert isinstance(process, LocalProcess)
+        return self._inspector.inspect(process, is_hung, holder)
 
     def close(self) -> None:
         """Do nothing: this executor holds only processes, which the supervisor kills."""

@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 import msgspec
 
 from stoker import __version__, system
-from stoker.ipc.control_messages import Judged, Kind, ProcessFailure
+from stoker.ipc.control_messages import FailureKind, ProcessFailure, RecoveryReport
 from stoker.ipc.model_info import MemoryPlan
-from stoker.logs import size
-from stoker.supervisor.incident_files import IncidentWriter, incident_folder
-from stoker.supervisor.processes import Process, Watched
+from stoker.logs import format_bytes
+from stoker.supervisor.incident_files import IncidentWriter, incident_directory
+from stoker.supervisor.process import LocalProcess, ProcessHandle
 
 EXIT_STATUS_SECONDS = 2
 MAX_LOGGED_DUMP_LINES = 14
@@ -22,7 +22,7 @@ INCIDENT_FORMAT_VERSION = 1
 # The roles that this version of the incident format spells differently.
 _INCIDENT_ROLES = {"API server": "front"}
 _REPORT_BUG = "This is a bug in Stoker: report it with the incident file and `stoker collect-env`."
-_REMEDIES: dict[Kind, str] = {
+_REMEDIES: dict[FailureKind, str] = {
     "exception": _REPORT_BUG,
     "crash": _REPORT_BUG,
     "refusal": "Fix the problem that the message names.",
@@ -35,28 +35,36 @@ _REMEDIES: dict[Kind, str] = {
 }
 
 
-class Examiner:
+class FailureInspector:
     """Works out the cause of a local process's death or hang."""
 
     def __init__(self) -> None:
         self._oom_kills = system.oom_kills()  # As of the last failure.
 
-    def examine(self, process: Process, is_hung: bool, holder: Watched | None) -> ProcessFailure:
+    def inspect(
+        self, process: LocalProcess, is_hung: bool, holder: ProcessHandle | None
+    ) -> ProcessFailure:
         """Describe the failure, and kill the process if it still runs.
 
         A worker's exit status comes from its weight `holder`. If that is dead too, it is blamed.
         """
         failure = self._describe(process, is_hung, holder)
-        if process.role == "worker" and isinstance(holder, Process) and not holder.listen():
+        if (
+            process.role == "worker"
+            and isinstance(holder, LocalProcess)
+            and not holder.receive_pending()
+        ):
             failure = self._describe(holder, is_hung=False, holder=None)
         self._oom_kills = system.oom_kills()
         return failure
 
-    def _describe(self, process: Process, is_hung: bool, holder: Watched | None) -> ProcessFailure:
+    def _describe(
+        self, process: LocalProcess, is_hung: bool, holder: ProcessHandle | None
+    ) -> ProcessFailure:
         phase = str(process.heartbeat.phase)
         in_flight = process.heartbeat.in_flight
         error = process.fatal_error
-        kind: Kind
+        kind: FailureKind
         if is_hung:
             kind = "frozen" if process.is_stopped else "hang"
             description = f"made no progress for {process.stalled_seconds:.0f} s"
@@ -66,10 +74,10 @@ class Examiner:
             process.kill()
         elif error:
             if error.traceback:
-                kind, description = "exception", f"raised {error.text}"
+                kind, description = "exception", f"raised {error.message}"
             else:
-                kind, description = "refusal", f"stopped: {error.text}"
-            if error.out_of_memory:
+                kind, description = "refusal", f"stopped: {error.message}"
+            if error.is_out_of_memory:
                 kind = "out of memory"
         else:
             kind, description = _classify_exit(_wait_for_exit(process, holder), self._oom_kills)
@@ -85,7 +93,7 @@ class Examiner:
         )
 
 
-def _wait_for_exit(process: Process, holder: Watched | None) -> int | None:
+def _wait_for_exit(process: LocalProcess, holder: ProcessHandle | None) -> int | None:
     """Return the exit status of a process whose channel has closed, or None if none comes."""
     deadline = time.monotonic() + EXIT_STATUS_SECONDS
     while time.monotonic() < deadline:
@@ -94,7 +102,7 @@ def _wait_for_exit(process: Process, holder: Watched | None) -> int | None:
                 return process.exit_status
             time.sleep(0.005)
             continue
-        is_holder_alive = holder.listen()
+        is_holder_alive = holder.receive_pending()
         if process.pid in holder.child_exit_statuses or not is_holder_alive:
             return holder.child_exit_statuses.pop(process.pid or 0, None)
         holder.channel.wait(0.05)
@@ -102,7 +110,7 @@ def _wait_for_exit(process: Process, holder: Watched | None) -> int | None:
     return None
 
 
-def _classify_exit(status: int | None, oom_kills_before: int) -> tuple[Kind, str]:
+def _classify_exit(status: int | None, oom_kills_before: int) -> tuple[FailureKind, str]:
     """Return the kind and the description of a failure, from the process's exit status."""
     if status is None:
         return "killed", "vanished"
@@ -122,7 +130,7 @@ def _trim_dump(stack: str) -> str:
     return "\n".join(line for line in lines if line and not line.startswith("Extension modules"))
 
 
-class Reporter:
+class FailureReporter:
     """Reports each failure once: a screenful for the log, cause first, and the detail in a file."""
 
     def __init__(self) -> None:
@@ -130,7 +138,7 @@ class Reporter:
         self.incident_writer = IncidentWriter()
         self._last_stack = ""
 
-    def report(self, failure: ProcessFailure, recovery: Judged | None, outcome: str) -> str:
+    def report(self, failure: ProcessFailure, recovery: RecoveryReport | None, outcome: str) -> str:
         """Queue the incident file, and return the text to log. `outcome` says what happens next."""
         summary, _, details = failure.description.partition("\n")
         lines = [f"The {failure.role} ({_format_location(failure)}) {summary}"]
@@ -138,8 +146,12 @@ class Reporter:
         if not failure.stack:  # A traceback would repeat them.
             lines += details.splitlines()
         if failure.kind in ("out of memory", "killed") and not (failure.machine or failure.stack):
-            planned = f", of which the plan takes {size(self.plan.used)}" if self.plan else ""
-            lines.append(f"Memory: the limit is {size(system.memory_limit())}{planned}")
+            planned = (
+                f", of which the plan takes {format_bytes(self.plan.used_bytes)}"
+                if self.plan
+                else ""
+            )
+            lines.append(f"Memory: the limit is {format_bytes(system.memory_limit())}{planned}")
         if failure.waiting_ranks:
             lines.append(f"Ranks that only waited: {', '.join(map(str, failure.waiting_ranks))}")
         lines += self._format_stack(failure.stack)
@@ -159,10 +171,12 @@ class Reporter:
         max_lines = None if stack.startswith("Traceback") else MAX_LOGGED_DUMP_LINES
         return ["Stack:", *textwrap.indent(stack, "  ").splitlines()[:max_lines]]
 
-    def _save_incident(self, failure: ProcessFailure, recovery: Judged | None, outcome: str) -> str:
+    def _save_incident(
+        self, failure: ProcessFailure, recovery: RecoveryReport | None, outcome: str
+    ) -> str:
         """Queue the incident file, and return its path, or the reason that there is none."""
         now = datetime.now(UTC)
-        path = incident_folder() / f"incident-{now:%Y%m%d-%H%M%S.%f}-{os.getpid()}.json"
+        path = incident_directory() / f"incident-{now:%Y%m%d-%H%M%S.%f}-{os.getpid()}.json"
         role = _INCIDENT_ROLES.get(failure.role, failure.role)
         # Only these: the command line and the environment can hold keys, and requests hold text.
         incident = {
@@ -198,11 +212,11 @@ def _format_phase(failure: ProcessFailure) -> str:
     return f"{failure.phase}, on {tokens} of {_format_count(len(failure.in_flight), 'request')}"
 
 
-def _format_recovery(recovery: Judged) -> str:
-    parts = [f"{recovery.resumed} resumed"]
-    if recovery.suspects:
-        parts.append(f"{recovery.suspects} of them to run in isolation, as possible causes")
-    if recovery.convicted:
+def _format_recovery(recovery: RecoveryReport) -> str:
+    parts = [f"{recovery.num_resumed} resumed"]
+    if recovery.num_suspects:
+        parts.append(f"{recovery.num_suspects} of them to run in isolation, as possible causes")
+    if recovery.rejected_poison:
         parts.append("1 failed as the cause, and its repeats will be refused")
     return "; ".join(parts)
 

@@ -14,7 +14,7 @@ MAX_FILES = 20
 FLUSH_SECONDS = 0.5
 
 
-def incident_folder() -> Path:
+def incident_directory() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state, "stoker", "incidents")
 

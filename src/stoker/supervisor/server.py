@@ -15,21 +15,28 @@ from msgspec import structs
 from stoker import __version__, log_relay, logs, system
 from stoker.checkpoint.dtype import dtype_needs_weights
 from stoker.checkpoint.source import find_model
-from stoker.child import Link
 from stoker.config import Config
 from stoker.errors import StokerError
-from stoker.ipc.control_messages import FILES_CHANGED, Drain, Judged, Lost, ProcessFailure, Start
+from stoker.ipc.child import SupervisorLink
+from stoker.ipc.control_messages import (
+    FILES_CHANGED,
+    Drain,
+    ProcessFailure,
+    RecoveryReport,
+    StartupInfo,
+    WorkerLost,
+)
 from stoker.supervisor.api_servers import ApiServerSlot, PendingFailure
 from stoker.supervisor.executor import Executor, LocalExecutor
-from stoker.supervisor.failure import Examiner, Reporter
+from stoker.supervisor.failure import FailureInspector, FailureReporter
 from stoker.supervisor.listener import describe_address, listen
-from stoker.supervisor.preflight import find_files, refusal
-from stoker.supervisor.processes import (
-    Process,
+from stoker.supervisor.preflight import prepare_startup, startup_error
+from stoker.supervisor.process import (
+    LocalProcess,
     ProcessFailed,
+    ProcessHandle,
     ProcessMonitor,
     Shutdown,
-    Watched,
     reap_orphans,
 )
 from stoker.supervisor.store_supervisor import StoreSupervisor
@@ -70,15 +77,15 @@ def serve(config: Config) -> int:
     return 0
 
 
-def main(startup: Start, link: Link) -> None:
+def main(startup: StartupInfo, link: SupervisorLink) -> None:
     """Run as the child of a program that embeds the engine, as one that holds an `LLM` does.
 
     That program takes the place of the API server, and handles signals itself. Only the config of
     `startup` is filled in, and the message carries the fd of the channel to the program.
     """
-    system.name_process("stoker-super")
-    program = Process("API server", socket.socket(fileno=link.control.descriptor()))
-    with logs.relayed():
+    system.set_process_name("stoker-super")
+    program = LocalProcess("API server", socket.socket(fileno=link.control.take_fd()))
+    with logs.relay_stderr():
         logs.configure(startup.config.log)
         Supervisor(startup.config, program).run()
 
@@ -86,40 +93,42 @@ def main(startup: Start, link: Link) -> None:
 class Supervisor:
     """Starts the API servers, the worker groups and the KV store, and replaces those that fail."""
 
-    def __init__(self, config: Config, request_source: socket.socket | Process) -> None:
+    def __init__(self, config: Config, request_source: socket.socket | LocalProcess) -> None:
         """`request_source` is a listening socket for the API servers, or an embedding program."""
         self._config = config
-        self._monitor = ProcessMonitor(config.stall_seconds, self._on_signal)
-        self._reporter = Reporter()
-        self._inspector = Examiner()
+        self._monitor = ProcessMonitor(config.stall_timeout_seconds, self._on_signal)
+        self._reporter = FailureReporter()
+        self._inspector = FailureInspector()
         self._executor = _create_executor(config)
         self._groups = WorkerGroup.create_all(config.parallel, self._executor)
         self._store: StoreSupervisor | None = None
-        if config.store:
-            self._store = StoreSupervisor(config, config.store, self._executor)
+        if config.kv_store:
+            self._store = StoreSupervisor(config, config.kv_store, self._executor)
         self._listener: socket.socket | None = None
-        if isinstance(request_source, Process):
+        if isinstance(request_source, LocalProcess):
             self._slots = [ApiServerSlot(0, request_source)]
         else:
             self._listener = request_source
-            self._slots = [ApiServerSlot(index) for index in range(config.parallel.fronts)]
+            self._slots = [
+                ApiServerSlot(index) for index in range(config.parallel.api_server_count)
+            ]
         self._restart_states: dict[_Component, _RestartState] = {}
         for group in self._groups:
             # One event, such as a lost machine, may kill each of a group's weight holders in turn.
             self._restart_states[group] = _RestartState(RESTART_BUDGET + len(group.ranks) - 1)
         for slot in self._slots:
             self._restart_states[slot] = _RestartState(RESTART_BUDGET)
-        self._shared_state_fd = system.anonymous_file("stoker-shared-state")
+        self._shared_state_fd = system.create_anonymous_file("stoker-shared-state")
         self._instance_ids = itertools.count()
         self._pending_failures: list[PendingFailure] = []
-        self._unreaped: list[Watched] = []
+        self._unreaped: list[ProcessHandle] = []
         self._started_at = time.monotonic()
         self._may_load = False
         self._has_served = False
 
     def run(self) -> None:
         """Supervise until told to stop. Raises StokerError if the server cannot start or go on."""
-        system.allow_many_files()
+        system.raise_open_file_limit()
         system.become_subreaper()
         with ExitStack() as stack:
             stack.enter_context(closing(self._reporter.incident_writer))
@@ -137,32 +146,32 @@ class Supervisor:
                     self._recover(failed)
 
     @property
-    def _api_servers(self) -> list[Process]:
+    def _api_servers(self) -> list[LocalProcess]:
         return [slot.process for slot in self._slots if slot.process]
 
     @property
-    def _rank_processes(self) -> list[Watched]:
+    def _rank_processes(self) -> list[ProcessHandle]:
         return [process for group in self._groups for process in group.processes]
 
     @property
     def _is_draining(self) -> bool:
         return self._monitor.shutdown_deadline is not None
 
-    def _start(self) -> Start:
+    def _start(self) -> StartupInfo:
         """Spawn the children, and find the model's files while they import."""
         for slot in self._slots:
-            slot.process = slot.process or Process.spawn("API server")
+            slot.process = slot.process or LocalProcess.spawn("API server")
         log.info("Stoker %s is loading %s", __version__, self._config.model.name)
         for group in self._groups:
             group.start_holders()
         with self._monitor.interruptible():
-            startup = find_files(self._config)
-            for model, directory in zip(self._config.models, startup.folders, strict=True):
+            startup = prepare_startup(self._config)
+            for model, directory in zip(self._config.models, startup.model_dirs, strict=True):
                 if dtype_needs_weights(model, Path(directory)):
                     find_model(model)
             return startup
 
-    def _advance(self, startup: Start) -> None:
+    def _advance(self, startup: StartupInfo) -> None:
         """Handle the children's messages, and take every step towards serving that is possible."""
         now = time.monotonic()
         for slot in self._slots:
@@ -188,9 +197,9 @@ class Supervisor:
                 slot.attach(group, self._executor)
             self._record_serving()
 
-    def _start_api_server(self, slot: ApiServerSlot, startup: Start) -> None:
+    def _start_api_server(self, slot: ApiServerSlot, startup: StartupInfo) -> None:
         """Spawn the slot's process if it has none, and send a new process its StartupInfo."""
-        slot.process = slot.process or Process.spawn("API server")
+        slot.process = slot.process or LocalProcess.spawn("API server")
         if slot.instance_id is None:
             slot.instance_id = next(self._instance_ids)
             fds = [self._shared_state_fd, self._listener.fileno()] if self._listener else []
@@ -202,14 +211,14 @@ class Supervisor:
         are_planned = all(rank.planned for group in self._groups for rank in group.ranks)
         return are_planned and all(slot.is_checked for slot in self._slots)
 
-    def _find_weights(self, startup: Start) -> None:
+    def _find_weights(self, startup: StartupInfo) -> None:
         """Find the weights and allow loading. This comes last, as it may be a long download."""
         planned = self._groups[0].ranks[0].planned
         assert planned
         self._reporter.plan = planned.plan
         if not self._config.model.dummy_weights:
             with self._monitor.interruptible():
-                startup.folders = [str(find_model(model)) for model in self._config.models]
+                startup.model_dirs = [str(find_model(model)) for model in self._config.models]
         self._may_load = True
 
     def _record_serving(self) -> None:
@@ -236,7 +245,7 @@ class Supervisor:
 
     def _poll(self) -> None:
         """Wait briefly for messages, and reap the dead. Raises ProcessFailed."""
-        active: list[Watched] = [*self._api_servers]
+        active: list[ProcessHandle] = [*self._api_servers]
         for group in self._groups:
             active += group.active_processes
         others = self._rank_processes
@@ -261,7 +270,7 @@ class Supervisor:
         if self._store and process is self._store.process:
             self._kill(self._store.handle_failure(failed.is_hung))
             return
-        if not self._has_served and (error := refusal(process)):
+        if not self._has_served and (error := startup_error(process)):
             raise error
         for slot in self._slots:
             if slot.process is process:
@@ -271,7 +280,7 @@ class Supervisor:
                 self._handle_rank_failure(group, failed)
 
     def _handle_api_server_failure(
-        self, slot: ApiServerSlot, process: Process, is_hung: bool
+        self, slot: ApiServerSlot, process: LocalProcess, is_hung: bool
     ) -> None:
         slot.clear()
         if self._is_draining:
@@ -279,7 +288,7 @@ class Supervisor:
             if not self._api_servers:
                 raise Shutdown
         else:
-            failure = self._inspector.examine(process, is_hung, None)
+            failure = self._inspector.inspect(process, is_hung, None)
             self._kill(process)
             self._decide_restart(slot, failure, None)
 
@@ -292,7 +301,7 @@ class Supervisor:
             self._kill(process)
         if not self._has_served:
             self._decide_restart(group, failure, None)
-        message = Lost(
+        message = WorkerLost(
             failure.in_flight,
             failure.is_external,
             failure.kind,
@@ -305,7 +314,7 @@ class Supervisor:
         self._pending_failures.append(pending)
 
     def _decide_restart(
-        self, component: _Component, failure: ProcessFailure, recovery: Judged | None
+        self, component: _Component, failure: ProcessFailure, recovery: RecoveryReport | None
     ) -> None:
         """Report a failure, and choose to restart at once, to back off, or to exit."""
         if not self._has_served:
@@ -313,7 +322,7 @@ class Supervisor:
         state = self._restart_states[component]
         now = time.monotonic()
         was_stable = state.up_since is not None and now - state.up_since > STABLE_SECONDS
-        if was_stable or (recovery and (recovery.advanced or recovery.narrowed)):
+        if was_stable or (recovery and (recovery.made_progress or recovery.narrowed_suspects)):
             state.num_futile_restarts = 0
         else:
             state.num_futile_restarts += 1
@@ -363,7 +372,7 @@ class Supervisor:
         if not self._has_served or not self._api_servers:
             log.info("Stopping on %s", number.name)
             raise Shutdown
-        seconds = 0 if self._is_draining else self._config.http.shutdown_seconds
+        seconds = 0 if self._is_draining else self._config.http.shutdown_timeout_seconds
         log.info("Stopping on %s; running requests have %g s to finish", number.name, seconds)
         self._drain(seconds, "The server is shutting down.")
 
@@ -374,7 +383,7 @@ class Supervisor:
         deadline = time.monotonic() + seconds + DRAIN_GRACE_SECONDS
         self._monitor.shutdown_deadline = min(deadline, self._monitor.shutdown_deadline or deadline)
 
-    def _kill(self, process: Watched) -> None:
+    def _kill(self, process: ProcessHandle) -> None:
         """Kill a process without waiting for it, since one stuck in the kernel may never die."""
         process.kill()
         process.close()
@@ -392,7 +401,7 @@ class Supervisor:
 
 
 def _create_executor(config: Config) -> Executor:
-    if config.parallel.backend != "ray":
+    if config.parallel.distributed_executor_backend != "ray":
         return LocalExecutor(config.parallel)
     from stoker.supervisor.ray.executor import RayExecutor
 
@@ -411,7 +420,7 @@ def _describe_restart(component: _Component, failure: ProcessFailure) -> str:
 
 def _describe_workers(groups: list[WorkerGroup]) -> str:
     workers = [worker for group in groups for worker in group.workers]
-    world_size = groups[0].ranks[0].info.layout.ranks
+    world_size = groups[0].ranks[0].info.parallel_config.world_size_across_dp
     if world_size == 1 and len(workers) == 1:
         return f"the worker is pid {workers[0].pid}"
     return ", ".join(f"rank {worker.rank} is pid {worker.pid}" for worker in workers)

@@ -6,12 +6,12 @@ import time
 from msgspec import structs
 
 from stoker import logs, system
-from stoker.config import Config, ModelConfig, StoreConfig
-from stoker.ipc.control_messages import Peer, Start, Wire
+from stoker.config import Config, KVStoreConfig, ModelConfig
+from stoker.ipc.control_messages import PassFd, Peer, StartupInfo
 from stoker.ipc.model_info import MemoryPlan
 from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured, StoreReport
 from stoker.supervisor.executor import Executor
-from stoker.supervisor.processes import Process
+from stoker.supervisor.process import LocalProcess
 from stoker.supervisor.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
@@ -26,9 +26,9 @@ FLUSH_SECONDS = 1
 class StoreSupervisor:
     """Starts and restarts the KV store's process. Nothing waits for it, and no failure is fatal."""
 
-    def __init__(self, config: Config, store_config: StoreConfig, executor: Executor) -> None:
-        self.process: Process | None = None
-        self.report = StoreReport(up=False)
+    def __init__(self, config: Config, store_config: KVStoreConfig, executor: Executor) -> None:
+        self.process: LocalProcess | None = None
+        self.report = StoreReport(is_up=False)
         self._config = config
         self._store_config = store_config
         self._executor = executor
@@ -44,10 +44,10 @@ class StoreSupervisor:
         Call this before attaching API servers, so that a worker has the store before any request.
         """
         if self.process is None and time.monotonic() >= self._restart_at:
-            self.process = Process.spawn("store")
+            self.process = LocalProcess.spawn("store")
             self._started_at = time.monotonic()
             log_only = Config(model=ModelConfig(name=""), log=self._config.log)
-            self.process.send(Start(log_only, [], None))
+            self.process.send(StartupInfo(log_only, [], None))
         if self.process is None:
             return
         self._handle_messages(self.process)
@@ -64,15 +64,15 @@ class StoreSupervisor:
                 self._connected_generations[group] = group.generation
                 for worker in group.workers:
                     self._executor.connect(
-                        worker, Wire(Peer.KV_STORE), self.process, Wire(Peer.RANK)
+                        worker, PassFd(Peer.KV_STORE), self.process, PassFd(Peer.RANK)
                     )
 
     @property
-    def active_processes(self) -> list[Process]:
+    def active_processes(self) -> list[LocalProcess]:
         """The store's process, once it is open and so must show progress."""
         return [self.process] if self.process and self._is_open else []
 
-    def handle_failure(self, is_hung: bool) -> Process:
+    def handle_failure(self, is_hung: bool) -> LocalProcess:
         """Log the failure and schedule a restart. Returns the process, for the caller to kill."""
         process = self.process
         assert process
@@ -87,7 +87,7 @@ class StoreSupervisor:
             process.pid,
             "made no progress" if is_hung else "died",
             f"in {self._backoff_seconds:g} s" if self._backoff_seconds else "now",
-            f"\n{error.traceback or error.text}" if error else "",
+            f"\n{error.traceback or error.message}" if error else "",
         )
         self._restart_at = now + self._backoff_seconds
         self._backoff_seconds = min(2 * self._backoff_seconds + 1, MAX_BACKOFF_SECONDS)
@@ -100,12 +100,12 @@ class StoreSupervisor:
     def flush(self) -> None:
         """Give the process a moment to write what the workers sent. Call it once they are gone."""
         if self.process and self._connected_generations:
-            self.process.channel.hang_up()
+            self.process.channel.shutdown()
             deadline = time.monotonic() + FLUSH_SECONDS
             while not self.process.reap() and time.monotonic() < deadline:
                 time.sleep(0.01)
 
-    def _handle_messages(self, process: Process) -> None:
+    def _handle_messages(self, process: LocalProcess) -> None:
         while process.inbox:
             match process.inbox.popleft():
                 case StoreReport() as report:
@@ -113,12 +113,14 @@ class StoreSupervisor:
                 case StoreConfigured(store_config):
                     self._store_config = store_config
                 case LogMessage(level, text):
-                    log.log(level, "%s", logs.printable(text))
+                    log.log(level, "%s", logs.escape_control_chars(text))
 
     def _available_bytes(self, plan: MemoryPlan) -> int:
         """The most that the memory tier may take, given one rank's plan.
 
         Under Ray, all or none of the ranks may be on this machine, so its own memory is a cap too.
         """
-        headroom = (plan.memory - plan.used) * self._config.parallel.ranks
+        headroom = (
+            plan.memory_bytes - plan.used_bytes
+        ) * self._config.parallel.world_size_across_dp
         return int(max(0, min(headroom, system.memory_limit())) * MEMORY_FRACTION)

@@ -8,41 +8,43 @@ from blake3 import blake3
 from msgspec import structs
 
 from stoker.checkpoint import checksums
-from stoker.config import ParallelConfig, Place
+from stoker.config import ParallelConfig, RankInfo
 from stoker.ipc.control_messages import (
-    Announce,
-    Forked,
-    Load,
-    Loaded,
-    Meet,
+    InitGroups,
+    LoadWeights,
+    MemoryPlanned,
+    PassFd,
     Peer,
-    Planned,
-    Post,
     ProcessFailure,
-    Ready,
+    RankPlacement,
+    RendezvousSet,
     ShardChecksums,
-    Start,
-    Wire,
+    StartupInfo,
+    WeightsLoaded,
+    WorkerForked,
+    WorkerReady,
 )
-from stoker.pulse import Phase
+from stoker.ipc.heartbeat import Phase
 from stoker.supervisor.executor import Executor
-from stoker.supervisor.processes import ProcessFailed, Watched
+from stoker.supervisor.process import ProcessFailed, ProcessHandle
 
 
 @dataclass
 class RankState:
     """One rank's weight holder and worker, and how far each has got in starting."""
 
-    info: Place
-    holder: Watched | None = None
-    unsent_placement: Post | None = None  # Set until the weight holder has its StartupInfo.
-    planned: Planned | None = None
+    info: RankInfo
+    holder: ProcessHandle | None = None
+    unsent_placement: RankPlacement | None = (
+        None  # Set until the weight holder has its StartupInfo.
+    )
+    planned: MemoryPlanned | None = None
     is_load_requested: bool = False
     is_loaded: bool = False
     kv_digest: bytes = b""
     fingerprint: bytes = b""
     model_digest: bytes = b""
-    worker: Watched | None = None
+    worker: ProcessHandle | None = None
     is_ready: bool = False
 
 
@@ -61,21 +63,21 @@ class WorkerGroup:
         first_checksums: dict[int, ShardChecksums],
     ) -> None:
         """All groups share `first_checksums`: the first load's, by a rank's index in its group."""
-        self.ranks = [RankState(Place(parallel_config, rank)) for rank in ranks]
-        self.planned: Planned | None = None  # The first rank's, which the others adopt.
+        self.ranks = [RankState(RankInfo(parallel_config, rank)) for rank in ranks]
+        self.planned: MemoryPlanned | None = None  # The first rank's, which the others adopt.
         self.generation = 0  # How many times its workers have been forked.
         self._parallel_config = parallel_config
         self._executor = executor
         self._first_checksums = first_checksums
-        self._waiter_ticks: dict[Watched, int] = {}
+        self._waiter_ticks: dict[ProcessHandle, int] = {}
         self._deadlocked_seconds = 0.0
         self._num_ooms = 0
 
     @classmethod
     def create_all(cls, parallel_config: ParallelConfig, executor: Executor) -> list["WorkerGroup"]:
         """Divide all of the server's ranks into worker groups."""
-        world_size = parallel_config.ranks
-        group_size = world_size if parallel_config.lockstep else parallel_config.replica_ranks
+        world_size = parallel_config.world_size_across_dp
+        group_size = world_size if parallel_config.uses_dp_with_ep else parallel_config.world_size
         first_checksums: dict[int, ShardChecksums] = {}
         return [
             cls(parallel_config, range(first, first + group_size), executor, first_checksums)
@@ -95,26 +97,28 @@ class WorkerGroup:
         return all(rank.is_ready and rank.worker and rank.worker.pid for rank in self.ranks)
 
     @property
-    def workers(self) -> list[Watched]:
+    def workers(self) -> list[ProcessHandle]:
         return [rank.worker for rank in self.ranks if rank.worker]
 
     @property
-    def processes(self) -> list[Watched]:
+    def processes(self) -> list[ProcessHandle]:
         return [rank.holder for rank in self.ranks if rank.holder] + self.workers
 
     @property
-    def drivers(self) -> dict[int, Watched]:
+    def drivers(self) -> dict[int, ProcessHandle]:
         """The driver worker of each replica, by the replica's index."""
         return {
-            rank.info.replica: rank.worker for rank in self.ranks if rank.info.leads and rank.worker
+            rank.info.dp_rank: rank.worker
+            for rank in self.ranks
+            if rank.info.is_driver and rank.worker
         }
 
     @property
     def replicas(self) -> tuple[int, ...]:
-        return tuple(rank.info.replica for rank in self.ranks if rank.info.leads)
+        return tuple(rank.info.dp_rank for rank in self.ranks if rank.info.is_driver)
 
     @property
-    def active_processes(self) -> Iterator[Watched]:
+    def active_processes(self) -> Iterator[ProcessHandle]:
         """The processes that must show progress: workers, and weight holders that owe a reply."""
         for rank in self.ranks:
             if rank.worker and rank.worker.pid:
@@ -126,7 +130,7 @@ class WorkerGroup:
                     yield rank.holder
 
     def worker_pids(self, replica: int) -> list[int]:
-        ranks = [rank for rank in self.ranks if rank.info.replica == replica]
+        ranks = [rank for rank in self.ranks if rank.info.dp_rank == replica]
         return [rank.worker.pid for rank in ranks if rank.worker and rank.worker.pid]
 
     def start_holders(self) -> None:
@@ -138,7 +142,7 @@ class WorkerGroup:
             if rank.holder is None and (started := self._executor.start_holder(rank.info.rank)):
                 rank.holder, rank.unsent_placement = started
 
-    def advance(self, startup: Start, *, may_load: bool) -> None:
+    def advance(self, startup: StartupInfo, *, may_load: bool) -> None:
         """Take the next steps towards serving, at start-up or after a failure.
 
         The steps are to start the weight holders, plan memory, load weights and fork the workers.
@@ -159,7 +163,7 @@ class WorkerGroup:
         if may_load and self.planned:
             for rank in self.ranks:
                 if rank.holder and rank.planned and not rank.is_load_requested:
-                    rank.holder.send(Load(startup.folders, plan=self.planned.plan))
+                    rank.holder.send(LoadWeights(startup.model_dirs, plan=self.planned.plan))
                     rank.is_load_requested = True
         if not self.workers and all(rank.is_loaded for rank in self.ranks):
             self._fork_workers()
@@ -212,7 +216,7 @@ class WorkerGroup:
         failure.waiting_ranks = waiting_ranks
         return failure
 
-    def stop(self, failure: ProcessFailure) -> list[Watched]:
+    def stop(self, failure: ProcessFailure) -> list[ProcessHandle]:
         """Remove all workers, and the weight holder if it failed. The caller must kill them."""
         removed = self.workers
         if failure.role == "worker" and failure.kind == "out of memory":
@@ -234,19 +238,21 @@ class WorkerGroup:
         for process in (rank.holder, rank.worker):
             while process and process.inbox:
                 match process.inbox.popleft():
-                    case Planned() as planned:
+                    case MemoryPlanned() as planned:
                         rank.planned = planned
-                    case Loaded(kv_digest, fingerprint, shard_checksums, model_digest):
+                    case WeightsLoaded(kv_digest, fingerprint, shard_checksums, model_digest):
                         self._compare_with_first_load(rank, shard_checksums)
                         rank.is_loaded = True
                         rank.kv_digest = kv_digest
                         rank.fingerprint = fingerprint
                         rank.model_digest = model_digest
-                    case Forked(generation, pid) if rank.worker and generation == self.generation:
+                    case WorkerForked(generation, pid) if (
+                        rank.worker and generation == self.generation
+                    ):
                         rank.worker.on_started(pid)
-                    case Ready():
+                    case WorkerReady():
                         rank.is_ready = True
-                    case Announce() as message:
+                    case RendezvousSet() as message:
                         for worker in self.workers:
                             worker.send(message)
 
@@ -260,16 +266,16 @@ class WorkerGroup:
 
     def _fork_workers(self) -> None:
         self.generation += 1
-        workers: dict[int, Watched] = {}
+        workers: dict[int, ProcessHandle] = {}
         for rank in self.ranks:
             assert rank.holder
             rank.worker = self._executor.fork_worker(rank.holder, self.generation)
             workers[rank.info.rank] = rank.worker
         self._connect_workers(workers)
         for worker in self.workers:
-            worker.send(Meet([rank.kv_digest for rank in self.ranks], self._num_ooms))
+            worker.send(InitGroups([rank.kv_digest for rank in self.ranks], self._num_ooms))
 
-    def _connect_workers(self, workers: dict[int, Watched]) -> None:
+    def _connect_workers(self, workers: dict[int, ProcessHandle]) -> None:
         """Give the workers, listed by rank, their connections and their groups' shared memory.
 
         A pipeline stage's first rank is connected to the rest of its TP group, and to the first
@@ -278,16 +284,16 @@ class WorkerGroup:
         pairs: set[tuple[int, int]] = set()
         for rank in self.ranks:
             info = rank.info
-            other = info.team.start if info.shard else info.along(1)
+            other = info.tp_group.start if info.tp_rank else info.pp_neighbor(1)
             if other != info.rank:
                 pairs.add((min(info.rank, other), max(info.rank, other)))
-            if info.shard == 1:  # Once for each TP group of more than one rank.
-                tp_workers = [workers[member] for member in info.team]
-                self._executor.share_memory(tp_workers, Wire(Peer.TP_GROUP))
-        if self._parallel_config.lockstep:
-            pairs.update(itertools.combinations(self.ranks[0].info.leaders, 2))
-            self._executor.share_memory(self.workers, Wire(Peer.EP_GROUP))
+            if info.tp_rank == 1:  # Once for each TP group of more than one rank.
+                tp_workers = [workers[member] for member in info.tp_group]
+                self._executor.share_memory(tp_workers, PassFd(Peer.TP_GROUP))
+        if self._parallel_config.uses_dp_with_ep:
+            pairs.update(itertools.combinations(self.ranks[0].info.driver_ranks, 2))
+            self._executor.share_memory(self.workers, PassFd(Peer.EP_GROUP))
         for low, high in sorted(pairs):
             self._executor.connect(
-                workers[low], Wire(Peer.RANK, high), workers[high], Wire(Peer.RANK, low)
+                workers[low], PassFd(Peer.RANK, high), workers[high], PassFd(Peer.RANK, low)
             )

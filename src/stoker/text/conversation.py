@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
-from stoker.config import ToolFormat
+from stoker.config import ToolParserName
 from stoker.errors import RequestError
-from stoker.text.calls import FORMATS, format_of, teaching
-from stoker.text.calls.json_formats import HermesList
-from stoker.text.calls.tool import Call
 from stoker.text.parts import plain_text, read_parts
 from stoker.text.placeholders import with_image_parts
 from stoker.text.reasoning import Markers, markers_of
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
+from stoker.text.tool_parsers import FORMATS, format_of, teaching
+from stoker.text.tool_parsers.json_formats import HermesList
+from stoker.text.tool_parsers.tool import Call
 
 ContentFormat = Literal["auto", "string", "openai"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -37,7 +37,7 @@ class ChatFormat:
         self,
         template: ChatTemplate,
         content_format: ContentFormat,
-        tool_format: ToolFormat | None = None,
+        tool_format: ToolParserName | None = None,
     ) -> None:
         self._template, self.source = template, template.source
         strings = self._keeps("user")

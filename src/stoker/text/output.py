@@ -5,10 +5,10 @@ from collections.abc import Callable
 import msgspec
 
 from stoker.errors import GenerationFailed
-from stoker.messages import Thinking
-from stoker.text.calls.format import CallFormat
+from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
 from stoker.text.reasoning import ReasoningParser, Span
+from stoker.text.tool_parsers.format import CallFormat
 
 
 class OutputParser:
@@ -20,7 +20,7 @@ class OutputParser:
 
     def __init__(
         self,
-        thinking: Thinking | None,
+        thinking: ReasoningConfig | None,
         calls: Callable[[], CallFormat] | None,
         *,
         split: bool,

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from stoker.config import ReasoningFormat
-from stoker.messages import Thinking
+from stoker.config import ReasoningParserName
+from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.scanner import SPACE, Reading, Scanner, Sink
 
 
@@ -27,7 +27,7 @@ def markers_of(template: str) -> Markers | None:
 
 
 _SWITCHES = ("enable_thinking", "thinking")  # Template variables that turn reasoning on or off.
-_ON_BY_DEFAULT: dict[ReasoningFormat, bool] = {
+_ON_BY_DEFAULT: dict[ReasoningParserName, bool] = {
     "deepseek_r1": True,
     "deepseek_v3": False,
     "glm45": True,
@@ -35,7 +35,7 @@ _ON_BY_DEFAULT: dict[ReasoningFormat, bool] = {
 }
 
 
-def always_reasons(parser: ReasoningFormat, variables: Mapping[str, Any]) -> bool:
+def always_reasons(parser: ReasoningParserName, variables: Mapping[str, Any]) -> bool:
     """Whether a reasoning parser takes the output for reasoning though nothing opened it."""
     switches = [variables[name] for name in _SWITCHES if name in variables]
     return any(switches) if switches else _ON_BY_DEFAULT[parser]
@@ -43,7 +43,7 @@ def always_reasons(parser: ReasoningFormat, variables: Mapping[str, Any]) -> boo
 
 def thinking_after(
     markers: Markers, prompt: str, continued: str | None, assumed: bool
-) -> Thinking | None:
+) -> ReasoningConfig | None:
     """How the output of a prompt begins. None if it cannot begin with reasoning.
 
     `continued` is the text of a final message that the output goes on from. With `assumed`, the
@@ -51,11 +51,11 @@ def thinking_after(
     """
     if continued:
         inside = continued.rfind(markers.opening) > continued.rfind(markers.closing)
-        return Thinking(*markers, opened=True) if inside else None
+        return ReasoningConfig(*markers, starts_in_reasoning=True) if inside else None
     end = prompt.rstrip()
     if end.endswith(markers.closing):
         return None
-    return Thinking(*markers, opened=assumed or end.endswith(markers.opening))
+    return ReasoningConfig(*markers, starts_in_reasoning=assumed or end.endswith(markers.opening))
 
 
 class Span(NamedTuple):
@@ -68,8 +68,8 @@ class Span(NamedTuple):
 class ReasoningParser:
     """Cuts an output into spans, which together are all of its text."""
 
-    def __init__(self, thinking: Thinking) -> None:
-        self.inside = thinking.opened
+    def __init__(self, thinking: ReasoningConfig) -> None:
+        self.inside = thinking.starts_in_reasoning
         self._thinking = thinking
         self._text = Scanner()
         self._spans: list[Span] = []
@@ -83,13 +83,15 @@ class ReasoningParser:
 
     def _read(self) -> Reading[None]:
         space = yield from self._text.space()
-        if opening := (yield from self._text.take(self._thinking.opening)):
+        if opening := (yield from self._text.take(self._thinking.start_marker)):
             self.inside = True
             self._spans.append(Span("opening", space + opening))
         else:
             self._spans.append(Span("reasoning" if self.inside else "answer", space))
         if self.inside:
-            closing = yield from self._text.until((self._thinking.closing,), self._to("reasoning"))
+            closing = yield from self._text.until(
+                (self._thinking.end_marker,), self._to("reasoning")
+            )
             self.inside = False
             self._spans.append(Span("closing", closing))
             yield from self._text.run(SPACE, self._to("gap"))

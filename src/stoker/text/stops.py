@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from stoker.messages import Thinking
+from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.reasoning import ReasoningParser, Span
 
 
@@ -14,11 +14,11 @@ class StopStrings:
     """
 
     def __init__(
-        self, stops: Sequence[str], keep_stop: bool, thinking: Thinking | None = None
+        self, stops: Sequence[str], keep_stop: bool, thinking: ReasoningConfig | None = None
     ) -> None:
         self._stops, self._keep_stop = sorted(stops), keep_stop
         self._reasoning = ReasoningParser(thinking) if thinking and stops else None
-        self._reasoning_stops = [stop for stop in stops if thinking and thinking.closing in stop]
+        self._reasoning_stops = [stop for stop in stops if thinking and thinking.end_marker in stop]
         self._held = ""
         self._hidden: list[range] = []  # Where in what is held there are skipped special tokens.
         self.found: str | None = None

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser
 
-from stoker.checkpoint.files import read_model_text, read_object
+from stoker.checkpoint.files import read_json_object, read_model_text
 from stoker.errors import CheckpointError, UsageError
 from stoker.text.render_budget import BudgetedSandbox, RenderBudget, current_budget
 
@@ -136,7 +136,9 @@ def _own_sources(folder: Path) -> dict[str, str]:
     files = {name: read_model_text(path) for name, path in paths.items() if path.exists()}
     if "default" not in files:
         for name in ("chat_template.json", "tokenizer_config.json"):
-            files = _named(read_object(folder / name, optional=True).get("chat_template")) | files
+            files = (
+                _named(read_json_object(folder / name, optional=True).get("chat_template")) | files
+            )
     return files
 
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import tokenizers
 
-from stoker.checkpoint.checksums import of_tokenizer, unchanged
-from stoker.checkpoint.files import read_model_text, read_object
+from stoker.checkpoint.checksums import tokenizer_checksums, verify_after_reading
+from stoker.checkpoint.files import read_json_object, read_model_text
 from stoker.checkpoint.source import has_tokenizer, needs_conversion
-from stoker.control import Checksums
 from stoker.errors import CheckpointError
+from stoker.ipc.control_messages import Checksums
 from stoker.text.convert import REMEDY, convert
 from stoker.text.windows import WINDOW_CHARACTERS, encode_in_windows
 
@@ -41,10 +41,10 @@ class Tokenizer:
 
         In the mode hf it is the one that transformers' AutoTokenizer builds from the same files.
         """
-        self.folder, self.checksums, self.mode = folder, of_tokenizer(checksums or {}), mode
-        with unchanged(self.checksums):
-            settings = read_object(folder / "special_tokens_map.json", optional=True)
-            settings |= read_object(folder / "tokenizer_config.json", optional=True)
+        self.folder, self.checksums, self.mode = folder, tokenizer_checksums(checksums or {}), mode
+        with verify_after_reading(self.checksums):
+            settings = read_json_object(folder / "special_tokens_map.json", optional=True)
+            settings |= read_json_object(folder / "tokenizer_config.json", optional=True)
             if not has_tokenizer(folder):
                 raise CheckpointError(f"{folder} has no tokenizer.", REMEDY)
             if not needs_conversion(folder, mode):

@@ -11,68 +11,78 @@ import torch
 from blake3 import blake3
 from torch import Tensor
 
-from stoker.ops.interface.quantized import Coded
-from stoker.weights.blueprint import Blueprint
-from stoker.weights.share import Cut, Shape
-from stoker.weights.sources import Source
+from stoker.ops.interface.quantization import QuantizedTensor
+from stoker.weights.sharding import Shape, ShardSpec
+from stoker.weights.sources import WeightSource
+from stoker.weights.spec import ModelSpec
 
 
-class DigestingSource(Source):
+class DigestingSource(WeightSource):
     """Wraps a weight source, and records in the model spec a digest of each tensor read."""
 
-    def __init__(self, source: Source, spec: Blueprint) -> None:
+    def __init__(self, source: WeightSource, spec: ModelSpec) -> None:
         self._source = source
         self._digests = spec.stored_digests
 
-    def size(self, name: str, shape: Shape) -> int:
-        return self._source.size(name, shape)
+    def stored_bytes(self, name: str, shape: Shape) -> int:
+        return self._source.stored_bytes(name, shape)
 
-    def chunks(self, name: str, shape: Shape, shard: Cut | None = None) -> Iterator[Tensor]:
+    def read_chunks(
+        self, name: str, shape: Shape, shard: ShardSpec | None = None
+    ) -> Iterator[Tensor]:
         hasher = blake3()
         dtype = ""
-        for chunk in self._source.chunks(name, shape, shard):
+        for chunk in self._source.read_chunks(name, shape, shard):
             hasher.update(_raw_bytes(chunk))
             dtype = _dtype_name(chunk)
             yield chunk
         fields = [name, shape, _shard_to_json(shard), dtype, hasher.hexdigest()]
-        self._digests[name, shard] = digest_of(fields)
+        self._digests[name, shard] = json_digest(fields)
 
-    def coded(self, name: str, shape: Shape, shard: Cut | None = None) -> Coded:
-        quantized = self._source.coded(name, shape, shard)
-        quant = quantized.coding
-        tensors = quantized.levels, quantized.scales, quantized.zeros, quantized.order
+    def read_quantized(
+        self, name: str, shape: Shape, shard: ShardSpec | None = None
+    ) -> QuantizedTensor:
+        quantized = self._source.read_quantized(name, shape, shard)
+        quant = quantized.spec
+        tensors = quantized.qweight, quantized.scales, quantized.zeros, quantized.perm
         fields = [
             [name, shape, _shard_to_json(shard), quantized.packing],
-            [quant.levels, quant.span, quant.scales, quant.exact, quant.shared],
+            [
+                quant.qtype,
+                quant.group_size,
+                quant.scale_dtype,
+                quant.weight_only,
+                quant.panel_scales,
+            ],
             [None if tensor is None else tensor_digest(tensor).hex() for tensor in tensors],
         ]
-        self._digests[name, shard] = digest_of(fields)
+        self._digests[name, shard] = json_digest(fields)
         return quantized
 
 
-def weights_digest(spec: Blueprint) -> bytes:
+def weights_digest(spec: ModelSpec) -> bytes:
     """A digest of the tensors read, and of what torch computed from them or from the config."""
     computed = {name: digest.hex() for name, digest in spec.computed_digests.items()}
-    tables = {name: tensor_digest(table).hex() for name, table in spec.tables.items()}
-    return digest_of([stored_digest(spec).hex(), computed, tables])
+    tables = {name: tensor_digest(table).hex() for name, table in spec.computed_tables.items()}
+    return json_digest([stored_digest(spec).hex(), computed, tables])
 
 
-def stored_digest(spec: Blueprint) -> bytes:
+def stored_digest(spec: ModelSpec) -> bytes:
     """A digest of only the tensors read, which is the same on any machine."""
     return blake3(b"".join(sorted(spec.stored_digests.values()))).digest()
 
 
 def tensor_digest(tensor: Tensor) -> bytes:
     """A digest of a tensor's dtype, shape and values."""
-    return digest_of([_dtype_name(tensor), tensor.shape, blake3(_raw_bytes(tensor)).hexdigest()])
+    return json_digest([_dtype_name(tensor), tensor.shape, blake3(_raw_bytes(tensor)).hexdigest()])
 
 
-def digest_of(value: object) -> bytes:
+def json_digest(value: object) -> bytes:
     """Hash a plain JSON value. Renaming a class or a field cannot change such a digest."""
     return blake3(json.dumps(value, sort_keys=True).encode()).digest()
 
 
-def _shard_to_json(shard: Cut | None) -> object:
+def _shard_to_json(shard: ShardSpec | None) -> object:
     if shard is None:
         return None
     return [shard.axis, [[each.start, each.stop] for each in shard.ranges]]

@@ -14,36 +14,36 @@ from torch import Tensor
 
 from stoker import system
 from stoker.errors import CheckpointError
-from stoker.ops.reference.quantized import dequantize
+from stoker.ops.reference.quantization import dequantize
 from stoker.progress import byte_progress
-from stoker.weights.blueprint import Blueprint, Weight
 from stoker.weights.digest import DigestingSource, tensor_digest
-from stoker.weights.share import Cut, Shape
-from stoker.weights.sources import Source
+from stoker.weights.sharding import Shape, ShardSpec
+from stoker.weights.sources import WeightSource
+from stoker.weights.spec import ModelSpec, Weight
 
 MIN_THREADS = 4  # A network disk needs several reads in flight, however few the cores.
 MAX_THREADS = 16
 
 
-def load_matrices(spec: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+def load_matrices(spec: ModelSpec, source: WeightSource, tick: Callable[[], None]) -> None:
     """Allocate this rank's matrices on the device, and load them."""
     source = DigestingSource(source, spec)
-    _fill_matrices(spec, place_matrices(spec), source, tick)
+    _fill_matrices(spec, allocate_matrices(spec), source, tick)
     for weight, rows in _compute_derived(spec, source, tick):
-        spec.ops.fill(weight.value, 0, rows)
+        spec.ops.load_rows(weight.value, 0, rows)
 
 
-def digest_matrices(spec: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+def digest_matrices(spec: ModelSpec, source: WeightSource, tick: Callable[[], None]) -> None:
     """Read the matrices as `load_matrices` does, but keep only their digests."""
     source = DigestingSource(source, spec)
 
     def read(weight: Weight) -> None:
         for name, shape in weight.parts.items():
-            if name in spec.codings:
-                source.coded(name, shape, weight.shards.get(name))
+            if name in spec.quant_specs:
+                source.read_quantized(name, shape, weight.shards.get(name))
                 tick()
             else:
-                for _ in source.chunks(name, shape, weight.shards.get(name)):
+                for _ in source.read_chunks(name, shape, weight.shards.get(name)):
                     tick()
 
     with _thread_pool() as pool:
@@ -52,16 +52,16 @@ def digest_matrices(spec: Blueprint, source: Source, tick: Callable[[], None]) -
         tick()
 
 
-def place_matrices(spec: Blueprint) -> list[Weight]:
+def allocate_matrices(spec: ModelSpec) -> list[Weight]:
     """Allocate this rank's matrices without filling them, and return their weights."""
     weights = list(filter(spec.holds, spec.matrices))
-    matrices = spec.ops.matrices([spec.layout(weight) for weight in weights])
+    matrices = spec.ops.allocate_matrices([spec.matrix_format(weight) for weight in weights])
     for weight, matrix in zip(weights, matrices, strict=True):
         weight.value = matrix
     return weights
 
 
-def read_tensors(spec: Blueprint, source: Source, tick: Callable[[], None]) -> None:
+def read_tensors(spec: ModelSpec, source: WeightSource, tick: Callable[[], None]) -> None:
     """Load the small float32 weights. They stay on the host until `upload_tensors`."""
     source = DigestingSource(source, spec)
     for weight in filter(spec.holds, spec.tensors):
@@ -76,14 +76,14 @@ def read_tensors(spec: Blueprint, source: Source, tick: Callable[[], None]) -> N
             spec.computed_digests[" ".join(weight.parts)] = tensor_digest(weight.value)
 
 
-def upload_tensors(spec: Blueprint) -> None:
+def upload_tensors(spec: ModelSpec) -> None:
     """Copy the small weights from the host to the worker's device."""
     for weight in filter(spec.holds, spec.tensors):
-        weight.value = spec.ops.card.upload(weight.value)
+        weight.value = spec.ops.device.upload(weight.value)
 
 
 def _compute_derived(
-    spec: Blueprint, source: Source, tick: Callable[[], None]
+    spec: ModelSpec, source: WeightSource, tick: Callable[[], None]
 ) -> Iterator[tuple[Weight, Tensor]]:
     """Yield each of this rank's derived matrices with its values, and record its digest."""
     for name, shape, shard, weights, transform in spec.derived:
@@ -97,23 +97,29 @@ def _compute_derived(
 
 
 def _read_float32(
-    spec: Blueprint, source: Source, name: str, shape: Shape, shard: Cut | None
+    spec: ModelSpec, source: WeightSource, name: str, shape: Shape, shard: ShardSpec | None
 ) -> Tensor:
-    if name in spec.codings:
-        return dequantize(source.coded(name, shape, shard))
-    chunks = [chunk.to(torch.float32, copy=True) for chunk in source.chunks(name, shape, shard)]
+    if name in spec.quant_specs:
+        return dequantize(source.read_quantized(name, shape, shard))
+    chunks = [
+        chunk.to(torch.float32, copy=True) for chunk in source.read_chunks(name, shape, shard)
+    ]
     return torch.cat(chunks).view(shard.shape(shape) if shard else shape)
 
 
 def _fill_matrices(
-    spec: Blueprint, weights: list[Weight], source: Source, tick: Callable[[], None]
+    spec: ModelSpec, weights: list[Weight], source: WeightSource, tick: Callable[[], None]
 ) -> None:
     ops = spec.ops
     progress_lock = threading.Lock()
 
     def part_bytes(weight: Weight, name: str) -> int:
         shape = weight.parts[name]
-        return source.size(name, shape) * math.prod(weight.local_shape(name)) // math.prod(shape)
+        return (
+            source.stored_bytes(name, shape)
+            * math.prod(weight.local_shape(name))
+            // math.prod(shape)
+        )
 
     def weight_bytes(weight: Weight) -> int:
         return sum(part_bytes(weight, name) for name in weight.parts)
@@ -127,17 +133,17 @@ def _fill_matrices(
         first_row = 0
         for name, shape in weight.parts.items():
             shard = weight.shards.get(name)
-            if name not in spec.codings:
-                for rows in source.chunks(name, shape, shard):
-                    ops.fill(weight.value, first_row, rows)
+            if name not in spec.quant_specs:
+                for rows in source.read_chunks(name, shape, shard):
+                    ops.load_rows(weight.value, first_row, rows)
                     first_row += len(rows)
                     report_progress(rows.nbytes)
                 continue
-            quantized = source.coded(name, shape, shard)
+            quantized = source.read_quantized(name, shape, shard)
             if spec.local_quant_spec(weight, name) is None:
-                ops.fill(weight.value, first_row, dequantize(quantized))
-            elif not ops.fill_coded(weight.value, first_row, quantized):
-                qtype = quantized.coding.levels
+                ops.load_rows(weight.value, first_row, dequantize(quantized))
+            elif not ops.load_quantized(weight.value, first_row, quantized):
+                qtype = quantized.spec.qtype
                 raise CheckpointError(f"{name} holds a value that is not a valid {qtype} number.")
             first_row += len(quantized.scales)
             report_progress(part_bytes(weight, name))

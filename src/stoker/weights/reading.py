@@ -14,7 +14,7 @@ from torch import Tensor
 from stoker.checkpoint.files import read_error
 from stoker.checkpoint.tensors import StoredTensor
 from stoker.errors import CheckpointError
-from stoker.weights.share import Cut
+from stoker.weights.sharding import ShardSpec
 
 CHUNK_BYTES = 2 << 20
 
@@ -39,7 +39,7 @@ def chunk_row_counts(num_rows: int, row_bytes: int) -> list[int]:
     return [min(step, num_rows - first) for first in range(0, num_rows, step)]
 
 
-def read_row_chunks(stored: StoredTensor, shard: Cut | None = None) -> Iterator[Tensor]:
+def read_row_chunks(stored: StoredTensor, shard: ShardSpec | None = None) -> Iterator[Tensor]:
     """Read chunks of whole rows into one buffer. Each chunk is valid until the next is read."""
     shape = shard.shape(stored.shape) if shard else stored.shape
     dtype = _TORCH_DTYPES[stored.dtype]
@@ -48,14 +48,14 @@ def read_row_chunks(stored: StoredTensor, shard: Cut | None = None) -> Iterator[
     return _read_into(stored, shard, [buffer[:count] for count in row_counts])
 
 
-def read_tensor(stored: StoredTensor, shard: Cut | None = None) -> Tensor:
+def read_tensor(stored: StoredTensor, shard: ShardSpec | None = None) -> Tensor:
     """Read a tensor or its shard in one piece, in its stored dtype."""
     shape = shard.shape(stored.shape) if shard else stored.shape
     (tensor,) = _read_into(stored, shard, [torch.empty(shape, dtype=_TORCH_DTYPES[stored.dtype])])
     return tensor
 
 
-def _byte_ranges(stored: StoredTensor, shard: Cut | None) -> Iterator[tuple[int, int]]:
+def _byte_ranges(stored: StoredTensor, shard: ShardSpec | None) -> Iterator[tuple[int, int]]:
     """Yield the offset within the tensor and the length of each contiguous piece of a shard."""
     if shard is None:
         yield 0, tensor_bytes(stored)
@@ -65,7 +65,9 @@ def _byte_ranges(stored: StoredTensor, shard: Cut | None) -> Iterator[tuple[int,
         yield (outer * stored.shape[shard.axis] + indices.start) * stride, len(indices) * stride
 
 
-def _read_into(stored: StoredTensor, shard: Cut | None, tensors: list[Tensor]) -> Iterator[Tensor]:
+def _read_into(
+    stored: StoredTensor, shard: ShardSpec | None, tensors: list[Tensor]
+) -> Iterator[Tensor]:
     """Fill `tensors` with consecutive bytes of the shard, and yield each when it is full."""
     byte_ranges = _byte_ranges(stored, shard)
     offset = remaining = 0  # In the current byte range.

@@ -15,9 +15,8 @@ from torch import Tensor
 from stoker.checkpoint.tensors import FLOAT_BYTES, StoredTensor
 from stoker.errors import CheckpointError
 from stoker.intmath import ceil_div
-from stoker.ops.interface.quantized import Coded
-from stoker.weights.blueprint import Blueprint
-from stoker.weights.quantized.module import QuantizedLinear, Scheme, StoredLinear
+from stoker.ops.interface.quantization import QuantizedTensor
+from stoker.weights.quantization.base import QuantConfig, QuantizedLinear, StoredLinear
 from stoker.weights.reading import (
     CHUNK_BYTES,
     chunk_row_counts,
@@ -25,7 +24,8 @@ from stoker.weights.reading import (
     read_tensor,
     tensor_bytes,
 )
-from stoker.weights.share import Cut, Shape, shard_quant_spec
+from stoker.weights.sharding import Shape, ShardSpec, shard_quant_spec
+from stoker.weights.spec import ModelSpec
 from stoker.weights.weight_map import WeightMap
 
 # A checkpoint's tensors by module prefix, and then by the last part of their name.
@@ -38,20 +38,24 @@ _MTP_ROTATION = r"rot\.weight"  # A quantizer's rotation of the MTP layer's inpu
 _ROTATION_TOLERANCE = 0.02  # Rotations may be stored in bfloat16.
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Provides a model's tensors by their declared name and full shape."""
 
-    def size(self, name: str, shape: Shape) -> int:
+    def stored_bytes(self, name: str, shape: Shape) -> int:
         """The bytes of the whole tensor, for the progress bar and the order of loading."""
 
-    def chunks(self, name: str, shape: Shape, shard: Cut | None = None) -> Iterator[Tensor]:
+    def read_chunks(
+        self, name: str, shape: Shape, shard: ShardSpec | None = None
+    ) -> Iterator[Tensor]:
         """Read a float tensor in chunks of whole rows. Each is valid until the next is read."""
 
-    def coded(self, name: str, shape: Shape, shard: Cut | None = None) -> Coded:
+    def read_quantized(
+        self, name: str, shape: Shape, shard: ShardSpec | None = None
+    ) -> QuantizedTensor:
         """Read a matrix that is among the model spec's `quant_specs`."""
 
 
-class Checkpoint(Source):
+class CheckpointSource(WeightSource):
     """The weights in a checkpoint's safetensors files.
 
     The constructor checks the headers against the model spec. It also records in the spec which
@@ -59,14 +63,17 @@ class Checkpoint(Source):
     """
 
     def __init__(
-        self, headers: dict[str, StoredTensor], spec: Blueprint, quant_config: Scheme | None = None
+        self,
+        headers: dict[str, StoredTensor],
+        spec: ModelSpec,
+        quant_config: QuantConfig | None = None,
     ) -> None:
         self.headers = headers
         weight_map = spec.weight_map
         weight_map.ignore(_ATTENTION_SCALES)
         declared_names = list(spec.stored_shapes)
-        if spec.tie:
-            declared_names.append(f"{spec.tie.head_prefix}weight")
+        if spec.tied_head:
+            declared_names.append(f"{spec.tied_head.head_prefix}weight")
         modules = _group_by_module(_split_fused_experts(headers), declared_names, weight_map)
         _resolve_tied_head(modules, spec)
 
@@ -86,24 +93,28 @@ class Checkpoint(Source):
             self._drop_indexer_rotations()
         floats = {name: shape for name, shape in expected.items() if name not in self._quantized}
         _check_tensors(self._stored, floats, weight_map)
-        spec.codings = {name: linear.quant_spec for name, linear in self._quantized.items()}
+        spec.quant_specs = {name: linear.quant_spec for name, linear in self._quantized.items()}
 
-    def size(self, name: str, shape: Shape) -> int:
+    def stored_bytes(self, name: str, shape: Shape) -> int:
         quantized = self._quantized.get(name)
         return tensor_bytes(quantized.qweight if quantized else self._stored[name])
 
-    def chunks(self, name: str, shape: Shape, shard: Cut | None = None) -> Iterator[Tensor]:
+    def read_chunks(
+        self, name: str, shape: Shape, shard: ShardSpec | None = None
+    ) -> Iterator[Tensor]:
         return read_row_chunks(self._stored[name], shard)
 
-    def coded(self, name: str, shape: Shape, shard: Cut | None = None) -> Coded:
+    def read_quantized(
+        self, name: str, shape: Shape, shard: ShardSpec | None = None
+    ) -> QuantizedTensor:
         return self._quantized[name].read(shard)
 
-    def files(self, name: str) -> set[Path]:
+    def files_of(self, name: str) -> set[Path]:
         """The files that hold a weight. A quantized one may have its scales in another file."""
         return self._quantized_files.get(name) or {self._stored[name].path}
 
     def _take_quantized(
-        self, modules: _Modules, expected: dict[str, Shape], quant_config: Scheme
+        self, modules: _Modules, expected: dict[str, Shape], quant_config: QuantConfig
     ) -> None:
         """Find the matrices that are stored quantized, and remove their tensors from `modules`."""
         for name, shape in expected.items():
@@ -145,17 +156,19 @@ class Checkpoint(Source):
                 )
 
 
-class Dummy(Source):
+class DummySource(WeightSource):
     """Random weights, the same at every start, scaled to keep activations near unit size."""
 
-    def __init__(self, spec: Blueprint) -> None:
-        self._quant_specs = spec.codings
+    def __init__(self, spec: ModelSpec) -> None:
+        self._quant_specs = spec.quant_specs
         self._noise = torch.randn(CHUNK_BYTES, generator=torch.Generator().manual_seed(0))
 
-    def size(self, name: str, shape: Shape) -> int:
+    def stored_bytes(self, name: str, shape: Shape) -> int:
         return 4 * math.prod(shape)
 
-    def chunks(self, name: str, shape: Shape, shard: Cut | None = None) -> Iterator[Tensor]:
+    def read_chunks(
+        self, name: str, shape: Shape, shard: ShardSpec | None = None
+    ) -> Iterator[Tensor]:
         shape = shard.shape(shape) if shard else shape
         if len(shape) <= 1:
             yield torch.full(shape or (1,), 0.0 if name.endswith("bias") else 1.0)
@@ -166,21 +179,26 @@ class Dummy(Source):
             start = zlib.crc32(f"{name} {index}".encode()) % (len(self._noise) - count)
             yield self._noise[start : start + count].view(num_rows, -1) * shape[-1] ** -0.5
 
-    def coded(self, name: str, shape: Shape, shard: Cut | None = None) -> Coded:
+    def read_quantized(
+        self, name: str, shape: Shape, shard: ShardSpec | None = None
+    ) -> QuantizedTensor:
         quant_spec = self._quant_specs[name]
         if shard:
             quant_spec = shard_quant_spec(quant_spec, shard) or quant_spec
             shape = shard.shape(shape)
         out_features, in_features = shape
         scale = in_features**-0.5 / 2
-        dtype = torch.float8_e4m3fn if quant_spec.levels == "fp8" else torch.int8
+        dtype = torch.float8_e4m3fn if quant_spec.qtype == "fp8" else torch.int8
         qweight = torch.cat(
-            [(rows / scale).round().clamp(-7, 7).to(dtype) for rows in self.chunks(name, shape)]
+            [
+                (rows / scale).round().clamp(-7, 7).to(dtype)
+                for rows in self.read_chunks(name, shape)
+            ]
         )
-        scales = torch.full((out_features, ceil_div(in_features, quant_spec.span)), scale)
-        zeros = torch.zeros_like(scales, dtype=torch.int8) if quant_spec.zeros else None
-        perm = torch.arange(in_features, dtype=torch.int32) if quant_spec.ordered else None
-        return Coded(quant_spec, "bytes", in_features, qweight, scales, zeros, perm)
+        scales = torch.full((out_features, ceil_div(in_features, quant_spec.group_size)), scale)
+        zeros = torch.zeros_like(scales, dtype=torch.int8) if quant_spec.has_zeros else None
+        perm = torch.arange(in_features, dtype=torch.int32) if quant_spec.act_order else None
+        return QuantizedTensor(quant_spec, "bytes", in_features, qweight, scales, zeros, perm)
 
 
 def _split_fused_experts(headers: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -211,13 +229,13 @@ def _rotations_cancel(q_rotation: StoredTensor, k_rotation: StoredTensor) -> boo
     return factor > 0 and torch.allclose(combined / factor, identity, atol=_ROTATION_TOLERANCE)
 
 
-def _resolve_tied_head(modules: _Modules, spec: Blueprint) -> None:
+def _resolve_tied_head(modules: _Modules, spec: ModelSpec) -> None:
     """Decide from the stored tensors whether an LM head that config.json ties really is tied.
 
     A tied matrix may be saved under either name, or under both. Fine-tuning often trains the head
     and leaves the config as it was. Like transformers, Stoker then uses the stored head.
     """
-    tied = spec.tie
+    tied = spec.tied_head
     if tied is None or tied.head_prefix not in modules:
         return
     if tied.embeddings_prefix not in modules:
@@ -226,7 +244,7 @@ def _resolve_tied_head(modules: _Modules, spec: Blueprint) -> None:
         del modules[tied.head_prefix]
     else:
         tied.untie()
-        spec.tie = None
+        spec.tied_head = None
 
 
 def _is_same_matrix(first: dict[str, StoredTensor], second: dict[str, StoredTensor]) -> bool:
@@ -244,7 +262,7 @@ def _is_same_matrix(first: dict[str, StoredTensor], second: dict[str, StoredTens
     num_rows, num_columns = one.shape
     step = max(1, CHUNK_BYTES // (4 * max(num_columns, 1)))
     for start in range(0, num_rows, step):
-        rows = Cut(0, (range(start, min(start + step, num_rows)),))
+        rows = ShardSpec(0, (range(start, min(start + step, num_rows)),))
         if not torch.equal(read_tensor(one, rows), read_tensor(other, rows)):
             return False
     return True

@@ -3,8 +3,8 @@
 A step that computes one of the marked token ids below has that fault. These variables add more:
 
 - FAULT_FILE names a file whose existence makes every step raise.
-- SKIP_FOLDER names a directory. A rank skips one forward pass for a file there named by its number.
-- SIMULATED_CARD puts a simulated device in place of any accelerator.
+- SKIP_DIR names a directory. A rank skips one forward pass for a file there named by its number.
+- SIMULATED_GPU puts a simulated device in place of any accelerator.
 """
 
 import ctypes
@@ -13,29 +13,29 @@ import sys
 import time
 from pathlib import Path
 
-SEGFAULT, RAISE, HANG, MINUS_ONE, SLOW, GREEDY, STUCK = range(560, 567)
+SEGFAULT, RAISE, HANG, INVALID_TOKEN, SLOW, OUT_OF_MEMORY, STUCK = range(560, 567)
 SLOW_SECONDS = 4
 
 
 def install():
     import torch
 
-    from stoker.messages import Picture, Submit
-    from stoker.ops.interface import Drawn
-    from stoker.replica.engine_core import EngineCore
-    from stoker.replica.forward_runner import ForwardRunner
-    from stoker.replica.model_runner import ModelRunner
+    from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem
+    from stoker.ops.interface import SamplerOutput
     from stoker.scheduler.output import SchedulerOutput
+    from stoker.worker.engine_core import EngineCore
+    from stoker.worker.forward_runner import ForwardRunner
+    from stoker.worker.model_runner import ModelRunner
 
     add_request = EngineCore.add_request
     execute_model = ModelRunner.execute_model
     sample = ModelRunner._sample
     forward = ForwardRunner._forward
 
-    def faulty_add_request(self: EngineCore, request: Submit):
-        if STUCK in request.tokens:  # It waits for an image that nothing encodes.
-            position = request.tokens.index(STUCK)
-            request.pictures = [Picture(position, position + 1, b"", b"")]
+    def faulty_add_request(self: EngineCore, request: EngineCoreRequest):
+        if STUCK in request.all_token_ids:  # It waits for an image that nothing encodes.
+            position = request.all_token_ids.index(STUCK)
+            request.mm_items = [MultiModalItem(position, position + 1, b"", b"")]
         add_request(self, request)
 
     def faulty_execute_model(self: ModelRunner, batch: SchedulerOutput, previous=None):
@@ -44,7 +44,7 @@ def install():
             ctypes.string_at(0)
         if RAISE in token_ids or os.path.exists(os.environ.get("FAULT_FILE", "")):
             raise TypeError("linear() got a tuple")
-        if GREEDY in token_ids and len(token_ids) > 64:
+        if OUT_OF_MEMORY in token_ids and len(token_ids) > 64:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         if HANG in token_ids:
             time.sleep(3600)
@@ -55,15 +55,17 @@ def install():
 
     def faulty_sample(self: ModelRunner, logits, states, metadata):
         token_ids, wait = sample(self, logits, states, metadata)
-        marked = [MINUS_ONE in state.token_ids for state in states]
+        marked = [INVALID_TOKEN in state.token_ids for state in states]
 
         def faulty_wait():
             return [(-1, None) if bad else each for bad, each in zip(marked, wait(), strict=True)]
 
-        return Drawn(token_ids, faulty_wait)
+        return SamplerOutput(token_ids, faulty_wait)
 
     def faulty_forward(self: ForwardRunner, command, *more):
-        marker = Path(os.environ.get("SKIP_FOLDER", "/nowhere"), str(self.model.share.place.rank))
+        marker = Path(
+            os.environ.get("SKIP_DIR", "/nowhere"), str(self.model.parallel_state.rank_info.rank)
+        )
         if marker.exists():
             marker.unlink()
             return self._stage_input
@@ -75,10 +77,10 @@ def install():
     ForwardRunner._forward = faulty_forward
 
 
-if "stoker.replica.process" in sys.orig_argv:
+if "stoker.worker.weight_holder" in sys.orig_argv:
     install()
-    if sharing := os.environ.get("SIMULATED_CARD"):
+    if sharing := os.environ.get("SIMULATED_GPU"):
         sys.path.append(str(Path(__file__).parents[3]))
-        from tests.support import cards
+        from tests.support import simulated_gpu
 
-        cards.simulate(setattr, sharing)
+        simulated_gpu.simulate(setattr, sharing)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stoker.api.fields import OneChoice
 from stoker.api.nested import ANY_TYPE, Nested, OtherObject, Variant, parse_nested
+from stoker.api.openai.fields import SingleChoiceFields
 from stoker.engine.request import Constraint
 
 DATE_SUFFIX = r"_\d{8}"  # The version of a tool that Anthropic defines, as in bash_20250124.
@@ -337,14 +337,14 @@ class OutputSchema(Variant, tag="json_schema"):
     schema: dict[str, Any]
 
 
-class MessagesRequest(OneChoice, kw_only=True):
+class MessagesRequest(SingleChoiceFields, kw_only=True):
     """The sampling and output fields of a Messages request."""
 
     stop_sequences: list[str] = []
     output_config: dict[str, Any] = {}
     output_format: dict[str, Any] = {}  # The older spelling of output_config.format.
 
-    def _constraints(self) -> list[Constraint]:
+    def _list_constraints(self) -> list[Constraint]:
         formats = {
             "output_config.format": self.output_config.get("format"),
             "output_format": self.output_format,
@@ -357,4 +357,4 @@ class MessagesRequest(OneChoice, kw_only=True):
             if not isinstance(given, OutputSchema):
                 given.refuse_type()
             constraints.append(Constraint("json", given.schema, location))
-        return constraints + super()._constraints()
+        return constraints + super()._list_constraints()

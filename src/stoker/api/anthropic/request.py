@@ -16,8 +16,8 @@ from stoker.api.message_builder import (
 from stoker.api.nested import OtherObject, Variant, parse_nested
 from stoker.engine.chat.renderer import Conversation
 from stoker.engine.client_input import convert
-from stoker.text.calls.tool import to_json
 from stoker.text.parts import UNSEEN
+from stoker.text.tool_parsers.tool import to_json
 
 # Claude Code changes this line from one request to the next, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"

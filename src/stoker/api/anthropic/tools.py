@@ -8,7 +8,7 @@ from stoker.api.anthropic.builtin import TOOLSETS, ToolDefinition, define_builti
 from stoker.api.nested import Variant, parse_nested
 from stoker.api.tool_map import WEB_SEARCH, ToolMap, refuse_hosted
 from stoker.api.wire import Json
-from stoker.text.calls.tool import to_json
+from stoker.text.tool_parsers.tool import to_json
 
 _DATE_SUFFIX = re.compile(f"{protocol.DATE_SUFFIX}$")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}

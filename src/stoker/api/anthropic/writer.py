@@ -7,13 +7,13 @@ from starlette.types import Send
 from stoker.api.anthropic.signatures import sign
 from stoker.api.anthropic.tools import MessagesToolMap
 from stoker.api.anthropic.unsupported import ThreadUnsupported
-from stoker.api.logprobs import Scored
-from stoker.api.service import Service
+from stoker.api.context import ServingContext
+from stoker.api.openai.logprobs import TokenLogprobs
 from stoker.api.streaming.blocks import BlockWriter, ContentBlock
 from stoker.api.wire import Json
-from stoker.engine.chat.turn import Turn
-from stoker.engine.generation import Generation, Usage
-from stoker.engine.request import Delta
+from stoker.engine.chat.turn import ChatTurn
+from stoker.engine.request import ChoiceDelta
+from stoker.engine.request_stream import RequestStream, Usage
 from stoker.errors import ContextExceeded, RequestError
 
 _DELTA_TYPE_AND_KEY = {
@@ -49,8 +49,8 @@ class MessageWriter(BlockWriter):
 
     def __init__(
         self,
-        context: Service,
-        turn: Turn,
+        context: ServingContext,
+        turn: ChatTurn,
         tool_map: MessagesToolMap,
         request_id: str | None,
         stream: bool,
@@ -66,22 +66,26 @@ class MessageWriter(BlockWriter):
         content = list(map(self._content, self.blocks))
         return self._message(usage) | {"content": content} | self._stop_fields()
 
-    async def _stream(self, generation: Generation, send: Send) -> None:
+    async def _stream(self, generation: RequestStream, send: Send) -> None:
         self._generation = generation
         await super()._stream(generation, send)
 
     def stream_start(self) -> bytes:
         # How much of the prompt was cached is known only with the first token.
-        return b"" if self.service.config.http.prompt_tokens_details else self._message_start()
+        return (
+            b"" if self.context.config.http.enable_prompt_tokens_details else self._message_start()
+        )
 
-    def stream_deltas(self, deltas: list[Delta]) -> bytes:
+    def stream_deltas(self, deltas: list[ChoiceDelta]) -> bytes:
         return self._message_start() + super().stream_deltas(deltas)
 
     def block_started(self, block: ContentBlock) -> list[Json]:
         content = self._content(block)
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def block_delta(self, block: ContentBlock, text: str, logprobs: list[Scored]) -> list[Json]:
+    def block_delta(
+        self, block: ContentBlock, text: str, logprobs: list[TokenLogprobs]
+    ) -> list[Json]:
         if block.kind == "reasoning" and self._omit_thinking:
             return []
         return [_delta_event(block, *_DELTA_TYPE_AND_KEY[block.kind], text)]
@@ -136,7 +140,7 @@ class MessageWriter(BlockWriter):
             "id": self.response_id,
             "type": "message",
             "role": "assistant",
-            "model": self.service.config.served_names[0],
+            "model": self.context.config.served_model_names[0],
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -150,12 +154,12 @@ class MessageWriter(BlockWriter):
         return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
 
     def _usage(self, usage: Usage) -> Json:
-        if not self.service.config.http.prompt_tokens_details:
-            return {"input_tokens": usage.prompt, "output_tokens": usage.completion}
+        if not self.context.config.http.enable_prompt_tokens_details:
+            return {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens}
         return {
-            "input_tokens": usage.prompt - usage.cached,
-            "output_tokens": usage.completion,
-            "cache_read_input_tokens": usage.cached,
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "output_tokens": usage.completion_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
             "cache_creation_input_tokens": 0,
         }
 

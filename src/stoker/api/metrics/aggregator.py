@@ -12,8 +12,8 @@ import msgspec
 from prometheus_client.utils import floatToGoString
 
 from stoker.api.metrics.definitions import Family, Merge
-from stoker.engine.commons import Commons
-from stoker.engine.metrics import Histogram
+from stoker.engine.shared_state import SharedState
+from stoker.engine.stats import Histogram
 
 SampleKey = tuple[str, tuple[tuple[str, str], ...]]  # A sample's name and labels.
 Samples = dict[SampleKey, float]
@@ -23,9 +23,9 @@ Snapshot = dict[str, Samples]  # By the name of the family.
 class MetricsAggregator:
     """Publishes this API server's metrics, and merges them with those of the others."""
 
-    def __init__(self, shared_state: Commons) -> None:
-        self._buffers = shared_state.reports
-        self._server_index = shared_state.seat
+    def __init__(self, shared_state: SharedState) -> None:
+        self._buffers = shared_state.metrics_buffers
+        self._server_index = shared_state.api_server_index
         self._snapshots: list[Snapshot] = [{} for _ in self._buffers]
         # Counting on from a dead predecessor's values keeps the counters from falling.
         self._inherited = dict(self._read(self._server_index))

@@ -11,10 +11,15 @@ from typing import Literal, NamedTuple, get_args
 from stoker import __version__, system
 from stoker.api.metrics.processes import ProcessSampler
 from stoker.config import Config
-from stoker.control import Kind
-from stoker.engine.engine import REJECTIONS, Engine
-from stoker.engine.metrics import Histogram, Reason
-from stoker.messages import STORE_SECONDS, StoreReport, TierState, Timings
+from stoker.engine.engine import REJECTION_REASONS, Engine
+from stoker.engine.stats import FinishedReason, Histogram
+from stoker.ipc.control_messages import FailureKind
+from stoker.ipc.store_messages import (
+    LATENCY_BUCKETS_SECONDS,
+    LatencyHistogram,
+    StoreReport,
+    TierState,
+)
 
 # The second name under which a metric is exported, for older dashboards and autoscalers.
 LEGACY_NAMES = {
@@ -78,7 +83,7 @@ class EngineMetrics:
     def __init__(self, config: Config, engine: Engine) -> None:
         self._config = config
         self._engine = engine
-        self._labels = {"model_name": config.served_names[0], "engine": "0"}
+        self._labels = {"model_name": config.served_model_names[0], "engine": "0"}
 
     def families(self) -> Iterator[Family]:
         for group in (
@@ -104,8 +109,8 @@ class EngineMetrics:
 
     def _state(self) -> Iterator[Family]:
         engine = self._engine
-        running, waiting, kv_cache_usage = engine.load
-        deferred = 0 if engine.attached else waiting
+        running, waiting, kv_cache_usage = engine.queue_stats
+        deferred = 0 if engine.has_live_replica else waiting
         yield gauge(
             "vllm:num_requests_running",
             "Requests in the running batch.",
@@ -139,11 +144,13 @@ class EngineMetrics:
             "1 for the engine's sleep state, which is always awake.",
             self._by("sleep_state", {"awake": 1, "weights_offloaded": 0, "discard_all": 0}),
         )
-        yield gauge("stoker_worker_up", "1 while a worker is serving.", self._one(engine.attached))
+        yield gauge(
+            "stoker_worker_up", "1 while a worker is serving.", self._one(engine.has_live_replica)
+        )
         yield gauge(
             "stoker_replicas_up",
             "Data-parallel replicas that are serving.",
-            self._one(len(engine.replicas_up)),
+            self._one(len(engine.live_replicas)),
         )
         yield gauge(
             "stoker_build_info",
@@ -152,29 +159,29 @@ class EngineMetrics:
         )
 
     def _cache_config(self) -> Series:
-        worker = self._engine.incidents.worker
+        worker = self._engine.incidents.latest_replica
         if worker is None:
             return []
         settings = {
             "engine": 0,
             "block_size": worker.plan.block_size,
-            "num_gpu_blocks": worker.plan.blocks,
+            "num_gpu_blocks": worker.plan.num_blocks,
             "cache_dtype": worker.plan.cache_dtype,
-            "kv_cache_memory_bytes": worker.plan.cache,
-            "kv_cache_size_tokens": worker.plan.cache_tokens,
-            "enable_prefix_caching": self._config.cache.prefix_caching,
+            "kv_cache_memory_bytes": worker.plan.kv_cache_bytes,
+            "kv_cache_size_tokens": worker.plan.kv_cache_tokens,
+            "enable_prefix_caching": self._config.cache.enable_prefix_caching,
         }
         return [({name: str(value) for name, value in settings.items()}, 1)]
 
     def _tokens(self) -> Iterator[Family]:
-        stats = self._engine.metrics
-        store = self._config.store
+        stats = self._engine.stats
+        store = self._config.kv_store
         prompt = stats.prompt_tokens
         cached = stats.cached_tokens
         external_hits = stats.loaded_tokens
         local_hits = cached - external_hits
-        local_queries = prompt if self._config.cache.prefix_caching else 0
-        external_queries = prompt - local_hits if store and store.loads else 0
+        local_queries = prompt if self._config.cache.enable_prefix_caching else 0
+        external_queries = prompt - local_hits if store and store.is_kv_consumer else 0
         by_source = {
             "local_compute": prompt - cached,
             "local_cache_hit": local_hits,
@@ -216,8 +223,8 @@ class EngineMetrics:
         )
 
     def _requests(self) -> Iterator[Family]:
-        stats = self._engine.metrics
-        finished = {reason: stats.endings[reason] for reason in get_args(Reason)}
+        stats = self._engine.stats
+        finished = {reason: stats.finish_reasons[reason] for reason in get_args(FinishedReason)}
         model = {"model_name": self._labels["model_name"]}
         yield counter(
             "vllm:num_preemptions",
@@ -232,7 +239,10 @@ class EngineMetrics:
         yield counter(
             "vllm:admission_rejections",
             "Requests rejected at a limit on the queue.",
-            [(model | {"reason": reason}, stats.rejections[reason]) for reason in REJECTIONS],
+            [
+                (model | {"reason": reason}, stats.rejections[reason])
+                for reason in REJECTION_REASONS
+            ],
         )
         yield counter(
             "stoker_worker_busy_seconds",
@@ -241,15 +251,15 @@ class EngineMetrics:
         )
 
     def _spec_decode(self) -> Iterator[Family]:
-        if self._config.speculation is None:
+        if self._config.speculative is None:
             return
-        drafts = self._engine.metrics.guesses  # Counts by draft length and accepted length.
+        drafts = self._engine.stats.drafts  # Counts by draft length and accepted length.
         draft_tokens = sum(length * count for (length, _), count in drafts.items())
         accepted_by_position = {
             str(position): sum(
                 count for (_, accepted), count in drafts.items() if accepted > position
             )
-            for position in range(self._config.speculation.tokens)
+            for position in range(self._config.speculative.num_speculative_tokens)
         }
         yield counter(
             "vllm:spec_decode_num_drafts",
@@ -273,7 +283,7 @@ class EngineMetrics:
     def _recovery(self) -> Iterator[Family]:
         incidents = self._engine.incidents
         restarts = incidents.restarts
-        by_reason = {kind.replace(" ", "_"): restarts[kind] for kind in get_args(Kind)}
+        by_reason = {kind.replace(" ", "_"): restarts[kind] for kind in get_args(FailureKind)}
         yield counter(
             "stoker_worker_restarts",
             "Worker restarts, by the kind of failure.",
@@ -289,83 +299,83 @@ class EngineMetrics:
         yield counter(
             "stoker_requests_resumed",
             "Requests resubmitted to a new worker.",
-            self._one(incidents.resumed),
+            self._one(incidents.num_resumed),
         )
         yield counter(
             "stoker_requests_convicted",
             "Poison requests that were rejected for crashing workers.",
-            self._one(incidents.convictions),
+            self._one(incidents.num_poison_rejected),
         )
         yield histogram(
             "stoker_recovery_seconds",
             "Time from the detection of a worker's failure until a new one is serving.",
-            self._one(incidents.recovery),
+            self._one(incidents.recovery_time),
             Merge.MAX,
         )
 
     def _latencies(self) -> Iterator[Family]:
-        stats = self._engine.metrics
+        stats = self._engine.stats
         yield histogram(
             "vllm:time_to_first_token_seconds",
             "Time from a request's arrival to its first token.",
-            self._one(stats.first_token),
+            self._one(stats.time_to_first_token),
         )
         yield histogram(
             "vllm:inter_token_latency_seconds",
             "Time between a request's consecutive outputs.",
-            self._one(stats.between_tokens),
+            self._one(stats.inter_token_latency),
         )
         yield histogram(
             "vllm:request_time_per_output_token_seconds",
             "A request's mean time for each token after its first.",
-            self._one(stats.per_token),
+            self._one(stats.time_per_output_token),
         )
         yield histogram(
             "vllm:e2e_request_latency_seconds",
             "Time from a request's arrival to its last token.",
-            self._one(stats.whole),
+            self._one(stats.e2e_latency),
         )
         yield histogram(
             "vllm:request_queue_time_seconds",
             "Time from when a request is queued until it is first scheduled.",
-            self._one(stats.queue),
+            self._one(stats.queue_time),
         )
         yield histogram(
             "vllm:request_prefill_time_seconds",
             "Time from when a request is first scheduled to its first token.",
-            self._one(stats.prefill),
+            self._one(stats.prefill_time),
         )
         yield histogram(
             "vllm:request_decode_time_seconds",
             "Time from a request's first token to its last.",
-            self._one(stats.decode),
+            self._one(stats.decode_time),
         )
         yield histogram(
             "vllm:request_inference_time_seconds",
             "Time from when a request is first scheduled to its last token.",
-            self._one(stats.inference),
+            self._one(stats.inference_time),
         )
 
     def _sizes(self) -> Iterator[Family]:
-        stats = self._engine.metrics
+        stats = self._engine.stats
         yield histogram(
             "vllm:iteration_tokens_total",
             "Tokens computed in an engine step.",
-            self._one(stats.step_tokens),
+            self._one(stats.iteration_tokens),
         )
-        yield histogram("vllm:request_params_n", "A request's n.", self._one(stats.choices))
+        yield histogram("vllm:request_params_n", "A request's n.", self._one(stats.n_param))
         yield histogram(
             "vllm:request_num_preemptions",
             "Times that a request was preempted.",
-            self._one(stats.preempted),
+            self._one(stats.preemptions_per_request),
         )
         # The buckets of the others end at max_model_len, which is not known until a worker is up.
-        worker = self._engine.incidents.worker
+        worker = self._engine.incidents.latest_replica
         if worker is None:
             return
 
         def lengths(values: Histogram) -> Series:
-            return self._one(values.up_to(worker.facts.max_len))
+            return self._one(values.up_to(worker.model_info.max_model_len))
 
         yield histogram(
             "vllm:request_prompt_tokens",
@@ -375,7 +385,7 @@ class EngineMetrics:
         yield histogram(
             "vllm:request_prefill_kv_computed_tokens",
             "A request's prompt tokens that were not cached.",
-            lengths(stats.computed_length),
+            lengths(stats.computed_prompt_length),
         )
         yield histogram(
             "vllm:request_generation_tokens",
@@ -385,10 +395,12 @@ class EngineMetrics:
         yield histogram(
             "vllm:request_max_num_generation_tokens",
             "The generated tokens of a request's longest choice.",
-            lengths(stats.longest),
+            lengths(stats.max_output_length),
         )
         yield histogram(
-            "vllm:request_params_max_tokens", "A request's max_tokens.", lengths(stats.allowed)
+            "vllm:request_params_max_tokens",
+            "A request's max_tokens.",
+            lengths(stats.max_tokens_param),
         )
 
 
@@ -519,18 +531,18 @@ def kv_store_metrics(report: StoreReport) -> Iterator[Family]:
         for state in get_args(TierState)
     ]
     yield gauge(
-        "stoker_store_up", "1 while the KV store's process is running.", _unlabeled(report.up)
+        "stoker_store_up", "1 while the KV store's process is running.", _unlabeled(report.is_up)
     )
     yield gauge("stoker_store_state", "1 for the state that a tier is in.", states)
     yield gauge(
         "stoker_store_used_bytes",
         "Bytes in a tier, if it counts them.",
-        by_tier([tier.used for tier in tiers]),
+        by_tier([tier.used_bytes for tier in tiers]),
     )
     yield gauge(
         "stoker_store_capacity_bytes",
         "The capacity of a tier.",
-        by_tier([tier.capacity for tier in tiers]),
+        by_tier([tier.capacity_bytes for tier in tiers]),
     )
     yield counter(
         "stoker_store_read_bytes",
@@ -545,12 +557,12 @@ def kv_store_metrics(report: StoreReport) -> Iterator[Family]:
     yield counter(
         "stoker_store_dropped_writes",
         "Entries that a tier could not store.",
-        by_tier([tier.dropped for tier in tiers]),
+        by_tier([tier.dropped_writes for tier in tiers]),
     )
     yield counter(
         "stoker_store_corrupt_entries",
         "Entries that failed their integrity checks.",
-        by_tier([tier.corrupt for tier in tiers]),
+        by_tier([tier.corrupt_entries for tier in tiers]),
     )
     yield counter(
         "stoker_store_errors",
@@ -560,12 +572,12 @@ def kv_store_metrics(report: StoreReport) -> Iterator[Family]:
     yield counter(
         "stoker_store_late_loads",
         "Loads that missed their deadline, and whose tokens were recomputed.",
-        _unlabeled(report.late),
+        _unlabeled(report.late_loads),
     )
     yield counter(
         "stoker_store_unsent_writes",
         "Entries that a worker dropped because its send queue was full.",
-        _unlabeled(report.unsent),
+        _unlabeled(report.unsent_writes),
     )
     yield counter(
         "stoker_store_restarts", "Restarts of the KV store's process.", _unlabeled(report.restarts)
@@ -582,8 +594,8 @@ def kv_store_metrics(report: StoreReport) -> Iterator[Family]:
     )
 
 
-def _timings(timings: Timings) -> Series:
-    values = Histogram(STORE_SECONDS)
+def _timings(timings: LatencyHistogram) -> Series:
+    values = Histogram(LATENCY_BUCKETS_SECONDS)
     values.counts = timings.counts
-    values.sum = timings.seconds
+    values.sum = timings.total_seconds
     return _unlabeled(values)

@@ -27,7 +27,7 @@ class Exporter(Collector):
         self.dropped = (0, 0)  # Log lines and incident files, as the supervisor counts them.
         self._engine = engine
         self._engine_metrics = definitions.EngineMetrics(config, engine)
-        self._aggregator = MetricsAggregator(engine.commons)
+        self._aggregator = MetricsAggregator(engine.shared_state)
         self._processes = ProcessSampler()
         self._next_publish_time = 0.0
         self._registry = CollectorRegistry()
@@ -39,7 +39,10 @@ class Exporter(Collector):
 
     def publish(self) -> None:
         """Share this API server's values with the others, and with the one that may replace it."""
-        if self._engine.commons.seats > 1 or time.monotonic() >= self._next_publish_time:
+        if (
+            self._engine.shared_state.api_server_count > 1
+            or time.monotonic() >= self._next_publish_time
+        ):
             self._next_publish_time = time.monotonic() + PUBLISH_INTERVAL_SECONDS
             self._aggregator.publish(self._merged_families())
 
@@ -58,7 +61,7 @@ class Exporter(Collector):
 
     def _unmerged_families(self) -> Iterator[Family]:
         yield from definitions.process_metrics(self._processes)
-        if report := self._engine.metrics.store:
+        if report := self._engine.stats.store_report:
             yield from definitions.kv_store_metrics(report)
 
 

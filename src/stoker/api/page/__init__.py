@@ -7,7 +7,7 @@ from pathlib import Path
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.service import Service
+from stoker.api.context import ServingContext
 
 _DIRECTORY = Path(__file__).parent
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -25,7 +25,7 @@ _HEADERS = {
 }
 
 
-async def get_index(context: Service, request: Request) -> Response:
+async def get_index(context: ServingContext, request: Request) -> Response:
     text = (_DIRECTORY / "index.html").read_text("utf-8")
     if root := context.config.http.root_path.strip("/"):
         # A relative URL would resolve wrongly from /ROOT, which has no trailing slash.
@@ -33,7 +33,7 @@ async def get_index(context: Service, request: Request) -> Response:
     return Response(text, headers=_HEADERS, media_type="text/html")
 
 
-async def _get_file(path: Path, context: Service, request: Request) -> Response:
+async def _get_file(path: Path, context: ServingContext, request: Request) -> Response:
     return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
 
 

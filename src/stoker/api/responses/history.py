@@ -19,8 +19,8 @@ from stoker.api.responses.tools import (
     is_hosted,
     is_web_search,
 )
-from stoker.text.calls.tool import to_json
 from stoker.text.parts import UNSEEN
+from stoker.text.tool_parsers.tool import to_json
 
 _ROLES = ("user", "assistant", "system", "developer")
 

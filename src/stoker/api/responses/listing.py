@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from stoker.api.responses.store import Store
+from stoker.api.responses.store import ResponseStore
 from stoker.api.responses.stored_items import item_id
 from stoker.api.wire import Json
 from stoker.engine.client_input import ClientInput, convert
@@ -25,7 +25,7 @@ class _ItemId(msgspec.Struct):
     id: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def list_input_items(store: Store, response_id: str, parameters: dict[str, str]) -> Json:
+def list_input_items(store: ResponseStore, response_id: str, parameters: dict[str, str]) -> Json:
     """Return one page of items. They include those of the responses that this one continues."""
     query = convert(parameters, InputItemsQuery)
     header = store.check(response_id, "response_id")

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from stoker.api.fields import OneChoice, formats
 from stoker.api.nested import Nested, OtherObject, Variant, parse_nested
+from stoker.api.openai.fields import SingleChoiceFields, parse_response_format
 from stoker.engine.request import Constraint
 
 # Tools
@@ -437,7 +437,7 @@ class TextSchema(Variant, tag="json_schema"):
     schema: dict[str, Any]
 
 
-class ResponsesRequest(OneChoice, kw_only=True):
+class ResponsesRequest(SingleChoiceFields, kw_only=True):
     """The sampling, output and storage fields of a Responses request."""
 
     max_output_tokens: int | None = None
@@ -447,10 +447,10 @@ class ResponsesRequest(OneChoice, kw_only=True):
     text: dict[str, Any] = {}
     truncation: Literal["auto", "disabled"] = "disabled"
 
-    def _constraints(self) -> list[Constraint]:
+    def _list_constraints(self) -> list[Constraint]:
         location = "text.format"
         value = self.text.get("format") or {}
         given: Variant = parse_nested(value, TextSchema | OtherObject, location)
         if isinstance(given, TextSchema):
-            return [Constraint("json", given.schema, location), *super()._constraints()]
-        return formats(value, location) + super()._constraints()
+            return [Constraint("json", given.schema, location), *super()._list_constraints()]
+        return parse_response_format(value, location) + super()._list_constraints()

@@ -17,10 +17,10 @@ from stoker.api.responses.partition import (
     Partition,
 )
 from stoker.config import HttpConfig
-from stoker.engine.commons import Commons
+from stoker.engine.shared_state import SharedState
 from stoker.engine.tenant import current_tenant, tenant_names
 from stoker.errors import NotFound
-from stoker.logs import size
+from stoker.logs import format_bytes
 
 CAPACITY_BYTES = 128 << 20  # For each API server, in equal shares among the tenants.
 MIN_SHARE_BYTES = 4 << 20
@@ -43,12 +43,12 @@ class Record(NamedTuple):
     response: bytes
 
 
-class Store:
+class ResponseStore:
     """Keeps responses in shared memory. It is thread-safe, and acts for the current tenant."""
 
-    def __init__(self, shared_state: Commons, http: HttpConfig) -> None:
-        self.enabled = http.store_responses
-        self._server_index = shared_state.seat
+    def __init__(self, shared_state: SharedState, http: HttpConfig) -> None:
+        self.is_enabled = http.store_responses
+        self._server_index = shared_state.api_server_index
         self._partitions: dict[tuple[int, str], Partition] = {}
         self._owned: dict[str, OwnedPartition] = {}
         self._lock = threading.Lock()
@@ -56,9 +56,13 @@ class Store:
         tenants = tenant_names(http.api_keys)
         blocks = max(CAPACITY_BYTES // len(tenants), MIN_SHARE_BYTES) // BLOCK_BYTES
         self._tenant_bytes = blocks * BLOCK_BYTES
-        if not self.enabled:
+        if not self.is_enabled:
             return
-        owners = [(server, tenant) for server in range(shared_state.seats) for tenant in tenants]
+        owners = [
+            (server, tenant)
+            for server in range(shared_state.api_server_count)
+            for tenant in tenants
+        ]
         stride = Partition.size_bytes(blocks)
         memory = shared_state.map_responses(len(owners) * stride)
         for index, (server, tenant) in enumerate(owners):
@@ -134,9 +138,9 @@ class Store:
     def _not_found(self, response_id: str, param: str) -> NotFound:
         """Make the one error for a response that never existed, is gone or is another key's."""
         policy = (
-            f"This server keeps an API key's last {size(self._tenant_bytes)} of responses for "
+            f"This server keeps an API key's last {format_bytes(self._tenant_bytes)} of responses for "
             f"{TTL_SECONDS / 3600:g} hours, except those made with store false."
-            if self.enabled
+            if self.is_enabled
             else "This server stores no responses: VLLM_ENABLE_RESPONSES_API_STORE is 0."
         )
         return NotFound(
@@ -146,7 +150,7 @@ class Store:
         )
 
 
-def _sweep_forever(reference: weakref.ref[Store]) -> None:
+def _sweep_forever(reference: weakref.ref[ResponseStore]) -> None:
     """Sweep the store periodically. The reference is weak, so that an unused store is freed."""
     while (store := reference()) is not None:
         store.sweep()

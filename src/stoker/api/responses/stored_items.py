@@ -12,7 +12,7 @@ import msgspec
 from stoker.api.body import MAX_BODY_BYTES
 from stoker.api.message_builder import INSTRUCTION_ROLES
 from stoker.api.responses.protocol import ItemReference
-from stoker.api.responses.store import Store
+from stoker.api.responses.store import ResponseStore
 from stoker.api.wire import Json, encode
 from stoker.errors import TooLarge
 
@@ -63,7 +63,7 @@ def output_lines(items: list[Json]) -> bytes:
 class StoredItemReader:
     """Reads stored items for one request, and refuses it once their total cost is too high."""
 
-    def __init__(self, store: Store, max_model_len: int, *, counting: bool = False) -> None:
+    def __init__(self, store: ResponseStore, max_model_len: int, *, counting: bool = False) -> None:
         """`counting` is for a token count, which has a lower limit on text.
 
         A count tokenizes all of its text, whereas generation stops at the end of the context.

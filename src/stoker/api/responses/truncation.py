@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from stoker import checks
+from stoker.api.context import ServingContext
 from stoker.api.message_builder import Part, count_instructions, text_part
-from stoker.api.service import Service
 from stoker.api.wire import Json, encode
-from stoker.engine import checks
-from stoker.engine.admission import Admission
 from stoker.engine.chat.renderer import Conversation
-from stoker.media.prompt import Illustrated, Illustrator
+from stoker.engine.input_processor import InputProcessor
+from stoker.multimodal.inputs import ImageInserter, MultiModalPrompt
 from stoker.text import placeholders
 from stoker.text.conversation import call_arguments
 from stoker.text.template import Message
@@ -34,23 +34,23 @@ class TruncatedConversation(NamedTuple):
     """What is left of a conversation, and the number of tokens in its prompt."""
 
     conversation: Conversation
-    insert_images: Illustrator | None  # For the images that are left.
+    insert_images: ImageInserter | None  # For the images that are left.
     tokens: int
 
 
 def truncate(
-    context: Service,
-    input_processor: Admission,
+    context: ServingContext,
+    input_processor: InputProcessor,
     conversation: Conversation,
-    insert_images: Illustrator | None,
+    insert_images: ImageInserter | None,
     max_tokens: int | None,
 ) -> TruncatedConversation:
     """Shorten a conversation until its prompt leaves room for the answer.
 
     That is `max_tokens` if the last turn allows it, and otherwise a quarter of the context.
     """
-    max_len = input_processor.facts.max_len
-    tokenizer = input_processor.tokenizer("input")
+    max_len = input_processor.model_info.max_model_len
+    tokenizer = input_processor.require_tokenizer("input")
     if insert_images:
         insert_images = _allow_dropped_images(insert_images, conversation.messages)
 
@@ -61,13 +61,13 @@ def truncate(
         """Count a prompt's tokens. Past the context length the count is only a lower bound."""
         if len(encode(messages)) > _MAX_BYTES_PER_TOKEN * max_len:
             return max_len + 1
-        text = context.prompter.render(with_messages(messages))
+        text = context.renderer.render(with_messages(messages))
         total = 0
         if insert_images:
             prompt = insert_images(text)
-            tiles = len([slot for slot in prompt.slots if slot is not None])
+            tiles = len([slot for slot in prompt.tiles if slot is not None])
             text = prompt.text
-            total = tiles * (prompt.token.run - 1)
+            total = tiles * (prompt.token.tokens_per_tile - 1)
         for ids in tokenizer.encode_in_parts(text, special=False):
             if (total := total + len(ids)) > max_len:
                 break
@@ -82,7 +82,7 @@ def truncate(
     )
     if kept is None:
         fact = "the prompt is too long even with only the instructions, tools and last turn"
-        checks.too_long("input", max_len, fact)
+        checks.raise_context_exceeded("input", max_len, fact)
     return TruncatedConversation(with_messages(kept), insert_images, count_tokens(kept))
 
 
@@ -226,17 +226,17 @@ def _cut_call(call: Json, cut: Callable[[str], str]) -> Json:
     return call if kept == given else call | {"function": function | {"arguments": kept}}
 
 
-def _allow_dropped_images(insert_images: Illustrator, messages: list[Message]) -> Illustrator:
+def _allow_dropped_images(insert_images: ImageInserter, messages: list[Message]) -> ImageInserter:
     """Wrap `insert_images` so that it takes a prompt from which some images were dropped.
 
     It requires a placeholder for every image, so the dropped ones are put first and then cut off.
     """
     total = sum(isinstance(part, str) for message in messages for part in message["content"])
 
-    def insert(text: str) -> Illustrated:
+    def insert(text: str) -> MultiModalPrompt:
         dropped = set(range(total)) - set(placeholders.split(text)[1])
         whole = insert_images("".join(map(placeholders.placeholder, dropped)) + "\0" + text)
         before, _, rest = whole.text.partition("\0")
-        return Illustrated(rest, whole.token, whole.slots[before.count(whole.token.text) :])
+        return MultiModalPrompt(rest, whole.token, whole.tiles[before.count(whole.token.text) :])
 
     return insert

@@ -3,17 +3,17 @@
 import time
 from itertools import count
 
-from stoker.api.logprobs import LogprobWriter, Scored
+from stoker.api.context import ServingContext
+from stoker.api.openai.logprobs import LogprobWriter, TokenLogprobs
 from stoker.api.responses.calls import call_item_fields
 from stoker.api.responses.store import Record
 from stoker.api.responses.stored_items import item_id, output_lines
 from stoker.api.responses.tools import ResponsesToolMap
-from stoker.api.service import Service
 from stoker.api.streaming.blocks import BlockWriter, ContentBlock
 from stoker.api.wire import Json, encode
-from stoker.engine.chat.turn import Turn
-from stoker.engine.generation import Usage
-from stoker.engine.request import Delta
+from stoker.engine.chat.turn import ChatTurn
+from stoker.engine.request import ChoiceDelta
+from stoker.engine.request_stream import Usage
 from stoker.errors import RequestError
 
 _ITEM_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -24,8 +24,8 @@ class ResponsesWriter(BlockWriter):
 
     def __init__(
         self,
-        context: Service,
-        turn: Turn,
+        context: ServingContext,
+        turn: ChatTurn,
         tool_map: ResponsesToolMap,
         echoed_fields: Json,
         input_lines: bytes | None,
@@ -41,7 +41,7 @@ class ResponsesWriter(BlockWriter):
         self._sequence_numbers = count()
         self._items_done = 0  # The items whose last event has been streamed.
         self._logprob_writer = LogprobWriter(
-            context.engine.tokenizer, context.config.http.tokens_as_ids
+            context.engine.tokenizer, context.config.http.return_tokens_as_token_ids
         )
 
     def encode_events(self, events: list[Json]) -> bytes:
@@ -50,7 +50,7 @@ class ResponsesWriter(BlockWriter):
             [event | {"sequence_number": next(self._sequence_numbers)} for event in named]
         )
 
-    def stream_deltas(self, deltas: list[Delta]) -> bytes:
+    def stream_deltas(self, deltas: list[ChoiceDelta]) -> bytes:
         # They are numbered only once all are built, so that an error among them leaves no gap.
         data = self.encode_events(
             [event for events in self._apply_deltas(deltas) for event in events()]
@@ -64,16 +64,19 @@ class ResponsesWriter(BlockWriter):
         response: Json = self._response("incomplete" if is_cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {
-                "input_tokens": usage.prompt,
-                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
-                "output_tokens": usage.completion,
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": self.turn.reasoning_tokens},
-                "total_tokens": usage.prompt + usage.completion,
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
         if self._input_lines is not None:
             record = Record(self._input_lines, output_lines(response["output"]), encode(response))
-            response["store"] = self.service.responses.put(self.response_id, record)
+            response["store"] = self.context.responses.put(self.response_id, record)
         return response
 
     def stream_start(self) -> bytes:
@@ -106,7 +109,9 @@ class ResponsesWriter(BlockWriter):
         part = self._item_event(block, "content_part.added", part=item["content"].pop())
         return [_item_added_event(block, item), part]
 
-    def block_delta(self, block: ContentBlock, text: str, logprobs: list[Scored]) -> list[Json]:
+    def block_delta(
+        self, block: ContentBlock, text: str, logprobs: list[TokenLogprobs]
+    ) -> list[Json]:
         if block.kind == "text":
             entries = self._format_logprobs(logprobs)
             return [self._item_event(block, "output_text.delta", delta=text, logprobs=entries)]
@@ -158,7 +163,7 @@ class ResponsesWriter(BlockWriter):
             "id": self.response_id,
             "object": "response",
             "created_at": self._created,
-            "model": self.service.config.served_names[0],
+            "model": self.context.config.served_model_names[0],
             "status": status,
             "store": self._input_lines is not None,
             "output": [self._item(block) for block in self.blocks if self._has_item(block)],
@@ -187,8 +192,10 @@ class ResponsesWriter(BlockWriter):
             event["content_index"] = 0
         return event | fields
 
-    def _format_logprobs(self, logprobs: list[Scored]) -> list[Json]:
-        return list(self._logprob_writer.chat(logprobs, False)["content"]) if logprobs else []
+    def _format_logprobs(self, logprobs: list[TokenLogprobs]) -> list[Json]:
+        return (
+            list(self._logprob_writer.format_chat(logprobs, False)["content"]) if logprobs else []
+        )
 
 
 def _item_added_event(block: ContentBlock, item: Json) -> Json:

@@ -13,13 +13,13 @@ from typing import Any, Literal
 import msgspec
 
 from stoker.api import wire
-from stoker.api.logprobs import Scored
-from stoker.api.service import Service
+from stoker.api.context import ServingContext
+from stoker.api.openai.logprobs import TokenLogprobs
 from stoker.api.streaming.engine_response import EngineResponse
 from stoker.api.wire import Json
-from stoker.engine.chat.turn import Turn
-from stoker.engine.generation import Generation, Usage
-from stoker.engine.request import Delta
+from stoker.engine.chat.turn import ChatTurn
+from stoker.engine.request import ChoiceDelta
+from stoker.engine.request_stream import RequestStream, Usage
 from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
 
 BlockKind = Literal["reasoning", "text", "call"]
@@ -36,7 +36,7 @@ class ContentBlock:
     call_id: str = ""
     name: str = ""  # Of the function that is called.
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Scored] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
     status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
 
     @property
@@ -54,19 +54,23 @@ class ContentBlock:
 class BlockWriter(EngineResponse):
     """Groups a chat turn's events into blocks. A subclass writes them in its protocol's form."""
 
-    def __init__(self, context: Service, turn: Turn, response_id: str, stream: bool) -> None:
-        super().__init__(context, turn.job, response_id, stream)
+    def __init__(
+        self, context: ServingContext, turn: ChatTurn, response_id: str, stream: bool
+    ) -> None:
+        super().__init__(context, turn.request, response_id, stream)
         self.turn = turn
         self.blocks: list[ContentBlock] = []
         self.finish = Finish("stop", None)
-        self._pending_logprobs: list[Scored] = []  # Of tokens whose text is still held back.
+        self._pending_logprobs: list[TokenLogprobs] = []  # Of tokens whose text is still held back.
 
     @abstractmethod
     def block_started(self, block: ContentBlock) -> list[Json]:
         """Return the stream events that announce a block."""
 
     @abstractmethod
-    def block_delta(self, block: ContentBlock, text: str, logprobs: list[Scored]) -> list[Json]:
+    def block_delta(
+        self, block: ContentBlock, text: str, logprobs: list[TokenLogprobs]
+    ) -> list[Json]:
         """Return the stream events for text that was appended to a block."""
 
     @abstractmethod
@@ -79,12 +83,14 @@ class BlockWriter(EngineResponse):
 
     def encode_events(self, events: list[Json]) -> bytes:
         """Encode server-sent events, each named by its `type`."""
-        return b"".join(b"event: %b\n%b" % (e["type"].encode(), wire.event(e)) for e in events)
+        return b"".join(
+            b"event: %b\n%b" % (e["type"].encode(), wire.encode_event(e)) for e in events
+        )
 
-    def stream_deltas(self, deltas: list[Delta]) -> bytes:
+    def stream_deltas(self, deltas: list[ChoiceDelta]) -> bytes:
         return b"".join(self.encode_events(events()) for events in self._apply_deltas(deltas))
 
-    async def whole(self, generation: Generation) -> bytes:
+    async def build_body(self, generation: RequestStream) -> bytes:
         deltas = await self.read_all(generation)
 
         def build() -> bytes:
@@ -92,14 +98,14 @@ class BlockWriter(EngineResponse):
                 pass
             return wire.encode(self.final_object(generation.usage))
 
-        return await self.format(deltas, build)
+        return await self.run_formatter(deltas, build)
 
-    def _apply_deltas(self, deltas: list[Delta]) -> Iterator[LazyEvents]:
+    def _apply_deltas(self, deltas: list[ChoiceDelta]) -> Iterator[LazyEvents]:
         """Update the blocks, and pause after each change so that its events can be built."""
         for delta in deltas:
-            if delta.logprobs and delta.token is not None and not self.turn.readers[0].reasoning:
+            if delta.logprobs and delta.token is not None and not self.turn.parsers[0].in_reasoning:
                 self._pending_logprobs.append((delta.token, delta.logprobs))
-            for event in self.turn.read(delta):
+            for event in self.turn.parse(delta):
                 yield from self._apply_event(event)
 
     def _apply_event(self, event: Event) -> Iterator[LazyEvents]:

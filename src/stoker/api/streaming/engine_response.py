@@ -9,11 +9,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from stoker.api import access_log, wire
+from stoker.api.context import ServingContext
 from stoker.api.request_log import RequestLog
-from stoker.api.service import Service
-from stoker.engine.admission import MAX_LOGPROBS
-from stoker.engine.generation import Generation, Usage
-from stoker.engine.request import Delta, Job
+from stoker.engine.input_processor import MAX_LOGPROBS
+from stoker.engine.request import ChoiceDelta, ProcessedRequest
+from stoker.engine.request_stream import RequestStream, Usage
 from stoker.errors import RequestError
 
 # Formatting more tokens than this on the event loop would delay the other streams.
@@ -26,15 +26,17 @@ class EngineResponse(ABC):
     Each protocol subclasses it to turn the engine's deltas into bytes.
     """
 
-    def __init__(self, context: Service, request: Job, response_id: str, stream: bool) -> None:
-        self.service = context
-        self.job = request
+    def __init__(
+        self, context: ServingContext, request: ProcessedRequest, response_id: str, stream: bool
+    ) -> None:
+        self.context = context
+        self.request = request
         self.response_id = response_id
         self._should_stream = stream
         self._log = RequestLog(context.config.log, response_id)
 
     @abstractmethod
-    async def whole(self, generation: Generation) -> bytes:
+    async def build_body(self, generation: RequestStream) -> bytes:
         """Read all of the output, and return the JSON body of a non-streamed reply."""
 
     def stream_start(self) -> bytes:
@@ -42,7 +44,7 @@ class EngineResponse(ABC):
         return b""
 
     @abstractmethod
-    def stream_deltas(self, deltas: list[Delta]) -> bytes:
+    def stream_deltas(self, deltas: list[ChoiceDelta]) -> bytes:
         """Return the events for these deltas, if any. It may be called off the event loop."""
 
     def keep_alive(self) -> bytes:
@@ -57,15 +59,15 @@ class EngineResponse(ABC):
     def stream_error(self, error: RequestError) -> bytes:
         """Return the events that end a stream that failed after its headers were sent."""
 
-    async def read_all(self, generation: Generation) -> list[Delta]:
+    async def read_all(self, generation: RequestStream) -> list[ChoiceDelta]:
         """Collect all deltas, up to a limit on the logprobs that are held in memory."""
         deltas = []
         num_logprobs = 0
-        while not generation.finished:
+        while not generation.is_finished:
             for delta in await self._read(generation):
                 deltas.append(delta)
                 if delta.logprobs:
-                    num_logprobs += 1 + len(delta.logprobs.ids)
+                    num_logprobs += 1 + len(delta.logprobs.top_token_ids)
             if num_logprobs > MAX_LOGPROBS:
                 raise RequestError(
                     f"The reply has more than {MAX_LOGPROBS:,} logprobs.",
@@ -74,29 +76,33 @@ class EngineResponse(ABC):
                 )
         return deltas
 
-    async def format(self, deltas: list[Delta], work: Callable[[], bytes]) -> bytes:
+    async def run_formatter(self, deltas: list[ChoiceDelta], work: Callable[[], bytes]) -> bytes:
         """Run `work`, which formats these deltas. If they are many, it runs off the event loop."""
         tokens = sum(1 + len(delta.prompt_logprobs or ()) for delta in deltas)
-        return await self.service.engine.off_loop(work) if tokens > MAX_INLINE_TOKENS else work()
+        return (
+            await self.context.engine.run_in_thread(work) if tokens > MAX_INLINE_TOKENS else work()
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = access_log.current_record()
         record.response_id = self.response_id
-        self._log.request(self.job)
+        self._log.log_request(self.request)
         if self._log.shows_prompts:
-            engine = self.service.engine
-            await engine.off_loop(lambda: self._log.log_prompts(self.job, engine.tokenizer))
-        with self.service.engine.start(self.job) as generation:
+            engine = self.context.engine
+            await engine.run_in_thread(
+                lambda: self._log.log_prompts(self.request, engine.tokenizer)
+            )
+        with self.context.engine.add_request(self.request) as generation:
             try:
                 if self._should_stream:
                     await self._stream(generation, send)
                 else:
-                    body = await self.whole(generation)
+                    body = await self.build_body(generation)
                     await Response(body, media_type="application/json")(scope, receive, send)
             finally:
                 record.usage = generation.usage
 
-    async def _stream(self, generation: Generation, send: Send) -> None:
+    async def _stream(self, generation: RequestStream, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
@@ -105,7 +111,7 @@ class EngineResponse(ABC):
         try:
             if first := self.stream_start():
                 await write(first)
-            while not generation.finished:
+            while not generation.is_finished:
                 await write(await self._next_chunk(generation))
             last = self.stream_end(generation.usage)
         except Exception as error:
@@ -114,22 +120,24 @@ class EngineResponse(ABC):
             last = self.stream_error(request_error)
         await write(last, more=False)
 
-    async def _next_chunk(self, generation: Generation) -> bytes:
+    async def _next_chunk(self, generation: RequestStream) -> bytes:
         """Wait for the next bytes of a stream, or return a keep-alive when one is due.
 
         Tokens whose text is held back or hidden send nothing, so they do not restart the interval.
         """
-        timeout = self.service.config.http.heartbeat_seconds or None
+        timeout = self.context.config.http.sse_keep_alive_seconds or None
         deadline = time.monotonic() + (timeout or 0)
         while deltas := await self._read(generation, timeout):
-            data = await self.format(deltas, partial(self.stream_deltas, deltas))
-            if data or generation.finished:
+            data = await self.run_formatter(deltas, partial(self.stream_deltas, deltas))
+            if data or generation.is_finished:
                 return data
             if timeout and (timeout := deadline - time.monotonic()) <= 0:
                 break
         return self.keep_alive()
 
-    async def _read(self, generation: Generation, timeout: float | None = None) -> list[Delta]:
+    async def _read(
+        self, generation: RequestStream, timeout: float | None = None
+    ) -> list[ChoiceDelta]:
         deltas = await generation.read(timeout)
         self._log.log_outputs(deltas)
         return deltas

@@ -4,12 +4,12 @@ import random
 from collections.abc import Sequence
 from itertools import islice
 
+from stoker.bench.config import FileDataset
 from stoker.bench.datasets.reader import Entry
-from stoker.bench.options import FileDataset
-from stoker.bench.reply import Prompt
+from stoker.bench.request import SampleRequest
 from stoker.errors import StokerError
-from stoker.logs import printable
-from stoker.progress import say
+from stoker.logs import escape_control_chars
+from stoker.progress import print_status
 from stoker.text.template import ChatTemplate, TemplateFailed
 from stoker.text.tokenizer import Tokenizer
 
@@ -26,17 +26,19 @@ def sample_from_entries(
     template: ChatTemplate | None,
     count: int,
     seed: int,
-) -> list[Prompt]:
+) -> list[SampleRequest]:
     """Return `count` requests, or with a count of 0 all that are usable."""
 
     def count_tokens(text: str) -> int:
         return len(tokenizer.encode(text, special=True)) if tokenizer else 0
 
-    def convert(entry: Entry) -> Prompt:
+    def convert(entry: Entry) -> SampleRequest:
         text = _render(template, entry.prompt, dataset) if template else entry.prompt
-        return Prompt(text, count_tokens(text), entry.output_len or count_tokens(entry.answer))
+        return SampleRequest(
+            text, count_tokens(text), entry.output_len or count_tokens(entry.answer)
+        )
 
-    def is_usable(request: Prompt) -> bool:
+    def is_usable(request: SampleRequest) -> bool:
         return dataset.format == "custom" or (
             MIN_TOKENS <= request.prompt_len <= MAX_PROMPT_TOKENS
             and (request.max_tokens >= MIN_TOKENS or dataset.output_len is not None)
@@ -55,7 +57,9 @@ def sample_from_entries(
         )
     if len(requests) < count:
         outcome = "repeats may hit the prefix cache" if dataset.oversample else "each is sent once"
-        say(f"{dataset.path} has {len(requests)} usable prompts for {count} requests: {outcome}.")
+        print_status(
+            f"{dataset.path} has {len(requests)} usable prompts for {count} requests: {outcome}."
+        )
         if dataset.oversample:
             rng = random.Random(seed)
             requests += [rng.choice(requests) for _ in range(count - len(requests))]
@@ -67,6 +71,6 @@ def _render(template: ChatTemplate, text: str, dataset: FileDataset) -> str:
         return template.render([{"role": "user", "content": text}], **dataset.chat_template_kwargs)
     except TemplateFailed as error:
         raise StokerError(
-            f"The chat template failed on a prompt of {dataset.path}: {printable(str(error))}.",
+            f"The chat template failed on a prompt of {dataset.path}: {escape_control_chars(str(error))}.",
             "Pass --skip-chat-template to send the prompts as they are.",
         ) from None

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.bench.options import FileDataset
-from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer
+from stoker.bench.config import FileDataset
+from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer_error
 from stoker.errors import StokerError
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -119,5 +119,5 @@ def _read(path: Path) -> str:
     if "\0" in text[:16]:  # UTF-16 without a BOM decodes as UTF-8, with NULs.
         raise StokerError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
     if text.startswith(LFS_MAGIC.decode()):
-        raise lfs_pointer(path)
+        raise lfs_pointer_error(path)
     return text

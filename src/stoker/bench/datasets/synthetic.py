@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from stoker.bench.options import PrefixRepetitionDataset, RandomDataset
-from stoker.bench.reply import Prompt
+from stoker.bench.config import PrefixRepetitionDataset, RandomDataset
+from stoker.bench.request import SampleRequest
 from stoker.errors import UsageError
 from stoker.text.tokenizer import Tokenizer
 
@@ -44,14 +44,14 @@ class _PromptGenerator:
     def make_prefix(self, length: int) -> list[int]:
         return self.fit(self.random_ids(length))[1]
 
-    def make_request(self, ids: list[int], max_tokens: int) -> Prompt:
+    def make_request(self, ids: list[int], max_tokens: int) -> SampleRequest:
         text, ids = self.fit(ids)
-        return Prompt(text, self.num_added_tokens + len(ids), max_tokens)
+        return SampleRequest(text, self.num_added_tokens + len(ids), max_tokens)
 
 
 def sample_random(
     dataset: RandomDataset, tokenizer: Tokenizer, count: int, seed: int
-) -> list[Prompt]:
+) -> list[SampleRequest]:
     """Return `count` requests of the `random` dataset."""
     generator = _PromptGenerator(tokenizer, seed)
     shortest, longest = _length_range(
@@ -81,7 +81,7 @@ def sample_random(
 
 def sample_prefix_repetition(
     dataset: PrefixRepetitionDataset, tokenizer: Tokenizer, count: int, seed: int
-) -> list[Prompt]:
+) -> list[SampleRequest]:
     """Return `count` requests, spread evenly over the dataset's prefixes."""
     generator = _PromptGenerator(tokenizer, seed)
     prefixes = [generator.make_prefix(dataset.prefix_len) for _ in range(dataset.num_prefixes)]

@@ -7,12 +7,12 @@ import msgspec
 
 from stoker.config import Config
 from stoker.engine.chat.renderer import RenderedPrompt
-from stoker.engine.request import Constraint, Options
-from stoker.messages import Thinking
-from stoker.text.calls.lark import Lark
-from stoker.text.calls.schemas import Schema
+from stoker.engine.request import Constraint, SamplingFields
+from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.reasoning import THINK
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.schemas import Schema
 
 # Lark for the line breaks that models write between their reasoning and their answer.
 _GAP_AFTER_REASONING = r'"\n"? "\n"? '
@@ -22,7 +22,7 @@ class TurnConstraint(NamedTuple):
     """What constrains a turn's output, and from which token on."""
 
     constraint: Constraint | None
-    reasoning: Thinking | None  # How the output begins.
+    reasoning: ReasoningConfig | None  # How the output begins.
     starts_after_reasoning: bool  # False: the constraint holds from the first token.
     allows_free_text: bool = False  # It constrains only the tool calls in the text.
     answer_schema: Schema | None = None  # Set if the grammar allows this answer or tool calls.
@@ -32,7 +32,7 @@ def resolve_turn_constraint(
     prompt: RenderedPrompt,
     tokenizer: Tokenizer,
     answer_constraint: Constraint | None,
-    fields: Options,
+    fields: SamplingFields,
     config: Config,
 ) -> TurnConstraint:
     """Build the grammar for required or strict tools, together with the answer's constraint."""
@@ -44,7 +44,7 @@ def resolve_turn_constraint(
     if not answer_constraint and not tool_config.is_required:
         if not any(tool.strict for tool in tools):
             return TurnConstraint(None, reasoning, starts_after_reasoning=True)
-        markers = (reasoning.opening, reasoning.closing) if reasoning else THINK
+        markers = (reasoning.start_marker, reasoning.end_marker) if reasoning else THINK
         start_rule = tool_parser.text_or_calls(
             lark, tools, tool_config.allows_parallel, tokenizer.tag_ids(markers).values()
         )
@@ -54,10 +54,12 @@ def resolve_turn_constraint(
         )
 
     # A constrained answer begins at once, unless the operator or the request asked for reasoning.
-    has_parser = config.chat.reasoning_format is not None
+    has_parser = config.chat.reasoning_parser is not None
     has_budget = fields.thinking_token_budget is not None
-    wants_reasoning = reasoning is not None and ((reasoning.opened and has_parser) or has_budget)
-    after_reasoning = wants_reasoning and not config.grammar.enable_in_reasoning
+    wants_reasoning = reasoning is not None and (
+        (reasoning.starts_in_reasoning and has_parser) or has_budget
+    )
+    after_reasoning = wants_reasoning and not config.structured_outputs.enable_in_reasoning
     if reasoning and not after_reasoning and not _covers_reasoning(answer_constraint, reasoning):
         reasoning = msgspec.structs.replace(reasoning, opened=False)
 
@@ -79,12 +81,12 @@ def resolve_turn_constraint(
     return TurnConstraint(constraint, reasoning, after_reasoning, answer_schema=answer_schema)
 
 
-def _covers_reasoning(constraint: Constraint | None, reasoning: Thinking) -> bool:
+def _covers_reasoning(constraint: Constraint | None, reasoning: ReasoningConfig) -> bool:
     """Whether a pattern or grammar describes the reasoning too, judged by its closing marker."""
     return (
         constraint is not None
         and constraint.kind != "json"
-        and reasoning.closing in str(constraint.value)
+        and reasoning.end_marker in str(constraint.value)
     )
 
 

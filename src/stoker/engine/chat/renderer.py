@@ -7,14 +7,14 @@ from stoker.config import ChatConfig
 from stoker.engine.chat.tools import ToolConfig, parse_tool_config
 from stoker.engine.client_input import ClientInput
 from stoker.errors import RequestError, UsageError
-from stoker.logs import printable
-from stoker.messages import Thinking
+from stoker.ipc.engine_messages import ReasoningConfig
+from stoker.logs import escape_control_chars
 from stoker.text import reasoning
-from stoker.text.calls.format import CallFormat
 from stoker.text.conversation import ChatFormat, Effort
 from stoker.text.parts import plain_text
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.tool_parsers.format import CallFormat
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class RenderedPrompt(NamedTuple):
     text: str
     tool_config: ToolConfig
     tool_parser: type[CallFormat]
-    reasoning: Thinking | None  # None: the output cannot begin with reasoning.
+    reasoning: ReasoningConfig | None  # None: the output cannot begin with reasoning.
 
 
 class ChatRenderer:
@@ -82,7 +82,7 @@ class ChatRenderer:
             if template.for_tools:
                 self._tool_adapter = self._make_adapter(template.for_tools)
             if self._adapter.drops_user or self._tool_adapter.drops_user:
-                if config.template:
+                if config.chat_template:
                     raise UsageError(
                         f"--chat-template {_DROPS_USER}: it begins {template.source[:40]!r}.",
                         "Check that it is the Jinja file that you meant.",
@@ -111,7 +111,7 @@ class ChatRenderer:
             add_generation_prompt = not continue_final
         tool_config = conversation.parse_tools()
         shown_tools = tool_config.definitions
-        if not tool_config.tools and self._config.exclude_unused_tools:
+        if not tool_config.tools and self._config.exclude_tools_when_tool_choice_none:
             shown_tools = []
         adapter = self._select_adapter(conversation, has_tools=bool(shown_tools))
         variables = self._build_variables(conversation, shown_tools, adapter)
@@ -123,7 +123,7 @@ class ChatRenderer:
             may_call=bool(tool_config.tools),
         )
 
-        reasoning_parser = self._config.reasoning_format
+        reasoning_parser = self._config.reasoning_parser
         markers = adapter.markers or (reasoning.THINK if reasoning_parser else None)
         if markers is None:
             return RenderedPrompt(text, tool_config, adapter.calls, None)
@@ -138,13 +138,15 @@ class ChatRenderer:
         return RenderedPrompt(text, tool_config, adapter.calls, reasoning_config)
 
     def _make_adapter(self, template: ChatTemplate) -> ChatFormat:
-        return ChatFormat(template, self._config.content_format, self._config.tool_format)
+        return ChatFormat(
+            template, self._config.chat_template_content_format, self._config.tool_call_parser
+        )
 
     def _select_adapter(self, conversation: Conversation, has_tools: bool) -> ChatFormat:
         source = conversation.chat_template or conversation.chat_template_kwargs.get(
             "chat_template"
         )
-        if source and not self._config.trust_request_template:
+        if source and not self._config.trust_request_chat_template:
             raise RequestError(
                 "This server does not run a chat_template sent in a request.",
                 "Its operator can allow that with --trust-request-chat-template.",
@@ -178,7 +180,7 @@ class ChatRenderer:
         self, conversation: Conversation, tools: list[dict[str, Any]], adapter: ChatFormat
     ) -> dict[str, Any]:
         """The template's variables: the server's defaults, overridden by the request."""
-        variables = dict(self._config.template_kwargs)
+        variables = dict(self._config.default_chat_template_kwargs)
         if conversation.reasoning_effort:
             variables["enable_thinking"] = conversation.reasoning_effort != "none"
             if effort := adapter.nearest_effort(conversation.reasoning_effort):
@@ -202,10 +204,12 @@ def _log_parsers(config: ChatConfig, adapter: ChatFormat) -> None:
         )
     elif not adapter.tool_format:
         log.info("The chat template shows no known format of tool calls, so Stoker asks for hermes")
-    elif not config.tool_format:
+    elif not config.tool_call_parser:
         log.info("Using the tool call parser %s, detected from the chat template", name)
-    if adapter.markers and not config.reasoning_format:
+    if adapter.markers and not config.reasoning_parser:
         log.info("Chat completions keep reasoning in the content; --reasoning-parser splits it off")
-    if unused := [name for name in config.template_kwargs if name not in adapter.source]:
-        names = printable(", ".join(unused))
+    if unused := [
+        name for name in config.default_chat_template_kwargs if name not in adapter.source
+    ]:
+        names = escape_control_chars(", ".join(unused))
         log.warning("--default-chat-template-kwargs: the template never reads %s", names)

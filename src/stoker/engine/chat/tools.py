@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from stoker.engine import checks
+from stoker import checks
 from stoker.errors import RequestError
-from stoker.text.calls.tool import Tool
+from stoker.text.tool_parsers.tool import Tool
 
 MAX_TOOLS = 2048
 MAX_NAME_CHARACTERS = 256
@@ -29,7 +29,7 @@ def parse_tool_config(
     choice_field: str = "tool_choice",
 ) -> ToolConfig:
     """Check the tool definitions, and apply `tool_choice` to them."""
-    checks.at_most(field, definitions, MAX_TOOLS)
+    checks.require_at_most(field, definitions, MAX_TOOLS)
     parsed = [_parse_tool(each, field, index) for index, each in enumerate(definitions)]
     tools = {tool.name: tool for tool in parsed}
 
@@ -42,7 +42,7 @@ def parse_tool_config(
             )
         if name not in tools:
             raise RequestError(
-                f"{choice_field} names {checks.shown(name)}, which is not in {field}.",
+                f"{choice_field} names {checks.short_repr(name)}, which is not in {field}.",
                 param=choice_field,
             )
         return tools[name]
@@ -78,7 +78,7 @@ def _parse_tool(definition: dict[str, Any], field: str, index: int) -> Tool:
     path = f"{field}[{index}]"
     if (kind := definition.get("type") or "function") != "function":
         raise RequestError(
-            f"{path} is of type {checks.shown(kind)}, but only functions can be called.",
+            f"{path} is of type {checks.short_repr(kind)}, but only functions can be called.",
             param=field,
         )
     function = definition.get("function")

@@ -4,19 +4,25 @@ import json
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from stoker.engine.admission import Admission
 from stoker.engine.chat.constraints import TurnConstraint, resolve_turn_constraint
 from stoker.engine.chat.renderer import Conversation
 from stoker.engine.chat.tools import ToolConfig
 from stoker.engine.context import EngineContext
-from stoker.engine.request import Constraint, Delta, Options, Request, SchemaCheck
-from stoker.media.prompt import Illustrator
-from stoker.text.calls.tool import Tool
+from stoker.engine.input_processor import InputProcessor
+from stoker.engine.request import (
+    ChoiceDelta,
+    Constraint,
+    GenerationRequest,
+    SamplingFields,
+    SchemaCheck,
+)
+from stoker.multimodal.inputs import ImageInserter
 from stoker.text.events import Arguments, CallStart, Content, Event, Finish
 from stoker.text.output import OutputParser
+from stoker.text.tool_parsers.tool import Tool
 
 
-class Turn:
+class ChatTurn:
     """A processed chat request, with a parser of reasoning and tool calls for each choice.
 
     Creating one renders the template and tokenizes, so do that off the event loop.
@@ -25,16 +31,16 @@ class Turn:
     def __init__(
         self,
         context: EngineContext,
-        input_processor: Admission,
+        input_processor: InputProcessor,
         conversation: Conversation,
-        fields: Options,
-        insert_images: Illustrator | None = None,
+        fields: SamplingFields,
+        insert_images: ImageInserter | None = None,
         constraint: Constraint | None = None,
         *,
         split_reasoning: bool = True,
         add_special_tokens: bool = False,
         logprobs: int | None = None,
-        may_only_score: bool = False,
+        allow_zero_max_tokens: bool = False,
         prompt_field: str = "messages",
         max_tokens_field: str = "max_tokens",
         logprobs_field: str = "logprobs",
@@ -44,12 +50,12 @@ class Turn:
         Without `split_reasoning`, reasoning stays in the content, unless the content is
         constrained. The other keyword arguments are those of `GenerationRequest`.
         """
-        tokenizer = input_processor.tokenizer(prompt_field)
-        self.prompt = prompt = context.prompter.render_prompt(conversation)
+        tokenizer = input_processor.require_tokenizer(prompt_field)
+        self.prompt = prompt = context.renderer.render_prompt(conversation)
         mm_prompt = insert_images(prompt.text) if insert_images else None
         self.prompt_text = mm_prompt.text if mm_prompt else prompt.text
 
-        answer_constraint = constraint or fields.constraint()
+        answer_constraint = constraint or fields.get_constraint()
         resolved = resolve_turn_constraint(
             prompt, tokenizer, answer_constraint, fields, context.config
         )
@@ -57,7 +63,7 @@ class Turn:
         tool_config = prompt.tool_config
         tools = tool_config.tools
         tool_tags = prompt.tool_parser.tags if tools else ()
-        reasoning_markers = (reasoning.opening, reasoning.closing) if reasoning else ()
+        reasoning_markers = (reasoning.start_marker, reasoning.end_marker) if reasoning else ()
         make_parser = partial(
             OutputParser,
             reasoning,
@@ -68,13 +74,13 @@ class Turn:
         if resolved.answer_schema is not None or any(tool.strict for tool in tools.values()):
             find_schema_checks = partial(_find_schema_checks, make_parser, tool_config, resolved)
 
-        request = Request(
+        request = GenerationRequest(
             prompts=[mm_prompt or prompt.text],
             sampling_fields=fields,
             add_special_tokens=add_special_tokens,
             logprobs=logprobs,
             constraint=resolved.constraint,
-            may_only_score=may_only_score,
+            allow_zero_max_tokens=allow_zero_max_tokens,
             reasoning=reasoning,
             constrain_after_reasoning=resolved.starts_after_reasoning,
             constraint_allows_free_text=resolved.allows_free_text,
@@ -84,21 +90,21 @@ class Turn:
             max_tokens_field=max_tokens_field,
             logprobs_field=logprobs_field,
         )
-        self.job = input_processor.process(request)
+        self.request = input_processor.process(request)
 
         is_content_constrained = answer_constraint is not None and resolved.starts_after_reasoning
         split = reasoning is not None and (split_reasoning or is_content_constrained)
         # Whether the output's first token is reasoning that is reported apart from the content.
-        self.starts_in_reasoning = split and reasoning is not None and reasoning.opened
-        self.readers = [ChoiceParser(make_parser(split=split), split) for _ in range(fields.n)]
+        self.starts_in_reasoning = split and reasoning is not None and reasoning.starts_in_reasoning
+        self.parsers = [ChoiceParser(make_parser(split=split), split) for _ in range(fields.n)]
 
     @property
     def reasoning_tokens(self) -> int:
         """How many reasoning tokens have been parsed, over all choices."""
-        return sum(parser.reasoning_tokens for parser in self.readers)
+        return sum(parser.reasoning_tokens for parser in self.parsers)
 
-    def read(self, delta: Delta) -> list[Event]:
-        return self.readers[delta.index].parse(delta)
+    def parse(self, delta: ChoiceDelta) -> list[Event]:
+        return self.parsers[delta.index].parse(delta)
 
 
 class ChoiceParser:
@@ -110,15 +116,15 @@ class ChoiceParser:
         self._split_reasoning = split_reasoning
 
     @property
-    def reasoning(self) -> bool:
+    def in_reasoning(self) -> bool:
         """Whether the next token will count as reasoning."""
         return self._split_reasoning and self._parser.in_reasoning
 
-    def parse(self, delta: Delta) -> list[Event]:
-        was_in_reasoning = self.reasoning
+    def parse(self, delta: ChoiceDelta) -> list[Event]:
+        was_in_reasoning = self.in_reasoning
         finish = Finish(delta.finish_reason, delta.stop_reason) if delta.finish_reason else None
         events = self._parser.push(delta.text, finish)
-        if was_in_reasoning or self.reasoning:
+        if was_in_reasoning or self.in_reasoning:
             self.reasoning_tokens += 1
         return events
 

@@ -13,8 +13,8 @@ from stoker.models.config import BaseConfig, Count, EvenSize, SmallCount
 from stoker.models.interfaces import MultiModalEncoder
 from stoker.models.layers.layernorm import LayerNorm
 from stoker.models.layers.linear import Linear
-from stoker.ops.interface import Batch, BlockTable, Cache, PagedKV
-from stoker.weights.blueprint import ParamScope
+from stoker.ops.interface import BlockTable, CacheHandle, ForwardBatch, KVSpec
+from stoker.weights.spec import ParamScope
 
 
 class SiglipConfig(BaseConfig, kw_only=True):
@@ -66,7 +66,7 @@ class _SiglipLayer:
         self.fc1 = linear("mlp", {"fc1": config.intermediate_size}, hidden_size)
         self.fc2 = linear("mlp", {"fc2": hidden_size}, config.intermediate_size)
 
-    def run_attention(self, x: Tensor, cache: Cache, batch: Batch) -> Tensor:
+    def run_attention(self, x: Tensor, cache: CacheHandle, batch: ForwardBatch) -> Tensor:
         ops = self.ops
         q, k, v = self.qkv_proj.split(self.layer_norm1(x))
         return ops.add(x, self.out_proj(ops.attention(q, k, v, cache, batch, self.scale)))
@@ -96,10 +96,10 @@ class SiglipEncoder(MultiModalEncoder):
         self.config = config
         self.projector = projector
         self.merge_size = merge_size
-        self.whole = bidirectional
-        self.tokens = (config.patches_per_side // merge_size) ** 2
+        self.bidirectional = bidirectional
+        self.tokens_per_item = (config.patches_per_side // merge_size) ** 2
         self._dtype = scope.spec.dtype
-        self._kv_spec = PagedKV(num_heads, hidden_size // num_heads)
+        self._kv_spec = KVSpec(num_heads, hidden_size // num_heads)
 
         embeddings = scope / "embeddings"
         patch_values = 3 * config.patch_size**2
@@ -144,30 +144,30 @@ class SiglipEncoder(MultiModalEncoder):
         merge_size = self.merge_size
         side = self.config.patches_per_side // merge_size
         x = self.post_layernorm(x).view(side, merge_size, side, merge_size, -1).transpose(1, 2)
-        return self.projector(x.reshape(self.tokens, merge_size**2, -1)).clone()
+        return self.projector(x.reshape(self.tokens_per_item, merge_size**2, -1)).clone()
 
     def _split_into_patches(self, pixels: bytes) -> Tensor:
         """Turn RGB bytes into one row for each patch, normalized to [-1, 1]."""
         size, patch = self.config.image_size, self.config.patch_size
         side = self.config.patches_per_side
         image = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(size, size, 3)
-        image = self.ops.card.upload(image)
+        image = self.ops.device.upload(image)
         image = image[: side * patch, : side * patch].reshape(side, patch, side, patch, 3)
         return image.permute(0, 2, 4, 1, 3).reshape(side**2, -1) / 127.5 - 1
 
     @cached_property
-    def _attention_inputs(self) -> tuple[Cache, Batch]:
+    def _attention_inputs(self) -> tuple[CacheHandle, ForwardBatch]:
         """A scratch KV cache that each layer overwrites, and a batch without a causal mask.
 
         The attention operation only reads keys from a paged cache, so the encoder needs one too.
         """
         num_patches = self.config.num_patches
         num_blocks = ceil_div(num_patches, PAGE_TOKENS)
-        positions = self.ops.card.upload(torch.arange(num_patches, dtype=torch.int32))
-        query_start_loc = self.ops.card.upload(torch.tensor([0, num_patches], dtype=torch.int32))
+        positions = self.ops.device.upload(torch.arange(num_patches, dtype=torch.int32))
+        query_start_loc = self.ops.device.upload(torch.tensor([0, num_patches], dtype=torch.int32))
         last_visible = torch.full_like(positions, num_patches - 1)
         block_tables = {0: BlockTable(positions[:num_blocks], query_start_loc[:1])}
-        batch = Batch(
+        batch = ForwardBatch(
             positions,  # In place of token ids, which attention does not read.
             positions,
             last_visible,
@@ -176,7 +176,9 @@ class SiglipEncoder(MultiModalEncoder):
             [range(num_patches)],
             num_patches,
         )
-        return self.ops.cache(self._kv_spec, 0, num_blocks, PAGE_TOKENS, self._dtype), batch
+        return self.ops.allocate_cache(
+            self._kv_spec, 0, num_blocks, PAGE_TOKENS, self._dtype
+        ), batch
 
     def _pad(self, x: Tensor) -> Tensor:
         return torch.nn.functional.pad(x, (0, self._padding))

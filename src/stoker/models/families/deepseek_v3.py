@@ -3,7 +3,7 @@
 from stoker.models.config import Count, SmallCount
 from stoker.models.decoder import Decoder, DecoderLayer
 from stoker.models.layers.mla import MLAAttention, MLAConfig
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 

@@ -10,7 +10,7 @@ from stoker.models.decoder import Decoder
 from stoker.models.encoders.siglip import SiglipConfig, SiglipEncoder
 from stoker.models.families import gemma3_text
 from stoker.models.layers.layernorm import RMSNorm
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 
@@ -77,7 +77,7 @@ def build(config: Config, root: ParamScope) -> Decoder:
     def project(patches: Tensor) -> Tensor:
         return root.ops.linear(norm(patches.mean(1)), projection.value)
 
-    decoder.vision = SiglipEncoder(
+    decoder.mm_encoder = SiglipEncoder(
         vision_config,
         root / "vision_tower" / "vision_model",
         project,

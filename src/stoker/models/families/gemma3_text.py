@@ -17,8 +17,8 @@ from stoker.models.config import (
 from stoker.models.decoder import Decoder, DecoderLayer, SandwichNormLayer
 from stoker.models.layers.attention import SelfAttention
 from stoker.models.layers.linear import GatedMLP
-from stoker.models.rope import PositiveFloat, Rope
-from stoker.weights.blueprint import ParamScope
+from stoker.models.layers.rotary_embedding import PositiveFloat, RopeConfig
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 
@@ -76,7 +76,7 @@ class Config(DecoderConfig, kw_only=True):
         }
 
     @property
-    def rope(self) -> Rope:
+    def rope(self) -> RopeConfig:
         scaling = self.rope_scaling or {}
         if "type" in scaling and "rope_type" not in scaling:
             # Refused as ambiguous: transformers 4 applies this scaling, and 5 does not.
@@ -86,15 +86,15 @@ class Config(DecoderConfig, kw_only=True):
         return self.parse_rope(self._rope_parameters("full_attention") | scaling)
 
     @property
-    def sliding_rope(self) -> Rope:
+    def sliding_rope(self) -> RopeConfig:
         parameters = self._rope_parameters("sliding_attention")
         return self.parse_rope({"rope_theta": self.rope_local_base_freq} | parameters)
 
     @property
-    def ropes(self) -> dict[str, Rope]:
+    def ropes(self) -> dict[str, RopeConfig]:
         return {"full_attention": self.rope, "sliding_attention": self.sliding_rope}
 
-    def parse_rope(self, parameters: dict[str, Any]) -> Rope:
+    def parse_rope(self, parameters: dict[str, Any]) -> RopeConfig:
         rope = super().parse_rope(parameters)
         if rope.rope_type == "yarn" and not rope.truncate:
             # Refused as ambiguous: transformers ignores it in Gemma 3, and vLLM does not.

@@ -6,7 +6,7 @@ from stoker.models.config import Count, DecoderConfig, EvenSize
 from stoker.models.decoder import Decoder, DecoderLayer, SandwichNormLayer
 from stoker.models.layers.attention import SelfAttention
 from stoker.models.layers.linear import GatedMLP
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 

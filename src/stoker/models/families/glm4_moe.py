@@ -6,7 +6,7 @@ from stoker.models.config import Count, SmallCountOrZero
 from stoker.models.decoder import Decoder, DecoderLayer
 from stoker.models.layers.attention import SelfAttention
 from stoker.models.layers.fused_moe import SigmoidMoEConfig
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 

@@ -12,7 +12,7 @@ from stoker.models.layers.mla import (
     TopkSelector,
     reuse_topk,
 )
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 2
 

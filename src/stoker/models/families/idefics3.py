@@ -5,7 +5,7 @@ from stoker.models.decoder import Decoder
 from stoker.models.encoders.siglip import SiglipConfig, SiglipEncoder
 from stoker.models.families import llama
 from stoker.models.layers.linear import Linear
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 
@@ -58,7 +58,7 @@ def build(config: Config, root: ParamScope) -> Decoder:
         vision_config.hidden_size * config.scale_factor**2,
         skip_quantization=True,
     )
-    decoder.vision = SiglipEncoder(
+    decoder.mm_encoder = SiglipEncoder(
         vision_config,
         root / "model" / "vision_model",
         lambda patches: projection(patches.flatten(1)),

@@ -5,7 +5,7 @@ from typing import Literal
 from stoker.models.config import Count, DecoderConfig, layer_type_at
 from stoker.models.decoder import Decoder, DecoderLayer
 from stoker.models.layers.attention import SelfAttention
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 2
 

@@ -4,7 +4,7 @@ from stoker.models.config import EvenSize
 from stoker.models.decoder import Decoder, DecoderLayer
 from stoker.models.families import qwen2
 from stoker.models.layers.attention import SelfAttention
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 

@@ -3,7 +3,7 @@
 from stoker.models.config import BaseConfig
 from stoker.models.decoder import Decoder
 from stoker.models.families import qwen3_5_moe_text
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 

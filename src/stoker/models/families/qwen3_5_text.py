@@ -8,7 +8,7 @@ from typing import Literal
 from stoker.models.config import Count, EvenSize
 from stoker.models.decoder import Decoder
 from stoker.models.families import qwen3_next
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 

@@ -7,7 +7,7 @@ from stoker.models.decoder import Decoder, DecoderLayer
 from stoker.models.families import qwen2
 from stoker.models.layers.attention import SelfAttention
 from stoker.models.layers.fused_moe import SoftmaxMoEConfig
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 

@@ -13,7 +13,7 @@ from stoker.models.config import (
 from stoker.models.decoder import AttentionLayer, Decoder, DecoderLayer
 from stoker.models.layers.attention import SelfAttention
 from stoker.models.layers.gated_delta_net import GatedDeltaNet, GatedDeltaNetConfig
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
 

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from stoker.models.config import DecoderConfig
 from stoker.models.layers.linear import Deinterleave, Linear
-from stoker.models.rope import Rope, RotaryEmbedding
-from stoker.ops.interface import Batch, PagedKV
-from stoker.weights.blueprint import LayerCache, ParamScope
-from stoker.weights.share import column_shard, row_shard
+from stoker.models.layers.rotary_embedding import RopeConfig, RotaryEmbedding
+from stoker.ops.interface import ForwardBatch, KVSpec
+from stoker.weights.sharding import column_shard, row_shard
+from stoker.weights.spec import LayerCache, ParamScope
 
 
 class SelfAttention:
@@ -27,7 +27,7 @@ class SelfAttention:
         qk_norm: bool = False,
         output_gate: bool = False,
         sliding_window: int | None = None,
-        rope: Rope | None = None,
+        rope: RopeConfig | None = None,
         rope_interleaved: bool = False,
         scale: float | None = None,
     ) -> None:
@@ -55,7 +55,7 @@ class SelfAttention:
         self.q_norm = config.build_norm(scope / "q_norm", head_dim) if qk_norm else None
         self.k_norm = config.build_norm(scope / "k_norm", head_dim) if qk_norm else None
         self.rotary_emb = RotaryEmbedding(scope, rope or config.rope, head_dim, rope_interleaved)
-        kv_spec = PagedKV(len(kv_heads), head_dim, sliding_window)
+        kv_spec = KVSpec(len(kv_heads), head_dim, sliding_window)
         self.cache = scope.declare_cache(LayerCache(kv_spec, query_width=len(heads) * head_dim))
         self.o_proj = Linear(
             scope,
@@ -65,7 +65,7 @@ class SelfAttention:
             shards=[column_shard(heads, head_dim)],
         )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         q, k, v = self.qkv_proj.split(x)
         if self.deinterleave_gate:
             q, gate = self.deinterleave_gate(q).chunk(2, dim=1)

@@ -8,8 +8,8 @@ from torch import Tensor
 from stoker.intmath import ceil_div
 from stoker.models.config import Count, DecoderConfig, EvenSize, SmallCount, SmallCountOrZero
 from stoker.models.layers.linear import GatedMLP, Linear, StackedLinear
-from stoker.ops.interface import Routing
-from stoker.weights.blueprint import ParamScope
+from stoker.ops.interface import RoutingConfig
+from stoker.weights.spec import ParamScope
 
 
 class FusedMoE:
@@ -25,25 +25,25 @@ class FusedMoE:
         hidden_size: int,
         intermediate_size: int,
         num_experts: int,
-        routing: Routing,
+        routing: RoutingConfig,
     ) -> None:
         self.ops = scope.ops
         self.parallel_state = scope.parallel_state
         self.routing = routing
-        self.active_fraction = routing.chosen / num_experts
+        self.active_fraction = routing.top_k / num_experts
         # transformers runs a sigmoid router in float32. Rounding would change the chosen experts.
         self.router = scope.declare_matrix(
             {"gate.weight": num_experts},
             hidden_size,
             skip_quantization=True,
-            dtype="float32" if routing.sigmoid else None,
+            dtype="float32" if routing.use_sigmoid else None,
         )
         self.e_score_correction_bias = (
             scope.declare_vector({"gate.e_score_correction_bias": num_experts})
-            if routing.sigmoid
+            if routing.use_sigmoid
             else None
         )
-        use_ep = self.parallel_state.place.layout.experts
+        use_ep = self.parallel_state.rank_info.parallel_config.enable_expert_parallel
         self.local_expert_ids = (
             self.parallel_state.partition_experts(num_experts) if use_ep else range(num_experts)
         )
@@ -62,7 +62,7 @@ class FusedMoE:
         self.shared_expert_gate: Linear | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        routed = self.run_across_dp(x) if self.parallel_state.everyone else self._run_local(x)
+        routed = self.run_across_dp(x) if self.parallel_state.ep_group else self._run_local(x)
         if self.shared_expert is None:
             return routed
         shared = self.shared_expert(x)
@@ -75,25 +75,27 @@ class FusedMoE:
 
         Returns the rows of this replica's tokens. In a dummy batch, `x` has none.
         """
-        ep_group = self.parallel_state.everyone
+        ep_group = self.parallel_state.ep_group
         assert ep_group
-        rank_info = self.parallel_state.place
-        tp_rank, tp_size = rank_info.shard, rank_info.layout.tensor
+        rank_info = self.parallel_state.rank_info
+        tp_rank, tp_size = rank_info.tp_rank, rank_info.parallel_config.tensor_parallel_size
         num_tokens, hidden_size = x.shape
-        token_counts = self.parallel_state.round
+        token_counts = self.parallel_state.num_tokens_across_dp
 
         # The TP ranks of a replica all have the same tokens, so each sends only its own subset.
         subset = x[tp_rank::tp_size]
         sent = x.new_zeros(ceil_div(max(token_counts), tp_size), hidden_size)
         sent[: len(subset)] = subset
-        gathered = ep_group.gather(sent, hidden_size * rank_info.layout.ranks, self.gate_up_proj)
+        gathered = ep_group.all_gather(
+            sent, hidden_size * rank_info.parallel_config.world_size_across_dp, self.gate_up_proj
+        )
         by_replica = gathered.view(len(sent), len(token_counts), tp_size, hidden_size).unbind(1)
         unpadded = [
             tokens.flatten(0, 1)[:count]
             for tokens, count in zip(by_replica, token_counts, strict=True)
         ]
-        summed = ep_group.sum(self._run_local(torch.cat(unpadded)), self.down_proj)
-        first = sum(token_counts[: rank_info.replica])
+        summed = ep_group.all_reduce(self._run_local(torch.cat(unpadded)), self.down_proj)
+        first = sum(token_counts[: rank_info.dp_rank])
         result = summed[first : first + num_tokens]
         # The decoder layer all-reduces over the TP ranks, so only one of them may contribute.
         return result if tp_rank == 0 else torch.zeros_like(result)
@@ -101,8 +103,10 @@ class FusedMoE:
     def _run_local(self, x: Tensor) -> Tensor:
         ops = self.ops
         bias = self.e_score_correction_bias.value if self.e_score_correction_bias else None
-        topk_ids, topk_weights = ops.route(ops.linear(x, self.router.value), bias, self.routing)
-        return ops.experts(
+        topk_ids, topk_weights = ops.select_experts(
+            ops.linear(x, self.router.value), bias, self.routing
+        )
+        return ops.fused_moe(
             x,
             topk_ids,
             topk_weights,
@@ -140,7 +144,7 @@ class SoftmaxMoEConfig(DecoderConfig, kw_only=True):
         hidden_size = self.hidden_size
         if self.is_dense(layer_index):
             return GatedMLP(scope, hidden_size, self.intermediate_size)
-        routing = Routing(self.num_experts_per_tok, self.norm_topk_prob)
+        routing = RoutingConfig(self.num_experts_per_tok, self.norm_topk_prob)
         moe = FusedMoE(scope, hidden_size, self.moe_intermediate_size, self.num_experts, routing)
         if shared_size := self.shared_expert_intermediate_size:
             moe.shared_expert = GatedMLP(scope / "shared_expert", hidden_size, shared_size)
@@ -184,13 +188,13 @@ class SigmoidMoEConfig(DecoderConfig, kw_only=True):
         hidden_size = self.hidden_size
         if self.is_dense(layer_index):
             return GatedMLP(scope, hidden_size, self.intermediate_size)
-        routing = Routing(
+        routing = RoutingConfig(
             self.num_experts_per_tok,
             bool(self.norm_topk_prob),
-            sigmoid=True,
-            groups=self.n_group,
-            kept_groups=self.topk_group,
-            scale=self.routed_scaling_factor,
+            use_sigmoid=True,
+            num_expert_groups=self.n_group,
+            topk_groups=self.topk_group,
+            routed_scaling_factor=self.routed_scaling_factor,
         )
         expert_size = self.moe_intermediate_size
         moe = FusedMoE(scope, hidden_size, expert_size, self.n_routed_experts, routing)

@@ -6,9 +6,9 @@ from stoker.models.config import SmallCount
 from stoker.models.layers.fused_moe import SoftmaxMoEConfig
 from stoker.models.layers.layernorm import RMSNorm
 from stoker.models.layers.linear import Deinterleave, Linear
-from stoker.ops.interface import Batch, DeltaState, DeltaWeights
-from stoker.weights.blueprint import LayerCache, ParamScope
-from stoker.weights.share import Cut, column_shard, row_shard
+from stoker.ops.interface import ForwardBatch, GatedDeltaWeights, RecurrentSpec
+from stoker.weights.sharding import ShardSpec, column_shard, row_shard
+from stoker.weights.spec import LayerCache, ParamScope
 
 
 class GatedDeltaNetConfig(SoftmaxMoEConfig, kw_only=True):
@@ -43,15 +43,15 @@ class GatedDeltaNet:
             num_k_heads, "linear key heads", can_replicate=True
         )
         v_heads = scope.parallel_state.partition(num_v_heads, "linear value heads")
-        state_spec = DeltaState(
-            key_heads=len(k_heads),
-            value_heads=len(v_heads),
-            key_dim=head_k_dim,
-            value_dim=head_v_dim,
-            taps=kernel_size,
+        state_spec = RecurrentSpec(
+            num_k_heads=len(k_heads),
+            num_v_heads=len(v_heads),
+            head_k_dim=head_k_dim,
+            head_v_dim=head_v_dim,
+            conv_kernel_size=kernel_size,
         )
         self.ops = scope.ops
-        self.local_conv_dim = state_spec.channels
+        self.local_conv_dim = state_spec.conv_dim
 
         # The convolution's channels are all queries, then all keys, then all values.
         qk_size = 2 * num_k_heads * head_k_dim
@@ -59,7 +59,7 @@ class GatedDeltaNet:
         conv_dim = qk_size + value_size
         qk_shard = row_shard(k_heads, head_k_dim, head_k_dim, total_heads=num_k_heads)
         v_rows = range(qk_size + v_heads.start * head_v_dim, qk_size + v_heads.stop * head_v_dim)
-        qkv_shard = Cut(0, (*qk_shard.ranges, v_rows))
+        qkv_shard = ShardSpec(0, (*qk_shard.ranges, v_rows))
         v_head_shard = row_shard(v_heads)
 
         self.deinterleave_qkvz: Deinterleave | None = None
@@ -103,19 +103,19 @@ class GatedDeltaNet:
             shards=[column_shard(v_heads, head_v_dim)],
         )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         qkvz, ba = self.in_proj_qkvz(x), self.in_proj_ba(x)
         if self.deinterleave_qkvz and self.deinterleave_ba:
             qkvz, ba = self.deinterleave_qkvz(qkvz), self.deinterleave_ba(ba)
         qkv, z = qkvz[:, : self.local_conv_dim], qkvz[:, self.local_conv_dim :]
-        weights = DeltaWeights(self.conv_weight.value, self.decay.value, self.dt_bias.value)
-        x = self.ops.delta_rule(qkv, ba, weights, self.cache.value, batch)
+        weights = GatedDeltaWeights(self.conv_weight.value, self.decay.value, self.dt_bias.value)
+        x = self.ops.gated_delta_rule(qkv, ba, weights, self.cache.value, batch)
         return self.out_proj(self.ops.activate(z, "silu", self.norm(x)))
 
 
 def _interleaved_shard(
     k_heads: range, v_heads: range, v_per_k: int, qk_rows: int, v_rows: int
-) -> Cut:
+) -> ShardSpec:
     """A rank's rows of a projection that is stored key head by key head.
 
     Each key head has `qk_rows` rows, and then two sections (v and z, or b and a) that have
@@ -130,4 +130,4 @@ def _interleaved_shard(
     for section in (0, 1):
         first = base + qk_rows + (section * v_per_k + v_heads.start % v_per_k) * v_rows
         ranges.append(range(first, first + len(v_heads) * v_rows))
-    return Cut(0, tuple(ranges))
+    return ShardSpec(0, tuple(ranges))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from stoker.weights.blueprint import ParamScope
+from stoker.weights.spec import ParamScope
 
 
 class RMSNorm:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from stoker.intmath import ceil_div
-from stoker.ops.interface import Activation, Ops, Stack
-from stoker.weights.blueprint import ParamScope, Weight
-from stoker.weights.share import Cut, column_shard, row_shard
+from stoker.ops.interface import Activation, Ops, StackHandle
+from stoker.weights.sharding import ShardSpec, column_shard, row_shard
+from stoker.weights.spec import ParamScope, Weight
 
 
 class Linear:
@@ -28,7 +28,7 @@ class Linear:
         *,
         bias: bool = False,
         skip_quantization: bool = False,
-        shards: Sequence[Cut | None] = (),
+        shards: Sequence[ShardSpec | None] = (),
     ) -> None:
         self.ops = scope.ops
         self.weight = scope.declare_matrix(
@@ -43,7 +43,7 @@ class Linear:
             is_row_parallel = any(shard and shard.axis == 1 for shard in shards)
             sizes = {f"{name}.bias": size for name, size in out_features.items()}
             self.bias = scope.declare_vector(sizes, () if is_row_parallel else shards)
-            if is_row_parallel and scope.parallel_state.place.shard > 0:
+            if is_row_parallel and scope.parallel_state.rank_info.tp_rank > 0:
                 self.bias = None  # Only the first rank adds it, so the sum has it once.
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -62,9 +62,9 @@ class StackedLinear:
         self.weights = list(weights)
 
     @cached_property
-    def stack(self) -> Stack:
+    def stack(self) -> StackHandle:
         """The backend's handle for the matrices, made at first use, when they are loaded."""
-        return self.ops.stack([weight.value for weight in self.weights])
+        return self.ops.stack_matrices([weight.value for weight in self.weights])
 
 
 class Deinterleave:
@@ -82,10 +82,10 @@ class Deinterleave:
     @cached_property
     def perm(self) -> Tensor:
         """The permutation on the device, uploaded at first use by a worker."""
-        return self.ops.card.upload(self._host_perm)
+        return self.ops.device.upload(self._host_perm)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.columns(x, self.perm)
+        return self.ops.permute_columns(x, self.perm)
 
 
 class Embedding:
@@ -95,9 +95,9 @@ class Embedding:
         self.ops = scope.ops
         self.parallel_state = scope.parallel_state
         self.vocab_size = vocab_size
-        rank_info = self.parallel_state.place
-        tokens_per_rank = ceil_div(vocab_size, rank_info.layout.tensor)
-        self.vocab_start = tokens_per_rank * rank_info.shard
+        rank_info = self.parallel_state.rank_info
+        tokens_per_rank = ceil_div(vocab_size, rank_info.parallel_config.tensor_parallel_size)
+        self.vocab_start = tokens_per_rank * rank_info.tp_rank
         local_ids = range(self.vocab_start, min(vocab_size, self.vocab_start + tokens_per_rank))
         self.weight = scope.declare_matrix(
             {"weight": vocab_size}, hidden_size, is_embedding=True, shards=[row_shard(local_ids)]
@@ -110,8 +110,10 @@ class Embedding:
     def logits(self, x: Tensor) -> Tensor:
         """Multiply by the matrix as an LM head, and gather the whole vocabulary from all ranks."""
         local_logits = self.ops.linear(x, self.weight.value)
-        tp_group = self.parallel_state.team
-        return tp_group.gather(local_logits, self.vocab_size, self) if tp_group else local_logits
+        tp_group = self.parallel_state.tp_group
+        return (
+            tp_group.all_gather(local_logits, self.vocab_size, self) if tp_group else local_logits
+        )
 
 
 class GatedMLP:

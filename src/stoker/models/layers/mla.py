@@ -12,16 +12,16 @@ from stoker.models.config import Count, EvenSize
 from stoker.models.layers.fused_moe import SigmoidMoEConfig
 from stoker.models.layers.layernorm import LayerNorm, RMSNorm
 from stoker.models.layers.linear import Linear, StackedLinear
-from stoker.models.rope import RotaryEmbedding
-from stoker.ops.interface import Batch, IndexKeys, LatentRows
-from stoker.weights.blueprint import LayerCache, ParamScope
-from stoker.weights.share import column_shard, row_shard
+from stoker.models.layers.rotary_embedding import RotaryEmbedding
+from stoker.ops.interface import ForwardBatch, IndexSpec, MLASpec
+from stoker.weights.sharding import column_shard, row_shard
+from stoker.weights.spec import LayerCache, ParamScope
 
 _FIXED_NORM_EPS = 1e-6  # For DeepSeek's latent norms and an indexer's, whatever the config says.
 _TOPK_INDICES = "topk_indices"  # The key of the latest indexer's result in `batch.shared`.
 
 # Takes a layer's input and its compressed query. Returns the positions that each token attends to.
-TopkSelector = Callable[[Tensor, Tensor, Batch], Tensor]
+TopkSelector = Callable[[Tensor, Tensor, ForwardBatch], Tensor]
 
 
 class MLAConfig(SigmoidMoEConfig, kw_only=True):
@@ -129,9 +129,7 @@ class MLAAttention:
         self.w_uk = StackedLinear(self.ops, up_projections[:num_local_heads])
         self.w_uv = StackedLinear(self.ops, up_projections[num_local_heads:])
         query_width = num_local_heads * (kv_lora_rank + rope_dim)
-        self.cache = scope.declare_cache(
-            LayerCache(LatentRows(kv_lora_rank, rope_dim), query_width)
-        )
+        self.cache = scope.declare_cache(LayerCache(MLASpec(kv_lora_rank, rope_dim), query_width))
         self.o_proj = Linear(
             scope,
             {"o_proj": config.hidden_size},
@@ -140,7 +138,7 @@ class MLAAttention:
             shards=[column_shard(heads, v_dim)],
         )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         ops = self.ops
         topk_indices = None
         q, kv = self.fused_qkv_a_proj.split(x)
@@ -152,8 +150,8 @@ class MLAAttention:
         q = self.rotary_emb(q, batch, self.qk_head_dim, rope_offset=self.nope_dim)
         kv_c = self.kv_a_layernorm(kv[:, : self.kv_lora_rank])
         k_pe = self.rotary_emb(kv[:, self.kv_lora_rank :], batch)
-        x = ops.latent_attention(
-            ops.by_head(q, self.w_uk.stack),
+        x = ops.mla_attention(
+            ops.bmm(q, self.w_uk.stack),
             q,
             kv_c,
             k_pe,
@@ -162,7 +160,7 @@ class MLAAttention:
             batch,
             self.scale,
         )
-        return self.o_proj(ops.by_head(x, self.w_uv.stack))
+        return self.o_proj(ops.bmm(x, self.w_uv.stack))
 
 
 class Indexer:
@@ -183,17 +181,19 @@ class Indexer:
             scope, config.rope, config.qk_rope_head_dim, config.indexer_rope_interleave
         )
         query_width = num_heads * head_dim // 2  # Halved, since an indexer has no values.
-        self.cache = scope.declare_cache(LayerCache(IndexKeys(head_dim), query_width))
+        self.cache = scope.declare_cache(LayerCache(IndexSpec(head_dim), query_width))
 
-    def __call__(self, x: Tensor, compressed_q: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, compressed_q: Tensor, batch: ForwardBatch) -> Tensor:
         q = self.rotary_emb(self.wq_b(compressed_q), batch, self.head_dim)
         k = self.rotary_emb(self.k_norm(self.wk(x)), batch, self.head_dim)
         head_weights = self.weights_proj(x)
-        topk_indices = self.ops.choose_keys(q, k, head_weights, self.cache.value, batch, self.top_k)
+        topk_indices = self.ops.indexer_topk(
+            q, k, head_weights, self.cache.value, batch, self.top_k
+        )
         batch.shared[_TOPK_INDICES] = topk_indices
         return topk_indices
 
 
-def reuse_topk(x: Tensor, compressed_q: Tensor, batch: Batch) -> Tensor:
+def reuse_topk(x: Tensor, compressed_q: Tensor, batch: ForwardBatch) -> Tensor:
     """The selector for a layer without an indexer: it reuses the previous indexer's result."""
     return batch.shared[_TOPK_INDICES]

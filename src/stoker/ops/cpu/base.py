@@ -11,9 +11,9 @@ from blake3 import blake3
 from torch import Tensor
 
 from stoker import system
+from stoker.ipc.heartbeat import Heartbeat
 from stoker.ops import _kernels
 from stoker.ops.interface.base import BaseOps
-from stoker.pulse import Pulse
 
 
 class _BufferCache:
@@ -49,22 +49,24 @@ class CpuBase(BaseOps):
         self.description = f"{isa} kernels on {threads} {'thread' if threads == 1 else 'threads'}"
         name = f"emulated {isa}" if _kernels.EMULATED else isa
         self.numerics = f"{name} libm {libm_digest()}"
-        self.threads = threads
+        self.num_threads = threads
         self._isa = isa
         self._dispatcher = _kernels.Dispatcher(isa, threads, 0)
         self._buffers = _BufferCache()
         self._memory: list[mmap.mmap] = []
 
-    def seal(self) -> None:
+    def finalize_weights(self) -> None:
         self._dispatcher = _kernels.Dispatcher(self._isa, 1, 0)
         for memory in self._memory:
             system.make_read_only(memory)
 
-    def start(self, pulse: Pulse) -> None:
-        self._heartbeat = pulse  # Kept alive, since the kernels hold its counter's address.
-        self._dispatcher = _kernels.Dispatcher(self._isa, self.threads, pulse.counter_address)
+    def start(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat  # Kept alive, since the kernels hold its counter's address.
+        self._dispatcher = _kernels.Dispatcher(
+            self._isa, self.num_threads, heartbeat.progress_address
+        )
 
-    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+    def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         graph = _kernels.Graph()
         self._dispatcher.capture(graph)
         try:
@@ -83,7 +85,7 @@ class CpuBase(BaseOps):
 
     def _reserve(self, num_bytes: int) -> int:
         """Map anonymous memory that lives as long as this back end, and return its address."""
-        self._memory.append(system.reserve(num_bytes))
+        self._memory.append(system.reserve_memory(num_bytes))
         return system.address_of(self._memory[-1])
 
 

@@ -4,10 +4,10 @@ from stoker.ops.gpu.attention import GpuAttention
 from stoker.ops.gpu.moe import GpuMoE
 from stoker.ops.gpu.sampling import GpuSampling
 from stoker.ops.interface import Ops
-from stoker.ops.reference.groups import ReferenceGroups
+from stoker.ops.reference.communicator import ReferenceCommunicators
 
 
-class GpuOps(GpuMoE, GpuAttention, GpuSampling, ReferenceGroups, Ops):
+class GpuOps(GpuMoE, GpuAttention, GpuSampling, ReferenceCommunicators, Ops):
     """All operations for an NVIDIA GPU, or for Triton's interpreter."""
 
     numerics_version = 2

@@ -17,8 +17,8 @@ from stoker.ops.gpu.base import (
     row_stride,
 )
 from stoker.ops.gpu.kernels import attention, gated_delta, kv_cache, topk
-from stoker.ops.interface import Batch, DeltaWeights, LatentRows
-from stoker.ops.reference.mixing import Pages, ReferenceMixing
+from stoker.ops.interface import ForwardBatch, GatedDeltaWeights, MLASpec
+from stoker.ops.reference.attention import PagedCache, ReferenceAttention
 
 MAX_KV_SPLITS = 64
 MAX_INDEXER_SCORES = 1 << 26  # Bounds the temporary that holds them.
@@ -36,25 +36,25 @@ class AttentionConfig(NamedTuple):
     num_stages: int
 
 
-class GpuAttention(GpuBase, ReferenceMixing):
+class GpuAttention(GpuBase, ReferenceAttention):
     """Each operation writes the step's keys to the KV cache first, and reads only from there."""
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: Pages, batch: Batch, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache, batch: ForwardBatch, scale: float
     ) -> Tensor:
         if cache.exponents is None:
             self._write_cache(cache, batch, k, v)
         else:
             self._write_cache_fp8(cache, batch, k, v)
-        num_kv_heads, head_dim, window = cache.kind
-        num_seqs = len(batch.starts) - 1
+        num_kv_heads, head_dim, window = cache.spec
+        num_seqs = len(batch.query_start_loc) - 1
         group = q.shape[1] // k.shape[1]
         block_d = next_power_of_2(head_dim, MIN_DOT_SIZE)
-        splits_kv = len(q) == num_seqs and not self.invariant
+        splits_kv = len(q) == num_seqs and not self.batch_invariant
         if splits_kv:
             max_block_m = min(next_power_of_2(group, MIN_DOT_SIZE), 64)
         else:
-            max_block_m = 64 if self.invariant else 128
+            max_block_m = 64 if self.batch_invariant else 128
         config = self._attention_config(max_block_m, block_d, q.dtype, cache)
         num_tiles = len(q) * group // config.BLOCK_M + num_seqs
 
@@ -62,8 +62,8 @@ class GpuAttention(GpuBase, ReferenceMixing):
             self.launch(
                 attention.paged_attention, (num_tiles * num_kv_heads, 1, num_splits),
                 q, self._fp8_view(cache.data), cache.exponents, out, lse,
-                batch.starts, batch.positions, batch.horizons,
-                *batch.tables[cache.pool], num_seqs, row_stride(q), scale * LOG2_E,
+                batch.query_start_loc, batch.positions, batch.last_visible,
+                *batch.block_tables[cache.group_id], num_seqs, row_stride(q), scale * LOG2_E,
                 NUM_KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim, WINDOW=window or 0,
                 PAGE_SIZE=cache.data.shape[1], BLOCK_D=block_d,
                 maxnreg=MAX_REGISTERS, **config._asdict(),
@@ -72,14 +72,20 @@ class GpuAttention(GpuBase, ReferenceMixing):
         num_splits = self._num_kv_splits(num_seqs * num_kv_heads) if splits_kv else 1
         return self._run_split_kv(launch, q, head_dim, num_splits)
 
-    def choose_keys(
-        self, q: Tensor, k: Tensor, weights: Tensor, cache: Pages, batch: Batch, count: int
+    def indexer_topk(
+        self,
+        q: Tensor,
+        k: Tensor,
+        weights: Tensor,
+        cache: PagedCache,
+        batch: ForwardBatch,
+        top_k: int,
     ) -> Tensor:
         self._write_cache(cache, batch, k)
         num_tokens, num_heads = weights.shape
-        head_dim, max_seq_len = k.shape[1], batch.longest
+        head_dim, max_seq_len = k.shape[1], batch.max_seq_len
         chunk_size = max(1, MAX_INDEXER_SCORES // max_seq_len)
-        out = q.new_empty(num_tokens, count, dtype=torch.int32)
+        out = q.new_empty(num_tokens, top_k, dtype=torch.int32)
         scores = q.new_empty(min(num_tokens, chunk_size), max_seq_len, dtype=torch.float32)
         for start in range(0, num_tokens, chunk_size):
             num_rows = min(chunk_size, num_tokens - start)
@@ -87,36 +93,36 @@ class GpuAttention(GpuBase, ReferenceMixing):
                 attention.indexer_scores, (num_rows, 1, self._num_kv_splits(num_rows)),
                 q, weights, self._fp8_view(cache.data), scores, *_paging_inputs(cache, batch),
                 start, max_seq_len, row_stride(q), row_stride(weights),
-                NUM_HEADS=num_heads, HEAD_DIM=head_dim, TOP_K=count, PAGE_SIZE=cache.data.shape[1],
+                NUM_HEADS=num_heads, HEAD_DIM=head_dim, TOP_K=top_k, PAGE_SIZE=cache.data.shape[1],
                 BLOCK_D=next_power_of_2(head_dim, MIN_DOT_SIZE),
                 BLOCK_M=next_power_of_2(num_heads, MIN_DOT_SIZE), BLOCK_N=64, num_stages=2,
             )  # fmt: skip
             self.launch(
                 topk.topk_indices, (num_rows,),
-                scores, out, None, batch.positions, start, 0, max_seq_len, count,
+                scores, out, None, batch.positions, start, 0, max_seq_len, top_k,
                 BLOCK=2 * ELEMENTWISE_BLOCK, num_warps=8, maxnreg=MAX_REGISTERS,
             )  # fmt: skip
         return out
 
-    def latent_attention(
+    def mla_attention(
         self,
-        absorbed: Tensor,
+        q_absorbed: Tensor,
         queries: Tensor,
-        latents: Tensor,
-        keys: Tensor,
-        chosen: Tensor | None,
-        cache: Pages,
-        batch: Batch,
+        kv_c: Tensor,
+        k_pe: Tensor,
+        topk_indices: Tensor | None,
+        cache: PagedCache,
+        batch: ForwardBatch,
         scale: float,
     ) -> Tensor:
-        rank, rope_dim = cache.kind
+        rank, rope_dim = cache.spec
         if cache.exponents is None:
-            self._write_cache(cache, batch, latents)
-            self._write_cache(cache, batch, keys, key_offset=rank)
+            self._write_cache(cache, batch, kv_c)
+            self._write_cache(cache, batch, k_pe, key_offset=rank)
         else:
-            self._write_cache_fp8(cache, batch, latents, keys)
-        num_tokens, num_heads = len(absorbed), absorbed.shape[1] // rank
-        if absorbed.dtype == torch.float32:
+            self._write_cache_fp8(cache, batch, kv_c, k_pe)
+        num_tokens, num_heads = len(q_absorbed), q_absorbed.shape[1] // rank
+        if q_absorbed.dtype == torch.float32:
             config = AttentionConfig(16, 16, num_warps=8, num_stages=1)
         elif num_heads <= 16 or cache.data.itemsize == 1:
             config = AttentionConfig(16, 32, num_warps=8, num_stages=2)
@@ -127,43 +133,48 @@ class GpuAttention(GpuBase, ReferenceMixing):
         def launch(out: Tensor, lse: Tensor | None, num_splits: int) -> None:
             self.launch(
                 attention.mla_attention, (num_tokens, num_head_tiles, num_splits),
-                absorbed, queries, chosen, self._fp8_view(cache.data), cache.exponents,
+                q_absorbed, queries, topk_indices, self._fp8_view(cache.data), cache.exponents,
                 out, lse, *_paging_inputs(cache, batch),
-                row_stride(absorbed), row_stride(queries), scale * LOG2_E,
+                row_stride(q_absorbed), row_stride(queries), scale * LOG2_E,
                 NUM_HEADS=num_heads, QUERY_DIM=queries.shape[1] // num_heads,
                 RANK=rank, ROPE_DIM=rope_dim, PAGE_SIZE=cache.data.shape[1],
-                TOP_K=0 if chosen is None else chosen.shape[1],
+                TOP_K=0 if topk_indices is None else topk_indices.shape[1],
                 BLOCK_D=next_power_of_2(rank, MIN_DOT_SIZE),
                 BLOCK_R=next_power_of_2(rope_dim, MIN_DOT_SIZE),
                 maxnreg=MAX_REGISTERS, **config._asdict(),
             )  # fmt: skip
 
-        num_splits = 1 if self.invariant else self._num_kv_splits(num_tokens * num_head_tiles)
-        return self._run_split_kv(launch, absorbed, rank, num_splits)
+        num_splits = 1 if self.batch_invariant else self._num_kv_splits(num_tokens * num_head_tiles)
+        return self._run_split_kv(launch, q_absorbed, rank, num_splits)
 
-    def delta_rule(
-        self, inputs: Tensor, rates: Tensor, weights: DeltaWeights, cache: Pages, batch: Batch
+    def gated_delta_rule(
+        self,
+        mixed_qkv: Tensor,
+        gates: Tensor,
+        weights: GatedDeltaWeights,
+        cache: PagedCache,
+        batch: ForwardBatch,
     ) -> Tensor:
-        assert batch.states
-        spec = cache.kind
-        read_slots, write_slots = batch.states
-        num_tokens, num_seqs = len(inputs), len(read_slots)
-        qkv = inputs.new_empty(inputs.shape, dtype=torch.float32)
+        assert batch.state_slots
+        spec = cache.spec
+        read_slots, write_slots = batch.state_slots
+        num_tokens, num_seqs = len(mixed_qkv), len(read_slots)
+        qkv = mixed_qkv.new_empty(mixed_qkv.shape, dtype=torch.float32)
         saved_conv_state = qkv.new_empty(num_seqs, spec.taps, spec.channels)
         self._launch_elementwise(
             gated_delta.causal_conv1d, num_tokens, spec.channels,
-            inputs, weights.filter, cache.data, qkv, saved_conv_state,
-            batch.owners, batch.starts, read_slots, num_tokens, row_stride(inputs),
+            mixed_qkv, weights.conv_weight, cache.data, qkv, saved_conv_state,
+            batch.seq_index, batch.query_start_loc, read_slots, num_tokens, row_stride(mixed_qkv),
             KERNEL_SIZE=spec.taps, SLOT_SIZE=cache.data.shape[2],
         )  # fmt: skip
-        out = inputs.new_empty(num_tokens, spec.value_heads * spec.value_dim)
+        out = mixed_qkv.new_empty(num_tokens, spec.value_heads * spec.value_dim)
         num_v_tiles = ceil_div(spec.value_dim, STATE_BLOCK_V)
         channels_per_program = ceil_div(spec.channels, spec.value_heads * num_v_tiles)
         self.launch(
             gated_delta.gated_delta_rule, (num_seqs, spec.value_heads, num_v_tiles),
-            qkv, inputs, saved_conv_state, rates, weights.speeds, weights.step_bias,
-            cache.data, out, batch.starts, read_slots, write_slots,
-            row_stride(inputs), row_stride(rates), spec.key_dim**-0.5,
+            qkv, mixed_qkv, saved_conv_state, gates, weights.decay, weights.dt_bias,
+            cache.data, out, batch.query_start_loc, read_slots, write_slots,
+            row_stride(mixed_qkv), row_stride(gates), spec.key_dim**-0.5,
             NUM_K_HEADS=spec.key_heads, NUM_V_HEADS=spec.value_heads,
             K_DIM=spec.key_dim, V_DIM=spec.value_dim,
             KERNEL_SIZE=spec.taps, SLOT_SIZE=cache.data.shape[2],
@@ -173,7 +184,7 @@ class GpuAttention(GpuBase, ReferenceMixing):
         return out
 
     def _attention_config(
-        self, max_block_m: int, block_d: int, dtype: torch.dtype, cache: Pages
+        self, max_block_m: int, block_d: int, dtype: torch.dtype, cache: PagedCache
     ) -> AttentionConfig:
         """The largest tile, of at most `max_block_m` rows, that spills no register."""
         is_fp8 = cache.data.itemsize == 1
@@ -182,12 +193,12 @@ class GpuAttention(GpuBase, ReferenceMixing):
         if dtype == torch.float32:
             block_m = min(block_m, 32)
             num_stages = 1
-        elif self.card.capability >= HOPPER:
+        elif self.device.compute_capability >= HOPPER:
             if block_d > 128:
                 block_m = min(block_m, 64)
             elif not (is_fp8 and block_m == 32):
                 block_n = 64
-        elif is_fp8 or cache.kind.window or block_d > 128:
+        elif is_fp8 or cache.spec.window or block_d > 128:
             block_m = min(block_m, max(16, max_acc_for_4_warps // block_d))
             if is_fp8:
                 max_acc_for_4_warps //= 2
@@ -196,8 +207,8 @@ class GpuAttention(GpuBase, ReferenceMixing):
 
     def _write_cache(
         self,
-        cache: Pages,
-        batch: Batch,
+        cache: PagedCache,
+        batch: ForwardBatch,
         keys: Tensor,
         values: Tensor | None = None,
         key_offset: int = 0,
@@ -209,7 +220,9 @@ class GpuAttention(GpuBase, ReferenceMixing):
             PAGE_SIZE=cache.data.shape[1], ROW_SIZE=cache.data.shape[2], KEY_OFFSET=key_offset,
         )  # fmt: skip
 
-    def _write_cache_fp8(self, cache: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
+    def _write_cache_fp8(
+        self, cache: PagedCache, batch: ForwardBatch, keys: Tensor, values: Tensor
+    ) -> None:
         assert cache.exponents is not None
         data = cache.data.view(torch.uint8)
         num_scales = cache.exponents.shape[1]
@@ -221,13 +234,13 @@ class GpuAttention(GpuBase, ReferenceMixing):
             keys, values, data, cache.exponents, *_paging_inputs(cache, batch),
             len(keys), row_stride(keys), row_stride(values),
             PAGE_SIZE=data.shape[1], ROW_SIZE=data.shape[2], NUM_SCALES=num_scales,
-            K_DIM=k_dim, V_DIM=v_dim, IS_MLA=isinstance(cache.kind, LatentRows),
+            K_DIM=k_dim, V_DIM=v_dim, IS_MLA=isinstance(cache.spec, MLASpec),
             BLOCK_M=block_m, BLOCK_K=next_power_of_2(k_dim), BLOCK_V=next_power_of_2(v_dim),
         )  # fmt: skip
 
     def _num_kv_splits(self, num_programs: int) -> int:
         """How many ways to split the keys, so that a small batch still fills the GPU."""
-        return min(ceil_div(2 * self.card.cores, num_programs), MAX_KV_SPLITS)
+        return min(ceil_div(2 * self.device.num_compute_units, num_programs), MAX_KV_SPLITS)
 
     def _run_split_kv(
         self,
@@ -254,6 +267,6 @@ class GpuAttention(GpuBase, ReferenceMixing):
         return out
 
 
-def _paging_inputs(cache: Pages, batch: Batch) -> tuple[Tensor, ...]:
+def _paging_inputs(cache: PagedCache, batch: ForwardBatch) -> tuple[Tensor, ...]:
     """The four kernel arguments that lead from a token to its sequence's block table."""
-    return batch.owners, batch.positions, *batch.tables[cache.pool]
+    return batch.seq_index, batch.positions, *batch.block_tables[cache.group_id]

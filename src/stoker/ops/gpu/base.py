@@ -11,10 +11,10 @@ from torch import Tensor
 
 from stoker.config import Dtype
 from stoker.intmath import ceil_div
+from stoker.ipc.heartbeat import Heartbeat
 from stoker.ops.gpu.interpreter import configure_interpreter
-from stoker.ops.interface import Card
-from stoker.ops.reference.base import TORCH, ReferenceBase
-from stoker.pulse import Pulse
+from stoker.ops.interface import Device
+from stoker.ops.reference.base import TORCH_DTYPES, ReferenceBase
 
 # Compute capabilities.
 ADA = 89
@@ -29,11 +29,11 @@ COMPILE_OPTIONS = {"enable_fp_fusion": True}  # Triton's default differs between
 class GpuBase(ReferenceBase):
     """The base of the GPU's operation classes."""
 
-    def __init__(self, card: Card, *, invariant: bool) -> None:
+    def __init__(self, card: Device, *, invariant: bool) -> None:
         super().__init__(1, card)
-        self.invariant = invariant
-        self.pads = card.captures
-        self.description = f"{card.device} ({card.name}) with Triton kernels"
+        self.batch_invariant = invariant
+        self.pads_batches = card.supports_graphs
+        self.description = f"{card.torch_device} ({card.name}) with Triton kernels"
         if triton.knobs.runtime.interpret:
             self.description = "Triton's interpreter (very slow, for testing)"
             configure_interpreter()
@@ -42,23 +42,23 @@ class GpuBase(ReferenceBase):
         self.numerics = f"triton {triton.__version__} {card.name} {invariant}"
         self._compiling = ExitStack()
 
-    def floats(self, dtype: Dtype) -> torch.dtype:
-        return TORCH[dtype]
+    def activation_dtype(self, dtype: Dtype) -> torch.dtype:
+        return TORCH_DTYPES[dtype]
 
-    def start(self, pulse: Pulse) -> None:
+    def start(self, heartbeat: Heartbeat) -> None:
         """Also keeps the heartbeat going during a JIT compile, which would look like a hang."""
-        super().start(pulse)
+        super().start(heartbeat)
 
         def before_compile(**_: object) -> None:
-            self._compiling.enter_context(pulse.vouching(COMPILE_TIMEOUT_SECONDS))
+            self._compiling.enter_context(heartbeat.keep_alive(COMPILE_TIMEOUT_SECONDS))
 
         triton.knobs.runtime.jit_cache_hook = before_compile
 
-    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+    def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         """Runs `step` and captures its CUDA graph. If that runs out of memory, it stays eager."""
         result = step()  # The warm-up run compiles kernels and creates workspaces.
         try:
-            return result, self.card.capture(step)
+            return result, self.device.capture_graph(step)
         except torch.OutOfMemoryError:
             return result, step
 
@@ -81,8 +81,10 @@ class GpuBase(ReferenceBase):
 
     def _fp8_view(self, x: Tensor) -> Tensor:
         """FP8 data as e4m3 if the GPU supports it, or else as bytes. Other data is unchanged."""
-        if x.dtype in (torch.uint8, TORCH["fp8"]):
-            return x.view(TORCH["fp8"] if self.card.capability >= ADA else torch.uint8)
+        if x.dtype in (torch.uint8, TORCH_DTYPES["fp8"]):
+            return x.view(
+                TORCH_DTYPES["fp8"] if self.device.compute_capability >= ADA else torch.uint8
+            )
         return x
 
 

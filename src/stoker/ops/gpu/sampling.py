@@ -9,67 +9,91 @@ import torch
 from torch import Tensor
 
 from stoker.intmath import ceil_div
-from stoker.messages import Logprobs
+from stoker.ipc.engine_messages import Logprobs
 from stoker.ops.gpu.base import ELEMENTWISE_BLOCK, GpuBase, next_power_of_2
 from stoker.ops.gpu.kernels import sampling as kernels
 from stoker.ops.gpu.kernels import topk
-from stoker.ops.interface.sampling import Ask, Choice, Draw, Drawn, SamplingOps
-from stoker.ops.interface.tables import UNSEEN, DeviceTables
-from stoker.ops.reference.sampling import noise_streams
+from stoker.ops.interface.sampling import (
+    LogprobRequest,
+    SampledToken,
+    SamplerOutput,
+    SamplingMetadata,
+    SamplingOps,
+)
+from stoker.ops.interface.token_table import UNSEEN, DeviceTokenTables
+from stoker.ops.reference.sampling import noise_seeds
 
 
 class GpuSampling(GpuBase, SamplingOps):
     """The sampler on the device, with the same noise as the CPU's."""
 
     @cached_property
-    def _tables_by_vocab_size(self) -> dict[int, DeviceTables]:
+    def _tables_by_vocab_size(self) -> dict[int, DeviceTokenTables]:
         return {}
 
-    def draw(
+    def sample_with_logprobs(
         self,
         logits: Tensor,
-        draws: Sequence[Draw],
-        asks: Sequence[Ask],
-        keep: bool,
-        normalise: bool,
-    ) -> Drawn:
+        metadata: Sequence[SamplingMetadata],
+        logprob_requests: Sequence[LogprobRequest],
+        keep_processed: bool,
+        normalize: bool,
+    ) -> SamplerOutput:
         logits = logits.float().contiguous()
-        token_ids = self._launch_sampling(logits, draws, keep)
-        pending_ids = self.card.download(token_ids)
+        token_ids = self._launch_sampling(logits, metadata, keep_processed)
+        pending_ids = self.device.download(token_ids)
         wait_for_logprobs: Callable[[], list[Logprobs]] = list
-        if asks:
-            wait_for_logprobs = self._launch_logprobs(logits, asks, normalise, token_ids)
+        if logprob_requests:
+            wait_for_logprobs = self._launch_logprobs(
+                logits, logprob_requests, normalize, token_ids
+            )
 
-        def wait() -> list[Choice]:
-            rows = (request.row for request in asks)
+        def wait() -> list[SampledToken]:
+            rows = (request.row for request in logprob_requests)
             by_row = dict(zip(rows, wait_for_logprobs(), strict=True))
             return [
                 (token, by_row.get(row) if token >= 0 else None)
                 for row, token in enumerate(pending_ids.wait().tolist())
             ]
 
-        return Drawn(token_ids, wait)
+        return SamplerOutput(token_ids, wait)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], keep: bool = False) -> list[int]:
-        return [token for token, _ in self.draw(logits, draws, (), keep, False).wait()]
+    def sample(
+        self, logits: Tensor, metadata: Sequence[SamplingMetadata], keep_processed: bool = False
+    ) -> list[int]:
+        return [
+            token
+            for token, _ in self.sample_with_logprobs(
+                logits, metadata, (), keep_processed, False
+            ).wait()
+        ]
 
-    def score(self, logits: Tensor, asks: Sequence[Ask], normalise: bool = True) -> list[Logprobs]:
-        return self._launch_logprobs(logits.float().contiguous(), asks, normalise, None)()
+    def compute_logprobs(
+        self, logits: Tensor, logprob_requests: Sequence[LogprobRequest], normalize: bool = True
+    ) -> list[Logprobs]:
+        return self._launch_logprobs(
+            logits.float().contiguous(), logprob_requests, normalize, None
+        )()
 
     def _launch_sampling(
-        self, raw_logits: Tensor, metadata: Sequence[Draw], keep_processed: bool
+        self, raw_logits: Tensor, metadata: Sequence[SamplingMetadata], keep_processed: bool
     ) -> Tensor:
         """Applies masks and penalties, and samples. Only grammar masks change `raw_logits`."""
         num_rows, vocab_size = raw_logits.shape
         grammar_masks, allowed_masks, with_tables, sparse = {}, {}, {}, []
         for row, params in enumerate(metadata):
-            if params.mask:
-                grammar_masks[row] = np.frombuffer(params.mask, np.uint8)
-            if params.allowed:
-                allowed_masks[row] = _to_bitmask(params.allowed, vocab_size)
-            if params.counts or params.biases:
+            if params.grammar_bitmask:
+                grammar_masks[row] = np.frombuffer(params.grammar_bitmask, np.uint8)
+            if params.allowed_token_ids:
+                allowed_masks[row] = _to_bitmask(params.allowed_token_ids, vocab_size)
+            if params.count_table or params.bias_table:
                 with_tables[row] = params
-            if params.bias or params.banned or params.prompt or params.output:
+            if (
+                params.logit_bias
+                or params.banned_token_ids
+                or params.prompt_token_ids
+                or params.output_token_ids
+            ):
                 sparse.append(_sparse_penalties(params, row * vocab_size))
 
         raw_maxes = raw_logits.amax(1)
@@ -89,7 +113,7 @@ class GpuSampling(GpuBase, SamplingOps):
         row_maxes = logits.amax(1) if grammar_masks or is_adjusted else raw_maxes
 
         settings = np.array([_settings(params, vocab_size) for params in metadata], np.float32)
-        seeds = noise_streams(metadata).view(np.int64)
+        seeds = noise_seeds(metadata).view(np.int64)
         token_ids = raw_logits.new_empty(num_rows, dtype=torch.int32)
         self.launch(
             kernels.sample, (num_rows,),
@@ -99,13 +123,13 @@ class GpuSampling(GpuBase, SamplingOps):
         )  # fmt: skip
         return token_ids
 
-    def _apply_table_penalties(self, logits: Tensor, by_row: dict[int, Draw]) -> None:
+    def _apply_table_penalties(self, logits: Tensor, by_row: dict[int, SamplingMetadata]) -> None:
         vocab_size = logits.shape[1]
         if vocab_size not in self._tables_by_vocab_size:
-            self._tables_by_vocab_size[vocab_size] = DeviceTables(self.card, vocab_size)
+            self._tables_by_vocab_size[vocab_size] = DeviceTokenTables(self.device, vocab_size)
         tables = self._tables_by_vocab_size[vocab_size]
-        count_rows = tables.rows([params.counts for params in by_row.values()])
-        bias_rows = tables.rows([params.biases for params in by_row.values()])
+        count_rows = tables.sync([params.count_table for params in by_row.values()])
+        bias_rows = tables.sync([params.bias_table for params in by_row.values()])
         row_indices = np.array(list(zip(by_row, count_rows, bias_rows, strict=True)), np.int32)
         penalties = [
             (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
@@ -133,7 +157,11 @@ class GpuSampling(GpuBase, SamplingOps):
         )  # fmt: skip
 
     def _launch_logprobs(
-        self, logits: Tensor, requests: Sequence[Ask], normalize: bool, sampled_ids: Tensor | None
+        self,
+        logits: Tensor,
+        requests: Sequence[LogprobRequest],
+        normalize: bool,
+        sampled_ids: Tensor | None,
     ) -> Callable[[], list[Logprobs]]:
         """Queues the logprobs of the sampled tokens, or else of the requests' own tokens.
 
@@ -143,7 +171,7 @@ class GpuSampling(GpuBase, SamplingOps):
         options = _row_per_program_options(vocab_size)
         rows = self._upload_ints([request.row for request in requests])
         if sampled_ids is None:
-            token_ids = self._upload_ints([request.token for request in requests])
+            token_ids = self._upload_ints([request.token_id for request in requests])
         else:
             token_ids = sampled_ids[rows]
         stats = logits.new_empty(num_requests, 4)
@@ -151,7 +179,9 @@ class GpuSampling(GpuBase, SamplingOps):
             kernels.logprob_stats, (num_requests,),
             logits, rows, token_ids, stats, VOCAB=vocab_size, **options,
         )  # fmt: skip
-        num_top = max(0 if request.named else request.alternatives for request in requests)
+        num_top = max(
+            0 if request.logprob_token_ids else request.num_logprobs for request in requests
+        )
         num_top = min(num_top, vocab_size)
         ids = rows.new_empty(num_requests, num_top)
         if num_top:
@@ -159,12 +189,12 @@ class GpuSampling(GpuBase, SamplingOps):
                 topk.topk_indices, (num_requests,),
                 logits, ids, rows, None, 0, vocab_size, vocab_size, num_top, **options,
             )  # fmt: skip
-        if num_named := max(len(request.named) for request in requests):
+        if num_named := max(len(request.logprob_token_ids) for request in requests):
             named_ids = np.zeros((num_requests, num_named), np.int32)
             for padded, request in zip(named_ids, requests, strict=True):
-                padded[: len(request.named)] = request.named
+                padded[: len(request.logprob_token_ids)] = request.logprob_token_ids
             ids = torch.cat([ids, self._upload(named_ids)], dim=1)
-        copies = [self.card.download(x) for x in (stats, ids, logits[rows[:, None], ids])]
+        copies = [self.device.download(x) for x in (stats, ids, logits[rows[:, None], ids])]
 
         def wait() -> list[Logprobs]:
             results = zip(requests, *(copy.wait().numpy() for copy in copies), strict=True)
@@ -176,7 +206,7 @@ class GpuSampling(GpuBase, SamplingOps):
         return self._upload(np.array(values, np.int32))
 
     def _upload(self, values: np.ndarray) -> Tensor:
-        return self.card.upload(torch.from_numpy(values))
+        return self.device.upload(torch.from_numpy(values))
 
 
 def _row_per_program_options(vocab_size: int) -> dict[str, int]:
@@ -185,7 +215,7 @@ def _row_per_program_options(vocab_size: int) -> dict[str, int]:
     return {"BLOCK": block, "num_warps": 16, "maxnreg": 128}
 
 
-def _settings(params: Draw, vocab_size: int) -> tuple[float, float, float, float]:
+def _settings(params: SamplingMetadata, vocab_size: int) -> tuple[float, float, float, float]:
     """A row's four settings, as the `sample` kernel takes them."""
     if not params.temperature:
         return 0, math.inf, 1, 0
@@ -201,28 +231,34 @@ def _to_bitmask(token_ids: Sequence[int], vocab_size: int) -> np.ndarray:
     return np.packbits(flags, bitorder="little")
 
 
-def _sparse_penalties(params: Draw, row_offset: int) -> tuple[np.ndarray, np.ndarray]:
+def _sparse_penalties(params: SamplingMetadata, row_offset: int) -> tuple[np.ndarray, np.ndarray]:
     """The offsets and adjustments, for `apply_sparse_penalties`, of the tokens that a row lists."""
-    biased_ids = [token for token, _ in params.bias]
+    biased_ids = [token for token, _ in params.logit_bias]
     lists = [
-        np.array(ids, np.int64) for ids in (biased_ids, params.banned, params.prompt, params.output)
+        np.array(ids, np.int64)
+        for ids in (
+            biased_ids,
+            params.banned_token_ids,
+            params.prompt_token_ids,
+            params.output_token_ids,
+        )
     ]
     tokens = np.unique(np.concatenate(lists))
     biased, banned, in_prompt, in_output = (tokens.searchsorted(ids) for ids in lists)
     adjustments = np.zeros((len(tokens), 3), np.float32)
     bias, repetition, subtracted = adjustments.T
 
-    np.add.at(bias, biased, [value for _, value in params.bias])
-    if params.biases:
-        bias += params.biases.values[tokens]
+    np.add.at(bias, biased, [value for _, value in params.logit_bias])
+    if params.bias_table:
+        bias += params.bias_table.values[tokens]
     bias[banned] = -np.inf
 
     repetition[:] = 1
     repetition[in_prompt] = params.repetition_penalty
     repetition[in_output] = params.repetition_penalty
     counts = np.bincount(in_output, minlength=len(tokens))
-    if params.counts:
-        table_counts = params.counts.values[tokens].astype(np.int64)
+    if params.count_table:
+        table_counts = params.count_table.values[tokens].astype(np.int64)
         repetition[table_counts != UNSEEN] = params.repetition_penalty
         counts += table_counts.clip(min=0)
     presence = np.where(counts > 0, params.presence_penalty, 0)
@@ -233,7 +269,7 @@ def _sparse_penalties(params: Draw, row_offset: int) -> tuple[np.ndarray, np.nda
 def _to_logprobs(
     num_top: int,
     normalize: bool,
-    request: Ask,
+    request: LogprobRequest,
     stats: np.ndarray,
     ids: np.ndarray,
     logits: np.ndarray,
@@ -242,10 +278,10 @@ def _to_logprobs(
     logit, rank, row_max, log_sum = stats.tolist()
     if not math.isfinite(row_max + log_sum):
         return Logprobs(math.nan, 0, [], [])
-    if request.named:
-        order = num_top + np.arange(len(request.named))
+    if request.logprob_token_ids:
+        order = num_top + np.arange(len(request.logprob_token_ids))
     else:
-        order = np.argsort(-logits[:num_top], kind="stable")[: request.alternatives]
+        order = np.argsort(-logits[:num_top], kind="stable")[: request.num_logprobs]
     shift = row_max + log_sum if normalize else 0
     top_logprobs = [value - shift for value in logits[order].tolist()]
     return Logprobs(logit - shift, int(rank), ids[order].tolist(), top_logprobs)

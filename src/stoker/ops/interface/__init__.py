@@ -3,61 +3,61 @@
 Activations are two-dimensional, with one row for each token.
 """
 
-from stoker.ops.interface.caches import (
-    Cache,
-    CacheKind,
-    DeltaState,
-    IndexKeys,
-    LatentRows,
-    PagedKV,
+from stoker.ops.interface.attention import AttentionOps, GatedDeltaWeights
+from stoker.ops.interface.communicator import CommunicatorOps
+from stoker.ops.interface.device import Device, PendingCopy
+from stoker.ops.interface.forward_batch import BlockTable, ForwardBatch, StateSlots
+from stoker.ops.interface.kv_cache import (
+    CacheHandle,
+    CacheSpec,
+    IndexSpec,
+    KVSpec,
+    MLASpec,
+    RecurrentSpec,
 )
-from stoker.ops.interface.card import Card, Copy
-from stoker.ops.interface.experts import ExpertOps, Routing, Stack
-from stoker.ops.interface.forward_batch import Batch, BlockTable, StateTable
-from stoker.ops.interface.groups import GroupOps
-from stoker.ops.interface.layers import Activation, LayerOps
-from stoker.ops.interface.matrices import Layout, Matrix, MatrixOps
-from stoker.ops.interface.mixing import DeltaWeights, MixingOps
+from stoker.ops.interface.matmul import MatrixFormat, MatrixHandle, MatrixOps
+from stoker.ops.interface.moe import MoEOps, RoutingConfig, StackHandle
+from stoker.ops.interface.rowwise import Activation, RowwiseOps
 from stoker.ops.interface.sampling import (
     ALL_MASKED,
     NOT_FINITE,
-    Ask,
-    Choice,
-    Draw,
-    Drawn,
+    LogprobRequest,
+    SampledToken,
+    SamplerOutput,
+    SamplingMetadata,
     SamplingOps,
 )
-from stoker.ops.interface.tables import UNSEEN, TokenTable
+from stoker.ops.interface.token_table import UNSEEN, TokenTable
 
 __all__ = [
     "ALL_MASKED",
     "NOT_FINITE",
     "UNSEEN",
     "Activation",
-    "Ask",
-    "Batch",
     "BlockTable",
-    "Cache",
-    "CacheKind",
-    "Card",
-    "Choice",
-    "Copy",
-    "DeltaState",
-    "DeltaWeights",
-    "Draw",
-    "Drawn",
-    "IndexKeys",
-    "LatentRows",
-    "Layout",
-    "Matrix",
+    "CacheHandle",
+    "CacheSpec",
+    "Device",
+    "ForwardBatch",
+    "GatedDeltaWeights",
+    "IndexSpec",
+    "KVSpec",
+    "LogprobRequest",
+    "MLASpec",
+    "MatrixFormat",
+    "MatrixHandle",
     "Ops",
-    "PagedKV",
-    "Routing",
-    "Stack",
-    "StateTable",
+    "PendingCopy",
+    "RecurrentSpec",
+    "RoutingConfig",
+    "SampledToken",
+    "SamplerOutput",
+    "SamplingMetadata",
+    "StackHandle",
+    "StateSlots",
     "TokenTable",
 ]
 
 
-class Ops(MatrixOps, ExpertOps, LayerOps, MixingOps, SamplingOps, GroupOps):
+class Ops(MatrixOps, MoEOps, RowwiseOps, AttentionOps, SamplingOps, CommunicatorOps):
     """All the operations of one back end. Models use nothing else to compute."""

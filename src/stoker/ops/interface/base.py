@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from stoker.config import Dtype
-from stoker.ops.interface.card import Card
-from stoker.pulse import Pulse
+from stoker.ipc.heartbeat import Heartbeat
+from stoker.ops.interface.device import Device
 
 
 class BaseOps(ABC):
@@ -21,24 +21,24 @@ class BaseOps(ABC):
         int  # Raised when a change to the back end's code changes the KV cache's bits.
     )
     uses_torch_kernels = True  # If so, the torch versions must match too.
-    card = Card()
-    threads: int  # On the host.
+    device = Device()
+    num_threads: int  # On the host.
     # Whether batches are padded to a few captured sizes. A padding row has no id and no position.
-    pads = False
+    pads_batches = False
 
-    def floats(self, dtype: Dtype) -> torch.dtype:
+    def activation_dtype(self, dtype: Dtype) -> torch.dtype:
         """The type of the activations, for a model of this dtype."""
         return torch.float32
 
     @abstractmethod
-    def seal(self) -> None:
+    def finalize_weights(self) -> None:
         """End loading: protect the weights, and stop all threads so that the process can fork."""
 
     @abstractmethod
-    def start(self, pulse: Pulse) -> None:
+    def start(self, heartbeat: Heartbeat) -> None:
         """Get ready to run steps. The heartbeat must advance during even the longest operation."""
 
-    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+    def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         """Run `step`, and return its result and a function that replays it on the same buffers.
 
         As under CUDA graph capture, `step` may use nothing but these operations and tensor views. A

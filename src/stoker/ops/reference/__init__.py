@@ -4,19 +4,19 @@ Torch chooses its order of summation by shape, so results here depend slightly o
 """
 
 from stoker.ops.interface import Ops
-from stoker.ops.reference.experts import ReferenceExperts
-from stoker.ops.reference.groups import ReferenceGroups
-from stoker.ops.reference.layers import ReferenceLayers
-from stoker.ops.reference.mixing import ReferenceMixing
+from stoker.ops.reference.attention import ReferenceAttention
+from stoker.ops.reference.communicator import ReferenceCommunicators
+from stoker.ops.reference.moe import ReferenceMoE
+from stoker.ops.reference.rowwise import ReferenceRowwise
 from stoker.ops.reference.sampling import ReferenceSampling
 
 
 class ReferenceOps(
-    ReferenceExperts,
-    ReferenceLayers,
-    ReferenceMixing,
+    ReferenceMoE,
+    ReferenceRowwise,
+    ReferenceAttention,
     ReferenceSampling,
-    ReferenceGroups,
+    ReferenceCommunicators,
     Ops,
 ):
     """All the operations in plain torch."""

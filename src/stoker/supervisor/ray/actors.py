@@ -11,7 +11,7 @@ from typing import Any
 from stoker import __version__
 from stoker.config import Config, DeviceConfig
 from stoker.errors import StokerError, UsageError
-from stoker.ipc.control_messages import Post
+from stoker.ipc.control_messages import RankPlacement
 from stoker.supervisor.ray.agent import Agent
 from stoker.supervisor.ray.handshake import CONNECT_SECONDS, Address
 
@@ -48,25 +48,26 @@ class RankActors:
         self._parallel_config = config.parallel
         live_nodes = [node for node in ray.nodes() if node["Alive"]]
         node_cpus = [int(node["Resources"].get("CPU", 0)) for node in live_nodes]
-        self._num_cpus = config.device.threads or cpus_per_rank(
-            self._parallel_config.ranks, node_cpus
+        self._num_cpus = config.device.num_threads or cpus_per_rank(
+            self._parallel_config.world_size_across_dp, node_cpus
         )
         # Ray makes only the reserved device visible to each actor.
         self._accelerators = accelerators_per_rank(config.device, ray.cluster_resources())
         bundles = [
             {"CPU": float(self._num_cpus)} | self._accelerators
-        ] * self._parallel_config.replica_ranks
+        ] * self._parallel_config.world_size
         self._placement_groups = [
-            ray.util.placement_group(bundles, "PACK") for _ in range(self._parallel_config.data)
+            ray.util.placement_group(bundles, "PACK")
+            for _ in range(self._parallel_config.data_parallel_size)
         ]
         self._actors: dict[int, Any] = {}
-        self._placing: dict[int, Future[tuple[Address, Post]]] = {}
+        self._placing: dict[int, Future[tuple[Address, RankPlacement]]] = {}
 
-    def place(self, rank: int) -> tuple[Address, Post] | None:
+    def place(self, rank: int) -> tuple[Address, RankPlacement] | None:
         """Start a new actor in the background. Returns None until its agent is running."""
         if rank not in self._placing:
             # Any call to Ray may block on its head node, and the other ranks must stay supervised.
-            future = Future[tuple[Address, Post]]()
+            future = Future[tuple[Address, RankPlacement]]()
             self._placing[rank] = future
             threading.Thread(
                 target=self._place_with_retries, args=[rank, future], daemon=True
@@ -76,7 +77,7 @@ class RankActors:
     def close(self) -> None:
         disconnect_from_cluster()
 
-    def _place_with_retries(self, rank: int, future: Future[tuple[Address, Post]]) -> None:
+    def _place_with_retries(self, rank: int, future: Future[tuple[Address, RankPlacement]]) -> None:
         """Start the actor. A failure at start-up is fatal, while a restart keeps trying."""
         is_restart = rank in self._actors
         while not future.done():
@@ -90,10 +91,10 @@ class RankActors:
                 log.warning("%s Trying again in %d s.", str(error).splitlines()[0], RETRY_SECONDS)
                 time.sleep(RETRY_SECONDS)
 
-    def _start_actor(self, rank: int) -> tuple[Address, Post]:
+    def _start_actor(self, rank: int) -> tuple[Address, RankPlacement]:
         if old := self._actors.get(rank):
             ray.kill(old)
-        replica, index = divmod(rank, self._parallel_config.replica_ranks)
+        replica, index = divmod(rank, self._parallel_config.world_size)
         strategy = PlacementGroupSchedulingStrategy(self._placement_groups[replica], index)
         actor_class = ray.remote(StokerRank).options(
             num_cpus=self._num_cpus,
@@ -122,7 +123,9 @@ class RankActors:
                 "Install the same version on every node.",
             )
         local_world_size = max(1, int(node_cpus) // self._num_cpus)
-        return address, Post(rank, local_world_size, address=address[0], threads=self._num_cpus)
+        return address, RankPlacement(
+            rank, local_world_size, address=address[0], num_threads=self._num_cpus
+        )
 
 
 def cpus_per_rank(num_ranks: int, node_cpus: list[int]) -> int:
@@ -138,9 +141,9 @@ def cpus_per_rank(num_ranks: int, node_cpus: list[int]) -> int:
 
 def accelerators_per_rank(device: DeviceConfig, cluster: dict[str, float]) -> dict[str, float]:
     """The accelerator that each rank reserves, as Ray resources, given those of the `cluster`."""
-    is_auto = device.kind == "auto" and not device.kernels
+    is_auto = device.device_type == "auto" and not device.kernels
     for kind, name in (("cuda", "GPU"), ("npu", "NPU")):
-        if device.kind == kind or (is_auto and name in cluster):
+        if device.device_type == kind or (is_auto and name in cluster):
             return {name: 1.0}
     return {}
 

@@ -3,13 +3,13 @@
 from msgspec import Struct
 
 from stoker.ipc.control_messages import (
-    Fork,
+    ForkWorker,
     HeartbeatState,
-    InFlight,
+    InFlightRange,
+    PassFd,
     ProcessFailure,
     ToChild,
     ToSupervisor,
-    Wire,
 )
 
 HOLDER_CONNECTION_ID = 0  # Of the weight holder's control channel, an agent's first connection.
@@ -19,7 +19,7 @@ NODE_TIMEOUT_SECONDS = 10  # A machine that is silent this long counts as lost.
 class PassConnection(Struct, tag=True):
     """Tells the agent to forward `message` together with a TCP connection."""
 
-    message: Fork | Wire
+    message: ForkWorker | PassFd
     connection_id: int
     # The agent to connect to. None means that the connection arrives at this agent's listener.
     peer_address: tuple[str, int] | None = None
@@ -39,7 +39,7 @@ class HeartbeatReport(Struct, tag=True):
     """The process's heartbeat, which the agent sends several times a second."""
 
     state: HeartbeatState
-    in_flight: list[InFlight] | None = None  # Only in answer to GetInFlight.
+    in_flight: list[InFlightRange] | None = None  # Only in answer to GetInFlight.
 
 
 class ExitReport(Struct, tag=True):

@@ -8,19 +8,19 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from stoker.channel import Channel, Closed
 from stoker.config import HttpConfig, HubConfig
+from stoker.ipc.channel import Channel, ChannelClosed
 from stoker.ipc.control_messages import (
     HeartbeatState,
-    InFlight,
-    Load,
+    InFlightRange,
+    LoadWeights,
     ProcessFailure,
     ProcessRole,
-    Start,
+    StartupInfo,
     ToChild,
 )
-from stoker.pulse import Phase
-from stoker.supervisor.processes import Watched
+from stoker.ipc.heartbeat import Phase
+from stoker.supervisor.process import ProcessHandle
 from stoker.supervisor.ray.handshake import Address, enable_keepalive
 from stoker.supervisor.ray.messages import (
     NODE_TIMEOUT_SECONDS,
@@ -35,7 +35,7 @@ IN_FLIGHT_TIMEOUT_SECONDS = 0.3
 EXIT_REPORT_TIMEOUT_SECONDS = 3
 
 
-class RemoteProcess(Watched):
+class RemoteProcess(ProcessHandle):
     """A weight holder or worker that is reached through the agent of its rank."""
 
     def __init__(
@@ -45,7 +45,7 @@ class RemoteProcess(Watched):
         super().__init__(role, rank, Channel(connection, FromAgent))
         self.agent_address = agent_address
         self._heartbeat_state = HeartbeatState()
-        self._in_flight: list[InFlight] | None = None
+        self._in_flight: list[InFlightRange] | None = None
         self._failure: ProcessFailure | None = None
 
     @property
@@ -53,7 +53,7 @@ class RemoteProcess(Watched):
         return self._heartbeat_state
 
     @property
-    def in_flight(self) -> list[InFlight]:
+    def in_flight(self) -> list[InFlightRange]:
         self._in_flight = None
         self._ask(GetInFlight(), IN_FLIGHT_TIMEOUT_SECONDS, lambda: self._in_flight is not None)
         if self._failure:
@@ -78,21 +78,21 @@ class RemoteProcess(Watched):
 
     def send(self, message: ToChild, fds: Sequence[int] = ()) -> None:
         """Send a message, with absolute paths and without secrets, which no rank needs."""
-        if isinstance(message, Start):
+        if isinstance(message, StartupInfo):
             model = structs.replace(message.config.model, hub=HubConfig())
             config = structs.replace(message.config, model=model, http=HttpConfig())
             message = structs.replace(message, config=config)
-        if isinstance(message, Start | Load):
-            model_dirs = [str(Path(directory).absolute()) for directory in message.folders]
+        if isinstance(message, StartupInfo | LoadWeights):
+            model_dirs = [str(Path(directory).absolute()) for directory in message.model_dirs]
             message = structs.replace(message, folders=model_dirs)
         self.send_to_agent(message)
 
     def send_to_agent(self, message: Struct) -> None:
-        with suppress(Closed):
+        with suppress(ChannelClosed):
             self.channel.send(message)
 
     def kill(self) -> None:
-        self.channel.hang_up()  # The agent kills a process whose connection closes.
+        self.channel.shutdown()  # The agent kills a process whose connection closes.
 
     def reap(self) -> bool:
         return True
@@ -101,7 +101,11 @@ class RemoteProcess(Watched):
         """Send `question`, and receive until it is answered, the channel closes or time is up."""
         self.send_to_agent(question)
         deadline = time.monotonic() + seconds
-        while self.listen() and not is_answered() and (left := deadline - time.monotonic()) > 0:
+        while (
+            self.receive_pending()
+            and not is_answered()
+            and (left := deadline - time.monotonic()) > 0
+        ):
             self.channel.wait(left)
 
     def _handle_message(self, message: FromAgent) -> None:

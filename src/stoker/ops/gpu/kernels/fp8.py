@@ -7,10 +7,10 @@ from triton.language import tensor as Value
 
 from stoker.ops.reference import fp8
 
-_BIAS = constexpr(fp8.BIAS)
+_BIAS = constexpr(fp8.EXPONENT_BIAS)
 _TOP_BINADE = constexpr(fp8.TOP_BINADE)
-_MIN_EXPONENT = constexpr(fp8.LEAST_EXPONENT)
-_MAX_EXPONENT = constexpr(fp8.MOST_EXPONENT)
+_MIN_EXPONENT = constexpr(fp8.MIN_EXPONENT)
+_MAX_EXPONENT = constexpr(fp8.MAX_EXPONENT)
 
 
 @triton.jit

@@ -13,11 +13,11 @@ from stoker.ops.gpu.kernels.topk import (
     min_sort_key,
     sort_key,
 )
-from stoker.ops.interface import sampling, tables
+from stoker.ops.interface import sampling, token_table
 
 _NOT_FINITE = constexpr(sampling.NOT_FINITE)
 _ALL_MASKED = constexpr(sampling.ALL_MASKED)
-_UNSEEN = constexpr(tables.UNSEEN)
+_UNSEEN = constexpr(token_table.UNSEEN)
 _FLOAT_MAX = constexpr(3.4028234e38)
 
 

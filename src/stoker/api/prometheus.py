@@ -1,1 +1,0 @@
-from stoker.api.metrics.exporter import Exporter as Exporter

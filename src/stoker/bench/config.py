@@ -1,0 +1,113 @@
+"""A benchmark's configuration, as frozen values. The command line supplies the defaults."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from stoker.config import Secret
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """The route that requests go to, and how to connect to it."""
+
+    url: str  # The completions or chat route, in full.
+    is_chat: bool = False
+    headers: dict[str, Secret] = {}
+    insecure: bool = False  # Do not verify the TLS certificate.
+    proxy: Secret | None = None  # Its URL may hold a password.
+    timeout_seconds: float
+
+
+class RampUp(Struct, frozen=True, kw_only=True):
+    """A request rate that rises from `start_rps` to `end_rps` over the run."""
+
+    strategy: Literal["linear", "exponential"]
+    start_rps: float
+    end_rps: float
+
+
+class LoadConfig(Struct, frozen=True, kw_only=True):
+    """When requests are sent, and how many may be in flight."""
+
+    request_rate: float = math.inf
+    burstiness: float = 1.0
+    ramp_up: RampUp | None = None
+    max_concurrency: int | None = None
+    seed: int = 0
+
+
+class RandomDataset(Struct, frozen=True, kw_only=True):
+    """The `random` dataset. Each length varies by its ratio, up and down."""
+
+    input_len: int
+    output_len: int
+    input_range_ratio: float = 0.0
+    output_range_ratio: float = 0.0
+    prefix_len: int = 0
+
+
+class PrefixRepetitionDataset(Struct, frozen=True, kw_only=True):
+    """The `prefix_repetition` dataset: random prompts that share a few prefixes."""
+
+    prefix_len: int
+    suffix_len: int
+    num_prefixes: int
+    output_len: int
+    shuffle: bool = True
+
+
+class FileDataset(Struct, frozen=True, kw_only=True):
+    """The `sharegpt` or `custom` dataset, read from a file."""
+
+    format: Literal["sharegpt", "custom"]
+    path: Path
+    output_len: int | None = None  # None: each entry's own.
+    shuffle: bool = True
+    oversample: bool = True
+    apply_template: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ReportConfig(Struct, frozen=True, kw_only=True):
+    """Which metrics and percentiles to report, and the limits that define goodput."""
+
+    metrics: tuple[str, ...]
+    percentiles: tuple[float, ...]
+    goodput_ms: dict[str, float] = {}
+
+
+class SaveConfig(Struct, frozen=True, kw_only=True):
+    """Where and how to save the result as JSON."""
+
+    directory: Path
+    filename: str | None
+    append: bool
+    detailed: bool
+    label: str | None
+    metadata: dict[str, str]
+
+
+class BenchmarkConfig(Struct, frozen=True, kw_only=True):
+    """Everything that one run of `stoker bench serve` needs."""
+
+    backend: str
+    endpoint: Endpoint
+    model: str | None
+    served_model_name: str | None
+    tokenizer: str | None
+    tokenizer_mode: Literal["auto", "hf"]
+    skip_tokenizer_init: bool
+    ready_timeout_seconds: float
+    dataset: RandomDataset | PrefixRepetitionDataset | FileDataset
+    num_prompts: int  # 0: every entry of the file.
+    num_warmups: int
+    load: LoadConfig
+    extra_body: dict[str, Any]  # Added to the body of every request.
+    lora_modules: tuple[str, ...]
+    is_lora_round_robin: bool
+    id_prefix: str
+    report: ReportConfig
+    save: SaveConfig | None
+    show_progress: bool

@@ -1,1 +1,0 @@
-from stoker.progress import say as say

@@ -1,1 +1,0 @@
-from stoker.args.refused_flags import LORA as LORA

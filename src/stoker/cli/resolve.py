@@ -1,1 +1,0 @@
-from stoker.args.resolve import resolve as resolve

@@ -1,1 +1,0 @@
-from stoker.engine.admission import request_seeds as request_seeds

@@ -1,0 +1,108 @@
+"""Messages between the ranks and the KV store. A rank never depends on getting an answer.
+
+A Fetch is answered by a Found, any number of Blocks, and a Done. Positions are in blocks.
+"""
+
+from blake3 import blake3
+from msgspec import Struct
+
+MAX_BATCH_BYTES = 4 << 20  # Of one message's payload, unless a single block is larger.
+MAX_BATCH_BLOCKS = 64
+
+
+class ShardNamespace(Struct, frozen=True):
+    """The store keys for one rank's shard of the blocks of one KV cache group of one model."""
+
+    prefix: bytes  # A hash of the model, the KV cache group and the shard.
+    block_bytes: int  # Of this shard of a block.
+
+    def store_key(self, block_hash: bytes) -> bytes:
+        """The key of the entry that holds this shard of a block. It also names the file."""
+        return blake3(self.prefix + block_hash).digest()
+
+
+class GroupQuery(Struct):
+    """The blocks that one KV cache group needs for a hit."""
+
+    namespaces: list[ShardNamespace]
+    # Only this many blocks before the hit's end are needed. None means all from `start_block` on.
+    window_blocks: int | None
+    start_block: int = 0
+
+
+class Fetch(Struct, tag=True):
+    """Asks the store to look up the longest prefix of a sequence, and to send its blocks."""
+
+    fetch_id: int
+    block_hashes: list[bytes]  # Of the sequence's blocks, from its first.
+    candidate_ends: list[int]  # Where a hit may end, in ascending order.
+    groups: list[GroupQuery]  # One for each KV cache group.
+
+
+class Cancel(Struct, tag=True):
+    """Stops a Fetch, as its request was aborted or has stopped waiting."""
+
+    fetch_id: int
+    timed_out: bool
+
+
+class Put(Struct, tag=True):
+    """Saves one shard of some blocks. The payload has a row for each block hash."""
+
+    namespace: ShardNamespace
+    block_hashes: list[bytes]
+    num_unsent: int = 0  # Rows that the rank has dropped since its last Put.
+
+
+class Touch(Struct, tag=True):
+    """Marks blocks as recently used, after a hit in the worker's own prefix cache."""
+
+    group_index: int
+    namespaces: list[ShardNamespace]
+    block_hashes: list[bytes]
+
+
+class Delete(Struct, tag=True):
+    """Removes blocks that must not be reused, such as those of a request that gave NaN."""
+
+    namespaces: list[ShardNamespace]
+    block_hashes: list[bytes]
+
+
+class Found(Struct, tag=True):
+    """The result of a Fetch's lookup."""
+
+    fetch_id: int
+    hit_end: int  # 0 for a miss.
+    shared_end: int  # How far the full-attention group alone matches, which may be further.
+    num_blocks: int  # How many blocks follow, over all groups.
+
+
+class Blocks(Struct, tag=True):
+    """Some blocks of a Fetch. The payload has, for each namespace in turn, a row for each hash."""
+
+    fetch_id: int
+    group_index: int
+    block_hashes: list[bytes]
+
+
+class Done(Struct, tag=True):
+    """Ends a Fetch, after its last block or the first that could not be read."""
+
+    fetch_id: int
+
+
+class Missing(Struct, tag=True):
+    """The blocks of a Touch that the store does not have, so that the rank can save them again."""
+
+    group_index: int
+    block_hashes: list[bytes]
+
+
+ToStore = Fetch | Cancel | Put | Touch | Delete
+FromStore = Found | Blocks | Done | Missing
+
+
+def blocks_per_batch(block_bytes: int) -> int:
+    """How many blocks of this size go in one message."""
+    return max(1, min(MAX_BATCH_BLOCKS, MAX_BATCH_BYTES // block_bytes))

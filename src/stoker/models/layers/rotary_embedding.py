@@ -1,0 +1,158 @@
+"""Rotary position embeddings (RoPE), and their scaling to longer contexts, such as YaRN."""
+
+import math
+from functools import cached_property
+from typing import Annotated
+
+import msgspec
+import torch
+from torch import Tensor
+
+from stoker.errors import CheckpointError
+from stoker.ops.interface import ForwardBatch
+from stoker.weights.spec import ParamScope
+
+PositiveFloat = Annotated[float, msgspec.Meta(gt=0)]
+
+_SCALING_KEYS = ("factor", "original_max_position_embeddings", "mscale_all_dim")
+# Each rope_type, and the keys that it reads besides rope_theta and partial_rotary_factor.
+# Dynamic scaling starts only past the trained length, which Stoker refuses to exceed.
+ROPE_TYPE_KEYS: dict[str, tuple[str, ...]] = {
+    "default": (),
+    "dynamic": _SCALING_KEYS,
+    "linear": _SCALING_KEYS,
+    "llama3": (*_SCALING_KEYS, "low_freq_factor", "high_freq_factor"),
+    "yarn": (*_SCALING_KEYS, "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale"),
+}
+
+
+class RopeConfig(msgspec.Struct, kw_only=True, frozen=True):
+    """The RoPE settings: `rope_parameters`, under transformers' names."""
+
+    rope_type: str = "default"
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)]
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)]
+    factor: PositiveFloat = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.rope_type not in ROPE_TYPE_KEYS:
+            raise CheckpointError(
+                f"Stoker does not implement the rope_type {self.rope_type!r}.",
+                f"It has {', '.join(ROPE_TYPE_KEYS)}.",
+            )
+        if self.rope_type == "llama3" and self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor is not above low_freq_factor")
+
+    def unused_keys(self) -> list[str]:
+        """The keys that only other rope types read."""
+        used = ROPE_TYPE_KEYS[self.rope_type]
+        return [key for keys in ROPE_TYPE_KEYS.values() for key in keys if key not in used]
+
+    def max_context_len(self, max_position_embeddings: int) -> int:
+        """The longest context that this scaling supports."""
+        if self.rope_type == "yarn":
+            return round(self.original_max_position_embeddings * self.factor)
+        if self.rope_type == "linear":
+            return int(max_position_embeddings * self.factor)
+        return max_position_embeddings
+
+    def frequencies(self, head_dim: int) -> Tensor:
+        """The scaled inverse frequencies, one for each rotated pair of a head."""
+        rotary_dim = int(head_dim * self.partial_rotary_factor)
+        # In float32 and in this order, so that long positions round as they did in training.
+        exponents = torch.arange(0, rotary_dim, 2).float() / rotary_dim
+        inv_freq: Tensor = 1.0 / self.rope_theta**exponents
+        # For each frequency: 1 leaves it as trained, and 0 divides it by the factor.
+        match self.rope_type:
+            case "linear":
+                extrapolation = torch.zeros_like(inv_freq)
+            case "llama3":
+                rotations = self.original_max_position_embeddings * inv_freq / (2 * math.pi)
+                band = self.high_freq_factor - self.low_freq_factor
+                extrapolation = ((rotations - self.low_freq_factor) / band).clamp(0, 1)
+            case "yarn":
+                extrapolation = 1 - self._yarn_ramp(rotary_dim)
+            case _:
+                return inv_freq
+        return torch.lerp(inv_freq / self.factor, inv_freq, extrapolation)
+
+    @property
+    def amplitude(self) -> float:
+        """YaRN's attention factor, which multiplies the cosines and sines."""
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self._yarn_mscale(self.mscale) / self._yarn_mscale(self.mscale_all_dim)
+        return self._yarn_mscale(1)
+
+    @property
+    def mla_softmax_scale(self) -> float:
+        """The extra factor by which MLA scales its attention scores."""
+        if self.rope_type == "default" or not self.mscale_all_dim:
+            return 1.0
+        return self._yarn_mscale(self.mscale_all_dim) ** 2
+
+    def _yarn_mscale(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
+
+    def _yarn_ramp(self, rotary_dim: int) -> Tensor:
+        """For each frequency, how much YaRN interpolates it: from 0 (not at all) to 1."""
+
+        def correction_dim(rotations: float) -> float:
+            period = self.original_max_position_embeddings / (2 * math.pi * rotations)
+            return rotary_dim * math.log(period, self.rope_theta) / 2
+
+        low, high = correction_dim(self.beta_fast), correction_dim(self.beta_slow)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, rotary_dim - 1)
+        ramp_width = high - low if high != low else 1e-3
+        return ((torch.arange(rotary_dim // 2) - low) / ramp_width).clamp(0, 1)
+
+
+class RotaryEmbedding:
+    """Applies RoPE to queries or keys.
+
+    With `interleaved`, adjacent values form the rotated pairs (GPT-J style). Otherwise the two
+    halves do (NeoX style).
+    """
+
+    def __init__(
+        self, scope: ParamScope, rope: RopeConfig, head_dim: int, interleaved: bool = False
+    ) -> None:
+        self.ops = scope.ops
+        self.head_dim = head_dim
+        self.interleaved = interleaved
+        self.amplitude = rope.amplitude
+        self._host_inv_freq = rope.frequencies(head_dim)
+        scope.spec.computed_tables[f"{scope.prefix}frequencies"] = self._host_inv_freq
+        # Layers with the same settings share one cos/sin table in each step.
+        self._cos_sin_key = f"cos_sin {head_dim} {rope}"
+
+    @cached_property
+    def inv_freq(self) -> Tensor:
+        """The frequencies on the device, uploaded at first use by a worker."""
+        return self.ops.device.upload(self._host_inv_freq)
+
+    def __call__(
+        self, x: Tensor, batch: ForwardBatch, head_dim: int | None = None, rope_offset: int = 0
+    ) -> Tensor:
+        """Rotate each head of `x`. In a wider `head_dim`, rotation begins at `rope_offset`."""
+        cos_sin = batch.shared.get(self._cos_sin_key)
+        if cos_sin is None:
+            cos_sin = self.ops.cos_sin(batch.positions, self.inv_freq, self.amplitude)
+            batch.shared[self._cos_sin_key] = cos_sin
+        return self.ops.apply_rope(
+            x, head_dim or self.head_dim, rope_offset, cos_sin, self.interleaved
+        )

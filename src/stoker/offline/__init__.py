@@ -1,1 +1,0 @@
-"""The engine inside another program, which is then its front."""

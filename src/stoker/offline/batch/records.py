@@ -1,1 +1,0 @@
-from stoker.batch.records import setup_digest as setup_digest

@@ -1,0 +1,156 @@
+"""Packing weight matrices, embedding lookup and matmul on the C++ kernels."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from stoker.config import DTYPE_BYTES
+from stoker.intmath import ceil_div, round_up
+from stoker.ops import _kernels
+from stoker.ops.cpu.base import CpuBase, float_ptr, int_ptr, matrix_view, require
+from stoker.ops.interface.matmul import MatrixFormat, MatrixOps
+from stoker.ops.interface.quantization import (
+    IN_FEATURES_MULTIPLE,
+    QUANT_BLOCK,
+    QuantizedTensor,
+    QuantSpec,
+)
+
+_NATIVE_DTYPES = {getattr(torch, name): getattr(_kernels.Dtype, name) for name in DTYPE_BYTES}
+_BITS = {"int8": 8, "int4": 4}
+_CACHE_LINE_BYTES = 64
+
+
+class CpuMatrices(CpuBase, MatrixOps):
+    """The weight matrix operations on the C++ kernels. csrc/matmul_kernels.h has the formats."""
+
+    def allocate_matrices(self, formats: Sequence[MatrixFormat]) -> list[_kernels.PackedMatrix]:
+        sizes = list(map(self.matrix_bytes, formats))
+        addresses = itertools.accumulate(sizes, initial=self._reserve(sum(sizes)))
+        return list(map(_make_matrix, formats, addresses))
+
+    def matrix_bytes(self, matrix_format: MatrixFormat) -> int:
+        return _segment_offsets(matrix_format)[-1]
+
+    def load_rows(self, matrix: _kernels.PackedMatrix, first_row: int, rows: Tensor) -> None:
+        count, inputs = rows.shape
+        fits = inputs == matrix.inputs and 0 <= first_row <= matrix.outputs - count
+        require(fits and rows.is_contiguous(), "rows that do not fit the matrix")
+        segment = _segment_of(matrix, first_row, count)
+        require(not segment.spec.group_size, "floats for a pre-quantized matrix")
+        self._dispatcher.pack_weights(
+            rows.data_ptr(), _NATIVE_DTYPES[rows.dtype], first_row, count, segment
+        )
+
+    def load_quantized(
+        self, matrix: _kernels.PackedMatrix, first_row: int, quantized: QuantizedTensor
+    ) -> bool:
+        qweight, scales, zeros, perm = (
+            quantized.qweight,
+            quantized.scales,
+            quantized.zeros,
+            quantized.perm,
+        )
+        count = len(scales)
+        inputs = matrix.inputs
+        segment = _segment_of(matrix, first_row, count)
+        spec = segment.spec
+        bytes_per_output = inputs * segment.bits // 8
+        # A count that should be even and is not gives a fraction, which no shape matches.
+        rows, row_bytes = {
+            "bytes": (count, inputs),
+            "row_pairs": (count / 2, inputs),
+            "row_words": (count, bytes_per_output),
+            "column_words": (bytes_per_output // 4, 4 * count),
+            "interleaved_words": (inputs, count / 2),
+        }[quantized.packing]
+        require(
+            (spec.group_size, segment.bits) == (quantized.spec.group_size, quantized.spec.bits)
+            and qweight.is_contiguous()
+            and (len(qweight), qweight[0].nbytes) == (rows, row_bytes)
+            and scales.shape == (count, ceil_div(inputs, spec.group_size))
+            and spec.has_zeros == (zeros is not None and zeros.nbytes == scales.numel())
+            and spec.act_order == (perm is not None and len(perm) == inputs),
+            "quantized weights that do not fit the matrix",
+        )
+        stored = qweight.data_ptr(), len(qweight), int(row_bytes), int(row_bytes)
+        packing = getattr(_kernels.Packing, quantized.packing)
+        if not _kernels.pack_qweight(stored, packing, first_row, count, segment):
+            return False
+        zeros_ptr = 0 if zeros is None else zeros.data_ptr()
+        _kernels.pack_scales(float_ptr(scales), zeros_ptr, first_row, count, segment)
+        if perm is not None:
+            _kernels.apply_act_order(int_ptr(perm), segment)
+        return True
+
+    def embed(
+        self, table: _kernels.PackedMatrix, input_ids: Tensor, vocab_start: int = 0
+    ) -> Tensor:
+        out = self._buffers.new(input_ids.numel(), table.inputs)
+        self._dispatcher.embed(table, int_ptr(input_ids), vocab_start, matrix_view(out))
+        return out
+
+    def linear(
+        self, x: Tensor, weight: _kernels.PackedMatrix, bias: Tensor | None = None
+    ) -> Tensor:
+        require(x.shape[1] == weight.inputs, "rows that do not fit the matrix")
+        out = self._buffers.new(x.shape[0], weight.outputs)
+        self._dispatcher.linear(
+            matrix_view(x), weight, 0 if bias is None else float_ptr(bias), out.data_ptr()
+        )
+        return out
+
+
+def _segment_of(matrix: _kernels.PackedMatrix, first: int, count: int) -> _kernels.PackedMatrix:
+    require(0 <= first < matrix.outputs, "rows that do not fit the matrix")
+    segment = matrix.segment_of(first)
+    require(first + count <= segment.last, "rows that do not fit the matrix")
+    return segment
+
+
+def _make_matrix(matrix_format: MatrixFormat, address: int) -> _kernels.PackedMatrix:
+    addresses = [address + offset for offset in _segment_offsets(matrix_format)]
+    segments = _make_segments(matrix_format, addresses)
+    return _kernels.join_segments(address, segments) if len(segments) > 1 else segments[0]
+
+
+@cache  # A model's thousands of experts have only a few formats among them.
+def _segment_offsets(matrix_format: MatrixFormat) -> tuple[int, ...]:
+    """The byte offset of each segment, and then the matrix's size.
+
+    A matrix of several segments starts with their descriptors, from which the kernels find them.
+    """
+    segments = _make_segments(matrix_format, itertools.repeat(0))
+    header_bytes = len(segments) * _kernels.SEGMENT_DESCRIPTOR_BYTES if len(segments) > 1 else 0
+    sizes = (round_up(segment.bytes, _CACHE_LINE_BYTES) for segment in segments)
+    return tuple(itertools.accumulate(sizes, initial=header_bytes))
+
+
+def _make_segments(
+    matrix_format: MatrixFormat, addresses: Iterable[int]
+) -> list[_kernels.PackedMatrix]:
+    outputs, inputs, weight_format, specs, _ = matrix_format
+    require(inputs % 2 == 0 and max(outputs, inputs) < 2**30, "a matrix that they cannot pack")
+    segments = []
+    start = 0
+    for (stop, spec), address in zip(specs or [(outputs, None)], addresses, strict=False):
+        bits = spec.bits if spec else _BITS.get(weight_format, 0)
+        dtype = getattr(_kernels.Dtype, "float32" if bits else weight_format)
+        native = _native_spec(spec, inputs) if spec else _kernels.QuantSpec()
+        segments.append(
+            _kernels.PackedMatrix(address, dtype, bits, outputs, inputs, native, start, stop)
+        )
+        start = stop
+    return segments
+
+
+def _native_spec(spec: QuantSpec, inputs: int) -> _kernels.QuantSpec:
+    is_aligned = inputs % IN_FEATURES_MULTIPLE == 0 and spec.group_size % QUANT_BLOCK == 0
+    require(is_aligned, "a matrix that they cannot pack")
+    is_fp8 = spec.qtype == "fp8"
+    scale_dtype = getattr(_kernels.Dtype, spec.scale_dtype)
+    flags = spec.panel_scales, spec.has_zeros, spec.act_order, spec.weight_only or is_fp8
+    return _kernels.QuantSpec(spec.group_size, scale_dtype, is_fp8, *flags)

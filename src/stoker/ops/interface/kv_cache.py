@@ -1,0 +1,93 @@
+"""KV cache specs: what each kind of layer caches, and how a back end allocates it."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stoker.config import CacheDtype
+from stoker.ops.interface.base import BaseOps
+
+CacheHandle = Any  # Opaque: each back end has its own layout.
+
+
+class KVSpec(NamedTuple):
+    """Ordinary attention's cache: a key and a value for each token and KV head."""
+
+    num_kv_heads: int
+    head_dim: int
+    sliding_window: int | None = None  # The keys that a token attends to, its own included.
+
+
+class MLASpec(NamedTuple):
+    """The cache of multi-head latent attention (MLA): one row for each token.
+
+    A row has `kv_lora_rank` values that serve as both key and value, and then `rope_dim` more of
+    the key.
+    """
+
+    kv_lora_rank: int
+    rope_dim: int
+
+
+class IndexSpec(NamedTuple):
+    """The cache of a sparse attention indexer: one key and no value for each token.
+
+    It is never FP8, since that rounding would change which tokens the indexer selects.
+    """
+
+    head_dim: int
+
+
+class RecurrentSpec(NamedTuple):
+    """The state of a gated delta net, in float32, with one slot for each sequence.
+
+    A slot holds the convolution's last inputs, and a matrix for each value head.
+    """
+
+    num_k_heads: int
+    num_v_heads: int
+    head_k_dim: int
+    head_v_dim: int
+    conv_kernel_size: int
+
+    @property
+    def conv_dim(self) -> int:
+        """The channels of the convolution: all queries, keys and values."""
+        return 2 * self.num_k_heads * self.head_k_dim + self.num_v_heads * self.head_v_dim
+
+
+CacheSpec = KVSpec | MLASpec | IndexSpec | RecurrentSpec
+
+
+class CacheOps(BaseOps):
+    """Allocating one layer's cache, and exposing its memory for KV transfer."""
+
+    @abstractmethod
+    def allocate_cache(
+        self, spec: CacheSpec, group_id: int, num_blocks: int, block_size: int, dtype: CacheDtype
+    ) -> CacheHandle:
+        """Allocate one layer's cache, with this many blocks or recurrent state slots.
+
+        `group_id` is its KV cache group, which selects its block table in a batch.
+        """
+
+    @abstractmethod
+    def cache_bytes(self, spec: CacheSpec, dtype: CacheDtype) -> int:
+        """The bytes that one token takes, or one slot of a recurrent state."""
+
+    @abstractmethod
+    def cache_blocks(self, cache: CacheHandle) -> Tensor:
+        """The cache's memory as int32, with a row for each block or slot.
+
+        A row is self-contained, so it may be copied to any other row.
+        """
+
+
+def storage_dtype(spec: CacheSpec, dtype: CacheDtype) -> CacheDtype:
+    """The type in which a cache is stored, given the one that was asked for."""
+    if isinstance(spec, RecurrentSpec):
+        return "float32"
+    if isinstance(spec, IndexSpec) and dtype == "fp8":
+        return "bfloat16"
+    return dtype

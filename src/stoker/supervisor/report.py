@@ -1,3 +1,0 @@
-"""Moved to stoker.supervisor.failure."""
-
-from stoker.supervisor.failure import Reporter as Reporter

@@ -1,1 +1,0 @@
-from stoker.weights.blueprint import LayerCache as LayerCache

@@ -1,0 +1,354 @@
+"""Sets a rank up, from a checkpoint's directory to an engine core. Cheap checks come first."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import structs
+
+from stoker import models, system
+from stoker.checkpoint.dtype import choose_dtype
+from stoker.checkpoint.hf_config import Json, read_hf_config
+from stoker.checkpoint.tensors import has_shards, read_headers
+from stoker.config import Config, DeviceConfig, ModelConfig, RankInfo
+from stoker.errors import CheckpointError, UsageError, WillNotFit
+from stoker.ipc.control_messages import Checksums, RankPlacement
+from stoker.ipc.heartbeat import Heartbeat
+from stoker.ipc.model_info import MemoryPlan, ModelInfo
+from stoker.logs import format_bytes
+from stoker.models.interfaces import Model
+from stoker.ops import open_device
+from stoker.ops.devices.accelerator import MEMORY_RELEASE_SECONDS, Accelerator
+from stoker.scheduler.budget import MAX_DRAFT_TOKENS, StepTimeModel
+from stoker.weights import loader
+from stoker.weights.digest import json_digest
+from stoker.weights.quantization import estimate_quant_specs, read_quant_config
+from stoker.weights.quantization.base import QuantConfig
+from stoker.weights.sharding import ParallelState
+from stoker.weights.sources import CheckpointSource, DummySource, WeightSource
+from stoker.weights.spec import ModelSpec
+from stoker.worker.engine_core import EngineCore
+from stoker.worker.forward_runner import ForwardRunner
+from stoker.worker.identity import Identity, compute_identity
+from stoker.worker.kv_connector.layout import StoreLayout
+from stoker.worker.kv_connector.worker import KVConnectorWorker
+from stoker.worker.memory_plan import plan_memory
+from stoker.worker.ranks import RankChannels
+from stoker.worker.spec_decode import DraftModelProposer, NgramProposer, Proposer
+
+log = logging.getLogger(__name__)
+
+FREE_MEMORY_POLL_SECONDS = 0.5
+
+
+class DeclaredModel(NamedTuple):
+    """A model whose weights and caches are declared, and need not be loaded."""
+
+    model: Model
+    spec: ModelSpec
+    quant_config: QuantConfig | None
+    hf_config: Json
+    # Set if the headers were read early, so that the memory plan counts the weights exactly.
+    checkpoint: CheckpointSource | None = None
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """One rank's declared models and memory plan, and the steps that load them.
+
+    Making it needs only config.json, so mistakes show before any weight is downloaded.
+    """
+
+    config: Config
+    declared_models: list[DeclaredModel]  # The served model, and then any draft model.
+    plan: MemoryPlan
+    placement: RankPlacement
+    shares_cores: bool  # With other ranks on this machine.
+
+    @property
+    def model(self) -> Model:
+        return self.declared_models[0].model
+
+    @property
+    def model_info(self) -> ModelInfo:
+        return ModelInfo(self.plan.max_model_len, self.model.vocab_size, self.model.vocab_size)
+
+    @property
+    def local_models(self) -> list[DeclaredModel]:
+        """The models that this rank loads. A draft model is small, and runs whole on the driver."""
+        return (
+            self.declared_models
+            if self.model.parallel_state.rank_info.is_driver
+            else self.declared_models[:1]
+        )
+
+    def with_plan(self, plan: MemoryPlan) -> "WorkerSetup":
+        """Adopt the driver's memory plan, which was made for the driver's machine."""
+        if plan.used_bytes > self.plan.memory_bytes:
+            raise WillNotFit(
+                f"Rank {self.placement.rank} may use {format_bytes(self.plan.memory_bytes)}, "
+                f"and its driver rank has planned for {format_bytes(plan.used_bytes)}.",
+                "Lower --kv-cache-memory-bytes, or use machines of one size.",
+            )
+        return replace(self, plan=plan)
+
+    def open_weights(self, directories: Sequence[str | Path]) -> list[WeightSource]:
+        """Open each model's checkpoint, and check its headers against the model."""
+        if self.config.model.dummy_weights:
+            return [DummySource(declared.spec) for declared in self.declared_models]
+        sources: list[WeightSource] = [
+            declared.checkpoint
+            or CheckpointSource(read_headers(Path(directory)), declared.spec, declared.quant_config)
+            for directory, declared in zip(directories, self.declared_models, strict=True)
+        ]
+        plan = self.plan
+        weights = sum(declared.spec.weight_bytes for declared in self.declared_models)
+        if weights - plan.weight_bytes > plan.memory_bytes - plan.used_bytes:
+            raise WillNotFit(
+                f"The weights take {format_bytes(weights)}, and config.json implied {format_bytes(plan.weight_bytes)}.",
+                "Start again: now that they are downloaded, the plan will count them exactly.",
+            )
+        return sources
+
+    def load_weights(self, sources: list[WeightSource], tick: Callable[[], None]) -> bytes:
+        """Load all weights, and return the identity of this rank's blocks in the KV store."""
+        self.read_tensors(sources, tick)
+        return self.load_matrices(sources, tick).store
+
+    def read_tensors(self, sources: list[WeightSource], tick: Callable[[], None]) -> None:
+        """Read the small weights, which need no device."""
+        for declared, source in zip(self.local_models, sources, strict=False):
+            loader.read_tensors(declared.spec, source, tick)
+
+    def load_matrices(self, sources: list[WeightSource], tick: Callable[[], None]) -> Identity:
+        """Load the large weights onto the device. Call `read_tensors` first."""
+        for declared, source in zip(self.local_models, sources, strict=False):
+            loader.load_matrices(declared.spec, source, tick)
+        self.model.ops.finalize_weights()
+        return self._compute_identity()
+
+    def digest_matrices(self, sources: list[WeightSource], tick: Callable[[], None]) -> Identity:
+        """Return what `load_matrices` would, by hashing the weights without loading them."""
+        for declared, source in zip(self.local_models, sources, strict=False):
+            loader.digest_matrices(declared.spec, source, tick)
+        return self._compute_identity()
+
+    def tensor_checksums(self, sources: list[WeightSource]) -> Checksums:
+        """For each checkpoint file, a checksum of what this process has read from it."""
+        digests = defaultdict(list)
+        for declared, source in zip(self.local_models, sources, strict=False):
+            if isinstance(source, CheckpointSource):
+                for (name, _), digest in declared.spec.stored_digests.items():
+                    files = " or ".join(sorted(map(str, source.files_of(name))))
+                    digests[files].append(digest.hex())
+        return {files: json_digest(sorted(each)) for files, each in digests.items()}
+
+    def initialize_cache(self, heartbeat: Heartbeat) -> None:
+        """Create what a forked worker does not inherit: the kernels' threads and the KV cache."""
+        ops = self.model.ops
+        plan = self.plan
+        ops.start(heartbeat)
+        for declared in self.local_models:
+            loader.upload_tensors(declared.spec)
+        for declared in self.local_models:
+            for layer in declared.spec.caches:
+                if layer.pp_rank == self.model.parallel_state.rank_info.pp_rank:
+                    num_blocks = plan.kv_cache_groups[layer.group_id].num_blocks
+                    layer.value = ops.allocate_cache(
+                        layer.spec, layer.group_id, num_blocks, plan.block_size, plan.cache_dtype
+                    )
+
+    def make_forward_runner(self, channels: RankChannels | None = None) -> ForwardRunner:
+        max_decode_tokens = self.config.scheduler.max_num_seqs
+        if self.config.speculative:
+            max_decode_tokens += MAX_DRAFT_TOKENS
+        enforce_eager = self.config.device.enforce_eager
+        return ForwardRunner(self.model, self.plan, max_decode_tokens, enforce_eager, channels)
+
+    def make_kv_worker(
+        self, identities: list[bytes], channels: RankChannels | None = None
+    ) -> KVConnectorWorker | None:
+        """This rank's half of the KV connector, or None if there is no KV store."""
+        if self.config.kv_store is None:
+            return None
+        specs = [declared.spec for declared in self.declared_models]
+        layout = StoreLayout(specs, self.plan, self.model.parallel_state.rank_info, identities)
+        return KVConnectorWorker(layout, channels)
+
+    def make_engine_core(
+        self,
+        heartbeat: Heartbeat,
+        channels: RankChannels | None = None,
+        kv_worker: KVConnectorWorker | None = None,
+    ) -> EngineCore:
+        """Make the engine core, which only a replica's driver rank has."""
+        return EngineCore(
+            self.config,
+            self.plan,
+            self.make_forward_runner(channels),
+            time_model=self._make_time_model(),
+            heartbeat=heartbeat,
+            proposer=self._make_proposer(),
+            kv_worker=kv_worker,
+        )
+
+    def _compute_identity(self) -> Identity:
+        loaded = [(declared.hf_config, declared.spec) for declared in self.local_models]
+        return compute_identity(loaded, self.plan, self.config.parallel)
+
+    def _make_time_model(self) -> StepTimeModel:
+        # A token takes a multiply-add for each active parameter, and these for each earlier token.
+        per_context_token = sum(
+            2 * layer.query_width for layer in self.declared_models[0].spec.caches
+        )
+        return StepTimeModel(self.model.active_parameters / max(per_context_token, 1))
+
+    def _make_proposer(self) -> Proposer | None:
+        config = self.config
+        if len(self.declared_models) == 1:
+            return NgramProposer(config.speculative) if config.speculative else None
+        draft = self.declared_models[1].model
+        forward = ForwardRunner(
+            draft, self.plan, config.scheduler.max_num_seqs, config.device.enforce_eager
+        )
+        cost = draft.active_parameters / self.model.active_parameters
+        return DraftModelProposer(forward, self.plan.max_num_batched_tokens, cost)
+
+
+def set_up_worker(
+    config: Config,
+    directories: Sequence[str | Path],
+    placement: RankPlacement | None = None,
+    *,
+    wait_for_memory: bool = False,
+) -> WorkerSetup:
+    """Declare a rank's models and plan its memory.
+
+    If `wait_for_memory`, wait a while for an accelerator's memory to become free, as after a restart.
+    """
+    deadline = time.monotonic() + (MEMORY_RELEASE_SECONDS if wait_for_memory else 0)
+    while True:
+        setup = _declare_and_plan(config, directories, placement or RankPlacement())
+        device = setup.model.ops.device
+        if not isinstance(device, Accelerator):
+            return setup
+        if setup.plan.used_bytes <= device.info.free_bytes + device.context_bytes:
+            return setup
+        if time.monotonic() > deadline:
+            raise device.not_enough_memory(device.info.free_bytes, setup.plan.used_bytes)
+        time.sleep(FREE_MEMORY_POLL_SECONDS)
+
+
+def _declare_and_plan(
+    config: Config, directories: Sequence[str | Path], placement: RankPlacement
+) -> WorkerSetup:
+    device_config, shares_cores = _assign_cores(config.device, placement)
+    # A cluster shows each rank only its own device.
+    num_devices = 1 if placement.num_threads else placement.local_world_size
+    ops = open_device(device_config, placement.local_rank or 0, num_devices)
+    # `stoker check --device-memory` plans for an accelerator that need not be here.
+    is_hypothetical = config.device.memory_bytes is not None and config.device.device_type != "cpu"
+    is_accelerator = is_hypothetical or not ops.device.is_host
+    declared: list[DeclaredModel] = []
+    for model_config, directory in zip(config.models, map(Path, directories), strict=True):
+        is_draft = bool(declared)
+        hf_config = read_hf_config(directory, model_config)
+        if (
+            is_draft or not config.multimodal.is_enabled
+        ):  # A draft model proposes without seeing images.
+            hf_config.pop("vision_config", None)
+        parallel_state = (
+            ParallelState()
+            if is_draft
+            else ParallelState(RankInfo(config.parallel, placement.rank))
+        )
+        dtype, notice = choose_dtype(hf_config, model_config, directory, accelerator=is_accelerator)
+        if notice and placement.rank == 0:
+            log.log(logging.WARNING if model_config.dtype else logging.INFO, "%s", notice)
+        spec = ModelSpec(ops, dtype, parallel_state)
+        declared.append(_declare_model(hf_config, model_config, directory, spec))
+    model = declared[0].model
+    draft = declared[-1].model
+    if config.parallel.uses_dp_with_ep and not model.parallel_state.uses_dp_with_ep:
+        raise UsageError(
+            f"{config.model.name} has no experts to share among replicas.",
+            "Leave out --enable-expert-parallel.",
+        )
+    if draft.vocab_size != model.vocab_size:
+        raise CheckpointError(
+            f"The draft model has {draft.vocab_size:,} tokens, and the model {model.vocab_size:,}.",
+            "Choose a draft model with the same vocabulary, or the method ngram.",
+        )
+    if isinstance(ops.device, Accelerator):
+        memory = ops.device.info.total_bytes
+    else:
+        memory = config.device.memory_bytes or system.memory_limit() // placement.local_world_size
+    plan = plan_memory(config, model, [each.spec for each in declared], memory)
+    if placement.rank == 0 and plan.max_num_batched_tokens < (
+        config.scheduler.max_num_batched_tokens or 0
+    ):
+        log.info(
+            "A step takes at most %s tokens: more would not fit.",
+            f"{plan.max_num_batched_tokens:,}",
+        )
+    return WorkerSetup(config, declared, plan, placement, shares_cores)
+
+
+def _declare_model(
+    hf_config: Json, model_config: ModelConfig, directory: Path, spec: ModelSpec
+) -> DeclaredModel:
+    quant_config = read_quant_config(directory, hf_config)
+    requested = model_config.quantization
+    spec.checkpoint_quantization = quant_config.name if quant_config else None
+    if requested in ("w8a8", "w4a8"):
+        spec.online_quantization = requested
+    elif requested and not quant_config:
+        raise CheckpointError(
+            f"{model_config.name} is not stored as {requested}, but as floats.",
+            "To quantize its weights as they load, use --quantization w8a8 or w4a8.",
+        )
+    elif requested not in (None, spec.checkpoint_quantization):
+        raise CheckpointError(
+            f"{model_config.name} is not stored as {requested}, but as {spec.checkpoint_quantization}.",
+            "Leave out --quantization: the format is detected.",
+        )
+    model = models.build(hf_config, spec, model_config.hf_overrides)
+    if (
+        (quant_config or spec.tied_head)
+        and not model_config.dummy_weights
+        and has_shards(directory)
+    ):
+        checkpoint = CheckpointSource(read_headers(directory), spec, quant_config)
+        return DeclaredModel(model, spec, quant_config, hf_config, checkpoint)
+    if quant_config:
+        spec.quant_specs = estimate_quant_specs(quant_config, spec)
+    return DeclaredModel(model, spec, quant_config, hf_config)
+
+
+def _assign_cores(device: DeviceConfig, placement: RankPlacement) -> tuple[DeviceConfig, bool]:
+    """Give a rank its part of the machine's cores. Also returns whether it has to share them.
+
+    Cores are in NUMA order, so a rank's lie together, and the memory that it touches is near them.
+    """
+    if placement.num_threads:
+        return structs.replace(device, threads=placement.num_threads, cores=None), False
+    num_ranks = placement.local_world_size
+    if num_ranks == 1 or placement.local_rank is None:
+        return device, False
+    if device.cores:
+        cores = [[core] for core in device.cores]
+        num_usable = len(cores)
+    else:
+        cores = system.physical_cores()
+        num_usable = max(1, system.usable_cores() - device.num_reserved_cores)
+    num_threads = device.num_threads or max(1, num_usable // num_ranks)
+    if num_threads * num_ranks > num_usable:
+        return structs.replace(device, threads=num_threads), True
+    start = len(cores) * placement.local_rank // num_ranks
+    stop = len(cores) * (placement.local_rank + 1) // num_ranks
+    own_cpus = tuple(cpu for core in cores[start:stop] for cpu in core)
+    return structs.replace(device, cores=own_cpus, threads=num_threads), False
