@@ -88,7 +88,7 @@ async def peak_memory(model: ModelConfig, directory: Path) -> int:
     description |= {key: tokenizer.token_to_id(token) for key, token in image_tokens.items()}
     tiny.write_json(directory / "config.json", description)
     tiny.write_json(directory / "preprocessor_config.json", {})
-    parts = tiny.PARTS.replace("MARKER", next(iter(image_tokens.values()), ""))
+    parts = tiny.CONTENT_PARTS_TEMPLATE.replace("MARKER", next(iter(image_tokens.values()), ""))
     (directory / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", parts))
     async with serving(str(directory), *server_flags(model)) as server:
 

@@ -21,13 +21,13 @@ def versions(sizes: Sizes, gpus: str) -> Figures:
     """Fails if a server's imports do, or if the GPU cannot be used by several processes."""
     for name in ("stoker.api.server", "stoker.worker.weight_holder"):
         import_module(name)
-    card = find_ops(sizes).device
+    device = find_ops(sizes).device
     if "Exclusive" in gpus:
         raise CaseFailed(f"A server opens its GPU twice, which the compute mode forbids: {gpus}")
     return {
-        "gpu": card.name,
-        "capability": card.compute_capability,
-        "free_gib": round(card.facts.free / 2**30, 1),
+        "gpu": device.name,
+        "capability": device.compute_capability,
+        "free_gib": round(device.facts.free / 2**30, 1),
         "cuda": torch.version.cuda,
     }
 
@@ -60,15 +60,15 @@ def two_captures(sizes: Sizes) -> Figures:
 
 def shared_memory(sizes: Sizes) -> Figures:
     """CUDA IPC, as the device weight holder shares the weights with a worker."""
-    context, card = multiprocessing.get_context("fork"), find_ops(sizes).device
+    context, device = multiprocessing.get_context("fork"), find_ops(sizes).device
     ours, theirs = context.Pipe()
-    context.Process(target=_read_over_ipc, args=(card, theirs)).start()  # Before CUDA starts.
+    context.Process(target=_read_over_ipc, args=(device, theirs)).start()  # Before CUDA starts.
     theirs.close()
     sent = torch.randint(256, (SHARED_BYTES,), dtype=torch.uint8)
-    with card.export_ipc() as handles:
-        memory = card.allocate_weights(SHARED_BYTES)
-    card.upload(sent, memory)
-    card.synchronize()
+    with device.export_ipc() as handles:
+        memory = device.allocate_weights(SHARED_BYTES)
+    device.upload(sent, memory)
+    device.synchronize()
     ours.send(handles)
     if isinstance(received := ours.recv(), str):
         raise CaseFailed(f"The second process could not map the memory: {received}")
@@ -77,11 +77,11 @@ def shared_memory(sizes: Sizes) -> Figures:
     return {"bytes": len(received)}
 
 
-def _read_over_ipc(card: Any, exporter: Connection) -> None:
+def _read_over_ipc(device: Any, exporter: Connection) -> None:
     try:
-        with card.import_ipc(exporter.recv()):
-            memory = card.weights(SHARED_BYTES)
-        exporter.send(card.download(memory).wait().numpy().tobytes())
+        with device.import_ipc(exporter.recv()):
+            memory = device.allocate_weights(SHARED_BYTES)
+        exporter.send(device.download(memory).wait().numpy().tobytes())
     except Exception as error:
         exporter.send(repr(error))
 

@@ -95,7 +95,12 @@ def routing(bench: Bench, rows: int, count: int, chosen: int, groups: int = 1) -
     bias, rules = None, RoutingConfig(chosen, renormalize=True)
     if groups > 1:
         bias = bench.randn(count).float().round()
-        rules = rules._replace(sigmoid=True, groups=groups, kept_groups=groups // 2, scale=2.5)
+        rules = rules._replace(
+            use_sigmoid=True,
+            num_expert_groups=groups,
+            topk_groups=groups // 2,
+            routed_scaling_factor=2.5,
+        )
     return _call("select_experts", logits, bias, rules)._replace(tolerance=FLOAT32_TOLERANCE)
 
 

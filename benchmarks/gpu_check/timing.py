@@ -102,16 +102,18 @@ def measure_limits(bench: Bench) -> Limits:
 def _matmul(bench: Bench, problem: Problem) -> Baseline:
     """cuBLAS on a 16-bit matrix of the same shape."""
     x, matrix = problem.arguments
-    weights = bench.randn(bench.sizes.repeats, matrix.layout.outputs, matrix.layout.inputs)
+    weights = bench.randn(
+        bench.sizes.repeats, matrix.format.out_features, matrix.format.in_features
+    )
     theirs = seconds(bench, [partial(linear, x, weight) for weight in weights])
-    return Baseline(theirs, bench.ops.matrix_bytes(matrix.layout), 2 * len(x) * weights[0].numel())
+    return Baseline(theirs, bench.ops.matrix_bytes(matrix.format), 2 * len(x) * weights[0].numel())
 
 
 def _attention(bench: Bench, problem: Problem) -> Baseline:
     """The faster of torch's cuDNN and flash attention, on contiguous keys, with no cache write."""
     q, _, _, cache, batch, _ = problem.arguments
-    (kv_heads, head_dim, _), keys = cache.kind, batch.longest
-    sequences, rows = len(batch.spans), len(batch.spans[0])
+    (kv_heads, head_dim, _), keys = cache.spec, batch.max_seq_len
+    sequences, rows = len(batch.position_ranges), len(batch.position_ranges[0])
     queries = bench.randn(sequences, q.shape[1] // head_dim, rows, head_dim)
     copies = bench.randn(bench.sizes.repeats, 2, sequences, kv_heads, keys, head_dim)
     attend = partial(scaled_dot_product_attention, queries, is_causal=rows > 1, enable_gqa=True)

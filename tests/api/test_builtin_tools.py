@@ -23,10 +23,10 @@ from stoker.api.streaming.blocks import ContentBlock
 from tests.support.client_types import examples, members
 from tests.support.script import (
     HEADERS,
+    call,
     count_prompt_tokens,
     force_output,
     named_events,
-    tool_call_text,
 )
 
 MESSAGES = [{"role": "user", "content": "Go."}]
@@ -91,7 +91,7 @@ def test_a_loop_with_one_of_openais_tools(
     responses, agent_server, streamed, kind, arguments, item, output, read
 ):
     fields = {"model": "", "tools": [{"type": kind}]}
-    request = {"input": MESSAGES, "extra_body": force_output(tool_call_text(kind, **arguments))}
+    request = {"input": MESSAGES, "extra_body": force_output(call(kind, **arguments))}
     if streamed:
         with responses.stream(**fields, **request) as stream:
             first = stream.get_final_response()
@@ -151,9 +151,7 @@ def test_one_of_openais_tools_can_be_forced(agent_server, kind):
     "tool", [{"type": "apply_patch"}, {"type": "custom", "name": "apply_patch"}]
 )
 def test_a_cut_call_that_has_no_partial_form_is_left_out(agent_server, tool):
-    body = force_output(
-        "Now.", tool_call_text("apply_patch", type="create_file", path="a", diff="+a\n" * 40)
-    )
+    body = force_output("Now.", call("apply_patch", type="create_file", path="a", diff="+a\n" * 40))
     body |= {"input": "Go.", "tools": [tool], "max_output_tokens": 90, "stream": True}
     events = named_events(agent_server.post("/v1/responses", body, headers=HEADERS))
     assert events[-1]["response"]["status"] == "incomplete"
@@ -164,7 +162,7 @@ def test_a_cut_call_that_has_no_partial_form_is_left_out(agent_server, tool):
 @pytest.mark.parametrize("tool", [{"type": "shell"}, {"type": "custom", "name": "shell"}])
 def test_arguments_that_an_item_cannot_hold_are_an_error(responses, tool):
     fields = {"model": "", "input": "Go.", "tools": [tool]}
-    fields["extra_body"] = force_output("Now.", tool_call_text("shell", command=["ls"]))
+    fields["extra_body"] = force_output("Now.", call("shell", command=["ls"]))
     with pytest.raises(openai.InternalServerError, match="shell"):
         responses.create(**fields)
     events = list(responses.create(stream=True, **fields))
@@ -199,7 +197,7 @@ def test_a_loop_with_one_of_anthropics_tools(
     offered = as_function(tool)
     jsonschema.validate(arguments, offered["function"]["parameters"])
     fields = {"model": "", "max_tokens": 200, "tools": [tool], "messages": MESSAGES}
-    fields["extra_body"] = force_output(tool_call_text(function, **arguments))
+    fields["extra_body"] = force_output(call(function, **arguments))
     if streamed:
         with messages.stream(**fields) as stream:
             first = stream.get_final_message()

@@ -7,10 +7,10 @@ import pytest
 from tests.support.script import (
     CITY,
     HEADERS,
+    call,
     count_prompt_tokens,
     force_output,
     named_events,
-    tool_call_text,
 )
 
 PATH = "/v1/messages"
@@ -43,9 +43,7 @@ def prompt_length(usage):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed):
-    script = force_output(
-        "Checking.", tool_call_text("weather", city="Oslo"), tool_call_text("weather", city="Lima")
-    )
+    script = force_output("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
     first = ask(api, streamed, tools=[WEATHER], thinking=THINKING, extra_body=script)
     thought, text, *calls = first.content
     assert (first.stop_reason, text.text) == ("tool_use", "Checking.")
@@ -172,7 +170,7 @@ def test_a_request_for_no_tokens_fills_the_cache(api, streamed):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_cut_call_stops_for_max_tokens(api, streamed):
-    script = force_output(tool_call_text("weather", city="Oslo " * 40))
+    script = force_output(call("weather", city="Oslo " * 40))
     message = ask(api, streamed, tools=[WEATHER], max_tokens=70, extra_body=script)
     assert (message.stop_reason, message.content[-1].type) == ("max_tokens", "tool_use")
 
@@ -186,7 +184,7 @@ def test_the_clients_tool_runner_sends_its_whole_history(agent_server):
 
     client = anthropic.Anthropic(base_url=agent_server.url, api_key="key")
     fields = {"model": "", "max_tokens": 99, "system": "Be brief. " * 20, "messages": MESSAGES}
-    script = force_output(tool_call_text("weather", city="Oslo"))
+    script = force_output(call("weather", city="Oslo"))
     runner = client.beta.messages.tool_runner(
         tools=[weather], max_iterations=2, extra_body=script, **fields
     )

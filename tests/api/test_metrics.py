@@ -232,7 +232,7 @@ def test_process_metrics_cover_every_process_and_no_counter_ever_falls(tiny):
         for role in ("supervisor", "api_server", "weight_holder", "worker"):
             assert before("stoker_process_memory_bytes", role=role) > 0
 
-        for package in ("replica", "api"):
+        for package in ("weight holder", "api"):
             with server.recovering():
                 server.child(package).kill()
         server.complete("a", max_tokens=3, ignore_eos=True)

@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.script import CITY, TEMPLATE, force_output, tool_call_text
+from tests.support.script import CITY, TEMPLATE, call, force_output
 from tests.support.server import Server
 
 TOOLS = [
@@ -14,7 +14,7 @@ TOOLS = [
     for name in ("weather", "time")
 ]
 MESSAGES = [{"role": "user", "content": "Which is warmer?"}]
-OSLO = tool_call_text("weather", city="Oslo")
+OSLO = call("weather", city="Oslo")
 THINKING_ENABLED = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
@@ -105,7 +105,7 @@ def test_a_stop_string_may_be_a_special_token(plain_server):
 def test_only_an_allowed_tool_is_called(ask):
     allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "time"}}]}
     only_time = {"type": "allowed_tools", "allowed_tools": allowed}
-    for text, fields in ((OSLO, {"tool_choice": only_time}), (tool_call_text("other"), {})):
+    for text, fields in ((OSLO, {"tool_choice": only_time}), (call("other"), {})):
         choice = ask(force_output(text), tools=TOOLS, **fields)
         assert (choice.message.content, choice.message.tool_calls) == (text, None)
 

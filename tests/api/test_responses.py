@@ -10,11 +10,11 @@ import pytest
 from tests.support.script import (
     CITY,
     HEADERS,
+    call,
     count_prompt_tokens,
     force_output,
-    force_reasoning_and_output,
     named_events,
-    tool_call_text,
+    thinking,
 )
 
 PATH = "/v1/responses"
@@ -47,9 +47,7 @@ def without_ids(response):
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("way", ["previous", "items", "references"])
 def test_a_tool_loop_gives_the_model_what_chat_would(api, agent_server, streamed, way):
-    script = force_reasoning_and_output(
-        "Checking.", tool_call_text("weather", city="Oslo"), tool_call_text("weather", city="Lima")
-    )
+    script = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
     question = {"role": "user", "content": "Which?"}
     first = ask(
         api, streamed, input=[question], instructions="Old.", tools=[WEATHER], extra_body=script
@@ -92,9 +90,7 @@ def test_a_typed_reply_is_parsed(api, streamed):
 
 @pytest.mark.parametrize("limit", [3, 20, 60, 90, 400])
 def test_a_stream_matches_the_non_streamed_reply_wherever_it_is_cut(agent_server, limit):
-    body = force_reasoning_and_output(
-        "Één.", tool_call_text("weather", city="Oslo"), tool_call_text("patch", input="a\nb")
-    )
+    body = thinking("Één.", call("weather", city="Oslo"), call("patch", input="a\nb"))
     body |= {"input": "Go.", "tools": [WEATHER, PATCH], "max_output_tokens": limit}
     whole = agent_server.post(PATH, body, headers=HEADERS).json
     events = named_events(agent_server.post(PATH, body | {"stream": True}, headers=HEADERS))
@@ -114,10 +110,10 @@ def test_what_a_coding_agent_sends(api):
     tools = [PATCH, NAMESPACE, SEARCH, {"type": "web_search"}]
     history = [{"role": role, "content": role} for role in ("developer", "user", "developer")]
     calls = [
-        tool_call_text("patch", input='+"a"\n'),
-        tool_call_text("mcp__sky__weather", city="Oslo"),
+        call("patch", input='+"a"\n'),
+        call("mcp__sky__weather", city="Oslo"),
     ]
-    script = force_output(*calls, tool_call_text("tool_search", city="Lima"))
+    script = force_output(*calls, call("tool_search", city="Lima"))
     fields = {"tools": tools, "store": False, "include": ["reasoning.encrypted_content"]}
     first = ask(api, True, input=history, extra_body=script, **fields)
     patch, weather, search = first.output
@@ -161,7 +157,7 @@ def test_a_configuration_update_constrains_the_answer(api):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_cut_call_is_incomplete_and_is_left_out_of_the_next_turn(api, streamed):
     script, fields = (
-        force_output(tool_call_text("weather", city="Oslo " * 40)),
+        force_output(call("weather", city="Oslo " * 40)),
         {"tools": [WEATHER]},
     )
     cut = ask(api, streamed, input="Go.", max_output_tokens=70, extra_body=script, **fields)

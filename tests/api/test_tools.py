@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.script import CITY, force_output, force_reasoning_and_output, tool_call_text
+from tests.support.script import CITY, call, force_output, thinking
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
 MESSAGES = [{"role": "user", "content": "Which is warmer?"}]
@@ -27,9 +27,7 @@ def ask(chat, streamed, **fields):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_loop_of_parallel_calls(chat, streamed):
-    script = force_reasoning_and_output(
-        "Checking.", tool_call_text("weather", city="Oslo"), tool_call_text("weather", city="Lima")
-    )
+    script = thinking("Checking.", call("weather", city="Oslo"), call("weather", city="Lima"))
     choice = ask(chat, streamed, messages=MESSAGES, tools=TOOLS, extra_body=script)
     message = choice.message
     assert (choice.finish_reason, message.content) == ("tool_calls", "Checking.")
@@ -57,7 +55,7 @@ def test_a_required_call_fits_its_schema(chat, tool_choice, reason):
 
 
 def test_with_tool_choice_none_a_call_is_text(chat):
-    text = tool_call_text("weather", city="Oslo")
+    text = call("weather", city="Oslo")
     choice = ask(
         chat,
         False,
@@ -90,7 +88,7 @@ def test_a_strict_call_is_validated_even_under_another_constraint(chat, streamed
         streamed,
         messages=MESSAGES,
         tools=tools,
-        extra_body=force_output(tool_call_text("weather", city="Oslo")),
+        extra_body=force_output(call("weather", city="Oslo")),
     )
     assert good.finish_reason == "tool_calls"
     with pytest.raises(openai.APIError, match="The call of weather does not match its schema"):
@@ -99,5 +97,5 @@ def test_a_strict_call_is_validated_even_under_another_constraint(chat, streamed
             streamed,
             messages=MESSAGES,
             tools=tools,
-            extra_body=force_output(tool_call_text("weather", city="Rome")),
+            extra_body=force_output(call("weather", city="Rome")),
         )

@@ -94,11 +94,14 @@ def test_an_unsupported_config_is_refused(directory, overrides, message):
         open_checkpoint(directory, hf_overrides=overrides)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_is_read(directory, encoding):
+def test_a_config_saved_on_windows_is_read(directory):
     text = (directory / "config.json").read_text().replace("\n", "\r\n")
-    (directory / "config.json").write_bytes(text.encode(encoding))
+    (directory / "config.json").write_bytes(text.encode("utf-8-sig"))
     assert open_checkpoint(directory).model_info.max_model_len == 2048
+
+    (directory / "config.json").write_bytes(text.encode("utf-16"))
+    with pytest.raises(CheckpointError, match=r"config\.json is not UTF-8 text\. Save it as UTF-8"):
+        open_checkpoint(directory)
 
 
 def test_an_override_of_the_old_rope_key_applies_to_a_new_config(directory):

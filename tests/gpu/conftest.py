@@ -51,8 +51,8 @@ class HostTensorOps:
 
     def take_fp8_as_bytes(self, as_bytes):
         """Selects the path of a GPU without FP8 support, or of one with it."""
-        card = self.ops.device
-        card.compute_capability = 80 if as_bytes else card.compute_capability or 90
+        device = self.ops.device
+        device.compute_capability = 80 if as_bytes else device.compute_capability or 90
 
     def to_device(self, value):
         def move(x):
@@ -74,7 +74,7 @@ class HostTensorOps:
                 name: tree_map_only(torch.Tensor, move, getattr(value, name)) for name in names
             }
             return dataclasses.replace(value, **moved, shared={})
-        if isinstance(value, torch.Tensor) or type(value).__name__ == "DeltaWeights":
+        if isinstance(value, torch.Tensor) or type(value).__name__ == "GatedDeltaWeights":
             return tree_map_only(torch.Tensor, move, value)
         return value
 

@@ -36,8 +36,8 @@ LONG = 1000 if ON_GPU else 100
 class PagedInputs(Paging):
     """Paged inputs for the GPU and the reference, rounded to the model's dtype."""
 
-    def __init__(self, lengths, kind, widths, cast=lambda x: x, block_size=16):
-        super().__init__(lengths, kind, widths, block_size)
+    def __init__(self, lengths, spec, widths, cast=lambda x: x, block_size=16):
+        super().__init__(lengths, spec, widths, block_size)
         self.rows, self.cast = [cast(rows).float() for rows in self.rows], cast
         self.last = [(sequence, stop - 1, stop) for sequence, _, stop in self.full_chunks]
 
@@ -47,19 +47,21 @@ class PagedInputs(Paging):
         return getattr(ops, name)(*inputs, *before, cache, batch, *more)
 
 
-def heads(lengths, kind, group, *more):
+def heads(lengths, spec, group, *more):
     return PagedInputs(
-        lengths, kind, [kind.heads * kind.head_dim * n for n in (group, 1, 1)], *more
+        lengths, spec, [spec.num_kv_heads * spec.head_dim * n for n in (group, 1, 1)], *more
     )
 
 
-def latents(lengths, kind, count, *more):
-    return PagedInputs(lengths, kind, [count * kind.rank, count * (kind.rope + 4), *kind], *more)
+def latents(lengths, spec, count, *more):
+    return PagedInputs(
+        lengths, spec, [count * spec.kv_lora_rank, count * (spec.rope_dim + 4), *spec], *more
+    )
 
 
 @pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES)
-def test_attention(ops, reference, cast, close, dtype, kind, group, block_size):
-    case = heads([1, 17, LONG // (1 + group // 10)], kind, group, cast, block_size)
+def test_attention(ops, reference, cast, close, dtype, spec, group, block_size):
+    case = heads([1, 17, LONG // (1 + group // 10)], spec, group, cast, block_size)
     cache, truth = case.cache(ops, dtype), case.cache(reference, dtype)
     for ranges in (case.full_chunks, case.last, case.last[2:]):  # Fewer rows get more KV splits.
         close(
@@ -80,7 +82,7 @@ def test_image_tokens_attend_bidirectionally(ops, reference, window):
             case.cache(o, "float32"),
             case.full_chunks,
             0.2,
-            change=lambda b: b.horizons[20:70].fill_(69),
+            change=lambda b: b.last_visible[20:70].fill_(69),
         )
         for o in (ops, reference)
     )
@@ -109,11 +111,11 @@ def values_read_back(ops, values):
 @pytest.mark.parametrize(("kind", "make_rig"), fp8.SPECS)
 @pytest.mark.parametrize("octaves", [(12, -9), (-9, 12)], ids=str)
 def test_each_token_and_head_of_an_fp8_cache_has_its_own_scales(
-    invariant, reference, cast, close, kind, make_rig, octaves
+    invariant, reference, cast, close, spec, make_rig, octaves
 ):
-    case = make_rig(kind, 20, octaves, PagedInputs)
+    case = make_rig(spec, 20, octaves, PagedInputs)
     case.rows, case.cast = [cast(case.rows[0]).float()], cast
-    latent = isinstance(kind, MLASpec)
+    latent = isinstance(spec, MLASpec)
     name, before = ("mla_attention", [None]) if latent else ("attention", [])
     cache = case.cache(invariant, "fp8")
     whole = case.run(invariant, name, cache, case.whole, 0.2, before=before)
@@ -144,9 +146,9 @@ def test_a_bad_key_or_value_reaches_only_the_rows_that_see_it(ops, stored, part,
 
 @pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES[::3])
 def test_chunks_change_no_bit_of_invariant_attention(
-    invariant, cast, dtype, kind, group, block_size
+    invariant, cast, dtype, spec, group, block_size
 ):
-    case = heads([LONG], kind, group, cast, block_size)
+    case = heads([LONG], spec, group, cast, block_size)
     whole = case.run(invariant, "attention", case.cache(invariant, dtype), case.full_chunks, 0.1)
     cache = case.cache(invariant, dtype)
     for start, stop in pairwise([0, 1, 17, 64, 65, LONG - 1, LONG]):
@@ -171,16 +173,16 @@ def test_the_indexer_chooses_as_the_reference_does(ops, reference, cast, dtype, 
 
 @pytest.mark.parametrize(("kind", "count"), LATENTS)
 @pytest.mark.parametrize(("best", "stored"), [(None, None), (40, "fp8")])
-def test_mla_attention(ops, reference, cast, close, dtype, kind, count, best, stored):
+def test_mla_attention(ops, reference, cast, close, dtype, spec, count, best, stored):
     case, index = (
-        latents([2, LONG], kind, count, cast),
+        latents([2, LONG], spec, count, cast),
         PagedInputs([2, LONG], IndexSpec(8), [32, 8, 4]),
     )
     keys, truth = index.cache(reference, dtype), case.cache(reference, stored or dtype)
     case.run(reference, "mla_attention", truth, [(1, 0, LONG - 4)], 0.1, before=[None])
     choose(reference, index, keys, index.full_chunks, 1)
     cache = case.cache(ops, stored or dtype)
-    cache.units.copy_(truth.units)
+    cache.blocks.copy_(truth.blocks)
     for ranges in ([(0, 0, 2), (1, 36, 42), (1, LONG - 4, LONG)], case.last[1:]):
         chosen = [best and choose(reference, index, keys, ranges, best)]
         pairs = (ops, cache), (reference, truth)
@@ -188,17 +190,17 @@ def test_mla_attention(ops, reference, cast, close, dtype, kind, count, best, st
 
 
 class Recurrent(PagedInputs):
-    def __init__(self, lengths, kind, *more):
-        super().__init__(lengths, kind, [kind.channels, 2 * kind.value_heads], *more)
-        rates = torch.rand(2, kind.value_heads)
-        self.weights = GatedDeltaWeights(torch.randn(kind.taps, kind.channels), *rates)
+    def __init__(self, lengths, spec, *more):
+        super().__init__(lengths, spec, [spec.conv_dim, 2 * spec.num_v_heads], *more)
+        rates = torch.rand(2, spec.num_v_heads)
+        self.weights = GatedDeltaWeights(torch.randn(spec.conv_kernel_size, spec.conv_dim), *rates)
 
     def step(self, ops, slots, ranges, sources, targets):
         """`targets` maps rows to slots."""
 
         def change(batch):
-            rows = [targets.get(row, -1) for row in range(len(batch.ids))]
-            batch.states = StateSlots(torch.tensor(sources).int(), torch.tensor(rows).int())
+            rows = [targets.get(row, -1) for row in range(len(batch.input_ids))]
+            batch.state_slots = StateSlots(torch.tensor(sources).int(), torch.tensor(rows).int())
 
         return self.run(
             ops, "gated_delta_rule", slots, ranges, before=[self.weights], change=change
@@ -206,9 +208,9 @@ class Recurrent(PagedInputs):
 
 
 @pytest.mark.parametrize("kind", STATES)
-def test_the_delta_rule_goes_on_from_any_slot_with_the_same_bits(ops, reference, cast, close, kind):
-    case = Recurrent([7], kind, cast)
-    slots, truth = (o.cache(kind, 0, 3, 16, "float32") for o in (ops, reference))
+def test_the_delta_rule_goes_on_from_any_slot_with_the_same_bits(ops, reference, cast, close, spec):
+    case = Recurrent([7], spec, cast)
+    slots, truth = (o.allocate_cache(spec, 0, 3, 16, "float32") for o in (ops, reference))
     whole = case.step(ops, slots, case.full_chunks, [-1], {0: 0, 3: 1})
     close(whole, case.step(reference, truth, case.full_chunks, [-1], {}))
 
@@ -227,7 +229,7 @@ def test_a_block_may_lie_beyond_32_bits_of_its_cache(ops, name):
     }[name]
     near = case.run(ops, name, case.cache(ops, "float16"), case.whole, more, before=before)
     case.tables = [table + 2**21 for table in case.tables]
-    cache = ops.cache(case.kind, 0, 2**21 + 2, 16, "float16")
+    cache = ops.allocate_cache(case.kind, 0, 2**21 + 2, 16, "float16")
     cache.data[-2:] = 0
     far = case.run(ops, name, cache, case.whole, more, before=before)
     assert torch.equal(far[18:], near[18:])
@@ -235,9 +237,9 @@ def test_a_block_may_lie_beyond_32_bits_of_its_cache(ops, name):
 
 
 def test_a_state_may_lie_beyond_32_bits_of_its_cache(ops):
-    case = Recurrent([3], kind := RecurrentSpec(1, 1, 16, 16, 2))
-    far = 2**31 // (ops.cache_bytes(kind, "float32") // 4) + 1
-    slots = ops.cache(kind, 0, far + 1, 16, "float32")
+    case = Recurrent([3], spec := RecurrentSpec(1, 1, 16, 16, 2))
+    far = 2**31 // (ops.cache_bytes(spec, "float32") // 4) + 1
+    slots = ops.allocate_cache(spec, 0, far + 1, 16, "float32")
     whole = case.step(ops, slots, case.full_chunks, [-1], {1: far})
     assert torch.equal(case.step(ops, slots, [(0, 2, 3)], [far], {}), whole[2:])
     assert slots.data[far].any()

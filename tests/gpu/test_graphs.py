@@ -59,7 +59,7 @@ def run_out_of_memory_in_capture(device):
 
 
 def drop_a_graph(device):
-    device.capture(lambda: "dropped")
+    device.capture_graph(lambda: "dropped")
 
 
 @pytest.mark.parametrize("lose_a_graph", [drop_a_graph, run_out_of_memory_in_capture])

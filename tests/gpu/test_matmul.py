@@ -22,16 +22,18 @@ ROWS = (1, 17, 260) if ON_GPU else (1, 17)
 
 
 def random_quantized(spec, outputs, inputs):
-    num_groups, top = ceil_div(inputs, spec.span), 2 ** (spec.bits - 1)
+    num_groups, top = ceil_div(inputs, spec.group_size), 2 ** (spec.bits - 1)
     levels = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
-    if spec.levels == "fp8":
+    if spec.qtype == "fp8":
         levels = levels.masked_fill(levels & 127 == 127, 0).view(torch.float8_e4m3fn)
     scales = (
-        ((torch.rand(outputs, num_groups) + 0.5) / top / 8).to(getattr(torch, spec.scales)).float()
+        ((torch.rand(outputs, num_groups) + 0.5) / top / 8)
+        .to(getattr(torch, spec.scale_dtype))
+        .float()
     )
-    if spec.shared:
+    if spec.panel_scales:
         scales = scales[torch.arange(outputs) // 16 * 16]
-    zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if spec.zeros else None
+    zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if spec.has_zeros else None
     order = torch.randperm(inputs).int() if spec.act_order else None
     return QuantizedTensor(spec, "bytes", inputs, levels, scales, zeros, order)
 
@@ -40,7 +42,9 @@ def make(ops, dtype, count, runs, inputs):
     """Matrices whose outputs are segments of these (length, spec), and the floats of each."""
     segments = tuple((sum(n for n, _ in runs[: i + 1]), c) for i, (_, c) in enumerate(runs))
     matrices, floats = (
-        ops.matrices([MatrixFormat(segments[-1][0], inputs, dtype, segments, dtype)] * count),
+        ops.allocate_matrices(
+            [MatrixFormat(segments[-1][0], inputs, dtype, segments, dtype)] * count
+        ),
         [],
     )
     for matrix in matrices:
@@ -52,7 +56,7 @@ def make(ops, dtype, count, runs, inputs):
                 rows.append(dequantize(quantized))
             else:
                 rows.append((torch.randn(length, inputs) / 8).to(getattr(torch, dtype)).float())
-                ops.fill(matrix, last - length, rows[-1])
+                ops.load_rows(matrix, last - length, rows[-1])
         floats.append(torch.cat(rows))
     return matrices, torch.stack(floats)
 
@@ -86,16 +90,16 @@ def test_the_reference_keeps_the_stored_size_and_the_same_floats(reference, spec
     assert torch.equal(
         reference.embed(matrix, ids), torch.cat([floats[ids[:3]], torch.zeros(2, 1000)])
     )
-    assert reference.matrix_bytes(matrix.layout) < floats.numel() * (spec.bits + 0.9) / 8
+    assert reference.matrix_bytes(matrix.format) < floats.numel() * (spec.bits + 0.9) / 8
 
 
 @pytest.mark.parametrize(("kind", "error"), [("int8", 0.012), ("int4", 0.09)])
 def test_weights_are_rounded_as_they_load(ops, kind, error):
     weight, x = torch.randn(40, 210), torch.randn(3, 210)
     weight[0], weight[1], weight[2, 5] = 0, 0.5, torch.nan
-    (matrix,) = ops.matrices([MatrixFormat(*weight.shape, kind)])
-    ops.fill(matrix, 0, weight[:7])
-    ops.fill(matrix, 7, weight[7:])
+    (matrix,) = ops.allocate_matrices([MatrixFormat(*weight.shape, kind)])
+    ops.load_rows(matrix, 0, weight[:7])
+    ops.load_rows(matrix, 7, weight[7:])
     held = ops.embed(matrix, torch.arange(40).int())
     assert (held - weight)[3:].std() < error
     assert (held - weight)[:2].abs().max() < 0.02
@@ -118,23 +122,26 @@ def test_fused_moe(ops, reference, cast, close, dtype, spec, rows):
         part = downs[chosen[row, turn] - 1] @ (torch.nn.functional.silu(gate) * up)
         expected[row] += weights[row, turn] * part
 
-    close(ops.experts(x, chosen, weights, ops.stack(gate_up), ops.stack(down), 1), expected)
+    close(
+        ops.fused_moe(x, chosen, weights, ops.stack_matrices(gate_up), ops.stack_matrices(down), 1),
+        expected,
+    )
 
     if dtype == "float32" and not ON_GPU:  # The reference reads the same tensors.
-        stacks = reference.stack(gate_up), reference.stack(down)
-        close(reference.experts(x, chosen, weights, *stacks, 1), expected)
+        stacks = reference.stack_matrices(gate_up), reference.stack_matrices(down)
+        close(reference.fused_moe(x, chosen, weights, *stacks, 1), expected)
 
 
 def test_bmm(ops, cast, close, dtype):
     (heads, floats), x = make(ops, dtype, 3, [(20, None)], 14), cast(torch.randn(19, 3 * 18))
     expected = torch.einsum("rhk,hnk->rhn", x.float().view(19, 3, 18)[..., :14], floats)
-    close(ops.bmm(x, ops.stack(heads)), expected.flatten(1))
+    close(ops.bmm(x, ops.stack_matrices(heads)), expected.flatten(1))
 
 
 def test_experts_in_different_formats_are_refused(reference):
-    mixed = reference.matrices([MatrixFormat(8, 32, "int8"), MatrixFormat(8, 32, "int4")])
+    mixed = reference.allocate_matrices([MatrixFormat(8, 32, "int8"), MatrixFormat(8, 32, "int4")])
     with pytest.raises(CheckpointError, match="different formats"):
-        reference.stack(mixed)
+        reference.stack_matrices(mixed)
 
 
 @pytest.mark.parametrize("spec", [None, QUANT_SPECS[0]], ids=str)
@@ -173,7 +180,7 @@ def test_a_matrix_may_lie_beyond_32_bits_of_its_stack(ops, kind):
         torch.randn(3, 16, 32),
     )
     for head, weight in zip(heads, weights, strict=True):
-        ops.fill(head, 0, weight)
+        ops.load_rows(head, 0, weight)
     x = torch.randn(2, 3, 32).half()
     expected = torch.einsum("rhk,hnk->rhn", x.float(), weights).flatten(1)
-    assert (ops.bmm(x.flatten(1), ops.stack(heads)) - expected).abs().max() < 0.2
+    assert (ops.bmm(x.flatten(1), ops.stack_matrices(heads)) - expected).abs().max() < 0.2

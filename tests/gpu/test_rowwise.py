@@ -42,7 +42,7 @@ def test_rope(ops, reference, cast, close, head_dim, skip, pairs, interleaved):
     positions = torch.tensor([0, 1, 77, 131071, 5, 6, 7]).int()
     frequencies, x = 1e4 ** -(torch.arange(pairs) / pairs), strided(7, 3 * head_dim, cast)
     ours, theirs = (
-        o.rotate(rows, head_dim, skip, o.cos_sin(positions, frequencies, 1.2), interleaved)
+        o.apply_rope(rows, head_dim, skip, o.cos_sin(positions, frequencies, 1.2), interleaved)
         for o, rows in ((ops, x), (reference, x.float()))
     )
     close(ours, theirs)
@@ -50,9 +50,9 @@ def test_rope(ops, reference, cast, close, head_dim, skip, pairs, interleaved):
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_routing(ops, reference, routing):
-    logits, bias = torch.randn(9, 42), torch.randn(42) if routing.sigmoid else None
+    logits, bias = torch.randn(9, 42), torch.randn(42) if routing.use_sigmoid else None
     torch.testing.assert_close(
-        ops.route(logits, bias, routing), reference.route(logits, bias, routing)
+        ops.select_experts(logits, bias, routing), reference.select_experts(logits, bias, routing)
     )
 
 

@@ -85,8 +85,8 @@ def test_rows_with_no_answer_say_why_and_harm_no_other(ops):
     ]
     assert ops.sample(logits, metadata) == [NOT_FINITE] * 3 + [ALL_MASKED, 9]
     assert all(
-        math.isnan(s.value)
-        for s in ops.score(logits, [LogprobRequest(row, 0, 3) for row in range(3)])
+        math.isnan(s.logprob)
+        for s in ops.compute_logprobs(logits, [LogprobRequest(row, 0, 3) for row in range(3)])
     )
 
 
@@ -101,8 +101,11 @@ def test_logprobs_agree_with_the_reference(ops, reference, normalise):
         LogprobRequest(1, 3, 1, [9, 4]),
     ]
     for requests in (some, [LogprobRequest(1, 0, VOCAB)], some[:1]):
-        pairs = zip(*(o.score(logits, requests, normalise) for o in (ops, reference)), strict=True)
+        pairs = zip(
+            *(o.compute_logprobs(logits, requests, normalise) for o in (ops, reference)),
+            strict=True,
+        )
         for ours, theirs in pairs:
-            assert (ours.rank, ours.ids) == (theirs.rank, theirs.ids)
-            values = [theirs.value, *theirs.values]
-            assert [ours.value, *ours.values] == pytest.approx(values, abs=1e-5)
+            assert (ours.rank, ours.top_token_ids) == (theirs.rank, theirs.top_token_ids)
+            values = [theirs.logprob, *theirs.top_logprobs]
+            assert [ours.logprob, *ours.top_logprobs] == pytest.approx(values, abs=1e-5)

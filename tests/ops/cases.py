@@ -53,12 +53,12 @@ def with_tables(params: SamplingMetadata, num_drafts=0) -> SamplingMetadata:
     for token, bias in params.logit_bias:
         biases[token] += np.float32(bias)
     return params._replace(
-        counts=TokenTable(counts),
-        biases=TokenTable(biases),
-        prompt=(),
-        output=params.output_token_ids[counted:],
-        allowed=(),
-        bias=(),
+        count_table=TokenTable(counts),
+        bias_table=TokenTable(biases),
+        prompt_token_ids=(),
+        output_token_ids=params.output_token_ids[counted:],
+        allowed_token_ids=(),
+        logit_bias=(),
     )
 
 
@@ -75,11 +75,11 @@ def check_tables_give_the_bits_of_lists(ops: Ops, rows):
         assert torch.equal(ours, theirs)
         for row, token in enumerate(max(token, 0) for token in tokens):
             with_lists[row] = with_lists[row]._replace(
-                output=[*with_lists[row].output_token_ids, token]
+                output_token_ids=[*with_lists[row].output_token_ids, token]
             )
             counts = tabled[row].count_table
             counts.set(token, max(counts.values[token], 0) + 1)
         with_lists[step] = random_metadata(rng)
         tabled[step] = with_tables(with_lists[step])
-        tabled[-1 - step] = tabled[-1 - step]._replace(biases=None)
-        with_lists[-1 - step] = with_lists[-1 - step]._replace(allowed=(), bias=())
+        tabled[-1 - step] = tabled[-1 - step]._replace(bias_table=None)
+        with_lists[-1 - step] = with_lists[-1 - step]._replace(allowed_token_ids=(), logit_bias=())

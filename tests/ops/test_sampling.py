@@ -50,7 +50,7 @@ def test_a_grammar_bitmask_is_applied_to_the_logits_in_place(ops: Ops, reference
     rng = random.Random(length)
     logits = 3 * torch.randn(40, VOCAB)
     masks = [bytes(rng.choices([0, 255, rng.randrange(256)], k=length)) for _ in logits]
-    metadata = [random_metadata(rng)._replace(mask=mask) for mask in masks]
+    metadata = [random_metadata(rng)._replace(grammar_bitmask=mask) for mask in masks]
     numbers = [int.from_bytes(mask, "little") for mask in masks]
     banned = torch.tensor([[(n >> token) & 1 == 0 for token in range(VOCAB)] for n in numbers])
     ours, theirs = logits.clone(), logits.clone()

@@ -52,7 +52,7 @@ class KVCacheModel:
                     writes[group_id, slot] = origin(length)
                 continue
             block_ids, offsets = batch.block_tables[group_id]
-            first_visible = max(0, start + 1 - group.window) if group.window else 0
+            first_visible = max(0, start + 1 - group.sliding_window) if group.sliding_window else 0
             for position in range(first_visible, len(token_ids)):
                 block = block_ids[offsets[row] + position // BLOCK_SIZE]
                 place = group_id, block, position % BLOCK_SIZE

@@ -20,7 +20,7 @@ FLAGS = [
 HEADERS = {"content-type": "application/json", "x-api-key": "key"}
 
 
-def tool_call_text(name, **arguments):
+def call(name, **arguments):
     """Write a tool call in the hermes format."""
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
@@ -30,7 +30,7 @@ def force_output(*pieces, **more):
     return {"structured_outputs": {"choice": ["".join(pieces)]}, "seed": 0} | more
 
 
-def force_reasoning_and_output(*pieces):
+def thinking(*pieces):
     """Return request fields that force eight random reasoning tokens, and then the pieces."""
     kwargs = {"enable_thinking": True}
     return force_output(*pieces, thinking_token_budget=8, chat_template_kwargs=kwargs)

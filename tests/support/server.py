@@ -22,7 +22,7 @@ STOKER = [sys.executable, "-m", "stoker"]
 # The module that each kind of the supervisor's children runs.
 CHILD_MODULES = {
     "api": "stoker.api.server",
-    "replica": "stoker.worker.weight_holder",
+    "weight holder": "stoker.worker.weight_holder",
     "store": "stoker.kv_store.process",
 }
 

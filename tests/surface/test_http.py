@@ -40,9 +40,7 @@ STREAM = {"stream": True}
 USAGE = STREAM | {"stream_options": {"include_usage": True}}
 SHORT = {"max_tokens": 2, "temperature": 0, "ignore_eos": True}
 # The model reasons, says something and calls a tool, so that a reply has every kind of part.
-EVERYTHING = script.force_reasoning_and_output(
-    "one ", script.tool_call_text("weather", city="Oslo")
-)
+EVERYTHING = script.thinking("one ", script.call("weather", city="Oslo"))
 COMPLETION = SHORT | {"prompt": "hello", "logprobs": 0, "return_token_ids": True}
 CHAT_TEXT = SHORT | {"messages": HELLO, "logprobs": True, "top_logprobs": 1}
 CHAT_TEXT |= {"return_token_ids": True, "return_prompt_text": True}

@@ -103,7 +103,7 @@ def test_with_aborts_resubmissions_isolation_and_late_masks(
     monkeypatch.setattr(structured_output, "NEXT_MASK_WAIT_SECONDS", 0)
     rng = random.Random(0)
     core = load_engine_core(directory, async_scheduling=True, seqs=6)
-    resumable = {r.id: r for r in requests if r.sampling.prompt_logprobs is None}
+    resumable = {r.request_id: r for r in requests if r.sampling.prompt_logprobs is None}
     found = {request_id: [] for request_id in resumable}
     for request in resumable.values():
         core.add_request(request)
@@ -112,10 +112,12 @@ def test_with_aborts_resubmissions_isolation_and_late_masks(
             found[output.request_id].append(output)
         if core.has_requests and rng.random() < 0.2:
             request = resumable[rng.choice(core.request_ids)]
-            core.abort_requests([request.id])
-            so_far = request.tokens + [output.token for output in found[request.id]]
+            core.abort_requests([request.request_id])
+            so_far = request.all_token_ids + [
+                output.new_token_id for output in found[request.request_id]
+            ]
             core.add_request(
-                msgspec.structs.replace(request, tokens=so_far, alone=rng.random() < 0.3)
+                msgspec.structs.replace(request, all_token_ids=so_far, isolated=rng.random() < 0.3)
             )
     core.scheduler.check_invariants()
     assert [client_view(outputs) for outputs in found.values()] == [expected[n] for n in found]

@@ -19,7 +19,7 @@ SAMPLING = {"max_tokens": 24, "logprobs": 1, "repetition_penalty": 1.2}
 
 def step(core, outputs):
     for output in itertools.chain.from_iterable(core.step()):
-        outputs[output.id].append(output)
+        outputs[output.request_id].append(output)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
@@ -42,7 +42,7 @@ def test_choices_that_are_paused_or_preempted_give_the_bits_that_they_give_alone
         core = load_engine_core(tiny(family), **options)
         outputs = defaultdict(list)
         core.scheduler.time_model = None  # Steps are counted here, so the clock must not cut them.
-        core.add_request(replace(choices[0], group=0, siblings=siblings))
+        core.add_request(replace(choices[0], group_id=0, siblings=siblings))
         for short in shorts:
             for _ in range(5):
                 step(core, outputs)
@@ -133,7 +133,7 @@ def test_a_request_that_waits_its_turn_behind_slow_steps_is_never_ended(tiny):
     outputs = defaultdict(list)
     requests = [make_request(i, random_ids(600, i), max_tokens=50) for i in range(3)]
     core.add_request(
-        replace(requests[0], group=0, siblings=[SiblingRequest(10 + i, i) for i in range(3)])
+        replace(requests[0], group_id=0, siblings=[SiblingRequest(10 + i, i) for i in range(3)])
     )
     step(core, outputs)
     for urgent in requests[1:]:  # The first now waits with a slot, and the third in the queue.

@@ -59,7 +59,7 @@ def varied_requests(directory, core):
     ]
     if encoder := core._runner.model.mm_encoder:
         image = MultiModalItem(
-            2, 2 + encoder.tokens, b"digest", bytes(3 * encoder.config.image_size**2)
+            2, 2 + encoder.tokens_per_item, b"digest", bytes(3 * encoder.config.image_size**2)
         )
         requests.append(make_request(3, random_ids(image.stop + 3, 3), mm_items=[image], **common))
     return requests

@@ -127,7 +127,7 @@ def test_stop_ids_inside_a_grammar_change_no_bit(tiny, requests, expected, optio
     stopping = []
     for request, answered in zip(requests[:3], expected, strict=False):
         used = frozenset(token for token, _, _ in answered["tokens"])
-        sampling = msgspec.structs.replace(request.sampling, stop_ids=used, min_tokens=150)
+        sampling = msgspec.structs.replace(request.sampling, stop_token_ids=used, min_tokens=150)
         stopping.append(msgspec.structs.replace(request, sampling=sampling))
     assert list(map(client_view, run_requests(core, *stopping))) == expected[:3]
 
@@ -136,8 +136,8 @@ def test_stop_ids_inside_a_grammar_change_no_bit(tiny, requests, expected, optio
 def test_resubmitting_from_any_token_changes_no_bit(core, requests, expected, cut):
     request = requests[2]
     tokens = expected[2]["tokens"]
-    so_far = request.tokens + [token for token, _, _ in tokens[:cut]]
-    resumed = run_requests(core, msgspec.structs.replace(request, tokens=so_far))
+    so_far = request.all_token_ids + [token for token, _, _ in tokens[:cut]]
+    resumed = run_requests(core, msgspec.structs.replace(request, all_token_ids=so_far))
     assert client_view(*resumed)["tokens"] == tokens[cut:]
 
 

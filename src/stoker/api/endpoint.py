@@ -54,7 +54,8 @@ def json_endpoint(
                 f"X-Request-Id is longer than {MAX_REQUEST_ID_CHARACTERS} characters."
             )
         if generates:
-            context.engine.check_queue_limits()  # Before the body is read, so that a refusal costs little.
+            # Before the body is read, so that a refusal costs little.
+            context.engine.check_queue_limits()
         async with context.bodies.read(request) as data:
             processing = context.engine.run_in_thread(
                 lambda: handle_body(context, input_processor, parse_fields(data), headers)

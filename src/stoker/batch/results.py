@@ -205,7 +205,8 @@ class FileResultWriter(ResultWriter):
             )
             raise StokerError(
                 f"Cannot move the results that no longer match to {path}: {error.strerror}.",
-                f"Nothing was changed. Free {format_bytes(needed_bytes)} there, go back to the earlier "
+                f"Nothing was changed. Free {format_bytes(needed_bytes)} there, go back to the "
+                "earlier "
                 "input, model and flags, or choose another --output-file.",
             ) from None
         log.warning(

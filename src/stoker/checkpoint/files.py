@@ -1,4 +1,4 @@
-"""Reads small text and JSON files, with any line endings, in UTF-8 or UTF-16."""
+"""Reads a checkpoint's small text and JSON files: UTF-8, with any line endings."""
 
 import json
 from pathlib import Path
@@ -19,24 +19,6 @@ def read_error(path: Path, error: OSError, remedy: str = "") -> CheckpointError:
     return error_class(f"Cannot read {path}: {error.strerror}.", remedy)
 
 
-def detect_encoding(start: bytes) -> str:
-    """Detect a text file's encoding from its first bytes.
-
-    UTF-16 is accepted because Windows tools such as PowerShell write it by default.
-    """
-    encoding = json.detect_encoding(start)  # By a BOM, or by the zeros of a first ASCII character.
-    return "utf-8-sig" if encoding == "utf-8" else encoding
-
-
-def read_text(path: Path) -> str:
-    """Read a text file, and normalize its line endings to LF.
-
-    Raises OSError or UnicodeDecodeError, for the caller to explain.
-    """
-    data = path.read_bytes()
-    return data.decode(detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-
-
 def lfs_pointer_error(path: Path) -> CheckpointError:
     """The error to raise for a Git LFS pointer that is in a file's place."""
     return CheckpointError(
@@ -48,7 +30,7 @@ def lfs_pointer_error(path: Path) -> CheckpointError:
 def read_model_text(path: Path) -> str:
     """Read a text file of a checkpoint. Any failure is a CheckpointError."""
     try:
-        text = read_text(path)
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise read_error(path, error) from None
     except UnicodeDecodeError:

@@ -84,6 +84,7 @@ def _format_table(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> s
             f"{ranks:>6}" + "".join(f"{format_bytes(count):>13}" for count in parts.values()),
             "",
             f"{capacity}.",
-            f"Maximum concurrency for {plan.max_model_len:,} tokens per request: {plan.max_concurrency:,}.",
+            f"Maximum concurrency for {plan.max_model_len:,} tokens per request: "
+            f"{plan.max_concurrency:,}.",
         ]
     )

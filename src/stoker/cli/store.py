@@ -72,7 +72,8 @@ def _open(path: str) -> StoreDirectory:
     store = StoreDirectory(os.path.dirname(path) if os.path.basename(path) == ROOT_NAME else path)
     if not os.path.isdir(store.root):
         raise StokerError(
-            f"{escape_control_chars(path)} holds no KV store: it has no readable subdirectory {ROOT_NAME}.",
+            f"{escape_control_chars(path)} holds no KV store: it has no readable subdirectory "
+            f"{ROOT_NAME}.",
             "Pass the same directory as to --kv-store or storage_backends.",
         )
     return store

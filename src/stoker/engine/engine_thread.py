@@ -40,7 +40,9 @@ class EngineThread:
     def __init__(self, config: Config) -> None:
         """Start the engine, and return once the model is loaded."""
         # The queue limits keep one client from crowding out others, and here there is only one.
-        limits = replace(config.limits, queued_requests=UNLIMITED, queued_tokens=UNLIMITED)
+        limits = replace(
+            config.limits, max_num_queued_reqs=UNLIMITED, max_num_queued_tokens=UNLIMITED
+        )
         self.config = replace(config, limits=limits)
         self._pid = os.getpid()
         self._failure_inspector = FailureInspector()

@@ -82,7 +82,7 @@ class SamplingResolver:
             # EOS is the only way out of a grammar, and nothing valid could follow it.
             eos_token_ids = self.eos_token_ids
             stop_ids = self._stop_ids_under_grammar(fields)
-            spec = msgspec.structs.replace(spec, stop_ids=tuple(stop_ids))
+            spec = msgspec.structs.replace(spec, stop_token_ids=tuple(stop_ids))
         temperature = values.temperature
         if temperature > 0:
             temperature = max(temperature, _MIN_FLOAT)

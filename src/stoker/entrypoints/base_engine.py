@@ -42,7 +42,7 @@ class BaseEngine:
             config, notices = resolve_keywords({"model": model} | keywords, os.environ)
             for notice in notices:
                 log.warning("%s", logs.escape_control_chars(as_keywords(notice)))
-            limits = replace(config.limits, stop_strings=_UNLIMITED_STOP_STRINGS)
+            limits = replace(config.limits, max_stop_strings=_UNLIMITED_STOP_STRINGS)
             self._engine_thread = EngineThread(replace(config, limits=limits))
         except StokerError as error:
             error_type = InvalidArgument if isinstance(error, UsageError) else type(error)

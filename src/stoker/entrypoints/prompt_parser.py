@@ -147,11 +147,13 @@ class PromptParser:
             return context
         given = {"template": template or config.chat_template, "content_format": content_format}
         arguments = convert(given, _TemplateArguments, "chat_template")
-        config = msgspec.structs.replace(config, template=arguments.template)
+        config = msgspec.structs.replace(config, chat_template=arguments.template)
         if arguments.content_format != "auto":
-            config = msgspec.structs.replace(config, content_format=arguments.content_format)
+            config = msgspec.structs.replace(
+                config, chat_template_content_format=arguments.content_format
+            )
         renderer = load_chat_renderer(config, tokenizer_dir, context.engine.tokenizer)
-        return dataclasses.replace(context, prompter=renderer)
+        return dataclasses.replace(context, renderer=renderer)
 
 
 def _with_priority_and_salt(

@@ -94,7 +94,8 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     def summary(self) -> str:
         """One line for the start-up log."""
         return (
-            f"{self.quantization or self.dtype}, {self.device}; weights {format_bytes(self.weight_bytes)}, "
+            f"{self.quantization or self.dtype}, {self.device}; weights "
+            f"{format_bytes(self.weight_bytes)}, "
             f"KV cache {format_bytes(self.kv_cache_bytes)} for {self.kv_cache_tokens:,} tokens, "
             f"context {self.max_model_len:,}"
         )

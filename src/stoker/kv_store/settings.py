@@ -98,7 +98,8 @@ def check_capacity(capacity: int | None, paths: tuple[str, ...], where: str) -> 
     """Refuse a capacity in bytes that is too small for `paths`. `where` names the setting."""
     if capacity is not None and capacity < MIN_CAPACITY_BYTES * len(paths):
         raise UsageError(
-            f"{where} is {format_bytes(capacity)}, and each directory needs {format_bytes(MIN_CAPACITY_BYTES)}.",
+            f"{where} is {format_bytes(capacity)}, and each directory needs "
+            f"{format_bytes(MIN_CAPACITY_BYTES)}.",
         )
 
 

@@ -126,7 +126,8 @@ class TieredStore:
         ]
         self.report.tiers = [tier.report for tier in (self._memory, *self.disks) if tier]
         capacities = [
-            f"{format_bytes(tier.capacity_bytes) if tier.capacity_bytes else 'any amount'} in {tier.name}"
+            f"{format_bytes(tier.capacity_bytes) if tier.capacity_bytes else 'any amount'} in "
+            f"{tier.name}"
             for tier in self.report.tiers
         ]
         log.info("The KV store keeps %s.", ", ".join(capacities) or "nothing")

@@ -194,10 +194,10 @@ def make_sequences(request: EngineCoreRequest) -> list[Sequence]:
     for sibling in request.siblings:
         sibling_request = replace(
             request,
-            id=sibling.request_id,
+            request_id=sibling.request_id,
             sampling=replace(request.sampling, seed=sibling.seed),
-            scored=sibling.num_prompt_logprobs_sent,
-            alone=sibling.isolated,
+            num_prompt_logprobs_sent=sibling.num_prompt_logprobs_sent,
+            isolated=sibling.isolated,
         )
         sequence = Sequence(sibling_request, prompt + array("i", sibling.output_token_ids))
         sequence._sibling = first

@@ -61,7 +61,7 @@ class _Check:
         startup, absent = self._find_files()
         try:
             api_server.send(startup)
-            first_holder.send(structs.replace(startup, post=placement))
+            first_holder.send(structs.replace(startup, placement=placement))
             self._monitor.expect(api_server, ApiServerChecked, [first_holder])
             plan = self._monitor.expect(first_holder, MemoryPlanned).plan
             # Only now is it known that this machine has the memory for their processes.
@@ -127,7 +127,7 @@ class _Check:
     def _start_holder(self, rank: int, startup: StartupInfo) -> ProcessHandle:
         holder, placement = self._executor.start_holder(rank)
         self._stack.callback(holder.kill)
-        holder.send(structs.replace(startup, post=placement))
+        holder.send(structs.replace(startup, placement=placement))
         return holder
 
     def _check_tensors(

@@ -203,7 +203,9 @@ class Supervisor:
         if slot.instance_id is None:
             slot.instance_id = next(self._instance_ids)
             fds = [self._shared_state_fd, self._listener.fileno()] if self._listener else []
-            startup = structs.replace(startup, seat=slot.index, serial=slot.instance_id)
+            startup = structs.replace(
+                startup, api_server_index=slot.index, instance_id=slot.instance_id
+            )
             slot.process.send(startup, fds)
 
     def _have_checks_passed(self) -> bool:

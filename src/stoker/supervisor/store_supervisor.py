@@ -56,7 +56,7 @@ class StoreSupervisor:
             if planned is None:
                 return
             available_bytes = self._available_bytes(planned.plan)
-            previous_report = structs.replace(self.report, up=True)
+            previous_report = structs.replace(self.report, is_up=True)
             self.process.send(OpenStore(self._store_config, available_bytes, previous_report))
             self._is_open = True
         for group in groups:
@@ -91,7 +91,7 @@ class StoreSupervisor:
         )
         self._restart_at = now + self._backoff_seconds
         self._backoff_seconds = min(2 * self._backoff_seconds + 1, MAX_BACKOFF_SECONDS)
-        self.report = structs.replace(self.report, up=False, restarts=self.report.restarts + 1)
+        self.report = structs.replace(self.report, is_up=False, restarts=self.report.restarts + 1)
         self.process = None
         self._is_open = False
         self._connected_generations.clear()

@@ -152,9 +152,9 @@ class WorkerGroup:
             if rank.holder and rank.unsent_placement:
                 rank_startup = structs.replace(
                     startup,
-                    post=rank.unsent_placement,
-                    again=self.generation > 0,
-                    shards=self._first_checksums.get(self._index_in_group(rank)),
+                    placement=rank.unsent_placement,
+                    is_restart=self.generation > 0,
+                    shard_checksums=self._first_checksums.get(self._index_in_group(rank)),
                 )
                 rank.holder.send(rank_startup)
                 rank.unsent_placement = None

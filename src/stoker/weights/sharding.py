@@ -164,7 +164,7 @@ def shard_quant_spec(quant_spec: QuantSpec, shard: ShardSpec) -> QuantSpec | Non
     if shard.axis == 0:
         edges = [edge for rows in shard.ranges for edge in (rows.start, rows.stop)]
         is_panel_aligned = math.gcd(*edges) % PANEL == 0
-        return quant_spec._replace(shared=quant_spec.panel_scales and is_panel_aligned)
+        return quant_spec._replace(panel_scales=quant_spec.panel_scales and is_panel_aligned)
     (columns,) = shard.ranges
     if quant_spec.act_order or len(columns) % IN_FEATURES_MULTIPLE:
         return None
@@ -172,10 +172,10 @@ def shard_quant_spec(quant_spec: QuantSpec, shard: ShardSpec) -> QuantSpec | Non
         columns.start // quant_spec.group_size == (columns.stop - 1) // quant_spec.group_size
     )
     if is_within_one_group:
-        return quant_spec._replace(span=round_up(len(columns), QUANT_BLOCK))
+        return quant_spec._replace(group_size=round_up(len(columns), QUANT_BLOCK))
     # Use smaller groups that align with the shard. Each repeats the scale of its stored group.
     group_size = math.gcd(quant_spec.group_size, columns.start)
-    return None if group_size % QUANT_BLOCK else quant_spec._replace(span=group_size)
+    return None if group_size % QUANT_BLOCK else quant_spec._replace(group_size=group_size)
 
 
 def shard_quantized(full: QuantizedTensor, qweight: Tensor, shard: ShardSpec) -> QuantizedTensor:
@@ -191,7 +191,7 @@ def shard_quantized(full: QuantizedTensor, qweight: Tensor, shard: ShardSpec) ->
         perm = full.perm
         scale_indices = indices
     else:
-        quant_spec = quant_spec or full.spec._replace(span=1, ordered=False)
+        quant_spec = quant_spec or full.spec._replace(group_size=1, act_order=False)
         in_features = len(indices)
         perm = None
         positions = indices if full.perm is None else full.perm.argsort()[indices]

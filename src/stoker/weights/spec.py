@@ -181,8 +181,8 @@ class ModelSpec:
         for name in weight.parts:
             if quant_spec := self.local_quant_spec(weight, name):
                 quant_spec = quant_spec._replace(
-                    exact=quant_spec.weight_only and wants_weight_only,
-                    shared=quant_spec.panel_scales and end % PANEL == 0,
+                    weight_only=quant_spec.weight_only and wants_weight_only,
+                    panel_scales=quant_spec.panel_scales and end % PANEL == 0,
                 )
             # With act_order, each part has its own permutation, so it cannot share a segment.
             can_merge = not (quant_spec and quant_spec.act_order)

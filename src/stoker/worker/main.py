@@ -85,9 +85,9 @@ class ClientConnections:
             own = messages[counter_id].scheduler_stats
             messages[counter_id].scheduler_stats = structs.replace(
                 stats,
-                started=own.started_ids,
-                prefills=own.prefill_chunks,
-                preempted=own.preempted_ids,
+                started_ids=own.started_ids,
+                prefill_chunks=own.prefill_chunks,
+                preempted_ids=own.preempted_ids,
             )
         num_running = Counter(each.request_id >> INSTANCE_ID_SHIFT for each in scheduler.running)
         for instance_id, message in messages.items():

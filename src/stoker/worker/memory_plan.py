@@ -88,7 +88,8 @@ def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: in
         )
     if fixed_cache_bytes and fixed_cache_bytes > room:
         raise WillNotFit(
-            f"A KV cache of {format_bytes(fixed_cache_bytes)} does not fit: {breakdown} leave {format_bytes(room)} "
+            f"A KV cache of {format_bytes(fixed_cache_bytes)} does not fit: {breakdown} leave "
+            f"{format_bytes(room)} "
             f"of {format_bytes(usable)}.",
             f"Pass --kv-cache-memory-bytes {room >> 20}M or less.",
         )

@@ -109,7 +109,8 @@ class WorkerSetup:
         weights = sum(declared.spec.weight_bytes for declared in self.declared_models)
         if weights - plan.weight_bytes > plan.memory_bytes - plan.used_bytes:
             raise WillNotFit(
-                f"The weights take {format_bytes(weights)}, and config.json implied {format_bytes(plan.weight_bytes)}.",
+                f"The weights take {format_bytes(weights)}, and config.json implied "
+                f"{format_bytes(plan.weight_bytes)}.",
                 "Start again: now that they are downloaded, the plan will count them exactly.",
             )
         return sources
@@ -228,7 +229,7 @@ def set_up_worker(
 ) -> WorkerSetup:
     """Declare a rank's models and plan its memory.
 
-    If `wait_for_memory`, wait a while for an accelerator's memory to become free, as after a restart.
+    If `wait_for_memory`, wait a while for the device's memory to become free, as after a restart.
     """
     deadline = time.monotonic() + (MEMORY_RELEASE_SECONDS if wait_for_memory else 0)
     while True:
@@ -313,7 +314,8 @@ def _declare_model(
         )
     elif requested not in (None, spec.checkpoint_quantization):
         raise CheckpointError(
-            f"{model_config.name} is not stored as {requested}, but as {spec.checkpoint_quantization}.",
+            f"{model_config.name} is not stored as {requested}, but as "
+            f"{spec.checkpoint_quantization}.",
             "Leave out --quantization: the format is detected.",
         )
     model = models.build(hf_config, spec, model_config.hf_overrides)
@@ -335,7 +337,7 @@ def _assign_cores(device: DeviceConfig, placement: RankPlacement) -> tuple[Devic
     Cores are in NUMA order, so a rank's lie together, and the memory that it touches is near them.
     """
     if placement.num_threads:
-        return structs.replace(device, threads=placement.num_threads, cores=None), False
+        return structs.replace(device, num_threads=placement.num_threads, cores=None), False
     num_ranks = placement.local_world_size
     if num_ranks == 1 or placement.local_rank is None:
         return device, False
@@ -347,8 +349,8 @@ def _assign_cores(device: DeviceConfig, placement: RankPlacement) -> tuple[Devic
         num_usable = max(1, system.usable_cores() - device.num_reserved_cores)
     num_threads = device.num_threads or max(1, num_usable // num_ranks)
     if num_threads * num_ranks > num_usable:
-        return structs.replace(device, threads=num_threads), True
+        return structs.replace(device, num_threads=num_threads), True
     start = len(cores) * placement.local_rank // num_ranks
     stop = len(cores) * (placement.local_rank + 1) // num_ranks
     own_cpus = tuple(cpu for core in cores[start:stop] for cpu in core)
-    return structs.replace(device, cores=own_cpus, threads=num_threads), False
+    return structs.replace(device, cores=own_cpus, num_threads=num_threads), False

@@ -193,7 +193,9 @@ def _check_headers(setup: WorkerSetup, load: LoadWeights) -> None:
         index for index in range(len(load.model_dirs)) if index not in load.models_without_weights
     ]
     declared = [setup.declared_models[index] for index in present]
-    replace(setup, parts=declared).open_weights([load.model_dirs[index] for index in present])
+    replace(setup, declared_models=declared).open_weights(
+        [load.model_dirs[index] for index in present]
+    )
 
 
 def _load(

@@ -112,7 +112,7 @@ class MessageWriter(BlockWriter):
         if self._has_started:
             return b""
         self._has_started = True
-        message = self._message(self._generation.usage._replace(completion=0))
+        message = self._message(self._generation.usage._replace(completion_tokens=0))
         return self.encode_events([{"type": "message_start", "message": message}])
 
     def _content(self, block: ContentBlock) -> Json:

@@ -188,7 +188,12 @@ def _merge_requests(requests: Sequence[ProcessedRequest]) -> list[_MergedRequest
     groups: list[list[int]] = []
     for index, request in enumerate(requests):
         without_prompt = structs.replace(
-            request, prompts=[], samplings=[], digests=[], mm_items=[], find_schema_checks=None
+            request,
+            prompts=[],
+            sampling_per_prompt=[],
+            digests=[],
+            mm_items=[],
+            find_schema_checks=None,
         )
         if without_prompt not in distinct:
             distinct.append(without_prompt)
@@ -199,7 +204,7 @@ def _merge_requests(requests: Sequence[ProcessedRequest]) -> list[_MergedRequest
         request = structs.replace(
             requests[indexes[0]],
             prompts=[requests[index].prompts[0] for index in indexes],
-            samplings=[requests[index].sampling_per_prompt[0] for index in indexes],
+            sampling_per_prompt=[requests[index].sampling_per_prompt[0] for index in indexes],
             digests=[requests[index].digests[0] for index in indexes],
             mm_items=[requests[index].mm_items[0] for index in indexes],
         )

@@ -138,7 +138,8 @@ class ResponseStore:
     def _not_found(self, response_id: str, param: str) -> NotFound:
         """Make the one error for a response that never existed, is gone or is another key's."""
         policy = (
-            f"This server keeps an API key's last {format_bytes(self._tenant_bytes)} of responses for "
+            f"This server keeps an API key's last {format_bytes(self._tenant_bytes)} of responses "
+            "for "
             f"{TTL_SECONDS / 3600:g} hours, except those made with store false."
             if self.is_enabled
             else "This server stores no responses: VLLM_ENABLE_RESPONSES_API_STORE is 0."

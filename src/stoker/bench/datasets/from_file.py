@@ -71,6 +71,7 @@ def _render(template: ChatTemplate, text: str, dataset: FileDataset) -> str:
         return template.render([{"role": "user", "content": text}], **dataset.chat_template_kwargs)
     except TemplateFailed as error:
         raise StokerError(
-            f"The chat template failed on a prompt of {dataset.path}: {escape_control_chars(str(error))}.",
+            f"The chat template failed on a prompt of {dataset.path}: "
+            f"{escape_control_chars(str(error))}.",
             "Pass --skip-chat-template to send the prompts as they are.",
         ) from None

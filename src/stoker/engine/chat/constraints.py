@@ -61,7 +61,7 @@ def resolve_turn_constraint(
     )
     after_reasoning = wants_reasoning and not config.structured_outputs.enable_in_reasoning
     if reasoning and not after_reasoning and not _covers_reasoning(answer_constraint, reasoning):
-        reasoning = msgspec.structs.replace(reasoning, opened=False)
+        reasoning = msgspec.structs.replace(reasoning, starts_in_reasoning=False)
 
     answer_schema = None
     field = tool_config.field

@@ -125,7 +125,8 @@ class Accelerator(Device):
         utilization = int((free - self.context_bytes) / total * 100) / 100
         lower_it = f", or pass --gpu-memory-utilization {utilization}" if utilization > 0.1 else ""
         return WillNotFit(
-            f"{self.display_name} {self.torch_device.index} ({self.name}) has {format_bytes(free)} free of "
+            f"{self.display_name} {self.torch_device.index} ({self.name}) has {format_bytes(free)} "
+            "free of "
             f"{format_bytes(total)}, and Stoker needs {format_bytes(needed)}.",
             f"End what else uses it ({self.smi_command} lists that), or choose another with "
             f"{self.visible_devices_variable}{lower_it}.",

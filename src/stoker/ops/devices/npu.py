@@ -27,7 +27,8 @@ class NpuDevice(Accelerator):
             if (count := npu.device_count()) < num_needed:
                 raise UsageError(
                     f"{num_needed} NPUs are needed, one for each rank, and {count} can be seen.",
-                    f"Check the parallel sizes and {cls.visible_devices_variable}. Or pass --device cpu.",
+                    f"Check the parallel sizes and {cls.visible_devices_variable}. Or pass "
+                    "--device cpu.",
                 )
             npu.set_device(index)
             free, total = npu.mem_get_info(index)

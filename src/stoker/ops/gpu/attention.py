@@ -17,7 +17,7 @@ from stoker.ops.gpu.base import (
     row_stride,
 )
 from stoker.ops.gpu.kernels import attention, gated_delta, kv_cache, topk
-from stoker.ops.interface import ForwardBatch, GatedDeltaWeights, MLASpec
+from stoker.ops.interface import ForwardBatch, GatedDeltaWeights, MLASpec, RecurrentSpec
 from stoker.ops.reference.attention import PagedCache, ReferenceAttention
 
 MAX_KV_SPLITS = 64
@@ -156,29 +156,29 @@ class GpuAttention(GpuBase, ReferenceAttention):
         batch: ForwardBatch,
     ) -> Tensor:
         assert batch.state_slots
-        spec = cache.spec
+        spec: RecurrentSpec = cache.spec
         read_slots, write_slots = batch.state_slots
         num_tokens, num_seqs = len(mixed_qkv), len(read_slots)
         qkv = mixed_qkv.new_empty(mixed_qkv.shape, dtype=torch.float32)
-        saved_conv_state = qkv.new_empty(num_seqs, spec.taps, spec.channels)
+        saved_conv_state = qkv.new_empty(num_seqs, spec.conv_kernel_size, spec.conv_dim)
         self._launch_elementwise(
-            gated_delta.causal_conv1d, num_tokens, spec.channels,
+            gated_delta.causal_conv1d, num_tokens, spec.conv_dim,
             mixed_qkv, weights.conv_weight, cache.data, qkv, saved_conv_state,
             batch.seq_index, batch.query_start_loc, read_slots, num_tokens, row_stride(mixed_qkv),
-            KERNEL_SIZE=spec.taps, SLOT_SIZE=cache.data.shape[2],
+            KERNEL_SIZE=spec.conv_kernel_size, SLOT_SIZE=cache.data.shape[2],
         )  # fmt: skip
-        out = mixed_qkv.new_empty(num_tokens, spec.value_heads * spec.value_dim)
-        num_v_tiles = ceil_div(spec.value_dim, STATE_BLOCK_V)
-        channels_per_program = ceil_div(spec.channels, spec.value_heads * num_v_tiles)
+        out = mixed_qkv.new_empty(num_tokens, spec.num_v_heads * spec.head_v_dim)
+        num_v_tiles = ceil_div(spec.head_v_dim, STATE_BLOCK_V)
+        channels_per_program = ceil_div(spec.conv_dim, spec.num_v_heads * num_v_tiles)
         self.launch(
-            gated_delta.gated_delta_rule, (num_seqs, spec.value_heads, num_v_tiles),
+            gated_delta.gated_delta_rule, (num_seqs, spec.num_v_heads, num_v_tiles),
             qkv, mixed_qkv, saved_conv_state, gates, weights.decay, weights.dt_bias,
             cache.data, out, batch.query_start_loc, read_slots, write_slots,
-            row_stride(mixed_qkv), row_stride(gates), spec.key_dim**-0.5,
-            NUM_K_HEADS=spec.key_heads, NUM_V_HEADS=spec.value_heads,
-            K_DIM=spec.key_dim, V_DIM=spec.value_dim,
-            KERNEL_SIZE=spec.taps, SLOT_SIZE=cache.data.shape[2],
-            BLOCK_K=next_power_of_2(spec.key_dim), BLOCK_V=STATE_BLOCK_V,
+            row_stride(mixed_qkv), row_stride(gates), spec.head_k_dim**-0.5,
+            NUM_K_HEADS=spec.num_k_heads, NUM_V_HEADS=spec.num_v_heads,
+            K_DIM=spec.head_k_dim, V_DIM=spec.head_v_dim,
+            KERNEL_SIZE=spec.conv_kernel_size, SLOT_SIZE=cache.data.shape[2],
+            BLOCK_K=next_power_of_2(spec.head_k_dim), BLOCK_V=STATE_BLOCK_V,
             BLOCK_C=next_power_of_2(channels_per_program), num_warps=1,
         )  # fmt: skip
         return out
@@ -198,7 +198,7 @@ class GpuAttention(GpuBase, ReferenceAttention):
                 block_m = min(block_m, 64)
             elif not (is_fp8 and block_m == 32):
                 block_n = 64
-        elif is_fp8 or cache.spec.window or block_d > 128:
+        elif is_fp8 or cache.spec.sliding_window or block_d > 128:
             block_m = min(block_m, max(16, max_acc_for_4_warps // block_d))
             if is_fp8:
                 max_acc_for_4_warps //= 2

@@ -29,17 +29,17 @@ COMPILE_OPTIONS = {"enable_fp_fusion": True}  # Triton's default differs between
 class GpuBase(ReferenceBase):
     """The base of the GPU's operation classes."""
 
-    def __init__(self, card: Device, *, invariant: bool) -> None:
-        super().__init__(1, card)
+    def __init__(self, device: Device, *, invariant: bool) -> None:
+        super().__init__(1, device)
         self.batch_invariant = invariant
-        self.pads_batches = card.supports_graphs
-        self.description = f"{card.torch_device} ({card.name}) with Triton kernels"
+        self.pads_batches = device.supports_graphs
+        self.description = f"{device.torch_device} ({device.name}) with Triton kernels"
         if triton.knobs.runtime.interpret:
             self.description = "Triton's interpreter (very slow, for testing)"
             configure_interpreter()
         if invariant:
             self.description += ", batch-invariant"
-        self.numerics = f"triton {triton.__version__} {card.name} {invariant}"
+        self.numerics = f"triton {triton.__version__} {device.name} {invariant}"
         self._compiling = ExitStack()
 
     def activation_dtype(self, dtype: Dtype) -> torch.dtype:

@@ -76,9 +76,9 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
             if segment.perm is not None and num_matrices == 1:
                 # Permuting here does it once. In the kernel, every tile of outputs would.
                 inputs = x.index_select(1, segment.perm[0])
-                segment = segment._replace(order=None)
+                segment = segment._replace(perm=None)
             if spec and spec.qtype == "fp8":
-                segment = segment._replace(levels=self._fp8_view(segment.qweight))
+                segment = segment._replace(qweight=self._fp8_view(segment.qweight))
             batch_strides = [
                 0 if tensor is None or num_matrices == 1 else tensor.stride(0)
                 for tensor in segment.tensors

@@ -23,7 +23,8 @@ class GpuMoE(GpuMatmul, ReferenceMoE, GpuRowwise):
         topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
         self.launch(
             kernels.select_experts, (num_tokens,),
-            logits, bias, topk_ids, topk_weights, row_stride(logits), float(routing.routed_scaling_factor),
+            logits, bias, topk_ids, topk_weights, row_stride(logits),
+            float(routing.routed_scaling_factor),
             NUM_EXPERTS=num_experts, TOP_K=routing.top_k,
             RENORMALIZE=routing.renormalize, USE_SIGMOID=routing.use_sigmoid,
             NUM_GROUPS=routing.num_expert_groups, TOPK_GROUPS=routing.topk_groups,

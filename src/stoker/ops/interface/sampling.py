@@ -82,7 +82,7 @@ class SamplingOps(BaseOps):
         """
         tokens = self.sample(logits, metadata, keep_processed)
         requests = [
-            request._replace(token=tokens[request.row])
+            request._replace(token_id=tokens[request.row])
             for request in logprob_requests
             if tokens[request.row] >= 0
         ]

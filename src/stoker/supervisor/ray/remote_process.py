@@ -84,7 +84,7 @@ class RemoteProcess(ProcessHandle):
             message = structs.replace(message, config=config)
         if isinstance(message, StartupInfo | LoadWeights):
             model_dirs = [str(Path(directory).absolute()) for directory in message.model_dirs]
-            message = structs.replace(message, folders=model_dirs)
+            message = structs.replace(message, model_dirs=model_dirs)
         self.send_to_agent(message)
 
     def send_to_agent(self, message: Struct) -> None:

@@ -97,7 +97,9 @@ class _ScaleGrid:
         """Fill in the fields of a spec that depend on the scales."""
         panel_scales = self._block_rows % PANEL == 0 and quant_spec.qtype == "fp8"
         scale_dtype = "float32" if panel_scales else FLOAT_DTYPES[self.stored.dtype]
-        return quant_spec._replace(span=self._group_size, scales=scale_dtype, shared=panel_scales)
+        return quant_spec._replace(
+            group_size=self._group_size, scale_dtype=scale_dtype, panel_scales=panel_scales
+        )
 
     def read_scales(self) -> Tensor:
         return self.expand_rows(read_tensor(self.stored))
@@ -213,7 +215,7 @@ class CompressedTensorsConfig(QuantConfig):
                 weight_only=self._weight_only,
             )
         read_zeros = self._take_zeros(linear, grid, quant_spec.bits)
-        quant_spec = grid.complete_spec(quant_spec._replace(ordered=g_idx is not None))
+        quant_spec = grid.complete_spec(quant_spec._replace(act_order=g_idx is not None))
         return QuantizedLinear(
             linear, quant_spec, packing, qweight, grid.read_scales, read_zeros, g_idx
         )

@@ -158,4 +158,4 @@ def _take_scales_and_zeros(
         refuse_format(f"{linear.out_features} outputs of {linear.prefix}qweight")
     scales = linear.take("scales", (num_groups, linear.out_features))
     qzeros = linear.take("qzeros", (num_groups, num_words), dtypes=["I32"])
-    return quant_spec._replace(scales=FLOAT_DTYPES[scales.dtype]), scales, qzeros
+    return quant_spec._replace(scale_dtype=FLOAT_DTYPES[scales.dtype]), scales, qzeros
