@@ -1,3 +1,5 @@
+"""Chat templates, and the adaptation of conversations to what each template accepts."""
+
 import codecs
 import json
 
@@ -17,7 +19,7 @@ ALTERNATING = (
     "{{ raise_exception('Roles must alternate') }}{% endif %}[{{ m.role }}:{{ m.content }}]"
     "{% endfor %}"
 )
-FORGETFUL = (
+DROPS_ROLES = (
     "{% for m in messages %}{% if m.role in ['user', 'assistant', 'observation'] or loop.first %}"
     "[{{ m.role }}:{{ m.content }}]{% endif %}{% endfor %}"
 )
@@ -59,11 +61,11 @@ def test_templates_have_the_helpers_that_transformers_gives_them():
         (READS_PARTS, [("system", "a"), ("user", parts("b", "c"))], "<a><b><c>"),
         (ALTERNATING, [("system", "a"), ("user", "b"), ("user", "c")], "[user:a\n\nb\n\nc]"),
         (
-            FORGETFUL,
+            DROPS_ROLES,
             [("system", "a"), ("user", "b"), ("developer", "c")],
             "[system:a\n\nc][user:b]",
         ),
-        (FORGETFUL, [("user", "a"), ("tool", "b")], "[user:a][observation:b]"),
+        (DROPS_ROLES, [("user", "a"), ("tool", "b")], "[user:a][observation:b]"),
     ],
 )
 def test_no_text_is_lost_whatever_the_template_takes(source, turns, expected):
@@ -137,7 +139,7 @@ def test_a_broken_template_names_its_line(tmp_path):
 
 
 @pytest.mark.parametrize(("shown", "reminders"), [("", 2), ("{{ tools }}", 0)])
-def test_only_a_model_that_was_taught_tools_is_reminded_after_results(shown, reminders):
+def test_only_the_fallback_tool_prompt_adds_a_reminder_after_results(shown, reminders):
     source = shown + "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
     chat = ChatFormat(ChatTemplate(source, {}), "auto")
     tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
@@ -180,7 +182,7 @@ SHOWS_ALL = (
     "{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}"
     "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}]{% endfor %}"
 )
-THOUGHT = {"type": "thinking", "thinking": "Hm."}
+REASONING_PART = {"type": "thinking", "thinking": "Hm."}
 
 
 @pytest.mark.parametrize(
@@ -188,8 +190,8 @@ THOUGHT = {"type": "thinking", "thinking": "Hm."}
     [
         ({"role": "assistant", "content": None, "refusal": "No."}, "[|No.]"),
         ({"role": "assistant", "content": "Well.", "refusal": "No."}, "[|Well.\nNo.]"),
-        ({"role": "assistant", "content": [THOUGHT, *parts("Four.")]}, "[Hm.|Four.]"),
-        ({"role": "assistant", "content": [THOUGHT | {"thinking": parts("Hm.")}]}, "[Hm.|]"),
+        ({"role": "assistant", "content": [REASONING_PART, *parts("Four.")]}, "[Hm.|Four.]"),
+        ({"role": "assistant", "content": [REASONING_PART | {"thinking": parts("Hm.")}]}, "[Hm.|]"),
         ({"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}]}, "[|]"),
         ({"role": "tool", "content": [{"type": "tool_reference", "name": "f"}]}, "The tool f can"),
         ({"role": "tool", "content": [{"type": "image_url", "image_url": {}}]}, "cannot see"),
@@ -202,7 +204,7 @@ THOUGHT = {"type": "thinking", "thinking": "Hm."}
         ),
     ],
 )
-def test_no_earlier_message_ends_a_conversation(message, expected):
+def test_no_content_of_an_earlier_message_is_refused(message, expected):
     chat = ChatFormat(ChatTemplate(SHOWS_ALL, {}), "auto")
     later = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "Go on."}]
     assert expected in chat.render([message, *later], {})
@@ -221,7 +223,7 @@ CALLED = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "
     [
         [CALLED, {"role": "tool", "content": "Result", "tool_call_id": "1"}],
         [CALLED],
-        [{"role": "assistant", "content": [THOUGHT]}],
+        [{"role": "assistant", "content": [REASONING_PART]}],
     ],
 )
 def test_a_user_may_speak_again_before_the_assistant_has_answered(between):

@@ -19,37 +19,40 @@ PIECES = [*WORDS[:8], " ", "  ", "\n", "1", "23", "茶", "é", "<s>", "</s>", "<
 TEXTS = st.lists(st.sampled_from(PIECES)).map("".join)
 
 
-def legacy_llama(folder):
+def legacy_llama(directory):
     """Llama 2's file puts a space after each special token. transformers 5 does not."""
     tokenizer = make_tokenizer(byte_level=False)
     steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = tokenizers.normalizers.Sequence(steps)
     tokenizer.pre_tokenizer = None
     tokenizer.add_special_tokens(["<tag▁Ġ>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
+    tokenizer.save(str(directory / "tokenizer.json"))
+    write_json(directory / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
 
 
-def split_special(folder):
+def split_special(directory):
     tokenizer = make_tokenizer(byte_level=True)
     tokenizer.add_tokens(["<tag▁Ġ>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer.save(str(directory / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": True}
-    write_json(folder / "tokenizer_config.json", settings)
+    write_json(directory / "tokenizer_config.json", settings)
 
 
-@pytest.fixture(scope="module", params=["SmolLM2", legacy_llama, split_special])
-def departing(request, tmp_path_factory):
-    """Ours in the mode hf and theirs, for files from which transformers departs."""
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("SmolLM2", marks=pytest.mark.full), legacy_llama, split_special],
+)
+def hf_tokenizers(request, tmp_path_factory):
+    """Stoker's tokenizer in the mode hf and transformers', where that departs from the file."""
     if request.param == "SmolLM2":
-        folder = request.getfixturevalue("real_model")
+        directory = request.getfixturevalue("real_model")
     else:
-        request.param(folder := tmp_path_factory.mktemp("tokenizer"))
-    return Tokenizer(folder, mode="hf"), transformers.AutoTokenizer.from_pretrained(folder)
+        request.param(directory := tmp_path_factory.mktemp("tokenizer"))
+    return Tokenizer(directory, mode="hf"), transformers.AutoTokenizer.from_pretrained(directory)
 
 
-def test_the_default_follows_the_file_where_transformers_does_not(departing):
-    ours, theirs = departing
+def test_the_default_follows_the_file_where_transformers_does_not(hf_tokenizers):
+    ours, theirs = hf_tokenizers
     text = f"{WORDS[0]}</s>{WORDS[1]}   1"
     file = tokenizers.Tokenizer.from_file(str(ours.folder / "tokenizer.json"))
     assert Tokenizer(ours.folder).encode(text, special=True) == file.encode(text).ids
@@ -57,16 +60,16 @@ def test_the_default_follows_the_file_where_transformers_does_not(departing):
 
 
 @given(text=TEXTS, special=st.booleans(), skip=st.booleans())
-def test_the_mode_hf_encodes_and_decodes_as_transformers_does(departing, text, special, skip):
-    ours, theirs = departing
+def test_the_mode_hf_encodes_and_decodes_as_transformers_does(hf_tokenizers, text, special, skip):
+    ours, theirs = hf_tokenizers
     ids = ours.encode(text, special=special)
     assert ids == theirs.encode(text, add_special_tokens=special)
     assert ours.decode(ids, skip_special=skip) == theirs.decode(ids, skip_special_tokens=skip)
     assert ours.variables == theirs.special_tokens_map
 
 
-def test_the_mode_hf_holds_for_a_text_that_is_tokenized_in_windows(departing):
-    ours, theirs = departing
+def test_the_mode_hf_holds_for_a_text_that_is_tokenized_in_windows(hf_tokenizers):
+    ours, theirs = hf_tokenizers
     text = "".join(PIECES) * 3000
     assert ours.encode(text, special=True) == theirs.encode(text)
 
@@ -79,7 +82,7 @@ def test_added_runs_of_spaces_decode_as_spaces(tmp_path):
     assert Tokenizer(tmp_path).decode(ids) == theirs.decode(ids) == "a    b"
 
 
-def write_tekken(folder):
+def write_tekken(directory):
     """Special tokens come first, and the ranks follow them."""
     special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
     ranked = [bytes([byte]) for byte in range(256)] + [b"te", b"tea", b" tea"]
@@ -99,10 +102,13 @@ def write_tekken(folder):
             for rank, text in enumerate(special)
         ],
     }
-    write_json(folder / "tekken.json", tekken)
+    write_json(directory / "tekken.json", tekken)
 
 
-@pytest.mark.parametrize("settings", [None, {"tokenizer_class": "LlamaTokenizerFast"}])
+@pytest.mark.parametrize(
+    "settings",
+    [None, pytest.param({"tokenizer_class": "LlamaTokenizerFast"}, marks=pytest.mark.full)],
+)
 def test_a_tekken_vocabulary_is_converted(tiny, tmp_path, settings):
     shutil.copy(tiny("mistral") / "config.json", tmp_path)
     write_tekken(tmp_path)
@@ -122,21 +128,22 @@ def test_what_transformers_cannot_load_is_named(tmp_path):
 
 
 def test_a_server_in_the_mode_hf_gives_every_route_the_ids_of_transformers(tiny, tmp_path):
-    folder = shutil.copytree(tiny("mistral"), tmp_path / "model")
-    legacy_llama(folder)
+    directory = shutil.copytree(tiny("mistral"), tmp_path / "model")
+    legacy_llama(directory)
     settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": TEMPLATE}
-    write_json(folder / "tokenizer_config.json", settings)
-    (alone := tmp_path / "tokenizer").mkdir()
-    for path in folder.glob("tokenizer*"):  # Beside a Mistral's config, the class is overruled.
-        shutil.move(path, alone)
-    theirs = transformers.AutoTokenizer.from_pretrained(alone)
+    write_json(directory / "tokenizer_config.json", settings)
+    (tokenizer_dir := tmp_path / "tokenizer").mkdir()
+    for path in directory.glob("tokenizer*"):  # Beside a Mistral's config, the class is overruled.
+        shutil.move(path, tokenizer_dir)
+    theirs = transformers.AutoTokenizer.from_pretrained(tokenizer_dir)
     text = f"{WORDS[0]}</s>{WORDS[1]}"
-    messages, ids = [{"role": "user", "content": text}], theirs.encode(text)
+    messages = [{"role": "user", "content": text}]
+    ids = theirs.encode(text)
     chat_ids = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert ids != Tokenizer(alone).encode(text, special=True)
+    assert ids != Tokenizer(tokenizer_dir).encode(text, special=True)
 
-    flags = ("--tokenizer", alone, "--tokenizer-mode", "hf", "--max-model-len", 256)
-    with Server(folder, *flags) as server:
+    flags = ("--tokenizer", tokenizer_dir, "--tokenizer-mode", "hf", "--max-model-len", 256)
+    with Server(directory, *flags) as server:
         assert server.ask("/tokenize", {"prompt": text})["tokens"] == ids
         assert server.ask("/detokenize", {"tokens": ids})["prompt"] == theirs.decode(ids)
         assert server.complete(text, seed=1, logprobs=1) == server.complete(ids, seed=1, logprobs=1)

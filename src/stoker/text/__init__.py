@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, chat templates, decoding and output parsers."""
+"""Tokenizer, detokenizer, chat templates, stop strings, the reasoning parser and tool parsers."""

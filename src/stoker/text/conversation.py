@@ -1,4 +1,4 @@
-"""Fitting what clients send to what a chat template can take, so that no text is lost."""
+"""Adapts a client's messages to what a chat template accepts, so that no text is lost."""
 
 import json
 from collections.abc import Sequence
@@ -9,20 +9,22 @@ from stoker.config import ToolParserName
 from stoker.errors import RequestError
 from stoker.text.parts import plain_text, read_parts
 from stoker.text.placeholders import with_image_parts
-from stoker.text.reasoning import Markers, markers_of
+from stoker.text.reasoning import ReasoningMarkers, detect_markers
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
-from stoker.text.tool_parsers import FORMATS, format_of, teaching
-from stoker.text.tool_parsers.json_formats import HermesList
-from stoker.text.tool_parsers.tool import Call
+from stoker.text.tool_parsers import TOOL_PARSERS, detect_tool_parser, fallback_prompt
+from stoker.text.tool_parsers.json_parsers import HermesListToolParser
+from stoker.text.tool_parsers.tool import ToolCall
 
 ContentFormat = Literal["auto", "string", "openai"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates read any of these.
-_CONTINUE = "\ue000continue\ue000"
+# Marks where the prompt is cut for continue_final_message.
+_CONTINUE_MARKER = "\ue000continue\ue000"
 _NO_ANSWER = {"role": "assistant", "content": "[No answer.]"}
 _PROBE_ID = "123456789"
+_PROBE_USER = {"role": "user", "content": "probe"}
 _PROBE_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
 _PROBE_TOOL = {
     "type": "function",
@@ -31,7 +33,12 @@ _PROBE_TOOL = {
 
 
 class ChatFormat:
-    """A template, and what it was seen to do with each awkward shape of conversation."""
+    """A chat template, with the rewrites of a conversation that it needs.
+
+    Templates reject or silently drop some conversations: system messages, repeated roles, content
+    parts, tool calls or their results. The constructor finds out which by rendering probe
+    conversations. It also detects the tool parser and the reasoning markers.
+    """
 
     def __init__(
         self,
@@ -39,62 +46,68 @@ class ChatFormat:
         content_format: ContentFormat,
         tool_format: ToolParserName | None = None,
     ) -> None:
-        self._template, self.source = template, template.source
-        strings = self._keeps("user")
-        parts = self._keeps("user", parts=True)
-        self._keep_parts = content_format == "openai" or (content_format == "auto" and parts)
-        self._only_parts = content_format == "openai" or (self._keep_parts and not strings)
+        self._template = template
+        self.source = template.source
+        keeps_strings = self._keeps_text("user")
+        keeps_parts = self._keeps_text("user", as_parts=True)
+        self._accepts_parts = content_format == "openai" or (
+            content_format == "auto" and keeps_parts
+        )
+        self._needs_parts = content_format == "openai" or (
+            self._accepts_parts and not keeps_strings
+        )
 
         def keeps(*roles: str) -> bool:
-            return self._keeps(*roles, parts=self._only_parts)
+            return self._keeps_text(*roles, as_parts=self._needs_parts)
 
         def keeps_anywhere(role: str) -> bool:
             return keeps(role, role, "user") and keeps("user", "assistant", role, "user", role)
 
-        # A template that can take nothing is left to say so itself.
-        works = keeps("user")
-        self._system = keeps("system", "user") or not works
-        self._late_system = keeps_anywhere("system") or not works
-        self._repeats = keeps("user", "user") or not works
-        self._roles = {"function": "tool"}
+        # A template that fails even this is not adapted, so that requests get its own error.
+        can_render = keeps("user")
+        self._accepts_system = keeps("system", "user") or not can_render
+        self._accepts_late_system = keeps_anywhere("system") or not can_render
+        self._accepts_repeated_roles = keeps("user", "user") or not can_render
+        self._role_aliases = {"function": "tool"}
         if not ("developer" in template.source and keeps_anywhere("developer")):
-            self._roles["developer"] = "system"
+            self._role_aliases["developer"] = "system"
 
-        own = format_of(template.source)
-        self.tool_format = tool_format or own
+        detected = detect_tool_parser(template.source)
+        self.tool_format = tool_format or detected
         self.shows_tools = "probe_tool" in self._probe(tools=[_PROBE_TOOL])
-        taught = not own and self.tool_format in (None, "hermes")
-        self.calls = HermesList if taught else FORMATS[self.tool_format or "hermes"]
-        self._explains_calls = self.shows_tools and self.tool_format is not None
-        none, one, two = (self._probe(_probe_turn(count)) for count in range(3))
-        self._shows_calls = one not in (none, "") or not works
-        self._one_call = bool(one) and two in (one, "")
-        roles = ("tool", "observation") if "observation" in template.source else ("tool",)
-        self._result_role = next((r for r in roles if self._keeps_results(r) or not works), "user")
-
-        # Mistral's templates want some answer before each further message of a user.
-        user = {"role": "user", "content": "probe"}
-        called = [_probe_turn(1), {"role": "tool", "content": "probe", "tool_call_id": _PROBE_ID}]
-        self._needs_answers = bool(self._probe(*called, _NO_ANSWER, user)) and not (
-            self._probe(*called, user) and self._probe(_NO_ANSWER | {"content": ""}, user)
+        uses_fallback = not detected and self.tool_format in (None, "hermes")
+        self.calls = (
+            HermesListToolParser if uses_fallback else TOOL_PARSERS[self.tool_format or "hermes"]
         )
+        self._explains_calls = self.shows_tools and self.tool_format is not None
+        no_call, one_call, two_calls = (self._probe(_make_probe_turn(count)) for count in range(3))
+        self._shows_calls = one_call not in (no_call, "") or not can_render
+        self._takes_one_call = bool(one_call) and two_calls in (one_call, "")
+        self._result_role = self._find_result_role() if can_render else "tool"
+        self._needs_answers = self._requires_answers()
 
-        self._drops_later_turns = False  # The probes render through this.
-        self.drops_user = self._drops_last([])
-        self._drops_later_turns = self._drops_last([user, _NO_ANSWER])
-        self.markers: Markers | None = markers_of(template.source)
-        asked = self._probe(enable_thinking=True, thinking=True).rstrip()
-        self.opens_reasoning = self.markers is not None and asked.endswith(self.markers.opening)
+        self._drops_later_turns = False  # `render` reads this during the next probes.
+        self.drops_user = self._drops_last_message([])
+        self._drops_later_turns = self._drops_last_message([_PROBE_USER, _NO_ANSWER])
+        self.markers: ReasoningMarkers | None = detect_markers(template.source)
+        reasoning_prompt = self._probe(enable_thinking=True, thinking=True).rstrip()
+        self.opens_reasoning = self.markers is not None and reasoning_prompt.endswith(
+            self.markers.start
+        )
         reads_effort = "reasoning_effort" in template.source
-        self._efforts = [e for e in _EFFORTS if reads_effort and self._takes_effort(e)] or _EFFORTS
+        accepted = list(filter(self._takes_effort, _EFFORTS)) if reads_effort else []
+        self._efforts = accepted or _EFFORTS
 
     def nearest_effort(self, wanted: Effort) -> Effort | None:
-        """Of those that the template takes. None for "none", if it takes only a switch for that."""
+        """The closest reasoning_effort that the template accepts.
+
+        "none" gives None if the template can turn reasoning off only by its on/off variable.
+        """
         if wanted == "none":
             return wanted if wanted in self._efforts else None
         rank = _EFFORTS.index
-        taken = [effort for effort in reversed(self._efforts) if effort != "none"]
-        return min(taken, key=lambda effort: abs(rank(effort) - rank(wanted)), default=None)
+        accepted = [effort for effort in reversed(self._efforts) if effort != "none"]
+        return min(accepted, key=lambda effort: abs(rank(effort) - rank(wanted)), default=None)
 
     def render(
         self,
@@ -105,35 +118,42 @@ class ChatFormat:
         continue_final: bool = False,
         may_call: bool = False,
     ) -> str:
-        newest = _newest_turn(messages)
-        if self._drops_later_turns and 0 < newest < len(messages):
+        """Rewrite the messages as the template needs, and render the prompt.
+
+        `may_call` says that the model may call the tools in `variables`. If the template does not
+        explain how, the fallback tool prompt is added.
+        """
+        newest_start = _find_newest_turn(messages)
+        if self._drops_later_turns and 0 < newest_start < len(messages):
             raise RequestError(
                 "The chat template leaves out what the user says after the first turn.",
                 "Send one turn, or start the server with another --chat-template.",
                 param="messages",
             )
-        fitted = [self._normal(m, f"messages[{i}]", i >= newest) for i, m in enumerate(messages)]
+        adapted = [
+            self._normalize(m, f"messages[{i}]", i >= newest_start) for i, m in enumerate(messages)
+        ]
         if may_call and not self._explains_calls:
-            fitted = self._teach(fitted, variables["tools"])
-        fitted = [turn for message in fitted for turn in self._turns(message)]
+            adapted = self._add_fallback_tool_prompt(adapted, variables["tools"])
+        adapted = [turn for message in adapted for turn in self._adapt_tool_turn(message)]
         if may_call and not self.shows_tools:
-            _remind(fitted)
-        fitted = self._arrange(fitted)
+            _add_result_reminders(adapted)
+        adapted = self._arrange(adapted)
         if self._needs_answers:
-            fitted = _with_answers(fitted)
+            adapted = _insert_missing_answers(adapted)
         if continue_final:
-            fitted[-1]["content"] = plain_text(fitted[-1]["content"]) + f"{_CONTINUE} "
-        for message in fitted:
-            if self._only_parts and isinstance(message["content"], str):
-                message["content"] = _parts(message["content"])
-            if self._keep_parts and isinstance(message["content"], list):
+            adapted[-1]["content"] = plain_text(adapted[-1]["content"]) + f"{_CONTINUE_MARKER} "
+        for message in adapted:
+            if self._needs_parts and isinstance(message["content"], str):
+                message["content"] = _make_text_parts(message["content"])
+            if self._accepts_parts and isinstance(message["content"], list):
                 message["content"] = with_image_parts(message["content"])
         try:
-            text = self._template.render(fitted, add_generation_prompt, **variables)
+            text = self._template.render(adapted, add_generation_prompt, **variables)
         except TemplateFailed as error:
             raise RequestError(f"The chat template failed: {error}", param="messages") from None
         if continue_final:
-            text, found, after = text.rpartition(_CONTINUE)
+            text, found, after = text.rpartition(_CONTINUE_MARKER)
             if not found:
                 raise RequestError(
                     "The chat template leaves out the final message, so it cannot be continued.",
@@ -143,27 +163,44 @@ class ChatFormat:
                 text = text.rstrip()
         return text
 
-    def _keeps(self, *roles: str, parts: bool = False) -> bool:
+    def _keeps_text(self, *roles: str, as_parts: bool = False) -> bool:
+        """Whether messages with these roles render with the text of every one."""
         texts = [f"probe{i}probe" for i in range(len(roles))]
-        contents = [_parts(text) if parts else text for text in texts]
+        contents = [_make_text_parts(text) if as_parts else text for text in texts]
         messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
         try:
             rendered = self._template.render(messages)
         except TemplateFailed:
             return False
-        # Quoted, it is a list that was printed and not read.
-        printed = parts and any(f"{mark}probe" in rendered for mark in "'\"")
-        return all(text in rendered for text in texts) and not printed
+        # A quote before the text means that the template printed the list of parts as it is.
+        is_printed = as_parts and any(f"{mark}probe" in rendered for mark in "'\"")
+        return all(text in rendered for text in texts) and not is_printed
 
-    def _keeps_results(self, role: str) -> bool:
-        result = {"role": role, "content": "probe_result", "tool_call_id": _PROBE_ID}
-        return "probe_result" in self._probe(_probe_turn(int(self._shows_calls)), result)
+    def _find_result_role(self) -> str:
+        """The role in which the template renders a tool's result, or "user" if there is none."""
+        call_turn = _make_probe_turn(1 if self._shows_calls else 0)
+        roles = ("tool", "observation") if "observation" in self.source else ("tool",)
+        for role in roles:
+            result = {"role": role, "content": "probe_result", "tool_call_id": _PROBE_ID}
+            if "probe_result" in self._probe(call_turn, result):
+                return role
+        return "user"
 
-    def _drops_last(self, earlier: list[Message]) -> bool:
-        """Whether it renders, and gives the same prompt whatever a user says after these turns."""
-        asked = ({"role": "user", "content": text} for text in ("Hi", "Why not?"))
+    def _requires_answers(self) -> bool:
+        """Whether the assistant must answer before a user speaks again, as for Mistral's models."""
+        result = {"role": "tool", "content": "probe", "tool_call_id": _PROBE_ID}
+        call_and_result = [_make_probe_turn(1), result]
+        if not self._probe(*call_and_result, _NO_ANSWER, _PROBE_USER):
+            return False
+        if not self._probe(*call_and_result, _PROBE_USER):
+            return True
+        return not self._probe(_NO_ANSWER | {"content": ""}, _PROBE_USER)
+
+    def _drops_last_message(self, earlier: list[Message]) -> bool:
+        """Whether the template gives the same prompt whatever a user says after these turns."""
+        questions = ({"role": "user", "content": text} for text in ("Hi", "Why not?"))
         try:
-            first, second = (self.render([*earlier, message], {}) for message in asked)
+            first, second = (self.render([*earlier, message], {}) for message in questions)
         except RequestError:
             return False
         return first == second
@@ -172,101 +209,126 @@ class ChatFormat:
         return bool(self._probe(reasoning_effort=effort, enable_thinking=effort != "none"))
 
     def _probe(self, *turns: Message, **variables: Any) -> str:
-        messages = [{"role": "user", "content": "probe"}, *turns]
-        if self._only_parts:
-            messages = [message | {"content": _parts(message["content"])} for message in messages]
+        """Render a user's message and then these turns. Returns "" if the template fails."""
+        messages = [_PROBE_USER, *turns]
+        if self._needs_parts:
+            messages = [
+                message | {"content": _make_text_parts(message["content"])} for message in messages
+            ]
         try:
             return self._template.render(messages, **variables)
         except TemplateFailed:
             return ""
 
-    def _normal(self, given: Message, where: str, newest: bool) -> Message:
+    def _normalize(self, given: Message, where: str, is_newest: bool) -> Message:
+        """Validate a message, and return a copy in the form that templates read.
+
+        `where` names it in errors. `is_newest` says that it is part of the user's newest turn.
+        """
         message = {key: value for key, value in given.items() if value is not None}
-        role, content = message.get("role"), message.get("content", "")
+        role = message.get("role")
+        content = message.get("content", "")
         if not isinstance(role, str) or not role:
             raise RequestError(f"{where}.role must be a string.", param="messages")
-        message["role"] = self._roles.get(role, role)
+        message["role"] = self._role_aliases.get(role, role)
         reasoning = next(filter(None, map(message.get, _REASONING_KEYS)), "")
         if isinstance(content, list):
-            texts, thought = read_parts(content, f"{where}.content", message["role"], newest)
-            reasoning = reasoning or thought
+            texts, part_reasoning = read_parts(
+                content, f"{where}.content", message["role"], is_newest
+            )
+            reasoning = reasoning or part_reasoning
             # Templates that read parts do so for users, and often print any other role's list.
-            as_parts = self._only_parts or (self._keep_parts and role == "user")
-            content = _parts(*texts) if as_parts and texts else "\n".join(texts)
+            as_parts = self._needs_parts or (self._accepts_parts and role == "user")
+            content = _make_text_parts(*texts) if as_parts and texts else "\n".join(texts)
         elif not isinstance(content, str):
             raise RequestError(
                 f"{where}.content must be a string or a list of parts.", param="messages"
             )
         refusal = message.pop("refusal", None)
-        if isinstance(refusal, str) and refusal not in (said := plain_text(content)):
-            content = f"{said}\n{refusal}".lstrip("\n")
+        if isinstance(refusal, str) and refusal not in (text := plain_text(content)):
+            content = f"{text}\n{refusal}".lstrip("\n")
         message["content"] = content
-        if called := message.pop("function_call", None):
-            message.setdefault("tool_calls", [{"type": "function", "function": called}])
+        if function_call := message.pop("function_call", None):
+            message.setdefault("tool_calls", [{"type": "function", "function": function_call}])
         if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
+            message["tool_calls"] = _normalize_tool_calls(calls, f"{where}.tool_calls")
             for call in message["tool_calls"]:
-                call["id"] = self.calls.call_id(str(call.get("id") or ""))
+                call["id"] = self.calls.make_call_id(str(call.get("id") or ""))
         if message["role"] == "tool":
-            message["tool_call_id"] = self.calls.call_id(str(message.get("tool_call_id", "")))
+            message["tool_call_id"] = self.calls.make_call_id(str(message.get("tool_call_id", "")))
         if reasoning:
             message |= dict.fromkeys(_REASONING_KEYS, reasoning)
         return message
 
-    def _teach(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-        lesson = [] if self.shows_tools else [teaching.describe_tools(tools)]
-        lesson.append(teaching.describe_calls(self.calls))
-        system = [{"role": "system", "content": text} for text in lesson]
-        own = int(messages[0]["role"] == "system")
-        return [_merged(messages[:own] + system), *messages[own:]]
+    def _add_fallback_tool_prompt(
+        self, messages: list[Message], tools: list[dict[str, Any]]
+    ) -> list[Message]:
+        """Add the fallback tool prompt to the system message, or as one if there is none."""
+        instructions = [] if self.shows_tools else [fallback_prompt.describe_tools(tools)]
+        instructions.append(fallback_prompt.describe_calls(self.calls))
+        system = [{"role": "system", "content": text} for text in instructions]
+        num_system = 1 if messages[0]["role"] == "system" else 0
+        return [_merge_messages(messages[:num_system] + system), *messages[num_system:]]
 
-    def _turns(self, message: Message) -> list[Message]:
-        """A call or a result, as turns that the template does not leave out."""
+    def _adapt_tool_turn(self, message: Message) -> list[Message]:
+        """Rewrite a message with tool calls or a result as turns that the template renders."""
         if message["role"] == "tool":
             if self._result_role == "user":
-                message["content"] = teaching.describe_result(plain_text(message["content"]))
+                message["content"] = fallback_prompt.describe_result(plain_text(message["content"]))
             return [message | {"role": self._result_role}]
         if "tool_calls" in message and not self._shows_calls:
-            called = (call.get("function") or call for call in message.pop("tool_calls"))
+            functions = (call.get("function") or call for call in message.pop("tool_calls"))
             calls = [
-                Call(str(c.get("name", "")), call_arguments(c.get("arguments"))) for c in called
+                ToolCall(str(function.get("name", "")), call_arguments(function.get("arguments")))
+                for function in functions
             ]
-            return self.calls.turns(message | {"content": plain_text(message["content"])}, calls)
-        return _one_call_each(message) if self._one_call else [message]
+            return self.calls.format_as_content(
+                message | {"content": plain_text(message["content"])}, calls
+            )
+        return _split_calls(message) if self._takes_one_call else [message]
 
     def _arrange(self, messages: list[Message]) -> list[Message]:
-        if not (self._system and self._late_system):
+        """Move system messages to where the template accepts them, and merge consecutive turns."""
+        if not (self._accepts_system and self._accepts_late_system):
             system = [m for m in messages if m["role"] == "system"]
             messages = [m for m in messages if m["role"] != "system"]
             if system:
-                role = "system" if self._system else "user"
-                messages.insert(0, _merged(system) | {"role": role})
+                role = "system" if self._accepts_system else "user"
+                messages.insert(0, _merge_messages(system) | {"role": role})
         runs: list[list[Message]] = []
         for message in messages:
-            if runs and self._joins(runs[-1][-1], message):
+            if runs and self._must_merge(runs[-1][-1], message):
                 runs[-1].append(message)
             else:
                 runs.append([message])
-        return [_merged(run) for run in runs]
+        return [_merge_messages(run) for run in runs]
 
-    def _joins(self, first: Message, second: Message) -> bool:
+    def _must_merge(self, first: Message, second: Message) -> bool:
+        """Whether two consecutive messages must become one."""
         if first["role"] != second["role"] or first["role"] not in ("user", "assistant"):
             return False
         if "tool_call_id" in first and "tool_call_id" in second:
             return True
-        return not self._repeats and not {"tool_calls", "metadata"} & {*first, *second}
+        return not self._accepts_repeated_roles and not {"tool_calls", "metadata"} & {
+            *first,
+            *second,
+        }
 
 
-def _newest_turn(messages: Sequence[Message]) -> int:
-    """Where what the user has just said begins. After a tool's result, an agent speaks for them."""
+def _find_newest_turn(messages: Sequence[Message]) -> int:
+    """The index at which the user's newest turn begins.
+
+    If a tool's result came after the assistant last spoke, there is no such turn: an agent, and not
+    the user, sends what follows.
+    """
     for index in reversed(range(len(messages))):
         if (role := messages[index].get("role")) in ("assistant", "tool", "function"):
             return index + 1 if role == "assistant" else len(messages)
     return 0
 
 
-def _with_answers(messages: list[Message]) -> list[Message]:
-    """With a note wherever a user speaks again and the assistant has said nothing but calls."""
+def _insert_missing_answers(messages: list[Message]) -> list[Message]:
+    """Insert a placeholder answer where a user speaks after only calls or an empty reply."""
     answered: list[Message] = []
     for message in messages:
         if message["role"] == "user" and answered:
@@ -279,52 +341,65 @@ def _with_answers(messages: list[Message]) -> list[Message]:
     return answered
 
 
-def _remind(messages: list[Message]) -> None:
-    """After every run of results, so that a prompt still begins with the last turn's."""
+def _add_result_reminders(messages: list[Message]) -> None:
+    """Append the fallback tool prompt's reminder to each run of tool results, in place.
+
+    Earlier runs get it too, so that the previous turn's prompt stays a prefix of this one.
+    """
     for message, following in pairwise([*messages, {}]):
         if "tool_call_id" in message and "tool_call_id" not in following:
-            message["content"] = plain_text(message["content"]) + teaching.AFTER_RESULTS
+            message["content"] = plain_text(message["content"]) + fallback_prompt.AFTER_RESULTS
 
 
-def _probe_turn(calls: int) -> Message:
+def _make_probe_turn(num_calls: int) -> Message:
+    """An assistant's message with this many tool calls."""
     function = {"name": "f", "arguments": {"a": "b"}}
     call = {"id": _PROBE_ID, "type": "function", "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call] * calls}
+    return {"role": "assistant", "content": "", "tool_calls": [call] * num_calls}
 
 
-def _parts(*texts: str) -> list[dict[str, str]]:
+def _make_text_parts(*texts: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
 
 
-def _merged(messages: list[Message]) -> Message:
+def _merge_messages(messages: list[Message]) -> Message:
+    """One message with the texts of all these, and the other fields of the first."""
     if len(messages) == 1:
         return messages[0]
     return messages[0] | {"content": "\n\n".join(plain_text(m["content"]) for m in messages)}
 
 
-def _one_call_each(message: Message) -> list[Message]:
-    turns = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
-    return turns[:1] + [turn | {"content": ""} for turn in turns[1:]] or [message]
+def _split_calls(message: Message) -> list[Message]:
+    """Split a message into one for each tool call. The first keeps the content."""
+    if not message.get("tool_calls"):
+        return [message]
+    first, *rest = (message | {"tool_calls": [call]} for call in message["tool_calls"])
+    return [first, *(turn | {"content": ""} for turn in rest)]
 
 
-def _tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
+def _normalize_tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise RequestError(f"{where} must be a list of objects.", param="messages")
-    return [_tool_call(call) for call in calls]
+    return [_normalize_tool_call(call) for call in calls]
 
 
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    called, custom = call.get("function"), call.get("custom")
-    if called is None and isinstance(custom, dict):  # A tool that takes one free text.
-        called = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+def _normalize_tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """An earlier tool call as a function call whose arguments are a mapping."""
+    function = call.get("function")
+    custom = call.get("custom")
+    if function is None and isinstance(custom, dict):  # A custom tool takes free text.
+        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
         call = {"id": call.get("id"), "type": "function"}
-    if not isinstance(called, dict):
+    if not isinstance(function, dict):
         return {key: value for key, value in call.items() if key != "function"}
-    return call | {"function": called | {"arguments": call_arguments(called.get("arguments"))}}
+    return call | {"function": function | {"arguments": call_arguments(function.get("arguments"))}}
 
 
 def call_arguments(given: object) -> dict[str, Any]:
-    """Templates want a mapping. Refusing a broken earlier call would end the conversation."""
+    """An earlier tool call's arguments as the mapping that templates need.
+
+    Malformed ones are wrapped and not refused, since that would end the conversation for good.
+    """
     try:
         value = json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""From the text that an assistant writes to events: its reasoning, its content and its calls."""
+"""Parses an assistant's text into events, with the reasoning parser and then the tool parser."""
 
 from collections.abc import Callable
 
@@ -7,168 +7,205 @@ import msgspec
 from stoker.errors import GenerationFailed
 from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
-from stoker.text.reasoning import ReasoningParser, Span
+from stoker.text.reasoning import ReasoningParser, Segment
 from stoker.text.tool_parsers.format import CallFormat
 
 
 class OutputParser:
-    """Reads one choice. Raises GenerationFailed at a call that cannot be read to its end.
+    """Parses one choice into reasoning, content and tool calls.
 
-    Without `split`, reasoning is content, with its markers. Either way a call within it was only
-    considered, unless the output ends there.
+    Without `split`, reasoning is emitted as content, with its markers. Without `parallel`, calls
+    after the first are dropped. A tool call within reasoning counts only if the output ends with
+    it, since otherwise the model was only considering it.
     """
 
     def __init__(
         self,
-        thinking: ReasoningConfig | None,
-        calls: Callable[[], CallFormat] | None,
+        reasoning_config: ReasoningConfig | None,
+        make_tool_parser: Callable[[], CallFormat] | None,
         *,
         split: bool,
         parallel: bool,
     ) -> None:
-        self._split, self._parallel = split, parallel
-        self._reasoning = ReasoningParser(thinking) if thinking else None
-        self._calls = calls() if calls else None
-        self._considered = _ConsideredCalls(calls()) if calls and thinking else None
-        self._after_reasoning: list[Span] = []  # Held behind calls that end the reasoning.
-        self._open: CallStart | None = None
+        self._split_reasoning = split
+        self._allows_parallel = parallel
+        self._reasoning_parser = ReasoningParser(reasoning_config) if reasoning_config else None
+        self._tool_parser = make_tool_parser() if make_tool_parser else None
+        self._reasoning_calls = (
+            _CallsInReasoning(make_tool_parser()) if make_tool_parser and reasoning_config else None
+        )
+        self._after_reasoning: list[Segment] = []  # Held until the calls before them are decided.
+        self._open_call: CallStart | None = None  # The call that has not ended yet.
         self._arguments: list[str] = []
-        self._called = False
+        self._has_called = False
 
     @property
     def in_reasoning(self) -> bool:
-        return self._reasoning is not None and self._reasoning.inside
+        return self._reasoning_parser is not None and self._reasoning_parser.in_reasoning
 
     def push(self, text: str, finish: Finish | None = None) -> list[Event]:
-        last = finish is not None
-        spans = self._reasoning.push(text, last) if self._reasoning else [Span("answer", text)]
-        events = [event for span in spans for event in self._read(span)]
-        events = list(filter(self._follow, events))
+        """Parse the next piece of text.
+
+        With `finish` it is the last piece, and a `Finish` ends the events. Raises GenerationFailed
+        at a tool call that cannot be parsed to its end.
+        """
+        is_last = finish is not None
+        if self._reasoning_parser:
+            segments = self._reasoning_parser.extract_reasoning_streaming(text, is_last)
+        else:
+            segments = [Segment("answer", text)]
+        events = [event for segment in segments for event in self._parse_segment(segment)]
+        events = list(filter(self._track, events))
         if finish is None:
             return events
-        cut = self._is_cut(finish)
-        rest = self._end_reasoning(calls_count=not cut)
-        rest += self._calls.push("", True, cut) if self._calls else []
+        is_truncated = self._is_truncated(finish)
+        rest = self._end_reasoning(allow_calls=not is_truncated)
+        if self._tool_parser:
+            rest += self._tool_parser.extract_tool_calls_streaming(
+                "", is_last=True, is_truncated=is_truncated
+            )
         for event in rest:
-            # What is left of a call that was cut off is part of a tag, and not content.
-            if not (self._open and isinstance(event, Content)) and self._follow(event):
+            # What is left after a truncated call is part of a tag, and not content.
+            if not (self._open_call and isinstance(event, Content)) and self._track(event):
                 events.append(event)
-        if self._open and finish.reason == "stop":
-            raise _broken(self._open, finish.stop_reason)
-        called = self._called and finish.reason == "stop"
-        return [*events, Finish("tool_calls", finish.stop_reason) if called else finish]
+        if self._open_call and finish.reason == "stop":
+            raise _malformed_call_error(self._open_call, finish.stop_reason)
+        has_called = self._has_called and finish.reason == "stop"
+        return [*events, Finish("tool_calls", finish.stop_reason) if has_called else finish]
 
-    def _is_cut(self, finish: Finish) -> bool:
-        """A stop string cuts the text too, unless it is a tag that ends a call."""
+    def _is_truncated(self, finish: Finish) -> bool:
+        """Whether a length limit cut the text, or a stop string that is not a call's end tag."""
         if not isinstance(finish.stop_reason, str):
             return finish.reason == "length"
-        return not (self._calls and finish.stop_reason.strip() in self._calls.closers)
+        return not (self._tool_parser and finish.stop_reason.strip() in self._tool_parser.end_tags)
 
-    def _read(self, span: Span) -> list[Event]:
-        if span.kind == "reasoning" and self._considered:
-            return self._thought(self._considered.push(span.text))
-        if span.kind in ("closing", "gap") and self._considered:
-            events = self._thought(self._considered.close())
-            if self._considered.has_calls:
-                self._after_reasoning.append(span)
+    def _parse_segment(self, segment: Segment) -> list[Event]:
+        """The events for one segment from the reasoning parser."""
+        if segment.kind == "reasoning" and self._reasoning_calls:
+            return self._reasoning_events(self._reasoning_calls.push(segment.text))
+        if segment.kind in ("end_marker", "gap") and self._reasoning_calls:
+            events = self._reasoning_events(self._reasoning_calls.close())
+            if self._reasoning_calls.has_calls:
+                self._after_reasoning.append(segment)
                 return events
-            return events + self._end_reasoning(calls_count=False) + self._read(span)
-        if span.kind == "answer" and self._considered:
-            return self._end_reasoning(calls_count=False) + self._read(span)
-        if span.kind == "reasoning":
-            return self._thought(span.text)
-        if span.kind in ("opening", "closing"):
-            return [] if self._split else [Content(span.text)]
-        if self._calls:
-            return self._calls.push(span.text, False)
-        return [Content(span.text)] if span.text else []
+            return events + self._end_reasoning(allow_calls=False) + self._parse_segment(segment)
+        if segment.kind == "answer" and self._reasoning_calls:
+            return self._end_reasoning(allow_calls=False) + self._parse_segment(segment)
+        if segment.kind == "reasoning":
+            return self._reasoning_events(segment.text)
+        if segment.kind in ("start_marker", "end_marker"):
+            return [] if self._split_reasoning else [Content(segment.text)]
+        if self._tool_parser:
+            return self._tool_parser.extract_tool_calls_streaming(segment.text, is_last=False)
+        return [Content(segment.text)] if segment.text else []
 
-    def _end_reasoning(self, calls_count: bool) -> list[Event]:
-        """Give out what was held: as calls if they count and are whole, or else as reasoning."""
-        considered, self._considered = self._considered, None
-        if considered is None:
+    def _end_reasoning(self, allow_calls: bool) -> list[Event]:
+        """Emit what was held back: as tool calls if allowed and complete, or else as reasoning."""
+        reasoning_calls, self._reasoning_calls = self._reasoning_calls, None
+        if reasoning_calls is None:
             return []
-        events = self._thought(considered.close(cut=not calls_count))
-        calls = considered.events if calls_count and considered.has_calls else []
+        events = self._reasoning_events(reasoning_calls.close(is_truncated=not allow_calls))
+        calls = reasoning_calls.events if allow_calls and reasoning_calls.has_calls else []
         if not calls:
-            events += self._thought(considered.held)
-        for span in self._after_reasoning:
-            if not (calls and span.kind == "gap"):
-                events += self._read(span)
+            events += self._reasoning_events(reasoning_calls.held_text)
+        for segment in self._after_reasoning:
+            if not (calls and segment.kind == "gap"):
+                events += self._parse_segment(segment)
         return events + calls
 
-    def _thought(self, text: str) -> list[Event]:
+    def _reasoning_events(self, text: str) -> list[Event]:
+        """The event for reasoning text, if there is any text."""
         if not text:
             return []
-        return [Reasoning(text) if self._split else Content(text)]
+        return [Reasoning(text) if self._split_reasoning else Content(text)]
 
-    def _follow(self, event: Event) -> bool:
-        """Keep track of the open call, and say whether the event is to be given out."""
-        further = isinstance(event, CallStart | Arguments | CallEnd) and event.index > 0
-        if self._open and not isinstance(event, Arguments | CallEnd):
-            raise _broken(self._open)
-        if further and not self._parallel:
+    def _track(self, event: Event) -> bool:
+        """Track the open tool call, and return whether the event is to be emitted."""
+        is_later_call = isinstance(event, CallStart | Arguments | CallEnd) and event.index > 0
+        if self._open_call and not isinstance(event, Arguments | CallEnd):
+            raise _malformed_call_error(self._open_call)
+        if is_later_call and not self._allows_parallel:
             return False
         if isinstance(event, CallStart):
-            self._open, self._arguments = event, []
+            self._open_call = event
+            self._arguments = []
         elif isinstance(event, Arguments):
             self._arguments.append(event.text)
-        elif isinstance(event, CallEnd) and self._open:
+        elif isinstance(event, CallEnd) and self._open_call:
             try:  # The parsers write valid JSON, but a number may be out of range.
                 msgspec.json.decode("".join(self._arguments), type=dict[str, object])
             except (msgspec.DecodeError, RecursionError):
-                raise _broken(self._open) from None
-            self._open, self._called = None, True
+                raise _malformed_call_error(self._open_call) from None
+            self._open_call = None
+            self._has_called = True
         return True
 
 
-class _ConsideredCalls:
-    """Holds back the calls within reasoning, until other text shows that they are not its end."""
+class _CallsInReasoning:
+    """Holds back tool calls within reasoning, until later text shows that they do not end it."""
 
-    def __init__(self, parser: CallFormat) -> None:
-        self.events: list[Event] = []  # Of the calls since the last text.
-        self._parser = parser
+    def __init__(self, tool_parser: CallFormat) -> None:
+        self.events: list[Event] = []  # The events of the calls since the last other text.
+        self._tool_parser = tool_parser
         self._held: list[str] = []
-        self._released = 0  # Characters.
-        self._closed = False
-        self._unfinished = 0  # Calls.
-        self._first = 0  # The parser's index of the first call that is held.
+        self._num_released_characters = 0
+        self._is_closed = False
+        self._num_open_calls = 0
+        self._first_index = 0  # The parser's index of the first call that is held.
 
     @property
-    def held(self) -> str:
+    def held_text(self) -> str:
         return "".join(self._held)
 
     @property
     def has_calls(self) -> bool:
-        """Whether what is held is one or more whole calls."""
-        return bool(self.events) and not self._unfinished
+        """Whether the held text is one or more complete calls."""
+        return bool(self.events) and not self._num_open_calls
 
     def push(self, text: str) -> str:
-        """Gives the text that is now known to be reasoning."""
+        """Parse more reasoning. Returns the text that is now known not to be a final call."""
         self._held.append(text)
-        return self._release(self._parser.push(text, False))
+        return self._release(self._tool_parser.extract_tool_calls_streaming(text, is_last=False))
 
-    def close(self, cut: bool = False) -> str:
-        closed, self._closed = self._closed, True
-        return "" if closed else self._release(self._parser.push("", True, cut))
+    def close(self, is_truncated: bool = False) -> str:
+        """End the reasoning, if it has not ended yet. Returns text as `push` does."""
+        if self._is_closed:
+            return ""
+        self._is_closed = True
+        return self._release(
+            self._tool_parser.extract_tool_calls_streaming(
+                "", is_last=True, is_truncated=is_truncated
+            )
+        )
 
     def _release(self, events: list[Event]) -> str:
+        """Take in the tool parser's events, and return the held text up to its last content."""
         for event in events:
             if isinstance(event, Content):
-                self.events, self._unfinished = [], 0
+                self.events = []
+                self._num_open_calls = 0
             elif isinstance(event, CallStart | Arguments | CallEnd):
                 if not self.events:
-                    self._first = event.index
-                self._unfinished += isinstance(event, CallStart) - isinstance(event, CallEnd)
-                self.events.append(msgspec.structs.replace(event, index=event.index - self._first))
-        if not (count := self._parser.content_end - self._released):
+                    self._first_index = event.index
+                if isinstance(event, CallStart):
+                    self._num_open_calls += 1
+                elif isinstance(event, CallEnd):
+                    self._num_open_calls -= 1
+                self.events.append(
+                    msgspec.structs.replace(event, index=event.index - self._first_index)
+                )
+        if not (count := self._tool_parser.content_end - self._num_released_characters):
             return ""
-        held = self.held
-        self._held, self._released = [held[count:]], self._parser.content_end
+        held = self.held_text
+        self._held = [held[count:]]
+        self._num_released_characters = self._tool_parser.content_end
         return held[:count]
 
 
-def _broken(call: CallStart, stop_reason: str | int | None = None) -> GenerationFailed:
+def _malformed_call_error(
+    call: CallStart, stop_reason: str | int | None = None
+) -> GenerationFailed:
+    """The error for a tool call that never reached its end."""
     if isinstance(stop_reason, str):
         return GenerationFailed(
             f"The stop string {stop_reason!r} ended the reply within a call of {call.name}.",
@@ -176,5 +213,5 @@ def _broken(call: CallStart, stop_reason: str | int | None = None) -> Generation
         )
     return GenerationFailed(
         f"The model wrote a call of {call.name} whose arguments cannot be read.",
-        "Send the request again, or mark the tool strict so that a grammar holds its calls.",
+        "Send the request again, or mark the tool strict so that a grammar constrains its calls.",
     )

@@ -1,20 +1,24 @@
-"""Where a conversation's images stand, as text, so that they survive whatever is done to it."""
+"""Text placeholders for a conversation's images.
+
+As text, an image's position survives the merging of messages and any chat template.
+"""
 
 import re
 import secrets
 from typing import Any
 
 # Random, so that no client can type one.
-_OPENING = f"image{secrets.token_hex(12)}n"
-_PLACEHOLDER = re.compile(rf"{_OPENING}(\d+)n")
+_PREFIX = f"image{secrets.token_hex(12)}n"
+_PLACEHOLDER = re.compile(rf"{_PREFIX}(\d+)n")
 
 
-def placeholder(number: int) -> str:
-    return f"{_OPENING}{number}n"
+def placeholder(index: int) -> str:
+    """The placeholder for the conversation's image with this index."""
+    return f"{_PREFIX}{index}n"
 
 
 def split(text: str) -> tuple[list[str], list[int]]:
-    """The texts before, between and after the images, and the images' numbers."""
+    """The texts before, between and after the placeholders, and the index of each one's image."""
     pieces = _PLACEHOLDER.split(text)
     return pieces[::2], list(map(int, pieces[1::2]))
 
@@ -24,15 +28,19 @@ def without_placeholders(text: str) -> str:
 
 
 def with_image_parts(content: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A template may word a turn by its parts' types. Each placeholder follows its image."""
+    """Put an image part before each placeholder in these text parts.
+
+    A template may render a turn differently according to the types of its parts.
+    """
     texts = [part["text"] for part in content]
-    if not any(_OPENING in text for text in texts):
+    if not any(_PREFIX in text for text in texts):
         return content
     parts: list[dict[str, Any]] = []
     for text in texts:
-        around, numbers = split(text)
-        for before, number in zip(around, [*numbers, None], strict=True):
-            parts += [{"type": "text", "text": before}] if before else []
-            if number is not None:
-                parts += [{"type": "image"}, {"type": "text", "text": placeholder(number)}]
+        around, indices = split(text)
+        for before, index in zip(around, [*indices, None], strict=True):
+            if before:
+                parts.append({"type": "text", "text": before})
+            if index is not None:
+                parts += [{"type": "image"}, {"type": "text", "text": placeholder(index)}]
     return parts

@@ -1,29 +1,36 @@
-"""Telling a model's reasoning from its answer."""
+"""The reasoning parser, which separates a model's reasoning from its answer.
+
+One parser serves every --reasoning-parser name. The markers come from the chat template, and the
+name decides only whether the model reasons by default.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from stoker.config import ReasoningParserName
 from stoker.ipc.engine_messages import ReasoningConfig
-from stoker.text.scanner import SPACE, Reading, Scanner, Sink
+from stoker.text.scanner import SPACE, Parsing, Scanner, Sink
 
 
-class Markers(NamedTuple):
-    opening: str
-    closing: str
+class ReasoningMarkers(NamedTuple):
+    """The tags that begin and end a model's reasoning."""
+
+    start: str
+    end: str
 
 
-THINK = Markers("<think>", "</think>")
-MARKERS = (
+THINK = ReasoningMarkers("<think>", "</think>")
+_KNOWN_MARKERS = (
     THINK,
-    Markers("[THINK]", "[/THINK]"),
-    Markers("<seed:think>", "</seed:think>"),
-    Markers("<thought>", "</thought>"),
+    ReasoningMarkers("[THINK]", "[/THINK]"),
+    ReasoningMarkers("<seed:think>", "</seed:think>"),
+    ReasoningMarkers("<thought>", "</thought>"),
 )
 
 
-def markers_of(template: str) -> Markers | None:
-    return next((pair for pair in MARKERS if any(tag in template for tag in pair)), None)
+def detect_markers(template: str) -> ReasoningMarkers | None:
+    """The reasoning markers that a chat template's source uses, if any."""
+    return next((pair for pair in _KNOWN_MARKERS if any(tag in template for tag in pair)), None)
 
 
 _SWITCHES = ("enable_thinking", "thinking")  # Template variables that turn reasoning on or off.
@@ -36,66 +43,70 @@ _ON_BY_DEFAULT: dict[ReasoningParserName, bool] = {
 
 
 def always_reasons(parser: ReasoningParserName, variables: Mapping[str, Any]) -> bool:
-    """Whether a reasoning parser takes the output for reasoning though nothing opened it."""
+    """Whether the named parser takes output for reasoning even without a start marker."""
     switches = [variables[name] for name in _SWITCHES if name in variables]
     return any(switches) if switches else _ON_BY_DEFAULT[parser]
 
 
 def thinking_after(
-    markers: Markers, prompt: str, continued: str | None, assumed: bool
+    markers: ReasoningMarkers, prompt: str, prefill: str | None, assume_reasoning: bool
 ) -> ReasoningConfig | None:
-    """How the output of a prompt begins. None if it cannot begin with reasoning.
+    """How to parse reasoning in this prompt's output. None if it cannot begin with reasoning.
 
-    `continued` is the text of a final message that the output goes on from. With `assumed`, the
-    output is reasoning unless the prompt says otherwise.
+    `prefill` is the text of a final message that the output continues. With `assume_reasoning`, the
+    output begins as reasoning unless the prompt has just ended it.
     """
-    if continued:
-        inside = continued.rfind(markers.opening) > continued.rfind(markers.closing)
-        return ReasoningConfig(*markers, starts_in_reasoning=True) if inside else None
-    end = prompt.rstrip()
-    if end.endswith(markers.closing):
+    if prefill:
+        in_reasoning = prefill.rfind(markers.start) > prefill.rfind(markers.end)
+        return ReasoningConfig(*markers, starts_in_reasoning=True) if in_reasoning else None
+    stripped = prompt.rstrip()
+    if stripped.endswith(markers.end):
         return None
-    return ReasoningConfig(*markers, starts_in_reasoning=assumed or end.endswith(markers.opening))
+    return ReasoningConfig(
+        *markers, starts_in_reasoning=assume_reasoning or stripped.endswith(markers.start)
+    )
 
 
-class Span(NamedTuple):
-    """Part of an output. A gap is the white space between the reasoning and the answer."""
+class Segment(NamedTuple):
+    """A piece of the output. A "gap" is the white space between the reasoning and the answer."""
 
-    kind: Literal["opening", "reasoning", "closing", "gap", "answer"]
+    kind: Literal["start_marker", "reasoning", "end_marker", "gap", "answer"]
     text: str
 
 
 class ReasoningParser:
-    """Cuts an output into spans, which together are all of its text."""
+    """Splits one choice's output into segments, which together are all of its text."""
 
-    def __init__(self, thinking: ReasoningConfig) -> None:
-        self.inside = thinking.starts_in_reasoning
-        self._thinking = thinking
-        self._text = Scanner()
-        self._spans: list[Span] = []
-        self._reading = self._read()
+    def __init__(self, config: ReasoningConfig) -> None:
+        self.in_reasoning = config.starts_in_reasoning
+        self._config = config
+        self._scanner = Scanner()
+        self._segments: list[Segment] = []
+        self._parsing = self._parse()
 
-    def push(self, text: str, last: bool) -> list[Span]:
-        self._text.feed(text, last)
-        next(self._reading, None)
-        spans, self._spans = self._spans, []
-        return [span for span in spans if span.text]
+    def extract_reasoning_streaming(self, text: str, is_last: bool) -> list[Segment]:
+        """Parse the next piece of output. Text that may be part of a marker is held back."""
+        self._scanner.feed(text, is_last)
+        next(self._parsing, None)
+        segments, self._segments = self._segments, []
+        return [segment for segment in segments if segment.text]
 
-    def _read(self) -> Reading[None]:
-        space = yield from self._text.space()
-        if opening := (yield from self._text.take(self._thinking.start_marker)):
-            self.inside = True
-            self._spans.append(Span("opening", space + opening))
+    def _parse(self) -> Parsing[None]:
+        space = yield from self._scanner.read_space()
+        if start_marker := (yield from self._scanner.read_tag(self._config.start_marker)):
+            self.in_reasoning = True
+            self._segments.append(Segment("start_marker", space + start_marker))
         else:
-            self._spans.append(Span("reasoning" if self.inside else "answer", space))
-        if self.inside:
-            closing = yield from self._text.until(
-                (self._thinking.end_marker,), self._to("reasoning")
+            self._segments.append(Segment("reasoning" if self.in_reasoning else "answer", space))
+        if self.in_reasoning:
+            end_marker = yield from self._scanner.stream_until(
+                (self._config.end_marker,), self._make_sink("reasoning")
             )
-            self.inside = False
-            self._spans.append(Span("closing", closing))
-            yield from self._text.run(SPACE, self._to("gap"))
-        yield from self._text.until((), self._to("answer"))
+            self.in_reasoning = False
+            self._segments.append(Segment("end_marker", end_marker))
+            yield from self._scanner.stream_while(SPACE, self._make_sink("gap"))
+        yield from self._scanner.stream_until((), self._make_sink("answer"))
 
-    def _to(self, kind: Literal["reasoning", "gap", "answer"]) -> Sink:
-        return lambda text: self._spans.append(Span(kind, text))
+    def _make_sink(self, kind: Literal["reasoning", "gap", "answer"]) -> Sink:
+        """A sink that adds its text as segments of this kind."""
+        return lambda text: self._segments.append(Segment(kind, text))

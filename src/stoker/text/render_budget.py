@@ -16,32 +16,40 @@ BASE_CHARACTERS = 300_000
 CHARACTERS_PER_BYTE = 16
 
 MAX_OPERATIONS = 30_000_000
-# For an input of up to BASE_BYTES. Beyond, it grows with the square, as those templates' work does.
+# The limit for an input of up to BASE_BYTES. Beyond that it grows with the square of the input's
+# size, as the work of those templates does.
 BASE_OPERATIONS = 100_000
 BASE_BYTES = 32_000
 
 
 class RenderBudget:
+    """The operations and characters that one rendering may use. Raises ValueError past either."""
+
     def __init__(self, input_bytes: int) -> None:
         self._input_bytes = input_bytes
-        self._characters = min(MAX_CHARACTERS, BASE_CHARACTERS + CHARACTERS_PER_BYTE * input_bytes)
+        self._max_characters = min(
+            MAX_CHARACTERS, BASE_CHARACTERS + CHARACTERS_PER_BYTE * input_bytes
+        )
         growth = max(1, input_bytes / BASE_BYTES) ** 2
-        self._operations = min(MAX_OPERATIONS, int(BASE_OPERATIONS * growth))
+        self._operations_left = min(MAX_OPERATIONS, int(BASE_OPERATIONS * growth))
 
     def spend_operation(self) -> None:
-        self._operations -= 1
-        if self._operations < 0:
+        self._operations_left -= 1
+        if self._operations_left < 0:
             raise ValueError(
                 f"it takes too much work for a conversation of {self._input_bytes:,} bytes. "
                 "Send fewer messages"
             )
 
     def join(self, pieces: Iterable[str]) -> str:
-        kept, length = [], 0
+        """Join pieces of text, and stop as soon as they pass the limit."""
+        kept = []
+        length = 0
         for piece in pieces:
             kept.append(piece)
-            if (length := length + len(piece)) > self._characters:
-                raise ValueError(f"its text is longer than {self._characters:,} characters")
+            length += len(piece)
+            if length > self._max_characters:
+                raise ValueError(f"its text is longer than {self._max_characters:,} characters")
         return "".join(kept)
 
 
@@ -49,14 +57,14 @@ current_budget: ContextVar[RenderBudget] = ContextVar("current_budget")
 
 
 class BudgetedSandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Each look-up and call of a template spends one operation of the current budget."""
+    """A Jinja sandbox in which each lookup and call spends one operation of `current_budget`."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         current_budget.get().spend_operation()
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """`message.get` is most of what some templates do, and the general check is slow."""
+        """Allow `dict.get` at once: some templates do little else, and Jinja's check is slow."""
         return (type(obj) is dict and attr == "get") or super().is_safe_attribute(obj, attr, value)
 
     def getitem(self, obj: Any, argument: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Reading text that arrives in pieces, as if it were all there.
+"""An incremental scanner, with which a parser reads streamed text as if it were all there.
 
-A parser is a generator that yields when it needs more text. It never sees where a piece ends, so a
-stream gives what the whole text gives. It cannot go back, so it takes linear time.
+A parser is a generator that yields when it needs more text. It never sees where a piece ends, so
+streamed and whole text parse alike. It cannot backtrack, so it takes linear time.
 """
 
 import re
@@ -10,7 +10,9 @@ from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+# A generator that yields whenever it needs more text, and returns a T.
+Parsing = Generator[None, None, T]
+# Receives text as soon as it is read.
 Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s*")
@@ -19,147 +21,179 @@ _QUOTED = re.compile(r"""[^\\"']*""")
 
 
 class Scanner:
-    """Of tags that are looked for together, none may lie inside another, except at its end."""
+    """A cursor over text that arrives in pieces.
+
+    `peek` methods consume nothing, `read` methods return what they consume, and `stream` methods
+    pass it to a sink as it arrives. Among tags that are searched for together, none may occur
+    inside another, except at its end.
+    """
 
     def __init__(self) -> None:
-        self._text, self._at, self._ended = "", 0, False
-        self._kept: list[str] | None = None
-        self._dropped = 0
+        self._text = ""
+        self._offset = 0  # Where the unread part of `_text` begins.
+        self._has_ended = False
+        self._recorded: list[str] | None = None
+        self._num_dropped = 0  # Characters that came before `_text`.
 
     @property
     def position(self) -> int:
         """How many characters have been read."""
-        return self._dropped + self._at
+        return self._num_dropped + self._offset
 
-    def feed(self, text: str, last: bool) -> None:
-        self._dropped += self._at
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+    def feed(self, text: str, is_last: bool) -> None:
+        """Append the next piece of text."""
+        self._num_dropped += self._offset
+        self._text = self._text[self._offset :] + text
+        self._offset = 0
+        self._has_ended = is_last
 
-    def keep(self, text: str = "") -> None:
-        """Remember what is read from here on, in case it is not what it seems."""
-        if self._kept is None:
-            self._kept = [text]
+    def start_recording(self, text: str = "") -> None:
+        """Record what is read from here on, after `text`, in case it proves to be content.
 
-    def release(self) -> str:
-        kept, self._kept = self._kept, None
-        return "".join(kept or ())
+        A recording that is already under way continues.
+        """
+        if self._recorded is None:
+            self._recorded = [text]
 
-    def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
-        while self._at == len(self._text) and not self._ended:
+    def stop_recording(self) -> str:
+        """End the recording, and return its text."""
+        recorded, self._recorded = self._recorded, None
+        return "".join(recorded or ())
+
+    def peek(self) -> Parsing[str]:
+        """The next character, or "" at the end of the text."""
+        while self._offset == len(self._text) and not self._has_ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._offset : self._offset + 1]
 
-    def sees(self, *tags: str) -> Reading[str]:
-        """Whichever tag comes next, if one does. It is not read."""
+    def peek_tag(self, *tags: str) -> Parsing[str]:
+        """Whichever of these tags comes next, or "" if none does."""
         while True:
             for tag in tags:
-                if self._text.startswith(tag, self._at):
+                if self._text.startswith(tag, self._offset):
                     return tag
-            if self._ended or not any(map(self._ends_within, tags)):
+            if self._has_ended or not any(map(self._ends_within, tags)):
                 return ""
             yield
 
-    def look(self, pattern: re.Pattern[str]) -> Reading[str]:
-        """What a pattern matches here, unread. It must be short, and match each of its prefixes."""
-        while found := pattern.match(self._text, self._at):
-            if found.end() < len(self._text) or self._ended:
+    def peek_match(self, pattern: re.Pattern[str]) -> Parsing[str]:
+        """What the pattern matches here.
+
+        The match must be short, and the pattern must also match each prefix of it.
+        """
+        while found := pattern.match(self._text, self._offset):
+            if found.end() < len(self._text) or self._has_ended:
                 return found[0]
             yield
         return ""
 
-    def take(self, *tags: str) -> Reading[str]:
-        """Read whichever tag comes next, if one does."""
-        tag = yield from self.sees(*tags)
+    def read_tag(self, *tags: str) -> Parsing[str]:
+        """Read whichever of these tags comes next. Returns "" if none does."""
+        tag = yield from self.peek_tag(*tags)
         return self._advance(len(tag))
 
-    def token(self, *tags: str) -> Reading[str]:
-        """Like `take`, but past any white space, and past a tag that the end cut short."""
-        yield from self.space()
-        tag = yield from self.take(*tags)
+    def read_tag_after_space(self, *tags: str) -> Parsing[str]:
+        """Like `read_tag`, but first skip white space.
+
+        A tag that the end of the text cuts short is skipped too, and "" is returned.
+        """
+        yield from self.read_space()
+        tag = yield from self.read_tag(*tags)
         if not tag and any(map(self._ends_within, tags)):
-            self._advance(len(self._text) - self._at)
+            self._advance(len(self._text) - self._offset)
         return tag
 
-    def space(self) -> Reading[str]:
-        return self.word(SPACE)
+    def read_space(self) -> Parsing[str]:
+        return self.read_while(SPACE)
 
-    def word(self, characters: re.Pattern[str]) -> Reading[str]:
+    def read_while(self, characters: re.Pattern[str]) -> Parsing[str]:
+        """Read the longest run of these characters."""
         pieces: list[str] = []
-        yield from self.run(characters, pieces.append)
+        yield from self.stream_while(characters, pieces.append)
         return "".join(pieces)
 
-    def run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
-        """Pass text on for as long as it is made of these characters."""
+    def stream_while(self, characters: re.Pattern[str], sink: Sink) -> Parsing[None]:
+        """Stream the longest run of these characters."""
         while True:
-            if found := characters.match(self._text, self._at):
+            if found := characters.match(self._text, self._offset):
                 sink(self._advance(len(found[0])))
-            if self._at < len(self._text) or self._ended:
+            if self._offset < len(self._text) or self._has_ended:
                 return
             yield
 
-    def until(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
-        """Pass text on up to the first tag, and read that. Gives the tag, or nothing at the end."""
-        tag = yield from self.before(tags, sink)
+    def stream_until(self, tags: tuple[str, ...], sink: Sink) -> Parsing[str]:
+        """Stream the text before the first of these tags, then read and return that tag.
+
+        Returns "" if the text ends first.
+        """
+        tag = yield from self.stream_before(tags, sink)
         return self._advance(len(tag))
 
-    def before(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
-        """Like `until`, but the tag is not read."""
-        pattern, beginnings, longest = _search_for(tags)
-        while not (found := pattern.search(self._text, self._at)):
+    def stream_before(self, tags: tuple[str, ...], sink: Sink) -> Parsing[str]:
+        """Like `stream_until`, but the tag stays unread."""
+        pattern, prefixes, longest = _compile_search(tags)
+        while not (found := pattern.search(self._text, self._offset)):
             end = len(self._text)
-            starts = () if self._ended else range(max(self._at, end - longest), end)
-            safe = next((at for at in starts if self._text[at:] in beginnings), end)
-            sink(self._advance(safe - self._at))
-            if self._ended:
+            starts = () if self._has_ended else range(max(self._offset, end - longest), end)
+            safe_end = next((start for start in starts if self._text[start:] in prefixes), end)
+            sink(self._advance(safe_end - self._offset))
+            if self._has_ended:
                 return ""
             yield
-        sink(self._advance(found.start() - self._at))
+        sink(self._advance(found.start() - self._offset))
         return found[0]
 
-    def python_value(self, sink: Sink) -> Reading[bool]:
-        """Pass on one expression by its brackets and quotes. Says whether it came to its end."""
+    def stream_python_value(self, sink: Sink) -> Parsing[bool]:
+        """Stream one Python expression, by its brackets and quotes. Returns whether it ended."""
         depth = 0
         while True:
-            yield from self.run(_UNQUOTED, sink)
-            mark = yield from self.peek()
-            if not mark or mark == "<":  # A closing tag ends a value that lacks a bracket.
+            yield from self.stream_while(_UNQUOTED, sink)
+            character = yield from self.peek()
+            if not character or character == "<":  # An end tag came before the closing bracket.
                 return False
-            if not depth and mark in ",)]}":
+            if not depth and character in ",)]}":
                 return True
             sink(self._advance(1))
-            depth += (mark in "([{") - (mark in ")]}")
-            if mark in ('"', "'"):
-                more = yield from self.take(mark * 2)
-                sink(more)
-                if not (yield from self._string(mark + more, sink)):
+            if character in "([{":
+                depth += 1
+            elif character in ")]}":
+                depth -= 1
+            elif character in ('"', "'"):
+                extra_quotes = yield from self.read_tag(character * 2)
+                sink(extra_quotes)
+                if not (yield from self._stream_python_string(character + extra_quotes, sink)):
                     return False
 
-    def _string(self, quote: str, sink: Sink) -> Reading[bool]:
+    def _stream_python_string(self, quote: str, sink: Sink) -> Parsing[bool]:
+        """Stream the rest of a Python string. Returns whether its closing quote came."""
         while True:
-            yield from self.run(_QUOTED, sink)
-            if (yield from self.take(quote)):
+            yield from self.stream_while(_QUOTED, sink)
+            if (yield from self.read_tag(quote)):
                 sink(quote)
                 return True
-            if (yield from self.take("\\")):
+            if (yield from self.read_tag("\\")):
                 sink("\\")
             if not (yield from self.peek()):
                 return False
             sink(self._advance(1))
 
     def _advance(self, count: int) -> str:
-        text = self._text[self._at : self._at + count]
-        self._at += count
-        if self._kept is not None:
-            self._kept.append(text)
+        text = self._text[self._offset : self._offset + count]
+        self._offset += count
+        if self._recorded is not None:
+            self._recorded.append(text)
         return text
 
     def _ends_within(self, tag: str) -> bool:
-        return len(self._text) - self._at < len(tag) and tag.startswith(self._text[self._at :])
+        """Whether the unread text is a proper prefix of the tag."""
+        return len(self._text) - self._offset < len(tag) and tag.startswith(
+            self._text[self._offset :]
+        )
 
 
 @cache
-def _search_for(tags: tuple[str, ...]) -> tuple[re.Pattern[str], frozenset[str], int]:
+def _compile_search(tags: tuple[str, ...]) -> tuple[re.Pattern[str], frozenset[str], int]:
+    """A pattern for any of the tags, their proper prefixes, and the longest prefix's length."""
     pattern = re.compile("|".join(map(re.escape, tags)) or r"(?!)")
-    beginnings = frozenset(tag[:length] for tag in tags for length in range(1, len(tag)))
-    return pattern, beginnings, max(map(len, beginnings), default=0)
+    prefixes = frozenset(tag[:length] for tag in tags for length in range(1, len(tag)))
+    return pattern, prefixes, max(map(len, prefixes), default=0)

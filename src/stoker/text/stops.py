@@ -1,75 +1,99 @@
-"""Stop strings, looked for in text as it comes."""
+"""Finds stop strings in a choice's text as it is streamed."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 
 from stoker.ipc.engine_messages import ReasoningConfig
-from stoker.text.reasoning import ReasoningParser, Span
+from stoker.text.reasoning import ReasoningParser, Segment
 
 
 class StopStrings:
-    """Passes text on as soon as it cannot be the start of a stop string.
+    """Matches stop strings, and holds back only the text that may be the start of one.
 
-    They end the answer. Within reasoning, only one that has its closing marker counts.
+    Stop strings apply to the answer. Within reasoning, only one that contains the end marker
+    applies. With `include_stop` (include_stop_str_in_output), the match stays in the text.
     """
 
     def __init__(
-        self, stops: Sequence[str], keep_stop: bool, thinking: ReasoningConfig | None = None
+        self,
+        stops: Sequence[str],
+        include_stop: bool,
+        reasoning_config: ReasoningConfig | None = None,
     ) -> None:
-        self._stops, self._keep_stop = sorted(stops), keep_stop
-        self._reasoning = ReasoningParser(thinking) if thinking and stops else None
-        self._reasoning_stops = [stop for stop in stops if thinking and thinking.end_marker in stop]
-        self._held = ""
-        self._hidden: list[range] = []  # Where in what is held there are skipped special tokens.
-        self.found: str | None = None
+        self._stops = sorted(stops)
+        self._include_stop = include_stop
+        self._reasoning_parser = (
+            ReasoningParser(reasoning_config) if reasoning_config and stops else None
+        )
+        self._reasoning_stops = [
+            stop for stop in stops if reasoning_config and reasoning_config.end_marker in stop
+        ]
+        self._held = ""  # Text that may be the start of a stop string.
+        self._hidden: list[range] = []  # Where skipped special tokens lie in `_held`.
+        self.found: str | None = None  # The stop string that matched.
 
     def push(self, text: str, *, armed: bool = True, last: bool = False) -> str:
+        """Add text, and return what can be sent. Nothing matches unless `may_stop` (min_tokens)."""
         if not self._stops:
             return text
-        spans = self._reasoning.push(text, last) if self._reasoning else [Span("answer", text)]
-        passed = []
-        for span in spans:
-            stops = self._stops if span.kind == "answer" else self._reasoning_stops
-            passed.append(self._search(span.text, stops if armed else ()))
+        if self._reasoning_parser:
+            segments = self._reasoning_parser.extract_reasoning_streaming(text, last)
+        else:
+            segments = [Segment("answer", text)]
+        released = []
+        for segment in segments:
+            stops = self._stops if segment.kind == "answer" else self._reasoning_stops
+            released.append(self._search(segment.text, stops if armed else ()))
             if self.found is not None:
                 break
-        return "".join(passed) + (self._pass(len(self._held)) if last else "")
+        return "".join(released) + (self._release(len(self._held)) if last else "")
 
     def push_skipped(self, token: str, *, armed: bool = True) -> str:
-        """A special token that the text leaves out. A stop string that spells it still matches."""
+        """Add a special token that the output omits, but that a stop string may still match."""
         if not any(token in stop for stop in self._stops):
             return ""
         self._hidden.append(range(len(self._held), len(self._held) + len(token)))
-        in_reasoning = self._reasoning is not None and self._reasoning.inside
+        in_reasoning = self._reasoning_parser is not None and self._reasoning_parser.in_reasoning
         return self._search(token, self._stops if armed and not in_reasoning else ())
 
     def _search(self, text: str, stops: Sequence[str]) -> str:
-        old, held = len(self._held), self._held + text
+        """Add text, look for the match that ends first, and return what can be sent."""
+        old_length = len(self._held)
+        held = self._held + text
         self._held = held
         matches = [
-            (at + len(stop), at, stop)
+            (index + len(stop), index, stop)
             for stop in stops
-            if (at := held.find(stop, max(0, old - len(stop) + 1))) >= 0
+            if (index := held.find(stop, max(0, old_length - len(stop) + 1))) >= 0
         ]
         if not matches:
             starts = (i for i in range(len(held)) if self._begins_stop(held[i:]))
-            return self._pass(next(starts, len(held)))
+            return self._release(next(starts, len(held)))
         end, start, self.found = min(matches)
-        if self._keep_stop:
-            self._hidden = [place for place in self._hidden if place.start < start]
-        passed = self._pass(end if self._keep_stop else start)
-        self._held, self._hidden = "", []
-        return passed
+        if self._include_stop:
+            self._hidden = [
+                token_range for token_range in self._hidden if token_range.start < start
+            ]
+        released = self._release(end if self._include_stop else start)
+        self._held = ""
+        self._hidden = []
+        return released
 
-    def _pass(self, count: int) -> str:
-        text, self._held = self._held[:count], self._held[count:]
+    def _release(self, count: int) -> str:
+        """Take this many characters from the held text, and leave out skipped special tokens."""
+        text = self._held[:count]
+        self._held = self._held[count:]
         if self._hidden:
-            hidden = {at for place in self._hidden for at in place}
-            text = "".join(character for at, character in enumerate(text) if at not in hidden)
-            moved = (range(place.start - count, place.stop - count) for place in self._hidden)
-            self._hidden = [place for place in moved if place.stop > 0]
+            hidden = {index for token_range in self._hidden for index in token_range}
+            text = "".join(character for index, character in enumerate(text) if index not in hidden)
+            moved = (
+                range(token_range.start - count, token_range.stop - count)
+                for token_range in self._hidden
+            )
+            self._hidden = [token_range for token_range in moved if token_range.stop > 0]
         return text
 
     def _begins_stop(self, text: str) -> bool:
-        at = bisect_left(self._stops, text)
-        return at < len(self._stops) and self._stops[at].startswith(text)
+        """Whether the text is a prefix of some stop string."""
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

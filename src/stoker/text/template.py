@@ -16,17 +16,21 @@ from stoker.text.render_budget import BudgetedSandbox, RenderBudget, current_bud
 
 Message = dict[str, Any]
 
-_NAMES = ("default", "tool_use")  # Of a checkpoint's templates, those that a request can reach.
+_TEMPLATE_NAMES = (
+    "default",
+    "tool_use",
+)  # The named templates of a checkpoint that requests can use.
 _JSON_ENTRY = re.compile(r'"chat_template"\s*:')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def without_surrogates(text: str) -> str:
+    """Replace lone surrogates, which UTF-8 cannot encode, with U+FFFD."""
     return _SURROGATE.sub("\ufffd", text)
 
 
 class TemplateFailed(Exception):
-    """A template could not be compiled, or objected to a conversation."""
+    """A chat template could not be compiled, or raised an error for a conversation."""
 
 
 class _GenerationTag(ext.Extension):
@@ -53,7 +57,7 @@ def _tojson(
     return current_budget.get().join(encoder.iterencode(value))
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
@@ -61,16 +65,22 @@ _JINJA = BudgetedSandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
 )
 _JINJA.filters["tojson"] = _tojson
-_JINJA.globals["raise_exception"] = _refuse
+_JINJA.globals["raise_exception"] = _raise_exception
 _JINJA.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 class ChatTemplate:
+    """A compiled Jinja chat template. `variables` are given to every rendering."""
+
     def __init__(
-        self, source: str, variables: Mapping[str, str], for_tools: "ChatTemplate | None" = None
+        self,
+        source: str,
+        variables: Mapping[str, str],
+        tool_use_template: "ChatTemplate | None" = None,
     ) -> None:
         self.source = source
-        self.for_tools = for_tools  # The checkpoint's `tool_use` template, if it has one.
+        # The checkpoint's `tool_use` template, if it has one.
+        self.for_tools = tool_use_template
         self._variables = dict(variables)
         try:
             self._template = _JINJA.from_string(source)
@@ -82,28 +92,30 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], /, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
+        """Render the messages as they are, within a `RenderBudget`. Raises TemplateFailed."""
         context = self._variables | {"tools": None, "documents": None} | variables
         context |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
             size = len(json.dumps(context, ensure_ascii=False, separators=(",", ":"), default=str))
-            current_budget.set(budget := RenderBudget(size))
-            # Arguments of earlier tool calls are JSON within JSON, and can hide half an emoji.
+            budget = RenderBudget(size)
+            current_budget.set(budget)
+            # Earlier tool calls' arguments are JSON within JSON, and can hold lone surrogates.
             return without_surrogates(budget.join(self._template.generate(context)))
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateFailed(str(error) or type(error).__name__) from None
 
 
 def load_template(
-    folder: Path, variables: Mapping[str, str], source: str | None = None
+    directory: Path, variables: Mapping[str, str], source: str | None = None
 ) -> ChatTemplate | None:
-    """The operator's template if there is one, or else the model's own."""
-    sources = _given_sources(source) if source else _own_sources(folder)
+    """Compile `source` (--chat-template) if given, or else the model's template, if it has one."""
+    sources = _parse_flag_templates(source) if source else _read_model_templates(directory)
     tool_use = sources.get("tool_use")
     if not (default := sources.get("default") or tool_use):
         return None
     try:
-        for_tools = ChatTemplate(tool_use, variables) if tool_use else None
-        return ChatTemplate(default, variables, for_tools)
+        tool_use_template = ChatTemplate(tool_use, variables) if tool_use else None
+        return ChatTemplate(default, variables, tool_use_template)
     except TemplateFailed as error:
         raise CheckpointError(
             f"The chat template is not valid Jinja: {error}.",
@@ -111,15 +123,20 @@ def load_template(
         ) from None
 
 
-def _given_sources(text: str) -> dict[str, str]:
-    """Jinja, or JSON that holds it: a chat_template.json, a tokenizer_config.json or a string."""
+def _parse_flag_templates(text: str) -> dict[str, str]:
+    """The templates in --chat-template, by name.
+
+    It is Jinja, or JSON that holds it: a chat_template.json, a tokenizer_config.json or a string.
+    """
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         if _JSON_ENTRY.search(text):  # It would pass as Jinja, with the JSON in every prompt.
             raise UsageError(f"--chat-template is not valid JSON: {error}.") from None
         return {"default": text}
-    sources = _named(value.get("chat_template") if isinstance(value, dict) else value)
+    sources = _parse_template_entry(
+        value.get("chat_template") if isinstance(value, dict) else value
+    )
     if not sources:
         raise UsageError(
             "--chat-template is JSON with no template in it.",
@@ -128,23 +145,30 @@ def _given_sources(text: str) -> dict[str, str]:
     return sources
 
 
-def _own_sources(folder: Path) -> dict[str, str]:
-    """By name. As in transformers, Jinja files win over what the JSON files hold."""
-    paths = {name: folder / "additional_chat_templates" / f"{name}.jinja" for name in _NAMES}
-    if (main := folder / "chat_template.jinja").exists():
+def _read_model_templates(directory: Path) -> dict[str, str]:
+    """The model's templates, by name. As in transformers, Jinja files override JSON files."""
+    paths = {
+        name: directory / "additional_chat_templates" / f"{name}.jinja" for name in _TEMPLATE_NAMES
+    }
+    if (main := directory / "chat_template.jinja").exists():
         paths["default"] = main
     files = {name: read_model_text(path) for name, path in paths.items() if path.exists()}
     if "default" not in files:
         for name in ("chat_template.json", "tokenizer_config.json"):
             files = (
-                _named(read_json_object(folder / name, optional=True).get("chat_template")) | files
+                _parse_template_entry(
+                    read_json_object(directory / name, optional=True).get("chat_template")
+                )
+                | files
             )
     return files
 
 
-def _named(value: object) -> dict[str, str]:
-    """A `chat_template` entry is one template, a list of named ones, or a mapping of them."""
+def _parse_template_entry(value: object) -> dict[str, str]:
+    """The templates in a `chat_template` entry, which is one, a list of named ones or a mapping."""
     if isinstance(value, list):
         value = {str(t.get("name")): t.get("template") for t in value if isinstance(t, dict)}
     named = value if isinstance(value, dict) else {"default": value}
-    return {name: text for name in _NAMES if isinstance(text := named.get(name), str) and text}
+    return {
+        name: text for name in _TEMPLATE_NAMES if isinstance(text := named.get(name), str) and text
+    }

@@ -1,4 +1,4 @@
-"""A model's tokenizer, straight from tokenizer.json: transformers takes seconds to import."""
+"""A model's tokenizer, loaded from tokenizer.json, since importing transformers takes seconds."""
 
 import re
 from collections import Counter
@@ -14,17 +14,22 @@ from stoker.checkpoint.files import read_json_object, read_model_text
 from stoker.checkpoint.source import has_tokenizer, needs_conversion
 from stoker.errors import CheckpointError
 from stoker.ipc.control_messages import Checksums
-from stoker.text.convert import REMEDY, convert
-from stoker.text.windows import WINDOW_CHARACTERS, encode_in_windows
+from stoker.text.convert_tokenizer import NO_TOKENIZER_REMEDY, convert_tokenizer
+from stoker.text.windowed_encoding import WINDOW_CHARACTERS, encode_in_windows
 
-ONE_CALL_BYTES = 128 << 10  # A longer text is tokenized in windows, in less memory and more time.
+MAX_SINGLE_CALL_BYTES = (
+    128 << 10
+)  # A longer text is tokenized in windows, in less memory and more time.
 
-_TOKENS_PER_CUT = 64  # More than a cut through a word or a special token adds.
+_TOKENS_PER_CUT = 64  # More tokens than a cut through a word or a special token can add.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell visible bytes as themselves, and the rest from U+0100 up."""
+    """The byte that each character of a byte-level vocabulary stands for.
+
+    Visible bytes are spelled as themselves, and the rest as characters from U+0100 up.
+    """
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = [byte for byte in range(256) if byte not in visible]
     return {chr(b): b for b in visible} | {chr(0x100 + i): b for i, b in enumerate(hidden)}
@@ -34,142 +39,161 @@ _BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
-    def __init__(
-        self, folder: Path, checksums: Checksums | None = None, mode: Literal["auto", "hf"] = "auto"
-    ) -> None:
-        """With `checksums`, it is the tokenizer that the server started with, or an error.
+    """Encodes text and decodes token ids, with the tokenizers library."""
 
-        In the mode hf it is the one that transformers' AutoTokenizer builds from the same files.
+    def __init__(
+        self,
+        directory: Path,
+        checksums: Checksums | None = None,
+        mode: Literal["auto", "hf"] = "auto",
+    ) -> None:
+        """Load the tokenizer in a directory.
+
+        With `checksums`, files that have changed since the server started are an error. In the mode
+        "hf", it is the tokenizer that transformers' AutoTokenizer builds from the same files.
         """
-        self.folder, self.checksums, self.mode = folder, tokenizer_checksums(checksums or {}), mode
+        self.folder = directory
+        self.checksums = tokenizer_checksums(checksums or {})
+        self.mode = mode
         with verify_after_reading(self.checksums):
-            settings = read_json_object(folder / "special_tokens_map.json", optional=True)
-            settings |= read_json_object(folder / "tokenizer_config.json", optional=True)
-            if not has_tokenizer(folder):
-                raise CheckpointError(f"{folder} has no tokenizer.", REMEDY)
-            if not needs_conversion(folder, mode):
-                self._inner = _parse(folder, read_model_text(folder / "tokenizer.json"))
-                self._add_missing(settings.get("added_tokens_decoder") or {})
+            tokenizer_config = read_json_object(
+                directory / "special_tokens_map.json", optional=True
+            )
+            tokenizer_config |= read_json_object(directory / "tokenizer_config.json", optional=True)
+            if not has_tokenizer(directory):
+                raise CheckpointError(f"{directory} has no tokenizer.", NO_TOKENIZER_REMEDY)
+            if not needs_conversion(directory, mode):
+                self._backend = _parse(directory, read_model_text(directory / "tokenizer.json"))
+                self._add_missing_tokens(tokenizer_config.get("added_tokens_decoder") or {})
             else:
-                converted = convert(folder, mode, settings)
-                self._inner = _parse(folder, converted.tokenizer_json)
-                self._inner.encode_special_tokens = mode == "hf" and converted.split_special_tokens
-                settings |= converted.special_tokens
-        self.settings = settings  # Those of tokenizer_config.json.
-        self._inner.no_truncation()
-        self._inner.no_padding()
-        # What a chat template calls bos_token, eos_token and so on.
+                converted = convert_tokenizer(directory, mode, tokenizer_config)
+                self._backend = _parse(directory, converted.tokenizer_json)
+                self._backend.encode_special_tokens = (
+                    mode == "hf" and converted.split_special_tokens
+                )
+                tokenizer_config |= converted.special_tokens
+        self.settings = tokenizer_config  # The entries of tokenizer_config.json.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        # The text of bos_token, eos_token and so on, which chat templates read as variables.
         self.variables: dict[str, str] = {
             key: text
-            for key, value in settings.items()
+            for key, value in tokenizer_config.items()
             if key.endswith("_token") and (text := _token_text(value))
         }
-        added = self._inner.get_added_tokens_decoder()
+        added = self._backend.get_added_tokens_decoder()
         self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
-        named = {self._inner.token_to_id(text) for text in self.variables.values()}
+        named = {self._backend.token_to_id(text) for text in self.variables.values()}
         self.special_ids = frozenset(t for t, entry in added.items() if entry.special or t in named)
-        self.size: int = max(self._inner.get_vocab_size(), max(added, default=0) + 1)
+        self.size: int = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
         eos = self.variables.get("eos_token")
-        self.eos_id: int | None = self._inner.token_to_id(eos) if eos else None
+        self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
 
-        decoder = self._inner.decoder
-        steps = decoder.__getstate__().decode() if decoder else ""
-        self._byte_level = '"ByteLevel"' in steps
-        self._byte_fallback = '"ByteFallback"' in steps
-        self._pieces: dict[int, bytes] = {}
+        decoder = self._backend.decoder
+        decoder_state = decoder.__getstate__().decode() if decoder else ""
+        self._is_byte_level = '"ByteLevel"' in decoder_state
+        self._has_byte_fallback = '"ByteFallback"' in decoder_state
+        self._bytes_cache: dict[int, bytes] = {}
 
     def encode(self, text: str, *, special: bool) -> list[int]:
+        """The token ids of a text. `special` is transformers' `add_special_tokens`."""
         return list(chain.from_iterable(self.encode_in_parts(text, special=special)))
 
     def encode_in_parts(self, text: str, *, special: bool) -> Iterator[list[int]]:
-        """Consecutive parts of the ids, for a caller that stops when there are too many."""
-        if len(text.encode()) <= ONE_CALL_BYTES:
+        """Yield the ids of `encode` in parts, so that a caller can stop when there are too many."""
+        if len(text.encode()) <= MAX_SINGLE_CALL_BYTES:
             # The batch call is the one that releases the interpreter lock.
-            yield self._inner.encode_batch_fast([text], add_special_tokens=special)[0].ids
+            yield self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
             return
-        probe = self._inner.encode("a", add_special_tokens=special)
-        own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        yield probe.ids[: own[0]]
-        yield from encode_in_windows(self._inner, text)
-        yield probe.ids[own[-1] + 1 :]
+        probe = self._backend.encode("a", add_special_tokens=special)
+        text_indices = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        yield probe.ids[: text_indices[0]]
+        yield from encode_in_windows(self._backend, text)
+        yield probe.ids[text_indices[-1] + 1 :]
 
     def offsets(self, text: str, *, special: bool) -> list[int]:
-        """Where each token of the text begins in it, whatever the normalizer makes of the text."""
-        encoding = self._inner.encode_batch([text], add_special_tokens=special)[0]
-        starts, done = [], 0
+        """The character offset of each token in the text as given, before any normalization."""
+        encoding = self._backend.encode_batch([text], add_special_tokens=special)[0]
+        starts = []
+        covered = 0
         for sequence, (start, stop) in zip(encoding.sequence_ids, encoding.offsets, strict=True):
             if sequence is None:  # Added before or after the text.
-                start = stop = done
-            while start > done and text[start - 1] == " ":  # Some post-processors trim spaces.
+                start = stop = covered
+            while start > covered and text[start - 1] == " ":  # Some post-processors trim spaces.
                 start -= 1
             starts.append(start)
-            done = max(done, stop)
+            covered = max(covered, stop)
         return starts
 
     def tail(self, text: str, tokens: int) -> str:
-        """An end of the text that has a little more than this many tokens, or else all of it."""
+        """A suffix of the text that has a little more than this many tokens, or else all of it."""
         start = len(text)
         while start and tokens > 0:
-            start, stop = max(0, start - WINDOW_CHARACTERS), start
+            stop = start
+            start = max(0, stop - WINDOW_CHARACTERS)
             tokens -= len(self.encode(text[start:stop], special=False)) - _TOKENS_PER_CUT
         return text[start:]
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         kept = (token for token in ids if not (skip_special and token in self.special_ids))
-        pieces = (self.piece(token, first=not i) for i, token in enumerate(kept))
+        pieces = (self.piece(token, first=i == 0) for i, token in enumerate(kept))
         return b"".join(pieces).decode(errors="replace")
 
     def decoded_size(self, ids: Iterable[int]) -> int:
-        """The bytes of their text, found without building it."""
+        """The size in bytes of these tokens' text, found without building that text."""
         return sum(len(self.piece(token)) * count for token, count in Counter(ids).items())
 
     def piece(self, token: int, *, first: bool = False) -> bytes:
-        """The bytes that a token adds to a text. A row that only pads the vocabulary adds none."""
-        piece = self._pieces.get(token)
+        """The bytes that a token adds to a text. `first` says that it begins the text.
+
+        An id that only pads the model's vocabulary adds none.
+        """
+        piece = self._bytes_cache.get(token)
         if piece is None:
-            piece = self._pieces[token] = self._spell(token)
-        if first and piece.startswith(b" ") and not self._byte_level:
+            piece = self._bytes_cache[token] = self._compute_token_bytes(token)
+        if first and piece.startswith(b" ") and not self._is_byte_level:
             # SentencePiece drops the space that it put in front of the text.
-            return str(self._inner.decode([token], skip_special_tokens=False)).encode()
+            return str(self._backend.decode([token], skip_special_tokens=False)).encode()
         return piece
 
     def tag_ids(self, tags: Iterable[str]) -> dict[str, int]:
-        """Of these tags, those that were added to the vocabulary as single tokens."""
-        found = {tag: self._inner.token_to_id(tag) for tag in tags}
+        """The ids of those of these tags that were added to the vocabulary as single tokens."""
+        found = {tag: self._backend.token_to_id(tag) for tag in tags}
         return {tag: token for tag, token in found.items() if token in self._added}
 
     def name(self, token: int) -> str:
         """A token as the vocabulary spells it."""
-        return self._inner.id_to_token(token) or ""
+        return self._backend.id_to_token(token) or ""
 
     def to_json(self) -> str:
-        """As a tokenizer.json with nothing missing, whatever the folder holds."""
-        return str(self._inner.to_str())
+        """The tokenizer as a complete tokenizer.json, whichever files it was loaded from."""
+        return str(self._backend.to_str())
 
-    def _spell(self, token: int) -> bytes:
+    def _compute_token_bytes(self, token: int) -> bytes:
+        """Compute a token's bytes for a position other than the start of a text."""
         # An added token stands for its own text. But Gemma adds runs of spaces, spelled with ▁.
         if self.mode == "auto" and (added := self._added.get(token)):
-            is_spaces = not self._byte_level and not added.strip("▁")
+            is_spaces = not self._is_byte_level and not added.strip("▁")
             return b" " * len(added) if is_spaces else added.encode()
         name = self.name(token)
-        if self._byte_level:
+        if self._is_byte_level:
             is_bytes = all(c in _BYTE_OF for c in name)
             return bytes(_BYTE_OF[c] for c in name) if is_bytes else name.encode()
-        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
+        if self._has_byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
-        # Decoders treat the start of a text apart, so see what a second copy of the token adds.
-        once: str = self._inner.decode([token], skip_special_tokens=False)
-        twice: str = self._inner.decode([token, token], skip_special_tokens=False)
+        # Decoders treat the start of a text specially, so see what a second copy of the token adds.
+        once: str = self._backend.decode([token], skip_special_tokens=False)
+        twice: str = self._backend.decode([token, token], skip_special_tokens=False)
         return twice[len(once) :].encode()
 
-    def _add_missing(self, listed: dict[str, Any]) -> None:
-        """Some checkpoints list tokens in tokenizer_config.json that tokenizer.json lacks."""
-        known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
+    def _add_missing_tokens(self, listed: dict[str, Any]) -> None:
+        """Add the tokens that tokenizer_config.json lists and tokenizer.json lacks."""
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         options = ("single_word", "lstrip", "rstrip", "normalized", "special")
         for _, entry in sorted(listed.items(), key=lambda item: int(item[0])):
             if entry["content"] not in known:
                 flags = {key: entry[key] for key in options if key in entry}
-                self._inner.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
+                self._backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
 
 
 def _token_text(value: object) -> str | None:
@@ -177,9 +201,9 @@ def _token_text(value: object) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _parse(folder: Path, source: str) -> Any:
+def _parse(directory: Path, source: str) -> Any:
     try:
         return tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # The library raises nothing narrower.
-        path = folder / "tokenizer.json"
+        path = directory / "tokenizer.json"
         raise CheckpointError(f"{path} is not a usable tokenizer: {error}.") from None

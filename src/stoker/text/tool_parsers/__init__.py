@@ -1,32 +1,41 @@
-"""The ways in which models write tool calls."""
+"""Tool parsers, which extract tool calls from a model's output.
+
+`abstract_tool_parser` has the base class, and the `*_parsers` modules and `pythonic_parser` have
+one subclass for each syntax. To add a parser, register it here and add its name to
+`ToolParserName`.
+"""
 
 from stoker.config import ToolParserName
 from stoker.text.tool_parsers.format import CallFormat
-from stoker.text.tool_parsers.json_formats import (
-    DeepSeekV3,
-    DeepSeekV31,
-    Glm4,
-    Hermes,
-    Llama3,
-    Mistral,
+from stoker.text.tool_parsers.json_parsers import (
+    DeepSeekV3ToolParser,
+    DeepSeekV31ToolParser,
+    Glm4ToolParser,
+    HermesToolParser,
+    Llama3JsonToolParser,
+    MistralToolParser,
 )
-from stoker.text.tool_parsers.keyed_formats import Pythonic
-from stoker.text.tool_parsers.tagged_formats import Glm45, Qwen3Coder
+from stoker.text.tool_parsers.pythonic_parser import PythonicToolParser
+from stoker.text.tool_parsers.xml_parsers import Glm45, Qwen3CoderToolParser
 
-# In the order in which templates are tried: the first two also have the third's tag.
-FORMATS: dict[ToolParserName, type[CallFormat]] = {
+# By their names in --tool-call-parser, in the order of detection: templates for glm45 and
+# qwen3_coder also contain the <tool_call> tag of hermes.
+TOOL_PARSERS: dict[ToolParserName, type[CallFormat]] = {
     "glm45": Glm45,
-    "qwen3_coder": Qwen3Coder,
-    "hermes": Hermes,
-    "mistral": Mistral,
-    "deepseek_v3": DeepSeekV3,
-    "deepseek_v31": DeepSeekV31,
-    "glm4": Glm4,
-    "pythonic": Pythonic,
-    "llama3_json": Llama3,
+    "qwen3_coder": Qwen3CoderToolParser,
+    "hermes": HermesToolParser,
+    "mistral": MistralToolParser,
+    "deepseek_v3": DeepSeekV3ToolParser,
+    "deepseek_v31": DeepSeekV31ToolParser,
+    "glm4": Glm4ToolParser,
+    "pythonic": PythonicToolParser,
+    "llama3_json": Llama3JsonToolParser,
 }
 
 
-def format_of(template: str) -> ToolParserName | None:
-    shown = (name for name, kind in FORMATS.items() if all(s in template for s in kind.signs))
-    return next(shown, None)
+def detect_tool_parser(template: str) -> ToolParserName | None:
+    """The name of the tool parser that suits a chat template's source, or None if none does."""
+    for name, parser in TOOL_PARSERS.items():
+        if all(marker in template for marker in parser.template_markers):
+            return name
+    return None

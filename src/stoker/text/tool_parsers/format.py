@@ -1,4 +1,4 @@
-"""What every format of tool calls has: a parser, a writer and a grammar."""
+"""The base class of tool parsers: parsing, formatting and the grammar of one tool call syntax."""
 
 import re
 import uuid
@@ -9,186 +9,229 @@ from functools import partial
 from typing import ClassVar
 
 from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event
-from stoker.text.scanner import Reading, Scanner
+from stoker.text.scanner import Parsing, Scanner
 from stoker.text.template import Message
 from stoker.text.tool_parsers.lark import Lark
-from stoker.text.tool_parsers.tool import Call, Tool
+from stoker.text.tool_parsers.tool import Tool, ToolCall
 
-NAME = re.compile(r"[^\s<>\[\]{}]*")
+TOOL_NAME = re.compile(r"[^\s<>\[\]{}]*")
 
 
 class CallFormat(ABC):
-    """An instance reads one output.
+    """Extracts tool calls from the output of one choice, streamed or not.
 
-    What only looked like a call is given back as content, and so is a call of a tool that was not
-    offered. A call that has begun and cannot be read to its end gets no `CallEnd`.
+    Text that only looked like a call is returned as content, and so is a call of a tool that the
+    request did not offer. A call that has begun and cannot be parsed to its end gets no
+    `ToolCallEnd`. Class methods format calls in the same syntax and build its grammar.
     """
 
-    signs: ClassVar[tuple[str, ...]]  # A template that has all of these uses this format.
-    tags: ClassVar[tuple[str, ...]] = ()  # Those that a tokenizer may hold as special tokens.
-    openers: ClassVar[tuple[str, ...]] = ()
-    closers: ClassVar[tuple[str, ...]] = ()  # Tags that follow a call's arguments.
-    # Calls may begin the output with no opener, and then only a known name makes them calls.
-    bare: ClassVar[bool] = False
+    # A chat template that contains all of these strings selects this parser.
+    template_markers: ClassVar[tuple[str, ...]]
+    tags: ClassVar[tuple[str, ...]] = ()  # Tags that a tokenizer may have as special tokens.
+    start_tags: ClassVar[tuple[str, ...]] = ()  # Tags that begin tool calls.
+    end_tags: ClassVar[tuple[str, ...]] = ()  # Tags that follow a call's arguments.
+    # Whether the output may begin with calls that have no start tag. Only the name of an offered
+    # tool then tells a call from content.
+    allows_untagged_calls: ClassVar[bool] = False
 
     def __init__(self, tools: Mapping[str, Tool], sorted_names: Sequence[str] = ()) -> None:
-        self.tools, self.text = tools, Scanner()
-        self._names = sorted_names or sorted(tools)
+        self.tools = tools
+        self.scanner = Scanner()
+        self._sorted_names = sorted_names or sorted(tools)
         self.content_end = 0  # The position in the text where the last content ended.
-        self.cut = False  # Whether a limit ended the text, so that more was to come.
-        self._count = 0
-        self.tool = Tool("", {})  # Of the call that was started last.
-        self._offered = True
+        self.is_truncated = False  # Whether a length limit or a stop string cut the output.
+        self._num_calls = 0
+        self.tool = Tool("", {})  # The tool of the current call.
+        self._is_offered = True
         self._events: list[Event] = []
-        self._blank: list[str] | None = []  # White space with only calls around it is dropped.
-        self._reading = self._read()
+        # White space that is dropped if only calls surround it. None once there is other content.
+        self._pending_space: list[str] | None = []
+        self._parsing = self._parse()
 
     @classmethod
     def factory(cls, tools: Mapping[str, Tool]) -> Callable[[], "CallFormat"]:
-        """Makes a parser for each choice. Work that grows with the tools is done here, once."""
+        """A function that makes a parser for each choice of a request.
+
+        Work that grows with the number of tools is done here, once.
+        """
         return partial(cls, tools, sorted(tools))
 
     @abstractmethod
-    def read_calls(self, opener: str) -> Reading[object]:
-        """Read on from an opener for as long as there are calls."""
+    def parse_calls(self, start_tag: str) -> Parsing[object]:
+        """Parse the consecutive calls after a start tag, which is empty for untagged calls."""
 
     @classmethod
     @abstractmethod
-    def write(cls, calls: Sequence[Call]) -> str: ...
+    def format_calls(cls, calls: Sequence[ToolCall]) -> str:
+        """The text that a model would write for these calls."""
 
     @classmethod
     @abstractmethod
     def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        """An expression for one call of these tools, or for one or more."""
+        """A Lark expression for one call of these tools, or for one or more if `parallel`."""
 
     @classmethod
     def text_or_calls(
-        cls, lark: Lark, tools: Sequence[Tool], parallel: bool, other_tags: Iterable[int]
+        cls, lark: Lark, tools: Sequence[Tool], parallel: bool, other_tag_ids: Iterable[int]
     ) -> str:
-        """An expression for any text, in which whatever begins as a call is a valid one."""
+        """A Lark expression for tool_choice "auto": free text, in which any call must be valid.
+
+        `other_tag_ids` are special tokens that the text may contain.
+        """
         calls = cls.grammar(lark, tools, parallel)
-        if not cls.bare:
-            return lark.text_or(calls, cls.openers[0], other_tags)
-        spelled = [f".*{re.escape(opener)}" for opener in cls.openers]
-        text = lark.text_except("|".join([rf"\s*({cls.call_pattern(tools)})", *spelled]))
-        opened = [f"{text} {lark.text(o)} {calls}" for o in cls.openers if o in lark.tag_ids]
-        return lark.either([text, calls, *opened])
+        if not cls.allows_untagged_calls:
+            return lark.text_or_calls(calls, cls.start_tags[0], other_tag_ids)
+        after_start_tag = [f".*{re.escape(start_tag)}" for start_tag in cls.start_tags]
+        text = lark.text_except(
+            "|".join([rf"\s*({cls.build_call_start_pattern(tools)})", *after_start_tag])
+        )
+        text_then_calls = [
+            f"{text} {lark.text(tag)} {calls}" for tag in cls.start_tags if tag in lark.tag_ids
+        ]
+        return lark.either([text, calls, *text_then_calls])
 
     @classmethod
-    def call_pattern(cls, tools: Sequence[Tool]) -> str:
-        """In a bare format, a regular expression for the start of a call, through its name.
+    def build_call_start_pattern(cls, tools: Sequence[Tool]) -> str:
+        """A regular expression for the start of an untagged call, through the tool's name.
 
-        The lexer never goes back, so the grammar's first lexeme must reach as far.
+        The lexer never backtracks, so the first lexeme of the calls' grammar must reach as far.
         """
         raise NotImplementedError
 
     @classmethod
-    def turns(cls, message: Message, calls: Sequence[Call]) -> list[Message]:
-        """An earlier turn with calls, for a template that would leave them out."""
-        return [message | {"content": f"{message['content']}\n{cls.write(calls)}".lstrip()}]
+    def format_as_content(cls, message: Message, calls: Sequence[ToolCall]) -> list[Message]:
+        """Write an earlier message's calls as content, for a template that ignores tool_calls."""
+        return [message | {"content": f"{message['content']}\n{cls.format_calls(calls)}".lstrip()}]
 
     @classmethod
-    def call_id(cls, given: str | None = None) -> str:
-        """A new id, or an earlier one as the template wants it."""
+    def make_call_id(cls, given: str | None = None) -> str:
+        """A new tool call id, or the `given` one in the form that the chat template accepts."""
         return f"chatcmpl-tool-{uuid.uuid4().hex}" if given is None else given
 
-    def push(self, text: str, last: bool, cut: bool = False) -> list[Event]:
-        self.cut = cut
-        self.text.feed(text, last)
-        next(self._reading, None)
+    def extract_tool_calls_streaming(
+        self, text: str, is_last: bool, is_truncated: bool = False
+    ) -> list[Event]:
+        """Parse the next piece of output into content and tool call events.
+
+        A reply that is not streamed takes the same path, so both give the same calls.
+        """
+        self.is_truncated = is_truncated
+        self.scanner.feed(text, is_last)
+        next(self._parsing, None)
         events, self._events = self._events, []
         return events
 
-    def read_known_name(self, *endings: str) -> Reading[str]:
-        """A tool's name and one of the endings. It stops where no name can go on."""
+    def read_known_name(self, *endings: str) -> Parsing[str]:
+        """Read an offered tool's name and one of the `endings`, and return the name.
+
+        Returns "" as soon as no tool's name matches.
+        """
         name = ""
-        while not (name in self.tools and (yield from self.text.take(*endings))):
-            character = yield from self.text.peek()
+        while not (name in self.tools and (yield from self.scanner.read_tag(*endings))):
+            character = yield from self.scanner.peek()
             name += character
-            at = bisect_left(self._names, name)
-            if not character or at == len(self._names) or not self._names[at].startswith(name):
+            index = bisect_left(self._sorted_names, name)
+            if (
+                not character
+                or index == len(self._sorted_names)
+                or not self._sorted_names[index].startswith(name)
+            ):
                 return ""
-            yield from self.text.take(character)
+            yield from self.scanner.read_tag(character)
         return name
 
-    def at_end(self) -> Reading[bool]:
-        """Whether a closing tag comes next, or the model ended its turn here."""
-        if (yield from self.text.sees(*self.closers)):
+    def is_at_call_end(self) -> Parsing[bool]:
+        """Whether an end tag comes next, or the model ended its turn here."""
+        if (yield from self.scanner.peek_tag(*self.end_tags)):
             return True
-        return not (yield from self.text.peek()) and not self.cut
+        return not (yield from self.scanner.peek()) and not self.is_truncated
 
-    def skip(self, *tags: str) -> Reading[str]:
-        """Read any number of these tags and the white space before each. Gives the last."""
-        last = ""
-        while tag := (yield from self.text.token(*tags)):
-            last = tag
-        return last
+    def skip_tags(self, *tags: str) -> Parsing[str]:
+        """Read any number of these tags and the white space before each. Returns the last tag."""
+        last_tag = ""
+        while tag := (yield from self.scanner.read_tag_after_space(*tags)):
+            last_tag = tag
+        return last_tag
 
-    def close(self, *tags: str) -> Reading[None]:
-        """Read the tags that end a call, doubled or not. What follows them is left as it is."""
-        while (yield from self.text.token(*tags)):
-            if not (yield from self.text.sees(*tags, *(f"\n{tag}" for tag in tags))):
+    def read_end_tags(self, *tags: str) -> Parsing[None]:
+        """Read the tags that end a call, even if repeated. The text after them stays unread."""
+        while (yield from self.scanner.read_tag_after_space(*tags)):
+            if not (yield from self.scanner.peek_tag(*tags, *(f"\n{tag}" for tag in tags))):
                 return
 
-    def start(self, name: str) -> None:
-        self.tool, self._offered = self.tools.get(name) or Tool(name, {}), name in self.tools
-        if self._offered:
-            self.text.release()
-            self._blank = []
-            self._events.append(CallStart(self._count, self.call_id(), name))
-            self._count += 1
+    def start_call(self, name: str) -> None:
+        """Begin a call. One of a tool that was not offered emits nothing and becomes content."""
+        self.tool = self.tools.get(name) or Tool(name, {})
+        self._is_offered = name in self.tools
+        if self._is_offered:
+            self.scanner.stop_recording()
+            self._pending_space = []
+            self._events.append(CallStart(self._num_calls, self.make_call_id(), name))
+            self._num_calls += 1
 
-    def arguments(self, text: str) -> None:
-        if text and self._offered:
-            self._events.append(Arguments(self._count - 1, text))
+    def emit_arguments(self, text: str) -> None:
+        """Emit more of the current call's arguments, which are JSON text."""
+        if text and self._is_offered:
+            self._events.append(Arguments(self._num_calls - 1, text))
 
-    def end(self, text: str = "") -> None:
-        self.arguments(text)
-        if self._offered:
-            self._events.append(CallEnd(self._count - 1))
+    def end_call(self, text: str = "") -> None:
+        """Emit the rest of the current call's arguments, and end the call."""
+        self.emit_arguments(text)
+        if self._is_offered:
+            self._events.append(CallEnd(self._num_calls - 1))
 
-    def next_call(self) -> None:
-        """Between calls that share an opener: the next may yet turn out to be content."""
-        self._content(self.text.release())
-        self.text.keep()
+    def begin_next_call(self) -> None:
+        """Prepare for another call after the same start tag. It may yet prove to be content."""
+        self._emit_content(self.scanner.stop_recording())
+        self.scanner.start_recording()
 
-    def after_call(self, text: str) -> None:
-        """Text that was read beyond a call's end. What was not offered is content whole, later."""
-        if self._offered:
-            self._content(text)
+    def emit_trailing_text(self, text: str) -> None:
+        """Emit text that was read beyond a call's end as content.
 
-    def _read(self) -> Reading[None]:
-        if self.bare:
-            yield from self._try("")
-        while opener := (yield from self.text.until(self.openers, self._content)):
-            yield from self._try(opener)
-        if not self._count and (blank := "".join(self._blank or ())):
+        After a call of a tool that was not offered, the scanner's recording already has it.
+        """
+        if self._is_offered:
+            self._emit_content(text)
+
+    def _parse(self) -> Parsing[None]:
+        """Parse the whole output."""
+        if self.allows_untagged_calls:
+            yield from self._try_calls("")
+        while start_tag := (
+            yield from self.scanner.stream_until(self.start_tags, self._emit_content)
+        ):
+            yield from self._try_calls(start_tag)
+        if not self._num_calls and (blank := "".join(self._pending_space or ())):
             self._events.append(Content(blank))
-            self.content_end = self.text.position
+            self.content_end = self.scanner.position
 
-    def _try(self, opener: str) -> Reading[None]:
-        self.text.keep("" if self.bare else opener)  # There it is a control token, and not text.
-        yield from self.text.space()
-        while opener and (yield from self.text.take(opener)):  # Doubled.
-            yield from self.text.space()
-        yield from self.read_calls(opener)
-        self._content(self.text.release())
+    def _try_calls(self, start_tag: str) -> Parsing[None]:
+        """Parse calls after a start tag. Whatever is read and is not a call becomes content."""
+        # Where calls need no start tag, that tag is a control token and never content.
+        self.scanner.start_recording("" if self.allows_untagged_calls else start_tag)
+        yield from self.scanner.read_space()
+        while start_tag and (yield from self.scanner.read_tag(start_tag)):  # The tag is repeated.
+            yield from self.scanner.read_space()
+        yield from self.parse_calls(start_tag)
+        self._emit_content(self.scanner.stop_recording())
 
-    def _content(self, text: str) -> None:
-        if self._blank is not None:
-            self._blank.append(text)
+    def _emit_content(self, text: str) -> None:
+        if self._pending_space is not None:
+            self._pending_space.append(text)
             if not text.strip():
                 return
-            text, self._blank = "".join(self._blank), None
+            text = "".join(self._pending_space)
+            self._pending_space = None
         if text:
             self._events.append(Content(text))
-            self.content_end = self.text.position
+            self.content_end = self.scanner.position
 
 
-def repeated(call: str, separator: str, parallel: bool) -> str:
+def repeat_call(call: str, separator: str, parallel: bool) -> str:
+    """A Lark expression for one call, or for one or more if `parallel`."""
     return f"{call} ({separator} {call})*" if parallel else call
 
 
-def any_name(tools: Sequence[Tool]) -> str:
+def build_name_pattern(tools: Sequence[Tool]) -> str:
     """A regular expression for the name of any of these tools."""
     return f"({'|'.join(re.escape(tool.name) for tool in tools)})"

@@ -1,4 +1,4 @@
-"""Writing a grammar in llguidance's Lark."""
+"""Builds grammars for tool calls in llguidance's Lark syntax."""
 
 import json
 import re
@@ -8,132 +8,157 @@ from typing import NoReturn
 from stoker.errors import RequestError
 from stoker.ipc.engine_messages import SCHEMA_OWNER_KEYWORD, UNQUOTED_KEYWORD
 from stoker.text.literals import literal
-from stoker.text.tool_parsers.schemas import ANY_STRING, COMBINING, Schema, listed, values_of
+from stoker.text.tool_parsers.schemas import ANY_STRING, COMBINATORS, Schema, enum_values, get_list
 from stoker.text.tool_parsers.signatures import Parameter
 from stoker.text.tool_parsers.tool import Tool, to_json
 
 MAX_CHARACTERS = 1_000_000
-# Those read to list the values of arguments that are bare strings, and the options of unions.
+# A limit on the schema nodes read to list unquoted strings' values and the options of unions.
 MAX_ALTERNATIVES = 100_000
 
-_RESTRICTING = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
+_STRING_CONSTRAINTS = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
 
-# As templates write JSON. Free white space lets a weak model write nothing else.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# JSON is laid out as chat templates write it. Given free white space, a weak model may write
+# nothing else.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Lark:
-    """Each method gives an expression, and adds the rules that it needs."""
+    """Collects the rules of one grammar, within limits on its size.
+
+    Most methods return a Lark expression, and add the rules that it needs.
+    """
 
     def __init__(self, tag_ids: Mapping[str, int]) -> None:
         self.tag_ids = tag_ids
         self._tags = re.compile(f"({'|'.join(map(re.escape, tag_ids)) or '(?!)'})")
-        self._rules: dict[str, str] = {}
-        self._size = self._alternatives = 0
-        self._known: dict[Hashable, str] = {}  # Expressions that were costly to make.
+        self._rules: dict[str, str] = {}  # Each rule's name, by its definition.
+        self._num_characters = 0
+        self._num_alternatives = 0
+        self._cache: dict[Hashable, str] = {}  # Expressions that were costly to build.
 
     def source(self, start: str) -> str:
+        """The text of the whole grammar, with `start` as its start rule."""
         rules = (name + definition for definition, name in self._rules.items())
         return "\n".join([f"start: {start}", *rules])
 
     def text(self, text: str) -> str:
-        """A tag that is one token is named by its id, since no string matches such a token."""
+        """Exactly this text. A tag that is one token is named by id: no string matches it."""
         pieces = filter(None, self._tags.split(text))
         return " ".join(
-            f"<[{self.tag_ids[p]}]>" if p in self.tag_ids else literal(p) for p in pieces
+            f"<[{self.tag_ids[piece]}]>" if piece in self.tag_ids else literal(piece)
+            for piece in pieces
         )
 
     def either(self, options: Iterable[str]) -> str:
-        return self._rule(f": {' | '.join(options)}")
+        """Any one of these expressions."""
+        return self._add_rule(f": {' | '.join(options)}")
 
     def until(self, tag: str) -> str:
         """Any text, and then the tag."""
         if tag not in self.tag_ids:
-            return self._rule(f"[suffix={literal(tag)}]: /(?s:.*)/")
-        return f"{self._without(tag)}? {self.text(tag)}"
+            return self._add_rule(f"[suffix={literal(tag)}]: /(?s:.*)/")
+        return f"{self._text_without(tag)}? {self.text(tag)}"
 
-    def text_or(self, calls: str, opener: str, other_tags: Iterable[int]) -> str:
-        """Any text, which from an `opener` on must be `calls`. Those start with the opener."""
-        text = f"{self._without(opener)}?"
-        tags = " | ".join(f"<[{tag}]>" for tag in other_tags)
+    def text_or_calls(self, calls: str, start_tag: str, other_tag_ids: Iterable[int]) -> str:
+        """Any text, which from a `start_tag` on must match `calls`.
+
+        `calls` begins with that tag. The text may contain the special tokens `other_tag_ids`.
+        """
+        text = f"{self._text_without(start_tag)}?"
+        tags = " | ".join(f"<[{tag}]>" for tag in other_tag_ids)
         before = f"({text} ({tags}))* " if tags else ""
-        if opener in self.tag_ids:
+        if start_tag in self.tag_ids:
             return f"{before}{text} ({calls})?"
-        # The lexer never goes back, so the opener must end the text's own lexeme.
-        quoted = literal(opener).removesuffix('"')
+        # The lexer never backtracks, so the start tag must end the text's own lexeme.
+        quoted = literal(start_tag).removesuffix('"')
         assert calls.startswith(quoted), calls
-        return before + self.either([text, f'{self.until(opener)} "{calls.removeprefix(quoted)}'])
+        return before + self.either(
+            [text, f'{self.until(start_tag)} "{calls.removeprefix(quoted)}']
+        )
 
     def text_except(self, pattern: str) -> str:
         """Any text, possibly none, that does not begin with a match of the pattern."""
         escaped = pattern.replace("/", r"\/")
-        return self._rule(f": /(?s:.+)/ & ~/(?s:{escaped})(?s:.*)/", "TEXT") + "?"
+        return self._add_rule(f": /(?s:.+)/ & ~/(?s:{escaped})(?s:.*)/", "TEXT") + "?"
 
     def json(self, schema: Schema) -> str:
-        return self._rule(f": %json {json.dumps(schema)}")
+        """JSON that matches the schema."""
+        return self._add_rule(f": %json {json.dumps(schema)}")
 
     def arguments(self, tool: Tool) -> str:
-        # A model that is forced to call would otherwise be free to invent arguments for ever.
-        closed = {"additionalProperties": False} if lists_arguments(tool) else {}
-        return self._of(tool, closed | tool.parameters | {"type": "object"})
+        """The JSON object of a tool's arguments."""
+        # A model that is forced to call could otherwise invent arguments without end.
+        no_extra_keys = {"additionalProperties": False} if declares_all_arguments(tool) else {}
+        return self._tool_json(tool, no_extra_keys | tool.parameters | {"type": "object"})
 
     def argument(self, tool: Tool, parameter: Parameter) -> str:
-        given = parameter.schema
-        if not isinstance(given, dict):
-            return self._of(tool, {})
-        known = (tool.name, json.dumps(tool.references.fragment(given).schema))
-        if known not in self._known:
-            self._known[known] = self._of(tool, self._standalone(tool, given), parameter.key)
-        return self._known[known]
+        """One argument's value, as JSON."""
+        argument_schema = parameter.schema
+        if not isinstance(argument_schema, dict):
+            return self._tool_json(tool, {})
+        cache_key = (tool.name, json.dumps(tool.resolver.fragment(argument_schema).schema))
+        if cache_key not in self._cache:
+            self._cache[cache_key] = self._tool_json(
+                tool, self._make_standalone(tool, argument_schema), parameter.key
+            )
+        return self._cache[cache_key]
 
     def strict_string(self, tool: Tool, parameter: Parameter, suffix: str) -> str | None:
-        """A string without quotes and then the suffix, if a strict tool restricts that string."""
+        """An unquoted string and the suffix. None unless a strict tool restricts that string."""
         if not tool.strict or not parameter.types <= {"string", ANY_STRING, "null"}:
             return None
-        given = parameter.schema
-        known = (tool.name, json.dumps(tool.references.fragment(given).schema), suffix)
-        if known not in self._known:
-            parts = list(tool.references.parts(given))
+        argument_schema = parameter.schema
+        cache_key = (tool.name, json.dumps(tool.resolver.fragment(argument_schema).schema), suffix)
+        if cache_key not in self._cache:
+            parts = list(tool.resolver.parts(argument_schema))
             self.count_alternatives(len(parts))
-            if all(map(_RESTRICTING.isdisjoint, parts)):
+            if all(map(_STRING_CONSTRAINTS.isdisjoint, parts)):
                 return None
-            marks = {UNQUOTED_KEYWORD: True, SCHEMA_OWNER_KEYWORD: _owner(tool, parameter.key)}
-            schema = json.dumps(self._standalone(tool, given) | marks)
-            value = self._rule(f": %json {schema}", "TEXT")
+            annotations = {
+                UNQUOTED_KEYWORD: True,
+                SCHEMA_OWNER_KEYWORD: _describe_owner(tool, parameter.key),
+            }
+            schema = json.dumps(self._make_standalone(tool, argument_schema) | annotations)
+            value = self._add_rule(f": %json {schema}", "TEXT")
             if suffix in self.tag_ids:
-                self._known[known] = f"{value} {self.text(suffix)}"
+                self._cache[cache_key] = f"{value} {self.text(suffix)}"
             else:
-                self._known[known] = self._rule(f"[suffix={literal(suffix)}]: {value}")
-        return self._known[known]
+                self._cache[cache_key] = self._add_rule(f"[suffix={literal(suffix)}]: {value}")
+        return self._cache[cache_key]
 
-    def listed_value(self, tool: Tool, parameter: Parameter, suffix: str) -> str:
-        """One of the values that an argument's schema lists, with no quotes around a string."""
-        parts = list(tool.references.parts(parameter.schema))
-        links = sum(len(listed(part, each)) for part in parts for each in COMBINING)
-        self.count_alternatives(len(parts) + links)
-        parts, nullable = [part for part in parts if values_of(part)], "null" in parameter.types
-        known = (suffix, nullable, *map(id, parts))
-        if known not in self._known:
-            values = [value for part in parts for value in values_of(part)]
-            if nullable:
+    def enum_value(self, tool: Tool, parameter: Parameter, suffix: str) -> str:
+        """One of an argument's enum or const values, with strings unquoted, and the suffix."""
+        parts = list(tool.resolver.parts(parameter.schema))
+        num_children = sum(len(get_list(part, each)) for part in parts for each in COMBINATORS)
+        self.count_alternatives(len(parts) + num_children)
+        parts = [part for part in parts if enum_values(part)]
+        is_nullable = "null" in parameter.types
+        cache_key = (suffix, is_nullable, *map(id, parts))
+        if cache_key not in self._cache:
+            values = [value for part in parts for value in enum_values(part)]
+            if is_nullable:
                 values.append(None)
             self.count_alternatives(len(values))
             texts = (value if isinstance(value, str) else to_json(value) for value in values)
-            self._known[known] = self.either(self.text(text + suffix) for text in texts)
-        return self._known[known]
+            self._cache[cache_key] = self.either(self.text(text + suffix) for text in texts)
+        return self._cache[cache_key]
 
     def count_alternatives(self, count: int) -> None:
-        self._alternatives += count
-        if self._alternatives > MAX_ALTERNATIVES:
-            _too_large(f"{MAX_ALTERNATIVES:,} alternatives")
+        """Add to the work done for this grammar. Raises RequestError past the limit."""
+        self._num_alternatives += count
+        if self._num_alternatives > MAX_ALTERNATIVES:
+            _raise_too_large(f"{MAX_ALTERNATIVES:,} alternatives")
 
-    def _standalone(self, tool: Tool, argument: object) -> Schema:
-        """One argument's schema, with only the definitions that it leads to."""
-        own = tool.references.fragment(argument)
-        definitions, size, targets = {}, 0, list(own.targets.items())
+    def _make_standalone(self, tool: Tool, argument: object) -> Schema:
+        """One argument's schema, with only the definitions that it refers to, directly or not."""
+        own = tool.resolver.fragment(argument)
+        definitions = {}
+        size = 0
+        targets = list(own.targets.items())
         for name, target in targets:
             if name not in definitions:
-                fragment = tool.references.fragment(target)
+                fragment = tool.resolver.fragment(target)
                 size += fragment.characters
                 self._check_size(size)
                 definitions[name] = fragment.schema
@@ -141,34 +166,39 @@ class Lark:
         schema: Schema = own.schema
         return schema | {"$defs": definitions} if definitions else schema
 
-    def _without(self, tag: str) -> str:
+    def _text_without(self, tag: str) -> str:
+        """Any non-empty text that does not contain the tag."""
         escaped = re.escape(tag).replace("/", r"\/")
-        return self._rule(f": /(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
+        return self._add_rule(f": /(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
 
-    def _of(self, tool: Tool, schema: Schema, key: str | None = None) -> str:
-        """Unless the tool is strict, a keyword that is malformed is passed over."""
+    def _tool_json(self, tool: Tool, schema: Schema, key: str | None = None) -> str:
+        """JSON for a schema of this tool. Malformed keywords are ignored unless it is strict."""
         if not tool.strict:
-            return self.json(schema | {"x-guidance": _LAYOUT | {"lenient": True}})
-        return self.json(schema | {"x-guidance": _LAYOUT, SCHEMA_OWNER_KEYWORD: _owner(tool, key)})
+            return self.json(schema | {"x-guidance": _JSON_LAYOUT | {"lenient": True}})
+        return self.json(
+            schema | {"x-guidance": _JSON_LAYOUT, SCHEMA_OWNER_KEYWORD: _describe_owner(tool, key)}
+        )
 
-    def _rule(self, definition: str, stem: str = "rule") -> str:
+    def _add_rule(self, definition: str, prefix: str = "rule") -> str:
+        """Add a rule, unless the grammar already has its definition, and return its name."""
         if definition not in self._rules:
             self._check_size(len(definition))
-            self._size += len(definition)
-            self._rules[definition] = f"{stem}_{len(self._rules)}"
+            self._num_characters += len(definition)
+            self._rules[definition] = f"{prefix}_{len(self._rules)}"
         return self._rules[definition]
 
     def _check_size(self, added: int) -> None:
-        if self._size + added > MAX_CHARACTERS:
-            _too_large(f"{MAX_CHARACTERS:,} characters")
+        if self._num_characters + added > MAX_CHARACTERS:
+            _raise_too_large(f"{MAX_CHARACTERS:,} characters")
 
 
-def _owner(tool: Tool, key: str | None) -> str:
+def _describe_owner(tool: Tool, key: str | None) -> str:
+    """How error messages name a tool's schema, or the schema of one of its parameters."""
     what = "parameters" if key is None else f"parameter {literal(key)}"
     return f"the {what} of {literal(tool.name)}"
 
 
-def _too_large(limit: str) -> NoReturn:
+def _raise_too_large(limit: str) -> NoReturn:
     raise RequestError(
         f"The grammar for these tools has more than {limit}.",
         "Send fewer tools, or name one in tool_choice.",
@@ -176,10 +206,12 @@ def _too_large(limit: str) -> NoReturn:
     )
 
 
-def lists_arguments(tool: Tool) -> bool:
-    """Whether `properties` has all the arguments that the schema speaks of."""
+def declares_all_arguments(tool: Tool) -> bool:
+    """Whether `properties` declares every argument that the tool's schema allows or requires."""
     schema = tool.parameters
     others = ("$ref", "anyOf", "oneOf", "allOf", "patternProperties", "additionalProperties")
     required = schema.get("required")
-    named = not isinstance(required, list) or all(str(key) in tool.properties for key in required)
-    return named and not any(schema.get(key, False) is not False for key in others)
+    declares_required = not isinstance(required, list) or all(
+        str(key) in tool.properties for key in required
+    )
+    return declares_required and not any(schema.get(key, False) is not False for key in others)

@@ -1,4 +1,4 @@
-"""Following a JSON schema's references, in time that grows no faster than the schema.
+"""Resolves the references in a tool's JSON schema, in time linear in the schema's size.
 
 References may form cycles, and many may lead to one definition, so each node is read once.
 """
@@ -20,33 +20,47 @@ JSON_TYPES = {
     list: {"array"},
     dict: {"object"},
 }
-COMBINING = ("anyOf", "oneOf", "allOf")
-ANY_STRING = "any string"  # Beside "string", where no enum or const narrows it.
+COMBINATORS = ("anyOf", "oneOf", "allOf")
+ANY_STRING = "any string"  # Accompanies "string" in a set of types if no enum or const narrows it.
 
 _TYPE_NAMES = {name for names in JSON_TYPES.values() for name in names}
-_LITERAL = ("const", "enum")
-_NAMING = (
+# Keywords whose values are data, and not schemas.
+_DATA_KEYWORDS = ("const", "enum")
+# Keywords whose values are keyed by the names of an object's properties.
+_PROPERTY_KEYWORDS = (
     "properties",
     "patternProperties",
     "dependencies",
     "dependentSchemas",
     "dependentRequired",
 )
-_DEFINING = ("$defs", "definitions")
-# They rule nothing out, or are needed only to resolve references.
-_DROPPED = {"title", "description", "default", "examples", "$comment", "$id", "$anchor", *_DEFINING}
+_DEFINITION_KEYWORDS = ("$defs", "definitions")
+# Keywords that constrain nothing, or are needed only to resolve references.
+_DROPPED_KEYWORDS = {
+    "title",
+    "description",
+    "default",
+    "examples",
+    "$comment",
+    "$id",
+    "$anchor",
+    *_DEFINITION_KEYWORDS,
+}
 
 
 class Fragment(NamedTuple):
     """A schema without annotations or definitions, whose references point into a flat `$defs`."""
 
     schema: Any
-    characters: int  # As JSON.
-    targets: dict[str, Any]  # What it refers to, by the name there.
+    characters: int  # Its length as JSON.
+    targets: dict[str, Any]  # The schemas that it refers to, by their names in `$defs`.
 
 
-class References:
-    """Nodes are known by their `id`, so they must belong to the root."""
+class SchemaResolver:
+    """Resolves `$ref` within one root schema, and caches what it finds.
+
+    Nodes are identified by `id()`, so every node passed in must belong to the root.
+    """
 
     def __init__(self, root: Schema) -> None:
         self._root = root
@@ -55,9 +69,10 @@ class References:
         self._fragments: dict[int, Fragment] = {}
         self._combined: dict[tuple[str | int, ...], Schema] = {}
 
-    def parts(self, schema: object, through: Iterable[str] = COMBINING) -> Iterator[Schema]:
-        """A schema, and those that it refers to or is made of, each once."""
-        queue, seen = [schema] if isinstance(schema, dict) else [], {id(schema)}
+    def parts(self, schema: object, through: Iterable[str] = COMBINATORS) -> Iterator[Schema]:
+        """Yield a schema, its references and the schemas under `through` keywords, once each."""
+        queue = [schema] if isinstance(schema, dict) else []
+        seen = {id(schema)}
         for part in queue:
             yield part
             for child in self._children(part, through):
@@ -66,7 +81,7 @@ class References:
                     queue.append(child)
 
     def types(self, schemas: Iterable[object]) -> dict[int, set[str]]:
-        """By `id`, the JSON types that each schema names, with those of its parts."""
+        """The JSON types that each schema or any of its parts names, by `id()`."""
         parts = list(self.parts({"anyOf": list(schemas)}))[1:]
         types = {id(part): _own_types(part) for part in parts}
         parents: dict[int, list[int]] = {}
@@ -83,7 +98,7 @@ class References:
         return types
 
     def combined(self, keyword: str, schemas: list[object]) -> object:
-        """One node for several, which is kept so that its `id` stays its own."""
+        """One schema that joins several under `keyword`. It is kept, so no node reuses its id."""
         if len(schemas) == 1:
             return schemas[0]
         if keyword == "allOf" and any(each is False for each in schemas):
@@ -91,6 +106,7 @@ class References:
         return self._combined.setdefault((keyword, *map(id, schemas)), {keyword: schemas})
 
     def fragment(self, schema: object) -> Fragment:
+        """A cached copy of the schema that can be embedded in a grammar."""
         if id(schema) not in self._fragments:
             targets: dict[str, Any] = {}
             copy = self._copy(schema, targets)
@@ -98,31 +114,34 @@ class References:
         return self._fragments[id(schema)]
 
     def _copy(self, node: object, targets: dict[str, Any]) -> Any:
+        """Copy a node without annotations, and collect the targets of its references."""
         if isinstance(node, list):
             return [self._copy(each, targets) for each in node]
         if not isinstance(node, dict):
             return node
         copy = {}
         for key, value in node.items():
-            if key in _LITERAL:
+            if key in _DATA_KEYWORDS:
                 copy[key] = value
-            elif key in _NAMING and isinstance(value, dict):
+            elif key in _PROPERTY_KEYWORDS and isinstance(value, dict):
                 copy[key] = {name: self._copy(each, targets) for name, each in value.items()}
             elif key == "$ref" and isinstance(target := self._follow(value), dict | bool):
                 name = self._names.setdefault(id(target), f"ref{len(self._names)}")
-                copy[key], targets[name] = f"#/$defs/{name}", target
-            elif key not in _DROPPED:
+                copy[key] = f"#/$defs/{name}"
+                targets[name] = target
+            elif key not in _DROPPED_KEYWORDS:
                 copy[key] = self._copy(value, targets)
         return copy
 
-    def _children(self, part: Schema, through: Iterable[str] = COMBINING) -> list[Schema]:
+    def _children(self, part: Schema, through: Iterable[str] = COMBINATORS) -> list[Schema]:
         children = [self._follow(part["$ref"])] if "$ref" in part else []
         for key in through:
             if key in part:
-                children += listed(part, key)
+                children += get_list(part, key)
         return [child for child in children if isinstance(child, dict)]
 
     def _follow(self, reference: object) -> object:
+        """The cached target of a reference, or None if it has none."""
         if not isinstance(reference, str):
             return None
         if reference not in self._targets:
@@ -130,6 +149,7 @@ class References:
         return self._targets[reference]
 
     def _resolve(self, reference: str) -> object:
+        """Find the node that a JSON pointer, an `$id` or an `$anchor` names."""
         document, _, pointer = reference.partition("#")
         if pointer and not pointer.startswith("/"):
             return self._labelled.get(f"#{pointer}")
@@ -160,13 +180,14 @@ class References:
         return found
 
 
-def listed(schema: Schema, key: str) -> list[Any]:
+def get_list(schema: Schema, key: str) -> list[Any]:
+    """The list under this keyword, or an empty one if the value is missing or malformed."""
     value = schema.get(key)
     return value if isinstance(value, list) else []
 
 
-def declarations(parts: Iterable[Schema]) -> dict[str, list[object]]:
-    """The schemas that these parts give each of an object's keys."""
+def collect_declarations(parts: Iterable[Schema]) -> dict[str, list[object]]:
+    """For each property, the schemas that these parts declare for it."""
     found: dict[str, list[object]] = {}
     for part in parts:
         if isinstance(properties := part.get("properties"), dict):
@@ -175,16 +196,18 @@ def declarations(parts: Iterable[Schema]) -> dict[str, list[object]]:
     return found
 
 
-def values_of(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else listed(schema, "enum")
+def enum_values(schema: Schema) -> list[Any]:
+    """The values that a schema's `const` or `enum` allows."""
+    return [schema["const"]] if "const" in schema else get_list(schema, "enum")
 
 
 def _own_types(schema: Schema) -> set[str]:
-    named = listed(schema, "type") or [schema.get("type")]
+    """The JSON types that a schema names itself, leaving aside its parts."""
+    named = get_list(schema, "type") or [schema.get("type")]
     types = {name if name in _TYPE_NAMES else "unknown" for name in named if isinstance(name, str)}
-    values = values_of(schema)
+    values = enum_values(schema)
     if "string" in types and not values:
         types.add(ANY_STRING)
-    for kind in set(map(type, values)):
-        types |= JSON_TYPES.get(kind, set())
+    for python_type in set(map(type, values)):
+        types |= JSON_TYPES.get(python_type, set())
     return types

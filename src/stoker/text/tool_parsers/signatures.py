@@ -1,19 +1,21 @@
-"""The lists of parameters that a tool may be called with, where arguments are written one by one.
+"""The parameter lists that a tool accepts, for parsers whose arguments are key-value pairs.
 
-A schema that is a union at its top has one for each option. Further unions only add optional
-parameters, since all their combinations could be exponentially many.
+A schema that is a union at its top level has one list for each option. Further unions only add
+optional parameters, since their combinations could be exponentially many.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from stoker.text.tool_parsers.schemas import Schema, declarations, listed
+from stoker.text.tool_parsers.schemas import Schema, collect_declarations, get_list
 from stoker.text.tool_parsers.tool import Tool
 
 _CHARACTERS_PER_NODE = 10
 
 
 class Parameter(NamedTuple):
+    """One argument that a tool accepts."""
+
     key: str | None  # None stands for any key.
     schema: object = None
     types: frozenset[str] = frozenset()
@@ -21,19 +23,26 @@ class Parameter(NamedTuple):
 
 
 class _Option(NamedTuple):
-    parts: list[Schema]  # All of them hold.
-    keys: set[str]  # Those that it or its own options declare.
+    """One option of the union at the top level of a tool's schema."""
+
+    parts: list[Schema]  # Schemas that all apply.
+    keys: set[str]  # The properties that it or its nested options declare.
 
 
 class _Arguments(NamedTuple):
+    """The schema of each allowed argument, and the keys that are required."""
+
     schemas: dict[str, object]
     required: set[str]
 
 
-def signatures(tool: Tool, count_work: Callable[[int], None]) -> list[list[Parameter]]:
-    """`count_work` is told how many nodes each option makes it read, and may raise."""
-    found = list(_by_option(tool, count_work))
-    types = tool.references.types(schema for schemas, _ in found for schema in schemas.values())
+def list_signatures(tool: Tool, count_work: Callable[[int], None]) -> list[list[Parameter]]:
+    """List the parameters for each way to call the tool.
+
+    `count_work` is told how many schema nodes each option takes to read, and may raise.
+    """
+    found = list(_arguments_by_option(tool, count_work))
+    types = tool.resolver.types(schema for schemas, _ in found for schema in schemas.values())
     return [
         [
             Parameter(key, schema, frozenset(types.get(id(schema), ())), key in required)
@@ -44,59 +53,69 @@ def signatures(tool: Tool, count_work: Callable[[int], None]) -> list[list[Param
     ]
 
 
-def _by_option(tool: Tool, count_work: Callable[[int], None]) -> Iterator[_Arguments]:
-    references = tool.references
-    common = list(references.parts(tool.parameters, through=("allOf",)))
-    unions = ((key, listed(part, key)) for part in common for key in ("oneOf", "anyOf"))
+def _arguments_by_option(tool: Tool, count_work: Callable[[int], None]) -> Iterator[_Arguments]:
+    """Yield the arguments of each option of the top-level union, or else of the whole schema."""
+    resolver = tool.resolver
+    common = list(resolver.parts(tool.parameters, through=("allOf",)))
+    unions = ((key, get_list(part, key)) for part in common for key in ("oneOf", "anyOf"))
     keyword, union = next((each for each in unions if each[1]), ("", []))
 
     options = []
     for schema in filter(_may_be_object, union):
-        reached = list(references.parts(schema))
-        count_work(_size(reached))
-        parts = list(references.parts(schema, through=("allOf",)))
-        options.append(_Option(parts, set(declarations(reached))))
+        reached = list(resolver.parts(schema))
+        count_work(_count_nodes(reached))
+        parts = list(resolver.parts(schema, through=("allOf",)))
+        options.append(_Option(parts, set(collect_declarations(reached))))
     if not options:
-        yield _arguments(tool, common, set(tool.properties))
+        yield _collect_arguments(tool, common, set(tool.properties))
         return
 
-    of_options = {key for option in options for key in option.keys}
-    in_common = declarations(common)
-    shared = (tool.properties.keys() - of_options) | in_common.keys()
-    if keyword == "oneOf":  # With the keys that are all it asks for, another option would match.
-        shared -= _required(part for option in options if not option.keys for part in option.parts)
+    option_keys = {key for option in options for key in option.keys}
+    common_declarations = collect_declarations(common)
+    shared = (tool.properties.keys() - option_keys) | common_declarations.keys()
+    if keyword == "oneOf":
+        # An option that only requires some keys would also match wherever those keys were given.
+        shared -= _required_keys(
+            part for option in options if not option.keys for part in option.parts
+        )
     for option in options:
-        count_work(_size(common) + len(tool.properties))
-        for key in option.keys & in_common.keys():  # These are copied, to join the option's own.
-            characters = sum(references.fragment(each).characters for each in in_common[key])
+        count_work(_count_nodes(common) + len(tool.properties))
+        for key in (
+            option.keys & common_declarations.keys()
+        ):  # Their schemas are copied into each option.
+            characters = sum(
+                resolver.fragment(each).characters for each in common_declarations[key]
+            )
             count_work(characters // _CHARACTERS_PER_NODE)
-        yield _arguments(tool, common + option.parts, shared | option.keys)
+        yield _collect_arguments(tool, common + option.parts, shared | option.keys)
 
 
-def _arguments(tool: Tool, parts: list[Schema], allowed: set[str]) -> _Arguments:
-    """Those that are required or allowed, in the order in which the parts declare them."""
-    required, declared = _required(parts), declarations(parts)
+def _collect_arguments(tool: Tool, parts: list[Schema], allowed: set[str]) -> _Arguments:
+    """The arguments that are required or allowed, in the order in which `parts` declare them."""
+    required = _required_keys(parts)
+    declared = collect_declarations(parts)
     schemas: dict[str, object] = dict.fromkeys(sorted(required - tool.properties.keys()))
     for key in declared | tool.properties:
         if key not in required and key not in allowed:
             continue
         if key in declared:
-            schemas[key] = tool.references.combined("allOf", declared[key])
+            schemas[key] = tool.resolver.combined("allOf", declared[key])
         else:
             schemas[key] = tool.properties[key]
     return _Arguments(schemas, required)
 
 
-def _required(parts: Iterable[Schema]) -> set[str]:
-    return {str(key) for part in parts for key in listed(part, "required")}
+def _required_keys(parts: Iterable[Schema]) -> set[str]:
+    return {str(key) for part in parts for key in get_list(part, "required")}
 
 
 def _may_be_object(schema: object) -> bool:
     if not isinstance(schema, dict):
         return schema is True
-    return "object" in (listed(schema, "type") or [schema.get("type", "object")])
+    return "object" in (get_list(schema, "type") or [schema.get("type", "object")])
 
 
-def _size(parts: list[Schema]) -> int:
+def _count_nodes(parts: list[Schema]) -> int:
+    """The number of nodes in these schemas, one level deep."""
     keywords = (value for part in parts for value in part.values())
     return len(parts) + sum(len(value) for value in keywords if isinstance(value, dict | list))

@@ -1,4 +1,4 @@
-"""A tool's schema, and the values of its arguments."""
+"""Tools and tool calls, and the conversion of an argument's text to JSON."""
 
 import ast
 import json
@@ -9,66 +9,83 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from stoker.text.template import without_surrogates
-from stoker.text.tool_parsers.loose_json import repair
-from stoker.text.tool_parsers.schemas import JSON_TYPES, References, Schema, declarations
+from stoker.text.tool_parsers.json_repair import repair_json
+from stoker.text.tool_parsers.schemas import (
+    JSON_TYPES,
+    Schema,
+    SchemaResolver,
+    collect_declarations,
+)
 
-_WORDS = {"true": True, "false": False, "null": None}
-_SOURCE = "<a model's output>"
-warnings.filterwarnings("ignore", module=_SOURCE)  # A stray backslash is not for the server's log.
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+_SOURCE_NAME = "<a model's output>"
+# Python warns of an invalid escape in a model's string, which does not belong in the server's log.
+warnings.filterwarnings("ignore", module=_SOURCE_NAME)
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
+    """A complete tool call."""
+
     name: str
     arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that a request offers. A strict tool's calls are constrained to its schema."""
+
     name: str
     parameters: Schema
     strict: bool = False
 
     @cached_property
-    def references(self) -> References:
-        return References(self.parameters)
+    def resolver(self) -> SchemaResolver:
+        return SchemaResolver(self.parameters)
 
     @cached_property
     def properties(self) -> dict[str, Any]:
         """Each argument's schema. One that is declared in several places has all their types."""
-        found = declarations(self.references.parts(self.parameters))
-        return {key: self.references.combined("anyOf", schemas) for key, schemas in found.items()}
+        found = collect_declarations(self.resolver.parts(self.parameters))
+        return {key: self.resolver.combined("anyOf", schemas) for key, schemas in found.items()}
 
     @cached_property
     def types(self) -> dict[str, set[str]]:
-        """The JSON types that each argument's schema names. Empty, if it takes any."""
-        found = self.references.types(self.properties.values())
+        """The JSON types that each argument's schema names. The set is empty if it takes any."""
+        found = self.resolver.types(self.properties.values())
         return {key: found.get(id(schema), set()) for key, schema in self.properties.items()}
 
 
 def to_json(value: object) -> str:
+    """JSON with non-ASCII characters unescaped, and lone surrogates replaced."""
     return without_surrogates(json.dumps(value, ensure_ascii=False))
 
 
-def typed(text: str, types: set[str]) -> str:
-    """As JSON, a value written in JSON or in Python. What is neither is taken as a string."""
-    for read in (json.loads, _literal, _loose):
+def literal_to_json(text: str, types: set[str]) -> str:
+    """Convert a JSON or Python literal to JSON. Any other text becomes a JSON string.
+
+    `types` are those that the argument's schema names.
+    """
+    for parse in (json.loads, _parse_python_literal, _parse_repaired_json):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = read(text.strip())
+            value = parse(text.strip())
             json.dumps(value, allow_nan=False)
-            # Where strings are written bare, quotes are part of them.
-            if "string" not in types or JSON_TYPES.get(type(value), set()) & types - {"string"}:
+            # A string parameter keeps the text as it is, quotes included, unless the value is of
+            # another type that the parameter also takes.
+            if "string" not in types or JSON_TYPES.get(type(value), set()) & (types - {"string"}):
                 return to_json(value)
     return to_json(text)
 
 
-def _loose(text: str) -> object:
-    return json.loads(repair(text))
+def _parse_repaired_json(text: str) -> object:
+    return json.loads(repair_json(text))
 
 
-def _literal(text: str) -> object:
-    return ast.literal_eval(_JsonWords().visit(ast.parse(text, _SOURCE, "eval")))
+def _parse_python_literal(text: str) -> object:
+    return ast.literal_eval(_JsonConstants().visit(ast.parse(text, _SOURCE_NAME, "eval")))
 
 
-class _JsonWords(ast.NodeTransformer):
+class _JsonConstants(ast.NodeTransformer):
+    """Lets a Python literal contain JSON's true, false and null."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
+        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node

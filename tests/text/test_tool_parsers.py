@@ -1,3 +1,5 @@
+"""Each tool parser: streaming, round trips, linear time, detection and its grammar."""
+
 import json
 import random
 import sys
@@ -11,13 +13,13 @@ from hypothesis import strategies as st
 
 from stoker.text.events import Arguments, CallEnd, CallStart, Content
 from stoker.text.scanner import Scanner
-from stoker.text.tool_parsers import FORMATS, format_of
-from stoker.text.tool_parsers.json_formats import HermesList
+from stoker.text.tool_parsers import TOOL_PARSERS, detect_tool_parser
+from stoker.text.tool_parsers.json_parsers import HermesListToolParser
 from stoker.text.tool_parsers.lark import Lark
-from stoker.text.tool_parsers.tool import Call, Tool
+from stoker.text.tool_parsers.tool import Tool, ToolCall
 from tests.support.tiny import make_tokenizer
 
-KINDS = FORMATS | {"hermes_list": HermesList}
+PARSERS = TOOL_PARSERS | {"hermes_list": HermesListToolParser}
 PROPERTIES = {
     "s": {"type": "string"},
     "n": {"type": "integer"},
@@ -27,17 +29,18 @@ PROPERTIES = {
 }
 SCHEMA = {"properties": PROPERTIES, "required": ["n"], "$defs": {"unit": {"enum": ["m", "1"]}}}
 TOOLS = {"f": Tool("f", SCHEMA), "f_2": Tool("f_2", {})}
-F, F2 = ("f", '{"s": "a\\"}<b", "n": 1}'), ("f_2", "{}")
+F = ("f", '{"s": "a\\"}<b", "n": 1}')
+F2 = ("f_2", "{}")
 F_JSON = r'{"name": "f", "arguments": {"s": "a\"}<b", "n": 1}}'
 GLM = (
     '<arg_key>s</arg_key>~<arg_value>a"}<b</arg_value>~<arg_key>n</arg_key><arg_value>1</arg_value>'
 )
 QWEN = '<function=f>\n<parameter=s>\na"}<b\n</parameter>\n<parameter=n>1</parameter>\n</function>'
-ITSELF = object()
+ITSELF = object()  # The content is the whole output.
 
 
 def deepseek(text):
-    """With DeepSeek's tags in place of short ones."""
+    """Replace short tags, such as <call>, with DeepSeek's."""
     for short, words in {
         "calls": "calls▁begin",
         "call": "call▁begin",
@@ -143,6 +146,8 @@ SAMPLES = {
 
 
 class Checked(msgspec.Struct, forbid_unknown_fields=True):
+    """The arguments that SCHEMA allows."""
+
     n: int | float
     s: str = ""
     b: bool = False
@@ -150,10 +155,12 @@ class Checked(msgspec.Struct, forbid_unknown_fields=True):
     a: list[Literal["m", "1"]] = []
 
 
-def read(name, *pieces):
-    """The content, each call's name and arguments, and how many calls came to their end."""
-    parser = KINDS[name](TOOLS)
-    events = [e for piece in pieces for e in parser.push(piece, False)] + parser.push("", True)
+def extract(name, *pieces):
+    """Parse the pieces. Returns the content, each call's name and arguments, and how many ended."""
+    parser = PARSERS[name](TOOLS)
+    events = [
+        e for piece in pieces for e in parser.extract_tool_calls_streaming(piece, False)
+    ] + parser.extract_tool_calls_streaming("", True)
     calls = []
     for event in events:
         if isinstance(event, CallStart):
@@ -175,47 +182,46 @@ def assert_splits_change_nothing(parse, text):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_samples_read_the_same_however_they_are_split_or_cut(name):
+def test_samples_parse_the_same_however_they_are_split_or_truncated(name):
     for text, content, calls in SAMPLES[name]:
-        assert read(name, text) == (text if content is ITSELF else content, calls, len(calls))
-        assert_splits_change_nothing(lambda *pieces: read(name, *pieces), text)
+        assert extract(name, text) == (text if content is ITSELF else content, calls, len(calls))
+        assert_splits_change_nothing(lambda *pieces: extract(name, *pieces), text)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_damaged_output_reads_the_same_streamed_as_whole(name):
-    draw = random.Random(0)
+def test_damaged_output_parses_the_same_streamed_as_whole(name):
+    rng = random.Random(0)
     source = "".join(text for text, _, _ in SAMPLES[name])
     for _ in range(150):
-        text = draw.choice(SAMPLES[name])[0]
+        text = rng.choice(SAMPLES[name])[0]
         for _ in range(2):
-            at, other = draw.randrange(len(text) + 1), draw.randrange(len(source))
+            at = rng.randrange(len(text) + 1)
+            other = rng.randrange(len(source))
             text = (
-                text[:at]
-                + source[other : other + draw.randrange(9)]
-                + text[at + draw.randrange(4) :]
+                text[:at] + source[other : other + rng.randrange(9)] + text[at + rng.randrange(4) :]
             )
-        assert read(name, *text) == read(name, text)
+        assert extract(name, *text) == extract(name, text)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", PARSERS)
 @settings(max_examples=25)
 @given(s=st.text(), n=st.integers(), b=st.booleans(), o=st.sampled_from([None, "1"]))
-def test_what_is_written_is_read_back(name, s, n, b, o):
-    calls = [Call("f", {"s": s, "n": n, "b": b, "o": o, "a": ["m"]}), Call("f_2", {})]
-    content, found, ended = read(name, KINDS[name].write(calls))
+def test_formatted_calls_parse_back_to_the_same_calls(name, s, n, b, o):
+    calls = [ToolCall("f", {"s": s, "n": n, "b": b, "o": o, "a": ["m"]}), ToolCall("f_2", {})]
+    content, found, ended = extract(name, PARSERS[name].format_calls(calls))
     assert (content, [(called, json.loads(a)) for called, a in found], ended) == ("", calls, 2)
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_a_call_that_is_cut_off_keeps_its_beginning_and_has_no_end(name):
-    text = KINDS[name].write([Call("f", {"n": 1, "s": "long"})])
-    content, [(called, arguments)], ended = read(name, text[: text.index("ng")])
+@pytest.mark.parametrize("name", PARSERS)
+def test_a_truncated_call_keeps_its_beginning_and_has_no_end(name):
+    text = PARSERS[name].format_calls([ToolCall("f", {"n": 1, "s": "long"})])
+    content, [(called, arguments)], ended = extract(name, text[: text.index("ng")])
     assert (content, called, ended) == ("", "f", 0)
     assert arguments.startswith('{"n": 1, "s": ')
 
 
-def work(parse, text):
-    """Steps of the interpreter and characters handled, which unlike time do not vary."""
+def count_work(parse, text):
+    """Count interpreter events and buffered characters, which unlike time do not vary."""
     done = 0
 
     def count(frame, event, value):
@@ -232,57 +238,61 @@ def work(parse, text):
     return done
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TOOL_PARSERS)
 def test_work_is_linear_in_the_output(name):
-    text = KINDS[name].write([Call("f", {"s": "~"})])
-    head, opener = text[: text.index("~")], "".join(KINDS[name].openers[:1])
+    text = PARSERS[name].format_calls([ToolCall("f", {"s": "~"})])
+    head = text[: text.index("~")]
+    start_tag = "".join(PARSERS[name].start_tags[:1])
     for start, unit in [
         (head, 'a\\"<'),
         (head + '"', "[{"),
-        ("", opener),
-        (opener, " \n"),
+        ("", start_tag),
+        (start_tag, " \n"),
         ("", text),
     ]:
         short, long = (
-            work(lambda *p: read(name, *p), start + unit * (n // len(unit))) for n in (200, 800)
+            count_work(lambda *p: extract(name, *p), start + unit * (n // len(unit)))
+            for n in (200, 800)
         )
         assert long < 6 * short
 
 
 @pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("name", KINDS)
-def test_what_a_grammar_allows_is_read_as_valid_calls(name, special):
-    kind, tokenizer, draw = KINDS[name], make_tokenizer(True), random.Random(0)
-    tokenizer.add_special_tokens(list(kind.tags) * special)
-    lark = Lark({tag: tokenizer.token_to_id(tag) for tag in kind.tags if special})
-    grammar = lark.source(kind.grammar(lark, list(TOOLS.values()), parallel=True))
+@pytest.mark.parametrize("name", PARSERS)
+def test_what_a_grammar_allows_parses_as_valid_calls(name, special):
+    parser_class = PARSERS[name]
+    tokenizer = make_tokenizer(True)
+    rng = random.Random(0)
+    tokenizer.add_special_tokens(list(parser_class.tags) if special else [])
+    lark = Lark({tag: tokenizer.token_to_id(tag) for tag in parser_class.tags if special})
+    grammar = lark.source(parser_class.grammar(lark, list(TOOLS.values()), parallel=True))
     end = tokenizer.token_to_id("</s>")
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=end)
-    begun = llguidance.LLMatcher(vocabulary, grammar)
-    assert not begun.is_error(), begun.get_error()
+    initial_matcher = llguidance.LLMatcher(vocabulary, grammar)
+    assert not initial_matcher.is_error(), initial_matcher.get_error()
 
     if not (special and name == "mistral"):  # With [ARGS], it is the other spelling.
-        calls = [Call("f", {"n": 2, "b": True}), Call("f_2", {})]
-        matcher = begun.deep_copy()
-        written = tokenizer.encode(kind.write(calls), add_special_tokens=False).ids
+        calls = [ToolCall("f", {"n": 2, "b": True}), ToolCall("f_2", {})]
+        matcher = initial_matcher.deep_copy()
+        written = tokenizer.encode(parser_class.format_calls(calls), add_special_tokens=False).ids
         assert matcher.consume_tokens(written), matcher.get_error()
         assert matcher.is_accepting()
-    way_out = {"glm45": "</arg_value>", "qwen3_coder": "</parameter>"}.get(name, '"')
+    value_end = {"glm45": "</arg_value>", "qwen3_coder": "</parameter>"}.get(name, '"')
     for _ in range(12):
-        matcher, ids = begun.deep_copy(), []
+        matcher, ids = initial_matcher.deep_copy(), []
         while not matcher.is_stopped():
             allowed = [token for token, ok in enumerate(matcher.compute_logit_bias()) if ok]
-            leave = len(allowed) > 150 and draw.random() < 0.3
+            leave = len(allowed) > 150 and rng.random() < 0.3
             step = (
-                tokenizer.encode(way_out, add_special_tokens=False).ids
+                tokenizer.encode(value_end, add_special_tokens=False).ids
                 if leave
-                else [draw.choice(allowed)]
+                else [rng.choice(allowed)]
             )
             ids += step[: matcher.try_consume_tokens(step)]
             if step == [end]:
                 break
         text = tokenizer.decode([token for token in ids if token != end], skip_special_tokens=False)
-        content, calls, ended = read(name, text)
+        content, calls, ended = extract(name, text)
         assert (content, ended > 0, ended) == ("", True, len(calls)), text
         for called, arguments in calls:
             msgspec.json.decode(arguments, type=Checked if called == "f" else dict)
@@ -303,18 +313,19 @@ def test_what_a_grammar_allows_is_read_as_valid_calls(name, special):
         ("{{ m.content }}", None),
     ],
 )
-def test_a_template_shows_its_format(template, name):
-    assert format_of(template) == name
+def test_the_tool_parser_is_detected_from_the_chat_template(template, name):
+    assert detect_tool_parser(template) == name
 
 
 @pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", PARSERS)
 def test_text_is_free_until_a_call_begins(name, special):
-    kind, tokenizer = KINDS[name], make_tokenizer(True)
-    tags = [tag for tag in kind.tags if special and tag != "[ARGS]"]
+    parser_class = PARSERS[name]
+    tokenizer = make_tokenizer(True)
+    tags = [tag for tag in parser_class.tags if special and tag != "[ARGS]"]
     tokenizer.add_special_tokens([*tags, "</think>"])
     lark = Lark({tag: tokenizer.token_to_id(tag) for tag in tags})
-    start = kind.text_or_calls(
+    start = parser_class.text_or_calls(
         lark, list(TOOLS.values()), True, [tokenizer.token_to_id("</think>")]
     )
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
@@ -325,12 +336,14 @@ def test_text_is_free_until_a_call_begins(name, special):
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         return matcher.consume_tokens(ids) and matcher.is_accepting()
 
-    good = kind.write([Call("f", {"n": 2, "b": True}), Call("f_2", {})])
-    bad = kind.write([Call("f", {"n": "two", "b": True})])
-    if kind.bare:  # A call begins the output, or follows an opener that is one token.
+    good = parser_class.format_calls([ToolCall("f", {"n": 2, "b": True}), ToolCall("f_2", {})])
+    bad = parser_class.format_calls([ToolCall("f", {"n": "two", "b": True})])
+    if (
+        parser_class.allows_untagged_calls
+    ):  # A call begins the output, or follows a start tag that is one token.
         for text in ("a < b [é]", '{"name": "Ada"}', "[1, 2]", "fine\nthen", "Like " + bad):
             assert allows(text)
-        for before in ["", "Hm." + kind.openers[0]][: 1 + special]:
+        for before in ["", "Hm." + parser_class.start_tags[0]] if special else [""]:
             assert allows(before + good)
             assert not allows(before + bad)
         assert not allows("\n" + bad)
@@ -339,4 +352,4 @@ def test_text_is_free_until_a_call_begins(name, special):
         assert allows(text)
         assert allows(text + good)
         assert not allows(text + bad)
-        assert not allows(text + kind.write([Call("unknown", {})]))
+        assert not allows(text + parser_class.format_calls([ToolCall("unknown", {})]))

@@ -1,4 +1,4 @@
-"""References in tools' schemas: what they mean, and that no small schema buys large work."""
+"""Tool schemas: references and unions in grammars, and that a small schema takes little work."""
 
 import itertools
 import json
@@ -14,12 +14,12 @@ from stoker.errors import RequestError
 from stoker.ipc.engine_messages import Grammar
 from stoker.structured_output.translate import to_lark
 from stoker.text.events import Arguments
-from stoker.text.tool_parsers import FORMATS
+from stoker.text.tool_parsers import TOOL_PARSERS
 from stoker.text.tool_parsers.lark import Lark
-from stoker.text.tool_parsers.tool import Call, Tool
+from stoker.text.tool_parsers.tool import Tool, ToolCall
 from tests.support.tiny import make_tokenizer
 
-KEYED = ["qwen3_coder", "glm45", "pythonic"]
+KEY_VALUE_PARSERS = ["qwen3_coder", "glm45", "pythonic"]
 
 
 def ref(name):
@@ -27,6 +27,7 @@ def ref(name):
 
 
 def many(argument, count=200, **definitions):
+    """A schema with `count` properties, each made by `argument`, and these definitions."""
     return {"properties": {f"{i}": argument(i) for i in range(count)}, "$defs": definitions}
 
 
@@ -56,30 +57,32 @@ COSTLY = {
 }
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TOOL_PARSERS)
 @pytest.mark.parametrize("case", COSTLY)
 def test_a_small_schema_costs_little(name, case):
     assert len(json.dumps(COSTLY[case], separators=(",", ":"))) < 20_000
-    kind, tools = FORMATS[name], {"f": Tool("f", COSTLY[case])}
-    output = kind.write([Call("f", dict.fromkeys(tools["f"].properties, "x"))])
+    parser_class = TOOL_PARSERS[name]
+    tools = {"f": Tool("f", COSTLY[case])}
+    output = parser_class.format_calls([ToolCall("f", dict.fromkeys(tools["f"].properties, "x"))])
     began = time.thread_time()
     with suppress(RequestError):
-        kind.grammar(Lark({}), list(tools.values()), parallel=True)
-    assert kind.factory(tools)().push(output, True)
+        parser_class.grammar(Lark({}), list(tools.values()), parallel=True)
+    assert parser_class.factory(tools)().extract_tool_calls_streaming(output, True)
     assert time.thread_time() - began < 1
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_a_choice_s_work_does_not_grow_with_the_tools(name):
+@pytest.mark.parametrize("name", TOOL_PARSERS)
+def test_parsing_work_does_not_grow_with_the_number_of_tools(name):
     def calls_made(count):
         names = [f"tool_{i}" for i in range(count)]
-        make = FORMATS[name].factory({each: Tool(each, {}) for each in names})
-        output, calls = FORMATS[name].write([Call("tool_1", {"a": 1})] * 3), []
+        make = TOOL_PARSERS[name].factory({each: Tool(each, {}) for each in names})
+        output = TOOL_PARSERS[name].format_calls([ToolCall("tool_1", {"a": 1})] * 3)
+        calls = []
         sys.setprofile(lambda *_: calls.append(None))
         try:
             parser = make()
             for character in output:
-                parser.push(character, False)
+                parser.extract_tool_calls_streaming(character, False)
         finally:
             sys.setprofile(None)
         return len(calls)
@@ -87,14 +90,15 @@ def test_a_choice_s_work_does_not_grow_with_the_tools(name):
     assert calls_made(2000) < 1.1 * calls_made(2)
 
 
-@pytest.mark.parametrize("name", KEYED)
+@pytest.mark.parametrize("name", KEY_VALUE_PARSERS)
 def test_a_grammar_grows_with_its_schema_and_not_with_its_square(name):
     model = {"type": "object", "properties": {"a": {"type": "string", "description": "x" * 99}}}
 
     def size(count):
         models = {f"{i}": model | {"maxProperties": i + 1} for i in range(count)}
-        lark, tool = Lark({}), Tool("f", many(ref, count, **models), strict=True)
-        return len(lark.source(FORMATS[name].grammar(lark, [tool], parallel=True)))
+        lark = Lark({})
+        tool = Tool("f", many(ref, count, **models), strict=True)
+        return len(lark.source(TOOL_PARSERS[name].grammar(lark, [tool], parallel=True)))
 
     assert size(200) < 11 * size(20)
 
@@ -116,16 +120,21 @@ REFERRING = {
 }
 
 
-@pytest.mark.parametrize("name", KEYED)
-def test_an_argument_is_held_to_what_it_refers_to(name):
-    kind, lark, tokenizer = FORMATS[name], Lark({}), make_tokenizer(True)
-    grammar = lark.source(kind.grammar(lark, [Tool("f", REFERRING, strict=True)], parallel=False))
+@pytest.mark.parametrize("name", KEY_VALUE_PARSERS)
+def test_an_argument_is_constrained_by_the_schema_it_refers_to(name):
+    parser_class = TOOL_PARSERS[name]
+    lark = Lark({})
+    tokenizer = make_tokenizer(True)
+    grammar = lark.source(
+        parser_class.grammar(lark, [Tool("f", REFERRING, strict=True)], parallel=False)
+    )
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
-    begun = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
-    assert not begun.is_error(), begun.get_error()
+    initial_matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+    assert not initial_matcher.is_error(), initial_matcher.get_error()
 
     def allows(**arguments):
-        text, matcher = kind.write([Call("f", arguments)]).replace("'", '"'), begun.deep_copy()
+        text = parser_class.format_calls([ToolCall("f", arguments)]).replace("'", '"')
+        matcher = initial_matcher.deep_copy()
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         return matcher.consume_tokens(ids) and matcher.is_accepting()
 
@@ -155,22 +164,28 @@ STRINGS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "as_tokens"), [("qwen3_coder", 0), ("glm45", 0), ("glm45", 1)])
-def test_a_strict_string_without_quotes_is_held_to_its_schema(name, as_tokens):
-    kind, tokenizer = FORMATS[name], make_tokenizer(True)
-    tags = list(kind.tags) * as_tokens
+@pytest.mark.parametrize(
+    ("name", "as_tokens"), [("qwen3_coder", False), ("glm45", False), ("glm45", True)]
+)
+def test_a_strict_unquoted_string_is_constrained_by_its_schema(name, as_tokens):
+    parser_class = TOOL_PARSERS[name]
+    tokenizer = make_tokenizer(True)
+    tags = list(parser_class.tags) if as_tokens else []
     tokenizer.add_special_tokens(tags)
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
     for schema, good, bad in STRINGS:
         parameters = {"properties": {"a": schema}, "$defs": {"unit": {"enum": ["C", "F"]}}}
         lark = Lark({tag: tokenizer.token_to_id(tag) for tag in tags})
-        source = lark.source(kind.grammar(lark, [Tool("f", parameters, strict=True)], False))
-        begun = llguidance.LLMatcher(vocabulary, to_lark(Grammar("grammar", source, "")))
+        source = lark.source(
+            parser_class.grammar(lark, [Tool("f", parameters, strict=True)], False)
+        )
+        initial_matcher = llguidance.LLMatcher(vocabulary, to_lark(Grammar("grammar", source, "")))
         for value in good + bad:
-            text, matcher = kind.write([Call("f", {"a": value})]), begun.deep_copy()
+            text = parser_class.format_calls([ToolCall("f", {"a": value})])
+            matcher = initial_matcher.deep_copy()
             ids = tokenizer.encode(text, add_special_tokens=False).ids
-            taken = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
-            assert taken == (value in good), (schema, value)
+            is_allowed = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+            assert is_allowed == (value in good), (schema, value)
 
 
 NUMBER = {"type": "integer"}
@@ -178,6 +193,7 @@ SHARED = {"kind": STRING | {"enum": ["add", "drop"]}, "id": NUMBER, "name": STRI
 
 
 def option(tag, required, **properties):
+    """One option of a union that is discriminated by its `kind`."""
     properties = {"kind": {"const": tag}} | properties
     return {"type": "object", "properties": properties, "required": ["kind", *required]}
 
@@ -218,27 +234,31 @@ UNIONS = {
 }
 
 
-@pytest.mark.parametrize("name", KEYED)
+@pytest.mark.parametrize("name", KEY_VALUE_PARSERS)
 @pytest.mark.parametrize("case", UNIONS)
 def test_a_union_of_arguments_allows_what_jsonschema_does(name, case):
-    kind, lark, tokenizer = FORMATS[name], Lark({}), make_tokenizer(True)
+    parser_class = TOOL_PARSERS[name]
+    lark = Lark({})
+    tokenizer = make_tokenizer(True)
     tool = Tool("f", UNIONS[case], strict=True)
-    source = lark.source(kind.grammar(lark, [tool], parallel=False))
+    source = lark.source(parser_class.grammar(lark, [tool], parallel=False))
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
-    begun = llguidance.LLMatcher(vocabulary, to_lark(Grammar("grammar", source, "")))
-    validator, verdicts = jsonschema.Draft202012Validator(UNIONS[case]), set()
+    initial_matcher = llguidance.LLMatcher(vocabulary, to_lark(Grammar("grammar", source, "")))
+    validator = jsonschema.Draft202012Validator(UNIONS[case])
+    outcomes = set()
     for values in itertools.product([None, "add", "drop"], [None, 1, 7], [None, "12"]):
         arguments = {key: value for key, value in zip(SHARED, values, strict=True) if value}
-        text, matcher = kind.write([Call("f", arguments)]).replace("'", '"'), begun.deep_copy()
+        text = parser_class.format_calls([ToolCall("f", arguments)]).replace("'", '"')
+        matcher = initial_matcher.deep_copy()
         ids = tokenizer.encode(text, add_special_tokens=False).ids
-        taken = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
-        assert taken == validator.is_valid(arguments), arguments
-        verdicts.add(taken)
-        if taken:
-            events = kind.factory({"f": tool})().push(text, True)
-            read = "".join(event.text for event in events if isinstance(event, Arguments))
-            assert json.loads(read) == arguments
-    assert verdicts == {True, False}
+        is_allowed = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+        assert is_allowed == validator.is_valid(arguments), arguments
+        outcomes.add(is_allowed)
+        if is_allowed:
+            events = parser_class.factory({"f": tool})().extract_tool_calls_streaming(text, True)
+            parsed = "".join(event.text for event in events if isinstance(event, Arguments))
+            assert json.loads(parsed) == arguments
+    assert outcomes == {True, False}
 
 
 def test_an_argument_has_the_types_of_all_its_declarations():
@@ -255,9 +275,10 @@ def test_types_are_found_through_cycles():
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
-def test_a_listed_string_may_have_any_control_character(name):
-    kind, lark = FORMATS[name], Lark({})
+def test_an_enum_string_may_have_any_control_character(name):
+    parser_class = TOOL_PARSERS[name]
+    lark = Lark({})
     values = [f"a{chr(point)}" for point in (*range(32), 127)]
     tool = Tool("f", {"properties": {"a": {"enum": values}}})
-    source = lark.source(kind.grammar(lark, [tool], parallel=False))
+    source = lark.source(parser_class.grammar(lark, [tool], parallel=False))
     assert llguidance.LLMatcher.validate_grammar(source) == ""

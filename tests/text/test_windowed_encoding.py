@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from stoker.text import tokenizer as ours
-from stoker.text.windows import WINDOW_CHARACTERS, encode_in_windows
+from stoker.text.windowed_encoding import WINDOW_CHARACTERS, encode_in_windows
 from tests.support.tiny import make_tokenizer, write_tokenizer
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -16,13 +16,13 @@ RUNS = ["a", " ", "\n", "12", "7", "😀", "ab", "=", "e\u0301", "</s>", " the",
 
 def awkward_text(seed):
     """Prose, and runs whose tokens depend on where the run began."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     pieces = []
     for _ in range(4):
-        start = draw.randrange(len(PROSE))
-        pieces.append(PROSE[start : start + draw.randrange(2000)])
-        pieces.append(draw.choice(RUNS) * draw.randrange(2000))
-        pieces.append("".join(draw.choices("0123456789", k=draw.randrange(2000))))
+        start = rng.randrange(len(PROSE))
+        pieces.append(PROSE[start : start + rng.randrange(2000)])
+        pieces.append(rng.choice(RUNS) * rng.randrange(2000))
+        pieces.append("".join(rng.choices("0123456789", k=rng.randrange(2000))))
     return "".join(pieces)
 
 
@@ -48,18 +48,20 @@ STYLES = {
 
 @pytest.mark.parametrize("style", STYLES)
 def test_windows_join_to_the_ids_of_the_whole_text(style):
-    tokenizer, joints = STYLES[style](), 0
+    tokenizer = STYLES[style]()
+    num_joins = 0
     for text in map(awkward_text, range(12)):
         parts = list(encode_in_windows(tokenizer, text, size=2048))
         whole = tokenizer.encode(text, add_special_tokens=False).ids
         assert [token for part in parts for token in part] == whole
-        joints += len(parts) - 1
-    assert joints >= 24
+        num_joins += len(parts) - 1
+    assert num_joins >= 24
 
 
 @pytest.mark.parametrize("special", [False, True])
 def test_a_long_text_has_the_special_tokens_of_a_short_one(tmp_path, special):
-    library, text = write_tokenizer(tmp_path), PROSE * 13
+    library = write_tokenizer(tmp_path)
+    text = PROSE * 13
     parts = list(ours.Tokenizer(tmp_path).encode_in_parts(text, special=special))
     whole = library.encode(text, add_special_tokens=special).ids
     assert [token for part in parts for token in part] == whole
@@ -67,7 +69,8 @@ def test_a_long_text_has_the_special_tokens_of_a_short_one(tmp_path, special):
 
 
 def test_a_tail_has_the_tokens_asked_for_and_under_a_window_more(tmp_path):
-    library, text = write_tokenizer(tmp_path), "7" * 500_000 + PROSE * 5
+    library = write_tokenizer(tmp_path)
+    text = "7" * 500_000 + PROSE * 5
     tokenizer = ours.Tokenizer(tmp_path)
     for count in (10, 100_000):
         found = len(library.encode(tokenizer.tail(text, count)).ids)

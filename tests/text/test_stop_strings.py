@@ -1,3 +1,5 @@
+"""Stop strings in streamed text, beside reasoning and skipped special tokens."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,8 +10,10 @@ from stoker.text.stops import StopStrings
 SPECIAL = "<|end|>"
 
 
-def stopped(pieces, stops, keep=False, thinking=None):
-    matcher, out = StopStrings(stops, keep, thinking), ""
+def run_matcher(pieces, stops, keep=False, reasoning_config=None):
+    """Stream the pieces. Returns the text that was released, and the stop string that matched."""
+    matcher = StopStrings(stops, keep, reasoning_config)
+    out = ""
     for piece in pieces:
         out += matcher.push_skipped(piece) if piece == SPECIAL else matcher.push(piece)
         if matcher.found:
@@ -26,15 +30,7 @@ def test_stop_strings_cut_where_the_first_one_ends(pieces, stops, keep):
     text = "".join(pieces)
     ends = [(text.find(s) + len(s), text.find(s), s) for s in stops if s in text]
     end, start, stop = min(ends, default=(len(text), len(text), None))
-    matcher, out = StopStrings(stops, keep), ""
-    for piece in pieces:
-        out += matcher.push(piece)
-        if matcher.found:
-            break
-    assert (out + ("" if matcher.found else matcher.push("", last=True)), matcher.found) == (
-        text[: end if keep else start],
-        stop,
-    )
+    assert run_matcher(pieces, stops, keep) == (text[: end if keep else start], stop)
 
 
 def test_only_what_could_begin_a_stop_string_is_held_back():
@@ -43,7 +39,7 @@ def test_only_what_could_begin_a_stop_string_is_held_back():
 
 
 @pytest.mark.parametrize(
-    ("opened", "text", "stop", "kept"),
+    ("in_reasoning", "text", "stop", "kept"),
     [
         (True, "a\n\nb</think>\n\nc\n\nd", "\n\n", "a\n\nb</think>\n\nc"),
         (False, "\n<think>a.</think>b.c", ".", "\n<think>a.</think>b"),
@@ -54,10 +50,10 @@ def test_only_what_could_begin_a_stop_string_is_held_back():
         (True, "a</think>\nQ: b", "\nQ:", "a</think>"),
     ],
 )
-def test_a_stop_string_ends_the_answer_and_not_the_reasoning(opened, text, stop, kept):
-    thinking = ReasoningConfig("<think>", "</think>", opened)
-    assert stopped([text], [stop], thinking=thinking) == (kept, stop)
-    assert stopped(text, [stop], thinking=thinking) == (kept, stop)
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(in_reasoning, text, stop, kept):
+    reasoning_config = ReasoningConfig("<think>", "</think>", in_reasoning)
+    assert run_matcher([text], [stop], reasoning_config=reasoning_config) == (kept, stop)
+    assert run_matcher(text, [stop], reasoning_config=reasoning_config) == (kept, stop)
 
 
 @pytest.mark.parametrize(
@@ -72,4 +68,4 @@ def test_a_stop_string_ends_the_answer_and_not_the_reasoning(opened, text, stop,
     ],
 )
 def test_a_skipped_special_token_matches_a_stop_string_that_spells_it(pieces, stop, keep, expected):
-    assert stopped(pieces, [stop], keep) == expected
+    assert run_matcher(pieces, [stop], keep) == expected

@@ -1,0 +1,66 @@
+"""The base of tool parsers whose arguments are key-value pairs, and the grammar of such pairs."""
+
+from collections.abc import Callable, Mapping
+
+from stoker.text.tool_parsers.format import CallFormat, repeat_call
+from stoker.text.tool_parsers.lark import Lark, declares_all_arguments
+from stoker.text.tool_parsers.signatures import Parameter, list_signatures
+from stoker.text.tool_parsers.tool import Tool, to_json
+
+_ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_]*/"
+
+
+class KeyValueToolParser(CallFormat):
+    """A parser that builds the JSON object of arguments from pairs that a model writes in turn."""
+
+    @classmethod
+    def factory(cls, tools: Mapping[str, Tool]) -> Callable[[], CallFormat]:
+        for tool in tools.values():
+            _ = tool.types  # Cache the types here, so that the event loop does not compute them.
+        return super().factory(tools)
+
+    def start_call(self, name: str) -> None:
+        super().start_call(name)
+        self._separator = ""
+        self.emit_arguments("{")
+
+    def emit_key(self, key: str) -> None:
+        """Emit an argument's key. The caller emits its value next."""
+        self.emit_arguments(f"{self._separator}{to_json(key)}: ")
+        self._separator = ", "
+
+
+def build_arguments_grammar(
+    lark: Lark, tool: Tool, build_pair: Callable[[Parameter], str], separator: str = ""
+) -> str:
+    """A Lark expression for a tool's arguments in schema order. Optional ones may be left out.
+
+    `build_pair` gives the expression for one key and its value.
+    """
+    pairs: dict[tuple[str | None, int], str] = {}  # Options share most of their parameters.
+    options = []
+    for parameters in list_signatures(tool, lark.count_alternatives):
+        if not tool.properties and not parameters and not declares_all_arguments(tool):
+            options.append(f"({repeat_call(build_pair(Parameter(None)), separator, True)})?")
+            continue
+        # Built from the last parameter back. `after` matches the remaining arguments when another
+        # came before them, and `first` matches them when none did, so with no leading separator.
+        after = first = '""'
+        for parameter in reversed(parameters):
+            cache_key = (parameter.key, id(parameter.schema))
+            if cache_key not in pairs:
+                pairs[cache_key] = build_pair(parameter)
+            argument = pairs[cache_key]
+            if parameter.required:
+                first = lark.either([f"{argument} {after}"])
+                after = lark.either([f"({separator} {argument}) {after}"])
+            else:
+                first = lark.either([f"{argument} {after}", first])
+                after = lark.either([f"({separator} {argument})? {after}"])
+        options.append(first)
+    return lark.either(dict.fromkeys(options))
+
+
+def build_key_grammar(lark: Lark, key: str | None) -> str:
+    """A Lark expression for this key, or for any identifier if it is None."""
+    return _ANY_KEY if key is None else lark.text(key)
