@@ -1,4 +1,4 @@
-"""Trials of new grammars: their queue, their cancellation and their processes."""
+"""Trial runs of new grammars and validation of outputs: queues, cancellation and processes."""
 
 import asyncio
 import errno
@@ -15,18 +15,21 @@ from stoker.ipc.engine_messages import Grammar, Vocabulary
 from stoker.structured_output import checker as module
 from stoker.structured_output import pool
 from stoker.structured_output.checker import Checker
-from stoker.structured_output.protocol import shortage
+from stoker.structured_output.protocol import describe_shortage
 from stoker.text.tokenizer import Tokenizer
 from tests.support.grammars import SPINNING, is_alive, no_free_descriptors
 from tests.support.server import wait_until
 from tests.support.tiny import write_tokenizer
 
 
-class Checking:
-    def __init__(self, folder):
-        ends = tuple(Tokenizer(folder).encode("</s>", special=False))
-        self.vocabulary, self.checker = Vocabulary(str(folder), ends), Checker()
-        self.trials = self.checker._trials
+class CheckerHarness:
+    """A grammar checker with a tiny tokenizer, and access to its scheduler and fork server."""
+
+    def __init__(self, directory):
+        eos_token_ids = tuple(Tokenizer(directory).encode("</s>", special=False))
+        self.vocabulary = Vocabulary(str(directory), eos_token_ids)
+        self.checker = Checker()
+        self.scheduler = self.checker._scheduler
 
     def regex(self, pattern):
         return self.checker.fault(self.vocabulary, Grammar("regex", pattern, ""))
@@ -36,140 +39,143 @@ class Checking:
 
     @property
     def fork_server(self):
-        return psutil.Process(self.trials._pool._server.process.pid)
+        return psutil.Process(self.scheduler._pool._server.process.pid)
 
 
 @pytest.fixture
-def checking(tmp_path):
+def harness(tmp_path):
     write_tokenizer(tmp_path, byte_level=True)
-    yield (made := Checking(tmp_path))
-    made.trials.close()
+    instance = CheckerHarness(tmp_path)
+    yield instance
+    instance.scheduler.close()
 
 
-def test_a_burst_of_quick_grammars_is_served_by_a_few_processes(checking):
-    verdicts = [checking.regex(f"a{i}+") for i in range(300)]
-    assert [verdict.result(60) for verdict in verdicts] == [None] * 300
-    assert "regex parse error" in checking.regex("(").result(60)
-    assert len(checking.fork_server.children()) <= 4
+def test_a_burst_of_quick_grammars_is_served_by_a_few_processes(harness):
+    results = [harness.regex(f"a{i}+") for i in range(300)]
+    assert [result.result(60) for result in results] == [None] * 300
+    assert "regex parse error" in harness.regex("(").result(60)
+    assert len(harness.fork_server.children()) <= 4
 
 
-def test_slow_grammars_shut_out_no_quick_or_known_one(checking, monkeypatch):
-    monkeypatch.setattr(checking.trials._slow, "limit", 1e6)
+def test_slow_grammars_do_not_block_fast_or_cached_ones(harness, monkeypatch):
+    monkeypatch.setattr(harness.scheduler._slow_trials, "cpu_limit_seconds", 1e6)
     monkeypatch.setattr(module, "QUEUE_SECONDS", 1e6)
-    assert checking.regex("known").result(60) is None
-    slow = [checking.spinning(i) for i in range(4)]
-    wait_until(lambda: len(checking.trials._slow.waiting) == 2)
-    slow += [checking.spinning(i) for i in range(4, 100)]
-    assert checking.regex("known").result(0) is None
-    assert checking.regex("new").result(60) is None
-    assert len(checking.trials._quick.waiting) > 50
-    assert not any(verdict.done() for verdict in slow)
+    assert harness.regex("known").result(60) is None
+    slow = [harness.spinning(i) for i in range(4)]
+    wait_until(lambda: len(harness.scheduler._slow_trials.waiting) == 2)
+    slow += [harness.spinning(i) for i in range(4, 100)]
+    assert harness.regex("known").result(0) is None
+    assert harness.regex("new").result(60) is None
+    assert len(harness.scheduler._fast_trials.waiting) > 50
+    assert not any(result.done() for result in slow)
 
 
-def test_the_queue_of_slow_grammars_is_bounded(checking, monkeypatch):
-    monkeypatch.setattr(checking.trials._quick, "limit", 0.02)
-    monkeypatch.setattr(checking.trials._slow, "limit", 0.3)
+def test_the_queue_of_slow_grammars_is_bounded(harness, monkeypatch):
+    monkeypatch.setattr(harness.scheduler._fast_trials, "cpu_limit_seconds", 0.02)
+    monkeypatch.setattr(harness.scheduler._slow_trials, "cpu_limit_seconds", 0.3)
     monkeypatch.setattr(module, "QUEUE_SECONDS", 0.2)
-    slow = [checking.spinning(i) for i in range(20)]
+    slow = [harness.spinning(i) for i in range(20)]
     wait(slow, 120)
-    refused = [verdict.exception() for verdict in slow if verdict.exception()]
+    refused = [result.exception() for result in slow if result.exception()]
     assert len(refused) >= 8
     assert all(isinstance(error, Unavailable) and "slow" in str(error) for error in refused)
-    assert {v.result() for v in slow if not v.exception()} == {module._TOO_MUCH}
+    assert {v.result() for v in slow if not v.exception()} == {module._GRAMMAR_TOO_COSTLY}
 
 
-def test_a_trial_stops_once_nobody_waits_and_its_time_is_accounted(checking, monkeypatch):
-    monkeypatch.setattr(checking.trials._slow, "limit", 1e6)
-    first, second, others = checking.spinning(0), checking.spinning(0), []
-    wait_until(lambda: any(helper.owed for helper in checking.trials._slow.helpers))
-    others += [checking.spinning(i) for i in range(1, 20)]
-    for verdict in (first, *others):
-        verdict.cancel()
-    wait_until(lambda: len(checking.trials._trials) == 1)
+def test_a_trial_stops_once_nobody_waits_and_its_time_is_accounted(harness, monkeypatch):
+    monkeypatch.setattr(harness.scheduler._slow_trials, "cpu_limit_seconds", 1e6)
+    first, second = harness.spinning(0), harness.spinning(0)
+    wait_until(lambda: any(helper.pending_ids for helper in harness.scheduler._slow_trials.helpers))
+    others = [harness.spinning(i) for i in range(1, 20)]
+    for result in (first, *others):
+        result.cancel()
+    wait_until(lambda: len(harness.scheduler._checks) == 1)
     assert not second.done()
 
     second.cancel()
-    wait_until(lambda: not checking.trials._slow.helpers and not checking.trials._pool.busy)
-    assert sum(checking.fork_server.cpu_times()[2:4]) >= module.QUICK_SECONDS / 2
+    wait_until(
+        lambda: not harness.scheduler._slow_trials.helpers and not harness.scheduler._pool.is_busy
+    )
+    assert sum(harness.fork_server.cpu_times()[2:4]) >= module.FAST_LIMIT_SECONDS / 2
 
 
-def test_frozen_processes_are_replaced(checking, monkeypatch):
-    assert checking.regex("a").result(60) is None
+def test_frozen_processes_are_replaced(harness, monkeypatch):
+    assert harness.regex("a").result(60) is None
     monkeypatch.setattr(pool, "FROZEN_SECONDS", 0.3)
-    frozen = [checking.fork_server, *checking.fork_server.children()]
+    frozen = [harness.fork_server, *harness.fork_server.children()]
     for each in frozen:
         each.suspend()
-    assert checking.regex("b").result(60) is None
+    assert harness.regex("b").result(60) is None
     wait_until(lambda: not any(map(is_alive, frozen)))
 
 
-def test_a_lack_of_descriptors_is_no_verdict(checking):
+def test_a_lack_of_descriptors_is_not_cached_as_a_result(harness):
     with no_free_descriptors():
-        error = checking.regex("a").exception(60)
+        error = harness.regex("a").exception(60)
     assert isinstance(error, Unavailable)
     assert "file descriptors" in str(error)
-    assert checking.regex("a").result(60) is None
+    assert harness.regex("a").result(60) is None
 
 
-def test_a_fork_server_that_lacks_descriptors_gives_no_verdict(checking):
-    assert checking.regex("a").result(60) is None
-    server = checking.fork_server
+def test_a_fork_server_without_descriptors_fails_the_check_and_recovers(harness):
+    assert harness.regex("a").result(60) is None
+    server = harness.fork_server
     limits = server.rlimit(resource.RLIMIT_NOFILE)
     server.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     for each in server.children():
         each.kill()
-    assert "file descriptors" in str(checking.regex("b").exception(60))
+    assert "file descriptors" in str(harness.regex("b").exception(60))
     server.rlimit(resource.RLIMIT_NOFILE, limits)
-    assert checking.regex("b").result(60) is None
+    assert harness.regex("b").result(60) is None
 
 
 def test_a_shortage_is_found_behind_another_error():
     error = CheckpointError("tokenizer.json cannot be read.")
     error.__context__ = OSError(errno.ENFILE, "")
-    assert "file descriptors" in shortage(error)
-    assert shortage(FileNotFoundError(errno.ENOENT, "")) is None
+    assert "file descriptors" in describe_shortage(error)
+    assert describe_shortage(FileNotFoundError(errno.ENOENT, "")) is None
 
 
 @pytest.mark.parametrize("still_working", [False, True])
 def test_cancelling_a_request_cancels_what_it_waits_for(still_working):
-    owed, began, go_on = Future(), threading.Event(), threading.Event()
+    pending, started, resume = Future(), threading.Event(), threading.Event()
 
     def work():
-        began.set()
-        go_on.wait()
-        threads.finish_with(owed, print)
+        started.set()
+        resume.wait()
+        threads.finish_with(pending, print)
 
     async def leave():
         with ThreadPoolExecutor(1) as executor:
             task = asyncio.create_task(threads.run_in_executor(executor, work))
-            await asyncio.to_thread(began.wait)
+            await asyncio.to_thread(started.wait)
             if not still_working:
-                go_on.set()
+                resume.set()
                 await asyncio.wrap_future(executor.submit(int))
             task.cancel()
             await asyncio.wait([task])
-            go_on.set()
+            resume.set()
 
     asyncio.run(leave())
-    assert owed.cancelled()
+    assert pending.cancelled()
 
 
-def test_a_burst_of_validations_gets_each_its_own_verdict(checking):
+def test_each_validation_in_a_burst_gets_its_own_result(harness):
     schema = '{"multipleOf": 3}'
-    verdicts = [checking.checker.violation(checking.vocabulary, schema, str(i)) for i in range(600)]
-    for verdict in verdicts[1::3]:
-        verdict.cancel()
-    assert [verdict.result(60) for verdict in verdicts[::3]] == [None] * 200
-    assert all("#/multipleOf" in verdict.result(60) for verdict in verdicts[2::3])
+    results = [harness.checker.violation(harness.vocabulary, schema, str(i)) for i in range(600)]
+    for result in results[1::3]:
+        result.cancel()
+    assert [result.result(60) for result in results[::3]] == [None] * 200
+    assert all("#/multipleOf" in result.result(60) for result in results[2::3])
 
 
-def test_a_validation_that_backtracks_without_end_fails_alone(checking, monkeypatch):
-    monkeypatch.setattr(checking.trials._validations.slower, "limit", 0.3)
+def test_a_validation_that_backtracks_without_end_fails_alone(harness, monkeypatch):
+    monkeypatch.setattr(harness.scheduler._validations.slow_queue, "cpu_limit_seconds", 0.3)
 
     def check(text):
-        return checking.checker.violation(checking.vocabulary, '{"pattern": "^(a+)+$"}', text)
+        return harness.checker.violation(harness.vocabulary, '{"pattern": "^(a+)+$"}', text)
 
     endless = [check(f'"{"a" * length}!"') for length in range(60, 66)]
     others = [check(f'"{"a" * length}"') for length in range(1, 20)]
-    assert [verdict.result(60) for verdict in others] == [None] * 19
-    assert {verdict.result(60) for verdict in endless} == {module._TOO_MUCH_TO_VALIDATE}
+    assert [result.result(60) for result in others] == [None] * 19
+    assert {result.result(60) for result in endless} == {module._VALIDATION_TOO_COSTLY}

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from stoker.structured_output.gbnf import gbnf_to_lark, lexemes
-from stoker.structured_output.protocol import Unusable
-from tests.structured_output.test_cursor import Model, lark
+from stoker.structured_output.protocol import GrammarError
+from tests.structured_output.test_grammar_state import GrammarTester, source_grammar
 from tests.support.gbnf import ALPHABET, random_grammar
 from tests.support.tiny import write_tokenizer
 
@@ -42,36 +42,43 @@ WITHOUT_AB = 'root ::= [^a] root | "a" seen | ""\nseen ::= [^ab] root | "a" seen
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    write_tokenizer(folder)
-    return Model(folder)
+def tester(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(directory)
+    return GrammarTester(directory)
 
 
-def language(model, cursor, longest, text=""):
-    """The texts over ALPHABET after which the masks let a reply end."""
-    if not cursor.mask().unfinished:
+def language(tester, state, max_length, text=""):
+    """Yield the texts over ALPHABET after which the bitmasks let the output end."""
+    if not state.next_bitmask().unfinished:
         yield text
-    for character in ALPHABET if len(text) < longest else "":
-        ahead = cursor.fork()
-        for token in model.compiler.spell(character.encode()):
-            if not ahead.mask().bits[token // 8] >> token % 8 & 1:
+    for character in ALPHABET if len(text) < max_length else "":
+        next_state = state.clone()
+        for token in tester.compiler.tokenize(character.encode()):
+            if not next_state.next_bitmask().bits[token // 8] >> token % 8 & 1:
                 break
-            ahead.push(token)
+            next_state.accept_token(token)
         else:
-            yield from language(model, ahead, longest, text + character)
+            yield from language(tester, next_state, max_length, text + character)
 
 
 @pytest.mark.parametrize(
-    ("steps", "seeds"), [(lexemes.MAX_STEPS, range(120)), (0, range(120, 140))]
+    ("steps", "seeds"),
+    [
+        (lexemes.MAX_STEPS, range(30)),
+        pytest.param(lexemes.MAX_STEPS, range(30, 120), marks=pytest.mark.full),
+        (0, range(120, 140)),
+    ],
 )
-def test_random_grammars_allow_their_languages(model, monkeypatch, steps, seeds):
+def test_random_grammars_allow_their_languages(tester, monkeypatch, steps, seeds):
     monkeypatch.setattr(lexemes, "MAX_STEPS", steps)
     for seed in seeds:
-        text, expected = random_grammar(random.Random(seed), longest=4)
+        text, expected = random_grammar(random.Random(seed), max_length=4)
         try:
-            allowed = set(language(model, model.after("", lark(text)), longest=4))
-        except Unusable:  # Right only if nothing can match it.
+            allowed = set(
+                language(tester, tester.state_after("", source_grammar(text)), max_length=4)
+            )
+        except GrammarError:  # This is correct only if nothing matches the grammar.
             allowed = set()
         assert allowed == expected, text
 
@@ -79,7 +86,7 @@ def test_random_grammars_allow_their_languages(model, monkeypatch, steps, seeds)
 @pytest.mark.parametrize(
     ("grammar", "good", "bad"),
     [
-        # A repetition gives way to what follows it.
+        # A repetition does not swallow what follows it.
         ('root ::= word "s" "."\nword ::= [a-z]+', ["cats.", "sss."], ["cat.", "s."]),
         ('root ::= [a-z]+ "s" | "(" root ")"', ["(cats)", "((ss))"], ["(cat)", "(s)"]),
         ('root ::= "ab" root "c" | "a" rest\nrest ::= "bd" root?', ["abd", "ababdc"], ["abc"]),
@@ -125,18 +132,18 @@ def test_random_grammars_allow_their_languages(model, monkeypatch, steps, seeds)
         ),
         # Tokens.
         ("root ::= <|start|> !<s>* <s> [a-z]", ["<|start|>1<|start|><s>a"], ["<|start|></s><s>a"]),
-        # Lark is told apart.
+        # Lark is not mistaken for GBNF.
         ('?start: "gate " DIGIT\nDIGIT: /[1-9]/', ["gate 1"], ["gate 0"]),
         ('\ufeff// a ::= b\nroot: "::="\n!start: root "!"', ["::=!"], ["::="]),
     ],
     ids=lambda value: repr(value)[:24],
 )
-def test_a_grammar_accepts_its_language(model, grammar, good, bad):
-    assert [text for text in good + bad if model.accepts(text, lark(grammar))] == good
+def test_a_grammar_accepts_its_language(tester, grammar, good, bad):
+    assert [text for text in good + bad if tester.accepts(text, source_grammar(grammar))] == good
 
 
-def test_json_agrees_with_the_standard_library(model):
-    rng, verdicts = random.Random(0), set()
+def test_json_agrees_with_the_standard_library(tester):
+    rng, outcomes = random.Random(0), set()
     whole = json.dumps({"the é": [0, -1.5e30, {"\n": None}, []], "": "\\"}, indent=1)
     for _ in range(60):
         at = rng.randrange(1, len(whole))
@@ -145,27 +152,29 @@ def test_json_agrees_with_the_standard_library(model):
             valid = bool(json.loads(text))
         except ValueError:
             valid = False
-        assert model.accepts(text, lark(JSON)) == valid, text
-        verdicts.add(valid)
-    assert verdicts == {True, False}
+        assert tester.accepts(text, source_grammar(JSON)) == valid, text
+        outcomes.add(valid)
+    assert outcomes == {True, False}
 
 
-def test_a_rule_that_can_never_end_is_never_entered(model):
-    grammar = lark('root ::= "a" | "b" loop | "c" []\nloop ::= "(" loop ")"')
-    assert model.allowed(model.after("", grammar)) == set(model.compiler.spell(b"a"))
+def test_a_rule_that_can_never_end_is_never_entered(tester):
+    grammar = source_grammar('root ::= "a" | "b" loop | "c" []\nloop ::= "(" loop ")"')
+    assert tester.allowed_tokens(tester.state_after("", grammar)) == set(
+        tester.compiler.tokenize(b"a")
+    )
 
 
-def test_a_long_chain_of_rules_and_a_long_list_of_words_compile(model):
+def test_a_long_chain_of_rules_and_a_long_list_of_words_compile(tester):
     chain = "".join(f'r{i} ::= "a" r{i + 1} | "b"\n' for i in range(1200))
-    assert model.accepts("aab", lark(f'root ::= r0\n{chain}r1200 ::= "c"'))
+    assert tester.accepts("aab", source_grammar(f'root ::= r0\n{chain}r1200 ::= "c"'))
     words = " | ".join(f'"word{i}"' for i in range(9000))
-    assert model.accepts("(word8999)", lark(f'root ::= {words} | "(" root ")"'))
+    assert tester.accepts("(word8999)", source_grammar(f'root ::= {words} | "(" root ")"'))
 
 
 @pytest.mark.parametrize("grammar", [JSON, PROGRAM, MARKUP, WITHOUT_AB])
-def test_free_text_is_left_to_the_lexer(model, grammar):
+def test_free_text_is_left_to_the_lexer(tester, grammar):
     """A wide class in a parser's rule costs an Earley step for every byte of the vocabulary."""
-    lines = gbnf_to_lark(grammar, model.compiler.spell, []).splitlines()
+    lines = gbnf_to_lark(grammar, tester.compiler.tokenize, []).splitlines()
     wide = [line for line in lines if "10ffff" in line]
     assert wide
     assert all(line.startswith("LEXEME") for line in wide)
@@ -195,6 +204,6 @@ def test_free_text_is_left_to_the_lexer(model, grammar):
     ],
     ids=lambda value: value[:24],
 )
-def test_a_mistake_is_named(model, grammar, reason):
-    with pytest.raises(Unusable, match=reason):
-        model.after("", lark(grammar)).mask()
+def test_a_syntax_error_names_its_cause(tester, grammar, reason):
+    with pytest.raises(GrammarError, match=reason):
+        tester.state_after("", source_grammar(grammar)).next_bitmask()

@@ -1,26 +1,26 @@
-"""Random GBNF grammars, and the texts of their languages by a method of its own."""
+"""Random GBNF grammars, with their languages computed independently of the code under test."""
 
 ALPHABET = "abé"
 _CLASSES = {"[ab]": "ab", "[^a]": "bé", ".": "abé", "[b-é]": "bé", "[\\xe9]": "é"}
 _COUNTS = {"*": (0, 9), "+": (1, 9), "?": (0, 1), "{2}": (2, 2), "{0,2}": (0, 2), "{2,}": (2, 9)}
 
 
-def random_grammar(rng, longest):
-    """Its text, and every text over ALPHABET of up to `longest` characters that it matches."""
+def random_grammar(rng, max_length):
+    """Return a grammar, and all of its texts over ALPHABET of up to `max_length` characters."""
     names = ["root", "start", "Item", "item"][: rng.randint(1, 4)]
     texts = {name: set() for name in names}
 
     def join(firsts, seconds):
-        return {a + b for a in firsts for b in seconds if len(a + b) <= longest}
+        return {a + b for a in firsts for b in seconds if len(a + b) <= max_length}
 
-    def repeated(items, least, most):
+    def repeated(items, min_count, max_count):
         powers = [{""}]
-        for _ in range(most):
+        for _ in range(max_count):
             powers.append(join(powers[-1], items))
-        return set().union(*powers[least:])
+        return set().union(*powers[min_count:])
 
     def expression(depth):
-        """Its GBNF, and a function that gives its texts from those of the rules so far."""
+        """Return an expression's GBNF, and a function for its texts given the rules' so far."""
         kind = rng.choice("llccrr" if not depth else "lcrsssaaqq")
         if kind == "l":
             text = "".join(rng.choices(ALPHABET, k=rng.choice([0, 1, 1, 1, 2, 2, 3])))

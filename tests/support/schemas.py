@@ -1,4 +1,7 @@
-"""Random schemas and values over a few keys, so that keywords meet, and walks in a grammar."""
+"""Random JSON schemas and values, and random walks through a schema's grammar.
+
+Only a few keys are used, so that keywords interact.
+"""
 
 import json
 from functools import cache
@@ -12,7 +15,7 @@ KEYS = ["a", "b", "ab"]
 SCALARS = [None, True, False, 0, 1, 2, -1, 2.5, 6, "", "a", "ab", "b", "abc"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
 PATTERNS = ["^a", "b$", "^[ab]*$", "^(?!a$).", "c|^$"]
-_END = b"\xff"  # No UTF-8 has it.
+_END = b"\xff"  # This byte never occurs in UTF-8.
 
 
 def random_value(rng, depth=2):
@@ -66,7 +69,7 @@ def random_schema(rng, depth=3):
     return schema | {"then": inner(), "else": inner()} if "if" in schema else schema
 
 
-class _Bytes:
+class _ByteTokenizer:
     """A tokenizer with one token for each byte."""
 
     tokens = [bytes([byte]) for byte in range(256)] + [_END + b"end"]
@@ -78,10 +81,11 @@ class _Bytes:
 
 @cache
 def _tokenizer():
-    return LLTokenizer(_Bytes())
+    return LLTokenizer(_ByteTokenizer())
 
 
-def matcher_of(schema):
+def schema_matcher(schema):
+    """Compile a schema into a matcher over single bytes."""
     lark = to_lark(Grammar("json", json.dumps(schema), ""))
     matcher = LLMatcher(_tokenizer(), lark, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
@@ -94,7 +98,7 @@ def accepts(matcher, value):
 
 
 def random_text(matcher, rng, limit=2000):
-    """A text of the grammar, or None if the walk did not end. It favours what closes a value."""
+    """Sample a text of the grammar, favouring tokens that close a value. None if it is too long."""
     copy, text = matcher.deep_copy(), bytearray()
     while len(text) < limit:
         mask = copy.compute_logit_bias()

@@ -1,1 +1,7 @@
-"""Which tokens may come next under a schema, a regex, a grammar or a budget for reasoning."""
+"""Structured output: token bitmasks for JSON schemas, regexes, grammars and thinking budgets.
+
+llguidance computes the bitmasks, in helper processes. An API server checks new grammars and
+finished outputs through `checker`, and a worker gets its bitmasks through `matchers`. Both own a
+`pool` of `helper` processes, which a `fork_server` starts. In a helper, `compiler` turns a grammar
+into a matcher, and `grammar_state` follows one sequence through it.
+"""

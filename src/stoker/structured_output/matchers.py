@@ -1,8 +1,9 @@
-"""Which helper holds each sequence's matcher, and what follows when a helper is lost.
+"""Routes each sequence's matcher to a helper process, and recovers when a helper exits.
 
-Sequences share a few helpers. A matcher follows from its sequence's tokens, so those of a lost
-helper are opened again, and no mask changes. A sequence that may have caused the loss goes on for a
-while in one more helper, which holds one sequence at a time. Only there can its grammar be blamed.
+Sequences share a few helpers. A matcher's state depends only on its sequence's tokens, so the
+matchers of a lost helper are rebuilt by replay, and no bitmask changes. A suspect, which is a
+sequence that may have caused the exit, continues for a while in an extra helper that holds one
+matcher at a time. Only an exit of that isolated helper can fail a request.
 """
 
 import itertools
@@ -15,85 +16,110 @@ from dataclasses import dataclass
 
 from stoker import system
 from stoker.ipc.engine_messages import StructuredOutputSpec
-from stoker.structured_output.pool import CannotStart, Helper, Pool
-from stoker.structured_output.protocol import Advance, Answer, Exit, Open, Release
+from stoker.structured_output.pool import HelperHandle, HelperStartError, MatcherPool
+from stoker.structured_output.protocol import (
+    AcceptTokens,
+    HelperExit,
+    HelperResponse,
+    MatcherInit,
+    ReleaseMatcher,
+)
 
 log = logging.getLogger(__name__)
 
-# CPU seconds for a token, so that a busy machine refuses nothing that an idle one serves.
+# CPU time limits for one token, so that a busy machine refuses nothing that an idle one serves.
 SHARED_SECONDS = 2.0
 ISOLATED_SECONDS = 5.0
-TURN_SECONDS = 0.5  # In the isolated helper, once it has answered, if others wait for it.
-ISOLATION_GROWTH = (
-    16  # A suspect is isolated for one token, and each time for this many times more.
-)
-CRASHES = 2  # At one token and in isolation, after which the grammar fails.
-KILLS = 8  # Likewise from outside. A grammar may use up a container's memory before its own limit.
-RETRY_SECONDS = 0.5  # After a helper could not be started.
+# A suspect's time slice in the isolated helper, from its first response, while others wait.
+TURN_SECONDS = 0.5
+# A suspect's first isolation lasts one token, and each later one this many times longer.
+ISOLATION_GROWTH = 16
+MAX_CRASHES = 2  # Crashes in isolation at one token, after which the request fails.
+# The same for kills from outside. A grammar may exhaust a container's memory before it reaches its
+# own limit.
+MAX_KILLS = 8
+RETRY_SECONDS = 0.5  # The delay after a helper fails to start.
 
 
 @dataclass(eq=False)
 class Matcher:
-    """One sequence's matcher, wherever it is."""
+    """The worker's handle on one sequence's matcher, which lives in a helper process."""
 
-    guidance: StructuredOutputSpec
-    start: int  # Where the output begins among the tokens.
+    spec: StructuredOutputSpec
+    num_prompt_tokens: int
     failed: bool = False
     may_guess: bool = True
-    guessing: bool = False  # The last question had guesses.
-    seconds: float = 0.0  # The CPU time of its last mask.
-    told: int = 0  # How many tokens it had with the last question.
-    helper: Helper | None = None
-    number: int = 0  # In that helper.
-    isolated_until: int = 0  # A count of tokens.
-    isolation_tokens: int = 1  # How long its next isolation lasts.
-    suspicion: float = 0.0  # CPU seconds as a suspect. The one with the fewest goes first.
-    crashes: int = 0
-    kills: int = 0
+    guessing: bool = False  # The last request had draft tokens.
+    seconds: float = 0.0  # The CPU time of its last bitmask.
+    told: int = 0  # The sequence's length at the last request.
+    helper: HelperHandle | None = None
+    matcher_id: int = 0  # Assigned anew each time it is placed on a helper.
+    isolated_until: int = 0  # It stays isolated until the sequence has this many tokens.
+    isolation_tokens: int = 1  # The length of its next isolation.
+    suspect_cpu_seconds: float = 0.0  # The suspect that has used the least goes first.
+    num_crashes: int = 0
+    num_kills: int = 0
 
     @property
     def owing(self) -> bool:
-        return self.helper is not None and self.number in self.helper.owed
+        """Whether a request for this matcher has yet to be answered."""
+        return self.helper is not None and self.matcher_id in self.helper.pending_ids
 
 
 class Matchers:
-    def __init__(self) -> None:
-        self._pool, self._numbers = Pool(), itertools.count(1)
-        self._size = min(max(len(system.allowed_cores()) // 2, 2), 4)
-        self._shared: list[Helper] = []
-        self._isolated: Helper | None = None
-        self._turn_began: float | None = None
-        self._known: set[Matcher] = set()
-        self._placed: dict[int, Matcher] = {}  # By number.
-        self._retry_at = 0.0
-        self._trouble: str | None = None  # The last that was logged.
+    """Places a worker's matchers on helper processes, and requests their bitmasks."""
 
-    def add(self, guidance: StructuredOutputSpec, start: int) -> Matcher:
-        self._known.add(matcher := Matcher(guidance, start))
+    def __init__(self) -> None:
+        self._pool = MatcherPool()
+        self._matcher_ids = itertools.count(1)
+        self._max_shared_helpers = min(max(len(system.allowed_cores()) // 2, 2), 4)
+        self._shared: list[HelperHandle] = []
+        self._isolated: HelperHandle | None = None
+        self._turn_start_time: float | None = None
+        self._known: set[Matcher] = set()
+        self._placed: dict[int, Matcher] = {}  # By matcher id.
+        self._retry_at = 0.0
+        self._last_start_error: str | None = None  # Kept so that each cause is logged once.
+
+    def add(self, spec: StructuredOutputSpec, num_prompt_tokens: int) -> Matcher:
+        """Register a sequence. Its matcher is created when a bitmask is first requested."""
+        matcher = Matcher(spec, num_prompt_tokens)
+        self._known.add(matcher)
         return matcher
 
-    def ask(self, wanted: Iterable[tuple[Matcher, "array[int]"]]) -> None:
-        """For the mask after these tokens. One for which there is no helper now owes nothing."""
+    def ask(self, matchers_and_tokens: Iterable[tuple[Matcher, "array[int]"]]) -> None:
+        """Request each matcher's bitmask after the given tokens, which include the prompt.
+
+        A matcher for which no helper is available is skipped, and must be requested again.
+        """
         suspects = []
-        for matcher, tokens in wanted:
+        for matcher, tokens in matchers_and_tokens:
             if len(tokens) > matcher.told:
-                matcher.crashes = matcher.kills = 0
+                matcher.num_crashes = matcher.num_kills = 0
             if len(tokens) < matcher.isolated_until:
                 suspects.append((matcher, tokens))
             elif matcher.helper and matcher.helper is not self._isolated:
                 self.advance(matcher, tokens)
             else:
                 self._unplace(matcher)
-                self._open(matcher, tokens, self._shared_helper(matcher), SHARED_SECONDS)
+                helper = self._choose_shared_helper(matcher)
+                self._init_on_helper(matcher, tokens, helper, SHARED_SECONDS)
         if suspects:
-            self._ask_suspects(suspects)
+            self._request_in_isolation(suspects)
 
-    def advance(self, matcher: Matcher, tokens: "array[int]", guesses: Sequence[int] = ()) -> None:
+    def advance(
+        self, matcher: Matcher, tokens: "array[int]", draft_tokens: Sequence[int] = ()
+    ) -> None:
+        """Send a placed matcher its new tokens, and request bitmasks for any draft tokens too."""
         assert matcher.helper
-        matcher.helper.ask(Advance(matcher.number, tokens[matcher.told :].tolist(), list(guesses)))
-        matcher.told, matcher.guessing = len(tokens), bool(guesses)
+        matcher.helper.send(
+            AcceptTokens(matcher.matcher_id, tokens[matcher.told :].tolist(), list(draft_tokens))
+        )
+        matcher.told = len(tokens)
+        matcher.guessing = bool(draft_tokens)
 
     def release(self, matcher: Matcher) -> None:
+        """Free a finished sequence's matcher."""
         self._known.remove(matcher)
         self._unplace(matcher)
         self.flush()
@@ -101,137 +127,161 @@ class Matchers:
     def flush(self) -> None:
         self._pool.flush()
 
-    def poll(self, seconds: float) -> list[tuple[Matcher, Answer]]:
-        answers = []
-        for helper, event in self._pool.poll(seconds):
-            if isinstance(event, Exit):
-                self._lose(helper, event)
-            elif matcher := self._placed.get(event.sequence):
-                self._note(matcher, event)
-                answers.append((matcher, event))
-        return answers
+    def poll(self, timeout: float) -> list[tuple[Matcher, HelperResponse]]:
+        """Wait up to `timeout` seconds for responses, and handle the exits of helpers."""
+        responses = []
+        for helper, event in self._pool.poll(timeout):
+            if isinstance(event, HelperExit):
+                self._handle_helper_exit(helper, event)
+            elif matcher := self._placed.get(event.matcher_id):
+                self._record_response(matcher, event)
+                responses.append((matcher, event))
+        return responses
 
-    def _ask_suspects(self, suspects: list[tuple[Matcher, "array[int]"]]) -> None:
+    def _request_in_isolation(self, suspects: list[tuple[Matcher, "array[int]"]]) -> None:
+        """Advance the isolated helper's matcher, or give the helper to the next suspect."""
         waiting = [(matcher, tokens) for matcher, tokens in suspects if not matcher.helper]
-        numbers = self._isolated.sequences if self._isolated else ()
-        if occupant := next((self._placed[number] for number in numbers), None):
-            began = self._turn_began
-            turn_over = began is not None and time.monotonic() - began > TURN_SECONDS
-            if occupant.owing or not (waiting and turn_over):
+        matcher_ids = self._isolated.sequences if self._isolated else ()
+        if occupant := next((self._placed[matcher_id] for matcher_id in matcher_ids), None):
+            start_time = self._turn_start_time
+            is_turn_over = start_time is not None and time.monotonic() - start_time > TURN_SECONDS
+            if occupant.owing or not (waiting and is_turn_over):
                 for matcher, tokens in suspects:
                     if matcher is occupant:
                         self.advance(matcher, tokens)
                 return
             self._unplace(occupant)
-        matcher, tokens = min(waiting, key=lambda each: each[0].suspicion)
-        self._isolated = self._isolated or self._start(matcher)
+        matcher, tokens = min(waiting, key=lambda each: each[0].suspect_cpu_seconds)
+        self._isolated = self._isolated or self._start_helper(matcher)
         if self._isolated and self._isolated.channel:
-            self._turn_began = None
-            self._open(matcher, tokens, self._isolated, ISOLATED_SECONDS)
+            self._turn_start_time = None
+            self._init_on_helper(matcher, tokens, self._isolated, ISOLATED_SECONDS)
 
-    def _shared_helper(self, matcher: Matcher) -> Helper | None:
-        wanted = len(self._shared) < self._size and all(h.sequences for h in self._shared)
-        if wanted and (helper := self._start(matcher)):
+    def _choose_shared_helper(self, matcher: Matcher) -> HelperHandle | None:
+        """Return the least loaded shared helper, after starting one more if all are in use."""
+        are_all_in_use = all(helper.sequences for helper in self._shared)
+        needs_helper = are_all_in_use and len(self._shared) < self._max_shared_helpers
+        if needs_helper and (helper := self._start_helper(matcher)):
             self._shared.append(helper)
         live = [helper for helper in self._shared if helper.channel]
         return min(live, key=lambda helper: len(helper.sequences), default=None)
 
-    def _start(self, matcher: Matcher) -> Helper | None:
+    def _start_helper(self, matcher: Matcher) -> HelperHandle | None:
         if time.monotonic() < self._retry_at:
             return None
         try:
-            return self._pool.start(matcher.guidance.vocabulary)
-        except CannotStart as error:
+            return self._pool.start(matcher.spec.vocabulary)
+        except HelperStartError as error:
             self._retry_later(str(error))
             return None
 
     def _retry_later(self, cause: str) -> None:
         self._retry_at = time.monotonic() + RETRY_SECONDS
-        if cause != self._trouble:
-            self._trouble = cause
+        if cause != self._last_start_error:
+            self._last_start_error = cause
             log.warning("A grammar helper cannot start, and will be tried again: %s", cause)
 
-    def _open(
-        self, matcher: Matcher, tokens: "array[int]", helper: Helper | None, limit: float
+    def _init_on_helper(
+        self,
+        matcher: Matcher,
+        tokens: "array[int]",
+        helper: HelperHandle | None,
+        cpu_limit_seconds: float,
     ) -> None:
-        matcher.told, matcher.guessing = len(tokens), False
+        """Create a matcher on a helper, if there is one, by replaying the output so far."""
+        matcher.told = len(tokens)
+        matcher.guessing = False
         if helper:
-            matcher.helper, matcher.number = helper, next(self._numbers)
-            self._placed[matcher.number] = matcher
-            output = tokens[matcher.start :].tolist()
-            helper.ask(Open(matcher.number, matcher.guidance, limit, output))
+            matcher.helper = helper
+            matcher.matcher_id = next(self._matcher_ids)
+            self._placed[matcher.matcher_id] = matcher
+            output = tokens[matcher.num_prompt_tokens :].tolist()
+            helper.send(MatcherInit(matcher.matcher_id, matcher.spec, cpu_limit_seconds, output))
 
     def _unplace(self, matcher: Matcher) -> None:
+        """Remove a matcher from its helper, if it has one."""
         if helper := matcher.helper:
-            if matcher.owing and helper is self._isolated:  # The next must be alone there.
+            if matcher.owing and helper is self._isolated:  # The next suspect must run alone.
                 self._pool.stop(helper)
-            helper.ask(Release(matcher.number))
-            del self._placed[matcher.number]
+            helper.send(ReleaseMatcher(matcher.matcher_id))
+            del self._placed[matcher.matcher_id]
             matcher.helper = None
 
-    def _note(self, matcher: Matcher, answer: Answer) -> None:
-        matcher.seconds = answer.seconds
-        if answer.refusal is not None:
+    def _record_response(self, matcher: Matcher, response: HelperResponse) -> None:
+        matcher.seconds = response.cpu_seconds
+        if response.error_message is not None:
             matcher.failed = True
         if matcher.helper is self._isolated:
-            matcher.suspicion += answer.seconds
-            self._turn_began = self._turn_began or time.monotonic()
-            if answer.blocking:  # Replaying it anywhere else would block again.
+            matcher.suspect_cpu_seconds += response.cpu_seconds
+            self._turn_start_time = self._turn_start_time or time.monotonic()
+            if response.is_blocking:  # Replaying it in a shared helper would block that one too.
                 matcher.isolated_until = sys.maxsize
-        elif answer.blocking:
-            self._isolate_grammar(matcher, answer.seconds)
+        elif response.is_blocking:
+            self._isolate_grammar(matcher, response.cpu_seconds)
 
-    def _lose(self, helper: Helper, report: Exit) -> None:
-        isolated, held = helper is self._isolated, [self._placed[n] for n in helper.sequences]
-        if isolated:
+    def _handle_helper_exit(self, helper: HelperHandle, report: HelperExit) -> None:
+        """Unplace an exited helper's matchers, and isolate or fail those that were running."""
+        was_isolated = helper is self._isolated
+        held = [self._placed[n] for n in helper.sequences]
+        if was_isolated:
             self._isolated = None
         else:
             self._shared.remove(helper)
-        if helper.answered:
-            self._trouble = None
-        elif helper.owed and not report.running:
+        if helper.has_responded:
+            self._last_start_error = None
+        elif helper.pending_ids and not report.running:
             self._retry_later(report.cause)
         for matcher in held:
             self._unplace(matcher)
         for matcher in held:
-            if (seconds := report.running.get(matcher.number)) is None:
+            if (seconds := report.running.get(matcher.matcher_id)) is None:
                 continue
-            overran = report.overran == matcher.number
-            if matcher.guessing:  # The sequence may never go that way.
+            has_timed_out = report.timed_out_id == matcher.matcher_id
+            if matcher.guessing:  # A draft token may be the cause, and may never be sampled.
                 matcher.may_guess = False
-            elif isolated:
-                self._blame(matcher, report, seconds)
-            elif overran:
+            elif was_isolated:
+                self._record_isolated_failure(matcher, report, seconds)
+            elif has_timed_out:
                 self._isolate_grammar(matcher, seconds)
             else:
                 self._isolate(matcher, seconds)
 
-    def _blame(self, matcher: Matcher, report: Exit, seconds: float) -> None:
-        matcher.suspicion += seconds
-        if report.crashed:
-            matcher.crashes += 1
+    def _record_isolated_failure(
+        self, matcher: Matcher, report: HelperExit, seconds: float
+    ) -> None:
+        """Count an exit of the isolated helper against its matcher, which may then fail."""
+        matcher.suspect_cpu_seconds += seconds
+        if report.has_crashed:
+            matcher.num_crashes += 1
         else:
-            matcher.kills += 1
+            matcher.num_kills += 1
         matcher.failed = bool(
-            report.overran or matcher.crashes >= CRASHES or matcher.kills >= KILLS
+            report.timed_out_id
+            or matcher.num_crashes >= MAX_CRASHES
+            or matcher.num_kills >= MAX_KILLS
         )
-        if report.overran or report.crashed:
-            self._isolate_siblings(matcher, seconds)
+        if report.timed_out_id or report.has_crashed:
+            self._isolate_others_with_grammar(matcher, seconds)
 
     def _isolate_grammar(self, matcher: Matcher, seconds: float) -> None:
+        """Isolate a matcher, and every other one with its grammar."""
         self._isolate(matcher, seconds)
-        self._isolate_siblings(matcher, seconds)
+        self._isolate_others_with_grammar(matcher, seconds)
 
-    def _isolate_siblings(self, matcher: Matcher, seconds: float) -> None:
-        """Each choice of a request would otherwise do the same to the shared helpers."""
+    def _isolate_others_with_grammar(self, matcher: Matcher, seconds: float) -> None:
+        """Isolate every matcher with the same grammar.
+
+        Otherwise each of a request's `n` sequences would bring down a shared helper in turn.
+        """
         for other in self._known:
-            shared = other.told >= other.isolated_until
-            if shared and other.guidance.grammar == matcher.guidance.grammar:
+            is_shared = other.told >= other.isolated_until
+            if is_shared and other.spec.grammar == matcher.spec.grammar:
                 self._isolate(other, seconds)
 
     def _isolate(self, matcher: Matcher, seconds: float) -> None:
+        """Move a matcher out of its shared helper, for longer each time that it is suspected."""
         if matcher.told >= matcher.isolated_until:
             self._unplace(matcher)
             matcher.isolated_until = matcher.told + 1 + matcher.isolation_tokens
             matcher.isolation_tokens *= ISOLATION_GROWTH
-            matcher.suspicion = seconds
+            matcher.suspect_cpu_seconds = seconds

@@ -1,8 +1,8 @@
-"""Helper processes as their user sees them. No call waits for one, and none starts unneeded.
+"""A non-blocking client for a pool of grammar helper processes, which start on demand.
 
-A process that owes an answer and uses no CPU time for FROZEN_SECONDS is killed. One that is merely
-slow, or short of a processor, still uses some. A pool belongs to one thread, with which its
-processes end.
+A process that has work and uses no CPU time for FROZEN_SECONDS is killed. One that is only slow, or
+starved of CPU, still uses some. A pool belongs to one thread, and its processes exit with that
+thread.
 """
 
 import ctypes
@@ -22,65 +22,71 @@ from stoker import system
 from stoker.ipc.channel import BufferedChannel, Channel, ChannelClosed, wait_readable
 from stoker.ipc.engine_messages import Vocabulary
 from stoker.structured_output.protocol import (
-    Answer,
-    Exit,
-    Fork,
-    Forked,
-    Kill,
+    ForkHelper,
+    HelperExit,
+    HelperForked,
+    HelperRequest,
+    HelperRequestBatch,
+    HelperResponse,
+    KillHelper,
     Ping,
-    Question,
-    Questions,
-    Release,
-    shortage,
+    ReleaseMatcher,
+    describe_shortage,
 )
 
 log = logging.getLogger(__name__)
 
 FROZEN_SECONDS = 3.0
-CHECK_SECONDS = 0.25
+CHECK_INTERVAL_SECONDS = 0.25
 
 
-class CannotStart(Exception):
-    """No helper can be started now. The message says what ran out."""
+class HelperStartError(Exception):
+    """No helper can be started at present. The message names the exhausted resource."""
 
 
-class _Deadline:
-    """The time since a process that owes something last used the processor."""
+class _FreezeDetector:
+    """Tracks how long a process with pending work has gone without using CPU time."""
 
     def __init__(self, pid: int) -> None:
-        self._pid, self._used, self._since = pid, -1.0, 0.0
+        self._pid = pid
+        self._last_cpu_seconds = -1.0
+        self._last_progress_time = 0.0
 
-    def passed(self, owing: bool, seconds: float) -> bool:
-        used, now = _cpu_seconds(self._pid), time.monotonic()
-        if not owing or used != self._used:
-            self._used, self._since = used if owing else -1.0, now
-        return now - self._since > seconds
+    def is_frozen(self, has_work: bool, seconds: float) -> bool:
+        cpu_seconds = _process_cpu_seconds(self._pid)
+        now = time.monotonic()
+        if not has_work or cpu_seconds != self._last_cpu_seconds:
+            self._last_cpu_seconds = cpu_seconds if has_work else -1.0
+            self._last_progress_time = now
+        return now - self._last_progress_time > seconds
 
 
-class Helper:
-    """One process. It ends with an `Exit` from the pool, and what it owed is then lost."""
+class HelperHandle:
+    """The pool's side of one helper process.
 
-    def __init__(self, number: int, connection: socket.socket) -> None:
-        self.number = number
-        self.sequences: set[int] = set()
-        self.owed: set[int] = set()
-        self.deadline: _Deadline | None = None  # Once it has been forked.
-        self.channel: BufferedChannel[Answer] | None = BufferedChannel(
-            connection, Answer
-        )  # Until it is stopped.
-        self.cause: str | None = None  # Why it was stopped from this side.
-        self.answered = False
-        self.outbox: list[Question] = []
+    The pool reports its exit with a `HelperExit`, and its pending requests are then lost.
+    """
 
-    def ask(self, question: Question) -> None:
-        """It is sent with the pool's next `flush` or `poll`."""
-        self.outbox.append(question)
-        if isinstance(question, Release):
-            self.sequences.discard(question.sequence)
-            self.owed.discard(question.sequence)
+    def __init__(self, helper_id: int, connection: socket.socket) -> None:
+        self.helper_id = helper_id
+        self.sequences: set[int] = set()  # The ids of the matchers that it holds.
+        self.pending_ids: set[int] = set()  # The matchers that wait for a response.
+        self.freeze_detector: _FreezeDetector | None = None  # Set once it has been forked.
+        self.channel: BufferedChannel[HelperResponse] | None  # None once it is stopped.
+        self.channel = BufferedChannel(connection, HelperResponse)
+        self.cause: str | None = None  # Why the pool stopped it, if it did.
+        self.has_responded = False
+        self.outbox: list[HelperRequest] = []
+
+    def send(self, request: HelperRequest) -> None:
+        """Queue a request, to be written at the pool's next `flush` or `poll`."""
+        self.outbox.append(request)
+        if isinstance(request, ReleaseMatcher):
+            self.sequences.discard(request.matcher_id)
+            self.pending_ids.discard(request.matcher_id)
         else:
-            self.sequences.add(question.sequence)
-            self.owed.add(question.sequence)
+            self.sequences.add(request.matcher_id)
+            self.pending_ids.add(request.matcher_id)
 
     def disconnect(self) -> None:
         if self.channel:
@@ -89,185 +95,214 @@ class Helper:
             self.channel = None
 
 
-Event = tuple[Helper, Answer | Exit]
+PoolEvent = tuple[HelperHandle, HelperResponse | HelperExit]
 
 
-class Pool:
+class MatcherPool:
+    """Starts, polls and stops the helper processes that run llguidance's matchers."""
+
     def __init__(self) -> None:
-        self._server: _ForkServer | None = None
-        self._helpers: dict[int, Helper] = {}
-        self._numbers = itertools.count(1)
-        self._start_seconds = FROZEN_SECONDS
-        self._checked = 0.0
+        self._server: _ForkServerHandle | None = None
+        self._helpers: dict[int, HelperHandle] = {}
+        self._helper_ids = itertools.count(1)
+        self._startup_timeout_seconds = FROZEN_SECONDS
+        self._last_check_time = 0.0
         weakref.finalize(self, _disconnect_all, self._helpers)
 
     @property
-    def busy(self) -> bool:
-        """Whether any process owes something."""
-        return self._server_owes() or any(helper.owed for helper in self._helpers.values())
+    def is_busy(self) -> bool:
+        """Whether any helper, or the fork server, has yet to respond to something."""
+        return self._server_has_work() or any(
+            helper.pending_ids for helper in self._helpers.values()
+        )
 
-    def start(self, vocabulary: Vocabulary) -> Helper:
-        """A helper that may be asked at once. A pool has one vocabulary."""
-        number = next(self._numbers)
+    def start(self, vocabulary: Vocabulary) -> HelperHandle:
+        """Start a helper, which can be sent requests at once. A pool has only one vocabulary."""
+        helper_id = next(self._helper_ids)
         try:
-            self._server = self._server or _ForkServer(vocabulary)
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                with suppress(ChannelClosed):  # Polling finds that out too.
-                    self._server.control.send(Fork(number), [theirs.fileno()])
-                self._helpers[number] = Helper(number, socket.socket(fileno=ours.detach()))
+            self._server = self._server or _ForkServerHandle(vocabulary)
+            parent_end, child_end = socket.socketpair()
+            with parent_end, child_end:
+                with suppress(ChannelClosed):  # `poll` detects the closed channel too.
+                    self._server.control.send(ForkHelper(helper_id), [child_end.fileno()])
+                self._helpers[helper_id] = HelperHandle(
+                    helper_id, socket.socket(fileno=parent_end.detach())
+                )
         except (OSError, MemoryError) as error:
-            raise CannotStart(shortage(error) or str(error)) from None
-        return self._helpers[number]
+            raise HelperStartError(describe_shortage(error) or str(error)) from None
+        return self._helpers[helper_id]
 
-    def stop(self, helper: Helper, cause: str | None = None) -> None:
+    def stop(self, helper: HelperHandle, cause: str | None = None) -> None:
+        """Kill a helper. If `cause` is given, its `HelperExit` reports that as the cause."""
         if helper.channel and self._server:
             helper.cause = cause
-            self._server.tell(Kill(helper.number))
+            self._server.send(KillHelper(helper.helper_id))
         helper.disconnect()
 
     def close(self) -> None:
-        self._lose_server("the pool was closed")
+        self._drop_server("the pool was closed")
 
     def flush(self) -> None:
+        """Write each helper's queued requests, without blocking."""
         for helper in self._helpers.values():
-            questions, helper.outbox = helper.outbox, []
-            if questions and helper.channel:
+            requests, helper.outbox = helper.outbox, []
+            if requests and helper.channel:
                 try:
-                    helper.channel.send_nowait(Questions(questions))
-                except RuntimeError as error:  # A long message needs a thread.
-                    self.stop(helper, shortage(error))
+                    helper.channel.send_nowait(HelperRequestBatch(requests))
+                except RuntimeError as error:  # No thread could be started to write a long message.
+                    self.stop(helper, describe_shortage(error))
 
-    def poll(self, seconds: float) -> list[Event]:
-        """What has happened, as soon as anything has or after this long."""
+    def poll(self, timeout: float) -> list[PoolEvent]:
+        """Flush, wait up to `timeout` seconds, and return the responses and exits that arrived."""
         self.flush()
         channels = [helper.channel for helper in self._helpers.values() if helper.channel]
         server = self._server
-        readable = wait_readable([*channels, server.control] if server else [], seconds)
-        events: list[Event] = []
+        readable = wait_readable([*channels, server.control] if server else [], timeout)
+        events: list[PoolEvent] = []
         for helper in self._helpers.values():
             if helper.channel and helper.channel.fileno() in readable:
                 events += self._read_helper(helper)
         if server and server.control.fileno() in readable:
             events += self._read_server(server)
-        if self._server and time.monotonic() - self._checked > CHECK_SECONDS:
-            events += self._check_deadlines(self._server)
+        if self._server and time.monotonic() - self._last_check_time > CHECK_INTERVAL_SECONDS:
+            events += self._check_for_freezes(self._server)
         return events
 
-    def _read_helper(self, helper: Helper) -> list[Event]:
+    def _read_helper(self, helper: HelperHandle) -> list[PoolEvent]:
         try:
-            answers = helper.channel.receive_pending() if helper.channel else []
+            responses = helper.channel.receive_pending() if helper.channel else []
         except ChannelClosed:
             self.stop(helper)
             return []
-        helper.answered = helper.answered or bool(answers)
-        answers = [answer for answer in answers if answer.sequence in helper.owed]
-        helper.owed.difference_update(answer.sequence for answer in answers)
-        return [(helper, answer) for answer in answers]
+        helper.has_responded = helper.has_responded or bool(responses)
+        responses = [
+            response for response in responses if response.matcher_id in helper.pending_ids
+        ]
+        helper.pending_ids.difference_update(response.matcher_id for response in responses)
+        return [(helper, response) for response in responses]
 
-    def _read_server(self, server: "_ForkServer") -> list[Event]:
+    def _read_server(self, server: "_ForkServerHandle") -> list[PoolEvent]:
         try:
             messages = server.control.receive_pending()
         except ChannelClosed:
-            return self._lose_server("the helpers' fork server ended")
-        events: list[Event] = []
+            return self._drop_server("the helpers' fork server ended")
+        events: list[PoolEvent] = []
         for message in messages:
-            server.ready, self._start_seconds = True, FROZEN_SECONDS
+            server.is_ready = True
+            self._startup_timeout_seconds = FROZEN_SECONDS
             if isinstance(message, Ping):
-                server.pinged = False
-            elif isinstance(message, Forked):
-                self._helpers[message.helper].deadline = _Deadline(message.pid)
-            elif not message.helper:
-                return events + self._lose_server(message.cause)
+                server.is_ping_pending = False
+            elif isinstance(message, HelperForked):
+                self._helpers[message.helper_id].freeze_detector = _FreezeDetector(message.pid)
+            elif not message.helper_id:
+                return events + self._drop_server(message.cause)
             else:
-                helper = self._helpers.pop(message.helper)
+                helper = self._helpers.pop(message.helper_id)
                 events += self._read_helper(helper)
                 helper.disconnect()
                 message.cause = helper.cause or message.cause
                 events.append((helper, message))
         return events
 
-    def _check_deadlines(self, server: "_ForkServer") -> list[Event]:
-        self._checked = time.monotonic()
+    def _check_for_freezes(self, server: "_ForkServerHandle") -> list[PoolEvent]:
+        """Kill frozen processes, and ping the fork server while any helper holds a matcher."""
+        self._last_check_time = time.monotonic()
         for helper in self._helpers.values():
-            owing = bool(helper.owed and helper.channel)
-            if helper.deadline and helper.deadline.passed(owing, FROZEN_SECONDS):
+            has_work = bool(helper.pending_ids and helper.channel)
+            detector = helper.freeze_detector
+            if detector and detector.is_frozen(has_work, FROZEN_SECONDS):
                 log.warning("A grammar helper froze for %g s, and is replaced", FROZEN_SECONDS)
                 self.stop(helper, "the helper froze")
-        seconds = FROZEN_SECONDS if server.ready else self._start_seconds
-        if server.deadline.passed(self._server_owes(), seconds):
+        seconds = FROZEN_SECONDS if server.is_ready else self._startup_timeout_seconds
+        if server.freeze_detector.is_frozen(self._server_has_work(), seconds):
             log.warning("The grammar helpers' fork server froze for %g s, and is replaced", seconds)
-            if not server.ready:  # It may be waiting for a slow disk, or for a conversion.
-                self._start_seconds *= 2
-            return self._lose_server("the helpers' fork server froze")
-        if not server.pinged and any(helper.sequences for helper in self._helpers.values()):
-            server.pinged = True
-            server.tell(Ping())
+            # It may be waiting for a slow disk, or for a tokenizer conversion.
+            if not server.is_ready:
+                self._startup_timeout_seconds *= 2
+            return self._drop_server("the helpers' fork server froze")
+        has_matchers = any(helper.sequences for helper in self._helpers.values())
+        if has_matchers and not server.is_ping_pending:
+            server.is_ping_pending = True
+            server.send(Ping())
         return []
 
-    def _server_owes(self) -> bool:
-        changing = any(not (each.deadline and each.channel) for each in self._helpers.values())
-        return changing or (self._server is not None and self._server.pinged)
+    def _server_has_work(self) -> bool:
+        is_starting_or_stopping = any(
+            not (each.freeze_detector and each.channel) for each in self._helpers.values()
+        )
+        return is_starting_or_stopping or (
+            self._server is not None and self._server.is_ping_pending
+        )
 
-    def _lose_server(self, cause: str) -> list[Event]:
-        events: list[Event] = [(h, Exit(h.number, cause)) for h in self._helpers.values()]
+    def _drop_server(self, cause: str) -> list[PoolEvent]:
+        """Kill the fork server, and report an exit for each helper, since they die with it."""
+        events: list[PoolEvent] = [
+            (each, HelperExit(each.helper_id, cause)) for each in self._helpers.values()
+        ]
         _disconnect_all(self._helpers)
         if self._server:
-            self._server.end()
+            self._server.terminate()
             self._server = None
         return events
 
 
-class _ForkServer:
-    """Its messages are tiny and at most a few for each helper, so sending one never waits."""
+class _ForkServerHandle:
+    """The pool's side of the fork server process.
+
+    Control messages are tiny, and there are only a few for each helper, so a send never blocks.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        ours, theirs = socket.socketpair()
-        arguments = [theirs.fileno(), os.getpid(), msgspec.json.encode(vocabulary).decode()]
-        with ours, theirs:
+        parent_end, child_end = socket.socketpair()
+        arguments = [child_end.fileno(), os.getpid(), msgspec.json.encode(vocabulary).decode()]
+        with parent_end, child_end:
             self.process = subprocess.Popen(
                 [
                     sys.executable,
                     "-P",
                     "-m",
-                    "stoker.structured_output.process",
+                    "stoker.structured_output.fork_server",
                     *map(str, arguments),
                 ],
-                # A write to a full pipe would wait, and a panic would print the client's text.
+                # Output is discarded: a write to a full pipe would block, and a Rust panic would
+                # print the client's text.
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},
-                start_new_session=True,  # Ctrl-C is for the caller to act on.
+                start_new_session=True,  # Only the parent should receive Ctrl-C.
             )
-            connection = socket.socket(fileno=ours.detach())
-        self.control = Channel[Forked | Exit | Ping](connection, Forked | Exit | Ping)
-        self.deadline = _Deadline(self.process.pid)
-        self.ready = self.pinged = False
-        self.end = weakref.finalize(self, _end, connection, self.process)
+            connection = socket.socket(fileno=parent_end.detach())
+        self.control = Channel[HelperForked | HelperExit | Ping](
+            connection, HelperForked | HelperExit | Ping
+        )
+        self.freeze_detector = _FreezeDetector(self.process.pid)
+        self.is_ready = False
+        self.is_ping_pending = False
+        self.terminate = weakref.finalize(self, _terminate, connection, self.process)
 
-    def tell(self, message: Kill | Ping) -> None:
-        with suppress(ChannelClosed):  # Polling finds that out too.
+    def send(self, message: KillHelper | Ping) -> None:
+        with suppress(ChannelClosed):  # `poll` detects the closed channel too.
             self.control.send(message)
 
 
-def _end(control: socket.socket, process: "subprocess.Popen[bytes]") -> None:
+def _terminate(control: socket.socket, process: "subprocess.Popen[bytes]") -> None:
     control.close()
     process.kill()
-    with suppress(subprocess.TimeoutExpired):  # Inside a call to a stuck disk, it cannot die yet.
-        process.wait(CHECK_SECONDS)
+    with suppress(subprocess.TimeoutExpired):  # It cannot die during I/O on a hung disk.
+        process.wait(CHECK_INTERVAL_SECONDS)
 
 
-def _disconnect_all(helpers: dict[int, Helper]) -> None:
+def _disconnect_all(helpers: dict[int, HelperHandle]) -> None:
     while helpers:
         helpers.popitem()[1].disconnect()
 
 
-def _cpu_seconds(pid: int) -> float:
-    """Unlike /proc, this needs no file descriptor."""
+def _process_cpu_seconds(pid: int) -> float:
+    """Read a process's CPU clock. Unlike reading /proc, this needs no file descriptor."""
     if not system.LINUX:
-        return time.monotonic()  # So no process is ever taken for frozen.
+        return time.monotonic()  # This always advances, so no process counts as frozen.
     clock = ctypes.c_int()
     with suppress(OSError):
         if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:

@@ -1,4 +1,4 @@
-"""The messages between a pool, its fork server and its helper processes."""
+"""The messages between a `MatcherPool`, its fork server and its helper processes."""
 
 import errno
 
@@ -6,93 +6,115 @@ from msgspec import Struct
 
 from stoker.ipc.engine_messages import StructuredOutputSpec
 
-# To a helper, and back.
+# Between a pool and a helper.
 
 
-class Open(Struct, tag=True):
-    """Start a sequence's matcher. It is answered with the mask for the next token."""
+class MatcherInit(Struct, tag=True):
+    """Creates a sequence's matcher. The response has the bitmask for the next token."""
 
-    sequence: int  # Above zero, and never used twice in a pool.
-    guidance: StructuredOutputSpec
-    limit: float  # CPU seconds for compiling, and for each token. For all of a trial.
-    output: list[int] = []  # So far.
-    trial: bool = False  # Only try the grammar out, and keep no matcher.
+    matcher_id: int  # Positive, and never reused within a pool.
+    spec: StructuredOutputSpec
+    # Applies to compiling and to each token separately, but to a trial as a whole.
+    cpu_limit_seconds: float
+    output_token_ids: list[int] = []  # The tokens generated so far, which are replayed.
+    is_trial: bool = False  # Only test the grammar on a few tokens, and keep no matcher.
 
 
-class Advance(Struct, tag=True, gc=False):
-    sequence: int
+class AcceptTokens(Struct, tag=True, gc=False):
+    """Advances a matcher by some tokens. The response has the bitmasks that follow them."""
+
+    matcher_id: int
     tokens: list[int]
-    guesses: list[int] = []  # Tokens that may follow. The matcher does not keep them.
+    draft_tokens: list[int] = []  # Matched on a copy, so they need no rollback.
 
 
-class Validate(Struct, tag=True):
-    """Check a finished text against a schema. If it is not valid, the answer is a refusal."""
+class ValidateOutput(Struct, tag=True):
+    """Validates a finished text against a JSON schema. The response has an error if it fails."""
 
-    sequence: int
+    matcher_id: int
     schema: str
     text: str
-    limit: float  # CPU seconds.
+    cpu_limit_seconds: float
 
 
-class Release(Struct, tag=True):
-    sequence: int
+class ReleaseMatcher(Struct, tag=True):
+    """Frees a matcher and drops its queued requests. There is no response."""
+
+    matcher_id: int
 
 
-Question = Open | Advance | Validate | Release
+HelperRequest = MatcherInit | AcceptTokens | ValidateOutput | ReleaseMatcher
 
 
-class Questions(Struct):
-    questions: list[Question]
+class HelperRequestBatch(Struct):
+    """The requests that are sent to one helper in one write."""
+
+    requests: list[HelperRequest]
 
 
 class Mask(Struct, array_like=True, gc=False):
-    bits: bytes  # Bit i % 8 of byte i // 8 allows token i. Empty: all.
-    complete: bool = False  # Nothing but an end is left.
-    unfinished: bool = False  # The grammar is not met yet, so no stop id ends the reply here.
+    """The tokens that are allowed at one position, and whether the output may end there."""
+
+    bits: bytes  # Bit i % 8 of byte i // 8 allows token i. An empty bitmask allows every token.
+    complete: bool = False  # Only EOS and stop tokens are allowed.
+    # The grammar is not matched yet, so no stop token ends the output here.
+    unfinished: bool = False
 
 
-class Answer(Struct, array_like=True, gc=False):
-    sequence: int
-    masks: list[Mask] = []  # For the next token, then after each guess until one is not allowed.
-    refusal: str | None = None  # In their place, why the grammar is not usable.
-    seconds: float = 0.0  # Of CPU time.
-    blocking: bool = False  # The matcher kept the GIL for long, and so held up its neighbours.
+class HelperResponse(Struct, array_like=True, gc=False):
+    """A helper's response to one request: bitmasks or an error."""
+
+    matcher_id: int
+    # One for the next token, then one after each draft token until one is rejected.
+    masks: list[Mask] = []
+    error_message: str | None = None  # Why the request failed. There are then no bitmasks.
+    cpu_seconds: float = 0.0
+    # The matcher held the GIL long enough to delay the others in its helper.
+    is_blocking: bool = False
 
 
-class Unusable(Exception):
-    """A grammar cannot be compiled, or cannot go on. The message completes "It is not usable:"."""
+class GrammarError(Exception):
+    """A grammar failed to compile or to advance, or an output failed validation.
+
+    The message is part of a sentence. For a grammar, it follows "... is not usable:".
+    """
 
 
-# To the fork server, and back.
+# Between a pool and its fork server.
 
 
-class Fork(Struct, tag=True):
-    """The new helper's socket travels with this message."""
+class ForkHelper(Struct, tag=True):
+    """Asks the fork server for a new helper, whose socket is passed with this message."""
 
-    helper: int
+    helper_id: int
 
 
-class Kill(Struct, tag=True):
-    helper: int
+class KillHelper(Struct, tag=True):
+    """Asks the fork server to kill a helper. It replies with a `HelperExit`."""
+
+    helper_id: int
 
 
 class Ping(Struct, tag=True):
-    """It is sent back."""
+    """A liveness check, which the fork server echoes."""
 
 
-class Forked(Struct, tag=True):
-    helper: int
+class HelperForked(Struct, tag=True):
+    """Reports that a helper has started."""
+
+    helper_id: int
     pid: int
 
 
-class Exit(Struct, tag=True):
-    """A helper has ended, or could not be started."""
+class HelperExit(Struct, tag=True):
+    """Reports that a helper has exited, or could not be started."""
 
-    helper: int  # Zero: the fork server itself.
+    helper_id: int  # Zero means the fork server itself.
     cause: str
-    running: dict[int, float] = {}  # The sequences that may be the cause, with their CPU seconds.
-    overran: int = 0  # The sequence that passed its limit, if one did.
-    crashed: bool = False  # By its own doing, such as a stack overflow, and not from outside.
+    # The ids of the matchers that may have caused the exit, with their CPU seconds.
+    running: dict[int, float] = {}
+    timed_out_id: int = 0  # The matcher that exceeded its CPU limit, or zero.
+    has_crashed: bool = False  # It failed by itself, as in a stack overflow, and was not killed.
 
 
 _SHORTAGES = {
@@ -105,8 +127,8 @@ _SHORTAGES = {
 }
 
 
-def shortage(error: BaseException | None) -> str | None:
-    """What ran out, if that is behind this error or one that led to it."""
+def describe_shortage(error: BaseException | None) -> str | None:
+    """Name the exhausted resource that caused this error or one in its context chain, if any."""
     while error:
         if isinstance(error, OSError) and error.errno in _SHORTAGES:
             return _SHORTAGES[error.errno]

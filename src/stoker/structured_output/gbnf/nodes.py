@@ -9,9 +9,11 @@ ROOT = "root"
 
 
 class Node:
+    """An expression in a rule's body."""
+
     depth = 0
-    size = 1  # Its characters and other leaves, with shared nodes counted at each use.
-    regular = True  # It holds no rule and no token, so it can be a lexeme.
+    size = 1  # The number of characters and other leaves. Shared nodes count at each use.
+    is_regular = True  # It contains no rule reference and no token, so it can be a lexeme.
 
 
 Rules = dict[str, Node]
@@ -19,6 +21,8 @@ Rules = dict[str, Node]
 
 @dataclass(eq=False)
 class Literal(Node):
+    """A fixed, non-empty text."""
+
     text: str
 
     def __post_init__(self) -> None:
@@ -27,22 +31,26 @@ class Literal(Node):
 
 @dataclass(eq=False)
 class CharClass(Node):
+    """Any one character of a set."""
+
     ranges: Ranges
 
 
 @dataclass(eq=False)
 class Reference(Node):
+    """A use of another rule, by name."""
+
     name: str
-    regular = False
+    is_regular = False
 
 
 @dataclass(eq=False)
 class Token(Node):
-    """One of these token ids, or with `negated` any other."""
+    """One of these token ids or, if `negated`, any other token."""
 
     ids: tuple[int, ...]
     negated: bool
-    regular = False
+    is_regular = False
 
 
 @dataclass(eq=False)
@@ -54,28 +62,30 @@ class Lexeme(Node):
 
 @dataclass(eq=False)
 class Compound(Node):
+    """An expression made of other expressions."""
+
     items: list[Node]
 
     def __post_init__(self) -> None:
         self.depth = 1 + max((item.depth for item in self.items), default=0)
         self.size = sum(item.size for item in self.items)
-        self.regular = all(item.regular for item in self.items)
+        self.is_regular = all(item.is_regular for item in self.items)
 
 
 class Concatenation(Compound):
-    pass
+    """All of its items, in order."""
 
 
 class Alternation(Compound):
-    pass
+    """Any one of its items."""
 
 
 @dataclass(eq=False)
 class Repetition(Compound):
-    """Of its only item."""
+    """Its only item, repeated. A `max_count` of None means no limit."""
 
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 EMPTY = Concatenation([])  # Matches the empty text.
@@ -83,6 +93,7 @@ NOTHING = Alternation([])  # Matches no text.
 
 
 def concatenate(items: Iterable[Node]) -> Node:
+    """Build a concatenation, simplified for EMPTY and NOTHING."""
     kept = [item for item in items if item is not EMPTY]
     if NOTHING in kept:
         return NOTHING
@@ -92,6 +103,7 @@ def concatenate(items: Iterable[Node]) -> Node:
 
 
 def alternate(items: Iterable[Node]) -> Node:
+    """Build an alternation without duplicates, simplified for EMPTY and NOTHING."""
     options = dict.fromkeys(items)
     kept = [item for item in options if item is not NOTHING and item is not EMPTY]
     if len(kept) > 1:
@@ -100,28 +112,30 @@ def alternate(items: Iterable[Node]) -> Node:
     return repeat(node, 0, 1) if EMPTY in options else node
 
 
-def repeat(item: Node, least: int, most: int | None) -> Node:
-    if item is EMPTY or most == 0:
+def repeat(item: Node, min_count: int, max_count: int | None) -> Node:
+    """Build a repetition, simplified for EMPTY, NOTHING and trivial counts."""
+    if item is EMPTY or max_count == 0:
         return EMPTY
     if item is NOTHING:
-        return NOTHING if least else EMPTY
-    return item if least == most == 1 else Repetition([item], least, most)
+        return NOTHING if min_count else EMPTY
+    return item if min_count == max_count == 1 else Repetition([item], min_count, max_count)
 
 
 def with_items(node: Compound, items: list[Node]) -> Node:
+    """Rebuild a compound node with other items."""
     if isinstance(node, Repetition):
-        return repeat(items[0], node.least, node.most)
+        return repeat(items[0], node.min_count, node.max_count)
     return concatenate(items) if isinstance(node, Concatenation) else alternate(items)
 
 
-def references(node: Node) -> list[str]:
-    """The names of the rules that it refers to, in an order that is the same in every process."""
+def referenced_rules(node: Node) -> list[str]:
+    """Return the names of the rules that a node uses, in the same order in every process."""
     names, seen, pending = [], set(), [node]
     while pending:
         node = pending.pop()
         if isinstance(node, Reference):
             names.append(node.name)
-        elif isinstance(node, Compound) and not node.regular and node not in seen:
+        elif isinstance(node, Compound) and not node.is_regular and node not in seen:
             seen.add(node)
             pending += node.items
     return list(dict.fromkeys(names))

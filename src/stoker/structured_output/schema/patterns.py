@@ -1,4 +1,4 @@
-"""A schema's pattern as plain regular expressions over the whole string, which llguidance takes."""
+"""Converts a schema's `pattern` into plain regexes over the whole string, for llguidance."""
 
 import re
 import sys
@@ -8,23 +8,31 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from stoker.structured_output.code_points import ALL, Ranges, inverse, merged
-from stoker.structured_output.schema import dialect
+from stoker.structured_output.code_points import ALL_CODE_POINTS, Ranges, complement, merge_ranges
+from stoker.structured_output.schema import regex_dialect
 
 
 class Characters(Struct, frozen=True):
+    """Any one character of a set."""
+
     ranges: Ranges
 
 
 class Concatenation(Struct, frozen=True):
+    """All of its items, in order."""
+
     items: tuple["Regex", ...]
 
 
 class Alternation(Struct, frozen=True):
+    """Any one of its options."""
+
     options: tuple["Regex", ...]
 
 
 class Repetition(Struct, frozen=True):
+    """An item repeated `low` to `high` times. A `high` of None means no limit."""
+
     item: "Regex"
     low: int
     high: int | None
@@ -34,19 +42,19 @@ Regex = Characters | Concatenation | Alternation | Repetition
 
 
 class Pattern(NamedTuple):
-    """A string that has the pattern matches all of `required` and none of `forbidden`."""
+    """A converted `pattern`. Its strings match all of `required` and none of `forbidden`."""
 
     required: tuple[Regex, ...]
     forbidden: tuple[Regex, ...]
-    exact: bool  # Whether the converse holds too.
+    is_exact: bool  # Whether the converse holds too.
 
     @property
-    def plain(self) -> bool:
-        """Whether one regular expression says all of it."""
-        return self.exact and len(self.required) == 1 and not self.forbidden
+    def is_plain(self) -> bool:
+        """Whether a single regex is equivalent to the pattern."""
+        return self.is_exact and len(self.required) == 1 and not self.forbidden
 
 
-ANY_CHARACTER = Characters(ALL)
+ANY_CHARACTER = Characters(ALL_CODE_POINTS)
 ANY_TEXT = Repetition(ANY_CHARACTER, 0, None)
 EMPTY = Concatenation(())
 NOTHING = Characters(())
@@ -59,95 +67,119 @@ _SPACE: Ranges = (
     *((0x2000, 0x200A), (0x2028, 0x2029), (0x202F, 0x202F), (0x205F, 0x205F), (0x3000, 0x3000)),
 )
 _CATEGORIES = {"DIGIT": _DIGITS, "WORD": _WORD, "SPACE": _SPACE}
-_STARTS = ("AT_BEGINNING", "AT_BEGINNING_STRING")
-_ENDS = ("AT_END", "AT_END_STRING")
+_START_ANCHORS = ("AT_BEGINNING", "AT_BEGINNING_STRING")
+_END_ANCHORS = ("AT_END", "AT_END_STRING")
 _LAST_CASED = 0x2000  # Letters up to here are matched in both cases under (?i).
 
 
 @lru_cache(4096)
 def read(pattern: str) -> Pattern:
-    """Lookaheads at the start are kept. Other lookarounds and backreferences match anything."""
-    parsed = dialect.parse(pattern)
-    converter, flags, items = _Converter(), parsed.state.flags, list(parsed)
-    leading = 0
-    while leading < len(items) and (_is_at(items[leading], _STARTS) or _looks(items[leading])):
-        leading += 1
+    """Convert a pattern. Raises `re.error` if it is invalid.
+
+    Lookaheads at the start are kept. Other lookarounds and backreferences match anything.
+    """
+    parsed = regex_dialect.parse(pattern)
+    converter = _Converter()
+    flags = parsed.state.flags
+    items = list(parsed)
+    num_leading = 0
+    while num_leading < len(items) and (
+        _is_anchor(items[num_leading], _START_ANCHORS) or _is_lookahead(items[num_leading])
+    ):
+        num_leading += 1
     required, forbidden = [], []
-    if any(_is_at(item, _STARTS) for item in items[:leading]) and not flags & re.MULTILINE:
-        for operator, (_, inner) in filter(_looks, items[:leading]):
-            own = _Converter()
-            ahead = own.sequence(list(inner), flags, start=EMPTY, end=ANY_TEXT)
-            converter.exact &= own.exact
+    if (
+        any(_is_anchor(item, _START_ANCHORS) for item in items[:num_leading])
+        and not flags & re.MULTILINE
+    ):
+        for operator, (_, inner) in filter(_is_lookahead, items[:num_leading]):
+            inner_converter = _Converter()
+            lookahead = inner_converter.convert_sequence(
+                list(inner), flags, start=EMPTY, end=ANY_TEXT
+            )
+            if not inner_converter.is_exact:
+                converter.is_exact = False
             if operator.name == "ASSERT":
-                required.append(ahead)
-            elif own.exact:
-                forbidden.append(ahead)
-        items = [item for item in items[:leading] if not _looks(item)] + items[leading:]
-    whole = converter.sequence(items, flags, start=ANY_TEXT, end=ANY_TEXT)
-    return Pattern((whole, *required), tuple(forbidden), converter.exact)
+                required.append(lookahead)
+            elif inner_converter.is_exact:
+                forbidden.append(lookahead)
+        items = [item for item in items[:num_leading] if not _is_lookahead(item)] + items[
+            num_leading:
+        ]
+    whole = converter.convert_sequence(items, flags, start=ANY_TEXT, end=ANY_TEXT)
+    return Pattern((whole, *required), tuple(forbidden), converter.is_exact)
 
 
 class _Converter:
-    """`start` and `end` are what may surround a part that is at an edge of the whole pattern.
+    """Converts `re`'s syntax tree to a `Regex`, and notes whether the result is exact.
 
-    An anchor removes it. They are None for a part in the middle.
+    `start` and `end` match the text around a part at an edge of the pattern, unless an anchor
+    removes them. They are None for a part in the middle.
     """
 
     def __init__(self) -> None:
-        self.exact = True
+        self.is_exact = True
 
-    def sequence(
+    def convert_sequence(
         self, items: list[Any], flags: int, start: Regex | None = None, end: Regex | None = None
     ) -> Regex:
         if not flags & re.MULTILINE:
-            while start is not None and items and _is_at(items[0], _STARTS):
-                items, start = items[1:], EMPTY
-            while end is not None and items and _is_at(items[-1], _ENDS):
-                items, end = items[:-1], EMPTY
+            while start is not None and items and _is_anchor(items[0], _START_ANCHORS):
+                items = items[1:]
+                start = EMPTY
+            while end is not None and items and _is_anchor(items[-1], _END_ANCHORS):
+                items = items[:-1]
+                end = EMPTY
         if not items:
             return concatenation([start or EMPTY, end or EMPTY])
         last = len(items) - 1
         return concatenation(
-            self._item(item, flags, start if at == 0 else None, end if at == last else None)
-            for at, item in enumerate(items)
+            self._convert_item(
+                item, flags, start if index == 0 else None, end if index == last else None
+            )
+            for index, item in enumerate(items)
         )
 
-    def _item(self, item: Any, flags: int, start: Regex | None, end: Regex | None) -> Regex:
+    def _convert_item(self, item: Any, flags: int, start: Regex | None, end: Regex | None) -> Regex:
         operator, argument = item[0].name, item[1]
         if operator == "SUBPATTERN":
             _, added, removed, inner = argument
-            return self.sequence(list(inner), (flags | added) & ~removed, start, end)
+            return self.convert_sequence(list(inner), (flags | added) & ~removed, start, end)
         if operator == "BRANCH":
-            return alternation(self.sequence(list(each), flags, start, end) for each in argument[1])
-        return concatenation([start or EMPTY, self._atom(operator, argument, flags), end or EMPTY])
+            return alternation(
+                self.convert_sequence(list(each), flags, start, end) for each in argument[1]
+            )
+        return concatenation(
+            [start or EMPTY, self._convert_atom(operator, argument, flags), end or EMPTY]
+        )
 
-    def _atom(self, operator: str, argument: Any, flags: int) -> Regex:
+    def _convert_atom(self, operator: str, argument: Any, flags: int) -> Regex:
         if operator in ("LITERAL", "NOT_LITERAL"):
-            ranges = _cased([(argument, argument)], flags)
-            return Characters(ranges if operator == "LITERAL" else inverse(ranges))
+            ranges = _apply_case_flag([(argument, argument)], flags)
+            return Characters(ranges if operator == "LITERAL" else complement(ranges))
         if operator == "ANY":
-            return ANY_CHARACTER if flags & re.DOTALL else Characters(inverse(((10, 10),)))
+            return ANY_CHARACTER if flags & re.DOTALL else Characters(complement(((10, 10),)))
         if operator == "IN":
             return Characters(_character_class(argument, flags))
         if operator.endswith("_REPEAT"):
             low, high, inner = argument
-            self.exact &= operator != "POSSESSIVE_REPEAT"
-            item = self.sequence(list(inner), flags)
+            if operator == "POSSESSIVE_REPEAT":
+                self.is_exact = False
+            item = self.convert_sequence(list(inner), flags)
             if item == NOTHING:
                 return NOTHING if low else EMPTY
             return Repetition(item, low, None if str(high) == "MAXREPEAT" else high)
-        self.exact = False
+        self.is_exact = False
         if operator == "ATOMIC_GROUP":
-            return self.sequence(list(argument), flags)
+            return self.convert_sequence(list(argument), flags)
         return ANY_TEXT if operator.startswith("GROUPREF") else EMPTY
 
 
-def _is_at(item: Any, places: tuple[str, ...]) -> bool:
-    return item[0].name == "AT" and item[1].name in places
+def _is_anchor(item: Any, anchors: tuple[str, ...]) -> bool:
+    return item[0].name == "AT" and item[1].name in anchors
 
 
-def _looks(item: Any) -> bool:
-    """Whether it is a lookahead."""
+def _is_lookahead(item: Any) -> bool:
     return item[0].name in ("ASSERT", "ASSERT_NOT") and item[1][0] == 1
 
 
@@ -159,20 +191,21 @@ def _character_class(members: list[Any], flags: int) -> Ranges:
             negated = True
         elif operator.name == "CATEGORY":
             category = _CATEGORIES[argument.name.rpartition("_")[2]]
-            ranges += inverse(category) if "_NOT_" in argument.name else category
+            ranges += complement(category) if "_NOT_" in argument.name else category
         else:
-            ranges += _cased(
+            ranges += _apply_case_flag(
                 [argument if operator.name == "RANGE" else (argument, argument)], flags
             )
-    return inverse(merged(ranges)) if negated else merged(ranges)
+    return complement(merge_ranges(ranges)) if negated else merge_ranges(ranges)
 
 
-def _cased(ranges: list[tuple[int, int]], flags: int) -> Ranges:
+def _apply_case_flag(ranges: list[tuple[int, int]], flags: int) -> Ranges:
+    """Merge ranges, and add the other case of each letter under IGNORECASE."""
     if flags & re.IGNORECASE:
         points = (p for low, high in ranges for p in range(low, min(high, _LAST_CASED) + 1))
         others = [chr(point).swapcase() for point in points]
         ranges = ranges + [(ord(other), ord(other)) for other in others if len(other) == 1]
-    return merged(ranges)
+    return merge_ranges(ranges)
 
 
 def concatenation(items: Iterable[Regex]) -> Regex:
@@ -192,11 +225,11 @@ def alternation(options: Iterable[Regex]) -> Regex:
 
 
 def literal(text: str) -> Regex:
-    return concatenation(Characters(merged([(ord(each), ord(each))])) for each in text)
+    return concatenation(Characters(merge_ranges([(ord(each), ord(each))])) for each in text)
 
 
 def write(regex: Regex) -> str:
-    """In syntax that Rust and Python read alike, and with no `|` outside a group."""
+    """Write a regex in syntax that Rust and Python read alike, with no `|` outside a group."""
     if isinstance(regex, Characters):
         return write_class(regex.ranges)
     if isinstance(regex, Concatenation):
@@ -209,19 +242,22 @@ def write(regex: Regex) -> str:
 
 @lru_cache(1024)
 def write_class(ranges: Ranges) -> str:
-    if ranges == ALL:
+    if ranges == ALL_CODE_POINTS:
         return "(?s:.)"
     if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
-        return _character(ranges[0][0])
+        return _write_character(ranges[0][0])
     negated = not ranges or ranges[-1][1] == sys.maxunicode
     members = (
-        _character(low) if low == high else f"{_character(low)}-{_character(high)}"
-        for low, high in (inverse(ranges) if negated else ranges)
+        _write_character(low)
+        if low == high
+        else f"{_write_character(low)}-{_write_character(high)}"
+        for low, high in (complement(ranges) if negated else ranges)
     )
-    return f"[{'^' * negated}{''.join(members)}]"
+    caret = "^" if negated else ""
+    return f"[{caret}{''.join(members)}]"
 
 
-def _character(point: int) -> str:
+def _write_character(point: int) -> str:
     if point < 0x80:
         return chr(point) if chr(point).isalnum() else f"\\x{point:02x}"
     return f"\\u{point:04x}" if point < 0x10000 else f"\\U{point:08x}"

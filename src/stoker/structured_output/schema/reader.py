@@ -1,290 +1,283 @@
-"""From a JSON schema of any draft to a formula, with references resolved as `jsonschema` does.
+"""Reads a JSON schema of any draft into a formula, keyword by keyword.
 
-Only what the root leads to is read. No reference is ever fetched.
+Only the subschemas that are reachable from the root are read.
 """
 
-import json
 import math
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from jsonschema_specifications import REGISTRY
-from referencing.jsonschema import specification_with
-
-from stoker.structured_output.protocol import Unusable
+from stoker.structured_output.protocol import GrammarError
 from stoker.structured_output.schema import patterns
-from stoker.structured_output.schema.leaves import FORMATS
-from stoker.structured_output.schema.model import (
+from stoker.structured_output.schema.formula import (
     FALSE,
     AllOf,
-    Among,
+    Annotation,
     AnyOf,
     Array,
     Bound,
+    Deferred,
+    EnumValues,
     Formula,
-    Hint,
-    Last,
-    Members,
     Not,
     Number,
     Object,
     OneOf,
-    Restriction,
+    PropertySchemas,
     Shape,
+    ShapeUnion,
     String,
-    Unknown,
-    Values,
+    TypeConstraint,
+    Unenforced,
 )
-from stoker.structured_output.schema.places import place
+from stoker.structured_output.schema.json_pointer import pointer_to
+from stoker.structured_output.schema.scalars import FORMATS
 from stoker.structured_output.schema.shapes import as_decimal, is_number
-from stoker.structured_output.schema.validation import draft_of
+from stoker.structured_output.schema.subschemas import (
+    REFERENCE_KEYWORDS,
+    MalformedSchema,
+    ReferenceResolver,
+    Subschema,
+    enter_subschema,
+    get_keyword,
+    quote,
+    root_subschema,
+)
 
 MAX_DEPTH = 64
-# A grammar cannot ask for an item anywhere in a list, so it asks for it among the first few.
+# A grammar cannot require an item anywhere in an array, so `contains` requires it among this many.
 FIRST_ITEMS = 8
 
 _TYPES: dict[str, Shape] = {
-    "null": Values((None,)),
-    "boolean": Values((True, False)),
+    "null": EnumValues((None,)),
+    "boolean": EnumValues((True, False)),
     "integer": Number(integer=True),
     "number": Number(),
     "string": String(),
     "array": Array(),
     "object": Object(),
 }
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_MEMBERS = ("properties", "patternProperties", "additionalProperties")
-_SIZES: dict[str, type[String | Array | Object]] = {
-    "Length": String,
-    "Items": Array,
-    "Properties": Object,
+_PROPERTY_KEYWORDS = ("properties", "patternProperties", "additionalProperties")
+_SIZE_KEYWORDS: dict[str, type[String | Array | Object]] = {
+    "minLength": String,
+    "maxLength": String,
+    "minItems": Array,
+    "maxItems": Array,
+    "minProperties": Object,
+    "maxProperties": Object,
 }
 
 
-class _Malformed(Exception):
-    """The message says what is wrong, and the path where, below the keyword's schema."""
-
-    def __init__(self, message: str, *path: str | int) -> None:
-        super().__init__(message)
-        self.path = path
-
-
-class _Site(NamedTuple):
-    """A schema, with all that its meaning depends on."""
-
-    schema: dict[str, Any]
-    draft: Any  # A validator class.
-    resolver: Any
-    depth: int
-
-
 def read(schema: dict[str, Any], lenient: bool) -> Formula:
-    """With `lenient`, a keyword that is malformed is passed over."""
-    return _Reader(schema, lenient).formula()
+    """Return a schema's formula. With `lenient`, malformed keywords are ignored and not refused."""
+    return _SchemaReader(schema, lenient).read()
 
 
-class _Reader:
+class _SchemaReader:
+    """Reads subschemas breadth first. Each `read_*` method returns one keyword's formula."""
+
     def __init__(self, root: dict[str, Any], lenient: bool) -> None:
-        self._root, self._lenient = root, lenient
+        self._root = root
+        self._lenient = lenient
         self._formulas: dict[int, AllOf] = {}  # By the id of the schema.
-        self._unread: list[tuple[AllOf, _Site]] = []
-        self._targets: dict[tuple[int, str], tuple[Any, Any]] = {}
+        self._unread: list[tuple[AllOf, Subschema]] = []
+        self._references = ReferenceResolver()
 
-    def formula(self) -> Formula:
-        draft = draft_of(self._root)
-        try:
-            resolver = REGISTRY.resolver_with_root(_resource(self._root, draft))
-        except (AttributeError, TypeError, ValueError):
-            raise Unusable("at #, the schema's id must be a URI") from None
-        root = self._enqueue(_Site(self._root, draft, resolver, 1))
-        for formula, site in self._unread:
-            formula.parts = self._parts(site)
+    def read(self) -> Formula:
+        root = self._enqueue(root_subschema(self._root))
+        for formula, subschema in self._unread:
+            formula.parts = self._read_keywords(subschema)
         return root
 
-    def _enqueue(self, site: _Site) -> Formula:
-        if id(site.schema) not in self._formulas:
-            self._formulas[id(site.schema)] = formula = AllOf(source=site.schema)
-            self._unread.append((formula, site))
-        return self._formulas[id(site.schema)]
+    def _enqueue(self, subschema: Subschema) -> Formula:
+        """Return a subschema's formula, whose parts are filled in later, so cycles can form."""
+        if id(subschema.schema) not in self._formulas:
+            formula = AllOf(source=subschema.schema)
+            self._formulas[id(subschema.schema)] = formula
+            self._unread.append((formula, subschema))
+        return self._formulas[id(subschema.schema)]
 
-    def _child(self, site: _Site, *path: str | int) -> Formula:
-        schema: Any = site.schema
-        for step in path:
-            schema = schema[step]
+    def _read_child(self, subschema: Subschema, *path: str | int) -> Formula:
+        """Return the formula of the subschema at `path` below this one."""
+        schema: Any = subschema.schema
+        for segment in path:
+            schema = schema[segment]
         if isinstance(schema, bool):
             return AllOf() if schema else FALSE
         if not isinstance(schema, dict):
             if self._lenient:
                 return AllOf()
-            raise _Malformed("a schema must be an object, true or false", *path)
-        if site.depth >= MAX_DEPTH:
-            raise _Malformed(f"the schema is nested more than {MAX_DEPTH} deep", *path)
-        return self._enqueue(_inside(site, schema))
+            raise MalformedSchema("a schema must be an object, true or false", *path)
+        if subschema.depth >= MAX_DEPTH:
+            raise MalformedSchema(f"the schema is nested more than {MAX_DEPTH} deep", *path)
+        return self._enqueue(enter_subschema(subschema, schema))
 
-    def _children(self, site: _Site, keyword: str) -> list[Formula]:
-        schemas = _given(site, keyword, list, "a list of schemas")
-        return [self._child(site, keyword, index) for index in range(len(schemas))]
+    def _read_children(self, subschema: Subschema, keyword: str) -> list[Formula]:
+        schemas = get_keyword(subschema, keyword, list, "a list of schemas")
+        return [self._read_child(subschema, keyword, index) for index in range(len(schemas))]
 
-    def _parts(self, site: _Site) -> list[Formula]:
-        """In the order of their keywords, which decides the order of an object's keys."""
-        schema, known = site.schema, site.draft.VALIDATORS
+    def _read_keywords(self, subschema: Subschema) -> list[Formula]:
+        """Return a formula for each keyword. Their order decides the order of an object's keys."""
+        schema = subschema.schema
+        known = subschema.draft.VALIDATORS
         # Up to draft 7, a reference hides the keywords beside it.
-        hidden = "$ref" in schema and "dependentRequired" not in known
-        listing = next((keyword for keyword in _MEMBERS if keyword in schema), None)
+        ref_hides_siblings = "$ref" in schema and "dependentRequired" not in known
+        first_property_keyword = next(
+            (keyword for keyword in _PROPERTY_KEYWORDS if keyword in schema), None
+        )
         parts: list[Formula] = []
         for keyword in sorted(schema, key=lambda keyword: keyword != "type"):
-            if keyword not in _KEYWORDS or (keyword in _MEMBERS and keyword != listing):
+            if keyword not in _KEYWORD_READERS or (
+                keyword in _PROPERTY_KEYWORDS and keyword != first_property_keyword
+            ):
                 continue
             try:
-                part = _KEYWORDS[keyword](self, site, keyword)
-            except _Malformed as error:
+                part = _KEYWORD_READERS[keyword](self, subschema, keyword)
+            except MalformedSchema as error:
                 if self._lenient:
                     continue
-                where = place(self._root, schema, *(error.path or [keyword]))
-                raise Unusable(f"at {where}, {error}") from None
+                where = pointer_to(self._root, schema, *(error.path or [keyword]))
+                raise GrammarError(f"at {where}, {error}") from None
             if part is not None:
-                counts = keyword in known and not (hidden and keyword != "$ref")
-                parts.append(part if counts else Hint(part))
-        return sorted(parts, key=lambda part: isinstance(part, Hint) and hidden)
+                is_validated = keyword in known and not (ref_hides_siblings and keyword != "$ref")
+                parts.append(part if is_validated else Annotation(part))
+        return sorted(parts, key=lambda part: isinstance(part, Annotation) and ref_hides_siblings)
 
-    def _target(self, site: _Site, keyword: str) -> _Site | bool:
-        reference = _given(site, keyword, str, "a string")
-        key = (id(site.resolver), reference)
-        if key not in self._targets:
-            try:
-                self._targets[key] = site.resolver, site.resolver.lookup(reference)
-            except Exception:  # A malformed schema makes it raise nearly anything.
-                remote = not reference.startswith("#")
-                reason = "is outside the schema, and is not fetched" if remote else "leads nowhere"
-                raise _Malformed(f"the reference {_quoted(reference)} {reason}") from None
-        found = self._targets[key][1]
-        if isinstance(found.contents, bool):
-            return found.contents
-        if not isinstance(found.contents, dict):
-            raise _Malformed(f"the reference {_quoted(reference)} does not lead to a schema")
-        return _Site(found.contents, draft_of(found.contents, site.draft), found.resolver, 1)
-
-    def reference(self, site: _Site, keyword: str) -> Formula | None:
-        target = self._target(site, keyword)
+    def read_reference(self, subschema: Subschema, keyword: str) -> Formula | None:
+        target = self._references.resolve(subschema, keyword)
         if isinstance(target, bool):
             return None if target else FALSE
         return self._enqueue(target)
 
-    def types(self, site: _Site, keyword: str) -> Formula | None:
-        given = site.schema[keyword]
+    def read_type(self, subschema: Subschema, keyword: str) -> Formula | None:
+        given = subschema.schema[keyword]
         names = given if isinstance(given, list) else [given]
-        if "extends" in site.draft.VALIDATORS and any(n == "any" or type(n) is dict for n in names):
-            return Unknown()  # Draft 3.
+        if "extends" in subschema.draft.VALIDATORS and any(
+            n == "any" or type(n) is dict for n in names
+        ):
+            return Unenforced()  # Draft 3.
         for name in names:
             if not isinstance(name, str) or name not in _TYPES:
-                raise _Malformed(f"{_quoted(name)} is not one of {', '.join(_TYPES)}")
-        return Among(tuple(_TYPES[name] for name in dict.fromkeys(names)))
+                raise MalformedSchema(f"{quote(name)} is not one of {', '.join(_TYPES)}")
+        return ShapeUnion(tuple(_TYPES[name] for name in dict.fromkeys(names)))
 
-    def values(self, site: _Site, keyword: str) -> Formula:
-        given = site.schema[keyword]
-        return _listed([given] if keyword == "const" else _given(site, keyword, list, "a list"))
+    def read_enum(self, subschema: Subschema, keyword: str) -> Formula:
+        given = subschema.schema[keyword]
+        return _enum_formula(
+            [given] if keyword == "const" else get_keyword(subschema, keyword, list, "a list")
+        )
 
-    def all_of(self, site: _Site, keyword: str) -> Formula | None:
-        if keyword == "extends" and keyword not in site.draft.VALIDATORS:
+    def read_all_of(self, subschema: Subschema, keyword: str) -> Formula | None:
+        if keyword == "extends" and keyword not in subschema.draft.VALIDATORS:
             return None
-        if keyword == "extends" and not isinstance(site.schema[keyword], list):
-            return self._child(site, keyword)
-        return AllOf(self._children(site, keyword))
+        if keyword == "extends" and not isinstance(subschema.schema[keyword], list):
+            return self._read_child(subschema, keyword)
+        return AllOf(self._read_children(subschema, keyword))
 
-    def union(self, site: _Site, keyword: str) -> Formula:
-        options = self._children(site, keyword)
+    def read_union(self, subschema: Subschema, keyword: str) -> Formula:
+        options = self._read_children(subschema, keyword)
         union = AnyOf(options) if keyword == "anyOf" else OneOf(options)
-        # OpenAPI and pydantic need the tag to tell the options apart, even if it has a default.
-        discriminator = site.schema.get("discriminator")
+        # OpenAPI and pydantic need the discriminator to choose an option, even if it has a default.
+        discriminator = subschema.schema.get("discriminator")
         if isinstance(discriminator, dict):
-            tag = discriminator.get("propertyName")
-            if isinstance(tag, str):
-                return AllOf([union, Hint(Restriction(Object(required=(tag,))))])
+            property_name = discriminator.get("propertyName")
+            if isinstance(property_name, str):
+                return AllOf([union, Annotation(TypeConstraint(Object(required=(property_name,))))])
         return union
 
-    def negation(self, site: _Site, keyword: str) -> Formula:
-        return Not(self._child(site, keyword))
+    def read_not(self, subschema: Subschema, keyword: str) -> Formula:
+        return Not(self._read_child(subschema, keyword))
 
-    def condition(self, site: _Site, keyword: str) -> Formula | None:
-        if not site.schema.keys() & {"then", "else"}:
+    def read_if(self, subschema: Subschema, keyword: str) -> Formula | None:
+        if not subschema.schema.keys() & {"then", "else"}:
             return None
-        test = self._child(site, keyword)
+        test = self._read_child(subschema, keyword)
         then, otherwise = (
-            self._child(site, each) if each in site.schema else AllOf() for each in ("then", "else")
+            self._read_child(subschema, each) if each in subschema.schema else AllOf()
+            for each in ("then", "else")
         )
-        return Last(AnyOf([AllOf([test, then]), AllOf([Not(test), otherwise])]))
+        return Deferred(AnyOf([AllOf([test, then]), AllOf([Not(test), otherwise])]))
 
-    def bound(self, site: _Site, keyword: str) -> Formula | None:
-        value = site.schema[keyword]
+    def read_bound(self, subschema: Subschema, keyword: str) -> Formula | None:
+        value = subschema.schema[keyword]
         exclusive = keyword.startswith("exclusive")
         if exclusive and isinstance(value, bool):
-            return None  # Draft 4 has it beside the bound itself.
-        if not is_number(value) or value != value:
-            raise _Malformed("the value must be a number")
+            return None  # In draft 4 it is a flag on `minimum` or `maximum`.
+        if not is_number(value) or (isinstance(value, float) and math.isnan(value)):
+            raise MalformedSchema("the value must be a number")
         if value in (math.inf, -math.inf):
             return None
-        bound = Bound(value, exclusive or site.schema.get(f"exclusive{keyword.title()}") is True)
-        return Restriction(Number(low=bound) if "inimum" in keyword else Number(high=bound))
+        has_exclusive_flag = subschema.schema.get(f"exclusive{keyword.title()}") is True
+        bound = Bound(value, exclusive or has_exclusive_flag)
+        is_lower = keyword in ("minimum", "exclusiveMinimum")
+        return TypeConstraint(Number(low=bound) if is_lower else Number(high=bound))
 
-    def multiple(self, site: _Site, keyword: str) -> Formula:
-        value = site.schema[keyword]
+    def read_multiple_of(self, subschema: Subschema, keyword: str) -> Formula:
+        value = subschema.schema[keyword]
         if not is_number(value) or not 0 < value < math.inf:
-            raise _Malformed("the value must be a number above 0")
-        return Restriction(Number(step=as_decimal(value)))
+            raise MalformedSchema("the value must be a number above 0")
+        return TypeConstraint(Number(multiple_of=as_decimal(value)))
 
-    def size(self, site: _Site, keyword: str) -> Formula:
-        shape, count = _SIZES[keyword[3:]], _count(site, keyword)
-        return Restriction(shape(low=count) if keyword.startswith("min") else shape(high=count))
+    def read_size(self, subschema: Subschema, keyword: str) -> Formula:
+        shape = _SIZE_KEYWORDS[keyword]
+        count = _get_count(subschema, keyword)
+        return TypeConstraint(shape(low=count) if keyword.startswith("min") else shape(high=count))
 
-    def pattern(self, site: _Site, keyword: str) -> Formula:
-        return Restriction(String(patterns=(_pattern(_given(site, keyword, str, "a string")),)))
+    def read_pattern(self, subschema: Subschema, keyword: str) -> Formula:
+        pattern = _check_pattern(get_keyword(subschema, keyword, str, "a string"))
+        return TypeConstraint(String(patterns=(pattern,)))
 
-    def format(self, site: _Site, keyword: str) -> Formula | None:
-        name = site.schema[keyword]
-        known = isinstance(name, str) and name in FORMATS
-        return Hint(Restriction(String(formats=(name,)))) if known else None
+    def read_format(self, subschema: Subschema, keyword: str) -> Formula | None:
+        name = subschema.schema[keyword]
+        is_known = isinstance(name, str) and name in FORMATS
+        return Annotation(TypeConstraint(String(formats=(name,)))) if is_known else None
 
-    def items(self, site: _Site, keyword: str) -> Formula:
-        schema = site.schema
+    def read_items(self, subschema: Subschema, keyword: str) -> Formula:
+        schema = subschema.schema
         if keyword == "items" and not isinstance(schema[keyword], list):
             prefix = schema.get("prefixItems")
             skipped = len(prefix) if isinstance(prefix, list) else 0
-            return Restriction(Array(prefix=((),) * skipped, items=(self._child(site, keyword),)))
-        closed = keyword == "items" and "additionalItems" in schema
-        rest = (self._child(site, "additionalItems"),) if closed else ()
-        listed = tuple((each,) for each in self._children(site, keyword))
-        return Restriction(Array(prefix=listed, items=rest))
+            return TypeConstraint(
+                Array(prefix=((),) * skipped, items=(self._read_child(subschema, keyword),))
+            )
+        has_additional_items = keyword == "items" and "additionalItems" in schema
+        rest = (self._read_child(subschema, "additionalItems"),) if has_additional_items else ()
+        listed = tuple((each,) for each in self._read_children(subschema, keyword))
+        return TypeConstraint(Array(prefix=listed, items=rest))
 
-    def unique(self, site: _Site, keyword: str) -> Formula | None:
-        return Restriction(Array(unique=True)) if site.schema[keyword] else None
+    def read_unique_items(self, subschema: Subschema, keyword: str) -> Formula | None:
+        return TypeConstraint(Array(unique=True)) if subschema.schema[keyword] else None
 
-    def contains(self, site: _Site, keyword: str) -> Formula:
-        item = self._child(site, keyword)
-        least = _count(site, "minContains") if "minContains" in site.schema else 1
-        if "maxContains" in site.schema:
-            _count(site, "maxContains")
-        if least == 0:
-            return Unknown()
-        places = [Array(low=at + 1, prefix=(*[()] * at, (item,))) for at in range(FIRST_ITEMS)]
-        somewhere = Last(AnyOf([Restriction(each) for each in places]))
-        if least == 1 and "maxContains" not in site.schema:
+    def read_contains(self, subschema: Subschema, keyword: str) -> Formula:
+        item = self._read_child(subschema, keyword)
+        min_count = _get_count(subschema, "minContains") if "minContains" in subschema.schema else 1
+        if "maxContains" in subschema.schema:
+            _get_count(subschema, "maxContains")
+        if min_count == 0:
+            return Unenforced()
+        places = [Array(low=i + 1, prefix=((),) * i + ((item,),)) for i in range(FIRST_ITEMS)]
+        somewhere = Deferred(AnyOf([TypeConstraint(each) for each in places]))
+        if min_count == 1 and "maxContains" not in subschema.schema:
             return somewhere
-        return AllOf([somewhere, Restriction(Array(low=least)), Unknown()])
+        return AllOf([somewhere, TypeConstraint(Array(low=min_count)), Unenforced()])
 
-    def members(self, site: _Site, _: str) -> Formula:
-        schema = site.schema
-        members = Members(declared=bool(schema.keys() & {"properties", "patternProperties"}))
+    def read_properties(self, subschema: Subschema, _: str) -> Formula:
+        """Read `properties`, `patternProperties` and `additionalProperties` together."""
+        schema = subschema.schema
+        members = PropertySchemas(
+            is_declared=bool(schema.keys() & {"properties", "patternProperties"})
+        )
         if "properties" in schema:
-            for key in _given(site, "properties", dict, "an object"):
-                members.properties[key] = self._child(site, "properties", key)
+            for key in get_keyword(subschema, "properties", dict, "an object"):
+                members.properties[key] = self._read_child(subschema, "properties", key)
         if "patternProperties" in schema:
-            for key in _given(site, "patternProperties", dict, "an object"):
+            for key in get_keyword(subschema, "patternProperties", dict, "an object"):
                 path = ("patternProperties", key)
-                members.patterns[_pattern(key, *path)] = self._child(site, *path)
+                members.patterns[_check_pattern(key, *path)] = self._read_child(subschema, *path)
         if "additionalProperties" in schema:
-            members.additional = self._child(site, "additionalProperties")
-        listed = Restriction(Object(members=(members,)))
+            members.additional = self._read_child(subschema, "additionalProperties")
+        listed = TypeConstraint(Object(members=(members,)))
         # As in draft 3, a property may say that it is required.
         children = schema.get("properties", {}).items()
         required = [
@@ -292,159 +285,128 @@ class _Reader:
         ]
         if not required:
             return listed
-        present = Restriction(Object(required=tuple(required)))
-        return AllOf([listed, present if "extends" in site.draft.VALIDATORS else Hint(present)])
+        present = TypeConstraint(Object(required=tuple(required)))
+        return AllOf(
+            [listed, present if "extends" in subschema.draft.VALIDATORS else Annotation(present)]
+        )
 
-    def required(self, site: _Site, keyword: str) -> Formula | None:
-        given = site.schema[keyword]
-        return None if isinstance(given, bool) else _present(given, keyword)
+    def read_required(self, subschema: Subschema, keyword: str) -> Formula | None:
+        given = subschema.schema[keyword]
+        return None if isinstance(given, bool) else _require_keys(given, keyword)
 
-    def names(self, site: _Site, keyword: str) -> Formula:
-        return Restriction(Object(names=(self._child(site, keyword),)))
+    def read_property_names(self, subschema: Subschema, keyword: str) -> Formula:
+        return TypeConstraint(Object(property_names=(self._read_child(subschema, keyword),)))
 
-    def dependencies(self, site: _Site, keyword: str) -> Formula:
+    def read_dependencies(self, subschema: Subschema, keyword: str) -> Formula:
         parts: list[Formula] = []
-        for key, given in _given(site, keyword, dict, "an object").items():
+        for key, given in get_keyword(subschema, keyword, dict, "an object").items():
             if isinstance(given, str) and keyword == "dependencies":
                 given = [given]
             if isinstance(given, list) or keyword == "dependentRequired":
-                consequence = _present(given, keyword, key)
+                consequence = _require_keys(given, keyword, key)
             else:
-                consequence = self._child(site, keyword, key)
-            present = Among((Object(required=(key,)),))
-            parts.append(Last(AnyOf([Not(present), AllOf([present, consequence])])))
+                consequence = self._read_child(subschema, keyword, key)
+            present = ShapeUnion((Object(required=(key,)),))
+            parts.append(Deferred(AnyOf([Not(present), AllOf([present, consequence])])))
         return AllOf(parts)
 
-    def unevaluated_properties(self, site: _Site, keyword: str) -> Formula:
-        """A key counts as evaluated if any subschema names it, whether or not that one applies."""
-        members = Members(additional=self._child(site, keyword))
-        for schema in self._in_place(site):
+    def read_unevaluated_properties(self, subschema: Subschema, keyword: str) -> Formula:
+        """Treat a key as evaluated if any subschema names it, whether or not that one applies."""
+        members = PropertySchemas(additional=self._read_child(subschema, keyword))
+        for schema in self._references.in_place_schemas(subschema):
             if "additionalProperties" in schema or (
-                keyword in schema and schema is not site.schema
+                keyword in schema and schema is not subschema.schema
             ):
-                return Unknown()
-            for name, found in zip(_MEMBERS, (members.properties, members.patterns), strict=False):
+                return Unenforced()
+            evaluated = {"properties": members.properties, "patternProperties": members.patterns}
+            for name, found in evaluated.items():
                 if isinstance(schema.get(name), dict):
                     found |= dict.fromkeys(schema[name], AllOf())
         for pattern in members.patterns:
-            _pattern(pattern)
-        return AllOf([Last(Restriction(Object(members=(members,)))), Unknown()])
+            _check_pattern(pattern)
+        return AllOf([Deferred(TypeConstraint(Object(members=(members,)))), Unenforced()])
 
-    def unevaluated_items(self, site: _Site, keyword: str) -> Formula:
-        rest, length = self._child(site, keyword), 0
-        for schema in self._in_place(site):
+    def read_unevaluated_items(self, subschema: Subschema, keyword: str) -> Formula:
+        rest = self._read_child(subschema, keyword)
+        length = 0
+        for schema in self._references.in_place_schemas(subschema):
             if schema.keys() & {"items", "contains"} or (
-                keyword in schema and schema is not site.schema
+                keyword in schema and schema is not subschema.schema
             ):
-                return Unknown()
+                return Unenforced()
             if isinstance(schema.get("prefixItems"), list):
                 length = max(length, len(schema["prefixItems"]))
-        return AllOf([Restriction(Array(prefix=((),) * length, items=(rest,))), Unknown()])
-
-    def _in_place(self, site: _Site) -> Iterator[dict[str, Any]]:
-        """The schemas that may apply to the same value as this one."""
-        queue, seen = [site], {id(site.schema)}
-        for each in queue:
-            schema = each.schema
-            yield schema
-            inner = [schema.get(keyword) for keyword in ("if", "then", "else")]
-            for keyword in ("allOf", "anyOf", "oneOf", "dependentSchemas"):
-                given = schema.get(keyword)
-                if isinstance(given, dict | list):
-                    inner += given.values() if isinstance(given, dict) else given
-            found = [_inside(each, child) for child in inner if isinstance(child, dict)]
-            targets = [self._target(each, keyword) for keyword in _REFERENCES if keyword in schema]
-            for child in [*found, *targets]:
-                if isinstance(child, _Site) and id(child.schema) not in seen:
-                    seen.add(id(child.schema))
-                    queue.append(child)
+        return AllOf([TypeConstraint(Array(prefix=((),) * length, items=(rest,))), Unenforced()])
 
 
-_KEYWORDS: dict[str, Callable[[_Reader, _Site, str], Formula | None]] = {
+_KEYWORD_READERS: dict[str, Callable[[_SchemaReader, Subschema, str], Formula | None]] = {
     keyword: method
     for method, keywords in (
-        (_Reader.reference, _REFERENCES),
-        (_Reader.types, ["type"]),
-        (_Reader.values, ["const", "enum"]),
-        (_Reader.all_of, ["allOf", "extends"]),
-        (_Reader.union, ["anyOf", "oneOf"]),
-        (_Reader.negation, ["not"]),
-        (_Reader.condition, ["if"]),
-        (_Reader.bound, ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]),
-        (_Reader.multiple, ["multipleOf", "divisibleBy"]),
-        (_Reader.size, [end + what for end in ("min", "max") for what in _SIZES]),
-        (_Reader.pattern, ["pattern"]),
-        (_Reader.format, ["format"]),
-        (_Reader.items, ["items", "prefixItems"]),
-        (_Reader.unique, ["uniqueItems"]),
-        (_Reader.contains, ["contains"]),
-        (_Reader.members, _MEMBERS),
-        (_Reader.required, ["required"]),
-        (_Reader.names, ["propertyNames"]),
-        (_Reader.dependencies, ["dependencies", "dependentRequired", "dependentSchemas"]),
-        (_Reader.unevaluated_properties, ["unevaluatedProperties"]),
-        (_Reader.unevaluated_items, ["unevaluatedItems"]),
+        (_SchemaReader.read_reference, REFERENCE_KEYWORDS),
+        (_SchemaReader.read_type, ["type"]),
+        (_SchemaReader.read_enum, ["const", "enum"]),
+        (_SchemaReader.read_all_of, ["allOf", "extends"]),
+        (_SchemaReader.read_union, ["anyOf", "oneOf"]),
+        (_SchemaReader.read_not, ["not"]),
+        (_SchemaReader.read_if, ["if"]),
+        (_SchemaReader.read_bound, ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]),
+        (_SchemaReader.read_multiple_of, ["multipleOf", "divisibleBy"]),
+        (_SchemaReader.read_size, list(_SIZE_KEYWORDS)),
+        (_SchemaReader.read_pattern, ["pattern"]),
+        (_SchemaReader.read_format, ["format"]),
+        (_SchemaReader.read_items, ["items", "prefixItems"]),
+        (_SchemaReader.read_unique_items, ["uniqueItems"]),
+        (_SchemaReader.read_contains, ["contains"]),
+        (_SchemaReader.read_properties, _PROPERTY_KEYWORDS),
+        (_SchemaReader.read_required, ["required"]),
+        (_SchemaReader.read_property_names, ["propertyNames"]),
+        (
+            _SchemaReader.read_dependencies,
+            ["dependencies", "dependentRequired", "dependentSchemas"],
+        ),
+        (_SchemaReader.read_unevaluated_properties, ["unevaluatedProperties"]),
+        (_SchemaReader.read_unevaluated_items, ["unevaluatedItems"]),
     )
     for keyword in keywords
 }
 
 
-def _resource(schema: dict[str, Any], draft: Any) -> Any:
-    return specification_with(draft.ID_OF(draft.META_SCHEMA)).create_resource(schema)
-
-
-def _inside(site: _Site, schema: dict[str, Any]) -> _Site:
-    resolver = site.resolver
-    if "$id" in schema or "id" in schema:
-        try:
-            resolver = resolver.in_subresource(_resource(schema, site.draft))
-        except (AttributeError, TypeError, ValueError):
-            raise _Malformed("a schema's id must be a URI") from None
-    return _Site(schema, draft_of(schema, site.draft), resolver, site.depth + 1)
-
-
-def _given(site: _Site, keyword: str, kind: type, description: str) -> Any:
-    if not isinstance(site.schema[keyword], kind):
-        raise _Malformed(f"the value must be {description}", keyword)
-    return site.schema[keyword]
-
-
-def _count(site: _Site, keyword: str) -> int:
-    value = site.schema[keyword]
+def _get_count(subschema: Subschema, keyword: str) -> int:
+    value = subschema.schema[keyword]
     if not is_number(value) or not 0 <= value < math.inf or value != int(value):
-        raise _Malformed("the value must be a whole number, 0 or more", keyword)
+        raise MalformedSchema("the value must be a whole number, 0 or more", keyword)
     return int(value)
 
 
-def _pattern(pattern: str, *path: str) -> str:
+def _check_pattern(pattern: str, *path: str) -> str:
     try:
         patterns.read(pattern)
     except re.error as error:
-        message = f"the regex {_quoted(pattern)} cannot be read: {error.msg}"
-        raise _Malformed(message, *path) from None
+        message = f"the regex {quote(pattern)} cannot be read: {error.msg}"
+        raise MalformedSchema(message, *path) from None
     return pattern
 
 
-def _present(keys: object, *path: str) -> Formula:
+def _require_keys(keys: object, *path: str) -> Formula:
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
-        raise _Malformed("the value must be a list of strings", *path)
-    return Restriction(Object(required=tuple(dict.fromkeys(keys))))
+        raise MalformedSchema("the value must be a list of strings", *path)
+    return TypeConstraint(Object(required=tuple(dict.fromkeys(keys))))
 
 
-def _listed(values: list[Any]) -> Formula:
+def _enum_formula(values: list[Any]) -> Formula:
+    """Return the formula that exactly these JSON values satisfy."""
     scalars = []
     shapes: list[Shape] = []
     for value in values:
         if isinstance(value, list):
-            shapes.append(Array(len(value), len(value), tuple((_listed([v]),) for v in value)))
+            shapes.append(
+                Array(len(value), len(value), tuple((_enum_formula([v]),) for v in value))
+            )
         elif isinstance(value, dict):
-            members = Members({key: _listed([v]) for key, v in value.items()}, additional=FALSE)
+            members = PropertySchemas(
+                {key: _enum_formula([v]) for key, v in value.items()}, additional=FALSE
+            )
             shapes.append(Object(members=(members,), required=tuple(value)))
         elif not isinstance(value, float) or math.isfinite(value):
             scalars.append(value)
-    return Among((Values(tuple(scalars)), *shapes) if scalars else tuple(shapes))
-
-
-def _quoted(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 100 else f"{text[:100]}..."
+    return ShapeUnion((EnumValues(tuple(scalars)), *shapes) if scalars else tuple(shapes))

@@ -1,32 +1,32 @@
-"""A schema as a Lark terminal, for a string argument that is written without quotes."""
+"""Writes a schema as a Lark terminal, for a tool call argument that is generated without quotes."""
 
 import json
 
-from stoker.structured_output.protocol import Unusable
-from stoker.structured_output.schema import leaves, patterns, reader
-from stoker.structured_output.schema.leaves import Schema
-from stoker.structured_output.schema.model import String, Values, term
+from stoker.structured_output.protocol import GrammarError
+from stoker.structured_output.schema import patterns, reader, scalars
+from stoker.structured_output.schema.formula import EnumValues, String, make_term
+from stoker.structured_output.schema.scalars import Schema
 from stoker.structured_output.schema.solver import Solver
 from stoker.text.literals import literal
 
 
-def terminal(schema: Schema) -> str:
-    """The schema's strings and its other listed values."""
+def to_lark_terminal(schema: Schema) -> str:
+    """Return a Lark expression for the schema's strings and its enumerated values."""
     options: list[str] = []
-    for shape in Solver().shapes(term([reader.read(schema, lenient=False)])):
-        if isinstance(shape, Values):
+    for shape in Solver().solve(make_term([reader.read(schema, lenient=False)])):
+        if isinstance(shape, EnumValues):
             texts = (each if isinstance(each, str) else json.dumps(each) for each in shape.values)
             options += map(literal, texts)
         elif isinstance(shape, String):
-            options.append(_string(shape))
+            options.append(_write_string(shape))
     if not options:
-        raise Unusable("at #, nothing can match the schema")
+        raise GrammarError("at #, nothing can match the schema")
     return " | ".join(options)
 
 
-def _string(shape: String) -> str:
-    """Of what llguidance would enforce between quotes, all but the formats that only it knows."""
-    quoted = leaves.string(shape) or {}
+def _write_string(shape: String) -> str:
+    """Return a string's constraints as regexes, without the formats built into llguidance."""
+    quoted = scalars.write_string(shape) or {}
     regexes = []
     for condition in quoted.get("allOf", [quoted]):
         if "pattern" in condition:

@@ -1,4 +1,4 @@
-"""The final check: a finished value against its schema as the client wrote it, by `jsonschema`."""
+"""Output validation: checks a finished value against the client's schema, with `jsonschema`."""
 
 import json
 import math
@@ -10,44 +10,46 @@ from typing import Any, NoReturn
 from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
-from stoker.structured_output.protocol import Unusable
-from stoker.structured_output.schema import dialect
-from stoker.structured_output.schema.nulls import remove_nulls
-from stoker.structured_output.schema.places import place, pointer
+from stoker.structured_output.protocol import GrammarError
+from stoker.structured_output.schema import regex_dialect
+from stoker.structured_output.schema.json_pointer import format_pointer, pointer_to
+from stoker.structured_output.schema.null_keywords import remove_null_keywords
 from stoker.structured_output.schema.shapes import as_decimal, is_number
 
-KEPT_VALIDATORS = 32
+VALIDATOR_CACHE_SIZE = 32
 
 Errors = Iterator[Any]
 
-# During one check: the first error of each reference, by the ids of its schema and of the value.
-_followed: ContextVar[dict[tuple[int, int], ValidationError | None]] = ContextVar("followed")
+# A cache for one validation: each reference's first error, by the ids of its schema and the value.
+_reference_errors: ContextVar[dict[tuple[int, int], ValidationError | None]] = ContextVar(
+    "followed"
+)
 
 
-def draft_of(schema: dict[str, Any], default: Any = Draft202012Validator) -> Any:
-    """The validator class that `$schema` names."""
+def get_draft(schema: dict[str, Any], default: Any = Draft202012Validator) -> Any:
+    """Return the validator class for the draft that `$schema` names."""
     if not isinstance(schema.get("$schema"), str):
         return default
     try:
         return validators.validator_for(schema, default)
-    except ValueError:  # It is no URI.
+    except ValueError:  # It is not a URI.
         return default
 
 
 def validate(schema: str, text: str) -> None:
-    """Raises `Unusable` with words that follow a subject such as "The answer"."""
-    if (reason := _fault(schema, text)) is not None:
-        raise Unusable(reason)
+    """Raise `GrammarError` if the text is invalid. The message follows a subject: "The answer"."""
+    if (reason := _find_error(schema, text)) is not None:
+        raise GrammarError(reason)
 
 
-def _fault(schema: str, text: str) -> str | None:
+def _find_error(schema: str, text: str) -> str | None:
     try:
-        value = json.loads(text, parse_constant=_not_json)
+        value = json.loads(text, parse_constant=_reject_constant)
     except (ValueError, RecursionError) as error:
         return f"is not complete JSON: {error}"
-    token = _followed.set({})
+    token = _reference_errors.set({})
     try:
-        validator = _validator(schema)
+        validator = _get_validator(schema)
         found = next(validator.iter_errors(value), None)
     except MemoryError:
         raise
@@ -56,88 +58,103 @@ def _fault(schema: str, text: str) -> str | None:
     except Exception as error:  # A malformed schema makes it raise nearly anything.
         return f"could not be checked: its schema is malformed ({type(error).__name__})"
     finally:
-        _followed.reset(token)
+        _reference_errors.reset(token)
     if found is None:
         return None
-    where = f"does not match its schema: the value at {pointer(found.absolute_path)}"
+    where = f"does not match its schema: the value at {format_pointer(found.absolute_path)}"
     if found.validator is None:
-        return f"{where} is not allowed by {pointer(found.absolute_schema_path)}"
-    return f"{where} breaks {place(validator.schema, found.schema, found.validator)}"
+        return f"{where} is not allowed by {format_pointer(found.absolute_schema_path)}"
+    return f"{where} breaks {pointer_to(validator.schema, found.schema, found.validator)}"
 
 
-def _not_json(word: str) -> NoReturn:
+def _reject_constant(word: str) -> NoReturn:
     raise ValueError(f"{word} is not a number")
 
 
-@lru_cache(KEPT_VALIDATORS)
-def _validator(text: str) -> Any:
+@lru_cache(VALIDATOR_CACHE_SIZE)
+def _get_validator(text: str) -> Any:
     schema = json.loads(text.removeprefix("\ufeff"))
     if not isinstance(schema, dict):
         return Draft202012Validator(schema)
-    remove_nulls(schema)
-    draft = draft_of(schema)
-    schema.pop("$schema", None)  # Or a reference to the root would go back to the plain class.
-    return _tolerant(draft)(schema, registry=Registry())  # The default one fetches references.
+    remove_null_keywords(schema)
+    draft = get_draft(schema)
+    # Otherwise a reference to the root would switch back to the unextended validator.
+    schema.pop("$schema", None)
+    # The default registry fetches remote references.
+    return _extend_validator(draft)(schema, registry=Registry())
 
 
 @cache
-def _tolerant(draft: Any) -> Any:
-    """The draft's validator, which also reads what it would fail on or misjudge.
+def _extend_validator(draft: Any) -> Any:
+    """Extend a draft's validator to handle what it would fail on or misjudge.
 
-    That is JavaScript's patterns, the spellings of older drafts, and decimal multiples. Its
-    time grows with the value, where the draft's own doubles with each level of a recursive union.
+    That is JavaScript's patterns, the syntax of older drafts, and decimal multiples. The extended
+    validator's time grows with the size of the value, where the original's doubles with each level
+    of a recursive union.
     """
-    own = draft.VALIDATORS
+    original = draft.VALIDATORS
 
-    def reference(validator: Any, given: str, value: Any, schema: Any) -> Errors:
-        followed, key = _followed.get(), (id(schema), id(value))
-        if key not in followed:
-            followed[key] = next(own["$ref"](validator, given, value, schema), None)
-        if error := followed[key]:
+    def reference(validator: Any, keyword_value: str, value: Any, schema: Any) -> Errors:
+        errors, key = _reference_errors.get(), (id(schema), id(value))
+        if key not in errors:
+            errors[key] = next(original["$ref"](validator, keyword_value, value, schema), None)
+        if error := errors[key]:
             yield ValidationError.create_from(error)  # A copy, since callers extend its path.
 
-    def unique_items(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
-        if given and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+    def unique_items(validator: Any, keyword_value: Any, value: Any, schema: Any) -> Errors:
+        if (
+            keyword_value
+            and isinstance(value, list)
+            and len(set(map(_hashable, value))) < len(value)
+        ):
             yield ValidationError("an item is repeated")
 
-    def pattern(validator: Any, given: str, value: Any, schema: Any) -> Errors:
-        if isinstance(value, str) and not dialect.search(given, value):
+    def pattern(validator: Any, keyword_value: str, value: Any, schema: Any) -> Errors:
+        if isinstance(value, str) and not regex_dialect.search(keyword_value, value):
             yield ValidationError("no match")
 
-    def pattern_properties(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
-        yield from own["patternProperties"](validator, _for_python(given), value, schema)
+    def pattern_properties(validator: Any, keyword_value: Any, value: Any, schema: Any) -> Errors:
+        yield from original["patternProperties"](
+            validator, _patterns_to_python(keyword_value), value, schema
+        )
 
-    def additional_properties(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
+    def additional_properties(
+        validator: Any, keyword_value: Any, value: Any, schema: Any
+    ) -> Errors:
         if "patternProperties" in schema:
-            schema = schema | {"patternProperties": _for_python(schema["patternProperties"])}
-        yield from own["additionalProperties"](validator, given, value, schema)
+            schema = schema | {
+                "patternProperties": _patterns_to_python(schema["patternProperties"])
+            }
+        yield from original["additionalProperties"](validator, keyword_value, value, schema)
 
-    def items(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
-        if isinstance(given, list):
-            yield from Draft7Validator.VALIDATORS["items"](validator, given, value, schema)
+    def items(validator: Any, keyword_value: Any, value: Any, schema: Any) -> Errors:
+        if isinstance(keyword_value, list):
+            yield from Draft7Validator.VALIDATORS["items"](validator, keyword_value, value, schema)
         else:
-            yield from own["items"](validator, given, value, schema)
+            yield from original["items"](validator, keyword_value, value, schema)
 
-    def additional_items(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
+    def additional_items(validator: Any, keyword_value: Any, value: Any, schema: Any) -> Errors:
         if isinstance(schema.get("items"), list):
             check = Draft7Validator.VALIDATORS["additionalItems"]
-            yield from check(validator, given, value, schema)
+            yield from check(validator, keyword_value, value, schema)
 
-    def required(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
-        if not isinstance(given, bool):
-            yield from own["required"](validator, given, value, schema)
+    def required(validator: Any, keyword_value: Any, value: Any, schema: Any) -> Errors:
+        if not isinstance(keyword_value, bool):
+            yield from original["required"](validator, keyword_value, value, schema)
 
     def exclusive(keyword: str, inclusive: str) -> Any:
-        def check(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
-            bound = schema.get(inclusive) if given is True else given
+        def check(validator: Any, keyword_value: Any, value: Any, schema: Any) -> Errors:
+            bound = schema.get(inclusive) if keyword_value is True else keyword_value
             if is_number(bound):
-                yield from own[keyword](validator, bound, value, schema)
+                yield from original[keyword](validator, bound, value, schema)
 
         return check
 
-    def multiple(validator: Any, given: Any, value: Any, schema: Any) -> Errors:
-        # In floating point, 19.99 is no multiple of 0.01.
-        if is_number(value) and (abs(value) == math.inf or as_decimal(value) % as_decimal(given)):
+    def multiple(validator: Any, keyword_value: Any, value: Any, schema: Any) -> Errors:
+        # In floating point, 19.99 is not a multiple of 0.01.
+        if is_number(value) and (
+            abs(value) == math.inf or as_decimal(value) % as_decimal(keyword_value)
+        ):
             yield ValidationError("not a multiple")
 
     replaced = {
@@ -154,13 +171,13 @@ def _tolerant(draft: Any) -> Any:
     }
     added = {
         "additionalItems": additional_items,
-        "dependencies": own.get("dependencies", Draft7Validator.VALIDATORS["dependencies"]),
+        "dependencies": original.get("dependencies", Draft7Validator.VALIDATORS["dependencies"]),
     }
-    return validators.extend(draft, {k: v for k, v in replaced.items() if k in own} | added)
+    return validators.extend(draft, {k: v for k, v in replaced.items() if k in original} | added)
 
 
 def _hashable(value: Any) -> Hashable:
-    """Equal for values that are equal in JSON, where true is not 1."""
+    """Return a key that is equal for values that are equal in JSON, where true is not 1."""
     if isinstance(value, dict):
         return frozenset((key, _hashable(each)) for key, each in value.items())
     if isinstance(value, list):
@@ -168,5 +185,7 @@ def _hashable(value: Any) -> Hashable:
     return isinstance(value, bool), value
 
 
-def _for_python(by_pattern: dict[str, Any]) -> dict[str, Any]:
-    return {dialect.for_python(pattern): schema for pattern, schema in by_pattern.items()}
+def _patterns_to_python(by_pattern: dict[str, Any]) -> dict[str, Any]:
+    return {
+        regex_dialect.to_python_syntax(pattern): schema for pattern, schema in by_pattern.items()
+    }

@@ -1,7 +1,7 @@
-"""Reading a schema's regular expressions, which are written for JavaScript, Python or Rust.
+"""Parses a schema's regular expressions, which may be written for JavaScript, Python or Rust.
 
-`jsonschema` reads them with Python's `re`. So that reading stands wherever there is one. A pattern
-is translated only if `re` refuses it, or would take a POSIX class for a list of characters.
+`jsonschema` uses Python's `re`, so `re`'s interpretation is used wherever it has one. A pattern is
+translated only if `re` rejects it, or would mistake a POSIX class for a list of characters.
 """
 
 import re
@@ -42,36 +42,38 @@ _POSIX_RANGES = {
 _POSIX_CLASS = re.compile(rf"\[:({'|'.join(_POSIX_RANGES)}):\]")
 _CLASS_ESCAPES = ("\\d", "\\D", "\\s", "\\S", "\\w", "\\W", "\\p", "\\P")
 
-# "Possible nested set" and the like are about what a later Python may do.
+# Warnings such as "Possible nested set" only concern what a later Python may do.
 warnings.filterwarnings("ignore", "Possible (nested )?set", FutureWarning)
 
 
 @lru_cache(4096)
-def for_python(pattern: str) -> str:
-    """The pattern as `re` takes it. Raises `re.error` if there is no such form."""
-    return _read(pattern)[0]
+def to_python_syntax(pattern: str) -> str:
+    """Return the pattern in the syntax of `re`. Raises `re.error` if there is no such form."""
+    return _translate_and_parse(pattern)[0]
 
 
 def parse(pattern: str) -> Any:
-    """The syntax tree that `re` makes."""
-    return _read(pattern)[1]
+    """Return the pattern's syntax tree, as `re`'s parser builds it."""
+    return _translate_and_parse(pattern)[1]
 
 
 def search(pattern: str, text: str) -> bool:
-    return _compiled(pattern).search(text) is not None
+    """Whether the pattern matches anywhere in the text, as JSON Schema defines matching."""
+    return _compile(pattern).search(text) is not None
 
 
 @lru_cache(1024)
-def _compiled(pattern: str) -> Any:
-    if _PROPERTY.search(pattern):  # Spelled out for `re`, one takes a final check's whole turn.
+def _compile(pattern: str) -> Any:
+    # Expanded for `re`, one Unicode property would use up a validation's whole CPU limit.
+    if _PROPERTY.search(pattern):
         return regex.compile(_translate(pattern, keep_properties=True))
     try:
-        return re.compile(for_python(pattern))
+        return re.compile(to_python_syntax(pattern))
     except re.error:  # A lookbehind of varying length.
-        return regex.compile(for_python(pattern))
+        return regex.compile(to_python_syntax(pattern))
 
 
-def _read(pattern: str) -> tuple[str, Any]:
+def _translate_and_parse(pattern: str) -> tuple[str, Any]:
     if not _POSIX_CLASS.search(pattern):
         with suppress(re.error):
             return pattern, _parse(pattern)
@@ -87,41 +89,47 @@ def _parse(pattern: str) -> Any:
 
 
 def _translate(pattern: str, keep_properties: bool = False) -> str:
-    pieces, at, in_class = list[str](), 0, False
-    leading, after_class_escape = list[str](), False
-    while at < len(pattern):
-        escape = _ESCAPE.match(pattern, at)
-        taken = written = escape[0] if escape else pattern[at]
+    """Rewrite JavaScript and Rust syntax for `re`. `keep_properties` keeps Unicode properties."""
+    pieces: list[str] = []
+    position = 0
+    in_class = False
+    global_flags: list[str] = []
+    after_class_escape = False
+    while position < len(pattern):
+        escape = _ESCAPE.match(pattern, position)
+        source = translated = escape[0] if escape else pattern[position]
         if escape:
-            kept = keep_properties and _PROPERTY.match(taken)
-            written = taken if kept else _escape(taken, in_class)
-        elif in_class and (posix := _POSIX_CLASS.match(pattern, at)):
-            taken, written = posix[0], _POSIX_RANGES[posix[1]]
+            is_kept = keep_properties and _PROPERTY.match(source)
+            translated = source if is_kept else _translate_escape(source, in_class)
+        elif in_class and (posix := _POSIX_CLASS.match(pattern, position)):
+            source, translated = posix[0], _POSIX_RANGES[posix[1]]
         elif in_class:
-            in_class = taken != "]"
-            if taken == "-" and (after_class_escape or pattern.startswith(_CLASS_ESCAPES, at + 1)):
-                written = r"\-"
-        elif pattern.startswith("[^]", at):
-            taken, written = "[^]", r"[\s\S]"
-        elif pattern.startswith("[]", at):
-            taken, written = "[]", r"[^\s\S]"
-        elif _NAMED_GROUP.match(pattern, at):
-            taken, written = "(?<", "(?P<"
-        elif flags := _GLOBAL_FLAGS.match(pattern, at):  # `re` takes them only at the start.
-            taken, written = flags[0], ""
-            leading.append(taken)
+            in_class = source != "]"
+            if source == "-" and (
+                after_class_escape or pattern.startswith(_CLASS_ESCAPES, position + 1)
+            ):
+                translated = r"\-"
+        elif pattern.startswith("[^]", position):
+            source, translated = "[^]", r"[\s\S]"
+        elif pattern.startswith("[]", position):
+            source, translated = "[]", r"[^\s\S]"
+        elif _NAMED_GROUP.match(pattern, position):
+            source, translated = "(?<", "(?P<"
+        elif flags := _GLOBAL_FLAGS.match(pattern, position):  # `re` takes them only at the start.
+            source, translated = flags[0], ""
+            global_flags.append(source)
         else:
-            in_class = taken == "["
-        after_class_escape = taken.startswith(_CLASS_ESCAPES)
-        pieces.append(written)
-        at += len(taken)
-    return "".join(leading + pieces)
+            in_class = source == "["
+        after_class_escape = source.startswith(_CLASS_ESCAPES)
+        pieces.append(translated)
+        position += len(source)
+    return "".join(global_flags + pieces)
 
 
-def _escape(escape: str, in_class: bool) -> str:
+def _translate_escape(escape: str, in_class: bool) -> str:
     letter, argument = escape[1], escape[2:]
     if letter in "pP" and argument:
-        ranges = _unicode_property(escape)
+        ranges = _expand_unicode_property(escape)
         return ranges if in_class else f"[{ranges}]"
     if letter in "ux" and argument.startswith("{"):
         return f"\\U{int(argument[1:-1], 16):08x}"
@@ -138,8 +146,8 @@ def _escape(escape: str, in_class: bool) -> str:
 
 
 @lru_cache(64)
-def _unicode_property(escape: str) -> str:
-    """The inside of a character class."""
+def _expand_unicode_property(escape: str) -> str:
+    """Return a Unicode property's ranges, as the contents of a character class."""
     try:
         runs = regex.finditer(f"{escape}+", _all_characters())
     except regex.error:
