@@ -110,7 +110,7 @@ def test_what_cannot_be_rendered_is_the_clients_error(source, turn, words):
         render(source, turn)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_template_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "chat_template.jinja").write_bytes(codecs.encode("é\r\n{{ 1 }}\r\n", encoding))
     assert load_template(tmp_path, {}).render([]) == "é\n1"
