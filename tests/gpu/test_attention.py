@@ -59,7 +59,7 @@ def latents(lengths, spec, count, *more):
     )
 
 
-@pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES)
+@pytest.mark.parametrize(("spec", "group", "block_size"), SHAPES)
 def test_attention(ops, reference, cast, close, dtype, spec, group, block_size):
     case = heads([1, 17, LONG // (1 + group // 10)], spec, group, cast, block_size)
     cache, truth = case.cache(ops, dtype), case.cache(reference, dtype)
@@ -108,7 +108,7 @@ def values_read_back(ops, values):
     return case.run(ops, "attention", case.cache(ops, "fp8"), case.full_chunks, 0.1)
 
 
-@pytest.mark.parametrize(("kind", "make_rig"), fp8.SPECS)
+@pytest.mark.parametrize(("spec", "make_rig"), fp8.SPECS)
 @pytest.mark.parametrize("octaves", [(12, -9), (-9, 12)], ids=str)
 def test_each_token_and_head_of_an_fp8_cache_has_its_own_scales(
     invariant, reference, cast, close, spec, make_rig, octaves
@@ -144,7 +144,7 @@ def test_a_bad_key_or_value_reaches_only_the_rows_that_see_it(ops, stored, part,
     assert case.run(ops, "attention", cache, case.last, 0.1).isnan().all()
 
 
-@pytest.mark.parametrize(("kind", "group", "block_size"), SHAPES[::3])
+@pytest.mark.parametrize(("spec", "group", "block_size"), SHAPES[::3])
 def test_chunks_change_no_bit_of_invariant_attention(
     invariant, cast, dtype, spec, group, block_size
 ):
@@ -171,7 +171,7 @@ def test_the_indexer_chooses_as_the_reference_does(ops, reference, cast, dtype, 
     assert torch.equal(ours, theirs)
 
 
-@pytest.mark.parametrize(("kind", "count"), LATENTS)
+@pytest.mark.parametrize(("spec", "count"), LATENTS)
 @pytest.mark.parametrize(("best", "stored"), [(None, None), (40, "fp8")])
 def test_mla_attention(ops, reference, cast, close, dtype, spec, count, best, stored):
     case, index = (
@@ -207,7 +207,7 @@ class Recurrent(PagedInputs):
         )
 
 
-@pytest.mark.parametrize("kind", STATES)
+@pytest.mark.parametrize("spec", STATES)
 def test_the_delta_rule_goes_on_from_any_slot_with_the_same_bits(ops, reference, cast, close, spec):
     case = Recurrent([7], spec, cast)
     slots, truth = (o.allocate_cache(spec, 0, 3, 16, "float32") for o in (ops, reference))
