@@ -9,6 +9,7 @@ from stoker.config import ChatConfig
 from stoker.engine.chat.renderer import ChatRenderer, Conversation
 from stoker.errors import RequestError, UsageError
 from stoker.text.template import load_template
+from stoker.text.tool_parsers import TOOL_PARSERS
 from tests.support.tiny import write_tokenizer
 
 TURNS = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
@@ -38,7 +39,7 @@ def test_a_request_with_tools_gets_the_tool_use_template(tmp_path, as_files):
         assert prompt.text == oracle.apply_chat_template(
             MESSAGES, tools=tools or None, tokenize=False
         )
-        assert (prompt.tool_parser.__name__ == "Glm45") == bool(tools)
+        assert (prompt.tool_parser is TOOL_PARSERS["glm45"]) == bool(tools)
 
 
 @pytest.mark.parametrize(

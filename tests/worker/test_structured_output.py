@@ -34,12 +34,12 @@ def structured(tiny):
             "max_tokens": 150,
             "seed": request_id,
             "logprobs": 2,
-            "stop_ids": frozenset(ends),
+            "stop_token_ids": frozenset(ends),
         }
         return make_request(
             request_id,
             random_ids(30 + request_id, request_id),
-            guidance=guidance,
+            structured_output=guidance,
             **settings | more,
         )
 
@@ -176,12 +176,12 @@ def test_a_frozen_helper_holds_up_no_unconstrained_request_however_much_it_is_se
     for request_id in range(4, 8):  # Far more than a socket holds.
         core.add_request(structured(request_id, f'start: "a" // {"x" * 900_000}', "grammar"))
     core.add_request(requests[3])
-    step_until(core, outputs, lambda: any(o.ending for o in outputs))
+    step_until(core, outputs, lambda: any(o.finish_reason for o in outputs))
     assert client_view(outputs) == expected[3]
     for each in frozen:
         each.resume()
     step_until(core, outputs, lambda: not core.has_requests)
-    assert [o.ending for o in outputs if o.ending] == ["length"] + ["stop"] * 4
+    assert [o.finish_reason for o in outputs if o.finish_reason] == ["length"] + ["stop"] * 4
 
 
 def test_many_sequences_share_a_few_processes(core, structured):
@@ -198,8 +198,8 @@ def test_without_file_descriptors_a_sequence_waits(tiny, requests, expected, cap
     core.add_request(requests[1])
     core.add_request(requests[3])
     with no_free_descriptors():
-        step_until(core, outputs, lambda: any(o.ending for o in outputs))
-    assert {output.id for output in outputs} == {3}
+        step_until(core, outputs, lambda: any(o.finish_reason for o in outputs))
+    assert {output.request_id for output in outputs} == {3}
     assert caplog.text.count("run out of file descriptors") == 1
     step_until(core, outputs := [], lambda: not core.has_requests)
     assert client_view(outputs) == expected[1]
@@ -231,7 +231,7 @@ def test_a_slow_grammar_holds_up_no_other_request(
         core.add_request(structured(request_id, SLOW_TO_COMPILE + f"// {request_id}", "grammar"))
     step_until(core, outputs, lambda: len(core._structured_output._matcher_by_request) == len(slow))
     core.add_request(requests[1])
-    step_until(core, outputs, lambda: any(o.ending for o in outputs))
+    step_until(core, outputs, lambda: any(o.finish_reason for o in outputs))
     assert client_view(outputs) == expected[1]
     core.abort_requests(list(slow))
     for each in helpers(core):
@@ -271,7 +271,7 @@ def test_isolating_harmless_grammars_changes_no_bit(core, requests, expected, mo
         for matcher in all_matchers._known:
             all_matchers._isolate(matcher, 0)
     step_until(core, outputs, lambda: not core.has_requests)
-    assert [client_view([o for o in outputs if o.id == i]) for i in range(4)] == expected
+    assert [client_view([o for o in outputs if o.request_id == i]) for i in range(4)] == expected
 
 
 def test_a_matcher_is_released_however_its_sequence_ends(core, requests):
