@@ -25,7 +25,11 @@ if ON_GPU or os.environ.get("GPU_CHECK"):
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     torch.manual_seed(0)
-    if not ON_GPU:
+    if ON_GPU:
+        # The tests' imports start the driver behind torch's back, after which the probe's fork
+        # cannot use it. With torch initialized, the probe runs in this process.
+        torch.cuda.init()
+    else:
         simulate(monkeypatch.setattr)
 
 

@@ -149,4 +149,4 @@ def simulate(patch, sharing="works"):
     if not hasattr(_kernels, "supported"):  # `make gpu-check` builds nothing.
         patch(stoker.ops, "_make_cpu_ops", lambda *_: ReferenceOps(1))
     patch(GpuBase, "launch", capturable(GpuBase.launch))
-    patch(communicator, "_in_turn", capturable(communicator._run_on_current_stream))
+    patch(communicator, "_run_on_current_stream", capturable(communicator._run_on_current_stream))

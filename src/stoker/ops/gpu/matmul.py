@@ -29,6 +29,12 @@ _LARGE_M = MatmulConfig(128, 128, 64, 8, 3)
 _LARGE_M_AMPERE = MatmulConfig(128, 64, 64, 8, 3)  # Before Hopper, operands take registers too.
 _FLOAT32 = MatmulConfig(32, 64, 32, 4, 2)  # No tensor core keeps all of float32's bits.
 
+# For Hopper and later, each the fastest of about nine candidates on an H100. By bits per weight.
+_SMALL_M_QUANTIZED = {4: MatmulConfig(16, 64, 256, 4, 3), 8: MatmulConfig(16, 64, 128, 4, 4)}
+_MEDIUM_M_QUANTIZED = {4: MatmulConfig(64, 64, 256, 4, 3), 8: MatmulConfig(64, 64, 128, 4, 4)}
+_LARGE_M_QUANTIZED = MatmulConfig(128, 128, 64, 4, 4)
+_LARGE_M_MOE = MatmulConfig(128, 256, 64, 8, 4)
+
 
 class SortedPairs(NamedTuple):
     """The indices of token-expert pairs, sorted by expert, and where each expert's begin."""
@@ -62,11 +68,13 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
         if pairs:
             num_rows, num_heads = len(pairs.indices), 1
             # Popular experts get about twice the mean, and each may end in a partial tile.
-            config = self._matmul_config(x.dtype, 2 * ceil_div(num_rows, num_matrices))
+            config = self._matmul_config(
+                matrices, 2 * ceil_div(num_rows, num_matrices), is_moe=True
+            )
             num_m_tiles = min(num_rows, num_rows // config.BLOCK_M + num_matrices)
         else:
             num_rows, num_heads = len(x), num_matrices
-            config = self._matmul_config(x.dtype, num_rows)
+            config = self._matmul_config(matrices, num_rows, is_moe=False)
             num_m_tiles = ceil_div(num_rows, config.BLOCK_M)
         head_strides = (x.shape[1] // num_heads, out_features) if num_heads > 1 else (0, 0)
         out = x.new_empty(num_rows, num_heads * out_features)
@@ -96,18 +104,31 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
             )  # fmt: skip
         return out
 
-    def _matmul_config(self, dtype: torch.dtype, num_rows: int) -> MatmulConfig:
-        if dtype == torch.float32:
+    def _matmul_config(
+        self, matrices: PackedMatrices, num_rows: int, *, is_moe: bool
+    ) -> MatmulConfig:
+        """The tile for this many rows, or for MoE this many rows of one expert."""
+        if matrices.format.dtype == "float32":
             return _FLOAT32
-        if (
-            self.batch_invariant
-        ):  # Tiles of other heights use other instructions, which may round apart.
+        if self.batch_invariant:  # Other tile heights use instructions that may round apart.
             return _MEDIUM_M
+        is_hopper = self.device.compute_capability >= HOPPER
+        spec = matrices.segments[0].spec
+        tuned_bits = spec.bits if spec and is_hopper else None
         if num_rows <= _SMALL_M.BLOCK_M:
-            return _SMALL_M
+            if tuned_bits is None:
+                return _SMALL_M
+            config = _SMALL_M_QUANTIZED[tuned_bits]
+            num_programs = ceil_div(matrices.format.out_features, config.BLOCK_N)
+            fills_gpu = is_moe or num_programs >= self.device.num_compute_units
+            return config if fills_gpu else _SMALL_M
         if num_rows <= 2 * _LARGE_M.BLOCK_M:
-            return _MEDIUM_M
-        return _LARGE_M if self.device.compute_capability >= HOPPER else _LARGE_M_AMPERE
+            return _MEDIUM_M_QUANTIZED[tuned_bits] if tuned_bits else _MEDIUM_M
+        if not is_hopper:
+            return _LARGE_M_AMPERE
+        if tuned_bits:
+            return _LARGE_M_QUANTIZED
+        return _LARGE_M_MOE if is_moe else _LARGE_M
 
     def _to_packing_device(self, host: Tensor) -> Tensor:
         return self.device.upload(host)
