@@ -27,7 +27,7 @@ def versions(sizes: Sizes, gpus: str) -> Figures:
     return {
         "gpu": device.name,
         "capability": device.compute_capability,
-        "free_gib": round(device.facts.free / 2**30, 1),
+        "free_gib": round(device.info.free_bytes / 2**30, 1),
         "cuda": torch.version.cuda,
     }
 

@@ -88,7 +88,7 @@ def test_requests_without_a_seed_differ(server):
     ("token", "fields", "text", "tokens", "reason"),
     [
         ("</s>", {}, "", 1, None),
-        ("<|eos|>", {}, "", 1, "id"),
+        ("<|end|>", {}, "", 1, "id"),
         (
             "</s>",
             {"include_stop_str_in_output": True, "skip_special_tokens": False},
@@ -139,13 +139,13 @@ def test_ways_not_to_stop(server):
         ('root ::= "1,2"', ",", {"include_stop_str_in_output": True}, "1,2", None),
         ('root ::= "1"+', "<|start|>", {}, "1", "<|start|>"),
         (
-            'start: "1" <|eos|> "2"',
-            "<|eos|>",
+            'start: "1" <|end|> "2"',
+            "<|end|>",
             {"skip_special_tokens": False},
-            "1<|eos|>2",
-            "<|eos|>",
+            "1<|end|>2",
+            "<|end|>",
         ),
-        ('start: "1" </s> "2"', "<|eos|>", {"skip_special_tokens": False}, "1</s>2", "<|eos|>"),
+        ('start: "1" </s> "2"', "<|end|>", {"skip_special_tokens": False}, "1</s>2", "<|end|>"),
     ],
 )
 def test_no_token_stops_a_reply_inside_its_grammar(server, grammar, stop, fields, text, reason):

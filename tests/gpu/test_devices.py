@@ -140,11 +140,11 @@ def test_a_new_holder_waits_for_its_predecessors_memory_within_a_bound(tiny, tmp
     (free := tmp_path / "free").write_text("0")
     monkeypatch.setenv("FREE_FILE", str(free))
     config = Config(model=ModelConfig(name=""), device=DeviceConfig(device_type="cuda"))
-    monkeypatch.setattr(setup, "RELEASE_SECONDS", 0.1)
+    monkeypatch.setattr(setup, "MEMORY_RELEASE_SECONDS", 0.1)
     with pytest.raises(WillNotFit, match="free of 8"):
         setup.set_up_worker(config, [tiny()], wait_for_memory=True)
 
-    monkeypatch.setattr(setup, "RELEASE_SECONDS", 60)
+    monkeypatch.setattr(setup, "MEMORY_RELEASE_SECONDS", 60)
     monkeypatch.setattr(time, "sleep", lambda _: free.write_text(str(TOTAL_BYTES)))
     plan = setup.set_up_worker(config, [tiny()], wait_for_memory=True).plan
     assert plan.used_bytes == pytest.approx(0.92 * TOTAL_BYTES, rel=1e-3)

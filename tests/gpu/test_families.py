@@ -67,7 +67,7 @@ def test_invariant_bits_are_equal_alone_and_eager_or_batched_in_graphs(tmp_path,
     narrow = KINDS["qwen3_next"] | {"mlp_only_layers": [0], "hidden_size": 64, "num_experts": 4}
     model_dir = write_checkpoint(tmp_path, family, **{} if ON_GPU else narrow | {"head_dim": 16})
     options = {"invariant": True, "dtype": "bfloat16" if ON_GPU else "float16"}
-    rules, prompts = {"temperature": 0.9, "seed": 3, "allowed_ids": (1, 2)}, PROMPTS[:2]
+    rules, prompts = {"temperature": 0.9, "seed": 3, "allowed_token_ids": (1, 2)}, PROMPTS[:2]
     prompts.append([1, 2, 2, 1, 1])  # Whatever comes next has an n-gram draft to follow it.
     plain = load(model_dir, eager=True, async_scheduling=False, prefix_caching=False, **options)
     alone = [in_process.client_view(*ask(plain, [prompt], **rules)) for prompt in prompts]

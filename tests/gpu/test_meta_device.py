@@ -30,7 +30,7 @@ def check_launch(kernel, grid, *arguments, **fixed):
 def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, fake):
     """Fake tensors catch mixed devices, and plain meta ones catch a copy to the host."""
     prepared = meta_device.prepare_on_meta(
-        tiny(family), kind=kind, max_len=1024, quantization="w4a8" if fake else None
+        tiny(family), kind=kind, max_model_len=1024, quantization="w4a8" if fake else None
     )
     ops, runner = prepared.model.ops, meta_device.open_runner(prepared)
     ops.launch = check_launch

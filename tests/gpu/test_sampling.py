@@ -41,7 +41,7 @@ def test_a_table_is_uploaded_once_and_its_row_is_used_again(ops, monkeypatch):
         return upload(host, into)
 
     monkeypatch.setattr(ops.ops.device, "upload", counted)
-    tables = DeviceTokenTables(ops.ops.card, VOCAB)
+    tables = DeviceTokenTables(ops.ops.device, VOCAB)
     for _ in range(3):
         counts = with_tables(SamplingMetadata(output_token_ids=range(900))).count_table
         assert tables.sync([None, counts]) == [NO_TABLE, 0]

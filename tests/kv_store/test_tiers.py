@@ -197,10 +197,10 @@ def test_calls_that_never_return_take_a_bounded_number_of_threads(tmp_path, monk
 
 KILLED_HALF_WAY = """
 import os, sys
-from stoker.kv_store.directory import Directory
+from stoker.kv_store.directory import StoreDirectory
 write = os.write
 os.write = lambda file, data: (write(file, data[:5000]), os.kill(os.getpid(), 9))
-Directory(sys.argv[1]).write(bytes.fromhex(sys.argv[2]), bytes(40_000))
+StoreDirectory(sys.argv[1]).write(bytes.fromhex(sys.argv[2]), bytes(40_000))
 """
 
 

@@ -120,7 +120,7 @@ def test_a_copy_of_the_standard_code_is_not_custom(tmp_path, family):
     config = describe(family)
     auto_map = {"AutoModelForCausalLM": f"modeling.{config['architectures'][0]}"}
     write_json(tmp_path / "config.json", config | {"auto_map": auto_map})
-    assert set_up(tmp_path, max_len=64).plan.num_parameters
+    assert set_up(tmp_path, max_model_len=64).plan.num_parameters
 
 
 ACCELERATOR = 80 << 30
@@ -251,4 +251,4 @@ def test_a_dynamic_rope_is_not_served_where_it_would_scale(llama):
     edit_config(llama, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
     length = set_up(llama).plan.max_model_len
     with pytest.raises(UsageError, match="lacks the dynamic rope"):
-        set_up(llama, max_len=length + 1, allow_long_max_len=True)
+        set_up(llama, max_model_len=length + 1, allow_long_max_model_len=True)

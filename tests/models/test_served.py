@@ -65,7 +65,7 @@ def test_batching_chunking_caching_preemption_drafts_and_a_kill_change_no_bit(di
     for prompt in PROMPTS:
         sampling = {
             "temperature": 0,
-            "allowed_ids": ALLOWED_IDS,
+            "allowed_token_ids": ALLOWED_IDS,
             "logprobs": 0,
             "max_tokens": MAX_TOKENS,
         }

@@ -129,5 +129,7 @@ def test_logprobs_agree_with_the_reference(ops: Ops, reference: Ops, normalize):
         strict=True,
     )
     for ours, theirs in pairs:
-        assert (ours.rank, ours.ids) == (theirs.rank, theirs.ids)
-        assert [ours.value, *ours.values] == pytest.approx([theirs.value, *theirs.values], abs=1e-5)
+        assert (ours.rank, ours.top_token_ids) == (theirs.rank, theirs.top_token_ids)
+        assert [ours.logprob, *ours.top_logprobs] == pytest.approx(
+            [theirs.logprob, *theirs.top_logprobs], abs=1e-5
+        )

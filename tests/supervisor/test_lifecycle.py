@@ -97,7 +97,7 @@ def test_an_exception_in_the_forward_pass_is_printed_whole_and_once(tiny):
     status, output = fail_to_start(tiny(), env=fault_hooks_env(FAULT_FILE=__file__))
     assert (status, output.count("Traceback")) == (1, 1)
     assert "raised TypeError: linear() got a tuple\n" in output
-    assert "in faulty_run" in output
+    assert "in faulty_execute_model" in output
 
 
 def test_a_kill_during_the_start_names_the_signal_the_phase_and_the_limit(tiny):

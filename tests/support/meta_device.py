@@ -41,9 +41,11 @@ class MetaDevice(Device):
         return PendingCopy(lambda: False, lambda: x.cpu())
 
 
-def prepare_on_meta(folder, *, kind="cuda", capability=90, invariant=False, cache=None, **model):
+def prepare_on_meta(directory, *, kind="cuda", capability=90, invariant=False, cache=None, **model):
     config = Config(
-        model=ModelConfig(name=str(folder), dummy_weights=True, **{"max_len": 8192} | model),
+        model=ModelConfig(
+            name=str(directory), dummy_weights=True, **{"max_model_len": 8192} | model
+        ),
         device=DeviceConfig(device_type=kind, batch_invariant=invariant, memory_bytes=1 << 42),
         cache=CacheConfig(num_gpu_blocks_override=BLOCKS, cache_dtype=cache),
         scheduler=SchedulerConfig(max_num_seqs=256),
@@ -53,29 +55,29 @@ def prepare_on_meta(folder, *, kind="cuda", capability=90, invariant=False, cach
         patch.object(stoker.ops, "import_torch_npu"),
         patch.object(stoker.ops, "_make_cpu_ops"),
     ):
-        prepared = set_up_worker(config, [folder])
-    (source,), blueprint = prepared.open_weights([folder]), prepared.declared_models[0].spec
-    loader.read_tensors(blueprint, source, lambda: None)
-    return prepared
+        setup = set_up_worker(config, [directory])
+    (source,), spec = setup.open_weights([directory]), setup.declared_models[0].spec
+    loader.read_tensors(spec, source, lambda: None)
+    return setup
 
 
-def open_runner(prepared):
-    loader.allocate_matrices(prepared.parts[0].blueprint)
-    prepared.initialize_cache(Heartbeat())
-    return prepared.make_forward_runner()
+def open_runner(setup):
+    loader.allocate_matrices(setup.declared_models[0].spec)
+    setup.initialize_cache(Heartbeat())
+    return setup.make_forward_runner()
 
 
-def make_batch(prepared, *ranges):
+def make_batch(setup, *ranges):
     """A batch with a row for each pair of a start and a stop."""
     starts = [start for start, _ in ranges]
     stops = [stop for _, stop in ranges]
     batch = TokenBatch(starts, stops, array("i", [1] * (sum(stops) - sum(starts))), {})
-    for group_id, group in enumerate(prepared.plan.pools):
+    for group_id, group in enumerate(setup.plan.kv_cache_groups):
         if group.is_recurrent:
             batch.state_sources = [0] * len(ranges)
             batch.state_writes = [{stop: 0} for stop in stops]
         else:  # All rows share one block table.
-            block_ids = array("i", range(ceil_div(max(stops), prepared.plan.block_size)))
+            block_ids = array("i", range(ceil_div(max(stops), setup.plan.block_size)))
             batch.block_tables[group_id] = BlockTables(block_ids, [0] * len(ranges))
     return batch
 

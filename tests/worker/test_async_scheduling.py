@@ -36,18 +36,20 @@ def requests(directory):
     kinds = [
         {"max_tokens": 1},
         {"max_tokens": 0, "prompt_logprobs": 1},
-        {"stop_ids": frozenset(range(0, 576, 11))},
+        {"stop_token_ids": frozenset(range(0, 576, 11))},
         {"frequency_penalty": 1, "repetition_penalty": 1.3, "prompt_logprobs": 0},
         {
-            "allowed_ids": (1, 2, 3),
-            "bad_words": ((1, 2),),
-            "stop_ids": frozenset([3]),
+            "allowed_token_ids": (1, 2, 3),
+            "bad_words_token_ids": ((1, 2),),
+            "stop_token_ids": frozenset([3]),
             "min_tokens": 20,
         },
-        {"allowed_ids": (7,), "bad_words": ((7, 7),)},
+        {"allowed_token_ids": (7,), "bad_words_token_ids": ((7, 7),)},
         {
-            "guidance": StructuredOutputSpec(Vocabulary(str(directory), ends), grammar, None, None),
-            "stop_ids": frozenset(ends),
+            "structured_output": StructuredOutputSpec(
+                Vocabulary(str(directory), ends), grammar, None, None
+            ),
+            "stop_token_ids": frozenset(ends),
         },
     ]
     common = {"max_tokens": 50, "logprobs": 1}

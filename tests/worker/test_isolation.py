@@ -25,7 +25,7 @@ def nan_model(tiny, tmp_path_factory):
 @pytest.mark.parametrize("prompt_logprobs", [None, 1])
 def test_nan_ends_one_request_and_stays_out_of_the_cache(nan_model, prompt_logprobs):
     prompt = random_ids(40, 1)
-    settings = {"max_tokens": 20, "logprobs": 1, "allowed_ids": tuple(range(300))}
+    settings = {"max_tokens": 20, "logprobs": 1, "allowed_token_ids": tuple(range(300))}
     neighbor = make_request(0, random_ids(9, 0), **settings)
     successor = make_request(2, prompt, **settings)  # It shares a prefix with the bad request.
     bad = make_request(
@@ -47,7 +47,9 @@ def test_nan_ends_one_request_and_stays_out_of_the_cache(nan_model, prompt_logpr
 
 
 def test_sampling_settings_that_leave_no_token_end_one_request(tiny):
-    stuck = make_request(0, [1], max_tokens=5, allowed_ids=(7,), bad_words=((7, 7),))
+    stuck = make_request(
+        0, [1], max_tokens=5, allowed_token_ids=(7,), bad_words_token_ids=((7, 7),)
+    )
     outputs, other = run_requests(
         load_engine_core(tiny()), stuck, make_request(1, [1], max_tokens=5)
     )
@@ -57,7 +59,9 @@ def test_sampling_settings_that_leave_no_token_end_one_request(tiny):
 
 def test_no_request_emits_the_token_forced_on_another(tiny):
     requests = [
-        make_request(i, random_ids(1 + 7 * i % 50, i), max_tokens=1 + i % 9, bias=((i, 100.0),))
+        make_request(
+            i, random_ids(1 + 7 * i % 50, i), max_tokens=1 + i % 9, logit_bias=((i, 100.0),)
+        )
         for i in range(60)
     ]
     for i, outputs in enumerate(run_requests(load_engine_core(tiny(), seqs=13), *requests)):

@@ -57,9 +57,15 @@ def test_the_default_kv_cache_is_modest_but_holds_one_full_request():
 
 
 def test_each_way_of_sizing_the_kv_cache():
-    assert plan(64 * GIB, 1024, blocks=100, size_bytes=GIB).num_blocks == 100
-    assert plan(64 * GIB, 1024, size_bytes=GIB, memory_utilization=0.1).kv_cache_bytes == GIB
-    assert 31.99 * GIB < plan(64 * GIB, 1024, memory_utilization=0.5).used_bytes <= 32 * GIB
+    assert (
+        plan(64 * GIB, 1024, num_gpu_blocks_override=100, kv_cache_memory_bytes=GIB).num_blocks
+        == 100
+    )
+    assert (
+        plan(64 * GIB, 1024, kv_cache_memory_bytes=GIB, gpu_memory_utilization=0.1).kv_cache_bytes
+        == GIB
+    )
+    assert 31.99 * GIB < plan(64 * GIB, 1024, gpu_memory_utilization=0.5).used_bytes <= 32 * GIB
     assert plan(64 * GIB, 1024, dtype="float32").bytes_per_token == 262144
 
 
@@ -87,8 +93,12 @@ def test_the_length_that_an_error_suggests_is_the_one_that_auto_takes():
     ("arguments", "error", "words"),
     [
         ({"memory": 8 * GIB}, WillNotFit, "weights 15.0 GiB.*may use 8.0 GiB"),
-        ({"memory": 24 * GIB, "size_bytes": 20 * GIB}, WillNotFit, "--kv-cache-memory-bytes"),
-        ({"memory": 24 * GIB, "size_bytes": 5}, WillNotFit, "holds 0"),
+        (
+            {"memory": 24 * GIB, "kv_cache_memory_bytes": 20 * GIB},
+            WillNotFit,
+            "--kv-cache-memory-bytes",
+        ),
+        ({"memory": 24 * GIB, "kv_cache_memory_bytes": 5}, WillNotFit, "holds 0"),
         ({"memory": 64 * GIB, "max_len": 131073}, UsageError, "--max-model-len 131072"),
     ],
 )

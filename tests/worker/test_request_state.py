@@ -41,10 +41,20 @@ def test_tables_in_place_of_lists_change_no_bit(tiny, monkeypatch, options):
     kinds = [
         {"repetition_penalty": 1.3},
         {"frequency_penalty": 0.1, "presence_penalty": -2, "top_k": 3},
-        {"repetition_penalty": 0.5, "frequency_penalty": 0.01, "allowed_ids": (1, 2, 3)},
-        {"bias": tuple((i, i / 50) for i in range(99)), "allowed_ids": tuple(range(50, 300))},
-        {"stop_ids": frozenset(range(0, 576, 2)), "min_tokens": 30, "bias": ((4, 9.0),)},
-        {"allowed_ids": (1, 2, 3, 4), "bad_words": ((4,), (1, 2), (2, 3, 3), (1, 3, 1))},
+        {"repetition_penalty": 0.5, "frequency_penalty": 0.01, "allowed_token_ids": (1, 2, 3)},
+        {
+            "logit_bias": tuple((i, i / 50) for i in range(99)),
+            "allowed_token_ids": tuple(range(50, 300)),
+        },
+        {
+            "stop_token_ids": frozenset(range(0, 576, 2)),
+            "min_tokens": 30,
+            "logit_bias": ((4, 9.0),),
+        },
+        {
+            "allowed_token_ids": (1, 2, 3, 4),
+            "bad_words_token_ids": ((4,), (1, 2), (2, 3, 3), (1, 3, 1)),
+        },
     ]
     requests = [
         make_request(i, random_ids(5 + 4 * i, i), seed=i, max_tokens=60, logprobs=1, **settings)
@@ -64,7 +74,7 @@ def test_a_long_context_is_penalized_as_transformers_does_it():
     rng = random.Random(0)
     bad_words = [[1], [2, 3], [3, 3, 4]]
     prompt = [*rng.choices(range(500), k=300), 0]
-    settings = {"repetition_penalty": 1.3, "bad_words": tuple(map(tuple, bad_words))}
+    settings = {"repetition_penalty": 1.3, "bad_words_token_ids": tuple(map(tuple, bad_words))}
     state = make_state(prompt, len(prompt), 600, temperature=0, **settings)
     processors = [
         generation.RepetitionPenaltyLogitsProcessor(1.3),
@@ -82,10 +92,10 @@ def test_a_long_context_is_penalized_as_transformers_does_it():
 SETTINGS = {
     "repetition": lambda size: {"repetition_penalty": 1.1},
     "frequency and presence": lambda size: {"frequency_penalty": 1, "presence_penalty": 1},
-    "allowed": lambda size: {"allowed_ids": tuple(range(size))},
-    "bias": lambda size: {"bias": tuple((i, 1.0) for i in range(size))},
-    "stop ids": lambda size: {"stop_ids": frozenset(range(99, size)), "min_tokens": 10**6},
-    "bad words": lambda size: {"bad_words": ((*range(99, size // 64 + 99), 1),) * 256},
+    "allowed": lambda size: {"allowed_token_ids": tuple(range(size))},
+    "logit_bias": lambda size: {"logit_bias": tuple((i, 1.0) for i in range(size))},
+    "stop ids": lambda size: {"stop_token_ids": frozenset(range(99, size)), "min_tokens": 10**6},
+    "bad words": lambda size: {"bad_words_token_ids": ((*range(99, size // 64 + 99), 1),) * 256},
 }
 
 

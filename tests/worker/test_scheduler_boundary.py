@@ -53,9 +53,13 @@ def varied_requests(directory, core):
     spec = StructuredOutputSpec(Vocabulary(str(directory), ends), Grammar("regex", "[ab]{30}", ""))
     common = {"max_tokens": 40, "logprobs": 1}
     requests = [
-        make_request(0, random_ids(40, 0), allowed_ids=(1, 2), repetition_penalty=1.1, **common),
+        make_request(
+            0, random_ids(40, 0), allowed_token_ids=(1, 2), repetition_penalty=1.1, **common
+        ),
         make_request(1, random_ids(30, 1), prompt_logprobs=1, **common),
-        make_request(2, random_ids(20, 2), guidance=spec, stop_ids=frozenset(ends), **common),
+        make_request(
+            2, random_ids(20, 2), structured_output=spec, stop_token_ids=frozenset(ends), **common
+        ),
     ]
     if encoder := core._runner.model.mm_encoder:
         image = MultiModalItem(

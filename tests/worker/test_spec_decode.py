@@ -14,14 +14,19 @@ from tests.support.server import Server
 from tests.support.tiny import write_checkpoint
 
 NGRAM = SpeculativeConfig(num_speculative_tokens=6, prompt_lookup_min=1, prompt_lookup_max=3)
-FEW_TOKENS = {"allowed_ids": (1, 2, 3), "logprobs": 2, "max_tokens": 70}
+FEW_TOKENS = {"allowed_token_ids": (1, 2, 3), "logprobs": 2, "max_tokens": 70}
 REQUESTS = [
     make_request(0, random_ids(230, 0), temperature=0, **FEW_TOKENS),
     make_request(
-        1, random_ids(5, 1), seed=1, frequency_penalty=0.1, bad_words=((1, 2, 3),), **FEW_TOKENS
+        1,
+        random_ids(5, 1),
+        seed=1,
+        frequency_penalty=0.1,
+        bad_words_token_ids=((1, 2, 3),),
+        **FEW_TOKENS,
     ),
     make_request(
-        2, random_ids(40, 2), seed=2, min_tokens=30, stop_ids=frozenset({3}), **FEW_TOKENS
+        2, random_ids(40, 2), seed=2, min_tokens=30, stop_token_ids=frozenset({3}), **FEW_TOKENS
     ),
     make_request(3, random_ids(17, 3), seed=3, max_tokens=50, prompt_logprobs=1),
 ]
@@ -95,7 +100,7 @@ def test_accepted_draft_tokens_enter_the_prefix_cache(tiny, family):
 
 
 def test_accepted_draft_tokens_save_steps_even_when_sampling(tiny):
-    loop = make_request(0, [7] * 9, max_tokens=70, allowed_ids=(7,))
+    loop = make_request(0, [7] * 9, max_tokens=70, allowed_token_ids=(7,))
     assert steps_taken(load_engine_core(tiny(), speculation=NGRAM), loop) <= 13
     same_model = SpeculativeConfig(num_speculative_tokens=4, model=str(tiny()))
     core = load_engine_core(tiny(), speculation=same_model, draft_cost=0)

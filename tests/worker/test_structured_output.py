@@ -27,7 +27,7 @@ def structured(tiny):
 
     def structured(request_id, pattern=PATTERN, kind="regex", thinking=None, **more):
         grammar = Grammar(kind, pattern, "")
-        guidance = StructuredOutputSpec(
+        structured_output = StructuredOutputSpec(
             Vocabulary(str(tiny()), ends), grammar, thinking, thinking and 9
         )
         settings = {
@@ -39,7 +39,7 @@ def structured(tiny):
         return make_request(
             request_id,
             random_ids(30 + request_id, request_id),
-            structured_output=guidance,
+            structured_output=structured_output,
             **settings | more,
         )
 

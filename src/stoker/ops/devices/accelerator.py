@@ -68,7 +68,7 @@ class Accelerator(Device):
     def probe(cls, index: int, num_needed: int) -> DeviceInfo:
         """Opens device `index` and describes it, or raises UsageError with the remedy.
 
-        `needed` is how many devices this machine's ranks require.
+        `num_needed` is how many devices this machine's ranks require.
         """
         raise NotImplementedError
 
