@@ -105,7 +105,7 @@ import resource, sys, time
 from stoker import log_relay, logs
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (15, -1))
-with logs.relayed():
+with logs.relay_stderr():
     sys.stderr.write("first line\\nsecond line\\nthird line\\n")
     while not log_relay.dropped_lines():
         time.sleep(0.01)
@@ -128,7 +128,7 @@ WITHOUT_STREAMS = """
 import socket
 from stoker import logs, progress
 
-with logs.relayed(), socket.socket() as listener, progress.byte_progress("Downloading", 1):
+with logs.relay_stderr(), socket.socket() as listener, progress.byte_progress("Downloading", 1):
     assert listener.fileno() > 2
 """
 

@@ -146,7 +146,7 @@ def simulate(patch, sharing="works"):
     patch(torch.cuda, "is_available", start_the_driver)
     patch(stoker.ops, "_make_accelerator", lambda *_: SimulatedGpu(sharing))
     patch(stoker.ops, "import_torch_npu", lambda: None)
-    if not hasattr(_kernels, "supported"):  # `make gpu-check` builds nothing.
+    if not hasattr(_kernels, "supported_isas"):  # `make gpu-check` builds nothing.
         patch(stoker.ops, "_make_cpu_ops", lambda *_: ReferenceOps(1))
     patch(GpuBase, "launch", capturable(GpuBase.launch))
     patch(communicator, "_run_on_current_stream", capturable(communicator._run_on_current_stream))

@@ -45,7 +45,7 @@ def describe(environ: Mapping[str, str] = os.environ) -> str:
 
 def _supported_kernels() -> str:
     try:
-        return ", ".join(import_module("stoker.ops._kernels").supported())
+        return ", ".join(import_module("stoker.ops._kernels").supported_isas())
     except Exception as error:  # A broken installation is when this command is needed most.
         return f"cannot be loaded: {error}"
 
