@@ -17,7 +17,7 @@ from stoker.api.responses import request as responses
 from stoker.api.responses.protocol import ResponsesInput
 from stoker.api.responses.stored_items import StoredItemReader
 from stoker.errors import RequestError
-from stoker.text.parts import UNREAD, UNSEEN
+from stoker.text.content_parts import FILE_NOTE, IMAGE_NOTE
 from tests.support.client_types import examples, members
 from tests.support.script import CITY, HEADERS
 
@@ -100,7 +100,7 @@ def test_a_refusal_and_an_agents_message_are_kept():
     sent["content"] = [{"type": "input_text", "text": "Found."}, {"type": "input_file"}]
     assert turns(from_items(HELLO, refusal, sent))[1:] == [
         ("assistant", "No."),
-        ("user", "A message from scout to root:", "Found.", UNREAD),
+        ("user", "A message from scout to root:", "Found.", FILE_NOTE),
     ]
 
 
@@ -108,12 +108,12 @@ def test_an_unreadable_attachment_is_refused_only_in_the_newest_turn():
     image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
     with pytest.raises(RequestError, match=r"input\[2\].content\[0\] is an image"):
         from_items(HELLO, ANSWER, image)
-    assert turns(from_items(image, ANSWER, AGAIN))[0] == ("user", UNSEEN)
+    assert turns(from_items(image, ANSWER, AGAIN))[0] == ("user", IMAGE_NOTE)
 
     used = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "read"}]}
     pdf = {"type": "document", "source": {"type": "base64"}}
     beside = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}, pdf]}
-    assert turns(from_messages(HELLO, used, beside))[-1] == ("user", UNREAD)
+    assert turns(from_messages(HELLO, used, beside))[-1] == ("user", FILE_NOTE)
 
 
 def test_a_compaction_block_replaces_what_came_before_it():

@@ -72,8 +72,8 @@ def test_broken_characters_do_not_shift_later_tokens(tmp_path, byte_level):
         text = tokenizer.decode(ids)
         assert offsets == sorted(offsets)
         for token, offset in zip(ids[1:], offsets[1:], strict=True):
-            if tokenizer.piece(token).isascii():
-                assert text.startswith(tokenizer.piece(token).decode(), offset)
+            if tokenizer.token_bytes(token).isascii():
+                assert text.startswith(tokenizer.token_bytes(token).decode(), offset)
 
 
 def test_a_prompt_s_offsets_follow_the_text_as_it_was_given(tmp_path):

@@ -171,6 +171,7 @@ def kernel_names():
     }
 
 
+@pytest.mark.full
 def test_the_rehearsal_passes_and_compares_every_kernel(tmp_path):
     some = ["launch", "captures", "IPC", "broken", "attention, one stream", "RoPE", "layer norm"]
     some += ["penalties", "logprobs", "gptq matmul, decode", "fp8 MoE, one stream", "grouped"]
@@ -183,6 +184,7 @@ def test_the_rehearsal_passes_and_compares_every_kernel(tmp_path):
     assert found[-1]["figures"]["pause_seconds"] > 0
 
 
+@pytest.mark.full
 def test_broken_kernels_are_reported_and_not_timed(tmp_path):
     breaks = [
         ("matmul", "matmul", "row_mask[:, None] & (n < N))", "row_mask[:, None] & (n < 127))"),

@@ -14,6 +14,8 @@ from tests.support import meta_device
 from tests.support.server import clean_environment
 from tests.support.tiny import BASE, DELTA, LATENT, SHARED_EXPERT, write_json
 
+QUICK = ("gemma3_text", "glm_moe_dsa", "qwen3_next")  # A family for each kind of KV cache.
+
 
 @pytest.fixture(autouse=True)
 def gpu():
@@ -25,7 +27,10 @@ def check_launch(kernel, grid, *arguments, **fixed):
     assert {x.device.type for x in arguments if isinstance(x, torch.Tensor)} == {"meta"}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.full) for name in FAMILIES],
+)
 @pytest.mark.parametrize(("kind", "fake"), [("cuda", False), ("cuda", True), ("npu", False)])
 def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, fake):
     """Fake tensors catch mixed devices, and plain meta ones catch a copy to the host."""
@@ -55,6 +60,7 @@ def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, f
         ).token_ids.is_meta
 
 
+@pytest.mark.full
 def test_kernels_compile_for_ampere_and_hopper_and_shapes_cause_no_more(tmp_path):
     """benchmarks/gpu_compile.py does the same for any config, and in every precision."""
     common = BASE | {"num_hidden_layers": 2, "max_position_embeddings": 8192}

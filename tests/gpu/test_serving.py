@@ -81,6 +81,7 @@ def test_a_stream_outlives_its_worker_and_the_weights_are_not_read_again(tiny, t
 
 @simulated
 @pytest.mark.parametrize("end", ["exporter", "importer"])
+@pytest.mark.full
 def test_where_memory_cannot_be_shared_each_worker_loads_the_weights(tiny, end):
     with serve(tiny(), sharing=end) as server:
         wait_until(lambda: not device_weight_holder(server))
@@ -106,6 +107,7 @@ def test_an_occupied_device_is_refused_at_first_and_awaited_after_a_death(tiny, 
         free.write_text(str(TOTAL_BYTES))
 
 
+@pytest.mark.full
 def test_two_ranks_share_graphs_and_tokens_that_the_host_has_not_seen(tmp_path):
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("there is one GPU")
@@ -114,6 +116,7 @@ def test_two_ranks_share_graphs_and_tokens_that_the_host_has_not_seen(tmp_path):
         assert_as_transformers(server, model_dir, IDS[:5])
 
 
+@pytest.mark.full
 def test_a_rank_without_memory_is_replaced_and_takes_smaller_steps(tiny):
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("there is one GPU")

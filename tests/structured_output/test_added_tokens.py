@@ -28,12 +28,14 @@ def tester(request, tmp_path_factory):
 def sample(tester, grammar, rng):
     """Return the text that a client would get from a model that samples uniformly."""
     state, text = tester.state_after("", grammar), b""
-    while not state.next_bitmask().complete:
+    while not state.next_bitmask().must_stop:
         token = rng.choice(
             sorted(tester.allowed_tokens(state) - set(tester.vocabulary.eos_token_ids))
         )
         state.accept_token(token)
-        text += b"" if token in tester.tokenizer.special_ids else tester.tokenizer.piece(token)
+        text += (
+            b"" if token in tester.tokenizer.special_ids else tester.tokenizer.token_bytes(token)
+        )
     return text.decode()
 
 

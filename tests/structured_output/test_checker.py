@@ -14,7 +14,7 @@ from stoker.errors import CheckpointError, Unavailable
 from stoker.ipc.engine_messages import Grammar, Vocabulary
 from stoker.structured_output import checker as module
 from stoker.structured_output import pool
-from stoker.structured_output.checker import Checker
+from stoker.structured_output.checker import GrammarChecker
 from stoker.structured_output.protocol import describe_shortage
 from stoker.text.tokenizer import Tokenizer
 from tests.support.grammars import SPINNING, is_alive, no_free_descriptors
@@ -28,14 +28,16 @@ class CheckerHarness:
     def __init__(self, directory):
         eos_token_ids = tuple(Tokenizer(directory).encode("</s>", special=False))
         self.vocabulary = Vocabulary(str(directory), eos_token_ids)
-        self.checker = Checker()
+        self.checker = GrammarChecker()
         self.scheduler = self.checker._scheduler
 
     def regex(self, pattern):
-        return self.checker.fault(self.vocabulary, Grammar("regex", pattern, ""))
+        return self.checker.check_grammar(self.vocabulary, Grammar("regex", pattern, ""))
 
     def spinning(self, number):
-        return self.checker.fault(self.vocabulary, Grammar("grammar", f"{SPINNING}// {number}", ""))
+        return self.checker.check_grammar(
+            self.vocabulary, Grammar("grammar", f"{SPINNING}// {number}", "")
+        )
 
     @property
     def fork_server(self):
@@ -162,7 +164,9 @@ def test_cancelling_a_request_cancels_what_it_waits_for(still_working):
 
 def test_each_validation_in_a_burst_gets_its_own_result(harness):
     schema = '{"multipleOf": 3}'
-    results = [harness.checker.violation(harness.vocabulary, schema, str(i)) for i in range(600)]
+    results = [
+        harness.checker.validate_output(harness.vocabulary, schema, str(i)) for i in range(600)
+    ]
     for result in results[1::3]:
         result.cancel()
     assert [result.result(60) for result in results[::3]] == [None] * 200
@@ -173,7 +177,7 @@ def test_a_validation_that_backtracks_without_end_fails_alone(harness, monkeypat
     monkeypatch.setattr(harness.scheduler._validations.slow_queue, "cpu_limit_seconds", 0.3)
 
     def check(text):
-        return harness.checker.violation(harness.vocabulary, '{"pattern": "^(a+)+$"}', text)
+        return harness.checker.validate_output(harness.vocabulary, '{"pattern": "^(a+)+$"}', text)
 
     endless = [check(f'"{"a" * length}!"') for length in range(60, 66)]
     others = [check(f'"{"a" * length}"') for length in range(1, 20)]

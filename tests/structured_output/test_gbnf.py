@@ -50,7 +50,7 @@ def tester(tmp_path_factory):
 
 def language(tester, state, max_length, text=""):
     """Yield the texts over ALPHABET after which the bitmasks let the output end."""
-    if not state.next_bitmask().unfinished:
+    if not state.next_bitmask().is_unfinished:
         yield text
     for character in ALPHABET if len(text) < max_length else "":
         next_state = state.clone()

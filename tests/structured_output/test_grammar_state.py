@@ -41,7 +41,7 @@ class GrammarTester:
 
     def allowed_tokens(self, state):
         bits = int.from_bytes(state.next_bitmask().bits, "little") or -1
-        return {token for token in range(self.tokenizer.size + 64) if bits >> token & 1}
+        return {token for token in range(self.tokenizer.vocab_size + 64) if bits >> token & 1}
 
     def accepts(self, text, *spec_args, **spec_fields):
         state = self.state_after(text, *spec_args, **spec_fields)
@@ -129,14 +129,14 @@ def test_what_cannot_be_enforced_is_refused(tester, value, reason):
 
 def test_only_a_finished_answer_must_stop(tester):
     grammar = Grammar("regex", "ab?", "")
-    assert [tester.state_after(t, grammar).next_bitmask().complete for t in ("", "a", "ab")] == [
+    assert [tester.state_after(t, grammar).next_bitmask().must_stop for t in ("", "a", "ab")] == [
         False,
         False,
         True,
     ]
     assert (
         max(tester.allowed_tokens(tester.state_after('"', schema_grammar(True))))
-        < tester.tokenizer.size
+        < tester.tokenizer.vocab_size
     )
 
 
@@ -145,16 +145,16 @@ def test_a_grammar_can_stop_when_the_vocabulary_fills_the_bitmask(tmp_path):
     size = make_tokenizer(byte_level=True).get_vocab_size()
     write_tokenizer(tmp_path, special=[f"<|{i}|>" for i in range(-size % 32)])
     tester = GrammarTester(tmp_path)
-    assert tester.tokenizer.size % 32 == 0
-    assert tester.state_after("yes", YES).next_bitmask().complete
+    assert tester.tokenizer.vocab_size % 32 == 0
+    assert tester.state_after("yes", YES).next_bitmask().must_stop
 
 
 def test_a_stop_id_is_offered_only_after_a_whole_match(tester):
     (stop,), grammar = tester.compiler.tokenize(b"!"), Grammar("regex", "ab?", "")
     states = [tester.state_after(text, grammar, stop_token_ids=(stop,)) for text in ("", "a", "ab")]
     assert [stop in tester.allowed_tokens(state) for state in states] == [False, True, True]
-    assert [state.next_bitmask().unfinished for state in states] == [True, False, False]
-    assert [state.next_bitmask().complete for state in states] == [False, False, True]
+    assert [state.next_bitmask().is_unfinished for state in states] == [True, False, False]
+    assert [state.next_bitmask().must_stop for state in states] == [False, False, True]
 
 
 @pytest.mark.parametrize(("start_marker", "end_marker"), MARKERS)
@@ -166,11 +166,11 @@ def test_a_grammar_is_unfinished_during_reasoning(tester, start_marker, end_mark
         tester.state_after(text, *spec_args, thinking_token_budget=budget).next_bitmask()
         for text in texts
     ]
-    assert [mask.unfinished for mask in masks] == [False, True, True, False]
+    assert [mask.is_unfinished for mask in masks] == [False, True, True, False]
     assert (
         not tester.state_after(f"{start_marker}1", None, spec_args[1], thinking_token_budget=budget)
         .next_bitmask()
-        .unfinished
+        .is_unfinished
     )
 
 

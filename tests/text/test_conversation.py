@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from stoker.errors import CheckpointError, RequestError
-from stoker.text.conversation import ChatFormat
+from stoker.text.conversation import TemplateAdapter
 from stoker.text.template import ChatTemplate, TemplateFailed, load_template
 
 PLAIN = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
@@ -27,7 +27,7 @@ DROPS_ROLES = (
 
 def render(source, *turns, content_format="auto", **options):
     messages = [{"role": role, "content": content} for role, content in turns]
-    return ChatFormat(ChatTemplate(source, {}), content_format).render(messages, {}, **options)
+    return TemplateAdapter(ChatTemplate(source, {}), content_format).render(messages, {}, **options)
 
 
 def parts(*texts):
@@ -91,7 +91,7 @@ def test_a_final_message_can_be_continued():
 def test_earlier_tool_calls_always_have_a_mapping_of_arguments(given, seen):
     template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments | tojson }}", {})
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": given}}]}
-    assert json.loads(ChatFormat(template, "auto").render([message], {})) == seen
+    assert json.loads(TemplateAdapter(template, "auto").render([message], {})) == seen
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_parallel_calls_are_split_for_a_template_that_takes_one():
         "{% endif %}[{{ m.content }}{{ m.tool_calls[0].id if m.tool_calls }}]{% endfor %}"
     )
     message = {"role": "assistant", "content": "a", "tool_calls": [{"id": 1}, {"id": 2}]}
-    assert ChatFormat(ChatTemplate(source, {}), "auto").render([message], {}) == "[a1][2]"
+    assert TemplateAdapter(ChatTemplate(source, {}), "auto").render([message], {}) == "[a1][2]"
 
 
 def test_a_small_value_cannot_render_as_a_huge_text():
@@ -141,7 +141,7 @@ def test_a_broken_template_names_its_line(tmp_path):
 @pytest.mark.parametrize(("shown", "reminders"), [("", 2), ("{{ tools }}", 0)])
 def test_only_the_fallback_tool_prompt_adds_a_reminder_after_results(shown, reminders):
     source = shown + "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-    chat = ChatFormat(ChatTemplate(source, {}), "auto")
+    chat = TemplateAdapter(ChatTemplate(source, {}), "auto")
     tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
     called = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 2}
     turn = [called, *[{"role": "tool", "content": "9"}] * 2]
@@ -205,7 +205,7 @@ REASONING_PART = {"type": "thinking", "thinking": "Hm."}
     ],
 )
 def test_no_content_of_an_earlier_message_is_refused(message, expected):
-    chat = ChatFormat(ChatTemplate(SHOWS_ALL, {}), "auto")
+    chat = TemplateAdapter(ChatTemplate(SHOWS_ALL, {}), "auto")
     later = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "Go on."}]
     assert expected in chat.render([message, *later], {})
 
@@ -228,7 +228,7 @@ CALLED = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "
 )
 def test_a_user_may_speak_again_before_the_assistant_has_answered(between):
     messages = [{"role": "user", "content": "Go."}, *between, {"role": "user", "content": "Stop."}]
-    strict, lax = (ChatFormat(ChatTemplate(s, {}), "auto") for s in (WANTS_ANSWERS, SHOWS_ALL))
+    strict, lax = (TemplateAdapter(ChatTemplate(s, {}), "auto") for s in (WANTS_ANSWERS, SHOWS_ALL))
     assert strict.render(messages, {}).endswith("|[No answer.]][|Stop.]")
     assert "No answer" not in lax.render(messages, {})
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from stoker.errors import GenerationFailed
 from stoker.ipc.engine_messages import ReasoningConfig
-from stoker.text.events import Arguments, CallStart, Content, Finish, Reasoning
-from stoker.text.output import OutputParser
+from stoker.text.events import Content, Finish, Reasoning, ToolCallArguments, ToolCallStart
+from stoker.text.output_parser import OutputParser
 from stoker.text.tool_parsers import TOOL_PARSERS
 from stoker.text.tool_parsers.json_repair import repair_json
 from stoker.text.tool_parsers.tool import Tool, ToolCall
@@ -34,7 +34,7 @@ class Parsed(NamedTuple):
 
 def parse_pieces(name, pieces, finish, reasoning_config, split):
     parser = OutputParser(
-        reasoning_config, TOOL_PARSERS[name].factory(TOOLS), split=split, parallel=True
+        reasoning_config, TOOL_PARSERS[name].make_factory(TOOLS), split=split, parallel=True
     )
     try:
         events = [event for piece in pieces for event in parser.push(piece)]
@@ -43,10 +43,10 @@ def parse_pieces(name, pieces, finish, reasoning_config, split):
         return MALFORMED
     calls = []
     for event in events:
-        if isinstance(event, CallStart):
+        if isinstance(event, ToolCallStart):
             assert event.index == len(calls)
             calls.append([event.name, ""])
-        elif isinstance(event, Arguments):
+        elif isinstance(event, ToolCallArguments):
             calls[event.index][1] += event.text
     if finish.reason == "stop":
         calls = [ToolCall(called, json.loads(arguments)) for called, arguments in calls]

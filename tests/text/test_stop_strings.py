@@ -5,20 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.ipc.engine_messages import ReasoningConfig
-from stoker.text.stops import StopStrings
+from stoker.text.stop_strings import StopStringMatcher
 
 SPECIAL = "<|end|>"
 
 
 def run_matcher(pieces, stops, keep=False, reasoning_config=None):
     """Stream the pieces. Returns the text that was released, and the stop string that matched."""
-    matcher = StopStrings(stops, keep, reasoning_config)
+    matcher = StopStringMatcher(stops, keep, reasoning_config)
     out = ""
     for piece in pieces:
         out += matcher.push_skipped(piece) if piece == SPECIAL else matcher.push(piece)
-        if matcher.found:
-            return out, matcher.found
-    return out + matcher.push("", last=True), matcher.found
+        if matcher.matched:
+            return out, matcher.matched
+    return out + matcher.push("", is_last=True), matcher.matched
 
 
 @given(
@@ -34,7 +34,7 @@ def test_stop_strings_cut_where_the_first_one_ends(pieces, stops, keep):
 
 
 def test_only_what_could_begin_a_stop_string_is_held_back():
-    matcher = StopStrings(["STOP"], False)
+    matcher = StopStringMatcher(["STOP"], False)
     assert [matcher.push(piece) for piece in ("a S", "T", "ILL ", "x")] == ["a ", "", "STILL ", "x"]
 
 

@@ -54,8 +54,8 @@ def hf_tokenizers(request, tmp_path_factory):
 def test_the_default_follows_the_file_where_transformers_does_not(hf_tokenizers):
     ours, theirs = hf_tokenizers
     text = f"{WORDS[0]}</s>{WORDS[1]}   1"
-    file = tokenizers.Tokenizer.from_file(str(ours.folder / "tokenizer.json"))
-    assert Tokenizer(ours.folder).encode(text, special=True) == file.encode(text).ids
+    file = tokenizers.Tokenizer.from_file(str(ours.directory / "tokenizer.json"))
+    assert Tokenizer(ours.directory).encode(text, special=True) == file.encode(text).ids
     assert ours.encode(text, special=True) == theirs.encode(text) != file.encode(text).ids
 
 
@@ -65,7 +65,7 @@ def test_the_mode_hf_encodes_and_decodes_as_transformers_does(hf_tokenizers, tex
     ids = ours.encode(text, special=special)
     assert ids == theirs.encode(text, add_special_tokens=special)
     assert ours.decode(ids, skip_special=skip) == theirs.decode(ids, skip_special_tokens=skip)
-    assert ours.variables == theirs.special_tokens_map
+    assert ours.special_tokens_map == theirs.special_tokens_map
 
 
 def test_the_mode_hf_holds_for_a_text_that_is_tokenized_in_windows(hf_tokenizers):
@@ -118,7 +118,11 @@ def test_a_tekken_vocabulary_is_converted(tiny, tmp_path, settings):
     ids = ours.encode("[INST]tea tea![/INST]", special=True)
     assert ids == [1, 3, 10 + 257, 10 + 258, 10 + ord("!"), 4]
     assert ours.decode(ids, skip_special=True) == "tea tea!"
-    assert (ours.eos_id, ours.variables["bos_token"], ours.size) == (2, "<s>", 269)
+    assert (ours.eos_token_id, ours.special_tokens_map["bos_token"], ours.vocab_size) == (
+        2,
+        "<s>",
+        269,
+    )
 
 
 def test_what_transformers_cannot_load_is_named(tmp_path):

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.text.events import Arguments, CallEnd, CallStart, Content
+from stoker.text.events import Content, ToolCallArguments, ToolCallEnd, ToolCallStart
 from stoker.text.scanner import Scanner
 from stoker.text.tool_parsers import TOOL_PARSERS, detect_tool_parser
 from stoker.text.tool_parsers.json_parsers import HermesListToolParser
-from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.tool import Tool, ToolCall
 from tests.support.tiny import make_tokenizer
 
@@ -163,13 +163,13 @@ def extract(name, *pieces):
     ] + parser.extract_tool_calls_streaming("", True)
     calls = []
     for event in events:
-        if isinstance(event, CallStart):
+        if isinstance(event, ToolCallStart):
             calls.append((event.name, []))
-        if isinstance(event, Arguments):
+        if isinstance(event, ToolCallArguments):
             calls[-1][1].append(event.text)
         assert isinstance(event, Content) or event.index == len(calls) - 1
     content = "".join(event.text for event in events if isinstance(event, Content))
-    ended = sum(isinstance(event, CallEnd) for event in events)
+    ended = sum(isinstance(event, ToolCallEnd) for event in events)
     return content, [(called, "".join(texts)) for called, texts in calls], ended
 
 
@@ -264,8 +264,8 @@ def test_what_a_grammar_allows_parses_as_valid_calls(name, special):
     tokenizer = make_tokenizer(True)
     rng = random.Random(0)
     tokenizer.add_special_tokens(list(parser_class.tags) if special else [])
-    lark = Lark({tag: tokenizer.token_to_id(tag) for tag in parser_class.tags if special})
-    grammar = lark.source(parser_class.grammar(lark, list(TOOLS.values()), parallel=True))
+    lark = LarkBuilder({tag: tokenizer.token_to_id(tag) for tag in parser_class.tags if special})
+    grammar = lark.source(parser_class.build_grammar(lark, list(TOOLS.values()), parallel=True))
     end = tokenizer.token_to_id("</s>")
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=end)
     initial_matcher = llguidance.LLMatcher(vocabulary, grammar)
@@ -324,8 +324,8 @@ def test_text_is_free_until_a_call_begins(name, special):
     tokenizer = make_tokenizer(True)
     tags = [tag for tag in parser_class.tags if special and tag != "[ARGS]"]
     tokenizer.add_special_tokens([*tags, "</think>"])
-    lark = Lark({tag: tokenizer.token_to_id(tag) for tag in tags})
-    start = parser_class.text_or_calls(
+    lark = LarkBuilder({tag: tokenizer.token_to_id(tag) for tag in tags})
+    start = parser_class.build_auto_grammar(
         lark, list(TOOLS.values()), True, [tokenizer.token_to_id("</think>")]
     )
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))

@@ -13,9 +13,9 @@ import pytest
 from stoker.errors import RequestError
 from stoker.ipc.engine_messages import Grammar
 from stoker.structured_output.translate import to_lark
-from stoker.text.events import Arguments
+from stoker.text.events import ToolCallArguments
 from stoker.text.tool_parsers import TOOL_PARSERS
-from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.tool import Tool, ToolCall
 from tests.support.tiny import make_tokenizer
 
@@ -66,8 +66,8 @@ def test_a_small_schema_costs_little(name, case):
     output = parser_class.format_calls([ToolCall("f", dict.fromkeys(tools["f"].properties, "x"))])
     began = time.thread_time()
     with suppress(RequestError):
-        parser_class.grammar(Lark({}), list(tools.values()), parallel=True)
-    assert parser_class.factory(tools)().extract_tool_calls_streaming(output, True)
+        parser_class.build_grammar(LarkBuilder({}), list(tools.values()), parallel=True)
+    assert parser_class.make_factory(tools)().extract_tool_calls_streaming(output, True)
     assert time.thread_time() - began < 1
 
 
@@ -75,7 +75,7 @@ def test_a_small_schema_costs_little(name, case):
 def test_parsing_work_does_not_grow_with_the_number_of_tools(name):
     def calls_made(count):
         names = [f"tool_{i}" for i in range(count)]
-        make = TOOL_PARSERS[name].factory({each: Tool(each, {}) for each in names})
+        make = TOOL_PARSERS[name].make_factory({each: Tool(each, {}) for each in names})
         output = TOOL_PARSERS[name].format_calls([ToolCall("tool_1", {"a": 1})] * 3)
         calls = []
         sys.setprofile(lambda *_: calls.append(None))
@@ -96,9 +96,9 @@ def test_a_grammar_grows_with_its_schema_and_not_with_its_square(name):
 
     def size(count):
         models = {f"{i}": model | {"maxProperties": i + 1} for i in range(count)}
-        lark = Lark({})
+        lark = LarkBuilder({})
         tool = Tool("f", many(ref, count, **models), strict=True)
-        return len(lark.source(TOOL_PARSERS[name].grammar(lark, [tool], parallel=True)))
+        return len(lark.source(TOOL_PARSERS[name].build_grammar(lark, [tool], parallel=True)))
 
     assert size(200) < 11 * size(20)
 
@@ -123,10 +123,10 @@ REFERRING = {
 @pytest.mark.parametrize("name", KEY_VALUE_PARSERS)
 def test_an_argument_is_constrained_by_the_schema_it_refers_to(name):
     parser_class = TOOL_PARSERS[name]
-    lark = Lark({})
+    lark = LarkBuilder({})
     tokenizer = make_tokenizer(True)
     grammar = lark.source(
-        parser_class.grammar(lark, [Tool("f", REFERRING, strict=True)], parallel=False)
+        parser_class.build_grammar(lark, [Tool("f", REFERRING, strict=True)], parallel=False)
     )
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
     initial_matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
@@ -175,9 +175,9 @@ def test_a_strict_unquoted_string_is_constrained_by_its_schema(name, as_tokens):
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
     for schema, good, bad in STRINGS:
         parameters = {"properties": {"a": schema}, "$defs": {"unit": {"enum": ["C", "F"]}}}
-        lark = Lark({tag: tokenizer.token_to_id(tag) for tag in tags})
+        lark = LarkBuilder({tag: tokenizer.token_to_id(tag) for tag in tags})
         source = lark.source(
-            parser_class.grammar(lark, [Tool("f", parameters, strict=True)], False)
+            parser_class.build_grammar(lark, [Tool("f", parameters, strict=True)], False)
         )
         initial_matcher = llguidance.LLMatcher(vocabulary, to_lark(Grammar("grammar", source, "")))
         for value in good + bad:
@@ -238,10 +238,10 @@ UNIONS = {
 @pytest.mark.parametrize("case", UNIONS)
 def test_a_union_of_arguments_allows_what_jsonschema_does(name, case):
     parser_class = TOOL_PARSERS[name]
-    lark = Lark({})
+    lark = LarkBuilder({})
     tokenizer = make_tokenizer(True)
     tool = Tool("f", UNIONS[case], strict=True)
-    source = lark.source(parser_class.grammar(lark, [tool], parallel=False))
+    source = lark.source(parser_class.build_grammar(lark, [tool], parallel=False))
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("</s>"))
     initial_matcher = llguidance.LLMatcher(vocabulary, to_lark(Grammar("grammar", source, "")))
     validator = jsonschema.Draft202012Validator(UNIONS[case])
@@ -255,8 +255,10 @@ def test_a_union_of_arguments_allows_what_jsonschema_does(name, case):
         assert is_allowed == validator.is_valid(arguments), arguments
         outcomes.add(is_allowed)
         if is_allowed:
-            events = parser_class.factory({"f": tool})().extract_tool_calls_streaming(text, True)
-            parsed = "".join(event.text for event in events if isinstance(event, Arguments))
+            events = parser_class.make_factory({"f": tool})().extract_tool_calls_streaming(
+                text, True
+            )
+            parsed = "".join(event.text for event in events if isinstance(event, ToolCallArguments))
             assert json.loads(parsed) == arguments
     assert outcomes == {True, False}
 
@@ -277,8 +279,8 @@ def test_types_are_found_through_cycles():
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
 def test_an_enum_string_may_have_any_control_character(name):
     parser_class = TOOL_PARSERS[name]
-    lark = Lark({})
+    lark = LarkBuilder({})
     values = [f"a{chr(point)}" for point in (*range(32), 127)]
     tool = Tool("f", {"properties": {"a": {"enum": values}}})
-    source = lark.source(parser_class.grammar(lark, [tool], parallel=False))
+    source = lark.source(parser_class.build_grammar(lark, [tool], parallel=False))
     assert llguidance.LLMatcher.validate_grammar(source) == ""

@@ -116,7 +116,7 @@ def test_after_preemption(load, alone):
         core = load(seqs=1, policy="priority")
         core.add_request(msgspec.structs.replace(probe, priority=1))
         outputs = []
-        while sum(output.token is not None for output in outputs) < 9:
+        while sum(output.new_token_id is not None for output in outputs) < 9:
             outputs += chain.from_iterable(core.step())
         core.add_request(make_request(0, random_ids(15, 0), max_tokens=20))
         while core.has_requests:

@@ -188,7 +188,7 @@ def test_many_sequences_share_a_few_processes(core, structured):
     crowd = [structured(i, f"[ab]{{3}}{i}", max_tokens=9) for i in range(100)]
     assert {outputs[-1].finish_reason for outputs in run_requests(core, *crowd)} == {"stop"}
     assert 2 <= len(helpers(core)) <= 5
-    assert not any(helper.sequences for helper in core._structured_output._matchers._shared)
+    assert not any(helper.matcher_ids for helper in core._structured_output._matchers._shared)
 
 
 def test_without_file_descriptors_a_sequence_waits(tiny, requests, expected, caplog):
@@ -252,10 +252,10 @@ def test_a_grammar_that_keeps_the_gil_leaves_the_shared_helpers(core, structured
     all_matchers = core._structured_output._matchers
     outputs = []
     core.add_request(structured(9, EXPLODING, "grammar", min_tokens=150))
-    step_until(core, outputs, lambda: all_matchers._isolated and all_matchers._isolated.sequences)
+    step_until(core, outputs, lambda: all_matchers._isolated and all_matchers._isolated.matcher_ids)
     (matcher,) = all_matchers._known
-    assert not matcher.failed
-    assert not any(helper.sequences for helper in all_matchers._shared)
+    assert not matcher.has_failed
+    assert not any(helper.matcher_ids for helper in all_matchers._shared)
     core.abort_requests([9])
 
 

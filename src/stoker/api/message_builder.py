@@ -9,7 +9,7 @@ from typing import Any
 from stoker import checks
 from stoker.api.nested import Nested, Variant, parse_nested
 from stoker.multimodal.inputs import ImageUrl
-from stoker.text.parts import UNREAD, UNSEEN
+from stoker.text.content_parts import FILE_NOTE, IMAGE_NOTE
 from stoker.text.template import Message
 
 Part = dict[str, Any]
@@ -71,10 +71,10 @@ class MessageBuilder:
         if self._supports_images:
             return {"type": "image_url", "image_url": ImageUrl(url, image.location)}
         problem = "is an image, which this server's model does not take"
-        return self.unreadable_part(image, role, problem, UNSEEN)
+        return self.unreadable_part(image, role, problem, IMAGE_NOTE)
 
     def unreadable_part(
-        self, attachment: Nested, role: str, problem: str, note: str = UNREAD
+        self, attachment: Nested, role: str, problem: str, note: str = FILE_NOTE
     ) -> Part:
         """Make the note that replaces an attachment, and remember to refuse it if a user sent it.
 

@@ -51,7 +51,7 @@ def load_engine_context(startup: StartupInfo, shared_state_fd: int | None = None
             mode = config.model.tokenizer_mode
             tokenizer = Tokenizer(Path(tokenizer_dir), startup.api_server_checksums, mode)
         renderer = load_chat_renderer(config.chat, tokenizer_dir, tokenizer)
-        defaults = read_defaults(config, model_dir, tokenizer.eos_id if tokenizer else None)
+        defaults = read_defaults(config, model_dir, tokenizer.eos_token_id if tokenizer else None)
         images = create_image_pipeline(config, model_dir, tokenizer)
     shared_state = SharedState(
         shared_state_fd, startup.api_server_index, config.parallel.api_server_count
@@ -65,7 +65,9 @@ def load_chat_renderer(
 ) -> ChatRenderer:
     template = None
     if tokenizer_dir and tokenizer:
-        template = load_template(Path(tokenizer_dir), tokenizer.variables, config.chat_template)
+        template = load_template(
+            Path(tokenizer_dir), tokenizer.special_tokens_map, config.chat_template
+        )
     return ChatRenderer(config, tokenizer, template)
 
 

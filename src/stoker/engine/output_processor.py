@@ -6,7 +6,7 @@ from stoker.engine.request import ChoiceDelta, ProcessedRequest
 from stoker.errors import GenerationFailed, RequestError
 from stoker.ipc.engine_messages import EngineCoreOutput, Logprobs
 from stoker.text.detokenizer import Detokenizer
-from stoker.text.stops import StopStrings
+from stoker.text.stop_strings import StopStringMatcher
 from stoker.text.tokenizer import Tokenizer
 
 
@@ -30,7 +30,7 @@ class OutputProcessor:
             self._detokenizer = Detokenizer(
                 tokenizer, self.prompt, options.skip_special_tokens, options.parser_token_ids
             )
-        self._stop_strings = StopStrings(
+        self._stop_strings = StopStringMatcher(
             options.stop_strings, options.include_stop_str_in_output, options.reasoning
         )
 
@@ -60,9 +60,9 @@ class OutputProcessor:
         if output.new_token_id is not None:
             self.num_output_tokens += 1
         delta.text = self._detokenize(output)
-        if self._stop_strings.found is not None:
+        if self._stop_strings.matched is not None:
             delta.finish_reason = "stop"
-            delta.stop_reason = self._stop_strings.found
+            delta.stop_reason = self._stop_strings.matched
         elif finish_reason == "stop" and output.new_token_id != self._options.eos_token_id:
             delta.stop_reason = output.new_token_id
         self.is_finished = delta.finish_reason is not None
@@ -108,11 +108,11 @@ class OutputProcessor:
         may_stop = self.num_output_tokens > self._options.min_tokens
         is_last = output.finish_reason is not None
         text = ""
-        if not hide_token and (skipped := self._detokenizer.skipped(output.new_token_id)):
-            text = self._stop_strings.push_skipped(skipped, armed=may_stop)
-            if self._stop_strings.found is not None:
+        if not hide_token and (skipped := self._detokenizer.skipped_text(output.new_token_id)):
+            text = self._stop_strings.push_skipped(skipped, may_stop=may_stop)
+            if self._stop_strings.matched is not None:
                 return text
         new_text = "" if hide_token else self._detokenizer.push(output.new_token_id)
         if is_last:
             new_text += self._detokenizer.flush()
-        return text + self._stop_strings.push(new_text, armed=may_stop, last=is_last)
+        return text + self._stop_strings.push(new_text, may_stop=may_stop, is_last=is_last)

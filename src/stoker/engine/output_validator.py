@@ -37,7 +37,7 @@ class OutputValidator:
         """Raise a `RequestError` if the choice that `last` finishes does not match its schema."""
         text = "".join(self._texts.pop(last.index))
         if last.token is not None and last.token in self._stop_ids:
-            stop_text = self._tokenizer.piece(last.token).decode(errors="replace")
+            stop_text = self._tokenizer.token_bytes(last.token).decode(errors="replace")
             if last.text.endswith(stop_text):
                 text = text.removesuffix(stop_text)
 

@@ -143,7 +143,7 @@ class SamplingResolver:
     def _stop_ids_under_grammar(self, fields: SamplingFields) -> list[int]:
         """The `stop_token_ids` that add no text to the answer, so that it still matches."""
         tokenizer = checks.require_tokenizer("stop_token_ids", self._tokenizer)
-        ids = {token for token in fields.stop_token_ids if token < tokenizer.size}
+        ids = {token for token in fields.stop_token_ids if token < tokenizer.vocab_size}
         return sorted(ids & tokenizer.special_ids if fields.include_stop_str_in_output else ids)
 
     def _resolve_max_tokens(self, request: GenerationRequest) -> int:
@@ -250,7 +250,7 @@ def _tokenizations(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
         tail_bytes = b""
         while start and len(tail_bytes) < len(text_bytes):
             start -= 1
-            tail_bytes = tokenizer.piece(ids[start]) + tail_bytes
+            tail_bytes = tokenizer.token_bytes(ids[start]) + tail_bytes
         if tail_bytes == text_bytes:
             yield ids[start:]
             return

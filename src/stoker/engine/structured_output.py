@@ -9,7 +9,7 @@ from stoker.engine import threads
 from stoker.engine.request import Constraint, GenerationRequest, SchemaCheck, StructuredOutputs
 from stoker.errors import GenerationFailed, RequestError
 from stoker.ipc.engine_messages import Grammar, ReasoningConfig, StructuredOutputSpec, Vocabulary
-from stoker.structured_output.checker import Checker
+from stoker.structured_output.checker import GrammarChecker
 from stoker.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
@@ -29,11 +29,11 @@ class StructuredOutputResolver:
         self, config: StructuredOutputsConfig, tokenizer: Tokenizer | None, eos_token_ids: list[int]
     ) -> None:
         self._config = config
-        self._checker = Checker()
+        self._checker = GrammarChecker()
         self._vocabulary = None
-        if tokenizer and (known := tuple(t for t in eos_token_ids if t < tokenizer.size)):
+        if tokenizer and (known := tuple(t for t in eos_token_ids if t < tokenizer.vocab_size)):
             self._vocabulary = Vocabulary(
-                str(tokenizer.folder), known, tuple(tokenizer.checksums.items()), tokenizer.mode
+                str(tokenizer.directory), known, tuple(tokenizer.checksums.items()), tokenizer.mode
             )
 
     def resolve_structured_output(
@@ -56,13 +56,13 @@ class StructuredOutputResolver:
     def check_grammar(self, spec: StructuredOutputSpec, field: str) -> None:
         """Raise a `RequestError` if the grammar does not compile."""
         if spec.grammar:
-            problem = self._checker.fault(spec.vocabulary, spec.grammar)
+            problem = self._checker.check_grammar(spec.vocabulary, spec.grammar)
             threads.finish_with(problem, partial(_raise_if_unusable, field))
 
     def check_output(self, check: SchemaCheck) -> None:
         """Raise `GenerationFailed` if a finished text does not match its schema."""
         vocabulary = self._require_vocabulary(check.field)
-        problem = self._checker.violation(vocabulary, check.schema, check.text)
+        problem = self._checker.validate_output(vocabulary, check.schema, check.text)
         threads.finish_with(problem, partial(_raise_if_invalid, check))
 
     def _require_vocabulary(self, field: str) -> Vocabulary:

@@ -34,7 +34,7 @@ def affixes_to_keep(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -
     if add_special_tokens and added.prefix:
         return added
     candidates = [list(added.prefix)]
-    for start in (tokenizer.variables.get("bos_token"), _GLM_START):
+    for start in (tokenizer.special_tokens_map.get("bos_token"), _GLM_START):
         # ChatML models call <|im_start|> their bos_token, but it begins every turn.
         if start and text.startswith(start) and text.find(start, 1) < 0:
             candidates.append(tokenizer.encode(start, special=False))

@@ -195,4 +195,6 @@ class RequestOutputCollector:
         return position
 
     def _decode(self, token: int) -> str | None:
-        return self._tokenizer.piece(token).decode(errors="replace") if self._tokenizer else None
+        return (
+            self._tokenizer.token_bytes(token).decode(errors="replace") if self._tokenizer else None
+        )

@@ -28,7 +28,7 @@ class AddedTokens:
         self._tokenizer = tokenizer
         self._non_text_ids = set(filter(trie.is_special_token, range(trie.vocab_size)))
         self._id_by_text = {
-            tokenizer.piece(token).decode(errors="replace"): token
+            tokenizer.token_bytes(token).decode(errors="replace"): token
             for token in self._non_text_ids - tokenizer.special_ids
         }
         self._ordinary_ids = {
@@ -60,7 +60,7 @@ class AddedTokens:
         text = texts[0]
         token = self._trie.tokenize_bytes(text)[0]
         is_usable = token in self._ordinary_ids or token not in self._non_text_ids
-        if is_usable and text.startswith(self._tokenizer.piece(token)):
+        if is_usable and text.startswith(self._tokenizer.token_bytes(token)):
             return token
         return self._trie.greedy_tokenize(text[:_MAX_TOKEN_BYTES].decode(errors="ignore"))[0]
 

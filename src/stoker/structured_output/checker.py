@@ -66,14 +66,14 @@ class _CheckSpec:
     is_validation: bool = False
 
 
-class Checker:
+class GrammarChecker:
     """Checks grammars and outputs in helper processes. Any thread may call it."""
 
     def __init__(self) -> None:
         self._scheduler = _CheckScheduler()
         weakref.finalize(self, self._scheduler.close)
 
-    def fault(self, vocabulary: Vocabulary, grammar: Grammar) -> CheckResult:
+    def check_grammar(self, vocabulary: Vocabulary, grammar: Grammar) -> CheckResult:
         """Return a future for the reason why a grammar is not usable, or None if it is.
 
         The future may also fail with `Unavailable`. Equal grammars share one trial, which stops
@@ -85,7 +85,7 @@ class Checker:
         )
         return self._scheduler.submit(_CheckSpec(key, vocabulary, make_request))
 
-    def violation(self, vocabulary: Vocabulary, schema: str, text: str) -> CheckResult:
+    def validate_output(self, vocabulary: Vocabulary, schema: str, text: str) -> CheckResult:
         """Return a future for the reason why a text fails a JSON schema, or None if it passes.
 
         Overload, sharing and cancellation are handled as for grammars.

@@ -12,7 +12,7 @@ from stoker.structured_output.added_tokens import AddedTokens
 from stoker.structured_output.gbnf import gbnf_to_lark, is_gbnf
 from stoker.structured_output.protocol import GrammarError
 from stoker.structured_output.translate import to_lark
-from stoker.text.literals import literal
+from stoker.text.lark_literals import literal
 from stoker.text.tokenizer import Tokenizer
 
 GRAMMAR_CACHE_SIZE = 32
@@ -58,7 +58,7 @@ class GrammarCompiler:
         """Return token ids whose bytes are exactly `text`, as the model would write it."""
         ids = self.tokenizer.encode(text.decode(errors="ignore"), special=False)
         # The tokenizer may have added a leading space.
-        round_trips = b"".join(map(self.tokenizer.piece, ids)) == text
+        round_trips = b"".join(map(self.tokenizer.token_bytes, ids)) == text
         return ids if round_trips else self._trie.tokenize_bytes(text, parse_special=True)
 
     def make_bitmask(self, *tokens: int, base: bytes = b"") -> bytes:

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from stoker.ipc.engine_messages import ReasoningConfig, StructuredOutputSpec
 from stoker.structured_output.compiler import GrammarCompiler, raise_on_error
-from stoker.structured_output.protocol import Mask
+from stoker.structured_output.protocol import TokenBitmask
 
 
 class _Stage(Enum):
@@ -71,7 +71,7 @@ class GrammarState:
             self.max_gil_seconds = max(self.max_gil_seconds, time.thread_time() - start_time)
         if self._stage is _Stage.ANSWERING:
             return
-        self._recent_text += self._compiler.tokenizer.piece(token)
+        self._recent_text += self._compiler.tokenizer.token_bytes(token)
         if self._stage is _Stage.UNDECIDED:
             self._recent_text = self._recent_text.lstrip()
             if self._recent_text.startswith(self._start_marker):
@@ -84,7 +84,7 @@ class GrammarState:
             self._recent_text = self._recent_text[-len(self._end_marker) :]
             self._num_reasoning_tokens += 1
 
-    def next_bitmask(self) -> Mask:
+    def next_bitmask(self) -> TokenBitmask:
         """Compute the bitmask for the next token. Raises `GrammarError` if the matcher failed."""
         compiler = self._compiler
         matcher = self._matcher
@@ -94,23 +94,25 @@ class GrammarState:
             forced = compiler.make_bitmask(
                 end_marker_ids[self._num_reasoning_tokens - self._budget]
             )
-            return Mask(forced, unfinished=self._grammar is not None)
+            return TokenBitmask(forced, is_unfinished=self._grammar is not None)
         if matcher is None:
-            return Mask(b"")
+            return TokenBitmask(b"")
         bits = self._compute_bitmask(matcher, [] if in_reasoning else self._mentioned_added_tokens)
         if self._stage is _Stage.UNDECIDED:
             # The matcher has failed if the start marker began with a token outside the grammar.
             next_marker_token = compiler.tokenize(self._start_marker[len(self._recent_text) :])[0]
             if matcher.is_error():
-                return Mask(compiler.make_bitmask(next_marker_token), unfinished=True)
+                return TokenBitmask(compiler.make_bitmask(next_marker_token), is_unfinished=True)
             bits = compiler.make_bitmask(next_marker_token, base=bits)
         raise_on_error(matcher)
         if in_reasoning and len(end_marker_ids) == 1:  # A special token matches no text.
             bits = compiler.make_bitmask(*end_marker_ids, base=bits)
         if in_reasoning or not matcher.is_accepting():
-            return Mask(bits, unfinished=True)
+            return TokenBitmask(bits, is_unfinished=True)
         allowed = _as_int(bits) | self._stop_bits
-        return Mask(allowed.to_bytes(len(bits), "little"), complete=allowed == self._stop_bits)
+        return TokenBitmask(
+            allowed.to_bytes(len(bits), "little"), must_stop=allowed == self._stop_bits
+        )
 
     def _compute_bitmask(self, matcher: LLMatcher, mentioned: list[int]) -> bytes:
         """Compute llguidance's bitmask, corrected for added tokens."""

@@ -31,9 +31,9 @@ from stoker.structured_output.protocol import (
     HelperRequest,
     HelperRequestBatch,
     HelperResponse,
-    Mask,
     MatcherInit,
     ReleaseMatcher,
+    TokenBitmask,
     ValidateOutput,
 )
 from stoker.structured_output.schema import validation
@@ -334,7 +334,7 @@ def _run_trial(compiler: GrammarCompiler, request: MatcherInit) -> None:
     state.next_bitmask()
 
 
-def _accept_tokens(state: GrammarState, request: AcceptTokens) -> list[Mask]:
+def _accept_tokens(state: GrammarState, request: AcceptTokens) -> list[TokenBitmask]:
     """Accept a request's tokens, and return the bitmasks after them and after each draft token."""
     for token in request.tokens:
         state.accept_token(token)
@@ -350,8 +350,8 @@ def _accept_tokens(state: GrammarState, request: AcceptTokens) -> list[Mask]:
     return masks
 
 
-def _can_continue_with(mask: Mask, token: int) -> bool:
-    if mask.complete:
+def _can_continue_with(mask: TokenBitmask, token: int) -> bool:
+    if mask.must_stop:
         return False
     if not mask.bits:
         return True

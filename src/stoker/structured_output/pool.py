@@ -69,7 +69,7 @@ class HelperHandle:
 
     def __init__(self, helper_id: int, connection: socket.socket) -> None:
         self.helper_id = helper_id
-        self.sequences: set[int] = set()  # The ids of the matchers that it holds.
+        self.matcher_ids: set[int] = set()  # The ids of the matchers that it holds.
         self.pending_ids: set[int] = set()  # The matchers that wait for a response.
         self.freeze_detector: _FreezeDetector | None = None  # Set once it has been forked.
         self.channel: BufferedChannel[HelperResponse] | None  # None once it is stopped.
@@ -82,10 +82,10 @@ class HelperHandle:
         """Queue a request, to be written at the pool's next `flush` or `poll`."""
         self.outbox.append(request)
         if isinstance(request, ReleaseMatcher):
-            self.sequences.discard(request.matcher_id)
+            self.matcher_ids.discard(request.matcher_id)
             self.pending_ids.discard(request.matcher_id)
         else:
-            self.sequences.add(request.matcher_id)
+            self.matcher_ids.add(request.matcher_id)
             self.pending_ids.add(request.matcher_id)
 
     def disconnect(self) -> None:
@@ -220,7 +220,7 @@ class MatcherPool:
             if not server.is_ready:
                 self._startup_timeout_seconds *= 2
             return self._drop_server("the helpers' fork server froze")
-        has_matchers = any(helper.sequences for helper in self._helpers.values())
+        has_matchers = any(helper.matcher_ids for helper in self._helpers.values())
         if has_matchers and not server.is_ping_pending:
             server.is_ping_pending = True
             server.send(Ping())

@@ -52,13 +52,13 @@ class HelperRequestBatch(Struct):
     requests: list[HelperRequest]
 
 
-class Mask(Struct, array_like=True, gc=False):
+class TokenBitmask(Struct, array_like=True, gc=False):
     """The tokens that are allowed at one position, and whether the output may end there."""
 
     bits: bytes  # Bit i % 8 of byte i // 8 allows token i. An empty bitmask allows every token.
-    complete: bool = False  # Only EOS and stop tokens are allowed.
+    must_stop: bool = False  # Only EOS and stop tokens are allowed.
     # The grammar is not matched yet, so no stop token ends the output here.
-    unfinished: bool = False
+    is_unfinished: bool = False
 
 
 class HelperResponse(Struct, array_like=True, gc=False):
@@ -66,7 +66,7 @@ class HelperResponse(Struct, array_like=True, gc=False):
 
     matcher_id: int
     # One for the next token, then one after each draft token until one is rejected.
-    masks: list[Mask] = []
+    masks: list[TokenBitmask] = []
     error_message: str | None = None  # Why the request failed. There are then no bitmasks.
     cpu_seconds: float = 0.0
     # The matcher held the GIL long enough to delay the others in its helper.

@@ -11,7 +11,7 @@ from stoker.structured_output.protocol import GrammarError
 from stoker.structured_output.schema import unquoted
 from stoker.structured_output.schema.null_keywords import remove_null_keywords
 from stoker.structured_output.schema.rewrite import rewrite
-from stoker.text.literals import literal
+from stoker.text.lark_literals import literal
 
 _LARK_TOKEN = re.compile(r'%json\s*|"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
 

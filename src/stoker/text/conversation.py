@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from stoker.config import ToolParserName
 from stoker.errors import RequestError
-from stoker.text.parts import plain_text, read_parts
+from stoker.text.content_parts import plain_text, read_parts
 from stoker.text.placeholders import with_image_parts
 from stoker.text.reasoning import ReasoningMarkers, detect_markers
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
@@ -32,7 +32,7 @@ _PROBE_TOOL = {
 }
 
 
-class ChatFormat:
+class TemplateAdapter:
     """A chat template, with the rewrites of a conversation that it needs.
 
     Templates reject or silently drop some conversations: system messages, repeated roles, content
@@ -44,7 +44,7 @@ class ChatFormat:
         self,
         template: ChatTemplate,
         content_format: ContentFormat,
-        tool_format: ToolParserName | None = None,
+        tool_parser_name: ToolParserName | None = None,
     ) -> None:
         self._template = template
         self.source = template.source
@@ -73,13 +73,15 @@ class ChatFormat:
             self._role_aliases["developer"] = "system"
 
         detected = detect_tool_parser(template.source)
-        self.tool_format = tool_format or detected
+        self.tool_parser_name = tool_parser_name or detected
         self.shows_tools = "probe_tool" in self._probe(tools=[_PROBE_TOOL])
-        uses_fallback = not detected and self.tool_format in (None, "hermes")
-        self.calls = (
-            HermesListToolParser if uses_fallback else TOOL_PARSERS[self.tool_format or "hermes"]
+        uses_fallback = not detected and self.tool_parser_name in (None, "hermes")
+        self.tool_parser = (
+            HermesListToolParser
+            if uses_fallback
+            else TOOL_PARSERS[self.tool_parser_name or "hermes"]
         )
-        self._explains_calls = self.shows_tools and self.tool_format is not None
+        self._explains_calls = self.shows_tools and self.tool_parser_name is not None
         no_call, one_call, two_calls = (self._probe(_make_probe_turn(count)) for count in range(3))
         self._shows_calls = one_call not in (no_call, "") or not can_render
         self._takes_one_call = bool(one_call) and two_calls in (one_call, "")
@@ -87,12 +89,12 @@ class ChatFormat:
         self._needs_answers = self._requires_answers()
 
         self._drops_later_turns = False  # `render` reads this during the next probes.
-        self.drops_user = self._drops_last_message([])
+        self.drops_user_message = self._drops_last_message([])
         self._drops_later_turns = self._drops_last_message([_PROBE_USER, _NO_ANSWER])
-        self.markers: ReasoningMarkers | None = detect_markers(template.source)
+        self.reasoning_markers: ReasoningMarkers | None = detect_markers(template.source)
         reasoning_prompt = self._probe(enable_thinking=True, thinking=True).rstrip()
-        self.opens_reasoning = self.markers is not None and reasoning_prompt.endswith(
-            self.markers.start
+        self.opens_reasoning = self.reasoning_markers is not None and reasoning_prompt.endswith(
+            self.reasoning_markers.start
         )
         reads_effort = "reasoning_effort" in template.source
         accepted = list(filter(self._takes_effort, _EFFORTS)) if reads_effort else []
@@ -253,9 +255,11 @@ class ChatFormat:
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = _normalize_tool_calls(calls, f"{where}.tool_calls")
             for call in message["tool_calls"]:
-                call["id"] = self.calls.make_call_id(str(call.get("id") or ""))
+                call["id"] = self.tool_parser.make_call_id(str(call.get("id") or ""))
         if message["role"] == "tool":
-            message["tool_call_id"] = self.calls.make_call_id(str(message.get("tool_call_id", "")))
+            message["tool_call_id"] = self.tool_parser.make_call_id(
+                str(message.get("tool_call_id", ""))
+            )
         if reasoning:
             message |= dict.fromkeys(_REASONING_KEYS, reasoning)
         return message
@@ -265,7 +269,7 @@ class ChatFormat:
     ) -> list[Message]:
         """Add the fallback tool prompt to the system message, or as one if there is none."""
         instructions = [] if self.shows_tools else [fallback_prompt.describe_tools(tools)]
-        instructions.append(fallback_prompt.describe_calls(self.calls))
+        instructions.append(fallback_prompt.describe_calls(self.tool_parser))
         system = [{"role": "system", "content": text} for text in instructions]
         num_system = 1 if messages[0]["role"] == "system" else 0
         return [_merge_messages(messages[:num_system] + system), *messages[num_system:]]
@@ -279,10 +283,12 @@ class ChatFormat:
         if "tool_calls" in message and not self._shows_calls:
             functions = (call.get("function") or call for call in message.pop("tool_calls"))
             calls = [
-                ToolCall(str(function.get("name", "")), call_arguments(function.get("arguments")))
+                ToolCall(
+                    str(function.get("name", "")), parse_call_arguments(function.get("arguments"))
+                )
                 for function in functions
             ]
-            return self.calls.format_as_content(
+            return self.tool_parser.format_as_content(
                 message | {"content": plain_text(message["content"])}, calls
             )
         return _split_calls(message) if self._takes_one_call else [message]
@@ -392,10 +398,12 @@ def _normalize_tool_call(call: dict[str, Any]) -> dict[str, Any]:
         call = {"id": call.get("id"), "type": "function"}
     if not isinstance(function, dict):
         return {key: value for key, value in call.items() if key != "function"}
-    return call | {"function": function | {"arguments": call_arguments(function.get("arguments"))}}
+    return call | {
+        "function": function | {"arguments": parse_call_arguments(function.get("arguments"))}
+    }
 
 
-def call_arguments(given: object) -> dict[str, Any]:
+def parse_call_arguments(given: object) -> dict[str, Any]:
     """An earlier tool call's arguments as the mapping that templates need.
 
     Malformed ones are wrapped and not refused, since that would end the conversation for good.

@@ -30,22 +30,22 @@ class Detokenizer:
         self._tag_ids = tag_ids
         self._is_first = self._skipped_ids.issuperset(prompt) and tag_ids.isdisjoint(prompt)
         self._decoder = _Utf8Decoder("replace")
-        self._decoder.decode(b"".join(map(tokenizer.piece, prompt[-_MAX_CHARACTER_BYTES:])))
+        self._decoder.decode(b"".join(map(tokenizer.token_bytes, prompt[-_MAX_CHARACTER_BYTES:])))
         self._prompt_partial_bytes = self._decoder.getstate()[
             0
         ]  # A character that the prompt began.
 
-    def skipped(self, token: int) -> str:
+    def skipped_text(self, token: int) -> str:
         """The text of a special token that is left out, or "" for any other token."""
         if token in self._skipped_ids and token not in self._tag_ids:
-            return self._tokenizer.piece(token).decode(errors="replace")
+            return self._tokenizer.token_bytes(token).decode(errors="replace")
         return ""
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
         if token in self._skipped_ids and token not in self._tag_ids:
             return ""
-        token_bytes = self._tokenizer.piece(token, first=self._is_first)
+        token_bytes = self._tokenizer.token_bytes(token, first=self._is_first)
         self._is_first = False
         return self._decode(token_bytes, final=False)
 

@@ -17,7 +17,7 @@ class Content(Struct, frozen=True):
     text: str
 
 
-class CallStart(Struct, frozen=True):
+class ToolCallStart(Struct, frozen=True):
     """A tool call begins. `index` counts the choice's calls from 0."""
 
     index: int
@@ -25,14 +25,14 @@ class CallStart(Struct, frozen=True):
     name: str
 
 
-class Arguments(Struct, frozen=True):
+class ToolCallArguments(Struct, frozen=True):
     """More of the current tool call's arguments, which together are a JSON object."""
 
     index: int
     text: str
 
 
-class CallEnd(Struct, frozen=True):
+class ToolCallEnd(Struct, frozen=True):
     """A tool call is complete. A call that was truncated or is malformed has no such event."""
 
     index: int
@@ -45,4 +45,4 @@ class Finish(Struct, frozen=True):
     stop_reason: str | int | None
 
 
-Event = Reasoning | Content | CallStart | Arguments | CallEnd | Finish
+Event = Reasoning | Content | ToolCallStart | ToolCallArguments | ToolCallEnd | Finish

@@ -19,9 +19,9 @@ class ReasoningMarkers(NamedTuple):
     end: str
 
 
-THINK = ReasoningMarkers("<think>", "</think>")
+THINK_MARKERS = ReasoningMarkers("<think>", "</think>")
 _KNOWN_MARKERS = (
-    THINK,
+    THINK_MARKERS,
     ReasoningMarkers("[THINK]", "[/THINK]"),
     ReasoningMarkers("<seed:think>", "</seed:think>"),
     ReasoningMarkers("<thought>", "</thought>"),
@@ -42,13 +42,13 @@ _ON_BY_DEFAULT: dict[ReasoningParserName, bool] = {
 }
 
 
-def always_reasons(parser: ReasoningParserName, variables: Mapping[str, Any]) -> bool:
+def assumes_reasoning(parser: ReasoningParserName, variables: Mapping[str, Any]) -> bool:
     """Whether the named parser takes output for reasoning even without a start marker."""
     switches = [variables[name] for name in _SWITCHES if name in variables]
     return any(switches) if switches else _ON_BY_DEFAULT[parser]
 
 
-def thinking_after(
+def resolve_reasoning_config(
     markers: ReasoningMarkers, prompt: str, prefill: str | None, assume_reasoning: bool
 ) -> ReasoningConfig | None:
     """How to parse reasoning in this prompt's output. None if it cannot begin with reasoning.

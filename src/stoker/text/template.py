@@ -80,7 +80,7 @@ class ChatTemplate:
     ) -> None:
         self.source = source
         # The checkpoint's `tool_use` template, if it has one.
-        self.for_tools = tool_use_template
+        self.tool_use_template = tool_use_template
         self._variables = dict(variables)
         try:
             self._template = _JINJA.from_string(source)

@@ -52,7 +52,7 @@ class Tokenizer:
         With `checksums`, files that have changed since the server started are an error. In the mode
         "hf", it is the tokenizer that transformers' AutoTokenizer builds from the same files.
         """
-        self.folder = directory
+        self.directory = directory
         self.checksums = tokenizer_checksums(checksums or {})
         self.mode = mode
         with verify_after_reading(self.checksums):
@@ -72,22 +72,22 @@ class Tokenizer:
                     mode == "hf" and converted.split_special_tokens
                 )
                 tokenizer_config |= converted.special_tokens
-        self.settings = tokenizer_config  # The entries of tokenizer_config.json.
+        self.tokenizer_config = tokenizer_config  # The entries of tokenizer_config.json.
         self._backend.no_truncation()
         self._backend.no_padding()
         # The text of bos_token, eos_token and so on, which chat templates read as variables.
-        self.variables: dict[str, str] = {
+        self.special_tokens_map: dict[str, str] = {
             key: text
             for key, value in tokenizer_config.items()
             if key.endswith("_token") and (text := _token_text(value))
         }
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
-        named = {self._backend.token_to_id(text) for text in self.variables.values()}
+        named = {self._backend.token_to_id(text) for text in self.special_tokens_map.values()}
         self.special_ids = frozenset(t for t, entry in added.items() if entry.special or t in named)
-        self.size: int = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
-        eos = self.variables.get("eos_token")
-        self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
+        self.vocab_size: int = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
+        eos = self.special_tokens_map.get("eos_token")
+        self.eos_token_id: int | None = self._backend.token_to_id(eos) if eos else None
 
         decoder = self._backend.decoder
         decoder_state = decoder.__getstate__().decode() if decoder else ""
@@ -136,14 +136,14 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         kept = (token for token in ids if not (skip_special and token in self.special_ids))
-        pieces = (self.piece(token, first=i == 0) for i, token in enumerate(kept))
+        pieces = (self.token_bytes(token, first=i == 0) for i, token in enumerate(kept))
         return b"".join(pieces).decode(errors="replace")
 
     def decoded_size(self, ids: Iterable[int]) -> int:
         """The size in bytes of these tokens' text, found without building that text."""
-        return sum(len(self.piece(token)) * count for token, count in Counter(ids).items())
+        return sum(len(self.token_bytes(token)) * count for token, count in Counter(ids).items())
 
-    def piece(self, token: int, *, first: bool = False) -> bytes:
+    def token_bytes(self, token: int, *, first: bool = False) -> bytes:
         """The bytes that a token adds to a text. `first` says that it begins the text.
 
         An id that only pads the model's vocabulary adds none.
@@ -161,7 +161,7 @@ class Tokenizer:
         found = {tag: self._backend.token_to_id(tag) for tag in tags}
         return {tag: token for tag, token in found.items() if token in self._added}
 
-    def name(self, token: int) -> str:
+    def id_to_token(self, token: int) -> str:
         """A token as the vocabulary spells it."""
         return self._backend.id_to_token(token) or ""
 
@@ -175,7 +175,7 @@ class Tokenizer:
         if self.mode == "auto" and (added := self._added.get(token)):
             is_spaces = not self._is_byte_level and not added.strip("▁")
             return b" " * len(added) if is_spaces else added.encode()
-        name = self.name(token)
+        name = self.id_to_token(token)
         if self._is_byte_level:
             is_bytes = all(c in _BYTE_OF for c in name)
             return bytes(_BYTE_OF[c] for c in name) if is_bytes else name.encode()

@@ -16,14 +16,14 @@ import numpy as np
 from stoker.ipc.engine_messages import ResolvedSampling
 from stoker.ops.interface import UNSEEN, SamplingMetadata, TokenTable
 from stoker.scheduler.output import NewRequestData
-from stoker.structured_output.protocol import Mask
+from stoker.structured_output.protocol import TokenBitmask
 from stoker.worker.ngram_index import NgramIndex
 
 MAX_LISTED_IDS = 256  # More token ids than this become a table.
 
-Masks = dict[int, Mask]  # One request's structured output masks, by position.
+Masks = dict[int, TokenBitmask]  # One request's structured output masks, by position.
 _LogitBias = tuple[tuple[int, float], ...]
-_ALLOW_ALL = Mask(b"")
+_ALLOW_ALL = TokenBitmask(b"")
 
 
 class RequestState:
@@ -118,11 +118,15 @@ class _MetadataBuilder:
         for (*prefix, last), bias, earliest in phrases:
             self._phrases[prefix[-1]].append(_Phrase(array("i", prefix), last, bias, earliest))
 
-    def build(self, token_ids: "array[int]", num_verified: int, mask: Mask) -> SamplingMetadata:
+    def build(
+        self, token_ids: "array[int]", num_verified: int, mask: TokenBitmask
+    ) -> SamplingMetadata:
         """The metadata for the next token. Tokens past `num_verified` may yet be rolled back."""
         sampling = self._sampling
         # A grammar decides for itself where the output may end.
-        bans_stops = len(token_ids) < self._min_length and not (mask.complete or mask.unfinished)
+        bans_stops = len(token_ids) < self._min_length and not (
+            mask.must_stop or mask.is_unfinished
+        )
         banned, bias = self._banned_and_bias(token_ids)
         if bans_stops and not self._uses_bias_table:
             banned += sampling.stop_token_ids

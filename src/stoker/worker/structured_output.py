@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from stoker.scheduler.output import MaskRequest
-from stoker.structured_output.matchers import Matcher, Matchers
+from stoker.structured_output.matchers import MatcherHandle, MatcherRouter
 from stoker.worker.request_state import Masks, RequestState
 
 NEXT_MASK_WAIT_SECONDS = 0.01  # For any of the masks just asked for. Most take a hundredth of this.
@@ -21,9 +21,9 @@ class StructuredOutputManager:
     def __init__(self) -> None:
         # By request id: the mask for the next token, and those that follow its draft tokens.
         self.masks: dict[int, Masks] = {}
-        self._matchers = Matchers()
-        self._matcher_by_request: dict[int, Matcher] = {}
-        self._request_by_matcher: dict[Matcher, int] = {}
+        self._matchers = MatcherRouter()
+        self._matcher_by_request: dict[int, MatcherHandle] = {}
+        self._request_by_matcher: dict[MatcherHandle, int] = {}
 
     def prepare_masks(
         self, requests: list[MaskRequest], *, has_other_work: bool
@@ -33,18 +33,18 @@ class StructuredOutputManager:
         Returns the ids of the requests whose masks are late, and of those whose grammars failed.
         """
         due = {self._get_matcher(request): request for request in requests}
-        if not all(matcher.helper and not matcher.owing for matcher in due):
+        if not all(matcher.helper and not matcher.is_pending for matcher in due):
             self._receive(0)
         asked = {
             matcher: request.token_ids
             for matcher, request in due.items()
-            if not (matcher.owing or matcher.failed or self._has_next_mask(request))
+            if not (matcher.is_pending or matcher.has_failed or self._has_next_mask(request))
         }
-        self._matchers.ask(asked.items())
+        self._matchers.request_bitmasks(asked.items())
         self._wait(asked)
         late, failed = set(), set()
         for matcher, request in due.items():
-            if matcher.failed:
+            if matcher.has_failed:
                 failed.add(request.request_id)
             elif not self._has_next_mask(request):
                 late.add(request.request_id)
@@ -63,8 +63,12 @@ class StructuredOutputManager:
         }
         asked = set()
         for row, matcher in constrained.items():
-            if matcher.may_guess and matcher.helper and not (matcher.owing or matcher.failed):
-                self._matchers.advance(matcher, states[row].token_ids, drafts[row])
+            if (
+                matcher.allows_drafts
+                and matcher.helper
+                and not (matcher.is_pending or matcher.has_failed)
+            ):
+                self._matchers.accept_tokens(matcher, states[row].token_ids, drafts[row])
                 asked.add(matcher)
         if asked:
             self._wait(asked, with_drafts=asked)
@@ -87,7 +91,7 @@ class StructuredOutputManager:
             self.masks.pop(request_id, None)
             self._matchers.release(matcher)
 
-    def _get_matcher(self, request: MaskRequest) -> Matcher:
+    def _get_matcher(self, request: MaskRequest) -> MatcherHandle:
         if request.request_id not in self._matcher_by_request:
             matcher = self._matchers.add(request.spec, request.num_prompt_tokens)
             self._matcher_by_request[request.request_id] = matcher
@@ -97,10 +101,12 @@ class StructuredOutputManager:
     def _has_next_mask(self, request: MaskRequest) -> bool:
         return len(request.token_ids) in self.masks.get(request.request_id, ())
 
-    def _wait(self, asked: Collection[Matcher], with_drafts: Collection[Matcher] = ()) -> None:
+    def _wait(
+        self, asked: Collection[MatcherHandle], with_drafts: Collection[MatcherHandle] = ()
+    ) -> None:
         """Receive masks for as long as they keep coming. A grammar known to be slow is skipped."""
         self._matchers.flush()
-        awaited = {m for m in asked if m.owing and m.seconds < NEXT_MASK_WAIT_SECONDS}
+        awaited = {m for m in asked if m.is_pending and m.last_cpu_seconds < NEXT_MASK_WAIT_SECONDS}
         last_answer_time = time.monotonic()
         deadline = last_answer_time + ALL_MASKS_WAIT_SECONDS
         while awaited:
@@ -112,7 +118,9 @@ class StructuredOutputManager:
                 awaited.difference_update(answered)
                 last_answer_time = time.monotonic()
 
-    def _receive(self, timeout: float, with_drafts: Collection[Matcher] = ()) -> list[Matcher]:
+    def _receive(
+        self, timeout: float, with_drafts: Collection[MatcherHandle] = ()
+    ) -> list[MatcherHandle]:
         """Store the masks that have arrived, and return the matchers that answered.
 
         Masks after draft tokens are kept only for `with_drafts`. Any others belong to a step that
@@ -120,7 +128,7 @@ class StructuredOutputManager:
         """
         answers = self._matchers.poll(timeout)
         for matcher, answer in answers:
-            if answer.masks and (not matcher.guessing or matcher in with_drafts):
+            if answer.masks and (not matcher.has_drafts or matcher in with_drafts):
                 request_id = self._request_by_matcher[matcher]
-                self.masks[request_id] = dict(enumerate(answer.masks, matcher.told))
+                self.masks[request_id] = dict(enumerate(answer.masks, matcher.num_tokens_sent))
         return [matcher for matcher, _ in answers]

@@ -16,7 +16,7 @@ from stoker.api.message_builder import (
 from stoker.api.nested import OtherObject, Variant, parse_nested
 from stoker.engine.chat.renderer import Conversation
 from stoker.engine.client_input import convert
-from stoker.text.parts import UNSEEN
+from stoker.text.content_parts import IMAGE_NOTE
 from stoker.text.tool_parsers.tool import to_json
 
 # Claude Code changes this line from one request to the next, which would defeat the prefix cache.
@@ -178,7 +178,7 @@ def _image_part(image: protocol.ImageBlock, role: str, builder: MessageBuilder) 
         case protocol.UrlSource():
             return builder.image_part(image, source.url, role)
         case _:
-            return builder.unreadable_part(source, role, source.unsupported_message, UNSEEN)
+            return builder.unreadable_part(source, role, source.unsupported_message, IMAGE_NOTE)
 
 
 def _document_parts(

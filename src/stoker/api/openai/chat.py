@@ -19,9 +19,9 @@ from stoker.engine.input_processor import InputProcessor
 from stoker.engine.request import ChoiceDelta
 from stoker.errors import RequestError
 from stoker.multimodal.inputs import ImageInserter
+from stoker.text.content_parts import plain_text
 from stoker.text.conversation import Effort
-from stoker.text.events import Arguments, CallStart, Content, Event, Finish, Reasoning
-from stoker.text.parts import plain_text
+from stoker.text.events import Content, Event, Finish, Reasoning, ToolCallArguments, ToolCallStart
 from stoker.text.placeholders import without_placeholders
 from stoker.text.template import Message
 
@@ -249,12 +249,12 @@ class ChatCompletionResponse(ResponseWriter):
 
 def _build_tool_calls(events: list[Event]) -> list[Json]:
     """The `tool_calls` for some events. A call that began in an earlier chunk has no id or name."""
-    starts = {event.index: event for event in events if isinstance(event, CallStart)}
+    starts = {event.index: event for event in events if isinstance(event, ToolCallStart)}
     arguments: dict[int, list[str]] = {}
     for event in events:
-        if isinstance(event, CallStart):
+        if isinstance(event, ToolCallStart):
             arguments.setdefault(event.index, [])
-        elif isinstance(event, Arguments):
+        elif isinstance(event, ToolCallArguments):
             arguments.setdefault(event.index, []).append(event.text)
     calls = []
     for index, pieces in arguments.items():

@@ -36,7 +36,7 @@ class LogprobWriter:
         """Format a chat choice's `logprobs`. Ids from `logprob_token_ids` are never displaced."""
 
         def entry(token: int, value: float) -> Json:
-            piece = self._tokenizer.piece(token) if self._tokenizer else b""
+            piece = self._tokenizer.token_bytes(token) if self._tokenizer else b""
             return {
                 "token": self._token_text(token),
                 "logprob": max(value, MIN_LOGPROB),
@@ -96,4 +96,4 @@ class LogprobWriter:
     def _token_text(self, token: int) -> str:
         if self._as_ids or self._tokenizer is None:
             return f"token_id:{token}"
-        return self._tokenizer.piece(token).decode(errors="replace")
+        return self._tokenizer.token_bytes(token).decode(errors="replace")

@@ -20,7 +20,7 @@ class TextOffsets:
     def push(self, token: int) -> int:
         """Add the next token, and return its offset."""
         before = self._length
-        piece = self._tokenizer.piece(token)
+        piece = self._tokenizer.token_bytes(token)
         self._length += len(self._detokenizer.push(token))
         if not piece or piece[0] & 0xC0 == 0x80:  # A UTF-8 continuation byte.
             return before

@@ -57,7 +57,9 @@ def tokenize(
             "count": len(ids),
             "max_model_len": input_processor.model_info.max_model_len,
             "tokens": ids,
-            "token_strs": list(map(cache(tokenizer.name), ids)) if body.return_token_strs else None,
+            "token_strs": list(map(cache(tokenizer.id_to_token), ids))
+            if body.return_token_strs
+            else None,
         }
 
     if body.prompt is None:
@@ -109,7 +111,9 @@ def detokenize(
     tokenizer = input_processor.require_tokenizer("tokens")
     checks.require_at_most("tokens", body.tokens, MAX_TEXT_CHARACTERS)
     checks.require_token_ids(
-        "tokens", body.tokens, max(tokenizer.size, input_processor.model_info.output_vocab_size)
+        "tokens",
+        body.tokens,
+        max(tokenizer.vocab_size, input_processor.model_info.output_vocab_size),
     )
     checks.require_reply_size("tokens", tokenizer.decoded_size(body.tokens))
     return json_response({"prompt": tokenizer.decode(body.tokens)})
@@ -125,7 +129,7 @@ async def tokenizer_info(context: ServingContext, request: Request) -> Response:
     tokenizer = checks.require_tokenizer("/tokenizer_info", context.engine.tokenizer)
     info = {
         key: _with_tokens_as_text(value)
-        for key, value in tokenizer.settings.items()
+        for key, value in tokenizer.tokenizer_config.items()
         if not key.endswith(("_file", "_path"))
     }
     info["tokenizer_class"] = info.get("tokenizer_class") or "PreTrainedTokenizerFast"

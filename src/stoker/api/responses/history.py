@@ -19,7 +19,7 @@ from stoker.api.responses.tools import (
     is_hosted,
     is_web_search,
 )
-from stoker.text.parts import UNSEEN
+from stoker.text.content_parts import IMAGE_NOTE
 from stoker.text.tool_parsers.tool import to_json
 
 _ROLES = ("user", "assistant", "system", "developer")
@@ -124,4 +124,4 @@ def _image_part(
     if image.image_url:
         return builder.image_part(image, image.image_url, role)
     problem = "has no image_url, and Stoker stores no files"
-    return builder.unreadable_part(image, role, problem, UNSEEN)
+    return builder.unreadable_part(image, role, problem, IMAGE_NOTE)

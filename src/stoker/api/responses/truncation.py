@@ -20,7 +20,7 @@ from stoker.engine.chat.renderer import Conversation
 from stoker.engine.input_processor import InputProcessor
 from stoker.multimodal.inputs import ImageInserter, MultiModalPrompt
 from stoker.text import placeholders
-from stoker.text.conversation import call_arguments
+from stoker.text.conversation import parse_call_arguments
 from stoker.text.template import Message
 
 ELLIPSIS = "\n[...]\n"
@@ -221,7 +221,7 @@ def _cut_message(message: Message, length: int) -> Message:
 
 def _cut_call(call: Json, cut: Callable[[str], str]) -> Json:
     function = call.get("function", {})
-    given = call_arguments(function.get("arguments"))
+    given = parse_call_arguments(function.get("arguments"))
     kept = {key: cut(value) if isinstance(value, str) else value for key, value in given.items()}
     return call if kept == given else call | {"function": function | {"arguments": kept}}
 

@@ -20,7 +20,15 @@ from stoker.api.wire import Json
 from stoker.engine.chat.turn import ChatTurn
 from stoker.engine.request import ChoiceDelta
 from stoker.engine.request_stream import RequestStream, Usage
-from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
+from stoker.text.events import (
+    Content,
+    Event,
+    Finish,
+    Reasoning,
+    ToolCallArguments,
+    ToolCallEnd,
+    ToolCallStart,
+)
 
 BlockKind = Literal["reasoning", "text", "call"]
 # Builds the stream events for one change to a block. A non-streamed reply never calls it.
@@ -115,12 +123,12 @@ class BlockWriter(EngineResponse):
                 if (block := self._current_block()) is None or block.kind != kind:
                     yield from self._start_block(ContentBlock(kind, len(self.blocks)))
                 yield self._append(text)
-            case CallStart():
+            case ToolCallStart():
                 call = ContentBlock("call", len(self.blocks), event.id, event.name)
                 yield from self._start_block(call)
-            case Arguments(text=text) if text:
+            case ToolCallArguments(text=text) if text:
                 yield self._append(text)
-            case CallEnd():
+            case ToolCallEnd():
                 self._pending_logprobs = []
                 yield from self._end_block(is_complete=True)
             case Finish():

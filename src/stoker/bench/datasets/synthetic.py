@@ -18,7 +18,9 @@ class _PromptGenerator:
     def __init__(self, tokenizer: Tokenizer, seed: int) -> None:
         self.tokenizer = tokenizer
         self.rng = np.random.default_rng(seed)
-        self.ordinary_ids = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special_ids))
+        self.ordinary_ids = np.setdiff1d(
+            np.arange(tokenizer.vocab_size), list(tokenizer.special_ids)
+        )
         self.num_added_tokens = len(tokenizer.encode("", special=True))
 
     def random_ids(self, count: int) -> list[int]:
@@ -68,7 +70,7 @@ def sample_random(
     # Drawn in vLLM's order, so that a seed gives the same lengths in both.
     input_lens = generator.rng.integers(shortest, longest + 1, size=count).tolist()
     output_lens = generator.rng.integers(max(1, fewest), most + 1, size=count).tolist()
-    starts = (generator.rng.integers(tokenizer.size, size=count) + np.arange(count)).tolist()
+    starts = (generator.rng.integers(tokenizer.vocab_size, size=count) + np.arange(count)).tolist()
     prefix = generator.make_prefix(dataset.prefix_len)
     requests = []
     for start, input_len, output_len in zip(starts, input_lens, output_lens, strict=True):

@@ -9,9 +9,9 @@ from stoker.config import Config
 from stoker.engine.chat.renderer import RenderedPrompt
 from stoker.engine.request import Constraint, SamplingFields
 from stoker.ipc.engine_messages import ReasoningConfig
-from stoker.text.reasoning import THINK
+from stoker.text.reasoning import THINK_MARKERS
 from stoker.text.tokenizer import Tokenizer
-from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.schemas import Schema
 
 # Lark for the line breaks that models write between their reasoning and their answer.
@@ -40,12 +40,12 @@ def resolve_turn_constraint(
     tool_parser = prompt.tool_parser
     reasoning = prompt.reasoning
     tools = list(tool_config.tools.values())
-    lark = Lark(tokenizer.tag_ids(tool_parser.tags if tools else ()))
+    lark = LarkBuilder(tokenizer.tag_ids(tool_parser.tags if tools else ()))
     if not answer_constraint and not tool_config.is_required:
         if not any(tool.strict for tool in tools):
             return TurnConstraint(None, reasoning, starts_after_reasoning=True)
-        markers = (reasoning.start_marker, reasoning.end_marker) if reasoning else THINK
-        start_rule = tool_parser.text_or_calls(
+        markers = (reasoning.start_marker, reasoning.end_marker) if reasoning else THINK_MARKERS
+        start_rule = tool_parser.build_auto_grammar(
             lark, tools, tool_config.allows_parallel, tokenizer.tag_ids(markers).values()
         )
         constraint = Constraint("grammar", lark.source(start_rule), tool_config.field)
@@ -71,10 +71,10 @@ def resolve_turn_constraint(
         if answer_schema is None:
             return TurnConstraint(answer_constraint, reasoning, after_reasoning)
         field = answer_constraint.field
-    start_rule = tool_parser.grammar(lark, tools, tool_config.allows_parallel)
+    start_rule = tool_parser.build_grammar(lark, tools, tool_config.allows_parallel)
     if answer_schema is not None:
         # An agent sends its answer's schema on every turn, and must still be able to call tools.
-        start_rule = lark.either([start_rule, lark.json(answer_schema)])
+        start_rule = lark.one_of([start_rule, lark.json(answer_schema)])
     if after_reasoning:
         start_rule = _GAP_AFTER_REASONING + start_rule
     constraint = Constraint("grammar", lark.source(start_rule), field)

@@ -10,11 +10,11 @@ from stoker.errors import RequestError, UsageError
 from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.logs import escape_control_chars
 from stoker.text import reasoning
-from stoker.text.conversation import ChatFormat, Effort
-from stoker.text.parts import plain_text
+from stoker.text.content_parts import plain_text
+from stoker.text.conversation import Effort, TemplateAdapter
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 from stoker.text.tokenizer import Tokenizer
-from stoker.text.tool_parsers.format import CallFormat
+from stoker.text.tool_parsers.abstract_tool_parser import ToolParser
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class RenderedPrompt(NamedTuple):
 
     text: str
     tool_config: ToolConfig
-    tool_parser: type[CallFormat]
+    tool_parser: type[ToolParser]
     reasoning: ReasoningConfig | None  # None: the output cannot begin with reasoning.
 
 
@@ -75,13 +75,13 @@ class ChatRenderer:
         self.template = template
         self._config = config
         self._tokenizer = tokenizer
-        self._adapter: ChatFormat | None = None
-        self._tool_adapter: ChatFormat | None = None  # For requests with tools.
+        self._adapter: TemplateAdapter | None = None
+        self._tool_adapter: TemplateAdapter | None = None  # For requests with tools.
         if template:
             self._adapter = self._tool_adapter = self._make_adapter(template)
-            if template.for_tools:
-                self._tool_adapter = self._make_adapter(template.for_tools)
-            if self._adapter.drops_user or self._tool_adapter.drops_user:
+            if template.tool_use_template:
+                self._tool_adapter = self._make_adapter(template.tool_use_template)
+            if self._adapter.drops_user_message or self._tool_adapter.drops_user_message:
                 if config.chat_template:
                     raise UsageError(
                         f"--chat-template {_DROPS_USER}: it begins {template.source[:40]!r}.",
@@ -124,25 +124,29 @@ class ChatRenderer:
         )
 
         reasoning_parser = self._config.reasoning_parser
-        markers = adapter.markers or (reasoning.THINK if reasoning_parser else None)
+        markers = adapter.reasoning_markers or (
+            reasoning.THINK_MARKERS if reasoning_parser else None
+        )
         if markers is None:
-            return RenderedPrompt(text, tool_config, adapter.calls, None)
+            return RenderedPrompt(text, tool_config, adapter.tool_parser, None)
         prefill = plain_text(conversation.messages[-1].get("content")) if continue_final else None
         # A template that can open the reasoning itself decides whether there is any.
         assume_reasoning = (
             reasoning_parser is not None
             and not adapter.opens_reasoning
-            and reasoning.always_reasons(reasoning_parser, variables)
+            and reasoning.assumes_reasoning(reasoning_parser, variables)
         )
-        reasoning_config = reasoning.thinking_after(markers, text, prefill, assume_reasoning)
-        return RenderedPrompt(text, tool_config, adapter.calls, reasoning_config)
+        reasoning_config = reasoning.resolve_reasoning_config(
+            markers, text, prefill, assume_reasoning
+        )
+        return RenderedPrompt(text, tool_config, adapter.tool_parser, reasoning_config)
 
-    def _make_adapter(self, template: ChatTemplate) -> ChatFormat:
-        return ChatFormat(
+    def _make_adapter(self, template: ChatTemplate) -> TemplateAdapter:
+        return TemplateAdapter(
             template, self._config.chat_template_content_format, self._config.tool_call_parser
         )
 
-    def _select_adapter(self, conversation: Conversation, has_tools: bool) -> ChatFormat:
+    def _select_adapter(self, conversation: Conversation, has_tools: bool) -> TemplateAdapter:
         source = conversation.chat_template or conversation.chat_template_kwargs.get(
             "chat_template"
         )
@@ -154,12 +158,12 @@ class ChatRenderer:
             )
         if source and self._tokenizer:
             try:
-                template = ChatTemplate(str(source), self._tokenizer.variables)
+                template = ChatTemplate(str(source), self._tokenizer.special_tokens_map)
             except TemplateFailed as error:
                 raise RequestError(
                     f"chat_template is not valid Jinja: {error}.", param="chat_template"
                 ) from None
-            adapter: ChatFormat | None = self._make_adapter(template)
+            adapter: TemplateAdapter | None = self._make_adapter(template)
         else:
             adapter = self._tool_adapter if has_tools else self._adapter
         if adapter is None:
@@ -168,7 +172,7 @@ class ChatRenderer:
                 "Use /v1/completions, or start the server with --chat-template.",
                 param="messages",
             )
-        if adapter.drops_user:
+        if adapter.drops_user_message:
             raise RequestError(
                 f"The chat template {_DROPS_USER}.",
                 "Send another." if source else "Start the server with --chat-template.",
@@ -177,7 +181,7 @@ class ChatRenderer:
         return adapter
 
     def _build_variables(
-        self, conversation: Conversation, tools: list[dict[str, Any]], adapter: ChatFormat
+        self, conversation: Conversation, tools: list[dict[str, Any]], adapter: TemplateAdapter
     ) -> dict[str, Any]:
         """The template's variables: the server's defaults, overridden by the request."""
         variables = dict(self._config.default_chat_template_kwargs)
@@ -195,18 +199,18 @@ class ChatRenderer:
         return {name: value for name, value in variables.items() if name not in _RESERVED_VARIABLES}
 
 
-def _log_parsers(config: ChatConfig, adapter: ChatFormat) -> None:
+def _log_parsers(config: ChatConfig, adapter: TemplateAdapter) -> None:
     """Log how tool calls and reasoning will be parsed, where no flag has chosen that."""
-    name = adapter.tool_format or "hermes"
+    name = adapter.tool_parser_name or "hermes"
     if not adapter.shows_tools:
         log.info(
             "The chat template ignores tools, so Stoker describes them and asks for %s calls", name
         )
-    elif not adapter.tool_format:
+    elif not adapter.tool_parser_name:
         log.info("The chat template shows no known format of tool calls, so Stoker asks for hermes")
     elif not config.tool_call_parser:
         log.info("Using the tool call parser %s, detected from the chat template", name)
-    if adapter.markers and not config.reasoning_parser:
+    if adapter.reasoning_markers and not config.reasoning_parser:
         log.info("Chat completions keep reasoning in the content; --reasoning-parser splits it off")
     if unused := [
         name for name in config.default_chat_template_kwargs if name not in adapter.source

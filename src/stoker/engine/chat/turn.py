@@ -17,8 +17,8 @@ from stoker.engine.request import (
     SchemaCheck,
 )
 from stoker.multimodal.inputs import ImageInserter
-from stoker.text.events import Arguments, CallStart, Content, Event, Finish
-from stoker.text.output import OutputParser
+from stoker.text.events import Content, Event, Finish, ToolCallArguments, ToolCallStart
+from stoker.text.output_parser import OutputParser
 from stoker.text.tool_parsers.tool import Tool
 
 
@@ -67,7 +67,7 @@ class ChatTurn:
         make_parser = partial(
             OutputParser,
             reasoning,
-            prompt.tool_parser.factory(tools) if tools else None,
+            prompt.tool_parser.make_factory(tools) if tools else None,
             parallel=tool_config.allows_parallel,
         )
         find_schema_checks = None
@@ -139,9 +139,9 @@ def _find_schema_checks(
     calls: list[tuple[Tool, list[str]]] = []
     content = []
     for event in make_parser(split=True).push(text, Finish("stop", None)):
-        if isinstance(event, CallStart):
+        if isinstance(event, ToolCallStart):
             calls.append((tool_config.tools[event.name], []))
-        elif isinstance(event, Arguments):
+        elif isinstance(event, ToolCallArguments):
             calls[-1][1].append(event.text)
         elif isinstance(event, Content):
             content.append(event.text)

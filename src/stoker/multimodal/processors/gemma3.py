@@ -68,7 +68,7 @@ class Gemma3Processor(ImageProcessor[Gemma3Options]):
         )
         self.resample = preprocessor.resampling(default=Image.Resampling.BILINEAR)
         self.default_options = Gemma3Options()
-        special_tokens = tokenizer.variables
+        special_tokens = tokenizer.special_tokens_map
         self.marker = special_tokens.get("boi_token", "<start_of_image>")
         self.token = find_image_token(
             tokenizer, special_tokens.get("image_token", "<image_soft_token>"), tokens_per_tile

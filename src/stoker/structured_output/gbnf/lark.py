@@ -13,7 +13,7 @@ from stoker.structured_output.gbnf.nodes import (
     Rules,
     Token,
 )
-from stoker.text.literals import literal
+from stoker.text.lark_literals import literal
 
 
 def write_lark(rules: Rules) -> str:

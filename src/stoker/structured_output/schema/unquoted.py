@@ -7,7 +7,7 @@ from stoker.structured_output.schema import patterns, reader, scalars
 from stoker.structured_output.schema.formula import EnumValues, String, make_term
 from stoker.structured_output.schema.scalars import Schema
 from stoker.structured_output.schema.solver import Solver
-from stoker.text.literals import literal
+from stoker.text.lark_literals import literal
 
 
 def to_lark_terminal(schema: Schema) -> str:

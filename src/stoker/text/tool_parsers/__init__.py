@@ -6,7 +6,7 @@ one subclass for each syntax. To add a parser, register it here and add its name
 """
 
 from stoker.config import ToolParserName
-from stoker.text.tool_parsers.format import CallFormat
+from stoker.text.tool_parsers.abstract_tool_parser import ToolParser
 from stoker.text.tool_parsers.json_parsers import (
     DeepSeekV3ToolParser,
     DeepSeekV31ToolParser,
@@ -16,12 +16,12 @@ from stoker.text.tool_parsers.json_parsers import (
     MistralToolParser,
 )
 from stoker.text.tool_parsers.pythonic_parser import PythonicToolParser
-from stoker.text.tool_parsers.xml_parsers import Glm45, Qwen3CoderToolParser
+from stoker.text.tool_parsers.xml_parsers import Glm45ToolParser, Qwen3CoderToolParser
 
 # By their names in --tool-call-parser, in the order of detection: templates for glm45 and
 # qwen3_coder also contain the <tool_call> tag of hermes.
-TOOL_PARSERS: dict[ToolParserName, type[CallFormat]] = {
-    "glm45": Glm45,
+TOOL_PARSERS: dict[ToolParserName, type[ToolParser]] = {
+    "glm45": Glm45ToolParser,
     "qwen3_coder": Qwen3CoderToolParser,
     "hermes": HermesToolParser,
     "mistral": MistralToolParser,

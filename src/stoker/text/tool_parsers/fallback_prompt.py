@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stoker.text.tool_parsers.format import CallFormat
+from stoker.text.tool_parsers.abstract_tool_parser import ToolParser
 from stoker.text.tool_parsers.tool import ToolCall, to_json
 
 # Follows tool results. Without it a small model repeats its call, and an agent never finishes.
@@ -16,7 +16,7 @@ def describe_tools(tools: Sequence[dict[str, Any]]) -> str:
     return f"You have access to the following tools:\n<tools>{to_json(tools)}</tools>"
 
 
-def describe_calls(tool_parser: type[CallFormat]) -> str:
+def describe_calls(tool_parser: type[ToolParser]) -> str:
     """The part of the system prompt that shows how to write a call.
 
     The example has no JSON strings of its own, since a small model copies those into its calls.

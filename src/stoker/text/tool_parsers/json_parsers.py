@@ -11,9 +11,14 @@ from typing import ClassVar
 
 from stoker.text.scanner import Parsing, Sink
 from stoker.text.template import Message
-from stoker.text.tool_parsers.format import TOOL_NAME, CallFormat, build_name_pattern, repeat_call
+from stoker.text.tool_parsers.abstract_tool_parser import (
+    TOOL_NAME,
+    ToolParser,
+    build_name_pattern,
+    repeat_call,
+)
 from stoker.text.tool_parsers.json_repair import read_json_string, repair_json, stream_json_value
-from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.tool import Tool, ToolCall, to_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -27,7 +32,7 @@ _CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, _CALL_END, _CALLS_END = (
 )
 
 
-class JsonToolParser(CallFormat):
+class JsonToolParser(ToolParser):
     """The base of parsers whose calls have a JSON object of arguments."""
 
     arguments_key = "arguments"
@@ -39,7 +44,7 @@ class JsonToolParser(CallFormat):
 
     @classmethod
     def build_object_grammar(
-        cls, lark: Lark, tools: Sequence[Tool], allows_type: bool = False
+        cls, lark: LarkBuilder, tools: Sequence[Tool], allows_type: bool = False
     ) -> str:
         """A Lark expression for one call as a JSON object.
 
@@ -52,7 +57,7 @@ class JsonToolParser(CallFormat):
             arguments = lark.arguments(tool)
             for start in starts:
                 calls.append(f'{lark.text(start + head)} {arguments} "}}"')
-        return lark.either(calls)
+        return lark.one_of(calls)
 
     def parse_objects(self) -> Parsing[bool]:
         """Parse one call object, several, or a list of them. Returns whether all were calls."""
@@ -207,7 +212,7 @@ class HermesToolParser(JsonToolParser):
         return "\n".join(f"<tool_call>\n{cls.format_object(call)}\n</tool_call>" for call in calls)
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         opening = lark.text("<tool_call>\n")
         closing = lark.text("\n</tool_call>")
         return repeat_call(
@@ -223,7 +228,7 @@ class HermesListToolParser(HermesToolParser):
         return f"<tool_call>[{', '.join(map(cls.format_object, calls))}]</tool_call>"
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         calls = repeat_call(cls.build_object_grammar(lark, tools), '", "', parallel)
         return f"{lark.text('<tool_call>[')} {calls} {lark.text(']</tool_call>')}"
 
@@ -244,7 +249,7 @@ class Llama3JsonToolParser(JsonToolParser):
         return "; ".join(map(cls.format_object, calls))
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         return repeat_call(
             cls.build_object_grammar(lark, tools, allows_type=True), '"; "', parallel
         )
@@ -276,12 +281,12 @@ class MistralToolParser(JsonToolParser):
         return f"[TOOL_CALLS][{', '.join(map(cls.format_object, calls))}]"
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         start_tag = lark.text("[TOOL_CALLS]")
         if "[ARGS]" not in lark.tag_ids:
             calls = repeat_call(cls.build_object_grammar(lark, tools), '", "', parallel)
             return f'{start_tag} " "? "[" {calls} "]"'
-        call = lark.either(
+        call = lark.one_of(
             f"{lark.text(f'{tool.name}[ARGS]')} {lark.arguments(tool)}" for tool in tools
         )
         return repeat_call(f"{start_tag} {call}", "", parallel)
@@ -311,8 +316,8 @@ class Glm4ToolParser(JsonToolParser):
         return "<|assistant|>".join(f"{call.name}\n{to_json(call.arguments)}" for call in calls)
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        call = lark.either(
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        call = lark.one_of(
             lark.text(f"{tool.name}\n") + f" {lark.arguments(tool)}" for tool in tools
         )
         return repeat_call(call, lark.text("<|assistant|>"), parallel)
@@ -371,8 +376,8 @@ class DeepSeekV31ToolParser(JsonToolParser):
         )
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        body = lark.either(
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        body = lark.one_of(
             f"{lark.text(cls.before_arguments.format(tool.name))} {lark.arguments(tool)}"
             for tool in tools
         )

@@ -2,22 +2,22 @@
 
 from collections.abc import Callable, Mapping
 
-from stoker.text.tool_parsers.format import CallFormat, repeat_call
-from stoker.text.tool_parsers.lark import Lark, declares_all_arguments
+from stoker.text.tool_parsers.abstract_tool_parser import ToolParser, repeat_call
+from stoker.text.tool_parsers.lark_builder import LarkBuilder, declares_all_arguments
 from stoker.text.tool_parsers.signatures import Parameter, list_signatures
 from stoker.text.tool_parsers.tool import Tool, to_json
 
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_]*/"
 
 
-class KeyValueToolParser(CallFormat):
+class KeyValueToolParser(ToolParser):
     """A parser that builds the JSON object of arguments from pairs that a model writes in turn."""
 
     @classmethod
-    def factory(cls, tools: Mapping[str, Tool]) -> Callable[[], CallFormat]:
+    def make_factory(cls, tools: Mapping[str, Tool]) -> Callable[[], ToolParser]:
         for tool in tools.values():
             _ = tool.types  # Cache the types here, so that the event loop does not compute them.
-        return super().factory(tools)
+        return super().make_factory(tools)
 
     def start_call(self, name: str) -> None:
         super().start_call(name)
@@ -31,7 +31,7 @@ class KeyValueToolParser(CallFormat):
 
 
 def build_arguments_grammar(
-    lark: Lark, tool: Tool, build_pair: Callable[[Parameter], str], separator: str = ""
+    lark: LarkBuilder, tool: Tool, build_pair: Callable[[Parameter], str], separator: str = ""
 ) -> str:
     """A Lark expression for a tool's arguments in schema order. Optional ones may be left out.
 
@@ -52,15 +52,15 @@ def build_arguments_grammar(
                 pairs[cache_key] = build_pair(parameter)
             argument = pairs[cache_key]
             if parameter.required:
-                first = lark.either([f"{argument} {after}"])
-                after = lark.either([f"({separator} {argument}) {after}"])
+                first = lark.one_of([f"{argument} {after}"])
+                after = lark.one_of([f"({separator} {argument}) {after}"])
             else:
-                first = lark.either([f"{argument} {after}", first])
-                after = lark.either([f"({separator} {argument})? {after}"])
+                first = lark.one_of([f"{argument} {after}", first])
+                after = lark.one_of([f"({separator} {argument})? {after}"])
         options.append(first)
-    return lark.either(dict.fromkeys(options))
+    return lark.one_of(dict.fromkeys(options))
 
 
-def build_key_grammar(lark: Lark, key: str | None) -> str:
+def build_key_grammar(lark: LarkBuilder, key: str | None) -> str:
     """A Lark expression for this key, or for any identifier if it is None."""
     return _ANY_KEY if key is None else lark.text(key)

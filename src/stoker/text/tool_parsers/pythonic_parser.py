@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 
 from stoker.text.scanner import Parsing
-from stoker.text.tool_parsers.format import build_name_pattern
+from stoker.text.tool_parsers.abstract_tool_parser import build_name_pattern
 from stoker.text.tool_parsers.key_value import (
     KeyValueToolParser,
     build_arguments_grammar,
     build_key_grammar,
 )
-from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.signatures import Parameter
 from stoker.text.tool_parsers.tool import Tool, ToolCall, literal_to_json, to_json
 
@@ -83,7 +83,7 @@ class PythonicToolParser(KeyValueToolParser):
         return f"[{', '.join(map(format_call, calls))}]"
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         def arguments(tool: Tool) -> str:
             def pair(parameter: Parameter) -> str:
                 schema = parameter.schema
@@ -97,7 +97,7 @@ class PythonicToolParser(KeyValueToolParser):
         bodies = {tool.name: arguments(tool) for tool in tools}
 
         def call(before: str) -> str:
-            return lark.either(
+            return lark.one_of(
                 lark.text(f"{before}{name}(") + f' {body} ")"' for name, body in bodies.items()
             )
 

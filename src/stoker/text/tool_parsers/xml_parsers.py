@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 from stoker.text.scanner import Parsing, Sink
-from stoker.text.tool_parsers.format import TOOL_NAME, repeat_call
+from stoker.text.tool_parsers.abstract_tool_parser import TOOL_NAME, repeat_call
 from stoker.text.tool_parsers.key_value import (
     KeyValueToolParser,
     build_arguments_grammar,
     build_key_grammar,
 )
-from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.schemas import ANY_STRING
 from stoker.text.tool_parsers.signatures import Parameter
 from stoker.text.tool_parsers.tool import Tool, ToolCall, literal_to_json, to_json
@@ -274,7 +274,7 @@ class XmlToolParser(KeyValueToolParser):
         return own_ends[-1]
 
 
-class Glm45(XmlToolParser):
+class Glm45ToolParser(XmlToolParser):
     """glm45: `<tool_call>name<arg_key>key</arg_key><arg_value>value</arg_value></tool_call>`.
 
     GLM-4.5 puts a newline between tags, and its successors put nothing.
@@ -328,7 +328,7 @@ class Glm45(XmlToolParser):
         )
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         newline = r'"\n"?'
         opening = lark.text("<tool_call>")
         closing = lark.text("</tool_call>")
@@ -343,7 +343,7 @@ class Glm45(XmlToolParser):
             return f"{lark.text(tool.name)} {newline} {build_arguments_grammar(lark, tool, pair)}"
 
         return repeat_call(
-            f"{opening} {lark.either(map(call, tools))} {closing}", newline, parallel
+            f"{opening} {lark.one_of(map(call, tools))} {closing}", newline, parallel
         )
 
 
@@ -397,7 +397,7 @@ class Qwen3CoderToolParser(XmlToolParser):
         return "\n".join(f"<tool_call>\n{function}\n</tool_call>" for function in functions)
 
     @classmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         def call(tool: Tool) -> str:
             def pair(parameter: Parameter) -> str:
                 value = _build_unquoted_value(lark, tool, parameter, "\n", "</parameter>")
@@ -411,7 +411,7 @@ class Qwen3CoderToolParser(XmlToolParser):
         opening = lark.text("<tool_call>\n")
         closing = lark.text("</function>\n</tool_call>")
         return repeat_call(
-            f"{opening} {lark.either(map(call, tools))} {closing}", r'"\n"', parallel
+            f"{opening} {lark.one_of(map(call, tools))} {closing}", r'"\n"', parallel
         )
 
 
@@ -427,7 +427,7 @@ def _format_pairs(pattern: str, call: ToolCall) -> str:
 
 
 def _build_unquoted_value(
-    lark: Lark, tool: Tool, parameter: Parameter, padding: str, end_tag: str
+    lark: LarkBuilder, tool: Tool, parameter: Parameter, padding: str, end_tag: str
 ) -> str:
     """A Lark expression for a value and its closing tag, where a string has no quotes."""
     if "string" not in parameter.types:

@@ -7,7 +7,7 @@ from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.reasoning import ReasoningParser, Segment
 
 
-class StopStrings:
+class StopStringMatcher:
     """Matches stop strings, and holds back only the text that may be the start of one.
 
     Stop strings apply to the answer. Within reasoning, only one that contains the end marker
@@ -30,31 +30,31 @@ class StopStrings:
         ]
         self._held = ""  # Text that may be the start of a stop string.
         self._hidden: list[range] = []  # Where skipped special tokens lie in `_held`.
-        self.found: str | None = None  # The stop string that matched.
+        self.matched: str | None = None  # The stop string that matched.
 
-    def push(self, text: str, *, armed: bool = True, last: bool = False) -> str:
+    def push(self, text: str, *, may_stop: bool = True, is_last: bool = False) -> str:
         """Add text, and return what can be sent. Nothing matches unless `may_stop` (min_tokens)."""
         if not self._stops:
             return text
         if self._reasoning_parser:
-            segments = self._reasoning_parser.extract_reasoning_streaming(text, last)
+            segments = self._reasoning_parser.extract_reasoning_streaming(text, is_last)
         else:
             segments = [Segment("answer", text)]
         released = []
         for segment in segments:
             stops = self._stops if segment.kind == "answer" else self._reasoning_stops
-            released.append(self._search(segment.text, stops if armed else ()))
-            if self.found is not None:
+            released.append(self._search(segment.text, stops if may_stop else ()))
+            if self.matched is not None:
                 break
-        return "".join(released) + (self._release(len(self._held)) if last else "")
+        return "".join(released) + (self._release(len(self._held)) if is_last else "")
 
-    def push_skipped(self, token: str, *, armed: bool = True) -> str:
+    def push_skipped(self, token: str, *, may_stop: bool = True) -> str:
         """Add a special token that the output omits, but that a stop string may still match."""
         if not any(token in stop for stop in self._stops):
             return ""
         self._hidden.append(range(len(self._held), len(self._held) + len(token)))
         in_reasoning = self._reasoning_parser is not None and self._reasoning_parser.in_reasoning
-        return self._search(token, self._stops if armed and not in_reasoning else ())
+        return self._search(token, self._stops if may_stop and not in_reasoning else ())
 
     def _search(self, text: str, stops: Sequence[str]) -> str:
         """Add text, look for the match that ends first, and return what can be sent."""
@@ -69,7 +69,7 @@ class StopStrings:
         if not matches:
             starts = (i for i in range(len(held)) if self._begins_stop(held[i:]))
             return self._release(next(starts, len(held)))
-        end, start, self.found = min(matches)
+        end, start, self.matched = min(matches)
         if self._include_stop:
             self._hidden = [
                 token_range for token_range in self._hidden if token_range.start < start

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import ClassVar
 
-from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event
+from stoker.text.events import Content, Event, ToolCallArguments, ToolCallEnd, ToolCallStart
 from stoker.text.scanner import Parsing, Scanner
 from stoker.text.template import Message
-from stoker.text.tool_parsers.lark import Lark
+from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.tool import Tool, ToolCall
 
 TOOL_NAME = re.compile(r"[^\s<>\[\]{}]*")
 
 
-class CallFormat(ABC):
+class ToolParser(ABC):
     """Extracts tool calls from the output of one choice, streamed or not.
 
     Text that only looked like a call is returned as content, and so is a call of a tool that the
@@ -49,7 +49,7 @@ class CallFormat(ABC):
         self._parsing = self._parse()
 
     @classmethod
-    def factory(cls, tools: Mapping[str, Tool]) -> Callable[[], "CallFormat"]:
+    def make_factory(cls, tools: Mapping[str, Tool]) -> Callable[[], "ToolParser"]:
         """A function that makes a parser for each choice of a request.
 
         Work that grows with the number of tools is done here, once.
@@ -67,18 +67,18 @@ class CallFormat(ABC):
 
     @classmethod
     @abstractmethod
-    def grammar(cls, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         """A Lark expression for one call of these tools, or for one or more if `parallel`."""
 
     @classmethod
-    def text_or_calls(
-        cls, lark: Lark, tools: Sequence[Tool], parallel: bool, other_tag_ids: Iterable[int]
+    def build_auto_grammar(
+        cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool, other_tag_ids: Iterable[int]
     ) -> str:
         """A Lark expression for tool_choice "auto": free text, in which any call must be valid.
 
         `other_tag_ids` are special tokens that the text may contain.
         """
-        calls = cls.grammar(lark, tools, parallel)
+        calls = cls.build_grammar(lark, tools, parallel)
         if not cls.allows_untagged_calls:
             return lark.text_or_calls(calls, cls.start_tags[0], other_tag_ids)
         after_start_tag = [f".*{re.escape(start_tag)}" for start_tag in cls.start_tags]
@@ -88,7 +88,7 @@ class CallFormat(ABC):
         text_then_calls = [
             f"{text} {lark.text(tag)} {calls}" for tag in cls.start_tags if tag in lark.tag_ids
         ]
-        return lark.either([text, calls, *text_then_calls])
+        return lark.one_of([text, calls, *text_then_calls])
 
     @classmethod
     def build_call_start_pattern(cls, tools: Sequence[Tool]) -> str:
@@ -166,19 +166,19 @@ class CallFormat(ABC):
         if self._is_offered:
             self.scanner.stop_recording()
             self._pending_space = []
-            self._events.append(CallStart(self._num_calls, self.make_call_id(), name))
+            self._events.append(ToolCallStart(self._num_calls, self.make_call_id(), name))
             self._num_calls += 1
 
     def emit_arguments(self, text: str) -> None:
         """Emit more of the current call's arguments, which are JSON text."""
         if text and self._is_offered:
-            self._events.append(Arguments(self._num_calls - 1, text))
+            self._events.append(ToolCallArguments(self._num_calls - 1, text))
 
     def end_call(self, text: str = "") -> None:
         """Emit the rest of the current call's arguments, and end the call."""
         self.emit_arguments(text)
         if self._is_offered:
-            self._events.append(CallEnd(self._num_calls - 1))
+            self._events.append(ToolCallEnd(self._num_calls - 1))
 
     def begin_next_call(self) -> None:
         """Prepare for another call after the same start tag. It may yet prove to be content."""

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from stoker.errors import RequestError
 from stoker.ipc.engine_messages import SCHEMA_OWNER_KEYWORD, UNQUOTED_KEYWORD
-from stoker.text.literals import literal
+from stoker.text.lark_literals import literal
 from stoker.text.tool_parsers.schemas import ANY_STRING, COMBINATORS, Schema, enum_values, get_list
 from stoker.text.tool_parsers.signatures import Parameter
 from stoker.text.tool_parsers.tool import Tool, to_json
@@ -23,7 +23,7 @@ _STRING_CONSTRAINTS = {"pattern", "format", "minLength", "maxLength", "enum", "c
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Lark:
+class LarkBuilder:
     """Collects the rules of one grammar, within limits on its size.
 
     Most methods return a Lark expression, and add the rules that it needs.
@@ -50,7 +50,7 @@ class Lark:
             for piece in pieces
         )
 
-    def either(self, options: Iterable[str]) -> str:
+    def one_of(self, options: Iterable[str]) -> str:
         """Any one of these expressions."""
         return self._add_rule(f": {' | '.join(options)}")
 
@@ -73,7 +73,7 @@ class Lark:
         # The lexer never backtracks, so the start tag must end the text's own lexeme.
         quoted = literal(start_tag).removesuffix('"')
         assert calls.startswith(quoted), calls
-        return before + self.either(
+        return before + self.one_of(
             [text, f'{self.until(start_tag)} "{calls.removeprefix(quoted)}']
         )
 
@@ -141,7 +141,7 @@ class Lark:
                 values.append(None)
             self.count_alternatives(len(values))
             texts = (value if isinstance(value, str) else to_json(value) for value in values)
-            self._cache[cache_key] = self.either(self.text(text + suffix) for text in texts)
+            self._cache[cache_key] = self.one_of(self.text(text + suffix) for text in texts)
         return self._cache[cache_key]
 
     def count_alternatives(self, count: int) -> None:

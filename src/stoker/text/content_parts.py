@@ -6,8 +6,8 @@ from stoker.errors import RequestError
 
 # These stand in for parts that the model cannot take. An agent cannot withdraw a tool's result, so
 # refusing one would end its conversation.
-UNSEEN = "[An image, which this model cannot see.]"
-UNREAD = "[A file, which this model cannot read.]"
+IMAGE_NOTE = "[An image, which this model cannot see.]"
+FILE_NOTE = "[A file, which this model cannot read.]"
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
@@ -51,7 +51,7 @@ def read_parts(content: list[Any], where: str, role: str, is_newest: bool) -> tu
                 param="messages",
             )
         elif part_type in _IMAGE_TYPES + _FILE_TYPES:
-            texts.append(UNSEEN if part_type in _IMAGE_TYPES else UNREAD)
+            texts.append(IMAGE_NOTE if part_type in _IMAGE_TYPES else FILE_NOTE)
         else:
             texts.append(f"[A part of type {part_type!r}, which this model cannot read.]")
     return texts, "\n".join(filter(None, reasoning))

@@ -6,9 +6,17 @@ import msgspec
 
 from stoker.errors import GenerationFailed
 from stoker.ipc.engine_messages import ReasoningConfig
-from stoker.text.events import Arguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
+from stoker.text.events import (
+    Content,
+    Event,
+    Finish,
+    Reasoning,
+    ToolCallArguments,
+    ToolCallEnd,
+    ToolCallStart,
+)
 from stoker.text.reasoning import ReasoningParser, Segment
-from stoker.text.tool_parsers.format import CallFormat
+from stoker.text.tool_parsers.abstract_tool_parser import ToolParser
 
 
 class OutputParser:
@@ -22,7 +30,7 @@ class OutputParser:
     def __init__(
         self,
         reasoning_config: ReasoningConfig | None,
-        make_tool_parser: Callable[[], CallFormat] | None,
+        make_tool_parser: Callable[[], ToolParser] | None,
         *,
         split: bool,
         parallel: bool,
@@ -35,7 +43,7 @@ class OutputParser:
             _CallsInReasoning(make_tool_parser()) if make_tool_parser and reasoning_config else None
         )
         self._after_reasoning: list[Segment] = []  # Held until the calls before them are decided.
-        self._open_call: CallStart | None = None  # The call that has not ended yet.
+        self._open_call: ToolCallStart | None = None  # The call that has not ended yet.
         self._arguments: list[str] = []
         self._has_called = False
 
@@ -121,17 +129,19 @@ class OutputParser:
 
     def _track(self, event: Event) -> bool:
         """Track the open tool call, and return whether the event is to be emitted."""
-        is_later_call = isinstance(event, CallStart | Arguments | CallEnd) and event.index > 0
-        if self._open_call and not isinstance(event, Arguments | CallEnd):
+        is_later_call = (
+            isinstance(event, ToolCallStart | ToolCallArguments | ToolCallEnd) and event.index > 0
+        )
+        if self._open_call and not isinstance(event, ToolCallArguments | ToolCallEnd):
             raise _malformed_call_error(self._open_call)
         if is_later_call and not self._allows_parallel:
             return False
-        if isinstance(event, CallStart):
+        if isinstance(event, ToolCallStart):
             self._open_call = event
             self._arguments = []
-        elif isinstance(event, Arguments):
+        elif isinstance(event, ToolCallArguments):
             self._arguments.append(event.text)
-        elif isinstance(event, CallEnd) and self._open_call:
+        elif isinstance(event, ToolCallEnd) and self._open_call:
             try:  # The parsers write valid JSON, but a number may be out of range.
                 msgspec.json.decode("".join(self._arguments), type=dict[str, object])
             except (msgspec.DecodeError, RecursionError):
@@ -144,7 +154,7 @@ class OutputParser:
 class _CallsInReasoning:
     """Holds back tool calls within reasoning, until later text shows that they do not end it."""
 
-    def __init__(self, tool_parser: CallFormat) -> None:
+    def __init__(self, tool_parser: ToolParser) -> None:
         self.events: list[Event] = []  # The events of the calls since the last other text.
         self._tool_parser = tool_parser
         self._held: list[str] = []
@@ -184,12 +194,12 @@ class _CallsInReasoning:
             if isinstance(event, Content):
                 self.events = []
                 self._num_open_calls = 0
-            elif isinstance(event, CallStart | Arguments | CallEnd):
+            elif isinstance(event, ToolCallStart | ToolCallArguments | ToolCallEnd):
                 if not self.events:
                     self._first_index = event.index
-                if isinstance(event, CallStart):
+                if isinstance(event, ToolCallStart):
                     self._num_open_calls += 1
-                elif isinstance(event, CallEnd):
+                elif isinstance(event, ToolCallEnd):
                     self._num_open_calls -= 1
                 self.events.append(
                     msgspec.structs.replace(event, index=event.index - self._first_index)
@@ -203,7 +213,7 @@ class _CallsInReasoning:
 
 
 def _malformed_call_error(
-    call: CallStart, stop_reason: str | int | None = None
+    call: ToolCallStart, stop_reason: str | int | None = None
 ) -> GenerationFailed:
     """The error for a tool call that never reached its end."""
     if isinstance(stop_reason, str):
