@@ -116,10 +116,10 @@ async def send_image(server: Server) -> None:
         assert reply.ok, await reply.text()
 
 
-def attention_multiply_adds(prepared: WorkerSetup) -> int:
+def attention_multiply_adds(setup: WorkerSetup) -> int:
     """The multiply-adds of a prefill's attention. MLA and recurrent layers count as none."""
     total = 0
-    for cache in prepared.declared_models[0].spec.caches:
+    for cache in setup.declared_models[0].spec.caches:
         if isinstance(cache.spec, KVSpec):
             keys = sum(
                 min(n + 1, cache.spec.sliding_window or PROMPT_TOKENS) for n in range(PROMPT_TOKENS)
@@ -161,15 +161,15 @@ def main() -> None:
                 asyncio.run(peak_memory(whole, Path(scratch))) / plan_model(whole).plan.used_bytes
             )
         machine = measure_machine()
-        prepared = plan_model(headless)
+        setup = plan_model(headless)
         prefill, decode = asyncio.run(time_stoker(headless))
-        blueprint = prepared.declared_models[0].spec
+        spec = setup.declared_models[0].spec
         bytes_read = sum(
-            fraction * blueprint.ops.matrix_bytes(blueprint.matrix_format(weight))
-            for weight, fraction in prepared.model.weight_usage.items()
+            fraction * spec.ops.matrix_bytes(spec.matrix_format(weight))
+            for weight, fraction in setup.model.weight_usage.items()
         )
-        multiply_adds = PROMPT_TOKENS * prepared.model.active_parameters
-        multiply_adds += attention_multiply_adds(prepared)
+        multiply_adds = PROMPT_TOKENS * setup.model.active_parameters
+        multiply_adds += attention_multiply_adds(setup)
         bandwidth_fraction = bytes_read / decode / machine.bandwidth
         baseline = time_transformers(headless)
         peak_fraction = 2 * multiply_adds / prefill / machine.float32

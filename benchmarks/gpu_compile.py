@@ -76,10 +76,10 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
     overrides = options.pop("overrides", {}) | (
         cut if text is description else {"text_config": cut}
     )
-    prepared = meta_device.prepare_on_meta(
+    setup = meta_device.prepare_on_meta(
         directory, capability=arch, hf_overrides=overrides, **options
     )
-    model, runner, kernels = prepared.model, meta_device.open_runner(prepared), {}
+    model, runner, kernels = setup.model, meta_device.open_runner(setup), {}
 
     def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
         made = kernel.run(*arguments, grid=grid, warmup=True, **COMPILE_OPTIONS, **fixed)
@@ -90,7 +90,7 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
             ranges = [(99, 100)] * streams
             if prompt:
                 ranges.append((7, 7 + prompt))
-            batch = meta_device.make_batch(prepared, *ranges)
+            batch = meta_device.make_batch(setup, *ranges)
             rows = runner.launch(batch, is_decode=not prompt)()
             logits = runner.compute_logits(rows, [0]) if prompt else rows
             counts = TokenTable(np.zeros(logits.shape[1], np.float32))

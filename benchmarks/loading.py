@@ -42,9 +42,9 @@ def time_reads(files: list[Path], *, keep: bool) -> float:
 
 def time_load(directory: Path, quantization: str | None) -> float:
     model = ModelConfig(name=str(directory), quantization=quantization, max_model_len=256)
-    prepared = set_up_worker(Config(model=model), [directory])
+    setup = set_up_worker(Config(model=model), [directory])
     start = time.monotonic()
-    prepared.load_weights(prepared.open_weights([directory]), lambda: None)
+    setup.load_weights(setup.open_weights([directory]), lambda: None)
     return time.monotonic() - start
 
 

@@ -86,7 +86,7 @@ async def scheduler(model: str, _: list[str]) -> None:
         print(f"{waiting:,} waiting: {own * 1e3:.1f} ms of {whole * 1e3:.0f}, or {own / whole:.1%}")
 
 
-SCENARIOS = {"api_server": api_server, "front": api_server, "scheduler": scheduler}
+SCENARIOS = {"api_server": api_server, "scheduler": scheduler}
 
 
 if __name__ == "__main__":

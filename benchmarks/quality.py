@@ -74,13 +74,11 @@ def load(model: str, precision: str) -> ForwardRunner:
     config = Config(model=ModelConfig(name=model, max_model_len=WINDOW, **options), cache=cache)
     directories = [find_model(config.model)]
     heartbeat = Heartbeat()
-    prepared = set_up_worker(config, directories)
-    (source,) = prepared.open_weights(directories)
-    prepared.load_weights(
-        [RoundedToQ4(source) if precision == SIMULATED else source], heartbeat.tick
-    )
-    prepared.initialize_cache(heartbeat)
-    return ForwardRunner(prepared.model, prepared.plan, 1, enforce_eager=True)
+    setup = set_up_worker(config, directories)
+    (source,) = setup.open_weights(directories)
+    setup.load_weights([RoundedToQ4(source) if precision == SIMULATED else source], heartbeat.tick)
+    setup.initialize_cache(heartbeat)
+    return ForwardRunner(setup.model, setup.plan, 1, enforce_eager=True)
 
 
 def logprobs(runner: ForwardRunner, token_ids: list[int]) -> torch.Tensor:

@@ -133,8 +133,8 @@ def _stack(
         segment.qweight.normal_(std=inputs**-0.5)
         return stack
     if segment.spec.qtype == "fp8":
-        levels = bench.randn(*segment.qweight.shape) * 32
-        segment.qweight.copy_(levels.to(torch.float8_e4m3fn).view(torch.uint8))
+        qweight = bench.randn(*segment.qweight.shape) * 32
+        segment.qweight.copy_(qweight.to(torch.float8_e4m3fn).view(torch.uint8))
     else:
         segment.qweight.view(torch.uint8).random_(0, 256)
     scale = inputs**-0.5 / 2 ** (segment.spec.bits - 2)

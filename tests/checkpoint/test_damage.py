@@ -27,9 +27,9 @@ def directory(tiny, tmp_path):
 
 
 def open_checkpoint(directory, **model):
-    prepared = set_up_worker(Config(model=ModelConfig(name=str(directory), **model)), [directory])
-    prepared.open_weights([directory])
-    return prepared
+    setup = set_up_worker(Config(model=ModelConfig(name=str(directory), **model)), [directory])
+    setup.open_weights([directory])
+    return setup
 
 
 @pytest.mark.parametrize(

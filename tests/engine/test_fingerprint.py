@@ -51,13 +51,13 @@ def digests(model_dir, *changes):
         device=DeviceConfig(device_type="cpu", num_threads=1),
     )
     startup = prepare_startup(reduce(lambda each, change: replaced(each, *change), changes, config))
-    prepared = set_up_worker(startup.config, startup.model_dirs)
-    sources = prepared.open_weights(startup.model_dirs)
-    prepared.read_tensors(sources, lambda: None)
-    identity = prepared.load_matrices(sources, lambda: None)
+    setup = set_up_worker(startup.config, startup.model_dirs)
+    sources = setup.open_weights(startup.model_dirs)
+    setup.read_tensors(sources, lambda: None)
+    identity = setup.load_matrices(sources, lambda: None)
     context = load_engine_context(startup)
     replica = AttachReplica(
-        prepared.model_info, prepared.plan, [], 0, identity.fingerprint.hex(), identity.model.hex()
+        setup.model_info, setup.plan, [], 0, identity.fingerprint.hex(), identity.model.hex()
     )
     context.engine.incidents.record_attached(replica)
     defaults = read_defaults(startup.config, model_dir, None)

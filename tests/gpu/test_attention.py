@@ -118,13 +118,15 @@ def test_each_token_and_head_of_an_fp8_cache_has_its_own_scales(
     latent = isinstance(spec, MLASpec)
     name, before = ("mla_attention", [None]) if latent else ("attention", [])
     cache = case.cache(invariant, "fp8")
-    whole = case.run(invariant, name, cache, case.whole, 0.2, before=before)
+    whole = case.run(invariant, name, cache, case.full_chunks, 0.2, before=before)
     assert torch.equal(case.run(invariant, name, cache, case.last, 0.2, before=before), whole[-1:])
 
     fp8.round_cached_parts(case)
     close(
         whole,
-        case.run(reference, name, case.cache(reference, "float32"), case.whole, 0.2, before=before),
+        case.run(
+            reference, name, case.cache(reference, "float32"), case.full_chunks, 0.2, before=before
+        ),
     )
 
 
@@ -227,11 +229,11 @@ def test_a_block_may_lie_beyond_32_bits_of_its_cache(ops, name):
         "mla_attention": (latents([20], MLASpec(48, 16), 2, torch.Tensor.half), 0.1, [None]),
         "indexer_topk": (PagedInputs([20], IndexSpec(64), [64, 64, 1], torch.Tensor.half), 18, []),
     }[name]
-    near = case.run(ops, name, case.cache(ops, "float16"), case.whole, more, before=before)
+    near = case.run(ops, name, case.cache(ops, "float16"), case.full_chunks, more, before=before)
     case.tables = [table + 2**21 for table in case.tables]
     cache = ops.allocate_cache(case.kind, 0, 2**21 + 2, 16, "float16")
     cache.data[-2:] = 0
-    far = case.run(ops, name, cache, case.whole, more, before=before)
+    far = case.run(ops, name, cache, case.full_chunks, more, before=before)
     assert torch.equal(far[18:], near[18:])
     assert cache.data[-2:].any()
 

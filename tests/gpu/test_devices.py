@@ -177,10 +177,10 @@ def test_a_compile_counts_as_progress_but_not_for_ever(ops, monkeypatch):
             assert not triton.knobs.runtime.jit_cache_hook(key="")  # Or Triton would skip it.
             for _ in range(2):
                 time.sleep(0.9)
-                counts.append(pulse.progress_ticks)
+                counts.append(heartbeat.progress_ticks)
 
     monkeypatch.setattr(base, "COMPILE_TIMEOUT_SECONDS", 0.8)
-    ops.start(pulse := Heartbeat())
+    ops.start(heartbeat := Heartbeat())
     counts = []
     ops.ops.launch(Kernel(), (1,))
     assert 0 < counts[0] == counts[1]

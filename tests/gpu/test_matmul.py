@@ -23,9 +23,9 @@ ROWS = (1, 17, 260) if ON_GPU else (1, 17)
 
 def random_quantized(spec, outputs, inputs):
     num_groups, top = ceil_div(inputs, spec.group_size), 2 ** (spec.bits - 1)
-    levels = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
+    qweight = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
     if spec.qtype == "fp8":
-        levels = levels.masked_fill(levels & 127 == 127, 0).view(torch.float8_e4m3fn)
+        qweight = qweight.masked_fill(qweight & 127 == 127, 0).view(torch.float8_e4m3fn)
     scales = (
         ((torch.rand(outputs, num_groups) + 0.5) / top / 8)
         .to(getattr(torch, spec.scale_dtype))
@@ -35,7 +35,7 @@ def random_quantized(spec, outputs, inputs):
         scales = scales[torch.arange(outputs) // 16 * 16]
     zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if spec.has_zeros else None
     order = torch.randperm(inputs).int() if spec.act_order else None
-    return QuantizedTensor(spec, "bytes", inputs, levels, scales, zeros, order)
+    return QuantizedTensor(spec, "bytes", inputs, qweight, scales, zeros, order)
 
 
 def make(ops, dtype, count, runs, inputs):

@@ -34,19 +34,19 @@ def check_launch(kernel, grid, *arguments, **fixed):
 @pytest.mark.parametrize(("kind", "fake"), [("cuda", False), ("cuda", True), ("npu", False)])
 def test_a_decode_step_reads_no_value_and_mixes_no_devices(tiny, family, kind, fake):
     """Fake tensors catch mixed devices, and plain meta ones catch a copy to the host."""
-    prepared = meta_device.prepare_on_meta(
+    setup = meta_device.prepare_on_meta(
         tiny(family), kind=kind, max_model_len=1024, quantization="w4a8" if fake else None
     )
-    ops, runner = prepared.model.ops, meta_device.open_runner(prepared)
+    ops, runner = setup.model.ops, meta_device.open_runner(setup)
     ops.launch = check_launch
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():
         fed = torch.empty(3, dtype=torch.int32, device="meta")
         logits = runner.launch(
-            meta_device.make_batch(prepared, (0, 1), (40, 41), (99, 100)),
+            meta_device.make_batch(setup, (0, 1), (40, 41), (99, 100)),
             is_decode=True,
             prev_sampled_ids=fed,
         )()
-        assert (logits.shape, logits.device.type) == ((3, prepared.model.vocab_size), "meta")
+        assert (logits.shape, logits.device.type) == ((3, setup.model.vocab_size), "meta")
     if kind == "cuda":
         params = SamplingMetadata(
             top_p=0.9, banned_token_ids=[1], allowed_token_ids=[2], grammar_bitmask=b"a"

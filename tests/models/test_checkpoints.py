@@ -84,10 +84,10 @@ def test_a_trained_head_that_is_downloaded_after_the_plan_is_used(llama, tmp_pat
     edit_config(llama, tie_word_embeddings=True)
     (tmp_path / "small").mkdir()
     shutil.copy(llama / "config.json", tmp_path / "small")
-    prepared = set_up(tmp_path / "small")
-    prepared.load_weights(prepared.open_weights([llama]), lambda: None)
-    assert list(prepared.model.lm_head.weight.parts) == [HEAD]
-    assert prepared.model.lm_head.weight.value is not None
+    setup = set_up(tmp_path / "small")
+    setup.load_weights(setup.open_weights([llama]), lambda: None)
+    assert list(setup.model.lm_head.weight.parts) == [HEAD]
+    assert setup.model.lm_head.weight.value is not None
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])

@@ -83,13 +83,13 @@ def load_weights(startup: StartupInfo, meanwhile=do_nothing) -> StartupInfo:
     """Load as a weight holder does. `meanwhile` runs between its first reads and its last."""
     verifier = CheckpointVerifier(startup)
     with verifier.reading():
-        prepared = set_up_worker(startup.config, startup.model_dirs)
+        setup = set_up_worker(startup.config, startup.model_dirs)
         verifier.check_download([str(find_model(model)) for model in startup.config.models])
-        sources = prepared.open_weights(startup.model_dirs)
-        prepared.load_weights(sources, do_nothing)
+        sources = setup.open_weights(startup.model_dirs)
+        setup.load_weights(sources, do_nothing)
         meanwhile()
-        loaded = prepared.tensor_checksums(sources)
-        startup.shard_checksums = verifier.confirm(prepared, sources, loaded, do_nothing)
+        loaded = setup.tensor_checksums(sources)
+        startup.shard_checksums = verifier.confirm(setup, sources, loaded, do_nothing)
     return startup
 
 

@@ -89,7 +89,7 @@ def test_with_stops_penalties_grammars_and_preemption(
 
     # Blocks were cached under the hashes of real tokens, not of placeholders.
     turns = [
-        make_request(0, r.tokens + [t for t, *_ in e["tokens"]], max_tokens=3, logprobs=0)
+        make_request(0, r.all_token_ids + [t for t, *_ in e["tokens"]], max_tokens=3, logprobs=0)
         for r, e in zip(requests, expected, strict=True)
     ]
     (outputs,) = run_requests(core, turns[10])

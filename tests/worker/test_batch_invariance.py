@@ -122,7 +122,7 @@ def test_after_preemption(load, alone):
         while core.has_requests:
             outputs += chain.from_iterable(core.step())
         assert core.scheduler.num_preemptions
-        assert client_view([output for output in outputs if output.id]) == expected
+        assert client_view([output for output in outputs if output.request_id]) == expected
 
 
 @every_model(quick=["mistral", "qwen3_next w4a8"])

@@ -66,7 +66,7 @@ def test_each_way_of_sizing_the_kv_cache():
         == GIB
     )
     assert 31.99 * GIB < plan(64 * GIB, 1024, gpu_memory_utilization=0.5).used_bytes <= 32 * GIB
-    assert plan(64 * GIB, 1024, dtype="float32").bytes_per_token == 262144
+    assert plan(64 * GIB, 1024, cache_dtype="float32").bytes_per_token == 262144
 
 
 def test_the_token_budget_gives_way_before_the_context():

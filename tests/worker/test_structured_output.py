@@ -185,8 +185,8 @@ def test_a_frozen_helper_holds_up_no_unconstrained_request_however_much_it_is_se
 
 
 def test_many_sequences_share_a_few_processes(core, structured):
-    crowd = [structured(i, f"[ab]{{3}}{i}", max_tokens=9) for i in range(100)]
-    assert {outputs[-1].finish_reason for outputs in run_requests(core, *crowd)} == {"stop"}
+    requests = [structured(i, f"[ab]{{3}}{i}", max_tokens=9) for i in range(100)]
+    assert {outputs[-1].finish_reason for outputs in run_requests(core, *requests)} == {"stop"}
     assert 2 <= len(helpers(core)) <= 5
     assert not any(helper.matcher_ids for helper in core._structured_output._matchers._shared)
 

@@ -172,7 +172,7 @@ def _sample_requests(
         return sample_prefix_repetition(dataset, tokenizer, count, seed)
     template = None
     if dataset.apply_template:
-        template = load_template(loaded.directory, tokenizer.variables)
+        template = load_template(loaded.directory, tokenizer.special_tokens_map)
         if template is None:
             raise StokerError(
                 f"{escape_control_chars(loaded.name)} has no chat template.",

@@ -118,7 +118,7 @@ class ModelRunner:
             step.sampled_rows.append(row)
             masks = self._structured_output.masks.get(state.request_id)
             if masks:
-                unfinished = (position for position, mask in masks.items() if mask.unfinished)
+                unfinished = (position for position, mask in masks.items() if mask.is_unfinished)
                 step.output.mid_grammar.update((row, position) for position in unfinished)
             indices.append(offset + stop - 1)
             states.append(state)

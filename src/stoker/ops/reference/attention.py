@@ -247,7 +247,7 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
         cache.write(*cache.locate(batch, batch.seq_index, batch.positions), new)
         width = cache.data.shape[2]
         max_rows = max(
-            1, MAX_TEMP_FLOATS // (heads * max(span.stop for span in batch.position_ranges))
+            1, MAX_TEMP_FLOATS // (heads * max(each.stop for each in batch.position_ranges))
         )
 
         def temp_floats(rows: int, keys: int) -> int:
