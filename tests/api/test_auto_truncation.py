@@ -133,6 +133,7 @@ def test_one_long_text_is_cut_but_long_instructions_are_refused(agent_server):
     assert (reply.status, "prompt is too long" in reply.text) == (400, True)
 
 
+@pytest.mark.full
 def test_images_are_dropped_with_their_turns(tiny):
     items = []
     for number in range(24):

@@ -22,6 +22,7 @@ def keep_alive_server(tiny):
         yield server
 
 
+@pytest.mark.full
 def test_a_keep_alive_inside_an_item_leaves_the_clients_response_intact(keep_alive_server):
     api, worker = keep_alive_server.client("key").responses, keep_alive_server.worker
     fields = {"model": "m", "input": "a", "max_output_tokens": 900, "extra_body": LONG}

@@ -40,6 +40,7 @@ def test_a_disconnect_aborts_all_choices(one_seq_server, stream):
     assert "Traceback" not in one_seq_server.log
 
 
+@pytest.mark.full
 def test_a_client_that_does_not_read_is_paused_and_loses_nothing(server):
     fields = {"n": 18, "max_tokens": 1000, "ignore_eos": True, "logprobs": 20, "seed": 0}
     expected = server.ask(COMPLETIONS, {"prompt": "a"} | fields)["choices"]

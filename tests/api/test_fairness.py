@@ -23,11 +23,12 @@ def before(limited_server):
     return Scrape(limited_server)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "large",
     [
         {"prompt": [1], "n": 1024},
-        pytest.param({"prompt": [[i] * 20 for i in range(256)], "n": 4}, marks=pytest.mark.full),
+        {"prompt": [[i] * 20 for i in range(256)], "n": 4},
     ],
 )
 def test_others_are_served_while_two_requests_of_1024_choices_run(limited_server, before, large):

@@ -219,6 +219,7 @@ def test_promtool_objects_only_to_names_that_are_vllms(metrics_server):
     assert all(line.startswith("vllm:") for line in remarks)
 
 
+@pytest.mark.full
 def test_process_metrics_cover_every_process_and_no_counter_ever_falls(tiny):
     with Server(tiny()) as server:
         server.complete("a", max_tokens=5, ignore_eos=True)

@@ -3,6 +3,8 @@
 import socket
 from contextlib import ExitStack
 
+import pytest
+
 from tests.support.faults import Stream, stream_all, varied_body
 from tests.support.metrics import Scrape
 from tests.support.server import COMPLETIONS, STOKER, Server, wait_until
@@ -10,6 +12,7 @@ from tests.support.server import COMPLETIONS, STOKER, Server, wait_until
 LIMIT = 256
 
 
+@pytest.mark.full
 def test_streams_probes_and_grammars_outlast_a_flood_of_connections(tiny):
     command = ("prlimit", f"--nofile={LIMIT}", *STOKER, "serve")
     with Server(tiny(), command=command) as server, ExitStack() as held:

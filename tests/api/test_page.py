@@ -127,6 +127,7 @@ def last_reply(page, count=1):
     return page.locator(".reply").last
 
 
+@pytest.mark.full
 def test_the_key_is_asked_for_once_and_a_hidden_tab_does_not_poll(locked_page, page_server):
     page = locked_page
     enter_key(page, "wrong")

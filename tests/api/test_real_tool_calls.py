@@ -11,11 +11,12 @@ PERSON = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("text", "name", "age"),
     [
         ("John is 30", "John", 30),
-        pytest.param("Extract: Maria, 52 years old.", "Maria", 52, marks=pytest.mark.full),
+        ("Extract: Maria, 52 years old.", "Maria", 52),
     ],
 )
 def test_a_small_model_does_not_copy_the_example(real_server, text, name, age):

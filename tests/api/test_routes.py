@@ -152,6 +152,7 @@ def test_a_bad_batch_is_refused(server, fields, status, message):
     assert (response.status, message in response.text) == (status, True), response.text
 
 
+@pytest.mark.full
 def test_a_batch_with_images_on_a_server_with_restrictive_flags(tiny):
     flags = ["--max-model-len", 1024, "--limit-mm-per-prompt.image", 3]
     flags += ["--no-trust-request-mm-kwargs", "--no-enable-tokenizer-info-endpoint"]

@@ -231,6 +231,7 @@ def test_each_failure_without_a_cache_is_explained(hub, model, monkeypatch):
     assert_refused("no answer in 0.2 s", revision="bin-2")
 
 
+@pytest.mark.full
 def test_a_slow_download_is_no_stall_and_a_restart_does_not_query_the_hub(hub, cache, files):
     hub.fault = lambda _, file: time.sleep(1) if file == SHARD else None
     flags = ("--download-dir", cache, "--max-model-len", 256, "--stall-timeout", 1)

@@ -15,7 +15,9 @@ from stoker.ops.reference import ReferenceOps
 from tests.support.simulated_gpu import ON_GPU, simulate
 
 # The interpreter's matmuls in bfloat16 are wrong.
-DTYPES = ["float32", "float16", "bfloat16"] if ON_GPU else ["float32", "float16"]
+DTYPES = [pytest.param("float32", marks=pytest.mark.full), "float16"]
+if ON_GPU:
+    DTYPES.append("bfloat16")
 
 # These need no GPU, and fake tensors would start its driver. GPU_CHECK is set in a rehearsal too.
 if ON_GPU or os.environ.get("GPU_CHECK"):

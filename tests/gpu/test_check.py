@@ -176,6 +176,7 @@ def test_the_rehearsal_passes_and_compares_every_kernel(tmp_path):
     some = ["launch", "captures", "IPC", "broken", "attention, one stream", "RoPE", "layer norm"]
     some += ["penalties", "logprobs", "gptq matmul, decode", "fp8 MoE, one stream", "grouped"]
     some += ["delta rule, decode", "indexer", "killed worker", "fp8 KV cache, decode"]
+    some += ["MLA, one stream"]
     run = python("benchmarks/gpu.py", "works", tmp_path, "--rehearse", "--only", *some)
 
     assert run.returncode == 0, run.stdout + run.stderr
@@ -202,6 +203,7 @@ def test_broken_kernels_are_reported_and_not_timed(tmp_path):
     assert sampling["figures"]["microseconds"] > 0
 
 
+@pytest.mark.full
 def test_the_tests_for_a_gpu_are_collected_without_starting_its_driver():
     """`torch.cuda.is_available` raises here, as it does while they run on the simulated GPU."""
     script = """

@@ -30,7 +30,12 @@ PROMPTS = [oracle.random_ids(length, length) for length in LENGTHS]
 RULES = {"max_tokens": OUTPUT, "temperature": 0, "logprobs": 0}
 
 
-@pytest.fixture(params=FAMILIES if ON_GPU else KINDS)
+@pytest.fixture(
+    params=[
+        pytest.param(family, marks=() if family == "gemma3_text" else pytest.mark.full)
+        for family in (FAMILIES if ON_GPU else KINDS)
+    ]
+)
 def model_dir(request, tmp_path):
     return write_checkpoint(tmp_path, request.param, **{} if ON_GPU else KINDS[request.param])
 
@@ -62,6 +67,7 @@ def test_answers_are_those_of_transformers(model_dir):
     assert 4 not in replica._runner.forward.uncaptured_sizes
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3_next"])
 def test_invariant_bits_are_equal_alone_and_eager_or_batched_in_graphs(tmp_path, family):
     narrow = KINDS["qwen3_next"] | {"mlp_only_layers": [0], "hidden_size": 64, "num_experts": 4}

@@ -90,6 +90,7 @@ def test_where_memory_cannot_be_shared_each_worker_loads_the_weights(tiny, end):
         assert server.log.count("Each new worker will load the weights again") == 1
 
 
+@pytest.mark.full
 @simulated
 def test_an_occupied_device_is_refused_at_first_and_awaited_after_a_death(tiny, tmp_path):
     (free := tmp_path / "free").write_text(str(3 << 30))
@@ -137,6 +138,7 @@ def test_a_rank_without_memory_is_replaced_and_takes_smaller_steps(tiny):
         assert server.log.count("Serving again") == 1
 
 
+@pytest.mark.full
 def test_images_and_stored_blocks_are_copied_to_the_device(tiny, tmp_path):
     model_dir, body = tiny("gemma3"), question(part(noise(56, 56)))
     with serve(

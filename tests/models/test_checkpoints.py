@@ -193,9 +193,10 @@ def test_scales_for_the_kv_cache_beside_float_weights(tiny, llama):
     assert torch.equal(prompt_logprobs(llama, IDS), prompt_logprobs(tiny(), IDS))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "changes",
-    [{"torch_dtype": None}, pytest.param({"tie_word_embeddings": True}, marks=pytest.mark.full)],
+    [{"torch_dtype": None}, {"tie_word_embeddings": True}],
 )
 def test_a_first_download_serves_what_the_directory_does(llama, tmp_path, changes):
     """The dtype and the tie depend on the tensors here, which a first start does not have yet."""

@@ -178,6 +178,7 @@ def model(request, tmp_path_factory):
     return base, Variants(family, base, root)
 
 
+@pytest.mark.full
 def test_every_key_matches_transformers_or_is_refused(model):
     base, variants = model
     config = variants.hf_config_object(base)

@@ -84,6 +84,7 @@ def check_until_served(server, name, make_body, size):
         size = size * 9 // 10
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", FILES)
 def test_the_largest_image_served_from_a_small_file_is_within_bounds(served, name):
     make, largest = FILES[name]

@@ -29,6 +29,7 @@ def test_a_command_line_runs_as_written(tmp_path, monkeypatch, family):
         assert response.json["usage"]["completion_tokens"] == 9
 
 
+@pytest.mark.full
 def test_the_plan_is_for_each_rank(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("stoker.logs.configure", lambda _: None)
     write_json(tmp_path / "config.json", EIGHT_B | {"dtype": "bfloat16"})

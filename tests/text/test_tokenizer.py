@@ -131,6 +131,7 @@ def test_what_transformers_cannot_load_is_named(tmp_path):
         Tokenizer(tmp_path)
 
 
+@pytest.mark.full
 def test_a_server_in_the_mode_hf_gives_every_route_the_ids_of_transformers(tiny, tmp_path):
     directory = shutil.copytree(tiny("mistral"), tmp_path / "model")
     legacy_llama(directory)

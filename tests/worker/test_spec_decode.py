@@ -124,11 +124,12 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny, tmp_path):
         )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "precision",
     [
-        pytest.param([], marks=pytest.mark.full),
-        pytest.param(["-q", "w8a8"], marks=pytest.mark.full),
+        [],
+        ["-q", "w8a8"],
         ["-q", "w4a8", "--kv-cache-dtype", "fp8"],
     ],
     ids=str,
