@@ -28,8 +28,8 @@ if ON_GPU or os.environ.get("GPU_CHECK"):
 def gpu(monkeypatch):
     torch.manual_seed(0)
     if ON_GPU:
-        # The tests' imports start the driver behind torch's back, after which the probe's fork
-        # cannot use it. With torch initialized, the probe runs in this process.
+        # A library such as transformers may start the driver without initializing torch, and the
+        # probe's fork could then not use it. With torch initialized, the probe does not fork.
         torch.cuda.init()
     else:
         simulate(monkeypatch.setattr)

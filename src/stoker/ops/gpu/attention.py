@@ -36,9 +36,6 @@ class AttentionConfig(NamedTuple):
     num_stages: int
 
 
-_HOPPER_PREFILL = AttentionConfig(128, 64, num_warps=4, num_stages=3)  # The fastest on an H100.
-
-
 class GpuAttention(GpuBase, ReferenceAttention):
     """Each operation writes the step's keys to the KV cache first, and reads only from there."""
 
@@ -201,8 +198,6 @@ class GpuAttention(GpuBase, ReferenceAttention):
                 block_m = min(block_m, 64)
             elif block_m == MIN_DOT_SIZE:  # Decode. These two were the fastest on an H100.
                 block_n = 128 if is_fp8 else 32
-            elif block_m == 128 and not is_fp8 and not cache.spec.sliding_window:
-                return _HOPPER_PREFILL
             elif not (is_fp8 and block_m == 32):
                 block_n = 64
         elif is_fp8 or cache.spec.sliding_window or block_d > 128:
