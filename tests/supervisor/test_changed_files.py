@@ -267,7 +267,7 @@ def test_the_replicas_and_api_servers_that_hold_the_right_files_serve_on(model_d
 @pytest.mark.full
 def test_a_worker_that_loads_its_own_weights_checks_them(model_dir):
     with Server(
-        model_dir, *SMALL, "--device", "npu", env=fault_hooks_env(SIMULATED_GPU="lender")
+        model_dir, *SMALL, "--device", "npu", env=fault_hooks_env(SIMULATED_GPU="exporter")
     ) as server:
         flip_a_bit(model_dir / SHARD)
         server.worker.kill()
