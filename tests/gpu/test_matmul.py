@@ -184,3 +184,15 @@ def test_a_matrix_may_lie_beyond_32_bits_of_its_stack(ops, kind):
     x = torch.randn(2, 3, 32).half()
     expected = torch.einsum("rhk,hnk->rhn", x.float(), weights).flatten(1)
     assert (ops.bmm(x.flatten(1), ops.stack_matrices(heads)) - expected).abs().max() < 0.2
+
+
+@pytest.mark.parametrize("capability", [86, 120])
+@pytest.mark.parametrize("rows", [1, 64, 4096])
+@pytest.mark.parametrize("weights", ["float16", "int8", "int4"])
+def test_tiles_fit_a_gpu_with_99_kib_of_shared_memory(ops, capability, rows, weights):
+    """The bound counts a 16-bit tile of each operand for each pipeline stage."""
+    (matrix,) = ops.allocate_matrices([MatrixFormat(64, 64, weights, dtype="float16")])
+    ops.ops.device.compute_capability = capability
+    for is_moe in (False, True):
+        tile = ops.ops._matmul_config(matrix, rows, is_moe=is_moe)
+        assert 2 * (tile.BLOCK_M + tile.BLOCK_N) * tile.BLOCK_K * tile.num_stages <= 99 << 10

@@ -196,7 +196,8 @@ class GpuAttention(GpuBase, ReferenceAttention):
         elif self.device.compute_capability >= HOPPER:
             if block_d > 128:
                 block_m = min(block_m, 64)
-            elif block_m == MIN_DOT_SIZE:  # Decode. These two were the fastest on an H100.
+            elif block_m == MIN_DOT_SIZE and self.device.compute_capability == HOPPER:
+                # Decode. These two were the fastest on an H100.
                 block_n = 128 if is_fp8 else 32
             elif not (is_fp8 and block_m == 32):
                 block_n = 64

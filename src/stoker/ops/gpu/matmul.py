@@ -29,7 +29,8 @@ _LARGE_M = MatmulConfig(128, 128, 64, 8, 3)
 _LARGE_M_AMPERE = MatmulConfig(128, 64, 64, 8, 3)  # Before Hopper, operands take registers too.
 _FLOAT32 = MatmulConfig(32, 64, 32, 4, 2)  # No tensor core keeps all of float32's bits.
 
-# For Hopper and later, each the fastest of about nine candidates on an H100. By bits per weight.
+# Each was the fastest of about nine candidates on an H100. They are for Hopper alone, since some
+# need more shared memory than the 99 KiB of sm_120. The first two are by bits per weight.
 _SMALL_M_QUANTIZED = {4: MatmulConfig(16, 64, 256, 4, 3), 8: MatmulConfig(16, 64, 128, 4, 4)}
 _MEDIUM_M_QUANTIZED = {4: MatmulConfig(64, 64, 256, 4, 3), 8: MatmulConfig(64, 64, 128, 4, 4)}
 _LARGE_M_QUANTIZED = MatmulConfig(128, 128, 64, 4, 4)
@@ -112,7 +113,7 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
             return _FLOAT32
         if self.batch_invariant:  # Other tile heights use instructions that may round apart.
             return _MEDIUM_M
-        is_hopper = self.device.compute_capability >= HOPPER
+        is_hopper = self.device.compute_capability == HOPPER
         spec = matrices.segments[0].spec
         tuned_bits = spec.bits if spec and is_hopper else None
         if num_rows <= _SMALL_M.BLOCK_M:
@@ -124,11 +125,11 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
             return config if fills_gpu else _SMALL_M
         if num_rows <= 2 * _LARGE_M.BLOCK_M:
             return _MEDIUM_M_QUANTIZED[tuned_bits] if tuned_bits else _MEDIUM_M
-        if not is_hopper:
+        if self.device.compute_capability < HOPPER:
             return _LARGE_M_AMPERE
         if tuned_bits:
             return _LARGE_M_QUANTIZED
-        return _LARGE_M_MOE if is_moe else _LARGE_M
+        return _LARGE_M_MOE if is_moe and is_hopper else _LARGE_M
 
     def _to_packing_device(self, host: Tensor) -> Tensor:
         return self.device.upload(host)
