@@ -10,7 +10,7 @@ from stoker.intmath import ceil_div, round_up
 from stoker.ipc.model_info import KVCacheGroupPlan, MemoryPlan
 from stoker.logs import format_bytes
 from stoker.models.interfaces import Model
-from stoker.ops.interface import KVSpec, RecurrentSpec
+from stoker.ops.interface import KVSpec, StateSpec
 from stoker.scheduler.budget import PREFILL_STEP_SECONDS
 from stoker.scheduler.encoder_cache import ENCODER_CACHE_TOKENS
 from stoker.weights.spec import LayerCache, ModelSpec
@@ -172,7 +172,7 @@ class KVCachePlanner:
         for layer in target.caches:
             layers_by_kind[self._kind_of(layer, max_len)].append(layer)
         for layer in (layer for draft in drafts for layer in draft.caches):
-            if isinstance(layer.spec, RecurrentSpec):
+            if isinstance(layer.spec, StateSpec):
                 raise CheckpointError(
                     "The draft model has recurrent layers, which cannot roll back a draft token.",
                     "Choose another draft model, or the method ngram.",
@@ -241,7 +241,7 @@ class KVCachePlanner:
 
     def _kind_of(self, layer: LayerCache, max_len: int) -> int:
         """A sliding window that would save no block counts as full attention."""
-        if isinstance(layer.spec, RecurrentSpec):
+        if isinstance(layer.spec, StateSpec):
             return _RECURRENT
         window = layer.spec.sliding_window if isinstance(layer.spec, KVSpec) else None
         full_blocks = self._min_blocks(_FULL_ATTENTION, max_len)

@@ -10,10 +10,13 @@ from stoker.ops.interface.forward_batch import BlockTable, ForwardBatch, StateSl
 from stoker.ops.interface.kv_cache import (
     CacheHandle,
     CacheSpec,
+    ConvSpec,
     IndexSpec,
     KVSpec,
+    LinearAttentionSpec,
     MLASpec,
     RecurrentSpec,
+    StateSpec,
 )
 from stoker.ops.interface.matmul import MatrixFormat, MatrixHandle, MatrixOps
 from stoker.ops.interface.moe import MoEOps, RoutingConfig, StackHandle
@@ -37,11 +40,13 @@ __all__ = [
     "BlockTable",
     "CacheHandle",
     "CacheSpec",
+    "ConvSpec",
     "Device",
     "ForwardBatch",
     "GatedDeltaWeights",
     "IndexSpec",
     "KVSpec",
+    "LinearAttentionSpec",
     "LogprobRequest",
     "MLASpec",
     "MatrixFormat",
@@ -55,6 +60,7 @@ __all__ = [
     "SamplingMetadata",
     "StackHandle",
     "StateSlots",
+    "StateSpec",
     "TokenTable",
 ]
 

@@ -57,7 +57,24 @@ class RecurrentSpec(NamedTuple):
         return 2 * self.num_k_heads * self.head_k_dim + self.num_v_heads * self.head_v_dim
 
 
-CacheSpec = KVSpec | MLASpec | IndexSpec | RecurrentSpec
+class ConvSpec(NamedTuple):
+    """The state of a causal convolution, in float32: each sequence's last inputs."""
+
+    channels: int
+    kernel_size: int  # At least 2.
+
+
+class LinearAttentionSpec(NamedTuple):
+    """The state of `linear_attention`, in float32: a matrix for each sequence and value head."""
+
+    num_k_heads: int
+    num_v_heads: int  # Consecutive value heads share a key head.
+    head_k_dim: int
+    head_v_dim: int
+
+
+StateSpec = RecurrentSpec | ConvSpec | LinearAttentionSpec  # These have slots, and not blocks.
+CacheSpec = KVSpec | MLASpec | IndexSpec | StateSpec
 
 
 class CacheOps(BaseOps):
@@ -86,7 +103,7 @@ class CacheOps(BaseOps):
 
 def storage_dtype(spec: CacheSpec, dtype: CacheDtype) -> CacheDtype:
     """The type in which a cache is stored, given the one that was asked for."""
-    if isinstance(spec, RecurrentSpec):
+    if isinstance(spec, StateSpec):
         return "float32"
     if isinstance(spec, IndexSpec) and dtype == "fp8":
         return "bfloat16"

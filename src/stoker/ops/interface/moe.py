@@ -55,6 +55,16 @@ class MoEOps(BaseOps):
         The stacks hold this rank's experts, from `first_expert` on. Other experts add nothing.
         """
 
+    def grouped_linear(
+        self, x: Tensor, topk_ids: Tensor, experts: StackHandle, first_expert: int = 0
+    ) -> Tensor:
+        """Multiply each row by the matrix of each of its experts, and put the results side by side.
+
+        A row of `x` is one input for all its experts, or one for each, side by side. The stack
+        holds the experts from `first_expert` on, and any other expert gives zeros.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def bmm(self, x: Tensor, heads: StackHandle) -> Tensor:
         """Batched matmul: multiply the start of head i of each row by matrix i."""

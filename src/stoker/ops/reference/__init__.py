@@ -7,6 +7,7 @@ from stoker.ops.interface import Ops
 from stoker.ops.reference.attention import ReferenceAttention
 from stoker.ops.reference.communicator import ReferenceCommunicators
 from stoker.ops.reference.moe import ReferenceMoE
+from stoker.ops.reference.program import ReferenceProgram
 from stoker.ops.reference.rowwise import ReferenceRowwise
 from stoker.ops.reference.sampling import ReferenceSampling
 
@@ -14,6 +15,7 @@ from stoker.ops.reference.sampling import ReferenceSampling
 class ReferenceOps(
     ReferenceMoE,
     ReferenceRowwise,
+    ReferenceProgram,
     ReferenceAttention,
     ReferenceSampling,
     ReferenceCommunicators,
