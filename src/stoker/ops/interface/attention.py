@@ -22,9 +22,21 @@ class AttentionOps(CacheOps):
 
     @abstractmethod
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: CacheHandle, batch: ForwardBatch, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: CacheHandle,
+        batch: ForwardBatch,
+        scale: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Paged attention, with grouped queries and the cache's sliding window if it has one."""
+        """Paged attention, with grouped queries and the cache's sliding window if it has one.
+
+        With a `softcap`, each scaled score becomes softcap * tanh(score / softcap). `sinks` has a
+        float32 logit for each query head, which joins the softmax's denominator as it is.
+        """
 
     @abstractmethod
     def indexer_topk(

@@ -4,10 +4,10 @@ Torch chooses its order of summation by shape, so results here depend slightly o
 """
 
 from stoker.ops.interface import Ops
-from stoker.ops.reference.attention import ReferenceAttention
 from stoker.ops.reference.communicator import ReferenceCommunicators
 from stoker.ops.reference.moe import ReferenceMoE
 from stoker.ops.reference.program import ReferenceProgram
+from stoker.ops.reference.recurrent import ReferenceRecurrent
 from stoker.ops.reference.rowwise import ReferenceRowwise
 from stoker.ops.reference.sampling import ReferenceSampling
 
@@ -16,7 +16,7 @@ class ReferenceOps(
     ReferenceMoE,
     ReferenceRowwise,
     ReferenceProgram,
-    ReferenceAttention,
+    ReferenceRecurrent,
     ReferenceSampling,
     ReferenceCommunicators,
     Ops,

@@ -17,7 +17,16 @@ from torch.nn import functional
 from stoker.config import CACHE_BYTES, CacheDtype
 from stoker.ops.interface.attention import AttentionOps, GatedDeltaWeights
 from stoker.ops.interface.forward_batch import ForwardBatch
-from stoker.ops.interface.kv_cache import CacheSpec, KVSpec, MLASpec, RecurrentSpec, storage_dtype
+from stoker.ops.interface.kv_cache import (
+    CacheSpec,
+    ConvSpec,
+    KVSpec,
+    LinearAttentionSpec,
+    MLASpec,
+    RecurrentSpec,
+    StateSpec,
+    storage_dtype,
+)
 from stoker.ops.reference import fp8
 from stoker.ops.reference.base import MAX_TEMP_FLOATS, TORCH_DTYPES, ReferenceBase
 
@@ -84,7 +93,7 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
         self, spec: CacheSpec, group_id: int, num_blocks: int, block_size: int, dtype: CacheDtype
     ) -> PagedCache:
         rows = block_size
-        if isinstance(spec, RecurrentSpec):
+        if isinstance(spec, StateSpec):
             num_blocks += 1  # States that are written to slot -1 land in an extra slot.
             rows = 1
         memory = self.device.allocate(num_blocks * rows * self.cache_bytes(spec, dtype)).view(
@@ -109,7 +118,15 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
         )
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache, batch: ForwardBatch, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: PagedCache,
+        batch: ForwardBatch,
+        scale: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         heads, head_dim, window = cache.spec
         query_heads = q.shape[1] // head_dim
@@ -121,10 +138,17 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
             keys, values = cached.unflatten(2, (2, heads, head_dim)).unbind(2)
             queries = q[rows].unflatten(2, (heads, -1, head_dim))
             scores = torch.einsum("sqhgd,skhd->shgqk", queries, keys) * scale
+            if softcap:
+                scores = softcap * (scores / softcap).tanh()
             masked = key_positions > batch.last_visible[rows][..., None]
             if window:
                 masked |= batch.positions[rows][..., None] - key_positions >= window
-            weights = scores.masked_fill(masked[:, None, None], -math.inf).softmax(-1)
+            scores = scores.masked_fill(masked[:, None, None], -math.inf)
+            if sinks is None:
+                weights = scores.softmax(-1)
+            else:
+                sink_scores = sinks.view(heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+                weights = torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]
             out[rows] = torch.einsum("shgqk,skhd->sqhgd", weights, values).flatten(2)
         return out
 
@@ -306,6 +330,10 @@ def _row_width(spec: CacheSpec) -> int:
         return (
             spec.conv_kernel_size - 1
         ) * spec.conv_dim + spec.num_v_heads * spec.head_k_dim * spec.head_v_dim
+    if isinstance(spec, ConvSpec):
+        return (spec.kernel_size - 1) * spec.channels
+    if isinstance(spec, LinearAttentionSpec):
+        return spec.num_v_heads * spec.head_k_dim * spec.head_v_dim
     if isinstance(spec, KVSpec):
         return 2 * spec.num_kv_heads * spec.head_dim
     if isinstance(spec, MLASpec):

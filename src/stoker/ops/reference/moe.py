@@ -1,7 +1,7 @@
 """MoE routing, the expert MLPs and batched matmul in plain torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -51,25 +51,50 @@ class ReferenceMoE(ReferenceMatrices, MoEOps):
             gate, up = self._batched_matmul(rows, gate_up, selection).chunk(2, dim=2)
             return self._batched_matmul(torch.nn.functional.silu(gate) * up, down, selection)
 
-        top_k = topk_ids.shape[1]
+        out = self._apply_experts(mlp, x, topk_ids, down, first_expert)
+        return (out * topk_weights[..., None]).sum(1)
+
+    def grouped_linear(
+        self, x: Tensor, topk_ids: Tensor, experts: PackedMatrices, first_expert: int = 0
+    ) -> Tensor:
+        def linear(rows: Tensor, selection: Tensor | slice) -> Tensor:
+            return self._batched_matmul(rows, experts, selection)
+
+        inputs = x.reshape(-1, experts.format.in_features)
+        return self._apply_experts(linear, inputs, topk_ids, experts, first_expert).flatten(1)
+
+    def bmm(self, x: Tensor, heads: PackedMatrices) -> Tensor:
+        parts = x.unflatten(1, (heads.num_matrices, -1))[..., : heads.format.in_features]
+        return self._batched_matmul(parts.transpose(0, 1), heads).transpose(0, 1).flatten(1)
+
+    def _apply_experts(
+        self,
+        expert_function: Callable[[Tensor, Tensor | slice], Tensor],
+        x: Tensor,
+        topk_ids: Tensor,
+        last_stack: PackedMatrices,
+        first_expert: int,
+    ) -> Tensor:
+        """Return the output of each token's experts, as [tokens, top_k, outputs of `last_stack`].
+
+        `x` has a row for each token, or for each (token, expert) pair. `expert_function(rows,
+        selection)` runs the i-th selected expert on `rows[i]`.
+        """
         local_ids = topk_ids.flatten() - first_expert
-        is_local = (local_ids >= 0) & (local_ids < down.num_matrices)
+        pairs_per_row = len(local_ids) // len(x)
+        is_local = (local_ids >= 0) & (local_ids < last_stack.num_matrices)
         if len(local_ids) <= MAX_GATHERED_PAIRS:
             safe_ids = local_ids.masked_fill(~is_local, 0)
-            out = mlp(x.repeat_interleave(top_k, 0)[:, None], safe_ids)[:, 0]
+            out = expert_function(x.repeat_interleave(pairs_per_row, 0)[:, None], safe_ids)[:, 0]
         else:
-            out = x.new_empty(len(local_ids), down.format.out_features)
+            out = x.new_empty(len(local_ids), last_stack.format.out_features)
             host_ids = self.device.download(local_ids).wait()
             expert_ids, counts = host_ids.unique(return_counts=True)
             pairs_by_expert = self.device.upload(host_ids.argsort(stable=True)).split_with_sizes(
                 counts.tolist()
             )
             for expert, pairs in zip(expert_ids.tolist(), pairs_by_expert, strict=True):
-                if 0 <= expert < down.num_matrices:
-                    out[pairs] = mlp(x[pairs // top_k][None], slice(expert, expert + 1))[0]
-        out = out.masked_fill(~is_local[:, None], 0).view(*topk_ids.shape, -1)
-        return (out * topk_weights[..., None]).sum(1)
-
-    def bmm(self, x: Tensor, heads: PackedMatrices) -> Tensor:
-        parts = x.unflatten(1, (heads.num_matrices, -1))[..., : heads.format.in_features]
-        return self._batched_matmul(parts.transpose(0, 1), heads).transpose(0, 1).flatten(1)
+                if 0 <= expert < last_stack.num_matrices:
+                    rows = x[pairs // pairs_per_row][None]
+                    out[pairs] = expert_function(rows, slice(expert, expert + 1))[0]
+        return out.masked_fill(~is_local[:, None], 0).view(*topk_ids.shape, -1)
