@@ -78,6 +78,8 @@ def test_a_production_command_line() -> None:
     ("flags", "path", "value"),
     [
         ("--max-model-len -1", "model.max_model_len", "auto"),
+        ("--model-impl transformers", "model.model_impl", "transformers"),
+        ("--model-impl vllm", "model.model_impl", "vllm"),
         ("--load-format dummy", "model.dummy_weights", True),
         ("--load-format fastsafetensors", "model.dummy_weights", False),
         ("--tokenizer-mode hf", "model.tokenizer_mode", "hf"),

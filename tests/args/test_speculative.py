@@ -35,3 +35,8 @@ def test_bad_values_are_named():
     assert "above the max" in error_of(
         "m --spec-method ngram -sc.prompt_lookup_min 9 --ngram-prompt-lookup-max 2"
     )
+
+
+def test_the_draft_model_does_not_inherit_model_impl():
+    config = config_of("m --model-impl transformers --spec-model small")
+    assert [model.model_impl for model in config.models] == ["transformers", "auto"]

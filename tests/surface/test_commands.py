@@ -29,7 +29,6 @@ VALUES = {
     "llama3_json mistral pythonic",
     "--reasoning-parser": "deepseek_r1 deepseek_v3 qwen3 glm45",
     "--runner": "generate",
-    "--model-impl": "transformers",
 }
 CONFIG_FILE = """\
 served-model-name: [smol, 1.10]

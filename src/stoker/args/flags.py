@@ -12,7 +12,7 @@ from stoker.args.base import Flag, ignored, refused, supported
 from stoker.args.ignored_flags import IGNORED
 from stoker.args.numbers import integer, number
 from stoker.args.refused_flags import REFUSED
-from stoker.config import LogprobsMode
+from stoker.config import LogprobsMode, ModelImpl
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 
@@ -33,6 +33,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         MODEL,
         supported("--revision", types.TEXT, "model.revision",
                   "Branch, tag or commit on the Hugging Face Hub"),
+        supported("--model-impl", types.choice(*get_args(ModelImpl)), "model.model_impl",
+                  "auto takes a native family if there is one, or else the Transformers backend"),
         supported("--dtype", types.DTYPE, "model.dtype",
                   "Data type of weights and activations; auto is the checkpoint's"),
         supported("--quantization -q", types.QUANTIZATION, "model.quantization",

@@ -69,8 +69,6 @@ REFUSED: tuple[Flag, ...] = (
     refused("--pooler-config --override-pooler-config", types.OBJECT, _POOLING, unless=({},)),
     refused("--diffusion-config -dc", types.OBJECT, "Use another server for diffusion",
             unless=({},)),
-    refused("--model-impl", types.WORD, "Stoker has one implementation of each model: leave it out",
-            unless=("auto", "vllm", "transformers")),
     refused("--model-weights", types.TEXT, "Download the weights, and serve their directory"),
     refused("--hf-config-path", types.TEXT,
             "Use --hf-overrides, or put that config.json beside the weights"),

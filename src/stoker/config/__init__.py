@@ -12,6 +12,7 @@ CacheDtype = Literal[Dtype, "fp8"]
 WeightFormat = Literal[Dtype, "int8", "int4"]
 OnlineQuantization = Literal["w8a8", "w4a8"]  # Applied as the weights load.
 CheckpointQuantization = Literal["ascend", "awq", "compressed-tensors", "fp8", "gptq"]
+ModelImpl = Literal["auto", "vllm", "transformers"]
 ToolParserName = Literal[
     "deepseek_v3",
     "deepseek_v31",
@@ -60,6 +61,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     skip_tokenizer_init: bool = False
     hub: HubConfig = HubConfig()
     hf_overrides: dict[str, Any] = {}
+    # Auto: a native family if there is one, or else the Transformers backend. vllm: only the first.
+    model_impl: ModelImpl = "auto"
     dtype: Dtype | None = None  # None: the checkpoint's.
     quantization: OnlineQuantization | CheckpointQuantization | None = None
     dummy_weights: bool = False
@@ -368,6 +371,7 @@ class Config(Struct, frozen=True, kw_only=True):
             name=self.speculative.model,
             revision=self.speculative.revision,
             hf_overrides={},
+            model_impl="auto",
             skip_tokenizer_init=True,
         )
         return [self.model, draft]
