@@ -14,6 +14,7 @@ from stoker.args.error_text import join_with_or
 from stoker.args.numbers import integer, number
 from stoker.config import (
     PAGE_TOKENS,
+    TEMPLATE_PARSER,
     CheckpointQuantization,
     OnlineQuantization,
     ReasoningParserName,
@@ -47,6 +48,21 @@ def choice(*names: str, aliases: Mapping[str, Any] | None = None, **values: Any)
             raise InvalidValue(f"not supported. Use {join_with_or(list(listed))}.") from None
 
     return ArgType("|".join(listed), parse)
+
+
+def parser_name(*names: str, aliases: Mapping[str, str]) -> ArgType:
+    """Make the type of a flag that names a parser.
+
+    Any other name is kept too, since a parser can be derived from the chat template in its place.
+    """
+
+    def parse(text: str) -> str:
+        name = text.strip().lower()
+        if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", name):
+            raise InvalidValue(f"not a parser's name. Use {join_with_or(names)}.")
+        return aliases.get(name, name)
+
+    return ArgType("|".join(names), parse)
 
 
 def read_small_file(name: str) -> bytes:
@@ -285,8 +301,9 @@ QUANTIZATION = choice(
         ("none", "auto_awq", "auto_gptq", "moe_wna16", "inc", "auto-round", "modelopt")
     ),
 )
-TOOL_CALL_PARSER = choice(
+TOOL_CALL_PARSER = parser_name(
     *get_args(ToolParserName),
+    TEMPLATE_PARSER,
     aliases={
         "glm47": "glm45",
         "llama4_json": "llama3_json",
@@ -294,7 +311,9 @@ TOOL_CALL_PARSER = choice(
         "qwen3_xml": "qwen3_coder",
     },
 )
-REASONING_PARSER = choice(*get_args(ReasoningParserName), aliases={"glm47": "glm45"})
+REASONING_PARSER = parser_name(
+    *get_args(ReasoningParserName), TEMPLATE_PARSER, aliases={"glm47": "glm45"}
+)
 TOKENIZER_MODE = choice(
     "auto",
     "hf",

@@ -25,6 +25,7 @@ ToolParserName = Literal[
     "qwen3_coder",
 ]
 ReasoningParserName = Literal["deepseek_r1", "deepseek_v3", "glm45", "qwen3"]
+TEMPLATE_PARSER = "template"  # Names the parser that is derived from the chat template.
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -251,8 +252,9 @@ class ChatConfig(Struct, frozen=True, kw_only=True, rename=_CHAT_ENCODED_NAMES):
     trust_request_chat_template: bool = False
     response_role: str = "assistant"
     exclude_tools_when_tool_choice_none: bool = False
-    tool_call_parser: ToolParserName | None = None  # None: chosen from the template.
-    reasoning_parser: ReasoningParserName | None = None
+    # A name that is not a ToolParserName or a ReasoningParserName acts as TEMPLATE_PARSER.
+    tool_call_parser: str | None = None  # None: chosen from the template.
+    reasoning_parser: str | None = None
 
 
 class StructuredOutputsConfig(Struct, frozen=True, kw_only=True):
