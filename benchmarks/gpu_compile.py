@@ -21,6 +21,7 @@ import triton
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from stoker.ipc.engine_messages import Array, MultiModalItem
 from stoker.ops.gpu.base import COMPILE_OPTIONS
 from stoker.ops.interface import LogprobRequest, SamplingMetadata, TokenTable
 from tests.support import meta_device
@@ -107,7 +108,9 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
     with meta_device.targeting(arch):
         run(STEPS)
         if model.mm_encoder:
-            list(model.mm_encoder.encode(bytes(3 * model.mm_encoder.config.image_size**2)))
+            side = model.mm_encoder.config.image_size
+            arrays = {"pixels": Array("uint8", (side, side, 3), bytes(3 * side**2))}
+            list(model.mm_encoder.encode(MultiModalItem(0, 0, b"", arrays)))
         count = len(kernels)
         run(OTHER_STEPS)
     return list(kernels.values())[:count], list(kernels.values())[count:]

@@ -9,7 +9,7 @@ from stoker.engine.generation_config import GenerationDefaults
 from stoker.engine.input_processor import InputProcessor, SeedGenerator
 from stoker.engine.request import GenerationRequest, ProcessedRequest, SamplingFields
 from stoker.ipc.model_info import ModelInfo
-from stoker.multimodal.inputs import ImageToken, MultiModalPrompt, Tile
+from stoker.multimodal.inputs import ImageToken, MultiModalPrompt, ProcessedItem
 from stoker.text.tokenizer import Tokenizer
 from tests.support.tiny import VOCAB, write_tokenizer
 
@@ -94,12 +94,24 @@ def test_token_ids_are_cut_as_they_are_given(tmp_path):
 def test_an_image_keeps_its_tokens_after_the_start_token(tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     start, image, a, b = tokenizer.encode("<s><sop>12", special=False)
-    prompt = MultiModalPrompt(f"<s>{TEXT}<sop>12", ImageToken("<sop>", image, 3), [Tile(b"", b"")])
+    items = [ProcessedItem(b"", {}, (3,))]
+    prompt = MultiModalPrompt(f"<s>{TEXT}<sop>12", ImageToken("<sop>", image), items)
     request = process(tokenizer, prompt, special=False, truncate_prompt_tokens=6)
     assert request.prompts == [[start, image, image, image, a, b]]
     assert [(item.start, item.stop) for item in request.mm_items[0]] == [(1, 4)]
     request = process(tokenizer, prompt, special=False, truncate_prompt_tokens=5)
     assert (request.prompts, request.mm_items) == ([[start, a, b]], [[]])
+
+
+def test_an_item_may_have_ordinary_tokens_between_its_placeholders(tmp_path):
+    tokenizer = load_tokenizer(tmp_path)
+    image, a, b = tokenizer.encode("<sop>12", special=False)
+    items = [None, ProcessedItem(b"", {}, (2, 1))]  # The user typed the first image token.
+    prompt = MultiModalPrompt("1<sop>2<sop>12<sop>1", ImageToken("<sop>", image), items)
+    request = process(tokenizer, prompt, special=False, truncate_prompt_tokens=8)
+    assert request.prompts == [[image, b, image, image, a, b, image, a]]
+    ((item,),) = request.mm_items
+    assert (item.placeholder_runs, item.num_embeds) == ([range(2, 4), range(6, 7)], 3)
 
 
 PREPEND = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

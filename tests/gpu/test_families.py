@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from stoker.config import SpeculativeConfig
-from stoker.ipc.engine_messages import MultiModalItem
 from stoker.models import FAMILIES
 from tests.support import in_process, oracle
+from tests.support.images import tile_item
 from tests.support.simulated_gpu import ON_GPU
 from tests.support.tiny import write_checkpoint
 
@@ -111,7 +111,7 @@ def test_half_precision_is_about_as_accurate_as_in_transformers(tiny, family, op
 def test_an_image_gives_the_logprobs_of_the_reference(tmp_path):
     model_dir = write_checkpoint(tmp_path, "gemma3", **KINDS["gemma3_text"])
     pixels, found = bytes(oracle.random_ids(3 * 56 * 56, 0, below=256)), []
-    image = MultiModalItem(start=1, stop=17, digest=bytes(32), pixels=pixels)
+    image = tile_item(1, 16, pixels)
     request = in_process.make_request(0, [1] * 19, mm_items=[image], **RULES | {"max_tokens": 1})
     for options in ({"device": "cuda"}, {"kernels": "reference"}):
         ((output,),) = in_process.run_requests(

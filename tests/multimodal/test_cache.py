@@ -30,10 +30,10 @@ def test_a_tenant_never_gets_the_image_that_another_has_cached(tiny):
         inserter = await prepare_images(
             images, urls, {}, Reservation(images.budget), SamplingFields(), 1000
         )
-        return inserter(placeholder(0)).tiles[0]
+        return inserter(placeholder(0)).items[0]
 
     first, again, other = (asyncio.run(tile_for(tenant)) for tenant in "aab")
     assert again is first
     assert other is not first
     assert other == first
-    assert first.digest == hashlib.sha256(first.pixels).digest()
+    assert first.digest == hashlib.sha256(first.arrays["pixels"].data).digest()

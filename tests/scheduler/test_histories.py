@@ -93,7 +93,7 @@ def add_random_request(rng, scheduler, request_ids, max_len):
         "priority": rng.randint(0, 2),
         "salt": rng.choice([None, None, "salt"]),
         "images": [
-            MultiModalItem(s, s + IMAGE_TOKENS, rng.choice([b"a", b"b"]), b"") for s in starts
+            MultiModalItem(s, s + IMAGE_TOKENS, rng.choice([b"a", b"b"]), {}) for s in starts
         ],
         "group": next(request_ids) if n > 1 else None,
         "structured_output": rng.choice([None, STRUCTURED_OUTPUT]),

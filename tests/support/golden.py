@@ -34,6 +34,7 @@ from stoker.worker import identity
 from stoker.worker.kv_connector import layout as kv_layout
 from stoker.worker.setup import set_up_worker
 from tests.support import in_process, tiny
+from tests.support.images import tile_item
 
 FILE = Path(__file__).with_name("golden.json")
 COMMAND = "python -m tests.support.golden"
@@ -219,7 +220,8 @@ def _int32(values):
 
 def _encode_image(vision):
     side = vision.config.image_size
-    job = vision.encode(integers("image", side, side, 3).numpy().tobytes())
+    pixels = integers("image", side, side, 3).numpy().tobytes()
+    job = vision.encode(tile_item(0, vision.max_item_tokens, pixels))
     try:
         while True:
             next(job)

@@ -1,10 +1,14 @@
 """Builds images, and chat requests that contain them."""
 
 import base64
+import hashlib
 import io
+import math
 
 import numpy as np
 from PIL import Image
+
+from stoker.ipc.engine_messages import Array, MultiModalItem
 
 
 def noise(width, height, seed=0):
@@ -40,3 +44,10 @@ def question(*parts, **fields):
     """The body of a short greedy chat request whose one user message has these parts."""
     body = {"messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 6}
     return body | {"logprobs": True, "return_token_ids": True, "ignore_eos": True} | fields
+
+
+def tile_item(start, num_tokens, pixels):
+    """The item that a native family's processor makes of a square of RGB bytes."""
+    side = math.isqrt(len(pixels) // 3)
+    arrays = {"pixels": Array("uint8", (side, side, 3), pixels)}
+    return MultiModalItem(start, start + num_tokens, hashlib.sha256(pixels).digest(), arrays)

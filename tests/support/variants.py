@@ -24,6 +24,7 @@ from stoker.config import DeviceConfig
 from stoker.ops import open_device
 from stoker.weights.spec import ModelSpec
 from tests.support import in_process, oracle, tiny
+from tests.support.images import tile_item
 
 TOKENS = 40  # More than the tiny models' windows.
 
@@ -190,7 +191,8 @@ def _pixels(side):
 
 
 def _encode_image(vision):
-    job = vision.encode(_pixels(vision.config.image_size).numpy().tobytes())
+    pixels = _pixels(vision.config.image_size).numpy().tobytes()
+    job = vision.encode(tile_item(0, vision.max_item_tokens, pixels))
     try:
         while True:
             next(job)

@@ -84,7 +84,7 @@ def test_a_stuck_request_is_ended_and_harms_no_other(tiny, caplog, cause, beside
     core = load_engine_core(tiny())
     stuck = make_request(9, random_ids(9, 0), max_tokens=5)
     if "image" in cause:
-        stuck.mm_items = [MultiModalItem(2, 6, b"", b"")]
+        stuck.mm_items = [MultiModalItem(2, 6, b"", {})]
     else:
         build_step = core.scheduler._build_step
 
@@ -108,7 +108,7 @@ def test_a_stuck_request_is_ended_and_harms_no_other(tiny, caplog, cause, beside
 def test_the_worker_sleeps_while_a_stuck_request_is_all_that_it_has(tiny):
     core = load_engine_core(tiny())
     core.add_request(
-        make_request(0, [1] * 9, mm_items=[MultiModalItem(2, 6, b"", b"")], max_tokens=5)
+        make_request(0, [1] * 9, mm_items=[MultiModalItem(2, 6, b"", {})], max_tokens=5)
     )
     for _ in range(3):
         assert not any(core.step())

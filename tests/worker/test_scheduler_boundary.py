@@ -7,10 +7,11 @@ from array import array
 import pytest
 
 from stoker.config import SpeculativeConfig
-from stoker.ipc.engine_messages import Grammar, MultiModalItem, StructuredOutputSpec, Vocabulary
+from stoker.ipc.engine_messages import Grammar, StructuredOutputSpec, Vocabulary
 from stoker.scheduler.sequence import Sequence
 from stoker.text.tokenizer import Tokenizer
 from stoker.worker.model_runner import ModelRunner
+from tests.support.images import tile_item
 from tests.support.in_process import client_view, load_engine_core, make_request, run_requests
 from tests.support.oracle import random_ids
 
@@ -62,9 +63,7 @@ def varied_requests(directory, core):
         ),
     ]
     if encoder := core._runner.model.mm_encoder:
-        image = MultiModalItem(
-            2, 2 + encoder.tokens_per_item, b"digest", bytes(3 * encoder.config.image_size**2)
-        )
+        image = tile_item(2, encoder.max_item_tokens, bytes(3 * encoder.config.image_size**2))
         requests.append(make_request(3, random_ids(image.stop + 3, 3), mm_items=[image], **common))
     return requests
 

@@ -1,6 +1,7 @@
 """Messages between an API server and an engine core: requests in, tokens and statistics out."""
 
-from typing import Literal, NamedTuple
+from itertools import pairwise
+from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 
@@ -93,13 +94,44 @@ class Logprobs(Struct, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
+class Array(Struct, frozen=True, array_like=True):
+    """A contiguous array, in a form that needs neither torch nor NumPy."""
+
+    dtype: str  # A name that both of them know, such as "float32".
+    shape: tuple[int, ...]
+    data: bytes
+
+
 class MultiModalItem(Struct, frozen=True):
-    """One input of the vision encoder, and the placeholder tokens that its embeddings replace."""
+    """One input of the multimodal encoder, and the placeholder tokens that its embeddings replace.
+
+    `start` is the position of its first placeholder, and `stop` the one after its last.
+    """
 
     start: int
     stop: int
-    digest: bytes  # A hash of the pixels.
-    pixels: bytes  # [side, side, 3], in RGB.
+    digest: bytes  # A hash of the arrays.
+    arrays: dict[str, Array]  # By the names that the encoder knows, such as "pixel_values".
+    # The runs of ordinary tokens between its placeholders, such as a separator after each row of
+    # patches. Each is a start and a stop, counted from the item's start.
+    gaps: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def from_runs(cls, runs: list[range], digest: bytes, arrays: dict[str, Array]) -> Self:
+        """The item whose `placeholder_runs` are these."""
+        start = runs[0].start
+        gaps = tuple((before.stop - start, after.start - start) for before, after in pairwise(runs))
+        return cls(start, runs[-1].stop, digest, arrays, gaps)
+
+    @property
+    def num_embeds(self) -> int:
+        return self.stop - self.start - sum(stop - start for start, stop in self.gaps)
+
+    @property
+    def placeholder_runs(self) -> list[range]:
+        """The positions in the prompt that its embeddings replace, in order."""
+        edges = [self.start, *(self.start + edge for gap in self.gaps for edge in gap), self.stop]
+        return list(map(range, edges[::2], edges[1::2]))
 
 
 class SiblingRequest(Struct, array_like=True):

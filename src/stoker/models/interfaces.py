@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from stoker.ipc.engine_messages import MultiModalItem
 from stoker.ops.interface import ForwardBatch, Ops
 from stoker.weights.sharding import ParallelState
 from stoker.weights.spec import Weight
@@ -13,15 +14,15 @@ from stoker.weights.spec import Weight
 class MultiModalEncoder(Protocol):
     """Turns one preprocessed image into embeddings that replace its placeholder tokens."""
 
-    tokens_per_item: int  # The embeddings that each image becomes.
-    bidirectional: bool  # Whether an image's tokens attend to each other in both directions.
+    max_item_tokens: int  # The most positions of a prompt that one item spans.
+    bidirectional: bool  # Whether the tokens of a run of placeholders all attend to each other.
 
     @property
     def activation_bytes(self) -> int:
         """The peak memory of encoding one image, for the memory plan."""
 
-    def encode(self, pixels: bytes) -> Generator[None, None, Tensor]:
-        """Encode a square RGB image, and return its embeddings as [tokens, hidden size].
+    def encode(self, item: MultiModalItem) -> Generator[None, None, Tensor]:
+        """Encode an item's arrays, and return its embeddings as [placeholders, hidden size].
 
         The generator yields between layers, so that the caller can run steps meanwhile.
         """

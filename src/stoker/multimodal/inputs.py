@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, structs
 
 from stoker.errors import RequestError
-from stoker.ipc.engine_messages import MultiModalItem
+from stoker.ipc.engine_messages import Array, MultiModalItem
 from stoker.text import placeholders
 
 if TYPE_CHECKING:
@@ -30,22 +30,27 @@ class ImageUrl(Struct):
     location: str  # Its place in the request, such as "messages[0].content[1]", for errors.
 
 
-class Tile(Struct, frozen=True):
-    """One input of the vision encoder: a square of RGB bytes, and its SHA-256."""
+class ProcessedItem(Struct, frozen=True):
+    """One input of the multimodal encoder, such as an image or a tile, before it has a position."""
 
-    digest: bytes
-    pixels: bytes
+    digest: bytes  # A SHA-256 of the arrays.
+    arrays: dict[str, Array]
+    run_lengths: tuple[int, ...]  # Of its runs of placeholders. Ordinary tokens lie between them.
 
 
 class ProcessedImage(Struct, frozen=True):
-    """An image after preprocessing: its tiles, and prompt text with one image token for each."""
+    """An image after preprocessing: its items, and text with one image token for each run."""
 
     text: str
-    tiles: tuple[Tile, ...]
+    items: tuple[ProcessedItem, ...]
 
     @property
     def num_bytes(self) -> int:
-        return sum(len(tile.pixels) for tile in self.tiles)
+        return sum(len(array.data) for item in self.items for array in item.arrays.values())
+
+    @property
+    def num_embeds(self) -> int:
+        return sum(sum(item.run_lengths) for item in self.items)
 
 
 class ImageToken(Struct, frozen=True):
@@ -53,21 +58,24 @@ class ImageToken(Struct, frozen=True):
 
     text: str
     id: int
-    tokens_per_tile: int  # How many of these tokens one tile expands to.
 
 
 class MultiModalPrompt(Struct, frozen=True):
-    """A prompt's text with its images. Each tile is still one token, so tokenizing stays cheap."""
+    """A prompt's text with its images.
+
+    Each run of placeholders is still one token, so that tokenizing stays cheap.
+    """
 
     text: str
     token: ImageToken
-    # One for each image token in the text. None if the user typed it, so it is an ordinary token.
-    tiles: list[Tile | None]
+    # In order, they account for the text's image tokens: an item for one in each of its runs, and
+    # None for one that the user typed, which is an ordinary token.
+    items: list[ProcessedItem | None]
 
     def expand_placeholders(self, token_ids: list[int]) -> tuple[list[int], list[MultiModalItem]]:
-        """Expand each tile's token in the tokenized text. Return the prompt and its items."""
+        """Expand each run's token in the tokenized text. Return the prompt and its items."""
         positions = [index for index, token_id in enumerate(token_ids) if token_id == self.token.id]
-        if len(positions) != len(self.tiles):
+        if len(positions) != sum(len(item.run_lengths) if item else 1 for item in self.items):
             raise RequestError(
                 f"The images cannot be placed: some text reads as the token {self.token.text}.",
                 param="messages",
@@ -75,13 +83,19 @@ class MultiModalPrompt(Struct, frozen=True):
         prompt: list[int] = []
         mm_items = []
         num_consumed = 0
-        for position, tile in zip(positions, self.tiles, strict=True):
-            if tile is not None:
+        remaining = iter(positions)
+        for item in self.items:
+            if item is None:
+                next(remaining)
+                continue
+            runs = []
+            for length in item.run_lengths:
+                position = next(remaining)
                 prompt += token_ids[num_consumed:position]
                 num_consumed = position + 1
-                start = len(prompt)
-                prompt += [self.token.id] * self.token.tokens_per_tile
-                mm_items.append(MultiModalItem(start, len(prompt), tile.digest, tile.pixels))
+                runs.append(range(len(prompt), len(prompt) + length))
+                prompt += [self.token.id] * length
+            mm_items.append(MultiModalItem.from_runs(runs, item.digest, item.arrays))
         return prompt + token_ids[num_consumed:], mm_items
 
 
@@ -130,15 +144,15 @@ def insert_placeholders(
             "The chat template leaves out or repeats a message that has an image.", param="messages"
         )
     pieces = []
-    tiles: list[Tile | None] = []
+    items: list[ProcessedItem | None] = []
     for text_with_marker, index in zip(texts[:-1], image_indices, strict=True):
         text = text_with_marker.removesuffix(marker)
         pieces += [text, images[index].text]
-        tiles += [None] * text.count(token.text)
-        tiles += images[index].tiles
+        items += [None] * text.count(token.text)
+        items += images[index].items
     pieces.append(texts[-1])
-    tiles += [None] * texts[-1].count(token.text)
-    return MultiModalPrompt("".join(pieces), token, tiles)
+    items += [None] * texts[-1].count(token.text)
+    return MultiModalPrompt("".join(pieces), token, items)
 
 
 def slice_prompt(

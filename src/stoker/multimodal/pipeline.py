@@ -108,7 +108,7 @@ class ImagePipeline:
                 f"mm_processor_kwargs {error}", param="mm_processor_kwargs"
             ) from None
         loop = asyncio.get_running_loop()
-        tokens_per_tile = self.processor.token.tokens_per_tile
+        tokens_per_tile = self.processor.tokens_per_tile
         check_tokens(len(images) * tokens_per_tile)
         files = await self._fetch(images, reservation)
 

@@ -143,8 +143,9 @@ class BatchBuilder:
         if is_prefill:
             for manager in self._batch.managers:
                 limit = min(limit, manager.max_computable_tokens(sequence))
-            if item := sequence.next_unencoded_item():
-                limit = min(limit, max(start, item.start))
+        # A prompt may end in a placeholder, so even a single token may have to wait for its image.
+        if sequence.mm_items and (item := sequence.next_unencoded_item()):
+            limit = min(limit, max(start, item.start))
         wanted = limit - start
         if self._config.long_prefill_token_threshold and not step.is_only_sequence:
             wanted = min(wanted, self._config.long_prefill_token_threshold)

@@ -27,13 +27,14 @@ def encoder_cache_key(sequence: Sequence, item: MultiModalItem) -> bytes:
 class EncoderCacheManager:
     """The bookkeeping of the encoder cache, by key. The model runner holds the embeddings."""
 
-    def __init__(self, tokens_per_item: int) -> None:
+    def __init__(self) -> None:
         self.blocked: list[Sequence] = []  # By an image that is being encoded, or is queued.
-        self._tokens_per_item = tokens_per_item
-        self._capacity = max(1, ENCODER_CACHE_TOKENS // tokens_per_item)
-        self._cached: OrderedDict[bytes, None] = OrderedDict()  # Least recently used first.
-        # Keys that a sequence needs until it has computed the image, by the image's start.
-        self._pinned: dict[tuple[Sequence, int], bytes] = {}
+        # Each key's number of embeddings, with the least recently used first.
+        self._cached: OrderedDict[bytes, int] = OrderedDict()
+        self._num_cached_embeds = 0
+        # Images that a sequence needs until it has computed them, by the image's start.
+        self._pinned: dict[tuple[Sequence, int], EncoderTask] = {}
+        self._num_pinned_embeds = 0
         self._released: set[bytes] = set()  # Unpinned or evicted since `take_freed`.
 
     def next_task(self, running: list[Sequence], in_progress: bytes | None) -> EncoderTask | None:
@@ -51,33 +52,40 @@ class EncoderCacheManager:
 
     def add(self, task: EncoderTask) -> None:
         """Record that the task's image has been encoded."""
-        self._cached[task.key] = None
+        self._cached[task.key] = task.item.num_embeds
+        self._num_cached_embeds += task.item.num_embeds
         self._pin(task)
-        if len(self._cached) > self._capacity:
-            evicted, _ = self._cached.popitem(last=False)
+        while self._num_cached_embeds > ENCODER_CACHE_TOKENS and len(self._cached) > 1:
+            evicted, num_embeds = self._cached.popitem(last=False)
+            self._num_cached_embeds -= num_embeds
             self._released.add(evicted)
 
     def take_freed(self) -> set[bytes]:
         """The keys whose embeddings have ceased to be needed since the last call."""
         if not self._released:
             return set()
-        freed = self._released.difference(self._cached, self._pinned.values())
+        freed = self._released.difference(
+            self._cached, (task.key for task in self._pinned.values())
+        )
         self._released.clear()
         return freed
 
     def _unpin_unneeded(self) -> None:
-        for sequence, start in list(self._pinned):
+        for key, sequence, item in list(self._pinned.values()):
             holds_blocks = sequence.block_tables or sequence.state_slots
-            if not holds_blocks or sequence.num_computed_tokens >= start + self._tokens_per_item:
-                self._released.add(self._pinned.pop((sequence, start)))
-                sequence.encoded_items.remove(start)
+            if not holds_blocks or sequence.num_computed_tokens >= item.stop:
+                del self._pinned[sequence, item.start]
+                self._num_pinned_embeds -= item.num_embeds
+                self._released.add(key)
+                sequence.encoded_items.remove(item.start)
 
     def _pin_cached(self, sequence: Sequence) -> EncoderTask | None:
         """Pin a sequence's next images while they are cached. Returns one that blocks it."""
         while item := sequence.next_unencoded_item():
             task = EncoderTask(encoder_cache_key(sequence, item), sequence, item)
             is_reached = item.start <= sequence.num_computed_tokens
-            may_pin = is_reached or len(self._pinned) < self._capacity
+            has_room = self._num_pinned_embeds + item.num_embeds <= ENCODER_CACHE_TOKENS
+            may_pin = is_reached or has_room or not self._pinned
             if task.key not in self._cached or not may_pin:
                 return task if is_reached else None
             self._cached.move_to_end(task.key)
@@ -85,5 +93,6 @@ class EncoderCacheManager:
         return None
 
     def _pin(self, task: EncoderTask) -> None:
-        self._pinned[task.sequence, task.item.start] = task.key
+        self._pinned[task.sequence, task.item.start] = task
+        self._num_pinned_embeds += task.item.num_embeds
         task.sequence.encoded_items.add(task.item.start)

@@ -598,10 +598,15 @@ def _find_encoder_inputs(scheduled: list[ScheduledSeq]) -> list[EncoderInput]:
     for sequence, start, stop in scheduled:
         if sequence.mm_items:
             for item in sequence.mm_items_in(start, stop):
-                first = max(start, item.start)
-                embeddings = slice(first - item.start, stop - item.start)
                 key = encoder_cache_key(sequence, item)
-                inputs.append(EncoderInput(key, embeddings, token_index + first - start))
+                num_earlier = 0  # The embeddings of the item's earlier runs.
+                for run in item.placeholder_runs:
+                    first, last = max(start, run.start), min(stop, run.stop)
+                    if first < last:
+                        offset = num_earlier - run.start
+                        embeddings = slice(first + offset, last + offset)
+                        inputs.append(EncoderInput(key, embeddings, token_index + first - start))
+                    num_earlier += len(run)
         token_index += stop - start
     return inputs
 

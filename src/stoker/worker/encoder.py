@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable
 
 from torch import Tensor
 
+from stoker.ipc.engine_messages import MultiModalItem
 from stoker.models.interfaces import MultiModalEncoder
 from stoker.scheduler.output import EncoderInput
 
@@ -21,11 +22,11 @@ class EncoderRunner:
         self._layers: Generator[None, None, Tensor] | None = None  # Of the image in progress.
         self._embeddings: dict[bytes, Tensor] = {}
 
-    def encode(self, key: bytes, pixels: bytes, seconds: float) -> bool:
+    def encode(self, key: bytes, item: MultiModalItem, seconds: float) -> bool:
         """Start or continue an image for about this long, and return whether it is finished."""
         if self._layers is None or key != self.key_in_progress:
             self.key_in_progress = key
-            self._layers = self._encoder.encode(pixels)
+            self._layers = self._encoder.encode(item)
         deadline = time.monotonic() + seconds
         try:
             while time.monotonic() < deadline:

@@ -103,9 +103,7 @@ class EngineCore:
                 plan.block_size,
                 saves=config.kv_store.is_kv_producer,
             )
-        self._encoder_cache = (
-            EncoderCacheManager(model.mm_encoder.tokens_per_item) if model.mm_encoder else None
-        )
+        self._encoder_cache = EncoderCacheManager() if model.mm_encoder else None
         self._watchdog = StallWatchdog()
         self._async_scheduling = _uses_async_scheduling(config, model)
         self._is_only_rank = (
@@ -241,7 +239,7 @@ class EngineCore:
             self._heartbeat.set_phase(Phase.PREFILL, positions)
             has_decodes = any(sequence.num_uncomputed_tokens == 1 for sequence in running)
             seconds = target_step_seconds(has_decodes=has_decodes)
-            if encoder.encode(task.key, task.item.pixels, seconds):
+            if encoder.encode(task.key, task.item, seconds):
                 cache.add(task)
         else:
             encoder.cancel()

@@ -138,9 +138,9 @@ def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: in
 
 
 def bidirectional_item_tokens(model: Model) -> int:
-    """The tokens of an image if they attend to each other, and so need one step. Otherwise 0."""
+    """The most tokens of an image, if they attend to each other and so need one step. Else 0."""
     return (
-        model.mm_encoder.tokens_per_item
+        model.mm_encoder.max_item_tokens
         if model.mm_encoder and model.mm_encoder.bidirectional
         else 0
     )
@@ -334,7 +334,7 @@ def _activation_bytes(config: Config, model: Model, spec: ModelSpec, num_tokens:
     total = 2 * _FLOAT32_BYTES * (num_tokens * floats_per_token + num_logits)
     if encoder := model.mm_encoder:
         # Twice, for the cached embeddings and the pinned ones.
-        num_embeddings = 2 * max(ENCODER_CACHE_TOKENS, encoder.tokens_per_item)
+        num_embeddings = 2 * max(ENCODER_CACHE_TOKENS, encoder.max_item_tokens)
         total += encoder.activation_bytes + num_embeddings * model.hidden_size * _FLOAT32_BYTES
     if not model.ops.device.is_host:
         # The device keeps a table of counts and one of biases for each running sequence.

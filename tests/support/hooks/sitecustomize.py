@@ -35,7 +35,7 @@ def install():
     def faulty_add_request(self: EngineCore, request: EngineCoreRequest):
         if STUCK in request.all_token_ids:  # It waits for an image that nothing encodes.
             position = request.all_token_ids.index(STUCK)
-            request.mm_items = [MultiModalItem(position, position + 1, b"", b"")]
+            request.mm_items = [MultiModalItem(position, position + 1, b"", {})]
         add_request(self, request)
 
     def faulty_execute_model(self: ModelRunner, batch: SchedulerOutput, previous=None):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stoker.config import PAGE_TOKENS
 from stoker.intmath import ceil_div
+from stoker.ipc.engine_messages import MultiModalItem
 from stoker.models.config import BaseConfig, Count, EvenSize, SmallCount
 from stoker.models.interfaces import MultiModalEncoder
 from stoker.models.layers.layernorm import LayerNorm
@@ -79,7 +80,8 @@ class SiglipEncoder(MultiModalEncoder):
     """SigLIP's vision tower, followed by a family's projector.
 
     Each square of `merge_size` by `merge_size` patches becomes one token. `projector` takes them
-    as [tokens, patches, hidden size], and returns the decoder's embeddings.
+    as [tokens, patches, hidden size], and returns the decoder's embeddings. An item has one
+    array, "pixels": a square of RGB bytes.
     """
 
     def __init__(
@@ -97,7 +99,7 @@ class SiglipEncoder(MultiModalEncoder):
         self.projector = projector
         self.merge_size = merge_size
         self.bidirectional = bidirectional
-        self.tokens_per_item = (config.patches_per_side // merge_size) ** 2
+        self.max_item_tokens = (config.patches_per_side // merge_size) ** 2
         self._dtype = scope.spec.dtype
         self._kv_spec = KVSpec(num_heads, hidden_size // num_heads)
 
@@ -128,12 +130,12 @@ class SiglipEncoder(MultiModalEncoder):
         kv_bytes_per_patch = self.ops.cache_bytes(self._kv_spec, self._dtype)
         return self.config.num_patches * (4 * floats_per_patch + kv_bytes_per_patch)
 
-    def encode(self, pixels: bytes) -> Generator[None, None, Tensor]:
+    def encode(self, item: MultiModalItem) -> Generator[None, None, Tensor]:
         """Encode an image, and yield after each sublayer so that steps can run in between.
 
         Those steps reuse the device's buffers, so whatever must outlive a yield is copied.
         """
-        x = self._pad(self._split_into_patches(pixels))
+        x = self._pad(self._split_into_patches(item.arrays["pixels"].data))
         x = self.ops.linear(x, self.patch_weight.value, self.patch_bias.value)
         x = x + self.position_embedding.value
         for layer in self.layers:
@@ -144,7 +146,7 @@ class SiglipEncoder(MultiModalEncoder):
         merge_size = self.merge_size
         side = self.config.patches_per_side // merge_size
         x = self.post_layernorm(x).view(side, merge_size, side, merge_size, -1).transpose(1, 2)
-        return self.projector(x.reshape(self.tokens_per_item, merge_size**2, -1)).clone()
+        return self.projector(x.reshape(self.max_item_tokens, merge_size**2, -1)).clone()
 
     def _split_into_patches(self, pixels: bytes) -> Tensor:
         """Turn RGB bytes into one row for each patch, normalized to [-1, 1]."""

@@ -13,6 +13,7 @@ from PIL import Image
 from stoker.checkpoint.files import read_json_object
 from stoker.checkpoint.hf_config import Json
 from stoker.errors import CheckpointError
+from stoker.ipc.engine_messages import Array
 from stoker.multimodal.image.cost import (
     RGB_BYTES,
     Cost,
@@ -21,7 +22,7 @@ from stoker.multimodal.image.cost import (
     resize_cost,
     sequential_cost,
 )
-from stoker.multimodal.inputs import ImageToken, ProcessedImage, Tile
+from stoker.multimodal.inputs import ImageToken, ProcessedImage, ProcessedItem
 from stoker.text.tokenizer import Tokenizer
 
 OptionsT = TypeVar("OptionsT", bound=Struct)
@@ -63,6 +64,7 @@ class ImageProcessor(ABC, Generic[OptionsT]):
     marker: str  # What the chat template writes for an image.
     token: ImageToken
     tile_size: int  # The side of a tile, in pixels.
+    tokens_per_tile: int
     resample: Image.Resampling
     default_options: OptionsT
 
@@ -118,9 +120,11 @@ class ImageProcessor(ABC, Generic[OptionsT]):
     def _resize(self, image: Image.Image, size: Size) -> Image.Image:
         return image if image.size == size else image.resize(size, self.resample)
 
-    def _make_tile(self, image: Image.Image) -> Tile:
-        pixels = self._resize(image, (self.tile_size, self.tile_size)).tobytes()
-        return Tile(hashlib.sha256(pixels).digest(), pixels)
+    def _make_tile(self, image: Image.Image) -> ProcessedItem:
+        side = self.tile_size
+        pixels = self._resize(image, (side, side)).tobytes()
+        arrays = {"pixels": Array("uint8", (side, side, 3), pixels)}
+        return ProcessedItem(hashlib.sha256(pixels).digest(), arrays, (self.tokens_per_tile,))
 
 
 def read_preprocessor_config(
@@ -161,11 +165,11 @@ def check_matches_config(name: str, stated: object, implied: object) -> None:
         )
 
 
-def find_image_token(tokenizer: Tokenizer, text: str, tokens_per_tile: int) -> ImageToken:
+def find_image_token(tokenizer: Tokenizer, text: str) -> ImageToken:
     """Look up the image token, which must encode to a single id even when it is repeated."""
     ids = tokenizer.encode(text * 2, special=False)
     if len(ids) != 2 or ids[0] != ids[1]:
         raise CheckpointError(
             f"The tokenizer has no token {text}, and images need it.", _TEXT_ONLY_HINT
         )
-    return ImageToken(text, ids[0], tokens_per_tile)
+    return ImageToken(text, ids[0])

@@ -59,19 +59,19 @@ class Gemma3Processor(ImageProcessor[Gemma3Options]):
         model = parse_config(hf_config, _ModelConfig)
         preprocessor, processor_config = read_preprocessor_config(directory, _PreprocessorConfig)
         self.tile_size = model.vision_config.image_size
-        tokens_per_tile = model.mm_tokens_per_image
+        self.tokens_per_tile = model.mm_tokens_per_image
         check_matches_config(
             "size", preprocessor.size, {"height": self.tile_size, "width": self.tile_size}
         )
         check_matches_config(
-            "image_seq_length", processor_config.get("image_seq_length"), tokens_per_tile
+            "image_seq_length", processor_config.get("image_seq_length"), self.tokens_per_tile
         )
         self.resample = preprocessor.resampling(default=Image.Resampling.BILINEAR)
         self.default_options = Gemma3Options()
         special_tokens = tokenizer.special_tokens_map
         self.marker = special_tokens.get("boi_token", "<start_of_image>")
         self.token = find_image_token(
-            tokenizer, special_tokens.get("image_token", "<image_soft_token>"), tokens_per_tile
+            tokenizer, special_tokens.get("image_token", "<image_soft_token>")
         )
         end_marker = special_tokens.get("eoi_token", "<end_of_image>")
         self._text = f"\n\n{self.marker}{self.token.text}{end_marker}\n\n"

@@ -74,18 +74,18 @@ class Idefics3Processor(ImageProcessor[Idefics3Options]):
         preprocessor, processor_config = read_preprocessor_config(directory, _PreprocessorConfig)
         self.tile_size = model.vision_config.image_size
         num_patches = (self.tile_size // model.vision_config.patch_size) ** 2
-        tokens_per_tile = num_patches // model.scale_factor**2
+        self.tokens_per_tile = num_patches // model.scale_factor**2
         check_matches_config(
             "max_image_size", preprocessor.max_image_size.longest_edge, self.tile_size
         )
         check_matches_config(
-            "image_seq_len", processor_config.get("image_seq_len"), tokens_per_tile
+            "image_seq_len", processor_config.get("image_seq_len"), self.tokens_per_tile
         )
         self.resample = preprocessor.resampling(default=Image.Resampling.LANCZOS)
         self.default_options = Idefics3Options(
             preprocessor.do_image_splitting, preprocessor.do_resize, preprocessor.size
         )
-        self.token = find_image_token(tokenizer, self.marker, tokens_per_tile)
+        self.token = find_image_token(tokenizer, self.marker)
 
     def plan_tiles(self, size: Size, options: Idefics3Options) -> TileLayout:
         side = self.tile_size
