@@ -73,3 +73,11 @@ def test_unknown_variables_warn_or_fail() -> None:
     assert notice == "VLLM_APIKEY is not a variable that Stoker reads. Did you mean VLLM_API_KEY?"
     assert error_of("m --fail-on-environ-validation", VLLM_APIKEY="x") == notice
     assert len(notices_of("m --fail-on-environ-validation", VLLM_ATTENTION_BACKEND="x")) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["VLLM_ROCM_USE_AITER", "VLLM_USE_DEEP_GEMM", "VLLM_USE_FLASHINFER_MOE_FP8"]
+)
+def test_a_variable_of_vllms_kernels_is_ignored_and_is_not_unknown(name: str) -> None:
+    notices = notices_of("m --fail-on-environ-validation", **{name: "1"})
+    assert notices == [f"{name} is ignored: it tunes vLLM's kernels."]

@@ -103,6 +103,8 @@ def test_a_production_command_line() -> None:
         ("--hf-token", "model.hub.token", None),
         ("--hf-token t", "model.hub.token", Secret("t")),
         ("--dtype float32 --kv-cache-dtype bfloat16", "cache.cache_dtype", "bfloat16"),
+        ("--kv-cache-dtype fp8_ds_mla", "cache.cache_dtype", "fp8"),
+        ("-dp 8 --data-parallel-size-local 8", "parallel.data_parallel_size", 8),
         ("--block-size 17", "cache.block_size", 32),
         ("--host ''", "http.host", "0.0.0.0"),
         ("--host [::1]", "http.host", "::1"),
@@ -175,12 +177,16 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
     "flags",
     [
         "--quantization gguf",
-        "--kv-cache-dtype fp8_e5m2",
-        "--decode-context-parallel-size 4",
+        "--kv-cache-dtype nvfp4",
+        "--prefill-context-parallel-size 4",
+        "--data-parallel-size-local 4 -dp 8",
+        "--data-parallel-size-local 0",
+        "--quantization modelopt_fp4",
+        "--omni",
         "--data-parallel-backend ray",
         "--device tpu",
         "--load-format gguf",
-        "--tokenizer-mode cohere",
+        "--tokenizer-mode kimi_audio",
         "--task embed",
         "--cpu-offload-gb 4",
         "--enable-lora",
@@ -195,7 +201,7 @@ def test_what_is_not_implemented_is_refused_by_name(flags: str) -> None:
 
 
 def test_every_refusal_is_reported_in_one_run() -> None:
-    assert len(error_of("m -dcp 4 -q gguf --enable-lora").splitlines()) == 3
+    assert len(error_of("m -pcp 4 -q gguf --enable-lora").splitlines()) == 3
 
 
 def test_neutral_values_of_refused_flags_draw_no_warning() -> None:
@@ -220,6 +226,18 @@ def test_a_changed_value_is_announced() -> None:
 def test_a_chat_template_in_another_encoding_is_named(tmp_path: Path, encoding: str) -> None:
     (tmp_path / "file").write_text("{{ 1 }}", encoding=encoding)
     assert "not UTF-8" in error_of(f"m --chat-template {tmp_path}/file")
+
+
+def test_a_template_of_vllms_repository_is_read_if_present_and_never_replaced(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.chdir(tmp_path)
+    path = Path("examples/tool_chat_template_llama3.1_json.jinja")
+    assert "vLLM's repository" in error_of(f"m --chat-template {path}")
+    assert "vLLM" not in error_of("m --chat-template examples/mine.jinja")
+    path.parent.mkdir()
+    path.write_text("{{ messages }}")
+    assert config_of(f"m --chat-template {path}").chat.chat_template == "{{ messages }}"
 
 
 def test_files_are_read_or_checked(tmp_path: Path) -> None:

@@ -10,6 +10,7 @@ from tests.args.command_lines import config_of, error_of, notices_of
     ("flags", "expected"),
     [
         ("""-sc '{"method": "ngram"}'""", {"num_speculative_tokens": 5}),
+        ("--spec-method ngram_gpu", {"num_speculative_tokens": 5}),
         (
             "--speculative-model [ngram] --num-speculative-tokens 3 --ngram-prompt-lookup-max 4",
             {"num_speculative_tokens": 3, "prompt_lookup_min": 4, "prompt_lookup_max": 4},
@@ -28,6 +29,21 @@ def test_a_method_that_stoker_lacks_only_costs_speed():
     line = "m --spec-method eagle --spec-model head"
     assert config_of(line).speculative is None
     assert "without speculative decoding" in notices_of(line)[0]
+    assert "the method eagle is not implemented" in notices_of(line)[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["maker/EAGLE3-Big-8B", "maker/big-speculator.dflash", "./big-it-assistant/"]
+)
+def test_a_draft_head_is_not_loaded_as_a_draft_model_unless_the_method_says_so(name):
+    assert config_of(f"m --spec-model {name}").speculative is None
+    assert "set the method to draft_model" in notices_of(f"m --spec-model {name}")[0]
+    assert config_of(f"m --spec-model {name} --spec-method draft_model").speculative.model == name
+
+
+@pytest.mark.parametrize("name", ["eagle/small", "maker/Beagle-1B", "maker/assistant-1B"])
+def test_other_names_are_draft_models(name):
+    assert config_of(f"m --spec-model {name}").speculative.model == name
 
 
 def test_bad_values_are_named():

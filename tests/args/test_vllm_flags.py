@@ -56,8 +56,8 @@ def test_vllms_defaults_are_accepted_as_flags_and_as_keywords():
         "--hf-config-path other",
         "--quantization-config.linear fp8_per_block",
         "--kv-cache-dtype-skip-layers 0 sliding_window",
-        "--mamba-ssm-cache-dtype float16",
-        "--mm-encoder-attn-dtype fp8",
+        "--mm-encoder-fp8-scale-save-path scales.json",
+        "--logits-processors vllm.own:Processor",
         "--model-impl terratorch",
         "--watermark-config.key 42",
         "--use-fp64-gumbel",
@@ -74,7 +74,6 @@ def test_vllms_defaults_are_accepted_as_flags_and_as_keywords():
         "--media-io-kwargs.image.rgba_background_color [0,0,0]",
         "--reasoning-config.reasoning_end_str Enough.</think>",
         "--speculative-config.rejection_sample_method synthetic",
-        "--structured-outputs-config.reasoning_parser_plugin parser.py",
         "--aux-output-config.enable_return_routed_experts true",
     ],
 )
@@ -95,6 +94,12 @@ def test_what_changes_results_or_security_is_refused_with_a_remedy(flags):
         "--kernel-config.enable_flashinfer_autotune False",
         "--attention-config.use_non_causal false",
         "--numa-bind-cpus 0-3 4-7",
+        "--mamba-ssm-cache-dtype float16",
+        "--mamba-config.enable_stochastic_rounding true",
+        "--attention-config.indexer_kv_dtype mxfp4",
+        "-dcp 8",
+        "--structured-outputs-config.reasoning_parser_plugin parser.py",
+        "--tokenizer-mode deepseek_v4",
         "--tokenizer_mode mistral",
         "--config_format mistral",
         "--load_format mistral",
@@ -103,6 +108,15 @@ def test_what_changes_results_or_security_is_refused_with_a_remedy(flags):
 def test_what_changes_nothing_is_named_in_one_log_line(flags):
     assert config_of(f"m {flags}") == config_of("m")
     assert len(notices_of(f"m {flags}")) == 1
+
+
+def test_a_parser_plugin_is_not_run_and_its_parsers_name_is_kept(tmp_path):
+    plugin = tmp_path / "plugin.py"
+    plugin.write_text("raise SystemExit")
+    line = f"m --reasoning-parser-plugin {plugin} --reasoning-parser own"
+    assert config_of(line).chat.reasoning_parser == "own"
+    [notice] = notices_of(line)
+    assert "runs no plugin" in notice
 
 
 @pytest.mark.parametrize("key", ["quantization_config", "mamba_ssm_cache_dtype", "engram_config"])

@@ -21,8 +21,8 @@ VALUES = {
     "--max-model-len": "auto -1 25.6k 32K",
     "--load-format": "hf fastsafetensors instanttensor mistral runai_streamer",
     "--config-format": "mistral",
-    "--tokenizer-mode": "slow mistral",
-    "--kv-cache-dtype": "fp8_e4m3 fp8_per_token_head",
+    "--tokenizer-mode": "slow mistral deepseek_v32 deepseek_v4",
+    "--kv-cache-dtype": "fp8_e4m3 fp8_per_token_head fp8_ds_mla fp8_e5m2",
     "--spec-method": "ngram",
     "--generation-config": "auto vllm",
     "--tool-call-parser": "hermes glm4 glm45 glm47 qwen3_coder deepseek_v3 deepseek_v31 "

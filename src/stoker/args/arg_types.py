@@ -26,6 +26,7 @@ from stoker.intmath import round_up
 
 MAX_CORES = 8192
 MAX_FILE_BYTES = 1 << 20
+_VLLM_EXAMPLE_TEMPLATE = re.compile(r"(^|/)examples/(tool_chat_)?template_[\w.]+\.jinja$")
 BOOLEANS = {
     **dict.fromkeys(("true", "1", "yes", "on"), True),
     **dict.fromkeys(("false", "0", "no", "off"), False),
@@ -162,6 +163,12 @@ def _parse_chat_template(text: str) -> str:
     """Return Jinja source, given either inline or as the path of a file."""
     if ("{{" in text or "{%" in text) and not os.path.exists(text):
         return text
+    if _VLLM_EXAMPLE_TEMPLATE.search(text) and not os.path.exists(os.path.expanduser(text)):
+        # The model's own template is no substitute: it would give other prompts.
+        raise InvalidValue(
+            "no such file. It is in vLLM's repository, and not in Stoker: copy it from "
+            "there, or leave the flag out to use the model's own template."
+        )
     if not (source := _read_template(text)).strip():
         raise InvalidValue("the file is empty.")
     return source
@@ -290,7 +297,11 @@ CACHE_DTYPE = choice(
     "float32",
     "fp8",
     auto=None,
-    aliases={"half": "float16", "float": "float32", "fp8_e4m3": "fp8", "fp8_per_token_head": "fp8"},
+    aliases={"half": "float16", "float": "float32", "fp8_e4m3": "fp8", "fp8_per_token_head": "fp8"}
+    | dict.fromkeys(
+        ("fp8_ds_mla", "fp8_e5m2", "fp8_inc"),
+        AdjustedValue("fp8", "Stoker's fp8 format is used: E4M3, with a scale for each token."),
+    ),
 )
 QUANTIZATION = choice(
     *get_args(OnlineQuantization),
@@ -320,7 +331,16 @@ TOKENIZER_MODE = choice(
     aliases={
         "slow": "hf",
         "mistral": AdjustedValue("auto", "the model's own tokenizer and chat template are used."),
-    },
+    }
+    # In vLLM these keep the model's tokenizer, and write chat prompts in code instead of Jinja.
+    | dict.fromkeys(
+        ("cohere", "deepseek_v32", "deepseek_v4", "deepseek_v41", "inkling", "kimi_k3"),
+        AdjustedValue(
+            "auto",
+            "the model's own tokenizer and chat template are used, and not vLLM's prompt encoder. "
+            "If the model has no template, chat requests need --chat-template.",
+        ),
+    ),
 )
 CONFIG_FORMAT = choice(
     "auto",
@@ -332,7 +352,7 @@ LOAD_FORMAT = choice(
     safetensors=False,
     dummy=True,
     aliases=dict.fromkeys(
-        ("hf", "fastsafetensors", "instanttensor", "mistral", "runai_streamer"),
+        ("hf", "fastsafetensors", "instanttensor", "ipc_cache", "mistral", "runai_streamer"),
         AdjustedValue(False, "the safetensors files are read by Stoker's own loader."),
     ),
 )

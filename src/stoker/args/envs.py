@@ -1,5 +1,6 @@
 """The table of environment variables that `stoker serve` reads, in the same rows as the flags."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from stoker.args import arg_types as types
@@ -23,7 +24,16 @@ CPU_KVCACHE_SPACE = supported(
 
 _INTERNAL = "it tunes vLLM's internals"
 _NO_ROUTES = "Stoker does not have those routes"
+_NO_USAGE_STATS = "Stoker sends no usage statistics"
+_STALL_TIMEOUT = "a load or a step may take any time while it progresses; see --stall-timeout"
 _NOT_THE_LISTENER = "it names vLLM's internal sockets; the listener takes --host and --port"
+
+# vLLM has dozens of variables for its kernel and communication libraries, and each release
+# renames some. They are recognized by the library's name.
+_KERNEL_VARIABLE = re.compile(
+    r"VLLM_(\w+_)?(ALLREDUCE|DEEP_GEMM|DEEPEP|FLASHINFER|INDUCTOR|MARLIN|NCCL|ROCM|TRITON|TRTLLM"
+    r"|XLA|XPU)(_\w+)?"
+)
 
 # fmt: off
 ENV_VARS: tuple[Flag, ...] = (
@@ -60,7 +70,10 @@ ENV_VARS: tuple[Flag, ...] = (
     supported("VLLM_ENABLE_RESPONSES_API_STORE", types.SWITCH, "http.store_responses",
               "0 stores no response of /v1/responses"),
     ignored("VLLM_CACHE_ROOT", types.TEXT, _INTERNAL),
+    ignored("VLLM_DISABLE_COMPILE_CACHE", types.TEXT, _INTERNAL),
     ignored("VLLM_ENABLE_V1_MULTIPROCESSING", types.TEXT, _INTERNAL),
+    ignored("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", types.TEXT, _INTERNAL),
+    ignored("VLLM_USE_RUST_FRONTEND", types.TEXT, _INTERNAL),
     ignored("VLLM_USE_FLASHINFER_SAMPLER", types.TEXT, _INTERNAL),
     ignored("VLLM_USE_V2_MODEL_RUNNER", types.TEXT, _INTERNAL),
     ignored("VLLM_WORKER_MULTIPROC_METHOD", types.TEXT, _INTERNAL),
@@ -73,7 +86,10 @@ ENV_VARS: tuple[Flag, ...] = (
     ignored("VLLM_SERVER_DEV_MODE", types.TEXT, _NO_ROUTES),
     ignored("VLLM_HOST_IP", types.TEXT, _NOT_THE_LISTENER),
     ignored("VLLM_PORT", types.TEXT, _NOT_THE_LISTENER),
-    ignored("VLLM_NO_USAGE_STATS", types.TEXT, "Stoker sends no usage statistics"),
+    ignored("VLLM_DO_NOT_TRACK", types.TEXT, _NO_USAGE_STATS),
+    ignored("VLLM_NO_USAGE_STATS", types.TEXT, _NO_USAGE_STATS),
+    ignored("VLLM_ENGINE_READY_TIMEOUT_S", types.TEXT, _STALL_TIMEOUT),
+    ignored("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", types.TEXT, _STALL_TIMEOUT),
     ignored("VLLM_MEDIA_URL_ALLOW_REDIRECTS", types.TEXT,
             "an image's redirects are followed, and each is checked as its URL was"),
     refused("VLLM_MODEL_REDIRECT_PATH", types.TEXT,
@@ -86,11 +102,20 @@ ENV_VARS: tuple[Flag, ...] = (
 # fmt: on
 
 
-def describe_unknown_env_vars(environ: Mapping[str, str]) -> Iterator[str]:
-    """Yield a sentence for each VLLM_* or STOKER_* variable that is not in the table."""
+def describe_kernel_env_vars(environ: Mapping[str, str]) -> Iterator[str]:
+    """Yield a sentence for each variable of vLLM's kernel libraries that is not in the table."""
     known = [variable.name for variable in ENV_VARS]
     for name in sorted(environ):
-        if name in known or not name.startswith(("VLLM_", "STOKER_")):
+        if name not in known and _KERNEL_VARIABLE.fullmatch(name):
+            yield f"{excerpt(name)} is ignored: it tunes vLLM's kernels."
+
+
+def describe_unknown_env_vars(environ: Mapping[str, str]) -> Iterator[str]:
+    """Yield a sentence for each VLLM_* or STOKER_* variable that is not recognized."""
+    known = [variable.name for variable in ENV_VARS]
+    for name in sorted(environ):
+        is_recognized = name in known or _KERNEL_VARIABLE.fullmatch(name)
+        if is_recognized or not name.startswith(("VLLM_", "STOKER_")):
             continue
         hint = did_you_mean(name, known, cutoff=0.85)
         # Kubernetes sets many STOKER_* for a service of that name; only a near miss is a typo.

@@ -25,6 +25,18 @@ FAIL_ON_ENVIRON_VALIDATION = supported(
 )
 
 _RANKS = integer(1, 256)
+DATA_PARALLEL_SIZE = supported(
+    "--data-parallel-size -dp",
+    _RANKS,
+    "parallel.data_parallel_size",
+    "Number of data-parallel replicas",
+)
+DATA_PARALLEL_SIZE_LOCAL = supported(
+    "--data-parallel-size-local -dpl",
+    types.NATURAL,
+    "",
+    "Must equal --data-parallel-size, since one command starts every replica",
+)
 
 # Unformatted, so that it reads as a table.
 # fmt: off
@@ -108,8 +120,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
                   "Number of tensor-parallel ranks"),
         supported("--pipeline-parallel-size -pp", _RANKS, "parallel.pipeline_parallel_size",
                   "Number of pipeline stages"),
-        supported("--data-parallel-size -dp", _RANKS, "parallel.data_parallel_size",
-                  "Number of data-parallel replicas"),
+        DATA_PARALLEL_SIZE,
+        DATA_PARALLEL_SIZE_LOCAL,
         supported("--enable-expert-parallel -ep", types.SWITCH, "parallel.enable_expert_parallel",
                   "Distribute whole MoE experts over all TP and DP ranks"),
         supported("--api-server-count -asc", integer(1, 64), "parallel.api_server_count",

@@ -1,6 +1,8 @@
-"""The flags of vLLM that change no result there, or only tune a feature that is refused here.
+"""The flags of vLLM that only tune its speed or memory, or a feature that is refused here.
 
 Each is accepted with a log line. A key inside one can still be refused: see `refused_flags.py`.
+A flag that gives up precision for speed belongs here, and one that asks for more precision than
+Stoker would use does not.
 """
 
 from stoker.args import arg_types as types
@@ -18,6 +20,9 @@ _TABLE: dict[str, dict[ArgType, str]] = {
     "Stoker runs no code from a checkpoint": {
         types.SWITCH: "--trust-remote-code",
         types.TEXT: "--code-revision",
+    },
+    "Stoker runs no plugin, and derives a parser that it lacks from the chat template": {
+        types.TEXT: "--reasoning-parser-plugin --tool-parser-plugin",
     },
     "it tunes vLLM's compiler": {
         types.UNCHECKED_JSON: "--compilation-config,-cc --optimization-level,-O",
@@ -46,13 +51,25 @@ _TABLE: dict[str, dict[ArgType, str]] = {
     },
     "it tunes vLLM's processes and their communication": {
         types.SWITCH: """--disable-custom-all-reduce --disable-nccl-for-dp-synchronization
-            --enable-batch-sharded-sampling --enable-dbo --enable-hc-sp --enable-shm-tensor-arena
-            --numa-bind""",
-        types.NATURAL: """--cpu-distributed-timeout-seconds --dbo-decode-token-threshold
-            --dbo-prefill-token-threshold --distributed-timeout-seconds --dp-sync-interval
-            --renderer-num-workers --ubatch-size""",
+            --enable-batch-sharded-sampling --enable-dbo --enable-eplb --enable-hc-sp
+            --enable-shm-tensor-arena --numa-bind""",
+        types.NATURAL: """--cpu-distributed-timeout-seconds --data-parallel-rpc-port,-dpp
+            --dbo-decode-token-threshold --dbo-prefill-token-threshold
+            --distributed-timeout-seconds --dp-sync-interval --master-port --renderer-num-workers
+            --ubatch-size""",
         types.WORD: "--all2all-backend --expert-placement-strategy",
         types.NAMES: "--numa-bind-cpus --numa-bind-nodes",
+    },
+    "ranks do not divide the KV cache by position, so it may hold fewer tokens than in vLLM": {
+        types.COUNT: "--decode-context-parallel-size,-dcp",
+    },
+    "recurrent states are always kept in float32": {
+        types.WORD: "--mamba-cache-dtype --mamba-ssm-cache-dtype",
+        types.SWITCH: "--enable-mamba-cache-stochastic-rounding",
+    },
+    "the vision encoder always computes in --dtype": {
+        types.WORD: "--mm-encoder-attn-dtype",
+        types.TEXT: "--mm-encoder-fp8-scale-path",
     },
     "an fp8 cache always scales each token": {types.SWITCH: "--calculate-kv-scales"},
     "a failed worker is always replaced": {
@@ -78,6 +95,7 @@ _TABLE: dict[str, dict[ArgType, str]] = {
     "Stoker takes no video or audio": {
         types.OBJECT: "--media-io-kwargs",
         types.WORD: "--video-pruning-method",
+        _NUMBER: "--video-pruning-rate",
     },
     "it sets vLLM's own statistics and profiling": {
         types.SWITCH: """--aggregate-engine-logging --cudagraph-metrics

@@ -8,47 +8,39 @@ from typing import Any, NamedTuple
 
 from stoker.args import arg_types as types
 from stoker.args.base import Flag, refused
-from stoker.args.numbers import number
 from stoker.config.validation import KeyPath, Origin, walk
 from stoker.errors import UsageError
 
 LORA = "Merge the adapter into the model and serve the result"
 PLUGIN = "Stoker cannot load classes written for vLLM: leave it out"
 _EXTRA_OUTPUT = "Responses cannot include that: leave it out"
-_STATE_PRECISION = "Recurrent states are kept in float32: leave it out"
 
 _PARALLELISM = "Leave it out: -tp, -pp and -dp divide the work, and Ray spans machines"
 _POOLING = "Stoker only generates text: use another server for embeddings and scores"
 _OFFLOAD = "Weights cannot be offloaded: use -tp, -pp or --quantization to fit them"
 _DISAGGREGATION = "Disaggregated serving is not implemented: leave it out"
-_ENCODER_PRECISION = "The vision encoder computes in --dtype: leave it out"
 _HEADERS = "A request's headers may take 64 KiB in all: put a proxy in front for other limits"
 _FINGERPRINT = "system_fingerprint is always a digest of the weights and settings: leave it out"
 _HTTP = "Leave it out, and use the HTTP API"
-_STATE_DTYPES = ("auto", "float32")
 
 # Unformatted, so that it reads as a table.
 # fmt: off
 REFUSED: tuple[Flag, ...] = (
     # Parallelism and offloading.
-    refused("--decode-context-parallel-size -dcp", types.COUNT, _PARALLELISM, unless=(1,)),
     refused("--prefill-context-parallel-size -pcp", types.COUNT, _PARALLELISM, unless=(1,)),
     refused("--nnodes -n", types.COUNT, _PARALLELISM, unless=(1,)),
     refused("--node-rank -r", types.NATURAL, _PARALLELISM, unless=(0,)),
     refused("--master-addr", types.TEXT, _PARALLELISM, unless=("127.0.0.1",)),
-    refused("--master-port", types.NATURAL, _PARALLELISM, unless=(29501,)),
     refused("--headless", types.SWITCH, _PARALLELISM),
     refused("--data-parallel-address -dpa", types.TEXT, _PARALLELISM, unless=("127.0.0.1",)),
-    refused("--data-parallel-backend -dpb", types.WORD, _PARALLELISM, unless=("mp",)),
+    refused("--data-parallel-backend -dpb", types.WORD,
+            "Use --distributed-executor-backend ray", unless=("mp",)),
     refused("--data-parallel-external-lb -dpe", types.SWITCH, _PARALLELISM),
     refused("--data-parallel-hybrid-lb -dph", types.SWITCH, _PARALLELISM),
     refused("--data-parallel-multi-port-external-lb -dpm", types.SWITCH, _PARALLELISM),
     refused("--data-parallel-rank -dpn", types.NATURAL, _PARALLELISM, unless=(0,)),
-    refused("--data-parallel-rpc-port -dpp", types.NATURAL, _PARALLELISM, unless=(29550,)),
-    refused("--data-parallel-size-local -dpl", types.NATURAL, _PARALLELISM, unless=(1,)),
     refused("--data-parallel-start-rank -dpr", types.NATURAL, _PARALLELISM, unless=(0,)),
     refused("--enable-elastic-ep", types.SWITCH, _PARALLELISM),
-    refused("--enable-eplb", types.SWITCH, _PARALLELISM),
     refused("--device-ids", types.COMMA_LIST, "Choose the devices with CUDA_VISIBLE_DEVICES"),
     refused("--cpu-offload-gb", types.GIB, _OFFLOAD, unless=(0,)),
     refused("--offload-group-size", types.NATURAL, _OFFLOAD, unless=(0,)),
@@ -69,6 +61,7 @@ REFUSED: tuple[Flag, ...] = (
     refused("--pooler-config --override-pooler-config", types.OBJECT, _POOLING, unless=({},)),
     refused("--diffusion-config -dc", types.OBJECT, "Use another server for diffusion",
             unless=({},)),
+    refused("--omni", types.SWITCH, "Stoker only generates text: use vLLM-Omni for other outputs"),
     refused("--model-weights", types.TEXT, "Download the weights, and serve their directory"),
     refused("--hf-config-path", types.TEXT,
             "Use --hf-overrides, or put that config.json beside the weights"),
@@ -78,14 +71,8 @@ REFUSED: tuple[Flag, ...] = (
             "Use --quantization w8a8 or w4a8, or serve a quantized checkpoint", unless=({},)),
     refused("--kv-cache-dtype-skip-layers", types.NAMES,
             "All layers share one --kv-cache-dtype: leave out both for full precision"),
-    refused("--mamba-cache-dtype", types.WORD, _STATE_PRECISION, unless=_STATE_DTYPES),
-    refused("--mamba-ssm-cache-dtype", types.WORD, _STATE_PRECISION, unless=_STATE_DTYPES),
-    refused("--enable-mamba-cache-stochastic-rounding", types.SWITCH, _STATE_PRECISION),
-    refused("--mm-encoder-attn-dtype", types.WORD, _ENCODER_PRECISION),
-    refused("--mm-encoder-fp8-scale-path", types.TEXT, _ENCODER_PRECISION),
-    refused("--mm-encoder-fp8-scale-save-path", types.TEXT, _ENCODER_PRECISION),
-    refused("--video-pruning-rate", number("X"), "Stoker takes no video: leave it out",
-            unless=(0,)),
+    refused("--mm-encoder-fp8-scale-save-path", types.TEXT,
+            "The vision encoder computes in --dtype, and has no scales to save: leave it out"),
 
     # Other request and response features.
     refused("--use-fp64-gumbel", types.SWITCH,
@@ -124,9 +111,7 @@ REFUSED: tuple[Flag, ...] = (
     refused("--io-processor-plugin", types.TEXT, PLUGIN),
     refused("--logits-processors", types.NAMES, PLUGIN),
     refused("--model-class-overrides", types.OBJECT, PLUGIN, unless=({},)),
-    refused("--reasoning-parser-plugin", types.TEXT, PLUGIN),
     refused("--scheduler-cls", types.TEXT, PLUGIN),
-    refused("--tool-parser-plugin", types.TEXT, PLUGIN),
     refused("--worker-cls", types.TEXT, PLUGIN, unless=("auto",)),
     refused("--worker-extension-cls", types.TEXT, PLUGIN),
     refused("--grpc", types.SWITCH, _HTTP),
@@ -153,12 +138,8 @@ _IMAGES = "Images are composited on white and read as RGB: convert them in the c
 _REFUSED_KEYS: dict[str, dict[KeyPath, _RefusedKey]] = {
     "--attention-config": {
         ("use_non_causal",): _RefusedKey((False,), "Attention is always causal: leave it out"),
-        ("indexer_kv_dtype",): _RefusedKey(
-            ("auto",), "Set the cache's precision by --kv-cache-dtype"
-        ),
     },
     "--default-chat-template-kwargs": {("chat_template",): _RefusedKey((), "Use --chat-template")},
-    "--mamba-config": {("enable_stochastic_rounding",): _RefusedKey((False,), _STATE_PRECISION)},
     "--media-io-kwargs": {
         ("image", "rgba_background_color"): _RefusedKey(([255, 255, 255],), _IMAGES),
         ("image", "image_mode"): _RefusedKey(("RGB",), _IMAGES),

@@ -11,9 +11,22 @@ import msgspec
 from stoker.args import json_values
 from stoker.args.arg_types import BATCH_FILE, CHAT_TEMPLATE, DIRECTORIES
 from stoker.args.base import AdjustedValue, Flag, InvalidValue
-from stoker.args.envs import CPU_KVCACHE_SPACE, ENV_VARS, describe_unknown_env_vars
+from stoker.args.envs import (
+    CPU_KVCACHE_SPACE,
+    ENV_VARS,
+    describe_kernel_env_vars,
+    describe_unknown_env_vars,
+)
 from stoker.args.error_text import excerpt
-from stoker.args.flags import CONFIG, DEFAULT_MODEL, FAIL_ON_ENVIRON_VALIDATION, FLAGS, MODEL
+from stoker.args.flags import (
+    CONFIG,
+    DATA_PARALLEL_SIZE,
+    DATA_PARALLEL_SIZE_LOCAL,
+    DEFAULT_MODEL,
+    FAIL_ON_ENVIRON_VALIDATION,
+    FLAGS,
+    MODEL,
+)
 from stoker.args.json_keys import KEYS_FOR_FLAGS, check_json_flag, check_overridden_json_flag
 from stoker.args.parser import SERVE_PARSER, FlagParser, ParsedArgv, RawArg
 from stoker.args.speculative import build_speculative_config
@@ -142,6 +155,7 @@ class _Resolver:
                 continue
             if variable is CPU_KVCACHE_SPACE or variable.config_path not in set_by_flags:
                 self._read_arg(RawArg(variable, (text,)))
+        self.notices += describe_kernel_env_vars(environ)
         if self.values.get(FAIL_ON_ENVIRON_VALIDATION):
             self.errors += describe_unknown_env_vars(environ)
         else:
@@ -154,6 +168,12 @@ class _Resolver:
         for name, required in _REQUIREMENTS:
             if name in names and required not in names:
                 self.errors.append(f"{name} needs {required}.")
+        num_local = self.values.get(DATA_PARALLEL_SIZE_LOCAL, 1)  # 1 is vLLM's default.
+        if num_local not in (1, self.values.get(DATA_PARALLEL_SIZE)):
+            self.errors.append(
+                f"{DATA_PARALLEL_SIZE_LOCAL.name} {num_local} is not supported. One command starts "
+                f"all of {DATA_PARALLEL_SIZE.name}: leave it out, and use Ray to span machines."
+            )
         sizes = [name for name in _KV_CACHE_SIZE_FLAGS if name in names]
         self.notices += [f"{name} is ignored: {sizes[0]} sizes the KV cache." for name in sizes[1:]]
 

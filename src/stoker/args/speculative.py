@@ -1,14 +1,24 @@
 """Builds the SpeculativeConfig from --speculative-config and the flags that set its keys."""
 
+import re
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import msgspec
 
+from stoker.args.error_text import excerpt
 from stoker.config import SpeculativeConfig
 from stoker.errors import UsageError
 
 DEFAULT_PROMPT_LOOKUP = 5
 DEFAULT_NUM_SPECULATIVE_TOKENS = 5
+
+_NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
+# Draft heads read the served model's hidden states, so they cannot run as a draft model. They are
+# published under their method's name, which vLLM goes by too. Gemma's MTP heads are "assistants".
+_DRAFT_HEAD = re.compile(
+    r"(?<![a-z])(eagle|dflash|dspark|medusa|mtp|speculator|assistant$)(?![a-z])", re.IGNORECASE
+)
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 
@@ -33,14 +43,13 @@ def build_speculative_config(
     except msgspec.ValidationError as error:
         raise UsageError(f"--speculative-config: {error}.") from None
 
-    method = keys.method or ("ngram" if keys.model in ("ngram", "[ngram]") else "draft_model")
-    if method not in ("ngram", "draft_model") or (method != "ngram" and not keys.model):
-        notices.append(
-            "Serving without speculative decoding, which changes no output: the supported methods "
-            "are ngram, and draft_model with a model."
-        )
+    method = "ngram" if keys.method in _NGRAM_NAMES else keys.method
+    if method is None:
+        method = "ngram" if keys.model in _NGRAM_NAMES else "draft_model"
+    if reason := _why_unsupported(method, keys):
+        notices.append(f"Serving without speculative decoding, which changes no output: {reason}.")
         return None
-    if method == "ngram" and keys.model not in (None, "ngram", "[ngram]"):
+    if method == "ngram" and keys.model not in (None, *_NGRAM_NAMES):
         notices.append("--speculative-config: model is ignored, as the method ngram needs none.")
     low = keys.prompt_lookup_min or keys.prompt_lookup_max or DEFAULT_PROMPT_LOOKUP
     high = keys.prompt_lookup_max or low
@@ -53,3 +62,19 @@ def build_speculative_config(
         prompt_lookup_min=low,
         prompt_lookup_max=high,
     )
+
+
+def _why_unsupported(method: str, keys: _SpeculativeKeys) -> str | None:
+    """Say why Stoker cannot speculate in this way. None if it can."""
+    if method == "ngram":
+        return None
+    if method != "draft_model":
+        return f"the method {excerpt(method)} is not implemented, and ngram and draft_model are"
+    if not keys.model:
+        return "name a draft model, or use the method ngram"
+    if keys.method is None and _DRAFT_HEAD.search(PurePath(keys.model).name):
+        return (
+            f"{excerpt(keys.model)} is named like a draft head, such as EAGLE or MTP, and those "
+            "are not implemented. If it is a whole model, set the method to draft_model"
+        )
+    return None
