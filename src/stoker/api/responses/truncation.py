@@ -65,9 +65,9 @@ def truncate(
         total = 0
         if insert_images:
             prompt = insert_images(text)
-            tiles = len([slot for slot in prompt.tiles if slot is not None])
             text = prompt.text
-            total = tiles * (prompt.token.tokens_per_tile - 1)
+            runs = [length for item in prompt.items if item for length in item.run_lengths]
+            total = sum(runs) - len(runs)  # The text has one token for each run.
         for ids in tokenizer.encode_in_parts(text, special=False):
             if (total := total + len(ids)) > max_len:
                 break
@@ -237,6 +237,10 @@ def _allow_dropped_images(insert_images: ImageInserter, messages: list[Message])
         dropped = set(range(total)) - set(placeholders.split(text)[1])
         whole = insert_images("".join(map(placeholders.placeholder, dropped)) + "\0" + text)
         before, _, rest = whole.text.partition("\0")
-        return MultiModalPrompt(rest, whole.token, whole.tiles[before.count(whole.token.text) :])
+        items = list(whole.items)
+        num_runs = before.count(whole.token.text)
+        while num_runs and (item := items.pop(0)):
+            num_runs -= len(item.run_lengths)
+        return MultiModalPrompt(rest, whole.token, items)
 
     return insert
