@@ -27,7 +27,7 @@ from stoker.ops.interface import LogprobRequest, SamplingMetadata, TokenTable
 from tests.support import meta_device
 
 # For sm_80 the limit is that of sm_86 and sm_89, which run the same code with less.
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 MATMUL_KERNELS = ("matmul", "paged_attention", "mla_attention", "indexer_scores")
 LAYERS = 6  # Enough for every kind.
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -83,7 +83,7 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
     model, runner, kernels = setup.model, meta_device.open_runner(setup), {}
 
     def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
-        made = kernel.run(*arguments, grid=grid, warmup=True, **COMPILE_OPTIONS, **fixed)
+        made = kernel.run(*arguments, grid=grid, warmup=True, **COMPILE_OPTIONS | fixed)
         kernels[made.hash] = made
 
     def run(steps: list[tuple[int, int]]) -> None:

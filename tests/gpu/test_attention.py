@@ -72,6 +72,17 @@ def test_attention(ops, reference, cast, close, dtype, spec, group, block_size):
         )
 
 
+@pytest.mark.parametrize(
+    ("window", "softcap", "has_sinks"), [(None, 2.0, False), (None, 0.0, True), (24, 30.0, True)]
+)
+def test_a_soft_cap_and_sinks(ops, reference, cast, close, dtype, window, softcap, has_sinks):
+    case = heads([2, LONG], KVSpec(2, 20, window), 2, cast)
+    sinks = torch.tensor([3, -1, 0.5, -torch.inf]) if has_sinks else None
+    pairs = [(o, case.cache(o, dtype)) for o in (ops, reference)]
+    for ranges in (case.full_chunks, case.last[1:]):  # The second is split.
+        close(*(case.run(o, "attention", c, ranges, 0.5, softcap, sinks) for o, c in pairs))
+
+
 @pytest.mark.parametrize("window", [None, 24])
 def test_image_tokens_attend_bidirectionally(ops, reference, window):
     case = heads([90], KVSpec(1, 32, window), 2)

@@ -132,6 +132,19 @@ def test_fused_moe(ops, reference, cast, close, dtype, spec, rows):
         close(reference.fused_moe(x, chosen, weights, *stacks, 1), expected)
 
 
+@pytest.mark.parametrize("spec", [None, QUANT_SPECS[0]], ids=str)
+@pytest.mark.parametrize("inputs_per_row", [1, 3])
+def test_grouped_linear(ops, cast, close, dtype, spec, inputs_per_row):
+    """Three of five experts are local, and a padding row has none."""
+    experts, floats = make(ops, dtype, 3, [(16, spec)], 40)
+    x = cast(torch.randn(9, inputs_per_row * 40 + 8))[:, :-8]
+    chosen = torch.rand(9, 5).topk(3).indices.int()
+    chosen[-1] = -1
+    matrices = torch.nn.functional.pad(floats, (0, 0, 0, 0, 1, 1))[chosen]
+    expected = matrices @ x.float().unflatten(1, (inputs_per_row, 40, 1))
+    close(ops.grouped_linear(x, chosen, ops.stack_matrices(experts), 1), expected.flatten(1))
+
+
 def test_bmm(ops, cast, close, dtype):
     (heads, floats), x = make(ops, dtype, 3, [(20, None)], 14), cast(torch.randn(19, 3 * 18))
     expected = torch.einsum("rhk,hnk->rhn", x.float().view(19, 3, 18)[..., :14], floats)

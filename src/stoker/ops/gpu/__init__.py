@@ -2,12 +2,16 @@
 
 from stoker.ops.gpu.attention import GpuAttention
 from stoker.ops.gpu.moe import GpuMoE
+from stoker.ops.gpu.program import GpuProgram
+from stoker.ops.gpu.recurrent import GpuRecurrent
 from stoker.ops.gpu.sampling import GpuSampling
 from stoker.ops.interface import Ops
 from stoker.ops.reference.communicator import ReferenceCommunicators
 
 
-class GpuOps(GpuMoE, GpuAttention, GpuSampling, ReferenceCommunicators, Ops):
+class GpuOps(
+    GpuMoE, GpuProgram, GpuAttention, GpuRecurrent, GpuSampling, ReferenceCommunicators, Ops
+):
     """All operations for an NVIDIA GPU, or for Triton's interpreter."""
 
     numerics_version = 2

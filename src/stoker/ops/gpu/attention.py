@@ -16,7 +16,7 @@ from stoker.ops.gpu.base import (
     next_power_of_2,
     row_stride,
 )
-from stoker.ops.gpu.kernels import attention, gated_delta, kv_cache, topk
+from stoker.ops.gpu.kernels import attention, gated_delta, kv_cache, recurrent, topk
 from stoker.ops.interface import ForwardBatch, GatedDeltaWeights, MLASpec, RecurrentSpec
 from stoker.ops.reference.attention import PagedCache, ReferenceAttention
 
@@ -40,7 +40,15 @@ class GpuAttention(GpuBase, ReferenceAttention):
     """Each operation writes the step's keys to the KV cache first, and reads only from there."""
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache, batch: ForwardBatch, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: PagedCache,
+        batch: ForwardBatch,
+        scale: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if cache.exponents is None:
             self._write_cache(cache, batch, k, v)
@@ -63,7 +71,8 @@ class GpuAttention(GpuBase, ReferenceAttention):
                 attention.paged_attention, (num_tiles * num_kv_heads, 1, num_splits),
                 q, self._fp8_view(cache.data), cache.exponents, out, lse,
                 batch.query_start_loc, batch.positions, batch.last_visible,
-                *batch.block_tables[cache.group_id], num_seqs, row_stride(q), scale * LOG2_E,
+                *batch.block_tables[cache.group_id], num_seqs, row_stride(q),
+                (softcap or scale) * LOG2_E, scale / softcap if softcap else None, sinks,
                 NUM_KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim, WINDOW=window or 0,
                 PAGE_SIZE=cache.data.shape[1], BLOCK_D=block_d,
                 maxnreg=MAX_REGISTERS, **config._asdict(),
@@ -162,10 +171,10 @@ class GpuAttention(GpuBase, ReferenceAttention):
         qkv = mixed_qkv.new_empty(mixed_qkv.shape, dtype=torch.float32)
         saved_conv_state = qkv.new_empty(num_seqs, spec.conv_kernel_size, spec.conv_dim)
         self._launch_elementwise(
-            gated_delta.causal_conv1d, num_tokens, spec.conv_dim,
+            recurrent.causal_conv1d, num_tokens, spec.conv_dim,
             mixed_qkv, weights.conv_weight, cache.data, qkv, saved_conv_state,
             batch.seq_index, batch.query_start_loc, read_slots, num_tokens, row_stride(mixed_qkv),
-            KERNEL_SIZE=spec.conv_kernel_size, SLOT_SIZE=cache.data.shape[2],
+            KERNEL_SIZE=spec.conv_kernel_size, SLOT_SIZE=cache.data.shape[2], APPLY_SILU=True,
         )  # fmt: skip
         out = mixed_qkv.new_empty(num_tokens, spec.num_v_heads * spec.head_v_dim)
         num_v_tiles = ceil_div(spec.head_v_dim, STATE_BLOCK_V)

@@ -65,7 +65,7 @@ class GpuBase(ReferenceBase):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """Launches a Triton kernel, compiling it if need be, and ticks the heartbeat."""
         with self._compiling:
-            kernel.run(*arguments, grid=grid, warmup=False, **COMPILE_OPTIONS, **constants)
+            kernel.run(*arguments, grid=grid, warmup=False, **COMPILE_OPTIONS | constants)
         self._tick()
 
     def _launch_elementwise(

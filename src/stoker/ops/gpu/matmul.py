@@ -61,8 +61,13 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
         matrices: PackedMatrices,
         bias: Tensor | None = None,
         pairs: SortedPairs | None = None,
+        *,
+        zero_fill: bool = False,
     ) -> Tensor:
-        """Multiplies by one matrix, by one for each head, or with `pairs` by each pair's expert."""
+        """Multiplies by one matrix, by one for each head, or with `pairs` by each pair's expert.
+
+        The rows of pairs whose experts are not in the stack are undefined, unless `zero_fill`.
+        """
         in_features, out_features = matrices.format.in_features, matrices.format.out_features
         num_matrices = matrices.num_matrices
         x = x.to(TORCH_DTYPES[matrices.format.dtype])
@@ -78,7 +83,8 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
             config = self._matmul_config(matrices, num_rows, is_moe=False)
             num_m_tiles = ceil_div(num_rows, config.BLOCK_M)
         head_strides = (x.shape[1] // num_heads, out_features) if num_heads > 1 else (0, 0)
-        out = x.new_empty(num_rows, num_heads * out_features)
+        allocate = x.new_zeros if zero_fill else x.new_empty
+        out = allocate(num_rows, num_heads * out_features)
         for segment in matrices.segments:
             inputs, spec = x, segment.spec
             num_outputs = segment.stop - segment.start

@@ -42,12 +42,8 @@ class GpuMoE(GpuMatmul, ReferenceMoE, GpuRowwise):
         first_expert: int = 0,
     ) -> Tensor:
         num_tokens, top_k = topk_ids.shape
-        num_pairs, num_experts = num_tokens * top_k, down.num_matrices
-        pairs = SortedPairs(topk_ids.new_empty(num_pairs), topk_ids.new_empty(num_experts + 1))
-        self.launch(
-            kernels.sort_by_expert, (num_experts,),
-            topk_ids, *pairs, num_pairs, first_expert, BLOCK=ELEMENTWISE_BLOCK,
-        )  # fmt: skip
+        num_experts = down.num_matrices
+        pairs = self._sort_by_expert(topk_ids, first_expert, num_experts)
         gate, up = self._matmul(x, gate_up, pairs=pairs).chunk(2, dim=1)
         expert_outputs = self._matmul(self.activate(gate, "silu", up), down, pairs=pairs)
         out = expert_outputs.new_empty(num_tokens, down.format.out_features)
@@ -58,5 +54,22 @@ class GpuMoE(GpuMatmul, ReferenceMoE, GpuRowwise):
         )  # fmt: skip
         return out
 
+    def grouped_linear(
+        self, x: Tensor, topk_ids: Tensor, experts: PackedMatrices, first_expert: int = 0
+    ) -> Tensor:
+        pairs = self._sort_by_expert(topk_ids.contiguous(), first_expert, experts.num_matrices)
+        if x.shape[1] != experts.format.in_features:
+            x = x.reshape(topk_ids.numel(), experts.format.in_features)
+        return self._matmul(x, experts, pairs=pairs, zero_fill=True).view(len(topk_ids), -1)
+
     def bmm(self, x: Tensor, heads: PackedMatrices) -> Tensor:
         return self._matmul(x, heads)
+
+    def _sort_by_expert(self, topk_ids: Tensor, first_expert: int, num_experts: int) -> SortedPairs:
+        num_pairs = topk_ids.numel()
+        pairs = SortedPairs(topk_ids.new_empty(num_pairs), topk_ids.new_empty(num_experts + 1))
+        self.launch(
+            kernels.sort_by_expert, (num_experts,),
+            topk_ids, *pairs, num_pairs, first_expert, BLOCK=ELEMENTWISE_BLOCK,
+        )  # fmt: skip
+        return pairs

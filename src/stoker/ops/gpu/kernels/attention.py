@@ -12,6 +12,9 @@ from triton.language import tensor as Value
 
 from stoker.ops.gpu.kernels.fp8 import upcast
 from stoker.ops.gpu.kernels.kv_cache import apply_scales, exponent_pointers, row_pointers
+from stoker.ops.gpu.kernels.rowwise import tanh
+
+LOG2_E = constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["num_seqs"])
@@ -19,6 +22,7 @@ def paged_attention(
     q: Value, cache: Value, exponents: Value, out: Value, lse: Value,
     query_start_loc: Value, positions: Value, last_visible: Value,
     block_ids: Value, seq_offsets: Value, num_seqs: Value, q_stride: Value, scale_log2: Value,
+    tanh_scale: Value, sinks: Value,
     NUM_KV_HEADS: constexpr, GROUP: constexpr, HEAD_DIM: constexpr, WINDOW: constexpr,
     PAGE_SIZE: constexpr, BLOCK_D: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
@@ -26,6 +30,7 @@ def paged_attention(
 
     A tile's rows are one sequence's tokens times the GROUP query heads that share the KV head.
     `exponents` is None unless the cache is FP8, and `lse` is None unless the keys are split.
+    With a soft cap, `scale_log2` applies to tanh(`tanh_scale` * score). Otherwise that is None.
     """
     ROW_SIZE: constexpr = 2 * NUM_KV_HEADS * HEAD_DIM
     NUM_SCALES: constexpr = 0 if exponents is None else 2 * NUM_KV_HEADS
@@ -60,6 +65,11 @@ def paged_attention(
     row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    # A sink is one more key, of the first split, whose value is zero.
+    if sinks is not None:  # noqa: SIM102
+        if tl.program_id(2) == 0:
+            row_max = tl.load(sinks + head) * LOG2_E
+            row_sum += 1
     split_start, split_end = _split_range(key_start, key_end, BLOCK_N)
     for tile_start in range(split_start, split_end, BLOCK_N):
         n = tile_start + tl.arange(0, BLOCK_N)
@@ -76,6 +86,8 @@ def paged_attention(
             keys = apply_scales(keys, scales + kv_head * PAGE_SIZE, key_mask)
             values = apply_scales(values, scales + (NUM_KV_HEADS + kv_head) * PAGE_SIZE, key_mask)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if tanh_scale is not None:
+            scores = tanh(scores * tanh_scale)
         if WINDOW:
             visible = (n[None, :] <= last_key[:, None]) & (n[None, :] >= first_key[:, None])
             scores = tl.where(visible, scores, -float("inf"))

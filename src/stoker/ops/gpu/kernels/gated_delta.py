@@ -1,4 +1,4 @@
-"""Gated DeltaNet's causal convolution and recurrence.
+"""Gated DeltaNet's recurrence, which follows `causal_conv1d` of recurrent.py.
 
 Prefill also goes token by token, so that chunking changes no bit. A step may write the state slot
 that it reads. So `causal_conv1d` only reads slots, and saves a copy of their convolution state, and
@@ -11,36 +11,6 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 
 from stoker.ops.gpu.kernels.rowwise import sigmoid
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def causal_conv1d(
-    x: Value, conv_weight: Value, slots: Value, out: Value, saved_conv_state: Value,
-    seq_index: Value, query_start_loc: Value, read_slots: Value, num_tokens: Value, x_stride: Value,
-    KERNEL_SIZE: constexpr, SLOT_SIZE: constexpr,
-    WIDTH: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
-) -> None:  # fmt: skip
-    """A depthwise convolution and SiLU. Inputs from before this step come from the state slot."""
-    STATE_LEN: constexpr = KERNEL_SIZE - 1
-    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    channel = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    mask = (token < num_tokens) & (channel < WIDTH)
-    seq = tl.load(seq_index + token, token < num_tokens, 0).to(tl.int64)
-    first_token = tl.load(query_start_loc + seq)
-    slot = tl.load(read_slots + seq).to(tl.int64)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for tap in tl.static_range(KERNEL_SIZE):
-        index = token - first_token + tap  # Counted from the oldest input that the slot holds.
-        state_pointers = slots + slot * SLOT_SIZE + index * WIDTH + channel
-        old = tl.load(state_pointers, mask & (index < STATE_LEN) & (slot >= 0), 0)
-        x_pointers = x + (token + tap - STATE_LEN) * x_stride + channel
-        new = tl.load(x_pointers, mask & (index >= STATE_LEN), 0)
-        weight = tl.load(conv_weight + tap * WIDTH + channel, channel < WIDTH, 0)
-        acc += (old + new.to(tl.float32)) * weight
-        if tap < STATE_LEN:
-            saved_pointers = saved_conv_state + (seq * KERNEL_SIZE + tap) * WIDTH + channel
-            tl.store(saved_pointers, old, mask & (token == first_token))
-    tl.store(out + token * WIDTH + channel, acc * sigmoid(acc), mask)
 
 
 @triton.jit

@@ -31,6 +31,16 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + tl.exp(-x))
 
 
+@triton.jit
+def tanh(x: Value) -> Value:
+    """Near 0, where 1 - exp(-2x) would cancel, this is a Padé approximant."""
+    square, decayed = x * x, tl.exp(-2 * tl.abs(x))
+    is_small = square < 0.5
+    numerator = tl.where(x < 0, decayed - 1, 1 - decayed)
+    numerator = tl.where(is_small, x * (945 + square * (105 + square)), numerator)
+    return numerator / tl.where(is_small, 945 + square * (420 + 15 * square), 1 + decayed)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def act_and_mul(
     x: Value, multiplier: Value, out: Value, num_rows: Value, x_stride: Value,
