@@ -14,6 +14,14 @@ PagedBatch paged_batch(const PagedBatchTuple& batch) {
           pointer<int32_t>(blocks), pointer<int32_t>(block_table_offsets)};
 }
 
+using StateBatchTuple = std::tuple<int, Address, Address, Address>;  // The fields of a StateBatch.
+
+StateBatch state_batch(const StateBatchTuple& batch) {
+  const auto [num_seqs, query_start_loc, read_slots, write_slots] = batch;
+  return {num_seqs, pointer<int32_t>(query_start_loc), pointer<int32_t>(read_slots),
+          pointer<int32_t>(write_slots)};
+}
+
 void bind_types(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
@@ -46,6 +54,20 @@ void bind_types(nb::module_& m) {
                                        head_k_dim,           head_v_dim,  conv_kernel_size};
            })
       .def_prop_ro("bytes", [](const RecurrentCache& c) { return 4 * slot_floats(c); });
+  nb::class_<ConvCache>(m, "ConvCache")
+      .def("__init__",
+           [](ConvCache* self, Address data, int channels, int kernel_size) {
+             new (self) ConvCache{pointer<float>(data), channels, kernel_size};
+           })
+      .def_prop_ro("bytes", [](const ConvCache& c) { return 4 * slot_floats(c); });
+  nb::class_<LinearAttentionCache>(m, "LinearAttentionCache")
+      .def("__init__",
+           [](LinearAttentionCache* self, Address data, int num_k_heads, int num_v_heads,
+              int head_k_dim, int head_v_dim) {
+             new (self) LinearAttentionCache{pointer<float>(data), num_k_heads, num_v_heads,
+                                             head_k_dim, head_v_dim};
+           })
+      .def_prop_ro("bytes", [](const LinearAttentionCache& c) { return 4 * slot_floats(c); });
   nb::class_<MatrixStack>(m, "MatrixStack").def(nb::init<std::vector<PackedMatrix>>());
   nb::class_<RoutingConfig>(m, "RoutingConfig").def(nb::init<int, bool, bool, int, int, float>());
 }
@@ -89,21 +111,24 @@ void bind_rowwise(nb::class_<Dispatcher>& dispatcher) {
 }
 
 void bind_attention(nb::class_<Dispatcher>& dispatcher) {
-  dispatcher.def("attention", [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple v,
-                                 const KvCache& cache, PagedBatchTuple batch, Address last_visible,
-                                 int window, float scale, Address out) {
-    const MatrixView queries = matrix_view(q);
-    const int queries_per_kv = queries.width / (cache.heads * cache.head_dim);
-    const AttentionArgs args{queries.data,
-                             queries.stride,
-                             pointer<float>(out),
-                             cache,
-                             pointer<int32_t>(last_visible),
-                             queries_per_kv,
-                             window,
-                             scale};
-    self.launch(attention, args, matrix_view(k), matrix_view(v), paged_batch(batch));
-  });
+  dispatcher.def("attention",
+                 [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple v, const KvCache& cache,
+                    PagedBatchTuple batch, Address last_visible, int window, float scale,
+                    float softcap, Address sinks, Address out) {
+                   const MatrixView queries = matrix_view(q);
+                   const int queries_per_kv = queries.width / (cache.heads * cache.head_dim);
+                   const AttentionArgs args{queries.data,
+                                            queries.stride,
+                                            pointer<float>(out),
+                                            cache,
+                                            pointer<int32_t>(last_visible),
+                                            queries_per_kv,
+                                            window,
+                                            scale,
+                                            softcap,
+                                            pointer<float>(sinks)};
+                   self.launch(attention, args, matrix_view(k), matrix_view(v), paged_batch(batch));
+                 });
   dispatcher.def(
       "indexer_topk", [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple weights,
                          const KvCache& cache, PagedBatchTuple batch, Address out, int top_k) {
@@ -119,21 +144,30 @@ void bind_attention(nb::class_<Dispatcher>& dispatcher) {
         self.launch(mla_attention, in, TopkIndices{pointer<int32_t>(topk_indices), top_k}, cache,
                     paged_batch(batch), scale, matrix_view(out));
       });
+}
+
+void bind_recurrent(nb::class_<Dispatcher>& dispatcher) {
   dispatcher.def(
       "gated_delta_rule",
       [](Dispatcher& self, ViewTuple mixed_qkv, ViewTuple gates, Address conv_weight, Address decay,
-         Address bias, const RecurrentCache& cache, int num_seqs, Address query_start_loc,
-         Address read_slots, Address write_slots, ViewTuple out) {
-        const GatedDeltaArgs args{matrix_view(mixed_qkv),
-                                  matrix_view(gates),
-                                  pointer<float>(conv_weight),
-                                  pointer<float>(decay),
-                                  pointer<float>(bias),
-                                  num_seqs,
-                                  pointer<int32_t>(query_start_loc),
-                                  pointer<int32_t>(read_slots),
-                                  pointer<int32_t>(write_slots)};
+         Address bias, const RecurrentCache& cache, StateBatchTuple batch, ViewTuple out) {
+        const GatedDeltaArgs args{matrix_view(mixed_qkv),      matrix_view(gates),
+                                  pointer<float>(conv_weight), pointer<float>(decay),
+                                  pointer<float>(bias),        state_batch(batch)};
         self.launch(gated_delta_rule, args, cache, matrix_view(out));
+      });
+  dispatcher.def("causal_conv1d", [](Dispatcher& self, ViewTuple x, Address weight,
+                                     const ConvCache& cache, StateBatchTuple batch, ViewTuple out) {
+    self.launch(causal_conv1d, matrix_view(x), pointer<float>(weight), cache, state_batch(batch),
+                matrix_view(out));
+  });
+  dispatcher.def(
+      "linear_attention",
+      [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple v, ViewTuple decay, ViewTuple beta,
+         const LinearAttentionCache& cache, StateBatchTuple batch, ViewTuple out) {
+        const LinearAttentionInputs in{matrix_view(q), matrix_view(k), matrix_view(v),
+                                       matrix_view(decay), matrix_view(beta)};
+        self.launch(linear_attention, in, cache, state_batch(batch), matrix_view(out));
       });
 }
 
@@ -150,6 +184,11 @@ void bind_moe(nb::class_<Dispatcher>& dispatcher) {
     self.launch(fused_moe, matrix_view(x), pointer<int32_t>(topk_ids), matrix_view(weights),
                 gate_up, down, first_expert, matrix_view(out));
   });
+  dispatcher.def("grouped_linear", [](Dispatcher& self, ViewTuple x, Address topk_ids, int top_k,
+                                      const MatrixStack* experts, int first_expert, ViewTuple out) {
+    self.launch(grouped_linear, matrix_view(x), pointer<int32_t>(topk_ids), top_k, experts,
+                first_expert, matrix_view(out));
+  });
   dispatcher.def("bmm", [](Dispatcher& self, ViewTuple x, const MatrixStack* heads, ViewTuple out) {
     self.launch(bmm, matrix_view(x), heads, matrix_view(out));
   });
@@ -161,6 +200,7 @@ void bind_layers(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
   bind_types(m);
   bind_rowwise(dispatcher);
   bind_attention(dispatcher);
+  bind_recurrent(dispatcher);
   bind_moe(dispatcher);
 }
 

@@ -28,7 +28,7 @@ void convolve_head(CpuContext& ctx, const GatedDeltaArgs& args, const RecurrentC
   std::vector<const float*> window(cache.conv_kernel_size);
   for (int age = 0; age < past; ++age, conv_state += count) {
     // The conv state is copied, since the slot that is read may also be written.
-    const int source = args.read_slots[sequence];
+    const int source = args.batch.read_slots[sequence];
     if (source < 0) {
       std::fill_n(conv_state, count, 0.0f);
     } else {
@@ -36,12 +36,13 @@ void convolve_head(CpuContext& ctx, const GatedDeltaArgs& args, const RecurrentC
     }
     window[age + 1] = conv_state;
   }
-  for (int row = args.query_start_loc[sequence]; row < args.query_start_loc[sequence + 1]; ++row) {
+  for (int row = args.batch.query_start_loc[sequence];
+       row < args.batch.query_start_loc[sequence + 1]; ++row) {
     std::copy(window.begin() + 1, window.end(), window.begin());
     window[past] = args.mixed_qkv[row] + at;
     float* out = convolved[row] + at;
-    ctx.kernels.layers.causal_conv1d(window.data(), args.conv_weight + at, conv_dim,
-                                     cache.conv_kernel_size, count, out);
+    ctx.kernels.layers.causal_conv1d_silu(window.data(), args.conv_weight + at, conv_dim,
+                                          cache.conv_kernel_size, count, out);
     if (v_head < 0) {
       ctx.kernels.layers.l2_normalize(out, count,
                                       head < cache.num_k_heads ? 1 / std::sqrt(count) : 1);
@@ -51,8 +52,8 @@ void convolve_head(CpuContext& ctx, const GatedDeltaArgs& args, const RecurrentC
       convolved[row][conv_dim + 2 * v_head] = std::exp(-args.decay[v_head] * softplus);
       convolved[row][conv_dim + 2 * v_head + 1] = 1 / (1 + std::exp(-args.gates[row][v_head]));
     }
-    for (int age = 0; age < past && args.write_slots[row] >= 0; ++age) {
-      std::copy_n(window[age + 1], count, cached_input(args.write_slots[row], age));
+    for (int age = 0; age < past && args.batch.write_slots[row] >= 0; ++age) {
+      std::copy_n(window[age + 1], count, cached_input(args.batch.write_slots[row], age));
     }
   }
 }
@@ -70,9 +71,9 @@ void gated_delta_rule(CpuContext& ctx, const GatedDeltaArgs& args, const Recurre
   const size_t stride = (ceil_div(conv_dim + 2 * cache.num_v_heads, kPanel) | 1) * kPanel;
   const MatrixView convolved{ctx.shared_scratch.floats(out.rows * stride), out.rows, conv_dim,
                              stride};
-  ctx.pool.run(heads * args.num_seqs, [&](int task, int thread) {
+  ctx.pool.run(heads * args.batch.num_seqs, [&](int task, int thread) {
     const int floats = cache.conv_kernel_size * std::max(cache.head_k_dim, cache.head_v_dim);
-    convolve_head(ctx, args, cache, task % args.num_seqs, task / args.num_seqs,
+    convolve_head(ctx, args, cache, task % args.batch.num_seqs, task / args.batch.num_seqs,
                   ctx.thread_scratch[thread].floats(floats), convolved);
   });
 
@@ -80,8 +81,8 @@ void gated_delta_rule(CpuContext& ctx, const GatedDeltaArgs& args, const Recurre
   const int strip_floats = cache.head_k_dim * kStateStrip;
   const int k_channels = cache.num_k_heads * cache.head_k_dim;
   const int v_heads_per_k_head = cache.num_v_heads / cache.num_k_heads;
-  ctx.pool.run(cache.num_v_heads * args.num_seqs, [&](int task, int thread) {
-    const int sequence = task % args.num_seqs, head = task / args.num_seqs;
+  ctx.pool.run(cache.num_v_heads * args.batch.num_seqs, [&](int task, int thread) {
+    const int sequence = task % args.batch.num_seqs, head = task / args.batch.num_seqs;
     float* scratch_state = ctx.thread_scratch[thread].floats(strip_floats);
     for (int strip = 0; strip < strips; ++strip) {
       const auto in_slot = [&](int slot) {
@@ -89,15 +90,15 @@ void gated_delta_rule(CpuContext& ctx, const GatedDeltaArgs& args, const Recurre
             conv_state_floats(cache) + size_t(head * strips + strip) * strip_floats;
         return slot < 0 ? scratch_state : cache.data + slot * slot_floats(cache) + offset;
       };
-      float* state = in_slot(args.read_slots[sequence]);
+      float* state = in_slot(args.batch.read_slots[sequence]);
       if (state == scratch_state) std::fill_n(scratch_state, strip_floats, 0.0f);
       const int column = head * cache.head_v_dim + strip * kStateStrip;
       const int columns = std::min(kStateStrip, cache.head_v_dim - strip * kStateStrip);
-      for (int row = args.query_start_loc[sequence]; row < args.query_start_loc[sequence + 1];
-           ++row) {
+      for (int row = args.batch.query_start_loc[sequence];
+           row < args.batch.query_start_loc[sequence + 1]; ++row) {
         const float* q = convolved[row] + head / v_heads_per_k_head * cache.head_k_dim;
         const float* gates = convolved[row] + conv_dim + 2 * head;
-        float* next = in_slot(args.write_slots[row]);
+        float* next = in_slot(args.batch.write_slots[row]);
         ctx.kernels.layers.gated_delta_step(state, q, q + k_channels, cache.head_k_dim,
                                             convolved[row] + 2 * k_channels + column, columns,
                                             gates[0], gates[1], next, out[row] + column);

@@ -8,12 +8,13 @@
 
 namespace stoker {
 
-#define DECLARE_ISA(isa)                           \
-  namespace isa {                                  \
-  extern const MatmulKernels matmul;               \
-  extern const LayerKernels layers;                \
-  extern const SamplingKernels sampling;           \
-  const Kernels kernels{matmul, layers, sampling}; \
+#define DECLARE_ISA(isa)                                    \
+  namespace isa {                                           \
+  extern const MatmulKernels matmul;                        \
+  extern const LayerKernels layers;                         \
+  extern const ProgramKernels program;                      \
+  extern const SamplingKernels sampling;                    \
+  const Kernels kernels{matmul, layers, program, sampling}; \
   }
 
 DECLARE_ISA(portable)

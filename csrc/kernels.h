@@ -31,12 +31,14 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 struct MatmulKernels;
 struct LayerKernels;
+struct ProgramKernels;
 struct SamplingKernels;
 
 // The function tables of one instruction set.
 struct Kernels {
   const MatmulKernels& matmul;
   const LayerKernels& layers;
+  const ProgramKernels& program;
   const SamplingKernels& sampling;
 };
 

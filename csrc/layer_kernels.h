@@ -1,5 +1,5 @@
-// The cache layouts, and the table of kernels for attention, the gated delta rule, norms,
-// activations and RoPE.
+// The cache layouts, and the table of kernels for attention, recurrent layers, norms, activations
+// and RoPE.
 #pragma once
 
 #include "kernels.h"
@@ -41,6 +41,8 @@ struct AttentionArgs {
   int queries_per_kv;           // Query heads for each KV head.
   int window;                   // The sliding window, or 0 for none.
   float scale;
+  float softcap;       // Or 0 for none.
+  const float* sinks;  // A logit for each query head, or null.
 };
 
 // Some query rows of one sequence and one KV head. Row r is token r / queries_per_kv, query head r
@@ -89,6 +91,31 @@ struct RecurrentCache {
   int num_k_heads, num_v_heads, head_k_dim, head_v_dim, conv_kernel_size;
 };
 
+// The state of a causal convolution. A slot is [kernel_size - 1][channels], oldest first.
+struct ConvCache {
+  float* data;
+  int channels, kernel_size;
+};
+
+// The state of linear attention. A slot is [columns][head_k_dim], where a column is one value
+// channel of one value head.
+struct LinearAttentionCache {
+  float* data;
+  int num_k_heads, num_v_heads, head_k_dim, head_v_dim;
+};
+
+// One token's update of a tile: some consecutive columns of a state, which share a key head.
+struct LinearAttentionStep {
+  int first_column, columns, head_k_dim, head_v_dim;
+  bool decay_per_channel;
+  const float* from;  // The tile before the token. It may equal `to`.
+  float* to;
+  const float *q, *k;         // Of the key head.
+  const float* v;             // Of the tile's columns, as is `out`.
+  const float *decay, *beta;  // Of all value heads. `beta` may be null.
+  float* out;
+};
+
 struct LayerKernels {
   // Writes one token's key and value for one head. `value` is null for an indexer.
   void (*store_kv)(const KvCache&, int slot, int head, const float* key, const float* value);
@@ -105,9 +132,13 @@ struct LayerKernels {
   // Merges one head's softmax states, which are `stride` apart. Needs one state of scratch.
   void (*merge_mla)(const float* states, size_t stride, int count, int kv_lora_rank, float* out,
                     float* scratch);
-  // SiLU of the sum of inputs[i] * weights[i * stride].
+  // The sum of inputs[i] * weights[i * stride].
   void (*causal_conv1d)(const float* const* inputs, const float* weights, size_t stride,
-                        int conv_kernel_size, int count, float* out);
+                        int kernel_size, int count, float* out);
+  void (*linear_attention_step)(const LinearAttentionStep&);
+  // SiLU of `causal_conv1d`.
+  void (*causal_conv1d_silu)(const float* const* inputs, const float* weights, size_t stride,
+                             int conv_kernel_size, int count, float* out);
   // Updates one strip of the state with one token. `from` may equal `to`.
   void (*gated_delta_step)(const float* from, const float* q, const float* k, int head_k_dim,
                            const float* v, int columns, float decay, float beta, float* to,

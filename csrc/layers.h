@@ -50,19 +50,38 @@ struct MlaInputs {
 void mla_attention(CpuContext& ctx, const MlaInputs& in, TopkIndices topk, const MlaCache& cache,
                    const PagedBatch& batch, float scale, MatrixView out);
 
+// Which rows of a batch belong to which sequence, and their state slots. A negative slot means
+// none.
+struct StateBatch {
+  int num_seqs;
+  const int32_t* query_start_loc;  // Each sequence's first row, and then the number of rows.
+  const int32_t* read_slots;       // For each sequence, the slot with its initial state.
+  const int32_t* write_slots;      // For each row, the slot that receives the state after it.
+};
+
 struct GatedDeltaArgs {
   MatrixView mixed_qkv;  // Before the convolution.
   MatrixView gates;      // Each value head's beta, and then each one's dt.
   const float *conv_weight, *decay, *dt_bias;
-  int num_seqs;
-  // Each sequence's first row; the slot with its initial state; and for each row, the slot that
-  // receives the state after it. A negative slot means none.
-  const int32_t *query_start_loc, *read_slots, *write_slots;
+  StateBatch batch;
 };
 
 size_t slot_floats(const RecurrentCache& cache);
 void gated_delta_rule(CpuContext& ctx, const GatedDeltaArgs& args, const RecurrentCache& cache,
                       MatrixView out);
+
+size_t slot_floats(const ConvCache& cache);
+void causal_conv1d(CpuContext& ctx, MatrixView x, const float* weight, const ConvCache& cache,
+                   const StateBatch& batch, MatrixView out);
+
+struct LinearAttentionInputs {
+  MatrixView q, k, v, decay;
+  MatrixView beta;  // Its `data` may be null.
+};
+
+size_t slot_floats(const LinearAttentionCache& cache);
+void linear_attention(CpuContext& ctx, const LinearAttentionInputs& in,
+                      const LinearAttentionCache& cache, const StateBatch& batch, MatrixView out);
 
 struct MatrixStack {
   std::vector<PackedMatrix> matrices;  // All of one shape.
@@ -80,6 +99,9 @@ void select_experts(CpuContext& ctx, MatrixView logits, const float* bias, Routi
 void fused_moe(CpuContext& ctx, MatrixView x, const int32_t* topk_ids, MatrixView topk_weights,
                const MatrixStack* gate_up, const MatrixStack* down, int first_expert,
                MatrixView out);
+// A row of `x` has one input for all its experts, or one for each.
+void grouped_linear(CpuContext& ctx, MatrixView x, const int32_t* topk_ids, int top_k,
+                    const MatrixStack* experts, int first_expert, MatrixView out);
 // Multiplies the start of head i of each row by matrix i.
 void bmm(CpuContext& ctx, MatrixView x, const MatrixStack* heads, MatrixView out);
 

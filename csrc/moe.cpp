@@ -1,5 +1,5 @@
-// Mixture of experts: routing, the fused expert MLP, and the batched matmul that shares its grouped
-// GEMM. Only the matrices that some row selects are read.
+// Mixture of experts: routing, the fused expert MLP, and the grouped and batched matmuls that share
+// its grouped GEMM. Only the matrices that some row selects are read.
 #include <cmath>
 #include <numeric>
 
@@ -73,6 +73,30 @@ void grouped_gemm(CpuContext& ctx, const std::vector<const PackedMatrix*>& matri
   });
 }
 
+// The (token, expert) pairs whose expert is on this rank, sorted by expert. A pair is an index into
+// `topk_ids`.
+std::vector<int> sort_local_pairs(const int32_t* topk_ids, int count, int first_expert,
+                                  int num_experts) {
+  std::vector<int> pairs;
+  pairs.reserve(count);
+  for (int pair = 0; pair < count; ++pair) {
+    const int expert = topk_ids[pair];
+    if (expert >= first_expert && expert < first_expert + num_experts) pairs.push_back(pair);
+  }
+  std::stable_sort(pairs.begin(), pairs.end(),
+                   [&](int a, int b) { return topk_ids[a] < topk_ids[b]; });
+  return pairs;
+}
+
+// How many of the remaining sorted pairs to compute at once. A chunk ends at an expert boundary if
+// it can, so that the expert's weights are read once.
+size_t chunk_size(const int* pairs, size_t remaining, const int32_t* topk_ids) {
+  if (remaining <= kChunkPairs) return remaining;
+  size_t size = kChunkPairs;
+  while (size && topk_ids[pairs[size - 1]] == topk_ids[pairs[kChunkPairs]]) --size;
+  return size ? size : kChunkPairs;
+}
+
 }  // namespace
 
 void select_experts(CpuContext& ctx, MatrixView logits, const float* bias, RoutingConfig routing,
@@ -111,26 +135,13 @@ void fused_moe(CpuContext& ctx, MatrixView x, const int32_t* topk_ids, MatrixVie
                const MatrixStack* gate_up, const MatrixStack* down, int first_expert,
                MatrixView out) {
   const int top_k = topk_weights.width, width = down->matrices[0].inputs;
-  std::vector<int> pairs(x.rows * top_k);
-  std::iota(pairs.begin(), pairs.end(), 0);
-  const auto is_remote = [&](int pair) {
-    return size_t(topk_ids[pair] - first_expert) >= down->matrices.size();
-  };
-  pairs.erase(std::remove_if(pairs.begin(), pairs.end(), is_remote), pairs.end());
-  std::stable_sort(pairs.begin(), pairs.end(),
-                   [&](int a, int b) { return topk_ids[a] < topk_ids[b]; });
+  const std::vector<int> pairs =
+      sort_local_pairs(topk_ids, x.rows * top_k, first_expert, down->matrices.size());
   ctx.for_each_row(out.rows, out.width, [&](int row) { std::fill_n(out[row], out.width, 0.0f); });
 
   for (size_t first = 0, rows; first < pairs.size(); first += rows) {
     const int* chunk = &pairs[first];
-    // A chunk ends at an expert boundary if it can, so that the expert's weights are read once.
-    const size_t max_rows = std::min<size_t>(kChunkPairs, pairs.size() - first);
-    rows = max_rows;
-    while (first + max_rows < pairs.size() && rows &&
-           topk_ids[chunk[rows - 1]] == topk_ids[chunk[max_rows]]) {
-      --rows;
-    }
-    if (rows == 0) rows = max_rows;
+    rows = chunk_size(chunk, pairs.size() - first, topk_ids);
     std::vector<const PackedMatrix*> ups(rows), downs(rows);
     for (size_t i = 0; i < rows; ++i) {
       ups[i] = &gate_up->matrices[topk_ids[chunk[i]] - first_expert];
@@ -153,6 +164,35 @@ void fused_moe(CpuContext& ctx, MatrixView x, const int32_t* topk_ids, MatrixVie
         const float weight = topk_weights[chunk[i] / top_k][chunk[i] % top_k];
         ctx.kernels.layers.scale(results + i * out.width + at, weight, sum, count, sum);
       }
+    });
+  }
+}
+
+void grouped_linear(CpuContext& ctx, MatrixView x, const int32_t* topk_ids, int top_k,
+                    const MatrixStack* experts, int first_expert, MatrixView out) {
+  const int inputs = experts->matrices[0].inputs, outputs = experts->matrices[0].outputs;
+  const int input_step = x.width == inputs ? 0 : inputs;
+  const std::vector<int> pairs =
+      sort_local_pairs(topk_ids, x.rows * top_k, first_expert, experts->matrices.size());
+  if (int(pairs.size()) < x.rows * top_k) {
+    ctx.for_each_row(out.rows, out.width, [&](int row) { std::fill_n(out[row], out.width, 0.0f); });
+  }
+
+  for (size_t first = 0, rows; first < pairs.size(); first += rows) {
+    const int* chunk = &pairs[first];
+    rows = chunk_size(chunk, pairs.size() - first, topk_ids);
+    std::vector<const PackedMatrix*> matrices(rows);
+    for (size_t i = 0; i < rows; ++i)
+      matrices[i] = &experts->matrices[topk_ids[chunk[i]] - first_expert];
+    const size_t stride = a_stride(ctx, matrices);
+    float *a = ctx.shared_scratch.floats(rows * (stride + outputs)), *results = a + rows * stride;
+    const auto input_of = [&](int i) {
+      return x[chunk[i] / top_k] + chunk[i] % top_k * input_step;
+    };
+    grouped_gemm(ctx, matrices, input_of, a, results);
+    ctx.for_each_row(rows, outputs, [&](int i) {
+      float* result = out[chunk[i] / top_k] + chunk[i] % top_k * outputs;
+      std::copy_n(results + size_t(i) * outputs, outputs, result);
     });
   }
 }

@@ -9,6 +9,7 @@
 #include "fp8.h"
 #include "softmax.h"
 #include "tile.h"
+#include "vec_math.h"
 
 namespace stoker {
 namespace {
@@ -96,6 +97,14 @@ INLINE void matmul_qk(const KvCache& cache, const KeyRange& range, int page, int
   if constexpr (P > 1) matmul_qk<D, R, P / 2>(cache, range, page, last, q, q_stride, scores);
 }
 
+// S = cap * tanh(S / cap) for one row, in place.
+void cap_scores(float* scores, Range vectors, float cap) {
+  const float inverse = 1 / cap;
+  for (int at = vectors.first; at < vectors.last; at += kLanes) {
+    store(scores + at, tanh(load(scores + at) * inverse) * cap);
+  }
+}
+
 // P = exp2(S - max) for one row, in place and in the A format of D. Also writes the row's maximum
 // and the sum of its weights.
 template <Dtype D>
@@ -153,26 +162,31 @@ INLINE void matmul_pv(const KvCache& cache, const KeyRange& range, int panel, co
   if constexpr (P > 1) matmul_pv<D, R, P / 2>(cache, range, panel, weights, out);
 }
 
-// Computes the softmax states of R query rows over one KV segment.
+// Computes the softmax states of R query rows over one KV segment. Like the scores, `softcap` is
+// in base 2.
 template <Dtype D, int R>
 __attribute__((noinline)) void attend_tile(const KvCache& cache, const KeyRange& range,
-                                           const float* q, SoftmaxState out) {
+                                           const float* q, float softcap, SoftmaxState out) {
   alignas(64) float scores[R * kKvSegment];
   const int first = range.keys.first / kPanel, last = ceil_div(range.keys.last, kPanel);
   matmul_qk<D, R>(cache, range, first, last, q, out.stride(), scores);
   for (int r = 0; r < R; ++r) {
     const Range vectors{first * kPanel, last * kPanel};
+    if (softcap != 0) cap_scores(scores + r * kKvSegment, vectors, softcap);
     softmax_row<D>(scores + r * kKvSegment, vectors, range.visible[r], out[r] + out.width);
   }
   matmul_pv<D, R>(cache, range, 0, scores, out);
+}
+
+int query_head_of(const AttentionArgs& args, const AttentionTask& task, int row) {
+  return task.head * args.queries_per_kv + (task.first_row + row) % args.queries_per_kv;
 }
 
 // The offset of a task's row within the queries or the output.
 size_t offset_of(const AttentionArgs& args, const AttentionTask& task, int row,
                  size_t token_stride) {
   const int token = task.first_token + (task.first_row + row) / args.queries_per_kv;
-  const int head = task.head * args.queries_per_kv + (task.first_row + row) % args.queries_per_kv;
-  return token * token_stride + size_t(head) * args.cache.head_dim;
+  return token * token_stride + size_t(query_head_of(args, task, row)) * args.cache.head_dim;
 }
 
 // Normalizes a task's softmax states, and writes its output.
@@ -181,6 +195,7 @@ void write_output(const AttentionArgs& args, const AttentionTask& task, SoftmaxS
   for (int row = 0; row < task.rows; ++row) {
     float* out = args.out +
                  offset_of(args, task, row, size_t(args.cache.heads) * args.queries_per_kv * count);
+    if (args.sinks) states.add_sink(row, args.sinks[query_head_of(args, task, row)] * kLog2e);
     states.normalize(row, count, out);
   }
 }
@@ -280,7 +295,7 @@ void attend_rows(const AttentionArgs& args, const AttentionTask& task, float* sc
       const SoftmaxState out{task.partials ? partials[index * task.rows + row] : tile_states.data,
                              cache.width};
       dispatch_rows(rows, [&](auto r) INLINE_LAMBDA {
-        attend_tile<D, r.value>(cache, range, queries[row], out);
+        attend_tile<D, r.value>(cache, range, queries[row], args.softcap * kLog2e, out);
       });
       if (task.partials) continue;
       for (int r = 0; r < rows; ++r) totals.merge_from(row + r, out[r]);

@@ -1,19 +1,16 @@
 // The gated delta rule, one token at a time. A lane is one column of the state.
 #pragma once
 
+#include "recurrent.h"
 #include "rowwise.h"
 
 namespace stoker {
 namespace {
 
-void causal_conv1d(const float* const* inputs, const float* weights, size_t stride,
-                   int conv_kernel_size, int count, float* out) {
+void causal_conv1d_silu(const float* const* inputs, const float* weights, size_t stride,
+                        int conv_kernel_size, int count, float* out) {
   for_each_vector(count, [&](int at, int n) INLINE_LAMBDA {
-    Vec sum{};
-    for (int tap = 0; tap < conv_kernel_size; ++tap) {
-      sum = mul_add(load_partial(inputs[tap] + at, n), load_partial(weights + tap * stride + at, n),
-                    sum);
-    }
+    const Vec sum = sum_taps(inputs, weights, stride, conv_kernel_size, at, n);
     store_partial(out + at, n, mul_sigmoid(sum, sum));
   });
 }

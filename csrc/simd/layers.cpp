@@ -2,16 +2,19 @@
 #include "attention.h"
 #include "gated_delta.h"
 #include "mla.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 namespace stoker {
 
 namespace STOKER_ISA {
 extern const LayerKernels layers;
-const LayerKernels layers = {store_kv,   attend,     merge,         indexer_scores,
-                             attend_mla, merge_mla,  causal_conv1d, gated_delta_step,
-                             rms_norm,   layer_norm, l2_normalize,  activate,
-                             add,        scale,      apply_rope};
+const LayerKernels layers = {
+    store_kv,           attend,           merge,         indexer_scores,
+    attend_mla,         merge_mla,        causal_conv1d, linear_attention_step,
+    causal_conv1d_silu, gated_delta_step, rms_norm,      layer_norm,
+    l2_normalize,       activate,         add,           scale,
+    apply_rope};
 }  // namespace STOKER_ISA
 
 }  // namespace stoker

@@ -1,7 +1,7 @@
 // Online softmax, as in FlashAttention.
 #pragma once
 
-#include "vec.h"
+#include "vec_math.h"
 
 namespace stoker {
 namespace {
@@ -32,6 +32,12 @@ struct SoftmaxState {
     }
     state[width] = new_max;
     state[width + 1] = state[width + 1] * old_scale[0] + next[width + 1] * next_scale[0];
+  }
+
+  // Adds the weight of a score that has no value to a row's sum of weights.
+  void add_sink(int row, float score) const {
+    float* state = (*this)[row];
+    state[width + 1] += exp2(at_most(splat(score - state[width]), 126))[0];
   }
 
   // Writes a row's first `count` sums, divided by the sum of its weights.

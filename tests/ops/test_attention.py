@@ -1,9 +1,12 @@
 """The CPU's paged attention, against the reference and against itself."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.gpt_oss import modeling_gpt_oss
 
 from stoker.ops.cpu import CpuOps
 from stoker.ops.interface import KVSpec, Ops
@@ -18,15 +21,18 @@ def dtype(request):
 class Rig(Paging):
     """Some sequences' queries, keys and values."""
 
-    def __init__(self, lengths, spec: KVSpec, queries_per_kv, block_size=16):
+    def __init__(self, lengths, spec: KVSpec, queries_per_kv, block_size=16, **options):
         widths = [spec.num_kv_heads * spec.head_dim * n for n in (queries_per_kv, 1, 1)]
         super().__init__(lengths, spec, widths, block_size)
+        self.options = options
 
     def attend(self, ops: Ops, cache, chunks, bidirectional=None):
         batch = self.batch(chunks)
         if bidirectional:
             batch.last_visible[bidirectional] = bidirectional.stop - 1
-        return ops.attention(*self.inputs(chunks), cache, batch, self.kind.head_dim**-0.5)
+        return ops.attention(
+            *self.inputs(chunks), cache, batch, self.kind.head_dim**-0.5, **self.options
+        )
 
     def all_at_once(self, ops: Ops, dtype):
         return self.attend(ops, self.cache(ops, dtype), self.full_chunks)
@@ -62,6 +68,35 @@ def test_chunks_threads_and_stale_keys_change_no_bit(isa, dtype, spec, queries_p
 
     boundaries = [0, 1, 2, 9, 16, 17, 250, 255, 256, 257, 258, 500, 511, 512, 513, 588, 589, 590]
     for start, stop in itertools.pairwise(boundaries):
+        assert torch.equal(rig.attend(ops, cache, [(0, start, stop)]), whole[start:stop]), start
+
+
+@pytest.mark.parametrize("option", ["softcap", "sinks"])
+def test_a_soft_cap_and_sinks_agree_with_transformers(ops: Ops, reference: Ops, option):
+    sinks = torch.tensor([-torch.inf, -200, -1, 0.5, 6, 200])
+    options = {"softcap": 1.5} if option == "softcap" else {"sinks": sinks}
+    rig = Rig([300], KVSpec(2, 20), 3, **options)
+    q, k, v = (x.unflatten(1, (-1, 20)).transpose(0, 1)[None] for x in rig.inputs(rig.full_chunks))
+    modeling = modeling_gemma2 if option == "softcap" else modeling_gpt_oss
+    module = SimpleNamespace(num_key_value_groups=3, sinks=sinks, training=False)
+    mask = torch.full((300, 300), -torch.inf).triu(1)
+    expected, _ = modeling.eager_attention_forward(
+        module, q, k, v, mask, scaling=20**-0.5, **options
+    )
+
+    for each in (ops, reference):
+        assert (rig.all_at_once(each, "float32") - expected[0].flatten(1)).abs().max() < 1e-5
+
+
+def test_with_a_soft_cap_and_sinks_chunks_and_threads_change_no_bit(
+    isa, reference: Ops, dtype, rounding
+):
+    rig = Rig([590], KVSpec(1, 32, sliding_window=300), 3, softcap=2.0, sinks=torch.randn(3) + 4)
+    whole = rig.all_at_once(CpuOps(isa, 1), dtype)
+    assert (whole - rig.all_at_once(reference, dtype)).abs().max() < 8 * rounding
+    ops = CpuOps(isa, 3)
+    cache = rig.cache(ops, dtype)
+    for start, stop in itertools.pairwise([0, 1, 17, 256, 257, 589, 590]):
         assert torch.equal(rig.attend(ops, cache, [(0, start, stop)]), whole[start:stop]), start
 
 

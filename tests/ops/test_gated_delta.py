@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from stoker.ops.cpu import CpuOps
-from stoker.ops.interface import GatedDeltaWeights, Ops, RecurrentSpec, StateSlots
-from tests.ops.paging import Paging
+from stoker.ops.interface import GatedDeltaWeights, Ops, RecurrentSpec
+from tests.ops.recurrences import Recurrence
 
 SPECS = [
     RecurrentSpec(2, 4, 128, 128, 4),
@@ -14,7 +14,7 @@ SPECS = [
 ]
 
 
-class Rig(Paging):
+class Rig(Recurrence):
     """Some sequences' inputs to a gated delta net, and its weights."""
 
     def __init__(self, lengths, spec: RecurrentSpec):
@@ -24,15 +24,8 @@ class Rig(Paging):
             torch.randn(spec.conv_kernel_size, spec.conv_dim), *decay_and_dt_bias
         )
 
-    def slots(self, ops: Ops):
-        return ops.allocate_cache(self.kind, 0, 4, 16, "bfloat16")
-
-    def run(self, ops: Ops, slots, chunks, read_slots, write_slots):
-        """Run one step. `write_slots` maps rows to the slots that receive their states."""
-        batch = self.batch(chunks)
-        rows = [write_slots.get(row, -1) for row in range(len(batch.input_ids))]
-        batch.state_slots = StateSlots(torch.tensor(read_slots).int(), torch.tensor(rows).int())
-        return ops.gated_delta_rule(*self.inputs(chunks), self.weights, slots, batch).clone()
+    def call(self, ops: Ops, inputs, slots, batch):
+        return ops.gated_delta_rule(*inputs, self.weights, slots, batch)
 
 
 @pytest.mark.parametrize("spec", SPECS)

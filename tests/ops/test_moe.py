@@ -1,4 +1,4 @@
-"""The CPU's MoE routing, fused experts and batched matmul."""
+"""The CPU's MoE routing, fused experts, and grouped and batched matmuls."""
 
 import pytest
 import torch
@@ -11,13 +11,17 @@ from tests.ops.cases import ROUTINGS
 HIDDEN, WIDTH, EXPERTS = 96, 160, 6
 
 
-def stacked(ops: Ops, weights, weight_format="bfloat16"):
+def loaded(ops: Ops, weights, weight_format):
     matrices = ops.allocate_matrices(
         [MatrixFormat(*weight.shape, weight_format) for weight in weights]
     )
     for matrix, weight in zip(matrices, weights, strict=True):
         ops.load_rows(matrix, 0, weight)
-    return ops.stack_matrices(matrices)
+    return matrices
+
+
+def stacked(ops: Ops, weights, weight_format="bfloat16"):
+    return ops.stack_matrices(loaded(ops, weights, weight_format))
 
 
 @pytest.fixture
@@ -65,6 +69,38 @@ def test_a_token_has_the_same_bits_alone_as_in_a_batch(isa, moe, weight_format):
     for row in (0, 171, 399):
         alone = one.fused_moe(*(x[row : row + 1] for x in inputs), *stacks)
         assert torch.equal(alone[0], batched[row])
+
+
+@pytest.mark.parametrize("rows", [2, 400])
+@pytest.mark.parametrize("inputs_per_row", [1, 3])
+def test_grouped_linear_multiplies_by_each_local_expert(
+    ops: Ops, reference: Ops, rows, inputs_per_row
+):
+    weights, x = torch.randn(EXPERTS, 70, HIDDEN), torch.randn(rows, inputs_per_row, HIDDEN)
+    topk_ids = torch.rand(rows, EXPERTS + 3).topk(3).indices.int()
+    topk_ids[0, :2] = torch.tensor([1, EXPERTS + 2])
+    all_weights = torch.cat([torch.zeros(2, 70, HIDDEN), weights, torch.zeros(1, 70, HIDDEN)])
+    expected = (all_weights[topk_ids] @ x[..., None]).flatten(1)
+    for each in (ops, reference):
+        out = each.grouped_linear(x.flatten(1), topk_ids, stacked(each, weights, "float32"), 2)
+        assert_close(out, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("weight_format", ["bfloat16", "float16", "int8", "int4"])
+def test_grouped_linear_has_the_bits_of_linear(ops: Ops, moe, weight_format):
+    (x, topk_ids, _), (weights, _) = moe
+    matrices = loaded(ops, weights, weight_format)
+    out = ops.grouped_linear(x, topk_ids, ops.stack_matrices(matrices)).unflatten(1, (3, -1))
+    by_expert = torch.stack([ops.linear(x, matrix) for matrix in matrices], dim=1)
+    assert torch.equal(out, by_expert[torch.arange(len(x))[:, None], topk_ids])
+
+
+def test_a_captured_grouped_linear_replays_on_other_experts(ops: Ops, moe):
+    (x, topk_ids, _), (weights, _) = moe
+    experts, selected = stacked(ops, weights), topk_ids[:4].clone()
+    _, replay = ops.capture(lambda: ops.grouped_linear(x[:4], selected, experts))
+    selected[:] = topk_ids[4:8]
+    assert torch.equal(replay().clone(), ops.grouped_linear(x[:4], selected, experts))
 
 
 def test_bmm_agrees_with_the_reference(ops: Ops, reference: Ops):

@@ -9,6 +9,8 @@ from typing import overload
 
 _View = tuple[int, int, int, int]  # Address, rows, width and row stride.
 _PagedBatch = tuple[int, int, int, int, int]  # The fields of PagedBatch in csrc/layers.h.
+_StateBatch = tuple[int, int, int, int]  # The fields of StateBatch in csrc/layers.h.
+_ProgramTensor = tuple[int, int, bool]  # Address, row stride, and whether it is int32.
 
 PANEL: int
 NUMERICS_VERSION: int
@@ -112,6 +114,72 @@ class RecurrentCache:
     bytes: int
     def __init__(self, data: int, /, *fields_of_recurrent_spec: int) -> None: ...
 
+class ConvCache:
+    bytes: int
+    def __init__(self, data: int, channels: int, kernel_size: int, /) -> None: ...
+
+class LinearAttentionCache:
+    bytes: int
+    def __init__(self, data: int, /, *fields_of_linear_attention_spec: int) -> None: ...
+
+class Opcode(enum.Enum):
+    LOAD = 0
+    STORE = 1
+    COPY = 2
+    ABS = 3
+    FLOOR = 4
+    SQRT = 5
+    EXP = 6
+    LOG = 7
+    TANH = 8
+    SIGMOID = 9
+    SOFTPLUS = 10
+    ERF = 11
+    SIN = 12
+    COS = 13
+    ADD = 14
+    SUB = 15
+    MUL = 16
+    DIV = 17
+    MAX = 18
+    MIN = 19
+    LESS = 20
+    EQUAL = 21
+    WHERE = 22
+    REDUCE_SUM = 23
+    REDUCE_MAX = 24
+    TOPK = 25
+    TAKE = 26
+    LOOKUP = 27
+
+class Operand:
+    @staticmethod
+    def contiguous(start: int, /) -> Operand: ...
+    @staticmethod
+    def broadcast(start: int, /) -> Operand: ...
+    @staticmethod
+    def constant(value: float, /) -> Operand: ...
+
+class IndexArray:
+    def __init__(self, indices: int, count: int, /) -> None: ...
+    def operand(self) -> Operand: ...
+
+class Instruction:
+    def __init__(
+        self,
+        opcode: Opcode,
+        out: int,
+        size: int,
+        operand_size: int,
+        argument: int,
+        count: int,
+        operands: Sequence[Operand],
+        /,
+    ) -> None: ...
+
+class Program:
+    def __init__(self, instructions: Sequence[Instruction], num_registers: int, /) -> None: ...
+
 class SamplingMetadata:
     def __init__(self, *fields_of_sampling_metadata: object) -> None: ...
 
@@ -170,6 +238,14 @@ class Dispatcher:
     def apply_rope(
         self, x: _View, head_dim: int, rope_offset: int, cos_sin: _View, interleaved: bool, /
     ) -> None: ...
+    def run_program(
+        self,
+        program: Program,
+        inputs: Sequence[_ProgramTensor],
+        outputs: Sequence[_ProgramTensor],
+        rows: int,
+        /,
+    ) -> None: ...
 
     # Operations over a cache.
     def attention(
@@ -182,6 +258,8 @@ class Dispatcher:
         last_visible: int,
         window: int,
         scale: float,
+        softcap: float,
+        sinks: int,
         out: int,
         /,
     ) -> None: ...
@@ -218,10 +296,22 @@ class Dispatcher:
         decay: int,
         dt_bias: int,
         cache: RecurrentCache,
-        num_seqs: int,
-        query_start_loc: int,
-        read_slots: int,
-        write_slots: int,
+        batch: _StateBatch,
+        out: _View,
+        /,
+    ) -> None: ...
+    def causal_conv1d(
+        self, x: _View, weight: int, cache: ConvCache, batch: _StateBatch, out: _View, /
+    ) -> None: ...
+    def linear_attention(
+        self,
+        q: _View,
+        k: _View,
+        v: _View,
+        decay: _View,
+        beta: _View,
+        cache: LinearAttentionCache,
+        batch: _StateBatch,
         out: _View,
         /,
     ) -> None: ...
@@ -243,6 +333,16 @@ class Dispatcher:
         topk_weights: _View,
         gate_up: MatrixStack,
         down: MatrixStack,
+        first_expert: int,
+        out: _View,
+        /,
+    ) -> None: ...
+    def grouped_linear(
+        self,
+        x: _View,
+        topk_ids: int,
+        top_k: int,
+        experts: MatrixStack,
         first_expert: int,
         out: _View,
         /,

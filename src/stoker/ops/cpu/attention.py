@@ -12,14 +12,17 @@ from stoker.ops.interface.attention import AttentionOps, GatedDeltaWeights
 from stoker.ops.interface.forward_batch import ForwardBatch
 from stoker.ops.interface.kv_cache import (
     CacheSpec,
+    ConvSpec,
     IndexSpec,
+    LinearAttentionSpec,
     MLASpec,
     RecurrentSpec,
+    StateSpec,
     storage_dtype,
 )
 
 
-class _Cache(NamedTuple):
+class CpuCache(NamedTuple):
     """One layer's cache, in the layout of csrc/layer_kernels.h."""
 
     spec: Any
@@ -44,27 +47,39 @@ class CpuAttention(CpuBase, AttentionOps):
 
     def allocate_cache(
         self, spec: CacheSpec, group_id: int, num_blocks: int, block_size: int, dtype: CacheDtype
-    ) -> _Cache:
+    ) -> CpuCache:
         require(block_size % _kernels.PANEL == 0, "a block size that is not whole panels")
-        count = num_blocks if isinstance(spec, RecurrentSpec) else num_blocks * block_size
+        count = num_blocks if isinstance(spec, StateSpec) else num_blocks * block_size
         num_bytes = count * self.cache_bytes(spec, dtype)
         native = _native_cache(spec, self._reserve(num_bytes), block_size, dtype)
         words = torch.frombuffer(self._memory[-1], dtype=torch.int32, count=num_bytes // 4)
-        return _Cache(spec, native, group_id, words.view(num_blocks, -1))
+        return CpuCache(spec, native, group_id, words.view(num_blocks, -1))
 
-    def cache_blocks(self, cache: _Cache) -> Tensor:
+    def cache_blocks(self, cache: CpuCache) -> Tensor:
         return cache.blocks
 
     def cache_bytes(self, spec: CacheSpec, dtype: CacheDtype) -> int:
         return _native_cache(spec, 0, 0, dtype).bytes
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: _Cache, batch: ForwardBatch, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: CpuCache,
+        batch: ForwardBatch,
+        scale: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         heads, head_dim, window = cache.spec
         shape = (batch.positions.numel(), heads * head_dim)
         fits = k.shape == v.shape == shape and q.shape[0] == shape[0]
         require(fits and q.shape[1] % shape[1] == 0, "heads that do not fit the cache")
+        require(
+            sinks is None or sinks.numel() * head_dim == q.shape[1],
+            "sinks that do not fit the heads",
+        )
         out = self._buffers.new(*q.shape)
         self._dispatcher.attention(
             matrix_view(q),
@@ -75,12 +90,20 @@ class CpuAttention(CpuBase, AttentionOps):
             int_ptr(batch.last_visible),
             window or 0,
             scale,
+            softcap,
+            0 if sinks is None else float_ptr(sinks),
             out.data_ptr(),
         )
         return out
 
     def indexer_topk(
-        self, q: Tensor, k: Tensor, weights: Tensor, cache: _Cache, batch: ForwardBatch, top_k: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        weights: Tensor,
+        cache: CpuCache,
+        batch: ForwardBatch,
+        top_k: int,
     ) -> Tensor:
         rows = batch.positions.numel()
         head_dim = cache.spec.head_dim
@@ -106,7 +129,7 @@ class CpuAttention(CpuBase, AttentionOps):
         kv_c: Tensor,
         k_pe: Tensor,
         topk_indices: Tensor | None,
-        cache: _Cache,
+        cache: CpuCache,
         batch: ForwardBatch,
         scale: float,
     ) -> Tensor:
@@ -141,13 +164,11 @@ class CpuAttention(CpuBase, AttentionOps):
         mixed_qkv: Tensor,
         gates: Tensor,
         weights: GatedDeltaWeights,
-        cache: _Cache,
+        cache: CpuCache,
         batch: ForwardBatch,
     ) -> Tensor:
-        assert batch.state_slots
         rows = batch.positions.numel()
         spec: RecurrentSpec = cache.spec
-        read_slots, write_slots = batch.state_slots
         fits = mixed_qkv.shape == (rows, spec.conv_dim) and gates.shape == (
             rows,
             2 * spec.num_v_heads,
@@ -161,20 +182,39 @@ class CpuAttention(CpuBase, AttentionOps):
             float_ptr(weights.decay),
             float_ptr(weights.dt_bias),
             cache.native,
-            read_slots.numel(),
-            int_ptr(batch.query_start_loc),
-            int_ptr(read_slots),
-            int_ptr(write_slots),
+            state_batch(batch),
             matrix_view(out),
         )
         return out
 
 
+def state_batch(batch: ForwardBatch) -> tuple[int, int, int, int]:
+    """The fields of the kernels' StateBatch."""
+    assert batch.state_slots
+    read_slots, write_slots = batch.state_slots
+    return (
+        read_slots.numel(),
+        int_ptr(batch.query_start_loc),
+        int_ptr(read_slots),
+        int_ptr(write_slots),
+    )
+
+
 def _native_cache(
     spec: CacheSpec, address: int, block_size: int, dtype: CacheDtype
-) -> _kernels.KvCache | _kernels.MlaCache | _kernels.RecurrentCache:
+) -> (
+    _kernels.KvCache
+    | _kernels.MlaCache
+    | _kernels.RecurrentCache
+    | _kernels.ConvCache
+    | _kernels.LinearAttentionCache
+):
     if isinstance(spec, RecurrentSpec):
         return _kernels.RecurrentCache(address, *spec)
+    if isinstance(spec, ConvSpec):
+        return _kernels.ConvCache(address, *spec)
+    if isinstance(spec, LinearAttentionSpec):
+        return _kernels.LinearAttentionCache(address, *spec)
     native_dtype = getattr(_kernels.Dtype, storage_dtype(spec, dtype))
     if isinstance(spec, MLASpec):
         return _kernels.MlaCache(address, native_dtype, block_size, *spec)

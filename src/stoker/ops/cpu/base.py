@@ -15,6 +15,8 @@ from stoker.ipc.heartbeat import Heartbeat
 from stoker.ops import _kernels
 from stoker.ops.interface.base import BaseOps
 
+NO_VIEW = (0, 0, 0, 0)  # What the kernels take for an optional matrix that is absent.
+
 
 class _BufferCache:
     """A caching allocator for activations, which never returns memory to the system.

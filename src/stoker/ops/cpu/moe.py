@@ -1,4 +1,4 @@
-"""MoE routing, the fused expert MLPs and batched matmul on the C++ kernels."""
+"""MoE routing, the fused expert MLPs and grouped and batched matmuls on the C++ kernels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -65,6 +65,18 @@ class CpuMoE(CpuBase, MoEOps):
             down.native,
             first_expert,
             matrix_view(out),
+        )
+        return out
+
+    def grouped_linear(
+        self, x: Tensor, topk_ids: Tensor, experts: _Stack, first_expert: int = 0
+    ) -> Tensor:
+        rows, top_k = topk_ids.shape
+        fits = x.shape in ((rows, experts.inputs), (rows, top_k * experts.inputs))
+        require(fits, "rows that do not fit the experts")
+        out = self._buffers.new(rows, top_k * experts.outputs)
+        self._dispatcher.grouped_linear(
+            matrix_view(x), int_ptr(topk_ids), top_k, experts.native, first_expert, matrix_view(out)
         )
         return out
 

@@ -3,10 +3,8 @@
 from torch import Tensor
 
 from stoker.ops import _kernels
-from stoker.ops.cpu.base import CpuBase, float_ptr, int_ptr, matrix_view, require
+from stoker.ops.cpu.base import NO_VIEW, CpuBase, float_ptr, int_ptr, matrix_view, require
 from stoker.ops.interface.rowwise import Activation, RowwiseOps
-
-_NO_VIEW = (0, 0, 0, 0)
 
 
 class CpuRowwise(CpuBase, RowwiseOps):
@@ -36,7 +34,7 @@ class CpuRowwise(CpuBase, RowwiseOps):
         rows, width = (x if multiplier is None else multiplier).shape
         require(x.shape in ((rows, width), (rows, 1)), "factors of different shapes")
         out = self._buffers.new(rows, width)
-        factors = _NO_VIEW if multiplier is None else matrix_view(multiplier)
+        factors = NO_VIEW if multiplier is None else matrix_view(multiplier)
         self._dispatcher.activate(
             getattr(_kernels.Activation, activation), matrix_view(x), factors, matrix_view(out)
         )

@@ -20,6 +20,8 @@ from stoker.ops.interface.kv_cache import (
 )
 from stoker.ops.interface.matmul import MatrixFormat, MatrixHandle, MatrixOps
 from stoker.ops.interface.moe import MoEOps, RoutingConfig, StackHandle
+from stoker.ops.interface.program import ProgramOps
+from stoker.ops.interface.recurrent import RecurrentOps
 from stoker.ops.interface.rowwise import Activation, RowwiseOps
 from stoker.ops.interface.sampling import (
     ALL_MASKED,
@@ -65,5 +67,14 @@ __all__ = [
 ]
 
 
-class Ops(MatrixOps, MoEOps, RowwiseOps, AttentionOps, SamplingOps, CommunicatorOps):
+class Ops(
+    MatrixOps,
+    MoEOps,
+    RowwiseOps,
+    ProgramOps,
+    AttentionOps,
+    RecurrentOps,
+    SamplingOps,
+    CommunicatorOps,
+):
     """All the operations of one back end. Models use nothing else to compute."""

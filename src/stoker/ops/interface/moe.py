@@ -55,6 +55,7 @@ class MoEOps(BaseOps):
         The stacks hold this rank's experts, from `first_expert` on. Other experts add nothing.
         """
 
+    @abstractmethod
     def grouped_linear(
         self, x: Tensor, topk_ids: Tensor, experts: StackHandle, first_expert: int = 0
     ) -> Tensor:
@@ -63,7 +64,6 @@ class MoEOps(BaseOps):
         A row of `x` is one input for all its experts, or one for each, side by side. The stack
         holds the experts from `first_expert` on, and any other expert gives zeros.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def bmm(self, x: Tensor, heads: StackHandle) -> Tensor:

@@ -1,13 +1,16 @@
 """Row programs in plain torch: each instruction is one torch operation over all rows."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from blake3 import blake3
 from torch import Tensor
 
 from stoker.ops.interface.program import Instruction, Opcode, ProgramOps, RowProgram, Strided
+from stoker.ops.interface.program_validation import validate_program
 from stoker.ops.reference.base import MAX_TEMP_FLOATS, ReferenceBase
 
 _ELEMENTWISE: dict[Opcode, Callable[..., Tensor]] = {
@@ -46,8 +49,9 @@ class ReferenceProgram(ReferenceBase, ProgramOps):
     """The row program operations in plain torch."""
 
     def compile_program(self, program: RowProgram) -> _Program:
+        validate_program(program)
         indices = {
-            id(operand): self.device.upload(torch.tensor(operand))
+            id(operand): self._upload_once(operand)
             for instruction in program.instructions
             for operand in instruction.operands
             if isinstance(operand, np.ndarray)
@@ -81,6 +85,18 @@ class ReferenceProgram(ReferenceBase, ProgramOps):
                     result = _compute(instruction, values, registers, inputs)
                     registers[:, out : out + size] = result
         return outputs
+
+    @cached_property
+    def _index_arrays(self) -> dict[bytes, Tensor]:
+        """Every program's index arrays on the device, by their digest."""
+        return {}
+
+    def _upload_once(self, indices: np.ndarray) -> Tensor:
+        host = indices.astype(np.int32)
+        digest = blake3(host.tobytes()).digest()
+        if digest not in self._index_arrays:
+            self._index_arrays[digest] = self.device.upload(torch.from_numpy(host))
+        return self._index_arrays[digest]
 
 
 def _read_operands(program: _Program, instruction: Instruction, registers: Tensor) -> list[Tensor]:
