@@ -59,6 +59,9 @@ class DigestingSource(WeightSource):
         self._digests[name, shard] = json_digest(fields)
         return quantized
 
+    def release(self) -> None:
+        self._source.release()
+
 
 def weights_digest(spec: ModelSpec) -> bytes:
     """A digest of the tensors read, and of what torch computed from them or from the config."""

@@ -31,6 +31,7 @@ def load_matrices(spec: ModelSpec, source: WeightSource, tick: Callable[[], None
     _fill_matrices(spec, allocate_matrices(spec), source, tick)
     for weight, rows in _compute_derived(spec, source, tick):
         spec.ops.load_rows(weight.value, 0, rows)
+    source.release()
 
 
 def digest_matrices(spec: ModelSpec, source: WeightSource, tick: Callable[[], None]) -> None:
@@ -50,6 +51,7 @@ def digest_matrices(spec: ModelSpec, source: WeightSource, tick: Callable[[], No
         list(pool.map(read, filter(spec.holds, spec.matrices)))
     for _ in _compute_derived(spec, source, tick):
         tick()
+    source.release()
 
 
 def allocate_matrices(spec: ModelSpec) -> list[Weight]:
@@ -74,6 +76,7 @@ def read_tensors(spec: ModelSpec, source: WeightSource, tick: Callable[[], None]
         if weight.transform:
             weight.value = weight.transform(weight.value).float().contiguous()
             spec.computed_digests[" ".join(weight.parts)] = tensor_digest(weight.value)
+    source.release()
 
 
 def upload_tensors(spec: ModelSpec) -> None:
@@ -101,9 +104,11 @@ def _read_float32(
 ) -> Tensor:
     if name in spec.quant_specs:
         return dequantize(source.read_quantized(name, shape, shard))
-    chunks = [
-        chunk.to(torch.float32, copy=True) for chunk in source.read_chunks(name, shape, shard)
-    ]
+    chunks = []
+    for chunk in source.read_chunks(name, shape, shard):
+        chunks.append(chunk.to(torch.float32, copy=True))
+        if not (chunk.is_floating_point() or torch.equal(chunks[-1].to(chunk.dtype), chunk)):
+            raise CheckpointError(f"{name} holds integers that are too large for float32.")
     return torch.cat(chunks).view(shard.shape(shape) if shard else shape)
 
 

@@ -18,19 +18,25 @@ from stoker.weights.sharding import ShardSpec
 
 CHUNK_BYTES = 2 << 20
 
-_TORCH_DTYPES = {
+TORCH_DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
+    "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
     "I8": torch.int8,
+    "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
 }
 
 
 def tensor_bytes(stored: StoredTensor) -> int:
-    return math.prod(stored.shape) * _TORCH_DTYPES[stored.dtype].itemsize
+    return math.prod(stored.shape) * TORCH_DTYPES[stored.dtype].itemsize
 
 
 def chunk_row_counts(num_rows: int, row_bytes: int) -> list[int]:
@@ -42,7 +48,7 @@ def chunk_row_counts(num_rows: int, row_bytes: int) -> list[int]:
 def read_row_chunks(stored: StoredTensor, shard: ShardSpec | None = None) -> Iterator[Tensor]:
     """Read chunks of whole rows into one buffer. Each chunk is valid until the next is read."""
     shape = shard.shape(stored.shape) if shard else stored.shape
-    dtype = _TORCH_DTYPES[stored.dtype]
+    dtype = TORCH_DTYPES[stored.dtype]
     row_counts = chunk_row_counts(math.prod(shape[:1]), math.prod(shape[1:]) * dtype.itemsize)
     buffer = torch.empty(row_counts[0], *shape[1:], dtype=dtype)
     return _read_into(stored, shard, [buffer[:count] for count in row_counts])
@@ -51,7 +57,7 @@ def read_row_chunks(stored: StoredTensor, shard: ShardSpec | None = None) -> Ite
 def read_tensor(stored: StoredTensor, shard: ShardSpec | None = None) -> Tensor:
     """Read a tensor or its shard in one piece, in its stored dtype."""
     shape = shard.shape(stored.shape) if shard else stored.shape
-    (tensor,) = _read_into(stored, shard, [torch.empty(shape, dtype=_TORCH_DTYPES[stored.dtype])])
+    (tensor,) = _read_into(stored, shard, [torch.empty(shape, dtype=TORCH_DTYPES[stored.dtype])])
     return tensor
 
 
@@ -60,7 +66,7 @@ def _byte_ranges(stored: StoredTensor, shard: ShardSpec | None) -> Iterator[tupl
     if shard is None:
         yield 0, tensor_bytes(stored)
         return
-    stride = math.prod(stored.shape[shard.axis + 1 :]) * _TORCH_DTYPES[stored.dtype].itemsize
+    stride = math.prod(stored.shape[shard.axis + 1 :]) * TORCH_DTYPES[stored.dtype].itemsize
     for outer, indices in product(range(math.prod(stored.shape[: shard.axis])), shard.ranges):
         yield (outer * stored.shape[shard.axis] + indices.start) * stride, len(indices) * stride
 

@@ -16,22 +16,23 @@ from stoker.checkpoint.tensors import FLOAT_BYTES, StoredTensor
 from stoker.errors import CheckpointError
 from stoker.intmath import ceil_div
 from stoker.ops.interface.quantization import QuantizedTensor
+from stoker.weights.converted import ConvertedCheckpoint, QuantizedRows
+from stoker.weights.mismatches import Mismatches
 from stoker.weights.quantization.base import QuantConfig, QuantizedLinear, StoredLinear
 from stoker.weights.reading import (
     CHUNK_BYTES,
     chunk_row_counts,
-    read_row_chunks,
     read_tensor,
     tensor_bytes,
 )
 from stoker.weights.sharding import Shape, ShardSpec, shard_quant_spec
 from stoker.weights.spec import ModelSpec
+from stoker.weights.views import ConversionCache, StoredOrigin, TensorView, view_whole
 from stoker.weights.weight_map import WeightMap
 
 # A checkpoint's tensors by module prefix, and then by the last part of their name.
 _Modules = dict[str, dict[str, StoredTensor]]
 
-_MAX_NAMES_SHOWN = 4
 # Scales for a quantized KV cache or attention. A float checkpoint may have them too.
 _ATTENTION_SCALES = r".*\.((q|k|v|kv|prob)_scale|(kv_cache_|fa_[qkv]\.)(scale|offset))"
 _MTP_ROTATION = r"rot\.weight"  # A quantizer's rotation of the MTP layer's input.
@@ -54,6 +55,10 @@ class WeightSource(Protocol):
     ) -> QuantizedTensor:
         """Read a matrix that is among the model spec's `quant_specs`."""
 
+    def release(self) -> None:
+        """Free any tensors that were kept in memory for later reads."""
+        return
+
 
 class CheckpointSource(WeightSource):
     """The weights in a checkpoint's safetensors files.
@@ -69,49 +74,80 @@ class CheckpointSource(WeightSource):
         quant_config: QuantConfig | None = None,
     ) -> None:
         self.headers = headers
-        weight_map = spec.weight_map
-        weight_map.ignore(_ATTENTION_SCALES)
-        declared_names = list(spec.stored_shapes)
-        if spec.tied_head:
-            declared_names.append(f"{spec.tied_head.head_prefix}weight")
-        modules = _group_by_module(_split_fused_experts(headers), declared_names, weight_map)
-        _resolve_tied_head(modules, spec)
+        self._floats: dict[str, TensorView] = {}
+        self._quantized: dict[str, QuantizedLinear | QuantizedRows] = {}
+        self._files: dict[str, set[Path]] = {}
+        self._cache = ConversionCache()
 
-        expected = spec.stored_shapes
-        self._quantized: dict[str, QuantizedLinear] = {}
-        self._quantized_files: dict[str, set[Path]] = {}
-        if quant_config:
-            self._take_quantized(modules, expected, quant_config)
-        self._stored = {
-            prefix + name: tensor
-            for prefix, tensors in modules.items()
-            for name, tensor in tensors.items()
-        }
+        weight_map = spec.weight_map
+        if weight_map.converter:
+            converted = ConvertedCheckpoint(
+                headers, spec, weight_map.converter, quant_config, self._cache
+            )
+            self._floats, self._quantized = converted.floats, converted.quantized
+            self._files = converted.files
+            mismatches, unused = converted.mismatches, converted.unexpected
+        else:
+            mismatches, unused = self._match_by_name(spec, quant_config)
+
+        weight_map.ignore(_ATTENTION_SCALES)
         if quant_config:
             weight_map.ignore(_MTP_ROTATION)
-            self._drop_zero_biases(expected, weight_map)
-            self._drop_indexer_rotations()
-        floats = {name: shape for name, shape in expected.items() if name not in self._quantized}
-        _check_tensors(self._stored, floats, weight_map)
+            _drop_zero_biases(unused, weight_map)
+            _drop_indexer_rotations(unused)
+        mismatches.unexpected = [name for name in unused if not weight_map.is_ignored(name)]
+        mismatches.raise_if_any()
         spec.quant_specs = {name: linear.quant_spec for name, linear in self._quantized.items()}
 
     def stored_bytes(self, name: str, shape: Shape) -> int:
-        quantized = self._quantized.get(name)
-        return tensor_bytes(quantized.qweight if quantized else self._stored[name])
+        if quantized := self._quantized.get(name):
+            return tensor_bytes(quantized.qweight)
+        return math.prod(shape) * self._floats[name].dtype.itemsize
 
     def read_chunks(
         self, name: str, shape: Shape, shard: ShardSpec | None = None
     ) -> Iterator[Tensor]:
-        return read_row_chunks(self._stored[name], shard)
+        for chunk in self._floats[name].read_chunks(shard):
+            yield chunk.float() if chunk.dtype == torch.float64 else chunk
 
     def read_quantized(
         self, name: str, shape: Shape, shard: ShardSpec | None = None
     ) -> QuantizedTensor:
         return self._quantized[name].read(shard)
 
+    def release(self) -> None:
+        self._cache.clear()
+
     def files_of(self, name: str) -> set[Path]:
         """The files that hold a weight. A quantized one may have its scales in another file."""
-        return self._quantized_files.get(name) or {self._stored[name].path}
+        return self._files[name]
+
+    def _match_by_name(
+        self, spec: ModelSpec, quant_config: QuantConfig | None
+    ) -> tuple[Mismatches, dict[str, StoredTensor]]:
+        """Find each weight under its name or an alias. Also returns the tensors left unused."""
+        declared_names = list(spec.stored_shapes)
+        if spec.tied_head:
+            declared_names.append(f"{spec.tied_head.head_prefix}weight")
+        headers = _split_fused_experts(self.headers)
+        modules = _group_by_module(headers, declared_names, spec.weight_map)
+        _resolve_tied_head(modules, spec)
+
+        expected = spec.stored_shapes
+        if quant_config:
+            self._take_quantized(modules, expected, quant_config)
+        stored = {
+            prefix + name: tensor
+            for prefix, tensors in modules.items()
+            for name, tensor in tensors.items()
+        }
+        floats = {name: shape for name, shape in expected.items() if name not in self._quantized}
+        mismatches = _find_mismatches(stored, floats)
+        for name in floats:
+            if tensor := stored.pop(name, None):
+                self._floats[name] = view_whole(StoredOrigin(name, tensor), tensor.shape)
+                self._files[name] = {tensor.path}
+        return mismatches, stored
 
     def _take_quantized(
         self, modules: _Modules, expected: dict[str, Shape], quant_config: QuantConfig
@@ -124,36 +160,7 @@ class CheckpointSource(WeightSource):
                 files = {tensor.path for tensor in linear.tensors.values()}
                 if quantized := quant_config.take_quantized(linear):
                     self._quantized[name] = quantized
-                    self._quantized_files[name] = files
-
-    def _drop_zero_biases(self, expected: dict[str, Shape], weight_map: WeightMap) -> None:
-        """Drop the all-zero bias that some quantizers add to each linear layer or norm."""
-        for name in [name for name in self._stored if name.endswith(".bias")]:
-            is_known = name in expected or weight_map.is_ignored(name)
-            if is_known or self._stored[name].dtype not in FLOAT_BYTES:
-                continue
-            if read_tensor(self._stored.pop(name)).any():
-                raise CheckpointError(
-                    f"The quantizer added the bias {name}, which Stoker cannot apply.",
-                    "Use a checkpoint that was made with symmetric smoothing, or with none.",
-                )
-
-    def _drop_indexer_rotations(self) -> None:
-        """Drop the rotations that msModelSlim applies to an indexer's queries and keys.
-
-        They prepare both for int8. Stoker quantizes neither, so the scores are the same without
-        the rotations, provided that they cancel.
-        """
-        for q_name in [name for name in self._stored if name.endswith(".indexer.q_rot")]:
-            k_name = q_name.removesuffix("q_rot") + "k_rot"
-            if k_name not in self._stored:
-                continue
-            if not _rotations_cancel(self._stored.pop(q_name), self._stored.pop(k_name)):
-                raise CheckpointError(
-                    f"The quantizer's rotations {q_name} and {k_name} do not cancel, "
-                    "and Stoker cannot apply them.",
-                    "Use a checkpoint whose indexer is not quantized.",
-                )
+                    self._files[name] = files
 
 
 class DummySource(WeightSource):
@@ -161,6 +168,7 @@ class DummySource(WeightSource):
 
     def __init__(self, spec: ModelSpec) -> None:
         self._quant_specs = spec.quant_specs
+        self._converter = spec.weight_map.converter
         self._noise = torch.randn(CHUNK_BYTES, generator=torch.Generator().manual_seed(0))
 
     def stored_bytes(self, name: str, shape: Shape) -> int:
@@ -170,6 +178,11 @@ class DummySource(WeightSource):
         self, name: str, shape: Shape, shard: ShardSpec | None = None
     ) -> Iterator[Tensor]:
         shape = shard.shape(shape) if shard else shape
+        if self._converter and self._converter.is_integer(name):
+            # Such a tensor holds indices, as of experts, which must differ within a row.
+            shape = shape or (1,)
+            yield torch.arange(shape[-1]).expand(shape).contiguous()
+            return
         if len(shape) <= 1:
             yield torch.full(shape or (1,), 0.0 if name.endswith("bias") else 1.0)
             return
@@ -216,6 +229,36 @@ def _split_fused_experts(headers: dict[str, StoredTensor]) -> dict[str, StoredTe
             matrix = tensor._replace(shape=shape, offset=tensor.offset + index * stride)
             split[f"{match[1]}.{expert}.{projection}_proj.weight"] = matrix
     return split
+
+
+def _drop_zero_biases(unused: dict[str, StoredTensor], weight_map: WeightMap) -> None:
+    """Drop the all-zero bias that some quantizers add to each linear layer or norm."""
+    for name in [name for name in unused if name.endswith(".bias")]:
+        if weight_map.is_ignored(name) or unused[name].dtype not in FLOAT_BYTES:
+            continue
+        if read_tensor(unused.pop(name)).any():
+            raise CheckpointError(
+                f"The quantizer added the bias {name}, which Stoker cannot apply.",
+                "Use a checkpoint that was made with symmetric smoothing, or with none.",
+            )
+
+
+def _drop_indexer_rotations(unused: dict[str, StoredTensor]) -> None:
+    """Drop the rotations that msModelSlim applies to an indexer's queries and keys.
+
+    They prepare both for int8. Stoker quantizes neither, so the scores are the same without the
+    rotations, provided that they cancel.
+    """
+    for q_name in [name for name in unused if name.endswith(".indexer.q_rot")]:
+        k_name = q_name.removesuffix("q_rot") + "k_rot"
+        if k_name not in unused:
+            continue
+        if not _rotations_cancel(unused.pop(q_name), unused.pop(k_name)):
+            raise CheckpointError(
+                f"The quantizer's rotations {q_name} and {k_name} do not cancel, "
+                "and Stoker cannot apply them.",
+                "Use a checkpoint whose indexer is not quantized.",
+            )
 
 
 def _rotations_cancel(q_rotation: StoredTensor, k_rotation: StoredTensor) -> bool:
@@ -286,36 +329,19 @@ def _module_prefix(name: str) -> str:
     return name[: name.rfind(".") + 1]
 
 
-def _check_tensors(
-    stored: dict[str, StoredTensor], expected: dict[str, Shape], weight_map: WeightMap
-) -> None:
-    """Raise one error that lists the missing, misshapen, unreadable and unexpected tensors."""
+def _find_mismatches(stored: dict[str, StoredTensor], expected: dict[str, Shape]) -> Mismatches:
+    """List the expected float tensors that are missing, misshapen or unreadable."""
     present = {name: stored[name] for name in expected if name in stored}
-    problems = {
-        "missing": [name for name in expected if name not in stored],
-        "of the wrong shape": [
+    return Mismatches(
+        missing=[name for name in expected if name not in stored],
+        misshapen=[
             f"{name} is {list(tensor.shape)}, not {list(expected[name])}"
             for name, tensor in present.items()
             if tensor.shape != expected[name]
         ],
-        "of a type that Stoker cannot read": [
+        unreadable=[
             f"{name} is {tensor.dtype}"
             for name, tensor in present.items()
             if tensor.dtype not in FLOAT_BYTES
         ],
-        "unexpected": [
-            name for name in stored if name not in expected and not weight_map.is_ignored(name)
-        ],
-    }
-    lines = []
-    for problem, names in problems.items():
-        if not names:
-            continue
-        lines.append(f"{len(names)} {'tensors are' if len(names) > 1 else 'tensor is'} {problem}:")
-        lines += [f"  {name}" for name in names[:_MAX_NAMES_SHOWN]]
-        if len(names) > _MAX_NAMES_SHOWN:
-            lines.append("  ...")
-    if lines:
-        heading = "The checkpoint's tensors do not match its config.json."
-        remedy = "Check that every file comes from the same model, and any --hf-overrides."
-        raise CheckpointError("\n".join([heading, *lines, remedy]))
+    )

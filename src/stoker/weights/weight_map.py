@@ -1,6 +1,43 @@
 """The map between a model's tensor names and those that a checkpoint may use."""
 
 import re
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from stoker.weights.mismatches import Mismatches
+    from stoker.weights.sharding import Shape
+    from stoker.weights.views import ConversionCache, TensorView
+
+
+class ConvertedTensors(Protocol):
+    """One checkpoint's tensors, converted to the names and layouts that a model declares."""
+
+    unexpected: Collection[str]  # The stored tensors for which the model has no place.
+
+    def find(self, name: str) -> "TensorView | None":
+        """The tensor that is stored for exactly this name, and not for one that it is tied to."""
+
+    def require(self, name: str, shape: "Shape", mismatches: "Mismatches") -> "TensorView | None":
+        """The tensor for a declared name. If there is none, `mismatches` is told why."""
+
+
+class CheckpointConverter(Protocol):
+    """Rules for checkpoints that differ from the declared weights in more than their prefixes."""
+
+    def convert(
+        self, stored: "dict[str, TensorView]", declared: Collection[str], cache: "ConversionCache"
+    ) -> ConvertedTensors:
+        """Convert the stored tensors, given by name. This reads none of them."""
+
+    def stored_names(self, name: str) -> list[str]:
+        """The names that checkpoints are known to have for a declared name."""
+
+    def tied_names(self, name: str) -> list[str]:
+        """The other names of the same parameter."""
+
+    def is_integer(self, name: str) -> bool:
+        """Whether a declared tensor holds integers or booleans."""
 
 
 class WeightMap:
@@ -10,6 +47,7 @@ class WeightMap:
     """
 
     def __init__(self) -> None:
+        self.converter: CheckpointConverter | None = None  # Takes the place of any aliases.
         self._aliases: list[tuple[str, str]] = []
         self._ignored_patterns: list[str] = []
 
@@ -23,6 +61,8 @@ class WeightMap:
 
     def stored_names(self, name: str) -> list[str]:
         """The names that a checkpoint may have for a declared name or prefix, itself first."""
+        if self.converter:
+            return list(dict.fromkeys([name, *self.converter.stored_names(name)]))
         aliases = [
             stored_prefix + name.removeprefix(prefix)
             for prefix, stored_prefix in self._aliases

@@ -70,6 +70,6 @@ def estimate_quant_specs(quant_config: QuantConfig, spec: ModelSpec) -> dict[str
             aliases = [each.removesuffix(".weight") for each in spec.weight_map.stored_names(name)]
             if in_features % IN_FEATURES_MULTIPLE or not quant_config.is_quantized(aliases):
                 continue
-            if quant_spec := quant_config.estimate_spec(name, in_features):
+            if quant_spec := quant_config.estimate_spec(aliases, in_features):
                 quant_specs[name] = quant_spec
     return quant_specs

@@ -1,18 +1,19 @@
 """Ascend msModelSlim's W8A8 and W4A8 formats. A file beside config.json lists each tensor's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from stoker.checkpoint.hf_config import Json
-from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.checkpoint.tensors import FLOAT_BYTES, StoredTensor
 from stoker.ops.interface.quantization import Packing, QuantSpec
 from stoker.weights.quantization.base import (
     QuantConfig,
     QuantizedLinear,
     StoredLinear,
+    matrix_shape,
     refuse_format,
     resolve_group_size,
 )
@@ -38,8 +39,9 @@ class AscendConfig(QuantConfig):
             refuse_format(f"msModelSlim's {_INT4_TYPE} in groups")
         self._packs_int4 = settings.get("version") == "1.0.0"  # Two rows in each byte.
 
-    def estimate_spec(self, name: str, in_features: int) -> QuantSpec | None:
-        quant_type = self._quant_types.get(name, "FLOAT")
+    def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec | None:
+        listed = (self._quant_types.get(f"{module}.weight") for module in aliases)
+        quant_type = next(filter(None, listed), "FLOAT")
         if quant_type == "FLOAT":
             return None
         group_size = resolve_group_size(None, in_features)
@@ -47,8 +49,14 @@ class AscendConfig(QuantConfig):
             "int4" if quant_type == _INT4_TYPE else "int8", group_size, weight_only=False
         )
 
+    def infer_shape(self, prefix: str, tensors: dict[str, StoredTensor]) -> tuple[int, int] | None:
+        shape = matrix_shape(tensors.get("weight"))
+        if shape and self._packs_int4 and self._quant_types.get(f"{prefix}weight") == _INT4_TYPE:
+            return 2 * shape[0], shape[1]
+        return shape
+
     def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:
-        quant_spec = self.estimate_spec(f"{linear.prefix}weight", linear.in_features)
+        quant_spec = self.estimate_spec([linear.prefix.removesuffix(".")], linear.in_features)
         if quant_spec is None or linear.dtype_of("weight") in FLOAT_BYTES:
             return None
         is_packed = self._packs_int4 and quant_spec.qtype == "int4"

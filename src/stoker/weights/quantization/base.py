@@ -46,6 +46,11 @@ def resolve_group_size(group_size: int | None, in_features: int) -> int:
     return group_size
 
 
+def matrix_shape(stored: StoredTensor | None) -> tuple[int, int] | None:
+    """The shape of a tensor, if it exists and is a matrix."""
+    return (stored.shape[0], stored.shape[1]) if stored and len(stored.shape) == 2 else None
+
+
 @dataclass
 class StoredLinear:
     """The checkpoint's tensors for one linear layer, by the last part of their names.
@@ -224,8 +229,12 @@ class QuantConfig(ABC):
         return is_included and not self._excluded.matches(aliases)
 
     @abstractmethod
-    def estimate_spec(self, name: str, in_features: int) -> QuantSpec | None:
-        """A matrix's quantization by the settings alone, to plan memory before the download."""
+    def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec | None:
+        """A module's quantization by the settings alone, to plan memory before the download."""
+
+    @abstractmethod
+    def infer_shape(self, prefix: str, tensors: dict[str, StoredTensor]) -> tuple[int, int] | None:
+        """The outputs and inputs that a module's tensors imply, if it has a quantized matrix."""
 
     @abstractmethod
     def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:

@@ -1,13 +1,13 @@
 """The compressed-tensors and FP8 formats, which both store a grid of scales beside each weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
 from torch import Tensor
 
 from stoker.checkpoint.hf_config import Json, parse_config
-from stoker.checkpoint.tensors import FLOAT_BYTES, FLOAT_DTYPES
+from stoker.checkpoint.tensors import FLOAT_BYTES, FLOAT_DTYPES, StoredTensor
 from stoker.intmath import ceil_div
 from stoker.ops.interface.quantization import PANEL, Packing, QuantSpec
 from stoker.ops.reference.quantization import unpack_words
@@ -16,6 +16,7 @@ from stoker.weights.quantization.base import (
     QuantConfig,
     QuantizedLinear,
     StoredLinear,
+    matrix_shape,
     refuse_format,
     resolve_group_size,
 )
@@ -120,9 +121,12 @@ class Fp8Config(QuantConfig):
         self._block_shape = parsed.weight_block_size
         self.select_modules(exclude=parsed.ignored_layers + parsed.modules_to_not_convert)
 
-    def estimate_spec(self, name: str, in_features: int) -> QuantSpec:
+    def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec:
         group_size = self._block_shape[1] if self._block_shape else None
         return QuantSpec("fp8", resolve_group_size(group_size, in_features), panel_scales=True)
+
+    def infer_shape(self, prefix: str, tensors: dict[str, StoredTensor]) -> tuple[int, int] | None:
+        return matrix_shape(tensors.get("weight"))
 
     def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:
         if linear.dtype_of("weight") in (None, *FLOAT_BYTES):
@@ -164,13 +168,11 @@ class CompressedTensorsConfig(QuantConfig):
             (ModuleMatcher(group.targets), group.weights) for group in groups if group.weights
         ]
 
-    def estimate_spec(self, name: str, in_features: int) -> QuantSpec | None:
+    def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec | None:
         if not self._weight_args:
             return None
         candidates = (
-            self._args_targeting(name.removesuffix(".weight"))
-            or self._args_targeting("Linear")
-            or self._weight_args
+            self._args_targeting(aliases) or self._args_targeting(["Linear"]) or self._weight_args
         )
         widest = max(candidates, key=lambda args: args.num_bits)
         block_columns = widest.block_shape[1] if widest.block_shape else None
@@ -184,6 +186,17 @@ class CompressedTensorsConfig(QuantConfig):
             has_zeros=not widest.symmetric,
             weight_only=self._weight_only,
         )
+
+    def infer_shape(self, prefix: str, tensors: dict[str, StoredTensor]) -> tuple[int, int] | None:
+        packed_shape = matrix_shape(tensors.get("weight_packed"))
+        if packed_shape is None:
+            return matrix_shape(tensors.get("weight"))
+        out_features, num_words = packed_shape
+        bit_widths = {args.num_bits for args in self._weight_args if args.type == "int"} or {4}
+        recorded = tensors.get("weight_shape")
+        if len(bit_widths) > 1 and recorded and recorded.shape == (2,):
+            return out_features, int(read_tensor(recorded)[1])
+        return out_features, num_words * 32 // min(bit_widths)
 
     def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:
         is_packed = linear.has("weight_packed")
@@ -220,8 +233,8 @@ class CompressedTensorsConfig(QuantConfig):
             linear, quant_spec, packing, qweight, grid.read_scales, read_zeros, g_idx
         )
 
-    def _args_targeting(self, module: str) -> list[_QuantArgs]:
-        return [args for targets, args in self._args_by_targets if targets.matches([module])]
+    def _args_targeting(self, aliases: Sequence[str]) -> list[_QuantArgs]:
+        return [args for targets, args in self._args_by_targets if targets.matches(aliases)]
 
     def _take_zeros(
         self, linear: StoredLinear, grid: _ScaleGrid, bits: int

@@ -1,6 +1,7 @@
 """The GPTQ and AWQ formats, which differ in how they pack values and store zero points."""
 
 import re
+from collections.abc import Sequence
 
 import torch
 from msgspec import Struct
@@ -15,6 +16,7 @@ from stoker.weights.quantization.base import (
     QuantConfig,
     QuantizedLinear,
     StoredLinear,
+    matrix_shape,
     refuse_format,
     resolve_group_size,
 )
@@ -73,7 +75,7 @@ class GPTQConfig(QuantConfig):
         skipped = [f"re:{rule[2:]}" for rule in parsed.dynamic if rule.startswith("-:")]
         self.select_modules(include=included, exclude=skipped + parsed.modules_to_not_convert)
 
-    def estimate_spec(self, name: str, in_features: int) -> QuantSpec:
+    def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec:
         settings = self._settings
         group_size = resolve_group_size(settings.group_size, in_features)
         return QuantSpec(
@@ -84,10 +86,14 @@ class GPTQConfig(QuantConfig):
             act_order=settings.desc_act and group_size < in_features,
         )
 
+    def infer_shape(self, prefix: str, tensors: dict[str, StoredTensor]) -> tuple[int, int] | None:
+        shape = matrix_shape(tensors.get("qweight"))
+        return (shape[1], shape[0] * 32 // self._settings.bits) if shape else None
+
     def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:
         if not linear.has("qweight"):
             return None
-        estimate = self.estimate_spec("", linear.in_features)
+        estimate = self.estimate_spec((), linear.in_features)
         quant_spec, scales, qzeros = _take_scales_and_zeros(linear, estimate)
         shape = linear.in_features * quant_spec.bits // 32, linear.out_features
         qweight = linear.take("qweight", shape, dtypes=["I32"])
@@ -129,14 +135,18 @@ class AWQConfig(QuantConfig):
         substrings = [f"re:.*{re.escape(entry)}" for entry in parsed.modules_to_not_convert]
         self.select_modules(exclude=substrings + parsed.modules_to_not_convert)
 
-    def estimate_spec(self, name: str, in_features: int) -> QuantSpec:
+    def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec:
         group_size = resolve_group_size(self._settings.group_size, in_features)
         return QuantSpec("int4", group_size, "float16", has_zeros=True)
+
+    def infer_shape(self, prefix: str, tensors: dict[str, StoredTensor]) -> tuple[int, int] | None:
+        shape = matrix_shape(tensors.get("qweight"))
+        return (shape[1] * 8, shape[0]) if shape else None
 
     def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:
         if not linear.has("qweight"):
             return None
-        estimate = self.estimate_spec("", linear.in_features)
+        estimate = self.estimate_spec((), linear.in_features)
         quant_spec, scales, qzeros = _take_scales_and_zeros(linear, estimate)
         return QuantizedLinear(
             linear,
