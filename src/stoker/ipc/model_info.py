@@ -37,6 +37,8 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     """
 
     device: str
+    implementation: str = ""  # A native family, or the Transformers backend.
+    is_batch_invariant: bool = False
     dtype: Dtype
     quantization: str | None
     cache_dtype: CacheDtype
@@ -93,8 +95,10 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     @property
     def summary(self) -> str:
         """One line for the start-up log."""
+        invariance = "batch invariant" if self.is_batch_invariant else "not batch invariant"
         return (
-            f"{self.quantization or self.dtype}, {self.device}; weights "
+            f"{self.quantization or self.dtype}, {self.device}; "
+            f"{self.implementation}, {invariance}; weights "
             f"{format_bytes(self.weight_bytes)}, "
             f"KV cache {format_bytes(self.kv_cache_bytes)} for {self.kv_cache_tokens:,} tokens, "
             f"context {self.max_model_len:,}"

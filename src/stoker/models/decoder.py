@@ -10,7 +10,7 @@ from torch import Tensor
 from stoker.errors import UsageError
 from stoker.intmath import ceil_div
 from stoker.models.config import DecoderConfig
-from stoker.models.interfaces import Model, MultiModalEncoder
+from stoker.models.interfaces import ContextLimit, Model, MultiModalEncoder
 from stoker.models.layers.fused_moe import FusedMoE
 from stoker.models.layers.linear import Embedding, GatedMLP
 from stoker.ops.interface import ForwardBatch
@@ -101,7 +101,9 @@ class Decoder(Model):
         self.vocab_size = config.vocab_size
         self.hidden_size = config.hidden_size
         self.max_model_len = config.max_model_len
-        self.has_dynamic_rope = any(rope.rope_type == "dynamic" for rope in config.ropes.values())
+        self.context_limit = None
+        if any(rope.rope_type == "dynamic" for rope in config.ropes.values()):
+            self.context_limit = ContextLimit.of_dynamic_rope(self.max_model_len)
         self.embedding_scale = embedding_scale
         self.mm_encoder: MultiModalEncoder | None = None
         self._activation_dtype = root.ops.activation_dtype(spec.dtype)
@@ -129,6 +131,10 @@ class Decoder(Model):
         self.text_weights = set(declared.weights)  # All but those of a multimodal encoder.
         self._moe_layers = [each.mlp for each in all_layers if isinstance(each.mlp, FusedMoE)]
         self.layers = self._assign_stages(all_layers)
+        # The widest operation's inputs and outputs, and a few copies of the residual stream.
+        widths = [sum(weight.shape) for weight in self.weight_usage]
+        widths += [3 * cache.query_width for cache in declared.caches]
+        self.activation_width = max(widths) + 4 * config.hidden_size
         spec.weight_map.ignore(r".*\.rotary_emb\.\w+")
 
     def embed(self, batch: ForwardBatch) -> Tensor:
@@ -178,7 +184,7 @@ class Decoder(Model):
         """Mark each weight and cache with its pipeline stage, and return this rank's layers."""
         rank_info = self.parallel_state.rank_info
         needs_previous = [layer.needs_previous_layer for layer in all_layers]
-        pp_ranks = _partition_layers(
+        pp_ranks = partition_layers(
             needs_previous, rank_info.parallel_config.pipeline_parallel_size
         )
         local_layers = []
@@ -192,7 +198,7 @@ class Decoder(Model):
         return local_layers
 
 
-def _partition_layers(needs_previous: list[bool], pp_size: int) -> list[int]:
+def partition_layers(needs_previous: list[bool], pp_size: int) -> list[int]:
     """Return each layer's pipeline stage. A layer that needs the previous one shares its stage.
 
     The stages form a ring. Stage 0 embeds, the others run the early layers in turn, and stage 0

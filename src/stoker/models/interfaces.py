@@ -1,7 +1,7 @@
 """The protocols through which a worker uses a model, whatever its family."""
 
 from collections.abc import Generator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -28,6 +28,26 @@ class MultiModalEncoder(Protocol):
         """
 
 
+class ContextLimit(NamedTuple):
+    """A context length past which Stoker would not compute what the model does."""
+
+    num_tokens: int
+    reason: str  # A clause that "past so many tokens" completes.
+    alternative: str = ""  # What else the user can pass, besides a shorter length.
+
+    @classmethod
+    def of_dynamic_rope(cls, num_tokens: int) -> "ContextLimit":
+        reason = "Stoker lacks the dynamic rope scaling that the model has"
+        return cls(num_tokens, reason, "--rope-scaling with the rope_type yarn")
+
+
+class Implementation(NamedTuple):
+    """Which code computes a model."""
+
+    description: str  # For the start-up log.
+    versions: list[int | str]  # Two builds with the same versions give the same bits.
+
+
 class Model(Protocol):
     """One rank's part of a language model.
 
@@ -36,11 +56,13 @@ class Model(Protocol):
     """
 
     ops: Ops
+    implementation: Implementation
     parallel_state: ParallelState
     vocab_size: int
     hidden_size: int
     max_model_len: int  # The context length that the model's config supports.
-    has_dynamic_rope: bool  # If so, longer contexts are refused: that scaling is not implemented.
+    context_limit: ContextLimit | None  # If set, no option allows a longer context.
+    activation_width: int  # The most activations that one token has at a time.
     mm_encoder: MultiModalEncoder | None
 
     @property

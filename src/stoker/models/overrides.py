@@ -19,7 +19,7 @@ from stoker.models.config import BaseConfig, DecoderConfig
 from stoker.models.layers.rotary_embedding import RopeConfig
 
 # Read by the code that chooses the family, the dtype, the quantization and the EOS tokens.
-_READ_ELSEWHERE = (*OUTER_KEYS, *SHARED_KEYS, "compression_config")
+READ_ELSEWHERE = (*OUTER_KEYS, *SHARED_KEYS, "compression_config")
 
 
 def check_overrides(overrides: Json, config: BaseConfig) -> None:
@@ -29,14 +29,14 @@ def check_overrides(overrides: Json, config: BaseConfig) -> None:
     """
     text_config = getattr(config, "text_config", config)
     assert isinstance(text_config, DecoderConfig)
-    known = {*config.__struct_fields__, *text_config.__struct_fields__, *_READ_ELSEWHERE}
-    _check_keys(overrides, known, "")
+    known = {*config.__struct_fields__, *text_config.__struct_fields__, *READ_ELSEWHERE}
+    check_keys(overrides, known, "")
     _check_text_model(overrides, text_config)
     for name, nested in overrides.items():
         sub_config = getattr(config, name, None)
         if isinstance(sub_config, BaseConfig) and isinstance(nested, dict):
             shared = SHARED_KEYS if sub_config is text_config else ()
-            _check_keys(nested, {*sub_config.__struct_fields__, *shared}, f"{name}.")
+            check_keys(nested, {*sub_config.__struct_fields__, *shared}, f"{name}.")
             if sub_config is text_config:
                 _check_text_model(nested, text_config)
 
@@ -74,7 +74,7 @@ def _check_rope(name: str, mapping: Json, rope: RopeConfig) -> None:
     """Refuse the keys of a RoPE override that its rope_type does not read."""
     # Qwen's M-RoPE keys are accepted: for text, all three axes hold the same position.
     known = {*RopeConfig.__struct_fields__, "type", "mrope_section", "mrope_interleaved"}
-    _check_keys(mapping, known, f"{name}.")
+    check_keys(mapping, known, f"{name}.")
     for key in rope.unused_keys():
         if mapping.get(key) is not None:
             raise UsageError(
@@ -84,7 +84,7 @@ def _check_rope(name: str, mapping: Json, rope: RopeConfig) -> None:
             )
 
 
-def _check_keys(mapping: Json, known: Collection[str], prefix: str) -> None:
+def check_keys(mapping: Json, known: Collection[str], prefix: str) -> None:
     for key in mapping:
         if key not in known:
             _refuse_key(key, known, prefix)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from stoker import models
 from stoker.checkpoint.hf_config import Json
 from stoker.config import ParallelConfig
 from stoker.ipc.model_info import MemoryPlan
+from stoker.models.interfaces import Model
 from stoker.weights.digest import json_digest, stored_digest, weights_digest
 from stoker.weights.spec import ModelSpec
 from stoker.worker.kv_connector.layout import LAYOUT_VERSION
@@ -34,10 +34,10 @@ class Identity(NamedTuple):
 
 
 def compute_identity(
-    loaded: list[tuple[Json, ModelSpec]], plan: MemoryPlan, parallel: ParallelConfig
+    loaded: list[tuple[Json, ModelSpec, Model]], plan: MemoryPlan, parallel: ParallelConfig
 ) -> Identity:
     """Hash the config and weights of the model and of any draft model, which `loaded` lists."""
-    model, *drafts = (_describe_model(hf_config, spec) for hf_config, spec in loaded)
+    model, *drafts = (_describe_model(*each) for each in loaded)
     dp_size = (
         parallel.data_parallel_size if parallel.uses_dp_with_ep else False
     )  # It matters only with shared experts.
@@ -65,12 +65,12 @@ def compute_identity(
     )
 
 
-def _describe_model(hf_config: Json, spec: ModelSpec) -> Json:
+def _describe_model(hf_config: Json, spec: ModelSpec, model: Model) -> Json:
     ops = spec.ops
     description = {
         "config": _without_provenance(msgspec.to_builtins(hf_config, str_keys=True)),
         "weights": weights_digest(spec).hex(),
-        "code": models.numerics_versions(hf_config["model_type"]),
+        "code": model.implementation.versions,
         "kernels": [ops.numerics_version, ops.numerics],
     }
     if ops.uses_torch_kernels or spec.uses_torch_kernels:

@@ -70,10 +70,10 @@ def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: in
     # The token budget is only a ceiling, so it gives way before the context length does.
     activation_room = room - (fixed_cache_bytes or request_bytes)
     floor = min_batched_tokens(model)
-    activations = _activation_bytes(config, model, spec, num_tokens)
+    activations = _activation_bytes(config, model, num_tokens)
     while num_tokens > floor and activations > activation_room:
         num_tokens = max(floor, num_tokens // 2)
-        activations = _activation_bytes(config, model, spec, num_tokens)
+        activations = _activation_bytes(config, model, num_tokens)
     room -= activations
 
     breakdown = (
@@ -122,6 +122,8 @@ def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: in
         groups = planner.groups_within(cache_bytes, max_len)
     return MemoryPlan(
         device=spec.ops.description,
+        implementation=model.implementation.description,
+        is_batch_invariant=spec.ops.batch_invariant,
         dtype=spec.dtype,
         quantization=quantization,
         cache_dtype=cache_dtype,
@@ -303,11 +305,11 @@ def _resolve_max_model_len(config: Config, model: Model) -> int:
     model_len = model.max_model_len
     if not isinstance(wanted, int):
         return model_len
-    if wanted > model_len and model.has_dynamic_rope:
+    if (limit := model.context_limit) and wanted > limit.num_tokens:
+        alternative = f", or {limit.alternative}" if limit.alternative else ""
         raise UsageError(
-            f"--max-model-len is {wanted:,}, and Stoker lacks the dynamic rope scaling that the "
-            f"model has past {model_len:,} tokens.",
-            f"Pass --max-model-len {model_len} or less, or --rope-scaling with the rope_type yarn.",
+            f"--max-model-len is {wanted:,}, and {limit.reason} past {limit.num_tokens:,} tokens.",
+            f"Pass --max-model-len {limit.num_tokens} or less{alternative}.",
         )
     if wanted > model_len and not config.model.allow_long_max_model_len:
         raise UsageError(
@@ -318,13 +320,10 @@ def _resolve_max_model_len(config: Config, model: Model) -> int:
     return wanted
 
 
-def _activation_bytes(config: Config, model: Model, spec: ModelSpec, num_tokens: int) -> int:
+def _activation_bytes(config: Config, model: Model, num_tokens: int) -> int:
     """The peak memory of a step of this many tokens, beside the weights and the KV cache."""
     max_num_seqs = config.scheduler.max_num_seqs
-    widest_matmul = max((sum(weight.shape) for weight in model.weight_usage), default=0)
-    widest_attention = max(3 * layer.query_width for layer in spec.caches)
-    # The widest operation's inputs and outputs, and a few copies of the residual stream.
-    floats_per_token = max(widest_matmul, widest_attention) + 4 * model.hidden_size
+    floats_per_token = model.activation_width
     if (
         model.parallel_state.uses_dp_with_ep
     ):  # Every replica's tokens, as sent, gathered, computed and summed.

@@ -198,7 +198,7 @@ class WorkerSetup:
         )
 
     def _compute_identity(self) -> Identity:
-        loaded = [(declared.hf_config, declared.spec) for declared in self.local_models]
+        loaded = [(each.hf_config, each.spec, each.model) for each in self.local_models]
         return compute_identity(loaded, self.plan, self.config.parallel)
 
     def _make_time_model(self) -> StepTimeModel:
@@ -258,9 +258,8 @@ def _declare_and_plan(
     for model_config, directory in zip(config.models, map(Path, directories), strict=True):
         is_draft = bool(declared)
         hf_config = read_hf_config(directory, model_config)
-        if (
-            is_draft or not config.multimodal.is_enabled
-        ):  # A draft model proposes without seeing images.
+        sees_images = config.multimodal.is_enabled and not is_draft
+        if not sees_images and models.is_native(hf_config, model_config.model_impl):
             hf_config.pop("vision_config", None)
         parallel_state = (
             ParallelState()
@@ -318,7 +317,7 @@ def _declare_model(
             f"{spec.checkpoint_quantization}.",
             "Leave out --quantization: the format is detected.",
         )
-    model = models.build(hf_config, spec, model_config.hf_overrides)
+    model = models.build(hf_config, spec, model_config.hf_overrides, model_config.model_impl)
     if (
         (quant_config or spec.tied_head)
         and not model_config.dummy_weights

@@ -21,6 +21,7 @@ class BaseOps(ABC):
         int  # Raised when a change to the back end's code changes the KV cache's bits.
     )
     uses_torch_kernels = True  # If so, the torch versions must match too.
+    batch_invariant = True  # Whether a row's bits are the same in any batch.
     device = Device()
     num_threads: int  # On the host.
     # Whether batches are padded to a few captured sizes. A padding row has no id and no position.

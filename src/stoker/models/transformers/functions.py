@@ -1,0 +1,116 @@
+"""Torch functions that the tracer takes whole, before they turn into ATen operators.
+
+They are those that use a weight as a matrix, and `arange`, which may count the tokens.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from stoker.models.transformers.graph import Embedding, Graph, Linear, Unsupported
+from stoker.models.transformers.symbolic import (
+    NUM_TOKENS,
+    Symbolic,
+    SymbolicWeight,
+    from_node,
+    lift,
+    positions,
+    to_rows,
+)
+
+
+class TracingMode(TorchFunctionMode):
+    """While active, adds matmuls and embedding lookups to the graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self.transposed: set[str] = set()  # The matrices that are kept as [inputs, outputs].
+        # Each returns None if the call is not of its concern.
+        self._handlers: dict[Any, Callable[..., Tensor | None]] = {
+            torch.arange: self._arange,
+            functional.embedding: self._embedding,
+            functional.linear: self._linear,
+            functional.one_hot: self._one_hot,
+            torch.addmm: self._addmm,
+            torch.matmul: self._matmul,
+            Tensor.matmul: self._matmul,
+            Tensor.__matmul__: self._matmul,
+        }
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        handler = self._handlers.get(func)
+        result = handler(*args, **kwargs or {}) if handler else None
+        return func(*args, **kwargs or {}) if result is None else result
+
+    def _arange(self, *bounds: Any, dtype: Any = None, **kwargs: Any) -> Tensor | None:
+        """The traced sequence starts at 0, so a count up to its length is the positions."""
+        if bounds not in ((NUM_TOKENS,), (0, NUM_TOKENS)):
+            return None
+        return positions(self.graph).to(dtype or torch.int64)
+
+    def _embedding(self, ids: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        if not isinstance(weight, SymbolicWeight):
+            return None
+        if kwargs.get("max_norm"):
+            raise Unsupported("renormalizes its embeddings")
+        rows = to_rows(lift(self.graph, ids).expand(1, NUM_TOKENS))  # type: ignore[arg-type]
+        num_rows, width = weight.shape
+        node = Embedding(
+            width=width,
+            operands=(rows.columns[0][:1],),
+            name=weight.weight_name,
+            shape=(num_rows, width),
+        )
+        if rows.token_stride is None and len(set(rows.columns[0])) > 1:
+            raise Unsupported("looks up embeddings by ids that are neither tokens nor positions")
+        return from_node(self.graph, self.graph.add(node), (*ids.shape, width), width)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if not (isinstance(weight, SymbolicWeight) and weight.ndim == 2):
+            return None
+        rows = to_rows(lift(self.graph, input))
+        out_features, in_features = weight.shape
+        if rows.token_stride is None or in_features % 2:
+            return None
+        rows.require_groups_of(in_features)
+        if weight.transpose_of is not None:
+            self.transposed.add(weight.weight_name)
+        rows_per_token = len(rows.columns[0]) // in_features
+        is_stored_bias = isinstance(bias, SymbolicWeight) and bias.shape == (out_features,)
+        node = Linear(
+            width=rows_per_token * out_features,
+            operands=rows.columns,
+            name=weight.weight_name,
+            shape=(out_features, in_features),
+            bias_name=bias.weight_name if is_stored_bias else None,  # type: ignore[union-attr]
+            rows_per_token=rows_per_token,
+        )
+        stride = rows.token_stride // in_features * out_features
+        shape = (*input.shape[:-1], out_features)
+        result = from_node(self.graph, self.graph.add(node), shape, stride)
+        return result if bias is None or is_stored_bias else result + bias
+
+    def _addmm(self, bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> Tensor | None:
+        if scales or not isinstance(weight, SymbolicWeight):
+            return None
+        return self._linear(x, weight.t(), bias)
+
+    def _matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
+        if isinstance(b, SymbolicWeight) and b.ndim == 2:
+            return self._linear(a, b.t())
+        if isinstance(a, SymbolicWeight) and a.ndim == 2 and b.ndim >= 2:
+            result = self._linear(b.mT, a)
+            return None if result is None else result.mT
+        return None
+
+    def _one_hot(self, ids: Tensor, num_classes: int = -1) -> Tensor | None:
+        if not isinstance(ids, Symbolic) or num_classes < 0:
+            return None
+        return (ids[..., None] == torch.arange(num_classes, dtype=torch.float32)).long()

@@ -1,0 +1,145 @@
+"""Builds the installed transformers' model for a config.json, without its weights."""
+
+import copy
+import inspect
+import math
+import re
+import sys
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+from stoker.checkpoint.hf_config import Json
+from stoker.checkpoint.overrides import ROPE_MAPPINGS
+from stoker.errors import CheckpointError, UsageError
+from stoker.models.overrides import READ_ELSEWHERE, check_keys
+
+MAX_LAYERS = 4096
+MAX_REASON_CHARS = 300
+VERSION = f"transformers {transformers.__version__}"
+
+_LAYER_COUNT_KEY = r"(num|n)_(\w+_)?layers?|\w+coder_layers|depth"
+
+
+def class_names(model_type: str) -> list[str]:
+    """The classes of transformers that generate text for a model type, the most complete first."""
+    mappings = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return [mapping[model_type] for mapping in mappings if model_type in mapping]
+
+
+def load_config(hf_config: Json) -> PreTrainedConfig:
+    """Parse config.json with transformers' own class for its model type."""
+    transformers.logging.set_verbosity_error()  # Its advice is for those who run its code.
+    _check_layer_counts(hf_config)
+    try:
+        config_class = CONFIG_MAPPING[hf_config["model_type"]]
+        config: PreTrainedConfig = config_class.from_dict(_decode_floats(hf_config))
+    except Exception as error:
+        raise CheckpointError(
+            f"The model's config.json is not usable: {VERSION} says {describe(error)}"
+        ) from None
+    return config
+
+
+def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """The class that `architectures` names, or else the model type's most complete one."""
+    names = class_names(config.model_type)
+    if not names:
+        raise CheckpointError(
+            f"{VERSION} has no class that generates text for the model type {config.model_type!r}."
+        )
+    name = next((name for name in names if name in (config.architectures or ())), names[0])
+    found: type[PreTrainedModel] = getattr(transformers, name)
+    return found
+
+
+def build_on_meta(config: PreTrainedConfig) -> PreTrainedModel:
+    """Build the model in float32, with its weights on the meta device and its own buffers real."""
+    cls = model_class(config)
+    if cls.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
+    try:
+        with torch.device("meta"):
+            model: PreTrainedModel = cls._from_config(
+                copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager"
+            )
+        _compute_buffers(model)
+    except Exception as error:
+        raise CheckpointError(f"{VERSION} cannot build the model: {describe(error)}") from None
+    return model.eval()
+
+
+def check_overrides(overrides: Json, config: PreTrainedConfig) -> None:
+    """Refuse any of --hf-overrides that the model's code does not mention."""
+    if not overrides:
+        return
+    text_config = config.get_text_config()
+    known = {*READ_ELSEWHERE, *ROPE_MAPPINGS, *config.sub_configs}
+    for each in (config, text_config):
+        known |= {*each.attribute_map, *vars(type(each)).get("__annotations__", ())}
+        known |= set(re.findall(r"\w+", inspect.getsource(sys.modules[type(each).__module__])))
+    modeling_source = inspect.getsource(sys.modules[model_class(config).__module__])
+    known |= set(re.findall(r"""config(?:\.|, ["'])(\w+)""", modeling_source))
+    ropes = getattr(text_config, "rope_parameters", None) or {}
+    if ropes:
+        known |= {"rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+    check_keys(overrides, known, "")
+    nested = overrides.get("text_config")
+    check_keys(nested if isinstance(nested, dict) else {}, known, "text_config.")
+    by_layer_type = [key for key, value in ropes.items() if isinstance(value, dict)]
+    if by_layer_type and any(not isinstance(each, dict | None) for each in ropes.values()):
+        raise UsageError(
+            "--hf-overrides: the model has RoPE settings for each type of layer.",
+            f'Give them whole under one of those, as in {{"rope_parameters": '
+            f'{{"{by_layer_type[0]}": {{"rope_type": ..., "rope_theta": ...}}}}}}.',
+        )
+
+
+def describe(error: Exception) -> str:
+    """An exception of transformers as one short sentence."""
+    text = " ".join(str(error).split())[:MAX_REASON_CHARS].rstrip(".")
+    return f"{type(error).__name__}: {text}."
+
+
+def _compute_buffers(model: PreTrainedModel) -> None:
+    """Compute the buffers that no checkpoint stores, as `from_pretrained` does."""
+    for module in model.modules():
+        names = [
+            name
+            for name, _ in module.named_buffers(recurse=False)
+            if name in module._non_persistent_buffers_set
+        ]
+        for name in names:
+            buffer = module.get_buffer(name)
+            unset = math.nan if buffer.is_floating_point() else 0
+            module._buffers[name] = torch.full_like(buffer, unset, device="cpu")
+        module._is_hf_initialized = not names
+    model.initialize_weights()
+
+
+def _check_layer_counts(hf_config: Json) -> None:
+    for key, value in hf_config.items():
+        if isinstance(value, dict):
+            _check_layer_counts(value)
+        elif isinstance(value, int) and value > MAX_LAYERS and re.fullmatch(_LAYER_COUNT_KEY, key):
+            raise CheckpointError(
+                f"The model's config.json is not usable: {key} is above {MAX_LAYERS}."
+            )
+
+
+def _decode_floats(value: Any) -> Any:
+    """A copy of a JSON value, with the infinities that transformers saves as objects restored."""
+    if isinstance(value, list):
+        return list(map(_decode_floats, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _decode_floats(each) for key, each in value.items()}

@@ -1,0 +1,217 @@
+"""A traced transformers model, cut into stages and compiled, as a worker uses it."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from stoker.errors import UsageError
+from stoker.models.decoder import partition_layers
+from stoker.models.interfaces import ContextLimit, Model, MultiModalEncoder
+from stoker.models.transformers import graph as nodes
+from stoker.models.transformers import kernels
+from stoker.models.transformers.compiler import Stage, StageCompiler
+from stoker.models.transformers.graph import Boundary, Columns, Graph, RowOp, Unsupported
+from stoker.models.transformers.hf_model import build_on_meta
+from stoker.models.transformers.tensor_parallel import shard_trace
+from stoker.models.transformers.tracer import Trace, refusal, trace
+from stoker.ops.interface import ForwardBatch
+from stoker.weights.spec import ModelSpec, ParamScope, TiedHead, Weight
+
+DEFAULT_MAX_MODEL_LEN = 2048  # As in vLLM, for a config that names no length.
+_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
+
+
+class TransformersModel(Model):
+    """A model whose structure comes from transformers, and whose operations are Stoker's."""
+
+    def __init__(self, config: PreTrainedConfig, spec: ModelSpec) -> None:
+        self.ops = spec.ops
+        self.parallel_state = spec.parallel_state
+        self.mm_encoder: MultiModalEncoder | None = None
+        self._activation_dtype = spec.ops.activation_dtype(spec.dtype)
+        self._scope = ParamScope(spec)
+        parallel_config = self.parallel_state.rank_info.parallel_config
+        if parallel_config.uses_dp_with_ep:
+            raise UsageError(
+                "Replicas cannot share their experts on the Transformers backend.",
+                "Leave out --enable-expert-parallel, or use --tensor-parallel-size alone.",
+            )
+
+        self.hf_model = build_on_meta(config)
+        traced = trace(self.hf_model, mark_layers=parallel_config.pipeline_parallel_size > 1)
+        if parallel_config.tensor_parallel_size > 1:
+            traced = shard_trace(traced, self.parallel_state)
+        self.transposed = traced.transposed
+        self.vocab_size = len(traced.logits)
+        self.hidden_size = traced.embeddings.width
+        self._set_context_length(traced)
+        try:
+            self._compile(traced)
+        except Unsupported as error:
+            raise refusal(self.hf_model, traced.graph.module, f"{error}.") from None
+
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        x = self._embed_stage(None, batch)
+        if self.mm_encoder and self.parallel_state.tp_group:
+            # Only the driver has the images' embeddings, so the other ranks take its result.
+            if self.parallel_state.rank_info.tp_rank > 0:
+                x = self.ops.scale(x, 0.0)
+            return self.parallel_state.all_reduce(_merge_images(x, batch), self)
+        return _merge_images(x, batch)
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._layers_stage(x, batch)
+
+    def compute_logits(self, x: Tensor) -> Tensor:
+        return self._head_stage(x, None)
+
+    def run_dummy_batch(self) -> None:
+        """Nothing to do: replicas share no experts."""
+
+    def allocate_hidden_states(self, num_tokens: int) -> Tensor:
+        device = self.ops.device.torch_device
+        return torch.zeros(
+            num_tokens, self.hidden_size, dtype=self._activation_dtype, device=device
+        )
+
+    @property
+    def weight_usage(self) -> dict[Weight, float]:
+        return self._weight_usage
+
+    @property
+    def active_parameters(self) -> float:
+        return sum(math.prod(weight.shape) * share for weight, share in self._weight_usage.items())
+
+    def _set_context_length(self, traced: Trace) -> None:
+        graph = traced.graph
+        length = _configured_length(self.hf_model.config.get_text_config())
+        limits = list(traced.limits)
+        if _looks_up_positions(graph):
+            limits.append(ContextLimit(length, "the model has no position embeddings"))
+        self.context_limit = min(limits, default=None)
+        self.max_model_len = min([length, *(limit.num_tokens for limit in limits)])
+
+    def _compile(self, traced: Trace) -> None:
+        graph, spec = traced.graph, self._scope.spec
+        live = graph.ancestors(graph.nodes_of(traced.logits))
+        head = [node for node in live if isinstance(node, nodes.Linear)][-1]
+
+        self._embed_stage = self._compile_stage(graph, None, traced.embeddings.operands[0])
+        first_matrix = len(spec.matrices)
+        stages = self._compile_layers(traced, head.operands[0])
+        if not spec.caches:
+            raise Unsupported("has neither attention nor a recurrent layer")
+        self._weight_usage = {
+            weight: 1.0
+            for weight in spec.matrices[first_matrix:]
+            if weight.is_local and not weight.is_embedding
+        }
+        for kernel in (step.kernel for stage in stages for step in stage.steps):
+            if isinstance(kernel, kernels.FusedExpertsKernel | kernels.GroupedLinearKernel):
+                self._weight_usage |= dict.fromkeys(kernel.weights, kernel.active_fraction)
+        self.activation_width = max(stage.peak_width for stage in stages)
+        self._compile_head(graph, head, traced.logits)
+
+    def _compile_layers(self, traced: Trace, result: Columns) -> list[Stage]:
+        """Compile every pipeline stage, so that all weights are declared, and keep this rank's."""
+        graph, spec = traced.graph, self._scope.spec
+        rank_info = self.parallel_state.rank_info
+        starts = _stage_starts(traced, result, rank_info.parallel_config.pipeline_parallel_size)
+        results = [boundary.operands[0] for boundary in list(starts.values())[1:]] + [result]
+        stages = []
+        for (pp_rank, source), columns in zip(starts.items(), results, strict=True):
+            with spec.collect_declarations() as declared:
+                stages.append(self._compile_stage(graph, source, columns))
+            for weight in declared.weights:
+                weight.pp_rank = pp_rank
+            for cache in declared.caches:
+                cache.pp_rank = pp_rank
+            if pp_rank == rank_info.pp_rank:
+                self._layers_stage = stages[-1]
+        return stages
+
+    def _compile_head(self, graph: Graph, head: nodes.Linear, logits: Columns) -> None:
+        """Compile the LM head and what follows it. That stage is given no ids or positions."""
+        graph.module = head.module
+        following = graph.ancestors(graph.nodes_of(logits), {head})
+        others = [node for node in following if node is not head]
+        if head.rows_per_token > 1 or not all(
+            isinstance(node, RowOp | nodes.Literal | nodes.Parameter) for node in others
+        ):
+            raise Unsupported("is not the only source of the logits")
+        hidden = graph.cut_before(head)
+        spec = self._scope.spec
+        tied_to = next((each for each in spec.matrices if list(each.parts) == [head.name]), None)
+        compiler = StageCompiler(graph, self._scope, hidden, logits, head=head, tied_to=tied_to)
+        self._head_stage = compiler.compile()
+        head_kernel = self._head_stage.steps[0].kernel
+        assert isinstance(head_kernel, kernels.HeadKernel)
+        own_name = f"{head.module}.weight"
+        is_head_module = own_name in dict(self.hf_model.named_parameters(remove_duplicate=False))
+        if tied_to and is_head_module and own_name != head.name:
+
+            def untie() -> None:
+                head_kernel.weight = kernels.declare_embedding(self._scope, own_name, head)
+
+            spec.tied_head = TiedHead(head.name.removesuffix("weight"), f"{head.module}.", untie)
+
+    def _compile_stage(self, graph: Graph, source: Boundary | None, result: Columns) -> Stage:
+        return StageCompiler(graph, self._scope, source, result).compile()
+
+
+def _merge_images(x: Tensor, batch: ForwardBatch) -> Tensor:
+    for row, mm_embeds in batch.mm_embeds:
+        x[row : row + len(mm_embeds)] = mm_embeds
+    return x
+
+
+def _configured_length(config: PreTrainedConfig) -> int:
+    """The context length that the config states, with any RoPE scaling."""
+    lengths = [getattr(config, key, None) for key in _LENGTH_KEYS]
+    length = next((each for each in lengths if isinstance(each, int) and each > 0), None)
+    length = length or DEFAULT_MAX_MODEL_LEN
+    rope = getattr(config, "rope_parameters", None) or {}
+    factor = rope.get("factor") or 1
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return round(rope.get("original_max_position_embeddings", length) * factor)
+    if rope.get("rope_type") == "linear":
+        return int(length * factor)
+    return length
+
+
+def _looks_up_positions(graph: Graph) -> bool:
+    """Whether a table has a row for each position, so that it ends at some length."""
+    from_positions: set[nodes.Node] = set()
+    for node in graph.nodes:
+        if isinstance(node, nodes.BatchInput) and node.name == "positions":
+            from_positions.add(node)
+        elif not from_positions.isdisjoint(graph.sources(node)):
+            is_row_op = isinstance(node, RowOp)
+            if isinstance(node, nodes.Embedding) or (is_row_op and node.opcode.name == "LOOKUP"):
+                return True
+            if is_row_op and node.width == 1:
+                from_positions.add(node)
+    return False
+
+
+def _stage_starts(traced: Trace, result: Columns, pp_size: int) -> dict[int, Boundary]:
+    """Each pipeline stage's input, by its rank, in the order in which the stages run.
+
+    A stage may start only where the hidden states are all that later layers take from earlier ones.
+    """
+    graph, embeddings = traced.graph, traced.embeddings
+    starts = [embeddings, *traced.layer_inputs[:-1]]
+
+    def needs_previous(boundary: Boundary) -> bool:
+        reached = graph.ancestors(graph.nodes_of(result), {boundary})
+        return boundary.width != embeddings.width or embeddings in reached
+
+    pp_ranks = partition_layers([False, *map(needs_previous, starts[1:])], pp_size)
+    by_rank = {pp_ranks[0]: embeddings}
+    for boundary, (previous, pp_rank) in zip(starts[1:], pairwise(pp_ranks), strict=True):
+        if pp_rank != previous:
+            by_rank[pp_rank] = boundary
+    return by_rank

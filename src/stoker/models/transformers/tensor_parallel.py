@@ -1,0 +1,201 @@
+"""Shards a traced graph for tensor parallelism, with no knowledge of the model's family.
+
+A matmul that writes to the residual stream is made row-parallel: each rank multiplies a slice of
+its input, and the ranks sum. Going backwards from there, a rank keeps only the columns that its
+slice needs, which gives it some heads of attention and some rows of the matrices before them.
+What needs all columns, such as a norm over all heads, is thereby computed whole on every rank.
+"""
+
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from stoker.intmath import ceil_div
+from stoker.models.transformers import graph as nodes
+from stoker.models.transformers.graph import Columns, Graph, Node, RowOp
+from stoker.models.transformers.tracer import Trace
+from stoker.ops.interface.program import Opcode
+from stoker.weights.sharding import ParallelState, ShardSpec, column_shard, row_shard
+
+Mask = np.ndarray  # Of booleans: which of a node's columns this rank computes.
+
+
+def shard_trace(trace: Trace, parallel: ParallelState) -> Trace:
+    """Return this rank's part of a trace."""
+    graph = trace.graph
+    live = graph.ancestors(graph.nodes_of(trace.logits))
+    sharder = _Sharder(trace, live, parallel)
+    needed = {node: np.zeros(node.width, bool) for node in live}
+
+    def require(columns: Columns) -> None:
+        for source, own in graph.split(columns):
+            needed[source][columns[own] - source.start] = True
+
+    require(trace.logits)
+    local: dict[Node, Node] = {}
+    for node in reversed(live):
+        # Every rank must run every collective and declare every weight, so none drops a node.
+        mask = needed[node] if needed[node].any() else np.ones(node.width, bool)
+        local[node], needed[node] = sharder.shard(node, mask)
+        for columns in local[node].operands:
+            require(columns)
+
+    sharded = Graph()
+    numbers: dict[Node, Columns] = {}  # The new number of each of a node's columns.
+
+    def renumber(columns: Columns) -> Columns:
+        result = np.empty_like(columns)
+        for source, own in graph.split(columns):
+            result[own] = numbers[source][columns[own] - source.start]
+        return result
+
+    for node in live:
+        new = local[node]
+        new.operands = tuple(map(renumber, new.operands))
+        new.width = int(needed[node].sum())
+        numbers[node] = sharded.add(new).start + needed[node].cumsum(dtype=np.int32) - 1
+    boundaries = [local[each] for each in (trace.embeddings, *trace.layer_inputs) if each in local]
+    embeddings, *layer_inputs = (each for each in boundaries if isinstance(each, nodes.Boundary))
+    return replace(
+        trace,
+        graph=sharded,
+        logits=renumber(trace.logits),
+        embeddings=embeddings,
+        layer_inputs=layer_inputs,
+    )
+
+
+class _Sharder:
+    """Cuts single nodes down to the columns that this rank needs of them."""
+
+    def __init__(self, trace: Trace, live: list[Node], parallel: ParallelState) -> None:
+        self._parallel = parallel
+        self._tp_size = parallel.rank_info.parallel_config.tensor_parallel_size
+        self._hidden_size = trace.embeddings.width
+        self._head = [node for node in live if isinstance(node, nodes.Linear)][-1]
+        self._residual: set[Node] = set()  # What follows from it by row operations alone.
+        for node in live:
+            from_residual = not self._residual.isdisjoint(trace.graph.sources(node))
+            if isinstance(node, nodes.Boundary) or (isinstance(node, RowOp) and from_residual):
+                self._residual.add(node)
+        self._row_parallel = {
+            node
+            for node in live
+            if isinstance(node, nodes.Linear)
+            and node is not self._head
+            and node.shape[0] == node.width == self._hidden_size
+            and node.shape[1] % (2 * self._tp_size) == 0
+            and self._residual.isdisjoint(trace.graph.sources(node))
+        }
+        for node in live:
+            self._check_heads(node)
+        parallel.validate()
+
+    def shard(self, node: Node, mask: Mask) -> tuple[Node, Mask]:
+        """A copy of the node, and the columns that it computes, which include those of `mask`."""
+        whole = np.ones(node.width, bool)
+        match node:
+            case nodes.Boundary():
+                return replace(node), whole
+            case RowOp():
+                return _shard_row_op(node, mask)
+            case nodes.Embedding():
+                return replace(node, shard=self._vocabulary_shard(node)), whole
+            case nodes.Linear() if node is self._head:
+                return replace(node, shard=self._vocabulary_shard(node)), whole
+            case nodes.Linear() if node in self._row_parallel:
+                inputs = self._parallel.partition(node.shape[1], "input channels")
+                operand = node.operands[0][inputs.start : inputs.stop]
+                return replace(node, operands=(operand,), shard=column_shard(inputs)), whole
+            case nodes.Linear() if node.rows_per_token == 1 and not mask.all():
+                return replace(node, shard=ShardSpec(0, _runs(mask))), mask
+            case nodes.CausalConv():
+                x, taps = node.operands
+                operands = x[mask], taps.reshape(-1, node.width)[:, mask].reshape(-1)
+                return replace(node, operands=operands), mask
+            case nodes.Attention():
+                num_heads = node.width // node.spec.head_dim
+                heads, kv_heads, mask = _needed_heads(mask, num_heads, node.spec.num_kv_heads)
+                q, k, v, *sinks = node.operands
+                operands = (
+                    _of_heads(q, heads, num_heads),
+                    *(_of_heads(each, kv_heads, node.spec.num_kv_heads) for each in (k, v)),
+                    *(_of_heads(each, heads, num_heads) for each in sinks),
+                )
+                kv_spec = node.spec._replace(num_kv_heads=len(kv_heads))
+                return replace(node, operands=operands, spec=kv_spec), mask
+            case nodes.LatentAttention():
+                heads, _, mask = _needed_heads(mask, node.num_heads, 1)
+                operands = _of_heads(node.operands[0], heads, node.num_heads), *node.operands[1:]
+                return replace(node, operands=operands, local_heads=heads), mask
+            case nodes.LinearAttention():
+                num_k_heads, num_heads = node.spec.num_k_heads, node.spec.num_v_heads
+                heads, k_heads, mask = _needed_heads(mask, num_heads, num_k_heads)
+                operands = (
+                    *(_of_heads(each, k_heads, num_k_heads) for each in node.operands[:2]),
+                    *(_of_heads(each, heads, num_heads) for each in node.operands[2:]),
+                )
+                spec = node.spec._replace(num_k_heads=len(k_heads), num_v_heads=len(heads))
+                return replace(node, operands=operands, spec=spec), mask
+        return replace(node), whole
+
+    def _check_heads(self, node: Node) -> None:
+        """Require that heads divide evenly, since all ranks must have caches of the same size."""
+        partition = self._parallel.partition
+        if isinstance(node, nodes.Attention):
+            partition(node.width // node.spec.head_dim, "attention heads")
+            partition(node.spec.num_kv_heads, "key-value heads", can_replicate=True)
+        elif isinstance(node, nodes.LatentAttention):
+            partition(node.num_heads, "attention heads")
+        elif isinstance(node, nodes.LinearAttention):
+            partition(node.spec.num_v_heads, "linear value heads")
+            partition(node.spec.num_k_heads, "linear key heads", can_replicate=True)
+
+    def _vocabulary_shard(self, node: nodes.MatrixNode) -> ShardSpec | None:
+        num_rows = node.shape[0]
+        rows_per_rank = ceil_div(num_rows, self._tp_size)
+        if rows_per_rank * (self._tp_size - 1) >= num_rows:
+            return None
+        first = rows_per_rank * self._parallel.rank_info.tp_rank
+        return row_shard(range(first, min(num_rows, first + rows_per_rank)))
+
+
+def _shard_row_op(node: RowOp, mask: Mask) -> tuple[Node, Mask]:
+    if node.opcode in (Opcode.TAKE, Opcode.LOOKUP):
+        return replace(node, operands=(node.operands[0][mask], node.operands[1])), mask
+    if not node.group_size:
+        return replace(node, operands=tuple(each[mask] for each in node.operands)), mask
+    results_per_group = node.top_k or 1
+    groups = mask.reshape(-1, results_per_group).any(axis=1)
+    operand = node.operands[0][groups.repeat(node.group_size)]
+    return replace(node, operands=(operand,)), groups.repeat(results_per_group)
+
+
+def _needed_heads(mask: Mask, num_heads: int, num_shared_heads: int) -> tuple[range, range, Mask]:
+    """The heads that cover `mask`, the key heads that they share, and the columns of those heads."""
+    head_size, group_size = len(mask) // num_heads, num_heads // num_shared_heads
+    used = np.flatnonzero(mask) // head_size
+    heads = range(int(used[0]), int(used[-1]) + 1)
+    shared = range(heads.start // group_size, ceil_div(heads.stop, group_size))
+    if len(shared) > 1:
+        heads = range(shared.start * group_size, shared.stop * group_size)
+    covered = np.zeros_like(mask)
+    covered[heads.start * head_size : heads.stop * head_size] = True
+    return heads, shared, covered
+
+
+def _of_heads(columns: Columns, heads: range, num_heads: int) -> Columns:
+    return columns.reshape(num_heads, -1)[heads.start : heads.stop].reshape(-1)
+
+
+def _runs(mask: Mask) -> tuple[range, ...]:
+    """The ranges in which a mask is true."""
+    runs = []
+    start = 0
+    for is_needed, entries in groupby(mask.tolist()):
+        stop = start + len(list(entries))
+        if is_needed:
+            runs.append(range(start, stop))
+        start = stop
+    return tuple(runs)
