@@ -13,7 +13,7 @@ from stoker.checkpoint.hf_config import read_hf_config
 from stoker.checkpoint.tensors import read_headers
 from stoker.config import DeviceConfig, ModelConfig
 from stoker.errors import CheckpointError
-from stoker.models.transformers.checkpoint import map_checkpoint
+from stoker.models.transformers.checkpoint import map_checkpoint, select_declared
 from stoker.ops import open_device
 from stoker.ops.reference.quantization import dequantize
 from stoker.weights import loader, reading, views
@@ -136,7 +136,9 @@ def assert_reads(model, directory, expected_model=None):
     spec, source = open_checkpoint(model, directory)
     expected, _ = declared_values(expected_model or model)
     assert spec.stored_shapes.keys() == expected.keys()
+    parameters = (expected_model or model).state_dict()
     for name, value in expected.items():
+        assert torch.equal(select_declared(spec, parameters, name), value), name
         assert torch.equal(read(spec, source, name), value.float()), name
         if value.ndim == 2 and min(value.shape) >= 32:
             rows = read(spec, source, name, ShardSpec(0, (range(8), range(16, 32))))

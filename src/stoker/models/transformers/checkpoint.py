@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -49,6 +50,19 @@ def map_checkpoint(hf_model: PreTrainedModel, spec: ModelSpec, transposed: set[s
     checkpoint is opened, so weights may still be declared after this call.
     """
     spec.weight_map.converter = _Converter(hf_model, transposed)
+
+
+def select_declared(spec: ModelSpec, parameters: dict[str, Tensor], name: str) -> Tensor:
+    """The value of a declared weight, from the `state_dict()` of a model that has its weights."""
+    converter = spec.weight_map.converter
+    assert isinstance(converter, _Converter)
+    location = converter.locate(name)
+    tensor = parameters[location.parameter]
+    if location.expert is not None:
+        tensor = tensor[location.expert]
+    if location.is_transposed:
+        tensor = tensor.T
+    return tensor if location.half is None else tensor.chunk(2)[location.half]
 
 
 class _Location(NamedTuple):
