@@ -1,5 +1,6 @@
 """For every kernel, a function that builds a call of it on random inputs of a given shape."""
 
+import functools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -15,10 +16,12 @@ from stoker.intmath import ceil_div
 from stoker.ops.interface import (
     UNSEEN,
     BlockTable,
+    ConvSpec,
     ForwardBatch,
     GatedDeltaWeights,
     IndexSpec,
     KVSpec,
+    LinearAttentionSpec,
     LogprobRequest,
     MatrixFormat,
     MLASpec,
@@ -32,6 +35,7 @@ from stoker.ops.interface import (
 from stoker.ops.interface.quantization import QuantSpec
 from stoker.ops.reference import fp8
 from stoker.ops.reference.storage import PackedMatrices
+from tests.support import layer_programs
 
 BLOCK_SIZE = 16
 FLOAT32_TOLERANCE = 1e-4
@@ -78,6 +82,17 @@ def rope(bench: Bench, rows: int, heads: int, head_dim: int) -> Problem:
     return Problem(run, (bench.randn(rows, heads * head_dim), angles))
 
 
+def row_program(bench: Bench, rows: int, layer: str, **shape: int) -> Problem:
+    """The named function of `layer_programs`, compiled by each back end before any capture."""
+    program, make_inputs = getattr(layer_programs, layer)(bench.dtype, **shape)
+    compile_for = functools.cache(lambda ops: ops.compile_program(program))
+
+    def run(ops: Ops, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(ops.run_program(compile_for(ops), inputs, rows))
+
+    return Problem(run, tuple(map(bench.device.upload, make_inputs(rows))))
+
+
 def matmul(
     bench: Bench, rows: int, inputs: int, outputs: int, weights: str | None = None
 ) -> Problem:
@@ -118,6 +133,15 @@ def experts(
     return problem._replace(tolerance=2 * bench.tolerance)  # Four kernels round in turn.
 
 
+def grouped_matmul(
+    bench: Bench, rows: int, count: int, chosen: int, hidden: int, width: int
+) -> Problem:
+    """A matmul with an input for each of a token's experts, of which the first is not local."""
+    ids = bench.randn(rows, count).float().topk(chosen).indices.int()
+    stack = _stack(bench, count - 1, width, hidden)
+    return _call("grouped_linear", bench.randn(rows, chosen * width), ids, stack, 1)
+
+
 def _stack(
     bench: Bench, count: int, inputs: int, outputs: int, weights: str | None = None
 ) -> PackedMatrices:
@@ -156,12 +180,16 @@ def attention(
     prompt: int = 0,
     window: int | None = None,
     cache: str | None = None,
+    softcap: float = 0.0,
+    has_sinks: bool = False,
 ) -> Problem:
     kind, widths = KVSpec(kv_heads, head_dim, window), [heads, kv_heads, kv_heads]
     kv_cache, batch = _paged(bench, kind, _position_ranges(keys, streams, prompt), cache)
     qkv = bench.randn(len(batch.input_ids), sum(widths) * head_dim)
     q, k, v = qkv.split([count * head_dim for count in widths], dim=1)
-    return _call("attention", q, k, v, kv_cache, batch, _sharp_scale(head_dim))
+    # A sink near log(keys) takes a good share of the softmax.
+    sinks = bench.randn(heads).float() + math.log(keys) if has_sinks else None
+    return _call("attention", q, k, v, kv_cache, batch, _sharp_scale(head_dim), softcap, sinks)
 
 
 def mla_attention(
@@ -202,19 +230,9 @@ def indexer(
 def delta_rule(
     bench: Bench, key_heads: int, value_heads: int, head_dim: int, streams: int = 0, prompt: int = 0
 ) -> Problem:
-    """The gated delta rule. Each sequence starts from a random state, and writes a NaN slot."""
     kind = RecurrentSpec(key_heads, value_heads, head_dim, head_dim, 4)
-    ranges = _position_ranges(prompt + 1, streams, prompt)
-    batch, count = _batch(bench, ranges, {}), len(ranges)
-    slots = bench.ops.allocate_cache(kind, 0, 2 * count, BLOCK_SIZE, "float32")
-    slots.data[:count].normal_()
-    slots.data[count:] = math.nan
-    targets = [
-        count + sequence if position == seq_range[-1] else -1
-        for sequence, seq_range in enumerate(ranges)
-        for position in seq_range
-    ]
-    batch.state_slots = StateSlots(bench.ints(range(count)), bench.ints(targets))
+    slots, batch = _state_slots(bench, kind, streams, prompt)
+    rows, count = len(batch.input_ids), len(batch.position_ranges)
     weights = GatedDeltaWeights(
         bench.randn(kind.conv_kernel_size, kind.conv_dim).float() / 2,
         bench.randn(value_heads).float().exp() / 16,
@@ -231,8 +249,65 @@ def delta_rule(
         )
         return out, left[:, :history], left[:, history:]
 
-    inputs = [bench.randn(len(targets), width) for width in (kind.conv_dim, 2 * value_heads)]
+    inputs = [bench.randn(rows, width) for width in (kind.conv_dim, 2 * value_heads)]
     return Problem(run, (*inputs, weights, slots, batch))
+
+
+def convolution(bench: Bench, channels: int, streams: int, prompt: int) -> Problem:
+    slots, batch = _state_slots(bench, ConvSpec(channels, 4), streams, prompt)
+    x, weight = bench.randn(len(batch.input_ids), channels), bench.randn(4, channels).float()
+    return _recurrent_call("causal_conv1d", x, weight, slots, batch)
+
+
+def linear_attention(
+    bench: Bench,
+    key_heads: int,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
+    streams: int,
+    prompt: int,
+    decay_per_channel: bool = False,
+    has_beta: bool = False,
+) -> Problem:
+    kind = LinearAttentionSpec(key_heads, value_heads, key_dim, value_dim)
+    slots, batch = _state_slots(bench, kind, streams, prompt)
+
+    def randn(width: int) -> Tensor:
+        return bench.randn(len(batch.input_ids), width, dtype=torch.float32)
+
+    q, k = randn(key_heads * key_dim), randn(key_heads * key_dim) * key_dim**-0.5
+    decay = (randn(value_heads * (key_dim if decay_per_channel else 1)) + 3).sigmoid()
+    beta = randn(value_heads).sigmoid() if has_beta else None
+    v = randn(value_heads * value_dim)
+    return _recurrent_call("linear_attention", q, k, v, decay, beta, slots, batch)
+
+
+def _state_slots(bench: Bench, kind: Any, streams: int, prompt: int) -> tuple[Any, ForwardBatch]:
+    """Each sequence starts from a random state, and writes a slot that is full of NaN."""
+    ranges = _position_ranges(prompt + 1, streams, prompt)
+    batch, count = _batch(bench, ranges, {}), len(ranges)
+    slots = bench.ops.allocate_cache(kind, 0, 2 * count, BLOCK_SIZE, "float32")
+    slots.data[:count].normal_()
+    slots.data[count:] = math.nan
+    targets = [
+        count + sequence if position == seq_range[-1] else -1
+        for sequence, seq_range in enumerate(ranges)
+        for position in seq_range
+    ]
+    batch.state_slots = StateSlots(bench.ints(range(count)), bench.ints(targets))
+    return slots, batch
+
+
+def _recurrent_call(name: str, *arguments: Any) -> Problem:
+    """An operation on `_state_slots`. Its result and the states that it wrote are compared."""
+
+    def run(ops: Ops, *values: Any) -> tuple[Tensor, Tensor]:
+        *_, slots, batch = values
+        count = len(batch.position_ranges)
+        return getattr(ops, name)(*values), slots.data[count : 2 * count, 0]
+
+    return Problem(run, arguments, tolerance=FLOAT32_TOLERANCE)
 
 
 def _sharp_scale(head_dim: int) -> float:

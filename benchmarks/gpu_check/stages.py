@@ -27,6 +27,7 @@ def works(sizes: Sizes) -> list[Case]:
         "a broken kernel is noticed": "broken_kernel",
     }
     kernels = [*_dense(sizes), *_quantized(sizes), *_other_families(sizes)]
+    kernels += _transformers_backend(sizes)
     return [
         *(
             Case(name, f"gpu_check.device:{function}", {}, KERNEL_SECONDS, concurrent=True)
@@ -176,3 +177,46 @@ def _other_families(sizes: Sizes) -> Iterator[Kernel]:
     top_k = sizes.indexer["count"]
     yield _kernel("sparse MLA", "mla_attention", **latent | mixed, top_k=top_k)
     yield _kernel("indexer", "indexer", **sizes.indexer, **mixed)
+
+
+def _transformers_backend(sizes: Sizes) -> Iterator[Kernel]:
+    """The kernels that only the Transformers backend launches."""
+    rows, streams, mixed = sizes.context, sizes.streams, _mixed_step(sizes)
+    experts = sizes.experts
+    programs = {
+        "add_and_norm": {"width": sizes.hidden},
+        "norm_and_rope": {"heads": sizes.heads, "head_dim": sizes.head_dim},
+        "silu_gate": {"width": sizes.mlp},
+        "router": {"count": experts["count"], "chosen": experts["chosen"]},
+        "expert_sum": {"chosen": experts["chosen"], "width": experts["hidden"]},
+    }
+    for layer, shape in programs.items():
+        yield _kernel(f"row program {layer}", "row_program", rows=rows, layer=layer, **shape)
+    logits = {"rows": streams, "width": sizes.vocab}
+    yield _kernel("row program soft_cap", "row_program", layer="soft_cap", **logits)
+    yield _kernel("grouped matmul", "grouped_matmul", rows=streams, **experts)
+    yield _kernel("soft-capped attention", "attention", **sizes.wide_heads, **mixed, softcap=2.0)
+    with_sinks = _heads(sizes) | {"keys": sizes.context, "has_sinks": True}
+    yield _kernel("attention sinks, one stream", "attention", **with_sinks, streams=1)
+    yield _kernel("attention sinks, mixed step", "attention", **with_sinks | mixed)
+    step = {"streams": streams, "prompt": mixed["prompt"]}
+    yield _kernel("convolution", "convolution", channels=2 * sizes.hidden, **step)
+    heads, dim = sizes.delta["value_heads"], sizes.delta["head_dim"]
+    # The key heads, the value heads, and the width of each.
+    mixers = {
+        "Mamba-2": (1, 2 * heads, dim, dim // 2, {}),
+        "Mamba": (1, 2 * sizes.hidden, 16, 1, {"decay_per_channel": True}),
+        "delta rule": (sizes.delta["key_heads"], heads, dim, dim, {"has_beta": True}),
+        "Kimi": (heads, heads, dim, dim, {"decay_per_channel": True, "has_beta": True}),
+    }
+    for name, (key_heads, value_heads, key_dim, value_dim, options) in mixers.items():
+        yield _kernel(
+            f"linear attention of {name}",
+            "linear_attention",
+            key_heads=key_heads,
+            value_heads=value_heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            **step,
+            **options,
+        )

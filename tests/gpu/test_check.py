@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from stoker.ops.gpu import kernels
+from stoker.ops.gpu import kernels, program_codegen
 from tests.support.server import clean_environment
 
 ROOT = Path(__file__).parents[2]
@@ -174,14 +174,21 @@ def kernel_names():
 @pytest.mark.full
 def test_the_rehearsal_passes_and_compares_every_kernel(tmp_path):
     some = ["launch", "captures", "IPC", "broken", "attention, one stream", "RoPE", "layer norm"]
-    some += ["penalties", "logprobs", "gptq matmul, decode", "fp8 MoE, one stream", "grouped"]
+    some += [
+        "penalties",
+        "logprobs",
+        "gptq matmul, decode",
+        "fp8 MoE, one stream",
+        "grouped routing",
+    ]
     some += ["delta rule, decode", "indexer", "killed worker", "fp8 KV cache, decode"]
-    some += ["MLA, one stream"]
+    some += ["MLA, one stream", "norm_and_rope", "convolution", "Mamba-2"]
     run = python("benchmarks/gpu.py", "works", tmp_path, "--rehearse", "--only", *some)
 
     assert run.returncode == 0, run.stdout + run.stderr
     found = lines(tmp_path / "works.jsonl")
-    assert {name for line in found for name in line["figures"].get("kernels", ())} == kernel_names()
+    launched = {name for line in found for name in line["figures"].get("kernels", ())}
+    assert launched == kernel_names() | {program_codegen.KERNEL_NAME}
     assert found[-1]["figures"]["pause_seconds"] > 0
 
 

@@ -9,8 +9,8 @@ import torch
 from stoker.ops.gpu import program as gpu_program
 from stoker.ops.gpu.program_codegen import generate_kernel
 from stoker.ops.interface.program import Opcode
-from tests.gpu import layer_programs
-from tests.gpu.layer_programs import Builder
+from tests.support import layer_programs
+from tests.support.layer_programs import Builder
 
 LAYERS = [
     ("add_and_norm", 2100),

@@ -58,6 +58,8 @@ class GpuRecurrent(GpuBase, RecurrentOps):
         block_v = min(next_power_of_2(v_dim), MAX_BLOCK_V, max(1, MAX_STATE_TILE // block_k))
         block_h = min(next_power_of_2(num_v_heads), max(1, MIN_STATE_TILE // (block_k * block_v)))
         out = v.new_empty(v.shape)
+        # Triton may compute the state twice, in two layouts, for the next token and for the slot.
+        # Without fused multiply-adds, both are sure to round alike.
         self.launch(
             kernels.linear_attention,
             (len(read_slots), ceil_div(num_v_heads, block_h), ceil_div(v_dim, block_v)),
@@ -66,5 +68,6 @@ class GpuRecurrent(GpuBase, RecurrentOps):
             NUM_K_HEADS=num_k_heads, NUM_V_HEADS=num_v_heads, K_DIM=k_dim, V_DIM=v_dim,
             DECAY_PER_CHANNEL=decay.shape[1] > num_v_heads, SLOT_SIZE=cache.data.stride(0),
             BLOCK_H=block_h, BLOCK_K=block_k, BLOCK_V=block_v, num_warps=1, maxnreg=MAX_REGISTERS,
+            enable_fp_fusion=False,
         )  # fmt: skip
         return out
