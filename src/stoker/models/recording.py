@@ -99,7 +99,7 @@ class _StokerRecorder:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        names = [n for n in ("embed", "linear", "fused_moe", *_MIXERS) if hasattr(self._ops, n)]
+        names = ["embed", "linear", "fused_moe", *_MIXERS]
         for name in names:
             setattr(self._ops, name, self._wrap(name, getattr(self._ops, name)))
         try:

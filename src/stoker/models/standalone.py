@@ -21,6 +21,7 @@ from stoker.weights.spec import ModelSpec
 
 _BLOCK_SIZE = 32
 _NO_SLOT = -1
+_NO_TOKEN = -1
 
 # The positions that one step computes, by the index of their sequence.
 Step = dict[int, range]
@@ -92,12 +93,29 @@ class StandaloneRunner:
         self._ranges: list[range] = []
         self._graph: Callable[[], Tensor] | None = None
 
-    def run(self, step: Step) -> Tensor:
-        """Run a step, and return the logits of its tokens."""
+    def run(
+        self,
+        step: Step,
+        mm_embeds: Sequence[tuple[int, Tensor]] = (),
+        *,
+        bidirectional_mm: bool = False,
+    ) -> Tensor:
+        """Run a step, and return the logits of its tokens.
+
+        `mm_embeds` are runs of an image's embeddings, each with the first row that it replaces.
+        """
         self._graph = None
-        self._inputs = {name: self._upload(column) for name, column in self._columns(step).items()}
+        columns = self._columns(step)
+        for first_row, embeds in mm_embeds:
+            last_row = first_row + len(embeds) - 1
+            for row in range(first_row, last_row + 1):
+                columns["input_ids"][row] = _NO_TOKEN
+                columns["last_visible"][row] = columns["positions"][
+                    last_row if bidirectional_mm else row
+                ]
+        self._inputs = {name: self._upload(column) for name, column in columns.items()}
         self._ranges = list(step.values())
-        return _to_host(self._forward())
+        return _to_host(self._forward(mm_embeds))
 
     def replay(self, step: Step) -> Tensor:
         """Like `run`, for a decode step. The first of each size is captured, for those after it."""
@@ -117,6 +135,7 @@ class StandaloneRunner:
         return {
             "input_ids": [self._sequences[i][p] for i, each in step.items() for p in each],
             "positions": [position for each in step.values() for position in each],
+            "last_visible": [position for each in step.values() for position in each],
             "query_start_loc": list(accumulate(map(len, step.values()), initial=0)),
             "table_offsets": [index * self._blocks_per_seq for index in step],
             "read_slots": [index if each.start else _NO_SLOT for index, each in step.items()],
@@ -127,17 +146,18 @@ class StandaloneRunner:
             ],
         }
 
-    def _forward(self) -> Tensor:
+    def _forward(self, mm_embeds: Sequence[tuple[int, Tensor]] = ()) -> Tensor:
         inputs = self._inputs
         batch = ForwardBatch(
             input_ids=inputs["input_ids"],
             positions=inputs["positions"],
-            last_visible=inputs["positions"],
+            last_visible=inputs["last_visible"],
             query_start_loc=inputs["query_start_loc"],
             block_tables={0: BlockTable(self._block_ids, inputs["table_offsets"])},
             position_ranges=self._ranges,
             max_seq_len=self._max_seq_len,
             state_slots=StateSlots(inputs["read_slots"], inputs["write_slots"]),
+            mm_embeds=mm_embeds,
         )
         return self._model.compute_logits(self._model(self._model.embed(batch), batch))
 

@@ -1,4 +1,4 @@
-"""A small copy of any model's config, and random weights for it that make a fault show.
+"""Makes a small copy of any model's config.
 
 The rules go by the names of the keys and by their ratios, so they also hold for a family that
 nobody has seen. Head sizes stay as they are, and with them everything about RoPE.
@@ -10,12 +10,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from transformers import CONFIG_MAPPING
-from transformers.pytorch_utils import Conv1D
-
 from stoker.checkpoint.hf_config import Json
+from stoker.intmath import round_up
+from stoker.models.transformers.hf_model import load_config
 
 NUM_TEXT_TOKENS = 256  # Lower ids are text. The placeholders of images and audio come after them.
 _VOCAB_SIZE = 384
@@ -56,7 +53,7 @@ _is_head_size = _keys(r"head_dim|kv_channels|dim_head|d_kv|attention_head_size")
 _is_mlp_width = _keys(r".*(intermediate|ffn|mlp|feed_forward).*_(size|dim|mlp)|ffn_dim|mlp_dim")
 _is_width = _keys(
     r".*(hidden_size|embed_dim|embedding_(size|dim)|_rank|lowrank|latent_size|_(in|out)put_dim).*",
-    r".*_input_size",
+    r".*_input_size|d_model|n_embd|emb_dim",
     r"d_ff|dff|dim_ff|d_inner|n_inner|lru_width|.*_(proj|in|out|mid|ff)_dim|block_dim|conv_dim",
 )
 _is_num_experts = _keys(r"(moe_)?(num|n)_(local_|routed_)?experts")
@@ -77,15 +74,15 @@ _is_token_id = _keys(r".*_token_(ids?|index)|(bos|eos|pad|unk|mask)_index")
 _is_placeholder = _keys(r".*(image|video|audio|vision|[be]o[ia]_).*")
 
 
-def shrink_config(hf_config: Json) -> Json:
+def shrink_config(hf_config: Json, *, keep_layers: bool = False, keep_heads: bool = False) -> Json:
     """A copy of a config.json with few and narrow layers, and every feature of the original.
 
     It has each kind of layer next to each of its neighbours. Windows and other lengths are so
-    short that 100 tokens go past them, and caps so low that they change the result.
+    short that 100 tokens go past them, and caps so low that they change the result. The options
+    leave all layers, or all heads and the widths that go with them, as they are.
     """
-    config_class = CONFIG_MAPPING[hf_config["model_type"]]
     # transformers fills in the defaults, and spells patterns of layers out as lists.
-    small: Json = config_class.from_dict(copy.deepcopy(hf_config)).to_dict()
+    small: Json = load_config(hf_config).to_dict()
     sections = list(_sections(small))
     hidden_sizes = {}
     # Other sections name the decoder's hidden size, so it has the last word.
@@ -97,15 +94,25 @@ def shrink_config(hf_config: Json) -> Json:
         section.pop("quantization_config", None)
         if "dtype" in section:
             section["dtype"] = "float32"
-        _shrink_layers(section)
-        original = copy.deepcopy(section)
-        _shrink_widths(section, hidden_sizes)
-        _shrink_heads(section, original)
-        _shrink_mamba(section, original)
+        if not keep_layers:
+            _shrink_layers(section)
+        small_width = _width_map(section)
+        _replace(section, _is_mlp_width, small_width)
+        if not keep_heads:
+            original = copy.deepcopy(section)
+            _shrink_widths(section, hidden_sizes, small_width)
+            _shrink_heads(section, original)
+            _shrink_mamba(section, original)
         _shrink_experts(section)
         _shrink_lengths(section)
         _replace(section, _is_cap, lambda cap: type(cap)(min(cap, 2)))
     return small
+
+
+def special_token_ids(small_config: Json) -> list[int]:
+    """The text tokens that a small config names, such as those for padding and the end."""
+    ids = {each for section in _sections(small_config) for each in _values(section, _is_token_id)}
+    return sorted({0} | {each for each in ids if each < NUM_TEXT_TOKENS})
 
 
 def _sections(config: Json) -> Iterator[Json]:
@@ -153,23 +160,24 @@ def _replace(section: Json, is_wanted: Callable[[str], Any], new: Callable[[Any]
 
 
 def _shrink_vocabulary(sections: list[Json]) -> None:
-    sizes = {size for section in sections for size in _values(section, _is_vocab_size)}
+    text_section = sections[0].get("text_config") or sections[0]
+    vocab_size = text_section.get("vocab_size") or _VOCAB_SIZE
     ids = sorted({each for section in sections for each in _values(section, _is_token_id)})
-    main_size = _values(sections[0].get("text_config") or sections[0], _keys("vocab_size"))
 
     def small_size(size: int) -> int:
-        if size <= _VOCAB_SIZE:
-            return size
-        return _VOCAB_SIZE - 32 * (size < max(main_size or sizes))
+        return _VOCAB_SIZE if size >= vocab_size else min(size, _VOCAB_SIZE - 32)
 
-    def small_id(token_id: int, first: int) -> int:
-        return token_id if token_id < _NUM_FIXED_IDS else first + ids.index(token_id)
+    def text_id(token_id: int) -> int:
+        return token_id if token_id < _NUM_FIXED_IDS else _NUM_FIXED_IDS + ids.index(token_id)
 
     for section in sections:
         _replace(section, _is_vocab_size, small_size)
-        for key in filter(_is_token_id, section):
-            first = NUM_TEXT_TOKENS if _is_placeholder(key) else _NUM_FIXED_IDS
-            _replace(section, key.__eq__, lambda token_id: small_id(token_id, first))  # noqa: B023
+        _replace(section, lambda key: _is_token_id(key) and not _is_placeholder(key), text_id)
+        _replace(
+            section,
+            lambda key: _is_token_id(key) and _is_placeholder(key),
+            lambda token_id: NUM_TEXT_TOKENS + ids.index(token_id),
+        )
 
 
 def _shrink_layers(section: Json) -> None:
@@ -248,7 +256,10 @@ def _choose_layers(section: Json, depth: int, per_layer: list[str]) -> list[int]
     kinds = [tuple(feature[layer] for feature in features) for layer in layers]
 
     # A pattern that the model computes from a layer's index survives only in whole periods.
-    period = math.lcm(*(each for each in _values(section, _is_period) if each < depth))
+    periods = [each for each in _values(section, _is_period) if each < depth]
+    if set(kinds[0::2]).isdisjoint(kinds[1::2]):  # The halves of a layer may be listed apart.
+        periods.append(2)
+    period = math.lcm(*periods)
     first_pairs: dict[Any, int] = {}
     for layer in layers[1:]:
         first_pairs.setdefault((kinds[layer - 1], kinds[layer], layer % period), layer)
@@ -256,8 +267,9 @@ def _choose_layers(section: Json, depth: int, per_layer: list[str]) -> list[int]
     if kinds[max(kept)] != kinds[-1]:  # Some families insist on the kind of their last layer.
         kept.add(max(kept) + kinds[max(kept) :].index(kinds[-1]))
     kept |= {source[layer] for source in sources for layer in kept}
-    periods = {layer // period for layer in kept}
-    return [layer for layer in range(max(kept) + 1) if layer // period in periods]
+    blocks = {layer // period for layer in kept}
+    stop = round_up(max(kept) + 1, math.gcd(period, 2))
+    return [layer for layer in layers[:stop] if layer // period in blocks]
 
 
 def _main_heads(section: Json) -> int | None:
@@ -275,22 +287,23 @@ def _small_hidden_size(section: Json, hidden_size: int) -> int:
     return min(hidden_size // heads, _MAX_HEAD_SIZE) * min(heads, _NUM_HEADS)
 
 
-def _shrink_widths(section: Json, hidden_sizes: dict[int, int]) -> None:
-    """Equal widths stay equal, and different ones different."""
-    hidden_key = _find(section, _is_hidden_size)
-    if hidden_key:
+def _width_map(section: Json) -> Callable[[int], int]:
+    """A small width for each of the section's. Equal ones stay equal, and others different."""
+    widths = _values(section, lambda key: _is_mlp_width(key) or _is_width(key))
+    return lambda width: min(width, 32 * (2 + widths.index(width)))
+
+
+def _shrink_widths(
+    section: Json, hidden_sizes: dict[int, int], small_width: Callable[[int], int]
+) -> None:
+    """Shrink the hidden size and the other widths. One that is a hidden size stays that."""
+    if hidden_key := _find(section, _is_hidden_size):
         old = section[hidden_key]
         new = _small_hidden_size(section, old)
         hidden_sizes = {2 * old: 2 * new} | hidden_sizes | {old: new}
-    widths = _values(section, lambda key: _is_mlp_width(key) or _is_width(key))
-
-    def small_width(width: int) -> int:
-        return min(width, 32 * (2 + widths.index(width)))
-
-    _replace(section, _is_mlp_width, small_width)
     _replace(
         section,
-        lambda key: (_is_width(key) or _is_hidden_size(key)) and not _is_mlp_width(key),
+        lambda key: _is_width(key) and not _is_mlp_width(key),
         lambda width: hidden_sizes.get(width) or small_width(width),
     )
 
@@ -313,18 +326,17 @@ def _shrink_heads(section: Json, original: Json) -> None:
             return _NUM_HEADS if kv_heads > main_kv_heads else 1
         return min(kv_heads, 2)
 
+    def small_count(key: str, value: Any, part: Json) -> Any:
+        if isinstance(value, list):
+            return [small_count(key, each, part) for each in value]
+        if not _is_count(value):
+            return value
+        return small_kv_heads(key, value, part) if _is_kv_heads(key) else small_heads(key, value)
+
     for part, old in zip(_parts(section), _parts(original), strict=True):
-        for key, value in old.items():
-            if _is_heads(key) and "mamba" not in key:
-                counts = [
-                    each
-                    if not _is_count(each)
-                    else small_kv_heads(key, each, old)
-                    if _is_kv_heads(key)
-                    else small_heads(key, each)
-                    for each in (value if isinstance(value, list) else [value])
-                ]
-                part[key] = counts if isinstance(value, list) else counts[0]
+        for key in filter(_is_heads, old):
+            if "mamba" not in key:
+                part[key] = small_count(key, old[key], old)
 
 
 def _shrink_mamba(section: Json, original: Json) -> None:
@@ -376,50 +388,3 @@ def _shrink_lengths(section: Json) -> None:
     _replace(section, _is_max_positions, lambda length: min(length, new_longest))
     for holder in holders:
         holder[key] = min(holder[key], _ORIGINAL_POSITIONS if is_scaled else _MAX_POSITIONS)
-
-
-@torch.no_grad()
-def randomize(model: nn.Module, seed: int) -> None:
-    """Give a newly initialized model weights with which every part of it affects the logits.
-
-    transformers' own leave norms at one, biases at zero and attention almost uniform, so a model
-    that ignored any of them would still agree.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    seen = set()
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) in seen or not tensor.is_floating_point() or not tensor.numel():
-            continue
-        seen.add(id(tensor))
-        module = model.get_submodule(name.rpartition(".")[0])
-        noise = torch.randn(tensor.shape, generator=generator)
-        tensor.copy_(_random_value(name, tensor, module, noise))
-
-
-def _random_value(name: str, default: Tensor, module: nn.Module, noise: Tensor) -> Tensor:
-    leaf = name.rpartition(".")[2]
-    if leaf == "A_log":  # With the next, a state that lasts for tens of tokens.
-        return 0.5 * noise - 1
-    if leaf == "dt_bias":
-        return 0.5 * noise - 2
-    if "sink" in leaf:
-        return noise + 2
-    is_matrix = default.squeeze().ndim > 1 and "bias" not in leaf
-    if is_matrix and default.requires_grad and "Norm" not in type(module).__name__:
-        # Larger queries and keys make attention selective, and its scores large enough to cap.
-        gain = 1.5 if re.search(r"\.(q|k|qkv)_proj\.|query|key|c_attn", name) else 1.0
-        return noise.mul_(gain / math.sqrt(_fan_in(default, module)))
-    is_constant = bool((default == default.flatten()[0]).all())
-    if not default.requires_grad and not is_constant:
-        return default  # A table that the model computes, such as sinusoidal positions.
-    if is_constant and default.any():
-        return default * (1 + 0.2 * noise)
-    return default + 0.2 * noise
-
-
-def _fan_in(matrix: Tensor, module: nn.Module) -> int:
-    if isinstance(module, Conv1D) or getattr(module, "is_transposed", False):
-        return matrix.shape[-2]
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return matrix[0].numel()
-    return matrix.shape[-1]

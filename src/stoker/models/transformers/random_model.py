@@ -1,0 +1,113 @@
+"""Builds a small transformers model for a config, with random weights that make a fault show."""
+
+import copy
+import math
+import re
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from stoker.checkpoint.hf_config import Json
+from stoker.errors import CheckpointError
+from stoker.models.recording import transformers_logits
+from stoker.models.transformers.hf_model import describe, load_config, model_class
+from stoker.models.transformers.small_config import shrink_config
+
+MAX_PARAMETERS = 250_000_000  # Most small copies have a few million.
+_TRIAL_TOKENS = range(40, 44)
+
+
+def build_small_model(hf_config: Json, seed: int) -> tuple[Json, PreTrainedModel]:
+    """Return a small copy of the config, and its model, which runs in transformers.
+
+    A family may relate its sizes in a way that `shrink_config` does not know, and that transformers
+    then rejects. So the next attempts shrink less.
+    """
+    errors = []
+    for keep_layers, keep_heads in ((False, False), (True, False), (False, True)):
+        try:
+            small = shrink_config(hf_config, keep_layers=keep_layers, keep_heads=keep_heads)
+            model = build_random_model(small, seed)
+            transformers_logits(model, _TRIAL_TOKENS)
+            return small, model
+        except Exception as error:
+            errors.append(error)
+    first = errors[0]
+    reason = str(first) if isinstance(first, CheckpointError) else describe(first)
+    raise CheckpointError("The copy does not run in transformers itself.", reason) from first
+
+
+def build_random_model(small_config: Json, seed: int) -> PreTrainedModel:
+    """Build the model as transformers itself does, with none of its optimized kernels."""
+    config = load_config(small_config)
+    cls = model_class(config)
+    if cls.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
+
+    def construct() -> PreTrainedModel:
+        model: PreTrainedModel = cls._from_config(
+            copy.deepcopy(config),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+        )
+        return model.eval()
+
+    with torch.device("meta"):
+        num_parameters = sum(each.numel() for each in construct().state_dict().values())
+    if num_parameters > MAX_PARAMETERS:
+        raise CheckpointError(f"It would still have {num_parameters:,} parameters.")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = construct()
+    randomize(model, seed)
+    return model
+
+
+@torch.no_grad()
+def randomize(model: nn.Module, seed: int) -> None:
+    """Give a newly initialized model weights with which every part of it affects the logits.
+
+    transformers' own leave norms at one, biases at zero and attention almost uniform, so a model
+    that ignored any of them would still agree.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    seen = set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) in seen or not tensor.is_floating_point() or not tensor.numel():
+            continue
+        seen.add(id(tensor))
+        module = model.get_submodule(name.rpartition(".")[0])
+        noise = torch.randn(tensor.shape, generator=generator)
+        tensor.copy_(_random_value(name, tensor, module, noise))
+
+
+def _random_value(name: str, default: Tensor, module: nn.Module, noise: Tensor) -> Tensor:
+    leaf = name.rpartition(".")[2]
+    if leaf == "A_log":  # With the next, a state that lasts for tens of tokens.
+        return 0.5 * noise - 1
+    if leaf == "dt_bias":
+        return 0.5 * noise - 2
+    if "sink" in leaf:
+        return noise + 2
+    is_matrix = default.squeeze().ndim > 1 and "bias" not in leaf
+    if is_matrix and default.requires_grad and "Norm" not in type(module).__name__:
+        # Larger queries and keys make attention selective, and its scores large enough to cap.
+        gain = 1.5 if re.search(r"\.(q|k|qkv)_proj\.|query|key|c_attn", name) else 1.0
+        return noise.mul_(gain / math.sqrt(_fan_in(default, module)))
+    is_constant = bool((default == default.flatten()[0]).all())
+    if not default.requires_grad and not is_constant:
+        return default  # A table that the model computes, such as sinusoidal positions.
+    if is_constant and default.any():
+        return default * (1 + 0.2 * noise)
+    return default + 0.2 * noise
+
+
+def _fan_in(matrix: Tensor, module: nn.Module) -> int:
+    if isinstance(module, Conv1D) or getattr(module, "is_transposed", False):
+        return matrix.shape[-2]
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return matrix[0].numel()
+    return matrix.shape[-1]
