@@ -125,7 +125,7 @@ class TemplateAdapter:
         `may_call` says that the model may call the tools in `variables`. If the template does not
         explain how, the fallback tool prompt is added.
         """
-        newest_start = _find_newest_turn(messages)
+        newest_start = find_newest_turn(messages)
         if self._drops_later_turns and 0 < newest_start < len(messages):
             raise RequestError(
                 "The chat template leaves out what the user says after the first turn.",
@@ -145,11 +145,13 @@ class TemplateAdapter:
             adapted = _insert_missing_answers(adapted)
         if continue_final:
             adapted[-1]["content"] = plain_text(adapted[-1]["content"]) + f"{_CONTINUE_MARKER} "
+        detached_placeholders = ""
         for message in adapted:
             if self._needs_parts and isinstance(message["content"], str):
                 message["content"] = _make_text_parts(message["content"])
             if self._accepts_parts and isinstance(message["content"], list):
-                message["content"] = with_image_parts(message["content"])
+                message["content"], detached = with_image_parts(message["content"])
+                detached_placeholders += detached
         try:
             text = self._template.render(adapted, add_generation_prompt, **variables)
         except TemplateFailed as error:
@@ -163,7 +165,7 @@ class TemplateAdapter:
                 )
             if not after.startswith(" "):  # The template trims its messages.
                 text = text.rstrip()
-        return text
+        return detached_placeholders + text
 
     def _keeps_text(self, *roles: str, as_parts: bool = False) -> bool:
         """Whether messages with these roles render with the text of every one."""
@@ -321,7 +323,7 @@ class TemplateAdapter:
         }
 
 
-def _find_newest_turn(messages: Sequence[Message]) -> int:
+def find_newest_turn(messages: Sequence[Message]) -> int:
     """The index at which the user's newest turn begins.
 
     If a tool's result came after the assistant last spoke, there is no such turn: an agent, and not
