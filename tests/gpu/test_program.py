@@ -9,6 +9,7 @@ import torch
 from stoker.ops.gpu import program as gpu_program
 from stoker.ops.gpu.program_codegen import generate_kernel
 from stoker.ops.interface.program import Opcode
+from tests.ops import programs
 from tests.support import layer_programs
 from tests.support.layer_programs import Builder
 
@@ -53,16 +54,29 @@ def test_a_layer_is_right_and_has_the_same_bits_in_any_batch(ops, reference, clo
     assert all(map(torch.equal, alone, (x[-1:] for x in outputs)))
 
 
-@pytest.mark.parametrize("opcode", [Opcode(n) for n in range(Opcode.COPY, Opcode.COS + 1)], ids=str)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3))])
+def test_a_random_program_agrees_with_the_reference(ops, reference, seed):
+    program, inputs = programs.random_program(seed), programs.random_inputs(2)
+    ours, theirs = (run(o, program, inputs) for o in (ops, reference))
+    for instruction, a, b in zip(program.instructions, ours, theirs, strict=False):
+        error = 1e-5 if instruction.opcode in programs.INEXACT else 0
+        torch.testing.assert_close(a, b, rtol=error, atol=error, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 4)])
+def test_an_input_that_is_too_small_is_refused(ops, shape):
+    with pytest.raises(ValueError, match="Input 1 of a row program is too small"):
+        run(ops, elementwise(Opcode.ADD, 2, 4), [torch.ones(3, 4), torch.ones(shape)])
+
+
+@pytest.mark.parametrize("opcode", programs.FUNCTIONS, ids=str)
 def test_a_function_is_accurate_from_tiny_arguments_to_infinity(ops, reference, opcode):
     x = torch.tensor([SPECIAL, [-value for value in SPECIAL]])
     ours, theirs = (run(o, elementwise(opcode, 1, len(SPECIAL)), [x]) for o in (ops, reference))
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-37, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    "opcode", [Opcode(n) for n in range(Opcode.ADD, Opcode.WHERE + 1)], ids=str
-)
+@pytest.mark.parametrize("opcode", [*programs.BINARY, Opcode.WHERE], ids=str)
 def test_arithmetic_is_exact(ops, reference, opcode):
     values = torch.tensor([0, -1, 3, 7, 21, math.inf, -math.inf, math.nan])
     inputs = [
@@ -86,8 +100,7 @@ def test_nan_spreads_through_a_maximum_and_gives_no_bad_index(ops):
 
     assert maxima[0].isnan()
     assert maxima[1] == 2
-    assert sorted(ids[0].tolist()) == [0, 1, 2, 3, 4]
-    assert ids[1].tolist() == [1, 3, 0, 2, 4]
+    assert ids.tolist() == [[1, 4, 3, 0, 2], [1, 3, 0, 2, 4]]
     assert entries.tolist() == [[11, 10, 10, 12, 10], [10, 12, 10, 12, 10]]
 
 

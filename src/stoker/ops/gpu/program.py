@@ -15,6 +15,7 @@ from stoker.ops.gpu.base import MAX_REGISTERS, GpuBase, row_stride
 from stoker.ops.gpu.kernels import program as kernels
 from stoker.ops.gpu.program_codegen import KERNEL_NAME, generate_kernel
 from stoker.ops.interface.program import ProgramOps, RowProgram
+from stoker.ops.interface.program_validation import validate_program
 
 MAX_SCRATCH_FLOATS = 1 << 24  # For all instances of a launch, unless one alone needs more.
 INSTANCES_PER_COMPUTE_UNIT = 8  # As many as an SM holds of the largest.
@@ -26,6 +27,7 @@ class CompiledProgram(NamedTuple):
     kernel: Any
     constants: Tensor | None
     indices: Tensor | None
+    input_widths: Sequence[int]  # The least.
     outputs: Sequence[tuple[int, torch.dtype]]
     input_numbers: list[int]
     scratch_size: int
@@ -37,11 +39,13 @@ class GpuProgram(GpuBase, ProgramOps):
     """A row's arithmetic is the same in any grid, so programs are always batch-invariant."""
 
     def compile_program(self, program: RowProgram) -> CompiledProgram:
+        input_widths = validate_program(program)
         source = generate_kernel(program)
         return CompiledProgram(
             kernel=_define_kernel(source.text),
             constants=self._upload_once(source.constants),
             indices=self._upload_once(source.indices),
+            input_widths=input_widths,
             outputs=program.outputs,
             input_numbers=source.input_numbers,
             scratch_size=source.scratch_size,
@@ -66,6 +70,8 @@ class GpuProgram(GpuBase, ProgramOps):
         arguments: list[Tensor | int] = []
         for number in program.input_numbers:
             x = inputs[number]
+            if x.shape[0] not in (1, num_rows) or x.shape[1] < program.input_widths[number]:
+                raise ValueError(f"Input {number} of a row program is too small: {list(x.shape)}.")
             arguments += [x, row_stride(x), len(x) - 1]
         # With fused multiply-adds, a value that two loops both compute could round differently.
         self.launch(

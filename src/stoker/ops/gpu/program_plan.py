@@ -90,7 +90,7 @@ def _trace_operands(program: RowProgram) -> list[list[_Origin | float]]:
 
     def trace(operand: Operand, size: int) -> _Origin | float:
         if isinstance(operand, Strided):
-            operand = operand.start + np.arange(size if operand.stride else 1)
+            operand = operand.start + operand.stride * np.arange(size if operand.stride else 1)
         if isinstance(operand, np.ndarray):
             return _Origin(writers[operand], positions[operand])
         return operand

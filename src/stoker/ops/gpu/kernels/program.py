@@ -53,6 +53,7 @@ def row_max(x: Value) -> Value:
 
 @triton.jit
 def fold_next_key(acc: Value, x: Value, mask: Value, index: Value, last_key: Value) -> Value:
-    """Keeps the highest sort key that is below `last_key`."""
-    key = sort_key(x, index)
+    """Keeps the highest sort key that is below `last_key`. Any NaN ranks highest, as in torch."""
+    bits = tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FFFFFFF)
+    key = sort_key(bits, index)
     return tl.where(mask & (key < last_key), tl.maximum(acc, key), acc)
