@@ -11,10 +11,10 @@ namespace {
 // An operand's values. They are consecutive in memory, or else one vector that repeats.
 struct Values {
   const float* data;
-  int mask;  // All ones, or 0 to repeat.
+  size_t step;  // 1, or 0 to repeat.
 
-  float operator[](int j) const { return data[j & mask]; }
-  Vec vector(int at) const { return load(data + (at & mask)); }
+  float operator[](int j) const { return data[j * step]; }
+  Vec vector(int at) const { return load(data + at * step); }
 };
 
 INLINE Values repeat(float value, float* buffer) {
@@ -40,7 +40,7 @@ void copy_runs(const IndexRun* run, const float* registers, int size, float* out
 Values read_operand(const Operand& operand, const float* registers, int size, float* buffer) {
   switch (operand.kind) {
     case Operand::Kind::contiguous:
-      return {registers + operand.start, -1};
+      return {registers + operand.start, 1};
     case Operand::Kind::broadcast:
       return repeat(registers[operand.start], buffer);
     case Operand::Kind::constant:
@@ -52,7 +52,7 @@ Values read_operand(const Operand& operand, const float* registers, int size, fl
       for (int j = 0; j < size; ++j) buffer[j] = registers[operand.indices[j]];
       break;
   }
-  return {buffer, -1};
+  return {buffer, 1};
 }
 
 // out[j] = function(operands[j]...), a vector at a time.

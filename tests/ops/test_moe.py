@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from stoker.ops.cpu import CpuOps
 from stoker.ops.interface import MatrixFormat, Ops, RoutingConfig
+from stoker.ops.interface.quantization import QuantizedTensor, QuantSpec
 from tests.ops.cases import ROUTINGS
 
 HIDDEN, WIDTH, EXPERTS = 96, 160, 6
@@ -89,10 +90,37 @@ def test_grouped_linear_multiplies_by_each_local_expert(
 @pytest.mark.parametrize("weight_format", ["bfloat16", "float16", "int8", "int4"])
 def test_grouped_linear_has_the_bits_of_linear(ops: Ops, moe, weight_format):
     (x, topk_ids, _), (weights, _) = moe
-    matrices = loaded(ops, weights, weight_format)
+    assert_grouped_has_the_bits_of_linear(ops, x, topk_ids, loaded(ops, weights, weight_format))
+
+
+def assert_grouped_has_the_bits_of_linear(ops: Ops, x, topk_ids, matrices):
     out = ops.grouped_linear(x, topk_ids, ops.stack_matrices(matrices)).unflatten(1, (3, -1))
     by_expert = torch.stack([ops.linear(x, matrix) for matrix in matrices], dim=1)
     assert torch.equal(out, by_expert[torch.arange(len(x))[:, None], topk_ids])
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        QuantSpec("int4", 32, has_zeros=True, act_order=True),
+        QuantSpec("int8", 32, weight_only=False),
+        QuantSpec("fp8", 32),
+    ],
+    ids=lambda spec: spec.qtype,
+)
+def test_grouped_linear_has_the_bits_of_linear_on_quantized_weights(ops: Ops, moe, spec):
+    (x, topk_ids, _), _ = moe
+    matrices = ops.allocate_matrices(
+        EXPERTS * [MatrixFormat(WIDTH, HIDDEN, "bfloat16", ((WIDTH, spec),))]
+    )
+    for matrix in matrices:
+        qweight = torch.randint(8, (WIDTH, HIDDEN), dtype=torch.int8)
+        scales = torch.rand(WIDTH, HIDDEN // spec.group_size)
+        zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if spec.has_zeros else None
+        perm = torch.randperm(HIDDEN).int() if spec.act_order else None
+        quantized = QuantizedTensor(spec, "bytes", HIDDEN, qweight, scales, zeros, perm)
+        assert ops.load_quantized(matrix, 0, quantized)
+    assert_grouped_has_the_bits_of_linear(ops, x, topk_ids, matrices)
 
 
 def test_a_captured_grouped_linear_replays_on_other_experts(ops: Ops, moe):

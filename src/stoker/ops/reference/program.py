@@ -69,6 +69,7 @@ class ReferenceProgram(ReferenceBase, ProgramOps):
         ]
         step = max(1, MAX_TEMP_FLOATS // max(1, num_registers))
         for first in range(0, num_rows, step):
+            self._tick()
             rows = slice(first, min(first + step, num_rows))
             registers = torch.empty(rows.stop - first, num_registers, device=device)
             for instruction in instructions:
