@@ -79,7 +79,7 @@ class Instruction(NamedTuple):
     size: int
     operands: tuple[Operand, ...]
     argument: int = 0
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]  # It hides `tuple.count`.
 
     @property
     def operand_size(self) -> int:
