@@ -9,6 +9,7 @@ It prints the list for docs/models.md, and fails if any family is wrong or crash
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import random
@@ -210,6 +211,13 @@ def run_in_fork(hf_config: Json | str, model_impl: ModelImpl) -> Result:
     return result
 
 
+def warm_up() -> None:
+    """Run one family here. transformers imports much at first use, which each fork would repeat."""
+    with tempfile.TemporaryDirectory() as directory:
+        run_family({"model_type": "gpt2", "n_layer": 1}, "transformers", Path(directory))
+    gc.freeze()
+
+
 def format_list(results: dict[str, Result]) -> str:
     """The results as Markdown."""
     counts = Counter(result.verdict for result in results.values())
@@ -245,6 +253,7 @@ def main() -> None:
     cases: dict[str, Json | str] = {name: name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
     if args.configs:
         cases = {path.parent.name: json.loads(path.read_bytes()) for path in args.configs}
+    warm_up()
     results = {}
     for name, hf_config in cases.items():
         if not args.names or any(re.fullmatch(pattern, name) for pattern in args.names):

@@ -17,18 +17,18 @@ from stoker.ipc.control_messages import FatalError
 
 TIME_LIMIT_SECONDS = 300  # It takes about one.
 _POLL_SECONDS = 0.01
-_REFUSED = 3  # The fork's exit status once it has told the supervisor why.
 
 
 class SelfCheckProcess:
     """A short-lived fork that checks these models' configs.
 
     It reports a refusal itself, on the weight holder's channel, so that the start ends at once and
-    not after the weights have been downloaded and loaded.
+    not after the weights have been loaded.
     """
 
     def __init__(self, hf_configs: list[Json], link: child.SupervisorLink) -> None:
         self._link = link
+        self._has_passed = False
         parent_pid = os.getpid()
         self._pid = os.fork()
         if self._pid == 0:
@@ -37,12 +37,14 @@ class SelfCheckProcess:
 
     def wait(self) -> None:
         """Return once the models have passed, and keep the heartbeat going until then."""
+        if self._has_passed:
+            return
         while not (exited := os.waitpid(self._pid, os.WNOHANG))[0]:
             self._link.heartbeat.tick()
             time.sleep(_POLL_SECONDS)
         exit_code = os.waitstatus_to_exitcode(exited[1])
         if exit_code > 0:
-            raise ChannelClosed
+            raise ChannelClosed  # The fork has reported the error.
         if exit_code < 0:
             is_late = exit_code == -signal.SIGALRM
             how = f"took over {TIME_LIMIT_SECONDS} s" if is_late else f"died of signal {-exit_code}"
@@ -50,6 +52,7 @@ class SelfCheckProcess:
                 f"The process that compares a small copy of the model with transformers {how}.",
                 "Stoker serves a model on the Transformers backend only after that check.",
             )
+        self._has_passed = True
 
 
 def _check(hf_configs: list[Json], link: child.SupervisorLink) -> None:
@@ -63,6 +66,8 @@ def _check(hf_configs: list[Json], link: child.SupervisorLink) -> None:
         for hf_config in hf_configs:
             check_small_copy(hf_config)
     except CheckpointError as error:
-        link.control.send(FatalError(str(error)))
-        link.control.shutdown()
-        os._exit(_REFUSED)
+        try:
+            link.control.send(FatalError(str(error)))
+            link.control.shutdown()
+        finally:
+            os._exit(1)  # Even if the channel is closed, which would otherwise count as success.

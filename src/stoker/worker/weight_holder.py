@@ -14,12 +14,14 @@ import socket
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from msgspec import Struct
 
-from stoker import system
+from stoker import models, system
 from stoker.checkpoint import checksums
+from stoker.checkpoint.tensors import has_shards
 from stoker.errors import StokerError
 from stoker.ipc import child
 from stoker.ipc.channel import Channel, ChannelClosed
@@ -42,6 +44,7 @@ from stoker.weights.sources import WeightSource
 from stoker.worker.checkpoint_verifier import CheckpointVerifier
 from stoker.worker.identity import Identity
 from stoker.worker.main import run_worker
+from stoker.worker.self_check import SelfCheckProcess
 from stoker.worker.setup import WorkerSetup, set_up_worker
 
 log = logging.getLogger(__name__)
@@ -168,6 +171,9 @@ def main(start: StartupInfo, link: child.SupervisorLink) -> None:
         setup = set_up_worker(
             start.config, start.model_dirs, start.placement, wait_for_memory=start.is_restart
         )
+    self_check = _start_self_check(start, setup, link)
+    if self_check and not all(has_shards(Path(each)) for each in start.model_dirs):
+        self_check.wait()  # Or a refusal would come after the whole download.
     link.control.send(MemoryPlanned(setup.model_info, setup.plan))
     load = link.expect(LoadWeights)
     if load.plan:
@@ -181,10 +187,29 @@ def main(start: StartupInfo, link: child.SupervisorLink) -> None:
             loaded, device_holder = _load(
                 setup, setup.open_weights(load.model_dirs), verifier, link
             )
+    if self_check:
+        self_check.wait()
     gc.freeze()  # Otherwise each collection would walk all of torch, and copy the pages it touched.
     link.heartbeat.set_phase(Phase.WAITING)
     link.control.send(loaded)
     _fork_workers(setup, device_holder, link)
+
+
+def _start_self_check(
+    start: StartupInfo, setup: WorkerSetup, link: child.SupervisorLink
+) -> SelfCheckProcess | None:
+    """Start to check the models on the Transformers backend, once for the whole server.
+
+    The server serves only after the first load of every rank, and so after this check.
+    """
+    if start.placement.rank > 0 or start.is_restart:
+        return None
+    hf_configs = [
+        declared.hf_config
+        for declared, model in zip(setup.declared_models, start.config.models, strict=True)
+        if not models.is_native(declared.hf_config, model.model_impl)
+    ]
+    return SelfCheckProcess(hf_configs, link) if hf_configs else None
 
 
 def _check_headers(setup: WorkerSetup, load: LoadWeights) -> None:

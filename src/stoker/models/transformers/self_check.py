@@ -39,7 +39,7 @@ TOLERANCE = 2e-4
 _SEED = 0
 
 
-class _SmallCopy(NamedTuple):
+class SmallCopy(NamedTuple):
     """One small model with the same random weights on both sides."""
 
     model: Model
@@ -55,7 +55,7 @@ def check_small_copy(hf_config: Json) -> None:
     """
     subject = f"Stoker will not serve the model type {hf_config['model_type']!r}"
     try:
-        difference = _find_difference(_make_small_copy(hf_config))
+        difference = _find_difference(make_small_copy(hf_config))
     except Exception as error:
         reason = str(error) if isinstance(error, CheckpointError) else describe(error)
         raise CheckpointError(
@@ -67,7 +67,8 @@ def check_small_copy(hf_config: Json) -> None:
         )
 
 
-def _make_small_copy(hf_config: Json) -> _SmallCopy:
+def make_small_copy(hf_config: Json) -> SmallCopy:
+    """Build a small copy of the model in transformers, and load it into Stoker on the CPU."""
     small, hf_model = build_small_model(hf_config, _SEED)
     has_kernels = find_spec("stoker.ops._kernels") is not None  # A GPU machine may lack them.
     kernels = None if has_kernels else "reference"
@@ -75,10 +76,10 @@ def _make_small_copy(hf_config: Json) -> _SmallCopy:
     spec = ModelSpec(ops, "float32")
     model = models.build(small, spec, model_impl="transformers")
     standalone.load_weights(spec, ModelSource(hf_model, spec))
-    return _SmallCopy(model, spec, hf_model, special_token_ids(small))
+    return SmallCopy(model, spec, hf_model, special_token_ids(small))
 
 
-def _find_difference(small: _SmallCopy) -> str | None:
+def _find_difference(small: SmallCopy) -> str | None:
     """Where the two sides differ, unless other tokens show that it was chance.
 
     Rounding may decide a near tie between two experts in different ways. That takes particular
@@ -95,7 +96,7 @@ def _find_difference(small: _SmallCopy) -> str | None:
     return str(found)
 
 
-def _differing_sequence(small: _SmallCopy, seed: int) -> tuple[list[int], list[int], float] | None:
+def _differing_sequence(small: SmallCopy, seed: int) -> tuple[list[int], list[int], float] | None:
     """Run two sequences in one batch. If either differs, return it, the chunks and the error."""
     limit = small.model.context_limit
     length = min(NUM_TOKENS, limit.num_tokens if limit else NUM_TOKENS)
