@@ -89,7 +89,7 @@ def _build_from_transformers(hf_config: Json, spec: ModelSpec, overrides: Json) 
     from stoker.models.transformers import hf_model
 
     identity = parse_config(hf_config, _ModelIdentity)
-    classes = hf_model.class_names(identity.model_type or "")
+    classes = hf_model.class_names(identity.model_type or "", identity.architectures or ())
     if not classes:
         remedy = "If the model is newer than that, run: pip install --upgrade transformers"
         if identity.auto_map:

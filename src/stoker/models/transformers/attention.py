@@ -9,6 +9,7 @@ from stoker.models.transformers.graph import (
     Attention,
     Columns,
     Graph,
+    Indexer,
     LatentAttention,
     Linear,
     Unsupported,
@@ -34,6 +35,7 @@ def trace_attention(
     sliding_window: int | None,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    topk_indices: Tensor | None = None,
 ) -> Tensor:
     """Attend over tensors of [1, heads, tokens, size], and return [1, tokens, heads, size]."""
     graph = graph_of(query, key, value)
@@ -43,7 +45,11 @@ def trace_attention(
     if not (sliding_window or softcap) and sinks is None:
         heads = (head_columns(each.transpose(1, 2), num_heads) for each in (query, key, value))
         if latent := _as_latent_attention(graph, *heads, scale=scale):
+            if topk_indices is not None:
+                latent.operands += (_indexer_columns(lift(graph, topk_indices)),)
             return add_node(graph, latent, num_heads, v_dim)
+    if topk_indices is not None:
+        raise Unsupported("has sparse attention, for which Stoker has a kernel only in plain MLA")
 
     # The kernels have one even size for keys and values. Zeros add nothing to a score.
     head_dim = round_up(max(query.shape[3], v_dim), 2)
@@ -54,7 +60,7 @@ def trace_attention(
     k, v = without_repeated_heads(k, v)
     operands = [q.reshape(-1), k.reshape(-1), v.reshape(-1)]
     if sinks is not None:
-        operands.append(to_rows(lift(graph, sinks).reshape(num_heads)).columns[0])  # type: ignore[arg-type]
+        operands.append(to_rows(lift(graph, sinks.reshape(num_heads))).columns[0])
     node = Attention(
         width=num_heads * head_dim,
         operands=tuple(operands),
@@ -82,6 +88,14 @@ def without_repeated_heads(*arrays: Columns) -> list[Columns]:
         and all(np.array_equal(each, each[::size].repeat(size, axis=0)) for each in arrays)
     )
     return [each[::group_size] for each in arrays]
+
+
+def _indexer_columns(topk_indices: Symbolic) -> Columns:
+    columns = token_columns(topk_indices)
+    node = topk_indices.graph.node_of(int(columns[0]))
+    if not (isinstance(node, Indexer) and np.array_equal(columns, node.columns)):
+        raise Unsupported("attends to positions that no indexer has selected")
+    return columns
 
 
 def _as_latent_attention(

@@ -16,9 +16,9 @@ from stoker.models.transformers import kernels
 from stoker.models.transformers.graph import Columns, Graph, Node, RowOp, Unsupported, is_run
 from stoker.models.transformers.kernels import Constant, Kernel
 from stoker.models.transformers.programs import ProgramAssembler, register_operands
-from stoker.ops.interface import ForwardBatch
+from stoker.ops.interface import ForwardBatch, KVSpec
 from stoker.ops.interface.program import Opcode
-from stoker.weights.spec import ParamScope, Weight
+from stoker.weights.spec import LayerCache, ParamScope, Weight
 
 # A stage starts with these buffers.
 _HIDDEN_BUFFER = 0
@@ -112,6 +112,7 @@ class StageCompiler:
         self._assembler = ProgramAssembler(graph)
         self._steps: list[Step] = []
         self._widths = [source.width if source else 0, 1, 1]
+        self._caches: dict[tuple[KVSpec, bytes, bytes], LayerCache] = {}  # By keys and values.
         self._constants: dict[Node, Constant] = {}
         self._operand_views: dict[tuple[bytes, torch.dtype], View] = {}
         self._views: dict[Node, View] = {}  # The nodes whose values are in buffers.
@@ -175,10 +176,16 @@ class StageCompiler:
                 operands[0] = _Operand(node.operands[0], activation, True)
                 operands[1] = _Operand(node.operands[1], torch.int32, True)
             case nodes.Attention():
-                kernel = kernels.AttentionKernel(scope, graph, node)
+                key = node.spec, node.operands[1].tobytes(), node.operands[2].tobytes()
+                kernel = kernels.AttentionKernel(scope, graph, node, self._caches.get(key))
+                self._caches[key] = kernel.cache
                 operands = operands[:3]
+            case nodes.Indexer():
+                kernel = kernels.IndexerKernel(scope, node)
+                result_dtype = torch.int32
             case nodes.LatentAttention():
                 kernel = kernels.LatentAttentionKernel(scope, node)
+                operands[3:] = [_Operand(each, torch.int32, True) for each in node.operands[3:]]
             case nodes.CausalConv():
                 kernel = kernels.CausalConvKernel(scope, graph, node)
                 operands = operands[:1]
@@ -210,9 +217,9 @@ class StageCompiler:
         merged = {node.name: node}
         for other in self._linears[node.operands[0].tobytes()]:
             is_pending = other not in self._views and other is not self._head
-            if is_pending and can_merge(node) and can_merge(other):
-                if settings(other) == settings(node):
-                    merged.setdefault(other.name, other)
+            fits = can_merge(node) and can_merge(other) and settings(other) == settings(node)
+            if is_pending and fits:
+                merged.setdefault(other.name, other)
         return list(merged.values())
 
     def _is_router(self, node: Node) -> bool:

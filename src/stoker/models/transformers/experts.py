@@ -1,5 +1,6 @@
 """Adds MoE experts to the graph, where a model calls transformers' experts interface."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -64,7 +65,8 @@ def trace_experts(
     outputs = project(activated, "down_proj", {"down_proj": hidden_size})
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs, expert_ids)
-    return (outputs.view(NUM_TOKENS, top_k, -1) * top_k_weights[..., None]).sum(1)
+    weighted = outputs.view(NUM_TOKENS, top_k, -1) * top_k_weights[..., None]
+    return reduce(torch.add, weighted.unbind(1))  # Faster than a sum over many short groups.
 
 
 def _is_plain_swiglu(module: Any) -> bool:

@@ -1,6 +1,7 @@
 """Torch functions that the tracer takes whole, before they turn into ATen operators.
 
-They are those that use a weight as a matrix, and `arange`, which may count the tokens.
+They are those that use a weight as a matrix, those whose result no symbolic tensor can hold, and
+`arange`, which may count the tokens.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from stoker.models.transformers import complex_numbers
 from stoker.models.transformers.graph import Embedding, Graph, Linear, Unsupported
+from stoker.models.transformers.sparse_attention import IndexerScores
 from stoker.models.transformers.symbolic import (
     NUM_TOKENS,
     Symbolic,
@@ -31,11 +34,13 @@ class TracingMode(TorchFunctionMode):
         self.graph = graph
         self.transposed: set[str] = set()  # The matrices that are kept as [inputs, outputs].
         # Each returns None if the call is not of its concern.
-        self._handlers: dict[Any, Callable[..., Tensor | None]] = {
+        self._handlers: dict[Any, Callable[..., object]] = {
             torch.arange: self._arange,
             functional.embedding: self._embedding,
             functional.linear: self._linear,
             functional.one_hot: self._one_hot,
+            torch.polar: complex_numbers.polar,
+            torch.view_as_complex: complex_numbers.view_as_complex,
             torch.addmm: self._addmm,
             torch.matmul: self._matmul,
             Tensor.matmul: self._matmul,
@@ -102,7 +107,9 @@ class TracingMode(TorchFunctionMode):
             return None
         return self._linear(x, weight.t(), bias)
 
-    def _matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
+    def _matmul(self, a: Tensor, b: Tensor) -> Tensor | IndexerScores | None:
+        if IndexerScores.matches(a, b):
+            return IndexerScores(a, lift(self.graph, b))
         if isinstance(b, SymbolicWeight) and b.ndim == 2:
             return self._linear(a, b.t())
         if isinstance(a, SymbolicWeight) and a.ndim == 2 and b.ndim >= 2:

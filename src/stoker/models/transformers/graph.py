@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from stoker.ops.interface import KVSpec, LinearAttentionSpec, MLASpec
+from stoker.ops.interface import IndexSpec, KVSpec, LinearAttentionSpec, MLASpec
 from stoker.ops.interface.program import Opcode
 from stoker.weights.sharding import Shape, ShardSpec
 
@@ -126,8 +126,18 @@ class Attention(Node):
 
 
 @dataclass(eq=False, kw_only=True)
+class Indexer(Node):
+    """The positions that sparse attention reads. Operands: queries, key and the heads' weights."""
+
+    spec: IndexSpec
+
+
+@dataclass(eq=False, kw_only=True)
 class LatentAttention(Node):
-    """MLA with its up-projection absorbed. Operands: the queries, the latent and the RoPE key."""
+    """MLA with its up-projection absorbed.
+
+    Operands: the queries, the latent and the RoPE key, and then any indexer's positions.
+    """
 
     spec: MLASpec
     scale: float

@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -28,10 +29,19 @@ VERSION = f"transformers {transformers.__version__}"
 _LAYER_COUNT_KEY = r"(num|n)_(\w+_)?layers?|\w+coder_layers|depth"
 
 
-def class_names(model_type: str) -> list[str]:
+def class_names(model_type: str, architectures: Iterable[str]) -> list[str]:
     """The classes of transformers that generate text for a model type, the most complete first."""
-    mappings = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return [mapping[model_type] for mapping in mappings if model_type in mapping]
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    mappings = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, causal
+    if names := [mapping[model_type] for mapping in mappings if model_type in mapping]:
+        return names
+    # The text model of a multimodal one has a type of its own, which no mapping need list.
+    return [
+        name
+        for name in architectures
+        if name in causal.values()
+        and getattr(transformers, name).config_class.model_type == model_type
+    ]
 
 
 def load_config(hf_config: Json) -> PreTrainedConfig:
@@ -39,7 +49,12 @@ def load_config(hf_config: Json) -> PreTrainedConfig:
     transformers.logging.set_verbosity_error()  # Its advice is for those who run its code.
     _check_layer_counts(hf_config)
     try:
-        config_class = CONFIG_MAPPING[hf_config["model_type"]]
+        model_type = hf_config["model_type"]
+        if model_type in CONFIG_MAPPING:
+            config_class = CONFIG_MAPPING[model_type]
+        else:
+            name = class_names(model_type, hf_config["architectures"])[0]
+            config_class = getattr(transformers, name).config_class
         config: PreTrainedConfig = config_class.from_dict(_decode_floats(hf_config))
     except Exception as error:
         raise CheckpointError(
@@ -50,7 +65,7 @@ def load_config(hf_config: Json) -> PreTrainedConfig:
 
 def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """The class that `architectures` names, or else the model type's most complete one."""
-    names = class_names(config.model_type)
+    names = class_names(config.model_type, config.architectures or ())
     if not names:
         raise CheckpointError(
             f"{VERSION} has no class that generates text for the model type {config.model_type!r}."
@@ -110,17 +125,13 @@ def describe(error: Exception) -> str:
 
 def _compute_buffers(model: PreTrainedModel) -> None:
     """Compute the buffers that no checkpoint stores, as `from_pretrained` does."""
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True  # The initializers then skip it, which saves time.
     for module in model.modules():
-        names = [
-            name
-            for name, _ in module.named_buffers(recurse=False)
-            if name in module._non_persistent_buffers_set
-        ]
-        for name in names:
-            buffer = module.get_buffer(name)
-            unset = math.nan if buffer.is_floating_point() else 0
-            module._buffers[name] = torch.full_like(buffer, unset, device="cpu")
-        module._is_hf_initialized = not names
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if name in module._non_persistent_buffers_set:
+                unset = math.nan if buffer.is_floating_point() else 0
+                module._buffers[name] = torch.full_like(buffer, unset, device="cpu")
     model.initialize_weights()
 
 

@@ -199,14 +199,17 @@ class GroupedLinearKernel:
 
 
 class AttentionKernel:
-    """Paged attention."""
+    """Paged attention. With a `cache`, it shares that of an earlier layer with the same keys."""
 
-    def __init__(self, scope: ParamScope, graph: Graph, node: nodes.Attention) -> None:
+    def __init__(
+        self, scope: ParamScope, graph: Graph, node: nodes.Attention, cache: LayerCache | None
+    ) -> None:
         self.ops = scope.ops
         self.scale = node.scale
         self.softcap = node.softcap
         self.sinks = Constant(scope, graph, node.operands[3]) if node.operands[3:] else None
-        self.cache = scope.declare_cache(LayerCache(node.spec, query_width=node.width))
+        self.cache = cache or scope.declare_cache(LayerCache(node.spec, query_width=0))
+        self.cache.query_width += node.width
 
     def __call__(self, inputs: list[Tensor], batch: ForwardBatch) -> Sequence[Tensor]:
         q, k, v = inputs
@@ -215,6 +218,20 @@ class AttentionKernel:
             q, k, v, self.cache.value, batch, self.scale, softcap=self.softcap, sinks=sinks
         )
         return (out,)
+
+
+class IndexerKernel:
+    """Selects the positions that each token attends to in sparse attention."""
+
+    def __init__(self, scope: ParamScope, node: nodes.Indexer) -> None:
+        self.ops = scope.ops
+        self.top_k = node.width
+        query_width = len(node.operands[0]) // 2  # Halved, since an indexer has no values.
+        self.cache = scope.declare_cache(LayerCache(node.spec, query_width))
+
+    def __call__(self, inputs: list[Tensor], batch: ForwardBatch) -> Sequence[Tensor]:
+        q, k, weights = inputs
+        return (self.ops.indexer_topk(q, k, weights, self.cache.value, batch, self.top_k),)
 
 
 class LatentAttentionKernel:
@@ -242,10 +259,11 @@ class LatentAttentionKernel:
         self.cache = scope.declare_cache(LayerCache(node.spec, num_heads * sum(node.spec)))
 
     def __call__(self, inputs: list[Tensor], batch: ForwardBatch) -> Sequence[Tensor]:
-        q, latent, rope_key = inputs
+        q, latent, rope_key, *optional = inputs
+        topk_indices = optional[0] if optional else None
         absorbed = self.ops.bmm(q, self.w_uk.stack)
         x = self.ops.mla_attention(
-            absorbed, q, latent, rope_key, None, self.cache.value, batch, self.scale
+            absorbed, q, latent, rope_key, topk_indices, self.cache.value, batch, self.scale
         )
         return (self.ops.bmm(x, self.w_uv.stack),)
 

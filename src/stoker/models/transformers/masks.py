@@ -10,7 +10,6 @@ from transformers.masking_utils import eager_mask
 from stoker.models.transformers.graph import Unsupported
 
 _PROBED_POSITIONS = 2**21  # A window at least this long counts as none.
-_PATTERN = "_stoker_pattern"  # The attribute of a mask tensor that holds its MaskPattern.
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -22,30 +21,45 @@ class MaskPattern(NamedTuple):
     chunk_size: int | None = None
 
 
-def make_mask(*, mask_function: MaskFunction, **kwargs: Any) -> Tensor:
-    """transformers' mask for eager attention, which also remembers the function that made it."""
-    kwargs["allow_is_bidirectional_skip"] = False
-    with torch._C.DisableTorchFunction():  # Its `arange` must not turn into symbolic positions.
-        mask = eager_mask(mask_function=mask_function, **kwargs)
-    setattr(mask, _PATTERN, (mask_function, mask.clone()))
-    return mask
+class _Mask(NamedTuple):
+    tensor: Tensor
+    original: Tensor  # A copy, which shows whether the model has changed it in place.
+    function: MaskFunction
 
 
 class MaskReader:
-    """Recognizes the masks of one forward pass. Layers share them, so each is probed once."""
+    """Makes the masks of one forward pass, and recognizes them where attention is given them."""
 
     def __init__(self) -> None:
+        self._made: list[_Mask] = []
         self._patterns: dict[MaskFunction, MaskPattern] = {}
+
+    def make_mask(self, *, mask_function: MaskFunction, **kwargs: Any) -> Tensor:
+        """transformers' mask for eager attention. The function that defines it is kept."""
+        kwargs["allow_is_bidirectional_skip"] = False
+        with torch._C.DisableTorchFunction():  # Its `arange` must not turn into symbolic positions.
+            mask = eager_mask(mask_function=mask_function, **kwargs)
+        self._made.append(_Mask(mask, mask.clone(), mask_function))
+        return mask
 
     def pattern_of(self, mask: object) -> MaskPattern:
         if mask is None:
             raise Unsupported("attends without a causal mask")
-        function, original = getattr(mask, _PATTERN, (None, None))
-        if not (isinstance(mask, Tensor) and function and torch.equal(mask, original)):
-            raise Unsupported("attends under a mask of its own")
-        if function not in self._patterns:
-            self._patterns[function] = _probe(function)
-        return self._patterns[function]
+        for tensor, original, function in self._made:
+            # A traced sequence is shorter than a window, so equal values alone would prove nothing.
+            is_same = type(mask) is Tensor and mask.data_ptr() == tensor.data_ptr()
+            if is_same and isinstance(mask, Tensor) and torch.equal(mask, original):
+                if function not in self._patterns:
+                    self._patterns[function] = _probe(function)
+                return self._patterns[function]
+        raise Unsupported("attends under a mask of its own")
+
+
+def without_images(block_sequence_ids: Tensor) -> MaskFunction:
+    """Stands in for the part of a mask that lets an image's tokens see each other, in a text."""
+    if type(block_sequence_ids) is not Tensor or (block_sequence_ids >= 0).any():
+        raise Unsupported("lets blocks of text tokens attend to each other in both directions")
+    return lambda batch, head, query, key: torch.tensor(False)
 
 
 def _probe(function: MaskFunction) -> MaskPattern:

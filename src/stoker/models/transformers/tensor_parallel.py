@@ -173,7 +173,7 @@ def _shard_row_op(node: RowOp, mask: Mask) -> tuple[Node, Mask]:
 
 
 def _needed_heads(mask: Mask, num_heads: int, num_shared_heads: int) -> tuple[range, range, Mask]:
-    """The heads that cover `mask`, the key heads that they share, and the columns of those heads."""
+    """The heads that cover `mask`, the key heads that they share, and the heads' columns."""
     head_size, group_size = len(mask) // num_heads, num_heads // num_shared_heads
     used = np.flatnonzero(mask) // head_size
     heads = range(int(used[0]), int(used[-1]) + 1)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -31,8 +31,9 @@ from stoker.models.transformers.graph import (
     Unsupported,
 )
 from stoker.models.transformers.hf_model import VERSION, describe
-from stoker.models.transformers.masks import MaskReader, make_mask
+from stoker.models.transformers.masks import MaskPattern, MaskReader, without_images
 from stoker.models.transformers.recurrent import RECURRENT_FUNCTIONS
+from stoker.models.transformers.sparse_attention import INDEXER_FUNCTIONS
 from stoker.models.transformers.symbolic import (
     NUM_TOKENS,
     Symbolic,
@@ -45,6 +46,7 @@ from stoker.models.transformers.symbolic import (
 _IMPLEMENTATION = "stoker"  # Under which the tracer's functions are registered with transformers.
 # Tensors that models pass on to the attention function, which does not compute with them.
 _UNUSED_ATTENTION_ARGUMENTS = ("position_ids", "cache_position", "input_ids")
+_REPLACEMENTS = RECURRENT_FUNCTIONS | INDEXER_FUNCTIONS | {"blockwise_overlay": without_images}
 
 
 @dataclass
@@ -123,7 +125,7 @@ class _Tracer:
         """Give the model symbolic weights, and the tracer's functions and hooks."""
         model = self.model
         AttentionInterface.register(_IMPLEMENTATION, self._attend)
-        AttentionMaskInterface.register(_IMPLEMENTATION, make_mask)
+        AttentionMaskInterface.register(_IMPLEMENTATION, self._masks.make_mask)
         ExpertsInterface.register(_IMPLEMENTATION, trace_experts)
         modules = dict(model.named_modules())
         configs = {id(each.config): each.config for each in modules.values() if _has_config(each)}
@@ -133,9 +135,8 @@ class _Tracer:
                 for kind in ("attn", "experts"):
                     attribute = f"_{kind}_implementation_internal"
                     stack.enter_context(patch.dict(vars(config), {attribute: _IMPLEMENTATION}))
-            for file in files:
-                known = {k: v for k, v in RECURRENT_FUNCTIONS.items() if k in vars(file)}
-                for name, function in known.items():
+            for file, (name, function) in product([*files, masking_utils], _REPLACEMENTS.items()):
+                if name in vars(file):
                     stack.enter_context(patch.object(file, name, function))
             weights: dict[int, SymbolicWeight] = {}  # Tied weights have the first of their names.
             for name, module in modules.items():
@@ -153,15 +154,15 @@ class _Tracer:
         self, prefix: str, module: nn.Module, weights: dict[int, SymbolicWeight], stack: ExitStack
     ) -> None:
         tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
-        for table, name in chain.from_iterable(((t, name) for name in t) for t in tables):
-            tensor = table[name]
-            if tensor is None or not tensor.is_meta:
-                continue
-            if id(tensor) not in weights:
-                full_name = f"{prefix}.{name}" if prefix else name
-                weights[id(tensor)] = SymbolicWeight.of(self.graph, full_name, tensor)
-            stack.callback(table.__setitem__, name, tensor)
-            table[name] = weights[id(tensor)]
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is None or not tensor.is_meta:
+                    continue
+                if id(tensor) not in weights:
+                    full_name = f"{prefix}.{name}" if prefix else name
+                    weights[id(tensor)] = SymbolicWeight.of(self.graph, full_name, tensor)
+                stack.callback(table.__setitem__, name, tensor)
+                table[name] = weights[id(tensor)]
 
     def _fix_rope(self, module: Any, stack: ExitStack) -> None:
         """Keep RoPE's frequencies as they start. Those of some types change past a length."""
@@ -217,12 +218,14 @@ class _Tracer:
         scaling: float | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
+        indices: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
         for name, argument in kwargs.items():
             if isinstance(argument, Tensor) and name not in _UNUSED_ATTENTION_ARGUMENTS:
                 raise Unsupported(f"gives attention a {name}, which Stoker's kernels do not take")
-        pattern = self._masks.pattern_of(attention_mask)
+        is_sparse = indices is not None and attention_mask is None  # An indexer is causal.
+        pattern = MaskPattern() if is_sparse else self._masks.pattern_of(attention_mask)
         if pattern.chunk_size:
             reason = "Stoker lacks the chunked attention that the model has"
             self._limits.append(ContextLimit(pattern.chunk_size, reason))
@@ -234,6 +237,7 @@ class _Tracer:
             sliding_window=pattern.sliding_window,
             softcap=softcap or 0.0,
             sinks=s_aux,
+            topk_indices=indices,
         )
         return output, None
 
