@@ -9,8 +9,9 @@ from stoker.args.flags import FLAGS, GROUPS
 from stoker.args.json_keys import SCHEMAS
 from stoker.config import Secret, StructuredOutputsConfig
 from stoker.engine.generation_config import LogitsProcessorConfig
+from stoker.ipc.model_info import ModelInfo
 from stoker.models.layers.rotary_embedding import RopeConfig
-from stoker.multimodal.registry import create_image_pipeline
+from stoker.multimodal.registry import MultiModalRegistry
 from stoker.sampling_params import SamplingDefaults
 from tests.args.command_lines import config_of, error_of, notices_of
 
@@ -160,10 +161,10 @@ def test_a_key_that_is_not_used_is_named(file, text, named):
 
 def test_settings_for_images_are_named_if_the_model_takes_none(tmp_path, caplog):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    assert (
-        create_image_pipeline(config_of("m --mm-processor-kwargs.max_pixels 9"), tmp_path, None)
-        is None
-    )
+    config = config_of("m --mm-processor-kwargs.max_pixels 9")
+    registry = MultiModalRegistry(config, tmp_path, None, {})
+    registry.set_model_info(ModelInfo(64, 8, 8))
+    assert registry.pipeline is None
     assert "--mm-processor-kwargs is ignored" in caplog.text
 
 

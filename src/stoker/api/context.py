@@ -22,7 +22,7 @@ class ServingContext(EngineContext):
             context.config,
             context.engine,
             context.renderer,
-            context.images,
+            context.multimodal,
             context.api_server_digest,
             responses=ResponseStore(context.engine.shared_state, context.config.http),
             bodies=BodyReader(),

@@ -14,7 +14,7 @@ from stoker.engine.input_processor import InputProcessor
 from stoker.engine.request import SamplingFields
 from stoker.errors import RequestError
 from stoker.multimodal.budget import Reservation
-from stoker.multimodal.inputs import ImageInserter, extract_images
+from stoker.multimodal.inputs import ImageInserter
 
 
 def respond_after_images(
@@ -29,7 +29,8 @@ def respond_after_images(
     `make_response` is called off the event loop: at once, with None, if there are no images.
     """
     pipeline = context.images
-    if pipeline is None or not (urls := extract_images(conversation.messages)):
+    urls = context.multimodal.extract_images(conversation.messages)
+    if pipeline is None or not urls:
         return make_response(None)
     kwargs = conversation.mm_processor_kwargs
     check_mm_processor_kwargs(context, kwargs)

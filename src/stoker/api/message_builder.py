@@ -21,8 +21,9 @@ COMPACTED_NOTE = "[Earlier turns were compacted into a form that this model cann
 class MessageBuilder:
     """Collects text, reasoning, tool calls and tool results into chat-completions messages."""
 
-    def __init__(self, supports_images: bool) -> None:
+    def __init__(self, supports_images: bool, text_only_reason: str = "") -> None:
         self._supports_images = supports_images
+        self._text_only_reason = text_only_reason
         self._messages: list[Message] = []
         # The first unreadable attachment since the last assistant message, and its problem.
         self._pending_refusal: tuple[Nested, str] | None = None
@@ -71,6 +72,8 @@ class MessageBuilder:
         if self._supports_images:
             return {"type": "image_url", "image_url": ImageUrl(url, image.location)}
         problem = "is an image, which this server's model does not take"
+        if self._text_only_reason:
+            problem += f". {self._text_only_reason.removesuffix('.')}"
         return self.unreadable_part(image, role, problem, IMAGE_NOTE)
 
     def unreadable_part(

@@ -12,7 +12,7 @@ from stoker.engine.fingerprint import api_server_digest, system_fingerprint
 from stoker.engine.generation_config import read_defaults
 from stoker.engine.shared_state import SharedState
 from stoker.ipc.control_messages import StartupInfo
-from stoker.multimodal.registry import create_image_pipeline
+from stoker.multimodal.registry import MultiModalRegistry
 from stoker.text.template import load_template
 from stoker.text.tokenizer import Tokenizer
 
@@ -27,8 +27,13 @@ class EngineContext:
     config: Config
     engine: Engine
     renderer: ChatRenderer
-    images: "ImagePipeline | None"  # None if the model takes no images.
+    multimodal: MultiModalRegistry
     api_server_digest: bytes  # This process's part of the fingerprint.
+
+    @property
+    def images(self) -> "ImagePipeline | None":
+        """None if the model takes no images. Ask only once the engine has its input processor."""
+        return self.multimodal.pipeline
 
     @property
     def fingerprint(self) -> str:
@@ -52,12 +57,12 @@ def load_engine_context(startup: StartupInfo, shared_state_fd: int | None = None
             tokenizer = Tokenizer(Path(tokenizer_dir), startup.api_server_checksums, mode)
         renderer = load_chat_renderer(config.chat, tokenizer_dir, tokenizer)
         defaults = read_defaults(config, model_dir, tokenizer.eos_token_id if tokenizer else None)
-        images = create_image_pipeline(config, model_dir, tokenizer)
+        multimodal = MultiModalRegistry(config, model_dir, tokenizer, startup.api_server_checksums)
     shared_state = SharedState(
         shared_state_fd, startup.api_server_index, config.parallel.api_server_count
     )
     engine = Engine(config, tokenizer, defaults, shared_state, startup.instance_id)
-    return EngineContext(config, engine, renderer, images, api_server_digest(startup, defaults))
+    return EngineContext(config, engine, renderer, multimodal, api_server_digest(startup, defaults))
 
 
 def load_chat_renderer(

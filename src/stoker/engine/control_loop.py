@@ -39,6 +39,7 @@ async def run_control_loop(
             reserved_fds.reserve()
             for message in messages:
                 if isinstance(message, AttachReplica):
+                    context.multimodal.set_model_info(message.model_info)
                     await engine.attach_replica(message, socket.socket(fileno=channel.take_fd()))
                     channel.send(ReplicaAttached())
                 elif isinstance(message, WorkerLost):

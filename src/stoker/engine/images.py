@@ -6,7 +6,7 @@ from stoker import checks
 from stoker.engine.request import SamplingFields
 from stoker.engine.tenant import current_tenant
 from stoker.multimodal.budget import Reservation
-from stoker.multimodal.inputs import ImageInserter, ImageUrl, insert_placeholders
+from stoker.multimodal.inputs import ImageInserter, ImageUrl
 
 if TYPE_CHECKING:
     from stoker.multimodal.pipeline import ImagePipeline
@@ -33,6 +33,4 @@ async def prepare_images(
     images = await pipeline.prepare(
         urls, mm_processor_kwargs, reservation, fields.n, check_num_tokens, current_tenant.get()
     )
-    return lambda text: insert_placeholders(
-        text, images, pipeline.processor.token, pipeline.processor.marker
-    )
+    return pipeline.make_inserter(images)

@@ -81,6 +81,12 @@ class OutputProcessor:
                 "and was ended.",
                 "This is a fault in the server: see its log.",
             )
+        if finish_reason == "encoder_failed":
+            raise RequestError(
+                "The model's vision tower could not encode an image. The server's log says why.",
+                "Leave out any mm_processor_kwargs, or try an image of another size.",
+                param="messages",
+            )
         if finish_reason == "grammar_failed":
             field = field or "thinking_token_budget"
             raise RequestError(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from stoker.engine.context import EngineContext
 from stoker.engine.engine_thread import EngineThread
 from stoker.engine.images import prepare_images
 from stoker.engine.request import SamplingFields
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from stoker.multimodal.pipeline import ImagePipeline
 
 
-def extract_from_messages(messages: object) -> tuple[object, list[ImageUrl]]:
+def extract_from_messages(
+    context: EngineContext, messages: object
+) -> tuple[object, list[ImageUrl]]:
     """A copy of the messages with a placeholder for each image, and the images.
 
     The originals are left as they are, since the program may use them again.
@@ -33,7 +36,9 @@ def extract_from_messages(messages: object) -> tuple[object, list[ImageUrl]]:
             ]
             copies[i] = {**message, "content": content}
     # A malformed message is refused later, by the conversion to a `Conversation`.
-    return copies, extract_images([each if isinstance(each, dict) else {} for each in copies])
+    well_formed = [each if isinstance(each, dict) else {} for each in copies]
+    follows_markers = context.images is not None and context.images.processor.follows_markers
+    return copies, extract_images(well_formed, follows_markers=follows_markers)
 
 
 def extract_from_prompt(
@@ -75,9 +80,10 @@ def prepare(
 
 
 def _require_pipeline(engine_thread: EngineThread) -> "ImagePipeline":
-    if engine_thread.context.images is None:
-        raise RequestError("This model does not take images.")
-    return engine_thread.context.images
+    context = engine_thread.context
+    if context.images is None:
+        raise RequestError("This model does not take images.", context.multimodal.text_only_reason)
+    return context.images
 
 
 def _convert_pil_part(part: object, path: str) -> object:

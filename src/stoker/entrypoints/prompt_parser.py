@@ -108,7 +108,7 @@ class PromptParser:
         context: EngineContext,
     ) -> RequestOutputCollector:
         """Like `process_prompt`, for the fields of a `Conversation`."""
-        messages, urls = images.extract_from_messages(fields["messages"])
+        messages, urls = images.extract_from_messages(context, fields["messages"])
         fields = fields | {"messages": messages}
         given = {name: _to_builtins(v, name) for name, v in fields.items() if v is not None}
         conversation = convert(given, Conversation)

@@ -169,7 +169,9 @@ class AbortRequests(Struct, tag=True):
 
 ToEngineCore = EngineCoreRequest | AbortRequests
 
-FinishReason = Literal["stop", "length", "not_finite", "all_masked", "grammar_failed", "stalled"]
+FinishReason = Literal[
+    "stop", "length", "not_finite", "all_masked", "grammar_failed", "encoder_failed", "stalled"
+]
 
 
 class EngineCoreOutput(Struct, array_like=True, gc=False):

@@ -6,12 +6,28 @@ from stoker.config import CacheDtype, Dtype
 from stoker.logs import format_bytes
 
 
+class ImageSupport(Struct, frozen=True):
+    """How a model on the Transformers backend takes images."""
+
+    marker: str  # What the chat template writes for an image.
+    token_text: str  # The placeholder token, which embeddings replace.
+    token_id: int
+    option_names: list[str]  # Those that mm_processor_kwargs may have.
+    takes_one_image: bool  # If so, an image would give another result beside a second one.
+    # The largest image for which memory is planned: its tokens, and the elements of its arrays.
+    max_item_tokens: int
+    max_item_values: int
+
+
 class ModelInfo(Struct, frozen=True):
     """The limits of the loaded model, against which an API server checks requests."""
 
     max_model_len: int
     input_vocab_size: int  # Rows of the embedding table.
     output_vocab_size: int  # Width of the logits.
+    # On the Transformers backend, a model with a vision tower has one of these two.
+    images: ImageSupport | None = None
+    text_only_reason: str = ""
 
 
 class KVCacheGroupPlan(Struct, frozen=True, kw_only=True):

@@ -103,8 +103,13 @@ class MultiModalPrompt(Struct, frozen=True):
 ImageInserter = Callable[[str], MultiModalPrompt]
 
 
-def extract_images(messages: Sequence["Message"]) -> list[ImageUrl]:
-    """Remove the images from the messages, leave a placeholder for each, and return them."""
+def extract_images(
+    messages: Sequence["Message"], *, follows_markers: bool = False
+) -> list[ImageUrl]:
+    """Remove the images from the messages, leave a placeholder for each, and return them.
+
+    `follows_markers` is that of the model's `ImageProcessor`.
+    """
     images: list[ImageUrl] = []
     for message_index, message in enumerate(messages):
         content = message.get("content")
@@ -117,7 +122,9 @@ def extract_images(messages: Sequence["Message"]) -> list[ImageUrl]:
             if part_type in _IMAGE_PART_TYPES:
                 location = f"messages[{message_index}].content[{part_index}]"
                 image = _parse_image_url(part.get("image_url"), location)
-                content[part_index] = placeholders.placeholder(len(images))
+                content[part_index] = placeholders.placeholder(
+                    len(images), is_detachable=follows_markers
+                )
                 images.append(image)
     return images
 
@@ -138,7 +145,7 @@ def insert_placeholders(
 
     `marker` is what the chat template writes for an image. It is replaced too.
     """
-    texts, image_indices = placeholders.split(rendered)
+    texts, image_indices = placeholders.split(placeholders.attach(rendered, marker))
     if sorted(image_indices) != list(range(len(images))):
         raise RequestError(
             "The chat template leaves out or repeats a message that has an image.", param="messages"

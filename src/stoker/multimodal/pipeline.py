@@ -19,9 +19,15 @@ from stoker.errors import RequestError, UsageError
 from stoker.multimodal.budget import MediaBudget, Reservation
 from stoker.multimodal.fetch.connector import MediaConnector, decode_data_url, is_data_url
 from stoker.multimodal.image.cost import Cost, check_budget, sequential_cost
-from stoker.multimodal.image.decoding import decode, read_header
-from stoker.multimodal.inputs import ImageUrl, InvalidImage, ProcessedImage
-from stoker.multimodal.processors.base import ImageProcessor, TileLayout
+from stoker.multimodal.image.decoding import read_header
+from stoker.multimodal.inputs import (
+    ImageInserter,
+    ImageUrl,
+    InvalidImage,
+    ProcessedImage,
+    insert_placeholders,
+)
+from stoker.multimodal.processors.base import ImagePlan, ImageProcessor
 
 FETCH_TIMEOUT_SECONDS = 20  # For all the images of a request together.
 MAX_CONCURRENT_FETCHES = 8  # For each request.
@@ -29,11 +35,11 @@ DECODING_THREADS = 2
 
 
 class _InspectedImage(Struct, frozen=True):
-    """An image whose header has been read, so its tiles and cost are known before decoding."""
+    """An image whose header has been read, so that its cost is known before decoding."""
 
     data: bytes
-    layout: TileLayout
-    cost: Cost
+    plan: ImagePlan
+    cost: Cost  # Of decoding and processing it.
 
 
 class _ProcessorCache:
@@ -108,14 +114,13 @@ class ImagePipeline:
                 f"mm_processor_kwargs {error}", param="mm_processor_kwargs"
             ) from None
         loop = asyncio.get_running_loop()
-        tokens_per_tile = self.processor.tokens_per_tile
-        check_tokens(len(images) * tokens_per_tile)
+        check_tokens(len(images) * self.processor.min_image_tokens)
         files = await self._fetch(images, reservation)
 
         # One image at a time, so that requests take turns and one that must fail ends early.
         # Entries are popped from both lists, so that each file is freed once it has been used.
         pending = []
-        num_tiles = 0
+        num_embeds = 0
         for image in images:
             fetched_bytes = len(files[0])
             with _as_request_error(image):
@@ -123,25 +128,44 @@ class ImagePipeline:
                     self._threads, self._inspect, files.pop(0), options
                 )
             reservation.release(fetched_bytes - len(inspected.data))
-            num_tiles += len(inspected.layout.crops)
-            check_tokens(num_tiles * tokens_per_tile)
+            num_embeds += inspected.plan.num_embeds
+            check_tokens(num_embeds)
             pending.append(inspected)
-        tile_bytes = self.processor.tile_bytes * min(num_choices, self._dp_size)
+        num_copies = min(num_choices, self._dp_size)
+        result_bytes = num_copies * sum(each.plan.num_bytes for each in pending)
         file_bytes = sum(len(each.data) for each in pending)
         total_cost = sequential_cost([each.cost for each in pending])
-        check_budget(total_cost, num_tiles * tile_bytes, file_bytes)
+        check_budget(total_cost, result_bytes, file_bytes)
 
         results = []
         for image in images:
             inspected = pending.pop(0)
-            reservation.reserve(len(inspected.layout.crops) * tile_bytes)
+            reservation.reserve(num_copies * inspected.plan.num_bytes)
             with _as_request_error(image):
                 processed = await loop.run_in_executor(
                     self._threads, self._process, inspected, options, tenant
                 )
             reservation.release(len(inspected.data))
+            # What the processor could not tell from the header is checked as soon as it is known.
+            num_embeds += processed.num_embeds - inspected.plan.num_embeds
+            check_tokens(num_embeds)
+            unplanned_bytes = num_copies * (processed.num_bytes - inspected.plan.num_bytes)
+            result_bytes += unplanned_bytes
+            check_budget(total_cost, result_bytes, file_bytes)
+            reservation.reserve(unplanned_bytes)
             results.append(processed)
         return results
+
+    def make_inserter(self, images: Sequence[ProcessedImage]) -> ImageInserter:
+        """The function that inserts one prompt's images into its rendered text."""
+        processor = self.processor
+        if processor.takes_one_image and len(images) > 1:
+            raise RequestError(
+                f"The prompt has {len(images)} images, and this server takes one at a time.",
+                "The model treats an image differently beside another, and Stoker does not.",
+                param="messages",
+            )
+        return lambda text: insert_placeholders(text, images, processor.token, processor.marker)
 
     async def _fetch(
         self, images: Sequence[ImageUrl], reservation: Reservation
@@ -167,18 +191,17 @@ class ImagePipeline:
             raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    def _inspect(self, file: str | bytes, options: Struct) -> _InspectedImage:
+    def _inspect(self, file: str | bytes, options: Hashable) -> _InspectedImage:
         data = decode_data_url(file) if isinstance(file, str) else file
         header = read_header(data)
-        layout = self.processor.plan_tiles(header.size, options)
-        processing_cost = self.processor.estimate_cost(header.size, layout)
-        return _InspectedImage(data, layout, sequential_cost([header.cost, processing_cost]))
+        plan = self.processor.plan(header.size, options)
+        return _InspectedImage(data, plan, sequential_cost([header.cost, plan.cost]))
 
-    def _process(self, image: _InspectedImage, options: Struct, tenant: str) -> ProcessedImage:
+    def _process(self, image: _InspectedImage, options: Hashable, tenant: str) -> ProcessedImage:
         key = tenant, hashlib.sha256(image.data).digest(), options
         processed = self._cache.get(key)
         if processed is None:
-            processed = self.processor.process(decode(image.data), image.layout)
+            processed = image.plan.process(image.data)
             self._cache.put(key, processed)
         return processed
 

@@ -10,7 +10,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from stoker.config import Config
@@ -24,6 +24,7 @@ from stoker.ipc.engine_messages import (
 )
 from stoker.ipc.heartbeat import Heartbeat, Phase
 from stoker.ipc.model_info import MemoryPlan
+from stoker.models.encoders import EncoderError
 from stoker.models.interfaces import Model
 from stoker.scheduler.budget import DraftBudget, StepTimeModel, target_step_seconds
 from stoker.scheduler.encoder_cache import EncoderCacheManager
@@ -183,7 +184,7 @@ class EngineCore:
     def step(self) -> Iterator[list[EngineCoreOutput]]:
         """Schedule and run one step, and yield each list of outputs as soon as it is ready."""
         scheduler = self.scheduler
-        blocked_by_encoder = self._run_encoder()
+        blocked_by_encoder = yield from self._run_encoder()
         unsynced = self._unsynced
         if unsynced and scheduler.must_sync(unsynced.batch, unsynced.pending.sampled_rows):
             yield from self._sync_outputs()
@@ -227,8 +228,11 @@ class EngineCore:
         """The scheduler's statistics since the last call."""
         return self.scheduler.make_stats()
 
-    def _run_encoder(self) -> list[Sequence]:
-        """Give the encoder one slice of time, and return the sequences that were waiting for it."""
+    def _run_encoder(self) -> Generator[list[EngineCoreOutput], None, list[Sequence]]:
+        """Give the encoder one slice of time, and return the sequences that were waiting for it.
+
+        Yields the output of a request whose image the encoder refuses.
+        """
         cache = self._encoder_cache
         encoder = self._runner.encoder
         if cache is None or encoder is None:
@@ -239,8 +243,16 @@ class EngineCore:
             self._heartbeat.set_phase(Phase.PREFILL, positions)
             has_decodes = any(sequence.num_uncomputed_tokens == 1 for sequence in running)
             seconds = target_step_seconds(has_decodes=has_decodes)
-            if encoder.encode(task.key, task.item, seconds):
-                cache.add(task)
+            try:
+                if encoder.encode(task.key, task.item, seconds):
+                    cache.add(task)
+            except EncoderError as error:
+                encoder.cancel()
+                if not task.sequence.in_flight:  # Otherwise it fails again in a later step.
+                    log.warning("An image could not be encoded: %s", error)
+                    request_id = task.sequence.request_id
+                    self._finish_request(request_id)
+                    yield [EngineCoreOutput(request_id, finish_reason="encoder_failed")]
         else:
             encoder.cancel()
         encoder.free(cache.take_freed())

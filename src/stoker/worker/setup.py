@@ -18,7 +18,7 @@ from stoker.config import Config, DeviceConfig, ModelConfig, RankInfo
 from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.ipc.control_messages import Checksums, RankPlacement
 from stoker.ipc.heartbeat import Heartbeat
-from stoker.ipc.model_info import MemoryPlan, ModelInfo
+from stoker.ipc.model_info import ImageSupport, MemoryPlan, ModelInfo
 from stoker.logs import format_bytes
 from stoker.models.interfaces import Model
 from stoker.ops import open_device
@@ -54,6 +54,8 @@ class DeclaredModel(NamedTuple):
     hf_config: Json
     # Set if the headers were read early, so that the memory plan counts the weights exactly.
     checkpoint: CheckpointSource | None = None
+    images: ImageSupport | None = None  # This and the next are as in `ModelInfo`.
+    text_only_reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,11 @@ class WorkerSetup:
 
     @property
     def model_info(self) -> ModelInfo:
-        return ModelInfo(self.plan.max_model_len, self.model.vocab_size, self.model.vocab_size)
+        served = self.declared_models[0]
+        vocab_size = served.model.vocab_size
+        return ModelInfo(
+            self.plan.max_model_len, vocab_size, vocab_size, served.images, served.text_only_reason
+        )
 
     @property
     def local_models(self) -> list[DeclaredModel]:
@@ -270,7 +276,8 @@ def _declare_and_plan(
         if notice and placement.rank == 0:
             log.log(logging.WARNING if model_config.dtype else logging.INFO, "%s", notice)
         spec = ModelSpec(ops, dtype, parallel_state)
-        declared.append(_declare_model(hf_config, model_config, directory, spec))
+        mm_kwargs = config.multimodal.mm_processor_kwargs if sees_images else None
+        declared.append(_declare_model(hf_config, model_config, directory, spec, mm_kwargs))
     model = declared[0].model
     draft = declared[-1].model
     if config.parallel.uses_dp_with_ep and not model.parallel_state.uses_dp_with_ep:
@@ -295,12 +302,19 @@ def _declare_and_plan(
             "A step takes at most %s tokens: more would not fit.",
             f"{plan.max_num_batched_tokens:,}",
         )
+    if placement.rank == 0 and declared[0].text_only_reason:
+        log.warning("The model takes no images. %s", declared[0].text_only_reason)
     return WorkerSetup(config, declared, plan, placement, shares_cores)
 
 
 def _declare_model(
-    hf_config: Json, model_config: ModelConfig, directory: Path, spec: ModelSpec
+    hf_config: Json,
+    model_config: ModelConfig,
+    directory: Path,
+    spec: ModelSpec,
+    mm_processor_kwargs: Json | None,
 ) -> DeclaredModel:
+    """Declare a model's weights. `mm_processor_kwargs` is None if it is to take no images."""
     quant_config = read_quant_config(directory, hf_config)
     requested = model_config.quantization
     spec.checkpoint_quantization = quant_config.name if quant_config else None
@@ -318,16 +332,23 @@ def _declare_model(
             "Leave out --quantization: the format is detected.",
         )
     model = models.build(hf_config, spec, model_config.hf_overrides, model_config.model_impl)
+    declared = DeclaredModel(model, spec, quant_config, hf_config)
+    if mm_processor_kwargs is not None and not models.is_native(hf_config, model_config.model_impl):
+        from stoker.models.transformers.vision import build_vision
+
+        vision = build_vision(hf_config, spec, directory, mm_processor_kwargs)
+        model.mm_encoder = vision.encoder
+        declared = declared._replace(images=vision.images, text_only_reason=vision.text_only_reason)
     if (
         (quant_config or spec.tied_head)
         and not model_config.dummy_weights
         and has_shards(directory)
     ):
         checkpoint = CheckpointSource(read_headers(directory), spec, quant_config)
-        return DeclaredModel(model, spec, quant_config, hf_config, checkpoint)
+        return declared._replace(checkpoint=checkpoint)
     if quant_config:
         spec.quant_specs = estimate_quant_specs(quant_config, spec)
-    return DeclaredModel(model, spec, quant_config, hf_config)
+    return declared
 
 
 def _assign_cores(device: DeviceConfig, placement: RankPlacement) -> tuple[DeviceConfig, bool]:

@@ -24,10 +24,10 @@ _BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def translate_request(
-    request: protocol.MessagesInput, supports_images: bool
+    request: protocol.MessagesInput, supports_images: bool, text_only_reason: str = ""
 ) -> tuple[Conversation, MessagesToolMap]:
     """Return the conversation, and the map that turns the model's calls back into tool uses."""
-    builder = MessageBuilder(supports_images)
+    builder = MessageBuilder(supports_images, text_only_reason)
     tools = MessagesToolMap(request.tools)
     if system := _content_parts(request.system, "system", builder):
         builder.add_content("system", system)

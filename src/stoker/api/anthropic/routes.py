@@ -34,7 +34,9 @@ def create_message(
         checks.require_range("thinking.budget_tokens", budget, 0, checks.INT64_RANGE[1])
         body.thinking_token_budget = budget
     omit_thinking = request.thinking.display == "omitted"
-    conversation, tool_map = translate_request(request, supports_images=context.images is not None)
+    conversation, tool_map = translate_request(
+        request, context.images is not None, context.multimodal.text_only_reason
+    )
 
     sampling = body.to_sampling_fields()
 
@@ -66,7 +68,9 @@ def count_tokens(
     fields.pop("compaction", None)  # The count is of the messages as they were sent.
     request = parse_nested(fields, MessagesInput)
     check_fields(request)
-    conversation, _ = translate_request(request, supports_images=context.images is not None)
+    conversation, _ = translate_request(
+        request, context.images is not None, context.multimodal.text_only_reason
+    )
     return tokens.tokenize_conversation(
         context, input_processor, conversation, lambda ids: {"input_tokens": len(ids)}
     )

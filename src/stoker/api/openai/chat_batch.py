@@ -27,7 +27,7 @@ from stoker.engine.request_stream import RequestStream, Usage
 from stoker.engine.tenant import current_tenant
 from stoker.errors import RequestError, TooLarge
 from stoker.multimodal.budget import Reservation
-from stoker.multimodal.inputs import ImageInserter, ImageUrl, extract_images, insert_placeholders
+from stoker.multimodal.inputs import ImageInserter, ImageUrl
 from stoker.text.template import Message
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def create_batch_chat_completion(
         return BatchChatCompletionResponse(context, body, responses, headers)
 
     pipeline = context.images
-    urls = [extract_images(messages) for messages in body.messages] if pipeline else []
+    urls = [context.multimodal.extract_images(messages) for messages in body.messages]
     if pipeline is None or not any(urls):
         return make_response([None] * len(body.messages))
     check_mm_processor_kwargs(context, body.mm_processor_kwargs)
@@ -161,14 +161,8 @@ async def _prepare_batch_images(
         all_urls, body.mm_processor_kwargs, reservation, 1, check_num_tokens, current_tenant.get()
     )
     remaining = iter(images)
-
-    def make_inserter(count: int) -> ImageInserter:
-        own = list(islice(remaining, count))
-        return lambda text: insert_placeholders(
-            text, own, pipeline.processor.token, pipeline.processor.marker
-        )
-
-    return [make_inserter(len(each)) if each else None for each in urls]
+    groups = [list(islice(remaining, len(each))) for each in urls]
+    return [pipeline.make_inserter(group) if group else None for group in groups]
 
 
 class _MergedRequest(NamedTuple):

@@ -50,9 +50,12 @@ def parse_input(fields: Json, kind: type[Input]) -> Input:
 
 
 def translate_request(
-    request: protocol.ResponsesInput, stored: StoredItemReader, supports_images: bool
+    request: protocol.ResponsesInput,
+    stored: StoredItemReader,
+    supports_images: bool,
+    text_only_reason: str = "",
 ) -> TranslatedRequest:
-    builder = MessageBuilder(supports_images)
+    builder = MessageBuilder(supports_images, text_only_reason)
     tools = ResponsesToolMap(request.tools)
     items, input_lines = _read_items(request, stored)
     if not items:

@@ -50,7 +50,9 @@ def create_response(
     request = parse_input(fields, CreateResponseInput)
     check_fields(request)
     stored = StoredItemReader(context.responses, input_processor.model_info.max_model_len)
-    translated = translate_request(request, stored, supports_images=context.images is not None)
+    translated = translate_request(
+        request, stored, context.images is not None, context.multimodal.text_only_reason
+    )
     body = convert(fields, ResponsesRequest)
     body.validate(headers)
     if body.max_output_tokens is not None:
@@ -100,7 +102,9 @@ def count_tokens(
     stored = StoredItemReader(
         context.responses, input_processor.model_info.max_model_len, counting=True
     )
-    translated = translate_request(request, stored, supports_images=context.images is not None)
+    translated = translate_request(
+        request, stored, context.images is not None, context.multimodal.text_only_reason
+    )
     conversation = translated.conversation
 
     def format_count(count: int) -> Json:

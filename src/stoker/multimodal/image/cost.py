@@ -65,11 +65,11 @@ def resize_cost(old: Size, new: Size, resample: Image.Resampling) -> Cost:
     )
 
 
-def check_budget(cost: Cost, tile_bytes: int, file_bytes: int) -> None:
+def check_budget(cost: Cost, result_bytes: int, file_bytes: int) -> None:
     """Refuse images whose cost is out of proportion to the size of their files."""
     scale = max(1, file_bytes / BUDGET_FILE_BYTES)
     seconds = cost.nanoseconds / 1e9
-    memory_bytes = cost.memory_bytes + tile_bytes
+    memory_bytes = cost.memory_bytes + result_bytes
     if seconds > BUDGET_SECONDS * scale or memory_bytes > BUDGET_BYTES * scale:
         raise RequestError(
             f"The images would take about {seconds:,.1f} CPU seconds and {memory_bytes >> 20:,} "

@@ -1,8 +1,9 @@
-"""The base class of the image processors, and the reading of their config files."""
+"""The base classes of the image processors, and the reading of their config files."""
 
 import hashlib
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -22,10 +23,11 @@ from stoker.multimodal.image.cost import (
     resize_cost,
     sequential_cost,
 )
+from stoker.multimodal.image.decoding import decode
 from stoker.multimodal.inputs import ImageToken, ProcessedImage, ProcessedItem
 from stoker.text.tokenizer import Tokenizer
 
-OptionsT = TypeVar("OptionsT", bound=Struct)
+OptionsT = TypeVar("OptionsT", bound=Hashable)
 PreprocessorT = TypeVar("PreprocessorT", bound="PreprocessorConfig")
 
 _TEXT_ONLY_HINT = "Pass --language-model-only to serve the model without images."
@@ -55,26 +57,71 @@ class PreprocessorConfig(Struct, kw_only=True):
         return default if self.resample is None else Image.Resampling(self.resample)
 
 
+class ImagePlan(Struct, frozen=True):
+    """What a processor knows of an image from its size alone, and the function that does the rest.
+
+    The tokens and bytes are those of the result, or fewer if the processor cannot tell.
+    """
+
+    cost: Cost  # Not counting decoding, or the memory of the result.
+    num_embeds: int
+    num_bytes: int
+    process: Callable[[bytes], ProcessedImage]  # Takes the image's file.
+
+
 class ImageProcessor(ABC, Generic[OptionsT]):
-    """Splits an image into a vision encoder's square tiles, pixel for pixel as transformers does.
+    """Turns an image into inputs of the multimodal encoder, and text for the prompt.
 
     `OptionsT` holds the family's mm_processor_kwargs.
     """
 
     marker: str  # What the chat template writes for an image.
     token: ImageToken
+    default_options: OptionsT
+    # Whether an image goes where the chat template writes its marker, and not where its part is.
+    follows_markers = False
+    takes_one_image = False  # In a prompt.
+
+    @property
+    def min_image_tokens(self) -> int:
+        return 1
+
+    @abstractmethod
+    def parse_options(self, kwargs: dict[str, Any]) -> OptionsT:
+        """Merge mm_processor_kwargs into the default options.
+
+        Raises ValueError, with a message that is meant to follow the name of the flag or field.
+        """
+
+    @abstractmethod
+    def plan(self, size: Size, options: OptionsT) -> ImagePlan:
+        """Plan the processing of an image of this size, before it is decoded."""
+
+
+class TileProcessor(ImageProcessor[OptionsT]):
+    """Splits an image into a native encoder's square tiles, to the pixel as transformers does."""
+
     tile_size: int  # The side of a tile, in pixels.
     tokens_per_tile: int
     resample: Image.Resampling
-    default_options: OptionsT
 
     @abstractmethod
     def plan_tiles(self, size: Size, options: OptionsT) -> TileLayout:
         """Decide how an image of this size is resized and cropped, and its prompt text."""
 
     @property
-    def tile_bytes(self) -> int:
-        return 3 * self.tile_size**2
+    def min_image_tokens(self) -> int:
+        return self.tokens_per_tile
+
+    def plan(self, size: Size, options: OptionsT) -> ImagePlan:
+        layout = self.plan_tiles(size, options)
+        num_tiles = len(layout.crops)
+        return ImagePlan(
+            self.estimate_cost(size, layout),
+            num_embeds=num_tiles * self.tokens_per_tile,
+            num_bytes=num_tiles * 3 * self.tile_size**2,
+            process=lambda data: self.process(decode(data), layout),
+        )
 
     def process(self, image: Image.Image, layout: TileLayout) -> ProcessedImage:
         """Resize and crop a decoded image into the tiles of `layout`."""
@@ -101,16 +148,8 @@ class ImageProcessor(ABC, Generic[OptionsT]):
         return sequential_cost(steps)
 
     def parse_options(self, kwargs: dict[str, Any]) -> OptionsT:
-        """Merge mm_processor_kwargs into the default options.
-
-        Raises ValueError, with a message that is meant to follow the name of the flag or field.
-        """
         defaults = msgspec.to_builtins(self.default_options)
-        if unknown := [name for name in kwargs if name not in defaults]:
-            raise ValueError(
-                f"has {unknown[0][:60]!r}, which this model does not take. "
-                f"It takes {', '.join(defaults)}."
-            )
+        check_option_names(kwargs, defaults)
         kwargs = {name: value for name, value in kwargs.items() if value is not None}
         try:
             return msgspec.convert(defaults | kwargs, type(self.default_options))
@@ -125,6 +164,13 @@ class ImageProcessor(ABC, Generic[OptionsT]):
         pixels = self._resize(image, (side, side)).tobytes()
         arrays = {"pixels": Array("uint8", (side, side, 3), pixels)}
         return ProcessedItem(hashlib.sha256(pixels).digest(), arrays, (self.tokens_per_tile,))
+
+
+def check_option_names(kwargs: dict[str, Any], known: Collection[str]) -> None:
+    if unknown := [name for name in kwargs if name not in known]:
+        raise ValueError(
+            f"has {unknown[0][:60]!r}, which this model does not take. It takes {', '.join(known)}."
+        )
 
 
 def read_preprocessor_config(

@@ -11,9 +11,9 @@ from stoker.checkpoint.hf_config import Json, parse_config
 from stoker.multimodal.image.cost import Size
 from stoker.multimodal.processors.base import (
     Box,
-    ImageProcessor,
     PreprocessorConfig,
     TileLayout,
+    TileProcessor,
     check_matches_config,
     find_image_token,
     read_preprocessor_config,
@@ -52,7 +52,7 @@ class _PreprocessorConfig(PreprocessorConfig, kw_only=True):
     size: dict[str, int] | None = None
 
 
-class Gemma3Processor(ImageProcessor[Gemma3Options]):
+class Gemma3Processor(TileProcessor[Gemma3Options]):
     """Resizes an image to one square tile. With pan-and-scan, crops of a long image follow it."""
 
     def __init__(self, directory: Path, hf_config: Json, tokenizer: Tokenizer) -> None:

@@ -12,9 +12,9 @@ from stoker.intmath import round_up
 from stoker.multimodal.image.cost import Size
 from stoker.multimodal.inputs import InvalidImage
 from stoker.multimodal.processors.base import (
-    ImageProcessor,
     PreprocessorConfig,
     TileLayout,
+    TileProcessor,
     check_matches_config,
     find_image_token,
     read_preprocessor_config,
@@ -64,7 +64,7 @@ class _PreprocessorConfig(PreprocessorConfig, kw_only=True):
     max_image_size: _LongestEdge = _LongestEdge(364)
 
 
-class Idefics3Processor(ImageProcessor[Idefics3Options]):
+class Idefics3Processor(TileProcessor[Idefics3Options]):
     """Resizes an image to a grid of tiles, and adds one more tile that shows the whole image."""
 
     marker = "<image>"

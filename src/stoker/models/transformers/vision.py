@@ -1,0 +1,111 @@
+"""Gives a model on the Transformers backend its vision tower, if images work with it."""
+
+import math
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+from stoker.models.transformers.hf_model import describe, load_config
+
+from stoker.checkpoint.hf_config import Json
+from stoker.checkpoint.hf_processor import HfProcessor
+from stoker.errors import CheckpointError, UsageError
+from stoker.ipc.model_info import ImageSupport
+from stoker.models.transformers.vision_check import TowerFacts, check_images, image_token_id
+from stoker.models.transformers.vision_tower import HfTower
+from stoker.weights.spec import ModelSpec
+
+# Memory is planned for the most that the processor makes of these: a phone's photograph, a square
+# and a strip. The margin is for the shapes between them.
+_LARGE_SIZES = ((4032, 3024), (2304, 2304), (2304, 576))
+_MARGIN = 1.25
+_FLOAT32_BYTES = 4
+
+
+class Vision(NamedTuple):
+    """A model's encoder and what an API server needs for it, or else the reason for having none."""
+
+    encoder: HfTower | None = None
+    images: ImageSupport | None = None
+    text_only_reason: str = ""
+
+
+def build_vision(hf_config: Json, spec: ModelSpec, directory: Path, options: Json) -> Vision:
+    """Check that images would give what transformers gives, and if so declare the tower's weights.
+
+    `options` are the server's mm_processor_kwargs.
+    """
+    config = load_config(hf_config)
+    if not any("vision" in name or "vit" in name for name in config.sub_configs):
+        return Vision()
+    try:
+        token_id = image_token_id(config)
+        processor = HfProcessor(directory)
+        _check_options(processor, options)
+        facts = check_images(hf_config, processor, options)
+        images = _measure_support(processor, options, token_id, facts)
+    except UsageError:
+        raise
+    except Exception as error:  # The model still takes text, whatever transformers has raised.
+        if isinstance(error, CheckpointError):
+            reason = str(error).rstrip(".") + "."
+        else:
+            reason = f"its processor or its tower fails with {describe(error)}"
+        return Vision(text_only_reason=f"It is served as text only, because {reason}")
+
+    tower = HfTower(config, facts.roots, spec)
+    for weight in (*tower.matrices.values(), *tower.tensors.values()):
+        weight.is_local = spec.parallel_state.rank_info.tp_rank == 0  # Only the driver encodes.
+    tower.bidirectional = facts.bidirectional
+    tower.max_item_tokens = images.max_item_tokens
+    tower.activation_bytes = _activation_bytes(tower, facts, images.max_item_values)
+    return Vision(tower, images)
+
+
+def _check_options(processor: HfProcessor, options: Json) -> None:
+    """Refuse to start with options that are at fault, and not the processor."""
+    if unknown := [name for name in options if name not in processor.option_names]:
+        raise UsageError(
+            f"--mm-processor-kwargs has {unknown[0][:60]!r}, which this model does not take.",
+            f"It takes {', '.join(processor.option_names)}.",
+        )
+    if options:
+        images = [Image.new("RGB", (256, 256))]
+        processor(processor.marker, images, {})
+        try:
+            processor(processor.marker, images, options)
+        except Exception as error:
+            raise UsageError(f"--mm-processor-kwargs is not valid: {describe(error)}") from None
+
+
+def _measure_support(
+    processor: HfProcessor, options: Json, token_id: int, facts: TowerFacts
+) -> ImageSupport:
+    num_tokens = num_values = 0
+    for size in _LARGE_SIZES:
+        output = processor(processor.marker, [Image.new("RGB", size)], options)
+        num_tokens = max(num_tokens, output.text_inputs["input_ids"].numel())
+        num_values = max(num_values, sum(each.numel() for each in output.image_inputs.values()))
+    return ImageSupport(
+        marker=processor.marker,
+        token_text=processor.tokenizer.convert_ids_to_tokens(token_id),
+        token_id=token_id,
+        option_names=processor.option_names,
+        takes_one_image=facts.takes_one_image,
+        max_item_tokens=math.ceil(_MARGIN * num_tokens),
+        max_item_values=math.ceil(_MARGIN * num_values),
+    )
+
+
+def _activation_bytes(tower: HfTower, facts: TowerFacts, num_values: int) -> int:
+    """An estimate of the tower's peak memory, if its layers are those of a transformer."""
+    shapes = [weight.shape for weight in tower.matrices.values()] or [(0, 0)]
+    hidden_size = statistics.mode(columns for _, columns in shapes)
+    mlp_size = max(rows for rows, columns in shapes if columns == hidden_size)
+    # An MLP's input and output of its activation, and a few copies of the residual stream.
+    floats_per_row = 2 * mlp_size + 8 * hidden_size
+    if facts.keeps_hidden_states:
+        floats_per_row += len(shapes) // 4 * hidden_size  # A layer has at least four matrices.
+    # The inputs are there twice, as they came and as the tower has rearranged them.
+    return math.ceil(_FLOAT32_BYTES * num_values * (2 + facts.rows_per_value * floats_per_row))
