@@ -19,6 +19,7 @@ Stoker: an LLM server that takes vLLM's command lines and clients.
 Usage:
   stoker serve MODEL [flags]   Serve a Hugging Face model or a directory over the OpenAI API
   stoker check MODEL [flags]   Check a model and print its memory plan, without serving
+  stoker verify MODEL [flags]  Compare a model's output with that of transformers
   stoker chat [flags]          Chat with a running server
   stoker complete [flags]      Get completions from a running server
   stoker run-batch [flags]     Run a file of requests, and resume if interrupted
@@ -32,6 +33,7 @@ Add --help to a command to see its flags."""
 COMMANDS = (
     "serve",
     "check",
+    "verify",
     "chat",
     "complete",
     "run-batch",
@@ -114,6 +116,10 @@ def _dispatch(words: list[str]) -> int:
             from stoker.cli import check
 
             return check.main(rest)
+        case ["verify", *rest]:
+            from stoker.cli import verify
+
+            return verify.main(rest)
         case ["chat" | "complete" as command, *rest]:
             from stoker.cli import chat
 
