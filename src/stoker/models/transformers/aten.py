@@ -32,6 +32,7 @@ Value = Tensor | float
 
 # A product of two activations is a multiplication and a sum, which suits only small ones.
 MAX_PRODUCT_TERMS = 2**22
+MAX_INTEGER_FACTOR = 16  # A million ids or positions, times this, are still exact as floats.
 
 
 def implements(*names: str) -> Callable[[Function], Function]:
@@ -258,7 +259,15 @@ def _add(func: Any, a: Tensor, b: Value, alpha: float = 1) -> Tensor:
 def _mul(func: Any, a: Tensor, b: Value) -> Tensor:
     if _is_number(b, 1):
         return a.to(_result_type(a, b), copy=True)
+    if _result_type(a, b) is torch.int64 and not (_is_small(a) or _is_small(b)):
+        raise Unsupported("multiplies integers, whose product a float may not hold exactly")
     return _binary(Opcode.MUL, a, b)
+
+
+def _is_small(value: Value) -> bool:
+    if isinstance(value, Symbolic):
+        return value.dtype is torch.bool
+    return bool(torch.as_tensor(value).long().abs().max() <= MAX_INTEGER_FACTOR)
 
 
 @implements("div")
@@ -347,7 +356,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log1p": lambda x: (x + 1).log(),
     "expm1": lambda x: (x * 0.5).tanh() * (x.exp() + 1),
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
-    "remainder": lambda a, b: a - a // b * b,
+    "remainder": lambda a, b: (a - (a // b).float() * b).to(_result_type(a, b)),
     "maximum": lambda a, b: _binary(Opcode.MAX, a, b),
     "minimum": lambda a, b: _binary(Opcode.MIN, a, b),
     "clamp_min": lambda x, bound: _binary(Opcode.MAX, x, bound),

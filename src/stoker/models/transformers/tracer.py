@@ -156,7 +156,7 @@ class _Tracer:
         tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
         for table in tables:
             for name, tensor in table.items():
-                if tensor is None or not tensor.is_meta:
+                if tensor is None or name in module._non_persistent_buffers_set:
                     continue
                 if id(tensor) not in weights:
                     full_name = f"{prefix}.{name}" if prefix else name
