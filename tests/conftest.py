@@ -67,9 +67,13 @@ def pytest_unconfigure():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A function from a family to its tiny checkpoint's directory. Copy that before changing it."""
-    from tests.support.tiny import write_checkpoint
+    from tests.support import tiny, traced
 
-    return cache(lambda family="llama": write_checkpoint(tmp_path_factory.mktemp(family), family))
+    def write(family="llama"):
+        writer = tiny if family in tiny.FAMILIES else traced
+        return writer.write_checkpoint(tmp_path_factory.mktemp(family), family)
+
+    return cache(write)
 
 
 @pytest.fixture(scope="session")

@@ -22,12 +22,14 @@ MAX_TOKENS = 200
 
 # One family for each kind of cache: paged and sliding-window KV, recurrent state, and MLA with an
 # indexer. `make test` checks the other families in process, in test_families.py.
-QUICK_FAMILIES = ("gemma3_text", "qwen3_next", "glm_moe_dsa")
+QUICK_FAMILIES = ("gemma3_text", "qwen3_next", "glm_moe_dsa", "granitemoehybrid")
+# On the Transformers backend: Mamba-2 beside attention, and sinks in a sliding window.
+TRACED_FAMILIES = ("granitemoehybrid", "gpt_oss")
 # These differ from another family only in names.
 ALIAS_FAMILIES = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
 SERVED_FAMILIES = [
     pytest.param(family, marks=() if family in QUICK_FAMILIES else pytest.mark.full)
-    for family in FAMILIES
+    for family in (*FAMILIES, *TRACED_FAMILIES)
     if family not in ALIAS_FAMILIES
 ]
 

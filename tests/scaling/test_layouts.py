@@ -31,6 +31,11 @@ ALL_CASES = [
     ("gemma3", "tp2-pp2"),
     ("glm_moe_dsa", "tp2-dp2-ep"),
     ("qwen3_next", "tp8"),
+    # On the Transformers backend.
+    *[(family, "tp2") for family in ("gpt2", "olmo2", "deepseek_v32", "nemotron_h", "mamba")],
+    ("gpt_oss", "tp2-pp2"),
+    ("mixtral", "tp2-ep"),
+    ("granitemoehybrid", "pp2"),
 ]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK_CASES else [pytest.mark.full])

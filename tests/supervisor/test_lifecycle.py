@@ -36,12 +36,17 @@ def empty_the_tokenizer(model_dir):
 
 
 HUGE = '{"intermediate_size": 16000000, "num_hidden_layers": 999}'
-RWKV = '{"model_type": "rwkv"}'
+UNKNOWN_TYPE = '{"model_type": "unknown"}'
 # The damage to the checkpoint, the flags, the exit status, and a part of the message.
 WEIGHT_HOLDER_MISTAKES = {
     "short shard": (truncate_a_shard, [], 1, f"{SHARD} is cut short"),
     "missing tensor": (drop_a_tensor, [], 1, "missing:\n  model.embed_tokens.weight"),
-    "model type": (None, ["--hf-overrides", RWKV], 1, "cannot run the model type 'rwkv'"),
+    "model type": (
+        None,
+        ["--hf-overrides", UNKNOWN_TYPE],
+        1,
+        "cannot run the model type 'unknown'",
+    ),
     "context": (None, ["--max-model-len", "5000"], 2, "made for 2,048 tokens"),
     "memory": (None, ["--hf-overrides", HUGE], 1, "The model needs"),
 }
