@@ -110,7 +110,7 @@ REFUSED = {
     "own attention": (lambda x: (x @ x.mT).softmax(-1) @ x, "mixes tokens"),
     "a constant for each token": (lambda x: x + TABLE[: x.shape[1], :1], "mixes tokens"),
     "last position": (lambda x: x / positions(x).max(), "mixes tokens"),
-    "branch on a value": (lambda x: x if x[0, 0, 0] > 0 else -x, "from the values"),
+    "branch on a value": (lambda x: x if x[0, 0, 0] else -x, "from the values"),
     "hash of positions": (lambda x: x + (positions(x) * 7919)[:, None], "multiplies integers"),
     "unknown operator": (lambda x: x.cumsum(-1), "uses cumsum"),
 }

@@ -51,15 +51,16 @@ def test_a_family_matches_transformers_and_chunks_change_no_bit(tiny, family):
 
 
 @pytest.mark.parametrize(
-    ("options", "tolerance"),
-    [
-        ({"dtype": "bfloat16", "cache_dtype": "fp8"}, 0.1),
-        ({"dtype": "float32", "quantization": "w8a8"}, 0.05),
-    ],
+    "options", [{"dtype": "bfloat16", "cache_dtype": "fp8"}, {"quantization": "w4a8"}]
 )
-def test_lower_precisions_stay_close(tiny, options, tolerance):
-    errors = prompt_logprobs(tiny("gpt_oss"), **options) - transformers_logprobs(tiny("gpt_oss"))
-    assert 0 < errors.abs().median() < tolerance
+def test_lower_precisions_lose_no_more_than_on_the_native_path(tiny, options):
+    directory = tiny("qwen3_moe")
+    exact = transformers_logprobs(directory)
+    native_error, traced_error = (
+        (prompt_logprobs(directory, model_impl=impl, **options) - exact).abs().median()
+        for impl in ("vllm", "transformers")
+    )
+    assert native_error / 1.5 < traced_error < native_error * 1.5
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
@@ -105,7 +106,12 @@ LONGROPE = {
     [
         ("gpt2", {}, 1024, "no position embeddings"),
         ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, 1024, "dynamic"),
-        ("phi3", {"rope_parameters": LONGROPE}, 64, "longrope"),
+        (
+            "phi3",
+            {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64},
+            64,
+            "longrope",
+        ),
     ],
 )
 def test_the_context_ends_where_the_trace_stops_being_the_model(family, changes, length, reason):

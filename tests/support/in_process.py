@@ -27,6 +27,7 @@ def load_engine_core(
     dtype=None,
     max_len=1024,
     quantization=None,
+    model_impl="auto",
     chunk=None,
     seqs=128,
     policy="fcfs",
@@ -52,7 +53,11 @@ def load_engine_core(
     """
     config = Config(
         model=ModelConfig(
-            name=str(directory), dtype=dtype, max_model_len=max_len, quantization=quantization
+            name=str(directory),
+            dtype=dtype,
+            max_model_len=max_len,
+            quantization=quantization,
+            model_impl=model_impl,
         ),
         scheduler=SchedulerConfig(
             max_num_batched_tokens=chunk,
