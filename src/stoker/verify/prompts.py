@@ -68,6 +68,8 @@ TOOLS = Prompt(
     ),
     tools=({"type": "function", "function": _TOOL},),
 )
+# For a template that shows the tools, and leaves it to the client to write out earlier calls.
+TOOLS_WITHOUT_CALL = TOOLS._replace(messages=TOOLS.messages[:1])
 
 _TOWNS = ("York", "Lyon", "Turin", "Porto", "Graz", "Malmo", "Ghent", "Basel", "Krakow")
 _LOADS = ("coal", "timber", "wheat", "steel", "mail", "apples", "salt", "paper", "wool")
@@ -83,7 +85,9 @@ def required_texts(prompt: Prompt) -> list[str]:
     """What a template must print of a conversation, if it drops none of it."""
     texts = [line for message in prompt.messages for line in message["content"].splitlines()]
     if prompt.tools:
-        texts += [_CITY["description"], _CALLED_CITY]
+        texts.append(_CITY["description"])
+    if any("tool_calls" in message for message in prompt.messages):
+        texts.append(_CALLED_CITY)
     return texts
 
 

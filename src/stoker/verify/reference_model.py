@@ -136,7 +136,7 @@ def _load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     for each in (hf_config, hf_config.get("text_config") or {}):
         for key in _QUANTIZATION_KEYS:
             each.pop(key, None)
-    if not hf_model.class_names(str(hf_config.get("model_type"))):
+    if str(hf_config.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
             f"{hf_model.VERSION} has no model of the type {hf_config.get('model_type')!r}, so "
             f"there is nothing to compare {checkpoint.name} with.",

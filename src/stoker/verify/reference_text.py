@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,8 +61,9 @@ class ReferenceText:
         if not templates:
             self.notes.append("The model has no chat template, so no conversation was compared.")
             return
-        for prompt in (prompts.CHAT, prompts.SYSTEM, prompts.TOOLS):
-            self._add_conversation(prompt)
+        self._add_conversation(prompts.CHAT)
+        self._add_conversation(prompts.SYSTEM)
+        self._add_conversation(prompts.TOOLS, prompts.TOOLS_WITHOUT_CALL)
         if processor:
             self._add_image(processor)
 
@@ -88,24 +90,23 @@ class ReferenceText:
             self.notes.append(f"No image was compared, since {error}")
             return None
 
-    def _add_conversation(self, prompt: Prompt) -> None:
-        """Add a prompt if the template prints all of it, given contents as strings or as parts.
+    def _add_conversation(self, *choices: Prompt) -> None:
+        """Add the first prompt that the template prints whole, from strings or from content parts.
 
         Stoker rewrites a conversation of which the template would drop or refuse a part, and
         transformers has nothing to compare that with.
         """
-        for messages in (list(prompt.messages), list(map(_with_parts, prompt.messages))):
-            try:
-                text = self._render(messages, tools=list(prompt.tools) or None)
-            except StokerError:
-                continue
-            if all(each in text for each in prompts.required_texts(prompt)):
-                self.prompts.append(prompt)
-                self._texts[prompt.name] = text
-                return
+        for prompt in choices:
+            for messages in (list(prompt.messages), list(map(_with_parts, prompt.messages))):
+                with suppress(StokerError):
+                    text = self._render(messages, tools=list(prompt.tools) or None)
+                    if all(each in text for each in prompts.required_texts(prompt)):
+                        self.prompts.append(prompt)
+                        self._texts[prompt.name] = text
+                        return
         self.notes.append(
-            f"The {prompt.name} prompt was left out: in transformers, the chat template refuses "
-            "or drops a part of it."
+            f"The {choices[0].name} prompt was left out: in transformers, the chat template "
+            "refuses or drops a part of it."
         )
 
     def _add_image(self, processor: Any) -> None:
