@@ -71,6 +71,7 @@ class Result(NamedTuple):
     verdict: Verdict
     detail: str
     is_native: bool = False
+    max_tokens: int | None = None  # If Stoker limits the context to less than the model does.
 
 
 class Reply(NamedTuple):
@@ -90,7 +91,8 @@ def run_family(hf_config: Json | str, model_impl: ModelImpl, directory: Path) ->
     config = make_config(directory, model_impl)
     try:
         # A tiny checkpoint proves nothing about a family that is refused at its real size.
-        models.build(hf_config, ModelSpec(open_device(config.device), "float32"), None, model_impl)
+        spec = ModelSpec(open_device(config.device), "float32")
+        limit = models.build(hf_config, spec, None, model_impl).context_limit
         is_native = models.is_native(hf_config, model_impl)
         if not is_native:
             check_small_copy(hf_config)
@@ -106,7 +108,8 @@ def run_family(hf_config: Json | str, model_impl: ModelImpl, directory: Path) ->
         core = start_engine(setup, directory)
     except StokerError as error:
         return Result("refused", str(error))
-    return judge(core, setup.plan.max_model_len, directory)._replace(is_native=is_native)
+    result = judge(core, setup.plan.max_model_len, directory)
+    return result._replace(is_native=is_native, max_tokens=limit.num_tokens if limit else None)
 
 
 def make_config(directory: Path, model_impl: ModelImpl) -> Config:
@@ -224,11 +227,14 @@ def format_list(results: dict[str, Result]) -> str:
     totals = ", ".join(f"{verdict}: {count}" for verdict, count in counts.most_common())
     groups = defaultdict(list)
     rows = []
-    for name, (verdict, detail, is_native) in results.items():
+    for name, (verdict, detail, is_native, max_tokens) in results.items():
         if verdict == "agrees":
-            groups["natively" if is_native else "on the Transformers backend"].append(f"`{name}`")
+            limit = f" (up to {max_tokens:,} tokens)" if max_tokens else ""
+            how = "natively" if is_native else "on the Transformers backend"
+            groups[how].append(f"`{name}`{limit}")
         else:
-            rows.append(f"| `{name}` | {verdict} | {' '.join(detail.split()).replace('|', '/')} |")
+            reason = re.sub(r"^Stoker (cannot run this|will not serve) .*?: ", "", detail)
+            rows.append(f"| `{name}` | {verdict} | {' '.join(reason.split()).replace('|', '/')} |")
     paragraphs = [f"{len(results)} families of transformers {transformers.__version__}. {totals}."]
     paragraphs += [
         textwrap.fill(f"Agree {how}: {', '.join(names)}.", 100, break_on_hyphens=False)

@@ -30,6 +30,12 @@ _ADDITIONS: dict[str, dict[str, Any]] = {
     },
     "deepseek_v2": _EXPERTS | {"first_k_dense_replace": 1},
     "dots1": _EXPERTS | {"first_k_dense_replace": 1},
+    "emu3": {
+        "vocabulary_map": {"<image>": 300, "<|extra_200|>": 301, "<|visual token 000000|>": 302}
+    },
+    "gemma4_assistant": {
+        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    },
     "granitemoehybrid": {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 64, "moe_topk": 8},

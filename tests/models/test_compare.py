@@ -30,7 +30,10 @@ def load_both(directory, family, **changes):
     return model, spec, oracle.load_model(directory)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_next", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_next", *(pytest.param(f, marks=pytest.mark.full) for f in ("gemma3", "deepseek_v3"))],
+)
 def test_a_right_model_has_no_difference(family, tmp_path):
     model, spec, hf_model = load_both(tmp_path, family)
 

@@ -3,6 +3,7 @@
 The weight holder itself runs no step, and has to stay without threads.
 """
 
+import logging
 import os
 import signal
 import time
@@ -14,6 +15,8 @@ from stoker.errors import CheckpointError
 from stoker.ipc import child
 from stoker.ipc.channel import ChannelClosed
 from stoker.ipc.control_messages import FatalError
+
+log = logging.getLogger(__name__)
 
 TIME_LIMIT_SECONDS = 300  # It takes about one.
 _POLL_SECONDS = 0.01
@@ -65,6 +68,9 @@ def _check(hf_configs: list[Json], link: child.SupervisorLink) -> None:
     try:
         for hf_config in hf_configs:
             check_small_copy(hf_config)
+            log.info(
+                "A small copy of the %s model agrees with transformers.", hf_config["model_type"]
+            )
     except CheckpointError as error:
         try:
             link.control.send(FatalError(str(error)))

@@ -3,9 +3,14 @@
 import copy
 import math
 import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -16,7 +21,12 @@ from stoker.models.transformers.hf_model import describe, load_config, model_cla
 from stoker.models.transformers.small_config import shrink_config
 
 MAX_PARAMETERS = 250_000_000  # Most small copies have a few million.
-_TRIAL_TOKENS = range(40, 44)
+_TRIAL_TOKENS = range(64, 88)
+# The standard deviation of attention scores. With less, a cap on them hides. With much more, each
+# layer multiplies the rounding errors, until transformers differs from itself in float64.
+_SCORE_DEVIATION = 2.0
+_QUERY_NORM = re.compile(r"(q|query)_(layer_?)?norm\.weight")
+_QUERY_PROJECTION = re.compile(r"(q_proj|q_b_proj|query)\.(weight|bias)")
 
 
 def build_small_model(hf_config: Json, seed: int) -> tuple[Json, PreTrainedModel]:
@@ -29,9 +39,7 @@ def build_small_model(hf_config: Json, seed: int) -> tuple[Json, PreTrainedModel
     for keep_layers, keep_heads in ((False, False), (True, False), (False, True)):
         try:
             small = shrink_config(hf_config, keep_layers=keep_layers, keep_heads=keep_heads)
-            model = build_random_model(small, seed)
-            transformers_logits(model, _TRIAL_TOKENS)
-            return small, model
+            return small, build_random_model(small, seed)
         except Exception as error:
             errors.append(error)
     first = errors[0]
@@ -63,7 +71,53 @@ def build_random_model(small_config: Json, seed: int) -> PreTrainedModel:
         torch.manual_seed(seed)
         model = construct()
     randomize(model, seed)
+    for attention, deviation in _ScoreMeter(model).deviations.items():
+        if deviation > 0.01:
+            _scale_queries(attention, _SCORE_DEVIATION / deviation)
     return model
+
+
+class _ScoreMeter(TorchFunctionMode):
+    """Runs a model on a few tokens, and measures the scores of each attention module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.deviations: dict[nn.Module, float] = {}
+        self._running: list[nn.Module] = []
+        with ExitStack() as hooks, self:
+            for module in model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                hooks.enter_context(module.register_forward_hook(self._exit))
+            transformers_logits(model, _TRIAL_TOKENS)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        is_softmax = func in (functional.softmax, torch.softmax, Tensor.softmax) and args
+        if is_softmax and args[0].ndim == 4 and args[0].shape[2] == len(_TRIAL_TOKENS):
+            scores = args[0][0, :, -1, : len(_TRIAL_TOKENS)]  # The last token's, without sinks.
+            if scores.min() > -1e4:  # None is masked.
+                self.deviations[self._running[-1]] = float(scores.std(dim=1).mean())
+        return func(*args, **(kwargs or {}))
+
+    def _enter(self, module: nn.Module, inputs: Any) -> None:
+        self._running.append(module)
+
+    def _exit(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self._running.pop()
+
+
+@torch.no_grad()
+def _scale_queries(attention: nn.Module, factor: float) -> None:
+    """Scale the queries' norm, or else their projection, if they have one of their own."""
+    parameters = dict(attention.named_parameters())
+    norms = [each for name, each in parameters.items() if _QUERY_NORM.fullmatch(name)]
+    for weight in norms:
+        offset = float(weight.mean() < 0.5)  # Some norms multiply by 1 + weight.
+        weight.copy_((weight + offset) * factor - offset)
+    for name, parameter in parameters.items():
+        if not norms and _QUERY_PROJECTION.fullmatch(name):
+            parameter.mul_(factor)
 
 
 @torch.no_grad()
@@ -94,8 +148,8 @@ def _random_value(name: str, default: Tensor, module: nn.Module, noise: Tensor) 
         return noise + 2
     is_matrix = default.squeeze().ndim > 1 and "bias" not in leaf
     if is_matrix and default.requires_grad and "Norm" not in type(module).__name__:
-        # Larger queries and keys make attention selective, and its scores large enough to cap.
-        gain = 1.5 if re.search(r"\.(q|k|qkv)_proj\.|query|key|c_attn", name) else 1.0
+        # `_scale_queries` cannot enlarge queries that share a matrix with the keys and values.
+        gain = 1.4 if re.search(r"qkv|query_key_value|c_attn", name) else 1.0
         return noise.mul_(gain / math.sqrt(_fan_in(default, module)))
     is_constant = bool((default == default.flatten()[0]).all())
     if not default.requires_grad and not is_constant:

@@ -86,7 +86,9 @@ def _find_difference(small: SmallCopy) -> str | None:
     tokens, while a fault shows on nearly any.
     """
     differing = _differing_sequence(small, _SEED)
-    if differing is None or not any(_differing_sequence(small, _SEED + i) for i in (1, 2)):
+    if differing is None:
+        return None
+    if sum(_differing_sequence(small, _SEED + i) is not None for i in (1, 2, 3)) <= 1:
         return None
     token_ids, chunks, error = differing
     model, spec, hf_model, _ = small

@@ -22,6 +22,7 @@ _ORIGINAL_POSITIONS = 64  # Where scaled RoPE starts.
 _HIDDEN_SIZE = 128  # Unless the heads decide it.
 _NUM_HEADS = 4
 _MAX_HEAD_SIZE = 256
+_MIN_INDEX_HEADS = 16  # With few, ReLU leaves many of an indexer's scores tied at zero.
 _MAX_KINDS = 4  # A per-layer list with more distinct values holds numbers, not kinds of layer.
 
 
@@ -60,7 +61,7 @@ _is_num_experts = _keys(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _is_experts_per_token = _keys(r"num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_experts")
 _is_num_groups = _keys(r"n_group|num_expert_groups?")
 _is_window = _keys(
-    r"(.*_)?(sliding_window|window_size|window_len)|attention_chunk_size|local_attention",
+    r"(.*_)?windows?(_sizes?|_len(gth)?)?|attention_chunk_size|local_attention",
     r"index_topk|indexer_budget|index_pool_size|floor_scale|.*_n_floor|rel_extent",
 )
 _is_scan_chunk = _keys(r"(mamba_)?chunk_size|block_size|index_block_size")
@@ -314,6 +315,8 @@ def _shrink_heads(section: Json, original: Json) -> None:
     main_kv_heads = original.get("num_key_value_heads")
 
     def small_heads(key: str, heads: int) -> int:
+        if key.startswith("index") and heads >= _MIN_INDEX_HEADS:
+            return min(heads, 2 * _MIN_INDEX_HEADS)
         is_other_kind = "attention_heads" in key and heads != main_heads
         return min(heads, 2 * _NUM_HEADS if is_other_kind else _NUM_HEADS)
 
