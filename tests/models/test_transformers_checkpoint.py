@@ -22,7 +22,7 @@ from stoker.weights.quantization import estimate_quant_specs, read_quant_config
 from stoker.weights.sharding import ShardSpec
 from stoker.weights.sources import CheckpointSource, DummySource
 from stoker.weights.spec import ModelSpec, ParamScope, TiedHead
-from tests.support.quantizers import FORMATS, write_twins
+from tests.support.quantizers import FORMATS, unpacked, write_twins
 
 SIZES = {
     "vocab_size": 96,
@@ -261,6 +261,19 @@ def test_integer_and_scalar_buffers_load_exactly_and_have_dummy_values(tmp_path)
         loader.read_tensors(spec, source, lambda: None)
 
 
+def test_a_parameter_that_may_be_left_out_gets_its_initial_value_unless_that_is_random(tmp_path):
+    def leave_out(tensors):
+        del tensors["transformer.ln_f.weight"]
+
+    model = create("gpt2")
+    model._keys_to_ignore_on_load_missing = {"ln_f", "wpe"}
+    spec, source = open_checkpoint(model, save(model, tmp_path, leave_out))
+    assert read(spec, source, "transformer.ln_f.weight").tolist() == [1] * 64
+    save(model, tmp_path, lambda tensors: tensors.pop("transformer.wpe.weight"))
+    with pytest.raises(CheckpointError, match=r"missing:\n  transformer.wpe.weight"):
+        open_checkpoint(model, tmp_path)
+
+
 EXPERT = "model.layers.0.block_sparse_moe.experts.4.w3.weight"
 ROUTER = "model.layers.0.block_sparse_moe.gate.weight"
 
@@ -317,6 +330,49 @@ def test_quantized_matrices_stay_quantized(model_type, name, tmp_path):
         spec.quant_specs
     )
     assert floats.isdisjoint(spec.quant_specs)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])  # [out, in] and [in, out].
+@pytest.mark.parametrize("block", [(32, 32), (0, 0)])
+def test_experts_that_are_stacked_in_fp8_stay_quantized(model_type, block, tmp_path):
+    model = create(model_type)
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    parameters = model.state_dict()
+
+    def quantize_stacks(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            floats, stored = zip(*(unpacked(each, 0, block) for each in tensors[name]), strict=True)
+            parameters[name].copy_(torch.stack(floats))
+            tensors[name] = torch.stack([each["weight"] for each in stored])
+            tensors[f"{name}_scale_inv"] = torch.stack([each["weight_scale"] for each in stored])
+            tensors[f"{name}_activation_scale"] = torch.ones(len(stored))
+
+    spec, source = assert_reads(model, save(model, tmp_path, quantize_stacks, published=False))
+    assert len(spec.quant_specs) == 3 * model.config.num_local_experts
+    loader.load_matrices(spec, source, lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("scale_name", "dtype", "unused_name"),
+    [
+        ("weight_scale_inv", torch.bfloat16, "activation_scale"),
+        ("qscale_weight", torch.bfloat16, "qscale_act"),
+        ("scale", torch.float8_e8m0fnu, "input_scale"),
+    ],
+)
+def test_fp8_scales_are_read_under_each_published_name(scale_name, dtype, unused_name, tmp_path):
+    model = create("mixtral")
+    model.config.quantization_config = {"quant_method": "fp8"}
+    prefix = "model.layers.0.self_attn.q_proj."
+
+    def quantize(tensors):
+        tensors[f"{prefix}weight"] = tensors[f"{prefix}weight"].to(torch.float8_e4m3fn)
+        tensors[prefix + scale_name] = torch.tensor(0.25).to(dtype)
+        tensors[prefix + unused_name] = torch.tensor(3.0)
+        model.state_dict()[f"{prefix}weight"].copy_(tensors[f"{prefix}weight"].float() / 4)
+
+    spec, _ = assert_reads(model, save(model, tmp_path, quantize))
+    assert list(spec.quant_specs) == [f"{prefix}weight"]
 
 
 def test_a_quantizer_stores_a_transposed_matrix_like_any_other(tmp_path):

@@ -10,7 +10,7 @@ from stoker.checkpoint.tensors import FLOAT_DTYPES, has_shards, read_headers
 from stoker.config import DTYPE_BYTES, Dtype, ModelConfig
 
 # Their activations exceed float16's largest value.
-_FLOAT16_OVERFLOW_FAMILIES = ("gemma3", "gemma3_text", "glm4")
+_FLOAT16_OVERFLOW_FAMILIES = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 class DtypeChoice(NamedTuple):

@@ -11,12 +11,23 @@ TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json
 SLOW_TOKENIZER = (
     "tekken.json",
     "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.txt",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
 )
 # A tokenizer has at least one of these.
-VOCABULARY = ("tokenizer.json", "tekken.json", "tokenizer.model", "merges.txt")
+VOCABULARY = (
+    "tokenizer.json",
+    "tekken.json",
+    "tokenizer.model",
+    "merges.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.txt",
+)
 
 TEMPLATE = (
     "chat_template.jinja",

@@ -16,9 +16,10 @@ from stoker.checkpoint.tensors import FLOAT_BYTES, StoredTensor
 from stoker.errors import CheckpointError
 from stoker.intmath import ceil_div
 from stoker.ops.interface.quantization import QuantizedTensor
-from stoker.weights.converted import ConvertedCheckpoint, QuantizedRows
+from stoker.weights.converted import ConvertedCheckpoint
 from stoker.weights.mismatches import Mismatches
-from stoker.weights.quantization.base import QuantConfig, QuantizedLinear, StoredLinear
+from stoker.weights.quantization.base import QuantConfig, StoredLinear
+from stoker.weights.quantized_views import QuantizedMatrix
 from stoker.weights.reading import (
     CHUNK_BYTES,
     chunk_row_counts,
@@ -75,7 +76,7 @@ class CheckpointSource(WeightSource):
     ) -> None:
         self.headers = headers
         self._floats: dict[str, TensorView] = {}
-        self._quantized: dict[str, QuantizedLinear | QuantizedRows] = {}
+        self._quantized: dict[str, QuantizedMatrix] = {}
         self._files: dict[str, set[Path]] = {}
         self._cache = ConversionCache()
 

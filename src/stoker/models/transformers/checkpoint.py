@@ -26,11 +26,11 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from stoker.models.transformers.checkpoint_ops import convert_views
+from stoker.models.transformers.checkpoint_ops import compute_initial_value, convert_views
 from stoker.weights.mismatches import Mismatches
 from stoker.weights.sharding import Shape
 from stoker.weights.spec import ModelSpec
-from stoker.weights.views import ConversionCache, QuantizedOrigin, TensorView
+from stoker.weights.views import Conversion, ConversionCache, QuantizedOrigin, TensorView
 from stoker.weights.weight_map import CheckpointConverter, ConvertedTensors
 
 _EXPERT_MATRIX = re.compile(r"(.+)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -189,6 +189,7 @@ class _ConvertedTensors(ConvertedTensors):
     ) -> None:
         self._model = model
         self._stored = stored
+        self._cache = cache
         self._views: dict[str, TensorView] = {}
         self._failures: dict[str, str] = {}  # Why a parameter's conversion failed.
         locations = {name: model.locate(name) for name in declared}
@@ -210,7 +211,7 @@ class _ConvertedTensors(ConvertedTensors):
                 self._views.setdefault(target, stored[name])
         self.unexpected = unexpected
         for target, group in groups.items():
-            self._convert(target, group, cache)
+            self._convert(target, group)
 
     def find(self, name: str) -> TensorView | None:
         location = self._model.locate(name)
@@ -233,7 +234,7 @@ class _ConvertedTensors(ConvertedTensors):
         return view
 
     def require(self, name: str, shape: Shape, mismatches: Mismatches) -> TensorView | None:
-        view = self.find(name) or self._find_tied(name)
+        view = self.find(name) or self._find_tied(name) or self._find_default(name)
         if view and view.shape == shape:
             return view
         location = self._model.locate(name)
@@ -262,6 +263,17 @@ class _ConvertedTensors(ConvertedTensors):
                 return view.transpose(0, 1) if is_transposed else view
         return None
 
+    def _find_default(self, name: str) -> TensorView | None:
+        """The initial value of a parameter that the model lets a checkpoint leave out."""
+        hf_model = self._model.hf_model
+        patterns = hf_model._keys_to_ignore_on_load_missing or ()
+        if name not in self._model.parameters or not any(re.search(p, name) for p in patterns):
+            return None
+        value = compute_initial_value(hf_model, name)
+        if value is None:
+            return None
+        return Conversion([], lambda _: {name: value}, self._cache).view_outputs()[name]
+
     def _rename_all(
         self, known: dict[str, bool]
     ) -> Iterator[tuple[str, str, WeightConverter | None, str | None]]:
@@ -278,12 +290,12 @@ class _ConvertedTensors(ConvertedTensors):
                 target, pattern = name, None
             yield name, target, by_pattern[pattern] if pattern else None, pattern
 
-    def _convert(self, target: str, group: _Group, cache: ConversionCache) -> None:
+    def _convert(self, target: str, group: _Group) -> None:
         first, *others = group.converter.target_patterns
         outputs = [target, *(target.replace(first, other) for other in others)]
         if self._used.isdisjoint(outputs) and self._is_in_unused_module(target):
             return
-        hf_model = self._model.hf_model
+        hf_model, cache = self._model.hf_model, self._cache
         try:
             self._views |= convert_views(hf_model, group.converter, target, group.inputs, cache)
         except (ValueError, RuntimeError, IndexError) as error:

@@ -1,4 +1,4 @@
-"""Runs transformers' weight converters on views of a checkpoint, which reads no tensor."""
+"""Runs transformers' weight converters and initializers, without reading a checkpoint's tensors."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -41,6 +41,22 @@ def convert_views(
     except (AttributeError, TypeError):  # It uses an operation that _LazyTensor lacks.
         return Conversion(views, run, cache).view_outputs()
     return {name: output.value for name, output in outputs.items()}
+
+
+def compute_initial_value(hf_model: PreTrainedModel, name: str) -> torch.Tensor | None:
+    """The value that transformers gives a parameter that is not stored. None if it is random."""
+    *path, attribute = name.split(".")
+    modules = [hf_model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    owner = [each for each in modules if isinstance(each, PreTrainedModel)][-1]
+    values = []
+    for filler in (0, 1):  # A value that the initializer leaves alone differs too.
+        module = deepcopy(modules[-1])
+        value = torch.full_like(getattr(module, attribute), filler, device="cpu")
+        tensors = module._buffers if attribute in module._buffers else module._parameters
+        tensors[attribute] = value  # type: ignore[assignment]
+        owner._init_weights(module)  # type: ignore[no-untyped-call]
+        values.append(getattr(module, attribute).detach())
+    return values[0] if torch.equal(*values) else None
 
 
 @dataclass

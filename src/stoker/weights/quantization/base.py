@@ -108,6 +108,7 @@ class QuantizedLinear:
     # Returns the same shape. For a symmetric spec it may have any shape, but must be all 0.
     read_zeros: Callable[[], Tensor] | None = None
     g_idx: StoredTensor | None = None  # The quantization group of each input column.
+    block_rows: int = 1  # The consecutive outputs that are known to share their scales.
 
     def __post_init__(self) -> None:
         if self.linear.in_features % IN_FEATURES_MULTIPLE:

@@ -28,7 +28,17 @@ _BlockShape = tuple[int, int]  # The rows and columns that share a scale.
 _SUPPORTED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
 _FP8 = "F8_E4M3"
 # These are not needed: Stoker scales activations dynamically, which is finer than any stored scale.
-_ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "output_scale", "output_zero_point")
+_ACTIVATION_TENSORS = (
+    "input_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+    "activation_scale",
+    "qscale_act",
+)
+# All of these are multipliers, weight_scale_inv too.
+_FP8_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
+_SCALE_DTYPES = (*FLOAT_BYTES, "F8_E8M0")
 
 
 class _QuantArgs(Struct):
@@ -88,26 +98,27 @@ class _ScaleGrid:
             (ceil_div(out_features, rows), ceil_div(in_features, columns)): (rows, columns)
             for rows, columns in candidates
         }
-        self.stored = linear.take(name, *reversed(block_by_grid_shape), (), (1,), (out_features,))
+        shapes = [*reversed(block_by_grid_shape), (), (1,), (out_features,)]
+        self.stored = linear.take(name, *shapes, dtypes=_SCALE_DTYPES)
         self.shape = (*self.stored.shape, 1, 1)[:2]
         self._out_features = out_features
-        self._block_rows, block_columns = block_by_grid_shape[self.shape[0], self.shape[1]]
+        self.block_rows, block_columns = block_by_grid_shape[self.shape[0], self.shape[1]]
         self._group_size = resolve_group_size(block_columns, in_features)
 
     def complete_spec(self, quant_spec: QuantSpec) -> QuantSpec:
         """Fill in the fields of a spec that depend on the scales."""
-        panel_scales = self._block_rows % PANEL == 0 and quant_spec.qtype == "fp8"
-        scale_dtype = "float32" if panel_scales else FLOAT_DTYPES[self.stored.dtype]
+        panel_scales = self.block_rows % PANEL == 0 and quant_spec.qtype == "fp8"
+        scale_dtype = "float32" if panel_scales else FLOAT_DTYPES.get(self.stored.dtype, "float32")
         return quant_spec._replace(
             group_size=self._group_size, scale_dtype=scale_dtype, panel_scales=panel_scales
         )
 
     def read_scales(self) -> Tensor:
-        return self.expand_rows(read_tensor(self.stored))
+        return self.expand_rows(read_tensor(self.stored).float())
 
     def expand_rows(self, values: Tensor) -> Tensor:
         """Repeat a grid of scales or zero points, to give each output channel its own row."""
-        expanded = values.reshape(self.shape).repeat_interleave(self._block_rows, 0)
+        expanded = values.reshape(self.shape).repeat_interleave(self.block_rows, 0)
         return expanded[: self._out_features]
 
 
@@ -133,11 +144,12 @@ class Fp8Config(QuantConfig):
             return None
         linear.discard(*_ACTIVATION_TENSORS)
         qweight = linear.take("weight", (linear.out_features, linear.in_features), dtypes=[_FP8])
-        # Despite its name, weight_scale_inv is a multiplier, just like weight_scale.
-        scale_name = "weight_scale_inv" if linear.has("weight_scale_inv") else "weight_scale"
+        scale_name = next(filter(linear.has, _FP8_SCALE_NAMES), "weight_scale")
         grid = _ScaleGrid(linear, scale_name, [self._block_shape])
         quant_spec = grid.complete_spec(QuantSpec("fp8", 0))
-        return QuantizedLinear(linear, quant_spec, "bytes", qweight, grid.read_scales)
+        return QuantizedLinear(
+            linear, quant_spec, "bytes", qweight, grid.read_scales, block_rows=grid.block_rows
+        )
 
 
 class CompressedTensorsConfig(QuantConfig):
