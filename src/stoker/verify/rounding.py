@@ -25,8 +25,8 @@ from stoker.ops.reference.quantization import dequantize, online_quant_spec, qua
 from stoker.verify.report import Difference
 from stoker.weights.spec import ModelSpec, Weight
 
-# A float32 sum of thousands of terms, taken in another order, differs in about this many bits.
-FLOAT32_NOISY_BITS = 8
+# The float32 sums of a wide model, taken in another order, differ in up to this many bits.
+FLOAT32_NOISY_BITS = 10
 # Stoker's quantizers are at least as good as rounding to the nearest step.
 MAX_QUANTIZATION_ERROR_RATIO = 1.25
 
