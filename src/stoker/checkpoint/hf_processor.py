@@ -67,9 +67,16 @@ class HfProcessor:
         arguments = {name: value for name, value in settings.items() if name in parameters}
         arguments |= dict.fromkeys(processor_class.get_attributes())
         arguments["tokenizer"] = transformers.AutoTokenizer.from_pretrained(directory, **local)
-        arguments["image_processor"] = AutoImageProcessor.from_pretrained(
-            directory, backend="pil", **local
-        )
+        try:
+            arguments["image_processor"] = AutoImageProcessor.from_pretrained(
+                directory, backend="pil", **local
+            )
+        except ValueError as error:
+            if "Missing optional dependencies: torchvision" not in str(error):
+                raise
+            raise CheckpointError(
+                "its image processor has no Pillow backend, and torchvision is not installed"
+            ) from None
         accepts_missing_parts = {"check_argument_for_proper_class": lambda *_: None}
         self._processor = type(processor_class.__name__, (processor_class,), accepts_missing_parts)(
             **arguments

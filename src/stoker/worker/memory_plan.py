@@ -84,7 +84,7 @@ def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: in
         raise WillNotFit(
             f"The model needs {format_bytes(usable - room + planner.min_bytes(1))} ({breakdown}), "
             f"but it may use {format_bytes(usable)}.",
-            _out_of_memory_remedy(config, spec.dtype, quantization, is_accelerator),
+            _out_of_memory_remedy(config, model, spec.dtype, quantization, is_accelerator),
         )
     if fixed_cache_bytes and fixed_cache_bytes > room:
         raise WillNotFit(
@@ -342,11 +342,13 @@ def _activation_bytes(config: Config, model: Model, num_tokens: int) -> int:
 
 
 def _out_of_memory_remedy(
-    config: Config, dtype: Dtype, quantization: str | None, is_accelerator: bool
+    config: Config, model: Model, dtype: Dtype, quantization: str | None, is_accelerator: bool
 ) -> str:
     remedies = ["Give the server more memory"]
     if config.cache.gpu_memory_utilization:
         remedies.append("raise --gpu-memory-utilization")
+    if model.mm_encoder:
+        remedies.append("do without images with --language-model-only")
     if dtype == "float32":
         remedies.append("pass --dtype bfloat16")
     if is_accelerator:

@@ -1,17 +1,19 @@
 """Gives a model on the Transformers backend its vision tower, if images work with it."""
 
 import math
-import statistics
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
-from stoker.models.transformers.hf_model import describe, load_config
+from transformers import PreTrainedConfig
+from transformers.models.auto import modeling_auto
 
 from stoker.checkpoint.hf_config import Json
 from stoker.checkpoint.hf_processor import HfProcessor
 from stoker.errors import CheckpointError, UsageError
 from stoker.ipc.model_info import ImageSupport
+from stoker.models.transformers.hf_model import describe, load_config, model_class
 from stoker.models.transformers.vision_check import TowerFacts, check_images, image_token_id
 from stoker.models.transformers.vision_tower import HfTower
 from stoker.weights.spec import ModelSpec
@@ -37,7 +39,7 @@ def build_vision(hf_config: Json, spec: ModelSpec, directory: Path, options: Jso
     `options` are the server's mm_processor_kwargs.
     """
     config = load_config(hf_config)
-    if not any("vision" in name or "vit" in name for name in config.sub_configs):
+    if not _is_image_text_model(config):
         return Vision()
     try:
         token_id = image_token_id(config)
@@ -49,9 +51,10 @@ def build_vision(hf_config: Json, spec: ModelSpec, directory: Path, options: Jso
         raise
     except Exception as error:  # The model still takes text, whatever transformers has raised.
         if isinstance(error, CheckpointError):
-            reason = str(error).rstrip(".") + "."
+            reason = f"{str(error)[0].lower()}{str(error)[1:].rstrip('.')}."
         else:
             reason = f"its processor or its tower fails with {describe(error)}"
+        reason = reason.replace(str(directory), "the model's directory")  # Clients see it too.
         return Vision(text_only_reason=f"It is served as text only, because {reason}")
 
     tower = HfTower(config, facts.roots, spec)
@@ -61,6 +64,14 @@ def build_vision(hf_config: Json, spec: ModelSpec, directory: Path, options: Jso
     tower.max_item_tokens = images.max_item_tokens
     tower.activation_bytes = _activation_bytes(tower, facts, images.max_item_values)
     return Vision(tower, images)
+
+
+def _is_image_text_model(config: PreTrainedConfig) -> bool:
+    """Some classes serve text-only checkpoints too, whose configs then have no tower."""
+    name = model_class(config).__name__
+    if name not in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values():
+        return False
+    return bool(config.sub_configs) and getattr(config, "vision_config", True) is not None
 
 
 def _check_options(processor: HfProcessor, options: Json) -> None:
@@ -100,12 +111,14 @@ def _measure_support(
 
 def _activation_bytes(tower: HfTower, facts: TowerFacts, num_values: int) -> int:
     """An estimate of the tower's peak memory, if its layers are those of a transformer."""
-    shapes = [weight.shape for weight in tower.matrices.values()] or [(0, 0)]
-    hidden_size = statistics.mode(columns for _, columns in shapes)
-    mlp_size = max(rows for rows, columns in shapes if columns == hidden_size)
+    # Each layer has one matrix with more columns than rows, which is its MLP's second.
+    shapes = Counter(
+        each.shape for each in tower.matrices.values() if each.shape[0] < each.shape[1]
+    )
+    (hidden_size, mlp_size), num_layers = shapes.most_common(1)[0] if shapes else ((0, 0), 0)
     # An MLP's input and output of its activation, and a few copies of the residual stream.
     floats_per_row = 2 * mlp_size + 8 * hidden_size
     if facts.keeps_hidden_states:
-        floats_per_row += len(shapes) // 4 * hidden_size  # A layer has at least four matrices.
+        floats_per_row += num_layers * hidden_size
     # The inputs are there twice, as they came and as the tower has rearranged them.
     return math.ceil(_FLOAT32_BYTES * num_values * (2 + facts.rows_per_value * floats_per_row))

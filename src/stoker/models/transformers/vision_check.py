@@ -41,6 +41,8 @@ from stoker.weights.spec import ModelSpec
 _IMAGE_SIZES = ((252, 70), (84, 280))
 _FIRST_TEXT_ID = 64  # The small copy's special tokens are below it, or past its text.
 _TOKEN_ID_KEY = re.compile(r".*_token_(id|index)")
+_START_TOKEN_KEY = re.compile(r"(vision|image)_start_token_id")
+_END_TOKEN_KEY = re.compile(r"(vision|image)_end_token_id")
 
 
 class TowerFacts(NamedTuple):
@@ -81,9 +83,14 @@ def check_images(hf_config: Json, processor: HfProcessor, options: Json) -> Towe
     facts = comparison.add_tower(alone[0].image_inputs)
     embeddings = [comparison.encode(each) for each in alone]
 
+    # A chat template writes these if the processor does not, and a model may look for them.
+    before, after = (
+        "" if (token := _find_token(hf_config, key, processor)) in alone[0].text else token
+        for key in (_START_TOKEN_KEY, _END_TOKEN_KEY)
+    )
     problem = ""
     for num_images in (2, 1):
-        template = "One two three" + "{} four" * num_images + " five six."
+        template = "One two three" + f"{before}{{}}{after} four" * num_images + " five six."
         whole = processor(
             template.format(*[processor.marker] * num_images), images[:num_images], options
         )
@@ -115,6 +122,14 @@ def image_token_id(config: PreTrainedConfig) -> int:
     return token_id
 
 
+def _find_token(hf_config: Json, key: re.Pattern[str], processor: HfProcessor) -> str:
+    """The text of the token whose id config.json has under such a key, or else ""."""
+    token_id = next((value for name, value in hf_config.items() if key.fullmatch(name)), None)
+    if not isinstance(token_id, int):
+        return ""
+    return processor.tokenizer.convert_ids_to_tokens(token_id) or ""
+
+
 def _noise(width: int, height: int) -> Image.Image:
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
@@ -137,6 +152,9 @@ class _Comparison:
 
     def add_tower(self, image_inputs: dict[str, Tensor]) -> TowerFacts:
         """Find the weights that encode an image, and load Stoker's tower with them."""
+        owners = (self._hf_model, self._hf_model.base_model)
+        if not any(hasattr(each, "get_image_features") for each in owners):
+            raise CheckpointError("its images do not become embeddings of the prompt")
         with _TowerRecorder() as recorder:
             features = image_features(self._hf_model, image_inputs)
             as_embeddings(features)

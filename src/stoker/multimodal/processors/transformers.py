@@ -106,7 +106,9 @@ class TransformersProcessor(ImageProcessor[bytes]):
         self.default_options = b"{}"
         self._settings = settings
         self._lock = threading.Lock()
-        self._helper = _Helper(settings)
+        self._helper: _Helper | None = None
+        with suppress(OSError):  # Such as too many open files. The first image tries again.
+            self._helper = _Helper(settings)
 
     def parse_options(self, kwargs: dict[str, Any]) -> bytes:
         check_option_names(kwargs, self._settings.support.option_names)
@@ -133,15 +135,20 @@ class TransformersProcessor(ImageProcessor[bytes]):
     def _ask(self, request: HelperRequest) -> HelperReply | None:
         """Send a request, and wait for the reply. None if the helper failed."""
         try:
-            if not self._helper.stop.alive:
-                self._helper = _Helper(self._settings)
-            self._helper.channel.send(request)
-            return self._helper.channel.receive()
+            helper = self._helper = self._helper or _Helper(self._settings)
+        except OSError as error:
+            log.warning("The image helper could not start: %s", error)
+            return None
+        try:
+            helper.channel.send(request)
+            return helper.channel.receive()
         except (ChannelClosed, OSError) as error:
-            self._helper.stop()
-            status = self._helper.process.returncode
+            self._helper = None
+            helper.stop()
+            status = helper.process.returncode
             if status == -signal.SIGPROF:
                 problem = f"takes over {MAX_CPU_SECONDS} CPU seconds to preprocess."
                 return HelperReply(problem=problem)
-            log.warning("The image helper failed (%s), and is replaced", str(error) or status)
+            cause = str(error) or f"exit status {status}"
+            log.warning("The image helper failed (%s), and is replaced", cause)
             return None
