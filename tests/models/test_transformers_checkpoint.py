@@ -14,6 +14,7 @@ from stoker.checkpoint.tensors import read_headers
 from stoker.config import DeviceConfig, ModelConfig
 from stoker.errors import CheckpointError
 from stoker.models.transformers.checkpoint import map_checkpoint, select_declared
+from stoker.models.transformers.small_config import randomize
 from stoker.ops import open_device
 from stoker.ops.reference.quantization import dequantize
 from stoker.weights import loader, reading, views
@@ -22,6 +23,8 @@ from stoker.weights.quantization import estimate_quant_specs, read_quant_config
 from stoker.weights.sharding import ShardSpec
 from stoker.weights.sources import CheckpointSource, DummySource
 from stoker.weights.spec import ModelSpec, ParamScope, TiedHead
+from tests.models.test_families import hf_prompt_logprobs, prompt_logprobs
+from tests.support import oracle
 from tests.support.quantizers import FORMATS, unpacked, write_twins
 
 SIZES = {
@@ -410,3 +413,20 @@ def test_the_estimate_follows_a_list_of_stored_modules(model_type, ignored, decl
         return estimate_quant_specs(read_quant_config(tmp_path, hf_config), spec).keys()
 
     assert estimate() - estimate(ignore=[ignored]) == {f"{declared}.weight"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        ("mixtral", "gptq-reordered"),
+        pytest.param("sarvam_moe", "awq", marks=pytest.mark.full),
+        pytest.param("sarvam_moe", "fp8-block", marks=pytest.mark.full),
+    ],
+)
+def test_a_quantized_model_computes_what_its_dequantized_weights_do(model_type, name, tmp_path):
+    model = create(model_type)
+    randomize(model, seed=0)
+    quantized, floats = write_twins(save(model, tmp_path / "source"), tmp_path, name, only=LINEARS)
+    ids = oracle.random_ids(40, seed=1, below=SIZES["vocab_size"])
+    found = prompt_logprobs(quantized, ids, dtype="float32", threads=1)
+    assert (found - hf_prompt_logprobs(floats, ids)).abs().max() < 1e-4
