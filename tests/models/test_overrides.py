@@ -4,6 +4,7 @@ import pytest
 
 from stoker.checkpoint.dtype import choose_dtype
 from stoker.checkpoint.hf_config import parse_config, read_hf_config
+from stoker.checkpoint.overrides import apply_overrides
 from stoker.config import Config, ModelConfig
 from stoker.errors import UsageError
 from stoker.models.families import gemma3, qwen3_moe
@@ -161,3 +162,31 @@ def test_the_dtype_is_overridden_under_either_name(tmp_path, stored, given, nest
     hf_config = overridden(tmp_path, config, overrides)
     chosen = choose_dtype(hf_config, ModelConfig(name="m"), tmp_path, accelerator=False)
     assert chosen.dtype == "float32"
+
+
+SLIDING_ROPE = {"rope_type": "default", "rope_theta": 500000.0}
+ROPES_BY_LAYER_TYPE = {
+    "model_type": "gemma4_text",
+    "rope_parameters": {
+        "full_attention": LINEAR | {"rope_theta": 1e6},
+        "sliding_attention": SLIDING_ROPE,
+    },
+}
+FLAT_ROPE = {"model_type": "olmo3", "rope_theta": 1e6, "rope_scaling": LINEAR}
+
+
+@pytest.mark.parametrize(
+    ("stored", "overrides", "changes"),
+    [
+        (ROPES_BY_LAYER_TYPE, {"rope_theta": 7.0}, {"rope_theta": 7.0}),
+        (ROPES_BY_LAYER_TYPE, {"rope_scaling": {"factor": 4.0}}, {"factor": 4.0}),
+        (FLAT_ROPE, {"rope_parameters": {"full_attention": {"factor": 4.0}}}, {"factor": 4.0}),
+    ],
+)
+def test_transformers_gets_a_rope_override_for_full_attention(stored, overrides, changes):
+    from stoker.models.transformers.hf_model import load_config
+
+    assert load_config(apply_overrides(stored, overrides)).rope_parameters == {
+        "full_attention": LINEAR | {"rope_theta": 1e6} | changes,
+        "sliding_attention": SLIDING_ROPE,
+    }

@@ -14,7 +14,7 @@ from stoker.checkpoint.tensors import read_headers
 from stoker.config import DeviceConfig, ModelConfig
 from stoker.errors import CheckpointError
 from stoker.models.transformers.checkpoint import map_checkpoint, select_declared
-from stoker.models.transformers.small_config import randomize
+from stoker.models.transformers.random_model import randomize
 from stoker.ops import open_device
 from stoker.ops.reference.quantization import dequantize
 from stoker.weights import loader, reading, views

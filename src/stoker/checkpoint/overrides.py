@@ -66,6 +66,9 @@ def _merge(config: Json, overrides: Json, outer: Json | None = None) -> Json:
         return merged
     if str((outer or config).get("model_type")).startswith("gemma3"):
         return merged | _override_gemma3_ropes(config, overrides)
+    if any(map(_is_by_layer_type, mappings)):
+        merged.pop("rope_scaling", None)  # Even a null would replace transformers' rope_parameters.
+        return merged | {"rope_parameters": _override_ropes_by_layer_type(config, overrides)}
     return merged | _override_rope(config, overrides)
 
 
@@ -81,6 +84,38 @@ def _override_rope(config: Json, overrides: Json) -> Json:
     if length_key in config and any(length_key in each for each in updates if each):
         changes[length_key] = rope.get(length_key)  # The top-level key would win otherwise.
     return changes
+
+
+def _is_by_layer_type(mapping: Json | None) -> bool:
+    """Whether a RoPE mapping holds a mapping for each type of layer."""
+    values = (mapping or {}).values()
+    return any(values) and all(isinstance(each, dict | None) for each in values)
+
+
+def _override_ropes_by_layer_type(config: Json, overrides: Json) -> Json:
+    """The overridden rope_parameters of a model that has them for each type of layer.
+
+    A setting that names no type is for full attention. If the model has no such type, that setting
+    stays at the top, where the model's own check of the overrides refuses it.
+    """
+
+    def split(mapping: Json | None) -> Json:
+        return mapping if mapping and _is_by_layer_type(mapping) else {"full_attention": mapping}
+
+    ropes = dict(split(config.get("rope_parameters")))
+    if scaling := config.get("rope_scaling"):
+        ropes |= {
+            key: (ropes.get(key) or {}) | (rope or {}) for key, rope in split(scaling).items()
+        }
+    given = [overrides[key] for key in ROPE_MAPPINGS if key in overrides]
+    if trained := _select_keys(overrides, _TRAINED_ROPE_KEYS):
+        given.insert(0, trained)
+    for mapping in given:
+        if not (_is_by_layer_type(mapping) or "full_attention" in ropes):
+            return ropes | (mapping or {"rope_type": "default"})
+        for layer_type, rope in split(mapping).items():
+            ropes[layer_type] = _patch_rope(ropes.get(layer_type) or {}, [rope])
+    return ropes
 
 
 def _override_gemma3_ropes(config: Json, overrides: Json) -> Json:

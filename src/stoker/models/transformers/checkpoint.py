@@ -80,6 +80,7 @@ class _Converter(CheckpointConverter):
     def __init__(self, hf_model: PreTrainedModel, transposed: set[str]) -> None:
         self.hf_model = hf_model
         self.parameters = hf_model.state_dict(keep_vars=True)
+        self._modules = dict(hf_model.named_modules(remove_duplicate=False))
         self._transposed = transposed
         self._saved_names: dict[str, list[list[str]]] = {}
 
@@ -111,7 +112,7 @@ class _Converter(CheckpointConverter):
         if name in self.parameters or not match:
             return _Location(name, name in self._transposed)
         module, expert, projection = match.groups()
-        experts = self.hf_model.get_submodule(module)
+        experts = self._modules[module]
         is_transposed = name in self._transposed or getattr(experts, "is_transposed", False)
         if projection == "down" or f"{module}.gate_up_proj" not in self.parameters:
             return _Location(f"{module}.{projection}_proj", is_transposed, int(expert))
@@ -122,7 +123,7 @@ class _Converter(CheckpointConverter):
         """Whether a weight is half of a gate_up_proj whose gate and up outputs alternate."""
         if location.half is None:
             return False
-        experts = self.hf_model.get_submodule(location.parameter.rpartition(".")[0])
+        experts = self._modules[location.parameter.rpartition(".")[0]]
         return not getattr(experts, "is_concatenated", True)
 
     @cached_property
@@ -242,7 +243,8 @@ class _ConvertedTensors(ConvertedTensors):
         whole = self._views.get(location.parameter)
         is_converted = whole is not None or location.parameter in self._failures
         is_one_by_one = location.expert is not None and f".{location.expert}." in expected_name
-        if not view and (not is_converted or (is_one_by_one and self._lacks(expected_name))):
+        is_absent = not is_converted or (is_one_by_one and expected_name not in self._stored)
+        if not view and is_absent:
             mismatches.missing.append(expected_name)
         elif location.parameter in self._failures:
             mismatches.misshapen.append(self._failures[location.parameter])
@@ -252,9 +254,6 @@ class _ConvertedTensors(ConvertedTensors):
         elif view:
             mismatches.misshapen.append(_describe_shape(view, shape))
         return None
-
-    def _lacks(self, stored_name: str) -> bool:
-        return stored_name not in self._stored
 
     def _find_tied(self, name: str) -> TensorView | None:
         for tied_name in self._model.tied_names(name):
@@ -333,7 +332,9 @@ class _ConvertedTensors(ConvertedTensors):
 
         def count_unknown_parts(candidate: str) -> int:
             parts = [*_parent_modules(candidate), candidate]
-            return sum(self._lacks(each) and each not in self._stored_modules for each in parts)
+            return sum(
+                each not in self._stored and each not in self._stored_modules for each in parts
+            )
 
         return min([*self._model.stored_names(name), name], key=count_unknown_parts)
 
