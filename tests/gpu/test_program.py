@@ -114,16 +114,16 @@ def test_rows_share_bounded_scratch_memory(ops, monkeypatch):
     assert torch.equal(*run(ops, program, inputs), *expected)
 
 
-def test_layers_that_differ_only_in_constants_share_a_kernel_and_indices(ops):
-    def layer(scale):
+def test_layers_that_differ_only_in_constants_and_columns_share_a_kernel(ops):
+    def layer(scale, start):
         b = Builder()
-        b.store(b.apply(Opcode.MUL, b.load(0, 4)[[3, 1, 0, 2]], scale), torch.float32)
+        b.store(b.apply(Opcode.MUL, b.load(0, 4, start)[[3, 1, 0, 2]], scale), torch.float32)
         return ops.ops.compile_program(b.build())
 
-    first, second = layer(0.5), layer(0.25)
+    first, second = layer(0.5, 0), layer(0.25, 2)
     assert first.kernel is second.kernel
     assert first.indices is second.indices
-    x = ops.to_device(torch.tensor([[4.0, 8, 12, 16]]))
+    x = ops.to_device(torch.tensor([[0.0, 0, 4, 8, 12, 16]]))
     assert ops.ops.run_program(second, [x], 1)[0].tolist() == [[4, 2, 1, 3]]
 
 

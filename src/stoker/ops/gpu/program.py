@@ -29,7 +29,7 @@ class CompiledProgram(NamedTuple):
     indices: Tensor | None
     input_widths: Sequence[int]  # The least.
     outputs: Sequence[tuple[int, torch.dtype]]
-    input_numbers: list[int]
+    first_columns: dict[int, int]
     scratch_size: int
     num_warps: int
     max_column_splits: int
@@ -47,7 +47,7 @@ class GpuProgram(GpuBase, ProgramOps):
             indices=self._upload_once(source.indices),
             input_widths=input_widths,
             outputs=program.outputs,
-            input_numbers=source.input_numbers,
+            first_columns=source.first_columns,
             scratch_size=source.scratch_size,
             num_warps=source.num_warps,
             max_column_splits=source.max_column_splits,
@@ -68,11 +68,11 @@ class GpuProgram(GpuBase, ProgramOps):
         if program.scratch_size:
             scratch = torch.empty(*grid, program.scratch_size, dtype=torch.float32, device=device)
         arguments: list[Tensor | int] = []
-        for number in program.input_numbers:
+        for number, first_column in program.first_columns.items():
             x = inputs[number]
             if x.shape[0] not in (1, num_rows) or x.shape[1] < program.input_widths[number]:
                 raise ValueError(f"Input {number} of a row program is too small: {list(x.shape)}.")
-            arguments += [x, row_stride(x), len(x) - 1]
+            arguments += [x, first_column, row_stride(x), len(x) - 1]
         # With fused multiply-adds, a value that two loops both compute could round differently.
         self.launch(
             program.kernel, grid,

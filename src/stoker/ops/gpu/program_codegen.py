@@ -2,7 +2,8 @@
 
 A kernel instance takes one row at a time. It runs a loop for each result that the plan keeps in
 scratch memory, and one for each output, with a barrier before a loop that reads what an earlier one
-wrote. Constants and index arrays are arguments, so layers that differ only in them share a kernel.
+wrote. Constants, index arrays and each input's first column are arguments, so layers that differ
+only in them share a kernel.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.ops.gpu.base import next_power_of_2
-from stoker.ops.gpu.program_plan import ALIGNMENT, Layout, Read, is_elementwise, plan_program
+from stoker.ops.gpu.program_plan import (
+    ALIGNMENT,
+    Layout,
+    PlannedOperand,
+    Read,
+    Selection,
+    is_elementwise,
+    plan_program,
+)
 from stoker.ops.interface.program import Opcode, RowProgram, Strided
 
 KERNEL_NAME = "row_program"
@@ -47,13 +56,13 @@ _EXPRESSIONS = {
 class KernelSource(NamedTuple):
     """A kernel's source, and what a launch of it needs.
 
-    Its arguments are `x, x_stride, x_last_row` for each of `input_numbers`, the outputs, and then
-    `constants, indices, scratch, num_rows`. The grid's first axis divides the rows. Its second
+    Its arguments are `x, x_first_column, x_stride, x_last_row` for each input, the outputs, and
+    then `constants, indices, scratch, num_rows`. The grid's first axis divides the rows. Its second
     divides the outputs' columns, and each instance along it fills its own scratch memory.
     """
 
     text: str
-    input_numbers: list[int]
+    first_columns: dict[int, int]  # By the numbers of the inputs that it takes, in its order.
     constants: np.ndarray
     indices: np.ndarray
     scratch_size: int  # In float32 values, for each instance.
@@ -81,7 +90,7 @@ class _Generator:
         self._lines: list[str] = []
         self._depth = 2
         self._num_variables = 0
-        self._input_numbers: set[int] = set()
+        self._first_columns = _first_columns(program)
         self._constants: list[float] = []
         self._indices = np.zeros(0, np.int32)
         self._index_offsets: dict[bytes, int] = {}
@@ -104,7 +113,7 @@ class _Generator:
         block = _block_size(max(widest_output, scratch_work))
         return KernelSource(
             text="\n".join([*self._header(), *self._lines, ""]),
-            input_numbers=sorted(self._input_numbers),
+            first_columns=self._first_columns,
             constants=np.array(self._constants, np.float32),
             indices=self._indices,
             scratch_size=plan.scratch_size,
@@ -113,8 +122,8 @@ class _Generator:
         )
 
     def _header(self) -> list[str]:
-        inputs = [f"x{number}" for number in sorted(self._input_numbers)]
-        arguments = [f"{x}, {x}_stride, {x}_last_row" for x in inputs]
+        inputs = [f"x{number}" for number in self._first_columns]
+        arguments = [f"{x}, {x}_first_column, {x}_stride, {x}_last_row" for x in inputs]
         arguments += [f"y{number}" for number in range(len(self._program.outputs))]
         arguments += ["constants", "indices", "scratch", "num_rows"]
         counts = [*(f"{x}_last_row" for x in inputs), "num_rows"]
@@ -129,7 +138,8 @@ class _Generator:
             ]
         lines += ["    for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):"]
         lines += [
-            f"        {x}_row = row_start({x}, {x}_stride, {x}_last_row, row)" for x in inputs
+            f"        {x}_row = row_start({x} + {x}_first_column, {x}_stride, {x}_last_row, row)"
+            for x in inputs
         ]
         return lines
 
@@ -211,8 +221,8 @@ class _Generator:
         operands = self._plan.operands[number]
         if opcode is Opcode.LOAD:
             assert isinstance(first, Strided)
-            self._input_numbers.add(argument)
-            return self._load(f"x{argument}_row + {first.start}", index, ".to(tl.float32)")
+            start = first.start - self._first_columns[argument]
+            return self._load(f"x{argument}_row + {start}", index, ".to(tl.float32)")
         if opcode is Opcode.COPY:
             return self._read(operands[0], index)
         if opcode is Opcode.REDUCE_SUM:
@@ -223,21 +233,22 @@ class _Generator:
             clamped = _Index(self._assign(f"to_index({self._read(operands[0], index)}, {count})"))
             if opcode is Opcode.TAKE:
                 return self._read(operands[1], clamped)
-            self._input_numbers.add(argument)
             return self._load(f"x{argument}", clamped, ".to(tl.float32)")
         values = [self._read(operand, index) for operand in operands]
         return self._assign(_EXPRESSIONS[opcode].format(*values))
 
-    def _read(self, operand: Read | float, index: _Index) -> str:
+    def _read(self, operand: PlannedOperand, index: _Index) -> str:
         """An operand's values at these positions."""
+        if isinstance(operand, Selection):
+            choice = self._locate(operand.choices, index).code
+            value, *others = (self._read(read, index) for read in operand.reads)
+            for number, other in enumerate(others, 1):
+                value = self._assign(f"tl.where({choice} == {number}, {other}, {value})")
+            return value
         if not isinstance(operand, Read):
             self._constants.append(operand)
             return self._assign(f"tl.load(constants + {len(self._constants) - 1})")
-        writer, positions = operand
-        if isinstance(positions, Layout):
-            index = self._apply_layout(positions, index)
-        else:
-            index = _Index(self._load(f"indices + {self._place_indices(positions)}", index))
+        writer, index = operand.writer, self._locate(operand.positions, index)
         if writer is None:
             self._needs_barrier |= bool(self._written_since_barrier)
             return self._load("scratch", index)
@@ -247,6 +258,12 @@ class _Generator:
         if (writer, index) not in self._values:
             self._values[writer, index] = self._compute(writer, index)
         return self._values[writer, index]
+
+    def _locate(self, positions: Layout | np.ndarray, index: _Index) -> _Index:
+        """The entries of `positions` at `index`."""
+        if isinstance(positions, Layout):
+            return self._apply_layout(positions, index)
+        return _Index(self._load(f"indices + {self._place_indices(positions)}", index))
 
     def _apply_layout(self, layout: Layout, index: _Index) -> _Index:
         terms, inner_size = [], 1
@@ -295,6 +312,18 @@ class _Generator:
 
     def _write(self, line: str) -> None:
         self._lines.append("    " * self._depth + line)
+
+
+def _first_columns(program: RowProgram) -> dict[int, int]:
+    """The first column that the program loads of each input. That of a LOOKUP's table is 0."""
+    columns: dict[int, int] = {}
+    for opcode, _, _, (first, *_), argument, _ in program.instructions:
+        if opcode is Opcode.LOOKUP:
+            columns[argument] = 0
+        elif opcode is Opcode.LOAD:
+            assert isinstance(first, Strided)
+            columns[argument] = min(first.start, columns.get(argument, first.start))
+    return columns
 
 
 def _block_size(size: int) -> int:

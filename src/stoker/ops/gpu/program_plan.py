@@ -18,6 +18,8 @@ MAX_UNROLLED_SUM = 16  # A sum of so few values, such as a token's experts, is a
 # A result that has several readers is computed again for each, if it takes at most this many
 # instructions. Without a limit, a kernel's code could grow exponentially.
 MAX_RECOMPUTED = 12
+# An operand with so few writers, such as RoPE's two halves, is computed by each and then selected.
+MAX_SELECTED = 3
 ALIGNMENT = 16  # In values. It lets Triton use vector loads and stores.
 
 
@@ -35,10 +37,20 @@ class Read(NamedTuple):
     positions: Layout | np.ndarray
 
 
+class Selection(NamedTuple):
+    """An operand whose every value comes from one of several reads."""
+
+    choices: Layout | np.ndarray  # For each value, the index of its read.
+    reads: list[Read]
+
+
+PlannedOperand = Read | Selection | float
+
+
 class ProgramPlan(NamedTuple):
     """A program's data flow. Instructions go by their numbers."""
 
-    operands: list[list[Read | float]]  # A TAKE's table follows its index. A LOAD has none.
+    operands: list[list[PlannedOperand]]  # A TAKE's table follows its index. A LOAD has none.
     scratch_offsets: dict[int, int]  # Of the results that are kept there.
     scratch_size: int  # In float32 values, for one row.
 
@@ -48,11 +60,7 @@ class _Origin(NamedTuple):
 
     writers: np.ndarray
     positions: np.ndarray
-
-    @property
-    def only_writer(self) -> int | None:
-        first = int(self.writers[0])
-        return first if (self.writers == first).all() else None
+    distinct_writers: list[int]  # In ascending order.
 
 
 def plan_program(program: RowProgram) -> ProgramPlan:
@@ -65,12 +73,16 @@ def plan_program(program: RowProgram) -> ProgramPlan:
         scratch_size += round_up(instructions[number].size, ALIGNMENT)
     offsets = np.array([scratch_offsets.get(number, 0) for number in range(len(instructions))])
 
-    def locate(origin: _Origin | float) -> Read | float:
+    def locate(origin: _Origin | float) -> PlannedOperand:
         if not isinstance(origin, _Origin):
             return origin
-        if (writer := origin.only_writer) is not None:
-            return Read(writer, _find_layout(origin.positions))
-        return Read(None, _find_layout(offsets[origin.writers] + origin.positions))
+        writers, positions, distinct = origin
+        if len(distinct) == 1:
+            return Read(distinct[0], _find_layout(positions))
+        if all(writer in scratch_offsets for writer in distinct):
+            return Read(None, _find_layout(offsets[writers] + positions))
+        reads = [Read(w, _find_layout(np.where(writers == w, positions, 0))) for w in distinct]
+        return Selection(_find_layout(np.searchsorted(distinct, writers)), reads)
 
     operands = [[locate(origin) for origin in each] for each in origins]
     return ProgramPlan(operands, scratch_offsets, scratch_size)
@@ -92,7 +104,8 @@ def _trace_operands(program: RowProgram) -> list[list[_Origin | float]]:
         if isinstance(operand, Strided):
             operand = operand.start + operand.stride * np.arange(size if operand.stride else 1)
         if isinstance(operand, np.ndarray):
-            return _Origin(writers[operand], positions[operand])
+            (distinct,) = np.bincount(writers[operand]).nonzero()
+            return _Origin(writers[operand], positions[operand], distinct.tolist())
         return operand
 
     origins = []
@@ -120,13 +133,13 @@ def _choose_scratch_results(program: RowProgram, origins: list[list[_Origin | fl
         for origin in each:
             if not isinstance(origin, _Origin):
                 continue
-            writer = origin.only_writer
-            if writer is None:
-                chosen.update(np.unique(origin.writers).tolist())
+            if len(origin.distinct_writers) > MAX_SELECTED:
+                chosen.update(origin.distinct_writers)
                 continue
-            sources[-1].append(writer)
-            if _is_costly_broadcast(instructions[writer], origin.positions):
-                chosen.add(writer)
+            for writer in origin.distinct_writers:
+                sources[-1].append(writer)
+                if _is_costly_broadcast(instructions[writer], origin.positions):
+                    chosen.add(writer)
 
     num_readers = Counter(writer for writers in sources for writer in writers)
     costs: list[int] = []
@@ -146,8 +159,9 @@ def _is_costly_broadcast(writer: Instruction, positions: np.ndarray) -> bool:
 
     A single value is cheap, since a thread computes it once for all its lanes.
     """
-    is_single = (positions == positions[0]).all()
-    return writer.opcode is not Opcode.LOAD and len(positions) > writer.size and not is_single
+    if writer.opcode is Opcode.LOAD or (positions == positions[0]).all():
+        return False
+    return len(positions) > MAX_SELECTED * writer.size
 
 
 def _find_layout(positions: np.ndarray) -> Layout | np.ndarray:
