@@ -21,6 +21,7 @@ import triton
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from stoker import models
 from stoker.ipc.engine_messages import Array, MultiModalItem
 from stoker.ops.gpu.base import COMPILE_OPTIONS
 from stoker.ops.interface import LogprobRequest, SamplingMetadata, TokenTable
@@ -29,6 +30,7 @@ from tests.support import meta_device
 # For sm_80 the limit is that of sm_86 and sm_89, which run the same code with less.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 MATMUL_KERNELS = ("matmul", "paged_attention", "mla_attention", "indexer_scores")
+SINE_STACK_BYTES = 32
 LAYERS = 6  # Enough for every kind.
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -63,7 +65,9 @@ def usage(kernel: Any) -> Usage:
         kernel.name in MATMUL_KERNELS and next(iter(kernel.src.signature.values())) != "*fp32"
     )
     fast = bool(re.search(r"\b(wg)?mma\.", kernel.asm["ptx"])) if multiplies else None
-    return Usage(counts["REG"], counts["STACK"], kernel.metadata.shared, fast)
+    # Libdevice's sine and cosine may keep an array on the stack, for huge arguments.
+    spilled = counts["STACK"] - SINE_STACK_BYTES * ("__local_depot" in kernel.asm["ptx"])
+    return Usage(counts["REG"], max(0, spilled), kernel.metadata.shared, fast)
 
 
 def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[Any]]:
@@ -73,9 +77,11 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
         json.loads((directory / "config.json").read_text()),
     )
     text = description.get("text_config", description)
-    cut = {"num_hidden_layers": min(LAYERS, text["num_hidden_layers"])}
+    cut = {}  # The Transformers backend keeps all layers, since configs list their kinds freely.
+    if models.is_native(description, "auto"):
+        cut["num_hidden_layers"] = min(LAYERS, text["num_hidden_layers"])
     overrides = options.pop("overrides", {}) | (
-        cut if text is description else {"text_config": cut}
+        cut if text is description or not cut else {"text_config": cut}
     )
     setup = meta_device.prepare_on_meta(
         directory, capability=arch, hf_overrides=overrides, **options

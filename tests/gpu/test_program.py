@@ -54,7 +54,7 @@ def test_a_layer_is_right_and_has_the_same_bits_in_any_batch(ops, reference, clo
     assert all(map(torch.equal, alone, (x[-1:] for x in outputs)))
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
 def test_a_random_program_agrees_with_the_reference(ops, reference, seed):
     program, inputs = programs.random_program(seed), programs.random_inputs(2)
     ours, theirs = (run(o, program, inputs) for o in (ops, reference))

@@ -36,6 +36,9 @@ class AttentionConfig(NamedTuple):
     num_stages: int
 
 
+_WIDE_HEADS = AttentionConfig(16, 16, 8, 2)  # Heads of 512 in 99 KiB of shared memory.
+
+
 class GpuAttention(GpuBase, ReferenceAttention):
     """Each operation writes the step's keys to the KV cache first, and reads only from there."""
 
@@ -196,6 +199,8 @@ class GpuAttention(GpuBase, ReferenceAttention):
         self, max_block_m: int, block_d: int, dtype: torch.dtype, cache: PagedCache
     ) -> AttentionConfig:
         """The largest tile, of at most `max_block_m` rows, that spills no register."""
+        if block_d > 256 and self.device.compute_capability != HOPPER:
+            return _WIDE_HEADS._replace(num_stages=1) if dtype == torch.float32 else _WIDE_HEADS
         is_fp8 = cache.data.itemsize == 1
         block_m, block_n, num_stages = max_block_m, 32, 3
         max_acc_for_4_warps = 64 * 128
