@@ -2,18 +2,19 @@
 
 import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from stoker.checkpoint.hf_config import Json
 from stoker.errors import CheckpointError
 from stoker.models.compare import match_parameters
 from stoker.models.transformers import hf_model
+from stoker.models.transformers.checkpoint import select_declared
 from stoker.verify.checkpoint import Checkpoint, transformers_errors
 from stoker.verify.dequantize import read_dequantized
 from stoker.verify.engine_run import Sample
@@ -53,7 +54,7 @@ def load_model(checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:
             attn_implementation="eager",
             experts_implementation="eager",
             # Given one, transformers does not look for a checkpoint's custom_generate code.
-            generation_config=transformers.GenerationConfig(),
+            generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
             trust_remote_code=False,
             use_kernels=False,
             use_safetensors=True,
@@ -71,25 +72,17 @@ def load_model(checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:
 
 def find_matrices(model: PreTrainedModel, spec: ModelSpec) -> dict[str, Tensor]:
     """For each matrix that Stoker declares, a view of transformers' as [outputs, inputs]."""
-    names = match_parameters(model, spec)
-    experts: dict[str, Tensor] = {}
-    for name, _ in model.named_parameters():
-        if match := re.fullmatch(r"(.*)\.((?:gate_up|up|down)_proj)", name):
-            experts |= _split_experts(match[1], model.get_submodule(match[1]), match[2])
-    matrices = {}
-    for weight in spec.matrices:
-        for name, shape in weight.parts.items():
-            aliases = spec.weight_map.stored_names(name)
-            matrix = next((experts[alias] for alias in aliases if alias in experts), None)
-            if name in names:
-                matrix = model.get_parameter(names[name])
-                is_transposed = isinstance(
-                    model.get_submodule(names[name].rpartition(".")[0]), Conv1D
-                )
-                matrix = matrix.T if is_transposed else matrix.view(len(matrix), -1)
-            if matrix is not None and matrix.shape == shape:
-                matrices[name] = matrix
-    return matrices
+    parameters = model.state_dict()
+    shapes = {name: shape for weight in spec.matrices for name, shape in weight.parts.items()}
+    if spec.weight_map.converter:  # The Transformers backend knows where each of them is.
+        views = {name: select_declared(spec, parameters, name) for name in shapes}
+    else:
+        views = {name: parameters[own] for name, own in match_parameters(model, spec).items()}
+        experts = dict(_split_experts(parameters))
+        for name in shapes:
+            for alias in experts.keys() & spec.weight_map.stored_names(name):
+                views[name] = experts[alias]
+    return {name: view for name, view in views.items() if view.shape == shapes.get(name)}
 
 
 def measure(
@@ -101,7 +94,7 @@ def measure(
         if measurements and (tail := measurements[-1].tail_for(sample)):
             measurements.append(tail)
             continue
-        inputs = _make_inputs(model, sample, image_inputs)
+        inputs = _make_inputs(model, noise, sample, image_inputs)
         with transformers_errors(f"run the {sample.prompt.name} prompt"), torch.inference_mode():
             exact, best = _compute_logprobs(model, inputs, sample)
             with noise.applied_to(model):
@@ -120,7 +113,7 @@ def measure_near_ties(
 ) -> Measurement:
     """Add to a measurement the logprobs with the noise and with every near tie flipped."""
     sample = measurement.sample
-    inputs = _make_inputs(model, sample, image_inputs)
+    inputs = _make_inputs(model, noise, sample, image_inputs)
     near_ties = NearTies()
     with transformers_errors(f"run the {sample.prompt.name} prompt"), torch.inference_mode():
         with near_ties:
@@ -145,21 +138,21 @@ def _load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     return hf_model.load_config(hf_config)
 
 
-def _split_experts(prefix: str, module: nn.Module, name: str) -> dict[str, Tensor]:
-    stacked = module.get_parameter(name)
-    if getattr(module, "is_transposed", False):
-        stacked = stacked.mT
-    projections = name.removesuffix("_proj").split("_")
-    return {
-        f"{prefix}.{expert}.{projection}_proj.weight": rows
-        for expert, matrix in enumerate(stacked)
-        for projection, rows in zip(projections, matrix.chunk(len(projections)), strict=True)
-    }
+def _split_experts(parameters: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each expert's matrices, under the names that a native family declares."""
+    for name, stacked in parameters.items():
+        if match := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name):
+            projections = match[2].split("_")
+            for expert, matrix in enumerate(stacked):
+                for projection, rows in zip(
+                    projections, matrix.chunk(len(projections)), strict=True
+                ):
+                    yield f"{match[1]}.{expert}.{projection}_proj.weight", rows
 
 
 def _make_inputs(
-    model: PreTrainedModel, sample: Sample, image_inputs: dict[str, Tensor]
-) -> dict[str, Tensor]:
+    model: PreTrainedModel, noise: Noise, sample: Sample, image_inputs: dict[str, Tensor]
+) -> dict[str, Any]:
     inputs = {}
     if sample.prompt.image:
         num_fed = len(sample.generated_ids) - 1
@@ -168,14 +161,15 @@ def _make_inputs(
                 tensor = nn.functional.pad(tensor, (0, num_fed), value=name == "attention_mask")
             inputs[name] = tensor
     inputs["input_ids"] = torch.tensor([sample.token_ids[:-1]])
-    return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    on_device = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    return {"use_cache": noise.has_kv_cache, **on_device}
 
 
 def _compute_logprobs(
-    model: PreTrainedModel, inputs: dict[str, Tensor], sample: Sample
+    model: PreTrainedModel, inputs: dict[str, Any], sample: Sample
 ) -> tuple[Tensor, Tensor]:
     """The logprobs of the compared tokens, and the highest logprob at each of their positions."""
-    logits = model(**inputs, use_cache=True).logits[0, sample.first_position - 1 :]
+    logits = model(**inputs).logits[0, sample.first_position - 1 :]
     ids = compared_ids(sample).to(logits.device)
     compared, best = [], []
     for rows, row_ids in zip(logits.split(_LOGITS_ROWS), ids.split(_LOGITS_ROWS), strict=True):

@@ -83,7 +83,7 @@ class ReferenceText:
         try:
             with transformers_errors("load the image processor"):
                 # Stoker resizes with Pillow, and torchvision would give other pixels.
-                return transformers.AutoProcessor.from_pretrained(
+                return transformers.AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
                     directory, trust_remote_code=False, backend="pil"
                 )
         except StokerError as error:

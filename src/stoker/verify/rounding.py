@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import Cache
 
-from stoker.config import CacheDtype
+from stoker.config import CacheDtype, WeightFormat
 from stoker.models.recording import is_experts
 from stoker.ops.cpu import CpuOps
 from stoker.ops.interface import MatrixFormat
+from stoker.ops.interface.kv_cache import StateSpec
 from stoker.ops.interface.quantization import QUANT_BLOCK
 from stoker.ops.reference import fp8
 from stoker.ops.reference.quantization import dequantize, online_quant_spec, quantize
@@ -55,7 +56,7 @@ def round_weights(spec: ModelSpec, matrices: Mapping[str, Tensor]) -> list[Diffe
             continue
         original = matrix.cpu().contiguous()
         if isinstance(spec.ops, CpuOps):
-            stored = _pack_and_read(spec.ops, original, MatrixFormat(*matrix.shape, weight_format))
+            stored = _pack_and_read(spec.ops, original, weight_format)
         else:
             stored = dequantize(quantize(original, quant_spec))
         error = (stored - original).norm()
@@ -75,7 +76,7 @@ def round_to_integers(x: Tensor, bits: int, group_size: int) -> Tensor:
     """Round to signed integers, with a scale for each group along the last dimension."""
     width = x.shape[-1]
     groups = nn.functional.pad(x, (0, -width % group_size)).unflatten(-1, (-1, group_size))
-    steps = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
+    steps: Tensor = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
     return ((groups / steps).nan_to_num().round() * steps).flatten(-2)[..., :width]
 
 
@@ -95,6 +96,7 @@ class Noise(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.has_top_k = False  # Whether the model was seen to select experts or keys.
+        self.has_kv_cache = not all(isinstance(each.spec, StateSpec) for each in spec.caches)
         self._cache_dtype = cache_dtype
         self._activation_dtype = spec.ops.activation_dtype(spec.dtype)
         # By the address of a matrix, which is how a matmul's arguments are recognized.
@@ -124,7 +126,7 @@ class Noise(TorchFunctionMode):
             texts.append(f"activations to {str(self._activation_dtype).removeprefix('torch.')}")
         elif formats := sorted(self._input_formats - {"float32"}):
             texts.append(f"matmul inputs to {' or '.join(formats)}")
-        if self._cache_dtype != "float32":
+        if self.has_kv_cache and self._cache_dtype != "float32":
             texts.append(f"keys and values to {self._cache_dtype}")
         return texts or [
             f"off the last {FLOAT32_NOISY_BITS} bits of matmul inputs, as adding in another order "
@@ -133,7 +135,7 @@ class Noise(TorchFunctionMode):
 
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[None]:
-        """Round in the model's forward passes. They must use a KV cache."""
+        """Round in the model's forward passes. Keys and values are rounded under `use_cache`."""
         self.has_top_k |= any(map(is_experts, model.modules()))
         with ExitStack() as stack:
             for name in _CACHE_UPDATES.keys() & vars(Cache):
@@ -229,8 +231,8 @@ def _round(number_format: str, x: Tensor) -> Tensor:
     return x.to(getattr(torch, number_format)).float()
 
 
-def _pack_and_read(ops: CpuOps, rows: Tensor, matrix_format: MatrixFormat) -> Tensor:
+def _pack_and_read(ops: CpuOps, rows: Tensor, weight_format: WeightFormat) -> Tensor:
     """Quantize rows with the CPU kernels, and read them back as floats."""
-    (matrix,) = ops.allocate_matrices([matrix_format])
+    (matrix,) = ops.allocate_matrices([MatrixFormat(len(rows), rows.shape[1], weight_format)])
     ops.load_rows(matrix, 0, rows)
     return ops.embed(matrix, torch.arange(len(rows), dtype=torch.int32))

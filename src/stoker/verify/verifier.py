@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torch
 import transformers
 from transformers import PreTrainedModel
 
@@ -30,8 +31,8 @@ _MAX_CHANGES_SHOWN = 5
 
 def verify(job: Job, scratch: Path) -> Report:
     """Compare Stoker with transformers. `scratch` is an empty directory for large files."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    torch.backends.cudnn.allow_tf32 = False  # By default a GPU's float32 convolutions round.
     return _Verifier(job).run(scratch)
 
 
