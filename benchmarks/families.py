@@ -218,7 +218,6 @@ def warm_up() -> None:
     """Run one family here. transformers imports much at first use, which each fork would repeat."""
     with tempfile.TemporaryDirectory() as directory:
         run_family({"model_type": "gpt2", "n_layer": 1}, "transformers", Path(directory))
-    gc.freeze()
 
 
 def format_list(results: dict[str, Result]) -> str:
@@ -260,11 +259,13 @@ def main() -> None:
     if args.configs:
         cases = {path.parent.name: json.loads(path.read_bytes()) for path in args.configs}
     warm_up()
+    gc.freeze()  # Or each fork's collections would walk, and copy, all of torch.
     results = {}
     for name, hf_config in cases.items():
         if not args.names or any(re.fullmatch(pattern, name) for pattern in args.names):
             result = results[name] = run_in_fork(hf_config, args.model_impl)
             print(f"{name}: {result.verdict} {result.detail}", file=sys.stderr, flush=True)
+    gc.unfreeze()
     if not results:
         parser.error("no family has such a name")
     print(format_list(results))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.clip import modeling_clip
 from transformers.models.llama import modeling_llama
 from transformers.models.mamba2 import modeling_mamba2
 
@@ -146,6 +147,22 @@ def test_sizes_that_depend_on_each_other_in_an_unknown_way_are_kept():
     small, _ = build_small_model(config, seed=0)
 
     assert small["hidden_size"] == sum(small["axial_pos_embds_dim"])
+
+
+def test_a_tower_that_cannot_shrink_is_left_out(monkeypatch):
+    """Here the tower insists on its size. The text is checked all the same."""
+    initialize = modeling_clip.CLIPVisionEmbeddings.__init__
+
+    def insist(self, config):
+        assert config.hidden_size == 1024
+        initialize(self, config)
+
+    monkeypatch.setattr(modeling_clip.CLIPVisionEmbeddings, "__init__", insist)
+    config = {"model_type": "llava", "text_config": LLAMA}
+
+    tower = self_check.make_small_copy(config).hf_model.model.vision_tower
+    assert all(parameter.is_meta for parameter in tower.parameters())
+    check_small_copy(config)
 
 
 def plant_in_weight_holder(directory, code):

@@ -206,6 +206,7 @@ def is_experts(module: nn.Module) -> bool:
 @torch.no_grad()
 def transformers_logits(hf_model: nn.Module, token_ids: Sequence[int]) -> Tensor:
     """Stoker's reference: the logits of transformers' forward pass over a whole sequence."""
-    input_ids = torch.tensor([token_ids], device=next(hf_model.parameters()).device)
+    device = next(each.device for each in hf_model.parameters() if not each.is_meta)
+    input_ids = torch.tensor([token_ids], device=device)
     logits: Tensor = hf_model(input_ids=input_ids, use_cache=False).logits
     return logits[0].float().cpu()

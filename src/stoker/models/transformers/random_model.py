@@ -3,9 +3,11 @@
 import copy
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -36,10 +38,10 @@ def build_small_model(hf_config: Json, seed: int) -> tuple[Json, PreTrainedModel
     then rejects. So the next attempts shrink less.
     """
     errors = []
-    for keep_layers, keep_heads in ((False, False), (True, False), (False, True)):
+    for options in ({}, {"keep_towers": True}, {"keep_layers": True}, {"keep_heads": True}):
         try:
-            small = shrink_config(hf_config, keep_layers=keep_layers, keep_heads=keep_heads)
-            return small, build_random_model(small, seed)
+            small = shrink_config(hf_config, **options)
+            return small, build_random_model(small, seed, with_towers="keep_towers" not in options)
         except Exception as error:
             errors.append(error)
     first = errors[0]
@@ -47,8 +49,13 @@ def build_small_model(hf_config: Json, seed: int) -> tuple[Json, PreTrainedModel
     raise CheckpointError("The copy does not run in transformers itself.", reason) from first
 
 
-def build_random_model(small_config: Json, seed: int) -> PreTrainedModel:
-    """Build the model as transformers itself does, with none of its optimized kernels."""
+def build_random_model(
+    small_config: Json, seed: int, *, with_towers: bool = True
+) -> PreTrainedModel:
+    """Build the model as transformers itself does, with none of its optimized kernels.
+
+    Without towers, the encoders of images and audio stay on the meta device.
+    """
     config = load_config(small_config)
     cls = model_class(config)
     if cls.config_class is config.sub_configs.get("text_config"):
@@ -64,10 +71,16 @@ def build_random_model(small_config: Json, seed: int) -> PreTrainedModel:
         return model.eval()
 
     with torch.device("meta"):
-        num_parameters = sum(each.numel() for each in construct().state_dict().values())
+        outline = construct()
+    towers = [] if with_towers else _find_towers(outline)
+    unallocated = {id(each) for tower in towers for each in tower.parameters()}
+    tensors = chain(outline.parameters(), outline.buffers())
+    num_parameters = sum(each.numel() for each in tensors if id(each) not in unallocated)
     if num_parameters > MAX_PARAMETERS:
         raise CheckpointError(f"It would still have {num_parameters:,} parameters.")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), ExitStack() as patches:
+        for tower_class in set(map(type, towers)):
+            patches.enter_context(patch.object(tower_class, "__init__", _on_meta(tower_class)))
         torch.manual_seed(seed)
         model = construct()
     randomize(model, seed)
@@ -75,6 +88,24 @@ def build_random_model(small_config: Json, seed: int) -> PreTrainedModel:
         if deviation > 0.01:
             _scale_queries(attention, _SCORE_DEVIATION / deviation)
     return model
+
+
+def _find_towers(model: PreTrainedModel) -> list[PreTrainedModel]:
+    """The models within this one that take no part in text."""
+    text_types = type(model.config), type(model.config.get_text_config())
+    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    return [each for each in parts if type(each.config) not in text_types]
+
+
+def _on_meta(module_class: type[nn.Module]) -> Callable[..., None]:
+    """A constructor for the class that allocates nothing."""
+    initialize = module_class.__init__
+
+    def initialize_on_meta(*args: Any, **kwargs: Any) -> None:
+        with torch.device("meta"):
+            initialize(*args, **kwargs)
+
+    return initialize_on_meta
 
 
 class _ScoreMeter(TorchFunctionMode):
@@ -130,7 +161,12 @@ def randomize(model: nn.Module, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) in seen or not tensor.is_floating_point() or not tensor.numel():
+        if (
+            id(tensor) in seen
+            or tensor.is_meta
+            or not tensor.is_floating_point()
+            or not tensor.numel()
+        ):
             continue
         seen.add(id(tensor))
         module = model.get_submodule(name.rpartition(".")[0])

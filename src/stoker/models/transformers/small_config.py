@@ -16,6 +16,7 @@ from stoker.models.transformers.hf_model import load_config
 
 NUM_TEXT_TOKENS = 256  # Lower ids are text. The placeholders of images and audio come after them.
 _VOCAB_SIZE = 384
+_CODEBOOK_SIZE = 16
 _NUM_FIXED_IDS = 16  # These keep their values: some families count positions from the padding id.
 _MAX_POSITIONS = 256
 _ORIGINAL_POSITIONS = 64  # Where scaled RoPE starts.
@@ -54,8 +55,8 @@ _is_head_size = _keys(r"head_dim|kv_channels|dim_head|d_kv|attention_head_size")
 _is_mlp_width = _keys(r".*(intermediate|ffn|mlp|feed_forward).*_(size|dim|mlp)|ffn_dim|mlp_dim")
 _is_width = _keys(
     r".*(hidden_size|embed_dim|embedding_(size|dim)|_rank|lowrank|latent_size|_(in|out)put_dim).*",
-    r".*_input_size|d_model|n_embd|emb_dim",
-    r"d_ff|dff|dim_ff|d_inner|n_inner|lru_width|.*_(proj|in|out|mid|ff)_dim|block_dim|conv_dim",
+    r".*_input_size|d_model|n_embd|emb_dim|projection_dim",
+    r"d_ff|dff|dim_ff|d_inner|n_inner|lru_width|.*_(proj|in|out|mid|ff)_dim|(block|conv|codebook)_dim",
 )
 _is_num_experts = _keys(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _is_experts_per_token = _keys(r"num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_experts")
@@ -72,19 +73,29 @@ _is_max_positions = _keys(
 _is_cap = _keys(r".*(softcap(ping)?|soft_cap)|swiglu_limit|clip_qkv")
 _is_vocab_size = _keys(r".*vocab(_size.*|_offset)?")
 _is_token_id = _keys(r".*_token_(ids?|index)|(bos|eos|pad|unk|mask)_index")
+_is_token_offset = _keys(r".*_token_offset")
 _is_placeholder = _keys(r".*(image|video|audio|vision|[be]o[ia]_).*")
 
 
-def shrink_config(hf_config: Json, *, keep_layers: bool = False, keep_heads: bool = False) -> Json:
+def shrink_config(
+    hf_config: Json,
+    *,
+    keep_towers: bool = False,
+    keep_layers: bool = False,
+    keep_heads: bool = False,
+) -> Json:
     """A copy of a config.json with few and narrow layers, and every feature of the original.
 
     It has each kind of layer next to each of its neighbours. Windows and other lengths are so
     short that 100 tokens go past them, and caps so low that they change the result. The options
-    leave all layers, or all heads and the widths that go with them, as they are.
+    leave parts at full size: the encoders of images and audio, the number of layers, or the heads
+    and the widths that go with them.
     """
     # transformers fills in the defaults, and spells patterns of layers out as lists.
     small: Json = load_config(hf_config).to_dict()
     sections = list(_sections(small))
+    if keep_towers and small.get("text_config"):
+        sections = [small, *_sections(small["text_config"])]
     hidden_sizes = {}
     # Other sections name the decoder's hidden size, so it has the last word.
     for section in sorted(sections, key=lambda section: section is small.get("text_config")):
@@ -97,6 +108,7 @@ def shrink_config(hf_config: Json, *, keep_layers: bool = False, keep_heads: boo
             section["dtype"] = "float32"
         if not keep_layers:
             _shrink_layers(section)
+            _clamp_feature_layers(section)
         small_width = _width_map(section)
         _replace(section, _is_mlp_width, small_width)
         if not keep_heads:
@@ -171,7 +183,14 @@ def _shrink_vocabulary(sections: list[Json]) -> None:
     def text_id(token_id: int) -> int:
         return token_id if token_id < _NUM_FIXED_IDS else _NUM_FIXED_IDS + ids.index(token_id)
 
+    # The codes of images and audio may be consecutive ranges at the end of the vocabulary.
+    offsets = _values(sections[0], _is_token_offset)
+    first_code = _VOCAB_SIZE - _CODEBOOK_SIZE * len(offsets)
+    _replace(
+        sections[0], _is_token_offset, lambda old: first_code + _CODEBOOK_SIZE * offsets.index(old)
+    )
     for section in sections:
+        _replace(section, _keys("codebook_size"), lambda _: _CODEBOOK_SIZE)
         _replace(section, _is_vocab_size, small_size)
         _replace(section, lambda key: _is_token_id(key) and not _is_placeholder(key), text_id)
         _replace(
@@ -221,6 +240,15 @@ def _shrink_layers(section: Json) -> None:
         section["n_recurrent_layers"] = len(kept) - outer
     if "attention_types" in section:  # GPT-Neo's run-length form of `attention_layers`.
         section["attention_types"] = [[section["attention_layers"], 1]]
+
+
+def _clamp_feature_layers(section: Json) -> None:
+    """Take a vision tower's features from layers that the small one has."""
+    for key in filter(_keys(r"vision_feature_layers?"), section):
+        if isinstance(layers := section[key], list):
+            section[key] = [max(-2, min(layer, 1)) for layer in layers]
+        elif layers is not None:
+            section[key] = max(-2, min(layers, 1))
 
 
 def _is_index_list(key: str, value: Any) -> bool:
