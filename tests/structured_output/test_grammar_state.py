@@ -14,7 +14,8 @@ from tests.support.tiny import make_tokenizer, write_tokenizer
 
 PAIR = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 YES = Grammar("choice", '["yes"]', "")
-MARKERS = [("<think>", "</think>"), ("<|start|>", "<s>")]  # As text, and as special tokens.
+# As text, as special tokens, and as both.
+MARKERS = [("<think>", "</think>"), ("<|start|>", "<s>"), ("<|start|>a<s>", "<s>b<|start|>")]
 
 
 class GrammarTester:

@@ -3,6 +3,7 @@
 import copy
 import time
 from enum import Enum, auto
+from itertools import accumulate
 
 from llguidance import LLMatcher
 
@@ -104,15 +105,25 @@ class GrammarState:
             if matcher.is_error():
                 return TokenBitmask(compiler.make_bitmask(next_marker_token), is_unfinished=True)
             bits = compiler.make_bitmask(next_marker_token, base=bits)
+        if in_reasoning:  # A special token matches no text, and fails the matcher once accepted.
+            num_written = self._count_end_marker_tokens()
+            if matcher.is_error() and num_written:
+                forced = compiler.make_bitmask(end_marker_ids[num_written])
+                return TokenBitmask(forced, is_unfinished=True)
+            bits = compiler.make_bitmask(end_marker_ids[num_written], base=bits)
         raise_on_error(matcher)
-        if in_reasoning and len(end_marker_ids) == 1:  # A special token matches no text.
-            bits = compiler.make_bitmask(*end_marker_ids, base=bits)
         if in_reasoning or not matcher.is_accepting():
             return TokenBitmask(bits, is_unfinished=True)
         allowed = _as_int(bits) | self._stop_bits
         return TokenBitmask(
             allowed.to_bytes(len(bits), "little"), must_stop=allowed == self._stop_bits
         )
+
+    def _count_end_marker_tokens(self) -> int:
+        """How many of the end marker's first tokens the text ends with."""
+        pieces = map(self._compiler.tokenizer.token_bytes, self._end_marker_ids[:-1])
+        prefixes = enumerate(accumulate(pieces), start=1)
+        return max((n for n, prefix in prefixes if self._recent_text.endswith(prefix)), default=0)
 
     def _compute_bitmask(self, matcher: LLMatcher, mentioned: list[int]) -> bytes:
         """Compute llguidance's bitmask, corrected for added tokens."""

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
-from stoker.config import ToolParserName
+from stoker.config import ChatConfig
 from stoker.errors import RequestError
 from stoker.text.content_parts import plain_text, read_parts
+from stoker.text.derive.probes import Prober
+from stoker.text.parser_choice import choose_parsers
 from stoker.text.placeholders import with_image_parts
-from stoker.text.reasoning import ReasoningMarkers, detect_markers
-from stoker.text.template import ChatTemplate, Message, TemplateFailed
-from stoker.text.tool_parsers import TOOL_PARSERS, detect_tool_parser, fallback_prompt
-from stoker.text.tool_parsers.json_parsers import HermesListToolParser
+from stoker.text.template import REASONING_KEYS, ChatTemplate, Message, TemplateFailed
+from stoker.text.tool_parsers import fallback_prompt
 from stoker.text.tool_parsers.tool import ToolCall
 
 ContentFormat = Literal["auto", "string", "openai"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates read any of these.
 # Marks where the prompt is cut for continue_final_message.
 _CONTINUE_MARKER = "\ue000continue\ue000"
 _NO_ANSWER = {"role": "assistant", "content": "[No answer.]"}
+_NO_FLAGS = ChatConfig()
 _PROBE_ID = "123456789"
 _PROBE_USER = {"role": "user", "content": "probe"}
 _PROBE_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
@@ -37,14 +37,16 @@ class TemplateAdapter:
 
     Templates reject or silently drop some conversations: system messages, repeated roles, content
     parts, tool calls or their results. The constructor finds out which by rendering probe
-    conversations. It also detects the tool parser and the reasoning markers.
+    conversations. It also chooses the parsers, by the flags in `config` and by the tokenizer's
+    `response_template`.
     """
 
     def __init__(
         self,
         template: ChatTemplate,
         content_format: ContentFormat,
-        tool_parser_name: ToolParserName | None = None,
+        config: ChatConfig = _NO_FLAGS,
+        response_template: object = None,
     ) -> None:
         self._template = template
         self.source = template.source
@@ -72,16 +74,13 @@ class TemplateAdapter:
         if not ("developer" in template.source and keeps_anywhere("developer")):
             self._role_aliases["developer"] = "system"
 
-        detected = detect_tool_parser(template.source)
-        self.tool_parser_name = tool_parser_name or detected
-        self.shows_tools = "probe_tool" in self._probe(tools=[_PROBE_TOOL])
-        uses_fallback = not detected and self.tool_parser_name in (None, "hermes")
-        self.tool_parser = (
-            HermesListToolParser
-            if uses_fallback
-            else TOOL_PARSERS[self.tool_parser_name or "hermes"]
+        prober = Prober(template, config.default_chat_template_kwargs, self._needs_parts)
+        self.parsers = choose_parsers(
+            prober, config.tool_call_parser, config.reasoning_parser, response_template
         )
-        self._explains_calls = self.shows_tools and self.tool_parser_name is not None
+        self.tool_parser = self.parsers.tool_parser
+        self.shows_tools = "probe_tool" in self._probe(tools=[_PROBE_TOOL])
+        self._explains_calls = self.shows_tools and self.parsers.knows_calls
         no_call, one_call, two_calls = (self._probe(_make_probe_turn(count)) for count in range(3))
         self._shows_calls = one_call not in (no_call, "") or not can_render
         self._takes_one_call = bool(one_call) and two_calls in (one_call, "")
@@ -91,10 +90,12 @@ class TemplateAdapter:
         self._drops_later_turns = False  # `render` reads this during the next probes.
         self.drops_user_message = self._drops_last_message([])
         self._drops_later_turns = self._drops_last_message([_PROBE_USER, _NO_ANSWER])
-        self.reasoning_markers: ReasoningMarkers | None = detect_markers(template.source)
+        markers = self.parsers.reasoning_markers
         reasoning_prompt = self._probe(enable_thinking=True, thinking=True).rstrip()
-        self.opens_reasoning = self.reasoning_markers is not None and reasoning_prompt.endswith(
-            self.reasoning_markers.start
+        self.opens_reasoning = markers is not None and reasoning_prompt.endswith(markers.start)
+        # Reasoning may be a message of its own, whose end marker is the header of the next one.
+        self.has_header_as_end_marker = bool(
+            self.parsers.markers_source and markers and reasoning_prompt.endswith(markers.end)
         )
         reads_effort = "reasoning_effort" in template.source
         accepted = list(filter(self._takes_effort, _EFFORTS)) if reads_effort else []
@@ -135,6 +136,7 @@ class TemplateAdapter:
         adapted = [
             self._normalize(m, f"messages[{i}]", i >= newest_start) for i, m in enumerate(messages)
         ]
+        adapted = self.tool_parser.adapt_history(adapted)
         if may_call and not self._explains_calls:
             adapted = self._add_fallback_tool_prompt(adapted, variables["tools"])
         adapted = [turn for message in adapted for turn in self._adapt_tool_turn(message)]
@@ -214,7 +216,7 @@ class TemplateAdapter:
 
     def _probe(self, *turns: Message, **variables: Any) -> str:
         """Render a user's message and then these turns. Returns "" if the template fails."""
-        messages = [_PROBE_USER, *turns]
+        messages = self.tool_parser.adapt_history([_PROBE_USER, *turns])
         if self._needs_parts:
             messages = [
                 message | {"content": _make_text_parts(message["content"])} for message in messages
@@ -235,7 +237,7 @@ class TemplateAdapter:
         if not isinstance(role, str) or not role:
             raise RequestError(f"{where}.role must be a string.", param="messages")
         message["role"] = self._role_aliases.get(role, role)
-        reasoning = next(filter(None, map(message.get, _REASONING_KEYS)), "")
+        reasoning = next(filter(None, map(message.get, REASONING_KEYS)), "")
         if isinstance(content, list):
             texts, part_reasoning = read_parts(
                 content, f"{where}.content", message["role"], is_newest
@@ -263,7 +265,7 @@ class TemplateAdapter:
                 str(message.get("tool_call_id", ""))
             )
         if reasoning:
-            message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+            message |= dict.fromkeys(REASONING_KEYS, reasoning)
         return message
 
     def _add_fallback_tool_prompt(

@@ -6,6 +6,7 @@ import msgspec
 
 from stoker.errors import GenerationFailed
 from stoker.ipc.engine_messages import ReasoningConfig
+from stoker.text.answer_markers import AnswerMarkers, AnswerUnwrapper
 from stoker.text.events import (
     Content,
     Event,
@@ -34,7 +35,9 @@ class OutputParser:
         *,
         split: bool,
         parallel: bool,
+        answer_markers: AnswerMarkers | None = None,
     ) -> None:
+        self._unwrapper = AnswerUnwrapper(answer_markers) if answer_markers else None
         self._split_reasoning = split
         self._allows_parallel = parallel
         self._reasoning_parser = ReasoningParser(reasoning_config) if reasoning_config else None
@@ -68,10 +71,7 @@ class OutputParser:
             return events
         is_truncated = self._is_truncated(finish)
         rest = self._end_reasoning(allow_calls=not is_truncated)
-        if self._tool_parser:
-            rest += self._tool_parser.extract_tool_calls_streaming(
-                "", is_last=True, is_truncated=is_truncated
-            )
+        rest += self._parse_answer("", is_last=True, is_truncated=is_truncated)
         for event in rest:
             # What is left after a truncated call is part of a tag, and not content.
             if not (self._open_call and isinstance(event, Content)) and self._track(event):
@@ -103,9 +103,14 @@ class OutputParser:
             return self._reasoning_events(segment.text)
         if segment.kind in ("start_marker", "end_marker"):
             return [] if self._split_reasoning else [Content(segment.text)]
+        return self._parse_answer(segment.text, is_last=False)
+
+    def _parse_answer(self, text: str, is_last: bool, is_truncated: bool = False) -> list[Event]:
+        """The events for text that follows the reasoning."""
+        events: list[Event] = [Content(text)] if text else []
         if self._tool_parser:
-            return self._tool_parser.extract_tool_calls_streaming(segment.text, is_last=False)
-        return [Content(segment.text)] if segment.text else []
+            events = self._tool_parser.extract_tool_calls_streaming(text, is_last, is_truncated)
+        return self._unwrapper.unwrap(events, is_last) if self._unwrapper else events
 
     def _end_reasoning(self, allow_calls: bool) -> list[Event]:
         """Emit what was held back: as tool calls if allowed and complete, or else as reasoning."""

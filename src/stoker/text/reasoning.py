@@ -7,7 +7,6 @@ name decides only whether the model reasons by default.
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from stoker.config import ReasoningParserName
 from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.scanner import SPACE, Parsing, Scanner, Sink
 
@@ -34,7 +33,7 @@ def detect_markers(template: str) -> ReasoningMarkers | None:
 
 
 _SWITCHES = ("enable_thinking", "thinking")  # Template variables that turn reasoning on or off.
-_ON_BY_DEFAULT: dict[ReasoningParserName, bool] = {
+_ON_BY_DEFAULT: dict[str, bool] = {
     "deepseek_r1": True,
     "deepseek_v3": False,
     "glm45": True,
@@ -42,8 +41,13 @@ _ON_BY_DEFAULT: dict[ReasoningParserName, bool] = {
 }
 
 
-def assumes_reasoning(parser: ReasoningParserName, variables: Mapping[str, Any]) -> bool:
-    """Whether the named parser takes output for reasoning even without a start marker."""
+def assumes_reasoning(parser: str, variables: Mapping[str, Any]) -> bool:
+    """Whether the named parser takes output for reasoning even without a start marker.
+
+    With derived markers, only the prompt or the output can begin the reasoning.
+    """
+    if parser not in _ON_BY_DEFAULT:
+        return False
     switches = [variables[name] for name in _SWITCHES if name in variables]
     return any(switches) if switches else _ON_BY_DEFAULT[parser]
 

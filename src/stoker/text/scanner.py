@@ -7,7 +7,10 @@ streamed and whole text parse alike. It cannot backtrack, so it takes linear tim
 import re
 from collections.abc import Callable, Generator
 from functools import cache
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import regex
 
 T = TypeVar("T")
 # A generator that yields whenever it needs more text, and returns a T.
@@ -87,6 +90,21 @@ class Scanner:
             yield
         return ""
 
+    def peek_pattern(
+        self, pattern: "regex.Pattern[str]", allow_cut: bool = False
+    ) -> "Parsing[regex.Match[str] | None]":
+        """The pattern's match here, or None. Any match or failed match must be short.
+
+        With `allow_cut`, a match that the end of the text cuts short is returned too, as partial.
+        """
+        while found := pattern.match(self._text, self._offset, partial=True):
+            if self._has_ended:
+                return found if allow_cut or not found.partial else None
+            if not found.partial and found.end() < len(self._text):
+                return found
+            yield
+        return None
+
     def read_tag(self, *tags: str) -> Parsing[str]:
         """Read whichever of these tags comes next. Returns "" if none does."""
         tag = yield from self.peek_tag(*tags)
@@ -153,19 +171,21 @@ class Scanner:
                 return False
             if not depth and character in ",)]}":
                 return True
+            if character in ('"', "'"):
+                if not (yield from self.stream_python_string(sink)):
+                    return False
+                continue
             sink(self._advance(1))
             if character in "([{":
                 depth += 1
             elif character in ")]}":
                 depth -= 1
-            elif character in ('"', "'"):
-                extra_quotes = yield from self.read_tag(character * 2)
-                sink(extra_quotes)
-                if not (yield from self._stream_python_string(character + extra_quotes, sink)):
-                    return False
 
-    def _stream_python_string(self, quote: str, sink: Sink) -> Parsing[bool]:
-        """Stream the rest of a Python string. Returns whether its closing quote came."""
+    def stream_python_string(self, sink: Sink) -> Parsing[bool]:
+        """Stream a Python string from its opening quote. Returns whether its closing quote came."""
+        quote = self._advance(1)
+        quote += yield from self.read_tag(quote * 2)
+        sink(quote)
         while True:
             yield from self.stream_while(_QUOTED, sink)
             if (yield from self.read_tag(quote)):

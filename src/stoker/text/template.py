@@ -16,6 +16,8 @@ from stoker.text.render_budget import BudgetedSandbox, RenderBudget, current_bud
 
 Message = dict[str, Any]
 
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates read any of these.
+
 _TEMPLATE_NAMES = (
     "default",
     "tool_use",

@@ -157,9 +157,15 @@ class Tokenizer:
         return piece
 
     def tag_ids(self, tags: Iterable[str]) -> dict[str, int]:
-        """The ids of those of these tags that were added to the vocabulary as single tokens."""
-        found = {tag: self._backend.token_to_id(tag) for tag in tags}
-        return {tag: token for tag, token in found.items() if token in self._added}
+        """The ids of the added tokens that these tags are or contain, by their text."""
+        found = {}
+        for tag in tags:
+            whole = self._backend.token_to_id(tag)
+            for token in [whole] if whole in self._added else self.encode(tag, special=False):
+                text = self._added.get(token, "")
+                if text.strip() and text in tag:
+                    found[text] = token
+        return found
 
     def id_to_token(self, token: int) -> str:
         """A token as the vocabulary spells it."""

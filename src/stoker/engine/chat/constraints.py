@@ -45,8 +45,10 @@ def resolve_turn_constraint(
         if not any(tool.strict for tool in tools):
             return TurnConstraint(None, reasoning, starts_after_reasoning=True)
         markers = (reasoning.start_marker, reasoning.end_marker) if reasoning else THINK_MARKERS
+        answer_markers = prompt.answer_markers.list_markers() if prompt.answer_markers else ()
+        other_tag_ids = tokenizer.tag_ids([*markers, *answer_markers]).values()
         start_rule = tool_parser.build_auto_grammar(
-            lark, tools, tool_config.allows_parallel, tokenizer.tag_ids(markers).values()
+            lark, tools, tool_config.allows_parallel, other_tag_ids
         )
         constraint = Constraint("grammar", lark.source(start_rule), tool_config.field)
         return TurnConstraint(

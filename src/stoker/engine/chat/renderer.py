@@ -4,12 +4,14 @@ import logging
 from typing import Any, NamedTuple
 
 from stoker.config import ChatConfig
+from stoker.engine.chat.parser_report import check_parsers, log_parsers
 from stoker.engine.chat.tools import ToolConfig, parse_tool_config
 from stoker.engine.client_input import ClientInput
 from stoker.errors import RequestError, UsageError
 from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.logs import escape_control_chars
 from stoker.text import reasoning
+from stoker.text.answer_markers import AnswerMarkers
 from stoker.text.content_parts import plain_text
 from stoker.text.conversation import Effort, TemplateAdapter
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
@@ -64,6 +66,7 @@ class RenderedPrompt(NamedTuple):
     tool_config: ToolConfig
     tool_parser: type[ToolParser]
     reasoning: ReasoningConfig | None  # None: the output cannot begin with reasoning.
+    answer_markers: AnswerMarkers | None
 
 
 class ChatRenderer:
@@ -90,7 +93,9 @@ class ChatRenderer:
                 log.warning(
                     "The model's chat template %s. Pass one with --chat-template", _DROPS_USER
                 )
-            _log_parsers(config, self._tool_adapter)
+            check_parsers(config, self._tool_adapter.parsers)
+            log_parsers(config, self._tool_adapter)
+            _warn_of_unused_kwargs(config, self._tool_adapter)
 
     def render(self, conversation: Conversation) -> str:
         """The text of the prompt."""
@@ -124,11 +129,12 @@ class ChatRenderer:
         )
 
         reasoning_parser = self._config.reasoning_parser
-        markers = adapter.reasoning_markers or (
+        answer_markers = adapter.parsers.answer_markers
+        markers = adapter.parsers.reasoning_markers or (
             reasoning.THINK_MARKERS if reasoning_parser else None
         )
         if markers is None:
-            return RenderedPrompt(text, tool_config, adapter.tool_parser, None)
+            return RenderedPrompt(text, tool_config, adapter.tool_parser, None, answer_markers)
         prefill = plain_text(conversation.messages[-1].get("content")) if continue_final else None
         # A template that can open the reasoning itself decides whether there is any.
         assume_reasoning = (
@@ -139,11 +145,19 @@ class ChatRenderer:
         reasoning_config = reasoning.resolve_reasoning_config(
             markers, text, prefill, assume_reasoning
         )
-        return RenderedPrompt(text, tool_config, adapter.tool_parser, reasoning_config)
+        if adapter.has_header_as_end_marker and not prefill:
+            reasoning_config = ReasoningConfig(*markers, starts_in_reasoning=False)
+        return RenderedPrompt(
+            text, tool_config, adapter.tool_parser, reasoning_config, answer_markers
+        )
 
     def _make_adapter(self, template: ChatTemplate) -> TemplateAdapter:
+        tokenizer_config = self._tokenizer.tokenizer_config if self._tokenizer else {}
         return TemplateAdapter(
-            template, self._config.chat_template_content_format, self._config.tool_call_parser
+            template,
+            self._config.chat_template_content_format,
+            self._config,
+            tokenizer_config.get("response_template"),
         )
 
     def _select_adapter(self, conversation: Conversation, has_tools: bool) -> TemplateAdapter:
@@ -199,19 +213,7 @@ class ChatRenderer:
         return {name: value for name, value in variables.items() if name not in _RESERVED_VARIABLES}
 
 
-def _log_parsers(config: ChatConfig, adapter: TemplateAdapter) -> None:
-    """Log how tool calls and reasoning will be parsed, where no flag has chosen that."""
-    name = adapter.tool_parser_name or "hermes"
-    if not adapter.shows_tools:
-        log.info(
-            "The chat template ignores tools, so Stoker describes them and asks for %s calls", name
-        )
-    elif not adapter.tool_parser_name:
-        log.info("The chat template shows no known format of tool calls, so Stoker asks for hermes")
-    elif not config.tool_call_parser:
-        log.info("Using the tool call parser %s, detected from the chat template", name)
-    if adapter.reasoning_markers and not config.reasoning_parser:
-        log.info("Chat completions keep reasoning in the content; --reasoning-parser splits it off")
+def _warn_of_unused_kwargs(config: ChatConfig, adapter: TemplateAdapter) -> None:
     if unused := [
         name for name in config.default_chat_template_kwargs if name not in adapter.source
     ]:

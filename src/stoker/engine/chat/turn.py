@@ -17,8 +17,10 @@ from stoker.engine.request import (
     SchemaCheck,
 )
 from stoker.multimodal.inputs import ImageInserter
+from stoker.text.answer_markers import AnswerMarkers
 from stoker.text.events import Content, Event, Finish, ToolCallArguments, ToolCallStart
 from stoker.text.output_parser import OutputParser
+from stoker.text.tokenizer import Tokenizer
 from stoker.text.tool_parsers.tool import Tool
 
 
@@ -48,7 +50,7 @@ class ChatTurn:
         """`constraint` is the answer's, and replaces any in `fields`.
 
         Without `split_reasoning`, reasoning stays in the content, unless the content is
-        constrained. The other keyword arguments are those of `GenerationRequest`.
+        constrained or has markers. The other keyword arguments are those of `GenerationRequest`.
         """
         tokenizer = input_processor.require_tokenizer(prompt_field)
         self.prompt = prompt = context.renderer.render_prompt(conversation)
@@ -69,6 +71,7 @@ class ChatTurn:
             reasoning,
             prompt.tool_parser.make_factory(tools) if tools else None,
             parallel=tool_config.allows_parallel,
+            answer_markers=prompt.answer_markers,
         )
         find_schema_checks = None
         if resolved.answer_schema is not None or any(tool.strict for tool in tools.values()):
@@ -84,7 +87,9 @@ class ChatTurn:
             reasoning=reasoning,
             constrain_after_reasoning=resolved.starts_after_reasoning,
             constraint_allows_free_text=resolved.allows_free_text,
-            parser_token_ids=frozenset(tokenizer.tag_ids(tool_tags + reasoning_markers).values()),
+            parser_token_ids=_find_parser_token_ids(
+                tokenizer, tool_tags + reasoning_markers, prompt.answer_markers
+            ),
             find_schema_checks=find_schema_checks,
             prompt_field=prompt_field,
             max_tokens_field=max_tokens_field,
@@ -93,7 +98,10 @@ class ChatTurn:
         self.request = input_processor.process(request)
 
         is_content_constrained = answer_constraint is not None and resolved.starts_after_reasoning
-        split = reasoning is not None and (split_reasoning or is_content_constrained)
+        is_content_marked = bool(prompt.answer_markers and prompt.answer_markers.starts)
+        split = reasoning is not None and (
+            split_reasoning or is_content_constrained or is_content_marked
+        )
         # Whether the output's first token is reasoning that is reported apart from the content.
         self.starts_in_reasoning = split and reasoning is not None and reasoning.starts_in_reasoning
         self.parsers = [ChoiceParser(make_parser(split=split), split) for _ in range(fields.n)]
@@ -127,6 +135,19 @@ class ChoiceParser:
         if was_in_reasoning or self.in_reasoning:
             self.reasoning_tokens += 1
         return events
+
+
+def _find_parser_token_ids(
+    tokenizer: Tokenizer, tags: tuple[str, ...], answer_markers: AnswerMarkers | None
+) -> frozenset[int]:
+    """The special tokens that the detokenizer must keep for the parsers."""
+    kept = set(tokenizer.tag_ids(tags).values())
+    for marker in answer_markers.list_markers() if answer_markers else ():
+        ids = tokenizer.encode(marker.strip(), special=False)
+        # A marker whose tokens are all skipped leaves no text to remove.
+        if not (tokenizer.special_ids.issuperset(ids) and kept.isdisjoint(ids)):
+            kept.update(tokenizer.tag_ids([marker]).values())
+    return frozenset(kept)
 
 
 def _find_schema_checks(

@@ -1,8 +1,8 @@
 """Tool parsers, which extract tool calls from a model's output.
 
 `abstract_tool_parser` has the base class, and the `*_parsers` modules and `pythonic_parser` have
-one subclass for each syntax. To add a parser, register it here and add its name to
-`ToolParserName`.
+one subclass for each syntax. The `format_*` modules parse any syntax that a `CallFormat` describes.
+To add a parser, register it here and add its name to `ToolParserName`.
 """
 
 from stoker.config import ToolParserName

@@ -104,6 +104,11 @@ class ToolParser(ABC):
         return [message | {"content": f"{message['content']}\n{cls.format_calls(calls)}".lstrip()}]
 
     @classmethod
+    def adapt_history(cls, messages: list[Message]) -> list[Message]:
+        """A conversation with its earlier calls in the form that the chat template takes."""
+        return messages
+
+    @classmethod
     def make_call_id(cls, given: str | None = None) -> str:
         """A new tool call id, or the `given` one in the form that the chat template accepts."""
         return f"chatcmpl-tool-{uuid.uuid4().hex}" if given is None else given
@@ -130,15 +135,15 @@ class ToolParser(ABC):
         while not (name in self.tools and (yield from self.scanner.read_tag(*endings))):
             character = yield from self.scanner.peek()
             name += character
-            index = bisect_left(self._sorted_names, name)
-            if (
-                not character
-                or index == len(self._sorted_names)
-                or not self._sorted_names[index].startswith(name)
-            ):
+            if not character or not self.begins_known_name(name):
                 return ""
             yield from self.scanner.read_tag(character)
         return name
+
+    def begins_known_name(self, text: str) -> bool:
+        """Whether the name of an offered tool begins with this text."""
+        index = bisect_left(self._sorted_names, text)
+        return index < len(self._sorted_names) and self._sorted_names[index].startswith(text)
 
     def is_at_call_end(self) -> Parsing[bool]:
         """Whether an end tag comes next, or the model ended its turn here."""
@@ -182,7 +187,7 @@ class ToolParser(ABC):
 
     def begin_next_call(self) -> None:
         """Prepare for another call after the same start tag. It may yet prove to be content."""
-        self._emit_content(self.scanner.stop_recording())
+        self.emit_content(self.scanner.stop_recording())
         self.scanner.start_recording()
 
     def emit_trailing_text(self, text: str) -> None:
@@ -191,16 +196,19 @@ class ToolParser(ABC):
         After a call of a tool that was not offered, the scanner's recording already has it.
         """
         if self._is_offered:
-            self._emit_content(text)
+            self.emit_content(text)
 
-    def _parse(self) -> Parsing[None]:
-        """Parse the whole output."""
+    def parse_output(self) -> Parsing[None]:
+        """Parse the whole output into content and calls."""
         if self.allows_untagged_calls:
             yield from self._try_calls("")
         while start_tag := (
-            yield from self.scanner.stream_until(self.start_tags, self._emit_content)
+            yield from self.scanner.stream_until(self.start_tags, self.emit_content)
         ):
             yield from self._try_calls(start_tag)
+
+    def _parse(self) -> Parsing[None]:
+        yield from self.parse_output()
         if not self._num_calls and (blank := "".join(self._pending_space or ())):
             self._events.append(Content(blank))
             self.content_end = self.scanner.position
@@ -213,9 +221,10 @@ class ToolParser(ABC):
         while start_tag and (yield from self.scanner.read_tag(start_tag)):  # The tag is repeated.
             yield from self.scanner.read_space()
         yield from self.parse_calls(start_tag)
-        self._emit_content(self.scanner.stop_recording())
+        self.emit_content(self.scanner.stop_recording())
 
-    def _emit_content(self, text: str) -> None:
+    def emit_content(self, text: str) -> None:
+        """Emit text that is not part of a call."""
         if self._pending_space is not None:
             self._pending_space.append(text)
             if not text.strip():

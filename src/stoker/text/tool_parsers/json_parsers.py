@@ -35,7 +35,9 @@ _CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, _CALL_END, _CALLS_END = (
 class JsonToolParser(ToolParser):
     """The base of parsers whose calls have a JSON object of arguments."""
 
-    arguments_key = "arguments"
+    name_key: ClassVar[str] = "name"
+    arguments_key: ClassVar[str] = "arguments"
+    metadata_keys: ClassVar[tuple[str, ...]] = ()  # Other members that every call object has.
 
     @classmethod
     def format_object(cls, call: ToolCall) -> str:
@@ -65,7 +67,7 @@ class JsonToolParser(ToolParser):
         if is_list and (yield from self.scanner.read_tag_after_space("]")):
             self.scanner.stop_recording()  # Some models write an empty list to call nothing.
             return True
-        while (yield from self._parse_object()):
+        while (yield from self.parse_object()):
             if not (yield from self._end_after_braces()):
                 return False
             if (yield from self.scanner.peek()) != "{":
@@ -109,10 +111,11 @@ class JsonToolParser(ToolParser):
         self.end_call()
         return True
 
-    def _parse_object(self) -> Parsing[bool]:
+    def parse_object(self) -> Parsing[bool]:
         """Parse a call object and stream its arguments. Returns whether they are complete."""
         name = ""
         has_arguments = False
+        metadata_keys = ("type", *self.metadata_keys)
         early_arguments: list[str] = []  # Arguments that came before the name.
         other_members: dict[str, str] = {}  # Other members of the object, as JSON text.
         delimiter = yield from self.scanner.read_tag("{")
@@ -124,13 +127,13 @@ class JsonToolParser(ToolParser):
             key = yield from read_json_string(self.scanner)
             if key is None or not (yield from self.scanner.read_tag_after_space(":")):
                 return False
-            if key == "name" and not name:
+            if key == self.name_key and not name:
                 name = (yield from read_json_string(self.scanner)) or ""
                 if not name or (self.allows_untagged_calls and name not in self.tools):
                     return False
                 self.start_call(name)
                 self.emit_arguments("".join(early_arguments))
-            elif key in _ARGUMENT_KEYS and not has_arguments:
+            elif key in (self.arguments_key, *_ARGUMENT_KEYS) and not has_arguments:
                 if not (
                     yield from self._stream_arguments(
                         self.emit_arguments if name else early_arguments.append
@@ -138,7 +141,7 @@ class JsonToolParser(ToolParser):
                 ):
                     return False
                 has_arguments = True
-            elif self.allows_untagged_calls and not name and key != "type":
+            elif self.allows_untagged_calls and not name and key not in metadata_keys:
                 return False  # This is an answer in JSON, so stream it as content at once.
             else:
                 pieces: list[str] = []
@@ -152,7 +155,9 @@ class JsonToolParser(ToolParser):
             return False
         declared = self.tool.properties
         other_members = {
-            k: v for k, v in other_members.items() if not _is_call_metadata(k, v, declared)
+            k: v
+            for k, v in other_members.items()
+            if k not in self.metadata_keys and not _is_call_metadata(k, v, declared)
         }
         if has_arguments:
             is_closed = delimiter or not (yield from self.scanner.peek_tag('"', "'"))

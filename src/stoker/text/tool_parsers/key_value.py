@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from stoker.text.tool_parsers.abstract_tool_parser import ToolParser, repeat_call
 from stoker.text.tool_parsers.lark_builder import LarkBuilder, declares_all_arguments
+from stoker.text.tool_parsers.schemas import ANY_STRING
 from stoker.text.tool_parsers.signatures import Parameter, list_signatures
 from stoker.text.tool_parsers.tool import Tool, to_json
 
@@ -64,3 +65,16 @@ def build_arguments_grammar(
 def build_key_grammar(lark: LarkBuilder, key: str | None) -> str:
     """A Lark expression for this key, or for any identifier if it is None."""
     return _ANY_KEY if key is None else lark.text(key)
+
+
+def build_unquoted_value(
+    lark: LarkBuilder, tool: Tool, parameter: Parameter, padding: str, end_tag: str
+) -> str:
+    """A Lark expression for a value and its closing tag, where a string has no quotes."""
+    if "string" not in parameter.types:
+        return f"{lark.argument(tool, parameter)} {lark.text(padding + end_tag)}"
+    if restricted := lark.strict_string(tool, parameter, padding + end_tag):
+        return restricted
+    if ANY_STRING in parameter.types:
+        return lark.until(end_tag)
+    return lark.enum_value(tool, parameter, padding + end_tag)

@@ -31,7 +31,8 @@ class LarkBuilder:
 
     def __init__(self, tag_ids: Mapping[str, int]) -> None:
         self.tag_ids = tag_ids
-        self._tags = re.compile(f"({'|'.join(map(re.escape, tag_ids)) or '(?!)'})")
+        longest_first = sorted(tag_ids, key=len, reverse=True)
+        self._tags = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._rules: dict[str, str] = {}  # Each rule's name, by its definition.
         self._num_characters = 0
         self._num_alternatives = 0
@@ -56,16 +57,25 @@ class LarkBuilder:
 
     def until(self, tag: str) -> str:
         """Any text, and then the tag."""
-        if tag not in self.tag_ids:
+        head = self._tags.split(tag)[0]  # What comes before the first token that is named by id.
+        if head == tag:
             return self._add_rule(f"[suffix={literal(tag)}]: /(?s:.*)/")
-        return f"{self._text_without(tag)}? {self.text(tag)}"
+        text = f"{self.text_without(tag)}?"
+        if head:  # The lexer never backtracks, so this must end the text's own lexeme.
+            text = self._add_rule(f": {text} {literal(head)}", "TEXT")
+        return f"{text} {self.text(tag.removeprefix(head))}"
+
+    def text_without(self, tag: str) -> str:
+        """Any non-empty text that does not contain the tag."""
+        escaped = _escape_for_lark(re.escape(tag))
+        return self._add_rule(f": /(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
 
     def text_or_calls(self, calls: str, start_tag: str, other_tag_ids: Iterable[int]) -> str:
         """Any text, which from a `start_tag` on must match `calls`.
 
         `calls` begins with that tag. The text may contain the special tokens `other_tag_ids`.
         """
-        text = f"{self._text_without(start_tag)}?"
+        text = f"{self.text_without(start_tag)}?"
         tags = " | ".join(f"<[{tag}]>" for tag in other_tag_ids)
         before = f"({text} ({tags}))* " if tags else ""
         if start_tag in self.tag_ids:
@@ -79,7 +89,7 @@ class LarkBuilder:
 
     def text_except(self, pattern: str) -> str:
         """Any text, possibly none, that does not begin with a match of the pattern."""
-        escaped = pattern.replace("/", r"\/")
+        escaped = _escape_for_lark(pattern)
         return self._add_rule(f": /(?s:.+)/ & ~/(?s:{escaped})(?s:.*)/", "TEXT") + "?"
 
     def json(self, schema: Schema) -> str:
@@ -121,10 +131,13 @@ class LarkBuilder:
             }
             schema = json.dumps(self._make_standalone(tool, argument_schema) | annotations)
             value = self._add_rule(f": %json {schema}", "TEXT")
-            if suffix in self.tag_ids:
-                self._cache[cache_key] = f"{value} {self.text(suffix)}"
-            else:
+            head = self._tags.split(suffix)[0]
+            if head == suffix:
                 self._cache[cache_key] = self._add_rule(f"[suffix={literal(suffix)}]: {value}")
+            else:
+                if head:
+                    value = self._add_rule(f": {value} {literal(head)}", "TEXT")
+                self._cache[cache_key] = f"{value} {self.text(suffix.removeprefix(head))}"
         return self._cache[cache_key]
 
     def enum_value(self, tool: Tool, parameter: Parameter, suffix: str) -> str:
@@ -166,11 +179,6 @@ class LarkBuilder:
         schema: Schema = own.schema
         return schema | {"$defs": definitions} if definitions else schema
 
-    def _text_without(self, tag: str) -> str:
-        """Any non-empty text that does not contain the tag."""
-        escaped = re.escape(tag).replace("/", r"\/")
-        return self._add_rule(f": /(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
-
     def _tool_json(self, tool: Tool, schema: Schema, key: str | None = None) -> str:
         """JSON for a schema of this tool. Malformed keywords are ignored unless it is strict."""
         if not tool.strict:
@@ -190,6 +198,11 @@ class LarkBuilder:
     def _check_size(self, added: int) -> None:
         if self._num_characters + added > MAX_CHARACTERS:
             _raise_too_large(f"{MAX_CHARACTERS:,} characters")
+
+
+def _escape_for_lark(pattern: str) -> str:
+    """A pattern from `re.escape` as it goes between slashes, and on one line."""
+    return pattern.replace("/", r"\/").replace("\\\n", r"\n").replace("\\\r", r"\r")
 
 
 def _describe_owner(tool: Tool, key: str | None) -> str:

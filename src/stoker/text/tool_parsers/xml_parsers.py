@@ -17,6 +17,7 @@ from stoker.text.tool_parsers.key_value import (
     KeyValueToolParser,
     build_arguments_grammar,
     build_key_grammar,
+    build_unquoted_value,
 )
 from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.schemas import ANY_STRING
@@ -335,7 +336,7 @@ class Glm45ToolParser(XmlToolParser):
 
         def call(tool: Tool) -> str:
             def pair(parameter: Parameter) -> str:
-                value = _build_unquoted_value(lark, tool, parameter, "", "</arg_value>")
+                value = build_unquoted_value(lark, tool, parameter, "", "</arg_value>")
                 key = build_key_grammar(lark, parameter.key)
                 header = f"{lark.text('<arg_key>')} {key} {lark.text('</arg_key>')}"
                 return f"{header} {newline} {lark.text('<arg_value>')} {value} {newline}"
@@ -400,7 +401,7 @@ class Qwen3CoderToolParser(XmlToolParser):
     def build_grammar(cls, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         def call(tool: Tool) -> str:
             def pair(parameter: Parameter) -> str:
-                value = _build_unquoted_value(lark, tool, parameter, "\n", "</parameter>")
+                value = build_unquoted_value(lark, tool, parameter, "\n", "</parameter>")
                 return rf'"<parameter=" {build_key_grammar(lark, parameter.key)} ">\n" {value} "\n"'
 
             return (
@@ -424,16 +425,3 @@ def _format_pairs(pattern: str, call: ToolCall) -> str:
     """A call's arguments, each filled into `pattern`. Strings are not quoted."""
     pairs = call.arguments.items()
     return "".join(pattern.format(k, v if isinstance(v, str) else to_json(v)) for k, v in pairs)
-
-
-def _build_unquoted_value(
-    lark: LarkBuilder, tool: Tool, parameter: Parameter, padding: str, end_tag: str
-) -> str:
-    """A Lark expression for a value and its closing tag, where a string has no quotes."""
-    if "string" not in parameter.types:
-        return f"{lark.argument(tool, parameter)} {lark.text(padding + end_tag)}"
-    if restricted := lark.strict_string(tool, parameter, padding + end_tag):
-        return restricted
-    if ANY_STRING in parameter.types:
-        return lark.until(end_tag)
-    return lark.enum_value(tool, parameter, padding + end_tag)
