@@ -46,7 +46,8 @@ def write_to_a_copy(x):
 
 
 def fill_a_new_tensor(x):
-    out = x.new_zeros(*x.shape[:-1], 30)
+    out = torch.zeros(*x.shape[:-1], 30)
+    out[..., :3] = x.new_ones(3)
     out[..., 3:27].copy_(x)
     return out.exp()
 
@@ -76,6 +77,11 @@ FUNCTIONS = {
     "rms norm of heads": lambda x: functional.rms_norm(heads(x), (6,), VECTOR[:6], 1e-5),
     "normalized": lambda x: functional.normalize(heads(x), dim=2),
     "variance": lambda x: heads(x).var(-1) + heads(x).var(-1, unbiased=False),
+    "deviation": lambda x: heads(x).std(-1) + heads(x).std(-1, unbiased=False) + heads(x).amin(-1),
+    "group norm": lambda x: functional.group_norm(x[0], 3, VECTOR, VECTOR.flip(0)),
+    "sorted": lambda x: x.sort().values + x.argsort(descending=True),
+    "all and any": lambda x: (heads(x) > -1).all(-1) + 2.0 * (heads(x) > 1).any(-1),
+    "elu and glu": lambda x: functional.glu(functional.elu(x, 0.5)).exp2().log2(),
     "gelu": lambda x: functional.gelu(x) + 2 * functional.gelu(x, approximate="tanh"),
     "silu and mish": lambda x: functional.silu(x) + 2 * functional.mish(x),
     "relus": lambda x: x.relu() + functional.leaky_relu(x, 0.3) + functional.relu6(x * 5),
@@ -110,7 +116,7 @@ REFUSED = {
     "own attention": (lambda x: (x @ x.mT).softmax(-1) @ x, "mixes tokens"),
     "a constant for each token": (lambda x: x + TABLE[: x.shape[1], :1], "mixes tokens"),
     "last position": (lambda x: x / positions(x).max(), "mixes tokens"),
-    "branch on a value": (lambda x: x if x[0, 0, 0] else -x, "from the values"),
+    "branch on a value": (lambda x: x if x[0, 0, 0].item() else -x, "from the values"),
     "hash of positions": (lambda x: x + (positions(x) * 7919)[:, None], "multiplies integers"),
     "unknown operator": (lambda x: x.cumsum(-1), "uses cumsum"),
 }

@@ -38,6 +38,7 @@ def write_checkpoint(directory, family, **changes):
     """Write a family's config, tokenizer and weights, and return the directory."""
     from stoker.models.transformers.random_model import build_random_model
 
-    build_random_model(describe(family, **changes), seed=7).save_pretrained(directory)
-    tiny.write_tokenizer(directory, True, [])
+    tokenizer = tiny.write_tokenizer(directory, True, [])
+    config = describe(family, eos_token_id=tokenizer.token_to_id("</s>"), **changes)
+    build_random_model(config, seed=7).save_pretrained(directory)
     return directory

@@ -50,7 +50,7 @@ def implements(*names: str) -> Callable[[Function], Function]:
 
 @implements(
     "alias", "expand", "flip", "permute", "repeat", "roll", "select", "slice", "squeeze", "unfold",
-    "unsqueeze", "diagonal", "split", "split_with_sizes", "unbind",
+    "unsqueeze", "diagonal", "split", "unsafe_split", "split_with_sizes", "unbind",
 )  # fmt: skip
 def _move(func: Any, x: Symbolic, *args: Any, **kwargs: Any) -> Any:
     result = func(x.entries, *args, **kwargs)
@@ -353,6 +353,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "rsub": lambda a, b: _binary(Opcode.SUB, b, a),
     "reciprocal": lambda x: elementwise(Opcode.DIV, torch.float32, 1.0, x),
     "rsqrt": lambda x: x.sqrt().reciprocal(),
+    "log2": lambda x: x.log() / math.log(2),
+    "exp2": lambda x: 2**x,
     "log1p": lambda x: (x + 1).log(),
     "expm1": lambda x: (x * 0.5).tanh() * (x.exp() + 1),
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
@@ -366,6 +368,10 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "relu": lambda x: x.clamp(min=0),
     "hardtanh": lambda x, low=-1, high=1: x.clamp(low, high),
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
+    "elu": lambda x, alpha=1, scale=1, input_scale=1: (
+        scale * torch.where(x > 0, x, alpha * (x * input_scale).expm1())
+    ),
+    "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
     "silu": lambda x: x * x.sigmoid(),
     "mish": lambda x: x * torch.nn.functional.softplus(x).tanh(),
     "log_sigmoid_forward": lambda x: (-torch.nn.functional.softplus(-x), x),
@@ -381,6 +387,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "logical_not": lambda x: _equal(x, 0),
     "logical_and": _and,
     "logical_or": _or,
+    "std": lambda x, *args, **kwargs: torch.ops.aten.var.correction(x, *args, **kwargs).sqrt(),
+    "amin": lambda x, *args: -(-x).amax(*args),
+    "all": lambda x, *args: ~(x == 0).any(*args),
 }
 
 
@@ -447,6 +456,13 @@ def _topk(
     return x.gather(dim, indices), indices
 
 
+@implements("sort")
+def _sort(
+    func: Any, x: Symbolic, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    return _topk(func, x, x.shape[dim], dim, descending)
+
+
 @implements("max", "min")
 def _extreme(func: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
@@ -490,6 +506,19 @@ def _layer_norm(
     if weight is not None:
         result = result * weight
     return result if bias is None else result + bias, mean, inverse_std
+
+
+@implements("native_group_norm")
+def _group_norm(
+    func: Any, x: Tensor, weight: Any, bias: Any, *sizes_and_eps: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    *_, num_groups, eps = sizes_and_eps
+    groups = x.reshape(len(x), num_groups, -1)
+    normalized, mean, inverse_std = _layer_norm(func, groups, groups.shape[2:], None, None, eps)
+    result = normalized.reshape(x.shape).movedim(1, -1)
+    if weight is not None:
+        result = result * weight
+    return (result if bias is None else result + bias).movedim(-1, 1), mean, inverse_std
 
 
 @implements("mm", "bmm")

@@ -1,7 +1,7 @@
 """Torch functions that the tracer takes whole, before they turn into ATen operators.
 
 They are those that use a weight as a matrix, those whose result no symbolic tensor can hold, and
-`arange`, which may count the tokens.
+those that make a tensor for the tokens out of nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,6 +36,8 @@ class TracingMode(TorchFunctionMode):
         # Each returns None if the call is not of its concern.
         self._handlers: dict[Any, Callable[..., object]] = {
             torch.arange: self._arange,
+            torch.empty: self._zeros,
+            torch.zeros: self._zeros,
             functional.embedding: self._embedding,
             functional.linear: self._linear,
             functional.one_hot: self._one_hot,
@@ -59,6 +61,13 @@ class TracingMode(TorchFunctionMode):
         if bounds not in ((NUM_TOKENS,), (0, NUM_TOKENS)):
             return None
         return positions(self.graph).to(dtype or torch.int64)
+
+    def _zeros(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        """A buffer with a row for each token is symbolic, so that the model can write into it."""
+        zeros: Tensor = torch.zeros(*args, **kwargs)
+        if not (zeros.is_floating_point() and NUM_TOKENS in zeros.shape):
+            return None
+        return lift(self.graph, zeros)
 
     def _embedding(self, ids: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         if not isinstance(weight, SymbolicWeight):
