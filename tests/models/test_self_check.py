@@ -1,5 +1,8 @@
 """The Transformers backend's check of a small copy, and the small configs that it uses."""
 
+import json
+import subprocess
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -12,7 +15,8 @@ from stoker.models.transformers import self_check
 from stoker.models.transformers.random_model import build_small_model
 from stoker.models.transformers.self_check import check_small_copy
 from stoker.models.transformers.small_config import NUM_TEXT_TOKENS, shrink_config
-from tests.support.server import Server, fail_to_start, wait_until
+from tests.support.server import STOKER, Server, clean_environment, fail_to_start, wait_until
+from tests.support.tiny import VOCAB, write_json
 
 # 8 heads of 16 values: cheaper than the default config, and it still has to shrink.
 LLAMA = {"model_type": "llama", "hidden_size": 128, "num_attention_heads": 8}
@@ -165,17 +169,17 @@ def test_a_tower_that_cannot_shrink_is_left_out(monkeypatch):
     check_small_copy(config)
 
 
-def plant_in_weight_holder(directory, code):
-    """The environment of a server whose weight holder runs `code` in Llama's eager attention."""
+def plant_in_weight_holder(directory, code, family="llama"):
+    """The environment of a server whose weight holder runs `code` in a family's eager attention."""
     (directory / "sitecustomize.py").write_text(f"""
 import os, signal, sys
 if "stoker.worker.weight_holder" in sys.orig_argv:
-    from transformers.models.llama import modeling_llama
-    attend = modeling_llama.eager_attention_forward
+    from transformers.models.{family} import modeling_{family} as modeling
+    attend = modeling.eager_attention_forward
     def planted(module, q, *args, **kwargs):
         {code}
         return attend(module, q, *args, **kwargs)
-    modeling_llama.eager_attention_forward = planted
+    modeling.eager_attention_forward = planted
 """)
     return {"PYTHONPATH": str(directory)}
 
@@ -211,3 +215,25 @@ def test_a_server_does_not_start_unless_the_check_passes(code, message, tiny, tm
 
     assert status == 1
     assert message in log
+
+
+@pytest.mark.full
+def test_stoker_check_covers_a_draft_model_that_has_no_weights_yet(tiny, tmp_path):
+    """The model itself is native, and the draft model's family has no file."""
+    env = plant_in_weight_holder(tmp_path, "q = 1.1 * q", family="arcee")
+    draft = tmp_path / "draft"
+    draft.mkdir()
+    config = LLAMA | {"model_type": "arcee", "vocab_size": VOCAB, "num_hidden_layers": 2}
+    write_json(draft / "config.json", config | {"dtype": "float32"})
+    speculation = json.dumps({"model": str(draft), "num_speculative_tokens": 2})
+
+    result = subprocess.run(
+        [*STOKER, "check", tiny(), "--port", "0", "--speculative-config", speculation],
+        env=clean_environment() | env,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+    assert result.returncode == 1
+    assert "'arcee': a small random copy of it differs" in result.stderr

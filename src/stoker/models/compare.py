@@ -62,10 +62,10 @@ def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
 
     An infinite value, such as a masked logit, must be the same on both sides. A NaN never agrees.
     """
-    errors = torch.where(actual == expected, 0, actual - expected).double().norm(dim=1)
+    errors: Tensor = torch.where(actual == expected, 0, actual - expected).double().norm(dim=1)
     is_masked = ~(expected.abs() < torch.finfo(torch.float32).max)
     norms = expected.masked_fill(is_masked, 0).double().norm(dim=1)
-    scales = norms.clamp(min=max(float(norms.median()), torch.finfo(torch.float32).tiny))
+    scales: Tensor = norms.clamp(min=max(float(norms.median()), torch.finfo(torch.float32).tiny))
     return (errors / scales).nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 

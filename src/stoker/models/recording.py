@@ -189,13 +189,13 @@ class TransformersRecorder(TorchFunctionMode):
         if self._queries_and_keys is None and first_queries is not None and first_keys is not None:
             self._queries_and_keys = first_queries, first_keys
 
-    def _rows(self, x: Any) -> Tensor | None:
+    def _rows(self, x: object) -> Tensor | None:
         if not isinstance(x, Tensor):
             return None
-        x = x.squeeze(0)
-        if x.ndim < 2 or len(x) != self._num_tokens:
+        rows = x.squeeze(0)
+        if rows.ndim < 2 or len(rows) != self._num_tokens:
             return None
-        return x[self._positions].flatten(1).float().cpu()
+        return rows[self._positions].flatten(1).float().cpu()
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -57,7 +57,7 @@ def build_random_model(
     Without towers, the encoders of images and audio stay on the meta device.
     """
     config = load_config(small_config)
-    cls = model_class(config)
+    cls: Any = model_class(config)
     if cls.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
 
@@ -67,8 +67,8 @@ def build_random_model(
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
-        )
-        return model.eval()
+        ).eval()
+        return model
 
     with torch.device("meta"):
         outline = construct()

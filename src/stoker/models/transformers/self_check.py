@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -138,7 +137,7 @@ class ModelSource(WeightSource):
         self, name: str, shape: Shape, shard: ShardSpec | None = None
     ) -> Iterator[Tensor]:
         tensor = select_declared(self._spec, self._parameters, name)
-        yield torch.atleast_1d(tensor).float().contiguous()
+        yield tensor.reshape(shape or (1,)).float().contiguous()
 
     def read_quantized(
         self, name: str, shape: Shape, shard: ShardSpec | None = None

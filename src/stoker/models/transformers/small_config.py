@@ -152,7 +152,7 @@ def _parts(section: Json) -> list[Json]:
 
 def _values(section: Json, is_wanted: Callable[[str], Any]) -> list[int]:
     """The distinct positive integers under the wanted keys, in ascending order."""
-    found = set()
+    found: set[int] = set()
     for part in _parts(section):
         for key in filter(is_wanted, part):
             found.update(filter(_is_count, part[key] if type(part[key]) is list else [part[key]]))
@@ -340,7 +340,8 @@ def _shrink_widths(
 def _shrink_heads(section: Json, original: Json) -> None:
     """Multi-head, grouped-query and multi-query attention each stay what they are."""
     main_heads = _main_heads(original)
-    main_kv_heads = original.get("num_key_value_heads")
+    kv_key = _find(original, _keys("num_key_value_heads"))
+    main_kv_heads = original[kv_key] if kv_key else 0
 
     def small_heads(key: str, heads: int) -> int:
         if key.startswith("index") and heads >= _MIN_INDEX_HEADS:
@@ -353,7 +354,7 @@ def _shrink_heads(section: Json, original: Json) -> None:
         heads = part.get(query_key) if query_key != key else None
         if kv_heads == (heads or main_heads):
             return small_heads(query_key, kv_heads)
-        if "key_value" in key and _is_count(main_kv_heads) and kv_heads != main_kv_heads:
+        if "key_value" in key and main_kv_heads and kv_heads != main_kv_heads:
             return _NUM_HEADS if kv_heads > main_kv_heads else 1
         return min(kv_heads, 2)
 
