@@ -38,7 +38,7 @@ from stoker.models.transformers.vision_tower import (
 from stoker.weights.spec import ModelSpec
 
 # Narrow, so that a processor makes few tiles of them, and unequal, so that a batch is padded.
-_IMAGE_SIZES = ((252, 70), (84, 280))
+_IMAGE_SIZES = ((288, 72), (70, 300))
 _FIRST_TEXT_ID = 64  # The small copy's special tokens are below it, or past its text.
 _TOKEN_ID_KEY = re.compile(r".*_token_(id|index)")
 _START_TOKEN_KEY = re.compile(r"(vision|image)_start_token_id")
