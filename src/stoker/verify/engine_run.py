@@ -14,8 +14,7 @@ from stoker.engine.request import ChoiceDelta, GenerationRequest, ProcessedReque
 from stoker.errors import ContextExceeded, RequestError, UsageError
 from stoker.ipc.engine_messages import Logprobs
 from stoker.multimodal.budget import Reservation
-from stoker.multimodal.inputs import ImageInserter, ImageUrl
-from stoker.text.placeholders import placeholder
+from stoker.multimodal.inputs import ImageInserter, ImageUrl, extract_images
 from stoker.text.template import Message
 from stoker.verify.prompts import Prompt, make_long_text
 
@@ -83,9 +82,6 @@ def run_engine(config: Config, prompts: list[Prompt], long_tokens: int) -> Engin
         refusals = {}
         notes = []
         for prompt in prompts:
-            if prompt.image and not thread.context.images:
-                notes.append("No image was compared: Stoker serves this model for text only.")
-                continue
             try:
                 requests.append(_prepare(thread, prompt))
             except ContextExceeded:
@@ -137,9 +133,9 @@ def _prepare(thread: EngineThread, prompt: Prompt) -> _Request:
     messages = list(map(_as_a_client_sends, prompt.messages))
     insert_images = None
     if prompt.image:
-        question = {"type": "text", "text": messages[0]["content"]}
-        messages[0]["content"] = [placeholder(0), question]
-        insert_images = thread.submit(_load_image(thread, prompt.image, fields)).result()
+        insert_images = thread.submit(
+            _add_image(thread, messages[0], prompt.image, fields)
+        ).result()
     tools = list(prompt.tools)
     turn = ChatTurn(
         thread.context,
@@ -168,12 +164,19 @@ def _as_a_client_sends(message: Message) -> Message:
     return message | {"tool_calls": list(map(encode, message["tool_calls"]))}
 
 
-async def _load_image(thread: EngineThread, png: bytes, fields: SamplingFields) -> ImageInserter:
+async def _add_image(
+    thread: EngineThread, message: Message, png: bytes, fields: SamplingFields
+) -> ImageInserter:
+    """Put an image before a message's text, and preprocess it."""
     pipeline = thread.context.images
     assert pipeline
+    message["content"] = [
+        {"type": "image_url", "image_url": ImageUrl(png, "The image")},
+        {"type": "text", "text": message["content"]},
+    ]
+    urls = extract_images([message], follows_markers=pipeline.processor.follows_markers)
     max_model_len = thread.input_processor.model_info.max_model_len
     with closing(Reservation(pipeline.budget)) as reservation:
-        urls = [ImageUrl(png, "The image")]
         return await prepare_images(pipeline, urls, {}, reservation, fields, max_model_len)
 
 

@@ -44,7 +44,11 @@ class Plan:
         self.served = find_checkpoint(self.config.model, weights=False)
         self.reference = find_checkpoint(self.reference_config, weights=False)
         self.tokenizer_dir = self._find_reference_tokenizer(job.accept_overrides)
-        self._device = ServedModel(self.config, self.served).spec.ops.device
+        model = ServedModel(self.config, self.served)
+        self.takes_images = model.takes_images
+        if model.text_only_reason:
+            self.notes.append(f"No image was compared. {model.text_only_reason}")
+        self._device = model.spec.ops.device
         if job.reference_model:
             self._check_same_shapes()
         meta_model = reference_model.build_on_meta(self.reference)

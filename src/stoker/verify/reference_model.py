@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from stoker.checkpoint.hf_config import Json
+from stoker.checkpoint.hf_processor import ProcessorOutput
 from stoker.errors import CheckpointError
 from stoker.models.compare import match_parameters
 from stoker.models.transformers import hf_model
@@ -86,7 +87,10 @@ def find_matrices(model: PreTrainedModel, spec: ModelSpec) -> dict[str, Tensor]:
 
 
 def measure(
-    model: PreTrainedModel, noise: Noise, samples: list[Sample], image_inputs: dict[str, Tensor]
+    model: PreTrainedModel,
+    noise: Noise,
+    samples: list[Sample],
+    image_inputs: ProcessorOutput | None,
 ) -> list[Measurement]:
     """Run each sample's tokens through the model, once exactly and once with the noise."""
     measurements: list[Measurement] = []
@@ -109,7 +113,10 @@ def measure(
 
 
 def measure_near_ties(
-    model: PreTrainedModel, noise: Noise, measurement: Measurement, image_inputs: dict[str, Tensor]
+    model: PreTrainedModel,
+    noise: Noise,
+    measurement: Measurement,
+    image_inputs: ProcessorOutput | None,
 ) -> Measurement:
     """Add to a measurement the logprobs with the noise and with every near tie flipped."""
     sample = measurement.sample
@@ -151,15 +158,14 @@ def _split_experts(parameters: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]
 
 
 def _make_inputs(
-    model: PreTrainedModel, noise: Noise, sample: Sample, image_inputs: dict[str, Tensor]
+    model: PreTrainedModel, noise: Noise, sample: Sample, image_inputs: ProcessorOutput | None
 ) -> dict[str, Any]:
     inputs = {}
-    if sample.prompt.image:
-        num_fed = len(sample.generated_ids) - 1
-        for name, tensor in image_inputs.items():
-            if tensor.shape == image_inputs["input_ids"].shape:  # One value for each token.
-                tensor = nn.functional.pad(tensor, (0, num_fed), value=name == "attention_mask")
-            inputs[name] = tensor
+    if sample.prompt.image and image_inputs:
+        inputs = dict(image_inputs.image_inputs)
+        padding = (0, len(sample.generated_ids) - 1)  # The generated tokens are text.
+        for name, tensor in image_inputs.text_inputs.items():
+            inputs[name] = nn.functional.pad(tensor, padding, value=name == "attention_mask")
     inputs["input_ids"] = torch.tensor([sample.token_ids[:-1]])
     on_device = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     return {"use_cache": noise.has_kv_cache, **on_device}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import transformers
 from PIL import Image
-from torch import Tensor
 
+from stoker.checkpoint.hf_processor import HfProcessor, ProcessorOutput
 from stoker.config import Config
 from stoker.errors import StokerError
 from stoker.text.template import Message, load_template
@@ -40,7 +40,7 @@ class ReferenceText:
         """`directory` has the tokenizer, and `image_dir` the processor of a vision model."""
         self.prompts = [prompts.PLAIN, prompts.UNUSUAL]
         self.notes: list[str] = []
-        self.image_inputs: dict[str, Tensor] = {}  # The model's inputs for the image prompt.
+        self.image_inputs: ProcessorOutput | None = None  # For the image prompt.
         self._config = config
         self._directory = directory
         self._texts: dict[str, str] = {}  # By the prompt's name.
@@ -48,10 +48,10 @@ class ReferenceText:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 directory, trust_remote_code=False, mistral_format=False
             )
-        processor = self._load_processor(image_dir) if image_dir else None
-        templates = self._tokenizer.chat_template
-        if image_dir == directory:
-            templates = getattr(processor, "chat_template", None) or templates
+            templates = self._tokenizer.chat_template
+            if (directory / "chat_template.json").exists():  # Only a processor reads this file.
+                settings, _ = transformers.ProcessorMixin.get_processor_dict(directory)
+                templates = settings.get("chat_template") or templates
         self.ignores_template_flag = bool(
             config.chat.chat_template and templates and not accept_overrides
         )
@@ -64,8 +64,8 @@ class ReferenceText:
         self._add_conversation(prompts.CHAT)
         self._add_conversation(prompts.SYSTEM)
         self._add_conversation(prompts.TOOLS, prompts.TOOLS_WITHOUT_CALL)
-        if processor:
-            self._add_image(processor)
+        if image_dir:
+            self._add_image(image_dir)
 
     def compare(self, samples: list[Sample]) -> TextComparison:
         comparison = TextComparison([], [], [])
@@ -76,19 +76,10 @@ class ReferenceText:
             comparison.results.append(TextResult(name, num_tokens, template, token_ids))
         return comparison
 
-    def has_same_image_ids(self, sample: Sample) -> bool:
-        return self.image_inputs["input_ids"][0].tolist() == sample.prompt_ids
-
-    def _load_processor(self, directory: Path) -> Any:
-        try:
-            with transformers_errors("load the image processor"):
-                # Stoker resizes with Pillow, and torchvision would give other pixels.
-                return transformers.AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
-                    directory, trust_remote_code=False, backend="pil"
-                )
-        except StokerError as error:
-            self.notes.append(f"No image was compared, since {error}")
-            return None
+    @property
+    def image_prompt_ids(self) -> list[int]:
+        assert self.image_inputs
+        return list(self.image_inputs.text_inputs["input_ids"][0].tolist())
 
     def _add_conversation(self, *choices: Prompt) -> None:
         """Add the first prompt that the template prints whole, from strings or from content parts.
@@ -109,25 +100,22 @@ class ReferenceText:
             "refuses or drops a part of it."
         )
 
-    def _add_image(self, processor: Any) -> None:
+    def _add_image(self, directory: Path) -> None:
         prompt = prompts.make_image_prompt()
         assert prompt.image
         message = _with_parts(prompt.messages[0])
         message["content"].insert(0, {"type": "image"})
         try:
             with transformers_errors("process an image"):
-                inputs = processor(
-                    text=self._render([message]),
-                    images=[Image.open(io.BytesIO(prompt.image))],
-                    add_special_tokens=False,
-                    return_tensors="pt",
-                    **self._config.multimodal.mm_processor_kwargs,
+                self.image_inputs = HfProcessor(directory)(
+                    self._render([message]),
+                    [Image.open(io.BytesIO(prompt.image))],
+                    self._config.multimodal.mm_processor_kwargs,
                 )
         except StokerError as error:
-            self.notes.append(f"No image was compared, since {error}")
+            self.notes.append(f"No image was compared: {str(error).rstrip('.')}.")
             return
         self.prompts.append(prompt)
-        self.image_inputs = {k: v for k, v in inputs.items() if isinstance(v, Tensor)}
 
     def _render(self, messages: list[Message], **variables: Any) -> str:
         variables = self._config.chat.default_chat_template_kwargs | variables
@@ -163,7 +151,7 @@ class ReferenceText:
             return "not_compared"
         name = sample.prompt.name
         if sample.prompt.image:
-            expected = self.image_inputs["input_ids"][0].tolist()
+            expected = self.image_prompt_ids
         else:
             expected = _encode(self._tokenizer, sample)
         if sample.prompt_ids == expected:

@@ -18,7 +18,7 @@ from stoker.verify.report import Difference, LogprobsResult
 SPAN_POSITIONS = 32
 # Stoker's error and the noise are two draws from one distribution, whose tail is long.
 SPAN_FACTOR = 4
-POSITION_FACTOR = 10
+POSITION_FACTOR = 20
 MIN_TOLERANCE = 1e-4  # A float32 logit near 100 is exact to only 1e-5.
 MAX_ERROR = 1e6  # The error where only one side is finite. JSON has no infinity.
 

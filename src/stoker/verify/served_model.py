@@ -9,7 +9,7 @@ from torch import nn
 
 from stoker import models
 from stoker.checkpoint.dtype import choose_dtype
-from stoker.checkpoint.tensors import has_shards, read_headers
+from stoker.checkpoint.tensors import read_headers
 from stoker.config import CacheDtype, Config
 from stoker.models import compare, standalone
 from stoker.ops import open_device
@@ -17,9 +17,9 @@ from stoker.verify import rounding
 from stoker.verify.checkpoint import Checkpoint
 from stoker.verify.engine_run import Sample
 from stoker.verify.report import Location
-from stoker.weights.quantization import read_quant_config
 from stoker.weights.sources import CheckpointSource
 from stoker.weights.spec import ModelSpec
+from stoker.worker.setup import _declare_model
 
 FLOAT32_MAX_MODEL_LEN = 8192  # A float32 KV cache of the full context may not fit.
 # Relative errors of activations. The second is tried only if nothing exceeds the first, since
@@ -41,15 +41,13 @@ class ServedModel:
             hf_config.pop("vision_config", None)
         ops = open_device(config.device)
         choice = choose_dtype(hf_config, flags, directory, accelerator=not ops.device.is_host)
-        self.spec = spec = ModelSpec(ops, choice.dtype)
-        quant_config = read_quant_config(directory, hf_config)
-        spec.checkpoint_quantization = quant_config.name if quant_config else None
-        if flags.quantization in ("w8a8", "w4a8"):
-            spec.online_quantization = flags.quantization
-        self._model = models.build(hf_config, spec, flags.hf_overrides, flags.model_impl)
-        self._source = None
-        if has_shards(directory):
-            self._source = CheckpointSource(read_headers(directory), spec, quant_config)
+        self.spec = ModelSpec(ops, choice.dtype)
+        mm_kwargs = config.multimodal.mm_processor_kwargs if config.multimodal.is_enabled else None
+        self._declared = declared = _declare_model(
+            hf_config, flags, directory, self.spec, mm_kwargs
+        )
+        self.takes_images = declared.model.mm_encoder is not None
+        self.text_only_reason = declared.text_only_reason
 
     @property
     def cache_dtype(self) -> CacheDtype:
@@ -86,15 +84,18 @@ class ServedModel:
 
     def locate_difference(self, hf_model: nn.Module, sample: Sample) -> Location | None:
         """Load the weights, and find the first operation that differs on a sample's tokens."""
-        assert self._source
+        declared = self._declared
+        source = declared.checkpoint or CheckpointSource(
+            read_headers(self._checkpoint.directory), self.spec, declared.quant_config
+        )
         self.spec.ops.device.open()
-        standalone.load_weights(self.spec, self._source)
+        standalone.load_weights(self.spec, source)
         num_tokens = len(sample.prompt_ids)
         step = self.config.scheduler.max_num_batched_tokens or num_tokens
         chunks = [min(step, num_tokens - start) for start in range(0, num_tokens, step)]
         for tolerance in _LOCATION_TOLERANCES:
             if found := compare.find_first_difference(
-                self._model, self.spec, hf_model, sample.token_ids, tolerance, chunks
+                declared.model, self.spec, hf_model, sample.token_ids, tolerance, chunks
             ):
                 message = f"The first difference is at {found} of the {sample.prompt.name} prompt."
                 return Location(found.layer, found.module, found.operation, message)

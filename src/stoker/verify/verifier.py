@@ -42,10 +42,8 @@ class _Verifier:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._plan = plan = Plan(job)
-        config = plan.config
-        takes_images = config.multimodal.is_enabled and "vision_config" in plan.served.hf_config
-        image_dir = plan.reference.directory if takes_images else None
-        self._text = ReferenceText(config, plan.tokenizer_dir, image_dir, job.accept_overrides)
+        image_dir = plan.reference.directory if plan.takes_images else None
+        self._text = ReferenceText(plan.config, plan.tokenizer_dir, image_dir, job.accept_overrides)
         self._notes: list[str] = []
         self._differences: dict[str, Difference] = {}  # The first of each kind.
         self._location: Location | None = None
@@ -123,7 +121,7 @@ class _Verifier:
         for sample in samples:
             if not sample.prompt.image:
                 yield sample
-            elif self._text.has_same_image_ids(sample):
+            elif sample.prompt_ids == self._text.image_prompt_ids:
                 yield sample.ending_at(getattr(model.config, "image_token_id", None))
 
     def _judge(self, served: ServedModel, model: PreTrainedModel, samples: list[Sample]) -> Run:
