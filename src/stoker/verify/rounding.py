@@ -76,8 +76,9 @@ def round_to_integers(x: Tensor, bits: int, group_size: int) -> Tensor:
     """Round to signed integers, with a scale for each group along the last dimension."""
     width = x.shape[-1]
     groups = nn.functional.pad(x, (0, -width % group_size)).unflatten(-1, (-1, group_size))
-    steps: Tensor = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
-    return ((groups / steps).nan_to_num().round() * steps).flatten(-2)[..., :width]
+    steps = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
+    rounded: Tensor = (groups / steps).nan_to_num().round() * steps
+    return rounded.flatten(-2)[..., :width]
 
 
 class Noise(TorchFunctionMode):
