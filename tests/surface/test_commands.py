@@ -118,7 +118,7 @@ def test_the_flags_and_variables_of_serve(run):
 
 
 @pytest.mark.parametrize(
-    "command", ["check", "chat", "complete", "run-batch", "bench serve", "store"]
+    "command", ["check", "verify", "chat", "complete", "run-batch", "bench serve", "store"]
 )
 def test_the_flags_of_the_other_commands(run, command):
     result = run(*command.split(), "--help")
