@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import transformers
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.processing_auto import (  # type: ignore[attr-defined]
+    PROCESSOR_MAPPING_NAMES,
+)
 
 from stoker.checkpoint import filenames
 from stoker.checkpoint.files import read_json_object
@@ -61,7 +63,7 @@ class HfProcessor:
         if not any((directory / name).exists() for name in filenames.PROCESSOR):
             raise CheckpointError(f"there is no {' or '.join(filenames.PROCESSOR)}")
         processor_class = _import_processor(_processor_name(directory))
-        local = {"local_files_only": True, "trust_remote_code": False}
+        local: Json = {"local_files_only": True, "trust_remote_code": False}
         settings, _ = processor_class.get_processor_dict(directory, local_files_only=True)
         parameters = inspect.signature(processor_class).parameters
         arguments = {name: value for name, value in settings.items() if name in parameters}
