@@ -19,7 +19,7 @@ from stoker.verify.engine_run import Sample
 from stoker.verify.report import Location
 from stoker.weights.sources import CheckpointSource
 from stoker.weights.spec import ModelSpec
-from stoker.worker.setup import _declare_model
+from stoker.worker.setup import declare_model
 
 FLOAT32_MAX_MODEL_LEN = 8192  # A float32 KV cache of the full context may not fit.
 # Relative errors of activations. The second is tried only if nothing exceeds the first, since
@@ -43,9 +43,7 @@ class ServedModel:
         choice = choose_dtype(hf_config, flags, directory, accelerator=not ops.device.is_host)
         self.spec = ModelSpec(ops, choice.dtype)
         mm_kwargs = config.multimodal.mm_processor_kwargs if config.multimodal.is_enabled else None
-        self._declared = declared = _declare_model(
-            hf_config, flags, directory, self.spec, mm_kwargs
-        )
+        self._declared = declared = declare_model(hf_config, flags, directory, self.spec, mm_kwargs)
         self.takes_images = declared.model.mm_encoder is not None
         self.text_only_reason = declared.text_only_reason
 

@@ -277,7 +277,7 @@ def _declare_and_plan(
             log.log(logging.WARNING if model_config.dtype else logging.INFO, "%s", notice)
         spec = ModelSpec(ops, dtype, parallel_state)
         mm_kwargs = config.multimodal.mm_processor_kwargs if sees_images else None
-        declared.append(_declare_model(hf_config, model_config, directory, spec, mm_kwargs))
+        declared.append(declare_model(hf_config, model_config, directory, spec, mm_kwargs))
     model = declared[0].model
     draft = declared[-1].model
     if config.parallel.uses_dp_with_ep and not model.parallel_state.uses_dp_with_ep:
@@ -307,7 +307,7 @@ def _declare_and_plan(
     return WorkerSetup(config, declared, plan, placement, shares_cores)
 
 
-def _declare_model(
+def declare_model(
     hf_config: Json,
     model_config: ModelConfig,
     directory: Path,
