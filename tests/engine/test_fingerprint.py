@@ -162,6 +162,7 @@ def test_one_number_among_the_weights_changes_it(model_dir, baseline, name):
         ("generation_config.json", {"eos_token_id": 7}),
         ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}),
         ("tokenizer_config.json", {"chat_template": "{{ messages }}"}),
+        ("tokenizer_config.json", {"response_template": {"fields": {"content": {}}}}),
     ],
 )
 def test_an_edit_to_a_small_file_changes_it(model_dir, baseline, name, changes):

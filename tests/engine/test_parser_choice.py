@@ -8,18 +8,21 @@ from stoker.config import ChatConfig
 from stoker.engine.chat.renderer import ChatRenderer, Conversation
 from stoker.errors import UsageError
 from stoker.text.template import ChatTemplate
+from stoker.text.tokenizer import Tokenizer
 from stoker.text.tool_parsers import TOOL_PARSERS
 from stoker.text.tool_parsers.format_base import FormatToolParser
 from stoker.text.tool_parsers.json_parsers import HermesListToolParser
 from tests.support.call_templates import TEMPLATES, make_template
+from tests.support.tiny import write_json, write_tokenizer
+from tests.text.test_response_template import OBJECT, make_entry
 
 HERMES = TEMPLATES["object"].replace("act>", "tool_call>")
 NO_CALLS = make_template("")
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 
 
-def render(source, variables=None, **flags):
-    renderer = ChatRenderer(ChatConfig(**flags), None, ChatTemplate(source, {}))
+def render(source, variables=None, tokenizer=None, **flags):
+    renderer = ChatRenderer(ChatConfig(**flags), tokenizer, ChatTemplate(source, {}))
     messages = [{"role": "user", "content": "Hi"}]
     conversation = Conversation(
         messages=messages, tools=TOOLS, chat_template_kwargs=variables or {}
@@ -83,6 +86,25 @@ def test_each_unknown_name_gets_one_line(caplog):
 def test_a_name_whose_check_fails_stops_the_start(flags, message):
     with pytest.raises(UsageError, match=message):
         render(NO_CALLS, **flags)
+
+
+@pytest.mark.parametrize(("tag", "is_removed"), [("</say>", True), ("<|end|>", False)])
+def test_an_end_marker_is_removed_unless_it_is_a_special_token(tmp_path, tag, is_removed):
+    write_tokenizer(tmp_path)
+    prompt = render(make_template("", end=f"{tag}</s>"), tokenizer=Tokenizer(tmp_path))
+    assert (prompt.answer_markers is not None) == is_removed
+
+
+def test_the_tokenizers_response_template_is_used(tmp_path, caplog):
+    write_tokenizer(tmp_path)
+    write_json(tmp_path / "tokenizer_config.json", {"response_template": make_entry(OBJECT)})
+    with caplog.at_level(logging.INFO):
+        prompt = render(NO_CALLS, tokenizer=Tokenizer(tmp_path), tool_call_parser="hf")
+    assert (prompt.tool_parser.call_format.opening, prompt.reasoning.end_marker) == (
+        "<act>",
+        "</hm>",
+    )
+    assert "derived from the tokenizer's response_template" in caplog.text
 
 
 OPENED_ONLY = make_template("", text="{{ m.content.split('</hm>')[-1] }}", prompt="<hm>\n")

@@ -119,7 +119,7 @@ def test_the_benchmark_notices_a_parser_that_is_wrong(monkeypatch):
         (each_call("<act>" + "word " * 60 + "{{ f | tojson }}"), "over 256 characters"),
         ("{{ '{\"a\": ' * 20000 }}", "over 8,000 characters"),
         (
-            "{% for i in range(999) %}{% for j in range(999) %}{{ m.x }}{% endfor %}{% endfor %}",
+            "{% set r = range(99999) %}{% for i in r %}{% for j in r %}{% endfor %}{% endfor %}",
             "work",
         ),
     ],

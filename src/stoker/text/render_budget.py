@@ -5,11 +5,11 @@ times the size of what was sent. Work is counted in operations, so a busy machin
 that an idle one serves.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from contextvars import ContextVar
 from typing import Any
 
-from jinja2 import sandbox
+from jinja2 import Template, nodes, pass_context, sandbox
 
 MAX_CHARACTERS = 16_000_000
 BASE_CHARACTERS = 300_000
@@ -20,6 +20,7 @@ MAX_OPERATIONS = 30_000_000
 # size, as the work of those templates does.
 BASE_OPERATIONS = 100_000
 BASE_BYTES = 32_000
+ITEMS_PER_OPERATION = 64  # Of a loop, whose body may look nothing up.
 
 
 class RenderBudget:
@@ -33,8 +34,8 @@ class RenderBudget:
         growth = max(1, input_bytes / BASE_BYTES) ** 2
         self._operations_left = min(MAX_OPERATIONS, int(BASE_OPERATIONS * growth))
 
-    def spend_operation(self) -> None:
-        self._operations_left -= 1
+    def spend_operation(self, count: int = 1) -> None:
+        self._operations_left -= count
         if self._operations_left < 0:
             raise ValueError(
                 f"it takes too much work for a conversation of {self._input_bytes:,} bytes. "
@@ -56,8 +57,25 @@ class RenderBudget:
 current_budget: ContextVar[RenderBudget] = ContextVar("current_budget")
 
 
+@pass_context  # This keeps Jinja from evaluating it for a constant as it compiles.
+def _spend_on_loop(context: object, items: object) -> object:
+    num_items = len(items) if isinstance(items, Sized) else 0
+    current_budget.get().spend_operation(1 + num_items // ITEMS_PER_OPERATION)
+    return items
+
+
 class BudgetedSandbox(sandbox.ImmutableSandboxedEnvironment):
-    """A Jinja sandbox in which each lookup and call spends one operation of `current_budget`."""
+    """A Jinja sandbox in which each lookup, call and loop spends from `current_budget`."""
+
+    def compile_template(self, source: str) -> Template:
+        """Compile a template whose loops are paid for as they begin."""
+        self.filters["spend_on_loop"] = _spend_on_loop
+        tree = self.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(
+                loop.iter, "spend_on_loop", [], [], None, None, lineno=loop.lineno
+            )
+        return self.from_string(tree.set_environment(self))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         current_budget.get().spend_operation()

@@ -85,7 +85,7 @@ class ChatTemplate:
         self.tool_use_template = tool_use_template
         self._variables = dict(variables)
         try:
-            self._template = _JINJA.from_string(source)
+            self._template = _JINJA.compile_template(source)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateFailed(f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):

@@ -14,6 +14,7 @@ from stoker.text import reasoning
 from stoker.text.answer_markers import AnswerMarkers
 from stoker.text.content_parts import plain_text
 from stoker.text.conversation import Effort, TemplateAdapter
+from stoker.text.markers import first_tag
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.tool_parsers.abstract_tool_parser import ToolParser
@@ -129,7 +130,7 @@ class ChatRenderer:
         )
 
         reasoning_parser = self._config.reasoning_parser
-        answer_markers = adapter.parsers.answer_markers
+        answer_markers = self._find_answer_markers(adapter)
         markers = adapter.parsers.reasoning_markers or (
             reasoning.THINK_MARKERS if reasoning_parser else None
         )
@@ -150,6 +151,15 @@ class ChatRenderer:
         return RenderedPrompt(
             text, tool_config, adapter.tool_parser, reasoning_config, answer_markers
         )
+
+    def _find_answer_markers(self, adapter: TemplateAdapter) -> AnswerMarkers | None:
+        """The markers to remove. A special token alone is left to `skip_special_tokens`."""
+        markers = adapter.parsers.answer_markers
+        if markers and not markers.starts and self._tokenizer:
+            tag = first_tag(markers.end)
+            if self._tokenizer.tag_ids([tag]).get(tag) in self._tokenizer.special_ids:
+                return None
+        return markers
 
     def _make_adapter(self, template: ChatTemplate) -> TemplateAdapter:
         tokenizer_config = self._tokenizer.tokenizer_config if self._tokenizer else {}

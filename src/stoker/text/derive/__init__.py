@@ -84,6 +84,8 @@ class FormatFinder:
             # If both describe one format, only the chat template shows its white space, which a
             # grammar needs and a string may begin with.
             rendered = self._derive_calls().call_format
+            if rendered.separator is None:  # Only one call can be rendered for the check.
+                declared = make_tool_parser(msgspec.structs.replace(form, separator=None))
             self._check_against_template(declared, rendered.turn_end)
             if type(rendered.body) is type(form.body):
                 starts = tuple(dict.fromkeys((*rendered.other_starts, *form.other_starts)))

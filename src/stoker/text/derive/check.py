@@ -85,8 +85,8 @@ def check_turn(prober: Prober, turn: TurnFormat) -> None:
     output = turn.find_output(
         prompt, prober.render([make_answer(_CONTENT, _REASONING)], **THINKING_ON)
     )
-    if not turn.answer_markers:
-        output = output.partition(_CONTENT)[0] + _CONTENT
+    end = turn.answer_markers.end if turn.answer_markers else ""
+    output = output.replace(_CONTENT + turn.answer_end, _CONTENT + end)
     has_reasoning = _REASONING in output
     reasoning = None
     if turn.reasoning:

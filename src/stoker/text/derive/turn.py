@@ -34,7 +34,8 @@ class TurnFormat(NamedTuple):
 
     @property
     def answer_markers(self) -> AnswerMarkers | None:
-        end = self.answer_end if has_letters(first_tag(self.answer_end)) else ""
+        has_end_tag = has_letters(first_tag(self.answer_end))
+        end = self.answer_end[:MAX_MARKER_CHARACTERS] if has_end_tag else ""
         if self.answer_start:
             return AnswerMarkers((self.answer_start,), end)
         # One tag is the stop token. With more, the first may close what the prompt has opened.
@@ -77,7 +78,7 @@ def derive_turn_format(prober: Prober) -> TurnFormat:
         answer_start = ""
     if max(map(len, (answer_start, *(reasoning or ())))) > MAX_MARKER_CHARACTERS:
         raise NoFormat(f"the chat template has a marker of over {MAX_MARKER_CHARACTERS} characters")
-    return TurnFormat(reasoning, answer_start.lstrip(), answer_end[:MAX_MARKER_CHARACTERS])
+    return TurnFormat(reasoning, answer_start.lstrip(), answer_end)
 
 
 def _derive_reasoning(prober: Prober) -> ReasoningMarkers | None:

@@ -18,6 +18,7 @@ from stoker.text.markers import (
     read_marker,
     skip_marker,
     split_pieces,
+    trailing_space,
 )
 from stoker.text.scanner import Parsing
 from stoker.text.template import Message
@@ -218,7 +219,10 @@ class FormatToolParser(ToolParser):
         more_calls = ""
         if parallel and form.separator is not None:
             more_calls = f"{call(form.separator + form.call_start)}*"
-        return f"{call(opening)} {more_calls} {build_marker(lark, form.section_end.rstrip())}"
+        end = build_marker(lark, form.section_end.rstrip())
+        if space := trailing_space(form.section_end):
+            end += f" ({lark.text(space)})?"
+        return f"{call(opening)} {more_calls} {end}"
 
 
 def build_marker(lark: LarkBuilder, marker: str, **values: str) -> str:
