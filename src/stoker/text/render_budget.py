@@ -75,7 +75,8 @@ class BudgetedSandbox(sandbox.ImmutableSandboxedEnvironment):
             loop.iter = nodes.Filter(
                 loop.iter, "spend_on_loop", [], [], None, None, lineno=loop.lineno
             )
-        return self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        return self.from_string(tree)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         current_budget.get().spend_operation()
