@@ -33,6 +33,7 @@ _ADDITIONS: dict[str, dict[str, Any]] = {
     "emu3": {
         "vocabulary_map": {"<image>": 300, "<|extra_200|>": 301, "<|visual token 000000|>": 302}
     },
+    "gemma3": {"vision_config": {"image_size": 896, "patch_size": 14}},
     "gemma4_assistant": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     },
