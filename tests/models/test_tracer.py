@@ -3,24 +3,30 @@
 import pytest
 import torch
 from torch.nn import functional
-from transformers import masking_utils
+from transformers import GPT2Config, masking_utils
 
-from stoker.config import DeviceConfig
+from stoker.config import DeviceConfig, ParallelConfig, RankInfo
+from stoker.errors import UsageError
 from stoker.ipc.heartbeat import Heartbeat
 from stoker.models.transformers import aten  # noqa: F401 (It registers the operators.)
 from stoker.models.transformers.compiler import StageCompiler
+from stoker.models.transformers.context_length import table_limits
 from stoker.models.transformers.functions import TracingMode
-from stoker.models.transformers.graph import BatchInput, Boundary, Graph, Unsupported
+from stoker.models.transformers.graph import BatchInput, Boundary, Graph, Linear, Unsupported
 from stoker.models.transformers.masks import MaskPattern, MaskReader
-from stoker.models.transformers.symbolic import NUM_TOKENS, add_node, token_columns
+from stoker.models.transformers.symbolic import NUM_TOKENS, SymbolicWeight, add_node, token_columns
+from stoker.models.transformers.tensor_parallel import shard_trace
+from stoker.models.transformers.tracer import Trace
 from stoker.ops import open_device
 from stoker.ops.interface import ForwardBatch
+from stoker.weights.sharding import ParallelState
 from stoker.weights.spec import ModelSpec, ParamScope
 
 WIDTH = 24
 GENERATOR = torch.Generator().manual_seed(0)
 VECTOR = torch.randn(WIDTH, generator=GENERATOR)
 TABLE = torch.randn(64, 5, generator=GENERATOR)
+LOG_SCALES = (torch.arange(1, 129).log() / 2.5).clamp(min=1)  # The first 12 are equal.
 MATRIX = torch.randn(6, 3, generator=GENERATOR)
 
 
@@ -100,6 +106,18 @@ FUNCTIONS = {
     "table by position": lambda x: TABLE[positions(x) + 2] + x[..., :5],
     "integer positions": lambda x: x + (positions(x) % 3 + positions(x) // 4)[:, None],
     "counted positions": lambda x: x * torch.ones(x.shape[1], dtype=torch.long).cumsum(0)[:, None],
+    "negative indices": lambda x: TABLE[x.topk(2).indices - 12] + TABLE[positions(x) - 1, None],
+    "table cut to the length": lambda x: x * LOG_SCALES[None, : x.shape[1], None],
+    "positions from 1": lambda x: x + (torch.arange(1, x.shape[1] + 1) // 10)[:, None],
+    "products of indices": lambda x: x.topk(2).indices * 1000 * x.argmax(-1, keepdim=True),
+    "sum of booleans": lambda x: ((x > 0) + (x > -1)).float(),
+    "integer powers": lambda x: x**5 + x**6 + x.relu() ** 0,
+    "softplus threshold": lambda x: functional.softplus(x, threshold=1),
+    "largest norm": lambda x: torch.linalg.vector_norm(heads(x), torch.inf, -1),
+    "logsumexp of nothing": lambda x: heads(x.masked_fill(x < 1, -torch.inf)).logsumexp(-1).exp(),
+    "round": lambda x: (x * 3).round() + ((x * 4).floor() / 2).round() * 10,
+    "nan to num": lambda x: x.log().nan_to_num(2.0) + (x / x.relu()).nan_to_num(neginf=-3.0),
+    "hard activations": lambda x: functional.hardswish(x * 3) + functional.hardsigmoid(x * 3),
     "write through a view": write_through_a_view,
     "write to a copy": write_to_a_copy,
     "fill a new tensor": fill_a_new_tensor,
@@ -117,7 +135,13 @@ REFUSED = {
     "a constant for each token": (lambda x: x + TABLE[: x.shape[1], :1], "mixes tokens"),
     "last position": (lambda x: x / positions(x).max(), "mixes tokens"),
     "branch on a value": (lambda x: x if x[0, 0, 0].item() else -x, "from the values"),
-    "hash of positions": (lambda x: x + (positions(x) * 7919)[:, None], "multiplies integers"),
+    "hash of positions": (lambda x: x + (positions(x) * 7919)[:, None], "integers that may"),
+    "hash in small steps": (lambda x: x + (positions(x) * 15 * 15)[:, None], "integers that may"),
+    "large offset": (lambda x: x + ((positions(x) + 2**30) % 3)[:, None], "integers that may"),
+    "scatter into one head": (
+        lambda x: heads(x).scatter(-1, heads(x)[:, :, :1].argmax(-1, keepdim=True), 0.0),
+        "a part of a tensor",
+    ),
     "unknown operator": (lambda x: x.cumsum(-1), "uses cumsum"),
 }
 
@@ -154,6 +178,78 @@ def test_what_no_row_program_can_compute_is_refused(name):
     function, reason = REFUSED[name]
     with pytest.raises(Unsupported, match=reason):
         trace(function)
+
+
+def weight(x, name, *shape):
+    return SymbolicWeight.of(x.graph, name, torch.empty(shape, device="meta"))
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        lambda x, matrix: x @ matrix.T,
+        lambda x, matrix: functional.linear(x, matrix.detach()),
+        lambda x, matrix: x @ matrix.permute(1, 0),
+        lambda x, matrix: torch.mm(x[0], matrix.t()),
+    ],
+)
+def test_a_matrix_of_real_size_is_a_matmul_however_it_is_written(multiply):
+    graph, _, result = trace(lambda x: multiply(x, weight(x, "matrix", 50_000, WIDTH)))
+    assert [type(node) for node in graph.nodes_of(result)] == [Linear]
+
+
+def test_a_matrix_in_both_orientations_is_refused():
+    def there_and_back(x):
+        matrix = weight(x, "matrix", WIDTH, WIDTH)
+        return functional.linear(x, matrix) @ matrix
+
+    with pytest.raises(Unsupported, match="both matrix and its transpose"):
+        trace(there_and_back)
+
+
+@pytest.mark.parametrize(
+    ("function", "lengths"),
+    [
+        (lambda x: functional.embedding(positions(x) + 2, weight(x, "table", 514, 8)), [512]),
+        (lambda x: weight(x, "table", 1, 300, 8)[:, : x.shape[1]], [300]),
+        (lambda x: (weight(x, "table", 300, 8) * 2)[positions(x) + 3 - 1], [298]),
+        (lambda x: TABLE[positions(x) // 32], [2048]),
+        (lambda x: x * positions(x)[:, None], []),
+    ],
+)
+def test_the_context_ends_with_a_table_of_positions_whatever_the_config_says(function, lengths):
+    limits = table_limits(trace(function)[0], GPT2Config(n_positions=2048))
+    assert [limit.num_tokens for limit in limits] == lengths
+
+
+def test_a_branch_on_the_length_ends_the_context_where_it_would_turn():
+    graph = Graph()
+    graph.add(BatchInput(width=1, name="positions"))
+    with TracingMode(graph) as mode:
+        length = torch.max(torch.arange(NUM_TOKENS)[None]) + 1
+        assert length
+        assert not length > 4096
+    assert [limit.num_tokens for limit in mode.limits] == [4096]
+
+
+def test_a_stored_table_takes_its_columns_only_once():
+    graph, _, _ = trace(lambda x: weight(x, "table", WIDTH, 1000)[x.argmax(-1)])
+    assert sum(node.width for node in graph.nodes) < 1.5 * WIDTH * 1000
+
+
+@pytest.mark.parametrize("tp_rank", [0, 1])
+def test_tensor_parallelism_is_refused_if_ranks_would_run_different_collectives(tp_rank):
+    def two_branches(x):
+        def project(x, name, size):
+            return functional.linear(x, weight(x, name, size, x.shape[-1]))
+
+        branches = [project(project(x, f"up{i}", 32), f"down{i}", WIDTH) for i in range(2)]
+        return project(x + project(torch.cat(branches, -1), "out", WIDTH), "head", 100)
+
+    graph, source, logits = trace(two_branches)
+    rank_info = RankInfo(ParallelConfig(tensor_parallel_size=2), tp_rank)
+    with pytest.raises(UsageError, match="only some ranks"):
+        shard_trace(Trace(graph, logits, source), ParallelState(rank_info))
 
 
 def read_mask(function, change=lambda mask: mask):

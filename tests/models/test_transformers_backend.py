@@ -3,6 +3,8 @@
 test_served.py and scaling/test_layouts.py have it behind real servers.
 """
 
+import socket
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -10,6 +12,7 @@ from transformers import AutoConfig
 from stoker import models
 from stoker.config import DeviceConfig
 from stoker.errors import CheckpointError, UsageError
+from stoker.models.transformers.hf_model import load_config
 from stoker.models.transformers.small_config import shrink_config
 from stoker.ops import open_device
 from stoker.ops.interface import KVSpec, MLASpec
@@ -128,6 +131,10 @@ def test_the_context_ends_where_the_trace_stops_being_the_model(family, changes,
             {"model_type": "own", "auto_map": {"AutoConfig": "a.B"}},
             "runs no code from a checkpoint",
         ),
+        (
+            {"model_type": "bart", "architectures": ["BartForConditionalGeneration"]},
+            "is an encoder-decoder",
+        ),
         ({"model_type": "t5"}, "generates no text"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "does not generate text"),
         ({"model_type": "bert", "num_hidden_layers": 1}, "attends under a mask that is neither"),
@@ -136,6 +143,10 @@ def test_the_context_ends_where_the_trace_stops_being_the_model(family, changes,
             "OwnForCausalLM, whose code its auto_map names",
         ),
         ({"model_type": "phi3", "num_hidden_layers": 10**9}, "num_hidden_layers is above"),
+        ({"model_type": "phi3", "num_labels": 10**6}, "num_labels is above"),
+        ({"model_type": "jamba", "num_experts": 10**6}, "num_experts is above"),
+        ({"model_type": "gpt2", "n_layer": 1, "n_inner": 2**24 + 2}, "a result of more than"),
+        ({"model_type": "gptj", "n_layer": 1, "n_positions": 10**11}, "embed_positions, exceed"),
         ({"model_type": "phi3", "hidden_size": "wide"}, "config.json is not usable.*hidden_size"),
         (
             {"model_type": "bloom"},
@@ -146,6 +157,23 @@ def test_the_context_ends_where_the_trace_stops_being_the_model(family, changes,
 def test_a_refusal_names_its_cause(hf_config, message):
     with pytest.raises(CheckpointError, match=message):
         build(hf_config, model_impl="auto")
+
+
+def test_a_nested_config_cannot_name_code_or_kernels():
+    code = {"auto_map": {"AutoModel": "a.B"}, "experts_implementation": "sonicmoe"}
+    text_config = {"model_type": "mixtral", **code}
+    loaded = load_config({"model_type": "llava", "text_config": text_config, **code})
+    for config in (loaded, loaded.text_config):
+        assert not hasattr(config, "auto_map")
+        assert config._experts_implementation is None
+
+
+def test_a_nested_config_cannot_reach_the_hub(monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: pytest.fail("A request"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    tower = {"model_type": "rf_detr", "backbone": "some/repository"}
+    with pytest.raises(CheckpointError, match=r"(?i)offline"):
+        load_config({"model_type": "llava", "vision_config": tower})
 
 
 def test_model_impl_vllm_refuses_a_family_with_no_file():

@@ -101,6 +101,7 @@ def _build_from_transformers(hf_config: Json, spec: ModelSpec, overrides: Json) 
         )
     _check_architecture(identity, classes)
     config = hf_model.load_config(hf_config)
+    hf_model.check_decoder_only(config)
     hf_model.check_overrides(overrides, config)
 
     from stoker.models.transformers.checkpoint import map_checkpoint

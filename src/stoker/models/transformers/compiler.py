@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from stoker.models.transformers import graph as nodes
-from stoker.models.transformers import kernels
 from stoker.models.transformers.graph import Columns, Graph, Node, RowOp, Unsupported, is_run
-from stoker.models.transformers.kernels import Constant, Kernel
+from stoker.models.transformers.kernels import Kernel, matmuls, mixers
+from stoker.models.transformers.kernels.rows import Constant, ProgramKernel
 from stoker.models.transformers.programs import ProgramAssembler, register_operands
 from stoker.ops.interface import ForwardBatch, KVSpec
 from stoker.ops.interface.program import Opcode
@@ -157,41 +157,41 @@ class StageCompiler:
         operands = [_Operand(columns, activation) for columns in node.operands]
         match node:
             case nodes.Embedding():
-                kernel = kernels.EmbeddingKernel(scope, node)
+                kernel = matmuls.EmbeddingKernel(scope, node)
                 operands = [_Operand(node.operands[0], torch.int32, True)]
             case nodes.Linear() if node is self._head:
-                kernel = kernels.HeadKernel(scope, node, self._tied_to)
+                kernel = matmuls.HeadKernel(scope, node, self._tied_to)
             case nodes.Linear():
                 merged = linears = self._mergeable_with(node)
                 is_router = self._is_router(node)
-                kernel = kernels.LinearKernel(scope, linears, is_router=is_router)
+                kernel = matmuls.LinearKernel(scope, linears, is_router=is_router)
                 operands = [_Operand(node.operands[0], activation, node.rows_per_token > 1)]
                 result_dtype = torch.float32 if is_router else activation
             case nodes.FusedExperts():
-                kernel = kernels.FusedExpertsKernel(scope, node)
+                kernel = matmuls.FusedExpertsKernel(scope, node)
                 operands[1] = _Operand(node.operands[1], torch.int32, True)
                 operands[2] = _Operand(node.operands[2], torch.float32, True)
             case nodes.GroupedLinear():
-                kernel = kernels.GroupedLinearKernel(scope, node)
+                kernel = matmuls.GroupedLinearKernel(scope, node)
                 operands[0] = _Operand(node.operands[0], activation, True)
                 operands[1] = _Operand(node.operands[1], torch.int32, True)
             case nodes.Attention():
                 key = node.spec, node.operands[1].tobytes(), node.operands[2].tobytes()
-                kernel = kernels.AttentionKernel(scope, graph, node, self._caches.get(key))
+                kernel = mixers.AttentionKernel(scope, graph, node, self._caches.get(key))
                 self._caches[key] = kernel.cache
                 operands = operands[:3]
             case nodes.Indexer():
-                kernel = kernels.IndexerKernel(scope, node)
+                kernel = mixers.IndexerKernel(scope, node)
                 result_dtype = torch.int32
             case nodes.LatentAttention():
-                kernel = kernels.LatentAttentionKernel(scope, node)
+                kernel = mixers.LatentAttentionKernel(scope, node)
                 operands[3:] = [_Operand(each, torch.int32, True) for each in node.operands[3:]]
             case nodes.CausalConv():
-                kernel = kernels.CausalConvKernel(scope, graph, node)
+                kernel = mixers.CausalConvKernel(scope, graph, node)
                 operands = operands[:1]
                 result_dtype = torch.float32
             case nodes.LinearAttention():
-                kernel = kernels.LinearAttentionKernel(scope, node)
+                kernel = mixers.LinearAttentionKernel(scope, node)
                 operands = [_Operand(columns, torch.float32) for columns in node.operands]
                 result_dtype = torch.float32
             case _:
@@ -209,7 +209,7 @@ class StageCompiler:
         """The matmuls that share this one's input and settings, such as q, k and v."""
 
         def settings(each: nodes.Linear) -> tuple[bool, ...]:
-            return each.bias_name is None, kernels.is_gate(each), self._is_router(each)
+            return each.bias_name is None, matmuls.is_gate(each), self._is_router(each)
 
         def can_merge(each: nodes.Linear) -> bool:
             return each.rows_per_token == 1 and not (each.shard and each.shard.axis == 1)
@@ -284,12 +284,11 @@ class StageCompiler:
         constants += [Constant(self._scope, graph, table) for table in tables]
         inputs = [self._views[node] for node in input_nodes if node in self._views]
         views = [View(self._new_buffer(len(columns)), dtype) for columns, dtype in outputs]
-        kernel = kernels.ProgramKernel(self._scope, program, constants)
+        kernel = ProgramKernel(self._scope, program, constants)
         self._steps.append(Step(kernel, inputs, [view.buffer for view in views], []))
         for operand, view in zip(operands, views, strict=False):
             self._operand_views[operand.columns.tobytes(), operand.dtype] = view
-        for node, index in output_nodes.items():
-            self._views[node] = views[index]
+        self._views |= {node: views[index] for node, index in output_nodes.items()}
 
     def _pending_row_ops(self, roots: list[Node]) -> list[RowOp]:
         """The row operations that the roots need and that no buffer has, in order."""

@@ -7,7 +7,7 @@ an array of such numbers. So the graph has no views, transposes, slices or conca
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from stoker.weights.sharding import Shape, ShardSpec
 
 Columns = np.ndarray  # Of int32 column numbers, with one dimension.
 MAX_COLUMNS = 2**28
+MAX_NODE_WIDTH = 2**24
 
 
 class Unsupported(Exception):
@@ -160,6 +161,13 @@ class LinearAttention(Node):
     spec: LinearAttentionSpec
 
 
+class Lookup(NamedTuple):
+    """Indices into a table. Torch fails on one that is past its end, and a kernel does not."""
+
+    indices: Columns
+    table_size: int
+
+
 NodeT = TypeVar("NodeT", bound=Node)
 
 
@@ -169,6 +177,8 @@ class Graph:
 
     nodes: list[Node] = field(default_factory=list)
     module: str = ""  # The module that is being traced.
+    lookups: list[Lookup] = field(default_factory=list)
+    magnitudes: dict[Node, float] = field(default_factory=dict)  # Bounds of integer results.
     _starts: list[int] = field(default_factory=list)
     _sources: dict[Node, list[Node]] = field(default_factory=dict)
     _literals: dict[bytes, Literal] = field(default_factory=dict)
@@ -177,6 +187,8 @@ class Graph:
         """Append a node, and give it its column numbers."""
         node.start = self.nodes[-1].start + self.nodes[-1].width if self.nodes else 0
         node.module = node.module or self.module
+        if node.width > MAX_NODE_WIDTH:
+            raise Unsupported(f"has a result of more than {MAX_NODE_WIDTH:,} values for each token")
         if node.start + node.width > MAX_COLUMNS:
             raise Unsupported(f"computes more than {MAX_COLUMNS:,} values for each token")
         self.nodes.append(node)

@@ -6,10 +6,13 @@ import math
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
+from huggingface_hub import constants as hub_constants
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import (
@@ -22,11 +25,17 @@ from stoker.checkpoint.overrides import ROPE_MAPPINGS
 from stoker.errors import CheckpointError, UsageError
 from stoker.models.overrides import READ_ELSEWHERE, check_keys
 
-MAX_LAYERS = 4096
+MAX_BUFFER_BYTES = 2**32
 MAX_REASON_CHARS = 300
 VERSION = f"transformers {transformers.__version__}"
 
-_LAYER_COUNT_KEY = r"(num|n)_(\w+_)?layers?|\w+coder_layers|depth"
+# transformers makes a Python object for each of what these keys count.
+_MAX_COUNTS = {
+    r"(num|n)_(\w+_)?layers?|\w+coder_layers|depths?": 4096,
+    r"(\w+_)?(num|n)_(\w+_)?experts|num_labels": 65536,
+}
+# With these, transformers would fetch code or kernels from the Hub, or ask whether it may.
+_CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
 
 
 def class_names(model_type: str, architectures: Iterable[str]) -> list[str]:
@@ -47,7 +56,7 @@ def class_names(model_type: str, architectures: Iterable[str]) -> list[str]:
 def load_config(hf_config: Json) -> PreTrainedConfig:
     """Parse config.json with transformers' own class for its model type."""
     transformers.logging.set_verbosity_error()  # Its advice is for those who run its code.
-    _check_layer_counts(hf_config)
+    _check_counts("", hf_config)
     try:
         model_type = hf_config["model_type"]
         if model_type in CONFIG_MAPPING:
@@ -55,7 +64,8 @@ def load_config(hf_config: Json) -> PreTrainedConfig:
         else:
             name = class_names(model_type, hf_config["architectures"])[0]
             config_class = getattr(transformers, name).config_class
-        config: PreTrainedConfig = config_class.from_dict(_decode_floats(hf_config))
+        with _offline():
+            config: PreTrainedConfig = config_class.from_dict(_for_transformers(hf_config))
     except Exception as error:
         raise CheckpointError(
             f"The model's config.json is not usable: {VERSION} says {describe(error)}"
@@ -75,13 +85,24 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     return found
 
 
+def check_decoder_only(config: PreTrainedConfig) -> None:
+    """Refuse an encoder-decoder checkpoint, whose decoder would load and run alone."""
+    architectures = config.architectures or []
+    is_causal = not set(architectures).isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+    if config.is_encoder_decoder and not is_causal:
+        raise CheckpointError(
+            f"The {config.model_type} model (architectures {architectures}) is an encoder-decoder.",
+            "Stoker runs only decoder-only models.",
+        )
+
+
 def build_on_meta(config: PreTrainedConfig) -> PreTrainedModel:
     """Build the model in float32, with its weights on the meta device and its own buffers real."""
     cls = model_class(config)
     if cls.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
     try:
-        with torch.device("meta"):
+        with _offline(), torch.device("meta"):
             model: PreTrainedModel = cls._from_config(
                 copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager"
             )
@@ -123,34 +144,51 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {text}."
 
 
+def _offline() -> AbstractContextManager[object]:
+    """Forbid requests to the Hub: a nested config may name a repository, such as a backbone's."""
+    return patch.object(hub_constants, "HF_HUB_OFFLINE", True)
+
+
 def _compute_buffers(model: PreTrainedModel) -> None:
     """Compute the buffers that no checkpoint stores, as `from_pretrained` does."""
     for tensor in model.state_dict(keep_vars=True).values():
         tensor._is_hf_initialized = True  # The initializers then skip it, which saves time.
-    for module in model.modules():
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            if name in module._non_persistent_buffers_set:
-                unset = math.nan if buffer.is_floating_point() else 0
-                module._buffers[name] = torch.full_like(buffer, unset, device="cpu")
+    buffers = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name in module._non_persistent_buffers_set
+    ]
+    if sum(buffer.nbytes for _, _, buffer in buffers) > MAX_BUFFER_BYTES:
+        largest = max(buffers, key=lambda each: each[2].nbytes)[1]
+        raise MemoryError(f"its buffers, such as {largest}, exceed {MAX_BUFFER_BYTES >> 30} GiB")
+    for module, name, buffer in buffers:
+        unset = math.nan if buffer.is_floating_point() else 0
+        module._buffers[name] = torch.full_like(buffer, unset, device="cpu")
     model.initialize_weights()
 
 
-def _check_layer_counts(hf_config: Json) -> None:
-    for key, value in hf_config.items():
-        if isinstance(value, dict):
-            _check_layer_counts(value)
-        elif isinstance(value, int) and value > MAX_LAYERS and re.fullmatch(_LAYER_COUNT_KEY, key):
-            raise CheckpointError(
-                f"The model's config.json is not usable: {key} is above {MAX_LAYERS}."
-            )
+def _check_counts(key: str, value: Any) -> None:
+    if isinstance(value, dict):
+        for name, each in value.items():
+            _check_counts(str(name), each)
+    elif isinstance(value, list):
+        for each in value:
+            _check_counts(key, each)
+    elif isinstance(value, int):
+        for pattern, limit in _MAX_COUNTS.items():
+            if value > limit and re.fullmatch(pattern, key):
+                raise CheckpointError(
+                    f"The model's config.json is not usable: {key} is above {limit}."
+                )
 
 
-def _decode_floats(value: Any) -> Any:
-    """A copy of a JSON value, with the infinities that transformers saves as objects restored."""
+def _for_transformers(value: Any) -> Any:
+    """A copy of a JSON value without `_CODE_KEYS`, and with saved infinities made floats again."""
     if isinstance(value, list):
-        return list(map(_decode_floats, value))
+        return list(map(_for_transformers, value))
     if not isinstance(value, dict):
         return value
     if value.keys() == {"__float__"}:
         return float(value["__float__"])
-    return {key: _decode_floats(each) for key, each in value.items()}
+    return {key: _for_transformers(each) for key, each in value.items() if key not in _CODE_KEYS}

@@ -9,23 +9,23 @@ from transformers import PreTrainedConfig
 
 from stoker.errors import UsageError
 from stoker.models.decoder import partition_layers
-from stoker.models.interfaces import ContextLimit, Model, MultiModalEncoder
+from stoker.models.interfaces import Implementation, Model, MultiModalEncoder
 from stoker.models.transformers import graph as nodes
-from stoker.models.transformers import kernels
 from stoker.models.transformers.compiler import Stage, StageCompiler
+from stoker.models.transformers.context_length import configured_length
 from stoker.models.transformers.graph import Boundary, Columns, Graph, RowOp, Unsupported
 from stoker.models.transformers.hf_model import build_on_meta
+from stoker.models.transformers.kernels import matmuls
 from stoker.models.transformers.tensor_parallel import shard_trace
 from stoker.models.transformers.tracer import Trace, refusal, trace
 from stoker.ops.interface import ForwardBatch
 from stoker.weights.spec import ModelSpec, ParamScope, TiedHead, Weight
 
-DEFAULT_MAX_MODEL_LEN = 2048  # As in vLLM, for a config that names no length.
-_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
-
 
 class TransformersModel(Model):
     """A model whose structure comes from transformers, and whose operations are Stoker's."""
+
+    implementation: Implementation  # Set by `models.build`.
 
     def __init__(self, config: PreTrainedConfig, spec: ModelSpec) -> None:
         self.ops = spec.ops
@@ -47,7 +47,9 @@ class TransformersModel(Model):
         self.transposed = traced.transposed
         self.vocab_size = len(traced.logits)
         self.hidden_size = traced.embeddings.width
-        self._set_context_length(traced)
+        self.context_limit = min(traced.limits, default=None)
+        length = configured_length(self.hf_model.config.get_text_config())
+        self.max_model_len = min([length, *(limit.num_tokens for limit in traced.limits)])
         try:
             self._compile(traced)
         except Unsupported as error:
@@ -85,15 +87,6 @@ class TransformersModel(Model):
     def active_parameters(self) -> float:
         return sum(math.prod(weight.shape) * share for weight, share in self._weight_usage.items())
 
-    def _set_context_length(self, traced: Trace) -> None:
-        graph = traced.graph
-        length = _configured_length(self.hf_model.config.get_text_config())
-        limits = list(traced.limits)
-        if _looks_up_positions(graph):
-            limits.append(ContextLimit(length, "the model has no position embeddings"))
-        self.context_limit = min(limits, default=None)
-        self.max_model_len = min([length, *(limit.num_tokens for limit in limits)])
-
     def _compile(self, traced: Trace) -> None:
         graph, spec = traced.graph, self._scope.spec
         live = graph.ancestors(graph.nodes_of(traced.logits))
@@ -110,7 +103,7 @@ class TransformersModel(Model):
             if weight.is_local and not weight.is_embedding
         }
         for kernel in (step.kernel for stage in stages for step in stage.steps):
-            if isinstance(kernel, kernels.FusedExpertsKernel | kernels.GroupedLinearKernel):
+            if isinstance(kernel, matmuls.FusedExpertsKernel | matmuls.GroupedLinearKernel):
                 self._weight_usage |= dict.fromkeys(kernel.weights, kernel.active_fraction)
         self.activation_width = max(stage.peak_width for stage in stages)
         self._compile_head(graph, head, traced.logits)
@@ -148,13 +141,13 @@ class TransformersModel(Model):
         compiler = StageCompiler(graph, self._scope, hidden, logits, head=head, tied_to=tied_to)
         self._head_stage = compiler.compile()
         head_kernel = self._head_stage.steps[0].kernel
-        assert isinstance(head_kernel, kernels.HeadKernel)
+        assert isinstance(head_kernel, matmuls.HeadKernel)
         own_name = f"{head.module}.weight"
         is_head_module = own_name in dict(self.hf_model.named_parameters(remove_duplicate=False))
         if tied_to and is_head_module and own_name != head.name:
 
             def untie() -> None:
-                head_kernel.weight = kernels.declare_embedding(self._scope, own_name, head)
+                head_kernel.weight = matmuls.declare_embedding(self._scope, own_name, head)
 
             spec.tied_head = TiedHead(head.name.removesuffix("weight"), f"{head.module}.", untie)
 
@@ -166,35 +159,6 @@ def _merge_images(x: Tensor, batch: ForwardBatch) -> Tensor:
     for row, mm_embeds in batch.mm_embeds:
         x[row : row + len(mm_embeds)] = mm_embeds
     return x
-
-
-def _configured_length(config: PreTrainedConfig) -> int:
-    """The context length that the config states, with any RoPE scaling."""
-    lengths = [getattr(config, key, None) for key in _LENGTH_KEYS]
-    length = next((each for each in lengths if isinstance(each, int) and each > 0), None)
-    length = length or DEFAULT_MAX_MODEL_LEN
-    rope = getattr(config, "rope_parameters", None) or {}
-    factor = rope.get("factor") or 1
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        return round(rope.get("original_max_position_embeddings", length) * factor)
-    if rope.get("rope_type") == "linear":
-        return int(length * factor)
-    return length
-
-
-def _looks_up_positions(graph: Graph) -> bool:
-    """Whether a table has a row for each position, so that it ends at some length."""
-    from_positions: set[nodes.Node] = set()
-    for node in graph.nodes:
-        if isinstance(node, nodes.BatchInput) and node.name == "positions":
-            from_positions.add(node)
-        elif not from_positions.isdisjoint(graph.sources(node)):
-            is_row_op = isinstance(node, RowOp)
-            if isinstance(node, nodes.Embedding) or (is_row_op and node.opcode.name == "LOOKUP"):
-                return True
-            if is_row_op and node.width == 1:
-                from_positions.add(node)
-    return False
 
 
 def _stage_starts(traced: Trace, result: Columns, pp_size: int) -> dict[int, Boundary]:

@@ -7,7 +7,7 @@ proves that nothing but the known attention and recurrent functions carries stat
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -32,8 +32,21 @@ _TOKEN_BITS = 3
 _TOKEN_MASK = (1 << _TOKEN_BITS) - 1
 _TOKEN_STEPS = np.arange(NUM_TOKENS, dtype=np.int32)[:, None]
 
-# The implementation of each ATen operator, by its name. aten.py fills it.
-OPERATORS: dict[str, Callable[..., Any]] = {}
+Value = Tensor | float
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# The implementation of each ATen operator, by its name. The package `aten` fills it.
+_OPERATORS: dict[str, Callable[..., Any]] = {}
+
+
+def implements(*names: str) -> Callable[[_Function], _Function]:
+    """Register a function for the operators with these names, and for their in-place forms."""
+
+    def register(function: _Function) -> _Function:
+        _OPERATORS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
 
 
 class MixesTokens(Unsupported):
@@ -61,7 +74,7 @@ class Symbolic(Tensor):
     def __init__(self, graph: Graph, index: Tensor, dtype: torch.dtype) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **kwargs: Any) -> Any:
         return f"Symbolic({list(self.shape)}, {self.dtype})"
 
     @property
@@ -81,9 +94,9 @@ class Symbolic(Tensor):
         kwargs = kwargs or {}
         if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
             return decomposed
-        if name in OPERATORS:
-            return OPERATORS[name](func, *args, **kwargs)
-        if name.removesuffix("_") not in OPERATORS:
+        if name in _OPERATORS:
+            return _OPERATORS[name](func, *args, **kwargs)
+        if name.removesuffix("_") not in _OPERATORS:
             raise Unsupported(f"uses {name}, which Stoker has no kernel for")
         target = args[0]
         if not isinstance(target, Symbolic):
@@ -97,28 +110,27 @@ class SymbolicWeight(Symbolic):
     """A checkpoint tensor, or a matrix's transpose. It gets columns only if it is not a matrix."""
 
     weight_name: str
-    transpose_of: "SymbolicWeight | None"
+    stored: "SymbolicWeight | None" = None  # For a view, the tensor as the model keeps it.
+    is_transposed = False
 
     @classmethod
     def of(cls, graph: Graph, name: str, like: Tensor) -> Self:
         weight = cls(graph, torch.empty(like.shape, device="meta"), like.dtype)
         weight.weight_name = name
-        weight.transpose_of = None
         return weight
 
-    def transposed(self) -> "SymbolicWeight":
-        if self.transpose_of is not None:
-            return self.transpose_of
-        index = torch.empty(self.shape, device="meta").T
-        weight = SymbolicWeight(self.graph, index, self.dtype)
-        weight.weight_name = self.weight_name
-        weight.transpose_of = self
-        return weight
+    def as_view(self, *, transpose: bool) -> "SymbolicWeight":
+        """The same weight, or its transpose. It is a new object, as torch requires of a view."""
+        like = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        view = SymbolicWeight.of(self.graph, self.weight_name, like.T if transpose else like)
+        view.stored = self if self.stored is None else self.stored
+        view.is_transposed = self.is_transposed != transpose
+        return view
 
     @property
     def entries(self) -> Tensor:
-        if self.transpose_of is not None:
-            return self.transpose_of.entries.T
+        if self.stored is not None:
+            return self.stored.entries.T if self.is_transposed else self.stored.entries
         if self._index is None:
             if self.numel() > MAX_TABLE_SIZE:
                 raise Unsupported(f"uses {self.weight_name} in another way than as a matrix")

@@ -11,6 +11,7 @@ from itertools import groupby
 
 import numpy as np
 
+from stoker.errors import UsageError
 from stoker.intmath import ceil_div
 from stoker.models.transformers import graph as nodes
 from stoker.models.transformers.graph import Columns, Graph, Node, RowOp
@@ -35,7 +36,7 @@ def shard_trace(trace: Trace, parallel: ParallelState) -> Trace:
     require(trace.logits)
     local: dict[Node, Node] = {}
     for node in reversed(live):
-        # Every rank must run every collective and declare every weight, so none drops a node.
+        # No node may be empty. One that this rank has no use for stays whole, and is not run.
         mask = needed[node] if needed[node].any() else np.ones(node.width, bool)
         local[node], needed[node] = sharder.shard(node, mask)
         for columns in local[node].operands:
@@ -55,15 +56,29 @@ def shard_trace(trace: Trace, parallel: ParallelState) -> Trace:
         new.operands = tuple(map(renumber, new.operands))
         new.width = int(needed[node].sum())
         numbers[node] = sharded.add(new).start + needed[node].cumsum(dtype=np.int32) - 1
+    logits = renumber(trace.logits)
+    _require_all_kernels(sharded, logits)
     boundaries = [local[each] for each in (trace.embeddings, *trace.layer_inputs) if each in local]
     embeddings, *layer_inputs = (each for each in boundaries if isinstance(each, nodes.Boundary))
     return replace(
         trace,
         graph=sharded,
-        logits=renumber(trace.logits),
+        logits=logits,
         embeddings=embeddings,
         layer_inputs=layer_inputs,
     )
+
+
+def _require_all_kernels(sharded: Graph, logits: Columns) -> None:
+    """Refuse if this rank would skip a kernel: all must have the same collectives and caches."""
+    used = set(sharded.ancestors(sharded.nodes_of(logits)))
+    for node in sharded.nodes:
+        if node not in used and not isinstance(node, RowOp | nodes.Literal | nodes.Parameter):
+            raise UsageError(
+                f"--tensor-parallel-size cannot divide this model: only some ranks would run "
+                f"{node.module}.",
+                "Use --pipeline-parallel-size.",
+            )
 
 
 class _Sharder:
@@ -95,6 +110,7 @@ class _Sharder:
     def shard(self, node: Node, mask: Mask) -> tuple[Node, Mask]:
         """A copy of the node, and the columns that it computes, which include those of `mask`."""
         whole = np.ones(node.width, bool)
+        operands: tuple[Columns, ...]
         match node:
             case nodes.Boundary():
                 return replace(node), whole

@@ -20,6 +20,7 @@ from stoker.errors import CheckpointError
 from stoker.models.interfaces import ContextLimit
 from stoker.models.transformers import aten  # noqa: F401 (It registers the operators.)
 from stoker.models.transformers.attention import trace_attention
+from stoker.models.transformers.context_length import table_limits
 from stoker.models.transformers.experts import trace_experts
 from stoker.models.transformers.functions import TracingMode
 from stoker.models.transformers.graph import (
@@ -116,9 +117,10 @@ class _Tracer:
         columns = token_columns(lift(graph, logits))
         if not any(isinstance(node, Linear) for node in graph.nodes):
             raise Unsupported("has no linear layer")
-        return Trace(
-            graph, columns, self._embeddings, self._layer_inputs, mode.transposed, self._limits
-        )
+        transposed = {name for name, is_transposed in mode.is_transposed.items() if is_transposed}
+        limits = self._limits + mode.limits
+        limits += table_limits(graph, self.model.config.get_text_config())
+        return Trace(graph, columns, self._embeddings, self._layer_inputs, transposed, limits)
 
     @contextmanager
     def _instrumented(self) -> Iterator[None]:
