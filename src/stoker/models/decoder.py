@@ -10,7 +10,7 @@ from torch import Tensor
 from stoker.errors import UsageError
 from stoker.intmath import ceil_div
 from stoker.models.config import DecoderConfig
-from stoker.models.interfaces import ContextLimit, Model, MultiModalEncoder
+from stoker.models.interfaces import ContextLimit, Implementation, Model, MultiModalEncoder
 from stoker.models.layers.fused_moe import FusedMoE
 from stoker.models.layers.linear import Embedding, GatedMLP
 from stoker.ops.interface import ForwardBatch
@@ -85,6 +85,8 @@ class Decoder(Model):
     `build_layer(scope, index)` builds each layer, and `prefix` is where the checkpoint keeps all
     but the LM head. Every layer is declared, but `layers` has only those of this rank's stage.
     """
+
+    implementation: Implementation  # Set by `models.build`.
 
     def __init__(
         self,

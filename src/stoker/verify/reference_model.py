@@ -55,7 +55,7 @@ def load_model(checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:
             attn_implementation="eager",
             experts_implementation="eager",
             # Given one, transformers does not look for a checkpoint's custom_generate code.
-            generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
+            generation_config=transformers.GenerationConfig(),
             trust_remote_code=False,
             use_kernels=False,
             use_safetensors=True,

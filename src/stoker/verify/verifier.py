@@ -31,7 +31,7 @@ _MAX_CHANGES_SHOWN = 5
 
 def verify(job: Job, scratch: Path) -> Report:
     """Compare Stoker with transformers. `scratch` is an empty directory for large files."""
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False  # By default a GPU's float32 convolutions round.
     return _Verifier(job).run(scratch)
 

@@ -54,7 +54,7 @@ def compute_initial_value(hf_model: PreTrainedModel, name: str) -> torch.Tensor 
         value = torch.full_like(getattr(module, attribute), filler, device="cpu")
         tensors = module._buffers if attribute in module._buffers else module._parameters
         tensors[attribute] = value  # type: ignore[assignment]
-        owner._init_weights(module)  # type: ignore[no-untyped-call]
+        owner._init_weights(module)
         values.append(getattr(module, attribute).detach())
     return values[0] if torch.equal(*values) else None
 

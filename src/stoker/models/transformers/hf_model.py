@@ -109,7 +109,8 @@ def build_on_meta(config: PreTrainedConfig) -> PreTrainedModel:
         _compute_buffers(model)
     except Exception as error:
         raise CheckpointError(f"{VERSION} cannot build the model: {describe(error)}") from None
-    return model.eval()
+    model.eval()
+    return model
 
 
 def check_overrides(overrides: Json, config: PreTrainedConfig) -> None:

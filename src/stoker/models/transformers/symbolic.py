@@ -74,7 +74,7 @@ class Symbolic(Tensor):
     def __init__(self, graph: Graph, index: Tensor, dtype: torch.dtype) -> None:
         pass
 
-    def __repr__(self, **kwargs: Any) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Symbolic({list(self.shape)}, {self.dtype})"
 
     @property
