@@ -80,7 +80,7 @@ def test_known_unused_tensors_are_ignored(directory):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*It runs .*llama, .*mistral"),
+        ({"model_type": "unknown"}, "'unknown'.*pip install --upgrade transformers"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),

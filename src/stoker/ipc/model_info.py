@@ -28,6 +28,8 @@ class ModelInfo(Struct, frozen=True):
     # On the Transformers backend, a model with a vision tower has one of these two.
     images: ImageSupport | None = None
     text_only_reason: str = ""
+    # For the start-up log: which code computes the model, and whether it is batch invariant.
+    implementation: str = ""
 
 
 class KVCacheGroupPlan(Struct, frozen=True, kw_only=True):
@@ -53,8 +55,6 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     """
 
     device: str
-    implementation: str = ""  # A native family, or the Transformers backend.
-    is_batch_invariant: bool = False
     dtype: Dtype
     quantization: str | None
     cache_dtype: CacheDtype
@@ -111,10 +111,8 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     @property
     def summary(self) -> str:
         """One line for the start-up log."""
-        invariance = "batch invariant" if self.is_batch_invariant else "not batch invariant"
         return (
-            f"{self.quantization or self.dtype}, {self.device}; "
-            f"{self.implementation}, {invariance}; weights "
+            f"{self.quantization or self.dtype}, {self.device}; weights "
             f"{format_bytes(self.weight_bytes)}, "
             f"KV cache {format_bytes(self.kv_cache_bytes)} for {self.kv_cache_tokens:,} tokens, "
             f"context {self.max_model_len:,}"

@@ -229,8 +229,14 @@ class Supervisor:
         if not all(slot.is_up for slot in self._slots if slot.is_checked):
             return
         if not self._has_served:
-            assert self._reporter.plan
-            log.info("%s; %s", self._reporter.plan.summary, _describe_workers(self._groups))
+            planned = self._groups[0].ranks[0].planned
+            assert planned
+            log.info(
+                "%s; %s; %s",
+                planned.model_info.implementation,
+                planned.plan.summary,
+                _describe_workers(self._groups),
+            )
             where = ""
             if self._listener:
                 where = f" on {describe_address(self._listener, self._config.http)}"

@@ -122,8 +122,6 @@ def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: in
         groups = planner.groups_within(cache_bytes, max_len)
     return MemoryPlan(
         device=spec.ops.description,
-        implementation=model.implementation.description,
-        is_batch_invariant=spec.ops.batch_invariant,
         dtype=spec.dtype,
         quantization=quantization,
         cache_dtype=cache_dtype,

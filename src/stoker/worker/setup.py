@@ -79,8 +79,14 @@ class WorkerSetup:
     def model_info(self) -> ModelInfo:
         served = self.declared_models[0]
         vocab_size = served.model.vocab_size
+        invariance = "batch invariant" if self.model.ops.batch_invariant else "not batch invariant"
         return ModelInfo(
-            self.plan.max_model_len, vocab_size, vocab_size, served.images, served.text_only_reason
+            self.plan.max_model_len,
+            vocab_size,
+            vocab_size,
+            served.images,
+            served.text_only_reason,
+            implementation=f"{self.model.implementation.description}, {invariance}",
         )
 
     @property
@@ -304,6 +310,11 @@ def _declare_and_plan(
         )
     if placement.rank == 0 and declared[0].text_only_reason:
         log.warning("The model takes no images. %s", declared[0].text_only_reason)
+    limit = model.context_limit
+    if placement.rank == 0 and limit and plan.max_model_len == limit.num_tokens:
+        log.info(
+            "The context ends at %s tokens: %s past that.", f"{limit.num_tokens:,}", limit.reason
+        )
     return WorkerSetup(config, declared, plan, placement, shares_cores)
 
 

@@ -80,7 +80,8 @@ def refusal(model: PreTrainedModel, module_name: str, problem: str) -> Checkpoin
     subject = f"{module_name} ({module_class})" if module_name else module_class
     return CheckpointError(
         f"Stoker cannot run this {model.config.model_type} model from the code of {VERSION}: "
-        f"{subject} {problem}"
+        f"{subject} {problem}",
+        "No flag changes that. docs/models.md lists what the Transformers backend runs.",
     )
 
 
