@@ -1,6 +1,7 @@
 """The values in /metrics agree with the requests that clients sent and the replies they got."""
 
 import re
+import shutil
 import subprocess
 
 import psutil
@@ -208,6 +209,7 @@ def test_a_misspelt_series_fails_a_test(metrics_server, name, labels):
 
 
 @pytest.mark.full
+@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on PATH")
 def test_promtool_objects_only_to_names_that_are_vllms(metrics_server):
     metrics_server.complete([1, 2], **REPEATING)
     command, text = ["promtool", "check", "metrics"], Scrape(metrics_server).text
