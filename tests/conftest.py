@@ -24,7 +24,8 @@ if not os.environ.get("ON_GPU"):
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 # Tests run offline. Only `real_model` may download, in a subprocess, if its model is not cached.
-ONLINE_ENVIRONMENT = dict(os.environ)
+# The caller's setting is kept in a variable, as xdist's workers inherit the changed environment.
+os.environ.setdefault("CALLER_HF_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0"))
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 # A shell starts background jobs with Ctrl-C ignored, and our children would inherit that.
@@ -93,7 +94,7 @@ def real_model():
     try:
         return find_model(ModelConfig(name=REAL_MODEL))
     except CheckpointError:
-        environment = ONLINE_ENVIRONMENT | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment = os.environ | {"HF_HUB_OFFLINE": os.environ["CALLER_HF_HUB_OFFLINE"]}
         command = [sys.executable, "-c", DOWNLOAD_SCRIPT]
         return Path(subprocess.check_output(command, env=environment, text=True).strip())
 
