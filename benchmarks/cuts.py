@@ -1,6 +1,6 @@
 """Memory and speed of a large model, cut to a few layers and on dummy weights.
 
-Speeds are given against the machine's limits and against transformers.
+Speeds are given against the machine's limits and against transformers. cut_configs.py has the cuts.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import asyncio
 import base64
 import io
 import json
+import shutil
 import sys
 import time
 from itertools import pairwise
@@ -17,85 +18,127 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from limits import measure_machine
+from cut_configs import CUTS, SMALL_VOCAB, Cut, Json, cut_config, with_small_vocab
+from limits import Machine, measure_machine
 from own_server import Server, serving
 from PIL import Image
 from scenarios import CompletionStream, random_ids
 
 from stoker.checkpoint.hf_config import read_hf_config
-from stoker.config import Config, ModelConfig, SchedulerConfig
-from stoker.ops.interface import KVSpec
+from stoker.config import Config, ModelConfig, MultiModalConfig, SchedulerConfig
+from stoker.ipc.engine_messages import EngineCoreRequest, ResolvedSampling
+from stoker.ipc.heartbeat import Heartbeat
+from stoker.ops.interface import KVSpec, StateSpec
+from stoker.worker.engine_core import EngineCore
 from stoker.worker.setup import WorkerSetup, set_up_worker
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import tiny
 
-PROMPT_TOKENS, DECODE_TOKENS = 4096, 64
-# Config overrides by model type. Each keeps every kind of layer that the model has.
-CUTS: dict[str, dict[str, int]] = {
-    "glm4": {"num_hidden_layers": 2},
-    "gemma3": {"num_hidden_layers": 2, "sliding_window_pattern": 2},
-    "qwen3_next": {"num_hidden_layers": 4, "num_experts": 128},
-    "glm_moe_dsa": {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32},
-}
-NO_HEAD = {"vocab_size": 512}  # Makes the LM head negligible, as it is in the whole model.
+PROMPT_TOKENS, QUICK_PROMPT_TOKENS = 4096, 512
+DECODE_PROMPT_TOKENS, DECODE_TOKENS = 8, 64
+PARTS = ("memory", "speed", "transformers")
 
 
-def cut_config(directory: Path, changes: dict[str, int]) -> ModelConfig:
-    description = json.loads((directory / "config.json").read_text())
-    changes = CUTS[description["model_type"]] | changes
-    overrides = {"text_config": changes} if "text_config" in description else changes
+def write_model(config: Json, source: Path, directory: Path, args: Any) -> ModelConfig:
+    """Write a config.json, and copy the quantizer's settings from beside the real one."""
+    directory.mkdir()
+    tiny.write_json(directory / "config.json", config)
+    for path in source.glob("*quant*.json"):
+        shutil.copyfile(path, directory / path.name)
     return ModelConfig(
         name=str(directory),
-        hf_overrides=overrides,
+        model_impl=args.model_impl,
         dummy_weights=True,
-        max_model_len=PROMPT_TOKENS + DECODE_TOKENS,
+        max_model_len=args.prompt_tokens + DECODE_TOKENS,
     )
 
 
 def server_flags(model: ModelConfig) -> list[str]:
     sizes = ["--max-num-seqs", "1", "--max-model-len", str(model.max_model_len)]
-    return [*sizes, "--load-format", "dummy", "--hf-overrides", json.dumps(model.hf_overrides)]
+    return [*sizes, "--load-format", "dummy", "--model-impl", model.model_impl]
+
+
+def plan_model(model: ModelConfig, *, language_model_only: bool) -> WorkerSetup:
+    config = Config(
+        model=model,
+        scheduler=SchedulerConfig(max_num_seqs=1),
+        multimodal=MultiModalConfig(language_model_only=language_model_only),
+    )
+    return set_up_worker(config, [model.name])
 
 
 async def token_times(server: Server, prompt: int, output: int) -> list[float]:
     """Stream one completion, and return each token's arrival in seconds after the request."""
     start = time.monotonic()
     stream = CompletionStream(
-        server, prompt=random_ids(prompt, prompt, 512), max_tokens=output, temperature=1
+        server, prompt=random_ids(prompt, prompt, SMALL_VOCAB), max_tokens=output, temperature=1
     )
     await stream.task
     assert len(stream.times) == output
     return [each - start for each in stream.times]
 
 
-async def time_stoker(model: ModelConfig) -> tuple[float, float]:
+async def time_server(model: ModelConfig, prompt_tokens: int) -> tuple[float, float]:
     """Return the seconds for the prefill, and for one decode step."""
-    async with serving(model.name, *server_flags(model), "--skip-tokenizer-init") as server:
-        times = await token_times(server, 8, DECODE_TOKENS)
-        (prefill,) = await token_times(server, PROMPT_TOKENS, 1)
+    flags = [*server_flags(model), "--skip-tokenizer-init", "--language-model-only"]
+    async with serving(model.name, *flags) as server:
+        times = await token_times(server, DECODE_PROMPT_TOKENS, DECODE_TOKENS)
+        (prefill,) = await token_times(server, prompt_tokens, 1)
         return prefill, median(b - a for a, b in pairwise(times))
 
 
-async def peak_memory(model: ModelConfig, directory: Path) -> int:
+def load_engine_core(setup: WorkerSetup) -> EngineCore:
+    heartbeat = Heartbeat()
+    setup.load_weights(setup.open_weights([setup.config.model.name]), heartbeat.tick)
+    setup.initialize_cache(heartbeat)
+    return setup.make_engine_core(heartbeat)
+
+
+def step_times(core: EngineCore, prompt: int, output: int) -> list[float]:
+    """Run one request, and return the seconds that each of its steps takes."""
+    ids = random_ids(prompt, prompt, SMALL_VOCAB)
+    core.add_request(EngineCoreRequest(prompt, ids, prompt, ResolvedSampling(max_tokens=output)))
+    times = [time.monotonic()]
+    while core.has_requests:
+        list(core.step())
+        times.append(time.monotonic())
+    return [b - a for a, b in pairwise(times)]
+
+
+def time_in_process(setup: WorkerSetup, prompt_tokens: int) -> tuple[float, float]:
+    """Like `time_server`, but with only an engine core, which starts sooner."""
+    core = load_engine_core(setup)
+    decode = median(step_times(core, DECODE_PROMPT_TOKENS, DECODE_TOKENS))
+    return sum(step_times(core, prompt_tokens, 1)), decode
+
+
+def write_text_files(directory: Path, cut: Cut) -> bool:
+    """Add a stand-in tokenizer, template and image settings. Returns whether it takes images."""
+    config = json.loads((directory / "config.json").read_text())
+    image_tokens = tiny.IMAGE_TOKENS.get(config["model_type"], {})
+    others = tiny.OTHER_TOKENS.get(config["model_type"], ())
+    tokenizer = tiny.write_tokenizer(directory, special=[*image_tokens.values(), *others])
+    config |= {key: tokenizer.token_to_id(token) for key, token in image_tokens.items()}
+    tiny.write_json(directory / "config.json", config)
+    tiny.write_json(directory / "preprocessor_config.json", dict(cut.preprocessor))
+    parts = tiny.CONTENT_PARTS_TEMPLATE.replace("MARKER", next(iter(image_tokens.values()), ""))
+    (directory / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", parts))
+    return bool(image_tokens)
+
+
+async def peak_memory(model: ModelConfig, prompt_tokens: int, *, has_images: bool) -> int:
     """Return the server's peak PSS during a long prefill.
 
     The memory plan of a multimodal model has room for an image, so such a model gets one first.
     """
-    description = json.loads(Path(model.name, "config.json").read_text())
-    image_tokens = tiny.IMAGE_TOKENS.get(description["model_type"], {})
-    tokenizer = tiny.write_tokenizer(directory, special=image_tokens.values())
-    description |= {key: tokenizer.token_to_id(token) for key, token in image_tokens.items()}
-    tiny.write_json(directory / "config.json", description)
-    tiny.write_json(directory / "preprocessor_config.json", {})
-    parts = tiny.CONTENT_PARTS_TEMPLATE.replace("MARKER", next(iter(image_tokens.values()), ""))
-    (directory / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", parts))
-    async with serving(str(directory), *server_flags(model)) as server:
+    text_only = [] if has_images else ["--language-model-only"]
+    async with serving(model.name, *server_flags(model), *text_only) as server:
 
         async def work() -> None:
-            if image_tokens:
+            if has_images:
                 await send_image(server)
-            await token_times(server, PROMPT_TOKENS, 1)
+            await token_times(server, prompt_tokens, 1)
 
         working = asyncio.create_task(work())
         peak = 0
@@ -116,69 +159,122 @@ async def send_image(server: Server) -> None:
         assert reply.ok, await reply.text()
 
 
-def attention_multiply_adds(setup: WorkerSetup) -> int:
-    """The multiply-adds of a prefill's attention. MLA and recurrent layers count as none."""
-    total = 0
-    for cache in setup.declared_models[0].spec.caches:
-        if isinstance(cache.spec, KVSpec):
-            keys = sum(
-                min(n + 1, cache.spec.sliding_window or PROMPT_TOKENS) for n in range(PROMPT_TOKENS)
-            )
-            total += 2 * cache.query_width * keys
+def decode_bytes(setup: WorkerSetup) -> float:
+    """The bytes that the median decode step must read: active matrices, caches and states.
+
+    Embedding tables, the LM head, norms and biases count as none.
+    """
+    spec = setup.declared_models[0].spec
+    total = sum(
+        fraction * spec.ops.matrix_bytes(spec.matrix_format(weight))
+        for weight, fraction in setup.model.weight_usage.items()
+    )
+    context = DECODE_PROMPT_TOKENS + DECODE_TOKENS // 2
+    for cache in spec.caches:
+        entries = 1 if isinstance(cache.spec, StateSpec) else context
+        total += entries * spec.ops.cache_bytes(cache.spec, setup.plan.cache_dtype)
     return total
 
 
-def time_transformers(model: ModelConfig) -> float:
-    """Return the seconds that transformers takes for the same prefill."""
-    import transformers
+def prefill_multiply_adds(setup: WorkerSetup, prompt_tokens: int) -> float:
+    """The multiply-adds of matmuls and attention. MLA and recurrent layers count as none."""
+    total = prompt_tokens * setup.model.active_parameters
+    for cache in setup.declared_models[0].spec.caches:
+        if isinstance(cache.spec, KVSpec):
+            window = cache.spec.sliding_window or prompt_tokens
+            total += 2 * cache.query_width * sum(min(n + 1, window) for n in range(prompt_tokens))
+    return total
 
-    transformers.logging.set_verbosity_error()  # Stop ids lie outside the cut vocabulary.
+
+def time_transformers(model: ModelConfig, prompt_tokens: int, machine: Machine) -> float:
+    """Return the seconds that transformers takes for the same prefill, on unquantized weights."""
+    import transformers
+    from transformers.initialization import no_init_weights
+
+    transformers.logging.set_verbosity_error()  # Image ids lie outside the cut vocabulary.
     description: Any = read_hf_config(Path(model.name), model)
-    description = description.get("text_config", description)
-    config = transformers.AutoConfig.for_model(**description | {"pad_token_id": None})
-    build: Any = transformers.AutoModelForCausalLM.from_config
-    theirs = build(config, dtype=torch.float32)  # Its fastest, without bfloat16 instructions.
+    for key in ("auto_map", "quantization_config"):
+        description.pop(key, None)
+    config = transformers.AutoConfig.for_model(**description).get_text_config()
+    # Without instructions for it, bfloat16 is several times slower than float32.
+    dtype = torch.bfloat16 if machine.bfloat16 > machine.float32 else torch.float32
+    build: Any = transformers.AutoModel.from_config  # The decoder alone, with no LM head.
+    with no_init_weights():
+        theirs = build(config, dtype=dtype)
     with torch.inference_mode():
+        fill_weights(theirs)
+        theirs(torch.randint(3, SMALL_VOCAB, (1, DECODE_PROMPT_TOKENS)))
         start = time.monotonic()
-        theirs(torch.randint(3, 512, (1, PROMPT_TOKENS)), logits_to_keep=1)
+        theirs(torch.randint(3, SMALL_VOCAB, (1, prompt_tokens)))
     return time.monotonic() - start
 
 
-def plan_model(model: ModelConfig) -> WorkerSetup:
-    return set_up_worker(
-        Config(model=model, scheduler=SchedulerConfig(max_num_seqs=1)), [model.name]
-    )
+def fill_weights(module: torch.nn.Module) -> None:
+    """Fill a module as --load-format dummy would. Its own initializers would take minutes."""
+    noise = torch.randn(2**22, generator=torch.Generator().manual_seed(0))
+    for name, tensor in module.state_dict().items():
+        if tensor.dim() <= 1:
+            tensor.fill_(0 if name.endswith("bias") else 1)
+            continue
+        scaled = noise * tensor.shape[-1] ** -0.5
+        for chunk in tensor.view(-1).split(len(noise)):
+            chunk.copy_(scaled[: len(chunk)])
+
+
+def measure(source: Path, scratch: Path, args: Any) -> str:
+    """Measure the parts that were asked for, and describe them."""
+    config = json.loads((source / "config.json").read_text())
+    if config["model_type"] not in CUTS:
+        raise SystemExit(f"cut_configs.py has no cut for {config['model_type']}.")
+    cut = CUTS[config["model_type"]]
+    config = cut_config(config, cut)
+    tokens = args.prompt_tokens
+    results = []
+    if "memory" in args.only:
+        whole = write_model(config, source, scratch / "whole", args)
+        has_images = write_text_files(scratch / "whole", cut)
+        peak = asyncio.run(peak_memory(whole, tokens, has_images=has_images))
+        planned = plan_model(whole, language_model_only=not has_images).plan.used_bytes
+        results.append(f"memory {peak / planned:.0%} of the plan")
+    if args.only == ["memory"]:
+        return results[0]
+
+    headless = write_model(with_small_vocab(config), source, scratch / "headless", args)
+    machine = measure_machine()
+    if "speed" in args.only:
+        setup = plan_model(headless, language_model_only=True)
+        if args.quick:
+            prefill, decode = time_in_process(setup, tokens)
+        else:
+            prefill, decode = asyncio.run(time_server(headless, tokens))
+        of_bandwidth = decode_bytes(setup) / decode / machine.bandwidth
+        of_peak = 2 * prefill_multiply_adds(setup, tokens) / prefill / machine.float32
+        results.append(f"decode in {decode * 1000:.1f} ms, at {of_bandwidth:.0%} of bandwidth")
+        results.append(f"prefill of {tokens:,} in {prefill:.2f} s, at {of_peak:.0%} of peak")
+    if "transformers" in args.only:
+        results.append(f"transformers {time_transformers(headless, tokens, machine):.2f} s")
+    return f"{'; '.join(results)} ({machine})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directories", nargs="+", type=Path, help="each with a model's config.json")
-    for directory in parser.parse_args().directories:
-        whole = cut_config(directory, {})
-        headless = cut_config(directory, NO_HEAD)
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="what to measure")
+    parser.add_argument("--model-impl", default="auto", choices=("auto", "vllm", "transformers"))
+    parser.add_argument("--prompt-tokens", type=int, help=f"by default {PROMPT_TOKENS}")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help=f"time an engine core with no server; by default only speed, on {QUICK_PROMPT_TOKENS}",
+    )
+    args = parser.parse_args()
+    args.only = args.only or (["speed"] if args.quick else list(PARTS))
+    args.prompt_tokens = args.prompt_tokens or (
+        QUICK_PROMPT_TOKENS if args.quick else PROMPT_TOKENS
+    )
+    for source in args.directories:
         with TemporaryDirectory() as scratch:
-            memory = (
-                asyncio.run(peak_memory(whole, Path(scratch))) / plan_model(whole).plan.used_bytes
-            )
-        machine = measure_machine()
-        setup = plan_model(headless)
-        prefill, decode = asyncio.run(time_stoker(headless))
-        spec = setup.declared_models[0].spec
-        bytes_read = sum(
-            fraction * spec.ops.matrix_bytes(spec.matrix_format(weight))
-            for weight, fraction in setup.model.weight_usage.items()
-        )
-        multiply_adds = PROMPT_TOKENS * setup.model.active_parameters
-        multiply_adds += attention_multiply_adds(setup)
-        bandwidth_fraction = bytes_read / decode / machine.bandwidth
-        baseline = time_transformers(headless)
-        peak_fraction = 2 * multiply_adds / prefill / machine.float32
-        print(
-            f"{directory.name}: memory {memory:.0%} of the plan; decode at "
-            f"{bandwidth_fraction:.0%} of bandwidth; prefill in {prefill:.1f} s, at "
-            f"{peak_fraction:.0%} of peak; transformers {baseline:.1f} s ({machine})",
-            flush=True,
-        )
+            print(f"{source.name}: {measure(source, Path(scratch), args)}", flush=True)
 
 
 if __name__ == "__main__":

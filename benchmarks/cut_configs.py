@@ -1,0 +1,60 @@
+"""The cuts that cuts.py measures: real configs with a few of their layers, at their real widths."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+SMALL_VOCAB = 512  # Makes the LM head negligible, as it is in the whole model.
+
+
+class Cut(NamedTuple):
+    """Which layers of a model to keep, and what else to change so that it fits a small machine."""
+
+    layers: tuple[int, ...]  # At least one of every kind that the model has.
+    text: Mapping[str, Any] = {}  # Further keys of the text model's config.
+    vision: Mapping[str, Any] = {}  # Keys of `vision_config`.
+    preprocessor: Mapping[str, Any] = {}  # Stands in for preprocessor_config.json.
+
+
+# By model type.
+CUTS = {
+    "gemma3": Cut((0, 5), {"sliding_window_pattern": 2}),
+    "gemma4": Cut((0, 5)),
+    "glm4": Cut((0, 1)),
+    "glm_moe_dsa": Cut((0, 3), {"first_k_dense_replace": 1, "n_routed_experts": 32}),
+    "gpt_oss": Cut((0, 1)),
+    "granitemoehybrid": Cut((2, 3, 4, 5)),
+    "lfm2": Cut((0, 1, 2)),
+    "nemotron_h": Cut((4, 5, 6)),
+    "qwen3_moe": Cut((0, 1)),
+    "qwen3_next": Cut((0, 1, 2, 3), {"num_experts": 128}),
+    "qwen3_vl": Cut((0, 1, 2, 3)),
+}
+
+
+def cut_config(config: Json, cut: Cut) -> Json:
+    """Apply a cut to a config.json. Lists and patterns with an entry for each layer are cut too."""
+    config = copy.deepcopy(config)
+    text = config.get("text_config", config)
+    num_layers = text["num_hidden_layers"]
+    for key, value in text.items():
+        is_pattern = isinstance(value, str) and key.endswith("_pattern")
+        if (is_pattern or isinstance(value, list)) and len(value) == num_layers:
+            kept = [value[layer] for layer in cut.layers]
+            text[key] = "".join(kept) if is_pattern else kept
+    text.update(cut.text, num_hidden_layers=len(cut.layers))
+    if cut.vision:
+        config["vision_config"].update(cut.vision)
+    return config
+
+
+def with_small_vocab(config: Json) -> Json:
+    """The config with a vocabulary of `SMALL_VOCAB` tokens."""
+    config = copy.deepcopy(config)
+    text = config.get("text_config", config)
+    text.update({key: SMALL_VOCAB for key in text if key.startswith("vocab_size")})
+    for each in (config, text):
+        each.update(bos_token_id=1, eos_token_id=2, pad_token_id=0)
+    return config
