@@ -104,8 +104,8 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
                 *(pairs or (None, None)), *segment.tensors, *batch_strides,
                 num_rows, num_outputs, in_features, spec.group_size if spec else 0, num_matrices,
                 row_stride(inputs), row_stride(out), *head_strides,
-                BITS=spec.bits if spec else 0, OUTPUTS_PER_SCALE=segment.outputs_per_scale,
-                PAIRS_PER_TOKEN=num_rows // len(x),
+                BITS=spec.bits if spec else 0, QTYPE=spec.qtype if spec else None,
+                OUTPUTS_PER_SCALE=segment.outputs_per_scale, PAIRS_PER_TOKEN=num_rows // len(x),
                 BLOCK_E=next_power_of_2(num_matrices + 1) if pairs else 0,
                 maxnreg=MAX_REGISTERS, **config._asdict(),
             )  # fmt: skip

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from stoker.intmath import round_up
-from stoker.ops.interface.quantization import QUANT_BLOCK, Packing, QuantizedTensor, QuantSpec
+from stoker.ops.interface.quantization import (
+    E2M1_MAGNITUDES,
+    QUANT_BLOCK,
+    Packing,
+    QuantizedTensor,
+    QuantSpec,
+)
+
+_BYTE_SCALE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
 
 
 def unpack_words(words: Tensor, bits: int, *, interleaved: bool = False) -> Tensor:
@@ -21,10 +29,27 @@ def dequantize(quantized: QuantizedTensor) -> Tensor:
     groups = torch.arange(quantized.in_features) // quantized.spec.group_size
     if quantized.perm is not None:
         groups = groups[quantized.perm.argsort()]
-    qweight = unpack_qweight(quantized.qweight, quantized.packing, quantized.spec.bits).float()
+    qweight = unpack_qweight(quantized.qweight, quantized.packing, quantized.spec.bits)
+    if quantized.spec.is_fp4:
+        magnitudes = torch.tensor(E2M1_MAGNITUDES)
+        qweight = torch.cat([magnitudes, -magnitudes])[qweight.int()]
+    qweight = qweight.float()
     if quantized.zeros is not None:
         qweight -= quantized.zeros[:, groups]
-    return qweight * quantized.scales[:, groups]
+    weights = qweight * quantized.scales[:, groups]
+    if quantized.global_scales is not None:
+        weights *= quantized.global_scales[:, None]
+    return weights
+
+
+def decode_scales(stored: Tensor, spec: QuantSpec) -> Tensor:
+    """The float32 values of FP4 scales, from their bytes."""
+    return stored.view(_BYTE_SCALE_DTYPES[spec.scale_dtype]).float()
+
+
+def encode_scales(scales: Tensor, spec: QuantSpec) -> Tensor:
+    """The bytes of FP4 scales, from their values."""
+    return scales.to(_BYTE_SCALE_DTYPES[spec.scale_dtype]).view(torch.uint8)
 
 
 def unpack_qweight(stored: Tensor, packing: Packing, bits: int) -> Tensor:
@@ -34,6 +59,8 @@ def unpack_qweight(stored: Tensor, packing: Packing, bits: int) -> Tensor:
             return stored
         case "row_pairs":
             return torch.stack([stored << 4 >> 4, stored >> 4], 1).flatten(0, 1)
+        case "column_pairs":
+            return torch.stack([stored & 15, stored >> 4 & 15], -1).flatten(-2).view(torch.int8)
         case "row_words":
             return unpack_words(stored, bits)
         case "column_words":

@@ -14,7 +14,7 @@ from stoker.intmath import ceil_div, round_up
 from stoker.ops.interface.matmul import MatrixFormat
 from stoker.ops.interface.quantization import PANEL, QUANT_BLOCK, QuantizedTensor, QuantSpec
 from stoker.ops.reference.base import TORCH_DTYPES
-from stoker.ops.reference.quantization import online_quant_spec, unpack_qweight
+from stoker.ops.reference.quantization import encode_scales, online_quant_spec, unpack_qweight
 
 _ALIGNMENT = 256
 _Shape = tuple[tuple[int, ...], torch.dtype]
@@ -25,8 +25,8 @@ class QuantSegment(NamedTuple):
 
     Each tensor's first dimension runs over the matrices of a stack. Float weights are then
     [outputs, inputs], as in torch. Quantized ones are [inputs, outputs], sorted by group, and
-    scales and zeros are [groups, outputs]. An int4 byte holds inputs i and i + 16 of a quant block,
-    each plus 8.
+    scales and zeros are [groups, outputs]. A byte of 4-bit weights holds inputs i and i + 16 of a
+    quant block: integers plus 8, or E2M1 codes. FP4 scales are the bytes of their type.
     """
 
     start: int
@@ -36,6 +36,7 @@ class QuantSegment(NamedTuple):
     scales: Tensor | None = None
     zeros: Tensor | None = None
     perm: Tensor | None = None
+    global_scales: Tensor | None = None
 
     @property
     def outputs_per_scale(self) -> int:
@@ -44,7 +45,7 @@ class QuantSegment(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.qweight, self.scales, self.zeros, self.perm
+        return self.qweight, self.scales, self.zeros, self.perm, self.global_scales
 
     def select(self, selection: Tensor | slice) -> "QuantSegment":
         """The same segment of some of the stack's matrices."""
@@ -61,21 +62,27 @@ class QuantSegment(NamedTuple):
             return self.qweight[:, outputs]
         qweight = self.qweight[..., outputs].float()
         device = qweight.device
-        if self.spec.qtype == "int4":
+        if self.spec.bits == 4:
             pairs = qweight.unflatten(1, (-1, QUANT_BLOCK // 2))
             high = (pairs / 16).floor()
-            qweight = torch.cat([pairs - 16 * high, high], 2).flatten(1, 2)[:, :inputs] - 8
+            qweight = torch.cat([pairs - 16 * high, high], 2).flatten(1, 2)[:, :inputs]
+            qweight = _decode_float(qweight, 2, 1) if self.spec.is_fp4 else qweight - 8
         elif self.spec.qtype == "fp8":
-            sign, exponent, mantissa = qweight // 128, qweight % 128 // 8, qweight % 8
-            significand = torch.where(exponent > 0, mantissa + 8, mantissa)
-            qweight = (1 - 2 * sign) * significand * (exponent.clamp(min=1) - 10).exp2()
+            qweight = _decode_float(qweight, 4, 3)
         groups = torch.arange(inputs, device=device) // self.spec.group_size
         if self.zeros is not None:
             qweight -= self.zeros[..., outputs][:, groups]
         scale_indices = (
             torch.arange(self.stop - self.start, device=device)[outputs] // self.outputs_per_scale
         )
-        qweight *= self.scales[..., scale_indices][:, groups]
+        scales = self.scales[..., scale_indices]
+        if self.spec.scale_dtype == "e4m3":
+            scales = _decode_float(scales.float(), 4, 3)
+        elif self.spec.scale_dtype == "e8m0":
+            scales = (scales.float() - 127).exp2()
+        qweight *= scales[:, groups]
+        if self.global_scales is not None:
+            qweight *= self.global_scales[:, None, outputs]
         if self.perm is not None:
             perm = self.perm.long()[..., None].expand_as(qweight)
             qweight = torch.empty_like(qweight).scatter_(1, perm, qweight)
@@ -97,25 +104,31 @@ class QuantSegment(NamedTuple):
             yield quantized.perm, self.perm[0]
         if self.spec.qtype == "fp8" and ((qweight & 127) == 127).any():
             raise ValueError
-        if self.spec.qtype == "int4":
-            if ((qweight < -8) | (qweight > 7)).any():
+        if self.spec.bits == 4:
+            qweight = qweight if self.spec.is_fp4 else qweight + 8
+            if ((qweight < 0) | (qweight > 15)).any():
                 raise ValueError
             padding = round_up(quantized.in_features, QUANT_BLOCK) - quantized.in_features
-            padded = torch.nn.functional.pad(qweight + 8, (0, padding))
+            padded = torch.nn.functional.pad(qweight, (0, padding))
             low, high = padded.view(torch.uint8).unflatten(1, (-1, 2, QUANT_BLOCK // 2)).unbind(2)
             qweight = (low + 16 * high).flatten(1)
         yield qweight.T, self.qweight[0, :, outputs]
         scale_range = slice(
             outputs.start // self.outputs_per_scale, ceil_div(outputs.stop, self.outputs_per_scale)
         )
-        yield quantized.scales[:: self.outputs_per_scale].T, self.scales[0, :, scale_range]
+        scales = quantized.scales[:: self.outputs_per_scale]
+        if self.spec.is_fp4:
+            scales = encode_scales(scales, self.spec)
+        yield scales.T, self.scales[0, :, scale_range]
+        if quantized.global_scales is not None and self.global_scales is not None:
+            yield quantized.global_scales, self.global_scales[0, outputs]
         if quantized.zeros is not None and self.zeros is not None:
             yield quantized.zeros.T, self.zeros[0, :, outputs]
 
     def _with_tensors(self, tensors: Sequence[Tensor | None]) -> "QuantSegment":
-        qweight, scales, zeros, perm = tensors
+        qweight, *others = tensors
         assert qweight is not None
-        return QuantSegment(self.start, self.stop, self.spec, qweight, scales, zeros, perm)
+        return QuantSegment(self.start, self.stop, self.spec, qweight, *others)
 
 
 class PackedMatrices(NamedTuple):
@@ -181,6 +194,16 @@ def stack(matrices: Sequence[PackedMatrices]) -> PackedMatrices:
     return PackedMatrices(matrices[0].format, segments)
 
 
+def _decode_float(codes: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
+    """The values of small floats, such as e4m3 or E2M1, whose codes are given as floats."""
+    implicit_one, sign_bit = 2**mantissa_bits, 2 ** (exponent_bits + mantissa_bits)
+    sign, exponent = codes // sign_bit, codes % sign_bit // implicit_one
+    mantissa = codes % implicit_one
+    significand = torch.where(exponent > 0, mantissa + implicit_one, mantissa)
+    bias = 2 ** (exponent_bits - 1) - 1
+    return (1 - 2 * sign) * significand * (exponent.clamp(min=1) - bias - mantissa_bits).exp2()
+
+
 def _byte_offset(matrix: PackedMatrices) -> int:
     qweight = matrix.segments[0].qweight
     return int(qweight.storage_offset()) * qweight.itemsize
@@ -207,11 +230,13 @@ def _segment_shapes(
             rows = round_up(inputs, QUANT_BLOCK) // 2 if spec.bits == 4 else inputs
             num_groups = ceil_div(inputs, spec.group_size)
             scales_per_group = ceil_div(outputs, PANEL) if spec.panel_scales else outputs
+            scale_dtype = torch.uint8 if spec.is_fp4 else TORCH_DTYPES[spec.scale_dtype]
             shapes = [
                 ((rows, outputs), torch.int8 if spec.qtype == "int8" else torch.uint8),
-                ((num_groups, scales_per_group), TORCH_DTYPES[spec.scale_dtype]),
+                ((num_groups, scales_per_group), scale_dtype),
                 ((num_groups, outputs), torch.int8) if spec.has_zeros else None,
                 ((inputs,), torch.int32) if spec.act_order else None,
+                ((outputs,), torch.float32) if spec.qtype == "nvfp4" else None,
             ]
         yield start, stop, spec, shapes
         start = stop

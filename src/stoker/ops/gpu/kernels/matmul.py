@@ -15,12 +15,12 @@ from stoker.ops.gpu.kernels.fp8 import upcast
 @triton.jit(do_not_specialize=["M", "num_experts"])
 def matmul(
     x: Value, bias: Value, out: Value, sorted_pairs: Value, expert_offsets: Value,
-    weight: Value, scales: Value, zeros: Value, perm: Value,
+    weight: Value, scales: Value, zeros: Value, perm: Value, global_scales: Value,
     weight_batch_stride: Value, scale_batch_stride: Value, zero_batch_stride: Value,
-    perm_batch_stride: Value,
+    perm_batch_stride: Value, global_scale_batch_stride: Value,
     M: Value, N: Value, K: Value, group_size: Value, num_experts: Value,
     x_stride: Value, out_stride: Value, x_batch_stride: Value, out_batch_stride: Value,
-    BITS: constexpr, OUTPUTS_PER_SCALE: constexpr, PAIRS_PER_TOKEN: constexpr,
+    BITS: constexpr, QTYPE: constexpr, OUTPUTS_PER_SCALE: constexpr, PAIRS_PER_TOKEN: constexpr,
     BLOCK_E: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
     """One tile of `x @ weight.T + bias`, with the matrix of this tile's head or expert.
@@ -73,8 +73,7 @@ def matmul(
             block_mask = (block_start < K) & (n < N)
             group = block_start // group_size
             scale_index = group * tl.cdiv(N, OUTPUTS_PER_SCALE) + n // OUTPUTS_PER_SCALE
-            scale = tl.load(scales + scale_index, block_mask, 0).to(tl.float32)
-            scale = _repeat_rows(scale, BYTE_ROWS)
+            scale = _load_scales(scales + scale_index, block_mask, QTYPE, BYTE_ROWS)
             if zeros is None:
                 zero = 0.0
             else:
@@ -83,15 +82,21 @@ def matmul(
             k = k_start + k_offsets
             qweight = tl.load(w_pointers, (k[:, None] < K) & (n < N), 0.0)
             if BITS == 4:
-                low = (((qweight & 15).to(tl.float32) - (8 + zero)) * scale).to(DTYPE)
+                low = (_decode_nibbles(qweight & 15, zero, QTYPE) * scale).to(DTYPE)
                 acc = tl.dot(_load_x(x_rows, perm, k, row_mask, K), low, acc, "ieee")
-                high = (((qweight >> 4).to(tl.float32) - (8 + zero)) * scale).to(DTYPE)
+                if QTYPE == "nvfp4":  # The high nibbles are the next group.
+                    high_mask = (block_start + 16 < K) & (n < N)
+                    scale = _load_scales(scales + scale_index + N, high_mask, QTYPE, BYTE_ROWS)
+                high = (_decode_nibbles(qweight >> 4, zero, QTYPE) * scale).to(DTYPE)
                 acc = tl.dot(_load_x(x_rows, perm, k + 16, row_mask, K), high, acc, "ieee")
             else:
                 w = ((upcast(qweight, tl.float32) - zero) * scale).to(DTYPE)
                 acc = tl.dot(_load_x(x_rows, perm, k, row_mask, K), w, acc, "ieee")
             w_pointers += BLOCK_K // 32 * BYTE_ROWS * N
 
+    # Applied last, since without it an NVFP4 weight is exact in 16 bits.
+    if global_scales is not None:
+        acc *= tl.load(global_scales + matrix * global_scale_batch_stride + n, n < N, 0)
     if bias is not None:
         acc += tl.load(bias + n, n < N, 0)
     out_pointers = out + matrix * out_batch_stride + row[:, None] * out_stride + n
@@ -103,6 +108,36 @@ def _load_x(x_rows: Value, perm: Value, k: Value, row_mask: Value, K: Value) -> 
     """Columns `k` of the activations, through GPTQ's act-order permutation if there is one."""
     column = k if perm is None else tl.load(perm + k, k < K, 0)
     return tl.load(x_rows + column[None, :], row_mask[:, None] & (k < K)[None, :], 0)
+
+
+@triton.jit
+def _load_scales(pointers: Value, mask: Value, QTYPE: constexpr, REPEATS: constexpr) -> Value:
+    """The float32 factors of decoded weights, with each row repeated.
+
+    FP4's scales are decoded with integer operations, which every architecture has. They include
+    the 2 ** 14 by which `_decode_nibbles` is too small.
+    """
+    stored = tl.load(pointers, mask, 0)
+    if QTYPE == "nvfp4":  # In a float16's bits, e4m3 is 2 ** 8 times too small.
+        bits = stored.to(tl.uint16)
+        half = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.float16, bitcast=True)
+        scale = half.to(tl.float32) * 2.0**22
+    elif QTYPE == "mxfp4":
+        scale = (tl.minimum(stored.to(tl.int32) + 14, 255) << 23).to(tl.float32, bitcast=True)
+    else:
+        scale = stored.to(tl.float32)
+    return _repeat_rows(scale, REPEATS)
+
+
+@triton.jit
+def _decode_nibbles(nibbles: Value, zero: Value, QTYPE: constexpr) -> Value:
+    """4-bit weights as float32. E2M1 goes through a float16's bits, and is 2 ** 14 too small."""
+    if QTYPE == "int4":
+        values = nibbles.to(tl.float32) - (8 + zero)
+    else:
+        bits = nibbles.to(tl.uint16)
+        values = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32)
+    return values
 
 
 @triton.jit
