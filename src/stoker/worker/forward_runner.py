@@ -78,11 +78,13 @@ class ForwardRunner:
         is_decode: bool = False,
         is_isolated: bool = False,
         prev_sampled_ids: Tensor | None = None,
+        sampled_seqs: list[int] | None = None,
     ) -> Callable[[], Tensor]:
         """Start a forward pass, and return the function that finishes it. Finish them in order.
 
         That function gives each token's logits if `is_decode`, and otherwise its hidden states.
-        `prev_sampled_ids` are the tokens for which the batch's placeholders stand.
+        `prev_sampled_ids` are the tokens for which the batch's placeholders stand. With
+        `sampled_seqs`, only the hidden states of those sequences' last tokens may be used.
         """
         num_tokens = len(batch.token_ids)
         padded_size = self._choose_capture_size(num_tokens) if is_decode else 0
@@ -93,7 +95,7 @@ class ForwardRunner:
             bidirectional_mm=encoder is not None and encoder.bidirectional,
             padded_size=padded_size,
         )
-        command = Forward(columns, is_decode)
+        command = Forward(columns, is_decode, sampled_seqs=sampled_seqs)
         if prev_sampled_ids is not None:
             command.num_prev_sampled = len(prev_sampled_ids)
         channels = self._channels
@@ -218,6 +220,7 @@ class ForwardRunner:
         def run_model() -> Tensor:
             batch = self._input_batch.forward_batch(shape, for_capture=captures)
             batch.mm_embeds = mm_embeds
+            batch.sampled_seqs = command.sampled_seqs
             x = self._stage_input[: shape.num_tokens] if command.hidden else model.embed(batch)
             x = model(x, batch)
             return (

@@ -86,6 +86,7 @@ class ModelRunner:
             is_decode=batch.is_decode,
             is_isolated=batch.is_isolated,
             prev_sampled_ids=prev_sampled_ids,
+            sampled_seqs=_sampled_seqs(batch, states),
         )
         return PendingStep(batch, states, drafts, finish_forward)
 
@@ -222,3 +223,11 @@ class ModelRunner:
             step.output.failures[row] = "not_finite"
         elif logprobs:
             step.output.prompt_logprobs[row] = logprobs
+
+
+def _sampled_seqs(batch: SchedulerOutput, states: list[RequestState]) -> list[int] | None:
+    """The rows that reach their last token, or None if other tokens' logits are wanted too."""
+    if batch.is_decode or batch.prompt_logits_from:
+        return None
+    stops = batch.tokens.stops
+    return [row for row, state in enumerate(states) if stops[row] >= len(state.token_ids)]

@@ -22,6 +22,7 @@ class Forward(Struct, tag=True):
     num_tokens_across_dp: list[int] = []  # With DP and EP, each replica's tokens in this step.
     # How many tokens the previous step left on the driver's device, for the placeholders.
     num_prev_sampled: int = 0
+    sampled_seqs: list[int] | None = None  # As in `ForwardBatch`.
 
 
 class Embed(Struct, tag=True):

@@ -47,6 +47,7 @@ class Stage:
         self.steps = steps
         self._result = result
         self._num_buffers = len(widths)
+        self._num_caching_steps = _count_caching_steps(steps)
         last_use = {buffer: step for step in steps for buffer in step.outputs}
         last_use |= {view.buffer: step for step in steps for view in step.inputs}
         last_use.pop(result.buffer, None)
@@ -60,20 +61,55 @@ class Stage:
             live -= sum(widths[buffer] for buffer in step.releases)
 
     def __call__(self, hidden: Tensor | None, batch: ForwardBatch | None) -> Tensor:
+        buffers = self._initial_buffers(hidden, batch)
+        _run(self.steps, buffers, batch)
+        return _read(buffers, self._result)
+
+    def run_for_sampling(self, hidden: Tensor, batch: ForwardBatch, seqs: Sequence[int]) -> Tensor:
+        """Compute the result of these sequences' last tokens. Its other rows are undefined.
+
+        No token depends on another's result in final layers that only read earlier layers' caches,
+        so those run on the last tokens alone, as with vLLM's --kv-sharing-fast-prefill.
+        """
+        if self._num_caching_steps is None:
+            return self(hidden, batch)
+        buffers = self._initial_buffers(hidden, batch)
+        _run(self.steps[: self._num_caching_steps], buffers, batch)
+        result = torch.empty_like(hidden)
+        if seqs:
+            rows, batch = batch.last_tokens(seqs)
+            buffers = [None if each is None else each[rows] for each in buffers]
+            _run(self.steps[self._num_caching_steps :], buffers, batch)
+            result[rows] = _read(buffers, self._result)
+        return result
+
+    def _initial_buffers(
+        self, hidden: Tensor | None, batch: ForwardBatch | None
+    ) -> list[Tensor | None]:
         buffers: list[Tensor | None] = [None] * self._num_buffers
         buffers[_HIDDEN_BUFFER] = hidden
         if batch is not None:
             for name, buffer in _BATCH_BUFFERS.items():
                 buffers[buffer] = getattr(batch, name)[:, None]
-        for kernel, inputs, outputs, releases in self.steps:
-            arguments = [_read(buffers, view) for view in inputs]
-            results = kernel(arguments, batch)  # type: ignore[arg-type]
-            for buffer, result in zip(outputs, results, strict=True):
-                buffers[buffer] = result
-            del arguments, results, result
-            for buffer in releases:
-                buffers[buffer] = None
-        return _read(buffers, self._result)
+        return buffers
+
+
+def _count_caching_steps(steps: list[Step]) -> int | None:
+    """The steps up to the last with a cache of its own, or None unless a later one shares one."""
+    caching = [index for index, step in enumerate(steps) if hasattr(step.kernel, "cache")]
+    owners = [index for index in caching if not getattr(steps[index].kernel, "shares_cache", False)]
+    return owners[-1] + 1 if owners and owners[-1] < caching[-1] else None
+
+
+def _run(steps: list[Step], buffers: list[Tensor | None], batch: ForwardBatch | None) -> None:
+    for kernel, inputs, outputs, releases in steps:
+        arguments = [_read(buffers, view) for view in inputs]
+        results = kernel(arguments, batch)  # type: ignore[arg-type]
+        for buffer, result in zip(outputs, results, strict=True):
+            buffers[buffer] = result
+        del arguments, results, result
+        for buffer in releases:
+            buffers[buffer] = None
 
 
 def _read(buffers: list[Tensor | None], view: View) -> Tensor:

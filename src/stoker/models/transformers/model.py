@@ -15,7 +15,7 @@ from stoker.models.transformers.compiler import Stage, StageCompiler
 from stoker.models.transformers.context_length import configured_length
 from stoker.models.transformers.graph import Boundary, Columns, Graph, RowOp, Unsupported
 from stoker.models.transformers.hf_model import build_on_meta
-from stoker.models.transformers.kernels import matmuls
+from stoker.models.transformers.kernels import matmuls, mixers
 from stoker.models.transformers.tensor_parallel import shard_trace
 from stoker.models.transformers.tracer import Trace, refusal, trace
 from stoker.ops.interface import ForwardBatch
@@ -65,6 +65,9 @@ class TransformersModel(Model):
         return _merge_images(x, batch)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        is_last_stage = self.parallel_state.rank_info.pp_rank == 0
+        if is_last_stage and batch.sampled_seqs is not None:
+            return self._layers_stage.run_for_sampling(x, batch, batch.sampled_seqs)
         return self._layers_stage(x, batch)
 
     def compute_logits(self, x: Tensor) -> Tensor:
@@ -72,6 +75,12 @@ class TransformersModel(Model):
 
     def run_dummy_batch(self) -> None:
         """Nothing to do: replicas share no experts."""
+
+    def set_full_attention_causal(self, is_causal: bool) -> None:
+        """Choose whether a bidirectional image is that only in layers with a sliding window."""
+        for kernel in (step.kernel for step in self._layers_stage.steps):
+            if isinstance(kernel, mixers.AttentionKernel):
+                kernel.is_causal = is_causal and not kernel.has_window
 
     def allocate_hidden_states(self, num_tokens: int) -> Tensor:
         device = self.ops.device.torch_device

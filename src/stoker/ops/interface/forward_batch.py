@@ -37,6 +37,8 @@ class ForwardBatch:
     max_seq_len: int = 0  # Above every position, in any replay of this batch too.
     state_slots: StateSlots | None = None
     mm_embeds: Sequence[tuple[int, Tensor]] = ()  # Each image's first row, and its embeddings.
+    # If set, only these sequences' last rows of the result are read, so a model may skip the rest.
+    sampled_seqs: Sequence[int] | None = None
     # Tensors that one layer computes and later layers of the same pass reuse.
     shared: dict[str, Tensor] = field(default_factory=dict)
 
@@ -50,3 +52,20 @@ class ForwardBatch:
             found = torch.searchsorted(self.query_start_loc[1:], rows, right=True, out_int32=True)
             self.shared["seq_index"] = found
         return self.shared["seq_index"]
+
+    def last_tokens(self, seqs: Sequence[int]) -> tuple[Tensor, "ForwardBatch"]:
+        """These sequences' last rows, and the batch of those alone. It has no recurrent state."""
+        indices = self.positions.new_tensor(seqs)
+        rows = self.query_start_loc[indices + 1] - 1
+        return rows, ForwardBatch(
+            input_ids=self.input_ids[rows],
+            positions=self.positions[rows],
+            last_visible=self.last_visible[rows],
+            query_start_loc=torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device),
+            block_tables={
+                group: BlockTable(block_ids, seq_offsets[indices])
+                for group, (block_ids, seq_offsets) in self.block_tables.items()
+            },
+            position_ranges=[self.position_ranges[seq][-1:] for seq in seqs],
+            max_seq_len=self.max_seq_len,
+        )

@@ -1,6 +1,7 @@
 """The kernels that mix tokens, and so have a cache: attention, convolutions and recurrences."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -23,12 +24,17 @@ class AttentionKernel:
         self.scale = node.scale
         self.softcap = node.softcap
         self.sinks = Constant(scope, graph, node.operands[3]) if node.operands[3:] else None
+        self.has_window = node.spec.sliding_window is not None
+        self.shares_cache = cache is not None
+        self.is_causal = False  # If set, even the tokens of a bidirectional image see no later one.
         self.cache = cache or scope.declare_cache(LayerCache(node.spec, query_width=0))
         self.cache.query_width += node.width
 
     def __call__(self, inputs: list[Tensor], batch: ForwardBatch) -> Sequence[Tensor]:
         q, k, v = inputs
         sinks = self.sinks.value[0] if self.sinks else None
+        if self.is_causal:
+            batch = replace(batch, last_visible=batch.positions)
         out = self.ops.attention(
             q, k, v, self.cache.value, batch, self.scale, softcap=self.softcap, sinks=sinks
         )
