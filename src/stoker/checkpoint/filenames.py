@@ -7,8 +7,10 @@ QUANTIZATION = ("quantize_config.json", "hf_quant_config.json")
 ASCEND_QUANTIZATION = "quant_model_description*.json"
 
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-# transformers builds a tokenizer from these when there is no tokenizer.json.
+TIKTOKEN = "tiktoken.model"
+# A tokenizer is built from these when there is no tokenizer.json.
 SLOW_TOKENIZER = (
+    TIKTOKEN,
     "tekken.json",
     "tokenizer.model",
     "spiece.model",
@@ -21,6 +23,7 @@ SLOW_TOKENIZER = (
 # A tokenizer has at least one of these.
 VOCABULARY = (
     "tokenizer.json",
+    TIKTOKEN,
     "tekken.json",
     "tokenizer.model",
     "merges.txt",

@@ -89,7 +89,7 @@ def has_tokenizer(directory: Path) -> bool:
 
 
 def needs_conversion(directory: Path, tokenizer_mode: str) -> bool:
-    """Whether transformers builds the tokenizer, rather than Stoker reading tokenizer.json."""
+    """Whether the tokenizer is built from other files, rather than read from tokenizer.json."""
     return tokenizer_mode == "hf" or not (directory / "tokenizer.json").exists()
 
 

@@ -14,7 +14,9 @@ from stoker.checkpoint.files import read_json_object, read_model_text
 from stoker.checkpoint.source import has_tokenizer, needs_conversion
 from stoker.errors import CheckpointError
 from stoker.ipc.control_messages import Checksums
+from stoker.text.byte_level import BYTE_OF
 from stoker.text.convert_tokenizer import NO_TOKENIZER_REMEDY, convert_tokenizer
+from stoker.text.tiktoken_vocab import is_kimi_tokenizer, load_kimi_tokenizer
 from stoker.text.windowed_encoding import WINDOW_CHARACTERS, encode_in_windows
 
 MAX_SINGLE_CALL_BYTES = (
@@ -23,19 +25,6 @@ MAX_SINGLE_CALL_BYTES = (
 
 _TOKENS_PER_CUT = 64  # More tokens than a cut through a word or a special token can add.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """The byte that each character of a byte-level vocabulary stands for.
-
-    Visible bytes are spelled as themselves, and the rest as characters from U+0100 up.
-    """
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(b): b for b in visible} | {chr(0x100 + i): b for i, b in enumerate(hidden)}
-
-
-_BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
@@ -65,6 +54,8 @@ class Tokenizer:
             if not needs_conversion(directory, mode):
                 self._backend = _parse(directory, read_model_text(directory / "tokenizer.json"))
                 self._add_missing_tokens(tokenizer_config.get("added_tokens_decoder") or {})
+            elif is_kimi_tokenizer(directory, tokenizer_config):
+                self._backend = load_kimi_tokenizer(directory, tokenizer_config)
             else:
                 converted = convert_tokenizer(directory, mode, tokenizer_config)
                 self._backend = _parse(directory, converted.tokenizer_json)
@@ -183,8 +174,8 @@ class Tokenizer:
             return b" " * len(added) if is_spaces else added.encode()
         name = self.id_to_token(token)
         if self._is_byte_level:
-            is_bytes = all(c in _BYTE_OF for c in name)
-            return bytes(_BYTE_OF[c] for c in name) if is_bytes else name.encode()
+            is_bytes = all(c in BYTE_OF for c in name)
+            return bytes(BYTE_OF[c] for c in name) if is_bytes else name.encode()
         if self._has_byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         # Decoders treat the start of a text specially, so see what a second copy of the token adds.
