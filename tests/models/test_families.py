@@ -1,5 +1,6 @@
 """Every family is compared with transformers, in process."""
 
+import shutil
 from functools import cache
 
 import pytest
@@ -130,3 +131,10 @@ def test_half_precision_is_as_accurate_as_in_transformers(tiny, hf_model, family
     # With MoE, use the median: either side may choose other experts or keys somewhere.
     measure = torch.median if "moe_intermediate_size" in checkpoints.FAMILIES[family] else torch.max
     assert measure((ours - truth).abs()) <= 2 * measure((reference - truth).abs())
+
+
+def test_kimi_k2_is_deepseek_v3_under_another_name(tiny, tmp_path):
+    renamed = shutil.copytree(tiny("deepseek_v3"), tmp_path / "kimi")
+    config = checkpoints.describe("deepseek_v3") | {"model_type": "kimi_k2"}
+    checkpoints.write_json(renamed / "config.json", config)
+    assert torch.equal(prompt_logprobs(renamed, IDS), prompt_logprobs(tiny("deepseek_v3"), IDS))

@@ -32,7 +32,7 @@ ALL_CASES = [
     ("glm_moe_dsa", "tp2-dp2-ep"),
     ("qwen3_next", "tp8"),
     # On the Transformers backend.
-    *[(family, "tp2") for family in ("gpt2", "olmo2", "deepseek_v32", "nemotron_h", "mamba")],
+    *[(family, "tp2") for family in ("gpt2", "olmo2", "axk2", "nemotron_h", "mamba")],
     ("gpt_oss", "tp2-pp2"),
     ("mixtral", "tp2-ep"),
     ("granitemoehybrid", "pp2"),

@@ -76,6 +76,10 @@ FAMILIES = {
     "deepseek_v3": LATENT
     | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2}
     | {"rope_scaling": {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0} | STRETCH},
+    "deepseek_v32": LATENT
+    | {"n_group": 2, "index_topk": 16, "index_n_heads": 16, "index_head_dim": 32}
+    | {"rope_scaling": {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0} | STRETCH},
+    "glm4_moe_lite": LATENT,
     "gemma3_text": GEMMA,
     "gemma3": GEMMA,
     "idefics3": {"head_dim": 32},

@@ -12,7 +12,7 @@ FAMILIES = {
     "mixtral": {},  # Fused experts.
     "gpt_oss": {},  # Sinks, and experts with biases and their own activation.
     "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},  # MLA, complex RoPE.
-    "deepseek_v32": {},  # An indexer.
+    "axk2": {},  # An indexer.
     "granitemoehybrid": {"layer_types": MAMBA_2_LAYERS, "num_hidden_layers": 3},  # Mamba-2.
     "nemotron_h": {},  # Mamba-2 in groups, and experts with no gate.
     "mamba": {},  # No attention at all.

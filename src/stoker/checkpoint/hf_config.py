@@ -13,10 +13,16 @@ from stoker.errors import CheckpointError
 Json = dict[str, Any]
 T = TypeVar("T")
 
+# The model types that are another architecture under a new name, which transformers does not know.
+_RENAMED_MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
+
 
 def read_hf_config(directory: Path, model: ModelConfig) -> Json:
     """Read config.json as plain JSON, and apply the model's --hf-overrides."""
-    return apply_overrides(read_json_object(directory / "config.json"), model.hf_overrides)
+    hf_config = apply_overrides(read_json_object(directory / "config.json"), model.hf_overrides)
+    if model_type := _RENAMED_MODEL_TYPES.get(str(hf_config.get("model_type"))):
+        hf_config["model_type"] = model_type
+    return hf_config
 
 
 def parse_config(hf_config: Json, struct_type: type[T]) -> T:

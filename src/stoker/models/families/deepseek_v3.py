@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: MLA, and MoE with grouped sigmoid routing."""
+"""DeepSeek-V3, R1 and Kimi K2: MLA, and MoE with grouped sigmoid routing."""
 
 from stoker.models.config import Count, SmallCount
 from stoker.models.decoder import Decoder, DecoderLayer
@@ -16,7 +16,7 @@ class Config(MLAConfig, kw_only=True):
     topk_group: SmallCount = 4
 
 
-def build(config: Config, root: ParamScope) -> Decoder:
+def build(config: MLAConfig, root: ParamScope) -> Decoder:
     def build_layer(scope: ParamScope, index: int) -> DecoderLayer:
         attention = MLAAttention(config, scope / "self_attn")
         return DecoderLayer(config, scope, attention, config.build_mlp(scope / "mlp", index))

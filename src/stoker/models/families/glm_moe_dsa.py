@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from stoker.models.config import Count, SmallCount, keys_shadowed_by, layer_type_at
+from stoker.models.config import Count, keys_shadowed_by, layer_type_at
 from stoker.models.decoder import Decoder, DecoderLayer
 from stoker.models.layers.mla import (
     Indexer,
@@ -22,17 +22,15 @@ class Config(SparseMLAConfig, kw_only=True):
 
     max_position_embeddings: Count = 202752
     rms_norm_eps: float = 1e-5
-    num_experts: SmallCount | None = None  # An older name for n_routed_experts.
-    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
     # Three ways to say which layers reuse the previous indexer's top-k indices.
     indexer_types: list[Literal["full", "shared"]] | None = None
     index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: int = 2
     use_index_cache: bool = False  # Some builds of vLLM need it as well.
+    indexer_rope_interleave: Literal[True] = True
 
     def __post_init__(self) -> None:
-        self.n_routed_experts = self.num_experts or self.n_routed_experts
         super().__post_init__()
         if not self.has_indexer(0):
             raise ValueError(
@@ -46,16 +44,15 @@ class Config(SparseMLAConfig, kw_only=True):
             unused["use_index_cache"] = "index_topk_freq leaves every layer its own indexer"
         return (
             unused
-            | keys_shadowed_by("mlp_layer_types", self.mlp_layer_types, "first_k_dense_replace")
             | keys_shadowed_by("index_topk_pattern", self.index_topk_pattern, *rule_keys)
             | keys_shadowed_by(
                 "indexer_types", self.indexer_types, "index_topk_pattern", *rule_keys
             )
         )
 
-    def is_dense(self, layer_index: int) -> bool:
-        default_type = "dense" if super().is_dense(layer_index) else "sparse"
-        return layer_type_at(self.mlp_layer_types, layer_index, default_type) == "dense"
+    @property
+    def latent_norm_eps(self) -> float:
+        return self.rms_norm_eps  # As in vLLM. transformers uses DeepSeek's fixed value.
 
     def has_indexer(self, layer_index: int) -> bool:
         """Whether a layer runs its own indexer, and does not reuse the previous one's result."""

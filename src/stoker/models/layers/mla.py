@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from stoker.models.config import Count, EvenSize
+from stoker.models.config import Count, EvenSize, SmallCount, keys_shadowed_by, layer_type_at
 from stoker.models.layers.fused_moe import SigmoidMoEConfig
 from stoker.models.layers.layernorm import LayerNorm, RMSNorm
 from stoker.models.layers.linear import Linear, StackedLinear
@@ -52,20 +52,36 @@ class MLAConfig(SigmoidMoEConfig, kw_only=True):
         return super().unused_keys() | dict.fromkeys(("head_dim", "num_key_value_heads"), reason)
 
 
-class SparseMLAConfig(MLAConfig, kw_only=True):
-    """The config keys for MLA with an indexer, as in GLM-5."""
+class LayerListMLAConfig(MLAConfig, kw_only=True):
+    """The config of an MLA family in which mlp_layer_types may list the dense layers."""
+
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def unused_keys(self) -> dict[str, str]:
+        return super().unused_keys() | keys_shadowed_by(
+            "mlp_layer_types", self.mlp_layer_types, "first_k_dense_replace"
+        )
+
+    def is_dense(self, layer_index: int) -> bool:
+        default_type = "dense" if super().is_dense(layer_index) else "sparse"
+        return layer_type_at(self.mlp_layer_types, layer_index, default_type) == "dense"
+
+
+class SparseMLAConfig(LayerListMLAConfig, kw_only=True):
+    """The config keys for MLA with an indexer, as in DeepSeek-V3.2."""
 
     q_lora_rank: EvenSize
     index_topk: Count = 2048
     index_head_dim: EvenSize = 128
     index_n_heads: Count = 32
-    # False is refused, since transformers ignores these two keys and vLLM obeys them.
+    # A family admits one value of each, since transformers ignores them and vLLM obeys them.
     rope_interleave: Literal[True] = True
-    indexer_rope_interleave: Literal[True] = True
+    indexer_rope_interleave: bool
+    num_experts: SmallCount | None = None  # An older name for n_routed_experts.
 
-    @property
-    def latent_norm_eps(self) -> float:
-        return self.rms_norm_eps  # As in vLLM. transformers uses DeepSeek's fixed value.
+    def __post_init__(self) -> None:
+        self.n_routed_experts = self.num_experts or self.n_routed_experts
+        super().__post_init__()
 
 
 class MLAAttention:
