@@ -3,11 +3,17 @@
 FILE is a JSON list of objects with a name, a kind, a model, args and optionally env. No model is
 read, so a line that passes may still name a family, a weight format or a chat template that is
 refused at start-up. Relative paths in a line are resolved from the working directory.
+
+With --configs, each default line also goes through `stoker check`, on the config of its model_type
+whose directory is named most like its model. A line with no such config is left out.
 """
 
 import argparse
+import os
+import subprocess
 import sys
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +22,12 @@ import msgspec
 from stoker.args.arg_types import CHAT_TEMPLATE
 from stoker.args.parser import SERVE_PARSER, RawArg
 from stoker.args.resolve import resolve_parsed
+from stoker.checkpoint.files import read_json_object
 from stoker.errors import UsageError
 from stoker.progress import print_status
 
 STAND_IN_TEMPLATE = "{{ messages }}"
+DEVICE_MEMORY = "4000G"  # A config may be that of a larger model than the line's.
 
 
 class Recipe(msgspec.Struct):
@@ -30,6 +38,7 @@ class Recipe(msgspec.Struct):
     model: str
     args: list[str]
     env: dict[str, str] = {}
+    model_type: str | None = None
 
 
 class Outcome(NamedTuple):
@@ -61,6 +70,33 @@ def replace_template(arg: RawArg) -> RawArg:
     return arg._replace(values=(STAND_IN_TEMPLATE,)) if arg.flag.arg_type is CHAT_TEMPLATE else arg
 
 
+def check_on_config(recipe: Recipe, directories: Sequence[Path]) -> Outcome:
+    """Run `stoker check` with the line's flags, on the config that is named most like its model."""
+    directory = max(directories, key=lambda d: SequenceMatcher(a=d.name, b=recipe.model).ratio())
+    refusal, needs_template = check(recipe)[1:]
+    if refusal and not needs_template:
+        return Outcome(recipe, refusal, needs_template=False)
+    command = [sys.executable, "-m", "stoker", "check", str(directory), *recipe.args]
+    command += ["--device-memory", DEVICE_MEMORY]
+    if needs_template:
+        command[command.index("--chat-template") + 1] = STAND_IN_TEMPLATE
+    done = subprocess.run(command, env=os.environ | recipe.env, capture_output=True, text=True)
+    if done.returncode:
+        return Outcome(recipe, f"On {directory.name}: {done.stderr.strip()}", needs_template=False)
+    return Outcome(recipe, refusal, needs_template)
+
+
+def check_on_configs(recipes: Sequence[Recipe], root: Path) -> list[Outcome]:
+    by_model_type: dict[str | None, list[Path]] = {}
+    for path in sorted(root.glob("*/config.json")):
+        by_model_type.setdefault(read_json_object(path)["model_type"], []).append(path.parent)
+    return [
+        check_on_config(recipe, by_model_type[recipe.model_type])
+        for recipe in recipes
+        if recipe.kind == "default" and recipe.model_type in by_model_type
+    ]
+
+
 def format_shares(outcomes: Sequence[Outcome]) -> str:
     rows = [
         "| Kind | Lines | Pass as written | Pass only with a stand-in chat template | Refused |",
@@ -79,13 +115,18 @@ def format_shares(outcomes: Sequence[Outcome]) -> str:
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", metavar="FILE", type=Path)
-    path = parser.parse_args(argv).file
+    parser.add_argument("--configs", type=Path, help="a directory of NAME/config.json files")
+    args = parser.parse_args(argv)
+    path = args.file
     try:
         recipes = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=list[Recipe])
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         print_status(f"Cannot read command lines from {path}: {error}.")
         return 1
-    outcomes = [check(recipe) for recipe in recipes]
+    if args.configs:
+        outcomes = check_on_configs(recipes, args.configs)
+    else:
+        outcomes = [check(recipe) for recipe in recipes]
     for recipe, refusal, _ in outcomes:
         if refusal:
             print(f"{recipe.name} ({recipe.kind})\n        {refusal}\n")

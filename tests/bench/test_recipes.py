@@ -40,3 +40,20 @@ def test_a_file_of_another_shape_is_an_error(tmp_path, capsys):
     file.write_text('[{"name": "a"}]')
     assert recipes.main([str(file)]) == 1
     assert "Cannot read command lines" in capsys.readouterr().err
+
+
+def test_a_line_is_checked_on_a_config_of_its_model_type(tiny, tmp_path, capsys):
+    (tmp_path / "model").symlink_to(tiny("llama"))
+    lines = [
+        recipe("passes", "--chat-template absent.jinja", model_type="llama"),
+        recipe("heads", "-tp 3", model_type="llama"),
+        recipe("no config", "", model_type="qwen3"),
+    ]
+    file = tmp_path / "lines.json"
+    file.write_text(json.dumps(lines))
+
+    assert recipes.main([str(file), "--configs", str(tmp_path)]) == 0
+
+    output = capsys.readouterr().out
+    assert "| default | 2 | 0 (0.0%) | 1 (50.0%) | 1 (50.0%) |" in output
+    assert "does not divide the model's" in output
