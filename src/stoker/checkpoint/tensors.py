@@ -4,7 +4,7 @@ import fnmatch
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,12 +34,27 @@ _DTYPE_BITS = {
 
 
 class StoredTensor(NamedTuple):
-    """Where one tensor is in a safetensors file, with its dtype and shape."""
+    """Where one tensor is in a checkpoint's file, with its dtype and shape."""
 
     path: Path
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
     offset: int  # In bytes, from the start of the file.
+    strides: tuple[int, ...] = ()  # In elements, as in torch. Empty if it is contiguous.
+
+    @property
+    def element_strides(self) -> tuple[int, ...]:
+        return self.strides or contiguous_strides(self.shape)
+
+    def with_strides(self, shape: Sequence[int], strides: Sequence[int]) -> "StoredTensor":
+        """The tensor of this shape and these strides that begins at the same byte."""
+        axes = zip(shape, strides, contiguous_strides(shape), strict=True)
+        is_contiguous = all(size == 1 or stride == usual for size, stride, usual in axes)
+        return self._replace(shape=tuple(shape), strides=() if is_contiguous else tuple(strides))
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class _HeaderEntry(msgspec.Struct):

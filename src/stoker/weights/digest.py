@@ -44,7 +44,9 @@ class DigestingSource(WeightSource):
     ) -> QuantizedTensor:
         quantized = self._source.read_quantized(name, shape, shard)
         quant = quantized.spec
-        tensors = quantized.qweight, quantized.scales, quantized.zeros, quantized.perm
+        tensors = [quantized.qweight, quantized.scales, quantized.zeros, quantized.perm]
+        if quantized.global_scales is not None:
+            tensors.append(quantized.global_scales)
         fields = [
             [name, shape, _shard_to_json(shard), quantized.packing],
             [

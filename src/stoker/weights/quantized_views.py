@@ -8,8 +8,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
-import torch
-
 from stoker.checkpoint.tensors import StoredTensor
 from stoker.errors import CheckpointError
 from stoker.ops.interface.quantization import IN_FEATURES_MULTIPLE, QuantizedTensor, QuantSpec
@@ -19,14 +17,15 @@ from stoker.weights.quantization.base import (
     StoredLinear,
     resolve_group_size,
 )
-from stoker.weights.reading import TORCH_DTYPES, tensor_bytes
-from stoker.weights.sharding import ShardSpec, shard_quant_spec, shard_quantized
+from stoker.weights.quantization.stacks import find_stacks
+from stoker.weights.reading import select_shard
+from stoker.weights.sharding import ShardSpec, pair_columns, shard_quant_spec, shard_quantized
 from stoker.weights.views import (
     QuantizedOrigin,
-    StoredOrigin,
     StridedView,
     TensorView,
     concatenate,
+    view_stored,
     view_whole,
 )
 
@@ -102,12 +101,12 @@ def view_checkpoint(
     for prefix, tensors in modules.items():
         quantized = {}
         if quant_config:
-            quantized = _take_stacks(prefix, tensors, quant_config)
+            quantized = take_stacks(prefix, tensors, quant_config)
             if matrix := _take_matrix(prefix, tensors, quant_config):
                 quantized[f"{prefix}weight"] = matrix
         for last_part, tensor in tensors.items():
             name = prefix + last_part
-            views[name] = view_whole(StoredOrigin(name, tensor), tensor.shape)
+            views[name] = view_stored(name, tensor)
         views |= quantized
     return views
 
@@ -155,37 +154,27 @@ def _take_matrix(
     return view_whole(QuantizedOrigin(name, used, lambda: linear), shape)
 
 
-def _take_stacks(
+def take_stacks(
     prefix: str, tensors: dict[str, StoredTensor], quant_config: QuantConfig
 ) -> dict[str, TensorView]:
-    """Views of a module's stacks of FP8 experts, whose tensors then leave `tensors`."""
-    stacks = {}
-    for name, stack in list(tensors.items()):
-        scales = tensors.get(f"{name}_scale_inv")
-        if not (len(stack.shape) == 3 and stack.dtype == "F8_E4M3" and scales):
-            continue
-        if scales.shape[:1] != stack.shape[:1] or scales.dtype not in TORCH_DTYPES:
-            continue
-        experts = []
-        for index in range(stack.shape[0]):
-            parts = {"weight": _select(stack, index), "weight_scale_inv": _select(scales, index)}
-            if expert := _take_matrix(f"{prefix}{name}.{index}.", parts, quant_config):
-                experts.append(expert.unsqueeze(0))
-        if experts:
-            stacks[prefix + name] = concatenate(experts, 0)
-            for suffix in ("", "_scale_inv", "_activation_scale"):
-                tensors.pop(name + suffix, None)
-    return stacks
-
-
-def _select(stack: StoredTensor, index: int) -> StoredTensor:
-    first = stack._replace(shape=stack.shape[1:])
-    return first._replace(offset=stack.offset + index * tensor_bytes(first))
+    """Views of a module's stacks of quantized experts, whose tensors then leave `tensors`."""
+    views = {}
+    for stack in list(find_stacks(tensors)):
+        matrices = [
+            _take_matrix(f"{prefix}{stack.name}.{index}.", parts, quant_config)
+            for index, parts in enumerate(stack.experts)
+        ]
+        if experts := [matrix.unsqueeze(0) for matrix in matrices if matrix]:
+            view = concatenate(experts, 0)
+            views[prefix + stack.name] = view.transpose(1, 2) if stack.is_transposed else view
+            for name in stack.stored_names:
+                del tensors[name]
+    return views
 
 
 def _select_shard(matrix: QuantizedTensor, shard: ShardSpec | None) -> QuantizedTensor:
-    """A shard of a matrix that has one byte for each value."""
+    """A shard of a matrix that is packed as `shard_quantized` leaves it."""
     if shard is None:
         return matrix
-    pieces = [matrix.qweight.narrow(shard.axis, each.start, len(each)) for each in shard.ranges]
-    return shard_quantized(matrix, torch.cat(pieces, shard.axis), shard)
+    packed_shard = pair_columns(shard) if matrix.spec.is_fp4 else shard
+    return shard_quantized(matrix, select_shard(matrix.qweight, packed_shard), shard)

@@ -1,4 +1,4 @@
-"""Reads a tensor, or one rank's shard of it, from a safetensors file.
+"""Reads a tensor, or one rank's shard of it, from a checkpoint's file.
 
 Files are read and not memory-mapped: on a failing disk a mapping gives a SIGBUS, not an error.
 """
@@ -50,15 +50,33 @@ def read_row_chunks(stored: StoredTensor, shard: ShardSpec | None = None) -> Ite
     shape = shard.shape(stored.shape) if shard else stored.shape
     dtype = TORCH_DTYPES[stored.dtype]
     row_counts = chunk_row_counts(math.prod(shape[:1]), math.prod(shape[1:]) * dtype.itemsize)
+    if stored.strides:
+        return iter(_read_strided(stored, shard).split(row_counts))
     buffer = torch.empty(row_counts[0], *shape[1:], dtype=dtype)
     return _read_into(stored, shard, [buffer[:count] for count in row_counts])
 
 
 def read_tensor(stored: StoredTensor, shard: ShardSpec | None = None) -> Tensor:
     """Read a tensor or its shard in one piece, in its stored dtype."""
+    if stored.strides:
+        return _read_strided(stored, shard)
     shape = shard.shape(stored.shape) if shard else stored.shape
     (tensor,) = _read_into(stored, shard, [torch.empty(shape, dtype=TORCH_DTYPES[stored.dtype])])
     return tensor
+
+
+def select_shard(tensor: Tensor, shard: ShardSpec) -> Tensor:
+    """A contiguous copy of a tensor's shard."""
+    pieces = [tensor.narrow(shard.axis, each.start, len(each)) for each in shard.ranges]
+    return torch.cat(pieces, shard.axis).contiguous()
+
+
+def _read_strided(stored: StoredTensor, shard: ShardSpec | None) -> Tensor:
+    axes = zip(stored.shape, stored.strides, strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in axes)
+    elements = read_tensor(stored._replace(shape=(span,), strides=()))
+    tensor = elements.as_strided(stored.shape, stored.strides)
+    return select_shard(tensor, shard) if shard else tensor.contiguous()
 
 
 def _byte_ranges(stored: StoredTensor, shard: ShardSpec | None) -> Iterator[tuple[int, int]]:

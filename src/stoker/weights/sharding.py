@@ -13,8 +13,10 @@ from stoker.intmath import round_up
 from stoker.ops.interface.communicator import Communicator
 from stoker.ops.interface.quantization import (
     IN_FEATURES_MULTIPLE,
+    NVFP4,
     PANEL,
     QUANT_BLOCK,
+    Packing,
     QuantizedTensor,
     QuantSpec,
 )
@@ -86,6 +88,7 @@ class ParallelState:
         self.num_tokens_across_dp: list[
             int
         ] = []  # For DP with EP: each replica's tokens in this step.
+        self.is_quantized = False  # Whether the checkpoint is. Set before the model is declared.
         self._partitions: set[_Partition] = set()
 
     def partition(
@@ -97,6 +100,23 @@ class ParallelState:
         """
         partition = _Partition(label, total, multiple_of, can_replicate, dp_size=1)
         return self._local_range(partition, self.rank_info.tp_rank)
+
+    def partition_channels(self, total: int, label: str = "MLP channels") -> range:
+        """Divide an MLP's channels among the TP ranks, and return this rank's.
+
+        A quantized matrix can be cut only between its blocks of inputs. If those do not divide, the
+        first ranks take one more, so the driver's memory plan holds for every rank.
+        """
+        tp_size = self.rank_info.parallel_config.tensor_parallel_size
+        for block in (QUANT_BLOCK, NVFP4.group_size):
+            if self.is_quantized and total % block == 0 and total >= block * tp_size:
+                num_blocks, num_larger = divmod(total // block, tp_size)
+                first, stop = (
+                    rank * num_blocks + min(rank, num_larger)
+                    for rank in (self.rank_info.tp_rank, self.rank_info.tp_rank + 1)
+                )
+                return range(first * block, stop * block)
+        return self.partition(total, label, multiple_of=2)
 
     def partition_experts(self, num_experts: int) -> range:
         """Divide the experts among the ranks of all replicas, and return this rank's."""
@@ -168,6 +188,8 @@ def shard_quant_spec(quant_spec: QuantSpec, shard: ShardSpec) -> QuantSpec | Non
     (columns,) = shard.ranges
     if quant_spec.act_order or len(columns) % IN_FEATURES_MULTIPLE:
         return None
+    if quant_spec.is_fp4:
+        return None if columns.start % quant_spec.group_size else quant_spec
     is_within_one_group = (
         columns.start // quant_spec.group_size == (columns.stop - 1) // quant_spec.group_size
     )
@@ -178,10 +200,18 @@ def shard_quant_spec(quant_spec: QuantSpec, shard: ShardSpec) -> QuantSpec | Non
     return None if group_size % QUANT_BLOCK else quant_spec._replace(group_size=group_size)
 
 
-def shard_quantized(full: QuantizedTensor, qweight: Tensor, shard: ShardSpec) -> QuantizedTensor:
-    """Combine a shard's unpacked `qweight` with its scales and zero points from `full`.
+def pair_columns(shard: ShardSpec) -> ShardSpec:
+    """A shard's bytes in a qweight that has two columns in each. Ranks never divide a pair."""
+    if shard.axis == 0:
+        return shard
+    return ShardSpec(1, tuple(range(each.start // 2, each.stop // 2) for each in shard.ranges))
 
-    A shard for which `shard_quant_spec` is None gets a scale for each column.
+
+def shard_quantized(full: QuantizedTensor, qweight: Tensor, shard: ShardSpec) -> QuantizedTensor:
+    """Combine a shard's `qweight` with its scales and zero points from `full`.
+
+    `qweight` has a byte for each value, except that FP4 stays in pairs. A shard for which
+    `shard_quant_spec` is None gets a scale for each column.
     """
     quant_spec = shard_quant_spec(full.spec, shard)
     indices = torch.cat([torch.arange(each.start, each.stop) for each in shard.ranges])
@@ -198,7 +228,13 @@ def shard_quantized(full: QuantizedTensor, qweight: Tensor, shard: ShardSpec) ->
         scale_indices = positions[:: quant_spec.group_size] // full.spec.group_size
     zeros = None if full.zeros is None else full.zeros.index_select(shard.axis, scale_indices)
     scales = full.scales.index_select(shard.axis, scale_indices)
-    return QuantizedTensor(quant_spec, "bytes", in_features, qweight, scales, zeros, perm)
+    global_scales = full.global_scales
+    if global_scales is not None and shard.axis == 0:
+        global_scales = global_scales[indices]
+    packing: Packing = "column_pairs" if quant_spec.is_fp4 else "bytes"
+    return QuantizedTensor(
+        quant_spec, packing, in_features, qweight, scales, zeros, perm, global_scales
+    )
 
 
 def _join_words(words: Iterable[str], conjunction: str) -> str:

@@ -1,11 +1,9 @@
-"""Where weights come from: a safetensors checkpoint, or random values (--load-format dummy)."""
+"""Where weights come from: a checkpoint, or random values (--load-format dummy)."""
 
 import math
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import product
 from pathlib import Path
 from typing import Protocol
 
@@ -15,11 +13,11 @@ from torch import Tensor
 from stoker.checkpoint.tensors import FLOAT_BYTES, StoredTensor
 from stoker.errors import CheckpointError
 from stoker.intmath import ceil_div
-from stoker.ops.interface.quantization import QuantizedTensor
+from stoker.ops.interface.quantization import QuantizedTensor, QuantSpec
 from stoker.weights.converted import ConvertedCheckpoint
 from stoker.weights.mismatches import Mismatches
 from stoker.weights.quantization.base import QuantConfig, StoredLinear
-from stoker.weights.quantized_views import QuantizedMatrix
+from stoker.weights.quantized_views import QuantizedMatrix, as_quantized
 from stoker.weights.reading import (
     CHUNK_BYTES,
     chunk_row_counts,
@@ -28,16 +26,21 @@ from stoker.weights.reading import (
 )
 from stoker.weights.sharding import Shape, ShardSpec, shard_quant_spec
 from stoker.weights.spec import ModelSpec
-from stoker.weights.views import ConversionCache, StoredOrigin, TensorView, view_whole
+from stoker.weights.stacked_experts import stack_names, take_stacked_experts
+from stoker.weights.views import ConversionCache, TensorView, view_stored
 from stoker.weights.weight_map import WeightMap
 
 # A checkpoint's tensors by module prefix, and then by the last part of their name.
 _Modules = dict[str, dict[str, StoredTensor]]
 
 # Scales for a quantized KV cache or attention. A float checkpoint may have them too.
-_ATTENTION_SCALES = r".*\.((q|k|v|kv|prob)_scale|(kv_cache_|fa_[qkv]\.)(scale|offset))"
+_ATTENTION_SCALES = (
+    r".*\.((q|k|v|kv|prob)_(scale|zero_point)|(kv_cache_|fa_[qkv]\.)(scale|offset)"
+    r"|k_proj\.k_bias|v_proj\.v_bias)"
+)
 _MTP_ROTATION = r"rot\.weight"  # A quantizer's rotation of the MTP layer's input.
 _ROTATION_TOLERANCE = 0.02  # Rotations may be stored in bfloat16.
+_E2M1_RMS = 2.9  # Of its 16 values.
 
 
 class WeightSource(Protocol):
@@ -62,7 +65,7 @@ class WeightSource(Protocol):
 
 
 class CheckpointSource(WeightSource):
-    """The weights in a checkpoint's safetensors files.
+    """The weights in a checkpoint's files.
 
     The constructor checks the headers against the model spec. It also records in the spec which
     matrices are stored quantized, and whether the LM head really is tied.
@@ -127,14 +130,20 @@ class CheckpointSource(WeightSource):
         self, spec: ModelSpec, quant_config: QuantConfig | None
     ) -> tuple[Mismatches, dict[str, StoredTensor]]:
         """Find each weight under its name or an alias. Also returns the tensors left unused."""
-        declared_names = list(spec.stored_shapes)
+        declared_names = [*spec.stored_shapes, *stack_names(spec.stored_shapes)]
         if spec.tied_head:
             declared_names.append(f"{spec.tied_head.head_prefix}weight")
-        headers = _split_fused_experts(self.headers)
-        modules = _group_by_module(headers, declared_names, spec.weight_map)
+        modules = _group_by_module(self.headers, declared_names, spec.weight_map)
         _resolve_tied_head(modules, spec)
 
         expected = spec.stored_shapes
+        mismatches = Mismatches()
+        for name, view in take_stacked_experts(modules, expected, quant_config, mismatches).items():
+            self._files[name] = {tensor.path for tensor in view.origins[0].tensors}
+            if quantized := as_quantized(view):
+                self._quantized[name] = quantized
+            else:
+                self._floats[name] = view
         if quant_config:
             self._take_quantized(modules, expected, quant_config)
         stored = {
@@ -143,10 +152,10 @@ class CheckpointSource(WeightSource):
             for name, tensor in tensors.items()
         }
         floats = {name: shape for name, shape in expected.items() if name not in self._quantized}
-        mismatches = _find_mismatches(stored, floats)
+        _add_mismatches(stored, floats, mismatches)
         for name in floats:
             if tensor := stored.pop(name, None):
-                self._floats[name] = view_whole(StoredOrigin(name, tensor), tensor.shape)
+                self._floats[name] = view_stored(name, tensor)
                 self._files[name] = {tensor.path}
         return mismatches, stored
 
@@ -201,6 +210,8 @@ class DummySource(WeightSource):
             quant_spec = shard_quant_spec(quant_spec, shard) or quant_spec
             shape = shard.shape(shape)
         out_features, in_features = shape
+        if quant_spec.is_fp4:
+            return _make_random_fp4(name, quant_spec, out_features, in_features)
         scale = in_features**-0.5 / 2
         dtype = torch.float8_e4m3fn if quant_spec.qtype == "fp8" else torch.int8
         qweight = torch.cat(
@@ -215,21 +226,22 @@ class DummySource(WeightSource):
         return QuantizedTensor(quant_spec, "bytes", in_features, qweight, scales, zeros, perm)
 
 
-def _split_fused_experts(headers: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Replace each tensor that stacks all of a layer's experts with one for each projection."""
-    split = {}
-    for name, tensor in headers.items():
-        match = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
-        if not (match and len(tensor.shape) == 3 and tensor.dtype in FLOAT_BYTES):
-            split[name] = tensor
-            continue
-        projections = match[2].split("_")
-        shape = tensor.shape[1] // len(projections), tensor.shape[2]
-        stride = math.prod(shape) * FLOAT_BYTES[tensor.dtype]
-        for index, (expert, projection) in enumerate(product(range(tensor.shape[0]), projections)):
-            matrix = tensor._replace(shape=shape, offset=tensor.offset + index * stride)
-            split[f"{match[1]}.{expert}.{projection}_proj.weight"] = matrix
-    return split
+def _make_random_fp4(
+    name: str, quant_spec: QuantSpec, out_features: int, in_features: int
+) -> QuantizedTensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    num_bytes = out_features * in_features // 2
+    words = torch.empty(ceil_div(num_bytes, 8), dtype=torch.int64)
+    words.random_(-(2**63), None, generator=generator)
+    qweight = words.view(torch.uint8)[:num_bytes].view(out_features, -1)
+    scale = 2.0 ** round(math.log2(in_features**-0.5 / _E2M1_RMS))
+    scales = torch.full((out_features, ceil_div(in_features, quant_spec.group_size)), scale)
+    global_scales = None
+    if quant_spec.qtype == "nvfp4":
+        scales, global_scales = torch.ones_like(scales), torch.full((out_features,), scale)
+    return QuantizedTensor(
+        quant_spec, "column_pairs", in_features, qweight, scales, global_scales=global_scales
+    )
 
 
 def _drop_zero_biases(unused: dict[str, StoredTensor], weight_map: WeightMap) -> None:
@@ -330,19 +342,16 @@ def _module_prefix(name: str) -> str:
     return name[: name.rfind(".") + 1]
 
 
-def _find_mismatches(stored: dict[str, StoredTensor], expected: dict[str, Shape]) -> Mismatches:
+def _add_mismatches(
+    stored: dict[str, StoredTensor], expected: dict[str, Shape], mismatches: Mismatches
+) -> None:
     """List the expected float tensors that are missing, misshapen or unreadable."""
-    present = {name: stored[name] for name in expected if name in stored}
-    return Mismatches(
-        missing=[name for name in expected if name not in stored],
-        misshapen=[
-            f"{name} is {list(tensor.shape)}, not {list(expected[name])}"
-            for name, tensor in present.items()
-            if tensor.shape != expected[name]
-        ],
-        unreadable=[
-            f"{name} is {tensor.dtype}"
-            for name, tensor in present.items()
-            if tensor.dtype not in FLOAT_BYTES
-        ],
-    )
+    for name, shape in expected.items():
+        tensor = stored.get(name)
+        if tensor is None:
+            mismatches.missing.append(name)
+            continue
+        if tensor.shape != shape:
+            mismatches.misshapen.append(f"{name} is {list(tensor.shape)}, not {list(shape)}")
+        if tensor.dtype not in FLOAT_BYTES:
+            mismatches.unreadable.append(f"{name} is {tensor.dtype}")

@@ -4,7 +4,6 @@ A view knows its shape from the headers alone. One expert out of a stack of them
 of one stored matrix, so a model is converted to another layout without being held in memory.
 """
 
-import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.tensors import StoredTensor
+from stoker.checkpoint.tensors import StoredTensor, contiguous_strides
 from stoker.errors import CheckpointError
 from stoker.ops.reference.quantization import dequantize
 from stoker.weights.quantization.base import QuantizedLinear
@@ -77,7 +76,7 @@ class TensorView(ABC):
 
 @dataclass(frozen=True)
 class StoredOrigin:
-    """A tensor in a safetensors file."""
+    """A tensor in a checkpoint's file."""
 
     name: str
     stored: StoredTensor
@@ -97,7 +96,7 @@ class StoredOrigin:
     def locate(self, first: int, shape: Shape) -> StoredTensor:
         """The consecutive elements that begin at element `first`, as a tensor of this shape."""
         offset = self.stored.offset + first * self.dtype.itemsize
-        return self.stored._replace(shape=shape, offset=offset)
+        return self.stored._replace(shape=shape, offset=offset, strides=())
 
     def read_elements(self, first: int, count: int) -> Tensor:
         return read_tensor(self.locate(first, (count,)))
@@ -194,7 +193,7 @@ class StridedView(TensorView):
 
     @property
     def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, _contiguous_strides(self.shape), strict=True)
+        axes = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
         return all(size == 1 or stride == expected for size, stride, expected in axes)
 
     def narrow(self, axis: int, indices: range) -> TensorView:
@@ -283,8 +282,12 @@ class _ConcatenatedView(TensorView):
         return super().read_chunks()
 
 
+def view_stored(name: str, stored: StoredTensor) -> TensorView:
+    return StridedView(StoredOrigin(name, stored), stored.shape, stored.element_strides)
+
+
 def view_whole(origin: _Origin, shape: Shape) -> TensorView:
-    return StridedView(origin, shape, _contiguous_strides(shape))
+    return StridedView(origin, shape, contiguous_strides(shape))
 
 
 def concatenate(parts: Sequence[TensorView], axis: int) -> TensorView:
@@ -296,10 +299,6 @@ def concatenate(parts: Sequence[TensorView], axis: int) -> TensorView:
         raise ValueError(f"{' and '.join(shapes)} do not fit together")
     size = sum(part.shape[axis] for part in parts)
     return _ConcatenatedView(list(parts), axis, _splice(parts[0].shape, axis, 1, size))
-
-
-def _contiguous_strides(shape: Shape) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _splice(values: tuple[int, ...], index: int, num_removed: int, *added: int) -> tuple[int, ...]:

@@ -329,6 +329,7 @@ def declare_model(
     quant_config = read_quant_config(directory, hf_config)
     requested = model_config.quantization
     spec.checkpoint_quantization = quant_config.name if quant_config else None
+    spec.parallel_state.is_quantized = quant_config is not None
     if requested in ("w8a8", "w4a8"):
         spec.online_quantization = requested
     elif requested and not quant_config:

@@ -139,9 +139,7 @@ class GatedMLP:
         if disable_tp:
             channels = range(intermediate_size)
         else:
-            channels = scope.parallel_state.partition(
-                intermediate_size, "MLP channels", multiple_of=2
-            )
+            channels = scope.parallel_state.partition_channels(intermediate_size)
         if fused_gate_up:
             out_features = {"gate_up_proj": 2 * intermediate_size}
             shards = [row_shard(channels, 1, 1, total_heads=intermediate_size)]

@@ -21,6 +21,8 @@ from stoker.weights.sharding import ParallelState, ShardSpec, column_shard, row_
 
 Mask = np.ndarray  # Of booleans: which of a node's columns this rank computes.
 
+_NODES_WITHOUT_HEADS = (RowOp, nodes.MatrixNode, nodes.Literal, nodes.Parameter, nodes.BatchInput)
+
 
 def shard_trace(trace: Trace, parallel: ParallelState) -> Trace:
     """Return this rank's part of a trace."""
@@ -90,7 +92,13 @@ class _Sharder:
         self._hidden_size = trace.embeddings.width
         self._head = [node for node in live if isinstance(node, nodes.Linear)][-1]
         self._residual: set[Node] = set()  # What follows from it by row operations alone.
+        self._graph = trace.graph
+        self._follows_heads: set[Node] = set()  # Likewise, from attention or a recurrence.
         for node in live:
+            from_heads = not self._follows_heads.isdisjoint(trace.graph.sources(node))
+            has_heads = not isinstance(node, _NODES_WITHOUT_HEADS)
+            if has_heads or (isinstance(node, RowOp) and from_heads):
+                self._follows_heads.add(node)
             from_residual = not self._residual.isdisjoint(trace.graph.sources(node))
             if isinstance(node, nodes.Boundary) or (isinstance(node, RowOp) and from_residual):
                 self._residual.add(node)
@@ -121,7 +129,7 @@ class _Sharder:
             case nodes.Linear() if node is self._head:
                 return replace(node, shard=self._vocabulary_shard(node)), whole
             case nodes.Linear() if node in self._row_parallel:
-                inputs = self._parallel.partition(node.shape[1], "input channels")
+                inputs = self._partition_inputs(node)
                 operand = node.operands[0][inputs.start : inputs.stop]
                 return replace(node, operands=(operand,), shard=column_shard(inputs)), whole
             case nodes.Linear() if node.rows_per_token == 1 and not mask.all():
@@ -155,6 +163,12 @@ class _Sharder:
                 spec = node.spec._replace(num_k_heads=len(k_heads), num_v_heads=len(heads))
                 return replace(node, operands=operands, spec=spec), mask
         return replace(node), whole
+
+    def _partition_inputs(self, node: nodes.Linear) -> range:
+        """This rank's inputs. Only an MLP's may be uneven: heads have caches of one size."""
+        if self._follows_heads.isdisjoint(self._graph.sources(node)):
+            return self._parallel.partition_channels(node.shape[1], "input channels")
+        return self._parallel.partition(node.shape[1], "input channels")
 
     def _check_heads(self, node: Node) -> None:
         """Require that heads divide evenly, since all ranks must have caches of the same size."""

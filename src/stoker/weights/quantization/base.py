@@ -24,7 +24,20 @@ from stoker.ops.interface.quantization import (
 )
 from stoker.ops.reference.quantization import unpack_qweight
 from stoker.weights.reading import read_tensor
-from stoker.weights.sharding import Shape, ShardSpec, shard_quantized
+from stoker.weights.sharding import Shape, ShardSpec, pair_columns, shard_quantized
+
+E4M3 = "F8_E4M3"
+E8M0_DTYPES = ("F8_E8M0", "U8")  # Powers of two, which some tools store as plain bytes.
+# These are not needed: Stoker scales activations dynamically, which is finer than any stored scale.
+ACTIVATION_TENSORS = (
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+    "activation_scale",
+    "qscale_act",
+)
 
 _PLAIN_NAME = re.compile(r"[\w.]*")
 
@@ -109,6 +122,7 @@ class QuantizedLinear:
     read_zeros: Callable[[], Tensor] | None = None
     g_idx: StoredTensor | None = None  # The quantization group of each input column.
     block_rows: int = 1  # The consecutive outputs that are known to share their scales.
+    read_global_scale: Callable[[], Tensor] | None = None  # NVFP4's multiplier of every weight.
 
     def __post_init__(self) -> None:
         if self.linear.in_features % IN_FEATURES_MULTIPLE:
@@ -117,20 +131,31 @@ class QuantizedLinear:
     def read(self, shard: ShardSpec | None = None) -> QuantizedTensor:
         """Read and validate the matrix, or one rank's shard of it."""
         scales = self.read_scales().float().contiguous()
-        if not scales.isfinite().all():
+        global_scales = None
+        if self.read_global_scale:
+            global_scales = self.read_global_scale().reshape(1).repeat(len(scales))
+        if not all(each.isfinite().all() for each in (scales, global_scales) if each is not None):
             self.linear.fail("weight has a scale that is not finite")
-        zeros = self._read_checked_zeros()
-        if shard:
-            pieces = [self._read_unpacked(shard.axis, indices) for indices in shard.ranges]
-            qweight = torch.cat(pieces).contiguous()
-        else:
-            qweight = read_tensor(self.qweight)
-        perm = self._read_perm()
-        in_features = self.linear.in_features
         full = QuantizedTensor(
-            self.quant_spec, self.packing, in_features, qweight, scales, zeros, perm
+            self.quant_spec,
+            self.packing,
+            self.linear.in_features,
+            self._read_qweight(shard),
+            scales,
+            self._read_checked_zeros(),
+            self._read_perm(),
+            global_scales,
         )
-        return shard_quantized(full, qweight, shard) if shard else full
+        return shard_quantized(full, full.qweight, shard) if shard else full
+
+    def _read_qweight(self, shard: ShardSpec | None) -> Tensor:
+        """Read the whole qweight as it is stored, or a shard as `shard_quantized` takes it."""
+        if shard is None:
+            return read_tensor(self.qweight)
+        if self.packing == "column_pairs":
+            return read_tensor(self.qweight, pair_columns(shard))
+        pieces = [self._read_unpacked(shard.axis, indices) for indices in shard.ranges]
+        return torch.cat(pieces).contiguous()
 
     def _read_checked_zeros(self) -> Tensor | None:
         if self.read_zeros is None:
@@ -228,6 +253,10 @@ class QuantConfig(ABC):
         """Whether the settings say that the module with these names is quantized."""
         is_included = not self._included or self._included.matches(aliases)
         return is_included and not self._excluded.matches(aliases)
+
+    def is_listed(self, aliases: Sequence[str]) -> bool:
+        """Whether the settings name this module, as they do to quantize an LM head or a gate."""
+        return False
 
     @abstractmethod
     def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec | None:

@@ -1,17 +1,18 @@
-"""The compressed-tensors and FP8 formats, which both store a grid of scales beside each weight."""
+"""The compressed-tensors format, which llm-compressor writes."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from torch import Tensor
 
 from stoker.checkpoint.hf_config import Json, parse_config
-from stoker.checkpoint.tensors import FLOAT_BYTES, FLOAT_DTYPES, StoredTensor
+from stoker.checkpoint.tensors import FLOAT_BYTES, StoredTensor
 from stoker.intmath import ceil_div
-from stoker.ops.interface.quantization import PANEL, Packing, QuantSpec
+from stoker.ops.interface.quantization import MXFP4, NVFP4, Packing, QuantSpec
 from stoker.ops.reference.quantization import unpack_words
 from stoker.weights.quantization.base import (
+    ACTIVATION_TENSORS,
+    E4M3,
     ModuleMatcher,
     QuantConfig,
     QuantizedLinear,
@@ -20,25 +21,16 @@ from stoker.weights.quantization.base import (
     refuse_format,
     resolve_group_size,
 )
+from stoker.weights.quantization.fp4 import infer_fp4_shape, take_fp4
+from stoker.weights.quantization.fp8 import PositiveInt, estimate_fp8_spec
+from stoker.weights.quantization.scale_grid import BlockShape, ScaleGrid
 from stoker.weights.reading import read_tensor
 
-_PositiveInt = Annotated[int, Meta(ge=1)]
-_BlockShape = tuple[int, int]  # The rows and columns that share a scale.
-
-_SUPPORTED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
-_FP8 = "F8_E4M3"
-# These are not needed: Stoker scales activations dynamically, which is finer than any stored scale.
-_ACTIVATION_TENSORS = (
-    "input_scale",
-    "input_zero_point",
-    "output_scale",
-    "output_zero_point",
-    "activation_scale",
-    "qscale_act",
+_SUPPORTED_FORMATS = (
+    *("int-quantized", "float-quantized", "naive-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"),
 )
-# All of these are multipliers, weight_scale_inv too.
-_FP8_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
-_SCALE_DTYPES = (*FLOAT_BYTES, "F8_E8M0")
+_FP4_BY_GROUP_SIZE = {spec.group_size: spec for spec in (NVFP4, MXFP4)}
 
 
 class _QuantArgs(Struct):
@@ -48,10 +40,14 @@ class _QuantArgs(Struct):
     type: str = "int"
     symmetric: bool = True
     group_size: int | None = None
-    block_structure: tuple[_PositiveInt, _PositiveInt] | None = None
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
 
     @property
-    def block_shape(self) -> _BlockShape | None:
+    def is_fp4(self) -> bool:
+        return (self.type, self.num_bits) == ("float", 4)
+
+    @property
+    def block_shape(self) -> BlockShape | None:
         return (1, self.group_size) if self.group_size else self.block_structure
 
 
@@ -74,86 +70,8 @@ class _CompressedTensorsSettings(Struct):
     transform_config: Json | None = None
 
 
-class _Fp8Settings(Struct):
-    """The quantization_config of an FP8 checkpoint."""
-
-    weight_block_size: tuple[_PositiveInt, _PositiveInt] | None = None
-    ignored_layers: list[str] = []
-    modules_to_not_convert: list[str] = []
-
-
-class _ScaleGrid:
-    """A layer's stored scales: one per tensor, per output channel, or per block of a given shape.
-
-    The shape of the stored tensor tells which.
-    """
-
-    def __init__(
-        self, linear: StoredLinear, name: str, block_shapes: list[_BlockShape | None]
-    ) -> None:
-        out_features, in_features = linear.out_features, linear.in_features
-        candidates = [(out_features, in_features), (1, in_features)]
-        candidates += [shape for shape in block_shapes if shape and shape[1] > 0]
-        block_by_grid_shape = {
-            (ceil_div(out_features, rows), ceil_div(in_features, columns)): (rows, columns)
-            for rows, columns in candidates
-        }
-        shapes = [*reversed(block_by_grid_shape), (), (1,), (out_features,)]
-        self.stored = linear.take(name, *shapes, dtypes=_SCALE_DTYPES)
-        self.shape = (*self.stored.shape, 1, 1)[:2]
-        self._out_features = out_features
-        self.block_rows, block_columns = block_by_grid_shape[self.shape[0], self.shape[1]]
-        self._group_size = resolve_group_size(block_columns, in_features)
-
-    def complete_spec(self, quant_spec: QuantSpec) -> QuantSpec:
-        """Fill in the fields of a spec that depend on the scales."""
-        panel_scales = self.block_rows % PANEL == 0 and quant_spec.qtype == "fp8"
-        scale_dtype = "float32" if panel_scales else FLOAT_DTYPES.get(self.stored.dtype, "float32")
-        return quant_spec._replace(
-            group_size=self._group_size, scale_dtype=scale_dtype, panel_scales=panel_scales
-        )
-
-    def read_scales(self) -> Tensor:
-        return self.expand_rows(read_tensor(self.stored).float())
-
-    def expand_rows(self, values: Tensor) -> Tensor:
-        """Repeat a grid of scales or zero points, to give each output channel its own row."""
-        expanded = values.reshape(self.shape).repeat_interleave(self.block_rows, 0)
-        return expanded[: self._out_features]
-
-
-class Fp8Config(QuantConfig):
-    """FP8 (E4M3) weights, with a scale per tensor, per output channel or per block."""
-
-    name = "fp8"
-
-    def __init__(self, settings: Json) -> None:
-        parsed = parse_config(settings, _Fp8Settings)
-        self._block_shape = parsed.weight_block_size
-        self.select_modules(exclude=parsed.ignored_layers + parsed.modules_to_not_convert)
-
-    def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec:
-        group_size = self._block_shape[1] if self._block_shape else None
-        return QuantSpec("fp8", resolve_group_size(group_size, in_features), panel_scales=True)
-
-    def infer_shape(self, prefix: str, tensors: dict[str, StoredTensor]) -> tuple[int, int] | None:
-        return matrix_shape(tensors.get("weight"))
-
-    def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:
-        if linear.dtype_of("weight") in (None, *FLOAT_BYTES):
-            return None
-        linear.discard(*_ACTIVATION_TENSORS)
-        qweight = linear.take("weight", (linear.out_features, linear.in_features), dtypes=[_FP8])
-        scale_name = next(filter(linear.has, _FP8_SCALE_NAMES), "weight_scale")
-        grid = _ScaleGrid(linear, scale_name, [self._block_shape])
-        quant_spec = grid.complete_spec(QuantSpec("fp8", 0))
-        return QuantizedLinear(
-            linear, quant_spec, "bytes", qweight, grid.read_scales, block_rows=grid.block_rows
-        )
-
-
 class CompressedTensorsConfig(QuantConfig):
-    """llm-compressor's int4, int8 and FP8 weights, which may differ between config groups."""
+    """llm-compressor's int4, int8, FP8 and FP4 weights, which may differ between config groups."""
 
     name = "compressed-tensors"
 
@@ -169,8 +87,11 @@ class CompressedTensorsConfig(QuantConfig):
             if stored_format not in _SUPPORTED_FORMATS:
                 refuse_format(f"compressed-tensors' format {stored_format}")
         for args in self._weight_args:
-            if (args.type, args.num_bits) not in (("int", 4), ("int", 8), ("float", 8)):
+            if args.type not in ("int", "float") or args.num_bits not in (4, 8):
                 refuse_format(f"compressed-tensors' {args.type}{args.num_bits}")
+            if args.is_fp4 and args.group_size not in _FP4_BY_GROUP_SIZE:
+                refuse_format(f"compressed-tensors' FP4 in groups of {args.group_size}")
+        self._int_args = [args for args in self._weight_args if args.type == "int"]
         activation_args = [group.input_activations for group in groups]
         self._weight_only = not all(args and args.type == "int" for args in activation_args)
         targets = [target for group in groups if group.weights for target in group.targets]
@@ -180,6 +101,9 @@ class CompressedTensorsConfig(QuantConfig):
             (ModuleMatcher(group.targets), group.weights) for group in groups if group.weights
         ]
 
+    def is_listed(self, aliases: Sequence[str]) -> bool:
+        return bool(self._args_targeting(aliases))
+
     def estimate_spec(self, aliases: Sequence[str], in_features: int) -> QuantSpec | None:
         if not self._weight_args:
             return None
@@ -187,49 +111,55 @@ class CompressedTensorsConfig(QuantConfig):
             self._args_targeting(aliases) or self._args_targeting(["Linear"]) or self._weight_args
         )
         widest = max(candidates, key=lambda args: args.num_bits)
-        block_columns = widest.block_shape[1] if widest.block_shape else None
-        group_size = resolve_group_size(block_columns, in_features)
+        block_shape = widest.block_shape or (1, in_features)
+        if widest.is_fp4:
+            return _FP4_BY_GROUP_SIZE[block_shape[1]]
         if widest.type == "float":
-            return QuantSpec("fp8", group_size)
+            return estimate_fp8_spec(block_shape, in_features)
         return QuantSpec(
             "int4" if widest.num_bits == 4 else "int8",
-            group_size,
+            resolve_group_size(block_shape[1], in_features),
             "bfloat16",
             has_zeros=not widest.symmetric,
             weight_only=self._weight_only,
         )
 
     def infer_shape(self, prefix: str, tensors: dict[str, StoredTensor]) -> tuple[int, int] | None:
+        if fp4_shape := infer_fp4_shape(tensors):
+            return fp4_shape
         packed_shape = matrix_shape(tensors.get("weight_packed"))
         if packed_shape is None:
             return matrix_shape(tensors.get("weight"))
         out_features, num_words = packed_shape
-        bit_widths = {args.num_bits for args in self._weight_args if args.type == "int"} or {4}
+        bit_widths = {args.num_bits for args in self._int_args} or {4}
         recorded = tensors.get("weight_shape")
         if len(bit_widths) > 1 and recorded and recorded.shape == (2,):
             return out_features, int(read_tensor(recorded)[1])
         return out_features, num_words * 32 // min(bit_widths)
 
     def take_quantized(self, linear: StoredLinear) -> QuantizedLinear | None:
+        if fp4 := take_fp4(linear):
+            linear.discard("weight_shape")
+            return fp4
         is_packed = linear.has("weight_packed")
         if not is_packed and linear.dtype_of("weight") in (None, *FLOAT_BYTES):
             return None
-        linear.discard("weight_shape", *_ACTIVATION_TENSORS)
+        linear.discard("weight_shape", *ACTIVATION_TENSORS)
         out_features, in_features = linear.out_features, linear.in_features
         packing: Packing = "row_words" if is_packed else "bytes"
         if is_packed:
-            bit_widths = [args.num_bits for args in self._weight_args] or [4]
+            bit_widths = [args.num_bits for args in self._int_args] or [4]
             shapes = [(out_features, in_features * bits // 32) for bits in bit_widths]
             qweight = linear.take("weight_packed", *shapes, dtypes=["I32"])
             is_int4 = qweight.shape[1] == in_features // 8
         else:
-            qweight = linear.take("weight", (out_features, in_features), dtypes=["I8", _FP8])
-            is_int4 = all(args.num_bits == 4 for args in self._weight_args)
-        grid = _ScaleGrid(linear, "weight_scale", [args.block_shape for args in self._weight_args])
+            qweight = linear.take("weight", (out_features, in_features), dtypes=["I8", E4M3])
+            is_int4 = all(args.num_bits == 4 for args in self._int_args)
+        grid = ScaleGrid(linear, "weight_scale", [args.block_shape for args in self._weight_args])
         g_idx = None
         if linear.has("weight_g_idx"):
             g_idx = linear.take("weight_g_idx", (in_features,), dtypes=["I32", "I64"])
-        if qweight.dtype == _FP8:
+        if qweight.dtype == E4M3:
             quant_spec = QuantSpec("fp8", 0)
         else:
             may_be_asymmetric = not all(args.symmetric for args in self._weight_args)
@@ -242,21 +172,28 @@ class CompressedTensorsConfig(QuantConfig):
         read_zeros = self._take_zeros(linear, grid, quant_spec.bits)
         quant_spec = grid.complete_spec(quant_spec._replace(act_order=g_idx is not None))
         return QuantizedLinear(
-            linear, quant_spec, packing, qweight, grid.read_scales, read_zeros, g_idx
+            linear,
+            quant_spec,
+            packing,
+            qweight,
+            grid.read_scales,
+            read_zeros,
+            g_idx,
+            grid.block_rows,
         )
 
     def _args_targeting(self, aliases: Sequence[str]) -> list[_QuantArgs]:
         return [args for targets, args in self._args_by_targets if targets.matches(aliases)]
 
     def _take_zeros(
-        self, linear: StoredLinear, grid: _ScaleGrid, bits: int
+        self, linear: StoredLinear, grid: ScaleGrid, bits: int
     ) -> Callable[[], Tensor] | None:
         """Take the zero points, packed or not, and return the function that reads them."""
         name = "weight_zero_point"
         if not linear.has(name) and any(args.symmetric for args in self._weight_args):
             return None
         if linear.dtype_of(name) != "I32":
-            unpacked = linear.take(name, grid.stored.shape, dtypes=["I8", _FP8])
+            unpacked = linear.take(name, grid.stored.shape, dtypes=["I8", E4M3])
             return lambda: grid.expand_rows(read_tensor(unpacked).float())
         num_rows, num_groups = grid.shape
         packed = linear.take(name, (ceil_div(num_rows * bits, 32), num_groups), dtypes=["I32"])

@@ -96,7 +96,7 @@ class FusedExpertsKernel:
             channels = range(size)
         else:
             self.local_ids = range(node.num_experts)
-            channels = parallel.partition(size, "MLP channels", multiple_of=2)
+            channels = parallel.partition_channels(size)
         self.gate_up, self.down = (
             _declare_experts(scope, node, parts, in_features, shard, self.local_ids)
             for parts, in_features, shard in (
