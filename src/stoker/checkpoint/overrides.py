@@ -17,7 +17,7 @@ ROPE_MAPPINGS = ("rope_parameters", "rope_scaling")
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 # The RoPE keys that describe the trained model, and are kept when the scaling is replaced.
-_TRAINED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+_TRAINED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 # Pairs of a key that an override may give, and an alias in config.json that would win over it.
 _KEY_ALIASES = (
     ("torch_dtype", "dtype"),

@@ -115,13 +115,21 @@ class MultiModalItem(Struct, frozen=True):
     # The runs of ordinary tokens between its placeholders, such as a separator after each row of
     # patches. Each is a start and a stop, counted from the item's start.
     gaps: tuple[tuple[int, int], ...] = ()
+    # For M-RoPE, the rows and columns that its placeholders form. The digest covers them.
+    grid: tuple[int, int] | None = None
 
     @classmethod
-    def from_runs(cls, runs: list[range], digest: bytes, arrays: dict[str, Array]) -> Self:
+    def from_runs(
+        cls,
+        runs: list[range],
+        digest: bytes,
+        arrays: dict[str, Array],
+        grid: tuple[int, int] | None = None,
+    ) -> Self:
         """The item whose `placeholder_runs` are these."""
         start = runs[0].start
         gaps = tuple((before.stop - start, after.start - start) for before, after in pairwise(runs))
-        return cls(start, runs[-1].stop, digest, arrays, gaps)
+        return cls(start, runs[-1].stop, digest, arrays, gaps, grid)
 
     @property
     def num_embeds(self) -> int:

@@ -74,7 +74,7 @@ def _build_native(hf_config: Json, spec: ModelSpec, overrides: Json) -> Model:
         )
     _check_architecture(identity, [name.removesuffix("_text")])
     family = import_module(f"{families.__name__}.{name}")
-    config = parse_config(hf_config, family.Config)
+    config = family.Config.parse(hf_config)
     check_overrides(overrides, config)
     model: Decoder = family.build(config, ParamScope(spec))
     model.implementation = Implementation(f"native {name}", numerics_versions(name))

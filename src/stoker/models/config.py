@@ -1,11 +1,11 @@
 """The config.json keys that all decoders share, with transformers' defaults."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
-from stoker.checkpoint.hf_config import parse_config
+from stoker.checkpoint.hf_config import Json, parse_config
 from stoker.errors import CheckpointError
 from stoker.models.layers.layernorm import RMSNorm
 from stoker.models.layers.rotary_embedding import RopeConfig
@@ -32,12 +32,19 @@ class BaseConfig(msgspec.Struct, kw_only=True):
         if not self.is_causal:
             raise ValueError("is_causal is false, and Stoker has no bidirectional attention")
 
+    @classmethod
+    def parse(cls, hf_config: Json) -> Self:
+        """Parse config.json. A family whose file has several layouts first brings it into one."""
+        return parse_config(hf_config, cls)
+
 
 class DecoderConfig(BaseConfig, kw_only=True):
     """A text decoder's config. Each family subclasses it with its own keys and defaults."""
 
     norm_weight_offset: ClassVar[float] = 0  # 1 in families that store RMSNorm weights minus 1.
     supports_partial_rope: ClassVar[bool] = False  # Whether RoPE may cover only part of a head.
+    default_mrope_section: ClassVar[tuple[int, ...]] = ()  # Empty in a family without M-RoPE.
+    mrope_interleaved: ClassVar[bool] = False  # As in transformers, no key changes it.
 
     vocab_size: Count
     hidden_size: EvenSize
@@ -121,6 +128,11 @@ class DecoderConfig(BaseConfig, kw_only=True):
             fields["original_max_position_embeddings"] = self.original_max_position_embeddings
         if "truncate" in parameters and parameters["truncate"] is None:
             fields["truncate"] = False
+        fields["mrope_interleaved"] = self.mrope_interleaved
+        if not self.default_mrope_section or "mrope_section" not in fields:
+            fields["mrope_section"] = self.default_mrope_section
+        if self.default_mrope_section and fields["rope_type"] == "mrope":
+            fields["rope_type"] = "default"
         rope = parse_config(fields, RopeConfig)
         if rope.partial_rotary_factor != 1 and not self.supports_partial_rope:
             raise CheckpointError(

@@ -146,7 +146,7 @@ class Decoder(Model):
         # An image's positions have no token id, so they are 0 on every rank. Only the driver has
         # the image's embeddings, and the all-reduce gives them to the others.
         for row, mm_embeds in batch.mm_embeds:
-            x[row : row + len(mm_embeds)] = mm_embeds
+            x[row : row + len(mm_embeds)] = mm_embeds[:, : self.hidden_size]
         return self.parallel_state.all_reduce(x, self)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:

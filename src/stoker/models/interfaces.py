@@ -16,13 +16,16 @@ class MultiModalEncoder(Protocol):
 
     max_item_tokens: int  # The most positions of a prompt that one item spans.
     bidirectional: bool  # Whether the tokens of a run of placeholders all attend to each other.
+    uses_mrope: bool = False  # Whether an item's grid decides RoPE positions.
+    # With DeepStack, an embedding is followed by one more for each of this many first layers.
+    num_deepstack_levels: int = 0
 
     @property
     def activation_bytes(self) -> int:
         """The peak memory of encoding one image, for the memory plan."""
 
     def encode(self, item: MultiModalItem) -> Generator[None, None, Tensor]:
-        """Encode an item's arrays, and return its embeddings as [placeholders, hidden size].
+        """Encode an item's arrays, and return its embeddings with a row for each placeholder.
 
         The generator yields between layers, so that the caller can run steps meanwhile.
         """

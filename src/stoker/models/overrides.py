@@ -72,9 +72,7 @@ def _check_rope_mappings_agree(parameters: Json, scaling: Json) -> None:
 
 def _check_rope(name: str, mapping: Json, rope: RopeConfig) -> None:
     """Refuse the keys of a RoPE override that its rope_type does not read."""
-    # Qwen's M-RoPE keys are accepted: for text, all three axes hold the same position.
-    known = {*RopeConfig.__struct_fields__, "type", "mrope_section", "mrope_interleaved"}
-    check_keys(mapping, known, f"{name}.")
+    check_keys(mapping, {*RopeConfig.__struct_fields__, "type"}, f"{name}.")
     for key in rope.unused_keys():
         if mapping.get(key) is not None:
             raise UsageError(

@@ -36,6 +36,7 @@ class ProcessedItem(Struct, frozen=True):
     digest: bytes  # A SHA-256 of the arrays.
     arrays: dict[str, Array]
     run_lengths: tuple[int, ...]  # Of its runs of placeholders. Ordinary tokens lie between them.
+    grid: tuple[int, int] | None = None  # As in `MultiModalItem`.
 
 
 class ProcessedImage(Struct, frozen=True):
@@ -95,7 +96,7 @@ class MultiModalPrompt(Struct, frozen=True):
                 num_consumed = position + 1
                 runs.append(range(len(prompt), len(prompt) + length))
                 prompt += [self.token.id] * length
-            mm_items.append(MultiModalItem.from_runs(runs, item.digest, item.arrays))
+            mm_items.append(MultiModalItem.from_runs(runs, item.digest, item.arrays, item.grid))
         return prompt + token_ids[num_consumed:], mm_items
 
 

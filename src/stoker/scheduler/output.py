@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from stoker.ipc.engine_messages import (
     FinishReason,
     Logprobs,
+    MultiModalItem,
     ResolvedSampling,
     StructuredOutputSpec,
 )
@@ -66,6 +67,7 @@ class NewRequestData(NamedTuple):
     token_ids: "array[int]"  # The prompt, and any output from before it was resubmitted.
     num_prompt_tokens: int
     sampling: ResolvedSampling
+    mm_items: tuple[MultiModalItem, ...] = ()
 
 
 class EncoderInput(NamedTuple):

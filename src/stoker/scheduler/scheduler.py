@@ -567,9 +567,12 @@ def _needs_mask(sequence: Sequence, stop: int) -> bool:
 
 
 def _describe_new(sequence: Sequence) -> NewRequestData:
-    token_ids = array("i", sequence.token_ids)
     return NewRequestData(
-        sequence.request_id, token_ids, sequence.num_prompt_tokens, sequence.sampling
+        sequence.request_id,
+        array("i", sequence.token_ids),
+        sequence.num_prompt_tokens,
+        sequence.sampling,
+        tuple(sequence.mm_items),
     )
 
 

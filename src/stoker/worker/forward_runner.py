@@ -5,7 +5,7 @@ On a CPU, the counterpart of a CUDA graph is a recorded list of native kernel ca
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -18,6 +18,7 @@ from stoker.ipc.model_info import MemoryPlan
 from stoker.models.interfaces import Model
 from stoker.scheduler.output import TokenBatch
 from stoker.worker.input_batch import BatchShape, InputBatch
+from stoker.worker.mrope import MRopePositions
 from stoker.worker.ranks import (
     ComputeLogits,
     DPSync,
@@ -53,7 +54,10 @@ class ForwardRunner:
         self.max_batches_in_flight = parallel.rank_info.parallel_config.pipeline_parallel_size
         self._channels = channels
         self._device = model.ops.device
-        self._input_batch = InputBatch(plan, max_decode_tokens, self._device)
+        self.uses_mrope = model.mm_encoder is not None and model.mm_encoder.uses_mrope
+        self._input_batch = InputBatch(
+            plan, max_decode_tokens, self._device, uses_mrope=self.uses_mrope
+        )
         can_capture = not parallel.uses_dp_with_ep and (
             parallel.tp_group is None or parallel.tp_group.capturable
         )
@@ -75,6 +79,7 @@ class ForwardRunner:
         batch: TokenBatch,
         mm_embeds: MultiModalEmbeds = (),
         *,
+        mrope: Mapping[int, MRopePositions] | None = None,
         is_decode: bool = False,
         is_isolated: bool = False,
         prev_sampled_ids: Tensor | None = None,
@@ -93,6 +98,7 @@ class ForwardRunner:
             batch,
             [range(index, index + len(embeds)) for index, embeds in mm_embeds],
             bidirectional_mm=encoder is not None and encoder.bidirectional,
+            mrope=mrope,
             padded_size=padded_size,
         )
         command = Forward(columns, is_decode, sampled_seqs=sampled_seqs)
@@ -101,6 +107,8 @@ class ForwardRunner:
         channels = self._channels
         if channels and self.max_batches_in_flight > 1:
             command.hidden = self._to_bytes(self._embed(Embed(columns), mm_embeds))
+            if encoder and encoder.num_deepstack_levels:
+                command.mm_embeds = [(index, self._to_bytes(each)) for index, each in mm_embeds]
             channels.send_to_next_stage(command)
             return partial(self._finish_pipeline, channels, num_tokens)
         if channels and self.model.parallel_state.uses_dp_with_ep:
@@ -203,6 +211,9 @@ class ForwardRunner:
         prev_sampled_ids: Tensor | None = None,
     ) -> Tensor:
         """Run this rank's layers. A decode batch's shape is captured once, and then replayed."""
+        if command.mm_embeds:  # Of each stage, only the first rank needs them.
+            mm_embeds = [(index, self._load_mm_embeds(each)) for index, each in command.mm_embeds]
+            command = structs.replace(command, mm_embeds=[])
         self._broadcast(command)
         model = self.model
         shape = self._input_batch.write(command.columns)
@@ -233,6 +244,12 @@ class ForwardRunner:
             return run_model()
         result, self._graphs[shape] = model.ops.capture(run_model)
         return result
+
+    def _load_mm_embeds(self, data: bytes) -> Tensor:
+        assert self.model.mm_encoder
+        width = (1 + self.model.mm_encoder.num_deepstack_levels) * self.model.hidden_size
+        embeds = torch.frombuffer(bytearray(data), dtype=self._stage_input.dtype)
+        return self._device.upload(embeds.view(-1, width))
 
     def _broadcast_token_ids(self, token_ids: Tensor | None, count: int) -> Tensor:
         """Give the whole tensor-parallel group the sampled tokens, which only the driver has."""

@@ -1,10 +1,11 @@
 """The input tensors of a forward pass, at fixed addresses so that CUDA graphs can be replayed."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from stoker.intmath import ceil_div, round_up
 from stoker.ipc.model_info import MemoryPlan
 from stoker.ops.interface import BlockTable, Device, ForwardBatch, StateSlots
 from stoker.scheduler.output import NO_SLOT, PLACEHOLDER_TOKEN, TokenBatch
+from stoker.worker.mrope import NUM_AXES, MRopePositions
 
 NO_TOKEN = -1  # For padding, and for a token that an image's embedding replaces.
 NO_POSITION = -1  # For padding.
@@ -32,8 +34,11 @@ class BatchShape(NamedTuple):
 class InputBatch:
     """One persistent buffer on the host, and one on the device, with a column for each input."""
 
-    def __init__(self, plan: MemoryPlan, max_num_seqs: int, device: Device) -> None:
+    def __init__(
+        self, plan: MemoryPlan, max_num_seqs: int, device: Device, *, uses_mrope: bool = False
+    ) -> None:
         self._device = device
+        self._uses_mrope = uses_mrope
         self._max_model_len = plan.max_model_len
         self._paged_groups = [
             i for i, group in enumerate(plan.kv_cache_groups) if not group.is_recurrent
@@ -42,6 +47,8 @@ class InputBatch:
         per_token = ("input_ids", "positions", "last_visible", "write_slots")
         max_num_blocks = max_num_seqs * ceil_div(plan.max_model_len, plan.block_size)
         sizes = dict.fromkeys(per_token, plan.max_num_batched_tokens)
+        if uses_mrope:
+            sizes["rope_positions"] = NUM_AXES * plan.max_num_batched_tokens
         sizes |= dict.fromkeys(("query_start_loc", "read_slots"), max_num_seqs + 1)
         sizes |= {f"table_offsets {group}": max_num_seqs for group in self._paged_groups}
         sizes |= {f"block_ids {group}": max_num_blocks for group in self._paged_groups}
@@ -62,12 +69,14 @@ class InputBatch:
         mm_ranges: Iterable[range] = (),
         *,
         bidirectional_mm: bool = False,
+        mrope: Mapping[int, MRopePositions] | None = None,
         padded_size: int = 0,
     ) -> Columns:
         """Lay a batch out as columns.
 
-        `mm_ranges` are the indices of the tokens that images replace. With a `padded_size`, there
-        are that many tokens and sequences; each token of padding is a sequence of its own.
+        `mm_ranges` are the indices of the tokens that images replace, and `mrope` has the rows
+        whose sequences have images. With a `padded_size`, there are that many tokens and sequences;
+        each token of padding is a sequence of its own.
         """
         input_ids = array("i", batch.token_ids)
         num_tokens = len(input_ids)
@@ -105,6 +114,12 @@ class InputBatch:
             "query_start_loc": query_start_loc,
             "read_slots": array("i", batch.state_sources + [NO_SLOT] * num_pad_seqs),
         }
+        if self._uses_mrope:
+            rope_positions = np.asarray(positions).repeat(NUM_AXES).reshape(-1, NUM_AXES)
+            for row, each in (mrope or {}).items():
+                tokens = slice(query_start_loc[row], query_start_loc[row + 1])
+                each.convert(rope_positions[tokens], batch.starts[row])
+            columns["rope_positions"] = array("i", rope_positions.tobytes())
         for group in self._paged_groups:
             # A batch of padding alone has no block tables.
             block_ids, offsets = batch.block_tables.get(group, (array("i"), []))
@@ -144,6 +159,9 @@ class InputBatch:
             g: BlockTable(column(f"block_ids {g}"), column(f"table_offsets {g}", num_seqs))
             for g in self._paged_groups
         }
+        rope_positions = None
+        if self._uses_mrope:
+            rope_positions = column("rope_positions", NUM_AXES * num_tokens).view(-1, NUM_AXES)
         return ForwardBatch(
             input_ids=column("input_ids", num_tokens),
             positions=column("positions", num_tokens),
@@ -153,6 +171,7 @@ class InputBatch:
             position_ranges=ranges,
             max_seq_len=self._max_model_len if for_capture else max(1, *(r.stop for r in ranges)),
             state_slots=state_slots,
+            rope_positions=rope_positions,
         )
 
     def _upload(self, columns: Columns) -> None:

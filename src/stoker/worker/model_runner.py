@@ -18,6 +18,7 @@ from stoker.ops.interface import (
 from stoker.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from stoker.worker.encoder import EncoderRunner
 from stoker.worker.forward_runner import ForwardRunner
+from stoker.worker.mrope import MRopePositions
 from stoker.worker.request_state import RequestState
 from stoker.worker.spec_decode import Proposer, append_drafts, rejection_sample
 from stoker.worker.structured_output import StructuredOutputManager
@@ -83,6 +84,7 @@ class ModelRunner:
         finish_forward = self.forward.launch(
             append_drafts(batch.tokens, drafts) if drafts else batch.tokens,
             self.encoder.gather(batch.encoder_inputs) if self.encoder else (),
+            mrope=_mrope_by_row(states) if self.forward.uses_mrope else None,
             is_decode=batch.is_decode,
             is_isolated=batch.is_isolated,
             prev_sampled_ids=prev_sampled_ids,
@@ -231,3 +233,7 @@ def _sampled_seqs(batch: SchedulerOutput, states: list[RequestState]) -> list[in
         return None
     stops = batch.tokens.stops
     return [row for row, state in enumerate(states) if stops[row] >= len(state.token_ids)]
+
+
+def _mrope_by_row(states: list[RequestState]) -> dict[int, MRopePositions]:
+    return {row: state.mrope for row, state in enumerate(states) if state.mrope}

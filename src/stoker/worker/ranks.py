@@ -23,6 +23,8 @@ class Forward(Struct, tag=True):
     # How many tokens the previous step left on the driver's device, for the placeholders.
     num_prev_sampled: int = 0
     sampled_seqs: list[int] | None = None  # As in `ForwardBatch`.
+    # In a pipeline, the batch's `mm_embeds`, if layers read them too, as with DeepStack.
+    mm_embeds: list[tuple[int, bytes]] = []
 
 
 class Embed(Struct, tag=True):

@@ -17,6 +17,7 @@ from stoker.ipc.engine_messages import ResolvedSampling
 from stoker.ops.interface import UNSEEN, SamplingMetadata, TokenTable
 from stoker.scheduler.output import NewRequestData
 from stoker.structured_output.protocol import TokenBitmask
+from stoker.worker.mrope import MRopePositions
 from stoker.worker.ngram_index import NgramIndex
 
 MAX_LISTED_IDS = 256  # More token ids than this become a table.
@@ -36,6 +37,7 @@ class RequestState:
         self.token_ids = request.token_ids
         self.num_verified_tokens = len(self.token_ids)  # Any after these are draft tokens.
         self.num_draft_model_tokens = 0  # Those that the draft model has computed.
+        self.mrope = MRopePositions(request.mm_items) if request.mm_items else None
         self.ngram_index: NgramIndex | None = None
         self._vocab_size = vocab_size
         self._builder: _MetadataBuilder | None = None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import CheckpointError
+from stoker.intmath import ceil_div
 from stoker.ops.interface import ForwardBatch
 from stoker.weights.spec import ParamScope
 
@@ -42,6 +43,9 @@ class RopeConfig(msgspec.Struct, kw_only=True, frozen=True):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # M-RoPE: how many frequencies follow the time, the height and the width.
+    mrope_section: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
+    mrope_interleaved: bool = False  # Whether the axes take turns, or each has one run.
 
     def __post_init__(self) -> None:
         if self.rope_type not in ROPE_TYPE_KEYS:
@@ -84,6 +88,19 @@ class RopeConfig(msgspec.Struct, kw_only=True, frozen=True):
             case _:
                 return inv_freq
         return torch.lerp(inv_freq / self.factor, inv_freq, extrapolation)
+
+    def mrope_axes(self, head_dim: int) -> list[int]:
+        """For each frequency, the axis of M-RoPE whose position it multiplies."""
+        section = self.mrope_section
+        num_pairs = ceil_div(int(head_dim * self.partial_rotary_factor), 2)
+        if len(section) != 3 or not (self.mrope_interleaved or sum(section) == num_pairs):
+            raise CheckpointError(
+                f"The model's mrope_section is {list(section)}, and must be three numbers that add "
+                f"up to a head's {num_pairs} frequencies."
+            )
+        if self.mrope_interleaved:  # Time takes the turns of an axis that has had its number.
+            return [j % 3 if j // 3 < section[j % 3] else 0 for j in range(num_pairs)]
+        return [axis for axis, count in enumerate(section) for _ in range(count)]
 
     @property
     def amplitude(self) -> float:
@@ -137,6 +154,7 @@ class RotaryEmbedding:
         self.amplitude = rope.amplitude
         self._host_inv_freq = rope.frequencies(head_dim)
         scope.spec.computed_tables[f"{scope.prefix}frequencies"] = self._host_inv_freq
+        self._mrope_axes = rope.mrope_axes(head_dim) if rope.mrope_section else []
         # Layers with the same settings share one cos/sin table in each step.
         self._cos_sin_key = f"cos_sin {head_dim} {rope}"
 
@@ -145,13 +163,26 @@ class RotaryEmbedding:
         """The frequencies on the device, uploaded at first use by a worker."""
         return self.ops.device.upload(self._host_inv_freq)
 
+    @cached_property
+    def _mrope_columns(self) -> Tensor:
+        """Where each column of M-RoPE's table is, among the three axes' tables side by side."""
+        axes = torch.tensor(self._mrope_axes * 2, dtype=torch.int32)  # Cosines, and then sines.
+        return self.ops.device.upload(axes * len(axes) + torch.arange(len(axes), dtype=torch.int32))
+
+    def _cos_sin(self, batch: ForwardBatch) -> Tensor:
+        positions = batch.rope_positions
+        if positions is None:
+            return self.ops.cos_sin(batch.positions, self.inv_freq, self.amplitude)
+        by_axis = self.ops.cos_sin(positions.view(-1), self.inv_freq, self.amplitude)
+        return self.ops.permute_columns(by_axis.view(len(positions), -1), self._mrope_columns)
+
     def __call__(
         self, x: Tensor, batch: ForwardBatch, head_dim: int | None = None, rope_offset: int = 0
     ) -> Tensor:
         """Rotate each head of `x`. In a wider `head_dim`, rotation begins at `rope_offset`."""
         cos_sin = batch.shared.get(self._cos_sin_key)
         if cos_sin is None:
-            cos_sin = self.ops.cos_sin(batch.positions, self.inv_freq, self.amplitude)
+            cos_sin = self._cos_sin(batch)
             batch.shared[self._cos_sin_key] = cos_sin
         return self.ops.apply_rope(
             x, head_dim or self.head_dim, rope_offset, cos_sin, self.interleaved

@@ -46,8 +46,8 @@ class CpuRowwise(CpuBase, RowwiseOps):
         return out
 
     def permute_columns(self, x: Tensor, perm: Tensor) -> Tensor:
-        require(x.shape[1] == perm.numel(), "a permutation that does not fit the rows")
-        out = self._buffers.new(*x.shape)
+        require(x.shape[1] >= perm.numel(), "a permutation that does not fit the rows")
+        out = self._buffers.new(len(x), perm.numel())
         self._dispatcher.permute_columns(matrix_view(x), int_ptr(perm), matrix_view(out))
         return out
 

@@ -27,7 +27,7 @@ class ForwardBatch:
     """The inputs of one forward pass. Tensors are int32, and a sequence's rows are consecutive."""
 
     input_ids: Tensor
-    positions: Tensor
+    positions: Tensor  # Each token's index in its sequence, which is its place in the KV cache.
     # The last position that each row attends to: its own, unless it is a token of an image.
     last_visible: Tensor
     query_start_loc: Tensor  # Each sequence's first row, and then the number of rows.
@@ -39,6 +39,8 @@ class ForwardBatch:
     mm_embeds: Sequence[tuple[int, Tensor]] = ()  # Each image's first row, and its embeddings.
     # If set, only these sequences' last rows of the result are read, so a model may skip the rest.
     sampled_seqs: Sequence[int] | None = None
+    # With M-RoPE, each token's position on each axis. If None, RoPE uses `positions`.
+    rope_positions: Tensor | None = None
     # Tensors that one layer computes and later layers of the same pass reuse.
     shared: dict[str, Tensor] = field(default_factory=dict)
 

@@ -34,7 +34,7 @@ class RowwiseOps(BaseOps):
 
     @abstractmethod
     def permute_columns(self, x: Tensor, perm: Tensor) -> Tensor:
-        """Return `x[:, perm]`."""
+        """Return `x[:, perm]`, which may leave columns out."""
 
     @abstractmethod
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
