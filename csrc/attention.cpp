@@ -20,8 +20,7 @@ std::vector<AttentionTask> make_tasks(const AttentionArgs& args, const PagedBatc
       const int all_rows = (batch.query_start_loc[s + 1] - token) * args.queries_per_kv;
       for (int row = 0; row < all_rows; row += kTaskRows) {
         const int rows = std::min(kTaskRows, all_rows - row);
-        const int oldest = args.window ? position + row / args.queries_per_kv + 1 - args.window : 0;
-        const int first = std::max(0, oldest) / kKvSegment;
+        const int first = window_start(args, position + row / args.queries_per_kv) / kKvSegment;
         const int last =
             args.last_visible[token + (row + rows - 1) / args.queries_per_kv] / kKvSegment;
         tasks.push_back(

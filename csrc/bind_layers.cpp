@@ -113,8 +113,8 @@ void bind_rowwise(nb::class_<Dispatcher>& dispatcher) {
 void bind_attention(nb::class_<Dispatcher>& dispatcher) {
   dispatcher.def("attention",
                  [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple v, const KvCache& cache,
-                    PagedBatchTuple batch, Address last_visible, int window, float scale,
-                    float softcap, Address sinks, Address out) {
+                    PagedBatchTuple batch, Address last_visible, int window, bool is_chunked,
+                    float scale, float softcap, Address sinks, Address out) {
                    const MatrixView queries = matrix_view(q);
                    const int queries_per_kv = queries.width / (cache.heads * cache.head_dim);
                    const AttentionArgs args{queries.data,
@@ -124,6 +124,7 @@ void bind_attention(nb::class_<Dispatcher>& dispatcher) {
                                             pointer<int32_t>(last_visible),
                                             queries_per_kv,
                                             window,
+                                            is_chunked,
                                             scale,
                                             softcap,
                                             pointer<float>(sinks)};

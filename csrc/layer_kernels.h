@@ -40,10 +40,19 @@ struct AttentionArgs {
   const int32_t* last_visible;  // For each token, the last position that it attends to.
   int queries_per_kv;           // Query heads for each KV head.
   int window;                   // The sliding window, or 0 for none.
+  bool is_chunked;              // Whether the window starts at a multiple of its size.
   float scale;
   float softcap;       // Or 0 for none.
   const float* sinks;  // A logit for each query head, or null.
 };
+
+namespace {
+// The first position to which the token at `position` attends.
+constexpr int window_start(const AttentionArgs& args, int position) {
+  if (!args.window || position < args.window) return 0;
+  return args.is_chunked ? position - position % args.window : position + 1 - args.window;
+}
+}  // namespace
 
 // Some query rows of one sequence and one KV head. Row r is token r / queries_per_kv, query head r
 // % queries_per_kv.

@@ -255,7 +255,7 @@ void attend_rows(const AttentionArgs& args, const AttentionTask& task, float* sc
 
   const auto visible_keys = [&](int row) {
     const int token = (task.first_row + row) / args.queries_per_kv;
-    const int first = args.window ? max(0, task.first_position + token + 1 - args.window) : 0;
+    const int first = window_start(args, task.first_position + token);
     return Range{first, args.last_visible[task.first_token + token] + 1};
   };
   const Range all_pages{visible_keys(0).first / kPanel,

@@ -23,6 +23,7 @@ SHAPES = [
     (KVSpec(1, 128), 24, 32),
     (KVSpec(3, 20, sliding_window=24), 1, 16),
     (KVSpec(1, 256, sliding_window=70), 2, 48),
+    (KVSpec(1, 20, sliding_window=40, is_chunked=True), 3, 16),
 ]
 LATENTS = [(MLASpec(64, 16), 8), (MLASpec(40, 6), 35)]
 STATES = [

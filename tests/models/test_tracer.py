@@ -263,7 +263,7 @@ def test_a_window_and_a_chunk_are_found_however_long(size):
     window = masking_utils.sliding_window_causal_mask_function(size)
     assert read_mask(window) == MaskPattern(sliding_window=size)
     chunks = masking_utils.chunked_causal_mask_function(size + 1, torch.tensor([0]))
-    assert read_mask(chunks) == MaskPattern(chunk_size=size + 1)
+    assert read_mask(chunks) == MaskPattern(size + 1, is_chunked=True)
     assert read_mask(masking_utils.causal_mask_function) == MaskPattern()
 
 

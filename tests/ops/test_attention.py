@@ -43,6 +43,8 @@ SHAPES = [
     (KVSpec(1, 128), 24, 32),
     (KVSpec(3, 20, sliding_window=24), 1, 16),
     (KVSpec(1, 80, sliding_window=300), 7, 48),
+    (KVSpec(2, 20, sliding_window=24, is_chunked=True), 3, 16),
+    (KVSpec(1, 32, sliding_window=256, is_chunked=True), 5, 32),
 ]
 
 

@@ -10,10 +10,11 @@ from stoker.scheduler.sequence import Sequence
 BLOCK_SIZE = 4
 
 
-def paged_group(num_blocks, window=0, blocks_per_request=None):
+def paged_group(num_blocks, window=0, blocks_per_request=None, is_chunked=False):
     blocks_per_request = blocks_per_request or num_blocks
     return KVCacheGroupPlan(
         sliding_window=window,
+        is_chunked=is_chunked,
         block_bytes=1,
         num_blocks=num_blocks,
         blocks_per_request=blocks_per_request,

@@ -53,6 +53,8 @@ class KVCacheModel:
                 continue
             block_ids, offsets = batch.block_tables[group_id]
             first_visible = max(0, start + 1 - group.sliding_window) if group.sliding_window else 0
+            if group.is_chunked:
+                first_visible = start - start % group.sliding_window
             for position in range(first_visible, len(token_ids)):
                 block = block_ids[offsets[row] + position // BLOCK_SIZE]
                 place = group_id, block, position % BLOCK_SIZE
@@ -79,7 +81,9 @@ def random_groups(rng, num_blocks):
     full = paged_group(num_blocks)
     sliding = paged_group(min_blocks + rng.randint(0, 12), window, min_blocks)
     recurrent = recurrent_group(rng.randint(2, 9))
-    return rng.choice([[full], [sliding], [full, sliding], [full, recurrent], [recurrent]])
+    chunked = paged_group(min_blocks + rng.randint(0, 12), window, min_blocks, is_chunked=True)
+    local = rng.choice([sliding, chunked])
+    return rng.choice([[full], [local], [full, local], [full, recurrent], [recurrent]])
 
 
 def add_random_request(rng, scheduler, request_ids, max_len):

@@ -108,7 +108,14 @@ def test_version_1_has_these_keys_and_values(reporter, directory):
             "runtime": 5,
             "block_size": 6,
             "pools": [
-                {"window": 7, "recurrent": False, "unit_bytes": 8, "units": 9, "request_units": 10}
+                {
+                    "window": 7,
+                    "chunked": False,
+                    "recurrent": False,
+                    "unit_bytes": 8,
+                    "units": 9,
+                    "request_units": 10,
+                }
             ],
             "max_len": 11,
             "step_tokens": 12,

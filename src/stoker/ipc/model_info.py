@@ -41,6 +41,8 @@ class KVCacheGroupPlan(Struct, frozen=True, kw_only=True):
     sliding_window: int = field(
         default=0, name="window"
     )  # 0 means that a sequence keeps all its blocks.
+    # Whether the window starts at a multiple of its size, and so does not slide.
+    is_chunked: bool = field(default=False, name="chunked")
     is_recurrent: bool = field(default=False, name="recurrent")
     block_bytes: int = field(name="unit_bytes")
     num_blocks: int = field(name="units")

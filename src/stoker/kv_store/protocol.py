@@ -25,8 +25,8 @@ class GroupQuery(Struct):
     """The blocks that one KV cache group needs for a hit."""
 
     namespaces: list[ShardNamespace]
-    # Only this many blocks before the hit's end are needed. None means all from `start_block` on.
-    window_blocks: int | None
+    # For each candidate end, the first block that is needed. None means all from `start_block` on.
+    window_starts: dict[int, int] | None
     start_block: int = 0
 
 

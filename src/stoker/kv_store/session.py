@@ -210,15 +210,15 @@ def find_longest_hit(fetch: Fetch, has: Callable[[bytes], bool]) -> tuple[int, i
 
     def has_window(query: GroupQuery, end: int) -> bool:
         window = _needed_blocks(query, end)
-        return has_block(query, end - 1) and (len(window) == 1 or has_block(query, window.start))
+        return all(has_block(query, block) for block in {*window[:1], *window[-1:]})
 
     limit = fetch.candidate_ends[-1]
     shared_end = 0
     for query in fetch.groups:
-        if query.window_blocks is None:
+        if query.window_starts is None:
             limit = find_first_missing(query, limit)
             shared_end = limit
-    windowed = [query for query in fetch.groups if query.window_blocks]
+    windowed = [query for query in fetch.groups if query.window_starts]
     for end in reversed(fetch.candidate_ends):
         if end <= limit and all(has_window(query, end) for query in windowed):
             return end, shared_end
@@ -227,9 +227,9 @@ def find_longest_hit(fetch: Fetch, has: Callable[[bytes], bool]) -> tuple[int, i
 
 def _needed_blocks(query: GroupQuery, hit_end: int) -> range:
     """The blocks that a KV cache group must load for a hit that ends at `hit_end`."""
-    if query.window_blocks is None:
+    if query.window_starts is None:
         return range(query.start_block, hit_end)
-    return range(max(0, hit_end - query.window_blocks), hit_end)
+    return range(query.window_starts.get(hit_end, hit_end), hit_end)  # A miss ends at 0.
 
 
 def _wait_for(future: Future[T], is_active: Callable[[], bool]) -> T:

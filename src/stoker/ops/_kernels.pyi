@@ -257,6 +257,7 @@ class Dispatcher:
         batch: _PagedBatch,
         last_visible: int,
         window: int,
+        is_chunked: bool,
         scale: float,
         softcap: float,
         sinks: int,

@@ -1,11 +1,11 @@
-"""The manager of each kind of KV cache group: full attention, sliding window, recurrent state."""
+"""The manager of each kind of KV cache group: full attention, window or chunk, recurrent state."""
 
 import sys
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable
 
-from stoker.intmath import ceil_div
+from stoker.intmath import ceil_div, window_start
 from stoker.ipc.model_info import KVCacheGroupPlan
 from stoker.scheduler.block_pool import BlockPool
 from stoker.scheduler.output import NO_SLOT
@@ -35,22 +35,14 @@ class CacheManager(ABC):
         # Full blocks for the KV store, by hash. They stay valid until the next step is scheduled.
         self.blocks_to_save: dict[bytes, int] = {}
         self._group_id = group_id
-        self._plan = plan
+        self.plan = plan
         self._block_size = block_size
         self._prefix_caching = prefix_caching
         self._saves_to_store = saves_to_store
 
-    @property
     @abstractmethod
-    def blocks_per_hit(self) -> int | None:
-        """How many blocks at the end of a hit must be cached. None means all of its blocks."""
-
     def blocks_of_hit(self, hit: int) -> range:
         """The indices of the blocks that this hit needs."""
-        stop = hit // self._block_size
-        if self.blocks_per_hit is None:
-            return range(stop)
-        return range(max(0, stop - self.blocks_per_hit), stop)
 
     def get_cached_block(self, sequence: Sequence, index: int) -> int | None:
         """The id of the sequence's block at this index, if the prefix cache has it."""
@@ -103,19 +95,14 @@ class CacheManager(ABC):
 
 
 class PagedManager(CacheManager):
-    """The paged KV cache of attention layers. Blocks that leave a sliding window are freed."""
+    """The paged KV cache of attention layers. Blocks before the window or chunk are freed."""
 
-    @property
-    def blocks_per_hit(self) -> int | None:
-        return (
-            ceil_div(self._plan.sliding_window - 1, self._block_size)
-            if self._plan.sliding_window
-            else None
-        )
+    def blocks_of_hit(self, hit: int) -> range:
+        return range(self._first_visible_block(hit), hit // self._block_size)
 
     def find_longest_cache_hit(self, sequence: Sequence, limit: int) -> int:
         stop = limit // self._block_size
-        if not self._plan.sliding_window:
+        if not self.plan.sliding_window:
             misses = (i for i in range(stop) if self.get_cached_block(sequence, i) is None)
             return next(misses, stop) * self._block_size
         index = stop
@@ -155,7 +142,7 @@ class PagedManager(CacheManager):
 
     def max_computable_tokens(self, sequence: Sequence) -> int:
         num_spare = self.pool.num_available
-        if self._plan.sliding_window:
+        if self.plan.sliding_window:
             # A window frees these blocks soon, so they are not worth evicting the whole cache.
             num_spare //= 2
         return (len(sequence.block_tables[self._group_id].block_ids) + num_spare) * self._block_size
@@ -197,17 +184,16 @@ class PagedManager(CacheManager):
 
     def _first_visible_block(self, position: int) -> int:
         """The index of the first block to which the token at this position attends."""
-        window = self._plan.sliding_window
-        return max(0, position + 1 - window) // self._block_size if window else 0
+        first = window_start(position, self.plan.sliding_window, self.plan.is_chunked)
+        return first // self._block_size
 
     def _table_length(self, sequence: Sequence, first_held: int) -> int:
         """How long its block table must be between steps. A long chunk allocates more."""
         num_blocks = ceil_div(len(sequence.token_ids), self._block_size)
-        return min(num_blocks, first_held + self._plan.blocks_per_request)
+        return min(num_blocks, first_held + self.plan.blocks_per_request)
 
     def _hit_blocks(self, sequence: Sequence, hit: int) -> list[int]:
-        indices = range(self._first_visible_block(hit), hit // self._block_size)
-        found = (self.get_cached_block(sequence, index) for index in indices)
+        found = (self.get_cached_block(sequence, index) for index in self.blocks_of_hit(hit))
         return [block for block in found if block is not None]
 
 
@@ -219,9 +205,9 @@ class RecurrentManager(CacheManager):
     slot.
     """
 
-    @property
-    def blocks_per_hit(self) -> int:
-        return 1
+    def blocks_of_hit(self, hit: int) -> range:
+        stop = hit // self._block_size
+        return range(max(0, stop - 1), stop)
 
     def find_longest_cache_hit(self, sequence: Sequence, limit: int) -> int:
         for num_blocks in range(limit // self._block_size, 0, -1):

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 from stoker.config import CacheDtype, Config, Dtype
 from stoker.errors import CheckpointError, UsageError, WillNotFit
@@ -32,10 +33,19 @@ TYPICAL_STATE_SLOTS = 3  # A state, and snapshots at the end of the prompt and o
 MIN_STATE_SLOTS = 2  # A cache hit reads one and writes another.
 MIN_WINDOW_CHUNK_TOKENS = 256  # A sliding-window group always has room for these beside the window.
 
-# A group's kind is the length of its sliding window, or one of these. Groups are sorted by kind.
-_FULL_ATTENTION = 0
-_RECURRENT = 2**31
 _FLOAT32_BYTES = 4
+
+
+class _Kind(NamedTuple):
+    """What the layers of a KV cache group have in common. Groups are sorted by it."""
+
+    is_recurrent: bool = False
+    window: int = 0
+    is_chunked: bool = False
+
+
+_FULL_ATTENTION = _Kind()
+_RECURRENT = _Kind(is_recurrent=True)
 
 
 def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: int) -> MemoryPlan:
@@ -168,7 +178,7 @@ class KVCachePlanner:
         self._block_size = block_size
         self._chunk_tokens = max(MIN_WINDOW_CHUNK_TOKENS, item_tokens)
         target, *drafts = specs
-        layers_by_kind: dict[int, list[LayerCache]] = defaultdict(list)
+        layers_by_kind: dict[_Kind, list[LayerCache]] = defaultdict(list)
         for layer in target.caches:
             layers_by_kind[self._kind_of(layer, max_len)].append(layer)
         for layer in (layer for draft in drafts for layer in draft.caches):
@@ -178,7 +188,7 @@ class KVCachePlanner:
                     "Choose another draft model, or the method ngram.",
                 )
             layers_by_kind[_FULL_ATTENTION].append(layer)
-        self._block_bytes: dict[int, int] = {}  # By kind, in the order of the groups.
+        self._block_bytes: dict[_Kind, int] = {}  # By kind, in the order of the groups.
         for group_id, (kind, layers) in enumerate(sorted(layers_by_kind.items())):
             bytes_by_stage = Counter[int]()
             for layer in layers:
@@ -212,8 +222,9 @@ class KVCachePlanner:
             proportional = num_blocks * typical[kind] // typical[first_kind]
             groups.append(
                 KVCacheGroupPlan(
-                    sliding_window=0 if kind == _RECURRENT else kind,
-                    is_recurrent=kind == _RECURRENT,
+                    sliding_window=kind.window,
+                    is_chunked=kind.is_chunked,
+                    is_recurrent=kind.is_recurrent,
                     block_bytes=block_bytes,
                     num_blocks=num_blocks if kind == first_kind else max(min_blocks, proportional),
                     blocks_per_request=min_blocks,
@@ -239,22 +250,22 @@ class KVCachePlanner:
         num_blocks = _largest_within(num_blocks + 1, lambda n: _total_bytes(groups(n)[1:]), rest)
         return [first, *groups(num_blocks)[1:]]
 
-    def _kind_of(self, layer: LayerCache, max_len: int) -> int:
-        """A sliding window that would save no block counts as full attention."""
+    def _kind_of(self, layer: LayerCache, max_len: int) -> _Kind:
+        """A window that would save no block counts as full attention."""
         if isinstance(layer.spec, StateSpec):
             return _RECURRENT
-        window = layer.spec.sliding_window if isinstance(layer.spec, KVSpec) else None
-        full_blocks = self._min_blocks(_FULL_ATTENTION, max_len)
-        if window and self._min_blocks(window, max_len) < full_blocks:
-            return window
+        if isinstance(layer.spec, KVSpec) and layer.spec.sliding_window:
+            kind = _Kind(window=layer.spec.sliding_window, is_chunked=layer.spec.is_chunked)
+            if self._min_blocks(kind, max_len) < self._min_blocks(_FULL_ATTENTION, max_len):
+                return kind
         return _FULL_ATTENTION
 
-    def _typical_blocks(self, kind: int, max_len: int) -> int:
+    def _typical_blocks(self, kind: _Kind, max_len: int) -> int:
         if kind == _RECURRENT:
             return TYPICAL_STATE_SLOTS
         return self._min_blocks(kind, min(max_len, TYPICAL_REQUEST_TOKENS))
 
-    def _min_blocks(self, kind: int, length: int) -> int:
+    def _min_blocks(self, kind: _Kind, length: int) -> int:
         """The fewest blocks of a group with which a request of this length can run."""
         if kind == _RECURRENT:
             return MIN_STATE_SLOTS
@@ -262,7 +273,7 @@ class KVCachePlanner:
         if kind == _FULL_ATTENTION:
             return num_blocks
         # One more, since a window may start anywhere in a block.
-        return min(num_blocks, ceil_div(kind - 1 + self._chunk_tokens, self._block_size) + 1)
+        return min(num_blocks, ceil_div(kind.window - 1 + self._chunk_tokens, self._block_size) + 1)
 
 
 def _total_bytes(groups: list[KVCacheGroupPlan]) -> int:

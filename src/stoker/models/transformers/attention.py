@@ -33,6 +33,7 @@ def trace_attention(
     *,
     scale: float,
     sliding_window: int | None,
+    is_chunked: bool = False,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     topk_indices: Tensor | None = None,
@@ -64,7 +65,7 @@ def trace_attention(
     node = Attention(
         width=num_heads * head_dim,
         operands=tuple(operands),
-        spec=KVSpec(len(k), head_dim, sliding_window),
+        spec=KVSpec(len(k), head_dim, sliding_window, is_chunked),
         scale=scale,
         softcap=softcap,
     )

@@ -15,10 +15,10 @@ MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class MaskPattern(NamedTuple):
-    """A causal mask. With a `chunk_size`, a token sees only the keys in its own chunk."""
+    """A causal mask. With `is_chunked`, the window starts at a multiple of its size."""
 
     sliding_window: int | None = None
-    chunk_size: int | None = None
+    is_chunked: bool = False
 
 
 class _Mask(NamedTuple):
@@ -81,5 +81,5 @@ def _probe(function: MaskFunction) -> MaskPattern:
     if span and agrees(lambda query: query - span + 1):
         return MaskPattern(sliding_window=span if span < _PROBED_POSITIONS else None)
     if span and agrees(lambda query: query - query % span):
-        return MaskPattern(chunk_size=span)
+        return MaskPattern(span, is_chunked=True)
     raise Unsupported("attends under a mask that is neither causal nor a sliding window")

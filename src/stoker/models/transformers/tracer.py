@@ -229,15 +229,13 @@ class _Tracer:
                 raise Unsupported(f"gives attention a {name}, which Stoker's kernels do not take")
         is_sparse = indices is not None and attention_mask is None  # An indexer is causal.
         pattern = MaskPattern() if is_sparse else self._masks.pattern_of(attention_mask)
-        if pattern.chunk_size:
-            reason = "Stoker lacks the chunked attention that the model has"
-            self._limits.append(ContextLimit(pattern.chunk_size, reason))
         output = trace_attention(
             query,
             key,
             value,
             scale=query.shape[-1] ** -0.5 if scaling is None else float(scaling),
             sliding_window=pattern.sliding_window,
+            is_chunked=pattern.is_chunked,
             softcap=softcap or 0.0,
             sinks=s_aux,
             topk_indices=indices,

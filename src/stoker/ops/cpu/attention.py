@@ -72,7 +72,7 @@ class CpuAttention(CpuBase, AttentionOps):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        heads, head_dim, window = cache.spec
+        heads, head_dim, window, is_chunked = cache.spec
         shape = (batch.positions.numel(), heads * head_dim)
         fits = k.shape == v.shape == shape and q.shape[0] == shape[0]
         require(fits and q.shape[1] % shape[1] == 0, "heads that do not fit the cache")
@@ -89,6 +89,7 @@ class CpuAttention(CpuBase, AttentionOps):
             cache.paged_batch(batch),
             int_ptr(batch.last_visible),
             window or 0,
+            is_chunked,
             scale,
             softcap,
             0 if sinks is None else float_ptr(sinks),

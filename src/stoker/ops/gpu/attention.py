@@ -57,7 +57,7 @@ class GpuAttention(GpuBase, ReferenceAttention):
             self._write_cache(cache, batch, k, v)
         else:
             self._write_cache_fp8(cache, batch, k, v)
-        num_kv_heads, head_dim, window = cache.spec
+        num_kv_heads, head_dim, window, is_chunked = cache.spec
         num_seqs = len(batch.query_start_loc) - 1
         group = q.shape[1] // k.shape[1]
         block_d = next_power_of_2(head_dim, MIN_DOT_SIZE)
@@ -77,7 +77,7 @@ class GpuAttention(GpuBase, ReferenceAttention):
                 *batch.block_tables[cache.group_id], num_seqs, row_stride(q),
                 (softcap or scale) * LOG2_E, scale / softcap if softcap else None, sinks,
                 NUM_KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim, WINDOW=window or 0,
-                PAGE_SIZE=cache.data.shape[1], BLOCK_D=block_d,
+                IS_CHUNKED=is_chunked, PAGE_SIZE=cache.data.shape[1], BLOCK_D=block_d,
                 maxnreg=MAX_REGISTERS, **config._asdict(),
             )  # fmt: skip
 

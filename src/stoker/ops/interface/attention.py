@@ -32,7 +32,7 @@ class AttentionOps(CacheOps):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Paged attention, with grouped queries and the cache's sliding window if it has one.
+        """Paged attention, with grouped queries and the cache's sliding window or chunks if any.
 
         With a `softcap`, each scaled score becomes softcap * tanh(score / softcap). `sinks` has a
         float32 logit for each query head, which joins the softmax's denominator as it is.

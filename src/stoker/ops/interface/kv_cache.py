@@ -17,6 +17,8 @@ class KVSpec(NamedTuple):
     num_kv_heads: int
     head_dim: int
     sliding_window: int | None = None  # The keys that a token attends to, its own included.
+    # Chunked local attention, as in Llama 4: the window starts at a multiple of its size.
+    is_chunked: bool = False
 
 
 class MLASpec(NamedTuple):

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.config import CACHE_BYTES, CacheDtype
+from stoker.intmath import window_start
 from stoker.ops.interface.attention import AttentionOps, GatedDeltaWeights
 from stoker.ops.interface.forward_batch import ForwardBatch
 from stoker.ops.interface.kv_cache import (
@@ -128,12 +129,12 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        heads, head_dim, window = cache.spec
+        heads, head_dim, window, is_chunked = cache.spec
         query_heads = q.shape[1] // head_dim
         new = torch.cat([k, v], dim=1)
         out = q.new_empty(q.shape)
         for rows, key_positions, cached in self._write_and_read(
-            cache, new, batch, query_heads, window
+            cache, new, batch, query_heads, window, is_chunked
         ):
             keys, values = cached.unflatten(2, (2, heads, head_dim)).unbind(2)
             queries = q[rows].unflatten(2, (heads, -1, head_dim))
@@ -142,7 +143,9 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
                 scores = softcap * (scores / softcap).tanh()
             masked = key_positions > batch.last_visible[rows][..., None]
             if window:
-                masked |= batch.positions[rows][..., None] - key_positions >= window
+                positions = batch.positions[rows][..., None]
+                reach = positions % window if is_chunked else window - 1
+                masked |= positions - key_positions > reach
             scores = scores.masked_fill(masked[:, None, None], -math.inf)
             if sinks is None:
                 weights = scores.softmax(-1)
@@ -262,6 +265,7 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
         batch: ForwardBatch,
         heads: int,
         window: int | None = None,
+        is_chunked: bool = False,
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Write the batch's `new` rows to the cache, and then read it back in sub-batches.
 
@@ -278,7 +282,7 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
             return keys * (width + rows * heads)
 
         for rows, sequences, key_positions, last in self._sub_batches(
-            batch, max_rows, temp_floats, window
+            batch, max_rows, temp_floats, window, is_chunked
         ):
             self._tick()
             # A shorter sequence is padded with its last row, since unwritten memory may be NaN.
@@ -291,6 +295,7 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
         max_rows: int | None,
         temp_floats: Callable[[int, int], int],
         window: int | None,
+        is_chunked: bool = False,
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """Cut the batch into sub-batches of equally long query chunks, of at most `max_rows`.
 
@@ -303,7 +308,7 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
             zip(batch.position_ranges, first_rows, strict=False)
         ):
             for at in range(0, len(positions), max_rows or len(positions)):
-                first_key = max(0, positions[at] + 1 - window) if window else 0
+                first_key = window_start(positions[at], window, is_chunked)
                 chunk = _QueryChunk(row + at, sequence, first_key, positions[-1])
                 by_length[len(positions[at:][:max_rows])].append(chunk)
         for num_rows, chunks in by_length.items():

@@ -92,10 +92,14 @@ class KVConnectorScheduler:
     def _make_fetch(self, fetch_id: int, missing: MissingBlocks) -> Fetch:
         indices = range(missing.ends[-1])
         block_hashes = [missing.sequence.block_hash(i, self._block_size) for i in indices]
-        queries = [
-            GroupQuery(self._layout.namespaces(group_id), manager.blocks_per_hit, missing.start)
-            for group_id, manager in enumerate(self._managers)
-        ]
+        queries = []
+        for group_id, manager in enumerate(self._managers):
+            query = GroupQuery(self._layout.namespaces(group_id), None, missing.start)
+            if manager.plan.sliding_window or manager.plan.is_recurrent:
+                query.window_starts = {
+                    end: manager.blocks_of_hit(end * self._block_size).start for end in missing.ends
+                }
+            queries.append(query)
         return Fetch(fetch_id, block_hashes, missing.ends, queries)
 
     def _load(self, message: Blocks, payload: memoryview) -> None:

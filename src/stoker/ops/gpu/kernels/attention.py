@@ -24,7 +24,8 @@ def paged_attention(
     block_ids: Value, seq_offsets: Value, num_seqs: Value, q_stride: Value, scale_log2: Value,
     tanh_scale: Value, sinks: Value,
     NUM_KV_HEADS: constexpr, GROUP: constexpr, HEAD_DIM: constexpr, WINDOW: constexpr,
-    PAGE_SIZE: constexpr, BLOCK_D: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
+    IS_CHUNKED: constexpr, PAGE_SIZE: constexpr,
+    BLOCK_D: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
     """Attention of one query tile, for one KV head, over the keys in the paged cache.
 
@@ -58,7 +59,8 @@ def paged_attention(
     key_start, key_end = 0, tl.max(last_key, 0) + 1
     seen_by_all = tl.min(tl.where(row_mask, last_key, 1 << 30), 0) + 1
     if WINDOW:
-        first_key = tl.load(positions + token, row_mask, 1 << 30) + 1 - WINDOW
+        position = tl.load(positions + token, row_mask, 1 << 30)
+        first_key = position - position % WINDOW if IS_CHUNKED else position + 1 - WINDOW
         key_start = tl.maximum(tl.min(first_key, 0), 0)
     block_table = block_ids + tl.load(seq_offsets + seq)
 
