@@ -4,7 +4,7 @@ import argparse
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -13,9 +13,12 @@ from stoker.config import DTYPE_BYTES, CacheDtype, WeightFormat
 from stoker.ops import _kernels
 from stoker.ops.cpu import CpuOps
 from stoker.ops.interface import BlockTable, ForwardBatch, KVSpec, MatrixFormat
+from stoker.ops.interface.quantization import MXFP4, NVFP4, QuantizedTensor, QuantSpec
 
+Weights = WeightFormat | Literal["nvfp4", "mxfp4"]
 WORKING_SET_BYTES = 512 << 20  # Well past any cache, as a whole model is.
 BLOCK_SIZE = 16
+FP4_SPECS = {spec.qtype: spec._replace(weight_only=False) for spec in (NVFP4, MXFP4)}
 
 
 class Shape(NamedTuple):
@@ -66,21 +69,43 @@ def multiply_all(
     return out
 
 
+def matrix_format(outputs: int, inputs: int, weight_format: Weights) -> MatrixFormat:
+    if weight_format in ("nvfp4", "mxfp4"):
+        return MatrixFormat(outputs, inputs, "bfloat16", ((outputs, FP4_SPECS[weight_format]),))
+    return MatrixFormat(outputs, inputs, weight_format)
+
+
+def fill_with_noise(ops: CpuOps, matrix: _kernels.PackedMatrix, spec: QuantSpec | None) -> None:
+    """Load the same 64 random rows into the whole matrix."""
+    inputs = matrix.inputs
+    if spec:
+        codes = torch.randint(256, (64, inputs // 2), dtype=torch.uint8)
+        scales = torch.ones(64, inputs // spec.group_size)
+        global_scales = torch.ones(64) if spec.qtype == "nvfp4" else None
+        quantized = QuantizedTensor(
+            spec, "column_pairs", inputs, codes, scales, global_scales=global_scales
+        )
+        for first in range(0, matrix.outputs, 64):
+            ops.load_quantized(matrix, first, quantized)
+    else:
+        noise = torch.randn(64, inputs)
+        for first in range(0, matrix.outputs, 64):
+            ops.load_rows(matrix, first, noise)
+
+
 def time_matmul(
     ops: CpuOps,
     name: str,
-    weight_format: WeightFormat,
+    weight_format: Weights,
     row_counts: list[int],
     budget_seconds: float,
 ) -> None:
-    layer = [MatrixFormat(*shape, weight_format) for shape in SHAPES[name].matrices]
+    layer = [matrix_format(*shape, weight_format) for shape in SHAPES[name].matrices]
     matrices = ops.allocate_matrices(
         layer * max(1, WORKING_SET_BYTES // sum(map(ops.matrix_bytes, layer)))
     )
     for matrix in matrices:
-        noise = torch.randn(64, matrix.inputs)
-        for first in range(0, matrix.outputs, 64):
-            ops.load_rows(matrix, first, noise)
+        fill_with_noise(ops, matrix, FP4_SPECS.get(weight_format))
     for rows in row_counts:
         used = matrices
         if rows >= 64:  # Bound by arithmetic, so a quarter of the layers is enough.
@@ -146,7 +171,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     isas = _kernels.supported_isas()
     parser.add_argument("--kernels", choices=isas, default=isas[0])
-    parser.add_argument("--weights", choices=[*DTYPE_BYTES, "int8", "int4"], default="bfloat16")
+    parser.add_argument(
+        "--weights", choices=[*DTYPE_BYTES, "int8", "int4", *FP4_SPECS], default="bfloat16"
+    )
     parser.add_argument("--cache", choices=[*DTYPE_BYTES, "fp8"], default="bfloat16")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rows", nargs="*", type=int, default=[1, 16, 256])

@@ -49,6 +49,12 @@ void bind_loading(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
       },
       ReleaseGil());
   m.def(
+      "pack_fp4_scales",
+      [](Address scales, Address global_scales, int first, int count, const PackedMatrix& into) {
+        pack_fp4_scales(pointer<float>(scales), pointer<float>(global_scales), first, count, into);
+      },
+      ReleaseGil());
+  m.def(
       "apply_act_order",
       [](Address perm, const PackedMatrix& matrix) {
         apply_act_order(pointer<int32_t>(perm), matrix);
@@ -59,12 +65,17 @@ void bind_loading(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
 }  // namespace
 
 void bind_matmul(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
+  nb::enum_<Fp4>(m, "Fp4")
+      .value("none", Fp4::none)
+      .value("nvfp4", Fp4::nvfp4)
+      .value("mxfp4", Fp4::mxfp4);
   nb::class_<QuantSpec>(m, "QuantSpec")
       .def(nb::init<>())
-      .def(nb::init<int, Dtype, bool, bool, bool, bool, bool>())
+      .def(nb::init<int, Dtype, bool, bool, bool, bool, bool, Fp4>())
       .def_ro("group_size", &QuantSpec::group_size)
       .def_ro("has_zeros", &QuantSpec::has_zeros)
-      .def_ro("act_order", &QuantSpec::act_order);
+      .def_ro("act_order", &QuantSpec::act_order)
+      .def_ro("fp4", &QuantSpec::fp4);
   nb::class_<PackedMatrix>(m, "PackedMatrix")
       .def("__init__",
            [](PackedMatrix* self, Address data, Dtype type, int bits, int outputs, int inputs,

@@ -79,6 +79,7 @@ void dequantize_row(const PackedMatrix& matrix, int row, float* out) {
 }
 
 void read_row(const PackedMatrix& matrix, int row, float* out) {
+  if (matrix.spec.fp4 != Fp4::none) return dequantize_fp4_row(matrix, row, out);
   if (matrix.spec.group_size) return dequantize_groupwise_row(matrix, row, out);
   if (matrix.bits) return dequantize_row(matrix, row, out);
   dispatch_dtype(matrix.type, [&](auto type) {

@@ -30,11 +30,15 @@ bool pack_qweight(const StoredQweight& qweight, const PackedMatrix& into);
 // `scales` and `zeros` are [count][groups]. `zeros` may be null.
 void pack_scales(const float* scales, const int8_t* zeros, int first, int count,
                  const PackedMatrix& into);
+// `scales` is [count][groups], and exact in one byte. Only NVFP4 reads `global_scales`.
+void pack_fp4_scales(const float* scales, const float* global_scales, int first, int count,
+                     const PackedMatrix& into);
 // Moves input `perm[i]` of each output to position `i`. Call it after the whole qweight is packed.
 void apply_act_order(const int32_t* perm, const PackedMatrix& matrix);
 
 // Dequantizes one row of a pre-quantized matrix.
 void dequantize_groupwise_row(const PackedMatrix& matrix, int row, float* out);
+void dequantize_fp4_row(const PackedMatrix& matrix, int row, float* out);
 // Looks up embeddings. An id that this shard of the vocabulary does not hold gives zeros.
 void embed(CpuContext& ctx, const PackedMatrix& table, const int32_t* input_ids, int vocab_start,
            MatrixView out);

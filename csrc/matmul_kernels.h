@@ -17,7 +17,11 @@ constexpr int kQuantBlock = 32;
 constexpr int kActivationBlockWords = 20;  // sizeof(ActivationBlock), in 32-bit words.
 constexpr float kOffsetUnit = 4;           // The unit of an int4 block's offset, in channel scales.
 
-// The format of a pre-quantized matrix (GPTQ, AWQ, FP8 and the like), in which
+// The formats whose weights are E2M1 numbers. NVFP4 has an e4m3 scale for 16 inputs, and a global
+// scale. MXFP4 has an E8M0 scale for 32.
+enum class Fp4 : int { none, nvfp4, mxfp4 };
+
+// The format of a pre-quantized matrix (GPTQ, AWQ, FP8, FP4 and the like), in which
 // a weight is scale * (q - zero).
 struct QuantSpec {
   // Inputs that share a scale: a multiple of kQuantBlock, or 0 if the matrix is not pre-quantized.
@@ -28,6 +32,7 @@ struct QuantSpec {
   bool has_zeros = false;     // If not, every zero point is 0.
   bool act_order = false;     // Inputs are permuted so that each group is contiguous.
   bool weight_only = false;   // Activations stay float32. Always so for FP8.
+  Fp4 fp4 = Fp4::none;        // If set, `group_size` is kQuantBlock and `scale_dtype` is unused.
 };
 
 // A weight matrix, stored as a sequence of N blocks. An N block has one of three layouts.
@@ -46,6 +51,10 @@ struct QuantSpec {
 // without steps and offsets, and an FP8 block is [16][kBlockN][2]. With act_order, an int32
 // permutation (the input at each position) follows the last N block.
 //
+// FP4 is pre-quantized with a header for each quant block, whose nibbles are E2M1 codes. The header
+// is [kBlockN][fp4_groups] one-byte scales. An NVFP4 N block starts with kBlockN float global
+// scales.
+//
 // A fused projection whose parts differ in format is a list of segments. Each segment is a matrix
 // that holds the N blocks of its own outputs, and reads its own part of a prepared row of A.
 struct PackedMatrix {
@@ -61,8 +70,11 @@ struct PackedMatrix {
 namespace {
 constexpr int qweight_bytes(int bits) { return kBlockN * kQuantBlock * bits / 8; }
 constexpr int block_bytes(int bits) { return qweight_bytes(bits) + (bits == 4 ? 2 * kBlockN : 0); }
+constexpr int fp4_groups(Fp4 format) { return format == Fp4::nvfp4 ? 2 : 1; }  // In a quant block.
+constexpr int global_scale_bytes(Fp4 format) { return format == Fp4::nvfp4 ? 4 * kBlockN : 0; }
 // The size of a group's scales, which is always whole cache lines.
 constexpr int scale_bytes(const QuantSpec& spec) {
+  if (spec.fp4 != Fp4::none) return kBlockN * fp4_groups(spec.fp4);
   return spec.panel_scales ? 64 : kBlockN * bytes_of(spec.scale_dtype);
 }
 constexpr int header_bytes_of(const QuantSpec& spec) {
@@ -74,7 +86,8 @@ constexpr size_t n_block_bytes(const PackedMatrix& m) {
   const size_t blocks = ceil_div(m.inputs, kQuantBlock);
   if (!m.spec.group_size) return 4 * kBlockN + blocks * block_bytes(m.bits);
   const size_t num_groups = ceil_div(m.inputs, m.spec.group_size);
-  return num_groups * header_bytes_of(m.spec) + blocks * qweight_bytes(m.bits);
+  return global_scale_bytes(m.spec.fp4) + num_groups * header_bytes_of(m.spec) +
+         blocks * qweight_bytes(m.bits);
 }
 constexpr char* n_block_at(const PackedMatrix& m, int n_block) {
   return m.data + (n_block - m.first / kBlockN) * n_block_bytes(m);
@@ -82,11 +95,13 @@ constexpr char* n_block_at(const PackedMatrix& m, int n_block) {
 
 // Byte offsets, within a pre-quantized N block, of a group's header and of a quant block's weights.
 constexpr size_t header_offset(const PackedMatrix& m, size_t group) {
-  return group * (header_bytes_of(m.spec) +
+  return global_scale_bytes(m.spec.fp4) +
+         group * (header_bytes_of(m.spec) +
                   size_t(m.spec.group_size / kQuantBlock) * qweight_bytes(m.bits));
 }
 constexpr size_t qweight_offset(const PackedMatrix& m, size_t block) {
-  return (block * kQuantBlock / m.spec.group_size + 1) * header_bytes_of(m.spec) +
+  return global_scale_bytes(m.spec.fp4) +
+         (block * kQuantBlock / m.spec.group_size + 1) * header_bytes_of(m.spec) +
          block * qweight_bytes(m.bits);
 }
 inline int32_t* perm_of(const PackedMatrix& m) {

@@ -68,12 +68,13 @@ bool pack_bytes(const StoredQweight& qweight, const PackedMatrix& into) {
     return true;
   }
   const int paired = qweight.packing == Packing::row_pairs;
+  const uint32_t bias = into.spec.fp4 == Fp4::none ? 8 : 0;  // E2M1 codes are unsigned already.
   write_words<4>(qweight, into, into.inputs / 8, [=](int n, int i) {
     const uint64_t eight =
         read<uint64_t>(data + (n >> paired) * stride + 8 * i) >> 4 * (n & paired);
-    return uint32_t((eight & kLowNibbles) | (eight >> 32 & kLowNibbles) << 4) ^ 0x88888888;
+    return uint32_t((eight & kLowNibbles) | (eight >> 32 & kLowNibbles) << 4) ^ bias * 0x11111111;
   });
-  for (size_t i = 0; !paired && i < size; ++i) largest = std::max<uint8_t>(largest, data[i] + 8);
+  for (size_t i = 0; !paired && i < size; ++i) largest = std::max<uint8_t>(largest, data[i] + bias);
   return largest < 16;
 }
 
@@ -138,6 +139,26 @@ void pack_scales(const float* scales, const int8_t* zeros, int first, int count,
   });
 }
 
+void pack_fp4_scales(const float* scales, const float* global_scales, int first, int count,
+                     const PackedMatrix& into) {
+  const bool is_nvfp4 = into.spec.fp4 == Fp4::nvfp4;
+  const int per_block = fp4_groups(into.spec.fp4);
+  const int num_groups = ceil_div(into.inputs, kQuantBlock / per_block);
+  const size_t block_stride = header_offset(into, 1) - header_offset(into, 0);
+  for (int row = first; row < first + count; ++row) {
+    char* n_block = n_block_at(into, row / kBlockN);
+    if (is_nvfp4) reinterpret_cast<float*>(n_block)[row % kBlockN] = *global_scales++;
+    char* to = n_block + header_offset(into, 0) + row % kBlockN * per_block;
+    for (int group = 0; group < num_groups; ++group, ++scales) {
+      if (is_nvfp4) {
+        to[group / 2 * block_stride + group % 2] = Scalar<Dtype::e4m3>::from_float(*scales);
+      } else {
+        to[group * block_stride] = bit_cast<uint32_t>(*scales) >> 23;
+      }
+    }
+  }
+}
+
 void apply_act_order(const int32_t* perm, const PackedMatrix& m) {
   std::copy_n(perm, m.inputs, perm_of(m));
   const int bits = m.bits, inputs_per_word = 32 / bits, words = m.inputs / inputs_per_word;
@@ -189,6 +210,25 @@ void dequantize_groupwise_row(const PackedMatrix& m, int row, float* out) {
     };
     for (int i = first; i < std::min(first + kQuantBlock, m.inputs); ++i) {
       out[spec.act_order ? perm_of(m)[i] : i] = scale * q(i - first);
+    }
+  }
+}
+
+void dequantize_fp4_row(const PackedMatrix& m, int row, float* out) {
+  static constexpr float kValues[] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
+                                      -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+  const bool is_nvfp4 = m.spec.fp4 == Fp4::nvfp4;
+  const char* n_block = n_block_at(m, row / kBlockN);
+  const int channel = row % kBlockN;
+  const float global_scale = is_nvfp4 ? read<float>(n_block + 4 * channel) : 1;
+  for (int first = 0; first < m.inputs; first += 8) {
+    const int block = first / kQuantBlock, word = first % kQuantBlock / 8;
+    const char* header = n_block + header_offset(m, block);
+    const float scale = is_nvfp4 ? Scalar<Dtype::e4m3>::to_float(header[2 * channel + word / 2])
+                                 : __builtin_ldexpf(1, uint8_t(header[channel]) - 127);
+    const uint32_t codes = read(header + scale_bytes(m.spec) + 4 * (word * kBlockN + channel));
+    for (int i = 0; i < 8; ++i) {
+      out[first + i] = kValues[codes >> shift_of(i) & 15] * scale * global_scale;
     }
   }
 }

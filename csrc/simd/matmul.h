@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul_float.h"
+#include "matmul_fp4.h"
 #include "matmul_groupwise.h"
 #include "matmul_int.h"
 
@@ -35,13 +36,15 @@ void matmul_n_block(const MatmulArgs& args, int first_row, int rows, int n_block
     }
   }
 
-  // The header of an integer N block holds each output channel's scale.
-  for (int row = 0; W::header_bytes && row < rows; ++row) {
-    for (int at = 0; at < kBlockN; at += kLanes) {
-      store(sums[row] + at, load(sums[row] + at) * load(header + 4 * at));
-    }
-  }
+  if (W::header_bytes) scale_channels(header, rows, sums);
   write_sums(args, first_row, rows, n_block, sums);
+}
+
+template <Fp4 Format>
+void matmul_fp4(const MatmulArgs& args, int first_row, int rows, int n_block) {
+  const auto kernel = args.weight.spec.weight_only ? matmul_fp4_weight_only<Format>
+                                                   : matmul_n_block<Fp4Weights<Format>>;
+  kernel(args, first_row, rows, n_block);
 }
 
 int a_words(const PackedMatrix& weight);
@@ -64,7 +67,10 @@ int a_words(const PackedMatrix& weight) {
 }
 
 void prepare_a(const PackedMatrix& weight, const float* x, float* row) {
-  const auto quantize = weight.bits == 8 ? quantize_activations<8> : quantize_activations<4>;
+  const auto quantize = weight.spec.fp4 == Fp4::nvfp4   ? quantize_for_fp4<Fp4::nvfp4>
+                        : weight.spec.fp4 == Fp4::mxfp4 ? quantize_for_fp4<Fp4::mxfp4>
+                        : weight.bits == 8              ? quantize_activations<8>
+                                                        : quantize_activations<4>;
   if (weight.segments) {
     for (int i = 0; i < weight.segments; row += segment_a_words(segments_of(weight)[i++])) {
       prepare_a(segments_of(weight)[i], x, row);
@@ -102,6 +108,9 @@ void matmul(const MatmulArgs& args, int first_row, int rows, int n_block) {
     }
     return;
   }
+  const Fp4 fp4 = args.weight.spec.fp4;
+  if (fp4 == Fp4::nvfp4) return matmul_fp4<Fp4::nvfp4>(args, first_row, rows, n_block);
+  if (fp4 == Fp4::mxfp4) return matmul_fp4<Fp4::mxfp4>(args, first_row, rows, n_block);
   if (args.weight.spec.group_size) return matmul_groupwise(args, first_row, rows, n_block);
   if (args.weight.bits == 8) {
     return matmul_n_block<IntegerWeights<8>>(args, first_row, rows, n_block);

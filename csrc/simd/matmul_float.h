@@ -51,6 +51,15 @@ struct FloatWeights {
   }
 };
 
+// Multiplies an N block's sums by each output channel's float scale.
+INLINE void scale_channels(const char* scales, int rows, float (*sums)[kBlockN]) {
+  for (int row = 0; row < rows; ++row) {
+    for (int at = 0; at < kBlockN; at += kLanes) {
+      store(sums[row] + at, load(sums[row] + at) * load(scales + 4 * at));
+    }
+  }
+}
+
 // The epilogue: adds the bias to an N block's sums, and writes the outputs that the matrix holds.
 INLINE void write_sums(const MatmulArgs& args, int first_row, int rows, int n_block,
                        const float (*sums)[kBlockN]) {

@@ -13,9 +13,10 @@ namespace {
 // kQuantBlock activations of one row, quantized to int8.
 struct ActivationBlock {
   float scale;
-  float total;      // The dequantized sum, which a weight's offset or zero point multiplies.
-  int32_t initial;  // The accumulator's initial value. It cancels the bias of unsigned weights.
-  int32_t padding;
+  float total;  // The dequantized sum, which a weight's offset or zero point multiplies.
+  // The accumulator's initial value, which cancels the bias of unsigned weights. Only NVFP4, with
+  // two groups in a block, has a second.
+  int32_t initial[2];
   // Four int8 in each word. Where products are taken in 16 bits, words[0] holds bytes 0 and 2 of
   // each word, sign-extended, and words[1] holds bytes 1 and 3.
   int32_t words[2][kQuantBlock / 4];
@@ -28,6 +29,16 @@ template <int B>
 constexpr bool kWidened = B == 8 && !kHasByteDot;
 template <int B>
 constexpr bool kShortSums = B == 4 && !kHasByteDot;
+
+// Adds the products of decoded 4-bit weights and int8 activations to an accumulator, which without
+// VNNI is two 16-bit sums.
+INLINE Ints add_small_products(Bits weights, Ints inputs, Ints dot) {
+  if constexpr (kHasByteDot) return dot_bytes(weights, inputs, dot);
+  return (Ints)((UnsignedShorts)dot + (UnsignedShorts)dot_byte_pairs(weights, inputs));
+}
+INLINE Ints finish_small_products(Ints dot) {
+  return kHasByteDot ? dot : dot_shorts((Shorts)dot, Shorts{} + 1);
+}
 
 // Rounds to the nearest integer, ties to even.
 INLINE Vec round_nearest(Vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
@@ -60,7 +71,7 @@ void quantize_activations(const float* x, int count, float* row) {
     const float total = absmax < kInfinity ? reduce_sum(sum) : 0;
     block->scale = absmax / 127;
     block->total = total * block->scale;
-    block->initial =
+    block->initial[0] =
         kShortSums<B> ? uint16_t(-4 * int(total)) * 0x10001u : -int(total) * (1 << (B - 1));
     if constexpr (kWidened<B>) {
       Pairs pairs;
@@ -71,19 +82,16 @@ void quantize_activations(const float* x, int count, float* row) {
   }
 }
 
-// The weight policy for B-bit integers. With `HasSteps`, each quant block ends in its own steps and
-// offsets.
-template <int B, bool HasSteps = B == 4>
-struct IntegerWeights {
+// The base of a weight policy W whose step is one quant block of int8 activations.
+// `W::multiply_block` multiplies R rows by one block of P panels, and adds to `sum_at(r, v)`.
+template <class W>
+struct QuantBlockLoops {
   // With 32 wide registers the float sums stay in registers too, since storing them costs a fifth
   // of a block's time. Sixteen registers cannot hold twelve sums as well as the partial products.
   static constexpr bool kSumsInRegisters = kLanes == 16;
   static constexpr int kSums = kSumsInRegisters ? kAccumulators / 2 : kAccumulators * 2 / 3;
   static constexpr int rows = kSums / kPanelVecs < kMaxTileRows ? kSums / kPanelVecs : kMaxTileRows;
-  static constexpr int header_bytes = 4 * kBlockN;
-  static constexpr int step_bytes = HasSteps ? block_bytes(B) : qweight_bytes(B);
   static constexpr int a_words = kActivationBlockWords;
-  static constexpr int prefetches = B == 8 ? 8 : 5;  // Cache lines of a panel in a step.
   static constexpr int panels(int rows) { return panels_for(rows, kSums); }
   static constexpr bool is_single_pass(int rows) {
     return !kSumsInRegisters || panels(rows) * kPanel == kBlockN;
@@ -104,17 +112,17 @@ struct IntegerWeights {
           tile.clear();
         }
         for (int step = 0; step < steps; ++step) {
-          multiply_block<R, P>(x + step * a_words, stride, weights + size_t(step) * step_bytes,
-                               first, next,
-                               [&](int r, int v) INLINE_LAMBDA -> Vec& { return tile.sums[r][v]; });
+          W::template multiply_block<R, P>(
+              x + step * a_words, stride, weights + size_t(step) * W::step_bytes, first, next,
+              [&](int r, int v) INLINE_LAMBDA -> Vec& { return tile.sums[r][v]; });
         }
         tile.write(sums + first, kBlockN);
       }
     } else {
       if (!accumulate) __builtin_memset(sums, 0, sizeof(float) * R * kBlockN);
-      for (int step = 0; step < steps; ++step, x += a_words, weights += step_bytes) {
+      for (int step = 0; step < steps; ++step, x += a_words, weights += W::step_bytes) {
         _Pragma("GCC unroll 1") for (int first = 0; first < kBlockN; first += P * kPanel) {
-          multiply_block<R, P>(
+          W::template multiply_block<R, P>(
               x, stride, weights, first, next, [&](int r, int v) INLINE_LAMBDA -> StoredVec& {
                 return *reinterpret_cast<StoredVec*>(sums + first + r * kBlockN + v * kLanes);
               });
@@ -125,8 +133,16 @@ struct IntegerWeights {
 
  private:
   typedef float StoredVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+};
 
-  // Multiplies R rows by one quant block of P panels, and adds the result to `sum_at(r, v)`.
+// The weight policy for B-bit integers. With `HasSteps`, each quant block ends in its own steps and
+// offsets.
+template <int B, bool HasSteps = B == 4>
+struct IntegerWeights : QuantBlockLoops<IntegerWeights<B, HasSteps>> {
+  static constexpr int header_bytes = 4 * kBlockN;  // Each output channel's scale.
+  static constexpr int step_bytes = HasSteps ? block_bytes(B) : qweight_bytes(B);
+  static constexpr int prefetches = B == 8 ? 8 : 5;  // Cache lines of a panel in a step.
+
   template <int R, int P, class Sum>
   static INLINE void multiply_block(const float* x, size_t stride, const char* weights, int first,
                                     Prefetch& next, Sum sum_at) {
@@ -136,7 +152,7 @@ struct IntegerWeights {
     };
     Ints dots[R][kVecs];
     UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int v = 0; v < kVecs; ++v) dots[r][v] = Ints{} + a(r)->initial;
+      UNROLL for (int v = 0; v < kVecs; ++v) dots[r][v] = Ints{} + a(r)->initial[0];
     }
     const char* b = weights + 4 * first;
     const auto add = [&](int half, int word, auto unpack) INLINE_LAMBDA {
@@ -148,8 +164,8 @@ struct IntegerWeights {
           Ints& dot = dots[r][v];
           if constexpr (kWidened<B>) {
             dot += dot_shorts((Shorts)lanes[v], (Shorts)inputs);
-          } else if constexpr (kShortSums<B>) {
-            dot = (Ints)((UnsignedShorts)dot + (UnsignedShorts)dot_byte_pairs(lanes[v], inputs));
+          } else if constexpr (B == 4) {
+            dot = add_small_products(lanes[v], inputs, dot);
           } else {
             dot = dot_bytes(lanes[v], inputs, dot);
           }
@@ -181,8 +197,7 @@ struct IntegerWeights {
         offset *= kOffsetUnit;
       }
       UNROLL for (int r = 0; r < R; ++r) {
-        const Ints int_dot =
-            kShortSums<B> ? dot_shorts((Shorts)dots[r][v], Shorts{} + 1) : dots[r][v];
+        const Ints int_dot = B == 4 ? finish_small_products(dots[r][v]) : dots[r][v];
         Vec dot = __builtin_convertvector(int_dot, Vec);
         Vec sum = sum_at(r, v);
         if constexpr (HasSteps) {

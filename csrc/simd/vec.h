@@ -221,6 +221,29 @@ INLINE Ints dot_bytes(Bits u, Ints s, Ints sum) {
 #endif
 }
 
+#if defined(__AVX512BW__) || STOKER_LANES == 8 || defined(__aarch64__)
+constexpr bool kHasByteLookup = true;
+#else
+constexpr bool kHasByteLookup = false;
+#endif
+
+// Replaces each byte, which is below 16, with that entry of a table. Slow without kHasByteLookup.
+INLINE Bits lookup_bytes(const uint8_t (&table)[16], Bits indices) {
+#if defined(__AVX512BW__)
+  const __m512i tables = _mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table));
+  return (Bits)_mm512_shuffle_epi8(tables, (__m512i)indices);
+#elif STOKER_LANES == 8
+  const __m256i tables = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return (Bits)_mm256_shuffle_epi8(tables, (__m256i)indices);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+#else
+  auto* bytes = reinterpret_cast<uint8_t*>(&indices);
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+  return indices;
+#endif
+}
+
 // An optimization barrier. The compiler may reorder integer sums, and would otherwise hoist
 // products until it runs out of registers.
 INLINE void keep_in_register([[maybe_unused]] Ints& x) {

@@ -6,9 +6,10 @@ import torch
 from stoker.errors import CheckpointError
 from stoker.intmath import ceil_div
 from stoker.ops.interface import MatrixFormat
-from stoker.ops.interface.quantization import QuantizedTensor, QuantSpec
+from stoker.ops.interface.quantization import MXFP4, NVFP4, QuantizedTensor, QuantSpec
 from stoker.ops.reference import storage
 from stoker.ops.reference.quantization import dequantize
+from tests.ops.fp4 import random_fp4
 from tests.support.simulated_gpu import ON_GPU
 
 QUANT_SPECS = [
@@ -16,12 +17,16 @@ QUANT_SPECS = [
     QuantSpec("int4", 128, "bfloat16", act_order=True),
     QuantSpec("int8", 224),
     QuantSpec("int8", 96, has_zeros=True),
+    NVFP4,
+    MXFP4,
     QuantSpec("fp8", 128, panel_scales=True),
 ]
 ROWS = (1, 17, 260) if ON_GPU else (1, 17)
 
 
 def random_quantized(spec, outputs, inputs):
+    if spec.is_fp4:
+        return random_fp4(spec, outputs, inputs)[0]
     num_groups, top = ceil_div(inputs, spec.group_size), 2 ** (spec.bits - 1)
     qweight = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
     if spec.qtype == "fp8":
@@ -108,7 +113,7 @@ def test_weights_are_rounded_as_they_load(ops, kind, error):
     torch.testing.assert_close(out, x @ held.T, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("spec", [None, *QUANT_SPECS[:2], QUANT_SPECS[-1]], ids=str)
+@pytest.mark.parametrize("spec", [None, *QUANT_SPECS[:2], NVFP4, QUANT_SPECS[-1]], ids=str)
 @pytest.mark.parametrize("rows", [1, 40])
 def test_fused_moe(ops, reference, cast, close, dtype, spec, rows):
     """Five of seven experts are local, and no token is routed to one of the five."""
@@ -132,7 +137,7 @@ def test_fused_moe(ops, reference, cast, close, dtype, spec, rows):
         close(reference.fused_moe(x, chosen, weights, *stacks, 1), expected)
 
 
-@pytest.mark.parametrize("spec", [None, QUANT_SPECS[0]], ids=str)
+@pytest.mark.parametrize("spec", [None, QUANT_SPECS[0], MXFP4], ids=str)
 @pytest.mark.parametrize("inputs_per_row", [1, 3])
 def test_grouped_linear(ops, cast, close, dtype, spec, inputs_per_row):
     """Three of five experts are local, and a padding row has none."""

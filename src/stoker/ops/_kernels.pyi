@@ -38,10 +38,16 @@ class Packing(enum.Enum):
     interleaved_words = 3
     row_pairs = 4
 
+class Fp4(enum.Enum):
+    none = 0
+    nvfp4 = 1
+    mxfp4 = 2
+
 class QuantSpec:
     group_size: int
     has_zeros: bool
     act_order: bool
+    fp4: Fp4
     @overload
     def __init__(self) -> None: ...
     @overload
@@ -54,6 +60,7 @@ class QuantSpec:
         has_zeros: bool,
         act_order: bool,
         weight_only: bool,
+        fp4: Fp4,
         /,
     ) -> None: ...
 
@@ -83,6 +90,9 @@ def pack_qweight(
     qweight: _View, packing: Packing, first: int, outputs: int, into: PackedMatrix, /
 ) -> bool: ...
 def pack_scales(scales: int, zeros: int, first: int, count: int, into: PackedMatrix, /) -> None: ...
+def pack_fp4_scales(
+    scales: int, global_scales: int, first: int, count: int, into: PackedMatrix, /
+) -> None: ...
 def apply_act_order(perm: int, matrix: PackedMatrix, /) -> None: ...
 
 class MatrixStack:

@@ -14,6 +14,8 @@ from stoker.ops.cpu.base import CpuBase, float_ptr, int_ptr, matrix_view, requir
 from stoker.ops.interface.matmul import MatrixFormat, MatrixOps
 from stoker.ops.interface.quantization import (
     IN_FEATURES_MULTIPLE,
+    MXFP4,
+    NVFP4,
     QUANT_BLOCK,
     QuantizedTensor,
     QuantSpec,
@@ -57,29 +59,39 @@ class CpuMatrices(CpuBase, MatrixOps):
         count = len(scales)
         inputs = matrix.inputs
         segment = _segment_of(matrix, first_row, count)
-        spec = segment.spec
+        spec, expected = segment.spec, _native_spec(quantized.spec, inputs)
+        global_scales = quantized.global_scales
         bytes_per_output = inputs * segment.bits // 8
         # A count that should be even and is not gives a fraction, which no shape matches.
         rows, row_bytes = {
             "bytes": (count, inputs),
             "row_pairs": (count / 2, inputs),
+            "column_pairs": (count, bytes_per_output),
             "row_words": (count, bytes_per_output),
             "column_words": (bytes_per_output // 4, 4 * count),
             "interleaved_words": (inputs, count / 2),
         }[quantized.packing]
         require(
-            (spec.group_size, segment.bits) == (quantized.spec.group_size, quantized.spec.bits)
+            (spec.group_size, spec.fp4) == (expected.group_size, expected.fp4)
+            and segment.bits == quantized.spec.bits
             and qweight.is_contiguous()
             and (len(qweight), qweight[0].nbytes) == (rows, row_bytes)
-            and scales.shape == (count, ceil_div(inputs, spec.group_size))
+            and scales.shape == (count, ceil_div(inputs, quantized.spec.group_size))
             and spec.has_zeros == (zeros is not None and zeros.nbytes == scales.numel())
-            and spec.act_order == (perm is not None and len(perm) == inputs),
+            and spec.act_order == (perm is not None and len(perm) == inputs)
+            and (spec.fp4 == _kernels.Fp4.nvfp4)
+            == (global_scales is not None and global_scales.shape == (count,)),
             "quantized weights that do not fit the matrix",
         )
         stored = qweight.data_ptr(), len(qweight), int(row_bytes), int(row_bytes)
-        packing = getattr(_kernels.Packing, quantized.packing)
+        # Four pairs of columns are one little-endian word.
+        packing = getattr(_kernels.Packing, quantized.packing.replace("column_pairs", "row_words"))
         if not _kernels.pack_qweight(stored, packing, first_row, count, segment):
             return False
+        if quantized.spec.is_fp4:
+            global_ptr = 0 if global_scales is None else float_ptr(global_scales)
+            _kernels.pack_fp4_scales(float_ptr(scales), global_ptr, first_row, count, segment)
+            return True
         zeros_ptr = 0 if zeros is None else zeros.data_ptr()
         _kernels.pack_scales(float_ptr(scales), zeros_ptr, first_row, count, segment)
         if perm is not None:
@@ -148,9 +160,14 @@ def _make_segments(
 
 
 def _native_spec(spec: QuantSpec, inputs: int) -> _kernels.QuantSpec:
+    if spec.is_fp4:
+        require(spec._replace(weight_only=True) in (NVFP4, MXFP4), "a matrix that they cannot pack")
+        # The kernels keep the scales of a quant block together, and know their type.
+        spec = spec._replace(group_size=QUANT_BLOCK, scale_dtype="float32")
     is_aligned = inputs % IN_FEATURES_MULTIPLE == 0 and spec.group_size % QUANT_BLOCK == 0
     require(is_aligned, "a matrix that they cannot pack")
     is_fp8 = spec.qtype == "fp8"
     scale_dtype = getattr(_kernels.Dtype, spec.scale_dtype)
     flags = spec.panel_scales, spec.has_zeros, spec.act_order, spec.weight_only or is_fp8
-    return _kernels.QuantSpec(spec.group_size, scale_dtype, is_fp8, *flags)
+    fp4 = _kernels.Fp4[spec.qtype] if spec.is_fp4 else _kernels.Fp4.none
+    return _kernels.QuantSpec(spec.group_size, scale_dtype, is_fp8, *flags, fp4)
