@@ -178,7 +178,7 @@ def test_an_image_that_the_tower_refuses_fails_only_its_own_request(served):
 
 
 def test_options_cannot_make_an_image_larger_than_the_memory_plan(served):
-    with pytest.raises(InvalidImage, match="the server has memory for"):
+    with pytest.raises(InvalidImage, match="the server takes at most"):
         served("mistral3").process(noise(600, 600), size={"longest_edge": 600})
     with pytest.raises(InvalidImage, match="refused by the model's processor"):
         served("mistral3").process(IMAGES[0], size="large")

@@ -60,7 +60,7 @@ class HfProcessor:
 
     def __init__(self, directory: Path) -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A process that forks must have no threads.
-        if not any((directory / name).exists() for name in filenames.PROCESSOR):
+        if not has_processor_files(directory):
             raise CheckpointError(f"there is no {' or '.join(filenames.PROCESSOR)}")
         processor_class = _import_processor(_processor_name(directory))
         local: Json = {"local_files_only": True, "trust_remote_code": False}
@@ -69,16 +69,7 @@ class HfProcessor:
         arguments = {name: value for name, value in settings.items() if name in parameters}
         arguments |= dict.fromkeys(processor_class.get_attributes())
         arguments["tokenizer"] = transformers.AutoTokenizer.from_pretrained(directory, **local)
-        try:
-            arguments["image_processor"] = AutoImageProcessor.from_pretrained(
-                directory, backend="pil", **local
-            )
-        except ValueError as error:
-            if "Missing optional dependencies: torchvision" not in str(error):
-                raise
-            raise CheckpointError(
-                "its image processor has no Pillow backend, and torchvision is not installed"
-            ) from None
+        arguments["image_processor"] = _load_image_processor(directory, processor_class, local)
         accepts_missing_parts = {"check_argument_for_proper_class": lambda *_: None}
         self._processor = type(processor_class.__name__, (processor_class,), accepts_missing_parts)(
             **arguments
@@ -106,6 +97,40 @@ class HfProcessor:
         text_inputs = {name: each for name, each in inputs.items() if _is_text(name, each, shape)}
         image_inputs = {name: each for name, each in inputs.items() if name not in text_inputs}
         return ProcessorOutput(self.tokenizer.last_text, text_inputs, image_inputs)
+
+
+def has_processor_files(directory: Path) -> bool:
+    return any((directory / name).exists() for name in filenames.PROCESSOR)
+
+
+def _load_image_processor(directory: Path, processor_class: Any, options: Json) -> Any:
+    if processor_class.__name__ == "Gemma4UnifiedProcessor":
+        return _gemma4_unified_image_processor().from_pretrained(directory, **options)
+    try:
+        return AutoImageProcessor.from_pretrained(directory, backend="pil", **options)
+    except ValueError as error:
+        if "Missing optional dependencies: torchvision" not in str(error):
+            raise
+        raise CheckpointError(
+            "its image processor has no Pillow backend, and torchvision is not installed"
+        ) from None
+
+
+def _gemma4_unified_image_processor() -> Any:
+    """The Pillow backend that transformers lacks for gemma4_unified.
+
+    That family joins each square of patches that Gemma 4 would pool, so it is Gemma 4's processor
+    with patches of that size.
+    """
+    base: Any = transformers.Gemma4ImageProcessorPil
+
+    class Gemma4UnifiedImageProcessorPil(base):
+        def _preprocess(self, *args: Any, **settings: Any) -> Any:
+            side = settings["patch_size"] * settings["pooling_kernel_size"]
+            settings |= {"patch_size": side, "pooling_kernel_size": 1}
+            return super()._preprocess(*args, **settings)
+
+    return Gemma4UnifiedImageProcessorPil
 
 
 def _is_text(name: str, tensor: Any, shape: tuple[int, ...]) -> bool:

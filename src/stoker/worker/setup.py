@@ -348,7 +348,11 @@ def declare_model(
     if mm_processor_kwargs is not None and not models.is_native(hf_config, model_config.model_impl):
         from stoker.models.transformers.vision import build_vision
 
-        vision = build_vision(hf_config, spec, directory, mm_processor_kwargs)
+        has_weights = model_config.dummy_weights or has_shards(directory)
+        is_config_only = Path(model_config.name).is_dir() and not has_weights
+        vision = build_vision(
+            model, hf_config, spec, directory, mm_processor_kwargs, is_config_only=is_config_only
+        )
         model.mm_encoder = vision.encoder
         declared = declared._replace(images=vision.images, text_only_reason=vision.text_only_reason)
     if (

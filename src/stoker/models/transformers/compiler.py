@@ -43,11 +43,17 @@ class Step(NamedTuple):
 class Stage:
     """A compiled function from hidden states, token ids and positions to one tensor."""
 
-    def __init__(self, steps: list[Step], result: View, widths: list[int]) -> None:
+    def __init__(
+        self, steps: list[Step], result: View, widths: list[int], num_caching_steps: int
+    ) -> None:
+        """`num_caching_steps` counts the steps up to the last that has a cache of its own."""
         self.steps = steps
         self._result = result
         self._num_buffers = len(widths)
-        self._num_caching_steps = _count_caching_steps(steps)
+        self._num_caching_steps = num_caching_steps
+        self._ends_with_shared_caches = any(
+            isinstance(step.kernel, mixers.AttentionKernel) for step in steps[num_caching_steps:]
+        )
         last_use = {buffer: step for step in steps for buffer in step.outputs}
         last_use |= {view.buffer: step for step in steps for view in step.inputs}
         last_use.pop(result.buffer, None)
@@ -71,7 +77,7 @@ class Stage:
         No token depends on another's result in final layers that only read earlier layers' caches,
         so those run on the last tokens alone, as with vLLM's --kv-sharing-fast-prefill.
         """
-        if self._num_caching_steps is None:
+        if not self._ends_with_shared_caches:
             return self(hidden, batch)
         buffers = self._initial_buffers(hidden, batch)
         _run(self.steps[: self._num_caching_steps], buffers, batch)
@@ -92,13 +98,6 @@ class Stage:
             for name, buffer in _BATCH_BUFFERS.items():
                 buffers[buffer] = getattr(batch, name)[:, None]
         return buffers
-
-
-def _count_caching_steps(steps: list[Step]) -> int | None:
-    """The steps up to the last with a cache of its own, or None unless a later one shares one."""
-    caching = [index for index, step in enumerate(steps) if hasattr(step.kernel, "cache")]
-    owners = [index for index in caching if not getattr(steps[index].kernel, "shares_cache", False)]
-    return owners[-1] + 1 if owners and owners[-1] < caching[-1] else None
 
 
 def _run(steps: list[Step], buffers: list[Tensor | None], batch: ForwardBatch | None) -> None:
@@ -177,12 +176,17 @@ class StageCompiler:
                 self._linears[node.operands[0].tobytes()].append(node)
 
     def compile(self) -> Stage:
+        caches = self._scope.spec.caches
+        num_caching_steps = 0
         for node in self._nodes:
             self._graph.module = node.module
             if not (node in self._views or node in self._constant_nodes or isinstance(node, RowOp)):
+                num_caches = len(caches)
                 self._compile_kernel(node)
+                if len(caches) > num_caches:
+                    num_caching_steps = len(self._steps)
         (result,) = self._prepare([_Operand(self._result, self._activation_dtype, True)], [None])
-        return Stage(self._steps, result, self._widths)
+        return Stage(self._steps, result, self._widths, num_caching_steps)
 
     def _compile_kernel(self, node: Node) -> None:
         scope, graph = self._scope, self._graph

@@ -31,7 +31,9 @@ _QUERY_NORM = re.compile(r"(q|query)_(layer_?)?norm\.weight")
 _QUERY_PROJECTION = re.compile(r"(q_proj|q_b_proj|query)\.(weight|bias)")
 
 
-def build_small_model(hf_config: Json, seed: int) -> tuple[Json, PreTrainedModel]:
+def build_small_model(
+    hf_config: Json, seed: int, min_window: int = 0
+) -> tuple[Json, PreTrainedModel]:
     """Return a small copy of the config, and its model, which runs in transformers.
 
     A family may relate its sizes in a way that `shrink_config` does not know, and that transformers
@@ -40,7 +42,7 @@ def build_small_model(hf_config: Json, seed: int) -> tuple[Json, PreTrainedModel
     errors = []
     for options in ({}, {"keep_towers": True}, {"keep_layers": True}, {"keep_heads": True}):
         try:
-            small = shrink_config(hf_config, **options)
+            small = shrink_config(hf_config, min_window=min_window, **options)
             return small, build_random_model(small, seed, with_towers="keep_towers" not in options)
         except Exception as error:
             errors.append(error)

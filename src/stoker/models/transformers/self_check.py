@@ -66,9 +66,9 @@ def check_small_copy(hf_config: Json) -> None:
         )
 
 
-def make_small_copy(hf_config: Json) -> SmallCopy:
+def make_small_copy(hf_config: Json, min_window: int = 0) -> SmallCopy:
     """Build a small copy of the model in transformers, and load it into Stoker on the CPU."""
-    small, hf_model = build_small_model(hf_config, _SEED)
+    small, hf_model = build_small_model(hf_config, _SEED, min_window)
     has_kernels = find_spec("stoker.ops._kernels") is not None  # A GPU machine may lack them.
     kernels = None if has_kernels else "reference"
     ops = open_device(DeviceConfig(device_type="cpu", kernels=kernels, num_threads=1))

@@ -83,13 +83,14 @@ def shrink_config(
     keep_towers: bool = False,
     keep_layers: bool = False,
     keep_heads: bool = False,
+    min_window: int = 0,
 ) -> Json:
     """A copy of a config.json with few and narrow layers, and every feature of the original.
 
     It has each kind of layer next to each of its neighbours. Windows and other lengths are so
     short that 100 tokens go past them, and caps so low that they change the result. The options
     leave parts at full size: the encoders of images and audio, the number of layers, or the heads
-    and the widths that go with them.
+    and the widths that go with them. No window is shortened to less than `min_window`.
     """
     # transformers fills in the defaults, and spells patterns of layers out as lists.
     small: Json = load_config(hf_config).to_dict()
@@ -117,7 +118,7 @@ def shrink_config(
             _shrink_heads(section, original)
             _shrink_mamba(section, original)
         _shrink_experts(section)
-        _shrink_lengths(section)
+        _shrink_lengths(section, min_window)
         _replace(section, _is_cap, lambda cap: type(cap)(min(cap, 2)))
     return small
 
@@ -399,9 +400,10 @@ def _shrink_experts(section: Json) -> None:
     _replace(section, _keys("zero_expert_num"), lambda count: min(count, 4))
 
 
-def _shrink_lengths(section: Json) -> None:
+def _shrink_lengths(section: Json, min_window: int) -> None:
     windows = _values(section, _is_window)
-    _replace(section, _is_window, lambda length: min(length, 32 + 16 * windows.index(length)))
+    shortest = max(32, min_window)
+    _replace(section, _is_window, lambda length: min(length, shortest + 16 * windows.index(length)))
     _replace(section, _is_scan_chunk, lambda length: min(length, 16))
     _replace(section, _keys("index_topk_blocks", "index_num_heads"), lambda count: min(count, 2))
     _replace(

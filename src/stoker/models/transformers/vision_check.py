@@ -27,6 +27,7 @@ from stoker.ipc.palette import pack_arrays
 from stoker.models.compare import relative_errors
 from stoker.models.standalone import StandaloneRunner, load_weights
 from stoker.models.transformers.hf_model import load_config
+from stoker.models.transformers.model import TransformersModel
 from stoker.models.transformers.self_check import TOLERANCE, ModelSource, make_small_copy
 from stoker.models.transformers.small_config import NUM_TEXT_TOKENS
 from stoker.models.transformers.vision_tower import (
@@ -51,17 +52,22 @@ class TowerFacts(NamedTuple):
     roots: set[str]  # The names of the modules and parameters that encode an image.
     rows_per_value: float  # The patches that the tower sees, for each element of its inputs.
     keeps_hidden_states: bool  # Those of every layer, until the image is encoded.
+    mask_bytes: int  # Of each entry of the attention mask that it builds, or 0 without one.
     bidirectional: bool = False
+    full_attention_is_causal: bool = False  # An image is bidirectional only in sliding windows.
+    # An image sees all of itself, even beyond a sliding window. Stoker's kernels never do.
+    overrides_window: bool = False
     takes_one_image: bool = False
 
 
 class _TowerRecorder(TorchFunctionMode):
-    """Records the tensors that operations compute with, and the most rows of a linear layer."""
+    """Records the tensors that operations compute with, and the sizes that decide its memory."""
 
     def __init__(self) -> None:
         super().__init__()
         self.used_ids: set[int] = set()
-        self.max_rows = 0
+        self.max_rows = 0  # Of a linear layer.
+        self.mask_bytes = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -71,6 +77,9 @@ class _TowerRecorder(TorchFunctionMode):
             self.used_ids.update(map(id, tree_leaves((args, kwargs))))
         if func is functional.linear:
             self.max_rows = max(self.max_rows, result.shape[:-1].numel())
+        if func is functional.scaled_dot_product_attention:
+            mask = args[3] if args[3:] else (kwargs or {}).get("attn_mask")
+            self.mask_bytes = max(self.mask_bytes, 0 if mask is None else mask.element_size())
         return result
 
 
@@ -79,7 +88,27 @@ def check_images(hf_config: Json, processor: HfProcessor, options: Json) -> Towe
     """Find how the model takes images, or raise a CheckpointError that completes "because"."""
     images = [_noise(*size) for size in _IMAGE_SIZES]
     alone = [processor(processor.marker, [image], options) for image in images]
-    comparison = _Comparison(hf_config)
+    try:
+        return _compare(_Comparison(hf_config), hf_config, processor, options, images, alone)
+    except CheckpointError:
+        if not getattr(load_config(hf_config).get_text_config(), "sliding_window", None):
+            raise
+    # The small copy's windows are shorter than an image, and the real ones may not be.
+    longest = max(each.text_inputs["input_ids"].numel() for each in alone)
+    comparison = _Comparison(hf_config, min_window=longest)
+    facts = _compare(comparison, hf_config, processor, options, images, alone)
+    return facts._replace(overrides_window=True)
+
+
+def _compare(
+    comparison: "_Comparison",
+    hf_config: Json,
+    processor: HfProcessor,
+    options: Json,
+    images: list[Image.Image],
+    alone: list[ProcessorOutput],
+) -> TowerFacts:
+    """Try each way of taking images that Stoker has. `alone` is each image processed by itself."""
     facts = comparison.add_tower(alone[0].image_inputs)
     embeddings = [comparison.encode(each) for each in alone]
 
@@ -100,13 +129,14 @@ def check_images(hf_config: Json, processor: HfProcessor, options: Json) -> Towe
             problem = "its processor changes the text around an image"
             continue
         expected = comparison.transformers_logits(whole)
-        for bidirectional in (False, True):
-            actual = comparison.stoker_logits(
-                whole, torch.cat(embeddings[:num_images]), bidirectional
+        for bidirectional, full_is_causal in ((False, False), (True, False), (True, True)):
+            facts = facts._replace(
+                bidirectional=bidirectional, full_attention_is_causal=full_is_causal
             )
+            actual = comparison.stoker_logits(whole, torch.cat(embeddings[:num_images]), facts)
             error = float(relative_errors(actual, expected).max())
             if error <= TOLERANCE:
-                return facts._replace(bidirectional=bidirectional, takes_one_image=num_images == 1)
+                return facts._replace(takes_one_image=num_images == 1)
         problem = (
             "an image does more in it than replace its placeholders' embeddings, such as change "
             f"positions or feed later layers: a small copy differs from transformers by {error:.2g}"
@@ -137,8 +167,9 @@ def _noise(width: int, height: int) -> Image.Image:
 class _Comparison:
     """The small copy in transformers and in Stoker. It takes the real processor's outputs."""
 
-    def __init__(self, hf_config: Json) -> None:
-        small = make_small_copy(hf_config)
+    def __init__(self, hf_config: Json, min_window: int = 0) -> None:
+        small = make_small_copy(hf_config, min_window)
+        assert isinstance(small.model, TransformersModel)
         self._model, self._spec, self._hf_model = small.model, small.spec, small.hf_model
         use_sdpa_in_towers(self._hf_model)
         real_config, config = load_config(hf_config), self._hf_model.config
@@ -164,7 +195,7 @@ class _Comparison:
             raise CheckpointError("its vision tower uses the language model's embeddings")
         table_name = next(name for name, each in parameters.items() if each is table)
         roots = {
-            _first_branch(name, table_name)
+            first_branch(name, table_name)
             for name, parameter in parameters.items()
             if id(parameter) in recorder.used_ids
         }
@@ -173,7 +204,9 @@ class _Comparison:
         load_weights(spec, ModelSource(self._hf_model, self._spec))
         num_values = sum(each.numel() for each in image_inputs.values())
         keeps_hidden_states = getattr(features, "hidden_states", None) is not None
-        return TowerFacts(roots, recorder.max_rows / num_values, keeps_hidden_states)
+        return TowerFacts(
+            roots, recorder.max_rows / num_values, keeps_hidden_states, recorder.mask_bytes
+        )
 
     def encode(self, image: ProcessorOutput) -> Tensor:
         """An image's embeddings, as a worker computes them."""
@@ -194,7 +227,7 @@ class _Comparison:
         return logits
 
     def stoker_logits(
-        self, prompt: ProcessorOutput, embeddings: Tensor, bidirectional: bool
+        self, prompt: ProcessorOutput, embeddings: Tensor, facts: TowerFacts
     ) -> Tensor:
         real_ids = prompt.text_inputs["input_ids"][0].tolist()
         mm_embeds = []
@@ -205,8 +238,9 @@ class _Comparison:
                 mm_embeds.append((row, embeddings[:length]))
                 embeddings = embeddings[length:]
             row += length
+        self._model.set_full_attention_causal(facts.full_attention_is_causal)
         runner = StandaloneRunner(self._model, self._spec, [self._small_ids(prompt)])
-        return runner.run({0: range(row)}, mm_embeds, bidirectional_mm=bidirectional)
+        return runner.run({0: range(row)}, mm_embeds, bidirectional_mm=facts.bidirectional)
 
     def _small_ids(self, prompt: ProcessorOutput) -> list[int]:
         """The prompt in the small copy's vocabulary."""
@@ -217,7 +251,7 @@ class _Comparison:
         ]
 
 
-def _first_branch(name: str, other: str) -> str:
+def first_branch(name: str, other: str) -> str:
     """The shortest prefix of a dotted name that is not also a prefix of `other`."""
     parts, other_parts = name.split("."), other.split(".")
     length = next(n for n in range(1, len(parts) + 1) if parts[:n] != other_parts[:n])

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from inspect import signature
-from itertools import product
+from itertools import pairwise, product
 from queue import SimpleQueue
 from typing import Any
 
@@ -29,6 +29,9 @@ from stoker.ops.interface import MatrixHandle, Ops
 from stoker.weights.spec import ModelSpec, ParamScope, Weight
 
 _MATMUL_ROWS = 1024  # At a time, since the back end keeps a buffer of every size that it has used.
+# Attention takes at least this many queries at a time, since torch makes floats of a mask's rows.
+# From this size on, its blocks are those of the whole sequence, and so are the bits.
+ATTENTION_ROWS = 768
 
 # Work for the worker's own thread, in pieces between which steps may run.
 _Job = Iterator[None]
@@ -214,7 +217,7 @@ class _HandOver(TorchFunctionMode):
         *args: Any,
         **options: Any,
     ) -> Tensor:
-        """Compute each head by itself, and as many at once as there are threads."""
+        """Compute each head and chunk of queries by itself, one for each thread at a time."""
         if query.ndim != 4 or len(key) != len(query):
             attend = functional.scaled_dot_product_attention
             return attend(query, key, value, attn_mask, *args, **options)
@@ -223,9 +226,9 @@ class _HandOver(TorchFunctionMode):
         if attn_mask is not None:
             attn_mask = attn_mask.expand(num_seqs, num_heads, num_queries, key.shape[2])
 
-        def attend_head(place: tuple[int, int]) -> None:
-            seq, head = place
-            q = (seq, head, None, None)
+        def attend_head(place: tuple[int, int, tuple[int, int]]) -> None:
+            seq, head, rows = place
+            q = (seq, head, None, None, slice(*rows))
             kv = (seq, head * key.shape[1] // num_heads, None, None)
             mask = None if attn_mask is None else attn_mask[q]
             with torch.no_grad():
@@ -233,7 +236,10 @@ class _HandOver(TorchFunctionMode):
                     query[q], key[kv], value[kv], mask, *args, **options
                 )
 
-        places = list(product(range(num_seqs), range(num_heads)))
+        is_causal = options.get("is_causal") or any(args[1:2])
+        starts = range(ATTENTION_ROWS, num_queries - ATTENTION_ROWS + 1, ATTENTION_ROWS)
+        chunks = pairwise([0, *(() if is_causal else starts), num_queries])
+        places = list(product(range(num_seqs), range(num_heads), chunks))
         num_threads = self._ops.num_threads
         with ThreadPoolExecutor(num_threads, "tower", torch.init_num_threads) as pool:
             for start in range(0, len(places), num_threads):

@@ -56,8 +56,8 @@ def process(
     num_values = sum(each.numel() for each in output.image_inputs.values())
     if num_tokens > support.max_item_tokens or num_values > support.max_item_values:
         raise InvalidImage(
-            f"would become {num_tokens:,} tokens and {num_values:,} values, and the server has "
-            f"memory for {support.max_item_tokens:,} and {support.max_item_values:,}. Ask for less "
+            f"would become {num_tokens:,} tokens and {num_values:,} values, and the server takes "
+            f"at most {support.max_item_tokens:,} and {support.max_item_values:,}. Ask for less "
             "in mm_processor_kwargs, or give the server the same --mm-processor-kwargs."
         )
     arrays = pack_arrays({name: each.numpy() for name, each in output.image_inputs.items()})

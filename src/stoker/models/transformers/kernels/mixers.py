@@ -25,7 +25,6 @@ class AttentionKernel:
         self.softcap = node.softcap
         self.sinks = Constant(scope, graph, node.operands[3]) if node.operands[3:] else None
         self.has_window = node.spec.sliding_window is not None
-        self.shares_cache = cache is not None
         self.is_causal = False  # If set, even the tokens of a bidirectional image see no later one.
         self.cache = cache or scope.declare_cache(LayerCache(node.spec, query_width=0))
         self.cache.query_width += node.width
