@@ -4,38 +4,27 @@ import json
 import shutil
 import threading
 from functools import cache
-from pathlib import Path
-from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import pytest
-import torch
 
-from stoker.checkpoint.hf_processor import HfProcessor
-from stoker.config import Config, DeviceConfig, ModelConfig, MultiModalConfig, SchedulerConfig
-from stoker.engine.chat.renderer import Conversation
-from stoker.engine.context import load_chat_renderer
 from stoker.errors import RequestError, UsageError
-from stoker.ipc.heartbeat import Heartbeat
 from stoker.ipc.palette import pack_arrays, unpack_arrays
-from stoker.multimodal.inputs import ImageToken, InvalidImage, extract_images, insert_placeholders
-from stoker.multimodal.processors import helper
+from stoker.multimodal.inputs import InvalidImage
 from stoker.multimodal.processors.transformers import (
-    HelperRequest,
     HelperSettings,
     TransformersProcessor,
 )
-from stoker.text.tokenizer import Tokenizer
-from stoker.worker.engine_core import EngineCore
-from stoker.worker.setup import WorkerSetup, set_up_worker
-from tests.support import oracle, tiny_vision
+from tests.support import tiny_vision
 from tests.support.images import encoded, noise, part, question, text
 from tests.support.in_process import client_view, make_request, run_requests
 from tests.support.server import Server, in_parallel, wait_until
+from tests.support.traced_images import Served, assert_agrees, declare
 
 CHAT = "/v1/chat/completions"
 TEXT_ONLY = ["qwen2_5_vl", "qwen3_vl"]
+GEMMA4 = ["gemma4", "gemma4_small"]  # test_gemma4.py has these.
+BIDIRECTIONAL = ["gemma3", "gemma4_unified"]
 QUICK = ["llava", "mistral3", "gemma3", "qwen2_5_vl"]
 IMAGES = [noise(150, 61), noise(40, 130, seed=1)]
 
@@ -49,85 +38,18 @@ def checkpoint(tmp_path_factory):
     return cache(lambda name: tiny_vision.write_checkpoint(tmp_path_factory.mktemp(name), name))
 
 
-def declare(directory, threads=2, chunk=16, **mm_processor_kwargs):
-    config = Config(
-        model=ModelConfig(
-            name=str(directory), dtype="float32", max_model_len=512, model_impl="transformers"
-        ),
-        scheduler=SchedulerConfig(max_num_batched_tokens=chunk),
-        device=DeviceConfig(device_type="cpu", num_threads=threads),
-        multimodal=MultiModalConfig(mm_processor_kwargs=mm_processor_kwargs),
-    )
-    return set_up_worker(config, [directory])
-
-
-class Served(NamedTuple):
-    """A model's engine core, and in this process what its API server and image helper do."""
-
-    setup: WorkerSetup
-    core: EngineCore
-    processor: HfProcessor
-
-    @classmethod
-    def load(cls, directory, **options):
-        setup, heartbeat = declare(directory, **options), Heartbeat()
-        setup.load_weights(setup.open_weights([directory]), heartbeat.tick)
-        setup.initialize_cache(heartbeat)
-        return cls(setup, setup.make_engine_core(heartbeat), HfProcessor(directory))
-
-    def process(self, image, **options):
-        request = HelperRequest(encoded(image), msgspec.json.encode(options))
-        settings = HelperSettings("", {}, self.setup.model_info.images)
-        return helper.process(self.processor, request, settings)
-
-    def request(self, request_id, *content, salt=None, **options):
-        """A greedy request for a message of texts and images."""
-        config, support = self.setup.config, self.setup.model_info.images
-        tokenizer = Tokenizer(Path(config.model.name))
-        parts = [text(each) if isinstance(each, str) else part("") for each in content]
-        conversation = Conversation(messages=[{"role": "user", "content": parts}])
-        extract_images(conversation.messages, follows_markers=True)
-        prompt = insert_placeholders(
-            load_chat_renderer(config.chat, config.model.name, tokenizer).render(conversation),
-            [self.process(each, **options) for each in content if not isinstance(each, str)],
-            ImageToken(support.token_text, support.token_id),
-            support.marker,
-        )
-        ids, items = prompt.expand_placeholders(tokenizer.encode(prompt.text, special=False))
-        return make_request(request_id, ids, salt, items, max_tokens=6, temperature=0, logprobs=0)
-
-
 @pytest.fixture(scope="module")
 def served(checkpoint):
     return cache(lambda name: Served.load(checkpoint(name)))
 
 
-def assert_agrees(directory, content, prompt_ids, token_ids, logprobs):
-    """Compare with transformers, which takes the message through its template and processor."""
-    processor = HfProcessor(directory)
-    parts = [text(each) if isinstance(each, str) else {"type": "image"} for each in content]
-    prompt = processor.tokenizer.apply_chat_template(
-        [{"role": "user", "content": parts}], tokenize=False, add_generation_prompt=True
-    )
-    inputs = processor(prompt, [each for each in content if not isinstance(each, str)], {})
-    assert prompt_ids == inputs.text_inputs["input_ids"][0].tolist()
-    extras = {
-        name: torch.nn.functional.pad(each, (0, len(token_ids) - 1))
-        for name, each in inputs.text_inputs.items()
-        if name.endswith("type_ids")
-    }
-    model = oracle.load_model(directory)
-    expected = oracle.logprobs(model, prompt_ids + token_ids[:-1], **extras, **inputs.image_inputs)
-    best = expected[-len(token_ids) :].max(-1)
-    assert token_ids == best.indices.tolist()
-    assert logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
-
-
-@pytest.mark.parametrize("name", cases(n for n in tiny_vision.FAMILIES if n not in TEXT_ONLY))
+@pytest.mark.parametrize(
+    "name", cases(n for n in tiny_vision.FAMILIES if n not in TEXT_ONLY + GEMMA4)
+)
 def test_prompt_ids_and_logprobs_are_those_of_transformers(checkpoint, served, name):
     info = served(name).setup.model_info
     assert info.images, info.text_only_reason
-    assert served(name).setup.model.mm_encoder.bidirectional == (name == "gemma3")
+    assert served(name).setup.model.mm_encoder.bidirectional == (name in BIDIRECTIONAL)
     # Its processor splits an image into tiles only if the prompt has no other.
     assert info.images.takes_one_image == (name == "llava_onevision")
     content = ["one fire", IMAGES[0], " two", IMAGES[1]][: 3 if info.images.takes_one_image else 4]

@@ -42,6 +42,31 @@ QWEN_TOKENS = {
 QWEN_IMAGES = {"size": {"shortest_edge": 56**2, "longest_edge": 168**2}, "patch_size": 14}
 QWEN_MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 M_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+SCALED_QUERIES = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0}
+SCALED_QUERIES |= {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.1}
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+GEMMA4_TEXT = {
+    "num_hidden_layers": 4,
+    "layer_types": [LOCAL, GLOBAL] * 2,
+    "sliding_window": 24,  # Shorter than an image.
+    "global_head_dim": 32,
+    "final_logit_softcapping": 30.0,
+    "pad_token_id": 3,
+}
+GEMMA4_LARGE = GEMMA4_TEXT | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_LARGE |= {"use_bidirectional_attention": "vision"}
+GEMMA4_TOWER = {"patch_size": 4, "head_dim": 16, "num_key_value_heads": 2}
+GEMMA4_TOWER |= {"position_embedding_size": 640}
+GEMMA4_IMAGES = {"patch_size": 4, "max_soft_tokens": 70, "pooling_kernel_size": 3}
+GEMMA4_TOKENS = {
+    "image_token": "<|image|>",
+    "boi_token": "<|image>",
+    "eoi_token": "<image|>",
+    "audio_token": "<|audio|>",
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+    "video_token": "<|video|>",
+}
 
 IN_PLACE = "{% for p in m.content %}{{ 'MARKER' if p.type == 'image' else p.text }}{% endfor %}"
 # As in LLaVA's published templates: all images come first, and a space follows each text.
@@ -75,6 +100,22 @@ def towers(text_type, vision_type, text=None, **vision):
     }
 
 
+def gemma4(config):
+    return Family(config, GEMMA4_IMAGES, tokens=GEMMA4_TOKENS, marker="<|image|>")
+
+
+def mistral3(text_type, text=None):
+    return Family(
+        towers(text_type, "pixtral", text, image_size=168, head_dim=16)
+        | {"model_type": "mistral3"},
+        {"size": {"longest_edge": 168}, "patch_size": 14},
+        {"patch_size": 14, "spatial_merge_size": 2},
+        {"image_token": "[IMG]", "break_token": "[IMG_BREAK]", "end_token": "[IMG_END]"},
+        "[IMG]",
+    )
+
+
+# By model type, unless the config has its own.
 FAMILIES = {
     "llava": Family(
         towers("llama", "clip_vision_model"),
@@ -95,12 +136,37 @@ FAMILIES = {
         {"image_token": "<image>", "video_token": "<video>"},
         parts=IMAGES_FIRST,
     ),
-    "mistral3": Family(
-        towers("mistral", "pixtral", image_size=168, head_dim=16),
-        {"size": {"longest_edge": 168}, "patch_size": 14},
-        {"patch_size": 14, "spatial_merge_size": 2},
-        {"image_token": "[IMG]", "break_token": "[IMG_BREAK]", "end_token": "[IMG_END]"},
-        "[IMG]",
+    "mistral3": mistral3("mistral"),
+    "ministral3": mistral3("ministral3", {"rope_parameters": SCALED_QUERIES}),
+    "gemma4": gemma4(  # As 26B-A4B, which is 31B with experts.
+        towers(
+            "gemma4_text",
+            "gemma4_vision",
+            GEMMA4_LARGE
+            | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+            | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+            **GEMMA4_TOWER,
+            standardize=True,
+        )
+    ),
+    "gemma4_small": gemma4(  # As E2B.
+        towers(
+            "gemma4_text",
+            "gemma4_vision",
+            GEMMA4_TEXT
+            | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+            | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 512},
+            **GEMMA4_TOWER,
+            use_clipped_linears=True,
+        )
+        | {"model_type": "gemma4"}
+        | {"audio_config": {"hidden_size": 32, "num_hidden_layers": 1, "output_proj_dims": 32}}
+    ),
+    "gemma4_unified": gemma4(
+        {
+            "text_config": TEXT | GEMMA4_LARGE | {"sliding_window": 80},
+            "vision_config": {"patch_size": 4, "mm_embed_dim": 32, "output_proj_dims": 32},
+        }
     ),
     "gemma3": Family(
         towers(
@@ -173,12 +239,10 @@ FAMILIES = {
 }
 
 
-def write_checkpoint(directory: Path, name, family=None):
-    """Write the files of one of `FAMILIES`, or of another `family`, and return the directory."""
+def write_processor(directory: Path, family):
+    """Write a family's tokenizer, chat template and processor, and return the tokenizer."""
     from transformers import AutoTokenizer
 
-    family = family or FAMILIES[name]
-    directory.mkdir(parents=True, exist_ok=True)
     tokenizer = write_tokenizer(directory, special=dict.fromkeys(family.tokens.values()))
     saved = AutoTokenizer.from_pretrained(directory, extra_special_tokens=family.tokens)
     saved.chat_template = TEMPLATE.replace("PARTS", family.parts).replace("MARKER", family.marker)
@@ -186,7 +250,14 @@ def write_checkpoint(directory: Path, name, family=None):
     saved.save_pretrained(directory)
     write_json(directory / "preprocessor_config.json", family.image_processor)
     write_json(directory / "processor_config.json", family.processor)
+    return tokenizer
 
+
+def write_checkpoint(directory: Path, name, family=None):
+    """Write the files of one of `FAMILIES`, or of another `family`, and return the directory."""
+    family = family or FAMILIES[name]
+    directory.mkdir(parents=True, exist_ok=True)
+    tokenizer = write_processor(directory, family)
     ids = {f"{key}_id": tokenizer.token_to_id(token) for key, token in family.tokens.items()}
     text = {
         "vocab_size": tokenizer.get_vocab_size(),
@@ -201,5 +272,8 @@ def write_checkpoint(directory: Path, name, family=None):
     torch.manual_seed(0)
     model = hf_model.model_class(config)(config)
     randomize(model, seed=0)
+    for key, bound in model.state_dict().items():
+        if key.endswith(("put_min", "put_max")):  # Of clipped linear layers, and infinite at first.
+            bound.fill_(1.5 if key.endswith("max") else -1.5)
     model.save_pretrained(directory)
     return directory
