@@ -18,10 +18,15 @@ class Cut(NamedTuple):
     preprocessor: Mapping[str, Any] = {}  # Stands in for preprocessor_config.json.
 
 
-# By model type.
+GEMMA4_IMAGES = {"image_processor_type": "Gemma4ImageProcessor"}
+# By model type. `find_cut` tells apart the shapes that share one.
 CUTS = {
     "gemma3": Cut((0, 5), {"sliding_window_pattern": 2}),
-    "gemma4": Cut((0, 5)),
+    "gemma4": Cut((0, 5), preprocessor=GEMMA4_IMAGES),
+    # As in E2B, four layers in seven share caches.
+    "gemma4 with shared caches": Cut(
+        (2, 3, 4, 16, 17, 18, 19), {"num_kv_shared_layers": 4}, preprocessor=GEMMA4_IMAGES
+    ),
     "glm4": Cut((0, 1)),
     "glm_moe_dsa": Cut((0, 3), {"first_k_dense_replace": 1, "n_routed_experts": 32}),
     "gpt_oss": Cut((0, 1)),
@@ -32,6 +37,18 @@ CUTS = {
     "qwen3_next": Cut((0, 1, 2, 3), {"num_experts": 128}),
     "qwen3_vl": Cut((0, 1, 2, 3)),
 }
+
+
+def shares_caches(config: Json) -> bool:
+    """Whether a config.json's last layers read the KV caches of earlier ones."""
+    return bool(config.get("text_config", config).get("num_kv_shared_layers"))
+
+
+def find_cut(config: Json) -> Cut:
+    name = config["model_type"] + (" with shared caches" if shares_caches(config) else "")
+    if name not in CUTS:
+        raise SystemExit(f"cut_configs.py has no cut for {name}.")
+    return CUTS[name]
 
 
 def cut_config(config: Json, cut: Cut) -> Json:

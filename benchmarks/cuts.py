@@ -18,7 +18,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from cut_configs import CUTS, SMALL_VOCAB, Cut, Json, cut_config, with_small_vocab
+from cut_configs import (
+    SMALL_VOCAB,
+    Cut,
+    Json,
+    cut_config,
+    find_cut,
+    shares_caches,
+    with_small_vocab,
+)
 from limits import Machine, measure_machine
 from own_server import Server, serving
 from PIL import Image
@@ -33,7 +41,7 @@ from stoker.worker.engine_core import EngineCore
 from stoker.worker.setup import WorkerSetup, set_up_worker
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.support import tiny
+from tests.support import tiny, tiny_vision
 
 PROMPT_TOKENS, QUICK_PROMPT_TOKENS = 4096, 512
 DECODE_PROMPT_TOKENS, DECODE_TOKENS = 8, 64
@@ -116,6 +124,12 @@ def time_in_process(setup: WorkerSetup, prompt_tokens: int) -> tuple[float, floa
 def write_text_files(directory: Path, cut: Cut) -> bool:
     """Add a stand-in tokenizer, template and image settings. Returns whether it takes images."""
     config = json.loads((directory / "config.json").read_text())
+    if config["model_type"] == "gemma4":
+        family = tiny_vision.FAMILIES["gemma4"]._replace(image_processor=dict(cut.preprocessor))
+        tokenizer = tiny_vision.write_processor(directory, family)
+        ids = {f"{key}_id": tokenizer.token_to_id(token) for key, token in family.tokens.items()}
+        tiny.write_json(directory / "config.json", config | ids)
+        return True
     image_tokens = tiny.IMAGE_TOKENS.get(config["model_type"], {})
     others = tiny.OTHER_TOKENS.get(config["model_type"], ())
     tokenizer = tiny.write_tokenizer(directory, special=[*image_tokens.values(), *others])
@@ -201,11 +215,13 @@ def time_transformers(model: ModelConfig, prompt_tokens: int, machine: Machine) 
     build: Any = transformers.AutoModel.from_config  # The decoder alone, with no LM head.
     with no_init_weights():
         theirs = build(config, dtype=dtype)
+    # As `generate` does. Layers that share caches then take only the last token.
+    options = {"logits_to_keep": 1} if shares_caches(description) else {}
     with torch.inference_mode():
         fill_weights(theirs)
         theirs(torch.randint(3, SMALL_VOCAB, (1, DECODE_PROMPT_TOKENS)))
         start = time.monotonic()
-        theirs(torch.randint(3, SMALL_VOCAB, (1, prompt_tokens)))
+        theirs(torch.randint(3, SMALL_VOCAB, (1, prompt_tokens)), **options)
     return time.monotonic() - start
 
 
@@ -224,9 +240,7 @@ def fill_weights(module: torch.nn.Module) -> None:
 def measure(source: Path, scratch: Path, args: Any) -> str:
     """Measure the parts that were asked for, and describe them."""
     config = json.loads((source / "config.json").read_text())
-    if config["model_type"] not in CUTS:
-        raise SystemExit(f"cut_configs.py has no cut for {config['model_type']}.")
-    cut = CUTS[config["model_type"]]
+    cut = find_cut(config)
     config = cut_config(config, cut)
     tokens = args.prompt_tokens
     results = []
@@ -250,7 +264,9 @@ def measure(source: Path, scratch: Path, args: Any) -> str:
         of_bandwidth = decode_bytes(setup) / decode / machine.bandwidth
         of_peak = 2 * prefill_multiply_adds(setup, tokens) / prefill / machine.float32
         results.append(f"decode in {decode * 1000:.1f} ms, at {of_bandwidth:.0%} of bandwidth")
-        results.append(f"prefill of {tokens:,} in {prefill:.2f} s, at {of_peak:.0%} of peak")
+        results.append(f"prefill of {tokens:,} in {prefill:.2f} s")
+        if not shares_caches(config):  # Such layers skip the prompt, so the count does not hold.
+            results[-1] += f", at {of_peak:.0%} of peak"
     if "transformers" in args.only:
         results.append(f"transformers {time_transformers(headless, tokens, machine):.2f} s")
     return f"{'; '.join(results)} ({machine})"

@@ -70,7 +70,7 @@ def test_chunks_hits_drafts_preemption_and_the_store_change_no_bit(
     verify_drafts = Mock(wraps=model_runner.rejection_sample)
     monkeypatch.setattr(model_runner, "rejection_sample", verify_drafts)
     alone = served(name)
-    sampling = {"max_tokens": 40, "temperature": 0, "logprobs": 2}
+    sampling = {"max_tokens": 120, "temperature": 0, "logprobs": 2}
     requests = []
     for index, content in enumerate([CONTENT, CONTENT[:3], CONTENT[2:], [*CONTENT, " two one"]]):
         request = alone.request(index, *content)
@@ -82,11 +82,12 @@ def test_chunks_hits_drafts_preemption_and_the_store_change_no_bit(
         for i, each in enumerate(requests)
     ]
 
-    options = {"dtype": "float32", "max_len": 320, "threads": 1}
+    options = {"dtype": "float32", "max_len": 400, "threads": 1}
+    options["mm_processor_kwargs"] = {"max_soft_tokens": 70}  # A step must hold the largest image.
     drafts = SpeculativeConfig(num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2)
     with InProcessStore(tmp_path) as store:
         core = store.load_engine_core(
-            checkpoint(name), chunk=23, blocks=26, speculation=drafts, **options
+            checkpoint(name), chunk=23, blocks=25, speculation=drafts, **options
         )
         assert list(map(client_view, run_requests(core, *requests))) == expected
         assert core.scheduler.num_preemptions

@@ -13,6 +13,7 @@ from stoker.config import (
     Config,
     DeviceConfig,
     ModelConfig,
+    MultiModalConfig,
     SchedulerConfig,
 )
 from stoker.ipc.engine_messages import EngineCoreOutput, EngineCoreRequest, ResolvedSampling
@@ -45,6 +46,7 @@ def load_engine_core(
     block_size=PAGE_TOKENS,
     cache_dtype=None,
     prefix_caching=True,
+    mm_processor_kwargs=None,
 ) -> EngineCore:
     """Load a model as a worker would.
 
@@ -72,6 +74,7 @@ def load_engine_core(
             num_threads=threads,
             enforce_eager=eager,
         ),
+        multimodal=MultiModalConfig(mm_processor_kwargs=mm_processor_kwargs or {}),
         kv_store=store,
         speculative=speculation,
         cache=CacheConfig(
