@@ -263,17 +263,23 @@ class KVCachePlanner:
     def _typical_blocks(self, kind: _Kind, max_len: int) -> int:
         if kind == _RECURRENT:
             return TYPICAL_STATE_SLOTS
-        return self._min_blocks(kind, min(max_len, TYPICAL_REQUEST_TOKENS))
+        # Few requests at a time have a whole image in their step, so that is not typical.
+        length = min(max_len, TYPICAL_REQUEST_TOKENS)
+        return self._blocks_for(kind, length, MIN_WINDOW_CHUNK_TOKENS)
 
     def _min_blocks(self, kind: _Kind, length: int) -> int:
         """The fewest blocks of a group with which a request of this length can run."""
         if kind == _RECURRENT:
             return MIN_STATE_SLOTS
+        return self._blocks_for(kind, length, self._chunk_tokens)
+
+    def _blocks_for(self, kind: _Kind, length: int, chunk_tokens: int) -> int:
+        """The blocks of an attention group that a request holds, with a step of `chunk_tokens`."""
         num_blocks = ceil_div(length, self._block_size)
         if kind == _FULL_ATTENTION:
             return num_blocks
         # One more, since a window may start anywhere in a block.
-        return min(num_blocks, ceil_div(kind.window - 1 + self._chunk_tokens, self._block_size) + 1)
+        return min(num_blocks, ceil_div(kind.window - 1 + chunk_tokens, self._block_size) + 1)
 
 
 def _total_bytes(groups: list[KVCacheGroupPlan]) -> int:

@@ -102,8 +102,12 @@ class _Tracer:
         graph = self.graph
         ids = add_node(graph, BatchInput(width=1, name="input_ids"))
         graph.add(BatchInput(width=1, name="positions"))
+        input_ids: Tensor = ids.with_entries(ids.entries, torch.int64)
+        if isinstance(placeholder := getattr(self.model.config, "image_token_id", None), int):
+            # A batch has negative ids where images go. Per-layer embeddings look those up too.
+            input_ids = torch.where(input_ids < 0, placeholder, input_ids)
         arguments = {
-            "input_ids": ids.with_entries(ids.entries, torch.int64),
+            "input_ids": input_ids,
             "attention_mask": torch.ones(1, NUM_TOKENS, dtype=torch.int64),
         }
         accepted = inspect.signature(self.model.forward).parameters

@@ -110,7 +110,7 @@ def _guess_roots(hf_model: PreTrainedModel) -> set[str]:
     parameters = dict(hf_model.named_parameters(remove_duplicate=False))
     table = hf_model.get_input_embeddings().get_parameter("weight")
     table_name = next(name for name, each in parameters.items() if each is table)
-    branches = {first_branch(name, table_name) for name in parameters}
+    branches = {first_branch(name, table_name) for name in parameters if name != table_name}
     return set(filter(_TOWER_NAME.fullmatch, branches))
 
 
