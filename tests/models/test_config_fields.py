@@ -124,6 +124,12 @@ VALUES = {
     "image_token_id": [500],
     "boi_token_id": [500],
     "eoi_token_id": [500],
+    "video_token_id": [501],
+    "vision_start_token_id": [502],
+    "vision_end_token_id": [503],
+    "in_channels": [Refusable(1)],
+    "deepstack_visual_indexes": [[2, 0], [1, 1, 7]],
+    "fullatt_block_indexes": [[0, 2]],
     "rope_theta": [300.0],
     "rope_local_base_freq": [300.0],
     "partial_rotary_factor": [Refusable(0.75)],
@@ -185,8 +191,6 @@ def test_every_key_matches_transformers_or_is_refused(model):
     cases = []
     config_class = import_module(f"stoker.models.families.{variants.family}").Config
     for section in ["", *config.sub_configs]:
-        if section == "vision_config" and variants.family not in tiny.IMAGE_TOKENS:
-            continue  # Stoker takes no images for it.
         reference = getattr(config, section) if section else config
         path = [section] if section else []
         stoker_defaults = struct_defaults(

@@ -21,7 +21,7 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(scope="module", params=IMAGE_TOKENS)
+@pytest.fixture(scope="module", params=["gemma3", "idefics3"])
 def family(request):
     return request.param
 

@@ -203,7 +203,8 @@ def test_the_helper_refuses_options_that_need_too_much_memory_and_goes_on(checkp
 @pytest.mark.full
 def test_a_text_only_server_says_why_at_start_up_and_for_each_image(checkpoint):
     reason = "served as text only, because an image does more"
-    with Server(checkpoint("qwen3_vl"), "--max-model-len", 512) as server:
+    flags = ["--max-model-len", 512, "--model-impl", "transformers"]
+    with Server(checkpoint("qwen3_vl"), *flags) as server:
         assert server.log.count(reason) == 1
         response_input = [{"type": "input_image", "image_url": part(IMAGES[0])["image_url"]["url"]}]
         for path, body in {

@@ -51,6 +51,8 @@ DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 48, "partial_rotar
 SHARED_EXPERT = SOFTMAX | {"shared_expert_intermediate_size": 96}
 AXES = {"rope_type": "default", "rope_theta": 5e4, "partial_rotary_factor": 0.25}
 AXES |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+QWEN2_VL = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+QWEN3_VL = {"head_dim": 32, "rope_scaling": {"rope_type": "default", "mrope_section": [8, 5, 3]}}
 GEMMA = {"num_hidden_layers": 4, "sliding_window_pattern": 3, "sliding_window": 24}
 GEMMA |= {"head_dim": 32, "query_pre_attn_scalar": 42, "tie_word_embeddings": True}
 GEMMA |= {"rope_local_base_freq": 2000.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -70,6 +72,11 @@ FAMILIES = {
     "qwen3_5_moe": DELTA | SHARED_EXPERT | {"rope_parameters": AXES},
     "qwen3_5_text": DELTA | {"rope_parameters": AXES},
     "qwen3_5_moe_text": DELTA | SHARED_EXPERT | {"rope_parameters": AXES},
+    "qwen2_vl": QWEN2_VL,
+    "qwen2_5_vl": QWEN2_VL,
+    "qwen3_vl": QWEN3_VL,
+    # transformers would not see that a square gate_up_proj is transposed.
+    "qwen3_vl_moe": QWEN3_VL | SOFTMAX | {"moe_intermediate_size": 96},
     "glm4": {"head_dim": 32, "attention_bias": False, "partial_rotary_factor": 0.5},
     "glm4_moe": SIGMOID | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "glm_moe_dsa": LATENT | {"index_topk": 16, "index_n_heads": 16, "index_head_dim": 32},
@@ -89,6 +96,11 @@ TOWER = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
 TOWER |= {"num_attention_heads": 4, "image_size": 56, "patch_size": 7}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 QWEN_TOWER |= {"out_hidden_size": 128, "patch_size": 2, "num_position_embeddings": 4}
+QWEN_VL_TOWER = {"depth": 3, "num_heads": 2, "patch_size": 2}
+QWEN2_TOWER = QWEN_VL_TOWER | {"embed_dim": 48, "hidden_size": 128, "mlp_ratio": 2}
+QWEN_VL_TOWER |= {"hidden_size": 48, "intermediate_size": 60, "out_hidden_size": 128}
+QWEN2_5_TOWER = QWEN_VL_TOWER | {"window_size": 12, "fullatt_block_indexes": [1]}
+QWEN3_TOWER = QWEN_VL_TOWER | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1, 2]}
 # For multimodal families, FAMILIES describes the text_config. Here are its model_type, and the
 # rest of the config.
 NESTED = {
@@ -99,7 +111,19 @@ NESTED = {
     "idefics3": ("llama", {"scale_factor": 2, "vision_config": TOWER}),
     "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_TOWER}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_TOWER}),
+    "qwen2_vl": ("qwen2_vl_text", {"vision_config": QWEN2_TOWER}),
+    "qwen2_5_vl": ("qwen2_5_vl_text", {"vision_config": QWEN2_5_TOWER}),
+    "qwen3_vl": ("qwen3_vl_text", {"vision_config": QWEN3_TOWER}),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", {"vision_config": QWEN3_TOWER}),
 }
+QWEN_VISION_FAMILIES = [family for family in NESTED if family.startswith("qwen")]
+QWEN_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "image_token_id": "<|image_pad|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+QWEN_PROCESSOR = {"patch_size": 2, "size": {"shortest_edge": 8**2, "longest_edge": 48**2}}
+QWEN_PROCESSOR |= {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.3, 0.4, 0.5]}
 # The image tokens, by the keys of config.json that give their ids.
 IMAGE_TOKENS = {
     "gemma3": {
@@ -108,14 +132,14 @@ IMAGE_TOKENS = {
         "image_token_index": "<image_soft_token>",
     },
     "idefics3": {"image_token_id": "<image>"},
-}
+} | dict.fromkeys(QWEN_VISION_FAMILIES, QWEN_TOKENS)
 # Further tokens and settings of the image processors.
 OTHER_TOKENS = {"idefics3": ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]}
 NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 PROCESSORS = {
     "gemma3": {"size": {"height": 56, "width": 56}, "resample": 2},
     "idefics3": {"size": {"longest_edge": 112}, "max_image_size": {"longest_edge": 56}},
-}
+} | dict.fromkeys(QWEN_VISION_FAMILIES, QWEN_PROCESSOR)
 # Like the published templates, this renders a turn according to the types of its parts.
 CONTENT_PARTS_TEMPLATE = (
     "{% if m.content is string %}{{ m.content }}{% else %}"
@@ -169,6 +193,12 @@ def write_json(path, value):
     path.write_text(json.dumps(value, indent=1))
 
 
+def image_marker(family):
+    """What a family's chat template writes for an image."""
+    tokens = list(IMAGE_TOKENS.get(family, {}).values())
+    return "".join(tokens if family in QWEN_VISION_FAMILIES else tokens[:1])
+
+
 def architectures(family):
     from transformers.models.auto import modeling_auto
 
@@ -204,8 +234,8 @@ def write_checkpoint(directory: Path, family, seed=0, **changes):
         directory, family != "mistral", [*image_tokens.values(), *OTHER_TOKENS.get(family, ())]
     )
     if image_tokens:
-        write_json(directory / "preprocessor_config.json", PROCESSORS[family] | NORMALIZATION)
-        parts = CONTENT_PARTS_TEMPLATE.replace("MARKER", next(iter(image_tokens.values())))
+        write_json(directory / "preprocessor_config.json", NORMALIZATION | PROCESSORS[family])
+        parts = CONTENT_PARTS_TEMPLATE.replace("MARKER", image_marker(family))
         (directory / "chat_template.jinja").write_text(TEMPLATE.replace("{{ m.content }}", parts))
     config = describe(family, **changes)
     write_json(directory / "config.json", config)
@@ -233,7 +263,9 @@ def _published_shapes(directory, family, text):
         for in_memory, stored in GEMMA_PREFIXES.items() if family == "gemma3" else ():
             name = name.replace(in_memory, stored)
         experts, _, fused = name.rpartition(".")
-        if experts.endswith(".experts") and not family.startswith("qwen3_5_moe"):
+        if experts.endswith(".experts") and family == "qwen3_vl_moe":
+            shapes[name] = tensor.mT.shape
+        elif experts.endswith(".experts") and not family.startswith("qwen3_5_moe"):
             parts = fused.removesuffix("_proj").split("_")
             shape = (tensor.shape[1] // len(parts), tensor.shape[2])
             for expert, part in itertools.product(range(len(tensor)), parts):
@@ -282,6 +314,6 @@ def draw(family, name, shape, generator):
         if stores_weight_minus_one and "linear_attn" not in name and "vision" not in name:
             x -= 1
     else:
-        inputs = math.prod(shape[1:]) if len(shape) == 4 else shape[-1]
+        inputs = math.prod(shape[1:]) if len(shape) >= 4 else shape[-1]
         x *= (2 if "embed" in name or "head" in name else 1) / inputs**0.5
     return x.bfloat16()

@@ -19,11 +19,10 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, PreTrainedConfig
 
 from stoker import models
-from stoker.checkpoint.hf_config import parse_config
 from stoker.config import DeviceConfig
 from stoker.ops import open_device
 from stoker.weights.spec import ModelSpec
-from tests.support import in_process, oracle, tiny
+from tests.support import in_process, oracle, qwen_images, tiny
 from tests.support.images import tile_item
 
 TOKENS = 40  # More than the tiny models' windows.
@@ -37,7 +36,9 @@ class Variants:
         self.family = family
         self._root = root
         self._ops = open_device(DeviceConfig(device_type="cpu", num_threads=1), 0, 1)
-        self._has_images = family in tiny.IMAGE_TOKENS
+        # With M-RoPE, an image changes the text's logprobs in ways that its embeddings do not show.
+        self._prompt_has_image = family in tiny.QWEN_VISION_FAMILIES
+        self._has_images = family in tiny.IMAGE_TOKENS and not self._prompt_has_image
         self._hf_results = {}
         self._stoker_results = {}
         self._directories = {}
@@ -85,9 +86,10 @@ class Variants:
         """Stoker's outputs for the config, with the weights that `hf_result` returned."""
         family = import_module(f"stoker.models.families.{hf_config['model_type']}")
         directory = self._directory(tensors)
-        key = repr(parse_config(hf_config, family.Config)), directory, seed
+        key = repr(family.Config.parse(hf_config)), directory, seed
         if key not in self._stoker_results:
             tiny.write_json(directory / "config.json", hf_config)
+            tiny.write_json(directory / "preprocessor_config.json", {})
             self._stoker_results[key] = self._run_stoker(directory, seed)
         return self._stoker_results[key]
 
@@ -118,6 +120,11 @@ class Variants:
     @torch.inference_mode()
     def _run_hf(self, model, seed):
         ids = oracle.random_ids(TOKENS, seed)
+        if self._prompt_has_image:
+            item = _grid_item(model.config.vision_config)
+            prompt = [model.config.image_token_id] * item.stop + ids
+            logprobs = qwen_images.logprobs(model, prompt, [item])[item.stop :]
+            return logprobs[range(TOKENS - 1), ids[1:]]
         outputs = [oracle.logprobs(model, ids)[range(TOKENS - 1), ids[1:]]]
         if self._has_images:
             pixels = _pixels(model.config.vision_config.image_size).permute(2, 0, 1) / 127.5 - 1
@@ -130,12 +137,15 @@ class Variants:
             directory, dtype="float32", max_len=64, seqs=1, blocks=16, threads=1, eager=True
         )
         ids = oracle.random_ids(TOKENS, seed)
+        items = []
+        if self._prompt_has_image:
+            items = [_grid_item(core._runner.model.mm_encoder.config)]
+            ids = [0] * items[0].stop + ids
         (steps,) = in_process.run_requests(
-            core, in_process.make_request(0, ids, max_tokens=0, prompt_logprobs=0)
+            core, in_process.make_request(0, ids, None, items, max_tokens=0, prompt_logprobs=0)
         )
-        outputs = [
-            torch.tensor([logprob.logprob for step in steps for logprob in step.prompt_logprobs])
-        ]
+        logprobs = [logprob.logprob for step in steps for logprob in step.prompt_logprobs]
+        outputs = [torch.tensor(logprobs[1 - TOKENS :])]
         if self._has_images:
             outputs.append(_encode_image(core._runner.model.mm_encoder))
         return torch.cat([output.flatten() for output in outputs])
@@ -172,8 +182,6 @@ def _model_class(config):
 
 def _saved_tensors(model):
     tensors = model.state_dict()
-    if model.config.model_type.startswith("qwen3_5"):  # Stoker skips its vision tower.
-        tensors = {name: t for name, t in tensors.items() if ".visual." not in name}
     if model.config.tie_word_embeddings:
         del tensors["lm_head.weight"]
     return tensors
@@ -188,6 +196,12 @@ def _random_weight(family, name, shape):
 def _pixels(side):
     generator = torch.Generator().manual_seed(0)
     return torch.randint(256, (side, side, 3), dtype=torch.uint8, generator=generator)
+
+
+def _grid_item(vision_config):
+    return qwen_images.grid_item(
+        0, 4, 5, vision_config.patch_size * vision_config.spatial_merge_size
+    )
 
 
 def _encode_image(vision):

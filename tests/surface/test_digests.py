@@ -46,12 +46,16 @@ OTHER_FAMILIES = [
     "ministral",
     "mistral",
     "qwen2",
+    "qwen2_5_vl",
+    "qwen2_vl",
     "qwen3",
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_5_moe_text",
     "qwen3_5_text",
     "qwen3_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
 ]
 VISION_FAMILIES = ["gemma3", "idefics3"]
 # Each case is a family and the server's flags.

@@ -45,7 +45,7 @@ def plan(memory, max_len=None, tokens=None, threads=1, **cache):
 def test_the_declared_parameters_are_those_of_the_checkpoint(tiny, family):
     spec, _ = declare(json.loads((tiny(family) / "config.json").read_text()))
     stored = read_weights(tiny(family)).items()
-    used = [t for name, t in stored if not re.search(r"^mtp\.|eh_proj|\.visual\.", name)]
+    used = [t for name, t in stored if not re.search(r"^mtp\.|eh_proj", name)]
     assert spec.num_parameters == sum(t.numel() for t in used)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stoker.checkpoint import qwen_processor
 from stoker.checkpoint.hf_config import read_hf_config
 from stoker.config import Config
 from stoker.errors import RequestError
@@ -83,6 +84,12 @@ class MultiModalRegistry:
             from stoker.multimodal.processors.idefics3 import Idefics3Processor
 
             self._use(Idefics3Processor(self._directory, hf_config, tokenizer))
+        elif qwen_processor.has_qwen_tower(hf_config):
+            from stoker.multimodal.processors.qwen2_vl import Qwen2VLProcessor
+
+            # Without settings, the weight holder leaves the tower out and gives the reason.
+            if settings := qwen_processor.read_settings(self._directory):
+                self._use(Qwen2VLProcessor(settings, hf_config, tokenizer))
 
     def _use(self, processor: "ImageProcessor[Any]") -> None:
         from stoker.multimodal.pipeline import ImagePipeline

@@ -349,7 +349,8 @@ def _activation_bytes(config: Config, model: Model, num_tokens: int) -> int:
     if encoder := model.mm_encoder:
         # Twice, for the cached embeddings and the pinned ones.
         num_embeddings = 2 * max(ENCODER_CACHE_TOKENS, encoder.max_item_tokens)
-        total += encoder.activation_bytes + num_embeddings * model.hidden_size * _FLOAT32_BYTES
+        width = (1 + encoder.num_deepstack_levels) * model.hidden_size
+        total += encoder.activation_bytes + num_embeddings * width * _FLOAT32_BYTES
     if not model.ops.device.is_host:
         # The device keeps a table of counts and one of biases for each running sequence.
         total += 2 * _FLOAT32_BYTES * max_num_seqs * model.vocab_size

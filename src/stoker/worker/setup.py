@@ -34,6 +34,7 @@ from stoker.weights.spec import ModelSpec
 from stoker.worker.engine_core import EngineCore
 from stoker.worker.forward_runner import ForwardRunner
 from stoker.worker.identity import Identity, compute_identity
+from stoker.worker.image_limits import ImageLimits, read_image_limits
 from stoker.worker.kv_connector.layout import StoreLayout
 from stoker.worker.kv_connector.worker import KVConnectorWorker
 from stoker.worker.memory_plan import plan_memory
@@ -343,13 +344,24 @@ def declare_model(
             f"{spec.checkpoint_quantization}.",
             "Leave out --quantization: the format is detected.",
         )
+    is_native = models.is_native(hf_config, model_config.model_impl)
+    has_weights = model_config.dummy_weights or has_shards(directory)
+    is_config_only = Path(model_config.name).is_dir() and not has_weights
+    limits = ImageLimits()
+    if mm_processor_kwargs is not None and is_native:
+        limits = read_image_limits(
+            hf_config, directory, mm_processor_kwargs, is_config_only=is_config_only
+        )
+    if limits.text_only_reason:
+        hf_config = {key: value for key, value in hf_config.items() if key != "vision_config"}
     model = models.build(hf_config, spec, model_config.hf_overrides, model_config.model_impl)
-    declared = DeclaredModel(model, spec, quant_config, hf_config)
-    if mm_processor_kwargs is not None and not models.is_native(hf_config, model_config.model_impl):
+    limits.apply(model, model_config)
+    declared = DeclaredModel(
+        model, spec, quant_config, hf_config, text_only_reason=limits.text_only_reason
+    )
+    if mm_processor_kwargs is not None and not is_native:
         from stoker.models.transformers.vision import build_vision
 
-        has_weights = model_config.dummy_weights or has_shards(directory)
-        is_config_only = Path(model_config.name).is_dir() and not has_weights
         vision = build_vision(
             model, hf_config, spec, directory, mm_processor_kwargs, is_config_only=is_config_only
         )

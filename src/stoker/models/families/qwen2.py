@@ -51,10 +51,10 @@ class Config(DecoderConfig, kw_only=True):
         return self.sliding_window if is_sliding and self.use_sliding_window else None
 
 
-def build(config: Config, root: ParamScope) -> Decoder:
+def build(config: Config, root: ParamScope, prefix: str = "model") -> Decoder:
     def build_layer(scope: ParamScope, index: int) -> DecoderLayer:
         window = config.layer_window(index)
         attention = SelfAttention(config, scope / "self_attn", qkv_bias=True, sliding_window=window)
         return DecoderLayer(config, scope, attention)
 
-    return Decoder(config, root, build_layer)
+    return Decoder(config, root, build_layer, prefix=prefix)

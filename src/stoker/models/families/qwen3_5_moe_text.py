@@ -5,15 +5,14 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from stoker.models.config import EvenSize, SmallCount
-from stoker.models.families import qwen3_next
-from stoker.models.families.qwen3_5_text import build
+from stoker.models.families.qwen3_5_text import MRopeConfig, build
 
 NUMERICS_VERSION = 1
 
 __all__ = ["Config", "build"]
 
 
-class Config(qwen3_next.Config, kw_only=True):
+class Config(MRopeConfig, kw_only=True):
     """The keys and defaults of transformers' `Qwen3_5MoeTextConfig`."""
 
     intermediate_size: EvenSize = 12288  # Unused, and absent from its config.json.
