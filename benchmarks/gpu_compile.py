@@ -33,12 +33,14 @@ MATMUL_KERNELS = ("matmul", "paged_attention", "mla_attention", "indexer_scores"
 SINE_STACK_BYTES = 32
 LAYERS = 6  # Enough for every kind.
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
 VARIANTS: dict[str, dict[str, Any]] = {
     "bfloat16": {},
     "invariant": {"invariant": True},
     "w8a8": {"quantization": "w8a8"},
     "w4a8": {"quantization": "w4a8", "cache": "fp8"},
     "fp8": {"overrides": {"quantization_config": FP8}},
+    "nvfp4": {"overrides": {"quantization_config": NVFP4}},
 }
 # Streams, and the tokens of a prompt. The second list must compile nothing new.
 STEPS = [(1, 0), (12, 0), (64, 0), (256, 0), (0, 5), (0, 100), (3, 1000), (3, 8000)]

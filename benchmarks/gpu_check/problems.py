@@ -32,8 +32,9 @@ from stoker.ops.interface import (
     StateSlots,
     TokenTable,
 )
-from stoker.ops.interface.quantization import QuantSpec
+from stoker.ops.interface.quantization import MXFP4, NVFP4, QuantSpec
 from stoker.ops.reference import fp8
+from stoker.ops.reference.quantization import encode_scales
 from stoker.ops.reference.storage import PackedMatrices
 from tests.support import layer_programs
 
@@ -43,6 +44,8 @@ FLOAT32_TOLERANCE = 1e-4
 QUANT_SPECS = {
     "fp8": QuantSpec("fp8", 128, panel_scales=True),
     "gptq": QuantSpec("int4", 128, "float16", has_zeros=True, act_order=True),
+    "nvfp4": NVFP4,
+    "mxfp4": MXFP4,
 }
 
 
@@ -134,11 +137,17 @@ def experts(
 
 
 def grouped_matmul(
-    bench: Bench, rows: int, count: int, chosen: int, hidden: int, width: int
+    bench: Bench,
+    rows: int,
+    count: int,
+    chosen: int,
+    hidden: int,
+    width: int,
+    weights: str | None = None,
 ) -> Problem:
     """A matmul with an input for each of a token's experts, of which the first is not local."""
     ids = bench.randn(rows, count).float().topk(chosen).indices.int()
-    stack = _stack(bench, count - 1, width, hidden)
+    stack = _stack(bench, count - 1, width, hidden, weights)
     return _call("grouped_linear", bench.randn(rows, chosen * width), ids, stack, 1)
 
 
@@ -162,7 +171,14 @@ def _stack(
     else:
         segment.qweight.view(torch.uint8).random_(0, 256)
     scale = inputs**-0.5 / 2 ** (segment.spec.bits - 2)
-    segment.scales.uniform_(scale / 2, scale * 2)
+    if segment.global_scales is not None:
+        segment.global_scales.uniform_(scale / 200, scale / 50)
+        scale = 100
+    if segment.spec.is_fp4:
+        scales = torch.empty(segment.scales.shape).uniform_(scale / 2, scale * 2)
+        segment.scales.copy_(encode_scales(scales, segment.spec))
+    else:
+        segment.scales.uniform_(scale / 2, scale * 2)
     if segment.zeros is not None:
         segment.zeros.random_(-8, 8)
     if segment.perm is not None:

@@ -147,7 +147,7 @@ def _dense(sizes: Sizes) -> Iterator[Kernel]:
 
 
 def _quantized(sizes: Sizes) -> Iterator[Kernel]:
-    yield from _matmuls(sizes, "fp8", "int4", "int8", "gptq")
+    yield from _matmuls(sizes, "fp8", "int4", "int8", "gptq", "nvfp4", "mxfp4")
     fp8 = _heads(sizes) | {"cache": "fp8"}
     decode = {"keys": sizes.context, "streams": sizes.streams}
     yield _kernel("fp8 KV cache, decode", "attention", **fp8, **decode)
@@ -158,7 +158,7 @@ def _other_families(sizes: Sizes) -> Iterator[Kernel]:
     rows, streams, mixed = sizes.context, sizes.streams, _mixed_step(sizes)
     yield _kernel("softmax routing", "routing", rows=rows, count=128, chosen=8)
     yield _kernel("grouped routing", "routing", rows=streams, count=256, chosen=8, groups=8)
-    for weights in (None, "fp8"):
+    for weights in (None, "fp8", "nvfp4"):
         for step, count in _row_counts(sizes).items():
             name = f"{weights or '16-bit'} MoE, {step}"
             yield _kernel(name, "experts", **sizes.experts, rows=count, weights=weights)
@@ -195,6 +195,7 @@ def _transformers_backend(sizes: Sizes) -> Iterator[Kernel]:
     logits = {"rows": streams, "width": sizes.vocab}
     yield _kernel("row program soft_cap", "row_program", layer="soft_cap", **logits)
     yield _kernel("grouped matmul", "grouped_matmul", rows=streams, **experts)
+    yield _kernel("mxfp4 grouped matmul", "grouped_matmul", rows=rows, **experts, weights="mxfp4")
     yield _kernel("soft-capped attention", "attention", **sizes.wide_heads, **mixed, softcap=2.0)
     with_sinks = _heads(sizes) | {"keys": sizes.context, "has_sinks": True}
     yield _kernel("attention sinks, one stream", "attention", **with_sinks, streams=1)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from stoker.ops.ascend import AscendOps
 from stoker.ops.interface import ConvSpec, KVSpec, MatrixFormat
+from stoker.ops.interface.quantization import MXFP4, NVFP4
 from stoker.ops.reference import ReferenceOps
 from tests.ops.programs import random_inputs, random_program
 from tests.ops.recurrences import LINEAR_ATTENTIONS, Convolution, LinearAttention
@@ -32,7 +33,8 @@ def test_operations_read_no_value_and_mix_no_devices(fake):
     ops = AscendOps(MetaDevice(0), ReferenceOps(1))
     source = random_program(0)
     program, program_inputs = ops.compile_program(source), to_meta(random_inputs(3))
-    experts = ops.stack_matrices(ops.allocate_matrices(4 * [MatrixFormat(8, 32, "bfloat16")]))
+    expert_format = MatrixFormat(8, 32, "bfloat16", ((4, None), (6, NVFP4), (8, MXFP4)))
+    experts = ops.stack_matrices(ops.allocate_matrices(4 * [expert_format]))
     conv = Convolution([1, 2], ConvSpec(5, 2))
     conv.weight = to_meta(conv.weight)
     kimi = LinearAttention([1, 2], *LINEAR_ATTENTIONS["odd kimi"])

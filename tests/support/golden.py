@@ -47,6 +47,8 @@ _GPTQ = {"quant_method": "gptq", "group_size": 32}
 _GPTQ4 = {"stored": _GPTQ | {"bits": 4, "sym": False, "desc_act": True}}
 _GPTQ8 = {"stored": _GPTQ | {"bits": 8}}
 _FP8 = {"stored": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+_NVFP4 = {"stored": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+_MXFP4 = {"stored": {"quant_method": "mxfp4"}}  # Of experts only.
 # Each exercises kernels that plain bfloat16 does not.
 VARIANTS = {
     "float16": {"dtype": "float16"},
@@ -59,6 +61,8 @@ VARIANTS = {
     "gptq4-float32": _GPTQ4 | {"dtype": "float32"},
     "gptq8-float32": _GPTQ8 | {"dtype": "float32"},
     "fp8": _FP8,
+    "nvfp4": _NVFP4,
+    "nvfp4-float32": _NVFP4 | {"dtype": "float32"},
 }
 CASES = {family: (family, {}) for family in models.FAMILIES}
 CASES |= {f"llama {name}": ("llama", options) for name, options in VARIANTS.items()}
@@ -67,6 +71,7 @@ CASES |= {
     f"glm_moe_dsa {name}": ("glm_moe_dsa", VARIANTS[name])
     for name in ("float16", "float32", "fp8-cache", "w4a8", "fp8")
 }
+CASES["qwen3_moe mxfp4"] = ("qwen3_moe", _MXFP4)
 
 SAMPLINGS = [
     {"temperature": 0},
@@ -113,6 +118,12 @@ class IntegerWeights(WeightSource):
         qweight = integers(name, *shape)
         num_groups = ceil_div(inputs, spec.group_size)
         scales = (integers(f"{name} scales", outputs, num_groups).float() + 384) / 2**18
+        if spec.is_fp4:
+            powers = (1 << (integers(f"{name} scales", outputs, num_groups).int() & 3)) / 2**8
+            global_scales = scales[:, 0] * 512 if spec.qtype == "nvfp4" else None
+            return QuantizedTensor(
+                spec, "bytes", inputs, qweight & 15, powers, global_scales=global_scales
+            )
         if spec.panel_scales:
             scales = scales[:1].expand(outputs, num_groups).contiguous()
         if spec.qtype == "int4":
