@@ -83,12 +83,15 @@ def assert_agrees(directory, content, prompt_ids, token_ids, logprobs, **options
     )
     inputs = processor(prompt, [each for each in content if not isinstance(each, str)], options)
     assert prompt_ids == inputs.text_inputs["input_ids"][0].tolist()
+    model = oracle.load_model(directory)
+    if model.config.image_token_id in token_ids:  # transformers would want an image for it.
+        length = token_ids.index(model.config.image_token_id) + 1
+        token_ids, logprobs = token_ids[:length], logprobs[:length]
     extras = {
         name: torch.nn.functional.pad(each, (0, len(token_ids) - 1))
         for name, each in inputs.text_inputs.items()
         if name.endswith("type_ids")
     }
-    model = oracle.load_model(directory)
     expected = oracle.logprobs(model, prompt_ids + token_ids[:-1], **extras, **inputs.image_inputs)
     best = expected[-len(token_ids) :].max(-1)
     assert token_ids == best.indices.tolist()
