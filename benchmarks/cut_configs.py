@@ -18,14 +18,16 @@ class Cut(NamedTuple):
     preprocessor: Mapping[str, Any] = {}  # Stands in for preprocessor_config.json.
 
 
-GEMMA4_IMAGES = {"image_processor_type": "Gemma4ImageProcessor"}
+# The largest images, which the plan is for. Each layer of the tower has the same peak.
+GEMMA4_IMAGES = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 1120}
+GEMMA4_TOWER = {"num_hidden_layers": 2}
 # By model type. `find_cut` tells apart the shapes that share one.
 CUTS = {
     "gemma3": Cut((0, 5), {"sliding_window_pattern": 2}),
-    "gemma4": Cut((0, 5), preprocessor=GEMMA4_IMAGES),
+    "gemma4": Cut((0, 5), {}, GEMMA4_TOWER, GEMMA4_IMAGES),
     # As in E2B, four layers in seven share caches.
     "gemma4 with shared caches": Cut(
-        (2, 3, 4, 16, 17, 18, 19), {"num_kv_shared_layers": 4}, preprocessor=GEMMA4_IMAGES
+        (2, 3, 4, 16, 17, 18, 19), {"num_kv_shared_layers": 4}, GEMMA4_TOWER, GEMMA4_IMAGES
     ),
     "glm4": Cut((0, 1)),
     "glm_moe_dsa": Cut((0, 3), {"first_k_dense_replace": 1, "n_routed_experts": 32}),

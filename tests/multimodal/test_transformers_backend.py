@@ -214,3 +214,15 @@ def test_a_text_only_server_says_why_at_start_up_and_for_each_image(checkpoint):
             response = server.post(path, body)
             assert (response.status, reason in response.text) == (400, True)
         server.ask(CHAT, question(text("one")))
+
+
+def test_a_config_alone_is_planned_with_the_head_that_only_a_default_ties(checkpoint, tmp_path):
+    config = json.loads((checkpoint("mistral3") / "config.json").read_text())
+
+    def stores_head(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return "lm_head.weight" in declare(tmp_path).declared_models[0].spec.stored_shapes
+
+    assert not stores_head(config | {"tie_word_embeddings": True})
+    del config["tie_word_embeddings"]
+    assert stores_head(config)

@@ -209,6 +209,12 @@ def partition_layers(needs_previous: list[bool], pp_size: int) -> list[int]:
     """
     num_layers = len(needs_previous)
     boundaries = [index for index in range(num_layers) if index == 0 or not needs_previous[index]]
+    if pp_size > 1 and num_layers > 1 and len(boundaries) == 1:
+        raise UsageError(
+            "--pipeline-parallel-size cannot divide this model: at every layer, later ones need "
+            "more from earlier ones than the hidden states, such as per-layer inputs.",
+            "Use --tensor-parallel-size.",
+        )
     if pp_size > len(boundaries):
         raise UsageError(
             f"--pipeline-parallel-size is {pp_size}, but the model's {num_layers} layers "

@@ -374,6 +374,12 @@ def declare_model(
     ):
         checkpoint = CheckpointSource(read_headers(directory), spec, quant_config)
         return declared._replace(checkpoint=checkpoint)
+    if is_config_only and spec.tied_head and not is_native:
+        from stoker.models.transformers.hf_model import likely_stores_head
+
+        if likely_stores_head(hf_config):
+            spec.tied_head.untie()
+            spec.tied_head = None
     if quant_config:
         spec.quant_specs = estimate_quant_specs(quant_config, spec)
     return declared

@@ -73,6 +73,16 @@ def load_config(hf_config: Json) -> PreTrainedConfig:
     return config
 
 
+def likely_stores_head(hf_config: Json) -> bool:
+    """Whether only a multimodal config's default ties the LM head, which its text model's does not.
+
+    Such a checkpoint, as Mistral Small 3.1 is, was saved when the text model's setting counted.
+    """
+    if "tie_word_embeddings" in hf_config or "text_config" not in hf_config:
+        return False
+    return not getattr(load_config(hf_config).get_text_config(), "tie_word_embeddings", True)
+
+
 def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """The class that `architectures` names, or else the model type's most complete one."""
     names = class_names(config.model_type, config.architectures or ())
