@@ -8,8 +8,10 @@ from stoker.checkpoint.overrides import apply_overrides
 from stoker.config import Config, ModelConfig
 from stoker.errors import UsageError
 from stoker.models.families import gemma3, qwen3_moe
+from stoker.models.transformers.context_length import configured_length
+from stoker.models.transformers.hf_model import load_config
 from stoker.worker.setup import set_up_worker
-from tests.support import tiny
+from tests.support import published, tiny
 
 YARN = {"rope_type": "yarn"} | tiny.STRETCH
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -190,3 +192,24 @@ def test_transformers_gets_a_rope_override_for_full_attention(stored, overrides,
         "full_attention": LINEAR | {"rope_theta": 1e6} | changes,
         "sliding_attention": SLIDING_ROPE,
     }
+
+
+@pytest.mark.parametrize("name", ["olmo3", "ministral3", "smollm3", "mistral3"])
+def test_yarn_lengthens_a_traced_model_and_keeps_what_it_was_trained_with(name):
+    if name == "mistral3":
+        stored = {"text_config": published.CONFIGS["ministral3"] | {"model_type": "ministral3"}}
+    else:
+        stored = published.CONFIGS[name]
+    stored = stored | {"model_type": name}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    before, after = (
+        load_config(each).get_text_config()
+        for each in (stored, apply_overrides(stored, {"rope_scaling": yarn}))
+    )
+    assert configured_length(after) == 8192
+    old, new = before.rope_parameters, after.rope_parameters
+    if name == "olmo3":
+        assert new["sliding_attention"] == old["sliding_attention"]
+        old, new = old["full_attention"], new["full_attention"]
+    for key in ("rope_theta", "llama_4_scaling_beta"):
+        assert new.get(key) == old.get(key)

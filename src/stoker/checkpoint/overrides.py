@@ -17,7 +17,16 @@ ROPE_MAPPINGS = ("rope_parameters", "rope_scaling")
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 # The RoPE keys that describe the trained model, and are kept when the scaling is replaced.
-_TRAINED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_TRAINED_ROPE_KEYS = (
+    "rope_theta",
+    "partial_rotary_factor",
+    "mrope_section",
+    "mrope_interleaved",
+    "llama_4_scaling_beta",
+)
+_ROPE_KEYS = (*ROPE_MAPPINGS, *_TRAINED_ROPE_KEYS, "rope_local_base_freq")
+# These have RoPE settings for each type of layer, even where config.json spells them as one.
+_LAYERED_ROPE_FAMILIES = ("gemma3", "olmo3")
 # Pairs of a key that an override may give, and an alias in config.json that would win over it.
 _KEY_ALIASES = (
     ("torch_dtype", "dtype"),
@@ -38,7 +47,10 @@ def apply_overrides(config: Json, overrides: Json) -> Json:
         if key not in OUTER_KEYS and (key in config["text_config"] or not key.endswith("_config"))
     }
     for_top_level = {key: value for key, value in text_overrides.items() if key in SHARED_KEYS}
-    merged = _merge(config, overrides | for_top_level | {"text_config": {}})
+    for_top_level = overrides | for_top_level | {"text_config": {}}
+    if not any(config.get(key) for key in ROPE_MAPPINGS):  # transformers would fail on them there.
+        for_top_level = {key: for_top_level[key] for key in for_top_level if key not in _ROPE_KEYS}
+    merged = _merge(config, for_top_level)
     return merged | {
         "text_config": _merge(config["text_config"], for_text_config | text_overrides, config)
     }
@@ -59,13 +71,12 @@ def _merge(config: Json, overrides: Json, outer: Json | None = None) -> Json:
         if key in overrides and alias in config and alias not in overrides:
             merged[alias] = overrides[key]
 
-    rope_keys = (*ROPE_MAPPINGS, *_TRAINED_ROPE_KEYS, "rope_local_base_freq")
     mappings = [each.get(key) for each in (config, overrides) for key in ROPE_MAPPINGS]
     is_well_formed = all(isinstance(each, dict | None) for each in mappings)
-    if not (is_well_formed and any(key in overrides for key in rope_keys)):
+    if not (is_well_formed and any(key in overrides for key in _ROPE_KEYS)):
         return merged
-    if str((outer or config).get("model_type")).startswith("gemma3"):
-        return merged | _override_gemma3_ropes(config, overrides)
+    if str((outer or config).get("model_type")).startswith(_LAYERED_ROPE_FAMILIES):
+        return merged | _override_layered_ropes(config, overrides)
     if any(map(_is_by_layer_type, mappings)):
         merged.pop("rope_scaling", None)  # Even a null would replace transformers' rope_parameters.
         return merged | {"rope_parameters": _override_ropes_by_layer_type(config, overrides)}
@@ -118,8 +129,8 @@ def _override_ropes_by_layer_type(config: Json, overrides: Json) -> Json:
     return ropes
 
 
-def _override_gemma3_ropes(config: Json, overrides: Json) -> Json:
-    """Like `_override_rope`, for Gemma 3, which has RoPE settings for each layer type."""
+def _override_layered_ropes(config: Json, overrides: Json) -> Json:
+    """Like `_override_rope`, for one of `_LAYERED_ROPE_FAMILIES`."""
     stored = config.get("rope_parameters") or {}
     if not all(isinstance(stored.get(layer_type), dict | None) for layer_type in LAYER_TYPES):
         return {}  # The family refuses it.

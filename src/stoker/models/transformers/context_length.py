@@ -56,6 +56,13 @@ def configured_length(config: PreTrainedConfig) -> int:
     length = next((each for each in lengths if isinstance(each, int) and each > 0), None)
     length = length or DEFAULT_MAX_MODEL_LEN
     rope = getattr(config, "rope_parameters", None) or {}
+    if rope_of_full_layers := rope.get("full_attention"):
+        is_yarn = rope_of_full_layers.get("rope_type") == "yarn"
+        return max(length, _scaled_length(length, rope_of_full_layers)) if is_yarn else length
+    return _scaled_length(length, rope)
+
+
+def _scaled_length(length: int, rope: dict[str, Any]) -> int:
     factor = rope.get("factor") or 1
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return round(float(rope.get("original_max_position_embeddings", length) * factor))
