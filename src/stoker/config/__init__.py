@@ -21,10 +21,11 @@ ToolParserName = Literal[
     "hermes",
     "llama3_json",
     "mistral",
+    "openai",
     "pythonic",
     "qwen3_coder",
 ]
-ReasoningParserName = Literal["deepseek_r1", "deepseek_v3", "glm45", "qwen3"]
+ReasoningParserName = Literal["deepseek_r1", "deepseek_v3", "glm45", "openai_gptoss", "qwen3"]
 TEMPLATE_PARSER = "template"  # Names the parser that is derived from the chat template.
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from stoker.checkpoint.checksums import verify_after_reading
 from stoker.config import ChatConfig, Config
+from stoker.engine.chat.harmony import with_harmony_eos
 from stoker.engine.chat.renderer import ChatRenderer
 from stoker.engine.engine import Engine
 from stoker.engine.fingerprint import api_server_digest, system_fingerprint
@@ -57,6 +58,8 @@ def load_engine_context(startup: StartupInfo, shared_state_fd: int | None = None
             tokenizer = Tokenizer(Path(tokenizer_dir), startup.api_server_checksums, mode)
         renderer = load_chat_renderer(config.chat, tokenizer_dir, tokenizer)
         defaults = read_defaults(config, model_dir, tokenizer.eos_token_id if tokenizer else None)
+        if tokenizer and renderer.uses_harmony:
+            defaults = with_harmony_eos(defaults, tokenizer)
         multimodal = MultiModalRegistry(config, model_dir, tokenizer, startup.api_server_checksums)
     shared_state = SharedState(
         shared_state_fd, startup.api_server_index, config.parallel.api_server_count

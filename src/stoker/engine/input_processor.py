@@ -172,6 +172,7 @@ class InputProcessor:
             include_stop_str_in_output=fields.include_stop_str_in_output,
             min_tokens=fields.min_tokens,
             reasoning=request.reasoning,
+            make_segmenter=request.make_segmenter,
             skip_special_tokens=fields.skip_special_tokens,
             parser_token_ids=request.parser_token_ids,
             eos_token_id=eos_token_id if eos_token_id in sampling.stop_token_ids else None,

@@ -31,7 +31,10 @@ class OutputProcessor:
                 tokenizer, self.prompt, options.skip_special_tokens, options.parser_token_ids
             )
         self._stop_strings = StopStringMatcher(
-            options.stop_strings, options.include_stop_str_in_output, options.reasoning
+            options.stop_strings,
+            options.include_stop_str_in_output,
+            options.reasoning,
+            options.make_segmenter() if options.make_segmenter else None,
         )
 
     def process(self, output: EngineCoreOutput) -> ChoiceDelta | None:

@@ -9,8 +9,10 @@ from stoker.engine.client_input import ClientInput
 from stoker.errors import RequestError
 from stoker.ipc.engine_messages import Logprobs, MultiModalItem, ReasoningConfig, ResolvedSampling
 from stoker.multimodal.inputs import MultiModalPrompt
+from stoker.text.stop_strings import Segmenter
 
 Prompt = str | list[int] | MultiModalPrompt
+SegmenterFactory = Callable[[], Segmenter]
 
 
 class Constraint(Struct, frozen=True):
@@ -19,6 +21,7 @@ class Constraint(Struct, frozen=True):
     kind: Literal["json", "json_object", "regex", "choice", "grammar"]
     value: Any  # By kind: a schema, nothing, a pattern, a list of strings, or Lark or GBNF text.
     field: str  # The request field to name in an error.
+    prefix: str = ""  # A Lark expression for what the model must write first, such as a header.
 
     @property
     def is_fixed_text(self) -> bool:
@@ -131,6 +134,7 @@ class GenerationRequest(Struct, kw_only=True):
     reasoning: ReasoningConfig | None = None  # How the output begins. None: not with reasoning.
     constrain_after_reasoning: bool = True  # False: the constraint holds from the first token.
     constraint_allows_free_text: bool = False  # It constrains only the tool calls in the text.
+    make_segmenter: SegmenterFactory | None = None  # None: `reasoning` says where the answer is.
     parser_token_ids: frozenset[int] = frozenset()  # Special tokens that the parsers must see.
     find_schema_checks: SchemaCheckFinder | None = None  # None: check a JSON answer, if any.
 
@@ -147,6 +151,7 @@ class TextOptions(Struct, frozen=True, kw_only=True):
     include_stop_str_in_output: bool
     min_tokens: int  # Stop strings are ignored in this many tokens.
     reasoning: ReasoningConfig | None  # Stop strings apply to the answer, after any reasoning.
+    make_segmenter: SegmenterFactory | None = None  # Finds the answer in place of `reasoning`.
     skip_special_tokens: bool
     parser_token_ids: frozenset[int]  # Never skipped, because a parser looks for them.
     eos_token_id: int | None  # The usual end of text, which is not reported as a `stop_reason`.

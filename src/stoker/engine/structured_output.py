@@ -95,7 +95,7 @@ class StructuredOutputResolver:
         disable_additional_properties = (
             options.disable_additional_properties or self._config.disable_additional_properties
         )
-        return Grammar(kind, text, whitespace, disable_additional_properties)
+        return Grammar(kind, text, whitespace, disable_additional_properties, constraint.prefix)
 
 
 def _resolve_thinking_budget(

@@ -31,6 +31,7 @@ class Grammar(Struct, frozen=True):
     text: str  # JSON, for a schema or a list of choices.
     whitespace_pattern: str  # A regex for what may stand between two JSON tokens.
     disable_additional_properties: bool = False  # Whether additionalProperties defaults to false.
+    prefix: str = ""  # A Lark expression for what must come before the constrained text.
 
 
 class ReasoningConfig(Struct, frozen=True):

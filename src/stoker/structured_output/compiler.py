@@ -1,5 +1,6 @@
 """Compiles grammars into llguidance matchers for one tokenizer."""
 
+import json
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -75,9 +76,17 @@ class GrammarCompiler:
         else:
             lark = to_lark(grammar)
             limits = _LIMITS
+        if grammar.prefix:
+            lark = _with_prefix(grammar.prefix, lark)
         matcher = LLMatcher(self._trie, lark, log_level=0, limits=limits)
         raise_on_error(matcher)
         return matcher
+
+
+def _with_prefix(prefix: str, lark: str) -> str:
+    """A grammar for a Lark expression followed by this grammar, which keeps its own rules."""
+    outer = {"lark_grammar": f"start: {prefix} @inner"}
+    return json.dumps({"grammars": [outer, {"name": "inner", "lark_grammar": lark}]})
 
 
 def raise_on_error(matcher: LLMatcher) -> None:

@@ -91,6 +91,11 @@ class GrammarState:
         matcher = self._matcher
         end_marker_ids = self._end_marker_ids
         in_reasoning = self._stage is _Stage.REASONING
+        # A special token matches no text, and fails the matcher once accepted.
+        is_past_special = in_reasoning and matcher is not None and matcher.is_error()
+        if is_past_special and (num_written := self._count_end_marker_tokens()):
+            forced = compiler.make_bitmask(end_marker_ids[num_written])
+            return TokenBitmask(forced, is_unfinished=True)
         if in_reasoning and self._budget is not None and self._num_reasoning_tokens >= self._budget:
             forced = compiler.make_bitmask(
                 end_marker_ids[self._num_reasoning_tokens - self._budget]
@@ -105,12 +110,8 @@ class GrammarState:
             if matcher.is_error():
                 return TokenBitmask(compiler.make_bitmask(next_marker_token), is_unfinished=True)
             bits = compiler.make_bitmask(next_marker_token, base=bits)
-        if in_reasoning:  # A special token matches no text, and fails the matcher once accepted.
-            num_written = self._count_end_marker_tokens()
-            if matcher.is_error() and num_written:
-                forced = compiler.make_bitmask(end_marker_ids[num_written])
-                return TokenBitmask(forced, is_unfinished=True)
-            bits = compiler.make_bitmask(end_marker_ids[num_written], base=bits)
+        if in_reasoning:
+            bits = compiler.make_bitmask(end_marker_ids[self._count_end_marker_tokens()], base=bits)
         raise_on_error(matcher)
         if in_reasoning or not matcher.is_accepting():
             return TokenBitmask(bits, is_unfinished=True)

@@ -9,7 +9,7 @@ from stoker.config import ChatConfig
 from stoker.errors import RequestError
 from stoker.text.content_parts import plain_text, read_parts
 from stoker.text.derive.probes import Prober
-from stoker.text.parser_choice import choose_parsers
+from stoker.text.parser_choice import ParserChoice, choose_parsers
 from stoker.text.placeholders import with_image_parts
 from stoker.text.template import REASONING_KEYS, ChatTemplate, Message, TemplateFailed
 from stoker.text.tool_parsers import fallback_prompt
@@ -75,9 +75,7 @@ class TemplateAdapter:
             self._role_aliases["developer"] = "system"
 
         prober = Prober(template, config.default_chat_template_kwargs, self._needs_parts)
-        self.parsers = choose_parsers(
-            prober, config.tool_call_parser, config.reasoning_parser, response_template
-        )
+        self.parsers = self._choose_parsers(prober, config, response_template)
         self.tool_parser = self.parsers.tool_parser
         self.shows_tools = "probe_tool" in self._probe(tools=[_PROBE_TOOL])
         self._explains_calls = self.shows_tools and self.parsers.knows_calls
@@ -168,6 +166,13 @@ class TemplateAdapter:
             if not after.startswith(" "):  # The template trims its messages.
                 text = text.rstrip()
         return detached_placeholders + text
+
+    def _choose_parsers(
+        self, prober: Prober, config: ChatConfig, response_template: object
+    ) -> ParserChoice:
+        return choose_parsers(
+            prober, config.tool_call_parser, config.reasoning_parser, response_template
+        )
 
     def _keeps_text(self, *roles: str, as_parts: bool = False) -> bool:
         """Whether messages with these roles render with the text of every one."""

@@ -54,6 +54,11 @@ class OutputParser:
     def in_reasoning(self) -> bool:
         return self._reasoning_parser is not None and self._reasoning_parser.in_reasoning
 
+    @property
+    def in_header(self) -> bool:
+        """Whether the latest text belongs to a message's header, in a format that has them."""
+        return False
+
     def push(self, text: str, finish: Finish | None = None) -> list[Event]:
         """Parse the next piece of text.
 

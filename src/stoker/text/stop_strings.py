@@ -2,16 +2,26 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Protocol
 
 from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.text.reasoning import ReasoningParser, Segment
+
+
+class Segmenter(Protocol):
+    """Splits a choice's output into segments, as `ReasoningParser` does."""
+
+    in_reasoning: bool
+
+    def extract_reasoning_streaming(self, text: str, is_last: bool) -> list[Segment]: ...
 
 
 class StopStringMatcher:
     """Matches stop strings, and holds back only the text that may be the start of one.
 
     Stop strings apply to the answer. Within reasoning, only one that contains the end marker
-    applies. With `include_stop` (include_stop_str_in_output), the match stays in the text.
+    applies. With `include_stop` (include_stop_str_in_output), the match stays in the text. A
+    `segmenter` finds the answer in a format that `reasoning_config` cannot describe.
     """
 
     def __init__(
@@ -19,15 +29,15 @@ class StopStringMatcher:
         stops: Sequence[str],
         include_stop: bool,
         reasoning_config: ReasoningConfig | None = None,
+        segmenter: Segmenter | None = None,
     ) -> None:
         self._stops = sorted(stops)
         self._include_stop = include_stop
-        self._reasoning_parser = (
-            ReasoningParser(reasoning_config) if reasoning_config and stops else None
-        )
-        self._reasoning_stops = [
-            stop for stop in stops if reasoning_config and reasoning_config.end_marker in stop
-        ]
+        self._reasoning_parser = segmenter
+        self._reasoning_stops: list[str] = []
+        if reasoning_config and stops and not segmenter:
+            self._reasoning_parser = ReasoningParser(reasoning_config)
+            self._reasoning_stops = [stop for stop in stops if reasoning_config.end_marker in stop]
         self._held = ""  # Text that may be the start of a stop string.
         self._hidden: list[range] = []  # Where skipped special tokens lie in `_held`.
         self.matched: str | None = None  # The stop string that matched.

@@ -199,7 +199,7 @@ class ChatCompletionResponse(ResponseWriter):
         return self._prompt_extras if is_first else {}
 
     def completion_details(self) -> Json | None:
-        if not self.context.config.chat.reasoning_parser:
+        if not (self.context.config.chat.reasoning_parser or self._turn.prompt.is_harmony):
             return None
         return {"reasoning_tokens": self._turn.reasoning_tokens}
 

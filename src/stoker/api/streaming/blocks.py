@@ -110,10 +110,14 @@ class BlockWriter(EngineResponse):
 
     def _apply_deltas(self, deltas: list[ChoiceDelta]) -> Iterator[LazyEvents]:
         """Update the blocks, and pause after each change so that its events can be built."""
+        parser = self.turn.parsers[0]
         for delta in deltas:
-            if delta.logprobs and delta.token is not None and not self.turn.parsers[0].in_reasoning:
+            if delta.logprobs and delta.token is not None and not parser.in_reasoning:
                 self._pending_logprobs.append((delta.token, delta.logprobs))
-            for event in self.turn.parse(delta):
+            events = parser.parse(delta)
+            if parser.in_header and delta.text:
+                self._pending_logprobs = []
+            for event in events:
                 yield from self._apply_event(event)
 
     def _apply_event(self, event: Event) -> Iterator[LazyEvents]:

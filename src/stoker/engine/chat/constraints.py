@@ -69,7 +69,7 @@ def resolve_turn_constraint(
     field = tool_config.field
     if not tool_config.is_required:
         assert answer_constraint
-        answer_schema = _extract_schema(answer_constraint) if tools else None
+        answer_schema = extract_schema(answer_constraint) if tools else None
         if answer_schema is None:
             return TurnConstraint(answer_constraint, reasoning, after_reasoning)
         field = answer_constraint.field
@@ -92,7 +92,7 @@ def _covers_reasoning(constraint: Constraint | None, reasoning: ReasoningConfig)
     )
 
 
-def _extract_schema(constraint: Constraint) -> Schema | None:
+def extract_schema(constraint: Constraint) -> Schema | None:
     """The JSON schema of a constraint, or None if it is of another kind or malformed."""
     if constraint.kind == "json_object":
         return {"type": "object"}

@@ -14,6 +14,9 @@ from stoker.text import reasoning
 from stoker.text.answer_markers import AnswerMarkers
 from stoker.text.content_parts import plain_text
 from stoker.text.conversation import Effort, TemplateAdapter
+from stoker.text.harmony.adapter import HarmonyAdapter, uses_harmony
+from stoker.text.harmony.header import find_prompt_end
+from stoker.text.harmony.parser import HarmonyContinuationParser, HarmonyParser
 from stoker.text.markers import first_tag
 from stoker.text.template import ChatTemplate, Message, TemplateFailed
 from stoker.text.tokenizer import Tokenizer
@@ -68,6 +71,9 @@ class RenderedPrompt(NamedTuple):
     tool_parser: type[ToolParser]
     reasoning: ReasoningConfig | None  # None: the output cannot begin with reasoning.
     answer_markers: AnswerMarkers | None
+    # In the Harmony format, `tool_parser` reads the reasoning too, and `reasoning` is None.
+    is_harmony: bool = False
+    may_reason: bool = True  # False: the request turned reasoning off, which no such prompt can.
 
 
 class ChatRenderer:
@@ -97,6 +103,10 @@ class ChatRenderer:
             check_parsers(config, self._tool_adapter.parsers)
             log_parsers(config, self._tool_adapter)
             _warn_of_unused_kwargs(config, self._tool_adapter)
+
+    @property
+    def uses_harmony(self) -> bool:
+        return isinstance(self._adapter, HarmonyAdapter)
 
     def render(self, conversation: Conversation) -> str:
         """The text of the prompt."""
@@ -128,6 +138,13 @@ class ChatRenderer:
             continue_final=continue_final,
             may_call=bool(tool_config.tools),
         )
+        if isinstance(adapter, HarmonyAdapter):
+            is_in_body = find_prompt_end(text) == "body"
+            parser = HarmonyContinuationParser if is_in_body else HarmonyParser
+            may_reason = variables.get("enable_thinking") is not False
+            return RenderedPrompt(
+                text, tool_config, parser, None, None, is_harmony=True, may_reason=may_reason
+            )
 
         reasoning_parser = self._config.reasoning_parser
         answer_markers = self._find_answer_markers(adapter)
@@ -163,7 +180,8 @@ class ChatRenderer:
 
     def _make_adapter(self, template: ChatTemplate) -> TemplateAdapter:
         tokenizer_config = self._tokenizer.tokenizer_config if self._tokenizer else {}
-        return TemplateAdapter(
+        is_harmony = uses_harmony(template.source, self._config)
+        return (HarmonyAdapter if is_harmony else TemplateAdapter)(
             template,
             self._config.chat_template_content_format,
             self._config,

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from stoker.engine.chat.constraints import TurnConstraint, resolve_turn_constraint
-from stoker.engine.chat.renderer import Conversation
+from stoker.engine.chat.harmony import resolve_harmony_constraint
+from stoker.engine.chat.renderer import Conversation, RenderedPrompt
 from stoker.engine.chat.tools import ToolConfig
 from stoker.engine.context import EngineContext
 from stoker.engine.input_processor import InputProcessor
@@ -16,9 +17,12 @@ from stoker.engine.request import (
     SamplingFields,
     SchemaCheck,
 )
+from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.multimodal.inputs import ImageInserter
 from stoker.text.answer_markers import AnswerMarkers
 from stoker.text.events import Content, Event, Finish, ToolCallArguments, ToolCallStart
+from stoker.text.harmony.header import find_prompt_end
+from stoker.text.harmony.parser import HarmonyOutputParser, HarmonySegmenter
 from stoker.text.output_parser import OutputParser
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.tool_parsers.tool import Tool
@@ -58,21 +62,20 @@ class ChatTurn:
         self.prompt_text = mm_prompt.text if mm_prompt else prompt.text
 
         answer_constraint = constraint or fields.get_constraint()
-        resolved = resolve_turn_constraint(
-            prompt, tokenizer, answer_constraint, fields, context.config
-        )
+        make_segmenter = None
+        if prompt.is_harmony:
+            resolved = resolve_harmony_constraint(prompt, tokenizer, answer_constraint, fields)
+            make_segmenter = partial(HarmonySegmenter, find_prompt_end(prompt.text))
+        else:
+            resolved = resolve_turn_constraint(
+                prompt, tokenizer, answer_constraint, fields, context.config
+            )
         reasoning = resolved.reasoning
         tool_config = prompt.tool_config
         tools = tool_config.tools
-        tool_tags = prompt.tool_parser.tags if tools else ()
+        tool_tags = prompt.tool_parser.tags if tools or prompt.is_harmony else ()
         reasoning_markers = (reasoning.start_marker, reasoning.end_marker) if reasoning else ()
-        make_parser = partial(
-            OutputParser,
-            reasoning,
-            prompt.tool_parser.make_factory(tools) if tools else None,
-            parallel=tool_config.allows_parallel,
-            answer_markers=prompt.answer_markers,
-        )
+        make_parser = _make_parser_factory(prompt, reasoning)
         find_schema_checks = None
         if resolved.answer_schema is not None or any(tool.strict for tool in tools.values()):
             find_schema_checks = partial(_find_schema_checks, make_parser, tool_config, resolved)
@@ -87,6 +90,7 @@ class ChatTurn:
             reasoning=reasoning,
             constrain_after_reasoning=resolved.starts_after_reasoning,
             constraint_allows_free_text=resolved.allows_free_text,
+            make_segmenter=make_segmenter,
             parser_token_ids=_find_parser_token_ids(
                 tokenizer, tool_tags + reasoning_markers, prompt.answer_markers
             ),
@@ -99,9 +103,8 @@ class ChatTurn:
 
         is_content_constrained = answer_constraint is not None and resolved.starts_after_reasoning
         is_content_marked = bool(prompt.answer_markers and prompt.answer_markers.starts)
-        split = reasoning is not None and (
-            split_reasoning or is_content_constrained or is_content_marked
-        )
+        wants_split = split_reasoning or is_content_constrained or is_content_marked
+        split = prompt.is_harmony or (reasoning is not None and wants_split)
         # Whether the output's first token is reasoning that is reported apart from the content.
         self.starts_in_reasoning = split and reasoning is not None and reasoning.starts_in_reasoning
         self.parsers = [ChoiceParser(make_parser(split=split), split) for _ in range(fields.n)]
@@ -128,6 +131,10 @@ class ChoiceParser:
         """Whether the next token will count as reasoning."""
         return self._split_reasoning and self._parser.in_reasoning
 
+    @property
+    def in_header(self) -> bool:
+        return self._parser.in_header
+
     def parse(self, delta: ChoiceDelta) -> list[Event]:
         was_in_reasoning = self.in_reasoning
         finish = Finish(delta.finish_reason, delta.stop_reason) if delta.finish_reason else None
@@ -135,6 +142,24 @@ class ChoiceParser:
         if was_in_reasoning or self.in_reasoning:
             self.reasoning_tokens += 1
         return events
+
+
+def _make_parser_factory(
+    prompt: RenderedPrompt, reasoning: ReasoningConfig | None
+) -> Callable[..., OutputParser]:
+    """A function that makes one choice's parser, given `split`."""
+    tools = prompt.tool_config.tools
+    make_tool_parser = prompt.tool_parser.make_factory(tools)
+    parallel = prompt.tool_config.allows_parallel
+    if prompt.is_harmony:
+        return partial(HarmonyOutputParser, None, make_tool_parser, parallel=parallel)
+    return partial(
+        OutputParser,
+        reasoning,
+        make_tool_parser if tools else None,
+        parallel=parallel,
+        answer_markers=prompt.answer_markers,
+    )
 
 
 def _find_parser_token_ids(
