@@ -43,8 +43,8 @@ class Script:
         return {"logit_bias": bias, "temperature": 0}
 
     def reason(self, *tokens):
-        """Reason for three tokens, and then prefer these."""
-        return self.prefer("<|channel|>", "a", *tokens) | {"thinking_token_budget": 3}
+        """Reason for three tokens, and then prefer these. "an" also begins "analysis"."""
+        return self.prefer("<|channel|>", "an", *tokens) | {"thinking_token_budget": 3}
 
 
 @pytest.fixture(scope="module")
@@ -134,12 +134,12 @@ def test_a_stop_string_cuts_only_the_answer(ask, script):
 @pytest.mark.parametrize("tool_choice", ["required", TOOLS[0]], ids=["required", "named"])
 def test_a_forced_call_follows_the_reasoning(ask, script, tool_choice):
     choice = ask(script.reason(), tools=TOOLS, tool_choice=tool_choice)
-    assert get_texts(choice) == ("aaa", None)
+    assert get_texts(choice) == ("ananan", None)
     assert get_arguments(choice) in CITIES
 
 
 def test_a_strict_call_is_constrained_and_none_forbids_it(server, script):
-    body = {"messages": MESSAGES, "tools": STRICT_TOOLS} | script.prefer("<|call|>", "Ġto", "Ġ")
+    body = {"messages": MESSAGES, "tools": STRICT_TOOLS} | script.prefer("<|call|>", "Ġt")
     (choice,) = server.ask("/v1/chat/completions", body)["choices"]
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) in CITIES
 
@@ -161,7 +161,7 @@ def test_a_strict_call_is_constrained_and_none_forbids_it(server, script):
 )
 def test_structured_output_constrains_only_the_final_channel(ask, script, constraint, pattern):
     reasoning, content = get_texts(ask(script.reason() | {"structured_outputs": constraint}))
-    assert reasoning == "aaa"
+    assert reasoning == "ananan"
     assert re.fullmatch(pattern, content)
 
 
@@ -173,10 +173,10 @@ def test_a_schema_leaves_the_choice_between_the_answer_and_a_call(ask, script):
 
 def test_reasoning_stays_within_its_budget_or_is_turned_off(ask, script):
     reasoning, content = get_texts(ask(script.reason("f"), max_tokens=40))
-    assert (reasoning, set(content)) == ("aaa", {"a"})
-    fields = script.prefer("<|channel|>", "a", "f")
+    assert (reasoning, set(content)) == ("ananan", set("an"))
+    fields = script.prefer("<|channel|>", "an", "f")
     reasoning, content = get_texts(ask(fields, max_tokens=20, reasoning_effort="none"))
-    assert (reasoning, set(content)) == (None, {"a"})
+    assert (reasoning, set(content)) == (None, set("an"))
 
 
 def test_an_answer_is_continued(ask, script):
@@ -227,6 +227,6 @@ def test_messages_has_a_block_for_each_message(server, script, is_streamed):
         {"role": "assistant", "content": [block.to_dict() for block in message.content]},
         {"role": "user", "content": [result]},
     ]
-    fields |= {"max_tokens": 20, "extra_body": script.prefer("<|channel|>", "a", "f")}
+    fields |= {"max_tokens": 20, "extra_body": script.prefer("<|channel|>", "an", "f")}
     reply = messages.create(**fields, thinking={"type": "disabled"})
     assert [block.type for block in reply.content] == ["text"]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from array import array
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple, NoReturn
 
@@ -11,6 +12,7 @@ import msgspec
 
 from stoker import checks
 from stoker.config import Config
+from stoker.engine.fim import FimPromptBuilder, with_fim_stops
 from stoker.engine.generation_config import GenerationDefaults
 from stoker.engine.request import (
     Constraint,
@@ -28,6 +30,7 @@ from stoker.errors import RequestError
 from stoker.ipc.engine_messages import MultiModalItem, ResolvedSampling
 from stoker.ipc.model_info import ModelInfo
 from stoker.multimodal.inputs import MultiModalPrompt
+from stoker.text.fim import find_fim_tokens
 from stoker.text.tokenizer import Tokenizer
 
 MAX_REQUEST_TOKENS = 4_000_000  # Prompt tokens times n.
@@ -83,6 +86,7 @@ class InputProcessor:
         self.defaults = defaults
         self._limits = config.limits
         self._tokenizer = tokenizer
+        self._fim_tokens = find_fim_tokens(tokenizer) if tokenizer else None
         self._seeds = seeds
         self._sampling = SamplingResolver(config, model_info, tokenizer, defaults)
         self.structured_output = StructuredOutputResolver(
@@ -96,6 +100,8 @@ class InputProcessor:
 
     def process(self, request: GenerationRequest) -> ProcessedRequest:
         """Check and tokenize a request, and fill in its defaults, seeds and cache salt."""
+        if request.suffix is not None:
+            request = with_fim_stops(request, self._fim_tokens, self.model_info.output_vocab_size)
         fields = request.sampling_fields
         self._check_limits(request)
         constraint = request.constraint or fields.get_constraint()
@@ -184,7 +190,7 @@ class InputProcessor:
         """Tokenize each prompt, within the limits on the request's total tokens and logprobs."""
         prompts: list[_TokenizedPrompt] = []
         num_tokens = 0
-        for prompt in request.prompts:
+        for prompt in self._join_with_suffix(request) if request.suffix else request.prompts:
             prompts.append(self._tokenize_prompt(prompt, request))
             num_tokens += request.sampling_fields.n * len(prompts[-1].token_ids)
             if num_tokens > max(MAX_REQUEST_TOKENS, self.model_info.max_model_len):
@@ -197,15 +203,25 @@ class InputProcessor:
                 _raise_over_limit("prompt_logprobs", num_logprobs, "prompt logprobs", MAX_LOGPROBS)
         return prompts
 
+    def _join_with_suffix(self, request: GenerationRequest) -> Iterator[Prompt]:
+        tokenizer = self.require_tokenizer("suffix")
+        _, truncate_to = self._resolve_prompt_limits(request.sampling_fields)
+        builder = FimPromptBuilder(request, tokenizer, self._fim_tokens, self._encode, truncate_to)
+        return map(builder.build, request.prompts)
+
+    def _resolve_prompt_limits(self, fields: SamplingFields) -> tuple[int, int | None]:
+        """The most tokens that a prompt may have, and how many it is truncated to, if it is."""
+        max_model_len = self.model_info.max_model_len
+        max_prompt_len = max_model_len if fields.max_tokens == 0 else max_model_len - 1
+        truncate_to = fields.truncate_prompt_tokens
+        return max_prompt_len, max_prompt_len if truncate_to == -1 else truncate_to
+
     def _tokenize_prompt(self, prompt: Prompt, request: GenerationRequest) -> _TokenizedPrompt:
         """Tokenize one prompt, truncate it if that was asked, and check that it fits."""
         fields = request.sampling_fields
         field = request.prompt_field
         max_model_len = self.model_info.max_model_len
-        max_prompt_len = max_model_len if fields.max_tokens == 0 else max_model_len - 1
-        truncate_to = fields.truncate_prompt_tokens
-        if truncate_to == -1:
-            truncate_to = max_prompt_len
+        max_prompt_len, truncate_to = self._resolve_prompt_limits(fields)
 
         mm_items: list[MultiModalItem] = []
         text = prompt.text if isinstance(prompt, MultiModalPrompt) else prompt

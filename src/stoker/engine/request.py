@@ -129,6 +129,7 @@ class GenerationRequest(Struct, kw_only=True):
     logprobs: int | None = None
     constraint: Constraint | None = None  # None: the one in `sampling_fields`, if any.
     allow_zero_max_tokens: bool = False  # For a request that only wants its prompt computed.
+    suffix: str | None = None  # The text after the output, for fill-in-the-middle.
 
     # Only a chat turn sets these.
     reasoning: ReasoningConfig | None = None  # How the output begins. None: not with reasoning.

@@ -158,6 +158,11 @@ class Tokenizer:
                     found[text] = token
         return found
 
+    def token_to_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it, if it has one."""
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
     def id_to_token(self, token: int) -> str:
         """A token as the vocabulary spells it."""
         return self._backend.id_to_token(token) or ""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from starlette.datastructures import Headers
 
@@ -17,7 +17,7 @@ from stoker.engine.client_input import convert
 from stoker.engine.input_processor import InputProcessor
 from stoker.engine.request import ChoiceDelta, GenerationRequest, ProcessedRequest, Prompt
 from stoker.engine.truncation import Affixes, tokenizer_affixes
-from stoker.errors import MalformedRequest
+from stoker.errors import MalformedRequest, RequestError
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -25,7 +25,10 @@ DEFAULT_MAX_TOKENS = 16
 class CompletionRequest(GenerateFields, kw_only=True):
     """A request to continue a prompt. `prompt` is text, token ids, or a list of either."""
 
+    supported_fields: ClassVar[tuple[str, ...]] = ("suffix",)
+
     prompt: Any = None
+    suffix: str | None = None
     logprobs: bool | int | None = None
     add_special_tokens: bool = True
 
@@ -37,6 +40,8 @@ def create_completion(
     body = convert(fields, CompletionRequest)
     context.check_model(body.model)
     body.validate(headers)
+    if body.echo and body.suffix:
+        raise RequestError("echo does not work with suffix.", "Send one of them.", param="suffix")
     logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
     sampling_fields = body.to_sampling_fields()
     if body.max_tokens is None:
@@ -53,6 +58,7 @@ def create_completion(
         logprobs=logprobs,
         constraint=body.get_constraint(),
         allow_zero_max_tokens=body.echo,
+        suffix=body.suffix,
     )
     return CompletionResponse(context, body, input_processor.process(request), headers, prompts)
 

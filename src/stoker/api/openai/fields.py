@@ -1,6 +1,6 @@
 """The request fields that the OpenAI protocols share, with vLLM's additions."""
 
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, ClassVar, NoReturn
 
 from msgspec import Meta
 from starlette.datastructures import Headers
@@ -17,7 +17,7 @@ _UNSUPPORTED_FIELDS = {
     "logits_processors": "Stoker loads no plugins.",
     "kv_transfer_params": "KV transfer is not implemented.",
     "prompt_embeds": "Send text or token ids.",
-    "suffix": "Fill-in-the-middle is not implemented.",
+    "suffix": "Send fill-in-the-middle requests to /v1/completions.",
     "lora_request": "LoRA adapters are not implemented.",
 }
 
@@ -35,6 +35,8 @@ class StreamOptions(ClientInput):
 
 class GenerateFields(SamplingFields, kw_only=True):
     """The fields that every generating route takes."""
+
+    supported_fields: ClassVar[tuple[str, ...]] = ()  # Those that only the other routes refuse.
 
     model: str = ""
     stream: bool = False
@@ -66,7 +68,7 @@ class GenerateFields(SamplingFields, kw_only=True):
         if priority := headers.get("x-vllm-priority"):
             self.priority = convert(priority, int, "X-Vllm-Priority")
         for field, remedy in _UNSUPPORTED_FIELDS.items():
-            if getattr(self, field):
+            if getattr(self, field) and field not in self.supported_fields:
                 raise_unsupported(field, remedy)
         if self.guided_whitespace_pattern is not None:
             self.structured_outputs = self.structured_outputs or StructuredOutputs()

@@ -15,7 +15,7 @@ _KEYWORD_TYPES = {
 
 
 def adapt_tool(definition: object) -> object:
-    """A copy on which the template does not fail. If it never would have, the text is the same."""
+    """A copy on which the template does not fail. A valid one that it renders keeps its text."""
     if not isinstance(definition, dict) or not isinstance(definition.get("function"), dict):
         return definition  # Only chat_template_kwargs can hold this.
     function = dict(definition["function"])
