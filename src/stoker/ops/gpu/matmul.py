@@ -135,7 +135,9 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
             return _LARGE_M_AMPERE
         if tuned_bits:
             return _LARGE_M_QUANTIZED
-        return _LARGE_M_MOE if is_moe and is_hopper else _LARGE_M
+        # Without Triton's vector loads and stores, the widest tile would spill registers.
+        is_aligned = matrices.format.in_features % 16 == matrices.format.out_features % 16 == 0
+        return _LARGE_M_MOE if is_moe and is_hopper and is_aligned else _LARGE_M
 
     def _to_packing_device(self, host: Tensor) -> Tensor:
         return self.device.upload(host)
