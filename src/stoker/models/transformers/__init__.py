@@ -5,4 +5,4 @@ Stoker's operations (`compiler`). No transformers code runs in a step.
 """
 
 # Increment this when a change to the tracer or the compiler changes any bit of the KV cache.
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stoker.models.transformers import graph as nodes
 from stoker.models.transformers.graph import Columns, Graph, Node, RowOp, Unsupported, is_run
-from stoker.models.transformers.kernels import Kernel, matmuls, mixers
+from stoker.models.transformers.kernels import Kernel, collectives, matmuls, mixers
 from stoker.models.transformers.kernels.rows import Constant, ProgramKernel
 from stoker.models.transformers.programs import ProgramAssembler, register_operands
 from stoker.ops.interface import ForwardBatch, KVSpec
@@ -234,6 +234,10 @@ class StageCompiler:
                 kernel = mixers.LinearAttentionKernel(scope, node)
                 operands = [_Operand(columns, torch.float32) for columns in node.operands]
                 result_dtype = torch.float32
+            case nodes.AllReduce():
+                kernel = collectives.AllReduceKernel(scope)
+                result_dtype = torch.float32 if node.is_float32 else activation
+                operands = [_Operand(node.operands[0], result_dtype, True)]
             case _:
                 raise Unsupported("needs values from another stage of the forward pass")
         inputs = self._prepare(operands, merged)

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.activations import SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
 
-from stoker.models.transformers.graph import FusedExperts, GroupedLinear
+from stoker.models.transformers.graph import ExpertsBias, ExpertsOutput, FusedExperts, GroupedLinear
 from stoker.models.transformers.symbolic import (
     NUM_TOKENS,
     SymbolicWeight,
@@ -44,6 +44,11 @@ def trace_experts(
 
     expert_ids = top_k_index.reshape(-1)
 
+    def mark(kind: type[ExpertsBias | ExpertsOutput], values: Tensor) -> Tensor:
+        columns = token_columns(lift(graph, values.reshape(NUM_TOKENS, -1)))
+        node = kind(width=len(columns), operands=(columns,))
+        return add_node(graph, node, node.width).view(values.shape)
+
     def project(inputs: Tensor, name: str, out_features: dict[str, int]) -> Tensor:
         """One projection, with a row for each pair of a token and an expert."""
         node = GroupedLinear(
@@ -55,7 +60,10 @@ def trace_experts(
             in_features=inputs.shape[1],
         )
         result = add_node(graph, node, node.width).view(NUM_TOKENS * top_k, -1)
-        return result + getattr(module, f"{name}_bias")[expert_ids] if module.has_bias else result
+        if not module.has_bias:
+            return result
+        bias = getattr(module, f"{name}_bias")[expert_ids]
+        return result + (mark(ExpertsBias, bias) if name == "down_proj" else bias)
 
     if module.has_gate:
         parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
@@ -63,10 +71,12 @@ def trace_experts(
     else:
         activated = module.act_fn(project(hidden_states, "up_proj", {"up_proj": intermediate_size}))
     outputs = project(activated, "down_proj", {"down_proj": hidden_size})
-    if getattr(module, "has_post_expert_norm", False):
-        outputs = module._apply_post_expert_norm(outputs, expert_ids)
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    if has_norm:
+        outputs = module._apply_post_expert_norm(mark(ExpertsOutput, outputs), expert_ids)
     weighted = outputs.view(NUM_TOKENS, top_k, -1) * top_k_weights[..., None]
-    return reduce(torch.add, weighted.unbind(1))  # Faster than a sum over many short groups.
+    total = reduce(torch.add, weighted.unbind(1))  # Faster than a sum over many short groups.
+    return total if has_norm else mark(ExpertsOutput, total)
 
 
 def _is_plain_swiglu(module: Any) -> bool:

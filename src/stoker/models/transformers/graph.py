@@ -77,6 +77,27 @@ class Boundary(RowOp):
 
 
 @dataclass(eq=False, kw_only=True)
+class ExpertsOutput(RowOp):
+    """A copy of a value that is linear in the experts' results, where ranks sum their parts."""
+
+    opcode: Opcode = Opcode.COPY
+
+
+@dataclass(eq=False, kw_only=True)
+class ExpertsBias(RowOp):
+    """A copy of a term of an `ExpertsOutput` that every rank could compute, and one must."""
+
+    opcode: Opcode = Opcode.COPY
+
+
+@dataclass(eq=False, kw_only=True)
+class AllReduce(Node):
+    """The sum of its operand over the tensor-parallel ranks."""
+
+    is_float32: bool = False  # If not, it has the activations' dtype.
+
+
+@dataclass(eq=False, kw_only=True)
 class MatrixNode(Node):
     """A node that uses one weight matrix."""
 

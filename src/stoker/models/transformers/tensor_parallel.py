@@ -3,14 +3,17 @@
 A matmul that writes to the residual stream is made row-parallel: each rank multiplies a slice of
 its input, and the ranks sum. Going backwards from there, a rank keeps only the columns that its
 slice needs, which gives it some heads of attention and some rows of the matrices before them.
-What needs all columns, such as a norm over all heads, is thereby computed whole on every rank.
+A norm over several ranks' heads would need all of those, so the ranks share its sum instead.
+Anything else that needs all columns is computed whole on every rank.
 """
 
+from copy import copy
 from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 
+from stoker.config import RankInfo
 from stoker.errors import UsageError
 from stoker.intmath import ceil_div
 from stoker.models.transformers import graph as nodes
@@ -28,21 +31,14 @@ def shard_trace(trace: Trace, parallel: ParallelState) -> Trace:
     """Return this rank's part of a trace."""
     graph = trace.graph
     live = graph.ancestors(graph.nodes_of(trace.logits))
-    sharder = _Sharder(trace, live, parallel)
-    needed = {node: np.zeros(node.width, bool) for node in live}
-
-    def require(columns: Columns) -> None:
-        for source, own in graph.split(columns):
-            needed[source][columns[own] - source.start] = True
-
-    require(trace.logits)
-    local: dict[Node, Node] = {}
-    for node in reversed(live):
-        # No node may be empty. One that this rank has no use for stays whole, and is not run.
-        mask = needed[node] if needed[node].any() else np.ones(node.width, bool)
-        local[node], needed[node] = sharder.shard(node, mask)
-        for columns in local[node].operands:
-            require(columns)
+    # The ranks must have the same collectives, so each shares the sums that the first does.
+    first_rank = copy(parallel)
+    first_rank.rank_info = RankInfo(parallel.rank_info.parallel_config)
+    sharder = _Sharder(trace, live, first_rank)
+    local, needed = sharder.shard_all(None)
+    shared_sums = sharder.shared_sums
+    if parallel.rank_info.tp_rank > 0:
+        local, needed = _Sharder(trace, live, parallel).shard_all(shared_sums)
 
     sharded = Graph()
     numbers: dict[Node, Columns] = {}  # The new number of each of a node's columns.
@@ -57,6 +53,8 @@ def shard_trace(trace: Trace, parallel: ParallelState) -> Trace:
         new = local[node]
         new.operands = tuple(map(renumber, new.operands))
         new.width = int(needed[node].sum())
+        if node in shared_sums:
+            new = _share_sum(sharded, new, parallel.rank_info)
         numbers[node] = sharded.add(new).start + needed[node].cumsum(dtype=np.int32) - 1
     logits = renumber(trace.logits)
     _require_all_kernels(sharded, logits)
@@ -69,6 +67,17 @@ def shard_trace(trace: Trace, parallel: ParallelState) -> Trace:
         embeddings=embeddings,
         layer_inputs=layer_inputs,
     )
+
+
+def _share_sum(sharded: Graph, node: Node, rank_info: RankInfo) -> nodes.AllReduce:
+    """Add this rank's part of a reduction, and return the node that sums each group's parts."""
+    (terms,) = node.operands
+    part = RowOp(width=1, operands=(terms,), opcode=Opcode.REDUCE_SUM, group_size=len(terms))
+    part.module = node.module
+    parts = sharded.literal(np.zeros(node.width))
+    group = rank_info.tp_rank * node.width // rank_info.parallel_config.tensor_parallel_size
+    parts[group] = sharded.add(part).start
+    return nodes.AllReduce(width=node.width, operands=(parts,), module=node.module, is_float32=True)
 
 
 def _require_all_kernels(sharded: Graph, logits: Columns) -> None:
@@ -88,6 +97,9 @@ class _Sharder:
 
     def __init__(self, trace: Trace, live: list[Node], parallel: ParallelState) -> None:
         self._parallel = parallel
+        self._live = live
+        self._logits = trace.logits
+        self.shared_sums: set[Node] = set()  # The reductions of which each rank adds up a part.
         self._tp_size = parallel.rank_info.parallel_config.tensor_parallel_size
         self._hidden_size = trace.embeddings.width
         self._head = [node for node in live if isinstance(node, nodes.Linear)][-1]
@@ -115,13 +127,61 @@ class _Sharder:
             self._check_heads(node)
         parallel.validate()
 
-    def shard(self, node: Node, mask: Mask) -> tuple[Node, Mask]:
+    def shard_all(self, shared_sums: set[Node] | None) -> tuple[dict[Node, Node], dict[Node, Mask]]:
+        """This rank's copy of each node, and its columns. With None, it chooses `shared_sums`."""
+        needed = {node: np.zeros(node.width, bool) for node in self._live}
+
+        def require(columns: Columns) -> None:
+            for source, own in self._graph.split(columns):
+                needed[source][columns[own] - source.start] = True
+
+        require(self._logits)
+        local: dict[Node, Node] = {}
+        for node in reversed(self._live):
+            if self._spans_ranks(node, needed) if shared_sums is None else node in shared_sums:
+                self.shared_sums.add(node)
+            # No node may be empty. One that this rank has no use for stays whole, and is not run.
+            mask = needed[node] if needed[node].any() else np.ones(node.width, bool)
+            local[node], needed[node] = self._shard(node, mask)
+            for columns in local[node].operands:
+                require(columns)
+        return local, needed
+
+    def _spans_ranks(self, node: Node, needed: dict[Node, Mask]) -> bool:
+        """Whether a node sums values, or their squares, of which the first rank needs a slice."""
+        if not (isinstance(node, RowOp) and node.opcode is Opcode.REDUCE_SUM):
+            return False
+        (terms,) = node.operands
+        if node.width >= self._tp_size or self._tp_size % node.width or len(terms) % self._tp_size:
+            return False
+        columns = terms[: node.group_size]
+        source = self._graph.node_of(int(columns[0]))
+        if _is_square(source) and self._graph.nodes_of(columns) == [source]:
+            columns = source.operands[0][columns - source.start]
+        is_needed = np.empty(len(columns), bool)
+        for source, own in self._graph.split(columns):
+            is_needed[own] = needed[source][columns[own] - source.start]
+        return bool(is_needed[: len(terms) // self._tp_size].all() and not is_needed.all())
+
+    def _shard(self, node: Node, mask: Mask) -> tuple[Node, Mask]:
         """A copy of the node, and the columns that it computes, which include those of `mask`."""
         whole = np.ones(node.width, bool)
+        tp_rank = self._parallel.rank_info.tp_rank
         operands: tuple[Columns, ...]
         match node:
             case nodes.Boundary():
                 return replace(node), whole
+            case nodes.ExpertsOutput():
+                total = nodes.AllReduce(
+                    width=node.width, operands=node.operands, module=node.module
+                )
+                return total, whole
+            case nodes.ExpertsBias() if tp_rank > 0:
+                zeros = replace(node, opcode=Opcode.SUB, operands=node.operands * 2)
+                return _shard_row_op(zeros, mask)
+            case RowOp() if node in self.shared_sums:
+                terms = node.operands[0].reshape(self._tp_size, -1)[tp_rank]
+                return replace(node, operands=(terms,)), whole
             case RowOp():
                 return _shard_row_op(node, mask)
             case nodes.Embedding():
@@ -189,6 +249,11 @@ class _Sharder:
             return None
         first = rows_per_rank * self._parallel.rank_info.tp_rank
         return row_shard(range(first, min(num_rows, first + rows_per_rank)))
+
+
+def _is_square(node: Node) -> bool:
+    is_product = isinstance(node, RowOp) and node.opcode is Opcode.MUL
+    return is_product and np.array_equal(*node.operands)
 
 
 def _shard_row_op(node: RowOp, mask: Mask) -> tuple[Node, Mask]:

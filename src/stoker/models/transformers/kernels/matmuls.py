@@ -115,14 +115,12 @@ class FusedExpertsKernel:
 
 
 class GroupedLinearKernel:
-    """One projection of experts. Ranks hold some experts each, and sum after the last one."""
+    """One projection of experts. Ranks hold some experts each, and give zeros for the others."""
 
     def __init__(self, scope: ParamScope, node: nodes.GroupedLinear) -> None:
         self.ops = scope.ops
-        self.parallel_state = scope.parallel_state
         self.active_fraction = len(node.operands[1]) / node.num_experts
-        self.is_last = "down_proj" in node.out_features
-        self.local_ids = self.parallel_state.partition(node.num_experts, "experts")
+        self.local_ids = scope.parallel_state.partition(node.num_experts, "experts")
         self.experts = _declare_experts(
             scope, node, node.out_features, node.in_features, None, self.local_ids
         )
@@ -130,8 +128,7 @@ class GroupedLinearKernel:
 
     def __call__(self, inputs: list[Tensor], batch: ForwardBatch) -> Sequence[Tensor]:
         x, topk_ids = inputs
-        out = self.ops.grouped_linear(x, topk_ids, self.experts.stack, self.local_ids.start)
-        return (self.parallel_state.all_reduce(out, self) if self.is_last else out,)
+        return (self.ops.grouped_linear(x, topk_ids, self.experts.stack, self.local_ids.start),)
 
 
 def declare_embedding(scope: ParamScope, name: str, node: nodes.MatrixNode) -> Weight:
