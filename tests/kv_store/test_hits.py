@@ -52,6 +52,7 @@ def cold(tiny):
         *((f, 144) for f in ("llama", "mistral", "gemma3_text", "glm_moe_dsa")),
         ("qwen3_next", RECURRENT_HIT),
         ("granitemoehybrid", RECURRENT_HIT),  # On the Transformers backend.
+        ("lfm2", RECURRENT_HIT),
     ],
 )
 def test_every_kind_of_cache_comes_back_with_the_same_bits(tiny, tmp_path, family, hit, caching):

@@ -22,6 +22,7 @@ LAYOUTS = [
     pytest.param("gemma3_text", "-tp 2 -pp 2", 96, marks=pytest.mark.full),
     pytest.param("qwen3_next", "-tp 2", 80, marks=pytest.mark.full),
     pytest.param("qwen3_next", "-pp 3", 80, marks=pytest.mark.full),
+    pytest.param("granitemoehybrid", "-tp 2", 80, marks=pytest.mark.full),
     pytest.param("glm_moe_dsa", "-tp 2 -dp 2 -ep", 96, marks=pytest.mark.full),
     pytest.param("llama", "-dp 2 -asc 2", 96, marks=pytest.mark.full),
 ]

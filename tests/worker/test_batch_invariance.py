@@ -29,6 +29,8 @@ MODELS = {
     "qwen3_next": ("qwen3_next", {}),
     "deepseek_v3": ("deepseek_v3", {}),
     "glm_moe_dsa": ("glm_moe_dsa", {}),
+    "nemotron_h": ("nemotron_h", {}),  # Mamba-2.
+    "lfm2": ("lfm2", {}),  # A short convolution.
     "qwen3 w8a8": ("qwen3", {"quantization": "w8a8"}),
     "gemma3_text w4a8": ("gemma3_text", W4A8),
     "qwen3_next w4a8": ("qwen3_next", W4A8),
@@ -49,6 +51,8 @@ QUICK_PAIRS = {
     ("qwen3_next", "eager"),
     ("deepseek_v3", "chunks of 7"),
     ("glm_moe_dsa", "chunks of 64"),
+    ("nemotron_h", "chunks of 64"),
+    ("lfm2", "chunks of 1"),
     ("qwen3 w8a8", "chunks of 7"),
     ("gemma3_text w4a8", "eager"),
     ("qwen3_next w4a8", "chunks of 64"),
@@ -110,7 +114,7 @@ def test_on_a_cache_hit(load, alone):
     assert list(map(client_view, outputs)) == alone
 
 
-@every_model(quick=["gemma3_text w4a8", "qwen3_next", "deepseek_v3"])
+@every_model(quick=["gemma3_text w4a8", "qwen3_next", "deepseek_v3", "lfm2"])
 def test_after_preemption(load, alone):
     for probe, expected in zip(PROBES, alone, strict=True):
         core = load(seqs=1, policy="priority")
@@ -132,7 +136,7 @@ def test_in_the_smallest_cache(load, alone):
     assert list(map(client_view, outputs[1:])) == alone
 
 
-@every_model(quick=["llama", "gemma3_text", "qwen3_next"])
+@every_model(quick=["llama", "gemma3_text", "qwen3_next", "nemotron_h", "lfm2"])
 def test_the_next_turn_of_a_conversation_is_cached(load):
     core = load()
     (reply,) = run_requests(core, make_request(0, PROMPT, max_tokens=60))

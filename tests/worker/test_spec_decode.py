@@ -76,7 +76,7 @@ def test_no_bit_changes(tiny, draft, settings):
     assert [client_view(*run_requests(core, request)) for request in REQUESTS] == expected
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next", "glm_moe_dsa", "nemotron_h"])
 def test_a_draft_model_beside_each_kind_of_cache(tiny, family):
     expected = list(map(client_view, run_requests(load_engine_core(tiny(family)), *REQUESTS)))
     speculation = SpeculativeConfig(num_speculative_tokens=4, model=str(tiny("mistral")))
@@ -85,7 +85,7 @@ def test_a_draft_model_beside_each_kind_of_cache(tiny, family):
     assert core.scheduler.make_stats().spec_decode_counts
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next", "lfm2"])
 def test_accepted_draft_tokens_enter_the_prefix_cache(tiny, family):
     core = load_engine_core(tiny(family), speculation=NGRAM)
     (outputs,) = run_requests(core, REQUESTS[0])
