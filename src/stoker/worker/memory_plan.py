@@ -48,10 +48,13 @@ _FULL_ATTENTION = _Kind()
 _RECURRENT = _Kind(is_recurrent=True)
 
 
-def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: int) -> MemoryPlan:
+def plan_memory(
+    config: Config, model: Model, specs: list[ModelSpec], memory: int, extra_host_bytes: int = 0
+) -> MemoryPlan:
     """Divide `memory` bytes among the weights, the activations and the KV cache.
 
-    `specs` are the served model's and any draft model's.
+    `specs` are the served model's and any draft model's. `extra_host_bytes` is what the server's
+    processes take beyond the usual, which counts only on a CPU.
     """
     spec = specs[0]
     cache = config.cache
@@ -73,7 +76,7 @@ def plan_memory(config: Config, model: Model, specs: list[ModelSpec], memory: in
     usable = int(memory * utilization) if utilization and not fixed_cache_bytes else memory
 
     weights = sum(each.weight_bytes for each in specs)
-    runtime = device.runtime_bytes
+    runtime = device.runtime_bytes + (0 if is_accelerator else extra_host_bytes)
     room = usable - weights - runtime
     request_bytes = planner.min_bytes(max_len)
     num_tokens = _wanted_batched_tokens(config, model, max_len)

@@ -44,6 +44,8 @@ from stoker.worker.spec_decode import DraftModelProposer, NgramProposer, Propose
 log = logging.getLogger(__name__)
 
 FREE_MEMORY_POLL_SECONDS = 0.5
+TRANSFORMERS_BYTES = 300 << 20  # Its imports and the trace, which a worker shares with its holder.
+IMAGE_HELPER_BYTES = 400 << 20
 
 
 class DeclaredModel(NamedTuple):
@@ -301,7 +303,8 @@ def _declare_and_plan(
         memory = ops.device.info.total_bytes
     else:
         memory = config.device.memory_bytes or system.memory_limit() // placement.local_world_size
-    plan = plan_memory(config, model, [each.spec for each in declared], memory)
+    specs = [each.spec for each in declared]
+    plan = plan_memory(config, model, specs, memory, _transformers_bytes(config, declared))
     if placement.rank == 0 and plan.max_num_batched_tokens < (
         config.scheduler.max_num_batched_tokens or 0
     ):
@@ -317,6 +320,15 @@ def _declare_and_plan(
             "The context ends at %s tokens: %s past that.", f"{limit.num_tokens:,}", limit.reason
         )
     return WorkerSetup(config, declared, plan, placement, shares_cores)
+
+
+def _transformers_bytes(config: Config, declared: list[DeclaredModel]) -> int:
+    """The host memory that the Transformers backend adds: its imports, and any image helpers."""
+    pairs = zip(declared, config.models, strict=True)
+    if all(models.is_native(each.hf_config, model.model_impl) for each, model in pairs):
+        return 0
+    num_helpers = config.parallel.api_server_count if declared[0].images else 0
+    return TRANSFORMERS_BYTES + num_helpers * IMAGE_HELPER_BYTES
 
 
 def declare_model(
