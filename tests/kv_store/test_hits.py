@@ -53,6 +53,7 @@ def cold(tiny):
         ("qwen3_next", RECURRENT_HIT),
         ("granitemoehybrid", RECURRENT_HIT),  # On the Transformers backend.
         ("lfm2", RECURRENT_HIT),
+        ("llama4_text", 144),
     ],
 )
 def test_every_kind_of_cache_comes_back_with_the_same_bits(tiny, tmp_path, family, hit, caching):

@@ -23,8 +23,9 @@ MAX_TOKENS = 200
 # One family for each kind of cache: paged and sliding-window KV, recurrent state, and MLA with an
 # indexer. `make test` checks the other families in process, in test_families.py.
 QUICK_FAMILIES = ("gemma3_text", "qwen3_next", "glm_moe_dsa", "granitemoehybrid")
-# On the Transformers backend: Mamba-2, a short convolution, and sinks in a sliding window.
-TRACED_FAMILIES = ("granitemoehybrid", "lfm2", "gpt_oss")
+# On the Transformers backend: Mamba-2, a short convolution, sinks in a sliding window, chunked
+# attention, and longrope.
+TRACED_FAMILIES = ("granitemoehybrid", "lfm2", "gpt_oss", "llama4_text", "phi3")
 # These differ from another family only in names.
 ALIAS_FAMILIES = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
 SERVED_FAMILIES = [

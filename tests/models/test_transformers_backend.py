@@ -95,26 +95,11 @@ def test_the_two_paths_have_different_versions_for_the_fingerprint():
     assert versions[0].versions != versions[1].versions
 
 
-LONGROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "original_max_position_embeddings": 64,
-    "short_factor": [1.0] * 48,
-    "long_factor": [4.0] * 48,
-}
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "length", "reason"),
     [
         ("gpt2", {}, 1024, "no position embeddings"),
         ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, 1024, "dynamic"),
-        (
-            "phi3",
-            {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64},
-            64,
-            "longrope",
-        ),
     ],
 )
 def test_the_context_ends_where_the_trace_stops_being_the_model(family, changes, length, reason):

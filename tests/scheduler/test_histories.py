@@ -27,7 +27,8 @@ STRUCTURED_OUTPUT = StructuredOutputSpec(Vocabulary("", ()), None)
 class KVCacheModel:
     """Maps each place in the KV cache to the salt, tokens and images that its entry depends on."""
 
-    def __init__(self, groups):
+    def __init__(self, groups, long_threshold):
+        self.long_threshold = long_threshold
         self.groups = groups
         self.entries = {}
 
@@ -36,9 +37,14 @@ class KVCacheModel:
         start = batch.starts[row]
         token_ids = [*sequence.token_ids[: batch.stops[row]], *drafts]
 
+        is_long = bool(batch.is_long and batch.is_long[row])
+        if self.long_threshold:
+            assert is_long == (len(sequence.token_ids) + len(drafts) > self.long_threshold)
+            assert is_long == (len(sequence.token_ids) > self.long_threshold)
+
         def origin(length):
             images = [item.digest for item in sequence.mm_items if item.start < length]
-            return sequence.salt_hash, token_ids[:length], images
+            return sequence.salt_hash, is_long, token_ids[:length], images
 
         writes = {}
         for group_id, group in enumerate(self.groups):
@@ -137,7 +143,9 @@ def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
     bidirectional_mm = rng.random() < 0.5
     token_budget = rng.randint(IMAGE_TOKENS if bidirectional_mm else 1, 40)
     groups = random_groups(rng, num_blocks)
+    long_threshold = rng.choice([None, rng.randint(1, 40)])
     scheduler = make_scheduler(
+        long_sequence_threshold=long_threshold,
         token_budget=token_budget,
         groups=groups,
         bidirectional_mm=bidirectional_mm,
@@ -148,7 +156,7 @@ def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
         draft_budget=DraftBudget(3, cost=-0.3),  # So that drafts go on however many are rejected.
         mask_provider=SometimesLateMasks(rng),
     )
-    kv_cache = KVCacheModel(groups)
+    kv_cache = KVCacheModel(groups, long_threshold)
     request_ids = itertools.count()
 
     for turn in itertools.count():

@@ -22,6 +22,12 @@ NEMOTRON |= {"routed_scaling_factor": 2.5, "time_step_limit": [0.0, float("inf")
 LFM2 = {key: value for key, value in SIZES.items() if key != "intermediate_size"}
 LFM2 |= {"conv_L_cache": 3, "conv_bias": False, "norm_eps": 1e-5, "rope_theta": 50000.0}
 
+LLAMA4 = SIZES | EXPERTS | {"head_dim": 32, "num_hidden_layers": 4, "intermediate_size_mlp": 256}
+LLAMA4 |= {"no_rope_layers": [], "attention_chunk_size": 24, "floor_scale": 16}
+LLAMA4_TOWER = tiny.TOWER | {"intermediate_size": 256, "num_hidden_layers": 1, "patch_size": 14}
+LLAMA4_TOWER |= {"projector_input_dim": 96, "projector_output_dim": 96, "vision_output_dim": 96}
+LONGROPE = {"type": "longrope", "short_factor": [1.5] * 6, "long_factor": [1.0, 2, 3, 4, 5, 6]}
+
 # Each checkpoint's config.json. Its model_type is its name, unless it has one.
 CONFIGS = {
     "gpt_oss": BASE
@@ -54,6 +60,17 @@ CONFIGS = {
         | {"rope_theta": 50000.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
     },
     "mixtral": BASE | EXPERTS | {"sliding_window": None},
+    "llama4": {  # As Scout, whose two frequency factors are equal.
+        "text_config": LLAMA4
+        | {"num_experts_per_tok": 1, "pad_token_id": None}
+        | {"rope_scaling": tiny.LLAMA3 | {"high_freq_factor": 1.0}},
+        "vision_config": LLAMA4_TOWER,
+    },
+    # As Maverick's decoder, but with two experts for a token.
+    "llama4_text": LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False},
+    "phi3": BASE
+    | {"partial_rotary_factor": 0.75, "sliding_window": 24}
+    | {"original_max_position_embeddings": 128, "rope_scaling": LONGROPE},
     "granite": GRANITE | {"rope_scaling": None},
     "olmo3": BASE
     | {"layer_types": [LOCAL, LOCAL, GLOBAL], "sliding_window": 24, "rope_theta": 500000}
@@ -74,8 +91,9 @@ def write_checkpoint(directory, name):
     tokenizer = tiny.write_tokenizer(directory)
     ids = {"bos_token_id": 0, "eos_token_id": tokenizer.token_to_id("</s>"), "pad_token_id": None}
     config = {"model_type": name} | CONFIGS[name] | ids
-    config["architectures"] = tiny.architectures(config["model_type"])
-    build_random_model(config, seed=11).save_pretrained(directory)
+    model = build_random_model(config, seed=11)
+    config["architectures"] = [type(model).__name__]
+    model.save_pretrained(directory)
     tensors = _as_published(config, tiny.read_weights(directory))
     (directory / "model.safetensors").unlink()
     tiny.write_weights(directory, tensors)

@@ -4,11 +4,16 @@ from tests.support import tiny
 
 MAMBA_2_LAYERS = ["linear_attention", "full_attention", "linear_attention"]
 CONV_LAYERS = ["conv", "full_attention", "conv"]
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 48}
+LONGROPE |= {"long_factor": [1 + index / 4 for index in range(48)]}
 # Each family, what it adds to transformers' default config, and what it is here for.
 FAMILIES = {
     "gpt2": {},  # Learned positions, and matrices stored as their transposes.
     "gemma2": {},  # A soft cap on scores and on logits, and a sliding window.
     "olmo2": {},  # A norm over all heads together.
+    "llama4_text": {},  # Chunked attention, and experts whose routing weight scales their input.
+    # Other RoPE factors for a sequence of over 64 tokens.
+    "phi3": {"rope_parameters": LONGROPE, "max_position_embeddings": 65536, "pad_token_id": None},
     "mixtral": {},  # Fused experts.
     "gpt_oss": {},  # Sinks, and experts with biases and their own activation.
     "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},  # MLA, complex RoPE.

@@ -65,6 +65,9 @@ class Model(Protocol):
     hidden_size: int
     max_model_len: int  # The context length that the model's config supports.
     context_limit: ContextLimit | None  # If set, no option allows a longer context.
+    # If set, every token of a sequence with more tokens than this is computed in another way, as
+    # with LongRoPE's long factors. `ForwardBatch.is_long` tells the model which tokens those are.
+    long_sequence_threshold: int | None = None
     activation_width: int  # The most activations that one token has at a time.
     mm_encoder: MultiModalEncoder | None
 

@@ -132,7 +132,9 @@ class StandaloneRunner:
         return _to_host(logits)
 
     def _columns(self, step: Step) -> dict[str, list[int]]:
+        threshold = self._model.long_sequence_threshold or self._max_seq_len
         return {
+            "is_long": [len(self._sequences[i]) > threshold for i in step for _ in step[i]],
             "input_ids": [self._sequences[i][p] for i, each in step.items() for p in each],
             "positions": [position for each in step.values() for position in each],
             "last_visible": [position for each in step.values() for position in each],
@@ -158,6 +160,7 @@ class StandaloneRunner:
             max_seq_len=self._max_seq_len,
             state_slots=StateSlots(inputs["read_slots"], inputs["write_slots"]),
             mm_embeds=mm_embeds,
+            is_long=inputs["is_long"],
         )
         return self._model.compute_logits(self._model(self._model.embed(batch), batch))
 

@@ -44,6 +44,8 @@ class TokenBatch:
     # its state is read, and the slots to which it is written, by the sequence's length then.
     state_sources: list[int] = field(default_factory=list)
     state_writes: list[dict[int, int]] = field(default_factory=list)
+    # By row, whether the sequence is past the model's `long_sequence_threshold`, if it has one.
+    is_long: list[bool] = field(default_factory=list)
 
     def with_rows(
         self, rows: list[int], starts: list[int], stops: list[int], token_ids: "array[int]"
@@ -57,6 +59,8 @@ class TokenBatch:
         if self.state_sources:
             batch.state_sources = [self.state_sources[row] for row in rows]
             batch.state_writes = [self.state_writes[row] for row in rows]
+        if self.is_long:
+            batch.is_long = [self.is_long[row] for row in rows]
         return batch
 
 

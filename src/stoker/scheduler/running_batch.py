@@ -98,6 +98,15 @@ class RunningBatch:
         self.num_preemptions += 1
         self.preempted_ids.append(sequence.request_id)
 
+    def restart_long(self, threshold: int) -> None:
+        """Have the running sequences that have grown past this length computed again, as long."""
+        for sequence in list(self.running):
+            has_crossed = len(sequence.token_ids) > threshold and not sequence.is_long
+            if has_crossed and not sequence.in_flight:
+                self._stop_running(sequence)
+                self._free_blocks(sequence)
+                sequence.mark_long()
+
     def remove(self, sequence: Sequence) -> None:
         """Forget a finished sequence, and free any blocks that it holds."""
         if sequence in self.paused:

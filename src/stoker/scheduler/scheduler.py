@@ -71,7 +71,8 @@ class Scheduler:
     Any one sequence must fit in the KV cache alone; the most urgent then always advances. Up to
     `max_batches_in_flight` batches may be scheduled and not yet committed, and a sequence is in at
     most one of them. With `bidirectional_mm`, an image's tokens attend to each other, so no chunk
-    or cache hit ends inside one.
+    or cache hit ends inside one. A sequence with more tokens than `long_sequence_threshold` shares
+    no KV cache with a shorter one, so one that grows past it is computed again.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class Scheduler:
         max_num_batched_tokens: int,
         time_model: StepTimeModel | None = None,
         bidirectional_mm: bool = False,
+        long_sequence_threshold: int | None = None,
         max_batches_in_flight: int = 1,
         store: KVStoreConfig | None = None,
         draft_budget: DraftBudget | None = None,
@@ -119,6 +121,7 @@ class Scheduler:
         self._config = config
         self._cache_config = cache
         self._max_batches_in_flight = max_batches_in_flight
+        self._long_threshold = long_sequence_threshold
         self._mask_provider = mask_provider
         self._batch_ids = itertools.count()
         self._pending: dict[int, _PendingBatch] = {}  # By batch id.
@@ -164,6 +167,8 @@ class Scheduler:
     def add_request(self, request: EngineCoreRequest) -> None:
         """Put the request's sequences in the waiting queue."""
         for sequence in make_sequences(request):
+            if self._long_threshold and len(sequence.token_ids) > self._long_threshold:
+                sequence.mark_long()
             self.sequences[sequence.request_id] = sequence
             self._queue.add(sequence, sequence.priority if self._config.policy == "priority" else 0)
 
@@ -299,6 +304,8 @@ class Scheduler:
 
     def _build_step(self) -> list[ScheduledSeq]:
         """Preempt where blocks or priority demand it, and then share out the token budget."""
+        if self._long_threshold:
+            self._batch.restart_long(self._long_threshold)
         if not self._batch.grow_running():
             return []
         self._queue.begin_step()
@@ -382,6 +389,8 @@ class Scheduler:
                 if sequence.prompt_logits_from is not None
             },
         )
+        if self._long_threshold:
+            batch.tokens.is_long = [sequence.is_long for sequence in sequences]
         self._pending[batch.batch_id] = _PendingBatch(sequences, scheduled)
         return batch
 
@@ -396,6 +405,8 @@ class Scheduler:
             count = self.draft_budget.num_worth_proposing(
                 sequence.acceptance_rate, len(sequences), limit=min(room, num_tokens_left - 1)
             )
+            if self._long_threshold and not sequence.is_long:
+                count = min(count, self._long_threshold - len(sequence.token_ids))
             if count:
                 count = min(count, *(each.max_draft_tokens(sequence) for each in self.managers))
             if count:

@@ -93,7 +93,9 @@ class Sequence:
         self.is_finished = False
         self.sort_key = (0, 0)  # Priority and arrival; the lower runs first. The queue sets it.
         salt = b"unsalted" if request.cache_salt is None else b"salt:" + request.cache_salt.encode()
-        self._hashes = [hashlib.sha256(salt).digest()]  # The salt's, and then each block's.
+        self.salt_hash = hashlib.sha256(salt).digest()
+        self.is_long = False  # Whether it is past the model's `long_sequence_threshold`.
+        self._hashes = [self.salt_hash]  # The start of the chain, and then each block's.
         self._sibling: Sequence | None = None  # One with the same prompt, until hashes are needed.
         if self.sampling.prompt_logprobs is not None:
             self.set_prompt_logits_from(request.num_prompt_logprobs_sent)
@@ -122,10 +124,6 @@ class Sequence:
         return self.token_ids[-1] <= PLACEHOLDER_TOKEN
 
     @property
-    def salt_hash(self) -> bytes:
-        return self._hashes[0]
-
-    @property
     def block_hashes(self) -> list[bytes]:
         """The block hashes that have been computed so far."""
         return self._hashes[1:]
@@ -135,8 +133,8 @@ class Sequence:
 
         It covers the block's tokens and images, every earlier block, and the cache salt.
         """
-        if sibling := self._sibling:
-            self._sibling = None
+        sibling, self._sibling = self._sibling, None
+        if sibling and sibling.is_long == self.is_long:
             num_prompt_blocks = self.num_prompt_tokens // block_size
             sibling.block_hash(num_prompt_blocks - 1, block_size)
             self._hashes = sibling._hashes[: 1 + num_prompt_blocks]
@@ -144,6 +142,11 @@ class Sequence:
             start = (len(self._hashes) - 1) * block_size
             self._hashes.append(self._hash_block_tokens(self._hashes[-1], start, block_size))
         return self._hashes[block + 1]
+
+    def mark_long(self) -> None:
+        """Start another chain of block hashes, as its KV cache differs from a short sequence's."""
+        self.is_long = True
+        self._hashes = [hashlib.sha256(b"long:" + self.salt_hash).digest()]
 
     def append_token(self, token_id: int, block_size: int) -> None:
         """Add an output token, in place of the placeholder if there is one."""

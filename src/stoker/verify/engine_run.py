@@ -49,7 +49,18 @@ class Sample(NamedTuple):
         """The sample without what was generated after this token."""
         if token is None or token not in self.generated_ids[:-1]:
             return self
-        extra = len(self.generated_ids) - self.generated_ids.index(token) - 1
+        return self._without_last(len(self.generated_ids) - self.generated_ids.index(token) - 1)
+
+    def on_one_side_of(self, threshold: int | None) -> "Sample":
+        """The sample without the tokens that were generated after it had grown past this length.
+
+        Those have LongRoPE's long factors, and one pass of transformers cannot have both.
+        """
+        if threshold is None or not len(self.prompt_ids) <= threshold < len(self.token_ids) - 1:
+            return self
+        return self._without_last(len(self.token_ids) - 1 - threshold)
+
+    def _without_last(self, extra: int) -> "Sample":
         return self._replace(
             generated_ids=self.generated_ids[:-extra], logprobs=self.logprobs[:-extra]
         )

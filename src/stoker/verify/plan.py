@@ -54,20 +54,23 @@ class Plan:
         meta_model = reference_model.build_on_meta(self.reference)
         text_config = meta_model.config.get_text_config(decoder=True)
         sizes = (getattr(text_config, key, None) for key in _WINDOW_KEYS)
-        # The furthest back that a layer with a limit attends, or 0 if no layer has one.
-        self.window = max((size for size in sizes if isinstance(size, int)), default=0)
+        # Past each of these lengths, the model does something else. 0 if it has no such length.
+        self.lengths_to_pass = {
+            "window": max((size for size in sizes if isinstance(size, int)), default=0),
+            "longrope threshold": model.long_sequence_threshold or 0,
+        }
         self.stack = LayerStack.of(meta_model)
         self.num_layers = min(job.num_layers or self._fit_layers(), self.stack.num_layers)
 
     @property
     def long_tokens(self) -> int:
-        """The length of the long prompt: past any window, if that is affordable."""
+        """The length of the long prompt: past each of `lengths_to_pass` that is affordable."""
         affordable = MAX_LONG_TOKENS
         if self._device.is_host:
             num_parameters = self.stack.num_parameters(self.num_layers)
             affordable = min(affordable, int(MAX_CPU_MULTIPLY_ADDS / num_parameters))
-        past_window = self.window + TOKENS_PAST_WINDOW
-        return max(MIN_LONG_TOKENS, past_window if past_window <= affordable else 0)
+        lengths = (each + TOKENS_PAST_WINDOW for each in self.lengths_to_pass.values())
+        return max([MIN_LONG_TOKENS, *(each for each in lengths if each <= affordable)])
 
     def fetch_weights(self, scratch: Path) -> None:
         """Download the weights. If only some layers are compared, copy those to `scratch`."""

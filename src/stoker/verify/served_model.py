@@ -46,6 +46,7 @@ class ServedModel:
         self._declared = declared = declare_model(hf_config, flags, directory, self.spec, mm_kwargs)
         self.takes_images = declared.model.mm_encoder is not None
         self.text_only_reason = declared.text_only_reason
+        self.long_sequence_threshold = declared.model.long_sequence_threshold
 
     @property
     def cache_dtype(self) -> CacheDtype:

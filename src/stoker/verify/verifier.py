@@ -98,19 +98,21 @@ class _Verifier:
         for name, reason in result.refusals.items():
             message = f"Stoker refuses the {name} prompt, which transformers takes: {reason}"
             self._add([Difference("request", name, message)])
-        window = self._plan.window
-        if max(len(sample.token_ids) for sample in result.samples) <= window < result.max_model_len:
-            self._notes.append(
-                f"No prompt reaches past the model's window of {window:,} tokens, which would "
-                "take too long."
-            )
+        longest = max(len(sample.token_ids) for sample in result.samples)
+        for name, length in self._plan.lengths_to_pass.items():
+            if longest <= length < result.max_model_len:
+                self._notes.append(
+                    f"No prompt reaches past the model's {name} of {length:,} tokens, which would "
+                    "take too long."
+                )
         return comparison.results
 
     def _compare_logprobs(self, served: ServedModel, result: EngineResult) -> Run:
         log.info("Running the same tokens through transformers")
         device = served.spec.ops.device
         model = reference_model.load_model(self._plan.reference, device.torch_device)
-        run = self._judge(served, model, list(self._comparable(model, result.samples)))
+        samples = [each.on_one_side_of(served.long_sequence_threshold) for each in result.samples]
+        run = self._judge(served, model, list(self._comparable(model, samples)))
         del model
         gc.collect()
         device.synchronize()  # The next engine needs the device's memory.

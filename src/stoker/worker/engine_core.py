@@ -90,6 +90,7 @@ class EngineCore:
             max_num_batched_tokens=plan.max_num_batched_tokens,
             time_model=time_model if config.scheduler.enable_chunked_prefill else None,
             bidirectional_mm=bidirectional_item_tokens(model) > 0,
+            long_sequence_threshold=model.long_sequence_threshold,
             max_batches_in_flight=forward.max_batches_in_flight,
             store=config.kv_store if kv_worker else None,
             draft_budget=draft_budget,

@@ -44,7 +44,7 @@ class InputBatch:
             i for i, group in enumerate(plan.kv_cache_groups) if not group.is_recurrent
         ]
         self._has_recurrent_group = len(self._paged_groups) < len(plan.kv_cache_groups)
-        per_token = ("input_ids", "positions", "last_visible", "write_slots")
+        per_token = ("input_ids", "positions", "last_visible", "write_slots", "is_long")
         max_num_blocks = max_num_seqs * ceil_div(plan.max_model_len, plan.block_size)
         sizes = dict.fromkeys(per_token, plan.max_num_batched_tokens)
         if uses_mrope:
@@ -106,11 +106,16 @@ class InputBatch:
             write_slots.extend(writes.get(position + 1, NO_SLOT) for position in range(start, stop))
         write_slots.extend([NO_SLOT] * num_pad_tokens)
 
+        is_long = array("i")
+        for flag, start, stop in zip(batch.is_long, batch.starts, batch.stops, strict=False):
+            is_long.extend([flag] * (stop - start))
+
         columns = {
             "input_ids": input_ids,
             "positions": positions,
             "last_visible": last_visible,
             "write_slots": write_slots,
+            "is_long": is_long,
             "query_start_loc": query_start_loc,
             "read_slots": array("i", batch.state_sources + [NO_SLOT] * num_pad_seqs),
         }
@@ -171,6 +176,7 @@ class InputBatch:
             position_ranges=ranges,
             max_seq_len=self._max_model_len if for_capture else max(1, *(r.stop for r in ranges)),
             state_slots=state_slots,
+            is_long=column("is_long", num_tokens),
             rope_positions=rope_positions,
         )
 

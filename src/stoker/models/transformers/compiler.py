@@ -22,7 +22,7 @@ from stoker.weights.spec import LayerCache, ParamScope, Weight
 
 # A stage starts with these buffers.
 _HIDDEN_BUFFER = 0
-_BATCH_BUFFERS = {"input_ids": 1, "positions": 2}
+_BATCH_BUFFERS = {"input_ids": 1, "positions": 2, "is_long": 3}
 
 
 class View(NamedTuple):
@@ -96,7 +96,8 @@ class Stage:
         buffers[_HIDDEN_BUFFER] = hidden
         if batch is not None:
             for name, buffer in _BATCH_BUFFERS.items():
-                buffers[buffer] = getattr(batch, name)[:, None]
+                if (column := getattr(batch, name)) is not None:
+                    buffers[buffer] = column[:, None]
         return buffers
 
 
@@ -146,7 +147,7 @@ class StageCompiler:
         self._activation_dtype = scope.ops.activation_dtype(scope.spec.dtype)
         self._assembler = ProgramAssembler(graph)
         self._steps: list[Step] = []
-        self._widths = [source.width if source else 0, 1, 1]
+        self._widths = [source.width if source else 0] + [1] * len(_BATCH_BUFFERS)
         self._caches: dict[tuple[KVSpec, bytes, bytes], LayerCache] = {}  # By keys and values.
         self._constants: dict[Node, Constant] = {}
         self._operand_views: dict[tuple[bytes, torch.dtype], View] = {}

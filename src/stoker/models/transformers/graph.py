@@ -55,7 +55,7 @@ class Parameter(Node):
 
 @dataclass(eq=False, kw_only=True)
 class BatchInput(Node):
-    """The token's id or its position. `name` is the field of ForwardBatch."""
+    """An integer for each token, such as its position. `name` is the field of ForwardBatch."""
 
     name: str
 

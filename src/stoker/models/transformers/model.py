@@ -47,6 +47,7 @@ class TransformersModel(Model):
         self.transposed = traced.transposed
         self.vocab_size = len(traced.logits)
         self.hidden_size = traced.embeddings.width
+        self.long_sequence_threshold = traced.long_sequence_threshold
         self.context_limit = min(traced.limits, default=None)
         length = configured_length(self.hf_model.config.get_text_config())
         self.max_model_len = min([length, *(limit.num_tokens for limit in traced.limits)])

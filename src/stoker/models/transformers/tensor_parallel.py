@@ -253,7 +253,7 @@ class _Sharder:
 
 def _is_square(node: Node) -> bool:
     is_product = isinstance(node, RowOp) and node.opcode is Opcode.MUL
-    return is_product and np.array_equal(*node.operands)
+    return is_product and np.array_equal(node.operands[0], node.operands[1])
 
 
 def _shard_row_op(node: RowOp, mask: Mask) -> tuple[Node, Mask]:

@@ -32,8 +32,14 @@ from stoker.models.transformers.graph import (
     Unsupported,
 )
 from stoker.models.transformers.hf_model import VERSION, describe
+from stoker.models.transformers.input_weighted_experts import (
+    trace_layer,
+    transposed_matrices,
+    weighs_inputs,
+)
 from stoker.models.transformers.masks import MaskPattern, MaskReader, without_images
 from stoker.models.transformers.recurrent import RECURRENT_FUNCTIONS
+from stoker.models.transformers.rope import RopePatcher
 from stoker.models.transformers.sparse_attention import INDEXER_FUNCTIONS
 from stoker.models.transformers.symbolic import (
     NUM_TOKENS,
@@ -60,6 +66,7 @@ class Trace:
     layer_inputs: list[Boundary] = field(default_factory=list)  # Only if they were asked for.
     transposed: set[str] = field(default_factory=set)  # Matrices kept as [inputs, outputs].
     limits: list[ContextLimit] = field(default_factory=list)
+    long_sequence_threshold: int | None = None  # As in `Model`.
 
 
 def trace(model: PreTrainedModel, *, mark_layers: bool = False) -> Trace:
@@ -96,7 +103,8 @@ class _Tracer:
         self._callers: list[str] = []
         self._embeddings: Boundary | None = None
         self._layer_inputs: list[Boundary] = []
-        self._limits: list[ContextLimit] = []
+        self._transposed: set[str] = set()
+        self._rope = RopePatcher(self.graph)
 
     def run(self) -> Trace:
         graph = self.graph
@@ -123,9 +131,18 @@ class _Tracer:
         if not any(isinstance(node, Linear) for node in graph.nodes):
             raise Unsupported("has no linear layer")
         transposed = {name for name, is_transposed in mode.is_transposed.items() if is_transposed}
-        limits = self._limits + mode.limits
+        transposed |= self._transposed
+        limits = self._rope.limits + mode.limits
         limits += table_limits(graph, self.model.config.get_text_config())
-        return Trace(graph, columns, self._embeddings, self._layer_inputs, transposed, limits)
+        return Trace(
+            graph,
+            columns,
+            self._embeddings,
+            self._layer_inputs,
+            transposed,
+            limits,
+            self._rope.long_sequence_threshold,
+        )
 
     @contextmanager
     def _instrumented(self) -> Iterator[None]:
@@ -148,7 +165,13 @@ class _Tracer:
             weights: dict[int, SymbolicWeight] = {}  # Tied weights have the first of their names.
             for name, module in modules.items():
                 self._replace_weights(name, module, weights, stack)
-                self._fix_rope(module, stack)
+                if _has_config(module):
+                    self._rope.patch(module, stack)
+                if weighs_inputs(module):
+                    stack.enter_context(
+                        patch.object(module, "forward", partial(trace_layer, module))
+                    )
+                    self._transposed.update(transposed_matrices(name, module))
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 stack.enter_context(module.register_forward_hook(self._exit))
                 if self._mark_layers and isinstance(module, GradientCheckpointingLayer):
@@ -170,24 +193,6 @@ class _Tracer:
                     weights[id(tensor)] = SymbolicWeight.of(self.graph, full_name, tensor)
                 stack.callback(table.__setitem__, name, tensor)
                 table[name] = weights[id(tensor)]
-
-    def _fix_rope(self, module: Any, stack: ExitStack) -> None:
-        """Keep RoPE's frequencies as they start. Those of some types change past a length."""
-        rope_type = getattr(module, "rope_type", None)
-        if not (rope_type and _has_config(module)):
-            return
-        by_layer_type = rope_type if isinstance(rope_type, dict) else {None: rope_type}
-        for layer_type, name in by_layer_type.items():
-            if name == "longrope":
-                rope = module.config.rope_parameters
-                length = rope.get(layer_type, rope)["original_max_position_embeddings"]
-                reason = "Stoker lacks the longrope scaling that the model has"
-                self._limits.append(ContextLimit(length, reason))
-            elif "dynamic" in name:
-                length = module.config.max_position_embeddings
-                self._limits.append(ContextLimit.of_dynamic_rope(length))
-        fixed = dict.fromkeys(rope_type, "default") if isinstance(rope_type, dict) else "default"
-        stack.enter_context(patch.object(module, "rope_type", fixed))
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
         self._callers.append(self.graph.module)

@@ -41,6 +41,8 @@ class ForwardBatch:
     sampled_seqs: Sequence[int] | None = None
     # With M-RoPE, each token's position on each axis. If None, RoPE uses `positions`.
     rope_positions: Tensor | None = None
+    # For each row, 1 if its sequence is past the model's `long_sequence_threshold`.
+    is_long: Tensor | None = None
     # Tensors that one layer computes and later layers of the same pass reuse.
     shared: dict[str, Tensor] = field(default_factory=dict)
 
