@@ -21,6 +21,8 @@ class Cut(NamedTuple):
 # The largest images, which the plan is for. Each layer of the tower has the same peak.
 GEMMA4_IMAGES = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 1120}
 GEMMA4_TOWER = {"num_hidden_layers": 2}
+QWEN3_IMAGES = {"patch_size": 16, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2}}
+QWEN3_TOWER = {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
 # By model type. `find_cut` tells apart the shapes that share one.
 CUTS = {
     "gemma3": Cut((0, 5), {"sliding_window_pattern": 2}),
@@ -37,7 +39,9 @@ CUTS = {
     "nemotron_h": Cut((4, 5, 6)),
     "qwen3_moe": Cut((0, 1)),
     "qwen3_next": Cut((0, 1, 2, 3), {"num_experts": 128}),
-    "qwen3_vl": Cut((0, 1, 2, 3)),
+    "qwen2_5_vl": Cut((0, 1), {}, {"depth": 4, "fullatt_block_indexes": [3]}),
+    "qwen3_vl": Cut((0, 1, 2, 3), {}, QWEN3_TOWER, QWEN3_IMAGES),
+    "qwen3_vl_moe": Cut((0, 1, 2), {}, QWEN3_TOWER, QWEN3_IMAGES),
 }
 
 

@@ -11,6 +11,7 @@ import json
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -34,18 +35,19 @@ from scenarios import CompletionStream, random_ids
 
 from stoker.checkpoint.hf_config import read_hf_config
 from stoker.config import Config, ModelConfig, MultiModalConfig, SchedulerConfig
-from stoker.ipc.engine_messages import EngineCoreRequest, ResolvedSampling
+from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem, ResolvedSampling
 from stoker.ipc.heartbeat import Heartbeat
 from stoker.ops.interface import KVSpec, StateSpec
 from stoker.worker.engine_core import EngineCore
 from stoker.worker.setup import WorkerSetup, set_up_worker
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.support import tiny, tiny_vision
+from tests.support import qwen_images, tiny, tiny_vision
 
 PROMPT_TOKENS, QUICK_PROMPT_TOKENS = 4096, 512
 DECODE_PROMPT_TOKENS, DECODE_TOKENS = 8, 64
-PARTS = ("memory", "speed", "transformers")
+PARTS = ("memory", "speed", "transformers", "tower")
+IMAGE_SIDE = 896
 
 
 def write_model(config: Json, source: Path, directory: Path, args: Any) -> ModelConfig:
@@ -136,7 +138,7 @@ def write_text_files(directory: Path, cut: Cut) -> bool:
     config |= {key: tokenizer.token_to_id(token) for key, token in image_tokens.items()}
     tiny.write_json(directory / "config.json", config)
     tiny.write_json(directory / "preprocessor_config.json", dict(cut.preprocessor))
-    parts = tiny.CONTENT_PARTS_TEMPLATE.replace("MARKER", next(iter(image_tokens.values()), ""))
+    parts = tiny.CONTENT_PARTS_TEMPLATE.replace("MARKER", tiny.image_marker(config["model_type"]))
     (directory / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", parts))
     return bool(image_tokens)
 
@@ -165,7 +167,7 @@ async def peak_memory(model: ModelConfig, prompt_tokens: int, *, has_images: boo
 
 async def send_image(server: Server) -> None:
     file = io.BytesIO()
-    Image.effect_noise((896, 896), 50).save(file, "png")
+    Image.effect_noise((IMAGE_SIDE, IMAGE_SIDE), 50).save(file, "png")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     body = {"messages": [message], "max_tokens": 1}
@@ -225,6 +227,39 @@ def time_transformers(model: ModelConfig, prompt_tokens: int, machine: Machine) 
     return time.monotonic() - start
 
 
+def time_qwen_towers(model: ModelConfig, machine: Machine) -> tuple[float, float]:
+    """Return the seconds that Stoker's tower and transformers' take for one image."""
+    import transformers
+    from transformers.initialization import no_init_weights
+
+    description: Any = read_hf_config(Path(model.name), model)
+    config = transformers.AutoConfig.for_model(**description).vision_config
+    token_side = config.patch_size * config.spatial_merge_size
+    item = qwen_images.grid_item(0, IMAGE_SIDE // token_side, IMAGE_SIDE // token_side, token_side)
+    small = qwen_images.grid_item(0, 2, 2, token_side)
+
+    def seconds(encode: Callable[[MultiModalItem], object]) -> float:
+        encode(small)
+        start = time.monotonic()
+        encode(item)
+        return time.monotonic() - start
+
+    setup = plan_model(model, language_model_only=False)
+    load_engine_core(setup)
+    encoder: Any = setup.model.mm_encoder
+    our_seconds = seconds(lambda each: list(encoder.encode(each)))
+
+    dtype = torch.bfloat16 if machine.bfloat16 > machine.float32 else torch.float32
+    build: Any = transformers.AutoModel.from_config
+    with no_init_weights():
+        theirs = build(config, dtype=dtype)
+    with torch.inference_mode():
+        fill_weights(theirs)
+        return our_seconds, seconds(
+            lambda each: theirs(*qwen_images.image_inputs(config, [each]).values())
+        )
+
+
 def fill_weights(module: torch.nn.Module) -> None:
     """Fill a module as --load-format dummy would. Its own initializers would take minutes."""
     noise = torch.randn(2**22, generator=torch.Generator().manual_seed(0))
@@ -269,6 +304,10 @@ def measure(source: Path, scratch: Path, args: Any) -> str:
             results[-1] += f", at {of_peak:.0%} of peak"
     if "transformers" in args.only:
         results.append(f"transformers {time_transformers(headless, tokens, machine):.2f} s")
+    if "tower" in args.only and config["model_type"] in tiny.QWEN_VISION_FAMILIES:
+        write_text_files(scratch / "headless", cut)
+        ours, theirs = time_qwen_towers(headless, machine)
+        results.append(f"tower on {IMAGE_SIDE}² pixels in {ours:.2f} s, against {theirs:.2f} s")
     return f"{'; '.join(results)} ({machine})"
 
 

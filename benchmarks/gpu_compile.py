@@ -25,7 +25,7 @@ from stoker import models
 from stoker.ipc.engine_messages import Array, MultiModalItem
 from stoker.ops.gpu.base import COMPILE_OPTIONS
 from stoker.ops.interface import LogprobRequest, SamplingMetadata, TokenTable
-from tests.support import meta_device
+from tests.support import meta_device, qwen_images
 
 # For sm_80 the limit is that of sm_86 and sm_89, which run the same code with less.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -115,7 +115,11 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
     model.ops.launch = launch
     with meta_device.targeting(arch):
         run(STEPS)
-        if model.mm_encoder:
+        if model.mm_encoder and model.mm_encoder.uses_mrope:
+            vision = model.mm_encoder.config
+            side = vision.patch_size * vision.spatial_merge_size
+            list(model.mm_encoder.encode(qwen_images.grid_item(0, 50, 50, side)))
+        elif model.mm_encoder:
             side = model.mm_encoder.config.image_size
             arrays = {"pixels": Array("uint8", (side, side, 3), bytes(3 * side**2))}
             list(model.mm_encoder.encode(MultiModalItem(0, 0, b"", arrays)))

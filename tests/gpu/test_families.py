@@ -5,7 +5,7 @@ import torch
 
 from stoker.config import SpeculativeConfig
 from stoker.models import FAMILIES
-from tests.support import in_process, oracle
+from tests.support import in_process, oracle, qwen_images
 from tests.support.images import tile_item
 from tests.support.simulated_gpu import ON_GPU
 from tests.support.tiny import write_checkpoint
@@ -106,6 +106,21 @@ def test_half_precision_is_about_as_accurate_as_in_transformers(tiny, family, op
     assert (ours - truth).abs().median() <= (12 if "cache_dtype" in options else 2) * (
         theirs - truth
     ).abs().median()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_m_rope_and_qwens_towers_give_the_logprobs_of_transformers(tmp_path, family):
+    """The image takes two chunks of the tower, and the decode steps are replayed graphs."""
+    model_dir = write_checkpoint(tmp_path, family, num_hidden_layers=2)
+    replica = load(model_dir, dtype="float32")
+    replica._runner.model.mm_encoder.chunk_patches = 64
+    items, prompt = [qwen_images.grid_item(1, 4, 5)], oracle.random_ids(23, 0)
+    (outputs,) = ask(replica, [prompt], mm_items=items)
+    ids = prompt + [output.new_token_id for output in outputs]
+    truth = qwen_images.logprobs(oracle.load_model(model_dir), ids[:-1], items)[-OUTPUT:].max(-1)
+    assert ids[-OUTPUT:] == truth.indices.tolist()
+    assert [o.logprobs.logprob for o in outputs] == pytest.approx(truth.values.tolist(), abs=1e-3)
 
 
 def test_an_image_gives_the_logprobs_of_the_reference(tmp_path):

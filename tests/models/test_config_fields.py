@@ -48,6 +48,8 @@ CUSTOM_ROPE_FAMILIES = ("llama", "glm4", "deepseek_v3", "gemma3_text")
 SWITCHED_ON = {
     "qwen2": WINDOW | {"max_window_layers": 1},
     "qwen3": WINDOW | {"max_window_layers": 1},
+    "qwen2_vl": WINDOW | {"max_window_layers": 1},
+    "qwen2_5_vl": WINDOW | {"max_window_layers": 1},
     "qwen3_moe": WINDOW,
     "glm_moe_dsa": {"index_topk_freq": 2},
 }
@@ -113,6 +115,7 @@ VALUES = {
     "num_experts_per_tok": [1],
     "tie_word_embeddings": [True, False],
     "use_cache": [False],
+    "output_router_logits": [True],
     "num_experts": [Refusable(6)],
     "num_local_experts": [6],
     "num_nextn_predict_layers": [2],
@@ -226,6 +229,8 @@ def test_every_rope_key_matches_transformers_or_is_refused(model):
     unscaled = with_value(base, [*text, "rope_scaling"], None)
     parameters = [*text, "rope_parameters"]
     yarn = YARN | {"mscale": 1.5, "mscale_all_dim": 0.5}
+    if variants.family in ("qwen2_vl", "qwen2_5_vl"):  # The default does not fit the tiny heads.
+        yarn["mrope_section"] = tiny.QWEN2_VL["rope_scaling"]["mrope_section"]
     if variants.family.startswith("gemma3"):
         layered = {"full_attention": {}, "sliding_attention": {}}
         unscaled = with_value(unscaled, parameters, layered)

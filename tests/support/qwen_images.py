@@ -24,11 +24,10 @@ def grid_item(start, rows, columns, token_side=4, seed=0):
     return MultiModalItem(start, start + rows * columns, digest, arrays, grid=(rows, columns))
 
 
-def logprobs(model, ids, items):
-    """transformers' logprobs for a prompt with the images of these `grid_item`s."""
+def image_inputs(vision, items):
+    """What transformers' processor makes of these `grid_item`s, for the tower of this config."""
     from transformers import Qwen2VLImageProcessorPil
 
-    vision = model.config.vision_config
     processor = Qwen2VLImageProcessorPil(
         do_resize=False,
         image_mean=[MEAN] * 3,
@@ -39,13 +38,18 @@ def logprobs(model, ids, items):
     )
     arrays = [item.arrays["pixels"] for item in items]
     images = [Image.fromarray(np.frombuffer(a.data, np.uint8).reshape(a.shape)) for a in arrays]
+    return processor(images, return_tensors="pt")
+
+
+def logprobs(model, ids, items):
+    """transformers' logprobs for a prompt with the images of these `grid_item`s."""
     ids = list(ids)
     for item in items:
         ids[item.start : item.stop] = [model.config.image_token_id] * item.num_embeds
-    return logprobs_with_inputs(model, ids, processor(images, return_tensors="pt"))
+    return logprobs_with_inputs(model, ids, image_inputs(model.config.vision_config, items))
 
 
-def logprobs_with_inputs(model, ids, image_inputs):
+def logprobs_with_inputs(model, ids, inputs):
     """transformers' logprobs for a prompt, given the output of its image processor."""
     is_image = torch.tensor([ids]) == model.config.image_token_id
-    return oracle.logprobs(model, ids, mm_token_type_ids=is_image.int(), **image_inputs)
+    return oracle.logprobs(model, ids, mm_token_type_ids=is_image.int(), **inputs)

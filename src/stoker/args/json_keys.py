@@ -32,7 +32,7 @@ def _leaf_keys(names: str) -> dict[str, KeySchema | None]:
 _ROPE_KEYS = _leaf_keys(
     "rope_type type rope_theta partial_rotary_factor original_max_position_embeddings factor "
     "low_freq_factor high_freq_factor beta_fast beta_slow truncate attention_factor mscale "
-    "mscale_all_dim"
+    "mscale_all_dim mrope_section mrope_interleaved"
 )
 # The model refuses any other key that it does not read.
 _ROPE = KeySchema(_ROPE_KEYS, others="use")

@@ -96,7 +96,8 @@ class RopeConfig(msgspec.Struct, kw_only=True, frozen=True):
         if len(section) != 3 or not (self.mrope_interleaved or sum(section) == num_pairs):
             raise CheckpointError(
                 f"The model's mrope_section is {list(section)}, and must be three numbers that add "
-                f"up to a head's {num_pairs} frequencies."
+                f"up to a head's {num_pairs} frequencies.",
+                "Give it in the rope_parameters or rope_scaling of config.json.",
             )
         if self.mrope_interleaved:  # Time takes the turns of an axis that has had its number.
             return [j % 3 if j // 3 < section[j % 3] else 0 for j in range(num_pairs)]
