@@ -10,9 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from stoker.checkpoint.source import find_model
-from stoker.checkpoint.tensors import INDEX_FILE, read_headers
+from stoker.checkpoint.tensors import INDEX_FILE
 from stoker.config import Config, ModelConfig
 from stoker.errors import CheckpointError
+from stoker.weights.headers import read_headers
 from stoker.weights.reading import read_tensor
 from stoker.worker.setup import set_up_worker
 from tests.support.tiny import read_weights, write_json, write_weights

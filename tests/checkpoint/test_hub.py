@@ -1,5 +1,6 @@
 """Downloads and the model cache, tested against a mock hub."""
 
+import json
 import logging
 import shutil
 import signal
@@ -202,6 +203,16 @@ def test_transient_hub_errors_are_retried(hub, model):
     assert find_in_new_process(model, weights=False).name == hub.first
 
 
+def test_bin_files_are_fetched_only_if_there_are_no_safetensors(hub, model):
+    shards = {f"pytorch_model-0000{number}-of-00002.bin": bytes(number) for number in (1, 2)}
+    index = json.dumps({"weight_map": {name: name for name in shards}}).encode()
+    needed = {"config.json": b"{}", "pytorch_model.bin.index.json": index} | shards
+    hub.push(needed | {"training_args.bin": b"no", "optimizer.pt": b"no"})
+    find_in_new_process(model)
+    assert sorted(hub.downloads) == sorted(needed)
+    assert not needs_download(model)
+
+
 def test_each_failure_without_a_cache_is_explained(hub, model, monkeypatch):
     def assert_refused(message, **changes):
         with pytest.raises(CheckpointError, match=message) as caught:
@@ -214,8 +225,8 @@ def test_each_failure_without_a_cache_is_explained(hub, model, monkeypatch):
     assert_refused("has no revision v2", revision="v2")
     hub.push({"config.json": b"{}", "Q4/m.gguf": b"GGUF"}, "gguf")
     assert_refused("GGUF is not supported", revision="gguf")
-    hub.push({"config.json": b"{}", "pytorch_model.bin": b""}, "bin")
-    assert_refused(r"no \*\.safetensors", revision="bin")
+    hub.push({"config.json": b"{}", "tf_model.h5": b"", "training_args.bin": b""}, "h5")
+    assert_refused(r"no \*\.safetensors", revision="h5")
     hub.fault = lambda route, _: route == "file" and 403
     assert_refused("is gated")
     hub.fault = lambda _, file: file == "tokenizer.json" and 403

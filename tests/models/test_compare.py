@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from stoker import models
-from stoker.checkpoint.tensors import read_headers
 from stoker.config import DeviceConfig
 from stoker.models import standalone
 from stoker.models.compare import find_first_difference, relative_errors
 from stoker.models.recording import transformers_logits
 from stoker.ops import open_device
+from stoker.weights.headers import read_headers
 from stoker.weights.sources import CheckpointSource
 from stoker.weights.spec import ModelSpec
 from tests.support import oracle, tiny

@@ -2,7 +2,6 @@
 
 import pytest
 
-from stoker.checkpoint.dtype import choose_dtype
 from stoker.checkpoint.hf_config import parse_config, read_hf_config
 from stoker.checkpoint.overrides import apply_overrides
 from stoker.config import Config, ModelConfig
@@ -10,6 +9,7 @@ from stoker.errors import UsageError
 from stoker.models.families import gemma3, qwen3_moe
 from stoker.models.transformers.context_length import configured_length
 from stoker.models.transformers.hf_model import load_config
+from stoker.weights.dtype import choose_dtype
 from stoker.worker.setup import set_up_worker
 from tests.support import published, tiny
 

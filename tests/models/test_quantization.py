@@ -1,16 +1,18 @@
 """Quantized checkpoints, compared with transformers running their dequantized weights."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
 
 from stoker.checkpoint.hf_config import read_hf_config
-from stoker.checkpoint.tensors import read_headers
 from stoker.config import Config, DeviceConfig, ModelConfig
 from stoker.errors import CheckpointError
 from stoker.ops import open_device
 from stoker.weights import loader
+from stoker.weights.headers import read_headers
 from stoker.weights.quantization import read_quant_config
 from stoker.weights.sources import CheckpointSource
 from stoker.weights.spec import ModelSpec, ParamScope
@@ -19,7 +21,7 @@ from tests.models.test_families import hf_prompt_logprobs, prompt_logprobs
 from tests.support import in_process, oracle
 from tests.support.quantizers import FORMATS, PACKED, write_twins
 from tests.support.server import Server
-from tests.support.tiny import write_json, write_weights
+from tests.support.tiny import read_weights, write_json, write_weights
 
 IDS = oracle.random_ids(67, 1)
 INT8_ACTIVATION_FORMATS = [name for name in FORMATS if "a8" in name.lower()]
@@ -57,6 +59,7 @@ def test_each_format_matches_its_dequantized_weights(tiny, tmp_path, name):
         ("qwen3_next", "ascend-W4A8_DYNAMIC"),
         ("qwen3_moe", "gptq-reordered"),
         ("gemma3", "gptq-reordered"),
+        ("glm_moe_dsa", "nvfp4-compressed"),
     ],
 )
 def test_quantized_moe_mla_and_recurrent_layers(tiny, tmp_path, family, name):
@@ -121,7 +124,9 @@ def test_the_recipe_for_glm_5_is_served_and_survives_a_kill(tiny, tmp_path):
         assert "ascend, " in server.log
 
 
-@pytest.mark.parametrize("name", ["gptq-reordered", "awq", "fp8-block", "w4a16", "ascend-W8A8"])
+@pytest.mark.parametrize(
+    "name", ["gptq-reordered", "awq", "fp8-block", "w4a16", "ascend-W8A8", "nvfp4-modelopt"]
+)
 def test_a_plan_and_dummy_weights_need_only_the_config(tiny, tmp_path, name):
     quantized, _ = write_twins(tiny(), tmp_path, name)
     config = Config(model=ModelConfig(name="", dummy_weights=True))
@@ -152,6 +157,7 @@ MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
         ("llama", "fp8-block", {"modules_to_not_convert": ["model.layers.*.self_attn"]}),
         ("llama", "fp8-tensor", {"ignored_layers": ATTENTION}),
         ("llama", "fp8-tensor", MODELOPT | {"ignore": ["*self_attn*"]}),
+        ("llama", "nvfp4-modelopt", {"exclude_modules": ["model.layers.*.self_attn*", "lm_head"]}),
         ("llama", "w4a16", {"ignore": ["re:.*self_attn", "re:(", "lm_head"]}),
         ("llama", "w4a16", {"config_groups": ONLY_MLP}),
         ("llama", "gptq", AUTO_ROUND | {"extra_config": {".*self_attn.*": {"bits": 16}}}),
@@ -242,6 +248,14 @@ def set_first_value(name, value):
         ("awq", {"version": "gemv"}, "gemv"),
         ("awq", {"change": set_first_value("scales", torch.inf)}, "not finite"),
         ("w4a16", {"format": "mxfp6-pack-quantized"}, "mxfp6"),
+        ("nvfp4-modelopt", {"group_size": 32}, "NVFP4 in groups of 32"),
+        ("nvfp4-modelopt", {"quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
+        ("nvfp4-modelopt", {"quant_algo": "MIXED_PRECISION"}, "without its quantized_layers"),
+        ("nvfp4-modelopt", {"change": lambda t: t.pop(DOWN + "weight_scale_2")}, "_2 is missing"),
+        ("nvfp4-modelopt", {"change": set_first_value("weight_scale", torch.nan)}, "not finite"),
+        ("nvfp4-compressed", {"change": set_first_value("weight_global_scale", 0)}, "not finite"),
+        ("mxfp4", {"change": set_first_value("weight_scale", 255)}, "not finite"),
+        ("mixed-modelopt", {"change": lambda t: t.pop(DOWN + "weight_scale")}, "scale is missing"),
         ("w4a16", {"transform_config": {"a": 1}}, "transforms"),
         ("w4a16", {"change": lambda t: t.update({DOWN + "more": torch.ones(1)})}, "unexpected"),
         ("w4a8", {"change": set_first_value("weight", 9)}, "not a valid int4"),
@@ -278,3 +292,24 @@ def test_only_float32_uses_weight_only_matmuls(tiny, tmp_path, dtype, weight_onl
         segment for weight in spec.matrices for segment in spec.matrix_format(weight).segments
     ]
     assert {quant_spec.weight_only for _, quant_spec in segments if quant_spec} == {weight_only}
+
+
+@pytest.mark.parametrize(
+    "model_impl", ["auto", pytest.param("transformers", marks=pytest.mark.full)]
+)
+def test_fp8_at_load_equals_a_checkpoint_with_a_scale_for_each_channel(tiny, tmp_path, model_impl):
+    floats = read_weights(tiny("qwen3_moe"))
+    for name in filter(re.compile(r".*_proj\.weight").fullmatch, floats):
+        scales = floats[name].float().abs().amax(1, keepdim=True) / 448
+        floats[name] = (floats[name] / scales).to(torch.float8_e4m3fn).float() * scales
+    rounded = shutil.copytree(tiny("qwen3_moe"), tmp_path / "rounded")
+    write_weights(rounded, floats)
+    options = {"dtype": "float32", "quantization": "fp8", "model_impl": model_impl}
+    found = prompt_logprobs(tiny("qwen3_moe"), IDS, **options)
+    assert (found - hf_prompt_logprobs(rounded, IDS)).abs().max() < 1e-4
+    assert torch.equal(found, prompt_logprobs(tiny("qwen3_moe"), IDS, chunk=5, **options))
+    sizes = [
+        set_up_worker(Config(model=ModelConfig(name="", quantization=each)), [tiny()]).plan
+        for each in ("fp8", None)
+    ]
+    assert sizes[0].weight_bytes < 0.7 * sizes[1].weight_bytes

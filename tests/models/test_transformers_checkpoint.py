@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 from stoker.checkpoint.hf_config import read_hf_config
-from stoker.checkpoint.tensors import read_headers
 from stoker.config import DeviceConfig, ModelConfig
 from stoker.errors import CheckpointError
 from stoker.models.transformers.checkpoint import map_checkpoint, select_declared
@@ -19,6 +18,7 @@ from stoker.ops import open_device
 from stoker.ops.reference.quantization import dequantize
 from stoker.weights import loader, reading, views
 from stoker.weights.digest import stored_digest
+from stoker.weights.headers import read_headers
 from stoker.weights.quantization import estimate_quant_specs, read_quant_config
 from stoker.weights.sharding import ShardSpec
 from stoker.weights.sources import CheckpointSource, DummySource

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from stoker import models
-from stoker.checkpoint.tensors import read_headers
 from stoker.config import DeviceConfig, ParallelConfig, RankInfo
 from stoker.models import standalone
 from stoker.ops import open_device
 from stoker.ops.interface import ConvSpec, KVSpec, LinearAttentionSpec
+from stoker.weights.headers import read_headers
 from stoker.weights.sharding import ParallelState
 from stoker.weights.sources import CheckpointSource
 from stoker.weights.spec import ModelSpec

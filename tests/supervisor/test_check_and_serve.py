@@ -67,7 +67,7 @@ CASES = [
     case("image processor", "images need it", model=without("prepro*"), family="gemma3"),
     case("media path", "nowhere", "--allowed-local-media-path", "nowhere", family="gemma3"),
     case("override", "no_such_key", "--hf-overrides", '{"no_such_key": 1}'),
-    case("pickled weights", "has no *.safetensors file", model=with_pickled_weights),
+    case("pickled weights", "pytorch_model.bin is cut short", model=with_pickled_weights),
     case("a missing shard", "00002-of-00003", model=without("*-00002-of-*")),
     case("quantization", "hqq", model=with_config(quantization_config={"quant_method": "hqq"})),
     case("the draft's tensors", "model.extra.weight", *DRAFT, draft=with_extra_tensor),

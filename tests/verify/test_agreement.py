@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 from stoker.errors import StokerError, UsageError, WillNotFit
 from stoker.verify.report import format_report
-from tests.support.quantizers import write_twins
+from tests.support.quantizers import QUANTIZED, STACKS, write_twins
 from tests.support.tiny import read_weights, write_json, write_weights
 
 FLOAT32 = "--dtype=float32"
@@ -27,6 +27,7 @@ def assert_passes(report):
     ("family", "flags", "rounding"),
     [
         ("llama", "-q=w4a8", "matmul inputs to int8"),
+        pytest.param("llama", "-q=fp8", "keys and values to bfloat16", marks=pytest.mark.full),
         pytest.param("glm_moe_dsa", "", "keys and values to bfloat16", marks=pytest.mark.full),
         pytest.param(
             "gemma3_text", "--kv-cache-dtype=fp8", "keys and values to fp8", marks=pytest.mark.full
@@ -55,9 +56,12 @@ def test_a_near_tie_between_experts_is_no_difference(verify, tiny):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("family", "name"), [("qwen3_moe", "awq"), ("llama", "w8a8")])
+@pytest.mark.parametrize(
+    ("family", "name"), [("qwen3_moe", "awq"), ("llama", "w8a8"), ("gpt_oss", "stacked-mxfp4")]
+)
 def test_a_quantized_checkpoint(verify, tiny, tmp_path, family, name):
-    quantized, _ = write_twins(tiny(family), tmp_path, name)
+    only = STACKS if name.startswith("stacked") else QUANTIZED
+    quantized, _ = write_twins(tiny(family), tmp_path, name, only=only)
     report = verify(quantized)
     assert_passes(report)
     assert report.runs[-1].noise < 1e-3

@@ -50,7 +50,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         supported("--dtype", types.DTYPE, "model.dtype",
                   "Data type of weights and activations; auto is the checkpoint's"),
         supported("--quantization -q", types.QUANTIZATION, "model.quantization",
-                  "w8a8 and w4a8 quantize at load time; a checkpoint's own format is detected"),
+                  "w8a8, w4a8 and fp8 quantize at load; a checkpoint's own format is detected"),
         supported("--max-model-len", types.MAX_MODEL_LEN, "model.max_model_len",
                   "Context length, prompt plus output; auto or -1 is the longest that fits"),
         supported("--load-format", types.LOAD_FORMAT, "model.dummy_weights",

@@ -68,7 +68,7 @@ REFUSED: tuple[Flag, ...] = (
     refused("--disable-sliding-window", types.SWITCH,
             "To stay inside the window, set --max-model-len to its size"),
     refused("--quantization-config", types.OBJECT,
-            "Use --quantization w8a8 or w4a8, or serve a quantized checkpoint", unless=({},)),
+            "Use --quantization w8a8, w4a8 or fp8, or serve a quantized checkpoint", unless=({},)),
     refused("--kv-cache-dtype-skip-layers", types.NAMES,
             "All layers share one --kv-cache-dtype: leave out both for full precision"),
     refused("--mm-encoder-fp8-scale-save-path", types.TEXT,

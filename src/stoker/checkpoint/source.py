@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from stoker.checkpoint import filenames
 from stoker.checkpoint.files import read_json_object
-from stoker.checkpoint.tensors import find_index, shard_names
+from stoker.checkpoint.tensors import find_index, find_weight_files, shard_names
 from stoker.config import HubConfig, ModelConfig
 from stoker.errors import CheckpointError
 
@@ -38,7 +38,7 @@ def find_model(model: ModelConfig, *, weights: bool = True) -> Path:
     """
     if directory := _local_directory(model.name):
         is_dummy = model.dummy_weights and (directory / "config.json").exists()
-        if not (_has_safetensors(directory) or is_dummy) and _holds_gguf(directory):
+        if not (_has_weights(directory) or is_dummy) and _holds_gguf(directory):
             raise _gguf_error(model.name)
     else:
         directory = _fetch_model(model, weights=weights and not model.dummy_weights)
@@ -93,9 +93,9 @@ def needs_conversion(directory: Path, tokenizer_mode: str) -> bool:
     return tokenizer_mode == "hf" or not (directory / "tokenizer.json").exists()
 
 
-def _has_safetensors(directory: Path) -> bool:
-    """Whether the directory has any safetensors file, complete or not."""
-    return any(directory.glob("*.safetensors"))
+def _has_weights(directory: Path) -> bool:
+    """Whether the directory has any weight file that Stoker reads, complete or not."""
+    return bool(find_weight_files([path.name for path in directory.glob("*")]))
 
 
 def needs_download(model: ModelConfig) -> bool:
@@ -117,7 +117,7 @@ def _local_directory(name: str) -> Path | None:
         raise _gguf_error(name)
     if path.exists():
         raise CheckpointError(
-            f"{name} is a file.", "Name the directory that holds config.json and *.safetensors."
+            f"{name} is a file.", "Name the directory that holds config.json and the weights."
         )
     raise CheckpointError(f"There is no directory {name}, and it is not a Hugging Face model id.")
 
@@ -154,13 +154,13 @@ def _fetch_model(model: ModelConfig, *, weights: bool) -> Path:
 
 
 def _check_format(name: str, files: Collection[str]) -> None:
-    """Refuse a repository that has no safetensors weights."""
-    if any(file.endswith(".safetensors") for file in files):
+    """Refuse a repository that has no weights in a format that Stoker reads."""
+    if find_weight_files(files) or any(file.endswith(".safetensors") for file in files):
         return
     if any(file.lower().endswith(".gguf") for file in files):
         raise _gguf_error(name)
     raise CheckpointError(
-        f"{name} has no *.safetensors file.",
+        f"{name} has no *.safetensors file, and no pytorch_model.bin.",
         "Name a copy whose weights were converted to safetensors, or pass --load-format dummy.",
     )
 

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's safetensors files, and reads and validates their headers."""
+"""Finds a checkpoint's weight files, and reads and validates the headers of safetensors files."""
 
 import fnmatch
 import math
@@ -16,12 +16,20 @@ from stoker.errors import CheckpointError
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+PICKLE_INDEX_FILE = "pytorch_model.bin.index.json"
+SINGLE_PICKLE_FILE = "pytorch_model.bin"
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 FLOAT_DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+REMEDY = "Download or copy it again."
 
-_REMEDY = "Download or copy it again."
-_NUMBERED_SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})\.safetensors")
+_NUMBERED_SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
+# In order of preference. Quantizers name their files freely, and a trainer saves its state too.
+_WEIGHT_FILES = (
+    re.compile(r"[^/]*\.safetensors"),
+    re.compile(r"(?!adapter|openvino)[^/]*model[^/]*\.bin"),
+    re.compile(r"(?!optimizer|scheduler|scaler)[^/]*\.pt"),
+)
 _DTYPE_BITS = {
     "F4": 4,
     **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
@@ -68,13 +76,18 @@ class _HeaderEntry(msgspec.Struct):
 def find_index(directory: Path, files: Collection[str]) -> str | None:
     """The name of the index of the weight files, or None if the checkpoint uses none.
 
-    As in transformers, a single file wins over an index, which may be left from older shards.
+    As in transformers, a single file wins over an index, which may be left from older shards, and
+    safetensors win over pickles.
     """
     if named := _weights_file_in_config(directory):
         return named if named.endswith(".index.json") else None
     if ascend_indexes := fnmatch.filter(files, "quant_model_weight*.safetensors.index.json"):
         return min(ascend_indexes)
-    return INDEX_FILE if INDEX_FILE in files and SINGLE_FILE not in files else None
+    if INDEX_FILE in files or any(map(_WEIGHT_FILES[0].fullmatch, files)):
+        index, single_file = INDEX_FILE, SINGLE_FILE
+    else:
+        index, single_file = PICKLE_INDEX_FILE, SINGLE_PICKLE_FILE
+    return index if index in files and single_file not in files else None
 
 
 def shard_names(directory: Path, files: Collection[str] | None = None) -> list[str]:
@@ -83,19 +96,30 @@ def shard_names(directory: Path, files: Collection[str] | None = None) -> list[s
     `files` lists all of the checkpoint's files, if the directory holds only some of them.
     """
     if files is None:
-        files = [path.name for path in directory.glob("*.safetensors*")]
+        files = [path.name for path in directory.glob("*")]
     if index := find_index(directory, files):
         shards = read_json_object(directory / index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(f, str) for f in shards.values()):
-            raise CheckpointError(f"{directory / index} has no valid weight_map.", _REMEDY)
+            raise CheckpointError(f"{directory / index} has no valid weight_map.", REMEDY)
         return sorted(set(shards.values()))
     if named := _weights_file_in_config(directory):
         return [named]
-    if SINGLE_FILE in files:
-        return [SINGLE_FILE]
-    # Quantizers give their files names of their own.
-    found = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+    found = find_weight_files(files)
+    for single_file in (SINGLE_FILE, SINGLE_PICKLE_FILE):
+        if single_file in found:
+            return [single_file]
     return _with_missing_shards(found) or [SINGLE_FILE]
+
+
+def find_weight_files(files: Collection[str]) -> list[str]:
+    """The files that look like weights, in the best of the formats that there are."""
+    by_format = (list(filter(pattern.fullmatch, files)) for pattern in _WEIGHT_FILES)
+    return next(filter(None, by_format), [])
+
+
+def is_pickle(name: str) -> bool:
+    """Whether a weight file is one that `torch.save` wrote."""
+    return name.endswith((".bin", ".pt", ".pth"))
 
 
 def _weights_file_in_config(directory: Path) -> str | None:
@@ -112,12 +136,12 @@ def _with_missing_shards(found: list[str]) -> list[str]:
     """Add the shards that a name such as model-00001-of-00003.safetensors implies."""
     series = defaultdict(set)
     for match in filter(None, map(_NUMBERED_SHARD.fullmatch, found)):
-        series[match[1], len(match[2]), match[3]].add(int(match[2]))
+        series[match[1], len(match[2]), match[3], match[4]].add(int(match[2]))
     names = set(found)
-    for (stem, digits, count), numbers in series.items():
+    for (stem, digits, count, suffix), numbers in series.items():
         first = 0 if 0 in numbers else 1
         for number in range(first, first + int(count)):
-            names.add(f"{stem}-{number:0{digits}}-of-{count}.safetensors")
+            names.add(f"{stem}-{number:0{digits}}-of-{count}{suffix}")
     return sorted(names)
 
 
@@ -126,18 +150,8 @@ def has_shards(directory: Path) -> bool:
     return all((directory / name).exists() for name in shard_names(directory))
 
 
-def read_headers(directory: Path) -> dict[str, StoredTensor]:
-    """Read and validate the header of every weight file, and return the tensors by name."""
-    names = shard_names(directory)
-    if names == [SINGLE_FILE] and not (directory / SINGLE_FILE).exists():
-        raise CheckpointError(
-            f"{directory} has no *.safetensors file.",
-            "Add the weights, converted if they are .bin files, or pass --load-format dummy.",
-        )
-    return {key: stored for name in names for key, stored in _read_header(directory / name).items()}
-
-
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_safetensors_header(path: Path) -> dict[str, StoredTensor]:
+    """Read and validate a file's header, and return its tensors by name."""
     try:
         file_bytes = path.stat().st_size
         with path.open("rb") as file:
@@ -146,9 +160,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
                 raise lfs_pointer_error(path)
             length = int.from_bytes(start[:8], "little")
             if length > min(MAX_HEADER_BYTES, file_bytes - 8):
-                raise CheckpointError(
-                    f"{path} is cut short, or is not a safetensors file.", _REMEDY
-                )
+                raise CheckpointError(f"{path} is cut short, or is not a safetensors file.", REMEDY)
             file.seek(8)
             header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
         header.pop("__metadata__", None)
@@ -156,9 +168,9 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
             name: msgspec.json.decode(raw, type=_HeaderEntry) for name, raw in header.items()
         }
     except OSError as error:
-        raise read_error(path, error, _REMEDY) from None
+        raise read_error(path, error, REMEDY) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise CheckpointError(f"The header of {path} is damaged: {error}.", _REMEDY) from None
+        raise CheckpointError(f"The header of {path} is damaged: {error}.", REMEDY) from None
 
     data_start = 8 + length
     expected_bytes = data_start + max(
@@ -166,13 +178,13 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     )
     if file_bytes < expected_bytes:
         raise CheckpointError(
-            f"{path} is cut short: it has {file_bytes:,} of its {expected_bytes:,} bytes.", _REMEDY
+            f"{path} is cut short: it has {file_bytes:,} of its {expected_bytes:,} bytes.", REMEDY
         )
     if file_bytes > expected_bytes:
         raise CheckpointError(
             f"{path} is damaged: it has {file_bytes:,} bytes, "
             f"and its header covers {expected_bytes:,}.",
-            _REMEDY,
+            REMEDY,
         )
     _check_ranges(path, entries)
     return {
@@ -197,4 +209,4 @@ def _check_ranges(path: Path, entries: dict[str, _HeaderEntry]) -> None:
         else:
             end = last
             continue
-        raise CheckpointError(f"The header of {path} is damaged at {name}: {problem}.", _REMEDY)
+        raise CheckpointError(f"The header of {path} is damaged at {name}: {problem}.", REMEDY)

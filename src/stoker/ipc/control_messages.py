@@ -16,7 +16,7 @@ FILES_CHANGED = "The model's files have changed since the server started"
 
 
 class ShardChecksums(Struct, frozen=True):
-    """The checksums that one rank computed for the safetensors files."""
+    """The checksums that one rank computed for the weight files."""
 
     headers: Checksums = {}
     tensors: Checksums = {}  # Only of the values that this rank read.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from stoker.checkpoint.tensors import read_headers
+from stoker.weights.headers import read_headers
 from stoker.weights.quantization.base import QuantConfig
 from stoker.weights.quantized_views import view_checkpoint
 

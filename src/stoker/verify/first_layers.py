@@ -12,16 +12,18 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from stoker.checkpoint.files import read_json_object
 from stoker.checkpoint.hf_config import Json
-from stoker.checkpoint.tensors import SINGLE_FILE, StoredTensor, read_headers
+from stoker.checkpoint.tensors import SINGLE_FILE, StoredTensor
 from stoker.errors import CheckpointError, StokerError
 from stoker.intmath import round_up
 from stoker.logs import format_bytes
-from stoker.weights.reading import CHUNK_BYTES, tensor_bytes
+from stoker.weights.headers import read_headers
+from stoker.weights.reading import CHUNK_BYTES, read_tensor, tensor_bytes
 
 LAYERS_PER_KIND = 2
 _INDEXED_NAME = re.compile(r"(.*?)\.(\d+)\.")
@@ -148,6 +150,9 @@ def _write_tensors(tensors: dict[str, StoredTensor], path: Path) -> None:
         for name in names:
             tensor = tensors[name]
             num_bytes = tensor_bytes(tensor)
+            if tensor.strides:
+                output.write(read_tensor(tensor).view(torch.uint8).numpy().data)
+                continue
             with tensor.path.open("rb") as file:
                 file.seek(tensor.offset)
                 for done in range(0, num_bytes, CHUNK_BYTES):

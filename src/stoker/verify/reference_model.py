@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from stoker.checkpoint.hf_config import Json
 from stoker.checkpoint.hf_processor import ProcessorOutput
+from stoker.checkpoint.tensors import is_pickle, shard_names
 from stoker.errors import CheckpointError
 from stoker.models.compare import match_parameters
 from stoker.models.transformers import hf_model
@@ -43,8 +44,7 @@ def build_on_meta(checkpoint: Checkpoint) -> PreTrainedModel:
 def load_model(checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:
     """Load the model in float32, with transformers' plainest code."""
     options: dict[str, Any] = {"pretrained_model_name_or_path": checkpoint.directory}
-    if quant_config := read_quant_config(checkpoint.directory, checkpoint.hf_config):
-        state_dict = read_dequantized(checkpoint.directory, quant_config)
+    if state_dict := _read_state_dict(checkpoint):
         options = {"pretrained_model_name_or_path": None, "state_dict": state_dict}
     meta_model: Any = build_on_meta(checkpoint)
     with transformers_errors(f"load {checkpoint.name}"):
@@ -129,6 +129,17 @@ def measure_near_ties(
         with noise.applied_to(model), near_ties:
             flipped, _ = _compute_logprobs(model, inputs, sample)
     return measurement._replace(flipped=flipped)
+
+
+def _read_state_dict(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The tensors of a quantized or pickled checkpoint. Empty if transformers is to read them."""
+    if quant_config := read_quant_config(checkpoint.directory, checkpoint.hf_config):
+        return read_dequantized(checkpoint.directory, quant_config)
+    state_dict: dict[str, Tensor] = {}
+    for name in filter(is_pickle, shard_names(checkpoint.directory)):
+        with transformers_errors(f"load {name}"):
+            state_dict |= torch.load(checkpoint.directory / name, "cpu", weights_only=True)
+    return state_dict
 
 
 def _load_config(checkpoint: Checkpoint) -> PreTrainedConfig:

@@ -24,6 +24,7 @@ from stoker.ops.interface.quantization import QUANT_BLOCK
 from stoker.ops.reference import fp8
 from stoker.ops.reference.quantization import dequantize, online_quant_spec, quantize
 from stoker.verify.report import Difference
+from stoker.weights.quantization.fp8 import quantize_to_fp8
 from stoker.weights.spec import ModelSpec, Weight
 
 # The float32 sums of a wide model, taken in another order, differ in up to this many bits.
@@ -49,6 +50,9 @@ def round_weights(spec: ModelSpec, matrices: Mapping[str, Tensor]) -> list[Diffe
         if name in spec.quant_specs or matrix.data_ptr() in done:
             continue
         done.add(matrix.data_ptr())
+        if fp8_spec := spec.online_fp8_spec(weight):
+            matrix.copy_(dequantize(quantize_to_fp8(matrix.cpu(), fp8_spec)))
+            continue
         weight_format = spec.matrix_format(weight).weight_format
         quant_spec = online_quant_spec(weight_format, matrix.shape[1])
         if quant_spec is None:
@@ -208,7 +212,7 @@ def _input_format(spec: ModelSpec, weight: Weight, name: str) -> str:
     matrix_format = spec.matrix_format(weight)
     if not isinstance(spec.ops, CpuOps):
         return "float32" if spec.ops.device.is_host else matrix_format.dtype
-    if name in spec.quant_specs:
+    if spec.local_quant_spec(weight, name):
         quant_specs = [each for _, each in matrix_format.segments if each]
         is_float = all(each.weight_only or each.qtype == "fp8" for each in quant_specs)
         return "float32" if is_float else "int8"

@@ -8,8 +8,6 @@ from msgspec.structs import replace
 from torch import nn
 
 from stoker import models
-from stoker.checkpoint.dtype import choose_dtype
-from stoker.checkpoint.tensors import read_headers
 from stoker.config import CacheDtype, Config
 from stoker.models import compare, standalone
 from stoker.ops import open_device
@@ -17,6 +15,8 @@ from stoker.verify import rounding
 from stoker.verify.checkpoint import Checkpoint
 from stoker.verify.engine_run import Sample
 from stoker.verify.report import Location
+from stoker.weights.dtype import choose_dtype
+from stoker.weights.headers import read_headers
 from stoker.weights.sources import CheckpointSource
 from stoker.weights.spec import ModelSpec
 from stoker.worker.setup import declare_model

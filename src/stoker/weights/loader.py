@@ -14,9 +14,11 @@ from torch import Tensor
 
 from stoker import system
 from stoker.errors import CheckpointError
+from stoker.ops.interface.quantization import QuantizedTensor
 from stoker.ops.reference.quantization import dequantize
 from stoker.progress import byte_progress
 from stoker.weights.digest import DigestingSource, tensor_digest
+from stoker.weights.quantization.fp8 import quantize_to_fp8
 from stoker.weights.sharding import Shape, ShardSpec
 from stoker.weights.sources import WeightSource
 from stoker.weights.spec import ModelSpec, Weight
@@ -134,22 +136,30 @@ def _fill_matrices(
             advance(num_bytes)
             tick()
 
+    def load_quantized(name: str, weight: Weight, first_row: int, rows: QuantizedTensor) -> None:
+        if not ops.load_quantized(weight.value, first_row, rows):
+            qtype = rows.spec.qtype
+            raise CheckpointError(f"{name} holds a value that is not a valid {qtype} number.")
+
     def fill(weight: Weight) -> None:
         first_row = 0
+        fp8_spec = spec.online_fp8_spec(weight)
         for name, shape in weight.parts.items():
             shard = weight.shards.get(name)
             if name not in spec.quant_specs:
                 for rows in source.read_chunks(name, shape, shard):
-                    ops.load_rows(weight.value, first_row, rows)
+                    if fp8_spec:
+                        load_quantized(name, weight, first_row, quantize_to_fp8(rows, fp8_spec))
+                    else:
+                        ops.load_rows(weight.value, first_row, rows)
                     first_row += len(rows)
                     report_progress(rows.nbytes)
                 continue
             quantized = source.read_quantized(name, shape, shard)
             if spec.local_quant_spec(weight, name) is None:
                 ops.load_rows(weight.value, first_row, dequantize(quantized))
-            elif not ops.load_quantized(weight.value, first_row, quantized):
-                qtype = quantized.spec.qtype
-                raise CheckpointError(f"{name} holds a value that is not a valid {qtype} number.")
+            else:
+                load_quantized(name, weight, first_row, quantized)
             first_row += len(quantized.scales)
             report_progress(part_bytes(weight, name))
 

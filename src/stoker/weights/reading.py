@@ -51,7 +51,7 @@ def read_row_chunks(stored: StoredTensor, shard: ShardSpec | None = None) -> Ite
     dtype = TORCH_DTYPES[stored.dtype]
     row_counts = chunk_row_counts(math.prod(shape[:1]), math.prod(shape[1:]) * dtype.itemsize)
     if stored.strides:
-        return iter(_read_strided(stored, shard).split(row_counts))
+        return iter(torch.split(_read_strided(stored, shard), row_counts))
     buffer = torch.empty(row_counts[0], *shape[1:], dtype=dtype)
     return _read_into(stored, shard, [buffer[:count] for count in row_counts])
 

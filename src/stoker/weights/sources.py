@@ -1,5 +1,6 @@
 """Where weights come from: a checkpoint, or random values (--load-format dummy)."""
 
+import logging
 import math
 import zlib
 from collections import defaultdict
@@ -27,8 +28,10 @@ from stoker.weights.reading import (
 from stoker.weights.sharding import Shape, ShardSpec, shard_quant_spec
 from stoker.weights.spec import ModelSpec
 from stoker.weights.stacked_experts import stack_names, take_stacked_experts
-from stoker.weights.views import ConversionCache, TensorView, view_stored
+from stoker.weights.views import ConversionCache, QuantizedOrigin, TensorView, view_stored
 from stoker.weights.weight_map import WeightMap
+
+log = logging.getLogger(__name__)
 
 # A checkpoint's tensors by module prefix, and then by the last part of their name.
 _Modules = dict[str, dict[str, StoredTensor]]
@@ -102,6 +105,8 @@ class CheckpointSource(WeightSource):
         mismatches.unexpected = [name for name in unused if not weight_map.is_ignored(name)]
         mismatches.raise_if_any()
         spec.quant_specs = {name: linear.quant_spec for name, linear in self._quantized.items()}
+        if quant_config:
+            self._warn_of_dequantized(spec)
 
     def stored_bytes(self, name: str, shape: Shape) -> int:
         if quantized := self._quantized.get(name):
@@ -125,6 +130,24 @@ class CheckpointSource(WeightSource):
     def files_of(self, name: str) -> set[Path]:
         """The files that hold a weight. A quantized one may have its scales in another file."""
         return self._files[name]
+
+    def _warn_of_dequantized(self, spec: ModelSpec) -> None:
+        """Name the quantized matrices that this rank has to hold as floats."""
+        names = []
+        for weight in filter(spec.holds, spec.matrices):
+            for name in weight.parts:
+                origins = self._floats[name].origins if name in self._floats else []
+                is_rearranged = any(isinstance(each, QuantizedOrigin) for each in origins)
+                is_cut = name in self._quantized and not spec.local_quant_spec(weight, name)
+                if is_rearranged or is_cut:
+                    names.append(name)
+        if names:
+            log.warning(
+                "%s quantized matrices, such as %s, take the memory of floats: the model's layout "
+                "or --tensor-parallel-size divides their groups of scales.",
+                f"{len(names):,}",
+                names[0],
+            )
 
     def _match_by_name(
         self, spec: ModelSpec, quant_config: QuantConfig | None

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from stoker.config import CheckpointQuantization, Dtype, OnlineQuantization, WeightFormat
+from stoker.intmath import round_up
 from stoker.ops.interface import CacheHandle, CacheSpec, MatrixFormat, Ops
-from stoker.ops.interface.quantization import PANEL, QuantSpec
+from stoker.ops.interface.quantization import IN_FEATURES_MULTIPLE, PANEL, QUANT_BLOCK, QuantSpec
 from stoker.weights.sharding import ParallelState, Shape, ShardSpec, shard_quant_spec
 from stoker.weights.weight_map import WeightMap
 
@@ -156,14 +157,24 @@ class ModelSpec:
     def local_quant_spec(self, weight: Weight, name: str) -> QuantSpec | None:
         """The quantization of this rank's shard of a part, or None if it is loaded as floats."""
         quant_spec = self.quant_specs.get(name)
+        if quant_spec is None:
+            return self.online_fp8_spec(weight)
         shard = weight.shards.get(name)
-        return shard_quant_spec(quant_spec, shard) if quant_spec and shard else quant_spec
+        return shard_quant_spec(quant_spec, shard) if shard else quant_spec
+
+    def online_fp8_spec(self, weight: Weight) -> QuantSpec | None:
+        """What --quantization fp8 makes of a float matrix. As in vLLM, embeddings stay floats."""
+        if self.online_quantization != "fp8" or weight.skip_quantization or weight.is_embedding:
+            return None
+        if weight.shape[1] % IN_FEATURES_MULTIPLE:
+            return None
+        return QuantSpec("fp8", round_up(weight.shape[1], QUANT_BLOCK))
 
     def matrix_format(self, weight: Weight) -> MatrixFormat:
         """The shape, dtype and quantization in which the backend stores a matrix."""
         dtype = weight.dtype or self.dtype
         weight_format: WeightFormat = dtype
-        if self.online_quantization and not weight.skip_quantization:
+        if self.online_quantization in ("w8a8", "w4a8") and not weight.skip_quantization:
             use_int4 = self.online_quantization == "w4a8" and not weight.is_embedding
             weight_format = "int4" if use_int4 else "int8"
         segments = self._quant_segments(weight)

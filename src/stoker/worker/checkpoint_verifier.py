@@ -10,10 +10,11 @@ from pathlib import Path
 
 from stoker.checkpoint import checksums
 from stoker.checkpoint.checksums import FilesChanged
-from stoker.checkpoint.tensors import read_headers, shard_names
+from stoker.checkpoint.tensors import shard_names
 from stoker.ipc.control_messages import Checksums, ShardChecksums, StartupInfo
 from stoker.weights import loader
 from stoker.weights.digest import json_digest
+from stoker.weights.headers import read_headers
 from stoker.weights.sources import CheckpointSource, WeightSource
 from stoker.worker.setup import WorkerSetup
 

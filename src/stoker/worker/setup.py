@@ -11,9 +11,8 @@ from typing import NamedTuple
 from msgspec import structs
 
 from stoker import models, system
-from stoker.checkpoint.dtype import choose_dtype
 from stoker.checkpoint.hf_config import Json, read_hf_config
-from stoker.checkpoint.tensors import has_shards, read_headers
+from stoker.checkpoint.tensors import has_shards
 from stoker.config import Config, DeviceConfig, ModelConfig, RankInfo
 from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.ipc.control_messages import Checksums, RankPlacement
@@ -26,6 +25,8 @@ from stoker.ops.devices.accelerator import MEMORY_RELEASE_SECONDS, Accelerator
 from stoker.scheduler.budget import MAX_DRAFT_TOKENS, StepTimeModel
 from stoker.weights import loader
 from stoker.weights.digest import json_digest
+from stoker.weights.dtype import choose_dtype
+from stoker.weights.headers import read_headers
 from stoker.weights.quantization import estimate_quant_specs, read_quant_config
 from stoker.weights.quantization.base import QuantConfig
 from stoker.weights.sharding import ParallelState
@@ -345,10 +346,12 @@ def declare_model(
     spec.parallel_state.is_quantized = quant_config is not None
     if requested in ("w8a8", "w4a8"):
         spec.online_quantization = requested
+    elif requested == "fp8" and not quant_config:
+        spec.online_quantization = "fp8"
     elif requested and not quant_config:
         raise CheckpointError(
             f"{model_config.name} is not stored as {requested}, but as floats.",
-            "To quantize its weights as they load, use --quantization w8a8 or w4a8.",
+            "To quantize its weights as they load, use --quantization w8a8, w4a8 or fp8.",
         )
     elif requested not in (None, spec.checkpoint_quantization):
         raise CheckpointError(

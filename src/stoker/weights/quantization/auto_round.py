@@ -49,7 +49,7 @@ def parse_auto_round(settings: Json) -> QuantConfig:
         refuse_format("AutoRound's rotations (rotation_config)")
     common = parse_config(settings, _Scheme)
     packing = parsed.packing_format or _infer_packing(parsed.backend, common)
-    float_modules = []
+    float_modules: list[str] = []
     modules: dict[_Scheme, list[str]] = defaultdict(list, {common: []})
     for module, changes in parsed.extra_config.items():
         changes = {key: value for key, value in changes.items() if value is not None}

@@ -45,7 +45,7 @@ _PLAIN_NAME = re.compile(r"[\w.]*")
 def refuse_format(description: str) -> NoReturn:
     raise CheckpointError(
         f"The checkpoint is quantized with {description}, which Stoker cannot read.",
-        "Use its 16-bit original with --quantization w8a8 or w4a8, or a format that "
+        "Use its 16-bit original with --quantization w8a8, w4a8 or fp8, or a format that "
         "docs/models.md lists.",
     )
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Annotated
 
+import torch
 from msgspec import Meta, Struct
+from torch import Tensor
 
 from stoker.checkpoint.hf_config import Json, parse_config
 from stoker.checkpoint.tensors import FLOAT_BYTES, StoredTensor
 from stoker.config import Dtype
-from stoker.ops.interface.quantization import PANEL, QuantSpec
+from stoker.ops.interface.quantization import PANEL, QuantizedTensor, QuantSpec
 from stoker.weights.quantization.base import (
     ACTIVATION_TENSORS,
     E4M3,
@@ -70,3 +72,12 @@ def estimate_fp8_spec(block_shape: tuple[int, int], in_features: int) -> QuantSp
     group_size = resolve_group_size(block_shape[1], in_features)
     scale_dtype: Dtype = "bfloat16" if block_shape == MXFP8_BLOCK_SHAPE else "float32"
     return QuantSpec("fp8", group_size, scale_dtype, panel_scales=block_shape[0] % PANEL == 0)
+
+
+def quantize_to_fp8(rows: Tensor, quant_spec: QuantSpec) -> QuantizedTensor:
+    """Round float rows to FP8, with a scale for each. A weight that is not finite gives a NaN."""
+    rows = rows.float()
+    scales = rows.abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+    scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
+    qweight = (rows / scales).to(torch.float8_e4m3fn)
+    return QuantizedTensor(quant_spec, "bytes", rows.shape[1], qweight, scales)
