@@ -35,6 +35,8 @@ ALL_CASES = [
     *[(family, "tp2") for family in ("gpt2", "olmo2", "axk2", "nemotron_h", "mamba")],
     ("gpt_oss", "tp2-pp2"),
     ("mixtral", "tp2-ep"),
+    ("mixtral", "dp2-ep"),
+    ("gpt_oss", "tp2-dp2-ep"),
     *[("llama4_text", layout) for layout in ("tp2", "tp2-ep")],
     ("phi3", "tp2-pp2"),
     ("granitemoehybrid", "pp2"),

@@ -5,8 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from stoker.intmath import ceil_div
 from stoker.models.config import Count, DecoderConfig, EvenSize, SmallCount, SmallCountOrZero
+from stoker.models.layers.all2all import combine, dispatch
 from stoker.models.layers.linear import GatedMLP, Linear, StackedLinear
 from stoker.ops.interface import RoutingConfig
 from stoker.weights.spec import ParamScope
@@ -75,30 +75,11 @@ class FusedMoE:
 
         Returns the rows of this replica's tokens. In a dummy batch, `x` has none.
         """
-        ep_group = self.parallel_state.ep_group
-        assert ep_group
-        rank_info = self.parallel_state.rank_info
-        tp_rank, tp_size = rank_info.tp_rank, rank_info.parallel_config.tensor_parallel_size
-        num_tokens, hidden_size = x.shape
-        token_counts = self.parallel_state.num_tokens_across_dp
-
-        # The TP ranks of a replica all have the same tokens, so each sends only its own subset.
-        subset = x[tp_rank::tp_size]
-        sent = x.new_zeros(ceil_div(max(token_counts), tp_size), hidden_size)
-        sent[: len(subset)] = subset
-        gathered = ep_group.all_gather(
-            sent, hidden_size * rank_info.parallel_config.world_size_across_dp, self.gate_up_proj
-        )
-        by_replica = gathered.view(len(sent), len(token_counts), tp_size, hidden_size).unbind(1)
-        unpadded = [
-            tokens.flatten(0, 1)[:count]
-            for tokens, count in zip(by_replica, token_counts, strict=True)
-        ]
-        summed = ep_group.all_reduce(self._run_local(torch.cat(unpadded)), self.down_proj)
-        first = sum(token_counts[: rank_info.dp_rank])
-        result = summed[first : first + num_tokens]
+        parallel = self.parallel_state
+        routed = self._run_local(dispatch(parallel, x, self.gate_up_proj))
+        result = combine(parallel, routed, self.down_proj)
         # The decoder layer all-reduces over the TP ranks, so only one of them may contribute.
-        return result if tp_rank == 0 else torch.zeros_like(result)
+        return result if parallel.rank_info.tp_rank == 0 else torch.zeros_like(result)
 
     def _run_local(self, x: Tensor) -> Tensor:
         ops = self.ops

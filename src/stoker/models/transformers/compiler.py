@@ -51,8 +51,11 @@ class Stage:
         self._result = result
         self._num_buffers = len(widths)
         self._num_caching_steps = num_caching_steps
-        self._ends_with_shared_caches = any(
-            isinstance(step.kernel, mixers.AttentionKernel) for step in steps[num_caching_steps:]
+        final_kernels = {type(step.kernel) for step in steps[num_caching_steps:]}
+        # Other replicas expect a row for each token in a dispatch.
+        self._can_skip_tokens = (
+            mixers.AttentionKernel in final_kernels
+            and collectives.DispatchKernel not in final_kernels
         )
         last_use = {buffer: step for step in steps for buffer in step.outputs}
         last_use |= {view.buffer: step for step in steps for view in step.inputs}
@@ -77,7 +80,7 @@ class Stage:
         No token depends on another's result in final layers that only read earlier layers' caches,
         so those run on the last tokens alone, as with vLLM's --kv-sharing-fast-prefill.
         """
-        if not self._ends_with_shared_caches:
+        if not self._can_skip_tokens:
             return self(hidden, batch)
         buffers = self._initial_buffers(hidden, batch)
         _run(self.steps[: self._num_caching_steps], buffers, batch)
@@ -88,6 +91,18 @@ class Stage:
             _run(self.steps[self._num_caching_steps :], buffers, batch)
             result[rows] = _read(buffers, self._result)
         return result
+
+    def run_dummy_batch(self) -> None:
+        """Run this rank's experts for the other replicas, when its own has no tokens."""
+        buffers = self._initial_buffers(None, None)
+        is_dispatched = False
+        for step in self.steps:
+            if isinstance(step.kernel, collectives.DispatchKernel):
+                buffers[step.outputs[0]] = step.kernel.run_dummy_batch()
+                is_dispatched = True
+            elif is_dispatched:
+                _run([step], buffers, None)
+                is_dispatched = not isinstance(step.kernel, collectives.CombineKernel)
 
     def _initial_buffers(
         self, hidden: Tensor | None, batch: ForwardBatch | None
@@ -239,6 +254,13 @@ class StageCompiler:
                 kernel = collectives.AllReduceKernel(scope)
                 result_dtype = torch.float32 if node.is_float32 else activation
                 operands = [_Operand(node.operands[0], result_dtype, True)]
+            case nodes.Dispatch():
+                kernel = collectives.DispatchKernel(scope, node.width)
+                result_dtype = torch.float32  # It includes the experts' ids and routing weights.
+                operands = [_Operand(node.operands[0], result_dtype)]
+            case nodes.Combine():
+                kernel = collectives.CombineKernel(scope)
+                operands = [_Operand(node.operands[0], activation, True)]
             case _:
                 raise Unsupported("needs values from another stage of the forward pass")
         inputs = self._prepare(operands, merged)

@@ -98,6 +98,16 @@ class AllReduce(Node):
 
 
 @dataclass(eq=False, kw_only=True)
+class Dispatch(Node):
+    """Its operand for the tokens of all replicas. What is computed from it ends in a `Combine`."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Combine(Node):
+    """The sum of its operand over the ranks of all replicas, for this replica's tokens."""
+
+
+@dataclass(eq=False, kw_only=True)
 class MatrixNode(Node):
     """A node that uses one weight matrix."""
 
@@ -198,6 +208,7 @@ class Graph:
 
     nodes: list[Node] = field(default_factory=list)
     module: str = ""  # The module that is being traced.
+    ep_rank: int | None = None  # This rank among all replicas', if experts are spread over them.
     lookups: list[Lookup] = field(default_factory=list)
     magnitudes: dict[Node, float] = field(default_factory=dict)  # Bounds of integer results.
     _starts: list[int] = field(default_factory=list)

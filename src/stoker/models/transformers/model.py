@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from stoker.errors import UsageError
 from stoker.models.decoder import partition_layers
 from stoker.models.interfaces import Implementation, Model, MultiModalEncoder
 from stoker.models.transformers import graph as nodes
@@ -33,15 +32,15 @@ class TransformersModel(Model):
         self.mm_encoder: MultiModalEncoder | None = None
         self._activation_dtype = spec.ops.activation_dtype(spec.dtype)
         self._scope = ParamScope(spec)
-        parallel_config = self.parallel_state.rank_info.parallel_config
-        if parallel_config.uses_dp_with_ep:
-            raise UsageError(
-                "Replicas cannot share their experts on the Transformers backend.",
-                "Leave out --enable-expert-parallel, or use --tensor-parallel-size alone.",
-            )
+        rank_info = self.parallel_state.rank_info
+        parallel_config = rank_info.parallel_config
 
         self.hf_model = build_on_meta(config)
-        traced = trace(self.hf_model, mark_layers=parallel_config.pipeline_parallel_size > 1)
+        traced = trace(
+            self.hf_model,
+            mark_layers=parallel_config.pipeline_parallel_size > 1,
+            ep_rank=rank_info.rank if parallel_config.uses_dp_with_ep else None,
+        )
         if parallel_config.tensor_parallel_size > 1:
             traced = shard_trace(traced, self.parallel_state)
         self.transposed = traced.transposed
@@ -75,7 +74,7 @@ class TransformersModel(Model):
         return self._head_stage(x, None)
 
     def run_dummy_batch(self) -> None:
-        """Nothing to do: replicas share no experts."""
+        self._layers_stage.run_dummy_batch()
 
     def set_full_attention_causal(self, is_causal: bool) -> None:
         """Choose whether a bidirectional image is that only in layers with a sliding window."""
@@ -116,6 +115,10 @@ class TransformersModel(Model):
             if isinstance(kernel, matmuls.FusedExpertsKernel | matmuls.GroupedLinearKernel):
                 self._weight_usage |= dict.fromkeys(kernel.weights, kernel.active_fraction)
         self.activation_width = max(stage.peak_width for stage in stages)
+        if self.parallel_state.uses_dp_with_ep:  # The experts' buffers hold every replica's tokens.
+            self.activation_width *= (
+                self.parallel_state.rank_info.parallel_config.data_parallel_size
+            )
         self._compile_head(graph, head, traced.logits)
 
     def _compile_layers(self, traced: Trace, result: Columns) -> list[Stage]:

@@ -69,9 +69,11 @@ class Trace:
     long_sequence_threshold: int | None = None  # As in `Model`.
 
 
-def trace(model: PreTrainedModel, *, mark_layers: bool = False) -> Trace:
+def trace(
+    model: PreTrainedModel, *, mark_layers: bool = False, ep_rank: int | None = None
+) -> Trace:
     """Trace a model that `build_on_meta` made, and leave it as it was."""
-    tracer = _Tracer(model, mark_layers)
+    tracer = _Tracer(model, Graph(ep_rank=ep_rank), mark_layers)
     try:
         return tracer.run()
     except Unsupported as error:
@@ -95,9 +97,9 @@ def refusal(model: PreTrainedModel, module_name: str, problem: str) -> Checkpoin
 class _Tracer:
     """One run of a model on symbolic tensors."""
 
-    def __init__(self, model: PreTrainedModel, mark_layers: bool) -> None:
+    def __init__(self, model: PreTrainedModel, graph: Graph, mark_layers: bool) -> None:
         self.model = model
-        self.graph = Graph()
+        self.graph = graph
         self._mark_layers = mark_layers
         self._masks = MaskReader()
         self._callers: list[str] = []

@@ -111,6 +111,8 @@ class FusedExpertsKernel:
         out = self.ops.fused_moe(
             x, topk_ids, topk_weights, self.gate_up.stack, self.down.stack, self.local_ids.start
         )
+        if self.parallel_state.uses_dp_with_ep:
+            return (out,)  # A CombineKernel follows.
         return (self.parallel_state.all_reduce(out, self),)
 
 
@@ -120,7 +122,11 @@ class GroupedLinearKernel:
     def __init__(self, scope: ParamScope, node: nodes.GroupedLinear) -> None:
         self.ops = scope.ops
         self.active_fraction = len(node.operands[1]) / node.num_experts
-        self.local_ids = scope.parallel_state.partition(node.num_experts, "experts")
+        parallel = scope.parallel_state
+        if parallel.rank_info.parallel_config.enable_expert_parallel:
+            self.local_ids = parallel.partition_experts(node.num_experts)
+        else:
+            self.local_ids = parallel.partition(node.num_experts, "experts")
         self.experts = _declare_experts(
             scope, node, node.out_features, node.in_features, None, self.local_ids
         )
