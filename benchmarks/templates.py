@@ -1,17 +1,19 @@
-"""Sorts chat templates by whether the derived parser reads back the calls that they render.
+"""Checks chat templates: that Stoker renders as transformers does, and reads their calls back.
 
-Stoker's own parsers are switched off, as with `--tool-call-parser template`. The oracle shares
-nothing with the derivation or its check: transformers renders random turns, and what follows the
-generation prompt is taken as the model's output. That is parsed whole and in random pieces, and
-must give back the turn's reasoning, content and calls. Exits with 1 if any template is wrong.
+The oracle shares nothing with the parsers or their derivation: transformers renders random turns,
+and what follows the generation prompt is taken as the model's output. That is parsed whole and in
+random pieces, and must give back the turn's reasoning, content and calls. This is done with the
+parser that Stoker chooses, with vLLM's name for it where the file's name tells the model, and with
+`--tool-call-parser template`. Exits with 1 if any result is wrong.
 """
 
 import argparse
+import copy
 import json
 import random
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -19,9 +21,11 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from stoker.args.arg_types import TOOL_CALL_PARSER
 from stoker.config import TEMPLATE_PARSER, ChatConfig
 from stoker.engine.chat.renderer import ChatRenderer, Conversation, RenderedPrompt
 from stoker.errors import GenerationFailed, StokerError
+from stoker.text.derive.probes import common_prefix
 from stoker.text.events import Content, Finish, Reasoning, ToolCallArguments, ToolCallStart
 from stoker.text.output_parser import OutputParser
 from stoker.text.template import load_template
@@ -51,6 +55,31 @@ WORDS = [
     "東京",
 ]
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]")
+# vLLM's --tool-call-parser for a model, by a pattern for its file's name. The first match counts.
+VLLM_PARSERS = {
+    r"deepseek.?v3\.2": "deepseek_v32",
+    r"deepseek.?v3\.1": "deepseek_v31",
+    r"deepseek.?v3": "deepseek_v3",
+    r"deepseek.?v4(?!\.1)": "deepseek_v4",
+    r"gemma.?4": "gemma4",
+    r"glm.?4.[56]|glm4moe": "glm45",
+    r"glm.?(4\.7|5)": "glm47",
+    r"gpt.?oss": "openai",
+    r"granite.?3": "granite",
+    r"granite.?4\.[01]": "granite4",
+    r"kimi.?k2": "kimi_k2",
+    r"lfm2": "lfm2",
+    r"llama.?4.*pythonic": "llama4_pythonic",
+    r"llama.?4": "llama4_json",
+    r"^(meta.)?(llama.)+?3.[123]|^llama3": "llama3_json",
+    r"minimax.?m2": "minimax_m2",
+    r"mi(ni)?stral": "mistral",
+    r"nemotron.?3|qwen3.([56]|coder)": "qwen3_coder",
+    r"olmo.?3": "olmo3",
+    r"phi.?4.mini": "phi4_mini_json",
+    r"seed.?oss": "seed_oss",
+    r"^qw|hermes|smollm3": "hermes",
+}
 
 
 class Turn(NamedTuple):
@@ -59,6 +88,13 @@ class Turn(NamedTuple):
     reasoning: str
     content: str
     calls: list[tuple[str, Json]]
+
+
+class Verdict(NamedTuple):
+    """The result of one check, and the reason or the numbers behind it."""
+
+    word: str
+    detail: str
 
 
 def define_tool(name: str) -> Json:
@@ -116,7 +152,6 @@ class Oracle:
         self.form = next(
             (f for f in usable if "{'query'" not in texts[f]), next(iter(usable), None)
         )
-        self.has_tools = self.form is not None or "search_all" in self._render(None, "", {})
         answer = self._render(Turn("", "sample", []), "", {})
         self._turn_end = answer.partition("sample")[2]
 
@@ -134,6 +169,21 @@ class Oracle:
                 said = Turn(content, "", turn.calls)
             yield switches, self._stop(output), said
 
+    def render(self, messages: list[Json], variables: Json, is_prompt: bool = True) -> str:
+        """transformers' text for these messages, or "" if the template fails."""
+        try:
+            rendered, _ = render_jinja_template(
+                [messages],
+                tools=TOOLS,
+                chat_template=self._source,
+                add_generation_prompt=is_prompt,
+                **SPECIAL_TOKENS,
+                **variables,
+            )
+        except Exception:  # A template can raise anything.
+            return ""
+        return str(rendered[0])
+
     def _shows_calls(self, turn: Turn, output: str) -> bool:
         """Whether the template wrote every call and key. Some write only a turn's first call."""
         words = Counter(word for name, arguments in turn.calls for word in (name, *arguments))
@@ -149,18 +199,7 @@ class Oracle:
 
     def _render(self, turn: Turn | None, form: str | None, switches: Json) -> str:
         messages = [QUESTION, *(make_messages(turn, form) if turn else ())]
-        try:
-            rendered, _ = render_jinja_template(
-                [messages],
-                tools=TOOLS,
-                chat_template=self._source,
-                add_generation_prompt=turn is None,
-                **SPECIAL_TOKENS,
-                **switches,
-            )
-        except Exception:  # A template can raise anything.
-            return ""
-        return str(rendered[0])
+        return self.render(messages, switches, is_prompt=turn is None)
 
 
 def find_output(prompt: str, text: str) -> str | None:
@@ -234,16 +273,93 @@ def is_same(parsed: Turn | str, said: Turn) -> bool:
     return first == second
 
 
-def judge(source: str, num_turns: int, seed: int) -> tuple[str, str]:
-    """A template's verdict, and the reason or the number of outputs behind it."""
+def make_renderer(source: str, parser_name: str | None) -> ChatRenderer:
+    config = ChatConfig(tool_call_parser=parser_name and TOOL_CALL_PARSER.parse(parser_name))
+    return ChatRenderer(config, None, load_template(Path(), SPECIAL_TOKENS, source))
+
+
+def make_conversations(rng: random.Random, form: str | None) -> Iterator[list[Json]]:
+    """A random conversation with tools, at each point where the model is to answer."""
+    messages = [{"role": "system", "content": "Be brief."}] * rng.randint(0, 1) + [QUESTION]
+    yield list(messages)
+    for _ in range(2):
+        turn = make_turn(rng, [])
+        turn = turn._replace(reasoning=rng.choice(["", turn.reasoning]))
+        messages += make_messages(turn, "id" if form == "id" else "object")
+        for call in messages[-1].get("tool_calls", ()):
+            result = f"Result {len(messages)}."
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+        if not turn.calls:
+            messages.append({"role": "user", "content": "And then?"})
+        yield list(messages)
+
+
+def with_text_arguments(messages: list[Json]) -> list[Json]:
+    """The messages with each call's arguments as JSON text, as a client sends them."""
+    messages = copy.deepcopy(messages)
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return messages
+
+
+def judge_prompts(source: str, num_turns: int, seed: int, name: str | None = None) -> Verdict:
+    """Whether Stoker's prompts are transformers'.
+
+    Where transformers fails, or leaves out tools, calls or results, Stoker must render them. Such a
+    template is "adapted".
+    """
     oracle = Oracle(source)
-    if not (oracle.has_tools or "tool_calls" in source):
-        return "no tools", ""
-    config = ChatConfig(tool_call_parser=TEMPLATE_PARSER)
     try:
-        renderer = ChatRenderer(config, None, load_template(Path(), SPECIAL_TOKENS, source))
+        renderer = make_renderer(source, name)
     except StokerError as error:
-        return "refused", str(error).partition("because ")[2].partition(". Pass a")[0] or str(error)
+        return Verdict("refused", str(error))
+    rng = random.Random(seed)
+    num_same = num_adapted = 0
+    for _ in range(num_turns):
+        for messages in make_conversations(rng, oracle.form):
+            # Harmony's template has no switch, and Stoker lowers the effort in place of one.
+            switches = {} if renderer.uses_harmony else rng.choice(SWITCHES)
+            sent = with_text_arguments(messages)
+            expected = oracle.render(sent if oracle.form == "text" else messages, switches)
+            try:
+                text = renderer.render(
+                    Conversation(messages=sent, tools=TOOLS, chat_template_kwargs=switches)
+                )
+            except StokerError as error:
+                return Verdict("wrong", str(error))
+            needed = Counter(TYPES.keys())
+            needed.update(c["function"]["name"] for m in sent for c in m.get("tool_calls", ()))
+            needed.update(m["content"] for m in sent if m["role"] in ("tool", "system"))
+            if not _has_all(text, needed):
+                return Verdict("wrong", f"a tool, a call or a result is missing from {text!r}")
+            if text == expected:
+                num_same += 1
+            elif not _has_all(expected, needed) or (
+                oracle.form is None and "tool_calls" in str(sent)
+            ):
+                num_adapted += 1
+            else:
+                at = max(0, len(common_prefix(text, expected)) - 20)
+                return Verdict("wrong", f"{text[at:][:120]!r} is not {expected[at:][:120]!r}")
+    return Verdict("adapted" if num_adapted else "same", f"{num_same} of {num_same + num_adapted}")
+
+
+def _has_all(text: str, words: Counter[str]) -> bool:
+    return all(len(re.findall(rf"{re.escape(w)}(?!_all)", text)) >= n for w, n in words.items())
+
+
+def judge(source: str, num_turns: int, seed: int, name: str | None = TEMPLATE_PARSER) -> Verdict:
+    """Whether the parser of this name, or the default one, reads back the template's calls."""
+    oracle = Oracle(source)
+    if oracle.form is None:
+        return Verdict("no calls", "")
+    try:
+        renderer = make_renderer(source, name)
+    except StokerError as error:
+        reason = str(error).partition("because ")[2].partition(". Pass a")[0]
+        return Verdict("refused", reason or str(error))
     rng = random.Random(seed)
     tags = sorted(set(TAG.findall(source)))
     num_outputs = num_calls = 0
@@ -255,14 +371,14 @@ def judge(source: str, num_turns: int, seed: int) -> tuple[str, str]:
             prompt = renderer.render_prompt(conversation)
             whole = parse(prompt, [output])
             if not is_same(whole, said):
-                return "wrong", f"{output!r} gives {whole}, not {said}"
+                return Verdict("wrong", f"{output!r} gives {whole}, not {said}")
             if parse(prompt, split_randomly(rng, output)) != whole:
-                return "wrong", f"{output!r} parses differently when streamed"
+                return Verdict("wrong", f"{output!r} parses differently when streamed")
             num_outputs += 1
             num_calls += len(said.calls)
     if not num_calls:
-        return "unchecked", "no rendering of a call continues the generation prompt"
-    return "round-trips", f"{num_outputs} outputs, {num_calls} calls"
+        return Verdict("unchecked", "no rendering of a call continues the generation prompt")
+    return Verdict("round-trips", f"{num_outputs} outputs, {num_calls} calls")
 
 
 def main() -> int:
@@ -273,16 +389,24 @@ def main() -> int:
     args = parser.parse_args()
     if not (paths := sorted(args.directory.glob("*.jinja"))):
         parser.error(f"{args.directory} has no *.jinja files")
-    verdicts: Counter[str] = Counter()
+    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for path in paths:
-        verdict, detail = judge(path.read_text(encoding="utf-8-sig"), args.turns, args.seed)
-        verdicts[verdict] += 1
-        print(f"{verdict:12} {path.stem:48} {detail}".rstrip())
-    with_tools = len(paths) - verdicts.pop("no tools", 0)
-    print(f"\nOf {with_tools} templates with tools:")
-    for verdict in ("round-trips", "refused", "wrong", "unchecked"):
-        print(f"  {verdict:12} {verdicts[verdict]:3}  {verdicts[verdict] / max(with_tools, 1):.0%}")
-    return 1 if verdicts["wrong"] else 0
+        source = path.read_text(encoding="utf-8-sig")
+        name = next((v for k, v in VLLM_PARSERS.items() if re.search(k, path.stem.lower())), None)
+        checks = {"prompts": (judge_prompts, None), "default": (judge, None)}
+        if name:
+            checks |= {"named prompts": (judge_prompts, name), "named": (judge, name)}
+        checks["derived"] = (judge, TEMPLATE_PARSER)
+        verdicts = {k: check(source, args.turns, args.seed, v) for k, (check, v) in checks.items()}
+        print(f"{path.stem:32}", ", ".join(f"{k}: {v.word}" for k, v in verdicts.items()))
+        for check, verdict in verdicts.items():
+            totals[check][verdict.word] += 1
+            if verdict.word in ("wrong", "refused", "unchecked"):
+                print(f"    {check}: {verdict.detail}")
+    print(f"\nOf {len(paths)} templates:")
+    for check, counts in totals.items():
+        print(f"  {check:14}", ", ".join(f"{n} {word}" for word, n in counts.most_common()))
+    return 1 if any(counts["wrong"] for counts in totals.values()) else 0
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ def test_a_strict_call_is_constrained_and_none_forbids_it(server, script):
     ("constraint", "pattern"),
     [
         ({"json": CITY}, r'\{\s*"city"\s*:\s*"(Oslo|Lima)"\s*\}'),
-        ({"choice": ["yes", "no"]}, "yes|no"),
+        ({"choice": ["a<|end|>b", "<|channel|>"]}, r"a<\|end\|>b|<\|channel\|>"),
         ({"regex": "[0-9]{3}"}, "[0-9]{3}"),
         ({"grammar": 'start: "x" /[0-9]/'}, "x[0-9]"),
         ({"grammar": 'root ::= "x" [0-9]'}, "x[0-9]"),

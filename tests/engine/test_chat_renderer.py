@@ -10,7 +10,8 @@ from stoker.engine.chat.renderer import ChatRenderer, Conversation
 from stoker.errors import RequestError, UsageError
 from stoker.text.template import load_template
 from stoker.text.tool_parsers import TOOL_PARSERS
-from tests.support.tiny import write_tokenizer
+from stoker.text.tool_parsers.tool import ToolCall
+from tests.support.tiny import write_json, write_tokenizer
 
 TURNS = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
 WITH_TOOLS = "{{ tools | tojson }} Call in <tool_call><arg_key>." + TURNS
@@ -136,3 +137,52 @@ def test_null_keeps_the_servers_default(tmp_path):
     renderer = make_configured_renderer(tmp_path, config)
     conversation = Conversation(messages=MESSAGES, chat_template_kwargs={"enable_thinking": None})
     assert renderer.render(conversation).endswith("<think></think>")
+
+
+def make_tool_conversation(**fields):
+    function = {"name": "f", "arguments": '{"s": "a", "n": [1]}'}
+    call = {"id": "call_a", "type": "function", "function": function}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *MESSAGES,
+        {"role": "assistant", "reasoning": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_a", "content": "cold"},
+    ]
+    return Conversation(messages=messages, tools=TOOLS, **fields)
+
+
+def test_deepseek_v32_has_a_built_in_template_unless_it_brings_one(tmp_path):
+    write_json(tmp_path / "config.json", {"model_type": "deepseek_v32"})
+    conversation = make_tool_conversation(chat_template_kwargs={"thinking": True})
+    prompt = make_renderer(tmp_path).render_prompt(conversation)
+    text = prompt.text.replace("\uff5c", "|").replace("\u2581", " ")
+    assert text.startswith("<|begin of sentence|>Be brief.\n\n## Tools\n\nYou have")
+    assert text.endswith(
+        f"<functions>\n{json.dumps(TOOLS[0]['function'])}\n</functions>\n"
+        "<|User|>Hi<|Assistant|><think>Hm.</think>\n\n"
+        '<|DSML|function_calls>\n<|DSML|invoke name="f">\n'
+        '<|DSML|parameter name="s" string="true">a</|DSML|parameter>\n'
+        '<|DSML|parameter name="n" string="false">[1]</|DSML|parameter>\n'
+        "</|DSML|invoke>\n</|DSML|function_calls><|end of sentence|>\n\n"
+        "<function_results>\n<result>cold</result>\n</function_results>\n\n<think>"
+    )
+    assert prompt.tool_parser is TOOL_PARSERS["deepseek_v32"]
+    assert prompt.reasoning.starts_in_reasoning
+
+    (tmp_path / "chat_template.jinja").write_text(TURNS)
+    assert make_renderer(tmp_path).render(Conversation(messages=MESSAGES)) == "[user:Hi]"
+
+
+def test_kimis_ids_name_the_tool_and_count_through_the_conversation(tmp_path):
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}[{{ m.tool_call_id }}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}"
+        "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>"
+        "<|tool_calls_section_end|>{% endfor %}]{% endfor %}"
+    )
+    config = ChatConfig(chat_template=source, tool_call_parser="kimi_k2")
+    prompt = make_configured_renderer(tmp_path, config).render_prompt(make_tool_conversation())
+    assert prompt.text.count("functions.f:0") == 2
+    parser = prompt.tool_parser.make_factory(prompt.tool_config.tools, prompt.num_earlier_calls)()
+    output = parser.format_calls([ToolCall("f", {})])
+    assert parser.extract_tool_calls_streaming(output, True)[0].id == "functions.f:1"

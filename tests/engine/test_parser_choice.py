@@ -78,7 +78,7 @@ def test_each_unknown_name_gets_one_line(caplog):
             {"tool_call_parser": "hermez"},
             r"does not render tool calls\. Did you mean hermes\? Pass",
         ),
-        ({"tool_call_parser": "kimi_k2"}, r"kimi_k2: .* does not render tool calls\. Pass"),
+        ({"tool_call_parser": "step3"}, r"step3: .* does not render tool calls\. Pass"),
         ({"tool_call_parser": "template"}, r"no parser can be derived.* calls\. Pass"),
         ({"reasoning_parser": "qwen_3"}, r"no markers of reasoning\. Did you mean qwen3\?"),
     ],

@@ -238,3 +238,19 @@ def test_a_template_that_reads_only_the_first_message_takes_only_one_turn():
     assert render(source, ("user", "a")) == "a"
     with pytest.raises(RequestError, match="after the first turn"):
         render(source, ("user", "a"), ("assistant", "b"), ("user", "c"))
+
+
+def test_a_template_may_change_its_own_list_but_not_an_input():
+    source = "{% set q = [] %}{{ q.append(1) or q.append(2) or q.pop(0) }}{{ q }}"
+    assert render(source, ("user", "a")) == "1[2]"
+    with pytest.raises(RequestError, match="unsafe"):
+        render("{{ messages.pop() }}", ("user", "a"))
+
+
+def test_thinking_parts_reach_a_template_that_reads_them():
+    source = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for p in m.content %}<{{ p.type }}:{{ p[p.type] }}>{% endfor %}{% endif %}{% endfor %}"
+    )
+    content = [{"type": "thinking", "thinking": "Hm."}, *parts("b")]
+    assert render(source, ("user", "a"), ("assistant", content)) == "a<thinking:Hm.><text:b>"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 from typing import Literal
 
@@ -36,7 +37,44 @@ GLM = (
     '<arg_key>s</arg_key>~<arg_value>a"}<b</arg_value>~<arg_key>n</arg_key><arg_value>1</arg_value>'
 )
 QWEN = '<function=f>\n<parameter=s>\na"}<b\n</parameter>\n<parameter=n>1</parameter>\n</function>'
+SEED = '<function=f>\n<parameter=s>a"}<b</parameter>\n<parameter=n>1</parameter>\n</function>'
 ITSELF = object()  # The content is the whole output.
+DSML = (
+    '<~invoke name="f">\n<~parameter name="s" string="true">a"}<b</~parameter>\n'
+    '<~parameter name="n" string="false">1</~parameter>\n</~invoke>'
+)
+DSML_F2 = '<~invoke name="f_2">\n\n</~invoke>'
+MINIMAX = (
+    '<invoke name="f">\n<parameter name="s">a"}<b</parameter>\n<parameter name="n">1</parameter>\n'
+    "</invoke>"
+)
+VALUE_ENDS = {
+    "glm45": "</arg_value>",
+    "qwen3_coder": "</parameter>",
+    "minimax_m2": "</parameter>",
+    "seed_oss": "</parameter>",
+    "deepseek_v32": "</｜DSML｜parameter>",
+    "deepseek_v4": "</｜DSML｜parameter>",
+    "gemma4": '<|"|>',
+}
+
+
+def dsml(section, *calls):
+    return "\n".join([f"<~{section}>", *calls, f"</~{section}>"]).replace("~", "｜DSML｜")
+
+
+def gemma(*calls):
+    return "".join(f"<|tool_call>{call}<tool_call|>" for call in calls).replace("~", '<|"|>')
+
+
+def kimi(*calls, gap=""):
+    tags = ("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>")
+    texts = (gap.join([tags[0], name, tags[1], arguments, tags[2]]) for name, arguments in calls)
+    return gap.join(["<|tool_calls_section_begin|>", *texts, "<|tool_calls_section_end|>"])
+
+
+def with_arguments(**arguments):
+    return [("f", json.dumps(arguments, ensure_ascii=False))]
 
 
 def deepseek(text):
@@ -128,6 +166,11 @@ SAMPLES = {
             "",
             [("f", r'{"s": "\n 1\n"}')],
         ),
+        (
+            "<function=f>\n<parameter=s>\nsee <parameter=x y\n</parameter>\n</function>",
+            "",
+            with_arguments(s="see <parameter=x y"),
+        ),
         ("<function=main> <tool_call>x", ITSELF, []),
     ],
     "pythonic": [
@@ -141,6 +184,102 @@ SAMPLES = {
         (r"[f(s='\d\ud83d', n=x + 1)]", "", [("f", '{"s": "\\\\d\ufffd", "n": "x + 1"}')]),
         ("[f(x) for x in y]", ITSELF, []),
         ("[1, 2]", ITSELF, []),
+        ("Like [f(n=1)]", ITSELF, []),
+    ],
+    "llama4_pythonic": [
+        ('Hm.[f(s="a"}<b", n="1"), f_2()]', "Hm.", [F, F2]),
+        ("""[f(a="['m', "it's"]", b="True")]""", "", with_arguments(a=["m", "it's"], b=True)),
+        ('[f(s="print("a", end="")")]', "", with_arguments(s='print("a", end="")')),
+        ("See [1] and [f(x) for x in y]", ITSELF, []),
+    ],
+    "lfm2": [
+        ("<|tool_call_start|>[f(s='a\"}<b', n=01), f_2()]<|tool_call_end|>So.", "So.", [F, F2]),
+        (r"<|tool_call_start|>[f(s='a\n\'b\1')]", "", with_arguments(s="a\n'b\\1")),
+        (r"<|tool_call_start|>[f(s='C:\new')]", "", with_arguments(s="C:\\new")),
+        (r"<|tool_call_start|>[f(s='Q:\nWhy')]", "", with_arguments(s="Q:\nWhy")),
+        ("<|tool_call_start|>[f(s='sed '1,9p' f')]", "", with_arguments(s="sed '1,9p' f")),
+        ("<|tool_call_start|>[f(s='p(\"\\n\")\nx')]", "", with_arguments(s='p("\\n")\nx')),
+        ("<|tool_call_start|>[f(from=1, s=2)]", "", with_arguments(**{"from": 1, "s": "2"})),
+        ("[f(n=1)]", ITSELF, []),
+    ],
+    "olmo3": [
+        ("Hm.<function_calls>f(s='a\"}<b', n=1)\nf_2()\n</function_calls>", "Hm.", [F, F2]),
+        ("<function_calls>f(b=true, o=null)</function_calls>", "", with_arguments(b=True, o=None)),
+        ("<function_calls>g()</function_calls>", ITSELF, []),
+    ],
+    "gemma4": [
+        ("Hm." + gemma('call:f{s:~a"}<b~,n:1}', "call:f_2{}"), "Hm.", [F, F2]),
+        (gemma(':f{~s~:~a"}<b~, ~n~: 1}', "call:f_2()") + "<|tool_response>", "", [F, F2]),
+        (gemma('call:f(s:"a\\"}<b",n:~1~)'), "", [F]),
+        (
+            gemma("call:f{a:[~m~,{k:None}],b:true}"),
+            "",
+            with_arguments(a=["m", {"k": None}], b=True),
+        ),
+        (
+            gemma("call:f{s:New York,n:1", "call:f{s:007}"),
+            "",
+            with_arguments(s="New York", n=1) + with_arguments(s="007"),
+        ),
+        (gemma("call:g{}"), ITSELF, []),
+    ],
+    "deepseek_v32": [
+        ("Hm." + dsml("function_calls", DSML, DSML_F2), "Hm.", [F, F2]),
+        (DSML.replace(' string="false"', "").replace("~", "｜DSML｜"), "", [F]),
+        (dsml("function_calls", DSML.removesuffix("\n</~invoke>")), "", [F]),
+        (
+            dsml(
+                "function_calls",
+                f'<~invoke name="f"><~parameter name="arguments" string="false">{F[1]}'
+                "</~parameter></~invoke>",
+            ),
+            "",
+            [F],
+        ),
+    ],
+    "deepseek_v4": [
+        ("\n\n" + dsml("tool_calls", DSML, DSML_F2), "", [F, F2]),
+        (dsml("tool_calls", DSML).replace("tool_calls", "toolcalls", 1), "", [F]),
+    ],
+    "kimi_k2": [
+        ("Hm." + kimi(("functions.f:3", F[1]), ("functions.f_2:4", "{}")), "Hm.", [F, F2]),
+        (kimi(("f:0", F[1]), ("f_2:1", ""), gap=" "), "", [F, F2]),
+        (kimi(("functions.f:0", F[1])).replace("<|tool_call_end|>", ""), "", [F]),
+        (kimi(("functions.g:0", "{}")), ITSELF, []),
+    ],
+    "minimax_m2": [
+        (
+            f'Hm.<minimax:tool_call>\n{MINIMAX}\n<invoke name="f_2">\n</invoke>\n'
+            "</minimax:tool_call>",
+            "Hm.",
+            [F, F2],
+        ),
+        (
+            MINIMAX.replace('="', "='").replace('">', "'>") + "<invoke name=f_2></invoke>",
+            "",
+            [F, F2],
+        ),
+        ("<minimax:tool_call>" + MINIMAX.replace('="', "=").replace('">', ">"), "", [F]),
+        ('<invoke name="g"></invoke>', ITSELF, []),
+    ],
+    "seed_oss": [
+        (f"Hm.<seed:tool_call>\n{SEED}\n</seed:tool_call>", "Hm.", [F]),
+        ("<seed:tool_call><function=f_2></function></seed:tool_call>\n" * 2, "", [F2, F2]),
+    ],
+    "internlm": [
+        (f"Hm.<|action_start|><|plugin|>\n{F_JSON}<|action_end|>", "Hm.", [F]),
+        ('<|action_start|> <|plugin|>{"name": "f_2", "parameters": {}}<|action_end|>', "", [F2]),
+    ],
+    "granite": [
+        (f'<|tool_call|>[{F_JSON}, {{"name": "f_2", "arguments": {{}}}}]', "", [F, F2]),
+        (f"Hm.<tool_call> [\n  {F_JSON}\n]", "Hm.", [F]),
+        (f"<|tool_call|>{F_JSON}", "", [F]),
+        (f"[{F_JSON}]", ITSELF, []),
+    ],
+    "phi4_mini_json": [
+        (f'functools[{F_JSON}, {{"name": "f_2", "parameters": {{}}}}]', "", [F, F2]),
+        (f"Hm.<|tool_call|>[{F_JSON}]<|/tool_call|>", "Hm.", [F]),
+        ("import functools[0]", ITSELF, []),
     ],
 }
 
@@ -153,6 +292,12 @@ class Checked(msgspec.Struct, forbid_unknown_fields=True):
     b: bool = False
     o: Literal["m", "1"] | None = None
     a: list[Literal["m", "1"]] = []
+
+
+def list_special_tokens(parser_class):
+    """The parts of a parser's markers that a model's tokenizer may have as special tokens."""
+    pattern = r"｜DSML｜|<(?!/?｜DSML)[^<>\s]+>|\[[A-Z_]+\]"
+    return list(dict.fromkeys(re.findall(pattern, " ".join(parser_class.tags))))
 
 
 def extract(name, *pieces):
@@ -215,7 +360,7 @@ def test_formatted_calls_parse_back_to_the_same_calls(name, s, n, b, o):
 @pytest.mark.parametrize("name", PARSERS)
 def test_a_truncated_call_keeps_its_beginning_and_has_no_end(name):
     text = PARSERS[name].format_calls([ToolCall("f", {"n": 1, "s": "long"})])
-    content, [(called, arguments)], ended = extract(name, text[: text.index("ng")])
+    content, [(called, arguments)], ended = extract(name, text[: text.index("long") + 2])
     assert (content, called, ended) == ("", "f", 0)
     assert arguments.startswith('{"n": 1, "s": ')
 
@@ -249,10 +394,11 @@ def test_work_is_linear_in_the_output(name):
         ("", start_tag),
         (start_tag, " \n"),
         ("", text),
+        (head, head),
     ]:
         short, long = (
-            count_work(lambda *p: extract(name, *p), start + unit * (n // len(unit)))
-            for n in (200, 800)
+            count_work(lambda *p: extract(name, *p), start + unit * (200 // len(unit) + 1) * n)
+            for n in (1, 4)
         )
         assert long < 6 * short
 
@@ -263,8 +409,9 @@ def test_what_a_grammar_allows_parses_as_valid_calls(name, special):
     parser_class = PARSERS[name]
     tokenizer = make_tokenizer(True)
     rng = random.Random(0)
-    tokenizer.add_special_tokens(list(parser_class.tags) if special else [])
-    lark = LarkBuilder({tag: tokenizer.token_to_id(tag) for tag in parser_class.tags if special})
+    tags = list_special_tokens(parser_class) if special else []
+    tokenizer.add_special_tokens(tags)
+    lark = LarkBuilder({tag: tokenizer.token_to_id(tag) for tag in tags})
     grammar = lark.source(parser_class.build_grammar(lark, list(TOOLS.values()), parallel=True))
     end = tokenizer.token_to_id("</s>")
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=end)
@@ -277,7 +424,7 @@ def test_what_a_grammar_allows_parses_as_valid_calls(name, special):
         written = tokenizer.encode(parser_class.format_calls(calls), add_special_tokens=False).ids
         assert matcher.consume_tokens(written), matcher.get_error()
         assert matcher.is_accepting()
-    value_end = {"glm45": "</arg_value>", "qwen3_coder": "</parameter>"}.get(name, '"')
+    value_end = VALUE_ENDS.get(name, '"')
     for _ in range(12):
         matcher, ids = initial_matcher.deep_copy(), []
         while not matcher.is_stopped():
@@ -291,6 +438,7 @@ def test_what_a_grammar_allows_parses_as_valid_calls(name, special):
             ids += step[: matcher.try_consume_tokens(step)]
             if step == [end]:
                 break
+            assert len(ids) < 2000, tokenizer.decode(ids[:200])
         text = tokenizer.decode([token for token in ids if token != end], skip_special_tokens=False)
         content, calls, ended = extract(name, text)
         assert (content, ended > 0, ended) == ("", True, len(calls)), text
@@ -310,6 +458,19 @@ def test_what_a_grammar_allows_parses_as_valid_calls(name, special):
         ("<|assistant|>{{ m.metadata }}<|observation|>", "glm4"),
         ("<|start_header_id|>ipython [func_name1(a=1)]", "pythonic"),
         ("<|start_header_id|>ipython", "llama3_json"),
+        ("<|header_start|>ipython [func_name1(a=1)]", "llama4_pythonic"),
+        ("<|start_of_role|>respond with <|tool_call|>", "granite"),
+        ("<|start_of_role|><tool_call>", "hermes"),
+        (gemma("call:"), "gemma4"),
+        (dsml("function_calls") + "{{ m.tool_calls }}", "deepseek_v32"),
+        (dsml("tool_calls"), "deepseek_v4"),
+        (kimi(), "kimi_k2"),
+        ("<minimax:tool_call>", "minimax_m2"),
+        ("<|im_start|>List of tools: [", "lfm2"),
+        ("<|im_start|><function_calls>", "olmo3"),
+        ("<seed:tool_call><function=f><parameter=", "seed_oss"),
+        ("<|action_start|><|plugin|>", "internlm"),
+        ("functools[", "phi4_mini_json"),
         ("{{ m.content }}", None),
     ],
 )
@@ -322,7 +483,7 @@ def test_the_tool_parser_is_detected_from_the_chat_template(template, name):
 def test_text_is_free_until_a_call_begins(name, special):
     parser_class = PARSERS[name]
     tokenizer = make_tokenizer(True)
-    tags = [tag for tag in parser_class.tags if special and tag != "[ARGS]"]
+    tags = [tag for tag in list_special_tokens(parser_class) if special and tag != "[ARGS]"]
     tokenizer.add_special_tokens([*tags, "</think>"])
     lark = LarkBuilder({tag: tokenizer.token_to_id(tag) for tag in tags})
     start = parser_class.build_auto_grammar(
@@ -341,8 +502,9 @@ def test_text_is_free_until_a_call_begins(name, special):
     if (
         parser_class.allows_untagged_calls
     ):  # A call begins the output, or follows a start tag that is one token.
-        for text in ("a < b [é]", '{"name": "Ada"}', "[1, 2]", "fine\nthen", "Like " + bad):
+        for text in ("a < b [é]", '{"name": "Ada"}', "[1, 2]", "fine\nthen"):
             assert allows(text)
+        assert allows("Like " + bad) == (name != "llama4_pythonic")  # Its calls may follow text.
         for before in ["", "Hm." + parser_class.start_tags[0]] if special else [""]:
             assert allows(before + good)
             assert not allows(before + bad)

@@ -317,13 +317,16 @@ TOOL_CALL_PARSER = parser_name(
     TEMPLATE_PARSER,
     aliases={
         "glm47": "glm45",
+        "granite4": "hermes",
         "llama4_json": "llama3_json",
         "qwen3_json": "hermes",
         "qwen3_xml": "qwen3_coder",
     },
 )
 REASONING_PARSER = parser_name(
-    *get_args(ReasoningParserName), TEMPLATE_PARSER, aliases={"glm47": "glm45"}
+    *get_args(ReasoningParserName),
+    TEMPLATE_PARSER,
+    aliases={"glm47": "glm45", "nano_v3": "nemotron_v3"},
 )
 TOKENIZER_MODE = choice(
     "auto",
@@ -331,10 +334,14 @@ TOKENIZER_MODE = choice(
     aliases={
         "slow": "hf",
         "mistral": AdjustedValue("auto", "the model's own tokenizer and chat template are used."),
+        "deepseek_v32": AdjustedValue(
+            "auto",
+            "the model's chat template is used, or Stoker's for DeepSeek-V3.2 if it has none.",
+        ),
     }
     # In vLLM these keep the model's tokenizer, and write chat prompts in code instead of Jinja.
     | dict.fromkeys(
-        ("cohere", "deepseek_v32", "deepseek_v4", "deepseek_v41", "inkling", "kimi_k3"),
+        ("cohere", "deepseek_v4", "deepseek_v41", "inkling", "kimi_k3"),
         AdjustedValue(
             "auto",
             "the model's own tokenizer and chat template are used, and not vLLM's prompt encoder. "

@@ -16,16 +16,44 @@ ModelImpl = Literal["auto", "vllm", "transformers"]
 ToolParserName = Literal[
     "deepseek_v3",
     "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
+    "gemma4",
     "glm4",
     "glm45",
+    "granite",
     "hermes",
+    "internlm",
+    "kimi_k2",
+    "lfm2",
     "llama3_json",
+    "llama4_pythonic",
+    "minimax_m2",
     "mistral",
+    "olmo3",
     "openai",
+    "phi4_mini_json",
     "pythonic",
     "qwen3_coder",
+    "seed_oss",
 ]
-ReasoningParserName = Literal["deepseek_r1", "deepseek_v3", "glm45", "openai_gptoss", "qwen3"]
+ReasoningParserName = Literal[
+    "deepseek_r1",
+    "deepseek_v3",
+    "deepseek_v4",
+    "gemma4",
+    "glm45",
+    "granite",
+    "kimi_k2",
+    "minimax_m2",
+    "minimax_m2_append_think",
+    "mistral",
+    "nemotron_v3",
+    "olmo3",
+    "openai_gptoss",
+    "qwen3",
+    "seed_oss",
+]
 TEMPLATE_PARSER = "template"  # Names the parser that is derived from the chat template.
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 

@@ -13,6 +13,7 @@ from stoker.text.parser_choice import ParserChoice, choose_parsers
 from stoker.text.placeholders import with_image_parts
 from stoker.text.template import REASONING_KEYS, ChatTemplate, Message, TemplateFailed
 from stoker.text.tool_parsers import fallback_prompt
+from stoker.text.tool_parsers.history import adapt_history
 from stoker.text.tool_parsers.tool import ToolCall
 
 ContentFormat = Literal["auto", "string", "openai"]
@@ -84,6 +85,8 @@ class TemplateAdapter:
         self._takes_one_call = bool(one_call) and two_calls in (one_call, "")
         self._result_role = self._find_result_role() if can_render else "tool"
         self._needs_answers = self._requires_answers()
+        thought = {"role": "assistant", "content": _make_thinking_parts("probethought", "probe")}
+        self._accepts_thinking_parts = self._renders_text(thought, "probethought")
 
         self._drops_later_turns = False  # `render` reads this during the next probes.
         self.drops_user_message = self._drops_last_message([])
@@ -134,7 +137,7 @@ class TemplateAdapter:
         adapted = [
             self._normalize(m, f"messages[{i}]", i >= newest_start) for i, m in enumerate(messages)
         ]
-        adapted = self.tool_parser.adapt_history(adapted)
+        adapted = adapt_history(adapted, self.parsers.history_format)
         if may_call and not self._explains_calls:
             adapted = self._add_fallback_tool_prompt(adapted, variables["tools"])
         adapted = [turn for message in adapted for turn in self._adapt_tool_turn(message)]
@@ -149,7 +152,7 @@ class TemplateAdapter:
         for message in adapted:
             if self._needs_parts and isinstance(message["content"], str):
                 message["content"] = _make_text_parts(message["content"])
-            if self._accepts_parts and isinstance(message["content"], list):
+            if self._accepts_parts and _has_only_text_parts(message):
                 message["content"], detached = with_image_parts(message["content"])
                 detached_placeholders += detached
         try:
@@ -187,6 +190,14 @@ class TemplateAdapter:
         is_printed = as_parts and any(f"{mark}probe" in rendered for mark in "'\"")
         return all(text in rendered for text in texts) and not is_printed
 
+    def _renders_text(self, message: Message, text: str) -> bool:
+        """Whether this text of a message's parts is rendered, and not as the list of parts."""
+        try:
+            rendered = self._template.render([_PROBE_USER, message], add_generation_prompt=False)
+        except TemplateFailed:
+            return False
+        return text in rendered and not any(mark + text in rendered for mark in "'\"")
+
     def _find_result_role(self) -> str:
         """The role in which the template renders a tool's result, or "user" if there is none."""
         call_turn = _make_probe_turn(1 if self._shows_calls else 0)
@@ -221,7 +232,7 @@ class TemplateAdapter:
 
     def _probe(self, *turns: Message, **variables: Any) -> str:
         """Render a user's message and then these turns. Returns "" if the template fails."""
-        messages = self.tool_parser.adapt_history([_PROBE_USER, *turns])
+        messages = adapt_history([_PROBE_USER, *turns], self.parsers.history_format)
         if self._needs_parts:
             messages = [
                 message | {"content": _make_text_parts(message["content"])} for message in messages
@@ -243,6 +254,7 @@ class TemplateAdapter:
             raise RequestError(f"{where}.role must be a string.", param="messages")
         message["role"] = self._role_aliases.get(role, role)
         reasoning = next(filter(None, map(message.get, REASONING_KEYS)), "")
+        part_reasoning = ""
         if isinstance(content, list):
             texts, part_reasoning = read_parts(
                 content, f"{where}.content", message["role"], is_newest
@@ -258,6 +270,8 @@ class TemplateAdapter:
         refusal = message.pop("refusal", None)
         if isinstance(refusal, str) and refusal not in (text := plain_text(content)):
             content = f"{text}\n{refusal}".lstrip("\n")
+        if part_reasoning and self._accepts_thinking_parts:
+            content = _make_thinking_parts(part_reasoning, plain_text(content))
         message["content"] = content
         if function_call := message.pop("function_call", None):
             message.setdefault("tool_calls", [{"type": "function", "function": function_call}])
@@ -375,6 +389,16 @@ def _make_probe_turn(num_calls: int) -> Message:
 
 def _make_text_parts(*texts: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
+
+
+def _has_only_text_parts(message: Message) -> bool:
+    content = message["content"]
+    return isinstance(content, list) and all(part["type"] == "text" for part in content)
+
+
+def _make_thinking_parts(reasoning: str, text: str) -> list[dict[str, str]]:
+    """An assistant's content with its reasoning as a part, as Mistral's templates take it."""
+    return [{"type": "thinking", "thinking": reasoning}, *_make_text_parts(text)]
 
 
 def _merge_messages(messages: list[Message]) -> Message:

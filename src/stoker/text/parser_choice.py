@@ -1,6 +1,6 @@
 """Chooses a chat template's parsers: those that flags name, those detected, or derived ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast, get_args
 
 from stoker.config import ReasoningParserName, ToolParserName
@@ -15,13 +15,20 @@ from stoker.text.derive.probes import (
     make_tools,
 )
 from stoker.text.events import Content, ToolCallEnd
-from stoker.text.reasoning import ReasoningMarkers, detect_markers
+from stoker.text.reasoning import (
+    REASONING_PARSERS,
+    ReasoningMarkers,
+    choose_markers,
+    detect_markers,
+)
 from stoker.text.tool_parsers import TOOL_PARSERS, detect_tool_parser
 from stoker.text.tool_parsers.abstract_tool_parser import ToolParser
+from stoker.text.tool_parsers.history import HistoryFormat
 from stoker.text.tool_parsers.json_parsers import HermesListToolParser
 from stoker.text.tool_parsers.tool import ToolCall
 
 _CALL = ToolCall("probetool", {"probekey": "probevalue"})
+_GRANITE_ANSWER = AnswerMarkers(("<response>",), "</response>")  # From Granite 3.3 on.
 
 
 @dataclass
@@ -33,6 +40,7 @@ class ParserChoice:
     detected_name: ToolParserName | None = None
     calls_source: str | None = None
     calls_failure: str | None = None  # Why no format of calls could be derived.
+    history_format: HistoryFormat = field(default_factory=HistoryFormat)
     reasoning_markers: ReasoningMarkers | None = None
     answer_markers: AnswerMarkers | None = None
     markers_source: str | None = None
@@ -61,7 +69,7 @@ def choose_parsers(
     reasoning_parser_name: str | None,
     response_template: object,
 ) -> ParserChoice:
-    """Choose the parsers. Nothing is derived for a model that has one of Stoker's own."""
+    """Choose the parsers. No format is derived for a model that has one of Stoker's own."""
     detected = detect_tool_parser(prober.source)
     choice = ParserChoice(detected_name=detected, reasoning_markers=detect_markers(prober.source))
     if tool_parser_name is None:
@@ -74,6 +82,7 @@ def choose_parsers(
         choice.tool_parser = TOOL_PARSERS[choice.tool_parser_name]
 
     finder = FormatFinder(prober, response_template)
+    choice.history_format = finder.find_history_format()
     if derives_calls:
         try:
             choice.tool_parser, choice.calls_source = finder.find_calls()
@@ -88,6 +97,10 @@ def choose_parsers(
                 choice.markers_failure = "the chat template shows no markers of reasoning"
         except NoFormat as error:
             choice.markers_failure = str(error)
+    if reasoning_parser_name in REASONING_PARSERS:
+        choice.reasoning_markers = choose_markers(reasoning_parser_name, choice.reasoning_markers)
+        if reasoning_parser_name == "granite" and _GRANITE_ANSWER.end in prober.source:
+            choice.answer_markers = _GRANITE_ANSWER
     choice.response_template_failure = finder.response_template_failure
     return choice
 

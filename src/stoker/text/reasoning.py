@@ -1,7 +1,7 @@
 """The reasoning parser, which separates a model's reasoning from its answer.
 
-One parser serves every --reasoning-parser name. The markers come from the chat template, and the
-name decides only whether the model reasons by default.
+One parser serves every --reasoning-parser name. The markers come from the chat template. A name
+decides whether the model reasons by default, and gives the markers if the template shows none.
 """
 
 from collections.abc import Mapping
@@ -18,11 +18,18 @@ class ReasoningMarkers(NamedTuple):
     end: str
 
 
+APPEND_THINK = "minimax_m2_append_think"  # Leaves the reasoning in the content, with both markers.
 THINK_MARKERS = ReasoningMarkers("<think>", "</think>")
+_GEMMA_MARKERS = ReasoningMarkers("<|channel>thought", "<channel|>")
+_GRANITE_MARKERS = ReasoningMarkers("Here is my thought process:", "Here is my response:")
+_MISTRAL_MARKERS = ReasoningMarkers("[THINK]", "[/THINK]")
+_SEED_MARKERS = ReasoningMarkers("<seed:think>", "</seed:think>")
 _KNOWN_MARKERS = (
+    _GEMMA_MARKERS,
     THINK_MARKERS,
-    ReasoningMarkers("[THINK]", "[/THINK]"),
-    ReasoningMarkers("<seed:think>", "</seed:think>"),
+    _MISTRAL_MARKERS,
+    _GRANITE_MARKERS,
+    _SEED_MARKERS,
     ReasoningMarkers("<thought>", "</thought>"),
 )
 
@@ -33,12 +40,39 @@ def detect_markers(template: str) -> ReasoningMarkers | None:
 
 
 _SWITCHES = ("enable_thinking", "thinking")  # Template variables that turn reasoning on or off.
-_ON_BY_DEFAULT: dict[str, bool] = {
-    "deepseek_r1": True,
-    "deepseek_v3": False,
-    "glm45": True,
-    "qwen3": True,
+
+
+class ReasoningFormat(NamedTuple):
+    """What a --reasoning-parser name says about a model."""
+
+    # Whether it reasons if no variable says so. None: it always writes the start marker itself.
+    is_on_by_default: bool | None
+    markers: ReasoningMarkers = THINK_MARKERS
+    yields_to_template: bool = True  # Markers in the template win, since the models differ.
+
+
+REASONING_PARSERS: dict[str, ReasoningFormat] = {
+    "deepseek_r1": ReasoningFormat(True),
+    "deepseek_v3": ReasoningFormat(False),
+    "deepseek_v4": ReasoningFormat(True),
+    "gemma4": ReasoningFormat(None, _GEMMA_MARKERS, yields_to_template=False),
+    "glm45": ReasoningFormat(True),
+    "granite": ReasoningFormat(None, _GRANITE_MARKERS),
+    "kimi_k2": ReasoningFormat(True),
+    "minimax_m2": ReasoningFormat(True),
+    APPEND_THINK: ReasoningFormat(True),
+    "mistral": ReasoningFormat(None, _MISTRAL_MARKERS),
+    "nemotron_v3": ReasoningFormat(True),
+    "olmo3": ReasoningFormat(True),
+    "qwen3": ReasoningFormat(True),
+    "seed_oss": ReasoningFormat(None, _SEED_MARKERS),
 }
+
+
+def choose_markers(parser: str, in_template: ReasoningMarkers | None) -> ReasoningMarkers:
+    """The markers for one of Stoker's own parsers, given those that the chat template shows."""
+    form = REASONING_PARSERS[parser]
+    return in_template if in_template and form.yields_to_template else form.markers
 
 
 def assumes_reasoning(parser: str, variables: Mapping[str, Any]) -> bool:
@@ -46,10 +80,16 @@ def assumes_reasoning(parser: str, variables: Mapping[str, Any]) -> bool:
 
     With derived markers, only the prompt or the output can begin the reasoning.
     """
-    if parser not in _ON_BY_DEFAULT:
+    form = REASONING_PARSERS.get(parser)
+    if form is None or form.is_on_by_default is None:
         return False
-    switches = [variables[name] for name in _SWITCHES if name in variables]
-    return any(switches) if switches else _ON_BY_DEFAULT[parser]
+    has_switch = any(name in variables for name in _SWITCHES)
+    return asks_for_reasoning(variables) if has_switch else form.is_on_by_default
+
+
+def asks_for_reasoning(variables: Mapping[str, Any]) -> bool:
+    """Whether a template variable turns reasoning on."""
+    return any(variables.get(name) for name in _SWITCHES)
 
 
 def resolve_reasoning_config(
@@ -68,6 +108,13 @@ def resolve_reasoning_config(
         return None
     return ReasoningConfig(
         *markers, starts_in_reasoning=assume_reasoning or stripped.endswith(markers.start)
+    )
+
+
+def _list_spellings(marker: str) -> tuple[str, ...]:
+    """A marker, and the contraction that Granite also writes for its phrases."""
+    return (
+        (marker, marker.replace("Here is", "Here's")) if marker in _GRANITE_MARKERS else (marker,)
     )
 
 
@@ -97,14 +144,17 @@ class ReasoningParser:
 
     def _parse(self) -> Parsing[None]:
         space = yield from self._scanner.read_space()
-        if start_marker := (yield from self._scanner.read_tag(self._config.start_marker)):
+        starts = _list_spellings(self._config.start_marker)
+        if start_marker := (yield from self._scanner.read_tag(*starts)):
             self.in_reasoning = True
+            if start_marker[-1].isalpha():  # It names a channel, and the newline ends that name.
+                start_marker += yield from self._scanner.read_tag("\n")
             self._segments.append(Segment("start_marker", space + start_marker))
         else:
             self._segments.append(Segment("reasoning" if self.in_reasoning else "answer", space))
         if self.in_reasoning:
             end_marker = yield from self._scanner.stream_until(
-                (self._config.end_marker,), self._make_sink("reasoning")
+                _list_spellings(self._config.end_marker), self._make_sink("reasoning")
             )
             self.in_reasoning = False
             self._segments.append(Segment("end_marker", end_marker))

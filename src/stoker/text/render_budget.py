@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sized
 from contextvars import ContextVar
 from typing import Any
 
-from jinja2 import Template, nodes, pass_context, sandbox
+from jinja2 import Template, nodes, pass_context, sandbox, visitor
 
 MAX_CHARACTERS = 16_000_000
 BASE_CHARACTERS = 300_000
@@ -64,13 +64,33 @@ def _spend_on_loop(context: object, items: object) -> object:
     return items
 
 
+class _TemplateList(list[object]):
+    """A list that a template began as `[]`. No input is one, so the template may change it."""
+
+
+@pass_context
+def _make_template_list(context: object, items: list[object]) -> _TemplateList:
+    return _TemplateList(items)
+
+
+class _EmptyListRewriter(visitor.NodeTransformer):
+    """Makes each `[]` in a template a new `_TemplateList`."""
+
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        if node.items:
+            return self.generic_visit(node)
+        return nodes.Filter(node, "make_template_list", [], [], None, None, lineno=node.lineno)
+
+
 class BudgetedSandbox(sandbox.ImmutableSandboxedEnvironment):
     """A Jinja sandbox in which each lookup, call and loop spends from `current_budget`."""
 
     def compile_template(self, source: str) -> Template:
         """Compile a template whose loops are paid for as they begin."""
         self.filters["spend_on_loop"] = _spend_on_loop
+        self.filters["make_template_list"] = _make_template_list
         tree = self.parse(source)
+        _EmptyListRewriter().visit(tree)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(
                 loop.iter, "spend_on_loop", [], [], None, None, lineno=loop.lineno
@@ -83,7 +103,12 @@ class BudgetedSandbox(sandbox.ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Allow `dict.get` at once: some templates do little else, and Jinja's check is slow."""
+        """Allow `dict.get` at once: some templates do little else, and Jinja's check is slow.
+
+        Templates that were written for llama.cpp also use a list of their own as a queue.
+        """
+        if type(obj) is _TemplateList and attr in ("append", "pop"):
+            return True
         return (type(obj) is dict and attr == "get") or super().is_safe_attribute(obj, attr, value)
 
     def getitem(self, obj: Any, argument: Any) -> Any:

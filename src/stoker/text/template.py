@@ -163,7 +163,16 @@ def _read_model_templates(directory: Path) -> dict[str, str]:
                 )
                 | files
             )
-    return files
+    return files or _read_built_in_templates(directory)
+
+
+def _read_built_in_templates(directory: Path) -> dict[str, str]:
+    """Stoker's own chat template for the model's type, if that type is published without one."""
+    model_type = read_json_object(directory / "config.json", optional=True).get("model_type")
+    for path in Path(__file__).with_name("templates").glob("*.jinja"):
+        if path.stem == model_type:
+            return {"default": path.read_text(encoding="utf-8")}
+    return {}
 
 
 def _parse_template_entry(value: object) -> dict[str, str]:

@@ -23,6 +23,7 @@ from stoker.text.content_parts import plain_text
 from stoker.text.conversation import Effort
 from stoker.text.events import Content, Event, Finish, Reasoning, ToolCallArguments, ToolCallStart
 from stoker.text.placeholders import without_placeholders
+from stoker.text.reasoning import APPEND_THINK
 from stoker.text.template import Message
 
 # The keys that a reply's message always has, with null if there is nothing to put in them.
@@ -116,7 +117,8 @@ def make_chat_response(
         sampling_fields,
         insert_images,
         body.get_constraint(),
-        split_reasoning=bool(context.config.chat.reasoning_parser) or not body.include_reasoning,
+        split_reasoning=context.config.chat.reasoning_parser not in (None, APPEND_THINK)
+        or not body.include_reasoning,
         add_special_tokens=body.add_special_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         logprobs_field="top_logprobs",

@@ -58,9 +58,11 @@ def resolve_turn_constraint(
     # A constrained answer begins at once, unless the operator or the request asked for reasoning.
     has_parser = config.chat.reasoning_parser is not None
     has_budget = fields.thinking_token_budget is not None
-    wants_reasoning = reasoning is not None and (
-        (reasoning.starts_in_reasoning and has_parser) or has_budget
+    expects_reasoning = reasoning is not None and (
+        reasoning.starts_in_reasoning
+        or (prompt.asks_for_reasoning and not _covers_reasoning(answer_constraint, reasoning))
     )
+    wants_reasoning = reasoning is not None and ((expects_reasoning and has_parser) or has_budget)
     after_reasoning = wants_reasoning and not config.structured_outputs.enable_in_reasoning
     if reasoning and not after_reasoning and not _covers_reasoning(answer_constraint, reasoning):
         reasoning = msgspec.structs.replace(reasoning, starts_in_reasoning=False)

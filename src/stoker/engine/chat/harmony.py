@@ -1,4 +1,7 @@
-"""The engine's part of the Harmony format: its EOS tokens, and what constrains a turn."""
+"""The engine's part of the Harmony format: its EOS tokens, and a turn's grammar and parser."""
+
+from collections.abc import Callable
+from functools import partial
 
 from msgspec import structs
 
@@ -18,6 +21,8 @@ from stoker.text.harmony.header import (
     PromptEnd,
     find_prompt_end,
 )
+from stoker.text.harmony.parser import HarmonyOutputParser, HarmonyParser
+from stoker.text.output_parser import OutputParser
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.tool_parsers.lark_builder import LarkBuilder
 
@@ -86,6 +91,19 @@ def resolve_harmony_constraint(
     field = tool_config.field if tool_config.definitions else "thinking_token_budget"
     free_text = grammar.answer_or_call(tools, checks_arguments=is_strict)
     return constrain(free_text, field)._replace(allows_free_text=True)
+
+
+def make_harmony_parser_factory(
+    prompt: RenderedPrompt, is_answer_constrained: bool
+) -> Callable[..., OutputParser]:
+    """A function that makes one choice's parser, given `split`."""
+    assert issubclass(prompt.tool_parser, HarmonyParser)
+    tools = prompt.tool_config.tools
+    make_parser = partial(
+        prompt.tool_parser, tools, sorted(tools), is_answer_constrained=is_answer_constrained
+    )
+    parallel = prompt.tool_config.allows_parallel
+    return partial(HarmonyOutputParser, None, make_parser, parallel=parallel)
 
 
 def _describes_headers(constraint: Constraint, lark: LarkBuilder) -> bool:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # chat_template_kwargs may not replace the template, or what the request says in other fields.
 _RESERVED_VARIABLES = ("chat_template", "messages", "add_generation_prompt", "tokenize")
 _DROPS_USER = "leaves out what the user says"
+_NEEDS_CONTENT = "force_nonempty_content"  # Nemotron's variable, which is for the parser.
 
 
 class Conversation(ClientInput, kw_only=True):
@@ -74,6 +75,9 @@ class RenderedPrompt(NamedTuple):
     # In the Harmony format, `tool_parser` reads the reasoning too, and `reasoning` is None.
     is_harmony: bool = False
     may_reason: bool = True  # False: the request turned reasoning off, which no such prompt can.
+    asks_for_reasoning: bool = False  # A variable turned it on. The model may open it itself.
+    num_earlier_calls: int = 0  # Some formats number their calls through the conversation.
+    needs_content: bool = False  # A reply that has only reasoning repeats it as its content.
 
 
 class ChatRenderer:
@@ -147,12 +151,21 @@ class ChatRenderer:
             )
 
         reasoning_parser = self._config.reasoning_parser
-        answer_markers = self._find_answer_markers(adapter)
+        prompt = RenderedPrompt(
+            text,
+            tool_config,
+            adapter.tool_parser,
+            None,
+            self._find_answer_markers(adapter),
+            asks_for_reasoning=reasoning.asks_for_reasoning(variables),
+            num_earlier_calls=sum(len(m.get("tool_calls") or ()) for m in conversation.messages),
+            needs_content=variables.get(_NEEDS_CONTENT) is True,
+        )
         markers = adapter.parsers.reasoning_markers or (
             reasoning.THINK_MARKERS if reasoning_parser else None
         )
         if markers is None:
-            return RenderedPrompt(text, tool_config, adapter.tool_parser, None, answer_markers)
+            return prompt
         prefill = plain_text(conversation.messages[-1].get("content")) if continue_final else None
         # A template that can open the reasoning itself decides whether there is any.
         assume_reasoning = (
@@ -165,9 +178,7 @@ class ChatRenderer:
         )
         if adapter.has_header_as_end_marker and not prefill:
             reasoning_config = ReasoningConfig(*markers, starts_in_reasoning=False)
-        return RenderedPrompt(
-            text, tool_config, adapter.tool_parser, reasoning_config, answer_markers
-        )
+        return prompt._replace(reasoning=reasoning_config)
 
     def _find_answer_markers(self, adapter: TemplateAdapter) -> AnswerMarkers | None:
         """The markers to remove. A special token alone is left to `skip_special_tokens`."""
@@ -243,7 +254,9 @@ class ChatRenderer:
 
 def _warn_of_unused_kwargs(config: ChatConfig, adapter: TemplateAdapter) -> None:
     if unused := [
-        name for name in config.default_chat_template_kwargs if name not in adapter.source
+        name
+        for name in config.default_chat_template_kwargs
+        if name not in adapter.source and name != _NEEDS_CONTENT
     ]:
         names = escape_control_chars(", ".join(unused))
         log.warning("--default-chat-template-kwargs: the template never reads %s", names)

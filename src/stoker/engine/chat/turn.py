@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from stoker.engine.chat.constraints import TurnConstraint, resolve_turn_constraint
-from stoker.engine.chat.harmony import resolve_harmony_constraint
+from stoker.engine.chat.harmony import make_harmony_parser_factory, resolve_harmony_constraint
 from stoker.engine.chat.renderer import Conversation, RenderedPrompt
 from stoker.engine.chat.tools import ToolConfig
 from stoker.engine.context import EngineContext
@@ -20,10 +20,11 @@ from stoker.engine.request import (
 from stoker.ipc.engine_messages import ReasoningConfig
 from stoker.multimodal.inputs import ImageInserter
 from stoker.text.answer_markers import AnswerMarkers
-from stoker.text.events import Content, Event, Finish, ToolCallArguments, ToolCallStart
+from stoker.text.events import Content, Event, Finish, Reasoning, ToolCallArguments, ToolCallStart
 from stoker.text.harmony.header import find_prompt_end
-from stoker.text.harmony.parser import HarmonyOutputParser, HarmonySegmenter
+from stoker.text.harmony.parser import HarmonySegmenter
 from stoker.text.output_parser import OutputParser
+from stoker.text.reasoning import APPEND_THINK
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.tool_parsers.tool import Tool
 
@@ -75,7 +76,11 @@ class ChatTurn:
         tools = tool_config.tools
         tool_tags = prompt.tool_parser.tags if tools or prompt.is_harmony else ()
         reasoning_markers = (reasoning.start_marker, reasoning.end_marker) if reasoning else ()
-        make_parser = _make_parser_factory(prompt, reasoning)
+        is_content_constrained = answer_constraint is not None and resolved.starts_after_reasoning
+        if prompt.is_harmony:
+            make_parser = make_harmony_parser_factory(prompt, is_content_constrained)
+        else:
+            make_parser = _make_parser_factory(prompt, reasoning)
         find_schema_checks = None
         if resolved.answer_schema is not None or any(tool.strict for tool in tools.values()):
             find_schema_checks = partial(_find_schema_checks, make_parser, tool_config, resolved)
@@ -101,13 +106,18 @@ class ChatTurn:
         )
         self.request = input_processor.process(request)
 
-        is_content_constrained = answer_constraint is not None and resolved.starts_after_reasoning
         is_content_marked = bool(prompt.answer_markers and prompt.answer_markers.starts)
         wants_split = split_reasoning or is_content_constrained or is_content_marked
         split = prompt.is_harmony or (reasoning is not None and wants_split)
         # Whether the output's first token is reasoning that is reported apart from the content.
         self.starts_in_reasoning = split and reasoning is not None and reasoning.starts_in_reasoning
-        self.parsers = [ChoiceParser(make_parser(split=split), split) for _ in range(fields.n)]
+        prefix = ""
+        if context.config.chat.reasoning_parser == APPEND_THINK and reasoning and not split:
+            prefix = reasoning.start_marker if reasoning.starts_in_reasoning else ""
+        self.parsers = [
+            ChoiceParser(make_parser(split=split), split, prefix, prompt.needs_content)
+            for _ in range(fields.n)
+        ]
 
     @property
     def reasoning_tokens(self) -> int:
@@ -119,12 +129,21 @@ class ChatTurn:
 
 
 class ChoiceParser:
-    """Parses one choice's deltas into reasoning, content and tool call events, then a `Finish`."""
+    """Parses one choice's deltas into reasoning, content and tool call events, then a `Finish`.
 
-    def __init__(self, parser: OutputParser, split_reasoning: bool) -> None:
+    The content begins with `prefix`. With `needs_content`, a choice that has nothing but reasoning
+    ends with that as its content too.
+    """
+
+    def __init__(
+        self, parser: OutputParser, split_reasoning: bool, prefix: str, needs_content: bool
+    ) -> None:
         self.reasoning_tokens = 0
         self._parser = parser
         self._split_reasoning = split_reasoning
+        self._prefix = prefix
+        self._needs_content = needs_content
+        self._reasoning: list[str] = []  # Kept only while the choice needs content.
 
     @property
     def in_reasoning(self) -> bool:
@@ -141,6 +160,21 @@ class ChoiceParser:
         events = self._parser.push(delta.text, finish)
         if was_in_reasoning or self.in_reasoning:
             self.reasoning_tokens += 1
+        if self._prefix:
+            events.insert(0, Content(self._prefix))
+            self._prefix = ""
+        return self._ensure_content(events) if self._needs_content else events
+
+    def _ensure_content(self, events: list[Event]) -> list[Event]:
+        for event in events:
+            if isinstance(event, Reasoning):
+                self._reasoning.append(event.text)
+            elif isinstance(event, ToolCallStart) or (
+                isinstance(event, Content) and event.text.strip()
+            ):
+                self._needs_content = False
+            elif isinstance(event, Finish) and self._needs_content and self._reasoning:
+                return [*events[:-1], Content("".join(self._reasoning)), event]
         return events
 
 
@@ -149,15 +183,12 @@ def _make_parser_factory(
 ) -> Callable[..., OutputParser]:
     """A function that makes one choice's parser, given `split`."""
     tools = prompt.tool_config.tools
-    make_tool_parser = prompt.tool_parser.make_factory(tools)
-    parallel = prompt.tool_config.allows_parallel
-    if prompt.is_harmony:
-        return partial(HarmonyOutputParser, None, make_tool_parser, parallel=parallel)
+    make_tool_parser = prompt.tool_parser.make_factory(tools, prompt.num_earlier_calls)
     return partial(
         OutputParser,
         reasoning,
         make_tool_parser if tools else None,
-        parallel=parallel,
+        parallel=prompt.tool_config.allows_parallel,
         answer_markers=prompt.answer_markers,
     )
 

@@ -21,6 +21,7 @@ from stoker.text.derive.turn import TurnFormat, derive_turn_format
 from stoker.text.reasoning import ReasoningMarkers
 from stoker.text.tool_parsers.format_base import FormatToolParser
 from stoker.text.tool_parsers.format_parser import make_tool_parser
+from stoker.text.tool_parsers.history import HistoryFormat
 from stoker.text.tool_parsers.tool import ToolCall
 
 CHAT_TEMPLATE = "the chat template"
@@ -91,6 +92,13 @@ class FormatFinder:
                 starts = tuple(dict.fromkeys((*rendered.other_starts, *form.other_starts)))
                 form = msgspec.structs.replace(rendered, other_starts=starts)
         return DerivedCalls(make_tool_parser(form), RESPONSE_TEMPLATE)
+
+    def find_history_format(self) -> HistoryFormat:
+        """The form in which the chat template takes earlier calls, whichever parser reads them."""
+        try:
+            return HistoryFormat(self._renderer.find_accepted_ids(), self._renderer.style)
+        except NoFormat:
+            return HistoryFormat()
 
     @cached_property
     def _response_template(self) -> ResponseTemplate | None:

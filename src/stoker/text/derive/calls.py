@@ -32,6 +32,7 @@ from stoker.text.tool_parsers.call_format import (
     CallStyle,
     JsonObject,
     NameAndJson,
+    PythonCall,
 )
 from stoker.text.tool_parsers.tool import ToolCall, to_json
 
@@ -191,7 +192,7 @@ class _Derivation:
                 if start.strip() != form.opening.strip() or not has_letters(start):
                     other_starts.append(start)
         body = form.body
-        if not isinstance(body, JsonObject):
+        if not isinstance(body, JsonObject | PythonCall):
             text = self._render_arguments({}).removesuffix(form.section_end)
             empty = "{}" if isinstance(body, NameAndJson) else ""
             regular = body.name_end + empty + form.call_end

@@ -6,14 +6,14 @@ from itertools import takewhile
 from typing import Any
 
 from stoker.logs import escape_control_chars
-from stoker.text.markers import fill_slots, is_tag, split_pieces
+from stoker.text.markers import is_tag, split_pieces
 from stoker.text.template import REASONING_KEYS, ChatTemplate, Message, TemplateFailed
 from stoker.text.tool_parsers.call_format import (
-    NAMED_ID,
     TEXT_STYLES,
     TYPE_NAMES,
     CallIds,
     CallStyle,
+    make_named_id,
 )
 from stoker.text.tool_parsers.tool import Tool, ToolCall, to_json
 
@@ -108,7 +108,7 @@ def make_call_turns(
     for index, call in enumerate(calls):
         call_id = SHORT_IDS[index]
         if ids == "named":
-            call_id = fill_slots(NAMED_ID, name=call.name, index=str(index))
+            call_id = make_named_id(call.name, index)
         elif ids == "any":
             call_id = f"chatcmpl-tool-{call_id}"
         arguments = to_json(call.arguments) if style in TEXT_STYLES else call.arguments

@@ -47,7 +47,9 @@ class HarmonyGrammar:
         """Any answer, or a call of one of these tools. Commentary may come before either."""
         lark = self._lark
         body = f"{lark.text_without(END)}?"
-        endings = [f"{lark.text(f'{CHANNEL}final{MESSAGE}')} {body}"]
+        # A model sometimes ends its answer as the earlier ones in its prompt end.
+        answer = f"{body} {lark.text(END)}?" if END in lark.tag_ids else body
+        endings = [f"{lark.text(f'{CHANNEL}final{MESSAGE}')} {answer}"]
         if tools:
             endings.append(self._call(tools, checks_arguments))
         ending = lark.one_of(endings)

@@ -38,8 +38,17 @@ class HarmonyParser(JsonToolParser):
     end_tags = END_TAGS
     starts_in_body: ClassVar[bool] = False
 
-    def __init__(self, tools: Mapping[str, Tool], sorted_names: Sequence[str] = ()) -> None:
-        super().__init__(tools, sorted_names)
+    def __init__(
+        self,
+        tools: Mapping[str, Tool],
+        sorted_names: Sequence[str] = (),
+        num_earlier_calls: int = 0,
+        *,
+        is_answer_constrained: bool = False,
+    ) -> None:
+        """A constrained answer runs to the end of the output, so a tag in it is its own text."""
+        super().__init__(tools, sorted_names, num_earlier_calls)
+        self._is_answer_constrained = is_answer_constrained
         self.in_reasoning = False  # Within the body of a message of reasoning.
         self.in_header = not self.starts_in_body  # Since the last body, no other has had text.
         self._is_reasoning = False  # The kind of the latest message.
@@ -47,13 +56,13 @@ class HarmonyParser(JsonToolParser):
         self._separators: dict[bool, str] = {}
 
     def parse_output(self) -> Parsing[None]:
-        if self.starts_in_body:
-            yield from self._stream_body()
+        if self.starts_in_body:  # With tools, a call may take the place of the rest.
+            yield from self._stream_body(is_answer=not self.tools)
         while (yield from self.scanner.peek()):
             self.in_header = True
             if header := (yield from read_header(self.scanner)):
                 yield from self._begin_message(header)
-            yield from self._stream_body()
+            yield from self._stream_body(is_answer=header is not None and header.channel == "final")
 
     def parse_calls(self, start_tag: str) -> Parsing[object]:
         return self.parse_output()
@@ -95,9 +104,12 @@ class HarmonyParser(JsonToolParser):
                         return name
         return ""
 
-    def _stream_body(self) -> Parsing[None]:
+    def _stream_body(self, is_answer: bool) -> Parsing[None]:
         self.in_reasoning = self._is_reasoning
-        yield from _stream_body(self.scanner, self._emit_text, lambda tag: None)
+        if is_answer and self._is_answer_constrained:
+            yield from self.scanner.stream_until((), self._emit_text)
+        else:
+            yield from _stream_body(self.scanner, self._emit_text, lambda tag: None)
         self.in_reasoning = False
 
     def _emit_text(self, text: str) -> None:

@@ -28,7 +28,9 @@ def adapt_tool(definition: object) -> object:
 def _adapt_schema(given: object, depth: int) -> dict[str, Any]:
     if not isinstance(given, dict) or depth > _MAX_DEPTH:
         return {}
-    schema = {k: v for k, v in given.items() if isinstance(v, _KEYWORD_TYPES.get(k, object))}
+    schema: dict[str, Any] = {
+        k: v for k, v in given.items() if isinstance(v, _KEYWORD_TYPES.get(k, object))
+    }
     if "properties" in schema:
         properties = schema["properties"].items()
         schema["properties"] = {key: _adapt_schema(each, depth + 1) for key, each in properties}

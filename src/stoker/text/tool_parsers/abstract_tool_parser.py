@@ -34,13 +34,19 @@ class ToolParser(ABC):
     # tool then tells a call from content.
     allows_untagged_calls: ClassVar[bool] = False
 
-    def __init__(self, tools: Mapping[str, Tool], sorted_names: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tools: Mapping[str, Tool],
+        sorted_names: Sequence[str] = (),
+        num_earlier_calls: int = 0,
+    ) -> None:
         self.tools = tools
+        self.num_earlier_calls = num_earlier_calls  # In the conversation before this output.
         self.scanner = Scanner()
         self._sorted_names = sorted_names or sorted(tools)
         self.content_end = 0  # The position in the text where the last content ended.
         self.is_truncated = False  # Whether a length limit or a stop string cut the output.
-        self._num_calls = 0
+        self.num_calls = 0
         self.tool = Tool("", {})  # The tool of the current call.
         self._is_offered = True
         self._events: list[Event] = []
@@ -49,12 +55,14 @@ class ToolParser(ABC):
         self._parsing = self._parse()
 
     @classmethod
-    def make_factory(cls, tools: Mapping[str, Tool]) -> Callable[[], "ToolParser"]:
+    def make_factory(
+        cls, tools: Mapping[str, Tool], num_earlier_calls: int = 0
+    ) -> Callable[[], "ToolParser"]:
         """A function that makes a parser for each choice of a request.
 
         Work that grows with the number of tools is done here, once.
         """
-        return partial(cls, tools, sorted(tools))
+        return partial(cls, tools, sorted(tools), num_earlier_calls)
 
     @abstractmethod
     def parse_calls(self, start_tag: str) -> Parsing[object]:
@@ -104,14 +112,13 @@ class ToolParser(ABC):
         return [message | {"content": f"{message['content']}\n{cls.format_calls(calls)}".lstrip()}]
 
     @classmethod
-    def adapt_history(cls, messages: list[Message]) -> list[Message]:
-        """A conversation with its earlier calls in the form that the chat template takes."""
-        return messages
-
-    @classmethod
     def make_call_id(cls, given: str | None = None) -> str:
         """A new tool call id, or the `given` one in the form that the chat template accepts."""
         return f"chatcmpl-tool-{uuid.uuid4().hex}" if given is None else given
+
+    def make_output_call_id(self, name: str) -> str:
+        """The id of the next call in this output."""
+        return self.make_call_id()
 
     def extract_tool_calls_streaming(
         self, text: str, is_last: bool, is_truncated: bool = False
@@ -171,19 +178,19 @@ class ToolParser(ABC):
         if self._is_offered:
             self.scanner.stop_recording()
             self._pending_space = []
-            self._events.append(ToolCallStart(self._num_calls, self.make_call_id(), name))
-            self._num_calls += 1
+            self._events.append(ToolCallStart(self.num_calls, self.make_output_call_id(name), name))
+            self.num_calls += 1
 
     def emit_arguments(self, text: str) -> None:
         """Emit more of the current call's arguments, which are JSON text."""
         if text and self._is_offered:
-            self._events.append(ToolCallArguments(self._num_calls - 1, text))
+            self._events.append(ToolCallArguments(self.num_calls - 1, text))
 
     def end_call(self, text: str = "") -> None:
         """Emit the rest of the current call's arguments, and end the call."""
         self.emit_arguments(text)
         if self._is_offered:
-            self._events.append(ToolCallEnd(self._num_calls - 1))
+            self._events.append(ToolCallEnd(self.num_calls - 1))
 
     def begin_next_call(self) -> None:
         """Prepare for another call after the same start tag. It may yet prove to be content."""
@@ -209,7 +216,7 @@ class ToolParser(ABC):
 
     def _parse(self) -> Parsing[None]:
         yield from self.parse_output()
-        if not self._num_calls and (blank := "".join(self._pending_space or ())):
+        if not self.num_calls and (blank := "".join(self._pending_space or ())):
             self._events.append(Content(blank))
             self.content_end = self.scanner.position
 

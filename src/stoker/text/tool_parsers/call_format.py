@@ -11,15 +11,12 @@ from msgspec import Struct
 from stoker.text.markers import fill_slots
 from stoker.text.tool_parsers.tool import ToolCall, to_json
 
-# The ids that a chat template needs: any, nine letters or digits, or `NAMED_ID`.
+# The ids that a chat template needs: any, nine letters or digits, or those of `make_named_id`.
 CallIds = Literal["any", "short", "named"]
 # How a chat template takes earlier calls: as `tool_calls` whose arguments are a mapping or JSON
 # text, as the latter with null content, or as messages with the name in `metadata`.
 CallStyle = Literal["mapping", "text", "null_content", "metadata"]
 TEXT_STYLES = ("text", "null_content")
-
-# Templates that write a call's id and not its name follow this convention of Kimi's.
-NAMED_ID = "functions.{name}:{index}"
 
 TYPE_NAMES = {
     type(None): "null",
@@ -31,6 +28,11 @@ TYPE_NAMES = {
     dict: "object",
 }
 ALL_TYPES = frozenset(TYPE_NAMES.values())
+
+
+def make_named_id(name: str, index: int) -> str:
+    """A call's id in Kimi's form, which templates that write the id and not the name follow."""
+    return f"functions.{name}:{index}"
 
 
 class JsonObject(Struct, frozen=True, kw_only=True):
@@ -69,6 +71,15 @@ class NameAndPairs(Struct, frozen=True, kw_only=True):
     trims_strings: bool = False  # White space around a raw string is not part of it.
     # The tags around a string within an array or object, if those have no quotes.
     nested_quotes: tuple[str, str] | None = None
+    sorts_keys: bool = False  # Arguments come in the order of their keys, and not of the schema.
+    # These are read too, but never written. A spelling is a `key_start` and the markers after it.
+    other_name_ends: tuple[str, ...] = ()
+    other_spellings: tuple[tuple[str, ValueMarkers], ...] = ()
+
+    @property
+    def spellings(self) -> list[tuple[str, ValueMarkers]]:
+        """Each `key_start` that is read, with the markers of the value after it."""
+        return [*((self.key_start, markers) for markers in self.values), *self.other_spellings]
 
     def may_quote_strings(self, markers: ValueMarkers) -> bool:
         """Whether a model may quote raw strings too: some templates print `f(a=b)` for Python."""
@@ -77,6 +88,10 @@ class NameAndPairs(Struct, frozen=True, kw_only=True):
     def markers_for(self, type_name: str) -> ValueMarkers:
         """The markers with which any value of this type can be written."""
         return next((v for v in reversed(self.values) if type_name in v.types), self.values[-1])
+
+
+class PythonCall(Struct, frozen=True):
+    """A call that is Python with keyword arguments, from its name through its parenthesis."""
 
 
 class CallFormat(Struct, frozen=True, kw_only=True):
@@ -89,7 +104,7 @@ class CallFormat(Struct, frozen=True, kw_only=True):
 
     section_start: str = ""
     call_start: str = ""
-    body: JsonObject | NameAndJson | NameAndPairs
+    body: JsonObject | NameAndJson | NameAndPairs | PythonCall
     call_end: str = ""
     separator: str | None = None  # None if a turn has one call at most.
     section_end: str = ""
@@ -97,7 +112,9 @@ class CallFormat(Struct, frozen=True, kw_only=True):
     no_arguments: str | None = None
     # Other markers that can take the place of `opening`, anywhere in the answer.
     other_starts: tuple[str, ...] = ()
-    other_call_ends: tuple[str, ...] = ()  # These are read too, but never written.
+    # These are read too, but never written.
+    other_call_starts: tuple[str, ...] = ()
+    other_call_ends: tuple[str, ...] = ()
     turn_end: str = ""  # Follows `section_end`. It is read, but never written: it ends generation.
     first_index: int = 0
     call_ids: CallIds = "any"
@@ -107,6 +124,11 @@ class CallFormat(Struct, frozen=True, kw_only=True):
     def opening(self) -> str:
         """What comes before the first call."""
         return self.section_start + self.call_start
+
+    @property
+    def call_starts(self) -> list[str]:
+        """The markers that can begin a call. One that extends another comes before it."""
+        return sorted((self.call_start, *self.other_call_starts), key=len, reverse=True)
 
     @property
     def call_ends(self) -> list[str]:
@@ -120,11 +142,14 @@ class CallFormat(Struct, frozen=True, kw_only=True):
             inner = [body.layout]
         elif isinstance(body, NameAndJson):
             inner = [body.name_end, *body.other_name_ends]
+        elif isinstance(body, NameAndPairs):
+            inner = [body.name_end, body.separator, *(body.nested_quotes or ())]
+            for key_start, value in body.spellings:
+                inner += [key_start, value.start, value.end]
         else:
-            inner = [body.name_end, body.key_start, body.separator, *(body.nested_quotes or ())]
-            inner += [marker for value in body.values for marker in (value.start, value.end)]
+            inner = []
         outer = [*self.call_ends, self.separator or "", self.section_end, self.no_arguments or ""]
-        return [self.section_start, self.call_start, *self.other_starts, *inner, *outer]
+        return [self.section_start, *self.call_starts, *self.other_starts, *inner, *outer]
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         """The text that a model would write for these calls."""
@@ -146,9 +171,12 @@ class CallFormat(Struct, frozen=True, kw_only=True):
             return fill(self.call_start) + call.name + fill(self.no_arguments)
         elif isinstance(body, NameAndJson):
             text = call.name + fill(body.name_end) + to_json(call.arguments)
+        elif isinstance(body, PythonCall):
+            text = f"{call.name}({', '.join(f'{k}={v!r}' for k, v in call.arguments.items())})"
         else:
             pairs = []
-            for key, value in call.arguments.items():
+            for key in sorted(call.arguments) if body.sorts_keys else call.arguments:
+                value = call.arguments[key]
                 markers = body.markers_for(TYPE_NAMES[type(value)])
                 is_raw = body.has_raw_strings and isinstance(value, str)
                 pairs.append(

@@ -23,8 +23,7 @@ from stoker.text.markers import (
 from stoker.text.scanner import Parsing
 from stoker.text.template import Message
 from stoker.text.tool_parsers.abstract_tool_parser import ToolParser
-from stoker.text.tool_parsers.call_format import CallFormat
-from stoker.text.tool_parsers.history import adapt_history
+from stoker.text.tool_parsers.call_format import CallFormat, make_named_id
 from stoker.text.tool_parsers.json_parsers import Glm4ToolParser, MistralToolParser
 from stoker.text.tool_parsers.lark_builder import LarkBuilder
 from stoker.text.tool_parsers.tool import Tool, ToolCall
@@ -47,9 +46,11 @@ class FormatToolParser(ToolParser):
         if "call_format" not in vars(cls):
             return
         form = cls.call_format
-        starts = [*filter(has_letters, (form.opening, form.call_start)), *form.other_starts]
+        openings = [form.section_start + call_start for call_start in form.call_starts]
+        starts = [*filter(has_letters, openings + form.call_starts), *form.other_starts]
         cls._starts = sorted(dict.fromkeys(map(str.lstrip, starts)), key=len, reverse=True)
         cls.allows_untagged_calls = not has_letters(form.opening)
+        cls.start_tags = tuple(filter(is_tag, dict.fromkeys(map(_first_piece, cls._starts))))
         cls.end_tags = tuple(filter(is_tag, split_pieces(form.call_end + form.section_end)))
         # Tags alone at the turn's end may be skipped as special tokens. With words they may not.
         is_all_tags = all(is_tag(piece) or piece.isspace() for piece in split_pieces(form.turn_end))
@@ -81,12 +82,12 @@ class FormatToolParser(ToolParser):
         form = self.call_format
         yield from read_marker(self.scanner, start_tag)
         while (yield from self.parse_call()):
-            if not (yield from self._has_next_call()):
+            if (marker := (yield from self._find_next_call())) is None:
                 yield from skip_marker(self.scanner, form.section_end)
                 yield from skip_marker(self.scanner, form.turn_end)
                 return
             self.begin_next_call()
-            yield from read_marker(self.scanner, f"{form.separator}{form.call_start}")
+            yield from read_marker(self.scanner, marker)
 
     def read_name(self, endings: Sequence[str]) -> Parsing[tuple[str, str]]:
         """Read an offered tool's name, if one of these markers follows, and return both.
@@ -121,16 +122,31 @@ class FormatToolParser(ToolParser):
         self.emit_content(self.scanner.stop_recording())
         return True
 
-    def _has_next_call(self) -> Parsing[bool]:
+    def _find_next_call(self) -> Parsing[str | None]:
+        """The marker from here to the body of another call, or None if the calls have ended."""
         form = self.call_format
         if form.separator is None:
-            return False
-        marker = form.separator + form.call_start + self.body_start
-        if marker.strip():
-            return bool((yield from peek_marker(self.scanner, marker)))
+            return None
+        may_trail = form.separator.strip() and form.section_end.strip()
+        if may_trail and (yield from peek_marker(self.scanner, form.separator + form.section_end)):
+            yield from read_marker(self.scanner, form.separator)
+            return None
+        markers = [form.separator + call_start for call_start in form.call_starts]
+        if (markers[0] + self.body_start).strip():
+            for marker in markers:
+                if (yield from peek_marker(self.scanner, marker + self.body_start)):
+                    return marker
+            return None
         if form.section_end.strip():
-            return not (yield from peek_marker(self.scanner, form.section_end, allow_cut=True))
-        return not (yield from peek_marker(self.scanner, "", is_last=True))
+            has_ended = yield from peek_marker(self.scanner, form.section_end, allow_cut=True)
+        else:
+            has_ended = yield from peek_marker(self.scanner, "", is_last=True)
+        return None if has_ended else markers[0]
+
+    def make_output_call_id(self, name: str) -> str:
+        if self.call_format.call_ids == "named":
+            return make_named_id(name, self.num_earlier_calls + self.num_calls)
+        return super().make_output_call_id(name)
 
     @classmethod
     def format_calls(cls, calls: Sequence[ToolCall]) -> str:
@@ -141,10 +157,6 @@ class FormatToolParser(ToolParser):
         if cls.call_format.call_style == "metadata":
             return Glm4ToolParser.format_as_content(message, calls)
         return super().format_as_content(message, calls)
-
-    @classmethod
-    def adapt_history(cls, messages: list[Message]) -> list[Message]:
-        return adapt_history(messages, cls.call_format)
 
     @classmethod
     def make_call_id(cls, given: str | None = None) -> str:
@@ -223,6 +235,10 @@ class FormatToolParser(ToolParser):
         if space := trailing_space(form.section_end):
             end += f" ({lark.text(space)})?"
         return f"{call(opening)} {more_calls} {end}"
+
+
+def _first_piece(marker: str) -> str:
+    return "".join(split_pieces(marker)[:1])
 
 
 def build_marker(lark: LarkBuilder, marker: str, **values: str) -> str:

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from stoker.text.markers import fill_slots, peek_marker, read_marker
+from stoker.text.markers import fill_slots, has_letters, peek_marker, read_marker
 from stoker.text.scanner import Parsing
 from stoker.text.tool_parsers.call_format import JsonObject, NameAndJson
 from stoker.text.tool_parsers.format_base import FormatToolParser, build_marker
@@ -61,6 +61,8 @@ class NameAndJsonParser(_JsonFormatParser):
     def parse_call(self) -> Parsing[bool]:
         no_arguments = self.call_format.no_arguments
         endings = [end + "{" for end in (self.body.name_end, *self.body.other_name_ends)]
+        if no_arguments is None and has_letters(self.call_format.call_end):
+            no_arguments = self.body.name_end + self.call_format.call_end
         if no_arguments is not None:
             endings.append(no_arguments)
         name, ending = yield from self.read_name(endings)

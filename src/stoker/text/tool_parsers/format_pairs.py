@@ -1,15 +1,9 @@
-"""The tool parser for a `CallFormat` whose arguments are key-value pairs.
-
-A raw string may contain any text, its closing marker included. So that marker ends a value only if
-another argument or the end of the call follows it.
-"""
+"""The tool parser for a `CallFormat` whose arguments are key-value pairs."""
 
 import json
 import re
-from typing import ClassVar, Literal
 
 from stoker.text.markers import (
-    Lead,
     fill_slots,
     first_characters,
     first_tag,
@@ -19,11 +13,11 @@ from stoker.text.markers import (
     read_marker,
     trailing_space,
 )
-from stoker.text.scanner import Parsing, Sink
-from stoker.text.tool_parsers.call_format import ALL_TYPES, NameAndPairs, ValueMarkers
-from stoker.text.tool_parsers.format_base import FormatToolParser, build_marker
+from stoker.text.scanner import Parsing
+from stoker.text.tool_parsers.call_format import ALL_TYPES, ValueMarkers
+from stoker.text.tool_parsers.format_base import build_marker
+from stoker.text.tool_parsers.format_values import Following, RawValueParser
 from stoker.text.tool_parsers.key_value import (
-    KeyValueToolParser,
     build_arguments_grammar,
     build_key_grammar,
     build_unquoted_value,
@@ -34,40 +28,31 @@ from stoker.text.tool_parsers.schemas import ANY_STRING, enum_values
 from stoker.text.tool_parsers.signatures import Parameter
 from stoker.text.tool_parsers.tool import Tool, literal_to_json, to_json
 
-Following = Literal["key", "end", "broken"]  # What follows a value.
+_WRAPPER_KEYS = ("arguments", "input")
+_MORE_WORDS = re.compile(r"[\w .+-]*")  # Of a string whose quotes the model left out.
 
 
-class NameAndPairsParser(FormatToolParser, KeyValueToolParser):
-    """Parses calls that are each a `NameAndPairs`.
-
-    Methods that return `Following | None` return None when the value continues.
-    """
-
-    body: ClassVar[NameAndPairs]
-    # The markers from the start of a key to its value. One that extends another comes before it.
-    _headers: ClassVar[dict[str, ValueMarkers]]
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        values = sorted(cls.body.values, key=lambda value: len(value.start.strip()), reverse=True)
-        cls._headers = {cls.body.key_start + "{key}" + value.start: value for value in values}
+class NameAndPairsParser(RawValueParser):
+    """Parses calls that are each a `NameAndPairs`."""
 
     def parse_call(self) -> Parsing[bool]:
         form = self.call_format
-        with_arguments = [self.body.name_end + header for header in self._headers]
-        without = [self.body.name_end + call_end for call_end in form.call_ends]
+        name_ends = (self.body.name_end, *self.body.other_name_ends)
+        with_arguments = {end + header: end for end in name_ends for header in self._headers}
+        without = [end + call_end for end in name_ends for call_end in form.call_ends]
         without += filter(None, [form.no_arguments])
-        name, ending = yield from self.read_name(with_arguments + without)
+        name, ending = yield from self.read_name([*with_arguments, *without])
         if not name:
             return False
         self.start_call(name)
         if ending in without:
             self.end_call("}")
             return (yield from read_marker(self.scanner, ending))
-        self._keys: set[str] = set()
-        following = yield from self._parse_argument(self.body.name_end)
+        following = yield from self._parse_argument(with_arguments[ending])
         while following == "key":
             following = yield from self._parse_argument(self.body.separator)
+        if self._may_hide_argument and not self._keys.issuperset(self.tool.properties):
+            return False
         if following == "end":
             self.end_call("}")
             yield from self.read_call_end()
@@ -85,12 +70,15 @@ class NameAndPairsParser(FormatToolParser, KeyValueToolParser):
         if key in self._keys:
             return "broken"
         self._keys.add(key)
-        self.emit_key(key)
         markers = self._headers[header]
+        yield from self.skip_repeated_header(key, header, markers)
+        if self._may_wrap_arguments(key) and has_letters(markers.end):
+            return (yield from self._parse_wrapper(key, markers))
+        self.emit_key(key)
         types = self.tool.types.get(key, set()) - {ANY_STRING}
         may_be_raw = self.body.has_raw_strings and "string" in markers.types
         if not may_be_raw and (not markers.end.strip() or "string" in markers.types):
-            return (yield from self._parse_literal(markers, types))
+            return (yield from self._parse_literal(key, markers, types))
 
         if self.body.trims_strings:
             yield from self.scanner.read_space()
@@ -100,25 +88,48 @@ class NameAndPairsParser(FormatToolParser, KeyValueToolParser):
         may_be_quoted = self.body.may_quote_strings(markers)
         if may_be_raw and not may_be_quoted and (is_marked_string or types == {"string"}):
             self.emit_arguments('"')
-            following = yield from self._stream_raw(
+            following = yield from self.stream_raw(
                 key, markers.end, lambda text: self.emit_arguments(to_json(text)[1:-1])
             )
             self.emit_arguments("" if following == "broken" else '"')
             return following
         pieces: list[str] = []
-        following = yield from self._stream_raw(key, markers.end, pieces.append)
+        following = yield from self.stream_raw(key, markers.end, pieces.append)
         if following != "broken":
             text = "".join(pieces)
             is_literal = not may_be_raw or (may_be_quoted and text.startswith(('"', "'")))
-            self.emit_arguments(literal_to_json(text, set() if is_literal else types))
+            value = literal_to_json(text, set() if is_literal else types)
+            self.emit_arguments(self.fit_string_argument(key, text, value))
         return following
 
-    def _parse_literal(self, markers: ValueMarkers, types: set[str]) -> Parsing[Following]:
+    def _may_wrap_arguments(self, key: str) -> bool:
+        """Whether this first argument may hold all the others, as DeepSeek's models write it."""
+        declared = self.tool.properties
+        return (
+            key in _WRAPPER_KEYS and len(self._keys) == 1 and bool(declared) and key not in declared
+        )
+
+    def _parse_wrapper(self, key: str, markers: ValueMarkers) -> Parsing[Following]:
+        """Parse a value, and emit its members as the arguments if the tool takes them all."""
+        pieces: list[str] = []
+        following = yield from self.stream_raw(key, markers.end, pieces.append)
+        value = json.loads(literal_to_json("".join(pieces), set()))
+        is_wrapper = isinstance(value, dict) and value.keys() <= self.tool.properties.keys()
+        for name, member in (value if is_wrapper and following == "end" else {key: value}).items():
+            self.emit_key(name)
+            self.emit_arguments(to_json(member))
+        return following
+
+    def _parse_literal(
+        self, key: str, markers: ValueMarkers, types: set[str]
+    ) -> Parsing[Following]:
         """Parse and emit a value that ends by its own brackets or quotes."""
         source = yield from read_literal(self.scanner, self.body.nested_quotes)
         if source is None:
             return "broken"
-        value = literal_to_json(source, set())
+        if self.body.nested_quotes and source[0].isalpha():
+            source += (yield from self.scanner.read_while(_MORE_WORDS)).rstrip()
+        value = self.fit_string_argument(key, source, literal_to_json(source, set()))
         if value == to_json(source) and source[0] in "\"'[{(":
             return "broken"
         if value.startswith('"') and types and "string" not in types:
@@ -134,111 +145,13 @@ class NameAndPairsParser(FormatToolParser, KeyValueToolParser):
                 return "end"
         return "broken"
 
-    def _stream_raw(self, key: str, end: str, sink: Sink) -> Parsing[Following]:
-        """Stream a raw value, read the marker that ends it, and return what follows."""
-        body = self.body
-        after = (body.separator + body.key_start, *self.call_format.call_ends)
-        if end.strip():
-            # A model may drop the closing marker, but only tags can then show where the value ends.
-            characters = first_characters([end, *filter(has_letters, after)])
-        else:
-            characters = first_characters([end + marker for marker in after])
-        if body.trims_strings:
-            characters = tuple(sorted({*characters, " ", "\t", "\r", "\n"}))
-        while character := (yield from self.scanner.stream_before(characters, sink)):
-            if following := (yield from self._read_value_end(key, end)):
-                return following
-            sink((yield from self.scanner.read_tag(character)))
-        needs_marker = (end + self.call_format.call_end).strip()
-        return "broken" if needs_marker or self.is_truncated else "end"
-
-    def _read_value_end(self, key: str, end: str) -> Parsing[Following | None]:
-        """If the value ends here, read its closing marker and return what follows."""
-        trims = self.body.trims_strings
-        lead: Lead = "any" if trims else "optional"
-        if end.strip() and (found := (yield from peek_marker(self.scanner, end, lead))):
-            if found.groupdict().get("key", key) != key:
-                return None
-            following = yield from self._classify_following(end, lead)
-            if following:
-                yield from self.scanner.read_tag(found[0])
-            return following
-        blank = "" if end.strip() else end
-        if not end.strip() or has_letters(self.body.key_start):
-            key_lead: Lead = "any" if trims and end.strip() else "own"
-            if (yield from self._is_at_key(blank, key_lead, must_be_expected=True)):
-                return "key"
-        if not end.strip():
-            return "end" if (yield from self._is_at_call_end(blank, lead)) else None
-        form = self.call_format
-        closing = form.call_end + form.section_end
-        if has_letters(form.call_end) and (
-            yield from peek_marker(self.scanner, closing, lead, is_last=True)
-        ):
-            return "broken" if self.is_truncated else "end"
-        return None
-
-    def _classify_following(self, end: str, lead: Lead) -> Parsing[Following | None]:
-        """Decide what follows a closing marker, which is still unread."""
-        form = self.call_format
-        is_plain = len(end.strip()) == 1 and not has_letters(self.body.key_start)
-        if (yield from self._is_at_key(end, lead, must_be_expected=is_plain)):
-            return "key"
-        if (yield from self._is_at_call_end(end, lead)):
-            return "end"
-        for rest in (form.call_end, *(self.body.separator + header for header in self._headers)):
-            found = yield from peek_marker(self.scanner, end + rest, lead, allow_cut=True)
-            if found and found.partial:  # The text ends within the markers.
-                is_closing = rest == form.call_end and has_letters(end)
-                return "end" if is_closing and not self.is_truncated else "broken"
-        return None
-
-    def _is_at_key(self, before: str, lead: Lead, must_be_expected: bool) -> Parsing[bool]:
-        """Whether this marker and another argument come next.
-
-        An expected argument is one that the tool takes and that the call does not have yet.
-        """
-        for header in self._headers:
-            marker = before + self.body.separator + header
-            if found := (yield from peek_marker(self.scanner, marker, lead)):
-                key = found.captures("key")[before.count("{key}")].strip()
-                is_declared = key in self.tool.properties or not self.tool.properties
-                return not must_be_expected or (is_declared and key not in self._keys)
-        return False
-
-    def _is_at_call_end(self, before: str, lead: Lead) -> Parsing[bool]:
-        """Whether this marker and a call's end come next, and then what can follow a call."""
-        for call_end in self.call_format.call_ends:
-            if (yield from peek_marker(self.scanner, before + call_end, lead)):
-                return (yield from self._can_follow_call(before + call_end, lead))
-        return False
-
-    def _can_follow_call(self, call_end: str, lead: Lead) -> Parsing[bool]:
-        """Whether the end of all calls, or another call, comes after this unread marker."""
-        form = self.call_format
-        closing = call_end + form.section_end
-        is_plain = not has_letters(form.call_end + form.section_end)
-        found = yield from peek_marker(
-            self.scanner, closing, lead, is_last=is_plain, allow_cut=True
-        )
-        if found:
-            return has_letters(form.call_end) or not (found.partial and self.is_truncated)
-        if form.separator is None:
-            return False
-        next_call = call_end + form.separator + form.call_start
-        if has_letters(form.call_start):
-            return bool((yield from peek_marker(self.scanner, next_call, lead, allow_cut=True)))
-        marker = next_call + "{name}" + self.body.name_end
-        found = yield from peek_marker(self.scanner, marker, lead)
-        return found is not None and found["name"].strip() in self.tools
-
     @classmethod
     def build_body_grammar(cls, lark: LarkBuilder, tool: Tool) -> tuple[str, str]:
         def pair(parameter: Parameter) -> str:
             return cls._build_pair(lark, tool, parameter)
 
         separator = build_marker(lark, cls.body.separator)
-        arguments = build_arguments_grammar(lark, tool, pair, separator)
+        arguments = build_arguments_grammar(lark, tool, pair, separator, cls.body.sorts_keys)
         end = build_marker(lark, cls.call_format.call_end, name=tool.name)
         return tool.name + cls.body.name_end, f"{arguments} {end}"
 

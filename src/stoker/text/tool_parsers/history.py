@@ -1,15 +1,23 @@
 """Rewrites a conversation's earlier calls for a template that needs them in another form."""
 
+import re
 from itertools import count
+from typing import NamedTuple
 
-from stoker.text.markers import fill_slots
 from stoker.text.template import Message
-from stoker.text.tool_parsers.call_format import NAMED_ID, TEXT_STYLES, CallFormat
+from stoker.text.tool_parsers.call_format import TEXT_STYLES, CallIds, CallStyle, make_named_id
 from stoker.text.tool_parsers.tool import to_json
 
 
-def adapt_history(messages: list[Message], form: CallFormat) -> list[Message]:
-    """Copies of the messages, with the arguments and the ids that this format's template takes."""
+class HistoryFormat(NamedTuple):
+    """The ids and the arguments with which a chat template takes earlier calls."""
+
+    ids: CallIds = "any"
+    style: CallStyle = "mapping"
+
+
+def adapt_history(messages: list[Message], form: HistoryFormat) -> list[Message]:
+    """Copies of the messages, with their calls in this format."""
     indices = count()
     new_ids: dict[str, str] = {}
 
@@ -17,11 +25,15 @@ def adapt_history(messages: list[Message], form: CallFormat) -> list[Message]:
         if "function" not in call:
             return call
         function = call["function"]
-        if form.call_ids == "named":
-            new_id = fill_slots(NAMED_ID, name=str(function.get("name")), index=str(next(indices)))
+        if form.ids == "named":
+            own_index = re.search(r":([0-9]{1,9})\Z", call["id"])
+            index = next(indices)
+            new_id = make_named_id(
+                str(function.get("name")), int(own_index[1]) if own_index else index
+            )
             new_ids[call["id"]] = new_id
             call = call | {"id": new_id}
-        if form.call_style in TEXT_STYLES:
+        if form.style in TEXT_STYLES:
             call = call | {"function": function | {"arguments": to_json(function["arguments"])}}
         return call
 

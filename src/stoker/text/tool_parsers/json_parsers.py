@@ -291,8 +291,11 @@ class MistralToolParser(JsonToolParser):
         if "[ARGS]" not in lark.tag_ids:
             calls = repeat_call(cls.build_object_grammar(lark, tools), '", "', parallel)
             return f'{start_tag} " "? "[" {calls} "]"'
+        header = lark.text("[ARGS]")
+        if "[CALL_ID]" in lark.tag_ids:
+            header = f"({lark.text('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)? {header}"
         call = lark.one_of(
-            f"{lark.text(f'{tool.name}[ARGS]')} {lark.arguments(tool)}" for tool in tools
+            f"{lark.text(tool.name)} {header} {lark.arguments(tool)}" for tool in tools
         )
         return repeat_call(f"{start_tag} {call}", "", parallel)
 

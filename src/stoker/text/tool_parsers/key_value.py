@@ -15,10 +15,12 @@ class KeyValueToolParser(ToolParser):
     """A parser that builds the JSON object of arguments from pairs that a model writes in turn."""
 
     @classmethod
-    def make_factory(cls, tools: Mapping[str, Tool]) -> Callable[[], ToolParser]:
+    def make_factory(
+        cls, tools: Mapping[str, Tool], num_earlier_calls: int = 0
+    ) -> Callable[[], ToolParser]:
         for tool in tools.values():
             _ = tool.types  # Cache the types here, so that the event loop does not compute them.
-        return super().make_factory(tools)
+        return super().make_factory(tools, num_earlier_calls)
 
     def start_call(self, name: str) -> None:
         super().start_call(name)
@@ -30,13 +32,23 @@ class KeyValueToolParser(ToolParser):
         self.emit_arguments(f"{self._separator}{to_json(key)}: ")
         self._separator = ", "
 
+    def fit_string_argument(self, key: str, source: str, value: str) -> str:
+        """The JSON `value`, or its source as a string if it is a number and the key takes none."""
+        takes_only_strings = self.tool.types.get(key, set()) - {ANY_STRING, "null"} == {"string"}
+        return to_json(source) if takes_only_strings and value[0] in "-0123456789" else value
+
 
 def build_arguments_grammar(
-    lark: LarkBuilder, tool: Tool, build_pair: Callable[[Parameter], str], separator: str = ""
+    lark: LarkBuilder,
+    tool: Tool,
+    build_pair: Callable[[Parameter], str],
+    separator: str = "",
+    sorts_keys: bool = False,
 ) -> str:
-    """A Lark expression for a tool's arguments in schema order. Optional ones may be left out.
+    """A Lark expression for a tool's arguments. Optional ones may be left out.
 
-    `build_pair` gives the expression for one key and its value.
+    `build_pair` gives the expression for one key and its value. The order is the schema's, unless
+    `sorts_keys` asks for that of Jinja's `dictsort`.
     """
     pairs: dict[tuple[str | None, int], str] = {}  # Options share most of their parameters.
     options = []
@@ -44,6 +56,8 @@ def build_arguments_grammar(
         if not tool.properties and not parameters and not declares_all_arguments(tool):
             options.append(f"({repeat_call(build_pair(Parameter(None)), separator, True)})?")
             continue
+        if sorts_keys:
+            parameters = sorted(parameters, key=lambda parameter: (parameter.key or "").lower())
         # Built from the last parameter back. `after` matches the remaining arguments when another
         # came before them, and `first` matches them when none did, so with no leading separator.
         after = first = '""'

@@ -194,6 +194,10 @@ class XmlToolParser(KeyValueToolParser):
                 return "key"
             value.quotes_argument = True
             value.open_headers += 1
+        elif header.text.endswith("\n") and (yield from self.scanner.read_tag(self.value_end)):
+            # The newline that was read with the header belongs to the closing tag.
+            value.add(found + header.text.removesuffix("\n"))
+            return (yield from self._after_closing_tag(value, f"\n{self.value_end}"))
         value.add(found + header.text)
         return None
 
