@@ -35,4 +35,6 @@ def combine(parallel: ParallelState, x: Tensor, collective_id: object) -> Tensor
     """Sum the results for the dispatched rows over all ranks, and return this replica's rows."""
     assert parallel.ep_group
     summed = parallel.ep_group.all_reduce(x, collective_id)
-    return summed.split(parallel.num_tokens_across_dp)[parallel.rank_info.dp_rank]
+    token_counts, dp_rank = parallel.num_tokens_across_dp, parallel.rank_info.dp_rank
+    first = sum(token_counts[:dp_rank])
+    return summed[first : first + token_counts[dp_rank]]

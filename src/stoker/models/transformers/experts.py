@@ -71,7 +71,7 @@ def trace_experts(
         result = add_node(graph, node, node.width).view(NUM_TOKENS * top_k, -1)
         if not module.has_bias:
             return result
-        bias = getattr(module, f"{name}_bias")[expert_ids]
+        bias: Tensor = getattr(module, f"{name}_bias")[expert_ids]
         if name != "down_proj":
             return result + bias
         # The ranks sum this result, so only the first adds the bias. All declare it.
