@@ -125,8 +125,8 @@ def test_a_key_of_config_json_may_have_the_name_of_a_flag(key):
     assert (config_of(line).model.hf_overrides, notices_of(line)) == ({key: None}, [])
 
 
-def test_online_fp8_quantization_is_refused_with_w8a8_as_the_remedy():
-    assert "w8a8" in error_of("m -q fp8_per_tensor")
+def test_another_online_quantization_is_refused_with_w8a8_as_the_remedy():
+    assert "w8a8" in error_of("m -q int8_per_channel_weight_only")
 
 
 @pytest.mark.parametrize("files", ["-i a --output_file=b", "--input a --output b", "-i=a -o b"])

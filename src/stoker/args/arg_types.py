@@ -306,11 +306,15 @@ CACHE_DTYPE = choice(
 QUANTIZATION = choice(
     *get_args(OnlineQuantization),
     *get_args(CheckpointQuantization),
-    aliases={"awq_marlin": "awq", "gptq_marlin": "gptq"}
-    # These name one of vLLM's loaders, which reads several formats. The format is detected.
+    aliases={"awq_marlin": "awq", "gptq_marlin": "gptq", "gpt_oss_mxfp4": "mxfp4"}
+    | {"fp8_per_channel": "fp8"}
     | dict.fromkeys(
-        ("none", "auto_awq", "auto_gptq", "moe_wna16", "inc", "auto-round", "modelopt")
-    ),
+        ("fp8_per_tensor", "fp8_per_block"),
+        AdjustedValue("fp8", "weights that are rounded at load have a scale for each output."),
+    )
+    # These name one of vLLM's loaders, which reads several formats. The format is detected.
+    | dict.fromkeys(("none", "auto_awq", "auto_gptq", "moe_wna16", "inc", "auto-round"))
+    | dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8")),
 )
 TOOL_CALL_PARSER = parser_name(
     *get_args(ToolParserName),
@@ -359,8 +363,8 @@ LOAD_FORMAT = choice(
     safetensors=False,
     dummy=True,
     aliases=dict.fromkeys(
-        ("hf", "fastsafetensors", "instanttensor", "ipc_cache", "mistral", "runai_streamer"),
-        AdjustedValue(False, "the safetensors files are read by Stoker's own loader."),
+        ("hf", "fastsafetensors", "instanttensor", "ipc_cache", "mistral", "pt", "runai_streamer"),
+        AdjustedValue(False, "the weight files are read by Stoker's own loader."),
     ),
 )
 LOG_LEVEL = choice(

@@ -10,8 +10,10 @@ from msgspec import Struct, structs
 Dtype = Literal["bfloat16", "float16", "float32"]
 CacheDtype = Literal[Dtype, "fp8"]
 WeightFormat = Literal[Dtype, "int8", "int4"]
-OnlineQuantization = Literal["w8a8", "w4a8"]  # Applied as the weights load.
-CheckpointQuantization = Literal["ascend", "awq", "compressed-tensors", "fp8", "gptq"]
+OnlineQuantization = Literal["w8a8", "w4a8", "fp8"]  # Applied as the weights load.
+CheckpointQuantization = Literal[
+    "ascend", "awq", "compressed-tensors", "fp8", "gptq", "modelopt_mixed", "mxfp4", "nvfp4"
+]
 ModelImpl = Literal["auto", "vllm", "transformers"]
 ToolParserName = Literal[
     "deepseek_v3",
