@@ -21,6 +21,8 @@ class Cut(NamedTuple):
 # The largest images, which the plan is for. Each layer of the tower has the same peak.
 GEMMA4_IMAGES = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 1120}
 GEMMA4_TOWER = {"num_hidden_layers": 2}
+MISTRAL3_IMAGES = {"patch_size": 14, "size": {"longest_edge": 1540}}
+QWEN2_IMAGES = {"max_pixels": 3584**2}
 QWEN3_IMAGES = {"patch_size": 16, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2}}
 QWEN3_TOWER = {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
 # By model type. `find_cut` tells apart the shapes that share one.
@@ -36,10 +38,11 @@ CUTS = {
     "gpt_oss": Cut((0, 1)),
     "granitemoehybrid": Cut((2, 3, 4, 5)),
     "lfm2": Cut((0, 1, 2)),
+    "mistral3": Cut((0, 1), {}, {"num_hidden_layers": 2}, MISTRAL3_IMAGES),
     "nemotron_h": Cut((4, 5, 6)),
     "qwen3_moe": Cut((0, 1)),
     "qwen3_next": Cut((0, 1, 2, 3), {"num_experts": 128}),
-    "qwen2_5_vl": Cut((0, 1), {}, {"depth": 4, "fullatt_block_indexes": [3]}),
+    "qwen2_5_vl": Cut((0, 1), {}, {"depth": 4, "fullatt_block_indexes": [3]}, QWEN2_IMAGES),
     "qwen3_vl": Cut((0, 1, 2, 3), {}, QWEN3_TOWER, QWEN3_IMAGES),
     "qwen3_vl_moe": Cut((0, 1, 2), {}, QWEN3_TOWER, QWEN3_IMAGES),
 }

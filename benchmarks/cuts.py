@@ -8,6 +8,7 @@ import asyncio
 import base64
 import io
 import json
+import math
 import shutil
 import sys
 import time
@@ -29,11 +30,13 @@ from cut_configs import (
     with_small_vocab,
 )
 from limits import Machine, measure_machine
+from msgspec.structs import replace
 from own_server import Server, serving
 from PIL import Image
 from scenarios import CompletionStream, random_ids
 
 from stoker.checkpoint.hf_config import read_hf_config
+from stoker.checkpoint.qwen_processor import published_settings
 from stoker.config import Config, ModelConfig, MultiModalConfig, SchedulerConfig
 from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem, ResolvedSampling
 from stoker.ipc.heartbeat import Heartbeat
@@ -126,10 +129,12 @@ def time_in_process(setup: WorkerSetup, prompt_tokens: int) -> tuple[float, floa
 def write_text_files(directory: Path, cut: Cut) -> bool:
     """Add a stand-in tokenizer, template and image settings. Returns whether it takes images."""
     config = json.loads((directory / "config.json").read_text())
-    if config["model_type"] == "gemma4":
-        family = tiny_vision.FAMILIES["gemma4"]._replace(image_processor=dict(cut.preprocessor))
+    if config["model_type"] in ("gemma4", "mistral3"):  # These take transformers' processors.
+        family = tiny_vision.FAMILIES[config["model_type"]]
+        family = family._replace(image_processor=dict(cut.preprocessor))
         tokenizer = tiny_vision.write_processor(directory, family)
         ids = {f"{key}_id": tokenizer.token_to_id(token) for key, token in family.tokens.items()}
+        config.pop("image_token_index", None)  # The older name of image_token_id.
         tiny.write_json(directory / "config.json", config | ids)
         return True
     image_tokens = tiny.IMAGE_TOKENS.get(config["model_type"], {})
@@ -143,17 +148,24 @@ def write_text_files(directory: Path, cut: Cut) -> bool:
     return bool(image_tokens)
 
 
-async def peak_memory(model: ModelConfig, prompt_tokens: int, *, has_images: bool) -> int:
+def largest_image_side(config: Json, cut: Cut, prompt_tokens: int) -> int:
+    """The side of a square that the processor makes as large as it and the context allow."""
+    if config["model_type"] in tiny.QWEN_VISION_FAMILIES:
+        return math.isqrt(prompt_tokens) * published_settings(config).factor
+    return int(cut.preprocessor.get("size", {}).get("longest_edge", IMAGE_SIDE))
+
+
+async def peak_memory(model: ModelConfig, prompt_tokens: int, image_side: int | None) -> int:
     """Return the server's peak PSS during a long prefill.
 
     The memory plan of a multimodal model has room for an image, so such a model gets one first.
     """
-    text_only = [] if has_images else ["--language-model-only"]
+    text_only = [] if image_side else ["--language-model-only"]
     async with serving(model.name, *server_flags(model), *text_only) as server:
 
         async def work() -> None:
-            if has_images:
-                await send_image(server)
+            if image_side:
+                await send_image(server, image_side)
             await token_times(server, prompt_tokens, 1)
 
         working = asyncio.create_task(work())
@@ -165,9 +177,9 @@ async def peak_memory(model: ModelConfig, prompt_tokens: int, *, has_images: boo
         return peak
 
 
-async def send_image(server: Server) -> None:
+async def send_image(server: Server, side: int) -> None:
     file = io.BytesIO()
-    Image.effect_noise((IMAGE_SIDE, IMAGE_SIDE), 50).save(file, "png")
+    Image.effect_noise((side, side), 50).save(file, "png")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     body = {"messages": [message], "max_tokens": 1}
@@ -244,7 +256,7 @@ def time_qwen_towers(model: ModelConfig, machine: Machine) -> tuple[float, float
         encode(item)
         return time.monotonic() - start
 
-    setup = plan_model(model, language_model_only=False)
+    setup = plan_model(replace(model, max_model_len=item.num_embeds), language_model_only=False)
     load_engine_core(setup)
     encoder: Any = setup.model.mm_encoder
     our_seconds = seconds(lambda each: list(encoder.encode(each)))
@@ -282,9 +294,10 @@ def measure(source: Path, scratch: Path, args: Any) -> str:
     if "memory" in args.only:
         whole = write_model(config, source, scratch / "whole", args)
         has_images = write_text_files(scratch / "whole", cut)
-        peak = asyncio.run(peak_memory(whole, tokens, has_images=has_images))
+        image_side = largest_image_side(config, cut, tokens) if has_images else None
+        peak = asyncio.run(peak_memory(whole, tokens, image_side))
         planned = plan_model(whole, language_model_only=not has_images).plan.used_bytes
-        results.append(f"memory {peak / planned:.0%} of the plan")
+        results.append(f"memory {peak / planned:.0%} of the plan's {planned / 2**30:.1f} GiB")
     if args.only == ["memory"]:
         return results[0]
 
