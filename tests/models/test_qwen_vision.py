@@ -135,6 +135,14 @@ def test_the_same_bits_among_other_requests(tiny, alone, family, options):
     assert bool(core.make_stats().spec_decode_counts) == ("speculation" in options)
 
 
+@families(["qwen3_vl", "qwen3_5"], quick=["qwen3_vl"])
+def test_the_same_bits_with_a_draft_model_that_sees_no_images(tiny, alone, family):
+    speculation = SpeculativeConfig(num_speculative_tokens=3, model=str(tiny("qwen3_vl")))
+    core = load_engine_core(tiny(family), speculation=speculation, draft_cost=0, chunk=40)
+    assert client_view(run_requests(core, OTHERS[0], SAMPLED)[1]) == alone(family)
+    assert core.make_stats().spec_decode_counts
+
+
 @families(["qwen2_5_vl", "qwen3_vl"], quick=["qwen2_5_vl"])
 @pytest.mark.parametrize("chunk_patches", [64, 1024])
 def test_the_towers_chunks_change_no_bit(tiny, alone, family, chunk_patches):

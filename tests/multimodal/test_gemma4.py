@@ -14,10 +14,10 @@ from stoker.models.transformers.vision_tower import ATTENTION_ROWS
 from stoker.multimodal.inputs import InvalidImage
 from stoker.worker import model_runner
 from tests.support import oracle, tiny_vision
-from tests.support.images import noise, part, question, text
+from tests.support.images import assert_resumes_with_the_same_bits, noise, part, question, text
 from tests.support.in_process import client_view, make_request, run_requests
 from tests.support.kv_store import InProcessStore
-from tests.support.server import CHAT, Server, in_parallel
+from tests.support.server import CHAT, Server
 from tests.support.traced_images import Served, assert_agrees, declare
 
 SHAPES = ["gemma4", "gemma4_small"]
@@ -147,22 +147,12 @@ def test_gemma4_unified_has_whole_patches_and_no_image_beyond_its_window(served)
 def test_ranks_agree_with_transformers_and_keep_their_bits_when_killed(checkpoint, name, flags):
     with Server(checkpoint(name), "--dtype", "float32", "--max-model-len", 512, *flags) as server:
         parts = [text(each) if isinstance(each, str) else part(each) for each in CONTENT]
-
-        def ask(salt, max_tokens=100):
-            reply = server.ask(CHAT, question(*parts, cache_salt=salt, max_tokens=max_tokens))
-            choice = reply["choices"][0]
-            logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
-            return reply["prompt_token_ids"], choice["token_ids"], logprobs
-
-        def ask_or_kill(salt):
-            if salt:
-                return ask(salt)
-            with server.recovering():
-                server.rank(1).kill()
-            return None
-
-        assert_agrees(checkpoint(name), CONTENT, *ask("short", max_tokens=6))
-        assert in_parallel(ask_or_kill, ["a", "b", None])[:-1] == [ask("alone")] * 2
+        reply = server.ask(CHAT, question(*parts))
+        (choice,) = reply["choices"]
+        logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
+        prompt_ids = reply["prompt_token_ids"]
+        assert_agrees(checkpoint(name), CONTENT, prompt_ids, choice["token_ids"], logprobs)
+        assert_resumes_with_the_same_bits(server, question(*parts, max_tokens=200), server.rank(1))
 
         audio = {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}
         response = server.post(CHAT, question(audio))

@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -17,8 +16,15 @@ from stoker.multimodal.inputs import InvalidImage
 from stoker.multimodal.processors.qwen2_vl import Qwen2VLProcessor
 from stoker.text.tokenizer import Tokenizer
 from tests.support import oracle, qwen_images
-from tests.support.images import encoded, noise, part, question, text
-from tests.support.server import CHAT, JSON, Response, Server
+from tests.support.images import (
+    assert_resumes_with_the_same_bits,
+    encoded,
+    noise,
+    part,
+    question,
+    text,
+)
+from tests.support.server import CHAT, Server
 from tests.support.tiny import write_json
 
 IMAGES = [noise(150, 61), noise(5, 9, seed=1)]
@@ -141,21 +147,22 @@ def test_a_chat_gives_what_transformers_gives(tiny, served):
 
 
 def test_a_stream_resumes_with_the_same_bits_after_the_worker_is_killed(served):
-    body = question(*CONTENT, max_tokens=1500)
-    expected = served.ask(CHAT, body)["choices"][0]["logprobs"]["content"]
-    with closing(served.connect()) as connection:
-        connection.request("POST", CHAT, json.dumps(body | {"stream": True}), JSON)
-        response = connection.getresponse()
-        start = response.read(2000)
-        served.kill_worker()
-        events = Response(response.status, None, (start + response.read()).decode()).events
-    logprobs = [choice.get("logprobs") for event in events for choice in event["choices"]]
-    assert [token for each in logprobs if each for token in each["content"]] == expected
+    assert_resumes_with_the_same_bits(served, question(*CONTENT, max_tokens=1500), served.worker)
 
 
-def test_video_is_refused_by_name(served):
-    response = served.post(CHAT, question({"type": "video_url", "video_url": {"url": "data:,"}}))
-    assert (response.status, "'video_url'" in response.text) == (400, True)
+def test_each_choice_keeps_the_positions_of_the_images(served):
+    (alone,) = served.ask(CHAT, question(*CONTENT))["choices"]
+    body = question(*CONTENT, n=3, temperature=1, top_k=1, cache_salt="choices")
+    choices = served.ask(CHAT, body)["choices"]
+    assert [each["logprobs"] for each in choices] == [alone["logprobs"]] * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [("video_url", {"url": "data:,"}), ("video", ["data:,"])]
+)
+def test_video_is_refused_by_name(served, kind, value):
+    response = served.post(CHAT, question(part(IMAGES[1]), {"type": kind, kind: value}))
+    assert (response.status, f"{kind!r}" in response.text) == (400, True)
 
 
 @pytest.mark.parametrize(
@@ -169,3 +176,12 @@ def test_video_is_refused_by_name(served):
 def test_every_rank_gets_the_positions_and_the_deepstack_levels(tiny, family, flags):
     with Server(tiny(family), *FLAGS, *flags) as server:
         assert_agrees(tiny(family), server)
+        body = question(*CONTENT, max_tokens=200)
+        assert_resumes_with_the_same_bits(server, body, server.rank(1))
+
+
+@pytest.mark.full
+def test_a_pipeline_stage_for_each_deepstack_level_changes_no_bit(tiny, served):
+    body = question(*CONTENT, max_tokens=20)
+    with Server(tiny("qwen3_vl"), *FLAGS, "-pp", 3) as staged:
+        assert staged.ask(CHAT, body)["choices"] == served.ask(CHAT, body)["choices"]

@@ -3,12 +3,15 @@
 import base64
 import hashlib
 import io
+import json
 import math
+from contextlib import closing
 
 import numpy as np
 from PIL import Image
 
 from stoker.ipc.engine_messages import Array, MultiModalItem
+from tests.support.server import CHAT, JSON, Response
 
 
 def noise(width, height, seed=0):
@@ -44,6 +47,21 @@ def question(*parts, **fields):
     """The body of a short greedy chat request whose one user message has these parts."""
     body = {"messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 6}
     return body | {"logprobs": True, "return_token_ids": True, "ignore_eos": True} | fields
+
+
+def assert_resumes_with_the_same_bits(server, body, worker):
+    """Kill a worker after the first tokens of a streamed reply, which must then be unchanged."""
+    expected = server.ask(CHAT, body)["choices"][0]["logprobs"]["content"]
+    body = body | {"stream": True, "return_token_ids": False}
+    with closing(server.connect()) as connection:
+        connection.request("POST", CHAT, json.dumps(body), JSON)
+        response = connection.getresponse()
+        start = response.read(2000)
+        with server.recovering():
+            worker.kill()
+        events = Response(response.status, None, (start + response.read()).decode()).events
+    logprobs = [choice.get("logprobs") for event in events for choice in event["choices"]]
+    assert [token for each in logprobs if each for token in each["content"]] == expected
 
 
 def tile_item(start, num_tokens, pixels):
