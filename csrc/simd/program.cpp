@@ -95,11 +95,26 @@ void topk(Values a, int first, int group_size, int count, float* out) {
 }
 
 template <class T>
-void take(const T* table, int count, Values indices, int size, float* out) {
-  for (int j = 0; j < size; ++j) {
+INLINE void take_range(const T* table, int count, Values indices, int first, int last, float* out) {
+  for (int j = first; j < last; ++j) {
     const float index = indices[j];
     out[j] = table[index >= count ? count - 1 : index > 0 ? int(index) : 0];
   }
+}
+
+// Consecutive indices, as of an expert's bias, are read a vector at a time.
+void take(const float* table, int count, Values indices, int size, float* out) {
+  const Vec steps = __builtin_convertvector(lane_indices(), Vec);
+  for_each_vector(size, [&](int at, int n) INLINE_LAMBDA {
+    const float first = indices[at];
+    if (n == kLanes && first >= 0 && first <= count - kLanes) {
+      const Vec run = steps + float(int(first));
+      if (reduce_max(indices.vector(at) == run ? Vec{} : splat(1)) == 0) {
+        return store(out + at, load(table + int(first)));
+      }
+    }
+    take_range(table, count, indices, at, at + n, out);
+  });
 }
 
 void load_row(const ProgramTensor& input, int row, int column, int size, float* out) {
@@ -204,8 +219,9 @@ void execute(const Instruction& instruction, const ProgramArgs& args, int row, f
       return take(registers + argument, count, operand(0), size, out);
     case Opcode::lookup: {
       const ProgramTensor& table = args.inputs[argument];
-      if (table.is_int32)
-        return take(static_cast<int32_t*>(table.data), count, operand(0), size, out);
+      if (table.is_int32) {
+        return take_range(static_cast<int32_t*>(table.data), count, operand(0), 0, size, out);
+      }
       return take(static_cast<float*>(table.data), count, operand(0), size, out);
     }
   }

@@ -90,6 +90,15 @@ def test_groups_and_indices_with_ties_and_nan_agree_with_the_reference(ops: Ops,
         assert_close(apply(ops, opcode, x, **sizes), apply(reference, opcode, x, **sizes), **EXACT)
 
 
+@pytest.mark.parametrize("first", [-3, 0, 0.5, 9, 30, torch.nan])
+def test_consecutive_indices_are_clamped_like_any_others(ops: Ops, reference: Ops, first):
+    x = first + torch.arange(70.0).repeat(2, 1)
+    x[1, 21] = 2
+    sizes = {"argument": 5, "count": 60}
+    expected = apply(reference, Opcode.TAKE, x, **sizes)
+    assert_close(apply(ops, Opcode.TAKE, x, **sizes), expected, **EXACT)
+
+
 def test_equal_index_arrays_are_stored_once(ops: Ops, reference: Ops):
     for each in (ops, reference):
         each.compile_program(random_program(0))

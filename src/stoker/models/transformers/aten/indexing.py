@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.models.transformers.graph import Literal, Lookup, Node, Parameter, RowOp, Unsupported
+from stoker.models.transformers.graph import (
+    Columns,
+    Graph,
+    Literal,
+    Lookup,
+    Node,
+    Parameter,
+    RowOp,
+    Unsupported,
+)
 from stoker.models.transformers.symbolic import (
     MAX_TABLE_SIZE,
     Symbolic,
@@ -86,6 +96,14 @@ def _note_lookup(index: Tensor, table_size: int) -> None:
     index.graph.lookups.append(Lookup(to_rows(index).columns[0], table_size))
 
 
+def _multiply(graph: Graph, columns: Columns, factor: int) -> Columns:
+    """Multiply by a constant. A column that repeats is multiplied once."""
+    distinct, places = np.unique(columns, return_inverse=True)
+    factors = graph.literal(np.full(len(distinct), factor))
+    product = RowOp(width=len(distinct), operands=(distinct, factors), opcode=Opcode.MUL)
+    return graph.add(product).columns[places]
+
+
 def _take(table: Tensor, index: Tensor) -> Tensor:
     """Return `table[..., index]`, where the other dimensions of the two broadcast together."""
     graph = graph_of(table, index)
@@ -103,10 +121,15 @@ def _take(table: Tensor, index: Tensor) -> Tensor:
     # A node outside the graph counts from 0, so its columns are offsets into the table.
     counted = from_node(graph, Node(width=len(columns)), source.shape, table_rows.token_stride)
     rows = to_rows(lift(graph, counted[..., :1]), lift(graph, index))
-    offsets = graph.literal(rows.columns[0])
+    offsets, indices = rows.columns
+    size = source.shape[-1]
+    if is_stored and len(columns) > size:
+        # Transposed, so that what one index selects, such as an expert's bias, is consecutive.
+        columns = columns.reshape(-1, size).T.reshape(-1)
+        offsets, indices = offsets // size, _multiply(graph, indices, len(columns) // size)
     width = len(offsets)
     flat_index = graph.add(
-        RowOp(width=width, operands=(rows.columns[1], offsets), opcode=Opcode.ADD)
+        RowOp(width=width, operands=(indices, graph.literal(offsets)), opcode=Opcode.ADD)
     )
     node = RowOp(
         width=width,
