@@ -152,6 +152,19 @@ void embed(CpuContext& ctx, const PackedMatrix& table, const int32_t* input_ids,
   });
 }
 
+int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, int num_matmuls) {
+  const int n_blocks = ceil_div(weight.outputs, kBlockN);
+  const PackedMatrix& format = segment_of(weight, 0);
+  const bool is_groupwise = format.spec.group_size && format.spec.fp4 == Fp4::none;
+  const int stream_rows = format.bits ? kIntegerStreamRows : kFloatStreamRows;
+  if (is_groupwise || format.spec.weight_only || rows > stream_rows) return n_blocks;
+  constexpr int kMinTasksPerThread = 2;  // So that a slow thread's tasks can be stolen.
+  const int threads = ceil_div(ctx.pool.size(), num_matmuls);
+  const int min_tasks = ceil_div(kMinTasksPerThread * ctx.pool.size(), num_matmuls);
+  const int tasks = std::max(ceil_div(n_blocks, kMaxStreams), min_tasks);
+  return std::min(n_blocks, round_up(tasks, threads));
+}
+
 void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
             float* out) {
   const bool is_bf16 = !weight.bits && !weight.segments && weight.type == Dtype::bf16;
@@ -170,11 +183,11 @@ void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const flo
     args.x = a;
     args.x_stride = stride;
   }
-  const int n_blocks = ceil_div(weight.outputs, kBlockN), m_blocks = ceil_div(x.rows, kBlockM);
+  const int n_tasks = count_n_tasks(ctx, weight, x.rows, 1), m_blocks = ceil_div(x.rows, kBlockM);
   const int block_rows = m_blocks ? round_up(ceil_div(x.rows, m_blocks), kMaxTileRows) : 0;
-  ctx.pool.run(m_blocks * n_blocks, [&](int task, int) {
-    const int first = task / n_blocks * block_rows, rows = std::min(block_rows, x.rows - first);
-    if (rows > 0) ctx.kernels.matmul.matmul(args, first, rows, task % n_blocks);
+  ctx.pool.run(m_blocks * n_tasks, [&](int task, int) {
+    const int first = task / n_tasks * block_rows, rows = std::min(block_rows, x.rows - first);
+    if (rows > 0) ctx.kernels.matmul.matmul(args, first, rows, task % n_tasks, n_tasks);
   });
 }
 

@@ -42,6 +42,9 @@ void dequantize_fp4_row(const PackedMatrix& matrix, int row, float* out);
 // Looks up embeddings. An id that this shard of the vocabulary does not hold gives zeros.
 void embed(CpuContext& ctx, const PackedMatrix& table, const int32_t* input_ids, int vocab_start,
            MatrixView out);
+// Into how many tasks to divide the N blocks of a matmul of this many rows, when it is one of
+// `num_matmuls` that run together.
+int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, int num_matmuls);
 void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
             float* out);
 

@@ -9,6 +9,11 @@
 namespace stoker {
 
 constexpr int kBlockM = 96;  // The most rows of A in one task.
+// A matmul of few rows is bound by memory, and a task then reads up to this many N blocks side by
+// side, since one stream leaves too few cache lines in flight.
+constexpr int kMaxStreams = 4;
+// The most rows for which that is faster, with float and with integer activations.
+constexpr int kFloatStreamRows = 2, kIntegerStreamRows = 1;
 constexpr int k12Rows = 12;  // The tile height of the 12-row kernel.
 constexpr int kPackK = 8;    // Consecutive inputs of a row that `pack_a` keeps together.
 // Activations that share a scale in integer matmuls. With one scale for each row, outliers cost 4%
@@ -142,8 +147,9 @@ struct MatmulKernels {
   int (*a_words)(const PackedMatrix&);
   // Converts one row of activations to the form that this matrix reads.
   void (*prepare_a)(const PackedMatrix&, const float* x, float* row);
-  // Multiplies at most kBlockM rows by one N block.
-  void (*matmul)(const MatmulArgs&, int first_row, int rows, int n_block);
+  // Multiplies at most kBlockM rows by every `n_stride`-th N block from `n_block` on, of which
+  // there are at most kMaxStreams. The task for `n_block + 1` thus continues each stream.
+  void (*matmul)(const MatmulArgs&, int first_row, int rows, int n_block, int n_stride);
   // Packs one tile's rows for the 12-row kernel, as [inputs / kPackK][rows][kPackK].
   void (*pack_a)(const float* x, size_t stride, int rows, int inputs, float* out);
   // The 12-row kernel, for packed A and bfloat16 weights. It gives the same bits as `matmul`, and

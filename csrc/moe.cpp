@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "layers.h"
+#include "matmul.h"
 #include "scalar.h"
 
 namespace stoker {
@@ -66,10 +67,12 @@ void grouped_gemm(CpuContext& ctx, const std::vector<const PackedMatrix*>& matri
     const bool full = row - starts.back() == kBlockM;
     if (row == count || full || matrices[row] != matrices[row - 1]) starts.push_back(row);
   }
-  const int n_blocks = ceil_div(matrices[0]->outputs, kBlockN);
-  ctx.pool.run((starts.size() - 1) * n_blocks, [&](int task, int) {
-    const int first = starts[task / n_blocks], rows = starts[task / n_blocks + 1] - first;
-    kernels.matmul({a, stride, *matrices[first], nullptr, out}, first, rows, task % n_blocks);
+  const int groups = starts.size() - 1;
+  const int n_tasks = count_n_tasks(ctx, *matrices[0], count / groups, groups);
+  ctx.pool.run(groups * n_tasks, [&](int task, int) {
+    const int first = starts[task / n_tasks], rows = starts[task / n_tasks + 1] - first;
+    const MatmulArgs args{a, stride, *matrices[first], nullptr, out};
+    kernels.matmul(args, first, rows, task % n_tasks, n_tasks);
   });
 }
 

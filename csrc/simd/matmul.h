@@ -1,4 +1,4 @@
-// The matmul kernel: some rows of A times one N block of a packed matrix, in any weight format.
+// The matmul kernel: some rows of A times some N blocks of a packed matrix, in any weight format.
 #pragma once
 
 #include "matmul_float.h"
@@ -40,11 +40,62 @@ void matmul_n_block(const MatmulArgs& args, int first_row, int rows, int n_block
   write_sums(args, first_row, rows, n_block, sums);
 }
 
+// Runs a kernel for one N block on each of a task's.
+template <auto Kernel>
+void matmul_each(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
+  for (; n_block * kBlockN < args.weight.last; n_block += n_stride) {
+    Kernel(args, first_row, rows, n_block);
+  }
+}
+
+// Multiplies a few rows by a task's N blocks, taking a short K slice of each in turn.
+template <class W>
+void matmul_streams(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
+  const int streams = ceil_div(ceil_div(args.weight.last, kBlockN) - n_block, n_stride);
+  if (streams == 1 || rows > W::stream_rows) {
+    return matmul_each<matmul_n_block<W>>(args, first_row, rows, n_block, n_stride);
+  }
+  constexpr int kSliceSteps = ceil_div(kStreamSliceBytes, W::step_bytes);
+  alignas(64) float sums[kMaxStreams][W::stream_rows][kBlockN];
+  const int steps = W::steps(args.weight.inputs);
+  const char* headers = n_block_at(args.weight, n_block);
+  const size_t stream_stride = n_stride * n_block_bytes(args.weight);
+  const int prefetch_stride = ceil_div(W::step_bytes, W::prefetches * kBlockN / kPanel);
+  dispatch_rows<W::stream_rows>(rows, [&](auto r) INLINE_LAMBDA {
+    for (int first = 0; first < steps; first += kSliceSteps) {
+      const float* a = args.x + first_row * args.x_stride + first * W::a_words;
+      const char* b = headers + W::header_bytes + size_t(first) * W::step_bytes;
+      for (int stream = 0; stream < streams; ++stream, b += stream_stride) {
+        const Prefetch next{b + kStreamSliceBytes, prefetch_stride};
+        W::template microkernel<r.value>(a, args.x_stride, b, min(kSliceSteps, steps - first),
+                                         first > 0, sums[stream][0], next);
+      }
+    }
+  });
+  for (int stream = 0; stream < streams; ++stream) {
+    if (W::header_bytes) scale_channels(headers + stream * stream_stride, rows, sums[stream]);
+    write_sums(args, first_row, rows, n_block + stream * n_stride, sums[stream]);
+  }
+}
+
+using MatmulKernel = decltype(MatmulKernels::matmul);
+
 template <Fp4 Format>
-void matmul_fp4(const MatmulArgs& args, int first_row, int rows, int n_block) {
-  const auto kernel = args.weight.spec.weight_only ? matmul_fp4_weight_only<Format>
-                                                   : matmul_n_block<Fp4Weights<Format>>;
-  kernel(args, first_row, rows, n_block);
+MatmulKernel fp4_kernel(const QuantSpec& spec) {
+  return spec.weight_only ? matmul_each<matmul_fp4_weight_only<Format>>
+                          : matmul_streams<Fp4Weights<Format>>;
+}
+
+// The kernel for a matrix that has no segments.
+MatmulKernel kernel_for(const PackedMatrix& weight) {
+  if (weight.spec.fp4 == Fp4::nvfp4) return fp4_kernel<Fp4::nvfp4>(weight.spec);
+  if (weight.spec.fp4 == Fp4::mxfp4) return fp4_kernel<Fp4::mxfp4>(weight.spec);
+  if (weight.spec.group_size) return matmul_each<matmul_groupwise>;
+  if (weight.bits == 8) return matmul_streams<IntegerWeights<8>>;
+  if (weight.bits == 4) return matmul_streams<IntegerWeights<4>>;
+  MatmulKernel kernel = nullptr;
+  dispatch_dtype(weight.type, [&](auto d) { kernel = matmul_streams<FloatWeights<d.value>>; });
+  return kernel;
 }
 
 int a_words(const PackedMatrix& weight);
@@ -97,30 +148,16 @@ void prepare_a(const PackedMatrix& weight, const float* x, float* row) {
   }
 }
 
-void matmul(const MatmulArgs& args, int first_row, int rows, int n_block) {
-  if (args.weight.segments) {
-    MatmulArgs part = args;
-    for (int i = 0; i < args.weight.segments; ++i, part.x += segment_a_words(part.weight)) {
-      part.weight = segments_of(args.weight)[i];
-      const bool holds =
-          part.weight.first / kBlockN <= n_block && n_block * kBlockN < part.weight.last;
-      if (holds) matmul(part, first_row, rows, n_block);
-    }
-    return;
+void matmul(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
+  if (!args.weight.segments) {
+    return kernel_for(args.weight)(args, first_row, rows, n_block, n_stride);
   }
-  const Fp4 fp4 = args.weight.spec.fp4;
-  if (fp4 == Fp4::nvfp4) return matmul_fp4<Fp4::nvfp4>(args, first_row, rows, n_block);
-  if (fp4 == Fp4::mxfp4) return matmul_fp4<Fp4::mxfp4>(args, first_row, rows, n_block);
-  if (args.weight.spec.group_size) return matmul_groupwise(args, first_row, rows, n_block);
-  if (args.weight.bits == 8) {
-    return matmul_n_block<IntegerWeights<8>>(args, first_row, rows, n_block);
+  MatmulArgs part = args;
+  for (int i = 0; i < args.weight.segments; ++i, part.x += segment_a_words(part.weight)) {
+    part.weight = segments_of(args.weight)[i];
+    while (n_block < part.weight.first / kBlockN) n_block += n_stride;
+    if (n_block * kBlockN < part.weight.last) matmul(part, first_row, rows, n_block, n_stride);
   }
-  if (args.weight.bits == 4) {
-    return matmul_n_block<IntegerWeights<4>>(args, first_row, rows, n_block);
-  }
-  dispatch_dtype(args.weight.type, [&](auto d) {
-    matmul_n_block<FloatWeights<d.value>>(args, first_row, rows, n_block);
-  });
 }
 
 }  // namespace

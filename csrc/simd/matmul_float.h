@@ -13,6 +13,8 @@ constexpr int kSliceBytes = 32 * 1024;
 // The prefetch distance for a single row tile. It uses each weight once, so it only has to hide the
 // memory's latency.
 constexpr int kPrefetchBytes = 2048;
+// How much of one stream is read before the next has its turn, and how far ahead each prefetches.
+constexpr int kStreamSliceBytes = 1024;
 
 // The weight policy of `matmul_n_block` for float weights. A policy gives the tile shape, the sizes
 // of one step along K, and the microkernel.
@@ -20,6 +22,7 @@ template <Dtype D>
 struct FloatWeights {
   using F = TileFormat<D>;
   static constexpr int rows = kTileRows;
+  static constexpr int stream_rows = kFloatStreamRows;
   static constexpr int header_bytes = 0;
   static constexpr int step_bytes = kBlockN * F::lane_bytes;
   static constexpr int a_words = F::a_words;

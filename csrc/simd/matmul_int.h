@@ -91,6 +91,7 @@ struct QuantBlockLoops {
   static constexpr bool kSumsInRegisters = kLanes == 16;
   static constexpr int kSums = kSumsInRegisters ? kAccumulators / 2 : kAccumulators * 2 / 3;
   static constexpr int rows = kSums / kPanelVecs < kMaxTileRows ? kSums / kPanelVecs : kMaxTileRows;
+  static constexpr int stream_rows = kIntegerStreamRows;
   static constexpr int a_words = kActivationBlockWords;
   static constexpr int panels(int rows) { return panels_for(rows, kSums); }
   static constexpr bool is_single_pass(int rows) {

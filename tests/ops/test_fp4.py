@@ -110,6 +110,18 @@ def test_fused_parts_keep_their_own_formats_and_global_scales(ops: Ops):
     assert torch.equal(ops.linear(x, matrix, bias), out + bias)
 
 
+@pytest.mark.parametrize("width", [37, 700])
+def test_one_row_of_fused_parts_has_its_bits_in_a_batch(isa, width):
+    """A task's streams skip some parts, and lie side by side in others."""
+    ops, specs = CpuOps(isa, 1), [SPECS[1], SPECS[3], SPECS[2], SPECS[1]]
+    segments = tuple((width * (index + 1), spec) for index, spec in enumerate(specs))
+    (matrix,) = ops.allocate_matrices([MatrixFormat(4 * width, 96, "float32", segments)])
+    for index, spec in enumerate(specs):
+        assert ops.load_quantized(matrix, width * index, random_fp4(spec, width, 96)[0])
+    x = torch.randn(5, 96)
+    assert torch.equal(ops.linear(x[:1], matrix), ops.linear(x, matrix)[:1])
+
+
 @each_spec
 def test_stacked_matrices_agree_with_the_reference(ops: Ops, reference: Ops, spec):
     ups, downs = ([random_fp4(spec, *shape)[0] for _ in range(5)] for shape in [(96, 80), (80, 48)])

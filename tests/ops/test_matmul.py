@@ -39,6 +39,8 @@ def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(isa, dtype, shape
     matrix = packed(many, weight, dtype)
     for rows in (*range(1, 38), 96, 97, 200):
         assert torch.equal(many.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
+    for rows in (1, 2):  # With few threads, a task has the most streams.
+        assert torch.equal(one.linear(x[:rows], packed(one, weight, dtype)), whole[:rows])
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
