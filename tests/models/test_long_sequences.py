@@ -1,11 +1,14 @@
 """What models do past a length: longrope's factors, chunked attention and scales by position."""
 
 import json
+import logging
 
 import pytest
 import torch
 
-from stoker.config import PAGE_TOKENS, SpeculativeConfig
+from stoker.config import PAGE_TOKENS, CacheConfig, Config, ModelConfig, SpeculativeConfig
+from stoker.errors import WillNotFit
+from stoker.worker.setup import set_up_worker
 from tests.support import oracle, published
 from tests.support.in_process import client_view, load_engine_core, make_request, run_requests
 from tests.support.kv_store import InProcessStore
@@ -55,10 +58,33 @@ def test_short_and_long_sequences_share_a_batch_and_no_block(tiny, alone, option
     assert generate(core, PROMPTS[::-1]) == alone[::-1]
 
 
+@pytest.mark.parametrize(("target", "draft"), [("phi3", "llama"), ("llama", "phi3")])
+def test_only_one_of_a_model_and_its_draft_model_need_have_longrope(tiny, target, draft):
+    speculation = SpeculativeConfig(num_speculative_tokens=3, model=str(tiny(draft)))
+    core = load_engine_core(tiny(target), speculation=speculation, draft_cost=0)
+    assert generate(core, PROMPTS) == generate(load_engine_core(tiny(target)), PROMPTS)
+    assert core.scheduler.make_stats().spec_decode_counts
+
+
 def test_the_kv_store_keeps_the_blocks_of_short_and_long_sequences_apart(tiny, tmp_path, alone):
     for prompts, expected in ((PROMPTS[:1], alone[:1]), (PROMPTS[::-1], alone[::-1])):
         with InProcessStore(tmp_path) as store:
             assert generate(store.load_engine_core(tiny("phi3")), prompts) == expected
+
+
+def test_by_default_a_longrope_context_is_whole_if_that_fits_and_else_short(tiny, caplog):
+    def context(blocks, length=None):
+        model = ModelConfig(name=str(tiny("phi3")), max_model_len=length)
+        config = Config(model=model, cache=CacheConfig(num_gpu_blocks_override=blocks))
+        return set_up_worker(config, [model.name]).plan.max_model_len
+
+    caplog.set_level(logging.INFO, "stoker")
+    assert context(64) == 1024
+    assert "grows past 64 tokens" in caplog.text
+    assert context(20) == THRESHOLD
+    assert "it can be up to 1,024" in caplog.text
+    with pytest.raises(WillNotFit, match="--max-model-len 320"):
+        context(20, 1024)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from stoker.config import CacheDtype, Config, Dtype
 from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.intmath import ceil_div, round_up
@@ -121,6 +123,11 @@ def plan_memory(
         longest = cache.num_gpu_blocks_override * cache.block_size
     if config.model.max_model_len == "auto" and longest:
         max_len = longest
+    threshold = model.long_sequence_threshold
+    if config.model.max_model_len is None and threshold and threshold <= longest < max_len:
+        # The model was trained on its short context, so that is a sound default too.
+        short = replace(config, model=replace(config.model, max_model_len=threshold))
+        return plan_memory(short, model, specs, memory, extra_host_bytes)
     if max_len > longest:
         raise WillNotFit(
             f"One request of {max_len:,} tokens needs {format_bytes(request_bytes)} of KV "

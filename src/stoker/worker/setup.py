@@ -315,12 +315,28 @@ def _declare_and_plan(
         )
     if placement.rank == 0 and declared[0].text_only_reason:
         log.warning("The model takes no images. %s", declared[0].text_only_reason)
-    limit = model.context_limit
-    if placement.rank == 0 and limit and plan.max_model_len == limit.num_tokens:
-        log.info(
-            "The context ends at %s tokens: %s past that.", f"{limit.num_tokens:,}", limit.reason
-        )
+    if placement.rank == 0:
+        _log_context(model, plan.max_model_len)
     return WorkerSetup(config, declared, plan, placement, shares_cores)
+
+
+def _log_context(model: Model, length: int) -> None:
+    """Say what the model does, or would do, past a certain number of tokens."""
+    limit, threshold = model.context_limit, model.long_sequence_threshold
+    if limit and length == limit.num_tokens:
+        log.info("The context ends at %s tokens: %s past that.", f"{length:,}", limit.reason)
+    elif threshold and length > threshold:
+        log.info(
+            "A request that grows past %s tokens is computed again, with the long RoPE factors.",
+            f"{threshold:,}",
+        )
+    elif length == threshold and length < model.max_model_len:
+        log.info(
+            "The context ends at %s tokens. With --max-model-len and enough memory, it can be up "
+            "to %s.",
+            f"{length:,}",
+            f"{model.max_model_len:,}",
+        )
 
 
 def _transformers_bytes(config: Config, declared: list[DeclaredModel]) -> int:
