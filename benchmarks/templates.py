@@ -336,14 +336,22 @@ def judge_prompts(source: str, num_turns: int, seed: int, name: str | None = Non
                 return Verdict("wrong", f"a tool, a call or a result is missing from {text!r}")
             if text == expected:
                 num_same += 1
-            elif not _has_all(expected, needed) or (
-                oracle.form is None and "tool_calls" in str(sent)
+            elif (
+                not _has_all(expected, needed)
+                or (oracle.form is None and "tool_calls" in str(sent))
+                or _drops_later_calls(oracle, messages)
             ):
                 num_adapted += 1
             else:
                 at = max(0, len(common_prefix(text, expected)) - 20)
                 return Verdict("wrong", f"{text[at:][:120]!r} is not {expected[at:][:120]!r}")
     return Verdict("adapted" if num_adapted else "same", f"{num_same} of {num_same + num_adapted}")
+
+
+def _drops_later_calls(oracle: Oracle, messages: list[Json]) -> bool:
+    """Whether a turn has several calls, and transformers' text is the same with only its first."""
+    cut = [m | {"tool_calls": m["tool_calls"][:1]} if "tool_calls" in m else m for m in messages]
+    return cut != messages and oracle.render(cut, {}) == oracle.render(messages, {})
 
 
 def _has_all(text: str, words: Counter[str]) -> bool:
