@@ -124,7 +124,7 @@ def _gemma4_unified_image_processor() -> Any:
     """
     base: Any = transformers.Gemma4ImageProcessorPil
 
-    class Gemma4UnifiedImageProcessorPil(base):
+    class Gemma4UnifiedImageProcessorPil(base):  # type: ignore[misc]
         def _preprocess(self, *args: Any, **settings: Any) -> Any:
             side = settings["patch_size"] * settings["pooling_kernel_size"]
             settings |= {"patch_size": side, "pooling_kernel_size": 1}
