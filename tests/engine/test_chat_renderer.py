@@ -156,7 +156,7 @@ def test_deepseek_v32_has_a_built_in_template_unless_it_brings_one(tmp_path):
     conversation = make_tool_conversation(chat_template_kwargs={"thinking": True})
     prompt = make_renderer(tmp_path).render_prompt(conversation)
     text = prompt.text.replace("\uff5c", "|").replace("\u2581", " ")
-    assert text.startswith("<|begin of sentence|>Be brief.\n\n## Tools\n\nYou have")
+    assert text.startswith("<|begin of sentence|>Be brief.\n\n## Tools\n\nTo call")
     assert text.endswith(
         f"<functions>\n{json.dumps(TOOLS[0]['function'])}\n</functions>\n"
         "<|User|>Hi<|Assistant|><think>Hm.</think>\n\n"
