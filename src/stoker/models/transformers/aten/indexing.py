@@ -59,8 +59,10 @@ def _index(func: Any, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     table = source.movedim(dim, -1)
     _note_lookup(index, table.shape[-1])
     index = torch.where(index < 0, index + table.shape[-1], index)
-    taken: Tensor = _take(table, index.reshape(-1)).unflatten(-1, index.shape)
-    return taken.movedim(list(range(-index.ndim, 0)), list(range(dim, dim + index.ndim)))
+    # The index is outermost, so that what one index selects lies in consecutive registers.
+    taken = _take(table, index.reshape(-1, *[1] * table.ndim))
+    taken = taken.reshape(index.shape + table.shape[:-1])
+    return taken.movedim(list(range(index.ndim)), list(range(dim, dim + index.ndim)))
 
 
 @implements("index_put")
