@@ -166,6 +166,15 @@ def test_the_dtype_is_overridden_under_either_name(tmp_path, stored, given, nest
     assert chosen.dtype == "float32"
 
 
+@pytest.mark.parametrize(
+    ("hf_config", "expected"),
+    [({}, "float32"), ({"quantization_config": {"quant_method": "mxfp4"}}, "bfloat16")],
+)
+def test_the_dtype_that_is_assumed_without_tensors(tmp_path, hf_config, expected):
+    chosen = choose_dtype(hf_config, ModelConfig(name="m"), tmp_path, accelerator=False)
+    assert chosen.dtype == expected
+
+
 SLIDING_ROPE = {"rope_type": "default", "rope_theta": 500000.0}
 ROPES_BY_LAYER_TYPE = {
     "model_type": "gemma4_text",

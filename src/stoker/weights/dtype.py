@@ -33,7 +33,8 @@ def choose_dtype(
     notice = ""
     if dtype is None and (dtype := _dtype_of_tensors(model, directory)):
         notice = f"{model.name} runs in {dtype}, the dtype of its tensors: config.json names none."
-    dtype = dtype or "float32"
+    if dtype is None:  # No tensors are at hand. Quantized checkpoints have 16-bit floats.
+        dtype = "bfloat16" if hf_config.get("quantization_config") else "float32"
     if dtype == "float32" and accelerator and model.dtype is None:
         return DtypeChoice(
             "bfloat16",
