@@ -179,8 +179,8 @@ async def peak_memory(model: ModelConfig, prompt_tokens: int, image_side: int | 
 
 async def send_image(server: Server, side: int) -> None:
     file = io.BytesIO()
-    Image.effect_noise((side, side), 50).save(file, "png")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    Image.effect_noise((side, side), 50).save(file, "jpeg")
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     body = {"messages": [message], "max_tokens": 1}
     async with server.session.post("/v1/chat/completions", json=body) as reply:
