@@ -201,7 +201,9 @@ def _decode_float(codes: Tensor, exponent_bits: int, mantissa_bits: int) -> Tens
     mantissa = codes % implicit_one
     significand = torch.where(exponent > 0, mantissa + implicit_one, mantissa)
     bias = 2 ** (exponent_bits - 1) - 1
-    return (1 - 2 * sign) * significand * (exponent.clamp(min=1) - bias - mantissa_bits).exp2()
+    scale = (exponent.clamp(min=1) - bias - mantissa_bits).exp2()
+    values: Tensor = (1 - 2 * sign) * significand * scale
+    return values
 
 
 def _byte_offset(matrix: PackedMatrices) -> int:
