@@ -46,6 +46,14 @@ def test_experts_may_be_stored_one_by_one_and_quantized(stacked, tmp_path):
     assert (prompt_logprobs(quantized) - prompt_logprobs(floats)).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize(
+    "name", ["stacked-modelopt", pytest.param("stacked-fp8", marks=pytest.mark.full)]
+)
+def test_experts_may_be_quantized_as_a_stack(stacked, tmp_path, name):
+    quantized, floats = quantizers.write_twins(stacked, tmp_path, name, only=quantizers.STACKS)
+    assert (prompt_logprobs(quantized) - prompt_logprobs(floats)).abs().max() < 1e-3
+
+
 def test_a_token_passes_through_its_own_expert_alone(stacked):
     text_config = json.loads((stacked / "config.json").read_text())["text_config"]
     setup = set_up_worker(Config(model=ModelConfig(name=str(stacked))), [stacked])

@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 
 from stoker.errors import StokerError, UsageError, WillNotFit
+from stoker.verify.engine_run import NUM_GENERATED
 from stoker.verify.report import format_report
 from tests.support.quantizers import QUANTIZED, STACKS, write_twins
 from tests.support.tiny import read_weights, write_json, write_weights
@@ -47,6 +48,15 @@ def test_the_noise_is_as_large_as_stokers_error(verify, tiny, family, flags, rou
     assert rounding in as_served.rounding
     assert max(each.error for each in as_served.prompts) > as_served.noise / 2
     assert max(each.tolerance for each in float32.prompts) < 1e-2
+
+
+@pytest.mark.full
+def test_a_reply_that_passes_the_longrope_threshold_is_compared_up_to_it(verify, tiny):
+    report = verify(tiny("phi3"), FLOAT32)
+    assert_passes(report)
+    (run,) = report.runs
+    (crossing,) = (each for each in run.prompts if each.num_generated < NUM_GENERATED)
+    assert crossing.num_positions == 64
 
 
 @pytest.mark.full
