@@ -109,7 +109,6 @@ def test_a_rope_override_keeps_the_sections(tiny, tmp_path):
     overrides = {"rope_scaling": {"rope_type": "yarn"} | STRETCH}
     config = read_hf_config(directory, ModelConfig(name="", hf_overrides=overrides))
     assert config["text_config"]["rope_parameters"]["mrope_section"] == [8, 5, 3]
-    del config["rope_parameters"]  # transformers takes it only in text_config.
     write_json(directory / "config.json", config)
     assert_agrees(directory)
 
