@@ -8,6 +8,7 @@ multiplies without tensor cores, or is compiled again for another shape.
 import argparse
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 import triton
@@ -22,6 +24,7 @@ import triton
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from stoker import models
+from stoker.checkpoint import qwen_processor
 from stoker.ipc.engine_messages import Array, MultiModalItem
 from stoker.ops.gpu.base import COMPILE_OPTIONS
 from stoker.ops.interface import LogprobRequest, SamplingMetadata, TokenTable
@@ -85,9 +88,16 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
     overrides = options.pop("overrides", {}) | (
         cut if text is description or not cut else {"text_config": cut}
     )
-    setup = meta_device.prepare_on_meta(
-        directory, capability=arch, hf_overrides=overrides, **options
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        if qwen_processor.has_qwen_tower(description):  # It is built only if it has a processor.
+            for path in directory.glob("*config.json"):
+                shutil.copyfile(path, Path(scratch, path.name))
+            directory = Path(scratch)
+            settings = msgspec.json.encode(qwen_processor.published_settings(description))
+            (directory / "preprocessor_config.json").write_bytes(settings)
+        setup = meta_device.prepare_on_meta(
+            directory, capability=arch, hf_overrides=overrides, **options
+        )
     model, runner, kernels = setup.model, meta_device.open_runner(setup), {}
 
     def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
