@@ -155,14 +155,35 @@ def run_auto_round(model_name: str, directory: Path, **options: Any) -> Weights:
     AutoRound(load_model(model_name), tokenizer, **options).quantize_and_save(str(written))
     next(written.rglob("config.json")).parent.rename(directory)
     shutil.rmtree(written, ignore_errors=True)
+    if options["scheme"] == "W4A16":
+        return dequantize_auto_round_integers(directory)
     weights = {}
     for name, module in load_model(str(directory), torch.float32).named_modules():
         if hasattr(module, "dequant_weight_online"):
             module.dtype = torch.float32
             weights[name] = module.dequant_weight_online()
-        elif hasattr(module, "qweight"):  # These have only a forward pass.
-            in_features = getattr(module, "in_features", None) or module.infeatures
-            weights[name] = module.float()(torch.eye(in_features)).T
+    return weights
+
+
+def dequantize_auto_round_integers(directory: Path) -> Weights:
+    """Run AutoRound's layers one by one, padded: it cannot load a last group that is partial."""
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    settings = json.loads((directory / "config.json").read_text())["quantization_config"]
+    is_gptq = settings["packing_format"] == "auto_round:auto_gptq"
+    layer_class = (qlinear_torch_zp if is_gptq else qlinear_torch).QuantLinear
+    weights = {}
+    for name, tensors in read_modules(directory).items():
+        if "qweight" in tensors:
+            scheme = settings | settings.get("extra_config", {}).get(name, {})
+            bits, group_size = scheme["bits"], scheme["group_size"]
+            num_words, out_features = tensors["qweight"].shape
+            padded = len(tensors["scales"]) * group_size
+            padding = (0, 0, 0, padded * bits // 32 - num_words)
+            tensors["qweight"] = torch.nn.functional.pad(tensors["qweight"], padding)
+            layer = layer_class(bits, group_size, padded, out_features, bias=False)
+            layer.load_state_dict(tensors)
+            weights[name] = layer.float()(torch.eye(num_words * 32 // bits, padded)).T
     return weights
 
 

@@ -14,6 +14,7 @@ from stoker.kv_store.directory import StoreDirectory
 from tests.support.in_process import client_view, load_engine_core, make_request, run_requests
 from tests.support.kv_store import InProcessStore, entry_files
 from tests.support.oracle import random_ids
+from tests.support.quantizers import write_twins
 from tests.support.server import wait_until
 from tests.support.tiny import read_weights, write_json, write_weights
 
@@ -98,6 +99,12 @@ def test_other_settings_share_nothing(tiny, tmp_path, options):
     assert loaded == 0
     again, loaded = generate_with_store(tmp_path, tiny(), **options)
     assert (again, loaded > 0) == (expected, True)
+
+
+def test_quantizing_the_rest_of_a_quantized_checkpoint_shares_nothing(tiny, tmp_path):
+    quantized, _ = write_twins(tiny(), tmp_path, "gptq")
+    generate_with_store(tmp_path / "store", quantized)
+    assert generate_with_store(tmp_path / "store", quantized, quantization="w8a8")[1] == 0
 
 
 @pytest.mark.parametrize("change", ["nothing", "config", "model.norm.weight", "lm_head.weight"])

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from stoker.config import Config, DeviceConfig, ModelConfig, ParallelConfig, RankInfo
+from stoker.errors import CheckpointError
 from stoker.ipc.control_messages import RankPlacement
 from stoker.models.layers.linear import GatedMLP
 from stoker.models.standalone import load_weights
@@ -88,6 +89,15 @@ def test_dummy_weights_for_gpt_oss_have_the_size_of_the_real_ones(tiny, tmp_path
     request = in_process.make_request(0, IDS, max_tokens=1, logprobs=0)
     ((output,),) = in_process.run_requests(dummy.make_engine_core(heartbeat), request)
     assert -20 < output.logprobs.logprob < 0
+
+
+def test_interleaved_experts_that_are_stored_apart_are_refused(tiny, tmp_path):
+    def split_an_expert(tensors):
+        tensors["model.layers.0.mlp.experts.0.gate_proj.weight"] = torch.ones(8, 8)
+
+    quantized, _ = write_twins(tiny("gpt_oss"), tmp_path, "stacked-mxfp4", split_an_expert, STACKS)
+    with pytest.raises(CheckpointError, match="gate_proj and up_proj apart"):
+        set_up(quantized)
 
 
 def stack_transposed(directory):

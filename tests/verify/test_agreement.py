@@ -5,11 +5,15 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from tokenizers import Tokenizer, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from stoker.errors import StokerError, UsageError, WillNotFit
+from stoker.verify.dequantize import stack_experts
 from stoker.verify.engine_run import NUM_GENERATED
 from stoker.verify.report import format_report
+from tests.checkpoint.test_pickles import write_pickled
 from tests.support.quantizers import QUANTIZED, STACKS, write_twins
 from tests.support.tiny import read_weights, write_json, write_weights
 
@@ -75,6 +79,31 @@ def test_a_quantized_checkpoint(verify, tiny, tmp_path, family, name):
     report = verify(quantized)
     assert_passes(report)
     assert report.runs[-1].noise < 1e-3
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "granitemoe"])
+def test_experts_that_a_quantizer_stored_apart_are_stacked_for_transformers(family):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
+    sizes |= {"num_local_experts": 3, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    expected = {k: torch.randn_like(v) for k, v in model.state_dict().items() if ".experts." in k}
+    state_dict = {}
+    for name, stack in expected.items():
+        prefix, _, fused = name.rpartition(".")
+        parts = fused.removesuffix("_proj").split("_")
+        for index, matrix in enumerate(stack.mT if family == "llama4_text" else stack):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                state_dict[f"{prefix}.{index}.{part}_proj.weight"] = rows
+    stack_experts(state_dict, model)
+    assert len(state_dict) == 2
+    torch.testing.assert_close(state_dict, expected, rtol=0, atol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("num_layers", [None, 1])
+def test_a_pickled_checkpoint(verify, tiny, tmp_path, num_layers):
+    pickled = write_pickled(tiny(), tmp_path / "model")
+    assert_passes(verify(pickled, FLOAT32, num_layers=num_layers))
 
 
 @pytest.mark.full

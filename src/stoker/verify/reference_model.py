@@ -18,7 +18,7 @@ from stoker.models.compare import match_parameters
 from stoker.models.transformers import hf_model
 from stoker.models.transformers.checkpoint import select_declared
 from stoker.verify.checkpoint import Checkpoint, transformers_errors
-from stoker.verify.dequantize import read_dequantized
+from stoker.verify.dequantize import read_dequantized, stack_experts
 from stoker.verify.engine_run import Sample
 from stoker.verify.near_ties import NearTies
 from stoker.verify.rounding import Noise
@@ -44,9 +44,10 @@ def build_on_meta(checkpoint: Checkpoint) -> PreTrainedModel:
 def load_model(checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:
     """Load the model in float32, with transformers' plainest code."""
     options: dict[str, Any] = {"pretrained_model_name_or_path": checkpoint.directory}
-    if state_dict := _read_state_dict(checkpoint):
-        options = {"pretrained_model_name_or_path": None, "state_dict": state_dict}
     meta_model: Any = build_on_meta(checkpoint)
+    if state_dict := _read_state_dict(checkpoint):
+        stack_experts(state_dict, meta_model)
+        options = {"pretrained_model_name_or_path": None, "state_dict": state_dict}
     with transformers_errors(f"load {checkpoint.name}"):
         model, info = type(meta_model).from_pretrained(
             **options,

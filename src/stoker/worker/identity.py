@@ -51,6 +51,9 @@ def compute_identity(
             dp_size,
         ],
     }
+    spec = loaded[0][1]
+    if spec.checkpoint_quantization and spec.online_quantization:  # The plan names only the first.
+        common["formats"].append(spec.online_quantization)
     if plan.cache_dtype == "fp8":
         common["fp8 cache"] = FP8_CACHE_VERSION
     groups = [
@@ -61,7 +64,7 @@ def compute_identity(
     return Identity(
         store=json_digest(common | entries),
         fingerprint=json_digest(common | {"sampler": SAMPLER_VERSION}),
-        model=json_digest([model["config"], stored_digest(loaded[0][1]).hex(), common["formats"]]),
+        model=json_digest([model["config"], stored_digest(spec).hex(), common["formats"]]),
     )
 
 

@@ -26,6 +26,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from stoker.errors import CheckpointError
 from stoker.models.transformers.checkpoint_ops import compute_initial_value, convert_views
 from stoker.weights.mismatches import Mismatches
 from stoker.weights.sharding import Shape
@@ -199,7 +200,7 @@ class _ConvertedTensors(ConvertedTensors):
 
         # Quantizers store experts one by one, even where transformers has no rule to stack them.
         known = dict.fromkeys(model.parameters, True)
-        known |= {name: True for name, each in locations.items() if not model.is_interleaved(each)}
+        known |= dict.fromkeys(locations, True)
         unexpected = []
         groups: dict[str, _Group] = {}
         for name, target, converter, pattern in self._rename_all(known):
@@ -210,6 +211,13 @@ class _ConvertedTensors(ConvertedTensors):
                 groups.setdefault(target, _Group(converter)).inputs.append((pattern, stored[name]))
             else:
                 self._views.setdefault(target, stored[name])
+        for name in locations.keys() & self._views.keys():
+            if model.is_interleaved(locations[name]):
+                raise CheckpointError(
+                    "The checkpoint stores each expert's gate_proj and up_proj apart, which Stoker "
+                    "cannot read for a model that interleaves their rows.",
+                    "Use a checkpoint whose experts are stacked, as the original's are.",
+                )
         self.unexpected = unexpected
         for target, group in groups.items():
             self._convert(target, group)
