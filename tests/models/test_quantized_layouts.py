@@ -136,11 +136,11 @@ def test_a_quantized_vision_tower_stays_quantized(tiny, tmp_path):
     assert len(quant_specs(set_up(quantized))) == num_matrices > 0
 
 
-def run_mlp_shard(directory, x, intermediate_size, tp_size, rank):
+def run_mlp_shard(directory, x, intermediate_size, tp_size, rank, online=None):
     parallel_state = ParallelState(RankInfo(ParallelConfig(tensor_parallel_size=tp_size), rank))
     quant_config = read_quant_config(directory, json.loads((directory / "config.json").read_text()))
     parallel_state.is_quantized = quant_config is not None
-    spec = ModelSpec(open_device(DeviceConfig(num_threads=1)), "float32", parallel_state)
+    spec = ModelSpec(open_device(DeviceConfig(num_threads=1)), "float32", parallel_state, online)
     mlp = GatedMLP(ParamScope(spec), x.shape[1], intermediate_size)
     load_weights(spec, CheckpointSource(read_headers(directory), spec, quant_config))
     return mlp(x).clone(), spec
@@ -169,6 +169,14 @@ def test_ranks_divide_an_mlp_between_its_blocks(tmp_path, name, size, tp_size):
     assert torch.allclose(sum(outputs), expected, atol=1e-4)
     assert all(spec.matrix_format(each).segments for spec in specs for each in spec.matrices)
     assert max(spec.weight_bytes for spec in specs) < 1.01 * specs[0].weight_bytes
+
+
+def test_fp8_at_load_rounds_alike_on_any_number_of_ranks(tmp_path):
+    _, floats, x = write_mlp(tmp_path, "fp8-tensor", 256)
+    outputs = [run_mlp_shard(floats, x, 256, 4, rank, "fp8")[0] for rank in range(4)]
+    expected, spec = run_mlp_shard(floats, x, 256, 1, 0, "fp8")
+    assert all(spec.matrix_format(each).segments for each in spec.matrices)
+    assert torch.allclose(sum(outputs), expected, atol=1e-5)
 
 
 def test_a_shard_within_a_block_is_held_in_floats_with_a_warning(tmp_path, caplog):

@@ -46,7 +46,7 @@ def digest_matrices(spec: ModelSpec, source: WeightSource, tick: Callable[[], No
                 source.read_quantized(name, shape, weight.shards.get(name))
                 tick()
             else:
-                for _ in source.read_chunks(name, shape, weight.shards.get(name)):
+                for _ in source.read_chunks(name, shape, _shard_to_read(spec, weight, name)):
                     tick()
 
     with _thread_pool() as pool:
@@ -114,6 +114,12 @@ def _read_float32(
     return torch.cat(chunks).view(shard.shape(shape) if shard else shape)
 
 
+def _shard_to_read(spec: ModelSpec, weight: Weight, name: str) -> ShardSpec | None:
+    """What to read of a float part. FP8 needs whole rows, to round alike on any number of ranks."""
+    shard = weight.shards.get(name)
+    return None if shard and shard.axis == 1 and spec.online_fp8_spec(weight) else shard
+
+
 def _fill_matrices(
     spec: ModelSpec, weights: list[Weight], source: WeightSource, tick: Callable[[], None]
 ) -> None:
@@ -147,13 +153,15 @@ def _fill_matrices(
         for name, shape in weight.parts.items():
             shard = weight.shards.get(name)
             if name not in spec.quant_specs:
-                for rows in source.read_chunks(name, shape, shard):
+                read_shard = _shard_to_read(spec, weight, name)
+                for rows in source.read_chunks(name, shape, read_shard):
                     if fp8_spec:
-                        load_quantized(name, weight, first_row, quantize_to_fp8(rows, fp8_spec))
+                        rounded = quantize_to_fp8(rows, fp8_spec, None if read_shard else shard)
+                        load_quantized(name, weight, first_row, rounded)
                     else:
                         ops.load_rows(weight.value, first_row, rows)
                     first_row += len(rows)
-                    report_progress(rows.nbytes)
+                    report_progress(len(rows) * weight.shape[1] * rows.itemsize)
                 continue
             quantized = source.read_quantized(name, shape, shard)
             if spec.local_quant_spec(weight, name) is None:

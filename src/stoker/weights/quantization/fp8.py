@@ -21,6 +21,8 @@ from stoker.weights.quantization.base import (
     resolve_group_size,
 )
 from stoker.weights.quantization.scale_grid import ScaleGrid
+from stoker.weights.reading import select_shard
+from stoker.weights.sharding import ShardSpec
 
 MXFP8_BLOCK_SHAPE = (1, 32)
 
@@ -74,10 +76,17 @@ def estimate_fp8_spec(block_shape: tuple[int, int], in_features: int) -> QuantSp
     return QuantSpec("fp8", group_size, scale_dtype, panel_scales=block_shape[0] % PANEL == 0)
 
 
-def quantize_to_fp8(rows: Tensor, quant_spec: QuantSpec) -> QuantizedTensor:
-    """Round float rows to FP8, with a scale for each. A weight that is not finite gives a NaN."""
+def quantize_to_fp8(
+    rows: Tensor, quant_spec: QuantSpec, columns: ShardSpec | None = None
+) -> QuantizedTensor:
+    """Round float rows to FP8, with a scale for each, and keep only `columns` if they are given.
+
+    A weight that is not finite gives a NaN.
+    """
     rows = rows.float()
     scales = rows.abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
     scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
+    if columns:
+        rows = select_shard(rows, columns)
     qweight = (rows / scales).to(torch.float8_e4m3fn)
     return QuantizedTensor(quant_spec, "bytes", rows.shape[1], qweight, scales)
