@@ -47,6 +47,27 @@ def test_the_cache_is_limited_by_tokens_and_not_by_items():
     assert freed == set(keys[:2])
 
 
+def test_the_encoder_does_not_run_far_ahead_of_prefill():
+    size, num_requests = ENCODER_CACHE_TOKENS, 12
+    scheduler = make_scheduler(
+        num_blocks=num_requests * size, token_budget=size // 4, max_num_seqs=num_requests
+    )
+    cache = EncoderCacheManager()
+    for index in range(num_requests):
+        image = MultiModalItem(0, size, bytes([index]), {})
+        add_request(scheduler, index, [0] * (size + 1), images=[image], max_tokens=1)
+    held, most_held = set(), 0
+    for _ in range(6 * num_requests):
+        if task := cache.next_task(scheduler.running, in_progress=None):
+            cache.add(task)
+            held.add(task.key)
+        held -= cache.take_freed()
+        most_held = max(most_held, len(held))
+        step(scheduler)
+    assert not scheduler.sequences
+    assert most_held == 2
+
+
 def test_each_chunk_gets_the_embeddings_of_its_own_placeholders():
     image = MultiModalItem.from_runs([range(1, 4), range(5, 6), range(8, 12)], b"", {})
     for token_budget in range(1, 13):

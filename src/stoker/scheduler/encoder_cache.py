@@ -40,7 +40,9 @@ class EncoderCacheManager:
     def next_task(self, running: list[Sequence], in_progress: bytes | None) -> EncoderTask | None:
         """Give sequences the embeddings that are cached, and return the next image to encode.
 
-        The image whose key is `in_progress` comes first, or a busy server might finish none.
+        The image whose key is `in_progress` comes first, or a busy server might finish none. No
+        other is begun while more urgent sequences have over `ENCODER_CACHE_TOKENS` to compute: the
+        encoder may be faster than prefill, and the embeddings would then outgrow the memory plan.
         """
         self._unpin_unneeded()
         tasks = [task for each in running if each.mm_items and (task := self._pin_cached(each))]
@@ -48,7 +50,9 @@ class EncoderCacheManager:
         for task in tasks:
             if task.key == in_progress:
                 return task
-        return tasks[0] if tasks else None
+        if tasks and self._num_embeds_ahead_of(tasks[0].sequence, running) <= ENCODER_CACHE_TOKENS:
+            return tasks[0]
+        return None
 
     def add(self, task: EncoderTask) -> None:
         """Record that the task's image has been encoded."""
@@ -69,6 +73,16 @@ class EncoderCacheManager:
         )
         self._released.clear()
         return freed
+
+    def _num_embeds_ahead_of(self, blocked: Sequence, running: list[Sequence]) -> int:
+        """The embeddings of the images that more urgent running sequences are computing."""
+        ahead = set(running[: running.index(blocked)])
+        sizes = {
+            key: item.num_embeds
+            for key, sequence, item in self._pinned.values()
+            if sequence in ahead and item.start <= sequence.num_computed_tokens
+        }
+        return sum(sizes.values())
 
     def _unpin_unneeded(self) -> None:
         for key, sequence, item in list(self._pinned.values()):
