@@ -11,6 +11,8 @@ import pytest
 from stoker.checkpoint.hf_config import read_hf_config
 from stoker.config import Config, ModelConfig, MultiModalConfig, SpeculativeConfig
 from stoker.errors import CheckpointError
+from stoker.multimodal.registry import MultiModalRegistry
+from stoker.text.tokenizer import Tokenizer
 from stoker.worker.setup import set_up_worker
 from tests.support import oracle, qwen_images
 from tests.support.in_process import client_view, load_engine_core, make_request, run_requests
@@ -212,6 +214,21 @@ def test_text_has_the_same_bits_without_the_tower(tiny, tmp_path, family):
     request = make_request(0, PROMPT, max_tokens=8, logprobs=2, prompt_logprobs=1)
     with_tower, without = (client_view(*run_requests(core, request)) for core in cores)
     assert with_tower == without
+
+
+def test_a_checkpoint_without_the_towers_weights_is_served_as_text(tiny, tmp_path):
+    directory = shutil.copytree(tiny("qwen3_5"), tmp_path / "model")
+    weights = read_weights(directory)
+    write_weights(directory, {name: weights[name] for name in weights if "visual" not in name})
+    setup = set_up(directory)
+    setup.open_weights([directory])
+    assert setup.model.mm_encoder is None
+
+    registry = MultiModalRegistry(setup.config, directory, Tokenizer(directory), {})
+    assert registry.pipeline
+    registry.set_model_info(setup.model_info)
+    assert registry.pipeline is None
+    assert "tower's weights" in registry.text_only_reason
 
 
 @pytest.mark.parametrize("flags", [{"language_model_only": True}, {"max_images_per_prompt": 0}])

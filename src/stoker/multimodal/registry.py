@@ -29,8 +29,9 @@ log = logging.getLogger(__name__)
 class MultiModalRegistry:
     """Holds the image pipeline of the model in `directory`, if it takes images.
 
-    A native family's is made at once. On the Transformers backend the weight holder decides, and
-    `set_model_info` brings its decision before any request is taken.
+    A native family's is made at once, and dropped if the weight holder leaves the tower out. On the
+    Transformers backend the holder alone decides. `set_model_info` brings its decision before any
+    request is taken.
     """
 
     def __init__(
@@ -51,7 +52,9 @@ class MultiModalRegistry:
             return
         self._has_model_info = True
         self.text_only_reason = model_info.text_only_reason
-        if model_info.images and self._tokenizer:
+        if self.text_only_reason:
+            self.pipeline = None
+        elif model_info.images and self._tokenizer:
             from stoker.multimodal.processors import transformers
 
             support = model_info.images

@@ -381,7 +381,11 @@ def declare_model(
     limits = ImageLimits()
     if mm_processor_kwargs is not None and is_native:
         limits = read_image_limits(
-            hf_config, directory, mm_processor_kwargs, is_config_only=is_config_only
+            hf_config,
+            directory,
+            mm_processor_kwargs,
+            is_config_only=is_config_only,
+            dummy_weights=model_config.dummy_weights,
         )
     if limits.text_only_reason:
         hf_config = {key: value for key, value in hf_config.items() if key != "vision_config"}
