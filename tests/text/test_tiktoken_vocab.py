@@ -87,3 +87,10 @@ def test_a_damaged_vocabulary_is_refused(tmp_path, damage, message):
     path.write_text(damage(path.read_text()))
     with pytest.raises(CheckpointError, match=message):
         Tokenizer(tmp_path)
+
+
+def test_a_vocabulary_that_is_cut_between_lines_is_refused(ranks, tmp_path):
+    path = write_vocabulary(tmp_path, ranks) / "tiktoken.model"
+    path.write_text("\n".join(path.read_text().splitlines()[:1000]))
+    with pytest.raises(CheckpointError, match="cut short"):
+        Tokenizer(tmp_path)

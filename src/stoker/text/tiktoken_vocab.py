@@ -61,15 +61,22 @@ def load_kimi_tokenizer(directory: Path, tokenizer_config: dict[str, Any]) -> to
     tokenizer.decoder = decoders.ByteLevel()
 
     listed = tokenizer_config.get("added_tokens_decoder") or {}
+    vocab_size = len(vocab) + _NUM_RESERVED_TOKENS
+    if (last_id := max(map(int, listed), default=0)) >= vocab_size:
+        raise CheckpointError(
+            f"{directory / filenames.TIKTOKEN} is cut short, or is another model's: its ids end at "
+            f"{vocab_size - 1:,}, and tokenizer_config.json lists {last_id:,}.",
+            "Download the file again.",
+        )
     reserved = []
-    for token_id in range(len(vocab), len(vocab) + _NUM_RESERVED_TOKENS):
+    for token_id in range(len(vocab), vocab_size):
         entry = listed.get(str(token_id), {"content": f"<|reserved_token_{token_id}|>"})
         is_special = entry.get("special", True)
         reserved.append(
             tokenizers.AddedToken(entry["content"], special=is_special, normalized=False)
         )
     tokenizer.add_tokens(reserved)
-    if tokenizer.get_vocab_size() != len(vocab) + _NUM_RESERVED_TOKENS:
+    if tokenizer.get_vocab_size() != vocab_size:
         raise CheckpointError(
             f"The added_tokens_decoder in {directory / 'tokenizer_config.json'} repeats a token."
         )
