@@ -249,6 +249,7 @@ def set_first_value(name, value):
         ("awq", {"change": set_first_value("scales", torch.inf)}, "not finite"),
         ("w4a16", {"format": "mxfp6-pack-quantized"}, "mxfp6"),
         ("nvfp4-modelopt", {"group_size": 32}, "NVFP4 in groups of 32"),
+        ("nvfp4-modelopt", {"group_size": "16"}, "hf_quant_config.json is not usable"),
         ("nvfp4-modelopt", {"quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
         ("nvfp4-modelopt", {"quant_algo": "MIXED_PRECISION"}, "without its quantized_layers"),
         ("nvfp4-modelopt", {"change": lambda t: t.pop(DOWN + "weight_scale_2")}, "_2 is missing"),

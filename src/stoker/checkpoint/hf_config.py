@@ -25,12 +25,12 @@ def read_hf_config(directory: Path, model: ModelConfig) -> Json:
     return hf_config
 
 
-def parse_config(hf_config: Json, struct_type: type[T]) -> T:
+def parse_config(hf_config: Json, struct_type: type[T], file_name: str = "config.json") -> T:
     """Convert part of config.json to a struct. A mismatch is a CheckpointError naming the key."""
     try:
         return msgspec.convert(hf_config, struct_type)
     except msgspec.ValidationError as error:
-        raise CheckpointError(f"The model's config.json is not usable: {error}.") from None
+        raise CheckpointError(f"The model's {file_name} is not usable: {error}.") from None
 
 
 def get_shared_value(hf_config: Json, key: str) -> Any:

@@ -43,7 +43,7 @@ def parse_modelopt(settings: Json) -> QuantConfig | None:
 
     None if only the KV cache was calibrated, which leaves the weights in floats.
     """
-    parsed = parse_config(settings, _ModelOptSettings)
+    parsed = parse_config(settings, _ModelOptSettings, "config.json or hf_quant_config.json")
     if (parsed.kv_cache_quant_algo or parsed.kv_cache_scheme) and not parsed.quant_algo:
         return None
     if (parsed.quant_algo or "").upper() == "MIXED_PRECISION":
