@@ -17,7 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cut_configs import (
@@ -51,6 +51,22 @@ PROMPT_TOKENS, QUICK_PROMPT_TOKENS = 4096, 512
 DECODE_PROMPT_TOKENS, DECODE_TOKENS = 8, 64
 PARTS = ("memory", "speed", "transformers", "tower")
 IMAGE_SIDE = 896
+DECODE_ROUNDS = 5
+
+
+class DecodeRound(NamedTuple):
+    """A probe of the machine, and the median decode step just after it.
+
+    A virtual machine's bandwidth can change by half within a minute, so one probe is not enough.
+    """
+
+    machine: Machine
+    seconds: float
+
+    @property
+    def readable_bytes(self) -> float:
+        """What the machine could have read during the step."""
+        return self.seconds * self.machine.bandwidth
 
 
 def write_model(config: Json, source: Path, directory: Path, args: Any) -> ModelConfig:
@@ -92,13 +108,17 @@ async def token_times(server: Server, prompt: int, output: int) -> list[float]:
     return [each - start for each in stream.times]
 
 
-async def time_server(model: ModelConfig, prompt_tokens: int) -> tuple[float, float]:
-    """Return the seconds for the prefill, and for one decode step."""
+async def time_server(model: ModelConfig, prompt_tokens: int) -> tuple[float, list[DecodeRound]]:
+    """Return the seconds for the prefill, and the rounds of decoding."""
     flags = [*server_flags(model), "--skip-tokenizer-init", "--language-model-only"]
     async with serving(model.name, *flags) as server:
-        times = await token_times(server, DECODE_PROMPT_TOKENS, DECODE_TOKENS)
+        rounds = []
+        for _ in range(DECODE_ROUNDS):
+            machine = measure_machine()
+            times = await token_times(server, DECODE_PROMPT_TOKENS, DECODE_TOKENS)
+            rounds.append(DecodeRound(machine, median(b - a for a, b in pairwise(times))))
         (prefill,) = await token_times(server, prompt_tokens, 1)
-        return prefill, median(b - a for a, b in pairwise(times))
+        return prefill, rounds
 
 
 def load_engine_core(setup: WorkerSetup) -> EngineCore:
@@ -119,11 +139,38 @@ def step_times(core: EngineCore, prompt: int, output: int) -> list[float]:
     return [b - a for a, b in pairwise(times)]
 
 
-def time_in_process(setup: WorkerSetup, prompt_tokens: int) -> tuple[float, float]:
-    """Like `time_server`, but with only an engine core, which starts sooner."""
+def time_in_process(setup: WorkerSetup, prompt_tokens: int) -> tuple[float, list[DecodeRound]]:
+    """Like `time_server`, but with one round and only an engine core, which starts sooner."""
     core = load_engine_core(setup)
+    machine = measure_machine()
     decode = median(step_times(core, DECODE_PROMPT_TOKENS, DECODE_TOKENS))
-    return sum(step_times(core, prompt_tokens, 1)), decode
+    return sum(step_times(core, prompt_tokens, 1)), [DecodeRound(machine, decode)]
+
+
+def measure_speed(model: ModelConfig, config: Json, args: Any) -> tuple[list[str], Machine]:
+    """Describe the median round of decoding and the prefill, and return that round's machine."""
+    tokens = args.prompt_tokens
+    setup = plan_model(model, language_model_only=True)
+    if args.quick:
+        prefill, rounds = time_in_process(setup, tokens)
+    else:
+        prefill, rounds = asyncio.run(time_server(model, tokens))
+    rounds.sort(key=lambda each: each.readable_bytes)
+    middle = rounds[len(rounds) // 2]
+    best, typical, worst = (
+        decode_bytes(setup) / each.readable_bytes for each in (rounds[0], middle, rounds[-1])
+    )
+    results = [
+        f"decode in {middle.seconds * 1000:.1f} ms, at {typical:.0%} of bandwidth "
+        f"({worst:.0%} to {best:.0%})",
+        f"prefill of {tokens:,} in {prefill:.2f} s",
+    ]
+    # Layers that share caches skip the prompt, and quantized ones multiply in int8.
+    if not (shares_caches(config) or setup.declared_models[0].spec.quant_specs):
+        peak = max(each.machine.float32 for each in rounds)
+        of_peak = 2 * prefill_multiply_adds(setup, tokens) / prefill / peak
+        results[-1] += f", at {of_peak:.0%} of peak"
+    return results, middle.machine
 
 
 def write_text_files(directory: Path, cut: Cut) -> bool:
@@ -302,19 +349,11 @@ def measure(source: Path, scratch: Path, args: Any) -> str:
         return results[0]
 
     headless = write_model(with_small_vocab(config), source, scratch / "headless", args)
-    machine = measure_machine()
     if "speed" in args.only:
-        setup = plan_model(headless, language_model_only=True)
-        if args.quick:
-            prefill, decode = time_in_process(setup, tokens)
-        else:
-            prefill, decode = asyncio.run(time_server(headless, tokens))
-        of_bandwidth = decode_bytes(setup) / decode / machine.bandwidth
-        of_peak = 2 * prefill_multiply_adds(setup, tokens) / prefill / machine.float32
-        results.append(f"decode in {decode * 1000:.1f} ms, at {of_bandwidth:.0%} of bandwidth")
-        results.append(f"prefill of {tokens:,} in {prefill:.2f} s")
-        if not shares_caches(config):  # Such layers skip the prompt, so the count does not hold.
-            results[-1] += f", at {of_peak:.0%} of peak"
+        speeds, machine = measure_speed(headless, config, args)
+        results += speeds
+    else:
+        machine = measure_machine()
     if "transformers" in args.only:
         results.append(f"transformers {time_transformers(headless, tokens, machine):.2f} s")
     if "tower" in args.only and config["model_type"] in tiny.QWEN_VISION_FAMILIES:
