@@ -106,6 +106,12 @@ def test_options_cannot_make_an_image_larger_than_the_memory_plan(served):
         served("mistral3").process(IMAGES[0], size="large")
 
 
+@pytest.mark.parametrize("options", [{"rescale_factor": 1e38}, {"rescale_factor": 1e25}])
+def test_options_that_would_overflow_the_tower_are_refused(served, options):
+    with pytest.raises(InvalidImage, match="pixel values that are out of range"):
+        served("llava").process(IMAGES[0], **options)
+
+
 def test_a_marker_that_the_user_types_is_refused_beside_an_image(served):
     with pytest.raises(RequestError, match=r"has <image> 2 times, for 1 images"):
         served("llava").request(0, "<image>", IMAGES[0])

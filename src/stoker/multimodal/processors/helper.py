@@ -32,6 +32,9 @@ from stoker.multimodal.processors.transformers import (
     HelperSettings,
 )
 
+# Far above any normalized pixel, and low enough that a tower's sums of squares stay finite.
+MAX_PIXEL_VALUE = 1e6
+
 
 def process(
     processor: HfProcessor, request: HelperRequest, settings: HelperSettings
@@ -60,6 +63,12 @@ def process(
             f"at most {support.max_item_tokens:,} and {support.max_item_values:,}. Ask for less "
             "in mm_processor_kwargs, or give the server the same --mm-processor-kwargs."
         )
+    for values in output.image_inputs.values():
+        if values.is_floating_point() and not (values.abs() <= MAX_PIXEL_VALUE).all():
+            raise InvalidImage(
+                "would have pixel values that are out of range. Check rescale_factor, image_mean "
+                "and image_std in mm_processor_kwargs."
+            )
     arrays = pack_arrays({name: each.numpy() for name, each in output.image_inputs.items()})
     digest = hashlib.sha256(msgspec.msgpack.encode([arrays, run_lengths], order="sorted")).digest()
     text = runs.sub(lambda _: token, output.text)
