@@ -81,6 +81,7 @@ def with_small_vocab(config: Json) -> Json:
     config = copy.deepcopy(config)
     text = config.get("text_config", config)
     text.update({key: SMALL_VOCAB for key in text if key.startswith("vocab_size")})
+    text["vocab_size"] = SMALL_VOCAB  # Gemma 3's config leaves it at its default.
     for each in (config, text):
         each.update(bos_token_id=1, eos_token_id=2, pad_token_id=0)
     return config
