@@ -43,7 +43,8 @@ ifeq ($(shell uname -m),x86_64)
 	  -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	cmake --build build/emulated
-	$(BIN)/python -m pytest -p tests.support.emulated_kernels -n 2 tests/ops -k avx512
+	$(BIN)/python -m pytest -p tests.support.emulated_kernels -n 2 -k avx512 \
+	  tests/worker/test_golden.py tests/ops
 else
 	@echo "Skipped test-avx512: it needs an x86-64 processor."
 endif

@@ -95,6 +95,12 @@ INLINE Vec mul_add(Vec a, Vec b, Vec c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif STOKER_LANES == 8
   return _mm256_fmadd_ps(a, b, c);
+#elif STOKER_LANES == 16  // Emulated. It must round once, to give the bits of the real instruction.
+  for (int at = 0; at < kLanes; at += 8) {
+    const auto half = [at](const Vec& v) INLINE_LAMBDA { return load<__m256>((float*)&v + at); };
+    store((float*)&c + at, _mm256_fmadd_ps(half(a), half(b), half(c)));
+  }
+  return c;
 #elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
 #else

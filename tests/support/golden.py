@@ -298,7 +298,8 @@ def cpu_checks(isa):
     llama = _versions("llama", [describe("llama"), SAMPLINGS])
     sampler = f"sampler {identity.SAMPLER_VERSION}, {llama}"
     checks[f"{isa} replies"] = sampler, partial(replies_digest, isa)
-    checks[f"{isa} names"] = llama, partial(label_digest, isa)
+    if not _kernels.EMULATED:  # An emulated build has store keys of its own.
+        checks[f"{isa} names"] = llama, partial(label_digest, isa)
     return checks
 
 
@@ -319,7 +320,7 @@ def read():
 
 def cannot_run(isa):
     """The reason why this machine cannot check that instruction set, or None if it can."""
-    if isa not in _kernels.supported_isas() or _kernels.EMULATED:
+    if isa not in _kernels.supported_isas():
         return f"this machine lacks {isa}"
     if read()["libm"] != libm_digest():
         return "the digests were recorded with a C library that rounds differently"

@@ -38,9 +38,11 @@ ADVICE = (
 QUICK_FAMILIES = ["gemma3", "glm_moe_dsa", "qwen3_next"]
 OTHER_FAMILIES = [
     "deepseek_v3",
+    "deepseek_v32",
     "gemma3_text",
     "glm4",
     "glm4_moe",
+    "glm4_moe_lite",
     "idefics3",
     "llama",
     "ministral",
