@@ -44,6 +44,8 @@ _ADDITIONS: dict[str, dict[str, Any]] = {
     "lfm2_moe": _CONV_LAYERS,
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen3_5": {"vision_config": {"out_hidden_size": 4096}},  # The default is not the decoder's.
+    "qwen3_5_moe": {"vision_config": {"out_hidden_size": 2048}},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "reformer": {"is_decoder": True, "attn_layers": ["local"] * 6},
