@@ -101,7 +101,8 @@ def fp4(weight, layout):
     else:
         global_scale = peaks.max() / (6 * 448)
         tensors = {"weight_scale": (peaks / 6 / global_scale).to(FP8)}
-        steps = tensors["weight_scale"].float() * global_scale
+        # In float64 the product of all three factors is exact, whatever their order.
+        steps = tensors["weight_scale"].double() * global_scale.double()
     sizes = torch.bucketize(blocks.abs() / steps[..., None], (E2M1[1:] + E2M1[:-1]) / 2)
     floats = (E2M1[sizes] * blocks.sign() * steps[..., None]).flatten(1)[:, : weight.shape[1]]
     codes = (sizes + 8 * (blocks < 0)).byte().flatten(1)[:, : weight.shape[1]]
@@ -113,7 +114,7 @@ def fp4(weight, layout):
     if layout == "compressed":
         tensors["weight_global_scale"] = 1 / global_scale[None]
         tensors["input_global_scale"] = torch.tensor([2.0])
-    return floats.contiguous(), tensors
+    return floats.float().contiguous(), tensors
 
 
 def fp8_with_exponents(weight, block, name, dtype):
