@@ -130,6 +130,8 @@ class GpuMatmul(GpuBase, ReferenceMatrices):
             fills_gpu = is_moe or num_programs >= self.device.num_compute_units
             return config if fills_gpu else _SMALL_M
         if num_rows <= 2 * _LARGE_M.BLOCK_M:
+            if spec and spec.is_fp4:  # Decoding it in int4's tile would spill registers.
+                return _MEDIUM_M
             return _MEDIUM_M_QUANTIZED[tuned_bits] if tuned_bits else _MEDIUM_M
         if self.device.compute_capability < HOPPER:
             return _LARGE_M_AMPERE
