@@ -87,6 +87,7 @@ def test_parsing_work_does_not_grow_with_the_number_of_tools(name):
             sys.setprofile(None)
         return len(calls)
 
+    calls_made(2)  # A format's first use in a process compiles its markers' patterns.
     assert calls_made(2000) < 1.1 * calls_made(2)
 
 
