@@ -52,7 +52,6 @@ class PythonCallParser(FormatToolParser, KeyValueToolParser):
         if (key := (yield from self._read_key())) is None:
             return False
         self.start_call(name)
-        self._keys: set[str] = set()
         while key:
             if key in self._keys:
                 return False
@@ -120,8 +119,7 @@ class PythonCallParser(FormatToolParser, KeyValueToolParser):
         """Whether another argument, or the end of the call, follows the quote that was read."""
         if found := (yield from peek_marker(self.scanner, ", {key}=")):
             key = found["key"].strip()
-            is_declared = key in self.tool.properties or not self.tool.properties
-            is_expected = is_declared and key not in self._keys
+            is_expected = self.is_expected_key(key)
             return bool(_KEYWORD.fullmatch(key)) and (is_expected or not has_inner_quote)
         for call_end in (")", ", )"):
             if (yield from peek_marker(self.scanner, call_end)):

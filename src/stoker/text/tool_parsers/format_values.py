@@ -19,9 +19,7 @@ from stoker.text.markers import (
 from stoker.text.scanner import Parsing, Sink
 from stoker.text.tool_parsers.call_format import NameAndPairs, ValueMarkers
 from stoker.text.tool_parsers.format_base import FormatToolParser
-from stoker.text.tool_parsers.key_value import (
-    KeyValueToolParser,
-)
+from stoker.text.tool_parsers.key_value import KeyValueToolParser
 
 Following = Literal["key", "end", "broken"]  # What follows a value.
 
@@ -45,7 +43,6 @@ class RawValueParser(FormatToolParser, KeyValueToolParser):
 
     def start_call(self, name: str) -> None:
         super().start_call(name)
-        self._keys: set[str] = set()
         self._may_hide_argument = False  # A value may be two, of which the second lost its header.
 
     def skip_repeated_header(self, key: str, header: str, markers: ValueMarkers) -> Parsing[None]:
@@ -188,16 +185,12 @@ class RawValueParser(FormatToolParser, KeyValueToolParser):
         return None
 
     def _is_at_key(self, before: str, lead: Lead, must_be_expected: bool) -> Parsing[bool]:
-        """Whether this marker and another argument come next.
-
-        An expected argument is one that the tool takes and that the call does not have yet.
-        """
+        """Whether this marker and another argument come next."""
         for header in self._headers:
             marker = before + self.body.separator + header
             if found := (yield from peek_marker(self.scanner, marker, lead)):
                 key = found.captures("key")[before.count("{key}")].strip()
-                is_declared = key in self.tool.properties or not self.tool.properties
-                return not must_be_expected or (is_declared and key not in self._keys)
+                return not must_be_expected or self.is_expected_key(key)
         return False
 
     def _is_at_quoted_argument(self, quote: str) -> Parsing[bool]:

@@ -24,6 +24,7 @@ class KeyValueToolParser(ToolParser):
 
     def start_call(self, name: str) -> None:
         super().start_call(name)
+        self._keys: set[str] = set()  # Of the call's arguments so far.
         self._separator = ""
         self.emit_arguments("{")
 
@@ -31,6 +32,11 @@ class KeyValueToolParser(ToolParser):
         """Emit an argument's key. The caller emits its value next."""
         self.emit_arguments(f"{self._separator}{to_json(key)}: ")
         self._separator = ", "
+
+    def is_expected_key(self, key: str) -> bool:
+        """Whether the tool takes this argument, and the call does not have it yet."""
+        is_declared = key in self.tool.properties or not self.tool.properties
+        return is_declared and key not in self._keys
 
     def fit_string_argument(self, key: str, source: str, value: str) -> str:
         """The JSON `value`, or its source as a string if it is a number and the key takes none."""
