@@ -75,7 +75,8 @@ def read_pickle_header(path: Path) -> dict[str, StoredTensor]:
             file.seek(0)
             unpickle = _unpickle_zip if start.startswith(_ZIP_MAGIC) else _unpickle_legacy
             state_dict, unpickler, extents = unpickle(file)
-        if any(sum(extent) > path.stat().st_size for extent in extents.values()):
+        file_bytes = path.stat().st_size
+        if any(sum(extent) > file_bytes for extent in extents.values()):
             raise EOFError
         by_storage = {each._cdata: extents[key] for key, each in unpickler.storages.items()}
         if not isinstance(state_dict, dict):
