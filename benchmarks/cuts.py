@@ -264,22 +264,16 @@ def prefill_multiply_adds(setup: WorkerSetup, prompt_tokens: int) -> float:
 def time_transformers(model: ModelConfig, prompt_tokens: int, machine: Machine) -> float:
     """Return the seconds that transformers takes for the same prefill, on unquantized weights."""
     import transformers
-    from transformers.initialization import no_init_weights
 
     transformers.logging.set_verbosity_error()  # Image ids lie outside the cut vocabulary.
     description: Any = read_hf_config(Path(model.name), model)
     for key in ("auto_map", "quantization_config"):
         description.pop(key, None)
     config = transformers.AutoConfig.for_model(**description).get_text_config()
-    # Without instructions for it, bfloat16 is several times slower than float32.
-    dtype = torch.bfloat16 if machine.bfloat16 > machine.float32 else torch.float32
-    build: Any = transformers.AutoModel.from_config  # The decoder alone, with no LM head.
-    with no_init_weights():
-        theirs = build(config, dtype=dtype)
+    theirs = build_in_transformers(config, machine)
     # As `generate` does. Layers that share caches then take only the last token.
     options = {"logits_to_keep": 1} if shares_caches(description) else {}
     with torch.inference_mode():
-        fill_weights(theirs)
         theirs(torch.randint(3, SMALL_VOCAB, (1, DECODE_PROMPT_TOKENS)))
         start = time.monotonic()
         theirs(torch.randint(3, SMALL_VOCAB, (1, prompt_tokens)), **options)
@@ -289,7 +283,6 @@ def time_transformers(model: ModelConfig, prompt_tokens: int, machine: Machine) 
 def time_qwen_towers(model: ModelConfig, machine: Machine) -> tuple[float, float]:
     """Return the seconds that Stoker's tower and transformers' take for one image."""
     import transformers
-    from transformers.initialization import no_init_weights
 
     description: Any = read_hf_config(Path(model.name), model)
     config = transformers.AutoConfig.for_model(**description).vision_config
@@ -308,15 +301,26 @@ def time_qwen_towers(model: ModelConfig, machine: Machine) -> tuple[float, float
     encoder: Any = setup.model.mm_encoder
     our_seconds = seconds(lambda each: list(encoder.encode(each)))
 
-    dtype = torch.bfloat16 if machine.bfloat16 > machine.float32 else torch.float32
-    build: Any = transformers.AutoModel.from_config
-    with no_init_weights():
-        theirs = build(config, dtype=dtype)
+    theirs = build_in_transformers(config, machine)
     with torch.inference_mode():
-        fill_weights(theirs)
         return our_seconds, seconds(
             lambda each: theirs(*qwen_images.image_inputs(config, [each]).values())
         )
+
+
+def build_in_transformers(config: Any, machine: Machine) -> Any:
+    """transformers' model of a decoder or a tower, with dummy weights and no LM head."""
+    import transformers
+    from transformers.initialization import no_init_weights
+
+    # Without instructions for it, bfloat16 is several times slower than float32.
+    dtype = torch.bfloat16 if machine.bfloat16 > machine.float32 else torch.float32
+    build: Any = transformers.AutoModel.from_config
+    with no_init_weights():
+        model = build(config, dtype=dtype)
+    with torch.inference_mode():
+        fill_weights(model)
+    return model
 
 
 def fill_weights(module: torch.nn.Module) -> None:
