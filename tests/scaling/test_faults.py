@@ -69,11 +69,14 @@ def test_streams_move_to_another_replica_while_theirs_reloads(replicas):
     expected = stream_all(replicas, BODIES)
     streams = [Stream(replicas, body).wait_started() for body in BODIES]
     other = replicas.rank(0)
-    holder = replicas.rank(1).parent()
+    worker = replicas.rank(1)
+    holder = worker.parent()
+    # Until it dies, the orphaned worker is the supervisor's child, with a holder's command line.
+    known = (other.ppid(), holder.pid, worker.pid)
     with replicas.recovering():
         holder.kill()
         # Freeze the new weight holder, so that only the other replica can finish the streams.
-        successor = wait_until(lambda: newest_holder(replicas, (other.ppid(), holder.pid)))
+        successor = wait_until(lambda: newest_holder(replicas, known))
         successor.suspend()
         assert Scrape(replicas)("stoker_replicas_up") == 1
         assert replicas.get("/ready").status == 200
