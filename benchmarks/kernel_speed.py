@@ -15,7 +15,7 @@ from stoker.ops.cpu import CpuOps
 from stoker.ops.interface import BlockTable, ForwardBatch, KVSpec, MatrixFormat
 from stoker.ops.interface.quantization import MXFP4, NVFP4, QuantizedTensor, QuantSpec
 
-Weights = WeightFormat | Literal["nvfp4", "mxfp4"]
+Weights = WeightFormat | Literal["int5", "nvfp4", "mxfp4"]
 WORKING_SET_BYTES = 512 << 20  # Well past any cache, as a whole model is.
 BLOCK_SIZE = 16
 FP4_SPECS = {spec.qtype: spec._replace(weight_only=False) for spec in (NVFP4, MXFP4)}
@@ -72,6 +72,8 @@ def multiply_all(
 def matrix_format(outputs: int, inputs: int, weight_format: Weights) -> MatrixFormat:
     if weight_format in ("nvfp4", "mxfp4"):
         return MatrixFormat(outputs, inputs, "bfloat16", ((outputs, FP4_SPECS[weight_format]),))
+    if weight_format == "int5":
+        return MatrixFormat(outputs, inputs, "int4", sensitive_outputs=(range(outputs),))
     return MatrixFormat(outputs, inputs, weight_format)
 
 
@@ -106,6 +108,7 @@ def time_matmul(
     )
     for matrix in matrices:
         fill_with_noise(ops, matrix, FP4_SPECS.get(weight_format))
+    ops.compress_matrices(tick=lambda: None)
     for rows in row_counts:
         used = matrices
         if rows >= 64:  # Bound by arithmetic, so a quarter of the layers is enough.
@@ -172,7 +175,7 @@ def main() -> None:
     isas = _kernels.supported_isas()
     parser.add_argument("--kernels", choices=isas, default=isas[0])
     parser.add_argument(
-        "--weights", choices=[*DTYPE_BYTES, "int8", "int4", *FP4_SPECS], default="bfloat16"
+        "--weights", choices=[*DTYPE_BYTES, "int8", "int5", "int4", *FP4_SPECS], default="bfloat16"
     )
     parser.add_argument("--cache", choices=[*DTYPE_BYTES, "fp8"], default="bfloat16")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))

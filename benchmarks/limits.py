@@ -53,14 +53,16 @@ class Machine(Struct, frozen=True):
 
 
 class Shape(NamedTuple):
-    """A dense decoder with a gated MLP, in which every layer attends to the whole context."""
+    """A decoder with gated MLPs, in which every layer attends to the whole context."""
 
     layers: int
     hidden: int
-    mlp: int
+    mlp: int  # Of one expert, if there are several.
     queries: int  # The width of all heads together.
     keys: int
     vocab: int
+    experts: int = 1
+    experts_per_token: int = 1
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -72,17 +74,21 @@ class Shape(NamedTuple):
             return cls(
                 layers=config["num_hidden_layers"],
                 hidden=hidden,
-                mlp=config["intermediate_size"],
+                mlp=config.get("moe_intermediate_size") or config["intermediate_size"],
                 queries=heads * head_dim,
                 keys=(config.get("num_key_value_heads") or heads) * head_dim,
                 vocab=config["vocab_size"],
+                experts=config.get("num_experts") or config.get("num_local_experts") or 1,
+                experts_per_token=config.get("num_experts_per_tok") or 1,
             )
         except (KeyError, ValueError) as error:
             raise StokerError(f"Cannot read the model's shape from {path}: {error!r}.") from None
 
-    @property
-    def layer_weights(self) -> int:
-        return self.layers * self.hidden * (2 * self.queries + 2 * self.keys + 3 * self.mlp)
+    def layer_weights(self, tokens: int = 1) -> float:
+        """The weights that this many tokens are expected to use, if they pick experts at random."""
+        experts = self.experts * (1 - (1 - self.experts_per_token / self.experts) ** tokens)
+        widths = 2 * self.queries + 2 * self.keys + 3 * self.mlp * experts
+        return self.layers * self.hidden * widths
 
     @property
     def head_weights(self) -> int:
@@ -112,15 +118,26 @@ def output_of(command: list[str]) -> str:
 
 
 def step_seconds(
-    machine: Machine, shape: Shape, precision: Precision, *, rows: int, cached: int, new: int
+    machine: Machine,
+    shape: Shape,
+    precision: Precision,
+    *,
+    rows: int,
+    cached: int,
+    new: int,
+    prefix: int = 0,
 ) -> float:
-    """The least time for a pass that adds `new` tokens to `rows` sequences of `cached` tokens."""
-    bits = shape.layer_weights * precision.layer_bits + shape.head_weights * precision.head_bits
-    cache = rows * (cached + new) * shape.layers * 2 * shape.keys * CACHE_BYTES
+    """The least time for a pass that adds `new` tokens to `rows` sequences of `cached` tokens.
+
+    They come after a common prefix, which is read once.
+    """
+    bits = shape.layer_weights(rows * new) * precision.layer_bits
+    bits += shape.head_weights * precision.head_bits
+    cache = (prefix + rows * (cached + new)) * shape.layers * 2 * shape.keys * CACHE_BYTES
     # Only a sequence's last token goes through the head.
-    matmul = 2 * rows * (new * shape.layer_weights + shape.head_weights)
+    matmul = 2 * rows * (new * shape.layer_weights() + shape.head_weights)
     # A token attends to itself and every earlier one, with two matmuls: QK and PV.
-    pairs = rows * new * (cached + (new + 1) / 2)
+    pairs = rows * new * (prefix + cached + (new + 1) / 2)
     attention = 2 * 2 * pairs * shape.layers * shape.queries
     floats = max(machine.bfloat16, machine.float32)  # Either can multiply bfloat16 weights.
     peak = machine.int8 if precision.integer else floats
@@ -128,14 +145,18 @@ def step_seconds(
 
 
 def throughput_limit(machine: Machine, shape: Shape, precision: Precision, work: Workload) -> float:
-    """The most tokens a second that any server could reach on this workload.
+    """The most tokens a second on this workload, without compression or speculation.
 
     Requests run in waves: one pass for the prompts and first tokens, then one for each token.
     """
+    if work.task:  # The fastest step is the first, with a prompt of any length.
+        return 1 / step_seconds(machine, shape, precision, rows=1, cached=0, new=1)
     steps = [(0, work.prompt), *((work.prompt + done, 1) for done in range(work.output - 1))]
     waves = [min(work.concurrency, left) for left in range(work.requests, 0, -work.concurrency)]
     return work.tokens / sum(
-        step_seconds(machine, shape, precision, rows=rows, cached=cached, new=new)
+        step_seconds(
+            machine, shape, precision, rows=rows, cached=cached, new=new, prefix=work.prefix
+        )
         for rows in waves
         for cached, new in steps
     )

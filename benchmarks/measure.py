@@ -1,11 +1,13 @@
 """Timing one server on one workload."""
 
 import asyncio
+import itertools
 import random
 import time
 from statistics import median
 from typing import NamedTuple
 
+import agent_tasks
 from results import Measurement
 from servers import HOST, free_port, running, sampling_memory, wait_until_healthy
 from workloads import SAMPLING, WARM_UP, Workload
@@ -57,27 +59,40 @@ async def drive(url: str, trial: Trial) -> Measurement:
     """Warm a running server up, and then run the trial's workload on it."""
     workload = trial.workload
     rng = random.Random(trial.seed)
+    token_ids = range(FIRST_ID, trial.vocab)
+    prefix = rng.choices(token_ids, k=workload.prefix)
+    request_numbers = itertools.count()
+    route = "chat/completions" if workload.task else "completions"
     # The time limit must expire before a request's own, which would count as a failure.
-    target = Endpoint(url=f"{url}/v1/completions", timeout_seconds=2 * trial.time_limit)
+    target = Endpoint(
+        url=f"{url}/v1/{route}", is_chat=bool(workload.task), timeout_seconds=2 * trial.time_limit
+    )
 
-    async def run_once(work: Workload) -> LoadResult:
-        token_ids = range(FIRST_ID, trial.vocab)
-        prompts = [
-            SampleRequest(rng.choices(token_ids, k=work.prompt), work.prompt, work.output)
-            for _ in range(work.requests)
+    def make_prompt(work: Workload) -> str | list[int]:
+        if work.task:
+            return agent_tasks.prompt(work.task, next(request_numbers))
+        if workload.task:
+            return "Count to three."
+        return prefix + rng.choices(token_ids, k=work.prompt)
+
+    async def run_once(work: Workload, **more_fields: object) -> LoadResult:
+        requests = [
+            SampleRequest(make_prompt(work), work.prompt, work.output) for _ in range(work.requests)
         ]
+        load = LoadConfig(max_concurrency=work.concurrency)
         async with asyncio.timeout(trial.time_limit):
-            run = await run_load(
-                client, prompts, fields, LoadConfig(max_concurrency=work.concurrency)
-            )
-        check(run, work)
+            run = await run_load(client, requests, fields | more_fields, load)
+        if summary := format_failures(run.results):
+            raise StokerError(summary)
         return run
 
     rates, replies = [], []
     async with ApiClient(target) as client:
-        fields = {"model": (await client.list_models())[0].name, **SAMPLING}
+        fields = {"model": (await client.list_models())[0].name}
+        fields |= agent_tasks.FIELDS[workload.task] if workload.task else SAMPLING
         try:
-            await run_once(WARM_UP)
+            # llama.cpp keeps a prefix in each slot, and copies it to the slots of further choices.
+            await run_once(WARM_UP, **({"n": workload.concurrency} if prefix else {}))
         except TimeoutError:
             raise StokerError(f"The warm-up took over {trial.time_limit:g} s.") from None
         for _ in range(trial.repeats):
@@ -85,7 +100,8 @@ async def drive(url: str, trial: Trial) -> Measurement:
                 run = await run_once(workload)
             except TimeoutError:
                 return Measurement(rate_bound=max([workload.tokens / trial.time_limit, *rates]))
-            rates.append(workload.tokens / run.duration_seconds)
+            check(run, workload)
+            rates.append(rate_of(run, workload))
             replies += run.results
     return Measurement(
         rates=rates,
@@ -94,14 +110,23 @@ async def drive(url: str, trial: Trial) -> Measurement:
     )
 
 
+def rate_of(run: LoadResult, workload: Workload) -> float:
+    if not workload.task:
+        return workload.tokens / run.duration_seconds
+    num_decoded = sum(reply.output_len - 1 for reply in run.results)
+    return num_decoded / sum(reply.latency - reply.ttft for reply in run.results)
+
+
 def check(run: LoadResult, workload: Workload) -> None:
-    """Raise unless every request succeeded with the token counts that it asked for."""
-    if summary := format_failures(run.results):
-        raise StokerError(summary)
+    """Raise unless every reply has the token counts that its request asked for."""
     for reply in run.results:
         if reply.output_tokens is None:
             raise StokerError("A reply gave no usage, so its length cannot be checked.")
+        if workload.task:
+            if len(reply.chunk_times) < 2:
+                raise StokerError("A reply came in one piece, so its decoding cannot be timed.")
+            continue
         if reply.output_tokens != workload.output:
             raise StokerError(f"A reply has {reply.output_tokens} tokens, not {workload.output}.")
-        if reply.input_tokens < workload.prompt:
-            raise StokerError(f"A prompt of {workload.prompt} was cut to {reply.input_tokens}.")
+        if reply.input_tokens < (length := workload.prefix + workload.prompt):
+            raise StokerError(f"A prompt of {length} was cut to {reply.input_tokens}.")

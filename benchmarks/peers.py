@@ -1,8 +1,9 @@
-"""Compare Stoker with its peers, and with the machine's limits, on three fixed workloads.
+"""Compare Stoker with its peers, and with the machine's limits, on fixed workloads.
 
 A peer is a shell command that serves the OpenAI API on 127.0.0.1, or the URL of a server that is
 running. In a command, {port} is the port to listen on, {concurrency} the number of requests at
 once, and {context} the tokens of context that they need together. Servers run one at a time.
+NAME@edit,schema=... gives a peer other settings for those workloads.
 """
 
 import argparse
@@ -58,11 +59,21 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if args.saved and args.peer:
         parser.error("--from runs nothing, so it takes no --peer")
     args.servers = {STOKER: stoker_command(args.model, args.precision, args.stoker_flags)}
+    args.workload_servers = {name: {} for name in WORKLOADS}
     for peer in args.peer:
-        name, _, server = peer.partition("=")
-        if not name or name in args.servers or not (is_url(server) or "{port}" in server):
-            parser.error("each --peer needs its own name, =, and a URL or a command with {port}")
-        args.servers[name] = server
+        label, _, server = peer.partition("=")
+        name, _, only = label.partition("@")
+        if only and not set(only.split(",")) <= WORKLOADS.keys():
+            parser.error(f"--peer {label}: the workloads are {', '.join(WORKLOADS)}")
+        targets = [args.workload_servers[each] for each in only.split(",") if each] or [
+            args.servers
+        ]
+        for servers in targets:
+            if name in ("", STOKER, *servers) or not (is_url(server) or "{port}" in server):
+                parser.error(
+                    "each --peer needs its own name, =, and a URL or a command with {port}"
+                )
+            servers[name] = server
     return args
 
 
@@ -96,7 +107,7 @@ def compare(args: argparse.Namespace) -> Results:
             throughput_limit(machine, shape, PRECISIONS[args.precision], workload),
             {
                 who: try_measure(f"{name}, {who}", server, trial)
-                for who, server in args.servers.items()
+                for who, server in (args.servers | args.workload_servers[name]).items()
             },
         )
         if args.output:  # Saved each time, so that an interrupted run keeps what it finished.

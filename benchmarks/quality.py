@@ -1,72 +1,44 @@
 """Perplexity, and KL divergence from bfloat16, of each precision on real text.
 
-The text is the prose of Python's own manual, which every Python carries. The baseline for int4 is
-a simulation of llama.cpp's Q4_0: its rounding of the layers' weights, run in full precision
-otherwise, which flatters it.
+The text is the prose of Python's own manual, which every Python carries. With --gguf, llama.cpp
+computes its own row. As there, only the second half of each window is scored.
 """
 
 import argparse
 import math
+import subprocess
 from array import array
 from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
 from pydoc_data.topics import topics
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker.checkpoint.source import find_model
 from stoker.config import CacheConfig, Config, ModelConfig
 from stoker.ipc.heartbeat import Heartbeat
-from stoker.ops.interface.quantization import QuantizedTensor
 from stoker.scheduler.output import BlockTables, TokenBatch
 from stoker.text.tokenizer import Tokenizer
-from stoker.weights.sharding import Shape, ShardSpec
-from stoker.weights.sources import WeightSource
 from stoker.worker.forward_runner import ForwardRunner
 from stoker.worker.setup import set_up_worker
 
 WINDOW = 512
+SCORED = slice(WINDOW // 2, WINDOW - 1)  # The positions whose predictions count.
 BASELINE = "bfloat16"
-SIMULATED = "Q4_0, simulated"
 PRECISIONS: dict[str, dict[str, Any]] = {
     BASELINE: {},
-    "fp8 cache": {"cache": "fp8"},
+    "fp8-cache": {"cache": "fp8"},
     "w8a8": {"quantization": "w8a8"},
     "w4a8": {"quantization": "w4a8"},
-    SIMULATED: {"dtype": "float16"},
 }
 
 
-class RoundedToQ4(WeightSource):
-    """A weight source that rounds the layers' weights as Q4_0 does.
-
-    In each block of 32, the value of largest magnitude becomes -8, in a range of -8 to 7.
-    """
-
-    def __init__(self, source: WeightSource) -> None:
-        self._source = source
-
-    def stored_bytes(self, name: str, shape: Shape) -> int:
-        return self._source.stored_bytes(name, shape)
-
-    def read_quantized(
-        self, name: str, shape: Shape, cut: ShardSpec | None = None
-    ) -> QuantizedTensor:
-        return self._source.read_quantized(name, shape, cut)
-
-    def read_chunks(
-        self, name: str, shape: Shape, cut: ShardSpec | None = None
-    ) -> Iterator[torch.Tensor]:
-        for rows in self._source.read_chunks(name, shape, cut):
-            if name.endswith("_proj.weight"):
-                blocks = rows.float().unflatten(1, (-1, 32))
-                step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
-                q = (blocks / step).nan_to_num().round().clamp(-8, 7)
-                rows = (q * step.half()).flatten(1)
-            yield rows
-
-
-def load(model: str, precision: str) -> ForwardRunner:
+def load(model: str, precision: str) -> tuple[ForwardRunner, int]:
+    """The model in this precision, and the size of its weights before any compression."""
     options = dict(PRECISIONS[precision])
     cache = CacheConfig(
         cache_dtype=options.pop("cache", None), num_gpu_blocks_override=WINDOW // 16
@@ -75,47 +47,85 @@ def load(model: str, precision: str) -> ForwardRunner:
     directories = [find_model(config.model)]
     heartbeat = Heartbeat()
     setup = set_up_worker(config, directories)
-    (source,) = setup.open_weights(directories)
-    setup.load_weights([RoundedToQ4(source) if precision == SIMULATED else source], heartbeat.tick)
+    setup.load_weights(setup.open_weights(directories), heartbeat.tick)
     setup.initialize_cache(heartbeat)
-    return ForwardRunner(setup.model, setup.plan, 1, enforce_eager=True)
+    return ForwardRunner(setup.model, setup.plan, 1, enforce_eager=True), setup.plan.weight_bytes
 
 
-def logprobs(runner: ForwardRunner, token_ids: list[int]) -> torch.Tensor:
+def stoker_logprobs(runner: ForwardRunner, windows: list[list[int]]) -> Iterator[torch.Tensor]:
     block_tables = BlockTables(array("i", range(WINDOW // 16)), offsets=[0])
-    batch = TokenBatch([0], [len(token_ids)], array("i", token_ids), {0: block_tables})
-    return runner.launch(batch, is_decode=True)().log_softmax(-1)
+    for window in windows:
+        hidden = runner.launch(TokenBatch([0], [WINDOW], array("i", window), {0: block_tables}))()
+        yield runner.model.compute_logits(hidden[SCORED]).log_softmax(-1)
+
+
+def llama_cpp_logprobs(
+    program: str, gguf: Path, text: str, windows: list[list[int]]
+) -> Iterator[torch.Tensor]:
+    """Run llama-perplexity, and read the logprobs that it saves for its own KL divergence.
+
+    It raises any that are over 16 below the largest, which can only lower its divergence.
+    """
+    with TemporaryDirectory() as directory:
+        text_file, saved = Path(directory, "text"), Path(directory, "logprobs")
+        text_file.write_text(text, encoding="utf-8")
+        sizes = ["-c", str(WINDOW), "--chunks", str(len(windows)), "--no-escape"]
+        files = ["-m", gguf, "-f", text_file, "--kl-divergence-base", saved]
+        subprocess.run([program, *sizes, *files], check=True, capture_output=True)
+        with saved.open("rb") as file:
+            *_, vocab_size, num_windows = np.fromfile(file, np.int32, 5)
+            if np.fromfile(file, np.int32, num_windows * WINDOW).tolist() != list(chain(*windows)):
+                raise SystemExit("llama.cpp tokenized the text differently.")
+            # A row is a scale and an offset in float32, and then 16 bits for each token.
+            shape = SCORED.stop - SCORED.start, 4 + vocab_size + vocab_size % 2
+            for _ in windows:
+                rows = np.fromfile(file, np.uint16, math.prod(shape)).reshape(shape)
+                scale, offset = np.split(rows[:, :4].copy().view(np.float32), 2, axis=1)
+                yield torch.from_numpy(rows[:, 4 : 4 + vocab_size] * scale + offset)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--tokens", type=int, default=40 * WINDOW)
+    parser.add_argument("--windows", type=int, default=24)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="of the same model")
+    parser.add_argument("--llama-perplexity", default="llama-perplexity", metavar="PROGRAM")
     options = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = Tokenizer(find_model(ModelConfig(name=options.model)))
-    lines = dict.fromkeys(line for topic in topics.values() for line in topic.split("\n\n"))
-    token_ids = tokenizer.encode("\n\n".join(lines), special=False)[: options.tokens + 1]
-    runners = {precision: load(options.model, precision) for precision in PRECISIONS}
+    paragraphs = dict.fromkeys(each for topic in topics.values() for each in topic.split("\n\n"))
+    text = "\n\n".join(paragraphs)
+    token_ids = tokenizer.encode(text, special=False)
+    windows = [token_ids[i * WINDOW : (i + 1) * WINDOW] for i in range(options.windows)]
 
-    losses, divergences = dict.fromkeys(runners, 0.0), dict.fromkeys(runners, 0.0)
-    for start in range(0, len(token_ids) - 1, WINDOW):
-        window = token_ids[start : start + WINDOW + 1]
-        for precision, runner in runners.items():
-            found = logprobs(runner, window[:-1])
-            if precision == BASELINE:
-                baseline_logprobs = found
-                baseline_probs = found.exp()
-            losses[precision] -= float(found[range(len(found)), window[1:]].sum())
-            divergences[precision] += float((baseline_probs * (baseline_logprobs - found)).sum())
+    sources, sizes = {}, {}
+    for name in dict.fromkeys([BASELINE, *options.precisions]):
+        runner, sizes[name] = load(options.model, name)
+        sources[name] = stoker_logprobs(runner, windows)
+    for gguf in options.gguf:
+        sources[gguf.name] = llama_cpp_logprobs(options.llama_perplexity, gguf, text, windows)
+        sizes[gguf.name] = gguf.stat().st_size
 
-    count = len(token_ids) - 1
+    losses, divergences = dict.fromkeys(sources, 0.0), dict.fromkeys(sources, 0.0)
+    for window, *results in zip(windows, *sources.values(), strict=True):
+        baseline, targets = results[0], window[SCORED.start + 1 :]
+        for name, found in zip(sources, results, strict=True):
+            losses[name] -= float(found[range(len(found)), targets].sum())
+            divergences[name] += float((baseline.exp() * (baseline - found)).sum())
+
+    count = len(windows) * (SCORED.stop - SCORED.start)
     print(f"{options.model}, {count:,} tokens in windows of {WINDOW}\n")
-    print("| Precision | Perplexity | Change | KL divergence |\n|---|---|---|---|")
-    for name in runners:
+    print(
+        "| Precision | Weights, MB | Perplexity | Change | KL divergence |\n|---|---|---|---|---|"
+    )
+    for name in sources:
         change = math.exp((losses[name] - losses[BASELINE]) / count) - 1
-        perplexity = math.exp(losses[name] / count)
-        print(f"| {name} | {perplexity:.3f} | {change:+.2%} | {divergences[name] / count:.4f} |")
+        perplexity, divergence = math.exp(losses[name] / count), divergences[name] / count
+        print(
+            f"| {name} | {sizes[name] / 1e6:,.1f} | {perplexity:.3f} | {change:+.2%} "
+            f"| {divergence:.4f} |"
+        )
 
 
 if __name__ == "__main__":

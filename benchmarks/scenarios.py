@@ -177,13 +177,13 @@ async def flood(model: str, flags: list[str]) -> None:
 
 
 async def speculation(model: str, flags: list[str]) -> None:
-    """Compare decoding with and without the flags, on an answer that copies and on prose."""
+    """Compare the flags with no speculation, on an answer that copies and on prose."""
     passage = " ".join(topics["objects"].split()[4:150])
     cases = {
         "copying": {"prompt": f"{passage}\n\nThe same again:\n\n{passage[:60]}", "temperature": 0},
         "prose": {"prompt": "The steam engine changed the world because", "seed": 0},
     }
-    async with serving(model) as plain, serving(model, *flags) as speculative:
+    async with serving(model, "--spec-tokens", "0") as plain, serving(model, *flags) as speculative:
         for name, body in cases.items():
             rates: dict[Server, list[float]] = {plain: [], speculative: []}
             replies = []

@@ -32,7 +32,7 @@ def format_comparison(results: Results) -> str:
             for server, measurement in result.by_server.items()
         ]
         own.append(["*The limit*", f"{result.limit:,.1f}", *[""] * (2 + len(COSTS))])
-        if len(result.by_server) > 1:
+        if not all(name.startswith(STOKER) for name in result.by_server):
             own.append(["**Stoker / best peer**", *format_ratios(result.by_server)])
             has_peers = True
         label = f"{name} ({result.workload.counted})"
@@ -68,7 +68,7 @@ def format_measurement(measurement: Measurement, limit: float) -> list[str]:
 
 def format_ratios(by_server: Mapping[str, Measurement]) -> list[str]:
     own = by_server[STOKER]
-    peers = [measurement for name, measurement in by_server.items() if name != STOKER]
+    peers = [measurement for name, measurement in by_server.items() if not name.startswith(STOKER)]
     costs = [
         cost_ratio(getattr(own, field), [getattr(peer, field) for peer in peers])
         for field, _, _ in COSTS

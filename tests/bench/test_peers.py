@@ -64,7 +64,7 @@ def test_the_weights_are_counted_from_the_config() -> None:
     wide = shape_of({**SMOLLM2_360M, "head_dim": 128})
 
     norms = (2 * 32 + 1) * 960
-    assert shape.layer_weights + shape.head_weights + norms == 361_821_120
+    assert shape.layer_weights() + shape.head_weights + norms == 361_821_120
     assert (wide.queries, wide.keys) == (15 * 128, 5 * 128)
 
 
@@ -83,6 +83,15 @@ def test_only_the_matmuls_gain_from_integers(precision: str, peak: int) -> None:
 
     matmul, attention = 2 * (3 * 216 + 40), (6 + 7 + 8) * 32
     assert seconds == 2 * (matmul / peak + attention / 2)
+
+
+def test_a_step_reads_a_prefix_once_and_only_the_experts_that_it_needs() -> None:
+    shape = TOY._replace(experts=4, experts_per_token=2)
+    bfloat16 = PRECISIONS["bfloat16"]
+
+    seconds = step_seconds(SLOW_MEMORY, shape, bfloat16, rows=2, cached=0, new=1, prefix=50)
+
+    assert seconds == 2 * (2 * 4 * (8 + 4 + 3 * 15) + 40) + (50 + 2) * 16
 
 
 def test_the_limit_adds_up_every_step_of_every_wave() -> None:
@@ -161,7 +170,15 @@ def test_stoker_is_run_by_this_interpreter_at_the_precision_asked_for() -> None:
 
 
 @pytest.mark.parametrize(
-    "flags", ["--peer a=serve", "--peer Stoker={port}", "--time-limit 0", "--workloads short"]
+    "flags",
+    [
+        "--peer a=serve",
+        "--peer Stoker={port}",
+        "--time-limit 0",
+        "--workloads short",
+        "--peer a@short={port}",
+        "--peer a@edit={port} --peer a@long,edit={port}",
+    ],
 )
 def test_bad_flags_are_refused(flags: str) -> None:
     with pytest.raises(SystemExit, match="2"):
@@ -179,6 +196,30 @@ def test_prompts_are_fresh_ids_after_one_warm_up(server: MockServer) -> None:
     assert all(256 <= token < 1000 for prompt in prompts for token in prompt)
     assert server.bodies[-1].items() >= {**SAMPLING, "max_tokens": 10}.items()
     assert {request.path for request in server.received} == {"/v1/completions"}
+
+
+def test_a_prefix_is_sent_once_to_every_slot_and_then_starts_every_prompt(
+    server: MockServer,
+) -> None:
+    measure(server.url, Trial(WORKLOADS["prefix"], 1000, 2, 60, "seed"))
+
+    assert [body.get("n") for body in server.bodies] == [16] + [None] * 32
+    assert len({tuple(body["prompt"][:4096]) for body in server.bodies}) == 1
+    assert len({tuple(body["prompt"][4096:]) for body in server.bodies}) == 33
+
+
+@pytest.mark.parametrize("name", ["edit", "schema"])
+def test_an_agents_requests_all_differ_and_only_their_decoding_is_timed(
+    server: MockServer, name: str
+) -> None:
+    reply = Response([0.15, token(), 0.01, token(finish="stop"), usage(4, 101)])
+    server.play(*[reply] * 7)
+
+    score = measure(server.url, Trial(WORKLOADS[name], 1000, 2, 60, "seed"))
+
+    assert max(score.rates) > 100 / 0.15
+    assert len({body["messages"][0]["content"] for body in server.bodies}) == 7
+    assert ("response_format" in server.bodies[-1]) == (name == "schema")
 
 
 def test_the_first_token_is_timed_apart_from_the_rest(server: MockServer) -> None:
@@ -202,7 +243,9 @@ def test_a_time_out_bounds_the_throughput(server: MockServer) -> None:
 def test_a_server_is_started_measured_and_stopped(capsys: pytest.CaptureFixture[str]) -> None:
     command = f"echo {{concurrency}} {{context}} > slots; sleep 0.3; {MOCK} & echo $! > pid; wait"
 
-    assert compare("--peer", f"mock={command}", "--workloads", "batch") == 0
+    flags = ["--peer", f"mock@batch={command}", "--peer", "mock=exit 1 # {port}"]
+
+    assert compare(*flags, "--workloads", "batch") == 0
 
     batch = load(Path("out/results.json")).workloads["batch"]
     assert list(batch.by_server) == ["Stoker", "mock"]
@@ -229,7 +272,7 @@ def test_a_server_that_does_not_do_the_work_loses_only_its_own_cell(
     out, err = capsys.readouterr()
     scores = load(Path("out/results.json")).workloads["single"].by_server
     assert scores["Stoker"].rate > 0
-    assert scores["short"] == Measurement(error="A reply has 7 tokens, not 8.")
+    assert scores["short"] == Measurement(error="A reply has 127 tokens, not 128.")
     assert scores["dead"] == Measurement(error="The server exited with status 3.")
     assert "| short | failed |" in out
     assert "status 3.\nThe server's last output:\nno weights" in err
