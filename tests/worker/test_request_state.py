@@ -164,6 +164,17 @@ def test_the_ngram_index_finds_what_a_search_finds_as_the_context_grows():
             if tokens[end - length : end] == tokens[-length:]
         )
         found = index.find(tokens)
-        assert found is None or tokens[found - 2 : found] == tokens[-2:]
-        agreed.append(found == next(ends, None))
+        end, length = found or (None, 0)
+        assert not found or tokens[end - length : end] == tokens[-length:]
+        agreed.append(end == next(ends, None))
     assert agreed.count(True) > 0.95 * len(agreed)
+
+
+def test_a_copy_is_followed_past_an_ngram_that_also_occurred_later():
+    index = NgramIndex(2, 2)
+    tokens = array("i", [1, 2, 3, 4, 5, 6, 3, 4, 9, 1, 2])
+    matches = [index.find(tokens)]
+    for token in (3, 4, 9):
+        tokens.append(token)
+        matches.append(index.find(tokens))
+    assert matches == [(2, 2), (3, 3), (4, 4), (9, 3)]

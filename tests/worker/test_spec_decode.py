@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 
+from stoker.args import speculative
 from stoker.config import SpeculativeConfig
 from stoker.errors import CheckpointError
 from stoker.worker.spec_decode import rejection_sample
@@ -105,6 +106,23 @@ def test_accepted_draft_tokens_save_steps_even_when_sampling(tiny):
     same_model = SpeculativeConfig(num_speculative_tokens=4, model=str(tiny()))
     core = load_engine_core(tiny(), speculation=same_model, draft_cost=0)
     assert steps_taken(core, make_request(0, [1, 2], max_tokens=51, seed=5)) == 11
+
+
+@pytest.mark.parametrize(
+    ("options", "is_on"),
+    [({}, True), ({"async_scheduling": True}, False), ({"kernels": "reference"}, False)],
+)
+def test_the_default_applies_only_where_it_is_fastest_and_changes_no_bit(tiny, options, is_on):
+    core = load_engine_core(tiny(), speculation=speculative.DEFAULT, **options)
+    loop = make_request(0, [7] * 9, max_tokens=40, allowed_token_ids=(7,))
+    assert (steps_taken(core, loop) < 10) == is_on
+
+
+def test_text_that_does_not_repeat_gets_no_draft_slot(tiny):
+    core = load_engine_core(tiny("qwen3_next"), speculation=speculative.DEFAULT)
+    core.add_request(make_request(0, random_ids(9, 0), max_tokens=5, seed=1))
+    list(core.step())
+    assert core.scheduler.schedule().num_draft_slots == {}
 
 
 def test_the_rejection_sampler_keeps_accepted_draft_tokens_and_one_more():

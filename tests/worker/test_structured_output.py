@@ -113,6 +113,20 @@ def test_draft_tokens_chunks_and_preemption_change_no_bit(tiny, requests, expect
     assert core.scheduler.make_stats().num_preemptions
 
 
+@pytest.mark.parametrize("draft", [None, "llama"])
+def test_tokens_that_the_grammar_dictates_take_no_step_of_their_own(tiny, core, structured, draft):
+    request = structured(0, "[ab]Jumpy wizards vex 0123456789[ab]QUICK BROWN FOX[ab]")
+    speculation = SpeculativeConfig(num_speculative_tokens=11, model=draft and str(tiny(draft)))
+    drafting = load_engine_core(tiny(), speculation=speculation)
+
+    (outputs,) = run_requests(drafting, request)
+
+    assert client_view(outputs) == client_view(*run_requests(core, request))
+    counts = drafting.scheduler.make_stats().spec_decode_counts
+    assert all(num_accepted == num_drafts for num_drafts, num_accepted in counts)
+    assert sum(num_accepted for _, num_accepted in counts) > len(outputs) / 2
+
+
 @pytest.mark.parametrize(
     "options",
     [

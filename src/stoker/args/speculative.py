@@ -10,8 +10,8 @@ from stoker.args.error_text import excerpt
 from stoker.config import SpeculativeConfig
 from stoker.errors import UsageError
 
-DEFAULT_PROMPT_LOOKUP = 5
-DEFAULT_NUM_SPECULATIVE_TOKENS = 5
+DEFAULT = SpeculativeConfig(num_speculative_tokens=11, is_default=True)
+DEFAULT_DRAFT_MODEL_TOKENS = 5
 
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
 # Draft heads read the served model's hidden states, so they cannot run as a draft model. They are
@@ -29,7 +29,7 @@ class _SpeculativeKeys(msgspec.Struct):
     method: str | None = None
     model: str | None = None
     revision: str | None = None
-    num_speculative_tokens: _Count | None = None
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=0, le=1024)] | None = None
     prompt_lookup_min: _Count | None = None
     prompt_lookup_max: _Count | None = None
 
@@ -37,28 +37,33 @@ class _SpeculativeKeys(msgspec.Struct):
 def build_speculative_config(
     settings: dict[str, Any], notices: list[str]
 ) -> SpeculativeConfig | None:
-    """Validate the settings. An unsupported method gives None, since it only affects speed."""
+    """Validate the settings. An unsupported method is ignored, since it only affects speed."""
+    if not settings:
+        return DEFAULT
     try:
         keys = msgspec.convert(settings, _SpeculativeKeys, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"--speculative-config: {error}.") from None
 
+    if keys.num_speculative_tokens == 0:
+        return None
     method = "ngram" if keys.method in _NGRAM_NAMES else keys.method
     if method is None:
-        method = "ngram" if keys.model in _NGRAM_NAMES else "draft_model"
+        method = "ngram" if keys.model in (None, *_NGRAM_NAMES) else "draft_model"
     if reason := _why_unsupported(method, keys):
-        notices.append(f"Serving without speculative decoding, which changes no output: {reason}.")
-        return None
+        notices.append(f"Ignoring the speculative settings, which change no output: {reason}.")
+        return DEFAULT
     if method == "ngram" and keys.model not in (None, *_NGRAM_NAMES):
         notices.append("--speculative-config: model is ignored, as the method ngram needs none.")
-    low = keys.prompt_lookup_min or keys.prompt_lookup_max or DEFAULT_PROMPT_LOOKUP
-    high = keys.prompt_lookup_max or low
+    low = keys.prompt_lookup_min or keys.prompt_lookup_max or DEFAULT.prompt_lookup_min
+    high = keys.prompt_lookup_max or keys.prompt_lookup_min or DEFAULT.prompt_lookup_max
     if low > high:
         raise UsageError(f"--speculative-config: prompt_lookup_min {low} is above the max, {high}.")
+    num_tokens = DEFAULT.num_speculative_tokens if method == "ngram" else DEFAULT_DRAFT_MODEL_TOKENS
     return SpeculativeConfig(
         model=keys.model if method == "draft_model" else None,
         revision=keys.revision,
-        num_speculative_tokens=keys.num_speculative_tokens or DEFAULT_NUM_SPECULATIVE_TOKENS,
+        num_speculative_tokens=keys.num_speculative_tokens or num_tokens,
         prompt_lookup_min=low,
         prompt_lookup_max=high,
     )

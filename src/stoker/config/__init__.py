@@ -146,8 +146,9 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True):
     num_speculative_tokens: int  # The most draft tokens per sequence and step.
     model: str | None = None  # None: n-gram lookup in the sequence itself.
     revision: str | None = None
-    prompt_lookup_min: int = 5
-    prompt_lookup_max: int = 5
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 4
+    is_default: bool = False  # No flag asked for it, so it applies only on a CPU.
 
 
 class DeviceConfig(Struct, frozen=True, kw_only=True):

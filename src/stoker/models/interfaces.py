@@ -1,5 +1,6 @@
 """The protocols through which a worker uses a model, whatever its family."""
 
+import math
 from collections.abc import Generator
 from typing import NamedTuple, Protocol
 
@@ -78,6 +79,14 @@ class Model(Protocol):
     @property
     def active_parameters(self) -> float:
         """The expected number of decoder-layer parameters that one token uses."""
+        return sum(math.prod(weight.shape) * share for weight, share in self.weight_usage.items())
+
+    @property
+    def routed_share(self) -> float:
+        """The fraction of a token's parameters that another token is not expected to use."""
+        usage = self.weight_usage.items()
+        routed = sum(math.prod(weight.shape) * share * (1 - share) for weight, share in usage)
+        return routed / self.active_parameters
 
     def embed(self, batch: ForwardBatch) -> Tensor:
         """The input embeddings of the batch's tokens, with its multimodal embeddings merged in."""

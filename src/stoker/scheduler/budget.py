@@ -33,19 +33,19 @@ class StepTimeModel:
     """
 
     def __init__(self, break_even_context: float) -> None:
-        self._break_even_context = break_even_context
+        self.break_even_context = break_even_context
         self._work_per_second: float | None = None
         # The time of a one-token step, which gives an estimate until a rate has been measured.
         self.one_token_seconds = PREFILL_STEP_SECONDS
 
     def work(self, start: int, num_tokens: int) -> float:
         """The work of computing `num_tokens` tokens from position `start` on."""
-        return num_tokens * (1 + (start + num_tokens / 2) / self._break_even_context)
+        return num_tokens * (1 + (start + num_tokens / 2) / self.break_even_context)
 
     def tokens_for(self, work: float, start: int) -> int:
         """How many tokens from position `start` on take this much work: the inverse of `work`."""
-        base = self._break_even_context + start
-        return int(math.sqrt(base * base + 2 * max(work, 0) * self._break_even_context) - base)
+        base = self.break_even_context + start
+        return int(math.sqrt(base * base + 2 * max(work, 0) * self.break_even_context) - base)
 
     def seconds(self, start: int, num_tokens: int) -> float:
         rate = self._work_per_second or MIN_CHUNK_TOKENS / self.one_token_seconds
@@ -109,13 +109,16 @@ class DraftBudget:
 
     num_speculative_tokens: int  # The most for one sequence in one step.
     cost: float  # Of proposing one draft token, in steps of the target model.
+    # The share of a step's weights that each token reads for itself: its own experts.
+    unshared_weights: float = 0.0
+    break_even_context: float = math.inf  # As in StepTimeModel.
 
-    def num_worth_proposing(self, acceptance_rate: float, batch_size: int, limit: int) -> int:
-        """How many draft tokens, up to `limit`, should save more time than they cost the batch."""
-        price = batch_size / (batch_size + MEMORY_BOUND_TOKENS) + self.cost
-        limit = min(limit, self.num_speculative_tokens)
+    def num_worth_proposing(self, acceptance_rate: float, batch_size: int, position: int) -> int:
+        """How many draft tokens at this position should save more time than they cost the batch."""
+        work = batch_size * (1 + position / self.break_even_context)
+        price = max(work / (work + MEMORY_BOUND_TOKENS), self.unshared_weights) + self.cost
         count = 0
-        while count < limit and acceptance_rate ** (count + 1) > price:
+        while count < self.num_speculative_tokens and acceptance_rate ** (count + 1) > price:
             count += 1
         return count
 

@@ -141,3 +141,10 @@ class MaskProvider(Protocol):
 
         Returns the ids of the requests whose masks are late, and of those whose grammars failed.
         """
+
+
+class DraftProvider(Protocol):
+    """What the scheduler needs to know of draft tokens, so that it reserves no slot in vain."""
+
+    def num_draft_tokens(self, request_id: int, max_guesses: int) -> int:
+        """How many draft tokens the request has: all that its grammar dictates, or some guesses."""

@@ -34,6 +34,7 @@ from stoker.scheduler.kv_cache_manager import CacheManager, PagedManager, Recurr
 from stoker.scheduler.output import (
     PLACEHOLDER_TOKEN,
     BlockTables,
+    DraftProvider,
     EncoderInput,
     MaskProvider,
     MaskRequest,
@@ -88,6 +89,7 @@ class Scheduler:
         max_batches_in_flight: int = 1,
         store: KVStoreConfig | None = None,
         draft_budget: DraftBudget | None = None,
+        draft_provider: DraftProvider | None = None,
         mask_provider: MaskProvider | None = None,
     ) -> None:
         self.max_num_batched_tokens = max_num_batched_tokens
@@ -122,6 +124,7 @@ class Scheduler:
         self._cache_config = cache
         self._max_batches_in_flight = max_batches_in_flight
         self._long_threshold = long_sequence_threshold
+        self._draft_provider = draft_provider
         self._mask_provider = mask_provider
         self._batch_ids = itertools.count()
         self._pending: dict[int, _PendingBatch] = {}  # By batch id.
@@ -396,15 +399,19 @@ class Scheduler:
 
     def _allocate_draft_slots(self, sequences: list[Sequence]) -> dict[int, int]:
         """Make room for the draft tokens that are worth proposing, without preempting."""
-        if self.draft_budget is None:
+        budget = self.draft_budget
+        if budget is None:
             return {}
         room = min(MAX_DRAFT_TOKENS, self.max_num_batched_tokens - len(sequences))
         num_draft_slots = {}
         for row, sequence in enumerate(sequences):
-            num_tokens_left = sequence.sampling.max_tokens - sequence.num_output_tokens
-            count = self.draft_budget.num_worth_proposing(
-                sequence.acceptance_rate, len(sequences), limit=min(room, num_tokens_left - 1)
+            count = budget.num_worth_proposing(
+                sequence.acceptance_rate, len(sequences), len(sequence.token_ids)
             )
+            if self._draft_provider:
+                count = self._draft_provider.num_draft_tokens(sequence.request_id, count)
+            num_tokens_left = sequence.sampling.max_tokens - sequence.num_output_tokens
+            count = min(count, budget.num_speculative_tokens, room, num_tokens_left - 1)
             if self._long_threshold and not sequence.is_long:
                 count = min(count, self._long_threshold - len(sequence.token_ids))
             if count:

@@ -11,6 +11,8 @@ from stoker.ipc.engine_messages import ReasoningConfig, StructuredOutputSpec
 from stoker.structured_output.compiler import GrammarCompiler, raise_on_error
 from stoker.structured_output.protocol import TokenBitmask
 
+MAX_FORCED_TOKENS = 32  # That are reported at once.
+
 
 class _Stage(Enum):
     """The part of the output that a sequence is in."""
@@ -119,6 +121,17 @@ class GrammarState:
         return TokenBitmask(
             allowed.to_bytes(len(bits), "little"), must_stop=allowed == self._stop_bits
         )
+
+    def forced_tokens(self, bitmask: TokenBitmask) -> list[int]:
+        """The next tokens of the answer, if `bitmask` shows that the grammar leaves no choice."""
+        if self._matcher is None or self._stage is not _Stage.ANSWERING:
+            return []
+        if _as_int(bitmask.bits).bit_count() != 1:
+            return []
+        start_time = time.thread_time()
+        tokens = self._matcher.compute_ff_tokens()[:MAX_FORCED_TOKENS]
+        self.max_gil_seconds = max(self.max_gil_seconds, time.thread_time() - start_time)
+        return tokens
 
     def _count_end_marker_tokens(self) -> int:
         """How many of the end marker's first tokens the text ends with."""

@@ -287,6 +287,8 @@ class Helper:
             elif isinstance(request, AcceptTokens):
                 assert entry.state
                 response.masks = _accept_tokens(entry.state, request)
+                if not request.draft_tokens:
+                    response.forced_tokens = entry.state.forced_tokens(response.masks[0])
             elif request.is_trial:
                 _run_trial(self._compiler, request)
             else:

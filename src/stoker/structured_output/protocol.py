@@ -71,6 +71,8 @@ class HelperResponse(Struct, array_like=True, gc=False):
     cpu_seconds: float = 0.0
     # The matcher held the GIL long enough to delay the others in its helper.
     is_blocking: bool = False
+    # The next tokens, where the grammar leaves no choice. They serve as draft tokens.
+    forced_tokens: list[int] = []
 
 
 class GrammarError(Exception):

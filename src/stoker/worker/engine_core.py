@@ -82,7 +82,12 @@ class EngineCore:
         )
         draft_budget = None
         if config.speculative and proposer:
-            draft_budget = DraftBudget(config.speculative.num_speculative_tokens, proposer.cost)
+            draft_budget = DraftBudget(
+                config.speculative.num_speculative_tokens,
+                proposer.cost,
+                model.routed_share,
+                time_model.break_even_context,
+            )
         self.scheduler = Scheduler(
             config.scheduler,
             config.cache,
@@ -94,6 +99,7 @@ class EngineCore:
             max_batches_in_flight=forward.max_batches_in_flight,
             store=config.kv_store if kv_worker else None,
             draft_budget=draft_budget,
+            draft_provider=self._runner,
             mask_provider=self._structured_output,
         )
         self.kv_connector: KVConnectorScheduler | None = None

@@ -29,6 +29,9 @@ from stoker.worker.ranks import (
     RankCommand,
 )
 
+# Batches that are not padded have thousands of shapes, with draft tokens. The oldest graph goes.
+MAX_GRAPHS = 256
+
 # Runs of multimodal embeddings, each with the index of the first token that it replaces.
 MultiModalEmbeds = Sequence[tuple[int, Tensor]]
 
@@ -242,6 +245,8 @@ class ForwardRunner:
 
         if not captures:
             return run_model()
+        if len(self._graphs) == MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
         result, self._graphs[shape] = model.ops.capture(run_model)
         return result
 

@@ -163,6 +163,15 @@ class ModelRunner:
             self._proposer.discard_rejected(step.states)
         return output
 
+    def num_draft_tokens(self, request_id: int, max_guesses: int) -> int:
+        """How many draft tokens the request has: all that its grammar dictates, or some guesses."""
+        if forced := self._structured_output.forced_tokens.get(request_id):
+            return len(forced)
+        state = self._states.get(request_id)
+        if not (max_guesses and state and self._proposer):
+            return 0
+        return min(max_guesses, self._proposer.max_draft_tokens(state))
+
     def release(self, request_id: int) -> None:
         """Forget a finished request, which may never have been scheduled."""
         self._states.pop(request_id, None)
@@ -184,7 +193,13 @@ class ModelRunner:
             self._proposer.prefill(batch.tokens, states)
             return {}
         masks = self._structured_output.masks
-        drafts = self._proposer.propose(batch.tokens, states, batch.num_draft_slots, masks)
+        drafts, num_guesses = {}, {}
+        for row, count in batch.num_draft_slots.items():
+            if forced := self._structured_output.forced_tokens.get(states[row].request_id):
+                drafts[row] = forced[:count]
+            else:
+                num_guesses[row] = count
+        drafts |= self._proposer.propose(batch.tokens, states, num_guesses, masks)
         drafts = self._structured_output.validate_drafts(drafts, states)
         return {row: token_ids for row, token_ids in drafts.items() if token_ids}
 

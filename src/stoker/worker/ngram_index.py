@@ -1,18 +1,26 @@
 """An index of a sequence's n-grams, so that prompt lookup does not search the whole context."""
 
 from array import array
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 MIN_BUCKETS = 1 << 12
 MAX_BUCKETS = 1 << 22
 BUCKETS_PER_NGRAM = 8  # With fewer, the table is rebuilt at twice the size.
+MAX_MATCH_LENGTH = 32  # How far back a match that the table gave is followed.
 
 _HASH_MULTIPLIER = 0x9E3779B1
 _HASH_MASK = 0xFFFFFFFF
 
 _Hash = TypeVar("_Hash", int, np.ndarray)
+
+
+class Match(NamedTuple):
+    """An earlier copy of the sequence's last `length` tokens."""
+
+    end: int
+    length: int
 
 
 class NgramIndex:
@@ -27,12 +35,27 @@ class NgramIndex:
         self._ends = np.zeros(0, np.int32)  # By bucket. 0 means empty.
         self._shift = 0
         self._num_indexed = 0  # Every n-gram that ends before this position is in the table.
+        self._match: Match | None = None  # What `find` last returned,
+        self._num_tokens = 0  # and how long the sequence was then.
 
-    def find(self, token_ids: "array[int]") -> int | None:
-        """Find the longest suffix that occurred before, and return where its last copy ended.
+    def find(self, token_ids: "array[int]") -> Match | None:
+        """Find an earlier copy of the sequence's end. Between calls, tokens may only be appended.
 
-        Between calls, tokens may only be appended.
+        A long match is followed for as long as it holds, since its last n-gram may well have
+        occurred elsewhere too.
         """
+        if new_tokens := token_ids[self._num_tokens :]:
+            end, length = self._match or (0, 0)
+            count = len(new_tokens)
+            if length >= self._max_n and token_ids[end : end + count] == new_tokens:
+                self._match = Match(end + count, length + count)
+            else:
+                self._match = self._look_up(token_ids)
+            self._num_tokens = len(token_ids)
+        return self._match
+
+    def _look_up(self, token_ids: "array[int]") -> Match | None:
+        """The last copy of the longest n-gram with which the sequence ends."""
         length = len(token_ids)
         num_buckets = length * (self._max_n - self._min_n + 1) * BUCKETS_PER_NGRAM
         num_buckets = min(max(num_buckets, MIN_BUCKETS), MAX_BUCKETS)
@@ -45,7 +68,11 @@ class NgramIndex:
         for n, bucket in reversed(self._buckets(token_ids, length)):
             end = int(self._ends[bucket])
             if end >= n and token_ids[end - n : end] == token_ids[-n:]:
-                return end
+                while (
+                    n < min(end, MAX_MATCH_LENGTH) and token_ids[end - n - 1] == token_ids[-n - 1]
+                ):
+                    n += 1
+                return Match(end, n)
         return None
 
     def _buckets(self, token_ids: "array[int]", end: int) -> list[tuple[int, int]]:

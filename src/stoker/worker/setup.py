@@ -270,6 +270,13 @@ def _declare_and_plan(
     # `stoker check --device-memory` plans for an accelerator that need not be here.
     is_hypothetical = config.device.memory_bytes is not None and config.device.device_type != "cpu"
     is_accelerator = is_hypothetical or not ops.device.is_host
+    # On an accelerator, async scheduling gains more than n-grams, and the two exclude each other.
+    # Without batch invariance, draft tokens would change the output.
+    suits_speculation = ops.batch_invariant and not (
+        is_accelerator or config.scheduler.async_scheduling
+    )
+    if config.speculative and config.speculative.is_default and not suits_speculation:
+        config = structs.replace(config, speculative=None)
     declared: list[DeclaredModel] = []
     for model_config, directory in zip(config.models, map(Path, directories), strict=True):
         is_draft = bool(declared)

@@ -10,9 +10,10 @@ from typing import Protocol
 
 from stoker.config import SpeculativeConfig
 from stoker.ops.interface import SampledToken
+from stoker.scheduler.budget import MAX_DRAFT_TOKENS
 from stoker.scheduler.output import TokenBatch
 from stoker.worker.forward_runner import ForwardRunner
-from stoker.worker.ngram_index import NgramIndex
+from stoker.worker.ngram_index import Match, NgramIndex
 from stoker.worker.request_state import Masks, RequestState
 
 # How many tokens a draft model that has fallen behind may compute before it proposes.
@@ -65,6 +66,9 @@ class Proposer(Protocol):
     def prefill(self, batch: TokenBatch, states: list[RequestState]) -> None:
         """Follow a batch of prompts that the target model is about to compute."""
 
+    def max_draft_tokens(self, state: RequestState) -> int:
+        """The most tokens that `propose` would give for this request."""
+
     def propose(
         self,
         batch: TokenBatch,
@@ -89,6 +93,11 @@ class NgramProposer:
     def prefill(self, batch: TokenBatch, states: list[RequestState]) -> None:
         pass
 
+    def max_draft_tokens(self, state: RequestState) -> int:
+        """A short match is often chance, and a long one a copy that will go on."""
+        match = self._find(state)
+        return max(1, match.length - 1) if match else 0
+
     def propose(
         self,
         batch: TokenBatch,
@@ -103,16 +112,19 @@ class NgramProposer:
 
     def look_up(self, state: RequestState, count: int) -> list[int]:
         """The `count` tokens that followed the longest matching n-gram, or none without a match."""
+        match = self._find(state)
+        if match is None:
+            return []
+        following = state.token_ids[match.end : match.end + count]
+        # A match that runs into the end of the sequence is a loop, and repeats.
+        return [following[index % len(following)] for index in range(count)]
+
+    def _find(self, state: RequestState) -> Match | None:
         if state.ngram_index is None:
             state.ngram_index = NgramIndex(
                 self._config.prompt_lookup_min, self._config.prompt_lookup_max
             )
-        start = state.ngram_index.find(state.token_ids)
-        if start is None:
-            return []
-        following = state.token_ids[start : start + count]
-        # A match that runs into the end of the sequence is a loop, and repeats.
-        return [following[index % len(following)] for index in range(count)]
+        return state.ngram_index.find(state.token_ids)
 
 
 class DraftModelProposer:
@@ -135,6 +147,9 @@ class DraftModelProposer:
             self._forward.launch(_select(batch, states, rows, starts, stops))()
         for row in rows:
             states[row].num_draft_model_tokens = batch.stops[row]
+
+    def max_draft_tokens(self, state: RequestState) -> int:
+        return MAX_DRAFT_TOKENS
 
     def propose(
         self,

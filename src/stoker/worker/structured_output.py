@@ -21,6 +21,8 @@ class StructuredOutputManager:
     def __init__(self) -> None:
         # By request id: the mask for the next token, and those that follow its draft tokens.
         self.masks: dict[int, Masks] = {}
+        # By request id: the next tokens, where the grammar leaves no choice.
+        self.forced_tokens: dict[int, list[int]] = {}
         self._matchers = MatcherRouter()
         self._matcher_by_request: dict[int, MatcherHandle] = {}
         self._request_by_matcher: dict[MatcherHandle, int] = {}
@@ -83,12 +85,13 @@ class StructuredOutputManager:
         if self.masks:
             for request_id in request_ids:
                 self.masks.pop(request_id, None)
+                self.forced_tokens.pop(request_id, None)
 
     def release(self, request_id: int) -> None:
         """Free the grammar state of a finished request, if it has one."""
         if matcher := self._matcher_by_request.pop(request_id, None):
             del self._request_by_matcher[matcher]
-            self.masks.pop(request_id, None)
+            self.discard_masks([request_id])
             self._matchers.release(matcher)
 
     def _get_matcher(self, request: MaskRequest) -> MatcherHandle:
@@ -131,4 +134,5 @@ class StructuredOutputManager:
             if answer.masks and (not matcher.has_drafts or matcher in with_drafts):
                 request_id = self._request_by_matcher[matcher]
                 self.masks[request_id] = dict(enumerate(answer.masks, matcher.num_tokens_sent))
+                self.forced_tokens[request_id] = answer.forced_tokens
         return [matcher for matcher, _ in answers]
