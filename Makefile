@@ -2,6 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# A checkout's extension keeps its symbols, so that `perf` can name the kernels.
+EDITABLE := --no-build-isolation --config-settings cmake.define.STOKER_KEEP_SYMBOLS=ON \
+  --config-settings install.strip=false --editable
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* benchmarks/*.cpp)
 # The environment's own cmake and ninja serve where the machine has none.
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -39,7 +42,7 @@ test-slow: .venv/.dev build system-programs
 # loaded in build/emulated, so the installed one stays as it is.
 test-avx512: .venv/.dev build
 ifeq ($(shell uname -m),x86_64)
-	cmake -S . -B build/emulated -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTOKER_EMULATE_AVX512=ON \
+	cmake -S . -B build/emulated -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTOKER_EMULATE=ON \
 	  -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	cmake --build build/emulated
@@ -116,9 +119,9 @@ clean:
 
 .venv/.built: .venv/.tools pyproject.toml CMakeLists.txt $(NATIVE)
 	@echo "Installing dependencies and compiling the kernels; the first time takes a few minutes."
-	$(PIP) --no-build-isolation --editable .
+	$(PIP) $(EDITABLE) .
 	touch $@
 
 .venv/.dev: .venv/.tools pyproject.toml | .venv/.built
-	$(PIP) --no-build-isolation --editable '.[dev]'
+	$(PIP) $(EDITABLE) '.[dev]'
 	touch $@

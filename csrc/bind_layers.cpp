@@ -111,6 +111,10 @@ void bind_rowwise(nb::class_<Dispatcher>& dispatcher) {
 }
 
 void bind_attention(nb::class_<Dispatcher>& dispatcher) {
+  dispatcher.def("write_kv", [](Dispatcher& self, ViewTuple k, ViewTuple v, const KvCache& cache,
+                                PagedBatchTuple batch) {
+    self.launch(write_kv, matrix_view(k), matrix_view(v), cache, paged_batch(batch));
+  });
   dispatcher.def("attention",
                  [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple v, const KvCache& cache,
                     PagedBatchTuple batch, Address last_visible, int window, bool is_chunked,

@@ -34,6 +34,14 @@ void bind_loading(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
         pack_weights(self.ctx.kernels, pointer<void>(source), type, first, count, into);
       },
       ReleaseGil());
+  dispatcher.def_prop_ro(
+      "can_compress", [](Dispatcher& self) { return self.ctx.kernels.matmul.compress != nullptr; });
+  dispatcher.def(
+      "compress_weights",
+      [](Dispatcher& self, PackedMatrix& matrix, Address to) {
+        return reinterpret_cast<Address>(compress_weights(self.ctx, matrix, pointer<char>(to)));
+      },
+      ReleaseGil());
   m.def(
       "pack_qweight",
       [](ViewTuple view, Packing packing, int first, int outputs, const PackedMatrix& into) {
@@ -86,6 +94,7 @@ void bind_matmul(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
       .def("segment_of",
            [](const PackedMatrix& matrix, int output) { return segment_of(matrix, output); })
       .def_prop_ro("bytes", matrix_bytes)
+      .def_prop_ro("compression_slack", compression_slack)
       .def_ro("bits", &PackedMatrix::bits)
       .def_ro("outputs", &PackedMatrix::outputs)
       .def_ro("inputs", &PackedMatrix::inputs)

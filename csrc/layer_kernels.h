@@ -54,12 +54,19 @@ constexpr int window_start(const AttentionArgs& args, int position) {
 }
 }  // namespace
 
-// Some query rows of one sequence and one KV head. Row r is token r / queries_per_kv, query head r
-// % queries_per_kv.
+constexpr int kAttentionTaskRows = 16 * kMaxTileRows;  // They read a KV segment while it is in L2.
+
+// One token of the batch, in a list where sequences with a common prefix are adjacent.
+struct QueryToken {
+  const int32_t* blocks;  // Its sequence's block table.
+  int index;              // Its row in the batch.
+  int position;
+  int shared_segments;  // How many leading KV segments it reads from the previous token's blocks.
+};
+
+// Some query rows of one KV head. Row r is token r / queries_per_kv, query head r % queries_per_kv.
 struct AttentionTask {
-  const int32_t* blocks;  // The sequence's block table.
-  int first_token;        // The sequence's first row in the batch.
-  int first_position;     // The position of that row.
+  const QueryToken* tokens;
   int head;
   int first_row, rows;
   int first_segment, segments;
@@ -129,8 +136,9 @@ struct LayerKernels {
   // Writes one token's key and value for one head. `value` is null for an indexer.
   void (*store_kv)(const KvCache&, int slot, int head, const float* key, const float* value);
   // `attend` and `merge` need (2 * rows + kMaxTileRows + kKvSegment) * (width + kPanel) floats of
-  // scratch.
-  void (*attend)(const AttentionArgs&, const AttentionTask&, float* scratch);
+  // scratch. `attend` prefetches for `next`, the task that its thread will probably take next.
+  void (*attend)(const AttentionArgs&, const AttentionTask&, const AttentionTask& next,
+                 float* scratch);
   void (*merge)(const AttentionArgs&, const AttentionTask&, float* scratch);
   // Computes one token's indexer scores for keys [first, first + kKvSegment), up to the page that
   // holds `last`. Needs heads * round_up(head_dim, kPanel) floats of scratch.

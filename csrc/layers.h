@@ -28,6 +28,8 @@ inline size_t slot_of(const int32_t* blocks, int position, int block_size) {
   return size_t(blocks[position / block_size]) * block_size + position % block_size;
 }
 
+void write_kv(CpuContext& ctx, MatrixView keys, MatrixView values, const KvCache& cache,
+              const PagedBatch& batch);
 void attention(CpuContext& ctx, const AttentionArgs& args, MatrixView keys, MatrixView values,
                const PagedBatch& batch);
 

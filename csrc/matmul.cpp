@@ -66,19 +66,24 @@ void dequantize_row(const PackedMatrix& matrix, int row, float* out) {
   const float scale = reinterpret_cast<const float*>(n_block)[channel];
   for (int i = 0; i < matrix.inputs; ++i) {
     const char* block = n_block + 4 * kBlockN + size_t(i / kQuantBlock) * block_bytes(matrix.bits);
-    const int word = i % kQuantBlock / (32 / matrix.bits);
-    const int byte = uint8_t(block[4 * (word * kBlockN + channel) + i % 4]);
+    const auto byte_of = [&](int word) {
+      return uint8_t(block[4 * (word * kBlockN + channel) + i % 4]);
+    };
+    const int four = i % kQuantBlock / 4;
     if (matrix.bits == 8) {
-      out[i] = scale * (byte - 128);
-    } else {
-      const auto* step_and_offset = reinterpret_cast<const int8_t*>(block) + 16 * kBlockN + channel;
-      const int q = (byte >> (i & 4) & 15) - 8;
-      out[i] = scale * ((step_and_offset[0] + 128) * q + step_and_offset[kBlockN] * kOffsetUnit);
+      out[i] = scale * (byte_of(four) - 128);
+      continue;
     }
+    int q = (byte_of(four / 2) >> (i & 4) & 15) - (1 << (matrix.bits - 1));
+    if (matrix.bits == 5) q += (byte_of(4) >> four & 1) << 4;
+    const auto* steps = reinterpret_cast<const int8_t*>(block) + qweight_bytes(matrix.bits);
+    const int step = uint8_t(steps[channel]), offset = steps[kBlockN + channel];
+    out[i] = scale * (step * q + offset * offset_unit(matrix.bits));
   }
 }
 
-void read_row(const PackedMatrix& matrix, int row, float* out) {
+void read_row(const MatmulKernels& kernels, const PackedMatrix& matrix, int row, float* out) {
+  if (matrix.n_block_offsets) return kernels.read_compressed_row(matrix, row, out);
   if (matrix.spec.fp4 != Fp4::none) return dequantize_fp4_row(matrix, row, out);
   if (matrix.spec.group_size) return dequantize_groupwise_row(matrix, row, out);
   if (matrix.bits) return dequantize_row(matrix, row, out);
@@ -90,6 +95,11 @@ void read_row(const PackedMatrix& matrix, int row, float* out) {
       out[i] = Scalar<D>::to_float(from[i / interleave * kBlockN * interleave + i % interleave]);
     }
   });
+}
+
+// The size of a compressed matrix's table of offsets, in whole cache lines.
+size_t offset_table_bytes(const PackedMatrix& matrix) {
+  return round_up(ceil_div(matrix.outputs, kBlockN) * sizeof(size_t), 64);
 }
 
 // `linear` on the 12-row kernel: packs A, and then multiplies.
@@ -105,10 +115,11 @@ void linear_12row(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, con
     const int row = starts[tile];
     kernels.pack_a(x[row], x.stride, starts[tile + 1] - row, x.width, packed_a + row * stride);
   });
-  // A task takes up to four N blocks, which reuse each slice of A while it is in cache, as long as
+  // A task takes a few N blocks, which reuse each slice of A while it is in cache, as long as
   // that leaves enough tasks for the threads.
   const int n_blocks = ceil_div(weight.outputs, kBlockN);
-  const int n_blocks_per_task = std::clamp(m_blocks * n_blocks / (16 * ctx.pool.size()), 1, 4);
+  const int n_blocks_per_task =
+      std::clamp(m_blocks * n_blocks / (16 * ctx.pool.size()), 1, kMax12RowBlocks);
   const int n_tasks = ceil_div(n_blocks, n_blocks_per_task);
   ctx.pool.run(m_blocks * n_tasks, [&](int i, int thread) {
     const int first = i / n_tasks * tiles / m_blocks, last = (i / n_tasks + 1) * tiles / m_blocks;
@@ -143,21 +154,50 @@ void pack_weights(const Kernels& kernels, const void* rows, Dtype type, int firs
   }
 }
 
+char* compress_weights(CpuContext& ctx, PackedMatrix& matrix, char* to) {
+  const int n_blocks = ceil_div(matrix.outputs, kBlockN);
+  auto* offsets = reinterpret_cast<size_t*>(to);
+  size_t size = offset_table_bytes(matrix);
+  // N blocks go through scratch memory, a few for each thread at a time, since their places depend
+  // on the sizes of those before, and may overlap where they are now.
+  const size_t slot_bytes = compressed_header_bytes(matrix) + n_block_bytes(matrix);
+  const int batch = ctx.pool.size() * std::max<int>(1, (256 << 10) / slot_bytes);
+  char* slots = reinterpret_cast<char*>(ctx.shared_scratch.floats(batch * slot_bytes / 4));
+  std::vector<size_t> sizes(batch);
+  for (int first = 0; first < n_blocks; first += batch) {
+    const int count = std::min(batch, n_blocks - first);
+    ctx.pool.run(count, [&](int i, int) {
+      sizes[i] = ctx.kernels.matmul.compress(matrix, first + i, slots + i * slot_bytes);
+    });
+    for (int i = 0; i < count; size += sizes[i++]) offsets[first + i] = size;
+    ctx.pool.run(count, [&](int i, int) {
+      std::copy_n(slots + i * slot_bytes, sizes[i], to + offsets[first + i]);
+    });
+  }
+  matrix.data = to;
+  matrix.n_block_offsets = offsets;
+  return to + size;
+}
+
+size_t compression_slack(const PackedMatrix& matrix) {
+  const size_t n_blocks = ceil_div(matrix.outputs, kBlockN);
+  return offset_table_bytes(matrix) + n_blocks * compressed_header_bytes(matrix);
+}
+
 void embed(CpuContext& ctx, const PackedMatrix& table, const int32_t* input_ids, int vocab_start,
            MatrixView out) {
-  ctx.for_each_row(out.rows, (table.bits ? 8 : 1) * out.width, [&](int row) {
-    const int id = input_ids[row] - vocab_start;
-    if (id >= 0 && id < table.outputs) return read_row(segment_of(table, id), id, out[row]);
-    std::fill_n(out[row], out.width, 0.0f);
-  });
+  ctx.for_each_row(out.rows, (table.bits || table.n_block_offsets ? 8 : 1) * out.width,
+                   [&](int row) {
+                     const int id = input_ids[row] - vocab_start;
+                     if (id >= 0 && id < table.outputs)
+                       return read_row(ctx.kernels.matmul, segment_of(table, id), id, out[row]);
+                     std::fill_n(out[row], out.width, 0.0f);
+                   });
 }
 
 int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, int num_matmuls) {
   const int n_blocks = ceil_div(weight.outputs, kBlockN);
-  const PackedMatrix& format = segment_of(weight, 0);
-  const bool is_groupwise = format.spec.group_size && format.spec.fp4 == Fp4::none;
-  const int stream_rows = format.bits ? kIntegerStreamRows : kFloatStreamRows;
-  if (is_groupwise || format.spec.weight_only || rows > stream_rows) return n_blocks;
+  if (rows > kStreamRows) return n_blocks;
   constexpr int kMinTasksPerThread = 2;  // So that a slow thread's tasks can be stolen.
   const int threads = ceil_div(ctx.pool.size(), num_matmuls);
   const int min_tasks = ceil_div(kMinTasksPerThread * ctx.pool.size(), num_matmuls);

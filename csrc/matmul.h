@@ -36,6 +36,11 @@ void pack_fp4_scales(const float* scales, const float* global_scales, int first,
 // Moves input `perm[i]` of each output to position `i`. Call it after the whole qweight is packed.
 void apply_act_order(const int32_t* perm, const PackedMatrix& matrix);
 
+// Compresses a bfloat16 matrix that is fully loaded, moves it down to `to`, and returns its new
+// end. `to` must be at least `compression_slack` below it, which is the most by which it can grow.
+char* compress_weights(CpuContext& ctx, PackedMatrix& matrix, char* to);
+size_t compression_slack(const PackedMatrix& matrix);
+
 // Dequantizes one row of a pre-quantized matrix.
 void dequantize_groupwise_row(const PackedMatrix& matrix, int row, float* out);
 void dequantize_fp4_row(const PackedMatrix& matrix, int row, float* out);

@@ -12,15 +12,13 @@ constexpr int kBlockM = 96;  // The most rows of A in one task.
 // A matmul of few rows is bound by memory, and a task then reads up to this many N blocks side by
 // side, since one stream leaves too few cache lines in flight.
 constexpr int kMaxStreams = 4;
-// The most rows for which that is faster, with float and with integer activations.
-constexpr int kFloatStreamRows = 2, kIntegerStreamRows = 1;
-constexpr int k12Rows = 12;  // The tile height of the 12-row kernel.
-constexpr int kPackK = 8;    // Consecutive inputs of a row that `pack_a` keeps together.
+constexpr int kStreamRows = 2;      // The most rows for which it does so.
+constexpr int k12Rows = 12;         // The tile height of the 12-row kernel.
+constexpr int kMax12RowBlocks = 4;  // The most N blocks in one of its tasks.
+constexpr int kPackK = 8;           // Consecutive inputs of a row that `pack_a` keeps together.
 // Activations that share a scale in integer matmuls. With one scale for each row, outliers cost 4%
 // of perplexity.
 constexpr int kQuantBlock = 32;
-constexpr int kActivationBlockWords = 20;  // sizeof(ActivationBlock), in 32-bit words.
-constexpr float kOffsetUnit = 4;           // The unit of an int4 block's offset, in channel scales.
 
 // The formats whose weights are E2M1 numbers. NVFP4 has an e4m3 scale for 16 inputs, and a global
 // scale. MXFP4 has an E8M0 scale for 32.
@@ -40,16 +38,19 @@ struct QuantSpec {
   Fp4 fp4 = Fp4::none;        // If set, `group_size` is kQuantBlock and `scale_dtype` is unused.
 };
 
-// A weight matrix, stored as a sequence of N blocks. An N block has one of three layouts.
+// A weight matrix, stored as a sequence of N blocks. An N block has one of four layouts.
 //
 // Float weights: [inputs / interleave][kBlockN][interleave], where interleave is
-// k_interleave(type).
+// k_interleave(type). In bfloat16, zeros pad the inputs to whole quant blocks.
+//
+// Compressed bfloat16, in about 12 bits: see simd/bf16_compression.h.
 //
 // Quantized while loading: kBlockN float scales, then quant blocks of kQuantBlock inputs. An int8
 // block is [8][kBlockN][4] bytes u, and a weight is scale * (u - 128). An int4 block is
 // [4][kBlockN][4] bytes, whose low nibbles are four inputs and whose high nibbles the next four,
-// then kBlockN int8 steps and kBlockN int8 offsets; a weight is scale * ((step + 128) * (u - 8) +
-// offset * kOffsetUnit).
+// then kBlockN uint8 steps and kBlockN int8 offsets; a weight is scale * (step * (u - 8) +
+// offset * offset_unit). An int5 block has one more [kBlockN][4] bytes before its steps, whose bit
+// i is the fifth bit of the i-th four inputs, and subtracts 16.
 //
 // Pre-quantized: a sequence of quantization groups, of which the last may be short. Each has a
 // header (scales, then any int8 zero points) and then quant blocks. Integer blocks are as above,
@@ -65,16 +66,20 @@ struct QuantSpec {
 struct PackedMatrix {
   char* data;
   Dtype type;
-  int bits;  // 8, 4, or 0 for floats of that type.
+  int bits;  // 8, 5, 4, or 0 for floats of that type.
   int outputs, inputs;
   QuantSpec spec = {};
   int first = 0, last = outputs;  // The range of outputs that this segment holds.
   int segments = 0;               // If not 0, `data` points to this many segments.
+  // If set, the matrix is compressed bfloat16, and this is each N block's offset from `data`.
+  const size_t* n_block_offsets = nullptr;
 };
 
 namespace {
 constexpr int qweight_bytes(int bits) { return kBlockN * kQuantBlock * bits / 8; }
-constexpr int block_bytes(int bits) { return qweight_bytes(bits) + (bits == 4 ? 2 * kBlockN : 0); }
+constexpr int block_bytes(int bits) { return qweight_bytes(bits) + (bits < 8 ? 2 * kBlockN : 0); }
+// The unit of a quant block's offset, in channel scales.
+constexpr float offset_unit(int bits) { return bits == 4 ? 4 : 8; }
 constexpr int fp4_groups(Fp4 format) { return format == Fp4::nvfp4 ? 2 : 1; }  // In a quant block.
 constexpr int global_scale_bytes(Fp4 format) { return format == Fp4::nvfp4 ? 4 * kBlockN : 0; }
 // The size of a group's scales, which is always whole cache lines.
@@ -87,14 +92,20 @@ constexpr int header_bytes_of(const QuantSpec& spec) {
 }
 
 constexpr size_t n_block_bytes(const PackedMatrix& m) {
-  if (!m.bits) return size_t(kBlockN) * m.inputs * bytes_of(m.type);
   const size_t blocks = ceil_div(m.inputs, kQuantBlock);
+  if (!m.bits && m.type == Dtype::bf16) return blocks * qweight_bytes(16);
+  if (!m.bits) return size_t(kBlockN) * m.inputs * bytes_of(m.type);
   if (!m.spec.group_size) return 4 * kBlockN + blocks * block_bytes(m.bits);
   const size_t num_groups = ceil_div(m.inputs, m.spec.group_size);
   return global_scale_bytes(m.spec.fp4) + num_groups * header_bytes_of(m.spec) +
          blocks * qweight_bytes(m.bits);
 }
+// What compression may add to an N block: a table of 16 bytes, and a bit for each pair of inputs.
+constexpr int compressed_header_bytes(const PackedMatrix& m) {
+  return round_up(16 + 2 * ceil_div(m.inputs, kQuantBlock), 64);
+}
 constexpr char* n_block_at(const PackedMatrix& m, int n_block) {
+  if (m.n_block_offsets) return m.data + m.n_block_offsets[n_block];
   return m.data + (n_block - m.first / kBlockN) * n_block_bytes(m);
 }
 
@@ -143,6 +154,10 @@ struct MatmulKernels {
   // Quantizes some outputs of one panel, given as [blocks * kQuantBlock][kPanel] floats.
   // Needs 2 * kPanel floats of scratch for each quant block.
   void (*quantize)(const float* columns, int first, int count, const PackedMatrix&, float* scratch);
+  // Compresses a bfloat16 N block, and returns its size. Null where decompressing would be slow.
+  size_t (*compress)(const PackedMatrix&, int n_block, char* out);
+  // Decompresses the weights of one output.
+  void (*read_compressed_row)(const PackedMatrix&, int row, float* out);
   // The size in 32-bit words of a prepared row of A, or 0 if this matrix reads plain floats.
   int (*a_words)(const PackedMatrix&);
   // Converts one row of activations to the form that this matrix reads.

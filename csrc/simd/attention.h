@@ -77,8 +77,8 @@ struct KeyRange {
 
 // S = Q K^T, for R rows and pages [page, last).
 template <Dtype D, int R, int P = panels_for(R)>
-INLINE void matmul_qk(const KvCache& cache, const KeyRange& range, int page, int last,
-                      const float* q, int q_stride, float* scores) {
+__attribute__((noinline)) void matmul_qk(const KvCache& cache, const KeyRange& range, int page,
+                                         int last, const float* q, int q_stride, float* scores) {
   using F = TileFormat<D>;
   for (; page + P <= last; page += P) {
     const char* keys[P];
@@ -134,8 +134,8 @@ INLINE void softmax_row(float* scores, Range vectors, Range visible, float* max_
 
 // O = P V, for R rows and the value panels from `panel` on.
 template <Dtype D, int R, int P = panels_for(R)>
-INLINE void matmul_pv(const KvCache& cache, const KeyRange& range, int panel, const float* weights,
-                      SoftmaxState out) {
+__attribute__((noinline)) void matmul_pv(const KvCache& cache, const KeyRange& range, int panel,
+                                         const float* weights, SoftmaxState out) {
   using F = TileFormat<D>;
   constexpr int kPageSteps = kPanel / F::interleave;
   const int key_bytes = PageLayout<D>{cache}.key_bytes();
@@ -178,6 +178,10 @@ __attribute__((noinline)) void attend_tile(const KvCache& cache, const KeyRange&
   matmul_pv<D, R>(cache, range, 0, scores, out);
 }
 
+const QueryToken& token_of(const AttentionArgs& args, const AttentionTask& task, int row) {
+  return task.tokens[(task.first_row + row) / args.queries_per_kv];
+}
+
 int query_head_of(const AttentionArgs& args, const AttentionTask& task, int row) {
   return task.head * args.queries_per_kv + (task.first_row + row) % args.queries_per_kv;
 }
@@ -185,7 +189,7 @@ int query_head_of(const AttentionArgs& args, const AttentionTask& task, int row)
 // The offset of a task's row within the queries or the output.
 size_t offset_of(const AttentionArgs& args, const AttentionTask& task, int row,
                  size_t token_stride) {
-  const int token = task.first_token + (task.first_row + row) / args.queries_per_kv;
+  const int token = token_of(args, task, row).index;
   return token * token_stride + size_t(query_head_of(args, task, row)) * args.cache.head_dim;
 }
 
@@ -236,72 +240,133 @@ void dequantize_pages(const KvCache& cache, const char** pages, Range wanted, ch
   }
 }
 
-// Runs one task. The cache holds `Stored`, and the matmuls use the format of D.
-template <Dtype Stored, Dtype D = Stored>
-void attend_rows(const AttentionArgs& args, const AttentionTask& task, float* scratch) {
-  constexpr int kPages = kKvSegment / kPanel;
+// A task's scratch memory, and what it knows of each row.
+struct TaskState {
+  SoftmaxState queries, totals, tile_states;
+  Range visible[kAttentionTaskRows];        // The positions that each row attends to.
+  int shared_segments[kAttentionTaskRows];  // With the previous row.
+};
+
+// The pages of one KV segment that some rows read from the same blocks.
+struct SegmentPages {
+  static constexpr int kPages = kKvSegment / kPanel;
+  Range rows;
+  int segment;
+  Range wanted;                   // It may be empty.
+  const char* pages[kPages + 1];  // Outside `wanted` they repeat, and are only prefetched.
+
+  // Finds the pages that hold these positions, of a cache of type D.
+  template <Dtype D>
+  void locate(const KvCache& cache, const int32_t* blocks, int head, Range positions) {
+    const int first_page = segment * kPages, block_pages = cache.block_size / kPanel;
+    wanted = {max(0, positions.first / kPanel - first_page),
+              min(kPages, ceil_div(positions.last, kPanel) - first_page)};
+    int block = (first_page + wanted.first) / block_pages;
+    int page = (first_page + wanted.first) % block_pages;
+    const char* at = cache.data;
+    for (int i = 0; i <= kPages; pages[i++] = at) {
+      if (i < wanted.first || i >= wanted.last) continue;
+      at = PageLayout<D>{cache}.at(blocks[block], head, page);
+      if (++page == block_pages) page = 0, ++block;
+    }
+  }
+};
+
+// Attends to one KV segment, and prefetches the keys of the next. The cache holds `Stored`, and the
+// matmuls use the format of D.
+template <Dtype Stored, Dtype D>
+void attend_segment(const AttentionArgs& args, const AttentionTask& task, const TaskState& state,
+                    SegmentPages& current, const SegmentPages& next) {
   const KvCache& cache = args.cache;
-  const SoftmaxState queries{scratch, cache.width};
-  const SoftmaxState totals{queries[task.rows], cache.width};
-  const SoftmaxState tile_states{totals[task.rows], cache.width};
-  totals.clear(task.rows);
+  const Range rows = current.rows;
+  const int segment = current.segment, start = segment * kKvSegment;
+  const char** pages = current.pages;
+  if constexpr (Stored != D) {
+    dequantize_pages(cache, pages, current.wanted,
+                     reinterpret_cast<char*>(state.tile_states[kMaxTileRows]));
+  }
+  const SoftmaxState partials{task.partials, cache.width};
+  const int tiles = ceil_div(rows.last - rows.first, kTileRows);
+  for (int tile = 0, row = rows.first; tile < tiles; ++tile) {
+    const int count = rows.first + tile_start(tile + 1, tiles, rows.last - rows.first) - row;
+    KeyRange range;
+    range.pages = pages;
+    range.prefetch_pages = tile == tiles - 1 ? next.pages : pages;
+    range.values_prefetch_bytes = tile == 0 ? PageLayout<D>{cache}.key_bytes() : 0;
+    for (int r = 0; r < count; ++r) {
+      const Range keys = state.visible[row + r];
+      range.visible[r] = {max(0, keys.first - start), min(kKvSegment, keys.last - start)};
+    }
+    range.keys = {range.visible[0].first, range.visible[count - 1].last};
+    if (range.keys.first < range.keys.last) {
+      const int partial = (segment - task.first_segment) * task.rows + row;
+      const SoftmaxState out{task.partials ? partials[partial] : state.tile_states.data,
+                             cache.width};
+      dispatch_rows(count, [&](auto r) INLINE_LAMBDA {
+        attend_tile<D, r.value>(cache, range, state.queries[row], args.softcap * kLog2e, out);
+      });
+      for (int r = 0; r < count && !task.partials; ++r) state.totals.merge_from(row + r, out[r]);
+    }
+    row += count;
+  }
+}
+
+// Runs one task.
+template <Dtype Stored, Dtype D = Stored>
+void attend_rows(const AttentionArgs& args, const AttentionTask& task,
+                 const AttentionTask& next_task, float* scratch) {
+  const KvCache& cache = args.cache;
+  TaskState state;
+  state.queries = {scratch, cache.width};
+  state.totals = {state.queries[task.rows], cache.width};
+  state.tile_states = {state.totals[task.rows], cache.width};
+  if (task.partials) {
+    SoftmaxState{task.partials, cache.width}.clear(task.segments * task.rows);
+  } else {
+    state.totals.clear(task.rows);
+  }
+  const QueryToken* previous = nullptr;
   for (int row = 0; row < task.rows; ++row) {
+    const QueryToken& token = token_of(args, task, row);
+    state.visible[row] = {window_start(args, token.position), args.last_visible[token.index] + 1};
+    state.shared_segments[row] = &token == previous ? __INT_MAX__ : token.shared_segments;
+    previous = &token;
     const float* q = args.q + offset_of(args, task, row, args.q_stride);
     for (int at = 0; at < cache.head_dim; at += kLanes) {
       const Vec scaled = load_partial(q + at, cache.head_dim - at) * (args.scale * kLog2e);
-      TileFormat<D>::store_a(queries[row], at, scaled);
+      TileFormat<D>::store_a(state.queries[row], at, scaled);
     }
   }
 
-  const auto visible_keys = [&](int row) {
-    const int token = (task.first_row + row) / args.queries_per_kv;
-    const int first = window_start(args, task.first_position + token);
-    return Range{first, args.last_visible[task.first_token + token] + 1};
+  // Rows are taken in runs that share the segment's blocks. After the last, `following` is the
+  // start of the next task.
+  const int end = task.first_segment + task.segments;
+  const auto find = [&](SegmentPages& found, int segment, int first) {
+    int last = first + 1;
+    while (last < task.rows && segment < state.shared_segments[last]) ++last;
+    found.rows = {first, last};
+    found.segment = segment;
+    found.locate<Stored>(cache, token_of(args, task, first).blocks, task.head,
+                         {state.visible[first].first, state.visible[last - 1].last});
   };
-  const Range all_pages{visible_keys(0).first / kPanel,
-                        ceil_div(visible_keys(task.rows - 1).last, kPanel)};
-  const int block_pages = cache.block_size / kPanel, tiles = ceil_div(task.rows, kTileRows);
-
-  for (int index = 0; index < task.segments; ++index) {
-    const int start = (task.first_segment + index) * kKvSegment;
-    const char* pages[2 * kPages];  // This segment's and the next one's.
-    for (int i = 0; i < 2 * kPages; ++i) {
-      const int page = max(all_pages.first, min(start / kPanel + i, all_pages.last - 1));
-      pages[i] = PageLayout<Stored>{cache}.at(task.blocks[page / block_pages], task.head,
-                                              page % block_pages);
+  SegmentPages both[2], *current = both, *following = both + 1;
+  find(*current, task.first_segment, 0);
+  for (bool is_last = false; !is_last;) {
+    const int segment = current->segment + (current->rows.last == task.rows);
+    is_last = segment == end;
+    if (is_last) {
+      const QueryToken& token = token_of(args, next_task, 0);
+      following->segment = next_task.first_segment;
+      following->locate<Stored>(cache, token.blocks, next_task.head,
+                                {window_start(args, token.position), token.position + 1});
+    } else {
+      find(*following, segment, current->rows.last % task.rows);
     }
-    if constexpr (Stored != D) {
-      const int first = start / kPanel;
-      const Range wanted{max(0, all_pages.first - first), min(kPages, all_pages.last - first)};
-      dequantize_pages(cache, pages, wanted, reinterpret_cast<char*>(tile_states[kMaxTileRows]));
-    }
-    const SoftmaxState partials{task.partials, cache.width};
-    if (task.partials) SoftmaxState{partials[index * task.rows], cache.width}.clear(task.rows);
-
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int row = tile_start(tile, tiles, task.rows);
-      const int rows = tile_start(tile + 1, tiles, task.rows) - row;
-      KeyRange range;
-      range.pages = pages;
-      range.prefetch_pages = tile == tiles - 1 ? pages + kPages : pages;
-      range.values_prefetch_bytes = tile == 0 ? PageLayout<D>{cache}.key_bytes() : 0;
-      for (int r = 0; r < rows; ++r) {
-        const Range keys = visible_keys(row + r);
-        range.visible[r] = {max(0, keys.first - start), min(kKvSegment, keys.last - start)};
-      }
-      range.keys = {range.visible[0].first, range.visible[rows - 1].last};
-      if (range.keys.first >= range.keys.last) continue;
-
-      const SoftmaxState out{task.partials ? partials[index * task.rows + row] : tile_states.data,
-                             cache.width};
-      dispatch_rows(rows, [&](auto r) INLINE_LAMBDA {
-        attend_tile<D, r.value>(cache, range, queries[row], args.softcap * kLog2e, out);
-      });
-      if (task.partials) continue;
-      for (int r = 0; r < rows; ++r) totals.merge_from(row + r, out[r]);
-    }
+    attend_segment<Stored, D>(args, task, state, *current, *following);
+    following = current;
+    current = both + (current == both);
   }
-  if (!task.partials) write_output(args, task, totals);
+  if (!task.partials) write_output(args, task, state.totals);
 }
 
 // Merges a split task's partial states from left to right.
@@ -312,11 +377,12 @@ void merge(const AttentionArgs& args, const AttentionTask& task, float* scratch)
   write_output(args, task, totals);
 }
 
-void attend(const AttentionArgs& args, const AttentionTask& task, float* scratch) {
+void attend(const AttentionArgs& args, const AttentionTask& task, const AttentionTask& next,
+            float* scratch) {
   if (args.cache.type == Dtype::e4m3) {
-    return attend_rows<Dtype::e4m3, Dtype::bf16>(args, task, scratch);
+    return attend_rows<Dtype::e4m3, Dtype::bf16>(args, task, next, scratch);
   }
-  dispatch_dtype(args.cache.type, [&](auto d) { attend_rows<d.value>(args, task, scratch); });
+  dispatch_dtype(args.cache.type, [&](auto d) { attend_rows<d.value>(args, task, next, scratch); });
 }
 
 void store_kv(const KvCache& cache, int slot, int head, const float* key, const float* value) {

@@ -8,8 +8,14 @@ namespace stoker {
 
 namespace STOKER_ISA {
 extern const MatmulKernels matmul;
-const MatmulKernels matmul = {quantize,       a_words, prepare_a,
-                              stoker::matmul, pack_a,  kUse12RowKernel ? matmul_12row : nullptr};
+const MatmulKernels matmul = {quantize,
+                              kHasByteLookup ? compress : nullptr,
+                              read_compressed_row,
+                              a_words,
+                              prepare_a,
+                              stoker::matmul,
+                              pack_a,
+                              kUse12RowKernel ? matmul_12row : nullptr};
 }  // namespace STOKER_ISA
 
 }  // namespace stoker

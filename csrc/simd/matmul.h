@@ -1,43 +1,49 @@
 // The matmul kernel: some rows of A times some N blocks of a packed matrix, in any weight format.
 #pragma once
 
-#include "matmul_float.h"
 #include "matmul_fp4.h"
 #include "matmul_groupwise.h"
-#include "matmul_int.h"
+#include "policies.h"
+#include "slices.h"
 
 namespace stoker {
 namespace {
 
+// Scales an N block's sums if it has a header, and writes them out.
+template <class Slices>
+INLINE void finish_n_block(const MatmulArgs& args, int first_row, int rows, int n_block,
+                           float (*sums)[kBlockN]) {
+  if (Slices::header_bytes) scale_channels(n_block_at(args.weight, n_block), rows, sums);
+  write_sums(args, first_row, rows, n_block, sums);
+}
+
 // Loops over K slices and row tiles, with the microkernel of the weight policy W.
-template <class W>
+template <class W, class Slices>
 void matmul_n_block(const MatmulArgs& args, int first_row, int rows, int n_block) {
   alignas(64) float sums[kBlockM][kBlockN];
+  alignas(64) char buffer[kSliceBytes];
   const int steps = W::steps(args.weight.inputs), tiles = ceil_div(rows, W::rows);
-  const char* header = n_block_at(args.weight, n_block);
-  const bool streaming = tiles == 1 && W::is_single_pass(rows);
-  const int slices = streaming ? 1 : ceil_div(steps, kSliceBytes / W::step_bytes);
-  const int slice_steps = ceil_div(steps, slices);
+  const int max_slice_bytes = tiles == 1 ? kSingleTileSliceBytes : kSliceBytes;
+  const int slice_steps = ceil_div(steps, ceil_div(steps, max_slice_bytes / W::step_bytes));
   const int prefetches = W::prefetches * kBlockN / kPanel;
+  const int prefetch_stride = ceil_div(Slices::stored_step_bytes, prefetches * tiles);
+  auto slices = Slices::of(args.weight, n_block);
 
   for (int first = 0; first < steps; first += slice_steps) {
     const int count = min(slice_steps, steps - first);
-    const char* b = header + W::header_bytes + size_t(first) * W::step_bytes;
+    const char* b = slices.next(count, buffer);
     // The tiles divide the prefetching of the next slice among them, so that memory is never idle.
-    const char* ahead = b + (streaming ? kPrefetchBytes : count * W::step_bytes);
-    const int prefetch_stride = ceil_div(W::step_bytes, prefetches * tiles);
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int row = tile_start(tile, tiles, rows);
+    Prefetch next{slices.stored(), prefetch_stride};
+    for (int tile = 0, row = 0, end; tile < tiles; ++tile, row = end) {
+      end = tile_end<W::rows>(tile, tiles, rows);
       const float* a = args.x + (first_row + row) * args.x_stride + first * W::a_words;
-      const Prefetch next{ahead + tile * prefetch_stride * count * prefetches, prefetch_stride};
-      dispatch_rows<W::rows>(tile_start(tile + 1, tiles, rows) - row, [&](auto r) INLINE_LAMBDA {
+      dispatch_rows<W::rows>(end - row, [&](auto r) INLINE_LAMBDA {
         W::template microkernel<r.value>(a, args.x_stride, b, count, first > 0, sums[row], next);
       });
+      next.at += prefetch_stride * count * prefetches;
     }
   }
-
-  if (W::header_bytes) scale_channels(header, rows, sums);
-  write_sums(args, first_row, rows, n_block, sums);
+  finish_n_block<Slices>(args, first_row, rows, n_block, sums);
 }
 
 // Runs a kernel for one N block on each of a task's.
@@ -48,55 +54,94 @@ void matmul_each(const MatmulArgs& args, int first_row, int rows, int n_block, i
   }
 }
 
-// Multiplies a few rows by a task's N blocks, taking a short K slice of each in turn.
-template <class W>
+// Multiplies at most kStreamRows rows by a task's N blocks, taking a short K slice of each in turn.
+template <class W, class Slices>
 void matmul_streams(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
+  constexpr int kSliceSteps = ceil_div(kStreamSliceBytes, Slices::stored_step_bytes);
+  alignas(64) float sums[kMaxStreams][kStreamRows][kBlockN];
+  alignas(64) char buffer[kSliceSteps * W::step_bytes];
   const int streams = ceil_div(ceil_div(args.weight.last, kBlockN) - n_block, n_stride);
-  if (streams == 1 || rows > W::stream_rows) {
-    return matmul_each<matmul_n_block<W>>(args, first_row, rows, n_block, n_stride);
-  }
-  constexpr int kSliceSteps = ceil_div(kStreamSliceBytes, W::step_bytes);
-  alignas(64) float sums[kMaxStreams][W::stream_rows][kBlockN];
   const int steps = W::steps(args.weight.inputs);
-  const char* headers = n_block_at(args.weight, n_block);
-  const size_t stream_stride = n_stride * n_block_bytes(args.weight);
-  const int prefetch_stride = ceil_div(W::step_bytes, W::prefetches * kBlockN / kPanel);
-  dispatch_rows<W::stream_rows>(rows, [&](auto r) INLINE_LAMBDA {
+  const int prefetch_stride = ceil_div(Slices::stored_step_bytes, W::prefetches * kBlockN / kPanel);
+  Slices slices[kMaxStreams];
+  for (int i = 0; i < streams; ++i) slices[i] = Slices::of(args.weight, n_block + i * n_stride);
+  dispatch_rows<kStreamRows>(rows, [&](auto r) INLINE_LAMBDA {
     for (int first = 0; first < steps; first += kSliceSteps) {
       const float* a = args.x + first_row * args.x_stride + first * W::a_words;
-      const char* b = headers + W::header_bytes + size_t(first) * W::step_bytes;
-      for (int stream = 0; stream < streams; ++stream, b += stream_stride) {
-        const Prefetch next{b + kStreamSliceBytes, prefetch_stride};
-        W::template microkernel<r.value>(a, args.x_stride, b, min(kSliceSteps, steps - first),
-                                         first > 0, sums[stream][0], next);
+      const int count = min(kSliceSteps, steps - first);
+      for (int i = 0; i < streams; ++i) {
+        const Prefetch next{slices[i].stored() + kStreamPrefetchBytes, prefetch_stride};
+        W::template microkernel<r.value>(a, args.x_stride, slices[i].next(count, buffer), count,
+                                         first > 0, sums[i][0], next);
       }
     }
   });
-  for (int stream = 0; stream < streams; ++stream) {
-    if (W::header_bytes) scale_channels(headers + stream * stream_stride, rows, sums[stream]);
-    write_sums(args, first_row, rows, n_block + stream * n_stride, sums[stream]);
+  for (int i = 0; i < streams; ++i) {
+    finish_n_block<Slices>(args, first_row, rows, n_block + i * n_stride, sums[i]);
   }
 }
 
 using MatmulKernel = decltype(MatmulKernels::matmul);
 
+template <class W, class Slices = StoredSlices<W>>
+MatmulKernel kernel_of(int rows) {
+  return rows <= kStreamRows ? matmul_streams<W, Slices> : matmul_each<matmul_n_block<W, Slices>>;
+}
+
+template <class F>
+MatmulKernel integer_kernel(int rows) {
+  using Few = FewRowWeights<F>;
+  if (rows <= Few::rows) return kernel_of<Few, StoredSlices<Few, F::header_bytes>>(rows);
+  using Many = ManyRowWeights<Unpacked<F>>;
+  if constexpr (F::decode_registers == 0) {
+    return matmul_each<matmul_n_block<Many, StoredSlices<Many, F::header_bytes>>>;
+  } else {
+    return matmul_each<matmul_n_block<Many, UnpackedSlices<F>>>;
+  }
+}
+
 template <Fp4 Format>
-MatmulKernel fp4_kernel(const QuantSpec& spec) {
+MatmulKernel fp4_kernel(const QuantSpec& spec, int rows) {
   return spec.weight_only ? matmul_each<matmul_fp4_weight_only<Format>>
-                          : matmul_streams<Fp4Weights<Format>>;
+                          : integer_kernel<Fp4Blocks<Format>>(rows);
 }
 
 // The kernel for a matrix that has no segments.
-MatmulKernel kernel_for(const PackedMatrix& weight) {
-  if (weight.spec.fp4 == Fp4::nvfp4) return fp4_kernel<Fp4::nvfp4>(weight.spec);
-  if (weight.spec.fp4 == Fp4::mxfp4) return fp4_kernel<Fp4::mxfp4>(weight.spec);
-  if (weight.spec.group_size) return matmul_each<matmul_groupwise>;
-  if (weight.bits == 8) return matmul_streams<IntegerWeights<8>>;
-  if (weight.bits == 4) return matmul_streams<IntegerWeights<4>>;
-  MatmulKernel kernel = nullptr;
-  dispatch_dtype(weight.type, [&](auto d) { kernel = matmul_streams<FloatWeights<d.value>>; });
-  return kernel;
+MatmulKernel kernel_for(const PackedMatrix& weight, int rows) {
+  if (weight.spec.fp4 == Fp4::nvfp4) return fp4_kernel<Fp4::nvfp4>(weight.spec, rows);
+  if (weight.spec.fp4 == Fp4::mxfp4) return fp4_kernel<Fp4::mxfp4>(weight.spec, rows);
+  if (weight.spec.group_size) return matmul_groupwise;
+  if (weight.bits == 8) return integer_kernel<Int8Blocks>(rows);
+  if (weight.bits == 5) return integer_kernel<AffineBlocks<5>>(rows);
+  if (weight.bits == 4) return integer_kernel<AffineBlocks<4>>(rows);
+  if (weight.n_block_offsets && rows <= kStreamRows && !kHasAmx) {
+    return matmul_streams<CompressedWeights, CompressedSlices>;
+  }
+  if (weight.n_block_offsets) {
+    return kernel_of<Bf16Weights, DecompressedSlices<Bf16Weights>>(rows);
+  }
+  if (weight.type == Dtype::bf16) return kernel_of<Bf16Weights>(rows);
+  if (weight.type == Dtype::f16) return kernel_of<FloatWeights<Dtype::f16>>(rows);
+  return kernel_of<FloatWeights<Dtype::f32>>(rows);
 }
+
+// How activations are quantized for a matrix of integers or FP4.
+struct ActivationFormat {
+  void (*quantize)(const float* x, int count, float* row);
+  int block_words;
+
+  template <class F>
+  static ActivationFormat of() {
+    return {quantize_activations<F>, sizeof(typename F::Activations) / 4};
+  }
+  static ActivationFormat of(const PackedMatrix& weight) {
+    if (weight.spec.fp4 == Fp4::nvfp4) return of<Fp4Blocks<Fp4::nvfp4>>();
+    if (weight.spec.fp4 == Fp4::mxfp4) return of<Fp4Blocks<Fp4::mxfp4>>();
+    if (weight.spec.group_size) return weight.bits == 8 ? of<StoredInt8Blocks>() : of<Int4Blocks>();
+    if (weight.bits == 8) return of<Int8Blocks>();
+    return weight.bits == 5 ? of<AffineBlocks<5>>() : of<AffineBlocks<4>>();
+  }
+};
 
 int a_words(const PackedMatrix& weight);
 
@@ -113,15 +158,13 @@ int a_words(const PackedMatrix& weight) {
     return words;
   }
   if (weight.spec.weight_only) return weight.spec.act_order ? weight.inputs : 0;
-  if (weight.bits) return ceil_div(weight.inputs, kQuantBlock) * kActivationBlockWords;
-  return kHasBf16Dot && weight.type == Dtype::bf16 ? weight.inputs / 2 : 0;
+  const int blocks = ceil_div(weight.inputs, kQuantBlock);
+  if (weight.bits) return blocks * ActivationFormat::of(weight).block_words;
+  return kRoundsToBf16 && weight.type == Dtype::bf16 ? blocks * kQuantBlock / 2 : 0;
 }
 
 void prepare_a(const PackedMatrix& weight, const float* x, float* row) {
-  const auto quantize = weight.spec.fp4 == Fp4::nvfp4   ? quantize_for_fp4<Fp4::nvfp4>
-                        : weight.spec.fp4 == Fp4::mxfp4 ? quantize_for_fp4<Fp4::mxfp4>
-                        : weight.bits == 8              ? quantize_activations<8>
-                                                        : quantize_activations<4>;
+  const auto [quantize, block_words] = ActivationFormat::of(weight);
   if (weight.segments) {
     for (int i = 0; i < weight.segments; row += segment_a_words(segments_of(weight)[i++])) {
       prepare_a(segments_of(weight)[i], x, row);
@@ -136,21 +179,22 @@ void prepare_a(const PackedMatrix& weight, const float* x, float* row) {
       const int count = min(kQuantBlock, weight.inputs - at);
       for (int i = 0; i < count; ++i) gathered[i] = x[perm[at + i]];
       if (!weight.spec.weight_only) {
-        quantize(block, count, row + at / kQuantBlock * kActivationBlockWords);
+        quantize(block, count, row + at / kQuantBlock * block_words);
       }
     }
   } else if (weight.bits) {
     quantize(x, weight.inputs, row);
   } else {
-    for (int at = 0; at < weight.inputs; at += kLanes) {
-      TileFormat<Dtype::bf16>::store_a(row, at, load_partial(x + at, weight.inputs - at));
+    for (int at = 0; at < round_up(weight.inputs, kQuantBlock); at += kLanes) {
+      store(row + at / 2, to_bf16(load_partial(x + at, weight.inputs - at)));
     }
   }
 }
 
 void matmul(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
   if (!args.weight.segments) {
-    return kernel_for(args.weight)(args, first_row, rows, n_block, n_stride);
+    kernel_for(args.weight, rows)(args, first_row, rows, n_block, n_stride);
+    return release_tiles();
   }
   MatmulArgs part = args;
   for (int i = 0; i < args.weight.segments; ++i, part.x += segment_a_words(part.weight)) {

@@ -5,13 +5,14 @@
 // into one stream.
 #pragma once
 
-#include "matmul_float.h"
+#include "policies.h"
+#include "slices.h"
 
 namespace stoker {
 namespace {
 
-using Bf16Weights = FloatWeights<Dtype::bf16>;
-constexpr bool kUse12RowKernel = kLanes == 16 && !kHasBf16Dot;
+using PairWeights = FloatWeights<Dtype::bf16>;
+constexpr bool kUse12RowKernel = kLanes == 16 && !kRoundsToBf16;
 constexpr int k12RowPanels = 2;
 constexpr int k12RowSliceK = 512;  // Inputs in a K slice, so that a task's part of A stays in L2.
 
@@ -26,13 +27,9 @@ void pack_a(const float* x, size_t stride, int rows, int inputs, float* out) {
 template <int R>
 __attribute__((noinline)) void microkernel_12row(const float* a, const char* b, int inputs,
                                                  bool accumulate, float* sums, Prefetch next) {
-  constexpr int kStep = Bf16Weights::step_bytes, kPanelBytes = Bf16Weights::F::panel_bytes;
+  constexpr int kStep = PairWeights::step_bytes, kPanelBytes = PairWeights::F::panel_bytes;
   Tile<Dtype::bf16, R, k12RowPanels> tile;
-  if (accumulate) {
-    tile.read(sums, kBlockN);
-  } else {
-    tile.clear();
-  }
+  tile.resume(sums, accumulate);
   for (int at = 0; at < inputs; at += kPackK, a += R * kPackK) {
     next.fetch<2>();
     // Both operands come from L2, and arrive too late unless they are prefetched.
@@ -49,27 +46,29 @@ __attribute__((noinline)) void microkernel_12row(const float* a, const char* b, 
   tile.write(sums, kBlockN);
 }
 
-[[maybe_unused]] void matmul_12row(const MatmulArgs& args, const Matmul12RowTask& task,
-                                   float* scratch) {
+template <class Slices>
+void matmul_12row_from(const MatmulArgs& args, const Matmul12RowTask& task, float* scratch) {
   constexpr int kPasses = kBlockN / kPanel / k12RowPanels;
   const auto sums = reinterpret_cast<float (*)[kBlockM][kBlockN]>(scratch);
   const int inputs = args.weight.inputs, first_row = task.starts[0];
   const int slice_inputs = round_up(ceil_div(inputs, ceil_div(inputs, k12RowSliceK)), kPackK);
-  const auto weights = [&](int n_block, int first) {
-    return n_block_at(args.weight, task.n_block + n_block) +
-           size_t(first / 2) * Bf16Weights::step_bytes;
-  };
+  alignas(64) char buffer[k12RowSliceK / 2 * PairWeights::step_bytes];
+  Slices slices[kMax12RowBlocks];
+  for (int i = 0; i < task.n_blocks; ++i) slices[i] = Slices::of(args.weight, task.n_block + i);
   // The tiles divide the prefetching of the next weights among them.
   const int prefetch_stride = ceil_div(kPackK * kBlockN, kPasses * task.tiles);
   for (int first = 0; first < inputs; first += slice_inputs) {
     const int count = min(slice_inputs, inputs - first);
     for (int n_block = 0; n_block < task.n_blocks; ++n_block) {
-      const char* ahead = n_block + 1 < task.n_blocks ? weights(n_block + 1, first)
-                          : first + count < inputs    ? weights(0, first + count)
-                                                      : weights(task.n_blocks, 0);
+      const char* weights = slices[n_block].next(count / 2, buffer);
+      // The next task's weights follow the last of this one's.
+      const int following = n_block + 1 < task.n_blocks ? n_block + 1
+                            : first + count < inputs    ? 0
+                                                        : n_block;
+      const char* ahead = slices[following].stored();
       for (int pass = 0; pass < kPasses; ++pass) {
         const int panel = pass * k12RowPanels;
-        const char* b = weights(n_block, first) + panel * Bf16Weights::F::panel_bytes;
+        const char* b = weights + panel * PairWeights::F::panel_bytes;
         for (int tile = 0; tile < task.tiles;
              ++tile, ahead += 2 * prefetch_stride * (slice_inputs / kPackK)) {
           const int row = task.starts[tile], rows = task.starts[tile + 1] - row;
@@ -85,6 +84,15 @@ __attribute__((noinline)) void microkernel_12row(const float* a, const char* b, 
   for (int n_block = 0; n_block < task.n_blocks; ++n_block) {
     write_sums(args, first_row, task.starts[task.tiles] - first_row, task.n_block + n_block,
                sums[n_block]);
+  }
+}
+
+[[maybe_unused]] void matmul_12row(const MatmulArgs& args, const Matmul12RowTask& task,
+                                   float* scratch) {
+  if constexpr (kUse12RowKernel) {
+    args.weight.n_block_offsets
+        ? matmul_12row_from<DecompressedSlices<PairWeights>>(args, task, scratch)
+        : matmul_12row_from<StoredSlices<PairWeights>>(args, task, scratch);
   }
 }
 

@@ -1,7 +1,7 @@
 // Matmul with float weights, and the epilogue that all matmuls share.
 #pragma once
 
-#include "../matmul_kernels.h"
+#include "bf16_compression.h"
 #include "tile.h"
 
 namespace stoker {
@@ -10,11 +10,11 @@ namespace {
 // The size of a K slice of B. Every row tile reads it before the next is touched, so it stays in
 // cache.
 constexpr int kSliceBytes = 32 * 1024;
-// The prefetch distance for a single row tile. It uses each weight once, so it only has to hide the
-// memory's latency.
-constexpr int kPrefetchBytes = 2048;
+// The same for a single tile of rows. It has only to be long enough to hide the memory's latency.
+constexpr int kSingleTileSliceBytes = 4096;
 // How much of one stream is read before the next has its turn, and how far ahead each prefetches.
-constexpr int kStreamSliceBytes = 1024;
+// Prefetching further only disturbs the processor's own.
+constexpr int kStreamSliceBytes = 768, kStreamPrefetchBytes = 384;
 
 // The weight policy of `matmul_n_block` for float weights. A policy gives the tile shape, the sizes
 // of one step along K, and the microkernel.
@@ -22,13 +22,10 @@ template <Dtype D>
 struct FloatWeights {
   using F = TileFormat<D>;
   static constexpr int rows = kTileRows;
-  static constexpr int stream_rows = kFloatStreamRows;
-  static constexpr int header_bytes = 0;
   static constexpr int step_bytes = kBlockN * F::lane_bytes;
   static constexpr int a_words = F::a_words;
   static constexpr int prefetches = 1;  // Cache lines of a panel in a step.
   static constexpr int panels(int rows) { return panels_for(rows); }
-  static constexpr bool is_single_pass(int rows) { return panels(rows) * kPanel == kBlockN; }
   static int steps(int inputs) { return inputs / F::interleave; }
 
   // Multiplies R rows by one K slice of an N block. With `accumulate`, it continues from `sums`.
@@ -36,13 +33,11 @@ struct FloatWeights {
   static __attribute__((noinline)) void microkernel(const float* x, size_t stride,
                                                     const char* weights, int steps, bool accumulate,
                                                     float* sums, Prefetch next) {
+    // Were the loop optional, GCC would keep some sums from before it in registers of their own.
+    if (steps <= 0) __builtin_unreachable();
     for (int first = 0; first < kBlockN / kPanel; first += panels(R)) {
       Tile<D, R, panels(R)> tile;
-      if (accumulate) {
-        tile.read(sums + first * kPanel, kBlockN);
-      } else {
-        tile.clear();
-      }
+      tile.resume(sums + first * kPanel, accumulate);
       const float* a = x;
       const char* b = weights + first * F::panel_bytes;
       for (int step = 0; step < steps; ++step, a += a_words, b += step_bytes) {
@@ -50,6 +45,44 @@ struct FloatWeights {
         tile.step(a, stride, [&](int p) INLINE_LAMBDA { return b + p * F::panel_bytes; });
       }
       tile.write(sums + first * kPanel, kBlockN);
+    }
+  }
+};
+
+// The weight policy for compressed bfloat16 and up to kStreamRows rows, which decompresses in
+// registers.
+struct CompressedWeights : FloatWeights<Dtype::bf16> {
+  template <int R>
+  static __attribute__((noinline)) void microkernel(const float* x, size_t stride,
+                                                    CompressedSteps& weights, int steps,
+                                                    bool accumulate, float* sums, Prefetch next) {
+    using Sums = Tile<Dtype::bf16, R, panels_for(R, kAccumulators * 2 / 3)>;
+    const CompressedSteps start = weights;
+    for (int first = 0; first < kBlockN; first += Sums::kVecs * kLanes) {
+      Sums tile;
+      tile.resume(sums + first, accumulate);
+      CompressedSteps b = start;
+      for (const float *a = x, *end = x + steps * a_words; a < end; a += a_words) {
+        next.fetch<Sums::kVecs / kPanelVecs>();
+        b.read<Sums::kVecs>(
+            [&](int v, Bits pairs) INLINE_LAMBDA {
+              UNROLL for (int r = 0; r < R; ++r) add_pairs(tile.sums[r][v], a + r * stride, pairs);
+              if (R > 1) forget_loads();
+            },
+            first / kLanes);
+      }
+      tile.write(sums + first, kBlockN);
+      weights = b;
+    }
+  }
+
+ private:
+  static INLINE void add_pairs(Vec& sum, const float* a, Bits pairs) {
+    if constexpr (F::uses_dot) {
+      sum = dot_bf16_pairs((Bits)splat(load<float>(a)), pairs, sum);
+    } else {
+      add_product(sum, splat(a[0]), even_bf16(pairs));
+      add_product(sum, splat(a[1]), odd_bf16<kRegisters == 32>(pairs));
     }
   }
 };

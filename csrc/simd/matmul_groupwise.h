@@ -4,8 +4,7 @@
 // and added to the output. Both sums are single chains, wherever slices and tiles cut them.
 #pragma once
 
-#include "matmul_float.h"
-#include "matmul_int.h"
+#include "policies.h"
 
 namespace stoker {
 namespace {
@@ -18,18 +17,18 @@ constexpr float kFp8Rescale = 256;
 INLINE void widen_fp8(const char* pairs, int which, Vec* to) {
   const auto both = load<UnsignedShorts>(pairs);
   const auto halves = (UnsignedShorts)((Shorts)(which ? both : both << 8) >> 1) & 0xBF80;
-  to[0] = load_f16(&halves);
-  to[1] = load_f16(reinterpret_cast<const char*>(&halves) + 2 * kLanes);
+  to[0] = widen_f16<false>(halves);
+  to[1] = widen_f16<true>(halves);
 }
 
 // The weight policy for FP8 with a single row tile. It converts in registers, since each weight is
 // used only once.
 struct Fp8Weights {
-  static constexpr int rows = kTileRows;
+  static constexpr int rows = kFewRows;
+  static constexpr int step_bytes = 4 * kBlockN;
   static constexpr int a_words = 4;
   static constexpr int prefetches = 1;
-  static constexpr int panels(int rows) { return panels_for(rows); }
-  static constexpr bool is_single_pass(int rows) { return panels(rows) * kPanel == kBlockN; }
+  static constexpr int panels(int rows) { return panels_for(rows, kAccumulators * 2 / 3); }
   static int steps(int inputs) { return inputs / 4; }
 
   template <int R>
@@ -38,11 +37,7 @@ struct Fp8Weights {
                                                     float* sums, Prefetch next) {
     for (int first = 0; first < kBlockN; first += panels(R) * kPanel) {
       Tile<Dtype::f32, R, panels(R)> tile;
-      if (accumulate) {
-        tile.read(sums + first, kBlockN);
-      } else {
-        tile.clear();
-      }
+      tile.resume(sums + first, accumulate);
       const char* pairs = weights + 2 * first;
       for (int input = 0; input < 4 * steps; input += 4, pairs += 4 * kBlockN) {
         next.fetch<panels(R)>();
@@ -52,11 +47,11 @@ struct Fp8Weights {
             widen_fp8(pairs + i / 2 * 2 * kBlockN + 2 * kLanes * v, i % 2, b);
             UNROLL for (int r = 0; r < R; ++r) {
               const Vec a = splat(x[r * stride + input + i]);
-              tile.sums[r][v] = mul_add(a, b[0], tile.sums[r][v]);
-              tile.sums[r][v + 1] = mul_add(a, b[1], tile.sums[r][v + 1]);
+              add_product(tile.sums[r][v], a, b[0]);
+              add_product(tile.sums[r][v + 1], a, b[1]);
             }
           }
-          asm volatile("" ::: "memory");  // As in Tile::step.
+          forget_loads();
         }
       }
       tile.write(sums + first, kBlockN);
@@ -76,7 +71,8 @@ INLINE Vec scales_at(const QuantSpec& spec, const char* header, int channel) {
 }
 
 // Converts one quant block to [kQuantBlock][kBlockN] floats, with the zero points subtracted.
-void widen_block(const PackedMatrix& m, const char* n_block, int block, float* to) {
+void widen_block(const PackedMatrix& m, const char* n_block, int block, char* out) {
+  auto* to = reinterpret_cast<float*>(out);
   const char* qweight = n_block + qweight_offset(m, block);
   if (m.spec.fp8) {
     for (int pair = 0; pair < kQuantBlock / 2; ++pair, qweight += 2 * kBlockN, to += 2 * kBlockN) {
@@ -105,15 +101,22 @@ void widen_block(const PackedMatrix& m, const char* n_block, int block, float* t
   }
 }
 
+// Converts one quant block to Unpacked<F>.
+template <class F>
+void unpack_stored_block(const PackedMatrix& m, const char* n_block, int block, char* out) {
+  unpack_block<F>(n_block + qweight_offset(m, block), out);
+}
+
 // Scales a finished group's sums, and adds them to `sums`. `x` points to the group's first input.
-template <int R>
+template <class W, int R>
 INLINE void accumulate_group(const QuantSpec spec, const char* header, const float* x,
                              size_t stride, int blocks, const float* group_sums, float* sums) {
   const bool needs_zero_correction = spec.has_zeros && !spec.weight_only;
   float totals[R] = {};
   for (int block = 0; needs_zero_correction && block < blocks; ++block) {
     UNROLL for (int r = 0; r < R; ++r) {
-      totals[r] -= reinterpret_cast<const ActivationBlock*>(x + r * stride)[block].total;
+      totals[r] -=
+          reinterpret_cast<const ActivationBlock*>(x + r * stride + block * W::a_words)->total;
     }
   }
   for (int channel = 0; channel < kBlockN; channel += kLanes) {
@@ -127,68 +130,105 @@ INLINE void accumulate_group(const QuantSpec spec, const char* header, const flo
   }
 }
 
-// Loops over K slices, row tiles and groups. With `Widen`, each slice is first converted to floats,
-// and W multiplies by those.
-template <class W, bool Widen = false>
-void matmul_groups(const MatmulArgs& args, int first_row, int rows, int n_block) {
-  constexpr int kWideBlocks = kSliceBytes / (4 * kQuantBlock * kBlockN);
-  alignas(64) float sums[kBlockM][kBlockN], group_sums[kBlockM][kBlockN];
-  alignas(64) float wide[Widen ? kWideBlocks : 1][kQuantBlock * kBlockN];
-  __builtin_memset(sums, 0, rows * sizeof sums[0]);
-
+// Multiplies one tile of rows by quant blocks [first, last) of an N block, a group at a time. If
+// `converted` is set, it holds those blocks in the form that W reads.
+template <class W, int R>
+INLINE void multiply_groups(const MatmulArgs& args, const float* a, const char* n_block, int first,
+                            int last, const char* converted, float* group_sums, float* sums,
+                            Prefetch next) {
   const PackedMatrix& m = args.weight;
-  const char* const data = n_block_at(m, n_block);
   const int blocks = ceil_div(m.inputs, kQuantBlock);
   const int blocks_per_group = m.spec.group_size / kQuantBlock;
-  const int tiles = ceil_div(rows, W::rows);
-  const int block_words = W::steps(kQuantBlock) * W::a_words;
-  const bool streaming = !Widen && tiles == 1 && W::is_single_pass(rows);
-  const int slice_blocks = Widen       ? kWideBlocks
-                           : streaming ? blocks
-                                       : kSliceBytes / qweight_bytes(m.bits);
-  // As in `matmul_n_block`, the tiles divide the prefetching of the next slice among them.
-  const int bytes = qweight_bytes(m.bits) + header_bytes_of(m.spec) / blocks_per_group;
-  const int ahead = streaming ? kPrefetchBytes : slice_blocks * bytes;
-  const int prefetches = W::steps(kQuantBlock) * W::prefetches * kBlockN / kPanel;
-  const int prefetch_stride = ceil_div(bytes, prefetches * tiles);
-
-  for (int first = 0; first < blocks; first += slice_blocks) {
-    const int last = min(first + slice_blocks, blocks), first_group = first / blocks_per_group;
-    for (int at = first; Widen && at < last; ++at) widen_block(m, data, at, wide[at - first]);
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int row = tile_start(tile, tiles, rows);
-      const float* a = args.x + (first_row + row) * args.x_stride;
-      dispatch_rows<W::rows>(tile_start(tile + 1, tiles, rows) - row, [&](auto r) INLINE_LAMBDA {
-        for (int group = first_group; group * blocks_per_group < last; ++group) {
-          const int begin = group * blocks_per_group, end = min(begin + blocks_per_group, blocks);
-          const int from = max(begin, first), to = min(end, last);
-          const char* header = data + header_offset(m, group);
-          const char* qweight =
-              header + header_bytes_of(m.spec) + size_t(from - begin) * qweight_bytes(m.bits);
-          const Prefetch next{qweight + ahead + tile * prefetch_stride * (to - from) * prefetches,
-                              prefetch_stride};
-          W::template microkernel<r.value>(
-              a + from * block_words, args.x_stride,
-              Widen ? reinterpret_cast<char*>(wide[from - first]) : qweight,
-              W::steps(min(to * kQuantBlock, m.inputs) - from * kQuantBlock), from > begin,
-              group_sums[row], next);
-          if (to < end) break;
-          accumulate_group<r.value>(m.spec, header, a + begin * block_words, args.x_stride,
-                                    end - begin, group_sums[row], sums[row]);
-        }
-      });
-    }
+  const int block_steps = W::steps(kQuantBlock), block_words = block_steps * W::a_words;
+  for (int group = first / blocks_per_group; group * blocks_per_group < last; ++group) {
+    const int begin = group * blocks_per_group, end = min(begin + blocks_per_group, blocks);
+    const int from = max(begin, first), to = min(end, last);
+    const char* header = n_block + header_offset(m, group);
+    const char* b = converted
+                        ? converted + (from - first) * block_steps * W::step_bytes
+                        : header + header_bytes_of(m.spec) + (from - begin) * qweight_bytes(m.bits);
+    const int steps = W::steps(min(to * kQuantBlock, m.inputs) - from * kQuantBlock);
+    W::template microkernel<R>(a + from * block_words, args.x_stride, b, steps, from > begin,
+                               group_sums, next);
+    next.at += next.stride * steps * W::prefetches * kBlockN / kPanel;
+    if (to < end) break;
+    accumulate_group<W, R>(m.spec, header, a + begin * block_words, args.x_stride, end - begin,
+                           group_sums, sums);
   }
-  write_sums(args, first_row, rows, n_block, sums);
 }
 
-void matmul_groupwise(const MatmulArgs& args, int first_row, int rows, int n_block) {
+// Loops over K slices, over `streams` N blocks, and over row tiles. With `Convert`, W reads what
+// that makes of each slice.
+template <class W, auto... Convert>
+void matmul_groups(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride,
+                   int streams) {
+  alignas(64) float sums[kBlockM][kBlockN], group_sums[kBlockM][kBlockN];
+  alignas(64) char buffer[kSliceBytes];
+  __builtin_memset(sums, 0, streams * rows * sizeof sums[0]);
+
   const PackedMatrix& m = args.weight;
-  const auto kernel = m.spec.fp8 && rows <= kTileRows ? matmul_groups<Fp8Weights>
-                      : m.spec.weight_only ? matmul_groups<FloatWeights<Dtype::f32>, true>
-                      : m.bits == 8        ? matmul_groups<IntegerWeights<8>>
-                                           : matmul_groups<IntegerWeights<4, false>>;
-  kernel(args, first_row, rows, n_block);
+  const int blocks = ceil_div(m.inputs, kQuantBlock), tiles = ceil_div(rows, W::rows);
+  const int block_bytes = W::steps(kQuantBlock) * W::step_bytes;
+  const int slice_blocks = max(1, (tiles == 1 ? kSingleTileSliceBytes : kSliceBytes) / block_bytes);
+  // As in `matmul_n_block`, the tiles divide the prefetching of the next slice among them.
+  const int stored_bytes =
+      qweight_bytes(m.bits) + header_bytes_of(m.spec) * kQuantBlock / m.spec.group_size;
+  const int prefetches = W::steps(kQuantBlock) * W::prefetches * kBlockN / kPanel;
+  const int prefetch_stride = ceil_div(stored_bytes, prefetches * tiles);
+  const char* const first_n_block = n_block_at(m, n_block);
+  const size_t stream_stride = n_stride * n_block_bytes(m);
+
+  for (int first = 0; first < blocks; first += slice_blocks) {
+    const int last = min(first + slice_blocks, blocks);
+    const size_t ahead = streams > 1 ? qweight_offset(m, first) + kStreamPrefetchBytes
+                                     : qweight_offset(m, last - 1) + qweight_bytes(m.bits);
+    for (int stream = 0; stream < streams; ++stream) {
+      const char* data = first_n_block + stream * stream_stride;
+      for (int at = first; at < last; ++at) {
+        (Convert(m, data, at, buffer + (at - first) * block_bytes), ...);
+      }
+      Prefetch next{data + ahead, prefetch_stride};
+      for (int tile = 0, row = 0, end; tile < tiles; ++tile, row = end) {
+        end = tile_end<W::rows>(tile, tiles, rows);
+        const float* a = args.x + (first_row + row) * args.x_stride;
+        dispatch_rows<W::rows>(end - row, [&](auto r) INLINE_LAMBDA {
+          multiply_groups<W, r.value>(
+              args, a, data, first, last, sizeof...(Convert) ? buffer : nullptr,
+              group_sums[stream * rows + row], sums[stream * rows + row], next);
+        });
+        next.at += prefetch_stride * (last - first) * prefetches;
+      }
+    }
+  }
+  for (int stream = 0; stream < streams; ++stream) {
+    write_sums(args, first_row, rows, n_block + stream * n_stride, sums + stream * rows);
+  }
+}
+
+template <class F>
+auto integer_groups_kernel(int rows) {
+  if constexpr (F::is_wide) {
+    return matmul_groups<IntegerWeights<F>>;
+  } else if (rows <= FewRowWeights<F>::rows) {
+    return matmul_groups<FewRowWeights<F>>;
+  } else if constexpr (F::decode_registers == 0) {
+    return matmul_groups<ManyRowWeights<Unpacked<F>>>;
+  } else {
+    return matmul_groups<ManyRowWeights<Unpacked<F>>, unpack_stored_block<F>>;
+  }
+}
+
+void matmul_groupwise(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
+  const PackedMatrix& m = args.weight;
+  const auto kernel = m.spec.fp8 && rows <= kFewRows ? matmul_groups<Fp8Weights>
+                      : m.spec.weight_only ? matmul_groups<FloatWeights<Dtype::f32>, widen_block>
+                      : m.bits == 8        ? integer_groups_kernel<StoredInt8Blocks>(rows)
+                                           : integer_groups_kernel<Int4Blocks>(rows);
+  const int n_blocks = ceil_div(ceil_div(m.last, kBlockN) - n_block, n_stride);
+  const int streams = rows <= kStreamRows ? n_blocks : 1;
+  for (int i = 0; i < n_blocks; i += streams) {
+    kernel(args, first_row, rows, n_block + i * n_stride, n_stride, streams);
+  }
 }
 
 }  // namespace

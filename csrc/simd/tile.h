@@ -53,11 +53,44 @@ struct TileFormat {
   }
 };
 
+// Keeps the compiler from holding an operand in a register, in place of loading it again.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
+// Calls `product(r, v, a_at(r), b_at(v))` for R rows and V vectors. Only the operand of which there
+// are fewer is held in registers, since the accumulators take the rest. Where that would take the
+// very last register, the vectors are done in two halves.
+template <int R, int V, int First = 0, int Sums = R * V, class A, class B, class Product>
+INLINE void for_each_product(A a_at, B b_at, Product product) {
+  if constexpr (V > 2 && R < V && Sums + R + 1 >= kRegisters) {
+    for_each_product<R, V / 2, First, Sums>(a_at, b_at, product);
+    forget_loads();
+    for_each_product<R, V / 2, First + V / 2, Sums>(a_at, b_at, product);
+  } else if constexpr (R < V) {
+    decltype(a_at(0)) a[R];
+    UNROLL for (int r = 0; r < R; ++r) a[r] = a_at(r);
+    UNROLL for (int v = First; v < First + V; ++v) {
+      const auto b = b_at(v);
+      UNROLL for (int r = 0; r < R; ++r) product(r, v, a[r], b);
+    }
+  } else {
+    decltype(b_at(0)) b[V];
+    UNROLL for (int v = 0; v < V; ++v) b[v] = b_at(First + v);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const auto a = a_at(r);
+      UNROLL for (int v = 0; v < V; ++v) product(r, First + v, a, b[v]);
+    }
+  }
+}
+
+alignas(64) const float kZeroSums[2 * kMaxTileRows * kBlockN] = {};  // For the tallest tile.
+
 // The accumulators of R rows and P panels.
 template <Dtype D, int R, int P>
 struct Tile {
   using F = TileFormat<D>;
   static constexpr int kVecs = P * kPanelVecs;
+  // Whether the sums and the operands leave any.
+  static constexpr bool kHasSpareRegister = R * kVecs + (R < kVecs ? R : kVecs) + 2 < kRegisters;
   Vec sums[R][kVecs];
 
   template <class Body>
@@ -70,8 +103,12 @@ struct Tile {
   INLINE void clear() {
     for_each([](Vec& sum, int, int) INLINE_LAMBDA { sum = Vec{}; });
   }
-  INLINE void read(const float* from, size_t stride) {
-    for_each([&](Vec& sum, int r, int at) INLINE_LAMBDA { sum = load(from + r * stride + at); });
+  // Starts from the sums of an N block if `accumulate`, and otherwise from zero. Given a branch,
+  // GCC would keep a second copy of some accumulators.
+  INLINE void resume(const float* sums_so_far, bool accumulate) {
+    const float* from = accumulate ? sums_so_far : kZeroSums;
+    asm("" : "+r"(from));
+    for_each([&](Vec& sum, int r, int at) INLINE_LAMBDA { sum = load(from + r * kBlockN + at); });
   }
   INLINE void write(float* to, size_t stride) {
     for_each([&](Vec& sum, int r, int at) INLINE_LAMBDA { store(to + r * stride + at, sum); });
@@ -89,34 +126,32 @@ struct Tile {
     } else {
       accumulate(a, stride, panel,
                  [](const char* at) INLINE_LAMBDA { return even_bf16(load<Bits>(at)); });
-      // Forces B to be loaded again: keeping it would take the accumulators' registers.
-      asm volatile("" ::: "memory");
-      accumulate(a + 1, stride, panel,
-                 [](const char* at) INLINE_LAMBDA { return odd_bf16(load<Bits>(at)); });
+      forget_loads();
+      accumulate(a + 1, stride, panel, [](const char* at) INLINE_LAMBDA {
+        return odd_bf16<kHasSpareRegister>(load<Bits>(at));
+      });
     }
   }
 
  private:
   template <class Panel, class Load>
   INLINE void accumulate(const float* a, size_t stride, Panel panel, Load load_b) {
-    Vec b[kVecs];
-    UNROLL for (int v = 0; v < kVecs; ++v) {
-      b[v] = load_b(panel(v / kPanelVecs) + v % kPanelVecs * kLanes * F::lane_bytes);
-    }
-    UNROLL for (int r = 0; r < R; ++r) {
-      const Vec x = splat(load<float>(a + r * stride));
-      UNROLL for (int v = 0; v < kVecs; ++v) {
-        if constexpr (F::uses_dot) {
-          sums[r][v] = dot_bf16_pairs((Bits)x, (Bits)b[v], sums[r][v]);
-        } else if (R > kTileRows && r % 3 == 0) {
-          // A memory operand saves an instruction but adds loads. Using one for a third of the rows
-          // balances the two.
-          sums[r][v] = mul_add_broadcast(a[r * stride], b[v], sums[r][v]);
-        } else {
-          sums[r][v] = mul_add(x, b[v], sums[r][v]);
-        }
-      }
-    }
+    const auto b_at = [&](int v) INLINE_LAMBDA {
+      return load_b(panel(v / kPanelVecs) + v % kPanelVecs * kLanes * F::lane_bytes);
+    };
+    for_each_product<R, kVecs>(
+        [&](int r) INLINE_LAMBDA { return splat(load<float>(a + r * stride)); }, b_at,
+        [&](int r, int v, Vec x, Vec b) INLINE_LAMBDA {
+          if constexpr (F::uses_dot) {
+            sums[r][v] = dot_bf16_pairs((Bits)x, (Bits)b, sums[r][v]);
+          } else if (R > kTileRows && r % 3 == 0) {
+            // A memory operand saves an instruction but adds loads. Using one for a third of the
+            // rows balances the two.
+            sums[r][v] = mul_add_broadcast(a[r * stride], b, sums[r][v]);
+          } else {
+            add_product(sums[r][v], x, b);
+          }
+        });
   }
 };
 
@@ -132,6 +167,12 @@ INLINE void dispatch_rows(int rows, Body&& body) {
 // The first row of a tile. Rows are divided evenly, since a tile of one or two rows is the least
 // efficient.
 INLINE int tile_start(int tile, int tiles, int rows) { return rows * tile / tiles; }
+
+// The end of a tile of at most R rows. AMX takes whole tiles, since changing their shape is slow.
+template <int R>
+INLINE int tile_end(int tile, int tiles, int rows) {
+  return R > kMaxTileRows ? min(rows, (tile + 1) * R) : tile_start(tile + 1, tiles, rows);
+}
 
 }  // namespace
 }  // namespace stoker

@@ -22,10 +22,11 @@ namespace {
 
 constexpr int kLanes = STOKER_LANES;
 #if STOKER_LANES == 16 || defined(__aarch64__)
-constexpr int kAccumulators = 24;  // Of 32 registers.
+constexpr int kRegisters = 32;
 #else
-constexpr int kAccumulators = 12;  // Of 16.
+constexpr int kRegisters = 16;
 #endif
+constexpr int kAccumulators = kRegisters * 3 / 4;
 #ifdef STOKER_BF16_DOT
 constexpr bool kHasBf16Dot = true;
 #else
@@ -35,6 +36,12 @@ constexpr bool kHasBf16Dot = false;
 constexpr bool kHasByteDot = true;
 #else
 constexpr bool kHasByteDot = false;
+#endif
+// Without i8mm, Arm's byte dot takes both operands as signed.
+#if defined(STOKER_BYTE_DOT) && defined(__aarch64__) && !defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr bool kByteDotIsSigned = true;
+#else
+constexpr bool kByteDotIsSigned = false;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -108,6 +115,16 @@ INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// sum += a * b, in the register of `sum`. Left to choose, compilers overwrite an operand instead,
+// and then spill sums to get them back in place.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX512F__) || STOKER_LANES == 8
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = mul_add(a, b, sum);
+#endif
+}
+
 // `mul_add` with `a` broadcast from memory by the FMA instruction itself.
 INLINE Vec mul_add_broadcast(const float& a, Vec b, Vec c) {
 #if defined(__AVX512F__)
@@ -121,18 +138,21 @@ INLINE Vec mul_add_broadcast(const float& a, Vec b, Vec c) {
 // The lane-wise maximum. A NaN in `x` is ignored.
 INLINE Vec max_skip_nan(Vec x, Vec best) { return x > best ? x : best; }
 
+// Lane i of the result is lane i ^ `distance` of `v`. The distance must be a constant.
+INLINE Vec swap_lanes(Vec v, int distance) {
+#ifdef __clang__
+  Vec other;
+  UNROLL for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ distance];
+  return other;
+#else
+  return __builtin_shuffle(v, lane_indices() ^ distance);
+#endif
+}
+
 // A horizontal reduction, in a fixed butterfly order.
 template <class Combine>
 INLINE float reduce_lanes(Vec v, Combine combine) {
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-#ifdef __clang__
-    Vec other;
-    UNROLL for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ half];
-#else
-    const Vec other = __builtin_shuffle(v, lane_indices() ^ half);
-#endif
-    v = combine(v, other);
-  }
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) v = combine(v, swap_lanes(v, half));
   return v[0];
 }
 
@@ -176,13 +196,36 @@ INLINE Vec load_f16(const void* from) {
 #endif
 }
 
+// Converts the first or the last half of a whole vector of float16.
+template <bool Last>
+INLINE Vec widen_f16(UnsignedShorts both) {
+#if defined(__AVX512F__)
+  const __m256i half = _mm512_maskz_extracti64x4_epi64(0xF, (__m512i)both, Last);
+  return load_f16(&half);
+#else
+  return load_f16(reinterpret_cast<const char*>(&both) + 2 * kLanes * Last);
+#endif
+}
+
 // The first and the second bfloat16 of each 32-bit word, as floats.
+const Bits kOddBf16Mask = Bits{} + 0xFFFF0000;
 INLINE Vec even_bf16(Bits pairs) { return (Vec)(pairs << 16); }
-INLINE Vec odd_bf16(Bits pairs) { return (Vec)(pairs & 0xFFFF0000); }
+template <bool SpareRegister = true>
+INLINE Vec odd_bf16(Bits pairs) {
+#if STOKER_LANES == 8
+  if constexpr (!SpareRegister) {  // Compilers would keep the mask in a register, and spill a sum.
+    asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kOddBf16Mask));
+    return (Vec)pairs;
+  }
+#endif
+  return (Vec)(pairs & kOddBf16Mask);
+}
 
 INLINE Vec dot_bf16_pairs(Bits a, Bits b, Vec sum) {
 #ifdef __AVX512BF16__
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#elif defined(STOKER_BF16_DOT) && defined(__aarch64__)
+  return vbfdotq_f32(sum, (bfloat16x8_t)a, (bfloat16x8_t)b);
 #else
   return mul_add(even_bf16(a), even_bf16(b), mul_add(odd_bf16(a), odd_bf16(b), sum));
 #endif
@@ -205,29 +248,69 @@ INLINE Ints dot_shorts(Shorts a, Shorts b) {
 INLINE Shorts even_bytes(Ints x) { return (Shorts)((UnsignedShorts)x << 8) >> 8; }
 INLINE Shorts odd_bytes(Ints x) { return (Shorts)x >> 8; }
 
-// In each 16-bit lane, the sum of two products of an unsigned byte and a signed one. The sum must
-// fit in 16 bits.
-INLINE Shorts dot_byte_pairs(Bits u, Ints s) {
-#if defined(__AVX512BW__)
-  return (Shorts)_mm512_maddubs_epi16((__m512i)u, (__m512i)s);
-#elif STOKER_LANES == 8
-  return (Shorts)_mm256_maddubs_epi16((__m256i)u, (__m256i)s);
+// Adds two products of an unsigned byte and a signed one to each 16-bit lane. The two must fit in
+// 16 bits together, and the sum wraps around.
+INLINE Ints add_byte_pairs(Bits u, Ints s, Ints sum) {
+#if defined(__AVX512BW__) || STOKER_LANES == 8
+  Ints pairs;  // As in `add_product`, the assembly keeps the sum in place.
+  asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+               : "+v"(sum), "=&v"(pairs)
+               : "v"(u), "v"(s));
+  return sum;
 #else
-  return (Shorts)(u & 0x00FF00FF) * even_bytes(s) + (Shorts)(u >> 8 & 0x00FF00FF) * odd_bytes(s);
+  const Shorts even = (Shorts)(u & 0x00FF00FF) * even_bytes(s);
+  const Shorts odd = (Shorts)(u >> 8 & 0x00FF00FF) * odd_bytes(s);
+  return (Ints)((UnsignedShorts)sum + (UnsignedShorts)even + (UnsignedShorts)odd);
 #endif
 }
 
-// Adds four products of an unsigned byte and a signed one to each word, as VNNI does.
+// Adds four products of an unsigned byte and a signed one to each word, as VNNI does. With
+// kByteDotIsSigned, `u` is signed too.
 INLINE Ints dot_bytes(Bits u, Ints s, Ints sum) {
 #ifdef __AVX512VNNI__
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
+#elif defined(__AVXVNNI__)
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)u, (__m256i)s);
+#elif defined(STOKER_BYTE_DOT) && defined(__ARM_FEATURE_MATMUL_INT8)
+  return vusdotq_s32(sum, (uint8x16_t)u, (int8x16_t)s);
+#elif defined(STOKER_BYTE_DOT) && defined(__aarch64__)
+  return vdotq_s32(sum, (int8x16_t)u, (int8x16_t)s);
 #else
   return sum + dot_shorts((Shorts)(u & 0x00FF00FF), even_bytes(s)) +
          dot_shorts((Shorts)(u >> 8 & 0x00FF00FF), odd_bytes(s));
 #endif
 }
 
-#if defined(__AVX512BW__) || STOKER_LANES == 8 || defined(__aarch64__)
+// Arm's i8mm multiplies a 2 x 8 matrix of bytes by an 8 x 2 one, at twice the rate of its dot.
+#if defined(STOKER_BYTE_DOT) && defined(__ARM_FEATURE_MATMUL_INT8)
+#define STOKER_BYTE_MATMUL
+
+// Two words of each of four outputs, times two words of each of two rows.
+struct ByteMatmul {
+  struct Weights {
+    Bits low, high;  // Of the first two outputs, and of the last two.
+  };
+  Ints low, high;  // The sums of those outputs, as [output][row].
+
+  static INLINE ByteMatmul start(int first_row, int second_row) {
+    const Ints sums{first_row, second_row, first_row, second_row};
+    return {sums, sums};
+  }
+  static INLINE Weights weights(Bits first_word, Bits second_word) {
+    return {vzip1q_u32(first_word, second_word), vzip2q_u32(first_word, second_word)};
+  }
+  static INLINE Ints inputs(const int32_t* first_row, const int32_t* second_row) {
+    return vcombine_s32(vld1_s32(first_row), vld1_s32(second_row));
+  }
+  INLINE void add(Weights weights, Ints inputs) {
+    low = vusmmlaq_s32(low, (uint8x16_t)weights.low, (int8x16_t)inputs);
+    high = vusmmlaq_s32(high, (uint8x16_t)weights.high, (int8x16_t)inputs);
+  }
+  INLINE Ints row(int index) const { return index ? vuzp2q_s32(low, high) : vuzp1q_s32(low, high); }
+};
+#endif
+
+#if STOKER_LANES >= 8 || defined(__aarch64__)
 constexpr bool kHasByteLookup = true;
 #else
 constexpr bool kHasByteLookup = false;
@@ -243,6 +326,11 @@ INLINE Bits lookup_bytes(const uint8_t (&table)[16], Bits indices) {
   return (Bits)_mm256_shuffle_epi8(tables, (__m256i)indices);
 #elif defined(__aarch64__)
   return (Bits)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+#elif STOKER_LANES == 16  // Emulated.
+  for (char* part = (char*)&indices; part < (char*)(&indices + 1); part += 16) {
+    store(part, _mm_shuffle_epi8(load<__m128i>(table), load<__m128i>(part)));
+  }
+  return indices;
 #else
   auto* bytes = reinterpret_cast<uint8_t*>(&indices);
   for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
@@ -250,11 +338,68 @@ INLINE Bits lookup_bytes(const uint8_t (&table)[16], Bits indices) {
 #endif
 }
 
+// Within each 16 bytes, alternates the first or the last eight bytes of `a` with those of `b`.
+template <bool Last>
+INLINE Bits interleave_bytes(Bits a, Bits b) {
+#if defined(__AVX512BW__)
+  return (Bits)(Last ? _mm512_unpackhi_epi8((__m512i)a, (__m512i)b)
+                     : _mm512_unpacklo_epi8((__m512i)a, (__m512i)b));
+#elif STOKER_LANES == 8
+  return (Bits)(Last ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b)
+                     : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+#elif defined(__aarch64__)
+  return (Bits)(Last ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b)
+                     : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
+#else
+  Bits both;
+  for (int i = 0; i < 4 * kLanes; ++i) {
+    ((char*)&both)[i] = ((char*)(i % 2 ? &b : &a))[i / 16 * 16 + 8 * Last + i % 16 / 2];
+  }
+  return both;
+#endif
+}
+
+// The inverse of `interleave_bytes`: the even or the odd bytes of its two results.
+template <bool Odd>
+INLINE Bits deinterleave_bytes(Bits first, Bits last) {
+  [[maybe_unused]] const auto widen = [](Bits x) INLINE_LAMBDA {
+    return Odd ? (UnsignedShorts)x >> 8 : (UnsignedShorts)x & 0xFF;
+  };
+#if defined(__AVX512BW__)
+  return (Bits)_mm512_packus_epi16((__m512i)widen(first), (__m512i)widen(last));
+#elif STOKER_LANES == 8
+  return (Bits)_mm256_packus_epi16((__m256i)widen(first), (__m256i)widen(last));
+#elif defined(__aarch64__)
+  return (Bits)(Odd ? vuzp2q_u8((uint8x16_t)first, (uint8x16_t)last)
+                    : vuzp1q_u8((uint8x16_t)first, (uint8x16_t)last));
+#else
+  Bits half;
+  for (int i = 0; i < 4 * kLanes; ++i) {
+    ((char*)&half)[i] = ((char*)(i % 16 < 8 ? &first : &last))[i / 16 * 16 + i % 8 * 2 + Odd];
+  }
+  return half;
+#endif
+}
+
+INLINE bool is_zero(Bits x) {
+#if defined(__AVX512F__)
+  return !_mm512_test_epi32_mask((__m512i)x, (__m512i)x);
+#elif STOKER_LANES == 8
+  return _mm256_testz_si256((__m256i)x, (__m256i)x);
+#else
+  uint32_t any = 0;
+  UNROLL for (int i = 0; i < kLanes; ++i) any |= x[i];
+  return !any;
+#endif
+}
+
 // An optimization barrier. The compiler may reorder integer sums, and would otherwise hoist
 // products until it runs out of registers.
 INLINE void keep_in_register([[maybe_unused]] Ints& x) {
 #if defined(__AVX512F__) || STOKER_LANES == 8 || (STOKER_LANES == 4 && defined(__x86_64__))
-  asm("" : "+v"(x));
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
 #endif
 }
 
@@ -264,8 +409,23 @@ INLINE Ints load_bytes(const void* from) {
   return (Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from));
 #elif STOKER_LANES == 8
   return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(__aarch64__)
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
 #else
   return __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+}
+
+INLINE Ints load_unsigned_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from));
+#elif STOKER_LANES == 8
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(__aarch64__)
+  const uint8x8_t bytes = vcreate_u8(load<uint32_t>(from));
+  return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(bytes)));
+#else
+  return load_bytes(from) & 0xFF;
 #endif
 }
 

@@ -163,6 +163,13 @@ def reserve_memory(num_bytes: int) -> mmap.mmap:
     return memory
 
 
+def release_tail(memory: mmap.mmap, num_used_bytes: int) -> None:
+    """Give back the pages of a `reserve_memory` mapping that lie past its used part."""
+    start = round_up(num_used_bytes, HUGE_PAGE_BYTES)
+    if start < len(memory):
+        memory.madvise(mmap.MADV_DONTNEED, start)
+
+
 def set_cpu_affinity(cores: Iterable[int]) -> None:
     if LINUX:
         os.sched_setaffinity(0, cores)

@@ -32,4 +32,10 @@ def dtype(request):
 @pytest.fixture
 def rounding(isa, dtype):
     """The relative error of one multiplication. Only the bfloat16 dot rounds its inputs."""
-    return 2**-8 if isa == "avx512_bf16" and dtype in ("bfloat16", "fp8") else 2**-20
+    return 2**-8 if isa.endswith("_bf16") and dtype in ("bfloat16", "fp8") else 2**-20
+
+
+@pytest.fixture
+def matmul_rounding(ops, dtype, rounding):
+    """The same in a matmul with weights, which AMX rounds too."""
+    return 2**-8 if ops.multiplies_in_bfloat16 and dtype == "bfloat16" else rounding

@@ -73,6 +73,33 @@ def test_chunks_threads_and_stale_keys_change_no_bit(isa, dtype, spec, queries_p
         assert torch.equal(rig.attend(ops, cache, [(0, start, stop)]), whole[start:stop]), start
 
 
+@pytest.mark.parametrize(
+    ("spec", "queries_per_kv", "block_size"),
+    [*SHAPES, (KVSpec(2, 16, sliding_window=790), 2, 16), (KVSpec(1, 16), 1, 384)],
+)
+@pytest.mark.parametrize("threads", [1, 4])  # With more threads, each KV segment is a task.
+def test_sequences_with_a_common_prefix_give_the_bits_of_each_alone(
+    isa, spec, queries_per_kv, block_size, threads
+):
+    # Each sequence after the first: the one that it branches from, where, and its length.
+    branches = [(0, 768, 780), (0, 384, 800), (2, 768, 792), (0, 0, 300), (0, 768, 1030)]
+    branches += [(0, 768, 771)] * 4
+    rig = Rig([800, *(length for *_, length in branches)], spec, queries_per_kv, block_size)
+    rig.tables = list(rig.tables)
+    for sequence, (parent, shared, _) in enumerate(branches, 1):
+        rig.rows[sequence][:shared] = rig.rows[parent][:shared]
+        rig.tables[sequence][: shared // block_size] = rig.tables[parent][: shared // block_size]
+    ops = CpuOps(isa, threads)
+    cache = rig.cache(ops, "bfloat16")
+    alone = [rig.attend(ops, cache, [chunk])[-3:] for chunk in rig.full_chunks]
+
+    counts = [(sequence, 1 + sequence % 3) for sequence in torch.randperm(len(alone)).tolist()]
+    chunks = [(each, len(rig.rows[each]) - count, len(rig.rows[each])) for each, count in counts]
+
+    expected = torch.cat([alone[sequence][-count:] for sequence, count in counts])
+    assert torch.equal(rig.attend(ops, cache, chunks), expected)
+
+
 @pytest.mark.parametrize("option", ["softcap", "sinks"])
 def test_a_soft_cap_and_sinks_agree_with_transformers(ops: Ops, reference: Ops, option):
     sinks = torch.tensor([-torch.inf, -200, -1, 0.5, 6, 200])

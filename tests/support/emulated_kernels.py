@@ -1,6 +1,6 @@
 """A pytest plugin that loads the extension in build/emulated in place of the installed one.
 
-`make test-avx512` builds it there. Subprocesses that a test starts still load the installed one.
+`make test-emulated` builds it there. Subprocesses that a test starts still load the installed one.
 """
 
 import sys
@@ -13,5 +13,5 @@ EXTENSION = Path(__file__).parents[2] / "build" / "emulated" / f"_kernels{EXTENS
 spec = spec_from_file_location("stoker.ops._kernels", EXTENSION)
 kernels = module_from_spec(spec)
 spec.loader.exec_module(kernels)
-assert kernels.EMULATED, f"{EXTENSION} was built without STOKER_EMULATE_AVX512"
+assert kernels.EMULATED, f"{EXTENSION} was built without STOKER_EMULATE"
 sys.modules[spec.name] = kernels

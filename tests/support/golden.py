@@ -38,7 +38,7 @@ from tests.support.images import tile_item
 
 FILE = Path(__file__).with_name("golden.json")
 COMMAND = "python -m tests.support.golden"
-ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
+ISAS = ("portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
 
 TOKENS = 272  # Whole blocks, and more than one KV segment of attention.
 STEPS = [range(259), range(259, 270), range(270, 271), range(271, TOKENS)]

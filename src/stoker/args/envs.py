@@ -11,7 +11,8 @@ from stoker.args.numbers import integer
 from stoker.args.refused_flags import LORA, PLUGIN
 
 KERNELS = types.choice(
-    *("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "reference", "triton"),
+    *("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2"),
+    *("neon_bf16", "neon_i8mm", "neon_dot", "portable", "reference", "triton"),
     aliases={"auto": None},
 )
 # The one variable that wins over a flag, as it does in vLLM.

@@ -1,6 +1,5 @@
 """The decoder-only transformer that every family builds, and its split into pipeline stages."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable
 
@@ -11,9 +10,10 @@ from stoker.errors import UsageError
 from stoker.intmath import ceil_div
 from stoker.models.config import DecoderConfig
 from stoker.models.interfaces import ContextLimit, Implementation, Model, MultiModalEncoder
+from stoker.models.layers.attention import SelfAttention
 from stoker.models.layers.fused_moe import FusedMoE
 from stoker.models.layers.linear import Embedding, GatedMLP
-from stoker.ops.interface import ForwardBatch
+from stoker.ops.interface import ForwardBatch, LastTokens
 from stoker.weights.spec import Declarations, ParamScope, TiedHead, Weight
 
 # Self-attention, MLA or a Gated DeltaNet.
@@ -44,7 +44,21 @@ class DecoderLayer:
         self.needs_previous_layer = False
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self.add(x, self._run_attention(x, batch))
+        return self._finish(x, self._run_attention(x, batch))
+
+    def run_last_tokens(self, x: Tensor, batch: ForwardBatch, last: LastTokens) -> Tensor:
+        """Write every token to the layer's cache, and compute the output of `last` alone."""
+        if isinstance(self.attention, SelfAttention):
+            partial_sum = self.attention.run_last_tokens(self.attention_norm(x), batch, last)
+        else:
+            partial_sum = self.attention(self.attention_norm(x), batch)[last.rows]
+        if not len(last.rows):
+            return partial_sum
+        return self._finish(x[last.rows], self.all_reduce(partial_sum, self.attention))
+
+    def _finish(self, x: Tensor, attention_output: Tensor) -> Tensor:
+        """All that follows attention, in which no token depends on another."""
+        x = self.add(x, attention_output)
         return self.add(x, self._run_mlp(x))
 
     def _run_attention(self, x: Tensor, batch: ForwardBatch) -> Tensor:
@@ -74,8 +88,8 @@ class SandwichNormLayer(DecoderLayer):
         self.attention_output_norm = config.build_norm(scope / attention_output_name)
         self.mlp_output_norm = config.build_norm(scope / mlp_output_name)
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self.add(x, self.attention_output_norm(self._run_attention(x, batch)))
+    def _finish(self, x: Tensor, attention_output: Tensor) -> Tensor:
+        x = self.add(x, self.attention_output_norm(attention_output))
         return self.add(x, self.mlp_output_norm(self._run_mlp(x)))
 
 
@@ -150,9 +164,25 @@ class Decoder(Model):
         return self.parallel_state.all_reduce(x, self)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        for layer in self.layers:
+        for layer in self.layers[:-1]:
             x = layer(x, batch)
-        return x
+        if batch.sampled_seqs is None or not self._skips_unread_rows:
+            return self.layers[-1](x, batch)
+        last = batch.last_tokens(batch.sampled_seqs)
+        result = torch.empty_like(x)
+        result[last.rows] = self.layers[-1].run_last_tokens(x, batch, last)
+        return result
+
+    @property
+    def _skips_unread_rows(self) -> bool:
+        """Whether the last layer computes only the rows that are sampled.
+
+        An accelerator would have to wait for the host to pick them, and other replicas' experts
+        expect a row for each token.
+        """
+        parallel = self.parallel_state
+        is_last_stage = parallel.rank_info.pp_rank == 0
+        return is_last_stage and self.ops.device.is_host and not parallel.uses_dp_with_ep
 
     def compute_logits(self, x: Tensor) -> Tensor:
         return self.lm_head.logits(self.norm(x))
@@ -175,12 +205,6 @@ class Decoder(Model):
             expert_weights = moe.gate_up_proj.weights + moe.down_proj.weights
             usage |= dict.fromkeys(expert_weights, moe.active_fraction)
         return usage
-
-    @property
-    def active_parameters(self) -> float:
-        return sum(
-            math.prod(weight.shape) * fraction for weight, fraction in self.weight_usage.items()
-        )
 
     def _assign_stages(self, all_layers: dict[DecoderLayer, Declarations]) -> list[DecoderLayer]:
         """Mark each weight and cache with its pipeline stage, and return this rank's layers."""

@@ -82,14 +82,7 @@ def _make_triton_ops(device: Device, config: DeviceConfig) -> Ops:
 
 
 def _make_cpu_ops(kernels: str | None, threads: int) -> Ops:
-
-    from stoker.ops import _kernels
     from stoker.ops.cpu import CpuOps
+    from stoker.ops.cpu.self_check import choose_isa
 
-    supported = _kernels.supported_isas()
-    if kernels not in (None, *supported):
-        raise UsageError(
-            f"STOKER_CPU_KERNELS is {kernels}, which this processor cannot run.",
-            f"Unset it, or choose from {', '.join(supported)} and reference.",
-        )
-    return CpuOps(kernels or supported[0], threads)
+    return CpuOps(choose_isa(kernels), threads)

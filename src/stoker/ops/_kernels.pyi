@@ -66,6 +66,7 @@ class QuantSpec:
 
 class PackedMatrix:
     bytes: int
+    compression_slack: int
     bits: int
     outputs: int
     inputs: int
@@ -226,6 +227,8 @@ class Dispatcher:
     def replay(self, graph: Graph, /) -> None: ...
 
     # Weight matrices.
+    can_compress: bool
+    def compress_weights(self, matrix: PackedMatrix, to: int, /) -> int: ...
     def pack_weights(
         self, rows: int, dtype: Dtype, first: int, count: int, into: PackedMatrix, /
     ) -> None: ...
@@ -258,6 +261,7 @@ class Dispatcher:
     ) -> None: ...
 
     # Operations over a cache.
+    def write_kv(self, k: _View, v: _View, cache: KvCache, batch: _PagedBatch, /) -> None: ...
     def attention(
         self,
         q: _View,

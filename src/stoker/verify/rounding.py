@@ -60,7 +60,10 @@ def round_weights(spec: ModelSpec, matrices: Mapping[str, Tensor]) -> list[Diffe
             continue
         original = matrix.cpu().contiguous()
         if isinstance(spec.ops, CpuOps):
-            stored = _pack_and_read(spec.ops, original, weight_format)
+            is_sensitive = (
+                spec.matrix_format(weight).sensitive_outputs and name in spec.sensitive_tensors
+            )
+            stored = _pack_and_read(spec.ops, original, weight_format, bool(is_sensitive))
         else:
             stored = dequantize(quantize(original, quant_spec))
         error = (stored - original).norm()
@@ -218,8 +221,8 @@ def _input_format(spec: ModelSpec, weight: Weight, name: str) -> str:
         return "float32" if is_float else "int8"
     if matrix_format.weight_format in ("int8", "int4"):
         return "int8"
-    has_bf16_dot = matrix_format.weight_format == "bfloat16" and "avx512_bf16" in spec.ops.numerics
-    return "bfloat16" if has_bf16_dot else "float32"
+    is_rounded = matrix_format.weight_format == "bfloat16" and spec.ops.multiplies_in_bfloat16
+    return "bfloat16" if is_rounded else "float32"
 
 
 def _round(number_format: str, x: Tensor) -> Tensor:
@@ -236,8 +239,14 @@ def _round(number_format: str, x: Tensor) -> Tensor:
     return x.to(getattr(torch, number_format)).float()
 
 
-def _pack_and_read(ops: CpuOps, rows: Tensor, weight_format: WeightFormat) -> Tensor:
+def _pack_and_read(
+    ops: CpuOps, rows: Tensor, weight_format: WeightFormat, is_sensitive: bool
+) -> Tensor:
     """Quantize rows with the CPU kernels, and read them back as floats."""
-    (matrix,) = ops.allocate_matrices([MatrixFormat(len(rows), rows.shape[1], weight_format)])
+    sensitive = (range(len(rows)),) if is_sensitive else ()
+    matrix_format = MatrixFormat(
+        len(rows), rows.shape[1], weight_format, sensitive_outputs=sensitive
+    )
+    (matrix,) = ops.allocate_matrices([matrix_format])
     ops.load_rows(matrix, 0, rows)
     return ops.embed(matrix, torch.arange(len(rows), dtype=torch.int32))

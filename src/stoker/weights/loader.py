@@ -34,6 +34,7 @@ def load_matrices(spec: ModelSpec, source: WeightSource, tick: Callable[[], None
     for weight, rows in _compute_derived(spec, source, tick):
         spec.ops.load_rows(weight.value, 0, rows)
     source.release()
+    spec.ops.compress_matrices(tick)
 
 
 def digest_matrices(spec: ModelSpec, source: WeightSource, tick: Callable[[], None]) -> None:

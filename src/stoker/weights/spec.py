@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,6 +19,7 @@ from stoker.config import CheckpointQuantization, Dtype, OnlineQuantization, Wei
 from stoker.intmath import round_up
 from stoker.ops.interface import CacheHandle, CacheSpec, MatrixFormat, Ops
 from stoker.ops.interface.quantization import IN_FEATURES_MULTIPLE, PANEL, QUANT_BLOCK, QuantSpec
+from stoker.weights.sensitivity import find_sensitive_tensors
 from stoker.weights.sharding import ParallelState, Shape, ShardSpec, shard_quant_spec
 from stoker.weights.weight_map import WeightMap
 
@@ -178,7 +181,21 @@ class ModelSpec:
             use_int4 = self.online_quantization == "w4a8" and not weight.is_embedding
             weight_format = "int4" if use_int4 else "int8"
         segments = self._quant_segments(weight)
-        return MatrixFormat(weight.shape[0], weight.shape[1], weight_format, segments, dtype)
+        sensitive = (
+            self._sensitive_outputs(weight) if weight_format == "int4" and not segments else ()
+        )
+        outputs, inputs = weight.shape
+        return MatrixFormat(outputs, inputs, weight_format, segments, dtype, sensitive)
+
+    @cached_property
+    def sensitive_tensors(self) -> frozenset[str]:
+        """The parts that deserve more bits than int4 has. The whole model must be declared."""
+        return find_sensitive_tensors(name for weight in self.matrices for name in weight.parts)
+
+    def _sensitive_outputs(self, weight: Weight) -> tuple[range, ...]:
+        sizes = [weight.local_shape(name)[0] for name in weight.parts]
+        bounds = zip(weight.parts, pairwise(accumulate(sizes, initial=0)), strict=True)
+        return tuple(range(*each) for name, each in bounds if name in self.sensitive_tensors)
 
     def _quant_segments(self, weight: Weight) -> tuple[tuple[int, QuantSpec | None], ...]:
         """The end row and spec of each run of equally quantized parts. Empty if all are floats."""

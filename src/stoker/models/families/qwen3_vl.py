@@ -23,7 +23,7 @@ from stoker.models.encoders.qwen_vit import QwenVisionConfig, QwenVisionEncoder,
 from stoker.models.layers.attention import SelfAttention
 from stoker.models.layers.fused_moe import SoftmaxMoEConfig
 from stoker.models.layers.layernorm import LayerNorm
-from stoker.ops.interface import ForwardBatch
+from stoker.ops.interface import ForwardBatch, LastTokens
 from stoker.weights.spec import ParamScope
 
 NUMERICS_VERSION = 1
@@ -91,6 +91,9 @@ class DeepStackLayer(DecoderLayer):
         for row, mm_embeds in batch.mm_embeds:
             partial_sum[row : row + len(mm_embeds)] += mm_embeds[:, self.columns]
         return self.add(x, self.all_reduce(partial_sum, self.mlp))
+
+    def run_last_tokens(self, x: Tensor, batch: ForwardBatch, last: LastTokens) -> Tensor:
+        return self(x, batch)[last.rows]
 
 
 def build(config: Config, root: ParamScope) -> Decoder:

@@ -5,7 +5,7 @@ from torch import Tensor
 from stoker.models.config import DecoderConfig
 from stoker.models.layers.linear import Deinterleave, Linear
 from stoker.models.layers.rotary_embedding import RopeConfig, RotaryEmbedding
-from stoker.ops.interface import ForwardBatch, KVSpec
+from stoker.ops.interface import ForwardBatch, KVSpec, LastTokens
 from stoker.weights.sharding import column_shard, row_shard
 from stoker.weights.spec import LayerCache, ParamScope
 
@@ -66,11 +66,32 @@ class SelfAttention:
         )
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._attend(*self._project(x, batch), batch)
+
+    def run_last_tokens(self, x: Tensor, batch: ForwardBatch, last: LastTokens) -> Tensor:
+        """Write every token's key and value, and compute the result of `last` alone."""
+        q, k, v, gate = self._project(x, batch)
+        self.ops.write_kv(k, v, self.cache.value, batch)
+        rows = last.rows
+        if not len(rows):
+            return x[rows]
+        gate = None if gate is None else gate[rows]
+        return self._attend(q[rows], k[rows], v[rows], gate, last.batch)
+
+    def _project(
+        self, x: Tensor, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The queries, the keys, the values and any output gate."""
         q, k, v = self.qkv_proj.split(x)
+        gate = None
         if self.deinterleave_gate:
             q, gate = self.deinterleave_gate(q).chunk(2, dim=1)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = self.rotary_emb(q, batch), self.rotary_emb(k, batch)
+        return self.rotary_emb(q, batch), self.rotary_emb(k, batch), v, gate
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, batch: ForwardBatch
+    ) -> Tensor:
         x = self.ops.attention(q, k, v, self.cache.value, batch, self.scale)
-        return self.o_proj(self.ops.activate(gate, "sigmoid", x) if self.deinterleave_gate else x)
+        return self.o_proj(x if gate is None else self.ops.activate(gate, "sigmoid", x))

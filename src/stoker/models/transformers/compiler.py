@@ -52,11 +52,9 @@ class Stage:
         self._num_buffers = len(widths)
         self._num_caching_steps = num_caching_steps
         final_kernels = {type(step.kernel) for step in steps[num_caching_steps:]}
+        self.ends_in_kv_sharing = mixers.AttentionKernel in final_kernels
         # Other replicas expect a row for each token in a dispatch.
-        self._can_skip_tokens = (
-            mixers.AttentionKernel in final_kernels
-            and collectives.DispatchKernel not in final_kernels
-        )
+        self._can_skip_tokens = collectives.DispatchKernel not in final_kernels
         last_use = {buffer: step for step in steps for buffer in step.outputs}
         last_use |= {view.buffer: step for step in steps for view in step.inputs}
         last_use.pop(result.buffer, None)
@@ -77,8 +75,9 @@ class Stage:
     def run_for_sampling(self, hidden: Tensor, batch: ForwardBatch, seqs: Sequence[int]) -> Tensor:
         """Compute the result of these sequences' last tokens. Its other rows are undefined.
 
-        No token depends on another's result in final layers that only read earlier layers' caches,
-        so those run on the last tokens alone, as with vLLM's --kv-sharing-fast-prefill.
+        After the last write to a cache, no token depends on another's result. So the last MLP runs
+        on the last tokens alone, as do final layers that only read earlier layers' caches (vLLM's
+        --kv-sharing-fast-prefill).
         """
         if not self._can_skip_tokens:
             return self(hidden, batch)

@@ -1,6 +1,5 @@
 """A traced transformers model, cut into stages and compiled, as a worker uses it."""
 
-import math
 from itertools import pairwise
 
 import torch
@@ -66,7 +65,9 @@ class TransformersModel(Model):
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         is_last_stage = self.parallel_state.rank_info.pp_rank == 0
-        if is_last_stage and batch.sampled_seqs is not None:
+        # An accelerator must wait for the host to pick rows, which only whole layers repay.
+        gains = self.ops.device.is_host or self._layers_stage.ends_in_kv_sharing
+        if is_last_stage and gains and batch.sampled_seqs is not None:
             return self._layers_stage.run_for_sampling(x, batch, batch.sampled_seqs)
         return self._layers_stage(x, batch)
 
@@ -91,10 +92,6 @@ class TransformersModel(Model):
     @property
     def weight_usage(self) -> dict[Weight, float]:
         return self._weight_usage
-
-    @property
-    def active_parameters(self) -> float:
-        return sum(math.prod(weight.shape) * share for weight, share in self._weight_usage.items())
 
     def _compile(self, traced: Trace) -> None:
         graph, spec = traced.graph, self._scope.spec

@@ -61,6 +61,13 @@ class CpuAttention(CpuBase, AttentionOps):
     def cache_bytes(self, spec: CacheSpec, dtype: CacheDtype) -> int:
         return _native_cache(spec, 0, 0, dtype).bytes
 
+    def write_kv(self, k: Tensor, v: Tensor, cache: CpuCache, batch: ForwardBatch) -> None:
+        shape = (batch.positions.numel(), cache.spec.num_kv_heads * cache.spec.head_dim)
+        require(k.shape == v.shape == shape, "heads that do not fit the cache")
+        self._dispatcher.write_kv(
+            matrix_view(k), matrix_view(v), cache.native, cache.paged_batch(batch)
+        )
+
     def attention(
         self,
         q: Tensor,

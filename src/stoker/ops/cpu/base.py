@@ -52,6 +52,8 @@ class CpuBase(BaseOps):
         name = f"emulated {isa}" if _kernels.EMULATED else isa
         self.numerics = f"{name} libm {libm_digest()}"
         self.num_threads = threads
+        # Whether a matmul with bfloat16 weights rounds its input to that too.
+        self.multiplies_in_bfloat16 = isa in ("amx", "avx512_bf16", "neon_bf16")
         self._isa = isa
         self._dispatcher = _kernels.Dispatcher(isa, threads, 0)
         self._buffers = _BufferCache()

@@ -1,12 +1,14 @@
 """Packing weight matrices, embedding lookup and matmul on the C++ kernels."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from functools import cache
+import mmap
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 
+from stoker import system
 from stoker.config import DTYPE_BYTES
 from stoker.intmath import ceil_div, round_up
 from stoker.ops import _kernels
@@ -30,9 +32,23 @@ class CpuMatrices(CpuBase, MatrixOps):
     """The weight matrix operations on the C++ kernels. csrc/matmul_kernels.h has the formats."""
 
     def allocate_matrices(self, formats: Sequence[MatrixFormat]) -> list[_kernels.PackedMatrix]:
-        sizes = list(map(self.matrix_bytes, formats))
-        addresses = itertools.accumulate(sizes, initial=self._reserve(sum(sizes)))
-        return list(map(_make_matrix, formats, addresses))
+        # Compression moves its matrices down within a mapping of their own.
+        compressible = list(filter(self._is_compressible, formats))
+        others = self._allocate([each for each in formats if not self._is_compressible(each)], 0)
+        slack = sum(_make_matrix(each, 0).compression_slack for each in compressible)
+        matrices = self._allocate(compressible, slack)
+        self._uncompressed.append((self._memory[-1], matrices))
+        sources = {True: iter(matrices), False: iter(others)}
+        return [next(sources[self._is_compressible(each)]) for each in formats]
+
+    def compress_matrices(self, tick: Callable[[], None]) -> None:
+        while self._uncompressed:
+            memory, matrices = self._uncompressed.pop()
+            start = end = system.address_of(memory)
+            for matrix in matrices:
+                end = self._dispatcher.compress_weights(matrix, end)
+                tick()
+            system.release_tail(memory, end - start)
 
     def matrix_bytes(self, matrix_format: MatrixFormat) -> int:
         return _segment_offsets(matrix_format)[-1]
@@ -115,6 +131,23 @@ class CpuMatrices(CpuBase, MatrixOps):
         )
         return out
 
+    @cached_property
+    def _uncompressed(self) -> list[tuple[mmap.mmap, list[_kernels.PackedMatrix]]]:
+        """Each mapping that `compress_matrices` has yet to shrink, with its matrices in order."""
+        return []
+
+    def _is_compressible(self, matrix_format: MatrixFormat) -> bool:
+        is_bfloat16 = matrix_format.weight_format == "bfloat16" and not matrix_format.segments
+        return is_bfloat16 and self._dispatcher.can_compress
+
+    def _allocate(
+        self, formats: Sequence[MatrixFormat], offset: int
+    ) -> list[_kernels.PackedMatrix]:
+        """Lay matrices out in a new mapping, from this offset on."""
+        sizes = list(map(self.matrix_bytes, formats))
+        first = self._reserve(offset + sum(sizes)) + offset
+        return list(map(_make_matrix, formats, itertools.accumulate(sizes, initial=first)))
+
 
 def _segment_of(matrix: _kernels.PackedMatrix, first: int, count: int) -> _kernels.PackedMatrix:
     require(0 <= first < matrix.outputs, "rows that do not fit the matrix")
@@ -144,19 +177,33 @@ def _segment_offsets(matrix_format: MatrixFormat) -> tuple[int, ...]:
 def _make_segments(
     matrix_format: MatrixFormat, addresses: Iterable[int]
 ) -> list[_kernels.PackedMatrix]:
-    outputs, inputs, weight_format, specs, _ = matrix_format
+    outputs, inputs = matrix_format.out_features, matrix_format.in_features
     require(inputs % 2 == 0 and max(outputs, inputs) < 2**30, "a matrix that they cannot pack")
     segments = []
     start = 0
-    for (stop, spec), address in zip(specs or [(outputs, None)], addresses, strict=False):
-        bits = spec.bits if spec else _BITS.get(weight_format, 0)
-        dtype = getattr(_kernels.Dtype, "float32" if bits else weight_format)
+    for (stop, bits, spec), address in zip(
+        _segment_formats(matrix_format), addresses, strict=False
+    ):
+        dtype = getattr(_kernels.Dtype, "float32" if bits else matrix_format.weight_format)
         native = _native_spec(spec, inputs) if spec else _kernels.QuantSpec()
         segments.append(
             _kernels.PackedMatrix(address, dtype, bits, outputs, inputs, native, start, stop)
         )
         start = stop
     return segments
+
+
+def _segment_formats(matrix_format: MatrixFormat) -> list[tuple[int, int, QuantSpec | None]]:
+    """Where each segment ends, its bits (0 for floats), and any quantization that it came with."""
+    bits = _BITS.get(matrix_format.weight_format, 0)
+    if matrix_format.segments:
+        return [(stop, spec.bits if spec else bits, spec) for stop, spec in matrix_format.segments]
+    bits_by_stop: dict[int, int] = {}
+    for outputs in matrix_format.sensitive_outputs:
+        bits_by_stop.setdefault(outputs.start, bits)
+        bits_by_stop[outputs.stop] = 5
+    bits_by_stop.setdefault(matrix_format.out_features, bits)
+    return [(stop, each, None) for stop, each in bits_by_stop.items() if stop]
 
 
 def _native_spec(spec: QuantSpec, inputs: int) -> _kernels.QuantSpec:

@@ -42,6 +42,12 @@ _WIDE_HEADS = AttentionConfig(16, 16, 8, 2)  # Heads of 512 in 99 KiB of shared 
 class GpuAttention(GpuBase, ReferenceAttention):
     """Each operation writes the step's keys to the KV cache first, and reads only from there."""
 
+    def write_kv(self, k: Tensor, v: Tensor, cache: PagedCache, batch: ForwardBatch) -> None:
+        if cache.exponents is None:
+            self._write_cache(cache, batch, k, v)
+        else:
+            self._write_cache_fp8(cache, batch, k, v)
+
     def attention(
         self,
         q: Tensor,
@@ -53,10 +59,7 @@ class GpuAttention(GpuBase, ReferenceAttention):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if cache.exponents is None:
-            self._write_cache(cache, batch, k, v)
-        else:
-            self._write_cache_fp8(cache, batch, k, v)
+        self.write_kv(k, v, cache, batch)
         num_kv_heads, head_dim, window, is_chunked = cache.spec
         num_seqs = len(batch.query_start_loc) - 1
         group = q.shape[1] // k.shape[1]

@@ -6,7 +6,7 @@ Activations are two-dimensional, with one row for each token.
 from stoker.ops.interface.attention import AttentionOps, GatedDeltaWeights
 from stoker.ops.interface.communicator import CommunicatorOps
 from stoker.ops.interface.device import Device, PendingCopy
-from stoker.ops.interface.forward_batch import BlockTable, ForwardBatch, StateSlots
+from stoker.ops.interface.forward_batch import BlockTable, ForwardBatch, LastTokens, StateSlots
 from stoker.ops.interface.kv_cache import (
     CacheHandle,
     CacheSpec,
@@ -48,6 +48,7 @@ __all__ = [
     "GatedDeltaWeights",
     "IndexSpec",
     "KVSpec",
+    "LastTokens",
     "LinearAttentionSpec",
     "LogprobRequest",
     "MLASpec",

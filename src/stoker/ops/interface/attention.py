@@ -21,6 +21,10 @@ class AttentionOps(CacheOps):
     """Operations over a cache. Each first writes the batch's own tokens to it."""
 
     @abstractmethod
+    def write_kv(self, k: Tensor, v: Tensor, cache: CacheHandle, batch: ForwardBatch) -> None:
+        """Write keys and values as `attention` does, for tokens whose result nobody reads."""
+
+    @abstractmethod
     def attention(
         self,
         q: Tensor,

@@ -57,11 +57,10 @@ class ForwardBatch:
             self.shared["seq_index"] = found
         return self.shared["seq_index"]
 
-    def last_tokens(self, seqs: Sequence[int]) -> tuple[Tensor, "ForwardBatch"]:
-        """These sequences' last rows, and the batch of those alone. It has no recurrent state."""
+    def last_tokens(self, seqs: Sequence[int]) -> "LastTokens":
         indices = self.positions.new_tensor(seqs)
         rows = self.query_start_loc[indices + 1] - 1
-        return rows, ForwardBatch(
+        batch = ForwardBatch(
             input_ids=self.input_ids[rows],
             positions=self.positions[rows],
             last_visible=self.last_visible[rows],
@@ -73,3 +72,11 @@ class ForwardBatch:
             position_ranges=[self.position_ranges[seq][-1:] for seq in seqs],
             max_seq_len=self.max_seq_len,
         )
+        return LastTokens(rows, batch)
+
+
+class LastTokens(NamedTuple):
+    """Some sequences' last rows in a batch, and a batch of those alone, with no recurrent state."""
+
+    rows: Tensor
+    batch: ForwardBatch

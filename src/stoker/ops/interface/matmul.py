@@ -1,7 +1,7 @@
 """Weight matrices: allocating them, loading them, embedding lookup and matmul."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,6 +23,8 @@ class MatrixFormat(NamedTuple):
     # A segment with None is stored in `weight_format`.
     segments: tuple[tuple[int, QuantSpec | None], ...] = ()
     dtype: Dtype = "float32"  # Of its matmuls, on a back end whose activations are not float32.
+    # For int4 with no segments: the outputs to which a back end may give a fifth bit, in order.
+    sensitive_outputs: tuple[range, ...] = ()
 
 
 class MatrixOps(BaseOps):
@@ -47,6 +49,9 @@ class MatrixOps(BaseOps):
 
         Return False if a value is invalid for its type: an FP8 NaN, or too large for four bits.
         """
+
+    def compress_matrices(self, tick: Callable[[], None]) -> None:
+        """Shrink the matrices allocated so far, without loss. Load them first, and stack later."""
 
     @abstractmethod
     def embed(self, table: MatrixHandle, input_ids: Tensor, vocab_start: int = 0) -> Tensor:

@@ -118,6 +118,11 @@ class ReferenceAttention(ReferenceBase, AttentionOps):
             spec, dtype
         )
 
+    def write_kv(self, k: Tensor, v: Tensor, cache: PagedCache, batch: ForwardBatch) -> None:
+        cache.write(
+            *cache.locate(batch, batch.seq_index, batch.positions), torch.cat([k, v], dim=1)
+        )
+
     def attention(
         self,
         q: Tensor,

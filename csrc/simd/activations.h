@@ -1,0 +1,113 @@
+// Quantizes activations to int8, for the matmuls with integer and FP4 weights.
+#pragma once
+
+#include "../matmul_kernels.h"
+#include "vec_math.h"
+
+namespace stoker {
+namespace {
+
+// Without a byte dot, x86 multiplies bytes into pairs that saturate at 16 bits, and the fastest way
+// on is to add those in 16 bits too. A quant block then has two sums, one for each *half*: inputs
+// 0 and 1 of every four, and inputs 2 and 3.
+//
+// With weights of up to five bits, neither can overflow. For int8 weights, both operands are scaled
+// so that the Euclidean norm of a half is at most 181. By Cauchy-Schwarz, its sum is then below
+// 2^15. That bound is seldom much tighter than the one on the largest value.
+constexpr bool kShortSums = !kHasByteDot;
+constexpr float kMaxHalfNorm = 179;  // Rounding 16 values adds up to 2.
+
+// kQuantBlock activations of one row.
+struct ActivationBlock {
+  float scale;
+  float total;  // The dequantized sum, which a weight's offset or zero point multiplies.
+  // The accumulator's initial value, which cancels the bias of unsigned weights. Only NVFP4, with
+  // two groups in a block, has a second.
+  int32_t initial[2];
+  int32_t words[kQuantBlock / 4];  // Four int8 in each.
+};
+
+// The same for int8 weights that came quantized, and so have no bound on their norms. With
+// kShortSums they are multiplied as 16-bit values: `words` holds bytes 0 and 2 of each word, and
+// `odd_words` bytes 1 and 3.
+struct WideActivationBlock : ActivationBlock {
+  int32_t odd_words[kQuantBlock / 4];
+};
+
+// Rounds to the nearest integer, ties to even.
+INLINE Vec round_nearest(Vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+// Gives each lane the sum of the lanes in its half.
+INLINE Vec sum_halves(Vec v) {
+  UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    if (distance != 2) v += swap_lanes(v, distance);
+  }
+  return v;
+}
+
+constexpr int kBlockVecs = kQuantBlock / kLanes;
+
+// By how much a block that spans [-127, 127] must shrink for int8 weights and kShortSums. Besides
+// the norms, the sum of a pair must be at most 127, since an unsigned weight is up to 255.
+INLINE float short_sum_divisor(const Vec (&values)[kBlockVecs]) {
+  Vec squares{}, largest = splat(127);
+  UNROLL for (const Vec v : values) {
+    squares = mul_add(v, v, squares);
+    largest = max_skip_nan(abs(v + swap_lanes(v, 1)), largest);
+  }
+  const Vec norms = sum_halves(squares) * (127 * 127 / (kMaxHalfNorm * kMaxHalfNorm));
+  return __builtin_sqrtf(reduce_max(max_skip_nan(norms, largest * largest))) / 127;
+}
+
+// Quantizes one row of activations, for weights of the block format F.
+template <class F>
+void quantize_activations(const float* x, int count, float* row) {
+  constexpr bool kHasShortSums = kShortSums && !F::is_wide;
+  auto* block = reinterpret_cast<typename F::Activations*>(row);
+  for (int first = 0; first < count; first += kQuantBlock, ++block) {
+    Vec values[kBlockVecs];
+    Ints magnitudes{};  // As integers, so that a NaN is the largest and is not lost.
+    UNROLL for (int v = 0; v < kBlockVecs; ++v) {
+      values[v] = load_partial(x + first + v * kLanes, count - first - v * kLanes);
+      const Ints magnitude = (Ints)abs(values[v]);
+      magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
+    }
+    const float absmax = reduce_lanes(
+        (Vec)magnitudes, [](Vec a, Vec b) INLINE_LAMBDA { return (Ints)a > (Ints)b ? a : b; });
+    const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
+    float scale = absmax / 127;
+    UNROLL for (Vec& v : values) v *= inverse;
+    if constexpr (kHasShortSums && F::bits == 8) {
+      const float divisor = short_sum_divisor(values);
+      UNROLL for (Vec& v : values) v *= 1 / divisor;
+      scale *= divisor;
+    }
+
+    auto* bytes = reinterpret_cast<int8_t*>(block->words);
+    float total = 0;
+    UNROLL for (int group = 0; group < F::groups; ++group) {
+      Vec sum{};
+      UNROLL for (int i = 0; i < kBlockVecs / F::groups; ++i, bytes += kLanes) {
+        // The integer is in the low bits.
+        const Vec shifted = values[group * kBlockVecs / F::groups + i] + 0x1.8p23f;
+        sum += shifted - 0x1.8p23f;
+        store(bytes, low_bytes((Ints)shifted));
+      }
+      const Vec halves = absmax < kInfinity ? sum_halves(sum) : Vec{};
+      const int low = -F::bias * int(halves[0]), high = -F::bias * int(halves[2]);
+      block->initial[group] = kHasShortSums ? uint16_t(low) | uint32_t(high) << 16 : low + high;
+      total += halves[0] + halves[2];
+    }
+    block->total = total * scale * F::offset_rescale;
+    block->scale = scale * F::rescale;
+    if constexpr (F::is_wide) {
+      typedef int16_t Pairs __attribute__((vector_size(kQuantBlock)));
+      const auto pairs = load<Pairs>(block->words);
+      store(block->words, Pairs(pairs << 8) >> 8);
+      store(block->odd_words, pairs >> 8);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace stoker
