@@ -16,9 +16,9 @@ PYTEST := $(BIN)/python -m compileall -q src && \
 SLOW_LINT := $(BIN)/mypy && $(BIN)/lint-imports --no-logo
 CROSS_CXX := aarch64-linux-gnu-g++
 # What needs one of these is skipped without it, unless REQUIRE_SYSTEM_PROGRAMS is set, as in CI.
-SYSTEM_PROGRAMS := $(CROSS_CXX) bindfs chromium ip nsenter promtool unshare
+SYSTEM_PROGRAMS := $(CROSS_CXX) bindfs chromium clang++ ip nsenter promtool qemu-aarch64 unshare
 
-.PHONY: serve test test-full test-slow test-avx512 cross system-programs bench gpu-wheels \
+.PHONY: serve test test-full test-slow test-emulated test-arm spills system-programs bench gpu-wheels \
   gpu-check lint lint-style format build clean
 
 serve: build
@@ -32,36 +32,46 @@ test: lint-style system-programs
 	exit $$status
 
 # All that `make test` leaves out.
-test-full: test-slow test-avx512 cross
+test-full: test-slow test-emulated test-arm spills
 
 # The tests marked `full`: whole grids of options, every parallel layout, Ray and promtool.
 test-slow: .venv/.dev build system-programs
 	$(PYTEST) -m full $(ARGS)
 
-# Tests the AVX-512 kernels with their instructions emulated in AVX2. The extension is built and
-# loaded in build/emulated, so the installed one stays as it is.
-test-avx512: .venv/.dev build
+CMAKE := cmake -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS=-Werror \
+  -DPython_EXECUTABLE=$(abspath $(BIN))/python
+NANOBIND = -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+KERNEL_TESTS := tests/worker/test_golden.py tests/ops
+
+# Tests the kernels for AVX-512, AVX-VNNI and AMX, with their instructions emulated in AVX2. The
+# extension is built and loaded in build/emulated, so the installed one stays as it is.
+test-emulated: .venv/.dev build
 ifeq ($(shell uname -m),x86_64)
-	cmake -S . -B build/emulated -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTOKER_EMULATE=ON \
-	  -DPython_EXECUTABLE=$(abspath $(BIN))/python \
-	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	$(CMAKE) -B build/emulated -DSTOKER_EMULATE=ON $(NANOBIND)
 	cmake --build build/emulated
-	$(BIN)/python -m pytest -p tests.support.emulated_kernels -n 2 -k avx512 \
-	  tests/worker/test_golden.py tests/ops
+	$(BIN)/python -m pytest -p tests.support.emulated_kernels -n 2 -k 'avx512 or avx_vnni or amx' \
+	  $(KERNEL_TESTS) $(ARGS)
 else
-	@echo "Skipped test-avx512: it needs an x86-64 processor."
+	@echo "Skipped test-emulated: it needs an x86-64 processor."
 endif
 
-# Compiles the kernels for 64-bit Arm.
-cross: .venv/.tools system-programs
-ifneq ($(shell command -v $(CROSS_CXX)),)
-	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTOKER_PYTHON=OFF \
-	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-	  -DCMAKE_CXX_COMPILER=$(CROSS_CXX) -DCMAKE_CXX_FLAGS=-Werror
-	cmake --build build/aarch64
+# Builds the extension for 64-bit Arm, and runs the kernels' tests on an Arm Python under QEMU.
+test-arm: .venv/.dev system-programs
+ifneq ($(and $(shell command -v $(CROSS_CXX)),$(shell command -v qemu-aarch64)),)
+	PYTHON=$(abspath $(BIN))/python tests/arm/run build/aarch64 $(ARGS)
 else
-	@echo "Skipped the cross build: $(CROSS_CXX) is not on PATH."
+	@echo "Skipped test-arm: it needs $(CROSS_CXX) and qemu-aarch64."
 endif
+
+# Compiles the kernels with GCC and with clang, and fails if a hot loop spills registers.
+spills: .venv/.tools system-programs
+	@set -e; for compiler in g++ clang++; do \
+	  command -v $$compiler >/dev/null || { echo "Skipped $$compiler: it is not on PATH."; continue; }; \
+	  $(CMAKE) -B build/spills/$$compiler -DCMAKE_CXX_COMPILER=$$compiler -DSTOKER_PYTHON=OFF \
+	    -DSTOKER_KEEP_ASSEMBLY=ON --no-warn-unused-cli; \
+	  cmake --build build/spills/$$compiler; \
+	  $(BIN)/python csrc/check_spills.py build/spills/$$compiler; \
+	done
 
 system-programs:
 ifdef REQUIRE_SYSTEM_PROGRAMS

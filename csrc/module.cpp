@@ -10,7 +10,7 @@ namespace {
 
 // Raise this when a change to the kernels, or to ops/cpu, changes a bit of the KV cache or its
 // place in a block. It is compiled in, so that it always describes the kernels that run.
-constexpr int kNumericsVersion = 2;
+constexpr int kNumericsVersion = 1;
 
 #ifdef STOKER_EMULATE
 constexpr bool kEmulated = true;

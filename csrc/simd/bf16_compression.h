@@ -31,7 +31,7 @@ struct CompressedSteps {
 
   // Moves past the next step, and calls `use(v, pairs)` for its vectors `first + v`, for v below
   // Count. Both are multiples of four.
-  template <int Count = kBlockN / kLanes, class Use>
+  template <int Count = kBlockN / kLanes, bool SpareRegister = true, class Use>
   INLINE void read(Use use, int first = 0) {
     const bool is_whole = header[16 + unsigned(step) / 8] >> unsigned(step) % 8 & 1;
     ++step;
@@ -43,10 +43,11 @@ struct CompressedSteps {
     const auto& table = *reinterpret_cast<const uint8_t (*)[16]>(header);
     UNROLL for (int v = 0; v < Count; v += 4) {
       const char* three = at + (first + v) / 4 * 3 * kVecBytes;
-      const Bits indices = load<Bits>(three + 2 * kVecBytes);
       UNROLL for (int i = 0; i < 2; ++i) {
+        const Bits indices = load<Bits>(three + 2 * kVecBytes);
         const Bits low = load<Bits>(three + i * kVecBytes);
-        const Bits high = lookup_bytes(table, indices >> 4 * i & 0x0F0F0F0F);
+        const Bits high =
+            lookup_bytes(table, keep_bits<0x0F0F0F0F, SpareRegister>(indices >> 4 * i));
         use(v + 2 * i, interleave_bytes<false>(low, high));
         use(v + 2 * i + 1, interleave_bytes<true>(low, high));
       }

@@ -31,13 +31,21 @@ void matmul_n_block(const MatmulArgs& args, int first_row, int rows, int n_block
 
   for (int first = 0; first < steps; first += slice_steps) {
     const int count = min(slice_steps, steps - first);
-    const char* b = slices.next(count, buffer);
     // The tiles divide the prefetching of the next slice among them, so that memory is never idle.
-    Prefetch next{slices.stored(), prefetch_stride};
+    Prefetch next{slices.stored() + count * Slices::stored_step_bytes, prefetch_stride};
+    constexpr bool kDecompresses = __is_same(Slices, CompressedSlices);
+    const char* b = buffer;
+    if constexpr (!kDecompresses) b = slices.next(count, buffer);
     for (int tile = 0, row = 0, end; tile < tiles; ++tile, row = end) {
       end = tile_end<W::rows>(tile, tiles, rows);
       const float* a = args.x + (first_row + row) * args.x_stride + first * W::a_words;
       dispatch_rows<W::rows>(end - row, [&](auto r) INLINE_LAMBDA {
+        if constexpr (kDecompresses) {
+          if (tile == 0) {
+            return W::template decompressing_microkernel<r.value>(
+                a, args.x_stride, slices.steps, buffer, count, first > 0, sums[row], next);
+          }
+        }
         W::template microkernel<r.value>(a, args.x_stride, b, count, first > 0, sums[row], next);
       });
       next.at += prefetch_stride * count * prefetches;
@@ -88,6 +96,16 @@ MatmulKernel kernel_of(int rows) {
   return rows <= kStreamRows ? matmul_streams<W, Slices> : matmul_each<matmul_n_block<W, Slices>>;
 }
 
+template <class W>
+MatmulKernel compressed_kernel(int rows) {
+  if constexpr (kHasAmx) {
+    return kernel_of<W, DecompressedSlices<W>>(rows);
+  } else {
+    return rows <= kStreamRows ? matmul_streams<CompressedWeights, CompressedSlices>
+                               : matmul_each<matmul_n_block<W, CompressedSlices>>;
+  }
+}
+
 template <class F>
 MatmulKernel integer_kernel(int rows) {
   using Few = FewRowWeights<F>;
@@ -114,12 +132,7 @@ MatmulKernel kernel_for(const PackedMatrix& weight, int rows) {
   if (weight.bits == 8) return integer_kernel<Int8Blocks>(rows);
   if (weight.bits == 5) return integer_kernel<AffineBlocks<5>>(rows);
   if (weight.bits == 4) return integer_kernel<AffineBlocks<4>>(rows);
-  if (weight.n_block_offsets && rows <= kStreamRows && !kHasAmx) {
-    return matmul_streams<CompressedWeights, CompressedSlices>;
-  }
-  if (weight.n_block_offsets) {
-    return kernel_of<Bf16Weights, DecompressedSlices<Bf16Weights>>(rows);
-  }
+  if (weight.n_block_offsets) return compressed_kernel<Bf16Weights>(rows);
   if (weight.type == Dtype::bf16) return kernel_of<Bf16Weights>(rows);
   if (weight.type == Dtype::f16) return kernel_of<FloatWeights<Dtype::f16>>(rows);
   return kernel_of<FloatWeights<Dtype::f32>>(rows);

@@ -11,7 +11,7 @@ namespace {
 // cache.
 constexpr int kSliceBytes = 32 * 1024;
 // The same for a single tile of rows. It has only to be long enough to hide the memory's latency.
-constexpr int kSingleTileSliceBytes = 4096;
+constexpr int kSingleTileSliceBytes = 8192;
 // How much of one stream is read before the next has its turn, and how far ahead each prefetches.
 // Prefetching further only disturbs the processor's own.
 constexpr int kStreamSliceBytes = 768, kStreamPrefetchBytes = 384;
@@ -29,23 +29,49 @@ struct FloatWeights {
   static int steps(int inputs) { return inputs / F::interleave; }
 
   // Multiplies R rows by one K slice of an N block. With `accumulate`, it continues from `sums`.
-  template <int R>
+  template <int R, int FirstPanel = 0>
   static __attribute__((noinline)) void microkernel(const float* x, size_t stride,
                                                     const char* weights, int steps, bool accumulate,
                                                     float* sums, Prefetch next) {
-    // Were the loop optional, GCC would keep some sums from before it in registers of their own.
-    if (steps <= 0) __builtin_unreachable();
-    for (int first = 0; first < kBlockN / kPanel; first += panels(R)) {
-      Tile<D, R, panels(R)> tile;
-      tile.resume(sums + first * kPanel, accumulate);
-      const float* a = x;
-      const char* b = weights + first * F::panel_bytes;
-      for (int step = 0; step < steps; ++step, a += a_words, b += step_bytes) {
-        next.fetch<panels(R)>();
-        tile.step(a, stride, [&](int p) INLINE_LAMBDA { return b + p * F::panel_bytes; });
-      }
-      tile.write(sums + first * kPanel, kBlockN);
+    for (int first = FirstPanel; first < kBlockN / kPanel; first += panels(R)) {
+      multiply_panels<R>(x, stride, weights, first, steps, accumulate, sums, next, [](int) {});
     }
+  }
+
+  // `microkernel` for compressed bfloat16, which it also writes to `weights` in 16 bits. That takes
+  // little time of its own, since it uses other ports than the multiplications do.
+  template <int R>
+  static __attribute__((noinline)) void decompressing_microkernel(const float* x, size_t stride,
+                                                                  CompressedSteps& compressed,
+                                                                  char* weights, int steps,
+                                                                  bool accumulate, float* sums,
+                                                                  Prefetch next) {
+    CompressedSteps local = compressed;
+    multiply_panels<R>(x, stride, weights, 0, steps, accumulate, sums, next,
+                       [&](int step) INLINE_LAMBDA {
+                         local.read<kBlockN / kLanes, false>([&](int v, Bits pairs) INLINE_LAMBDA {
+                           store(weights + step * step_bytes + v * kVecBytes, pairs);
+                           forget_loads();
+                         });
+                       });
+    compressed = local;
+    microkernel<R, panels(R)>(x, stride, weights, steps, accumulate, sums, next);
+  }
+
+ private:
+  template <int R, class BeforeStep>
+  static INLINE void multiply_panels(const float* a, size_t stride, const char* weights, int first,
+                                     int steps, bool accumulate, float* sums, Prefetch& next,
+                                     BeforeStep before_step) {
+    Tile<D, R, panels(R)> tile;
+    tile.resume(sums + first * kPanel, accumulate);
+    const char* b = weights + first * F::panel_bytes;
+    for (int step = 0; step < steps; ++step, a += a_words, b += step_bytes) {
+      next.fetch<panels(R)>();
+      before_step(step);
+      tile.step(a, stride, [&](int p) INLINE_LAMBDA { return b + p * F::panel_bytes; });
+    }
+    tile.write(sums + first * kPanel, kBlockN);
   }
 };
 
@@ -82,7 +108,7 @@ struct CompressedWeights : FloatWeights<Dtype::bf16> {
       sum = dot_bf16_pairs((Bits)splat(load<float>(a)), pairs, sum);
     } else {
       add_product(sum, splat(a[0]), even_bf16(pairs));
-      add_product(sum, splat(a[1]), odd_bf16<kRegisters == 32>(pairs));
+      add_product(sum, splat(a[1]), odd_bf16(pairs));
     }
   }
 };

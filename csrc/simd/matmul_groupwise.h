@@ -24,11 +24,12 @@ INLINE void widen_fp8(const char* pairs, int which, Vec* to) {
 // The weight policy for FP8 with a single row tile. It converts in registers, since each weight is
 // used only once.
 struct Fp8Weights {
-  static constexpr int rows = kFewRows;
+  static constexpr int kSums = kAccumulators * 2 / 3;  // Converting takes the other registers.
+  static constexpr int rows = kSums / kPanelVecs < kFewRows ? kSums / kPanelVecs : kFewRows;
   static constexpr int step_bytes = 4 * kBlockN;
   static constexpr int a_words = 4;
   static constexpr int prefetches = 1;
-  static constexpr int panels(int rows) { return panels_for(rows, kAccumulators * 2 / 3); }
+  static constexpr int panels(int rows) { return panels_for(rows, kSums); }
   static int steps(int inputs) { return inputs / 4; }
 
   template <int R>
@@ -220,7 +221,7 @@ auto integer_groups_kernel(int rows) {
 
 void matmul_groupwise(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
   const PackedMatrix& m = args.weight;
-  const auto kernel = m.spec.fp8 && rows <= kFewRows ? matmul_groups<Fp8Weights>
+  const auto kernel = m.spec.fp8 && rows <= Fp8Weights::rows ? matmul_groups<Fp8Weights>
                       : m.spec.weight_only ? matmul_groups<FloatWeights<Dtype::f32>, widen_block>
                       : m.bits == 8        ? integer_groups_kernel<StoredInt8Blocks>(rows)
                                            : integer_groups_kernel<Int4Blocks>(rows);

@@ -207,7 +207,6 @@ struct IntegerWeights {
   }
 
  private:
-  typedef float StoredVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
   static constexpr int kGroupWords = kBlockWords / F::groups;
 
   // Multiplies R rows by V vectors of a block, from output `first` on, and adds to `sum_at(r, v)`.

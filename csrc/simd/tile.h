@@ -88,6 +88,7 @@ alignas(64) const float kZeroSums[2 * kMaxTileRows * kBlockN] = {};  // For the 
 template <Dtype D, int R, int P>
 struct Tile {
   using F = TileFormat<D>;
+  static_assert(P > 0);
   static constexpr int kVecs = P * kPanelVecs;
   // Whether the sums and the operands leave any.
   static constexpr bool kHasSpareRegister = R * kVecs + (R < kVecs ? R : kVecs) + 2 < kRegisters;

@@ -45,6 +45,8 @@ constexpr bool kByteDotIsSigned = false;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
+// A Vec at any address.
+typedef float StoredVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
@@ -207,18 +209,24 @@ INLINE Vec widen_f16(UnsignedShorts both) {
 #endif
 }
 
+// x & Mask. Without a spare register, the mask stays in memory: compilers would rather spill a sum.
+template <uint32_t Mask, bool SpareRegister>
+INLINE Bits keep_bits(Bits x) {
+#if STOKER_LANES == 8
+  if constexpr (!SpareRegister) {
+    alignas(32) static const uint32_t masks[] = {Mask, Mask, Mask, Mask, Mask, Mask, Mask, Mask};
+    asm("vpand %2, %1, %0" : "=x"(x) : "x"(x), "m"(masks));
+    return x;
+  }
+#endif
+  return x & Mask;
+}
+
 // The first and the second bfloat16 of each 32-bit word, as floats.
-const Bits kOddBf16Mask = Bits{} + 0xFFFF0000;
 INLINE Vec even_bf16(Bits pairs) { return (Vec)(pairs << 16); }
 template <bool SpareRegister = true>
 INLINE Vec odd_bf16(Bits pairs) {
-#if STOKER_LANES == 8
-  if constexpr (!SpareRegister) {  // Compilers would keep the mask in a register, and spill a sum.
-    asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kOddBf16Mask));
-    return (Vec)pairs;
-  }
-#endif
-  return (Vec)(pairs & kOddBf16Mask);
+  return (Vec)keep_bits<0xFFFF0000, SpareRegister>(pairs);
 }
 
 INLINE Vec dot_bf16_pairs(Bits a, Bits b, Vec sum) {

@@ -133,13 +133,15 @@ def test_accepted_draft_tokens_end_at_a_stop_token_outside_a_grammar(mid_grammar
 
 
 def test_fewer_draft_tokens_are_proposed_as_the_batch_grows_or_acceptance_falls():
-    count = DraftBudget(8, cost=0).num_worth_proposing
+    count = DraftBudget(8, cost=0, memory_bound_tokens=6).num_worth_proposing
     assert [count(0.9, batch_size, 0) for batch_size in (1, 8, 32, 64)] == [8, 5, 1, 0]
     assert [count(rate, 1, 0) for rate in (0.7, 0.3, 0.1)] == [5, 1, 0]
 
 
 def test_fewer_draft_tokens_are_proposed_in_a_long_context_or_with_experts():
-    count = DraftBudget(8, cost=0, break_even_context=5000).num_worth_proposing
+    count = DraftBudget(
+        8, cost=0, memory_bound_tokens=6, break_even_context=5000
+    ).num_worth_proposing
     assert [count(0.7, 1, position) for position in (0, 20_000, 100_000)] == [5, 2, 0]
     count = DraftBudget(8, cost=0, unshared_weights=0.6).num_worth_proposing
     assert [count(rate, 1, 0) for rate in (0.95, 0.7, 0.5)] == [8, 1, 0]

@@ -12,6 +12,7 @@ import ast
 import hashlib
 import json
 import math
+import platform
 import sys
 import tempfile
 from functools import partial
@@ -278,11 +279,13 @@ def _digest(value):
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _versions(family, inputs, cache_dtype=None):
+def _versions(family, inputs, cache_dtype=None, quantization=None, **_):
     shared, own = models.numerics_versions(family)
     numbers = f"kernels {CpuBase.numerics_version}, models {shared}, family {own}"
     if cache_dtype == "fp8":
         numbers += f", fp8 cache {identity.FP8_CACHE_VERSION}"
+    if quantization:
+        numbers += f", integers {identity.CPU_INTEGER_VERSION}"
     return f"{numbers}, layout {kv_layout.LAYOUT_VERSION}, inputs {_digest(inputs)[:6]}"
 
 
@@ -290,7 +293,7 @@ def cpu_checks(isa):
     """For each check's name, its version numbers and a function that computes its digest."""
     checks = {
         f"{isa} {name}": (
-            _versions(family, [describe(family), options], options.get("cache_dtype")),
+            _versions(family, [describe(family), options], **options),
             partial(blocks_digest, isa, family, **options),
         )
         for name, (family, options) in CASES.items()
@@ -322,6 +325,8 @@ def cannot_run(isa):
     """The reason why this machine cannot check that instruction set, or None if it can."""
     if isa not in _kernels.supported_isas():
         return f"this machine lacks {isa}"
+    if platform.machine() != "x86_64":
+        return "the digests were recorded on x86-64"
     if read()["libm"] != libm_digest():
         return "the digests were recorded with a C library that rounds differently"
     return None

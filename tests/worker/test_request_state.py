@@ -170,6 +170,16 @@ def test_the_ngram_index_finds_what_a_search_finds_as_the_context_grows():
     assert agreed.count(True) > 0.95 * len(agreed)
 
 
+@pytest.mark.parametrize(("inserted", "num_replaced"), [([90], 1), ([90, 91, 92], 0), ([90], 4)])
+def test_a_copy_resumes_at_the_first_token_after_an_edit(inserted, num_replaced):
+    index = NgramIndex(2, 4)
+    tokens = array("i", range(30))
+    for token in [*range(10), *inserted, 10 + num_replaced]:
+        tokens.append(token)
+        match = index.find(tokens)
+    assert tokens[match.end] == 11 + num_replaced
+
+
 def test_a_copy_is_followed_past_an_ngram_that_also_occurred_later():
     index = NgramIndex(2, 2)
     tokens = array("i", [1, 2, 3, 4, 5, 6, 3, 4, 9, 1, 2])

@@ -16,7 +16,8 @@ PREFILL_STEP_SECONDS = 1.0
 MIN_CHUNK_TOKENS = 32
 
 # A memory-bound step takes about as long as the arithmetic for this many tokens.
-MEMORY_BOUND_TOKENS = 6
+CPU_MEMORY_BOUND_TOKENS = 3.5
+ACCELERATOR_MEMORY_BOUND_TOKENS = 6
 MAX_DRAFT_TOKENS = 32  # In one step, for all sequences. No memory-bound batch can use more.
 PRIOR_ACCEPTANCE_RATE = 0.7
 
@@ -109,6 +110,7 @@ class DraftBudget:
 
     num_speculative_tokens: int  # The most for one sequence in one step.
     cost: float  # Of proposing one draft token, in steps of the target model.
+    memory_bound_tokens: float = CPU_MEMORY_BOUND_TOKENS
     # The share of a step's weights that each token reads for itself: its own experts.
     unshared_weights: float = 0.0
     break_even_context: float = math.inf  # As in StepTimeModel.
@@ -116,7 +118,7 @@ class DraftBudget:
     def num_worth_proposing(self, acceptance_rate: float, batch_size: int, position: int) -> int:
         """How many draft tokens at this position should save more time than they cost the batch."""
         work = batch_size * (1 + position / self.break_even_context)
-        price = max(work / (work + MEMORY_BOUND_TOKENS), self.unshared_weights) + self.cost
+        price = max(work / (work + self.memory_bound_tokens), self.unshared_weights) + self.cost
         count = 0
         while count < self.num_speculative_tokens and acceptance_rate ** (count + 1) > price:
             count += 1

@@ -26,7 +26,13 @@ from stoker.ipc.heartbeat import Heartbeat, Phase
 from stoker.ipc.model_info import MemoryPlan
 from stoker.models.encoders import EncoderError
 from stoker.models.interfaces import Model
-from stoker.scheduler.budget import DraftBudget, StepTimeModel, target_step_seconds
+from stoker.scheduler.budget import (
+    ACCELERATOR_MEMORY_BOUND_TOKENS,
+    CPU_MEMORY_BOUND_TOKENS,
+    DraftBudget,
+    StepTimeModel,
+    target_step_seconds,
+)
 from stoker.scheduler.encoder_cache import EncoderCacheManager
 from stoker.scheduler.output import SchedulerOutput
 from stoker.scheduler.scheduler import Scheduler
@@ -85,6 +91,9 @@ class EngineCore:
             draft_budget = DraftBudget(
                 config.speculative.num_speculative_tokens,
                 proposer.cost,
+                CPU_MEMORY_BOUND_TOKENS
+                if model.ops.device.is_host
+                else ACCELERATOR_MEMORY_BOUND_TOKENS,
                 model.routed_share,
                 time_model.break_even_context,
             )

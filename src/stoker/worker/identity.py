@@ -21,6 +21,8 @@ from stoker.worker.kv_connector.layout import LAYOUT_VERSION
 SAMPLER_VERSION = 1
 # Raise this, and no back end's version, when only the bits of an FP8 KV cache change.
 FP8_CACHE_VERSION = 2
+# The same for the CPU's bits under --quantization w8a8 or w4a8.
+CPU_INTEGER_VERSION = 2
 
 _PROVENANCE_KEYS = ("_name_or_path", "transformers_version")  # In config.json; they change no bit.
 
@@ -56,6 +58,8 @@ def compute_identity(
         common["formats"].append(spec.online_quantization)
     if plan.cache_dtype == "fp8":
         common["fp8 cache"] = FP8_CACHE_VERSION
+    if spec.online_quantization in ("w8a8", "w4a8") and spec.ops.device.is_host:
+        common["cpu integers"] = CPU_INTEGER_VERSION
     groups = [
         [group.sliding_window, group.is_recurrent, group.block_bytes]
         for group in plan.kv_cache_groups

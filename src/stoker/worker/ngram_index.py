@@ -9,6 +9,10 @@ MIN_BUCKETS = 1 << 12
 MAX_BUCKETS = 1 << 22
 BUCKETS_PER_NGRAM = 8  # With fewer, the table is rebuilt at twice the size.
 MAX_MATCH_LENGTH = 32  # How far back a match that the table gave is followed.
+# A match of this length is a copy. If it breaks off, as at an edit, it tends to resume within a few
+# new tokens, and a few tokens on in the original.
+COPY_LENGTH = 8
+MAX_EDIT_TOKENS = 6
 
 _HASH_MULTIPLIER = 0x9E3779B1
 _HASH_MASK = 0xFFFFFFFF
@@ -20,7 +24,7 @@ class Match(NamedTuple):
     """An earlier copy of the sequence's last `length` tokens."""
 
     end: int
-    length: int
+    length: int  # A copy that resumes after an edit counts as COPY_LENGTH long.
 
 
 class NgramIndex:
@@ -37,6 +41,9 @@ class NgramIndex:
         self._num_indexed = 0  # Every n-gram that ends before this position is in the table.
         self._match: Match | None = None  # What `find` last returned,
         self._num_tokens = 0  # and how long the sequence was then.
+        self._edit: tuple[int, int] | None = (
+            None  # Where a copy broke off: in it, and in its original.
+        )
 
     def find(self, token_ids: "array[int]") -> Match | None:
         """Find an earlier copy of the sequence's end. Between calls, tokens may only be appended.
@@ -50,9 +57,23 @@ class NgramIndex:
             if length >= self._max_n and token_ids[end : end + count] == new_tokens:
                 self._match = Match(end + count, length + count)
             else:
+                if length >= COPY_LENGTH:
+                    self._edit = len(token_ids) - 1, end + count - 1
                 self._match = self._look_up(token_ids)
+                if not self._match or self._match.length < COPY_LENGTH:
+                    self._match = self._resume_copy(token_ids) or self._match
             self._num_tokens = len(token_ids)
         return self._match
+
+    def _resume_copy(self, token_ids: "array[int]") -> Match | None:
+        """Find the last token just past where the original of a recent copy was edited."""
+        if self._edit is None or len(token_ids) - self._edit[0] >= MAX_EDIT_TOKENS:
+            return None
+        start = self._edit[1]
+        nearby = token_ids[start : min(start + MAX_EDIT_TOKENS, len(token_ids) - 1)]
+        if token_ids[-1] not in nearby:
+            return None
+        return Match(start + nearby.index(token_ids[-1]) + 1, COPY_LENGTH)
 
     def _look_up(self, token_ids: "array[int]") -> Match | None:
         """The last copy of the longest n-gram with which the sequence ends."""
