@@ -111,6 +111,7 @@ async def token_times(server: Server, prompt: int, output: int) -> list[float]:
 async def time_server(model: ModelConfig, prompt_tokens: int) -> tuple[float, list[DecodeRound]]:
     """Return the seconds for the prefill, and the rounds of decoding."""
     flags = [*server_flags(model), "--skip-tokenizer-init", "--language-model-only"]
+    flags += ["--spec-tokens", "0"]  # Random weights repeat themselves.
     async with serving(model.name, *flags) as server:
         rounds = []
         for _ in range(DECODE_ROUNDS):

@@ -4,8 +4,7 @@ from itertools import product
 
 import pytest
 
-from stoker.args import speculative
-from stoker.config import SpeculativeConfig
+from stoker.config import DEFAULT_SPECULATION, SpeculativeConfig
 from stoker.errors import CheckpointError
 from stoker.worker.spec_decode import rejection_sample
 from tests.support.faults import Stream, stream_all, varied_body
@@ -113,13 +112,13 @@ def test_accepted_draft_tokens_save_steps_even_when_sampling(tiny):
     [({}, True), ({"async_scheduling": True}, False), ({"kernels": "reference"}, False)],
 )
 def test_the_default_applies_only_where_it_is_fastest_and_changes_no_bit(tiny, options, is_on):
-    core = load_engine_core(tiny(), speculation=speculative.DEFAULT, **options)
+    core = load_engine_core(tiny(), speculation=DEFAULT_SPECULATION, **options)
     loop = make_request(0, [7] * 9, max_tokens=40, allowed_token_ids=(7,))
     assert (steps_taken(core, loop) < 10) == is_on
 
 
 def test_text_that_does_not_repeat_gets_no_draft_slot(tiny):
-    core = load_engine_core(tiny("qwen3_next"), speculation=speculative.DEFAULT)
+    core = load_engine_core(tiny("qwen3_next"), speculation=DEFAULT_SPECULATION)
     core.add_request(make_request(0, random_ids(9, 0), max_tokens=5, seed=1))
     list(core.step())
     assert core.scheduler.schedule().num_draft_slots == {}

@@ -322,7 +322,8 @@ def _build_config(
         scheduler["max_num_seqs"] = min(max_active, scheduler.get("max_num_seqs", max_active))
     # `convert` would look for this struct's encoded keys, which differ from its field names.
     tree["chat"] = ChatConfig(**tree.get("chat", {}))
-    tree["speculative"] = build_speculative_config(tree.get("speculative", {}), notices)
+    if settings := tree.pop("speculative", None):
+        tree["speculative"] = build_speculative_config(settings, notices)
     if settings := tree.pop("kv_store", None):
         from stoker.args.kv_store import build_kv_store_config  # PyYAML is slow to import.
 

@@ -7,10 +7,9 @@ from typing import Annotated, Any
 import msgspec
 
 from stoker.args.error_text import excerpt
-from stoker.config import SpeculativeConfig
+from stoker.config import DEFAULT_SPECULATION, SpeculativeConfig
 from stoker.errors import UsageError
 
-DEFAULT = SpeculativeConfig(num_speculative_tokens=11, is_default=True)
 DEFAULT_DRAFT_MODEL_TOKENS = 5
 
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
@@ -38,8 +37,6 @@ def build_speculative_config(
     settings: dict[str, Any], notices: list[str]
 ) -> SpeculativeConfig | None:
     """Validate the settings. An unsupported method is ignored, since it only affects speed."""
-    if not settings:
-        return DEFAULT
     try:
         keys = msgspec.convert(settings, _SpeculativeKeys, strict=False)
     except msgspec.ValidationError as error:
@@ -52,14 +49,18 @@ def build_speculative_config(
         method = "ngram" if keys.model in (None, *_NGRAM_NAMES) else "draft_model"
     if reason := _why_unsupported(method, keys):
         notices.append(f"Ignoring the speculative settings, which change no output: {reason}.")
-        return DEFAULT
+        return DEFAULT_SPECULATION
     if method == "ngram" and keys.model not in (None, *_NGRAM_NAMES):
         notices.append("--speculative-config: model is ignored, as the method ngram needs none.")
-    low = keys.prompt_lookup_min or keys.prompt_lookup_max or DEFAULT.prompt_lookup_min
-    high = keys.prompt_lookup_max or keys.prompt_lookup_min or DEFAULT.prompt_lookup_max
+    low = keys.prompt_lookup_min or keys.prompt_lookup_max or DEFAULT_SPECULATION.prompt_lookup_min
+    high = keys.prompt_lookup_max or keys.prompt_lookup_min or DEFAULT_SPECULATION.prompt_lookup_max
     if low > high:
         raise UsageError(f"--speculative-config: prompt_lookup_min {low} is above the max, {high}.")
-    num_tokens = DEFAULT.num_speculative_tokens if method == "ngram" else DEFAULT_DRAFT_MODEL_TOKENS
+    num_tokens = (
+        DEFAULT_SPECULATION.num_speculative_tokens
+        if method == "ngram"
+        else DEFAULT_DRAFT_MODEL_TOKENS
+    )
     return SpeculativeConfig(
         model=keys.model if method == "draft_model" else None,
         revision=keys.revision,

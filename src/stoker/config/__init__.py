@@ -151,6 +151,9 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True):
     is_default: bool = False  # No flag asked for it, so it applies only on a CPU.
 
 
+DEFAULT_SPECULATION = SpeculativeConfig(num_speculative_tokens=11, is_default=True)
+
+
 class DeviceConfig(Struct, frozen=True, kw_only=True):
     """The device to run on, and the kernels and CPU threads to use."""
 
@@ -383,7 +386,7 @@ class Config(Struct, frozen=True, kw_only=True):
     cache: CacheConfig = CacheConfig()
     kv_store: KVStoreConfig | None = None
     scheduler: SchedulerConfig = SchedulerConfig()
-    speculative: SpeculativeConfig | None = None
+    speculative: SpeculativeConfig | None = DEFAULT_SPECULATION
     device: DeviceConfig = DeviceConfig()
     parallel: ParallelConfig = ParallelConfig()
     sampling: SamplingConfig = SamplingConfig()

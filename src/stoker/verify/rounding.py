@@ -31,6 +31,7 @@ from stoker.weights.spec import ModelSpec, Weight
 FLOAT32_NOISY_BITS = 10
 # Stoker's quantizers are at least as good as rounding to the nearest step.
 MAX_QUANTIZATION_ERROR_RATIO = 1.25
+MAX_INT8_HALF_NORM = 179
 
 _MATMULS = ("linear", "addmm", "matmul", "__matmul__", "mm", "bmm")
 # The methods of transformers' cache that write keys and values, and how many tensors each stores.
@@ -69,6 +70,8 @@ def round_weights(spec: ModelSpec, matrices: Mapping[str, Tensor]) -> list[Diffe
         error = (stored - original).norm()
         plain = round_to_integers(original, quant_spec.bits, quant_spec.group_size)
         plain_error = (plain - original).norm()
+        if isinstance(spec.ops, CpuOps) and weight_format == "int8":
+            plain_error *= _int8_step_ratio(original)
         if not error <= MAX_QUANTIZATION_ERROR_RATIO * plain_error + 1e-5 * original.norm():
             message = (
                 f"Quantizing {name} to {weight_format} changes it {error / plain_error:.2g} times "
@@ -237,6 +240,17 @@ def _round(number_format: str, x: Tensor) -> Tensor:
         step = 1 << FLOAT32_NOISY_BITS
         return ((x.view(torch.int32) + step // 2) & -step).view(torch.float32)
     return x.to(getattr(torch, number_format)).float()
+
+
+def _int8_step_ratio(rows: Tensor) -> Tensor:
+    """How much wider the CPU's int8 steps may be than the largest weights alone would need.
+
+    Without a byte dot, it also bounds the norm of each half of a block (csrc/simd/activations.h).
+    """
+    blocks = torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % QUANT_BLOCK))
+    norms = blocks.unflatten(1, (-1, QUANT_BLOCK // 4, 2, 2)).norm(dim=(2, 4)).amax((1, 2))
+    steps = blocks.abs().amax(1) / 127
+    return (steps.maximum(norms / MAX_INT8_HALF_NORM).norm() / steps.norm()).nan_to_num(1)
 
 
 def _pack_and_read(
