@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MIN_MULTIPLICATIONS = 6
+PORTABLE = "portable.dir"  # These kernels are written to be right anywhere, and not to be fast.
 
 _FUNCTION = re.compile(r"^(_Z[\w.]+):", re.MULTILINE)
 _LABEL = re.compile(r"^(\.L\w+):")
@@ -106,8 +107,8 @@ def demangle(name: str) -> str:
 def main(directories: list[str]) -> int:
     problems = []
     for directory in map(Path, directories):
-        loops = [(path, loop) for path in sorted(directory.rglob("simd/*.s"))
-                 for loop in hot_loops(path.read_text())]  # fmt: skip
+        paths = sorted(each for each in directory.rglob("simd/*.s") if PORTABLE not in each.parts)
+        loops = [(path, loop) for path in paths for loop in hot_loops(path.read_text())]
         if not loops:
             problems.append(f"{directory} has no assembly with a hot loop.")
         for path, loop in loops:

@@ -12,6 +12,13 @@ from stoker.ops.interface import MatrixFormat, Ops
 INTEGERS = ["int8", "int5", "int4"]
 
 
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
+
+
+SHAPES = [(1, 2), (70, 38), large(192, 960), large(130, 1502)]
+
+
 def packed(ops: Ops, weight, dtype):
     matrix_format = MatrixFormat(*weight.shape, dtype)
     if dtype == "int5":
@@ -22,7 +29,7 @@ def packed(ops: Ops, weight, dtype):
     return matrix
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (70, 38), (192, 960), (130, 1502)])
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 def test_linear_agrees_with_the_reference(
     ops: Ops, reference: Ops, dtype, matmul_rounding, outputs, inputs
 ):
@@ -37,7 +44,7 @@ def test_linear_agrees_with_the_reference(
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", *INTEGERS])
-@pytest.mark.parametrize("shape", [(150, 1100), (1430, 552)])  # The second suits the 12-row kernel.
+@pytest.mark.parametrize("shape", [(70, 100), large((150, 1100)), large((1430, 552))])
 def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(isa, dtype, shape):
     weight, x = torch.randn(shape), torch.randn(205, shape[1])
     one, many = CpuOps(isa, 1), CpuOps(isa, 5)
@@ -93,6 +100,7 @@ def test_compression_changes_no_weight_and_no_product(ops: Ops):
     assert all(map(torch.equal, results(), expected))
 
 
+@pytest.mark.large
 def test_compression_gives_back_a_fifth_of_the_memory():
     isa = _kernels.supported_isas()[0]
     ops = CpuOps(isa, 2)
@@ -128,7 +136,7 @@ def quantized_activations(ops: Ops, x, dtype):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (70, 38), (192, 960), (130, 1502)])
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("kind", ["random", "constant", "parallel"])
 def test_integer_matmul_equals_that_of_the_quantized_operands(
     ops: Ops, dtype, outputs, inputs, kind
