@@ -38,9 +38,9 @@ test-full: test-slow test-emulated test-arm spills
 test-slow: .venv/.dev build system-programs
 	$(PYTEST) -m full $(ARGS)
 
-CMAKE := cmake -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS=-Werror \
-  -DPython_EXECUTABLE=$(abspath $(BIN))/python
-NANOBIND = -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+CMAKE := cmake -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS=-Werror
+NANOBIND = -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 KERNEL_TESTS := tests/worker/test_golden.py tests/ops
 
 # Tests the kernels for AVX-512, AVX-VNNI and AMX, with their instructions emulated in AVX2. The
@@ -68,7 +68,7 @@ spills: .venv/.tools system-programs
 	@set -e; for compiler in g++ clang++; do \
 	  command -v $$compiler >/dev/null || { echo "Skipped $$compiler: it is not on PATH."; continue; }; \
 	  $(CMAKE) -B build/spills/$$compiler -DCMAKE_CXX_COMPILER=$$compiler -DSTOKER_PYTHON=OFF \
-	    -DSTOKER_KEEP_ASSEMBLY=ON --no-warn-unused-cli; \
+	    -DSTOKER_KEEP_ASSEMBLY=ON; \
 	  cmake --build build/spills/$$compiler; \
 	  $(BIN)/python csrc/check_spills.py build/spills/$$compiler; \
 	done

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 MIN_MULTIPLICATIONS = 6
+# Row programs and the sampler have no accumulators, and some have more constants than registers.
+CHECKED = ("matmul", "layers")
 PORTABLE = "portable.dir"  # These kernels are written to be right anywhere, and not to be fast.
 
 _FUNCTION = re.compile(r"^(_Z[\w.]+):", re.MULTILINE)
@@ -107,7 +109,8 @@ def demangle(name: str) -> str:
 def main(directories: list[str]) -> int:
     problems = []
     for directory in map(Path, directories):
-        paths = sorted(each for each in directory.rglob("simd/*.s") if PORTABLE not in each.parts)
+        paths = [each for name in CHECKED for each in sorted(directory.rglob(f"simd/{name}*.s"))]
+        paths = [each for each in paths if PORTABLE not in each.parts]
         loops = [(path, loop) for path in paths for loop in hot_loops(path.read_text())]
         if not loops:
             problems.append(f"{directory} has no assembly with a hot loop.")

@@ -197,7 +197,9 @@ void embed(CpuContext& ctx, const PackedMatrix& table, const int32_t* input_ids,
 
 int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, int num_matmuls) {
   const int n_blocks = ceil_div(weight.outputs, kBlockN);
-  if (rows > kStreamRows) return n_blocks;
+  const QuantSpec& spec = segment_of(weight, 0).spec;
+  const bool is_groupwise = spec.group_size && spec.fp4 == Fp4::none;
+  if (is_groupwise || spec.weight_only || rows > kStreamRows) return n_blocks;
   constexpr int kMinTasksPerThread = 2;  // So that a slow thread's tasks can be stolen.
   const int threads = ceil_div(ctx.pool.size(), num_matmuls);
   const int min_tasks = ceil_div(kMinTasksPerThread * ctx.pool.size(), num_matmuls);

@@ -132,10 +132,13 @@ INLINE void softmax_row(float* scores, Range vectors, Range visible, float* max_
   max_and_sum[1] = reduce_sum(sum);
 }
 
-// O = P V, for R rows and the value panels from `panel` on.
+// O = P V, for R rows and the value panels from `panel` on. It prefetches as many bytes of keys as
+// it reads of values, from `offset` in the page `prefetch` on. Memory is fastest when read in
+// order.
 template <Dtype D, int R, int P = panels_for(R)>
 __attribute__((noinline)) void matmul_pv(const KvCache& cache, const KeyRange& range, int panel,
-                                         const float* weights, SoftmaxState out) {
+                                         const float* weights, SoftmaxState out,
+                                         const char* const* prefetch, int offset) {
   using F = TileFormat<D>;
   constexpr int kPageSteps = kPanel / F::interleave;
   const int key_bytes = PageLayout<D>{cache}.key_bytes();
@@ -147,19 +150,19 @@ __attribute__((noinline)) void matmul_pv(const KvCache& cache, const KeyRange& r
     const float* a = weights + first * kPageSteps * F::a_words;
     for (int page = first; page < last; ++page) {
       const char* values = range.pages[page] + key_bytes + panel * F::panel_bytes;
-      const char* prefetch = range.prefetch_pages[page] + panel * F::panel_bytes;
-      _Pragma("GCC unroll 1") for (size_t at = 0; at < kPageSteps * step_bytes; at += step_bytes) {
-        UNROLL for (int p = 0; p < P; ++p) {
-          __builtin_prefetch(prefetch + at + p * F::panel_bytes, 0, 2);
-        }
-        tile.step(a, kKvSegment,
-                  [&](int p) INLINE_LAMBDA { return values + at + p * F::panel_bytes; });
+      Prefetch next{*prefetch + offset, F::panel_bytes};
+      offset += P * kPageSteps * F::panel_bytes;
+      if (offset >= int(kPageSteps * step_bytes)) offset -= kPageSteps * step_bytes, ++prefetch;
+      _Pragma("GCC unroll 1") for (int step = 0; step < kPageSteps; ++step) {
+        next.fetch<P>();
+        tile.step(a, kKvSegment, [&](int p) INLINE_LAMBDA { return values + p * F::panel_bytes; });
         a += F::a_words;
+        values += step_bytes;
       }
     }
     tile.write(out.data + panel * kPanel, out.stride());
   }
-  if constexpr (P > 1) matmul_pv<D, R, P / 2>(cache, range, panel, weights, out);
+  if constexpr (P > 1) matmul_pv<D, R, P / 2>(cache, range, panel, weights, out, prefetch, offset);
 }
 
 // Computes the softmax states of R query rows over one KV segment. Like the scores, `softcap` is
@@ -175,7 +178,7 @@ __attribute__((noinline)) void attend_tile(const KvCache& cache, const KeyRange&
     if (softcap != 0) cap_scores(scores + r * kKvSegment, vectors, softcap);
     softmax_row<D>(scores + r * kKvSegment, vectors, range.visible[r], out[r] + out.width);
   }
-  matmul_pv<D, R>(cache, range, 0, scores, out);
+  matmul_pv<D, R>(cache, range, 0, scores, out, range.prefetch_pages + first, 0);
 }
 
 const QueryToken& token_of(const AttentionArgs& args, const AttentionTask& task, int row) {

@@ -78,7 +78,7 @@ void matmul_streams(const MatmulArgs& args, int first_row, int rows, int n_block
       const float* a = args.x + first_row * args.x_stride + first * W::a_words;
       const int count = min(kSliceSteps, steps - first);
       for (int i = 0; i < streams; ++i) {
-        const Prefetch next{slices[i].stored() + kStreamPrefetchBytes, prefetch_stride};
+        const Prefetch next{slices[i].stored() + W::stream_prefetch_bytes, prefetch_stride};
         W::template microkernel<r.value>(a, args.x_stride, slices[i].next(count, buffer), count,
                                          first > 0, sums[i][0], next);
       }
@@ -128,7 +128,7 @@ MatmulKernel fp4_kernel(const QuantSpec& spec, int rows) {
 MatmulKernel kernel_for(const PackedMatrix& weight, int rows) {
   if (weight.spec.fp4 == Fp4::nvfp4) return fp4_kernel<Fp4::nvfp4>(weight.spec, rows);
   if (weight.spec.fp4 == Fp4::mxfp4) return fp4_kernel<Fp4::mxfp4>(weight.spec, rows);
-  if (weight.spec.group_size) return matmul_groupwise;
+  if (weight.spec.group_size) return matmul_each<matmul_groupwise>;
   if (weight.bits == 8) return integer_kernel<Int8Blocks>(rows);
   if (weight.bits == 5) return integer_kernel<AffineBlocks<5>>(rows);
   if (weight.bits == 4) return integer_kernel<AffineBlocks<4>>(rows);

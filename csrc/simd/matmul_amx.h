@@ -50,6 +50,7 @@ struct AmxBf16Weights {
   static constexpr int step_bytes = qweight_bytes(16);
   static constexpr int a_words = kQuantBlock / 2;
   static constexpr int prefetches = a_words;
+  static constexpr int stream_prefetch_bytes = 1024;
   static int steps(int inputs) { return ceil_div(inputs, kQuantBlock); }
 
   template <int R>

@@ -12,9 +12,8 @@ namespace {
 constexpr int kSliceBytes = 32 * 1024;
 // The same for a single tile of rows. It has only to be long enough to hide the memory's latency.
 constexpr int kSingleTileSliceBytes = 8192;
-// How much of one stream is read before the next has its turn, and how far ahead each prefetches.
-// Prefetching further only disturbs the processor's own.
-constexpr int kStreamSliceBytes = 768, kStreamPrefetchBytes = 384;
+// How much of one stream is read before the next has its turn.
+constexpr int kStreamSliceBytes = 768;
 
 // The weight policy of `matmul_n_block` for float weights. A policy gives the tile shape, the sizes
 // of one step along K, and the microkernel.
@@ -25,6 +24,8 @@ struct FloatWeights {
   static constexpr int step_bytes = kBlockN * F::lane_bytes;
   static constexpr int a_words = F::a_words;
   static constexpr int prefetches = 1;  // Cache lines of a panel in a step.
+  // How far ahead a stream prefetches. Any further only disturbs the processor's own prefetching.
+  static constexpr int stream_prefetch_bytes = 384;
   static constexpr int panels(int rows) { return panels_for(rows); }
   static int steps(int inputs) { return inputs / F::interleave; }
 
@@ -63,6 +64,8 @@ struct FloatWeights {
   static INLINE void multiply_panels(const float* a, size_t stride, const char* weights, int first,
                                      int steps, bool accumulate, float* sums, Prefetch& next,
                                      BeforeStep before_step) {
+    // Were the loop optional, GCC would keep some sums from before it in registers of their own.
+    if (steps <= 0) __builtin_unreachable();
     Tile<D, R, panels(R)> tile;
     tile.resume(sums + first * kPanel, accumulate);
     const char* b = weights + first * F::panel_bytes;

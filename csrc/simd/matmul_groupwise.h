@@ -151,59 +151,56 @@ INLINE void multiply_groups(const MatmulArgs& args, const float* a, const char* 
     const int steps = W::steps(min(to * kQuantBlock, m.inputs) - from * kQuantBlock);
     W::template microkernel<R>(a + from * block_words, args.x_stride, b, steps, from > begin,
                                group_sums, next);
-    next.at += next.stride * steps * W::prefetches * kBlockN / kPanel;
+    // Rounding the stride up must not add up over a long row.
+    next.at += min(next.stride * steps * W::prefetches * kBlockN / kPanel,
+                   (to - from) * qweight_bytes(m.bits) + header_bytes_of(m.spec));
     if (to < end) break;
     accumulate_group<W, R>(m.spec, header, a + begin * block_words, args.x_stride, end - begin,
                            group_sums, sums);
   }
 }
 
-// Loops over K slices, over `streams` N blocks, and over row tiles. With `Convert`, W reads what
-// that makes of each slice.
+// Loops over K slices and row tiles. With `Convert`, W reads what that makes of each slice. Reading
+// several N blocks side by side, as the other formats do for a few rows, is slower here.
 template <class W, auto... Convert>
-void matmul_groups(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride,
-                   int streams) {
+void matmul_groups(const MatmulArgs& args, int first_row, int rows, int n_block) {
+  constexpr int kStreamingPrefetchBytes = 2048;
   alignas(64) float sums[kBlockM][kBlockN], group_sums[kBlockM][kBlockN];
   alignas(64) char buffer[kSliceBytes];
-  __builtin_memset(sums, 0, streams * rows * sizeof sums[0]);
+  __builtin_memset(sums, 0, rows * sizeof sums[0]);
 
   const PackedMatrix& m = args.weight;
+  const char* const data = n_block_at(m, n_block);
   const int blocks = ceil_div(m.inputs, kQuantBlock), tiles = ceil_div(rows, W::rows);
   const int block_bytes = W::steps(kQuantBlock) * W::step_bytes;
-  const int slice_blocks = max(1, (tiles == 1 ? kSingleTileSliceBytes : kSliceBytes) / block_bytes);
+  const bool is_streaming = rows <= kStreamRows && !sizeof...(Convert);
+  const int slice_blocks =
+      is_streaming ? blocks : (tiles == 1 ? kSingleTileSliceBytes : kSliceBytes) / block_bytes;
   // As in `matmul_n_block`, the tiles divide the prefetching of the next slice among them.
   const int stored_bytes =
       qweight_bytes(m.bits) + header_bytes_of(m.spec) * kQuantBlock / m.spec.group_size;
   const int prefetches = W::steps(kQuantBlock) * W::prefetches * kBlockN / kPanel;
   const int prefetch_stride = ceil_div(stored_bytes, prefetches * tiles);
-  const char* const first_n_block = n_block_at(m, n_block);
-  const size_t stream_stride = n_stride * n_block_bytes(m);
 
   for (int first = 0; first < blocks; first += slice_blocks) {
     const int last = min(first + slice_blocks, blocks);
-    const size_t ahead = streams > 1 ? qweight_offset(m, first) + kStreamPrefetchBytes
-                                     : qweight_offset(m, last - 1) + qweight_bytes(m.bits);
-    for (int stream = 0; stream < streams; ++stream) {
-      const char* data = first_n_block + stream * stream_stride;
-      for (int at = first; at < last; ++at) {
-        (Convert(m, data, at, buffer + (at - first) * block_bytes), ...);
-      }
-      Prefetch next{data + ahead, prefetch_stride};
-      for (int tile = 0, row = 0, end; tile < tiles; ++tile, row = end) {
-        end = tile_end<W::rows>(tile, tiles, rows);
-        const float* a = args.x + (first_row + row) * args.x_stride;
-        dispatch_rows<W::rows>(end - row, [&](auto r) INLINE_LAMBDA {
-          multiply_groups<W, r.value>(
-              args, a, data, first, last, sizeof...(Convert) ? buffer : nullptr,
-              group_sums[stream * rows + row], sums[stream * rows + row], next);
-        });
-        next.at += prefetch_stride * (last - first) * prefetches;
-      }
+    for (int at = first; at < last; ++at) {
+      (Convert(m, data, at, buffer + (at - first) * block_bytes), ...);
+    }
+    const size_t ahead = is_streaming ? kStreamingPrefetchBytes : qweight_offset(m, last);
+    Prefetch next{data + ahead, prefetch_stride};
+    for (int tile = 0, row = 0, end; tile < tiles; ++tile, row = end) {
+      end = tile_end<W::rows>(tile, tiles, rows);
+      const float* a = args.x + (first_row + row) * args.x_stride;
+      dispatch_rows<W::rows>(end - row, [&](auto r) INLINE_LAMBDA {
+        multiply_groups<W, r.value>(args, a, data, first, last,
+                                    sizeof...(Convert) ? buffer : nullptr, group_sums[row],
+                                    sums[row], next);
+      });
+      next.at += prefetch_stride * (last - first) * prefetches;
     }
   }
-  for (int stream = 0; stream < streams; ++stream) {
-    write_sums(args, first_row, rows, n_block + stream * n_stride, sums + stream * rows);
-  }
+  write_sums(args, first_row, rows, n_block, sums);
 }
 
 template <class F>
@@ -219,17 +216,13 @@ auto integer_groups_kernel(int rows) {
   }
 }
 
-void matmul_groupwise(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
+void matmul_groupwise(const MatmulArgs& args, int first_row, int rows, int n_block) {
   const PackedMatrix& m = args.weight;
   const auto kernel = m.spec.fp8 && rows <= Fp8Weights::rows ? matmul_groups<Fp8Weights>
                       : m.spec.weight_only ? matmul_groups<FloatWeights<Dtype::f32>, widen_block>
                       : m.bits == 8        ? integer_groups_kernel<StoredInt8Blocks>(rows)
                                            : integer_groups_kernel<Int4Blocks>(rows);
-  const int n_blocks = ceil_div(ceil_div(m.last, kBlockN) - n_block, n_stride);
-  const int streams = rows <= kStreamRows ? n_blocks : 1;
-  for (int i = 0; i < n_blocks; i += streams) {
-    kernel(args, first_row, rows, n_block + i * n_stride, n_stride, streams);
-  }
+  kernel(args, first_row, rows, n_block);
 }
 
 }  // namespace

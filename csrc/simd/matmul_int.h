@@ -175,6 +175,7 @@ struct IntegerWeights {
   static constexpr int step_bytes = F::step_bytes;
   static constexpr int a_words = sizeof(typename F::Activations) / 4;
   static constexpr int prefetches = F::bits == 8 ? 8 : F::bits + 1;  // Lines of a panel in a step.
+  static constexpr int stream_prefetch_bytes = F::bits == 8 ? 384 : 1024;
   static int steps(int inputs) { return ceil_div(inputs, kQuantBlock); }
 
   template <int R>
@@ -194,7 +195,9 @@ struct IntegerWeights {
         tile.write(sums + first, kBlockN);
       }
     } else {
-      if (!accumulate) __builtin_memset(sums, 0, sizeof(float) * R * kBlockN);
+      Ints zero{};
+      keep_in_register(zero);  // Or the loop becomes a `rep stos`, which is slow to start.
+      for (int at = 0; !accumulate && at < R * kBlockN; at += kLanes) store(sums + at, zero);
       for (int step = 0; step < steps; ++step, x += a_words, weights += step_bytes) {
         _Pragma("GCC unroll 1") for (int first = 0; first < kBlockN; first += P * kPanel) {
           multiply_block<R, P * kPanelVecs>(

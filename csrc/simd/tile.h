@@ -57,27 +57,22 @@ struct TileFormat {
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // Calls `product(r, v, a_at(r), b_at(v))` for R rows and V vectors. Only the operand of which there
-// are fewer is held in registers, since the accumulators take the rest. Where that would take the
-// very last register, the vectors are done in two halves.
-template <int R, int V, int First = 0, int Sums = R * V, class A, class B, class Product>
+// are fewer is held in registers, since the accumulators take the rest.
+template <int R, int V, class A, class B, class Product>
 INLINE void for_each_product(A a_at, B b_at, Product product) {
-  if constexpr (V > 2 && R < V && Sums + R + 1 >= kRegisters) {
-    for_each_product<R, V / 2, First, Sums>(a_at, b_at, product);
-    forget_loads();
-    for_each_product<R, V / 2, First + V / 2, Sums>(a_at, b_at, product);
-  } else if constexpr (R < V) {
+  if constexpr (R < V) {
     decltype(a_at(0)) a[R];
     UNROLL for (int r = 0; r < R; ++r) a[r] = a_at(r);
-    UNROLL for (int v = First; v < First + V; ++v) {
+    UNROLL for (int v = 0; v < V; ++v) {
       const auto b = b_at(v);
       UNROLL for (int r = 0; r < R; ++r) product(r, v, a[r], b);
     }
   } else {
     decltype(b_at(0)) b[V];
-    UNROLL for (int v = 0; v < V; ++v) b[v] = b_at(First + v);
+    UNROLL for (int v = 0; v < V; ++v) b[v] = b_at(v);
     UNROLL for (int r = 0; r < R; ++r) {
       const auto a = a_at(r);
-      UNROLL for (int v = 0; v < V; ++v) product(r, First + v, a, b[v]);
+      UNROLL for (int v = 0; v < V; ++v) product(r, v, a, b[v]);
     }
   }
 }
@@ -90,8 +85,11 @@ struct Tile {
   using F = TileFormat<D>;
   static_assert(P > 0);
   static constexpr int kVecs = P * kPanelVecs;
-  // Whether the sums and the operands leave any.
-  static constexpr bool kHasSpareRegister = R * kVecs + (R < kVecs ? R : kVecs) + 2 < kRegisters;
+  // Where the sums and the operands would take every register, a step is done a panel at a time.
+  static constexpr int kPartVecs =
+      R * kVecs + R + 1 >= kRegisters && R < kVecs ? kPanelVecs : kVecs;
+  static constexpr bool kHasSpareRegister =
+      R * kVecs + (R < kPartVecs ? R : kPartVecs) + 2 < kRegisters;
   Vec sums[R][kVecs];
 
   template <class Body>
@@ -118,41 +116,43 @@ struct Tile {
   // Accumulates one step along K. `panel(p)` gives the address of panel p of B for this step.
   template <class Panel>
   INLINE void step(const float* a, size_t stride, Panel panel) {
-    if constexpr (D == Dtype::f32) {
-      accumulate(a, stride, panel, [](const char* at) INLINE_LAMBDA { return load(at); });
-    } else if constexpr (D == Dtype::f16) {
-      accumulate(a, stride, panel, [](const char* at) INLINE_LAMBDA { return load_f16(at); });
-    } else if constexpr (F::uses_dot) {
-      accumulate(a, stride, panel, [](const char* at) INLINE_LAMBDA { return load(at); });
-    } else {
-      accumulate(a, stride, panel,
-                 [](const char* at) INLINE_LAMBDA { return even_bf16(load<Bits>(at)); });
-      forget_loads();
-      accumulate(a + 1, stride, panel, [](const char* at) INLINE_LAMBDA {
-        return odd_bf16<kHasSpareRegister>(load<Bits>(at));
-      });
+    UNROLL for (int first = 0; first < kVecs; first += kPartVecs) {
+      const auto add = [&](const float* inputs, auto load_b) INLINE_LAMBDA {
+        accumulate(inputs, stride, first, [&](int v) INLINE_LAMBDA {
+          return load_b(panel(v / kPanelVecs) + v % kPanelVecs * kLanes * F::lane_bytes);
+        });
+        forget_loads();
+      };
+      if constexpr (D == Dtype::f16) {
+        add(a, [](const char* at) INLINE_LAMBDA { return load_f16(at); });
+      } else if constexpr (D == Dtype::f32 || F::uses_dot) {
+        add(a, [](const char* at) INLINE_LAMBDA { return load(at); });
+      } else {
+        add(a, [](const char* at) INLINE_LAMBDA { return even_bf16(load<Bits>(at)); });
+        add(a + 1, [](const char* at)
+                       INLINE_LAMBDA { return odd_bf16<kHasSpareRegister>(load<Bits>(at)); });
+      }
     }
   }
 
  private:
-  template <class Panel, class Load>
-  INLINE void accumulate(const float* a, size_t stride, Panel panel, Load load_b) {
-    const auto b_at = [&](int v) INLINE_LAMBDA {
-      return load_b(panel(v / kPanelVecs) + v % kPanelVecs * kLanes * F::lane_bytes);
-    };
-    for_each_product<R, kVecs>(
-        [&](int r) INLINE_LAMBDA { return splat(load<float>(a + r * stride)); }, b_at,
-        [&](int r, int v, Vec x, Vec b) INLINE_LAMBDA {
-          if constexpr (F::uses_dot) {
-            sums[r][v] = dot_bf16_pairs((Bits)x, (Bits)b, sums[r][v]);
-          } else if (R > kTileRows && r % 3 == 0) {
-            // A memory operand saves an instruction but adds loads. Using one for a third of the
-            // rows balances the two.
-            sums[r][v] = mul_add_broadcast(a[r * stride], b, sums[r][v]);
-          } else {
-            add_product(sums[r][v], x, b);
-          }
-        });
+  template <class B>
+  INLINE void accumulate(const float* a, size_t stride, int first, B b_at) {
+    for_each_product<R, kPartVecs>([&](int r)
+                                       INLINE_LAMBDA { return splat(load<float>(a + r * stride)); },
+                                   [&](int v) INLINE_LAMBDA { return b_at(first + v); },
+                                   [&](int r, int part_v, Vec x, Vec b) INLINE_LAMBDA {
+                                     const int v = first + part_v;
+                                     if constexpr (F::uses_dot) {
+                                       sums[r][v] = dot_bf16_pairs((Bits)x, (Bits)b, sums[r][v]);
+                                     } else if (R > kTileRows && r % 3 == 0) {
+                                       // A memory operand saves an instruction but adds loads.
+                                       // Using one for a third of the rows balances the two.
+                                       sums[r][v] = mul_add_broadcast(a[r * stride], b, sums[r][v]);
+                                     } else {
+                                       add_product(sums[r][v], x, b);
+                                     }
+                                   });
   }
 };
 
