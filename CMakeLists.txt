@@ -27,10 +27,9 @@ add_library(kernels STATIC ${drivers})
 target_compile_options(kernels PRIVATE ${strict})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
-# GCC spills accumulators if it allocates registers loop by loop, hoists loads before it does, or
-# propagates copies into inline assembly.
+# GCC spills accumulators if it allocates registers loop by loop, or hoists loads before it does.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  set(vector_flags -fira-region=one -fno-schedule-insns -fno-forward-propagate)
+  set(vector_flags -fira-region=one -fno-schedule-insns)
 endif()
 if(STOKER_KEEP_ASSEMBLY)
   list(APPEND vector_flags -save-temps=obj -fverbose-asm)

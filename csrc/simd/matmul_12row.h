@@ -28,6 +28,7 @@ template <int R>
 __attribute__((noinline)) void microkernel_12row(const float* a, const char* b, int inputs,
                                                  bool accumulate, float* sums, Prefetch next) {
   constexpr int kStep = PairWeights::step_bytes, kPanelBytes = PairWeights::F::panel_bytes;
+  if (inputs <= 0) __builtin_unreachable();  // As in FloatWeights.
   Tile<Dtype::bf16, R, k12RowPanels> tile;
   tile.resume(sums, accumulate);
   for (int at = 0; at < inputs; at += kPackK, a += R * kPackK) {

@@ -130,7 +130,7 @@ INLINE void add_product(Vec& sum, Vec a, Vec b) {
 // `mul_add` with `a` broadcast from memory by the FMA instruction itself.
 INLINE Vec mul_add_broadcast(const float& a, Vec b, Vec c) {
 #if defined(__AVX512F__)
-  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(a));
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(a));
   return c;
 #else
   return mul_add(splat(a), b, c);
