@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
+from openvino_genai.py_openvino_genai import GenerationHandle
 
 KV_CACHE_GB = 4
 
@@ -47,7 +48,7 @@ class Engine:
         self._request_ids = itertools.count()
 
     def run(self) -> None:
-        running: list[tuple[Job, genai.GenerationHandle]] = []
+        running: list[tuple[Job, GenerationHandle]] = []
         while True:
             while not (running and self.jobs.empty()):
                 job = self.jobs.get()
@@ -61,7 +62,7 @@ class Engine:
                     job.progress.put(None)
                     running.remove((job, handle))
 
-    def _start(self, job: Job) -> genai.GenerationHandle:
+    def _start(self, job: Job) -> GenerationHandle:
         body = job.body
         config = self._pipeline.get_config()
         config.max_new_tokens = body.get("max_tokens") or body["max_completion_tokens"]
