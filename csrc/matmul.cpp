@@ -102,35 +102,6 @@ size_t offset_table_bytes(const PackedMatrix& matrix) {
   return round_up(ceil_div(matrix.outputs, kBlockN) * sizeof(size_t), 64);
 }
 
-// `linear` on the 12-row kernel: packs A, and then multiplies.
-void linear_12row(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
-                  float* out) {
-  const MatmulKernels& kernels = ctx.kernels.matmul;
-  const int tiles = ceil_div(x.rows, k12Rows), m_blocks = ceil_div(tiles, kBlockM / k12Rows);
-  std::vector<int> starts(tiles + 1);
-  for (int tile = 0; tile <= tiles; ++tile) starts[tile] = int64_t(x.rows) * tile / tiles;
-  const size_t stride = x.width;
-  float* packed_a = ctx.shared_scratch.floats(x.rows * stride);
-  ctx.pool.run(tiles, [&](int tile, int) {
-    const int row = starts[tile];
-    kernels.pack_a(x[row], x.stride, starts[tile + 1] - row, x.width, packed_a + row * stride);
-  });
-  // A task takes a few N blocks, which reuse each slice of A while it is in cache, as long as
-  // that leaves enough tasks for the threads.
-  const int n_blocks = ceil_div(weight.outputs, kBlockN);
-  const int n_blocks_per_task =
-      std::clamp(m_blocks * n_blocks / (16 * ctx.pool.size()), 1, kMax12RowBlocks);
-  const int n_tasks = ceil_div(n_blocks, n_blocks_per_task);
-  ctx.pool.run(m_blocks * n_tasks, [&](int i, int thread) {
-    const int first = i / n_tasks * tiles / m_blocks, last = (i / n_tasks + 1) * tiles / m_blocks;
-    const int n_block = i % n_tasks * n_blocks_per_task;
-    kernels.matmul_12row(
-        {packed_a, stride, weight, bias, out},
-        {&starts[first], last - first, n_block, std::min(n_blocks_per_task, n_blocks - n_block)},
-        ctx.thread_scratch[thread].floats(n_blocks_per_task * kBlockM * kBlockN));
-  });
-}
-
 }  // namespace
 
 void pack_weights(const Kernels& kernels, const void* rows, Dtype type, int first, int count,
@@ -209,11 +180,6 @@ int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, i
 
 void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
             float* out) {
-  const bool is_bf16 = !weight.bits && !weight.segments && weight.type == Dtype::bf16;
-  const bool fits_12row = x.rows > 2 * k12Rows && x.width % kPackK == 0;
-  if (is_bf16 && fits_12row && ctx.kernels.matmul.matmul_12row) {
-    return linear_12row(ctx, x, weight, bias, out);
-  }
   MatmulArgs args{x.data, x.stride, weight, bias, out};
   if (const int words = ctx.kernels.matmul.a_words(weight)) {
     // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.

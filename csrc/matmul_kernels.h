@@ -12,10 +12,7 @@ constexpr int kBlockM = 96;  // The most rows of A in one task.
 // A matmul of few rows is bound by memory, and a task then reads up to this many N blocks side by
 // side, since one stream leaves too few cache lines in flight.
 constexpr int kMaxStreams = 4;
-constexpr int kStreamRows = 2;      // The most rows for which it does so.
-constexpr int k12Rows = 12;         // The tile height of the 12-row kernel.
-constexpr int kMax12RowBlocks = 4;  // The most N blocks in one of its tasks.
-constexpr int kPackK = 8;           // Consecutive inputs of a row that `pack_a` keeps together.
+constexpr int kStreamRows = 2;  // The most rows for which it does so.
 // Activations that share a scale in integer matmuls. With one scale for each row, outliers cost 4%
 // of perplexity.
 constexpr int kQuantBlock = 32;
@@ -143,13 +140,6 @@ struct MatmulArgs {
   float* out;
 };
 
-// A task of the 12-row kernel: some row tiles times some N blocks. Each tile has 7 to 12 rows, and
-// together they have at most kBlockM.
-struct Matmul12RowTask {
-  const int* starts;  // Each tile's first row, and then the last one's end.
-  int tiles, n_block, n_blocks;
-};
-
 struct MatmulKernels {
   // Quantizes some outputs of one panel, given as [blocks * kQuantBlock][kPanel] floats.
   // Needs 2 * kPanel floats of scratch for each quant block.
@@ -165,12 +155,6 @@ struct MatmulKernels {
   // Multiplies at most kBlockM rows by every `n_stride`-th N block from `n_block` on, of which
   // there are at most kMaxStreams. The task for `n_block + 1` thus continues each stream.
   void (*matmul)(const MatmulArgs&, int first_row, int rows, int n_block, int n_stride);
-  // Packs one tile's rows for the 12-row kernel, as [inputs / kPackK][rows][kPackK].
-  void (*pack_a)(const float* x, size_t stride, int rows, int inputs, float* out);
-  // The 12-row kernel, for packed A and bfloat16 weights. It gives the same bits as `matmul`, and
-  // is null where it would be no faster. Needs kBlockM * kBlockN floats of scratch for each N
-  // block.
-  void (*matmul_12row)(const MatmulArgs&, const Matmul12RowTask&, float* scratch);
 };
 
 }  // namespace stoker

@@ -72,8 +72,9 @@ void quantize_activations(const float* x, int count, float* row) {
       const Ints magnitude = (Ints)abs(values[v]);
       magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
     }
-    const float absmax = reduce_lanes(
-        (Vec)magnitudes, [](Vec a, Vec b) INLINE_LAMBDA { return (Ints)a > (Ints)b ? a : b; });
+    const float absmax = reduce_lanes((Vec)magnitudes, [](Vec a, Vec b) INLINE_LAMBDA {
+      return (Vec)((Ints)a > (Ints)b ? (Ints)a : (Ints)b);
+    });
     const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
     float scale = absmax / 127;
     UNROLL for (Vec& v : values) v *= inverse;

@@ -105,31 +105,45 @@ void cap_scores(float* scores, Range vectors, float cap) {
   }
 }
 
-// P = exp2(S - max) for one row, in place and in the A format of D. Also writes the row's maximum
-// and the sum of its weights.
-template <Dtype D>
-INLINE void softmax_row(float* scores, Range vectors, Range visible, float* max_and_sum) {
-  Vec maxima = splat(-kInfinity);
-  const bool masked = visible.first > vectors.first || visible.last < vectors.last;
+// Sets the scores of one row that lie outside `visible` to minus infinity.
+void mask_scores(float* scores, Range vectors, Range visible) {
   for (int at = vectors.first; at < vectors.last; at += kLanes) {
-    Vec score = load(scores + at);
-    if (masked) {
-      const Ints key = lane_indices() + at;
-      score = ((key >= visible.first) & (key < visible.last)) ? score : splat(-kInfinity);
-      store(scores + at, score);
+    const Ints key = lane_indices() + at;
+    const Ints is_visible = (key >= visible.first) & (key < visible.last);
+    store(scores + at, is_visible ? load(scores + at) : splat(-kInfinity));
+  }
+}
+
+// P = exp2(S - max) for R rows, in place and in the A format of D. Also writes each row's maximum
+// and the sum of its weights. Rows go side by side, since each is a chain of dependent operations.
+template <Dtype D, int R>
+INLINE void softmax_rows(float* scores, Range vectors, SoftmaxState out) {
+  Vec maxima[R];
+  UNROLL for (Vec& each : maxima) each = splat(-kInfinity);
+  for (int at = vectors.first; at < vectors.last; at += kLanes) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      maxima[r] = max_skip_nan(load(scores + r * kKvSegment + at), maxima[r]);
     }
-    maxima = max_skip_nan(score, maxima);
   }
-  const float row_max = reduce_max(maxima);
-  const Vec shift = splat(row_max == -kInfinity ? 0 : row_max);
-  Vec sum{};
-  for (int at = vectors.first; at < vectors.last; at += kLanes) {
-    const Vec weight = exp2(load(scores + at) - shift);
-    sum += weight;
-    TileFormat<D>::store_a(scores, at, weight);
+  float shifts[R];
+  UNROLL for (int r = 0; r < R; ++r) {
+    const float row_max = out[r][out.width] = reduce_max(maxima[r]);
+    shifts[r] = row_max == -kInfinity ? 0 : row_max;
   }
-  max_and_sum[0] = row_max;
-  max_and_sum[1] = reduce_sum(sum);
+  // Fewer registers hold the constants of exp2, and the sum of only one row.
+  constexpr int kTogether = kRegisters == 32 ? R : 1;
+  for (int first = 0; first < R; first += kTogether) {
+    Vec sums[kTogether] = {};
+    for (int at = vectors.first; at < vectors.last; at += kLanes) {
+      UNROLL for (int i = 0; i < kTogether; ++i) {
+        float* row = scores + (first + i) * kKvSegment;
+        const Vec weight = exp2(load(row + at) - splat(shifts[first + i]));
+        sums[i] += weight;
+        TileFormat<D>::store_a(row, at, weight);
+      }
+    }
+    UNROLL for (int i = 0; i < kTogether; ++i) out[first + i][out.width + 1] = reduce_sum(sums[i]);
+  }
 }
 
 // O = P V, for R rows and the value panels from `panel` on. It prefetches as many bytes of keys as
@@ -173,11 +187,15 @@ __attribute__((noinline)) void attend_tile(const KvCache& cache, const KeyRange&
   alignas(64) float scores[R * kKvSegment];
   const int first = range.keys.first / kPanel, last = ceil_div(range.keys.last, kPanel);
   matmul_qk<D, R>(cache, range, first, last, q, out.stride(), scores);
+  const Range vectors{first * kPanel, last * kPanel};
   for (int r = 0; r < R; ++r) {
-    const Range vectors{first * kPanel, last * kPanel};
+    const Range visible = range.visible[r];
     if (softcap != 0) cap_scores(scores + r * kKvSegment, vectors, softcap);
-    softmax_row<D>(scores + r * kKvSegment, vectors, range.visible[r], out[r] + out.width);
+    if (visible.first > vectors.first || visible.last < vectors.last) {
+      mask_scores(scores + r * kKvSegment, vectors, visible);
+    }
   }
+  softmax_rows<D, R>(scores, vectors, out);
   matmul_pv<D, R>(cache, range, 0, scores, out, range.prefetch_pages + first, 0);
 }
 

@@ -49,9 +49,12 @@ void matmul_n_block(const MatmulArgs& args, int first_row, int rows, int n_block
         W::template microkernel<r.value>(a, args.x_stride, b, count, first > 0, sums[row], next);
       });
       next.at += prefetch_stride * count * prefetches;
+      // A tile's stores miss the cache, and complete while the next tile is computed.
+      if (first + count == steps) {
+        finish_n_block<Slices>(args, first_row + row, end - row, n_block, sums + row);
+      }
     }
   }
-  finish_n_block<Slices>(args, first_row, rows, n_block, sums);
 }
 
 // Runs a kernel for one N block on each of a task's.
@@ -106,6 +109,17 @@ MatmulKernel compressed_kernel(int rows) {
   }
 }
 
+// The kernel that converts float weights to float32 first, or null if they are used as they are.
+MatmulKernel widening_kernel(const PackedMatrix& weight) {
+  if (weight.type == Dtype::f16) {
+    return matmul_each<matmul_n_block<WidenedWeights<Dtype::f16>, WidenedSlices<Dtype::f16>>>;
+  }
+  if (weight.type != Dtype::bf16 || kRoundsToBf16) return nullptr;
+  using W = WidenedWeights<Dtype::bf16>;
+  return weight.n_block_offsets ? matmul_each<matmul_n_block<W, WidenedCompressedSlices>>
+                                : matmul_each<matmul_n_block<W, WidenedSlices<Dtype::bf16>>>;
+}
+
 template <class F>
 MatmulKernel integer_kernel(int rows) {
   using Few = FewRowWeights<F>;
@@ -132,6 +146,9 @@ MatmulKernel kernel_for(const PackedMatrix& weight, int rows) {
   if (weight.bits == 8) return integer_kernel<Int8Blocks>(rows);
   if (weight.bits == 5) return integer_kernel<AffineBlocks<5>>(rows);
   if (weight.bits == 4) return integer_kernel<AffineBlocks<4>>(rows);
+  if (kWidensWeights && rows >= kMinRowsToWiden) {
+    if (const MatmulKernel kernel = widening_kernel(weight)) return kernel;
+  }
   if (weight.n_block_offsets) return compressed_kernel<Bf16Weights>(rows);
   if (weight.type == Dtype::bf16) return kernel_of<Bf16Weights>(rows);
   if (weight.type == Dtype::f16) return kernel_of<FloatWeights<Dtype::f16>>(rows);

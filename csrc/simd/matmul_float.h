@@ -70,11 +70,34 @@ struct FloatWeights {
     tile.resume(sums + first * kPanel, accumulate);
     const char* b = weights + first * F::panel_bytes;
     for (int step = 0; step < steps; ++step, a += a_words, b += step_bytes) {
-      next.fetch<panels(R)>();
+      if constexpr (kPrefetchesAcrossPages && R > kStreamRows) {
+        static_assert(panels(R) == kPrefetchPages);
+        next.fetch_across_pages();
+      } else {
+        next.fetch<panels(R)>();
+      }
       before_step(step);
       tile.step(a, stride, [&](int p) INLINE_LAMBDA { return b + p * F::panel_bytes; });
     }
     tile.write(sums + first * kPanel, kBlockN);
+  }
+};
+
+// The weight policy for weights of type D that WidenedSlices has converted to float32. It gives the
+// bits of FloatWeights<D>.
+template <Dtype D>
+struct WidenedWeights {
+  using Floats = FloatWeights<Dtype::f32>;
+  static constexpr int rows = Floats::rows;
+  static constexpr int a_words = k_interleave(D);
+  static constexpr int step_bytes = a_words * Floats::step_bytes;
+  static constexpr int prefetches = a_words * Floats::prefetches;
+  static int steps(int inputs) { return inputs / a_words; }
+
+  template <int R>
+  static INLINE void microkernel(const float* x, size_t stride, const char* weights, int steps,
+                                 bool accumulate, float* sums, Prefetch next) {
+    Floats::microkernel<R>(x, stride, weights, steps * a_words, accumulate, sums, next);
   }
 };
 

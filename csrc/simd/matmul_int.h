@@ -147,6 +147,32 @@ struct GroupScale {
   }
 };
 
+// The prefetching of a tile of R rows and P panels, which has MaxCalls chances in a step. Beyond
+// kStreamRows it takes each line only once: tiles share a step's lines, and are bound by their
+// loads.
+template <int R, int P, int MaxCalls>
+class StepPrefetch {
+ public:
+  INLINE explicit StepPrefetch(Prefetch next) : next_(next) {
+    if constexpr (R > kStreamRows) {
+      const int bytes = ceil_div(MaxCalls * P * next.stride, kLines);
+      calls_ = max(1, min(MaxCalls, ceil_div(bytes, 64)));
+      next_.stride = ceil_div(bytes, calls_);
+    }
+  }
+
+  INLINE void fetch(int call) {
+    if (call >= MaxCalls || (call > 0 && call >= calls_)) return;
+    kAcrossPages ? next_.fetch_across_pages() : next_.fetch<P>();
+  }
+
+ private:
+  static constexpr bool kAcrossPages = kPrefetchesAcrossPages && R > kStreamRows;
+  static constexpr int kLines = kAcrossPages ? kPrefetchPages : P;  // In a call.
+  Prefetch next_;
+  int calls_ = MaxCalls;
+};
+
 // The weight policy for blocks of the format F. A step is one block, and a tile has at most
 // MaxRows.
 template <class F, int MaxRows = kMaxTileRows>
@@ -181,8 +207,9 @@ struct IntegerWeights {
   template <int R>
   static __attribute__((noinline)) void microkernel(const float* x, size_t stride,
                                                     const char* weights, int steps, bool accumulate,
-                                                    float* sums, Prefetch next) {
+                                                    float* sums, Prefetch prefetch) {
     constexpr int P = panels(R);
+    Prefetcher<R> next(prefetch);
     if constexpr (kSumsInRegisters) {
       _Pragma("GCC unroll 1") for (int first = 0; first < kBlockN; first += P * kPanel) {
         Tile<Dtype::f32, R, P> tile;
@@ -211,11 +238,13 @@ struct IntegerWeights {
 
  private:
   static constexpr int kGroupWords = kBlockWords / F::groups;
+  template <int R>
+  using Prefetcher = StepPrefetch<R, panels(R), prefetches>;
 
   // Multiplies R rows by V vectors of a block, from output `first` on, and adds to `sum_at(r, v)`.
   template <int R, int V, class Sum>
   static INLINE void multiply_block(const float* x, size_t stride, const char* block, int first,
-                                    Prefetch& next, Sum sum_at) {
+                                    Prefetcher<R>& next, Sum sum_at) {
     const auto a = [&](int r) INLINE_LAMBDA -> auto& {
       return *reinterpret_cast<const typename F::Activations*>(x + r * stride);
     };
@@ -240,7 +269,7 @@ struct IntegerWeights {
 
   // Computes one group's integer sums.
   template <int R, int V, class A, class Word>
-  static INLINE void dot_group(A a, int group, Ints (&dots)[R][V], Prefetch& next, Word word) {
+  static INLINE void dot_group(A a, int group, Ints (&dots)[R][V], Prefetcher<R>& next, Word word) {
 #ifdef STOKER_BYTE_MATMUL
     if constexpr (R > 1) return dot_group_in_pairs(a, group, dots, next, word);
 #endif
@@ -257,7 +286,7 @@ struct IntegerWeights {
     };
     UNROLL for (int i = 0; i < kGroupWords; ++i) {
       const int index = group * kGroupWords + i;
-      if (index < prefetches) next.fetch<V / kPanelVecs>();
+      next.fetch(index);
       const auto inputs = [&](int r) INLINE_LAMBDA { return Ints{} + a(r).words[index]; };
       if constexpr (F::is_wide) {
         add(inputs, [&](int v) INLINE_LAMBDA { return word(index, v) & 0x00FF00FF; });
@@ -278,7 +307,7 @@ struct IntegerWeights {
 #ifdef STOKER_BYTE_MATMUL
   // `dot_group` for two rows at a time. An odd last row is paired with itself.
   template <int R, int V, class A, class Word>
-  static INLINE void dot_group_in_pairs(A a, int group, Ints (&dots)[R][V], Prefetch& next,
+  static INLINE void dot_group_in_pairs(A a, int group, Ints (&dots)[R][V], Prefetcher<R>& next,
                                         Word word) {
     constexpr int kPairs = ceil_div(R, 2);
     const auto second = [&](int pair)
@@ -291,8 +320,8 @@ struct IntegerWeights {
     }
     UNROLL for (int i = 0; i < kGroupWords; i += 2) {
       const int index = group * kGroupWords + i;
-      if (index < prefetches) next.fetch<V / kPanelVecs>();
-      if (index + 1 < prefetches) next.fetch<V / kPanelVecs>();
+      next.fetch(index);
+      next.fetch(index + 1);
       for_each_product<kPairs, V>(
           [&](int p) INLINE_LAMBDA {
             return ByteMatmul::inputs(a(2 * p).words + index, second(p).words + index);

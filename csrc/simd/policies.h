@@ -41,6 +41,11 @@ INLINE void release_tiles() {}
 // Whether bfloat16 weights are multiplied by bfloat16 activations.
 constexpr bool kRoundsToBf16 = kHasBf16Dot || kHasAmx;
 
+// Whether many rows convert 16-bit weights to float32 once for all tiles, since converting takes
+// the ports that multiply. Most processors with only 16 registers are AMD's, which have others.
+constexpr bool kWidensWeights = kRegisters == 32;
+constexpr int kMinRowsToWiden = 17;
+
 // int8 weights that came quantized.
 using StoredInt8Blocks = Choose<kShortSums, WideInt8Blocks, Int8Blocks>::Type;
 

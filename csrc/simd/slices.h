@@ -5,6 +5,7 @@
 #pragma once
 
 #include "bf16_compression.h"
+#include "matmul_float.h"
 #include "matmul_int.h"
 
 namespace stoker {
@@ -55,6 +56,49 @@ struct CompressedSlices {
   }
   const char* stored() const { return steps.at; }
   CompressedSteps& next(int, char*) { return steps; }
+};
+
+// Writes pairs of bfloat16 weights as two steps of float32.
+INLINE void store_widened(float* out, Bits pairs) {
+  store(out, even_bf16(pairs));
+  store(out + kBlockN, odd_bf16(pairs));
+}
+
+// 16-bit weights of type D, converted to float32.
+template <Dtype D>
+struct WidenedSlices : StoredSlices<FloatWeights<D>> {
+  static WidenedSlices of(const PackedMatrix& m, int n_block) { return {{n_block_at(m, n_block)}}; }
+  __attribute__((noinline)) const char* next(int steps, char* buffer) {
+    const char* from = StoredSlices<FloatWeights<D>>::next(steps, buffer);
+    auto* out = reinterpret_cast<float*>(buffer);
+    for (int step = 0; step < steps; ++step, out += k_interleave(D) * kBlockN) {
+      UNROLL for (int at = 0; at < kBlockN; at += kLanes) {
+        if constexpr (D == Dtype::f16) {
+          store(out + at, load_f16(from));
+        } else {
+          store_widened(out + at, load<Bits>(from));
+        }
+        from += kLanes * TileFormat<D>::lane_bytes;
+      }
+    }
+    return buffer;
+  }
+};
+
+// Compressed bfloat16, converted to float32.
+struct WidenedCompressedSlices : CompressedSlices {
+  static WidenedCompressedSlices of(const PackedMatrix& m, int n_block) {
+    return {CompressedSlices::of(m, n_block)};
+  }
+  __attribute__((noinline)) const char* next(int count, char* buffer) {
+    CompressedSteps local = steps;
+    auto* out = reinterpret_cast<float*>(buffer);
+    for (int i = 0; i < count; ++i, out += 2 * kBlockN) {
+      local.read([&](int v, Bits pairs) INLINE_LAMBDA { store_widened(out + v * kLanes, pairs); });
+    }
+    steps = local;
+    return buffer;
+  }
 };
 
 // Compressed bfloat16, converted back.

@@ -21,6 +21,11 @@ constexpr int panels_for(int rows, int sums = kAccumulators) {
   return panels;
 }
 
+// Intel's server cores have too few lines in flight while they read one page at a time, since their
+// own prefetcher starts anew on each. AMD's, which use the bfloat16 dot, are left to read in order.
+constexpr bool kPrefetchesAcrossPages = kLanes == 16 && !kHasBf16Dot;
+constexpr int kPrefetchPages = 4;
+
 // A cursor that prefetches upcoming weights into L2, a few lines for each step.
 struct Prefetch {
   const char* at;
@@ -30,6 +35,17 @@ struct Prefetch {
   INLINE void fetch() {
     UNROLL for (int i = 0; i < Count; ++i) __builtin_prefetch(at + i * stride, 0, 2);
     at += Count * stride;
+  }
+
+  // `fetch<kPrefetchPages>`, which takes each aligned group of that many pages side by side. It
+  // runs half a group further ahead, since a group's first page is then complete only with its
+  // last.
+  INLINE void fetch_across_pages() {
+    constexpr uintptr_t kPage = 4096, kGroup = kPrefetchPages * kPage;
+    const uintptr_t offset = uintptr_t(at) % kGroup;
+    const char* line = at - offset + offset / kPrefetchPages + kGroup / 2;
+    UNROLL for (int i = 0; i < kPrefetchPages; ++i) __builtin_prefetch(line + i * kPage, 0, 2);
+    at += kPrefetchPages * stride;
   }
 };
 
@@ -145,10 +161,6 @@ struct Tile {
                                      const int v = first + part_v;
                                      if constexpr (F::uses_dot) {
                                        sums[r][v] = dot_bf16_pairs((Bits)x, (Bits)b, sums[r][v]);
-                                     } else if (R > kTileRows && r % 3 == 0) {
-                                       // A memory operand saves an instruction but adds loads.
-                                       // Using one for a third of the rows balances the two.
-                                       sums[r][v] = mul_add_broadcast(a[r * stride], b, sums[r][v]);
                                      } else {
                                        add_product(sums[r][v], x, b);
                                      }

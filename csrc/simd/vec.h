@@ -127,16 +127,6 @@ INLINE void add_product(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
-// `mul_add` with `a` broadcast from memory by the FMA instruction itself.
-INLINE Vec mul_add_broadcast(const float& a, Vec b, Vec c) {
-#if defined(__AVX512F__)
-  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(a));
-  return c;
-#else
-  return mul_add(splat(a), b, c);
-#endif
-}
-
 // The lane-wise maximum. A NaN in `x` is ignored.
 INLINE Vec max_skip_nan(Vec x, Vec best) { return x > best ? x : best; }
 
@@ -170,7 +160,7 @@ constexpr float kLog2e = 1.44269504088896f;
 // 2^x, for x up to 127. It is exactly 1 at 0 and exactly 0 below -125, and NaN stays NaN.
 INLINE Vec exp2(Vec x) {
   const Vec shifted = x + 0x1.8p23f;  // Leaves the nearest integer in the low bits.
-  const Vec f = x - (shifted - 0x1.8p23f);
+  const Vec whole = shifted - 0x1.8p23f, f = x - whole;
   // A minimax fit on [-0.5, 0.5], within two units in the last place.
   Vec p = splat(1.326472722e-3f);
   p = mul_add(p, f, splat(9.671512640e-3f));
@@ -178,8 +168,12 @@ INLINE Vec exp2(Vec x) {
   p = mul_add(p, f, splat(2.402224208e-1f));
   p = mul_add(p, f, splat(6.931469776e-1f));
   p = mul_add(p, f, splat(1.0f));
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-125), _CMP_NLT_UQ), p, whole);
+#else
   const Vec power = (Vec)(((Bits)shifted + 127) << 23);
   return x < -125.0f ? Vec{} : p * power;
+#endif
 }
 
 INLINE Vec load_f16(const void* from) {
@@ -275,10 +269,12 @@ INLINE Ints add_byte_pairs(Bits u, Ints s, Ints sum) {
 // Adds four products of an unsigned byte and a signed one to each word, as VNNI does. With
 // kByteDotIsSigned, `u` is signed too.
 INLINE Ints dot_bytes(Bits u, Ints s, Ints sum) {
-#ifdef __AVX512VNNI__
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
+#ifdef __AVX512VNNI__  // As in `add_product`, the assembly keeps the sum in place.
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u), "v"(s));
+  return sum;
 #elif defined(__AVXVNNI__)
-  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)u, (__m256i)s);
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(u), "x"(s));
+  return sum;
 #elif defined(STOKER_BYTE_DOT) && defined(__ARM_FEATURE_MATMUL_INT8)
   return vusdotq_s32(sum, (uint8x16_t)u, (int8x16_t)s);
 #elif defined(STOKER_BYTE_DOT) && defined(__aarch64__)
@@ -459,7 +455,12 @@ INLINE Shorts load_bytes_as_shorts(const void* from) {
 }
 
 INLINE Bytes low_bytes(Ints x) {
-#if STOKER_LANES == 8
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)x);
+#elif defined(__aarch64__)
+  const int16x4_t shorts = vmovn_s32(x);
+  return (Bytes)vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(shorts, shorts)), 0);
+#elif STOKER_LANES == 8
   const Ints gathered = (Ints)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
   return (Bytes)(uint32_t(gathered[0]) | uint64_t(gathered[4]) << 32);
 #else
