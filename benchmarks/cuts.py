@@ -97,18 +97,19 @@ def plan_model(model: ModelConfig, *, language_model_only: bool) -> WorkerSetup:
     return set_up_worker(config, [model.name])
 
 
-async def token_times(server: Server, prompt: int, output: int) -> list[float]:
+async def token_times(server: Server, prompt: int, output: int, **fields: Any) -> list[float]:
     """Stream one completion, and return each token's arrival in seconds after the request."""
     start = time.monotonic()
-    stream = CompletionStream(
-        server, prompt=random_ids(prompt, prompt, SMALL_VOCAB), max_tokens=output, temperature=1
-    )
+    ids = random_ids(prompt, prompt, SMALL_VOCAB)
+    stream = CompletionStream(server, prompt=ids, max_tokens=output, temperature=1, **fields)
     await stream.task
     assert len(stream.times) == output
     return [each - start for each in stream.times]
 
 
-async def time_server(model: ModelConfig, prompt_tokens: int) -> tuple[float, list[DecodeRound]]:
+async def time_server(
+    model: ModelConfig, prompt_tokens: int, prefill_fields: Json
+) -> tuple[float, list[DecodeRound]]:
     """Return the seconds for the prefill, and the rounds of decoding."""
     flags = [*server_flags(model), "--skip-tokenizer-init", "--language-model-only"]
     flags += ["--spec-tokens", "0"]  # Random weights repeat themselves.
@@ -118,7 +119,7 @@ async def time_server(model: ModelConfig, prompt_tokens: int) -> tuple[float, li
             machine = measure_machine()
             times = await token_times(server, DECODE_PROMPT_TOKENS, DECODE_TOKENS)
             rounds.append(DecodeRound(machine, median(b - a for a, b in pairwise(times))))
-        (prefill,) = await token_times(server, prompt_tokens, 1)
+        (prefill,) = await token_times(server, prompt_tokens, 1, **prefill_fields)
         return prefill, rounds
 
 
@@ -129,10 +130,11 @@ def load_engine_core(setup: WorkerSetup) -> EngineCore:
     return setup.make_engine_core(heartbeat)
 
 
-def step_times(core: EngineCore, prompt: int, output: int) -> list[float]:
+def step_times(core: EngineCore, prompt: int, output: int, **fields: Any) -> list[float]:
     """Run one request, and return the seconds that each of its steps takes."""
     ids = random_ids(prompt, prompt, SMALL_VOCAB)
-    core.add_request(EngineCoreRequest(prompt, ids, prompt, ResolvedSampling(max_tokens=output)))
+    sampling = ResolvedSampling(max_tokens=output, **fields)
+    core.add_request(EngineCoreRequest(prompt, ids, prompt, sampling))
     times = [time.monotonic()]
     while core.has_requests:
         list(core.step())
@@ -140,22 +142,26 @@ def step_times(core: EngineCore, prompt: int, output: int) -> list[float]:
     return [b - a for a, b in pairwise(times)]
 
 
-def time_in_process(setup: WorkerSetup, prompt_tokens: int) -> tuple[float, list[DecodeRound]]:
+def time_in_process(
+    setup: WorkerSetup, prompt_tokens: int, prefill_fields: Json
+) -> tuple[float, list[DecodeRound]]:
     """Like `time_server`, but with one round and only an engine core, which starts sooner."""
     core = load_engine_core(setup)
     machine = measure_machine()
     decode = median(step_times(core, DECODE_PROMPT_TOKENS, DECODE_TOKENS))
-    return sum(step_times(core, prompt_tokens, 1)), [DecodeRound(machine, decode)]
+    return sum(step_times(core, prompt_tokens, 1, **prefill_fields)), [DecodeRound(machine, decode)]
 
 
 def measure_speed(model: ModelConfig, config: Json, args: Any) -> tuple[list[str], Machine]:
     """Describe the median round of decoding and the prefill, and return that round's machine."""
     tokens = args.prompt_tokens
     setup = plan_model(model, language_model_only=True)
+    # Otherwise the last layer skips the prompt, which saves a cut far more than a whole model.
+    fields = {} if shares_caches(config) else {"prompt_logprobs": 0}
     if args.quick:
-        prefill, rounds = time_in_process(setup, tokens)
+        prefill, rounds = time_in_process(setup, tokens, fields)
     else:
-        prefill, rounds = asyncio.run(time_server(model, tokens))
+        prefill, rounds = asyncio.run(time_server(model, tokens, fields))
     rounds.sort(key=lambda each: each.readable_bytes)
     middle = rounds[len(rounds) // 2]
     best, typical, worst = (

@@ -134,11 +134,12 @@ def step_seconds(
     bits = shape.layer_weights(rows * new) * precision.layer_bits
     bits += shape.head_weights * precision.head_bits
     cache = (prefix + rows * (cached + new)) * shape.layers * 2 * shape.keys * CACHE_BYTES
-    # Only a sequence's last token goes through the head.
-    matmul = 2 * rows * (new * shape.layer_weights() + shape.head_weights)
+    # Only a sequence's last token goes through the head, and past the last layer's keys and values.
+    skipped = shape.layer_weights() / shape.layers - 2 * shape.hidden * shape.keys
+    matmul = 2 * rows * (new * shape.layer_weights() - (new - 1) * skipped + shape.head_weights)
     # A token attends to itself and every earlier one, with two matmuls: QK and PV.
-    pairs = rows * new * (prefix + cached + (new + 1) / 2)
-    attention = 2 * 2 * pairs * shape.layers * shape.queries
+    pairs = (shape.layers - 1) * new * (prefix + cached + (new + 1) / 2) + prefix + cached + new
+    attention = 2 * 2 * rows * pairs * shape.queries
     floats = max(machine.bfloat16, machine.float32)  # Either can multiply bfloat16 weights.
     peak = machine.int8 if precision.integer else floats
     return max((bits / 8 + cache) / machine.bandwidth, matmul / peak + attention / floats)

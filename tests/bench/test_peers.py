@@ -81,7 +81,8 @@ def test_a_step_reads_the_weights_once_and_each_cache(precision: str, weight_byt
 def test_only_the_matmuls_gain_from_integers(precision: str, peak: int) -> None:
     seconds = step_seconds(SLOW_CORES, TOY, PRECISIONS[precision], rows=2, cached=5, new=3)
 
-    matmul, attention = 2 * (3 * 216 + 40), (6 + 7 + 8) * 32
+    # In the last layer, two of the three tokens need only the 16 weights of keys and values.
+    matmul, attention = 2 * (4 * 108 + 2 * 16 + 40), (6 + 7 + 8 + 8) * 16
     assert seconds == 2 * (matmul / peak + attention / 2)
 
 
@@ -102,7 +103,10 @@ def test_the_limit_adds_up_every_step_of_every_wave() -> None:
     assert limit == 3 * 2 / (4 * 512 + 3 * (4 + 5) * 16)
 
 
-@pytest.mark.parametrize(("name", "rough"), [("single", 76), ("batch", 290), ("long", 460)])
+# A prompt skips one layer in 32, and is half of the time in `batch`.
+@pytest.mark.parametrize(
+    ("name", "rough"), [("single", 76), ("batch", 290 * 64 / 63), ("long", 460 * 32 / 31)]
+)
 def test_the_limits_agree_with_an_independent_estimate(name: str, rough: float) -> None:
     limit = throughput_limit(ZEN_4, shape_of(SMOLLM2_360M), PRECISIONS["bfloat16"], WORKLOADS[name])
 
