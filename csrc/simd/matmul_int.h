@@ -209,7 +209,7 @@ struct IntegerWeights {
                                                     const char* weights, int steps, bool accumulate,
                                                     float* sums, Prefetch prefetch) {
     constexpr int P = panels(R);
-    Prefetcher<R> next(prefetch);
+    StepPrefetch<R, P, prefetches> next(prefetch);
     if constexpr (kSumsInRegisters) {
       _Pragma("GCC unroll 1") for (int first = 0; first < kBlockN; first += P * kPanel) {
         Tile<Dtype::f32, R, P> tile;
@@ -238,13 +238,11 @@ struct IntegerWeights {
 
  private:
   static constexpr int kGroupWords = kBlockWords / F::groups;
-  template <int R>
-  using Prefetcher = StepPrefetch<R, panels(R), prefetches>;
 
   // Multiplies R rows by V vectors of a block, from output `first` on, and adds to `sum_at(r, v)`.
-  template <int R, int V, class Sum>
+  template <int R, int V, class Next, class Sum>
   static INLINE void multiply_block(const float* x, size_t stride, const char* block, int first,
-                                    Prefetcher<R>& next, Sum sum_at) {
+                                    Next& next, Sum sum_at) {
     const auto a = [&](int r) INLINE_LAMBDA -> auto& {
       return *reinterpret_cast<const typename F::Activations*>(x + r * stride);
     };
@@ -268,8 +266,8 @@ struct IntegerWeights {
   }
 
   // Computes one group's integer sums.
-  template <int R, int V, class A, class Word>
-  static INLINE void dot_group(A a, int group, Ints (&dots)[R][V], Prefetcher<R>& next, Word word) {
+  template <int R, int V, class A, class Next, class Word>
+  static INLINE void dot_group(A a, int group, Ints (&dots)[R][V], Next& next, Word word) {
 #ifdef STOKER_BYTE_MATMUL
     if constexpr (R > 1) return dot_group_in_pairs(a, group, dots, next, word);
 #endif
@@ -306,9 +304,8 @@ struct IntegerWeights {
 
 #ifdef STOKER_BYTE_MATMUL
   // `dot_group` for two rows at a time. An odd last row is paired with itself.
-  template <int R, int V, class A, class Word>
-  static INLINE void dot_group_in_pairs(A a, int group, Ints (&dots)[R][V], Prefetcher<R>& next,
-                                        Word word) {
+  template <int R, int V, class A, class Next, class Word>
+  static INLINE void dot_group_in_pairs(A a, int group, Ints (&dots)[R][V], Next& next, Word word) {
     constexpr int kPairs = ceil_div(R, 2);
     const auto second = [&](int pair)
                             INLINE_LAMBDA -> auto& { return a(min(2 * pair + 1, R - 1)); };
