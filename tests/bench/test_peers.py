@@ -253,7 +253,7 @@ def test_a_server_is_started_measured_and_stopped(capsys: pytest.CaptureFixture[
 
     batch = load(Path("out/results.json")).workloads["batch"]
     assert list(batch.by_server) == ["Stoker", "mock"]
-    assert batch.limit == pytest.approx(290, rel=0.03)
+    assert batch.limit == pytest.approx(290 * 64 / 63, rel=0.03)
     assert batch.by_server["mock"].start_seconds > 0.3
     assert batch.by_server["mock"].memory_bytes > 1 << 20
     assert capsys.readouterr().out == Path("out/table.md").read_text()

@@ -19,7 +19,7 @@ from tests.support.server import COMPLETIONS, JSON, STOKER, Server, clean_enviro
 from tests.surface.pinned import ADVICE, assert_facts_hold, assert_pinned, json_facts
 
 RELEASED = Path(__file__).with_name("released")
-BODY = {"prompt": list(range(40)), "max_tokens": 2}
+BODY = {"prompt": list(range(40)), "max_tokens": 2, "temperature": 0, "ignore_eos": True}
 # Labels whose values follow the machine or the settings.
 FREE_LABELS = {"pid", "version", "model_name", "kv_cache_memory_bytes"}
 BENCH_FLAGS = [
@@ -184,7 +184,9 @@ def test_the_output_of_run_batch(tiny, tmp_path):
     line = {"custom_id": "a", "method": "POST", "url": COMPLETIONS}
     bodies = [{"prompt": "Coal is", "max_tokens": 1}, {"prompt": "Coal is", "top_p": 7}]
     requests.write_text("".join(json.dumps(line | {"body": body}) + "\n" for body in bodies))
-    run_stoker("run-batch", "-i", requests, "-o", results, "--model", tiny(), "--max-model-len", 64)
+    greedy = ["--override-generation-config", '{"temperature": 0}']  # A sampled token may be EOS.
+    flags = ["--model", tiny(), "--max-model-len", 64, *greedy]
+    run_stoker("run-batch", "-i", requests, "-o", results, *flags)
     written = [json.loads(line) for line in results.read_text().splitlines()]
     assert_pinned("files", "run-batch", json_facts(written))
     # A resumed run finds its results by this digest of the request. That of the weights follows it.

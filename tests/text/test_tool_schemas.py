@@ -1,5 +1,6 @@
 """Tool schemas: references and unions in grammars, and that a small schema takes little work."""
 
+import gc
 import itertools
 import json
 import sys
@@ -57,6 +58,15 @@ COSTLY = {
 }
 
 
+@pytest.fixture
+def no_garbage_collection():
+    """A full collection walks all that earlier tests left, which can take over a second."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_garbage_collection")
 @pytest.mark.parametrize("name", TOOL_PARSERS)
 @pytest.mark.parametrize("case", COSTLY)
 def test_a_small_schema_costs_little(name, case):

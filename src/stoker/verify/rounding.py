@@ -250,7 +250,8 @@ def _int8_step_ratio(rows: Tensor) -> Tensor:
     blocks = torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % QUANT_BLOCK))
     norms = blocks.unflatten(1, (-1, QUANT_BLOCK // 4, 2, 2)).norm(dim=(2, 4)).amax((1, 2))
     steps = blocks.abs().amax(1) / 127
-    return (steps.maximum(norms / MAX_INT8_HALF_NORM).norm() / steps.norm()).nan_to_num(1)
+    ratio: Tensor = steps.maximum(norms / MAX_INT8_HALF_NORM).norm() / steps.norm()
+    return ratio.nan_to_num(1)
 
 
 def _pack_and_read(
