@@ -17,6 +17,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -255,7 +256,9 @@ def replies_digest(isa):
 
 def label_digest(isa):
     """The root of every store key. If it changes by accident, every KV store starts cold."""
-    _, _, layout = load(isa, "llama")
+    # An emulated build has store keys of its own, but must record those of the hardware.
+    with mock.patch.object(_kernels, "EMULATED", False):
+        _, _, layout = load(isa, "llama")
     (namespace,) = layout.namespaces(0)
     return namespace.prefix.hex()[:16]
 
@@ -301,8 +304,7 @@ def cpu_checks(isa):
     llama = _versions("llama", [describe("llama"), SAMPLINGS])
     sampler = f"sampler {identity.SAMPLER_VERSION}, {llama}"
     checks[f"{isa} replies"] = sampler, partial(replies_digest, isa)
-    if not _kernels.EMULATED:  # An emulated build has store keys of its own.
-        checks[f"{isa} names"] = llama, partial(label_digest, isa)
+    checks[f"{isa} names"] = llama, partial(label_digest, isa)
     return checks
 
 
