@@ -212,6 +212,13 @@ INLINE Bits keep_bits(Bits x) {
     asm("vpand %2, %1, %0" : "=x"(x) : "x"(x), "m"(masks));
     return x;
   }
+#elif defined(__aarch64__)
+  if constexpr (!SpareRegister) {
+    static const Bits masks = {Mask, Mask, Mask, Mask};
+    Bits mask;
+    asm volatile("ldr %q0, %1" : "=w"(mask) : "m"(masks));
+    return x & mask;
+  }
 #endif
   return x & Mask;
 }
