@@ -174,7 +174,7 @@ def measure_speed(model: ModelConfig, config: Json, args: Any) -> tuple[list[str
     ]
     # Layers that share caches skip the prompt, and quantized ones multiply in int8.
     if not (shares_caches(config) or setup.declared_models[0].spec.quant_specs):
-        peak = max(each.machine.float32 for each in rounds)
+        peak = max(each.machine.float_peak for each in rounds)
         of_peak = 2 * prefill_multiply_adds(setup, tokens) / prefill / peak
         results[-1] += f", at {of_peak:.0%} of peak"
     return results, middle.machine

@@ -43,6 +43,11 @@ class Machine(Struct, frozen=True):
     bfloat16: float
     int8: float
 
+    @property
+    def float_peak(self) -> float:
+        """The faster of float32 and bfloat16, since either can multiply bfloat16 weights."""
+        return max(self.float32, self.bfloat16)
+
     def __str__(self) -> str:
         noun = "core" if self.cores == 1 else "cores"
         return (
@@ -140,7 +145,7 @@ def step_seconds(
     # A token attends to itself and every earlier one, with two matmuls: QK and PV.
     pairs = (shape.layers - 1) * new * (prefix + cached + (new + 1) / 2) + prefix + cached + new
     attention = 2 * 2 * rows * pairs * shape.queries
-    floats = max(machine.bfloat16, machine.float32)  # Either can multiply bfloat16 weights.
+    floats = machine.float_peak
     peak = machine.int8 if precision.integer else floats
     return max((bits / 8 + cache) / machine.bandwidth, matmul / peak + attention / floats)
 
