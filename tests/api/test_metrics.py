@@ -8,7 +8,13 @@ import psutil
 import pytest
 
 from stoker.api.metrics.definitions import LEGACY_NAMES
-from tests.support.faults import HARMLESS_TOKEN_IDS, Stream, fault_hooks_env, marks, varied_body
+from tests.support.faults import (
+    HARMLESS_TOKEN_IDS,
+    fault_hooks_env,
+    marks,
+    midstream,
+    varied_body,
+)
 from tests.support.metrics import Scrape
 from tests.support.oracle import random_ids
 from tests.support.server import COMPLETIONS, JSON, Server, in_parallel, wait_until
@@ -109,8 +115,8 @@ def test_each_choice_is_a_request_and_draft_tokens_are_counted(metrics_server, m
 
 
 def test_a_recovery_and_preemptions_count_no_token_twice(metrics_server, measure_growth):
-    Stream(metrics_server, LONG | {"prompt": [[i] * 10 for i in range(3)]}).wait_started()
-    metrics_server.worker.suspend()
+    with midstream(metrics_server, LONG | {"prompt": [[i] * 10 for i in range(3)]}):
+        metrics_server.worker.suspend()
     busy = Scrape(metrics_server)
     metrics_server.kill_worker()
 

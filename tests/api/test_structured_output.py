@@ -12,7 +12,7 @@ import psutil
 import pydantic
 import pytest
 
-from tests.support.faults import Stream
+from tests.support.faults import Stream, midstream, slow_steps_env
 from tests.support.grammars import SPINNING
 from tests.support.server import CHAT, COMPLETIONS, JSON, Server, in_parallel, wait_until
 
@@ -152,10 +152,10 @@ def test_a_json_stream_whose_worker_is_killed_is_the_undisturbed_one(tiny):
     item = {"type": "string", "maxLength": 12}
     schema = {"type": "array", "items": item, "minItems": 50, "maxItems": 50}
     body = {"prompt": "hello", "guided_json": schema, "seed": 3, "max_tokens": 1900, "n": 4}
-    with Server(tiny()) as server:
+    with Server(tiny(), env=slow_steps_env()) as server:
         expected = Stream(server, body).result()
-        stream = Stream(server, body).wait_started()
-        server.kill_worker()
+        with midstream(server, body) as (stream,):
+            server.kill_worker()
         assert stream.result() == expected
         assert re.search(r"Requests: [1-4] resumed", server.log)
     assert len(json.loads("".join(choice["text"] for choice in expected[0][0]))) == 50

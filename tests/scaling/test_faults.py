@@ -8,7 +8,7 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.support.faults import Stream, fault_hooks_env, marks, stream_all, varied_body
+from tests.support.faults import fault_hooks_env, marks, midstream, stream_all, varied_body
 from tests.support.metrics import Scrape
 from tests.support.oracle import random_ids
 from tests.support.server import COMPLETIONS, Server, wait_until
@@ -34,9 +34,7 @@ def blamed_ranks(server):
 
 def stream_through(server, fault):
     """Call `fault` while BODIES are streaming, and return their results after the recovery."""
-    streams = [Stream(server, body) for body in BODIES]
-    streams[-1].wait_started()
-    with server.recovering():
+    with server.recovering(), midstream(server, *BODIES) as streams:
         assert not all(stream.done for stream in streams)
         fault()
     return [stream.result() for stream in streams]
@@ -66,21 +64,21 @@ def replicas(tiny):
 
 
 def test_streams_move_to_another_replica_while_theirs_reloads(replicas):
-    expected = stream_all(replicas, BODIES)
-    streams = [Stream(replicas, body).wait_started() for body in BODIES]
     other = replicas.rank(0)
     worker = replicas.rank(1)
     holder = worker.parent()
     # Until it dies, the orphaned worker is the supervisor's child, with a holder's command line.
     known = (other.ppid(), holder.pid, worker.pid)
     with replicas.recovering():
-        holder.kill()
+        # No replica has these prompts yet, so each gets some of them.
+        with midstream(replicas, *BODIES) as streams:
+            holder.kill()
         # Freeze the new weight holder, so that only the other replica can finish the streams.
         successor = wait_until(lambda: newest_holder(replicas, known))
         successor.suspend()
         assert Scrape(replicas)("stoker_replicas_up") == 1
         assert replicas.get("/ready").status == 200
-        assert [stream.result() for stream in streams] == expected
+        assert [stream.result() for stream in streams] == stream_all(replicas, BODIES)
         with suppress(psutil.NoSuchProcess):  # It may have been taken for hung, and replaced.
             successor.resume()
     assert replicas.rank(0) == other

@@ -9,7 +9,7 @@ import pytest
 
 from tests.kv_store.test_serving import ask, wait_for_hit
 from tests.support import nodes
-from tests.support.faults import Stream, stream_all, varied_body
+from tests.support.faults import midstream, stream_all, varied_body
 from tests.support.metrics import Scrape
 from tests.support.server import Server, wait_until
 
@@ -38,9 +38,8 @@ def cluster():
 
 def stream_through(server, fault):
     """Call `fault` while BODIES are streaming, and return their results."""
-    streams = [Stream(server, body) for body in BODIES]
-    streams[-1].wait_started()
-    fault()
+    with midstream(server, *BODIES) as streams:
+        fault()
     return [stream.result() for stream in streams]
 
 

@@ -15,7 +15,7 @@ from stoker.args.resolve import resolve
 from stoker.errors import StokerError, UsageError
 from stoker.supervisor.preflight import prepare_startup
 from tests.supervisor.test_changed_files import load_weights
-from tests.support.faults import Stream, fault_hooks_env, varied_body
+from tests.support.faults import Stream, fault_hooks_env, midstream, slow_steps_env, varied_body
 from tests.support.server import COMPLETIONS, STOKER, Server, fail_to_start, wait_until
 from tests.support.tiny import read_weights, write_weights
 
@@ -117,13 +117,12 @@ def test_a_kill_during_the_start_names_the_signal_the_phase_and_the_limit(tiny):
 )
 def test_a_signal_to_the_whole_group_lets_running_requests_finish(tiny, number):
     command = ("env", "--default-signal=HUP", *STOKER, "serve")
-    with Server(tiny(), "--log-format", "json", command=command) as server:
-        stream = Stream(server, varied_body(1, max_tokens=1900) | {"n": 4}).wait_started()
-        os.killpg(server.process.pid, number)
-
-        wait_until(lambda: server.get("/health").status == 503)
-        refused = server.post(COMPLETIONS, {"prompt": "a"})
-        os.killpg(server.process.pid, signal.SIGHUP)  # As a terminal that closes sends it again.
+    with Server(tiny(), "--log-format", "json", command=command, env=slow_steps_env()) as server:
+        with midstream(server, varied_body(1, max_tokens=1900) | {"n": 4}) as (stream,):
+            os.killpg(server.process.pid, number)
+            wait_until(lambda: server.get("/health").status == 503)
+            refused = server.post(COMPLETIONS, {"prompt": "a"})
+            os.killpg(server.process.pid, signal.SIGHUP)  # A terminal that closes sends it again.
         choices, errors = stream.result()
 
         assert (refused.status, refused.headers["retry-after"]) == (503, "1")

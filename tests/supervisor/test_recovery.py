@@ -12,7 +12,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.faults import Stream, fault_hooks_env, marks, stream_all, varied_body
+from tests.support.faults import (
+    Stream,
+    fault_hooks_env,
+    marks,
+    midstream,
+    slow_steps,
+    slow_steps_env,
+    stream_all,
+    varied_body,
+)
 from tests.support.server import COMPLETIONS, Server, wait_until
 
 BODIES = [varied_body(i) for i in range(16)]
@@ -58,11 +67,11 @@ def test_a_signal_to_the_worker_changes_no_byte(
     faulty_server, undisturbed, log_since, number, decoding
 ):
     pid = faulty_server.worker.pid
-    streams = [Stream(faulty_server, body) for body in BODIES]
-    if decoding:
-        streams[-1].wait_started()
-
-    os.kill(pid, number)
+    with slow_steps():
+        streams = [Stream(faulty_server, body) for body in BODIES]
+        if decoding:
+            streams[-1].wait_started()
+        os.kill(pid, number)
     late = Stream(faulty_server, BODIES[0])
     while late.is_alive():
         assert faulty_server.get("/health").status == 200
@@ -155,10 +164,8 @@ def test_the_weights_are_read_only_and_shared_with_their_holder(faulty_server, l
 
 def test_the_incident_file_describes_the_failure_and_holds_no_secret(faulty_server, log_since):
     pid = faulty_server.worker.pid
-    stream = Stream(
-        faulty_server, varied_body(1, max_tokens=1900) | {"prompt": "private words"}
-    ).wait_started()
-    faulty_server.kill_worker()
+    with midstream(faulty_server, varied_body(1) | {"prompt": "private words"}) as (stream,):
+        faulty_server.kill_worker()
     stream.result()
     path = Path(re.findall(r"Incident file: (\S+)", log_since())[-1])
     wait_until(path.exists)
@@ -177,12 +184,12 @@ def test_the_incident_file_describes_the_failure_and_holds_no_secret(faulty_serv
 
 
 def test_the_weight_holder_and_the_api_server_are_replaced_too(tiny):
-    with Server(tiny()) as server:
-        body = varied_body(1, max_tokens=1900)
+    with Server(tiny(), env=slow_steps_env()) as server:
+        body = varied_body(1)
         (expected,) = stream_all(server, [body])
-        stream = Stream(server, body).wait_started()
         holder = server.child("weight holder")
-        holder.kill()
+        with midstream(server, body) as (stream,):
+            holder.kill()
         wait_until(lambda: server.get("/ready").status == 503)
         assert server.get("/health").status == 200
         assert stream.result() == expected

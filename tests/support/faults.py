@@ -2,7 +2,9 @@
 
 import json
 import os
+import tempfile
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.hooks import sitecustomize as marks
@@ -10,12 +12,37 @@ from tests.support.oracle import random_ids
 from tests.support.server import wait_until
 
 HARMLESS_TOKEN_IDS = list(range(marks.SEGFAULT))  # The token ids that cause no fault.
+_SLOW_FILE = Path(tempfile.gettempdir(), f"stoker-tests-slow-steps-{os.getpid()}")
+
+
+def slow_steps_env():
+    """The environment of a server that obeys `slow_steps`, and has no other fault."""
+    path = [str(Path(marks.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(path), "SLOW_FILE": str(_SLOW_FILE)}
 
 
 def fault_hooks_env(**more):
     """The environment of a server whose workers load the fault hooks, with these variables too."""
-    path = [str(Path(marks.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHONPATH": os.pathsep.join(path)} | more
+    return slow_steps_env() | {"FAULT_MARKS": "1"} | more
+
+
+@contextmanager
+def slow_steps():
+    """Delay every step in the block. A tiny model could finish a stream before a test's fault."""
+    _SLOW_FILE.touch()
+    try:
+        yield
+    finally:
+        _SLOW_FILE.unlink()
+
+
+@contextmanager
+def midstream(server, *bodies):
+    """Start a stream for each body, and keep them all running until the block ends."""
+    with slow_steps():
+        streams = [Stream(server, body) for body in bodies]
+        streams[-1].wait_started()
+        yield streams
 
 
 def varied_body(i, max_tokens=150):

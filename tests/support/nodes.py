@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.faults import slow_steps_env
 from tests.support.server import STOKER, Server, clean_environment, wait_until
 
 HOSTS = ("10.77.0.1", "10.77.0.2")
@@ -42,7 +43,7 @@ class Node:
         self._home = home
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray asks which cloud this is.
-        self.environment = {
+        self.environment = slow_steps_env() | {
             "HOME": str(home),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",

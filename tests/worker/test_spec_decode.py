@@ -7,7 +7,7 @@ import pytest
 from stoker.config import DEFAULT_SPECULATION, SpeculativeConfig
 from stoker.errors import CheckpointError
 from stoker.worker.spec_decode import rejection_sample
-from tests.support.faults import Stream, stream_all, varied_body
+from tests.support.faults import midstream, slow_steps_env, stream_all, varied_body
 from tests.support.in_process import client_view, load_engine_core, make_request, run_requests
 from tests.support.oracle import random_ids
 from tests.support.server import Server
@@ -159,10 +159,9 @@ def test_a_killed_worker_changes_no_byte_in_any_precision(tiny, tmp_path, precis
         else ["-sc", '{"method": "ngram", "prompt_lookup_min": 2}']
     )
     bodies = [varied_body(i, 900) | {"allowed_token_ids": [1, 2]} for i in range(3)]
-    with Server(tiny(), *precision, *method) as server:
+    with Server(tiny(), *precision, *method, env=slow_steps_env()) as server:
         expected = stream_all(server, bodies)
-        streams = [Stream(server, body) for body in bodies]
-        streams[-1].wait_started()
-        server.kill_worker()
+        with midstream(server, *bodies) as streams:
+            server.kill_worker()
         assert [stream.result() for stream in streams] == expected
         assert "Requests: 0 resumed" not in server.log

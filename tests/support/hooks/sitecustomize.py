@@ -1,7 +1,10 @@
 """Injects faults into a server's workers. A test puts this directory on the server's PYTHONPATH.
 
-A step that computes one of the marked token ids below has that fault. These variables add more:
+These variables choose them:
 
+- SLOW_FILE names a file whose existence makes every step slow.
+- FAULT_MARKS gives a step that computes one of the marked token ids below that fault. The rest of
+  this list needs it.
 - FAULT_FILE names a file whose existence makes every step raise.
 - SKIP_DIR names a directory. A rank skips one forward pass for a file there named by its number.
 - SIMULATED_GPU puts a simulated device in place of any accelerator.
@@ -15,9 +18,23 @@ from pathlib import Path
 
 SEGFAULT, RAISE, HANG, INVALID_TOKEN, SLOW, OUT_OF_MEMORY, STUCK = range(560, 567)
 SLOW_SECONDS = 4
+STEP_DELAY_SECONDS = 0.05
 
 
-def install():
+def install_step_delay(slow_file):
+    from stoker.worker.model_runner import ModelRunner
+
+    execute_model = ModelRunner.execute_model
+
+    def delayed_execute_model(*arguments, **keywords):
+        if os.path.exists(slow_file):
+            time.sleep(STEP_DELAY_SECONDS)
+        return execute_model(*arguments, **keywords)
+
+    ModelRunner.execute_model = delayed_execute_model
+
+
+def install_faults():
     import torch
 
     from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem
@@ -78,7 +95,9 @@ def install():
 
 
 if "stoker.worker.weight_holder" in sys.orig_argv:
-    install()
+    install_step_delay(os.environ["SLOW_FILE"])
+    if os.environ.get("FAULT_MARKS"):
+        install_faults()
     if sharing := os.environ.get("SIMULATED_GPU"):
         sys.path.append(str(Path(__file__).parents[3]))
         from tests.support import simulated_gpu
