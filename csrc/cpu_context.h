@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "isa.h"
 #include "kernels.h"
 #include "thread_pool.h"
 
@@ -53,6 +54,7 @@ struct CpuContext {
   }
 
   const Kernels kernels;
+  const bool reads_in_order = processor_reads_in_order();
   ThreadPool pool;
   ScratchBuffer shared_scratch;
   std::vector<ScratchBuffer> thread_scratch;  // One for each thread.

@@ -133,4 +133,12 @@ std::vector<Isa> supported_isas() {
   return isas;
 }
 
+bool processor_reads_in_order() {
+#if defined(__x86_64__) && !defined(STOKER_EMULATE)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");  // Zen 4 and later.
+#else
+  return false;
+#endif
+}
+
 }  // namespace stoker

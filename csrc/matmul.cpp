@@ -170,7 +170,7 @@ int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, i
   const int n_blocks = ceil_div(weight.outputs, kBlockN);
   const QuantSpec& spec = segment_of(weight, 0).spec;
   const bool is_groupwise = spec.group_size && spec.fp4 == Fp4::none;
-  if (is_groupwise || spec.weight_only || rows > kStreamRows) return n_blocks;
+  if (ctx.reads_in_order || is_groupwise || spec.weight_only || rows > kStreamRows) return n_blocks;
   constexpr int kMinTasksPerThread = 2;  // So that a slow thread's tasks can be stolen.
   const int threads = ceil_div(ctx.pool.size(), num_matmuls);
   const int min_tasks = ceil_div(kMinTasksPerThread * ctx.pool.size(), num_matmuls);
@@ -180,7 +180,7 @@ int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, i
 
 void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
             float* out) {
-  MatmulArgs args{x.data, x.stride, weight, bias, out};
+  MatmulArgs args{x.data, x.stride, weight, bias, out, ctx.reads_in_order};
   if (const int words = ctx.kernels.matmul.a_words(weight)) {
     // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.
     const size_t stride = (ceil_div(words, kPanel) | 1) * kPanel;

@@ -10,7 +10,7 @@ namespace stoker {
 
 constexpr int kBlockM = 96;  // The most rows of A in one task.
 // A matmul of few rows is bound by memory, and a task then reads up to this many N blocks side by
-// side, since one stream leaves too few cache lines in flight.
+// side, since on most processors one stream leaves too few cache lines in flight.
 constexpr int kMaxStreams = 4;
 constexpr int kStreamRows = 2;  // The most rows for which it does so.
 // Activations that share a scale in integer matmuls. With one scale for each row, outliers cost 4%
@@ -138,6 +138,7 @@ struct MatmulArgs {
   PackedMatrix weight;
   const float* bias;  // May be null.
   float* out;
+  bool reads_in_order;  // See isa.h.
 };
 
 struct MatmulKernels {

@@ -66,6 +66,7 @@ void matmul_each(const MatmulArgs& args, int first_row, int rows, int n_block, i
 }
 
 // Multiplies at most kStreamRows rows by a task's N blocks, taking a short K slice of each in turn.
+// A processor that reads in order has one N block in a task, and takes it whole.
 template <class W, class Slices>
 void matmul_streams(const MatmulArgs& args, int first_row, int rows, int n_block, int n_stride) {
   constexpr int kSliceSteps = ceil_div(kStreamSliceBytes, Slices::stored_step_bytes);
@@ -74,14 +75,17 @@ void matmul_streams(const MatmulArgs& args, int first_row, int rows, int n_block
   const int streams = ceil_div(ceil_div(args.weight.last, kBlockN) - n_block, n_stride);
   const int steps = W::steps(args.weight.inputs);
   const int prefetch_stride = ceil_div(Slices::stored_step_bytes, W::prefetches * kBlockN / kPanel);
+  // Only AMX needs the buffer.
+  const int slice_steps = args.reads_in_order && !kHasAmx ? steps : kSliceSteps;
+  const int prefetch_bytes = args.reads_in_order ? kInOrderPrefetchBytes : W::stream_prefetch_bytes;
   Slices slices[kMaxStreams];
   for (int i = 0; i < streams; ++i) slices[i] = Slices::of(args.weight, n_block + i * n_stride);
   dispatch_rows<kStreamRows>(rows, [&](auto r) INLINE_LAMBDA {
-    for (int first = 0; first < steps; first += kSliceSteps) {
+    for (int first = 0; first < steps; first += slice_steps) {
       const float* a = args.x + first_row * args.x_stride + first * W::a_words;
-      const int count = min(kSliceSteps, steps - first);
+      const int count = min(slice_steps, steps - first);
       for (int i = 0; i < streams; ++i) {
-        const Prefetch next{slices[i].stored() + W::stream_prefetch_bytes, prefetch_stride};
+        const Prefetch next{slices[i].stored() + prefetch_bytes, prefetch_stride};
         W::template microkernel<r.value>(a, args.x_stride, slices[i].next(count, buffer), count,
                                          first > 0, sums[i][0], next);
       }

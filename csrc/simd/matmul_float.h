@@ -14,6 +14,8 @@ constexpr int kSliceBytes = 32 * 1024;
 constexpr int kSingleTileSliceBytes = 8192;
 // How much of one stream is read before the next has its turn.
 constexpr int kStreamSliceBytes = 768;
+// How far ahead a thread prefetches if it reads only one stream.
+constexpr int kInOrderPrefetchBytes = 4096;
 
 // The weight policy of `matmul_n_block` for float weights. A policy gives the tile shape, the sizes
 // of one step along K, and the microkernel.
