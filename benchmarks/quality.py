@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from stoker.checkpoint.source import find_model
-from stoker.config import CacheConfig, Config, ModelConfig
+from stoker.config import CacheConfig, Config, ModelConfig, SchedulerConfig
 from stoker.ipc.heartbeat import Heartbeat
 from stoker.scheduler.output import BlockTables, TokenBatch
 from stoker.text.tokenizer import Tokenizer
@@ -43,7 +43,11 @@ def load(model: str, precision: str) -> tuple[ForwardRunner, int]:
     cache = CacheConfig(
         cache_dtype=options.pop("cache", None), num_gpu_blocks_override=WINDOW // 16
     )
-    config = Config(model=ModelConfig(name=model, max_model_len=WINDOW, **options), cache=cache)
+    config = Config(
+        model=ModelConfig(name=model, max_model_len=WINDOW, **options),
+        cache=cache,
+        scheduler=SchedulerConfig(max_num_batched_tokens=WINDOW),
+    )
     directories = [find_model(config.model)]
     heartbeat = Heartbeat()
     setup = set_up_worker(config, directories)
