@@ -64,13 +64,16 @@ def replicas(tiny):
 
 
 def test_streams_move_to_another_replica_while_theirs_reloads(replicas):
+    # While they overlap, each replica gets some of the prompts, which later return to it.
+    with midstream(replicas, *BODIES) as undisturbed:
+        assert not all(stream.done for stream in undisturbed)
+    expected = [stream.result() for stream in undisturbed]
     other = replicas.rank(0)
     worker = replicas.rank(1)
     holder = worker.parent()
     # Until it dies, the orphaned worker is the supervisor's child, with a holder's command line.
     known = (other.ppid(), holder.pid, worker.pid)
     with replicas.recovering():
-        # No replica has these prompts yet, so each gets some of them.
         with midstream(replicas, *BODIES) as streams:
             holder.kill()
         # Freeze the new weight holder, so that only the other replica can finish the streams.
@@ -78,7 +81,7 @@ def test_streams_move_to_another_replica_while_theirs_reloads(replicas):
         successor.suspend()
         assert Scrape(replicas)("stoker_replicas_up") == 1
         assert replicas.get("/ready").status == 200
-        assert [stream.result() for stream in streams] == stream_all(replicas, BODIES)
+        assert [stream.result() for stream in streams] == expected
         with suppress(psutil.NoSuchProcess):  # It may have been taken for hung, and replaced.
             successor.resume()
     assert replicas.rank(0) == other
