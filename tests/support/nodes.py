@@ -52,6 +52,9 @@ class Node:
             "RAY_AUTH_TOKEN": TOKEN,
             "RAY_TMPDIR": str(home),
             "RAY_enable_worker_prestart": "0",
+            # Five unanswered checks make a node dead. With Ray's defaults, that takes 65 s.
+            "RAY_health_check_period_ms": "1000",
+            "RAY_health_check_timeout_ms": "3000",
         }
         self._process = subprocess.Popen([*command, *NEW_NAMESPACES, "sleep", "infinity"])
         outer = psutil.Process(self._process.pid)
