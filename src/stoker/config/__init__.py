@@ -15,6 +15,7 @@ CheckpointQuantization = Literal[
     "ascend", "awq", "compressed-tensors", "fp8", "gptq", "modelopt_mixed", "mxfp4", "nvfp4"
 ]
 ModelImpl = Literal["auto", "vllm", "transformers"]
+PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
 ToolParserName = Literal[
     "deepseek_v3",
     "deepseek_v31",
@@ -81,6 +82,14 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     token: Secret | None = None
 
 
+class PoolerConfig(Struct, frozen=True, kw_only=True):
+    """--pooler-config, which overrides what the checkpoint's files say. None leaves it to them."""
+
+    pooling_type: Literal["CLS", "LAST", "MEAN", "ALL"] | None = None
+    use_activation: bool | None = None  # Normalize an embedding, or turn logits into probabilities.
+    dimensions: int | None = None
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """Which model and tokenizer to load, and in what precision."""
 
@@ -95,6 +104,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     hf_overrides: dict[str, Any] = {}
     # Auto: a native family if there is one, or else the Transformers backend. vllm: only the first.
     model_impl: ModelImpl = "auto"
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    pooler: PoolerConfig = PoolerConfig()
     dtype: Dtype | None = None  # None: the checkpoint's.
     quantization: OnlineQuantization | CheckpointQuantization | None = None
     dummy_weights: bool = False

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 
+from stoker.config import PoolingTask
+
 # The bits of a request id from this one up hold the instance id of the API server that sent it.
 INSTANCE_ID_SHIFT = 40
 
@@ -84,6 +86,16 @@ class ResolvedSampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: int | None = None  # How many top logprobs to report.
     logprob_token_ids: tuple[int, ...] = ()  # Tokens to report in place of the most likely ones.
     prompt_logprobs: int | None = None
+
+
+class ResolvedPooling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What to make of one input's hidden states, with the defaults filled in and checked."""
+
+    task: PoolingTask
+    use_activation: bool = True  # Normalize an embedding, or turn logits into probabilities.
+    dimensions: int | None = None  # Cut an embedding to this many values, before normalizing it.
+    num_excluded_tokens: int = 0  # Of a prompt that the model leaves out of its pooling.
+    second_segment_start: int | None = None  # In a pair of texts, the first token of type 1.
 
 
 class Logprobs(Struct, array_like=True, gc=False):
@@ -168,6 +180,8 @@ class EngineCoreRequest(Struct, tag=True):
     # The same for all sequences of one client request, which fair scheduling counts as one.
     group_id: int | None = None
     siblings: list[SiblingRequest] = []
+    # If set, the sequence generates nothing, and ends with one output that has `pooling_output`.
+    pooling: ResolvedPooling | None = None
 
 
 class AbortRequests(Struct, tag=True):
@@ -193,6 +207,8 @@ class EngineCoreOutput(Struct, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0  # Prompt tokens that were cache hits.
     num_external_tokens: int = 0  # The cache hits that were loaded from the KV store.
+    # In float32: a vector, or for a token task a row for each token. It comes with "stop".
+    pooling_output: Array | None = None
 
 
 class PrefillChunk(NamedTuple):

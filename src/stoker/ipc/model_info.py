@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from stoker.config import CacheDtype, Dtype
+from stoker.config import CacheDtype, Dtype, PoolingTask
 from stoker.logs import format_bytes
 
 
@@ -19,6 +19,24 @@ class ImageSupport(Struct, frozen=True):
     max_item_values: int
 
 
+class PoolingInfo(Struct, frozen=True, kw_only=True):
+    """What a pooling model can compute, and the defaults that its checkpoint and flags give."""
+
+    tasks: tuple[PoolingTask, ...]  # The first is the one that the model was trained for.
+    output_size: int  # Of the first task: an embedding's dimensions, or the number of labels.
+    is_encoder: bool  # If so, it has no KV cache, and an input is computed in one step.
+    use_activation: bool = True
+    dimensions: int | None = None
+    # The dimensions that a request may ask for. Empty allows any, and None allows no cut.
+    matryoshka_dimensions: tuple[int, ...] | None = None
+    labels: tuple[str, ...] = ()
+    num_token_types: int = 1
+    prompts: dict[str, str] = {}  # sentence-transformers' prefixes, by name.
+    default_prompt_name: str | None = None
+    include_prompt: bool = True  # Whether a prompt's tokens are pooled.
+    do_lower_case: bool = False
+
+
 class ModelInfo(Struct, frozen=True):
     """The limits of the loaded model, against which an API server checks requests."""
 
@@ -30,6 +48,7 @@ class ModelInfo(Struct, frozen=True):
     text_only_reason: str = ""
     # For the start-up log: which code computes the model, and whether it is batch invariant.
     implementation: str = ""
+    pooling: PoolingInfo | None = None  # None for a model that generates.
 
 
 class KVCacheGroupPlan(Struct, frozen=True, kw_only=True):

@@ -7,10 +7,18 @@ from stoker.ops.gpu.recurrent import GpuRecurrent
 from stoker.ops.gpu.sampling import GpuSampling
 from stoker.ops.interface import Ops
 from stoker.ops.reference.communicator import ReferenceCommunicators
+from stoker.ops.reference.encoder import ReferenceEncoder
 
 
 class GpuOps(
-    GpuMoE, GpuProgram, GpuAttention, GpuRecurrent, GpuSampling, ReferenceCommunicators, Ops
+    GpuMoE,
+    GpuProgram,
+    GpuAttention,
+    GpuRecurrent,
+    GpuSampling,
+    ReferenceEncoder,
+    ReferenceCommunicators,
+    Ops,
 ):
     """All operations for an NVIDIA GPU, or for Triton's interpreter."""
 

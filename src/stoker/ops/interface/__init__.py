@@ -6,6 +6,16 @@ Activations are two-dimensional, with one row for each token.
 from stoker.ops.interface.attention import AttentionOps, GatedDeltaWeights
 from stoker.ops.interface.communicator import CommunicatorOps
 from stoker.ops.interface.device import Device, PendingCopy
+from stoker.ops.interface.encoder import (
+    EncoderAttentionSpec,
+    EncoderBatch,
+    EncoderHandle,
+    EncoderLayerWeights,
+    EncoderOps,
+    LinearWeights,
+    NormWeights,
+    Reduction,
+)
 from stoker.ops.interface.forward_batch import BlockTable, ForwardBatch, LastTokens, StateSlots
 from stoker.ops.interface.kv_cache import (
     CacheHandle,
@@ -44,19 +54,26 @@ __all__ = [
     "CacheSpec",
     "ConvSpec",
     "Device",
+    "EncoderAttentionSpec",
+    "EncoderBatch",
+    "EncoderHandle",
+    "EncoderLayerWeights",
     "ForwardBatch",
     "GatedDeltaWeights",
     "IndexSpec",
     "KVSpec",
     "LastTokens",
     "LinearAttentionSpec",
+    "LinearWeights",
     "LogprobRequest",
     "MLASpec",
     "MatrixFormat",
     "MatrixHandle",
+    "NormWeights",
     "Ops",
     "PendingCopy",
     "RecurrentSpec",
+    "Reduction",
     "RoutingConfig",
     "SampledToken",
     "SamplerOutput",
@@ -69,6 +86,7 @@ __all__ = [
 
 
 class Ops(
+    EncoderOps,
     MatrixOps,
     MoEOps,
     RowwiseOps,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stoker.ops.interface.base import BaseOps
 
-Activation = Literal["silu", "gelu", "sigmoid"]
+Activation = Literal["silu", "gelu", "sigmoid", "gelu_erf", "relu", "tanh"]
 
 
 class RowwiseOps(BaseOps):
@@ -24,7 +24,7 @@ class RowwiseOps(BaseOps):
     def activate(
         self, x: Tensor, activation: Activation, multiplier: Tensor | None = None
     ) -> Tensor:
-        """Return `activation(x) * multiplier`. GELU is the tanh approximation.
+        """Return `activation(x) * multiplier`. `gelu` is the tanh approximation.
 
         If `x` has one column, it is broadcast over the columns of `multiplier`.
         """

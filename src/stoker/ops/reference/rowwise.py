@@ -13,6 +13,9 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
     "gelu": partial(torch.nn.functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+    "gelu_erf": torch.nn.functional.gelu,
+    "relu": torch.relu,
+    "tanh": torch.tanh,
 }
 
 

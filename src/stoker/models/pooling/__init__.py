@@ -1,0 +1,1 @@
+"""Pooling models: the encoders, and the heads that make embeddings and scores."""
