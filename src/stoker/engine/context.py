@@ -64,19 +64,23 @@ def load_engine_context(startup: StartupInfo, shared_state_fd: int | None = None
     shared_state = SharedState(
         shared_state_fd, startup.api_server_index, config.parallel.api_server_count
     )
-    engine = Engine(config, tokenizer, defaults, shared_state, startup.instance_id)
+    engine = Engine(config, tokenizer, renderer, defaults, shared_state, startup.instance_id)
     return EngineContext(config, engine, renderer, multimodal, api_server_digest(startup, defaults))
 
 
 def load_chat_renderer(
-    config: ChatConfig, tokenizer_dir: str | None, tokenizer: Tokenizer | None
+    config: ChatConfig,
+    tokenizer_dir: str | None,
+    tokenizer: Tokenizer | None,
+    *,
+    generates: bool = True,
 ) -> ChatRenderer:
     template = None
     if tokenizer_dir and tokenizer:
         template = load_template(
             Path(tokenizer_dir), tokenizer.special_tokens_map, config.chat_template
         )
-    return ChatRenderer(config, tokenizer, template)
+    return ChatRenderer(config, tokenizer, template, generates=generates)
 
 
 def check_chat_template(startup: StartupInfo) -> None:

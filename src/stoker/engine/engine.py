@@ -9,11 +9,15 @@ from typing import TypeVar
 
 from stoker.config import Config, LimitsConfig
 from stoker.engine import threads
+from stoker.engine.chat.renderer import ChatRenderer
 from stoker.engine.generation_config import GenerationDefaults
 from stoker.engine.incidents import IncidentLog
 from stoker.engine.input_processor import InputProcessor, SeedGenerator
 from stoker.engine.journal import Journal
 from stoker.engine.output_validator import OutputValidator, get_schema_check_finder
+from stoker.engine.pooling.job import PoolingJob
+from stoker.engine.pooling.processor import PoolingProcessor
+from stoker.engine.pooling.request import ProcessedPoolingRequest
 from stoker.engine.request import ProcessedRequest
 from stoker.engine.request_stream import RequestStream
 from stoker.engine.shared_state import SharedState
@@ -43,13 +47,15 @@ class Engine:
     """Admits requests, and follows the replicas as they come and go. It runs on one event loop.
 
     To run a request, process it with `get_input_processor`, pass the result to `add_request`, and
-    read the stream that this returns.
+    read the stream that this returns. A pooling model has `pooling_processor` and
+    `add_pooling_request` instead.
     """
 
     def __init__(
         self,
         config: Config,
         tokenizer: Tokenizer | None,
+        renderer: ChatRenderer,
         defaults: GenerationDefaults,
         shared_state: SharedState,
         instance_id: int,
@@ -57,7 +63,9 @@ class Engine:
         self.tokenizer = tokenizer
         self.shared_state = shared_state
         self._config = config
+        self._renderer = renderer
         self._defaults = defaults
+        self._shares_fairly = config.limits.max_num_queued_reqs < UNLIMITED
         self._journal = Journal(self._fail_poison, config.parallel, shared_state, instance_id)
         self.stats = self._journal.stats
         self.incidents = IncidentLog()
@@ -66,8 +74,9 @@ class Engine:
         )
         self._seeds = SeedGenerator(config.sampling.seed, instance_id)
         self._input_processor: InputProcessor | None = None
+        self._pooling_processor: PoolingProcessor | None = None
         self._loaded = asyncio.Event()
-        self._streams: set[RequestStream] = set()
+        self._streams: set[RequestStream | PoolingJob] = set()
         self._idle = asyncio.Event()
         self._shutdown_reason: str | None = None
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
@@ -110,30 +119,44 @@ class Engine:
             raise Unavailable(self._shutdown_reason or "The model is still loading.")
         return self._input_processor
 
+    @property
+    def pooling_processor(self) -> PoolingProcessor:
+        """The processor of pooling requests. Ask once `get_input_processor` has returned."""
+        if self._pooling_processor is None:
+            if self._input_processor is None:
+                raise Unavailable(self._shutdown_reason or "The model is still loading.")
+            raise RequestError(
+                "This model generates text, and gives no embeddings or scores.",
+                "To pool its hidden states, start it with --runner pooling.",
+            )
+        return self._pooling_processor
+
     async def run_in_thread(self, work: Callable[[], T]) -> T:
         """Run work that grows with a request's size in a thread, so that it delays no stream."""
         return await threads.run_in_executor(self._threads, work)
 
     def add_request(self, request: ProcessedRequest) -> RequestStream:
         """Admit a request and submit it to a replica. Use the result as a context manager."""
-        if self._shutdown_reason:
-            raise Unavailable(self._shutdown_reason)
-        if any(map(self._journal.poison_detector.is_rejected, request.digests)):
-            raise RequestError(f"This request is refused: it {_POISON_CAUSE}", "Change it.")
-        self.check_queue_limits()
-        self._check_extra_choices_limits(request)
+        self._admit(request.digests, request.prompts, request.n)
         stream = RequestStream(
             request,
             self._journal,
             self.tokenizer,
             self._on_stream_closed,
             self._make_validator(request),
-            fair_share=self._config.limits.max_num_queued_reqs < UNLIMITED,
+            fair_share=self._shares_fairly,
         )
-        self._streams.add(stream)
-        self._idle.clear()
-        self.stats_window.start_sampling()
+        self._on_stream_opened(stream)
         return stream
+
+    def add_pooling_request(self, request: ProcessedPoolingRequest) -> PoolingJob:
+        """Admit a pooling request and submit its inputs. Use the result as a context manager."""
+        self._admit(request.digests, request.prompts, n=1)
+        job = PoolingJob(
+            request, self._journal, self._on_stream_closed, fair_share=self._shares_fairly
+        )
+        self._on_stream_opened(job)
+        return job
 
     def check_queue_limits(self) -> None:
         """Raise `Unavailable` if the queue, summed over all API servers, is at one of its limits.
@@ -167,6 +190,10 @@ class Engine:
             self._input_processor = InputProcessor(
                 self._config, message.model_info, self.tokenizer, self._defaults, self._seeds
             )
+            if message.model_info.pooling:
+                self._pooling_processor = PoolingProcessor(
+                    self._config, self._input_processor, self.tokenizer, self._renderer
+                )
         self._loaded.set()
 
     async def handle_worker_lost(self, lost: WorkerLost) -> RecoveryReport:
@@ -187,7 +214,20 @@ class Engine:
 
     def release(self) -> None:
         """Drop the input processor, so that its helper processes exit before the program does."""
-        self._input_processor = None
+        self._input_processor = self._pooling_processor = None
+
+    def _admit(self, digests: list[bytes], prompts: list[list[int]], n: int) -> None:
+        """Raise unless the engine can take a request for `n` choices of each of these prompts."""
+        if self._shutdown_reason:
+            raise Unavailable(self._shutdown_reason)
+        for index, digest in enumerate(digests):
+            if self._journal.poison_detector.is_rejected(digest):
+                culprit = f"its input {index}" if len(digests) > 1 else "it"
+                raise RequestError(
+                    f"This request is refused: {culprit} {_POISON_CAUSE}", "Change it."
+                )
+        self.check_queue_limits()
+        self._check_extra_choices_limits(prompts, n)
 
     def _make_validator(self, request: ProcessedRequest) -> OutputValidator | None:
         if (find_checks := get_schema_check_finder(request)) is None:
@@ -200,26 +240,35 @@ class Engine:
             request, find_checks, structured_output, self.tokenizer, self.run_in_thread
         )
 
-    def _on_stream_closed(self, stream: RequestStream) -> None:
+    def _on_stream_opened(self, stream: RequestStream | PoolingJob) -> None:
+        self._streams.add(stream)
+        self._idle.clear()
+        self.stats_window.start_sampling()
+
+    def _on_stream_closed(self, stream: RequestStream | PoolingJob) -> None:
         self._streams.discard(stream)
         if not self._streams:
             self._idle.set()
 
     def _fail_poison(self, digest: bytes) -> None:
         for stream in self._streams:
-            if digest in stream.request.digests:
-                stream.fail(GenerationFailed(f"This request {_POISON_CAUSE}"))
+            digests = stream.request.digests
+            if digest in digests:
+                culprit = f"Input {digests.index(digest)}" if len(digests) > 1 else "This request"
+                stream.fail(GenerationFailed(f"{culprit} {_POISON_CAUSE}"))
 
-    def _check_extra_choices_limits(self, request: ProcessedRequest) -> None:
+    def _check_extra_choices_limits(self, prompts: list[list[int]], n: int) -> None:
         """Raise `Unavailable` if the choices after the request's first do not fit in the queue.
 
         A request may take half of the room that is left, so the largest are refused first.
         """
-        queue = self.shared_state.total_queue_size
-        num_choices = request.num_choices - 1
-        if not (num_choices and queue.num_extra_choices):
+        num_choices = n * len(prompts) - 1
+        if not num_choices:
             return
-        num_tokens = request.n * sum(map(len, request.prompts)) - len(request.prompts[0])
+        queue = self.shared_state.total_queue_size
+        if not queue.num_extra_choices:
+            return
+        num_tokens = n * sum(map(len, prompts)) - len(prompts[0])
         limits = self._config.limits
         default = LimitsConfig()
         max_requests = max(limits.max_num_queued_reqs, default.max_num_queued_reqs)

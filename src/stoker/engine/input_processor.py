@@ -100,10 +100,12 @@ class InputProcessor:
 
     def process(self, request: GenerationRequest) -> ProcessedRequest:
         """Check and tokenize a request, and fill in its defaults, seeds and cache salt."""
+        self.require_generation()
         if request.suffix is not None:
             request = with_fim_stops(request, self._fim_tokens, self.model_info.output_vocab_size)
         fields = request.sampling_fields
         self._check_limits(request)
+        cache_salt = self.resolve_cache_salt(fields.cache_salt)
         constraint = request.constraint or fields.get_constraint()
         spec = self.structured_output.resolve_structured_output(request, constraint)
         sampling = self._sampling.resolve_sampling(request, spec)
@@ -131,7 +133,7 @@ class InputProcessor:
             mm_items=[prompt.mm_items for prompt in prompts],
             n=fields.n,
             priority=fields.priority,
-            cache_salt=self._resolve_cache_salt(fields),
+            cache_salt=cache_salt,
             text_options=text_options,
             constraint_field=constraint.field if constraint else None,
             find_schema_checks=request.find_schema_checks,
@@ -140,6 +142,27 @@ class InputProcessor:
     def require_tokenizer(self, field: str) -> Tokenizer:
         """Return the tokenizer that `field` needs, or raise if the server runs without one."""
         return checks.require_tokenizer(field, self._tokenizer)
+
+    def require_generation(self) -> None:
+        """Raise if the model is a pooling model."""
+        if pooling := self.model_info.pooling:
+            raise RequestError(
+                "This is a pooling model, which generates no text.",
+                f"Its tasks are {', '.join(pooling.tasks)}.",
+            )
+
+    def resolve_cache_salt(self, cache_salt: str | None) -> str | None:
+        """Combine the tenant, the number of cache resets and the request's own `cache_salt`.
+
+        JSON keeps the parts distinct, so no `cache_salt` can reach another tenant's blocks, or
+        those from before a reset.
+        """
+        if cache_salt is not None and not 0 < len(cache_salt) <= MAX_SALT_CHARACTERS:
+            raise RequestError(
+                f"cache_salt must have 1 to {MAX_SALT_CHARACTERS} characters.", param="cache_salt"
+            )
+        parts = [current_tenant.get(), self._num_cache_resets, cache_salt]
+        return json.dumps(parts) if any(parts) else None
 
     def _check_limits(self, request: GenerationRequest) -> None:
         fields = request.sampling_fields
@@ -151,14 +174,10 @@ class InputProcessor:
         )
         checks.require_range("n", fields.n, 1, self._limits.max_n_sequences)
         if (num_choices := fields.n * len(request.prompts)) > self._limits.max_n_sequences:
-            _raise_over_limit("n", num_choices, "choices", self._limits.max_n_sequences)
+            raise_over_limit("n", num_choices, "choices", self._limits.max_n_sequences)
         checks.require_range("priority", fields.priority, *checks.INT64_RANGE)
         if fields.seed is not None:
             checks.require_range("seed", fields.seed, checks.INT64_RANGE[0], MAX_SEED)
-        if fields.cache_salt is not None and not 0 < len(fields.cache_salt) <= MAX_SALT_CHARACTERS:
-            raise RequestError(
-                f"cache_salt must have 1 to {MAX_SALT_CHARACTERS} characters.", param="cache_salt"
-            )
         truncate_to = fields.truncate_prompt_tokens
         if truncate_to is not None and truncate_to != -1:
             checks.require_range(
@@ -194,13 +213,13 @@ class InputProcessor:
             prompts.append(self._tokenize_prompt(prompt, request))
             num_tokens += request.sampling_fields.n * len(prompts[-1].token_ids)
             if num_tokens > max(MAX_REQUEST_TOKENS, self.model_info.max_model_len):
-                _raise_over_limit(
+                raise_over_limit(
                     request.prompt_field, num_tokens, "prompt tokens or more", MAX_REQUEST_TOKENS
                 )
         if sampling.prompt_logprobs is not None:
             num_logprobs = num_tokens * (sampling.prompt_logprobs + 1)
             if num_logprobs > MAX_LOGPROBS:
-                _raise_over_limit("prompt_logprobs", num_logprobs, "prompt logprobs", MAX_LOGPROBS)
+                raise_over_limit("prompt_logprobs", num_logprobs, "prompt logprobs", MAX_LOGPROBS)
         return prompts
 
     def _join_with_suffix(self, request: GenerationRequest) -> Iterator[Prompt]:
@@ -286,15 +305,6 @@ class InputProcessor:
         checks.require_at_most(field, text, max_characters, "characters or more")
         return tokenizer.encode(text, special=add_special)
 
-    def _resolve_cache_salt(self, fields: SamplingFields) -> str | None:
-        """Combine the tenant, the number of cache resets and the request's own `cache_salt`.
-
-        JSON keeps the parts distinct, so no `cache_salt` can reach another tenant's blocks, or
-        those from before a reset.
-        """
-        parts = [current_tenant.get(), self._num_cache_resets, fields.cache_salt]
-        return json.dumps(parts) if any(parts) else None
-
     def _resolve_seed(self, fields: SamplingFields) -> int:
         if fields.seed is None or fields.seed == -1:
             return self._seeds.next_seed()
@@ -318,15 +328,15 @@ def check_total_sampling_size(sampling: ResolvedSampling, num_choices: int) -> N
     num_rules = num_choices * sum(sizes.values())
     if num_choices > 1 and num_rules > MAX_TOKEN_RULES:
         largest_field = max(sizes, key=sizes.__getitem__)
-        _raise_over_limit(
+        raise_over_limit(
             largest_field, num_rules, "token rules, over its choices,", MAX_TOKEN_RULES
         )
     grammar = sampling.structured_output.grammar if sampling.structured_output else None
     if grammar and (num_bytes := num_choices * len(grammar.text.encode())) > MAX_GRAMMAR_BYTES:
-        _raise_over_limit("n", num_bytes, "bytes of grammar, over its choices,", MAX_GRAMMAR_BYTES)
+        raise_over_limit("n", num_bytes, "bytes of grammar, over its choices,", MAX_GRAMMAR_BYTES)
 
 
-def _raise_over_limit(field: str, count: int, noun: str, limit: int) -> NoReturn:
+def raise_over_limit(field: str, count: int, noun: str, limit: int) -> NoReturn:
     raise RequestError(
         f"The request asks for {count:,} {noun} in all, and the limit is {limit:,}.",
         f"Split it, or reduce {field}.",

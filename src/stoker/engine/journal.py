@@ -29,6 +29,7 @@ from stoker.ipc.engine_messages import (
     EngineCoreOutputs,
     EngineCoreRequest,
     MultiModalItem,
+    ResolvedPooling,
     ResolvedSampling,
     SchedulerStats,
     SiblingRequest,
@@ -53,6 +54,7 @@ class JournalEntry:
     group_id: int | None = None  # Equal for choices that count as one request. None: it is its own.
     prompt_id: int | None = None  # Equal for the choices of a prompt, which differ only in seed.
     is_extra_choice: bool = False  # It is in a group, and not the first there.
+    pooling: ResolvedPooling | None = None  # If set, it is one input of a pooling request.
     output_token_ids: list[int] = field(default_factory=list)
     num_prompt_logprobs: int = 0  # How many have been received.
     is_finished: bool = False
@@ -372,6 +374,7 @@ class Journal:
             isolated=self.poison_detector.should_isolate(entry.key),
             mm_items=entry.mm_items,
             group_id=entry.group_id,
+            pooling=entry.pooling,
         )
 
     def _send(self, messages: Iterable[tuple[int, ToEngineCore]]) -> None:

@@ -79,7 +79,7 @@ class RequestStats:
     """The timestamps and token counts of one choice. A timestamp is 0 until the event happens."""
 
     num_prompt_tokens: int
-    max_tokens: int
+    max_tokens: int | None  # None for an input of a pooling model.
     arrival_time: float
     queued_time: float
     scheduled_time: float = 0
@@ -227,7 +227,8 @@ class EngineStats:
         self.prompt_length.observe(request.num_prompt_tokens)
         self.computed_prompt_length.observe(request.num_prompt_tokens - request.num_cached_tokens)
         self.output_length.observe(request.num_output_tokens)
-        self.max_tokens_param.observe(request.max_tokens)
+        if request.max_tokens is not None:
+            self.max_tokens_param.observe(request.max_tokens)
         self.preemptions_per_request.observe(request.num_preemptions)
 
     def record_finished_request(self, choices: Sequence[RequestStats], n: int) -> None:

@@ -18,6 +18,7 @@ from stoker.text.byte_level import BYTE_OF
 from stoker.text.convert_tokenizer import NO_TOKENIZER_REMEDY, convert_tokenizer
 from stoker.text.tiktoken_vocab import is_kimi_tokenizer, load_kimi_tokenizer
 from stoker.text.windowed_encoding import WINDOW_CHARACTERS, encode_in_windows
+from stoker.text.word_cache import list_normalizers
 
 MAX_SINGLE_CALL_BYTES = (
     128 << 10
@@ -85,6 +86,22 @@ class Tokenizer:
         self._is_byte_level = '"ByteLevel"' in decoder_state
         self._has_byte_fallback = '"ByteFallback"' in decoder_state
         self._bytes_cache: dict[int, bytes] = {}
+
+    @property
+    def backend(self) -> Any:
+        """The library's tokenizer, which neither pads nor truncates."""
+        return self._backend
+
+    def enable_lowercasing(self) -> None:
+        """Lowercase every text from now on, as sentence-transformers' `do_lower_case` does."""
+        if all(step["type"] != "Lowercase" for step in list_normalizers(self._backend)):
+            steps = [tokenizers.normalizers.Lowercase()]
+            current = self._backend.normalizer
+            if isinstance(current, tokenizers.normalizers.Sequence):
+                steps += list(current)
+            elif current is not None:
+                steps.append(current)
+            self._backend.normalizer = tokenizers.normalizers.Sequence(steps)
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         """The token ids of a text. `special` is transformers' `add_special_tokens`."""

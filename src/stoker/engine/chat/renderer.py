@@ -84,10 +84,17 @@ class ChatRenderer:
     """Renders conversations with the model's chat template, the operator's or a request's own."""
 
     def __init__(
-        self, config: ChatConfig, tokenizer: Tokenizer | None, template: ChatTemplate | None
+        self,
+        config: ChatConfig,
+        tokenizer: Tokenizer | None,
+        template: ChatTemplate | None,
+        *,
+        generates: bool = True,
     ) -> None:
+        """Unless the model `generates`, there is no output to parse, and nothing is reported."""
         self.template = template
         self._config = config
+        self._generates = generates
         self._tokenizer = tokenizer
         self._adapter: TemplateAdapter | None = None
         self._tool_adapter: TemplateAdapter | None = None  # For requests with tools.
@@ -95,18 +102,8 @@ class ChatRenderer:
             self._adapter = self._tool_adapter = self._make_adapter(template)
             if template.tool_use_template:
                 self._tool_adapter = self._make_adapter(template.tool_use_template)
-            if self._adapter.drops_user_message or self._tool_adapter.drops_user_message:
-                if config.chat_template:
-                    raise UsageError(
-                        f"--chat-template {_DROPS_USER}: it begins {template.source[:40]!r}.",
-                        "Check that it is the Jinja file that you meant.",
-                    )
-                log.warning(
-                    "The model's chat template %s. Pass one with --chat-template", _DROPS_USER
-                )
-            check_parsers(config, self._tool_adapter.parsers)
-            log_parsers(config, self._tool_adapter)
-            _warn_of_unused_kwargs(config, self._tool_adapter)
+            if generates:
+                _check_template(config, template, self._adapter, self._tool_adapter)
 
     @property
     def uses_harmony(self) -> bool:
@@ -220,9 +217,10 @@ class ChatRenderer:
         else:
             adapter = self._tool_adapter if has_tools else self._adapter
         if adapter is None:
+            other_way = "Use /v1/completions" if self._generates else "Send text"
             raise RequestError(
                 "This model has no chat template, so it cannot take messages.",
-                "Use /v1/completions, or start the server with --chat-template.",
+                f"{other_way}, or start the server with --chat-template.",
                 param="messages",
             )
         if adapter.drops_user_message:
@@ -250,6 +248,25 @@ class ChatRenderer:
         if conversation.documents:
             variables["documents"] = conversation.documents
         return {name: value for name, value in variables.items() if name not in _RESERVED_VARIABLES}
+
+
+def _check_template(
+    config: ChatConfig,
+    template: ChatTemplate,
+    adapter: TemplateAdapter,
+    tool_adapter: TemplateAdapter,
+) -> None:
+    """Refuse flags that cannot work with the template, and log how its output will be parsed."""
+    if adapter.drops_user_message or tool_adapter.drops_user_message:
+        if config.chat_template:
+            raise UsageError(
+                f"--chat-template {_DROPS_USER}: it begins {template.source[:40]!r}.",
+                "Check that it is the Jinja file that you meant.",
+            )
+        log.warning("The model's chat template %s. Pass one with --chat-template", _DROPS_USER)
+    check_parsers(config, tool_adapter.parsers)
+    log_parsers(config, tool_adapter)
+    _warn_of_unused_kwargs(config, tool_adapter)
 
 
 def _warn_of_unused_kwargs(config: ChatConfig, adapter: TemplateAdapter) -> None:
