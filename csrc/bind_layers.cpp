@@ -26,7 +26,10 @@ void bind_types(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("sigmoid", Activation::sigmoid);
+      .value("sigmoid", Activation::sigmoid)
+      .value("gelu_erf", Activation::gelu_erf)
+      .value("relu", Activation::relu)
+      .value("tanh", Activation::tanh);
   nb::class_<KvCache>(m, "KvCache")
       .def("__init__",
            [](KvCache* self, Address data, Dtype type, int block_size, int heads, int head_dim,

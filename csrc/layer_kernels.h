@@ -14,7 +14,7 @@ constexpr int kMlaSegment = 128;
 // Columns of a recurrent state that stay in L1 together.
 constexpr int kStateStrip = 32;
 
-enum class Activation : int { silu, gelu, sigmoid };
+enum class Activation : int { silu, gelu, sigmoid, gelu_erf, relu, tanh };
 
 namespace {
 // Bytes of scales for one head, or one MLA row, of a token. An FP8 cache has two: see fp8_scale.h.
@@ -132,6 +132,36 @@ struct LinearAttentionStep {
   float* out;
 };
 
+constexpr int kEncoderQueryRows = 24;  // Whose scores an encoder's attention holds at a time.
+
+struct EncoderAttentionSpec {
+  int num_heads, head_dim;
+  int window;                  // The greatest distance from a query to a key, or 0 for any.
+  const float* relative_bias;  // [num_heads][2 * reach + 1], or null.
+  int reach;
+};
+
+// One head of the queries [first, last) of a sequence. Pointers are to that head of its first
+// token.
+struct EncoderAttentionTask {
+  EncoderAttentionSpec spec;
+  int head;
+  const float *q, *k, *v;
+  size_t stride;
+  int length, first, last;
+  float* out;
+  size_t out_stride;
+  bool may_round;  // Whether the products may be in bfloat16.
+};
+
+namespace {
+// Packed keys and values, the queries, sums and scores of some rows, and the bias by distance.
+constexpr size_t scratch_floats(const EncoderAttentionTask& task) {
+  const size_t keys = round_up(task.length, kPanel), width = round_up(task.spec.head_dim, kPanel);
+  return 2 * keys * width + kEncoderQueryRows * (2 * width + keys + kPanel) + 2 * keys;
+}
+}  // namespace
+
 struct LayerKernels {
   // Writes one token's key and value for one head. `value` is null for an indexer.
   void (*store_kv)(const KvCache&, int slot, int head, const float* key, const float* value);
@@ -171,6 +201,7 @@ struct LayerKernels {
   // x * factor, plus `base` if that is set.
   void (*scale)(const float* x, float factor, const float* base, int count, float* out);
   void (*apply_rope)(float* x, const float* cos, const float* sin, int pairs, bool interleaved);
+  void (*attend_encoder)(const EncoderAttentionTask&, float* scratch);
 };
 
 }  // namespace stoker

@@ -178,12 +178,16 @@ int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, i
   return std::min(n_blocks, round_up(tasks, threads));
 }
 
+size_t prepared_stride(const CpuContext& ctx, const PackedMatrix& weight) {
+  const int words = ctx.kernels.matmul.a_words(weight);
+  // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.
+  return words ? (ceil_div(words, kPanel) | 1) * kPanel : 0;
+}
+
 void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
             float* out) {
   MatmulArgs args{x.data, x.stride, weight, bias, out, ctx.reads_in_order};
-  if (const int words = ctx.kernels.matmul.a_words(weight)) {
-    // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.
-    const size_t stride = (ceil_div(words, kPanel) | 1) * kPanel;
+  if (const size_t stride = prepared_stride(ctx, weight)) {
     float* a = ctx.shared_scratch.floats(x.rows * stride);
     ctx.for_each_row(x.rows, x.width, [&](int row) {
       ctx.kernels.matmul.prepare_a(weight, x[row], a + row * stride);
@@ -191,11 +195,11 @@ void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const flo
     args.x = a;
     args.x_stride = stride;
   }
-  const int n_tasks = count_n_tasks(ctx, weight, x.rows, 1), m_blocks = ceil_div(x.rows, kBlockM);
-  const int block_rows = m_blocks ? round_up(ceil_div(x.rows, m_blocks), kMaxTileRows) : 0;
-  ctx.pool.run(m_blocks * n_tasks, [&](int task, int) {
-    const int first = task / n_tasks * block_rows, rows = std::min(block_rows, x.rows - first);
-    if (rows > 0) ctx.kernels.matmul.matmul(args, first, rows, task % n_tasks, n_tasks);
+  const int n_tasks = count_n_tasks(ctx, weight, x.rows, 1);
+  const RowSplit split(x.rows, 1);
+  ctx.pool.run(split.blocks * n_tasks, [&](int task, int) {
+    const int first = split.first(task / n_tasks), rows = split.rows(task / n_tasks);
+    ctx.kernels.matmul.matmul(args, first, rows, task % n_tasks, n_tasks);
   });
 }
 

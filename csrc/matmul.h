@@ -50,6 +50,24 @@ void embed(CpuContext& ctx, const PackedMatrix& table, const int32_t* input_ids,
 // Into how many tasks to divide the N blocks of a matmul of this many rows, when it is one of
 // `num_matmuls` that run together.
 int count_n_tasks(const CpuContext& ctx, const PackedMatrix& weight, int rows, int num_matmuls);
+// The stride of the rows that `prepare_a` writes for this matrix, or 0 if it reads plain floats.
+size_t prepared_stride(const CpuContext& ctx, const PackedMatrix& weight);
+
+// Divides rows into a multiple of `multiple` blocks, each of at most kBlockM rows. All but the last
+// are whole tiles, and they differ by at most one tile.
+struct RowSplit {
+  RowSplit(int total_rows, int multiple)
+      : total_rows(total_rows), blocks(round_up(ceil_div(total_rows, kBlockM), multiple)) {}
+
+  int first(int block) const {
+    const int64_t tiles = ceil_div(total_rows, kMaxTileRows);
+    return std::min(total_rows, int(tiles * block / blocks) * kMaxTileRows);
+  }
+  int rows(int block) const { return first(block + 1) - first(block); }
+
+  const int total_rows, blocks;
+};
+
 void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
             float* out);
 

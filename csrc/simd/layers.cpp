@@ -1,5 +1,6 @@
 // The table of layer kernels. Compiled once for each instruction set, which STOKER_ISA names.
 #include "attention.h"
+#include "encoder_attention.h"
 #include "gated_delta.h"
 #include "mla.h"
 #include "recurrent.h"
@@ -14,7 +15,7 @@ const LayerKernels layers = {
     attend_mla,         merge_mla,        causal_conv1d, linear_attention_step,
     causal_conv1d_silu, gated_delta_step, rms_norm,      layer_norm,
     l2_normalize,       activate,         add,           scale,
-    apply_rope};
+    apply_rope,         attend_encoder};
 }  // namespace STOKER_ISA
 
 }  // namespace stoker

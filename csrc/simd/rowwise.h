@@ -1,7 +1,7 @@
 // Kernels over one row. The tail of a row goes through the same vector code as the rest.
 #pragma once
 
-#include "vec.h"
+#include "vec_math.h"
 
 namespace stoker {
 namespace {
@@ -54,6 +54,17 @@ INLINE Vec mul_sigmoid(Vec x, Vec gate) {
   return x / (1.0f + exp2(power > 126.0f ? splat(126) : power));
 }
 
+// x * Phi(x), as relu(x) - |x| * Phi(-|x|). The absolute error is about 1e-7, plus the rounding of
+// the result, at half the cost of `erf`.
+INLINE Vec gelu_erf(Vec x) {
+  // A weighted minimax fit of log2(Phi(-a)), up to 6.
+  constexpr float kLog2Tail[] = {-9.999989772e-1f, -1.151148464f,   -4.589215247e-1f,
+                                 -5.322421275e-2f, 7.966431629e-3f, -7.361937627e-4f,
+                                 2.948371323e-5f};
+  const Vec a = at_most(abs(x), 6);
+  return mul_add(-a, exp2(polynomial(a, kLog2Tail)), at_least(x, 0));
+}
+
 void activate(Activation activation, const float* x, const float* multiplier, int count,
               float* out) {
   const auto apply = [&](auto function) INLINE_LAMBDA {
@@ -71,6 +82,12 @@ void activate(Activation activation, const float* x, const float* multiplier, in
       });
     case Activation::sigmoid:
       return apply([](Vec v) INLINE_LAMBDA { return mul_sigmoid(splat(1), v); });
+    case Activation::gelu_erf:
+      return apply([](Vec v) INLINE_LAMBDA { return gelu_erf(v); });
+    case Activation::relu:
+      return apply([](Vec v) INLINE_LAMBDA { return at_least(v, 0); });
+    case Activation::tanh:
+      return apply([](Vec v) INLINE_LAMBDA { return tanh(v); });
   }
 }
 

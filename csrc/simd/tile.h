@@ -118,12 +118,13 @@ struct Tile {
   INLINE void clear() {
     for_each([](Vec& sum, int, int) INLINE_LAMBDA { sum = Vec{}; });
   }
-  // Starts from the sums of an N block if `accumulate`, and otherwise from zero. Given a branch,
-  // GCC would keep a second copy of some accumulators.
-  INLINE void resume(const float* sums_so_far, bool accumulate) {
+  // Starts from earlier sums if `accumulate`, and otherwise from zero. Given a branch, GCC would
+  // keep a second copy of some accumulators.
+  INLINE void resume(const float* sums_so_far, bool accumulate, size_t stride = kBlockN) {
     const float* from = accumulate ? sums_so_far : kZeroSums;
+    if (!accumulate) stride = kBlockN;
     asm("" : "+r"(from));
-    for_each([&](Vec& sum, int r, int at) INLINE_LAMBDA { sum = load(from + r * kBlockN + at); });
+    for_each([&](Vec& sum, int r, int at) INLINE_LAMBDA { sum = load(from + r * stride + at); });
   }
   INLINE void write(float* to, size_t stride) {
     for_each([&](Vec& sum, int r, int at) INLINE_LAMBDA { store(to + r * stride + at, sum); });

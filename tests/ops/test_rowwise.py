@@ -1,10 +1,12 @@
 """The CPU's norms, activations, gathers and RoPE."""
 
+from typing import get_args
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from stoker.ops.interface import Ops
+from stoker.ops.interface import Activation, Ops
 
 WIDTHS = [2, 30, 64, 962]
 
@@ -22,7 +24,7 @@ def test_rms_norm(ops: Ops, reference: Ops, width, runs):
 
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("scale", [1, 200])
-@pytest.mark.parametrize("activation", ["silu", "gelu", "sigmoid"])
+@pytest.mark.parametrize("activation", get_args(Activation))
 def test_activations(ops: Ops, reference: Ops, width, scale, activation):
     x, multiplier = strided(40, width, scale), strided(40, width)
     for inputs in [
@@ -31,6 +33,14 @@ def test_activations(ops: Ops, reference: Ops, width, scale, activation):
         (x[:, :1], activation, multiplier),
     ]:
         assert_close(ops.activate(*inputs), reference.activate(*inputs), rtol=1e-5, atol=1e-5)
+
+
+def test_gelu_erf_is_accurate_everywhere(ops: Ops):
+    x = torch.linspace(-12, 12, 20001)[None]
+    exact = torch.nn.functional.gelu(x.double())
+    assert_close(ops.activate(x, "gelu_erf").double(), exact, rtol=2e-7, atol=2e-7)
+    found = ops.activate(torch.tensor([[torch.inf, -torch.inf, torch.nan]]), "gelu_erf")
+    assert_close(found, torch.tensor([[torch.inf, 0, torch.nan]]), equal_nan=True)
 
 
 @pytest.mark.parametrize("width", WIDTHS[1:])

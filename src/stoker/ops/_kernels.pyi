@@ -30,6 +30,14 @@ class Activation(enum.Enum):
     silu = 0
     gelu = 1
     sigmoid = 2
+    gelu_erf = 3
+    relu = 4
+    tanh = 5
+
+class Reduction(enum.Enum):
+    mean = 0
+    max = 1
+    weighted_mean = 2
 
 class Packing(enum.Enum):
     bytes = 0
@@ -98,6 +106,27 @@ def apply_act_order(perm: int, matrix: PackedMatrix, /) -> None: ...
 
 class MatrixStack:
     def __init__(self, matrices: Sequence[PackedMatrix], /) -> None: ...
+
+# Heads, their size, the window, and the relative bias with its reach.
+_EncoderAttention = tuple[int, int, int, int, int]
+_EncoderBatch = tuple[int, int, int]  # Sequences, query_start_loc and positions.
+
+class Encoder:
+    def add_layer(
+        self,
+        attention: _EncoderAttention,
+        qkv: tuple[PackedMatrix, int],
+        output: tuple[PackedMatrix, int],
+        up: tuple[PackedMatrix, int],
+        down: tuple[PackedMatrix, int],
+        attention_norm: tuple[int, int, float],
+        mlp_norm: tuple[int, int, float],
+        activation: Activation,
+        is_pre_norm: bool,
+        is_gated: bool,
+        cos_sin: _View,
+        /,
+    ) -> None: ...
 
 class RoutingConfig:
     def __init__(self, *fields_of_routing_config: float) -> None: ...
@@ -250,6 +279,22 @@ class Dispatcher:
     def cos_sin(self, positions: int, inv_freq: int, scale: float, out: _View, /) -> None: ...
     def apply_rope(
         self, x: _View, head_dim: int, rope_offset: int, cos_sin: _View, interleaved: bool, /
+    ) -> None: ...
+    def encoder_attention(
+        self,
+        q: _View,
+        k: _View,
+        v: _View,
+        spec: _EncoderAttention,
+        batch: _EncoderBatch,
+        out: _View,
+        /,
+    ) -> None: ...
+    def encoder_forward(
+        self, encoder: Encoder, batch: _EncoderBatch, x: _View, qkv: _View, attended: _View, /
+    ) -> None: ...
+    def reduce_rows(
+        self, reduction: Reduction, x: _View, starts: int, stops: int, out: _View, /
     ) -> None: ...
     def run_program(
         self,

@@ -1,6 +1,7 @@
 """The CPU back end, on the C++ kernels of csrc/. Activations are float32 for any weights."""
 
 from stoker.ops.cpu.communicator import CpuCommunicators
+from stoker.ops.cpu.encoder import CpuEncoder
 from stoker.ops.cpu.matmul import CpuMatrices
 from stoker.ops.cpu.moe import CpuMoE
 from stoker.ops.cpu.program import CpuProgram
@@ -11,6 +12,14 @@ from stoker.ops.interface import Ops
 
 
 class CpuOps(
-    CpuMatrices, CpuMoE, CpuRowwise, CpuProgram, CpuRecurrent, CpuSampling, CpuCommunicators, Ops
+    CpuMatrices,
+    CpuMoE,
+    CpuRowwise,
+    CpuEncoder,
+    CpuProgram,
+    CpuRecurrent,
+    CpuSampling,
+    CpuCommunicators,
+    Ops,
 ):
     """All the operations on the C++ kernels."""
