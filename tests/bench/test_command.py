@@ -212,6 +212,8 @@ def test_a_stall_shows_in_a_pipe(
         ("--host ::1 --port 9 --backend vllm", "http://[::1]:9/v1/completions"),
         ("--base-url https://h/p/v1/ --backend openai-chat", "https://h/p/v1/chat/completions"),
         ("--base-url h:1 --endpoint api/completions", "http://h:1/api/completions"),
+        ("--base-url h:1/v1 --backend openai-embeddings", "http://h:1/v1/embeddings"),
+        ("--base-url h:1/v1 --backend vllm-pooling", "http://h:1/pooling"),
     ],
 )
 def test_addresses(flags: str, url: str) -> None:
@@ -221,7 +223,13 @@ def test_addresses(flags: str, url: str) -> None:
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--backend openai-embeddings", "'openai-embeddings' is not supported"),
+        ("--backend openai-audio", "'openai-audio' is not supported"),
+        ("--backend vllm-rerank", "need each other"),
+        ("--endpoint /v1/embeddings", "Use --backend openai-embeddings"),
+        ("--backend openai-embeddings --endpoint /v2/rerank", "Use --backend vllm-rerank"),
+        ("--backend openai-embeddings --goodput ttft:5", "has no ttft"),
+        ("--backend openai-embeddings-chat --random-batch-size 2", "sends one prompt"),
+        ("--backend vllm-rerank --dataset-name random-rerank --no-reranker", "2 or more"),
         ("--dataset-name hf", "'hf' is not supported"),
         ("--profile", "does not support --profile"),
         ("--dataset-name sharegpt", "needs --dataset-path"),

@@ -5,14 +5,15 @@ import json
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import aiohttp
+import msgspec
 
-from stoker.bench.config import Endpoint
+from stoker.bench.config import POOLING_ROUTES, Endpoint
 from stoker.bench.sse import Event, EventParser
 from stoker.config import Secret
 from stoker.errors import StokerError
@@ -22,7 +23,10 @@ from stoker.logs import escape_control_chars
 CONNECT_TIMEOUT_SECONDS = 60
 LIST_TIMEOUT_SECONDS = 30
 MAX_BODY_BYTES = 8 << 20
+MAX_POOLING_BODY_BYTES = 1 << 30
 MAX_MESSAGE_CHARS = 1000
+
+_ROUTE_NAME = re.compile("(/chat)?/completions$|/(embeddings|rerank|pooling)$")
 
 
 class ApiError(StokerError):
@@ -55,6 +59,21 @@ class Chunk(NamedTuple):
     usage: dict[str, Any] | None
 
 
+class PoolingReply(NamedTuple):
+    """What a benchmark keeps of a reply with embeddings or scores."""
+
+    arrival_time: float  # Of its last byte, on the `time.perf_counter` clock.
+    usage: dict[str, Any]
+
+
+class _PoolingBody(msgspec.Struct):
+    """The parts of such a reply that are decoded. Its numbers are skipped, which is far faster."""
+
+    data: list[msgspec.Raw] = []
+    results: list[msgspec.Raw] = []
+    usage: dict[str, Any] | None = None
+
+
 class ApiClient:
     """A client of any OpenAI-compatible server, used as an async context manager.
 
@@ -68,7 +87,9 @@ class ApiClient:
         self._secrets = _secret_pattern(endpoint.headers)
         parts = urlsplit(endpoint.url)
         self.address = f"{parts.scheme}://{parts.netloc}"
-        root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        root = _ROUTE_NAME.sub("", parts.path.rstrip("/"))
+        if endpoint.is_pooling and parts.path.rstrip("/") != POOLING_ROUTES["infinity-embeddings"]:
+            root = re.sub("/v[12]$", "", root) + "/v1"  # Also for /pooling and /v2/rerank.
         self._models_url = parts._replace(path=f"{root}/models").geturl()
 
     async def __aenter__(self) -> Self:
@@ -122,10 +143,50 @@ class ApiClient:
 
         Closing the generator closes the connection, which aborts the request.
         """
+        decoder = _ChunkDecoder()
+        async with self._post(body, request_id) as response:
+            parser = EventParser()
+            while not decoder.is_done:
+                data = await response.content.readany()
+                now = time.perf_counter()
+                for event in parser.feed(data) if data else parser.close():
+                    if chunk := decoder.decode(event, now):
+                        yield chunk
+                if not data:
+                    break
+            if not response.content.at_eof():
+                # Let the body end, so that the server does not see a client that disconnected.
+                with suppress(aiohttp.ClientError, OSError):
+                    await asyncio.wait_for(_read_body(response), 0.1)
+            decoder.check_complete(response.content_type)
+
+    async def pool(self, body: bytes, request_id: str | None = None) -> PoolingReply:
+        """Post a JSON body to a pooling route, and read the whole reply. Raises ApiError."""
+        async with self._post(body, request_id) as response:
+            data = await _read_bytes(response, MAX_POOLING_BODY_BYTES)
+            now = time.perf_counter()
+            try:
+                if response.content_type == "application/octet-stream":
+                    metadata = response.headers.get("metadata", "{}")
+                    reply = msgspec.json.decode(metadata, type=_PoolingBody)
+                    return PoolingReply(now, reply.usage or {})
+                reply = msgspec.json.decode(data, type=_PoolingBody)
+            except (ValueError, RecursionError):
+                reply = _PoolingBody()
+            if not (reply.data or reply.results):
+                raise ApiError(
+                    f"The response ({response.content_type}) held no embeddings or scores."
+                )
+            return PoolingReply(now, reply.usage or {})
+
+    @asynccontextmanager
+    async def _post(
+        self, body: bytes, request_id: str | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yield a successful response. Any failure, also while it is read, becomes an ApiError."""
         headers = self._headers | {"Content-Type": "application/json"}
         if request_id:
             headers["X-Request-Id"] = request_id
-        decoder = _ChunkDecoder()
         try:
             async with self._session.post(
                 self.endpoint.url, data=body, headers=headers, allow_redirects=False
@@ -133,20 +194,7 @@ class ApiClient:
                 if response.status != 200:
                     reason = _describe_status(response, await _read_body(response))
                     raise ApiError(reason, status=response.status)
-                parser = EventParser()
-                while not decoder.is_done:
-                    data = await response.content.readany()
-                    now = time.perf_counter()
-                    for event in parser.feed(data) if data else parser.close():
-                        if chunk := decoder.decode(event, now):
-                            yield chunk
-                    if not data:
-                        break
-                if not response.content.at_eof():
-                    # Let the body end, so that the server does not see a client that disconnected.
-                    with suppress(aiohttp.ClientError, OSError):
-                        await asyncio.wait_for(_read_body(response), 0.1)
-                decoder.check_complete(response.content_type)
+                yield response
         except ApiError as error:
             raise ApiError(self._redact(str(error)), status=error.status) from None
         except (aiohttp.ClientError, OSError) as error:
@@ -214,13 +262,17 @@ def _text_or_empty(value: object) -> str:
 
 
 async def _read_body(response: aiohttp.ClientResponse) -> str:
-    """Read a body as text, and stop once it is over MAX_BODY_BYTES."""
+    return (await _read_bytes(response, MAX_BODY_BYTES)).decode(errors="replace")
+
+
+async def _read_bytes(response: aiohttp.ClientResponse, max_bytes: int) -> bytearray:
+    """Read a body, and stop once it is over `max_bytes`."""
     body = bytearray()
     async for data in response.content.iter_any():
         body += data
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > max_bytes:
             break
-    return body.decode(errors="replace")
+    return body
 
 
 def _error_message(body: str) -> str:

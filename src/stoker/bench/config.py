@@ -8,12 +8,22 @@ from msgspec import Struct
 
 from stoker.config import Secret
 
+# The route of each backend that embeds or scores, and so generates nothing.
+POOLING_ROUTES = {
+    "openai-embeddings": "/v1/embeddings",
+    "openai-embeddings-chat": "/v1/embeddings",
+    "infinity-embeddings": "/embeddings",
+    "vllm-pooling": "/pooling",
+    "vllm-rerank": "/v1/rerank",
+}
+
 
 class Endpoint(Struct, frozen=True, kw_only=True):
     """The route that requests go to, and how to connect to it."""
 
-    url: str  # The completions or chat route, in full.
-    is_chat: bool = False
+    url: str  # The route, in full.
+    is_chat: bool = False  # A prompt is sent as a message.
+    is_pooling: bool = False  # The reply is one body, with embeddings or scores.
     headers: dict[str, Secret] = {}
     insecure: bool = False  # Do not verify the TLS certificate.
     proxy: Secret | None = None  # Its URL may hold a password.
@@ -46,6 +56,16 @@ class RandomDataset(Struct, frozen=True, kw_only=True):
     input_range_ratio: float = 0.0
     output_range_ratio: float = 0.0
     prefix_len: int = 0
+    batch_size: int = 1  # Prompts in one request to a pooling model.
+
+
+class RerankDataset(Struct, frozen=True, kw_only=True):
+    """The `random-rerank` dataset: one random query, and random documents to rank for it."""
+
+    input_len: int
+    range_ratio: float = 0.0
+    batch_size: int = 1
+    is_cross_encoder: bool = True  # If not, the query is an input of its own.
 
 
 class PrefixRepetitionDataset(Struct, frozen=True, kw_only=True):
@@ -100,7 +120,7 @@ class BenchmarkConfig(Struct, frozen=True, kw_only=True):
     tokenizer_mode: Literal["auto", "hf"]
     skip_tokenizer_init: bool
     ready_timeout_seconds: float
-    dataset: RandomDataset | PrefixRepetitionDataset | FileDataset
+    dataset: RandomDataset | RerankDataset | PrefixRepetitionDataset | FileDataset
     num_prompts: int  # 0: every entry of the file.
     num_warmups: int
     load: LoadConfig

@@ -21,29 +21,36 @@ _SAMPLES: dict[str, Callable[[RequestResult], list[float]]] = {
 }
 
 
-def calculate_metrics(run: LoadResult, report: ReportConfig) -> dict[str, Any]:
+def calculate_metrics(
+    run: LoadResult, report: ReportConfig, is_pooling: bool = False
+) -> dict[str, Any]:
     """Return throughput and latency statistics, over the requests that succeeded."""
     succeeded = [result for result in run.results if not result.error]
     total_input = sum(result.input_tokens for result in succeeded)
     total_output = sum(result.output_len for result in succeeded)
     num_within_slo = sum(_meets_slo(result, report.goodput_ms) for result in succeeded)
-    peak_chunks, peak_requests = _peaks_per_second(succeeded)
     metrics: dict[str, Any] = {
         "duration": run.duration_seconds,
         "completed": len(succeeded),
         "failed": len(run.results) - len(succeeded),
         "total_input_tokens": total_input,
-        "total_output_tokens": total_output,
         "request_throughput": len(succeeded) / run.duration_seconds,
         "request_goodput": num_within_slo / run.duration_seconds if report.goodput_ms else None,
-        "output_throughput": total_output / run.duration_seconds,
         "total_token_throughput": (total_input + total_output) / run.duration_seconds,
-        "max_output_tokens_per_s": float(peak_chunks),
-        "max_concurrent_requests": peak_requests,
-        "rtfx": 0.0,  # An audio metric, which readers of the file expect to find.
         "latencies": [result.latency for result in run.results],
         "queue_times": [result.queue_time for result in run.results],
     }
+    if is_pooling:
+        num_inputs = sum(result.request.num_inputs for result in succeeded)
+        metrics["total_input_sequences"] = num_inputs
+        metrics["input_sequence_throughput"] = num_inputs / run.duration_seconds
+    else:
+        peak_chunks, peak_requests = _peaks_per_second(succeeded)
+        metrics["total_output_tokens"] = total_output
+        metrics["output_throughput"] = total_output / run.duration_seconds
+        metrics["max_output_tokens_per_s"] = float(peak_chunks)
+        metrics["max_concurrent_requests"] = peak_requests
+        metrics["rtfx"] = 0.0  # An audio metric, which readers of the file expect to find.
     for metric in report.metrics:
         samples = [sample for result in succeeded for sample in _SAMPLES[metric](result)]
         ms = 1000 * np.array(samples or [0.0])

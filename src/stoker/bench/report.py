@@ -25,7 +25,8 @@ SECTIONS = {
 
 
 def format_table(metrics: Mapping[str, Any], load: LoadConfig, report: ReportConfig) -> str:
-    """Format the metrics exactly as `vllm bench serve` does."""
+    """Format the metrics exactly as `vllm bench serve` does. A row without a value is left out."""
+    peak_requests = metrics.get("max_concurrent_requests")
     totals = {
         "Successful requests": metrics["completed"],
         "Failed requests": metrics["failed"],
@@ -35,12 +36,13 @@ def format_table(metrics: Mapping[str, Any], load: LoadConfig, report: ReportCon
         else None,
         "Benchmark duration (s)": metrics["duration"],
         "Total input tokens": metrics["total_input_tokens"],
-        "Total generated tokens": metrics["total_output_tokens"],
+        "Total generated tokens": metrics.get("total_output_tokens"),
         "Request throughput (req/s)": metrics["request_throughput"],
+        "Input throughput (inputs/s)": metrics.get("input_sequence_throughput"),
         "Request goodput (req/s)": metrics["request_goodput"],
-        "Output token throughput (tok/s)": metrics["output_throughput"],
-        "Peak output token throughput (tok/s)": metrics["max_output_tokens_per_s"],
-        "Peak concurrent requests": float(metrics["max_concurrent_requests"]),
+        "Output token throughput (tok/s)": metrics.get("output_throughput"),
+        "Peak output token throughput (tok/s)": metrics.get("max_output_tokens_per_s"),
+        "Peak concurrent requests": None if peak_requests is None else float(peak_requests),
         "Total token throughput (tok/s)": metrics["total_token_throughput"],
     }
     lines = [f"{' Serving Benchmark Result ':=^{WIDTH}}"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from stoker.bench.client import ApiClient, ApiError, Chunk, describe_timeout
+from stoker.bench.client import ApiClient, ApiError, Chunk, PoolingReply, describe_timeout
 
 MAX_ERROR_CHARS = 300
 
@@ -18,10 +18,15 @@ MAX_ERROR_CHARS = 300
 class SampleRequest:
     """A request of a dataset: a prompt, and how many tokens to generate for it."""
 
-    prompt: str | list[int]
+    prompt: str | list[int] | tuple[str, ...]  # A tuple is a batch for a pooling model.
     prompt_len: int  # In tokens, by the benchmark's own tokenizer.
     max_tokens: int
     model: str | None = None  # A LoRA adapter. None: the benchmark's model.
+    query: str | None = None  # If set, the prompts are documents to rank for it.
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self.prompt) if isinstance(self.prompt, tuple) else 1
 
 
 @dataclass
@@ -89,6 +94,13 @@ class RequestResult:
             self.reported_input_tokens = _positive_or_none(chunk.usage.get("prompt_tokens"))
             self.output_tokens = _positive_or_none(chunk.usage.get("completion_tokens"))
 
+    def add_reply(self, reply: PoolingReply) -> None:
+        """Record the whole reply of a pooling model. Some rerankers report only a total."""
+        self.chunk_times.append(reply.arrival_time)
+        num_tokens = reply.usage.get("prompt_tokens") or reply.usage.get("total_tokens")
+        self.reported_input_tokens = _positive_or_none(num_tokens)
+        self.output_tokens = 0
+
 
 async def send_request(
     client: ApiClient,
@@ -96,17 +108,22 @@ async def send_request(
     extra_body: Mapping[str, Any],
     request_id: str | None = None,
 ) -> RequestResult:
-    """Stream one completion and time it. A failure is recorded in the result, never raised."""
+    """Send one request and time it. A failure is recorded in the result, never raised."""
     endpoint = client.endpoint
-    body = json.dumps(_build_body(request, extra_body, endpoint.is_chat)).encode()
+    build_fields = _pooling_fields if endpoint.is_pooling else _generation_fields
+    fields = build_fields(request, endpoint.is_chat) | dict(extra_body)
+    if request.model:
+        fields["model"] = request.model
+    body = json.dumps(fields).encode()
     result = RequestResult(request, start_time=time.perf_counter())
     try:
-        async with (
-            asyncio.timeout(endpoint.timeout_seconds),
-            aclosing(client.stream(body, request_id)) as chunks,
-        ):
-            async for chunk in chunks:
-                result.add_chunk(chunk)
+        async with asyncio.timeout(endpoint.timeout_seconds):
+            if endpoint.is_pooling:
+                result.add_reply(await client.pool(body, request_id))
+            else:
+                async with aclosing(client.stream(body, request_id)) as chunks:
+                    async for chunk in chunks:
+                        result.add_chunk(chunk)
     except TimeoutError:
         result.error = describe_timeout(endpoint.timeout_seconds)
     except ApiError as error:
@@ -116,9 +133,7 @@ async def send_request(
     return result
 
 
-def _build_body(
-    request: SampleRequest, extra_body: Mapping[str, Any], is_chat: bool
-) -> dict[str, Any]:
+def _generation_fields(request: SampleRequest, is_chat: bool) -> dict[str, Any]:
     body: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
     if is_chat:
         body["messages"] = [{"role": "user", "content": request.prompt}]
@@ -126,10 +141,15 @@ def _build_body(
     else:
         body["prompt"] = request.prompt
         body["max_tokens"] = request.max_tokens
-    body.update(extra_body)
-    if request.model:
-        body["model"] = request.model
     return body
+
+
+def _pooling_fields(request: SampleRequest, is_chat: bool) -> dict[str, Any]:
+    if request.query is not None:
+        return {"query": request.query, "documents": request.prompt}
+    if is_chat:
+        return {"messages": [{"role": "user", "content": request.prompt}]}
+    return {"input": request.prompt}
 
 
 def _positive_or_none(value: object) -> int | None:

@@ -71,7 +71,7 @@ class ResultFile:
             document["ramp_up_end_rps"] = load.ramp_up.end_rps
         document.update(metrics)
         if save.detailed:
-            document.update(_per_request_details(results))
+            document.update(_per_request_details(results, benchmark.endpoint.is_pooling))
         line = json.dumps(document).encode()
         try:
             if save.append:
@@ -125,13 +125,17 @@ def _save_elsewhere(line: bytes) -> str:
     return f"It is unchanged, and this run's result is in {path}."
 
 
-def _per_request_details(results: Sequence[RequestResult]) -> dict[str, Any]:
-    return {
+def _per_request_details(results: Sequence[RequestResult], is_pooling: bool) -> dict[str, Any]:
+    details: dict[str, Any] = {
         "input_lens": [result.input_tokens for result in results],
-        "output_lens": [result.output_len for result in results],
         "start_times": [result.start_time for result in results],
+        "errors": [result.error for result in results],
+    }
+    if is_pooling:
+        return details
+    return details | {
+        "output_lens": [result.output_len for result in results],
         "ttfts": [result.ttft for result in results],
         "itls": [result.itls for result in results],
         "generated_texts": [result.text for result in results],
-        "errors": [result.error for result in results],
     }

@@ -16,10 +16,11 @@ from stoker.bench.config import (
     LoadConfig,
     PrefixRepetitionDataset,
     RandomDataset,
+    RerankDataset,
 )
 from stoker.bench.datasets.from_file import sample_from_entries
 from stoker.bench.datasets.reader import Entry, read_entries
-from stoker.bench.datasets.synthetic import sample_prefix_repetition, sample_random
+from stoker.bench.datasets.synthetic import sample_prefix_repetition, sample_random, sample_rerank
 from stoker.bench.load import LoadResult, run_load
 from stoker.bench.metrics import calculate_metrics
 from stoker.bench.report import format_failures, format_table
@@ -63,7 +64,7 @@ def run_benchmark(benchmark: BenchmarkConfig) -> None:
     uncounted = [result for result in succeeded if result.output_tokens is None]
     for result in uncounted:
         result.output_tokens = _count_output_tokens(result, loaded)
-    metrics = calculate_metrics(run, benchmark.report)
+    metrics = calculate_metrics(run, benchmark.report, benchmark.endpoint.is_pooling)
     print(format_table(metrics, benchmark.load, benchmark.report), flush=True)
     if uncounted:
         source = "their text" if loaded else "their chunks"
@@ -90,15 +91,16 @@ async def _wait_for_model(benchmark: BenchmarkConfig) -> ServedModel:
             return await _find_model(client, benchmark)
         print_status(f"Waiting up to {benchmark.ready_timeout_seconds:g} s for {client.address}.")
         problem = "It gave no answer."
+        # Not one of the run's prompts, which would then be in the prefix cache.
+        probe = SampleRequest("Hello", 1, 1)
+        if isinstance(benchmark.dataset, RerankDataset):
+            probe = SampleRequest(("Hello",), 1, 0, query="Hello")
         try:
             async with asyncio.timeout(benchmark.ready_timeout_seconds):
                 while True:
                     try:
                         model = await _find_model(client, benchmark)
-                        # Not one of the run's prompts, which would then be in the prefix cache.
-                        result = await send_request(
-                            client, SampleRequest("Hello", 1, 1), {"model": model.name}
-                        )
+                        result = await send_request(client, probe, {"model": model.name})
                         if not result.error:
                             return model
                         problem = result.error
@@ -168,6 +170,8 @@ def _sample_requests(
     tokenizer = loaded.tokenizer
     if isinstance(dataset, RandomDataset):
         return sample_random(dataset, tokenizer, count, seed)
+    if isinstance(dataset, RerankDataset):
+        return sample_rerank(dataset, tokenizer, count, seed)
     if isinstance(dataset, PrefixRepetitionDataset):
         return sample_prefix_repetition(dataset, tokenizer, count, seed)
     template = None
@@ -244,13 +248,17 @@ def _warn_of_lengths(benchmark: BenchmarkConfig, results: Sequence[RequestResult
         print_status(f"{num_short} outputs were shorter than requested, despite ignore_eos.")
     local_count = sum(result.request.prompt_len for result in results)
     server_count = sum(result.input_tokens for result in results)
+    num_inputs = sum(result.request.num_inputs for result in results)
     # The chat route adds its template, and servers disagree by a token about BOS.
     if (
         local_count
         and not benchmark.endpoint.is_chat
-        and abs(server_count - local_count) > len(results) + local_count // 50
+        and abs(server_count - local_count) > num_inputs + local_count // 50
     ):
+        advice = "Check that --tokenizer is the model's."
+        if benchmark.endpoint.is_pooling and server_count < local_count:
+            advice = "It truncates an input that is longer than the model's limit."
         print_status(
             f"The server counted {server_count:,} prompt tokens where the tokenizer gave "
-            f"{local_count:,}. Check that --tokenizer is the model's."
+            f"{local_count:,}. {advice}"
         )

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stoker.bench.config import (
+    POOLING_ROUTES,
     BenchmarkConfig,
     Endpoint,
     FileDataset,
@@ -18,6 +19,7 @@ from stoker.bench.config import (
     RampUp,
     RandomDataset,
     ReportConfig,
+    RerankDataset,
     SaveConfig,
 )
 from stoker.cli import bench_flags as flags
@@ -26,6 +28,12 @@ from stoker.config import Secret
 from stoker.errors import UsageError
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_ROUTES = {
+    "openai-chat": "/v1/chat/completions",
+    "openai": "/v1/completions",
+    "vllm": "/v1/completions",
+    **POOLING_ROUTES,
+}
 
 
 def main(argv: list[str]) -> int:
@@ -48,6 +56,7 @@ def parse_benchmark_config(argv: list[str]) -> BenchmarkConfig:
     if not id_prefix.isprintable():
         raise UsageError("--request-id-prefix holds a control character.")
     endpoint = _build_endpoint(args)
+    _check_dataset_fits_backend(args, endpoint)
     return BenchmarkConfig(
         backend=args.backend,
         endpoint=endpoint,
@@ -63,49 +72,72 @@ def parse_benchmark_config(argv: list[str]) -> BenchmarkConfig:
         num_prompts=max(0, args.num_prompts),
         num_warmups=args.num_warmups,
         load=_build_load_config(args),
-        extra_body=_build_extra_body(args, endpoint),
+        extra_body=_build_pooling_extra_body(args)
+        if endpoint.is_pooling
+        else _build_extra_body(args, endpoint),
         lora_modules=tuple(args.lora_modules or ()),
         is_lora_round_robin=args.lora_assignment == "round-robin",
         id_prefix=id_prefix,
-        report=ReportConfig(
-            metrics=args.percentile_metrics,
-            percentiles=args.metric_percentiles,
-            goodput_ms=dict(args.goodput or ()),
-        ),
+        report=_build_report_config(args, endpoint),
         save=_build_save_config(args),
         show_progress=not args.disable_tqdm,
     )
 
 
 def _build_endpoint(args: Namespace) -> Endpoint:
-    is_chat = args.backend == "openai-chat"
     return Endpoint(
-        url=_build_url(args, is_chat),
-        is_chat=is_chat,
+        url=_build_url(args),
+        is_chat=args.backend.endswith("-chat"),
+        is_pooling=args.backend in POOLING_ROUTES,
         headers=_build_headers(args.header or []),
         insecure=args.insecure,
         timeout_seconds=args.request_timeout_sec,
     )
 
 
-def _build_url(args: Namespace, is_chat: bool) -> str:
+def _build_url(args: Namespace) -> str:
     host = f"[{args.host.strip('[]')}]" if ":" in args.host else args.host
     base: str = (args.base_url or f"{host}:{args.port}").strip().rstrip("/")
     if "://" not in base:
         base = f"http://{base}"
-    route = args.endpoint or ("/v1/chat/completions" if is_chat else "/v1/completions")
-    route = "/" + route.lstrip("/")
-    if route.startswith("/v1/"):
+    route = "/" + (args.endpoint or _ROUTES[args.backend]).lstrip("/")
+    if route.startswith(("/v1/", "/v2/")) or route == "/pooling":
         base = base.removesuffix("/v1")  # OpenAI's clients take a base URL with /v1.
     usage = "Write --base-url http://HOST:PORT, or --host HOST --port PORT."
     check_server_url(base + route, "--base-url", usage, "Use OPENAI_API_KEY or --header.")
     path = urlsplit(base + route).path.rstrip("/")
-    if path.endswith("/completions") and path.endswith("/chat/completions") != is_chat:
+    expected = _find_backend(path)
+    if expected and expected != _find_backend(_ROUTES[args.backend]):
         raise UsageError(
             f"--backend {args.backend} does not match the route {path}.",
-            f"Use --backend {'openai' if is_chat else 'openai-chat'}, or drop --endpoint.",
+            f"Use --backend {expected}, or drop --endpoint.",
         )
     return base + route
+
+
+def _find_backend(path: str) -> str | None:
+    """Return the first backend that speaks the protocol of a route, if its name is a known one."""
+    for backend, route in _ROUTES.items():
+        if path.endswith(route.removeprefix("/v1")):
+            return backend
+    return None
+
+
+def _check_dataset_fits_backend(args: Namespace, endpoint: Endpoint) -> None:
+    if (args.backend == "vllm-rerank") != (args.dataset_name == "random-rerank"):
+        raise UsageError(
+            "--backend vllm-rerank and --dataset-name random-rerank need each other.", "Pass both."
+        )
+    takes_batches = endpoint.is_pooling and not endpoint.is_chat
+    if args.random_batch_size > 1 and not takes_batches:
+        raise UsageError(
+            f"--backend {args.backend} sends one prompt in a request.", "Drop --random-batch-size."
+        )
+    if args.random_batch_size > 1 and args.dataset_name not in ("random", "random-rerank"):
+        raise UsageError(
+            f"The {args.dataset_name} dataset has one prompt in a request.",
+            "Drop --random-batch-size.",
+        )
 
 
 def _build_headers(pairs: list[str]) -> dict[str, Secret]:
@@ -120,7 +152,9 @@ def _build_headers(pairs: list[str]) -> dict[str, Secret]:
     return headers
 
 
-def _build_synthetic_dataset(args: Namespace) -> RandomDataset | PrefixRepetitionDataset:
+def _build_synthetic_dataset(
+    args: Namespace,
+) -> RandomDataset | RerankDataset | PrefixRepetitionDataset:
     name = args.dataset_name
     if args.dataset_path:
         raise UsageError(
@@ -131,13 +165,27 @@ def _build_synthetic_dataset(args: Namespace) -> RandomDataset | PrefixRepetitio
         raise UsageError(f"--num-prompts must be 1 or more for the {name} dataset.")
     if args.output_len == -1:
         raise UsageError(f"--output-len must be 1 or more for the {name} dataset.")
+    input_len = args.random_input_len if args.input_len is None else args.input_len
+    if name == "random-rerank":
+        if args.no_reranker and min(args.num_prompts, args.random_batch_size) < 2:
+            raise UsageError(
+                "With --no-reranker, the query is one of a request's inputs.",
+                "Raise --random-batch-size and --num-prompts to 2 or more.",
+            )
+        return RerankDataset(
+            input_len=input_len,
+            range_ratio=args.random_range_ratio[0],
+            batch_size=args.random_batch_size,
+            is_cross_encoder=not args.no_reranker,
+        )
     if name == "random":
         return RandomDataset(
-            input_len=args.random_input_len if args.input_len is None else args.input_len,
+            input_len=input_len,
             output_len=args.output_len or args.random_output_len,
             input_range_ratio=args.random_range_ratio[0],
             output_range_ratio=args.random_range_ratio[1],
             prefix_len=args.random_prefix_len,
+            batch_size=args.random_batch_size,
         )
     dataset = PrefixRepetitionDataset(
         prefix_len=args.prefix_repetition_prefix_len,
@@ -171,7 +219,7 @@ def _build_file_dataset(args: Namespace, endpoint: Endpoint) -> FileDataset:
         output_len=None if output_len == -1 else output_len,
         shuffle=not args.disable_shuffle,
         oversample=not args.no_oversample,
-        apply_template=is_custom and not skip_template,
+        apply_template=is_custom and not skip_template and not endpoint.is_pooling,
         chat_template_kwargs=args.chat_template_kwargs or {},
     )
 
@@ -214,6 +262,31 @@ def _build_extra_body(args: Namespace, endpoint: Endpoint) -> dict[str, Any]:
     extra_body.update({name: value for name, value in given.items() if value is not None})
     extra_body.update(args.extra_body or {})
     return extra_body
+
+
+def _build_pooling_extra_body(args: Namespace) -> dict[str, Any]:
+    """Like `_build_extra_body`, for a backend that generates nothing."""
+    extra_body: dict[str, Any] = {}
+    if args.backend != "infinity-embeddings":
+        # The default input length is more than most of these models take.
+        extra_body["truncate_prompt_tokens"] = -1
+    if args.backend == "openai-embeddings-chat" and args.chat_template_kwargs:
+        extra_body["chat_template_kwargs"] = args.chat_template_kwargs
+    extra_body.update(args.extra_body or {})
+    return extra_body
+
+
+def _build_report_config(args: Namespace, endpoint: Endpoint) -> ReportConfig:
+    metrics = args.percentile_metrics
+    if metrics is None:
+        metrics = ("e2el",) if endpoint.is_pooling else flags.GENERATION_METRICS
+    goodput_ms = dict(args.goodput or ())
+    for metric in (*metrics, *goodput_ms):
+        if endpoint.is_pooling and metric in flags.GENERATION_METRICS:
+            raise UsageError(
+                f"--backend {args.backend} generates no tokens, so it has no {metric}.", "Use e2el."
+            )
+    return ReportConfig(metrics=metrics, percentiles=args.metric_percentiles, goodput_ms=goodput_ms)
 
 
 def _build_save_config(args: Namespace) -> SaveConfig | None:

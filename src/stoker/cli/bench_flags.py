@@ -7,11 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stoker.bench.config import POOLING_ROUTES
 from stoker.cli.command_parser import CommandParser
 
-BACKENDS = ("openai", "vllm", "openai-chat")
-DATASETS = ("random", "prefix_repetition", "sharegpt", "custom")
+BACKENDS = ("openai", "vllm", "openai-chat", *POOLING_ROUTES)
+DATASETS = ("random", "random-rerank", "prefix_repetition", "sharegpt", "custom")
 METRICS = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
+GENERATION_METRICS = ("ttft", "tpot", "itl")
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 SAMPLING = (
     "temperature",
@@ -113,6 +115,8 @@ def _add_dataset_flags(parser: argparse.ArgumentParser) -> None:
         default="0",
     )
     add("--random-prefix-len", "N", "shared tokens before each prompt", type=_count, default=0)
+    add("--random-batch-size", "N", "inputs in a pooling request", type=_positive, default=1)
+    add("--no-reranker", None, "for random-rerank: the model embeds the query on its own")
 
     add = _add_group(parser, "data: prefix_repetition")
     add("--prefix-repetition-prefix-len", "N", "shared tokens", type=_count, default=256)
@@ -147,7 +151,8 @@ def _add_report_flags(parser: argparse.ArgumentParser) -> None:
     add = _add_group(parser, "report")
     metrics = _list_of(_one_of(METRICS))
     ranks = _list_of(_percentile)
-    add("--percentile-metrics", "LIST", ", ".join(METRICS), type=metrics, default="ttft,tpot,itl")
+    defaults = "(default: ttft,tpot,itl), or for a pooling backend e2el"
+    add("--percentile-metrics", "LIST", f"{', '.join(METRICS)} {defaults}", type=metrics)
     add("--metric-percentiles", "LIST", "percentiles to report", type=ranks, default="99")
     add("--goodput", "METRIC:MS", "limits on ttft, tpot and e2el", type=_goodput_limit, nargs="+")
     add("--save-result", None, "write the result as JSON")

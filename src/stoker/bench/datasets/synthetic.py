@@ -1,10 +1,11 @@
-"""Samples requests made of random tokens: the `random` and `prefix_repetition` datasets."""
+"""Samples requests made of random tokens: `random`, `random-rerank` and `prefix_repetition`."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.bench.config import PrefixRepetitionDataset, RandomDataset
+from stoker.bench.config import PrefixRepetitionDataset, RandomDataset, RerankDataset
 from stoker.bench.request import SampleRequest
 from stoker.errors import UsageError
 from stoker.text.tokenizer import Tokenizer
@@ -54,7 +55,7 @@ class _PromptGenerator:
 def sample_random(
     dataset: RandomDataset, tokenizer: Tokenizer, count: int, seed: int
 ) -> list[SampleRequest]:
-    """Return `count` requests of the `random` dataset."""
+    """Return `count` prompts of the `random` dataset, in requests of its batch size."""
     generator = _PromptGenerator(tokenizer, seed)
     shortest, longest = _length_range(
         max(0, dataset.input_len - generator.num_added_tokens), dataset.input_range_ratio
@@ -78,7 +79,45 @@ def sample_random(
             np.arange(start, start + input_len) % len(generator.ordinary_ids)
         ]
         requests.append(generator.make_request(prefix + body.tolist(), output_len))
+    if dataset.batch_size > 1:
+        return _batch(requests, dataset.batch_size)
     return requests
+
+
+def sample_rerank(
+    dataset: RerankDataset, tokenizer: Tokenizer, count: int, seed: int
+) -> list[SampleRequest]:
+    """Return `count` documents for one query, in requests of the dataset's batch size.
+
+    For a cross-encoder, a query and a document have `input_len` tokens together. For an embedding
+    model each has as many, and the query counts as one of the inputs.
+    """
+    generator = _PromptGenerator(tokenizer, seed)
+
+    def make_texts(length: int, num_texts: int) -> list[SampleRequest]:
+        shortest, longest = _length_range(length - generator.num_added_tokens, dataset.range_ratio)
+        if shortest < 1:
+            raise UsageError(
+                f"An input length of {dataset.input_len} can leave a query or a document empty.",
+                "Raise --random-input-len.",
+            )
+        lengths = generator.rng.integers(shortest, longest + 1, size=num_texts).tolist()
+        return [generator.make_request(generator.random_ids(each), 0) for each in lengths]
+
+    if dataset.is_cross_encoder:
+        (query,) = make_texts(dataset.input_len // 2 - 1, 1)
+        # In a pair, one separator stands for the special tokens that the query has alone.
+        query_len = query.prompt_len - generator.num_added_tokens + 1
+        batches = _batch(make_texts(dataset.input_len - query_len, count), dataset.batch_size)
+        added_lens = [query_len * batch.num_inputs for batch in batches]
+    else:
+        (query,) = make_texts(dataset.input_len, 1)
+        batches = _batch(make_texts(dataset.input_len, count - 1), dataset.batch_size - 1)
+        added_lens = [query.prompt_len] * len(batches)
+    return [
+        SampleRequest(batch.prompt, batch.prompt_len + added_len, 0, query=str(query.prompt))
+        for batch, added_len in zip(batches, added_lens, strict=True)
+    ]
 
 
 def sample_prefix_repetition(
@@ -96,6 +135,16 @@ def sample_prefix_repetition(
         )
         for prefix_index in prefix_indices
     ]
+
+
+def _batch(requests: Sequence[SampleRequest], size: int) -> list[SampleRequest]:
+    """Merge requests of one text each into requests of `size` texts."""
+    batches = []
+    for start in range(0, len(requests), size):
+        members = requests[start : start + size]
+        texts = tuple(str(member.prompt) for member in members)
+        batches.append(SampleRequest(texts, sum(member.prompt_len for member in members), 0))
+    return batches
 
 
 def _length_range(middle: int, ratio: float) -> tuple[int, int]:
