@@ -15,6 +15,12 @@ PREFILL_STEP_SECONDS = 1.0
 # A prefill chunk of fewer tokens leaves the arithmetic units waiting for memory.
 MIN_CHUNK_TOKENS = 32
 
+# The target length of a pooling model's step, which is how long a query may have to wait.
+POOLING_STEP_SECONDS = 0.025
+# With fewer tokens in a step than these, the kernels lose much of their speed.
+EFFICIENT_TOKENS_PER_THREAD = 200
+ACCELERATOR_EFFICIENT_TOKENS = 2048
+
 # A memory-bound step takes about as long as the arithmetic for this many tokens.
 CPU_MEMORY_BOUND_TOKENS = 3.5
 ACCELERATOR_MEMORY_BOUND_TOKENS = 6
@@ -64,6 +70,20 @@ class StepTimeModel:
             rate = work / seconds
             previous = self._work_per_second or rate
             self._work_per_second = min(rate, (rate + previous) / 2)
+
+
+class PoolingTimeModel(StepTimeModel):
+    """Aims at short steps, but not at so few tokens that a bulk job would take longer in all."""
+
+    def __init__(self, break_even_context: float, efficient_tokens: int) -> None:
+        super().__init__(break_even_context)
+        self._efficient_tokens = efficient_tokens
+
+    def work_per_step(self, *, has_decodes: bool) -> float:
+        if self._work_per_second is None:
+            return self._efficient_tokens
+        wanted = max(self._work_per_second * POOLING_STEP_SECONDS, self._efficient_tokens)
+        return max(1, min(wanted, self._work_per_second * PREFILL_STEP_SECONDS))
 
 
 class TokenBudget:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from stoker.ipc.engine_messages import (
+    Array,
     FinishReason,
     Logprobs,
     MultiModalItem,
+    ResolvedPooling,
     ResolvedSampling,
     StructuredOutputSpec,
 )
@@ -72,6 +74,7 @@ class NewRequestData(NamedTuple):
     num_prompt_tokens: int
     sampling: ResolvedSampling
     mm_items: tuple[MultiModalItem, ...] = ()
+    pooling: ResolvedPooling | None = None
 
 
 class EncoderInput(NamedTuple):
@@ -93,6 +96,7 @@ class SchedulerOutput:
     # Sequences that were preempted or paused since the last batch. What can be rebuilt for them
     # should be freed.
     suspended_ids: list[int]
+    restarted_ids: list[int]  # Those that were preempted since the last batch, paused or not.
     encoder_inputs: list[EncoderInput]
     has_prefill: bool  # Whether any sequence has more than one token left to compute.
     is_decode: bool  # Whether every row is one text token, after which a token is sampled.
@@ -119,6 +123,7 @@ class ModelRunnerOutput:
     # The rest are by row, and leave out the rows that have none.
     num_draft_tokens: dict[int, int] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    pooling_outputs: dict[int, Array] = field(default_factory=dict)
     failures: dict[int, FinishReason] = field(default_factory=dict)  # After any tokens of the row.
 
 

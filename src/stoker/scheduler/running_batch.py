@@ -46,9 +46,10 @@ class RunningBatch:
         self.paused: dict[Sequence, None] = {}  # The earliest first.
         self.looked_up: set[Sequence] = set()  # In the KV store, and not yet admitted.
         self.num_preemptions = 0
-        # The scheduler takes these two lists, for the metrics and for the model runner.
+        # The scheduler takes these three lists, for the metrics and for the model runner.
         self.preempted_ids: list[int] = []
         self.suspended_ids: list[int] = []  # Preempted or paused.
+        self.restarted_ids: list[int] = []  # Preempted.
         self._block_size = cache.block_size
         self._prefix_caching = cache.enable_prefix_caching
         self._has_store = has_store
@@ -97,6 +98,7 @@ class RunningBatch:
         self._free_blocks(sequence)
         self.num_preemptions += 1
         self.preempted_ids.append(sequence.request_id)
+        self.restarted_ids.append(sequence.request_id)
 
     def restart_long(self, threshold: int) -> None:
         """Have the running sequences that have grown past this length computed again, as long."""

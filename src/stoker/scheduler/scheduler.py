@@ -7,7 +7,7 @@ token of a reply, and a sequence that was preempted or resubmitted are the same 
 import itertools
 from array import array
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,13 +22,8 @@ from stoker.ipc.engine_messages import (
 )
 from stoker.ipc.model_info import KVCacheGroupPlan
 from stoker.scheduler.batch_builder import BatchBuilder
-from stoker.scheduler.budget import (
-    MAX_DRAFT_TOKENS,
-    DraftBudget,
-    StepTimeModel,
-    TokenBudget,
-    update_acceptance,
-)
+from stoker.scheduler.budget import DraftBudget, StepTimeModel, TokenBudget
+from stoker.scheduler.drafts import DraftPlanner, record_acceptance
 from stoker.scheduler.encoder_cache import encoder_cache_key
 from stoker.scheduler.kv_cache_manager import CacheManager, PagedManager, RecurrentManager
 from stoker.scheduler.output import (
@@ -124,7 +119,11 @@ class Scheduler:
         self._cache_config = cache
         self._max_batches_in_flight = max_batches_in_flight
         self._long_threshold = long_sequence_threshold
-        self._draft_provider = draft_provider
+        self._drafts = None
+        if draft_budget:
+            self._drafts = DraftPlanner(
+                draft_budget, draft_provider, self.managers, long_sequence_threshold
+            )
         self._mask_provider = mask_provider
         self._batch_ids = itertools.count()
         self._pending: dict[int, _PendingBatch] = {}  # By batch id.
@@ -167,9 +166,10 @@ class Scheduler:
         """Whether the step has more batches, which further calls of `schedule` return."""
         return bool(self._isolated)
 
-    def add_request(self, request: EngineCoreRequest) -> None:
+    def add_request(self, request: EngineCoreRequest, *, pools_every_token: bool = False) -> None:
         """Put the request's sequences in the waiting queue."""
         for sequence in make_sequences(request):
+            sequence.pools_every_token = pools_every_token
             if self._long_threshold and len(sequence.token_ids) > self._long_threshold:
                 sequence.mark_long()
             self.sequences[sequence.request_id] = sequence
@@ -261,8 +261,10 @@ class Scheduler:
         pending = self._pending.pop(batch.batch_id)
         outputs = [] if batch.is_decode else self._make_prompt_outputs(pending, result)
         token_outputs = self._append_tokens(pending.sequences, result)
-        if self.draft_budget:
-            self._record_acceptance(pending, result, token_outputs)
+        if self._drafts:
+            self._stats.spec_decode_counts += record_acceptance(
+                pending.scheduled, result.num_draft_tokens, token_outputs
+            )
         outputs += token_outputs
         if not pending.is_committed:
             self._commit(pending)
@@ -373,7 +375,10 @@ class Scheduler:
         has_prefill = any(len(sequence.token_ids) - start > 1 for sequence, start, _ in scheduled)
         all_sample = all(sequence.sampling.max_tokens for sequence in sequences)
         is_decode = all_sample and not has_prefill and not encoder_inputs
-        num_draft_slots = self._allocate_draft_slots(sequences) if is_decode else {}
+        num_draft_slots = {}
+        if self._drafts and is_decode:
+            num_draft_slots = self._drafts.allocate_slots(sequences, self.max_num_batched_tokens)
+        restarted_ids, self._batch.restarted_ids = self._batch.restarted_ids, []
         suspended_ids, self._batch.suspended_ids = self._batch.suspended_ids, []
         batch = SchedulerOutput(
             batch_id=next(self._batch_ids),
@@ -381,6 +386,7 @@ class Scheduler:
             tokens=_make_token_batch(scheduled),
             new_requests=new_requests,
             suspended_ids=suspended_ids,
+            restarted_ids=restarted_ids,
             encoder_inputs=encoder_inputs,
             has_prefill=has_prefill,
             is_decode=is_decode,
@@ -397,38 +403,12 @@ class Scheduler:
         self._pending[batch.batch_id] = _PendingBatch(sequences, scheduled)
         return batch
 
-    def _allocate_draft_slots(self, sequences: list[Sequence]) -> dict[int, int]:
-        """Make room for the draft tokens that are worth proposing, without preempting."""
-        budget = self.draft_budget
-        if budget is None:
-            return {}
-        room = min(MAX_DRAFT_TOKENS, self.max_num_batched_tokens - len(sequences))
-        num_draft_slots = {}
-        for row, sequence in enumerate(sequences):
-            count = budget.num_worth_proposing(
-                sequence.acceptance_rate, len(sequences), len(sequence.token_ids)
-            )
-            if self._draft_provider:
-                count = self._draft_provider.num_draft_tokens(sequence.request_id, count)
-            num_tokens_left = sequence.sampling.max_tokens - sequence.num_output_tokens
-            count = min(count, budget.num_speculative_tokens, room, num_tokens_left - 1)
-            if self._long_threshold and not sequence.is_long:
-                count = min(count, self._long_threshold - len(sequence.token_ids))
-            if count:
-                count = min(count, *(each.max_draft_tokens(sequence) for each in self.managers))
-            if count:
-                for manager in self.managers:
-                    manager.allocate_draft_slots(sequence, count)
-                num_draft_slots[row] = count
-                room -= count
-        return num_draft_slots
-
     # Applying a ModelRunnerOutput.
 
     def _make_prompt_outputs(
         self, pending: _PendingBatch, result: ModelRunnerOutput
     ) -> list[EngineCoreOutput]:
-        """The outputs that have no token: prompt logprobs, and the end of `max_tokens=0`."""
+        """The outputs that have no token: prompt logprobs, and the end of a bare prompt."""
         stops = {sequence: stop for sequence, _, stop in pending.scheduled}
         outputs = []
         for row, sequence in enumerate(pending.sequences):
@@ -441,7 +421,9 @@ class Scheduler:
             if (logprobs or is_done) and not sequence.is_finished:
                 output = _make_output(sequence)
                 output.prompt_logprobs = logprobs
-                output.finish_reason = "length" if is_done else None
+                output.pooling_output = result.pooling_outputs.get(row)
+                if is_done:
+                    output.finish_reason = "stop" if sequence.pooling else "length"
                 outputs.append(output)
         return outputs
 
@@ -478,25 +460,6 @@ class Scheduler:
                 output.finish_reason = failure
                 outputs.append(output)
         return outputs
-
-    def _record_acceptance(
-        self, pending: _PendingBatch, result: ModelRunnerOutput, outputs: list[EngineCoreOutput]
-    ) -> None:
-        """Update the acceptance rates, and count the accepted draft tokens as computed."""
-        num_outputs = Counter(output.request_id for output in outputs)
-        # Speculation excludes async scheduling, so no row has been dropped.
-        for row, (sequence, start, stop) in enumerate(pending.scheduled):
-            if sequence.request_id not in num_outputs:
-                continue
-            num_drafts = result.num_draft_tokens.get(row, 0)
-            num_accepted = num_outputs[sequence.request_id] - 1
-            sequence.acceptance_rate = update_acceptance(
-                sequence.acceptance_rate, num_accepted, num_drafts
-            )
-            if num_drafts:
-                self._stats.spec_decode_counts.append((num_drafts, num_accepted))
-                stop = max(stop, len(sequence.token_ids) - 1)
-                pending.scheduled[row] = ScheduledSeq(sequence, start, stop)
 
     def _commit(self, pending: _PendingBatch) -> None:
         """Count a batch's tokens as computed, and cache its full blocks.
@@ -591,6 +554,7 @@ def _describe_new(sequence: Sequence) -> NewRequestData:
         sequence.num_prompt_tokens,
         sequence.sampling,
         tuple(sequence.mm_items),
+        sequence.pooling,
     )
 
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem
+from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem, ResolvedSampling
 from stoker.scheduler.budget import PRIOR_ACCEPTANCE_RATE
 from stoker.scheduler.output import PLACEHOLDER_TOKEN
 
 _STOP = attrgetter("stop")
+_NO_SAMPLING = ResolvedSampling(max_tokens=0)
 
 
 @dataclass(slots=True)
@@ -65,7 +66,10 @@ class Sequence:
             request.group_id
         )  # Shared by a request's sequences. None if it has only one.
         self.priority = request.priority
-        self.sampling = request.sampling
+        self.pooling = request.pooling
+        self.sampling = _NO_SAMPLING if request.pooling else request.sampling
+        # If so it takes no cache hit, which would yield no hidden states.
+        self.pools_every_token = False
         self.num_prompt_tokens = request.num_prompt_tokens
         self.token_ids = array("i", request.all_token_ids if token_ids is None else token_ids)
         self.mm_items = list(request.mm_items)
@@ -114,6 +118,8 @@ class Sequence:
     @property
     def max_cache_hit(self) -> int:
         """How many leading tokens may come from the prefix cache."""
+        if self.pools_every_token:
+            return 0
         if self.prompt_logits_from is None:
             return len(self.token_ids) - 1
         return self.prompt_logits_from

@@ -15,17 +15,17 @@ from dataclasses import dataclass
 
 from stoker.config import Config
 from stoker.ipc.engine_messages import (
-    AbortRequests,
     EngineCoreOutput,
     EngineCoreRequest,
+    ResolvedPooling,
     ResolvedSampling,
     SchedulerStats,
-    ToEngineCore,
 )
 from stoker.ipc.heartbeat import Heartbeat, Phase
 from stoker.ipc.model_info import MemoryPlan
 from stoker.models.encoders import EncoderError
 from stoker.models.interfaces import Model
+from stoker.models.pooling.interfaces import Pooler
 from stoker.scheduler.budget import (
     ACCELERATOR_MEMORY_BOUND_TOKENS,
     CPU_MEMORY_BOUND_TOKENS,
@@ -38,11 +38,13 @@ from stoker.scheduler.output import SchedulerOutput
 from stoker.scheduler.scheduler import Scheduler
 from stoker.scheduler.sequence import Sequence
 from stoker.scheduler.watchdog import StallWatchdog
+from stoker.worker.core_interface import WARM_UP_REQUEST_ID, Core, log_lowered_budget
 from stoker.worker.forward_runner import ForwardRunner
 from stoker.worker.kv_connector.scheduler import KVConnectorScheduler
 from stoker.worker.kv_connector.worker import KVConnectorWorker
 from stoker.worker.memory_plan import bidirectional_item_tokens, min_batched_tokens
 from stoker.worker.model_runner import ModelRunner, PendingStep
+from stoker.worker.pooling.decoder_runner import PoolingModelRunner
 from stoker.worker.spec_decode import Proposer
 from stoker.worker.structured_output import StructuredOutputManager
 
@@ -50,7 +52,6 @@ log = logging.getLogger(__name__)
 
 # The sleep between steps that find nothing to schedule. A message ends it early.
 BLOCKED_SLEEP_SECONDS = 0.02
-_WARM_UP_REQUEST_ID = -1
 
 _Positions = list[tuple[int, int, int]]  # The request id, start and stop of each sequence.
 
@@ -65,8 +66,8 @@ class _LaunchedStep:
     start_time: float
 
 
-class EngineCore:
-    """Runs the scheduler and the model runner of one replica, on its driver rank."""
+class EngineCore(Core):
+    """Runs the scheduler and the model runner of one replica of a decoder, on its driver rank."""
 
     def __init__(
         self,
@@ -78,13 +79,19 @@ class EngineCore:
         heartbeat: Heartbeat,
         proposer: Proposer | None,
         kv_worker: KVConnectorWorker | None,
+        pooler: Pooler | None = None,
     ) -> None:
         model = forward.model
         self._heartbeat = heartbeat
         self._time_model = time_model
         self._structured_output = StructuredOutputManager()
-        self._runner = ModelRunner(
-            forward, proposer, self._structured_output, config.sampling.logprobs_mode
+        self._pooler = pooler
+        self._runner = (
+            PoolingModelRunner(forward, pooler)
+            if pooler
+            else ModelRunner(
+                forward, proposer, self._structured_output, config.sampling.logprobs_mode
+            )
         )
         draft_budget = None
         if config.speculative and proposer:
@@ -122,7 +129,7 @@ class EngineCore:
             )
         self._encoder_cache = EncoderCacheManager() if model.mm_encoder else None
         self._watchdog = StallWatchdog()
-        self._async_scheduling = _uses_async_scheduling(config, model)
+        self._async_scheduling = _uses_async_scheduling(config, model, pools=bool(pooler))
         self._is_only_rank = (
             config.parallel.world_size == 1 and not model.parallel_state.uses_dp_with_ep
         )
@@ -141,8 +148,11 @@ class EngineCore:
         return list(self.scheduler.sequences)
 
     @property
+    def running_ids(self) -> list[int]:
+        return [sequence.request_id for sequence in self.scheduler.running]
+
+    @property
     def idle_timeout(self) -> float:
-        """For how many seconds there is nothing to do, unless a message comes."""
         loads = self.kv_connector.loads if self.kv_connector else None
         if self._num_empty_steps and loads and not self.scheduler.running:
             return loads.seconds_to_next_deadline
@@ -150,18 +160,14 @@ class EngineCore:
             return BLOCKED_SLEEP_SECONDS
         return 0 if self.has_requests or self._runner.forward.uncaptured_sizes else math.inf
 
-    def handle_message(self, message: ToEngineCore) -> None:
-        """Handle a message from an API server."""
-        if isinstance(message, AbortRequests):
-            self.abort_requests(message.request_ids)
-        else:
-            self.add_request(message)
-
     def add_request(self, request: EngineCoreRequest) -> None:
         self._heartbeat.set_phase(
             Phase.SCHEDULING, [(request.request_id, 0, len(request.all_token_ids))]
         )
-        self.scheduler.add_request(request)
+        pools_every_token = False
+        if self._pooler and request.pooling:
+            pools_every_token = not self._pooler.reads_only_last_token(request.pooling)
+        self.scheduler.add_request(request, pools_every_token=pools_every_token)
 
     def abort_requests(self, request_ids: list[int]) -> None:
         """Finish these requests, or for those in flight, do so when their step ends."""
@@ -173,10 +179,10 @@ class EngineCore:
                 self._finish_request(request_id)
 
     def warm_up(self) -> None:
-        """Generate one token, so that a model that cannot run fails at start-up."""
-        self.scheduler.add_request(
-            EngineCoreRequest(_WARM_UP_REQUEST_ID, [0], 1, ResolvedSampling(max_tokens=1))
-        )
+        request = EngineCoreRequest(WARM_UP_REQUEST_ID, [0], 1, ResolvedSampling(max_tokens=1))
+        if self._pooler:
+            request.pooling = ResolvedPooling(task=self._pooler.info.tasks[0])
+        self.scheduler.add_request(request)
         batch = self.scheduler.schedule()
         assert batch
         start_time = time.perf_counter()
@@ -186,11 +192,10 @@ class EngineCore:
         seconds = time.perf_counter() - start_time
         self._time_model.one_token_seconds = seconds
         self.scheduler.update_from_output(batch, result, seconds)
-        self._finish_request(_WARM_UP_REQUEST_ID)
+        self._finish_request(WARM_UP_REQUEST_ID)
         self.scheduler.make_stats()  # Discarded, since this was no client's request.
 
     def lower_token_budget(self, num_tokens: int) -> bool:
-        """Limit steps to this many tokens, or the model's minimum. False if that is no lower."""
         limit = max(num_tokens, min_batched_tokens(self._runner.model))
         if limit >= self.scheduler.max_num_batched_tokens:
             return False
@@ -198,7 +203,6 @@ class EngineCore:
         return True
 
     def step(self) -> Iterator[list[EngineCoreOutput]]:
-        """Schedule and run one step, and yield each list of outputs as soon as it is ready."""
         scheduler = self.scheduler
         blocked_by_encoder = yield from self._run_encoder()
         unsynced = self._unsynced
@@ -241,8 +245,9 @@ class EngineCore:
             forward.capture_next_size()
 
     def make_stats(self) -> SchedulerStats:
-        """The scheduler's statistics since the last call."""
-        return self.scheduler.make_stats()
+        stats = self.scheduler.make_stats()
+        stats.preempted_ids = self.scheduler.take_preempted_ids()
+        return stats
 
     def _run_encoder(self) -> Generator[list[EngineCoreOutput], None, list[Sequence]]:
         """Give the encoder one slice of time, and return the sequences that were waiting for it.
@@ -384,12 +389,7 @@ class EngineCore:
         if not (may_retry and self.lower_token_budget(num_tokens // 2)):
             return False
         self.scheduler.roll_back(batch)
-        log.warning(
-            "A step of %d tokens ran out of device memory, so steps now take at most %d. "
-            "Lower --gpu-memory-utilization to leave them more.",
-            num_tokens,
-            self.scheduler.max_num_batched_tokens,
-        )
+        log_lowered_budget(num_tokens, self.scheduler.max_num_batched_tokens)
         return True
 
     def _finish_failed_grammars(self) -> list[EngineCoreOutput]:
@@ -444,7 +444,7 @@ def _phase_of(batch: SchedulerOutput) -> Phase:
     return Phase.PREFILL if batch.has_prefill else Phase.DECODE
 
 
-def _uses_async_scheduling(config: Config, model: Model) -> bool:
+def _uses_async_scheduling(config: Config, model: Model, *, pools: bool) -> bool:
     """Whether to schedule asynchronously. By default that is so on an accelerator, if possible."""
     # Draft tokens are proposed from real tokens. Pipeline stages and data-parallel replicas that
     # share experts wait for each other anyway.
@@ -455,5 +455,5 @@ def _uses_async_scheduling(config: Config, model: Model) -> bool:
     ):
         return False
     if config.scheduler.async_scheduling is None:
-        return not model.ops.device.is_host
+        return not (model.ops.device.is_host or pools)  # A pooler waits for the device itself.
     return config.scheduler.async_scheduling

@@ -21,7 +21,7 @@ from stoker.ipc.engine_messages import (
 )
 from stoker.ipc.heartbeat import IDLE_TICK_SECONDS, Heartbeat, Phase
 from stoker.ops.interface.communicator import GroupRendezvous
-from stoker.worker.engine_core import EngineCore
+from stoker.worker.core_interface import Core
 from stoker.worker.forward_runner import ForwardRunner
 from stoker.worker.kv_connector.worker import KVConnectorWorker
 from stoker.worker.ranks import LoadBlocks, RankChannels, RankCommand, SaveBlocks
@@ -31,7 +31,7 @@ from stoker.worker.setup import WorkerSetup
 class ClientConnections:
     """The driver's connections to the API servers. One that stalls or dies holds up no other."""
 
-    def __init__(self, core: EngineCore) -> None:
+    def __init__(self, core: Core) -> None:
         self.channels: dict[
             int, BufferedChannel[ToEngineCore]
         ] = {}  # By the API server's instance id.
@@ -57,7 +57,6 @@ class ClientConnections:
 
     def send_outputs(self, outputs: list[EngineCoreOutput]) -> None:
         """Send each API server the outputs and the statistics of its own requests."""
-        scheduler = self._core.scheduler
         stats = self._core.make_stats()
         messages: dict[int, EngineCoreOutputs] = defaultdict(
             lambda: EngineCoreOutputs(
@@ -71,7 +70,7 @@ class ClientConnections:
             messages[output.request_id >> INSTANCE_ID_SHIFT].outputs.append(output)
         for request_id in stats.started_ids:
             messages[request_id >> INSTANCE_ID_SHIFT].scheduler_stats.started_ids.append(request_id)
-        for request_id in scheduler.take_preempted_ids():
+        for request_id in stats.preempted_ids:
             messages[request_id >> INSTANCE_ID_SHIFT].scheduler_stats.preempted_ids.append(
                 request_id
             )
@@ -89,7 +88,7 @@ class ClientConnections:
                 prefill_chunks=own.prefill_chunks,
                 preempted_ids=own.preempted_ids,
             )
-        num_running = Counter(each.request_id >> INSTANCE_ID_SHIFT for each in scheduler.running)
+        num_running = Counter(each >> INSTANCE_ID_SHIFT for each in self._core.running_ids)
         for instance_id, message in messages.items():
             message.scheduler_stats.num_running_reqs = num_running[instance_id]
             message.scheduler_stats.prefill_seconds = stats.step_seconds
@@ -209,7 +208,7 @@ def _run_follower_loop(
 
 
 def _run_busy_loop(
-    core: EngineCore,
+    core: Core,
     kv_worker: KVConnectorWorker | None,
     channels: RankChannels,
     link: SupervisorLink,

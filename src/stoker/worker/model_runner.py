@@ -88,7 +88,7 @@ class ModelRunner:
             is_decode=batch.is_decode,
             is_isolated=batch.is_isolated,
             prev_sampled_ids=prev_sampled_ids,
-            sampled_seqs=_sampled_seqs(batch, states),
+            sampled_seqs=self._sampled_seqs(batch, states),
         )
         return PendingStep(batch, states, drafts, finish_forward)
 
@@ -183,6 +183,13 @@ class ModelRunner:
         for request in batch.new_requests:
             self._states[request.request_id] = RequestState(request, self.model.vocab_size)
 
+    def _sampled_seqs(self, batch: SchedulerOutput, states: list[RequestState]) -> list[int] | None:
+        """The rows that reach their last token, or None if other tokens' logits are wanted too."""
+        if batch.is_decode or batch.prompt_logits_from:
+            return None
+        stops = batch.tokens.stops
+        return [row for row, state in enumerate(states) if stops[row] >= len(state.token_ids)]
+
     def _propose_draft_tokens(
         self, batch: SchedulerOutput, states: list[RequestState]
     ) -> dict[int, list[int]]:
@@ -240,14 +247,6 @@ class ModelRunner:
             step.output.failures[row] = "not_finite"
         elif logprobs:
             step.output.prompt_logprobs[row] = logprobs
-
-
-def _sampled_seqs(batch: SchedulerOutput, states: list[RequestState]) -> list[int] | None:
-    """The rows that reach their last token, or None if other tokens' logits are wanted too."""
-    if batch.is_decode or batch.prompt_logits_from:
-        return None
-    stops = batch.tokens.stops
-    return [row for row, state in enumerate(states) if stops[row] >= len(state.token_ids)]
 
 
 def _mrope_by_row(states: list[RequestState]) -> dict[int, MRopePositions]:

@@ -34,6 +34,7 @@ class RequestState:
         self.request_id = request.request_id
         self.num_prompt_tokens = request.num_prompt_tokens
         self.sampling = request.sampling
+        self.pooling = request.pooling
         self.token_ids = request.token_ids
         self.num_verified_tokens = len(self.token_ids)  # Any after these are draft tokens.
         self.num_draft_model_tokens = 0  # Those that the draft model has computed.

@@ -23,31 +23,48 @@ STEP_DELAY_SECONDS = 0.05
 
 def install_step_delay(slow_file):
     from stoker.worker.model_runner import ModelRunner
+    from stoker.worker.pooling.text_runner import TextRunner
 
-    execute_model = ModelRunner.execute_model
+    def delayed(execute_model):
+        def delayed_execute_model(*arguments, **keywords):
+            if os.path.exists(slow_file):
+                time.sleep(STEP_DELAY_SECONDS)
+            return execute_model(*arguments, **keywords)
 
-    def delayed_execute_model(*arguments, **keywords):
-        if os.path.exists(slow_file):
-            time.sleep(STEP_DELAY_SECONDS)
-        return execute_model(*arguments, **keywords)
+        return delayed_execute_model
 
-    ModelRunner.execute_model = delayed_execute_model
+    for runner in ModelRunner, TextRunner:
+        runner.execute_model = delayed(runner.execute_model)
+
+
+def raise_marked_fault(token_ids):
+    """Fail as the marked tokens among those of a step say."""
+    import torch
+
+    if SEGFAULT in token_ids:
+        ctypes.string_at(0)
+    if RAISE in token_ids or os.path.exists(os.environ.get("FAULT_FILE", "")):
+        raise TypeError("linear() got a tuple")
+    if OUT_OF_MEMORY in token_ids and len(token_ids) > 64:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    if HANG in token_ids:
+        time.sleep(3600)
 
 
 def install_faults():
-    import torch
-
     from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem
     from stoker.ops.interface import SamplerOutput
     from stoker.scheduler.output import SchedulerOutput
     from stoker.worker.engine_core import EngineCore
     from stoker.worker.forward_runner import ForwardRunner
     from stoker.worker.model_runner import ModelRunner
+    from stoker.worker.pooling.text_runner import TextRunner
 
     add_request = EngineCore.add_request
     execute_model = ModelRunner.execute_model
     sample = ModelRunner._sample
     forward = ForwardRunner._forward
+    execute_texts = TextRunner.execute_model
 
     def faulty_add_request(self: EngineCore, request: EngineCoreRequest):
         if STUCK in request.all_token_ids:  # It waits for an image that nothing encodes.
@@ -57,18 +74,15 @@ def install_faults():
 
     def faulty_execute_model(self: ModelRunner, batch: SchedulerOutput, previous=None):
         token_ids = batch.tokens.token_ids
-        if SEGFAULT in token_ids:
-            ctypes.string_at(0)
-        if RAISE in token_ids or os.path.exists(os.environ.get("FAULT_FILE", "")):
-            raise TypeError("linear() got a tuple")
-        if OUT_OF_MEMORY in token_ids and len(token_ids) > 64:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-        if HANG in token_ids:
-            time.sleep(3600)
+        raise_marked_fault(token_ids)
         deadline = time.monotonic() + SLOW_SECONDS
         while SLOW in token_ids and time.monotonic() < deadline:
             self.forward.launch(batch.tokens)()  # Only the kernels show that the worker is alive.
         return execute_model(self, batch, previous)
+
+    def faulty_execute_texts(self: TextRunner, texts):
+        raise_marked_fault([token_id for text in texts for token_id in text.token_ids])
+        return execute_texts(self, texts)
 
     def faulty_sample(self: ModelRunner, logits, states, metadata):
         token_ids, wait = sample(self, logits, states, metadata)
@@ -90,6 +104,7 @@ def install_faults():
 
     EngineCore.add_request = faulty_add_request
     ModelRunner.execute_model = faulty_execute_model
+    TextRunner.execute_model = faulty_execute_texts
     ModelRunner._sample = faulty_sample
     ForwardRunner._forward = faulty_forward
 
