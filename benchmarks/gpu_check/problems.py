@@ -4,7 +4,7 @@ import functools
 import math
 import random
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from stoker.ops.interface import (
     UNSEEN,
     BlockTable,
     ConvSpec,
+    EncoderAttentionSpec,
     ForwardBatch,
     GatedDeltaWeights,
     IndexSpec,
@@ -37,6 +38,7 @@ from stoker.ops.reference import fp8
 from stoker.ops.reference.quantization import encode_scales
 from stoker.ops.reference.storage import PackedMatrices
 from tests.support import layer_programs
+from tests.support.encoder_batch import make_encoder_batch
 
 BLOCK_SIZE = 16
 FLOAT32_TOLERANCE = 1e-4
@@ -83,6 +85,29 @@ def rope(bench: Bench, rows: int, heads: int, head_dim: int) -> Problem:
     frequencies = bench.device.upload(5e5 ** -(torch.arange(0, head_dim, 2) / head_dim))
     angles = bench.ops.cos_sin(bench.ints(range(rows)), frequencies, 1.0)
     return Problem(run, (bench.randn(rows, heads * head_dim), angles))
+
+
+def encoder_attention(
+    bench: Bench, rows: int, heads: int, head_dim: int, window: int = 0, reach: int = 0
+) -> Problem:
+    lengths = _text_lengths(rows)
+    bias = bench.randn(heads, 2 * reach + 1).float() if reach else None
+    spec = EncoderAttentionSpec(heads, head_dim, window, bias)
+    q, k, v = bench.randn(rows, 3 * heads * head_dim).chunk(3, dim=1)
+    return _call("encoder_attention", q, k, v, spec, make_encoder_batch(lengths, bench.ints))
+
+
+def reduce_rows(bench: Bench, rows: int, width: int, reduction: str) -> Problem:
+    edges = list(accumulate(_text_lengths(rows), initial=0))
+    starts, stops = bench.ints(edges[:-1]), bench.ints(edges[1:])
+    problem = _call("reduce_rows", bench.randn(rows, width), starts, stops, reduction)
+    return problem._replace(tolerance=FLOAT32_TOLERANCE)
+
+
+def _text_lengths(rows: int) -> list[int]:
+    """Eight uneven lengths that add up to `rows`."""
+    edges = sorted(random.Random(0).sample(range(1, rows), 7))
+    return [stop - start for start, stop in pairwise([0, *edges, rows])]
 
 
 def row_program(bench: Bench, rows: int, layer: str, **shape: int) -> Problem:

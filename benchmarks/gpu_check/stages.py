@@ -27,7 +27,7 @@ def works(sizes: Sizes) -> list[Case]:
         "a broken kernel is noticed": "broken_kernel",
     }
     kernels = [*_dense(sizes), *_quantized(sizes), *_other_families(sizes)]
-    kernels += _transformers_backend(sizes)
+    kernels += [*_transformers_backend(sizes), *_text_encoders(sizes)]
     return [
         *(
             Case(name, f"gpu_check.device:{function}", {}, KERNEL_SECONDS, concurrent=True)
@@ -177,6 +177,24 @@ def _other_families(sizes: Sizes) -> Iterator[Kernel]:
     top_k = sizes.indexer["count"]
     yield _kernel("sparse MLA", "mla_attention", **latent | mixed, top_k=top_k)
     yield _kernel("indexer", "indexer", **sizes.indexer, **mixed)
+
+
+def _text_encoders(sizes: Sizes) -> Iterator[Kernel]:
+    """The kernels of embedding models, rerankers and classifiers."""
+    rows, heads = sizes.context, min(sizes.heads, 12)
+    shapes = {
+        "MiniLM": {"head_dim": 32},
+        "MPNet": {"head_dim": 64, "reach": 128},
+        "ModernBERT": {"head_dim": 64, "window": 64},
+    }
+    for family, shape in shapes.items():
+        name = f"encoder attention of {family}"
+        yield _kernel(name, "encoder_attention", rows=rows, heads=heads, **shape)
+    for reduction in ("mean", "max", "weighted_mean"):
+        name = f"{reduction} pooling"
+        yield _kernel(name, "reduce_rows", rows=rows, width=768, reduction=reduction)
+    for kind in ("gelu_erf", "relu", "tanh"):
+        yield _kernel(f"{kind} activation", "activation", rows=rows, width=sizes.mlp, kind=kind)
 
 
 def _transformers_backend(sizes: Sizes) -> Iterator[Kernel]:

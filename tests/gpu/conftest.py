@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from stoker.config import DeviceConfig
 from stoker.ipc.heartbeat import Heartbeat
 from stoker.ops import open_device
-from stoker.ops.interface import ForwardBatch
+from stoker.ops.interface import EncoderAttentionSpec, EncoderBatch, ForwardBatch, GatedDeltaWeights
 from stoker.ops.reference import ReferenceOps
 from tests.support.simulated_gpu import ON_GPU, simulate
 
@@ -80,7 +80,9 @@ class HostTensorOps:
                 name: tree_map_only(torch.Tensor, move, getattr(value, name)) for name in names
             }
             return dataclasses.replace(value, **moved, shared={})
-        if isinstance(value, torch.Tensor) or type(value).__name__ == "GatedDeltaWeights":
+        if isinstance(
+            value, torch.Tensor | GatedDeltaWeights | EncoderAttentionSpec | EncoderBatch
+        ):
             return tree_map_only(torch.Tensor, move, value)
         return value
 

@@ -1,9 +1,11 @@
 """The GPU's norms, activations, RoPE and MoE routing, against the reference."""
 
+from typing import get_args
+
 import pytest
 import torch
 
-from stoker.ops.interface import RoutingConfig
+from stoker.ops.interface import Activation, RoutingConfig
 from tests.ops.cases import ROUTINGS
 
 WIDTHS = [2, 72, 1090]
@@ -24,7 +26,7 @@ def test_norms(ops, reference, cast, close, width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("kind", ["silu", "gelu", "sigmoid"])
+@pytest.mark.parametrize("kind", get_args(Activation))
 def test_activations(ops, reference, cast, close, width, kind):
     times = strided(3, width, cast)
     for x in (strided(3, width, cast), strided(3, width, cast, 200)):

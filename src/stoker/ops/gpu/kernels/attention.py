@@ -38,12 +38,7 @@ def paged_attention(
     # A prompt's last tiles see the most keys, so they start first and the short ones fill the end.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // NUM_KV_HEADS, program % NUM_KV_HEADS
-    # Sequence s has the tiles from query_start_loc[s] * GROUP // BLOCK_M + s on.
-    seq = -1
-    for seq_start in range(0, num_seqs, 128):
-        seqs = seq_start + tl.arange(0, 128)
-        first_tiles = tl.load(query_start_loc + seqs, seqs < num_seqs, 0) * GROUP // BLOCK_M + seqs
-        seq += tl.sum(((seqs < num_seqs) & (first_tiles <= tile)).to(tl.int32), 0)
+    seq = find_sequence(query_start_loc, num_seqs, tile, GROUP, BLOCK_M)
     query_start = tl.load(query_start_loc + seq)
     num_rows = (tl.load(query_start_loc + seq + 1) - query_start) * GROUP
     first_row = (tile - query_start * GROUP // BLOCK_M - seq) * BLOCK_M
@@ -95,7 +90,7 @@ def paged_attention(
             scores = tl.where(visible, scores, -float("inf"))
         elif tile_start + BLOCK_N > seen_by_all:  # Only tiles on the diagonal need the causal mask.
             scores = tl.where(n[None, :] <= last_key[:, None], scores, -float("inf"))
-        row_max, row_sum, acc = _online_softmax(scores, scale_log2, values, row_max, row_sum, acc)
+        row_max, row_sum, acc = online_softmax(scores, scale_log2, values, row_max, row_sum, acc)
     out_row = token * (NUM_KV_HEADS * GROUP) + head
     _store_output(out, lse, out_row, row_mask, row_max, row_sum, acc, HEAD_DIM)
 
@@ -151,7 +146,7 @@ def mla_attention(
         scores = tl.dot(q_pe, tl.trans(k_pe), input_precision="ieee")
         scores = tl.dot(q_nope, tl.trans(kv_c), scores, "ieee")
         scores = tl.where(key_mask[None, :], scores, -float("inf"))
-        row_max, row_sum, acc = _online_softmax(scores, scale_log2, kv_c, row_max, row_sum, acc)
+        row_max, row_sum, acc = online_softmax(scores, scale_log2, kv_c, row_max, row_sum, acc)
     _store_output(out, lse, token * NUM_HEADS + head, head_mask, row_max, row_sum, acc, RANK)
 
 
@@ -208,6 +203,19 @@ def indexer_scores(
 
 
 @triton.jit
+def find_sequence(
+    query_start_loc: Value, num_seqs: Value, tile: Value, GROUP: constexpr, BLOCK_M: constexpr
+) -> Value:
+    """The owner of a tile. Sequence s has those from query_start_loc[s] * GROUP // BLOCK_M + s."""
+    seq = -1
+    for seq_start in range(0, num_seqs, 128):
+        seqs = seq_start + tl.arange(0, 128)
+        first_tiles = tl.load(query_start_loc + seqs, seqs < num_seqs, 0) * GROUP // BLOCK_M + seqs
+        seq += tl.sum(((seqs < num_seqs) & (first_tiles <= tile)).to(tl.int32), 0)
+    return seq
+
+
+@triton.jit
 def _split_range(key_start: Value, key_end: Value, BLOCK_N: constexpr) -> tuple[Value, Value]:
     """The keys that this program's split reads. Splits begin at tile boundaries."""
     aligned_start = key_start // BLOCK_N * BLOCK_N
@@ -217,7 +225,7 @@ def _split_range(key_start: Value, key_end: Value, BLOCK_N: constexpr) -> tuple[
 
 
 @triton.jit
-def _online_softmax(
+def online_softmax(
     scores: Value, scale_log2: Value, values: Value, row_max: Value, row_sum: Value, acc: Value
 ) -> tuple[Value, Value, Value]:
     """Adds one key tile to the running maximum, sum and output. Masked scores are -inf."""

@@ -59,7 +59,14 @@ def act_and_mul(
         values *= sigmoid(values)
     elif ACTIVATION == "gelu":  # The tanh approximation.
         values *= sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
+    elif ACTIVATION == "gelu_erf":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    elif ACTIVATION == "relu":
+        values = tl.where(values < 0, 0, values)
+    elif ACTIVATION == "tanh":
+        values = tanh(values)
     else:
+        tl.static_assert(ACTIVATION == "sigmoid")
         values = sigmoid(values)
     if multiplier is not None:
         values *= tl.load(multiplier + row * multiplier_stride + column, mask, 0).to(tl.float32)
