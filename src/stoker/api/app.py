@@ -21,6 +21,7 @@ from stoker.api.endpoint import Endpoint, json_endpoint
 from stoker.api.metrics.exporter import Exporter
 from stoker.api.openai import chat, chat_batch, completions, invocations, tokens
 from stoker.api.openapi import build_openapi
+from stoker.api.pooling import routes as pooling
 from stoker.api.responses import routes as responses
 from stoker.api.responses.listing import InputItemsQuery
 from stoker.api.responses.protocol import CreateResponseInput, ResponsesInput, ResponsesRequest
@@ -117,13 +118,15 @@ ROUTES: Routes = {
         )
     },
     "/invocations": {
-        "POST": json_endpoint(
-            invocations.invoke,
-            "For SageMaker: a chat completion or a completion",
-            [chat.ChatCompletionRequest],
-            [completions.CompletionRequest],
-            generates=True,
-            can_stream=True,
+        "POST": pooling.with_pooling_invocations(
+            json_endpoint(
+                invocations.invoke,
+                "For SageMaker: a chat completion, a completion or a request to a pooling model",
+                [chat.ChatCompletionRequest],
+                [completions.CompletionRequest],
+                generates=True,
+                can_stream=True,
+            )
         )
     },
     "/v1/responses": {
@@ -168,6 +171,7 @@ ROUTES: Routes = {
             anthropic.count_tokens, "Count the input tokens of a message", [MessagesInput]
         )
     },
+    **{path: {"POST": endpoint} for path, endpoint in pooling.ENDPOINTS.items()},
     "/v1/models": {"GET": Endpoint(_list_models, "List the served model's names")},
     "/tokenize": {
         "POST": json_endpoint(
@@ -196,13 +200,18 @@ def build_app(engine_context: EngineContext, exporter: Exporter) -> ASGIApp:
         _Route(path, _MethodDispatcher(context, methods)) for path, methods in ROUTES.items()
     ]
     router = Router(routes, redirect_slashes=False, default=_MethodDispatcher(context, {}))
+    fixed_routes = {each.path: each for each in routes if not each.param_convertors}
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         is_overflow = OVERFLOW_KEY in scope.get("state", ())
         if is_overflow and middleware.normalize_path(scope["path"]) not in OPEN_PATHS:
             raise wire.out_of_files_error()
         scope["state"] = {"exporter": exporter}
-        await router(scope, receive, send)
+        if fixed := fixed_routes.get(scope["path"]):  # The router would try each pattern in turn.
+            scope["route"] = fixed
+            await fixed.app(scope, receive, send)
+        else:
+            await router(scope, receive, send)
 
     def count_request(scope: Scope, status: int, seconds: float) -> None:
         template = _path_template(scope, routes)

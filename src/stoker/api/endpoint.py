@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from stoker.api import wire
 from stoker.api.body import parse_fields
 from stoker.api.context import ServingContext
+from stoker.api.served_routes import require_route
 from stoker.engine.client_input import ClientInput
 from stoker.engine.input_processor import InputProcessor
 from stoker.errors import RequestError
@@ -33,6 +34,11 @@ class Endpoint(NamedTuple):
     media_types: Sequence[str] = ("application/json",)  # Of a successful reply.
 
 
+def check_request_id(headers: Headers) -> None:
+    if len(headers.get("x-request-id", "")) > MAX_REQUEST_ID_CHARACTERS:
+        raise RequestError(f"X-Request-Id is longer than {MAX_REQUEST_ID_CHARACTERS} characters.")
+
+
 def json_endpoint(
     handle_body: BodyHandler,
     summary: str,
@@ -42,18 +48,16 @@ def json_endpoint(
 ) -> Endpoint:
     """Make an endpoint that reads a JSON body, and decodes and handles it off the event loop.
 
-    One that `generates` is refused while the engine's queue is full. A client that disconnects
-    cancels its request, whether that is waiting, being processed or running.
+    One that `generates` is refused by a pooling model, and while the engine's queue is full. A
+    client that disconnects cancels its request, whether that waits, is being processed or runs.
     """
 
     async def handle(context: ServingContext, request: Request) -> ASGIApp:
         input_processor = await context.engine.get_input_processor()
         headers = request.headers
-        if len(headers.get("x-request-id", "")) > MAX_REQUEST_ID_CHARACTERS:
-            raise RequestError(
-                f"X-Request-Id is longer than {MAX_REQUEST_ID_CHARACTERS} characters."
-            )
+        check_request_id(headers)
         if generates:
+            require_route(input_processor.model_info, request.scope["path"])
             # Before the body is read, so that a refusal costs little.
             context.engine.check_queue_limits()
         async with context.bodies.read(request) as data:

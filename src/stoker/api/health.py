@@ -8,11 +8,13 @@ from starlette.responses import Response
 from stoker import __version__
 from stoker.api.context import ServingContext
 from stoker.api.metrics.exporter import CONTENT_TYPE
+from stoker.api.served_routes import list_model_routes
 from stoker.api.wire import Json, json_response
 from stoker.engine.engine import Engine
 from stoker.engine.incidents import Incident, IncidentLog
 from stoker.engine.stats import Histogram
 from stoker.engine.stats_window import MAX_SAMPLES, SAMPLE_SECONDS
+from stoker.ipc.model_info import ModelInfo
 
 HISTORY_SECONDS = MAX_SAMPLES * SAMPLE_SECONDS
 
@@ -50,6 +52,7 @@ async def get_status(context: ServingContext, request: Request) -> Response:
         "state": _state(engine),
         "plan": worker.plan if worker else None,
         "cache_tokens": worker.plan.kv_cache_tokens if worker else None,
+        "pooling": _pooling(worker.model_info) if worker else None,
         "load": {"running": running, "waiting": waiting, "cache_usage": kv_cache_usage},
         "hit_rate": stats.prefix_cache_hit_rate,
         "store": stats.store_report,
@@ -75,6 +78,20 @@ def _state(engine: Engine) -> str:
     if not engine.is_healthy:
         return "stopping"
     return "ready" if engine.is_ready else "recovering"
+
+
+def _pooling(model_info: ModelInfo) -> Json | None:
+    """What the page needs to try a pooling model. None for a model that generates."""
+    if (info := model_info.pooling) is None:
+        return None
+    return {
+        "tasks": info.tasks,
+        "labels": info.labels,
+        "output_size": info.output_size,
+        "is_encoder": info.is_encoder,
+        "prompts": list(info.prompts),
+        "routes": list_model_routes(model_info),
+    }
 
 
 def _history(engine: Engine) -> list[Json]:

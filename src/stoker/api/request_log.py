@@ -6,6 +6,7 @@ from collections import defaultdict
 import msgspec
 
 from stoker.config import LogConfig
+from stoker.engine.pooling.request import ProcessedPoolingRequest
 from stoker.engine.request import ChoiceDelta, ProcessedRequest
 from stoker.logs import escape_control_chars
 from stoker.text.tokenizer import Tokenizer
@@ -44,9 +45,21 @@ class RequestLog:
                 extra={"fields": {"request_id": self._request_id, "seeds": seeds}},
             )
 
-    def log_prompts(self, request: ProcessedRequest, tokenizer: Tokenizer | None) -> None:
+    def log_pooling_request(self, request: ProcessedPoolingRequest) -> None:
+        """Log the number of a pooling request's inputs and tokens, and its parameters."""
+        if self._config.enable_log_requests:
+            log.info(
+                "%s has %d prompt tokens in %d inputs, and %s",
+                self._printable_id,
+                request.num_tokens,
+                len(request.prompts),
+                self._clip(str(msgspec.to_builtins(request.pooling_per_prompt[0]))),
+                extra={"fields": {"request_id": self._request_id}},
+            )
+
+    def log_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer | None) -> None:
         """Log each prompt as the model is given it, after the chat template and any truncation."""
-        for prompt in request.prompts:
+        for prompt in prompts:
             ids = prompt[: self._config.max_log_len]
             text = self._clip(tokenizer.decode(ids)) if tokenizer else ""
             extra = {"fields": {"request_id": self._request_id}}

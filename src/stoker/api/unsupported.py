@@ -1,9 +1,7 @@
 """The routes of vLLM that Stoker does not implement, each with the remedy that its 404 gives."""
 
 _PATHS_BY_REMEDY = {
-    "Stoker only generates text: use another server for embeddings and scores.": """
-        /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank
-    """,
+    "Use /v1/embeddings.": "/v2/embed",
     "Ask /v1/completions for the logprobs of the labels, with logprob_token_ids.": """
         /generative_scoring /v1/systemone
     """,

@@ -90,7 +90,7 @@ class EngineResponse(ABC):
         if self._log.shows_prompts:
             engine = self.context.engine
             await engine.run_in_thread(
-                lambda: self._log.log_prompts(self.request, engine.tokenizer)
+                lambda: self._log.log_prompts(self.request.prompts, engine.tokenizer)
             )
         with self.context.engine.add_request(self.request) as generation:
             try:

@@ -229,11 +229,8 @@ class PoolingProcessor:
 
         def cut_each(texts: Sequence[str], field: str, num_tokens: int) -> Sequence[str]:
             checks.require_range(field, num_tokens, 0)
-            if not num_tokens:
+            if not 0 < num_tokens <= self.model_info.max_model_len:
                 return texts
-            # No more than one past the model's limit, which is enough to be refused or cut.
-            if request.fields.truncation_side == "right":
-                num_tokens = min(num_tokens, self.model_info.max_model_len + 1)
             return [tokenizer.cut_text(text, num_tokens) for text in texts]
 
         fields = request.fields

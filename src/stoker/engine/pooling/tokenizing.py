@@ -1,4 +1,4 @@
-"""Tokenizes the inputs of a pooling model, and truncates them or refuses those that are too long."""
+"""Tokenizes the inputs of a pooling model, and truncates or refuses those that are too long."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -126,11 +126,11 @@ class InputTokenizer:
     def cut_text(self, text: str, num_tokens: int) -> str:
         """The start of a text, up to where its first `num_tokens` tokens end."""
         enough = num_tokens + _CUT_MARGIN_TOKENS
-        size = 8 * enough
-        while len(offsets := self.tokenizer.offsets(text[:size], special=False)) < enough:
-            if size >= min(len(text), MAX_TEXT_CHARACTERS):
+        # Few texts need the second size, and it bounds the memory that the library takes.
+        for size in 8 * enough, max(64 * enough, WINDOW_CHARACTERS):
+            offsets = self.tokenizer.offsets(text[:size], special=False)
+            if len(offsets) >= enough or size >= len(text):
                 break
-            size *= 2
         return text[: offsets[num_tokens]] if len(offsets) > num_tokens else text
 
     def _encode(
