@@ -11,6 +11,7 @@ from stoker.api.pooling.encoding import EmbedDtype, Endianness
 from stoker.config import PoolingTask
 from stoker.engine.chat.renderer import Conversation
 from stoker.engine.client_input import ClientInput, convert
+from stoker.engine.pooling.processor import check_repeated
 from stoker.engine.pooling.request import PoolingFields, PoolingInput, ScoreFields
 from stoker.errors import MalformedRequest
 from stoker.text.template import Message
@@ -55,6 +56,8 @@ class InputsRequest(PoolingFields, kw_only=True):
             conversations = [convert(value, list[Message], self.input_field)]
         else:
             conversations = convert(value, list[list[Message]], self.input_field)
+        shared = (self.chat_template, self.chat_template_kwargs)
+        check_repeated(self.input_field, len(conversations), *shared)
         return [
             Conversation(
                 messages=messages,

@@ -16,7 +16,6 @@ from stoker.engine.pooling.request import (
     PoolingFields,
     PoolingRequest,
     ProcessedPoolingRequest,
-    ScoreFields,
     ScoreRequest,
 )
 from stoker.engine.pooling.scoring import find_score_task
@@ -28,6 +27,7 @@ from stoker.text.score_template import ScoreTemplate, is_score_template
 from stoker.text.tokenizer import Tokenizer
 
 MAX_INPUTS = 2048  # OpenAI's limit, up to which its clients fill a request.
+MAX_REPEATED_CHARACTERS = 2_000_000  # What a template is given again for each input, in all.
 
 _EMBEDDING_TASKS = ("embed", "token_embed")
 
@@ -38,6 +38,14 @@ class _Sequence(NamedTuple):
     name: InputName
     token_ids: list[int]
     pooling: ResolvedPooling
+
+
+def check_repeated(field: str, num_inputs: int, *shared: object) -> None:
+    """Limit the work of a template that is given the same values for each input."""
+    num_characters = (num_inputs - 1) * len(repr(shared))
+    if num_characters > MAX_REPEATED_CHARACTERS:
+        noun = "characters of repeated template input"
+        raise_over_limit(field, num_characters, noun, MAX_REPEATED_CHARACTERS)
 
 
 class PoolingProcessor:
@@ -85,7 +93,7 @@ class PoolingProcessor:
         if task == "embed":
             sequences = self._tokenize_apart(request, pooling)
             return self._collect(sequences, request.fields, num_queries=len(request.queries))
-        if template := self._find_score_template(request.fields):
+        if template := self._find_score_template(request):
             sequences = self._tokenize_templated(request, pooling, template)
         else:
             sequences = self._tokenize_pairs(request, pooling)
@@ -278,8 +286,9 @@ class PoolingProcessor:
                 second_start = None
             yield _Sequence(name, ids, replace(pooling, second_segment_start=second_start))
 
-    def _find_score_template(self, fields: ScoreFields) -> ScoreTemplate | None:
+    def _find_score_template(self, request: ScoreRequest) -> ScoreTemplate | None:
         """The operator's template, or the checkpoint's if that is written for scoring."""
+        fields = request.fields
         template = self._renderer.template
         if not (template and (self._chat_config.chat_template or is_score_template(template))):
             if fields.instruction:
@@ -292,7 +301,10 @@ class PoolingProcessor:
         variables = dict(self._chat_config.default_chat_template_kwargs)
         if instruction := fields.instruction or self._resolve_prompt(fields.prompt_name):
             variables["instruction"] = instruction
-        return ScoreTemplate(template, variables | fields.chat_template_kwargs)
+        variables |= fields.chat_template_kwargs
+        shared_query = request.queries[0] if len(request.queries) == 1 else ""
+        check_repeated(request.documents_field, len(request.documents), shared_query, variables)
+        return ScoreTemplate(template, variables)
 
     def _tokenize_templated(
         self, request: ScoreRequest, pooling: ResolvedPooling, template: ScoreTemplate
