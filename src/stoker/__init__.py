@@ -16,7 +16,19 @@ _NAMES_BY_MODULE = {
     "entrypoints.llm_engine": ("LLMEngine",),
     "errors": ("StokerError",),
     "inputs": ("PromptType", "TextPrompt", "TokensPrompt"),
-    "outputs": ("CompletionOutput", "RequestOutput"),
+    "outputs": (
+        "ClassificationOutput",
+        "ClassificationRequestOutput",
+        "CompletionOutput",
+        "EmbeddingOutput",
+        "EmbeddingRequestOutput",
+        "PoolingOutput",
+        "PoolingRequestOutput",
+        "RequestOutput",
+        "ScoringOutput",
+        "ScoringRequestOutput",
+    ),
+    "pooling_params": ("PoolingParams",),
     "sampling_params": ("SamplingParams",),
 }
 
@@ -31,8 +43,17 @@ if TYPE_CHECKING:
     from stoker.inputs import PromptType as PromptType
     from stoker.inputs import TextPrompt as TextPrompt
     from stoker.inputs import TokensPrompt as TokensPrompt
+    from stoker.outputs import ClassificationOutput as ClassificationOutput
+    from stoker.outputs import ClassificationRequestOutput as ClassificationRequestOutput
     from stoker.outputs import CompletionOutput as CompletionOutput
+    from stoker.outputs import EmbeddingOutput as EmbeddingOutput
+    from stoker.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
+    from stoker.outputs import PoolingOutput as PoolingOutput
+    from stoker.outputs import PoolingRequestOutput as PoolingRequestOutput
     from stoker.outputs import RequestOutput as RequestOutput
+    from stoker.outputs import ScoringOutput as ScoringOutput
+    from stoker.outputs import ScoringRequestOutput as ScoringRequestOutput
+    from stoker.pooling_params import PoolingParams as PoolingParams
     from stoker.sampling_params import SamplingParams as SamplingParams
 else:
     __all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]

@@ -1,10 +1,24 @@
 """The outputs that the Python API returns, with vLLM's fields."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Generic, TypeVar
 
 from stoker.logprobs import PromptLogprobs, SampleLogprobs
 
-__all__ = ["CompletionOutput", "RequestOutput"]
+__all__ = [
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "PoolingOutput",
+    "PoolingRequestOutput",
+    "RequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+]
+
+OutputT = TypeVar("OutputT")
 
 
 @dataclass
@@ -40,3 +54,67 @@ class RequestOutput:
     metrics: None = None
     lora_request: None = None
     kv_transfer_params: None = None
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    """A float32 torch tensor: a vector, or for a token task a row for each token."""
+
+    data: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and bool(self.data.equal(other.data))
+
+
+@dataclass
+class EmbeddingOutput:
+    """A prompt's embedding."""
+
+    embedding: list[float] = field(repr=False)
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    """A prompt's probability for each label, or its logits if the activation is off."""
+
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    """A document's score for a query."""
+
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[OutputT]):
+    """A prompt, and what a pooling model made of it."""
+
+    request_id: str
+    outputs: OutputT
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool
+    _: KW_ONLY
+    error: None = None  # A failure is raised, so that no empty result passes for a real one.
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """An output of `LLM.embed`."""
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """An output of `LLM.classify`."""
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """An output of `LLM.score`."""

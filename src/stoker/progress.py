@@ -16,7 +16,7 @@ from stoker import log_relay
 from stoker.logs import format_bytes, is_json
 
 if TYPE_CHECKING:
-    from stoker.outputs import RequestOutput
+    from stoker.outputs import PoolingRequestOutput, RequestOutput
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,10 @@ def count_progress(label: str, total: int, initial: int) -> AbstractContextManag
 
 
 @contextmanager
-def prompt_progress(use_tqdm: UseTqdm, total: int) -> Iterator[Callable[["RequestOutput"], None]]:
-    """Report on `LLM.generate`. As in vLLM, `use_tqdm` may be a function that makes the bar."""
+def prompt_progress(
+    use_tqdm: UseTqdm, total: int
+) -> Iterator[Callable[["RequestOutput | PoolingRequestOutput[Any]"], None]]:
+    """Report on a call of `LLM`. As in vLLM, `use_tqdm` may be a function that makes the bar."""
     if not (use_tqdm and total):
         yield lambda output: None
         return
@@ -71,14 +73,15 @@ def prompt_progress(use_tqdm: UseTqdm, total: int) -> Iterator[Callable[["Reques
     start = time.monotonic()
     num_input_tokens = num_output_tokens = 0
 
-    def advance(output: "RequestOutput") -> None:
+    def advance(output: "RequestOutput | PoolingRequestOutput[Any]") -> None:
         nonlocal num_input_tokens, num_output_tokens
         num_input_tokens += len(output.prompt_token_ids)
-        num_output_tokens += sum(len(choice.token_ids) for choice in output.outputs)
         seconds = time.monotonic() - start
-        bar.postfix = (
-            f"{num_input_tokens / seconds:.0f} tokens/s in, {num_output_tokens / seconds:.0f} out"
-        )
+        rates = f"{num_input_tokens / seconds:.0f} tokens/s in"
+        if isinstance(output.outputs, list):
+            num_output_tokens += sum(len(choice.token_ids) for choice in output.outputs)
+            rates += f", {num_output_tokens / seconds:.0f} out"
+        bar.postfix = rates
         bar.update(1)
 
     with closing(bar):

@@ -10,9 +10,13 @@ from typing import Any
 
 from stoker.entrypoints.base_engine import BaseEngine, ModelConfig, refuse_lora
 from stoker.entrypoints.output_collector import RequestOutputCollector
+from stoker.entrypoints.pooling_outputs import build_tensors
+from stoker.entrypoints.pooling_parser import CallOptions
+from stoker.entrypoints.pooling_runner import submit_request
 from stoker.errors import Unavailable, as_invalid_argument
 from stoker.inputs import PromptType
-from stoker.outputs import RequestOutput
+from stoker.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
 
 
@@ -63,8 +67,39 @@ class AsyncLLM(BaseEngine):
                 if output := collector.poll():
                     yield output
 
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        lora_request: object = None,
+        trace_headers: object = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Run a prompt on a pooling model and yield its one output, or none if it is aborted."""
+        refuse_lora(lora_request)
+        engine = self._engine_thread.context.engine
+        options = CallOptions("encode", tokenization_kwargs=tokenization_kwargs, priority=priority)
+        with self._register_abort_signal(request_id) as abort_signal:
+            (request,) = await engine.run_in_thread(
+                partial(self._pooling_parser.process_prompts, [prompt], pooling_params, options)
+            )
+            future = submit_request(self._engine_thread, request)
+            abort_signal.add_done_callback(lambda _: future.cancel())
+            finished = asyncio.wrap_future(future)
+            await asyncio.wait(
+                [finished]
+            )  # Awaiting it directly would turn an abort into a cancel.
+        if finished.cancelled():
+            self._engine_thread.check_alive()
+            return
+        # In a thread, since the first call imports torch.
+        (output,) = await asyncio.to_thread(build_tensors, finished.result(), iter([request_id]))
+        yield output
+
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """End every stream that has one of these ids, with the finish reason "abort"."""
+        """End every stream that has one of these ids. A completion's finish reason is "abort"."""
         ids = [request_id] if isinstance(request_id, str) else list(request_id)
         with self._lock:
             signals = [signal for each in ids for signal in self._abort_signals.get(each, ())]
@@ -80,6 +115,9 @@ class AsyncLLM(BaseEngine):
 
     async def get_model_config(self) -> ModelConfig:
         return self.model_config
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self._supported_tasks
 
     async def reset_prefix_cache(self) -> bool:
         """Keep later requests from hitting anything that is cached now. It always succeeds."""

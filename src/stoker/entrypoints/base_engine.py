@@ -13,6 +13,7 @@ from stoker.args.keywords import as_keywords, resolve_keywords
 from stoker.args.refused_flags import LORA
 from stoker.engine.arg_utils import EngineArgs
 from stoker.engine.engine_thread import EngineThread
+from stoker.entrypoints.pooling_parser import PoolingParser
 from stoker.entrypoints.prompt_parser import PromptParser
 from stoker.errors import InvalidArgument, StokerError, UsageError
 
@@ -49,7 +50,9 @@ class BaseEngine:
             raise error_type(as_keywords(str(error))) from None
         self._finalize = weakref.finalize(self, self._engine_thread.close)
         self._prompt_parser = PromptParser(self._engine_thread)
+        self._pooling_parser = PoolingParser(self._engine_thread, self._prompt_parser)
         model_info = self._engine_thread.input_processor.model_info
+        self._supported_tasks = model_info.pooling.tasks if model_info.pooling else ("generate",)
         self.model_config = ModelConfig(
             config.model.name, model_info.max_model_len, model_info.output_vocab_size
         )

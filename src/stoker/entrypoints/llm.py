@@ -4,27 +4,49 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from numbers import Integral
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
+from stoker.config import PoolingTask
 from stoker.engine.arg_utils import EngineArgs
+from stoker.engine.pooling.job import PoolingJob
+from stoker.engine.pooling.request import ProcessedPoolingRequest
 from stoker.entrypoints.base_engine import refuse_lora
 from stoker.entrypoints.llm_engine import LLMEngine
 from stoker.entrypoints.output_collector import RequestOutputCollector
+from stoker.entrypoints.pooling_outputs import (
+    build_classifications,
+    build_embeddings,
+    build_scores,
+    build_tensors,
+)
+from stoker.entrypoints.pooling_parser import CallOptions
+from stoker.entrypoints.pooling_runner import run_requests
 from stoker.entrypoints.prompt_parser import ParsedParams
 from stoker.errors import InvalidArgument, as_invalid_argument
-from stoker.inputs import PromptType
-from stoker.outputs import RequestOutput
+from stoker.inputs import PromptType, TextPrompt
+from stoker.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from stoker.pooling_params import PoolingParams
 from stoker.progress import UseTqdm, prompt_progress
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Message = Mapping[str, Any]
+Text = str | TextPrompt
+PooledT = TypeVar("PooledT", bound=PoolingRequestOutput[Any])
+BuildOutputs = Callable[[PoolingJob, Iterator[str]], list[PooledT]]
 
 _UNIMPLEMENTED_METHODS = (
-    *("embed", "encode", "classify", "score", "reward", "beam_search", "get_metrics"),
+    *("reward", "beam_search", "get_metrics"),
     *("sleep", "wake_up", "collective_rpc", "apply_model", "start_profile", "stop_profile"),
 )
 
@@ -37,8 +59,10 @@ class LLM:
             keywords["disable_log_stats"] = True  # The progress bar shows the throughput.
         self.llm_engine = LLMEngine(model, **keywords)
         self.model_config = self.llm_engine.model_config
+        self.supported_tasks = self.llm_engine._supported_tasks
         self._engine_thread = self.llm_engine._engine_thread
         self._prompt_parser = self.llm_engine._prompt_parser
+        self._pooling_parser = self.llm_engine._pooling_parser
         self._request_ids = map(str, itertools.count())
 
     @classmethod
@@ -62,12 +86,7 @@ class LLM:
         None in place of the rest.
         """
         refuse_lora(lora_request)
-        given: Any = prompts if prompt_token_ids is None else prompt_token_ids
-        if not isinstance(given, Iterable):
-            raise InvalidArgument(f"Expected one prompt or a list, not {type(given).__name__}.")
-        batch = [given] if isinstance(given, str | bytes | Mapping) else list(given)
-        if batch and isinstance(batch[0], Integral):  # One prompt of token ids.
-            batch = [batch]
+        batch = _list_prompts(prompts if prompt_token_ids is None else prompt_token_ids)
         process = self._prompt_parser.process_prompt
         with _outputs_on_exception(len(batch)) as outputs:
             collectors = self._process_all(
@@ -124,6 +143,79 @@ class LLM:
                 process, batch, sampling_params, priority, tokenization_kwargs
             )
             return self._run_all(collectors, outputs, use_tqdm)
+
+    def embed(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        use_tqdm: UseTqdm = True,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: object = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Return each prompt's embedding, in order. Errors and Ctrl-C work as in `generate`."""
+        refuse_lora(lora_request)
+        options = CallOptions("embed", "embed", tokenization_kwargs, truncate_prompt_tokens)
+        return self._pool_prompts(prompts, pooling_params, options, build_embeddings, use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        use_tqdm: UseTqdm = True,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: object = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Like `embed`, for the probability of each label."""
+        refuse_lora(lora_request)
+        options = CallOptions("classify", "classify", tokenization_kwargs, truncate_prompt_tokens)
+        return self._pool_prompts(prompts, pooling_params, options, build_classifications, use_tqdm)
+
+    def encode(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_task: PoolingTask | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: object = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Like `embed`, for a tensor of any task, by default the one the model was trained for."""
+        refuse_lora(lora_request)
+        options = CallOptions("encode", pooling_task, tokenization_kwargs, truncate_prompt_tokens)
+        return self._pool_prompts(prompts, pooling_params, options, build_tensors, use_tqdm)
+
+    def score(
+        self,
+        data_1: Text | Iterable[Text],
+        data_2: Text | Iterable[Text],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: UseTqdm = True,
+        chat_template: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: object = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Score each document of `data_2` against the one query of `data_1`, or against its own.
+
+        A cross-encoder reads each pair. With an embedding model, a score is a cosine.
+        """
+        refuse_lora(lora_request)
+        options = CallOptions("score", None, tokenization_kwargs, truncate_prompt_tokens)
+        queries = _list_prompts(data_1)
+        documents = _list_prompts(data_2)
+        with _outputs_on_exception(len(documents)) as outputs:
+            requests = self._pooling_parser.process_pairs(
+                queries, documents, pooling_params, options, chat_template
+            )
+            return self._run_pooling(requests, build_scores, outputs, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
@@ -216,11 +308,53 @@ class LLM:
                     outputs[indexes[collector]] = collector.get_completed_output()
         return [output for output in outputs if output]
 
+    def _pool_prompts(
+        self,
+        prompts: object,
+        params: object,
+        options: CallOptions,
+        build_outputs: BuildOutputs[PooledT],
+        use_tqdm: UseTqdm,
+    ) -> list[PooledT]:
+        batch = _list_prompts(prompts)
+        with _outputs_on_exception(len(batch)) as outputs:
+            requests = self._pooling_parser.process_prompts(batch, params, options)
+            return self._run_pooling(requests, build_outputs, outputs, use_tqdm)
+
+    def _run_pooling(
+        self,
+        requests: list[ProcessedPoolingRequest],
+        build_outputs: BuildOutputs[PooledT],
+        outputs: list[Any],
+        use_tqdm: UseTqdm,
+    ) -> list[PooledT]:
+        """Run the requests, and fill in `outputs` from its start."""
+        indexes = itertools.count()
+        with (
+            prompt_progress(use_tqdm, len(outputs)) as advance,
+            closing(run_requests(self._engine_thread, requests)) as jobs,
+        ):
+            for job in jobs:
+                for output in build_outputs(job, self._request_ids):
+                    outputs[next(indexes)] = output
+                    advance(output)
+        return outputs
+
+
+def _list_prompts(given: object) -> list[Any]:
+    """The prompts of an argument that holds one or several."""
+    if not isinstance(given, Iterable):
+        raise InvalidArgument(f"Expected one prompt or a list, not {type(given).__name__}.")
+    batch = [given] if isinstance(given, str | bytes | Mapping) else list(given)
+    if batch and isinstance(batch[0], Integral):  # One prompt of token ids.
+        return [batch]
+    return batch
+
 
 @contextmanager
-def _outputs_on_exception(count: int) -> Iterator[list[RequestOutput | None]]:
+def _outputs_on_exception(count: int) -> Iterator[list[Any]]:
     """Yield a list for the prompts' outputs, and attach it to any exception as `outputs`."""
-    outputs: list[RequestOutput | None] = [None] * count
+    outputs: list[Any] = [None] * count
     try:
         yield outputs
     except BaseException as error:

@@ -11,10 +11,12 @@ from stoker.engine.chat.turn import ChatTurn
 from stoker.engine.client_input import ClientInput, convert
 from stoker.engine.context import EngineContext, load_chat_renderer
 from stoker.engine.engine_thread import EngineThread
+from stoker.engine.pooling.scoring import find_score_task
 from stoker.engine.request import GenerationRequest, Prompt, SamplingFields
 from stoker.entrypoints import images
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.errors import RequestError
+from stoker.ipc.model_info import PoolingInfo
 from stoker.sampling_params import RequestOutputKind, SamplingParams, check_supported
 from stoker.text.conversation import ContentFormat
 from stoker.text.placeholders import without_placeholders
@@ -63,10 +65,16 @@ class PromptParser:
         self, params: object, tokenization_kwargs: Mapping[str, Any] | None
     ) -> ParsedParams:
         """Convert `SamplingParams`, or the model's defaults for None."""
+        if pooling := self._engine_thread.input_processor.model_info.pooling:
+            methods = " or ".join(f"LLM.{name}" for name in list_pooling_methods(pooling))
+            raise RequestError(
+                "This is a pooling model, which generates no text.",
+                f"Call {methods}, or AsyncLLM.encode.",
+            )
         params = params or self.get_default_params()
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {type(params).__name__}.")
-        fields = _params_to_fields(params) | _tokenization_to_fields(tokenization_kwargs or {})
+        fields = _params_to_fields(params) | tokenization_to_fields(tokenization_kwargs or {})
         parsed = convert(fields, ParsedParams)
         max_model_len = self._engine_thread.input_processor.model_info.max_model_len
         if parsed.max_tokens is None or parsed.max_tokens > max_model_len:
@@ -77,14 +85,14 @@ class PromptParser:
         self, request_id: str, prompt: object, params: ParsedParams, priority: object
     ) -> RequestOutputCollector:
         """Check and tokenize a `PromptType`. The request runs once the collector is started."""
-        text, content, cache_salt = _parse_prompt(prompt)
+        text, content, cache_salt = parse_prompt(prompt)
         if isinstance(prompt, Mapping) and (multi_modal_data := prompt.get("multi_modal_data")):
             if not isinstance(content, str):
                 raise RequestError("A prompt with images must be text, and not token ids.")
             content, urls = images.extract_from_prompt(
                 self._engine_thread, content, multi_modal_data
             )
-            kwargs = _to_builtins(prompt.get("mm_processor_kwargs") or {}, "mm_processor_kwargs")
+            kwargs = to_builtins(prompt.get("mm_processor_kwargs") or {}, "mm_processor_kwargs")
             kwargs = convert(kwargs, dict[str, Any], "mm_processor_kwargs")
             insert_images = images.prepare(self._engine_thread, urls, kwargs, params)
             content = insert_images(content)
@@ -110,7 +118,7 @@ class PromptParser:
         """Like `process_prompt`, for the fields of a `Conversation`."""
         messages, urls = images.extract_from_messages(context, fields["messages"])
         fields = fields | {"messages": messages}
-        given = {name: _to_builtins(v, name) for name, v in fields.items() if v is not None}
+        given = {name: to_builtins(v, name) for name, v in fields.items() if v is not None}
         conversation = convert(given, Conversation)
         sampling_fields = _with_priority_and_salt(params, priority, None)
         insert_images = None
@@ -152,14 +160,25 @@ class PromptParser:
             config = msgspec.structs.replace(
                 config, chat_template_content_format=arguments.content_format
             )
-        renderer = load_chat_renderer(config, tokenizer_dir, context.engine.tokenizer)
+        generates = self._engine_thread.input_processor.model_info.pooling is None
+        renderer = load_chat_renderer(
+            config, tokenizer_dir, context.engine.tokenizer, generates=generates
+        )
         return dataclasses.replace(context, renderer=renderer)
+
+
+def list_pooling_methods(info: PoolingInfo) -> list[str]:
+    """The methods of `LLM` that a pooling model can serve."""
+    methods = [name for name in ("embed", "classify") if name in info.tasks]
+    if find_score_task(info):
+        methods.append("score")
+    return [*methods, "encode"]
 
 
 def _with_priority_and_salt(
     params: SamplingFields, priority: object, cache_salt: str | None
 ) -> SamplingFields:
-    priority = convert(_to_builtins(priority, "priority"), int, "priority")
+    priority = convert(to_builtins(priority, "priority"), int, "priority")
     return msgspec.structs.replace(params, priority=priority, cache_salt=cache_salt)
 
 
@@ -172,10 +191,10 @@ def _params_to_fields(params: SamplingParams) -> dict[str, Any]:
     if params.logprobs is None and params.logprob_token_ids is not None:
         fields["logprobs"] = 0
     fields["structured_outputs"] = fields.pop("guided_decoding") or params.structured_outputs
-    return {name: _to_builtins(value, name) for name, value in fields.items() if value is not None}
+    return {name: to_builtins(value, name) for name, value in fields.items() if value is not None}
 
 
-def _tokenization_to_fields(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def tokenization_to_fields(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """`tokenization_kwargs` as a request body would hold them."""
     field_names = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
     if unknown := kwargs.keys() - {*field_names, "truncation", "max_length"}:
@@ -187,7 +206,7 @@ def _tokenization_to_fields(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return fields | {name: kwargs[name] for name in field_names if kwargs.get(name) is not None}
 
 
-def _parse_prompt(prompt: object) -> tuple[str | None, Prompt, str | None]:
+def parse_prompt(prompt: object) -> tuple[str | None, Prompt, str | None]:
     """A prompt's text for the output, its text or token ids for the model, and its cache salt."""
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
@@ -201,14 +220,14 @@ def _parse_prompt(prompt: object) -> tuple[str | None, Prompt, str | None]:
     if not isinstance(text, str | None) or not isinstance(cache_salt, str | None):
         raise RequestError("A prompt's text and its cache_salt must be strings.")
     if (ids := prompt.get("prompt_token_ids")) is not None:
-        token_ids = convert(_to_builtins(ids, "prompt"), list[int], "prompt", strict=True)
+        token_ids = convert(to_builtins(ids, "prompt"), list[int], "prompt", strict=True)
         return text, token_ids, cache_salt
     if text is None:
         raise RequestError("A prompt is text or token ids, and this has neither.")
     return text, without_surrogates(text), cache_salt
 
 
-def _to_builtins(value: object, name: str) -> Any:
+def to_builtins(value: object, name: str) -> Any:
     """Reduce an argument to JSON's types. It may hold arrays, tensors and pydantic models."""
 
     def unwrap(item: Any) -> Any:
