@@ -1,15 +1,12 @@
 """Families behind a real server: they match transformers, and no disturbance changes a bit."""
 
-import os
-import signal
-
 import pytest
 
 from stoker.models import FAMILIES
 from tests.support import in_process, oracle
-from tests.support.faults import Stream
+from tests.support.faults import midstream, slow_steps_env, stream_all
 from tests.support.metrics import Scrape
-from tests.support.server import Server, in_parallel, wait_until
+from tests.support.server import Server, in_parallel
 
 FLAGS = [
     *("--dtype", "float32", "--max-model-len", 1024, "--num-gpu-blocks-override", 512),
@@ -42,7 +39,7 @@ def directory(request, tiny):
 
 @pytest.fixture(scope="module")
 def served(directory):
-    with Server(directory, *FLAGS) as server:
+    with Server(directory, *FLAGS, env=slow_steps_env()) as server:
         yield server
 
 
@@ -82,11 +79,9 @@ def test_batching_chunking_caching_preemption_drafts_and_a_kill_change_no_bit(di
         "vllm:spec_decode_num_accepted_tokens_total",
         "stoker_requests_resumed_total",
     ]
-    for _ in range(10):  # A stream this short may end before it can be disturbed.
-        assert stream_with_disturbances(served) == alone
-        if all(map(Scrape(served).since(before), disturbances)):
-            return
-    pytest.fail("Not every disturbance took place.")
+    assert stream_with_disturbances(served) == alone
+    counts = Scrape(served).since(before)
+    assert [name for name in disturbances if not counts(name)] == []
 
 
 def stream_with_disturbances(server):
@@ -100,13 +95,10 @@ def stream_with_disturbances(server):
     fields |= {"return_token_ids": True}
     for prompt in PROMPTS:
         server.complete(prompt, max_tokens=1)
-    streams = [Stream(server, fields | {"prompt": prompt, "priority": 1}) for prompt in PROMPTS]
-    streams[-1].wait_started()
-    os.kill(server.worker.pid, signal.SIGSTOP)
-    urgent = [Stream(server, {"prompt": [i] * 70, "max_tokens": 3}) for i in range(3)]
-    os.kill(server.worker.pid, signal.SIGCONT)
-    wait_until(lambda: all(stream.done for stream in urgent))
-    server.kill_worker()
+    bodies = [fields | {"prompt": prompt, "priority": 1} for prompt in PROMPTS]
+    with midstream(server, *bodies) as streams:
+        stream_all(server, [{"prompt": [i] * 70, "max_tokens": 3} for i in range(3)])
+        server.kill_worker()
     return [
         [
             pair
