@@ -10,7 +10,7 @@ from stoker.text.pairs import PairTemplate, cut_longest_first
 from stoker.text.word_cache import WordCache, is_wordwise
 
 SPECIAL = ["[UNK]", "[CLS]", "[SEP]"]
-LETTERS = "abeiAEİßσςΣé\u0301\u0327\u0307中文한ᄒ1.,'#[]😀"
+LETTERS = "abeiAEİßσςΣé\u0301\u0327\u0307中文한ᄒ1.,~'#[]😀"
 WHITESPACE = [chr(code) for code in range(sys.maxunicode) if chr(code).isspace()]
 INVISIBLE = "\x00\x7f\u200b\u200d\u00ad\ufeff\ufffd"
 FRAGMENTS = [*LETTERS * 3, *" " * 30, *"\n" * 5, *WHITESPACE, *INVISIBLE, *SPECIAL]

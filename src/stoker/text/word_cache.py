@@ -13,6 +13,7 @@ from tokenizers import models, pre_tokenizers
 MAX_WORDS = 1 << 17  # About 30 MiB.
 MAX_WORD_CHARACTERS = 32
 
+_SEPARATOR = "~"  # Rare, and always one token: its own, or the unknown token.
 # These keep a space or a newline as whitespace, and carry nothing across it.
 _WORDWISE_NORMALIZERS = {"BertNormalizer", "Lowercase"}
 
@@ -53,6 +54,7 @@ class WordCache:
         self._tokenizer = tokenizer
         self._max_words = max_words
         self._ids_by_word: dict[str, tuple[int, ...]] = {}
+        ((self._separator_id,),) = self._encode_batch([_SEPARATOR])
 
     def __len__(self) -> int:
         return len(self._ids_by_word)
@@ -70,11 +72,27 @@ class WordCache:
         return list(chain.from_iterable(pieces))
 
     def _encode_words(self, words: list[str]) -> dict[str, tuple[int, ...]]:
-        encodings = self._tokenizer.encode_batch_fast(words, add_special_tokens=False)
-        found = {word: tuple(each.ids) for word, each in zip(words, encodings, strict=True)}
+        found = dict(zip(words, map(tuple, self._encode_each(words)), strict=True))
         for word, ids in found.items():
             if len(word) <= MAX_WORD_CHARACTERS:
                 if len(self._ids_by_word) >= self._max_words:
                     self._ids_by_word.clear()  # The frequent words are soon back.
                 self._ids_by_word[word] = ids
         return found
+
+    def _encode_each(self, words: list[str]) -> list[list[int]]:
+        """Encode the words as one text, since each text costs the library as much as two words."""
+        (ids,) = self._encode_batch([f" {_SEPARATOR} ".join([*words, ""])])
+        if ids.count(self._separator_id) != len(words):  # A word has that token too.
+            return self._encode_batch(words)
+        pieces = []
+        start = 0
+        for _ in words:
+            stop = ids.index(self._separator_id, start)
+            pieces.append(ids[start:stop])
+            start = stop + 1
+        return pieces
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
