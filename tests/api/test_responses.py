@@ -181,6 +181,12 @@ def test_logprobs_are_those_of_chat(api, agent_server):
     assert [each.model_dump() for each in ours.output[0].content[0].logprobs] == expected
 
 
+@pytest.mark.parametrize("metadata", ["text", ["k"], 1])
+def test_metadata_must_be_an_object(api, metadata):
+    with pytest.raises(openai.BadRequestError, match="Invalid metadata"):
+        api.create(model="", input="a", max_output_tokens=1, metadata=metadata)
+
+
 def test_a_stored_response_is_read_and_deleted(api):
     made = api.create(model="", input="a", metadata={"k": "v"}, extra_body=force_output("b"))
     later = api.create(

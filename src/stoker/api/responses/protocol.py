@@ -442,6 +442,7 @@ class ResponsesRequest(SingleChoiceFields, kw_only=True):
 
     max_output_tokens: int | None = None
     include: list[str] = []
+    metadata: dict[str, Any] = {}  # Only repeated in the response.
     top_logprobs: int = 0
     store: bool = True
     text: dict[str, Any] = {}
