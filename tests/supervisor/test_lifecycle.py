@@ -52,7 +52,7 @@ WEIGHT_HOLDER_MISTAKES = {
 }
 API_SERVER_MISTAKES = {
     "tokenizer": (empty_the_tokenizer, [], 1, "not a usable tokenizer"),
-    "template": (None, ["--chat-template", "{% if %}"], 1, "not valid Jinja"),
+    "template": (None, ["--chat-template", "{% if %}"], 2, "not valid Jinja"),
     "top_p": (None, ["--override-generation-config", '{"top_p": 7}'], 2, "top_p must be"),
     "TLS": (None, ["--ssl-certfile", __file__], 2, "TLS files cannot be used"),
 }

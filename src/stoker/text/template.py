@@ -119,6 +119,8 @@ def load_template(
         tool_use_template = ChatTemplate(tool_use, variables) if tool_use else None
         return ChatTemplate(default, variables, tool_use_template)
     except TemplateFailed as error:
+        if source:
+            raise UsageError(f"--chat-template is not valid Jinja: {error}.") from None
         raise CheckpointError(
             f"The chat template is not valid Jinja: {error}.",
             "Pass a working one with --chat-template.",
