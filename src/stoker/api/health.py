@@ -60,6 +60,7 @@ async def get_status(context: ServingContext, request: Request) -> Response:
         "requests": stats.finish_reasons,
         "first_token": _percentiles(stats.time_to_first_token),
         "between_tokens": _percentiles(stats.inter_token_latency),
+        "queue_time": _percentiles(stats.queue_time),
         "history_seconds": HISTORY_SECONDS,
         "history": _history(engine),
         "workers": _workers(engine),
@@ -102,6 +103,7 @@ def _history(engine: Engine) -> list[Json]:
             "age": round(now - sample.end_time, 2),
             "prompt": round(sample.prompt_tokens / (sample.end_time - sample.start_time), 1),
             "generated": round(sample.generated_tokens / (sample.end_time - sample.start_time), 1),
+            "finished": round(sample.num_finished / (sample.end_time - sample.start_time), 1),
             "running": sample.queue_stats.running,
             "waiting": sample.queue_stats.waiting,
         }

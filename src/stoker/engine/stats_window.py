@@ -25,6 +25,7 @@ class Sample(NamedTuple):
     prompt_tokens: int  # Computed ones only, so no cache hits.
     generated_tokens: int
     queue_stats: QueueStats
+    num_finished: int  # Choices that stopped, or inputs of a pooling model that got their result.
 
 
 class StatsWindow:
@@ -41,6 +42,7 @@ class StatsWindow:
         # The totals at the last sample.
         self._prompt_tokens = 0
         self._generated_tokens = 0
+        self._num_finished = 0
         self._has_timer = False
 
     def start_sampling(self) -> None:
@@ -57,7 +59,11 @@ class StatsWindow:
         new_generated_tokens = self._stats.generated_tokens - self._generated_tokens
         self._prompt_tokens += new_prompt_tokens
         self._generated_tokens += new_generated_tokens
-        sample = Sample(start_time, now, new_prompt_tokens, new_generated_tokens, queue)
+        new_finished = self._stats.finish_reasons["stop"] - self._num_finished
+        self._num_finished += new_finished
+        sample = Sample(
+            start_time, now, new_prompt_tokens, new_generated_tokens, queue, new_finished
+        )
         self.samples.append(sample)
         self._unlogged.append(sample)
         self._has_timer = False

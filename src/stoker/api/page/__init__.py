@@ -1,4 +1,4 @@
-"""Serves the web page at `/`, a chat and a dashboard, from the files in this directory."""
+"""Serves the web page at `/`, a way to try the model and a dashboard, from this directory."""
 
 import html
 from functools import partial

@@ -41,19 +41,17 @@ function showHeader({ state, workers, last_recovery: recovery }) {
 }
 
 export function showStatus(status) {
-  const { plan, load, history, requests } = status;
+  const { plan, pooling, load, history, requests } = status;
   showHeader(status);
   const slash = status.model.lastIndexOf("/") + 1;
   show("maker", status.model.slice(0, slash));
   show("name", status.model.slice(slash));
 
-  const latest = history.at(-1)?.age < GAP_SECONDS ? history.at(-1) : { generated: 0, prompt: 0 };
-  show("generated", formatNumber(latest.generated));
-  show("prompt", formatNumber(latest.prompt));
-  drawChart("throughput", status, ["generated"], "Generated tokens a second");
-
-  showLatency("first-token", status.first_token);
-  showLatency("between-tokens", status.between_tokens);
+  const latest = history.at(-1)?.age < GAP_SECONDS ? history.at(-1) : { generated: 0, prompt: 0, finished: 0 };
+  for (const figures of document.querySelectorAll(".for-pooling")) figures.hidden = !pooling;
+  for (const figures of document.querySelectorAll(".for-generation")) figures.hidden = Boolean(pooling);
+  if (pooling) showPoolingFigures(status, latest);
+  else showGenerationFigures(status, latest);
 
   show("running", formatNumber(load.running));
   show("waiting", formatNumber(load.waiting));
@@ -61,6 +59,7 @@ export function showStatus(status) {
   show("ended", `${formatNumber((requests.stop ?? 0) + (requests.length ?? 0))} finished${failed}`);
   drawChart("queue", status, ["waiting", "running"], "Requests running and waiting");
 
+  byId("cache").hidden = Boolean(pooling?.is_encoder);
   showFraction("usage", load.cache_usage);
   showFraction("hits", status.hit_rate);
   show("cache-size", plan ? formatCount(status.cache_tokens, "token") : "");
@@ -69,6 +68,22 @@ export function showStatus(status) {
   showList("workers", status.workers.map((worker) => workerRow(worker, status)), "None yet.");
   show("restarts", formatCount(status.restarts, "restart"));
   showList("incidents", status.incidents.map(incidentRow), "No worker has failed.");
+}
+
+function showGenerationFigures(status, latest) {
+  show("generated", formatNumber(latest.generated));
+  show("prompt", formatNumber(latest.prompt));
+  drawChart("throughput", status, ["generated"], "Generated tokens a second");
+  showLatency("first-token", status.first_token);
+  showLatency("between-tokens", status.between_tokens);
+}
+
+function showPoolingFigures(status, latest) {
+  show("inputs", formatNumber(latest.finished));
+  show("input-tokens", formatNumber(latest.prompt));
+  drawChart("throughput", status, ["finished"], "Inputs a second");
+  showLatency("latency", status.first_token); // An input's first output is its only one.
+  showLatency("queue-time", status.queue_time);
 }
 
 function showLatency(id, percentiles) {

@@ -1,9 +1,10 @@
-// The page's entry point. It starts the chat, polls the server's status and asks for the API key.
+// The page's entry point. It starts the chat and the pooling form, polls the server's status and asks for the API key.
 
 import { setContextLength, startChat } from "./chat.js";
 import { byId, setText } from "./dom.js";
 import { showState, showStatus } from "./live.js";
 import { updateNotice } from "./notice.js";
+import { showPooling, startPooling } from "./pooling.js";
 import { readStatus, setKey } from "./server.js";
 
 const POLL_MS = 1000;
@@ -19,7 +20,10 @@ async function poll(keyIsNew = false) {
   const answer = await readStatus().catch((error) => error);
   if (pollNumber !== polls) return; // A newer poll has started.
   updateNotice(answer.state === "ready");
-  if (answer.plan) setContextLength(answer.plan.max_len);
+  if (answer.plan) {
+    setContextLength(answer.plan.max_len);
+    showPooling(answer.pooling);
+  }
   const locked = answer.status === 401;
   byId("unlock").hidden = !locked;
   if (locked) {
@@ -53,4 +57,5 @@ for (const tab of byId("views").children) {
 
 document.addEventListener("visibilitychange", () => poll());
 startChat();
+startPooling();
 poll();

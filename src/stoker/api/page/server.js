@@ -52,6 +52,10 @@ export async function readStatus() {
   return (await request("status", { signal: AbortSignal.timeout(5000) })).json();
 }
 
+export async function post(path, fields) {
+  return (await request(path, { method: "POST", body: JSON.stringify(fields) })).json();
+}
+
 export async function* streamChat({ seed, ...fields }, signal) {
   const stream_options = { include_usage: true, continuous_usage_stats: true };
   let body = JSON.stringify({ ...fields, stream: true, stream_options });
