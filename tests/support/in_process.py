@@ -14,6 +14,7 @@ from stoker.config import (
     DeviceConfig,
     ModelConfig,
     MultiModalConfig,
+    PoolerConfig,
     SchedulerConfig,
 )
 from stoker.ipc.engine_messages import EngineCoreOutput, EngineCoreRequest, ResolvedSampling
@@ -47,6 +48,7 @@ def load_engine_core(
     cache_dtype=None,
     prefix_caching=True,
     mm_processor_kwargs=None,
+    pooler=None,
 ) -> EngineCore:
     """Load a model as a worker would.
 
@@ -60,6 +62,7 @@ def load_engine_core(
             max_model_len=max_len,
             quantization=quantization,
             model_impl=model_impl,
+            pooler=pooler or PoolerConfig(),
         ),
         scheduler=SchedulerConfig(
             max_num_batched_tokens=chunk,
@@ -106,6 +109,13 @@ def make_request(request_id, prompt, salt=None, mm_items=(), **sampling) -> Engi
     )
 
 
+def make_pooling_request(request_id, token_ids, pooling, **fields) -> EngineCoreRequest:
+    unused = ResolvedSampling(max_tokens=1)
+    return EngineCoreRequest(
+        request_id, token_ids, len(token_ids), unused, pooling=pooling, **fields
+    )
+
+
 def run_requests(core: EngineCore, *requests: EngineCoreRequest) -> list[list[EngineCoreOutput]]:
     """Run until every request has finished, and return the outputs of each of these."""
     for request in requests:
@@ -117,8 +127,9 @@ def run_requests(core: EngineCore, *requests: EngineCoreRequest) -> list[list[En
             core.kv_connector.poll_store()
         for output in chain.from_iterable(core.step()):
             outputs[output.request_id].append(output)
-    core.scheduler.check_invariants()
-    assert core.scheduler.kv_cache_usage == 0
+    if isinstance(core, EngineCore):
+        core.scheduler.check_invariants()
+        assert core.scheduler.kv_cache_usage == 0
     return [outputs[request.request_id] for request in requests]
 
 
