@@ -8,6 +8,7 @@ security, and is not implemented).
 from typing import get_args
 
 from stoker.args import arg_types as types
+from stoker.args import pooling
 from stoker.args.base import Flag, ignored, refused, supported
 from stoker.args.ignored_flags import IGNORED
 from stoker.args.numbers import integer, number
@@ -47,6 +48,13 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
                   "Branch, tag or commit on the Hugging Face Hub"),
         supported("--model-impl", types.choice(*get_args(ModelImpl)), "model.model_impl",
                   "auto takes a native family if there is one, or else the Transformers backend"),
+        supported("--runner", types.choice("auto", "generate", "pooling"), "model.runner",
+                  "pooling gives embeddings or scores; auto follows the checkpoint"),
+        supported("--convert", types.choice("auto", "none", "embed", "classify"), "model.convert",
+                  "Pool with this head, whatever the checkpoint's architecture"),
+        supported("--task", pooling.TASK, "model.task", "Sets --runner and --convert"),
+        supported("--pooler-config --override-pooler-config", pooling.POOLER_CONFIG,
+                  "model.pooler", "Overrides for the checkpoint's pooling and activation"),
         supported("--dtype", types.DTYPE, "model.dtype",
                   "Data type of weights and activations; auto is the checkpoint's"),
         supported("--quantization -q", types.QUANTIZATION, "model.quantization",

@@ -8,7 +8,9 @@ from typing import Any
 from stoker.args import arg_types, json_values
 from stoker.args.base import Flag, InvalidValue
 from stoker.args.flags import FLAGS, GROUPS
+from stoker.args.pooling import RENAMED_KEYS
 from stoker.args.refused_flags import check_refused_keys
+from stoker.config import PoolerConfig
 from stoker.config.validation import (
     KeyPath,
     KeySchema,
@@ -64,6 +66,14 @@ SCHEMAS = {
         _leaf_keys("enable_thinking reasoning_effort"),
         ("chat_template", "messages", "add_generation_prompt", "tokenize"),
         others="use",
+    ),
+    "--pooler-config": KeySchema(
+        dict.fromkeys([*PoolerConfig.__struct_fields__, *RENAMED_KEYS])
+        | _leaf_keys("tok_pooling_type")
+        # refused_flags.py lets these through only where they leave their feature off.
+        | _leaf_keys("enable_chunked_processing max_embed_len step_tag_id returned_token_ids"),
+        ("enable_flash_late_interaction",),
+        others="refuse",
     ),
     "--speculative-config": KeySchema(
         _leaf_keys(

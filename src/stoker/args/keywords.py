@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from stoker.args.arg_types import COMMA_LIST
 from stoker.args.base import Flag, InvalidValue
 from stoker.args.error_text import did_you_mean, leading_name
@@ -131,4 +133,6 @@ def _to_text(value: object) -> str:
 def _to_jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
     return value.tolist() if hasattr(value, "tolist") else _to_text(value)

@@ -16,7 +16,6 @@ PLUGIN = "Stoker cannot load classes written for vLLM: leave it out"
 _EXTRA_OUTPUT = "Responses cannot include that: leave it out"
 
 _PARALLELISM = "Leave it out: -tp, -pp and -dp divide the work, and Ray spans machines"
-_POOLING = "Stoker only generates text: use another server for embeddings and scores"
 _OFFLOAD = "Weights cannot be offloaded: use -tp, -pp or --quantization to fit them"
 _DISAGGREGATION = "Disaggregated serving is not implemented: leave it out"
 _HEADERS = "A request's headers may take 64 KiB in all: put a proxy in front for other limits"
@@ -55,10 +54,6 @@ REFUSED: tuple[Flag, ...] = (
     refused("--default-mm-loras", types.OBJECT, LORA, unless=({},)),
     refused("--enable-prompt-adapter", types.SWITCH,
             "Leave it out, and put the text in the prompt"),
-    refused("--runner", types.WORD, _POOLING, unless=("auto", "generate")),
-    refused("--task", types.WORD, _POOLING, unless=("auto", "generate")),
-    refused("--convert", types.WORD, _POOLING, unless=("auto", "none")),
-    refused("--pooler-config --override-pooler-config", types.OBJECT, _POOLING, unless=({},)),
     refused("--diffusion-config -dc", types.OBJECT, "Use another server for diffusion",
             unless=({},)),
     refused("--omni", types.SWITCH, "Stoker only generates text: use vLLM-Omni for other outputs"),
@@ -133,6 +128,8 @@ class _RefusedKey(NamedTuple):
 
 
 _MARKERS = "The reasoning markers come from the chat template: leave it out"
+_LONG_INPUTS = "An input is pooled whole: split long texts in the client, or truncate them"
+_STEPS = "STEP pooling is not implemented: ask for token_classify, and pick the rows in the client"
 _IMAGES = "Images are composited on white and read as RGB: convert them in the client"
 
 _REFUSED_KEYS: dict[str, dict[KeyPath, _RefusedKey]] = {
@@ -143,6 +140,12 @@ _REFUSED_KEYS: dict[str, dict[KeyPath, _RefusedKey]] = {
     "--media-io-kwargs": {
         ("image", "rgba_background_color"): _RefusedKey(([255, 255, 255],), _IMAGES),
         ("image", "image_mode"): _RefusedKey(("RGB",), _IMAGES),
+    },
+    "--pooler-config": {
+        ("enable_chunked_processing",): _RefusedKey((False,), _LONG_INPUTS),
+        ("max_embed_len",): _RefusedKey((), _LONG_INPUTS),
+        ("step_tag_id",): _RefusedKey((), _STEPS),
+        ("returned_token_ids",): _RefusedKey((), _STEPS),
     },
     "--reasoning-config": {
         ("reasoning_start_str",): _RefusedKey(("", "<think>"), _MARKERS),

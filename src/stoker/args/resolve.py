@@ -29,6 +29,7 @@ from stoker.args.flags import (
 )
 from stoker.args.json_keys import KEYS_FOR_FLAGS, check_json_flag, check_overridden_json_flag
 from stoker.args.parser import SERVE_PARSER, FlagParser, ParsedArgv, RawArg
+from stoker.args.pooling import resolve_runner
 from stoker.args.speculative import build_speculative_config
 from stoker.config import ChatConfig, Config
 from stoker.config.validation import Origin, has_variable
@@ -317,6 +318,7 @@ def _build_config(
         node[field] = values[flag]
     if "certfile" not in tree.get("http", {}).get("tls", {}):
         tree.get("http", {}).pop("tls", None)  # `--ssl-cert-reqs 0` alone asks for nothing.
+    tree["model"] = resolve_runner(tree["model"])
     scheduler = tree.get("scheduler", {})
     if max_active := scheduler.pop("max_num_active_seqs", None):
         scheduler["max_num_seqs"] = min(max_active, scheduler.get("max_num_seqs", max_active))

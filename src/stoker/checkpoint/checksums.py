@@ -8,6 +8,7 @@ from blake3 import blake3
 
 from stoker.checkpoint import filenames
 from stoker.checkpoint.files import ReadFailed, read_error
+from stoker.checkpoint.sentence_transformers import settings_files
 from stoker.checkpoint.source import needs_conversion
 from stoker.config import Config
 from stoker.errors import CheckpointError
@@ -35,6 +36,7 @@ def model_checksums(directories: Iterable[Path]) -> Checksums:
     paths = []
     for directory in directories:
         paths += [directory / name for name in ("config.json", *filenames.QUANTIZATION)]
+        paths += [directory / name for name in settings_files(directory)]
         paths += sorted(directory.glob(filenames.ASCEND_QUANTIZATION))
     return _hash_files(paths)
 

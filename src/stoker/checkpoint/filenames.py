@@ -6,6 +6,16 @@ PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 QUANTIZATION = ("quantize_config.json", "hf_quant_config.json")
 ASCEND_QUANTIZATION = "quant_model_description*.json"
 
+# sentence-transformers' files. Each of its later modules has a subfolder with a config.json.
+MODULES = "modules.json"
+SENTENCE_TRANSFORMER = "config_sentence_transformers.json"
+TRANSFORMER_MODULE = (  # The first that exists counts.
+    "sentence_bert_config.json",
+    "sentence_roberta_config.json",
+    "sentence_distilbert_config.json",
+    "sentence_xlm-roberta_config.json",
+)
+
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 TIKTOKEN = "tiktoken.model"
 # A tokenizer is built from these when there is no tokenizer.json.

@@ -15,7 +15,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from stoker.checkpoint.download import DownloadRequest, HubFailure, SilentBar, download
-from stoker.checkpoint.tensors import has_shards, shard_names
+from stoker.checkpoint.tensors import all_weight_files, has_shards
 from stoker.config import HubConfig
 from stoker.errors import CheckpointError
 from stoker.progress import byte_progress
@@ -248,7 +248,7 @@ def _cached_files(repository: Repository, directory: Path) -> dict[str, int]:
         for file in _USUAL_FILES
         if huggingface_hub.try_to_load_from_cache(name, file, cache, directory.name) is None
     ]
-    return dict.fromkeys(files + shard_names(directory), 0)
+    return dict.fromkeys(files + all_weight_files(directory), 0)
 
 
 def _hub_error(repository: Repository, failure: HubFailure) -> CheckpointError:

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 
 from stoker.checkpoint import filenames
 from stoker.checkpoint.files import read_json_object
-from stoker.checkpoint.tensors import find_index, find_weight_files, shard_names
+from stoker.checkpoint.pooling import is_pooling_model
+from stoker.checkpoint.sentence_transformers import settings_files
+from stoker.checkpoint.tensors import all_weight_files, find_index, find_weight_files
 from stoker.config import HubConfig, ModelConfig
 from stoker.errors import CheckpointError
 
@@ -67,7 +69,7 @@ def find_config_only(model: ModelConfig) -> Path | None:
     ):
         return None
     if online:
-        online.fetch(_small_files(model, online))
+        _fetch_small_files(model, online)
         online.record_revision()
     return directory
 
@@ -143,7 +145,7 @@ def _fetch_model(model: ModelConfig, *, weights: bool) -> Path:
     snapshot = _open_snapshot(model.name, model.revision, model.hub, partial(_all_files, model))
     if not (model.dummy_weights and "config.json" in snapshot.files):
         _check_format(model.name, snapshot.files)
-    snapshot.fetch(_small_files(model, snapshot))
+    _fetch_small_files(model, snapshot)
     if weights and snapshot.missing_files(_weight_files(snapshot)):
         if not snapshot.failure:
             log.info("Downloading the weights of %s", model.name)
@@ -151,6 +153,11 @@ def _fetch_model(model: ModelConfig, *, weights: bool) -> Path:
         snapshot.fetch(_weight_files(snapshot))  # The first call may have fetched only the index.
     snapshot.record_revision()
     return snapshot.directory
+
+
+def _fetch_small_files(model: ModelConfig, snapshot: "Snapshot") -> None:
+    snapshot.fetch(_small_files(model, snapshot))
+    snapshot.fetch(_small_files(model, snapshot))  # modules.json may have named more.
 
 
 def _check_format(name: str, files: Collection[str]) -> None:
@@ -171,7 +178,7 @@ def _all_files(model: ModelConfig, snapshot: "Snapshot") -> list[str]:
 
 def _small_files(model: ModelConfig, snapshot: "Snapshot") -> list[str]:
     """The files other than weights that serving this model needs."""
-    files = [*filenames.MODEL, *filenames.PROCESSOR]
+    files = [*filenames.MODEL, *filenames.PROCESSOR, *settings_files(snapshot.directory)]
     files += fnmatch.filter(snapshot.files, filenames.ASCEND_QUANTIZATION)
     hf_config = read_json_object(snapshot.directory / "config.json", optional=True)
     # Other programs leave these out of the cache when config.json says the same.
@@ -179,6 +186,8 @@ def _small_files(model: ModelConfig, snapshot: "Snapshot") -> list[str]:
         files += filenames.QUANTIZATION
     if not (model.skip_tokenizer_init or model.tokenizer or model.tokenizer_revision):
         files += _tokenizer_files(snapshot)
+    elif hf_config and is_pooling_model(snapshot.directory, model):
+        files += filenames.TOKENIZER  # They may give its length, and the tokens of its score.
     return files
 
 
@@ -195,7 +204,7 @@ def _weight_files(snapshot: "Snapshot") -> list[str]:
     index = find_index(snapshot.directory, snapshot.files)
     if index and snapshot.missing_files([index]):
         return [index]
-    return shard_names(snapshot.directory, snapshot.files)
+    return all_weight_files(snapshot.directory, snapshot.files)
 
 
 def _holds_gguf(directory: Path) -> bool:

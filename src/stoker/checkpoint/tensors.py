@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from stoker.checkpoint.files import LFS_MAGIC, lfs_pointer_error, read_error, read_json_object
+from stoker.checkpoint.sentence_transformers import folders_with_weights
 from stoker.config import Dtype
 from stoker.errors import CheckpointError
 
@@ -111,6 +112,24 @@ def shard_names(directory: Path, files: Collection[str] | None = None) -> list[s
     return _with_missing_shards(found) or [SINGLE_FILE]
 
 
+def module_weight_files(directory: Path, files: Collection[str] | None = None) -> dict[str, str]:
+    """The file that should hold the weights of each sentence-transformers module, by its folder."""
+
+    def exists(name: str) -> bool:
+        return (directory / name).exists() if files is None else name in files
+
+    names = {}
+    for folder in folders_with_weights(directory):
+        candidates = [f"{folder}/{file}" for file in (SINGLE_FILE, SINGLE_PICKLE_FILE)]
+        names[folder] = next(filter(exists, candidates), candidates[0])
+    return names
+
+
+def all_weight_files(directory: Path, files: Collection[str] | None = None) -> list[str]:
+    """The shards, and then the weight files of any sentence-transformers modules."""
+    return [*shard_names(directory, files), *module_weight_files(directory, files).values()]
+
+
 def find_weight_files(files: Collection[str]) -> list[str]:
     """The files that look like weights, in the best of the formats that there are."""
     by_format = (list(filter(pattern.fullmatch, files)) for pattern in _WEIGHT_FILES)
@@ -147,7 +166,7 @@ def _with_missing_shards(found: list[str]) -> list[str]:
 
 def has_shards(directory: Path) -> bool:
     """Whether every weight file is in the directory."""
-    return all((directory / name).exists() for name in shard_names(directory))
+    return all((directory / name).exists() for name in all_weight_files(directory))
 
 
 def read_safetensors_header(path: Path) -> dict[str, StoredTensor]:

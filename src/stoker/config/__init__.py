@@ -3,9 +3,9 @@
 Fields have vLLM's names wherever it has the same setting. `stoker.args` builds the value.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 CacheDtype = Literal[Dtype, "fp8"]
@@ -85,9 +85,16 @@ class HubConfig(Struct, frozen=True, kw_only=True):
 class PoolerConfig(Struct, frozen=True, kw_only=True):
     """--pooler-config, which overrides what the checkpoint's files say. None leaves it to them."""
 
-    pooling_type: Literal["CLS", "LAST", "MEAN", "ALL"] | None = None
+    task: PoolingTask | None = None  # For requests that name none.
+    pooling_type: Literal["CLS", "LAST", "MEAN", "ALL"] | None = None  # ALL chooses a token task.
+    seq_pooling_type: Literal["CLS", "LAST", "MEAN"] | None = None
     use_activation: bool | None = None  # Normalize an embedding, or turn logits into probabilities.
-    dimensions: int | None = None
+    normalize: bool | None = None  # As `use_activation`, but only for embeddings.
+    activation: bool | None = None  # As `use_activation`, but only for scores.
+    dimensions: Annotated[int, Meta(gt=0)] | None = None
+    # A logit becomes `(logit - logit_mean) / logit_sigma` before its activation.
+    logit_mean: float | None = None
+    logit_sigma: Annotated[float, Meta(gt=0)] | None = None
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -421,6 +428,9 @@ class Config(Struct, frozen=True, kw_only=True):
             revision=self.speculative.revision,
             hf_overrides={},
             model_impl="auto",
+            runner="generate",
+            convert="auto",
+            pooler=PoolerConfig(),
             skip_tokenizer_init=True,
         )
         return [self.model, draft]

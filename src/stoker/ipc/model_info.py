@@ -35,6 +35,10 @@ class PoolingInfo(Struct, frozen=True, kw_only=True):
     default_prompt_name: str | None = None
     include_prompt: bool = True  # Whether a prompt's tokens are pooled.
     do_lower_case: bool = False
+    # Whether sentence-transformers puts every text, or pair of texts, through the chat template.
+    uses_chat_template: bool = False
+    # Whether a query and a document with no template become one text, with no separator token.
+    concatenates_pairs: bool = False
 
 
 class ModelInfo(Struct, frozen=True):
@@ -95,14 +99,14 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 
     @property
     def num_blocks(self) -> int:
-        """The number of blocks in the first KV cache group."""
-        return self.kv_cache_groups[0].num_blocks
+        """The number of blocks in the first KV cache group. An encoder has none."""
+        return self.kv_cache_groups[0].num_blocks if self.kv_cache_groups else 0
 
     @property
     def bytes_per_token(self) -> int:
         """The KV cache that each further token of a long request takes."""
-        first = self.kv_cache_groups[0]
-        if first.sliding_window or first.is_recurrent:
+        first = next(iter(self.kv_cache_groups), None)
+        if not first or first.sliding_window or first.is_recurrent:
             return 0
         return first.block_bytes // self.block_size
 
@@ -116,12 +120,14 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 
     @property
     def max_concurrency(self) -> int:
-        """How many requests of max_model_len tokens fit in the KV cache at once."""
+        """How many requests of max_model_len tokens fit in the KV cache, or an encoder's step."""
+        if not self.kv_cache_groups:
+            return self.max_num_batched_tokens // self.max_model_len
         return min(group.num_blocks // group.blocks_per_request for group in self.kv_cache_groups)
 
     @property
     def kv_cache_tokens(self) -> int:
-        if self.bytes_per_token:
+        if self.bytes_per_token or not self.kv_cache_groups:
             return self.num_blocks * self.block_size
         return self.max_concurrency * self.max_model_len
 
@@ -132,9 +138,10 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     @property
     def summary(self) -> str:
         """One line for the start-up log."""
+        cache = f"KV cache {format_bytes(self.kv_cache_bytes)} for {self.kv_cache_tokens:,} tokens"
         return (
             f"{self.quantization or self.dtype}, {self.device}; weights "
             f"{format_bytes(self.weight_bytes)}, "
-            f"KV cache {format_bytes(self.kv_cache_bytes)} for {self.kv_cache_tokens:,} tokens, "
+            f"{cache if self.kv_cache_groups else 'no KV cache'}, "
             f"context {self.max_model_len:,}"
         )

@@ -132,7 +132,7 @@ def _check_architecture(identity: _ModelIdentity, standard_names: list[str]) -> 
     ):
         raise CheckpointError(
             f"The model's architectures are {architectures}, so it does not generate text.",
-            "Stoker runs no classifiers or embedders.",
+            "To have it give embeddings or scores, pass --runner pooling.",
         )
 
 

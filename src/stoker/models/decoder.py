@@ -9,7 +9,13 @@ from torch import Tensor
 from stoker.errors import UsageError
 from stoker.intmath import ceil_div
 from stoker.models.config import DecoderConfig
-from stoker.models.interfaces import ContextLimit, Implementation, Model, MultiModalEncoder
+from stoker.models.interfaces import (
+    ContextLimit,
+    Implementation,
+    LMHeadParts,
+    Model,
+    MultiModalEncoder,
+)
 from stoker.models.layers.attention import SelfAttention
 from stoker.models.layers.fused_moe import FusedMoE
 from stoker.models.layers.linear import Embedding, GatedMLP
@@ -183,6 +189,14 @@ class Decoder(Model):
         parallel = self.parallel_state
         is_last_stage = parallel.rank_info.pp_rank == 0
         return is_last_stage and self.ops.device.is_host and not parallel.uses_dp_with_ep
+
+    @property
+    def lm_head_parts(self) -> LMHeadParts:
+        matrix = self.lm_head.weight
+        return LMHeadParts(matrix, [] if self.lm_head is self.embed_tokens else [matrix])
+
+    def apply_final_norm(self, x: Tensor) -> Tensor:
+        return self.norm(x)
 
     def compute_logits(self, x: Tensor) -> Tensor:
         return self.lm_head.logits(self.norm(x))

@@ -52,6 +52,15 @@ class Implementation(NamedTuple):
     versions: list[int | str]  # Two builds with the same versions give the same bits.
 
 
+class LMHeadParts(NamedTuple):
+    """What a decoder that pools must know of its LM head, to do without it."""
+
+    matrix: Weight
+    own_weights: list[Weight]  # Those that nothing else uses, so not a tied matrix.
+    reads_hidden_states: bool = True  # Whether its input is the result of `apply_final_norm`.
+    is_plain: bool = True  # Whether the logits are just the product of that and the matrix.
+
+
 class Model(Protocol):
     """One rank's part of a language model.
 
@@ -77,6 +86,9 @@ class Model(Protocol):
         """For each matrix of the decoder layers, the probability that a token passes through it."""
 
     @property
+    def lm_head_parts(self) -> LMHeadParts: ...
+
+    @property
     def active_parameters(self) -> float:
         """The expected number of decoder-layer parameters that one token uses."""
         return sum(math.prod(weight.shape) * share for weight, share in self.weight_usage.items())
@@ -93,6 +105,9 @@ class Model(Protocol):
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """The forward pass: run this pipeline stage's layers on the hidden states `x`."""
+
+    def apply_final_norm(self, x: Tensor) -> Tensor:
+        """Turn the last layer's hidden states into transformers' `last_hidden_state`."""
 
     def compute_logits(self, x: Tensor) -> Tensor:
         """Compute logits over the whole vocabulary from the last layer's hidden states."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from stoker import system
 from stoker.checkpoint.overrides import OUTER_KEYS
+from stoker.checkpoint.pooling import is_pooling_model
 from stoker.checkpoint.source import find_model, has_tokenizer
 from stoker.config import DTYPE_BYTES, Config, ModelConfig, SamplingConfig
 from stoker.errors import UsageError, WillNotFit
@@ -42,6 +43,13 @@ class Plan:
         self.config = _adjust_config(job.config)
         self.reference_config = _choose_reference(job)
         self.served = find_checkpoint(self.config.model, weights=False)
+        if is_pooling_model(self.served.directory, self.config.model):
+            raise UsageError(
+                f"{self.served.name} is a pooling model, and stoker verify compares only the "
+                "logits of a model that generates.",
+                "Use stoker check to check its files. For a decoder with an LM head, "
+                "--runner generate compares the layers that it pools.",
+            )
         self.reference = find_checkpoint(self.reference_config, weights=False)
         self.tokenizer_dir = self._find_reference_tokenizer(job.accept_overrides)
         model = ServedModel(self.config, self.served)

@@ -44,9 +44,9 @@ class ServedModel:
         self.spec = ModelSpec(ops, choice.dtype)
         mm_kwargs = config.multimodal.mm_processor_kwargs if config.multimodal.is_enabled else None
         self._declared = declared = declare_model(hf_config, flags, directory, self.spec, mm_kwargs)
-        self.takes_images = declared.model.mm_encoder is not None
+        self.takes_images = declared.decoder.mm_encoder is not None
         self.text_only_reason = declared.text_only_reason
-        self.long_sequence_threshold = declared.model.long_sequence_threshold
+        self.long_sequence_threshold = declared.decoder.long_sequence_threshold
 
     @property
     def cache_dtype(self) -> CacheDtype:
@@ -94,7 +94,7 @@ class ServedModel:
         chunks = [min(step, num_tokens - start) for start in range(0, num_tokens, step)]
         for tolerance in _LOCATION_TOLERANCES:
             if found := compare.find_first_difference(
-                declared.model, self.spec, hf_model, sample.token_ids, tolerance, chunks
+                declared.decoder, self.spec, hf_model, sample.token_ids, tolerance, chunks
             ):
                 message = f"The first difference is at {found} of the {sample.prompt.name} prompt."
                 return Location(found.layer, found.module, found.operation, message)

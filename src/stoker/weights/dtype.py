@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stoker.checkpoint.dtype import dtype_in_config
 from stoker.checkpoint.hf_config import Json
+from stoker.checkpoint.pooling import ENCODER_TYPES
 from stoker.checkpoint.tensors import FLOAT_DTYPES, has_shards
 from stoker.config import Dtype, ModelConfig
 from stoker.weights.headers import read_headers
@@ -27,7 +28,8 @@ def choose_dtype(
 ) -> DtypeChoice:
     """Take the dtype from --dtype, config.json or the tensors, in that order.
 
-    bfloat16 replaces an implicit float32 on an accelerator, and float16 where that overflows.
+    bfloat16 replaces an implicit float32 on an accelerator, and float16 where that overflows. An
+    encoder takes float16 there, as in vLLM: its activations are small, and need the precision.
     """
     dtype = model.dtype or dtype_in_config(hf_config)
     notice = ""
@@ -36,9 +38,10 @@ def choose_dtype(
     if dtype is None:  # No tensors are at hand. Quantized checkpoints have 16-bit floats.
         dtype = "bfloat16" if hf_config.get("quantization_config") else "float32"
     if dtype == "float32" and accelerator and model.dtype is None:
+        dtype = "float16" if hf_config.get("model_type") in ENCODER_TYPES else "bfloat16"
         return DtypeChoice(
-            "bfloat16",
-            f"{model.name} runs in bfloat16, since float32 takes twice the memory and uses no "
+            dtype,
+            f"{model.name} runs in {dtype}, since float32 takes twice the memory and uses no "
             "tensor cores. Pass --dtype float32 to keep it.",
         )
     if dtype == "float16" and hf_config.get("model_type") in _FLOAT16_OVERFLOW_FAMILIES:

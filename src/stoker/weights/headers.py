@@ -6,15 +6,21 @@ from stoker.checkpoint.tensors import (
     SINGLE_FILE,
     StoredTensor,
     is_pickle,
+    module_weight_files,
     read_safetensors_header,
     shard_names,
 )
 from stoker.errors import CheckpointError
 from stoker.weights.pickles import read_pickle_header
 
+MODULE_TENSORS = r".+/.+"  # Matches the names of the tensors of sentence-transformers' modules.
+
 
 def read_headers(directory: Path) -> dict[str, StoredTensor]:
-    """Read and validate the header of every weight file, and return the tensors by name."""
+    """Read and validate the header of every weight file, and return the tensors by name.
+
+    The name of a sentence-transformers module's tensor begins with its folder and a slash.
+    """
     names = shard_names(directory)
     if names == [SINGLE_FILE] and not (directory / SINGLE_FILE).exists():
         raise CheckpointError(
@@ -23,6 +29,12 @@ def read_headers(directory: Path) -> dict[str, StoredTensor]:
         )
     headers: dict[str, StoredTensor] = {}
     for name in names:
-        read_header = read_pickle_header if is_pickle(name) else read_safetensors_header
-        headers |= read_header(directory / name)
+        headers |= _read_header(directory / name)
+    for folder, name in module_weight_files(directory).items():
+        tensors = _read_header(directory / name)
+        headers |= {f"{folder}/{key}": tensor for key, tensor in tensors.items()}
     return headers
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    return read_pickle_header(path) if is_pickle(path.name) else read_safetensors_header(path)

@@ -353,7 +353,7 @@ def _group_by_module(
     """Group tensors by module. One that is stored under an alias gets its declared prefix."""
     modules: _Modules = defaultdict(dict)
     for name, tensor in headers.items():
-        modules[_module_prefix(name)][name.rpartition(".")[2]] = tensor
+        modules[_module_prefix(name)][weight_map.leaf_name(name)] = tensor
     for prefix in dict.fromkeys(map(_module_prefix, declared_names)):
         found = [stored for stored in weight_map.stored_names(prefix) if stored in modules]
         if found and found[0] != prefix:

@@ -146,6 +146,11 @@ class ModelSpec:
         """Whether this rank loads the weight."""
         return weight.is_local and weight.pp_rank == self.parallel_state.rank_info.pp_rank
 
+    def withdraw(self, weights: Sequence[Weight]) -> None:
+        """Take back the declaration of weights that will not be used."""
+        self.matrices = [each for each in self.matrices if each not in weights]
+        self.tensors = [each for each in self.tensors if each not in weights]
+
     @contextmanager
     def collect_declarations(self) -> Iterator[Declarations]:
         """Collect what the `with` block declares. The lists are filled in when it ends."""

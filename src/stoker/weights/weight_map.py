@@ -49,11 +49,21 @@ class WeightMap:
     def __init__(self) -> None:
         self.converter: CheckpointConverter | None = None  # Takes the place of any aliases.
         self._aliases: list[tuple[str, str]] = []
+        self._leaf_names: dict[str, str] = {}
         self._ignored_patterns: list[str] = []
 
     def add_aliases(self, prefix: str, *stored_prefixes: str) -> None:
         """Accept each of `stored_prefixes`, in this order, in place of the declared `prefix`."""
         self._aliases += [(prefix, stored_prefix) for stored_prefix in stored_prefixes]
+
+    def add_leaf_aliases(self, **stored_names: str) -> None:
+        """Accept each value in place of its keyword, as the last part of a tensor's name."""
+        self._leaf_names |= {stored: name for name, stored in stored_names.items()}
+
+    def leaf_name(self, stored_name: str) -> str:
+        """The last part of a stored tensor's name, as the model declares it."""
+        leaf = stored_name.rpartition(".")[2]
+        return self._leaf_names.get(leaf, leaf)
 
     def ignore(self, pattern: str) -> None:
         """Let a checkpoint hold unused tensors whose whole name matches this regular expression."""

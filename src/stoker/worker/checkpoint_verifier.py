@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stoker.checkpoint import checksums
 from stoker.checkpoint.checksums import FilesChanged
-from stoker.checkpoint.tensors import shard_names
+from stoker.checkpoint.tensors import all_weight_files
 from stoker.ipc.control_messages import Checksums, ShardChecksums, StartupInfo
 from stoker.weights import loader
 from stoker.weights.digest import json_digest
@@ -111,7 +111,7 @@ def _stat_files(directories: Sequence[str]) -> dict[Path, _FileStat]:
     """Stat the checkpoint files that exist. The change time is one that no program can set."""
     stats = {}
     for directory in map(Path, directories):
-        for name in shard_names(directory):
+        for name in all_weight_files(directory):
             with suppress(OSError):
                 stat = (directory / name).stat()
                 stats[directory / name] = (

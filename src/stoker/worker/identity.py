@@ -10,9 +10,12 @@ import msgspec
 import torch
 
 from stoker.checkpoint.hf_config import Json
+from stoker.checkpoint.pooling import PoolingSpec
 from stoker.config import ParallelConfig
 from stoker.ipc.model_info import MemoryPlan
 from stoker.models.interfaces import Model
+from stoker.models.pooling import build
+from stoker.models.pooling.encoder import Encoder
 from stoker.weights.digest import json_digest, stored_digest, weights_digest
 from stoker.weights.spec import ModelSpec
 from stoker.worker.kv_connector.layout import LAYOUT_VERSION
@@ -36,7 +39,10 @@ class Identity(NamedTuple):
 
 
 def compute_identity(
-    loaded: list[tuple[Json, ModelSpec, Model]], plan: MemoryPlan, parallel: ParallelConfig
+    loaded: list[tuple[Json, ModelSpec, Model | Encoder]],
+    plan: MemoryPlan,
+    parallel: ParallelConfig,
+    pooling: PoolingSpec | None = None,
 ) -> Identity:
     """Hash the config and weights of the model and of any draft model, which `loaded` lists."""
     model, *drafts = (_describe_model(*each) for each in loaded)
@@ -65,14 +71,20 @@ def compute_identity(
         for group in plan.kv_cache_groups
     ]
     entries = {"drafts": drafts, "entries": [LAYOUT_VERSION, plan.block_size, groups]}
+    outputs: Json = {"sampler": SAMPLER_VERSION}
+    portable = [model["config"], stored_digest(spec).hex(), common["formats"]]
+    if pooling:  # It changes no block of the KV cache.
+        settings = msgspec.to_builtins(pooling)
+        outputs = {"pooler": [build.NUMERICS_VERSION, settings]}
+        portable.append(settings)
     return Identity(
         store=json_digest(common | entries),
-        fingerprint=json_digest(common | {"sampler": SAMPLER_VERSION}),
-        model=json_digest([model["config"], stored_digest(spec).hex(), common["formats"]]),
+        fingerprint=json_digest(common | outputs),
+        model=json_digest(portable),
     )
 
 
-def _describe_model(hf_config: Json, spec: ModelSpec, model: Model) -> Json:
+def _describe_model(hf_config: Json, spec: ModelSpec, model: Model | Encoder) -> Json:
     ops = spec.ops
     description = {
         "config": _without_provenance(msgspec.to_builtins(hf_config, str_keys=True)),

@@ -13,6 +13,7 @@ from stoker.intmath import ceil_div, round_up
 from stoker.ipc.model_info import KVCacheGroupPlan, MemoryPlan
 from stoker.logs import format_bytes
 from stoker.models.interfaces import Model
+from stoker.models.pooling.encoder import Encoder
 from stoker.ops.interface import KVSpec, StateSpec
 from stoker.scheduler.budget import PREFILL_STEP_SECONDS
 from stoker.scheduler.encoder_cache import ENCODER_CACHE_TOKENS
@@ -62,7 +63,7 @@ def plan_memory(
     cache = config.cache
     device = spec.ops.device
     quantization = spec.checkpoint_quantization or spec.online_quantization
-    max_len = _resolve_max_model_len(config, model)
+    max_len = resolve_max_model_len(config, model)
     cache_dtype = cache.cache_dtype or spec.dtype
     item_tokens = bidirectional_item_tokens(model)
     planner = KVCachePlanner(specs, cache_dtype, cache.block_size, max_len, item_tokens)
@@ -325,7 +326,8 @@ def _default_batched_tokens(config: Config, model: Model) -> int:
     return min(CPU_BATCHED_TOKENS, round_up(wanted, MIN_BATCHED_TOKENS))
 
 
-def _resolve_max_model_len(config: Config, model: Model) -> int:
+def resolve_max_model_len(config: Config, model: Model | Encoder) -> int:
+    """--max-model-len if the model allows it, or else the model's own length."""
     wanted = config.model.max_model_len
     model_len = model.max_model_len
     if not isinstance(wanted, int):

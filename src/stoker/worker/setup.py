@@ -12,6 +12,7 @@ from msgspec import structs
 
 from stoker import models, system
 from stoker.checkpoint.hf_config import Json, read_hf_config
+from stoker.checkpoint.pooling import PoolingSpec, read_pooling_spec
 from stoker.checkpoint.tensors import has_shards
 from stoker.config import Config, DeviceConfig, ModelConfig, RankInfo
 from stoker.errors import CheckpointError, UsageError, WillNotFit
@@ -20,18 +21,24 @@ from stoker.ipc.heartbeat import Heartbeat
 from stoker.ipc.model_info import ImageSupport, MemoryPlan, ModelInfo
 from stoker.logs import format_bytes
 from stoker.models.interfaces import Model
+from stoker.models.pooling.build import build_pooling_model
+from stoker.models.pooling.encoder import Encoder
+from stoker.models.pooling.interfaces import Pooler
 from stoker.ops import open_device
 from stoker.ops.devices.accelerator import MEMORY_RELEASE_SECONDS, Accelerator
-from stoker.scheduler.budget import MAX_DRAFT_TOKENS, StepTimeModel
+from stoker.scheduler.budget import MAX_DRAFT_TOKENS, PoolingTimeModel, StepTimeModel
+from stoker.scheduler.text_scheduler import TextScheduler
 from stoker.weights import loader
 from stoker.weights.digest import json_digest
 from stoker.weights.dtype import choose_dtype
-from stoker.weights.headers import read_headers
+from stoker.weights.headers import MODULE_TENSORS, read_headers
 from stoker.weights.quantization import estimate_quant_specs, read_quant_config
 from stoker.weights.quantization.base import QuantConfig
 from stoker.weights.sharding import ParallelState
 from stoker.weights.sources import CheckpointSource, DummySource, WeightSource
 from stoker.weights.spec import ModelSpec
+from stoker.worker.core_interface import Core
+from stoker.worker.encoder_plan import plan_encoder_memory
 from stoker.worker.engine_core import EngineCore
 from stoker.worker.forward_runner import ForwardRunner
 from stoker.worker.identity import Identity, compute_identity
@@ -39,6 +46,9 @@ from stoker.worker.image_limits import ImageLimits, read_image_limits
 from stoker.worker.kv_connector.layout import StoreLayout
 from stoker.worker.kv_connector.worker import KVConnectorWorker
 from stoker.worker.memory_plan import plan_memory
+from stoker.worker.pooling.text_core import TextEncoderCore
+from stoker.worker.pooling.text_runner import TextRunner
+from stoker.worker.pooling_config import adapt_to_pooling, with_default_length
 from stoker.worker.ranks import RankChannels
 from stoker.worker.spec_decode import DraftModelProposer, NgramProposer, Proposer
 
@@ -52,7 +62,7 @@ IMAGE_HELPER_BYTES = 400 << 20
 class DeclaredModel(NamedTuple):
     """A model whose weights and caches are declared, and need not be loaded."""
 
-    model: Model
+    model: Model | Encoder
     spec: ModelSpec
     quant_config: QuantConfig | None
     hf_config: Json
@@ -60,6 +70,18 @@ class DeclaredModel(NamedTuple):
     checkpoint: CheckpointSource | None = None
     images: ImageSupport | None = None  # This and the next are as in `ModelInfo`.
     text_only_reason: str = ""
+    pooling: PoolingSpec | None = None  # A model that pools has this and the next.
+    pooler: Pooler | None = None
+
+    @property
+    def decoder(self) -> Model:
+        assert not isinstance(self.model, Encoder)
+        return self.model
+
+    def uses_transformers(self, model_config: ModelConfig) -> bool:
+        """Whether the Transformers backend computes it."""
+        is_encoder = isinstance(self.model, Encoder)
+        return not (is_encoder or models.is_native(self.hf_config, model_config.model_impl))
 
 
 @dataclass(frozen=True)
@@ -76,8 +98,16 @@ class WorkerSetup:
     shares_cores: bool  # With other ranks on this machine.
 
     @property
-    def model(self) -> Model:
+    def model(self) -> Model | Encoder:
         return self.declared_models[0].model
+
+    @property
+    def text_encoder(self) -> Encoder | None:
+        return self.model if isinstance(self.model, Encoder) else None
+
+    @property
+    def pooler(self) -> Pooler | None:
+        return self.declared_models[0].pooler
 
     @property
     def model_info(self) -> ModelInfo:
@@ -91,6 +121,7 @@ class WorkerSetup:
             served.images,
             served.text_only_reason,
             implementation=f"{self.model.implementation.description}, {invariance}",
+            pooling=self.pooler.info if self.pooler else None,
         )
 
     @property
@@ -184,7 +215,8 @@ class WorkerSetup:
         if self.config.speculative:
             max_decode_tokens += MAX_DRAFT_TOKENS
         enforce_eager = self.config.device.enforce_eager
-        return ForwardRunner(self.model, self.plan, max_decode_tokens, enforce_eager, channels)
+        decoder = self.declared_models[0].decoder
+        return ForwardRunner(decoder, self.plan, max_decode_tokens, enforce_eager, channels)
 
     def make_kv_worker(
         self, identities: list[bytes], channels: RankChannels | None = None
@@ -201,8 +233,14 @@ class WorkerSetup:
         heartbeat: Heartbeat,
         channels: RankChannels | None = None,
         kv_worker: KVConnectorWorker | None = None,
-    ) -> EngineCore:
+    ) -> Core:
         """Make the engine core, which only a replica's driver rank has."""
+        if encoder := self.text_encoder:
+            scheduler = TextScheduler(
+                self.config.scheduler, self.plan.max_num_batched_tokens, self._make_time_model()
+            )
+            runner = TextRunner(encoder, encoder.ops.device, self.plan.max_model_len)
+            return TextEncoderCore(scheduler, runner, heartbeat)
         return EngineCore(
             self.config,
             self.plan,
@@ -211,24 +249,30 @@ class WorkerSetup:
             heartbeat=heartbeat,
             proposer=self._make_proposer(),
             kv_worker=kv_worker,
+            pooler=self.pooler,
         )
 
     def _compute_identity(self) -> Identity:
         loaded = [(each.hf_config, each.spec, each.model) for each in self.local_models]
-        return compute_identity(loaded, self.plan, self.config.parallel)
+        pooling = self.declared_models[0].pooling
+        return compute_identity(loaded, self.plan, self.config.parallel, pooling)
 
     def _make_time_model(self) -> StepTimeModel:
         # A token takes a multiply-add for each active parameter, and these for each earlier token.
         per_context_token = sum(
             2 * layer.query_width for layer in self.declared_models[0].spec.caches
         )
-        return StepTimeModel(self.model.active_parameters / max(per_context_token, 1))
+        break_even_context = self.model.active_parameters / max(per_context_token, 1)
+        if not self.pooler:
+            return StepTimeModel(break_even_context)
+        ops = self.model.ops
+        return PoolingTimeModel(break_even_context, ops.num_threads if ops.device.is_host else None)
 
     def _make_proposer(self) -> Proposer | None:
         config = self.config
         if len(self.declared_models) == 1:
             return NgramProposer(config.speculative) if config.speculative else None
-        draft = self.declared_models[1].model
+        draft = self.declared_models[1].decoder
         forward = ForwardRunner(
             draft, self.plan, config.scheduler.max_num_seqs, config.device.enforce_eager
         )
@@ -263,6 +307,8 @@ def set_up_worker(
 def _declare_and_plan(
     config: Config, directories: Sequence[str | Path], placement: RankPlacement
 ) -> WorkerSetup:
+    if pooling := read_pooling_spec(Path(directories[0]), config.model):
+        config = adapt_to_pooling(config, pooling)
     device_config, shares_cores = _assign_cores(config.device, placement)
     # A cluster shows each rank only its own device.
     num_devices = 1 if placement.num_threads else placement.local_world_size
@@ -294,7 +340,7 @@ def _declare_and_plan(
             log.log(logging.WARNING if model_config.dtype else logging.INFO, "%s", notice)
         spec = ModelSpec(ops, dtype, parallel_state)
         mm_kwargs = config.multimodal.mm_processor_kwargs if sees_images else None
-        declared.append(declare_model(hf_config, model_config, directory, spec, mm_kwargs))
+        declared.append(declare_model(hf_config, model_config, directory, spec, mm_kwargs, pooling))
     model = declared[0].model
     draft = declared[-1].model
     if config.parallel.uses_dp_with_ep and not model.parallel_state.uses_dp_with_ep:
@@ -312,7 +358,12 @@ def _declare_and_plan(
     else:
         memory = config.device.memory_bytes or system.memory_limit() // placement.local_world_size
     specs = [each.spec for each in declared]
-    plan = plan_memory(config, model, specs, memory, _transformers_bytes(config, declared))
+    if pooling:
+        config = with_default_length(config, pooling, model.max_model_len)
+    if isinstance(model, Encoder):
+        plan = plan_encoder_memory(config, model, specs[0], memory)
+    else:
+        plan = plan_memory(config, model, specs, memory, _transformers_bytes(config, declared))
     if placement.rank == 0 and plan.max_num_batched_tokens < (
         config.scheduler.max_num_batched_tokens or 0
     ):
@@ -322,7 +373,7 @@ def _declare_and_plan(
         )
     if placement.rank == 0 and declared[0].text_only_reason:
         log.warning("The model takes no images. %s", declared[0].text_only_reason)
-    if placement.rank == 0:
+    if placement.rank == 0 and not isinstance(model, Encoder):
         _log_context(model, plan.max_model_len)
     return WorkerSetup(config, declared, plan, placement, shares_cores)
 
@@ -349,7 +400,7 @@ def _log_context(model: Model, length: int) -> None:
 def _transformers_bytes(config: Config, declared: list[DeclaredModel]) -> int:
     """The host memory that the Transformers backend adds: its imports, and any image helpers."""
     pairs = zip(declared, config.models, strict=True)
-    if all(models.is_native(each.hf_config, model.model_impl) for each, model in pairs):
+    if not any(each.uses_transformers(model) for each, model in pairs):
         return 0
     num_helpers = config.parallel.api_server_count if declared[0].images else 0
     return TRANSFORMERS_BYTES + num_helpers * IMAGE_HELPER_BYTES
@@ -361,6 +412,7 @@ def declare_model(
     directory: Path,
     spec: ModelSpec,
     mm_processor_kwargs: Json | None,
+    pooling: PoolingSpec | None = None,
 ) -> DeclaredModel:
     """Declare a model's weights. `mm_processor_kwargs` is None if it is to take no images."""
     quant_config = read_quant_config(directory, hf_config)
@@ -396,14 +448,23 @@ def declare_model(
         )
     if limits.text_only_reason:
         hf_config = {key: value for key, value in hf_config.items() if key != "vision_config"}
-    model = models.build(hf_config, spec, model_config.hf_overrides, model_config.model_impl)
-    limits.apply(model, model_config)
-    declared = DeclaredModel(
-        model, spec, quant_config, hf_config, text_only_reason=limits.text_only_reason
-    )
+    if pooling:
+        built = build_pooling_model(hf_config, model_config, pooling, spec)
+        declared = DeclaredModel(
+            built.model, spec, quant_config, built.hf_config, pooling=pooling, pooler=built.pooler
+        )
+    else:
+        model = models.build(hf_config, spec, model_config.hf_overrides, model_config.model_impl)
+        limits.apply(model, model_config)
+        declared = DeclaredModel(
+            model, spec, quant_config, hf_config, text_only_reason=limits.text_only_reason
+        )
+    if not (pooling and pooling.projections):
+        spec.weight_map.ignore(MODULE_TENSORS)
     if mm_processor_kwargs is not None and not is_native:
         from stoker.models.transformers.vision import build_vision
 
+        model = declared.decoder
         vision = build_vision(
             model, hf_config, spec, directory, mm_processor_kwargs, is_config_only=is_config_only
         )

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from msgspec import Struct
 
-from stoker import models, system
+from stoker import system
 from stoker.checkpoint import checksums
 from stoker.checkpoint.tensors import has_shards
 from stoker.errors import StokerError
@@ -207,7 +207,7 @@ def _start_self_check(
     hf_configs = [
         declared.hf_config
         for declared, model in zip(setup.declared_models, start.config.models, strict=True)
-        if not models.is_native(declared.hf_config, model.model_impl)
+        if declared.uses_transformers(model)
     ]
     return SelfCheckProcess(hf_configs, link) if hf_configs else None
 

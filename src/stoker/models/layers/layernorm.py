@@ -1,7 +1,11 @@
 """RMSNorm and LayerNorm."""
 
+from functools import cached_property
+
+import torch
 from torch import Tensor
 
+from stoker.ops.interface import NormWeights
 from stoker.weights.spec import ParamScope
 
 
@@ -21,13 +25,23 @@ class RMSNorm:
 
 
 class LayerNorm:
-    """Normalization by the mean and the variance, with a weight and a bias."""
+    """Normalization by the mean and the variance, with a weight and usually a bias."""
 
-    def __init__(self, scope: ParamScope, size: int, eps: float) -> None:
+    def __init__(self, scope: ParamScope, size: int, eps: float, *, bias: bool = True) -> None:
         self.ops = scope.ops
         self.eps = eps
         self.weight = scope.declare_vector({"weight": size})
-        self.bias = scope.declare_vector({"bias": size})
+        self.bias = scope.declare_vector({"bias": size}) if bias else None
+
+    @property
+    def loaded_weights(self) -> NormWeights:
+        return NormWeights(
+            self.weight.value, self.bias.value if self.bias else self._zeros, self.eps
+        )
+
+    @cached_property
+    def _zeros(self) -> Tensor:
+        return torch.zeros_like(self.weight.value)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)
+        return self.ops.layer_norm(x, *self.loaded_weights)

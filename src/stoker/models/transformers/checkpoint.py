@@ -256,7 +256,7 @@ class _ConvertedTensors(ConvertedTensors):
             mismatches.missing.append(expected_name)
         elif location.parameter in self._failures:
             mismatches.misshapen.append(self._failures[location.parameter])
-        elif whole:
+        elif whole and location.parameter in self._model.parameters:
             expected = self._model.parameters[location.parameter].shape
             mismatches.misshapen.append(_describe_shape(whole, tuple(expected)))
         elif view:

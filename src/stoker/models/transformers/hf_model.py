@@ -18,6 +18,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
 from stoker.checkpoint.hf_config import Json
@@ -51,6 +52,11 @@ def class_names(model_type: str, architectures: Iterable[str]) -> list[str]:
         if name in causal.values()
         and getattr(transformers, name).config_class.model_type == model_type
     ]
+
+
+def is_decoder_type(model_type: str) -> bool:
+    """Whether a model type generates text, and is not an encoder that can be made to."""
+    return bool(class_names(model_type, ())) and model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def load_config(hf_config: Json) -> PreTrainedConfig:

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from stoker.models.decoder import partition_layers
-from stoker.models.interfaces import Implementation, Model, MultiModalEncoder
+from stoker.models.interfaces import Implementation, LMHeadParts, Model, MultiModalEncoder
 from stoker.models.transformers import graph as nodes
 from stoker.models.transformers.compiler import Stage, StageCompiler
 from stoker.models.transformers.context_length import configured_length
@@ -71,6 +71,13 @@ class TransformersModel(Model):
             return self._layers_stage.run_for_sampling(x, batch, batch.sampled_seqs)
         return self._layers_stage(x, batch)
 
+    @property
+    def lm_head_parts(self) -> LMHeadParts:
+        return self._lm_head_parts
+
+    def apply_final_norm(self, x: Tensor) -> Tensor:
+        return x  # The last stage ends with it.
+
     def compute_logits(self, x: Tensor) -> Tensor:
         return self._head_stage(x, None)
 
@@ -116,7 +123,7 @@ class TransformersModel(Model):
             self.activation_width *= (
                 self.parallel_state.rank_info.parallel_config.data_parallel_size
             )
-        self._compile_head(graph, head, traced.logits)
+        self._compile_head(traced, head)
 
     def _compile_layers(self, traced: Trace, result: Columns) -> list[Stage]:
         """Compile every pipeline stage, so that all weights are declared, and keep this rank's."""
@@ -136,8 +143,9 @@ class TransformersModel(Model):
                 self._layers_stage = stages[-1]
         return stages
 
-    def _compile_head(self, graph: Graph, head: nodes.Linear, logits: Columns) -> None:
+    def _compile_head(self, traced: Trace, head: nodes.Linear) -> None:
         """Compile the LM head and what follows it. That stage is given no ids or positions."""
+        graph, logits = traced.graph, traced.logits
         graph.module = head.module
         following = graph.ancestors(graph.nodes_of(logits), {head})
         others = [node for node in following if node is not head]
@@ -149,9 +157,16 @@ class TransformersModel(Model):
         spec = self._scope.spec
         tied_to = next((each for each in spec.matrices if list(each.parts) == [head.name]), None)
         compiler = StageCompiler(graph, self._scope, hidden, logits, head=head, tied_to=tied_to)
-        self._head_stage = compiler.compile()
+        with spec.collect_declarations() as declared:
+            self._head_stage = compiler.compile()
         head_kernel = self._head_stage.steps[0].kernel
         assert isinstance(head_kernel, matmuls.HeadKernel)
+        self._lm_head_parts = LMHeadParts(
+            head_kernel.weight,
+            declared.weights,
+            reads_hidden_states=traced.head_reads_hidden_states,
+            is_plain=not (others or head_kernel.bias),
+        )
         own_name = f"{head.module}.weight"
         is_head_module = own_name in dict(self.hf_model.named_parameters(remove_duplicate=False))
         if tied_to and is_head_module and own_name != head.name:

@@ -10,6 +10,7 @@ from itertools import product
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
@@ -67,6 +68,7 @@ class Trace:
     transposed: set[str] = field(default_factory=set)  # Matrices kept as [inputs, outputs].
     limits: list[ContextLimit] = field(default_factory=list)
     long_sequence_threshold: int | None = None  # As in `Model`.
+    head_reads_hidden_states: bool = False  # Whether the LM head's input is `last_hidden_state`.
 
 
 def trace(
@@ -104,6 +106,7 @@ class _Tracer:
         self._masks = MaskReader()
         self._callers: list[str] = []
         self._embeddings: Boundary | None = None
+        self._last_hidden_state: Tensor | None = None
         self._layer_inputs: list[Boundary] = []
         self._transposed: set[str] = set()
         self._rope = RopePatcher(self.graph)
@@ -144,7 +147,15 @@ class _Tracer:
             transposed,
             limits,
             self._rope.long_sequence_threshold,
+            self._head_reads_hidden_states(),
         )
+
+    def _head_reads_hidden_states(self) -> bool:
+        hidden = self._last_hidden_state
+        if not (isinstance(hidden, Symbolic) and hidden.shape[:-1] == (1, NUM_TOKENS)):
+            return False
+        head = [node for node in self.graph.nodes if isinstance(node, Linear)][-1]
+        return np.array_equal(head.operands[0], token_columns(hidden))
 
     @contextmanager
     def _instrumented(self) -> Iterator[None]:
@@ -202,6 +213,8 @@ class _Tracer:
 
     def _exit(self, module: nn.Module, args: Any, output: Any) -> None:
         self.graph.module = self._callers.pop()
+        if isinstance(module, PreTrainedModel):
+            self._last_hidden_state = getattr(output, "last_hidden_state", self._last_hidden_state)
 
     def _mark_embeddings(self, module: nn.Module, args: Any, output: Tensor) -> Tensor | None:
         if self._embeddings is not None:
