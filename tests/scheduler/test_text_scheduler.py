@@ -12,7 +12,7 @@ from stoker.ipc.engine_messages import EngineCoreRequest, ResolvedPooling, Resol
 from stoker.scheduler.budget import POOLING_STEP_SECONDS, PREFILL_STEP_SECONDS, PoolingTimeModel
 from stoker.scheduler.text_scheduler import TextScheduler
 
-STEP_TOKENS = 400
+STEP_TOKENS = 400  # What two threads need.
 EMBED, UNUSED = ResolvedPooling(task="embed"), ResolvedSampling(max_tokens=1)
 
 
@@ -20,7 +20,7 @@ class Harness:
     """A scheduler whose requests have names."""
 
     def __init__(self, max_tokens=2048, **config):
-        time_model = PoolingTimeModel(math.inf, STEP_TOKENS)
+        time_model = PoolingTimeModel(math.inf, num_threads=2)
         self.scheduler = TextScheduler(SchedulerConfig(**config), max_tokens, time_model)
         self.names = {}
         self._ids = itertools.count()

@@ -75,9 +75,14 @@ class StepTimeModel:
 class PoolingTimeModel(StepTimeModel):
     """Aims at short steps, but not at so few tokens that a bulk job would take longer in all."""
 
-    def __init__(self, break_even_context: float, efficient_tokens: int) -> None:
+    def __init__(self, break_even_context: float, num_threads: int | None) -> None:
+        """`num_threads` are those of a CPU's kernels, or None on an accelerator."""
         super().__init__(break_even_context)
-        self._efficient_tokens = efficient_tokens
+        self._efficient_tokens = (
+            EFFICIENT_TOKENS_PER_THREAD * num_threads
+            if num_threads
+            else ACCELERATOR_EFFICIENT_TOKENS
+        )
 
     def work_per_step(self, *, has_decodes: bool) -> float:
         if self._work_per_second is None:
