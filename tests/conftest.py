@@ -3,15 +3,13 @@
 import gc
 import os
 import signal
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.support import script
+from tests.support.real_models import find_real_model
 from tests.support.server import Server
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
@@ -23,7 +21,7 @@ if not os.environ.get("ON_GPU"):
 # Keep `torch.cuda.is_available` from initializing the driver, which no later fork could then use.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-# Tests run offline. Only `real_model` may download, in a subprocess, if its model is not cached.
+# Tests run offline. Only `find_real_model` may download, in a subprocess, what is not cached.
 # The caller's setting is kept in a variable, as xdist's workers inherit the changed environment.
 os.environ.setdefault("CALLER_HF_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0"))
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -32,11 +30,6 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOWNLOAD_SCRIPT = f"""
-from stoker.checkpoint.source import find_model
-from stoker.config import ModelConfig
-print(find_model(ModelConfig(name="{REAL_MODEL}")))
-"""
 
 
 def pytest_addoption(parser):
@@ -87,16 +80,7 @@ def server(tiny):
 @pytest.fixture(scope="session")
 def real_model():
     """The directory of a small model with trained weights."""
-    from stoker.checkpoint.source import find_model
-    from stoker.config import ModelConfig
-    from stoker.errors import CheckpointError
-
-    try:
-        return find_model(ModelConfig(name=REAL_MODEL))
-    except CheckpointError:
-        environment = os.environ | {"HF_HUB_OFFLINE": os.environ["CALLER_HF_HUB_OFFLINE"]}
-        command = [sys.executable, "-c", DOWNLOAD_SCRIPT]
-        return Path(subprocess.check_output(command, env=environment, text=True).strip())
+    return find_real_model(REAL_MODEL)
 
 
 @pytest.fixture(scope="session")
