@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.checkpoint.checksums import verify_after_reading
+from stoker.checkpoint.pooling import is_pooling_model
 from stoker.config import ChatConfig, Config
 from stoker.engine.chat.harmony import with_harmony_eos
 from stoker.engine.chat.renderer import ChatRenderer
 from stoker.engine.engine import Engine
 from stoker.engine.fingerprint import api_server_digest, system_fingerprint
-from stoker.engine.generation_config import read_defaults
+from stoker.engine.generation_config import GenerationDefaults, read_defaults
 from stoker.engine.shared_state import SharedState
 from stoker.ipc.control_messages import StartupInfo
 from stoker.multimodal.registry import MultiModalRegistry
@@ -56,11 +57,18 @@ def load_engine_context(startup: StartupInfo, shared_state_fd: int | None = None
         if tokenizer_dir:
             mode = config.model.tokenizer_mode
             tokenizer = Tokenizer(Path(tokenizer_dir), startup.api_server_checksums, mode)
-        renderer = load_chat_renderer(config.chat, tokenizer_dir, tokenizer)
-        defaults = read_defaults(config, model_dir, tokenizer.eos_token_id if tokenizer else None)
-        if tokenizer and renderer.uses_harmony:
-            defaults = with_harmony_eos(defaults, tokenizer)
-        multimodal = MultiModalRegistry(config, model_dir, tokenizer, startup.api_server_checksums)
+        generates = not is_pooling_model(model_dir, config.model)
+        renderer = load_chat_renderer(config.chat, tokenizer_dir, tokenizer, generates=generates)
+        defaults = GenerationDefaults()
+        if generates:
+            eos_token_id = tokenizer.eos_token_id if tokenizer else None
+            defaults = read_defaults(config, model_dir, eos_token_id)
+            if tokenizer and renderer.uses_harmony:
+                defaults = with_harmony_eos(defaults, tokenizer)
+        # A pooling model takes no images, and without a tokenizer the registry prepares none.
+        multimodal = MultiModalRegistry(
+            config, model_dir, tokenizer if generates else None, startup.api_server_checksums
+        )
     shared_state = SharedState(
         shared_state_fd, startup.api_server_index, config.parallel.api_server_count
     )
@@ -85,8 +93,9 @@ def load_chat_renderer(
 
 def check_chat_template(startup: StartupInfo) -> None:
     """Raise for a template that `load_engine_context` would refuse. It needs no tokenizer."""
-    config = startup.config.chat
+    config = startup.config
+    model_dir = Path(startup.model_dirs[0])
     variables = {"bos_token": "<s>", "eos_token": "</s>"}
-    ChatRenderer(
-        config, None, load_template(Path(startup.model_dirs[0]), variables, config.chat_template)
-    )
+    template = load_template(model_dir, variables, config.chat.chat_template)
+    generates = not is_pooling_model(model_dir, config.model)
+    ChatRenderer(config.chat, None, template, generates=generates)

@@ -11,7 +11,7 @@ from stoker.api.pooling.encoding import EmbedDtype, Endianness
 from stoker.config import PoolingTask
 from stoker.engine.chat.renderer import Conversation
 from stoker.engine.client_input import ClientInput, convert
-from stoker.engine.pooling.processor import check_repeated
+from stoker.engine.pooling.prompts import check_repeated
 from stoker.engine.pooling.request import PoolingFields, PoolingInput, ScoreFields
 from stoker.errors import MalformedRequest
 from stoker.text.template import Message

@@ -66,8 +66,11 @@ class _InputsResponse(PoolingResponse):
     @property
     def is_small(self) -> bool:
         inputs = self._unprocessed.inputs
+        if len(inputs) > MAX_INLINE_INPUTS:
+            return False
+        # A conversation is left out, and so goes to a thread: it may bring its own template.
         sizes = [len(each) for each in inputs if not isinstance(each, Conversation)]
-        return len(sizes) == len(inputs) <= MAX_INLINE_INPUTS and sum(sizes) < MAX_INLINE_CHARACTERS
+        return len(sizes) == len(inputs) and sum(sizes) < MAX_INLINE_CHARACTERS
 
     def process(self) -> ProcessedPoolingRequest:
         return self.processor.process(self._unprocessed)
