@@ -130,7 +130,6 @@ class Encoder(TextEncoder):
         # The outputs of one layer's matmuls, the MLP's activations, and the residual stream.
         widths = [weight.shape[0] for weight in layers[0].matrices]
         self.activation_width = sum(widths) + layers[0].down.weight.shape[1] + 4 * self.hidden_size
-        self.num_layers = len(layers)
         self._embed = embed
         self._layers = layers
         self._final_norm = final_norm
