@@ -312,3 +312,10 @@ def test_an_image_is_the_same_however_it_is_passed(tiny, family):
         assert [output.outputs == expected.outputs for output in outputs] == [True] * 3 + [False]
         with pytest.raises(ValueError, match="0 times, for 1 images"):
             llm.generate({"prompt": "fire", "multi_modal_data": {"image": image}})
+
+
+def test_a_model_that_generates_says_so_when_asked_to_pool(llm):
+    for call in llm.embed, llm.classify, llm.encode, lambda text: llm.score(text, text):
+        with pytest.raises(ValueError, match='Call generate or chat, or pass runner="pooling"'):
+            call("a")
+    assert llm.supported_tasks == ("generate",)

@@ -14,9 +14,14 @@ from stoker.sampling_params import RequestOutputKind
 from tests.surface.pinned import ADVICE, assert_facts_hold, read_expected
 
 CLEANUPS = "cleanup_dist_env_and_memory destroy_model_parallel destroy_distributed_environment"
+OUTPUTS = """RequestOutput CompletionOutput PoolingRequestOutput PoolingOutput
+    EmbeddingRequestOutput EmbeddingOutput ClassificationRequestOutput ClassificationOutput
+    ScoringRequestOutput ScoringOutput"""
 MODULES = {
     "stoker": "__version__ LLM LLMEngine AsyncLLM AsyncLLMEngine EngineArgs AsyncEngineArgs "
-    "SamplingParams TextPrompt TokensPrompt PromptType RequestOutput CompletionOutput StokerError",
+    f"SamplingParams PoolingParams TextPrompt TokensPrompt PromptType StokerError {OUTPUTS}",
+    "stoker.config": "PoolerConfig",
+    "stoker.config.pooler": "PoolerConfig",
     "stoker.distributed": CLEANUPS,
     "stoker.distributed.parallel_state": CLEANUPS,
     "stoker.engine.arg_utils": "EngineArgs AsyncEngineArgs",
@@ -25,7 +30,8 @@ MODULES = {
     "stoker.inputs": "TextPrompt TokensPrompt PromptType",
     "stoker.logprobs": "Logprob",
     "stoker.lora.request": "LoRARequest",
-    "stoker.outputs": "RequestOutput CompletionOutput",
+    "stoker.outputs": OUTPUTS,
+    "stoker.pooling_params": "PoolingParams",
     "stoker.sampling_params": "SamplingParams StructuredOutputsParams GuidedDecodingParams "
     "RequestOutputKind",
     "stoker.utils": "FlexibleArgumentParser random_uuid",
@@ -58,11 +64,21 @@ DATACLASSES = {
         num_cached_tokens=0, metrics=None, lora_request=None, kv_transfer_params=None""",
     "CompletionOutput": """index, text, token_ids, cumulative_logprob, logprobs, *,
         finish_reason=None, stop_reason=None, lora_request=None""",
+    "PoolingParams": """use_activation=None, dimensions=None, *, task=None, prompt_name=None,
+        truncate_prompt_tokens=None, normalize=None""",
+    "PoolingRequestOutput": """request_id, outputs, prompt_token_ids, num_cached_tokens, finished,
+        *, error=None""",
+    "PoolingOutput": "data",
+    "EmbeddingOutput": "embedding",
+    "ClassificationOutput": "probs",
+    "ScoringOutput": "score",
     "sampling_params.StructuredOutputsParams": CONSTRAINTS,
     "sampling_params.GuidedDecodingParams": f"{CONSTRAINTS}, backend=None, disable_fallback=False",
     "logprobs.Logprob": "logprob, rank=None, decoded_token=None",
     "lora.request.LoRARequest": "lora_name, lora_int_id, lora_path=''",
 }
+POOLING_KEYWORDS = """use_tqdm=True, truncate_prompt_tokens=None, lora_request=None,
+    tokenization_kwargs=None"""
 FUNCTIONS = {
     "LLM": "model, **keywords",
     "LLM.generate": """self, prompts=None, sampling_params=None, *, use_tqdm=True,
@@ -71,6 +87,11 @@ FUNCTIONS = {
         priority=None, chat_template=None, chat_template_content_format='auto',
         add_generation_prompt=True, continue_final_message=False, tools=None,
         chat_template_kwargs=None, tokenization_kwargs=None, mm_processor_kwargs=None""",
+    "LLM.embed": f"self, prompts, *, pooling_params=None, {POOLING_KEYWORDS}",
+    "LLM.classify": f"self, prompts, *, pooling_params=None, {POOLING_KEYWORDS}",
+    "LLM.encode": f"self, prompts, pooling_params=None, *, pooling_task=None, {POOLING_KEYWORDS}",
+    "LLM.score": f"""self, data_1, data_2, /, *, pooling_params=None, chat_template=None,
+        {POOLING_KEYWORDS}""",
     "LLM.from_engine_args": "engine_args",
     "LLM.get_default_sampling_params": "self",
     "LLM.get_tokenizer": "self",
@@ -106,6 +127,9 @@ FUNCTIONS = {
 ASYNC_FUNCTIONS = {
     "AsyncLLM.generate": """self, prompt, sampling_params, request_id, *, lora_request=None,
         tokenization_kwargs=None, trace_headers=None, priority=0""",
+    "AsyncLLM.encode": """self, prompt, pooling_params, request_id, lora_request=None,
+        trace_headers=None, priority=0, tokenization_kwargs=None""",
+    "AsyncLLM.get_supported_tasks": "self",
     "AsyncLLM.abort": "self, request_id",
     "AsyncLLM.check_health": "self",
     "AsyncLLM.get_model_config": "self",

@@ -12,6 +12,7 @@ from stoker.text.template import without_surrogates
 # A result is always one whole response, even if the line asks for a stream.
 _STREAMING_FIELDS = ("stream", "stream_options")
 _NO_SEED = (-1, "-1")
+_BINARY_FORMATS = ("bytes", "bytes_only")
 
 
 class InvalidLine(Exception):
@@ -76,6 +77,8 @@ def parse_request(text: str) -> BatchRequest:
         for name, value in line.body.items()
         if value is not None and name not in _STREAMING_FIELDS
     }
+    if body.get("encoding_format") in _BINARY_FORMATS:
+        raise InvalidLine("Its encoding_format must be float or base64, since a result is JSON.")
     if body.get("seed") in _NO_SEED:
         del body["seed"]
     custom_id = line.custom_id
