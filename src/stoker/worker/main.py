@@ -58,6 +58,19 @@ class ClientConnections:
     def send_outputs(self, outputs: list[EngineCoreOutput]) -> None:
         """Send each API server the outputs and the statistics of its own requests."""
         stats = self._core.make_stats()
+        stats.prefill_seconds = stats.step_seconds
+        if len(self.channels) == 1:
+            messages = dict.fromkeys(self.channels, EngineCoreOutputs(outputs, stats))
+        else:
+            messages = self._divide(outputs, stats)
+        for instance_id, message in messages.items():
+            if channel := self.channels.get(instance_id):
+                channel.send_nowait(message)
+
+    def _divide(
+        self, outputs: list[EngineCoreOutput], stats: SchedulerStats
+    ) -> dict[int, EngineCoreOutputs]:
+        """Make a message for each API server that a step concerns, by its instance id."""
         messages: dict[int, EngineCoreOutputs] = defaultdict(
             lambda: EngineCoreOutputs(
                 [],
@@ -91,9 +104,8 @@ class ClientConnections:
         num_running = Counter(each >> INSTANCE_ID_SHIFT for each in self._core.running_ids)
         for instance_id, message in messages.items():
             message.scheduler_stats.num_running_reqs = num_running[instance_id]
-            message.scheduler_stats.prefill_seconds = stats.step_seconds
-            if channel := self.channels.get(instance_id):
-                channel.send_nowait(message)
+            message.scheduler_stats.prefill_seconds = stats.prefill_seconds
+        return messages
 
 
 def run_worker(
