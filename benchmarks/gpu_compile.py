@@ -12,7 +12,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from array import array
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,14 +27,24 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from stoker import models
 from stoker.checkpoint import qwen_processor
-from stoker.ipc.engine_messages import Array, MultiModalItem
+from stoker.checkpoint.pooling import ENCODER_TYPES
+from stoker.ipc.engine_messages import Array, MultiModalItem, ResolvedPooling
 from stoker.ops.gpu.base import COMPILE_OPTIONS
-from stoker.ops.interface import LogprobRequest, SamplingMetadata, TokenTable
+from stoker.ops.interface import LogprobRequest, PendingCopy, SamplingMetadata, TokenTable
+from stoker.scheduler.text_scheduler import Text
+from stoker.worker.pooling.text_runner import TextRunner
+from stoker.worker.setup import WorkerSetup
 from tests.support import meta_device, qwen_images
 
 # For sm_80 the limit is that of sm_86 and sm_89, which run the same code with less.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 120: 99 << 10}
-MATMUL_KERNELS = ("matmul", "paged_attention", "mla_attention", "indexer_scores")
+MATMUL_KERNELS = (
+    "matmul",
+    "paged_attention",
+    "mla_attention",
+    "indexer_scores",
+    "encoder_attention",
+)
 SINE_STACK_BYTES = 32
 LAYERS = 6  # Enough for every kind.
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -77,13 +89,35 @@ def usage(kernel: Any) -> Usage:
 
 def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[Any]]:
     """The kernels of STEPS, and any more that OTHER_STEPS needed."""
+    setup, kernels = _prepare(directory, arch, variant), {}
+
+    def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
+        made = kernel.run(*arguments, grid=grid, warmup=True, **COMPILE_OPTIONS | fixed)
+        kernels[made.hash] = made
+
+    run_step = _open_text_encoder(setup) if setup.text_encoder else _open_decoder(setup)
+    setup.model.ops.launch = launch
+    with meta_device.targeting(arch):
+        for step in STEPS:
+            run_step(*step)
+        if not setup.text_encoder and setup.model.mm_encoder:
+            _encode_image(setup.model.mm_encoder)
+        count = len(kernels)
+        for step in OTHER_STEPS:
+            run_step(*step)
+    return list(kernels.values())[:count], list(kernels.values())[count:]
+
+
+def _prepare(directory: Path, arch: int, variant: str) -> WorkerSetup:
     options, description = (
         dict(VARIANTS[variant]),
         json.loads((directory / "config.json").read_text()),
     )
     text = description.get("text_config", description)
     cut = {}  # The Transformers backend keeps all layers, since configs list their kinds freely.
-    if models.is_native(description, "auto"):
+    if description.get("model_type") in ENCODER_TYPES:
+        options["max_model_len"] = None
+    elif models.is_native(description, "auto"):
         cut["num_hidden_layers"] = min(LAYERS, text["num_hidden_layers"])
     overrides = options.pop("overrides", {}) | (
         cut if text is description or not cut else {"text_config": cut}
@@ -95,47 +129,59 @@ def compiled(directory: Path, arch: int, variant: str) -> tuple[list[Any], list[
             directory = Path(scratch)
             settings = msgspec.json.encode(qwen_processor.published_settings(description))
             (directory / "preprocessor_config.json").write_bytes(settings)
-        setup = meta_device.prepare_on_meta(
+        return meta_device.prepare_on_meta(
             directory, capability=arch, hf_overrides=overrides, **options
         )
-    model, runner, kernels = setup.model, meta_device.open_runner(setup), {}
 
-    def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **fixed: Any) -> None:
-        made = kernel.run(*arguments, grid=grid, warmup=True, **COMPILE_OPTIONS | fixed)
-        kernels[made.hash] = made
 
-    def run(steps: list[tuple[int, int]]) -> None:
-        for streams, prompt in steps:
-            ranges = [(99, 100)] * streams
-            if prompt:
-                ranges.append((7, 7 + prompt))
-            batch = meta_device.make_batch(setup, *ranges)
-            rows = runner.launch(batch, is_decode=not prompt)()
-            logits = runner.compute_logits(rows, [0]) if prompt else rows
-            counts = TokenTable(np.zeros(logits.shape[1], np.float32))
-            draws = [
-                SamplingMetadata(
-                    top_p=0.9, banned_token_ids=[1], grammar_bitmask=b"a", count_table=counts
-                )
-            ] * len(logits)
-            model.ops.sample_with_logprobs(
-                logits, draws, [LogprobRequest(0, 0, streams % 5 + 1)], False, True
+def _open_decoder(setup: WorkerSetup) -> Callable[[int, int], None]:
+    """The function that runs one of STEPS, and samples."""
+    runner = meta_device.open_runner(setup)
+
+    def run_step(streams: int, prompt: int) -> None:
+        ranges = [(99, 100)] * streams
+        if prompt:
+            ranges.append((7, 7 + prompt))
+        batch = meta_device.make_batch(setup, *ranges)
+        rows = runner.launch(batch, is_decode=not prompt)()
+        logits = runner.compute_logits(rows, [0]) if prompt else rows
+        counts = TokenTable(np.zeros(logits.shape[1], np.float32))
+        draws = [
+            SamplingMetadata(
+                top_p=0.9, banned_token_ids=[1], grammar_bitmask=b"a", count_table=counts
             )
+        ] * len(logits)
+        setup.model.ops.sample_with_logprobs(
+            logits, draws, [LogprobRequest(0, 0, streams % 5 + 1)], False, True
+        )
 
-    model.ops.launch = launch
-    with meta_device.targeting(arch):
-        run(STEPS)
-        if model.mm_encoder and model.mm_encoder.uses_mrope:
-            vision = model.mm_encoder.config
-            side = vision.patch_size * vision.spatial_merge_size
-            list(model.mm_encoder.encode(qwen_images.grid_item(0, 50, 50, side)))
-        elif model.mm_encoder:
-            side = model.mm_encoder.config.image_size
-            arrays = {"pixels": Array("uint8", (side, side, 3), bytes(3 * side**2))}
-            list(model.mm_encoder.encode(MultiModalItem(0, 0, b"", arrays)))
-        count = len(kernels)
-        run(OTHER_STEPS)
-    return list(kernels.values())[:count], list(kernels.values())[count:]
+    return run_step
+
+
+def _open_text_encoder(setup: WorkerSetup) -> Callable[[int, int], None]:
+    """The function that runs one of STEPS, as one-token texts and any longer one, and pools."""
+    meta_device.allocate(setup)
+    encoder, max_len = setup.model, setup.plan.max_model_len
+    device = encoder.ops.device
+    device.download = lambda x: PendingCopy.completed(torch.zeros(x.shape, dtype=x.dtype))
+    runner = TextRunner(encoder, device, max_len)
+    pooling = ResolvedPooling(task=encoder.pooler.info.tasks[0])
+
+    def run_step(streams: int, prompt: int) -> None:
+        lengths = [1] * streams + [min(prompt, max_len)] * bool(prompt)
+        runner.execute_model([Text(0, array("i", [1] * each), pooling) for each in lengths])
+
+    return run_step
+
+
+def _encode_image(encoder: Any) -> None:
+    if encoder.uses_mrope:
+        side = encoder.config.patch_size * encoder.config.spatial_merge_size
+        list(encoder.encode(qwen_images.grid_item(0, 50, 50, side)))
+    else:
+        side = encoder.config.image_size
+        arrays = {"pixels": Array("uint8", (side, side, 3), bytes(3 * side**2))}
+        list(encoder.encode(MultiModalItem(0, 0, b"", arrays)))
 
 
 def main() -> int:

@@ -68,9 +68,10 @@ def test_kernels_compile_for_ampere_and_hopper_and_shapes_cause_no_more(tmp_path
         "qwen3_next": DELTA | SHARED_EXPERT | {"full_attention_interval": 2, "head_dim": 128},
         "glm_moe_dsa": LATENT | {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
         "bamba": {"mamba_n_heads": 4, "mamba_d_head": 64, "attn_layer_indices": [1]},
+        "mpnet": {"hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 514},
     }
     runs = []
-    for (family, config), arch in zip(configs.items(), ("80", "90", "90"), strict=True):
+    for (family, config), arch in zip(configs.items(), ("80", "90", "90", "80"), strict=True):
         (directory := tmp_path / family).mkdir()
         write_json(
             directory / "config.json",

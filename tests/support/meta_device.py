@@ -61,9 +61,13 @@ def prepare_on_meta(directory, *, kind="cuda", capability=90, invariant=False, c
     return setup
 
 
-def open_runner(setup):
+def allocate(setup):
     loader.allocate_matrices(setup.declared_models[0].spec)
     setup.initialize_cache(Heartbeat())
+
+
+def open_runner(setup):
+    allocate(setup)
     return setup.make_forward_runner()
 
 

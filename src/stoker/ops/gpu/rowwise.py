@@ -13,10 +13,10 @@ class GpuRowwise(GpuBase, ReferenceRowwise):
     """Operations in which each row depends only on itself, so they are always batch-invariant."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._norm(x, weight, None, eps)
+        return self._launch_norm(x, weight, None, eps)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return self._norm(x, weight, bias, eps)
+        return self._launch_norm(x, weight, bias, eps)
 
     def activate(
         self, x: Tensor, activation: Activation, multiplier: Tensor | None = None
@@ -46,7 +46,7 @@ class GpuRowwise(GpuBase, ReferenceRowwise):
         )  # fmt: skip
         return x
 
-    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    def _launch_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         size = len(weight)
         num_vectors = x.numel() // size
         block_n = next_power_of_2(size)
