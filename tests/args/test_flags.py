@@ -30,7 +30,7 @@ def test_the_tables_set_only_fields_that_exist() -> None:
     assert {
         path
         for path in targets
-        if not re.search(r"(hf_overrides|speculative|kv_store)\.|active", path)
+        if not re.search(r"(hf_overrides|speculative|kv_store)\.|active|\.task", path)
     } <= fields_of(Config)
 
 
@@ -191,7 +191,9 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
         "--device tpu",
         "--load-format gguf",
         "--tokenizer-mode kimi_audio",
-        "--task embed",
+        "--task transcription",
+        "--runner draft",
+        "--convert reward",
         "--cpu-offload-gb 4",
         "--enable-lora",
         "--middleware auth.Check",
@@ -209,7 +211,7 @@ def test_every_refusal_is_reported_in_one_run() -> None:
 
 
 def test_neutral_values_of_refused_flags_draw_no_warning() -> None:
-    line = "m -tp 1 -pp=1 -dp1 -q None --no-enable-lora --cpu-offload-gb 0 --runner generate"
+    line = "m -tp 1 -pp=1 -dp1 -q None --no-enable-lora --cpu-offload-gb 0 --task auto"
     assert (config_of(line), notices_of(line)) == (BARE, [])
 
 

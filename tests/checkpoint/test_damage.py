@@ -82,7 +82,7 @@ def test_known_unused_tensors_are_ignored(directory):
     ("overrides", "message"),
     [
         ({"model_type": "unknown"}, "'unknown'.*pip install --upgrade transformers"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"hidden_act": "gelu"}, "hidden_act"),

@@ -86,6 +86,26 @@ def delete_cached_file_list(snapshot):
     huggingface_hub._tree_cache._IN_MEMORY_TREE_CACHE.clear()
 
 
+def test_the_files_of_sentence_transformers_modules_are_downloaded(hub, model):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Norm": "Normalize"}
+    modules = [{"path": path, "type": f"sentence_transformers.{kinds[path]}"} for path in kinds]
+    small = ["config.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+    small += ["1_Pooling/config.json", "2_Dense/config.json"]
+    weights = [SINGLE_FILE, f"2_Dense/{SINGLE_FILE}"]
+    files = dict.fromkeys([*small, *weights, "2_Dense/pytorch_model.bin", "onnx/m.onnx"], b"{}")
+    hub.push(files | {"modules.json": json.dumps(modules).encode()})
+
+    directory = find_in_new_process(model, weights=False)
+    assert list_files(directory) == {*small, "modules.json"}
+    assert needs_download(model)
+    assert list_files(find_model(model)) == {*small, "modules.json", *weights}
+    assert not needs_download(model)
+
+
+def list_files(directory):
+    return {str(path.relative_to(directory)) for path in directory.rglob("*") if path.is_file()}
+
+
 def test_small_files_come_first_and_then_the_weights_of_the_same_commit(
     hub, model, files, monkeypatch
 ):

@@ -32,6 +32,20 @@ def test_a_config_alone_is_planned_for_a_device_that_is_not_here(tmp_path, capsy
     assert report["checks"]["tensors"].startswith("not checked")
 
 
+def test_the_config_of_bge_m3_is_planned_with_no_kv_cache(tmp_path, capsys):
+    config = {"model_type": "xlm-roberta", "architectures": ["XLMRobertaModel"], "pad_token_id": 1}
+    config |= {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+    config |= {"num_hidden_layers": 24, "max_position_embeddings": 8194, "vocab_size": 250002}
+    write_json(tmp_path / "config.json", config | {"type_vocab_size": 1, "torch_dtype": "float32"})
+    assert main(["check", str(tmp_path), "--device-memory", "24G", "--json"]) == 0
+
+    report = json.loads(capsys.readouterr().out)
+    assert (report["tasks"], report["output_size"]) == (["embed", "token_embed"], 1024)
+    assert (report["max_model_len"], report["max_num_batched_tokens"]) == (8192, 8192)
+    assert (report["parameters"], report["dtype"]) == (566_705_152, "float16")
+    assert report["cache_tokens"] == report["ranks"][0]["cache_bytes"] == 0
+
+
 def test_check_finds_a_truncated_shard_a_taken_port_and_a_bad_flag(tiny, tmp_path, capsys):
     model_dir = shutil.copytree(tiny(), tmp_path / "model")
     assert main(["check", str(model_dir), "--port", "0"]) == 0

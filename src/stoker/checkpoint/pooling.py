@@ -116,7 +116,7 @@ def is_pooling_model(directory: Path, model: ModelConfig) -> bool:
     name = str(architectures[0]) if architectures and isinstance(architectures, list) else ""
     if _GENERATIVE.search(name):
         return False
-    is_encoder = hf_config.get("model_type") in ENCODER_TYPES
+    is_encoder = hf_config.get("model_type") in ENCODER_TYPES and not hf_config.get("is_decoder")
     return is_encoder or name.endswith(tuple(_HEADS)) or bool(_WITHOUT_HEAD.search(name))
 
 
@@ -296,8 +296,8 @@ def _choose_activation(keys: PoolingKeys, pipeline: Pipeline, num_labels: int) -
 
 def _find_max_seq_length(directory: Path, pipeline: Pipeline, *, is_encoder: bool) -> int | None:
     """The length that the model was trained to pool. Newer checkpoints keep it in the tokenizer."""
-    if pipeline.transformer.max_seq_length:
-        return pipeline.transformer.max_seq_length
+    if pipeline.transformer.max_length:
+        return pipeline.transformer.max_length
     if not (is_encoder or (directory / filenames.MODULES).exists()):
         return None
     settings = read_json_object(directory / "tokenizer_config.json", optional=True)

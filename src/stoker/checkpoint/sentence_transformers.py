@@ -15,6 +15,7 @@ T = TypeVar("T")
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**24)]
 TokenId = Annotated[int, msgspec.Meta(ge=0)]
+_Empty = Annotated[Json, msgspec.Meta(max_length=0)]
 
 _PACKAGE = "sentence_transformers."
 _KINDS_WITH_WEIGHTS = ("Dense", "LayerNorm")
@@ -69,6 +70,14 @@ class _Modalities(msgspec.Struct):
     message: _Modality | None = None
 
 
+class _TokenizerArguments(msgspec.Struct, forbid_unknown_fields=True):
+    """The tokenizer's arguments that change no token. Any other is refused by name."""
+
+    model_max_length: Size | None = None
+    padding_side: str | None = None
+    trust_remote_code: bool | None = None
+
+
 class TransformerSettings(msgspec.Struct):
     """sentence_bert_config.json."""
 
@@ -78,10 +87,20 @@ class TransformerSettings(msgspec.Struct):
     max_seq_length: Size | None = None
     do_lower_case: bool = False
     modality_config: _Modalities = msgspec.field(default_factory=_Modalities)
+    tokenizer_args: _TokenizerArguments | None = None
+    processor_kwargs: _TokenizerArguments | None = None  # The same, under its newer name.
     # These would change the model or its tokens, and so are refused by name.
-    config_args: Annotated[Json, msgspec.Meta(max_length=0)] | None = None
-    config_kwargs: Annotated[Json, msgspec.Meta(max_length=0)] | None = None
+    config_args: _Empty | None = None
+    config_kwargs: _Empty | None = None
+    processing_kwargs: _Empty | None = None
     query_expansion: None = None
+    query_length: None = None
+    document_length: None = None
+
+    @property
+    def max_length(self) -> int | None:
+        arguments = self.tokenizer_args or self.processor_kwargs or _TokenizerArguments()
+        return arguments.model_max_length or self.max_seq_length
 
 
 class _PoolingSettings(msgspec.Struct):

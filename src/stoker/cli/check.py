@@ -6,7 +6,7 @@ from stoker.args.flags import CHECK_FLAGS, JSON_OUTPUT
 from stoker.cli.help import find_help_topic, format_command_help
 from stoker.cli.serve import configure
 from stoker.config import Config
-from stoker.ipc.model_info import MemoryPlan
+from stoker.ipc.model_info import MemoryPlan, PoolingInfo
 from stoker.logs import format_bytes
 
 DESCRIPTION = """\
@@ -26,9 +26,9 @@ def main(argv: list[str]) -> int:
 
     from stoker.supervisor.check import check
 
-    plan, checks = check(args.config)
+    model_info, plan, checks = check(args.config)
     format_report = _format_json if args.values.get(JSON_OUTPUT) else _format_table
-    print(format_report(args.config, plan, checks))
+    print(format_report(args.config, plan, model_info.pooling, checks))
     return 0
 
 
@@ -44,11 +44,15 @@ def _memory_by_use(plan: MemoryPlan) -> dict[str, int]:
     }
 
 
-def _format_json(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
+def _format_json(
+    config: Config, plan: MemoryPlan, pooling: PoolingInfo | None, checks: dict[str, str]
+) -> str:
     sizes = {f"{name}_bytes": count for name, count in _memory_by_use(plan).items()}
     report = {
         "format_version": FORMAT_VERSION,
         "model": config.model.name,
+        "tasks": pooling.tasks if pooling else ["generate"],
+        "output_size": pooling.dimensions or pooling.output_size if pooling else None,
         "dtype": plan.dtype,
         "quantization": plan.quantization,
         "parameters": plan.num_parameters,
@@ -64,16 +68,13 @@ def _format_json(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> st
     return msgspec.json.format(msgspec.json.encode(report)).decode()
 
 
-def _format_table(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> str:
+def _format_table(
+    config: Config, plan: MemoryPlan, pooling: PoolingInfo | None, checks: dict[str, str]
+) -> str:
     parts = _memory_by_use(plan)
     last_rank = config.parallel.world_size_across_dp - 1
     ranks = f"0-{last_rank}" if last_rank else "0"
     precision = plan.quantization or plan.dtype
-    capacity = (
-        f"The KV cache holds {plan.kv_cache_tokens:,} tokens at {plan.bytes_per_token:,} bytes each"
-    )
-    if plan.fixed_bytes_per_request:
-        capacity += f", and {format_bytes(plan.fixed_bytes_per_request)} more for each request"
     return "\n".join(
         [
             f"{config.model.name}: {plan.num_parameters:,} parameters in {precision}",
@@ -83,8 +84,31 @@ def _format_table(config: Config, plan: MemoryPlan, checks: dict[str, str]) -> s
             "  rank" + "".join(f"{name:>13}" for name in parts),
             f"{ranks:>6}" + "".join(f"{format_bytes(count):>13}" for count in parts.values()),
             "",
-            f"{capacity}.",
-            f"Maximum concurrency for {plan.max_model_len:,} tokens per request: "
-            f"{plan.max_concurrency:,}.",
+            *([_describe_pooling(pooling)] if pooling else []),
+            *_describe_capacity(plan),
         ]
     )
+
+
+def _describe_pooling(pooling: PoolingInfo) -> str:
+    size = pooling.dimensions or pooling.output_size
+    unit = "label" if pooling.labels else "dimension"
+    return f"It pools, for {' and '.join(pooling.tasks)}, with {size:,} {unit}{'s' * (size > 1)}."
+
+
+def _describe_capacity(plan: MemoryPlan) -> list[str]:
+    if not plan.kv_cache_groups:
+        return [
+            f"It has no KV cache. An input may have {plan.max_model_len:,} tokens, and a step "
+            f"{plan.max_num_batched_tokens:,}."
+        ]
+    capacity = (
+        f"The KV cache holds {plan.kv_cache_tokens:,} tokens at {plan.bytes_per_token:,} bytes each"
+    )
+    if plan.fixed_bytes_per_request:
+        capacity += f", and {format_bytes(plan.fixed_bytes_per_request)} more for each request"
+    return [
+        f"{capacity}.",
+        f"Maximum concurrency for {plan.max_model_len:,} tokens per request: "
+        f"{plan.max_concurrency:,}.",
+    ]

@@ -52,14 +52,22 @@ def is_native(hf_config: Json, model_impl: ModelImpl) -> bool:
 
 
 def build(
-    hf_config: Json, spec: ModelSpec, overrides: Json | None = None, model_impl: ModelImpl = "auto"
+    hf_config: Json,
+    spec: ModelSpec,
+    overrides: Json | None = None,
+    model_impl: ModelImpl = "auto",
+    *,
+    pools: bool = False,
 ) -> Model:
     """Build the model that a config.json describes. Its weights are only declared, in `spec`.
 
     `overrides` are already applied to `hf_config`. Any that the model does not read is refused.
+    A model that `pools` need not be able to compute logits.
     """
-    build_model = _build_native if is_native(hf_config, model_impl) else _build_from_transformers
-    model = build_model(hf_config, spec, overrides or {})
+    if is_native(hf_config, model_impl):
+        model = _build_native(hf_config, spec, overrides or {})
+    else:
+        model = _build_from_transformers(hf_config, spec, overrides or {}, pools)
     spec.parallel_state.validate()
     return model
 
@@ -84,7 +92,9 @@ def _build_native(hf_config: Json, spec: ModelSpec, overrides: Json) -> Model:
     return model
 
 
-def _build_from_transformers(hf_config: Json, spec: ModelSpec, overrides: Json) -> Model:
+def _build_from_transformers(
+    hf_config: Json, spec: ModelSpec, overrides: Json, pools: bool
+) -> Model:
     from stoker.models import transformers as backend
     from stoker.models.transformers import hf_model
 
@@ -107,7 +117,7 @@ def _build_from_transformers(hf_config: Json, spec: ModelSpec, overrides: Json) 
     from stoker.models.transformers.checkpoint import map_checkpoint
     from stoker.models.transformers.model import TransformersModel
 
-    model = TransformersModel(config, spec)
+    model = TransformersModel(config, spec, pools=pools)
     model.implementation = Implementation(
         f"Transformers backend ({type(model.hf_model).__name__} of {hf_model.VERSION})",
         [NUMERICS_VERSION, backend.NUMERICS_VERSION, hf_model.VERSION],

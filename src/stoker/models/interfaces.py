@@ -57,8 +57,7 @@ class LMHeadParts(NamedTuple):
 
     matrix: Weight
     own_weights: list[Weight]  # Those that nothing else uses, so not a tied matrix.
-    reads_hidden_states: bool = True  # Whether its input is the result of `apply_final_norm`.
-    is_plain: bool = True  # Whether the logits are just the product of that and the matrix.
+    is_plain: bool = True  # Whether the logits are just the final norm's result times the matrix.
 
 
 class Model(Protocol):

@@ -6,6 +6,7 @@ make them fail under `stoker serve` does so here, with the same message.
 
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -21,7 +22,7 @@ from stoker.ipc.control_messages import (
     StartupInfo,
     WeightsLoaded,
 )
-from stoker.ipc.model_info import MemoryPlan
+from stoker.ipc.model_info import MemoryPlan, ModelInfo
 from stoker.supervisor.executor import LocalExecutor
 from stoker.supervisor.failure import FailureReporter
 from stoker.supervisor.listener import listen
@@ -31,8 +32,16 @@ from stoker.supervisor.process import LocalProcess, ProcessFailed, ProcessHandle
 _OTHER_MACHINE = "the plan is for another machine"
 
 
-def check(config: Config) -> tuple[MemoryPlan, dict[str, str]]:
-    """Return the memory plan, and "ok" or the reason for skipping each check. A failure raises."""
+class CheckResult(NamedTuple):
+    """What the checks found out about a model that passed them."""
+
+    model_info: ModelInfo
+    plan: MemoryPlan
+    checks: dict[str, str]  # For each, "ok" or the reason for skipping it.
+
+
+def check(config: Config) -> CheckResult:
+    """Run every check that is possible here. A failure raises."""
     system.raise_open_file_limit()
     with ExitStack() as stack:
         return _Check(config, stack).run()
@@ -50,7 +59,7 @@ class _Check:
         names = "flags", "port", "config", "tokenizer and template", "tensors", "memory"
         self._results = dict.fromkeys(names, "ok")
 
-    def run(self) -> tuple[MemoryPlan, dict[str, str]]:
+    def run(self) -> CheckResult:
         # These start first, so that their imports overlap the search for the model's files.
         api_server = LocalProcess.spawn("API server")
         self._stack.callback(api_server.kill)
@@ -63,15 +72,15 @@ class _Check:
             api_server.send(startup)
             first_holder.send(structs.replace(startup, placement=placement))
             self._monitor.expect(api_server, ApiServerChecked, [first_holder])
-            plan = self._monitor.expect(first_holder, MemoryPlanned).plan
+            planned = self._monitor.expect(first_holder, MemoryPlanned)
             # Only now is it known that this machine has the memory for their processes.
             others = [self._start_holder(rank, startup) for rank in other_ranks]
             for holder in others:
                 self._monitor.expect(holder, MemoryPlanned)
-            self._check_tensors(startup, absent, [first_holder, *others], plan)
+            self._check_tensors(startup, absent, [first_holder, *others], planned.plan)
         except ProcessFailed as failed:
             raise self._to_error(failed) from None
-        return plan, self._results
+        return CheckResult(planned.model_info, planned.plan, self._results)
 
     def _skip(self, name: str, reason: str) -> None:
         self._results[name] = f"not checked: {reason}"

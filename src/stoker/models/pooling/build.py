@@ -52,7 +52,7 @@ def build_pooling_model(
     else:
         _check_is_causal(hf_config, model_config)
         hf_config = {key: value for key, value in hf_config.items() if key != "architectures"}
-        model = models.build(hf_config, spec, overrides, model_config.model_impl)
+        model = models.build(hf_config, spec, overrides, model_config.model_impl, pools=True)
         head = replace_lm_head(model, spec, pooling, hf_config)
 
     modes = pooling.modes or (head.mode,)

@@ -1,7 +1,5 @@
 """The heads that take the place of a decoder's LM head when it pools."""
 
-import re
-
 import torch
 from torch import Tensor
 
@@ -55,16 +53,11 @@ class TokenLogits:
 
 def replace_lm_head(model: Model, spec: ModelSpec, pooling: PoolingSpec, hf_config: Json) -> Head:
     """Withdraw the declaration of the LM head, and declare any classifier."""
-    lm_head = model.lm_head_parts
-    if not lm_head.reads_hidden_states:
-        raise CheckpointError(
-            f"Stoker cannot pool a {hf_config['model_type']} model: it changes the last hidden "
-            "states before its LM head, and they are computed together."
-        )
-    spec.withdraw(lm_head.own_weights)
-    stored_heads = ["score.", "classifier.", "lm_head."]
-    stored_heads += spec.weight_map.stored_names("lm_head.")
-    spec.weight_map.ignore(f"({'|'.join(map(re.escape, stored_heads))}).*")
+    has_score = pooling.head in ("sequence", "token")
+    spec.withdraw(model.lm_head_parts.own_weights)
+    spec.weight_map.ignore(r"(.+\.)?lm_head\..*")
+    if not has_score:
+        spec.weight_map.ignore(r"(score|classifier)\..*")
     spec.weight_map.add_aliases("model.", "")  # A base model is saved without the prefix.
 
     token_logits = TokenLogits(model, spec, pooling) if pooling.head == "lm_head" else None
@@ -77,7 +70,7 @@ def replace_lm_head(model: Model, spec: ModelSpec, pooling: PoolingSpec, hf_conf
         spec.tied_head = tied._replace(untie=untie)
 
     layers: list[HeadLayer] = [token_logits] if token_logits else []
-    if pooling.head in ("sequence", "token"):
+    if has_score:
         has_bias = pooling.head == "token" and hf_config.get("token_classification_bias", True)
         scope = ParamScope(spec) / "score"
         layers.append(Dense(scope, model.hidden_size, len(pooling.labels), bias=bool(has_bias)))

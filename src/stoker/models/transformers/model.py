@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -25,7 +26,8 @@ class TransformersModel(Model):
 
     implementation: Implementation  # Set by `models.build`.
 
-    def __init__(self, config: PreTrainedConfig, spec: ModelSpec) -> None:
+    def __init__(self, config: PreTrainedConfig, spec: ModelSpec, *, pools: bool = False) -> None:
+        """If it `pools`, the layers end at `last_hidden_state`, and not at the LM head's input."""
         self.ops = spec.ops
         self.parallel_state = spec.parallel_state
         self.mm_encoder: MultiModalEncoder | None = None
@@ -39,6 +41,7 @@ class TransformersModel(Model):
             self.hf_model,
             mark_layers=parallel_config.pipeline_parallel_size > 1,
             ep_rank=rank_info.rank if parallel_config.uses_dp_with_ep else None,
+            keep_hidden_states=pools,
         )
         if parallel_config.tensor_parallel_size > 1:
             traced = shard_trace(traced, self.parallel_state)
@@ -107,7 +110,8 @@ class TransformersModel(Model):
 
         self._embed_stage = self._compile_stage(graph, None, traced.embeddings.operands[0])
         first_matrix = len(spec.matrices)
-        stages = self._compile_layers(traced, head.operands[0])
+        result = head.operands[0] if traced.hidden_states is None else traced.hidden_states
+        stages = self._compile_layers(traced, result)
         if not spec.caches:
             raise Unsupported("has neither attention nor a recurrent layer")
         self._weight_usage = {
@@ -123,7 +127,7 @@ class TransformersModel(Model):
             self.activation_width *= (
                 self.parallel_state.rank_info.parallel_config.data_parallel_size
             )
-        self._compile_head(traced, head)
+        self._compile_head(graph, head, traced.logits, np.array_equal(result, head.operands[0]))
 
     def _compile_layers(self, traced: Trace, result: Columns) -> list[Stage]:
         """Compile every pipeline stage, so that all weights are declared, and keep this rank's."""
@@ -143,9 +147,10 @@ class TransformersModel(Model):
                 self._layers_stage = stages[-1]
         return stages
 
-    def _compile_head(self, traced: Trace, head: nodes.Linear) -> None:
+    def _compile_head(
+        self, graph: Graph, head: nodes.Linear, logits: Columns, follows_layers: bool
+    ) -> None:
         """Compile the LM head and what follows it. That stage is given no ids or positions."""
-        graph, logits = traced.graph, traced.logits
         graph.module = head.module
         following = graph.ancestors(graph.nodes_of(logits), {head})
         others = [node for node in following if node is not head]
@@ -161,12 +166,8 @@ class TransformersModel(Model):
             self._head_stage = compiler.compile()
         head_kernel = self._head_stage.steps[0].kernel
         assert isinstance(head_kernel, matmuls.HeadKernel)
-        self._lm_head_parts = LMHeadParts(
-            head_kernel.weight,
-            declared.weights,
-            reads_hidden_states=traced.head_reads_hidden_states,
-            is_plain=not (others or head_kernel.bias),
-        )
+        is_plain = follows_layers and not (others or head_kernel.bias)
+        self._lm_head_parts = LMHeadParts(head_kernel.weight, declared.weights, is_plain)
         own_name = f"{head.module}.weight"
         is_head_module = own_name in dict(self.hf_model.named_parameters(remove_duplicate=False))
         if tied_to and is_head_module and own_name != head.name:

@@ -64,6 +64,7 @@ def shard_trace(trace: Trace, parallel: ParallelState) -> Trace:
         trace,
         graph=sharded,
         logits=logits,
+        hidden_states=None if trace.hidden_states is None else renumber(trace.hidden_states),
         embeddings=embeddings,
         layer_inputs=layer_inputs,
     )

@@ -10,7 +10,6 @@ from itertools import product
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
@@ -68,16 +67,20 @@ class Trace:
     transposed: set[str] = field(default_factory=set)  # Matrices kept as [inputs, outputs].
     limits: list[ContextLimit] = field(default_factory=list)
     long_sequence_threshold: int | None = None  # As in `Model`.
-    head_reads_hidden_states: bool = False  # Whether the LM head's input is `last_hidden_state`.
+    hidden_states: Columns | None = None  # `last_hidden_state`, only if it was asked for.
 
 
 def trace(
-    model: PreTrainedModel, *, mark_layers: bool = False, ep_rank: int | None = None
+    model: PreTrainedModel,
+    *,
+    mark_layers: bool = False,
+    ep_rank: int | None = None,
+    keep_hidden_states: bool = False,
 ) -> Trace:
     """Trace a model that `build_on_meta` made, and leave it as it was."""
     tracer = _Tracer(model, Graph(ep_rank=ep_rank), mark_layers)
     try:
-        return tracer.run()
+        return tracer.run(keep_hidden_states)
     except Unsupported as error:
         raise refusal(model, tracer.graph.module, f"{error}.") from None
     except Exception as error:
@@ -111,7 +114,7 @@ class _Tracer:
         self._transposed: set[str] = set()
         self._rope = RopePatcher(self.graph)
 
-    def run(self) -> Trace:
+    def run(self, keep_hidden_states: bool) -> Trace:
         graph = self.graph
         ids = add_node(graph, BatchInput(width=1, name="input_ids"))
         graph.add(BatchInput(width=1, name="positions"))
@@ -147,15 +150,14 @@ class _Tracer:
             transposed,
             limits,
             self._rope.long_sequence_threshold,
-            self._head_reads_hidden_states(),
+            self._hidden_state_columns() if keep_hidden_states else None,
         )
 
-    def _head_reads_hidden_states(self) -> bool:
+    def _hidden_state_columns(self) -> Columns:
         hidden = self._last_hidden_state
         if not (isinstance(hidden, Symbolic) and hidden.shape[:-1] == (1, NUM_TOKENS)):
-            return False
-        head = [node for node in self.graph.nodes if isinstance(node, Linear)][-1]
-        return np.array_equal(head.operands[0], token_columns(hidden))
+            raise Unsupported("does not give a last_hidden_state for each token")
+        return token_columns(hidden)
 
     @contextmanager
     def _instrumented(self) -> Iterator[None]:
