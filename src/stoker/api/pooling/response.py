@@ -75,6 +75,7 @@ class PoolingResponse(ABC):
             "object": "list",
             "created": int(time.time()),
             "model": self.model_name,
+            "system_fingerprint": self.context.fingerprint,
             "data": data,
             "usage": {
                 "prompt_tokens": num_tokens,
