@@ -96,11 +96,8 @@ class Tokenizer:
         """Lowercase every text from now on, as sentence-transformers' `do_lower_case` does."""
         if all(step["type"] != "Lowercase" for step in list_normalizers(self._backend)):
             steps = [tokenizers.normalizers.Lowercase()]
-            current = self._backend.normalizer
-            if isinstance(current, tokenizers.normalizers.Sequence):
-                steps += list(current)
-            elif current is not None:
-                steps.append(current)
+            if self._backend.normalizer is not None:
+                steps.append(self._backend.normalizer)
             self._backend.normalizer = tokenizers.normalizers.Sequence(steps)
 
     def encode(self, text: str, *, special: bool) -> list[int]:
