@@ -1,6 +1,7 @@
 """Runs a batch's lines through the server's own routes, a bounded number at a time."""
 
 import asyncio
+import gc
 import logging
 import random
 import time
@@ -34,6 +35,9 @@ log = logging.getLogger(__name__)
 
 MAX_LOGGED_FAILURES = 20
 MAX_IN_FLIGHT_BYTES = 2 * MAX_BODY_BYTES
+# More objects than a pooling model's lines in flight hold. At Python's default of 700, walking
+# those takes a quarter of this process's time, and finds no garbage.
+POOLING_GC_THRESHOLD = 50_000
 
 
 class _Task(NamedTuple):
@@ -106,6 +110,8 @@ class _BatchRunner:
             self._results.resume(self._input, self._config.model, setup)
             if done := self._index.count_results():
                 log.info("%s of %s lines were done before", f"{done:,}", f"{self._num_lines:,}")
+            if replica.model_info.pooling:
+                gc.set_threshold(POOLING_GC_THRESHOLD)
             app = build_app(context, Exporter(context.config, context.engine))
             with count_progress("Lines", self._num_lines, done + self._num_failed) as advance:
                 for task, response in _run_tasks(engine_thread, app, self._pending_tasks(setup)):
