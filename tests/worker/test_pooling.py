@@ -83,6 +83,9 @@ def patch_pooler(monkeypatch, core, change):
         (DECODER, {"chunk": 7, "seqs": 3}),
         (DECODER, {"chunk": 20, "seqs": 3, "async_scheduling": True}),
         (DECODER, {"chunk": 20, "seqs": 3, "blocks": 6}),
+        # A sliding window, and a recurrent state.
+        pytest.param("mistral_embed", {"chunk": 7, "seqs": 3}, marks=pytest.mark.full),
+        pytest.param("qwen3_next_embed", {"chunk": 7, "seqs": 3}, marks=pytest.mark.full),
     ],
     ids=str,
 )

@@ -42,11 +42,14 @@ class _Group:
     num_added_tokens: int = 0
 
 
+_HeapEntry = tuple[int, int, _Group]  # Priority and turn come first.
+
+
 @dataclass(eq=False, slots=True)
 class _Queue:
     """The groups of one size, by priority and turn. Those that have no text left are stale."""
 
-    heap: list[tuple[int, int, _Group]] = field(default_factory=list)
+    heap: list[_HeapEntry] = field(default_factory=list)
     num_round_tokens: float = 0  # What it has computed in this round. A full step ends its turn.
 
     def peek(self) -> _Group | None:
@@ -146,7 +149,7 @@ class TextScheduler:
     def _take_batch(self, queue: _Queue, step_tokens: int) -> TextBatch:
         """Take the texts of a queue's first groups. Only the leading group uses up its turn."""
         batch = TextBatch()
-        taken = []
+        taken: list[_HeapEntry] = []
         while not batch.is_full and (group := queue.peek()):
             if taken and group.priority > taken[0][0]:
                 break

@@ -7,7 +7,7 @@ from stoker.intmath import ceil_div
 from stoker.ops.gpu.attention import MIN_DOT_SIZE, AttentionConfig
 from stoker.ops.gpu.base import MAX_REGISTERS, GpuBase, next_power_of_2, row_stride
 from stoker.ops.gpu.kernels import encoder as kernels
-from stoker.ops.interface import EncoderAttentionSpec, EncoderBatch, EncoderOps, Reduction
+from stoker.ops.interface.encoder import EncoderAttentionSpec, EncoderBatch, EncoderOps, Reduction
 
 REDUCE_BLOCK_M = 16
 REDUCE_BLOCK_N = 64
