@@ -68,7 +68,9 @@ QUICK_FAMILIES = ["gemma3", "gpt2", "minicpm3"]
 )
 def test_any_decoder_converts_to_an_embedder(tiny, family):
     model = LoadedModel(tiny(family), f"{FLOAT32} --convert embed")
-    assert_close(model.pool(SEQUENCES), embed_last_tokens(load_model(tiny(family)).base_model))
+    reference = load_model(tiny(family))
+    base_model = getattr(reference, "model", reference.base_model)  # Llama 4's prefix is wrong.
+    assert_close(model.pool(SEQUENCES), embed_last_tokens(base_model))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

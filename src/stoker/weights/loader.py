@@ -107,12 +107,15 @@ def _read_float32(
 ) -> Tensor:
     if name in spec.quant_specs:
         return dequantize(source.read_quantized(name, shape, shard))
-    chunks = []
+    tensor = torch.empty(shard.shape(shape) if shard else shape, dtype=torch.float32)
+    start = 0
     for chunk in source.read_chunks(name, shape, shard):
-        chunks.append(chunk.to(torch.float32, copy=True))
-        if not (chunk.is_floating_point() or torch.equal(chunks[-1].to(chunk.dtype), chunk)):
+        values = tensor.view(-1)[start : start + chunk.numel()].view(chunk.shape).copy_(chunk)
+        if not (chunk.is_floating_point() or torch.equal(values.to(chunk.dtype), chunk)):
             raise CheckpointError(f"{name} holds integers that are too large for float32.")
-    return torch.cat(chunks).view(shard.shape(shape) if shard else shape)
+        start += chunk.numel()
+    assert start == tensor.numel()
+    return tensor
 
 
 def _shard_to_read(spec: ModelSpec, weight: Weight, name: str) -> ShardSpec | None:

@@ -144,12 +144,5 @@ class Encoder(TextEncoder):
         return self.ops.pack_encoder([layer.loaded_weights() for layer in self._layers])
 
 
-def declare_table(scope: ParamScope, num_rows: int, hidden_size: int) -> Weight:
-    """Declare an embedding table. It is only looked up, so quantizing it would gain no speed."""
-    return scope.declare_matrix(
-        {"weight": num_rows}, hidden_size, is_embedding=True, skip_quantization=True
-    )
-
-
 def _linear_weights(linear: Linear) -> LinearWeights:
     return LinearWeights(linear.weight.value, linear.bias.value if linear.bias else None)

@@ -2,12 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-import torch
-from torch import Tensor
-
 from stoker.models.config import Count, EvenSize, SmallCount
 from stoker.models.layers.layernorm import LayerNorm
 from stoker.models.layers.linear import Linear
+from stoker.models.pooling.embeddings import PositionEmbeddings, WordEmbeddings
 from stoker.models.pooling.encoder import (
     ACTIVATIONS,
     Encoder,
@@ -15,10 +13,8 @@ from stoker.models.pooling.encoder import (
     EncoderLayer,
     HiddenActivation,
     check_heads,
-    declare_table,
 )
 from stoker.models.pooling.layers import Dense, Head
-from stoker.ops.interface import EncoderBatch
 from stoker.weights.spec import ParamScope
 
 PREFIX = "bert"
@@ -54,51 +50,6 @@ class LayerNames(NamedTuple):
     mlp_norm: str = "output.LayerNorm"
 
 
-class Embeddings:
-    """The normalized sum of the embeddings of each token, its position and any token type.
-
-    With a `pad_token_id`, positions are RoBERTa's: they count from that id plus 1, and a padding
-    token, even within a text, has the position of that id and is not counted.
-    """
-
-    def __init__(
-        self, config: Config, scope: ParamScope, pad_token_id: int | None, *, has_token_types: bool
-    ) -> None:
-        self.ops = scope.ops
-        self.pad_token_id = pad_token_id
-        self.first_position = 0 if pad_token_id is None else pad_token_id + 1
-        size = config.hidden_size
-        self.words = declare_table(scope / "word_embeddings", config.vocab_size, size)
-        self.positions = declare_table(
-            scope / "position_embeddings", config.max_position_embeddings, size
-        )
-        self.token_types = None
-        if has_token_types:
-            types_scope = scope / "token_type_embeddings"
-            self.token_types = declare_table(types_scope, config.type_vocab_size, size)
-        self.norm = LayerNorm(scope / "LayerNorm", size, config.layer_norm_eps)
-
-    def __call__(self, batch: EncoderBatch) -> Tensor:
-        ops = self.ops
-        x = ops.embed(self.words.value, batch.input_ids)
-        if self.token_types:
-            x = ops.add(x, ops.embed(self.token_types.value, batch.token_type_ids))
-        return self.norm(ops.add(x, ops.embed(self.positions.value, self._position_ids(batch))))
-
-    def _position_ids(self, batch: EncoderBatch) -> Tensor:
-        if self.pad_token_id is None:
-            return batch.positions
-        positions = batch.positions + self.first_position
-        # An accelerator would have to wait for this answer.
-        if self.ops.device.is_host and self.pad_token_id not in batch.input_ids.numpy():
-            return positions
-        is_pad = batch.input_ids == self.pad_token_id
-        pads_before = is_pad.cumsum(0, dtype=torch.int32) - is_pad.int()
-        first_rows = torch.arange(len(positions), device=positions.device) - batch.positions
-        counted = positions - (pads_before - pads_before[first_rows])
-        return counted.masked_fill(is_pad, self.pad_token_id)
-
-
 def build_layer(config: Config, scope: ParamScope, names: LayerNames) -> EncoderLayer:
     size, mlp_size = config.hidden_size, config.intermediate_size
     return EncoderLayer(
@@ -126,16 +77,21 @@ def assemble(
     has_token_types: bool = True,
 ) -> Encoder:
     """Put BERT's kind of embeddings before these layers."""
-    embeddings = Embeddings(
-        config, root / "embeddings", pad_token_id, has_token_types=has_token_types
+    scope, size = root / "embeddings", config.hidden_size
+    num_token_types = config.type_vocab_size if has_token_types else 0
+    words = WordEmbeddings(scope / "word_embeddings", config.vocab_size, size)
+    positions = PositionEmbeddings(
+        scope, config.max_position_embeddings, num_token_types, size, pad_token_id
     )
+    norm = LayerNorm(scope / "LayerNorm", size, config.layer_norm_eps)
+    add = root.ops.add
     return Encoder(
         config,
         root,
-        embeddings,
+        lambda batch: norm(add(words(batch), positions(batch))),
         layers,
-        max_model_len=config.max_position_embeddings - embeddings.first_position,
-        num_token_types=config.type_vocab_size if has_token_types else 1,
+        max_model_len=positions.max_len,
+        num_token_types=max(num_token_types, 1),
     )
 
 

@@ -11,6 +11,7 @@ from stoker.models.config import Count, EvenSize, SmallCount
 from stoker.models.layers.layernorm import LayerNorm
 from stoker.models.layers.linear import Linear
 from stoker.models.layers.rotary_embedding import RopeConfig, RotaryEmbedding
+from stoker.models.pooling.embeddings import WordEmbeddings
 from stoker.models.pooling.encoder import (
     ACTIVATIONS,
     Encoder,
@@ -18,7 +19,6 @@ from stoker.models.pooling.encoder import (
     EncoderLayer,
     HiddenActivation,
     check_heads,
-    declare_table,
 )
 from stoker.models.pooling.layers import Dense, Head
 from stoker.ops.interface import EncoderBatch
@@ -90,11 +90,11 @@ class Config(EncoderConfig, kw_only=True):
 def build(config: Config, root: ParamScope) -> Encoder:
     ops, size, mlp_size = root.ops, config.hidden_size, config.intermediate_size
     head_dim = size // config.num_attention_heads
-    words = declare_table(root / "embeddings.tok_embeddings", config.vocab_size, size)
+    words = WordEmbeddings(root / "embeddings.tok_embeddings", config.vocab_size, size)
     embeddings_norm = config.build_norm(root / "embeddings.norm")
 
     def embed(batch: EncoderBatch) -> Tensor:
-        return embeddings_norm(ops.embed(words.value, batch.input_ids))
+        return embeddings_norm(words(batch))
 
     @cache
     def rope_of(layer_type: LayerType) -> RotaryEmbedding:
