@@ -52,6 +52,7 @@ def test_outputs_are_those_of_transformers(tmp_path, family, head):
         ("modernbert", {"classifier_pooling": "cls", "classifier_activation": "silu"}),
         ("modernbert", dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias"], True)),
         ("modernbert", {"classifier_bias": True, "global_attn_every_n_layers": 2}),
+        ("modernbert", {"sliding_window": 3}),
         (
             "modernbert",
             {

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,11 +14,13 @@ from tests.support import tiny as tiny_models
 from tests.support import traced
 from tests.support.oracle import load_model, random_ids
 from tests.support.pooling_models import LoadedModel, assert_close, set_up
+from tests.support.server import Server
 from tests.support.tiny_pooling import (
     FALSE_TOKEN,
     RERANKER_OVERRIDES,
     TRUE_TOKEN,
     tiny_pooling_model,
+    write_modules,
 )
 
 SEQUENCES = [random_ids(70, 0, below=250), [5], random_ids(19, 1, below=250)]
@@ -85,6 +88,29 @@ def test_the_original_reranker_scores_by_two_tokens(tmp_path, head, backend):
     model = LoadedModel(directory, f"{FLOAT32} {backend} {overriding(overrides)}")
 
     assert_close(model.pool(SEQUENCES), [each[ids].softmax(-1)[1:] for each in logits])
+
+
+def test_vllm_s_overrides_replace_a_reranker_s_own_modules(tmp_path):
+    directory = tiny_pooling_model(tmp_path, "qwen3_original_rerank")
+    expected = LoadedModel(directory)
+    write_modules(directory, "mean_tokens")
+    settings = {"model_type": "CrossEncoder", "activation_fn": "torch.nn.Identity"}
+    settings |= {"prompts": {"query": "Find it"}, "default_prompt_name": "query"}
+    tiny_models.write_json(directory / "config_sentence_transformers.json", settings)
+
+    model = LoadedModel(directory)
+
+    assert model.info == expected.info
+    assert_close(model.pool(SEQUENCES), expected.pool(SEQUENCES), tolerance=0)
+
+
+@pytest.mark.full
+def test_parallel_ranks_on_the_transformers_backend_score_by_tokens(tmp_path):
+    directory = tiny_pooling_model(tmp_path, "qwen3_original_rerank")
+    expected = LoadedModel(directory).pool(SEQUENCES)
+    with Server(directory, "--model-impl", "transformers", "-tp", 2, "-pp", 2) as server:
+        reply = server.ask("/classify", {"input": SEQUENCES})
+    assert_close([np.float32(each["probs"]) for each in reply["data"]], expected)
 
 
 def test_each_token_may_be_a_label(tiny):

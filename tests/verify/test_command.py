@@ -8,6 +8,7 @@ import pytest
 from stoker.cli.main import main
 from tests.support.server import STOKER, clean_environment
 from tests.support.tiny import TEMPLATE
+from tests.support.tiny_pooling import tiny_pooling_model
 
 TOOLS_TEMPLATE = TEMPLATE.replace(
     "{{ m.content }}",
@@ -42,6 +43,13 @@ def test_a_difference_gives_status_1(tiny):
     assert result.returncode == 1
     assert "layer 0 (model.layers.0.self_attn), in RoPE" in result.stdout
     assert result.stdout.endswith("FAIL: Stoker differs from transformers: logprobs.\n")
+
+
+@pytest.mark.full
+def test_a_pooling_model_is_refused(tmp_path):
+    result = run_command(tiny_pooling_model(tmp_path, "bert_embed"))
+    assert result.returncode == 2
+    assert "is a pooling model, and stoker verify compares only" in result.stderr
 
 
 @pytest.mark.parametrize("flag", ["--load-format=dummy", "--skip-tokenizer-init", "--num-layers=0"])

@@ -131,12 +131,14 @@ def read_pooling_spec(directory: Path, model: ModelConfig) -> PoolingSpec | None
             )
         return None
     keys = parse_config(read_hf_config(directory, model), PoolingKeys)
-    pipeline = read_pipeline(directory)
+    # vLLM's way to score by tokens replaces the checkpoint's, with its prompts and its activation.
+    pipeline = Pipeline() if keys.classifier_from_token else read_pipeline(directory)
     is_encoder = keys.model_type in ENCODER_TYPES
     head = _choose_head(model, keys, pipeline)
     is_embedding = head == "embedding"
     _check_pooler_config(pooler, is_embedding=is_embedding)
-    if head not in ("embedding", "modules"):
+    if head != ("modules" if pipeline.model.model_type == "CrossEncoder" else "embedding"):
+        # --convert has chosen another head than the one that the modules make.
         pipeline = pipeline._replace(pooling_modes=(), projections=())
 
     token_ids, subtracts_logits = _find_score_tokens(directory, keys, pipeline, head)
@@ -214,9 +216,9 @@ def _find_score_tokens(
     """The tokens whose logits are the scores, and whether the score is a difference of two."""
     if head != "lm_head":
         return (), False
-    tokens = keys.classifier_from_token
-    if not tokens and pipeline.score_token_ids:
+    if pipeline.score_token_ids:
         return pipeline.score_token_ids, len(pipeline.score_token_ids) == 2
+    tokens = keys.classifier_from_token
     subtracts = keys.is_original_qwen3_reranker or keys.method == "from_2_way_softmax"
     if not tokens or (subtracts and len(tokens) != 2):
         raise UsageError(
@@ -247,13 +249,15 @@ def _look_up_tokens(directory: Path, tokens: list[str | int]) -> tuple[int, ...]
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library has no class of its own for errors.
         raise CheckpointError(f"{path} is not usable: {error}.", remedy) from None
-    token_ids = [each if isinstance(each, int) else tokenizer.token_to_id(each) for each in tokens]
-    if None in token_ids:
-        unknown = tokens[token_ids.index(None)]
-        raise UsageError(
-            f"classifier_from_token has {unknown!r}, which is not one token of the model.",
-            "Spell it as tokenizer.json does, or give its id.",
-        )
+    token_ids = []
+    for token in tokens:
+        token_id = token if isinstance(token, int) else tokenizer.token_to_id(token)
+        if token_id is None:
+            raise UsageError(
+                f"classifier_from_token has {token!r}, which is not one token of the model.",
+                "Spell it as tokenizer.json does, or give its id.",
+            )
+        token_ids.append(token_id)
     return tuple(token_ids)
 
 

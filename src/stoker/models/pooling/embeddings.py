@@ -13,19 +13,19 @@ class WordEmbeddings:
     """The table of the tokens. It is only looked up, so quantizing it would gain no speed."""
 
     def __init__(self, scope: ParamScope, vocab_size: int, hidden_size: int) -> None:
-        ops = scope.ops
-        if ops.device.is_host:
+        self._ops = scope.ops
+        if self._ops.device.is_host:
             # Packed for a CPU's matmuls, each value of a row would be in another cache line.
             self._table = scope.declare_tensor("weight", (vocab_size, hidden_size))
-            self._look_up = ops.index_select
         else:
             self._table = scope.declare_matrix(
                 {"weight": vocab_size}, hidden_size, is_embedding=True, skip_quantization=True
             )
-            self._look_up = ops.embed
 
     def __call__(self, batch: EncoderBatch) -> Tensor:
-        return self._look_up(self._table.value, batch.input_ids)
+        if self._ops.device.is_host:
+            return self._ops.index_select(self._table.value, batch.input_ids)
+        return self._ops.embed(self._table.value, batch.input_ids)
 
 
 class PositionEmbeddings:
@@ -60,7 +60,9 @@ class PositionEmbeddings:
             )
 
     def __call__(self, batch: EncoderBatch) -> Tensor:
-        rows = batch.positions if self._pad_token_id is None else self._skip_padding(batch)
+        rows = batch.positions
+        if self._pad_token_id is not None:
+            rows = self._skip_padding(batch, self._pad_token_id)
         if self._has_several_types:
             rows = torch.add(rows, batch.token_type_ids, alpha=self._num_positions)
         return self._ops.index_select(self._table, rows)
@@ -73,11 +75,11 @@ class PositionEmbeddings:
             table = (self._token_types.value[:, None] + table).flatten(0, 1)
         return table.to(self._dtype)
 
-    def _skip_padding(self, batch: EncoderBatch) -> Tensor:
+    def _skip_padding(self, batch: EncoderBatch, pad_token_id: int) -> Tensor:
         # An accelerator would have to wait for this answer.
-        if self._ops.device.is_host and self._pad_token_id not in batch.input_ids.numpy():
+        if self._ops.device.is_host and pad_token_id not in batch.input_ids.numpy():
             return batch.positions
-        is_pad = batch.input_ids == self._pad_token_id
+        is_pad = batch.input_ids == pad_token_id
         pads_before = is_pad.cumsum(0, dtype=torch.int32) - is_pad.int()
         first_rows = torch.arange(len(is_pad), device=is_pad.device) - batch.positions
         counted = batch.positions - (pads_before - pads_before[first_rows])

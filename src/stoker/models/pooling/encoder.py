@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from torch import Tensor
@@ -48,6 +48,7 @@ class EncoderConfig(msgspec.Struct, kw_only=True):
     is_decoder: bool = False
     is_causal: bool | None = None
     add_cross_attention: bool = False
+    per_layer_config: Annotated[dict[str, Any], msgspec.Meta(max_length=0)] | None = None
 
     def __post_init__(self) -> None:
         for key in ("is_decoder", "is_causal", "add_cross_attention"):

@@ -53,6 +53,7 @@ class Config(EncoderConfig, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     local_attention: Annotated[int, msgspec.Meta(ge=2, lt=2**24)] = 128
+    sliding_window: Count | None = None  # Half of `local_attention`, which it replaces.
     global_attn_every_n_layers: SmallCount = 3
     layer_types: list[LayerType] | None = None
     global_rope_theta: Theta = 160000.0
@@ -89,6 +90,7 @@ class Config(EncoderConfig, kw_only=True):
 
 def build(config: Config, root: ParamScope) -> Encoder:
     ops, size, mlp_size = root.ops, config.hidden_size, config.intermediate_size
+    window = config.sliding_window or config.local_attention // 2
     head_dim = size // config.num_attention_heads
     words = WordEmbeddings(root / "embeddings.tok_embeddings", config.vocab_size, size)
     embeddings_norm = config.build_norm(root / "embeddings.norm")
@@ -119,7 +121,7 @@ def build(config: Config, root: ParamScope) -> Encoder:
             activation=ACTIVATIONS[config.hidden_activation],
             is_pre_norm=True,
             is_gated=True,
-            window=config.local_attention // 2 if layer_type == "sliding_attention" else 0,
+            window=window if layer_type == "sliding_attention" else 0,
             get_cos_sin=lambda: cos_sin_of(rope),
         )
 
