@@ -1,12 +1,13 @@
 """Reads and decodes a request's JSON body, within limits on its size and nesting."""
 
+import codecs
 import json
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from stoker.errors import MalformedRequest, TooLarge, Unavailable
 from stoker.text.template import without_surrogates
@@ -37,8 +38,13 @@ class BodyReader:
             raise MalformedRequest("The Content-Type header must be application/json.")
         _check_length(int(request.headers.get("content-length", 0)))
         body = bytearray()
+        has_more = True
         try:
-            async for chunk in request.stream():
+            while has_more:
+                message = await request.receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                chunk, has_more = message.get("body", b""), message.get("more_body", False)
                 body += chunk
                 self._held_bytes += len(chunk)
                 _check_length(len(body))
@@ -67,7 +73,7 @@ def _decode(body: bytes) -> dict[str, Any]:
             f"The body has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas."
         )
     try:
-        text = body.decode("utf-8-sig")
+        text = body.removeprefix(codecs.BOM_UTF8).decode()
         # The standard parser lets NaN through, so that the check that refuses it names its field.
         value = json.loads(text)
     except ValueError as error:

@@ -4,6 +4,7 @@ It depends on file contents and settings, and never on a path, a time or a proce
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
 
@@ -61,6 +62,12 @@ def system_fingerprint(server_digest: bytes, replicas: Iterable[AttachReplica]) 
 
     Replicas on different hardware may differ, and a request may go to any of them.
     """
-    distinct = sorted({f"{each.fingerprint} {each.model_info.max_model_len}" for each in replicas})
-    digest = blake3(server_digest + " ".join(distinct).encode()).hexdigest()
+    distinct = frozenset([(each.fingerprint, each.model_info.max_model_len) for each in replicas])
+    return _format_fingerprint(server_digest, distinct)
+
+
+@lru_cache(maxsize=1)  # Every reply asks for it.
+def _format_fingerprint(server_digest: bytes, replicas: frozenset[tuple[str, int]]) -> str:
+    parts = sorted(f"{fingerprint} {max_model_len}" for fingerprint, max_model_len in replicas)
+    digest = blake3(server_digest + " ".join(parts).encode()).hexdigest()
     return f"stoker-{__version__}-{digest[:HEX_DIGITS]}"

@@ -50,12 +50,13 @@ def encode_float(value: float) -> Raw:
 
 def encode_bytes(output: Array, dtype: EmbedDtype, endianness: Endianness) -> bytes:
     """The values end to end, in this type and byte order."""
+    is_swapped = endianness not in ("native", sys.byteorder)
+    if dtype == "float32" and not is_swapped:
+        return output.data
     values: NDArray[Any] = to_numpy(output)
     if dtype != "float32":
         values = _narrow(values, _NARROW_FORMATS[dtype])
-    if endianness not in ("native", sys.byteorder):
-        values = values.byteswap()
-    return values.tobytes()
+    return (values.byteswap() if is_swapped else values).tobytes()
 
 
 def _narrow(values: NDArray[np.float32], target: _FloatFormat) -> NDArray[Any]:

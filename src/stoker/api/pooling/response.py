@@ -5,7 +5,7 @@ own. A large request is tokenized and written in a thread.
 """
 
 import asyncio
-import os
+import random
 import time
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -27,6 +27,13 @@ MAX_INLINE_CHARACTERS = 8 << 10
 MAX_INLINE_OUTPUT_BYTES = 64 << 10
 UNWATCHED_SECONDS = 0.05  # A request that ends sooner is not worth aborting if its client leaves.
 
+_random = random.Random()  # Its own, since a program may seed the module's.
+
+
+def _make_request_id() -> str:
+    """As long as a UUID, without that system call. Nothing can be fetched by this id."""
+    return _random.randbytes(16).hex()
+
 
 class PoolingResponse(ABC):
     """An ASGI response that computes its content. Call `prepare` first.
@@ -42,7 +49,7 @@ class PoolingResponse(ABC):
         context.check_model(body.model)
         self.context = context
         self.processor = context.engine.pooling_processor
-        request_id = headers.get("x-request-id") or body.request_id or os.urandom(16).hex()
+        request_id = headers.get("x-request-id") or body.request_id or _make_request_id()
         self.response_id = f"{self.id_prefix}-{request_id}"
         self.model_name = context.config.served_model_names[0]
 
@@ -94,12 +101,12 @@ class PoolingResponse(ABC):
                 await job.wait(UNWATCHED_SECONDS)
                 if not job.is_finished:
                     await wire.while_connected(job.wait(), receive)
+                outputs = job.outputs
+                if sum(len(output.data) for output in outputs) <= MAX_INLINE_OUTPUT_BYTES:
+                    reply = self.build_reply(outputs)
+                else:
+                    reply = await engine.run_in_thread(lambda: self.build_reply(outputs))
+                await reply(scope, receive, send)
+                await asyncio.sleep(0)  # The loop writes the reply before it is counted and logged.
             finally:
                 record.usage = job.usage
-            outputs = job.outputs
-            if sum(len(output.data) for output in outputs) <= MAX_INLINE_OUTPUT_BYTES:
-                reply = self.build_reply(outputs)
-            else:
-                reply = await engine.run_in_thread(lambda: self.build_reply(outputs))
-            await reply(scope, receive, send)
-        await asyncio.sleep(0)  # The loop writes the reply now, before the request is logged.

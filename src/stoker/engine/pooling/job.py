@@ -34,7 +34,8 @@ class PoolingJob:
         self.request = request
         self._journal = journal
         self._on_close = on_close
-        self._outputs: dict[int, Array] = {}  # By input.
+        self._outputs: dict[int, EngineCoreOutput] = {}  # By input.
+        self._finish_time = 0.0
         self._error: Exception | None = None
         self._wakeup = asyncio.Event()
         now = time.monotonic()
@@ -50,11 +51,13 @@ class PoolingJob:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if num_unfinished := len(self._entries) - len(self._outputs):
+        if self.is_finished:
+            self._record_finished(next(reversed(self._outputs)), self._finish_time)
+        else:
             self._journal.withdraw(self._entries)
-            self._journal.stats.finish_reasons["error" if self._error else "abort"] += (
-                num_unfinished
-            )
+            num_unfinished = len(self._entries) - len(self._outputs)
+            finish_reasons = self._journal.stats.finish_reasons
+            finish_reasons["error" if self._error else "abort"] += num_unfinished
         self._entries = []  # They refer back to this object, and a cycle would wait for the GC.
         self._on_close(self)
 
@@ -65,16 +68,18 @@ class PoolingJob:
     @property
     def outputs(self) -> list[Array]:
         """Each input's result in float32: a vector, or a row for each token. Wait for it first."""
-        return [self._outputs[index] for index in range(len(self.request.prompts))]
+        outputs = [self._outputs[index].pooling_output for index in range(len(self._input_stats))]
+        return [output for output in outputs if output is not None]
 
     @property
     def num_cached_tokens(self) -> list[int]:
-        """For each input, how many of its tokens were cached."""
-        return [stats.num_cached_tokens for stats in self._input_stats]
+        """For each input, how many of its tokens were cached. Wait for it first."""
+        return [self._outputs[index].num_cached_tokens for index in range(len(self._input_stats))]
 
     @property
     def usage(self) -> Usage:
-        return Usage(self.request.num_tokens, 0, sum(self.num_cached_tokens))
+        num_cached = sum(output.num_cached_tokens for output in self._outputs.values())
+        return Usage(self.request.num_tokens, 0, num_cached)
 
     def fail(self, error: Exception) -> None:
         """End the request, so that `wait` raises `error` unless every output has arrived."""
@@ -116,13 +121,19 @@ class PoolingJob:
             if output.finish_reason:
                 self.fail(_describe_failure(index, output.finish_reason))
             return
-        self._outputs[index] = output.pooling_output
+        self._outputs[index] = output
+        output_time = self._journal.stats.last_step_time
+        if self.is_finished:  # The last input is recorded at exit, so that no reply waits for that.
+            self._finish_time = output_time
+            self._wakeup.set()
+        else:
+            self._record_finished(index, output_time)
+
+    def _record_finished(self, index: int, output_time: float) -> None:
         stats, input_stats = self._journal.stats, self._input_stats[index]
-        stats.record_output(input_stats, None, output, stats.last_step_time)
+        stats.record_output(input_stats, None, self._outputs[index], output_time)
         stats.record_finished_choice(input_stats, "stop")
         stats.record_finished_request([input_stats], n=1)
-        if self.is_finished:
-            self._wakeup.set()
 
 
 def _describe_failure(index: int, finish_reason: str) -> GenerationFailed:
