@@ -44,7 +44,7 @@ def submit(page, texts, count=None):
     """Send these lines from the keyboard, and return the rows of the result."""
     page.get_by_label("one on each line").fill("\n\n".join(texts))
     page.keyboard.press("Control+Enter")
-    rows = page.get_by_role("list", name="Results").get_by_role("listitem")
+    rows = page.get_by_role("list", name="Outputs").get_by_role("listitem")
     expect(rows).to_have_count(len(texts) if count is None else count)
     return rows
 

@@ -169,7 +169,7 @@ class PromptParser:
 
 def list_pooling_methods(info: PoolingInfo) -> list[str]:
     """The methods of `LLM` that a pooling model can serve."""
-    methods = [name for name in ("embed", "classify") if name in info.tasks]
+    methods: list[str] = [name for name in ("embed", "classify") if name in info.tasks]
     if find_score_task(info):
         methods.append("score")
     return [*methods, "encode"]
