@@ -38,7 +38,7 @@ def model_dir(tmp_path_factory):
 def embedder(model_dir):
     flags = ["--hf-overrides", '{"is_matryoshka": true}', "--enable-log-requests"]
     flags += ["--max-num-queued-reqs", 2]
-    with Server(model_dir("bert_embed"), *FLAGS, *flags, env=slow_steps_env()) as server:
+    with Server(model_dir("bert_embed"), *FLAGS, *flags) as server:
         yield server
 
 
