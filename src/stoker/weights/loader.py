@@ -17,6 +17,7 @@ from stoker.errors import CheckpointError
 from stoker.ops.interface.quantization import QuantizedTensor
 from stoker.ops.reference.quantization import dequantize
 from stoker.progress import byte_progress
+from stoker.weights.balanced_rounding import round_balanced
 from stoker.weights.digest import DigestingSource, tensor_digest
 from stoker.weights.quantization.fp8 import quantize_to_fp8
 from stoker.weights.sharding import Shape, ShardSpec
@@ -154,6 +155,7 @@ def _fill_matrices(
     def fill(weight: Weight) -> None:
         first_row = 0
         fp8_spec = spec.online_fp8_spec(weight)
+        is_balanced = weight.balances_rounding and spec.online_quantization == "w8a8"
         for name, shape in weight.parts.items():
             shard = weight.shards.get(name)
             if name not in spec.quant_specs:
@@ -162,6 +164,8 @@ def _fill_matrices(
                     if fp8_spec:
                         rounded = quantize_to_fp8(rows, fp8_spec, None if read_shard else shard)
                         load_quantized(name, weight, first_row, rounded)
+                    elif is_balanced:
+                        ops.load_rows(weight.value, first_row, round_balanced(rows))
                     else:
                         ops.load_rows(weight.value, first_row, rows)
                     first_row += len(rows)

@@ -32,6 +32,7 @@ class Weight:
     shape: Shape  # Of this rank's shard of the concatenation.
     is_embedding: bool = False  # Or an LM head. Kept out of int4, which costs too much quality.
     skip_quantization: bool = False  # Exempt from online quantization (--quantization).
+    balances_rounding: bool = False  # For int8, if its inputs are alike: see balanced_rounding.py.
     dtype: Dtype | None = None  # Overrides the model's dtype.
     transform: Callable[[Tensor], Tensor] | None = None  # Applied to the tensor after it is read.
     shards: dict[str, ShardSpec] = field(

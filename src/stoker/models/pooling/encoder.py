@@ -80,6 +80,9 @@ class EncoderLayer:
     relative_bias: Weight | None = None
     get_cos_sin: Callable[[], Tensor] | None = None
 
+    def __post_init__(self) -> None:
+        self.down.weight.balances_rounding = not self.is_gated  # A gate's products average zero.
+
     @property
     def matrices(self) -> list[Weight]:
         return [linear.weight for linear in (self.qkv, self.output, self.up, self.down)]
