@@ -11,6 +11,11 @@ using AttentionTuple = std::tuple<int, int, int, Address, int>;
 using LinearTuple = std::pair<PackedMatrix, Address>;
 using NormTuple = std::tuple<Address, Address, float>;
 
+BlockedView blocked(const ViewTuple& view) {
+  const MatrixView matrix = matrix_view(view);
+  return {matrix.data, matrix.stride};
+}
+
 EncoderBatch encoder_batch(const BatchTuple& batch) {
   const auto [num_seqs, query_start_loc, positions] = batch;
   return {num_seqs, pointer<int32_t>(query_start_loc), pointer<int32_t>(positions)};
@@ -52,8 +57,8 @@ void bind_encoder(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
       "encoder_attention",
       [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple v, AttentionTuple spec,
          BatchTuple batch, ViewTuple out) {
-        self.launch(encoder_attention, matrix_view(q), matrix_view(k), matrix_view(v),
-                    attention_spec(spec), encoder_batch(batch), false, matrix_view(out));
+        self.launch(encoder_attention, blocked(q), blocked(k), blocked(v), attention_spec(spec),
+                    encoder_batch(batch), false, matrix_view(out));
       },
       ReleaseGil());
   dispatcher.def(

@@ -17,11 +17,29 @@ constexpr int kMinRowsPerThread = 48;
 // The most queries of an attention task, which packs the keys for itself.
 constexpr int kMaxTaskQueries = 16 * kEncoderQueryRows;
 
+BlockedView row_major(MatrixView view) { return {view.data, view.stride}; }
+
+BlockedView from_row(BlockedView view, int row) {
+  return {element_at(view, row, 0), view.row_stride, view.block_stride};
+}
+
+// How a layer's queries, keys and values lie in `qkv`. If no head spans two N blocks, each block's
+// rows are together, so that both the matmul and the attention go through memory in order.
+BlockedView qkv_layout(const EncoderAttentionSpec& spec, MatrixView qkv) {
+  if (kBlockN % spec.head_dim || spec.num_heads * spec.head_dim % kBlockN) return row_major(qkv);
+  return {qkv.data, kBlockN, size_t(qkv.rows) * kBlockN};
+}
+
+// Whether a matrix's input can be prepared a few columns at a time.
+bool prepares_by_n_block(const PackedMatrix& matrix) {
+  return !matrix.segments && !matrix.spec.act_order && matrix.inputs % kBlockN == 0;
+}
+
 // The part of the layers that lies between two attentions, for some rows of a batch.
 class RowBlock {
  public:
   // With a negative `thread`, the block uses them all.
-  RowBlock(CpuContext& ctx, int thread, MatrixView x, MatrixView qkv, MatrixView attended,
+  RowBlock(CpuContext& ctx, int thread, MatrixView x, BlockedView qkv, MatrixView attended,
            const int32_t* positions)
       : ctx_(ctx),
         kernels_(ctx.kernels.layers),
@@ -42,68 +60,109 @@ class RowBlock {
     };
     if (!next) return for_each_row(finish_row);
     const bool normalizes = next->is_pre_norm && next->attention_norm.weight;
-    linear(normalizes ? branch_ : x_, next->qkv, qkv_, [&](int row) {
+    const MatrixView a = prepare(normalizes ? branch_ : x_, next->qkv.matrix, [&](int row) {
       finish_row(row);
       if (normalizes) normalize(row, next->attention_norm, branch_);
     });
+    linear(a, next->qkv, qkv_);
     if (next->cos_sin.data) for_each_row([&](int row) { apply_rope(row, *next); });
   }
 
  private:
   void allocate(const EncoderLayer* done, const EncoderLayer* next) {
-    size_t a_stride = next ? prepared_stride(ctx_, next->qkv.matrix) : 0;
+    size_t a_stride = next ? prepared_stride(ctx_, next->qkv.matrix) : 0, up_stride = 0;
     if (done) {
       for (const LinearWeights* each : {&done->output, &done->up, &done->down}) {
         a_stride = std::max(a_stride, prepared_stride(ctx_, each->matrix));
       }
+      const size_t floats = round_up(done->up.matrix.outputs, kPanel) | kPanel;
+      up_stride = std::max(floats, prepared_stride(ctx_, done->down.matrix));
     }
-    const int rows = x_.rows, up_width = done ? done->up.matrix.outputs : 0;
-    prepared_ = scratch_.floats(rows * (a_stride + x_.width + up_width));
-    branch_ = {prepared_ + rows * a_stride, rows, x_.width, size_t(x_.width)};
-    up_ = {branch_[rows], rows, up_width, size_t(up_width)};
+    const int rows = x_.rows;
+    prepared_ = scratch_.floats(rows * (a_stride + up_stride + x_.width));
+    up_ = {prepared_ + rows * a_stride, rows, 0, up_stride};
+    branch_ = {up_[rows], rows, x_.width, size_t(x_.width)};
   }
 
   // From the attention's result to the MLP's, which is left in `branch_`.
   void run_mlp(const EncoderLayer& layer) {
-    linear(attended_, layer.output, branch_, [](int) {});
-    const auto make_input = [&](int row) {
+    linear(prepare(attended_, layer.output.matrix, [](int) {}), layer.output, row_major(branch_));
+    MatrixView a = prepare(layer.is_pre_norm ? branch_ : x_, layer.up.matrix, [&](int row) {
       add_residual(row, layer, layer.attention_norm);
       if (layer.is_pre_norm) normalize(row, layer.mlp_norm, branch_);
-    };
-    const Activation* activation = layer.is_gated ? nullptr : &layer.activation;
-    linear(layer.is_pre_norm ? branch_ : x_, layer.up, up_, make_input, activation);
-    linear(up_, layer.down, branch_, [&](int row) {
-      const int width = layer.down.matrix.inputs;
-      if (layer.is_gated) {
-        kernels_.activate(layer.activation, up_[row], up_[row] + width, width, up_[row]);
+    });
+    if (prepares_by_n_block(layer.down.matrix)) {
+      a = project_up_fused(a, layer);
+    } else {
+      linear(a, layer.up, row_major(up_));
+      a = prepare(up_, layer.down.matrix, [&, width = layer.down.matrix.inputs](int row) {
+        const float* multiplier = layer.is_gated ? up_[row] + width : nullptr;
+        kernels_.activate(layer.activation, up_[row], multiplier, width, up_[row]);
+      });
+    }
+    linear(a, layer.down, row_major(branch_));
+  }
+
+  // The up projection, each tile of which is activated and prepared for the down projection while
+  // it is in the L1 cache. Returns the down projection's A.
+  MatrixView project_up_fused(MatrixView a, const EncoderLayer& layer) {
+    const MatmulKernels& kernels = ctx_.kernels.matmul;
+    const int n_blocks = layer.down.matrix.inputs / kBlockN;
+    const int words = kernels.a_words(layer.down.matrix) / n_blocks;
+    MatrixView result = up_;
+    if (words) result.stride = prepared_stride(ctx_, layer.down.matrix);
+    for_each_tile(n_blocks, [&](int first, int rows, int n_block) {
+      alignas(64) float tile[kBlockM * kBlockN], second[kBlockM * kBlockN];
+      multiply(a, first, rows, layer.up, n_block, {tile, kBlockN, 0});
+      if (layer.is_gated)
+        multiply(a, first, rows, layer.up, n_blocks + n_block, {second, kBlockN, 0});
+      kernels_.activate(layer.activation, tile, layer.is_gated ? second : nullptr, rows * kBlockN,
+                        tile);
+      if (words) {
+        PackedMatrix one_row = layer.down.matrix;  // That takes the whole tile as its input.
+        one_row.inputs = rows * kBlockN;
+        kernels.prepare_a(one_row, tile, second);
       }
+      const int width = words ? words : kBlockN;
+      for (int row = 0; row < rows; ++row) {
+        std::copy_n((words ? second : tile) + row * width, width,
+                    result[first + row] + n_block * width);
+      }
+    });
+    return result;
+  }
+
+  // Completes each row of `in` with `make_row`, and returns it in the form that the matrix reads.
+  template <class MakeRow>
+  MatrixView prepare(MatrixView in, const PackedMatrix& matrix, MakeRow make_row) {
+    const size_t stride = prepared_stride(ctx_, matrix);
+    for_each_row([&](int row) {
+      make_row(row);
+      if (stride) ctx_.kernels.matmul.prepare_a(matrix, in[row], prepared_ + row * stride);
+    });
+    return stride ? MatrixView{prepared_, in.rows, in.width, stride} : in;
+  }
+
+  void linear(MatrixView a, const LinearWeights& weights, BlockedView out) {
+    for_each_tile(ceil_div(weights.matrix.outputs, kBlockN), [&](int first, int rows, int n_block) {
+      multiply(a, first, rows, weights, n_block, from_row(out, first));
     });
   }
 
-  // A matmul. `make_input(row)` first completes each row of `in`, and any `activation` is applied
-  // to each tile of the result while that is in the cache.
-  template <class MakeInput>
-  void linear(MatrixView in, const LinearWeights& weights, MatrixView out, MakeInput make_input,
-              const Activation* activation = nullptr) {
-    const PackedMatrix& matrix = weights.matrix;
-    const MatmulKernels& kernels = ctx_.kernels.matmul;
-    const size_t stride = prepared_stride(ctx_, matrix);
-    for_each_row([&](int row) {
-      make_input(row);
-      if (stride) kernels.prepare_a(matrix, in[row], prepared_ + row * stride);
-    });
-    if (stride) in = {prepared_, in.rows, in.width, stride};
-    const MatmulArgs args{in.data, in.stride, matrix, weights.bias, out.data, ctx_.reads_in_order};
-    const int n_blocks = ceil_div(matrix.outputs, kBlockN);
-    const RowSplit split(in.rows, 1);
+  // One tile of a matmul. The result starts at the first row of `out`.
+  void multiply(MatrixView a, int first, int rows, const LinearWeights& weights, int n_block,
+                BlockedView out) {
+    const MatmulArgs args{a[first],     a.stride, weights.matrix,
+                          weights.bias, out,      ctx_.reads_in_order};
+    ctx_.kernels.matmul.matmul(args, 0, rows, n_block, ceil_div(weights.matrix.outputs, kBlockN));
+  }
+
+  // Runs `body(first_row, rows, n_block)` for each tile of a matmul.
+  template <class Body>
+  void for_each_tile(int n_blocks, const Body& body) {
+    const RowSplit split(x_.rows, 1);
     const auto run_task = [&](int task, int) {
-      const int first = split.first(task / n_blocks), rows = split.rows(task / n_blocks);
-      const int n_block = task % n_blocks, column = n_block * kBlockN;
-      kernels.matmul(args, first, rows, n_block, n_blocks);
-      for (int row = first; activation && row < first + rows; ++row) {
-        float* tile = out[row] + column;
-        kernels_.activate(*activation, tile, nullptr, std::min(kBlockN, out.width - column), tile);
-      }
+      body(split.first(task / n_blocks), split.rows(task / n_blocks), task % n_blocks);
     };
     if (is_parallel_) return ctx_.pool.run(split.blocks * n_blocks, run_task);
     for (int task = 0; task < split.blocks * n_blocks; ++task) run_task(task, 0);
@@ -129,7 +188,7 @@ class RowBlock {
     const float* cos = layer.cos_sin[positions_[row]];
     const int pairs = layer.cos_sin.width / 2;
     for (int at = 0; at < 2 * attended_.width; at += layer.attention.head_dim) {
-      kernels_.apply_rope(qkv_[row] + at, cos, cos + pairs, pairs, false);
+      kernels_.apply_rope(element_at(qkv_, row, at), cos, cos + pairs, pairs, false);
     }
   }
 
@@ -137,7 +196,9 @@ class RowBlock {
   const LayerKernels& kernels_;
   const bool is_parallel_;
   ScratchBuffer& scratch_;
-  const MatrixView x_, qkv_, attended_;
+  const MatrixView x_;
+  const BlockedView qkv_;
+  const MatrixView attended_;
   const int32_t* const positions_;
   float* prepared_ = nullptr;
   MatrixView branch_{};  // A sublayer's result, or its normalized input.
@@ -145,7 +206,7 @@ class RowBlock {
 };
 
 void run_rows(CpuContext& ctx, const EncoderLayer* done, const EncoderLayer* next,
-              const int32_t* positions, MatrixView x, MatrixView qkv, MatrixView attended) {
+              const int32_t* positions, MatrixView x, BlockedView qkv, MatrixView attended) {
   if (x.rows < kMinRowsPerThread * ctx.pool.size()) {
     return RowBlock(ctx, -1, x, qkv, attended, positions).run(done, next);
   }
@@ -155,13 +216,14 @@ void run_rows(CpuContext& ctx, const EncoderLayer* done, const EncoderLayer* nex
     const auto part = [&](MatrixView all) {
       return MatrixView{all[first], rows, all.width, all.stride};
     };
-    RowBlock(ctx, thread, part(x), part(qkv), part(attended), positions + first).run(done, next);
+    RowBlock(ctx, thread, part(x), from_row(qkv, first), part(attended), positions + first)
+        .run(done, next);
   });
 }
 
 }  // namespace
 
-void encoder_attention(CpuContext& ctx, MatrixView q, MatrixView k, MatrixView v,
+void encoder_attention(CpuContext& ctx, BlockedView q, BlockedView k, BlockedView v,
                        EncoderAttentionSpec spec, EncoderBatch batch, bool may_round,
                        MatrixView out) {
   struct Queries {
@@ -178,9 +240,20 @@ void encoder_attention(CpuContext& ctx, MatrixView q, MatrixView k, MatrixView v
   ctx.pool.run(parts.size() * spec.num_heads, [&](int index, int thread) {
     const auto [start, length, first, last] = parts[index / spec.num_heads];
     const int head = index % spec.num_heads, at = head * spec.head_dim;
-    const EncoderAttentionTask task{
-        spec,   head,  q[start] + at, k[start] + at,   v[start] + at, q.stride,
-        length, first, last,          out[start] + at, out.stride,    may_round};
+    const ptrdiff_t next_head = element_at(q, 0, at + spec.head_dim) - element_at(q, 0, at);
+    const EncoderAttentionTask task{spec,
+                                    head,
+                                    element_at(q, start, at),
+                                    element_at(k, start, at),
+                                    element_at(v, start, at),
+                                    q.row_stride,
+                                    next_head,
+                                    length,
+                                    first,
+                                    last,
+                                    out[start] + at,
+                                    out.stride,
+                                    may_round};
     float* scratch = ctx.thread_scratch[thread].floats(scratch_floats(task));
     ctx.kernels.layers.attend_encoder(task, scratch);
   });
@@ -188,19 +261,21 @@ void encoder_attention(CpuContext& ctx, MatrixView q, MatrixView k, MatrixView v
 
 void encoder_forward(CpuContext& ctx, const Encoder* encoder, EncoderBatch batch, MatrixView x,
                      MatrixView qkv, MatrixView attended) {
-  const auto third = [&](int index) {
-    return MatrixView{qkv.data + index * attended.width, qkv.rows, attended.width, qkv.stride};
-  };
   const EncoderLayer* done = nullptr;
   for (const EncoderLayer& layer : encoder->layers) {
-    run_rows(ctx, done, &layer, batch.positions, x, qkv, attended);
+    const BlockedView all = qkv_layout(layer.attention, qkv);
+    const auto third = [&](int index) {
+      return BlockedView{element_at(all, 0, index * attended.width), all.row_stride,
+                         all.block_stride};
+    };
+    run_rows(ctx, done, &layer, batch.positions, x, all, attended);
     const PackedMatrix& weights = segment_of(layer.qkv.matrix, 0);
     const bool may_round = weights.bits || weights.type == Dtype::bf16;
     encoder_attention(ctx, third(0), third(1), third(2), layer.attention, batch, may_round,
                       attended);
     done = &layer;
   }
-  run_rows(ctx, done, nullptr, batch.positions, x, qkv, attended);
+  run_rows(ctx, done, nullptr, batch.positions, x, row_major(qkv), attended);
 }
 
 void reduce_rows(CpuContext& ctx, Reduction reduction, MatrixView x, const int32_t* starts,

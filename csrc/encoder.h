@@ -38,11 +38,13 @@ struct Encoder {
 
 enum class Reduction : int { mean, max, weighted_mean };
 
-// `q`, `k` and `v` have one stride. With `may_round`, the products may be in bfloat16.
-void encoder_attention(CpuContext& ctx, MatrixView q, MatrixView k, MatrixView v,
+// `q`, `k` and `v` have the same strides, and each head is contiguous. With `may_round`, the
+// products may be in bfloat16.
+void encoder_attention(CpuContext& ctx, BlockedView q, BlockedView k, BlockedView v,
                        EncoderAttentionSpec spec, EncoderBatch batch, bool may_round,
                        MatrixView out);
-// Runs all layers on `x`, in place. `qkv` and `attended` are scratch, with a row for each token.
+// Runs all layers on `x`, in place. `qkv` and `attended` are contiguous scratch, with a row for
+// each token.
 void encoder_forward(CpuContext& ctx, const Encoder* encoder, EncoderBatch batch, MatrixView x,
                      MatrixView qkv, MatrixView attended);
 void reduce_rows(CpuContext& ctx, Reduction reduction, MatrixView x, const int32_t* starts,

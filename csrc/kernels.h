@@ -17,6 +17,13 @@ constexpr int kPanel = 16;       // Outputs stored side by side: channels, or th
 constexpr int kBlockN = 64;      // Output channels of a weight matrix that are stored together.
 constexpr int kMaxTileRows = 6;  // The tallest register tile of any instruction set.
 
+// A float matrix whose blocks of kBlockN columns may lie apart. By default it is row-major.
+struct BlockedView {
+  float* data;
+  size_t row_stride;
+  size_t block_stride = kBlockN;
+};
+
 // Internal linkage, so that the linker cannot pick a copy built for a wider instruction set.
 namespace {
 constexpr int bytes_of(Dtype type) { return type == Dtype::f32 ? 4 : type == Dtype::e4m3 ? 1 : 2; }
@@ -27,6 +34,10 @@ constexpr int k_interleave(Dtype type) {
 }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+constexpr float* element_at(const BlockedView& view, int row, int column) {
+  return view.data + row * view.row_stride + column / kBlockN * view.block_stride +
+         column % kBlockN;
+}
 }  // namespace
 
 struct MatmulKernels;

@@ -148,6 +148,7 @@ struct EncoderAttentionTask {
   int head;
   const float *q, *k, *v;
   size_t stride;
+  ptrdiff_t next_head;  // From each of the three to the next head's, for prefetching.
   int length, first, last;
   float* out;
   size_t out_stride;

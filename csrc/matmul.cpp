@@ -186,7 +186,8 @@ size_t prepared_stride(const CpuContext& ctx, const PackedMatrix& weight) {
 
 void linear(CpuContext& ctx, MatrixView x, const PackedMatrix& weight, const float* bias,
             float* out) {
-  MatmulArgs args{x.data, x.stride, weight, bias, out, ctx.reads_in_order};
+  MatmulArgs args{
+      x.data, x.stride, weight, bias, {out, size_t(weight.outputs)}, ctx.reads_in_order};
   if (const size_t stride = prepared_stride(ctx, weight)) {
     float* a = ctx.shared_scratch.floats(x.rows * stride);
     ctx.for_each_row(x.rows, x.width, [&](int row) {

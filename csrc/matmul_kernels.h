@@ -137,7 +137,7 @@ struct MatmulArgs {
   size_t x_stride;
   PackedMatrix weight;
   const float* bias;  // May be null.
-  float* out;
+  BlockedView out;
   bool reads_in_order;  // See isa.h.
 };
 

@@ -71,7 +71,12 @@ void grouped_gemm(CpuContext& ctx, const std::vector<const PackedMatrix*>& matri
   const int n_tasks = count_n_tasks(ctx, *matrices[0], count / groups, groups);
   ctx.pool.run(groups * n_tasks, [&](int task, int) {
     const int first = starts[task / n_tasks], rows = starts[task / n_tasks + 1] - first;
-    const MatmulArgs args{a, stride, *matrices[first], nullptr, out, ctx.reads_in_order};
+    const MatmulArgs args{a,
+                          stride,
+                          *matrices[first],
+                          nullptr,
+                          {out, size_t(matrices[first]->outputs)},
+                          ctx.reads_in_order};
     kernels.matmul(args, first, rows, task % n_tasks, n_tasks);
   });
 }

@@ -59,54 +59,90 @@ INLINE float short_sum_divisor(const Vec (&values)[kBlockVecs]) {
   return __builtin_sqrtf(reduce_max(max_skip_nan(norms, largest * largest))) / 127;
 }
 
-// Quantizes one row of activations, for weights of the block format F.
+// Quantizes up to kLanes blocks. Each has a lane in the vectors of maxima, scales and sums.
 template <class F>
-void quantize_activations(const float* x, int count, float* row) {
+INLINE void quantize_blocks(const float* x, int blocks, typename F::Activations* out) {
   constexpr bool kHasShortSums = kShortSums && !F::is_wide;
-  auto* block = reinterpret_cast<typename F::Activations*>(row);
-  for (int first = 0; first < count; first += kQuantBlock, ++block) {
-    Vec values[kBlockVecs];
-    Ints magnitudes{};  // As integers, so that a NaN is the largest and is not lost.
-    UNROLL for (int v = 0; v < kBlockVecs; ++v) {
-      values[v] = load_partial(x + first + v * kLanes, count - first - v * kLanes);
-      const Ints magnitude = (Ints)abs(values[v]);
-      magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
+  // As integers, so that a NaN is the largest and is not lost.
+  const auto larger = [](Vec a, Vec b)
+                          INLINE_LAMBDA { return (Vec)((Ints)a > (Ints)b ? (Ints)a : (Ints)b); };
+  Vec magnitudes[kLanes];
+  UNROLL for (int b = 0; b < kLanes; ++b) {
+    const float* block = x + min(b, blocks - 1) * kQuantBlock;
+    magnitudes[b] = abs(load(block));
+    UNROLL for (int v = 1; v < kBlockVecs; ++v) {
+      magnitudes[b] = larger(abs(load(block + v * kLanes)), magnitudes[b]);
     }
-    const float absmax = reduce_lanes((Vec)magnitudes, [](Vec a, Vec b) INLINE_LAMBDA {
-      return (Vec)((Ints)a > (Ints)b ? (Ints)a : (Ints)b);
-    });
-    const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
-    float scale = absmax / 127;
-    UNROLL for (Vec& v : values) v *= inverse;
+  }
+  const Vec absmax = reduce_each(magnitudes, larger);
+  float inverses[kLanes], scales[kLanes];
+  store(inverses, absmax > 1e-30f ? 127.0f / absmax : Vec{});
+  store(scales, absmax / 127.0f);
+
+  // With short sums, the second half's sum is in the upper 16 bits.
+  const Ints is_upper = kHasShortSums ? (lane_indices() & 2) != 0 : Ints{};
+  Vec sums[F::groups][kLanes];
+  for (int b = 0; b < blocks; ++b, x += kQuantBlock) {
+    Vec values[kBlockVecs];
+    UNROLL for (int v = 0; v < kBlockVecs; ++v) values[v] = load(x + v * kLanes) * inverses[b];
     if constexpr (kHasShortSums && F::bits == 8) {
       const float divisor = short_sum_divisor(values);
       UNROLL for (Vec& v : values) v *= 1 / divisor;
-      scale *= divisor;
+      scales[b] *= divisor;
     }
-
-    auto* bytes = reinterpret_cast<int8_t*>(block->words);
-    float total = 0;
+    auto* bytes = reinterpret_cast<int8_t*>(out[b].words);
     UNROLL for (int group = 0; group < F::groups; ++group) {
-      Vec sum{};
+      Bits sum{};
       UNROLL for (int i = 0; i < kBlockVecs / F::groups; ++i, bytes += kLanes) {
         // The integer is in the low bits.
         const Vec shifted = values[group * kBlockVecs / F::groups + i] + 0x1.8p23f;
-        sum += shifted - 0x1.8p23f;
+        sum += (Bits)shifted - (Bits)splat(0x1.8p23f);
         store(bytes, low_bytes((Ints)shifted));
       }
-      const Vec halves = absmax < kInfinity ? sum_halves(sum) : Vec{};
-      const int low = -F::bias * int(halves[0]), high = -F::bias * int(halves[2]);
-      block->initial[group] = kHasShortSums ? uint16_t(low) | uint32_t(high) << 16 : low + high;
-      total += halves[0] + halves[2];
+      sums[group][b] = (Vec)(is_upper ? sum << 16 : sum);
     }
-    block->total = total * scale * F::offset_rescale;
-    block->scale = scale * F::rescale;
     if constexpr (F::is_wide) {
       typedef int16_t Pairs __attribute__((vector_size(kQuantBlock)));
-      const auto pairs = load<Pairs>(block->words);
-      store(block->words, Pairs(pairs << 8) >> 8);
-      store(block->odd_words, pairs >> 8);
+      const auto pairs = load<Pairs>(out[b].words);
+      store(out[b].words, Pairs(pairs << 8) >> 8);
+      store(out[b].odd_words, pairs >> 8);
     }
+  }
+
+  Ints total{};
+  int32_t initials[F::groups][kLanes];
+  UNROLL for (int group = 0; group < F::groups; ++group) {
+    for (int b = blocks; b < kLanes; ++b) sums[group][b] = Vec{};
+    const auto plus = [](Vec a, Vec b) INLINE_LAMBDA { return (Vec)((Bits)a + (Bits)b); };
+    const Ints both = absmax < kInfinity ? (Ints)reduce_each(sums[group], plus) : Ints{};
+    const Ints low = (Ints)((Bits)both << 16) >> 16, high = (both - low) >> 16;
+    const Bits first = (Bits)(-F::bias * low), second = (Bits)(-F::bias * high);
+    store(initials[group], kHasShortSums ? (first & 0xFFFF) | second << 16 : first);
+    total += low + high;
+  }
+  float totals[kLanes];
+  store(totals, __builtin_convertvector(total, Vec) * load(scales) * F::offset_rescale);
+  for (int b = 0; b < blocks; ++b) {
+    out[b].scale = scales[b] * F::rescale;
+    out[b].total = totals[b];
+    UNROLL for (int group = 0; group < F::groups; ++group) out[b].initial[group] =
+        initials[group][b];
+  }
+}
+
+// Quantizes one row of activations, for weights of the block format F.
+template <class F>
+void quantize_activations(const float* x, int count, float* row) {
+  auto* out = reinterpret_cast<typename F::Activations*>(row);
+  float padded[kQuantBlock];
+  for (int blocks; count > 0; count -= blocks * kQuantBlock, x += blocks * kQuantBlock) {
+    blocks = max(1, min(kLanes, count / kQuantBlock));
+    if (count < kQuantBlock) {
+      for (int i = 0; i < kQuantBlock; ++i) padded[i] = i < count ? x[i] : 0;
+      x = padded;
+    }
+    quantize_blocks<F>(x, blocks, out);
+    out += blocks;
   }
 }
 

@@ -43,7 +43,8 @@ class EncoderAttention {
   static constexpr int kInterleave = F::interleave;
   static constexpr int kPanels = panels_for(kTileRows);
   static constexpr int kKeysInL1 = 128;  // Whose values all row tiles read before the next.
-  static_assert(kEncoderQueryRows % kTileRows == 0);
+  static constexpr int kExpRows = kRegisters == 32 ? 3 : 1;  // That `exp2_each` takes together.
+  static_assert(kEncoderQueryRows % kTileRows == 0 && kTileRows % kExpRows == 0);
 
   struct Range {
     int first, last;
@@ -125,13 +126,29 @@ class EncoderAttention {
              {keys_ + size_t(offset) * head_steps, size_t(head_steps) * kPanel}, num_keys / kPanel,
              head_steps, {scores_, score_stride_}, false);
 
-    Vec largest[kEncoderQueryRows];
-    float inverse_sums[kEncoderQueryRows];
-    for (int row = 0; row < rows; ++row) {
-      largest[row] = finish_scores(scores_ + row * score_stride_, first + row, keys);
+    // A vector for each row, and then a lane for each.
+    constexpr int kPaddedRows = round_up(kEncoderQueryRows, kLanes);
+    Vec partial[kPaddedRows];
+    float largest[kPaddedRows], inverse_sums[kPaddedRows];
+    for (int row = 0; row < tile_rows; ++row) {
+      bias_and_mask(scores_ + row * score_stride_, first + min(row, rows - 1), keys);
     }
-    for (int row = 0; row < rows; ++row) {
-      inverse_sums[row] = 1 / exponentiate(scores_ + row * score_stride_, num_keys, largest[row]);
+    for (int row = 0; row < tile_rows; row += kTileRows) {
+      find_maxima(scores_ + row * score_stride_, num_keys, partial + row);
+    }
+    for (int row = tile_rows; row < round_up(tile_rows, kLanes); ++row) partial[row] = splat(1);
+    for (int row = 0; row < tile_rows; row += kLanes) {
+      store(largest + row, reduce_each(partial + row, [](Vec a, Vec b) INLINE_LAMBDA {
+              return max_skip_nan(a, b);
+            }));
+    }
+    for (int row = 0; row < tile_rows; row += kExpRows) {
+      UNROLL for (int i = 0; i < kExpRows; ++i) prefetch_next_head(first + row + i);
+      exponentiate(scores_ + row * score_stride_, num_keys, largest + row, partial + row);
+    }
+    for (int row = 0; row < tile_rows; row += kLanes) {
+      store(inverse_sums + row,
+            1.0f / reduce_each(partial + row, [](Vec a, Vec b) INLINE_LAMBDA { return a + b; }));
     }
 
     const size_t panel_stride = size_t(packed_.last - packed_.first) / kInterleave * kPanel;
@@ -149,8 +166,7 @@ class EncoderAttention {
     }
   }
 
-  // Adds any bias to a query's scores and masks them. Returns their maximum in every lane.
-  INLINE Vec finish_scores(float* scores, int query, Range keys) const {
+  INLINE void bias_and_mask(float* scores, int query, Range keys) const {
     const int count = keys.last - keys.first;
     if (task_.spec.relative_bias) {
       const float* bias = bias_ + (keys.first - query - lowest_distance());
@@ -167,20 +183,46 @@ class EncoderAttention {
     };
     for (int at = 0; at < first; at += kLanes) mask(at);
     for (int at = last / kLanes * kLanes; at < count; at += kLanes) mask(at);
-    Vec largest = splat(-kInfinity);
-    for (int at = 0; at < count; at += kLanes) largest = max_skip_nan(load(scores + at), largest);
-    return splat(reduce_max(largest));
   }
 
-  // Replaces scores with their weights, as a row of A, and returns the sum of those.
-  static INLINE float exponentiate(float* scores, int count, Vec largest) {
-    Vec sum{};
+  // The largest scores of kTileRows rows, by lane.
+  INLINE void find_maxima(const float* scores, int count, Vec* maxima) const {
+    Vec largest[kTileRows];
+    UNROLL for (Vec& each : largest) each = splat(-kInfinity);
     for (int at = 0; at < count; at += kLanes) {
-      const Vec weights = exp2(load(scores + at) - largest);
-      sum += weights;
-      F::store_a(scores, at, weights);
+      UNROLL for (int i = 0; i < kTileRows; ++i) {
+        largest[i] = max_skip_nan(load(scores + i * score_stride_ + at), largest[i]);
+      }
     }
-    return reduce_sum(sum);
+    UNROLL for (int i = 0; i < kTileRows; ++i) maxima[i] = largest[i];
+  }
+
+  // Replaces the scores of kExpRows rows with their weights, as rows of A, and sums those by lane.
+  INLINE void exponentiate(float* scores, int count, const float* largest, Vec* totals) const {
+    const size_t stride = score_stride_;
+    Vec sums[kExpRows] = {};
+    for (int at = 0; at < count; at += kLanes) {
+      Vec weights[kExpRows];
+      UNROLL for (int i = 0; i < kExpRows; ++i) weights[i] =
+          load(scores + i * stride + at) - largest[i];
+      exp2_each(weights);
+      UNROLL for (int i = 0; i < kExpRows; ++i) {
+        sums[i] += weights[i];
+        F::store_a(scores + i * stride, at, weights[i]);
+      }
+    }
+    UNROLL for (int i = 0; i < kExpRows; ++i) totals[i] = sums[i];
+  }
+
+  // A thread's next task is mostly the next head.
+  INLINE void prefetch_next_head(int token) const {
+    for (int at = 0; at < task_.spec.head_dim; at += kPanel) {
+      const ptrdiff_t offset = token * task_.stride + task_.next_head + at;
+      __builtin_prefetch(task_.q + offset, 0, 2);
+      __builtin_prefetch(task_.k + offset, 0, 2);
+      __builtin_prefetch(task_.v + offset, 0, 2);
+      __builtin_prefetch(task_.out + token * task_.out_stride + task_.spec.head_dim + at, 0, 2);
+    }
   }
 
   struct Strided {

@@ -13,8 +13,8 @@ namespace {
 template <class Slices>
 INLINE void finish_n_block(const MatmulArgs& args, int first_row, int rows, int n_block,
                            float (*sums)[kBlockN]) {
-  if (Slices::header_bytes) scale_channels(n_block_at(args.weight, n_block), rows, sums);
-  write_sums(args, first_row, rows, n_block, sums);
+  const char* scales = Slices::header_bytes ? n_block_at(args.weight, n_block) : nullptr;
+  write_sums(args, first_row, rows, n_block, sums, scales);
 }
 
 // Loops over K slices and row tiles, with the microkernel of the weight policy W.

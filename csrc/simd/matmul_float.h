@@ -141,29 +141,26 @@ struct CompressedWeights : FloatWeights<Dtype::bf16> {
   }
 };
 
-// Multiplies an N block's sums by each output channel's float scale.
-INLINE void scale_channels(const char* scales, int rows, float (*sums)[kBlockN]) {
-  for (int row = 0; row < rows; ++row) {
-    for (int at = 0; at < kBlockN; at += kLanes) {
-      store(sums[row] + at, load(sums[row] + at) * load(scales + 4 * at));
-    }
-  }
-}
-
-// The epilogue: adds the bias to an N block's sums, and writes the outputs that the matrix holds.
+// The epilogue: multiplies an N block's sums by each output's float scale, if there are `scales`,
+// adds the bias, and writes the outputs that the matrix holds.
 INLINE void write_sums(const MatmulArgs& args, int first_row, int rows, int n_block,
-                       const float (*sums)[kBlockN]) {
-  const PackedMatrix& weight = args.weight;
-  const int first = max(weight.first, n_block * kBlockN);
-  const int last = min(weight.last, (n_block + 1) * kBlockN);
-  for (int row = 0; row < rows; ++row) {
-    float* out = args.out + size_t(first_row + row) * weight.outputs + first;
-    for_each_vector(last - first, [&](int at, int count) INLINE_LAMBDA {
-      Vec sum = load_partial(sums[row] + first % kBlockN + at, count);
-      if (args.bias) sum += load_partial(args.bias + first + at, count);
-      store_partial(out + at, count, sum);
-    });
-  }
+                       const float (*sums)[kBlockN], const char* scales) {
+  const int first = max(args.weight.first, n_block * kBlockN), skipped = first % kBlockN;
+  const int count = min(args.weight.last, (n_block + 1) * kBlockN) - first;
+  const float* bias = args.bias;
+  const size_t stride = args.out.row_stride;
+  float* const out = element_at(args.out, first_row, first);
+  const auto write = [&](int count) INLINE_LAMBDA {
+    for (int row = 0; row < rows; ++row) {
+      for_each_vector(count, [&](int at, int n) INLINE_LAMBDA {
+        Vec sum = load_partial(sums[row] + skipped + at, n);
+        if (scales) sum *= load_partial(reinterpret_cast<const float*>(scales) + skipped + at, n);
+        if (bias) sum += load_partial(bias + first + at, n);
+        store_partial(out + row * stride + at, n, sum);
+      });
+    }
+  };
+  count == kBlockN ? write(kBlockN) : write(count);
 }
 
 }  // namespace

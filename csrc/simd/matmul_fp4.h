@@ -99,8 +99,7 @@ void matmul_fp4_weight_only(const MatmulArgs& args, int first_row, int rows, int
           });
     }
   }
-  if (W::header_bytes) scale_channels(header, rows, sums);
-  write_sums(args, first_row, rows, n_block, sums);
+  write_sums(args, first_row, rows, n_block, sums, W::header_bytes ? header : nullptr);
 }
 
 }  // namespace

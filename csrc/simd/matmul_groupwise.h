@@ -200,7 +200,7 @@ void matmul_groups(const MatmulArgs& args, int first_row, int rows, int n_block)
       next.at += prefetch_stride * (last - first) * prefetches;
     }
   }
-  write_sums(args, first_row, rows, n_block, sums);
+  write_sums(args, first_row, rows, n_block, sums, nullptr);
 }
 
 template <class F>

@@ -55,14 +55,31 @@ INLINE Vec mul_sigmoid(Vec x, Vec gate) {
 }
 
 // x * Phi(x), as relu(x) - |x| * Phi(-|x|). The absolute error is about 1e-7, plus the rounding of
-// the result, at half the cost of `erf`.
-INLINE Vec gelu_erf(Vec x) {
+// the result, at half the cost of `erf`. This takes `count` lanes of each of N vectors.
+template <int N>
+INLINE void gelu_erf(const float* x, const float* multiplier, int count, float* out) {
   // A weighted minimax fit of log2(Phi(-a)), up to 6.
   constexpr float kLog2Tail[] = {-9.999989772e-1f, -1.151148464f,   -4.589215247e-1f,
                                  -5.322421275e-2f, 7.966431629e-3f, -7.361937627e-4f,
                                  2.948371323e-5f};
-  const Vec a = at_most(abs(x), 6);
-  return mul_add(-a, exp2(polynomial(a, kLog2Tail)), at_least(x, 0));
+  Vec a[N], tails[N];
+  UNROLL for (int i = 0; i < N; ++i) a[i] = at_most(abs(load_partial(x + i * kLanes, count)), 6);
+  polynomial_each(a, kLog2Tail, tails);
+  exp2_each(tails);
+  UNROLL for (int i = 0, at = 0; i < N; ++i, at += kLanes) {
+    const Vec y = mul_add(-a[i], tails[i], at_least(load_partial(x + at, count), 0));
+    store_partial(out + at, count, multiplier ? y * load_partial(multiplier + at, count) : y);
+  }
+}
+
+void gelu_erf(const float* x, const float* multiplier, int count, float* out) {
+  constexpr int kVecs = kRegisters / 8;
+  const auto offset = [&](int at) INLINE_LAMBDA { return multiplier ? multiplier + at : nullptr; };
+  int at = 0;
+  for (; at + kVecs * kLanes <= count; at += kVecs * kLanes) {
+    gelu_erf<kVecs>(x + at, offset(at), kLanes, out + at);
+  }
+  for (; at < count; at += kLanes) gelu_erf<1>(x + at, offset(at), count - at, out + at);
 }
 
 void activate(Activation activation, const float* x, const float* multiplier, int count,
@@ -83,7 +100,7 @@ void activate(Activation activation, const float* x, const float* multiplier, in
     case Activation::sigmoid:
       return apply([](Vec v) INLINE_LAMBDA { return mul_sigmoid(splat(1), v); });
     case Activation::gelu_erf:
-      return apply([](Vec v) INLINE_LAMBDA { return gelu_erf(v); });
+      return gelu_erf(x, multiplier, count, out);
     case Activation::relu:
       return apply([](Vec v) INLINE_LAMBDA { return at_least(v, 0); });
     case Activation::tanh:

@@ -155,25 +155,58 @@ INLINE float reduce_max(Vec v) {
   return reduce_lanes(v, [](Vec a, Vec b) INLINE_LAMBDA { return max_skip_nan(a, b); });
 }
 
+// Lane i of the result is the reduction of `v[i]`, at a third of the cost of reducing each alone.
+// It overwrites `v`.
+template <class Combine>
+INLINE Vec reduce_each(Vec* v, Combine combine) {
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    const Ints is_second = (lane_indices() & half) != 0;
+    UNROLL for (int i = 0; i < half; ++i) {
+      const Vec first = v[i], second = v[i + half];
+      v[i] = combine(is_second ? second : first, swap_lanes(is_second ? first : second, half));
+    }
+  }
+  return v[0];
+}
+
+// A polynomial of each x. The coefficients start with the constant term.
+template <int N, int Terms>
+INLINE void polynomial_each(const Vec (&x)[N], const float (&coefficients)[Terms], Vec (&sums)[N]) {
+  UNROLL for (Vec& sum : sums) sum = splat(coefficients[Terms - 1]);
+  UNROLL for (int term = Terms - 2; term >= 0; --term) {
+    UNROLL for (int i = 0; i < N; ++i) sums[i] = mul_add(sums[i], x[i], splat(coefficients[term]));
+  }
+}
+
 constexpr float kLog2e = 1.44269504088896f;
 
-// 2^x, for x up to 127. It is exactly 1 at 0 and exactly 0 below -125, and NaN stays NaN.
-INLINE Vec exp2(Vec x) {
-  const Vec shifted = x + 0x1.8p23f;  // Leaves the nearest integer in the low bits.
-  const Vec whole = shifted - 0x1.8p23f, f = x - whole;
+// Replaces each x with 2^x, for x up to 127. It is exactly 1 at 0 and exactly 0 below -125, and NaN
+// stays NaN. The vectors advance together, since one alone is bound by latency.
+template <int N>
+INLINE void exp2_each(Vec (&x)[N]) {
   // A minimax fit on [-0.5, 0.5], within two units in the last place.
-  Vec p = splat(1.326472722e-3f);
-  p = mul_add(p, f, splat(9.671512640e-3f));
-  p = mul_add(p, f, splat(5.550733743e-2f));
-  p = mul_add(p, f, splat(2.402224208e-1f));
-  p = mul_add(p, f, splat(6.931469776e-1f));
-  p = mul_add(p, f, splat(1.0f));
+  constexpr float kFit[] = {
+      1.0f, 6.931469776e-1f, 2.402224208e-1f, 5.550733743e-2f, 9.671512640e-3f, 1.326472722e-3f};
+  Vec shifted[N], f[N], p[N];
+  UNROLL for (int i = 0; i < N; ++i) shifted[i] =
+      x[i] + 0x1.8p23f;  // The integer is in the low bits.
+  UNROLL for (int i = 0; i < N; ++i) f[i] = x[i] - (shifted[i] - 0x1.8p23f);
+  polynomial_each(f, kFit, p);
+  UNROLL for (int i = 0; i < N; ++i) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-125), _CMP_NLT_UQ), p, whole);
+    const __mmask16 is_normal = _mm512_cmp_ps_mask(x[i], splat(-125), _CMP_NLT_UQ);
+    x[i] = _mm512_maskz_scalef_ps(is_normal, p[i], shifted[i] - 0x1.8p23f);
 #else
-  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
-  return x < -125.0f ? Vec{} : p * power;
+    const Vec power = (Vec)(((Bits)shifted[i] + 127) << 23);
+    x[i] = x[i] < -125.0f ? Vec{} : p[i] * power;
 #endif
+  }
+}
+
+INLINE Vec exp2(Vec x) {
+  Vec one[] = {x};
+  exp2_each(one);
+  return one[0];
 }
 
 INLINE Vec load_f16(const void* from) {

@@ -23,12 +23,12 @@ INLINE Vec at_least(Vec x, float limit) { return x < limit ? splat(limit) : x; }
 INLINE Vec max_keep_nan(Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; }
 INLINE Vec min_keep_nan(Vec a, Vec b) { return ((a < b) | (a != a)) ? a : b; }
 
-// The coefficients start with the constant term.
-template <int N>
-INLINE Vec polynomial(Vec x, const float (&coefficients)[N]) {
-  Vec sum = splat(coefficients[N - 1]);
-  UNROLL for (int i = N - 2; i >= 0; --i) sum = mul_add(sum, x, splat(coefficients[i]));
-  return sum;
+template <int Terms>
+INLINE Vec polynomial(Vec x, const float (&coefficients)[Terms]) {
+  const Vec one[] = {x};
+  Vec sum[1];
+  polynomial_each(one, coefficients, sum);
+  return sum[0];
 }
 
 INLINE Vec floor(Vec x) {

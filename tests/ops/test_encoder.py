@@ -19,8 +19,9 @@ from stoker.ops.interface import (
 )
 from tests.ops.test_matmul import large, packed
 
-HIDDEN, CHANNELS = 72, 100
-FAMILIES = ["bert", "mpnet", "modernbert"]
+HIDDEN = 72
+# An "odd" one has sizes that are not whole N blocks, which take other paths.
+FAMILIES = ["bert", "odd mpnet", "modernbert", "odd modernbert"]
 
 
 def batch_of(lengths):
@@ -32,7 +33,8 @@ def batch_of(lengths):
 def make_encoder(ops: Ops, family, weight_format):
     """Two layers, with the same random weights for any back end."""
     generator = torch.Generator().manual_seed(0)
-    is_modern = family == "modernbert"
+    is_modern = "modernbert" in family
+    heads, head_dim, channels = (3, 24, 100) if "odd" in family else (4, 32, 192)
 
     def random(*shape):
         return torch.randn(shape, generator=generator)
@@ -44,18 +46,21 @@ def make_encoder(ops: Ops, family, weight_format):
     def norm():
         return NormWeights(1 + random(HIDDEN) / 4, random(HIDDEN) / 4, 1e-5)
 
-    angles = torch.arange(300)[:, None] * 100 ** -(torch.arange(12) / 12)
+    angles = torch.arange(300)[:, None] * 100 ** -(torch.arange(0, head_dim, 2) / head_dim)
     return ops.pack_encoder(
         [
             EncoderLayerWeights(
                 attention=EncoderAttentionSpec(
-                    3, 24, 9 * index * is_modern, random(3, 21) if family == "mpnet" else None
+                    heads,
+                    head_dim,
+                    9 * index * is_modern,
+                    random(heads, 21) if "mpnet" in family else None,
                 ),
-                qkv=linear(3 * HIDDEN, HIDDEN),
-                output=linear(HIDDEN, HIDDEN),
+                qkv=linear(3 * heads * head_dim, HIDDEN),
+                output=linear(HIDDEN, heads * head_dim),
                 attention_norm=None if is_modern and index == 0 else norm(),
-                up=linear(CHANNELS * (1 + is_modern), HIDDEN),
-                down=linear(HIDDEN, CHANNELS),
+                up=linear(channels * (1 + is_modern), HIDDEN),
+                down=linear(HIDDEN, channels),
                 mlp_norm=norm(),
                 activation="gelu_erf",
                 is_pre_norm=is_modern,
