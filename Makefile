@@ -18,8 +18,8 @@ CROSS_CXX := aarch64-linux-gnu-g++
 # What needs one of these is skipped without it, unless REQUIRE_SYSTEM_PROGRAMS is set, as in CI.
 SYSTEM_PROGRAMS := $(CROSS_CXX) bindfs chromium clang++ ip nsenter promtool qemu-aarch64 unshare
 
-.PHONY: serve test test-full test-slow test-emulated test-arm spills system-programs bench gpu-wheels \
-  gpu-check lint lint-style format build clean
+.PHONY: serve test test-full test-slow test-emulated test-arm spills system-programs bench \
+  bench-encoders gpu-wheels gpu-check lint lint-style format build clean
 
 serve: build
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -80,8 +80,25 @@ ifdef REQUIRE_SYSTEM_PROGRAMS
 	done
 endif
 
+# Text generation, and then the encoders unless there are ARGS.
 bench: .venv/.dev build
 	$(BIN)/python benchmarks/peers.py $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-encoders)
+
+ENCODER_PEERS := build/encoder-peers
+
+bench-encoders: .venv/.dev build $(ENCODER_PEERS)/.installed
+	$(ENCODER_PEERS)/bin/python benchmarks/encoders.py $(ARGS)
+
+# The peers get an environment of their own, which also sees the project's.
+$(ENCODER_PEERS)/.installed: | .venv/.dev
+	$(BIN)/python -m venv $(ENCODER_PEERS)
+	for site in .venv/lib/*/site-packages; do \
+	  echo "import site; site.addsitedir('$$PWD/$$site')" >$(ENCODER_PEERS)/$${site#.venv/}/stoker.pth; \
+	done
+	$(ENCODER_PEERS)/$(PIP:.venv/%=%) nncf onnx onnxruntime openvino
+	$(ENCODER_PEERS)/bin/python -m pip uninstall --quiet --yes openvino-telemetry
+	touch $@
 
 # What gpu-check needs beyond torch, Triton and transformers. It needs nothing compiled.
 WHEELS := aiohttp blake3 httptools jsonschema llguidance msgspec pillow prometheus_client psutil \
