@@ -14,6 +14,7 @@ from tests.support import tiny as tiny_models
 from tests.support import traced
 from tests.support.oracle import load_model, random_ids
 from tests.support.pooling_models import LoadedModel, assert_close, set_up
+from tests.support.quantizers import write_twins
 from tests.support.server import Server
 from tests.support.tiny_pooling import (
     FALSE_TOKEN,
@@ -111,6 +112,16 @@ def test_parallel_ranks_on_the_transformers_backend_score_by_tokens(tmp_path):
     with Server(directory, "--model-impl", "transformers", "-tp", 2, "-pp", 2) as server:
         reply = server.ask("/classify", {"input": SEQUENCES})
     assert_close([np.float32(each["probs"]) for each in reply["data"]], expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_quantized_checkpoint_pools_like_its_dequantized_weights(tiny, tmp_path, backend):
+    flags = f"{FLOAT32} {backend} {overriding(RERANKER_OVERRIDES)}"
+    quantized, floats = (
+        LoadedModel(directory, flags).pool(SEQUENCES)
+        for directory in write_twins(tiny("qwen3"), tmp_path, "fp8-block")
+    )
+    assert_close(quantized, floats)
 
 
 def test_each_token_may_be_a_label(tiny):
