@@ -16,7 +16,7 @@ from stoker import system
 Feed = dict[str, np.ndarray]  # "input_ids" and "attention_mask".
 Runner = Callable[[Sequence[Feed]], list[np.ndarray]]  # Gives each feed's hidden states.
 
-BATCH_SIZES = (1, 4, 32)
+BATCH_SIZES = (1, 2, 8, 32)
 THREADS = system.usable_cores()
 
 
@@ -27,6 +27,11 @@ class Setting(NamedTuple):
     precision: str  # "float32", "bfloat16" or "int8".
     description: str
     load: Callable[[], Runner]
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        """If so, it is timed on a second pass, since a long job would have seen every shape."""
+        return self.runtime == "OpenVINO" or self.precision == "bfloat16"
 
 
 def list_settings(model: str, directory: Path) -> Iterator[Setting]:
@@ -167,13 +172,13 @@ def make_feed(texts: Sequence[list[int]]) -> Feed:
 
 
 def time_passages(
-    run: Runner, texts: Sequence[list[int]], batch_size: int
+    run: Runner, setting: Setting, texts: Sequence[list[int]], batch_size: int
 ) -> tuple[float, np.ndarray]:
     """Passages a second, and each one's mean hidden state."""
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
     batches = [order[first : first + batch_size] for first in range(0, len(order), batch_size)]
     feeds = [make_feed([texts[index] for index in batch]) for batch in batches]
-    run(feeds[:1])  # The largest, so that the runtime's buffers have their final size.
+    run(feeds if setting.compiles_each_shape else feeds[:1])  # The first is the largest.
     began = time.perf_counter()
     outputs = run(feeds)
     seconds = time.perf_counter() - began

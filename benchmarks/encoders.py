@@ -120,7 +120,9 @@ def try_setting(setting: Setting, workload: Workload) -> tuple[dict[int, float],
     run = setting.load()
     by_length = sorted(workload.passages.ids, key=len)
     middle = by_length[NUM_PASSAGES // 2 - 16 : NUM_PASSAGES // 2 + 16]
-    rates = {size: runtimes.time_passages(run, middle, size)[0] for size in runtimes.BATCH_SIZES}
+    rates = {
+        size: runtimes.time_passages(run, setting, middle, size)[0] for size in runtimes.BATCH_SIZES
+    }
     return rates, statistics.median(runtimes.time_queries(run, workload.queries.ids[:50]))
 
 
@@ -141,7 +143,9 @@ def tune(model: str, directory: Path, workload: Workload) -> dict[tuple[str, str
 
 def run_peer(tuned: Tuned, workload: Workload) -> Run:
     run = tuned.for_passages.load()
-    rate, embeddings = runtimes.time_passages(run, workload.passages.ids, tuned.batch_size)
+    rate, embeddings = runtimes.time_passages(
+        run, tuned.for_passages, workload.passages.ids, tuned.batch_size
+    )
     if tuned.for_queries.description != tuned.for_passages.description:
         del run
         run = tuned.for_queries.load()
