@@ -58,7 +58,7 @@ void bind_encoder(nb::module_& m, nb::class_<Dispatcher>& dispatcher) {
       [](Dispatcher& self, ViewTuple q, ViewTuple k, ViewTuple v, AttentionTuple spec,
          BatchTuple batch, ViewTuple out) {
         self.launch(encoder_attention, blocked(q), blocked(k), blocked(v), attention_spec(spec),
-                    encoder_batch(batch), false, matrix_view(out));
+                    encoder_batch(batch), matrix_view(out));
       },
       ReleaseGil());
   dispatcher.def(

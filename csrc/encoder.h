@@ -33,16 +33,28 @@ struct EncoderLayer {
 };
 
 struct Encoder {
-  std::vector<EncoderLayer> layers;
+  std::vector<EncoderLayer> layers;  // All have the same heads.
 };
 
 enum class Reduction : int { mean, max, weighted_mean };
 
-// `q`, `k` and `v` have the same strides, and each head is contiguous. With `may_round`, the
-// products may be in bfloat16.
+// What passes from one part of the layers to the next, with a row for each token.
+struct EncoderActivations {
+  MatrixView x;
+  BlockedView qkv;
+  MatrixView attended;
+  const int32_t* positions;
+};
+
+constexpr int kAllThreads = -1;
+
+// For some rows, finishes the layer `done` and projects the queries, keys and values of `next`. At
+// each end of the encoder, one of the two is null. `thread` is the caller's, or kAllThreads.
+void run_encoder_rows(CpuContext& ctx, int thread, const EncoderLayer* done,
+                      const EncoderLayer* next, const EncoderActivations& all, int first, int rows);
+// `q`, `k` and `v` have the same strides, and each head is contiguous.
 void encoder_attention(CpuContext& ctx, BlockedView q, BlockedView k, BlockedView v,
-                       EncoderAttentionSpec spec, EncoderBatch batch, bool may_round,
-                       MatrixView out);
+                       EncoderAttentionSpec spec, EncoderBatch batch, MatrixView out);
 // Runs all layers on `x`, in place. `qkv` and `attended` are contiguous scratch, with a row for
 // each token.
 void encoder_forward(CpuContext& ctx, const Encoder* encoder, EncoderBatch batch, MatrixView x,

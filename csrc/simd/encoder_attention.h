@@ -218,10 +218,10 @@ class EncoderAttention {
   INLINE void prefetch_next_head(int token) const {
     for (int at = 0; at < task_.spec.head_dim; at += kPanel) {
       const ptrdiff_t offset = token * task_.stride + task_.next_head + at;
-      __builtin_prefetch(task_.q + offset, 0, 2);
-      __builtin_prefetch(task_.k + offset, 0, 2);
-      __builtin_prefetch(task_.v + offset, 0, 2);
-      __builtin_prefetch(task_.out + token * task_.out_stride + task_.spec.head_dim + at, 0, 2);
+      __builtin_prefetch(task_.q + offset);
+      __builtin_prefetch(task_.k + offset);
+      __builtin_prefetch(task_.v + offset);
+      __builtin_prefetch(task_.out + token * task_.out_stride + task_.spec.head_dim + at);
     }
   }
 

@@ -27,12 +27,16 @@ void layer_norm(const float* x, const float* weight, const float* bias, float ep
   Vec sum{};
   for_each_vector(count, [&](int at, int n) INLINE_LAMBDA { sum += load_partial(x + at, n); });
   const float mean = reduce_sum(sum) / count;
+  Vec squares{};
   for_each_vector(count, [&](int at, int n) INLINE_LAMBDA {
-    store_partial(out + at, n, load_partial(x + at, n) - mean);
+    const Vec v = load_partial(x + at, n, mean) - mean;
+    squares = mul_add(v, v, squares);
   });
-  rms_norm(out, weight, eps, count, out);
+  const float scale = 1 / __builtin_sqrtf(reduce_sum(squares) / count + eps);
   for_each_vector(count, [&](int at, int n) INLINE_LAMBDA {
-    store_partial(out + at, n, load_partial(out + at, n) + load_partial(bias + at, n));
+    const Vec normalized = (load_partial(x + at, n) - mean) * scale;
+    store_partial(out + at, n,
+                  normalized * load_partial(weight + at, n) + load_partial(bias + at, n));
   });
 }
 

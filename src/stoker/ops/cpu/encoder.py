@@ -63,10 +63,14 @@ class CpuEncoder(CpuBase, EncoderOps):
 
     def pack_encoder(self, layers: Sequence[EncoderLayerWeights]) -> PackedEncoder:
         hidden, width = layers[0].qkv.matrix.inputs, layers[0].output.matrix.inputs
+        head_dim = layers[0].attention.head_dim
         native = _kernels.Encoder()
         for layer in layers:
             spec, cos_sin, channels = layer.attention, layer.cos_sin, layer.down.matrix.inputs
-            require(spec.num_heads * spec.head_dim == width, "rows that do not fit the heads")
+            require(
+                spec.num_heads * spec.head_dim == width and spec.head_dim == head_dim,
+                "rows that do not fit the heads",
+            )
             require(
                 cos_sin is None or cos_sin.shape[1] <= spec.head_dim,
                 "a RoPE table that does not fit the heads",
