@@ -95,49 +95,66 @@ struct Attention {
   }
 };
 
-// Waits until every task in [first, last) has been done for this many layers.
-void wait_for(const std::atomic<int>* first, const std::atomic<int>* last, int num_layers) {
-  for (; first < last; ++first) {
-    while (first->load(std::memory_order_acquire) < num_layers) std::this_thread::yield();
+// A row block or an attention part, which runs once for each layer.
+struct Node {
+  int first_input, last_input;  // The nodes of the other kind that share a sequence with it.
+  // Stage 2i is the row blocks before attention i, and stage 2i + 1 that attention. This is the
+  // node's next stage, or while that runs, its complement.
+  std::atomic<int> stage;
+};
+
+// Waits for a node whose inputs are complete, and takes the earliest. Returns its index and stage.
+std::pair<int, int> claim_node(std::vector<Node>& nodes, int num_stages) {
+  for (;; std::this_thread::yield()) {
+    int best = -1, best_stage = num_stages;
+    for (int index = 0; index < int(nodes.size()); ++index) {
+      const Node& node = nodes[index];
+      const int stage = node.stage;
+      const auto is_ahead = [&](const Node& input) { return input.stage > stage; };
+      if (stage >= 0 && stage < best_stage &&
+          std::all_of(nodes.begin() + node.first_input, nodes.begin() + node.last_input,
+                      is_ahead)) {
+        best = index;
+        best_stage = stage;
+      }
+    }
+    if (best >= 0 && nodes[best].stage.compare_exchange_strong(best_stage, ~best_stage)) {
+      return {best, best_stage};
+    }
   }
 }
 
-// Runs all layers as one job of row blocks and attention parts, with no barrier. Tasks start in
-// order, and each waits only for earlier ones of its own sequences, which have mostly long ended.
+// Runs all layers as one job of row blocks and attention parts. There is no barrier, so a thread
+// that is slow or descheduled holds up only the sequences of its own task.
 void run_in_row_blocks(CpuContext& ctx, const std::vector<EncoderLayer>& layers,
                        const std::vector<AttentionPart>& parts, const EncoderActivations& all) {
   const RowSplit split(all.x.rows, ctx.pool.size());
-  std::vector<int> starts(split.blocks);
-  for (int block = 0; block < split.blocks; ++block) starts[block] = split.first(block);
-  const auto blocks_starting_by = [&](int row) {
-    return std::upper_bound(starts.begin(), starts.end(), row) - starts.begin();
+  const int num_blocks = split.blocks, num_parts = parts.size(), num_layers = layers.size();
+  std::vector<Node> nodes(num_blocks + num_parts);
+  const auto link = [&](int node, int input) {
+    if (!nodes[node].last_input) nodes[node].first_input = input;
+    nodes[node].last_input = input + 1;
   };
-  const auto count_parts = [&](auto is_before) {
-    return std::partition_point(parts.begin(), parts.end(), is_before) - parts.begin();
-  };
-
-  // For each block and each part, the layers for which it is done.
-  std::vector<std::atomic<int>> blocks_done(split.blocks), parts_done(parts.size());
-  const int num_layers = layers.size(), tasks_per_layer = split.blocks + parts.size();
-  std::atomic<int> next_task{0};
-  ctx.pool.run(num_layers * tasks_per_layer + split.blocks, [&](int, int thread) {
-    const int task = next_task++, layer = task / tasks_per_layer, index = task % tasks_per_layer;
-    if (index < split.blocks) {
-      const int first = split.first(index), last = split.first(index + 1);
-      wait_for(parts_done.data() +
-                   count_parts([&](auto& part) { return part.start + part.length <= first; }),
-               parts_done.data() + count_parts([&](auto& part) { return part.start < last; }),
-               layer);
-      run_encoder_rows(ctx, thread, layer ? &layers[layer - 1] : nullptr,
-                       layer < num_layers ? &layers[layer] : nullptr, all, first, last - first);
-      blocks_done[index].store(layer + 1, std::memory_order_release);
-    } else {
-      const AttentionPart& part = parts[index - split.blocks];
-      wait_for(blocks_done.data() + blocks_starting_by(part.start) - 1,
-               blocks_done.data() + blocks_starting_by(part.start + part.length - 1), layer + 1);
-      Attention::of(layers[layer], all).run(ctx, thread, part);
-      parts_done[index - split.blocks].store(layer + 1, std::memory_order_release);
+  for (int part = 0, first_block = 0; part < num_parts; ++part) {
+    const int start = parts[part].start, stop = start + parts[part].length;
+    while (split.first(first_block + 1) <= start) ++first_block;
+    for (int block = first_block; split.first(block) < stop; ++block) {
+      link(block, num_blocks + part);
+      link(num_blocks + part, block);
     }
+    nodes[num_blocks + part].stage = 1;
+  }
+  ctx.pool.run(num_layers * nodes.size() + num_blocks, [&](int, int thread) {
+    const auto [index, stage] = claim_node(nodes, 2 * num_layers + 1);
+    const int layer = stage / 2;
+    if (index < num_blocks) {
+      run_encoder_rows(ctx, thread, layer ? &layers[layer - 1] : nullptr,
+                       layer < num_layers ? &layers[layer] : nullptr, all, split.first(index),
+                       split.rows(index));
+    } else {
+      Attention::of(layers[layer], all).run(ctx, thread, parts[index - num_blocks]);
+    }
+    nodes[index].stage = stage + 2;
   });
 }
 
