@@ -27,15 +27,16 @@ from stoker import models
 from stoker.config import CacheConfig, Config, DeviceConfig, ModelConfig
 from stoker.intmath import ceil_div
 from stoker.ipc.heartbeat import Heartbeat
+from stoker.models.pooling import build as pooling
 from stoker.ops import _kernels
 from stoker.ops.cpu.base import CpuBase, libm_digest
-from stoker.ops.interface import BlockTable, ForwardBatch, StateSlots
+from stoker.ops.interface import BlockTable, EncoderBatch, ForwardBatch, StateSlots
 from stoker.ops.interface.quantization import QuantizedTensor, QuantSpec
 from stoker.weights.sources import WeightSource
 from stoker.worker import identity
 from stoker.worker.kv_connector import layout as kv_layout
 from stoker.worker.setup import set_up_worker
-from tests.support import in_process, tiny
+from tests.support import in_process, tiny, tiny_pooling
 from tests.support.images import tile_item
 
 FILE = Path(__file__).with_name("golden.json")
@@ -74,6 +75,13 @@ CASES |= {
     for name in ("float16", "float32", "fp8-cache", "w4a8", "fp8")
 }
 CASES["qwen3_moe mxfp4"] = ("qwen3_moe", _MXFP4)
+# An encoder's bits outlive any cache, in its users' indexes.
+ENCODER_CASES = {family: (family, {"dtype": "float32"}) for family in tiny_pooling.ENCODERS}
+ENCODER_CASES |= {
+    f"bert {name}": ("bert", options)
+    for name, options in {"bfloat16": {"dtype": "bfloat16"}, **VARIANTS}.items()
+    if name in ("bfloat16", "float16", "w8a8", "w4a8")
+}
 
 SAMPLINGS = [
     {"temperature": 0},
@@ -151,10 +159,17 @@ def describe(family, stored=None):
     return config | {"model_type": family, "quantization_config": stored}
 
 
-def load(isa, family, stored=None, dtype=None, cache_dtype=None, quantization=None):
-    """Load a tiny model on integer weights. Return its setup, heartbeat and store layout."""
+def load(isa, family, stored=None, **options):
+    """Load a tiny decoder. Return its setup, heartbeat and store layout."""
+    setup, heartbeat, digest = load_config(isa, describe(family, stored), 128, **options)
+    specs, rank_info = [setup.declared_models[0].spec], setup.model.parallel_state.rank_info
+    return setup, heartbeat, kv_layout.StoreLayout(specs, setup.plan, rank_info, [digest])
+
+
+def load_config(isa, hf_config, num_blocks=None, dtype=None, cache_dtype=None, quantization=None):
+    """Load a model on integer weights. Return its setup, heartbeat and identity in the store."""
     model = ModelConfig(
-        name=family,
+        name=hf_config["model_type"],
         dtype=dtype,
         quantization=quantization,
         dummy_weights=True,
@@ -162,11 +177,11 @@ def load(isa, family, stored=None, dtype=None, cache_dtype=None, quantization=No
     )
     config = Config(
         model=model,
-        cache=CacheConfig(num_gpu_blocks_override=128, cache_dtype=cache_dtype),
+        cache=CacheConfig(num_gpu_blocks_override=num_blocks, cache_dtype=cache_dtype),
         device=DeviceConfig(device_type="cpu", kernels=isa, num_threads=1),
     )
     with tempfile.TemporaryDirectory() as directory:
-        tiny.write_json(Path(directory, "config.json"), describe(family, stored))
+        tiny.write_json(Path(directory, "config.json"), hf_config)
         setup = set_up_worker(config, [directory])
     model_spec = setup.declared_models[0].spec
     heartbeat = Heartbeat()
@@ -177,13 +192,7 @@ def load(isa, family, stored=None, dtype=None, cache_dtype=None, quantization=No
         if any(name.endswith("A_log") for name in weight.parts):
             _round_to_bfloat16(weight.value)
     setup.initialize_cache(heartbeat)
-    return (
-        setup,
-        heartbeat,
-        kv_layout.StoreLayout(
-            [model_spec], setup.plan, setup.model.parallel_state.rank_info, [digest]
-        ),
-    )
+    return setup, heartbeat, digest
 
 
 def _round_to_bfloat16(x):
@@ -225,6 +234,23 @@ def blocks_digest(isa, family, **options):
             assert any(payloads)
             hasher.update(payloads)
     return hasher.hexdigest()[:16]
+
+
+def describe_encoder(family):
+    return tiny_pooling.ENCODERS[family][1] | {"model_type": family}
+
+
+def encoder_digest(isa, family, **options):
+    """A digest of two texts' hidden states, and of their means."""
+    setup, *_ = load_config(isa, describe_encoder(family), **options)
+    lengths = [5, TOKENS]
+    positions = _int32([*range(5), *range(TOKENS)])
+    starts = _int32([0, 5, 5 + TOKENS])
+    ids = integers("texts", sum(lengths)).int() + 128
+    hidden = setup.model.encode(EncoderBatch(ids, positions, positions * 0, starts, lengths))
+    means = setup.model.ops.reduce_rows(hidden, starts[:-1], starts[1:], "mean")
+    assert np.isfinite(hidden.numpy()).all()
+    return hashlib.sha256(torch.cat([hidden, means]).numpy().tobytes()).hexdigest()[:16]
 
 
 def _int32(values):
@@ -292,6 +318,14 @@ def _versions(family, inputs, cache_dtype=None, quantization=None, **_):
     return f"{numbers}, layout {kv_layout.LAYOUT_VERSION}, inputs {_digest(inputs)[:6]}"
 
 
+def _encoder_versions(family, options):
+    numbers = f"kernels {CpuBase.numerics_version}, models {models.NUMERICS_VERSION}"
+    if "quantization" in options:
+        numbers += f", integers {identity.CPU_INTEGER_VERSION}"
+    inputs = _digest([describe_encoder(family), options])[:6]
+    return f"{numbers}, pooling {pooling.NUMERICS_VERSION}, inputs {inputs}"
+
+
 def cpu_checks(isa):
     """For each check's name, its version numbers and a function that computes its digest."""
     checks = {
@@ -301,6 +335,11 @@ def cpu_checks(isa):
         )
         for name, (family, options) in CASES.items()
     }
+    for name, (family, options) in ENCODER_CASES.items():
+        checks[f"{isa} {name}"] = (
+            _encoder_versions(family, options),
+            partial(encoder_digest, isa, family, **options),
+        )
     llama = _versions("llama", [describe("llama"), SAMPLINGS])
     sampler = f"sampler {identity.SAMPLER_VERSION}, {llama}"
     checks[f"{isa} replies"] = sampler, partial(replies_digest, isa)

@@ -1,11 +1,8 @@
 """MPNet: RoBERTa without token types, and with a learned bias for each distance in attention."""
 
-import math
 from typing import Annotated, Literal
 
 import msgspec
-import torch
-from torch import Tensor
 
 from stoker.models.config import Count
 from stoker.models.pooling.encoder import Encoder
@@ -38,10 +35,11 @@ class Config(bert.Config, kw_only=True):
 def build(config: Config, root: ParamScope) -> Encoder:
     scope = root / "encoder"
     layers = bert.build_layers(config, scope / "layer", _NAMES)
+    buckets = [_bucket(offset) for offset in range(-_MAX_DISTANCE, _MAX_DISTANCE + 1)]
     relative_bias = scope.declare_tensor(
         "relative_attention_bias.weight",
         (_NUM_BUCKETS, config.num_attention_heads),
-        lambda stored: stored[_buckets_by_distance()].T,
+        lambda stored: stored[buckets].T,
     )
     for layer in layers:
         layer.relative_bias = relative_bias
@@ -51,17 +49,16 @@ def build(config: Config, root: ParamScope) -> Encoder:
 build_classifier = roberta.build_classifier
 
 
-def _buckets_by_distance() -> Tensor:
-    """The bucket of each distance from a query to a key, from `-_MAX_DISTANCE` on.
+def _bucket(offset: int) -> int:
+    """The bucket of a key that is this far after its query.
 
-    Each direction has half of the buckets. Half of those hold one distance each, and the others
-    grow geometrically. The logarithm is in float32, so that the edges fall as they did in training.
+    Each direction has half of the buckets. Half of those hold one distance each, and each of the
+    others starts sqrt(2) times as far away as the last. In integers, no processor moves an edge.
     """
     per_direction = _NUM_BUCKETS // 2
     num_exact = per_direction // 2
-    offsets = torch.arange(-_MAX_DISTANCE, _MAX_DISTANCE + 1)
-    distances = offsets.abs()
-    growth = torch.log(distances.clamp(min=num_exact).float() / num_exact)
-    wide = num_exact + (growth / math.log(_MAX_DISTANCE / num_exact) * num_exact).long()
-    buckets = torch.where(distances < num_exact, distances, wide.clamp(max=per_direction - 1))
-    return buckets + per_direction * (offsets > 0)
+    bucket = abs(offset)
+    if bucket >= num_exact:
+        num_doublings = (offset**2 // num_exact**2).bit_length() - 1
+        bucket = min(num_exact + num_doublings, per_direction - 1)
+    return bucket + per_direction * (offset > 0)
