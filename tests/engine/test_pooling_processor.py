@@ -196,6 +196,32 @@ def test_the_example_template_writes_qwen3_rerankers_prompt_and_a_cut_keeps_its_
     assert cut == start[: 400 - len(ending)] + ending
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("is_query_long", [False, True])
+def test_a_cut_takes_from_the_longer_text_inside_a_template(decoder, side, is_query_long):
+    theirs = their_tokenizer(decoder)
+    processor = make_processor(decoder, QWEN3_TEMPLATE, max_len=400, **CLASSIFIER)
+    texts = ["<" + PROSE * 50 + ">", "A fox."]
+    query, document = texts if is_query_long else texts[::-1]
+    fields = {"instruction": "Find it", "truncate_prompt_tokens": -1, "truncation_side": side}
+
+    (ids,) = pair(processor, [query], [document], **fields).prompts
+
+    template = QWEN3_PROMPT.format("Find it", *(["@", "A fox."][:: 1 if is_query_long else -1]))
+    before, after = (template + QWEN3_ENDING).split("@")
+    text = theirs.decode(ids)
+    kept = text.partition(before)[2].removesuffix(after)
+    assert 397 <= len(ids) <= 400
+    assert text.endswith(before + kept + after)
+    assert texts[0].startswith(kept) if side == "right" else texts[0].endswith(kept)
+
+
+def test_max_tokens_per_doc_applies_after_any_amount_of_whitespace(bert):
+    processor = make_processor(bert, **CLASSIFIER)
+    found = pair(processor, ["a"], [" " * 100_000 + "b c d e"], max_tokens_per_doc=1)
+    assert found.prompts == [their_tokenizer(bert)("a", "b").input_ids]
+
+
 def test_a_rerankers_chat_template_is_not_taken_for_a_score_template(decoder):
     processor = make_processor(decoder, concatenates_pairs=True, **CLASSIFIER)
     assert pair(processor, ["th"], ["e fox"]).prompts == [

@@ -51,6 +51,12 @@ def test_random_texts_get_the_librarys_ids_within_the_bound(normalizer):
         assert len(cache) <= 200
 
 
+def test_a_word_of_many_tokens_is_not_kept():
+    cache = WordCache(make_tokenizer(normalizers.BertNormalizer()))
+    assert len(cache.encode("中文" * 10 + " ab")) == 21
+    assert len(cache) == 1
+
+
 @pytest.mark.parametrize(
     "change",
     [

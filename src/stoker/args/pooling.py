@@ -12,6 +12,7 @@ from stoker.errors import UsageError
 
 # Older names of keys, and the current ones.
 RENAMED_KEYS = {"softmax": "activation", "logit_bias": "logit_mean"}
+_SEQUENCE_TYPES = ("CLS", "LAST", "MEAN")
 
 # The --runner and the --convert that each --task stands for.
 TASK = arg_types.choice(
@@ -34,6 +35,10 @@ def _parse_pooler_config(text: str) -> dict[str, Any]:
         raise InvalidValue("tok_pooling_type must be ALL.")
     if "pooling_type" in settings and "seq_pooling_type" in settings:
         raise InvalidValue("give pooling_type or seq_pooling_type, and not both.")
+    if settings.get("pooling_type", "ALL") not in (*_SEQUENCE_TYPES, "ALL"):
+        raise InvalidValue("pooling_type must be CLS, LAST, MEAN or ALL.")
+    if settings.get("seq_pooling_type", "CLS") not in _SEQUENCE_TYPES:
+        raise InvalidValue("seq_pooling_type must be CLS, LAST or MEAN.")
     settings = {key: settings[key] for key in settings if key in PoolerConfig.__struct_fields__}
     try:
         msgspec.convert(settings, PoolerConfig)

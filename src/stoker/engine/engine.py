@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 LOADING_WAIT_SECONDS = 30
 NUM_TEXT_THREADS = 4
+NUM_BULK_THREADS = 2
 TOO_MANY_REQUESTS = "max_num_queued_reqs"
 TOO_MANY_TOKENS = "max_num_queued_tokens"
 REJECTION_REASONS = (TOO_MANY_REQUESTS, TOO_MANY_TOKENS)
@@ -80,6 +81,7 @@ class Engine:
         self._idle = asyncio.Event()
         self._shutdown_reason: str | None = None
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
+        self._bulk_threads = ThreadPoolExecutor(NUM_BULK_THREADS, "bulk")
 
     @property
     def is_healthy(self) -> bool:
@@ -134,6 +136,10 @@ class Engine:
     async def run_in_thread(self, work: Callable[[], T]) -> T:
         """Run work that grows with a request's size in a thread, so that it delays no stream."""
         return await threads.run_in_executor(self._threads, work)
+
+    async def run_in_bulk_thread(self, work: Callable[[], T]) -> T:
+        """The same for work of seconds, which must not take the threads that queries need."""
+        return await threads.run_in_executor(self._bulk_threads, work)
 
     def add_request(self, request: ProcessedRequest) -> RequestStream:
         """Admit a request and submit it to a replica. Use the result as a context manager."""

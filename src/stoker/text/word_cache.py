@@ -10,8 +10,9 @@ from typing import Any
 
 from tokenizers import models, pre_tokenizers
 
-MAX_WORDS = 1 << 17  # About 30 MiB.
+MAX_WORDS = 1 << 17  # At most about 60 MiB.
 MAX_WORD_CHARACTERS = 32
+MAX_WORD_TOKENS = 6  # A run of Chinese or Korean has a token or more for each character.
 
 _SEPARATOR = "~"  # Rare, and always one token: its own, or the unknown token.
 # These keep a space or a newline as whitespace, and carry nothing across it.
@@ -74,7 +75,7 @@ class WordCache:
     def _encode_words(self, words: list[str]) -> dict[str, tuple[int, ...]]:
         found = dict(zip(words, map(tuple, self._encode_each(words)), strict=True))
         for word, ids in found.items():
-            if len(word) <= MAX_WORD_CHARACTERS:
+            if len(word) <= MAX_WORD_CHARACTERS and len(ids) <= MAX_WORD_TOKENS:
                 if len(self._ids_by_word) >= self._max_words:
                     self._ids_by_word.clear()  # The frequent words are soon back.
                 self._ids_by_word[word] = ids

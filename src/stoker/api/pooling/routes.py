@@ -16,6 +16,8 @@ from stoker.api.served_routes import require_route
 from stoker.engine.client_input import ClientInput
 from stoker.errors import MalformedRequest
 
+BULK_BYTES = 256 << 10  # A larger body can take seconds to tokenize.
+
 # Takes the decoded body. It runs on the event loop if that is small, so it tokenizes nothing.
 BodyHandler = Callable[[ServingContext, wire.Json, Headers], PoolingResponse]
 
@@ -42,7 +44,8 @@ def _make_endpoint(handle_body: BodyHandler, summary: str, *bodies: type[ClientI
                 response.prepare()
                 return response
 
-            return await wire.while_connected(engine.run_in_thread(prepare), request.receive)
+            run = engine.run_in_bulk_thread if len(data) > BULK_BYTES else engine.run_in_thread
+            return await wire.while_connected(run(prepare), request.receive)
 
     return Endpoint(handle, summary, [[body] for body in bodies])
 

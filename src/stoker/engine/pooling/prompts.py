@@ -1,6 +1,7 @@
 """Makes a pooling model's prompts from texts, token ids, conversations and pairs of texts."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from stoker.ipc.engine_messages import ResolvedPooling
 from stoker.ipc.model_info import ModelInfo
 from stoker.text.score_template import CONCATENATION, ScoreTemplate
 
-MAX_REPEATED_CHARACTERS = 2_000_000  # What a template is given again for each input, in all.
+MAX_REPEATED_CHARACTERS = 1_000_000  # What a template is given again for each input, in all.
 
 _CONTENT_PROBE = "\ue000content\ue000"
 
@@ -201,7 +202,7 @@ class PromptBuilder:
     def _render_pairs(
         self, request: ScoreRequest, pooling: ResolvedPooling, template: ScoreTemplate
     ) -> Iterator[PoolingPrompt]:
-        """Each pair as the template writes it. A cut keeps its end, where the model answers."""
+        """Each pair as the template writes it. A cut keeps all of the template's own text."""
         tokenizer = self._require_tokenizer(request.documents_field)
         limit = resolve_limit(self._model_info.max_model_len, request.fields)
         # vLLM adds special tokens around an operator's template. A checkpoint's writes its own.
@@ -214,10 +215,23 @@ class PromptBuilder:
                 [*tokenizer.tokenizer.encode(template.suffix, special=False), *suffix],
             )
 
+        def encode(query: str, document: str, name: InputName) -> list[int]:
+            text = template.render(query, document)
+            return tokenizer.encode_rendered(text, name, limit, add_special, find_affixes)
+
+        @cache
+        def find_room() -> int:
+            empty = tokenizer.tokenizer.encode(template.render("", ""), special=add_special)
+            return limit.find_room(len(empty))
+
         for offset, document in enumerate(request.documents):
             name = InputName(request.documents_field, request.first_index + offset)
-            text = template.render(request.queries[offset % len(request.queries)], document)
-            ids = tokenizer.encode_rendered(text, name, limit, add_special, find_affixes)
+            query = request.queries[offset % len(request.queries)]
+            ids = encode(query, document, name)
+            if limit.side and len(ids) == limit.num_tokens:
+                # Cut as one text, the pair could have lost its whole query or its whole document.
+                texts = tokenizer.cut_pair(query, document, name, find_room(), limit.side)
+                ids = encode(*texts, name)
             yield PoolingPrompt(name, ids, pooling)
 
 

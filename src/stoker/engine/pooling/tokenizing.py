@@ -123,15 +123,39 @@ class InputTokenizer:
         ends_with_special = bool(ids) and ids[-1] in self.tokenizer.special_ids
         return len(ids) - ends_with_special
 
-    def cut_text(self, text: str, num_tokens: int) -> str:
-        """The start of a text, up to where its first `num_tokens` tokens end."""
+    def cut_text(self, text: str, num_tokens: int, side: Literal["left", "right"] = "right") -> str:
+        """Drop text on one side, so that `num_tokens` tokens are left."""
         enough = num_tokens + _CUT_MARGIN_TOKENS
-        # Few texts need the second size, and it bounds the memory that the library takes.
-        for size in 8 * enough, max(64 * enough, WINDOW_CHARACTERS):
-            offsets = self.tokenizer.offsets(text[:size], special=False)
-            if len(offsets) >= enough or size >= len(text):
-                break
-        return text[: offsets[num_tokens]] if len(offsets) > num_tokens else text
+        if side == "left":
+            text = self.tokenizer.tail(text, enough)
+            return text[self._find_token(text, self._count_tokens(text) - num_tokens) :]
+        offsets = self.tokenizer.offsets(text[: 8 * enough], special=False)
+        if len(offsets) >= enough:
+            return text[: offsets[num_tokens]]
+        return text[: self._find_token(text, num_tokens)]
+
+    def cut_pair(
+        self, query: str, document: str, name: InputName, room: int, side: Literal["left", "right"]
+    ) -> tuple[str, str]:
+        """Cut two texts to `room` tokens in all, as `encode_pair` cuts their ids."""
+        whole = [self._encode(text, name, room + 1, side) for text in (query, document)]
+        query_ids, ids = cut_longest_first(whole[0], whole[1], room, side)
+        return self.cut_text(query, len(query_ids), side), self.cut_text(document, len(ids), side)
+
+    def _count_tokens(self, text: str) -> int:
+        return sum(map(len, self.tokenizer.encode_in_parts(text, special=False)))
+
+    def _find_token(self, text: str, index: int) -> int:
+        """Where a token begins, or the text's length. Windows bound the library's memory."""
+        if index <= 0:
+            return 0
+        size = max(64 * (index + _CUT_MARGIN_TOKENS), WINDOW_CHARACTERS)
+        for start in range(0, len(text), size):
+            offsets = self.tokenizer.offsets(text[start : start + size], special=False)
+            if index < len(offsets):
+                return start + offsets[index]
+            index -= len(offsets)
+        return len(text)
 
     def _encode(
         self, text: str, name: InputName, enough: int, side: Literal["left", "right"] | None
