@@ -34,6 +34,9 @@ struct WideActivationBlock : ActivationBlock {
   int32_t odd_words[kQuantBlock / 4];
 };
 
+// encoder_rows.cpp copies the blocks of an N block in pieces of 32 bytes.
+static_assert(sizeof(ActivationBlock) % 16 == 0 && sizeof(WideActivationBlock) % 16 == 0);
+
 // Rounds to the nearest integer, ties to even.
 INLINE Vec round_nearest(Vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 

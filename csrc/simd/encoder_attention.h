@@ -144,7 +144,8 @@ class EncoderAttention {
     }
     for (int row = 0; row < tile_rows; row += kExpRows) {
       UNROLL for (int i = 0; i < kExpRows; ++i) prefetch_next_head(first + row + i);
-      exponentiate(scores_ + row * score_stride_, num_keys, largest + row, partial + row);
+      exponentiate(scores_ + row * score_stride_, score_stride_, num_keys, largest + row,
+                   partial + row);
     }
     for (int row = 0; row < tile_rows; row += kLanes) {
       store(inverse_sums + row,
@@ -179,7 +180,8 @@ class EncoderAttention {
     const int last = min(task_.length, query + window + 1) - keys.first;
     const auto mask = [&](int at) INLINE_LAMBDA {
       const Ints index = lane_indices() + at;
-      store(scores + at, (index >= first) & (index < last) ? load(scores + at) : splat(-kInfinity));
+      const Ints is_visible = (index >= first) & (index < last);
+      store(scores + at, is_visible ? load(scores + at) : splat(-kInfinity));
     };
     for (int at = 0; at < first; at += kLanes) mask(at);
     for (int at = last / kLanes * kLanes; at < count; at += kLanes) mask(at);
@@ -198,8 +200,8 @@ class EncoderAttention {
   }
 
   // Replaces the scores of kExpRows rows with their weights, as rows of A, and sums those by lane.
-  INLINE void exponentiate(float* scores, int count, const float* largest, Vec* totals) const {
-    const size_t stride = score_stride_;
+  static __attribute__((noinline)) void exponentiate(float* scores, size_t stride, int count,
+                                                     const float* largest, Vec* totals) {
     Vec sums[kExpRows] = {};
     for (int at = 0; at < count; at += kLanes) {
       Vec weights[kExpRows];

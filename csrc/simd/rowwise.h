@@ -77,13 +77,14 @@ INLINE void gelu_erf(const float* x, const float* multiplier, int count, float* 
 }
 
 void gelu_erf(const float* x, const float* multiplier, int count, float* out) {
-  constexpr int kVecs = kRegisters / 8;
+  constexpr int kVecs = 2;  // With more, GCC runs out of registers.
   const auto offset = [&](int at) INLINE_LAMBDA { return multiplier ? multiplier + at : nullptr; };
   int at = 0;
   for (; at + kVecs * kLanes <= count; at += kVecs * kLanes) {
     gelu_erf<kVecs>(x + at, offset(at), kLanes, out + at);
   }
-  for (; at < count; at += kLanes) gelu_erf<1>(x + at, offset(at), count - at, out + at);
+  for (; at + kLanes <= count; at += kLanes) gelu_erf<1>(x + at, offset(at), kLanes, out + at);
+  if (at < count) gelu_erf<1>(x + at, offset(at), count - at, out + at);
 }
 
 void activate(Activation activation, const float* x, const float* multiplier, int count,
