@@ -15,6 +15,7 @@ import pytest
 from stoker.api.app import ROUTES
 from tests.support.bodies import BATCH, SCHEMAS, BodyGenerator
 from tests.support.server import CHAT, JSON, Server
+from tests.support.tiny_pooling import tiny_pooling_model
 
 QUICK_BODIES = 10
 BODIES = int(os.environ.get("COST_BODIES", 30))
@@ -28,6 +29,19 @@ TEMPLATE = """\
 {{- message.role }}: {{ message.content }}
 {{- message.tool_calls | tojson(indent=4) if message.tool_calls }}
 {%- endfor %}"""
+
+# The most work that 20 kB can ask of a pooling model: many inputs, and a query repeated for each.
+_INPUTS = {"input": ["a b"] * 2048}
+_PAIRS = {"query": "a " * 2000, "documents": ["a"] * 2048, "truncate_prompt_tokens": 32}
+_SCORES = {"queries": "a " * 2000, "documents": ["a"] * 2048, "truncate_prompt_tokens": 32}
+POOLING_BODIES = {
+    "bert_embed": {"/v1/embeddings": _INPUTS, "/pooling": _INPUTS | {"task": "token_embed"}},
+    "bert_rerank": {
+        "/classify": _INPUTS,
+        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _PAIRS),
+        **dict.fromkeys(("/score", "/v1/score"), _SCORES),
+    },
+}
 
 
 @contextmanager
@@ -73,6 +87,7 @@ def checked_server(tiny):
 def test_every_route_that_reads_a_body_has_a_schema_here():
     others = {"/ping", "/v1/responses/{response_id}/cancel"}  # They have no body.
     others.add("/invocations")  # It hands its body to another route.
+    others.update(*POOLING_BODIES.values())
     assert {path for path, methods in ROUTES.items() if "POST" in methods} == {*SCHEMAS, *others}
 
 
@@ -100,6 +115,18 @@ def test_a_small_body_costs_little(checked_server, route, count):
         worst = {key: max(worst[key], cost[key]) for key in cost}
     print(f"{route}: {statuses.count(200)} of {count} accepted; the worst took {worst}")
     assert statuses.count(200) >= count / 10
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", POOLING_BODIES)
+def test_a_small_pooling_body_costs_little(tmp_path, name):
+    with Server(tiny_pooling_model(tmp_path, name)) as server:
+        for route, body in POOLING_BODIES[name].items():
+            with measure_cost(server.child("api")) as cost:
+                server.ask(route, body)
+            print(route, cost)
+            assert cost["cpu"] < MAX_CPU_SECONDS, route
+            assert cost["memory"] < MAX_MEMORY_BYTES, route
 
 
 @pytest.mark.full

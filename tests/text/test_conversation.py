@@ -6,7 +6,7 @@ import json
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from stoker.errors import CheckpointError, RequestError
+from stoker.errors import CheckpointError, RequestError, UsageError
 from stoker.text.conversation import TemplateAdapter
 from stoker.text.template import ChatTemplate, TemplateFailed, load_template
 
@@ -134,8 +134,11 @@ def test_a_small_value_cannot_render_as_a_huge_text():
 
 
 def test_a_broken_template_names_its_line(tmp_path):
-    with pytest.raises(CheckpointError, match="line 2"):
+    with pytest.raises(UsageError, match="line 2"):
         load_template(tmp_path, {}, "a\n{% for %}")
+    (tmp_path / "chat_template.jinja").write_text("a\n{% for %}")
+    with pytest.raises(CheckpointError, match="line 2"):
+        load_template(tmp_path, {})
 
 
 @pytest.mark.parametrize(("shown", "reminders"), [("", 2), ("{{ tools }}", 0)])
