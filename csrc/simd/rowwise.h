@@ -77,7 +77,7 @@ INLINE void gelu_erf(const float* x, const float* multiplier, int count, float* 
 }
 
 void gelu_erf(const float* x, const float* multiplier, int count, float* out) {
-  constexpr int kVecs = 2;  // With more, GCC runs out of registers.
+  constexpr int kVecs = kRegisters / 16;  // With more, compilers run out of registers.
   const auto offset = [&](int at) INLINE_LAMBDA { return multiplier ? multiplier + at : nullptr; };
   int at = 0;
   for (; at + kVecs * kLanes <= count; at += kVecs * kLanes) {
