@@ -48,6 +48,9 @@ def test_a_stored_response_is_found_and_deleted_at_either(two_api_servers):
 
 
 def test_they_share_one_queue_limit(two_api_servers):
+    with served_by(two_api_servers, 1):
+        # A scrape has it publish its gauges, which then stay as they are while it is frozen.
+        Scrape(two_api_servers)
     two_api_servers.worker.suspend()
     with served_by(two_api_servers, 0):
         connections = [two_api_servers.connect() for _ in range(2)]
