@@ -2,6 +2,23 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class BlockContent(NamedTuple):
+    """What a full block stands for. A recurrent snapshot is the state after these tokens."""
+
+    block_hash: bytes
+    parent_hash: bytes | None  # None for a sequence's first block.
+    token_ids: bytes  # As int32.
+
+
+class CacheChange(NamedTuple):
+    """A block has entered the prefix cache, or has left it."""
+
+    block_id: int
+    content: BlockContent
+    is_cached: bool
 
 
 class BlockPool:
@@ -18,7 +35,8 @@ class BlockPool:
         self._free: list[int] = []
         self._first_untouched = 0
         self._block_by_hash: dict[bytes, int] = {}
-        self._hash_by_block: dict[int, bytes] = {}
+        self._content_by_block: dict[int, BlockContent] = {}
+        self._watchers: list[list[CacheChange]] = []
 
     @property
     def num_available(self) -> int:
@@ -37,7 +55,7 @@ class BlockPool:
             self._first_untouched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
+            self._uncache(block)
         self._ref_counts[block] = 1
         return block
 
@@ -63,7 +81,7 @@ class BlockPool:
             self._ref_counts[block] -= 1
             if not self._ref_counts[block]:
                 del self._ref_counts[block]
-                if block in self._hash_by_block:
+                if block in self._content_by_block:
                     self._evictable[block] = None
                     self._evictable.move_to_end(block, last=not evict_first)
                 else:
@@ -80,19 +98,30 @@ class BlockPool:
                 return True
         return count <= 0
 
-    def cache_block(self, block: int, block_hash: bytes) -> None:
+    def cache_block(self, block: int, content: BlockContent) -> None:
         """Put a full block in the prefix cache, unless it or its content is there already."""
-        if block_hash not in self._block_by_hash and block not in self._hash_by_block:
-            self._block_by_hash[block_hash] = block
-            self._hash_by_block[block] = block_hash
+        if content.block_hash not in self._block_by_hash and block not in self._content_by_block:
+            self._block_by_hash[content.block_hash] = block
+            self._content_by_block[block] = content
+            for changes in self._watchers:
+                changes.append(CacheChange(block, content, is_cached=True))
 
     def evict(self, block_hash: bytes) -> None:
         """Take the block with this hash, if there is one, out of the prefix cache."""
-        if (block := self._block_by_hash.pop(block_hash, None)) is not None:
-            del self._hash_by_block[block]
+        if (block := self._block_by_hash.get(block_hash)) is not None:
+            self._uncache(block)
             if block in self._evictable:
                 del self._evictable[block]
                 self._free.append(block)
+
+    def cached_contents(self) -> list[BlockContent]:
+        """All that the prefix cache holds, in no particular order."""
+        return list(self._content_by_block.values())
+
+    def watch(self) -> list[CacheChange]:
+        """A list to which each later change of the prefix cache is added. The caller empties it."""
+        self._watchers.append([])
+        return self._watchers[-1]
 
     def check_invariants(self, ref_counts: dict[int, int]) -> None:
         """Assert that the pool is consistent, and agrees with references counted elsewhere."""
@@ -100,5 +129,12 @@ class BlockPool:
         touched = sorted([*ref_counts, *self._evictable, *self._free])
         assert touched == list(range(self._first_untouched))
         assert self._first_untouched <= self.num_blocks
-        assert {key: block for block, key in self._hash_by_block.items()} == self._block_by_hash
-        assert self._evictable.keys() == self._hash_by_block.keys() - ref_counts.keys()
+        hashes = {content.block_hash: block for block, content in self._content_by_block.items()}
+        assert hashes == self._block_by_hash
+        assert self._evictable.keys() == self._content_by_block.keys() - ref_counts.keys()
+
+    def _uncache(self, block: int) -> None:
+        content = self._content_by_block.pop(block)
+        del self._block_by_hash[content.block_hash]
+        for changes in self._watchers:
+            changes.append(CacheChange(block, content, is_cached=False))

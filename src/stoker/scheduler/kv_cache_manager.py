@@ -165,7 +165,7 @@ class PagedManager(CacheManager):
         table = sequence.block_tables[self._group_id]
         for index in range(start // size, stop // size):
             if self._prefix_caching:
-                self.pool.cache_block(table.block_ids[index], sequence.block_hash(index, size))
+                self.pool.cache_block(table.block_ids[index], sequence.block_content(index, size))
             if self._saves_to_store:
                 self.blocks_to_save[sequence.block_hash(index, size)] = table.block_ids[index]
         for index in range(table.first_held, self._first_visible_block(stop)):
@@ -264,13 +264,13 @@ class RecurrentManager(CacheManager):
         if self._is_saved(sequence, position):
             self.blocks_to_save[sequence.block_hash(index, self._block_size)] = slot
         if self._prefix_caching:
-            block_hash = sequence.block_hash(index, self._block_size)
-            self.pool.cache_block(slot, block_hash)
+            content = sequence.block_content(index, self._block_size)
+            self.pool.cache_block(slot, content)
             if position not in sequence.snapshot_positions:
                 slots = _slots_of(sequence)
                 if slots.latest_snapshot:
                     self.pool.evict(slots.latest_snapshot)
-                slots.latest_snapshot = block_hash
+                slots.latest_snapshot = content.block_hash
 
     def _is_saved(self, sequence: Sequence, position: int) -> bool:
         """Whether a snapshot at this position goes to the KV store."""

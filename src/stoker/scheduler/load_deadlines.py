@@ -20,6 +20,7 @@ class _Load:
 
     missing: MissingBlocks
     first_hash: bytes  # Of the first block that is asked for.
+    index_by_hash: dict[bytes, int]  # Of all the blocks that may arrive.
     recompute_seconds: float
     soft_deadline: float  # On a clock that is set back by the time that deliveries have saved.
     hard_deadline: float  # On the true clock, however much is delivered for others.
@@ -74,6 +75,10 @@ class LoadDeadlines:
             self._loads[self._last_fetch_id] = _Load(
                 missing,
                 first_hash,
+                {
+                    missing.sequence.block_hash(index, self._block_size): index
+                    for index in range(missing.ends[-1])
+                },
                 recompute_seconds=seconds,
                 soft_deadline=deadline - self._seconds_saved,
                 hard_deadline=deadline + queued_seconds,
@@ -96,7 +101,12 @@ class LoadDeadlines:
         if (load := self._loads.get(fetch_id)) is None:
             return {}
         self._seconds_saved += load.seconds_saved_per_block * len(block_hashes)
-        return self._waiters.allocate_loaded_blocks(group_id, block_hashes)
+        sequence = load.missing.sequence
+        contents = [
+            sequence.block_content(load.index_by_hash[block_hash], self._block_size)
+            for block_hash in block_hashes
+        ]
+        return self._waiters.allocate_loaded_blocks(group_id, contents)
 
     def on_done(self, fetch_id: int) -> None:
         # An answer to the latest request, even a late one, shows that the store is not stuck.

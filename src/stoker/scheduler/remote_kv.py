@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from stoker.scheduler.block_pool import BlockContent
 from stoker.scheduler.running_batch import RunningBatch
 from stoker.scheduler.sequence import ExternalLookup, PrefixLookup, Sequence
 
@@ -71,17 +72,17 @@ class RemoteKVWaiters:
             self._queue.put_back(sequence)
         return lookups
 
-    def allocate_loaded_blocks(self, group_id: int, block_hashes: list[bytes]) -> dict[int, int]:
-        """Cache a new block for each hash that the group lacks, and return them by hash index.
+    def allocate_loaded_blocks(self, group_id: int, contents: list[BlockContent]) -> dict[int, int]:
+        """Cache a new block for each content that the group lacks, and return them by its index.
 
         The caller must fill the blocks before the next step is scheduled.
         """
         pool = self._batch.managers[group_id].pool
         blocks = {}
-        for index, block_hash in enumerate(block_hashes):
-            if pool.num_available and pool.get_cached_block(block_hash) is None:
+        for index, content in enumerate(contents):
+            if pool.num_available and pool.get_cached_block(content.block_hash) is None:
                 blocks[index] = pool.allocate()
-                pool.cache_block(blocks[index], block_hash)
+                pool.cache_block(blocks[index], content)
         pool.free_blocks(list(blocks.values()))
         return blocks
 

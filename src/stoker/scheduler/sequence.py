@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem, ResolvedSampling
+from stoker.scheduler.block_pool import BlockContent
 from stoker.scheduler.budget import PRIOR_ACCEPTANCE_RATE
 from stoker.scheduler.output import PLACEHOLDER_TOKEN
 
@@ -148,6 +149,11 @@ class Sequence:
             start = (len(self._hashes) - 1) * block_size
             self._hashes.append(self._hash_block_tokens(self._hashes[-1], start, block_size))
         return self._hashes[block + 1]
+
+    def block_content(self, block: int, block_size: int) -> BlockContent:
+        block_hash = self.block_hash(block, block_size)
+        token_ids = self.token_ids[block * block_size : (block + 1) * block_size]
+        return BlockContent(block_hash, self._hashes[block] if block else None, token_ids.tobytes())
 
     def mark_long(self) -> None:
         """Start another chain of block hashes, as its KV cache differs from a short sequence's."""
