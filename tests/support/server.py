@@ -24,6 +24,7 @@ CHILD_MODULES = {
     "api": "stoker.api.server",
     "weight holder": "stoker.worker.weight_holder",
     "store": "stoker.kv_store.process",
+    "event publisher": "stoker.kv_events.process",
 }
 
 

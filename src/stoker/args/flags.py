@@ -251,6 +251,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "security": (
         supported("--api-key", types.API_KEYS, "http.api_keys", "Require one of these API keys"),
+        supported("--api-key-file", types.API_KEY_FILE, "http.api_key_file",
+                  "Require one of the keys in this file, which is read again when it changes"),
         supported("--ssl-certfile", types.FILE, "http.tls.certfile",
                   "Serve HTTPS with this certificate"),
         supported("--ssl-keyfile", types.FILE, "http.tls.keyfile",
@@ -285,6 +287,12 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
                   "Turn off the access log"),
         supported("--disable-access-log-for-endpoints", types.COMMA_LIST,
                   "log.disable_access_log_for_endpoints", "Paths to keep out of the access log"),
+    ),
+    "monitoring": (
+        supported("--kv-events-config", types.OBJECT, "kv_events.keys",
+                  "Publish the prefix cache's changes over ZeroMQ, for routers"),
+        supported("--otlp-traces-endpoint", types.TEXT, "tracing.endpoint",
+                  "Send an OpenTelemetry span for each request to this collector"),
     ),
     "ignored": IGNORED,
     "refused": REFUSED,

@@ -114,6 +114,9 @@ _TABLE: dict[str, dict[ArgType, str]] = {
         types.SWITCH: "--cohere-is-reasoning-model --disable-fastapi-docs --enable-offline-docs",
         types.WORD: "--cohere-format",
     },
+    "a span always has the times in the queue, in prefill and in decode": {
+        types.NAMES: "--collect-detailed-traces",
+    },
     "no LoRA adapters are loaded": {
         types.SWITCH: """--enable-mixed-moe-lora-format --enable-moe-shared-loras
             --enable-tower-connector-lora --fully-sharded-loras --specialize-active-lora""",
@@ -130,8 +133,7 @@ _TABLE: dict[str, dict[ArgType, str]] = {
         _NUMBER: """--dp-supervisor-probe-interval-s --dp-supervisor-probe-timeout-s
             --mm-encoder-fp8-scale-save-margin""",
         types.WORD: "--dcp-comm-backend --offload-backend",
-        types.NAMES: """--collect-detailed-traces --cpu-offload-params --offload-params
-            --sleep-preserve-parameter-names""",
+        types.NAMES: "--cpu-offload-params --offload-params --sleep-preserve-parameter-names",
         types.UNCHECKED_JSON: "--eplb-config",
     },
     RETIRED: {

@@ -8,6 +8,7 @@ from typing import Any
 from stoker.args import arg_types, json_values
 from stoker.args.base import Flag, InvalidValue
 from stoker.args.flags import FLAGS, GROUPS
+from stoker.args.observability import KVEventsKeys
 from stoker.args.pooling import RENAMED_KEYS
 from stoker.args.refused_flags import check_refused_keys
 from stoker.config import PoolerConfig
@@ -96,6 +97,7 @@ SCHEMAS = {
         ("configure_logging", "pylogging_config_file"),
         others="refuse",
     ),
+    "--kv-events-config": KeySchema(dict.fromkeys(KVEventsKeys.__struct_fields__), others="refuse"),
     "--limit-mm-per-prompt": KeySchema(
         {"image": KeySchema(_leaf_keys("count"), ("width", "height"), others="refuse")},
         ("video", "audio", "vision_chunk"),

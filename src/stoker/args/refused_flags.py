@@ -113,9 +113,6 @@ REFUSED: tuple[Flag, ...] = (
     refused("--grpc-port", types.NATURAL, _HTTP),
     refused("--enable-sleep-mode", types.SWITCH, "Stop the server to free its memory"),
     refused("--weight-transfer-config", types.OBJECT, "Restart the server to load other weights"),
-    refused("--kv-events-config", types.OBJECT, "No events are published: leave it out",
-            unless=({},)),
-    refused("--otlp-traces-endpoint", types.TEXT, "Read the access log or /metrics"),
 )
 # fmt: on
 

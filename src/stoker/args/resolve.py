@@ -28,10 +28,12 @@ from stoker.args.flags import (
     MODEL,
 )
 from stoker.args.json_keys import KEYS_FOR_FLAGS, check_json_flag, check_overridden_json_flag
+from stoker.args.observability import build_kv_events_config, build_tracing_config
 from stoker.args.parser import SERVE_PARSER, FlagParser, ParsedArgv, RawArg
 from stoker.args.pooling import resolve_runner
 from stoker.args.speculative import build_speculative_config
-from stoker.config import ChatConfig, Config
+from stoker.config import ChatConfig, Config, HttpConfig
+from stoker.config.key_file import parse_keys, read_key_file
 from stoker.config.validation import Origin, has_variable
 from stoker.errors import UsageError
 
@@ -169,6 +171,11 @@ class _Resolver:
         for name, required in _REQUIREMENTS:
             if name in names and required not in names:
                 self.errors.append(f"{name} needs {required}.")
+        if "--api-key-file" in names:
+            for name in names & {"--api-key", "VLLM_API_KEY"}:
+                self.errors.append(
+                    f"{name} cannot be used with --api-key-file. Move its keys into the file."
+                )
         num_local = self.values.get(DATA_PARALLEL_SIZE_LOCAL, 1)  # 1 is vLLM's default.
         if num_local not in (1, self.values.get(DATA_PARALLEL_SIZE)):
             self.errors.append(
@@ -318,6 +325,8 @@ def _build_config(
         node[field] = values[flag]
     if "certfile" not in tree.get("http", {}).get("tls", {}):
         tree.get("http", {}).pop("tls", None)  # `--ssl-cert-reqs 0` alone asks for nothing.
+    if (path := tree.get("http", {}).get("api_key_file")) is not None:
+        tree["http"]["api_keys"] = parse_keys(path, read_key_file(path))
     tree["model"] = resolve_runner(tree["model"])
     scheduler = tree.get("scheduler", {})
     if max_active := scheduler.pop("max_num_active_seqs", None):
@@ -331,4 +340,9 @@ def _build_config(
 
         origin = origins.get("kv_store.transfer", Origin())
         tree["kv_store"] = build_kv_store_config(settings, origin, notices)
+    tree["tracing"] = build_tracing_config(tree.get("tracing", {}))
+    host = tree.get("http", {}).get("host", HttpConfig().host)
+    num_replicas = values.get(DATA_PARALLEL_SIZE, 1)
+    events = tree.get("kv_events", {})
+    tree["kv_events"] = build_kv_events_config(events, host, num_replicas, notices)
     return msgspec.convert(tree, Config)

@@ -3,7 +3,7 @@
 Fields have vLLM's names wherever it has the same setting. `stoker.args` builds the value.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, structs
 
@@ -59,6 +59,7 @@ ReasoningParserName = Literal[
 ]
 TEMPLATE_PARSER = "template"  # Names the parser that is derived from the chat template.
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+OtlpProtocol = Literal["grpc", "http/protobuf"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 CACHE_BYTES: dict[CacheDtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
@@ -360,7 +361,8 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     port: int = 8000  # 0: any free port.
     uds: str | None = None
     root_path: str = ""
-    api_keys: tuple[Secret, ...] = ()
+    api_keys: tuple[Secret, ...] = ()  # With a key file, those that it held at the start.
+    api_key_file: str | None = None
     tls: TlsConfig | None = None
     cors: CorsConfig = CorsConfig()
     keep_alive_seconds: int = 5
@@ -398,6 +400,38 @@ class LogConfig(Struct, frozen=True, kw_only=True):
     max_log_len: int | None = None
 
 
+class ZmqEndpoint(Struct, frozen=True):
+    """A ZeroMQ address, and whether to bind it or to connect to it."""
+
+    address: str
+    binds: bool
+
+
+class ReplicaEndpoints(NamedTuple):
+    """Where one replica's KV cache events are published, and where they can be asked for again."""
+
+    events: ZmqEndpoint
+    replay: ZmqEndpoint | None
+
+
+class KVEventsConfig(Struct, frozen=True, kw_only=True):
+    """The publishing of KV cache events."""
+
+    endpoints: tuple[ReplicaEndpoints, ...]  # By replica.
+    topic: str
+    buffer_steps: int  # Batches that are kept for replay.
+    hwm: int  # Batches that may wait for one subscriber. 0: no limit.
+    max_queue_size: int  # Changes that may wait in a driver for the publisher.
+    use_int_block_hashes: bool
+
+
+class TracingConfig(Struct, frozen=True, kw_only=True):
+    """Where OpenTelemetry traces are sent."""
+
+    endpoint: str
+    protocol: OtlpProtocol
+
+
 class Config(Struct, frozen=True, kw_only=True):
     """The whole configuration, like vLLM's VllmConfig."""
 
@@ -415,6 +449,8 @@ class Config(Struct, frozen=True, kw_only=True):
     multimodal: MultiModalConfig = MultiModalConfig()
     http: HttpConfig = HttpConfig()
     log: LogConfig = LogConfig()
+    kv_events: KVEventsConfig | None = None
+    tracing: TracingConfig | None = None
     stall_timeout_seconds: float = 30
 
     @property

@@ -141,6 +141,11 @@ class BufferedChannel(Channel[T]):
         self._backlog: deque[bytearray] = deque()
         self._lock = threading.Lock()
 
+    @property
+    def has_backlog(self) -> bool:
+        """Whether an earlier message still waits for room in the socket."""
+        return bool(self._backlog)
+
     def send_nowait(self, message: msgspec.Struct) -> None:
         """Send or queue a message. A closed peer raises nothing here, but does on receiving."""
         data = encode_frame(message)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stoker.config import Config
+from stoker.config import Config, ReplicaEndpoints, Secret
 from stoker.ipc.model_info import MemoryPlan, ModelInfo
 from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured, StoreReport
 
@@ -46,7 +46,9 @@ class HeartbeatState(Struct, frozen=True):
         return range(*self.awaited_bounds)
 
 
-ProcessRole = Literal["supervisor", "API server", "weight holder", "worker", "store"]
+ProcessRole = Literal[
+    "supervisor", "API server", "weight holder", "worker", "store", "event publisher"
+]
 # These are metric label values, and appear in incident files. A "refusal" is a StokerError.
 FailureKind = Literal[
     "refusal", "exception", "hang", "frozen", "out of memory", "killed", "crash", "unreachable"
@@ -172,6 +174,7 @@ class Peer(StrEnum):
     RANK = "rank"
     API_SERVER = "api_server"
     KV_STORE = "kv_store"
+    EVENT_PUBLISHER = "event_publisher"
     TP_GROUP = "tp_group"
     EP_GROUP = "ep_group"
 
@@ -180,7 +183,7 @@ class PassFd(Struct, tag=True):
     """Carries the fd of a connection to another process, or of a group's shared memory."""
 
     peer: Peer
-    peer_id: int = 0  # The rank, or the API server's instance id.
+    peer_id: int = 0  # The rank, the API server's instance id, or for the publisher the replica.
 
 
 class InitGroups(Struct, tag=True):
@@ -258,13 +261,31 @@ class Drain(Struct, tag=True):
     reason: str  # The error message for the requests that do not finish.
 
 
+# From the publisher of KV cache events.
+
+
+class PublisherReady(Struct, tag=True):
+    """The publisher has opened its sockets, at these addresses."""
+
+    endpoints: tuple[ReplicaEndpoints, ...]
+
+
+class ApiKeys(Struct, tag=True, frozen=True):
+    """The keys that an API server must accept from now on."""
+
+    keys: tuple[Secret, ...]
+    is_stale: bool = False  # Whether the key file cannot be used, so these are its last good keys.
+
+
 ToWeightHolder = LoadWeights | ForkWorker
 ToWorker = PassFd | InitGroups | RendezvousSet
-ToApiServer = AttachReplica | WorkerLost | Drain | StoreReport
+ToApiServer = ApiKeys | AttachReplica | WorkerLost | Drain | StoreReport
 ToChild = StartupInfo | ToWeightHolder | ToWorker | ToApiServer | OpenStore
 
 FromWeightHolder = MemoryPlanned | WeightsLoaded | WorkerForked | ChildExited
 FromWorker = RendezvousSet | WorkerReady
 FromApiServer = ApiServerChecked | ReplicaAttached | RecoveryReport
 FromStoreProcess = StoreReport | StoreConfigured | LogMessage
-ToSupervisor = FatalError | FromWeightHolder | FromWorker | FromApiServer | FromStoreProcess
+ToSupervisor = (
+    FatalError | FromWeightHolder | FromWorker | FromApiServer | FromStoreProcess | PublisherReady
+)

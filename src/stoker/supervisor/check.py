@@ -19,6 +19,7 @@ from stoker.ipc.control_messages import (
     ApiServerChecked,
     LoadWeights,
     MemoryPlanned,
+    PublisherReady,
     StartupInfo,
     WeightsLoaded,
 )
@@ -28,6 +29,7 @@ from stoker.supervisor.failure import FailureReporter
 from stoker.supervisor.listener import listen
 from stoker.supervisor.preflight import prepare_startup, startup_error
 from stoker.supervisor.process import LocalProcess, ProcessFailed, ProcessHandle, ProcessMonitor
+from stoker.supervisor.publisher_supervisor import PublisherSupervisor
 
 _OTHER_MACHINE = "the plan is for another machine"
 
@@ -69,6 +71,7 @@ class _Check:
         other_ranks = self._ranks_to_start()[1:]
         startup, absent = self._find_files()
         try:
+            self._check_event_ports()
             api_server.send(startup)
             first_holder.send(structs.replace(startup, placement=placement))
             self._monitor.expect(api_server, ApiServerChecked, [first_holder])
@@ -91,6 +94,15 @@ class _Check:
         else:
             with listen(self._config.http):
                 pass
+
+    def _check_event_ports(self) -> None:
+        config = self._config
+        if config.kv_events and not config.device.memory_bytes:
+            publisher = PublisherSupervisor(config.kv_events, config.log, self._executor).start()
+            try:
+                self._monitor.expect(publisher, PublisherReady)
+            finally:
+                publisher.kill()
 
     def _ranks_to_start(self) -> range:
         """The ranks to check here. A rank's cores and device can be checked only on its machine."""

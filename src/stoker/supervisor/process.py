@@ -41,6 +41,7 @@ _MAIN_MODULES = {
     "API server": "stoker.api.server",
     "weight holder": "stoker.worker.weight_holder",
     "store": "stoker.kv_store.process",
+    "event publisher": "stoker.kv_events.process",
 }
 # Idle thread pools would spin on the cores that the kernels need, and do not survive a fork.
 _CHILD_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}

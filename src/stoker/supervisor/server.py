@@ -29,6 +29,7 @@ from stoker.ipc.control_messages import (
 from stoker.supervisor.api_servers import ApiServerSlot, PendingFailure
 from stoker.supervisor.executor import Executor, LocalExecutor
 from stoker.supervisor.failure import FailureInspector, FailureReporter
+from stoker.supervisor.key_watcher import KeyFileWatcher
 from stoker.supervisor.listener import describe_address, listen
 from stoker.supervisor.preflight import prepare_startup, startup_error
 from stoker.supervisor.process import (
@@ -39,6 +40,7 @@ from stoker.supervisor.process import (
     Shutdown,
     reap_orphans,
 )
+from stoker.supervisor.publisher_supervisor import PublisherSupervisor
 from stoker.supervisor.store_supervisor import StoreSupervisor
 from stoker.supervisor.worker_group import WorkerGroup
 
@@ -104,6 +106,10 @@ class Supervisor:
         self._store: StoreSupervisor | None = None
         if config.kv_store:
             self._store = StoreSupervisor(config, config.kv_store, self._executor)
+        self._publisher: PublisherSupervisor | None = None
+        if config.kv_events:
+            self._publisher = PublisherSupervisor(config.kv_events, config.log, self._executor)
+        self._key_watcher: KeyFileWatcher | None = None
         self._listener: socket.socket | None = None
         if isinstance(request_source, LocalProcess):
             self._slots = [ApiServerSlot(0, request_source)]
@@ -136,6 +142,9 @@ class Supervisor:
             stack.callback(self._kill_all)
             if self._listener:
                 stack.enter_context(self._monitor.catch_signals())
+            if path := self._config.http.api_key_file:
+                self._key_watcher = KeyFileWatcher(path, self._config.http.api_keys)
+                stack.callback(self._key_watcher.close)
             stack.enter_context(suppress(Shutdown))
             startup = self._start()
             while True:
@@ -185,13 +194,19 @@ class Supervisor:
             awaits_reports = any(pending.group is group for pending in self._pending_failures)
             if not awaits_reports and now >= self._restart_states[group].restart_at:
                 group.advance(startup, may_load=self._may_load)
+        if self._publisher:
+            self._publisher.advance(self._groups)
         if not self._may_load and self._have_checks_passed():
             self._find_weights(startup)
             self._advance(startup)
         if self._store:
             self._store.advance(self._groups)
             for slot in self._slots:
-                slot.send_store_report(self._store.report)
+                slot.send_if_new(self._store.report)
+        if self._key_watcher:
+            self._key_watcher.update()
+            for slot in self._slots:
+                slot.send_if_new(self._key_watcher.latest)
         if self._has_served or all(group.is_up for group in self._groups):
             for slot, group in itertools.product(self._slots, self._groups):
                 slot.attach(group, self._executor)
@@ -206,10 +221,15 @@ class Supervisor:
             startup = structs.replace(
                 startup, api_server_index=slot.index, instance_id=slot.instance_id
             )
+            if self._key_watcher:  # A key that was removed must not work for a moment.
+                http = structs.replace(startup.config.http, api_keys=self._key_watcher.latest.keys)
+                startup.config = structs.replace(startup.config, http=http)
             slot.process.send(startup, fds)
 
     def _have_checks_passed(self) -> bool:
-        """Whether every rank has planned its memory, and every API server has checked its files."""
+        """Whether memory is planned, the API servers' files are checked, and all ports are open."""
+        if self._publisher and not self._publisher.has_started:
+            return False
         are_planned = all(rank.planned for group in self._groups for rank in group.ranks)
         return are_planned and all(slot.is_checked for slot in self._slots)
 
@@ -260,6 +280,8 @@ class Supervisor:
         if self._store and self._store.process:
             active += self._store.active_processes
             others.append(self._store.process)
+        if self._publisher and self._publisher.process:
+            active.append(self._publisher.process)
         elapsed_seconds = self._monitor.poll(active, others)
         for group in self._groups:
             # A stalled rank is the likelier cause of a wait, so the monitor gets to find it first.
@@ -280,6 +302,11 @@ class Supervisor:
             return
         if not self._has_served and (error := startup_error(process)):
             raise error
+        if self._publisher and process is self._publisher.process:
+            if not self._publisher.has_started:
+                failure = self._inspector.inspect(self._publisher.process, failed.is_hung, None)
+                raise StokerError(self._reporter.report(failure, None, "the server did not start"))
+            self._kill(self._publisher.handle_failure(failed.is_hung))
         for slot in self._slots:
             if slot.process is process:
                 self._handle_api_server_failure(slot, slot.process, failed.is_hung)
@@ -400,6 +427,8 @@ class Supervisor:
     def _kill_all(self) -> None:
         for process in [*self._api_servers, *self._rank_processes]:
             self._kill(process)
+        if self._publisher and self._publisher.process:
+            self._kill(self._publisher.process)
         if self._store and self._store.process:
             self._store.flush()
             self._store.process.kill()  # It has had its time, and is not waited for again.

@@ -10,6 +10,7 @@ from stoker.config import Config, KVStoreConfig, ModelConfig
 from stoker.ipc.control_messages import PassFd, Peer, StartupInfo
 from stoker.ipc.model_info import MemoryPlan
 from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured, StoreReport
+from stoker.supervisor.backoff import RestartBackoff
 from stoker.supervisor.executor import Executor
 from stoker.supervisor.process import LocalProcess
 from stoker.supervisor.worker_group import WorkerGroup
@@ -18,8 +19,6 @@ log = logging.getLogger(__name__)
 
 # The memory tier's share of what the memory plan leaves. The rest is for blocks in transit.
 MEMORY_FRACTION = 0.8
-STABLE_SECONDS = 60  # A process that ran this long is restarted without backoff.
-MAX_BACKOFF_SECONDS = 60
 FLUSH_SECONDS = 1
 
 
@@ -34,18 +33,16 @@ class StoreSupervisor:
         self._executor = executor
         self._is_open = False
         self._connected_generations: dict[WorkerGroup, int] = {}
-        self._started_at = 0.0
-        self._restart_at = 0.0
-        self._backoff_seconds = 0.0
+        self._backoff = RestartBackoff()
 
     def advance(self, groups: list[WorkerGroup]) -> None:
         """Take the next steps: start the process, open the store, and connect new workers to it.
 
         Call this before attaching API servers, so that a worker has the store before any request.
         """
-        if self.process is None and time.monotonic() >= self._restart_at:
+        if self.process is None and self._backoff.is_due:
             self.process = LocalProcess.spawn("store")
-            self._started_at = time.monotonic()
+            self._backoff.record_start()
             log_only = Config(model=ModelConfig(name=""), log=self._config.log)
             self.process.send(StartupInfo(log_only, [], None))
         if self.process is None:
@@ -77,20 +74,15 @@ class StoreSupervisor:
         process = self.process
         assert process
         self._handle_messages(process)
-        now = time.monotonic()
-        if now - self._started_at > STABLE_SECONDS:
-            self._backoff_seconds = 0
         error = process.fatal_error
         log.error(
             "The KV store's process, pid %s, %s. Requests go on without it, and a new one starts "
             "%s, with nothing in memory.%s",
             process.pid,
             "made no progress" if is_hung else "died",
-            f"in {self._backoff_seconds:g} s" if self._backoff_seconds else "now",
+            self._backoff.record_failure(),
             f"\n{error.traceback or error.message}" if error else "",
         )
-        self._restart_at = now + self._backoff_seconds
-        self._backoff_seconds = min(2 * self._backoff_seconds + 1, MAX_BACKOFF_SECONDS)
         self.report = structs.replace(self.report, is_up=False, restarts=self.report.restarts + 1)
         self.process = None
         self._is_open = False

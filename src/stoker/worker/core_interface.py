@@ -11,6 +11,7 @@ from stoker.ipc.engine_messages import (
     SchedulerStats,
     ToEngineCore,
 )
+from stoker.scheduler.block_pool import BlockPool
 from stoker.worker.kv_connector.scheduler import KVConnectorScheduler
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,11 @@ class Core(Protocol):
     @property
     def idle_timeout(self) -> float:
         """For how many seconds there is nothing to do, unless a message comes."""
+
+    @property
+    def block_pools(self) -> list[BlockPool]:
+        """One for each KV cache group. A text encoder has none."""
+        return []
 
     def handle_message(self, message: ToEngineCore) -> None:
         """Handle a message from an API server."""

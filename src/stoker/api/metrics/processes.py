@@ -19,6 +19,7 @@ _ROLES = {
     "stoker-worker": "worker",
     "stoker-grammar": "grammar",
     "stoker-store": "store",
+    "stoker-events": "event_publisher",
 }
 
 
