@@ -17,7 +17,7 @@ from stoker.api.responses.store import Record, ResponseStore
 from stoker.api.responses.stored_items import COST_LIMIT, StoredItemReader, item_id, output_lines
 from stoker.config import HttpConfig, Secret
 from stoker.engine.shared_state import SharedState
-from stoker.engine.tenant import current_tenant, tenant_names
+from stoker.engine.tenant import current_tenant
 from stoker.errors import NotFound, TooLarge
 from tests.support.server import JSON, Server, wait_until
 
@@ -100,7 +100,7 @@ def test_records_stay_intact_through_evictions_deletions_and_restarts(
         store = pair.stores[server_index]
         if rng.random() < 0.05:
             with store._lock:
-                store._owned.clear()  # A dead API server sweeps no more.
+                store._owned = None  # A dead API server sweeps no more.
             pair.stores[server_index] = pair.start(server_index)
         elif kept and rng.random() < 0.2:
             store.delete(name := rng.choice(list(kept)), "id")
@@ -128,15 +128,33 @@ def test_records_stay_intact_through_evictions_deletions_and_restarts(
 
 def test_one_key_cannot_evict_another(small_capacity):
     store = TwoStores(KEYS).stores[0]
-    alice, bob = tenant_names(KEYS)
+    alice, bob = "alice", "bob"
     with as_tenant(alice):
         hers = respond(store, input="a")
     with as_tenant(bob):
         his = [respond(store, input=str(n) * 100_000) for n in range(9)]
-        assert [is_stored(store, name) for name in his] == [False] * 7 + [True] * 2
+        assert [is_stored(store, name) for name in his] == [False] * 4 + [True] * 5
         assert not store.put(store.new_id(), Record(bytes(300_000), b"", b""))
         assert is_stored(store, his[-1])
     with as_tenant(alice):
+        assert is_stored(store, hers)
+
+
+def test_a_key_that_joins_takes_room_from_the_one_that_holds_the_most(small_capacity):
+    pair = TwoStores()  # As with a key file, the memory is not sized by the number of keys.
+    store = pair.stores[0]
+    with as_tenant("alice"):
+        hers = respond(store, input="a")
+    with as_tenant("bob"):
+        his = [respond(store, input=str(n) * 100_000) for n in range(2)]
+    store._owned = None
+    store = pair.start(0)
+    with as_tenant("carol"):
+        assert not is_stored(store, hers)
+        respond(store, input="1" * 100_000)  # It shares no block with the same text of another's.
+    with as_tenant("bob"):
+        assert [is_stored(store, name) for name in his] == [False, True]
+    with as_tenant("alice"):
         assert is_stored(store, hers)
 
 

@@ -19,12 +19,18 @@ from stoker.api.connection import OVERFLOW_KEY
 from stoker.api.context import ServingContext
 from stoker.api.endpoint import Endpoint, json_endpoint
 from stoker.api.metrics.exporter import Exporter
+from stoker.api.metrics.load_header import report_load
 from stoker.api.openai import chat, chat_batch, completions, invocations, tokens
 from stoker.api.openapi import build_openapi
 from stoker.api.pooling import routes as pooling
 from stoker.api.responses import routes as responses
 from stoker.api.responses.listing import InputItemsQuery
-from stoker.api.responses.protocol import CreateResponseInput, ResponsesInput, ResponsesRequest
+from stoker.api.responses.protocol import (
+    CreateResponseInput,
+    ResponsesInput,
+    ResponsesRequest,
+    RetrieveQuery,
+)
 from stoker.api.unsupported import UNSUPPORTED
 from stoker.engine.context import EngineContext
 from stoker.errors import NotFound, RequestError, WrongMethod
@@ -144,7 +150,12 @@ ROUTES: Routes = {
         )
     },
     "/v1/responses/{response_id}": {
-        "GET": Endpoint(responses.get_response, "Get a stored response"),
+        "GET": Endpoint(
+            responses.get_response,
+            "Get a response, or stream a background response's events",
+            query=RetrieveQuery,
+            media_types=("application/json", "text/event-stream"),
+        ),
         "DELETE": Endpoint(responses.delete_response, "Delete a stored response"),
     },
     "/v1/responses/{response_id}/input_items": {
@@ -153,9 +164,7 @@ ROUTES: Routes = {
         )
     },
     "/v1/responses/{response_id}/cancel": {
-        "POST": Endpoint(
-            responses.cancel_response, "Always a 400, as a stored response has finished"
-        )
+        "POST": Endpoint(responses.cancel_response, "Cancel a background response")
     },
     "/v1/messages": {
         "POST": json_endpoint(
@@ -189,6 +198,9 @@ ROUTES: Routes = {
     **_MONITORING_ROUTES,
     "/openapi.json": {"GET": Endpoint(_get_openapi, "Get this document")},
 }
+_MODEL_PATHS = {
+    path for path, methods in ROUTES.items() if any(each.runs_model for each in methods.values())
+}
 
 
 def build_app(engine_context: EngineContext, exporter: Exporter) -> ASGIApp:
@@ -221,7 +233,7 @@ def build_app(engine_context: EngineContext, exporter: Exporter) -> ASGIApp:
     http = context.config.http
     app = middleware.handle_errors(middleware.refuse_dns_rebinding(route, http), _error_body)
     if http.api_keys:
-        app = middleware.require_key(app, http.api_keys, OPEN_PATHS)
+        app = middleware.require_key(app, context.engine.tenants, OPEN_PATHS)
     if (cors := http.cors).allowed_origins:
         app = CORSMiddleware(
             app,
@@ -230,6 +242,11 @@ def build_app(engine_context: EngineContext, exporter: Exporter) -> ASGIApp:
             cors.allowed_headers,
             cors.allow_credentials,
         )
+    app = report_load(app, exporter.get_load)
+    if tracer := context.engine.tracer:
+        from stoker.api.tracing import trace_requests
+
+        app = trace_requests(app, tracer, _MODEL_PATHS)
     app = access_log.log_requests(app, context.config, count_request)
     return middleware.strip_root_path(app, http.root_path, ROUTES) if http.root_path else app
 

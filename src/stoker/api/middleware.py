@@ -3,10 +3,8 @@
 It is plain ASGI, so that a client's disconnect reaches the handlers.
 """
 
-import hashlib
-import hmac
 import ipaddress
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -16,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stoker import checks
 from stoker.api import access_log
 from stoker.api.wire import Json, as_request_error, error_response, json_response, release_frames
-from stoker.config import HttpConfig, Secret
-from stoker.engine.tenant import current_tenant, tenants_by_key
+from stoker.config import HttpConfig
+from stoker.engine.tenant import Tenants, current_tenant
 from stoker.errors import Forbidden, RequestError, Unauthorized
 
 _ALL_INTERFACES = ("", "0.0.0.0", "::")
@@ -28,22 +26,15 @@ def normalize_path(path: str) -> str:
     return path.rstrip("/") or "/"
 
 
-def require_key(app: ASGIApp, keys: Sequence[Secret], open_paths: Collection[str]) -> ASGIApp:
+def require_key(app: ASGIApp, tenants: Tenants, open_paths: Collection[str]) -> ASGIApp:
     """Wrap `app` to refuse a request without a valid API key, and to set the others' tenant."""
-    # Keys are compared as digests, so that timing does not reveal their lengths either.
-    tenants = {
-        hashlib.sha256(key.value.encode()).digest(): tenant
-        for key, tenant in tenants_by_key(keys).items()
-    }
 
     def find_tenant(headers: Headers) -> str | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         for key in (bearer, headers.get("x-api-key", "")):
-            digest = hashlib.sha256(key.encode("latin-1")).digest()
-            found = [name for known, name in tenants.items() if hmac.compare_digest(digest, known)]
-            if found:
-                return found[0]
+            if (tenant := tenants.find(key.encode("latin-1"))) is not None:
+                return tenant
         return None
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

@@ -272,6 +272,7 @@ UNCHECKED_JSON = ArgType("JSON", str.strip, is_json=True)
 # An unset shell variable must not choose the model or the port, or open the server.
 MODEL = ArgType("MODEL", _parse_model, unset_values=())
 PORT = replace(integer(0, 65535, "PORT"), unset_values=())
+API_KEY_FILE = ArgType("FILE", os.path.expanduser, unset_values=())
 API_KEYS = ArgType("KEY", _parse_api_key, arity="many", unset_values=(), is_secret=True)
 
 HF_TOKEN = ArgType("TOKEN", _parse_hf_token, arity="optional", is_secret=True)

@@ -60,7 +60,8 @@ class _Response(NamedTuple):
 
 def run_batch(config: Config, input_name: str, output_name: str) -> int:
     """Run a batch, and return the exit status. As in vLLM, it is 0 unless every line fails."""
-    http = replace(config.http, api_keys=())  # There is no client to authenticate.
+    # There is no client to authenticate.
+    http = replace(config.http, api_keys=(), api_key_file=None)
     config = replace(
         config, http=http, log=replace(config.log, enable_access_log=False, log_stats=False)
     )

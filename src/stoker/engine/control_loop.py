@@ -8,7 +8,14 @@ from contextlib import suppress
 
 from stoker.engine.context import EngineContext
 from stoker.ipc.channel import Channel
-from stoker.ipc.control_messages import AttachReplica, Drain, ReplicaAttached, ToChild, WorkerLost
+from stoker.ipc.control_messages import (
+    ApiKeys,
+    AttachReplica,
+    Drain,
+    ReplicaAttached,
+    ToChild,
+    WorkerLost,
+)
 from stoker.ipc.heartbeat import IDLE_TICK_SECONDS
 from stoker.ipc.store_messages import StoreReport
 
@@ -46,6 +53,8 @@ async def run_control_loop(
                     channel.send(await engine.handle_worker_lost(message))
                 elif isinstance(message, StoreReport):
                     engine.stats.store_report = message
+                elif isinstance(message, ApiKeys):
+                    engine.tenants.replace_keys(message)
                 elif isinstance(message, Drain):
                     on_drain(message)
             on_tick()

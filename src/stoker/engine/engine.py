@@ -2,10 +2,10 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
 
 from stoker.config import Config, LimitsConfig
 from stoker.engine import threads
@@ -23,9 +23,13 @@ from stoker.engine.request_stream import RequestStream
 from stoker.engine.shared_state import SharedState
 from stoker.engine.stats import QueueStats
 from stoker.engine.stats_window import StatsWindow
+from stoker.engine.tenant import Tenants
 from stoker.errors import GenerationFailed, RequestError, Unavailable
 from stoker.ipc.control_messages import AttachReplica, RecoveryReport, WorkerLost
 from stoker.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stoker.engine.tracing.tracer import RequestTracer
 
 T = TypeVar("T")
 
@@ -42,6 +46,14 @@ UNLIMITED = 2**62
 EXTRA_CHOICES_QUEUE_FACTOR = 8
 
 _POISON_CAUSE = "killed the model's worker repeatedly while it ran alone."
+
+
+def _create_tracer(config: Config) -> "RequestTracer | None":
+    if config.tracing is None:
+        return None
+    from stoker.engine.tracing.tracer import RequestTracer
+
+    return RequestTracer(config.tracing, config.served_model_names[0])
 
 
 class Engine:
@@ -63,6 +75,7 @@ class Engine:
     ) -> None:
         self.tokenizer = tokenizer
         self.shared_state = shared_state
+        self.tenants = Tenants(config.http)
         self._config = config
         self._renderer = renderer
         self._defaults = defaults
@@ -70,6 +83,7 @@ class Engine:
         self._journal = Journal(self._fail_poison, config.parallel, shared_state, instance_id)
         self.stats = self._journal.stats
         self.incidents = IncidentLog()
+        self.tracer = _create_tracer(config)
         self.stats_window = StatsWindow(
             self.stats, lambda: self.queue_stats, log_stats=config.log.log_stats
         )
@@ -78,6 +92,7 @@ class Engine:
         self._pooling_processor: PoolingProcessor | None = None
         self._loaded = asyncio.Event()
         self._streams: set[RequestStream | PoolingJob] = set()
+        self._num_drain_delays = 0
         self._idle = asyncio.Event()
         self._shutdown_reason: str | None = None
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
@@ -212,15 +227,28 @@ class Engine:
         """Refuse new requests, wait up to `seconds` for the running ones, and fail the rest."""
         self._shutdown_reason = reason
         self._loaded.set()
-        if self._streams:
+        if self._streams or self._num_drain_delays:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), seconds)
         for stream in self._streams:
             stream.fail(Unavailable(reason))
 
+    @contextmanager
+    def delay_drain(self) -> Iterator[None]:
+        """Have `drain` wait for this block as it waits for a running request."""
+        self._num_drain_delays += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._num_drain_delays -= 1
+            self._update_idle()
+
     def release(self) -> None:
-        """Drop the input processor, so that its helper processes exit before the program does."""
+        """Send the last spans, and let the helper processes exit before the program does."""
         self._input_processor = self._pooling_processor = None
+        if self.tracer:
+            self.tracer.close()
 
     def _admit(self, digests: list[bytes], prompts: list[list[int]], n: int) -> None:
         """Raise unless the engine can take a request for `n` choices of each of these prompts."""
@@ -250,10 +278,17 @@ class Engine:
         self._streams.add(stream)
         self._idle.clear()
         self.stats_window.start_sampling()
+        if self.tracer:
+            self.tracer.on_opened(stream)
 
     def _on_stream_closed(self, stream: RequestStream | PoolingJob) -> None:
         self._streams.discard(stream)
-        if not self._streams:
+        if self.tracer:
+            self.tracer.on_closed(stream)
+        self._update_idle()
+
+    def _update_idle(self) -> None:
+        if not (self._streams or self._num_drain_delays):
             self._idle.set()
 
     def _fail_poison(self, digest: bytes) -> None:

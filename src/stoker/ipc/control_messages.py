@@ -13,6 +13,7 @@ Checksums = dict[str, bytes]  # By file path.
 
 # The start of the error of a process that finds other files than the server started with.
 FILES_CHANGED = "The model's files have changed since the server started"
+KILLED_BY_SIGKILL = "was killed by SIGKILL"
 
 
 class ShardChecksums(Struct, frozen=True):
@@ -73,6 +74,16 @@ class ProcessFailure(Struct, kw_only=True):
     def is_external(self) -> bool:
         """Whether the likely cause is outside the server, such as an operator, not a request."""
         return self.kind in ("frozen", "killed", "unreachable")
+
+    @property
+    def leaves_cache_intact(self) -> bool:
+        """Whether a worker showed no sign of a fault of its own, such as a stray write.
+
+        One that has a stack was already crashing when it was killed. After a lack of memory, it is
+        better to free the KV cache.
+        """
+        was_killed = self.description == KILLED_BY_SIGKILL and not self.stack
+        return self.role == "worker" and (was_killed or self.kind == "frozen")
 
     @property
     def is_files_changed(self) -> bool:
@@ -149,6 +160,7 @@ class ForkWorker(Struct, tag=True):
     """Tells a weight holder to fork a worker. Carries the fds of its channel and heartbeat."""
 
     generation: int  # Counts the starts of the worker group.
+    adopts_cache: bool  # Whether it takes over the KV cache. If not, it gets an empty one.
 
 
 class WorkerForked(Struct, tag=True):
@@ -202,6 +214,8 @@ class RendezvousSet(Struct, tag=True):
 
 class WorkerReady(Struct, tag=True):
     """The worker has warmed up, and can take requests."""
+
+    is_cache_kept: bool  # Whether its KV cache will outlive it.
 
 
 # To and from an API server.

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from stoker.ipc.control_messages import (
+    ApiKeys,
     ApiServerChecked,
     AttachReplica,
     PassFd,
@@ -64,7 +65,7 @@ class ApiServerSlot:
         self._attached_generations: dict[WorkerGroup, int] = {}
         self._num_unconfirmed = 0  # AttachReplica messages that it has not answered.
         self._pending_failures: deque[PendingFailure] = deque()
-        self._last_store_report: StoreReport | None = None
+        self._last_sent: dict[type, StoreReport | ApiKeys] = {}
 
     @property
     def is_up(self) -> bool:
@@ -106,14 +107,15 @@ class ApiServerSlot:
             )
             self._num_unconfirmed += 1
 
-    def send_store_report(self, report: StoreReport) -> None:
-        """Forward a new report, unless the API server has stalled: a full channel would block."""
+    def send_if_new(self, message: StoreReport | ApiKeys) -> None:
+        """Send a message once, but not while the API server stalls: a full channel would block."""
         process = self.process
         if not process or not self.is_checked or process.is_embedding_program:
             return
-        if process.stalled_seconds < REPLY_SECONDS and report is not self._last_store_report:
-            process.send(report)
-            self._last_store_report = report
+        is_new = message is not self._last_sent.get(type(message))
+        if is_new and process.stalled_seconds < REPLY_SECONDS:
+            process.send(message)
+            self._last_sent[type(message)] = message
 
     def send_worker_lost(self, message: WorkerLost, pending: PendingFailure) -> None:
         """Tell the API server of a failure. Its reply is added to `pending`."""
@@ -132,4 +134,4 @@ class ApiServerSlot:
         self._attached_generations.clear()
         self._num_unconfirmed = 0
         self._pending_failures.clear()
-        self._last_store_report = None
+        self._last_sent.clear()

@@ -450,9 +450,11 @@ def _describe_restart(component: _Component, failure: ProcessFailure) -> str:
     if isinstance(component, ApiServerSlot):
         return f"{text}; its connections are lost"
     first, last = component.ranks[0].info.rank, component.ranks[-1].info.rank
-    if first == last:
-        return text
-    return f"{text}, and with it the workers of all ranks from {first} to {last}"
+    if first != last:
+        text += f", and with it the workers of all ranks from {first} to {last}"
+    if component.planned and component.planned.plan.kv_cache_groups:
+        text += "; the KV cache is kept" if component.may_adopt_cache else "; the KV cache is lost"
+    return text
 
 
 def _describe_workers(groups: list[WorkerGroup]) -> str:

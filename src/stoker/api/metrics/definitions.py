@@ -157,6 +157,12 @@ class EngineMetrics:
             "Stoker's version, in a label.",
             self._by("version", {__version__: 1}),
         )
+        if self._config.http.api_key_file:
+            yield gauge(
+                "stoker_api_key_file_stale",
+                "1 while the key file cannot be used, and its last good keys are.",
+                self._one(engine.tenants.api_keys.is_stale),
+            )
 
     def _cache_config(self) -> Series:
         worker = self._engine.incidents.latest_replica
@@ -300,6 +306,11 @@ class EngineMetrics:
             "stoker_requests_resumed",
             "Requests resubmitted to a new worker.",
             self._one(incidents.num_resumed),
+        )
+        yield counter(
+            "stoker_recomputed_prompt_tokens",
+            "Prompt tokens computed again, after a preemption or the loss of the KV cache.",
+            self._one(self._engine.stats.recomputed_tokens),
         )
         yield counter(
             "stoker_requests_convicted",

@@ -1,8 +1,9 @@
-"""One tenant's stored responses at one API server, in memory that all API servers map.
+"""The stored responses of one API server, in memory that all API servers map.
 
 A record is a string of bytes, kept as a chain of blocks in which each names the one before it.
 Records that begin alike share those blocks, as prompts do in the prefix cache. So each turn of a
-conversation is a whole record that needs no other, and costs only what it adds.
+conversation is a whole record that needs no other, and costs only what it adds. Tenants share
+no block, and room is made at the cost of the tenant that holds the most.
 
 There is no lock between processes, since an API server may die or freeze holding it. The owner
 alone writes blocks. It publishes a record's key last and withdraws it first, so a reader that still
@@ -12,7 +13,7 @@ finds the key after copying has copied the record intact.
 import hashlib
 import mmap
 import struct
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from itertools import groupby
 from typing import NamedTuple
 
@@ -23,19 +24,21 @@ KEY_BYTES = 16
 
 _NO_KEY = bytes(KEY_BYTES)
 _NO_BLOCK = -1
-_HEADER = struct.Struct("dqqq")
+_HEADER = struct.Struct("dqqqqq")
 # Tables with a row for each block: keys, tombstones, headers, parents, and whether it is dirty.
 _TABLE_WIDTHS = (KEY_BYTES, KEY_BYTES, _HEADER.size, 8, 1)
 _CAN_RELEASE_PAGES = hasattr(mmap, "MADV_REMOVE") and mmap.PAGESIZE == BLOCK_BYTES
 
 
 class Header(NamedTuple):
-    """A record's expiry, and the offsets at which its three parts end."""
+    """A record's expiry, the offsets at which its four parts end, and its tenant's id."""
 
     expires: float
     inputs_end: int
     outputs_end: int
+    response_end: int
     length: int
+    tenant_id: int
 
 
 class Entry(NamedTuple):
@@ -97,14 +100,14 @@ class Partition:
 
         It repeats the key, so one that is written late cannot delete the slot's next record.
         """
-        self._tombstones[_key_range(entry.slot)] = entry.key
+        self._tombstones[key_range(entry.slot)] = entry.key
         self._has_tombstones[0] = 1
 
     def _entry(self, key: bytes, slot: int) -> Entry:
         return Entry(key, slot, Header(*_HEADER.unpack_from(self._headers, slot * _HEADER.size)))
 
     def _is_live(self, entry: Entry) -> bool:
-        row = _key_range(entry.slot)
+        row = key_range(entry.slot)
         return self._keys[row] == entry.key and self._tombstones[row] != entry.key
 
     def _chain(self, entry: Entry, first: int = 0) -> list[int]:
@@ -128,6 +131,7 @@ class OwnedPartition(Partition):
     def __init__(self, memory: mmap.mmap, offset: int, blocks: int) -> None:
         super().__init__(memory, offset, blocks)
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # The oldest first.
+        self._num_held = Counter[int]()  # Blocks, by tenant.
         # The reference count of each block: its children, and the record that ends in it.
         self._ref_counts = [0] * blocks
         self._shared: dict[bytes, int] = {}  # By digest.
@@ -142,20 +146,21 @@ class OwnedPartition(Partition):
         return len(self._entries)
 
     def add(self, key: bytes, header: Header, data: bytes) -> None:
-        """Add a record, evicting the oldest to make room. `data` must fit the empty partition."""
+        """Add a record, evicting others to make room. `data` must fit the empty partition."""
         view = memoryview(data)
         chunks = [view[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES)]
         block = _NO_BLOCK
         reused = 0
         for chunk in chunks[:-1]:
-            if (found := self._shared.get(_digest(block, chunk))) is None:
+            if (found := self._shared.get(_digest(header.tenant_id, block, chunk))) is None:
                 break
             block = found
             reused += 1
         if reused:
             self._ref_counts[block] += 1  # Before evicting, which would otherwise free the prefix.
+        self._num_held[header.tenant_id] += len(chunks) - reused
         while len(self._free) < len(chunks) - reused:
-            self._remove(next(iter(self._entries.values())))
+            self._remove(self._choose_victim())
         for index in range(reused, len(chunks)):
             parent = block
             block = self._free.pop()
@@ -164,9 +169,9 @@ class OwnedPartition(Partition):
             self._parents[block] = parent
             self._ref_counts[block] = 1
             if index < len(chunks) - 1:
-                self._share(block)
+                self._share(header.tenant_id, block)
         _HEADER.pack_into(self._headers, block * _HEADER.size, *header)
-        self._keys[_key_range(block)] = key
+        self._keys[key_range(block)] = key
         self._entries[key] = Entry(key, block, header)
 
     def sweep(self, now: float) -> None:
@@ -185,8 +190,17 @@ class OwnedPartition(Partition):
         if entry := self._entries.get(key):
             self._remove(entry)
 
+    def _choose_victim(self) -> Entry:
+        """Return the oldest record of the tenant that holds the most, of those that have any."""
+        return next(
+            entry
+            for tenant_id, _ in self._num_held.most_common()
+            for entry in self._entries.values()
+            if entry.header.tenant_id == tenant_id
+        )
+
     def _remove(self, entry: Entry) -> None:
-        self._keys[_key_range(entry.slot)] = _NO_KEY
+        self._keys[key_range(entry.slot)] = _NO_KEY
         del self._entries[entry.key]
         block = entry.slot
         freed = []
@@ -200,30 +214,22 @@ class OwnedPartition(Partition):
             block = self._parents[block]
         self._clear(freed)
         self._free += freed
+        self._num_held -= Counter({entry.header.tenant_id: len(freed)})  # It drops a zero.
 
-    def _share(self, block: int) -> None:
+    def _share(self, tenant_id: int, block: int) -> None:
         """Index a full block by its digest, so that a later record can reuse it."""
-        digest = _digest(self._parents[block], self._block(block))
+        digest = _digest(tenant_id, self._parents[block], self._block(block))
         self._shared[digest] = block
         self._digests[block] = digest
 
     def _clear(self, blocks: list[int]) -> None:
-        """Zero the blocks, and return their memory to the system where that is possible."""
-        # Consecutive blocks differ from their positions by the same amount.
-        for _, group in groupby(enumerate(sorted(blocks)), lambda pair: pair[1] - pair[0]):
-            run = [block for _, block in group]
-            if _CAN_RELEASE_PAGES:
-                start = self._offset + run[0] * BLOCK_BYTES
-                self._memory.madvise(mmap.MADV_REMOVE, start, len(run) * BLOCK_BYTES)
-            else:
-                for block in run:
-                    self._block(block)[:] = bytes(BLOCK_BYTES)
-            for block in run:
-                self._dirty[block] = 0
+        clear_blocks(self._memory, self._offset, blocks)
+        for block in blocks:
+            self._dirty[block] = 0
 
     def _recover(self) -> None:
         """Rebuild the entries, reference counts and digests from the shared memory."""
-        keys = [bytes(self._keys[_key_range(slot)]) for slot in range(self.blocks)]
+        keys = [bytes(self._keys[key_range(slot)]) for slot in range(self.blocks)]
         entries = [self._entry(key, slot) for slot, key in enumerate(keys) if key != _NO_KEY]
         for entry in sorted(entries, key=lambda each: each.header.expires):
             self._entries[entry.key] = entry
@@ -232,20 +238,33 @@ class OwnedPartition(Partition):
                 self._ref_counts[block] += 1
                 if self._ref_counts[block] > 1:
                     break
+                self._num_held[entry.header.tenant_id] += 1
                 if block != entry.slot:
-                    self._share(block)
+                    self._share(entry.header.tenant_id, block)
                 block = self._parents[block]
+
+
+def clear_blocks(memory: mmap.mmap, offset: int, blocks: list[int]) -> None:
+    """Zero blocks, counted from `offset`, and return their memory where that is possible."""
+    # Consecutive blocks differ from their positions by the same amount.
+    for _, group in groupby(enumerate(sorted(blocks)), lambda pair: pair[1] - pair[0]):
+        run = [block for _, block in group]
+        start, length = offset + run[0] * BLOCK_BYTES, len(run) * BLOCK_BYTES
+        if _CAN_RELEASE_PAGES:
+            memory.madvise(mmap.MADV_REMOVE, start, length)
+        else:
+            memory[start : start + length] = bytes(length)
 
 
 def _num_blocks(length: int) -> int:
     return ceil_div(length, BLOCK_BYTES)
 
 
-def _key_range(slot: int) -> slice:
+def key_range(slot: int) -> slice:
     return slice(slot * KEY_BYTES, (slot + 1) * KEY_BYTES)
 
 
-def _digest(parent: int, chunk: memoryview) -> bytes:
-    digest = hashlib.sha256(parent.to_bytes(8, signed=True))
+def _digest(tenant_id: int, parent: int, chunk: memoryview) -> bytes:
+    digest = hashlib.sha256(struct.pack("qq", tenant_id, parent))
     digest.update(chunk)
     return digest.digest()

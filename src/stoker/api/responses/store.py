@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 import weakref
+from itertools import accumulate
 from typing import NamedTuple
 
 from stoker.api.responses.partition import (
@@ -18,11 +19,11 @@ from stoker.api.responses.partition import (
 )
 from stoker.config import HttpConfig
 from stoker.engine.shared_state import SharedState
-from stoker.engine.tenant import current_tenant, tenant_names
+from stoker.engine.tenant import current_tenant
 from stoker.errors import NotFound
 from stoker.logs import format_bytes
 
-CAPACITY_BYTES = 128 << 20  # For each API server, in equal shares among the tenants.
+CAPACITY_BYTES = 128 << 20  # For each API server. Each tenant can count on an equal share.
 MIN_SHARE_BYTES = 4 << 20
 MAX_RECORD_BYTES = 64 << 20
 TTL_SECONDS = 24 * 3600
@@ -33,7 +34,7 @@ _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{2})[0-9a-f]{30}")
 
 
 class Record(NamedTuple):
-    """A stored response: its input items, its output items, and the response object.
+    """A stored response: its input items, its output items, the response object and its events.
 
     Items are JSON lines, so one turn's inputs and outputs are a prefix of the next turn's inputs.
     """
@@ -41,6 +42,7 @@ class Record(NamedTuple):
     inputs: bytes
     outputs: bytes
     response: bytes
+    events: bytes = b""  # Only a background response has them, in the form of `events.py`.
 
 
 class ResponseStore:
@@ -49,29 +51,27 @@ class ResponseStore:
     def __init__(self, shared_state: SharedState, http: HttpConfig) -> None:
         self.is_enabled = http.store_responses
         self._server_index = shared_state.api_server_index
-        self._partitions: dict[tuple[int, str], Partition] = {}
-        self._owned: dict[str, OwnedPartition] = {}
+        self._partitions: dict[int, Partition] = {}  # By API server.
+        self._owned: OwnedPartition | None = None
         self._lock = threading.Lock()
         self._is_sweeping = False
-        tenants = tenant_names(http.api_keys)
-        blocks = max(CAPACITY_BYTES // len(tenants), MIN_SHARE_BYTES) // BLOCK_BYTES
-        self._tenant_bytes = blocks * BLOCK_BYTES
+        # The keys of a file come and go, so their number cannot size the memory.
+        num_shares = 1 if http.api_key_file else max(len(set(http.api_keys)), 1)
+        share_blocks = max(CAPACITY_BYTES // num_shares, MIN_SHARE_BYTES) // BLOCK_BYTES
+        blocks = num_shares * share_blocks
+        self._capacity_bytes = blocks * BLOCK_BYTES
+        self.max_record_bytes = min(share_blocks * BLOCK_BYTES, MAX_RECORD_BYTES)
         if not self.is_enabled:
             return
-        owners = [
-            (server, tenant)
-            for server in range(shared_state.api_server_count)
-            for tenant in tenants
-        ]
         stride = Partition.size_bytes(blocks)
-        memory = shared_state.map_responses(len(owners) * stride)
-        for index, (server, tenant) in enumerate(owners):
+        memory = shared_state.map_region(shared_state.api_server_count * stride)
+        for server in range(shared_state.api_server_count):
             if server == self._server_index:
-                self._owned[tenant] = OwnedPartition(memory, index * stride, blocks)
-                self._partitions[server, tenant] = self._owned[tenant]
+                self._owned = OwnedPartition(memory, server * stride, blocks)
+                self._partitions[server] = self._owned
             else:
-                self._partitions[server, tenant] = Partition(memory, index * stride, blocks)
-        if any(self._owned.values()):
+                self._partitions[server] = Partition(memory, server * stride, blocks)
+        if self._owned:
             self._start_sweeping()
 
     def new_id(self) -> str:
@@ -79,15 +79,24 @@ class ResponseStore:
 
     def put(self, response_id: str, record: Record) -> bool:
         """Store a response under an id from `new_id`. Return False if it cannot be stored."""
-        partition = self._owned.get(current_tenant.get())
-        length = sum(map(len, record))
-        if partition is None or length > min(self._tenant_bytes, MAX_RECORD_BYTES):
+        partition = self._owned
+        inputs_end, outputs_end, response_end, length = accumulate(map(len, record))
+        if partition is None or length > self.max_record_bytes:
             return False
         expires = time.time() + TTL_SECONDS
-        header = Header(expires, len(record.inputs), length - len(record.response), length)
+        header = Header(
+            expires, inputs_end, outputs_end, response_end, length, _current_tenant_id()
+        )
         with self._lock:
-            partition.add(_record_key(response_id), header, b"".join(record))
+            partition.add(record_key(response_id), header, b"".join(record))
             self._start_sweeping()
+        return True
+
+    def has(self, response_id: str) -> bool:
+        try:
+            self._find(response_id, "")
+        except NotFound:
+            return False
         return True
 
     def check(self, response_id: str, param: str) -> Header:
@@ -106,7 +115,7 @@ class ResponseStore:
 
     def read_response(self, response_id: str, param: str) -> bytes:
         header = self.check(response_id, param)
-        return self.read(response_id, param, header.outputs_end, header.length)
+        return self.read(response_id, param, header.outputs_end, header.response_end)
 
     def delete(self, response_id: str, param: str) -> None:
         partition, entry = self._find(response_id, param)
@@ -119,8 +128,8 @@ class ResponseStore:
     def sweep(self) -> None:
         """Clear the responses that have expired or were deleted through another API server."""
         with self._lock:
-            for partition in self._owned.values():
-                partition.sweep(time.time())
+            if self._owned is not None:
+                self._owned.sweep(time.time())
 
     def _start_sweeping(self) -> None:
         if not self._is_sweeping:
@@ -128,9 +137,9 @@ class ResponseStore:
             threading.Thread(target=_sweep_forever, args=(weakref.ref(self),), daemon=True).start()
 
     def _find(self, response_id: str, param: str) -> tuple[Partition, Entry]:
-        if match := _RESPONSE_ID.fullmatch(response_id):
-            partition = self._partitions.get((int(match[1], 16), current_tenant.get()))
-            entry = None if partition is None else partition.find(_record_key(response_id))
+        if (index := owner_index(response_id)) is not None:
+            partition = self._partitions.get(index)
+            entry = None if partition is None else partition.find(record_key(response_id))
             if partition is not None and entry and time.time() < entry.header.expires:
                 return partition, entry
         raise self._not_found(response_id, param)
@@ -138,8 +147,7 @@ class ResponseStore:
     def _not_found(self, response_id: str, param: str) -> NotFound:
         """Make the one error for a response that never existed, is gone or is another key's."""
         policy = (
-            f"This server keeps an API key's last {format_bytes(self._tenant_bytes)} of responses "
-            "for "
+            f"This server keeps the last {format_bytes(self._capacity_bytes)} of responses for "
             f"{TTL_SECONDS / 3600:g} hours, except those made with store false."
             if self.is_enabled
             else "This server stores no responses: VLLM_ENABLE_RESPONSES_API_STORE is 0."
@@ -159,5 +167,18 @@ def _sweep_forever(reference: weakref.ref[ResponseStore]) -> None:
         time.sleep(SWEEP_SECONDS)
 
 
-def _record_key(response_id: str) -> bytes:
-    return hashlib.blake2b(response_id.encode(), digest_size=KEY_BYTES).digest()
+def owner_index(response_id: str) -> int | None:
+    """The index of the API server that made a response, or None if this is no response's id."""
+    match = _RESPONSE_ID.fullmatch(response_id)
+    return int(match[1], 16) if match else None
+
+
+def record_key(response_id: str) -> bytes:
+    """Return the current tenant's key for a response. No other tenant's can find it."""
+    name = f"{current_tenant.get()}:{response_id}"
+    return hashlib.blake2b(name.encode(), digest_size=KEY_BYTES).digest()
+
+
+def _current_tenant_id() -> int:
+    digest = hashlib.blake2b(current_tenant.get().encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
