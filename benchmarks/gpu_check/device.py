@@ -66,7 +66,7 @@ def shared_memory(sizes: Sizes) -> Figures:
     theirs.close()
     sent = torch.randint(256, (SHARED_BYTES,), dtype=torch.uint8)
     with device.export_ipc() as handles:
-        memory = device.allocate_weights(SHARED_BYTES)
+        memory = device.allocate_shared(SHARED_BYTES)
     device.upload(sent, memory)
     device.synchronize()
     ours.send(handles)
@@ -80,7 +80,7 @@ def shared_memory(sizes: Sizes) -> Figures:
 def _read_over_ipc(device: Any, exporter: Connection) -> None:
     try:
         with device.import_ipc(exporter.recv()):
-            memory = device.allocate_weights(SHARED_BYTES)
+            memory = device.allocate_shared(SHARED_BYTES)
         exporter.send(device.download(memory).wait().numpy().tobytes())
     except Exception as error:
         exporter.send(repr(error))

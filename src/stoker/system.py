@@ -32,6 +32,8 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _DEFAULT_PIPE_BYTES = 64 << 10
 _MAP_NORESERVE = 0x4000 if LINUX else 0
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
 
 
 def die_with_parent(parent: int) -> None:
@@ -161,6 +163,32 @@ def reserve_memory(num_bytes: int) -> mmap.mmap:
         with suppress(OSError):  # A kernel without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def reserve_shared_memory(num_bytes: int) -> mmap.mmap:
+    """Like `reserve_memory`, but shared with later forks. It is freed with its last process."""
+    # Linux aligns only private mappings to huge pages, so the shared one takes the place of one.
+    memory = reserve_memory(num_bytes)
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    start = address_of(memory)
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | _MAP_FIXED
+    length = ctypes.c_size_t(len(memory))
+    if libc.mmap(ctypes.c_void_p(start), length, protection, flags, -1, ctypes.c_long(0)) != start:
+        raise OSError(ctypes.get_errno(), "mmap failed")
+    return memory
+
+
+def make_huge_page(memory: mmap.mmap, offset: int) -> None:
+    """Commit one huge page of `reserve_shared_memory`, and keep what is in it.
+
+    Before Linux 6.1, or if no huge page is free, the pages stay small.
+    """
+    if LINUX:
+        memory[offset]  # The kernel makes no huge page where there is not yet a small one.
+        with suppress(OSError):
+            memory.madvise(_MADV_COLLAPSE, offset, HUGE_PAGE_BYTES)
 
 
 def release_tail(memory: mmap.mmap, num_used_bytes: int) -> None:

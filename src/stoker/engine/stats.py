@@ -89,6 +89,8 @@ class RequestStats:
     num_output_tokens: int = 0
     num_preemptions: int = 0
     num_counted_prompt_tokens: int = 0  # Those that are in the engine's totals already.
+    # Set while its request is traced. It is given an event's name and attributes.
+    on_event: Callable[[str, dict[str, str | int]], None] | None = None
 
 
 class _CacheLookup(NamedTuple):
@@ -114,6 +116,7 @@ class EngineStats:
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.loaded_tokens = 0  # The cached tokens that came from the KV store.
+        self.recomputed_tokens = 0  # Of prompts, after a preemption or a lost KV cache.
         self.generated_tokens = 0
         self.preemptions = 0
         self.busy_seconds = 0.0
@@ -189,6 +192,8 @@ class EngineStats:
         for request_id in step.preempted_ids:
             if request := find_request(request_id):
                 request.num_preemptions += 1
+                if request.on_event:
+                    request.on_event("preemption", {})
         for request_id in step.started_ids:
             if (request := find_request(request_id)) and not request.scheduled_time:
                 request.scheduled_time = max(request.queued_time, now - step.step_seconds)
@@ -241,6 +246,8 @@ class EngineStats:
 
     def _count_prompt_tokens(self, request: RequestStats, prefill: PrefillChunk) -> None:
         """Count a prefill's tokens, except those recomputed after a preemption or a crash."""
+        repeated_stop = min(prefill.stop, request.num_counted_prompt_tokens)
+        self.recomputed_tokens += max(0, repeated_stop - prefill.start)
         if prefill.stop > request.num_counted_prompt_tokens:
             num_cached = max(0, prefill.start - request.num_counted_prompt_tokens)
             self.prompt_tokens += prefill.stop - request.num_counted_prompt_tokens

@@ -37,11 +37,34 @@ class BlockPool:
         self._block_by_hash: dict[bytes, int] = {}
         self._content_by_block: dict[int, BlockContent] = {}
         self._watchers: list[list[CacheChange]] = []
+        self._adopted: set[int] = set()  # From the previous worker, and not allocated since.
 
     @property
     def num_available(self) -> int:
         """How many blocks no sequence holds, including the cached ones."""
         return self.num_blocks - len(self._ref_counts)
+
+    @property
+    def num_touched(self) -> int:
+        """How many blocks have ever been used. They have the lowest ids."""
+        return self._first_untouched
+
+    def adopt(self, blocks: dict[int, BlockContent | None]) -> None:
+        """Start with the previous worker's blocks, in the order in which they are to be evicted.
+
+        One with no content is in no prefix cache, and waits for its sequence to be resubmitted.
+        """
+        self._adopted = set(blocks)
+        self._evictable = OrderedDict.fromkeys(blocks)
+        self._first_untouched = max(blocks, default=-1) + 1
+        self._free = [block for block in range(self._first_untouched) if block not in blocks]
+        for block, content in blocks.items():
+            if content:
+                self.cache_block(block, content)
+
+    def is_adopted(self, block: int) -> bool:
+        """Whether a block is as the previous worker left it, and may be held."""
+        return block in self._adopted and (block in self._evictable or self.is_held(block))
 
     def allocate(self) -> int:
         """Take a free block, or else an untouched one, or else evict a cached one.
@@ -55,7 +78,9 @@ class BlockPool:
             self._first_untouched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            self._uncache(block)
+            if block in self._content_by_block:
+                self._uncache(block)
+        self._adopted.discard(block)
         self._ref_counts[block] = 1
         return block
 
@@ -131,7 +156,8 @@ class BlockPool:
         assert self._first_untouched <= self.num_blocks
         hashes = {content.block_hash: block for block, content in self._content_by_block.items()}
         assert hashes == self._block_by_hash
-        assert self._evictable.keys() == self._content_by_block.keys() - ref_counts.keys()
+        assert self._evictable.keys() >= self._content_by_block.keys() - ref_counts.keys()
+        assert self._evictable.keys() <= self._content_by_block.keys() | self._adopted
 
     def _uncache(self, block: int) -> None:
         content = self._content_by_block.pop(block)

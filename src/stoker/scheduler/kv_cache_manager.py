@@ -14,6 +14,9 @@ from stoker.scheduler.sequence import BlockTable, ScheduledSeq, Sequence, StateS
 # While a sequence decodes, the KV store gets a snapshot of its state only this often. A state is as
 # large as the KV cache of thousands of tokens.
 STORED_SNAPSHOT_INTERVAL_TOKENS = 256
+# With no more than this fraction of the slots available, a step updates a state in place. The rest
+# are left for admissions, which matter more than a quick recovery.
+MIN_SPARE_SLOTS_FRACTION = 0.25
 
 
 class CacheManager(ABC):
@@ -64,6 +67,16 @@ class CacheManager(ABC):
     def admit(self, sequence: Sequence, hit: int) -> None:
         """Give a sequence the cached blocks of its hit, and the new ones that it needs."""
 
+    @abstractmethod
+    def can_adopt(self, num_tokens: int, tables: dict[int, BlockTable]) -> bool:
+        """Whether a sequence can go on after this many tokens, from another worker's blocks."""
+
+    @abstractmethod
+    def adopt(
+        self, sequence: Sequence, num_tokens: int, tables: dict[int, BlockTable], state_slot: int
+    ) -> None:
+        """Give a sequence the blocks in which another worker computed this many of its tokens."""
+
     def grow(self, sequence: Sequence) -> bool:
         """Allocate what a running sequence must have to advance. False if there is no room."""
         return True
@@ -89,6 +102,10 @@ class CacheManager(ABC):
     @abstractmethod
     def commit(self, scheduled: ScheduledSeq) -> None:
         """Cache the blocks that these positions filled, and free those no longer needed."""
+
+    def confirm(self, sequence: Sequence) -> bool:
+        """Keep what another worker needs to go on from its computed tokens. False if it is gone."""
+        return True
 
     @abstractmethod
     def held_blocks(self, sequence: Sequence) -> Iterable[int]: ...
@@ -129,6 +146,20 @@ class PagedManager(CacheManager):
         block_ids = array("i", [0] * first + hit_blocks)
         sequence.block_tables[self._group_id] = BlockTable(block_ids, first)
         self.grow(sequence)
+
+    def can_adopt(self, num_tokens: int, tables: dict[int, BlockTable]) -> bool:
+        # With async scheduling, the window may have moved on with a step that never completed.
+        return tables[self._group_id].first_held <= self._first_visible_block(num_tokens)
+
+    def adopt(
+        self, sequence: Sequence, num_tokens: int, tables: dict[int, BlockTable], state_slot: int
+    ) -> None:
+        table = sequence.block_tables[self._group_id] = tables[self._group_id]
+        size = self._block_size
+        for index in range(table.first_held, len(table.block_ids)):
+            self.pool.hold(table.block_ids[index])
+            if self._prefix_caching and index < num_tokens // size:
+                self.pool.cache_block(table.block_ids[index], sequence.block_content(index, size))
 
     def grow(self, sequence: Sequence) -> bool:
         table = sequence.block_tables[self._group_id]
@@ -202,7 +233,7 @@ class RecurrentManager(CacheManager):
 
     A state cannot be rewound. But a step may read it from one slot and write it to any others, so
     a snapshot or a hit copies nothing, and a rejected draft token is undone by reading an earlier
-    slot.
+    slot. For the same reason a worker that is killed in a step leaves the state before it intact.
     """
 
     def blocks_of_hit(self, hit: int) -> range:
@@ -224,6 +255,15 @@ class RecurrentManager(CacheManager):
             self.pool.hold(snapshot)
         sequence.state_slots = StateSlots(own=self.pool.allocate(), source=snapshot)
 
+    def can_adopt(self, num_tokens: int, tables: dict[int, BlockTable]) -> bool:
+        return self.pool.num_available >= 2  # The state, and a slot to write the next one to.
+
+    def adopt(
+        self, sequence: Sequence, num_tokens: int, tables: dict[int, BlockTable], state_slot: int
+    ) -> None:
+        self.pool.hold(state_slot)
+        sequence.state_slots = StateSlots(own=self.pool.allocate(), source=state_slot)
+
     def begin_step(self, scheduled: ScheduledSeq) -> None:
         sequence, start, stop = scheduled
         snapshots = [p for p in sequence.snapshot_positions if start < p <= stop]
@@ -232,8 +272,16 @@ class RecurrentManager(CacheManager):
         if is_kept and decodes_end_of_block and not snapshots:
             snapshots = [stop]  # A reply may end at any moment, and the next turn continues it.
         slots = _slots_of(sequence)
-        slots.writes = {stop: slots.own}
-        slots.writes |= {p: self.pool.allocate() for p in snapshots[: self.pool.num_available]}
+        slots.writes = {p: self.pool.allocate() for p in snapshots[: self.pool.num_available]}
+        if stop in slots.writes:
+            return
+        if slots.own in (slots.source, slots.confirmed):
+            if self.pool.num_available > MIN_SPARE_SLOTS_FRACTION * self.pool.num_blocks:
+                slots.own = self.pool.allocate()
+            elif slots.own == slots.confirmed:
+                slots.confirmed = NO_SLOT
+                sequence.confirm_tokens(0)
+        slots.writes[stop] = slots.own
 
     def max_draft_tokens(self, sequence: Sequence) -> int:
         return self.pool.num_available
@@ -249,14 +297,23 @@ class RecurrentManager(CacheManager):
             if slot != slots.own and position <= stop and position % self._block_size == 0:
                 self._keep_snapshot(sequence, position, slot)
         source = slots.writes[stop]
-        unused = [slot for slot in self.held_blocks(sequence) if slot not in (source, slots.own)]
-        self.pool.free_blocks(unused)
+        kept = (source, slots.own, slots.confirmed)
+        self.pool.free_blocks([slot for slot in self.held_blocks(sequence) if slot not in kept])
         slots.source = source
         slots.writes = {}
 
+    def confirm(self, sequence: Sequence) -> bool:
+        slots = _slots_of(sequence)
+        if slots.confirmed not in (NO_SLOT, slots.own, slots.source):
+            self.pool.free_blocks([slots.confirmed])
+        # With async scheduling the next step has been launched, and may update the state in place.
+        is_intact = slots.source not in slots.writes.values()
+        slots.confirmed = slots.source if is_intact else NO_SLOT
+        return is_intact
+
     def held_blocks(self, sequence: Sequence) -> Iterable[int]:
         slots = _slots_of(sequence)
-        return {slots.own, slots.source, *slots.writes.values()} - {NO_SLOT}
+        return {slots.own, slots.source, slots.confirmed, *slots.writes.values()} - {NO_SLOT}
 
     def _keep_snapshot(self, sequence: Sequence, position: int, slot: int) -> None:
         """Cache and save a snapshot. Of those taken while decoding, only the last stays cached."""

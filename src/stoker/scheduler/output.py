@@ -48,6 +48,8 @@ class TokenBatch:
     state_writes: list[dict[int, int]] = field(default_factory=list)
     # By row, whether the sequence is past the model's `long_sequence_threshold`, if it has one.
     is_long: list[bool] = field(default_factory=list)
+    # By KV cache group, one past the highest block id that was ever used. Empty if it is unknown.
+    num_touched_blocks: list[int] = field(default_factory=list)
 
     def with_rows(
         self, rows: list[int], starts: list[int], stops: list[int], token_ids: "array[int]"

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from stoker.scheduler.block_pool import BlockContent
+from stoker.scheduler.cache_recovery import CacheRecorder
 from stoker.scheduler.running_batch import RunningBatch
 from stoker.scheduler.sequence import ExternalLookup, PrefixLookup, Sequence
 
@@ -22,9 +23,12 @@ class RemoteKVWaiters:
     the sequence is then admitted with whatever hit there is.
     """
 
-    def __init__(self, batch: RunningBatch, block_size: int) -> None:
+    def __init__(
+        self, batch: RunningBatch, block_size: int, recorder: CacheRecorder | None
+    ) -> None:
         self.waiting: set[Sequence] = set()
         self._batch = batch
+        self._recorder = recorder
         self._queue = batch.queue
         self._prefix_cache = batch.prefix_cache
         self._block_size = block_size
@@ -84,6 +88,8 @@ class RemoteKVWaiters:
                 blocks[index] = pool.allocate()
                 pool.cache_block(blocks[index], content)
         pool.free_blocks(list(blocks.values()))
+        if self._recorder:
+            self._recorder.flush()
         return blocks
 
     def finish_lookup(

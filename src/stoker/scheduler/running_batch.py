@@ -12,7 +12,7 @@ from stoker.config import CacheConfig
 from stoker.scheduler.kv_cache_manager import CacheManager
 from stoker.scheduler.prefix_cache import PrefixCache
 from stoker.scheduler.request_queue import RequestQueue, SequenceGroup
-from stoker.scheduler.sequence import ExternalLookup, PrefixLookup, Sequence
+from stoker.scheduler.sequence import BlockTable, ExternalLookup, PrefixLookup, Sequence
 
 # A chat prompt ends with about this many tokens that open the reply. The next turn's template may
 # spell them differently, so the next turn is expected to diverge before them.
@@ -70,14 +70,28 @@ class RunningBatch:
             num_local_tokens = external.num_local_tokens if self._prefix_caching else 0
             sequence.num_cached_tokens = hit
             sequence.num_external_tokens = max(0, hit - num_local_tokens)
-        if self._prefix_caching or self._has_store:
-            last_boundary = self.prefix_cache.last_boundary
-            positions = {
-                lookup.num_shared_tokens,
-                last_boundary(sequence, external.num_shared_tokens),
-                last_boundary(sequence, len(sequence.token_ids) - GENERATION_PROMPT_TOKENS),
-            }
-            sequence.snapshot_positions = tuple(positions - {0})
+        self._plan_snapshots(sequence, [lookup.num_shared_tokens, external.num_shared_tokens])
+
+    def adopt(
+        self, sequence: Sequence, num_tokens: int, tables: dict[int, BlockTable], state_slot: int
+    ) -> bool:
+        """Start a waiting sequence from where another worker left it. False if it cannot."""
+        has_slot = len(self.running) < self.max_num_seqs
+        if not (has_slot and all(each.can_adopt(num_tokens, tables) for each in self.managers)):
+            return False
+        self._start_running(sequence)
+        for manager in self.managers:
+            manager.adopt(sequence, num_tokens, tables, state_slot)
+        sequence.num_computed_tokens = num_tokens
+        self.confirm(sequence)
+        self._plan_snapshots(sequence, [])
+        return True
+
+    def confirm(self, sequence: Sequence) -> None:
+        """Count a sequence's computed tokens as confirmed, now that their steps have completed."""
+        if sequence.num_computed_tokens:  # It may have finished, or been preempted.
+            is_kept = [manager.confirm(sequence) for manager in self.managers]
+            sequence.confirm_tokens(sequence.num_computed_tokens if all(is_kept) else 0)
 
     def pause(self, sequence: Sequence) -> None:
         """Make a running sequence wait, and let it keep its blocks."""
@@ -217,6 +231,13 @@ class RunningBatch:
             held = chain.from_iterable(map(manager.held_blocks, (*self.running, *self.paused)))
             manager.pool.check_invariants(Counter(held))
 
+    def _plan_snapshots(self, sequence: Sequence, shared_lengths: list[int]) -> None:
+        """Choose where to keep a state: after the prefixes that others share, and the prompt."""
+        if self._prefix_caching or self._has_store:
+            ends = [*shared_lengths, len(sequence.token_ids) - GENERATION_PROMPT_TOKENS]
+            positions = {self.prefix_cache.last_boundary(sequence, end) for end in ends}
+            sequence.snapshot_positions = tuple(positions - {0})
+
     def _would_make_room(self, victims: list[Sequence], lookup: PrefixLookup) -> bool:
         for manager, needed in zip(self.managers, lookup.blocks_needed, strict=True):
             if not manager.has_room(needed, len(self.running)):
@@ -249,6 +270,7 @@ class RunningBatch:
         sequence.block_tables = {}
         sequence.state_slots = None
         sequence.num_computed_tokens = 0
+        sequence.confirm_tokens(0)
 
 
 def _choose_victim(group: SequenceGroup) -> Sequence | None:

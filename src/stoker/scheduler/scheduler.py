@@ -22,7 +22,9 @@ from stoker.ipc.engine_messages import (
 )
 from stoker.ipc.model_info import KVCacheGroupPlan
 from stoker.scheduler.batch_builder import BatchBuilder
+from stoker.scheduler.block_record import BlockRecord
 from stoker.scheduler.budget import DraftBudget, StepTimeModel, TokenBudget
+from stoker.scheduler.cache_recovery import CacheRecorder
 from stoker.scheduler.drafts import DraftPlanner, record_acceptance
 from stoker.scheduler.encoder_cache import encoder_cache_key
 from stoker.scheduler.kv_cache_manager import CacheManager, PagedManager, RecurrentManager
@@ -47,6 +49,7 @@ from stoker.scheduler.sequence import ScheduledSeq, Sequence, make_sequences
 class _PendingBatch:
     """The scheduler's own record of a `SchedulerOutput`, until its results are applied."""
 
+    batch_id: int
     sequences: list[Sequence]  # By row.
     scheduled: list[ScheduledSeq]  # Without the rows that `trim` has dropped.
     is_committed: bool = False
@@ -86,7 +89,9 @@ class Scheduler:
         draft_budget: DraftBudget | None = None,
         draft_provider: DraftProvider | None = None,
         mask_provider: MaskProvider | None = None,
+        record: BlockRecord | None = None,
     ) -> None:
+        """It starts with the blocks in `record`, and keeps that up to date for the next worker."""
         self.max_num_batched_tokens = max_num_batched_tokens
         self.time_model = time_model
         self.draft_budget = draft_budget
@@ -110,7 +115,10 @@ class Scheduler:
             loads_from_store=store is not None and store.is_kv_consumer,
         )
         self.running = self._batch.running
-        self.remote_kv = RemoteKVWaiters(self._batch, cache.block_size)
+        self._recorder = record and CacheRecorder(
+            record, self._batch, cache.block_size, prefix_caching=cache.enable_prefix_caching
+        )
+        self.remote_kv = RemoteKVWaiters(self._batch, cache.block_size, self._recorder)
         # Sequences that the last `schedule` or `trim` held back, since their masks were late.
         self.awaiting_masks: list[Sequence] = []
         self._builder = BatchBuilder(self._batch, config, cache, bidirectional_mm=bidirectional_mm)
@@ -174,6 +182,8 @@ class Scheduler:
                 sequence.mark_long()
             self.sequences[sequence.request_id] = sequence
             self._queue.add(sequence, sequence.priority if self._config.policy == "priority" else 0)
+            if self._recorder:
+                self._recorder.resume(sequence)
 
     def finish_request(self, request_id: int, *, is_cacheable: bool = True) -> None:
         """Remove a sequence, however it ended. Unless `is_cacheable`, its blocks are evicted."""
@@ -193,6 +203,8 @@ class Scheduler:
             raise RuntimeError(
                 "KV cache blocks have leaked: some are held, and nothing is running."
             )
+        if self._recorder and not self.sequences:  # No further batch may come to do it.
+            self._recorder.flush()
 
     def schedule(self) -> SchedulerOutput | None:
         """Choose the next batch, and allocate its KV cache.
@@ -257,7 +269,10 @@ class Scheduler:
     def update_from_output(
         self, batch: SchedulerOutput, result: ModelRunnerOutput, seconds: float
     ) -> StepResult:
-        """Apply the results of a batch that took `seconds`: append its tokens, and check stops."""
+        """Apply the results of a batch that took `seconds`: append its tokens, and check stops.
+
+        Every rank must have completed its writes to the KV cache.
+        """
         pending = self._pending.pop(batch.batch_id)
         outputs = [] if batch.is_decode else self._make_prompt_outputs(pending, result)
         token_outputs = self._append_tokens(pending.sequences, result)
@@ -268,6 +283,8 @@ class Scheduler:
         outputs += token_outputs
         if not pending.is_committed:
             self._commit(pending)
+        if self._recorder:
+            self._recorder.after_completion(batch.batch_id, pending.sequences)
         started = self._record_step(pending.scheduled, outputs, seconds)
         return StepResult(outputs, started)
 
@@ -400,7 +417,10 @@ class Scheduler:
         )
         if self._long_threshold:
             batch.tokens.is_long = [sequence.is_long for sequence in sequences]
-        self._pending[batch.batch_id] = _PendingBatch(sequences, scheduled)
+        self._pending[batch.batch_id] = _PendingBatch(batch.batch_id, sequences, scheduled)
+        batch.tokens.num_touched_blocks = [each.pool.num_touched for each in self.managers]
+        if self._recorder:
+            self._recorder.before_launch(batch.batch_id)
         return batch
 
     # Applying a ModelRunnerOutput.
@@ -475,6 +495,8 @@ class Scheduler:
                 sequence.set_prompt_logits_from(stop)
         self._clear_in_flight([each.sequence for each in pending.scheduled])
         pending.is_committed = True
+        if self._recorder:
+            self._recorder.after_commit(pending.batch_id)
 
     def _record_step(
         self, scheduled: list[ScheduledSeq], outputs: list[EngineCoreOutput], seconds: float

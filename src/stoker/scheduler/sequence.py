@@ -1,6 +1,7 @@
 """A sequence's state in the scheduler, and the hashing of its blocks for prefix caching."""
 
 import hashlib
+import zlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem, ResolvedSampling
 from stoker.scheduler.block_pool import BlockContent
 from stoker.scheduler.budget import PRIOR_ACCEPTANCE_RATE
-from stoker.scheduler.output import PLACEHOLDER_TOKEN
+from stoker.scheduler.output import NO_SLOT, PLACEHOLDER_TOKEN
 
 _STOP = attrgetter("stop")
 _NO_SAMPLING = ResolvedSampling(max_tokens=0)
@@ -33,6 +34,8 @@ class StateSlots:
 
     own: int
     source: int  # Holds the state after the computed tokens. NO_SLOT before the first token.
+    # Holds the state after the confirmed tokens, and no step writes it. NO_SLOT if there are none.
+    confirmed: int = NO_SLOT
     writes: dict[int, int] = field(default_factory=dict)  # In this step, by number of tokens.
     latest_snapshot: bytes | None = None  # The block hash of the last one taken while decoding.
 
@@ -78,6 +81,10 @@ class Sequence:
         # A suspected poison request shares no batch until it has produced a token.
         self.is_isolated = request.isolated
         self.num_computed_tokens = 0
+        # The computed tokens from which another worker could go on, and their CRC-32. Unlike the
+        # others, they are in the KV cache of every rank, and not only queued on a device.
+        self.num_confirmed_tokens = 0
+        self.confirmed_checksum = 0
         self.block_tables: dict[int, BlockTable] = {}  # By KV cache group.
         self.state_slots: StateSlots | None = None
         # Where later requests are likely to diverge, so that a state or a window is worth keeping.
@@ -169,6 +176,12 @@ class Sequence:
         else:
             self.token_ids.append(token_id)
         self.is_isolated = False
+
+    def confirm_tokens(self, count: int) -> None:
+        """Raise the number of confirmed tokens, or set it to 0."""
+        added = self.token_ids[self.num_confirmed_tokens : count]
+        self.confirmed_checksum = zlib.crc32(added, self.confirmed_checksum) if count else 0
+        self.num_confirmed_tokens = count
 
     def set_prompt_logits_from(self, position: int) -> None:
         """Record that the prompt logprobs from all earlier positions have been computed."""

@@ -27,7 +27,7 @@ class Executor(Protocol):
     def start_holder(self, rank: int) -> tuple[ProcessHandle, RankPlacement] | None:
         """Start a rank's weight holder. None means that no machine has room yet, so ask again."""
 
-    def fork_worker(self, holder: ProcessHandle, generation: int) -> ProcessHandle:
+    def fork_worker(self, holder: ProcessHandle, message: ForkWorker) -> ProcessHandle:
         """Tell a weight holder to fork a worker, and return a handle that has no pid yet."""
 
     def connect(
@@ -63,9 +63,9 @@ class LocalExecutor:
         )
         return LocalProcess.spawn("weight holder", rank), placement
 
-    def fork_worker(self, holder: ProcessHandle, generation: int) -> ProcessHandle:
+    def fork_worker(self, holder: ProcessHandle, message: ForkWorker) -> ProcessHandle:
         worker = LocalProcess("worker", rank=holder.rank)
-        holder.send(ForkWorker(generation), worker.child_fds)
+        holder.send(message, worker.child_fds)
         return worker
 
     def connect(

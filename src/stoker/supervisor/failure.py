@@ -9,7 +9,12 @@ from datetime import UTC, datetime
 import msgspec
 
 from stoker import __version__, system
-from stoker.ipc.control_messages import FailureKind, ProcessFailure, RecoveryReport
+from stoker.ipc.control_messages import (
+    KILLED_BY_SIGKILL,
+    FailureKind,
+    ProcessFailure,
+    RecoveryReport,
+)
 from stoker.ipc.model_info import MemoryPlan
 from stoker.logs import format_bytes
 from stoker.supervisor.incident_files import IncidentWriter, incident_directory
@@ -121,7 +126,7 @@ def _classify_exit(status: int | None, oom_kills_before: int) -> tuple[FailureKi
         return "crash", f"was killed by {names.get(-status, f'signal {-status}')}"
     if system.oom_kills() > oom_kills_before:
         return "out of memory", "was killed for lack of memory (SIGKILL)"
-    return "killed", "was killed by SIGKILL"
+    return "killed", KILLED_BY_SIGKILL
 
 
 def _trim_dump(stack: str) -> str:

@@ -10,6 +10,7 @@ from msgspec import structs
 from stoker.checkpoint import checksums
 from stoker.config import ParallelConfig, RankInfo
 from stoker.ipc.control_messages import (
+    ForkWorker,
     InitGroups,
     LoadWeights,
     MemoryPlanned,
@@ -46,6 +47,7 @@ class RankState:
     model_digest: bytes = b""
     worker: ProcessHandle | None = None
     is_ready: bool = False
+    is_cache_kept: bool = False
 
 
 class WorkerGroup:
@@ -66,6 +68,7 @@ class WorkerGroup:
         self.ranks = [RankState(RankInfo(parallel_config, rank)) for rank in ranks]
         self.planned: MemoryPlanned | None = None  # The first rank's, which the others adopt.
         self.generation = 0  # How many times its workers have been forked.
+        self.may_adopt_cache = False  # Whether its next workers may take over the KV cache.
         self._parallel_config = parallel_config
         self._executor = executor
         self._first_checksums = first_checksums
@@ -218,6 +221,7 @@ class WorkerGroup:
 
     def stop(self, failure: ProcessFailure) -> list[ProcessHandle]:
         """Remove all workers, and the weight holder if it failed. The caller must kill them."""
+        self.may_adopt_cache = self.may_adopt_cache and self._is_cache_intact(failure)
         removed = self.workers
         if failure.role == "worker" and failure.kind == "out of memory":
             self._num_ooms += 1
@@ -230,6 +234,20 @@ class WorkerGroup:
         if not any(rank.is_load_requested for rank in self.ranks):
             self.planned = None
         return removed
+
+    def _is_cache_intact(self, failure: ProcessFailure) -> bool:
+        """Whether every worker that has failed by now was stopped from outside."""
+        if not failure.leaves_cache_intact:
+            return False
+        for rank in self.ranks:
+            worker = rank.worker
+            if worker is None or worker.rank == failure.rank:
+                continue
+            if not worker.receive_pending() or worker.fatal_error:
+                other = self._executor.inspect_failure(worker, False, rank.holder)
+                if not other.leaves_cache_intact:
+                    return False
+        return True
 
     def _index_in_group(self, rank: RankState) -> int:
         return rank.info.rank % len(self.ranks)
@@ -250,8 +268,11 @@ class WorkerGroup:
                         rank.worker and generation == self.generation
                     ):
                         rank.worker.on_started(pid)
-                    case WorkerReady():
+                    case WorkerReady(is_cache_kept):
                         rank.is_ready = True
+                        rank.is_cache_kept = is_cache_kept
+                        if all(each.is_ready for each in self.ranks):
+                            self.may_adopt_cache = all(each.is_cache_kept for each in self.ranks)
                     case RendezvousSet() as message:
                         for worker in self.workers:
                             worker.send(message)
@@ -267,9 +288,10 @@ class WorkerGroup:
     def _fork_workers(self) -> None:
         self.generation += 1
         workers: dict[int, ProcessHandle] = {}
+        fork = ForkWorker(self.generation, self.may_adopt_cache)
         for rank in self.ranks:
             assert rank.holder
-            rank.worker = self._executor.fork_worker(rank.holder, self.generation)
+            rank.worker = self._executor.fork_worker(rank.holder, fork)
             workers[rank.info.rank] = rank.worker
         self._connect_workers(workers)
         for worker in self.workers:

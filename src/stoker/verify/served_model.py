@@ -19,7 +19,7 @@ from stoker.weights.dtype import choose_dtype
 from stoker.weights.headers import read_headers
 from stoker.weights.sources import CheckpointSource
 from stoker.weights.spec import ModelSpec
-from stoker.worker.setup import declare_model
+from stoker.worker.declared_model import declare_model
 
 FLOAT32_MAX_MODEL_LEN = 8192  # A float32 KV cache of the full context may not fit.
 # Relative errors of activations. The second is tried only if nothing exceeds the first, since

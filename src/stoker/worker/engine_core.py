@@ -10,7 +10,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from stoker.config import Config
@@ -26,6 +26,8 @@ from stoker.ipc.model_info import MemoryPlan
 from stoker.models.encoders import EncoderError
 from stoker.models.interfaces import Model
 from stoker.models.pooling.interfaces import Pooler
+from stoker.scheduler.block_record import BlockRecord
+from stoker.scheduler.block_pool import BlockPool
 from stoker.scheduler.budget import (
     ACCELERATOR_MEMORY_BOUND_TOKENS,
     CPU_MEMORY_BOUND_TOKENS,
@@ -64,6 +66,7 @@ class _LaunchedStep:
     pending: PendingStep
     positions: _Positions  # For the heartbeat.
     start_time: float
+    wait_for_device: Callable[[], None] | None = None  # If it has no tokens to wait for.
 
 
 class EngineCore(Core):
@@ -80,6 +83,7 @@ class EngineCore(Core):
         proposer: Proposer | None,
         kv_worker: KVConnectorWorker | None,
         pooler: Pooler | None = None,
+        record: BlockRecord | None = None,
     ) -> None:
         model = forward.model
         self._heartbeat = heartbeat
@@ -117,6 +121,7 @@ class EngineCore(Core):
             draft_budget=draft_budget,
             draft_provider=self._runner,
             mask_provider=self._structured_output,
+            record=record,
         )
         self.kv_connector: KVConnectorScheduler | None = None
         if kv_worker and config.kv_store:
@@ -150,6 +155,10 @@ class EngineCore(Core):
     @property
     def running_ids(self) -> list[int]:
         return [sequence.request_id for sequence in self.scheduler.running]
+
+    @property
+    def block_pools(self) -> list[BlockPool]:
+        return [manager.pool for manager in self.scheduler.managers]
 
     @property
     def idle_timeout(self) -> float:
@@ -337,6 +346,8 @@ class EngineCore(Core):
             if not self._recover_from_oom(error, batch, step.positions):
                 raise
             return
+        if not step.pending.sampled_rows:
+            step.wait_for_device = self._runner.model.ops.device.record_event()
         if not self._async_scheduling:
             yield self._apply_output(step)
         elif step.positions:
@@ -356,6 +367,8 @@ class EngineCore(Core):
 
     def _apply_output(self, step: _LaunchedStep) -> list[EngineCoreOutput]:
         """Wait for a sampled step, update the scheduler, and finish the requests that ended."""
+        if step.wait_for_device:
+            step.wait_for_device()
         result = self._runner.get_output(step.pending)
         self._publish(Phase.SCHEDULING)
         start_time = step.start_time

@@ -18,6 +18,7 @@ from stoker.ipc.model_info import MemoryPlan
 from stoker.models.interfaces import Model
 from stoker.scheduler.output import TokenBatch
 from stoker.worker.input_batch import BatchShape, InputBatch
+from stoker.worker.kv_cache_memory import KVCacheMemory
 from stoker.worker.mrope import MRopePositions
 from stoker.worker.ranks import (
     ComputeLogits,
@@ -50,12 +51,14 @@ class ForwardRunner:
         max_decode_tokens: int,
         enforce_eager: bool,
         channels: RankChannels | None = None,
+        kv_memory: KVCacheMemory | None = None,
     ) -> None:
         parallel = model.parallel_state
         max_decode_tokens = min(max_decode_tokens, plan.max_num_batched_tokens)
         self.model = model
         self.max_batches_in_flight = parallel.rank_info.parallel_config.pipeline_parallel_size
         self._channels = channels
+        self._kv_memory = kv_memory
         self._device = model.ops.device
         self.uses_mrope = model.mm_encoder is not None and model.mm_encoder.uses_mrope
         self._input_batch = InputBatch(
@@ -105,6 +108,7 @@ class ForwardRunner:
             padded_size=padded_size,
         )
         command = Forward(columns, is_decode, sampled_seqs=sampled_seqs)
+        command.num_touched_blocks = batch.num_touched_blocks
         if prev_sampled_ids is not None:
             command.num_prev_sampled = len(prev_sampled_ids)
         channels = self._channels
@@ -218,6 +222,8 @@ class ForwardRunner:
             mm_embeds = [(index, self._load_mm_embeds(each)) for index, each in command.mm_embeds]
             command = structs.replace(command, mm_embeds=[])
         self._broadcast(command)
+        if self._kv_memory:
+            self._kv_memory.commit(command.num_touched_blocks)
         model = self.model
         shape = self._input_batch.write(command.columns)
         model.parallel_state.num_tokens_across_dp = command.num_tokens_across_dp
@@ -237,6 +243,10 @@ class ForwardRunner:
             batch.sampled_seqs = command.sampled_seqs
             x = self._stage_input[: shape.num_tokens] if command.hidden else model.embed(batch)
             x = model(x, batch)
+            if command.sampled_seqs == [] and self._device.is_host:
+                # The last layer has skipped its collectives. This one shows the driver that every
+                # rank has written its KV cache.
+                model.parallel_state.all_reduce(torch.zeros(1, 1), self._input_batch)
             return (
                 model.compute_logits(x)
                 if command.is_decode and model.parallel_state.rank_info.pp_rank == 0

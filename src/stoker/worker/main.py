@@ -4,7 +4,7 @@ import signal
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from msgspec import structs
 
@@ -20,12 +20,22 @@ from stoker.ipc.engine_messages import (
     ToEngineCore,
 )
 from stoker.ipc.heartbeat import IDLE_TICK_SECONDS, Heartbeat, Phase
+from stoker.kv_events.reporter import CacheReporter
 from stoker.ops.interface.communicator import GroupRendezvous
+from stoker.scheduler.block_record import BlockRecord
 from stoker.worker.core_interface import Core
 from stoker.worker.forward_runner import ForwardRunner
+from stoker.worker.kv_cache_memory import KVCacheMemory
 from stoker.worker.kv_connector.worker import KVConnectorWorker
 from stoker.worker.ranks import LoadBlocks, RankChannels, RankCommand, SaveBlocks
 from stoker.worker.setup import WorkerSetup
+
+
+class KeptCache(NamedTuple):
+    """The KV cache that outlives a worker, and the record of what it holds."""
+
+    record: BlockRecord
+    memory: KVCacheMemory | None  # None on an accelerator, unless this process has mapped it.
 
 
 class ClientConnections:
@@ -109,18 +119,16 @@ class ClientConnections:
 
 
 def run_worker(
-    setup: WorkerSetup, attach_weights: Callable[[Heartbeat], None] | None, link: SupervisorLink
+    setup: WorkerSetup, attach: Callable[[Heartbeat], KeptCache], link: SupervisorLink
 ) -> None:
-    """The main function of a forked worker. On an accelerator, it first attaches the weights."""
+    """The main function of a forked worker. `attach` gets it the memory that outlives workers."""
     signal.set_wakeup_fd(-1)
     system.set_process_name("stoker-worker")
     system.raise_open_file_limit()
     system.prefer_oom_kill()
     link.heartbeat.set_phase(Phase.WARMING_UP)
     try:
-        if attach_weights:
-            attach_weights(link.heartbeat)
-        _start_and_run(setup, link)
+        _start_and_run(setup, attach(link.heartbeat), link)
     except ChannelClosed:
         # Another rank has died. This one stays, so that the supervisor reports only that death.
         with link.heartbeat.waiting_for(range(setup.config.parallel.world_size_across_dp)):
@@ -135,19 +143,23 @@ def run_worker(
         raise
 
 
-def _start_and_run(setup: WorkerSetup, link: SupervisorLink) -> NoReturn:
-    setup.initialize_cache(link.heartbeat)
+def _start_and_run(setup: WorkerSetup, cache: KeptCache, link: SupervisorLink) -> NoReturn:
+    setup.initialize_cache(link.heartbeat, cache.memory)
+    ready = WorkerReady(is_cache_kept=cache.memory is not None)
     channels, init = _init_distributed(setup, link)
     kv_worker = setup.make_kv_worker(init.kv_digests, channels)
     if not channels.rank_info.is_driver:
-        link.control.send(WorkerReady())
+        link.control.send(ready)
         _run_follower_loop(setup.make_forward_runner(channels), kv_worker, channels, link)
-    core = setup.make_engine_core(link.heartbeat, channels, kv_worker)
+    core = setup.make_engine_core(link.heartbeat, channels, kv_worker, cache.record)
     # The token budget is halved for each earlier worker that ran out of device memory.
     core.lower_token_budget(setup.plan.max_num_batched_tokens >> init.num_ooms)
     core.warm_up()
-    link.control.send(WorkerReady())
-    _run_busy_loop(core, kv_worker, channels, link)
+    reporter = None
+    if events := setup.config.kv_events:
+        reporter = CacheReporter(core.block_pools, setup.plan, events.max_queue_size)
+    link.control.send(ready)
+    _run_busy_loop(core, kv_worker, reporter, channels, link)
 
 
 def _init_distributed(setup: WorkerSetup, link: SupervisorLink) -> tuple[RankChannels, InitGroups]:
@@ -222,6 +234,7 @@ def _run_follower_loop(
 def _run_busy_loop(
     core: Core,
     kv_worker: KVConnectorWorker | None,
+    reporter: CacheReporter | None,
     channels: RankChannels,
     link: SupervisorLink,
 ) -> NoReturn:
@@ -231,7 +244,7 @@ def _run_busy_loop(
     while True:
         had_requests = core.has_requests
         if link.control.fileno() in readable_fds:
-            _accept_connections(link, kv_worker, clients)
+            _accept_connections(link, kv_worker, clients, reporter)
         clients.receive_requests(readable_fds)
         if core.kv_connector:
             core.kv_connector.poll_store()
@@ -242,6 +255,8 @@ def _run_busy_loop(
             clients.send_outputs([])
         else:
             core.idle()
+        if reporter:
+            reporter.report()
         timeout = 0 if channels.has_dp_sync else min(core.idle_timeout, IDLE_TICK_SECONDS)
         if timeout:
             link.heartbeat.set_phase(Phase.WAITING)
@@ -255,12 +270,15 @@ def _accept_connections(
     link: SupervisorLink,
     kv_worker: KVConnectorWorker | None,
     clients: ClientConnections | None = None,
+    reporter: CacheReporter | None = None,
 ) -> None:
-    """Take up the sockets to the KV store and to API servers that the supervisor has passed."""
+    """Take up the sockets that the supervisor has passed."""
     for message in link.control.receive_pending():
         if not isinstance(message, PassFd):
             continue
         if message.peer == Peer.KV_STORE and kv_worker:
             kv_worker.connect(socket.socket(fileno=link.control.take_fd()))
+        elif message.peer == Peer.EVENT_PUBLISHER and reporter:
+            reporter.connect(socket.socket(fileno=link.control.take_fd()))
         elif clients:
             clients.connect(message.peer_id, link.control.take_fd())

@@ -25,6 +25,7 @@ class Forward(Struct, tag=True):
     sampled_seqs: list[int] | None = None  # As in `ForwardBatch`.
     # In a pipeline, the batch's `mm_embeds`, if layers read them too, as with DeepStack.
     mm_embeds: list[tuple[int, bytes]] = []
+    num_touched_blocks: list[int] = []  # As in `TokenBatch`.
 
 
 class Embed(Struct, tag=True):

@@ -6,43 +6,40 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import structs
 
 from stoker import models, system
-from stoker.checkpoint.hf_config import Json, read_hf_config
-from stoker.checkpoint.pooling import PoolingSpec, read_pooling_spec
-from stoker.checkpoint.tensors import has_shards
-from stoker.config import Config, DeviceConfig, ModelConfig, RankInfo
+from stoker.checkpoint.hf_config import read_hf_config
+from stoker.checkpoint.pooling import read_pooling_spec
+from stoker.config import Config, DeviceConfig, RankInfo
 from stoker.errors import CheckpointError, UsageError, WillNotFit
 from stoker.ipc.control_messages import Checksums, RankPlacement
 from stoker.ipc.heartbeat import Heartbeat
-from stoker.ipc.model_info import ImageSupport, MemoryPlan, ModelInfo
+from stoker.ipc.model_info import MemoryPlan, ModelInfo
 from stoker.logs import format_bytes
 from stoker.models.interfaces import Model
-from stoker.models.pooling.build import build_pooling_model
 from stoker.models.pooling.encoder import Encoder
 from stoker.models.pooling.interfaces import Pooler
 from stoker.ops import open_device
 from stoker.ops.devices.accelerator import MEMORY_RELEASE_SECONDS, Accelerator
+from stoker.scheduler.block_record import BlockRecord
 from stoker.scheduler.budget import MAX_DRAFT_TOKENS, PoolingTimeModel, StepTimeModel
 from stoker.scheduler.text_scheduler import TextScheduler
 from stoker.weights import loader
 from stoker.weights.digest import json_digest
 from stoker.weights.dtype import choose_dtype
-from stoker.weights.headers import MODULE_TENSORS, read_headers
-from stoker.weights.quantization import estimate_quant_specs, read_quant_config
-from stoker.weights.quantization.base import QuantConfig
+from stoker.weights.headers import read_headers
 from stoker.weights.sharding import ParallelState
 from stoker.weights.sources import CheckpointSource, DummySource, WeightSource
 from stoker.weights.spec import ModelSpec
 from stoker.worker.core_interface import Core
+from stoker.worker.declared_model import DeclaredModel, declare_model
 from stoker.worker.encoder_plan import plan_encoder_memory
 from stoker.worker.engine_core import EngineCore
 from stoker.worker.forward_runner import ForwardRunner
 from stoker.worker.identity import Identity, compute_identity
-from stoker.worker.image_limits import ImageLimits, read_image_limits
+from stoker.worker.kv_cache_memory import KVCacheMemory
 from stoker.worker.kv_connector.layout import StoreLayout
 from stoker.worker.kv_connector.worker import KVConnectorWorker
 from stoker.worker.memory_plan import plan_memory
@@ -59,32 +56,7 @@ TRANSFORMERS_BYTES = 300 << 20  # Its imports and the trace, which a worker shar
 IMAGE_HELPER_BYTES = 400 << 20
 
 
-class DeclaredModel(NamedTuple):
-    """A model whose weights and caches are declared, and need not be loaded."""
-
-    model: Model | Encoder
-    spec: ModelSpec
-    quant_config: QuantConfig | None
-    hf_config: Json
-    # Set if the headers were read early, so that the memory plan counts the weights exactly.
-    checkpoint: CheckpointSource | None = None
-    images: ImageSupport | None = None  # This and the next are as in `ModelInfo`.
-    text_only_reason: str = ""
-    pooling: PoolingSpec | None = None  # A model that pools has this and the next.
-    pooler: Pooler | None = None
-
-    @property
-    def decoder(self) -> Model:
-        assert not isinstance(self.model, Encoder)
-        return self.model
-
-    def uses_transformers(self, model_config: ModelConfig) -> bool:
-        """Whether the Transformers backend computes it."""
-        is_encoder = isinstance(self.model, Encoder)
-        return not (is_encoder or models.is_native(self.hf_config, model_config.model_impl))
-
-
-@dataclass(frozen=True)
+@dataclass
 class WorkerSetup:
     """One rank's declared models and memory plan, and the steps that load them.
 
@@ -96,6 +68,7 @@ class WorkerSetup:
     plan: MemoryPlan
     placement: RankPlacement
     shares_cores: bool  # With other ranks on this machine.
+    _kv_memory: KVCacheMemory | None = None  # Set by `initialize_cache`.
 
     @property
     def model(self) -> Model | Encoder:
@@ -195,20 +168,21 @@ class WorkerSetup:
                     digests[files].append(digest.hex())
         return {files: json_digest(sorted(each)) for files, each in digests.items()}
 
-    def initialize_cache(self, heartbeat: Heartbeat) -> None:
-        """Create what a forked worker does not inherit: the kernels' threads and the KV cache."""
-        ops = self.model.ops
-        plan = self.plan
-        ops.start(heartbeat)
+    def allocate_kv_memory(self) -> KVCacheMemory:
+        pp_rank = self.model.parallel_state.rank_info.pp_rank
+        layers = [layer for declared in self.local_models for layer in declared.spec.caches]
+        local_layers = [layer for layer in layers if layer.pp_rank == pp_rank]
+        return KVCacheMemory(self.model.ops, local_layers, self.plan)
+
+    def initialize_cache(
+        self, heartbeat: Heartbeat, kv_memory: KVCacheMemory | None = None
+    ) -> None:
+        """Start the kernels' threads, and give the layers a KV cache: by default, a new one."""
+        self.model.ops.start(heartbeat)
         for declared in self.local_models:
             loader.upload_tensors(declared.spec)
-        for declared in self.local_models:
-            for layer in declared.spec.caches:
-                if layer.pp_rank == self.model.parallel_state.rank_info.pp_rank:
-                    num_blocks = plan.kv_cache_groups[layer.group_id].num_blocks
-                    layer.value = ops.allocate_cache(
-                        layer.spec, layer.group_id, num_blocks, plan.block_size, plan.cache_dtype
-                    )
+        self._kv_memory = kv_memory or self.allocate_kv_memory()
+        self._kv_memory.bind_layers()
 
     def make_forward_runner(self, channels: RankChannels | None = None) -> ForwardRunner:
         max_decode_tokens = self.config.scheduler.max_num_seqs
@@ -216,7 +190,9 @@ class WorkerSetup:
             max_decode_tokens += MAX_DRAFT_TOKENS
         enforce_eager = self.config.device.enforce_eager
         decoder = self.declared_models[0].decoder
-        return ForwardRunner(decoder, self.plan, max_decode_tokens, enforce_eager, channels)
+        return ForwardRunner(
+            decoder, self.plan, max_decode_tokens, enforce_eager, channels, self._kv_memory
+        )
 
     def make_kv_worker(
         self, identities: list[bytes], channels: RankChannels | None = None
@@ -233,6 +209,7 @@ class WorkerSetup:
         heartbeat: Heartbeat,
         channels: RankChannels | None = None,
         kv_worker: KVConnectorWorker | None = None,
+        record: BlockRecord | None = None,
     ) -> Core:
         """Make the engine core, which only a replica's driver rank has."""
         if encoder := self.text_encoder:
@@ -250,6 +227,7 @@ class WorkerSetup:
             proposer=self._make_proposer(),
             kv_worker=kv_worker,
             pooler=self.pooler,
+            record=record,
         )
 
     def _compute_identity(self) -> Identity:
@@ -404,88 +382,6 @@ def _transformers_bytes(config: Config, declared: list[DeclaredModel]) -> int:
         return 0
     num_helpers = config.parallel.api_server_count if declared[0].images else 0
     return TRANSFORMERS_BYTES + num_helpers * IMAGE_HELPER_BYTES
-
-
-def declare_model(
-    hf_config: Json,
-    model_config: ModelConfig,
-    directory: Path,
-    spec: ModelSpec,
-    mm_processor_kwargs: Json | None,
-    pooling: PoolingSpec | None = None,
-) -> DeclaredModel:
-    """Declare a model's weights. `mm_processor_kwargs` is None if it is to take no images."""
-    quant_config = read_quant_config(directory, hf_config)
-    requested = model_config.quantization
-    spec.checkpoint_quantization = quant_config.name if quant_config else None
-    spec.parallel_state.is_quantized = quant_config is not None
-    if requested in ("w8a8", "w4a8"):
-        spec.online_quantization = requested
-    elif requested == "fp8" and not quant_config:
-        spec.online_quantization = "fp8"
-    elif requested and not quant_config:
-        raise CheckpointError(
-            f"{model_config.name} is not stored as {requested}, but as floats.",
-            "To quantize its weights as they load, use --quantization w8a8, w4a8 or fp8.",
-        )
-    elif requested not in (None, spec.checkpoint_quantization):
-        raise CheckpointError(
-            f"{model_config.name} is not stored as {requested}, but as "
-            f"{spec.checkpoint_quantization}.",
-            "Leave out --quantization: the format is detected.",
-        )
-    is_native = models.is_native(hf_config, model_config.model_impl)
-    has_weights = model_config.dummy_weights or has_shards(directory)
-    is_config_only = Path(model_config.name).is_dir() and not has_weights
-    limits = ImageLimits()
-    if mm_processor_kwargs is not None and is_native:
-        limits = read_image_limits(
-            hf_config,
-            directory,
-            mm_processor_kwargs,
-            is_config_only=is_config_only,
-            dummy_weights=model_config.dummy_weights,
-        )
-    if limits.text_only_reason:
-        hf_config = {key: value for key, value in hf_config.items() if key != "vision_config"}
-    if pooling:
-        built = build_pooling_model(hf_config, model_config, pooling, spec)
-        declared = DeclaredModel(
-            built.model, spec, quant_config, built.hf_config, pooling=pooling, pooler=built.pooler
-        )
-    else:
-        model = models.build(hf_config, spec, model_config.hf_overrides, model_config.model_impl)
-        limits.apply(model, model_config)
-        declared = DeclaredModel(
-            model, spec, quant_config, hf_config, text_only_reason=limits.text_only_reason
-        )
-    if not (pooling and pooling.projections):
-        spec.weight_map.ignore(MODULE_TENSORS)
-    if mm_processor_kwargs is not None and not is_native:
-        from stoker.models.transformers.vision import build_vision
-
-        model = declared.decoder
-        vision = build_vision(
-            model, hf_config, spec, directory, mm_processor_kwargs, is_config_only=is_config_only
-        )
-        model.mm_encoder = vision.encoder
-        declared = declared._replace(images=vision.images, text_only_reason=vision.text_only_reason)
-    if (
-        (quant_config or spec.tied_head)
-        and not model_config.dummy_weights
-        and has_shards(directory)
-    ):
-        checkpoint = CheckpointSource(read_headers(directory), spec, quant_config)
-        return declared._replace(checkpoint=checkpoint)
-    if is_config_only and spec.tied_head and not is_native:
-        from stoker.models.transformers.hf_model import likely_stores_head
-
-        if likely_stores_head(hf_config):
-            spec.tied_head.untie()
-            spec.tied_head = None
-    if quant_config:
-        spec.quant_specs = estimate_quant_specs(quant_config, spec)
-    return declared
 
 
 def _assign_cores(device: DeviceConfig, placement: RankPlacement) -> tuple[DeviceConfig, bool]:

@@ -1,34 +1,27 @@
 """The weight holder: the process that loads a rank's weights, and then only forks its workers.
 
 A fork has the imports done and the weights in place, read-only and on huge pages. So a new worker
-is ready in milliseconds, whatever the model's size, and never touches the checkpoint. Weights on an
-accelerator are kept by one more child process, the device weight holder.
+is ready in milliseconds, whatever the model's size, and never touches the checkpoint. The KV cache
+is shared with the forks, so it outlives them too. On an accelerator, both are kept by one more
+child process, the device weight holder.
 """
 
 import gc
-import logging
 import os
 import select
 import signal
-import socket
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from msgspec import Struct
 
 from stoker import system
-from stoker.checkpoint import checksums
 from stoker.checkpoint.tensors import has_shards
 from stoker.errors import StokerError
 from stoker.ipc import child
-from stoker.ipc.channel import Channel, ChannelClosed
 from stoker.ipc.control_messages import (
-    Checksums,
     ChildExited,
-    FatalError,
     ForkWorker,
     LoadWeights,
     MemoryPlanned,
@@ -37,129 +30,14 @@ from stoker.ipc.control_messages import (
     WorkerForked,
 )
 from stoker.ipc.heartbeat import Heartbeat, Phase
-from stoker.ops.devices.accelerator import Accelerator, IpcUnavailable
-from stoker.ops.reference.base import INIT_TIMEOUT_SECONDS
-from stoker.weights import loader
+from stoker.ops.devices.accelerator import Accelerator
+from stoker.scheduler.block_record import BlockRecord
 from stoker.weights.sources import WeightSource
 from stoker.worker.checkpoint_verifier import CheckpointVerifier
-from stoker.worker.identity import Identity
-from stoker.worker.main import run_worker
+from stoker.worker.device_holder import DeviceWeightHolder
+from stoker.worker.main import KeptCache, run_worker
 from stoker.worker.self_check import SelfCheckProcess
 from stoker.worker.setup import WorkerSetup, set_up_worker
-
-log = logging.getLogger(__name__)
-
-
-class _WeightsExported(Struct, tag=True):
-    """The device weight holder's report that it has loaded the weights."""
-
-    ipc_handles: list[bytes]  # Empty if the device cannot share memory between processes.
-    identity: Identity
-    tensor_checksums: Checksums
-
-
-class DeviceWeightHolder:
-    """A child process that keeps the weights on the device, and shares them by CUDA IPC.
-
-    The weight holder cannot do that itself: once it had opened the device, its forks could not.
-    """
-
-    def __init__(
-        self,
-        setup: WorkerSetup,
-        device: Accelerator,
-        sources: list[WeightSource],
-        verifier: CheckpointVerifier,
-        link: child.SupervisorLink,
-    ) -> None:
-        """Fork the process, and wait until it has loaded the weights."""
-        self._setup = setup
-        self._device = device
-        self._sources = sources
-        parent_end, child_end = socket.socketpair()
-        parent_pid = os.getpid()
-        self.pid = os.fork()
-        if self.pid == 0:
-            parent_end.close()
-            link.control.close()
-            hold = partial(self._load_and_hold, verifier)
-            child.run(hold, child_end.detach(), link.heartbeat.fd, parent_pid)
-        child_end.close()
-        self._channel = Channel[_WeightsExported | FatalError](
-            parent_end, _WeightsExported | FatalError
-        )
-        try:
-            report = self._channel.receive()
-        except ChannelClosed:
-            _, wait_status = os.waitpid(self.pid, 0)
-            raise _holder_lost(os.waitstatus_to_exitcode(wait_status)) from None
-        if isinstance(report, FatalError):
-            link.control.send(report)
-            raise ChannelClosed
-        self._ipc_handles = report.ipc_handles
-        self.identity = report.identity
-        self.tensor_checksums = report.tensor_checksums
-
-    def on_exit(self, exit_code: int) -> None:
-        """Note that the process has ended, and raise if it failed.
-
-        That ends the weight holder, and with it the workers, whose weights are gone.
-        """
-        self._ipc_handles = []
-        if exit_code:
-            raise _holder_lost(exit_code)
-
-    def attach_weights(self, heartbeat: Heartbeat) -> None:
-        """In a worker: map the shared weights or else load its own, and check the free memory."""
-        setup = self._setup
-        plan = setup.plan
-        with heartbeat.keep_alive(INIT_TIMEOUT_SECONDS):
-            self._device.open()
-        is_shared = self._import_weights()
-        num_bytes = (
-            plan.kv_cache_bytes + plan.activation_bytes + (0 if is_shared else plan.weight_bytes)
-        )
-        self._device.wait_for_free_memory(num_bytes, heartbeat.tick)
-        if not is_shared:
-            with checksums.report_errors_as_changes():
-                setup.load_matrices(self._sources, heartbeat.tick)
-            checksums.compare(self.tensor_checksums, setup.tensor_checksums(self._sources))
-
-    def _import_weights(self) -> bool:
-        """Map the shared weights into this process, and return whether that was possible."""
-        try:
-            with self._device.import_ipc(self._ipc_handles):
-                if self._ipc_handles:
-                    for declared in self._setup.local_models:
-                        loader.allocate_matrices(declared.spec)
-        except IpcUnavailable as error:
-            _warn_not_shared(error)
-            self._channel.shutdown()  # The device weight holder then exits, and frees its memory.
-            return False
-        return bool(self._ipc_handles)
-
-    def _load_and_hold(self, verifier: CheckpointVerifier, link: child.SupervisorLink) -> None:
-        """The main function of the process."""
-        system.set_process_name("stoker-device")
-        setup = self._setup
-        sources = self._sources
-        with link.heartbeat.keep_alive(INIT_TIMEOUT_SECONDS):
-            self._device.open()
-        try:
-            with self._device.export_ipc() as ipc_handles:
-                with verifier.reading():
-                    identity = setup.load_matrices(sources, link.heartbeat.tick)
-                report = _WeightsExported(ipc_handles, identity, setup.tensor_checksums(sources))
-                link.control.send(report)
-        except IpcUnavailable as error:
-            _warn_not_shared(error)
-            # Each worker will load its own weights, and compare them with these checksums.
-            with verifier.reading():
-                identity = setup.digest_matrices(sources, link.heartbeat.tick)
-            link.control.send(_WeightsExported([], identity, setup.tensor_checksums(sources)))
-        else:
-            with suppress(ChannelClosed):
-                link.control.receive()
 
 
 def main(start: StartupInfo, link: child.SupervisorLink) -> None:
@@ -255,28 +133,35 @@ def _fork_workers(
     os.set_blocking(wakeup_writer, False)
     signal.set_wakeup_fd(wakeup_writer)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    children = {device_holder.pid} if device_holder else set()
-    worker_main = partial(
-        run_worker, setup, device_holder.attach_weights if device_holder else None
-    )
+    workers: set[int] = set()
+    other_children = {device_holder.pid} if device_holder else set()
+    kept: KeptCache | None = None
     holder_pid = os.getpid()
     while True:
         for message in link.control.receive_pending():
             assert isinstance(message, ForkWorker), message
             control_fd = link.control.take_fd()
             heartbeat_fd = link.control.take_fd()
+            # Two workers must never share the KV cache, and the supervisor may not know every pid.
+            for pid in workers:
+                os.kill(pid, signal.SIGKILL)
+            if not (kept and message.adopts_cache):
+                record = BlockRecord(setup.plan, setup.config.scheduler.max_num_seqs)
+                kept = KeptCache(record, None if device_holder else setup.allocate_kv_memory())
             if (pid := os.fork()) == 0:
                 link.control.close()
-                child.run(worker_main, control_fd, heartbeat_fd, parent=holder_pid)
-            children.add(pid)
+                attach = partial(_attach_cache, kept, device_holder, workers, message.adopts_cache)
+                child.run(partial(run_worker, setup, attach), control_fd, heartbeat_fd, holder_pid)
+            workers.add(pid)
             os.close(control_fd)
             os.close(heartbeat_fd)
             link.control.send(WorkerForked(message.generation, pid))
-        for pid in list(children):
+        for pid in workers | other_children:
             # This does not block: a worker that will not die must not hold up its successor.
             exited_pid, wait_status = os.waitpid(pid, os.WNOHANG)
             if exited_pid:
-                children.remove(pid)
+                workers.discard(pid)
+                other_children.discard(pid)
                 exit_code = os.waitstatus_to_exitcode(wait_status)
                 if device_holder and pid == device_holder.pid:
                     device_holder.on_exit(exit_code)
@@ -287,13 +172,20 @@ def _fork_workers(
             os.read(wakeup_reader, 4096)
 
 
-def _warn_not_shared(error: IpcUnavailable) -> None:
-    log.warning("Each new worker will load the weights again: %s.", error)
-
-
-def _holder_lost(exit_code: int) -> StokerError:
-    if exit_code < 0:
-        how = f"was killed by signal {-exit_code}"
-    else:
-        how = f"exited with status {exit_code}"
-    return StokerError(f"The process that kept the weights on the device {how}.")
+def _attach_cache(
+    kept: KeptCache,
+    device_holder: DeviceWeightHolder | None,
+    earlier_workers: set[int],
+    adopts_cache: bool,
+    heartbeat: Heartbeat,
+) -> KeptCache:
+    """In a new worker: get the KV cache, and on an accelerator the weights too."""
+    if device_holder is None:
+        return kept
+    memory = device_holder.attach(heartbeat, earlier_workers)
+    if adopts_cache and memory is None:
+        raise StokerError(
+            "The previous worker's KV cache cannot be mapped.",
+            "The next worker starts with an empty one.",
+        )
+    return kept._replace(memory=memory)

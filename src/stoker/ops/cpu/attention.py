@@ -17,7 +17,6 @@ from stoker.ops.interface.kv_cache import (
     LinearAttentionSpec,
     MLASpec,
     RecurrentSpec,
-    StateSpec,
     storage_dtype,
 )
 
@@ -45,15 +44,13 @@ class CpuCache(NamedTuple):
 class CpuAttention(CpuBase, AttentionOps):
     """The cache operations on the C++ kernels."""
 
-    def allocate_cache(
-        self, spec: CacheSpec, group_id: int, num_blocks: int, block_size: int, dtype: CacheDtype
+    def view_cache(
+        self, memory: Tensor, spec: CacheSpec, group_id: int, block_size: int, dtype: CacheDtype
     ) -> CpuCache:
         require(block_size % _kernels.PANEL == 0, "a block size that is not whole panels")
-        count = num_blocks if isinstance(spec, StateSpec) else num_blocks * block_size
-        num_bytes = count * self.cache_bytes(spec, dtype)
-        native = _native_cache(spec, self._reserve(num_bytes), block_size, dtype)
-        words = torch.frombuffer(self._memory[-1], dtype=torch.int32, count=num_bytes // 4)
-        return CpuCache(spec, native, group_id, words.view(num_blocks, -1))
+        native = _native_cache(spec, memory.data_ptr(), block_size, dtype)
+        block_bytes = self.layer_cache_bytes(spec, 1, block_size, dtype)
+        return CpuCache(spec, native, group_id, memory.view(-1, block_bytes).view(torch.int32))
 
     def cache_blocks(self, cache: CpuCache) -> Tensor:
         return cache.blocks

@@ -1,4 +1,4 @@
-"""The base class of GPUs and NPUs: device memory, host copies, and sharing weights over IPC."""
+"""The base class of GPUs and NPUs: device memory, host copies, and sharing memory over IPC."""
 
 import threading
 import time
@@ -82,7 +82,7 @@ class Accelerator(Device):
         self.open()
         return torch.empty(num_bytes, dtype=torch.uint8, device=self.torch_device)
 
-    def allocate_weights(self, num_bytes: int) -> Tensor:
+    def allocate_shared(self, num_bytes: int) -> Tensor:
         self.open()
         if self._imported_handles:
             return self._map_imported(self._imported_handles.pop(0), num_bytes)
@@ -94,7 +94,7 @@ class Accelerator(Device):
 
     @contextmanager
     def export_ipc(self) -> Iterator[list[bytes]]:
-        """Within the block, each allocation of weights appends its IPC handle to the list."""
+        """Within the block, each `allocate_shared` appends its IPC handle to the list."""
         self._exported_handles = []
         try:
             yield self._exported_handles
@@ -103,7 +103,7 @@ class Accelerator(Device):
 
     @contextmanager
     def import_ipc(self, handles: list[bytes]) -> Iterator[None]:
-        """Within the block, allocations of weights map the exported memory, in the same order."""
+        """Within the block, calls of `allocate_shared` map the exported memory, in order."""
         self._imported_handles = list(handles)
         try:
             yield
@@ -182,6 +182,12 @@ class Accelerator(Device):
         with self.copy_stream():
             self._pass_between_streams(x, compute_stream, self._thread_state.stream)
             return self.download(x)
+
+    def record_event(self) -> Callable[[], None]:
+        event = self._new_event()
+        event.record()
+        wait: Callable[[], None] = event.synchronize
+        return wait
 
     def synchronize(self) -> None:
         self._torch.synchronize()

@@ -27,7 +27,8 @@ def allocate_exported(num_bytes: int) -> tuple[int, bytes]:
     padded = ctypes.c_size_t(round_up(num_bytes, _PAGE_BYTES))
     if error := _call("cuMemAlloc_v2", ctypes.byref(address), padded):
         raise WillNotFit(
-            f"The GPU did not give {format_bytes(num_bytes)} for the weights: {error}."
+            f"The GPU did not give {format_bytes(num_bytes)} for the weights or the KV cache: "
+            f"{error}."
         )
     if error := _call("cuIpcGetMemHandle", ctypes.byref(handle), address):
         _call("cuMemFree_v2", address)

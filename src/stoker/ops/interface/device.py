@@ -53,8 +53,8 @@ class Device:
             system.reserve_memory(num_bytes), dtype=torch.uint8, count=num_bytes
         )
 
-    def allocate_weights(self, num_bytes: int) -> Tensor:
-        """Uninitialized device memory for weights, which may outlive a worker."""
+    def allocate_shared(self, num_bytes: int) -> Tensor:
+        """Uninitialized device memory for weights or the KV cache, which may outlive a worker."""
         return self.allocate(num_bytes)
 
     def upload(self, host: Tensor, into: Tensor | None = None) -> Tensor:
@@ -79,6 +79,10 @@ class Device:
     def download_on_copy_stream(self, x: Tensor) -> PendingCopy[Tensor]:
         """Download on the copy stream. Nothing may write to `x` afterwards."""
         return PendingCopy.completed(x)
+
+    def record_event(self) -> Callable[[], None]:
+        """Return a function that waits for the work that is now on the current stream."""
+        return lambda: None
 
     def synchronize(self) -> None:
         """Wait for all work on the device, and release the allocator's unused memory."""

@@ -82,7 +82,6 @@ CacheSpec = KVSpec | MLASpec | IndexSpec | StateSpec
 class CacheOps(BaseOps):
     """Allocating one layer's cache, and exposing its memory for KV transfer."""
 
-    @abstractmethod
     def allocate_cache(
         self, spec: CacheSpec, group_id: int, num_blocks: int, block_size: int, dtype: CacheDtype
     ) -> CacheHandle:
@@ -90,6 +89,21 @@ class CacheOps(BaseOps):
 
         `group_id` is its KV cache group, which selects its block table in a batch.
         """
+        memory = self.device.allocate(self.layer_cache_bytes(spec, num_blocks, block_size, dtype))
+        return self.view_cache(memory, spec, group_id, block_size, dtype)
+
+    def layer_cache_bytes(
+        self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: CacheDtype
+    ) -> int:
+        """The memory of one layer's cache, with this many blocks or recurrent state slots."""
+        count = num_blocks if isinstance(spec, StateSpec) else num_blocks * block_size
+        return count * self.cache_bytes(spec, dtype)
+
+    @abstractmethod
+    def view_cache(
+        self, memory: Tensor, spec: CacheSpec, group_id: int, block_size: int, dtype: CacheDtype
+    ) -> CacheHandle:
+        """One layer's cache in `layer_cache_bytes` of memory, whose contents stay as they are."""
 
     @abstractmethod
     def cache_bytes(self, spec: CacheSpec, dtype: CacheDtype) -> int:

@@ -90,16 +90,19 @@ class _QueryChunk(NamedTuple):
 class ReferenceAttention(ReferenceBase, AttentionOps):
     """The cache operations in plain torch."""
 
-    def allocate_cache(
-        self, spec: CacheSpec, group_id: int, num_blocks: int, block_size: int, dtype: CacheDtype
-    ) -> PagedCache:
-        rows = block_size
+    def layer_cache_bytes(
+        self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: CacheDtype
+    ) -> int:
         if isinstance(spec, StateSpec):
             num_blocks += 1  # States that are written to slot -1 land in an extra slot.
-            rows = 1
-        memory = self.device.allocate(num_blocks * rows * self.cache_bytes(spec, dtype)).view(
-            num_blocks, -1
-        )
+        return super().layer_cache_bytes(spec, num_blocks, block_size, dtype)
+
+    def view_cache(
+        self, memory: Tensor, spec: CacheSpec, group_id: int, block_size: int, dtype: CacheDtype
+    ) -> PagedCache:
+        rows = 1 if isinstance(spec, StateSpec) else block_size
+        memory = memory.view(-1, rows * self.cache_bytes(spec, dtype))
+        num_blocks = len(memory)
         scales = _scales_per_token(spec, dtype)
         data_bytes = memory.shape[1] - rows * scales
         data = (

@@ -19,7 +19,7 @@ class ReferenceMatrices(ReferenceBase, MatrixOps):
 
     def allocate_matrices(self, formats: Sequence[MatrixFormat]) -> list[PackedMatrices]:
         *offsets, total = accumulate(map(storage.matrix_bytes, formats), initial=0)
-        memory = self.device.allocate_weights(total)
+        memory = self.device.allocate_shared(total)
         return [
             storage.view_matrix(matrix_format, memory, offset)
             for matrix_format, offset in zip(formats, offsets, strict=True)

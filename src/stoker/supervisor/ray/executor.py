@@ -34,13 +34,13 @@ class RayExecutor:
             return RemoteProcess("weight holder", rank, address, connection), placement
         return None
 
-    def fork_worker(self, holder: ProcessHandle, generation: int) -> ProcessHandle:
+    def fork_worker(self, holder: ProcessHandle, message: ForkWorker) -> ProcessHandle:
         assert isinstance(holder, RemoteProcess)
         assert holder.rank is not None
         connection_id = next(self._connection_ids)
         connection = handshake.connect(holder.agent_address, self._key, connection_id)
         worker = RemoteProcess("worker", holder.rank, holder.agent_address, connection)
-        holder.send_to_agent(PassConnection(ForkWorker(generation), connection_id))
+        holder.send_to_agent(PassConnection(message, connection_id))
         return worker
 
     def connect(
