@@ -237,7 +237,7 @@ def test_a_stored_responses_inputs_are_listed_in_pages(api):
         ({"tool_choice": {"type": "web_search"}}, 400, "tool_choice is of type"),
         ({"text": {"format": {"type": "json_schema"}}}, 400, "text.format.schema must be"),
         ({"max_output_tokens": 0}, 400, "max_output_tokens"),
-        ({"background": True}, 400, "background is not supported"),
+        ({"background": True, "store": False}, 400, "background needs store"),
         ({"moderation": {"model": "a"}}, 400, "moderation is not supported"),
         ({"multi_agent": {"enabled": True}}, 400, "multi_agent.enabled is not supported"),
         ({"prompt_cache_options": {"prewarm": True}}, 400, "prewarm is not supported"),

@@ -71,6 +71,8 @@ def test_tls_with_the_response_store_turned_off(tiny, tmp_path):
         assert response["store"] is False
         missing = send("GET", f"/v1/responses/{response['id']}")
         assert (missing.status, "stores no responses" in missing.text) == (404, True)
+        refusal = send("POST", "/v1/responses", body | {"background": True})
+        assert (refusal.status, refusal.json["error"]["param"]) == (400, "background")
 
 
 def test_a_unix_socket_with_dummy_weights_and_no_tokenizer(tiny, tmp_path, monkeypatch):

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from stoker.api.body import BodyReader
+from stoker.api.responses.background import BackgroundResponses
+from stoker.api.responses.event_log import map_log_tables
 from stoker.api.responses.store import ResponseStore
 from stoker.engine.context import EngineContext
 from stoker.errors import NotFound
@@ -14,17 +16,24 @@ class ServingContext(EngineContext):
     """The engine's context, plus what only HTTP needs: stored responses and the body reader."""
 
     responses: ResponseStore
+    background: BackgroundResponses
     bodies: BodyReader
 
     @classmethod
     def from_engine_context(cls, context: EngineContext) -> Self:
+        shared_state = context.engine.shared_state
+        log_tables = map_log_tables(shared_state)
+        responses = ResponseStore(shared_state, context.config.http)
         return cls(
             context.config,
             context.engine,
             context.renderer,
             context.multimodal,
             context.api_server_digest,
-            responses=ResponseStore(context.engine.shared_state, context.config.http),
+            responses=responses,
+            background=BackgroundResponses(
+                log_tables, shared_state.api_server_index, responses, context.engine.tenants
+            ),
             bodies=BodyReader(),
         )
 

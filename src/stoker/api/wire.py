@@ -39,6 +39,11 @@ def encode_event(value: Json) -> bytes:
     return b"data: %b\n\n" % encode(value)
 
 
+def encode_named_event(event: Json) -> bytes:
+    """Encode one server-sent event, named by its `type`."""
+    return b"event: %b\n%b" % (event["type"].encode(), encode_event(event))
+
+
 def out_of_files_error() -> Unavailable:
     return Unavailable("The server is at its limit of open files.", "Try again later.")
 

@@ -103,7 +103,8 @@ class SharedState:
     """One API server's view of the shared file. Only pages that are written take memory.
 
     In order, the file holds the router's prefix table, a header for each API server, each API
-    server's ring buffers of metrics and poison requests, and the stored responses.
+    server's ring buffers of metrics and poison requests, the event logs of background responses,
+    and the stored responses.
     """
 
     def __init__(
@@ -146,10 +147,11 @@ class SharedState:
         words = self._queue_sizes[self.api_server_index]
         words[0], words[1], words[2], words[3] = size
 
-    def map_responses(self, size: int) -> mmap.mmap:
-        """Map the region for stored responses. Every API server must ask for the same size."""
+    def map_region(self, size: int) -> mmap.mmap:
+        """Map the next region. Every API server must ask for the same sizes, in the same order."""
         start = (self._end // mmap.ALLOCATIONGRANULARITY + 1) * mmap.ALLOCATIONGRANULARITY
-        self._grow(start + size)
+        self._end = start + size
+        self._grow(self._end)
         return mmap.mmap(self._file.fileno(), size, offset=start)
 
     def _grow(self, size: int) -> None:

@@ -1,10 +1,9 @@
-"""Lists the input items of a stored response, one page at a time."""
+"""Lists the input items of a response, one page at a time."""
 
 from typing import Annotated, Literal
 
 import msgspec
 
-from stoker.api.responses.store import ResponseStore
 from stoker.api.responses.stored_items import item_id
 from stoker.api.wire import Json
 from stoker.engine.client_input import ClientInput, convert
@@ -25,13 +24,11 @@ class _ItemId(msgspec.Struct):
     id: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def list_input_items(store: ResponseStore, response_id: str, parameters: dict[str, str]) -> Json:
+def list_input_items(input_lines: bytes, response_id: str, parameters: dict[str, str]) -> Json:
     """Return one page of items. They include those of the responses that this one continues."""
     query = convert(parameters, InputItemsQuery)
-    header = store.check(response_id, "response_id")
-    lines = store.read(response_id, "response_id", 0, header.inputs_end).splitlines()
     by_id: dict[str, bytes] = {}
-    for index, line in enumerate(lines):
+    for index, line in enumerate(input_lines.splitlines()):
         raw = bytes(msgspec.json.decode(line, type=_ItemId).id)
         given = msgspec.json.decode(raw) if raw.startswith(b'"') else None
         # An id is a page's cursor, so every item needs one of its own.

@@ -1,9 +1,12 @@
 """The request types of the Responses API. `api/nested.py` explains their tags."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from stoker.api.nested import Nested, OtherObject, Variant, parse_nested
 from stoker.api.openai.fields import SingleChoiceFields, parse_response_format
+from stoker.engine.client_input import ClientInput
 from stoker.engine.request import Constraint
 
 # Tools
@@ -440,6 +443,7 @@ class TextSchema(Variant, tag="json_schema"):
 class ResponsesRequest(SingleChoiceFields, kw_only=True):
     """The sampling, output and storage fields of a Responses request."""
 
+    background: bool = False
     max_output_tokens: int | None = None
     include: list[str] = []
     metadata: dict[str, Any] = {}  # Only repeated in the response.
@@ -455,3 +459,10 @@ class ResponsesRequest(SingleChoiceFields, kw_only=True):
         if isinstance(given, TextSchema):
             return [Constraint("json", given.schema, location), *super()._list_constraints()]
         return parse_response_format(value, location) + super()._list_constraints()
+
+
+class RetrieveQuery(ClientInput, kw_only=True):
+    """The query parameters that ask for a background response's events, and from which one on."""
+
+    stream: bool = False
+    starting_after: Annotated[int, Meta(ge=-1)] = -1

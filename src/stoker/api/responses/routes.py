@@ -1,4 +1,4 @@
-"""The handlers of POST /v1/responses, of its token count, and of stored responses."""
+"""The handlers of POST /v1/responses, of its token count, and of earlier responses."""
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -9,15 +9,21 @@ from stoker.api.context import ServingContext
 from stoker.api.images import respond_after_images
 from stoker.api.nested import parse_nested
 from stoker.api.openai import tokens
-from stoker.api.openai.fields import raise_unsupported
+from stoker.api.responses.background_writer import BackgroundWriter, run_detached
 from stoker.api.responses.listing import list_input_items
-from stoker.api.responses.protocol import CreateResponseInput, ResponsesInput, ResponsesRequest
+from stoker.api.responses.protocol import (
+    CreateResponseInput,
+    ResponsesInput,
+    ResponsesRequest,
+    RetrieveQuery,
+)
 from stoker.api.responses.request import parse_input, translate_request
+from stoker.api.responses.resume import stream_events
 from stoker.api.responses.stored_items import StoredItemReader
 from stoker.api.responses.truncation import truncate
 from stoker.api.responses.unsupported import check_compaction, check_fields
 from stoker.api.responses.writer import ResponsesWriter
-from stoker.api.wire import Json, json_response
+from stoker.api.wire import Json, json_response, while_connected
 from stoker.engine.chat.turn import ChatTurn
 from stoker.engine.client_input import convert
 from stoker.engine.input_processor import InputProcessor
@@ -49,18 +55,23 @@ def create_response(
     context.check_model(parse_nested(fields.get("model", ""), str, "model"))
     request = parse_input(fields, CreateResponseInput)
     check_fields(request)
+    _check_previous_has_ended(context, request)
     stored = StoredItemReader(context.responses, input_processor.model_info.max_model_len)
     translated = translate_request(
         request, stored, context.images is not None, context.multimodal.text_only_reason
     )
     body = convert(fields, ResponsesRequest)
+    wants_stream = body.stream
+    if body.background:
+        _check_can_run_in_background(context, body)
+        body.stream = True  # Its events are kept, whether or not this reply has them.
     body.validate(headers)
     if body.max_output_tokens is not None:
         body.max_tokens = body.max_output_tokens
     body.text = {"format": translated.text_format}
     echoed = {name: fields.get(name, default) for name, default in _ECHOED_DEFAULTS.items()}
     echoed["tools"] = translated.echoed_tools
-    echoed |= {"temperature": body.temperature, "top_p": body.top_p}
+    echoed |= {"background": body.background, "temperature": body.temperature, "top_p": body.top_p}
     sampling = body.to_sampling_fields()
 
     def make_writer(insert_images: ImageInserter | None) -> ResponsesWriter:
@@ -85,12 +96,16 @@ def create_response(
         input_lines = (
             translated.input_lines if body.store and context.responses.is_enabled else None
         )
-        return ResponsesWriter(context, turn, translated.tool_map, echoed, input_lines, body.stream)
+        reports_progress = bool(body.stream_options and body.stream_options.continuous_usage_stats)
+        return (BackgroundWriter if body.background else ResponsesWriter)(
+            context, turn, translated.tool_map, echoed, input_lines, body.stream, reports_progress
+        )
 
     options = _WITH_TRUNCATION if body.truncation == "auto" else sampling
-    return respond_after_images(
+    generate = respond_after_images(
         context, input_processor, translated.conversation, options, make_writer
     )
+    return run_detached(context, generate, wants_stream) if body.background else generate
 
 
 def count_tokens(
@@ -99,6 +114,7 @@ def count_tokens(
     context.check_model(parse_nested(fields.get("model", ""), str, "model"))
     request = parse_input(fields, ResponsesInput)
     check_fields(request)
+    _check_previous_has_ended(context, request)
     stored = StoredItemReader(
         context.responses, input_processor.model_info.max_model_len, counting=True
     )
@@ -125,30 +141,52 @@ def count_tokens(
     )
 
 
-async def get_response(context: ServingContext, request: Request) -> Response:
-    if request.query_params.get("stream") == "true":
-        raise_unsupported("stream", "A stored response is sent whole.")
-    response = context.responses.read_response(request.path_params["response_id"], "response_id")
-    return Response(response, media_type="application/json")
+async def get_response(context: ServingContext, request: Request) -> ASGIApp:
+    response_id = request.path_params["response_id"]
+    query = convert(dict(request.query_params), RetrieveQuery)
+    if query.stream:
+        reply = stream_events(context, response_id, query.starting_after + 1)
+        return lambda scope, receive, send: while_connected(reply(scope, receive, send), receive)
+    return Response(context.background.read_response(response_id), media_type="application/json")
 
 
 async def get_input_items(context: ServingContext, request: Request) -> Response:
     response_id = request.path_params["response_id"]
     query = dict(request.query_params)
-    return await context.engine.run_in_thread(
-        lambda: json_response(list_input_items(context.responses, response_id, query))
-    )
+
+    def list_items() -> Response:
+        lines = context.background.read_inputs(response_id)
+        return json_response(list_input_items(lines, response_id, query))
+
+    return await context.engine.run_in_thread(list_items)
 
 
 async def delete_response(context: ServingContext, request: Request) -> Response:
     response_id = request.path_params["response_id"]
-    context.responses.delete(response_id, "response_id")
+    context.background.delete(response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
 async def cancel_response(context: ServingContext, request: Request) -> Response:
-    """Always refuse, since a response is stored only once it has finished."""
-    context.responses.check(request.path_params["response_id"], "response_id")
-    raise RequestError(
-        "The response has finished.", "To cancel one that has not, close its connection."
-    )
+    response = await context.background.cancel(request.path_params["response_id"])
+    return Response(response, media_type="application/json")
+
+
+def _check_previous_has_ended(context: ServingContext, request: ResponsesInput) -> None:
+    if context.background.find(request.previous_response_id):
+        request.refuse(
+            "names a response that is still running",
+            "previous_response_id",
+            "Wait for it to end, or cancel it.",
+        )
+
+
+def _check_can_run_in_background(context: ServingContext, body: ResponsesRequest) -> None:
+    if not body.store:
+        raise RequestError("background needs store to be true.", param="background")
+    if not context.responses.is_enabled:
+        raise RequestError(
+            "background needs stored responses, and VLLM_ENABLE_RESPONSES_API_STORE is 0.",
+            "Stream the response without background.",
+            param="background",
+        )

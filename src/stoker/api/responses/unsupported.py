@@ -3,7 +3,6 @@
 from stoker.api.responses.protocol import CreateResponseInput, ResponsesInput
 
 _REMEDIES = {
-    "background": "Stream the response instead.",
     "conversation": "Use previous_response_id.",
     "prompt": "Stoker stores no prompts. Send instructions.",
     "personality": "Send instructions.",

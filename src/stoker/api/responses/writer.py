@@ -5,6 +5,7 @@ from itertools import count
 
 from stoker.api.context import ServingContext
 from stoker.api.openai.logprobs import LogprobWriter, TokenLogprobs
+from stoker.api.responses.background import failure_fields
 from stoker.api.responses.calls import call_item_fields
 from stoker.api.responses.store import Record
 from stoker.api.responses.stored_items import item_id, output_lines
@@ -14,9 +15,32 @@ from stoker.api.wire import Json, encode
 from stoker.engine.chat.turn import ChatTurn
 from stoker.engine.request import ChoiceDelta
 from stoker.engine.request_stream import Usage
+from stoker.engine.stats import arrival_time
 from stoker.errors import RequestError
 
 _ITEM_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+
+
+class _Progress:
+    """Counts and times a response's tokens, for a client that reads their events only later."""
+
+    def __init__(self) -> None:
+        self._start_time = arrival_time.get(time.monotonic())
+        self._num_tokens = 0
+        self._first_token_seconds: float | None = None
+
+    def report(self, deltas: list[ChoiceDelta], events: list[Json]) -> None:
+        """Count the deltas, and add `progress` to the last of their events."""
+        seconds = round(time.monotonic() - self._start_time, 4)
+        self._num_tokens += sum(delta.token is not None for delta in deltas)
+        if self._first_token_seconds is None:
+            self._first_token_seconds = seconds
+        if events:
+            events[-1]["progress"] = {
+                "output_tokens": self._num_tokens,
+                "first_token_seconds": self._first_token_seconds,
+                "last_token_seconds": seconds,
+            }
 
 
 class ResponsesWriter(BlockWriter):
@@ -30,6 +54,7 @@ class ResponsesWriter(BlockWriter):
         echoed_fields: Json,
         input_lines: bytes | None,
         stream: bool,
+        reports_progress: bool,
     ) -> None:
         """`echoed_fields` are copied into the response. It is stored if there are `input_lines`."""
         # The id is never the client's X-Request-Id, as whoever knows it can read the conversation.
@@ -38,6 +63,7 @@ class ResponsesWriter(BlockWriter):
         self._echoed_fields = echoed_fields
         self._input_lines = input_lines
         self._created = int(time.time())
+        self._progress = _Progress() if reports_progress else None
         self._sequence_numbers = count()
         self._items_done = 0  # The items whose last event has been streamed.
         self._logprob_writer = LogprobWriter(
@@ -52,28 +78,16 @@ class ResponsesWriter(BlockWriter):
 
     def stream_deltas(self, deltas: list[ChoiceDelta]) -> bytes:
         # They are numbered only once all are built, so that an error among them leaves no gap.
-        data = self.encode_events(
-            [event for events in self._apply_deltas(deltas) for event in events()]
-        )
+        events = [event for build in self._apply_deltas(deltas) for event in build()]
+        if self._progress:
+            self._progress.report(deltas, events)
+        data = self.encode_events(events)
         self._items_done = sum(block.status != "in_progress" for block in self.blocks)
         return data
 
     def final_object(self, usage: Usage) -> Json:
         """Return the finished response, and store it."""
-        is_cut = self.finish.reason == "length"
-        response: Json = self._response("incomplete" if is_cut else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {
-                    "cached_tokens": usage.cached_tokens,
-                    "cache_write_tokens": 0,
-                },
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": self.turn.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            },
-        }
+        response = self._finished_response(usage)
         if self._input_lines is not None:
             record = Record(self._input_lines, output_lines(response["output"]), encode(response))
             response["store"] = self.context.responses.put(self.response_id, record)
@@ -93,11 +107,7 @@ class ResponsesWriter(BlockWriter):
         return self.encode_events([{"type": "completed", "response": self.final_object(usage)}])
 
     def stream_error(self, error: RequestError) -> bytes:
-        for block in self.blocks[self._items_done :]:
-            block.status = "incomplete"
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        response = self._response("failed") | {"store": False}
-        response["error"] = {"code": code, "message": str(error)}
+        response = self._unfinished_response("failed") | failure_fields(error) | {"store": False}
         return self.encode_events([{"type": "failed", "response": response}])
 
     def block_started(self, block: ContentBlock) -> list[Json]:
@@ -157,6 +167,28 @@ class ResponsesWriter(BlockWriter):
     def _has_item(self, block: ContentBlock) -> bool:
         """Whether a block appears in the output. A cut call with no partial form is left out."""
         return block.status == "completed" or self._is_streamed(block)
+
+    def _finished_response(self, usage: Usage) -> Json:
+        is_cut = self.finish.reason == "length"
+        return self._response("incomplete" if is_cut else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "usage": self._format_usage(usage),
+        }
+
+    def _unfinished_response(self, status: str) -> Json:
+        """Return a response that ended early. Items whose end was not streamed are incomplete."""
+        for block in self.blocks[self._items_done :]:
+            block.status = "incomplete"
+        return self._response(status)
+
+    def _format_usage(self, usage: Usage) -> Json:
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.turn.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
 
     def _response(self, status: str) -> Json:
         return self._echoed_fields | {

@@ -90,10 +90,7 @@ class BlockWriter(EngineResponse):
         """Return the finished response or message."""
 
     def encode_events(self, events: list[Json]) -> bytes:
-        """Encode server-sent events, each named by its `type`."""
-        return b"".join(
-            b"event: %b\n%b" % (e["type"].encode(), wire.encode_event(e)) for e in events
-        )
+        return b"".join(map(wire.encode_named_event, events))
 
     def stream_deltas(self, deltas: list[ChoiceDelta]) -> bytes:
         return b"".join(self.encode_events(events()) for events in self._apply_deltas(deltas))
