@@ -104,12 +104,12 @@ class Subscriber(CacheView):
         topic, number, payload = self._socket.recv_multipart()
         number = int.from_bytes(number)
         self.topics.add(topic)
-        if not _starts_afresh(msgspec.msgpack.decode(payload)):
-            if self.last_number < 0:
-                return
-            if number > self.last_number + 1:
-                for batch in replay(self._replay_endpoint, self.last_number + 1):
-                    self.apply(*batch)
+        has_gap = number > self.last_number + 1
+        if has_gap and not _starts_afresh(msgspec.msgpack.decode(payload)):
+            if self.last_number < 0 or not self._replay_endpoint:
+                return  # It has just connected, and the whole cache is about to be announced.
+            for batch in replay(self._replay_endpoint, self.last_number + 1):
+                self.apply(*batch)
         if number > self.last_number or not self._replay_endpoint:
             self.apply(number, payload)
 

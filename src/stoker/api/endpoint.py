@@ -32,6 +32,7 @@ class Endpoint(NamedTuple):
     bodies: Sequence[BodyTypes] = ()  # The alternative forms of its JSON body.
     query: type[ClientInput] | None = None
     media_types: Sequence[str] = ("application/json",)  # Of a successful reply.
+    runs_model: bool = False  # If so, its requests are traced.
 
 
 def check_request_id(headers: Headers) -> None:
@@ -69,8 +70,5 @@ def json_endpoint(
             response(scope, receive, send), receive
         )
 
-    if can_stream:
-        return Endpoint(
-            handle, summary, bodies, media_types=("application/json", "text/event-stream")
-        )
-    return Endpoint(handle, summary, bodies)
+    media_types = ["application/json", "text/event-stream"] if can_stream else ["application/json"]
+    return Endpoint(handle, summary, bodies, media_types=media_types, runs_model=generates)

@@ -7,6 +7,7 @@ import socket
 import ssl
 import sys
 import time
+from typing import cast
 
 import uvicorn
 import uvloop
@@ -24,6 +25,9 @@ from stoker.ipc.control_messages import ApiServerChecked, Drain, StartupInfo
 from stoker.ipc.heartbeat import Phase
 
 SHUTDOWN_TIMEOUT_SECONDS = 2  # For the last replies to be sent, once the engine has drained.
+# A connection that was used this recently may have a request on its way.
+RECENT_USE_SECONDS = 0.25
+LAST_REQUESTS_SECONDS = 0.5
 # With fewer live requests than this, a full garbage collection is cheap and is run more often.
 GC_QUIET_REQUESTS = 256
 GC_QUIET_INTERVAL_SECONDS = 30
@@ -36,6 +40,10 @@ def main(start: StartupInfo, link: SupervisorLink) -> None:
     system.raise_open_file_limit()
     system.release_large_blocks_when_freed()
     sys.setswitchinterval(0.001)  # The event loop shares the GIL with the tokenizer threads.
+    if start.config.tracing:
+        from stoker.engine.tracing.export import limit_sdk_logging
+
+        limit_sdk_logging()
     is_serving = link.control.has_fd
     context = load_engine_context(start, link.control.take_fd() if is_serving else None)
     if not (start.tokenizer_dir or start.config.model.skip_tokenizer_init):
@@ -46,6 +54,8 @@ def main(start: StartupInfo, link: SupervisorLink) -> None:
     if is_serving:
         listener = socket.socket(fileno=link.control.take_fd())
         uvloop.run(_serve(context, exporter, server, listener, link))
+        if context.engine.tracer:
+            context.engine.tracer.close()
     else:  # `stoker check` sends no socket, and ends this process itself.
         link.control.receive()
 
@@ -111,6 +121,16 @@ class _GcScheduler:
             self._last_collected = time.monotonic()
 
 
+async def _wait_for_last_requests(acceptor: Acceptor, connections: set[Connection]) -> None:
+    """Let requests that are on their way arrive. A client can retry a 503, but not a reset."""
+    deadline = time.monotonic() + LAST_REQUESTS_SECONDS
+    while (now := time.monotonic()) < deadline:
+        is_any_recent = any(now - each.last_used < RECENT_USE_SECONDS for each in connections)
+        if not (acceptor.is_connecting or is_any_recent):
+            return
+        await asyncio.sleep(0.01)
+
+
 async def _serve(
     context: EngineContext,
     exporter: Exporter,
@@ -121,16 +141,23 @@ async def _serve(
     """Run the HTTP server and the supervisor's control loop, until either ends."""
     engine = context.engine
     gc_scheduler = _GcScheduler()
+    connections = cast(set[Connection], server.server_state.connections)
 
     def make_connection(is_overflow: bool) -> Connection:
         state = {OVERFLOW_KEY: True} if is_overflow else {}
-        return Connection(server.config, server.server_state, state)
+        connection = Connection(server.config, server.server_state, state)
+        if engine.is_stopping:
+            connection.end_keep_alive()
+        return connection
 
     acceptor = Acceptor(listener, make_connection, server.config.ssl, exporter.http_stats)
 
     async def drain(message: Drain) -> None:
-        await engine.drain(message.seconds, message.reason)
+        for connection in connections:
+            connection.end_keep_alive()
+        await engine.drain(message.seconds, message.reason, message.delay_seconds)
         acceptor.close()
+        await _wait_for_last_requests(acceptor, connections)
         server.should_exit = True
 
     def on_drain(message: Drain) -> None:

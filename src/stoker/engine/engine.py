@@ -14,6 +14,7 @@ from stoker.engine.generation_config import GenerationDefaults
 from stoker.engine.incidents import IncidentLog
 from stoker.engine.input_processor import InputProcessor, SeedGenerator
 from stoker.engine.journal import Journal
+from stoker.engine.kv_transfer.resolver import KVTransferResolver
 from stoker.engine.output_validator import OutputValidator, get_schema_check_finder
 from stoker.engine.pooling.job import PoolingJob
 from stoker.engine.pooling.processor import PoolingProcessor
@@ -38,7 +39,8 @@ NUM_TEXT_THREADS = 4
 NUM_BULK_THREADS = 2
 TOO_MANY_REQUESTS = "max_num_queued_reqs"
 TOO_MANY_TOKENS = "max_num_queued_tokens"
-REJECTION_REASONS = (TOO_MANY_REQUESTS, TOO_MANY_TOKENS)
+WAITED_TOO_LONG = "max_queue_time"
+REJECTION_REASONS = (TOO_MANY_REQUESTS, TOO_MANY_TOKENS, WAITED_TOO_LONG)
 # This queue limit means that one program is the only client. Its choices then run in the order
 # given, which is the fastest, with no fair sharing between requests.
 UNLIMITED = 2**62
@@ -93,7 +95,9 @@ class Engine:
         self._loaded = asyncio.Event()
         self._streams: set[RequestStream | PoolingJob] = set()
         self._num_drain_delays = 0
+        self._queue_timers: dict[RequestStream | PoolingJob, asyncio.TimerHandle] = {}
         self._idle = asyncio.Event()
+        self.is_stopping = False  # From the signal on, while requests may still be taken.
         self._shutdown_reason: str | None = None
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
         self._bulk_threads = ThreadPoolExecutor(NUM_BULK_THREADS, "bulk")
@@ -108,8 +112,8 @@ class Engine:
 
     @property
     def is_ready(self) -> bool:
-        """Whether a new request would start now."""
-        return self.is_healthy and self.has_live_replica
+        """Whether a balancer should send requests here: they would start now, and can finish."""
+        return self.is_healthy and self.has_live_replica and not self.is_stopping
 
     @property
     def has_live_replica(self) -> bool:
@@ -130,8 +134,9 @@ class Engine:
     async def get_input_processor(self) -> InputProcessor:
         """The input processor. While the model loads, this waits up to `LOADING_WAIT_SECONDS`."""
         if not self._loaded.is_set():
+            limit = self._config.limits.max_queue_seconds or LOADING_WAIT_SECONDS
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._loaded.wait(), LOADING_WAIT_SECONDS)
+                await asyncio.wait_for(self._loaded.wait(), min(limit, LOADING_WAIT_SECONDS))
         if self._shutdown_reason or self._input_processor is None:
             raise Unavailable(self._shutdown_reason or "The model is still loading.")
         return self._input_processor
@@ -156,8 +161,13 @@ class Engine:
         """The same for work of seconds, which must not take the threads that queries need."""
         return await threads.run_in_executor(self._bulk_threads, work)
 
-    def add_request(self, request: ProcessedRequest) -> RequestStream:
-        """Admit a request and submit it to a replica. Use the result as a context manager."""
+    def add_request(
+        self, request: ProcessedRequest, *, is_continuation: bool = False
+    ) -> RequestStream:
+        """Admit a request and submit it to a replica. Use the result as a context manager.
+
+        A continuation is a later part of a client's request, and may wait for any length of time.
+        """
         self._admit(request.digests, request.prompts, request.n)
         stream = RequestStream(
             request,
@@ -168,6 +178,8 @@ class Engine:
             fair_share=self._shares_fairly,
         )
         self._on_stream_opened(stream)
+        if not is_continuation:
+            self._limit_queue_time(stream)
         return stream
 
     def add_pooling_request(self, request: ProcessedPoolingRequest) -> PoolingJob:
@@ -177,6 +189,7 @@ class Engine:
             request, self._journal, self._on_stream_closed, fair_share=self._shares_fairly
         )
         self._on_stream_opened(job)
+        self._limit_queue_time(job)
         return job
 
     def check_queue_limits(self) -> None:
@@ -209,7 +222,14 @@ class Engine:
         self.incidents.record_attached(message)
         if self._input_processor is None or self._input_processor.model_info != message.model_info:
             self._input_processor = InputProcessor(
-                self._config, message.model_info, self.tokenizer, self._defaults, self._seeds
+                self._config,
+                message.model_info,
+                self.tokenizer,
+                self._defaults,
+                self._seeds,
+                KVTransferResolver(
+                    self._config, message, self.tenants, self.stats.kv_transfer_tickets
+                ),
             )
             if message.model_info.pooling:
                 self._pooling_processor = PoolingProcessor(
@@ -223,13 +243,19 @@ class Engine:
         self.incidents.record_lost(lost, report)
         return report
 
-    async def drain(self, seconds: float, reason: str) -> None:
-        """Refuse new requests, wait up to `seconds` for the running ones, and fail the rest."""
+    async def drain(self, seconds: float, reason: str, delay_seconds: float = 0) -> None:
+        """Refuse new requests, wait up to `seconds` for the running ones, and fail the rest.
+
+        For the first `delay_seconds` of that time, only `is_ready` changes.
+        """
+        self.is_stopping = True
+        if delay_seconds:
+            await asyncio.sleep(delay_seconds)
         self._shutdown_reason = reason
         self._loaded.set()
         if self._streams or self._num_drain_delays:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), seconds)
+                await asyncio.wait_for(self._idle.wait(), seconds - delay_seconds)
         for stream in self._streams:
             stream.fail(Unavailable(reason))
 
@@ -283,6 +309,8 @@ class Engine:
 
     def _on_stream_closed(self, stream: RequestStream | PoolingJob) -> None:
         self._streams.discard(stream)
+        if timer := self._queue_timers.pop(stream, None):
+            timer.cancel()
         if self.tracer:
             self.tracer.on_closed(stream)
         self._update_idle()
@@ -290,6 +318,18 @@ class Engine:
     def _update_idle(self) -> None:
         if not (self._streams or self._num_drain_delays):
             self._idle.set()
+
+    def _limit_queue_time(self, stream: RequestStream | PoolingJob) -> None:
+        if seconds := self._config.limits.max_queue_seconds:
+            loop = asyncio.get_running_loop()
+            self._queue_timers[stream] = loop.call_later(seconds, self._fail_if_waiting, stream)
+
+    def _fail_if_waiting(self, stream: RequestStream | PoolingJob) -> None:
+        if not stream.has_started:
+            self.stats.rejections[WAITED_TOO_LONG] += 1
+            seconds = self._config.limits.max_queue_seconds
+            cause = f"The request did not begin to run within the server's limit of {seconds:g} s."
+            stream.fail(Unavailable(cause, "Try again later."))
 
     def _fail_poison(self, digest: bytes) -> None:
         for stream in self._streams:

@@ -28,7 +28,10 @@ from stoker.ipc.engine_messages import (
     EngineCoreOutput,
     EngineCoreOutputs,
     EngineCoreRequest,
+    FromEngineCore,
+    KVTransfer,
     MultiModalItem,
+    RequestsStarted,
     ResolvedPooling,
     ResolvedSampling,
     SchedulerStats,
@@ -55,8 +58,10 @@ class JournalEntry:
     prompt_id: int | None = None  # Equal for the choices of a prompt, which differ only in seed.
     is_extra_choice: bool = False  # It is in a group, and not the first there.
     pooling: ResolvedPooling | None = None  # If set, it is one input of a pooling request.
+    kv_transfer: KVTransfer | None = None
     output_token_ids: list[int] = field(default_factory=list)
     num_prompt_logprobs: int = 0  # How many have been received.
+    on_start: Callable[[], None] | None = None  # Called only under --max-queue-time.
     is_finished: bool = False
     request_id: int | None = None  # Its id at the worker. None while it is not submitted.
     replica: int = 0
@@ -82,17 +87,25 @@ class _Withdrawn(NamedTuple):
 class _ReplicaConnection(asyncio.Protocol):
     """The API server's end of its socket to a replica's driver worker."""
 
-    def __init__(self, on_outputs: Callable[[EngineCoreOutputs], None]) -> None:
+    def __init__(
+        self,
+        on_outputs: Callable[[EngineCoreOutputs], None],
+        on_started: Callable[[RequestsStarted], None],
+    ) -> None:
         self.closed = asyncio.Event()
         self._on_outputs = on_outputs
-        self._decoder = FrameDecoder[EngineCoreOutputs](EngineCoreOutputs)
+        self._on_started = on_started
+        self._decoder = FrameDecoder[FromEngineCore](FromEngineCore)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        for outputs in self._decoder.feed(data):
-            self._on_outputs(outputs)
+        for message in self._decoder.feed(data):
+            if isinstance(message, RequestsStarted):
+                self._on_started(message)
+            else:
+                self._on_outputs(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
@@ -222,6 +235,9 @@ class Journal:
             self._on_poison(diagnosis.poison_digest)
 
         orphans = [entry for entry in self._entries.values() if entry.replica in lost.replicas]
+        for entry in orphans:
+            if on_event := entry.stats.on_event:
+                on_event("recovery", {"stoker.reason": lost.kind, "stoker.rank": lost.rank})
         if self.live_replicas:
             self._resubmit_to_live_replicas(orphans, lost)
         return RecoveryReport(
@@ -239,7 +255,8 @@ class Journal:
         replica = self._replicas[index]
         replica.scheduler_stats = SchedulerStats()
         _, replica.connection = await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: _ReplicaConnection(partial(self._on_outputs, replica)), connection
+            lambda: _ReplicaConnection(partial(self._on_outputs, replica), self._on_started),
+            connection,
         )
         self._resubmit_to_new_worker(index)
 
@@ -310,6 +327,11 @@ class Journal:
             )
         )
 
+    def _on_started(self, message: RequestsStarted) -> None:
+        for request_id in message.request_ids:
+            if (entry := self._entries.get(request_id)) and entry.on_start:
+                entry.on_start()
+
     def _on_outputs(self, replica: _ReplicaState, step: EngineCoreOutputs) -> None:
         replica.scheduler_stats = step.scheduler_stats
         if step.outputs:
@@ -375,6 +397,7 @@ class Journal:
             mm_items=entry.mm_items,
             group_id=entry.group_id,
             pooling=entry.pooling,
+            kv_transfer=entry.kv_transfer,
         )
 
     def _send(self, messages: Iterable[tuple[int, ToEngineCore]]) -> None:

@@ -52,6 +52,7 @@ class RequestStream:
     ) -> None:
         """With `fair_share`, the scheduler gives all the choices together one request's share."""
         self.request = request
+        self.has_started = False  # Whether any choice has run. Kept only under --max-queue-time.
         self._journal = journal
         self._stats = journal.stats
         self._on_close = on_close
@@ -60,6 +61,7 @@ class RequestStream:
         group_id = journal.new_id() if fair_share and num_choices > 1 else None
         prompt_ids = [journal.new_id() for _ in request.prompts]
         self._entries = [self._make_entry(choice, group_id, prompt_ids) for choice in self._choices]
+        self.choice_stats = [entry.stats for entry in self._entries]
         self._num_unfinished = num_choices
         self._inbox: list[
             tuple[OutputProcessor, EngineCoreOutput, float]
@@ -91,6 +93,10 @@ class RequestStream:
         return not self._num_unfinished
 
     @property
+    def error(self) -> Exception | None:
+        return self._error
+
+    @property
     def usage(self) -> Usage:
         first_choices = self._choices[:: self.request.n]  # A prompt counts once, whatever n is.
         return Usage(
@@ -109,6 +115,14 @@ class RequestStream:
         self._error = self._error or error
         self._journal.withdraw(self._entries)
         self._wakeup.set()
+
+    async def wait_started(self) -> None:
+        """Wait until a choice begins to run or has output. Raise if the request fails first."""
+        while not (self.has_started or self._inbox):
+            if self._error:
+                raise self._error
+            self._wakeup.clear()
+            await self._wakeup.wait()
 
     async def read(self, timeout: float | None = None) -> list[ChoiceDelta]:
         """Wait for new deltas and return them. After `timeout` seconds, return an empty list."""
@@ -137,14 +151,20 @@ class RequestStream:
             cache_salt=request.cache_salt,
             priority=request.priority,
             on_output=partial(self._on_output, choice),
+            on_start=self._on_start,
             stats=RequestStats(
                 len(choice.prompt), sampling.max_tokens, arrival_time.get(now), queued_time=now
             ),
             mm_items=request.mm_items[prompt_index],
+            kv_transfer=request.kv_transfer,
             group_id=group_id,
             prompt_id=prompt_ids[prompt_index],
             is_extra_choice=group_id is not None and choice.index > 0,
         )
+
+    def _on_start(self) -> None:
+        self.has_started = True
+        self._wakeup.set()
 
     def _on_output(self, choice: OutputProcessor, output: EngineCoreOutput) -> None:
         self._inbox.append((choice, output, self._stats.last_step_time))
@@ -210,8 +230,7 @@ class RequestStream:
         self._stats.record_finished_choice(self._entries[delta.index].stats, delta.finish_reason)
         self._num_unfinished -= 1
         if self.is_finished:
-            choice_stats = [entry.stats for entry in self._entries]
-            self._stats.record_finished_request(choice_stats, self.request.n)
+            self._stats.record_finished_request(self.choice_stats, self.request.n)
 
     def _record_unfinished(self) -> None:
         """Count the aborted or failed choices, and the tokens that nobody will read."""

@@ -123,6 +123,7 @@ class EngineStats:
         self.store_report: StoreReport | None = None
         self.finish_reasons: Counter[FinishedReason] = Counter()
         self.rejections: Counter[str] = Counter()
+        self.kv_transfer_tickets: Counter[str] = Counter()  # By outcome.
         self.drafts: Counter[tuple[int, int]] = Counter()  # By draft tokens and accepted tokens.
 
         self.time_to_first_token = Histogram(_TTFT_BUCKETS)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from stoker.engine.tracing import called_by
 from stoker.entrypoints.base_engine import BaseEngine, ModelConfig, refuse_lora
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.entrypoints.pooling_outputs import build_tensors
@@ -38,7 +39,7 @@ class AsyncLLM(BaseEngine):
         *,
         lora_request: object = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        trace_headers: object = None,
+        trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Run a prompt and yield its outputs.
@@ -59,7 +60,8 @@ class AsyncLLM(BaseEngine):
                 parsed = parser.parse_params(sampling_params, tokenization_kwargs)
                 process = partial(parser.process_prompt, request_id, prompt, parsed, priority)
                 collector = await self._engine_thread.context.engine.run_in_thread(process)
-            collector.start(parsed.output_kind, notify)
+            with called_by(request_id, trace_headers):
+                collector.start(parsed.output_kind, notify)
             abort_signal.add_done_callback(lambda _: collector.abort())
             while not collector.is_finished:
                 await notified.wait()
@@ -73,7 +75,7 @@ class AsyncLLM(BaseEngine):
         pooling_params: PoolingParams,
         request_id: str,
         lora_request: object = None,
-        trace_headers: object = None,
+        trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
@@ -85,7 +87,8 @@ class AsyncLLM(BaseEngine):
             (request,) = await engine.run_in_thread(
                 partial(self._pooling_parser.process_prompts, [prompt], pooling_params, options)
             )
-            future = submit_request(self._engine_thread, request)
+            with called_by(request_id, trace_headers):
+                future = submit_request(self._engine_thread, request)
             abort_signal.add_done_callback(lambda _: future.cancel())
             finished = asyncio.wrap_future(future)
             await asyncio.wait(

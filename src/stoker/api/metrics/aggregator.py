@@ -53,6 +53,14 @@ class MetricsAggregator:
             parts = [snapshot.get(family.name, {}) for snapshot in snapshots]
             yield family, _combine(parts, add if family.merge is Merge.SUM else max)
 
+    def read_others(self, names: list[str]) -> list[list[float]]:
+        """The values of these gauges that each other API server last published."""
+        indexes = [index for index in range(len(self._buffers)) if index != self._server_index]
+        return [
+            [sum(snapshot.get(name, {}).values()) for name in names]
+            for snapshot in map(self._read, indexes)
+        ]
+
     def _read(self, server_index: int) -> Snapshot:
         """Read an API server's newest snapshot. If it is being overwritten, use the last one."""
         if data := self._buffers[server_index].newest:

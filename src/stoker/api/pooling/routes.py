@@ -47,7 +47,7 @@ def _make_endpoint(handle_body: BodyHandler, summary: str, *bodies: type[ClientI
             run = engine.run_in_bulk_thread if len(data) > BULK_BYTES else engine.run_in_thread
             return await wire.while_connected(run(prepare), request.receive)
 
-    return Endpoint(handle, summary, [[body] for body in bodies])
+    return Endpoint(handle, summary, [[body] for body in bodies], runs_model=True)
 
 
 def _invoke(context: ServingContext, fields: wire.Json, headers: Headers) -> PoolingResponse:

@@ -32,6 +32,7 @@ class PoolingJob:
     ) -> None:
         """With `fair_share`, the scheduler gives all the inputs together one request's share."""
         self.request = request
+        self.has_started = False  # Whether any input has run. Kept only under --max-queue-time.
         self._journal = journal
         self._on_close = on_close
         self._outputs: dict[int, EngineCoreOutput] = {}  # By input.
@@ -77,6 +78,15 @@ class PoolingJob:
         return [self._outputs[index].num_cached_tokens for index in range(len(self._input_stats))]
 
     @property
+    def choice_stats(self) -> list[RequestStats]:
+        """Those of each input."""
+        return self._input_stats
+
+    @property
+    def error(self) -> Exception | None:
+        return self._error
+
+    @property
     def usage(self) -> Usage:
         num_cached = sum(output.num_cached_tokens for output in self._outputs.values())
         return Usage(self.request.num_tokens, 0, num_cached)
@@ -110,11 +120,15 @@ class PoolingJob:
             cache_salt=request.cache_salt,
             priority=request.priority,
             on_output=partial(self._on_output, index),
+            on_start=self._on_start,
             stats=self._input_stats[index],
             group_id=group_id,
             is_extra_choice=group_id is not None and index > 0,
             pooling=request.pooling_per_prompt[index],
         )
+
+    def _on_start(self) -> None:
+        self.has_started = True
 
     def _on_output(self, index: int, output: EngineCoreOutput) -> None:
         if output.pooling_output is None:
