@@ -16,7 +16,8 @@ PYTEST := $(BIN)/python -m compileall -q src && \
 SLOW_LINT := $(BIN)/mypy && $(BIN)/lint-imports --no-logo
 CROSS_CXX := aarch64-linux-gnu-g++
 # What needs one of these is skipped without it, unless REQUIRE_SYSTEM_PROGRAMS is set, as in CI.
-SYSTEM_PROGRAMS := $(CROSS_CXX) bindfs chromium clang++ ip nsenter promtool qemu-aarch64 unshare
+SYSTEM_PROGRAMS := $(CROSS_CXX) bindfs chromium clang++ ip nginx nsenter promtool qemu-aarch64 \
+  unshare
 
 .PHONY: serve test test-full test-slow test-emulated test-arm spills system-programs bench \
   bench-encoders gpu-wheels gpu-check lint lint-style format build clean
@@ -34,7 +35,7 @@ test: lint-style system-programs
 # All that `make test` leaves out.
 test-full: test-slow test-emulated test-arm spills
 
-# The tests marked `full`: whole grids of options, every parallel layout, Ray and promtool.
+# The tests marked `full`: whole grids of options, every parallel layout, Ray, nginx and promtool.
 test-slow: .venv/.dev build system-programs
 	$(PYTEST) -m full $(ARGS)
 

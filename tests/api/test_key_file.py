@@ -149,6 +149,20 @@ def mount_secret(directory, *keys):
         (directory / "keys").symlink_to("..data/keys")
 
 
+def test_a_running_server_follows_the_file(tiny, tmp_path):
+    mount_secret(tmp_path, ALICE)
+    with Server(tiny(), "--api-key-file", tmp_path / "keys") as server:
+
+        def statuses():
+            headers = [{"Authorization": f"Bearer {key}"} for key in (ALICE, BOB, "")]
+            return [server.get("/v1/models", headers=each).status for each in headers]
+
+        assert statuses() == [200, 401, 401]
+        mount_secret(tmp_path, BOB)
+        wait_until(lambda: statuses() == [401, 200, 401])
+
+
+@pytest.mark.full
 def test_keys_come_and_go_and_each_keeps_what_is_its_own(tiny, tmp_path):
     mount_secret(tmp_path, ALICE)
     flags = "--api-key-file", tmp_path / "keys", "--enable-prompt-tokens-details"

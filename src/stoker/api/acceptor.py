@@ -47,17 +47,27 @@ class Acceptor:
         listener.setblocking(False)
         self._listen()
 
+    @property
+    def is_connecting(self) -> bool:
+        """Whether an accepted connection is still being set up."""
+        return len(self._tasks) > len(self._overflow)
+
     def close(self) -> None:
+        """Accept what waits in the backlog, which closing would reset, and close the listener."""
+        if self._is_closed:
+            return
         self._is_closed = True
         self._loop.remove_reader(self._listener.fileno())
+        self._accept(socket.SOMAXCONN)
+        self._listener.close()
 
     def _listen(self) -> None:
         if not self._is_closed:
-            self._loop.add_reader(self._listener.fileno(), self._accept)
+            self._loop.add_reader(self._listener.fileno(), self._accept, ACCEPTS_PER_EVENT)
 
-    def _accept(self) -> None:
+    def _accept(self, max_count: int) -> None:
         limit = system.open_file_limit()
-        for _ in range(ACCEPTS_PER_EVENT):
+        for _ in range(max_count):
             try:
                 accepted, _ = self._listener.accept()
             except (BlockingIOError, ConnectionError):

@@ -28,6 +28,8 @@ class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.lost = asyncio.Event()
+        self.last_used = time.monotonic()  # When it was accepted, or its last reply ended.
+        self._may_keep_alive = OVERFLOW_KEY not in self.app_state
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._waiting_since = time.monotonic()
         self._header_bytes: int | None = 0  # None while a body is arriving.
@@ -56,6 +58,12 @@ class Connection(HttpToolsProtocol):
             self._write_error(out_of_files_error())
         self.transport.abort()
 
+    def end_keep_alive(self) -> None:
+        """Close after the next reply whose headers can still say so, which no client can miss."""
+        self._may_keep_alive = False
+        if self.cycle and not self.cycle.response_started:
+            self._close_after_reply()
+
     def data_received(self, data: bytes) -> None:
         if self._receive_timer is None:
             self._set_deadline(HEADER_TIMEOUT_SECONDS, "headers")
@@ -78,14 +86,8 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = None
         self._set_deadline(BODY_TIMEOUT_SECONDS, "body")
         self._unanswered.append(self.cycle)
-        if OVERFLOW_KEY in self.app_state:
-            self.cycle.keep_alive = False
-        if not self.cycle.keep_alive:
-            # uvicorn closes the transport after the reply. This stand-in lingers instead.
-            lingering = SimpleNamespace(
-                write=self.transport.write, is_closing=self.transport.is_closing, close=self._linger
-            )
-            self.cycle.transport = cast(asyncio.Transport, lingering)
+        if not (self._may_keep_alive and self.cycle.keep_alive):
+            self._close_after_reply()
         if len(self._unanswered) > MAX_PIPELINED:
             self.transport.abort()
 
@@ -104,6 +106,7 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
+        self.last_used = time.monotonic()
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
@@ -119,6 +122,14 @@ class Connection(HttpToolsProtocol):
         if self._stalled_reader_timer:
             self._stalled_reader_timer.cancel()
         super().resume_writing()
+
+    def _close_after_reply(self) -> None:
+        self.cycle.keep_alive = False
+        # uvicorn closes the transport after the reply. This stand-in lingers instead.
+        lingering = SimpleNamespace(
+            write=self.transport.write, is_closing=self.transport.is_closing, close=self._linger
+        )
+        self.cycle.transport = cast(asyncio.Transport, lingering)
 
     def _linger(self) -> None:
         """Close once the body has arrived. Unread data would cause a reset, and lose the reply."""

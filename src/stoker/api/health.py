@@ -76,7 +76,7 @@ async def get_status(context: ServingContext, request: Request) -> Response:
 def _state(engine: Engine) -> str:
     if engine.incidents.latest_replica is None:
         return "loading"
-    if not engine.is_healthy:
+    if engine.is_stopping:
         return "stopping"
     return "ready" if engine.is_ready else "recovering"
 

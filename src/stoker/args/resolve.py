@@ -32,7 +32,7 @@ from stoker.args.observability import build_kv_events_config, build_tracing_conf
 from stoker.args.parser import SERVE_PARSER, FlagParser, ParsedArgv, RawArg
 from stoker.args.pooling import resolve_runner
 from stoker.args.speculative import build_speculative_config
-from stoker.config import ChatConfig, Config, HttpConfig
+from stoker.config import ChatConfig, Config, HttpConfig, HttpConfig
 from stoker.config.key_file import parse_keys, read_key_file
 from stoker.config.validation import Origin, has_variable
 from stoker.errors import UsageError
@@ -100,7 +100,17 @@ def resolve_parsed(
     if resolver.errors:
         raise UsageError("\n        ".join(resolver.errors))
     config = _build_config(resolver.values, resolver.origins, resolver.notices)
+    _check_shutdown_times(config.http)
     return ResolvedArgs(config, resolver.notices, resolver.values)
+
+
+def _check_shutdown_times(http: HttpConfig) -> None:
+    delay, timeout = http.shutdown_delay_seconds, http.shutdown_timeout_seconds
+    if delay and delay >= timeout:
+        raise UsageError(
+            f"--shutdown-delay {delay:g} leaves the last requests no time to finish.",
+            f"--shutdown-timeout, which is {timeout:g}, includes the delay: raise it.",
+        )
 
 
 def _read_config_flag(cli_args: list[RawArg], notices: list[str]) -> list[RawArg]:

@@ -135,6 +135,18 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
     enable_prefix_caching: bool = True
 
 
+class KVTransferConfig(Struct, frozen=True, kw_only=True):
+    """KV transfer between prefill and decode servers, which goes through their KV stores."""
+
+    sends: bool  # Whether it can be a prefill server, and so listens.
+    receives: bool  # Whether it can be a decode server.
+    offloads: bool  # Whether the KV store also serves requests that ask for no transfer.
+    host: str = "127.0.0.1"
+    port: int = 0  # 0: any free port.
+    secret: Secret | None = None  # Shared by all the servers. None: it comes from the API keys.
+    port_secret: Secret | None = None  # This server's own. `stoker serve` makes it at start-up.
+
+
 class KVStoreConfig(Struct, frozen=True, kw_only=True):
     """The KV store, which keeps offloaded KV blocks in host memory and on disk."""
 
@@ -147,6 +159,7 @@ class KVStoreConfig(Struct, frozen=True, kw_only=True):
     is_kv_producer: bool = True  # Whether blocks are saved to it.
     # A UCM config file that timed out at start-up, and will give the other fields once it is read.
     pending_ucm_file: str | None = None
+    transfer: KVTransferConfig | None = None
 
 
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
@@ -281,6 +294,7 @@ class LimitsConfig(Struct, frozen=True, kw_only=True):
     max_num_bad_words: int = 128
     max_num_queued_reqs: int = 2048  # Running or waiting, each choice counted.
     max_num_queued_tokens: int = 2_000_000  # Prompt tokens of requests with no output yet.
+    max_queue_seconds: float = 0  # Until a request begins to run. 0: no limit.
 
 
 _CHAT_ENCODED_NAMES = {
@@ -367,7 +381,8 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     cors: CorsConfig = CorsConfig()
     keep_alive_seconds: int = 5
     sse_keep_alive_seconds: float = 15  # 0: no keep-alive comments.
-    shutdown_timeout_seconds: float = 25
+    shutdown_timeout_seconds: float = 25  # From the signal, so it includes the delay.
+    shutdown_delay_seconds: float | None = None  # None: chosen by who can reach the listener.
     served_model_names: tuple[str, ...] = ()  # Empty: the model's name.
     check_model_name: bool = True
     enable_prompt_tokens_details: bool = False

@@ -41,7 +41,10 @@ class EngineThread:
         """Start the engine, and return once the model is loaded."""
         # The queue limits keep one client from crowding out others, and here there is only one.
         limits = replace(
-            config.limits, max_num_queued_reqs=UNLIMITED, max_num_queued_tokens=UNLIMITED
+            config.limits,
+            max_num_queued_reqs=UNLIMITED,
+            max_num_queued_tokens=UNLIMITED,
+            max_queue_seconds=0,
         )
         self.config = replace(config, limits=limits)
         self._pid = os.getpid()

@@ -234,6 +234,7 @@ class AttachReplica(Struct, tag=True):
     replica: int = 0
     fingerprint: str = ""  # A hash of the weights, the kernels and the settings that shape logits.
     model_digest: str = ""  # A hash of the weights, the config and the dtypes, on any machine.
+    kv_digest: str = ""  # A hash of all that the replica's KV blocks depend on.
 
 
 class ReplicaAttached(Struct, tag=True):
@@ -273,6 +274,7 @@ class Drain(Struct, tag=True):
 
     seconds: float
     reason: str  # The error message for the requests that do not finish.
+    delay_seconds: float = 0  # The first part of `seconds`, in which only readiness fails.
 
 
 # From the publisher of KV cache events.

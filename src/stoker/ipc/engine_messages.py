@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 
-from stoker.config import PoolingTask
+from stoker.config import PoolingTask, Secret
 
 # The bits of a request id from this one up hold the instance id of the API server that sent it.
 INSTANCE_ID_SHIFT = 40
@@ -165,6 +165,22 @@ class SiblingRequest(Struct, array_like=True):
     isolated: bool = False
 
 
+class TransferSource(Struct, frozen=True):
+    """The prefill server that has a prompt's blocks, from a ticket whose signature was good."""
+
+    host: str
+    port: int
+    grant: bytes
+    key: Secret  # The grant's, in hex.
+
+
+class KVTransfer(Struct, frozen=True):
+    """A request's part in KV transfer."""
+
+    exports: bool = False  # Whether a decode server will ask for its blocks.
+    source: TransferSource | None = None
+
+
 class EngineCoreRequest(Struct, tag=True):
     """Adds a sequence, new or resumed. Any replica continues it with the same result."""
 
@@ -182,6 +198,7 @@ class EngineCoreRequest(Struct, tag=True):
     siblings: list[SiblingRequest] = []
     # If set, the sequence generates nothing, and ends with one output that has `pooling_output`.
     pooling: ResolvedPooling | None = None
+    kv_transfer: KVTransfer | None = None
 
 
 class AbortRequests(Struct, tag=True):
@@ -241,8 +258,17 @@ class SchedulerStats(Struct):
     ] = []  # Draft tokens proposed and accepted, for each sequence.
 
 
+class RequestsStarted(Struct, tag=True):
+    """Names the sequences that are about to run their first step. Sent with --max-queue-time."""
+
+    request_ids: list[int]
+
+
 class EngineCoreOutputs(Struct, tag=True):
     """One step's results for one API server."""
 
     outputs: list[EngineCoreOutput]
     scheduler_stats: SchedulerStats
+
+
+FromEngineCore = EngineCoreOutputs | RequestsStarted

@@ -1,6 +1,7 @@
 """The server's one listening socket, bound before anything slow happens."""
 
 import errno
+import ipaddress
 import os
 import socket
 import stat
@@ -17,7 +18,7 @@ BACKLOG = 4096
 def listen(http: HttpConfig) -> Iterator[socket.socket]:
     """Bind the TCP port or the Unix socket, or raise a StokerError that says what to change."""
     try:
-        listener = _listen_unix(http.uds) if http.uds else _listen_tcp(http.host, http.port)
+        listener = _listen_unix(http.uds) if http.uds else listen_tcp(http.host, http.port)
     except (OSError, UnicodeError) as error:
         where = http.uds or f"{http.host}:{http.port}"
         flag = "--uds" if http.uds else "--port"
@@ -36,7 +37,14 @@ def listen(http: HttpConfig) -> Iterator[socket.socket]:
     finally:
         if http.uds:
             with suppress(OSError):
-                os.unlink(http.uds)
+                _remove_if_unused(http.uds)  # The next server may already listen there.
+
+
+def is_local(listener: socket.socket) -> bool:
+    """Whether only this machine can connect."""
+    if listener.family == socket.AF_UNIX:
+        return True
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def describe_address(listener: socket.socket, http: HttpConfig) -> str:
@@ -46,12 +54,12 @@ def describe_address(listener: socket.socket, http: HttpConfig) -> str:
     host, port = listener.getsockname()[:2]
     scheme = "https" if http.tls else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    if host == "::1" or host.startswith("127."):
+    if is_local(listener):
         return f"{url} (this machine only; --host 0.0.0.0 opens it to others)"
     return url
 
 
-def _listen_tcp(host: str, port: int) -> socket.socket:
+def listen_tcp(host: str, port: int) -> socket.socket:
     found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
     # For a name with both kinds of address, IPv4 is the one that every client reaches.
     family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -60,9 +68,13 @@ def _listen_tcp(host: str, port: int) -> socket.socket:
 
 
 def _listen_unix(path: str) -> socket.socket:
-    # A socket file that refuses connections was left behind by a killed server, and is replaced.
+    _remove_if_unused(path)  # A killed server leaves its socket file behind.
+    return socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)
+
+
+def _remove_if_unused(path: str) -> None:
+    """Remove a socket file that refuses connections."""
     with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
             os.unlink(path)
-    return socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)

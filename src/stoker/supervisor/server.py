@@ -15,7 +15,7 @@ from msgspec import structs
 from stoker import __version__, log_relay, logs, system
 from stoker.checkpoint.dtype import dtype_needs_weights
 from stoker.checkpoint.source import find_model
-from stoker.config import Config
+from stoker.config import Config, HttpConfig
 from stoker.errors import StokerError
 from stoker.ipc.child import SupervisorLink
 from stoker.ipc.control_messages import (
@@ -30,7 +30,7 @@ from stoker.supervisor.api_servers import ApiServerSlot, PendingFailure
 from stoker.supervisor.executor import Executor, LocalExecutor
 from stoker.supervisor.failure import FailureInspector, FailureReporter
 from stoker.supervisor.key_watcher import KeyFileWatcher
-from stoker.supervisor.listener import describe_address, listen
+from stoker.supervisor.listener import describe_address, is_local, listen
 from stoker.supervisor.preflight import prepare_startup, startup_error
 from stoker.supervisor.process import (
     LocalProcess,
@@ -42,6 +42,7 @@ from stoker.supervisor.process import (
 )
 from stoker.supervisor.publisher_supervisor import PublisherSupervisor
 from stoker.supervisor.store_supervisor import StoreSupervisor
+from stoker.supervisor.transfer_port import open_transfer_port
 from stoker.supervisor.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ log = logging.getLogger(__name__)
 RESTART_BUDGET = 5
 STABLE_SECONDS = 60  # A process that served this long was not in a crash loop.
 BACKOFF_SECONDS = 30  # Between restarts past the budget, while others of its kind still serve.
+DEFAULT_SHUTDOWN_DELAY_SECONDS = 5
 DRAIN_GRACE_SECONDS = 3  # For the API servers to write their last replies.
 EXIT_SECONDS = 1
 
@@ -74,8 +76,8 @@ class _RestartState:
 
 def serve(config: Config) -> int:
     """Run `stoker serve` in this process, and return its exit status."""
-    with listen(config.http) as listener:
-        Supervisor(config, listener).run()
+    with listen(config.http) as listener, open_transfer_port(config) as (config, transfer_listener):
+        Supervisor(config, listener, transfer_listener).run()
     return 0
 
 
@@ -95,7 +97,12 @@ def main(startup: StartupInfo, link: SupervisorLink) -> None:
 class Supervisor:
     """Starts the API servers, the worker groups and the KV store, and replaces those that fail."""
 
-    def __init__(self, config: Config, request_source: socket.socket | LocalProcess) -> None:
+    def __init__(
+        self,
+        config: Config,
+        request_source: socket.socket | LocalProcess,
+        transfer_listener: socket.socket | None = None,
+    ) -> None:
         """`request_source` is a listening socket for the API servers, or an embedding program."""
         self._config = config
         self._monitor = ProcessMonitor(config.stall_timeout_seconds, self._on_signal)
@@ -105,7 +112,9 @@ class Supervisor:
         self._groups = WorkerGroup.create_all(config.parallel, self._executor)
         self._store: StoreSupervisor | None = None
         if config.kv_store:
-            self._store = StoreSupervisor(config, config.kv_store, self._executor)
+            self._store = StoreSupervisor(
+                config, config.kv_store, self._executor, transfer_listener
+            )
         self._publisher: PublisherSupervisor | None = None
         if config.kv_events:
             self._publisher = PublisherSupervisor(config.kv_events, config.log, self._executor)
@@ -408,13 +417,23 @@ class Supervisor:
             log.info("Stopping on %s", number.name)
             raise Shutdown
         seconds = 0 if self._is_draining else self._config.http.shutdown_timeout_seconds
-        log.info("Stopping on %s; running requests have %g s to finish", number.name, seconds)
-        self._drain(seconds, "The server is shutting down.")
+        delay = 0.0
+        # The other signals come from a terminal, where someone is waiting.
+        if number == signal.SIGTERM and self._listener and not self._is_draining:
+            delay = choose_shutdown_delay(self._config.http, self._listener)
+        taken = f"new requests are taken for {delay:g} s, and " if delay else ""
+        log.info(
+            "Stopping on %s; %srunning requests have %g s to finish", number.name, taken, seconds
+        )
+        self._drain(seconds, "The server is shutting down.", delay)
 
-    def _drain(self, seconds: float, reason: str) -> None:
+    def _drain(self, seconds: float, reason: str, delay_seconds: float = 0) -> None:
         """Give running requests `seconds` to finish, and set the deadline for the exit."""
         for api_server in self._api_servers:
-            api_server.send(Drain(seconds, reason))
+            api_server.send(Drain(seconds, reason, delay_seconds))
+        if self._listener:
+            # The port then closes with the last API server, and no connection waits for nobody.
+            self._listener.close()
         deadline = time.monotonic() + seconds + DRAIN_GRACE_SECONDS
         self._monitor.shutdown_deadline = min(deadline, self._monitor.shutdown_deadline or deadline)
 
@@ -435,6 +454,18 @@ class Supervisor:
         deadline = time.monotonic() + EXIT_SECONDS
         while not all(process.reap() for process in self._unreaped) and time.monotonic() < deadline:
             time.sleep(0.01)
+
+
+def choose_shutdown_delay(http: HttpConfig, listener: socket.socket) -> float:
+    """Return the seconds that a balancer gets to notice that the server is not ready.
+
+    By default there are none if only this machine can connect, as in development.
+    """
+    if http.shutdown_delay_seconds is not None:
+        return http.shutdown_delay_seconds
+    if is_local(listener):
+        return 0
+    return min(DEFAULT_SHUTDOWN_DELAY_SECONDS, http.shutdown_timeout_seconds / 2)
 
 
 def _create_executor(config: Config) -> Executor:

@@ -1,7 +1,7 @@
 """The protocol through which a worker's loop drives an engine core, and what all cores share."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from stoker.ipc.engine_messages import (
@@ -23,6 +23,8 @@ class Core(Protocol):
     """One replica's scheduler and model runner: a decoder's, or a text encoder's."""
 
     kv_connector: KVConnectorScheduler | None
+    # If set, it is called with the ids of the running requests before each step is computed.
+    on_scheduled: Callable[[list[int]], None] | None = None
 
     @property
     def has_requests(self) -> bool: ...

@@ -26,8 +26,8 @@ from stoker.ipc.model_info import MemoryPlan
 from stoker.models.encoders import EncoderError
 from stoker.models.interfaces import Model
 from stoker.models.pooling.interfaces import Pooler
-from stoker.scheduler.block_record import BlockRecord
 from stoker.scheduler.block_pool import BlockPool
+from stoker.scheduler.block_record import BlockRecord
 from stoker.scheduler.budget import (
     ACCELERATOR_MEMORY_BOUND_TOKENS,
     CPU_MEMORY_BOUND_TOKENS,
@@ -126,11 +126,7 @@ class EngineCore(Core):
         self.kv_connector: KVConnectorScheduler | None = None
         if kv_worker and config.kv_store:
             self.kv_connector = KVConnectorScheduler(
-                kv_worker,
-                self.scheduler,
-                time_model,
-                plan.block_size,
-                saves=config.kv_store.is_kv_producer,
+                kv_worker, self.scheduler, time_model, plan.block_size, config.kv_store
             )
         self._encoder_cache = EncoderCacheManager() if model.mm_encoder else None
         self._watchdog = StallWatchdog()
@@ -221,6 +217,8 @@ class EngineCore(Core):
         yield from self._finish_stalled(self._watchdog.find_stalled(scheduler.due_sequences))
 
         batch = scheduler.schedule()
+        if self.on_scheduled:
+            self.on_scheduled(self.running_ids)
         self._watchdog.reset(
             [*scheduler.passed_over, *scheduler.awaiting_masks, *blocked_by_encoder]
         )

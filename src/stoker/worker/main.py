@@ -16,6 +16,7 @@ from stoker.ipc.engine_messages import (
     INSTANCE_ID_SHIFT,
     EngineCoreOutput,
     EngineCoreOutputs,
+    RequestsStarted,
     SchedulerStats,
     ToEngineCore,
 )
@@ -46,6 +47,7 @@ class ClientConnections:
             int, BufferedChannel[ToEngineCore]
         ] = {}  # By the API server's instance id.
         self._core = core
+        self._announced_ids: set[int] = set()
 
     def connect(self, instance_id: int, fd: int) -> None:
         self.channels[instance_id] = BufferedChannel(socket.socket(fileno=fd), ToEngineCore)
@@ -64,6 +66,17 @@ class ClientConnections:
                     i for i in self._core.request_ids if i >> INSTANCE_ID_SHIFT == instance_id
                 ]
                 self._core.abort_requests(orphans)
+
+    def announce_starts(self, running_ids: list[int]) -> None:
+        """Name the requests that have just begun to run, as their step may outlast their limit."""
+        started: dict[int, list[int]] = defaultdict(list)
+        for request_id in running_ids:
+            if request_id not in self._announced_ids:
+                started[request_id >> INSTANCE_ID_SHIFT].append(request_id)
+        self._announced_ids = set(running_ids)
+        for instance_id, request_ids in started.items():
+            if channel := self.channels.get(instance_id):
+                channel.send_nowait(RequestsStarted(request_ids))
 
     def send_outputs(self, outputs: list[EngineCoreOutput]) -> None:
         """Send each API server the outputs and the statistics of its own requests."""
@@ -159,7 +172,10 @@ def _start_and_run(setup: WorkerSetup, cache: KeptCache, link: SupervisorLink) -
     if events := setup.config.kv_events:
         reporter = CacheReporter(core.block_pools, setup.plan, events.max_queue_size)
     link.control.send(ready)
-    _run_busy_loop(core, kv_worker, reporter, channels, link)
+    clients = ClientConnections(core)
+    if setup.config.limits.max_queue_seconds:
+        core.on_scheduled = clients.announce_starts
+    _run_busy_loop(core, clients, kv_worker, reporter, channels, link)
 
 
 def _init_distributed(setup: WorkerSetup, link: SupervisorLink) -> tuple[RankChannels, InitGroups]:
@@ -233,13 +249,13 @@ def _run_follower_loop(
 
 def _run_busy_loop(
     core: Core,
+    clients: ClientConnections,
     kv_worker: KVConnectorWorker | None,
     reporter: CacheReporter | None,
     channels: RankChannels,
     link: SupervisorLink,
 ) -> NoReturn:
     """The driver's loop: receive requests, step, and send the outputs."""
-    clients = ClientConnections(core)
     readable_fds: set[int] = set()
     while True:
         had_requests = core.has_requests

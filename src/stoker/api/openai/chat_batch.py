@@ -111,6 +111,7 @@ def _check_batch(
         "tools": body.tools,  # As in vLLM. Their grammar would be built for each conversation.
         "functions": body.functions,
         "n": body.n != 1,
+        "kv_transfer_params": body.kv_transfer_params is not None,
         "prompt_logprobs": body.prompt_logprobs is not None,
     }
     for field, is_set in unsupported.items():
@@ -236,7 +237,7 @@ class BatchChatCompletionResponse(ResponseWriter):
         await collect(stream, self._merged[0].indexes)
         for request, indexes in self._merged[1:]:
             self._log.log_request(request)
-            with self.context.engine.add_request(request) as running:
+            with self.context.engine.add_request(request, is_continuation=True) as running:
                 await collect(running, indexes)
 
         def build() -> bytes:

@@ -59,6 +59,11 @@ class EngineResponse(ABC):
     def stream_error(self, error: RequestError) -> bytes:
         """Return the events that end a stream that failed after its headers were sent."""
 
+    def kv_transfer_fields(self) -> wire.Json:
+        """What a prefill server adds to a non-streamed reply, for a router to pass on."""
+        make_params = self.request.make_kv_transfer_params
+        return {"kv_transfer_params": make_params()} if make_params else {}
+
     async def read_all(self, generation: RequestStream) -> list[ChoiceDelta]:
         """Collect all deltas, up to a limit on the logprobs that are held in memory."""
         deltas = []
@@ -106,6 +111,8 @@ class EngineResponse(ABC):
         async def write(data: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
+        if self.context.config.limits.max_queue_seconds:
+            await generation.wait_started()  # Until the headers are sent, a 503 can be the status.
         headers = list(wire.EVENT_STREAM_HEADERS)
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:

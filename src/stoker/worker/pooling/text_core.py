@@ -69,6 +69,8 @@ class TextEncoderCore(Core):
 
     def step(self) -> Iterator[list[EngineCoreOutput]]:
         batch = self.scheduler.schedule()
+        if self.on_scheduled:
+            self.on_scheduled([text.request_id for text in batch.texts])
         chunks = [PrefillChunk(text.request_id, 0, len(text.token_ids)) for text in batch.texts]
         self._heartbeat.set_phase(Phase.PREFILL, [chunk[:3] for chunk in chunks])
         start_time = time.perf_counter()
