@@ -32,7 +32,7 @@ from stoker.args.observability import build_kv_events_config, build_tracing_conf
 from stoker.args.parser import SERVE_PARSER, FlagParser, ParsedArgv, RawArg
 from stoker.args.pooling import resolve_runner
 from stoker.args.speculative import build_speculative_config
-from stoker.config import ChatConfig, Config, HttpConfig, HttpConfig
+from stoker.config import ChatConfig, Config, HttpConfig
 from stoker.config.key_file import parse_keys, read_key_file
 from stoker.config.validation import Origin, has_variable
 from stoker.errors import UsageError
