@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import sys
+import time
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 
@@ -11,6 +12,27 @@ from stoker import log_relay
 from stoker.config import LogConfig
 
 _CONTROL_CHARS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class ThrottledLog:
+    """Logs each kind of message at most once a minute, for what could happen on every request."""
+
+    INTERVAL_SECONDS = 60
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._next_times: dict[str, float] = {}
+
+    def warning(self, kind: str, text: str) -> None:
+        self._write(logging.WARNING, kind, text)
+
+    def error(self, kind: str, text: str) -> None:
+        self._write(logging.ERROR, kind, text)
+
+    def _write(self, level: int, kind: str, text: str) -> None:
+        if (now := time.monotonic()) >= self._next_times.get(kind, now):
+            self._next_times[kind] = now + self.INTERVAL_SECONDS
+            self._log.log(level, "%s", escape_control_chars(text))
 
 
 class _JsonFormatter(logging.Formatter):

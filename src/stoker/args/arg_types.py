@@ -119,6 +119,12 @@ def _parse_api_key(text: str) -> Secret:
     return Secret(key)
 
 
+def _parse_shared_secret(text: str) -> Secret:
+    if len(secret := text.strip()) < 16 or not secret.isprintable():
+        raise InvalidValue("expected 16 or more printable characters. Try `openssl rand -hex 32`.")
+    return Secret(secret)
+
+
 def _parse_hf_token(text: str) -> Secret | None:
     token = text.strip()
     if not (token.isascii() and token.isprintable()):
@@ -275,6 +281,7 @@ PORT = replace(integer(0, 65535, "PORT"), unset_values=())
 API_KEY_FILE = ArgType("FILE", os.path.expanduser, unset_values=())
 API_KEYS = ArgType("KEY", _parse_api_key, arity="many", unset_values=(), is_secret=True)
 
+SHARED_SECRET = ArgType("SECRET", _parse_shared_secret, unset_values=(), is_secret=True)
 HF_TOKEN = ArgType("TOKEN", _parse_hf_token, arity="optional", is_secret=True)
 HOST = ArgType("HOST", _parse_host, unset_values=("None",))
 ROOT_PATH = ArgType("PREFIX", _parse_root_path)

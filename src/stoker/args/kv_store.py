@@ -8,6 +8,7 @@ import msgspec
 from msgspec import structs
 
 from stoker.args.error_text import did_you_mean, excerpt
+from stoker.args.kv_transfer import NIXL_CONNECTOR, add_transfer, describe_unused_variables
 from stoker.config import KVStoreConfig
 from stoker.config.validation import KeySchema, Origin, check_settings, normalize_key, safe_key_name
 from stoker.errors import UsageError
@@ -28,7 +29,7 @@ DEFAULT_CAPACITY_BYTES = 32 * GIB
 
 _FLAG = "--kv-transfer-config"
 _EXTRA = "kv_connector_extra_config"
-# These matter only for disaggregated prefill.
+# These tune the transports of vLLM's connectors.
 _IGNORED_KEYS = (
     *("kv_connector_module_path", "engine_id", "kv_buffer_device", "kv_buffer_size", "kv_ip"),
     *("kv_port", "kv_rank", "kv_parallel_size", "enable_permute_local_kv"),
@@ -110,6 +111,9 @@ def build_kv_store_config(
             raise UsageError("--kv-store names no directory.")
         check_capacity(capacity, paths, "--kv-store-size")
         store = structs.replace(store, directories=paths, capacity_bytes=capacity)
+    if (flags.get("transfer") or {}).get("kv_connector") == NIXL_CONNECTOR:
+        return add_transfer(store, flags)
+    notices += describe_unused_variables(flags)
     if store.memory_bytes or store.directories or store.pending_ucm_file:
         return store
     if (flags.get("transfer") or {}).get("kv_connector") == "OffloadingConnector":
@@ -151,7 +155,7 @@ def _from_connector(content: dict[str, Any], origin: Origin, notices: list[str])
             f"{origin.prefix('kv_connector')}the kv_connector {excerpt(name)} is not supported."
             + did_you_mean(name, _CONNECTORS),
             "To offload KV blocks, use --kv-store DIR and --kv-offloading-size GIB. "
-            "Disaggregated prefill is not implemented.",
+            f"For disaggregated prefill, use {NIXL_CONNECTOR}.",
         )
     if parsed.kv_load_failure_policy == "fail":
         notices.append(f"{_FLAG}: a block that cannot be loaded is recomputed; no request fails.")
@@ -179,6 +183,11 @@ def _from_ucm(extra: dict[str, Any], origin: Origin, notices: list[str]) -> KVSt
     return read_ucm_file(os.path.expanduser(name), notices)
 
 
+def _from_nixl(extra: dict[str, Any], origin: Origin, notices: list[str]) -> KVStoreConfig:
+    notices += check_settings(extra, KeySchema({}), origin)  # Every key tunes NIXL itself.
+    return KVStoreConfig()
+
+
 def _from_offloading(extra: dict[str, Any], origin: Origin, notices: list[str]) -> KVStoreConfig:
     notices += check_settings(extra, _OFFLOADING_KEYS, origin)
     parsed = convert_settings(extra, _OffloadingExtraConfig, origin)
@@ -203,6 +212,7 @@ def _from_shared_storage(
 
 
 _CONNECTORS: dict[str, Callable[[dict[str, Any], Origin, list[str]], KVStoreConfig]] = {
+    NIXL_CONNECTOR: _from_nixl,
     "UCMConnector": _from_ucm,
     "UnifiedCacheConnectorV1": _from_ucm,
     "OffloadingConnector": _from_offloading,

@@ -14,6 +14,7 @@ from stoker import checks
 from stoker.config import Config
 from stoker.engine.fim import FimPromptBuilder, with_fim_stops
 from stoker.engine.generation_config import GenerationDefaults
+from stoker.engine.kv_transfer.resolver import KVTransferResolver
 from stoker.engine.request import (
     Constraint,
     GenerationRequest,
@@ -81,6 +82,7 @@ class InputProcessor:
         tokenizer: Tokenizer | None,
         defaults: GenerationDefaults,
         seeds: SeedGenerator,
+        kv_transfer: KVTransferResolver | None = None,
     ) -> None:
         self.model_info = model_info
         self.defaults = defaults
@@ -88,6 +90,7 @@ class InputProcessor:
         self._tokenizer = tokenizer
         self._fim_tokens = find_fim_tokens(tokenizer) if tokenizer else None
         self._seeds = seeds
+        self._kv_transfer = kv_transfer
         self._sampling = SamplingResolver(config, model_info, tokenizer, defaults)
         self.structured_output = StructuredOutputResolver(
             config.structured_outputs, tokenizer, self._sampling.eos_token_ids
@@ -126,7 +129,7 @@ class InputProcessor:
         settings_digest = hashlib.sha256(msgspec.msgpack.encode(settings)).digest()
         if spec and constraint:
             self.structured_output.check_grammar(spec, constraint.field)
-        return ProcessedRequest(
+        processed = ProcessedRequest(
             prompts=[prompt.token_ids for prompt in prompts],
             sampling_per_prompt=sampling_per_prompt,
             digests=[_request_digest(settings_digest, prompt) for prompt in prompts],
@@ -138,6 +141,9 @@ class InputProcessor:
             constraint_field=constraint.field if constraint else None,
             find_schema_checks=request.find_schema_checks,
         )
+        if fields.kv_transfer_params and self._kv_transfer:
+            return self._kv_transfer.resolve(fields.kv_transfer_params, processed)
+        return processed
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         """Return the tokenizer that `field` needs, or raise if the server runs without one."""

@@ -7,7 +7,13 @@ from msgspec import Struct
 
 from stoker.engine.client_input import ClientInput
 from stoker.errors import RequestError
-from stoker.ipc.engine_messages import Logprobs, MultiModalItem, ReasoningConfig, ResolvedSampling
+from stoker.ipc.engine_messages import (
+    KVTransfer,
+    Logprobs,
+    MultiModalItem,
+    ReasoningConfig,
+    ResolvedSampling,
+)
 from stoker.multimodal.inputs import MultiModalPrompt
 from stoker.text.stop_strings import Segmenter
 
@@ -59,6 +65,16 @@ class StructuredOutputs(ClientInput, kw_only=True):
         return [constraint for constraint in constraints if constraint.value is not None]
 
 
+class KVTransferParams(ClientInput, kw_only=True):
+    """The keys of `kv_transfer_params` that Stoker reads. Routers send others too."""
+
+    do_remote_decode: bool | None = None  # This server is to prefill.
+    do_remote_prefill: bool | None = None  # Another server has done so.
+    remote_host: str | None = None
+    remote_port: int | None = None
+    stoker_ticket: str | None = None
+
+
 class SamplingFields(ClientInput, kw_only=True):
     """The sampling fields of a request as the client sent them. None means the model's default."""
 
@@ -89,6 +105,7 @@ class SamplingFields(ClientInput, kw_only=True):
     priority: int = 0
     structured_outputs: StructuredOutputs | None = None
     thinking_token_budget: int | None = None  # -1: no limit.
+    kv_transfer_params: KVTransferParams | None = None
 
     def get_constraint(self) -> Constraint | None:
         """The request's structured output constraint, if any. More than one is an error."""
@@ -173,6 +190,9 @@ class ProcessedRequest(Struct, frozen=True, kw_only=True):
     text_options: TextOptions
     constraint_field: str | None  # The request field to name if the constraint fails.
     find_schema_checks: SchemaCheckFinder | None
+    kv_transfer: KVTransfer | None = None
+    # On a prefill server, this gives the reply's `kv_transfer_params`.
+    make_kv_transfer_params: Callable[[], dict[str, Any]] | None = None
 
     @property
     def num_choices(self) -> int:

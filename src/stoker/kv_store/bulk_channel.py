@@ -52,14 +52,18 @@ class BulkChannel(Generic[T]):
         self._socket.close()
 
     def _read_exactly(self, num_bytes: int) -> memoryview:
-        data = memoryview(bytearray(num_bytes))
-        unfilled = data
-        while unfilled:
-            try:
-                received = self._socket.recv_into(unfilled, 0, socket.MSG_WAITALL)
-            except OSError:
-                received = 0
-            if not received:
-                raise ChannelClosed
-            unfilled = unfilled[received:]
-        return data
+        try:
+            return read_exactly(self._socket, num_bytes)
+        except (OSError, EOFError):
+            raise ChannelClosed from None
+
+
+def read_exactly(connection: socket.socket, num_bytes: int) -> memoryview:
+    """Read this many bytes, or raise EOFError if the connection ends first."""
+    data = memoryview(bytearray(num_bytes))
+    unfilled = data
+    while unfilled:
+        if not (received := connection.recv_into(unfilled, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        unfilled = unfilled[received:]
+    return data

@@ -1,7 +1,7 @@
 """The KV store's process, the only one that touches the store's disks.
 
 A process that is stuck in a file system may be unkillable. So this one holds nothing but its
-channels: no port, no weights, and not even the log's pipe, whose reader would wait for it.
+channels and any transfer port: no weights, and not even the log's pipe, whose reader would wait.
 """
 
 import logging
@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
 import msgspec
@@ -21,9 +22,11 @@ from stoker.ipc.child import SupervisorLink
 from stoker.ipc.control_messages import PassFd, StartupInfo
 from stoker.ipc.heartbeat import Phase
 from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured
+from stoker.kv_store.protocol import Missing
 from stoker.kv_store.session import Session
 from stoker.kv_store.settings import read_ucm_file
 from stoker.kv_store.tiers import TieredStore
+from stoker.kv_store.transfer.server import TransferServer
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +63,11 @@ def main(_: StartupInfo, link: SupervisorLink) -> None:
     else:
         store.open(command.config, command.available_bytes)
     sessions: list[Session] = []
+    transfer = command.config.transfer
+    if transfer and transfer.sends and transfer.port_secret:
+        ask_drivers = partial(_ask_drivers, sessions, command.driver_ranks)
+        server = TransferServer(store, store.report.transfers, ask_drivers)
+        server.start(socket.socket(fileno=link.control.take_fd()), transfer.port_secret)
     with suppress(ChannelClosed):
         _serve(link, store, command.available_bytes, sessions, events)
     _flush(store, sessions)
@@ -79,7 +87,8 @@ def _serve(
         for message in link.control.receive_pending():
             assert isinstance(message, PassFd), message
             sessions[:] = [session for session in sessions if session.is_open]
-            sessions.append(Session(socket.socket(fileno=link.control.take_fd()), store))
+            connection = socket.socket(fileno=link.control.take_fd())
+            sessions.append(Session(connection, store, message.peer_id))
         while not events.empty():
             event = events.get()
             if isinstance(event, BaseException):
@@ -94,6 +103,13 @@ def _serve(
             last_report = report
             link.control.send(store.report)
         link.control.wait(TICK_SECONDS)
+
+
+def _ask_drivers(sessions: list[Session], driver_ranks: list[int], missing: Missing) -> None:
+    """Ask each replica to save these blocks, if its prefix cache has them."""
+    for session in list(sessions):
+        if session.rank in driver_ranks:
+            session.ask_to_save(missing)
 
 
 def _wait_for_ucm_file(path: str, events: SimpleQueue[_Event]) -> None:

@@ -3,8 +3,13 @@
 A Fetch is answered by a Found, any number of Blocks, and a Done. Positions are in blocks.
 """
 
+from collections.abc import Iterator
+
 from blake3 import blake3
 from msgspec import Struct
+
+from stoker.ipc.engine_messages import TransferSource
+from stoker.kv_store.bulk_channel import Bytes
 
 MAX_BATCH_BYTES = 4 << 20  # Of one message's payload, unless a single block is larger.
 MAX_BATCH_BLOCKS = 64
@@ -29,6 +34,17 @@ class GroupQuery(Struct):
     window_starts: dict[int, int] | None
     start_block: int = 0
 
+    @property
+    def block_bytes(self) -> int:
+        """The size of a block, with all of its shards."""
+        return sum(namespace.block_bytes for namespace in self.namespaces)
+
+    def needed_blocks(self, hit_end: int) -> range:
+        """The blocks that must be loaded for a hit that ends at `hit_end`."""
+        if self.window_starts is None:
+            return range(self.start_block, hit_end)
+        return range(self.window_starts.get(hit_end, hit_end), hit_end)  # A miss ends at 0.
+
 
 class Fetch(Struct, tag=True):
     """Asks the store to look up the longest prefix of a sequence, and to send its blocks."""
@@ -37,6 +53,18 @@ class Fetch(Struct, tag=True):
     block_hashes: list[bytes]  # Of the sequence's blocks, from its first.
     candidate_ends: list[int]  # Where a hit may end, in ascending order.
     groups: list[GroupQuery]  # One for each KV cache group.
+    source: TransferSource | None = None  # A prefill server to ask, in place of the tiers.
+
+    def count_blocks(self, hit_end: int) -> int:
+        return sum(len(query.needed_blocks(hit_end)) for query in self.groups)
+
+    def split_into_batches(self, hit_end: int) -> Iterator["Blocks"]:
+        """The messages that carry a hit, in order."""
+        for group_index, query in enumerate(self.groups):
+            batch_size = blocks_per_batch(query.block_bytes)
+            for first in query.needed_blocks(hit_end)[::batch_size]:
+                block_hashes = self.block_hashes[first : min(first + batch_size, hit_end)]
+                yield Blocks(self.fetch_id, group_index, block_hashes)
 
 
 class Cancel(Struct, tag=True):
@@ -93,7 +121,7 @@ class Done(Struct, tag=True):
 
 
 class Missing(Struct, tag=True):
-    """The blocks of a Touch that the store does not have, so that the rank can save them again."""
+    """Blocks of a Touch or a transfer that the store lacks, for the driver to save again."""
 
     group_index: int
     block_hashes: list[bytes]
@@ -101,6 +129,12 @@ class Missing(Struct, tag=True):
 
 ToStore = Fetch | Cancel | Put | Touch | Delete
 FromStore = Found | Blocks | Done | Missing
+
+
+def join_shards(blocks: list[list[Bytes]]) -> bytes:
+    """Make the payload of a Blocks message from the shards of each block."""
+    by_namespace = zip(*blocks, strict=True)
+    return b"".join([row for rows in by_namespace for row in rows])
 
 
 def blocks_per_batch(block_bytes: int) -> int:

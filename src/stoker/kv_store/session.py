@@ -27,9 +27,10 @@ from stoker.kv_store.protocol import (
     Put,
     ToStore,
     Touch,
-    blocks_per_batch,
+    join_shards,
 )
 from stoker.kv_store.tiers import TieredStore
+from stoker.kv_store.transfer.client import pull_blocks
 
 T = TypeVar("T")
 
@@ -51,9 +52,10 @@ class _Batch(NamedTuple):
 
 
 class Session:
-    """Serves one rank. Its threads wait only on futures, never on storage, so all can be ended."""
+    """Serves one rank. Its threads never wait on storage itself, so all can be ended."""
 
-    def __init__(self, connection: socket.socket, store: TieredStore) -> None:
+    def __init__(self, connection: socket.socket, store: TieredStore, rank: int = 0) -> None:
+        self.rank = rank
         self.is_open = True
         self._channel = BulkChannel[ToStore](connection, ToStore)
         self._store = store
@@ -62,6 +64,10 @@ class Session:
         self._touches: Queue[Touch | None] = Queue(_MAX_QUEUED_TOUCHES)
         _start_thread(self._receive_loop)
         _start_thread(self._touch_loop)
+
+    def ask_to_save(self, missing: Missing) -> None:
+        with suppress(ChannelClosed):
+            self._channel.send(missing)
 
     def _receive_loop(self) -> None:
         try:
@@ -99,18 +105,28 @@ class Session:
                         store.remove(namespace.store_key(block_hash))
 
     def _fetch(self, fetch: Fetch) -> None:
-        """Answer a Fetch: look up the longest hit, and then send its blocks."""
-        started_at = time.monotonic()
-        report = self._store.report
+        """Answer a Fetch, from its prefill server or from the tiers."""
 
         def is_active() -> bool:
             return fetch.fetch_id in self._active_fetch_ids
 
+        if fetch.source:
+            transfers = self._store.report.transfers
+            pull_blocks(fetch, fetch.source, self._channel.send, is_active, transfers)
+        else:
+            self._fetch_from_tiers(fetch, is_active)
+        self._active_fetch_ids.discard(fetch.fetch_id)
+        self._channel.send(Done(fetch.fetch_id))
+
+    def _fetch_from_tiers(self, fetch: Fetch, is_active: Callable[[], bool]) -> None:
+        """Look up the longest hit, and then send its blocks."""
+        started_at = time.monotonic()
+        report = self._store.report
         hit_end, shared_end = find_longest_hit(
             fetch, lambda key: _wait_for(self._store.has(key), is_active)
         )
         report.lookups.observe(time.monotonic() - started_at)
-        num_blocks = sum(len(_needed_blocks(query, hit_end)) for query in fetch.groups)
+        num_blocks = fetch.count_blocks(hit_end)
         self._channel.send(Found(fetch.fetch_id, hit_end, shared_end, num_blocks))
         if num_blocks:
             while not self._load_slots.acquire(timeout=CANCEL_POLL_SECONDS):
@@ -121,8 +137,6 @@ class Session:
             finally:
                 self._load_slots.release()
             report.loads.observe(time.monotonic() - started_at)
-        self._active_fetch_ids.discard(fetch.fetch_id)
-        self._channel.send(Done(fetch.fetch_id))
 
     def _load(self, fetch: Fetch, hit_end: int, is_active: Callable[[], bool]) -> None:
         """Send the blocks of a hit, up to the first of which a shard cannot be read."""
@@ -140,9 +154,7 @@ class Session:
                     blocks.append(shards)
                 if blocks:
                     batch.message.block_hashes = batch.message.block_hashes[: len(blocks)]
-                    by_namespace = zip(*blocks, strict=True)
-                    payload = b"".join([row for rows in by_namespace for row in rows])
-                    self._channel.send(batch.message, [payload])
+                    self._channel.send(batch.message, [join_shards(blocks)])
                 if len(blocks) < len(batch.reads):
                     return
                 started.popleft()
@@ -155,20 +167,16 @@ class Session:
 
     def _start_batches(self, fetch: Fetch, hit_end: int) -> Iterator[_Batch]:
         """Split a hit into batches. A batch's reads start when it is taken from the iterator."""
-        for group_index, query in enumerate(fetch.groups):
-            batch_size = blocks_per_batch(
-                sum(namespace.block_bytes for namespace in query.namespaces)
-            )
-            for first in _needed_blocks(query, hit_end)[::batch_size]:
-                block_hashes = fetch.block_hashes[first : min(first + batch_size, hit_end)]
-                reads = [
-                    [
-                        self._store.read(each.store_key(block_hash), each.block_bytes)
-                        for each in query.namespaces
-                    ]
-                    for block_hash in block_hashes
+        for message in fetch.split_into_batches(hit_end):
+            namespaces = fetch.groups[message.group_index].namespaces
+            reads = [
+                [
+                    self._store.read(each.store_key(block_hash), each.block_bytes)
+                    for each in namespaces
                 ]
-                yield _Batch(Blocks(fetch.fetch_id, group_index, block_hashes), reads)
+                for block_hash in message.block_hashes
+            ]
+            yield _Batch(message, reads)
 
     def _touch_loop(self) -> None:
         """Apply each Touch, and tell the rank which of its blocks are missing."""
@@ -209,7 +217,7 @@ def find_longest_hit(fetch: Fetch, has: Callable[[bytes], bool]) -> tuple[int, i
         )
 
     def has_window(query: GroupQuery, end: int) -> bool:
-        window = _needed_blocks(query, end)
+        window = query.needed_blocks(end)
         return all(has_block(query, block) for block in {*window[:1], *window[-1:]})
 
     limit = fetch.candidate_ends[-1]
@@ -223,13 +231,6 @@ def find_longest_hit(fetch: Fetch, has: Callable[[bytes], bool]) -> tuple[int, i
         if end <= limit and all(has_window(query, end) for query in windowed):
             return end, shared_end
     return 0, shared_end
-
-
-def _needed_blocks(query: GroupQuery, hit_end: int) -> range:
-    """The blocks that a KV cache group must load for a hit that ends at `hit_end`."""
-    if query.window_starts is None:
-        return range(query.start_block, hit_end)
-    return range(query.window_starts.get(hit_end, hit_end), hit_end)  # A miss ends at 0.
 
 
 def _wait_for(future: Future[T], is_active: Callable[[], bool]) -> T:

@@ -103,12 +103,13 @@ class TieredStore:
     def __init__(self, report: StoreReport) -> None:
         self.report = report
         self.disks: list[DiskTier] = []
+        self.memory_bytes = 0  # The memory tier's capacity.
         self._memory: MemoryTier | None = None
 
     def open(self, config: KVStoreConfig, available_bytes: int) -> None:
         """Create the tiers, with at most `available_bytes` of memory. Their counters carry on."""
         previous = {tier.name: tier for tier in self.report.tiers}
-        memory_bytes = min(config.memory_bytes, available_bytes)
+        memory_bytes = self.memory_bytes = min(config.memory_bytes, available_bytes)
         if memory_bytes < config.memory_bytes:
             text = "The KV store's memory is capped at %s of the %s asked: the plan leaves no more."
             log.warning(text, format_bytes(memory_bytes), format_bytes(config.memory_bytes))
@@ -130,7 +131,8 @@ class TieredStore:
             f"{tier.name}"
             for tier in self.report.tiers
         ]
-        log.info("The KV store keeps %s.", ", ".join(capacities) or "nothing")
+        if capacities or not config.transfer:
+            log.info("The KV store keeps %s.", ", ".join(capacities) or "nothing")
 
     def has(self, key: bytes) -> Future[bool]:
         found = completed_future(False)

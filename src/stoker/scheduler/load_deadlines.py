@@ -12,6 +12,9 @@ from stoker.scheduler.sequence import Sequence
 # once, and then the fraction until it is taken offline.
 HEAD_START_FRACTION = 0.1
 MIN_HEAD_START_SECONDS = 0.25
+# A prefill server gets longer, unless its last transfer was late. It may have to finish a step
+# before it can save a block, and recomputing a prompt is what a decode server is there to avoid.
+TRANSFER_HEAD_START_SECONDS = 2
 
 
 @dataclass(eq=False)
@@ -47,6 +50,7 @@ class LoadDeadlines:
         self._loads: dict[int, _Load] = {}
         self._seconds_saved = 0.0
         self._was_on_time = True
+        self._late_addresses: set[tuple[str, int]] = set()  # Of prefill servers.
 
     def __bool__(self) -> bool:
         return bool(self._loads)
@@ -61,14 +65,16 @@ class LoadDeadlines:
         for missing in self._waiters.start_lookups():
             first_index = min(missing.start, missing.ends[-1] - 1)
             first_hash = missing.sequence.block_hash(first_index, self._block_size)
-            same = (load for load in self._loads.values() if load.first_hash == first_hash)
+            same = (
+                load
+                for load in self._loads.values()
+                if load.first_hash == first_hash and _address(load.missing) == _address(missing)
+            )
             if load := next(same, None):
                 load.followers.append(missing.sequence)
                 continue
             seconds = self._recompute_seconds(missing, missing.ends[-1])
-            head_start = HEAD_START_FRACTION * seconds
-            if self._was_on_time:
-                head_start = max(head_start, MIN_HEAD_START_SECONDS)
+            head_start = max(HEAD_START_FRACTION * seconds, self._min_head_start(missing))
             deadline = self._clock() + head_start
             queued_seconds = seconds + sum(load.recompute_seconds for load in self._loads.values())
             self._last_fetch_id += 1
@@ -109,10 +115,13 @@ class LoadDeadlines:
         return self._waiters.allocate_loaded_blocks(group_id, contents)
 
     def on_done(self, fetch_id: int) -> None:
-        # An answer to the latest request, even a late one, shows that the store is not stuck.
-        if fetch_id == self._last_fetch_id or fetch_id in self._loads:
+        load = self._loads.pop(fetch_id, None)
+        if load and (address := _address(load.missing)):
+            self._late_addresses.discard(address)
+        elif load or fetch_id == self._last_fetch_id:
+            # An answer to the latest request, even a late one, shows that the store is not stuck.
             self._was_on_time = True
-        if load := self._loads.pop(fetch_id, None):
+        if load:
             found_more = load.num_shared_blocks > load.missing.start
             self._finish(load, look_again=load.seconds_saved_per_block != 0 or found_more)
 
@@ -123,8 +132,12 @@ class LoadDeadlines:
             fetch_id for fetch_id, load in self._loads.items() if self._deadline(load) <= now
         ]
         for fetch_id in overdue:
-            self._was_on_time = False
-            self._finish(self._loads.pop(fetch_id), look_again=False)
+            load = self._loads.pop(fetch_id)
+            if address := _address(load.missing):
+                self._late_addresses.add(address)
+            else:
+                self._was_on_time = False
+            self._finish(load, look_again=False)
         return overdue
 
     def expire_all(self) -> None:
@@ -150,9 +163,20 @@ class LoadDeadlines:
         for follower in load.followers:
             self._waiters.finish_lookup(follower, look_again=look_again)
 
+    def _min_head_start(self, missing: MissingBlocks) -> float:
+        if address := _address(missing):
+            is_late = address in self._late_addresses
+            return MIN_HEAD_START_SECONDS if is_late else TRANSFER_HEAD_START_SECONDS
+        return MIN_HEAD_START_SECONDS if self._was_on_time else 0
+
     def _deadline(self, load: _Load) -> float:
         return min(load.soft_deadline + self._seconds_saved, load.hard_deadline)
 
     def _recompute_seconds(self, missing: MissingBlocks, end: int) -> float:
-        start = (missing.ends[0] - 1) * self._block_size
+        start = missing.num_local_tokens
         return self._time_model.seconds(start, end * self._block_size - start)
+
+
+def _address(missing: MissingBlocks) -> tuple[str, int] | None:
+    """The address of the prefill server that is asked, or None for the store."""
+    return (missing.source.host, missing.source.port) if missing.source else None

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from stoker.ipc.engine_messages import TransferSource
 from stoker.scheduler.block_pool import BlockContent
 from stoker.scheduler.cache_recovery import CacheRecorder
-from stoker.scheduler.running_batch import RunningBatch
+from stoker.scheduler.running_batch import GENERATION_PROMPT_TOKENS, RunningBatch
 from stoker.scheduler.sequence import ExternalLookup, PrefixLookup, Sequence
 
 
@@ -14,6 +15,8 @@ class MissingBlocks(NamedTuple):
     sequence: Sequence
     start: int  # The first that the first KV cache group lacks.
     ends: list[int]  # Where a longer hit may end.
+    num_local_tokens: int  # The hit that it has without them.
+    source: TransferSource | None = None  # A prefill server to ask, in place of the store.
 
 
 class RemoteKVWaiters:
@@ -122,12 +125,29 @@ class RemoteKVWaiters:
         size = self._block_size
         self._batch.looked_up.add(sequence)
         sequence.external_lookup = ExternalLookup(lookup.num_hit_tokens, lookup.blocks_needed)
+        first_end, last_end = lookup.num_hit_tokens + size, sequence.max_cache_hit
+        source = None
+        if sequence.kv_transfer and not sequence.num_output_tokens:
+            source = sequence.kv_transfer.source
+        if source:
+            exported_end = self._find_exported_end(sequence)
+            if exported_end < first_end:
+                return None
+            first_end = exported_end
         ends = [
             end // size
-            for end in range(lookup.num_hit_tokens + size, sequence.max_cache_hit + 1, size)
+            for end in range(first_end, last_end + 1, size)
             if self._prefix_cache.last_boundary(sequence, end) == end
         ]
-        return MissingBlocks(sequence, lookup.num_shared_tokens // size, ends) if ends else None
+        start = lookup.num_shared_tokens // size
+        return MissingBlocks(sequence, start, ends, lookup.num_hit_tokens, source) if ends else None
+
+    def _find_exported_end(self, sequence: Sequence) -> int:
+        """The longest hit that a prefill server has after computing this prompt."""
+        limit = sequence.max_cache_hit
+        if any(manager.plan.is_recurrent for manager in self._batch.managers):
+            limit = min(limit, len(sequence.token_ids) - GENERATION_PROMPT_TOKENS)  # A snapshot.
+        return self._prefix_cache.last_boundary(sequence, limit)
 
     def _mark_recently_used(self, sequence: Sequence, num_tokens: int) -> None:
         """Protect the cached prefix of a sequence from eviction while it waits."""

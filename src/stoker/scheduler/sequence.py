@@ -71,6 +71,7 @@ class Sequence:
         )  # Shared by a request's sequences. None if it has only one.
         self.priority = request.priority
         self.pooling = request.pooling
+        self.kv_transfer = request.kv_transfer
         self.sampling = _NO_SAMPLING if request.pooling else request.sampling
         # If so it takes no cache hit, which would yield no hidden states.
         self.pools_every_token = False

@@ -4,6 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+from blake3 import blake3
+
 from stoker.ipc.control_messages import (
     ApiKeys,
     ApiServerChecked,
@@ -101,6 +103,7 @@ class ApiServerSlot:
                 replica,
                 group.fingerprint,
                 group.model_digest,
+                blake3(b"".join(rank.kv_digest for rank in group.ranks)).hexdigest(),
             )
             executor.connect(
                 driver, PassFd(Peer.API_SERVER, self.instance_id), self.process, attach

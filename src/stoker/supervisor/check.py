@@ -30,6 +30,7 @@ from stoker.supervisor.listener import listen
 from stoker.supervisor.preflight import prepare_startup, startup_error
 from stoker.supervisor.process import LocalProcess, ProcessFailed, ProcessHandle, ProcessMonitor
 from stoker.supervisor.publisher_supervisor import PublisherSupervisor
+from stoker.supervisor.transfer_port import listen_for_transfers
 
 _OTHER_MACHINE = "the plan is for another machine"
 
@@ -92,7 +93,7 @@ class _Check:
         if self._config.device.memory_bytes:
             self._skip("port", _OTHER_MACHINE)
         else:
-            with listen(self._config.http):
+            with listen(self._config.http), listen_for_transfers(self._config):
                 pass
 
     def _check_event_ports(self) -> None:

@@ -14,9 +14,13 @@ MAX_FILES = 20
 FLUSH_SECONDS = 0.5
 
 
-def incident_directory() -> Path:
+def state_directory() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "stoker", "incidents")
+    return Path(state, "stoker")
+
+
+def incident_directory() -> Path:
+    return state_directory() / "incidents"
 
 
 class IncidentWriter:

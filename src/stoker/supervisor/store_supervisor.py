@@ -1,12 +1,13 @@
 """Supervision of the KV store's process."""
 
 import logging
+import socket
 import time
 
 from msgspec import structs
 
 from stoker import logs, system
-from stoker.config import Config, KVStoreConfig, ModelConfig
+from stoker.config import Config, KVStoreConfig, ModelConfig, RankInfo
 from stoker.ipc.control_messages import PassFd, Peer, StartupInfo
 from stoker.ipc.model_info import MemoryPlan
 from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured, StoreReport
@@ -25,12 +26,19 @@ FLUSH_SECONDS = 1
 class StoreSupervisor:
     """Starts and restarts the KV store's process. Nothing waits for it, and no failure is fatal."""
 
-    def __init__(self, config: Config, store_config: KVStoreConfig, executor: Executor) -> None:
+    def __init__(
+        self,
+        config: Config,
+        store_config: KVStoreConfig,
+        executor: Executor,
+        transfer_listener: socket.socket | None,
+    ) -> None:
         self.process: LocalProcess | None = None
         self.report = StoreReport(is_up=False)
         self._config = config
         self._store_config = store_config
         self._executor = executor
+        self._transfer_fds = [transfer_listener.fileno()] if transfer_listener else []
         self._is_open = False
         self._connected_generations: dict[WorkerGroup, int] = {}
         self._backoff = RestartBackoff()
@@ -54,15 +62,16 @@ class StoreSupervisor:
                 return
             available_bytes = self._available_bytes(planned.plan)
             previous_report = structs.replace(self.report, is_up=True)
-            self.process.send(OpenStore(self._store_config, available_bytes, previous_report))
+            driver_ranks = list(RankInfo(self._config.parallel).driver_ranks)
+            command = OpenStore(self._store_config, available_bytes, previous_report, driver_ranks)
+            self.process.send(command, self._transfer_fds)
             self._is_open = True
         for group in groups:
             if group.is_up and self._connected_generations.get(group) != group.generation:
                 self._connected_generations[group] = group.generation
                 for worker in group.workers:
-                    self._executor.connect(
-                        worker, PassFd(Peer.KV_STORE), self.process, PassFd(Peer.RANK)
-                    )
+                    to_store = PassFd(Peer.RANK, worker.rank or 0)
+                    self._executor.connect(worker, PassFd(Peer.KV_STORE), self.process, to_store)
 
     @property
     def active_processes(self) -> list[LocalProcess]:

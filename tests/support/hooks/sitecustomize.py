@@ -3,10 +3,14 @@
 These variables choose them:
 
 - SLOW_FILE names a file whose existence makes every step slow.
+- TRANSFER_PAUSE_FILE names a file whose existence stops a KV transfer after its first blocks. The
+  prefill server then writes to that file.
 - FAULT_MARKS gives a step that computes one of the marked token ids below that fault. The rest of
   this list needs it.
 - FAULT_FILE names a file whose existence makes every step raise.
 - SKIP_DIR names a directory. A rank skips one forward pass for a file there named by its number.
+- OVERWRITE_DIR names another. For a file there, a rank overwrites its KV cache, and then has the
+  fault of the marked token id that is in the file.
 - SIMULATED_GPU puts a simulated device in place of any accelerator.
 """
 
@@ -35,6 +39,21 @@ def install_step_delay(slow_file):
 
     for runner in ModelRunner, TextRunner:
         runner.execute_model = delayed(runner.execute_model)
+
+
+def install_transfer_pause(pause_file):
+    from stoker.kv_store.transfer.wire import HIT_END, FrameStream
+
+    send = FrameStream.send
+
+    def pausing_send(self, payload):
+        send(self, payload)
+        if len(payload) > HIT_END.size and pause_file.exists():
+            pause_file.write_text("paused")
+            while pause_file.exists():
+                time.sleep(STEP_DELAY_SECONDS)
+
+    FrameStream.send = pausing_send
 
 
 def raise_marked_fault(token_ids):
@@ -94,9 +113,13 @@ def install_faults():
         return SamplerOutput(token_ids, faulty_wait)
 
     def faulty_forward(self: ForwardRunner, command, *more):
-        marker = Path(
-            os.environ.get("SKIP_DIR", "/nowhere"), str(self.model.parallel_state.rank_info.rank)
-        )
+        rank = str(self.model.parallel_state.rank_info.rank)
+        order = Path(os.environ.get("OVERWRITE_DIR", "/nowhere"), rank)
+        if order.exists() and (mark := order.read_text()):
+            order.unlink()
+            self._kv_memory._bytes.fill_(0x3F)  # A plausible value in every type.
+            raise_marked_fault([int(mark)])
+        marker = Path(os.environ.get("SKIP_DIR", "/nowhere"), rank)
         if marker.exists():
             marker.unlink()
             return self._stage_input
@@ -109,6 +132,8 @@ def install_faults():
     ForwardRunner._forward = faulty_forward
 
 
+if "stoker.kv_store.process" in sys.orig_argv and os.environ.get("TRANSFER_PAUSE_FILE"):
+    install_transfer_pause(Path(os.environ["TRANSFER_PAUSE_FILE"]))
 if "stoker.worker.weight_holder" in sys.orig_argv:
     install_step_delay(os.environ["SLOW_FILE"])
     if os.environ.get("FAULT_MARKS"):

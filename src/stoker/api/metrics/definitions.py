@@ -596,16 +596,16 @@ def kv_store_metrics(report: StoreReport) -> Iterator[Family]:
     yield histogram(
         "stoker_store_lookup_seconds",
         "Time to find the longest stored prefix.",
-        _timings(report.lookups),
+        timings_series(report.lookups),
     )
     yield histogram(
         "stoker_store_load_seconds",
         "Time from the request for a prefix to its last block.",
-        _timings(report.loads),
+        timings_series(report.loads),
     )
 
 
-def _timings(timings: LatencyHistogram) -> Series:
+def timings_series(timings: LatencyHistogram) -> Series:
     values = Histogram(LATENCY_BUCKETS_SECONDS)
     values.counts = timings.counts
     values.sum = timings.total_seconds

@@ -15,7 +15,6 @@ _UNSUPPORTED_FIELDS = {
     "use_beam_search": "Beam search is not implemented.",
     "repetition_detection": "Repetition detection is not implemented.",
     "logits_processors": "Stoker loads no plugins.",
-    "kv_transfer_params": "KV transfer is not implemented.",
     "prompt_embeds": "Send text or token ids.",
     "suffix": "Send fill-in-the-middle requests to /v1/completions.",
     "lora_request": "LoRA adapters are not implemented.",
@@ -58,7 +57,6 @@ class GenerateFields(SamplingFields, kw_only=True):
     use_beam_search: Any = None
     repetition_detection: Any = None
     logits_processors: Any = None
-    kv_transfer_params: Any = None
     prompt_embeds: Any = None
     suffix: Any = None
     lora_request: Any = None

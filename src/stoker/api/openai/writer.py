@@ -99,6 +99,7 @@ class ResponseWriter(EngineResponse):
                 "usage": self._usage(generation.usage),
                 "kv_transfer_params": None,
             }
+            body |= self.kv_transfer_fields()
             return wire.encode(body | self.body_extras(self._unsent[0][0]))
 
         return await self.run_formatter(

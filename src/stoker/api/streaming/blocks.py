@@ -101,7 +101,7 @@ class BlockWriter(EngineResponse):
         def build() -> bytes:
             for _ in self._apply_deltas(deltas):
                 pass
-            return wire.encode(self.final_object(generation.usage))
+            return wire.encode(self.final_object(generation.usage) | self.kv_transfer_fields())
 
         return await self.run_formatter(deltas, build)
 

@@ -3,6 +3,7 @@
 import time
 from typing import cast
 
+from stoker.config import KVStoreConfig
 from stoker.kv_store.protocol import (
     Blocks,
     Cancel,
@@ -33,15 +34,18 @@ class KVConnectorScheduler:
         scheduler: Scheduler,
         time_model: StepTimeModel,
         block_size: int,
-        *,
-        saves: bool,
+        store: KVStoreConfig,
     ) -> None:
         self.loads = LoadDeadlines(scheduler.remote_kv, time_model, block_size, time.monotonic)
         self._worker = worker
         self._layout = worker.layout
         self._managers = scheduler.managers
         self._block_size = block_size
-        self._saves = saves
+        self._saves = store.is_kv_producer
+        self._sequences = scheduler.sequences
+        # A store that is there only for KV transfer is left out of all other requests.
+        self._offloads = store.transfer is None or store.transfer.offloads
+        self._wants_saves = self._offloads
 
     def poll_store(self) -> None:
         """Handle the store's answers, expire late loads, and start new ones.
@@ -49,7 +53,11 @@ class KVConnectorScheduler:
         Call it before each step, and when the store client's wakeup fd becomes readable.
         """
         client = self._worker.client
-        self._worker.flush()
+        # An idle worker sleeps, and its last saves must not wait for that.
+        self._worker.flush(wait=not self._sequences)
+        if self._saves and not self._offloads:
+            transfers = (sequence.kv_transfer for sequence in self._sequences.values())
+            self._wants_saves = any(transfer.exports for transfer in transfers if transfer)
         for message, payload in client.receive_pending() if client else ():
             match message:
                 case Found(fetch_id, end, num_shared_blocks, num_blocks):
@@ -63,7 +71,10 @@ class KVConnectorScheduler:
         for fetch_id in self.loads.expire_overdue():
             self._send(Cancel(fetch_id, timed_out=True))
         for fetch_id, missing in self.loads.start_loads().items():
-            self._send(self._make_fetch(fetch_id, missing))
+            if missing.source or self._offloads:
+                self._send(self._make_fetch(fetch_id, missing))
+            else:
+                self.loads.on_done(fetch_id)
         if not (client and client.is_connected):
             self.loads.expire_all()
 
@@ -73,9 +84,10 @@ class KVConnectorScheduler:
         Without that report, the prefix that is hit most would be the one that the store evicts.
         """
         for group_id, manager in enumerate(self._managers):
-            self._save(group_id, manager.blocks_to_save)
+            if self._wants_saves:
+                self._save(group_id, manager.blocks_to_save)
             manager.blocks_to_save.clear()
-            for sequence in started:
+            for sequence in started if self._wants_saves else ():
                 if indices := manager.blocks_of_hit(sequence.num_cached_tokens or 0):
                     block_hashes = sequence.block_hashes[indices.start : indices.stop]
                     self._send(Touch(group_id, self._layout.namespaces(group_id), block_hashes))
@@ -100,7 +112,7 @@ class KVConnectorScheduler:
                     end: manager.blocks_of_hit(end * self._block_size).start for end in missing.ends
                 }
             queries.append(query)
-        return Fetch(fetch_id, block_hashes, missing.ends, queries)
+        return Fetch(fetch_id, block_hashes, missing.ends, queries, missing.source)
 
     def _load(self, message: Blocks, payload: memoryview) -> None:
         """Copy the blocks that have arrived into the KV cache, if they are still wanted."""
