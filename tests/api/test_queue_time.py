@@ -7,7 +7,8 @@ import pytest
 from tests.support.faults import fault_hooks_env, midstream, varied_body
 from tests.support.hooks.sitecustomize import SLOW, SLOW_SECONDS
 from tests.support.metrics import Scrape
-from tests.support.server import CHAT, COMPLETIONS, Server, in_parallel
+from tests.support.server import CHAT, COMPLETIONS, Server, in_parallel, wait_until
+from tests.support.tiny_pooling import tiny_pooling_model
 
 LIMIT_SECONDS = SLOW_SECONDS - 1
 REJECTIONS = "vllm:admission_rejections_total"
@@ -64,4 +65,15 @@ def test_a_first_step_may_take_longer_than_the_limit(server):
 @pytest.mark.full
 def test_a_request_does_not_wait_longer_for_a_worker_that_hangs(server):
     with frozen_worker(server):
+        queued = server.ask("/v1/responses", {"input": "a", "background": True})
         assert server.post(COMPLETIONS, {"prompt": "a", "stream": True}).status == 503
+        wait_until(lambda: server.get(f"/v1/responses/{queued['id']}").json["status"] == "failed")
+
+
+@pytest.mark.full
+def test_an_encoder_has_the_limit_too(tmp_path):
+    model = tiny_pooling_model(tmp_path, "bert")
+    with Server(model, "--max-queue-time", LIMIT_SECONDS) as server:
+        with frozen_worker(server):
+            assert server.post("/v1/embeddings", {"input": ["a", "b"]}).status == 503
+        assert server.ask("/v1/embeddings", {"input": "a"})["data"]
