@@ -7,14 +7,17 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import CHROMIUM, chromium
+from tests.support.faults import slow_steps, slow_steps_env
 from tests.support.metrics import Scrape
-from tests.support.server import CHAT, JSON, Server, wait_until
+from tests.support.server import JSON, Server, wait_until
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 expect.set_options(timeout=60_000)
 
 KEY = "sk-clé"
 CONTEXT = 400
+RESPONSES = "/v1/responses"
+MOCK_RESPONSE = {"id": "resp_mock", "background": True}
 UP = re.compile("^(Ready|Recovered)")
 KEY_HEADERS = JSON | {"x-api-key": KEY.encode()}
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>&amp;</b>'
@@ -24,7 +27,7 @@ MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>&amp;</b>'
 def page_server(tiny, tmp_path_factory):
     flags = ["--api-key", KEY, "--root-path", "/llm", "--served-model-name", MARKUP]
     flags += ["--kv-offloading-size", 0.25, "--kv-store", tmp_path_factory.mktemp("kv") / "<i>"]
-    with Server(tiny(), *flags, "--max-model-len", CONTEXT) as running:
+    with Server(tiny(), *flags, "--max-model-len", CONTEXT, env=slow_steps_env()) as running:
         yield running
 
 
@@ -83,41 +86,64 @@ def add_request_fields(page, **fields):
         bodies.append(route.request.post_data_json | fields)
         route.continue_(post_data=json.dumps(bodies[-1]))
 
-    page.route(f"**{CHAT}", forward)
+    page.route(f"**{RESPONSES}", forward)
     return bodies
 
 
-def mock_reply(page, *deltas, finish_reason="stop"):
-    """Answer the page's chat requests with these deltas, without the server."""
-    choices = [{"delta": delta} for delta in deltas]
-    choices += [{"delta": {}, "finish_reason": finish_reason}]
-    stream = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices)
-    page.route(f"**{CHAT}", lambda route: route.fulfill(body=f"{stream}data: [DONE]\n\n"))
+def text_delta(text, kind="output_text"):
+    return {"type": f"response.{kind}.delta", "delta": text}
+
+
+def call_started(name):
+    item = {"type": "function_call", "call_id": "call-1", "name": name}
+    return {"type": "response.output_item.added", "item": item}
+
+
+def encode_events(events):
+    """Number the events and give each a token, as a stream from the server does."""
+    lines = []
+    for number, event in enumerate(events, 1):
+        progress = {"output_tokens": number, "first_token_seconds": 1, "last_token_seconds": number}
+        event = event | {"sequence_number": number, "progress": progress}
+        lines.append(f"data: {json.dumps(event)}\n\n")
+    return "".join(lines)
+
+
+def mock_reply(page, *events):
+    """Answer the page's requests for a reply with these events, without the server."""
+    response = {"status": "completed", "usage": {"output_tokens": 9, "total_tokens": 19}}
+    stream = encode_events([*events, {"type": "response.completed", "response": response}])
+    page.route(f"**{RESPONSES}", lambda route: route.fulfill(json=MOCK_RESPONSE))
+    page.route(f"**{RESPONSES}/*", lambda route: route.fulfill(body=stream))
 
 
 def mock_stalled_reply(page, *contents):
-    """Until the next reload, answer chat requests with this content and leave the stream open."""
-    script = """contents => {
+    """Until the next reload, answer requests for a reply with this text, and never end it."""
+    script = """([created, events]) => {
         const fetch = window.fetch;
         window.chats = 0;
         window.fetch = async (url, options) => {
-            if (options.method !== "POST") return fetch(url, options);
-            window.chats++;
+            if (options.method === "POST") return window.chats++, Response.json(created);
+            if (!url.search.includes("stream")) return fetch(url, options);
             const start = (stream) => {
                 options.signal.onabort = () => stream.error();
-                for (const content of contents) {
-                    const chunk = JSON.stringify({ choices: [{ delta: { content } }] });
-                    stream.enqueue(new TextEncoder().encode(`data: ${chunk}\\n\\n`));
-                }
+                stream.enqueue(new TextEncoder().encode(events));
             };
             return new Response(new ReadableStream({ start }));
         };
     }"""
-    page.evaluate(script, contents)
+    page.evaluate(script, [MOCK_RESPONSE, encode_events(map(text_delta, contents))])
+
+
+def plain_reply(server, body):
+    """The text of the reply to one of the page's requests, when nothing disturbs it."""
+    body = body | {"background": False, "stream_options": None}
+    (message,) = server.post(RESPONSES, body, headers=KEY_HEADERS).json["output"]
+    return message["content"][0]["text"]
 
 
 def body_sent_by(page, action):
-    with page.expect_request(f"**{CHAT}") as sent:
+    with page.expect_request(f"**{RESPONSES}") as sent:
         action()
     return sent.value.post_data_json
 
@@ -177,14 +203,12 @@ def test_a_chat_goes_on_through_a_killed_worker(page, page_server):
     assert not re.search("NaN|undefined|null", page.locator("body").text_content())
     expect(page.get_by_role("status")).to_have_text(UP)
 
-    whole = bodies[0] | {"stream": False, "stream_options": None}
-    text = page_server.post(CHAT, whole, headers=KEY_HEADERS).json["choices"][0]["message"][
-        "content"
-    ]
+    text = plain_reply(page_server, bodies[0])
     assert last_reply(page).locator(".answer").text_content().split() == text.split()
     send_message(page, "and you")
     last_reply(page, 2)
-    assert [m["content"] for m in bodies[1]["messages"]] == ["the system", "hello", text, "and you"]
+    assert [item["content"] for item in bodies[1]["input"]] == ["hello", text, "and you"]
+    assert bodies[1]["instructions"] == "the system"
 
     page.get_by_role("button", name="New chat").click()
     send_message(page, "hello")
@@ -213,12 +237,11 @@ def test_a_stopped_or_refused_message_returns_to_the_input(page, page_server):
 
 
 def test_markup_is_text_in_reasoning_replies_and_tool_calls(page):
-    opening = {"index": 0, "id": "call-1", "function": {"name": MARKUP}}
-    deltas = [{"reasoning": letter} for letter in MARKUP]
-    deltas += [{"content": letter} for letter in f"{MARKUP}\n\n```html\n{MARKUP}\n```"]
-    deltas += [{"tool_calls": [opening]}]
-    deltas += [{"tool_calls": [{"index": 0, "function": {"arguments": a}}]} for a in MARKUP]
-    mock_reply(page, *deltas, finish_reason="tool_calls")
+    events = [text_delta(letter, "reasoning_text") for letter in MARKUP]
+    events += [text_delta(letter) for letter in f"{MARKUP}\n\n```html\n{MARKUP}\n```"]
+    events += [call_started(MARKUP)]
+    events += [text_delta(letter, "function_call_arguments") for letter in MARKUP]
+    mock_reply(page, *events)
     tools = [{"type": "function", "function": {"name": "f"}}]
     change_settings(page, {"Tools": json.dumps(tools)})
 
@@ -233,13 +256,13 @@ def test_markup_is_text_in_reasoning_replies_and_tool_calls(page):
     expect(page.locator(".user")).to_have_text(MARKUP)
     expect(page.locator(":is(#log, #model) :is(img, script, b)")).to_have_count(0)
     page.get_by_label("Result").fill("42")
-    with page.expect_request(f"**{CHAT}") as sent:
+    with page.expect_request(f"**{RESPONSES}") as sent:
         page.keyboard.press("Enter")
     body = sent.value.post_data_json
-    _, called, result = body["messages"]
-    assert called["tool_calls"][0]["function"] == {"name": MARKUP, "arguments": MARKUP}
-    assert result == {"role": "tool", "tool_call_id": "call-1", "content": "42"}
-    assert body["tools"] == tools
+    _, reasoning, _, called, result = body["input"]
+    assert reasoning["content"][0]["text"] == called["name"] == called["arguments"] == MARKUP
+    assert result == {"type": "function_call_output", "call_id": "call-1", "output": "42"}
+    assert body["tools"] == [{"type": "function", "name": "f"}]
 
 
 def test_a_phone_shows_one_view_at_a_time_and_nothing_overflows(page):
@@ -257,7 +280,7 @@ def test_a_phone_shows_one_view_at_a_time_and_nothing_overflows(page):
 @pytest.mark.full
 def test_code_scrolls_sideways_on_a_phone(page):
     page.set_viewport_size({"width": 320, "height": 640})
-    mock_reply(page, {"content": f"```\n{'call(argument) ' * 20}\n```"})
+    mock_reply(page, text_delta(f"```\n{'call(argument) ' * 20}\n```"))
     send_message(page, "code")
     code = last_reply(page).locator("pre")
     assert code.bounding_box()["height"] < 70  # One line.
@@ -269,7 +292,7 @@ def test_code_scrolls_sideways_on_a_phone(page):
 def test_the_input_resizes_for_a_message_returned_while_it_was_hidden(page):
     page.set_viewport_size({"width": 320, "height": 640})
     routes = []
-    page.route(f"**{CHAT}", lambda route: routes.append(route))
+    page.route(f"**{RESPONSES}", lambda route: routes.append(route))
     body_sent_by(page, lambda: send_message(page, "one\ntwo\nthree"))
     page.get_by_role("button", name="Server").click()
     routes[0].abort()
@@ -282,7 +305,7 @@ def test_the_input_resizes_for_a_message_returned_while_it_was_hidden(page):
 @pytest.mark.full
 @pytest.mark.parametrize("seen_by_a_poll", [True, False])
 def test_an_error_clears_when_the_server_is_back(page, seen_by_a_poll):
-    down = "**/*" if seen_by_a_poll else f"**{CHAT}"
+    down = "**/*" if seen_by_a_poll else f"**{RESPONSES}"
     page.route(down, lambda route: route.abort())
     send_message(page, "hello")
     expect(page.locator("#notice")).to_have_text("The server cannot be reached.")
@@ -299,11 +322,11 @@ def test_a_refusal_stays_until_something_is_changed(page):
     page.clock.install()
     change_settings(page, {"Max tokens": CONTEXT + 1})
     send_message(page, "hello")
-    expect(page.locator("#notice")).to_contain_text("max_tokens")
+    expect(page.locator("#notice")).to_contain_text("max_output_tokens")
     page.clock.fast_forward(10_000)
     for _ in range(2):
         page.wait_for_event("response")
-    expect(page.locator("#notice")).to_contain_text("max_tokens")
+    expect(page.locator("#notice")).to_contain_text("max_output_tokens")
     change_settings(page, {"Max tokens": 1})
     expect(page.locator("#notice")).to_be_empty()
 
@@ -322,8 +345,8 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
     expect(page.get_by_label("Message")).to_have_value("and\nyou")
     second = body_sent_by(page, page.get_by_role("button", name="Send").click)
     assert second["seed"] == seed
-    assert second | {"messages": second["messages"][:2]} == first
-    assert [message["role"] for message in second["messages"][2:]] == ["assistant", "user"]
+    assert second | {"input": second["input"][:1]} == first
+    assert [item["role"] for item in second["input"][1:]] == ["assistant", "user"]
     assert page.evaluate("localStorage.length") == 0
     last_reply(page, 2)
 
@@ -333,15 +356,56 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
     expect(page.get_by_label("Message")).to_be_empty()
 
 
+def test_a_reply_goes_on_through_reloads_and_is_then_deleted(page, page_server):
+    bodies = add_request_fields(page, ignore_eos=True)
+    change_settings(page, {"Seed": 3, "Max tokens": 300})
+    with slow_steps():
+        with page.expect_request(f"**{RESPONSES}/*") as first_stream:
+            send_message(page, "hello")
+        page.reload()
+        expect(page.locator(".reply")).to_contain_text("tokens/s")
+        page.reload()
+    expect(last_reply(page)).to_contain_text(
+        re.compile(r"tokens/s · 300 tokens · first after .* · reached the token limit")
+    )
+    text = plain_reply(page_server, bodies[0])
+    assert last_reply(page).locator(".answer").text_content().split() == text.split()
+    assert len(bodies) == 1
+    path = re.search(f"{RESPONSES}/\\w+", first_stream.value.url)[0]
+    wait_until(lambda: page_server.get(path, headers=KEY_HEADERS).status == 404)
+
+
 @pytest.mark.full
-def test_a_reload_keeps_a_partial_reply_and_returns_an_unanswered_message(page):
+def test_a_lost_connection_is_made_again_from_the_last_event(page):
+    mock_reply(page, text_delta("a reply"))
+    cut_stream = encode_events([text_delta("half "), text_delta("of ")]) + 'data: {"cut'
+    page.route(f"**{RESPONSES}/*", lambda route: route.fulfill(body=cut_stream), times=1)
+    with page.expect_request("**/*starting_after=2"):
+        send_message(page, "hello")
+    expect(last_reply(page).locator(".answer")).to_have_text("half of a reply")
+
+
+@pytest.mark.full
+def test_a_server_that_stores_no_responses_still_answers(page):
+    def refuse(route):
+        route.fulfill(status=400, json={"error": {"message": "Off.", "param": "background"}})
+
+    bodies = add_request_fields(page, ignore_eos=True)
+    page.route(f"**{RESPONSES}", refuse, times=1)
+    change_settings(page, {"Max tokens": 20})
+    send_message(page, "hello")
+    expect(last_reply(page)).to_contain_text(re.compile("20 tokens · first after"))
+    assert "background" not in bodies[0]
+
+
+@pytest.mark.full
+def test_a_reply_that_the_server_has_lost_keeps_its_start_or_returns_its_message(page):
     mock_stalled_reply(page, "half ", "a reply")
     send_message(page, "first")
     expect(page.locator(".answer")).to_have_text("half a reply")
     page.reload()
-    expect(last_reply(page)).to_contain_text(
-        re.compile("half a reply.*cut short by a reload", re.S)
-    )
+    expect(last_reply(page)).to_contain_text(re.compile("half a reply.*cut short", re.S))
+    expect(page.locator("#notice")).to_contain_text("no longer has the rest")
 
     mock_stalled_reply(page)
     send_message(page, "second")
@@ -359,7 +423,7 @@ def test_a_full_storage_is_reported_and_the_chat_goes_on(page):
             try { sessionStorage.setItem(size, "x".repeat(size)); } catch {}
         }
     }""")
-    mock_reply(page, {"content": "word " * 100})
+    mock_reply(page, text_delta("word " * 100))
     send_message(page, "hello")
     expect(last_reply(page)).to_contain_text("word")
     expect(page.get_by_text("a reload would lose")).to_be_visible()
@@ -423,11 +487,10 @@ def test_a_suggestion_leaves_the_draft(page):
 
 @pytest.mark.full
 def test_a_tool_result_that_got_no_reply_can_be_sent_again(page):
-    call = {"index": 0, "id": "call-1", "function": {"name": "f", "arguments": "{}"}}
-    mock_reply(page, {"tool_calls": [call]}, finish_reason="tool_calls")
+    mock_reply(page, call_started("f"), text_delta("{}", "function_call_arguments"))
     send_message(page, "hello")
     page.get_by_label("Result").fill("42")
-    page.route(f"**{CHAT}", lambda route: route.abort())
+    page.route(f"**{RESPONSES}", lambda route: route.abort())
     answer = page.get_by_role("button", name="Answer")
     first = body_sent_by(page, answer.click)
     expect(page.locator("#notice")).not_to_be_empty()

@@ -7,6 +7,7 @@ import torch
 
 from tests.support import oracle
 from tests.support.images import data_url, noise, part, question, text
+from tests.support.script import named_events
 from tests.support.server import Server, in_parallel
 from tests.support.tiny import IMAGE_TOKENS
 
@@ -178,6 +179,9 @@ def test_every_protocol_shows_the_model_the_same_image(served):
     image_url = {"type": "input_image", "image_url": url}
     response = served.ask("/v1/responses", {"input": asked(image_url)} | fields)
     assert message["content"][0]["text"] == response["output"][0]["content"][0]["text"] == expected
+    background = {"input": asked(image_url), "background": True, "stream": True} | fields
+    last = named_events(served.post("/v1/responses", background))[-1]
+    assert last["response"]["output"][0]["content"][0]["text"] == expected
 
     def count(*content):
         result = {"type": "tool_result", "tool_use_id": "a", "content": content}

@@ -1,9 +1,9 @@
-// The chat: sends messages, stops replies, saves the draft, and scrolls with a streaming reply.
+// The chat: sends messages, stops and resumes replies, saves the draft, and scrolls with a streaming reply.
 
 import * as conversation from "./conversation.js";
 import { byId, formatNumber } from "./dom.js";
 import { clearNotice, offerNewChat, showError } from "./notice.js";
-import { streamChat } from "./server.js";
+import { deleteResponse, resumeResponse, streamResponse } from "./responses.js";
 import { checkSettings, requestFields, startSettings } from "./settings.js";
 import { restore, save } from "./storage.js";
 
@@ -77,9 +77,13 @@ function onToolResult(isLast) {
   else returnControlToUser();
 }
 
-async function generate() {
-  const fields = requestFields(conversation.messages());
-  const reply = conversation.addReply();
+function generate() {
+  const fields = requestFields(conversation.items());
+  follow(conversation.addReply(), (signal) => streamResponse(fields, signal));
+}
+
+// Adds the events from `openStream` to the reply, until it ends, fails or is stopped.
+async function follow(reply, openStream) {
   const controller = new AbortController();
   conversation.saveTurns();
   setActiveRequest(controller);
@@ -87,14 +91,19 @@ async function generate() {
   autoScroll = true;
   let failure = null;
   try {
-    for await (const chunk of streamChat(fields, controller.signal)) reply.add(chunk);
+    for await (const event of openStream(controller.signal)) {
+      reply.add(event);
+      if (event.type === "response.created") conversation.saveTurns();
+    }
   } catch (error) {
     if (!controller.signal.aborted) failure = error;
   }
+  const { response } = reply;
   reply.end(failure ? "failed" : "stopped");
   setActiveRequest(null);
   returnControlToUser();
   conversation.saveTurns();
+  if (response) deleteResponse(response.id);
   if (failure) showFailure(failure);
   else if (reply.totalTokens >= contextTokens && !conversation.isEmpty()) offerNewChat(`${contextFullMessage()}.`);
 }
@@ -104,7 +113,7 @@ function contextFullMessage() {
 }
 
 function showFailure(error) {
-  const newChatWouldHelp = error.contextExceeded && error.param !== "max_tokens" && !conversation.isEmpty();
+  const newChatWouldHelp = error.contextExceeded && error.param !== "max_output_tokens" && !conversation.isEmpty();
   if (newChatWouldHelp) offerNewChat(`${contextFullMessage()}. Your message is kept.`);
   else showError(error);
 }
@@ -139,7 +148,9 @@ function updateAutoScroll() {
 function restoreChat() {
   restore("draft", (text) => (input.value = text));
   conversation.restoreTurns();
-  returnControlToUser();
+  const reply = conversation.lastReply();
+  if (reply?.response) follow(reply, (signal) => resumeResponse(reply.response, signal));
+  else returnControlToUser();
   resizeInput();
 }
 

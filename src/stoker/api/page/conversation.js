@@ -12,7 +12,7 @@ class UserTurn {
     this.node = element("article", { class: "user", "aria-label": "You" }, element("p", { dir: "auto" }, text));
   }
 
-  get messages() {
+  get items() {
     return [{ role: "user", content: this.text }];
   }
 
@@ -23,7 +23,7 @@ class UserTurn {
 
 let turns = [];
 
-export const messages = () => turns.flatMap((turn) => turn.messages);
+export const items = () => turns.flatMap((turn) => turn.items);
 export const lastReply = () => (turns.at(-1) instanceof Reply ? turns.at(-1) : null);
 export const isEmpty = () => turns.length === 0;
 

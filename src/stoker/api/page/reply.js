@@ -3,6 +3,7 @@
 import { element, formatCount, formatDuration, formatNumber, setText } from "./dom.js";
 
 const FENCE = /^\s*```[^`]*$/;
+const FINISH_REASONS = { incomplete: "length", cancelled: "stopped" }; // By the status of a response.
 const FINISH_LABELS = {
   length: "reached the token limit",
   stopped: "stopped",
@@ -46,7 +47,6 @@ class AnswerText {
 
 // Renders a tool call, with a form in which the user enters its result.
 class ToolCall {
-  id = "";
   result = null;
   #input = element("input", { required: "", autocomplete: "off" });
   #answer = element("div"); // The form that asks for the result, or the result.
@@ -54,15 +54,19 @@ class ToolCall {
   arguments = element("pre");
   node = element("div", { class: "call" }, element("p", {}, "Tool call ", this.name), this.arguments, this.#answer);
 
-  add(delta) {
-    this.id ||= delta.id ?? "";
-    this.name.append(delta.function?.name ?? "");
-    this.arguments.append(delta.function?.arguments ?? "");
+  constructor(id, name, args) {
+    this.id = id;
+    this.name.append(name);
+    this.arguments.append(args);
+  }
+
+  get item() {
+    return { type: "function_call", call_id: this.id, name: this.name.textContent, arguments: this.arguments.textContent };
   }
 
   toJSON() {
     const named = { name: this.name.textContent, arguments: this.arguments.textContent };
-    return { id: this.id, type: "function", function: named };
+    return { id: this.id, function: named, result: this.result };
   }
 
   // Shows the result in place of the form. With null, neither is shown.
@@ -90,11 +94,11 @@ class ToolCall {
 // One assistant turn.
 export class Reply {
   totalTokens = 0; // Including those of its prompt.
+  response = null; // While a background response runs: its id, and the number of the last event applied.
   #calls = [];
   #content = "";
   #finishReason = null;
   #tokens = 0;
-  #startTime = performance.now();
   #firstTokenMs = null; // Milliseconds from the start to the first token, and to the last.
   #lastTokenMs = null;
   #reasoningBody = element("p", { dir: "auto" });
@@ -110,7 +114,7 @@ export class Reply {
   );
 
   get hasStarted() {
-    return this.#firstTokenMs !== null;
+    return this.#tokens > 0;
   }
 
   // The calls to include in later requests. One that was cut off is left out.
@@ -122,34 +126,42 @@ export class Reply {
     return this.#reasoning.hidden ? undefined : this.#reasoningBody.textContent;
   }
 
-  // The chat messages for this turn: the assistant message, and the results of its calls.
-  get messages() {
-    const message = { role: "assistant", content: this.#content, reasoning: this.#reasoningText };
-    if (this.#completeCalls.length) message.tool_calls = this.#completeCalls;
+  // The input items for this turn: what the model wrote, and the results of its calls.
+  get items() {
+    const text = this.#reasoningText;
     const answered = this.#completeCalls.filter((call) => call.result !== null);
-    return [message, ...answered.map((call) => ({ role: "tool", tool_call_id: call.id, content: call.result }))];
+    return [
+      ...(text ? [{ type: "reasoning", content: [{ type: "reasoning_text", text }] }] : []),
+      { role: "assistant", content: this.#content },
+      ...this.#completeCalls.map((call) => call.item),
+      ...answered.map((call) => ({ type: "function_call_output", call_id: call.id, output: call.result })),
+    ];
   }
 
   toJSON() {
     return {
       content: this.#content,
       reasoning: this.#reasoningText,
-      calls: this.#calls.map((call, index) => ({ ...call.toJSON(), index, result: call.result })),
+      calls: this.#calls,
       ending: this.#finishReason,
       tokens: this.#tokens,
       first: this.#firstTokenMs,
       last: this.#lastTokenMs,
+      response: this.response,
     };
   }
 
-  static from({ content, reasoning, calls, ending, tokens, first, last }) {
+  static from({ content, reasoning, calls, ending, tokens, first, last, response }) {
     const reply = new Reply();
-    reply.add({ choices: [{ delta: { content, reasoning, tool_calls: calls } }] });
-    for (const { index, result } of calls) reply.#calls[index].setResult(result);
+    reply.#addReasoning(reasoning ?? "");
+    reply.#addText(content);
+    for (const call of calls) reply.#addCall(call.id, call.function.name, call.function.arguments).setResult(call.result);
     reply.#tokens = tokens;
     reply.#firstTokenMs = first;
     reply.#lastTokenMs = last;
-    reply.end(ending ?? "reloaded");
+    reply.#showSpeed();
+    if (response && !ending) reply.response = response;
+    else reply.end(ending ?? "reloaded");
     return reply;
   }
 
@@ -165,38 +177,53 @@ export class Reply {
     for (const call of this.#calls) call.setResult(call.result);
   }
 
-  add(chunk) {
-    this.#tokens = chunk.usage?.completion_tokens ?? this.#tokens;
-    this.totalTokens = chunk.usage?.total_tokens ?? this.totalTokens;
-    for (const { delta, finish_reason } of chunk.choices) {
-      this.#lastTokenMs = performance.now() - this.#startTime;
-      this.#firstTokenMs ??= this.#lastTokenMs;
-      this.#finishReason = finish_reason;
-      const reasoning = this.#reasoning.hidden ? delta.reasoning?.trimStart() : delta.reasoning;
-      if (reasoning) {
-        this.#reasoningBody.append(reasoning);
-        this.#reasoning.hidden = false;
-      }
-      if (delta.content) {
-        this.#content += delta.content;
-        this.#answerText.add(delta.content);
-      }
-      for (const part of delta.tool_calls ?? []) {
-        if (!this.#calls[part.index]) {
-          this.#calls[part.index] = new ToolCall();
-          this.#speed.before(this.#calls[part.index].node);
-        }
-        this.#calls[part.index].add(part);
-      }
+  // Applies one event of the Responses API.
+  add({ type, sequence_number, response, item, delta, progress }) {
+    if (type === "response.created" && response.background) this.response = { id: response.id };
+    if (this.response) this.response.lastEvent = sequence_number;
+    if (type === "response.reasoning_text.delta") this.#addReasoning(delta);
+    if (type === "response.output_text.delta") this.#addText(delta);
+    if (type === "response.output_item.added" && item.type === "function_call") this.#addCall(item.call_id, item.name, "");
+    if (type === "response.function_call_arguments.delta") this.#calls.at(-1).arguments.append(delta);
+    // The server's times hold even for events that arrive together, after a reload.
+    if (progress) {
+      this.#tokens = progress.output_tokens;
+      this.#firstTokenMs = progress.first_token_seconds * 1000;
+      this.#lastTokenMs = progress.last_token_seconds * 1000;
+    }
+    if (response?.usage) {
+      this.#tokens = response.usage.output_tokens;
+      this.totalTokens = response.usage.total_tokens;
+      this.#finishReason = FINISH_REASONS[response.status] ?? (this.#calls.length ? "tool_calls" : "stop");
     }
     this.#showSpeed();
   }
 
   end(ending) {
+    this.response = null;
     this.#finishReason ??= ending;
     this.#answerText.end();
     this.#showSpeed();
     this.node.removeAttribute("aria-busy");
+  }
+
+  #addReasoning(delta) {
+    const text = this.#reasoning.hidden ? delta.trimStart() : delta;
+    if (!text) return;
+    this.#reasoningBody.append(text);
+    this.#reasoning.hidden = false;
+  }
+
+  #addText(delta) {
+    this.#answerText.add(delta);
+    this.#content += delta;
+  }
+
+  #addCall(id, name, args) {
+    const call = new ToolCall(id, name, args);
+    this.#calls.push(call);
+    this.#speed.before(call.node);
+    return call;
   }
 
   #showSpeed() {
@@ -205,7 +232,7 @@ export class Reply {
     const parts = [
       this.#tokens > 1 && seconds > 0 && `${formatNumber((this.#tokens - 1) / seconds)} tokens/s`,
       formatCount(this.#tokens, "token"),
-      `first after ${formatDuration(this.#firstTokenMs / 1000)}`,
+      this.#firstTokenMs !== null && `first after ${formatDuration(this.#firstTokenMs / 1000)}`,
       FINISH_LABELS[this.#finishReason],
     ];
     setText(this.#speed, parts.filter(Boolean).join(" · "));

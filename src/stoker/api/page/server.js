@@ -5,7 +5,7 @@ const KEY_STORAGE_NAME = `stoker-key ${ROOT.pathname}`;
 const TEMPORARY_STATUSES = [0, 401, 502, 503, 504];
 
 // A failed request. Its status is 0 if the server did not answer.
-class RequestFailure extends Error {
+export class RequestFailure extends Error {
   constructor(message, status = 0, param = null) {
     super(message);
     this.status = status;
@@ -32,7 +32,7 @@ export function setKey(text) {
   }
 }
 
-async function request(path, options) {
+export async function request(path, options) {
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
   let response;
@@ -54,26 +54,4 @@ export async function readStatus() {
 
 export async function post(path, fields) {
   return (await request(path, { method: "POST", body: JSON.stringify(fields) })).json();
-}
-
-export async function* streamChat({ seed, ...fields }, signal) {
-  const stream_options = { include_usage: true, continuous_usage_stats: true };
-  let body = JSON.stringify({ ...fields, stream: true, stream_options });
-  // A seed has 64 bits, so it is a BigInt, which JSON.stringify cannot write.
-  if (seed !== undefined) body = `{"seed":${seed},${body.slice(1)}`;
-  const response = await request("v1/chat/completions", { method: "POST", body, signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new RequestFailure("The connection was lost before the reply ended.");
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new RequestFailure(chunk.error.message, chunk.error.code);
-      yield chunk;
-    }
-  }
 }

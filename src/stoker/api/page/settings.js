@@ -3,7 +3,8 @@
 import { byId } from "./dom.js";
 import { restore, save } from "./storage.js";
 
-const NUMBER_FIELDS = ["temperature", "top_p", "max_tokens"];
+// The request field for each setting that is a number.
+const NUMBER_FIELDS = { temperature: "temperature", top_p: "top_p", max_tokens: "max_output_tokens" };
 
 const form = byId("settings");
 const dialog = byId("settings-dialog");
@@ -28,15 +29,16 @@ export function checkSettings() {
   return form.reportValidity();
 }
 
-export function requestFields(messages) {
+export function requestFields(input) {
   const { system, seed } = form.elements;
-  const systemMessages = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-  const fields = { messages: [...systemMessages, ...messages] };
-  for (const name of NUMBER_FIELDS) {
-    if (form.elements[name].value) fields[name] = form.elements[name].valueAsNumber;
+  const fields = { input };
+  if (system.value.trim()) fields.instructions = system.value;
+  for (const [name, field] of Object.entries(NUMBER_FIELDS)) {
+    if (form.elements[name].value) fields[field] = form.elements[name].valueAsNumber;
   }
   if (seed.value) fields.seed = BigInt(seed.value);
-  const tools = readTools();
+  // A tool may be written as for a chat completion, which nests its fields in `function`.
+  const tools = readTools()?.map((tool) => ({ ...(tool?.function ?? tool), type: "function" }));
   return tools?.length ? { ...fields, tools } : fields;
 }
 
