@@ -1,8 +1,9 @@
-"""The HTTP client. It knows the port of each connection, and so which API server had accepted it."""
+"""The HTTP client. It knows each connection's port, and so which API server has accepted it."""
 
 import asyncio
 import json
 import socket
+import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -51,6 +52,7 @@ class Client:
         self.connections: set[Connection] = set()
         self.num_messages = 0  # Replies to a POST and streams' events, as a measure of progress.
         self.next_victim: psutil.Process | None = None  # The API server that is about to be killed.
+        self.trace_ids: list[str] | None = None  # If it traces: of each POST that has succeeded.
         self._victims_jobs: list[Connection] = []
         self._may_connect = asyncio.Event()
         self._may_connect.set()
@@ -66,20 +68,22 @@ class Client:
         await self._session.close()
 
     def start_job(self) -> Connection:
-        """Return this task's open connection, whose work goes on at its API server once it closes."""
+        """Return this task's open connection, whose work goes on at its API server after it."""
         connection = _connection.get()
         if self.next_victim and connection.port in client_ports(self.next_victim):
             self._victims_jobs.append(connection)
         return connection
 
     def excuse_victim(self) -> int:
-        """Allow the loss of what `next_victim` has, and count its connections. It must be stopped."""
+        """Allow the loss of what the stopped `next_victim` has, and count its connections."""
         assert self.next_victim
         ports = client_ports(self.next_victim)
         doomed = [connection for connection in self.connections if connection.port in ports]
         for connection in [*doomed, *self._victims_jobs]:
             connection.is_api_server_killed = True
         self.next_victim, self._victims_jobs = None, []
+        if self.trace_ids:
+            self.trace_ids.clear()  # Their spans may still be in its buffer.
         return len(doomed)
 
     @contextmanager
@@ -99,11 +103,15 @@ class Client:
         connection = Connection()
         _connection.set(connection)
         self.connections.add(connection)
+        trace_id = uuid.uuid4().hex
+        headers = {"traceparent": f"00-{trace_id}-{trace_id[:16]}-01"}
         try:
-            async with self._session.request(method, route, json=body) as response:
+            async with self._session.request(method, route, json=body, headers=headers) as response:
                 if response.status != status:
                     raise BadReply(f"{route} got {response.status}: {await response.text()}")
                 yield response
+            if self.trace_ids is not None and body and not connection.is_api_server_killed:
+                self.trace_ids.append(trace_id)
         except aiohttp.ClientError as error:
             if connection.is_api_server_killed:
                 raise ApiServerKilled from error

@@ -1,23 +1,27 @@
 """The configurations of the server that a run goes through."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from chaos_run import workload
 from tests.support import script
+from tests.support.kv_transfer import nixl_flags
 
 # A small KV cache and small steps bring preemption, eviction and chunking into play. A request of
 # full length needs every block.
 MAX_MODEL_LEN = 512
+BLOCK_SIZE = 16
 SMALL = (
     f"--max-model-len={MAX_MODEL_LEN}",
-    f"--num-gpu-blocks-override={MAX_MODEL_LEN // 16}",
+    f"--num-gpu-blocks-override={MAX_MODEL_LEN // BLOCK_SIZE}",
     "--max-num-batched-tokens=128",
     "--max-num-seqs=16",
 )
 # In a flag, MODEL stands for the model's directory, and STORE for the KV store's.
-STORE = ("--kv-store=STORE", "--kv-store-size=4M", "--kv-offloading-size=0.001")
+MEMORY_TIER = "--kv-offloading-size=0.001"
+STORE = ("--kv-store=STORE", "--kv-store-size=4M", MEMORY_TIER)
 DRAFT_MODEL = "--speculative-config=" + json.dumps({"model": "MODEL", "num_speculative_tokens": 3})
 
 
@@ -31,6 +35,8 @@ class Configuration:
     flags: tuple[str, ...] = ()
     mix: workload.Mix = workload.TEXT
     num_threads: int = 1
+    has_monitors: bool = False  # Whether it sends KV cache events and traces.
+    is_disaggregated: bool = False  # Whether it is a decode server, and a second one prefills.
 
     @property
     def is_pooling(self) -> bool:
@@ -45,24 +51,33 @@ class Configuration:
         """What it has for faults to act on, beyond what every server has."""
         has_part = {
             "KV cache": not self.is_encoder,
-            "store": STORE[0] in self.flags,
+            "store": MEMORY_TIER in self.flags or self.is_disaggregated,
+            "disk": STORE[0] in self.flags,
+            "transfer": self.is_disaggregated,
+            "monitors": self.has_monitors,
             "grammar": workload.structured in self.mix,
             "image helper": self.model == "llava",
-            "several API servers": "--api-server-count=2" in self.flags,
+            "two API servers": "--api-server-count=2" in self.flags,
         }
         return frozenset(part for part, is_there in has_part.items() if is_there)
 
-    def arguments(self, model: Path, store_directory: Path) -> list[str]:
-        """The arguments of `stoker serve`."""
+    def command_lines(self, model: Path, store_directory: Path) -> list[list[str]]:
+        """The arguments of `stoker serve` for each server, of which the first answers clients."""
         flags = [*(() if self.is_encoder else SMALL), *self.flags]
         if "grammar" in self.parts:
             flags += script.FLAGS[: script.FLAGS.index("--api-key")]
-        flags = [flag.replace("MODEL", str(model)) for flag in flags]
-        return [str(model), *(flag.replace("STORE", str(store_directory)) for flag in flags)]
+        paths = {"MODEL": str(model), "STORE": str(store_directory)}
+        line = [str(model), *(re.sub("MODEL|STORE", lambda m: paths[m[0]], each) for each in flags)]
+        if self.is_disaggregated:
+            prefill = [*line, *nixl_flags("kv_producer"), "--kv-offloading-size=0.004"]
+            return [[*line, *nixl_flags("kv_consumer")], prefill]
+        return [line]
 
 
 CONFIGURATIONS = [
-    Configuration("dense", "llama", 16),
+    Configuration("dense", "llama", 12),
+    Configuration("monitored", "llama", 6, has_monitors=True),
+    Configuration("disaggregated", "llama", 4, mix=workload.SPLIT, is_disaggregated=True),
     Configuration("recurrent", "qwen3_next", 12),
     Configuration("sliding-window", "gemma3_text", 10, ("--async-scheduling",)),
     Configuration("store", "llama", 8, (*STORE, "--api-server-count=2")),

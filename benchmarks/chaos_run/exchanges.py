@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chaos_run.client import ApiServerKilled, BadReply, Client, Json
+from tests.support.kv_transfer import PREFILL_PARAMS
 
 RESPONSES = "/v1/responses"
 
@@ -14,7 +15,7 @@ VARYING_KEYS = {
     *("id", "item_id", "call_id", "previous_response_id", "sequence_number", "cache_salt"),
     *("created", "created_at", "completed_at"),
     *("cached_tokens", "cache_write_tokens", "cache_creation_input_tokens"),
-    "cache_read_input_tokens",
+    *("cache_read_input_tokens", "kv_transfer_params"),
 }
 EVENTS_PER_CONNECTION = 12  # A background response's stream is dropped after this many.
 POLL_SECONDS = 0.05
@@ -66,8 +67,18 @@ class Exchange:
     has_grammar: bool = False
 
     async def run(self, clients: list[Client], extra_fields: Json) -> Any:
-        """Return the answer. `extra_fields` go into each request, and must not change it."""
-        return await post(clients[0], self.route, self.body | extra_fields)
+        """Return the answer. `extra_fields` go into each request, and must not change it.
+
+        With a second server, that one computes the prompt first, as a router would have it do.
+        """
+        body = self.body | extra_fields
+        if len(clients) == 2:
+            limit = "max_output_tokens" if self.route == RESPONSES else "max_tokens"
+            fields = {limit: 1, "min_tokens": 0, "stream": False}
+            prefill = body | fields | {"kv_transfer_params": PREFILL_PARAMS}
+            reply = await post(clients[1], self.route, prefill)
+            body["kv_transfer_params"] = reply["kv_transfer_params"]
+        return await post(clients[0], self.route, body)
 
 
 class StoredConversation(Exchange):

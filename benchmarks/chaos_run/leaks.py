@@ -102,7 +102,7 @@ def _anonymous_bytes(process: psutil.Process) -> int:
 
 
 def _shared_memory_bytes(process: psutil.Process) -> dict[int, int]:
-    """By inode: the size of each anonymous shared mapping, and what each open file has committed."""
+    """By inode: the size of each anonymous shared mapping, and the pages of each open file."""
     sizes = {inode: len(addresses) for inode, addresses in shared_mappings(process).items()}
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
         with suppress(FileNotFoundError):

@@ -44,11 +44,11 @@ class Load:
         return sum(client.num_messages for client in self.clients)
 
     async def record_undisturbed_answers(self) -> None:
-        """Run the exchanges one at a time, with a salt for each, so that none affects another."""
+        """Run the exchanges on one server, one at a time and with no cached prefix."""
         for index, exchange in enumerate(self._exchanges):
             try:
                 async with asyncio.timeout(TIMEOUT_SECONDS):
-                    answer = await exchange.run(self.clients, {"cache_salt": f"alone {index}"})
+                    answer = await exchange.run(self.clients[:1], {"cache_salt": f"alone {index}"})
             except (BadReply, aiohttp.ClientError, TimeoutError) as error:
                 raise Failed(f"{exchange} failed before any fault: {error!r}") from error
             self._expected.append(stable_part(answer))

@@ -10,7 +10,10 @@ import psutil
 from chaos_run.server import Failed, children_named, is_alive, shared_mappings
 from chaos_run.target import Target
 
-MAX_PAUSE_SECONDS = 0.2  # Far below any stall timeout.
+# Far below any stall timeout. That does not run while the supervisor is stopped too.
+MAX_PAUSE_SECONDS = 0.2
+MAX_PAUSE_OF_ALL_SECONDS = 1
+MAX_SUCCESSOR_SECONDS = 0.02  # About as long as a new worker takes to start.
 
 WORKER = ("stoker-holder", "stoker-worker")
 WORKER_FORK_SERVER = (*WORKER, "stoker-grammar")
@@ -32,22 +35,31 @@ async def overwrite_cache_and_crash(target: Target) -> bool:
 async def kill_during_recovery(target: Target, *, overwrites_cache: bool) -> bool:
     """End a worker, and kill its successor, which counts as a hit if that has yet to serve.
 
-    After a crash, the third worker must not trust the KV cache, although the second was only killed.
+    After a crash, the third worker must not trust the KV cache, though the second was only killed.
     """
     first = target.choose_worker()
-    holder = first.parent()
+    holder_pid = first.ppid()
+    seen_pids = set(psutil.pids())
+
+    def find_successor() -> psutil.Process | None:
+        """Look only at new processes, since reading them all would take as long as the recovery."""
+        for pid in set(psutil.pids()) - seen_pids:
+            seen_pids.add(pid)
+            with suppress(psutil.NoSuchProcess):
+                if (process := psutil.Process(pid)).ppid() == holder_pid:
+                    return process
+        return None
+
     if overwrites_cache:
         await _overwrite_cache_and_crash(target, first)
     else:
         target.signal(first, signal.SIGKILL)
-    (second,) = await target.server.wait_until(
-        lambda: [child for child in holder.children() if child != first], "a new worker"
-    )
-    await asyncio.sleep(0.02 * target.rng.random() ** 2)
+    second = await target.server.wait_until(find_successor, "a new worker")
+    await asyncio.sleep(MAX_SUCCESSOR_SECONDS * target.rng.random() ** 2)
     target.signal(second, signal.SIGKILL)
     report = await target.wait_for_recovery(second)
     await target.wait_for_requests()
-    return report.has_resumed_requests and report.was_starting
+    return report.has_resumed_requests and report.is_during_recovery
 
 
 async def _overwrite_cache_and_crash(target: Target, worker: psutil.Process) -> None:
@@ -92,23 +104,22 @@ async def end_api_server(target: Target, *, is_killed: bool) -> bool:
     return num_doomed > 0
 
 
-async def signal_store(number: signal.Signals, target: Target) -> bool:
-    """Its restart is not waited for, since requests must go on without it."""
-    store = await target.choose_process("stoker-store")
+async def signal_service(name: str, number: signal.Signals, target: Target) -> bool:
+    """Signal the KV store or the publisher. Requests must go on without waiting for the next."""
+    service = await target.choose_process(name)
     is_hit = bool(target.load.in_flight)
-    target.signal(store, number)
-    await target.server.wait_until(lambda: target.server.report_on(store.pid), "the store's report")
+    target.signal(service, number)
+    await target.server.wait_until(lambda: target.server.report_on(service.pid), f"{name}'s report")
     return is_hit
 
 
 async def signal_grammar_process(number: signal.Signals, target: Target, *names: str) -> bool:
-    """Signal a grammar helper or a fork server. One that is stopped is replaced when next used."""
+    """Signal a grammar helper or a fork server. A stopped one is replaced if it is needed."""
     process = await target.choose_process(*names)
     is_hit = any(exchange.has_grammar for exchange in target.load.in_flight.values())
-    with suppress(psutil.NoSuchProcess):  # Its pool may just have stopped it.
-        process.send_signal(number)
-        await target.wait_for_requests()
-        process.resume()  # If it was not used, it must not fail a later fault's wait.
+    _signal_living([process], number)
+    await target.wait_for_requests()
+    _signal_living([process], signal.SIGCONT)  # If no request has needed it.
     return is_hit
 
 
@@ -134,15 +145,22 @@ async def kill_image_helper(target: Target) -> bool:
     return is_hit
 
 
-async def pause_process(target: Target) -> bool:
-    """Stop the supervisor or any other process for a moment. Nothing may be reported."""
+async def pause(target: Target, *, pauses_all: bool) -> bool:
+    """Stop one process or all, the supervisor included, for a moment. Nothing may be reported."""
     processes = target.server.processes
-    process = processes[int(target.rng.random() * len(processes))]
+    if not pauses_all:
+        processes = [processes[int(target.rng.random() * len(processes))]]
     is_hit = bool(target.load.in_flight)
-    with suppress(psutil.NoSuchProcess):
-        process.suspend()
-        try:
-            await asyncio.sleep(target.rng.uniform(0, MAX_PAUSE_SECONDS))
-        finally:
-            process.resume()
+    _signal_living(processes, signal.SIGSTOP)
+    try:
+        limit = MAX_PAUSE_OF_ALL_SECONDS if pauses_all else MAX_PAUSE_SECONDS
+        await asyncio.sleep(target.rng.uniform(0, limit))
+    finally:
+        _signal_living(processes[::-1], signal.SIGCONT)
     return is_hit
+
+
+def _signal_living(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

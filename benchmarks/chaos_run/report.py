@@ -12,6 +12,7 @@ EVIDENCE = {
     "vllm:num_preemptions_total": "preemptions",
     "vllm:spec_decode_num_accepted_tokens_total": "draft tokens accepted",
     "vllm:external_prefix_cache_hits_total": "tokens loaded from a store",
+    "stoker_kv_transfer_pulls_total": "transfers",
     "stoker_store_corrupt_entries_total": "corrupt entries found",
     "stoker_store_errors_total": "failed calls to the store's disk",
     "stoker_incident_files_dropped_total": "incident files dropped",
@@ -51,8 +52,9 @@ def _print_totals(results: list[Result], seconds: float) -> None:
 
     rows = {
         "Faults": f"{num_faults:,} in {seconds:,.0f} s, in {len(results)} configurations. "
-        f"{num_hits / max(num_faults, 1):.1%} hit work in flight, and "
-        f"{num_in_step / max(num_failures, 1):.0%} of the workers died in a step",
+        f"{num_hits / max(num_faults, 1):.1%} hit work in flight",
+        "Workers": f"{num_failures:,} failed, {num_in_step:,} of them in a step, and "
+        f"{sum(result.num_caches_kept for result in results):,} left their KV cache to the next",
         "Answers": f"{outcomes['identical']:,} identical, {outcomes['changed']:,} changed and "
         f"{outcomes['lost']:,} lost. Clients dropped {outcomes['dropped']:,} more, and "
         f"{outcomes['lost with an API server']:,} ended with their API server",

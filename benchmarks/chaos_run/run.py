@@ -1,4 +1,4 @@
-"""The run of one configuration: start it, inject its schedule under load, and check what is left."""
+"""The run of one configuration: start it, inject its faults under load, and check what is left."""
 
 import asyncio
 import random
@@ -12,6 +12,7 @@ from chaos_run import leaks
 from chaos_run.client import Client
 from chaos_run.configurations import MAX_MODEL_LEN, Configuration
 from chaos_run.load import Load
+from chaos_run.monitors import Monitors
 from chaos_run.schedule import Fault, make_schedule
 from chaos_run.server import TIMEOUT_SECONDS, Failed, Server
 from chaos_run.target import Target
@@ -20,7 +21,7 @@ from chaos_run.workload import COMPLETIONS, make_exchanges
 NUM_CLIENTS = 8
 NUM_EXCHANGES = 48
 MAX_MESSAGES_BETWEEN_FAULTS = 40
-# The load stops after this many. The scheduler checks for leaked blocks whenever it has no request.
+# The load stops after this many, for the checks that need an idle server.
 FAULTS_PER_ROUND = 50
 
 
@@ -36,6 +37,7 @@ class Result:
     metrics: Counter[str] = field(default_factory=Counter)
     num_failures: int = 0  # Of workers, as the log reports them.
     num_failures_in_step: int = 0
+    num_caches_kept: int = 0
     before: list[leaks.Resources] = field(default_factory=list)  # For each server.
     after: list[leaks.Resources] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -48,9 +50,11 @@ class ConfigurationRun:
     def __init__(self, configuration: Configuration, seed: int, directory: Path) -> None:
         self._configuration = configuration
         self._seed = f"{seed} {configuration.name}"
+        self._prompt_rng = random.Random(self._seed)
         self._directory = directory
         self._store_directory = directory / "store"
         self._servers: list[Server] = []
+        self._monitors: Monitors | None = None
         self._result = Result(configuration.name)
 
     async def run(self, model: Path, flags: list[str], num_faults: int) -> Result:
@@ -73,29 +77,36 @@ class ConfigurationRun:
 
     async def _start(self, stack: AsyncExitStack, model: Path, flags: list[str]) -> Load:
         configuration = self._configuration
-        arguments = [*configuration.arguments(model, self._store_directory), *flags]
-        server = Server(self._directory / "server", arguments, configuration.num_threads)
-        stack.callback(server.close)
-        self._servers.append(server)
+        variables = {"OMP_NUM_THREADS": str(configuration.num_threads)}
+        if configuration.has_monitors:
+            self._monitors = Monitors(stack)
+            flags = [*flags, *self._monitors.flags]
+            variables |= self._monitors.variables
+        for index, line in enumerate(configuration.command_lines(model, self._store_directory)):
+            server = Server(self._directory / f"server-{index}", [*line, *flags], variables)
+            stack.callback(server.close)
+            self._servers.append(server)
         clients = []
         for server in self._servers:
             await server.wait_until(lambda server=server: server.url, "the server to start")
             clients.append(Client(server))
             stack.push_async_callback(clients[-1].close)
+        if self._monitors:
+            await self._monitors.attach(self._servers[0], clients[0])
         exchanges = make_exchanges(configuration.mix, NUM_EXCHANGES, random.Random(self._seed))
         return Load(clients, exchanges, NUM_CLIENTS, self._directory)
 
     async def _test(self, load: Load, num_faults: int) -> None:
         result = self._result
         await load.record_undisturbed_answers()
-        await self._use_every_block(load)
+        await self._check_while_idle(load)
         result.before = [leaks.measure(server) for server in self._servers]
         schedule = make_schedule(self._configuration.parts, num_faults, random.Random(self._seed))
         for first in range(0, num_faults, FAULTS_PER_ROUND):
             async with load.running(f"{self._seed} {first}"):
                 for number, fault in enumerate(schedule[first : first + FAULTS_PER_ROUND], first):
                     await self._inject(load, fault, number)
-        await self._use_every_block(load)
+            await self._check_while_idle(load)
         for server, client, before in zip(self._servers, load.clients, result.before, strict=True):
             result.metrics.update(await client.metrics())
             result.after.append(await leaks.measure_when_settled(server, before))
@@ -118,20 +129,25 @@ class ConfigurationRun:
         if load.problems or any(server.unprovoked_reports for server in self._servers):
             raise Failed(f"The test stopped after fault {number} ({fault.name}).")
 
-    async def _use_every_block(self, load: Load) -> None:
-        """Send a request of full length, which can only finish if no block is missing."""
+    async def _check_while_idle(self, load: Load) -> None:
+        """Send a new prompt of full length, which can only finish if no block has leaked."""
         if self._configuration.is_pooling:
             return
-        body = {"prompt": [1] * (MAX_MODEL_LEN - 1), "max_tokens": 1}
+        prompt = self._prompt_rng.choices(range(256), k=MAX_MODEL_LEN - 1)
+        body = {"prompt": prompt, "max_tokens": 1}
         for client in load.clients:
             try:
                 await asyncio.wait_for(client.ask("POST", COMPLETIONS, body), TIMEOUT_SECONDS)
             except TimeoutError:
                 raise Failed("A request that needs every KV cache block did not finish.") from None
+        if self._monitors:
+            await self._monitors.check_cache(prompt)
+            await self._monitors.check_traces()
 
     def _read_reports(self, server: Server) -> None:
         result = self._result
         of_workers = [report for report in server.reports if report.text.startswith("The worker")]
         result.num_failures += len(of_workers)
         result.num_failures_in_step += sum(report.was_in_step for report in of_workers)
+        result.num_caches_kept += sum(report.is_cache_kept for report in of_workers)
         result.problems += [f"Not provoked: {each.text}" for each in server.unprovoked_reports]

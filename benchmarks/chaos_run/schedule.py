@@ -24,67 +24,57 @@ class Fault(NamedTuple):
     min_schedule: int = 0  # A schedule with fewer faults leaves it out.
 
 
+_worker = processes.signal_worker
+_twice = processes.kill_during_recovery
+_api_server = processes.end_api_server
+_store = partial(processes.signal_service, "stoker-store")
+_publisher = partial(processes.signal_service, "stoker-events")
+_helper = processes.signal_grammar_helper
+_fork_server = processes.signal_fork_server
+_damage = storage.damage_store
+
+# Odds of 0 mean once for each server.
 FAULTS = [
-    Fault("Worker: SIGKILL", partial(processes.signal_worker, SIGKILL), 75),
-    Fault("Worker: SIGSTOP", partial(processes.signal_worker, SIGSTOP), 0.5),
-    Fault("Worker: SIGSEGV", partial(processes.signal_worker, SIGSEGV), 2),
-    Fault(
-        "Worker: KV cache overwritten, then SIGSEGV",
-        processes.overwrite_cache_and_crash,
-        4,
-        "KV cache",
-    ),
-    Fault(
-        "Worker: the same, and its successor killed as it starts",
-        partial(processes.kill_during_recovery, overwrites_cache=True),
-        1,
-        "KV cache",
-    ),
-    Fault(
-        "Worker: SIGKILL, and its successor killed as it starts",
-        partial(processes.kill_during_recovery, overwrites_cache=False),
-        2,
-    ),
-    Fault("Weight holder: SIGKILL", processes.kill_holder, 0.2),
-    # The server exits at the sixth failure of an API server that has not served for a minute.
-    Fault("API server: SIGKILL", partial(processes.end_api_server, is_killed=True), 0.5, limit=4),
+    Fault("Worker: SIGKILL", partial(_worker, SIGKILL), 80),
+    Fault("Worker: SIGSTOP", partial(_worker, SIGSTOP), 0.5),
+    Fault("Worker: SIGSEGV", partial(_worker, SIGSEGV), 1),
+    Fault("Worker: cache overwritten, SIGSEGV", processes.overwrite_cache_and_crash, 4, "KV cache"),
+    Fault("The same, and the next killed", partial(_twice, overwrites_cache=True), 1, "KV cache"),
+    Fault("Worker: SIGKILL, and the next killed", partial(_twice, overwrites_cache=False), 2),
+    Fault("Weight holder: SIGKILL", processes.kill_holder, 0.15),
+    # The server exits at the sixth failure in a row of an API server that served under a minute.
+    Fault("API server: SIGKILL", partial(_api_server, is_killed=True), 0.4, limit=4),
+    # The supervisor waits for a minute.
     Fault(
         "API server: SIGSTOP",
-        partial(processes.end_api_server, is_killed=False),
+        partial(_api_server, is_killed=False),
         0,
-        "several API servers",
-        min_schedule=500,  # The supervisor waits for a minute.
+        "two API servers",
+        min_schedule=500,
     ),
-    # The delay before the store's restart doubles each time.
-    Fault("KV store: SIGKILL", partial(processes.signal_store, SIGKILL), 1, "store", limit=3),
-    Fault("KV store: SIGSTOP", partial(processes.signal_store, SIGSTOP), 0, "store"),
-    Fault(
-        "Grammar helper: SIGKILL", partial(processes.signal_grammar_helper, SIGKILL), 15, "grammar"
-    ),
-    Fault(
-        "Grammar helper: SIGSTOP", partial(processes.signal_grammar_helper, SIGSTOP), 1, "grammar"
-    ),
-    Fault("Fork server: SIGKILL", partial(processes.signal_fork_server, SIGKILL), 8, "grammar"),
-    Fault("Fork server: SIGSTOP", partial(processes.signal_fork_server, SIGSTOP), 1, "grammar"),
+    # The delay before each of these processes' restarts doubles.
+    Fault("KV store: SIGKILL", partial(_store, SIGKILL), 1, "store", limit=3),
+    Fault("KV store: SIGSTOP", partial(_store, SIGSTOP), 0, "store"),
+    Fault("Event publisher: SIGKILL", partial(_publisher, SIGKILL), 1, "monitors", limit=3),
+    Fault("Event publisher: SIGSTOP", partial(_publisher, SIGSTOP), 0, "monitors"),
+    Fault("Grammar helper: SIGKILL", partial(_helper, SIGKILL), 25, "grammar"),
+    Fault("Grammar helper: SIGSTOP", partial(_helper, SIGSTOP), 2, "grammar"),
+    Fault("Fork server: SIGKILL", partial(_fork_server, SIGKILL), 12, "grammar"),
+    Fault("Fork server: SIGSTOP", partial(_fork_server, SIGSTOP), 2, "grammar"),
     Fault("Image helper: SIGKILL", processes.kill_image_helper, 1, "image helper", limit=3),
-    Fault("Any process: stopped for up to 0.2 s", processes.pause_process, 4),
-    Fault("Store's files: corrupted", partial(storage.damage_store, storage.corrupt), 15, "store"),
-    Fault("Store's files: truncated", partial(storage.damage_store, storage.truncate), 10, "store"),
-    Fault("Store's files: deleted", partial(storage.damage_store, storage.delete), 10, "store"),
-    Fault("Store's files: unwritable", storage.make_store_unwritable, 2, "store"),
+    Fault("Any process: paused", partial(processes.pause, pauses_all=False), 4),
+    Fault("Whole server: paused", partial(processes.pause, pauses_all=True), 5, "transfer"),
+    Fault("Store's files: corrupted", partial(_damage, storage.corrupt), 15, "disk"),
+    Fault("Store's files: truncated", partial(_damage, storage.truncate), 10, "disk"),
+    Fault("Store's files: deleted", partial(_damage, storage.delete), 10, "disk"),
+    Fault("Store's files: unwritable", storage.make_store_unwritable, 1.5, "disk"),
+    Fault("Incident directory unwritable, worker killed", storage.block_incident_directory, 2),
+    Fault("Log stalled, worker killed", partial(storage.stall_log, overflows=False), 1),
     Fault(
-        "Incident directory unwritable, and a worker killed", storage.block_incident_directory, 2
-    ),
-    Fault(
-        "Standard error stalled, and a worker killed",
-        partial(storage.stall_log, overflows=False),
-        1,
-    ),
-    Fault(
-        "The same, until lines are dropped",
+        "The same, until it drops lines",
         partial(storage.stall_log, overflows=True),
         0,
-        min_schedule=200,
+        min_schedule=500,
     ),
 ]
 

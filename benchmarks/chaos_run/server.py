@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 API_KEY = "key"
 TIMEOUT_SECONDS = 120  # For anything that the test waits for. Only a fault of the server takes it.
-POLL_SECONDS = 0.002
+MIN_POLL_SECONDS = 0.002
+MAX_POLL_SECONDS = 0.1
 PIPE_BYTES = 4096  # So that standard error stalls soon after the test stops reading it.
 
 
@@ -32,6 +33,7 @@ class FailureReport:
     """An error in the log."""
 
     text: str
+    is_during_recovery: bool  # From the failure before it.
     is_followed_by_recovery: bool = False
 
     @property
@@ -49,19 +51,20 @@ class FailureReport:
         return "to run in isolation" in self.text
 
     @property
-    def was_in_step(self) -> bool:
-        return bool(re.search(r"Phase: .*, on ", self.text))
+    def is_cache_kept(self) -> bool:
+        return "the KV cache is kept" in self.text
 
     @property
-    def was_starting(self) -> bool:
-        return bool(re.search(r"Phase: (starting|warming up)", self.text))
+    def was_in_step(self) -> bool:
+        return bool(re.search(r"Phase: .*, on ", self.text))
 
 
 class Server:
     """A running `stoker serve`. Its log comes through a pipe, and is kept in `directory`."""
 
-    def __init__(self, directory: Path, arguments: list[str], num_threads: int) -> None:
+    def __init__(self, directory: Path, arguments: list[str], variables: dict[str, str]) -> None:
         self.url = ""
+        self.event_endpoints: tuple[str, ...] = ()  # Of KV cache events, and of their replay.
         self.reports: list[FailureReport] = []
         self.warnings: list[str] = []
         self.worker_pids: dict[int, int] = {}  # By rank.
@@ -73,14 +76,14 @@ class Server:
         self._partial_line = b""
         self._pipe, stderr = os.pipe()
         fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-        variables = {"XDG_STATE_HOME": str(directory), "TMPDIR": str(self.temporary_directory)}
+        paths = {"XDG_STATE_HOME": str(directory), "TMPDIR": str(self.temporary_directory)}
         flags = ["--host=127.0.0.1", "--port=0", "--log-format=json", f"--api-key={API_KEY}"]
         self.supervisor = psutil.Popen(
             [*STOKER, "serve", *arguments, *flags],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=stderr,
-            env=os.environ | variables | {"OMP_NUM_THREADS": str(num_threads)},
+            env=os.environ | variables | paths,
         )
         os.close(stderr)
         self._loop = asyncio.get_running_loop()
@@ -114,13 +117,13 @@ class Server:
 
     async def wait_until(self, condition: Callable[[], T | None], what: str) -> T:
         """Poll `condition`, and return its first true result. `what` completes "waited for"."""
-        deadline = self._loop.time() + TIMEOUT_SECONDS
+        began = self._loop.time()
         while not (result := condition()):
             if self.supervisor.poll() is not None:
                 raise Failed(f"The server exited while the test waited for {what}.")
-            if self._loop.time() > deadline:
+            if (seconds := self._loop.time() - began) > TIMEOUT_SECONDS:
                 raise Failed(f"The test waited {TIMEOUT_SECONDS} s for {what}.")
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(min(max(seconds / 20, MIN_POLL_SECONDS), MAX_POLL_SECONDS))
         return result
 
     async def wait_for_recovery(self, pid: int) -> FailureReport:
@@ -155,9 +158,12 @@ class Server:
         if level == "WARNING":
             self.warnings.append(message)
         elif level != "INFO":
-            self.reports.append(FailureReport(message))
+            is_down = bool(self.reports) and not self.reports[-1].is_followed_by_recovery
+            self.reports.append(FailureReport(message, is_down))
         elif found := re.match(r"Ready .*?(http://[\d.:]+)", message):
             self.url = found[1]
+        elif found := re.match(r"Publishing .* (tcp://[\d.:]+),.* (tcp://[\d.:]+)", message):
+            self.event_endpoints = found.groups()
         elif workers := re.findall(r"(?:the worker|rank (\d+)) is pid (\d+)", message):
             self.worker_pids |= {int(rank or 0): int(pid) for rank, pid in workers}
             for report in reversed(self.reports):

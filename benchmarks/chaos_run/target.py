@@ -1,4 +1,4 @@
-"""What a fault acts on, and the waits that keep faults within what the server promises to survive."""
+"""What a fault acts on, and the waits that keep faults within what the server must survive."""
 
 import asyncio
 import random

@@ -134,6 +134,7 @@ TEXT: Mix = (
     background_response,
 )
 AGENT: Mix = (*TEXT, structured, tool_call, structured, tool_call)
+SPLIT: Mix = (completion, chat, response, completion, chat, message)
 IMAGES: Mix = (image_chat, image_chat, chat)
 POOLING: Mix = (embeddings, embeddings, rerank)
 
