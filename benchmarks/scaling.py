@@ -1,20 +1,15 @@
 """Two ranks measured: their throughput, the router's cache hit rate, and a lost replica's pause."""
 
 import random
+import signal
+import time
 from contextlib import AsyncExitStack
 from statistics import mean, median
+from typing import Any
 
 from measure import Trial, drive
 from own_server import Server, serving
-from scenarios import (
-    STREAMS,
-    CompletionStream,
-    gather_choices,
-    main,
-    random_ids,
-    run_baseline,
-    start_streams,
-)
+from scenarios import STREAMS, CompletionStream, gather_choices, main, random_ids
 from workloads import Workload
 
 PARALLEL_FLAGS = {"one rank": "", "TP 2": "-tp 2", "DP 2": "-dp 2", "PP 2": "-pp 2"}
@@ -80,15 +75,31 @@ async def _converse(servers: list[Server]) -> None:
             history.extend(token for choice in stream.choices for token in choice["token_ids"])
 
 
+def start_streams(server: Server, context: int, salt: str) -> list[CompletionStream]:
+    """Start sixteen seeded streams. The salt only keeps the prefix cache from helping."""
+    fields = {"max_tokens": 48, "logprobs": 1, "cache_salt": salt}
+    return [
+        CompletionStream(server, prompt=random_ids(context, i), seed=i, **fields)
+        for i in range(STREAMS)
+    ]
+
+
+async def run_baseline(server: Server, context: int) -> tuple[list[Any], float]:
+    """Return the replies of `start_streams` without a fault, and the longest TTFT."""
+    start = time.monotonic()
+    streams = start_streams(server, context, "baseline")
+    return await gather_choices(streams), max(stream.times[0] for stream in streams) - start
+
+
 async def pause(model: str, flags: list[str]) -> None:
-    """Measure the pause of sixteen streams on two replicas, when one replica is killed."""
+    """Measure the pause of sixteen streams on two replicas, when one replica crashes."""
     async with serving(model, *SMALL, "-dp", "2", *flags) as server:
         expected, prefill = await run_baseline(server, 128)
         streams = start_streams(server, 128, "killed")
         for stream in streams:
             await stream.wait_for_tokens(1)
         context = mean(128 + len(stream.times) for stream in streams)
-        (await server.worker(1)).kill()
+        (await server.worker(1)).send_signal(signal.SIGSEGV)
         same = await gather_choices(streams) == expected
         longest = max(stream.longest_gap for stream in streams)
         resumed = await server.metric("stoker_requests_resumed_total")

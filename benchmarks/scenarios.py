@@ -21,6 +21,7 @@ Scenario = Callable[[str, list[str]], Coroutine[Any, Any, None]]
 
 COMPLETIONS = "/v1/completions"
 STREAMS = 16
+RECOVERY_CONTEXT = 1000
 PROBE = """
 import http.client, sys, time
 for _ in range(4000):
@@ -53,8 +54,12 @@ class CompletionStream:
             await asyncio.sleep(0.01)
 
     @property
+    def gaps(self) -> list[float]:
+        return [b - a for a, b in itertools.pairwise(self.times)]
+
+    @property
     def longest_gap(self) -> float:
-        return max(b - a for a, b in itertools.pairwise(self.times))
+        return max(self.gaps)
 
 
 def random_ids(count: int, seed: int, vocab: int = 30000) -> list[int]:
@@ -64,22 +69,6 @@ def random_ids(count: int, seed: int, vocab: int = 30000) -> list[int]:
 async def gather_choices(streams: list[CompletionStream]) -> list[Any]:
     await asyncio.gather(*(stream.task for stream in streams))
     return [stream.choices for stream in streams]
-
-
-def start_streams(server: Server, context: int, salt: str) -> list[CompletionStream]:
-    """Start sixteen seeded streams. The salt only keeps the prefix cache from helping."""
-    fields = {"max_tokens": 48, "logprobs": 1, "cache_salt": salt}
-    return [
-        CompletionStream(server, prompt=random_ids(context, i), seed=i, **fields)
-        for i in range(STREAMS)
-    ]
-
-
-async def run_baseline(server: Server, context: int) -> tuple[list[Any], float]:
-    """Return the replies of `start_streams` without a fault, and the longest TTFT."""
-    start = time.monotonic()
-    streams = start_streams(server, context, "baseline")
-    return await gather_choices(streams), max(stream.times[0] for stream in streams) - start
 
 
 async def startup(model: str, flags: list[str]) -> None:
@@ -113,19 +102,37 @@ async def long_prompt(model: str, flags: list[str]) -> None:
 
 
 async def recovery(model: str, flags: list[str]) -> None:
-    """Measure the pause of sixteen streams of 256 tokens, when their worker is killed."""
+    """Measure the pause of sixteen streams of 1,000 tokens, when their worker is killed or crashes.
+
+    The first round fills the prefix cache, so that in the others all sixteen decode together.
+    """
+
+    def start_streams() -> list[CompletionStream]:
+        fields = {"max_tokens": 48, "logprobs": 1}
+        return [
+            CompletionStream(server, prompt=random_ids(RECOVERY_CONTEXT, i), seed=i, **fields)
+            for i in range(STREAMS)
+        ]
+
     async with serving(model, *flags) as server:
-        expected, prefill = await run_baseline(server, 256)
-        streams = start_streams(server, 256, "killed")
-        await streams[-1].wait_for_tokens(1)
-        lost = sum(256 + len(stream.times) for stream in streams if not stream.task.done())
-        (await server.worker()).send_signal(signal.SIGKILL)
-        restart = await server.wait_for(r"Serving again after ([\d.]+) s")
-        same = await gather_choices(streams) == expected
-        pause = max(stream.longest_gap for stream in streams)
-        print(f"A new worker after {restart} s; the longest pause was {pause:.1f} s")
-        print(f"{lost:,} tokens were lost; {STREAMS * 256:,} took {prefill:.1f} s undisturbed")
-        print("Every reply is unchanged." if same else "Replies changed.")
+        expected = await gather_choices(start_streams())
+        await gather_choices(streams := start_streams())
+        step = statistics.median(gap for stream in streams for gap in stream.gaps)
+        print(f"An ordinary step takes {step:.3f} s")
+        for count, fault in enumerate([*[signal.SIGKILL] * 5, signal.SIGSEGV], 1):
+            streams = start_streams()
+            for stream in streams:
+                await stream.wait_for_tokens(8)
+            await asyncio.sleep(step * count / 6)  # A different part of a step each time.
+            num_running = sum(not stream.task.done() for stream in streams)
+            (await server.worker()).send_signal(fault)
+            restart = await server.wait_for(r"Serving again after ([\d.]+) s", count)
+            same = "the same" if await gather_choices(streams) == expected else "OTHER"
+            pause = max(stream.longest_gap for stream in streams)
+            print(
+                f"{fault.name} under {num_running} streams: a new worker after {restart} s, "
+                f"a longest pause of {pause:.2f} s, {same} replies"
+            )
 
 
 async def flood(model: str, flags: list[str]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -94,7 +95,7 @@ async def hit(model: str, flags: list[str]) -> None:
 
 
 async def recovery(model: str, flags: list[str]) -> None:
-    """Measure the pause of a stream with a long context, when its worker is killed."""
+    """Measure the pause of a stream with a long context, when a crash loses the KV cache."""
     async with serving(model, *FLAGS, "--kv-offloading-size", "4", *flags) as server:
         body = {
             "prompt": random_ids(LONG_PROMPT_TOKENS, 0),
@@ -106,7 +107,7 @@ async def recovery(model: str, flags: list[str]) -> None:
         for death in range(1, 4):
             stream = CompletionStream(server, **body)
             await stream.wait_for_tokens(24)
-            (await server.worker()).kill()
+            (await server.worker()).send_signal(signal.SIGSEGV)
             restart = await server.wait_for(r"Serving again after ([\d.]+) s", death)
             same = "the same" if await gather_choices([stream]) == expected else "ANOTHER"
             print(f"A worker after {restart} s, a pause of {stream.longest_gap:.2f} s, {same} text")

@@ -159,14 +159,18 @@ def reserve_memory(num_bytes: int) -> mmap.mmap:
     """Map zeroed memory, on huge pages if possible. It costs nothing until it is touched."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     memory = mmap.mmap(-1, round_up(max(num_bytes, 1), HUGE_PAGE_BYTES), flags=flags)
-    if LINUX:
-        with suppress(OSError):  # A kernel without huge pages.
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    advise_huge_pages(memory)
     return memory
 
 
+def advise_huge_pages(memory: mmap.mmap) -> None:
+    if LINUX:
+        with suppress(OSError):  # A kernel without huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+
+
 def reserve_shared_memory(num_bytes: int) -> mmap.mmap:
-    """Like `reserve_memory`, but shared with later forks. It is freed with its last process."""
+    """Map zeroed memory that later forks share. It costs nothing until it is touched."""
     # Linux aligns only private mappings to huge pages, so the shared one takes the place of one.
     memory = reserve_memory(num_bytes)
     libc = ctypes.CDLL(None, use_errno=True)

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.faults import HARMLESS_TOKEN_IDS, Stream, fault_hooks_env
+from tests.support.faults import HARMLESS_TOKEN_IDS, Stream, fault_hooks_env, midstream
 from tests.support.hooks.sitecustomize import OUT_OF_MEMORY
 from tests.support.images import noise, part, question
+from tests.support.metrics import Scrape
 from tests.support.server import CHAT, Server, fail_to_start, wait_until
 from tests.support.simulated_gpu import ON_GPU, TOTAL_BYTES
 from tests.support.tiny import write_checkpoint
@@ -64,9 +65,12 @@ def test_a_stream_outlives_its_worker_and_the_weights_are_not_read_again(tiny, t
         expected, (holder,) = tokens(Stream(server, body)), device_weight_holder(server)
         for shard in model_dir.glob("*.safetensors"):
             shard.rename(shard.with_suffix(".gone"))
-        stream = Stream(server, body).wait_started()
-        server.kill_worker()
+        with midstream(server, body | {"cache_salt": "new"}) as (stream,):
+            stream.wait_decoding()
+            server.kill_worker()
         assert tokens(stream) == expected
+        assert "the KV cache is kept" in server.log
+        assert Scrape(server)("stoker_recomputed_prompt_tokens_total") == 0
         assert device_weight_holder(server) == [holder]
 
         for shard in model_dir.glob("*.gone"):
@@ -87,6 +91,7 @@ def test_where_memory_cannot_be_shared_each_worker_loads_the_weights(tiny, end):
         wait_until(lambda: not device_weight_holder(server))
         server.kill_worker()
         assert_as_transformers(server, tiny())
+        assert "the KV cache is lost" in server.log
         assert server.log.count("Each new worker will load the weights again") == 1
 
 

@@ -54,7 +54,7 @@ def test_every_rank_gets_its_own_shard_back(tiny, tmp_path, family, layout, toke
         if family == "glm_moe_dsa":  # MLA's latent rows are stored once, not by each rank.
             wait_until(lambda: len(entry_files(tmp_path)) == 6)
         with server.recovering():  # No rank then has anything left in its KV cache.
-            server.rank(1).kill()
+            server.rank(1).send_signal(signal.SIGSEGV)
         wait_for_hit(server, expected, tokens=tokens)
 
 
@@ -105,7 +105,7 @@ def test_a_frozen_mount_holds_up_nothing(tiny, tmp_path):
 def test_the_memory_tier_outlives_a_worker_and_the_stores_process_is_replaced(tiny):
     with Server(tiny(), *FLAGS, "--kv-offloading-size", 0.1, "--stall-timeout", 2) as server:
         expected, _ = ask(server)
-        server.kill_worker()
+        server.crash_worker()
         wait_for_hit(server, expected)
         scrape = Scrape(server)
         hits = scrape("vllm:external_prefix_cache_hits_total")

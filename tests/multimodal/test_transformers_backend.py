@@ -182,7 +182,7 @@ def test_a_server_keeps_its_answers_through_a_killed_worker_and_helper(checkpoin
         assert answer(ask(noise(50, 50))) != answer(first)
 
         def ask_or_kill(image):
-            return answer(ask(image, max_tokens=200)) if image else server.kill_worker()
+            return answer(ask(image, max_tokens=200)) if image else server.crash_worker()
 
         assert in_parallel(ask_or_kill, [*IMAGES, None])[:-1] == alone
 

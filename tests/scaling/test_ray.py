@@ -56,6 +56,7 @@ def test_one_model_across_both_nodes(tiny, cluster, layout):
                 assert stream_through(server, partial(other.signal_worker, name)) == expected
         assert f"on {other.host}) was killed by SIGKILL" in server.log
         assert f"on {other.host}) made no progress" in server.log
+        assert "the KV cache is kept" in server.log
 
 
 def test_ranks_on_both_nodes_use_the_store(tiny, cluster):

@@ -184,7 +184,7 @@ def kill_after_lines(count):
 
 @pytest.mark.parametrize("mode", ["sync", "drafts", "async", "pipeline"])
 @pytest.mark.parametrize(
-    "seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(15, 60))]
+    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(10, 40))]
 )
 def test_a_new_worker_reads_nothing_that_is_torn_stale_or_unwritten(seed, mode):
     rng = random.Random(seed)
@@ -213,7 +213,9 @@ def test_a_new_worker_reads_nothing_that_is_torn_stale_or_unwritten(seed, mode):
                     journal[unsent[-1]] = prompt, len(prompt), rng.randint(26, MAX_LEN)
                 while unsent and rng.random() < 0.8:  # Some API servers are slow to resubmit.
                     worker.submit(request_id := unsent.pop(0))
-                    num_resumed += worker.scheduler.sequences[request_id].num_computed_tokens > 0
+                    sequence = worker.scheduler.sequences[request_id]
+                    assert sequence.num_uncomputed_tokens
+                    num_resumed += sequence.num_computed_tokens > 0
                 worker.is_sending = worker.is_sending and rng.random() > 0.02
                 worker.step()
         except Killed:

@@ -91,6 +91,10 @@ class Stream(threading.Thread):
         wait_until(lambda: self.choices)
         return self
 
+    def wait_decoding(self):
+        """Wait for the second chunk. By then a new worker could adopt the prompt's KV cache."""
+        wait_until(lambda: len(self.choices.get(0, ())) > 1)
+
     def result(self):
         """Wait for the end of the stream, and return its choices and errors."""
         self.join(120)

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -173,6 +174,11 @@ class Server:
         """Kill the worker, and wait until a new one serves."""
         with self.recovering():
             self.worker.kill()
+
+    def crash_worker(self):
+        """Like `kill_worker`, but the new one starts with an empty KV cache."""
+        with self.recovering():
+            self.worker.send_signal(signal.SIGSEGV)
 
     def client(self, key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)

@@ -129,6 +129,7 @@ class _ReplicaState:
     num_entries: int = 0
     scheduler_stats: SchedulerStats = field(default_factory=SchedulerStats)  # From its latest step.
     made_progress: bool = False  # Whether its current worker has sent any output.
+    resumes_soon: bool = False  # As in the last WorkerLost.
 
     @property
     def is_up(self) -> bool:
@@ -211,13 +212,14 @@ class Journal:
     async def handle_worker_lost(self, lost: WorkerLost) -> RecoveryReport:
         """Look for a poison request, and resubmit a dead worker's requests to other replicas.
 
-        Requests that have nowhere to go wait for `attach_replica`.
+        Requests that have nowhere to go, or whose KV cache is kept, wait for `attach_replica`.
         """
         dead = [self._replicas[index] for index in lost.replicas]
         await asyncio.gather(*(each.connection.close() for each in dead if each.connection))
         made_progress = any(replica.made_progress for replica in dead)
         for replica in dead:
             replica.connection = None
+            replica.resumes_soon = lost.resumes_soon
             replica.made_progress = False
 
         keys = {request_id: withdrawn.key for request_id, withdrawn in self._withdrawn.items()}
@@ -238,7 +240,7 @@ class Journal:
         for entry in orphans:
             if on_event := entry.stats.on_event:
                 on_event("recovery", {"stoker.reason": lost.kind, "stoker.rank": lost.rank})
-        if self.live_replicas:
+        if self.live_replicas and not lost.resumes_soon:
             self._resubmit_to_live_replicas(orphans, lost)
         return RecoveryReport(
             num_resumed=len(orphans),
@@ -278,7 +280,8 @@ class Journal:
         may_take_others = not self._parallel_config.uses_dp_with_ep
         moved = []
         for entry in self._entries.values():
-            is_stranded = self._replicas[entry.replica].connection is None
+            replica = self._replicas[entry.replica]
+            is_stranded = replica.connection is None and not replica.resumes_soon
             if entry.replica == index or (is_stranded and may_take_others):
                 self._move(entry, index)
                 moved.append(entry)

@@ -250,6 +250,8 @@ class WorkerLost(Struct, tag=True):
     replicas: tuple[int, ...] = (0,)
     rank: int = 0
     pid: int | None = None  # None if the worker had not started.
+    # Whether new workers start at once with the KV cache, so that requests should wait for them.
+    resumes_soon: bool = False
 
 
 class RecoveryReport(Struct, tag="Judged"):

@@ -345,6 +345,7 @@ class Supervisor:
             self._kill(process)
         if not self._has_served:
             self._decide_restart(group, failure, None)
+        state = self._restart_states[group]
         message = WorkerLost(
             failure.in_flight,
             failure.is_external,
@@ -352,6 +353,7 @@ class Supervisor:
             group.replicas,
             failure.rank or 0,
             worker.pid if worker else None,
+            resumes_soon=group.may_adopt_cache and state.num_futile_restarts < state.budget,
         )
         for slot in self._slots:
             slot.send_worker_lost(message, pending)

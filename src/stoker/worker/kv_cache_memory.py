@@ -46,6 +46,7 @@ class KVCacheMemory:
         self._bytes: Tensor
         if ops.device.is_host:
             self._host_memory = system.reserve_shared_memory(total)
+            system.advise_huge_pages(self._host_memory)
             self._bytes = torch.frombuffer(self._host_memory, dtype=torch.uint8)
         else:
             self._bytes = ops.device.allocate_shared(max(total, 1))
@@ -66,7 +67,7 @@ class KVCacheMemory:
     def commit(self, num_blocks: list[int]) -> None:
         """Put the first blocks of each KV cache group on huge pages, before a step uses them.
 
-        Linux gives shared memory none by itself. On small pages, a killed worker would take a
+        By default Linux gives shared memory none. On small pages, a killed worker would take a
         tenth of a second for each GiB to exit, and its successor as long again to map them.
         """
         if not num_blocks or num_blocks == self._num_committed_blocks:
