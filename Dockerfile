@@ -3,7 +3,7 @@ FROM python:3.12-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++
 COPY . /src
 RUN python -m venv /opt/stoker \
- && /opt/stoker/bin/pip install --no-cache-dir --constraint /src/constraints.txt /src \
+ && /opt/stoker/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[events,otel]' \
  && ln -s stoker /opt/stoker/bin/vllm
 
 FROM python:3.12-slim

@@ -27,6 +27,8 @@ def fields_of(struct: type, prefix: str = "") -> set[str]:
 
 def test_the_tables_set_only_fields_that_exist() -> None:
     targets = {row.config_path for row in (*FLAGS, *ENV_VARS) if row.config_path}
+    # test_observability.py covers these, from which optional structs are built.
+    targets = {path for path in targets if not path.startswith(("kv_events.", "tracing."))}
     assert {
         path
         for path in targets

@@ -41,8 +41,9 @@ def main(startup: StartupInfo, link: SupervisorLink) -> None:
             except ChannelClosed:
                 drivers.pop(replica).close()
         poller = zmq.Poller()
-        for each in (link.control, *drivers.values()):
-            poller.register(each.fileno(), zmq.POLLIN)
+        poller.register(link.control.fileno(), zmq.POLLIN)
+        for channel in drivers.values():
+            poller.register(channel.fileno(), zmq.POLLIN)
         for publisher in publishers:
             publisher.serve_peers()
             for zmq_socket in publisher.sockets:
