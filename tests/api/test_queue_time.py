@@ -72,7 +72,7 @@ def test_a_request_does_not_wait_longer_for_a_worker_that_hangs(server):
 
 @pytest.mark.full
 def test_an_encoder_has_the_limit_too(tmp_path):
-    model = tiny_pooling_model(tmp_path, "bert")
+    model = tiny_pooling_model(tmp_path, "bert_embed")
     with Server(model, "--max-queue-time", LIMIT_SECONDS) as server:
         with frozen_worker(server):
             assert server.post("/v1/embeddings", {"input": ["a", "b"]}).status == 503

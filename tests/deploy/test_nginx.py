@@ -107,6 +107,21 @@ def steady_load(port):
 
 
 @pytest.mark.full
+def test_a_loading_server_does_not_hold_a_request_that_prefers_not_to_wait(tiny):
+    with reserved_port() as port, Server(tiny(), "--port", port, wait=False) as server:
+        server.port = port
+        (holder := wait_until(lambda: server.child("weight holder"))).suspend()
+        try:
+            headers = {"Prefer": "respond-async, wait=0"}
+            reply = server.get("/v1/models", headers=headers)
+            assert (reply.status, server.get("/metrics", headers=headers).status) == (503, 200)
+        finally:
+            holder.resume()
+        server.wait_ready()  # A request that was held would have outlasted the stall timeout.
+        assert server.get("/v1/models", headers=headers).status == 200
+
+
+@pytest.mark.full
 @pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not on PATH")
 def test_two_servers_restart_in_turn_and_no_request_fails(tiny, tmp_path):
     with ExitStack() as stack:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NoReturn
 
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
@@ -33,7 +34,7 @@ from stoker.api.responses.protocol import (
 )
 from stoker.api.unsupported import UNSUPPORTED
 from stoker.engine.context import EngineContext
-from stoker.errors import NotFound, RequestError, WrongMethod
+from stoker.errors import NotFound, RequestError, Unavailable, WrongMethod
 
 Routes = dict[str, Mapping[str, Endpoint]]  # By path template, and then by method.
 
@@ -218,6 +219,8 @@ def build_app(engine_context: EngineContext, exporter: Exporter) -> ASGIApp:
         is_overflow = OVERFLOW_KEY in scope.get("state", ())
         if is_overflow and middleware.normalize_path(scope["path"]) not in OPEN_PATHS:
             raise wire.out_of_files_error()
+        if context.engine.is_loading and _prefers_not_to_wait(scope):
+            raise Unavailable("The model is still loading.")
         scope["state"] = {"exporter": exporter}
         if fixed := fixed_routes.get(scope["path"]):  # The router would try each pattern in turn.
             scope["route"] = fixed
@@ -277,6 +280,13 @@ class _MethodDispatcher:
             raise WrongMethod(f"{scope['path']} takes {allowed}, not {method}.")
         response = await endpoint.handler(self._context, Request(scope, receive))
         await response(scope, receive, send)
+
+
+def _prefers_not_to_wait(scope: Scope) -> bool:
+    """Whether a request for the model has `Prefer: wait=0`, as from a proxy with other servers."""
+    preferences = Headers(scope=scope).get("prefer", "").replace(" ", "").split(",")
+    is_monitoring = middleware.normalize_path(scope["path"]) in _MONITORING_ROUTES
+    return "wait=0" in preferences and not is_monitoring
 
 
 def _raise_not_found(path: str) -> NoReturn:

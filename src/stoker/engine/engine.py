@@ -111,6 +111,10 @@ class Engine:
         return self._input_processor is not None and self._shutdown_reason is None
 
     @property
+    def is_loading(self) -> bool:
+        return not self._loaded.is_set()
+
+    @property
     def is_ready(self) -> bool:
         """Whether a balancer should send requests here: they would start now, and can finish."""
         return self.is_healthy and self.has_live_replica and not self.is_stopping
@@ -133,7 +137,7 @@ class Engine:
 
     async def get_input_processor(self) -> InputProcessor:
         """The input processor. While the model loads, this waits up to `LOADING_WAIT_SECONDS`."""
-        if not self._loaded.is_set():
+        if self.is_loading:
             limit = self._config.limits.max_queue_seconds or LOADING_WAIT_SECONDS
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._loaded.wait(), min(limit, LOADING_WAIT_SECONDS))
