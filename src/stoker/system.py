@@ -181,6 +181,8 @@ def reserve_shared_memory(num_bytes: int) -> mmap.mmap:
     length = ctypes.c_size_t(len(memory))
     if libc.mmap(ctypes.c_void_p(start), length, protection, flags, -1, ctypes.c_long(0)) != start:
         raise OSError(ctypes.get_errno(), "mmap failed")
+    if LINUX:  # A core dump would first commit every page of it.
+        memory.madvise(mmap.MADV_DONTDUMP)
     return memory
 
 
