@@ -199,7 +199,7 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
         "--cpu-offload-gb 4",
         "--enable-lora",
         "--middleware auth.Check",
-        "--kv-transfer-config.kv_connector NixlConnector",
+        "--kv-transfer-config.kv_connector MooncakeConnector",
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(flags: str) -> None:

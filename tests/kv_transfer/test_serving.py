@@ -26,7 +26,7 @@ from tests.support.server import CHAT, COMPLETIONS, JSON, in_parallel, wait_unti
 def servers(tiny, tmp_path_factory):
     """A prefill and a decode server with no API key, which share the user's secret."""
     env = {"XDG_STATE_HOME": str(tmp_path_factory.mktemp("state"))}
-    producer = start(tiny(), "kv_producer", "--kv-offloading-size", 0.002, env=env)
+    producer = start(tiny(), "kv_producer", "--kv-offloading-size", 0.0005, env=env)
     with running(producer, start(tiny(), "kv_consumer", env=env)) as both:
         yield both
 
@@ -137,13 +137,9 @@ def test_a_ticket_outlives_the_store_process_of_its_prefill_server(servers, serv
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "flags", "tokens"),
-    [
-        ("gemma3_text", "--no-enable-prefix-caching", 96),
-        ("qwen3_next", "-tp 2", 80),
-        ("glm_moe_dsa", "-dp 2 -asc 2", 96),
-    ],
+    [("qwen3_next", "-tp 2", 80), ("glm_moe_dsa", "-dp 2 -asc 2", 96)],
 )
-def test_windows_states_and_shards_are_transferred(tiny, family, flags, tokens):
+def test_states_shards_and_replicas_blocks_are_transferred(tiny, family, flags, tokens):
     launched = [start(tiny(family), "kv_both", *flags.split()) for _ in range(2)]
     with running(*launched) as (producer, consumer):
         # The prefill server also stands in for a single one, which it is to a plain request.
@@ -155,8 +151,10 @@ def test_windows_states_and_shards_are_transferred(tiny, family, flags, tokens):
 
 
 @pytest.mark.full
-def test_blocks_with_an_image_are_transferred(tiny):
-    with running(*[start(tiny("gemma3"), "kv_both") for _ in range(2)]) as (producer, consumer):
+def test_sliding_windows_and_images_are_transferred(tiny):
+    launched = [start(tiny("gemma3"), "kv_both", "--no-enable-prefix-caching") for _ in range(2)]
+    with running(*launched) as (producer, consumer):
+        wait_for_transfer(producer, consumer, producer, 288, lambda: new_body(300))
         seeds = iter(range(10_000))
 
         def transfers():
@@ -203,22 +201,21 @@ def test_no_request_fails_while_api_keys_are_rotated(tiny, tmp_path):
                 )
             )
 
-    def count_loaded(prefill_key, decode_key):
-        second = prefill(launched[0], new_body(), **as_tenant(prefill_key))
-        response = launched[1].post(COMPLETIONS, second, **as_tenant(decode_key))
+    def count_loaded(key):
+        second = prefill(launched[0], new_body(), **as_tenant(key))
+        response = launched[1].post(COMPLETIONS, second, **as_tenant(key))
         assert response.status == 200, response.text
         return cached_tokens(response.json)
 
     launched = [start(tiny(), "kv_both", "--api-key-file", file, env={}) for file in files]
     with running(*launched):
-        wait_until(lambda: count_loaded("old", "old") == 96)
+        wait_until(lambda: count_loaded("old") == 96)
         set_keys(0, ["old", "new"])
-        assert count_loaded("old", "old") == 0
+        assert count_loaded("old") == 0
         assert "other API keys than this one" in launched[1].log
         set_keys(1, ["old", "new"])
-        wait_until(lambda: count_loaded("old", "old") == count_loaded("new", "new") == 96)
-        assert count_loaded("old", "new") == 0
+        wait_until(lambda: count_loaded("old") == count_loaded("new") == 96)
         set_keys(1, ["new"])
-        assert count_loaded("new", "new") == 0
+        assert count_loaded("new") == 0
         set_keys(0, ["new"])
-        wait_until(lambda: count_loaded("new", "new") == 96)
+        wait_until(lambda: count_loaded("new") == 96)

@@ -158,7 +158,7 @@ def _from_connector(content: dict[str, Any], origin: Origin, notices: list[str])
             f"For disaggregated prefill, use {NIXL_CONNECTOR}.",
         )
     if parsed.kv_load_failure_policy == "fail":
-        notices.append(f"{_FLAG}: a block that cannot be loaded is recomputed; no request fails.")
+        notices.append(f"{_FLAG}: a block that cannot be loaded is recomputed, not a failure.")
     store = _CONNECTORS[name](extra, origin.under(_EXTRA), notices)
     if _CONNECTORS[name] is _from_ucm:  # UCM ignores kv_role.
         return store

@@ -37,6 +37,11 @@ def open_transfer_port(config: Config) -> Iterator[tuple[Config, socket.socket |
             host, port = listener.getsockname()[:2]
             transfer = structs.replace(transfer, host=host, port=port)
         log.info("%s", _describe(transfer, source))
+        if not transfer.secret and len(set(config.http.api_keys)) == 1:
+            log.warning(
+                "Whoever has the only API key can work out the KV transfer secret. If clients have "
+                "it, and not just the router, set STOKER_KV_TRANSFER_SECRET on every server."
+            )
         yield structs.replace(config, kv_store=structs.replace(store, transfer=transfer)), listener
 
 

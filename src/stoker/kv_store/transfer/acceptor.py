@@ -47,10 +47,12 @@ class Acceptor:
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)
                 continue
             if len(self._handshakes) >= MAX_HANDSHAKES:
-                next(iter(self._handshakes)).cancel()
+                oldest = next(iter(self._handshakes))
+                del self._handshakes[oldest]
+                oldest.cancel()
             task = asyncio.create_task(self._admit(connection))
             self._handshakes[task] = None
-            task.add_done_callback(self._handshakes.pop)
+            task.add_done_callback(lambda done: self._handshakes.pop(done, None))
             await asyncio.sleep(0)  # A flood of connections must not starve the handshakes.
 
     async def _admit(self, connection: socket.socket) -> None:
