@@ -19,7 +19,7 @@ from chaos_run.configurations import CONFIGURATIONS, Configuration, write_model
 from chaos_run.report import print_report
 from chaos_run.run import ConfigurationRun, Result
 
-MAX_PRINTED_PROBLEMS = 5
+MAX_PRINTED_PROBLEMS = 10
 
 
 def divide_faults(count: int, configurations: list[Configuration]) -> dict[Configuration, int]:

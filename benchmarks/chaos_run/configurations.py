@@ -55,7 +55,7 @@ class Configuration:
             "disk": STORE[0] in self.flags,
             "transfer": self.is_disaggregated,
             "monitors": self.has_monitors,
-            "grammar": workload.structured in self.mix,
+            "grammar": self.mix is workload.AGENT,
             "image helper": self.model == "llava",
             "two API servers": "--api-server-count=2" in self.flags,
         }

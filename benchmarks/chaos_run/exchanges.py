@@ -1,6 +1,7 @@
 """Exchanges: what a client does for one answer, and the part of the answer that must not vary."""
 
 import asyncio
+import itertools
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ VARYING_KEYS = {
 EVENTS_PER_CONNECTION = 12  # A background response's stream is dropped after this many.
 POLL_SECONDS = 0.05
 KEEP_ALIVES = {"ping", "response.in_progress"}
+
+_schema_numbers = itertools.count(2)
 
 
 def stable_part(value: Any) -> Any:
@@ -79,6 +82,14 @@ class Exchange:
             reply = await post(clients[1], self.route, prefill)
             body["kv_transfer_params"] = reply["kv_transfer_params"]
         return await post(clients[0], self.route, body)
+
+
+class NewSchema(Exchange):
+    """A request whose schema the server has not seen, so that every pool of helpers works on it."""
+
+    async def run(self, clients: list[Client], extra_fields: Json) -> Any:
+        schema = self.body["structured_outputs"]["json"] | {"maxProperties": next(_schema_numbers)}
+        return await super().run(clients, extra_fields | {"structured_outputs": {"json": schema}})
 
 
 class StoredConversation(Exchange):

@@ -11,9 +11,10 @@ import psutil
 
 from chaos_run.server import Server, is_alive, shared_mappings
 
-MEMORY_SLACK_BYTES = 16 << 20  # Stored responses and the allocators' pools take some.
+MEMORY_SLACK_BYTES = 16 << 20  # Bounded caches and the allocators' pools take some.
 # Replaced processes and closed connections get this long to go.
 SETTLE_SECONDS = 30
+POLL_SECONDS = 0.2
 # Helpers start on demand. These are the most that one API server or worker may have, with the
 # fork server.
 MAX_HELPERS = {"stoker-grammar": 9, "stoker-images": 1}
@@ -39,9 +40,10 @@ class Resources:
 
 
 def measure(server: Server) -> Resources:
-    """Memory is the anonymous pages and the shared memory.
+    """Memory is the private pages in use, and all the shared memory that is reserved.
 
-    Libraries' pages are left out, since a process's share of them depends on what else runs.
+    The KV cache and the stored responses fill the latter by design. Libraries' pages are left out,
+    since a process's share of them depends on what else runs.
     """
     resources = Resources()
     shared_bytes: dict[int, int] = {}  # By inode.
@@ -61,12 +63,21 @@ def measure(server: Server) -> Resources:
     return resources
 
 
+async def measure_when_steady(server: Server) -> Resources:
+    """Measure until the processes and descriptors stay the same, as the last connections close."""
+    last = Resources()
+    while ((now := measure(server)).processes, now.fds) != (last.processes, last.fds):
+        last = now
+        await asyncio.sleep(POLL_SECONDS)
+    return now
+
+
 async def measure_when_settled(server: Server, before: Resources) -> Resources:
     """Measure until nothing seems to have leaked since `before`, or it has had enough time."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + SETTLE_SECONDS
     while (after := measure(server)).leaks_since(before) and loop.time() < deadline:
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(POLL_SECONDS)
     return after
 
 
@@ -102,11 +113,11 @@ def _anonymous_bytes(process: psutil.Process) -> int:
 
 
 def _shared_memory_bytes(process: psutil.Process) -> dict[int, int]:
-    """By inode: the size of each anonymous shared mapping, and the pages of each open file."""
+    """The size of each of its anonymous shared mappings and in-memory files, by inode."""
     sizes = {inode: len(addresses) for inode, addresses in shared_mappings(process).items()}
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
         with suppress(FileNotFoundError):
             if os.readlink(link).startswith("/memfd:"):
                 status = link.stat()
-                sizes[status.st_ino] = status.st_blocks * 512
+                sizes[status.st_ino] = status.st_size
     return sizes

@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 
 from chaos_run.client import ApiServerKilled, BadReply, Client
-from chaos_run.exchanges import Exchange, stable_part
+from chaos_run.exchanges import Exchange, NewSchema, stable_part
 from chaos_run.server import TIMEOUT_SECONDS, Failed
 
 DROPPED_FRACTION = 0.1  # Of exchanges, which the client abandons.
@@ -63,6 +63,12 @@ class Load:
                 tasks.create_task(self._run_client(rng))
             yield
             self._is_running = False
+
+    async def use_grammar_helpers(self) -> None:
+        """Make every pool replace its dead helpers, which it does only when it has work."""
+        for index, exchange in enumerate(self._exchanges):
+            if isinstance(exchange, NewSchema):
+                self.outcomes[await self._run_exchange(index, TIMEOUT_SECONDS)] += 1
 
     async def _run_client(self, rng: random.Random) -> None:
         while self._is_running:

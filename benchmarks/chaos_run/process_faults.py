@@ -63,14 +63,16 @@ async def kill_during_recovery(target: Target, *, overwrites_cache: bool) -> boo
 
 
 async def _overwrite_cache_and_crash(target: Target, worker: psutil.Process) -> None:
-    """Fill a worker's KV cache and its record with random bytes, and then crash the worker."""
+    """Fill a worker's KV cache, and at times its record, with random bytes. Then crash it."""
     await target.stop(worker)
-    mappings = shared_mappings(worker)
+    mappings = sorted(shared_mappings(worker).values(), key=len)
     if not mappings:
         raise Failed("The worker has no shared memory to overwrite.")
+    if target.rng.random() < 0.7:
+        mappings = mappings[-1:]  # The record stays readable, so only answers can show the damage.
     noise = target.rng.randbytes(1 << 16)
     with open(f"/proc/{worker.pid}/mem", "wb", buffering=0) as memory:
-        for addresses in mappings.values():
+        for addresses in mappings:
             for address in addresses[:: len(noise)]:
                 memory.seek(address)
                 memory.write(noise[: addresses.stop - address])
@@ -110,6 +112,7 @@ async def signal_service(name: str, number: signal.Signals, target: Target) -> b
     is_hit = bool(target.load.in_flight)
     target.signal(service, number)
     await target.server.wait_until(lambda: target.server.report_on(service.pid), f"{name}'s report")
+    await target.server.wait_until(lambda: not is_alive(service), f"{name}'s end")
     return is_hit
 
 

@@ -100,13 +100,14 @@ class ConfigurationRun:
         result = self._result
         await load.record_undisturbed_answers()
         await self._check_while_idle(load)
-        result.before = [leaks.measure(server) for server in self._servers]
+        result.before = [await leaks.measure_when_steady(server) for server in self._servers]
         schedule = make_schedule(self._configuration.parts, num_faults, random.Random(self._seed))
         for first in range(0, num_faults, FAULTS_PER_ROUND):
             async with load.running(f"{self._seed} {first}"):
                 for number, fault in enumerate(schedule[first : first + FAULTS_PER_ROUND], first):
                     await self._inject(load, fault, number)
             await self._check_while_idle(load)
+        await load.use_grammar_helpers()
         for server, client, before in zip(self._servers, load.clients, result.before, strict=True):
             result.metrics.update(await client.metrics())
             result.after.append(await leaks.measure_when_settled(server, before))
@@ -123,7 +124,11 @@ class ConfigurationRun:
         await target.wait_for_progress(rng.randint(1, max_messages))
         with (self._directory / "faults.log").open("a") as file:
             print(f"{time.time():.3f} {number} server {index}: {fault.name}", file=file)
-        self._result.hits[fault.name] += await fault.inject(target)
+        try:
+            is_hit = await asyncio.wait_for(fault.inject(target), 2 * TIMEOUT_SECONDS)
+        except TimeoutError:
+            raise Failed(f"The server hung in fault {number} ({fault.name}).") from None
+        self._result.hits[fault.name] += is_hit
         self._result.faults[fault.name] += 1
         self._result.fault_seconds[fault.name] += time.monotonic() - began
         if load.problems or any(server.unprovoked_reports for server in self._servers):

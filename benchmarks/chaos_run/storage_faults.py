@@ -46,11 +46,11 @@ async def damage_store(damage: Callable[[Path, random.Random], None], target: Ta
 
 
 async def make_store_unwritable(target: Target) -> bool:
-    """Make every write of the KV store's process fail after its first bytes, as on a full disk."""
+    """Make every write of the KV store's process fail, as on a full disk."""
     store = await target.choose_process("stoker-store")
     is_hit = bool(target.load.in_flight)
     soft_limit, hard_limit = store.rlimit(resource.RLIMIT_FSIZE)
-    store.rlimit(resource.RLIMIT_FSIZE, (target.rng.choice([0, 4096]), hard_limit))
+    store.rlimit(resource.RLIMIT_FSIZE, (0, hard_limit))
     await target.wait_for_requests()
     store.rlimit(resource.RLIMIT_FSIZE, (soft_limit, hard_limit))
     return is_hit

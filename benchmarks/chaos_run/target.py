@@ -13,6 +13,7 @@ from chaos_run.load import Load
 from chaos_run.server import FailureReport, Server
 
 MAX_JITTER_SECONDS = 0.004
+MAX_IDLE_FAILURES = 4  # In a row, between steps.
 
 
 @dataclass
@@ -67,6 +68,10 @@ class Target:
         and gives up after five restarts that serve nothing. Neither is a fault of the server's.
         """
         report = await self.server.wait_for_recovery(victim.pid)
-        if report.has_suspects or "SIGSEGV" in report.text or not report.has_resumed_requests:
+        is_near_rejection = report.has_suspects or "SIGSEGV" in report.text
+        may_be_futile = not any(
+            each.was_in_step for each in self.server.reports[-MAX_IDLE_FAILURES:]
+        )
+        if is_near_rejection or may_be_futile or not report.has_resumed_requests:
             await self.wait_for_requests()
         return report

@@ -4,7 +4,13 @@ import random
 from collections.abc import Callable
 
 from chaos_run.client import Json
-from chaos_run.exchanges import RESPONSES, BackgroundResponse, Exchange, StoredConversation
+from chaos_run.exchanges import (
+    RESPONSES,
+    BackgroundResponse,
+    Exchange,
+    NewSchema,
+    StoredConversation,
+)
 from tests.support import images, script
 
 COMPLETIONS, CHAT, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/messages"
@@ -82,10 +88,15 @@ def message(writer: Writer) -> Exchange:
     return Exchange(MESSAGES, {"messages": writer.messages()} | writer.fields())
 
 
-def structured(writer: Writer) -> Exchange:
-    constraint = writer.rng.choice([{"regex": "[a-z ]{30,60}"}, {"json": script.CITY}])
-    body = chat(writer).body | {"structured_outputs": constraint, "min_tokens": 0, "stop": []}
+def regex(writer: Writer) -> Exchange:
+    body = chat(writer).body | {"structured_outputs": {"regex": "[a-z ]{30,60}"}, "min_tokens": 0}
     return Exchange(CHAT, body, has_grammar=True)
+
+
+def json_schema(writer: Writer) -> Exchange:
+    body = {"messages": writer.messages(), "logprobs": True} | writer.fields()
+    body |= {"structured_outputs": {"json": script.CITY}, "min_tokens": 0, "max_tokens": 60}
+    return NewSchema(CHAT, body, has_grammar=True)
 
 
 def tool_call(writer: Writer) -> Exchange:
@@ -133,7 +144,7 @@ TEXT: Mix = (
     stored_conversation,
     background_response,
 )
-AGENT: Mix = (*TEXT, structured, tool_call, structured, tool_call)
+AGENT: Mix = (*TEXT, regex, tool_call, json_schema, tool_call)
 SPLIT: Mix = (completion, chat, response, completion, chat, message)
 IMAGES: Mix = (image_chat, image_chat, chat)
 POOLING: Mix = (embeddings, embeddings, rerank)
