@@ -74,25 +74,26 @@ class Configuration:
         return [line]
 
 
+# The slowest come first, so that none is left to run alone at the end.
 CONFIGURATIONS = [
-    Configuration("dense", "llama", 12),
-    Configuration("monitored", "llama", 6, has_monitors=True),
-    Configuration("disaggregated", "llama", 4, mix=workload.SPLIT, is_disaggregated=True),
-    Configuration("recurrent", "qwen3_next", 12),
-    Configuration("sliding-window", "gemma3_text", 10, ("--async-scheduling",)),
     Configuration("store", "llama", 8, (*STORE, "--api-server-count=2")),
-    Configuration("agents", "qwen3", 3, STORE, workload.AGENT),
-    Configuration("experts", "deepseek_v3", 6, ("--kv-cache-dtype=fp8",), num_threads=2),
-    Configuration("no-prefix-caching", "mistral", 6, ("--no-enable-prefix-caching",)),
+    Configuration("recurrent", "qwen3_next", 12),
+    Configuration("tp", "qwen3_5_text", 5, ("-tp=2", *STORE)),
+    Configuration("dense", "llama", 14),
+    Configuration("sliding-window", "gemma3_text", 11, ("--async-scheduling",)),
+    Configuration("agents", "qwen3", 2, STORE, workload.AGENT),
+    Configuration("pp", "llama", 4, ("-pp=2",)),
+    Configuration("dp", "llama", 3, ("-dp=2", "--api-server-count=2")),
+    Configuration("disaggregated", "llama", 3, mix=workload.SPLIT, is_disaggregated=True),
+    Configuration("monitored", "llama", 6, has_monitors=True),
+    Configuration("experts", "deepseek_v3", 5, ("--kv-cache-dtype=fp8",), num_threads=2),
+    Configuration("dp-ep", "qwen3_moe", 1, ("-dp=2", "--enable-expert-parallel")),
+    Configuration("traced-images", "llava", 1, ("--mm-processor-cache-gb=0",), workload.IMAGES),
+    Configuration("no-prefix-caching", "mistral", 7, ("--no-enable-prefix-caching",)),
     Configuration("draft-model", "llama", 5, (DRAFT_MODEL,)),
-    Configuration("images", "qwen2_5_vl", 5, mix=workload.IMAGES),
-    Configuration("traced-images", "llava", 2, ("--mm-processor-cache-gb=0",), workload.IMAGES),
-    Configuration("encoder", "bert_embed", 4, mix=workload.POOLING),
-    Configuration("pooling-decoder", "qwen3_embed", 3, mix=workload.POOLING),
-    Configuration("tp", "qwen3_5_text", 6, ("-tp=2", *STORE)),
-    Configuration("pp", "llama", 5, ("-pp=2",)),
-    Configuration("dp", "llama", 4, ("-dp=2", "--api-server-count=2")),
-    Configuration("dp-ep", "qwen3_moe", 2, ("-dp=2", "--enable-expert-parallel")),
+    Configuration("images", "qwen2_5_vl", 4, mix=workload.IMAGES),
+    Configuration("encoder", "bert_embed", 5, mix=workload.POOLING),
+    Configuration("pooling-decoder", "qwen3_embed", 4, mix=workload.POOLING),
 ]
 
 

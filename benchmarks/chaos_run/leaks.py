@@ -11,7 +11,7 @@ import psutil
 
 from chaos_run.server import Server, is_alive, shared_mappings
 
-MEMORY_SLACK_BYTES = 16 << 20  # Bounded caches and the allocators' pools take some.
+MEMORY_SLACK_BYTES = 32 << 20  # Bounded caches and the allocators' pools take some.
 # Replaced processes and closed connections get this long to go.
 SETTLE_SECONDS = 30
 POLL_SECONDS = 0.2

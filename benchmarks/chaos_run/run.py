@@ -20,7 +20,7 @@ from chaos_run.workload import COMPLETIONS, make_exchanges
 
 NUM_CLIENTS = 8
 NUM_EXCHANGES = 48
-MAX_MESSAGES_BETWEEN_FAULTS = 40
+MAX_MESSAGES_BETWEEN_FAULTS = 30
 # The load stops after this many, for the checks that need an idle server.
 FAULTS_PER_ROUND = 50
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from chaos_run.target import Target
 
-NUM_LINES_PER_SCRAPE = 200
+NUM_LINES_PER_SCRAPE = 100
 
 
 def corrupt(path: Path, rng: random.Random) -> None:
