@@ -134,7 +134,7 @@ def _describe(sequence: Sequence) -> SequenceRecord:
 def _eviction_order(cached: dict[int, BlockContent]) -> list[int]:
     """Order blocks, given oldest first, so that a prefix is evicted after all that follows it."""
     unplaced: dict[bytes | None, int] = {each.block_hash: block for block, each in cached.items()}
-    newest_first = []
+    newest_first: list[int] = []
     for content in reversed(cached.values()):
         chain = []
         block_hash: bytes | None = content.block_hash

@@ -115,9 +115,11 @@ class Scheduler:
             loads_from_store=store is not None and store.is_kv_consumer,
         )
         self.running = self._batch.running
-        self._recorder = record and CacheRecorder(
-            record, self._batch, cache.block_size, prefix_caching=cache.enable_prefix_caching
-        )
+        self._recorder: CacheRecorder | None = None
+        if record:
+            self._recorder = CacheRecorder(
+                record, self._batch, cache.block_size, prefix_caching=cache.enable_prefix_caching
+            )
         self.remote_kv = RemoteKVWaiters(self._batch, cache.block_size, self._recorder)
         # Sequences that the last `schedule` or `trim` held back, since their masks were late.
         self.awaiting_masks: list[Sequence] = []
