@@ -105,15 +105,14 @@ def test_the_cache_aware_policy_spreads_prefixes_and_keeps_each_on_one_plain_ser
 
     urls = [server.url for server in servers]
     prefixes = ["one fire " * 40, "two stones " * 40]
-    with run_router("--policy", "cache_aware", "--worker-urls", *urls) as router:
+    with run_router("--policy", "cache_aware", "--worker-urls", *urls) as router, slow_steps():
         # A new prefix goes to the server with the least load, so the first is kept busy.
-        with slow_steps():
-            fields = {"model": "m", "max_tokens": 1500, "ignore_eos": True}
-            connection, response = router.open_stream(prefixes[0], **fields)
-            with closing(connection), response:
-                response.readline()
-                second_home, _ = find_server(prefixes[1])
-                for prefix, home in zip(prefixes, [1 - second_home, second_home], strict=True):
-                    for ending in ("and then", "but not", "or else"):
-                        index, cached = find_server(prefix + ending)
-                        assert (index, cached >= 32) == (home, True)
+        fields = {"model": "m", "max_tokens": 1500, "ignore_eos": True}
+        connection, response = router.open_stream(prefixes[0], **fields)
+        with closing(connection), response:
+            response.readline()
+            second_home, _ = find_server(prefixes[1])
+            for prefix, home in zip(prefixes, [1 - second_home, second_home], strict=True):
+                for ending in ("and then", "but not", "or else"):
+                    index, cached = find_server(prefix + ending)
+                    assert (index, cached >= 32) == (home, True)

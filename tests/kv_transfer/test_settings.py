@@ -6,6 +6,7 @@ import stat
 
 import pytest
 
+from stoker import LLM
 from stoker.args.resolve import resolve
 from stoker.errors import StokerError, UsageError
 from stoker.supervisor.transfer_port import open_transfer_port
@@ -61,6 +62,11 @@ def test_a_port_that_is_taken_names_its_variable():
         config = resolve(["m", *nixl_flags("kv_both")], environ).config
         with pytest.raises(StokerError, match=f"its own {PORT}"), open_transfer_port(config):
             pass
+
+
+def test_the_python_api_refuses_the_connector(tiny):
+    with pytest.raises(StokerError, match="only with `stoker serve`"):
+        LLM(str(tiny()), kv_transfer_config={"kv_connector": "NixlConnector"})
 
 
 def test_servers_that_start_together_get_one_private_secret(tmp_path):

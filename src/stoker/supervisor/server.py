@@ -42,7 +42,7 @@ from stoker.supervisor.process import (
 )
 from stoker.supervisor.publisher_supervisor import PublisherSupervisor
 from stoker.supervisor.store_supervisor import StoreSupervisor
-from stoker.supervisor.transfer_port import open_transfer_port
+from stoker.supervisor.transfer_port import open_transfer_port, refuse_kv_transfer
 from stoker.supervisor.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,7 @@ def main(startup: StartupInfo, link: SupervisorLink) -> None:
     program = LocalProcess("API server", socket.socket(fileno=link.control.take_fd()))
     with logs.relay_stderr():
         logs.configure(startup.config.log)
+        refuse_kv_transfer(startup.config)
         Supervisor(startup.config, program).run()
 
 

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from msgspec import structs
 
 from stoker.config import Config, KVTransferConfig, Secret
-from stoker.errors import StokerError
+from stoker.errors import StokerError, UsageError
 from stoker.supervisor.listener import listen_tcp
 from stoker.supervisor.transfer_secret import read_or_create_secret, secret_path
 
@@ -59,6 +59,15 @@ def listen_for_transfers(config: Config) -> AbstractContextManager[socket.socket
             "VLLM_NIXL_SIDE_CHANNEL_HOST must be an address of this machine, and each server on "
             "it needs its own VLLM_NIXL_SIDE_CHANNEL_PORT.",
         ) from None
+
+
+def refuse_kv_transfer(config: Config) -> None:
+    """Raise if a program that embeds the engine asks for KV transfer, which no router can drive."""
+    if config.kv_store and config.kv_store.transfer:
+        raise UsageError(
+            "The NixlConnector works only with `stoker serve`, behind a router.",
+            "Leave out the KV transfer config.",
+        )
 
 
 def _describe(transfer: KVTransferConfig, secret_source: str) -> str:

@@ -62,8 +62,9 @@ class TransferServer:
             connection.close()
 
     def _serve(self, connection: socket.socket, handshake: Handshake) -> None:
-        # A failure is the decode server's to report. A Fetch that makes no sense is one too.
-        failures = (OSError, EOFError, BadData, ValueError, LookupError, ZeroDivisionError)
+        # A failure is the decode server's to report. So is a Fetch that makes no sense, which must
+        # not end this process.
+        failures = (OSError, EOFError, BadData, ValueError, LookupError, ArithmeticError)
         try:
             with connection, suppress(*failures):
                 connection.settimeout(wire.IO_SECONDS)
@@ -76,6 +77,8 @@ class TransferServer:
 
     def _send_hit(self, stream: FrameStream, fetch: Fetch) -> None:
         """Send the longest hit. If there is none yet, the shortest is the one that is coming."""
+        if not all(0 < end <= len(fetch.block_hashes) for end in fetch.candidate_ends):
+            raise BadData("a hit would end outside the prompt")
         hit_end, _ = find_longest_hit(fetch, lambda key: _result(self._store.has(key)))
         hit_end = hit_end or fetch.candidate_ends[0]
         stream.send(wire.HIT_END.pack(hit_end))
