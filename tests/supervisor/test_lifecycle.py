@@ -148,8 +148,11 @@ def test_a_terminal_that_closes_is_a_clean_stop(tiny):
 
 @pytest.mark.parametrize("frozen", [pytest.param(False, marks=pytest.mark.full), True])
 def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(tiny, frozen):
-    with Server(tiny(), "--shutdown-timeout", 1 if frozen else 600) as server:
-        stream = Stream(server, ENDLESS).wait_started()
+    flags = ("--shutdown-timeout", 1 if frozen else 600)
+    with (
+        Server(tiny(), *flags, env=slow_steps_env()) as server,
+        midstream(server, varied_body(1, max_tokens=1900)) as (stream,),
+    ):
         worker = server.worker
         if frozen:
             worker.suspend()
