@@ -16,7 +16,8 @@ from tests.support import images, script
 COMPLETIONS, CHAT, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/messages"
 WORDS = ["the", "fire", "coal", "red", "and", "steam", "engine", "one", "train", "from", "world"]
 SAMPLING: list[Json] = [
-    {"temperature": 0},  # A random model then repeats itself, so drafts are accepted.
+    {"temperature": 0},
+    {"allowed_token_ids": [70, 71]},  # The output repeats itself, so there are draft tokens.
     {"top_k": 40, "top_p": 0.9},
     {"frequency_penalty": 0.5, "repetition_penalty": 1.2},
     {"min_tokens": 4, "bad_words": ["steam"]},
@@ -28,6 +29,7 @@ CHOICES: list[Json] = [
     {"n": 3, "temperature": 0.5},
     {"stop": [".", " and the"]},
 ]
+NO_MASKS = {"min_tokens": 0, "allowed_token_ids": None}  # A grammar might have no token left.
 FUNCTION = {"name": "weather", "parameters": script.CITY}
 
 
@@ -89,13 +91,13 @@ def message(writer: Writer) -> Exchange:
 
 
 def regex(writer: Writer) -> Exchange:
-    body = chat(writer).body | {"structured_outputs": {"regex": "[a-z ]{30,60}"}, "min_tokens": 0}
+    body = chat(writer).body | {"structured_outputs": {"regex": "[a-z ]{30,60}"}} | NO_MASKS
     return Exchange(CHAT, body, has_grammar=True)
 
 
 def json_schema(writer: Writer) -> Exchange:
     body = {"messages": writer.messages(), "logprobs": True} | writer.fields()
-    body |= {"structured_outputs": {"json": script.CITY}, "min_tokens": 0, "max_tokens": 60}
+    body |= {"structured_outputs": {"json": script.CITY}, "max_tokens": 60} | NO_MASKS
     return NewSchema(CHAT, body, has_grammar=True)
 
 
