@@ -15,7 +15,7 @@ from stoker.args.resolve import resolve
 from stoker.errors import StokerError, UsageError
 from stoker.supervisor.preflight import prepare_startup
 from tests.supervisor.test_changed_files import load_weights
-from tests.support.faults import Stream, fault_hooks_env, midstream, slow_steps_env, varied_body
+from tests.support.faults import fault_hooks_env, midstream, slow_steps_env, varied_body
 from tests.support.server import COMPLETIONS, STOKER, Server, fail_to_start, wait_until
 from tests.support.tiny import read_weights, write_weights
 
