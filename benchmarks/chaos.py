@@ -76,7 +76,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--faults", type=int, default=10_000, help="in all the configurations")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="configurations")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=2, help="configurations that run at once")
+    parser.add_argument("--jobs", type=int, default=3, help="configurations that run at once")
     parser.add_argument("--stall-timeout", type=float, default=2, help="raise it on a busy machine")
     parser.add_argument("--model", type=Path, help="to serve in place of the tiny models")
     options, server_flags = parser.parse_known_args()

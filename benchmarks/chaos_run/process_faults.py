@@ -122,7 +122,10 @@ async def signal_grammar_process(number: signal.Signals, target: Target, *names:
     is_hit = any(exchange.has_grammar for exchange in target.load.in_flight.values())
     _signal_living([process], number)
     await target.wait_for_requests()
-    _signal_living([process], signal.SIGCONT)  # If no request has needed it.
+    if number == signal.SIGSTOP:
+        await target.wait_for_requests()  # Only new requests may need an API server's helpers.
+        is_hit = not is_alive(process)
+        _signal_living([process], signal.SIGCONT)
     return is_hit
 
 
