@@ -87,7 +87,8 @@ async def kill_and_find_remains(server: Server) -> list[str]:
     paths = set()
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            paths |= {each.path for each in [*process.memory_maps(), *process.open_files()]}
+            paths |= {mapping.path for mapping in process.memory_maps()}
+            paths |= {file.path for file in process.open_files()}
     server.supervisor.kill()
     loop = asyncio.get_running_loop()
     deadline = loop.time() + SETTLE_SECONDS

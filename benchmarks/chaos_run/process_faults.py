@@ -13,6 +13,7 @@ from chaos_run.target import Target
 # Far below any stall timeout. That does not run while the supervisor is stopped too.
 MAX_PAUSE_SECONDS = 0.2
 MAX_PAUSE_OF_ALL_SECONDS = 1
+FROZEN_HELPER_SECONDS = 5  # A grammar process that has work is replaced after three.
 MAX_SUCCESSOR_SECONDS = 0.02  # About as long as a new worker takes to start.
 
 WORKER = ("stoker-holder", "stoker-worker")
@@ -82,7 +83,7 @@ async def _overwrite_cache_and_crash(target: Target, worker: psutil.Process) -> 
 
 
 async def kill_holder(target: Target) -> bool:
-    holder = target.choose_worker().parent()
+    holder = psutil.Process(target.choose_worker().ppid())
     target.signal(holder, signal.SIGKILL)
     return (await target.wait_for_recovery(holder)).has_resumed_requests
 
@@ -121,11 +122,13 @@ async def signal_grammar_process(number: signal.Signals, target: Target, *names:
     process = await target.choose_process(*names)
     is_hit = any(exchange.has_grammar for exchange in target.load.in_flight.values())
     _signal_living([process], number)
-    await target.wait_for_requests()
     if number == signal.SIGSTOP:
-        await target.wait_for_requests()  # Only new requests may need an API server's helpers.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FROZEN_HELPER_SECONDS):
+                await target.server.wait_until(lambda: not is_alive(process), "its replacement")
         is_hit = not is_alive(process)
         _signal_living([process], signal.SIGCONT)
+    await target.wait_for_requests()
     return is_hit
 
 
@@ -141,7 +144,7 @@ async def signal_fork_server(number: signal.Signals, target: Target) -> bool:
 
 async def kill_image_helper(target: Target) -> bool:
     helper = await target.choose_process("stoker-api", "stoker-images")
-    api_server = helper.parent()
+    api_server = psutil.Process(helper.ppid())
     is_hit = bool(target.load.in_flight)
     helper.kill()
     await target.server.wait_until(

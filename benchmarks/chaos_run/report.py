@@ -29,11 +29,12 @@ def print_report(results: list[Result], seconds: float) -> None:
 def _print_faults(results: list[Result]) -> None:
     faults = _total(result.faults for result in results)
     hits = _total(result.hits for result in results)
-    seconds = _total(result.fault_seconds for result in results)
+    milliseconds = _total(result.fault_milliseconds for result in results)
     print("| Fault | Count | Hit work in flight | Seconds each |\n|---|--:|--:|--:|")
     for name in [fault.name for fault in FAULTS if faults[fault.name]]:
         count = faults[name]
-        print(f"| {name} | {count:,} | {hits[name] / count:.0%} | {seconds[name] / count:.2f} |")
+        seconds = milliseconds[name] / count / 1000
+        print(f"| {name} | {count:,} | {hits[name] / count:.0%} | {seconds:.2f} |")
 
 
 def _print_totals(results: list[Result], seconds: float) -> None:

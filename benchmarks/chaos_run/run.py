@@ -32,7 +32,7 @@ class Result:
     name: str
     faults: Counter[str] = field(default_factory=Counter)
     hits: Counter[str] = field(default_factory=Counter)  # The faults that hit work in flight.
-    fault_seconds: Counter[str] = field(default_factory=Counter)
+    fault_milliseconds: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
     metrics: Counter[str] = field(default_factory=Counter)
     num_failures: int = 0  # Of workers, as the log reports them.
@@ -88,7 +88,7 @@ class ConfigurationRun:
             self._servers.append(server)
         clients = []
         for server in self._servers:
-            await server.wait_until(lambda server=server: server.url, "the server to start")
+            await server.wait_until_ready()
             clients.append(Client(server))
             stack.push_async_callback(clients[-1].close)
         if self._monitors:
@@ -130,7 +130,7 @@ class ConfigurationRun:
             raise Failed(f"The server hung in fault {number} ({fault.name}).") from None
         self._result.hits[fault.name] += is_hit
         self._result.faults[fault.name] += 1
-        self._result.fault_seconds[fault.name] += time.monotonic() - began
+        self._result.fault_milliseconds[fault.name] += round(1000 * (time.monotonic() - began))
         if load.problems or any(server.unprovoked_reports for server in self._servers):
             raise Failed(f"The test stopped after fault {number} ({fault.name}).")
 

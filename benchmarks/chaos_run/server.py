@@ -107,7 +107,7 @@ class Server:
 
     def find(self, *names: str) -> list[psutil.Process]:
         """The live processes whose name in `ps` is the last of `names`, below the others."""
-        found = [self.supervisor]
+        found: list[psutil.Process] = [self.supervisor]
         for name in names:
             found = [child for parent in found for child in children_named(parent, name)]
         return found
@@ -125,6 +125,9 @@ class Server:
                 raise Failed(f"The test waited {TIMEOUT_SECONDS} s for {what}.")
             await asyncio.sleep(min(max(seconds / 20, MIN_POLL_SECONDS), MAX_POLL_SECONDS))
         return result
+
+    async def wait_until_ready(self) -> None:
+        await self.wait_until(lambda: self.url, "the server to start")
 
     async def wait_for_recovery(self, pid: int) -> FailureReport:
         """Wait until the failure of this process is reported, and the server serves again."""

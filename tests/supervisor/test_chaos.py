@@ -14,7 +14,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
 @pytest.mark.full
 def test_a_short_run_of_the_chaos_benchmark(tiny):
     # With a short stall timeout, a busy machine would make a healthy worker seem hung.
-    flags = ["--model", tiny(), "--only", "store", "--faults", 30, "--stall-timeout", 5]
+    flags = ["--model", tiny(), "--only", "store", "--faults", 30, "--stall-timeout", 4]
     command = [sys.executable, SCRIPT, *map(str, flags)]
     run = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
     assert run.returncode == 0, run.stdout + run.stderr
