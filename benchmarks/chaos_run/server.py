@@ -90,7 +90,8 @@ class Server:
         self._loop.add_reader(self._pipe, self._read_log)
 
     def close(self) -> None:
-        self.supervisor.kill()
+        with suppress(psutil.NoSuchProcess):
+            self.supervisor.kill()
         self.supervisor.wait()
         self._loop.remove_reader(self._pipe)
         os.close(self._pipe)
@@ -120,6 +121,7 @@ class Server:
         began = self._loop.time()
         while not (result := condition()):
             if self.supervisor.poll() is not None:
+                await asyncio.sleep(MAX_POLL_SECONDS)  # For the last lines of its log.
                 raise Failed(f"The server exited while the test waited for {what}.")
             if (seconds := self._loop.time() - began) > TIMEOUT_SECONDS:
                 raise Failed(f"The test waited {TIMEOUT_SECONDS} s for {what}.")
