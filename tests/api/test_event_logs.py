@@ -24,6 +24,7 @@ from stoker.config import HttpConfig, Secret
 from stoker.engine.shared_state import SharedState
 from stoker.engine.tenant import Tenants, current_tenant
 from stoker.errors import GenerationFailed, NotFound, TooLarge, Unavailable
+from stoker.ipc.control_messages import ApiKeys
 
 NUM_KEYS = 32
 SHARE_BYTES = 4 << 20
@@ -34,11 +35,12 @@ QUEUED_EVENTS = pack_events(b"data: 0\n\ndata: 1\n\n")
 class ApiServer:
     """One of two API servers' background responses, in this process."""
 
-    def __init__(self, file, index):
+    def __init__(self, file, index, http=HTTP):
         shared_state = SharedState(os.dup(file), index, 2)
         tables = map_log_tables(shared_state)
-        self.store = ResponseStore(shared_state, HTTP)
-        self.background = BackgroundResponses(tables, index, self.store, Tenants(HTTP))
+        self.store = ResponseStore(shared_state, http)
+        self.tenants = Tenants(http)
+        self.background = BackgroundResponses(tables, index, self.store, self.tenants)
 
     def start(self, inputs=b"{}\n"):
         response = {"id": self.store.new_id(), "status": "queued", "output": []}
@@ -160,3 +162,16 @@ async def test_a_new_owner_ends_what_was_running_as_it_was_marked(file):
     assert statuses == ["failed", "cancelled", "completed"]
     with pytest.raises(NotFound):
         other.response(deleted)
+
+
+@on_a_loop
+async def test_keys_that_join_cut_off_no_response_and_lower_the_limit_of_a_request(file):
+    http = HttpConfig(api_keys=HTTP.api_keys[:1], api_key_file="keys")
+    server = ApiServer(file, 0, http)
+    job = server.start(bytes(SHARE_BYTES))
+    server.tenants.replace_keys(ApiKeys(HTTP.api_keys))
+    server.background.append(job, b"more", 1)
+    server.background.close(job)
+    with pytest.raises(TooLarge, match="limit is 2"):
+        server.start(bytes(SHARE_BYTES // 2))
+    server.start(bytes(SHARE_BYTES // 2 - 8192))

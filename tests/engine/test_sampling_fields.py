@@ -53,6 +53,7 @@ def test_sampling_params_and_requests_have_the_same_fields():
     in_request = set(ParsedParams.__struct_fields__)
     assert in_params - in_request == {"guided_decoding"}  # It becomes structured_outputs.
     other_arguments = {"add_special_tokens", "truncation_side", "cache_salt", "priority"}
+    other_arguments.add("kv_transfer_params")  # Only a server transfers blocks.
     assert in_request - in_params == other_arguments
 
     in_params = {field.name for field in dataclasses.fields(StructuredOutputsParams)}

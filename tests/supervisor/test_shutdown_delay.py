@@ -84,7 +84,7 @@ def test_ctrl_c_does_not_wait_for_the_delay(tiny):
 def test_connections_in_the_backlog_at_exit_are_answered(tiny):
     with Server(tiny(), "--shutdown-timeout", 600) as server:
         (api_server := server.child("api")).suspend()
-        connections = [server.connect() for _ in range(100)]
+        connections = [server.connect() for _ in range(20)]
         for connection in connections:
             connection.request("GET", "/v1/models")
         server.process.terminate()

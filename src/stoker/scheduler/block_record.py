@@ -5,7 +5,6 @@ one last store of a word. The format never reaches a disk or another version of 
 """
 
 import struct
-from typing import NamedTuple
 
 import msgspec
 
@@ -21,7 +20,7 @@ _ID_BYTES = 4  # Of a token or a block.
 _FIELDS_BYTES = 64  # More than the numbers of a SequenceRecord, or of one of its tables, take.
 
 
-class SequenceRecord(NamedTuple):
+class SequenceRecord(msgspec.Struct, array_like=True, gc=False):
     """Where a running sequence's KV cache lies, up to the last step that every rank completed."""
 
     request_id: int

@@ -6,7 +6,6 @@ it after its step has completed. Only the uncomputed end of a sequence's last bl
 it is recorded, and the next worker computes that again.
 """
 
-import zlib
 from array import array
 from collections.abc import Iterable
 
@@ -52,7 +51,7 @@ class CacheRecorder:
         # A record is ahead of a sequence whose last outputs never reached its API server.
         if record.num_tokens > sequence.max_cache_hit:
             return
-        if record.checksum != zlib.crc32(sequence.token_ids[: record.num_tokens]):
+        if record.checksum != sequence.checksum(record.num_tokens):
             return
         for group_id, manager in enumerate(self._batch.managers):
             if not all(map(manager.pool.is_adopted, self._blocks_of(record, group_id))):
@@ -119,7 +118,7 @@ def _describe(sequence: Sequence) -> SequenceRecord:
     return SequenceRecord(
         sequence.request_id,
         sequence.num_confirmed_tokens,
-        sequence.confirmed_checksum,
+        sequence.checksum(sequence.num_confirmed_tokens),
         sequence.is_long,
         sequence.num_cached_tokens or 0,
         sequence.num_external_tokens,

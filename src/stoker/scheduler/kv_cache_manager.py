@@ -103,9 +103,8 @@ class CacheManager(ABC):
     def commit(self, scheduled: ScheduledSeq) -> None:
         """Cache the blocks that these positions filled, and free those no longer needed."""
 
-    def confirm(self, sequence: Sequence) -> bool:
-        """Keep what another worker needs to go on from its computed tokens. False if it is gone."""
-        return True
+    def confirm(self, sequence: Sequence) -> None:  # noqa: B027
+        """Keep what another worker needs to go on from its confirmed tokens, or confirm none."""
 
     @abstractmethod
     def held_blocks(self, sequence: Sequence) -> Iterable[int]: ...
@@ -279,8 +278,7 @@ class RecurrentManager(CacheManager):
             if self.pool.num_available > MIN_SPARE_SLOTS_FRACTION * self.pool.num_blocks:
                 slots.own = self.pool.allocate()
             elif slots.own == slots.confirmed:
-                slots.confirmed = NO_SLOT
-                sequence.confirm_tokens(0)
+                _unconfirm_state(sequence)
         slots.writes[stop] = slots.own
 
     def max_draft_tokens(self, sequence: Sequence) -> int:
@@ -302,14 +300,14 @@ class RecurrentManager(CacheManager):
         slots.source = source
         slots.writes = {}
 
-    def confirm(self, sequence: Sequence) -> bool:
+    def confirm(self, sequence: Sequence) -> None:
         slots = _slots_of(sequence)
         if slots.confirmed not in (NO_SLOT, slots.own, slots.source):
             self.pool.free_blocks([slots.confirmed])
+        slots.confirmed = slots.source
         # With async scheduling the next step has been launched, and may update the state in place.
-        is_intact = slots.source not in slots.writes.values()
-        slots.confirmed = slots.source if is_intact else NO_SLOT
-        return is_intact
+        if slots.source in slots.writes.values():
+            _unconfirm_state(sequence)
 
     def held_blocks(self, sequence: Sequence) -> Iterable[int]:
         slots = _slots_of(sequence)
@@ -337,6 +335,12 @@ class RecurrentManager(CacheManager):
     def _find_snapshot(self, sequence: Sequence, hit: int) -> int:
         slot = self.get_cached_block(sequence, hit // self._block_size - 1) if hit else None
         return NO_SLOT if slot is None else slot
+
+
+def _unconfirm_state(sequence: Sequence) -> None:
+    """Note that a step overwrites the state from which another worker would go on."""
+    _slots_of(sequence).confirmed = NO_SLOT
+    sequence.num_confirmed_tokens = 0
 
 
 def _slots_of(sequence: Sequence) -> StateSlots:

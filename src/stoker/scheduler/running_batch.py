@@ -90,8 +90,9 @@ class RunningBatch:
     def confirm(self, sequence: Sequence) -> None:
         """Count a sequence's computed tokens as confirmed, now that their steps have completed."""
         if sequence.num_computed_tokens:  # It may have finished, or been preempted.
-            is_kept = [manager.confirm(sequence) for manager in self.managers]
-            sequence.confirm_tokens(sequence.num_computed_tokens if all(is_kept) else 0)
+            sequence.num_confirmed_tokens = sequence.num_computed_tokens
+            for manager in self.managers:
+                manager.confirm(sequence)
 
     def pause(self, sequence: Sequence) -> None:
         """Make a running sequence wait, and let it keep its blocks."""
@@ -269,8 +270,7 @@ class RunningBatch:
             manager.pool.free_blocks(list(manager.held_blocks(sequence)))
         sequence.block_tables = {}
         sequence.state_slots = None
-        sequence.num_computed_tokens = 0
-        sequence.confirm_tokens(0)
+        sequence.num_computed_tokens = sequence.num_confirmed_tokens = 0
 
 
 def _choose_victim(group: SequenceGroup) -> Sequence | None:

@@ -82,10 +82,10 @@ class Sequence:
         # A suspected poison request shares no batch until it has produced a token.
         self.is_isolated = request.isolated
         self.num_computed_tokens = 0
-        # The computed tokens from which another worker could go on, and their CRC-32. Unlike the
-        # others, they are in the KV cache of every rank, and not only queued on a device.
+        # The computed tokens from which another worker could go on. Unlike the others, they
+        # are in the KV cache of every rank, and not only queued on a device.
         self.num_confirmed_tokens = 0
-        self.confirmed_checksum = 0
+        self._checksum = self._num_checksummed = 0
         self.block_tables: dict[int, BlockTable] = {}  # By KV cache group.
         self.state_slots: StateSlots | None = None
         # Where later requests are likely to diverge, so that a state or a window is worth keeping.
@@ -178,11 +178,14 @@ class Sequence:
             self.token_ids.append(token_id)
         self.is_isolated = False
 
-    def confirm_tokens(self, count: int) -> None:
-        """Raise the number of confirmed tokens, or set it to 0."""
-        added = self.token_ids[self.num_confirmed_tokens : count]
-        self.confirmed_checksum = zlib.crc32(added, self.confirmed_checksum) if count else 0
-        self.num_confirmed_tokens = count
+    def checksum(self, num_tokens: int) -> int:
+        """The CRC-32 of its first tokens. It reads only those added since the last call."""
+        if num_tokens < self._num_checksummed:
+            self._checksum = self._num_checksummed = 0
+        added = self.token_ids[self._num_checksummed : num_tokens]
+        self._checksum = zlib.crc32(added, self._checksum)
+        self._num_checksummed = num_tokens
+        return self._checksum
 
     def set_prompt_logits_from(self, position: int) -> None:
         """Record that the prompt logprobs from all earlier positions have been computed."""

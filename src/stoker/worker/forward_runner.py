@@ -243,10 +243,10 @@ class ForwardRunner:
             batch.sampled_seqs = command.sampled_seqs
             x = self._stage_input[: shape.num_tokens] if command.hidden else model.embed(batch)
             x = model(x, batch)
-            if command.sampled_seqs == [] and self._device.is_host:
-                # The last layer has skipped its collectives. This one shows the driver that every
-                # rank has written its KV cache.
-                model.parallel_state.all_reduce(torch.zeros(1, 1), self._input_batch)
+            if command.sampled_seqs == [] and (tp_group := model.parallel_state.tp_group):
+                # The last layer may have skipped its collectives. This one shows the driver that
+                # every rank has written its KV cache.
+                tp_group.all_reduce(x.new_zeros(1, 1), self._input_batch)
             return (
                 model.compute_logits(x)
                 if command.is_decode and model.parallel_state.rank_info.pp_rank == 0

@@ -43,6 +43,7 @@ class Job:
 
     log: EventLog
     task: asyncio.Task[object]
+    tenant_bytes: int  # Its tenant's share when it started. Keys that join later do not cut it off.
     is_stopping: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -143,7 +144,7 @@ class BackgroundResponses:
         self._writer.append(log, events, NUM_QUEUED_EVENTS)
         self._num_jobs[tenant] += 1
         self._num_bytes[tenant] += log.length
-        job = self._jobs[response_id] = Job(log, task)
+        job = self._jobs[response_id] = Job(log, task, self._tenant_bytes)
         if self._mark_watcher is None or self._mark_watcher.done():
             self._mark_watcher = asyncio.create_task(self._watch_marks(), context=Context())
         return job
@@ -156,7 +157,7 @@ class BackgroundResponses:
             raise GenerationFailed(
                 f"The response's inputs and events take more than {format_bytes(limit)}.", _USE_LESS
             )
-        if len(events) > self._room_bytes(tenant):
+        if len(events) > self._room_bytes(tenant, max(job.tenant_bytes, self._tenant_bytes)):
             raise self._out_of_room()
         self._writer.append(job.log, events, num_events)
         self._num_bytes[tenant] += len(events)
@@ -188,14 +189,15 @@ class BackgroundResponses:
     def _tenant_bytes(self) -> int:
         return NUM_BLOCKS * BLOCK_BYTES // self._num_shares
 
-    def _room_bytes(self, tenant: str) -> int:
+    def _room_bytes(self, tenant: str, share_bytes: int) -> int:
         """The bytes that a tenant's logs may still grow by."""
-        return min(self._tenant_bytes - self._num_bytes[tenant], self._writer.free_bytes)
+        return min(share_bytes - self._num_bytes[tenant], self._writer.free_bytes)
 
     def _check_room_to_start(self, num_bytes: int) -> None:
         """Refuse a new response unless those that run keep room to grow."""
         tenant = current_tenant.get()
-        limit = self._store.max_record_bytes // 4
+        share_bytes = self._tenant_bytes
+        limit = min(self._store.max_record_bytes // 4, share_bytes // 2 - BLOCK_BYTES)
         if num_bytes > limit:
             raise TooLarge(
                 f"The request takes {format_bytes(num_bytes)} as a background response, "
@@ -210,7 +212,7 @@ class BackgroundResponses:
                 f"API key and {NUM_SLOTS:,} in all.",
                 "Try again later, or cancel some.",
             )
-        if num_bytes + BLOCK_BYTES + self._tenant_bytes // 2 > self._room_bytes(tenant):
+        if num_bytes + BLOCK_BYTES + share_bytes // 2 > self._room_bytes(tenant, share_bytes):
             raise self._out_of_room()
 
     def _out_of_room(self) -> Unavailable:

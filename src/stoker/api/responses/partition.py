@@ -13,7 +13,7 @@ finds the key after copying has copied the record intact.
 import hashlib
 import mmap
 import struct
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from itertools import groupby
 from typing import NamedTuple
 
@@ -131,6 +131,7 @@ class OwnedPartition(Partition):
     def __init__(self, memory: mmap.mmap, offset: int, blocks: int) -> None:
         super().__init__(memory, offset, blocks)
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # The oldest first.
+        self._entries_by_tenant = defaultdict[int, OrderedDict[bytes, Entry]](OrderedDict)
         self._num_held = Counter[int]()  # Blocks, by tenant.
         # The reference count of each block: its children, and the record that ends in it.
         self._ref_counts = [0] * blocks
@@ -172,7 +173,7 @@ class OwnedPartition(Partition):
                 self._share(header.tenant_id, block)
         _HEADER.pack_into(self._headers, block * _HEADER.size, *header)
         self._keys[key_range(block)] = key
-        self._entries[key] = Entry(key, block, header)
+        self._index(Entry(key, block, header))
 
     def sweep(self, now: float) -> None:
         """Remove the records that have expired or are marked as deleted."""
@@ -192,16 +193,20 @@ class OwnedPartition(Partition):
 
     def _choose_victim(self) -> Entry:
         """Return the oldest record of the tenant that holds the most, of those that have any."""
-        return next(
-            entry
-            for tenant_id, _ in self._num_held.most_common()
-            for entry in self._entries.values()
-            if entry.header.tenant_id == tenant_id
-        )
+        tenant_id = max(self._entries_by_tenant, key=self._num_held.__getitem__)
+        return next(iter(self._entries_by_tenant[tenant_id].values()))
+
+    def _index(self, entry: Entry) -> None:
+        self._entries[entry.key] = entry
+        self._entries_by_tenant[entry.header.tenant_id][entry.key] = entry
 
     def _remove(self, entry: Entry) -> None:
         self._keys[key_range(entry.slot)] = _NO_KEY
         del self._entries[entry.key]
+        tenant_entries = self._entries_by_tenant[entry.header.tenant_id]
+        del tenant_entries[entry.key]
+        if not tenant_entries:
+            del self._entries_by_tenant[entry.header.tenant_id]
         block = entry.slot
         freed = []
         while block != _NO_BLOCK:
@@ -232,7 +237,7 @@ class OwnedPartition(Partition):
         keys = [bytes(self._keys[key_range(slot)]) for slot in range(self.blocks)]
         entries = [self._entry(key, slot) for slot, key in enumerate(keys) if key != _NO_KEY]
         for entry in sorted(entries, key=lambda each: each.header.expires):
-            self._entries[entry.key] = entry
+            self._index(entry)
             block = entry.slot
             while block != _NO_BLOCK:
                 self._ref_counts[block] += 1
