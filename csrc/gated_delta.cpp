@@ -99,9 +99,12 @@ void gated_delta_rule(CpuContext& ctx, const GatedDeltaArgs& args, const Recurre
         const float* q = convolved[row] + head / v_heads_per_k_head * cache.head_k_dim;
         const float* gates = convolved[row] + conv_dim + 2 * head;
         float* next = in_slot(args.batch.write_slots[row]);
-        ctx.kernels.layers.gated_delta_step(state, q, q + k_channels, cache.head_k_dim,
-                                            convolved[row] + 2 * k_channels + column, columns,
-                                            gates[0], gates[1], next, out[row] + column);
+        const bool has_next_strip = state != scratch_state && strip + 1 < strips;
+        const float* ahead = has_next_strip ? state + strip_floats : state;
+        ctx.kernels.layers.gated_delta_step(
+            state, q, q + k_channels, cache.head_k_dim, convolved[row] + 2 * k_channels + column,
+            columns, gates[0], gates[1], next, args.batch.moves_state(sequence, row), ahead,
+            out[row] + column);
         state = next;
       }
     }

@@ -126,6 +126,7 @@ struct LinearAttentionStep {
   bool decay_per_channel;
   const float* from;  // The tile before the token. It may equal `to`.
   float* to;
+  bool is_non_temporal;       // Whether to bypass the cache. The columns are then whole panels.
   const float *q, *k;         // Of the key head.
   const float* v;             // Of the tile's columns, as is `out`.
   const float *decay, *beta;  // Of all value heads. `beta` may be null.
@@ -187,10 +188,11 @@ struct LayerKernels {
   // SiLU of `causal_conv1d`.
   void (*causal_conv1d_silu)(const float* const* inputs, const float* weights, size_t stride,
                              int conv_kernel_size, int count, float* out);
-  // Updates one strip of the state with one token. `from` may equal `to`.
+  // Updates one strip of the state with one token. `from` may equal `to`. The strip at `ahead` is
+  // prefetched while this one is written.
   void (*gated_delta_step)(const float* from, const float* q, const float* k, int head_k_dim,
                            const float* v, int columns, float decay, float beta, float* to,
-                           float* out);
+                           bool is_non_temporal, const float* ahead, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int count,
                      float* out);

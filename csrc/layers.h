@@ -59,6 +59,13 @@ struct StateBatch {
   const int32_t* query_start_loc;  // Each sequence's first row, and then the number of rows.
   const int32_t* read_slots;       // For each sequence, the slot with its initial state.
   const int32_t* write_slots;      // For each row, the slot that receives the state after it.
+
+  // Whether this row leaves the sequence's last state in another slot than its first came from.
+  // An ordinary store would read that slot too, which is half as much memory traffic again.
+  bool moves_state(int sequence, int row) const {
+    const int slot = write_slots[row];
+    return row + 1 == query_start_loc[sequence + 1] && slot >= 0 && slot != read_slots[sequence];
+  }
 };
 
 struct GatedDeltaArgs {

@@ -77,6 +77,7 @@ void linear_attention(CpuContext& ctx, const LinearAttentionInputs& in,
     for (int row = batch.query_start_loc[sequence]; row < batch.query_start_loc[sequence + 1];
          ++row) {
       step.to = in_slot(batch.write_slots[row]);
+      step.is_non_temporal = dim % kPanel == 0 && batch.moves_state(sequence, row);
       step.q = in.q[row] + k_head * dim;
       step.k = in.k[row] + k_head * dim;
       step.v = in.v[row] + first;

@@ -16,7 +16,8 @@ void causal_conv1d_silu(const float* const* inputs, const float* weights, size_t
 }
 
 void gated_delta_step(const float* from, const float* q, const float* k, int head_k_dim,
-                      const float* v, int columns, float decay, float beta, float* to, float* out) {
+                      const float* v, int columns, float decay, float beta, float* to,
+                      bool is_non_temporal, const float* ahead, float* out) {
   constexpr int kVecs = kStateStrip / kLanes;
   Vec delta[kVecs] = {}, sums[kVecs] = {};
   for (int i = 0; i < head_k_dim; ++i) {
@@ -31,12 +32,16 @@ void gated_delta_step(const float* from, const float* q, const float* k, int hea
   }
   for (int i = 0; i < head_k_dim; ++i) {
     const Vec key = splat(k[i]), query = splat(q[i]);
+    __builtin_prefetch(ahead + i * kStateStrip);
+    __builtin_prefetch(ahead + i * kStateStrip + kPanel);
     UNROLL for (int j = 0; j < kVecs; ++j) {
       const Vec state = mul_add(key, delta[j], load(from + i * kStateStrip + j * kLanes) * decay);
-      store(to + i * kStateStrip + j * kLanes, state);
+      float* place = to + i * kStateStrip + j * kLanes;
+      is_non_temporal ? store_non_temporal(place, state) : store(place, state);
       sums[j] = mul_add(query, state, sums[j]);
     }
   }
+  if (is_non_temporal) store_fence();
   UNROLL for (int j = 0; j < kVecs; ++j) {
     store_partial(out + j * kLanes, columns - j * kLanes, sums[j]);
   }

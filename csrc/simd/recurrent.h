@@ -33,6 +33,7 @@ INLINE void update_columns(const LinearAttentionStep& step, int first, const int
   const int dim = step.head_k_dim;
   const float *q = step.q, *k = step.k, *from = step.from + first * dim;
   float* to = step.to + first * dim;
+  const bool is_non_temporal = step.is_non_temporal;
   const float* channel_decays[C];
   Vec head_decays[C], values[C], sums[C] = {};
   UNROLL for (int c = 0; c < C; ++c) {
@@ -71,7 +72,8 @@ INLINE void update_columns(const LinearAttentionStep& step, int first, const int
     }
     UNROLL for (int c = 0; c < C; ++c) {
       const Vec state = mul_add(key, values[c], decayed_state(c, at, n));
-      store_partial(to + c * dim + at, n, state);
+      float* place = to + c * dim + at;
+      is_non_temporal ? store_non_temporal(place, state) : store_partial(place, n, state);
       sums[c] = mul_add(query, state, sums[c]);
     }
   });
@@ -95,6 +97,7 @@ void update_tile(const LinearAttentionStep& step) {
     const int heads[] = {next_head()};
     update_columns<kDecayPerChannel, kDeltaRule>(step, column, heads);
   }
+  if (step.is_non_temporal) store_fence();
 }
 
 void linear_attention_step(const LinearAttentionStep& step) {

@@ -85,6 +85,24 @@ INLINE void store_partial(float* to, int count, Vec v) {
   for (int i = 0; i < count; ++i) to[i] = v[i];
 }
 
+// A non-temporal store, which does not first read the line. `to` must be aligned to a Vec, and
+// `store_fence` must follow before another thread reads it.
+INLINE void store_non_temporal(float* to, Vec v) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, v);
+#elif STOKER_LANES == 8
+  _mm256_stream_ps(to, v);
+#else
+  store(to, v);
+#endif
+}
+
+INLINE void store_fence() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
 // Calls `body(at, count)` for each vector. Whole vectors get a constant count, so that the checks
 // in load_partial and store_partial vanish from the loop.
 template <class Body>

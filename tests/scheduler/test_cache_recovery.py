@@ -250,6 +250,20 @@ def test_only_the_lost_step_is_computed_again(groups, prefix_caching):
         scheduler.check_invariants()
 
 
+@pytest.mark.parametrize("num_steps", range(1, 9))
+def test_a_recurrent_state_is_at_most_three_tokens_old(num_steps):
+    groups = [recurrent_group(20)]
+    record = make_record(groups)
+    scheduler = make_scheduler(groups=groups, prefix_caching=False, record=record)
+    sequence = add_request(scheduler, 0, [7] * 4)
+    for _ in range(num_steps):
+        step(scheduler)
+    ((_, lost_start, lost_stop),) = rows_of(scheduler.schedule())
+    scheduler = make_scheduler(groups=groups, prefix_caching=False, record=record)
+    add_request(scheduler, 0, sequence.token_ids)
+    assert step(scheduler) == [(0, lost_start // 4 * 4, lost_stop)]
+
+
 def test_a_request_with_other_tokens_takes_nothing_from_one_with_its_id():
     record = make_record([paged_group(40)])
     scheduler = make_scheduler(num_blocks=40, record=record)

@@ -14,6 +14,9 @@ from stoker.scheduler.sequence import BlockTable, ScheduledSeq, Sequence, StateS
 # While a sequence decodes, the KV store gets a snapshot of its state only this often. A state is as
 # large as the KV cache of thousands of tokens.
 STORED_SNAPSHOT_INTERVAL_TOKENS = 256
+# While a sequence decodes, its state is kept for the next worker this often. To keep one, the next
+# step writes to a spare slot, which on a CPU takes a third longer than an update in place.
+KEPT_STATE_INTERVAL_TOKENS = 4
 # With no more than this fraction of the slots available, a step updates a state in place. The rest
 # are left for admissions, which matter more than a quick recovery.
 MIN_SPARE_SLOTS_FRACTION = 0.25
@@ -103,8 +106,9 @@ class CacheManager(ABC):
     def commit(self, scheduled: ScheduledSeq) -> None:
         """Cache the blocks that these positions filled, and free those no longer needed."""
 
-    def confirm(self, sequence: Sequence) -> None:  # noqa: B027
-        """Keep what another worker needs to go on from its confirmed tokens, or confirm none."""
+    def confirm(self, sequence: Sequence) -> bool:
+        """Keep what another worker needs to go on from its computed tokens, if that is possible."""
+        return True
 
     @abstractmethod
     def held_blocks(self, sequence: Sequence) -> Iterable[int]: ...
@@ -232,7 +236,7 @@ class RecurrentManager(CacheManager):
 
     A state cannot be rewound. But a step may read it from one slot and write it to any others, so
     a snapshot or a hit copies nothing, and a rejected draft token is undone by reading an earlier
-    slot. For the same reason a worker that is killed in a step leaves the state before it intact.
+    slot. In the same way a recent state is kept intact, in case the worker is killed in a step.
     """
 
     def blocks_of_hit(self, hit: int) -> range:
@@ -274,11 +278,12 @@ class RecurrentManager(CacheManager):
         slots.writes = {p: self.pool.allocate() for p in snapshots[: self.pool.num_available]}
         if stop in slots.writes:
             return
-        if slots.own in (slots.source, slots.confirmed):
+        if slots.own == slots.confirmed or (slots.own == slots.source and slots.keeps_source):
             if self.pool.num_available > MIN_SPARE_SLOTS_FRACTION * self.pool.num_blocks:
                 slots.own = self.pool.allocate()
-            elif slots.own == slots.confirmed:
-                _unconfirm_state(sequence)
+            else:
+                self._set_confirmed(slots, NO_SLOT)
+                sequence.num_confirmed_tokens = 0
         slots.writes[stop] = slots.own
 
     def max_draft_tokens(self, sequence: Sequence) -> int:
@@ -289,7 +294,7 @@ class RecurrentManager(CacheManager):
             _slots_of(sequence).writes[len(sequence.token_ids) + 1 + index] = self.pool.allocate()
 
     def commit(self, scheduled: ScheduledSeq) -> None:
-        sequence, _, stop = scheduled
+        sequence, start, stop = scheduled
         slots = _slots_of(sequence)
         for position, slot in slots.writes.items():
             if slot != slots.own and position <= stop and position % self._block_size == 0:
@@ -298,20 +303,27 @@ class RecurrentManager(CacheManager):
         kept = (source, slots.own, slots.confirmed)
         self.pool.free_blocks([slot for slot in self.held_blocks(sequence) if slot not in kept])
         slots.source = source
+        slots.keeps_source = stop - start > 1 or stop % KEPT_STATE_INTERVAL_TOKENS == 0
         slots.writes = {}
 
-    def confirm(self, sequence: Sequence) -> None:
+    def confirm(self, sequence: Sequence) -> bool:
         slots = _slots_of(sequence)
-        if slots.confirmed not in (NO_SLOT, slots.own, slots.source):
-            self.pool.free_blocks([slots.confirmed])
-        slots.confirmed = slots.source
         # With async scheduling the next step has been launched, and may update the state in place.
         if slots.source in slots.writes.values():
-            _unconfirm_state(sequence)
+            return False
+        if slots.source == slots.own and not slots.keeps_source:
+            return False
+        self._set_confirmed(slots, slots.source)
+        return True
 
     def held_blocks(self, sequence: Sequence) -> Iterable[int]:
         slots = _slots_of(sequence)
         return {slots.own, slots.source, slots.confirmed, *slots.writes.values()} - {NO_SLOT}
+
+    def _set_confirmed(self, slots: StateSlots, slot: int) -> None:
+        if slots.confirmed not in (NO_SLOT, slots.own, slots.source):
+            self.pool.free_blocks([slots.confirmed])
+        slots.confirmed = slot
 
     def _keep_snapshot(self, sequence: Sequence, position: int, slot: int) -> None:
         """Cache and save a snapshot. Of those taken while decoding, only the last stays cached."""
@@ -335,12 +347,6 @@ class RecurrentManager(CacheManager):
     def _find_snapshot(self, sequence: Sequence, hit: int) -> int:
         slot = self.get_cached_block(sequence, hit // self._block_size - 1) if hit else None
         return NO_SLOT if slot is None else slot
-
-
-def _unconfirm_state(sequence: Sequence) -> None:
-    """Note that a step overwrites the state from which another worker would go on."""
-    _slots_of(sequence).confirmed = NO_SLOT
-    sequence.num_confirmed_tokens = 0
 
 
 def _slots_of(sequence: Sequence) -> StateSlots:

@@ -89,10 +89,12 @@ class RunningBatch:
 
     def confirm(self, sequence: Sequence) -> None:
         """Count a sequence's computed tokens as confirmed, now that their steps have completed."""
-        if sequence.num_computed_tokens:  # It may have finished, or been preempted.
-            sequence.num_confirmed_tokens = sequence.num_computed_tokens
-            for manager in self.managers:
-                manager.confirm(sequence)
+        if not sequence.num_computed_tokens:  # It has finished, or has been preempted.
+            return
+        for manager in self.managers:
+            if not manager.confirm(sequence):
+                return
+        sequence.num_confirmed_tokens = sequence.num_computed_tokens
 
     def pause(self, sequence: Sequence) -> None:
         """Make a running sequence wait, and let it keep its blocks."""

@@ -36,6 +36,7 @@ class StateSlots:
     source: int  # Holds the state after the computed tokens. NO_SLOT before the first token.
     # Holds the state after the confirmed tokens, and no step writes it. NO_SLOT if there are none.
     confirmed: int = NO_SLOT
+    keeps_source: bool = False  # Whether the state in `source` is to be the next confirmed one.
     writes: dict[int, int] = field(default_factory=dict)  # In this step, by number of tokens.
     latest_snapshot: bytes | None = None  # The block hash of the last one taken while decoding.
 
