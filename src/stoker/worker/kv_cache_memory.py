@@ -67,8 +67,8 @@ class KVCacheMemory:
     def commit(self, num_blocks: list[int]) -> None:
         """Put the first blocks of each KV cache group on huge pages, before a step uses them.
 
-        By default Linux gives shared memory none. On small pages, a killed worker would take a
-        tenth of a second for each GiB to exit, and its successor as long again to map them.
+        By default Linux gives shared memory none. On small pages, a killed worker's exit and its
+        successor's page faults take over a tenth of a second for each GiB.
         """
         if not num_blocks or num_blocks == self._num_committed_blocks:
             return
