@@ -5,7 +5,6 @@ token of a reply, and a sequence that was preempted or resubmitted are the same 
 """
 
 import itertools
-from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
@@ -22,23 +21,19 @@ from stoker.ipc.engine_messages import (
 )
 from stoker.ipc.model_info import KVCacheGroupPlan
 from stoker.scheduler.batch_builder import BatchBuilder
+from stoker.scheduler.batch_inputs import describe_new, find_encoder_inputs, make_token_batch
 from stoker.scheduler.block_record import BlockRecord
 from stoker.scheduler.budget import DraftBudget, StepTimeModel, TokenBudget
 from stoker.scheduler.cache_recovery import CacheRecorder
 from stoker.scheduler.drafts import DraftPlanner, record_acceptance
-from stoker.scheduler.encoder_cache import encoder_cache_key
 from stoker.scheduler.kv_cache_manager import CacheManager, PagedManager, RecurrentManager
 from stoker.scheduler.output import (
     PLACEHOLDER_TOKEN,
-    BlockTables,
     DraftProvider,
-    EncoderInput,
     MaskProvider,
     MaskRequest,
     ModelRunnerOutput,
-    NewRequestData,
     SchedulerOutput,
-    TokenBatch,
 )
 from stoker.scheduler.remote_kv import RemoteKVWaiters
 from stoker.scheduler.running_batch import RunningBatch
@@ -384,13 +379,13 @@ class Scheduler:
             sequence.in_flight = True
             if sequence.is_new:
                 sequence.is_new = False
-                new_requests.append(_describe_new(sequence))
+                new_requests.append(describe_new(sequence))
         self._in_flight += scheduled
         for manager in self.managers:
             for each in scheduled:
                 manager.begin_step(each)
 
-        encoder_inputs = _find_encoder_inputs(scheduled)
+        encoder_inputs = find_encoder_inputs(scheduled)
         has_prefill = any(len(sequence.token_ids) - start > 1 for sequence, start, _ in scheduled)
         all_sample = all(sequence.sampling.max_tokens for sequence in sequences)
         is_decode = all_sample and not has_prefill and not encoder_inputs
@@ -402,7 +397,7 @@ class Scheduler:
         batch = SchedulerOutput(
             batch_id=next(self._batch_ids),
             request_ids=[sequence.request_id for sequence in sequences],
-            tokens=_make_token_batch(scheduled),
+            tokens=make_token_batch(scheduled),
             new_requests=new_requests,
             suspended_ids=suspended_ids,
             restarted_ids=restarted_ids,
@@ -569,55 +564,6 @@ def _needs_mask(sequence: Sequence, stop: int) -> bool:
     """
     will_sample = stop == len(sequence.token_ids) and sequence.sampling.max_tokens > 0
     return will_sample and not sequence.has_placeholder
-
-
-def _describe_new(sequence: Sequence) -> NewRequestData:
-    return NewRequestData(
-        sequence.request_id,
-        array("i", sequence.token_ids),
-        sequence.num_prompt_tokens,
-        sequence.sampling,
-        tuple(sequence.mm_items),
-        sequence.pooling,
-    )
-
-
-def _make_token_batch(scheduled: list[ScheduledSeq]) -> TokenBatch:
-    """Copy the tokens, block tables and state slots of a batch out of its sequences."""
-    batch = TokenBatch(starts=[], stops=[], token_ids=array("i"), block_tables={})
-    for sequence, start, stop in scheduled:
-        batch.starts.append(start)
-        batch.stops.append(stop)
-        batch.token_ids += sequence.token_ids[start:stop]
-        if slots := sequence.state_slots:
-            batch.state_sources.append(slots.source)
-            batch.state_writes.append(slots.writes.copy())
-    for group_id in scheduled[0].sequence.block_tables:
-        block_ids, offsets = array("i"), []
-        for sequence, _, _ in scheduled:
-            offsets.append(len(block_ids))
-            block_ids += sequence.block_tables[group_id].block_ids
-        batch.block_tables[group_id] = BlockTables(block_ids, offsets)
-    return batch
-
-
-def _find_encoder_inputs(scheduled: list[ScheduledSeq]) -> list[EncoderInput]:
-    inputs = []
-    token_index = 0
-    for sequence, start, stop in scheduled:
-        if sequence.mm_items:
-            for item in sequence.mm_items_in(start, stop):
-                key = encoder_cache_key(sequence, item)
-                num_earlier = 0  # The embeddings of the item's earlier runs.
-                for run in item.placeholder_runs:
-                    first, last = max(start, run.start), min(stop, run.stop)
-                    if first < last:
-                        offset = num_earlier - run.start
-                        embeddings = slice(first + offset, last + offset)
-                        inputs.append(EncoderInput(key, embeddings, token_index + first - start))
-                    num_earlier += len(run)
-        token_index += stop - start
-    return inputs
 
 
 def _make_output(sequence: Sequence) -> EngineCoreOutput:
