@@ -2,15 +2,14 @@
 
 import json
 import signal
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import islice
 
 import openai
-import psutil
 import pytest
 
 from tests.support import script
-from tests.support.faults import slow_steps, slow_steps_env
+from tests.support.faults import frozen, slow_steps, slow_steps_env
 from tests.support.metrics import Scrape
 from tests.support.server import Server, wait_until
 
@@ -47,16 +46,6 @@ def connect(server, key="key"):
         default_headers={"Connection": "close"},
         _strict_response_validation=True,
     ).responses
-
-
-@contextmanager
-def frozen(process):
-    process.suspend()
-    try:
-        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
-        yield
-    finally:
-        process.resume()
 
 
 def start_while_frozen(api_server, api, **fields):

@@ -1,10 +1,8 @@
 """`--max-queue-time` refuses a request that has not begun to run, and cuts off no other."""
 
-from contextlib import contextmanager
-
 import pytest
 
-from tests.support.faults import fault_hooks_env, midstream, varied_body
+from tests.support.faults import fault_hooks_env, frozen, midstream, varied_body
 from tests.support.hooks.sitecustomize import SLOW, SLOW_SECONDS
 from tests.support.metrics import Scrape
 from tests.support.server import CHAT, COMPLETIONS, Server, in_parallel, wait_until
@@ -26,15 +24,6 @@ def server(tiny):
     flags = "--max-queue-time", LIMIT_SECONDS, "--max-num-seqs", 1
     with Server(tiny(), *flags, env=fault_hooks_env()) as running:
         yield running
-
-
-@contextmanager
-def frozen_worker(server):
-    (worker := server.worker).suspend()
-    try:
-        yield
-    finally:
-        worker.resume()
 
 
 def test_those_that_wait_get_503_and_one_that_has_begun_goes_on(server):
@@ -64,7 +53,7 @@ def test_a_first_step_may_take_longer_than_the_limit(server):
 
 @pytest.mark.full
 def test_a_request_does_not_wait_longer_for_a_worker_that_hangs(server):
-    with frozen_worker(server):
+    with frozen(server.worker):
         queued = server.ask("/v1/responses", {"input": "a", "background": True})
         assert server.post(COMPLETIONS, {"prompt": "a", "stream": True}).status == 503
         wait_until(lambda: server.get(f"/v1/responses/{queued['id']}").json["status"] == "failed")
@@ -74,6 +63,6 @@ def test_a_request_does_not_wait_longer_for_a_worker_that_hangs(server):
 def test_an_encoder_has_the_limit_too(tmp_path):
     model = tiny_pooling_model(tmp_path, "bert_embed")
     with Server(model, "--max-queue-time", LIMIT_SECONDS) as server:
-        with frozen_worker(server):
+        with frozen(server.worker):
             assert server.post("/v1/embeddings", {"input": ["a", "b"]}).status == 503
         assert server.ask("/v1/embeddings", {"input": "a"})["data"]

@@ -1,10 +1,11 @@
 """Several API servers on one port behave as one."""
 
 import json
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 
+from tests.support.faults import frozen
 from tests.support.metrics import Scrape
 from tests.support.server import COMPLETIONS, JSON, Server, wait_until
 
@@ -17,15 +18,9 @@ def two_api_servers(tiny):
         yield server
 
 
-@contextmanager
 def served_by(server, index):
     """Freeze the other API server, so that the one at `index` takes every connection."""
-    other = server.children("api")[1 - index]
-    other.suspend()
-    try:
-        yield
-    finally:
-        other.resume()
+    return frozen(server.children("api")[1 - index])
 
 
 def test_with_a_seed_they_do_not_repeat_each_others_samples(two_api_servers):
@@ -51,16 +46,15 @@ def test_they_share_one_queue_limit(two_api_servers):
     with served_by(two_api_servers, 1):
         # A scrape has it publish its gauges, which then stay as they are while it is frozen.
         Scrape(two_api_servers)
-    two_api_servers.worker.suspend()
-    with served_by(two_api_servers, 0):
-        connections = [two_api_servers.connect() for _ in range(2)]
-        for connection in connections:
-            body = json.dumps({"prompt": "a", "n": 2, "seed": 1})
-            connection.request("POST", COMPLETIONS, body, JSON)
-        wait_until(lambda: Scrape(two_api_servers)("vllm:num_requests_waiting") == 4)
-    with served_by(two_api_servers, 1):
-        refusal = two_api_servers.post(COMPLETIONS, {"prompt": "b"})
-    two_api_servers.worker.resume()
+    with frozen(two_api_servers.worker):
+        with served_by(two_api_servers, 0):
+            connections = [two_api_servers.connect() for _ in range(2)]
+            for connection in connections:
+                body = json.dumps({"prompt": "a", "n": 2, "seed": 1})
+                connection.request("POST", COMPLETIONS, body, JSON)
+            wait_until(lambda: Scrape(two_api_servers)("vllm:num_requests_waiting") == 4)
+        with served_by(two_api_servers, 1):
+            refusal = two_api_servers.post(COMPLETIONS, {"prompt": "b"})
     assert "holds 2 requests" in refusal.text
     for connection in connections:
         with closing(connection):

@@ -7,6 +7,8 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests.support.hooks import sitecustomize as marks
 from tests.support.oracle import random_ids
 from tests.support.server import wait_until
@@ -34,6 +36,17 @@ def slow_steps():
         yield
     finally:
         _SLOW_FILE.unlink()
+
+
+@contextmanager
+def frozen(process):
+    """Stop a process for the length of the block."""
+    process.suspend()
+    try:
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
 
 
 @contextmanager
