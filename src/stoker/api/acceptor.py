@@ -8,20 +8,19 @@ import asyncio
 import logging
 import socket
 import ssl
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from stoker import system
 from stoker.api.connection import HEADER_TIMEOUT_SECONDS, Connection
 from stoker.api.metrics.definitions import HttpStats
+from stoker.logs import ThrottledLog
 
 log = logging.getLogger(__name__)
 
 OVERFLOW_DIVISOR = 3  # A third of the reserved descriptors are for overflow connections.
 ACCEPTS_PER_EVENT = 4  # Few, so that API servers on one port share a burst.
 RETRY_SECONDS = 0.1
-WARNING_INTERVAL_SECONDS = 60
 
 
 class Acceptor:
@@ -43,7 +42,7 @@ class Acceptor:
         self._tasks: set[asyncio.Task[None]] = set()
         self._overflow: dict[asyncio.Task[None], None] = {}  # Oldest first.
         self._is_closed = False
-        self._next_warning = 0.0
+        self._log = ThrottledLog(log)
         listener.setblocking(False)
         self._listen()
 
@@ -114,11 +113,9 @@ class Acceptor:
                     connection.evict()
 
     def _warn(self, problem: str, limit: int) -> None:
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + WARNING_INTERVAL_SECONDS
-            log.warning(
-                "%s, as the API server is at its limit of %s open files. Running requests go on. "
-                "Raise it with `ulimit -n`, LimitNOFILE in systemd, or --ulimit nofile in Docker.",
-                problem,
-                f"{limit:,}",
-            )
+        self._log.warning(
+            "open files",
+            f"{problem}, as the API server is at its limit of {limit:,} open files. "
+            "Running requests go on. "
+            "Raise it with `ulimit -n`, LimitNOFILE in systemd, or --ulimit nofile in Docker.",
+        )
