@@ -187,6 +187,15 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True):
 DEFAULT_SPECULATION = SpeculativeConfig(num_speculative_tokens=11, is_default=True)
 
 
+class LoraConfig(Struct, frozen=True, kw_only=True):
+    """LoRA adapters, and the slots in which a worker holds those that are in use."""
+
+    max_loras: int = 8  # The slots, and so the most adapters in one step.
+    max_lora_rank: int = 16
+    lora_dtype: Dtype | None = None  # None: the model's.
+    target_modules: tuple[str, ...] = ()  # The last parts of the names that get slots. Empty: all.
+
+
 class DeviceConfig(Struct, frozen=True, kw_only=True):
     """The device to run on, and the kernels and CPU threads to use."""
 
@@ -455,6 +464,7 @@ class Config(Struct, frozen=True, kw_only=True):
     kv_store: KVStoreConfig | None = None
     scheduler: SchedulerConfig = SchedulerConfig()
     speculative: SpeculativeConfig | None = DEFAULT_SPECULATION
+    lora: LoraConfig | None = None
     device: DeviceConfig = DeviceConfig()
     parallel: ParallelConfig = ParallelConfig()
     sampling: SamplingConfig = SamplingConfig()

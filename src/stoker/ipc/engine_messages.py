@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Self
 from msgspec import Struct
 
 from stoker.config import PoolingTask, Secret
+from stoker.ipc.lora_messages import AdapterPart, AdapterRef, FetchAdapterPart
 
 # The bits of a request id from this one up hold the instance id of the API server that sent it.
 INSTANCE_ID_SHIFT = 40
@@ -199,6 +200,7 @@ class EngineCoreRequest(Struct, tag=True):
     # If set, the sequence generates nothing, and ends with one output that has `pooling_output`.
     pooling: ResolvedPooling | None = None
     kv_transfer: KVTransfer | None = None
+    adapter: AdapterRef | None = None
 
 
 class AbortRequests(Struct, tag=True):
@@ -207,7 +209,7 @@ class AbortRequests(Struct, tag=True):
     request_ids: list[int]
 
 
-ToEngineCore = EngineCoreRequest | AbortRequests
+ToEngineCore = EngineCoreRequest | AbortRequests | AdapterPart
 
 FinishReason = Literal[
     "stop", "length", "not_finite", "all_masked", "grammar_failed", "encoder_failed", "stalled"
@@ -271,4 +273,4 @@ class EngineCoreOutputs(Struct, tag=True):
     scheduler_stats: SchedulerStats
 
 
-FromEngineCore = EngineCoreOutputs | RequestsStarted
+FromEngineCore = EngineCoreOutputs | RequestsStarted | FetchAdapterPart

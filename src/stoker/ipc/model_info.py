@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from stoker.config import CacheDtype, Dtype, PoolingTask
+from stoker.ipc.lora_messages import LoraSupport
 from stoker.logs import format_bytes
 
 
@@ -53,6 +54,7 @@ class ModelInfo(Struct, frozen=True):
     # For the start-up log: which code computes the model, and whether it is batch invariant.
     implementation: str = ""
     pooling: PoolingInfo | None = None  # None for a model that generates.
+    lora: LoraSupport | None = None  # None without --enable-lora.
 
 
 class KVCacheGroupPlan(Struct, frozen=True, kw_only=True):
