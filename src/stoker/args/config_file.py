@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from stoker.args import lora
 from stoker.args.arg_types import CHAT_TEMPLATE, COMMA_LIST, read_small_file
 from stoker.args.base import Flag, InvalidValue
 from stoker.args.error_text import excerpt
@@ -127,6 +128,8 @@ def _to_values(match: FlagMatch, node: Node) -> tuple[str, ...]:
         return switch_values(match, _scalar_text(node))
     if boolean and arg_type.arity != "optional":
         raise InvalidValue("expected a value, not true.")
+    if arg_type is lora.MODULES:
+        return tuple(map(_text_or_json, items))
     if arg_type.arity == "many":
         return tuple(map(_scalar_text, items))
     if arg_type is COMMA_LIST:
@@ -138,6 +141,12 @@ def _json_value(scalar: Scalar) -> Any:
     if scalar.is_plain and re.fullmatch(SUFFIXED_NUMBER, scalar):
         return expand_suffix(scalar)
     return scalar.value()
+
+
+def _text_or_json(node: Node) -> str:
+    if isinstance(node, Scalar):
+        return _scalar_text(node)
+    return json.dumps(yaml_file.to_json(node, _json_value))
 
 
 def _scalar_text(node: Node) -> str:

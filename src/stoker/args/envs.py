@@ -8,7 +8,7 @@ from stoker.args.base import Flag, ignored, refused, supported
 from stoker.args.error_text import did_you_mean, excerpt
 from stoker.args.ignored_flags import LOGGING, RETIRED
 from stoker.args.numbers import integer
-from stoker.args.refused_flags import LORA, PLUGIN
+from stoker.args.refused_flags import PLUGIN
 
 KERNELS = types.choice(
     *("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2"),
@@ -70,6 +70,8 @@ ENV_VARS: tuple[Flag, ...] = (
               "1 means --batch-invariant"),
     supported("VLLM_ENABLE_RESPONSES_API_STORE", types.SWITCH, "http.store_responses",
               "0 stores no response of /v1/responses"),
+    supported("VLLM_ALLOW_RUNTIME_LORA_UPDATING", types.SWITCH, "lora.allow_runtime_updates",
+              "1 lets clients load and unload LoRA adapters"),
     supported("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES", types.SWITCH,
               "kv_events.use_int_block_hashes", "0 publishes whole block hashes, as bytes"),
     supported("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", types.TEXT, "tracing.protocol",
@@ -107,7 +109,6 @@ ENV_VARS: tuple[Flag, ...] = (
     refused("VLLM_MODEL_REDIRECT_PATH", types.TEXT,
             "Unset it; serve the directory, and give the model id as --served-model-name"),
     refused("VLLM_MEDIA_CONNECTOR", types.WORD, PLUGIN, unless=("http",)),
-    refused("VLLM_ALLOW_RUNTIME_LORA_UPDATING", types.SWITCH, LORA),
     refused("VLLM_USE_MODELSCOPE", types.SWITCH,
             "Unset it; download the model and serve its directory"),
 )

@@ -8,7 +8,7 @@ security, and is not implemented).
 from typing import get_args
 
 from stoker.args import arg_types as types
-from stoker.args import pooling
+from stoker.args import lora, pooling
 from stoker.args.base import Flag, ignored, refused, supported
 from stoker.args.ignored_flags import IGNORED
 from stoker.args.numbers import integer, number
@@ -166,6 +166,19 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
                   "Shortest n-gram to match"),
         supported("--ngram-prompt-lookup-max", types.COUNT, "speculative.prompt_lookup_max",
                   "Longest n-gram to match"),
+    ),
+    "lora": (
+        supported("--enable-lora", types.SWITCH, "lora.is_enabled", "Serve LoRA adapters"),
+        supported("--lora-modules", lora.MODULES, "lora.modules",
+                  "Adapters to load at start-up; a path is a directory or a model id"),
+        supported("--max-loras", integer(1, 1024), "lora.max_loras",
+                  "Maximum adapters per step; others are swapped in as needed"),
+        supported("--max-lora-rank", integer(1, 1024), "lora.max_lora_rank",
+                  "Maximum rank of an adapter"),
+        supported("--lora-dtype", types.DTYPE, "lora.lora_dtype",
+                  "Data type of adapters; auto is the model's"),
+        supported("--lora-target-modules", types.NAMES, "lora.target_modules",
+                  "Allow adapters only on these modules, such as q_proj"),
     ),
     "sampling": (
         supported("--seed", types.NATURAL, "sampling.seed", "Seed for requests that give none"),

@@ -117,12 +117,16 @@ _TABLE: dict[str, dict[ArgType, str]] = {
     "a span always has the times in the queue, in prefill and in decode": {
         types.NAMES: "--collect-detailed-traces",
     },
-    "no LoRA adapters are loaded": {
+    "an adapter on experts, a vision encoder or a classifier is refused when it is loaded": {
         types.SWITCH: """--enable-mixed-moe-lora-format --enable-moe-shared-loras
-            --enable-tower-connector-lora --fully-sharded-loras --specialize-active-lora""",
-        types.NATURAL: "--max-cpu-loras --max-lora-cls-labels --max-lora-rank --max-loras",
-        types.WORD: "--lora-dtype",
-        types.NAMES: "--lora-target-modules",
+            --enable-tower-connector-lora""",
+        types.NATURAL: "--max-lora-cls-labels",
+    },
+    "it tunes vLLM's LoRA kernels": {
+        types.SWITCH: "--fully-sharded-loras --specialize-active-lora",
+    },
+    "every loaded adapter stays in host memory, once for the whole server": {
+        types.NATURAL: "--max-cpu-loras",
     },
     "it tunes a feature that is off": {
         types.SWITCH: """--dcp-q-replicate --enable-flash-late-interaction

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from stoker.args import lora
 from stoker.args.arg_types import COMMA_LIST
 from stoker.args.base import Flag, InvalidValue
 from stoker.args.error_text import did_you_mean, leading_name
@@ -31,7 +32,7 @@ KEYWORDS = {
 # Flags of the API server. A program that calls `add_cli_args` may define these itself.
 _API_SERVER_PREFIXES = (
     *("--chat-template", "--response-role", "--ssl-", "--h11-", "--grpc", "--fingerprint-"),
-    *("--tokens-only", "--log-error-stack"),
+    *("--tokens-only", "--log-error-stack", "--lora-modules"),
 )
 ENGINE_FLAGS = [
     flag
@@ -113,7 +114,9 @@ def _to_values(name: str, flag: Flag, value: Any) -> tuple[str, ...]:
     if callable(value):
         raise UsageError(f"{name} cannot be a function or a class.", "Pass a plain value.")
     if flag.arg_type.is_json and not isinstance(value, str):
-        return (json.dumps(value, default=_to_jsonable),)
+        return (_to_json(value),)
+    if flag.arg_type is lora.MODULES and isinstance(value, list | tuple):
+        return tuple(each if isinstance(each, str) else _to_json(each) for each in value)
     if not isinstance(value, list | tuple | set):
         return (_to_text(value),)
     if flag.arg_type.arity == "many" or (flag.is_refused and not value):
@@ -128,6 +131,10 @@ def _to_text(value: object) -> str:
         return os.fsdecode(value)
     # A dtype is often given as a torch.dtype.
     return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else str(value)
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, default=_to_jsonable)
 
 
 def _to_jsonable(value: Any) -> Any:

@@ -49,9 +49,8 @@ REFUSED: tuple[Flag, ...] = (
     refused("--tokens-only", types.SWITCH, "Use --skip-tokenizer-init, and send ids as the prompt"),
 
     # Other models and numerics.
-    refused("--enable-lora", types.SWITCH, LORA),
-    refused("--lora-modules", types.NAMES, LORA),
-    refused("--default-mm-loras", types.OBJECT, LORA, unless=({},)),
+    refused("--default-mm-loras", types.OBJECT,
+            "Load the adapter with --lora-modules, and name it as the model", unless=({},)),
     refused("--enable-prompt-adapter", types.SWITCH,
             "Leave it out, and put the text in the prompt"),
     refused("--diffusion-config -dc", types.OBJECT, "Use another server for diffusion",

@@ -28,6 +28,7 @@ from stoker.args.flags import (
     MODEL,
 )
 from stoker.args.json_keys import KEYS_FOR_FLAGS, check_json_flag, check_overridden_json_flag
+from stoker.args.lora import resolve_lora
 from stoker.args.observability import build_kv_events_config, build_tracing_config
 from stoker.args.parser import SERVE_PARSER, FlagParser, ParsedArgv, RawArg
 from stoker.args.pooling import resolve_runner
@@ -43,6 +44,7 @@ _REQUIREMENTS = (
     ("--ssl-ca-certs", "--ssl-certfile"),
     ("--ssl-cert-reqs", "--ssl-ca-certs"),
     ("--kv-store-size", "--kv-store"),
+    ("--lora-modules", "--enable-lora"),
     ("--enable-log-outputs", "--enable-log-requests"),
 )
 # The first of these that is set sizes the KV cache.
@@ -350,6 +352,7 @@ def _build_config(
 
         origin = origins.get("kv_store.transfer", Origin())
         tree["kv_store"] = build_kv_store_config(settings, origin, notices)
+    tree["lora"] = resolve_lora(tree.get("lora", {}), values, notices)
     tree["tracing"] = build_tracing_config(tree.get("tracing", {}))
     host = tree.get("http", {}).get("host", HttpConfig().host)
     num_replicas = values.get(DATA_PARALLEL_SIZE, 1)

@@ -187,6 +187,14 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True):
 DEFAULT_SPECULATION = SpeculativeConfig(num_speculative_tokens=11, is_default=True)
 
 
+class LoraModule(Struct, frozen=True):
+    """An adapter's name in the API, and where its files are."""
+
+    name: str
+    path: str  # A directory or a Hugging Face model id.
+    base_model_name: str | None = None  # Its `parent` in /v1/models, if that is a served name.
+
+
 class LoraConfig(Struct, frozen=True, kw_only=True):
     """LoRA adapters, and the slots in which a worker holds those that are in use."""
 
@@ -194,6 +202,8 @@ class LoraConfig(Struct, frozen=True, kw_only=True):
     max_lora_rank: int = 16
     lora_dtype: Dtype | None = None  # None: the model's.
     target_modules: tuple[str, ...] = ()  # The last parts of the names that get slots. Empty: all.
+    modules: tuple[LoraModule, ...] = ()  # Loaded at start-up.
+    allow_runtime_updates: bool = False  # Whether clients may load and unload adapters.
 
 
 class DeviceConfig(Struct, frozen=True, kw_only=True):
