@@ -109,6 +109,11 @@ class InvalidArgument(StokerError, ValueError):
     """A bad argument to the Python API. It is a ValueError, which vLLM's users catch."""
 
 
+def describe_lack(name: str) -> str:
+    """The message for a part of vLLM that a program asked for, perhaps unaware of Stoker."""
+    return f"This is Stoker, not vLLM, and it lacks {name}."
+
+
 @contextmanager
 def as_invalid_argument(prefix: str = "") -> Iterator[None]:
     """Re-raise errors about a request or a flag as `InvalidArgument`, for the Python API."""

@@ -24,6 +24,7 @@ Usage:
   stoker complete [flags]      Get completions from a running server
   stoker run-batch [flags]     Run a file of requests, and resume if interrupted
   stoker bench serve [flags]   Benchmark a running server
+  stoker as-vllm COMMAND...    Run a program with Stoker in place of vLLM
   stoker store VERB DIR        Show, verify or prune a KV store
   stoker collect-env           Print what a bug report needs
   stoker --version
@@ -38,6 +39,7 @@ COMMANDS = (
     "complete",
     "run-batch",
     "bench serve",
+    "as-vllm",
     "store",
     "collect-env",
 )
@@ -128,6 +130,10 @@ def _dispatch(words: list[str]) -> int:
             from stoker.cli import run_batch
 
             return run_batch.main(rest)
+        case ["as-vllm", *rest]:
+            from stoker.cli import as_vllm
+
+            return as_vllm.main(rest)
         case ["store", *rest]:
             from stoker.cli import store
 

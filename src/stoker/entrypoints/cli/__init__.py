@@ -1,0 +1,1 @@
+"""The import path of vLLM's command line."""
