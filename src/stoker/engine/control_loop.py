@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from stoker.engine.context import EngineContext
+from stoker.ipc.call_messages import Announcement, CallReply
 from stoker.ipc.channel import Channel
 from stoker.ipc.control_messages import (
     ApiKeys,
@@ -39,6 +40,7 @@ async def run_control_loop(
     reserved_fds = _ReservedFds(
         channel.fileno(), context.config.parallel.data_parallel_size + EXTRA_RESERVED_FDS
     )
+    engine.supervisor.connect(channel)
     try:
         while True:
             reserved_fds.release()
@@ -51,6 +53,10 @@ async def run_control_loop(
                     channel.send(ReplicaAttached())
                 elif isinstance(message, WorkerLost):
                     channel.send(await engine.handle_worker_lost(message))
+                elif isinstance(message, CallReply):
+                    engine.supervisor.on_reply(message)
+                elif isinstance(message, Announcement):
+                    engine.supervisor.on_announcement(message)
                 elif isinstance(message, StoreReport):
                     engine.stats.store_report = message
                 elif isinstance(message, ApiKeys):
@@ -63,6 +69,7 @@ async def run_control_loop(
                     await readable.wait()
             readable.clear()
     finally:
+        engine.supervisor.disconnect()
         reserved_fds.release()
         loop.remove_reader(channel.fileno())
 

@@ -24,6 +24,7 @@ from stoker.engine.request_stream import RequestStream
 from stoker.engine.shared_state import SharedState
 from stoker.engine.stats import QueueStats
 from stoker.engine.stats_window import StatsWindow
+from stoker.engine.supervisor_client import SupervisorClient
 from stoker.engine.tenant import Tenants
 from stoker.errors import GenerationFailed, RequestError, Unavailable
 from stoker.ipc.control_messages import AttachReplica, RecoveryReport, WorkerLost
@@ -78,6 +79,7 @@ class Engine:
         self.tokenizer = tokenizer
         self.shared_state = shared_state
         self.tenants = Tenants(config.http)
+        self.supervisor = SupervisorClient()
         self._config = config
         self._renderer = renderer
         self._defaults = defaults

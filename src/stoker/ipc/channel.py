@@ -99,6 +99,10 @@ class Channel(Generic[T]):
         return messages
 
     @property
+    def is_closed(self) -> bool:
+        return self._socket.fileno() < 0
+
+    @property
     def has_fd(self) -> bool:
         return bool(self._fds)
 

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from stoker.config import Config, ReplicaEndpoints, Secret
+from stoker.ipc.call_messages import Announcement, AnnouncementApplied, Call, CallReply
 from stoker.ipc.model_info import MemoryPlan, ModelInfo
 from stoker.ipc.store_messages import LogMessage, OpenStore, StoreConfigured, StoreReport
 
@@ -297,12 +298,12 @@ class ApiKeys(Struct, tag=True, frozen=True):
 
 ToWeightHolder = LoadWeights | ForkWorker
 ToWorker = PassFd | InitGroups | RendezvousSet
-ToApiServer = ApiKeys | AttachReplica | WorkerLost | Drain | StoreReport
+ToApiServer = ApiKeys | AttachReplica | WorkerLost | Drain | StoreReport | CallReply | Announcement
 ToChild = StartupInfo | ToWeightHolder | ToWorker | ToApiServer | OpenStore
 
 FromWeightHolder = MemoryPlanned | WeightsLoaded | WorkerForked | ChildExited
 FromWorker = RendezvousSet | WorkerReady
-FromApiServer = ApiServerChecked | ReplicaAttached | RecoveryReport
+FromApiServer = ApiServerChecked | ReplicaAttached | RecoveryReport | Call | AnnouncementApplied
 FromStoreProcess = StoreReport | StoreConfigured | LogMessage
 ToSupervisor = (
     FatalError | FromWeightHolder | FromWorker | FromApiServer | FromStoreProcess | PublisherReady

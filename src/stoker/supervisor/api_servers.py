@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from blake3 import blake3
 
+from stoker.ipc.call_messages import AnnouncementApplied, Call
 from stoker.ipc.control_messages import (
     ApiKeys,
     ApiServerChecked,
@@ -18,6 +19,8 @@ from stoker.ipc.control_messages import (
     WorkerLost,
 )
 from stoker.ipc.store_messages import StoreReport
+from stoker.supervisor.announcer import Announcer, Subscriber
+from stoker.supervisor.calls import CallServer
 from stoker.supervisor.executor import Executor
 from stoker.supervisor.process import LocalProcess
 from stoker.supervisor.worker_group import WorkerGroup
@@ -59,9 +62,12 @@ class PendingFailure:
 class ApiServerSlot:
     """One of the `--api-server-count` API servers. The slot stays when its process is replaced."""
 
-    def __init__(self, index: int, process: LocalProcess | None = None) -> None:
+    def __init__(self, index: int, calls: CallServer, announcer: Announcer) -> None:
         self.index = index
-        self.process = process
+        self.process: LocalProcess | None = None
+        self._calls = calls
+        self._announcer = announcer
+        self._subscriber: Subscriber | None = None
         self.instance_id: int | None = None  # None until the process has its StartupInfo.
         self.is_checked = False  # Whether it has sent ApiServerChecked.
         self._attached_generations: dict[WorkerGroup, int] = {}
@@ -78,6 +84,11 @@ class ApiServerSlot:
             match self.process.inbox.popleft():
                 case ApiServerChecked():
                     self.is_checked = True
+                    self._subscriber = self._announcer.subscribe(self.process)
+                case Call() as call:
+                    self._calls.start(self.process, call)
+                case AnnouncementApplied() if self._subscriber:
+                    self._subscriber.unconfirmed = None
                 case ReplicaAttached():
                     self._num_unconfirmed -= 1
                 case RecoveryReport() as report:
@@ -87,8 +98,10 @@ class ApiServerSlot:
 
     def attach(self, group: WorkerGroup, executor: Executor) -> None:
         """Connect the API server to the group's drivers, if both are ready and not connected."""
-        if not (self.process and self.is_checked and group.is_up):
+        if not (self.process and self._subscriber and group.is_up):
             return
+        if not self._attached_generations and not self._subscriber.is_current:
+            return  # A new API server takes requests once it has a replica.
         if self._attached_generations.get(group) == group.generation:
             return
         planned = group.planned
@@ -131,6 +144,9 @@ class ApiServerSlot:
         """Forget a process that has died, and stop waiting for its replies."""
         for pending in self._pending_failures:
             pending.num_awaited -= 1
+        if self._subscriber:
+            self._announcer.unsubscribe(self._subscriber)
+        self._subscriber = None
         self.process = None
         self.instance_id = None
         self.is_checked = False

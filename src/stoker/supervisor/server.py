@@ -26,7 +26,9 @@ from stoker.ipc.control_messages import (
     StartupInfo,
     WorkerLost,
 )
+from stoker.supervisor.announcer import Announcer
 from stoker.supervisor.api_servers import ApiServerSlot, PendingFailure
+from stoker.supervisor.calls import CallServer
 from stoker.supervisor.executor import Executor, LocalExecutor
 from stoker.supervisor.failure import FailureInspector, FailureReporter
 from stoker.supervisor.key_watcher import KeyFileWatcher
@@ -121,12 +123,16 @@ class Supervisor:
             self._publisher = PublisherSupervisor(config.kv_events, config.log, self._executor)
         self._key_watcher: KeyFileWatcher | None = None
         self._listener: socket.socket | None = None
+        self._calls = CallServer()
+        self._announcer = Announcer()
         if isinstance(request_source, LocalProcess):
-            self._slots = [ApiServerSlot(0, request_source)]
+            self._slots = [ApiServerSlot(0, self._calls, self._announcer)]
+            self._slots[0].process = request_source
         else:
             self._listener = request_source
             self._slots = [
-                ApiServerSlot(index) for index in range(config.parallel.api_server_count)
+                ApiServerSlot(index, self._calls, self._announcer)
+                for index in range(config.parallel.api_server_count)
             ]
         self._restart_states: dict[_Component, _RestartState] = {}
         for group in self._groups:
@@ -221,6 +227,8 @@ class Supervisor:
             for slot, group in itertools.product(self._slots, self._groups):
                 slot.attach(group, self._executor)
             self._record_serving()
+        self._calls.advance()
+        self._announcer.send_pending()
 
     def _start_api_server(self, slot: ApiServerSlot, startup: StartupInfo) -> None:
         """Spawn the slot's process if it has none, and send a new process its StartupInfo."""
