@@ -24,7 +24,6 @@ CPU_KVCACHE_SPACE = supported(
 )
 
 _INTERNAL = "it tunes vLLM's internals"
-_NO_ROUTES = "Stoker does not have those routes"
 _NO_USAGE_STATS = "Stoker sends no usage statistics"
 _STALL_TIMEOUT = "a load or a step may take any time while it progresses; see --stall-timeout"
 _NOT_THE_LISTENER = "it names vLLM's internal sockets; the listener takes --host and --port"
@@ -72,6 +71,8 @@ ENV_VARS: tuple[Flag, ...] = (
               "0 stores no response of /v1/responses"),
     supported("VLLM_ALLOW_RUNTIME_LORA_UPDATING", types.SWITCH, "lora.allow_runtime_updates",
               "1 lets clients load and unload LoRA adapters"),
+    supported("VLLM_SERVER_DEV_MODE", types.SWITCH, "http.dev_mode",
+              "1 turns on the routes that pause, sleep and update the weights"),
     supported("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES", types.SWITCH,
               "kv_events.use_int_block_hashes", "0 publishes whole block hashes, as bytes"),
     supported("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", types.TEXT, "tracing.protocol",
@@ -97,7 +98,6 @@ ENV_VARS: tuple[Flag, ...] = (
     ignored("VLLM_CONFIGURE_LOGGING", types.TEXT, LOGGING),
     ignored("VLLM_LOGGING_CONFIG_PATH", types.TEXT, LOGGING),
     ignored("VLLM_LOG_STATS_INTERVAL", types.TEXT, LOGGING),
-    ignored("VLLM_SERVER_DEV_MODE", types.TEXT, _NO_ROUTES),
     ignored("VLLM_HOST_IP", types.TEXT, _NOT_THE_LISTENER),
     ignored("VLLM_PORT", types.TEXT, _NOT_THE_LISTENER),
     ignored("VLLM_DO_NOT_TRACK", types.TEXT, _NO_USAGE_STATS),

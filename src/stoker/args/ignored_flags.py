@@ -114,6 +114,7 @@ _TABLE: dict[str, dict[ArgType, str]] = {
         types.SWITCH: "--cohere-is-reasoning-model --disable-fastapi-docs --enable-offline-docs",
         types.WORD: "--cohere-format",
     },
+    "Stoker has no routes that only render or only generate": {types.SWITCH: "--enable-scale-out"},
     "a span always has the times in the queue, in prefill and in decode": {
         types.NAMES: "--collect-detailed-traces",
     },
@@ -127,6 +128,10 @@ _TABLE: dict[str, dict[ArgType, str]] = {
     },
     "every loaded adapter stays in host memory, once for the whole server": {
         types.NATURAL: "--max-cpu-loras",
+    },
+    "an engine can always sleep": {types.SWITCH: "--enable-sleep-mode"},
+    "weights can always be updated, though not over NCCL: run the trainer with `stoker as-vllm`": {
+        types.OBJECT: "--weight-transfer-config",
     },
     "it tunes a feature that is off": {
         types.SWITCH: """--dcp-q-replicate --enable-flash-late-interaction

@@ -45,7 +45,6 @@ REFUSED: tuple[Flag, ...] = (
     refused("--offload-group-size", types.NATURAL, _OFFLOAD, unless=(0,)),
     refused("--mm-encoder-only", types.SWITCH, _DISAGGREGATION),
     refused("--ec-transfer-config", types.OBJECT, _DISAGGREGATION, unless=({},)),
-    refused("--enable-scale-out", types.SWITCH, _DISAGGREGATION),
     refused("--tokens-only", types.SWITCH, "Use --skip-tokenizer-init, and send ids as the prompt"),
 
     # Other models and numerics.
@@ -107,11 +106,11 @@ REFUSED: tuple[Flag, ...] = (
     refused("--model-class-overrides", types.OBJECT, PLUGIN, unless=({},)),
     refused("--scheduler-cls", types.TEXT, PLUGIN),
     refused("--worker-cls", types.TEXT, PLUGIN, unless=("auto",)),
-    refused("--worker-extension-cls", types.TEXT, PLUGIN),
+    refused("--worker-extension-cls", types.TEXT,
+            "A worker has no vLLM model for the class to reach into: leave it out, and pass "
+            "tensors to reload_weights or /update_weights"),
     refused("--grpc", types.SWITCH, _HTTP),
     refused("--grpc-port", types.NATURAL, _HTTP),
-    refused("--enable-sleep-mode", types.SWITCH, "Stop the server to free its memory"),
-    refused("--weight-transfer-config", types.OBJECT, "Restart the server to load other weights"),
 )
 # fmt: on
 
@@ -151,6 +150,11 @@ _REFUSED_KEYS: dict[str, dict[KeyPath, _RefusedKey]] = {
         ("rejection_sample_method",): _RefusedKey(
             ("standard", "block"),
             "A draft token is accepted only if it is the one sampled: leave it out",
+        ),
+    },
+    "--weight-transfer-config": {
+        ("backend",): _RefusedKey(
+            ("nccl",), "Leave it out, and pass tensors to reload_weights or /update_weights"
         ),
     },
 }

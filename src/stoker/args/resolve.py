@@ -18,6 +18,7 @@ from stoker.args.envs import (
     describe_unknown_env_vars,
 )
 from stoker.args.error_text import excerpt
+from stoker.args.external_launcher import place_launched_engine
 from stoker.args.flags import (
     CONFIG,
     DATA_PARALLEL_SIZE,
@@ -102,6 +103,7 @@ def resolve_parsed(
     if resolver.errors:
         raise UsageError("\n        ".join(resolver.errors))
     config = _build_config(resolver.values, resolver.origins, resolver.notices)
+    config = place_launched_engine(config, environ)
     _check_shutdown_times(config.http)
     return ResolvedArgs(config, resolver.notices, resolver.values)
 

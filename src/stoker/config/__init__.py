@@ -210,6 +210,7 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     """The device to run on, and the kernels and CPU threads to use."""
 
     device_type: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    first_index: int = 0  # The accelerator of this machine's first rank.
     batch_invariant: bool = False  # The CPU kernels are always batch invariant.
     kernels: str | None = None  # None: the best that this machine can run.
     num_threads: int | None = None  # None: one per usable physical core.
@@ -230,7 +231,7 @@ class ParallelConfig(Struct, frozen=True, kw_only=True):
     data_parallel_size: int = 1
     enable_expert_parallel: bool = False
     api_server_count: int = 1
-    distributed_executor_backend: Literal["mp", "uni", "ray"] = "mp"
+    distributed_executor_backend: Literal["mp", "uni", "ray", "external_launcher"] = "mp"
 
     @property
     def uses_dp_with_ep(self) -> bool:
@@ -411,6 +412,7 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     enable_tokenizer_info_endpoint: bool = True
     stream_interval: int = 1
     store_responses: bool = True
+    dev_mode: bool = False  # Whether the routes for training loops are on.
 
 
 class LogConfig(Struct, frozen=True, kw_only=True):

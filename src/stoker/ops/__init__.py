@@ -35,6 +35,8 @@ def open_device(config: DeviceConfig, index: int = 0, num_devices: int = 1) -> O
         system.set_cpu_affinity(config.cores)
     cores = len(config.cores or ()) or max(1, system.usable_cores() - config.num_reserved_cores)
     threads = config.num_threads or cores
+    index += config.first_index
+    num_devices += config.first_index
     kind = config.device_type
     if kind == "auto":
         detected = None if config.kernels or config.memory_bytes else system.accelerator()
