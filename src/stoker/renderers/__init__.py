@@ -1,0 +1,1 @@
+"""The import path `vllm.renderers`, for programs written for vLLM."""

@@ -1,0 +1,1 @@
+"""The import path `vllm.transformers_utils`, for programs written for vLLM."""
