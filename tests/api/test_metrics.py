@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from stoker.api.metrics.definitions import LEGACY_NAMES
+from stoker.engine.metrics import LEGACY_NAMES
 from tests.support.faults import (
     HARMLESS_TOKEN_IDS,
     fault_hooks_env,

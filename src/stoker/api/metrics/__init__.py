@@ -1,1 +1,1 @@
-"""Prometheus metrics. `definitions.py` declares every one, and `exporter.py` serves them."""
+"""Prometheus metrics. `exporter.py` serves those declared here and in `engine/metrics.py`."""

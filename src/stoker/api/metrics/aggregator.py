@@ -11,7 +11,7 @@ from operator import add
 import msgspec
 from prometheus_client.utils import floatToGoString
 
-from stoker.api.metrics.definitions import Family, Merge
+from stoker.engine.metrics import Family, Merge
 from stoker.engine.shared_state import SharedState
 from stoker.engine.stats import Histogram
 

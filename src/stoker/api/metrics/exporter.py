@@ -9,11 +9,11 @@ from prometheus_client.registry import Collector
 
 from stoker.api.metrics import definitions, kv_transfer
 from stoker.api.metrics.aggregator import MetricsAggregator, Samples, flatten
-from stoker.api.metrics.definitions import Family
 from stoker.api.metrics.load_header import Load
 from stoker.api.metrics.processes import ProcessSampler
 from stoker.config import Config
 from stoker.engine.engine import Engine
+from stoker.engine.metrics import EngineMetrics, Family
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # With one API server, its death loses at most this much of the counting that was not scraped.
@@ -29,7 +29,7 @@ class Exporter(Collector):
         self.dropped = (0, 0)  # Log lines and incident files, as the supervisor counts them.
         self._engine = engine
         self._has_kv_transfer = bool(config.kv_store and config.kv_store.transfer)
-        self._engine_metrics = definitions.EngineMetrics(config, engine)
+        self._engine_metrics = EngineMetrics(config, engine)
         self._aggregator = MetricsAggregator(engine.shared_state)
         self._processes = ProcessSampler()
         self._next_publish_time = 0.0

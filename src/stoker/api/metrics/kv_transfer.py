@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
-from stoker.api.metrics.definitions import Family, counter, histogram, timings_series
+from stoker.api.metrics.definitions import timings_series
 from stoker.engine.kv_transfer.resolver import TicketOutcome
+from stoker.engine.metrics import Family, counter, histogram
 from stoker.ipc.store_messages import TransferReport
 
 
