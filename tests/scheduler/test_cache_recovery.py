@@ -100,7 +100,7 @@ class Worker:
             self.unsynced = self.in_flight.popleft() if batch else None
             if batch:
                 self.scheduler.trim(batch)
-                self.scheduler.commit_with_placeholders(batch, self.unsynced[1].rows)
+                self.scheduler.commit_with_placeholders(batch, self.unsynced[1].rows, {})
         elif self.in_flight and (self.mode != "pipeline" or len(self.in_flight) == 2 or not batch):
             self.apply(*self.in_flight.popleft())
         self.scheduler.check_invariants()

@@ -106,7 +106,7 @@ def test_async_scheduling_schedules_a_placeholder_and_then_replaces_it():
     scheduler = make_scheduler()
     sequence = add(scheduler, 1, 2)
     first = scheduler.schedule()
-    scheduler.commit_with_placeholders(first, sampled_rows=[0])
+    scheduler.commit_with_placeholders(first, sampled_rows=[0], prompt_logprobs={})
     assert list(scheduler.schedule().tokens.token_ids) == [PLACEHOLDER_TOKEN]
     scheduler.update_from_output(first, sampled(7), 1.0)
     assert list(sequence.token_ids) == [1, 1, 7]

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from stoker.config import CacheConfig, SchedulerConfig
 from stoker.scheduler.budget import MIN_CHUNK_TOKENS, TokenBudget
+from stoker.scheduler.prompt_logprobs import LogprobsKey
 from stoker.scheduler.request_queue import SequenceGroup
 from stoker.scheduler.running_batch import RunningBatch
 from stoker.scheduler.sequence import PrefixLookup, ScheduledSeq, Sequence
@@ -34,6 +35,8 @@ class _Step:
     # Positions that are being computed, until their blocks are hashed into `coming_hashes`.
     unhashed: list[ScheduledSeq]
     coming_hashes: set[bytes] = field(default_factory=set)
+    # The prompt logprobs that those positions will leave, with the most top logprobs of each.
+    coming_logprobs: dict[LogprobsKey, int] = field(default_factory=dict)
     scheduled: list[ScheduledSeq] = field(default_factory=list)
     admitted: set[Sequence] = field(default_factory=set)
     # Whether the rest of the budget is withheld, so that a bidirectional image gets its turn.
@@ -56,6 +59,7 @@ class BatchBuilder:
         self._batch = batch
         self._queue = batch.queue
         self._prefix_cache = batch.prefix_cache
+        self._prompt_logprobs = batch.prompt_logprobs
         self._config = config
         self._bidirectional_mm = bidirectional_mm
         self._block_size = cache.block_size
@@ -185,7 +189,8 @@ class BatchBuilder:
     ) -> None:
         """Admit sequences in the queue's order, until one has to wait.
 
-        A request with several sequences holds up no other while it waits for its prefix.
+        A request with several sequences holds up no other while it waits for its prefix. Nor does
+        a prompt to be scored, or a step would hold only one question of a multiple-choice task.
         """
         queue = self._queue
         skips_left = self._config.max_num_seqs
@@ -194,7 +199,8 @@ class BatchBuilder:
             if max_priority is not None and group.priority > max_priority:
                 break
             wait = _WaitFor.PREFIX if group in except_for else self._try_admit(head, step)
-            if wait is _WaitFor.PREFIX and group.num_added > 1 and skips_left:
+            may_be_passed = group.num_added > 1 or head.prompt_logits_from is not None
+            if wait is _WaitFor.PREFIX and may_be_passed and skips_left:
                 queue.skip(group)
                 skips_left -= 1
             elif wait:
@@ -251,14 +257,32 @@ class BatchBuilder:
         size = self._block_size
         shared = lookup.num_shared_tokens
         if self._prefix_caching and shared + size <= head.max_cache_hit:
-            while step.unhashed:
-                sequence, start, stop = step.unhashed.pop()
-                step.coming_hashes.update(
-                    sequence.block_hash(index, size) for index in range(start // size, stop // size)
-                )
+            self._hash_coming_blocks(step)
             if step.coming_hashes and head.block_hash(shared // size, size) in step.coming_hashes:
                 return True
+        elif head.prompt_logits_from is not None and self._are_logprobs_coming(head, shared, step):
+            return True
         return lookup.num_hit_tokens < shared and self._batch.is_snapshot_coming(head, shared)
+
+    def _are_logprobs_coming(self, head: Sequence, position: int, step: _Step) -> bool:
+        """Whether another sequence will leave the prompt logprobs of the block that starts here."""
+        if not self._prefix_caching or position + self._block_size >= head.num_prompt_tokens:
+            return False
+        self._hash_coming_blocks(step)
+        key = self._prompt_logprobs.key(head, position // self._block_size)
+        return step.coming_logprobs.get(key, -1) >= head.num_top_prompt_logprobs
+
+    def _hash_coming_blocks(self, step: _Step) -> None:
+        size = self._block_size
+        while step.unhashed:
+            sequence, start, stop = scheduled = step.unhashed.pop()
+            step.coming_hashes.update(
+                sequence.block_hash(index, size) for index in range(start // size, stop // size)
+            )
+            if sequence.prompt_logits_from is not None:
+                num_top = sequence.num_top_prompt_logprobs
+                for key in self._prompt_logprobs.coming_keys(scheduled):
+                    step.coming_logprobs[key] = max(num_top, step.coming_logprobs.get(key, 0))
 
     def _has_budget(self, head: Sequence, start: int, step: _Step) -> bool:
         """Whether prefills have left it any of the token budget.
@@ -287,7 +311,7 @@ class BatchBuilder:
                 if self._is_full(step) or choice in self._batch.paused:
                     break
                 num_shared = self._prefix_cache.estimate(choice).num_shared_tokens
-                if choice.max_cache_hit - num_shared >= self._block_size:
+                if len(choice.token_ids) - num_shared > self._block_size:
                     break
                 if self._try_admit(choice, step) is not None:
                     break

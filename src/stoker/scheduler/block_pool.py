@@ -1,7 +1,7 @@
 """The blocks of one KV cache group: reference counts, lookup by block hash, and LRU eviction."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -30,6 +30,8 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        # Called with the hash of each block that leaves the prefix cache.
+        self.on_evict: Callable[[bytes], None] | None = None
         self._ref_counts: dict[int, int] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._free: list[int] = []
@@ -162,5 +164,7 @@ class BlockPool:
     def _uncache(self, block: int) -> None:
         content = self._content_by_block.pop(block)
         del self._block_by_hash[content.block_hash]
+        if self.on_evict:
+            self.on_evict(content.block_hash)
         for changes in self._watchers:
             changes.append(CacheChange(block, content, is_cached=False))

@@ -2,6 +2,7 @@
 
 from stoker.intmath import round_down
 from stoker.scheduler.kv_cache_manager import CacheManager
+from stoker.scheduler.prompt_logprobs import PromptLogprobsCache
 from stoker.scheduler.sequence import PrefixLookup, Sequence
 
 
@@ -14,18 +15,25 @@ class PrefixCache:
     def __init__(
         self,
         managers: list[CacheManager],
+        logprobs: PromptLogprobsCache,
         block_size: int,
         *,
         is_enabled: bool,
         bidirectional_mm: bool,
     ) -> None:
         self._managers = managers
+        self._logprobs = logprobs
+        # A hit on a window or a state needs the logprobs of earlier blocks, which it does not need
+        # themselves. So only full attention's blocks take their logprobs with them.
+        if not (managers[0].plan.sliding_window or managers[0].plan.is_recurrent):
+            managers[0].pool.on_evict = logprobs.evict
         self._block_size = block_size
         self._is_enabled = is_enabled
         self._bidirectional_mm = bidirectional_mm
 
     def look_up(self, sequence: Sequence) -> PrefixLookup:
         """Find exactly what is cached. The cost grows with the length of the prefix."""
+        self._logprobs.look_up(sequence)
         hit, shared = self._find_longest_hits(sequence)
         sequence.prefix_lookup = PrefixLookup(
             num_hit_tokens=hit,
@@ -44,6 +52,7 @@ class PrefixCache:
         last = sequence.prefix_lookup
         if last is None:
             return self.look_up(sequence)
+        self._logprobs.extend_lookup(sequence)
         shared = last.num_shared_tokens
         first_missing = self._first_missing_block(sequence, last.first_missing_block)
         if first_missing > last.first_missing_block:

@@ -124,7 +124,9 @@ class RemoteKVWaiters:
         """Mark a sequence as looked up. None if the store could not lengthen its hit."""
         size = self._block_size
         self._batch.looked_up.add(sequence)
-        sequence.external_lookup = ExternalLookup(lookup.num_hit_tokens, lookup.blocks_needed)
+        sequence.external_lookup = ExternalLookup(
+            lookup.num_hit_tokens, lookup.blocks_needed, sequence.max_cache_hit
+        )
         first_end, last_end = lookup.num_hit_tokens + size, sequence.max_cache_hit
         source = None
         if sequence.kv_transfer and not sequence.num_output_tokens:

@@ -11,6 +11,7 @@ from itertools import chain
 from stoker.config import CacheConfig
 from stoker.scheduler.kv_cache_manager import CacheManager
 from stoker.scheduler.prefix_cache import PrefixCache
+from stoker.scheduler.prompt_logprobs import MAX_CACHED_LOGPROBS_BYTES, PromptLogprobsCache
 from stoker.scheduler.request_queue import RequestQueue, SequenceGroup
 from stoker.scheduler.sequence import BlockTable, ExternalLookup, PrefixLookup, Sequence
 
@@ -36,8 +37,12 @@ class RunningBatch:
         self.max_num_seqs = max_num_seqs
         self.loads_from_store = loads_from_store
         self.queue = RequestQueue()
+        self.prompt_logprobs = PromptLogprobsCache(
+            cache.block_size, MAX_CACHED_LOGPROBS_BYTES if cache.enable_prefix_caching else 0
+        )
         self.prefix_cache = PrefixCache(
             managers,
+            self.prompt_logprobs,
             cache.block_size,
             is_enabled=cache.enable_prefix_caching or loads_from_store,
             bidirectional_mm=bidirectional_mm,
@@ -61,15 +66,18 @@ class RunningBatch:
         self._start_running(sequence)
         self.looked_up.discard(sequence)
         hit = lookup.num_hit_tokens
+        self.prompt_logprobs.take_hit(sequence, hit)
         for manager in self.managers:
             manager.admit(sequence, hit)
-        external = sequence.external_lookup or ExternalLookup(hit, [])
+        external = sequence.external_lookup or ExternalLookup(hit, [], hit)
         sequence.external_lookup = sequence.prefix_lookup = None
         sequence.num_computed_tokens = hit
         if sequence.num_cached_tokens is None:
             num_local_tokens = external.num_local_tokens if self._prefix_caching else 0
             sequence.num_cached_tokens = hit
-            sequence.num_external_tokens = max(0, hit - num_local_tokens)
+            sequence.num_external_tokens = max(
+                0, min(hit, external.max_hit_tokens) - num_local_tokens
+            )
         self._plan_snapshots(sequence, [lookup.num_shared_tokens, external.num_shared_tokens])
 
     def adopt(
@@ -134,6 +142,7 @@ class RunningBatch:
             self.running.remove(sequence)
             self._free_blocks(sequence)
         self.queue.remove(sequence)
+        self.prompt_logprobs.unsent.pop(sequence, None)
         if sequence is self._without_victim:
             self._without_victim = None
 
@@ -228,6 +237,7 @@ class RunningBatch:
 
     def check_invariants(self) -> None:
         assert len(self.running) <= self.max_num_seqs
+        self.prompt_logprobs.check_invariants()
         assert all(sequence in self.queue for sequence in self.paused)
         assert all(sequence in self.queue.group_of(sequence).running for sequence in self.running)
         for manager in self.managers:

@@ -16,6 +16,7 @@ from stoker.intmath import ceil_div
 from stoker.ipc.engine_messages import (
     EngineCoreOutput,
     EngineCoreRequest,
+    Logprobs,
     PrefillChunk,
     SchedulerStats,
 )
@@ -110,6 +111,7 @@ class Scheduler:
             loads_from_store=store is not None and store.is_kv_consumer,
         )
         self.running = self._batch.running
+        self.prompt_logprobs = self._batch.prompt_logprobs
         self._recorder: CacheRecorder | None = None
         if record:
             self._recorder = CacheRecorder(
@@ -190,6 +192,7 @@ class Scheduler:
         if sequence.in_flight:
             self._clear_in_flight([sequence])
         for block_hash in self._hashes_to_evict(sequence, is_cacheable):
+            self.prompt_logprobs.evict(block_hash)
             for manager in self.managers:
                 manager.pool.evict(block_hash)
                 if not is_cacheable:
@@ -238,18 +241,23 @@ class Scheduler:
         rows = zip(pending.sequences, batch.tokens.starts, strict=True)
         return [stops.get(sequence, start) for sequence, start in rows]
 
-    def commit_with_placeholders(self, batch: SchedulerOutput, sampled_rows: list[int]) -> None:
+    def commit_with_placeholders(
+        self,
+        batch: SchedulerOutput,
+        sampled_rows: list[int],
+        prompt_logprobs: dict[int, list[Logprobs]],
+    ) -> None:
         """Commit a batch whose tokens are still on the device, for async scheduling.
 
         Each sampled row gets a placeholder token, so that the next step can be scheduled before
-        `update_from_output` is called for this one.
+        `update_from_output` is called for this one. Its prompt logprobs are known already.
         """
         pending = self._pending[batch.batch_id]
         for index, row in enumerate(sampled_rows):
             sequence = pending.sequences[row]
             if sequence.num_output_tokens + 1 < sequence.sampling.max_tokens:
                 sequence.token_ids.append(PLACEHOLDER_TOKEN - index)
-        self._commit(pending)
+        self._commit(pending, prompt_logprobs)
 
     def must_sync(self, batch: SchedulerOutput, sampled_rows: list[int]) -> bool:
         """Whether the next step cannot be scheduled until these rows' tokens are known.
@@ -271,15 +279,16 @@ class Scheduler:
         Every rank must have completed its writes to the KV cache.
         """
         pending = self._pending.pop(batch.batch_id)
-        outputs = [] if batch.is_decode else self._make_prompt_outputs(pending, result)
         token_outputs = self._append_tokens(pending.sequences, result)
         if self._drafts:
             self._stats.spec_decode_counts += record_acceptance(
                 pending.scheduled, result.num_draft_tokens, token_outputs
             )
-        outputs += token_outputs
         if not pending.is_committed:
-            self._commit(pending)
+            self._commit(pending, result.prompt_logprobs)
+        outputs = token_outputs
+        if not batch.is_decode or self.prompt_logprobs.unsent:
+            outputs = self._make_prompt_outputs(pending, result) + token_outputs
         if self._recorder:
             self._recorder.after_completion(batch.batch_id, pending.sequences)
         started = self._record_step(pending.scheduled, outputs, seconds)
@@ -429,7 +438,7 @@ class Scheduler:
         stops = {sequence: stop for sequence, _, stop in pending.scheduled}
         outputs = []
         for row, sequence in enumerate(pending.sequences):
-            logprobs = result.prompt_logprobs.get(row, [])
+            logprobs = self.prompt_logprobs.unsent.pop(sequence, [])
             is_done = (
                 not sequence.sampling.max_tokens
                 and stops.get(sequence) == len(sequence.token_ids)
@@ -478,8 +487,8 @@ class Scheduler:
                 outputs.append(output)
         return outputs
 
-    def _commit(self, pending: _PendingBatch) -> None:
-        """Count a batch's tokens as computed, and cache its full blocks.
+    def _commit(self, pending: _PendingBatch, prompt_logprobs: dict[int, list[Logprobs]]) -> None:
+        """Count a batch's tokens as computed, and cache its full blocks and their logprobs.
 
         The batch has run, or is queued on the device ahead of any other.
         """
@@ -488,8 +497,8 @@ class Scheduler:
             for manager in self.managers:
                 manager.commit(each)
             sequence.num_computed_tokens = stop
-            if sequence.prompt_logits_from is not None and stop > sequence.prompt_logits_from:
-                sequence.set_prompt_logits_from(stop)
+        for row, logprobs in prompt_logprobs.items():
+            self.prompt_logprobs.add(pending.sequences[row], logprobs)
         self._clear_in_flight([each.sequence for each in pending.scheduled])
         pending.is_committed = True
         if self._recorder:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stoker.ipc.engine_messages import EngineCoreRequest, MultiModalItem, ResolvedSampling
+from stoker.ipc.engine_messages import EngineCoreRequest, Logprobs, MultiModalItem, ResolvedSampling
 from stoker.scheduler.block_pool import BlockContent
 from stoker.scheduler.budget import PRIOR_ACCEPTANCE_RATE
 from stoker.scheduler.output import NO_SLOT, PLACEHOLDER_TOKEN
@@ -46,6 +46,7 @@ class ExternalLookup(NamedTuple):
 
     num_local_tokens: int  # What the prefix cache could supply before the lookup.
     blocks_needed: list[int]  # What its admission takes from each KV cache group.
+    max_hit_tokens: int = 0  # The longest hit that the store could be asked for.
     num_shared_tokens: int = 0  # For how many tokens the store has the first group's blocks.
 
 
@@ -92,8 +93,11 @@ class Sequence:
         # Where later requests are likely to diverge, so that a state or a window is worth keeping.
         self.snapshot_positions: tuple[int, ...] = ()
         # The first position whose logits are still wanted for prompt logprobs. A cache hit yields
-        # no logits, so it may not pass this position.
+        # no logits, so it may pass this position only as far as the logprobs are cached too.
         self.prompt_logits_from: int | None = None
+        self.cached_logprobs_stop = 0  # How far that was at its last lookup.
+        # The logprobs just before `prompt_logits_from`, until their block is full and is cached.
+        self.partial_block_logprobs: list[Logprobs] = []
         self.num_cached_tokens: int | None = None  # The prefix cache's hit when it first ran.
         self.num_external_tokens = 0  # The part of that hit which came from the KV store.
         # Prompt tokens that the metrics have counted. A resubmitted output's prompt was counted.
@@ -132,7 +136,11 @@ class Sequence:
             return 0
         if self.prompt_logits_from is None:
             return len(self.token_ids) - 1
-        return self.prompt_logits_from
+        return max(self.prompt_logits_from, self.cached_logprobs_stop)
+
+    @property
+    def num_top_prompt_logprobs(self) -> int:
+        return self.sampling.prompt_logprobs or 0
 
     @property
     def has_placeholder(self) -> bool:

@@ -349,7 +349,9 @@ class EngineCore(Core):
         if not self._async_scheduling:
             yield self._apply_output(step)
         elif step.positions:
-            self.scheduler.commit_with_placeholders(batch, step.pending.sampled_rows)
+            self.scheduler.commit_with_placeholders(
+                batch, step.pending.sampled_rows, step.pending.output.prompt_logprobs
+            )
             self._unsynced = step
             if self.kv_connector:
                 self.kv_connector.after_commit([])  # Before the next step reuses any of its blocks.

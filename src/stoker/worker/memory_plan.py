@@ -17,6 +17,7 @@ from stoker.models.pooling.encoder import Encoder
 from stoker.ops.interface import KVSpec, StateSpec
 from stoker.scheduler.budget import PREFILL_STEP_SECONDS
 from stoker.scheduler.encoder_cache import ENCODER_CACHE_TOKENS
+from stoker.scheduler.prompt_logprobs import MAX_CACHED_LOGPROBS_BYTES
 from stoker.weights.spec import LayerCache, ModelSpec
 from stoker.worker.model_runner import PROMPT_LOGPROBS_CHUNK
 
@@ -79,7 +80,11 @@ def plan_memory(
     usable = int(memory * utilization) if utilization and not fixed_cache_bytes else memory
 
     weights = sum(each.weight_bytes for each in specs)
-    runtime = device.runtime_bytes + (0 if is_accelerator else extra_host_bytes)
+    if cache.enable_prefix_caching:
+        host_bytes = extra_host_bytes + MAX_CACHED_LOGPROBS_BYTES
+    else:
+        host_bytes = extra_host_bytes
+    runtime = device.runtime_bytes + (0 if is_accelerator else host_bytes)
     room = usable - weights - runtime
     request_bytes = planner.min_bytes(max_len)
     num_tokens = _wanted_batched_tokens(config, model, max_len)

@@ -1,8 +1,10 @@
 """The model runner: from a `SchedulerOutput` to sampled tokens and their logprobs."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from torch import Tensor
 
@@ -104,18 +106,16 @@ class ModelRunner:
         indices: list[int] = []
         states: list[RequestState] = []
         metadata: list[SamplingMetadata] = []
+        if batch.prompt_logits_from:
+            self._compute_prompt_logprobs(step, result, stops)
         next_index = 0
         rows = zip(step.states, batch.tokens.starts, batch.tokens.stops, stops, strict=True)
         for row, (state, start, launched_stop, stop) in enumerate(rows):
             drafts = step.drafts.get(row, ())
             offset = next_index - start  # Position p is at `result[offset + p]`.
             next_index += launched_stop - start + len(drafts)
-            if stop == start:
+            if stop == start or row in step.output.failures:
                 continue
-            if row in batch.prompt_logits_from:
-                self._compute_prompt_logprobs(step, row, result, offset, stop)
-                if row in step.output.failures:
-                    continue
             if stop < len(state.token_ids) or not state.sampling.max_tokens:
                 continue
             step.sampled_rows.append(row)
@@ -227,26 +227,40 @@ class ModelRunner:
             self._normalizes_logprobs,
         )
 
-    def _compute_prompt_logprobs(
-        self, step: PendingStep, row: int, hidden: Tensor, offset: int, stop: int
-    ) -> None:
-        """Add to the step's output the logprobs of the prompt tokens that follow a row's chunk."""
-        state = step.states[row]
-        num_alternatives = state.sampling.prompt_logprobs or 0
-        stop = min(stop, state.num_prompt_tokens - 1)
-        logprobs: list[Logprobs] = []
-        for start in range(step.batch.prompt_logits_from[row], stop, PROMPT_LOGPROBS_CHUNK):
-            positions = range(start, min(stop, start + PROMPT_LOGPROBS_CHUNK))
-            requests = [
-                LogprobRequest(p - start, state.token_ids[p + 1], num_alternatives)
-                for p in positions
-            ]
-            logits = self.forward.compute_logits(hidden, [offset + p for p in positions])
-            logprobs += self.model.ops.compute_logprobs(logits, requests, self._normalizes_logprobs)
-        if any(math.isnan(logprob.logprob) for logprob in logprobs):
-            step.output.failures[row] = "not_finite"
-        elif logprobs:
-            step.output.prompt_logprobs[row] = logprobs
+    def _compute_prompt_logprobs(self, step: PendingStep, hidden: Tensor, stops: list[int]) -> None:
+        """Add to the step's output the logprobs of the prompt tokens that follow each row's chunk.
+
+        Rows share the passes through the LM head, since after a cache hit each has few positions.
+        """
+        tokens = step.batch.tokens
+        row_ends = list(accumulate(map(operator.sub, tokens.stops, tokens.starts)))
+        indices: list[int] = []
+        requests: list[LogprobRequest] = []
+        spans: dict[int, slice] = {}  # Of the requests, by row.
+        for row, start in step.batch.prompt_logits_from.items():
+            if stops[row] == tokens.starts[row]:
+                continue
+            state = step.states[row]
+            num_top = state.sampling.prompt_logprobs or 0
+            offset = row_ends[row] - tokens.stops[row]  # Position p is at `hidden[offset + p]`.
+            first = len(requests)
+            for position in range(start, min(stops[row], state.num_prompt_tokens - 1)):
+                logits_row = len(requests) % PROMPT_LOGPROBS_CHUNK
+                requests.append(LogprobRequest(logits_row, state.token_ids[position + 1], num_top))
+                indices.append(offset + position)
+            spans[row] = slice(first, len(requests))
+        results: list[Logprobs] = []
+        for first in range(0, len(requests), PROMPT_LOGPROBS_CHUNK):
+            chunk = slice(first, first + PROMPT_LOGPROBS_CHUNK)
+            logits = self.forward.compute_logits(hidden, indices[chunk])
+            results += self.model.ops.compute_logprobs(
+                logits, requests[chunk], self._normalizes_logprobs
+            )
+        for row, span in spans.items():
+            if any(math.isnan(each.logprob) for each in results[span]):
+                step.output.failures[row] = "not_finite"
+            elif results[span]:
+                step.output.prompt_logprobs[row] = results[span]
 
 
 def _mrope_by_row(states: list[RequestState]) -> dict[int, MRopePositions]:
