@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn
 
 
 class StokerError(Exception):
@@ -112,6 +113,15 @@ class InvalidArgument(StokerError, ValueError):
 def describe_lack(name: str) -> str:
     """The message for a part of vLLM that a program asked for, perhaps unaware of Stoker."""
     return f"This is Stoker, not vLLM, and it lacks {name}."
+
+
+class ExplainsMissingAttributes:
+    """A base for the classes that stand in for vLLM's, and have fewer attributes."""
+
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(describe_lack(f"{type(self).__name__}.{name}"))
 
 
 @contextmanager

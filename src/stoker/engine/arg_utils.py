@@ -5,14 +5,15 @@ import dataclasses
 from typing import Any, Self, TypeVar
 
 from stoker.args.keywords import ENGINE_FLAGS, KEYWORDS, add_engine_flags, look_up_keyword
-from stoker.errors import as_invalid_argument
+from stoker.engine.model_config import ModelConfig
+from stoker.errors import ExplainsMissingAttributes, as_invalid_argument
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]
 
 P = TypeVar("P")
 
 
-class _EngineArgsMethods:
+class _EngineArgsMethods(ExplainsMissingAttributes):
     """The methods of `EngineArgs`, whose fields are generated from the flag table."""
 
     def __init__(self, model: Any = None, **keywords: Any) -> None:
@@ -32,6 +33,11 @@ class _EngineArgsMethods:
     def keywords(self) -> dict[str, Any]:
         """The fields that were set, as keyword arguments for `LLM`."""
         return {name: value for name, value in vars(self).items() if name in KEYWORDS}
+
+    def create_model_config(self) -> ModelConfig:
+        """The names of the model and its tokenizer. Only a running engine knows the rest."""
+        keywords = self.keywords()
+        return ModelConfig(keywords["model"], keywords.get("tokenizer") or keywords["model"])
 
     @staticmethod
     def add_cli_args(parser: P) -> P:

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from stoker.engine.model_config import LoadedModelConfig
 from stoker.engine.tracing import called_by
-from stoker.entrypoints.base_engine import BaseEngine, ModelConfig, refuse_lora
+from stoker.entrypoints.base_engine import BaseEngine, refuse_lora
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.entrypoints.pooling_outputs import build_tensors
 from stoker.entrypoints.pooling_parser import CallOptions
@@ -116,7 +117,7 @@ class AsyncLLM(BaseEngine):
     async def get_tokenizer(self) -> Any:
         return await asyncio.to_thread(lambda: self._hf_tokenizer)
 
-    async def get_model_config(self) -> ModelConfig:
+    async def get_model_config(self) -> LoadedModelConfig:
         return self.model_config
 
     async def get_supported_tasks(self) -> tuple[str, ...]:

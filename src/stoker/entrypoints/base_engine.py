@@ -4,7 +4,7 @@ import logging
 import os
 import weakref
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -13,27 +13,17 @@ from stoker.args.keywords import as_keywords, resolve_keywords
 from stoker.args.refused_flags import LORA
 from stoker.engine.arg_utils import EngineArgs
 from stoker.engine.engine_thread import EngineThread
+from stoker.engine.model_config import LoadedModelConfig
 from stoker.entrypoints.pooling_parser import PoolingParser
 from stoker.entrypoints.prompt_parser import PromptParser
-from stoker.errors import InvalidArgument, StokerError, UsageError
+from stoker.errors import ExplainsMissingAttributes, InvalidArgument, StokerError, UsageError
 
 log = logging.getLogger(__name__)
 
 _UNLIMITED_STOP_STRINGS = 2**31
 
 
-class ModelConfig(NamedTuple):
-    """The attributes of vLLM's `ModelConfig` that programs read from an engine."""
-
-    model: str
-    max_model_len: int
-    vocab_size: int
-
-    def get_vocab_size(self) -> int:
-        return self.vocab_size
-
-
-class BaseEngine:
+class BaseEngine(ExplainsMissingAttributes):
     """Owns an `EngineThread`, and stops it at `shutdown`, garbage collection or exit."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
@@ -53,8 +43,11 @@ class BaseEngine:
         self._pooling_parser = PoolingParser(self._engine_thread, self._prompt_parser)
         model_info = self._engine_thread.input_processor.model_info
         self._supported_tasks = model_info.pooling.tasks if model_info.pooling else ("generate",)
-        self.model_config = ModelConfig(
-            config.model.name, model_info.max_model_len, model_info.output_vocab_size
+        self.model_config = LoadedModelConfig(
+            model=config.model.name,
+            tokenizer=config.model.tokenizer or config.model.name,
+            max_model_len=model_info.max_model_len,
+            vocab_size=model_info.output_vocab_size,
         )
 
     @classmethod

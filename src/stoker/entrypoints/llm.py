@@ -2,12 +2,13 @@
 
 import itertools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from numbers import Integral
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from stoker.config import PoolingTask
 from stoker.engine.arg_utils import EngineArgs
@@ -25,7 +26,7 @@ from stoker.entrypoints.pooling_outputs import (
 from stoker.entrypoints.pooling_parser import CallOptions
 from stoker.entrypoints.pooling_runner import run_requests
 from stoker.entrypoints.prompt_parser import ParsedParams
-from stoker.errors import InvalidArgument, as_invalid_argument
+from stoker.errors import ExplainsMissingAttributes, InvalidArgument, as_invalid_argument
 from stoker.inputs import PromptType, TextPrompt
 from stoker.outputs import (
     ClassificationRequestOutput,
@@ -38,20 +39,18 @@ from stoker.outputs import (
 from stoker.pooling_params import PoolingParams
 from stoker.progress import UseTqdm, prompt_progress
 from stoker.sampling_params import RequestOutputKind, SamplingParams
+from stoker.v1.metrics.reader import Metric
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int] | None
 Message = Mapping[str, Any]
 Text = str | TextPrompt
 PooledT = TypeVar("PooledT", bound=PoolingRequestOutput[Any])
 BuildOutputs = Callable[[PoolingJob, Iterator[str]], list[PooledT]]
-
-_UNIMPLEMENTED_METHODS = (
-    *("reward", "beam_search", "get_metrics"),
-    *("sleep", "wake_up", "collective_rpc", "apply_model", "start_profile", "stop_profile"),
-)
+Process = Callable[[str, object, ParsedParams, object], RequestOutputCollector]
 
 
-class LLM:
+class LLM(ExplainsMissingAttributes):
     """Runs a model in child processes. The keywords are the flags of `stoker serve`."""
 
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
@@ -64,6 +63,8 @@ class LLM:
         self._prompt_parser = self.llm_engine._prompt_parser
         self._pooling_parser = self.llm_engine._pooling_parser
         self._request_ids = map(str, itertools.count())
+        self._enqueued: list[RequestOutputCollector] = []
+        self._enqueued_lock = threading.Lock()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -76,7 +77,7 @@ class LLM:
         *,
         use_tqdm: UseTqdm = True,
         lora_request: object = None,
-        priority: Sequence[int] | None = None,
+        priority: Priority = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
     ) -> list[RequestOutput]:
@@ -100,7 +101,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
         lora_request: object = None,
-        priority: Sequence[int] | None = None,
+        priority: Priority = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -115,33 +116,73 @@ class LLM:
         Tool calls and reasoning are not parsed: they stay in the text.
         """
         refuse_lora(lora_request)
-        if not isinstance(messages, Iterable):
-            raise InvalidArgument(f"Expected a list of messages, not {type(messages).__name__}.")
-        with as_invalid_argument():
-            context = self._prompt_parser.context_with_template(
-                chat_template, chat_template_content_format
-            )
-        shared_fields = {
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            "chat_template_kwargs": chat_template_kwargs,
-            "mm_processor_kwargs": mm_processor_kwargs,
-        }
-
-        def process(
-            request_id: str, conversation: object, params: ParsedParams, priority: object
-        ) -> RequestOutputCollector:
-            fields = shared_fields | {"messages": conversation}
-            return self._prompt_parser.process_chat(request_id, fields, params, priority, context)
-
-        batch: list[Any] = [messages] if isinstance(messages, str | Mapping) else list(messages)
-        if batch and isinstance(batch[0], Mapping):  # One conversation.
-            batch = [batch]
+        batch = _list_conversations(messages)
+        process = self._make_chat_processor(
+            chat_template,
+            chat_template_content_format,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+            mm_processor_kwargs,
+        )
         with _outputs_on_exception(len(batch)) as outputs:
             collectors = self._process_all(
                 process, batch, sampling_params, priority, tokenization_kwargs
             )
+            return self._run_all(collectors, outputs, use_tqdm)
+
+    def enqueue(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: Params = None,
+        lora_request: object = None,
+        priority: Priority = None,
+        use_tqdm: UseTqdm = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """Check the prompts, keep them for `wait_for_completion`, and return their request ids.
+
+        If one is refused, none is kept. No progress is shown, whatever `use_tqdm` is.
+        """
+        refuse_lora(lora_request)
+        batch = _list_prompts(prompts)
+        process = self._prompt_parser.process_prompt
+        return self._enqueue_all(
+            self._process_all(process, batch, sampling_params, priority, tokenization_kwargs)
+        )
+
+    def enqueue_chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: object = None,
+        priority: Priority = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **chat_options: Any,
+    ) -> list[str]:
+        """Like `enqueue`, with the conversations and the keywords of `chat`."""
+        refuse_lora(lora_request)
+        batch = _list_conversations(messages)
+        process = self._make_chat_processor(**chat_options)
+        return self._enqueue_all(
+            self._process_all(process, batch, sampling_params, priority, tokenization_kwargs)
+        )
+
+    def wait_for_completion(
+        self, output_type: type | tuple[type, ...] | None = None, *, use_tqdm: UseTqdm = True
+    ) -> list[RequestOutput]:
+        """Run all that is enqueued, and return the outputs in that order.
+
+        Errors and Ctrl-C work as in `generate`, and leave the queue empty.
+        """
+        if output_type and not issubclass(RequestOutput, output_type):
+            raise InvalidArgument("output_type must be RequestOutput, since `enqueue` generates.")
+        with self._enqueued_lock:
+            collectors, self._enqueued = self._enqueued, []
+        with _outputs_on_exception(len(collectors)) as outputs:
             return self._run_all(collectors, outputs, use_tqdm)
 
     def embed(
@@ -220,6 +261,9 @@ class LLM:
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
 
+    def get_metrics(self) -> list[Metric]:
+        return self.llm_engine.get_metrics()
+
     def get_default_sampling_params(self) -> SamplingParams:
         """The `SamplingParams` that the model's generation config recommends."""
         return self._prompt_parser.get_default_params()
@@ -237,23 +281,55 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    if not TYPE_CHECKING:
+    def _make_chat_processor(
+        self,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
+    ) -> Process:
+        """A function that checks, renders and tokenizes one conversation with these options."""
+        with as_invalid_argument():
+            context = self._prompt_parser.context_with_template(
+                chat_template, chat_template_content_format
+            )
+        shared_fields = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
+        }
 
-        def __getattr__(self, name: str) -> NoReturn:
-            problem = "is not implemented" if name in _UNIMPLEMENTED_METHODS else "does not exist"
-            raise AttributeError(f"LLM.{name} {problem}.")
+        def process(
+            request_id: str, conversation: object, params: ParsedParams, priority: object
+        ) -> RequestOutputCollector:
+            fields = shared_fields | {"messages": conversation}
+            return self._prompt_parser.process_chat(request_id, fields, params, priority, context)
+
+        return process
+
+    def _enqueue_all(self, collectors: list[RequestOutputCollector]) -> list[str]:
+        with self._enqueued_lock:
+            self._enqueued += collectors
+        return [collector.request_id for collector in collectors]
 
     def _process_all(
         self,
-        process: Callable[[str, object, ParsedParams, object], RequestOutputCollector],
+        process: Process,
         prompts: list[object],
         params: Params,
-        priorities: Sequence[int] | None,
+        priorities: Priority,
         tokenization_kwargs: Mapping[str, Any] | None,
     ) -> list[RequestOutputCollector]:
         """Check and tokenize every prompt with `process`, without starting any."""
         self._engine_thread.check_alive()
         count = len(prompts)
+        if not isinstance(priorities, Iterable):
+            priorities = [priorities or 0] * count
         per_prompt = params if isinstance(params, list | tuple) else None
         for name, values in (("sampling_params", per_prompt), ("priority", priorities)):
             if values is not None and len(values) != count:
@@ -268,7 +344,7 @@ class LLM:
                     parsed = self._prompt_parser.parse_params(
                         per_prompt[index], tokenization_kwargs
                     )
-                priority = 0 if priorities is None else priorities[index]
+                priority = priorities[index]
                 collectors.append(process(next(self._request_ids), prompt, parsed, priority))
         return collectors
 
@@ -347,6 +423,16 @@ def _list_prompts(given: object) -> list[Any]:
         raise InvalidArgument(f"Expected one prompt or a list, not {type(given).__name__}.")
     batch = [given] if isinstance(given, str | bytes | Mapping) else list(given)
     if batch and isinstance(batch[0], Integral):  # One prompt of token ids.
+        return [batch]
+    return batch
+
+
+def _list_conversations(messages: object) -> list[Any]:
+    """The conversations of an argument that holds one or several."""
+    if not isinstance(messages, Iterable):
+        raise InvalidArgument(f"Expected a list of messages, not {type(messages).__name__}.")
+    batch = [messages] if isinstance(messages, str | Mapping) else list(messages)
+    if batch and isinstance(batch[0], Mapping):  # One conversation.
         return [batch]
     return batch
 

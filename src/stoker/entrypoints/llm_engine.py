@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 from queue import SimpleQueue
 from typing import Any
 
+from stoker.engine.metrics import EngineMetrics
 from stoker.entrypoints.base_engine import BaseEngine, refuse_lora
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.errors import InvalidArgument, Unavailable, as_invalid_argument
 from stoker.inputs import PromptType
 from stoker.outputs import RequestOutput
 from stoker.sampling_params import SamplingParams
+from stoker.v1.metrics.reader import Metric, read_metrics
 
 
 class LLMEngine(BaseEngine):
@@ -95,6 +97,12 @@ class LLMEngine(BaseEngine):
     def get_num_unfinished_requests(self) -> int:
         """How many requests `step` has not yet returned the last output of."""
         return len(self._collectors) + sum(1 for output in self._ready if output.finished)
+
+    def get_metrics(self) -> list[Metric]:
+        """The engine's metrics, as a server has them at /metrics."""
+        thread = self._engine_thread
+        metrics = EngineMetrics(thread.config, thread.context.engine)
+        return thread.submit(read_metrics(metrics)).result()
 
     def get_tokenizer(self) -> Any:
         return self._hf_tokenizer
