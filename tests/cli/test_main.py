@@ -70,7 +70,9 @@ def test_bench_serve_gets_the_arguments_that_follow(monkeypatch: pytest.MonkeyPa
 @pytest.mark.parametrize("command", UNSUPPORTED_COMMANDS)
 def test_unsupported_commands_are_refused_by_name(command: str, capsys: Capture) -> None:
     assert main(command.split()) == 2
-    assert f"`stoker {command}` is not supported" in capsys.readouterr().err
+    assert (
+        f"This is Stoker, not vLLM, and it lacks the command `{command}`" in capsys.readouterr().err
+    )
 
 
 def test_version_and_a_mistyped_command(capsys: Capture) -> None:

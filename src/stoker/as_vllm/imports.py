@@ -50,7 +50,7 @@ class _AliasFinder:
     ) -> ModuleSpec | None:
         if not name.startswith("vllm."):
             return None
-        original = importlib.util.find_spec("stoker" + name.removeprefix("vllm"))
+        original = importlib.util.find_spec("stoker" + name.removeprefix("vllm")) if path else None
         if original is None:
             if not _is_loading(sys._getframe(1)):
                 return None
@@ -86,20 +86,22 @@ def _explain_missing_names(module: ModuleType, vllm_name: str) -> None:
                 return get_lazy_name(name)
             except AttributeError:
                 pass
+        caller = sys._getframe(1)
+        if name == "__path__" and caller.f_code.co_name == "_find_and_load_unlocked":
+            return []  # It is a package in vLLM. Let the finder explain the missing submodule.
         message = describe_lack(f"{vllm_name}.{name}")
         # After an AttributeError, Python looks for a submodule that is still being imported.
         is_submodule = f"{module.__name__}.{name}" in sys.modules
-        if _is_importing(sys._getframe(1), name) and not is_submodule:
+        if _is_importing(caller) and not is_submodule:
             raise ImportError(message, name=vllm_name)
         raise AttributeError(message)
 
     vars(module)["__getattr__"] = get_name
 
 
-def _is_importing(frame: FrameType, name: str) -> bool:
-    """Whether the frame is running `from ... import name`."""
-    opcode = frame.f_code.co_code[frame.f_lasti]
-    return dis.opname[opcode] == "IMPORT_FROM" and name in frame.f_code.co_names
+def _is_importing(frame: FrameType) -> bool:
+    """Whether the frame is fetching a name for `from ... import`."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_FROM"
 
 
 def _is_loading(frame: FrameType) -> bool:

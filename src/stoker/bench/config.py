@@ -90,6 +90,9 @@ class FileDataset(Struct, frozen=True, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
 
 
+Dataset = RandomDataset | RerankDataset | PrefixRepetitionDataset | FileDataset
+
+
 class ReportConfig(Struct, frozen=True, kw_only=True):
     """Which metrics and percentiles to report, and the limits that define goodput."""
 
@@ -120,7 +123,7 @@ class BenchmarkConfig(Struct, frozen=True, kw_only=True):
     tokenizer_mode: Literal["auto", "hf"]
     skip_tokenizer_init: bool
     ready_timeout_seconds: float
-    dataset: RandomDataset | RerankDataset | PrefixRepetitionDataset | FileDataset
+    dataset: Dataset
     num_prompts: int  # 0: every entry of the file.
     num_warmups: int
     load: LoadConfig
@@ -131,3 +134,31 @@ class BenchmarkConfig(Struct, frozen=True, kw_only=True):
     report: ReportConfig
     save: SaveConfig | None
     show_progress: bool
+
+
+class OfflineConfig(Struct, frozen=True, kw_only=True):
+    """What the benchmarks that start an engine of their own have in common."""
+
+    n: int
+    detokenize: bool
+    output_json: Path | None
+
+
+class LatencyConfig(OfflineConfig, frozen=True, kw_only=True):
+    """One run of `stoker bench latency`."""
+
+    input_len: int
+    output_len: int
+    batch_size: int
+    num_iters_warmup: int
+    num_iters: int
+
+
+class ThroughputConfig(OfflineConfig, frozen=True, kw_only=True):
+    """One run of `stoker bench throughput`."""
+
+    dataset: Dataset
+    num_prompts: int  # 0: every entry of the file.
+    num_warmups: int
+    lora_path: str | None
+    is_lora_round_robin: bool

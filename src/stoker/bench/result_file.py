@@ -15,7 +15,8 @@ from stoker.errors import StokerError, UsageError
 
 FORMAT_VERSION = 1
 
-_RESULT_PREFIX = b'{"date":'  # How a result file starts, in vLLM too.
+_RESULT_PREFIXES = (b'{"date":', b'{\n    "model_id":')  # How result files start, in vLLM too.
+CHOOSE_ANOTHER_JSON = "Choose another --output-json."
 _CHOOSE_ANOTHER = "Choose another --result-dir or --result-filename."
 
 
@@ -33,12 +34,11 @@ class ResultFile:
         self._model = model
         self._date = datetime.now().strftime("%Y%m%d-%H%M%S")
         self.path = save.directory / (save.filename or self._default_name())
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._check_is_not_an_input(tokenizer_dir)
-            atomic_write.check_writable(self.path)
-        except OSError as error:
-            raise self._write_error(error, _CHOOSE_ANOTHER) from None
+        dataset_path = (
+            benchmark.dataset.path if isinstance(benchmark.dataset, FileDataset) else None
+        )
+        model_dirs = list(filter(None, (tokenizer_dir, Path(model))))
+        check_destination(self.path, dataset_path, model_dirs, _CHOOSE_ANOTHER)
 
     def would_replace(self) -> bool:
         """Whether `write` would replace data that the file already holds."""
@@ -81,7 +81,7 @@ class ResultFile:
             else:  # Runs that began in the same second have the same default name.
                 self.path = atomic_write.create_numbered(self.path, line)
         except OSError as error:
-            raise self._write_error(error, _save_elsewhere(line)) from None
+            raise _write_error(self.path, error, _save_elsewhere(line, _CHOOSE_ANOTHER)) from None
 
     def _default_name(self) -> str:
         load = self._benchmark.load
@@ -94,34 +94,59 @@ class ResultFile:
             parts.append(f"concurrency{load.max_concurrency}")
         return "-".join([*parts, Path(self._model).name, self._date]) + ".json"
 
-    def _check_is_not_an_input(self, tokenizer_dir: Path | None) -> None:
-        """Refuse to overwrite the dataset or a model's file, even through a link."""
-        if not self.path.is_file():
-            return
-        dataset = self._benchmark.dataset
-        if isinstance(dataset, FileDataset) and self.path.samefile(dataset.path):
-            raise UsageError(f"The result file {self.path} is the dataset.", _CHOOSE_ANOTHER)
-        with self.path.open("rb") as file:
-            if file.read(len(_RESULT_PREFIX)) in (b"", _RESULT_PREFIX):
-                return  # Results may be kept in a model's directory.
-        for directory in filter(None, (tokenizer_dir, Path(self._model))):
-            if any(each.is_file() and each.samefile(self.path) for each in directory.glob("*")):
-                raise UsageError(
-                    f"The result file {self.path} is a file of the model or its tokenizer.",
-                    _CHOOSE_ANOTHER,
-                )
 
-    def _write_error(self, error: OSError, remedy: str) -> StokerError:
-        return StokerError(f"Cannot write the result file {self.path}: {error.strerror}.", remedy)
+def write_offline_result(path: Path, model: str, result: Mapping[str, Any]) -> None:
+    """Write the --output-json of `bench latency` or `bench throughput`."""
+    document = {"model_id": model, **result, "stoker_format_version": FORMAT_VERSION}
+    data = json.dumps(document, indent=4).encode()
+    try:
+        atomic_write.replace(path, data)
+    except OSError as error:
+        raise _write_error(path, error, _save_elsewhere(data, CHOOSE_ANOTHER_JSON)) from None
 
 
-def _save_elsewhere(line: bytes) -> str:
+def check_destination(
+    path: Path, dataset_path: Path | None, model_dirs: Sequence[Path], remedy: str
+) -> None:
+    """Make a result file's directory, and refuse a path that cannot or must not be written."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if what := _identify_input(path, dataset_path, model_dirs):
+            raise UsageError(f"The result file {path} is {what}.", remedy)
+        atomic_write.check_writable(path)
+    except OSError as error:
+        raise _write_error(path, error, remedy) from None
+
+
+def _identify_input(
+    path: Path, dataset_path: Path | None, model_dirs: Sequence[Path]
+) -> str | None:
+    """Say which of the benchmark's inputs the path leads to, even through a link, if any."""
+    if not path.is_file():
+        return None
+    if dataset_path and path.samefile(dataset_path):
+        return "the dataset"
+    with path.open("rb") as file:
+        start = file.read(max(map(len, _RESULT_PREFIXES)))
+    if not start or start.startswith(_RESULT_PREFIXES):
+        return None  # Results may be kept in a model's directory.
+    for directory in model_dirs:
+        if any(each.is_file() and each.samefile(path) for each in directory.glob("*")):
+            return "a file of the model or its tokenizer"
+    return None
+
+
+def _write_error(path: Path, error: OSError, remedy: str) -> StokerError:
+    return StokerError(f"Cannot write the result file {path}: {error.strerror}.", remedy)
+
+
+def _save_elsewhere(line: bytes, remedy: str) -> str:
     """Save the result in a temporary directory instead, and return a sentence that says where."""
     try:
         path = Path(tempfile.mkdtemp(prefix="stoker-bench-")) / "result.json"
         atomic_write.replace(path, line)
     except OSError:
-        return f"It is unchanged. {_CHOOSE_ANOTHER}"
+        return f"It is unchanged. {remedy}"
     return f"It is unchanged, and this run's result is in {path}."
 
 

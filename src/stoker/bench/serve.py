@@ -6,42 +6,27 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker.bench.client import ApiClient, ApiError, ServedModel, Unreachable
 from stoker.bench.config import (
     BenchmarkConfig,
     FileDataset,
     LoadConfig,
-    PrefixRepetitionDataset,
-    RandomDataset,
     RerankDataset,
 )
-from stoker.bench.datasets.from_file import sample_from_entries
-from stoker.bench.datasets.reader import Entry, read_entries
-from stoker.bench.datasets.synthetic import sample_prefix_repetition, sample_random, sample_rerank
+from stoker.bench.datasets.reader import read_entries
+from stoker.bench.datasets.sampling import LoadedTokenizer, load_tokenizer, sample_requests
 from stoker.bench.load import LoadResult, run_load
 from stoker.bench.metrics import calculate_metrics
 from stoker.bench.report import format_failures, format_table
 from stoker.bench.request import RequestResult, SampleRequest, send_request
 from stoker.bench.result_file import ResultFile
-from stoker.checkpoint.source import find_tokenizer
 from stoker.errors import StokerError
 from stoker.logs import escape_control_chars
 from stoker.progress import print_status, request_progress
-from stoker.text.template import load_template
-from stoker.text.tokenizer import Tokenizer
 
 RETRY_SECONDS = 0.5
-
-
-class _LoadedTokenizer(NamedTuple):
-    """A tokenizer, and where it came from."""
-
-    name: str
-    directory: Path
-    tokenizer: Tokenizer
 
 
 def run_benchmark(benchmark: BenchmarkConfig) -> None:
@@ -56,7 +41,10 @@ def run_benchmark(benchmark: BenchmarkConfig) -> None:
     )
 
     print_status(f"Preparing prompts for {escape_control_chars(model.name)}.")
-    requests = _assign_lora_modules(_sample_requests(benchmark, entries, loaded), benchmark)
+    requests = sample_requests(
+        benchmark.dataset, entries, loaded, benchmark.num_prompts, benchmark.load.seed
+    )
+    requests = _assign_lora_modules(requests, benchmark)
     del entries  # The whole of ShareGPT is about a gigabyte.
     run = asyncio.run(_send_all(benchmark, requests, {"model": model.name, **benchmark.extra_body}))
 
@@ -134,7 +122,7 @@ async def _find_model(client: ApiClient, benchmark: BenchmarkConfig) -> ServedMo
     return next((model for model in listed if model.name == name), ServedModel(name, None))
 
 
-def _load_tokenizer(benchmark: BenchmarkConfig, model: ServedModel) -> _LoadedTokenizer:
+def _load_tokenizer(benchmark: BenchmarkConfig, model: ServedModel) -> LoadedTokenizer:
     """Load --tokenizer, or else the tokenizer of the model's name or of its `root`."""
     names = (
         [benchmark.tokenizer]
@@ -144,10 +132,7 @@ def _load_tokenizer(benchmark: BenchmarkConfig, model: ServedModel) -> _LoadedTo
     problems = []
     for name in dict.fromkeys(filter(None, names)):
         try:
-            tokenizer_dir = find_tokenizer(name)
-            return _LoadedTokenizer(
-                name, tokenizer_dir, Tokenizer(tokenizer_dir, mode=benchmark.tokenizer_mode)
-            )
+            return load_tokenizer(name, benchmark.tokenizer_mode)
         except StokerError as error:
             if benchmark.tokenizer:
                 raise
@@ -156,33 +141,6 @@ def _load_tokenizer(benchmark: BenchmarkConfig, model: ServedModel) -> _LoadedTo
         "Cannot find the model's tokenizer.",
         "Give its directory or model id with --tokenizer. These were tried:" + "".join(problems),
     )
-
-
-def _sample_requests(
-    benchmark: BenchmarkConfig, entries: Sequence[Entry], loaded: _LoadedTokenizer | None
-) -> list[SampleRequest]:
-    dataset = benchmark.dataset
-    count = benchmark.num_prompts
-    seed = benchmark.load.seed
-    if loaded is None:
-        assert isinstance(dataset, FileDataset), "only a file can do without a tokenizer"
-        return sample_from_entries(dataset, entries, None, None, count, seed)
-    tokenizer = loaded.tokenizer
-    if isinstance(dataset, RandomDataset):
-        return sample_random(dataset, tokenizer, count, seed)
-    if isinstance(dataset, RerankDataset):
-        return sample_rerank(dataset, tokenizer, count, seed)
-    if isinstance(dataset, PrefixRepetitionDataset):
-        return sample_prefix_repetition(dataset, tokenizer, count, seed)
-    template = None
-    if dataset.apply_template:
-        template = load_template(loaded.directory, tokenizer.special_tokens_map)
-        if template is None:
-            raise StokerError(
-                f"{escape_control_chars(loaded.name)} has no chat template.",
-                "Pass --skip-chat-template to send the prompts as they are.",
-            )
-    return sample_from_entries(dataset, entries, tokenizer, template, count, seed)
 
 
 def _assign_lora_modules(
@@ -233,7 +191,7 @@ async def _send_all(
             gc.unfreeze()
 
 
-def _count_output_tokens(result: RequestResult, loaded: _LoadedTokenizer | None) -> int:
+def _count_output_tokens(result: RequestResult, loaded: LoadedTokenizer | None) -> int:
     """Count the output tokens of a response that reported no usage."""
     if loaded is None:
         return len(result.text_deltas)

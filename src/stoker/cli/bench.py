@@ -13,16 +13,13 @@ from stoker.bench.config import (
     POOLING_ROUTES,
     BenchmarkConfig,
     Endpoint,
-    FileDataset,
     LoadConfig,
-    PrefixRepetitionDataset,
     RampUp,
-    RandomDataset,
     ReportConfig,
-    RerankDataset,
     SaveConfig,
 )
 from stoker.cli import bench_flags as flags
+from stoker.cli.bench_datasets import build_dataset
 from stoker.cli.command_parser import check_server_url, read_api_key
 from stoker.config import Secret
 from stoker.errors import UsageError
@@ -57,6 +54,8 @@ def parse_benchmark_config(argv: list[str]) -> BenchmarkConfig:
         raise UsageError("--request-id-prefix holds a control character.")
     endpoint = _build_endpoint(args)
     _check_dataset_fits_backend(args, endpoint)
+    # On the chat route the server applies the template.
+    skips_template = args.skip_tokenizer_init or endpoint.is_chat or endpoint.is_pooling
     return BenchmarkConfig(
         backend=args.backend,
         endpoint=endpoint,
@@ -66,9 +65,7 @@ def parse_benchmark_config(argv: list[str]) -> BenchmarkConfig:
         tokenizer_mode="hf" if args.tokenizer_mode in ("hf", "slow") else "auto",
         skip_tokenizer_init=args.skip_tokenizer_init,
         ready_timeout_seconds=args.ready_check_timeout_sec,
-        dataset=_build_file_dataset(args, endpoint)
-        if args.dataset_name in ("sharegpt", "custom")
-        else _build_synthetic_dataset(args),
+        dataset=build_dataset(args, may_apply_template=not skips_template),
         num_prompts=max(0, args.num_prompts),
         num_warmups=args.num_warmups,
         load=_build_load_config(args),
@@ -150,78 +147,6 @@ def _build_headers(pairs: list[str]) -> dict[str, Secret]:
             raise UsageError(f"Header {number} of --header is not NAME=VALUE on one line.")
         headers[name.title()] = Secret(value)
     return headers
-
-
-def _build_synthetic_dataset(
-    args: Namespace,
-) -> RandomDataset | RerankDataset | PrefixRepetitionDataset:
-    name = args.dataset_name
-    if args.dataset_path:
-        raise UsageError(
-            f"The {name} dataset reads no --dataset-path.",
-            "Pass --dataset-name sharegpt or custom.",
-        )
-    if args.num_prompts < 1:
-        raise UsageError(f"--num-prompts must be 1 or more for the {name} dataset.")
-    if args.output_len == -1:
-        raise UsageError(f"--output-len must be 1 or more for the {name} dataset.")
-    input_len = args.random_input_len if args.input_len is None else args.input_len
-    if name == "random-rerank":
-        if args.no_reranker and min(args.num_prompts, args.random_batch_size) < 2:
-            raise UsageError(
-                "With --no-reranker, the query is one of a request's inputs.",
-                "Raise --random-batch-size and --num-prompts to 2 or more.",
-            )
-        return RerankDataset(
-            input_len=input_len,
-            range_ratio=args.random_range_ratio[0],
-            batch_size=args.random_batch_size,
-            is_cross_encoder=not args.no_reranker,
-        )
-    if name == "random":
-        return RandomDataset(
-            input_len=input_len,
-            output_len=args.output_len or args.random_output_len,
-            input_range_ratio=args.random_range_ratio[0],
-            output_range_ratio=args.random_range_ratio[1],
-            prefix_len=args.random_prefix_len,
-            batch_size=args.random_batch_size,
-        )
-    dataset = PrefixRepetitionDataset(
-        prefix_len=args.prefix_repetition_prefix_len,
-        suffix_len=args.prefix_repetition_suffix_len,
-        num_prefixes=args.prefix_repetition_num_prefixes,
-        output_len=args.output_len or args.prefix_repetition_output_len,
-        shuffle=not args.disable_shuffle,
-    )
-    if args.num_prompts < dataset.num_prefixes:
-        raise UsageError(
-            f"{args.num_prompts} prompts cannot cover {dataset.num_prefixes} prefixes.",
-            "Raise --num-prompts or lower --prefix-repetition-num-prefixes.",
-        )
-    if dataset.prefix_len + dataset.suffix_len == 0:
-        raise UsageError("The prefix and suffix lengths cannot both be 0.")
-    return dataset
-
-
-def _build_file_dataset(args: Namespace, endpoint: Endpoint) -> FileDataset:
-    if not args.dataset_path:
-        raise UsageError(f"The {args.dataset_name} dataset needs --dataset-path.")
-    is_custom = args.dataset_name == "custom"
-    output_len = args.output_len or (
-        args.custom_output_len if is_custom else args.sharegpt_output_len
-    )
-    # On the chat route the server applies the template.
-    skip_template = args.skip_chat_template or args.skip_tokenizer_init or endpoint.is_chat
-    return FileDataset(
-        format=args.dataset_name,
-        path=args.dataset_path,
-        output_len=None if output_len == -1 else output_len,
-        shuffle=not args.disable_shuffle,
-        oversample=not args.no_oversample,
-        apply_template=is_custom and not skip_template and not endpoint.is_pooling,
-        chat_template_kwargs=args.chat_template_kwargs or {},
-    )
 
 
 def _build_load_config(args: Namespace) -> LoadConfig:

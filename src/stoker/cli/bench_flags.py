@@ -1,4 +1,4 @@
-"""The flags of `stoker bench serve`, each with the check of its own value."""
+"""The flags of the `stoker bench` commands, each with the check of its own value."""
 
 import argparse
 import json
@@ -12,6 +12,7 @@ from stoker.cli.command_parser import CommandParser
 
 BACKENDS = ("openai", "vllm", "openai-chat", *POOLING_ROUTES)
 DATASETS = ("random", "random-rerank", "prefix_repetition", "sharegpt", "custom")
+OFFLINE_DATASETS = ("random", "prefix_repetition", "sharegpt", "custom")
 METRICS = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
 GENERATION_METRICS = ("ttft", "tpot", "itl")
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
@@ -36,13 +37,56 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for add_group in (
         _add_target_flags,
         _add_load_flags,
-        _add_dataset_flags,
+        _add_serve_dataset_flags,
         _add_sampling_flags,
         _add_report_flags,
     ):
         add_group(parser)
     stray = "Name the model with --model, and quote values that hold spaces."
     return parser.parse(argv, stray, {"--api-key": "Put the key in OPENAI_API_KEY."})
+
+
+def build_latency_parser() -> CommandParser:
+    parser = _build_offline_parser("latency", "Measure how long one batch of requests takes.")
+    add = _add_group(parser, "load")
+    add("--input-len", "N", "prompt tokens", type=_positive, default=32)
+    add("--output-len", "N", "output tokens", type=_positive, default=128)
+    add("--batch-size", "N", "prompts in the batch", type=_positive, default=8)
+    add("--num-iters-warmup", "N", "unmeasured runs of the batch", type=_count, default=10)
+    add("--num-iters", "N", "measured runs of the batch", type=_positive, default=30)
+    return parser
+
+
+def build_throughput_parser() -> CommandParser:
+    parser = _build_offline_parser("throughput", "Measure the throughput on a dataset's prompts.")
+    add = _add_group(parser, "load")
+    add("--num-prompts", "N", "requests to run; 0 for all of a file", type=int, default=1000)
+    add("--num-warmups", "N", "unmeasured requests, from the next seed", type=_count, default=0)
+    add("--lora-path", "PATH", "an adapter, which gets --max-loras names; needs --enable-lora")
+    _add_lora_assignment_flag(add)
+    add("--prefix-len", "N", "the same as --random-prefix-len", type=_count, default=0)
+    add("--backend", "NAME", "", type=_one_of(("vllm",)))
+    add("--async-engine", None, "")
+    add("--prequeue-requests", None, "")  # Every prompt is always tokenized before any runs.
+    names = f"{', '.join(OFFLINE_DATASETS)} (default: random, or sharegpt with --dataset-path)"
+    _add_dataset_flags(parser, names, type=_one_of(OFFLINE_DATASETS))
+    parser.set_defaults(random_batch_size=1)
+    return parser
+
+
+def _build_offline_parser(command: str, purpose: str) -> CommandParser:
+    """A parser with the flags that the benchmarks with an engine of their own have in common."""
+    parser = CommandParser(
+        prog=f"stoker bench {command}",
+        usage="%(prog)s --model MODEL [flags] [flags of stoker serve]",
+        description=f"{purpose} It starts an engine of its own, and uses no HTTP.",
+        allow_abbrev=False,  # A prefix may be one of the engine's flags.
+    )
+    add = _add_group(parser, "outputs")
+    add("--n", "N", "outputs for each prompt", type=_positive, default=1)
+    add("--disable-detokenize", None, "leave the outputs as token ids")
+    add("--output-json", "FILE", "also write the result to this file", type=_path)
+    return parser
 
 
 def _add_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
@@ -96,9 +140,17 @@ def _add_load_flags(parser: argparse.ArgumentParser) -> None:
     add("--ramp-up-end-rps", "RPS", "the rate at the last request", type=_finite_rate)
 
 
-def _add_dataset_flags(parser: argparse.ArgumentParser) -> None:
+def _add_serve_dataset_flags(parser: argparse.ArgumentParser) -> None:
+    _add_dataset_flags(parser, ", ".join(DATASETS), type=_one_of(DATASETS), default="random")
+    add = _add_group(parser, "data: pooling")
+    add("--random-batch-size", "N", "inputs in a pooling request", type=_positive, default=1)
+    add("--no-reranker", None, "for random-rerank: the model embeds the query on its own")
+
+
+def _add_dataset_flags(parser: argparse.ArgumentParser, names: str, **name_options: Any) -> None:
+    """Add the flags of every dataset. The other arguments describe --dataset-name."""
     add = _add_group(parser, "data")
-    add("--dataset-name", "NAME", ", ".join(DATASETS), type=_one_of(DATASETS), default="random")
+    add("--dataset-name", "NAME", names, **name_options)
     add("--input-len", "N", "overrides --random-input-len", type=_count)
     add("--output-len", "N", "overrides any dataset's output length", type=_length)
     add("--disable-shuffle", None, "keep prompts in their order")
@@ -115,8 +167,6 @@ def _add_dataset_flags(parser: argparse.ArgumentParser) -> None:
         default="0",
     )
     add("--random-prefix-len", "N", "shared tokens before each prompt", type=_count, default=0)
-    add("--random-batch-size", "N", "inputs in a pooling request", type=_positive, default=1)
-    add("--no-reranker", None, "for random-rerank: the model embeds the query on its own")
 
     add = _add_group(parser, "data: prefix_repetition")
     add("--prefix-repetition-prefix-len", "N", "shared tokens", type=_count, default=256)
@@ -142,9 +192,13 @@ def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", None, "generate the full length; always on for random")
     add("--extra-body", "JSON", "more request fields, which override the others", type=_json_object)
     add("--lora-modules", "NAME", "adapters to spread the requests over", nargs="+")
+    _add_lora_assignment_flag(add)
+    add("--request-id-prefix", "TEXT", "prefix of each X-Request-Id")
+
+
+def _add_lora_assignment_flag(add: Callable[..., None]) -> None:
     assignment = _one_of(("random", "round-robin"))
     add("--lora-assignment", "NAME", "random or round-robin", type=assignment, default="random")
-    add("--request-id-prefix", "TEXT", "prefix of each X-Request-Id")
 
 
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:

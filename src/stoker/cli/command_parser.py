@@ -20,8 +20,7 @@ class CommandParser(argparse.ArgumentParser):
         `stray_remedy` ends the error about an argument without a flag, and `hints` has the remedies
         for some unknown flags.
         """
-        words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), w) for w in argv]
-        args, rest = self.parse_known_args(words)
+        args, rest = self.parse_own_flags(argv)
         # Only the names of flags are repeated: a stray argument may be an API key.
         if unknown := [word.partition("=")[0] for word in rest if word.startswith("--")]:
             hints = hints or {}
@@ -30,6 +29,11 @@ class CommandParser(argparse.ArgumentParser):
         if rest:
             raise UsageError("An argument belongs to no flag.", stray_remedy)
         return args
+
+    def parse_own_flags(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+        """Parse the flags that this parser has, and return the other words in their order."""
+        words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), w) for w in argv]
+        return self.parse_known_args(words)
 
     def error(self, message: str) -> NoReturn:
         # argparse quotes an ambiguous --flag=value whole, and the value may be a header's.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from stoker import __version__
 from stoker.args.error_text import did_you_mean, leading_name
-from stoker.errors import StokerError, UsageError
+from stoker.errors import StokerError, UsageError, describe_lack
 
 OVERVIEW = """\
 Stoker: an LLM server that takes vLLM's command lines and clients.
@@ -24,6 +24,8 @@ Usage:
   stoker complete [flags]      Get completions from a running server
   stoker run-batch [flags]     Run a file of requests, and resume if interrupted
   stoker bench serve [flags]   Benchmark a running server
+  stoker bench latency         Time one batch, with no server
+  stoker bench throughput      Time a dataset, with no server
   stoker as-vllm COMMAND...    Run a program with Stoker in place of vLLM
   stoker store VERB DIR        Show, verify or prune a KV store
   stoker collect-env           Print what a bug report needs
@@ -39,15 +41,16 @@ COMMANDS = (
     "complete",
     "run-batch",
     "bench serve",
+    "bench latency",
+    "bench throughput",
     "as-vllm",
     "store",
     "collect-env",
 )
-_USE_BENCH_SERVE = "Start `stoker serve MODEL` and benchmark it with `stoker bench serve`."
-UNSUPPORTED_COMMANDS = {
-    "bench latency": _USE_BENCH_SERVE,
-    "bench throughput": _USE_BENCH_SERVE,
-}
+UNSUPPORTED_COMMANDS = (
+    *("launch", "preload", "snapshot", "download-kernels"),
+    *("bench startup", "bench sweep", "bench mm-processor"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -146,6 +149,14 @@ def _dispatch(words: list[str]) -> int:
             from stoker.cli import bench
 
             return bench.main(rest)
+        case ["bench", "latency", *rest]:
+            from stoker.cli import bench_offline
+
+            return bench_offline.latency_main(rest)
+        case ["bench", "throughput", *rest]:
+            from stoker.cli import bench_offline
+
+            return bench_offline.throughput_main(rest)
         case ["-v" | "--version", *_]:
             print(__version__)
         case [] | ["-h" | "--help" | "help", *_] | ["bench"] | ["bench", "-h" | "--help", *_]:
@@ -161,7 +172,7 @@ def _dispatch(words: list[str]) -> int:
 
 def _unknown_command_error(name: str) -> UsageError:
     if name in UNSUPPORTED_COMMANDS:
-        return UsageError(f"`stoker {name}` is not supported.", UNSUPPORTED_COMMANDS[name])
+        return UsageError(describe_lack(f"the command `{name}`"), "`stoker --help` lists its own.")
     return UsageError(
         f"`{name}` is not a command.{did_you_mean(name, COMMANDS)}",
         "`stoker --help` lists them.",

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stoker import logs
 from stoker.args.keywords import as_keywords, resolve_keywords
 from stoker.args.refused_flags import LORA
+from stoker.config import Config
 from stoker.engine.arg_utils import EngineArgs
 from stoker.engine.engine_thread import EngineThread
 from stoker.engine.model_config import LoadedModelConfig
@@ -23,21 +24,32 @@ log = logging.getLogger(__name__)
 _UNLIMITED_STOP_STRINGS = 2**31
 
 
+def _start_from_keywords(keywords: dict[str, Any]) -> EngineThread:
+    """Start an engine. Its warnings and errors name keywords, and not flags."""
+    if keywords.get("seed") is None:
+        keywords["seed"] = 0  # As in vLLM, a program gives the same samples on every run.
+    try:
+        config, notices = resolve_keywords(keywords, os.environ)
+        for notice in notices:
+            log.warning("%s", logs.escape_control_chars(as_keywords(notice)))
+        limits = replace(config.limits, max_stop_strings=_UNLIMITED_STOP_STRINGS)
+        return EngineThread(replace(config, limits=limits))
+    except StokerError as error:
+        error_type = InvalidArgument if isinstance(error, UsageError) else type(error)
+        raise error_type(as_keywords(str(error))) from None
+
+
 class BaseEngine(ExplainsMissingAttributes):
     """Owns an `EngineThread`, and stops it at `shutdown`, garbage collection or exit."""
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
-        if keywords.get("seed") is None:
-            keywords["seed"] = 0  # As in vLLM, a program gives the same samples on every run.
-        try:
-            config, notices = resolve_keywords({"model": model} | keywords, os.environ)
-            for notice in notices:
-                log.warning("%s", logs.escape_control_chars(as_keywords(notice)))
-            limits = replace(config.limits, max_stop_strings=_UNLIMITED_STOP_STRINGS)
-            self._engine_thread = EngineThread(replace(config, limits=limits))
-        except StokerError as error:
-            error_type = InvalidArgument if isinstance(error, UsageError) else type(error)
-            raise error_type(as_keywords(str(error))) from None
+    def __init__(
+        self, model: str | os.PathLike[str] | Config | None = None, **keywords: Any
+    ) -> None:
+        if isinstance(model, Config):  # From one of Stoker's commands, which has read its flags.
+            self._engine_thread = EngineThread(model)
+        else:
+            self._engine_thread = _start_from_keywords({"model": model} | keywords)
+        config = self._engine_thread.config
         self._finalize = weakref.finalize(self, self._engine_thread.close)
         self._prompt_parser = PromptParser(self._engine_thread)
         self._pooling_parser = PoolingParser(self._engine_thread, self._prompt_parser)

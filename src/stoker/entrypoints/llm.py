@@ -10,7 +10,7 @@ from numbers import Integral
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
-from stoker.config import PoolingTask
+from stoker.config import Config, PoolingTask
 from stoker.engine.arg_utils import EngineArgs
 from stoker.engine.pooling.job import PoolingJob
 from stoker.engine.pooling.request import ProcessedPoolingRequest
@@ -53,7 +53,7 @@ Process = Callable[[str, object, ParsedParams, object], RequestOutputCollector]
 class LLM(ExplainsMissingAttributes):
     """Runs a model in child processes. The keywords are the flags of `stoker serve`."""
 
-    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | Config, **keywords: Any) -> None:
         if keywords.get("disable_log_stats") is None:
             keywords["disable_log_stats"] = True  # The progress bar shows the throughput.
         self.llm_engine = LLMEngine(model, **keywords)
