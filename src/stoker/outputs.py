@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, TypeVar
 
 from stoker.logprobs import PromptLogprobs, SampleLogprobs
+from stoker.lora.request import LoRARequest
 
 __all__ = [
     "ClassificationOutput",
@@ -33,7 +34,7 @@ class CompletionOutput:
     _: KW_ONLY
     finish_reason: str | None = None  # "stop", "length", "abort" or "error".
     stop_reason: int | str | None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -52,7 +53,7 @@ class RequestOutput:
     _: KW_ONLY
     num_cached_tokens: int = 0
     metrics: None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     kv_transfer_params: None = None
 
 

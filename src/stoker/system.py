@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -153,6 +154,19 @@ def make_read_only(memory: mmap.mmap) -> None:
     start = ctypes.c_void_p(address_of(memory))
     if libc.mprotect(start, ctypes.c_size_t(len(memory)), mmap.PROT_READ):
         raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+def map_read_only(fd: int, num_bytes: int) -> memoryview:
+    """Map a file until the last view of it is dropped. Unlike `mmap`, this keeps no fd open."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    length = ctypes.c_size_t(num_bytes)
+    start = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, fd, ctypes.c_long(0))
+    if start == -1:
+        raise OSError(ctypes.get_errno(), "mmap failed")
+    memory = (ctypes.c_ubyte * num_bytes).from_address(start)
+    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(start), length).atexit = False
+    return memoryview(memory).cast("B").toreadonly()
 
 
 def reserve_memory(num_bytes: int) -> mmap.mmap:

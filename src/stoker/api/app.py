@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.api import access_log, health, middleware, page, wire
+from stoker.api import access_log, health, lora, middleware, page, wire
 from stoker.api.anthropic import routes as anthropic
 from stoker.api.anthropic.protocol import CreateMessageInput, MessagesInput, MessagesRequest
 from stoker.api.anthropic.writer import error_body as anthropic_error_body
@@ -52,7 +52,12 @@ async def _list_models(context: ServingContext, request: Request) -> Response:
         "max_model_len": model_info.max_model_len,
         "permission": [],
     }
-    models = [{"id": name} | model for name in context.config.served_model_names]
+    names = context.config.served_model_names
+    models = [{"id": name} | model for name in names]
+    for name, adapter in context.engine.adapters.by_name.items():
+        base = adapter.module.base_model_name
+        parent = base if base in names else names[0]
+        models.append({"id": name} | model | {"root": adapter.module.path, "parent": parent})
     return wire.json_response({"object": "list", "data": models})
 
 
@@ -182,7 +187,8 @@ ROUTES: Routes = {
         )
     },
     **{path: {"POST": endpoint} for path, endpoint in pooling.ENDPOINTS.items()},
-    "/v1/models": {"GET": Endpoint(_list_models, "List the served model's names")},
+    "/v1/models": {"GET": Endpoint(_list_models, "List the served model's names and its adapters")},
+    **{path: {"POST": endpoint} for path, endpoint in lora.ENDPOINTS.items()},
     "/tokenize": {
         "POST": json_endpoint(
             tokens.tokenize, "Tokenize a prompt or a conversation", [tokens.TokenizeRequest]

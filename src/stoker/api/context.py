@@ -8,6 +8,7 @@ from stoker.api.responses.background import BackgroundResponses
 from stoker.api.responses.event_log import map_log_tables
 from stoker.api.responses.store import ResponseStore
 from stoker.engine.context import EngineContext
+from stoker.engine.lora.adapter import Adapter
 from stoker.errors import NotFound
 
 
@@ -37,12 +38,20 @@ class ServingContext(EngineContext):
             bodies=BodyReader(),
         )
 
-    def check_model(self, name: str) -> None:
-        """Raise `NotFound` if a request names a model that this server does not serve."""
+    def check_model(self, name: str) -> Adapter | None:
+        """Return the adapter that a request names, or None for the base model.
+
+        Raises `NotFound` if the server has neither under that name.
+        """
+        adapters = self.engine.adapters.by_name
+        if adapter := adapters.get(name):
+            return adapter
         names = self.config.served_model_names
         if name and name not in names and self.config.http.check_model_name:
+            others = ", and the adapters that /v1/models lists" if adapters else ""
             raise NotFound(
                 f"The model `{name[:200]}` does not exist.",
-                f"This server has {', '.join(names)}.",
+                f"This server has {', '.join(names)}{others}.",
                 param="model",
             )
+        return None

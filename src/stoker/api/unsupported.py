@@ -9,9 +9,7 @@ _PATHS_BY_REMEDY = {
         /v1/audio/transcriptions /v1/audio/translations /v1/realtime
     """,
     "Use /v1/chat/completions.": "/cohere/v2/chat",
-    "Merge the adapter into the model and serve the result.": """
-        /v1/load_lora_adapter /v1/unload_lora_adapter /adapters
-    """,
+    "Use /v1/load_lora_adapter and /v1/unload_lora_adapter.": "/adapters",
     "/tokenize renders a conversation, /v1/completions takes ids, and /detokenize reads them.": """
         /v1/chat/completions/render /v1/completions/render /v1/messages/render /v1/responses/render
         /v1/chat/completions/derender /v1/completions/derender /inference/v1/generate

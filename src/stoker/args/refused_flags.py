@@ -11,7 +11,6 @@ from stoker.args.base import Flag, refused
 from stoker.config.validation import KeyPath, Origin, walk
 from stoker.errors import UsageError
 
-LORA = "Merge the adapter into the model and serve the result"
 PLUGIN = "Stoker cannot load classes written for vLLM: leave it out"
 _EXTRA_OUTPUT = "Responses cannot include that: leave it out"
 

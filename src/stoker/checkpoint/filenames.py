@@ -1,6 +1,7 @@
 """The names of a checkpoint's small files that Stoker reads. A name may be a glob pattern."""
 
 MODEL = ("config.json", "generation_config.json")
+ADAPTER_CONFIG = "adapter_config.json"  # PEFT's.
 PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 # What quantizers write beside config.json, in place of a quantization_config in it.
 QUANTIZATION = ("quantize_config.json", "hf_quant_config.json")

@@ -3,6 +3,7 @@
 import fnmatch
 import logging
 import re
+import shlex
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -14,8 +15,9 @@ from stoker.checkpoint.files import read_json_object
 from stoker.checkpoint.pooling import is_pooling_model
 from stoker.checkpoint.sentence_transformers import settings_files
 from stoker.checkpoint.tensors import all_weight_files, find_index, find_weight_files
-from stoker.config import HubConfig, ModelConfig
+from stoker.config import HubConfig, LoraConfig, ModelConfig
 from stoker.errors import CheckpointError
+from stoker.logs import escape_control_chars
 
 if TYPE_CHECKING:
     from stoker.checkpoint.hub import Snapshot
@@ -39,6 +41,8 @@ def find_model(model: ModelConfig, *, weights: bool = True) -> Path:
     directory.
     """
     if directory := _local_directory(model.name):
+        if _is_adapter([path.name for path in directory.glob("*")]):
+            raise _adapter_error(model.name, directory)
         is_dummy = model.dummy_weights and (directory / "config.json").exists()
         if not (_has_weights(directory) or is_dummy) and _holds_gguf(directory):
             raise _gguf_error(model.name)
@@ -108,12 +112,17 @@ def needs_download(model: ModelConfig) -> bool:
     return not snapshot.failure and bool(snapshot.missing_files(_weight_files(snapshot)))
 
 
+def is_hub_id(name: str) -> bool:
+    """Whether `name` has the form of a model id. A directory of that name comes first."""
+    return bool(_HUB_ID.fullmatch(name)) and not name.lower().endswith(".gguf")
+
+
 def _local_directory(name: str) -> Path | None:
     """The directory that `name` refers to, or None for a hub id. Anything else is refused."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.absolute()
-    if not path.exists() and _HUB_ID.fullmatch(name) and not name.lower().endswith(".gguf"):
+    if not path.exists() and is_hub_id(name):
         return None
     if _GGUF_NAME.fullmatch(name) or _has_gguf_magic(path):
         raise _gguf_error(name)
@@ -143,6 +152,9 @@ def _open_snapshot(
 
 def _fetch_model(model: ModelConfig, *, weights: bool) -> Path:
     snapshot = _open_snapshot(model.name, model.revision, model.hub, partial(_all_files, model))
+    if _is_adapter(snapshot.files):
+        snapshot.fetch([filenames.ADAPTER_CONFIG])
+        raise _adapter_error(model.name, snapshot.directory)
     if not (model.dummy_weights and "config.json" in snapshot.files):
         _check_format(model.name, snapshot.files)
     _fetch_small_files(model, snapshot)
@@ -205,6 +217,29 @@ def _weight_files(snapshot: "Snapshot") -> list[str]:
     if index and snapshot.missing_files([index]):
         return [index]
     return all_weight_files(snapshot.directory, snapshot.files)
+
+
+def _is_adapter(files: Collection[str]) -> bool:
+    """Whether these are a PEFT adapter's files, with no model's weights beside them."""
+    others = [file for file in files if not file.startswith("adapter_")]
+    has_model = "config.json" in files and find_weight_files(others)
+    return filenames.ADAPTER_CONFIG in files and not has_model
+
+
+def _adapter_error(name: str, directory: Path) -> CheckpointError:
+    config = read_json_object(directory / filenames.ADAPTER_CONFIG)
+    base = str(config.get("base_model_name_or_path") or "BASE_MODEL")
+    command = ["stoker", "serve", base, "--enable-lora", "--lora-modules", f"adapter={name}"]
+    pattern = config.get("rank_pattern")
+    ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
+    rank = max((each for each in ranks if isinstance(each, int)), default=0)
+    if rank > LoraConfig().max_lora_rank:
+        command += ["--max-lora-rank", str(rank)]
+    return CheckpointError(
+        f"{name} is a LoRA adapter, and not a whole model.",
+        'Serve its base with it, and name "adapter" as the model in requests:'
+        f"\n{escape_control_chars(shlex.join(command))}",
+    )
 
 
 def _holds_gguf(directory: Path) -> bool:

@@ -15,6 +15,7 @@ from stoker.engine.incidents import IncidentLog
 from stoker.engine.input_processor import InputProcessor, SeedGenerator
 from stoker.engine.journal import Journal
 from stoker.engine.kv_transfer.resolver import KVTransferResolver
+from stoker.engine.lora.served import ServedAdapters
 from stoker.engine.output_validator import OutputValidator, get_schema_check_finder
 from stoker.engine.pooling.job import PoolingJob
 from stoker.engine.pooling.processor import PoolingProcessor
@@ -80,6 +81,7 @@ class Engine:
         self.shared_state = shared_state
         self.tenants = Tenants(config.http)
         self.supervisor = SupervisorClient()
+        self.adapters = ServedAdapters(config, self.supervisor)
         self._config = config
         self._renderer = renderer
         self._defaults = defaults
@@ -226,6 +228,7 @@ class Engine:
         """Start using a replica whose worker has come up, for the first time or after a failure."""
         await self._journal.attach_replica(message.replica, connection)
         self.incidents.record_attached(message)
+        self.adapters.loader.set_model(message)
         if self._input_processor is None or self._input_processor.model_info != message.model_info:
             self._input_processor = InputProcessor(
                 self._config,

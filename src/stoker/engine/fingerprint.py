@@ -66,6 +66,12 @@ def system_fingerprint(server_digest: bytes, replicas: Iterable[AttachReplica]) 
     return _format_fingerprint(server_digest, distinct)
 
 
+def with_adapter(fingerprint: str, adapter_digest: bytes) -> str:
+    """The fingerprint of replies that an adapter made."""
+    digest = blake3(fingerprint.encode() + adapter_digest).hexdigest()
+    return fingerprint[:-HEX_DIGITS] + digest[:HEX_DIGITS]
+
+
 @lru_cache(maxsize=1)  # Every reply asks for it.
 def _format_fingerprint(server_digest: bytes, replicas: frozenset[tuple[str, int]]) -> str:
     parts = sorted(f"{fingerprint} {max_model_len}" for fingerprint, max_model_len in replicas)

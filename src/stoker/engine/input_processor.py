@@ -125,7 +125,8 @@ class InputProcessor:
             )
             for prompt in prompts
         ]
-        settings = (sampling, fields.seed, fields.cache_salt, current_tenant.get())
+        adapter_digest = request.adapter.digest if request.adapter else None
+        settings = (sampling, fields.seed, fields.cache_salt, current_tenant.get(), adapter_digest)
         settings_digest = hashlib.sha256(msgspec.msgpack.encode(settings)).digest()
         if spec and constraint:
             self.structured_output.check_grammar(spec, constraint.field)
@@ -140,6 +141,7 @@ class InputProcessor:
             text_options=text_options,
             constraint_field=constraint.field if constraint else None,
             find_schema_checks=request.find_schema_checks,
+            adapter=request.adapter,
         )
         if fields.kv_transfer_params and self._kv_transfer:
             return self._kv_transfer.resolve(fields.kv_transfer_params, processed)

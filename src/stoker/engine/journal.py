@@ -16,6 +16,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from stoker.config import ParallelConfig
+from stoker.engine.lora.adapter import Adapter
 from stoker.engine.poison import MAX_REMEMBERED, PoisonDetector, SequenceKey
 from stoker.engine.router import ReplicaRouter
 from stoker.engine.shared_state import QueueSize, SharedState
@@ -38,6 +39,7 @@ from stoker.ipc.engine_messages import (
     SiblingRequest,
     ToEngineCore,
 )
+from stoker.ipc.lora_messages import AdapterPart, FetchAdapterPart
 
 LAST_OUTPUTS_SECONDS = 0.2  # How long to keep reading from a worker that was reported lost.
 
@@ -59,6 +61,7 @@ class JournalEntry:
     is_extra_choice: bool = False  # It is in a group, and not the first there.
     pooling: ResolvedPooling | None = None  # If set, it is one input of a pooling request.
     kv_transfer: KVTransfer | None = None
+    adapter: Adapter | None = None
     output_token_ids: list[int] = field(default_factory=list)
     num_prompt_logprobs: int = 0  # How many have been received.
     on_start: Callable[[], None] | None = None  # Called only under --max-queue-time.
@@ -91,10 +94,12 @@ class _ReplicaConnection(asyncio.Protocol):
         self,
         on_outputs: Callable[[EngineCoreOutputs], None],
         on_started: Callable[[RequestsStarted], None],
+        get_adapter_part: Callable[[FetchAdapterPart], AdapterPart | None],
     ) -> None:
         self.closed = asyncio.Event()
         self._on_outputs = on_outputs
         self._on_started = on_started
+        self._get_adapter_part = get_adapter_part
         self._decoder = FrameDecoder[FromEngineCore](FromEngineCore)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -104,13 +109,16 @@ class _ReplicaConnection(asyncio.Protocol):
         for message in self._decoder.feed(data):
             if isinstance(message, RequestsStarted):
                 self._on_started(message)
+            elif isinstance(message, FetchAdapterPart):
+                if part := self._get_adapter_part(message):
+                    self.send(encode_frame(part))
             else:
                 self._on_outputs(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
 
-    def send(self, data: bytes) -> None:
+    def send(self, data: bytes | bytearray) -> None:
         if not self._transport.is_closing():
             self._transport.write(data)
 
@@ -257,7 +265,9 @@ class Journal:
         replica = self._replicas[index]
         replica.scheduler_stats = SchedulerStats()
         _, replica.connection = await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: _ReplicaConnection(partial(self._on_outputs, replica), self._on_started),
+            lambda: _ReplicaConnection(
+                partial(self._on_outputs, replica), self._on_started, self._get_adapter_part
+            ),
             connection,
         )
         self._resubmit_to_new_worker(index)
@@ -292,7 +302,8 @@ class Journal:
             return 0
         candidates = self.live_replicas or range(len(self._replicas))
         loads = {index: self._replicas[index].num_entries for index in candidates}
-        return self._router.choose(entry.prompt, entry.cache_salt, loads)
+        adapter_digest = entry.adapter.digest if entry.adapter else b""
+        return self._router.choose(entry.prompt, entry.cache_salt, loads, adapter_digest)
 
     def _move(self, entry: JournalEntry, index: int) -> None:
         self._replicas[entry.replica].num_entries -= 1
@@ -334,6 +345,10 @@ class Journal:
         for request_id in message.request_ids:
             if (entry := self._entries.get(request_id)) and entry.on_start:
                 entry.on_start()
+
+    def _get_adapter_part(self, fetch: FetchAdapterPart) -> AdapterPart | None:
+        entry = self._entries.get(fetch.request_id)
+        return entry.adapter.content.get_part(fetch.index) if entry and entry.adapter else None
 
     def _on_outputs(self, replica: _ReplicaState, step: EngineCoreOutputs) -> None:
         replica.scheduler_stats = step.scheduler_stats
@@ -401,6 +416,7 @@ class Journal:
             group_id=entry.group_id,
             pooling=entry.pooling,
             kv_transfer=entry.kv_transfer,
+            adapter=entry.adapter.ref if entry.adapter else None,
         )
 
     def _send(self, messages: Iterable[tuple[int, ToEngineCore]]) -> None:

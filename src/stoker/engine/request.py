@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from stoker.engine.client_input import ClientInput
+from stoker.engine.lora.adapter import Adapter
 from stoker.errors import RequestError
 from stoker.ipc.engine_messages import (
     KVTransfer,
@@ -147,6 +148,7 @@ class GenerationRequest(Struct, kw_only=True):
     constraint: Constraint | None = None  # None: the one in `sampling_fields`, if any.
     allow_zero_max_tokens: bool = False  # For a request that only wants its prompt computed.
     suffix: str | None = None  # The text after the output, for fill-in-the-middle.
+    adapter: Adapter | None = None
 
     # Only a chat turn sets these.
     reasoning: ReasoningConfig | None = None  # How the output begins. None: not with reasoning.
@@ -190,6 +192,7 @@ class ProcessedRequest(Struct, frozen=True, kw_only=True):
     text_options: TextOptions
     constraint_field: str | None  # The request field to name if the constraint fails.
     find_schema_checks: SchemaCheckFinder | None
+    adapter: Adapter | None = None
     kv_transfer: KVTransfer | None = None
     # On a prefill server, this gives the reply's `kv_transfer_params`.
     make_kv_transfer_params: Callable[[], dict[str, Any]] | None = None

@@ -157,6 +157,7 @@ class RequestStream:
             ),
             mm_items=request.mm_items[prompt_index],
             kv_transfer=request.kv_transfer,
+            adapter=request.adapter,
             group_id=group_id,
             prompt_id=prompt_ids[prompt_index],
             is_extra_choice=group_id is not None and choice.index > 0,

@@ -22,10 +22,16 @@ class ReplicaRouter:
         self._table = table
         self._round_robin = itertools.count()
 
-    def choose(self, tokens: list[int], cache_salt: str | None, loads: Mapping[int, int]) -> int:
+    def choose(
+        self,
+        tokens: list[int],
+        cache_salt: str | None,
+        loads: Mapping[int, int],
+        adapter_digest: bytes = b"",
+    ) -> int:
         """Pick one of the replicas in `loads`, which has the number of requests at each."""
         table = self._table
-        hashes = _hash_prefixes(tokens, cache_salt)
+        hashes = _hash_prefixes(tokens, cache_salt, adapter_digest)
         words = []  # For each prefix, its word in the table, or 0 if another prefix has that slot.
         for prefix_hash in hashes:
             word = table[prefix_hash % len(table)]
@@ -49,11 +55,11 @@ def _replica_bit(replica: int) -> int:
     return 1 << (replica % _REPLICA_BITS)
 
 
-def _hash_prefixes(tokens: list[int], cache_salt: str | None) -> list[int]:
+def _hash_prefixes(tokens: list[int], cache_salt: str | None, adapter_digest: bytes) -> list[int]:
     """A hash of each prefix that is a whole number of chunks."""
     view = memoryview(array("q", tokens))
     hashes = []
-    running = zlib.crc32((cache_salt or "").encode(errors="surrogatepass"))
+    running = zlib.crc32(adapter_digest + (cache_salt or "").encode(errors="surrogatepass"))
     for stop in range(CHUNK_TOKENS, len(tokens) + 1, CHUNK_TOKENS):
         running = zlib.crc32(view[stop - CHUNK_TOKENS : stop], running)
         hashes.append(running)

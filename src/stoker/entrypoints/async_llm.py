@@ -10,19 +10,21 @@ from typing import Any
 
 from stoker.engine.model_config import LoadedModelConfig
 from stoker.engine.tracing import called_by
-from stoker.entrypoints.base_engine import BaseEngine, refuse_lora
+from stoker.entrypoints.base_engine import BaseEngine
+from stoker.entrypoints.lora import AsyncLoraMethods, refuse_lora
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.entrypoints.pooling_outputs import build_tensors
 from stoker.entrypoints.pooling_parser import CallOptions
 from stoker.entrypoints.pooling_runner import submit_request
 from stoker.errors import Unavailable, as_invalid_argument
 from stoker.inputs import PromptType
+from stoker.lora.request import LoRARequest
 from stoker.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
 
 
-class AsyncLLM(BaseEngine):
+class AsyncLLM(AsyncLoraMethods, BaseEngine):
     """An engine for asyncio programs. It is tied to no event loop, and several may share it."""
 
     def __init__(self, *model: Any, **keywords: Any) -> None:
@@ -38,7 +40,7 @@ class AsyncLLM(BaseEngine):
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
@@ -47,7 +49,6 @@ class AsyncLLM(BaseEngine):
 
         A reader that falls behind gets several tokens at once. Closing the generator aborts.
         """
-        refuse_lora(lora_request)
         loop = asyncio.get_running_loop()
         notified = asyncio.Event()
 
@@ -56,10 +57,11 @@ class AsyncLLM(BaseEngine):
                 loop.call_soon_threadsafe(notified.set)
 
         with self._register_abort_signal(request_id) as abort_signal:
+            lora = await self._lora.resolve_async(lora_request)
             with as_invalid_argument():
                 parser = self._prompt_parser
                 parsed = parser.parse_params(sampling_params, tokenization_kwargs)
-                process = partial(parser.process_prompt, request_id, prompt, parsed, priority)
+                process = partial(parser.process_prompt, request_id, prompt, parsed, priority, lora)
                 collector = await self._engine_thread.context.engine.run_in_thread(process)
             with called_by(request_id, trace_headers):
                 collector.start(parsed.output_kind, notify)

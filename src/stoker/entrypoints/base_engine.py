@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from stoker import logs
 from stoker.args.keywords import as_keywords, resolve_keywords
-from stoker.args.refused_flags import LORA
 from stoker.config import Config
 from stoker.engine.arg_utils import EngineArgs
 from stoker.engine.engine_thread import EngineThread
 from stoker.engine.model_config import LoadedModelConfig
+from stoker.entrypoints.lora import LoraResolver
 from stoker.entrypoints.pooling_parser import PoolingParser
 from stoker.entrypoints.prompt_parser import PromptParser
 from stoker.errors import ExplainsMissingAttributes, InvalidArgument, StokerError, UsageError
@@ -51,6 +51,7 @@ class BaseEngine(ExplainsMissingAttributes):
             self._engine_thread = _start_from_keywords({"model": model} | keywords)
         config = self._engine_thread.config
         self._finalize = weakref.finalize(self, self._engine_thread.close)
+        self._lora = LoraResolver(self._engine_thread)
         self._prompt_parser = PromptParser(self._engine_thread)
         self._pooling_parser = PoolingParser(self._engine_thread, self._prompt_parser)
         model_info = self._engine_thread.input_processor.model_info
@@ -89,10 +90,3 @@ class BaseEngine(ExplainsMissingAttributes):
 
     def __reduce__(self) -> str:
         raise TypeError("An engine cannot be copied or pickled. Make one in each process.")
-
-
-def refuse_lora(lora_request: object) -> None:
-    """Raise if an adapter is asked for. There may be a list, with None for the base model."""
-    requests = lora_request if isinstance(lora_request, list | tuple) else [lora_request]
-    if any(requests):
-        raise InvalidArgument("lora_request is not supported.", f"{LORA}.")

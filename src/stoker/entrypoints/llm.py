@@ -14,8 +14,8 @@ from stoker.config import Config, PoolingTask
 from stoker.engine.arg_utils import EngineArgs
 from stoker.engine.pooling.job import PoolingJob
 from stoker.engine.pooling.request import ProcessedPoolingRequest
-from stoker.entrypoints.base_engine import refuse_lora
 from stoker.entrypoints.llm_engine import LLMEngine
+from stoker.entrypoints.lora import LoraRequests, ResolvedLora, refuse_lora
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.entrypoints.pooling_outputs import (
     build_classifications,
@@ -47,7 +47,7 @@ Message = Mapping[str, Any]
 Text = str | TextPrompt
 PooledT = TypeVar("PooledT", bound=PoolingRequestOutput[Any])
 BuildOutputs = Callable[[PoolingJob, Iterator[str]], list[PooledT]]
-Process = Callable[[str, object, ParsedParams, object], RequestOutputCollector]
+Process = Callable[[str, object, ParsedParams, object, ResolvedLora | None], RequestOutputCollector]
 
 
 class LLM(ExplainsMissingAttributes):
@@ -76,7 +76,7 @@ class LLM(ExplainsMissingAttributes):
         sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = True,
-        lora_request: object = None,
+        lora_request: LoraRequests = None,
         priority: Priority = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
@@ -86,12 +86,11 @@ class LLM(ExplainsMissingAttributes):
         If Ctrl-C or an error ends the call, the exception's `outputs` has the finished ones, with
         None in place of the rest.
         """
-        refuse_lora(lora_request)
         batch = _list_prompts(prompts if prompt_token_ids is None else prompt_token_ids)
         process = self._prompt_parser.process_prompt
         with _outputs_on_exception(len(batch)) as outputs:
             collectors = self._process_all(
-                process, batch, sampling_params, priority, tokenization_kwargs
+                process, batch, sampling_params, priority, lora_request, tokenization_kwargs
             )
             return self._run_all(collectors, outputs, use_tqdm)
 
@@ -100,7 +99,7 @@ class LLM(ExplainsMissingAttributes):
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
-        lora_request: object = None,
+        lora_request: LoraRequests = None,
         priority: Priority = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -115,7 +114,6 @@ class LLM(ExplainsMissingAttributes):
 
         Tool calls and reasoning are not parsed: they stay in the text.
         """
-        refuse_lora(lora_request)
         batch = _list_conversations(messages)
         process = self._make_chat_processor(
             chat_template,
@@ -128,7 +126,7 @@ class LLM(ExplainsMissingAttributes):
         )
         with _outputs_on_exception(len(batch)) as outputs:
             collectors = self._process_all(
-                process, batch, sampling_params, priority, tokenization_kwargs
+                process, batch, sampling_params, priority, lora_request, tokenization_kwargs
             )
             return self._run_all(collectors, outputs, use_tqdm)
 
@@ -136,7 +134,7 @@ class LLM(ExplainsMissingAttributes):
         self,
         prompts: PromptType | Iterable[PromptType],
         sampling_params: Params = None,
-        lora_request: object = None,
+        lora_request: LoraRequests = None,
         priority: Priority = None,
         use_tqdm: UseTqdm = True,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -145,11 +143,12 @@ class LLM(ExplainsMissingAttributes):
 
         If one is refused, none is kept. No progress is shown, whatever `use_tqdm` is.
         """
-        refuse_lora(lora_request)
         batch = _list_prompts(prompts)
         process = self._prompt_parser.process_prompt
         return self._enqueue_all(
-            self._process_all(process, batch, sampling_params, priority, tokenization_kwargs)
+            self._process_all(
+                process, batch, sampling_params, priority, lora_request, tokenization_kwargs
+            )
         )
 
     def enqueue_chat(
@@ -157,18 +156,19 @@ class LLM(ExplainsMissingAttributes):
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
-        lora_request: object = None,
+        lora_request: LoraRequests = None,
         priority: Priority = None,
         *,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **chat_options: Any,
     ) -> list[str]:
         """Like `enqueue`, with the conversations and the keywords of `chat`."""
-        refuse_lora(lora_request)
         batch = _list_conversations(messages)
         process = self._make_chat_processor(**chat_options)
         return self._enqueue_all(
-            self._process_all(process, batch, sampling_params, priority, tokenization_kwargs)
+            self._process_all(
+                process, batch, sampling_params, priority, lora_request, tokenization_kwargs
+            )
         )
 
     def wait_for_completion(
@@ -305,10 +305,16 @@ class LLM(ExplainsMissingAttributes):
         }
 
         def process(
-            request_id: str, conversation: object, params: ParsedParams, priority: object
+            request_id: str,
+            conversation: object,
+            params: ParsedParams,
+            priority: object,
+            lora: ResolvedLora | None,
         ) -> RequestOutputCollector:
             fields = shared_fields | {"messages": conversation}
-            return self._prompt_parser.process_chat(request_id, fields, params, priority, context)
+            return self._prompt_parser.process_chat(
+                request_id, fields, params, priority, lora, context
+            )
 
         return process
 
@@ -323,6 +329,7 @@ class LLM(ExplainsMissingAttributes):
         prompts: list[object],
         params: Params,
         priorities: Priority,
+        lora_request: LoraRequests,
         tokenization_kwargs: Mapping[str, Any] | None,
     ) -> list[RequestOutputCollector]:
         """Check and tokenize every prompt with `process`, without starting any."""
@@ -337,6 +344,7 @@ class LLM(ExplainsMissingAttributes):
         if per_prompt is None:
             with as_invalid_argument():
                 parsed = self._prompt_parser.parse_params(params, tokenization_kwargs)
+        loras = self.llm_engine._lora.resolve_all(lora_request, count)
         collectors = []
         for index, prompt in enumerate(prompts):
             with as_invalid_argument(f"Prompt {index}: " if count > 1 else ""):
@@ -344,8 +352,8 @@ class LLM(ExplainsMissingAttributes):
                     parsed = self._prompt_parser.parse_params(
                         per_prompt[index], tokenization_kwargs
                     )
-                priority = priorities[index]
-                collectors.append(process(next(self._request_ids), prompt, parsed, priority))
+                request_id, priority = next(self._request_ids), priorities[index]
+                collectors.append(process(request_id, prompt, parsed, priority, loras[index]))
         return collectors
 
     def _run_all(

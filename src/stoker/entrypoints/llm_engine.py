@@ -5,16 +5,18 @@ from queue import SimpleQueue
 from typing import Any
 
 from stoker.engine.metrics import EngineMetrics
-from stoker.entrypoints.base_engine import BaseEngine, refuse_lora
+from stoker.entrypoints.base_engine import BaseEngine
+from stoker.entrypoints.lora import LoraMethods
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.errors import InvalidArgument, Unavailable, as_invalid_argument
 from stoker.inputs import PromptType
+from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
 from stoker.sampling_params import SamplingParams
 from stoker.v1.metrics.reader import Metric, read_metrics
 
 
-class LLMEngine(BaseEngine):
+class LLMEngine(LoraMethods, BaseEngine):
     """An engine for a program that calls `add_request` and `step` in a loop of its own.
 
     The model keeps running between calls of `step`, so one call may bring several tokens.
@@ -32,17 +34,19 @@ class LLMEngine(BaseEngine):
         prompt: PromptType,
         params: SamplingParams,
         arrival_time: float | None = None,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
     ) -> None:
         """Check a request and start it. `arrival_time` is ignored."""
-        refuse_lora(lora_request)
         if request_id in self._collectors:
             raise InvalidArgument(f"The request {request_id!r} is already running.")
+        lora = self._lora.resolve(lora_request)
         with as_invalid_argument():
             parsed = self._prompt_parser.parse_params(params, tokenization_kwargs)
-            collector = self._prompt_parser.process_prompt(request_id, prompt, parsed, priority)
+            collector = self._prompt_parser.process_prompt(
+                request_id, prompt, parsed, priority, lora
+            )
         collector.start(parsed.output_kind, self._notified.put)
         self._collectors[request_id] = collector
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from stoker.engine.engine_thread import EngineThread
 from stoker.engine.request import ChoiceDelta, ProcessedRequest
+from stoker.entrypoints.lora import ResolvedLora
 from stoker.errors import RequestError, Unavailable
 from stoker.ipc.engine_messages import Logprobs
 from stoker.logprobs import Logprob, PromptLogprobs
@@ -32,12 +33,14 @@ class RequestOutputCollector:
         prompt_text: str | None,
         request: ProcessedRequest,
         detokenize: bool,
+        lora: ResolvedLora | None = None,
     ) -> None:
         self.request_id = request_id
         self.request = request
         self.is_finished = False  # Whether its last output has been built.
         self._engine_thread = engine_thread
         self._prompt_text = prompt_text
+        self._lora_request = lora.request if lora else None
         self._tokenizer = engine_thread.context.engine.tokenizer if detokenize else None
         self._output_kind = RequestOutputKind.FINAL_ONLY
         self._future: Future[None] | None = None
@@ -154,6 +157,7 @@ class RequestOutputCollector:
                 token_ids=[],
                 cumulative_logprob=0.0 if wants_logprobs else None,
                 logprobs=[] if wants_logprobs else None,
+                lora_request=self._lora_request,
             )
         return self._completions[index]
 
@@ -170,6 +174,7 @@ class RequestOutputCollector:
             outputs=list(map(self._snapshot, completions)),
             finished=self.is_finished,
             num_cached_tokens=self._num_cached_tokens,
+            lora_request=self._lora_request,
         )
 
     def _snapshot(self, completion: CompletionOutput) -> CompletionOutput:

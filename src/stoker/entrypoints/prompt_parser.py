@@ -14,6 +14,7 @@ from stoker.engine.engine_thread import EngineThread
 from stoker.engine.pooling.scoring import find_score_task
 from stoker.engine.request import GenerationRequest, Prompt, SamplingFields
 from stoker.entrypoints import images
+from stoker.entrypoints.lora import ResolvedLora
 from stoker.entrypoints.output_collector import RequestOutputCollector
 from stoker.errors import RequestError
 from stoker.ipc.model_info import PoolingInfo
@@ -82,7 +83,12 @@ class PromptParser:
         return parsed
 
     def process_prompt(
-        self, request_id: str, prompt: object, params: ParsedParams, priority: object
+        self,
+        request_id: str,
+        prompt: object,
+        params: ParsedParams,
+        priority: object,
+        lora: ResolvedLora | None,
     ) -> RequestOutputCollector:
         """Check and tokenize a `PromptType`. The request runs once the collector is started."""
         text, content, cache_salt = parse_prompt(prompt)
@@ -101,10 +107,11 @@ class PromptParser:
             sampling_fields=_with_priority_and_salt(params, priority, cache_salt),
             add_special_tokens=params.add_special_tokens is not False,
             logprobs=params.logprobs,
+            adapter=lora.adapter if lora else None,
         )
         processed = self._engine_thread.input_processor.process(request)
         return RequestOutputCollector(
-            self._engine_thread, request_id, text, processed, params.detokenize
+            self._engine_thread, request_id, text, processed, params.detokenize, lora
         )
 
     def process_chat(
@@ -113,6 +120,7 @@ class PromptParser:
         fields: dict[str, Any],
         params: ParsedParams,
         priority: object,
+        lora: ResolvedLora | None,
         context: EngineContext,
     ) -> RequestOutputCollector:
         """Like `process_prompt`, for the fields of a `Conversation`."""
@@ -133,10 +141,11 @@ class PromptParser:
             insert_images,
             add_special_tokens=bool(params.add_special_tokens),
             logprobs=params.logprobs,
+            adapter=lora.adapter if lora else None,
         )
         text = without_placeholders(turn.prompt.text)
         return RequestOutputCollector(
-            self._engine_thread, request_id, text, turn.request, params.detokenize
+            self._engine_thread, request_id, text, turn.request, params.detokenize, lora
         )
 
     def context_with_template(self, template: str | None, content_format: str) -> EngineContext:

@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -17,6 +18,8 @@ T = TypeVar("T")
 _HEADER_BYTES = 4
 _READ_BYTES = 1 << 16
 _MAX_FDS = 4
+_PARTIAL_FRAME_SECONDS = 0.05
+_PARTIAL_FRAME_GAP_SECONDS = 0.005
 _UNREACHABLE_ERRNOS = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _ENCODER = msgspec.msgpack.Encoder()
 
@@ -35,6 +38,10 @@ class FrameDecoder(Generic[T]):
     def __init__(self, message_types: Any) -> None:
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(message_types)
         self._buffer = bytearray()
+
+    @property
+    def has_partial_frame(self) -> bool:
+        return bool(self._buffer)
 
     def feed(self, data: bytes) -> list[T]:
         """Add received bytes, and return the messages that they complete."""
@@ -81,6 +88,14 @@ class Channel(Generic[T]):
             self._read(0)
         return self._inbox.popleft()
 
+    def receive_within(self, seconds: float) -> T | None:
+        """Like `receive`, but return None if no data arrives for `seconds`."""
+        while not self._inbox:
+            if not wait_readable([self], seconds):
+                return None
+            self._read(0)
+        return self._inbox.popleft()
+
     def receive_pending(self) -> list[T]:
         """Return the messages that have arrived, without blocking.
 
@@ -101,6 +116,19 @@ class Channel(Generic[T]):
     @property
     def is_closed(self) -> bool:
         return self._socket.fileno() < 0
+
+    def receive_whole_messages(self) -> list[T]:
+        """`receive_pending`, which waits briefly for the rest of a message that is arriving.
+
+        A socket holds little. Read only between steps, a large message would take dozens of them.
+        """
+        messages = self.receive_pending()
+        deadline = time.monotonic() + _PARTIAL_FRAME_SECONDS
+        while self._decoder.has_partial_frame and not messages and time.monotonic() < deadline:
+            if not wait_readable([self], _PARTIAL_FRAME_GAP_SECONDS):
+                break
+            messages = self.receive_pending()
+        return messages
 
     @property
     def has_fd(self) -> bool:

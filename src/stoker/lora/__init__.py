@@ -1,1 +1,1 @@
-"""The counterpart of `vllm.lora`. LoRA adapters are not implemented."""
+"""The counterpart of `vllm.lora`."""

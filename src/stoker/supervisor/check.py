@@ -24,6 +24,9 @@ from stoker.ipc.control_messages import (
     WeightsLoaded,
 )
 from stoker.ipc.model_info import MemoryPlan, ModelInfo
+from stoker.supervisor.adapter_registry import AdapterRegistry
+from stoker.supervisor.announcer import Announcer
+from stoker.supervisor.calls import CallServer
 from stoker.supervisor.executor import LocalExecutor
 from stoker.supervisor.failure import FailureReporter
 from stoker.supervisor.listener import listen
@@ -77,6 +80,7 @@ class _Check:
             first_holder.send(structs.replace(startup, placement=placement))
             self._monitor.expect(api_server, ApiServerChecked, [first_holder])
             planned = self._monitor.expect(first_holder, MemoryPlanned)
+            self._check_adapters(planned)
             # Only now is it known that this machine has the memory for their processes.
             others = [self._start_holder(rank, startup) for rank in other_ranks]
             for holder in others:
@@ -151,6 +155,11 @@ class _Check:
         self._stack.callback(holder.kill)
         holder.send(structs.replace(startup, placement=placement))
         return holder
+
+    def _check_adapters(self, planned: MemoryPlanned) -> None:
+        if self._config.lora and self._config.lora.modules:
+            AdapterRegistry(self._config, CallServer(), Announcer()).load_modules(planned)
+            self._results["adapters"] = "ok"
 
     def _check_tensors(
         self,

@@ -26,6 +26,7 @@ from stoker.ipc.control_messages import (
     StartupInfo,
     WorkerLost,
 )
+from stoker.supervisor.adapter_registry import AdapterRegistry
 from stoker.supervisor.announcer import Announcer
 from stoker.supervisor.api_servers import ApiServerSlot, PendingFailure
 from stoker.supervisor.calls import CallServer
@@ -125,6 +126,7 @@ class Supervisor:
         self._listener: socket.socket | None = None
         self._calls = CallServer()
         self._announcer = Announcer()
+        self._adapters = AdapterRegistry(config, self._calls, self._announcer)
         if isinstance(request_source, LocalProcess):
             self._slots = [ApiServerSlot(0, self._calls, self._announcer)]
             self._slots[0].process = request_source
@@ -256,6 +258,8 @@ class Supervisor:
         planned = self._groups[0].ranks[0].planned
         assert planned
         self._reporter.plan = planned.plan
+        with self._monitor.interruptible():
+            self._adapters.load_modules(planned)
         if not self._config.model.dummy_weights:
             with self._monitor.interruptible():
                 startup.model_dirs = [str(find_model(model)) for model in self._config.models]

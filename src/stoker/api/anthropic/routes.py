@@ -23,7 +23,7 @@ def create_message(
     context: ServingContext, input_processor: InputProcessor, fields: Json, headers: Headers
 ) -> ASGIApp:
     body = convert(fields, MessagesRequest)
-    context.check_model(body.model)
+    adapter = context.check_model(body.model)
     body.validate(headers)
     request = parse_nested(fields, CreateMessageInput)
     check_fields(request)
@@ -49,6 +49,7 @@ def create_message(
             sampling,
             insert_images,
             body.get_constraint(),
+            adapter=adapter,
             allow_zero_max_tokens=True,
         )
         tool_uses = sum(len(message.get("tool_calls", ())) for message in conversation.messages)

@@ -140,7 +140,7 @@ class MessageWriter(BlockWriter):
             "id": self.response_id,
             "type": "message",
             "role": "assistant",
-            "model": self.context.config.served_model_names[0],
+            "model": self.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -16,6 +16,7 @@ from stoker.engine.chat.renderer import Conversation
 from stoker.engine.chat.turn import ChatTurn
 from stoker.engine.client_input import convert
 from stoker.engine.input_processor import InputProcessor
+from stoker.engine.lora.adapter import Adapter
 from stoker.engine.request import ChoiceDelta
 from stoker.errors import RequestError
 from stoker.multimodal.inputs import ImageInserter
@@ -85,11 +86,11 @@ def create_chat_completion(
 ) -> ASGIApp:
     """Handle a chat completion, and return the response that runs it."""
     body = convert(fields, ChatCompletionRequest)
-    context.check_model(body.model)
+    adapter = context.check_model(body.model)
     body.validate(headers)
     conversation = body.to_conversation(body.messages)
     make_response = partial(
-        make_chat_response, context, input_processor, body, conversation, headers
+        make_chat_response, context, input_processor, body, conversation, headers, adapter
     )
     return respond_after_images(
         context, input_processor, conversation, body.to_sampling_fields(), make_response
@@ -102,6 +103,7 @@ def make_chat_response(
     body: ChatFields,
     conversation: Conversation,
     headers: Headers,
+    adapter: Adapter | None,
     insert_images: ImageInserter | None,
 ) -> "ChatCompletionResponse":
     """Render and process one conversation, once its images are loaded."""
@@ -117,6 +119,7 @@ def make_chat_response(
         sampling_fields,
         insert_images,
         body.get_constraint(),
+        adapter=adapter,
         split_reasoning=context.config.chat.reasoning_parser not in (None, APPEND_THINK)
         or not body.include_reasoning,
         add_special_tokens=body.add_special_tokens,

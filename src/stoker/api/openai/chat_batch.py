@@ -47,7 +47,7 @@ def create_batch_chat_completion(
 ) -> ASGIApp:
     """Handle a batch of chat completions, and return the response that runs them."""
     body = convert(fields, BatchChatCompletionRequest)
-    context.check_model(body.model)
+    adapter = context.check_model(body.model)
     body.validate(headers)
     shared_fields = {name: value for name, value in fields.items() if name != "messages"}
     _check_batch(context, body, len(wire.encode(shared_fields)))
@@ -60,7 +60,7 @@ def create_batch_chat_completion(
             conversation = body.to_conversation(messages)
             with _prefix_errors(index):
                 response = make_chat_response(
-                    context, input_processor, body, conversation, headers, inserters[index]
+                    context, input_processor, body, conversation, headers, adapter, inserters[index]
                 )
             if not responses:
                 check_total_sampling_size(
@@ -244,7 +244,7 @@ class BatchChatCompletionResponse(ResponseWriter):
             encoded = [Raw(wire.encode(self.body_choice(deltas))) for deltas in choices]
             usage = Usage(*map(sum, zip(*usages, strict=True)))
             reply = self._envelope(self.body_object, encoded)
-            reply |= {"service_tier": None, "system_fingerprint": self.context.fingerprint}
+            reply |= {"service_tier": None, "system_fingerprint": self.fingerprint}
             return wire.encode(reply | {"usage": self._usage(usage)})
 
         return await self.run_formatter([delta for deltas in choices for delta in deltas], build)

@@ -38,7 +38,7 @@ def create_completion(
 ) -> ResponseWriter:
     """Handle a completion, and return the response that runs it."""
     body = convert(fields, CompletionRequest)
-    context.check_model(body.model)
+    adapter = context.check_model(body.model)
     body.validate(headers)
     if body.echo and body.suffix:
         raise RequestError("echo does not work with suffix.", "Send one of them.", param="suffix")
@@ -59,6 +59,7 @@ def create_completion(
         constraint=body.get_constraint(),
         allow_zero_max_tokens=body.echo,
         suffix=body.suffix,
+        adapter=adapter,
     )
     return CompletionResponse(context, body, input_processor.process(request), headers, prompts)
 

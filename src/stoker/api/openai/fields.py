@@ -17,7 +17,7 @@ _UNSUPPORTED_FIELDS = {
     "logits_processors": "Stoker loads no plugins.",
     "prompt_embeds": "Send text or token ids.",
     "suffix": "Send fill-in-the-middle requests to /v1/completions.",
-    "lora_request": "LoRA adapters are not implemented.",
+    "lora_request": "Name the adapter as the model.",
 }
 
 

@@ -95,7 +95,7 @@ class ResponseWriter(EngineResponse):
             body = self._envelope(self.body_object, choices)
             body |= {
                 "service_tier": None,
-                "system_fingerprint": self.context.fingerprint,
+                "system_fingerprint": self.fingerprint,
                 "usage": self._usage(generation.usage),
                 "kv_transfer_params": None,
             }
@@ -144,7 +144,7 @@ class ResponseWriter(EngineResponse):
             "id": self.response_id,
             "object": kind,
             "created": self._created,
-            "model": self.context.config.served_model_names[0],
+            "model": self.model_name,
             "choices": choices,
         }
 

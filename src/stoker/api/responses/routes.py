@@ -52,7 +52,7 @@ _WITH_TRUNCATION = SamplingFields(truncate_prompt_tokens=-1)
 def create_response(
     context: ServingContext, input_processor: InputProcessor, fields: Json, headers: Headers
 ) -> ASGIApp:
-    context.check_model(parse_nested(fields.get("model", ""), str, "model"))
+    adapter = context.check_model(parse_nested(fields.get("model", ""), str, "model"))
     request = parse_input(fields, CreateResponseInput)
     check_fields(request)
     _check_previous_has_ended(context, request)
@@ -87,6 +87,7 @@ def create_response(
             sampling,
             insert_images,
             body.get_constraint(),
+            adapter=adapter,
             logprobs=body.top_logprobs if "message.output_text.logprobs" in body.include else None,
             logprobs_field="top_logprobs",
             prompt_field="input",

@@ -195,7 +195,7 @@ class ResponsesWriter(BlockWriter):
             "id": self.response_id,
             "object": "response",
             "created_at": self._created,
-            "model": self.context.config.served_model_names[0],
+            "model": self.model_name,
             "status": status,
             "store": self._input_lines is not None,
             "output": [self._item(block) for block in self.blocks if self._has_item(block)],

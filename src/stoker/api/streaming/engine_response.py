@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from stoker.api import access_log, wire
 from stoker.api.context import ServingContext
 from stoker.api.request_log import RequestLog
+from stoker.engine.fingerprint import with_adapter
 from stoker.engine.input_processor import MAX_LOGPROBS
 from stoker.engine.request import ChoiceDelta, ProcessedRequest
 from stoker.engine.request_stream import RequestStream, Usage
@@ -32,8 +33,16 @@ class EngineResponse(ABC):
         self.context = context
         self.request = request
         self.response_id = response_id
+        adapter = request.adapter
+        self.model_name = adapter.name if adapter else context.config.served_model_names[0]
         self._should_stream = stream
         self._log = RequestLog(context.config.log, response_id)
+
+    @property
+    def fingerprint(self) -> str:
+        """The reply's `system_fingerprint`, which covers its adapter's content."""
+        fingerprint, adapter = self.context.fingerprint, self.request.adapter
+        return with_adapter(fingerprint, adapter.digest) if adapter else fingerprint
 
     @abstractmethod
     async def build_body(self, generation: RequestStream) -> bytes:

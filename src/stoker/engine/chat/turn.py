@@ -10,6 +10,7 @@ from stoker.engine.chat.renderer import Conversation, RenderedPrompt
 from stoker.engine.chat.tools import ToolConfig
 from stoker.engine.context import EngineContext
 from stoker.engine.input_processor import InputProcessor
+from stoker.engine.lora.adapter import Adapter
 from stoker.engine.request import (
     ChoiceDelta,
     Constraint,
@@ -44,6 +45,7 @@ class ChatTurn:
         insert_images: ImageInserter | None = None,
         constraint: Constraint | None = None,
         *,
+        adapter: Adapter | None = None,
         split_reasoning: bool = True,
         add_special_tokens: bool = False,
         logprobs: int | None = None,
@@ -90,6 +92,7 @@ class ChatTurn:
             sampling_fields=fields,
             add_special_tokens=add_special_tokens,
             logprobs=logprobs,
+            adapter=adapter,
             constraint=resolved.constraint,
             allow_zero_max_tokens=allow_zero_max_tokens,
             reasoning=reasoning,

@@ -40,8 +40,8 @@ TicketOutcome = Literal[
 
 _REASONS_TO_RECOMPUTE: dict[TicketOutcome, str] = {
     "expired": f"its ticket is over {TICKET_SECONDS} s old. Check the two machines' clocks",
-    "other_prompt": "its ticket is for another prompt, tenant or cache_salt. If this repeats, give "
-    "both servers the same tokenizer, chat template and API key flags",
+    "other_prompt": "its ticket is for another prompt, adapter, tenant or cache_salt. If this "
+    "repeats, give both servers the same tokenizer, chat template, adapters and API key flags",
     "other_keys": "the prefill server has other API keys than this one, so the two derive "
     "different KV transfer secrets. Unless keys are being rotated, give both the same keys, or the "
     "same STOKER_KV_TRANSFER_SECRET",
@@ -203,5 +203,6 @@ class KVTransferResolver:
 def _request_digest(request: ProcessedRequest) -> bytes:
     """A hash of all that names a request's blocks. Its cache salt includes the tenant."""
     images = [[(item.start, item.digest) for item in items] for items in request.mm_items]
-    content = msgspec.msgpack.encode([request.cache_salt, request.prompts, images])
+    adapter = [request.adapter.digest] if request.adapter else []
+    content = msgspec.msgpack.encode([request.cache_salt, request.prompts, images, *adapter])
     return hashlib.sha256(content).digest()
