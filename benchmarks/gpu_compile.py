@@ -28,6 +28,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from stoker import models
 from stoker.checkpoint import qwen_processor
 from stoker.checkpoint.pooling import ENCODER_TYPES
+from stoker.config import LoraConfig
 from stoker.ipc.engine_messages import Array, MultiModalItem, ResolvedPooling
 from stoker.ops.gpu.base import COMPILE_OPTIONS
 from stoker.ops.interface import LogprobRequest, PendingCopy, SamplingMetadata, TokenTable
@@ -44,6 +45,8 @@ MATMUL_KERNELS = (
     "mla_attention",
     "indexer_scores",
     "encoder_attention",
+    "lora_shrink",
+    "lora_expand",
 )
 SINE_STACK_BYTES = 32
 LAYERS = 6  # Enough for every kind.
@@ -56,6 +59,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "w4a8": {"quantization": "w4a8", "cache": "fp8"},
     "fp8": {"overrides": {"quantization_config": FP8}},
     "nvfp4": {"overrides": {"quantization_config": NVFP4}},
+    "lora": {"lora": LoraConfig()},
 }
 # Streams, and the tokens of a prompt. The second list must compile nothing new.
 STEPS = [(1, 0), (12, 0), (64, 0), (256, 0), (0, 5), (0, 100), (3, 1000), (3, 8000)]
@@ -78,9 +82,9 @@ def usage(kernel: Any) -> Usage:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     counts = {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", text)}
-    multiplies = (
-        kernel.name in MATMUL_KERNELS and next(iter(kernel.src.signature.values())) != "*fp32"
-    )
+    first_type, second_type, *_ = kernel.src.signature.values()
+    operand_type = second_type if kernel.name == "lora_expand" else first_type
+    multiplies = kernel.name in MATMUL_KERNELS and operand_type not in ("*fp32", "*i32")
     fast = bool(re.search(r"\b(wg)?mma\.", kernel.asm["ptx"])) if multiplies else None
     # Libdevice's sine and cosine may keep an array on the stack, for huge arguments.
     spilled = counts["STACK"] - SINE_STACK_BYTES * ("__local_depot" in kernel.asm["ptx"])
@@ -116,7 +120,7 @@ def _prepare(directory: Path, arch: int, variant: str) -> WorkerSetup:
     text = description.get("text_config", description)
     cut = {}  # The Transformers backend keeps all layers, since configs list their kinds freely.
     if description.get("model_type") in ENCODER_TYPES:
-        options["max_model_len"] = None
+        options |= {"max_model_len": None, "lora": None}
     elif models.is_native(description, "auto"):
         cut["num_hidden_layers"] = min(LAYERS, text["num_hidden_layers"])
     overrides = options.pop("overrides", {}) | (

@@ -54,6 +54,7 @@ struct Dispatcher {
 
 void bind_matmul(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
 void bind_layers(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
+void bind_lora(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
 void bind_encoder(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
 void bind_program(nb::module_& m, nb::class_<Dispatcher>& dispatcher);
 void bind_communicator(nb::module_& m, nb::class_<Dispatcher>& dispatcher);

@@ -15,13 +15,14 @@
 
 namespace stoker {
 
-#define DECLARE_ISA(isa)                                    \
-  namespace isa {                                           \
-  extern const MatmulKernels matmul;                        \
-  extern const LayerKernels layers;                         \
-  extern const ProgramKernels program;                      \
-  extern const SamplingKernels sampling;                    \
-  const Kernels kernels{matmul, layers, program, sampling}; \
+#define DECLARE_ISA(isa)                                          \
+  namespace isa {                                                 \
+  extern const MatmulKernels matmul;                              \
+  extern const LayerKernels layers;                               \
+  extern const ProgramKernels program;                            \
+  extern const SamplingKernels sampling;                          \
+  extern const LoraKernels lora;                                  \
+  const Kernels kernels{matmul, layers, program, sampling, lora}; \
   }
 #define ISA(isa) \
   Isa { #isa, &isa::kernels }

@@ -44,6 +44,7 @@ struct MatmulKernels;
 struct LayerKernels;
 struct ProgramKernels;
 struct SamplingKernels;
+struct LoraKernels;
 
 // The function tables of one instruction set.
 struct Kernels {
@@ -51,6 +52,7 @@ struct Kernels {
   const LayerKernels& layers;
   const ProgramKernels& program;
   const SamplingKernels& sampling;
+  const LoraKernels& lora;
 };
 
 }  // namespace stoker

@@ -72,6 +72,7 @@ NB_MODULE(_kernels, m) {
       ReleaseGil());
   bind_matmul(m, dispatcher);
   bind_layers(m, dispatcher);
+  bind_lora(m, dispatcher);
   bind_encoder(m, dispatcher);
   bind_program(m, dispatcher);
   bind_communicator(m, dispatcher);

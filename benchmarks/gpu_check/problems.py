@@ -4,7 +4,7 @@ import functools
 import math
 import random
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ from stoker.ops.interface import (
     KVSpec,
     LinearAttentionSpec,
     LogprobRequest,
+    LoraFormat,
+    LoraRows,
     MatrixFormat,
     MLASpec,
     Ops,
@@ -174,6 +176,28 @@ def grouped_matmul(
     ids = bench.randn(rows, count).float().topk(chosen).indices.int()
     stack = _stack(bench, count - 1, width, hidden, weights)
     return _call("grouped_linear", bench.randn(rows, chosen * width), ids, stack, 1)
+
+
+def lora(bench: Bench, rows: int, inputs: int, outputs: int) -> Problem:
+    """Two projections, whose rows use no adapter or one of several, of different ranks."""
+    ranks = (8, 16, 64, 16)
+    (slots,) = bench.ops.allocate_loras(
+        [LoraFormat(inputs, (outputs, outputs // 4), len(ranks), max(ranks), bench.sizes.dtype)]
+    )
+    for (slot, rank), (part, size) in product(
+        enumerate(ranks), enumerate(slots.format.out_features)
+    ):
+        a, b = torch.randn(rank, inputs) / inputs**0.5, torch.randn(size, rank) / rank**0.5
+        bench.ops.load_lora(slots, slot, part, a.to(bench.dtype), b.to(bench.dtype), 0.5)
+    row_slots = bench.ints([row % (len(ranks) + 1) - 1 for row in range(1, rows + 1)])
+
+    def run(ops: Ops, base: Tensor, x: Tensor, slots: Any, row_slots: Tensor) -> Tensor:
+        out = base.clone()
+        ops.add_lora(out, x, slots, LoraRows(row_slots))
+        return out
+
+    base = bench.randn(rows, slots.format.part_offsets[-1])
+    return Problem(run, (base, bench.randn(rows, inputs), slots, row_slots))
 
 
 def _stack(

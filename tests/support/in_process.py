@@ -49,6 +49,7 @@ def load_engine_core(
     prefix_caching=True,
     mm_processor_kwargs=None,
     pooler=None,
+    lora=None,
 ) -> EngineCore:
     """Load a model as a worker would.
 
@@ -80,6 +81,7 @@ def load_engine_core(
         multimodal=MultiModalConfig(mm_processor_kwargs=mm_processor_kwargs or {}),
         kv_store=store,
         speculative=speculation,
+        lora=lora,
         cache=CacheConfig(
             cache_dtype=cache_dtype,
             num_gpu_blocks_override=blocks,
@@ -96,6 +98,7 @@ def load_engine_core(
     if kv_worker := setup.make_kv_worker([identity]):
         kv_worker.connect(connection)
     core = setup.make_engine_core(heartbeat, kv_worker=kv_worker)
+    core.lora_support = setup.model_info.lora
     if draft_cost is not None:
         core.scheduler.draft_budget.cost = draft_cost
     return core

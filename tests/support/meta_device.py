@@ -41,7 +41,9 @@ class MetaDevice(Device):
         return PendingCopy(lambda: False, lambda: x.cpu())
 
 
-def prepare_on_meta(directory, *, kind="cuda", capability=90, invariant=False, cache=None, **model):
+def prepare_on_meta(
+    directory, *, kind="cuda", capability=90, invariant=False, cache=None, lora=None, **model
+):
     config = Config(
         model=ModelConfig(
             name=str(directory), dummy_weights=True, **{"max_model_len": 8192} | model
@@ -49,6 +51,7 @@ def prepare_on_meta(directory, *, kind="cuda", capability=90, invariant=False, c
         device=DeviceConfig(device_type=kind, batch_invariant=invariant, memory_bytes=1 << 42),
         cache=CacheConfig(num_gpu_blocks_override=BLOCKS, cache_dtype=cache),
         scheduler=SchedulerConfig(max_num_seqs=256),
+        lora=lora,
     )
     with (
         patch.object(stoker.ops, "_make_accelerator", lambda *_: MetaDevice(capability)),
@@ -76,6 +79,8 @@ def make_batch(setup, *ranges):
     starts = [start for start, _ in ranges]
     stops = [stop for _, stop in ranges]
     batch = TokenBatch(starts, stops, array("i", [1] * (sum(stops) - sum(starts))), {})
+    if setup.config.lora:
+        batch.lora_slots = [0] * len(ranges)
     for group_id, group in enumerate(setup.plan.kv_cache_groups):
         if group.is_recurrent:
             batch.state_sources = [0] * len(ranges)

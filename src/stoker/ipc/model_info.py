@@ -88,6 +88,7 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     num_parameters: int = field(name="parameters")
     memory_bytes: int = field(name="memory")
     weight_bytes: int = field(name="weights")
+    lora_bytes: int = field(default=0, name="lora")  # Of the slots.
     activation_bytes: int = field(name="activations")
     runtime_bytes: int = field(name="runtime")
     block_size: int
@@ -135,15 +136,17 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 
     @property
     def used_bytes(self) -> int:
-        return self.weight_bytes + self.kv_cache_bytes + self.activation_bytes + self.runtime_bytes
+        model_bytes = self.weight_bytes + self.lora_bytes + self.kv_cache_bytes
+        return model_bytes + self.activation_bytes + self.runtime_bytes
 
     @property
     def summary(self) -> str:
         """One line for the start-up log."""
         cache = f"KV cache {format_bytes(self.kv_cache_bytes)} for {self.kv_cache_tokens:,} tokens"
+        lora = f"LoRA slots {format_bytes(self.lora_bytes)}, " if self.lora_bytes else ""
         return (
             f"{self.quantization or self.dtype}, {self.device}; weights "
-            f"{format_bytes(self.weight_bytes)}, "
+            f"{format_bytes(self.weight_bytes)}, {lora}"
             f"{cache if self.kv_cache_groups else 'no KV cache'}, "
             f"context {self.max_model_len:,}"
         )

@@ -86,7 +86,9 @@ def _build_native(hf_config: Json, spec: ModelSpec, overrides: Json) -> Model:
     check_overrides(overrides, config)
     model: Decoder = family.build(config, ParamScope(spec))
     model.implementation = Implementation(f"native {name}", numerics_versions(name))
-    for weight in {*spec.matrices, *spec.tensors} - model.text_weights:
+    encoder_weights = {*spec.matrices, *spec.tensors} - model.text_weights
+    ParamScope(spec).withdraw_lora(encoder_weights)
+    for weight in encoder_weights:
         # Only the driver encodes images.
         weight.is_local = spec.parallel_state.rank_info.tp_rank == 0
     return model

@@ -150,6 +150,10 @@ class Decoder(Model):
                 spec.tied_head = TiedHead(embeddings_scope.prefix, head_scope.prefix, declare_head)
             else:
                 declare_head()
+        # An adapter changes these two apart, even if they share a matrix.
+        self._embeddings_lora = root.declare_lora("embedding", self.embed_tokens.weight)
+        head_name = head_scope.prefix.removesuffix(".")
+        self._head_lora = root.declare_lora("head", self.lm_head.weight, [head_name])
         self.text_weights = set(declared.weights)  # All but those of a multimodal encoder.
         self._moe_layers = [each.mlp for each in all_layers if isinstance(each.mlp, FusedMoE)]
         self.layers = self._assign_stages(all_layers)
@@ -160,7 +164,7 @@ class Decoder(Model):
         spec.weight_map.ignore(r".*\.rotary_emb\.\w+")
 
     def embed(self, batch: ForwardBatch) -> Tensor:
-        x = self.embed_tokens.look_up(batch.input_ids)
+        x = self.embed_tokens.look_up(batch.input_ids, self._embeddings_lora)
         if self.embedding_scale != 1:
             x = self.ops.scale(x, self.embedding_scale)
         # An image's positions have no token id, so they are 0 on every rank. Only the driver has
@@ -199,7 +203,7 @@ class Decoder(Model):
         return self.norm(x)
 
     def compute_logits(self, x: Tensor) -> Tensor:
-        return self.lm_head.logits(self.norm(x))
+        return self.lm_head.logits(self.norm(x), self._head_lora)
 
     def run_dummy_batch(self) -> None:
         for layer in self.layers:

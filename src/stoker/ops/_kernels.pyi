@@ -13,6 +13,8 @@ _StateBatch = tuple[int, int, int, int]  # The fields of StateBatch in csrc/laye
 _ProgramTensor = tuple[int, int, bool]  # Address, row stride, and whether it is int32.
 
 PANEL: int
+BLOCK_N: int
+LORA_INPUTS_MULTIPLE: int
 NUMERICS_VERSION: int
 EMULATED: bool  # Whether AVX-512 runs on AVX2 instructions, for testing.
 SEGMENT_DESCRIPTOR_BYTES: int
@@ -248,6 +250,14 @@ class ShmCommunicator:
     @staticmethod
     def bytes(size: int, /) -> int: ...
 
+class LoraTables:
+    def __init__(
+        self, type: Dtype, inputs: int, part_offsets: list[int], num_slots: int, max_rank: int, /
+    ) -> None: ...
+    def set_update(
+        self, slot: int, part: int, a: int, b: int, rank: int, scaling: float, /
+    ) -> None: ...
+
 class Graph: ...
 
 class Dispatcher:
@@ -265,6 +275,13 @@ class Dispatcher:
         self, table: PackedMatrix, input_ids: int, vocab_start: int, out: _View, /
     ) -> None: ...
     def linear(self, x: _View, weight: PackedMatrix, bias: int, out: int, /) -> None: ...
+
+    # LoRA.
+    def add_lora(self, tables: LoraTables, slots: int, x: _View, out: _View, /) -> None: ...
+    def add_lora_embeddings(
+        self, tables: LoraTables, slots: int, input_ids: int, vocab_start: int, out: _View, /
+    ) -> None: ...
+    def copy_slot_rows(self, slots: int, slot: int, source: _View, out: _View, /) -> None: ...
 
     # Row-wise operations.
     def rms_norm(self, x: _View, weight: int, width: int, eps: float, out: _View, /) -> None: ...

@@ -18,7 +18,7 @@ from stoker.ipc.engine_messages import (
     StructuredOutputSpec,
 )
 
-NO_SLOT = -1  # In place of a recurrent state's slot: there is none to read, or to write.
+NO_SLOT = -1  # In place of a slot for a recurrent state or an adapter: there is none.
 # With async scheduling, `PLACEHOLDER_TOKEN - i` stands for the i-th token that the previous step
 # sampled, while that token is still on the device.
 PLACEHOLDER_TOKEN = -2
@@ -48,6 +48,8 @@ class TokenBatch:
     state_writes: list[dict[int, int]] = field(default_factory=list)
     # By row, whether the sequence is past the model's `long_sequence_threshold`, if it has one.
     is_long: list[bool] = field(default_factory=list)
+    # By row, the slot of the sequence's LoRA adapter. Empty if no row has one.
+    lora_slots: list[int] = field(default_factory=list)
     # By KV cache group, one past the highest block id that was ever used. Empty if it is unknown.
     num_touched_blocks: list[int] = field(default_factory=list)
 
@@ -65,6 +67,8 @@ class TokenBatch:
             batch.state_writes = [self.state_writes[row] for row in rows]
         if self.is_long:
             batch.is_long = [self.is_long[row] for row in rows]
+        if self.lora_slots:
+            batch.lora_slots = [self.lora_slots[row] for row in rows]
         return batch
 
 

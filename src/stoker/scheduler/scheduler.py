@@ -28,6 +28,7 @@ from stoker.scheduler.budget import DraftBudget, StepTimeModel, TokenBudget
 from stoker.scheduler.cache_recovery import CacheRecorder
 from stoker.scheduler.drafts import DraftPlanner, record_acceptance
 from stoker.scheduler.kv_cache_manager import CacheManager, PagedManager, RecurrentManager
+from stoker.scheduler.lora_slots import LoraSlotManager
 from stoker.scheduler.output import (
     PLACEHOLDER_TOKEN,
     DraftProvider,
@@ -86,6 +87,7 @@ class Scheduler:
         draft_provider: DraftProvider | None = None,
         mask_provider: MaskProvider | None = None,
         record: BlockRecord | None = None,
+        lora_slots: LoraSlotManager | None = None,
     ) -> None:
         """It starts with the blocks in `record`, and keeps that up to date for the next worker."""
         self.max_num_batched_tokens = max_num_batched_tokens
@@ -132,6 +134,7 @@ class Scheduler:
                 draft_budget, draft_provider, self.managers, long_sequence_threshold
             )
         self._mask_provider = mask_provider
+        self._lora_slots = lora_slots
         self._batch_ids = itertools.count()
         self._pending: dict[int, _PendingBatch] = {}  # By batch id.
         self._in_flight: list[ScheduledSeq] = []
@@ -151,7 +154,9 @@ class Scheduler:
 
     @property
     def is_waiting_for_input(self) -> bool:
-        """Whether a sequence cannot advance until an image is encoded or the KV store answers."""
+        """Whether a sequence cannot advance without an image, an adapter or the KV store."""
+        if self._lora_slots and self._lora_slots.has_waiting:
+            return True
         if self.remote_kv.waiting or any(each.next_unencoded_item() for each in self.running):
             return True
         head = self._queue.peek()
@@ -174,15 +179,22 @@ class Scheduler:
         return bool(self._isolated)
 
     def add_request(self, request: EngineCoreRequest, *, pools_every_token: bool = False) -> None:
-        """Put the request's sequences in the waiting queue."""
+        """Put the request's sequences in the waiting queue, or have them wait for an adapter."""
         for sequence in make_sequences(request):
             sequence.pools_every_token = pools_every_token
             if self._long_threshold and len(sequence.token_ids) > self._long_threshold:
                 sequence.mark_long()
             self.sequences[sequence.request_id] = sequence
-            self._queue.add(sequence, sequence.priority if self._config.policy == "priority" else 0)
-            if self._recorder:
-                self._recorder.resume(sequence)
+            if self._lora_slots and sequence.adapter:
+                self._lora_slots.add(sequence, self._priority_of(sequence))
+            else:
+                self.enqueue(sequence)
+
+    def enqueue(self, sequence: Sequence) -> None:
+        """Put an added sequence in the waiting queue. Any adapter of its must be in a slot."""
+        self._queue.add(sequence, self._priority_of(sequence))
+        if self._recorder:
+            self._recorder.resume(sequence)
 
     def finish_request(self, request_id: int, *, is_cacheable: bool = True) -> None:
         """Remove a sequence, however it ended. Unless `is_cacheable`, its blocks are evicted."""
@@ -198,7 +210,10 @@ class Scheduler:
                 if not is_cacheable:
                     manager.blocks_to_save.pop(block_hash, None)
         self.remote_kv.waiting.discard(sequence)
-        self._batch.remove(sequence)
+        if self._lora_slots and sequence.adapter:
+            self._lora_slots.remove(sequence)
+        if not sequence.is_waiting_for_adapter:
+            self._batch.remove(sequence)
         if not (self.running or self._batch.paused) and self.kv_cache_usage:
             raise RuntimeError(
                 "KV cache blocks have leaked: some are held, and nothing is running."
@@ -325,8 +340,12 @@ class Scheduler:
     def check_invariants(self) -> None:
         """Assert that no sequence and no block is lost or counted twice."""
         num_waiting = len(self._queue) + len(self.remote_kv.waiting)
+        num_waiting += sum(each.is_waiting_for_adapter for each in self.sequences.values())
         assert len(self.sequences) == len(self.running) + num_waiting
         self._batch.check_invariants()
+
+    def _priority_of(self, sequence: Sequence) -> int:
+        return sequence.priority if self._config.policy == "priority" else 0
 
     # Making a SchedulerOutput.
 
@@ -423,6 +442,8 @@ class Scheduler:
         )
         if self._long_threshold:
             batch.tokens.is_long = [sequence.is_long for sequence in sequences]
+        if self._lora_slots:
+            batch.tokens.lora_slots = self._lora_slots.slots_of(sequences)
         self._pending[batch.batch_id] = _PendingBatch(batch.batch_id, sequences, scheduled)
         batch.tokens.num_touched_blocks = [each.pool.num_touched for each in self.managers]
         if self._recorder:

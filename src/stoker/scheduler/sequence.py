@@ -74,6 +74,8 @@ class Sequence:
         self.priority = request.priority
         self.pooling = request.pooling
         self.kv_transfer = request.kv_transfer
+        self.adapter = request.adapter
+        self.lora_slot: int | None = None  # Where its adapter is, once that is loaded.
         self.sampling = _NO_SAMPLING if request.pooling else request.sampling
         # If so it takes no cache hit, which would yield no hidden states.
         self.pools_every_token = False
@@ -111,6 +113,8 @@ class Sequence:
         self.is_finished = False
         self.sort_key = (0, 0)  # Priority and arrival; the lower runs first. The queue sets it.
         salt = b"unsalted" if request.cache_salt is None else b"salt:" + request.cache_salt.encode()
+        if request.adapter:
+            salt = b"adapter:" + request.adapter.digest + salt
         self.salt_hash = hashlib.sha256(salt).digest()
         self.is_long = False  # Whether it is past the model's `long_sequence_threshold`.
         self._hashes = [self.salt_hash]  # The start of the chain, and then each block's.
@@ -143,6 +147,10 @@ class Sequence:
         return self.sampling.prompt_logprobs or 0
 
     @property
+    def is_waiting_for_adapter(self) -> bool:
+        return self.adapter is not None and self.lora_slot is None
+
+    @property
     def has_placeholder(self) -> bool:
         """Whether its last token is a placeholder for one that is still on the device."""
         return self.token_ids[-1] <= PLACEHOLDER_TOKEN
@@ -155,7 +163,8 @@ class Sequence:
     def block_hash(self, block: int, block_size: int) -> bytes:
         """The prefix cache's hash of a full block.
 
-        It covers the block's tokens and images, every earlier block, and the cache salt.
+        It covers the block's tokens and images, every earlier block, the cache salt and the
+        content of any adapter.
         """
         sibling, self._sibling = self._sibling, None
         if sibling and sibling.is_long == self.is_long:

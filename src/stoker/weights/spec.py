@@ -6,7 +6,7 @@ The loader fills in the values afterwards.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +19,7 @@ from stoker.config import CheckpointQuantization, Dtype, OnlineQuantization, Wei
 from stoker.intmath import round_up
 from stoker.ops.interface import CacheHandle, CacheSpec, MatrixFormat, Ops
 from stoker.ops.interface.quantization import IN_FEATURES_MULTIPLE, PANEL, QUANT_BLOCK, QuantSpec
+from stoker.weights.lora import LoraKind, LoraLayer, LoraSlots
 from stoker.weights.sensitivity import find_sensitive_tensors
 from stoker.weights.sharding import ParallelState, Shape, ShardSpec, shard_quant_spec
 from stoker.weights.weight_map import WeightMap
@@ -107,6 +108,7 @@ class ModelSpec:
     caches: list[LayerCache] = field(default_factory=list)
     weight_map: WeightMap = field(default_factory=WeightMap)
     tied_head: TiedHead | None = None
+    lora: LoraSlots | None = None  # With --enable-lora.
     # Tensors that torch computed from the config alone, such as RoPE frequencies. They enter the
     # weights' digest, since their last bits depend on torch's version and on the CPU.
     computed_tables: dict[str, Tensor] = field(default_factory=dict)
@@ -311,6 +313,17 @@ class ParamScope:
         derived = DerivedMatrices(self.prefix + name, stored_shape, shard, weights, transform)
         self.spec.derived.append(derived)
         return weights
+
+    def declare_lora(
+        self, kind: LoraKind, weight: Weight, modules: Sequence[str] = ()
+    ) -> LoraLayer | None:
+        """Declare a weight's LoRA slots, if it is to have any. Its layer must apply them."""
+        return self.spec.lora.declare(kind, weight, modules) if self.spec.lora else None
+
+    def withdraw_lora(self, weights: Iterable[Weight]) -> None:
+        """Take back the slots of weights whose layers do not apply them."""
+        if self.spec.lora:
+            self.spec.lora.withdraw(set(weights))
 
     def declare_cache(self, cache: LayerCache) -> LayerCache:
         self.spec.caches.append(cache)

@@ -11,6 +11,7 @@ from stoker.ipc.engine_messages import (
     SchedulerStats,
     ToEngineCore,
 )
+from stoker.ipc.lora_messages import AdapterPart, FetchAdapterPart
 from stoker.scheduler.block_pool import BlockPool
 from stoker.worker.kv_connector.scheduler import KVConnectorScheduler
 
@@ -25,6 +26,8 @@ class Core(Protocol):
     kv_connector: KVConnectorScheduler | None
     # If set, it is called with the ids of the running requests before each step is computed.
     on_scheduled: Callable[[list[int]], None] | None = None
+    # Asks an API server for a part of an adapter. It must be set if any request has one.
+    fetch_adapter_part: Callable[[FetchAdapterPart], None]
 
     @property
     def has_requests(self) -> bool: ...
@@ -50,6 +53,8 @@ class Core(Protocol):
         """Handle a message from an API server."""
         if isinstance(message, AbortRequests):
             self.abort_requests(message.request_ids)
+        elif isinstance(message, AdapterPart):
+            self.load_adapter_part(message)
         else:
             self.add_request(message)
 
@@ -57,6 +62,9 @@ class Core(Protocol):
 
     def abort_requests(self, request_ids: list[int]) -> None:
         """Finish these requests with no output. Unknown ids are ignored."""
+
+    def load_adapter_part(self, part: AdapterPart) -> None:
+        """Take the answer to `fetch_adapter_part`. A core without LoRA never asks."""
 
     def warm_up(self) -> None:
         """Compute one token, so that a model that cannot run fails at start-up."""

@@ -22,6 +22,7 @@ from stoker.ipc.engine_messages import (
     SchedulerStats,
 )
 from stoker.ipc.heartbeat import Heartbeat, Phase
+from stoker.ipc.lora_messages import AdapterPart
 from stoker.ipc.model_info import MemoryPlan
 from stoker.models.encoders import EncoderError
 from stoker.models.interfaces import Model
@@ -36,6 +37,7 @@ from stoker.scheduler.budget import (
     target_step_seconds,
 )
 from stoker.scheduler.encoder_cache import EncoderCacheManager
+from stoker.scheduler.lora_slots import LoraSlotManager
 from stoker.scheduler.output import SchedulerOutput
 from stoker.scheduler.scheduler import Scheduler
 from stoker.scheduler.sequence import Sequence
@@ -44,6 +46,7 @@ from stoker.worker.core_interface import WARM_UP_REQUEST_ID, Core, log_lowered_b
 from stoker.worker.forward_runner import ForwardRunner
 from stoker.worker.kv_connector.scheduler import KVConnectorScheduler
 from stoker.worker.kv_connector.worker import KVConnectorWorker
+from stoker.worker.lora_manager import LoraManager
 from stoker.worker.memory_plan import bidirectional_item_tokens, min_batched_tokens
 from stoker.worker.model_runner import ModelRunner, PendingStep
 from stoker.worker.pooling.decoder_runner import PoolingModelRunner
@@ -108,6 +111,10 @@ class EngineCore(Core):
                 model.routed_share,
                 time_model.break_even_context,
             )
+        lora_slots = None
+        if forward.lora:
+            slots = forward.lora.slots
+            lora_slots = LoraSlotManager(slots.config.max_loras, slots.num_matrix_slots)
         self.scheduler = Scheduler(
             config.scheduler,
             config.cache,
@@ -122,7 +129,9 @@ class EngineCore(Core):
             draft_provider=self._runner,
             mask_provider=self._structured_output,
             record=record,
+            lora_slots=lora_slots,
         )
+        self._lora = LoraManager(lora_slots, self.scheduler, forward) if lora_slots else None
         self.kv_connector: KVConnectorScheduler | None = None
         if kv_worker and config.kv_store:
             self.kv_connector = KVConnectorScheduler(
@@ -183,6 +192,11 @@ class EngineCore(Core):
             elif sequence:
                 self._finish_request(request_id)
 
+    def load_adapter_part(self, part: AdapterPart) -> None:
+        assert self._lora
+        self._publish(Phase.SCHEDULING)
+        self._lora.load(part)
+
     def warm_up(self) -> None:
         request = EngineCoreRequest(WARM_UP_REQUEST_ID, [0], 1, ResolvedSampling(max_tokens=1))
         if self._pooler:
@@ -209,6 +223,8 @@ class EngineCore(Core):
 
     def step(self) -> Iterator[list[EngineCoreOutput]]:
         scheduler = self.scheduler
+        if self._lora:
+            self._lora.advance(self.fetch_adapter_part)
         blocked_by_encoder = yield from self._run_encoder()
         unsynced = self._unsynced
         if unsynced and scheduler.must_sync(unsynced.batch, unsynced.pending.sampled_rows):

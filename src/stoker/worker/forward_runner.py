@@ -5,7 +5,8 @@ On a CPU, the counterpart of a CUDA graph is a recorded list of native kernel ca
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate
 
@@ -16,9 +17,10 @@ from torch import Tensor
 from stoker.ipc.heartbeat import Phase
 from stoker.ipc.model_info import MemoryPlan
 from stoker.models.interfaces import Model
-from stoker.scheduler.output import TokenBatch
-from stoker.worker.input_batch import BatchShape, InputBatch
+from stoker.scheduler.output import NO_SLOT, TokenBatch
+from stoker.worker.input_batch import LORA_SLOTS, BatchShape, Columns, InputBatch
 from stoker.worker.kv_cache_memory import KVCacheMemory
+from stoker.worker.lora_loader import LoraLoader
 from stoker.worker.mrope import MRopePositions
 from stoker.worker.ranks import (
     ComputeLogits,
@@ -26,6 +28,7 @@ from stoker.worker.ranks import (
     DummyBatch,
     Embed,
     Forward,
+    LoadAdapterPart,
     RankChannels,
     RankCommand,
 )
@@ -52,10 +55,12 @@ class ForwardRunner:
         enforce_eager: bool,
         channels: RankChannels | None = None,
         kv_memory: KVCacheMemory | None = None,
+        lora: LoraLoader | None = None,
     ) -> None:
         parallel = model.parallel_state
         max_decode_tokens = min(max_decode_tokens, plan.max_num_batched_tokens)
         self.model = model
+        self.lora = lora
         self.max_batches_in_flight = parallel.rank_info.parallel_config.pipeline_parallel_size
         self._channels = channels
         self._kv_memory = kv_memory
@@ -73,12 +78,15 @@ class ForwardRunner:
         if self._captures and model.ops.pads_batches:
             self._capture_sizes = cudagraph_capture_sizes(max_decode_tokens)
         self.uncaptured_sizes = list(self._capture_sizes)
-        self._graphs: dict[BatchShape, Callable[[], Tensor]] = {}
+        self._graphs: dict[tuple[BatchShape, Hashable], Callable[[], Tensor]] = {}
         # The hidden states from the previous pipeline stage.
         self._stage_input = model.allocate_hidden_states(
             plan.max_num_batched_tokens if self.max_batches_in_flight > 1 else 0
         )
         self._last_hidden = torch.empty(0)  # Of the last Forward command, for ComputeLogits.
+        # Of the batch that was last written: each token's LoRA slot, and the slots in use.
+        self._token_slots: Sequence[int] = ()
+        self._active_slots: list[int] = []
 
     def launch(
         self,
@@ -107,7 +115,10 @@ class ForwardRunner:
             mrope=mrope,
             padded_size=padded_size,
         )
-        command = Forward(columns, is_decode, sampled_seqs=sampled_seqs)
+        # Adapters need every layer to have a row for each token.
+        command = Forward(
+            columns, is_decode, sampled_seqs=None if batch.lora_slots else sampled_seqs
+        )
         command.num_touched_blocks = batch.num_touched_blocks
         if prev_sampled_ids is not None:
             command.num_prev_sampled = len(prev_sampled_ids)
@@ -130,11 +141,21 @@ class ForwardRunner:
     def compute_logits(self, hidden: Tensor, indices: list[int]) -> Tensor:
         """The logits of the tokens at these indices of the last forward pass."""
         self._broadcast(ComputeLogits(indices))
-        return self.model.compute_logits(self.index_select(hidden, indices))
+        with self._using_adapters(lambda: self._upload([self._token_slots[i] for i in indices])):
+            return self.model.compute_logits(self.index_select(hidden, indices))
 
     def index_select(self, x: Tensor, indices: list[int]) -> Tensor:
-        on_device = self._device.upload(torch.tensor(indices, dtype=torch.int32))
-        return self.model.ops.index_select(x, on_device)
+        return self.model.ops.index_select(x, self._upload(indices))
+
+    def load_adapter_part(self, command: LoadAdapterPart) -> None:
+        """Load a part of an adapter on this rank, and pass it on to those that follow this one."""
+        assert self.lora
+        self._broadcast(command)
+        rank_info = self.model.parallel_state.rank_info
+        is_last_stage = rank_info.pp_rank == self.max_batches_in_flight - 1
+        if self._channels and rank_info.tp_rank == 0 and not is_last_stage:
+            self._channels.send_to_next_stage(command)
+        self.lora.load(command.slot, command.part)
 
     def last_token_logits(self, batch: TokenBatch) -> Tensor:
         """Run a batch, and return the logits of each row's last token."""
@@ -164,6 +185,8 @@ class ForwardRunner:
             self.compute_logits(self._last_hidden, command.indices)
         elif isinstance(command, Embed):
             self._embed(command)
+        elif isinstance(command, LoadAdapterPart):
+            self.load_adapter_part(command)
         else:
             assert isinstance(command, DummyBatch), command
             self._run_dummy_batch(command)
@@ -202,9 +225,23 @@ class ForwardRunner:
 
     def _embed(self, command: Embed, mm_embeds: MultiModalEmbeds = ()) -> Tensor:
         self._broadcast(command)
-        batch = self._input_batch.forward_batch(self._input_batch.write(command.columns))
+        shape = self._write_inputs(command.columns)
+        batch = self._input_batch.forward_batch(shape)
         batch.mm_embeds = mm_embeds
-        return self.model.embed(batch)
+        with self._using_adapters(partial(self._input_batch.lora_slots, shape)):
+            return self.model.embed(batch)
+
+    def _write_inputs(self, columns: Columns) -> BatchShape:
+        if self.lora:
+            self._token_slots = array("i", columns.get(LORA_SLOTS, b""))
+            self._active_slots = sorted(set(self._token_slots) - {NO_SLOT})
+        return self._input_batch.write(columns)
+
+    def _using_adapters(self, get_row_slots: Callable[[], Tensor]) -> AbstractContextManager[None]:
+        """Have the layers apply the last batch's adapters, if it has any."""
+        if self.lora and self._active_slots:
+            return self.lora.slots.using(get_row_slots(), self._active_slots)
+        return nullcontext()
 
     def _run_dummy_batch(self, command: DummyBatch) -> None:
         self._broadcast(command)
@@ -225,7 +262,7 @@ class ForwardRunner:
         if self._kv_memory:
             self._kv_memory.commit(command.num_touched_blocks)
         model = self.model
-        shape = self._input_batch.write(command.columns)
+        shape = self._write_inputs(command.columns)
         model.parallel_state.num_tokens_across_dp = command.num_tokens_across_dp
         if command.num_prev_sampled:
             token_ids = self._broadcast_token_ids(prev_sampled_ids, command.num_prev_sampled)
@@ -233,11 +270,17 @@ class ForwardRunner:
         if command.hidden:
             hidden = torch.frombuffer(bytearray(command.hidden), dtype=self._stage_input.dtype)
             self._device.upload(hidden, self._stage_input.view(-1)[: len(hidden)])
-        if command.is_decode and (replay := self._graphs.get(shape)):
+        # A batch without adapters has graphs of its own, with no LoRA operation.
+        graph_key = shape, self.lora.graph_key(self._active_slots) if self.lora else None
+        if command.is_decode and (replay := self._graphs.get(graph_key)):
             return replay()
         captures = command.is_decode and self._captures
 
         def run_model() -> Tensor:
+            with self._using_adapters(partial(self._input_batch.lora_slots, shape)):
+                return run_layers()
+
+        def run_layers() -> Tensor:
             batch = self._input_batch.forward_batch(shape, for_capture=captures)
             batch.mm_embeds = mm_embeds
             batch.sampled_seqs = command.sampled_seqs
@@ -257,7 +300,7 @@ class ForwardRunner:
             return run_model()
         if len(self._graphs) == MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-        result, self._graphs[shape] = model.ops.capture(run_model)
+        result, self._graphs[graph_key] = model.ops.capture(run_model)
         return result
 
     def _load_mm_embeds(self, data: bytes) -> Tensor:
@@ -277,7 +320,10 @@ class ForwardRunner:
         gathered = tp_group.all_gather(token_ids.float()[None], count * len(tp_group.ranks), self)
         return gathered[0, :count].int()
 
-    def _broadcast(self, command: Forward | Embed | ComputeLogits | DummyBatch) -> None:
+    def _upload(self, values: list[int]) -> Tensor:
+        return self._device.upload(torch.tensor(values, dtype=torch.int32))
+
+    def _broadcast(self, command: RankCommand) -> None:
         if self._channels:
             self._channels.send_to_tp_group(command)
 

@@ -18,6 +18,7 @@ from stoker.worker.mrope import NUM_AXES, MRopePositions
 NO_TOKEN = -1  # For padding, and for a token that an image's embedding replaces.
 NO_POSITION = -1  # For padding.
 ALIGNMENT = 64  # Of each column, in elements. Kernels are compiled for their inputs' alignment.
+LORA_SLOTS = "lora_slots"  # A column that only a batch with adapters has.
 _INT32_BYTES = 4
 
 # The inputs as named arrays of int32. In this form they are sent to the other ranks.
@@ -44,7 +45,7 @@ class InputBatch:
             i for i, group in enumerate(plan.kv_cache_groups) if not group.is_recurrent
         ]
         self._has_recurrent_group = len(self._paged_groups) < len(plan.kv_cache_groups)
-        per_token = ("input_ids", "positions", "last_visible", "write_slots", "is_long")
+        per_token = ("input_ids", "positions", "last_visible", "write_slots", "is_long", LORA_SLOTS)
         max_num_blocks = max_num_seqs * ceil_div(plan.max_model_len, plan.block_size)
         sizes = dict.fromkeys(per_token, plan.max_num_batched_tokens)
         if uses_mrope:
@@ -119,6 +120,11 @@ class InputBatch:
             "query_start_loc": query_start_loc,
             "read_slots": array("i", batch.state_sources + [NO_SLOT] * num_pad_seqs),
         }
+        if batch.lora_slots:
+            columns[LORA_SLOTS] = array("i")
+            for slot, start, stop in zip(batch.lora_slots, batch.starts, batch.stops, strict=True):
+                columns[LORA_SLOTS].extend([slot] * (stop - start))
+            columns[LORA_SLOTS].extend([NO_SLOT] * num_pad_tokens)
         if self._uses_mrope:
             rope_positions = np.asarray(positions).repeat(NUM_AXES).reshape(-1, NUM_AXES)
             for row, each in (mrope or {}).items():
@@ -148,6 +154,10 @@ class InputBatch:
         input_ids = self._column("input_ids", shape.num_tokens)
         sampled = prev_sampled_ids.index_select(0, (PLACEHOLDER_TOKEN - input_ids).clamp(min=0))
         torch.where(input_ids <= PLACEHOLDER_TOKEN, sampled, input_ids, out=input_ids)
+
+    def lora_slots(self, shape: BatchShape) -> Tensor:
+        """Each token's LoRA slot, if the batch that was last written has that column."""
+        return self._column(LORA_SLOTS, shape.num_tokens)
 
     def forward_batch(self, shape: BatchShape, *, for_capture: bool = False) -> ForwardBatch:
         """The model's view of what was last written. For capture, it must suit any later batch."""

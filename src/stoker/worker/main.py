@@ -21,6 +21,7 @@ from stoker.ipc.engine_messages import (
     ToEngineCore,
 )
 from stoker.ipc.heartbeat import IDLE_TICK_SECONDS, Heartbeat, Phase
+from stoker.ipc.lora_messages import FetchAdapterPart
 from stoker.kv_events.reporter import CacheReporter
 from stoker.ops.interface.communicator import GroupRendezvous
 from stoker.scheduler.block_record import BlockRecord
@@ -58,7 +59,7 @@ class ClientConnections:
             if channel.fileno() not in readable_fds:
                 continue
             try:
-                for message in channel.receive_pending():
+                for message in channel.receive_whole_messages():
                     self._core.handle_message(message)
             except ChannelClosed:
                 self.channels.pop(instance_id).close()
@@ -77,6 +78,10 @@ class ClientConnections:
         for instance_id, request_ids in started.items():
             if channel := self.channels.get(instance_id):
                 channel.send_nowait(RequestsStarted(request_ids))
+
+    def fetch_adapter_part(self, request: FetchAdapterPart) -> None:
+        if channel := self.channels.get(request.request_id >> INSTANCE_ID_SHIFT):
+            channel.send_nowait(request)
 
     def send_outputs(self, outputs: list[EngineCoreOutput]) -> None:
         """Send each API server the outputs and the statistics of its own requests."""
@@ -173,6 +178,7 @@ def _start_and_run(setup: WorkerSetup, cache: KeptCache, link: SupervisorLink) -
         reporter = CacheReporter(core.block_pools, setup.plan, events.max_queue_size)
     link.control.send(ready)
     clients = ClientConnections(core)
+    core.fetch_adapter_part = clients.fetch_adapter_part
     if setup.config.limits.max_queue_seconds:
         core.on_scheduled = clients.announce_starts
     _run_busy_loop(core, clients, kv_worker, reporter, channels, link)

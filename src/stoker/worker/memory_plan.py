@@ -85,7 +85,8 @@ def plan_memory(
     else:
         host_bytes = extra_host_bytes
     runtime = device.runtime_bytes + (0 if is_accelerator else host_bytes)
-    room = usable - weights - runtime
+    lora = spec.lora.num_bytes if spec.lora else 0
+    room = usable - weights - lora - runtime
     request_bytes = planner.min_bytes(max_len)
     num_tokens = _wanted_batched_tokens(config, model, max_len)
     # The token budget is only a ceiling, so it gives way before the context length does.
@@ -97,8 +98,9 @@ def plan_memory(
         activations = _activation_bytes(config, model, num_tokens)
     room -= activations
 
+    lora_slots = f"LoRA slots {format_bytes(lora)}, " if lora else ""
     breakdown = (
-        f"weights {format_bytes(weights)}, activations {format_bytes(activations)} and "
+        f"weights {format_bytes(weights)}, {lora_slots}activations {format_bytes(activations)} and "
         f"the runtime's {format_bytes(runtime)}"
     )
     if room < planner.min_bytes(1):
@@ -154,6 +156,7 @@ def plan_memory(
         num_parameters=spec.num_parameters,
         memory_bytes=memory,
         weight_bytes=weights,
+        lora_bytes=lora,
         activation_bytes=activations,
         runtime_bytes=runtime,
         block_size=cache.block_size,
@@ -382,6 +385,8 @@ def _out_of_memory_remedy(
         remedies.append("raise --gpu-memory-utilization")
     if model.mm_encoder:
         remedies.append("do without images with --language-model-only")
+    if config.lora:
+        remedies.append("lower --max-loras or --max-lora-rank")
     if dtype == "float32":
         remedies.append("pass --dtype bfloat16")
     if is_accelerator:

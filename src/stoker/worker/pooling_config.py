@@ -15,6 +15,11 @@ def adapt_to_pooling(config: Config, pooling: PoolingSpec) -> Config:
             f"{name} is a pooling model, and generates no tokens to speculate on.",
             "Leave out --speculative-config and its shorthands.",
         )
+    if config.lora:
+        raise UsageError(
+            f"{name} is a pooling model, and LoRA is built only for models that generate.",
+            "Leave out --enable-lora, and serve the model with the adapter merged into it.",
+        )
     if pooling.is_encoder and config.parallel.world_size > 1:
         raise UsageError(
             f"{name} is an encoder, which --tensor-parallel-size and --pipeline-parallel-size "

@@ -7,6 +7,7 @@ from msgspec import Struct
 from stoker.config import RankInfo
 from stoker.ipc.channel import BufferedChannel, Channel
 from stoker.ipc.heartbeat import IDLE_TICK_SECONDS, Heartbeat, Phase
+from stoker.ipc.lora_messages import AdapterPart
 
 
 class Forward(Struct, tag=True):
@@ -70,7 +71,23 @@ class LoadBlocks(Struct, tag=True):
     shards: dict[int, bytearray]  # The data, by the shard's index in the store layout.
 
 
-RankCommand = Forward | Embed | ComputeLogits | DummyBatch | DPSync | SaveBlocks | LoadBlocks
+class LoadAdapterPart(Struct, tag=True):
+    """Write this rank's shard of a part of an adapter to a slot. It passes through all stages."""
+
+    slot: int
+    part: AdapterPart
+
+
+RankCommand = (
+    Forward
+    | Embed
+    | ComputeLogits
+    | DummyBatch
+    | DPSync
+    | SaveBlocks
+    | LoadBlocks
+    | LoadAdapterPart
+)
 
 
 class RankChannels:

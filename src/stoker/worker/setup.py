@@ -30,6 +30,7 @@ from stoker.weights import loader
 from stoker.weights.digest import json_digest
 from stoker.weights.dtype import choose_dtype
 from stoker.weights.headers import read_headers
+from stoker.weights.lora import LoraSlots
 from stoker.weights.sharding import ParallelState
 from stoker.weights.sources import CheckpointSource, DummySource, WeightSource
 from stoker.weights.spec import ModelSpec
@@ -42,6 +43,7 @@ from stoker.worker.identity import Identity, compute_identity
 from stoker.worker.kv_cache_memory import KVCacheMemory
 from stoker.worker.kv_connector.layout import StoreLayout
 from stoker.worker.kv_connector.worker import KVConnectorWorker
+from stoker.worker.lora_loader import LoraLoader, describe_lora_support
 from stoker.worker.memory_plan import plan_memory
 from stoker.worker.pooling.text_core import TextEncoderCore
 from stoker.worker.pooling.text_runner import TextRunner
@@ -95,6 +97,7 @@ class WorkerSetup:
             served.text_only_reason,
             implementation=f"{self.model.implementation.description}, {invariance}",
             pooling=self.pooler.info if self.pooler else None,
+            lora=describe_lora_support(served.spec),
         )
 
     @property
@@ -189,9 +192,16 @@ class WorkerSetup:
         if self.config.speculative:
             max_decode_tokens += MAX_DRAFT_TOKENS
         enforce_eager = self.config.device.enforce_eager
-        decoder = self.declared_models[0].decoder
+        served = self.declared_models[0]
+        lora = LoraLoader(served.spec, served.spec.lora) if served.spec.lora else None
         return ForwardRunner(
-            decoder, self.plan, max_decode_tokens, enforce_eager, channels, self._kv_memory
+            served.decoder,
+            self.plan,
+            max_decode_tokens,
+            enforce_eager,
+            channels,
+            self._kv_memory,
+            lora,
         )
 
     def make_kv_worker(
@@ -317,6 +327,8 @@ def _declare_and_plan(
         if notice and placement.rank == 0:
             log.log(logging.WARNING if model_config.dtype else logging.INFO, "%s", notice)
         spec = ModelSpec(ops, dtype, parallel_state)
+        if config.lora and not is_draft:
+            spec.lora = LoraSlots(config.lora, ops, dtype)
         mm_kwargs = config.multimodal.mm_processor_kwargs if sees_images else None
         declared.append(declare_model(hf_config, model_config, directory, spec, mm_kwargs, pooling))
     model = declared[0].model

@@ -55,6 +55,9 @@ class FusedMoE:
             is_local = index in self.local_expert_ids
             expert.gate_up_proj.weight.is_local = is_local
             expert.down_proj.weight.is_local = is_local
+        scope.withdraw_lora(
+            linear.weight for each in experts for linear in (each.gate_up_proj, each.down_proj)
+        )
         local = experts[self.local_expert_ids.start : self.local_expert_ids.stop]
         self.gate_up_proj = StackedLinear(self.ops, (each.gate_up_proj.weight for each in local))
         self.down_proj = StackedLinear(self.ops, (each.down_proj.weight for each in local))

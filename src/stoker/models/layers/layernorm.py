@@ -19,9 +19,13 @@ class RMSNorm:
         self.ops = scope.ops
         self.eps = eps
         self.weight = scope.declare_tensor("weight", (size,), lambda stored: stored + weight_offset)
+        self.lora = scope.declare_lora("norm", self.weight)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight.value, self.eps)
+        out = self.ops.rms_norm(x, self.weight.value, self.eps)
+        if self.lora:
+            self.lora.apply_rms_norm(out, x, self.eps)
+        return out
 
 
 class LayerNorm:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stoker.intmath import ceil_div
 from stoker.ops.interface import Activation, Ops, StackHandle
+from stoker.weights.lora import LoraLayer
 from stoker.weights.sharding import ShardSpec, column_shard, row_shard
 from stoker.weights.spec import ParamScope, Weight
 
@@ -38,6 +39,7 @@ class Linear:
             shards=shards,
         )
         self.output_sizes = [self.weight.local_shape(name)[0] for name in self.weight.parts]
+        self.lora = scope.declare_lora("linear", self.weight)
         self.bias: Weight | None = None
         if bias:
             is_row_parallel = any(shard and shard.axis == 1 for shard in shards)
@@ -47,7 +49,10 @@ class Linear:
                 self.bias = None  # Only the first rank adds it, so the sum has it once.
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
+        out = self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
+        if self.lora:
+            self.lora.apply_linear(out, x)
+        return out
 
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
         """Apply the layer, and return each projection's output as a separate view."""
@@ -103,13 +108,18 @@ class Embedding:
             {"weight": vocab_size}, hidden_size, is_embedding=True, shards=[row_shard(local_ids)]
         )
 
-    def look_up(self, input_ids: Tensor) -> Tensor:
+    def look_up(self, input_ids: Tensor, lora: LoraLayer | None = None) -> Tensor:
         """Embed the ids that this rank holds. Other rows are 0, so the caller must all-reduce."""
-        return self.ops.embed(self.weight.value, input_ids, self.vocab_start)
+        x = self.ops.embed(self.weight.value, input_ids, self.vocab_start)
+        if lora:
+            lora.apply_embedding(x, input_ids, self.vocab_start)
+        return x
 
-    def logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor, lora: LoraLayer | None = None) -> Tensor:
         """Multiply by the matrix as an LM head, and gather the whole vocabulary from all ranks."""
         local_logits = self.ops.linear(x, self.weight.value)
+        if lora:
+            lora.apply_linear(local_logits, x)
         tp_group = self.parallel_state.tp_group
         return (
             tp_group.all_gather(local_logits, self.vocab_size, self) if tp_group else local_logits

@@ -15,6 +15,7 @@ from stoker.models.transformers.context_length import configured_length
 from stoker.models.transformers.graph import Boundary, Columns, Graph, RowOp, Unsupported
 from stoker.models.transformers.hf_model import build_on_meta
 from stoker.models.transformers.kernels import matmuls, mixers
+from stoker.models.transformers.lora import find_unadaptable_modules
 from stoker.models.transformers.tensor_parallel import shard_trace
 from stoker.models.transformers.tracer import Trace, refusal, trace
 from stoker.ops.interface import ForwardBatch
@@ -128,6 +129,8 @@ class TransformersModel(Model):
                 self.parallel_state.rank_info.parallel_config.data_parallel_size
             )
         self._compile_head(graph, head, traced.logits, np.array_equal(result, head.operands[0]))
+        if spec.lora:
+            spec.lora.refused_modules = find_unadaptable_modules(self.hf_model, live)
 
     def _compile_layers(self, traced: Trace, result: Columns) -> list[Stage]:
         """Compile every pipeline stage, so that all weights are declared, and keep this rank's."""

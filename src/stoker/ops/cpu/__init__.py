@@ -2,6 +2,7 @@
 
 from stoker.ops.cpu.communicator import CpuCommunicators
 from stoker.ops.cpu.encoder import CpuEncoder
+from stoker.ops.cpu.lora import CpuLora
 from stoker.ops.cpu.matmul import CpuMatrices
 from stoker.ops.cpu.moe import CpuMoE
 from stoker.ops.cpu.program import CpuProgram
@@ -13,6 +14,7 @@ from stoker.ops.interface import Ops
 
 class CpuOps(
     CpuMatrices,
+    CpuLora,
     CpuMoE,
     CpuRowwise,
     CpuEncoder,

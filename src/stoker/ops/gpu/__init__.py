@@ -2,6 +2,7 @@
 
 from stoker.ops.gpu.attention import GpuAttention
 from stoker.ops.gpu.encoder import GpuEncoder
+from stoker.ops.gpu.lora import GpuLora
 from stoker.ops.gpu.moe import GpuMoE
 from stoker.ops.gpu.program import GpuProgram
 from stoker.ops.gpu.recurrent import GpuRecurrent
@@ -11,6 +12,7 @@ from stoker.ops.reference.communicator import ReferenceCommunicators
 
 
 class GpuOps(
+    GpuLora,
     GpuMoE,
     GpuProgram,
     GpuAttention,

@@ -28,6 +28,7 @@ from stoker.ops.interface.kv_cache import (
     RecurrentSpec,
     StateSpec,
 )
+from stoker.ops.interface.lora import LoraFormat, LoraHandle, LoraOps, LoraRows
 from stoker.ops.interface.matmul import MatrixFormat, MatrixHandle, MatrixOps
 from stoker.ops.interface.moe import MoEOps, RoutingConfig, StackHandle
 from stoker.ops.interface.program import ProgramOps
@@ -66,6 +67,9 @@ __all__ = [
     "LinearAttentionSpec",
     "LinearWeights",
     "LogprobRequest",
+    "LoraFormat",
+    "LoraHandle",
+    "LoraRows",
     "MLASpec",
     "MatrixFormat",
     "MatrixHandle",
@@ -95,5 +99,6 @@ class Ops(
     RecurrentOps,
     SamplingOps,
     CommunicatorOps,
+    LoraOps,
 ):
     """All the operations of one back end. Models use nothing else to compute."""

@@ -6,6 +6,7 @@ Torch chooses its order of summation by shape, so results here depend slightly o
 from stoker.ops.interface import Ops
 from stoker.ops.reference.communicator import ReferenceCommunicators
 from stoker.ops.reference.encoder import ReferenceEncoder
+from stoker.ops.reference.lora import ReferenceLora
 from stoker.ops.reference.moe import ReferenceMoE
 from stoker.ops.reference.program import ReferenceProgram
 from stoker.ops.reference.recurrent import ReferenceRecurrent
@@ -15,6 +16,7 @@ from stoker.ops.reference.sampling import ReferenceSampling
 
 class ReferenceOps(
     ReferenceMoE,
+    ReferenceLora,
     ReferenceRowwise,
     ReferenceEncoder,
     ReferenceProgram,

@@ -19,10 +19,13 @@ class EmbeddingKernel:
         self.parallel_state = scope.parallel_state
         self.shard = node.shard
         self.weight = declare_embedding(scope, node.name, node)
+        self.lora = scope.declare_lora("embedding", self.weight, [node.module])
 
     def __call__(self, inputs: list[Tensor], batch: ForwardBatch) -> Sequence[Tensor]:
         first_row = self.shard.ranges[0].start if self.shard else 0
         x = self.ops.embed(self.weight.value, inputs[0].view(-1), first_row)
+        if self.lora:
+            self.lora.apply_embedding(x, inputs[0].view(-1), first_row)
         return (self.parallel_state.all_reduce(x, self) if self.shard else x,)
 
 
@@ -35,14 +38,16 @@ class HeadKernel:
         self.vocab_size = node.shape[0]
         self.is_sharded = node.shard is not None
         self.weight = tied_to or declare_embedding(scope, node.name, node)
+        self.lora = scope.declare_lora("head", self.weight, [node.module])
         self.bias = None
         if node.bias_name:
             self.bias = scope.declare_vector({node.bias_name: self.vocab_size}, [node.shard])
 
     def __call__(self, inputs: list[Tensor], batch: ForwardBatch) -> Sequence[Tensor]:
-        logits = self.ops.linear(
-            inputs[0], self.weight.value, self.bias.value if self.bias else None
-        )
+        bias = self.bias.value if self.bias else None
+        logits = self.ops.linear(inputs[0], self.weight.value, bias)
+        if self.lora:
+            self.lora.apply_linear(logits, inputs[0], bias)
         tp_group = self.parallel_state.tp_group
         if tp_group and self.is_sharded:
             logits = tp_group.all_gather(logits, self.vocab_size, self)
@@ -67,6 +72,9 @@ class LinearKernel:
             dtype="float32" if is_router else None,  # Rounding would change the chosen experts.
             shards=shards,
         )
+        self.lora = None
+        if self.rows_per_token == 1:
+            self.lora = scope.declare_lora("linear", self.weight, [node.module for node in merged])
         self.bias: Weight | None = None
         if first.bias_name:
             sizes = {str(node.bias_name): node.shape[0] for node in merged}
@@ -78,6 +86,8 @@ class LinearKernel:
         (x,) = inputs
         rows = x.view(len(x) * self.rows_per_token, -1)
         out = self.ops.linear(rows, self.weight.value, self.bias.value if self.bias else None)
+        if self.lora:
+            self.lora.apply_linear(out, rows)
         if self.is_row_parallel:
             out = self.parallel_state.all_reduce(out, self)
         return (out.view(len(x), -1),)
