@@ -1,7 +1,9 @@
 """A scheduler with small blocks, and a stand-in for the model runner."""
 
+import zlib
+
 from stoker.config import CacheConfig, SchedulerConfig
-from stoker.ipc.engine_messages import EngineCoreRequest, ResolvedSampling
+from stoker.ipc.engine_messages import EngineCoreRequest, Logprobs, ResolvedSampling
 from stoker.ipc.model_info import KVCacheGroupPlan
 from stoker.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from stoker.scheduler.scheduler import Scheduler
@@ -62,8 +64,12 @@ def add_request(
     salt=None,
     images=(),
     structured_output=None,
+    prompt_logprobs=None,
+    num_logprobs_sent=0,
 ) -> Sequence:
-    sampling = ResolvedSampling(max_tokens=max_tokens, structured_output=structured_output)
+    sampling = ResolvedSampling(
+        max_tokens=max_tokens, structured_output=structured_output, prompt_logprobs=prompt_logprobs
+    )
     prompt = list(prompt)
     request = EngineCoreRequest(
         request_id,
@@ -72,6 +78,7 @@ def add_request(
         sampling,
         salt,
         priority,
+        num_logprobs_sent,
         mm_items=[*images],
         group_id=group,
     )
@@ -86,26 +93,58 @@ def rows_of(batch: SchedulerOutput | None):
     return list(zip(batch.request_ids, batch.tokens.starts, batch.tokens.stops, strict=True))
 
 
+def true_logprobs(sequence: Sequence, start=0, stop=None):
+    """The prompt logprobs from these positions. Each depends on all that a real one does."""
+    last = sequence.num_prompt_tokens - 1
+    logprobs = []
+    for position in range(start, last if stop is None else min(stop, last)):
+        images = [(item.start, item.digest) for item in sequence.mm_items if item.start <= position]
+        origin = sequence.salt_hash, sequence.is_long, sequence.token_ids[: position + 1], images
+        seed = zlib.crc32(repr(origin).encode())
+        top = range(seed, seed + sequence.num_top_prompt_logprobs)
+        token_id = sequence.token_ids[position + 1]
+        logprobs.append(Logprobs(-seed / 7, token_id, list(top), [-each / 3 for each in top]))
+    return logprobs
+
+
+def compute_prompt_logprobs(scheduler: Scheduler, batch: SchedulerOutput):
+    """The prompt logprobs that a model runner would return for a batch."""
+    by_row = {}
+    for row, start in batch.prompt_logits_from.items():
+        assert start >= batch.tokens.starts[row]
+        sequence = scheduler.sequences[batch.request_ids[row]]
+        if logprobs := true_logprobs(sequence, start, batch.tokens.stops[row]):
+            by_row[row] = logprobs
+    return by_row
+
+
 def apply_output(scheduler: Scheduler, batch: SchedulerOutput, result, seconds=1.0):
-    """Update the scheduler as the engine core does, and return the ids that finished."""
+    """Update the scheduler as the engine core does, and return the outputs."""
     outputs = scheduler.update_from_output(batch, result, seconds).outputs
-    finished = [output.request_id for output in outputs if output.finish_reason]
-    for request_id in finished:
-        scheduler.finish_request(request_id)
-    return finished
+    for output in outputs:
+        if output.finish_reason:
+            scheduler.finish_request(output.request_id)
+    return outputs
 
 
-def run_batch(scheduler: Scheduler, batch: SchedulerOutput | None, seconds=1.0):
-    """Run a batch on a model whose every token is the request id. Returns the ids that finished."""
-    if batch is None:
-        return []
-    result = ModelRunnerOutput()
+def make_result(scheduler: Scheduler, batch: SchedulerOutput):
+    """The results of a model whose every token is the request id."""
+    result = ModelRunnerOutput(prompt_logprobs=compute_prompt_logprobs(scheduler, batch))
     for row, (request_id, _, stop) in enumerate(rows_of(batch)):
-        if stop == len(scheduler.sequences[request_id].token_ids):
+        sequence = scheduler.sequences[request_id]
+        if stop == len(sequence.token_ids) and sequence.sampling.max_tokens:
             result.rows.append(row)
             result.token_ids.append(request_id)
             result.logprobs.append(None)
-    return apply_output(scheduler, batch, result, seconds)
+    return result
+
+
+def run_batch(scheduler: Scheduler, batch: SchedulerOutput | None, seconds=1.0):
+    """Run a batch, and return the ids that finished."""
+    if batch is None:
+        return []
+    outputs = apply_output(scheduler, batch, make_result(scheduler, batch), seconds)
+    return [output.request_id for output in outputs if output.finish_reason]
 
 
 def step(scheduler: Scheduler):

@@ -21,11 +21,13 @@ from stoker.scheduler.output import ModelRunnerOutput
 from tests.scheduler.helpers import (
     BLOCK_SIZE,
     add_request,
+    compute_prompt_logprobs,
     make_scheduler,
     paged_group,
     recurrent_group,
     rows_of,
     step,
+    true_logprobs,
 )
 
 MAX_LEN = 40
@@ -83,12 +85,13 @@ class Worker:
         self.is_sending = True  # Otherwise its outputs stay in its buffers, and die with it.
 
     def submit(self, request_id):
-        token_ids, prompt_length, length = self.journal[request_id]
-        sampling = ResolvedSampling(max_tokens=length - prompt_length)
+        token_ids, prompt_length, length, logprobs = self.journal[request_id]
+        num_top = [None, None, 1, 2][request_id % 4]
+        sampling = ResolvedSampling(max_tokens=length - prompt_length, prompt_logprobs=num_top)
         self.tokens[request_id] = list(token_ids)
-        self.scheduler.add_request(
-            EngineCoreRequest(request_id, list(token_ids), prompt_length, sampling)
-        )
+        request = EngineCoreRequest(request_id, list(token_ids), prompt_length, sampling)
+        request.num_prompt_logprobs_sent = len(logprobs)
+        self.scheduler.add_request(request)
 
     def step(self):
         self.load()
@@ -100,7 +103,8 @@ class Worker:
             self.unsynced = self.in_flight.popleft() if batch else None
             if batch:
                 self.scheduler.trim(batch)
-                self.scheduler.commit_with_placeholders(batch, self.unsynced[1].rows, {})
+                result = self.unsynced[1]
+                self.scheduler.commit_with_placeholders(batch, result.rows, result.prompt_logprobs)
         elif self.in_flight and (self.mode != "pipeline" or len(self.in_flight) == 2 or not batch):
             self.apply(*self.in_flight.popleft())
         self.scheduler.check_invariants()
@@ -138,6 +142,7 @@ class Worker:
                 result.token_ids += new
                 result.num_draft_tokens[row] = len(drafts)
         result.logprobs = [None] * len(result.rows)
+        result.prompt_logprobs = compute_prompt_logprobs(self.scheduler, batch)
         self.device.queue.append((reads, writes))
         return batch, result, self.device.queue[-1]
 
@@ -159,11 +164,19 @@ class Worker:
     def apply(self, batch, result, work):
         self.device.run_until(work)
         outputs = self.scheduler.update_from_output(batch, result, 1.0).outputs
+        sequences = self.scheduler.sequences.copy()
         for output in outputs:
             if output.finish_reason:
                 self.scheduler.finish_request(output.request_id)
         for output in outputs if self.is_sending else ():
-            self.journal[output.request_id][0].append(output.new_token_id)
+            token_ids, _, _, logprobs = self.journal[output.request_id]
+            logprobs += output.prompt_logprobs or ()
+            if output.new_token_id is not None:
+                sequence = sequences[output.request_id]
+                is_first = len(token_ids) == sequence.num_prompt_tokens
+                if is_first and sequence.sampling.prompt_logprobs:
+                    assert logprobs == true_logprobs(sequence)
+                token_ids.append(output.new_token_id)
             if output.finish_reason:
                 del self.journal[output.request_id]
 
@@ -210,7 +223,7 @@ def test_a_new_worker_reads_nothing_that_is_torn_stale_or_unwritten(seed, mode):
                 if len(journal) < 5 and rng.random() < 0.3:
                     prompt = rng.choices(range(3), [20, 1, 1], k=rng.randint(1, 25))
                     unsent.append(next(request_ids))
-                    journal[unsent[-1]] = prompt, len(prompt), rng.randint(26, MAX_LEN)
+                    journal[unsent[-1]] = prompt, len(prompt), rng.randint(26, MAX_LEN), []
                 while unsent and rng.random() < 0.8:  # Some API servers are slow to resubmit.
                     worker.submit(request_id := unsent.pop(0))
                     sequence = worker.scheduler.sequences[request_id]

@@ -13,10 +13,12 @@ from tests.scheduler.helpers import (
     BLOCK_SIZE,
     add_request,
     apply_output,
+    compute_prompt_logprobs,
     make_scheduler,
     paged_group,
     recurrent_group,
     rows_of,
+    true_logprobs,
 )
 
 IMAGE_TOKENS = 6
@@ -93,6 +95,7 @@ def random_groups(rng, num_blocks):
 
 
 def add_random_request(rng, scheduler, request_ids, max_len):
+    """Add a request, and return the prompt logprobs that each of its sequences owes, by id."""
     final_length = rng.randint(2, max_len)
     length = rng.randint(1, final_length - 1)
     prompt = rng.choices([0, 1], [9, 1], k=length)
@@ -108,13 +111,20 @@ def add_random_request(rng, scheduler, request_ids, max_len):
         "group": next(request_ids) if n > 1 else None,
         "structured_output": rng.choice([None, STRUCTURED_OUTPUT]),
     }
-    for _ in range(n):
-        add_request(scheduler, next(request_ids), prompt, **options)
+    if rng.random() < 0.5:
+        options["prompt_logprobs"] = rng.choice([0, 1, 1, 3])
+        options["max_tokens"] = rng.choice([0, 1, options["max_tokens"]])
+    owed = {}
+    for request_id in itertools.islice(request_ids, n):
+        num_sent = rng.choice([0, 0, 0, rng.randrange(length)])  # As after a worker's death.
+        sequence = add_request(scheduler, request_id, prompt, num_logprobs_sent=num_sent, **options)
+        owed[request_id] = true_logprobs(sequence, num_sent) if "prompt_logprobs" in options else []
+    return owed
 
 
 def run_model(rng, scheduler, batch, kv_cache):
     """Check a batch against the KV cache, and sample for it with random draft tokens accepted."""
-    result = ModelRunnerOutput()
+    result = ModelRunnerOutput(prompt_logprobs=compute_prompt_logprobs(scheduler, batch))
     written = set()
     for row, (request_id, _, stop) in enumerate(rows_of(batch)):
         sequence = scheduler.sequences[request_id]
@@ -123,7 +133,7 @@ def run_model(rng, scheduler, batch, kv_cache):
         assert written.isdisjoint(writes)
         written.update(writes)
         kv_cache.entries |= writes  # At once, as no other row may be reading them.
-        if stop == len(sequence.token_ids):
+        if stop == len(sequence.token_ids) and sequence.sampling.max_tokens:
             num_accepted = rng.randint(0, len(drafts))
             last = 1 if num_accepted < len(drafts) or rng.random() < 0.1 else 0
             result.rows += [row] * (num_accepted + 1)
@@ -136,8 +146,10 @@ def run_model(rng, scheduler, batch, kv_cache):
 @pytest.mark.parametrize(
     "seed", [*range(80), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(80, 200))]
 )
-def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
+def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed, monkeypatch):
     rng = random.Random(seed)
+    max_bytes = rng.choice([3000, 10**6, 10**6])
+    monkeypatch.setattr("stoker.scheduler.running_batch.MAX_CACHED_LOGPROBS_BYTES", max_bytes)
     num_blocks = rng.randint(3, 16)
     max_num_seqs = rng.randint(1, 8)
     bidirectional_mm = rng.random() < 0.5
@@ -158,12 +170,13 @@ def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
     )
     kv_cache = KVCacheModel(groups, long_threshold)
     request_ids = itertools.count()
+    owed = {}
 
     for turn in itertools.count():
         assert turn < 20000
         if turn < LAST_ARRIVAL_STEP:
             if rng.random() < 0.15:
-                add_random_request(rng, scheduler, request_ids, num_blocks * BLOCK_SIZE)
+                owed |= add_random_request(rng, scheduler, request_ids, num_blocks * BLOCK_SIZE)
             if scheduler.sequences and rng.random() < 0.1:
                 aborted = rng.choice(list(scheduler.sequences))
                 scheduler.finish_request(aborted, is_cacheable=rng.random() < 0.5)
@@ -190,6 +203,10 @@ def test_no_block_is_lost_and_each_sequence_reads_only_its_own(seed):
             assert not (bidirectional_mm and split)
         assert list(batch.tokens.token_ids) == expected_token_ids
 
-        apply_output(scheduler, batch, run_model(rng, scheduler, batch, kv_cache))
+        for output in apply_output(scheduler, batch, run_model(rng, scheduler, batch, kv_cache)):
+            for logprobs in output.prompt_logprobs or ():
+                assert logprobs == owed[output.request_id].pop(0)
+            if output.new_token_id is not None or output.finish_reason:
+                assert not owed[output.request_id]
         scheduler.check_invariants()
     assert scheduler.kv_cache_usage == 0

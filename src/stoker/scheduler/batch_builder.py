@@ -150,6 +150,8 @@ class BatchBuilder:
         # A prompt may end in a placeholder, so even a single token may have to wait for its image.
         if sequence.mm_items and (item := sequence.next_unencoded_item()):
             limit = min(limit, max(start, item.start))
+            # While the image is encoded, other prompts to be scored wait for what follows it.
+            self._expect_logprobs(ScheduledSeq(sequence, start, limit + self._block_size), step)
         wanted = limit - start
         if self._config.long_prefill_token_threshold and not step.is_only_sequence:
             wanted = min(wanted, self._config.long_prefill_token_threshold)
@@ -280,9 +282,12 @@ class BatchBuilder:
                 sequence.block_hash(index, size) for index in range(start // size, stop // size)
             )
             if sequence.prompt_logits_from is not None:
-                num_top = sequence.num_top_prompt_logprobs
-                for key in self._prompt_logprobs.coming_keys(scheduled):
-                    step.coming_logprobs[key] = max(num_top, step.coming_logprobs.get(key, 0))
+                self._expect_logprobs(scheduled, step)
+
+    def _expect_logprobs(self, scheduled: ScheduledSeq, step: _Step) -> None:
+        num_top = scheduled.sequence.num_top_prompt_logprobs
+        for key in self._prompt_logprobs.coming_keys(scheduled):
+            step.coming_logprobs[key] = max(num_top, step.coming_logprobs.get(key, 0))
 
     def _has_budget(self, head: Sequence, start: int, step: _Step) -> bool:
         """Whether prefills have left it any of the token budget.

@@ -139,7 +139,9 @@ class PromptLogprobsCache:
                 return
             self._remove(key)
         block_hash, next_token = key
-        self._entries[key] = entry = _Entry(num_top, msgspec.msgpack.encode(logprobs))
+        # A copy, since the encoder's own buffer keeps up to half as much again in reserve.
+        data = memoryview(msgspec.msgpack.encode(logprobs)).tobytes()
+        self._entries[key] = entry = _Entry(num_top, data)
         self._next_tokens.setdefault(block_hash, []).append(next_token)
         self.num_bytes += _size_of(entry)
 
