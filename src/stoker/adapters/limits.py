@@ -6,10 +6,10 @@ from stoker import system
 from stoker.checks import short_repr
 from stoker.config import Config, LoraModule
 from stoker.errors import NotFound, RequestError
+from stoker.ipc.lora_messages import MAX_ADAPTER_NAME_BYTES
 from stoker.ipc.model_info import MemoryPlan
 from stoker.logs import format_bytes
 
-MAX_NAME_CHARACTERS = 256  # It is repeated in every chunk of a stream.
 MAX_PATH_BYTES = 4096
 MAX_ADAPTERS = 16384  # Each is a memory mapping, of which Linux gives a process 65,530.
 
@@ -28,8 +28,8 @@ def unknown_adapter_error(name: str) -> NotFound:
 def check_module(module: LoraModule) -> None:
     """Refuse a name or a path that could not be sent to another process, or be logged."""
     name, path = module.name, module.path
-    if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable()):
-        reason = f"Its name must have 1 to {MAX_NAME_CHARACTERS} printable characters."
+    if not (name.isprintable() and 0 < len(name.encode()) <= MAX_ADAPTER_NAME_BYTES):
+        reason = f"Its name must be printable, and 1 to {MAX_ADAPTER_NAME_BYTES} bytes."
         raise BadAdapter(name, reason, "lora_name")
     if not (path.isprintable() and 0 < len(path.encode()) <= MAX_PATH_BYTES):
         raise BadAdapter(name, f"Its path must be printable, and 1 to {MAX_PATH_BYTES:,} bytes.")

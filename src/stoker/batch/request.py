@@ -34,6 +34,7 @@ class BatchRequest(NamedTuple):
     custom_id: str | int
     path: str
     body: dict[str, Any]
+    adapter_digest: str | None = None  # Of the adapter that it names as the model.
 
     @property
     def model(self) -> str | None:
@@ -43,10 +44,12 @@ class BatchRequest(NamedTuple):
     def digest(self) -> bytes:
         """Digest the request, whatever its spacing, escapes, key order and spelling of numbers.
 
-        The model's name is left out, since it changes when the model's directory moves.
+        The model's name is left out, since it changes when the model's directory moves. An
+        adapter counts by its content.
         """
         body = {name: value for name, value in self.body.items() if name != "model"}
-        text = json.dumps([self.custom_id, self.path, body])
+        adapter = [self.adapter_digest] if self.adapter_digest else []
+        text = json.dumps([self.custom_id, self.path, body, *adapter])
         value = json.loads(text, parse_float=_normalize_number, object_hook=_keep_property_order)
         return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
 

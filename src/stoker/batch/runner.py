@@ -6,7 +6,7 @@ import logging
 import random
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from queue import SimpleQueue
@@ -27,6 +27,7 @@ from stoker.batch.results import ResultWriter, open_results
 from stoker.config import Config
 from stoker.engine.engine_thread import EngineThread
 from stoker.engine.input_processor import request_seeds
+from stoker.engine.lora.adapter import Adapter
 from stoker.errors import StokerError, Unavailable
 from stoker.logs import escape_control_chars
 from stoker.progress import count_progress
@@ -65,6 +66,8 @@ def run_batch(config: Config, input_name: str, output_name: str) -> int:
     config = replace(
         config, http=http, log=replace(config.log, enable_access_log=False, log_stats=False)
     )
+    if config.lora:  # A line must not change what another line's model means.
+        config = replace(config, lora=replace(config.lora, allow_runtime_updates=False))
     with open_input(input_name) as input_file:
         _check_is_a_batch(input_file)
         with open_results(output_name) as results:
@@ -99,10 +102,14 @@ class _BatchRunner:
 
     def run(self) -> int:
         start = time.monotonic()
-        self._index_input()
+        has_adapters = bool(self._config.lora and self._config.lora.modules)
+        if not has_adapters:
+            self._index_input({})
         # The setup digest needs the loaded weights, so the engine starts before resuming.
         with closing(EngineThread(self._config)) as engine_thread:
             context = engine_thread.context
+            if has_adapters:  # A line's digest needs its adapter's.
+                self._index_input(context.engine.adapters.by_name)
             replica = context.engine.incidents.latest_replica
             assert replica
             setup = setup_digest(
@@ -124,8 +131,8 @@ class _BatchRunner:
         self._summarize(time.monotonic() - start)
         return 1 if self._num_failed == self._num_lines else 0
 
-    def _index_input(self) -> None:
-        """Index the input, and log its invalid lines before the wait for the model."""
+    def _index_input(self, adapters: Mapping[str, Adapter]) -> None:
+        """Index the input, and log its invalid lines."""
         config = self._config
         for line in self._input:
             self._num_lines += 1
@@ -136,6 +143,9 @@ class _BatchRunner:
                 self._count_failure(line.number, str(error))
                 continue
             served = request.model in config.served_model_names or not config.http.check_model_name
+            if adapter := adapters.get(request.model or ""):
+                served = True
+                request = request._replace(adapter_digest=adapter.digest.hex())
             self._index.add_line(line, request, None if served else request.model)
 
     def _pending_tasks(self, setup: str) -> Iterator[_Task]:

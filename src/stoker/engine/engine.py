@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -138,6 +139,9 @@ class Engine:
     @property
     def queue_stats(self) -> QueueStats:
         return self._journal.queue_stats
+
+    def count_lora_requests(self) -> Counter[tuple[str, str]]:
+        return self._journal.count_lora_requests()
 
     async def get_input_processor(self) -> InputProcessor:
         """The input processor. While the model loads, this waits up to `LOADING_WAIT_SECONDS`."""

@@ -183,6 +183,14 @@ class Journal:
         usage = sum(each.scheduler_stats.kv_cache_usage for each in busy) / len(self._replicas)
         return QueueStats(running, len(self._entries) - running, usage)
 
+    def count_lora_requests(self) -> Counter[tuple[str, str]]:
+        """The sequences by adapter name and state. One is waiting until its first token."""
+        return Counter(
+            (entry.adapter.name, "running" if entry.output_token_ids else "waiting")
+            for entry in self._entries.values()
+            if entry.adapter
+        )
+
     def new_id(self) -> int:
         """An id for a group or a prompt, unique among all API servers."""
         return next(self._ids)

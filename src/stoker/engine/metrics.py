@@ -22,6 +22,8 @@ LEGACY_NAMES = {
     "vllm:request_queue_time_seconds": "vllm:time_in_queue_requests",
 }
 
+LORA_REQUESTS = "stoker_lora_requests"
+
 Labels = dict[str, str]
 Series = list[tuple[Labels, float | Histogram]]
 
@@ -72,6 +74,7 @@ class EngineMetrics:
             self._tokens(),
             self._requests(),
             self._spec_decode(),
+            self._lora(),
             self._recovery(),
             self._latencies(),
             self._sizes(),
@@ -236,6 +239,18 @@ class EngineMetrics:
             "Time spent running engine steps.",
             self._one(stats.busy_seconds),
         )
+
+    def _lora(self) -> Iterator[Family]:
+        if self._config.lora:
+            yield gauge(
+                LORA_REQUESTS,
+                "Requests with an adapter, which count as waiting until their first token.",
+                [
+                    (self._labels | {"lora_name": name, "state": state}, count)
+                    for (name, state), count in self._engine.count_lora_requests().items()
+                ],
+                Merge.SUM,
+            )
 
     def _spec_decode(self) -> Iterator[Family]:
         if self._config.speculative is None:

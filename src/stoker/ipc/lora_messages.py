@@ -11,6 +11,8 @@ from msgspec import Struct
 
 from stoker.config import Dtype
 
+MAX_ADAPTER_NAME_BYTES = 256  # In UTF-8.
+
 
 class LoraTarget(Struct, frozen=True):
     """A module that an adapter may change.

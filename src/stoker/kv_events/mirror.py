@@ -71,6 +71,7 @@ class CacheMirror:
                 parent_block_hash=self._convert_hash(parent_hash) if parent_hash else None,
                 token_ids=memoryview(token_ids).cast("i").tolist(),
                 block_size=self._plan.block_size,
+                lora_name=chain[0].lora_name,
                 group_idx=group,
                 kv_cache_spec_kind=_kind_of(group_plan),
                 kv_cache_spec_sliding_window=group_plan.sliding_window if slides else None,

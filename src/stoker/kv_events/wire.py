@@ -15,7 +15,7 @@ class BlockStored(Struct, tag=True, kw_only=True):
     block_size: int
     lora_id: None = None
     medium: str = MEDIUM
-    lora_name: None = None
+    lora_name: str | None = None
     group_idx: int
     kv_cache_spec_kind: str
     kv_cache_spec_sliding_window: int | None

@@ -11,6 +11,7 @@ class BlockContent(NamedTuple):
     block_hash: bytes
     parent_hash: bytes | None  # None for a sequence's first block.
     token_ids: bytes  # As int32.
+    lora_name: str | None = None  # Only for KV cache events.
 
 
 class CacheChange(NamedTuple):

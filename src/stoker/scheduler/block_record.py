@@ -10,6 +10,7 @@ import msgspec
 
 from stoker import system
 from stoker.intmath import ceil_div
+from stoker.ipc.lora_messages import MAX_ADAPTER_NAME_BYTES
 from stoker.ipc.model_info import MemoryPlan
 from stoker.scheduler.block_pool import BlockContent
 
@@ -37,19 +38,24 @@ class CachedBlockTable:
     """The prefix cache of one KV cache group, with an entry for each block id."""
 
     def __init__(self, num_blocks: int, block_size: int) -> None:
-        self._entry = struct.Struct(f"{_HASH_BYTES}s{_HASH_BYTES}s{block_size * _ID_BYTES}s")
+        self._entry = struct.Struct(f"{_HASH_BYTES}s{_HASH_BYTES}s{block_size * _ID_BYTES}sH")
         self._entries = system.reserve_shared_memory(num_blocks * self._entry.size)
+        # An entry ends with the length of its adapter's name. Without one, this stays untouched.
+        self._lora_names = system.reserve_shared_memory(num_blocks * MAX_ADAPTER_NAME_BYTES)
         # An entry is valid if its serial number, which orders the entries by age, is not zero.
         self._serials = _shared_words(num_blocks)
         self._totals = _shared_words(2)  # The last serial number, and one past the last block id.
 
     def add(self, block_id: int, content: BlockContent) -> None:
-        block_hash, parent_hash, token_ids = content
+        block_hash, parent_hash, token_ids, lora_name = content
+        name = (lora_name or "").encode()
         offset = block_id * self._entry.size
         self._serials[block_id] = 0
         self._entry.pack_into(
-            self._entries, offset, block_hash, parent_hash or _NO_PARENT, token_ids
+            self._entries, offset, block_hash, parent_hash or _NO_PARENT, token_ids, len(name)
         )
+        name_offset = block_id * MAX_ADAPTER_NAME_BYTES
+        self._lora_names[name_offset : name_offset + len(name)] = name
         self._totals[0] += 1
         self._totals[1] = max(self._totals[1], block_id + 1)
         self._serials[block_id] = self._totals[0]
@@ -64,9 +70,13 @@ class CachedBlockTable:
         contents = {}
         for block_id in sorted(block_ids, key=serials.__getitem__):
             offset = block_id * self._entry.size
-            block_hash, parent_hash, token_ids = self._entry.unpack_from(self._entries, offset)
+            block_hash, parent_hash, token_ids, name_bytes = self._entry.unpack_from(
+                self._entries, offset
+            )
+            name_offset = block_id * MAX_ADAPTER_NAME_BYTES
+            lora_name = self._lora_names[name_offset : name_offset + name_bytes].decode() or None
             contents[block_id] = BlockContent(
-                block_hash, None if parent_hash == _NO_PARENT else parent_hash, token_ids
+                block_hash, None if parent_hash == _NO_PARENT else parent_hash, token_ids, lora_name
             )
         return contents
 

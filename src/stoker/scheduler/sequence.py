@@ -179,7 +179,9 @@ class Sequence:
     def block_content(self, block: int, block_size: int) -> BlockContent:
         block_hash = self.block_hash(block, block_size)
         token_ids = self.token_ids[block * block_size : (block + 1) * block_size]
-        return BlockContent(block_hash, self._hashes[block] if block else None, token_ids.tobytes())
+        parent_hash = self._hashes[block] if block else None
+        lora_name = self.adapter.name if self.adapter else None
+        return BlockContent(block_hash, parent_hash, token_ids.tobytes(), lora_name)
 
     def mark_long(self) -> None:
         """Start another chain of block hashes, as its KV cache differs from a short sequence's."""

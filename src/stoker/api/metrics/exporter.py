@@ -10,10 +10,11 @@ from prometheus_client.registry import Collector
 from stoker.api.metrics import definitions, kv_transfer
 from stoker.api.metrics.aggregator import MetricsAggregator, Samples, flatten
 from stoker.api.metrics.load_header import Load
+from stoker.api.metrics.lora import lora_requests_info
 from stoker.api.metrics.processes import ProcessSampler
 from stoker.config import Config
 from stoker.engine.engine import Engine
-from stoker.engine.metrics import EngineMetrics, Family
+from stoker.engine.metrics import LORA_REQUESTS, EngineMetrics, Family
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # With one API server, its death loses at most this much of the counting that was not scraped.
@@ -28,6 +29,7 @@ class Exporter(Collector):
         self.http_stats = definitions.HttpStats()
         self.dropped = (0, 0)  # Log lines and incident files, as the supervisor counts them.
         self._engine = engine
+        self._lora = config.lora
         self._has_kv_transfer = bool(config.kv_store and config.kv_store.transfer)
         self._engine_metrics = EngineMetrics(config, engine)
         self._aggregator = MetricsAggregator(engine.shared_state)
@@ -67,6 +69,9 @@ class Exporter(Collector):
     def collect(self) -> Iterator[Metric]:
         for family, samples in self._aggregator.merge(list(self._merged_families())):
             yield _to_metric(family, samples)
+            if self._lora and family.name == LORA_REQUESTS:
+                info = lora_requests_info(self._lora, samples)
+                yield _to_metric(info, flatten(info))
         for family in self._unmerged_families():
             yield _to_metric(family, flatten(family))
 

@@ -1,6 +1,7 @@
 // Runs the settings dialog, and turns its values into request fields.
 
 import { byId } from "./dom.js";
+import { request } from "./server.js";
 import { restore, save } from "./storage.js";
 
 // The request field for each setting that is a number.
@@ -30,8 +31,9 @@ export function checkSettings() {
 }
 
 export function requestFields(input) {
-  const { system, seed } = form.elements;
+  const { adapter, system, seed } = form.elements;
   const fields = { input };
+  if (adapter.value) fields.model = adapter.value;
   if (system.value.trim()) fields.instructions = system.value;
   for (const [name, field] of Object.entries(NUMBER_FIELDS)) {
     if (form.elements[name].value) fields[field] = form.elements[name].valueAsNumber;
@@ -42,11 +44,22 @@ export function requestFields(input) {
   return tools?.length ? { ...fields, tools } : fields;
 }
 
+// Offers the server's LoRA adapters. A name that was chosen earlier stays visible, so that it can be cleared.
+async function listAdapters() {
+  const reply = await request("v1/models").then((response) => response.json()).catch(() => null);
+  const adapters = reply?.data.filter((model) => model.parent) ?? [];
+  byId("adapters").replaceChildren(...adapters.map(({ id }) => new Option("", id)));
+  byId("adapter-setting").hidden = !adapters.length && !form.elements.adapter.value;
+}
+
 export function startSettings(onChange) {
   restore("settings", (values) => {
     for (const field of form.querySelectorAll("[name]")) field.value = values[field.name] ?? "";
   });
-  byId("open-settings").onclick = () => dialog.showModal();
+  byId("open-settings").onclick = () => {
+    dialog.showModal();
+    listAdapters();
+  };
   form.oninput = () => {
     readTools();
     save("settings", Object.fromEntries(new FormData(form)));
