@@ -55,6 +55,8 @@ class ModelInfo(Struct, frozen=True):
     implementation: str = ""
     pooling: PoolingInfo | None = None  # None for a model that generates.
     lora: LoraSupport | None = None  # None without --enable-lora.
+    dtype: Dtype = "bfloat16"
+    quantization: str | None = None
 
 
 class KVCacheGroupPlan(Struct, frozen=True, kw_only=True):
