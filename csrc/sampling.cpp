@@ -30,10 +30,18 @@ Candidates top_k_candidates(const float* logits, int count, int k) {
     return kept.back().logit;
   };
   float threshold = NAN;  // Lets everything pass.
-  for (int id = 0; id < count && k > 0; ++id) {
-    if (logits[id] <= threshold) continue;
-    kept.push_back({logits[id], id});
-    if (int(kept.size()) == 2 * k + 64) threshold = trim();
+  constexpr int kRun = 64;
+  for (int first = 0; first < count && k > 0; first += kRun) {
+    const int stop = std::min(count, first + kRun);
+    // Most runs have no candidate, which a loop with no branch finds in vectors.
+    int num_below = 0;
+    for (int id = first; id < stop; ++id) num_below += logits[id] <= threshold;
+    if (num_below == stop - first) continue;
+    for (int id = first; id < stop; ++id) {
+      if (logits[id] <= threshold) continue;
+      kept.push_back({logits[id], id});
+      if (int(kept.size()) == 2 * k + 64) threshold = trim();
+    }
   }
   if (int(kept.size()) > k) trim();
   return kept;
@@ -253,10 +261,10 @@ std::vector<Logprobs> compute_logprobs(CpuContext& ctx, MatrixView logits,
                                                      row, logits.width, max_logit, 1, nullptr))
                                    : 0;
     result.value = token_logit - shift;
-    result.rank =
-        1 + std::count_if(row, row + request.token_id, [&](float x) { return x >= token_logit; }) +
-        std::count_if(row + request.token_id, row + logits.width,
-                      [&](float x) { return x > token_logit; });
+    int rank = 1;  // In 32 bits, unlike std::count_if's, so that it has a logit's lanes.
+    for (int id = 0; id < request.token_id; ++id) rank += row[id] >= token_logit;
+    for (int id = request.token_id; id < logits.width; ++id) rank += row[id] > token_logit;
+    result.rank = rank;
     const int count =
         request.logprob_token_ids.empty() ? std::min(request.num_logprobs, logits.width) : 0;
     Candidates best = top_k_candidates(row, logits.width, count);
