@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 __all__ = ["Logprob", "PromptLogprobs", "SampleLogprobs"]
 
 
-@dataclass(slots=True)
-class Logprob:
-    """The log probability of one token at one position. The likeliest token has rank 1."""
+# It is a dataclass too, because programs call `dataclasses.asdict` on outputs.
+@dataclass(init=False, repr=False, eq=False, match_args=False)
+class Logprob(Struct, gc=False):
+    """The log probability of one token at one position. The likeliest token has rank 1.
+
+    An evaluation keeps millions. The garbage collector tracks neither these nor the dicts that hold
+    them, and would otherwise take several times as long as building them.
+    """
 
     logprob: float
     rank: int | None = None

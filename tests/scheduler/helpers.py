@@ -103,7 +103,7 @@ def true_logprobs(sequence: Sequence, start=0, stop=None):
         seed = zlib.crc32(repr(origin).encode())
         top = range(seed, seed + sequence.num_top_prompt_logprobs)
         token_id = sequence.token_ids[position + 1]
-        logprobs.append(Logprobs(-seed / 7, token_id, list(top), [-each / 3 for each in top]))
+        logprobs.append(Logprobs(-seed / 7, token_id, tuple(top), tuple(-each / 3 for each in top)))
     return logprobs
 
 

@@ -191,15 +191,12 @@ class RequestOutputCollector:
         self, token: int, logprobs: Logprobs, is_ranked: bool = True
     ) -> dict[int, Logprob]:
         """One position's logprobs by token id, beginning with the token at that position."""
-        position = {token: Logprob(logprobs.logprob, logprobs.rank, self._decode(token))}
-        for rank, (other, value) in enumerate(
-            zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True), 1
-        ):
-            logprob = Logprob(value, rank if is_ranked else None, self._decode(other))
-            position.setdefault(other, logprob)
+        to_text = self._tokenizer.token_text if self._tokenizer else None
+        text = to_text(token) if to_text else None
+        position = {token: Logprob(logprobs.logprob, logprobs.rank, text)}
+        for index, other in enumerate(logprobs.top_token_ids):
+            if other not in position:
+                rank = index + 1 if is_ranked else None
+                text = to_text(other) if to_text else None
+                position[other] = Logprob(logprobs.top_logprobs[index], rank, text)
         return position
-
-    def _decode(self, token: int) -> str | None:
-        return (
-            self._tokenizer.token_bytes(token).decode(errors="replace") if self._tokenizer else None
-        )

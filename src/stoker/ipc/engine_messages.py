@@ -104,8 +104,9 @@ class Logprobs(Struct, array_like=True, gc=False):
 
     logprob: float
     rank: int
-    top_token_ids: list[int]
-    top_logprobs: list[float]
+    # Tuples, which the garbage collector stops tracking. Lists would set off full collections.
+    top_token_ids: tuple[int, ...]
+    top_logprobs: tuple[float, ...]
 
 
 class Array(Struct, frozen=True, array_like=True):

@@ -73,7 +73,8 @@ class PromptLogprobsCache:
             block = _DECODER.decode(entry.data)
             if entry.num_top > num_top:
                 for position in block:
-                    del position.top_token_ids[num_top:], position.top_logprobs[num_top:]
+                    position.top_token_ids = position.top_token_ids[:num_top]
+                    position.top_logprobs = position.top_logprobs[:num_top]
             logprobs += block
         sequence.partial_block_logprobs = []
         self._advance(sequence, logprobs[start % self._block_size :])

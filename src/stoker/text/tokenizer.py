@@ -86,6 +86,7 @@ class Tokenizer:
         self._is_byte_level = '"ByteLevel"' in decoder_state
         self._has_byte_fallback = '"ByteFallback"' in decoder_state
         self._bytes_cache: dict[int, bytes] = {}
+        self._text_cache: dict[int, str] = {}
 
     @property
     def backend(self) -> Any:
@@ -160,6 +161,13 @@ class Tokenizer:
             # SentencePiece drops the space that it put in front of the text.
             return str(self._backend.decode([token], skip_special_tokens=False)).encode()
         return piece
+
+    def token_text(self, token: int) -> str:
+        """A token's bytes as text, with U+FFFD for part of a character."""
+        text = self._text_cache.get(token)
+        if text is None:
+            text = self._text_cache[token] = self.token_bytes(token).decode(errors="replace")
+        return text
 
     def tag_ids(self, tags: Iterable[str]) -> dict[str, int]:
         """The ids of the added tokens that these tags are or contain, by their text."""

@@ -96,4 +96,4 @@ class LogprobWriter:
     def _token_text(self, token: int) -> str:
         if self._as_ids or self._tokenizer is None:
             return f"token_id:{token}"
-        return self._tokenizer.token_bytes(token).decode(errors="replace")
+        return self._tokenizer.token_text(token)

@@ -42,7 +42,10 @@ class CpuSampling(CpuBase, SamplingOps):
             require(fits and 0 <= request.row < num_rows, "a row or a token id out of range")
         native = [_kernels.LogprobRequest(*request) for request in logprob_requests]
         results = self._dispatcher.compute_logprobs(matrix_view(logits), native, normalize)
-        return [Logprobs(each.value, each.rank, each.top_ids, each.top_values) for each in results]
+        return [
+            Logprobs(each.value, each.rank, tuple(each.top_ids), tuple(each.top_values))
+            for each in results
+        ]
 
 
 def _table_ptr(table: TokenTable | None, vocab_size: int) -> int:

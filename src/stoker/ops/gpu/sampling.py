@@ -277,11 +277,11 @@ def _to_logprobs(
     """One request's result. `ids` and `logits` are the `num_top` best tokens, then the named."""
     logit, rank, row_max, log_sum = stats.tolist()
     if not math.isfinite(row_max + log_sum):
-        return Logprobs(math.nan, 0, [], [])
+        return Logprobs(math.nan, 0, (), ())
     if request.logprob_token_ids:
         order = num_top + np.arange(len(request.logprob_token_ids))
     else:
         order = np.argsort(-logits[:num_top], kind="stable")[: request.num_logprobs]
     shift = row_max + log_sum if normalize else 0
     top_logprobs = [value - shift for value in logits[order].tolist()]
-    return Logprobs(logit - shift, int(rank), ids[order].tolist(), top_logprobs)
+    return Logprobs(logit - shift, int(rank), tuple(ids[order].tolist()), tuple(top_logprobs))

@@ -39,14 +39,16 @@ class ReferenceSampling(ReferenceBase, SamplingOps):
         results = []
         for row, token, count, token_ids in logprob_requests:
             if not logits[row].max().isfinite():
-                results.append(Logprobs(math.nan, 0, [], []))
+                results.append(Logprobs(math.nan, 0, (), ()))
                 continue
             order = logits[row].argsort(descending=True, stable=True)
             values = logits[row].log_softmax(0) if normalize else logits[row]
             rank = int((order == token).nonzero()) + 1
             best = torch.tensor(token_ids) if token_ids else order[:count]
             results.append(
-                Logprobs(float(values[token]), rank, best.tolist(), values[best].tolist())
+                Logprobs(
+                    float(values[token]), rank, tuple(best.tolist()), tuple(values[best].tolist())
+                )
             )
         return results
 
