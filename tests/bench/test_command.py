@@ -185,7 +185,7 @@ def test_the_tokenizer_is_found_through_the_models_root(
             raise StokerError("No such model.")
         return words
 
-    monkeypatch.setattr(serve, "find_tokenizer", find)
+    monkeypatch.setattr("stoker.bench.datasets.sampling.find_tokenizer", find)
     server.listing = lambda: Response([b'{"data": [{"id": "alias", "root": "org/real"}]}'])
 
     main(shlex.split(f"--base-url {server.url} --num-prompts 1 {SAVE}"))
