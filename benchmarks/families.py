@@ -131,7 +131,8 @@ def judge(core: EngineCore, max_model_len: int, directory: Path) -> Result:
         for share in PROMPT_SHARES
     ]
     batched = generate(core, prompts, prompt_logprobs=TOP_LOGPROBS)
-    alone = [generate(core, [prompt], prompt_logprobs=TOP_LOGPROBS)[0] for prompt in prompts]
+    # With a salt, they are computed again.
+    alone = [generate(core, [prompt], TOP_LOGPROBS, cache_salt="alone")[0] for prompt in prompts]
     cached = generate(core, prompts, prompt_logprobs=None)
 
     error = largest_error(directory, batched)
@@ -152,14 +153,17 @@ def start_engine(setup: WorkerSetup, directory: Path) -> EngineCore:
 
 
 def generate(
-    core: EngineCore, prompts: list[list[int]], prompt_logprobs: int | None
+    core: EngineCore,
+    prompts: list[list[int]],
+    prompt_logprobs: int | None,
+    cache_salt: str | None = None,
 ) -> list[Reply]:
     sampling = ResolvedSampling(
         max_tokens=OUTPUT_TOKENS, seed=SEED, logprobs=TOP_LOGPROBS, prompt_logprobs=prompt_logprobs
     )
     replies = [Reply(list(prompt), []) for prompt in prompts]
     for index, prompt in enumerate(prompts):
-        core.add_request(EngineCoreRequest(index, prompt, len(prompt), sampling, None))
+        core.add_request(EngineCoreRequest(index, prompt, len(prompt), sampling, cache_salt))
     while core.has_requests:
         for output in chain.from_iterable(core.step()):
             reply = replies[output.request_id]

@@ -78,6 +78,16 @@ def test_prompt_logprobs_as_an_evaluation_harness_asks_for_them(llm):
         assert best.logprob >= position[token].logprob
 
 
+def test_scored_prompts_with_a_common_prefix_run_together_whatever_their_order(llm):
+    # The first choices of all the questions are twice as many tokens as the KV cache holds.
+    num_questions = 2 * 8 * 1024 // 800
+    questions = [[index + 1] * 800 for index in range(num_questions)]
+    prompts = [[*question, choice] for choice in (7, 8) for question in questions]
+    outputs = llm.generate(prompts, SamplingParams(prompt_logprobs=0, max_tokens=1))
+    assert [output.prompt_token_ids for output in outputs] == prompts
+    assert all(output.num_cached_tokens == 784 for output in outputs[num_questions:])
+
+
 def test_chat_equals_the_servers(llm, server):
     messages = [{"role": "user", "content": "hello"}]
     expected = server.ask(CHAT, {"messages": messages, "seed": 3, "max_tokens": 16, "n": 2})

@@ -110,7 +110,7 @@ def test_on_a_cache_hit(load, alone):
         240,
         240,
         0,
-    ]  # The last needs the prompt's logits.
+    ]  # The last wants prompt logprobs, which the first request did not leave.
     assert list(map(client_view, outputs)) == alone
 
 

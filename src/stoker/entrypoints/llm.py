@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -364,7 +365,7 @@ class LLM(ExplainsMissingAttributes):
     ) -> list[RequestOutput]:
         """Run the requests by priority, a bounded number at a time, and fill in `outputs`."""
         indexes = {collector: index for index, collector in enumerate(collectors)}
-        waiting = deque(sorted(collectors, key=lambda collector: collector.request.priority))
+        waiting = deque(sorted(collectors, key=_running_order))
         running: set[RequestOutputCollector] = set()
         finished: SimpleQueue[RequestOutputCollector] = SimpleQueue()
         num_free_slots = self._engine_thread.max_in_flight
@@ -423,6 +424,17 @@ class LLM(ExplainsMissingAttributes):
                     outputs[next(indexes)] = output
                     advance(output)
         return outputs
+
+
+def _running_order(collector: RequestOutputCollector) -> tuple[int, bytes]:
+    """A sort key: the priority, and then the tokens of a prompt that is to be scored.
+
+    Evaluation sorts its prompts by length, which can put a question's choices so far apart that
+    their prefix is evicted between them.
+    """
+    request = collector.request
+    is_scored = request.sampling_per_prompt[0].prompt_logprobs is not None
+    return request.priority, array("i", request.prompts[0]).tobytes() if is_scored else b""
 
 
 def _list_prompts(given: object) -> list[Any]:

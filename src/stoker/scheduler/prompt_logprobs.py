@@ -15,7 +15,7 @@ from stoker.intmath import ceil_div
 from stoker.ipc.engine_messages import Logprobs
 from stoker.scheduler.sequence import ScheduledSeq, Sequence
 
-# Room for 600,000 positions with one top logprob each, or for the most that one request may ask.
+# Room for over 500,000 positions with one top logprob each, in blocks of 16.
 MAX_CACHED_LOGPROBS_BYTES = 32 << 20
 # What Python's objects and the two tables take for an entry, beside its data.
 ENTRY_OVERHEAD_BYTES = 512

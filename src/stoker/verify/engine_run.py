@@ -102,7 +102,7 @@ def run_engine(config: Config, prompts: list[Prompt], long_tokens: int) -> Engin
         requests.append(_Request(Prompt(LONG), _process(thread, long_ids, _fields(True))))
         samples = thread.submit(_run_batch(thread, requests)).result()
         if config.cache.enable_prefix_caching:
-            # A request for the prompt's logprobs would compute it again.
+            # The prompt's logprobs would come from the cache too, and have been compared.
             cached = _Request(Prompt(CACHED), _process(thread, long_ids, _fields(False)))
             samples += thread.submit(_run_batch(thread, [cached])).result()
     return EngineResult(samples, refusals, notes, max_model_len)
