@@ -17,9 +17,19 @@ __all__ = [
     "RequestOutput",
     "ScoringOutput",
     "ScoringRequestOutput",
+    "WeightVersionSpan",
 ]
 
 OutputT = TypeVar("OutputT")
+
+
+@dataclass
+class WeightVersionSpan:
+    """The weights labelled `version` made the output tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
 
 
 @dataclass
@@ -35,6 +45,7 @@ class CompletionOutput:
     finish_reason: str | None = None  # "stop", "length", "abort" or "error".
     stop_reason: int | str | None = None
     lora_request: LoRARequest | None = None
+    weight_versions: list[WeightVersionSpan] | None = None  # Set once it has finished.
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +35,7 @@ _DEFAULT_PIPE_BYTES = 64 << 10
 _MAP_NORESERVE = 0x4000 if LINUX else 0
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
+_OOM_SCORE_ADJUSTMENT = Path("/proc/self/oom_score_adj")
 
 
 def die_with_parent(parent: int) -> None:
@@ -60,7 +61,19 @@ def set_process_name(name: str) -> None:
 def prefer_oom_kill() -> None:
     """Make this process the OOM killer's first choice. For those whose death loses no request."""
     with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+        _OOM_SCORE_ADJUSTMENT.write_text("1000")
+
+
+@contextmanager
+def preferring_oom_kill() -> Iterator[None]:
+    """The same, for the length of a block."""
+    before = _read(_OOM_SCORE_ADJUSTMENT)
+    prefer_oom_kill()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            _OOM_SCORE_ADJUSTMENT.write_text(before)
 
 
 def oom_kills(root: Path = Path("/")) -> int:
@@ -82,6 +95,12 @@ def release_large_blocks_when_freed() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+
+
+def trim_heap() -> None:
+    """Make malloc return to the system what has been freed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def open_standard_streams() -> None:
@@ -138,6 +157,11 @@ def create_anonymous_file(name: str) -> int:
         return os.memfd_create(name)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def path_of_fd(fd: int) -> Path:
+    """A path by which this user's processes can open one of this process's files. Linux only."""
+    return Path(f"/proc/{os.getpid()}/fd/{fd}")
 
 
 def processor_name() -> str:
@@ -258,6 +282,23 @@ def memory_limit(root: Path = Path("/")) -> int:
         if limit.isdigit():
             limits.append(int(limit))
     return min(limits)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that can still be allocated, on the machine and within the cgroup's limit."""
+    found = re.search(r"^MemAvailable: +(\d+) kB", _read(root / "proc/meminfo"), re.MULTILINE)
+    amounts = [int(found[1]) << 10 if found else memory_limit(root)]
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        usage = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        if limit.isdigit() and usage.isdigit():
+            stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            page_cache = sum(
+                int(stat.get(f"total_{key}", stat.get(key, 0)))
+                for key in ("active_file", "inactive_file")
+            )
+            amounts.append(int(limit) - int(usage) + page_cache)
+    return max(0, min(amounts))
 
 
 def accelerator(root: Path = Path("/")) -> Literal["cuda", "npu"] | None:

@@ -9,6 +9,7 @@ from stoker.api.responses.event_log import map_log_tables
 from stoker.api.responses.store import ResponseStore
 from stoker.engine.context import EngineContext
 from stoker.engine.lora.adapter import Adapter
+from stoker.engine.training.weight_transfer import WeightTransfer
 from stoker.errors import NotFound
 
 
@@ -19,6 +20,7 @@ class ServingContext(EngineContext):
     responses: ResponseStore
     background: BackgroundResponses
     bodies: BodyReader
+    weight_transfer: WeightTransfer
 
     @classmethod
     def from_engine_context(cls, context: EngineContext) -> Self:
@@ -36,7 +38,12 @@ class ServingContext(EngineContext):
                 log_tables, shared_state.api_server_index, responses, context.engine.tenants
             ),
             bodies=BodyReader(),
+            weight_transfer=WeightTransfer(context.engine.training, context.config.parallel),
         )
+
+    def label_reply(self, weight_version: str) -> dict[str, str]:
+        """The field that says which weights made a reply. Only development mode can change them."""
+        return {"weight_version": weight_version} if self.config.http.dev_mode else {}
 
     def check_model(self, name: str) -> Adapter | None:
         """Return the adapter that a request names, or None for the base model.

@@ -3,7 +3,7 @@
 import time
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from stoker import __version__
 from stoker.api.context import ServingContext
@@ -24,7 +24,11 @@ async def get_health(context: ServingContext, request: Request) -> Response:
 
 
 async def get_ready(context: ServingContext, request: Request) -> Response:
-    return Response(status_code=200 if context.engine.is_ready else 503)
+    engine = context.engine
+    status = 200 if engine.is_ready else 503
+    if reason := engine.training.not_ready_reason:
+        return PlainTextResponse(reason, status)
+    return Response(status_code=status)
 
 
 async def get_version(context: ServingContext, request: Request) -> Response:
@@ -78,6 +82,8 @@ def _state(engine: Engine) -> str:
         return "loading"
     if engine.is_stopping:
         return "stopping"
+    if engine.training.not_ready_reason:
+        return "paused"
     return "ready" if engine.is_ready else "recovering"
 
 

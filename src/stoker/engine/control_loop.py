@@ -49,7 +49,8 @@ async def run_control_loop(
             for message in messages:
                 if isinstance(message, AttachReplica):
                     context.multimodal.set_model_info(message.model_info)
-                    await engine.attach_replica(message, socket.socket(fileno=channel.take_fd()))
+                    connection = socket.socket(fileno=channel.take_fd()) if message.pids else None
+                    await engine.attach_replica(message, connection)
                     channel.send(ReplicaAttached())
                 elif isinstance(message, WorkerLost):
                     channel.send(await engine.handle_worker_lost(message))

@@ -28,6 +28,7 @@ from stoker.engine.stats import QueueStats
 from stoker.engine.stats_window import StatsWindow
 from stoker.engine.supervisor_client import SupervisorClient
 from stoker.engine.tenant import Tenants
+from stoker.engine.training.control import TrainingControl
 from stoker.errors import GenerationFailed, RequestError, Unavailable
 from stoker.ipc.control_messages import AttachReplica, RecoveryReport, WorkerLost
 from stoker.text.tokenizer import Tokenizer
@@ -82,6 +83,7 @@ class Engine:
         self.shared_state = shared_state
         self.tenants = Tenants(config.http)
         self.supervisor = SupervisorClient()
+        self.training = TrainingControl(config, self.supervisor, instance_id)
         self.adapters = ServedAdapters(config, self.supervisor)
         self._config = config
         self._renderer = renderer
@@ -97,6 +99,7 @@ class Engine:
         self._seeds = SeedGenerator(config.sampling.seed, instance_id)
         self._input_processor: InputProcessor | None = None
         self._pooling_processor: PoolingProcessor | None = None
+        self._kv_transfer: KVTransferResolver | None = None
         self._loaded = asyncio.Event()
         self._streams: set[RequestStream | PoolingJob] = set()
         self._num_drain_delays = 0
@@ -122,7 +125,8 @@ class Engine:
     @property
     def is_ready(self) -> bool:
         """Whether a balancer should send requests here: they would start now, and can finish."""
-        return self.is_healthy and self.has_live_replica and not self.is_stopping
+        is_held = self.is_stopping or self.training.not_ready_reason is not None
+        return self.is_healthy and self.has_live_replica and not is_held
 
     @property
     def has_live_replica(self) -> bool:
@@ -174,11 +178,12 @@ class Engine:
         return await threads.run_in_executor(self._bulk_threads, work)
 
     def add_request(
-        self, request: ProcessedRequest, *, is_continuation: bool = False
+        self, request: ProcessedRequest, *, continued: RequestStream | None = None
     ) -> RequestStream:
         """Admit a request and submit it to a replica. Use the result as a context manager.
 
-        A continuation is a later part of a client's request, and may wait for any length of time.
+        A later part of a reply names the first as `continued`, which must still be open. It runs on
+        the same weights, and may wait for any length of time.
         """
         self._admit(request.digests, request.prompts, request.n)
         stream = RequestStream(
@@ -188,9 +193,11 @@ class Engine:
             self._on_stream_closed,
             self._make_validator(request),
             fair_share=self._shares_fairly,
+            is_held=self.training.gate.would_hold(continued),
         )
+        self.training.gate.add(stream, continued)
         self._on_stream_opened(stream)
-        if not is_continuation:
+        if continued is None:
             self._limit_queue_time(stream)
         return stream
 
@@ -198,8 +205,13 @@ class Engine:
         """Admit a pooling request and submit its inputs. Use the result as a context manager."""
         self._admit(request.digests, request.prompts, n=1)
         job = PoolingJob(
-            request, self._journal, self._on_stream_closed, fair_share=self._shares_fairly
+            request,
+            self._journal,
+            self._on_stream_closed,
+            fair_share=self._shares_fairly,
+            is_held=self.training.gate.would_hold(),
         )
+        self.training.gate.add(job)
         self._on_stream_opened(job)
         self._limit_queue_time(job)
         return job
@@ -228,9 +240,20 @@ class Engine:
                 "Try again later.",
             )
 
-    async def attach_replica(self, message: AttachReplica, connection: socket.socket) -> None:
-        """Start using a replica whose worker has come up, for the first time or after a failure."""
-        await self._journal.attach_replica(message.replica, connection)
+    async def attach_replica(
+        self, message: AttachReplica, connection: socket.socket | None
+    ) -> None:
+        """Start using a replica whose worker has come up. With no connection, it was stopped."""
+        if connection:
+            await self._journal.attach_replica(message.replica, connection)
+        else:
+            self._journal.detach_replica(message.replica)
+        if self._kv_transfer:
+            self._kv_transfer.set_replica(message)
+        else:
+            self._kv_transfer = KVTransferResolver(
+                self._config, message, self.tenants, self.stats.kv_transfer_tickets
+            )
         self.incidents.record_attached(message)
         self.adapters.loader.set_model(message)
         if self._input_processor is None or self._input_processor.model_info != message.model_info:
@@ -240,9 +263,8 @@ class Engine:
                 self.tokenizer,
                 self._defaults,
                 self._seeds,
-                KVTransferResolver(
-                    self._config, message, self.tenants, self.stats.kv_transfer_tickets
-                ),
+                self._kv_transfer,
+                lambda: self.training.state.num_cache_resets,
             )
             if message.model_info.pooling:
                 self._pooling_processor = PoolingProcessor(
@@ -266,6 +288,8 @@ class Engine:
             await asyncio.sleep(delay_seconds)
         self._shutdown_reason = reason
         self._loaded.set()
+        if self.training.not_ready_reason:
+            self.training.gate.fail_held(Unavailable(reason))
         if self._streams or self._num_drain_delays:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), seconds - delay_seconds)
@@ -293,6 +317,7 @@ class Engine:
         """Raise unless the engine can take a request for `n` choices of each of these prompts."""
         if self._shutdown_reason:
             raise Unavailable(self._shutdown_reason)
+        self.training.require_weights()
         for index, digest in enumerate(digests):
             if self._journal.poison_detector.is_rejected(digest):
                 culprit = f"its input {index}" if len(digests) > 1 else "it"
@@ -322,6 +347,7 @@ class Engine:
 
     def _on_stream_closed(self, stream: RequestStream | PoolingJob) -> None:
         self._streams.discard(stream)
+        self.training.gate.remove(stream)
         if timer := self._queue_timers.pop(stream, None):
             timer.cancel()
         if self.tracer:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import random
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import NamedTuple, NoReturn
 
@@ -83,6 +83,7 @@ class InputProcessor:
         defaults: GenerationDefaults,
         seeds: SeedGenerator,
         kv_transfer: KVTransferResolver | None = None,
+        get_num_cache_resets: Callable[[], int] = lambda: 0,
     ) -> None:
         self.model_info = model_info
         self.defaults = defaults
@@ -95,11 +96,7 @@ class InputProcessor:
         self.structured_output = StructuredOutputResolver(
             config.structured_outputs, tokenizer, self._sampling.eos_token_ids
         )
-        self._num_cache_resets = 0
-
-    def reset_prefix_cache(self) -> None:
-        """Change every later request's cache salt. The old blocks stay until they are evicted."""
-        self._num_cache_resets += 1
+        self._get_num_cache_resets = get_num_cache_resets
 
     def process(self, request: GenerationRequest) -> ProcessedRequest:
         """Check and tokenize a request, and fill in its defaults, seeds and cache salt."""
@@ -169,7 +166,7 @@ class InputProcessor:
             raise RequestError(
                 f"cache_salt must have 1 to {MAX_SALT_CHARACTERS} characters.", param="cache_salt"
             )
-        parts = [current_tenant.get(), self._num_cache_resets, cache_salt]
+        parts = [current_tenant.get(), self._get_num_cache_resets(), cache_salt]
         return json.dumps(parts) if any(parts) else None
 
     def _check_limits(self, request: GenerationRequest) -> None:

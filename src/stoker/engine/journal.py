@@ -66,6 +66,7 @@ class JournalEntry:
     num_prompt_logprobs: int = 0  # How many have been received.
     on_start: Callable[[], None] | None = None  # Called only under --max-queue-time.
     is_finished: bool = False
+    is_held: bool = False  # If so, it counts as waiting, but no worker gets it.
     request_id: int | None = None  # Its id at the worker. None while it is not submitted.
     replica: int = 0
 
@@ -126,6 +127,9 @@ class _ReplicaConnection(asyncio.Protocol):
         """Read a dead worker's last outputs, and then close, in case it has not really exited."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self.closed.wait(), LAST_OUTPUTS_SECONDS)
+        self.abort()
+
+    def abort(self) -> None:
         self._transport.abort()
 
 
@@ -216,14 +220,31 @@ class Journal:
         ids_by_replica: dict[int, list[int]] = defaultdict(list)
         for entry in entries:
             if entry.request_id is not None:
-                ids_by_replica[entry.replica].append(entry.request_id)
+                if not entry.is_held:
+                    ids_by_replica[entry.replica].append(entry.request_id)
+                    self._withdrawn[entry.request_id] = _Withdrawn(entry.key, entry.stats)
                 self._count_queued_tokens(entry, -1)
-                self._withdrawn[entry.request_id] = _Withdrawn(entry.key, entry.stats)
                 self._remove(entry.request_id)
         while len(self._withdrawn) > MAX_REMEMBERED:
             self._withdrawn.popitem(last=False)
         self._publish_queue_size()
         self._send([(index, AbortRequests(ids)) for index, ids in ids_by_replica.items()])
+
+    def set_held(self, entries: list[JournalEntry], is_held: bool) -> None:
+        """Take entries from their workers, or let them go on from where they were."""
+        submitted = [entry for entry in entries if entry.request_id is not None]
+        self.withdraw(submitted)
+        for entry in entries:
+            entry.is_held = is_held
+        self.submit(submitted)
+
+    def detach_replica(self, index: int) -> None:
+        """Disconnect from a replica whose workers were stopped on purpose, while nothing ran."""
+        replica = self._replicas[index]
+        if replica.connection:
+            replica.connection.abort()
+        replica.connection = None
+        replica.resumes_soon = replica.made_progress = False
 
     async def handle_worker_lost(self, lost: WorkerLost) -> RecoveryReport:
         """Look for a poison request, and resubmit a dead worker's requests to other replicas.
@@ -394,6 +415,8 @@ class Journal:
         """Send entries to their replicas. A prompt's choices share a message, and so its tokens."""
         requests: dict[tuple[int, int], EngineCoreRequest] = {}  # By replica and prompt.
         for entry in entries:
+            if entry.is_held:
+                continue
             assert entry.request_id is not None
             prompt_id = entry.request_id if entry.prompt_id is None else entry.prompt_id
             if request := requests.get((entry.replica, prompt_id)):

@@ -94,7 +94,8 @@ class EngineMetrics:
     def _state(self) -> Iterator[Family]:
         engine = self._engine
         running, waiting, kv_cache_usage = engine.queue_stats
-        deferred = 0 if engine.has_live_replica else waiting
+        state = engine.training.state
+        deferred = 0 if engine.has_live_replica and not state.holds_requests else waiting
         yield gauge(
             "vllm:num_requests_running",
             "Requests in the running batch.",
@@ -125,8 +126,15 @@ class EngineMetrics:
         )
         yield gauge(
             "vllm:engine_sleep_state",
-            "1 for the engine's sleep state, which is always awake.",
-            self._by("sleep_state", {"awake": 1, "weights_offloaded": 0, "discard_all": 0}),
+            "1 for the engine's sleep state.",
+            self._by(
+                "sleep_state",
+                {
+                    "awake": int(not state.sleeping_tags),
+                    "weights_offloaded": int(bool(state.sleeping_tags) and state.has_weights),
+                    "discard_all": int(bool(state.sleeping_tags) and not state.has_weights),
+                },
+            ),
         )
         yield gauge(
             "stoker_worker_up", "1 while a worker is serving.", self._one(engine.has_live_replica)

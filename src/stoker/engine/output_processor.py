@@ -42,6 +42,8 @@ class OutputProcessor:
         if self.is_finished:  # The worker ran on until it heard of the stop string.
             return None
         finish_reason = output.finish_reason
+        if finish_reason == "abort":
+            return self._abort()
         if finish_reason is not None and finish_reason != "stop" and finish_reason != "length":
             self._raise_failure(finish_reason)
         if self.num_cached_tokens is None:
@@ -70,6 +72,13 @@ class OutputProcessor:
             delta.stop_reason = output.new_token_id
         self.is_finished = delta.finish_reason is not None
         return delta
+
+    def _abort(self) -> ChoiceDelta:
+        """The last delta of an aborted choice, with any text that was held back."""
+        self.is_finished = True
+        rest = self._detokenizer.flush() if self._detokenizer else ""
+        text = self._stop_strings.push(rest, may_stop=False, is_last=True)
+        return ChoiceDelta(self.index, text, finish_reason="abort")
 
     def _raise_failure(self, finish_reason: str) -> NoReturn:
         field = self._constraint_field

@@ -16,6 +16,7 @@ from stoker.ipc.engine_messages import (
     ResolvedSampling,
 )
 from stoker.multimodal.inputs import MultiModalPrompt
+from stoker.outputs import WeightVersionSpan
 from stoker.text.stop_strings import Segmenter
 
 Prompt = str | list[int] | MultiModalPrompt
@@ -210,5 +211,6 @@ class ChoiceDelta(Struct, gc=False):
     token: int | None = None  # None: the request asked for no new tokens.
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # Only in a choice's first delta.
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "abort"] | None = None
     stop_reason: str | int | None = None
+    weight_versions: list[WeightVersionSpan] | None = None  # Only in a choice's last delta.

@@ -19,6 +19,7 @@ from stoker.engine.request import ChoiceDelta, ProcessedRequest
 from stoker.engine.stats import RequestStats, arrival_time
 from stoker.errors import RequestError
 from stoker.ipc.engine_messages import EngineCoreOutput
+from stoker.outputs import WeightVersionSpan
 from stoker.text.tokenizer import Tokenizer
 
 # Backpressure: how many tokens and logprobs may wait for a reader. Past this, the request is
@@ -49,6 +50,7 @@ class RequestStream:
         validator: OutputValidator | None,
         *,
         fair_share: bool,
+        is_held: bool,
     ) -> None:
         """With `fair_share`, the scheduler gives all the choices together one request's share."""
         self.request = request
@@ -74,6 +76,10 @@ class RequestStream:
         self._validated: list[
             ChoiceDelta
         ] = []  # Last deltas that passed validation, and are unread.
+        # Each version of the weights that it has run on, with the choices' lengths at its start.
+        self._version_starts: list[tuple[str, list[int]]] = []
+        for entry in self._entries:
+            entry.is_held = is_held
         journal.submit(self._entries)
 
     def __enter__(self) -> "RequestStream":
@@ -109,6 +115,29 @@ class RequestStream:
     def num_cached_tokens(self) -> int:
         """How many tokens of the first prompt were cached."""
         return self._choices[0].num_cached_tokens or 0
+
+    @property
+    def weight_version(self) -> str:
+        """The label of the weights that it last ran on."""
+        return self._version_starts[-1][0]
+
+    def begin_weight_version(self, label: str) -> None:
+        """Record that the weights with this label make the tokens from here on."""
+        if not self._version_starts or label != self.weight_version:
+            lengths = [len(entry.output_token_ids) for entry in self._entries]
+            self._version_starts.append((label, lengths))
+
+    def set_held(self, is_held: bool) -> None:
+        self._journal.set_held(self._entries, is_held)
+
+    def abort(self) -> None:
+        """Finish each choice after the tokens that it has, with the reason "abort"."""
+        self._journal.withdraw(self._entries)
+        for choice, entry in zip(self._choices, self._entries, strict=True):
+            if not (entry.is_finished or self._error):
+                entry.is_finished = True
+                self._inbox.append((choice, EngineCoreOutput(0, finish_reason="abort"), 0))
+        self._wakeup.set()
 
     def fail(self, error: Exception) -> None:
         """End the request. The reader gets the outputs that have arrived, and then `error`."""
@@ -190,8 +219,10 @@ class RequestStream:
                 break
             if delta:
                 entry = self._entries[choice.index]
-                self._stats.record_output(entry.stats, delta.token, output, output_time)
+                if delta.finish_reason != "abort":
+                    self._stats.record_output(entry.stats, delta.token, output, output_time)
                 if delta.finish_reason:
+                    delta.weight_versions = self._list_weight_versions(choice)
                     self._journal.withdraw([entry])
                     entry.is_finished = True
                 if not self._hold_for_validation(delta):
@@ -201,6 +232,16 @@ class RequestStream:
         if may_be_paused and not self._error:
             self._journal.submit(self._entries)
         return deltas
+
+    def _list_weight_versions(self, choice: OutputProcessor) -> list[WeightVersionSpan]:
+        """The spans of a finished choice. With no tokens, it has an empty one."""
+        spans = []
+        end = choice.num_output_tokens
+        for label, lengths in reversed(self._version_starts):
+            if (start := lengths[choice.index]) < end:
+                spans.append(WeightVersionSpan(label, start, end))
+                end = start
+        return spans[::-1] or [WeightVersionSpan(self.weight_version, 0, 0)]
 
     def _hold_for_validation(self, delta: ChoiceDelta) -> bool:
         """Pass a delta to the validator, and return whether it must wait for the result.
@@ -228,8 +269,11 @@ class RequestStream:
 
     def _record_finished(self, delta: ChoiceDelta) -> None:
         assert delta.finish_reason
-        self._stats.record_finished_choice(self._entries[delta.index].stats, delta.finish_reason)
         self._num_unfinished -= 1
+        if delta.finish_reason == "abort":  # Its latencies would mean nothing.
+            self._stats.finish_reasons["abort"] += 1
+            return
+        self._stats.record_finished_choice(self._entries[delta.index].stats, delta.finish_reason)
         if self.is_finished:
             self._stats.record_finished_request(self.choice_stats, self.request.n)
 

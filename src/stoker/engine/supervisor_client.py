@@ -22,9 +22,6 @@ from stoker.ipc.channel import Channel, ChannelClosed
 S = TypeVar("S", bound=Struct)
 T = TypeVar("T")
 
-# With this many, the replies fit in the socket even if this process stalls.
-MAX_CALLS_IN_FLIGHT = 16
-
 _ERRORS = {error.status: error for error in (NotFound, GenerationFailed, Unavailable)}
 _STOPPED = "The engine has been shut down."
 
@@ -37,7 +34,6 @@ class SupervisorClient:
         self._has_connected = asyncio.Event()
         self._call_ids = itertools.count()
         self._replies: dict[int, asyncio.Future[CallReply]] = {}
-        self._room = asyncio.Semaphore(MAX_CALLS_IN_FLIGHT)
         self._subscriptions: dict[str, tuple[type[Struct], Callable[[str, Any, Any], None]]] = {}
 
     def subscribe(
@@ -60,7 +56,6 @@ class SupervisorClient:
             next(self._call_ids), type(request).__name__, encode_payload(request), bool(fds)
         )
         await self._has_connected.wait()
-        await self._room.acquire()
         future = self._replies[call.call_id] = asyncio.get_running_loop().create_future()
         if self._channel:
             with suppress(ChannelClosed):  # The control loop notices it too, and disconnects.
@@ -84,7 +79,6 @@ class SupervisorClient:
 
     def on_reply(self, reply: CallReply) -> None:
         future = self._replies.pop(reply.call_id)
-        self._room.release()
         if not future.done():
             future.set_result(reply)
 

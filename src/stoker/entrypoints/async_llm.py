@@ -10,6 +10,7 @@ from typing import Any
 
 from stoker.engine.model_config import LoadedModelConfig
 from stoker.engine.tracing import called_by
+from stoker.entrypoints.async_training_methods import AsyncTrainingMethods
 from stoker.entrypoints.base_engine import BaseEngine
 from stoker.entrypoints.lora import AsyncLoraMethods, refuse_lora
 from stoker.entrypoints.output_collector import RequestOutputCollector
@@ -24,7 +25,7 @@ from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
 
 
-class AsyncLLM(AsyncLoraMethods, BaseEngine):
+class AsyncLLM(AsyncLoraMethods, AsyncTrainingMethods, BaseEngine):
     """An engine for asyncio programs. It is tied to no event loop, and several may share it."""
 
     def __init__(self, *model: Any, **keywords: Any) -> None:
@@ -124,11 +125,6 @@ class AsyncLLM(AsyncLoraMethods, BaseEngine):
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
         return self._supported_tasks
-
-    async def reset_prefix_cache(self) -> bool:
-        """Keep later requests from hitting anything that is cached now. It always succeeds."""
-        self._engine_thread.input_processor.reset_prefix_cache()
-        return True
 
     @property
     def errored(self) -> bool:

@@ -8,6 +8,7 @@ from stoker.engine.metrics import EngineMetrics
 from stoker.entrypoints.base_engine import BaseEngine
 from stoker.entrypoints.lora import LoraMethods
 from stoker.entrypoints.output_collector import RequestOutputCollector
+from stoker.entrypoints.training_methods import ModelExecutor, TrainingMethods
 from stoker.errors import InvalidArgument, Unavailable, as_invalid_argument
 from stoker.inputs import PromptType
 from stoker.lora.request import LoRARequest
@@ -16,7 +17,7 @@ from stoker.sampling_params import SamplingParams
 from stoker.v1.metrics.reader import Metric, read_metrics
 
 
-class LLMEngine(LoraMethods, BaseEngine):
+class LLMEngine(LoraMethods, TrainingMethods, BaseEngine):
     """An engine for a program that calls `add_request` and `step` in a loop of its own.
 
     The model keeps running between calls of `step`, so one call may bring several tokens.
@@ -24,6 +25,7 @@ class LLMEngine(LoraMethods, BaseEngine):
 
     def __init__(self, *model: Any, **keywords: Any) -> None:
         super().__init__(*model, **keywords)
+        self.model_executor = ModelExecutor(self._training)
         self._collectors: dict[str, RequestOutputCollector] = {}  # By request id.
         self._notified: SimpleQueue[RequestOutputCollector] = SimpleQueue()
         self._ready: list[RequestOutput] = []  # Polled, and not yet returned by `step`.
@@ -47,6 +49,7 @@ class LLMEngine(LoraMethods, BaseEngine):
             collector = self._prompt_parser.process_prompt(
                 request_id, prompt, parsed, priority, lora
             )
+        self._training.install_loaded_weights()
         collector.start(parsed.output_kind, self._notified.put)
         self._collectors[request_id] = collector
 
@@ -110,8 +113,3 @@ class LLMEngine(LoraMethods, BaseEngine):
 
     def get_tokenizer(self) -> Any:
         return self._hf_tokenizer
-
-    def reset_prefix_cache(self) -> bool:
-        """Keep later requests from hitting anything that is cached now. It always succeeds."""
-        self._engine_thread.input_processor.reset_prefix_cache()
-        return True

@@ -132,6 +132,7 @@ class RequestOutputCollector:
             texts.setdefault(delta.index, []).append(delta.text)
             completion.finish_reason = delta.finish_reason
             completion.stop_reason = delta.stop_reason
+            completion.weight_versions = delta.weight_versions
             if delta.token is not None:
                 completion.token_ids.append(delta.token)
                 if delta.logprobs and completion.logprobs is not None:

@@ -131,6 +131,13 @@ class Channel(Generic[T]):
         return messages
 
     @property
+    def has_room(self) -> bool:
+        """Whether a message of some tens of kB can be sent without blocking."""
+        poll = select.poll()
+        poll.register(self, select.POLLOUT)
+        return bool(poll.poll(0))
+
+    @property
     def has_fd(self) -> bool:
         return bool(self._fds)
 

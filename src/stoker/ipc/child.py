@@ -36,22 +36,29 @@ class SupervisorLink(NamedTuple):
         return message
 
 
+class Entry(NamedTuple):
+    """A main function, and what links its process to the supervisor.
+
+    A fork may return one from its parent's main function, and so start again from an empty stack.
+    """
+
+    main: Callable[[SupervisorLink], "Entry | None"]
+    control_fd: int
+    heartbeat_fd: int
+    parent: int
+
+
 def run(
-    main: Callable[[SupervisorLink], None], control_fd: int, heartbeat_fd: int, parent: int
+    main: Callable[[SupervisorLink], Entry | None], control_fd: int, heartbeat_fd: int, parent: int
 ) -> NoReturn:
     """Run `main`, send any exception to the supervisor as a FatalError, and exit."""
     status = 1
     try:
-        system.die_with_parent(parent)
-        # A signal to the whole group must not cut off the replies that the supervisor is draining.
-        for number in system.STOP_SIGNALS | system.USER_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        link = SupervisorLink(
-            Channel(socket.socket(fileno=control_fd), ToChild), Heartbeat(heartbeat_fd)
-        )
-        link.heartbeat.enable_stack_dumps()
+        link = _link_to_supervisor(control_fd, heartbeat_fd, parent)
         try:
-            main(link)
+            while entry := main(link):
+                main = entry.main
+                link = _link_to_supervisor(entry.control_fd, entry.heartbeat_fd, entry.parent)
             status = 0
         except ChannelClosed:
             status = 0
@@ -61,6 +68,18 @@ def run(
         sys.stderr.flush()
     finally:
         os._exit(status)  # Skip the clean-up: none is needed, and unloading torch takes a second.
+
+
+def _link_to_supervisor(control_fd: int, heartbeat_fd: int, parent: int) -> SupervisorLink:
+    system.die_with_parent(parent)
+    # A signal to the whole group must not cut off the replies that the supervisor is draining.
+    for number in system.STOP_SIGNALS | system.USER_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    link = SupervisorLink(
+        Channel(socket.socket(fileno=control_fd), ToChild), Heartbeat(heartbeat_fd)
+    )
+    link.heartbeat.enable_stack_dumps()
+    return link
 
 
 def _to_fatal_error(error: BaseException) -> FatalError:
@@ -75,7 +94,7 @@ def _to_fatal_error(error: BaseException) -> FatalError:
     )
 
 
-def _run_module(link: SupervisorLink) -> None:
+def _run_module(link: SupervisorLink) -> Entry | None:
     """Import the module named on the command line, and call its `main` with the StartupInfo.
 
     The slow imports come first, so that they run while the supervisor is still finding the model.
@@ -86,7 +105,8 @@ def _run_module(link: SupervisorLink) -> None:
     gc.enable()
     startup = link.expect(StartupInfo)
     logs.configure(startup.config.log)
-    module.main(startup, link)
+    entry: Entry | None = module.main(startup, link)
+    return entry
 
 
 if __name__ == "__main__":

@@ -137,6 +137,22 @@ class MemoryPlanned(Struct, tag=True):
 
     model_info: ModelInfo
     plan: MemoryPlan
+    is_on_host: bool = True  # False if the weights and the KV cache are on an accelerator.
+
+
+class StagedFile(Struct, frozen=True):
+    """A safetensors file of an update, which the supervisor keeps in anonymous memory."""
+
+    path: str
+    name_prefix: str = ""  # Of its tensors' names, for a module of sentence-transformers.
+
+
+class UpdatedWeights(Struct, frozen=True):
+    """Where the weights are after an update. Each tensor is in the last place that has it."""
+
+    uses_checkpoint: bool  # Whether the first place is the checkpoint that the server started with.
+    updates: list[list[StagedFile]]  # Oldest first.
+    config_path: str | None = None  # The HF config of the last update that had one.
 
 
 class LoadWeights(Struct, tag=True):
@@ -146,6 +162,8 @@ class LoadWeights(Struct, tag=True):
     check_only: bool = False
     models_without_weights: list[int] = []  # Indices into `model_dirs`. Only with `check_only`.
     plan: MemoryPlan | None = None  # The driver's, which all ranks of a worker group must share.
+    updated: UpdatedWeights | None = None  # If set, it takes the place of the model's checkpoint.
+    defers_device: bool = False  # If so, an accelerator gets the weights with the first worker.
 
 
 class WeightsLoaded(Struct, tag=True):
@@ -155,6 +173,8 @@ class WeightsLoaded(Struct, tag=True):
     fingerprint: bytes = b""  # This rank's part of `AttachReplica.fingerprint`.
     shard_checksums: ShardChecksums = ShardChecksums()
     model_digest: bytes = b""  # This rank's part of `AttachReplica.model_digest`.
+    used_paths: list[str] = []  # Of `LoadWeights.updated`: the staged files that are still needed.
+    uses_checkpoint: bool = True  # And whether the checkpoint is.
 
 
 class ForkWorker(Struct, tag=True):
@@ -169,6 +189,33 @@ class WorkerForked(Struct, tag=True):
 
     generation: int
     pid: int
+
+
+class ForkSuccessor(Struct, tag=True):
+    """Tells a weight holder to fork another, with no weights. It carries fds as ForkWorker does."""
+
+
+class SuccessorForked(Struct, tag=True):
+    """The first message of that fork, which has become the supervisor's child."""
+
+    pid: int
+
+
+class MeasureMemory(Struct, tag=True):
+    """Asks a weight holder for a MemoryMeasured."""
+
+
+class ReleaseMemory(Struct, tag=True):
+    """Tells a weight holder to end its workers and free their memory, and then to measure again."""
+
+    discards_weights: bool
+
+
+class MemoryMeasured(Struct, tag=True):
+    """The memory of a weight holder and all its descendants."""
+
+    host_bytes: int  # Their proportional set size.
+    device_bytes: int  # By the memory plan.
 
 
 class ChildExited(Struct, tag=True):
@@ -227,7 +274,11 @@ class ApiServerChecked(Struct, tag=True):
 
 
 class AttachReplica(Struct, tag=True):
-    """Gives an API server a replica that is ready. Carries the fd of a connection to its driver."""
+    """Gives an API server a replica that is ready. Carries the fd of a connection to its driver.
+
+    With no `pids` it has no fd either: the workers were stopped on purpose, and the next will have
+    these hashes.
+    """
 
     model_info: ModelInfo
     plan: MemoryPlan
@@ -296,12 +347,14 @@ class ApiKeys(Struct, tag=True, frozen=True):
     is_stale: bool = False  # Whether the key file cannot be used, so these are its last good keys.
 
 
-ToWeightHolder = LoadWeights | ForkWorker
+ToWeightHolder = LoadWeights | ForkWorker | ForkSuccessor | MeasureMemory | ReleaseMemory
 ToWorker = PassFd | InitGroups | RendezvousSet
 ToApiServer = ApiKeys | AttachReplica | WorkerLost | Drain | StoreReport | CallReply | Announcement
 ToChild = StartupInfo | ToWeightHolder | ToWorker | ToApiServer | OpenStore
 
-FromWeightHolder = MemoryPlanned | WeightsLoaded | WorkerForked | ChildExited
+FromWeightHolder = (
+    MemoryPlanned | WeightsLoaded | WorkerForked | SuccessorForked | MemoryMeasured | ChildExited
+)
 FromWorker = RendezvousSet | WorkerReady
 FromApiServer = ApiServerChecked | ReplicaAttached | RecoveryReport | Call | AnnouncementApplied
 FromStoreProcess = StoreReport | StoreConfigured | LogMessage

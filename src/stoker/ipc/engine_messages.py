@@ -213,7 +213,14 @@ class AbortRequests(Struct, tag=True):
 ToEngineCore = EngineCoreRequest | AbortRequests | AdapterPart
 
 FinishReason = Literal[
-    "stop", "length", "not_finite", "all_masked", "grammar_failed", "encoder_failed", "stalled"
+    "stop",
+    "length",
+    "not_finite",
+    "all_masked",
+    "grammar_failed",
+    "encoder_failed",
+    "stalled",
+    "abort",
 ]
 
 

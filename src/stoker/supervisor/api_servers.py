@@ -70,14 +70,15 @@ class ApiServerSlot:
         self._subscriber: Subscriber | None = None
         self.instance_id: int | None = None  # None until the process has its StartupInfo.
         self.is_checked = False  # Whether it has sent ApiServerChecked.
-        self._attached_generations: dict[WorkerGroup, int] = {}
+        # For each group, whether it was up when last attached, and which start or stop that was.
+        self._attached: dict[WorkerGroup, tuple[bool, int]] = {}
         self._num_unconfirmed = 0  # AttachReplica messages that it has not answered.
         self._pending_failures: deque[PendingFailure] = deque()
         self._last_sent: dict[type, StoreReport | ApiKeys] = {}
 
     @property
     def is_up(self) -> bool:
-        return self.is_checked and bool(self._attached_generations) and not self._num_unconfirmed
+        return self.is_checked and bool(self._attached) and not self._num_unconfirmed
 
     def handle_messages(self) -> None:
         while self.process and self.process.inbox:
@@ -97,30 +98,32 @@ class ApiServerSlot:
                     pending.num_awaited -= 1
 
     def attach(self, group: WorkerGroup, executor: Executor) -> None:
-        """Connect the API server to the group's drivers, if both are ready and not connected."""
-        if not (self.process and self._subscriber and group.is_up):
-            return
-        if not self._attached_generations and not self._subscriber.is_current:
-            return  # A new API server takes requests once it has a replica.
-        if self._attached_generations.get(group) == group.generation:
-            return
+        """Connect the API server to the group's drivers, or tell it that they were stopped."""
         planned = group.planned
-        assert planned
+        if not (self.process and self._subscriber and planned):
+            return
+        if not self._attached and not self._subscriber.is_current:
+            return  # A new API server takes requests once it has a replica.
+        state = (True, group.generation) if group.is_up else (False, group.num_stops)
+        if not (group.is_up or group.is_stopped) or self._attached.get(group) == state:
+            return
         assert self.instance_id is not None
-        self._attached_generations[group] = group.generation
-        for replica, driver in group.drivers.items():
+        self._attached[group] = state
+        for replica in group.replicas:
             attach = AttachReplica(
                 planned.model_info,
                 planned.plan,
-                group.worker_pids(replica),
+                group.worker_pids(replica) if group.is_up else [],
                 replica,
                 group.fingerprint,
                 group.model_digest,
                 blake3(b"".join(rank.kv_digest for rank in group.ranks)).hexdigest(),
             )
-            executor.connect(
-                driver, PassFd(Peer.API_SERVER, self.instance_id), self.process, attach
-            )
+            if group.is_up:
+                to_driver = PassFd(Peer.API_SERVER, self.instance_id)
+                executor.connect(group.drivers[replica], to_driver, self.process, attach)
+            else:
+                self.process.send(attach)
             self._num_unconfirmed += 1
 
     def send_if_new(self, message: StoreReport | ApiKeys) -> None:
@@ -150,7 +153,7 @@ class ApiServerSlot:
         self.process = None
         self.instance_id = None
         self.is_checked = False
-        self._attached_generations.clear()
+        self._attached.clear()
         self._num_unconfirmed = 0
         self._pending_failures.clear()
         self._last_sent.clear()

@@ -40,6 +40,7 @@ class CallServer:
     def __init__(self) -> None:
         self._handlers: dict[str, tuple[type[Struct], Callable[[Any, Any], Steps[object]]]] = {}
         self._running: list[_RunningCall] = []
+        self._unsent: list[tuple[ProcessHandle, CallReply]] = []
 
     def register(
         self, request_type: type[R], handler: Callable[[R, int | None], Steps[object]]
@@ -55,6 +56,19 @@ class CallServer:
         """Run each call until it has to wait, and answer those that have ended."""
         while ended := [call for call in self._running if self._step(call)]:
             self._running = [call for call in self._running if call not in ended]
+        unsent, self._unsent = self._unsent, []
+        for caller, reply in unsent:
+            if caller.channel.is_closed:
+                continue
+            if caller.channel.has_room:
+                caller.send(reply)
+            else:
+                self._unsent.append((caller, reply))
+
+    def close(self) -> None:
+        """End the calls that are running, and let them clean up."""
+        while self._running:
+            self._running.pop().steps.close()
 
     def _run(self, call: Call, fd: int | None) -> Steps[object]:
         if call.has_fd and fd is None:
@@ -81,6 +95,5 @@ class CallServer:
             reply = CallReply(call.call_id, error=message, status=GenerationFailed.status)
         else:
             return False
-        if not call.caller.channel.is_closed:
-            call.caller.send(reply)
+        self._unsent.append((call.caller, reply))
         return True

@@ -139,6 +139,7 @@ class LocalProcess(ProcessHandle):
         self.is_embedding_program = connection is not None
         self.heartbeat = Heartbeat()
         self._popen: subprocess.Popen[bytes] | None = None
+        self._adopted_exit_status: int | None = None
 
     @classmethod
     def spawn(cls, role: ProcessRole, rank: int | None = None) -> "LocalProcess":
@@ -172,6 +173,9 @@ class LocalProcess(ProcessHandle):
 
     def on_started(self, pid: int) -> None:
         super().on_started(pid)
+        self.close_child_end()
+
+    def close_child_end(self) -> None:
         self._child_end.close()
 
     @property
@@ -188,8 +192,16 @@ class LocalProcess(ProcessHandle):
 
     @property
     def exit_status(self) -> int | None:
-        """How a spawned process ended. A forked one's is in its parent's `child_exit_statuses`."""
-        return self._popen.poll() if self._popen else None
+        """How the process ended. A worker's is in its parent's `child_exit_statuses`."""
+        if self._popen:
+            return self._popen.poll()
+        # A weight holder that another has forked is this process's child too.
+        if self.role == "weight holder" and self.pid and self._adopted_exit_status is None:
+            with suppress(ChildProcessError):
+                exited_pid, wait_status = os.waitpid(self.pid, os.WNOHANG)
+                if exited_pid:
+                    self._adopted_exit_status = os.waitstatus_to_exitcode(wait_status)
+        return self._adopted_exit_status
 
     @property
     def is_stopped(self) -> bool:

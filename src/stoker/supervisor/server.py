@@ -45,8 +45,9 @@ from stoker.supervisor.process import (
 )
 from stoker.supervisor.publisher_supervisor import PublisherSupervisor
 from stoker.supervisor.store_supervisor import StoreSupervisor
+from stoker.supervisor.training.controller import TrainingController
 from stoker.supervisor.transfer_port import open_transfer_port, refuse_kv_transfer
-from stoker.supervisor.worker_group import WorkerGroup
+from stoker.supervisor.worker_group import WorkerGroup, describe_workers
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +137,15 @@ class Supervisor:
                 ApiServerSlot(index, self._calls, self._announcer)
                 for index in range(config.parallel.api_server_count)
             ]
+        self._training = TrainingController(
+            config,
+            self._calls,
+            self._announcer,
+            self._slots,
+            self._groups,
+            self._executor,
+            self._kill,
+        )
         self._restart_states: dict[_Component, _RestartState] = {}
         for group in self._groups:
             # One event, such as a lost machine, may kill each of a group's weight holders in turn.
@@ -158,6 +168,7 @@ class Supervisor:
             stack.enter_context(closing(self._reporter.incident_writer))
             stack.enter_context(closing(self._executor))
             stack.callback(self._kill_all)
+            stack.enter_context(closing(self._calls))
             if self._listener:
                 stack.enter_context(self._monitor.catch_signals())
             if path := self._config.http.api_key_file:
@@ -205,6 +216,7 @@ class Supervisor:
             if not self._is_draining and now >= self._restart_states[slot].restart_at:
                 self._start_api_server(slot, startup)
             slot.handle_messages()
+        self._calls.advance()
         for pending in [each for each in self._pending_failures if each.is_resolved]:
             self._pending_failures.remove(pending)
             self._decide_restart(pending.group, pending.failure, pending.merge_reports())
@@ -228,7 +240,7 @@ class Supervisor:
         if self._has_served or all(group.is_up for group in self._groups):
             for slot, group in itertools.product(self._slots, self._groups):
                 slot.attach(group, self._executor)
-            self._record_serving()
+            self._record_serving(startup)
         self._calls.advance()
         self._announcer.send_pending()
 
@@ -265,7 +277,7 @@ class Supervisor:
                 startup.model_dirs = [str(find_model(model)) for model in self._config.models]
         self._may_load = True
 
-    def _record_serving(self) -> None:
+    def _record_serving(self, startup: StartupInfo) -> None:
         """Log what has come up, once every API server has confirmed its replicas."""
         now = time.monotonic()
         if not all(slot.is_up for slot in self._slots if slot.is_checked):
@@ -277,19 +289,26 @@ class Supervisor:
                 "%s; %s; %s",
                 planned.model_info.implementation,
                 planned.plan.summary,
-                _describe_workers(self._groups),
+                describe_workers(self._groups),
             )
             where = ""
             if self._listener:
                 where = f" on {describe_address(self._listener, self._config.http)}"
             log.info("Ready in %.1f s%s", now - self._started_at, where)
             self._has_served = True
+            self._training.on_first_served(startup)
         for component, state in self._restart_states.items():
-            if component.is_up and state.up_since is None:
+            is_at_rest = isinstance(component, WorkerGroup) and component.is_at_rest
+            if (component.is_up or is_at_rest) and state.up_since is None:
                 if state.down_since is not None:
                     groups = [component] if isinstance(component, WorkerGroup) else self._groups
-                    workers = _describe_workers(groups)
-                    log.info("Serving again after %.2f s; %s", now - state.down_since, workers)
+                    seconds = now - state.down_since
+                    if any(group.should_serve for group in groups):
+                        log.info(
+                            "Serving again after %.2f s; %s", seconds, describe_workers(groups)
+                        )
+                    else:
+                        log.info("Recovered after %.2f s, with no worker until one is due", seconds)
                 state.up_since = now
                 state.down_since = None
 
@@ -298,7 +317,8 @@ class Supervisor:
         active: list[ProcessHandle] = [*self._api_servers]
         for group in self._groups:
             active += group.active_processes
-        others = self._rank_processes
+        active += self._training.successors.active_processes
+        others = self._rank_processes + self._training.successors.watched_processes
         if self._store and self._store.process:
             active += self._store.active_processes
             others.append(self._store.process)
@@ -319,6 +339,9 @@ class Supervisor:
         process = failed.process
         if process.is_embedding_program:
             raise Shutdown
+        if process in self._training.successors.processes:
+            self._training.successors.handle_failure(failed)
+            return
         if self._store and process is self._store.process:
             self._kill(self._store.handle_failure(failed.is_hung))
             return
@@ -501,11 +524,3 @@ def _describe_restart(component: _Component, failure: ProcessFailure) -> str:
     if component.planned and component.planned.plan.kv_cache_groups:
         text += "; the KV cache is kept" if component.may_adopt_cache else "; the KV cache is lost"
     return text
-
-
-def _describe_workers(groups: list[WorkerGroup]) -> str:
-    workers = [worker for group in groups for worker in group.workers]
-    world_size = groups[0].ranks[0].info.parallel_config.world_size_across_dp
-    if world_size == 1 and len(workers) == 1:
-        return f"the worker is pid {workers[0].pid}"
-    return ", ".join(f"rank {worker.rank} is pid {worker.pid}" for worker in workers)

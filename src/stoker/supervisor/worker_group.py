@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from blake3 import blake3
 from msgspec import structs
@@ -13,14 +13,18 @@ from stoker.ipc.control_messages import (
     ForkWorker,
     InitGroups,
     LoadWeights,
+    MeasureMemory,
+    MemoryMeasured,
     MemoryPlanned,
     PassFd,
     Peer,
     ProcessFailure,
     RankPlacement,
+    ReleaseMemory,
     RendezvousSet,
     ShardChecksums,
     StartupInfo,
+    UpdatedWeights,
     WeightsLoaded,
     WorkerForked,
     WorkerReady,
@@ -30,7 +34,7 @@ from stoker.supervisor.executor import Executor
 from stoker.supervisor.process import ProcessFailed, ProcessHandle
 
 
-@dataclass
+@dataclass(eq=False)
 class RankState:
     """One rank's weight holder and worker, and how far each has got in starting."""
 
@@ -48,6 +52,14 @@ class RankState:
     worker: ProcessHandle | None = None
     is_ready: bool = False
     is_cache_kept: bool = False
+    is_measuring: bool = False  # Whether the weight holder owes a MemoryMeasured.
+    memory: MemoryMeasured = field(default_factory=lambda: MemoryMeasured(0, 0))  # Its latest.
+
+    def record_loaded(self, loaded: WeightsLoaded) -> None:
+        self.is_loaded = True
+        self.kv_digest = loaded.kv_digest
+        self.fingerprint = loaded.fingerprint
+        self.model_digest = loaded.model_digest
 
 
 class WorkerGroup:
@@ -69,6 +81,12 @@ class WorkerGroup:
         self.planned: MemoryPlanned | None = None  # The first rank's, which the others adopt.
         self.generation = 0  # How many times its workers have been forked.
         self.may_adopt_cache = False  # Whether its next workers may take over the KV cache.
+        self.num_failures = 0
+        self.is_asleep = False
+        self.has_weights = True  # False from a sleep at level 2 until an update.
+        self.num_stops = 0  # How many times its workers were stopped on purpose.
+        self.is_stopped = False  # Whether they have not been up since.
+        self._updated_weights: UpdatedWeights | None = None
         self._parallel_config = parallel_config
         self._executor = executor
         self._first_checksums = first_checksums
@@ -100,6 +118,23 @@ class WorkerGroup:
         return all(rank.is_ready and rank.worker and rank.worker.pid for rank in self.ranks)
 
     @property
+    def should_serve(self) -> bool:
+        return self.has_weights and not self.is_asleep
+
+    @property
+    def has_idle_holders(self) -> bool:
+        """Whether every weight holder has started, and has loaded the weights if there are any."""
+        return self.planned is not None and all(
+            rank.is_loaded or (rank.planned and not self.has_weights and not rank.is_load_requested)
+            for rank in self.ranks
+        )
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it should have no workers, and is otherwise ready."""
+        return not self.should_serve and self.has_idle_holders
+
+    @property
     def workers(self) -> list[ProcessHandle]:
         return [rank.worker for rank in self.ranks if rank.worker]
 
@@ -129,7 +164,7 @@ class WorkerGroup:
             elif rank.holder:
                 is_loading = rank.is_load_requested and not rank.is_loaded
                 is_forking = rank.worker is not None
-                if not rank.planned or is_loading or is_forking:
+                if not rank.planned or is_loading or is_forking or rank.is_measuring:
                     yield rank.holder
 
     def worker_pids(self, replica: int) -> list[int]:
@@ -163,13 +198,48 @@ class WorkerGroup:
                 rank.unsent_placement = None
             self._handle_messages(rank)
         self.planned = self.planned or self.ranks[0].planned
-        if may_load and self.planned:
+        if may_load and self.planned and self.has_weights:
             for rank in self.ranks:
                 if rank.holder and rank.planned and not rank.is_load_requested:
-                    rank.holder.send(LoadWeights(startup.model_dirs, plan=self.planned.plan))
+                    load = LoadWeights(
+                        startup.model_dirs,
+                        plan=self.planned.plan,
+                        updated=self._updated_weights,
+                        defers_device=self.is_asleep,
+                    )
+                    rank.holder.send(load)
                     rank.is_load_requested = True
-        if not self.workers and all(rank.is_loaded for rank in self.ranks):
+        if self.should_serve and not self.workers and all(rank.is_loaded for rank in self.ranks):
             self._fork_workers()
+
+    def ask_holders(self, message: MeasureMemory | ReleaseMemory) -> list[RankState]:
+        """Send the message to the weight holders that have started, and return their ranks."""
+        asked = []
+        for rank in self.ranks:
+            if rank.holder and rank.planned:
+                rank.holder.send(message)
+                rank.is_measuring = True
+                asked.append(rank)
+        return asked
+
+    def stop_workers(self) -> list[ProcessHandle]:
+        """Remove all workers on purpose, and give up the KV cache. The caller must kill them."""
+        self.may_adopt_cache = False
+        self.is_stopped = True
+        self.num_stops += 1
+        return self._remove_workers()
+
+    def switch_weights(
+        self, successors: list[RankState], weights: UpdatedWeights
+    ) -> list[ProcessHandle]:
+        """Replace all processes by weight holders that have loaded `weights`, and return them."""
+        removed = self.stop_workers()
+        removed += self.processes
+        self.ranks = successors
+        self.planned = successors[0].planned
+        self.has_weights = True
+        self._updated_weights = weights
+        return removed
 
     def check_deadlock(self, elapsed_seconds: float, limit_seconds: float) -> None:
         """Raise ProcessFailed once some ranks have waited this long while all the others idled.
@@ -222,17 +292,23 @@ class WorkerGroup:
     def stop(self, failure: ProcessFailure) -> list[ProcessHandle]:
         """Remove all workers, and the weight holder if it failed. The caller must kill them."""
         self.may_adopt_cache = self.may_adopt_cache and self._is_cache_intact(failure)
-        removed = self.workers
+        self.num_failures += 1
+        removed = self._remove_workers()
         if failure.role == "worker" and failure.kind == "out of memory":
             self._num_ooms += 1
         for index, rank in enumerate(self.ranks):
-            rank.worker = None
-            rank.is_ready = False
             if rank.holder and failure.role == "weight holder" and failure.rank == rank.info.rank:
                 removed.append(rank.holder)
                 self.ranks[index] = RankState(rank.info)
         if not any(rank.is_load_requested for rank in self.ranks):
             self.planned = None
+        return removed
+
+    def _remove_workers(self) -> list[ProcessHandle]:
+        removed = self.workers
+        for rank in self.ranks:
+            rank.worker = None
+            rank.is_ready = False
         return removed
 
     def _is_cache_intact(self, failure: ProcessFailure) -> bool:
@@ -258,12 +334,12 @@ class WorkerGroup:
                 match process.inbox.popleft():
                     case MemoryPlanned() as planned:
                         rank.planned = planned
-                    case WeightsLoaded(kv_digest, fingerprint, shard_checksums, model_digest):
-                        self._compare_with_first_load(rank, shard_checksums)
-                        rank.is_loaded = True
-                        rank.kv_digest = kv_digest
-                        rank.fingerprint = fingerprint
-                        rank.model_digest = model_digest
+                    case WeightsLoaded() as loaded:
+                        self._compare_with_first_load(rank, loaded.shard_checksums)
+                        rank.record_loaded(loaded)
+                    case MemoryMeasured() as memory:
+                        rank.memory = memory
+                        rank.is_measuring = False
                     case WorkerForked(generation, pid) if (
                         rank.worker and generation == self.generation
                     ):
@@ -272,6 +348,7 @@ class WorkerGroup:
                         rank.is_ready = True
                         rank.is_cache_kept = is_cache_kept
                         if all(each.is_ready for each in self.ranks):
+                            self.is_stopped = False
                             self.may_adopt_cache = all(each.is_cache_kept for each in self.ranks)
                     case RendezvousSet() as message:
                         for worker in self.workers:
@@ -319,3 +396,11 @@ class WorkerGroup:
             self._executor.connect(
                 workers[low], PassFd(Peer.RANK, high), workers[high], PassFd(Peer.RANK, low)
             )
+
+
+def describe_workers(groups: list[WorkerGroup]) -> str:
+    workers = [worker for group in groups for worker in group.workers]
+    world_size = groups[0].ranks[0].info.parallel_config.world_size_across_dp
+    if world_size == 1 and len(workers) == 1:
+        return f"the worker is pid {workers[0].pid}"
+    return ", ".join(f"rank {worker.rank} is pid {worker.pid}" for worker in workers)

@@ -41,7 +41,7 @@ class ToolCallEnd(Struct, frozen=True):
 class Finish(Struct, frozen=True):
     """The choice has ended. `stop_reason` is the stop string or token id that ended it, if any."""
 
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: Literal["stop", "length", "abort", "tool_calls"]
     stop_reason: str | int | None
 
 

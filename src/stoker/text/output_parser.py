@@ -89,7 +89,7 @@ class OutputParser:
     def _is_truncated(self, finish: Finish) -> bool:
         """Whether a length limit cut the text, or a stop string that is not a call's end tag."""
         if not isinstance(finish.stop_reason, str):
-            return finish.reason == "length"
+            return finish.reason != "stop"
         return not (self._tool_parser and finish.stop_reason.strip() in self._tool_parser.end_tags)
 
     def _parse_segment(self, segment: Segment) -> list[Event]:

@@ -83,6 +83,14 @@ def read_tensors(spec: ModelSpec, source: WeightSource, tick: Callable[[], None]
     source.release()
 
 
+def unload(spec: ModelSpec) -> None:
+    """Forget the values and the digests of all weights."""
+    for weight in spec.matrices + spec.tensors:
+        weight.value = None
+    spec.stored_digests.clear()
+    spec.computed_digests.clear()
+
+
 def upload_tensors(spec: ModelSpec) -> None:
     """Copy the small weights from the host to the worker's device."""
     for weight in filter(spec.holds, spec.tensors):

@@ -50,7 +50,7 @@ class WeightMap:
         self.converter: CheckpointConverter | None = None  # Takes the place of any aliases.
         self._aliases: list[tuple[str, str]] = []
         self._leaf_names: dict[str, str] = {}
-        self._ignored_patterns: list[str] = []
+        self._ignored_patterns: set[str] = set()
 
     def add_aliases(self, prefix: str, *stored_prefixes: str) -> None:
         """Accept each of `stored_prefixes`, in this order, in place of the declared `prefix`."""
@@ -67,7 +67,7 @@ class WeightMap:
 
     def ignore(self, pattern: str) -> None:
         """Let a checkpoint hold unused tensors whose whole name matches this regular expression."""
-        self._ignored_patterns.append(pattern)
+        self._ignored_patterns.add(pattern)
 
     def stored_names(self, name: str) -> list[str]:
         """The names that a checkpoint may have for a declared name or prefix, itself first."""

@@ -4,7 +4,8 @@ import logging
 import os
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 import psutil
@@ -21,7 +22,6 @@ from stoker.ops.devices.accelerator import MEMORY_RELEASE_SECONDS, Accelerator, 
 from stoker.ops.reference.base import INIT_TIMEOUT_SECONDS
 from stoker.weights import loader
 from stoker.weights.sources import WeightSource
-from stoker.worker.checkpoint_verifier import CheckpointVerifier
 from stoker.worker.identity import Identity
 from stoker.worker.kv_cache_memory import KVCacheMemory
 from stoker.worker.setup import WorkerSetup
@@ -48,10 +48,16 @@ class DeviceWeightHolder:
         setup: WorkerSetup,
         device: Accelerator,
         sources: list[WeightSource],
-        verifier: CheckpointVerifier,
+        reading: Callable[[], AbstractContextManager[None]],
         link: child.SupervisorLink,
+        *,
+        waits_for_memory: bool,
     ) -> None:
-        """Fork the process, and wait until it has loaded the weights."""
+        """Fork the process, and wait until it has loaded the weights, within `reading()`.
+
+        After a sleep or an update, it first waits for the device's memory to become free.
+        """
+        self.is_running = True
         self._setup = setup
         self._device = device
         self._sources = sources
@@ -61,7 +67,7 @@ class DeviceWeightHolder:
         if self.pid == 0:
             parent_end.close()
             link.control.close()
-            hold = partial(self._load_and_hold, verifier)
+            hold = partial(self._load_and_hold, reading, waits_for_memory)
             child.run(hold, child_end.detach(), link.heartbeat.fd, parent_pid)
         child_end.close()
         self._channel = Channel[_WeightsExported | FatalError](
@@ -79,14 +85,22 @@ class DeviceWeightHolder:
         self.identity = report.identity
         self.tensor_checksums = report.tensor_checksums
 
-    def on_exit(self, exit_code: int) -> None:
-        """Note that the process has ended, and raise if it failed.
+    def check_exit(self) -> None:
+        """Note whether the process has ended, and raise if it failed.
 
         That ends the weight holder, and with it the workers, whose weights are gone.
         """
-        self._ipc_handles = []
-        if exit_code:
-            raise _holder_lost(exit_code)
+        if not self.is_running:
+            return
+        exited_pid, wait_status = os.waitpid(self.pid, os.WNOHANG)
+        if exited_pid:
+            self.is_running = False
+            self._ipc_handles = []
+            if exit_code := os.waitstatus_to_exitcode(wait_status):
+                raise _holder_lost(exit_code)
+
+    def close(self) -> None:
+        self._channel.close()
 
     def attach(self, heartbeat: Heartbeat, earlier_workers: set[int]) -> KVCacheMemory | None:
         """In a worker: map the shared memory, check what is free, and return the KV cache.
@@ -121,16 +135,24 @@ class DeviceWeightHolder:
             self._channel.shutdown()  # The device weight holder then exits, and frees its memory.
             return None
 
-    def _load_and_hold(self, verifier: CheckpointVerifier, link: child.SupervisorLink) -> None:
+    def _load_and_hold(
+        self,
+        reading: Callable[[], AbstractContextManager[None]],
+        waits_for_memory: bool,
+        link: child.SupervisorLink,
+    ) -> None:
         """The main function of the process."""
         system.set_process_name("stoker-device")
         setup = self._setup
         sources = self._sources
         with link.heartbeat.keep_alive(INIT_TIMEOUT_SECONDS):
             self._device.open()
+        if waits_for_memory:
+            num_bytes = setup.plan.weight_bytes + setup.plan.kv_cache_bytes
+            self._device.wait_for_free_memory(num_bytes, link.heartbeat.tick)
         try:
             with self._device.export_ipc() as ipc_handles:
-                with verifier.reading():
+                with reading():
                     identity = setup.load_matrices(sources, link.heartbeat.tick)
                 self._kv_memory = setup.allocate_kv_memory()
                 report = _WeightsExported(ipc_handles, identity, setup.tensor_checksums(sources))
@@ -138,7 +160,7 @@ class DeviceWeightHolder:
         except IpcUnavailable as error:
             _warn_not_shared(error)
             # Each worker will load its own weights, and compare them with these checksums.
-            with verifier.reading():
+            with reading():
                 identity = setup.digest_matrices(sources, link.heartbeat.tick)
             link.control.send(_WeightsExported([], identity, setup.tensor_checksums(sources)))
         else:

@@ -98,6 +98,8 @@ class WorkerSetup:
             implementation=f"{self.model.implementation.description}, {invariance}",
             pooling=self.pooler.info if self.pooler else None,
             lora=describe_lora_support(served.spec),
+            dtype=self.plan.dtype,
+            quantization=self.plan.quantization,
         )
 
     @property
@@ -128,6 +130,11 @@ class WorkerSetup:
             or CheckpointSource(read_headers(Path(directory)), declared.spec, declared.quant_config)
             for directory, declared in zip(directories, self.declared_models, strict=True)
         ]
+        self.check_weights_fit()
+        return sources
+
+    def check_weights_fit(self) -> None:
+        """Raise if the stored tensors' formats take more memory than the plan has left."""
         plan = self.plan
         weights = sum(declared.spec.weight_bytes for declared in self.declared_models)
         if weights - plan.weight_bytes > plan.memory_bytes - plan.used_bytes:
@@ -136,7 +143,6 @@ class WorkerSetup:
                 f"{format_bytes(plan.weight_bytes)}.",
                 "Start again: now that they are downloaded, the plan will count them exactly.",
             )
-        return sources
 
     def load_weights(self, sources: list[WeightSource], tick: Callable[[], None]) -> bytes:
         """Load all weights, and return the identity of this rank's blocks in the KV store."""
@@ -160,6 +166,12 @@ class WorkerSetup:
         for declared, source in zip(self.local_models, sources, strict=False):
             loader.digest_matrices(declared.spec, source, tick)
         return self._compute_identity()
+
+    def unload_weights(self) -> None:
+        """Free all weights, so that others can be loaded."""
+        for declared in self.declared_models:
+            loader.unload(declared.spec)
+        self.model.ops.release_weights()
 
     def tensor_checksums(self, sources: list[WeightSource]) -> Checksums:
         """For each checkpoint file, a checksum of what this process has read from it."""

@@ -21,7 +21,12 @@ _DELTA_TYPE_AND_KEY = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "abort": "pause_turn",
+}
 # Claude Code looks for these words, to know that it should shorten the conversation.
 _TOO_LONG = "prompt is too long"
 _ERROR_TYPES = {
@@ -64,7 +69,9 @@ class MessageWriter(BlockWriter):
 
     def final_object(self, usage: Usage) -> Json:
         content = list(map(self._content, self.blocks))
-        return self._message(usage) | {"content": content} | self._stop_fields()
+        return (
+            self._message(usage) | {"content": content} | self._stop_fields() | self.version_fields
+        )
 
     async def _stream(self, generation: RequestStream, send: Send) -> None:
         self._generation = generation
@@ -102,7 +109,7 @@ class MessageWriter(BlockWriter):
 
     def stream_end(self, usage: Usage) -> bytes:
         last = {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage(usage)}
-        return self.encode_events([last, {"type": "message_stop"}])
+        return self.encode_events([last | self.version_fields, {"type": "message_stop"}])
 
     def stream_error(self, error: RequestError) -> bytes:
         return self.encode_events([error_body(error)])

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec import Raw, structs
+from msgspec import structs
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -237,14 +237,15 @@ class BatchChatCompletionResponse(ResponseWriter):
         await collect(stream, self._merged[0].indexes)
         for request, indexes in self._merged[1:]:
             self._log.log_request(request)
-            with self.context.engine.add_request(request, is_continuation=True) as running:
+            with self.context.engine.add_request(request, continued=stream) as running:
                 await collect(running, indexes)
 
         def build() -> bytes:
-            encoded = [Raw(wire.encode(self.body_choice(deltas))) for deltas in choices]
+            encoded = list(map(self.encode_choice, choices))
             usage = Usage(*map(sum, zip(*usages, strict=True)))
             reply = self._envelope(self.body_object, encoded)
             reply |= {"service_tier": None, "system_fingerprint": self.fingerprint}
+            reply |= self.context.label_reply(stream.weight_version)
             return wire.encode(reply | {"usage": self._usage(usage)})
 
         return await self.run_formatter([delta for deltas in choices for delta in deltas], build)

@@ -167,7 +167,9 @@ class CompletionResponse(ResponseWriter):
                 text_offsets = TextOffsets(tokenizer, prompt, skip_special, len(echo.text))
             pending = _PendingLogprobs(text_offsets, len(echo.text))
             if self._fields.echo:
-                pending.tokens += zip(prompt, [None, *(first.prompt_logprobs or ())], strict=True)
+                # A choice that was aborted in its prefill has none.
+                logprobs = first.prompt_logprobs or [None] * (len(prompt) - 1)
+                pending.tokens += zip(prompt, [None, *logprobs], strict=True)
                 pending.offsets += echo.offsets
             self._pending_logprobs[first.index] = pending
         return self.logprob_writer.format_completion(

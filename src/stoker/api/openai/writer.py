@@ -85,13 +85,16 @@ class ResponseWriter(EngineResponse):
             return None
         return self.logprob_writer.format_prompt(self.prompt_of(first), first.prompt_logprobs)
 
+    def encode_choice(self, deltas: list[ChoiceDelta]) -> Raw:
+        return Raw(wire.encode(self.body_choice(deltas) | self.weight_version_fields(deltas[-1])))
+
     async def build_body(self, generation: RequestStream) -> bytes:
         for delta in await self.read_all(generation):
             self._unsent[delta.index].append(delta)
 
         def build() -> bytes:
             # Each choice is encoded in turn, so that only one is ever held as Python objects.
-            choices = [Raw(wire.encode(self.body_choice(d))) for d in self._unsent]
+            choices = list(map(self.encode_choice, self._unsent))
             body = self._envelope(self.body_object, choices)
             body |= {
                 "service_tier": None,
@@ -99,7 +102,7 @@ class ResponseWriter(EngineResponse):
                 "usage": self._usage(generation.usage),
                 "kv_transfer_params": None,
             }
-            body |= self.kv_transfer_fields()
+            body |= self.kv_transfer_fields() | self.context.label_reply(generation.weight_version)
             return wire.encode(body | self.body_extras(self._unsent[0][0]))
 
         return await self.run_formatter(
@@ -128,6 +131,7 @@ class ResponseWriter(EngineResponse):
                 continue
             self._sent_tokens[index] += sum(each.token is not None for each in unsent)
             choices = self.chunk_choices(unsent, first)
+            choices[-1] |= self.weight_version_fields(delta)
             for choice in choices:
                 chunk = self._envelope(self.chunk_object, [choice]) | self.chunk_extras(first)
                 if self._sends_running_usage:

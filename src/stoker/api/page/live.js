@@ -6,6 +6,7 @@ const STATES = {
   loading: "Loading the model",
   ready: "Ready",
   recovering: "Recovering",
+  paused: "Paused",
   stopping: "Stopping",
   offline: "Unreachable",
   locked: "Locked",

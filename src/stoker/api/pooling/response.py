@@ -52,6 +52,7 @@ class PoolingResponse(ABC):
         request_id = headers.get("x-request-id") or body.request_id or _make_request_id()
         self.response_id = f"{self.id_prefix}-{request_id}"
         self.model_name = context.config.served_model_names[0]
+        self.weight_version = ""  # Known once it has run.
 
     @property
     @abstractmethod
@@ -83,6 +84,7 @@ class PoolingResponse(ABC):
             "created": int(time.time()),
             "model": self.model_name,
             "system_fingerprint": self.context.fingerprint,
+            **self.context.label_reply(self.weight_version),
             "data": data,
             "usage": {
                 "prompt_tokens": num_tokens,
@@ -102,6 +104,7 @@ class PoolingResponse(ABC):
                 if not job.is_finished:
                     await wire.while_connected(job.wait(), receive)
                 outputs = job.outputs
+                self.weight_version = job.weight_version
                 if sum(len(output.data) for output in outputs) <= MAX_INLINE_OUTPUT_BYTES:
                     reply = self.build_reply(outputs)
                 else:

@@ -100,6 +100,7 @@ class _RerankResponse(_ScoreResponse):
                 "id": self.response_id,
                 "model": self.model_name,
                 "system_fingerprint": self.context.fingerprint,
+                **self.context.label_reply(self.weight_version),
                 "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
                 "results": results,
             }

@@ -170,7 +170,9 @@ class ResponsesWriter(BlockWriter):
 
     def _finished_response(self, usage: Usage) -> Json:
         is_cut = self.finish.reason == "length"
-        return self._response("incomplete" if is_cut else "completed") | {
+        status = {"length": "incomplete", "abort": "cancelled"}.get(self.finish.reason, "completed")
+        return self._response(status) | {
+            **self.version_fields,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": self._format_usage(usage),
         }

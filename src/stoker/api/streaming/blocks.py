@@ -69,6 +69,7 @@ class BlockWriter(EngineResponse):
         self.turn = turn
         self.blocks: list[ContentBlock] = []
         self.finish = Finish("stop", None)
+        self.version_fields: Json = {}  # Those of `weight_version_fields`, once it has finished.
         self._pending_logprobs: list[TokenLogprobs] = []  # Of tokens whose text is still held back.
 
     @abstractmethod
@@ -111,6 +112,7 @@ class BlockWriter(EngineResponse):
         for delta in deltas:
             if delta.logprobs and delta.token is not None and not parser.in_reasoning:
                 self._pending_logprobs.append((delta.token, delta.logprobs))
+            self.version_fields = self.weight_version_fields(delta)
             events = parser.parse(delta)
             if parser.in_header and delta.text:
                 self._pending_logprobs = []
@@ -134,7 +136,7 @@ class BlockWriter(EngineResponse):
                 yield from self._end_block(is_complete=True)
             case Finish():
                 self.finish = event
-                if event.reason == "length":
+                if event.reason in ("length", "abort"):
                     yield from self._end_block(is_complete=False)
                 else:
                     yield from self._end_block()

@@ -73,6 +73,13 @@ class EngineResponse(ABC):
         make_params = self.request.make_kv_transfer_params
         return {"kv_transfer_params": make_params()} if make_params else {}
 
+    def weight_version_fields(self, last: ChoiceDelta) -> wire.Json:
+        """Which weights made a finished choice. Only in development mode can they change."""
+        if not (last.weight_versions and self.context.config.http.dev_mode):
+            return {}
+        spans = last.weight_versions
+        return {"weight_version": spans[-1].version, "weight_versions": spans}
+
     async def read_all(self, generation: RequestStream) -> list[ChoiceDelta]:
         """Collect all deltas, up to a limit on the logprobs that are held in memory."""
         deltas = []

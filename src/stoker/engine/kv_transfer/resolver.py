@@ -73,7 +73,12 @@ class KVTransferResolver:
         self._config = config.kv_store.transfer if config.kv_store else None
         self._tenants = tenants
         self._outcomes = outcomes
-        parallel = config.parallel
+        self._parallel_config = config.parallel
+        self.set_replica(replica)
+
+    def set_replica(self, replica: AttachReplica) -> None:
+        """Issue and accept tickets for this replica's weights, which an update changes."""
+        parallel = self._parallel_config
         # In the order in which a difference is reported, since the last covers all the others.
         self._settings = {
             "--tensor-parallel-size": str(parallel.tensor_parallel_size),

@@ -10,7 +10,7 @@ from stoker.engine.journal import Journal, JournalEntry
 from stoker.engine.pooling.request import ProcessedPoolingRequest
 from stoker.engine.request_stream import Usage
 from stoker.engine.stats import RequestStats, arrival_time
-from stoker.errors import GenerationFailed
+from stoker.errors import GenerationFailed, Unavailable
 from stoker.ipc.engine_messages import Array, EngineCoreOutput, ResolvedSampling
 
 _UNUSED_SAMPLING = ResolvedSampling(max_tokens=1)
@@ -29,6 +29,7 @@ class PoolingJob:
         on_close: Callable[["PoolingJob"], None],
         *,
         fair_share: bool,
+        is_held: bool,
     ) -> None:
         """With `fair_share`, the scheduler gives all the inputs together one request's share."""
         self.request = request
@@ -46,6 +47,9 @@ class PoolingJob:
         ]
         group_id = journal.new_id() if fair_share and len(request.prompts) > 1 else None
         self._entries = [self._make_entry(i, group_id) for i in range(len(request.prompts))]
+        self.weight_version = ""  # The label of the weights that it last ran on.
+        for entry in self._entries:
+            entry.is_held = is_held
         journal.submit(self._entries)
 
     def __enter__(self) -> Self:
@@ -90,6 +94,16 @@ class PoolingJob:
     def usage(self) -> Usage:
         num_cached = sum(output.num_cached_tokens for output in self._outputs.values())
         return Usage(self.request.num_tokens, 0, num_cached)
+
+    def begin_weight_version(self, label: str) -> None:
+        if not self.is_finished:
+            self.weight_version = label
+
+    def set_held(self, is_held: bool) -> None:
+        self._journal.set_held(self._entries, is_held)
+
+    def abort(self) -> None:
+        self.fail(Unavailable("The request was aborted on the server.", "Send it again."))
 
     def fail(self, error: Exception) -> None:
         """End the request, so that `wait` raises `error` unless every output has arrived."""

@@ -64,6 +64,10 @@ class CpuBase(BaseOps):
         for memory in self._memory:
             system.make_read_only(memory)
 
+    def release_weights(self) -> None:
+        self._memory.clear()
+        self._dispatcher = _kernels.Dispatcher(self._isa, self.num_threads, 0)
+
     def start(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat  # Kept alive, since the kernels hold its counter's address.
         self._dispatcher = _kernels.Dispatcher(

@@ -35,6 +35,10 @@ class BaseOps(ABC):
     def finalize_weights(self) -> None:
         """End loading: protect the weights, and stop all threads so that the process can fork."""
 
+    def release_weights(self) -> None:
+        """Free the memory of all matrices, whose handles are gone, and get ready to load again."""
+        return
+
     @abstractmethod
     def start(self, heartbeat: Heartbeat) -> None:
         """Get ready to run steps. The heartbeat must advance during even the longest operation."""

@@ -1,0 +1,1 @@
+"""What a training loop asks of an engine: pauses, sleep and new weights."""

@@ -1,0 +1,1 @@
+"""The supervisor's part in training loops: pauses, sleep and weight updates."""
