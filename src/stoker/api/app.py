@@ -32,6 +32,7 @@ from stoker.api.responses.protocol import (
     ResponsesRequest,
     RetrieveQuery,
 )
+from stoker.api.training import routes as training
 from stoker.api.unsupported import UNSUPPORTED
 from stoker.engine.context import EngineContext
 from stoker.errors import NotFound, RequestError, Unavailable, WrongMethod
@@ -202,6 +203,7 @@ ROUTES: Routes = {
     "/tokenizer_info": {
         "GET": Endpoint(tokens.tokenizer_info, "Get the tokenizer's settings and the chat template")
     },
+    **training.ROUTES,
     **_MONITORING_ROUTES,
     "/openapi.json": {"GET": Endpoint(_get_openapi, "Get this document")},
 }
@@ -298,7 +300,8 @@ def _prefers_not_to_wait(scope: Scope) -> bool:
 def _raise_not_found(path: str) -> NoReturn:
     if remedy := UNSUPPORTED.get(middleware.normalize_path(path)):
         raise NotFound(f"The route {path[:200]} is not supported.", remedy)
-    known = ", ".join(each for each in ROUTES if each not in page.FILE_HANDLERS)
+    unlisted = {*page.FILE_HANDLERS, *training.ROUTES}
+    known = ", ".join(each for each in ROUTES if each not in unlisted)
     raise NotFound(f"The route {path[:200]} does not exist.", f"Stoker has {known}.")
 
 

@@ -14,17 +14,12 @@ _PATHS_BY_REMEDY = {
         /v1/chat/completions/render /v1/completions/render /v1/messages/render /v1/responses/render
         /v1/chat/completions/derender /v1/completions/derender /inference/v1/generate
     """,
-    "Close a request's connection to abort it.": "/abort_requests /inference/v1/abort_requests",
-    "The weights are fixed while the server runs: restart it to load others.": """
-        /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update
-        /start_draft_weight_update /update_weights /finish_weight_update /update_weight_version
-        /weight_info /weight_checker /get_world_size
+    "Close a request's connection to abort it.": "/inference/v1/abort_requests",
+    "A draft model's weights are fixed: restart the server to load others.": """
+        /start_draft_weight_update
     """,
-    "The engine neither pauses nor sleeps: stop the server to free its memory.": """
-        /pause /resume /is_paused /sleep /wake_up /is_sleeping /release_kv_cache_memory
-    """,
-    "Send a new cache_salt for a prompt to be recomputed.": """
-        /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
+    "An update is all or nothing, and a reply's system_fingerprint covers the weights.": """
+        /weight_checker
     """,
     "The parallel config is fixed while the server runs: restart it with another.": """
         /scale_elastic_ep /is_scaling_elastic_ep
@@ -32,9 +27,8 @@ _PATHS_BY_REMEDY = {
     "A failed worker is replaced without being asked, and /ready tells whether one is serving.": """
         /fault_tolerance/apply /fault_tolerance/status /readyz
     """,
-    "Stoker runs no code that a client names.": "/collective_rpc",
     "/metrics and /v1/models describe the server.": """
-        /server_info /kv_event_sources /start_profile /stop_profile
+        /kv_event_sources /start_profile /stop_profile
     """,
     "/openapi.json describes the routes, as does docs/api.md in Stoker's manual.": """
         /docs /docs/oauth2-redirect /redoc

@@ -17,6 +17,7 @@ from stoker.engine.model_config import LoadedModelConfig
 from stoker.entrypoints.lora import LoraResolver
 from stoker.entrypoints.pooling_parser import PoolingParser
 from stoker.entrypoints.prompt_parser import PromptParser
+from stoker.entrypoints.training_client import TrainingClient
 from stoker.errors import ExplainsMissingAttributes, InvalidArgument, StokerError, UsageError
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class BaseEngine(ExplainsMissingAttributes):
         config = self._engine_thread.config
         self._finalize = weakref.finalize(self, self._engine_thread.close)
         self._lora = LoraResolver(self._engine_thread)
+        self._training = TrainingClient(self._engine_thread)
         self._prompt_parser = PromptParser(self._engine_thread)
         self._pooling_parser = PoolingParser(self._engine_thread, self._prompt_parser)
         model_info = self._engine_thread.input_processor.model_info

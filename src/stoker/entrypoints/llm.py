@@ -27,6 +27,7 @@ from stoker.entrypoints.pooling_outputs import (
 from stoker.entrypoints.pooling_parser import CallOptions
 from stoker.entrypoints.pooling_runner import run_requests
 from stoker.entrypoints.prompt_parser import ParsedParams
+from stoker.entrypoints.training_methods import TrainingMethods
 from stoker.errors import ExplainsMissingAttributes, InvalidArgument, as_invalid_argument
 from stoker.inputs import PromptType, TextPrompt
 from stoker.outputs import (
@@ -51,7 +52,7 @@ BuildOutputs = Callable[[PoolingJob, Iterator[str]], list[PooledT]]
 Process = Callable[[str, object, ParsedParams, object, ResolvedLora | None], RequestOutputCollector]
 
 
-class LLM(ExplainsMissingAttributes):
+class LLM(TrainingMethods, ExplainsMissingAttributes):
     """Runs a model in child processes. The keywords are the flags of `stoker serve`."""
 
     def __init__(self, model: str | os.PathLike[str] | Config, **keywords: Any) -> None:
@@ -63,6 +64,7 @@ class LLM(ExplainsMissingAttributes):
         self._engine_thread = self.llm_engine._engine_thread
         self._prompt_parser = self.llm_engine._prompt_parser
         self._pooling_parser = self.llm_engine._pooling_parser
+        self._training = self.llm_engine._training
         self._request_ids = map(str, itertools.count())
         self._enqueued: list[RequestOutputCollector] = []
         self._enqueued_lock = threading.Lock()
@@ -181,6 +183,7 @@ class LLM(ExplainsMissingAttributes):
         """
         if output_type and not issubclass(RequestOutput, output_type):
             raise InvalidArgument("output_type must be RequestOutput, since `enqueue` generates.")
+        self._training.prepare_to_generate()  # While an error still leaves the queue as it is.
         with self._enqueued_lock:
             collectors, self._enqueued = self._enqueued, []
         with _outputs_on_exception(len(collectors)) as outputs:
@@ -268,9 +271,6 @@ class LLM(ExplainsMissingAttributes):
     def get_default_sampling_params(self) -> SamplingParams:
         """The `SamplingParams` that the model's generation config recommends."""
         return self._prompt_parser.get_default_params()
-
-    def reset_prefix_cache(self) -> bool:
-        return self.llm_engine.reset_prefix_cache()
 
     def shutdown(self) -> None:
         """Stop the engine's processes. So does dropping the last reference, and exiting."""
@@ -364,6 +364,7 @@ class LLM(ExplainsMissingAttributes):
         use_tqdm: UseTqdm,
     ) -> list[RequestOutput]:
         """Run the requests by priority, a bounded number at a time, and fill in `outputs`."""
+        self._training.prepare_to_generate()
         indexes = {collector: index for index, collector in enumerate(collectors)}
         waiting = deque(sorted(collectors, key=_running_order))
         running: set[RequestOutputCollector] = set()
@@ -414,6 +415,7 @@ class LLM(ExplainsMissingAttributes):
         use_tqdm: UseTqdm,
     ) -> list[PooledT]:
         """Run the requests, and fill in `outputs` from its start."""
+        self._training.prepare_to_generate()
         indexes = itertools.count()
         with (
             prompt_progress(use_tqdm, len(outputs)) as advance,

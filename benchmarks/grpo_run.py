@@ -1,0 +1,123 @@
+"""One run of TRL's GRPO, for grpo.py. It runs under `stoker as-vllm`.
+
+It leaves the trained weights in DIRECTORY, and in DIRECTORY/run.json what the engine generated.
+"""
+
+import argparse
+import json
+import threading
+import time
+from pathlib import Path
+
+import psutil
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+from vllm import LLM, SamplingParams
+
+TOPICS = ("a steam engine", "the sea", "a city at night", "winter", "an old friend")
+PROMPTS = [f"Here is one sentence about {topic}:" for topic in TOPICS]
+PROBE = {"max_tokens": 16, "seed": 1, "logprobs": 0, "ignore_eos": True}
+
+
+def reward_short_words(completions: list[str], **unused: object) -> list[float]:
+    return [text.count(" ") / (1 + len(text)) for text in completions]
+
+
+def make_trainer(arguments: argparse.Namespace) -> GRPOTrainer:
+    config = GRPOConfig(
+        output_dir=str(arguments.directory),
+        max_steps=arguments.steps,
+        per_device_train_batch_size=4,
+        num_generations=4,
+        max_completion_length=12,
+        learning_rate=1e-3 if arguments.server else 1e-5,
+        use_vllm=True,
+        vllm_mode="server" if arguments.server else "colocate",
+        vllm_server_base_url=arguments.server,
+        vllm_enable_sleep_mode=arguments.sleep,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        logging_strategy="no",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    return GRPOTrainer(
+        arguments.model,
+        reward_short_words,
+        config,
+        train_dataset=Dataset.from_dict({"prompt": PROMPTS}),
+        # On a CPU, TRL's server mode sends only adapters.
+        peft_config=LoraConfig(r=8, target_modules="all-linear") if arguments.server else None,
+    )
+
+
+def count_generated_tokens(llm: LLM) -> int:
+    return sum(each.value for each in llm.get_metrics() if each.name == "vllm:generation_tokens")
+
+
+def kill_worker_past(llm: LLM, num_tokens: int) -> None:
+    """Kill the worker as soon as the engine has generated more than this many tokens."""
+    while count_generated_tokens(llm) <= num_tokens:
+        time.sleep(0.002)
+    children = psutil.Process().children(recursive=True)
+    (worker,) = [child for child in children if child.name() == "stoker-worker"]
+    worker.kill()
+
+
+def probe(llm: LLM) -> dict:
+    """A seeded request, with the tokens and logprobs that the engine gives for it."""
+    completion = llm.generate(PROMPTS[0], SamplingParams(**PROBE), use_tqdm=False)[0].outputs[0]
+    steps = zip(completion.token_ids, completion.logprobs, strict=True)
+    output = [list(completion.token_ids), [step[token].logprob for token, step in steps]]
+    return {"prompt": PROMPTS[0], "fields": PROBE, "output": output}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("directory", type=Path)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--sleep", action="store_true")
+    parser.add_argument("--kill-at", type=int, help="the rollout during which the worker dies")
+    parser.add_argument("--server", help="a server's URL, to train an adapter in server mode")
+    arguments = parser.parse_args()
+
+    trainer = make_trainer(arguments)
+    generation = trainer.vllm_generation
+    generate, sync_weights = generation.generate, generation.sync_weights
+    report = {"rollouts": [], "sync_seconds": []}
+
+    def recorded_generate(*args: object, **keywords: object) -> tuple:
+        killer = None
+        if len(report["rollouts"]) == arguments.kill_at:
+            num_tokens = count_generated_tokens(generation.llm)
+            killer = threading.Thread(
+                target=kill_worker_past, args=(generation.llm, num_tokens), daemon=True
+            )
+            killer.start()
+        result = generate(*args, **keywords)
+        if killer:
+            killer.join()
+        report["rollouts"].append(result[:3])  # The prompts, the completions and their logprobs.
+        return result
+
+    def timed_sync_weights() -> None:
+        start = time.monotonic()
+        sync_weights()
+        report["sync_seconds"].append(time.monotonic() - start)
+
+    generation.generate, generation.sync_weights = recorded_generate, timed_sync_weights
+    trainer.train()
+    trainer.save_model()
+    generation.sync_weights()  # The last step's weights, which no rollout has asked for.
+    if not arguments.server:
+        generation.llm.wake_up()
+        report["probe"] = probe(generation.llm)
+    (arguments.directory / "run.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

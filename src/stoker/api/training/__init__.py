@@ -1,0 +1,1 @@
+"""The routes for training loops, which VLLM_SERVER_DEV_MODE turns on."""

@@ -1,0 +1,168 @@
+"""Carries a training program's calls and tensors from its own threads to the engine's."""
+
+import os
+import threading
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, Any, TypeVar
+
+from stoker.engine.engine_thread import EngineThread
+from stoker.engine.training.part_writer import PartWriter
+from stoker.engine.training.weight_transfer import WeightTransfer, require_checkpoint_format
+from stoker.errors import InvalidArgument, Unavailable, as_invalid_argument
+from stoker.ipc.weight_stream import split_tensor
+
+T = TypeVar("T")
+NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+class TrainingClient:
+    """The blocking calls behind an engine's methods for training loops. Any thread may call."""
+
+    def __init__(self, engine_thread: EngineThread) -> None:
+        self.control = engine_thread.context.engine.training
+        self.transfer = WeightTransfer(self.control, engine_thread.config.parallel)
+        self._engine_thread = engine_thread
+        self._update_lock = threading.RLock()
+        self._has_loaded_weights = False  # Whether `load_weights` has left an update open.
+        self._pausing_thread: threading.Thread | None = None
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a call on the engine's loop, after installing what `load_weights` has staged."""
+        try:
+            self.install_loaded_weights()
+        except BaseException:
+            coroutine.close()
+            raise
+        return self._wait_for(coroutine)
+
+    def run_pausing(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a call that stops generation, and note which thread made it."""
+        result = self.run(coroutine)
+        self._pausing_thread = threading.current_thread()
+        return result
+
+    def prepare_to_generate(self) -> None:
+        """Install what `load_weights` has staged, and raise if this thread would wait for ever."""
+        self.install_loaded_weights()
+        if self._pausing_thread is threading.current_thread() and self.control.is_sleeping:
+            raise InvalidArgument(
+                "The engine is asleep or paused.", "Call wake_up() or resume_generation() first."
+            )
+
+    def reload_weights(
+        self,
+        weights_iterator: NamedTensors | None = None,
+        weights_path: str | os.PathLike[str] | None = None,
+        is_checkpoint_format: bool = True,
+        weight_version: str | None = None,
+    ) -> None:
+        if weights_iterator is None:
+            path = None if weights_path is None else os.path.abspath(weights_path)
+            self.run(self.transfer.load_folder(path, is_checkpoint_format, weight_version))
+            return
+        if weights_path is not None:
+            raise InvalidArgument("Give weights_iterator or weights_path, not both.")
+        with as_invalid_argument():
+            require_checkpoint_format(is_checkpoint_format)
+        with self._update_lock:
+            self.run(self.control.start_update())
+            self._stage_tensors(weights_iterator)
+            self.run(self.control.finish_update(weight_version))
+
+    def load_weights(self, weights: NamedTensors) -> set[str]:
+        """Stage tensors, and return their names.
+
+        Trainers call this for one tensor at a time. So that they make one update, they are
+        installed by the next request or other call.
+        """
+        with self._update_lock:
+            if not self._has_loaded_weights:
+                self._wait_for(self.control.start_update())
+            self._has_loaded_weights = False  # An error drops the earlier tensors too.
+            names = self._stage_tensors(weights)
+            self._has_loaded_weights = True
+            return names
+
+    def install_loaded_weights(self) -> None:
+        if self._has_loaded_weights:
+            with self._update_lock:
+                if self._has_loaded_weights:
+                    self._has_loaded_weights = False
+                    self._wait_for(self.control.finish_update())
+
+    def init_weight_transfer_engine(self, request: object) -> None:
+        self.run(self.transfer.connect_to_trainer(_get_field(request, "init_info")))
+
+    def update_weights(self, request: object) -> None:
+        update_info = _get_field(request, "update_info")
+        if isinstance(update_info, Mapping) and "tensors" in update_info:
+            self._stage_tensors(update_info["tensors"])
+        else:
+            self.run(self.transfer.receive_tensors(update_info))
+
+    def collective_rpc(
+        self, method: object, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> list[None]:
+        if method == "reload_weights":  # Here it takes tensors too.
+            self.reload_weights(*args, **kwargs or {})
+            return [None] * self._engine_thread.config.parallel.world_size
+        return self.run(self.transfer.collective_rpc(method, args, kwargs or {}))
+
+    def _stage_tensors(self, tensors: NamedTensors) -> set[str]:
+        """Add tensors to the open update, or drop the update if that fails.
+
+        They are read on the caller's thread, since an iterator may gather them from other ranks.
+        """
+        names = set()
+        try:
+            pairs = iter(tensors.items() if isinstance(tensors, Mapping) else tensors)
+            has_more = True
+            while has_more:
+                with as_invalid_argument(), self._stage_part() as file:
+                    part = PartWriter(file)
+                    for name, tensor in pairs:
+                        header, data = split_tensor(name, tensor)
+                        part.add_tensor(header)
+                        file.write(data)
+                        names.add(name)
+                        if part.is_full:
+                            break
+                    part.write_header()
+                has_more = part.is_full
+        except BaseException:
+            with suppress(Unavailable):
+                self._wait_for(self.control.cancel_update())
+            raise
+        return names
+
+    @contextmanager
+    def _stage_part(self) -> Iterator[IO[bytes]]:
+        """The engine's `stage_part`, for a block that runs on this thread."""
+        staging = self.control.stage_part()
+        file = self._wait_for(staging.__aenter__())
+        try:
+            yield file
+        except BaseException as error:
+            # Not the error itself: a KeyboardInterrupt would stop the engine's loop.
+            failure = InvalidArgument(f"A part failed with {type(error).__name__}.")
+            with suppress(Unavailable):
+                self._wait_for(staging.__aexit__(type(failure), failure, None))
+            raise
+        self._wait_for(staging.__aexit__(None, None, None))
+
+    def _wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self._engine_thread.submit(coroutine)
+        try:
+            with as_invalid_argument():
+                return future.result()
+        finally:
+            future.cancel()
+
+
+def _get_field(request: object, name: str) -> object:
+    """The one field of a weight transfer request, which is a dict or one of vLLM's classes."""
+    value = request.get(name) if isinstance(request, Mapping) else getattr(request, name, None)
+    if value is None:
+        raise InvalidArgument(f"The request has no {name}.")
+    return value
