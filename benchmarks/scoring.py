@@ -20,8 +20,8 @@ from typing import NamedTuple
 from eval_tasks import write_tasks
 
 TASKS = {"ledger_choice_sampled": "Drawn for each question", "ledger_choice": "Fixed"}
-# What lm-eval logs just before and just after it scores.
-FIRST_LINE, LAST_LINE = "Running loglikelihood requests", "Saving results aggregated"
+# lm-eval logs this before it scores, and it labels the progress bar that ends with the last result.
+SCORING_LABEL = "Running loglikelihood requests"
 
 
 class Run(NamedTuple):
@@ -49,9 +49,7 @@ def run_task(python: list[str], task: str, directory: Path, args: argparse.Names
     command_seconds = time.monotonic() - start
     if process.returncode:
         sys.exit("".join(line for _, line in log))
-    first, last = (
-        next(when for when, line in log if text in line) for text in (FIRST_LINE, LAST_LINE)
-    )
+    first, *_, last = (when for when, line in log if SCORING_LABEL in line)
     (samples,) = output.rglob("samples_*.jsonl")
     questions = map(json.loads, samples.read_text().splitlines())
     values = [float(value) for each in questions for value, _ in each["filtered_resps"]]

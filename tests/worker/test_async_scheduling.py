@@ -148,10 +148,10 @@ def test_a_step_that_runs_out_of_memory_is_rolled_back_and_retried_smaller(
             raise torch.OutOfMemoryError
         return norm(x)
 
-    def while_sampling(x):
+    def while_sampling(x, *rest):
         if next(head_failures, False):
             raise torch.OutOfMemoryError
-        return head(x)
+        return head(x, *rest)
 
     model.layers[-1].mlp_norm, model.lm_head.logits = late_in_the_step, while_sampling
     assert list(map(client_view, run_requests(core, *requests))) == expected

@@ -46,6 +46,19 @@ def test_nan_ends_one_request_and_stays_out_of_the_cache(nan_model, prompt_logpr
     assert [client_view(beside), client_view(after)] == expected
 
 
+def test_nan_ends_a_scored_prompt_whose_next_chunk_is_already_launched(nan_model):
+    prompt = random_ids(90, 1)
+    bad = make_request(0, [*prompt[:50], NAN_TOKEN, *prompt], max_tokens=1, prompt_logprobs=1)
+    good = make_request(1, prompt, max_tokens=1, prompt_logprobs=1)
+    expected = client_view(*run_requests(load_engine_core(nan_model), good))
+    core = load_engine_core(nan_model, chunk=40, async_scheduling=True)
+
+    failed, beside = run_requests(core, bad, good)
+
+    assert failed[-1].finish_reason == "not_finite"
+    assert client_view(beside) == expected
+
+
 def test_sampling_settings_that_leave_no_token_end_one_request(tiny):
     stuck = make_request(
         0, [1], max_tokens=5, allowed_token_ids=(7,), bad_words_token_ids=((7, 7),)

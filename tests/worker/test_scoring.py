@@ -5,7 +5,10 @@ from functools import cache
 import pytest
 import torch
 
+from stoker import LLM, SamplingParams
 from stoker.config import SpeculativeConfig
+from stoker.lora.request import LoRARequest
+from tests.support.adapters import write_adapter
 from tests.support.faults import slow_steps, slow_steps_env
 from tests.support.images import tile_item
 from tests.support.in_process import client_view, load_engine_core, make_request, run_requests
@@ -124,6 +127,24 @@ def test_blocks_from_the_kv_store_have_no_logprobs_until_they_are_scored(
         assert list(map(client_view, outputs)) == uncached("llama")
         assert [each[0].num_cached_tokens for each in outputs[:2]] == [0, 112]
         assert not any(each[0].num_external_tokens for each in outputs)
+
+
+@full
+def test_each_adapter_has_its_own_logprobs_in_a_shared_pass_through_the_head(tiny, tmp_path):
+    adapters = [None]
+    for seed in (1, 2):
+        path = write_adapter(tmp_path / str(seed), tiny(), seed, target_modules=["lm_head"])
+        adapters.append(LoRARequest(str(seed), seed, str(path)))
+    params = SamplingParams(prompt_logprobs=2, max_tokens=1)
+    with LLM(tiny(), enable_lora=True, max_loras=2) as llm:
+        uncached = {"prompt_token_ids": PROMPTS[1], "cache_salt": "apart"}
+        expected = [llm.generate(uncached, params, lora_request=each)[0] for each in adapters]
+        llm.generate([PROMPTS[0]] * 3, params, lora_request=adapters)
+        outputs = llm.generate([PROMPTS[1]] * 3, params, lora_request=adapters)
+    assert [each.num_cached_tokens for each in expected + outputs] == [0] * 3 + [112] * 3
+    base, first, second = (each.prompt_logprobs for each in outputs)
+    assert [base, first, second] == [each.prompt_logprobs for each in expected]
+    assert base != first != second
 
 
 @pytest.mark.parametrize(
