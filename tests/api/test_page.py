@@ -331,6 +331,17 @@ def test_a_refusal_stays_until_something_is_changed(page):
     expect(page.locator("#notice")).to_be_empty()
 
 
+def test_the_settings_offer_the_servers_adapters(page):
+    models = [{"id": "m", "parent": None}, {"id": MARKUP, "parent": "m"}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+
+    change_settings(page, {"Adapter": MARKUP, "Max tokens": 1})
+
+    assert page.locator("#adapters option").get_attribute("value") == MARKUP
+    assert body_sent_by(page, lambda: send_message(page, "hello"))["model"] == MARKUP
+    last_reply(page)
+
+
 def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
     seed = 2**62 + 1  # No JavaScript number holds it.
     change_settings(page, {"System prompt": "the system", "Seed": seed, "Max tokens": 5})

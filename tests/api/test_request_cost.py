@@ -89,6 +89,8 @@ def test_every_route_that_reads_a_body_has_a_schema_here():
     others = {"/ping", "/v1/responses/{response_id}/cancel"}  # They have no body.
     others.add("/invocations")  # It hands its body to another route.
     others.update(*POOLING_BODIES.values())
+    # tests/lora/test_server.py has their limits. A helper process does a load's work.
+    others.update(("/v1/load_lora_adapter", "/v1/unload_lora_adapter"))
     # These are for a trusted trainer, who may stop the server from serving at all.
     others.update(path for path, methods in TRAINING_ROUTES.items() if "POST" in methods)
     assert {path for path, methods in ROUTES.items() if "POST" in methods} == {*SCHEMAS, *others}

@@ -27,8 +27,9 @@ def fields_of(struct: type, prefix: str = "") -> set[str]:
 
 def test_the_tables_set_only_fields_that_exist() -> None:
     targets = {row.config_path for row in (*FLAGS, *ENV_VARS) if row.config_path}
-    # test_observability.py covers these, from which optional structs are built.
-    targets = {path for path in targets if not path.startswith(("kv_events.", "tracing."))}
+    # test_observability.py and test_lora.py cover these, from which optional structs are built.
+    optional = ("kv_events.", "tracing.", "lora.")
+    targets = {path for path in targets if not path.startswith(optional)}
     assert {
         path
         for path in targets
@@ -197,7 +198,7 @@ def test_a_bad_value_names_its_flag(flags: str) -> None:
         "--runner draft",
         "--convert reward",
         "--cpu-offload-gb 4",
-        "--enable-lora",
+        "--default-mm-loras.image adapter",
         "--middleware auth.Check",
         "--kv-transfer-config.kv_connector MooncakeConnector",
     ],
@@ -209,7 +210,7 @@ def test_what_is_not_implemented_is_refused_by_name(flags: str) -> None:
 
 
 def test_every_refusal_is_reported_in_one_run() -> None:
-    assert len(error_of("m -pcp 4 -q gguf --enable-lora").splitlines()) == 3
+    assert len(error_of("m -pcp 4 -q gguf --omni").splitlines()) == 3
 
 
 def test_neutral_values_of_refused_flags_draw_no_warning() -> None:

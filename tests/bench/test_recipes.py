@@ -18,7 +18,7 @@ def test_a_line_that_needs_a_stand_in_is_counted_apart(tmp_path, capsys):
     lines = [
         recipe("passes", "-tp 8 --tool-call-parser new --tokenizer-mode deepseek_v4"),
         recipe("template", "--chat-template absent.jinja"),
-        recipe("both", "--chat-template absent.jinja --enable-lora"),
+        recipe("both", "--chat-template absent.jinja --omni"),
         recipe("unknown", "--no-such-flag"),
         recipe("variable", "", kind="feature", env={"VLLM_USE_MODELSCOPE": "1"}),
     ]
@@ -31,7 +31,7 @@ def test_a_line_that_needs_a_stand_in_is_counted_apart(tmp_path, capsys):
     assert "| default | 4 | 1 (25.0%) | 1 (25.0%) | 2 (50.0%) |" in output
     assert "| feature | 1 | 0 (0.0%) | 0 (0.0%) | 1 (100.0%) |" in output
     assert "passes (default)" not in output
-    for reason in ("no such file", "--enable-lora is not", "Unknown flag", "VLLM_USE_MODELSCOPE"):
+    for reason in ("no such file", "--omni is not", "Unknown flag", "VLLM_USE_MODELSCOPE"):
         assert reason in output
 
 

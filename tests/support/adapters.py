@@ -12,6 +12,7 @@ from tests.support import oracle
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 LINEAR = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
+SLOW_PATTERN = "(.*.*.*)*!"  # Matching a module's name with it takes years.
 
 
 def wrap_model(base, seed=0, **config):

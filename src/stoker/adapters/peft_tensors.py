@@ -94,8 +94,9 @@ class TensorMatcher:
         target = self._targets[module]
         first = next(iter(factors.values())).name
         roles = _factor_roles(target.kind)
-        if target.kind == "norm" or factors.keys() - roles:
-            raise CheckpointError(f"{first} does not fit {name}, whose kind is {target.kind}.")
+        for role, tensor in factors.items():
+            if target.kind == "norm" or role not in roles:
+                raise CheckpointError(f"{tensor.name} does not fit this {target.kind} layer.")
         for role in roles:
             if role not in factors:
                 raise CheckpointError(f"It has {first}, but not {name}.{role}.")
