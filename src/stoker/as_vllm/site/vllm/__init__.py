@@ -4,15 +4,14 @@ import os
 import sys
 
 try:
-    from stoker.as_vllm import VLLM_VERSION, imports
+    from stoker.as_vllm import imports
+    from stoker.version import __version__ as __version__
+    from stoker.version import __version_tuple__ as __version_tuple__
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"Inside `stoker as-vllm`, vllm is Stoker, but {sys.executable} cannot import it ({error})."
         f" Install Stoker for that interpreter, or use {os.environ.get('AS_VLLM_PYTHON')}.",
         name="vllm",
     ) from None
-
-__version__ = VLLM_VERSION
-__version_tuple__ = tuple(int(number) for number in VLLM_VERSION.split("."))
 
 imports.install(sys.modules[__name__])
