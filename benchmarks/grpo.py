@@ -31,6 +31,7 @@ def train(model: str, directory: Path, *flags: str) -> dict:
     run = json.loads((directory / "run.json").read_text())
     print(
         f"{' '.join(flags)}: {time.monotonic() - start:.0f} s in all, "
+        f"{run['resumed']} requests resumed after a worker's death, "
         f"and a median of {statistics.median(run['sync_seconds']):.2f} s for a weight update"
     )
     return run

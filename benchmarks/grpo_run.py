@@ -7,6 +7,9 @@ import argparse
 import json
 import threading
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -31,6 +34,7 @@ def make_trainer(arguments: argparse.Namespace) -> GRPOTrainer:
         per_device_train_batch_size=4,
         num_generations=4,
         max_completion_length=12,
+        top_k=0 if arguments.server else 50,  # Only colocate mode gets the masks that this needs.
         learning_rate=1e-3 if arguments.server else 1e-5,
         use_vllm=True,
         vllm_mode="server" if arguments.server else "colocate",
@@ -54,17 +58,32 @@ def make_trainer(arguments: argparse.Namespace) -> GRPOTrainer:
     )
 
 
-def count_generated_tokens(llm: LLM) -> int:
-    return sum(each.value for each in llm.get_metrics() if each.name == "vllm:generation_tokens")
+def read_counter(llm: LLM, name: str) -> int:
+    return sum(each.value for each in llm.get_metrics() if each.name == name)
 
 
-def kill_worker_past(llm: LLM, num_tokens: int) -> None:
-    """Kill the worker as soon as the engine has generated more than this many tokens."""
-    while count_generated_tokens(llm) <= num_tokens:
-        time.sleep(0.002)
-    children = psutil.Process().children(recursive=True)
-    (worker,) = [child for child in children if child.name() == "stoker-worker"]
-    worker.kill()
+@contextmanager
+def killing_worker(llm: LLM) -> Iterator[None]:
+    """Kill the worker as soon as the block has generated a token."""
+    num_tokens = read_counter(llm, "vllm:generation_tokens")
+    has_ended = threading.Event()
+
+    def kill() -> None:
+        while read_counter(llm, "vllm:generation_tokens") == num_tokens:
+            if has_ended.wait(0.002):
+                break
+        children = psutil.Process().children(recursive=True)
+        live = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+        (worker,) = [child for child in live if child.name() == "stoker-worker"]
+        worker.kill()
+
+    with ThreadPoolExecutor(1) as pool:
+        killed = pool.submit(kill)
+        try:
+            yield
+        finally:
+            has_ended.set()
+    killed.result()
 
 
 def probe(llm: LLM) -> dict:
@@ -91,16 +110,9 @@ def main() -> None:
     report = {"rollouts": [], "sync_seconds": []}
 
     def recorded_generate(*args: object, **keywords: object) -> tuple:
-        killer = None
-        if len(report["rollouts"]) == arguments.kill_at:
-            num_tokens = count_generated_tokens(generation.llm)
-            killer = threading.Thread(
-                target=kill_worker_past, args=(generation.llm, num_tokens), daemon=True
-            )
-            killer.start()
-        result = generate(*args, **keywords)
-        if killer:
-            killer.join()
+        is_faulty = len(report["rollouts"]) == arguments.kill_at
+        with killing_worker(generation.llm) if is_faulty else nullcontext():
+            result = generate(*args, **keywords)
         report["rollouts"].append(result[:3])  # The prompts, the completions and their logprobs.
         return result
 
@@ -116,6 +128,7 @@ def main() -> None:
     if not arguments.server:
         generation.llm.wake_up()
         report["probe"] = probe(generation.llm)
+        report["resumed"] = read_counter(generation.llm, "stoker_requests_resumed")
     (arguments.directory / "run.json").write_text(json.dumps(report))
 
 

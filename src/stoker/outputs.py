@@ -33,6 +33,13 @@ class WeightVersionSpan:
 
 
 @dataclass
+class SamplingMask:
+    """For each output token, the ids that were left to sample from after all filters."""
+
+    token_ids: list[list[int]]
+
+
+@dataclass
 class CompletionOutput:
     """One of the `n` completions of a prompt."""
 
@@ -46,6 +53,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     lora_request: LoRARequest | None = None
     weight_versions: list[WeightVersionSpan] | None = None  # Set once it has finished.
+    sampling_mask: SamplingMask | None = None  # Set if the engine has return_sampling_mask.
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from stoker import LLM, AsyncLLM, SamplingParams
 from stoker.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from stoker.engine.training import part_writer
+from tests.support import oracle
 from tests.support.tiny import write_checkpoint
 
 PARAMS = SamplingParams(seed=1, max_tokens=8, logprobs=1, ignore_eos=True)
@@ -165,3 +166,24 @@ def test_the_calls_that_verl_makes_of_an_async_engine(tiny, tuned):
 
     with AsyncLLM(tiny(), max_model_len=256) as engine:
         assert asyncio.run(train(engine)) == ("1", expected)
+
+
+def test_a_sampling_mask_has_the_tokens_that_transformers_filters_leave(tiny):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    keywords = {"dtype": "float32", "max_model_len": 256, "logprobs_mode": "processed_logprobs"}
+    params = SamplingParams(seed=1, max_tokens=6, top_k=30, top_p=0.8, logprobs=2, ignore_eos=True)
+    with LLM(tiny(), return_sampling_mask=True, **keywords) as llm:
+        (output,) = llm.generate("the fire", params, use_tqdm=False)
+        (plain,) = llm.generate("the fire", SamplingParams(top_k=10**6), use_tqdm=False)
+        with pytest.raises(ValueError, match="top_k"):
+            llm.generate("the fire", SamplingParams(top_p=0.8))
+    assert plain.outputs[0].logprobs is None
+    (completion,) = output.outputs
+    ids = output.prompt_token_ids + completion.token_ids[:-1]
+    scores = oracle.logprobs(oracle.load_model(tiny()), ids)[-6:]
+    scores = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(30)(None, scores))
+    expected = [row.isfinite().nonzero().flatten().tolist() for row in scores]
+    assert completion.sampling_mask.token_ids == expected
+    for token, position, row in zip(completion.token_ids, completion.logprobs, scores, strict=True):
+        assert set(position) == {token, *row.topk(2).indices.tolist()}

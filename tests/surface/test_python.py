@@ -32,9 +32,14 @@ MODULES = {
     "stoker.lora.request": "LoRARequest",
     "stoker.outputs": OUTPUTS,
     "stoker.pooling_params": "PoolingParams",
+    "stoker.renderers.hf": "resolve_chat_template",
     "stoker.sampling_params": "SamplingParams StructuredOutputsParams GuidedDecodingParams "
     "RequestOutputKind",
+    "stoker.tokenizers": "get_tokenizer",
+    "stoker.transformers_utils.tokenizer": "get_tokenizer",
     "stoker.utils": "FlexibleArgumentParser random_uuid",
+    "stoker.utils.network_utils": "get_ip get_open_port",
+    "stoker.v1.metrics.reader": "Metric Counter Gauge Histogram Vector",
     "stoker.v1.engine.async_llm": "AsyncLLM",
     "stoker.v1.engine.llm_engine": "LLMEngine",
 }
@@ -92,6 +97,12 @@ FUNCTIONS = {
     "LLM.encode": f"self, prompts, pooling_params=None, *, pooling_task=None, {POOLING_KEYWORDS}",
     "LLM.score": f"""self, data_1, data_2, /, *, pooling_params=None, chat_template=None,
         {POOLING_KEYWORDS}""",
+    "LLM.enqueue": """self, prompts, sampling_params=None, lora_request=None, priority=None,
+        use_tqdm=True, tokenization_kwargs=None""",
+    "LLM.enqueue_chat": """self, messages, sampling_params=None, use_tqdm=True, lora_request=None,
+        priority=None, **chat_options""",
+    "LLM.wait_for_completion": "self, output_type=None, *, use_tqdm=True",
+    "LLM.get_metrics": "self",
     "LLM.from_engine_args": "engine_args",
     "LLM.get_default_sampling_params": "self",
     "LLM.get_tokenizer": "self",
@@ -136,6 +147,30 @@ ASYNC_FUNCTIONS = {
     "AsyncLLM.get_tokenizer": "self",
     "AsyncLLM.reset_prefix_cache": "self",
 }
+TRAINING_METHODS = {
+    "sleep": "self, level=1, mode='abort'",
+    "release_kv_cache_memory": "self",
+    "wake_up": "self, tags=None",
+    "is_sleeping": "self",
+    "pause_generation": "self, *, mode='abort', clear_cache=True",
+    "resume_generation": "self",
+    "is_paused": "self",
+    "reset_mm_cache": "self",
+    "reset_encoder_cache": "self",
+    "reload_weights": """self, weights_iterator=None, weights_path=None,
+        is_checkpoint_format=True, weight_version=None""",
+    "init_weight_transfer_engine": "self, request",
+    "shutdown_weight_transfer_engine": "self",
+    "start_weight_update": "self",
+    "update_weights": "self, request",
+    "finish_weight_update": "self, weight_version=None",
+    "update_weight_version": "self, new_version",
+    "get_weight_version": "self",
+    "collective_rpc": "self, method, timeout=None, args=(), kwargs=None",
+}
+for method, signature in TRAINING_METHODS.items():
+    FUNCTIONS[f"LLM.{method}"] = FUNCTIONS[f"LLMEngine.{method}"] = signature
+    ASYNC_FUNCTIONS[f"AsyncLLM.{method}"] = signature
 SIGNATURES = DATACLASSES | FUNCTIONS | ASYNC_FUNCTIONS
 
 

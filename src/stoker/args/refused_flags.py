@@ -82,7 +82,7 @@ REFUSED: tuple[Flag, ...] = (
     refused("--enable-return-routed-experts", types.SWITCH, _EXTRA_OUTPUT),
     refused("--aux-output-config", types.OBJECT, _EXTRA_OUTPUT,
             unless=({}, {"enable_return_routed_experts": False})),
-    refused("--return-sampling-mask", types.SWITCH, _EXTRA_OUTPUT),
+    refused("--return-sampling-mask", types.SWITCH, "Only the Python API returns it: leave it out"),
     refused("--enable-per-request-metrics", types.SWITCH, "Read the access log or /metrics"),
     refused("--per-request-spec-decode-metrics", types.WORD, "Read /metrics", unless=("none",)),
     refused("--fingerprint-mode", types.WORD, _FINGERPRINT, unless=("full", "hash")),

@@ -17,6 +17,7 @@ from stoker.engine.model_config import LoadedModelConfig
 from stoker.entrypoints.lora import LoraResolver
 from stoker.entrypoints.pooling_parser import PoolingParser
 from stoker.entrypoints.prompt_parser import PromptParser
+from stoker.entrypoints.sampling_mask import keywords_for_masks
 from stoker.entrypoints.training_client import TrainingClient
 from stoker.errors import ExplainsMissingAttributes, InvalidArgument, StokerError, UsageError
 
@@ -46,6 +47,8 @@ class BaseEngine(ExplainsMissingAttributes):
     def __init__(
         self, model: str | os.PathLike[str] | Config | None = None, **keywords: Any
     ) -> None:
+        if returns_masks := bool(keywords.pop("return_sampling_mask", False)):
+            keywords = keywords_for_masks(keywords)
         if isinstance(model, Config):  # From one of Stoker's commands, which has read its flags.
             self._engine_thread = EngineThread(model)
         else:
@@ -54,7 +57,7 @@ class BaseEngine(ExplainsMissingAttributes):
         self._finalize = weakref.finalize(self, self._engine_thread.close)
         self._lora = LoraResolver(self._engine_thread)
         self._training = TrainingClient(self._engine_thread)
-        self._prompt_parser = PromptParser(self._engine_thread)
+        self._prompt_parser = PromptParser(self._engine_thread, returns_masks)
         self._pooling_parser = PoolingParser(self._engine_thread, self._prompt_parser)
         model_info = self._engine_thread.input_processor.model_info
         self._supported_tasks = model_info.pooling.tasks if model_info.pooling else ("generate",)

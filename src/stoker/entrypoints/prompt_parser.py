@@ -12,10 +12,11 @@ from stoker.engine.client_input import ClientInput, convert
 from stoker.engine.context import EngineContext, load_chat_renderer
 from stoker.engine.engine_thread import EngineThread
 from stoker.engine.pooling.scoring import find_score_task
-from stoker.engine.request import GenerationRequest, Prompt, SamplingFields
+from stoker.engine.request import GenerationRequest, ProcessedRequest, Prompt, SamplingFields
 from stoker.entrypoints import images
 from stoker.entrypoints.lora import ResolvedLora
 from stoker.entrypoints.output_collector import RequestOutputCollector
+from stoker.entrypoints.sampling_mask import SamplingMaskCollector, count_logprobs_for_mask
 from stoker.errors import RequestError
 from stoker.ipc.model_info import PoolingInfo
 from stoker.sampling_params import RequestOutputKind, SamplingParams, check_supported
@@ -52,8 +53,9 @@ class _TemplateArguments(ClientInput):
 class PromptParser:
     """Processes the Python API's arguments. Its methods tokenize, so keep them off event loops."""
 
-    def __init__(self, engine_thread: EngineThread) -> None:
+    def __init__(self, engine_thread: EngineThread, returns_masks: bool = False) -> None:
         self._engine_thread = engine_thread
+        self._returns_masks = returns_masks
 
     def get_default_params(self) -> SamplingParams:
         """The `SamplingParams` that the model's generation config recommends."""
@@ -106,13 +108,11 @@ class PromptParser:
             prompts=[content],
             sampling_fields=_with_priority_and_salt(params, priority, cache_salt),
             add_special_tokens=params.add_special_tokens is not False,
-            logprobs=params.logprobs,
+            logprobs=self._count_logprobs(params),
             adapter=lora.adapter if lora else None,
         )
         processed = self._engine_thread.input_processor.process(request)
-        return RequestOutputCollector(
-            self._engine_thread, request_id, text, processed, params.detokenize, lora
-        )
+        return self._make_collector(request_id, text, processed, params, lora)
 
     def process_chat(
         self,
@@ -140,13 +140,11 @@ class PromptParser:
             sampling_fields,
             insert_images,
             add_special_tokens=bool(params.add_special_tokens),
-            logprobs=params.logprobs,
+            logprobs=self._count_logprobs(params),
             adapter=lora.adapter if lora else None,
         )
         text = without_placeholders(turn.prompt.text)
-        return RequestOutputCollector(
-            self._engine_thread, request_id, text, turn.request, params.detokenize, lora
-        )
+        return self._make_collector(request_id, text, turn.request, params, lora)
 
     def context_with_template(self, template: str | None, content_format: str) -> EngineContext:
         """The engine's context, with a renderer for this template if it is not the engine's own.
@@ -174,6 +172,26 @@ class PromptParser:
             config, tokenizer_dir, context.engine.tokenizer, generates=generates
         )
         return dataclasses.replace(context, renderer=renderer)
+
+    def _count_logprobs(self, params: ParsedParams) -> int | None:
+        """How many logprobs to ask the engine for."""
+        if not self._returns_masks:
+            return params.logprobs
+        vocab_size = self._engine_thread.input_processor.model_info.output_vocab_size
+        return count_logprobs_for_mask(params, params.logprobs, vocab_size)
+
+    def _make_collector(
+        self,
+        request_id: str,
+        text: str | None,
+        request: ProcessedRequest,
+        params: ParsedParams,
+        lora: ResolvedLora | None,
+    ) -> RequestOutputCollector:
+        arguments = self._engine_thread, request_id, text, request, params.detokenize, lora
+        if self._returns_masks:
+            return SamplingMaskCollector(*arguments, num_logprobs=params.logprobs)
+        return RequestOutputCollector(*arguments)
 
 
 def list_pooling_methods(info: PoolingInfo) -> list[str]:

@@ -61,8 +61,10 @@ class TrainingClient:
             path = None if weights_path is None else os.path.abspath(weights_path)
             self.run(self.transfer.load_folder(path, is_checkpoint_format, weight_version))
             return
-        if weights_path is not None:
-            raise InvalidArgument("Give weights_iterator or weights_path, not both.")
+        if weights_path is not None or isinstance(weights_iterator, str | os.PathLike):
+            raise InvalidArgument(
+                "reload_weights takes either tensors, or a folder as the keyword weights_path."
+            )
         with as_invalid_argument():
             require_checkpoint_format(is_checkpoint_format)
         with self._update_lock:

@@ -104,9 +104,15 @@ async def _start_update(context: ServingContext, request: Request) -> wire.Json:
 async def _update_weights(context: ServingContext, request: Request) -> wire.Json:
     transfer = context.weight_transfer
     async with transfer.failing_update_on_error():
-        if request.headers.get("content-type") == SAFETENSORS_MEDIA_TYPE:
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if media_type == SAFETENSORS_MEDIA_TYPE:
             await _stage_body(context, request)
             return {"message": "Weights updated"}
+        if media_type != "application/json":
+            raise MalformedRequest(
+                f"The Content-Type header must be {SAFETENSORS_MEDIA_TYPE} for safetensors, or "
+                "application/json for update_info."
+            )
         body = await _read_body(context, request, protocol.UpdateWeightsRequest)
     await wire.while_connected(transfer.receive_tensors(body.update_info), request.receive)
     return {"message": "Weights updated"}

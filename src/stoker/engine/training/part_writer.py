@@ -4,8 +4,8 @@ import math
 from typing import IO
 
 import msgspec
-import psutil
 
+from stoker import system
 from stoker.checks import short_repr
 from stoker.errors import RequestError, TooLarge
 from stoker.ipc.weight_stream import TensorHeader
@@ -66,7 +66,8 @@ class PartWriter:
             raise RequestError(f"The tensor {name} is given twice.")
         dtype, element_bytes = _DTYPES[header.dtype]
         num_bytes = element_bytes * math.prod(header.shape)
-        require_free_memory(f"The tensor {name}", num_bytes)
+        if num_bytes >= _FULL_BYTES:  # For smaller ones, the check of each part is enough.
+            require_free_memory(f"The tensor {name}", num_bytes)
         offsets = [self._data_bytes, self._data_bytes + num_bytes]
         entry = {"dtype": dtype, "shape": header.shape, "data_offsets": offsets}
         self._entries[header.name] = encoded = msgspec.json.encode(entry)
@@ -84,7 +85,7 @@ class PartWriter:
 
 def require_free_memory(subject: str, num_bytes: int) -> None:
     """Raise `TooLarge` unless the machine has the memory in which a part is kept."""
-    free_bytes = psutil.virtual_memory().available
+    free_bytes = system.available_memory()
     if num_bytes > free_bytes:
         free = format_bytes(free_bytes)
         raise TooLarge(f"{subject} takes {num_bytes:,} bytes, and the free memory is {free}.")
