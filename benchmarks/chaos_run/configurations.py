@@ -19,10 +19,16 @@ SMALL = (
     "--max-num-batched-tokens=128",
     "--max-num-seqs=16",
 )
-# In a flag, MODEL stands for the model's directory, and STORE for the KV store's.
+# In a flag, MODEL, STORE and ADAPTERS stand for the directories of those.
 MEMORY_TIER = "--kv-offloading-size=0.001"
 STORE = ("--kv-store=STORE", "--kv-store-size=4M", MEMORY_TIER)
 DRAFT_MODEL = "--speculative-config=" + json.dumps({"model": "MODEL", "num_speculative_tokens": 3})
+LORA: tuple[str, ...] = (
+    "--enable-lora",
+    "--max-loras=2",
+    "--lora-modules",
+)  # Fewer slots than adapters.
+LORA += tuple(f"{name}=ADAPTERS/{name}" for name in workload.ADAPTER_NAMES)
 
 
 @dataclass(frozen=True)
@@ -61,13 +67,22 @@ class Configuration:
         }
         return frozenset(part for part, is_there in has_part.items() if is_there)
 
-    def command_lines(self, model: Path, store_directory: Path) -> list[list[str]]:
+    def command_lines(
+        self, model: Path, store_directory: Path, adapter_directory: Path
+    ) -> list[list[str]]:
         """The arguments of `stoker serve` for each server, of which the first answers clients."""
         flags = [*(() if self.is_encoder else SMALL), *self.flags]
         if "grammar" in self.parts:
             flags += script.FLAGS[: script.FLAGS.index("--api-key")]
-        paths = {"MODEL": str(model), "STORE": str(store_directory)}
-        line = [str(model), *(re.sub("MODEL|STORE", lambda m: paths[m[0]], each) for each in flags)]
+        paths = {
+            "MODEL": str(model),
+            "STORE": str(store_directory),
+            "ADAPTERS": str(adapter_directory),
+        }
+        line = [
+            str(model),
+            *(re.sub("|".join(paths), lambda m: paths[m[0]], each) for each in flags),
+        ]
         if self.is_disaggregated:
             prefill = [*line, *nixl_flags("kv_producer"), "--kv-offloading-size=0.004"]
             return [[*line, *nixl_flags("kv_consumer")], prefill]
@@ -79,6 +94,7 @@ CONFIGURATIONS = [
     Configuration("store", "llama", 8, (*STORE, "--api-server-count=2")),
     Configuration("recurrent", "qwen3_next", 12),
     Configuration("tp", "qwen3_5_text", 5, ("-tp=2", *STORE)),
+    Configuration("adapters", "llama", 5, ("--api-server-count=2", *LORA), workload.ADAPTERS),
     Configuration("dense", "llama", 14),
     Configuration("sliding-window", "gemma3_text", 11, ("--async-scheduling",)),
     Configuration("agents", "qwen3", 2, STORE, workload.AGENT),
@@ -95,6 +111,15 @@ CONFIGURATIONS = [
     Configuration("encoder", "bert_embed", 5, mix=workload.POOLING),
     Configuration("pooling-decoder", "qwen3_embed", 4, mix=workload.POOLING),
 ]
+
+
+def write_adapters(directory: Path, model: Path) -> None:
+    """Write the adapters that `LORA` names."""
+    from tests.support.adapters import write_adapter  # It imports torch.
+
+    for seed, name in enumerate(workload.ADAPTER_NAMES):
+        saved = ["norm", "lm_head"] if seed == 0 else None
+        write_adapter(directory / name, model, seed, modules_to_save=saved)
 
 
 def write_model(directory: Path, name: str) -> Path:

@@ -92,6 +92,19 @@ class NewSchema(Exchange):
         return await super().run(clients, extra_fields | {"structured_outputs": {"json": schema}})
 
 
+class ReloadedAdapter(Exchange):
+    """A request whose adapter is first loaded again, in place, while others are using it."""
+
+    async def run(self, clients: list[Client], extra_fields: Json) -> Any:
+        name = self.body["model"]
+        models = (await retrieve(clients[0], "/v1/models"))["data"]
+        (path,) = [model["root"] for model in models if model["id"] == name]
+        body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+        async with clients[0].request("POST", "/v1/load_lora_adapter", body) as response:
+            await response.read()
+        return await super().run(clients, extra_fields)
+
+
 class StoredConversation(Exchange):
     """A response that is stored, retrieved and continued."""
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from chaos_run import leaks
 from chaos_run.client import Client
-from chaos_run.configurations import MAX_MODEL_LEN, Configuration
+from chaos_run.configurations import MAX_MODEL_LEN, Configuration, write_adapters
 from chaos_run.load import Load
 from chaos_run.monitors import Monitors
 from chaos_run.schedule import Fault, make_schedule
 from chaos_run.server import TIMEOUT_SECONDS, Failed, Server
 from chaos_run.target import Target
-from chaos_run.workload import COMPLETIONS, make_exchanges
+from chaos_run.workload import ADAPTERS, COMPLETIONS, make_exchanges
 
 NUM_CLIENTS = 8
 NUM_EXCHANGES = 48
@@ -82,7 +82,12 @@ class ConfigurationRun:
             self._monitors = Monitors(stack)
             flags = [*flags, *self._monitors.flags]
             variables |= self._monitors.variables
-        for index, line in enumerate(configuration.command_lines(model, self._store_directory)):
+        adapter_directory = self._directory / "adapters"
+        if configuration.mix is ADAPTERS:
+            await asyncio.to_thread(write_adapters, adapter_directory, model)
+            variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        lines = configuration.command_lines(model, self._store_directory, adapter_directory)
+        for index, line in enumerate(lines):
             server = Server(self._directory / f"server-{index}", [*line, *flags], variables)
             stack.callback(server.close)
             self._servers.append(server)

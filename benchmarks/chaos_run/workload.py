@@ -9,6 +9,7 @@ from chaos_run.exchanges import (
     BackgroundResponse,
     Exchange,
     NewSchema,
+    ReloadedAdapter,
     StoredConversation,
 )
 from tests.support import images, script
@@ -30,6 +31,7 @@ CHOICES: list[Json] = [
     {"stop": [".", " and the"]},
 ]
 NO_MASKS = {"min_tokens": 0, "allowed_token_ids": None}  # A grammar might have no token left.
+ADAPTER_NAMES = ("red", "green", "blue")
 FUNCTION = {"name": "weather", "parameters": script.CITY}
 
 
@@ -124,6 +126,17 @@ def image_chat(writer: Writer) -> Exchange:
     return Exchange(CHAT, chat(writer).body | {"messages": [{"role": "user", "content": content}]})
 
 
+def adapter_request(writer: Writer) -> Exchange:
+    exchange = writer.rng.choice([completion, chat, response, background_response])(writer)
+    exchange.body["model"] = writer.rng.choice(ADAPTER_NAMES)
+    return exchange
+
+
+def reloaded_adapter(writer: Writer) -> Exchange:
+    body = completion(writer).body | {"model": writer.rng.choice(ADAPTER_NAMES)}
+    return ReloadedAdapter(COMPLETIONS, body)
+
+
 def embeddings(writer: Writer) -> Exchange:
     texts = [writer.prompt() for _ in range(writer.rng.randint(1, 12))]
     return Exchange("/v1/embeddings", {"input": texts, "encoding_format": "base64"})
@@ -147,6 +160,7 @@ TEXT: Mix = (
     background_response,
 )
 AGENT: Mix = (*TEXT, regex, tool_call, json_schema, tool_call)
+ADAPTERS: Mix = (*[adapter_request] * 12, completion, chat, message, reloaded_adapter)
 SPLIT: Mix = (completion, chat, response, completion, chat, message)
 IMAGES: Mix = (image_chat, image_chat, chat)
 POOLING: Mix = (embeddings, embeddings, rerank)

@@ -211,6 +211,21 @@ def test_an_adapter_past_the_memory_limit_is_refused(adapter, support):
         read(adapter, support, max_bytes=1000)
 
 
+def test_many_adapters_are_read_in_order_and_equal_ones_count_once(adapters, support, monkeypatch):
+    monkeypatch.setattr(client, "ADAPTERS_PER_HELPER", 1)
+    paths = [adapters[0], adapters[1], adapters[0], adapters[2]]
+    modules = [LoraModule(f"tuned-{index}", str(path)) for index, path in enumerate(paths)]
+    expected = [pack(path, support) for path in paths]
+    answers = client.read_adapters(modules, SERVER, support, 2 * expected[0].num_bytes)
+
+    for module, packed in zip(modules[:3], expected, strict=False):
+        *answer, fd = next(answers)
+        os.close(fd)
+        assert answer == [module, packed]
+    with pytest.raises(BadAdapter, match=r"'tuned-3'.*memory for adapters"):
+        next(answers)
+
+
 def test_a_helper_that_makes_no_progress_is_given_up(adapter, support, monkeypatch):
     monkeypatch.setattr(client, "MIN_STALL_SECONDS", 0)
     change_config(adapter, alpha_pattern={SLOW_PATTERN: 1})

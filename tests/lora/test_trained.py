@@ -1,6 +1,7 @@
 """Adapters that PEFT has really trained, on a model with real weights."""
 
 import pytest
+import torch
 from tokenizers import Tokenizer
 
 from tests.support.adapters import peft_prompt_logprobs, train_adapter
@@ -17,6 +18,15 @@ CONFIGS = {
     "norms": {"target_modules": r".*\.(q|v|down)_proj", "modules_to_save": ["norm"]},
 }
 TOLERANCE = 5e-4  # Two float32 sums in different orders, over 30 layers.
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, torch's threads spin for each other, and training takes minutes."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
 
 
 @pytest.mark.full

@@ -14,7 +14,7 @@ class ReadAdapters(Struct):
     support: LoraSupport
     lora_config: LoraConfig
     hub: HubConfig
-    max_bytes: int  # Of all of them together.
+    max_bytes: int  # A larger adapter is refused before it is read.
 
 
 class Progress(Struct, tag=True):

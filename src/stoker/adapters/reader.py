@@ -32,8 +32,6 @@ class _Reader:
         self._channel = channel
         self._job = channel.receive()
         self._matcher = TensorMatcher(self._job.support, self._job.lora_config)
-        self._free_bytes = self._job.max_bytes
-        self._digests: set[bytes] = set()
 
     def run(self) -> None:
         for path in self._job.paths:
@@ -41,9 +39,6 @@ class _Reader:
                 packed = self._read(path, target)
                 target.flush()
                 self._channel.send(AdapterRead(packed), [target.fileno()])
-            if packed.digest not in self._digests:  # Equal adapters are kept once.
-                self._digests.add(packed.digest)
-                self._free_bytes -= packed.num_bytes
 
     def _read(self, path: str, target: IO[bytes]) -> PackedAdapter:
         config_path, weights_path = find_adapter(path, self._job.hub, self._before_download)
@@ -74,8 +69,8 @@ class _Reader:
         self._channel.send(Progress(is_downloading=True))
 
     def _check_fits(self, num_bytes: int) -> None:
-        if num_bytes > self._free_bytes:
-            raise CheckpointError(describe_lack_of_room(num_bytes, self._free_bytes))
+        if num_bytes > self._job.max_bytes:
+            raise CheckpointError(describe_lack_of_room(num_bytes, self._job.max_bytes))
 
     def _report_progress(self) -> None:
         self._channel.send(Progress())

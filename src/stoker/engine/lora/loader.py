@@ -51,7 +51,7 @@ class AdapterLoader:
     async def read(
         self, modules: Sequence[LoraModule], max_bytes: int, take: Callable[[PackedAdapter, int], T]
     ) -> list[T]:
-        """Read adapters in one helper. `take` is called in a thread, and owns each one's fd."""
+        """Read adapters. `take` is called in a thread, and owns each one's fd."""
         support = self._replica.model_info.lora if self._replica else None
         if support is None:
             raise Unavailable("The model is still loading.")

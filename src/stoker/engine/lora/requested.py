@@ -54,7 +54,7 @@ class RequestedAdapters:
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
     async def resolve(self, requests: Sequence[LoRARequest]) -> list[Adapter]:
-        """Return each request's adapter. Those that must be read share one helper process."""
+        """Return each request's adapter. Those that must be read share their helper processes."""
         self._loader.require_enabled()
         modules = [LoraModule(each.lora_name, each.lora_path) for each in requests]
         for module in modules:
