@@ -44,6 +44,8 @@ class RequestSpan:
                     "gen_ai.request.top_p": sampling.top_p,
                 }
             )
+            if adapter := work.request.adapter:
+                self._span.set_attribute("gen_ai.response.model", adapter.name)
         for choice in work.choice_stats:
             choice.on_event = partial(self._add_event, len(self._choices))
             self._choices.append(choice)
