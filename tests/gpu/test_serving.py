@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support import oracle
+from tests.support import oracle, training
 from tests.support.faults import HARMLESS_TOKEN_IDS, Stream, fault_hooks_env, midstream
 from tests.support.hooks.sitecustomize import OUT_OF_MEMORY
 from tests.support.images import noise, part, question
@@ -81,6 +81,24 @@ def test_a_stream_outlives_its_worker_and_the_weights_are_not_read_again(tiny, t
         assert "kept the weights on the device was killed by signal 9" in server.log
         family = psutil.Process(server.process.pid).children(recursive=True)
     wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+
+
+@pytest.mark.full
+def test_a_sleep_frees_the_device_and_an_update_is_loaded_onto_it(tiny, tmp_path):
+    tuned = write_checkpoint(tmp_path, "llama", seed=1)
+    with serve(tiny(), VLLM_SERVER_DEV_MODE="1") as server:
+        training.call(server, "/sleep")
+        assert not device_weight_holder(server)
+        assert "on devices" in server.log
+        training.call(server, "/wake_up")
+        assert_as_transformers(server, tiny())
+        training.update(server, tuned)
+        assert_as_transformers(server, tuned)
+        with server.recovering():
+            device_weight_holder(server)[0].kill()
+        training.call(server, "/sleep")
+        training.call(server, "/wake_up")
+        assert_as_transformers(server, tuned)
 
 
 @simulated

@@ -59,6 +59,18 @@ def test_one_model_across_both_nodes(tiny, cluster, layout):
         assert "the KV cache is kept" in server.log
 
 
+def test_ranks_on_both_nodes_sleep_and_an_update_is_refused(tiny, cluster):
+    head, _, directory = cluster
+    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    with nodes.ClusterServer(head, directory, tiny(), *FLAGS, "-tp", 2, env=env) as server:
+        expected = stream_all(server, BODIES)
+        for path in "/start_weight_update", "/sleep?level=2":
+            assert "--distributed-executor-backend ray" in server.post(path, {}).text
+        assert server.ask("/sleep", {})["freed_bytes"] > 0
+        server.ask("/wake_up", {})
+        assert stream_all(server, BODIES) == expected
+
+
 def test_ranks_on_both_nodes_use_the_store(tiny, cluster):
     head, _, directory = cluster
     flags = (*FLAGS, "-tp", 2, "--no-enable-prefix-caching", "--kv-offloading-size", 0.1)

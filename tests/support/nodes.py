@@ -115,12 +115,12 @@ def join(head, other):
 class ClusterServer(Server):
     """A server on a node. It is reached by a Unix socket, since no network leads there."""
 
-    def __init__(self, node, directory, model, *flags):
+    def __init__(self, node, directory, model, *flags, env=None):
         self._path = str(directory / "http")
         flags = (*flags, "--uds", self._path, "--distributed-executor-backend", "ray")
         # Without a parent death signal, the server would outlive a killed nsenter.
         command = (*node.enter, "setpriv", "--pdeathsig", "KILL", *STOKER, "serve")
-        super().__init__(model, *flags, env=node.environment, command=command)
+        super().__init__(model, *flags, env=node.environment | (env or {}), command=command)
 
     def connect(self):
         connection = http.client.HTTPConnection("localhost", timeout=120)

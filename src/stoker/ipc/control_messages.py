@@ -175,6 +175,7 @@ class WeightsLoaded(Struct, tag=True):
     model_digest: bytes = b""  # This rank's part of `AttachReplica.model_digest`.
     used_paths: list[str] = []  # Of `LoadWeights.updated`: the staged files that are still needed.
     uses_checkpoint: bool = True  # And whether the checkpoint is.
+    model_info: ModelInfo | None = None  # The tensors may have untied the head since the plan.
 
 
 class ForkWorker(Struct, tag=True):

@@ -337,6 +337,8 @@ class WorkerGroup:
                     case WeightsLoaded() as loaded:
                         self._compare_with_first_load(rank, loaded.shard_checksums)
                         rank.record_loaded(loaded)
+                        if self.planned and loaded.model_info and rank is self.ranks[0]:
+                            self.planned.model_info = loaded.model_info
                     case MemoryMeasured() as memory:
                         rank.memory = memory
                         rank.is_measuring = False

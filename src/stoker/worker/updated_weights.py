@@ -1,14 +1,18 @@
 """Opens the weights of an update in a weight holder, and checks what they take from the disk."""
 
 import mmap
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from stoker.checkpoint import checksums
 from stoker.checkpoint.files import read_json_object
+from stoker.checkpoint.hf_config import Json
+from stoker.errors import StokerError
+from stoker.ipc import child
+from stoker.ipc.channel import ChannelClosed
 from stoker.ipc.control_messages import Checksums, UpdatedWeights
-from stoker.ipc.heartbeat import Heartbeat
 from stoker.weights import loader
 from stoker.weights.headers import read_headers
 from stoker.weights.sources import CheckpointSource, WeightSource
@@ -21,17 +25,14 @@ _DROPPED_KEYS = ("vision_config", "architectures")  # Declaring a model may take
 
 
 class WeightUpdate:
-    """The sources of a rank's updated weights. Making one gives `setup` the update's config."""
+    """The sources of a rank's updated weights."""
 
     def __init__(
         self,
         setup: WorkerSetup,
         weights: UpdatedWeights,
         model_dirs: list[str],
-        heartbeat: Heartbeat,
     ) -> None:
-        if weights.config_path:
-            _adopt_config(setup, Path(weights.config_path), heartbeat)
         served, *drafts = setup.declared_models
         self._setup = setup
         self._directory = Path(model_dirs[0])
@@ -91,7 +92,7 @@ class WeightUpdate:
         return mappings
 
 
-def _adopt_config(setup: WorkerSetup, path: Path, heartbeat: Heartbeat) -> None:
+def adopt_config(setup: WorkerSetup, path: Path, link: child.SupervisorLink) -> None:
     """Check the update's config, and hash it from now on, as a fresh server on its folder would."""
     served = setup.declared_models[0]
     hf_config = {
@@ -99,7 +100,23 @@ def _adopt_config(setup: WorkerSetup, path: Path, heartbeat: Heartbeat) -> None:
         for key, value in read_json_object(path).items()
         if key in served.hf_config or key not in _DROPPED_KEYS
     }
-    if setup.placement.rank == 0:  # One rank's refusal is enough.
-        with heartbeat.keep_alive(IMPORT_SECONDS):
-            require_same_model(served.hf_config, hf_config)
+    if setup.placement.rank == 0 and hf_config != served.hf_config:  # One refusal is enough.
+        _compare_in_fork(served.hf_config, hf_config, link)
     setup.declared_models[0] = served._replace(hf_config=hf_config)
+
+
+def _compare_in_fork(served: Json, new: Json, link: child.SupervisorLink) -> None:
+    """A fork takes transformers' memory away with it. It sends any refusal to the supervisor."""
+
+    def compare(link: child.SupervisorLink) -> None:
+        with link.heartbeat.keep_alive(IMPORT_SECONDS):
+            require_same_model(served, new)
+
+    parent_pid = os.getpid()
+    if (pid := os.fork()) == 0:
+        child.run(compare, os.dup(link.control.fileno()), link.heartbeat.fd, parent_pid)
+    exit_code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if exit_code > 0:
+        raise ChannelClosed
+    if exit_code < 0:
+        raise StokerError(f"The process that checks its config.json died of signal {-exit_code}.")

@@ -55,7 +55,7 @@ from stoker.worker.identity import Identity
 from stoker.worker.main import KeptCache, run_worker
 from stoker.worker.self_check import SelfCheckProcess
 from stoker.worker.setup import WorkerSetup, set_up_worker
-from stoker.worker.updated_weights import WeightUpdate
+from stoker.worker.updated_weights import WeightUpdate, adopt_config
 
 _POLL_SECONDS = 0.001
 
@@ -142,6 +142,7 @@ class WeightHolder:
         if self._self_check:
             self._self_check.wait()
         self._first_load = loaded.shard_checksums
+        loaded.model_info = self._setup.model_info
         gc.freeze()  # Otherwise each collection would walk all of torch, and copy its pages.
         system.trim_heap()
         heartbeat.set_phase(Phase.WAITING)
@@ -166,7 +167,9 @@ class WeightHolder:
     def _load_update(self, load: LoadWeights, weights: UpdatedWeights) -> WeightsLoaded:
         assert self._first_load is not None
         heartbeat = self._link.heartbeat
-        update = WeightUpdate(self._setup, weights, load.model_dirs, heartbeat)
+        if weights.config_path:
+            adopt_config(self._setup, Path(weights.config_path), self._link)
+        update = WeightUpdate(self._setup, weights, load.model_dirs)
         identity = self._read(update.sources, nullcontext, load.defers_device)
         update.verify_checkpoint(self._first_load.tensors, heartbeat.tick)
         if self._setup.placement.rank == 0:

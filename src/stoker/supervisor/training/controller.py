@@ -255,8 +255,9 @@ class TrainingController:
         try:
             yield from successors.load(weights, self._model_dirs)
             with self._holding_requests():
-                yield from self._serving.wait_until_requests_stop()
-                successors.raise_if_failed()
+                for _ in self._serving.wait_until_requests_stop():
+                    yield
+                    successors.raise_if_failed()
                 # From here to the next wait is one step of the supervisor, which nothing can split.
                 loaded = successors.loaded
                 assert loaded
