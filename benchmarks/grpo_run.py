@@ -20,7 +20,7 @@ from vllm import LLM, SamplingParams
 
 TOPICS = ("a steam engine", "the sea", "a city at night", "winter", "an old friend")
 PROMPTS = [f"Here is one sentence about {topic}:" for topic in TOPICS]
-PROBE = {"max_tokens": 16, "seed": 1, "logprobs": 0, "ignore_eos": True}
+PROBE = {"max_tokens": 16, "top_k": 50, "seed": 1, "logprobs": 0, "ignore_eos": True}
 
 
 def reward_short_words(completions: list[str], **unused: object) -> list[float]:
