@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import itertools
 import json
 import math
@@ -13,7 +14,9 @@ import pytest
 
 from stoker import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams, StokerError, TokensPrompt
 from stoker.entrypoints.output_collector import RequestOutputCollector
+from stoker.outputs import RequestOutput
 from stoker.sampling_params import GuidedDecodingParams, RequestOutputKind, StructuredOutputsParams
+from stoker.v1.metrics import reader
 from tests.support.images import noise, part, text
 from tests.support.server import CHAT
 
@@ -49,6 +52,67 @@ def test_outputs_equal_the_servers_in_the_order_of_the_prompts(llm, server):
         ]
         assert logprobs == expected["logprobs"]["token_logprobs"]
         assert math.isclose(choice.cumulative_logprob, sum(logprobs))
+
+
+def test_enqueued_prompts_and_chats_give_what_generate_and_chat_give(llm):
+    params = SamplingParams(seed=3, max_tokens=8)
+    messages = [{"role": "user", "content": "hello"}]
+    options = {"add_generation_prompt": False}
+    ids = llm.enqueue(["the fire", "the coal"], params, priority=1)
+    with pytest.raises(ValueError, match="Prompt 1"):
+        llm.enqueue(["dropped with the next", [10**9]], params)
+    ids += llm.enqueue_chat(messages, params, **options)
+    expected = llm.generate(["the fire", "the coal"], params)
+    expected += llm.chat(messages, params, **options)
+    with pytest.raises(ValueError, match="output_type"):
+        llm.wait_for_completion(dict)
+
+    outputs = llm.wait_for_completion(RequestOutput)
+
+    assert [output.request_id for output in outputs] == ids
+    assert [(o.prompt, o.outputs) for o in outputs] == [(o.prompt, o.outputs) for o in expected]
+    assert llm.wait_for_completion() == []
+
+
+def test_metrics_count_the_work_of_a_call(llm):
+    def read():
+        return {metric.name: metric for metric in llm.get_metrics()}
+
+    def count_own_lengths(metrics):
+        buckets = metrics["vllm:request_prompt_tokens"].buckets
+        return buckets["1000.0"] - buckets["500.0"]
+
+    before = read()
+    llm.generate([[7] * 600, [8] * 600], SamplingParams(max_tokens=5, ignore_eos=True))
+    after = read()
+
+    for name, count in (("vllm:prompt_tokens", 1200), ("vllm:generation_tokens", 10)):
+        assert isinstance(after[name], reader.Counter)
+        assert after[name].value - before[name].value == count
+    assert count_own_lengths(after) - count_own_lengths(before) == 2
+    lengths = after["vllm:request_prompt_tokens"]
+    assert lengths.count == lengths.buckets["+Inf"]
+    assert isinstance(after["vllm:num_requests_running"], reader.Gauge)
+    positions = after["vllm:spec_decode_num_accepted_tokens_per_pos"]
+    assert sum(positions.values) == after["vllm:spec_decode_num_accepted_tokens"].value
+    assert positions.labels.keys() == {"model_name", "engine"}
+
+
+def test_a_missing_method_says_that_this_is_stoker(llm):
+    assert not hasattr(llm, "beam_search")
+    with pytest.raises(AttributeError, match=r"This is Stoker, not vLLM, and it lacks LLM\.reward"):
+        llm.reward("the fire")
+
+
+def test_logprobs_are_dataclasses_that_the_garbage_collector_does_not_track(llm):
+    (output,) = llm.generate("the fire", SamplingParams(max_tokens=1, prompt_logprobs=1))
+    token, logprob = next(iter(output.prompt_logprobs[1].items()))
+    assert not gc.is_tracked(logprob)
+    assert dataclasses.asdict(output)["prompt_logprobs"][1][token] == {
+        "logprob": logprob.logprob,
+        "rank": logprob.rank,
+        "decoded_token": llm.get_tokenizer().decode([token]),
+    }
 
 
 def test_truncation_keeps_the_start_token(llm):

@@ -118,7 +118,11 @@ def test_the_flags_and_variables_of_serve(run):
 
 
 @pytest.mark.parametrize(
-    "command", ["check", "verify", "chat", "complete", "run-batch", "bench serve", "store"]
+    "command",
+    [
+        *("check", "verify", "chat", "complete", "run-batch", "store"),
+        *("bench serve", "bench latency", "bench throughput"),
+    ],
 )
 def test_the_flags_of_the_other_commands(run, command):
     result = run(*command.split(), "--help")
