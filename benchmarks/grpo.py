@@ -26,7 +26,7 @@ RUN = [*STOKER, "as-vllm", sys.executable, str(Path(__file__).with_name("grpo_ru
 
 def train(model: str, directory: Path, *flags: str) -> dict:
     start = time.monotonic()
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "XDG_STATE_HOME": str(directory)}
     subprocess.run([*RUN, model, str(directory), *flags], check=True, env=environment)
     run = json.loads((directory / "run.json").read_text())
     print(

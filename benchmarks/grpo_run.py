@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -62,6 +62,16 @@ def read_counter(llm: LLM, name: str) -> int:
     return sum(each.value for each in llm.get_metrics() if each.name == name)
 
 
+def find_worker() -> psutil.Process:
+    """The newest of this program's workers. One that an update has replaced may be exiting."""
+    workers = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if child.name() == "stoker-worker":
+                workers.append(child)
+    return max(workers, key=psutil.Process.create_time)
+
+
 @contextmanager
 def killing_worker(llm: LLM) -> Iterator[None]:
     """Kill the worker as soon as the block has generated a token."""
@@ -72,10 +82,7 @@ def killing_worker(llm: LLM) -> Iterator[None]:
         while read_counter(llm, "vllm:generation_tokens") == num_tokens:
             if has_ended.wait(0.002):
                 break
-        children = psutil.Process().children(recursive=True)
-        live = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-        (worker,) = [child for child in live if child.name() == "stoker-worker"]
-        worker.kill()
+        find_worker().kill()
 
     with ThreadPoolExecutor(1) as pool:
         killed = pool.submit(kill)
