@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple
 
 from starlette.datastructures import Headers
@@ -168,8 +169,7 @@ class CompletionResponse(ResponseWriter):
             pending = _PendingLogprobs(text_offsets, len(echo.text))
             if self._fields.echo:
                 # A choice that was aborted in its prefill has none.
-                logprobs = first.prompt_logprobs or [None] * (len(prompt) - 1)
-                pending.tokens += zip(prompt, [None, *logprobs], strict=True)
+                pending.tokens += zip_longest(prompt, [None, *(first.prompt_logprobs or ())])
                 pending.offsets += echo.offsets
             self._pending_logprobs[first.index] = pending
         return self.logprob_writer.format_completion(
