@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from stoker import system
 from stoker.config import Config
-from stoker.errors import RequestError, Unavailable
+from stoker.errors import RequestError
 from stoker.ipc.control_messages import MeasureMemory, MemoryMeasured, ReleaseMemory, StartupInfo
 from stoker.ipc.training_messages import (
     WEIGHTS_DISCARDED,
@@ -130,7 +130,7 @@ class TrainingController:
     # Sleeping.
 
     def _sleep(self, call: Sleep, _: int | None) -> Steps[int]:
-        self._require_loaded()
+        yield from self._wait_until_loaded()
         if call.discards_weights:
             self._require_updates("A sleep at level 2 needs a weight update to wake from.")
         self._begin_pause(call.mode)
@@ -197,7 +197,7 @@ class TrainingController:
         yield from self._serving.wait_until_applied()
 
     def _start_update(self, call: StartUpdate, _: int | None) -> Steps[UpdateStarted]:
-        self._require_loaded()
+        yield from self._wait_until_loaded()
         self._require_updates("Weights cannot be updated.")
         yield from self._cancel_update(CancelUpdate(None), None)
         self._update = StagedUpdate(next(self._update_ids), call.is_complete)
@@ -289,9 +289,10 @@ class TrainingController:
             raise RequestError("No weight update has been started.", "Start one first.")
         raise RequestError("The weight update was ended meanwhile, or another one was started.")
 
-    def _require_loaded(self) -> None:
-        if not self._model_dirs:
-            raise Unavailable("The model is still loading.")
+    def _wait_until_loaded(self) -> Steps[None]:
+        """An API server may call as soon as it has a replica, before all others have theirs."""
+        while not self._model_dirs:
+            yield
 
     def _require_updates(self, problem: str) -> None:
         if self._config.parallel.distributed_executor_backend == "ray":
