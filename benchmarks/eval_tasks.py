@@ -51,13 +51,13 @@ def write_tasks(directory: Path, num_questions: int) -> None:
         path = directory.absolute() / f"{split}.jsonl"
         path.write_text("".join(json.dumps(make_document(rng)) + "\n" for _ in range(count)))
         data_files[split] = str(path)
-    dataset = {
+    dataset: dict[str, Any] = {
         "dataset_path": "json",
         "dataset_kwargs": {"data_files": data_files},
         "test_split": "test",
         "metadata": {"version": 1},
     }
-    question = {
+    question: dict[str, Any] = {
         "fewshot_split": "train",
         "doc_to_text": "{{text}}\nQuestion: {{question}}\nAnswer:",
     }
@@ -87,7 +87,7 @@ def write_tasks(directory: Path, num_questions: int) -> None:
         "doc_to_target": "text",
         "metric_list": [{"metric": "word_perplexity"}, {"metric": "bits_per_byte"}],
     }
-    tasks = {
+    tasks: dict[str, dict[str, Any]] = {
         "ledger_choice": choice | {"fewshot_config": {"sampler": "first_n"}},
         "ledger_choice_sampled": choice,
         "ledger_answer": answer,
