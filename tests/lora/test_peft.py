@@ -57,6 +57,9 @@ CASES = {
     "tied, saved head and base": (TIED, Q | {"modules_to_save": ["lm_head"]} | WITH_BASE),
     "tied copy": (TIED, Q | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
 }
+QUICK_CASES = ("mixed ranks and alphas", "rsLoRA", "regular expressions", "some layers")
+QUICK_CASES += ("embeddings and head", "saved norms")
+FULL = pytest.mark.full
 
 _ids = itertools.count(1)
 
@@ -92,7 +95,9 @@ def assert_agrees_with_peft(llm, base, adapter):
     assert prompt_logprobs(llm, None) != pytest.approx(expected, abs=20 * TOLERANCE)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [each if each in QUICK_CASES else pytest.param(each, marks=FULL) for each in CASES]
+)
 def test_an_adapter_agrees_with_peft(llms, tiny, tmp_path, case):
     family, config = CASES[case]
     adapter = write_adapter(tmp_path, tiny(family), **config)
@@ -100,6 +105,7 @@ def test_an_adapter_agrees_with_peft(llms, tiny, tmp_path, case):
     assert_agrees_with_peft(llms(family), tiny(family), adapter)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", [UNTIED, TIED])
 @pytest.mark.parametrize(
     ("config", "changed"),
@@ -121,6 +127,7 @@ def test_base_weights_that_were_saved_along_overwrite_the_models(
     assert_agrees_with_peft(llms(family), tiny(family), adapter)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_adapter_in_half_precision(llms, tiny, tmp_path, dtype):
     adapter = write_adapter(tmp_path, tiny())
@@ -130,6 +137,7 @@ def test_an_adapter_in_half_precision(llms, tiny, tmp_path, dtype):
     assert_agrees_with_peft(llms(UNTIED), tiny(), adapter)
 
 
+@pytest.mark.full
 def test_a_pickle_may_hold_transposed_tensors(llms, tiny, tmp_path):
     adapter = write_adapter(tmp_path, tiny(), **Q)
     expected = prompt_logprobs(llms(UNTIED), adapter)
@@ -141,6 +149,7 @@ def test_a_pickle_may_hold_transposed_tensors(llms, tiny, tmp_path):
     assert prompt_logprobs(llms(UNTIED), adapter) == expected
 
 
+@pytest.mark.full
 def test_a_converted_pissa_adapter_is_a_plain_one(llms, tiny, tmp_path):
     model = wrap_model(tiny(), init_lora_weights="pissa", **Q)
     initial = save_adapter(model, tmp_path / "initial")

@@ -2,6 +2,7 @@
 
 import operator
 import os
+from dataclasses import dataclass
 
 from msgspec import Struct
 
@@ -10,6 +11,8 @@ from stoker.errors import InvalidArgument
 __all__ = ["LoRARequest"]
 
 
+# It is a dataclass too, because programs call `dataclasses.asdict` on outputs, which hold it.
+@dataclass(init=False, repr=False, eq=False, match_args=False)
 class LoRARequest(Struct, omit_defaults=True, array_like=True):
     """Names a LoRA adapter for `LLM`, `LLMEngine` or `AsyncLLM`.
 
