@@ -71,6 +71,11 @@ def mapped_adapters(process):
         return {line.split()[4] for line in maps if "stoker-adapter" in line}
 
 
+def wait_until_mapped(server, count):
+    """Wait until each API server has this many different adapters in memory."""
+    wait_until(lambda: all(len(mapped_adapters(each)) == count for each in server.children("api")))
+
+
 def test_the_list_of_models_has_each_adapter_with_its_parent(lora_server, adapters):
     models = lora_server.client().models.list().data
 
@@ -113,7 +118,7 @@ def test_cache_hits_and_the_fingerprint_go_by_content(lora_server, adapter, adap
     assert (first[1] != base[1], first[2]) == (True, 0)
     with loaded(lora_server, "c", adapter):
         assert ask("c") == (*first[:2], 48)
-        assert all(len(mapped_adapters(each)) == 2 for each in lora_server.children("api"))
+        wait_until_mapped(lora_server, 2)
         shutil.copytree(adapters[1], adapter, dirs_exist_ok=True)
         assert load(lora_server, "c", adapter, load_inplace=True).status == 200
         replaced = ask("c")
@@ -132,7 +137,7 @@ def test_a_running_request_keeps_its_adapter_and_then_frees_it(lora_server, adap
             lora_server.kill_worker()  # The new one has to fetch the adapter.
 
     assert stream.result() == expected
-    wait_until(lambda: all(len(mapped_adapters(each)) == 2 for each in lora_server.children("api")))
+    wait_until_mapped(lora_server, 2)
 
 
 @pytest.mark.full
@@ -255,7 +260,7 @@ def test_kv_events_name_the_adapter_also_after_a_recovery(lora_server):
         stored = [each for each in subscriber.events_since(-1) if "token_ids" in each]
         return {each["lora_name"] for each in stored if each["token_ids"] == prompt[:16]}
 
-    for model in ("m", "a"):
+    for model in ("m", "a", "m"):  # The last makes sure that the others' steps are on record.
         lora_server.complete(prompt, model=model, max_tokens=1)
     lora_server.kill_worker()
     with Subscriber(*find_endpoints(lora_server)) as subscriber:
