@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 MIN_MULTIPLICATIONS = 6
 # Row programs and the sampler have no accumulators, and some have more constants than registers.
-CHECKED = ("matmul", "layers")
+CHECKED = ("matmul", "layers", "lora")
 PORTABLE = "portable.dir"  # These kernels are written to be right anywhere, and not to be fast.
 
 _FUNCTION = re.compile(r"^(_Z[\w.]+):", re.MULTILINE)

@@ -1,11 +1,15 @@
-"""The Triton LoRA kernels, against float64."""
+"""The Triton LoRA kernels, against float64 and PEFT."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from stoker.config import LoraConfig
 from tests.gpu.conftest import DTYPES, HostTensorOps
 from tests.ops.lora import RandomLora, add_lora, add_lora_embeddings, one_hot, random_slots
+from tests.support import oracle
+from tests.support.lora_core import Adapters, assert_matches_peft, save_adapter
+from tests.support.tiny import write_checkpoint
 
 TOLERANCES = {"float32": 1e-4, "float16": 0.03, "bfloat16": 0.25}
 
@@ -34,3 +38,18 @@ def test_embeddings_get_the_update_of_their_own_shard(dtype):
     out = add_lora_embeddings(ops, lora.load(ops), base, input_ids, 60, slots)
     expected = lora.expected(base, one_hot(input_ids, 60, 77), slots)
     assert_close(out.double(), expected, rtol=0, atol=TOLERANCES[dtype])
+
+
+@pytest.mark.full
+def test_a_model_with_an_adapter_matches_peft_in_padded_graphs(tmp_path):
+    pytest.importorskip("peft")
+    base = write_checkpoint(tmp_path, "llama", num_hidden_layers=1)
+    lora = LoraConfig(max_loras=2, target_modules=("v_proj", "embed_tokens", "lm_head", "norm"))
+    adapters = Adapters(base, lora, dtype="float32", device="cuda", seqs=4, blocks=512)
+    adapted = save_adapter(
+        oracle.load_model(base),
+        tmp_path / "adapter",
+        target_modules=["v_proj", "embed_tokens"],
+        modules_to_save=["lm_head", "model.norm"],
+    )
+    assert_matches_peft(adapters, adapted, tmp_path / "adapter", oracle.random_ids(5, 1), 3)

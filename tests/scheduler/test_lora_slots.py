@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from stoker.ipc.engine_messages import EngineCoreRequest, ResolvedSampling
+from stoker.ipc.engine_messages import INSTANCE_ID_SHIFT, EngineCoreRequest, ResolvedSampling
 from stoker.ipc.lora_messages import AdapterPart, AdapterRef
-from stoker.scheduler.lora_slots import LoraSlotManager
+from stoker.scheduler.lora_slots import FETCH_RETRY_SECONDS, LoraSlotManager
 from stoker.scheduler.sequence import Sequence
 
 NUM_PARTS = 3
@@ -21,15 +21,16 @@ class Worker:
         self.sequences = {}
         self.running = []
         self.in_transit = []
-        self.num_loads = 0
+        self.num_loads = self.now = 0
         self._contents = [[] for _ in range(num_slots)]
         self._num_matrix_slots = num_matrix_slots
         self._ids = itertools.count()
 
-    def add(self, name, priority=0):
+    def add(self, name, priority=0, api_server=0):
         """An adapter whose name is in capitals replaces matrices."""
         adapter = AdapterRef(name.encode(), name, name.isupper())
-        request = EngineCoreRequest(next(self._ids), [1], 1, ResolvedSampling(max_tokens=1))
+        request_id = api_server << INSTANCE_ID_SHIFT | next(self._ids)
+        request = EngineCoreRequest(request_id, [1], 1, ResolvedSampling(max_tokens=1))
         request.adapter = adapter
         sequence = self.sequences[request.request_id] = Sequence(request)
         self.manager.add(sequence, priority)
@@ -43,7 +44,7 @@ class Worker:
 
     def step(self):
         self.running += self.manager.take_ready()
-        self.in_transit += self.manager.take_fetches()
+        self.in_transit += self.manager.take_fetches(self.now)
         for sequence in self.running:
             digest = sequence.adapter.digest
             assert self._contents[sequence.lora_slot] == [(digest, i) for i in range(NUM_PARTS)]
@@ -83,12 +84,13 @@ def test_every_sequence_runs_with_its_own_whole_adapter(seed):
     for _ in range(400):
         action = rng.random()
         if action < 0.25:
-            worker.add(rng.choice("abcdeXY"), rng.randint(0, 1))
+            worker.add(rng.choice("abcdeXY"), rng.randint(0, 1), rng.randint(0, 2))
         elif action < 0.45 and worker.sequences:  # It may be waiting, or the source of a load.
             worker.finish(rng.choice(list(worker.sequences.values())))
         elif action < 0.8 and worker.in_transit:
             worker.answer()
         else:
+            worker.now += rng.random()
             worker.step()
     while worker.sequences:
         worker.settle()
@@ -110,6 +112,21 @@ def test_popular_adapters_keep_no_other_waiting_and_only_one_of_them_pauses():
     worker.settle()
     assert late in worker.running
     assert more_of_b in worker.running
+
+
+def test_a_stalled_api_server_holds_up_no_request_of_another():
+    worker = Worker(1)
+    worker.add("a")
+    worker.add("a")
+    other = worker.add("a", api_server=1)
+    worker.step()
+    worker.in_transit.clear()
+    worker.now += FETCH_RETRY_SECONDS
+    for _ in range(NUM_PARTS):
+        worker.step()
+        assert [fetch.request_id for fetch in worker.in_transit] == [other.request_id]
+        worker.answer()
+    assert other in worker.running
 
 
 def test_the_least_recently_used_adapter_is_swapped_out():

@@ -24,16 +24,24 @@ import torch
 
 import stoker.ops
 from stoker import models
-from stoker.config import CacheConfig, Config, DeviceConfig, ModelConfig
+from stoker.config import DTYPE_BYTES, CacheConfig, Config, DeviceConfig, ModelConfig
 from stoker.intmath import ceil_div
 from stoker.ipc.heartbeat import Heartbeat
 from stoker.models.pooling import build as pooling
 from stoker.ops import _kernels
+from stoker.ops.cpu import CpuOps
 from stoker.ops.cpu.base import CpuBase, libm_digest
-from stoker.ops.interface import BlockTable, EncoderBatch, ForwardBatch, StateSlots
+from stoker.ops.interface import (
+    BlockTable,
+    EncoderBatch,
+    ForwardBatch,
+    LoraFormat,
+    LoraRows,
+    StateSlots,
+)
 from stoker.ops.interface.quantization import QuantizedTensor, QuantSpec
 from stoker.weights.sources import WeightSource
-from stoker.worker import identity
+from stoker.worker import identity, lora_loader
 from stoker.worker.kv_connector import layout as kv_layout
 from stoker.worker.setup import set_up_worker
 from tests.support import in_process, tiny, tiny_pooling
@@ -280,6 +288,28 @@ def replies_digest(isa):
     return _digest([in_process.client_view(outputs)["tokens"] for outputs in replies])
 
 
+def lora_digest(isa):
+    """A digest of the LoRA kernels' results, in each dtype of the slots."""
+    ops, hasher = CpuOps(isa, 1), hashlib.sha256()
+    rows = LoraRows(_int32([0, -1, 0]))
+    for dtype in DTYPE_BYTES:
+        (lora,) = ops.allocate_loras([LoraFormat(200, (90,), 1, 20, dtype)])
+        a, b, x, out = (
+            integers(name, *shape).float() / 77
+            for name, shape in {
+                "a": (20, 200),
+                "b": (90, 20),
+                "x": (3, 200),
+                "out": (3, 90),
+            }.items()
+        )
+        ops.load_lora(lora, 0, 0, a, b, 0.3)
+        ops.add_lora(out, x, lora, rows)
+        ops.add_lora_embeddings(out, _int32([7, 8, 199]), 0, lora, rows)
+        hasher.update(out.numpy().tobytes())
+    return hasher.hexdigest()[:16]
+
+
 def label_digest(isa):
     """The root of every store key. If it changes by accident, every KV store starts cold."""
     # An emulated build has store keys of its own, but must record those of the hardware.
@@ -343,6 +373,7 @@ def cpu_checks(isa):
     llama = _versions("llama", [describe("llama"), SAMPLINGS])
     sampler = f"sampler {identity.SAMPLER_VERSION}, {llama}"
     checks[f"{isa} replies"] = sampler, partial(replies_digest, isa)
+    checks[f"{isa} lora"] = f"lora {lora_loader.NUMERICS_VERSION}", partial(lora_digest, isa)
     checks[f"{isa} names"] = llama, partial(label_digest, isa)
     return checks
 

@@ -36,6 +36,7 @@ def _memory_by_use(plan: MemoryPlan) -> dict[str, int]:
     """Return one rank's memory in bytes, by the column or key that shows it."""
     return {
         "weights": plan.weight_bytes,
+        **({"lora": plan.lora_bytes} if plan.lora_bytes else {}),
         "cache": plan.kv_cache_bytes,
         "activations": plan.activation_bytes,
         "runtime": plan.runtime_bytes,

@@ -77,7 +77,7 @@ class KVCacheGroupPlan(Struct, frozen=True, kw_only=True):
     blocks_per_request: int = field(name="request_units")
 
 
-class MemoryPlan(Struct, frozen=True, kw_only=True):
+class MemoryPlan(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one rank divides its memory among weights, KV cache, activations and the runtime.
 
     The encoded names are keys of incident files.

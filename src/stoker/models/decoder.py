@@ -58,6 +58,7 @@ class DecoderLayer:
             partial_sum = self.attention.run_last_tokens(self.attention_norm(x), batch, last)
         else:
             partial_sum = self.attention(self.attention_norm(x), batch)[last.rows]
+            batch.keep_only(last.rows)
         if not len(last.rows):
             return partial_sum
         return self._finish(x[last.rows], self.all_reduce(partial_sum, self.attention))

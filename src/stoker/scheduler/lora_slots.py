@@ -8,9 +8,12 @@ holds up no other.
 import itertools
 from dataclasses import dataclass, field
 
+from stoker.ipc.engine_messages import INSTANCE_ID_SHIFT
 from stoker.ipc.lora_messages import AdapterPart, AdapterRef, FetchAdapterPart
 from stoker.scheduler.output import NO_SLOT
 from stoker.scheduler.sequence import Sequence
+
+FETCH_RETRY_SECONDS = 1  # So that a stalled API server does not hold up the others' requests.
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +27,7 @@ class _Slot:
     last_used: int = 0
     next_part: int | None = None  # While it is loading.
     source: Sequence | None = None  # The one whose API server has been asked for that part.
+    ask_again_at: float = 0
 
 
 @dataclass(slots=True)
@@ -107,13 +111,16 @@ class LoraSlotManager:
             return []
         return [NO_SLOT if each.lora_slot is None else each.lora_slot for each in sequences]
 
-    def take_fetches(self) -> list[FetchAdapterPart]:
-        """The parts of adapters to ask for now."""
+    def take_fetches(self, now: float) -> list[FetchAdapterPart]:
+        """The parts of adapters to ask for now. A late one is asked of another API server."""
         fetches = []
         for digest, slot in self._resident.items():
-            if slot.next_part is not None and slot.source is None:
-                slot.source = next(iter(self._waiting[digest].sequences))
-                fetches.append(FetchAdapterPart(slot.source.request_id, slot.next_part))
+            if slot.next_part is None or (slot.source and now < slot.ask_again_at):
+                continue
+            slot.ask_again_at = now + FETCH_RETRY_SECONDS
+            if source := self._choose_source(self._waiting[digest], slot.source):
+                slot.source = source
+                fetches.append(FetchAdapterPart(source.request_id, slot.next_part))
         return fetches
 
     def slot_for(self, part: AdapterPart) -> int | None:
@@ -128,6 +135,19 @@ class LoraSlotManager:
         slot.next_part = None if part.is_last else part.index + 1
         self._has_changed = True
         return self._let_through(slot) if part.is_last else []
+
+    def _choose_source(self, waiters: _Waiters, late: Sequence | None) -> Sequence | None:
+        """The first sequence that waits, after those of a late one's API server have gone last."""
+        if late:
+            late_server = late.request_id >> INSTANCE_ID_SHIFT
+            waiters.sequences = dict.fromkeys(
+                sorted(
+                    waiters.sequences,
+                    key=lambda each: each.request_id >> INSTANCE_ID_SHIFT == late_server,
+                )
+            )
+        first = next(iter(waiters.sequences))
+        return None if first is late else first
 
     def _claim_slot(self, adapter: AdapterRef, unclaimed: list[_Slot]) -> None:
         """Reserve the best of these slots for an adapter, and start loading if it is free."""

@@ -100,11 +100,11 @@ class LoraSlots:
         return not suffixes or f".{module}".endswith(suffixes)
 
     @contextmanager
-    def using(self, row_slots: Tensor, active_slots: Sequence[int]) -> Iterator[None]:
+    def using(self, row_slots: Tensor, active_slots: Sequence[int]) -> Iterator[LoraRows]:
         """Within the block, layers give each row its slot's adapter."""
         self.rows, self.active_slots = LoraRows(row_slots), active_slots
         try:
-            yield
+            yield self.rows
         finally:
             self.rows = None
 
@@ -162,4 +162,4 @@ class LoraSlots:
         return LoraFormat(inputs, outputs, config.max_loras, config.max_lora_rank, self.dtype)
 
     def _replacement_format(self, shape: Sequence[int]) -> MatrixFormat:
-        return MatrixFormat(shape[0], shape[1], self.dtype, dtype=self._model_dtype)
+        return MatrixFormat(shape[0], shape[1], self._model_dtype, dtype=self._model_dtype)

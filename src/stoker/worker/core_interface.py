@@ -26,8 +26,8 @@ class Core(Protocol):
     kv_connector: KVConnectorScheduler | None
     # If set, it is called with the ids of the running requests before each step is computed.
     on_scheduled: Callable[[list[int]], None] | None = None
-    # Asks an API server for a part of an adapter. It must be set if any request has one.
-    fetch_adapter_part: Callable[[FetchAdapterPart], None]
+    # Asks an API server for a part of an adapter. Without it, no request may have one.
+    fetch_adapter_part: Callable[[FetchAdapterPart], None] | None = None
 
     @property
     def has_requests(self) -> bool: ...
@@ -65,6 +65,7 @@ class Core(Protocol):
 
     def load_adapter_part(self, part: AdapterPart) -> None:
         """Take the answer to `fetch_adapter_part`. A core without LoRA never asks."""
+        raise TypeError("This engine core has no LoRA slots.")
 
     def warm_up(self) -> None:
         """Compute one token, so that a model that cannot run fails at start-up."""

@@ -223,7 +223,7 @@ class EngineCore(Core):
 
     def step(self) -> Iterator[list[EngineCoreOutput]]:
         scheduler = self.scheduler
-        if self._lora:
+        if self._lora and self.fetch_adapter_part:
             self._lora.advance(self.fetch_adapter_part)
         blocked_by_encoder = yield from self._run_encoder()
         unsynced = self._unsynced

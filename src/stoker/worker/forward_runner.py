@@ -17,6 +17,7 @@ from torch import Tensor
 from stoker.ipc.heartbeat import Phase
 from stoker.ipc.model_info import MemoryPlan
 from stoker.models.interfaces import Model
+from stoker.ops.interface import LoraRows
 from stoker.scheduler.output import NO_SLOT, TokenBatch
 from stoker.worker.input_batch import LORA_SLOTS, BatchShape, Columns, InputBatch
 from stoker.worker.kv_cache_memory import KVCacheMemory
@@ -115,10 +116,7 @@ class ForwardRunner:
             mrope=mrope,
             padded_size=padded_size,
         )
-        # Adapters need every layer to have a row for each token.
-        command = Forward(
-            columns, is_decode, sampled_seqs=None if batch.lora_slots else sampled_seqs
-        )
+        command = Forward(columns, is_decode, sampled_seqs=sampled_seqs)
         command.num_touched_blocks = batch.num_touched_blocks
         if prev_sampled_ids is not None:
             command.num_prev_sampled = len(prev_sampled_ids)
@@ -237,7 +235,9 @@ class ForwardRunner:
             self._active_slots = sorted(set(self._token_slots) - {NO_SLOT})
         return self._input_batch.write(columns)
 
-    def _using_adapters(self, get_row_slots: Callable[[], Tensor]) -> AbstractContextManager[None]:
+    def _using_adapters(
+        self, get_row_slots: Callable[[], Tensor]
+    ) -> AbstractContextManager[LoraRows | None]:
         """Have the layers apply the last batch's adapters, if it has any."""
         if self.lora and self._active_slots:
             return self.lora.slots.using(get_row_slots(), self._active_slots)
@@ -277,12 +277,13 @@ class ForwardRunner:
         captures = command.is_decode and self._captures
 
         def run_model() -> Tensor:
-            with self._using_adapters(partial(self._input_batch.lora_slots, shape)):
-                return run_layers()
+            with self._using_adapters(partial(self._input_batch.lora_slots, shape)) as lora_rows:
+                return run_layers(lora_rows)
 
-        def run_layers() -> Tensor:
+        def run_layers(lora_rows: LoraRows | None) -> Tensor:
             batch = self._input_batch.forward_batch(shape, for_capture=captures)
             batch.mm_embeds = mm_embeds
+            batch.lora_rows = lora_rows
             batch.sampled_seqs = command.sampled_seqs
             x = self._stage_input[: shape.num_tokens] if command.hidden else model.embed(batch)
             x = model(x, batch)

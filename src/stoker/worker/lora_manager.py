@@ -1,5 +1,6 @@
 """The driver's part in LoRA: it fetches the adapters that sequences wait for, and loads them."""
 
+import time
 from collections.abc import Callable
 
 from stoker.ipc.lora_messages import AdapterPart, FetchAdapterPart
@@ -23,7 +24,7 @@ class LoraManager:
         """Before a step: enqueue the sequences whose adapters are there, and ask for the others."""
         for sequence in self._slots.take_ready():
             self._scheduler.enqueue(sequence)
-        for request in self._slots.take_fetches():
+        for request in self._slots.take_fetches(time.monotonic()):
             fetch(request)
 
     def load(self, part: AdapterPart) -> None:

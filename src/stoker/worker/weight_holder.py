@@ -290,7 +290,7 @@ class WeightHolder:
             with suppress(psutil.Error):
                 host_bytes += process.memory_full_info().pss
         plan = self._setup.plan
-        device_bytes = plan.weight_bytes + plan.kv_cache_bytes + plan.activation_bytes
+        device_bytes = plan.used_bytes - plan.runtime_bytes
         return MemoryMeasured(host_bytes, device_bytes if self._device_holder else 0)
 
     def _reap_children(self) -> None:

@@ -73,6 +73,7 @@ class SelfAttention:
         q, k, v, gate = self._project(x, batch)
         self.ops.write_kv(k, v, self.cache.value, batch)
         rows = last.rows
+        batch.keep_only(rows)
         if not len(rows):
             return x[rows]
         gate = None if gate is None else gate[rows]

@@ -85,9 +85,10 @@ class Stage:
         _run(self.steps[: self._num_caching_steps], buffers, batch)
         result = torch.empty_like(hidden)
         if seqs:
-            rows, batch = batch.last_tokens(seqs)
+            rows, last_batch = batch.last_tokens(seqs)
+            batch.keep_only(rows)
             buffers = [None if each is None else each[rows] for each in buffers]
-            _run(self.steps[self._num_caching_steps :], buffers, batch)
+            _run(self.steps[self._num_caching_steps :], buffers, last_batch)
             result[rows] = _read(buffers, self._result)
         return result
 

@@ -17,7 +17,7 @@ class CpuLoraSlots(NamedTuple):
     """One layer's slots."""
 
     format: LoraFormat
-    tables: "_kernels.LoraTables"
+    tables: _kernels.LoraTables
     # The room for each slot's A and B, by projection. A lower rank fills only the start.
     a: tuple[Tensor, ...]
     b: tuple[Tensor, ...]
@@ -31,9 +31,13 @@ class CpuLora(CpuBase, LoraOps):
         return num_values * DTYPE_BYTES[lora_format.dtype]
 
     def allocate_loras(self, formats: Sequence[LoraFormat]) -> list[CpuLoraSlots]:
-        sizes = list(map(self.lora_bytes, formats))
-        memories = self.device.allocate(sum(sizes)).split_with_sizes(sizes)
-        return list(map(_make_slots, formats, memories))
+        if not formats:
+            return []
+        # A slot's layers lie together, so one that was never used takes no memory.
+        (num_slots,) = {each.num_slots for each in formats}
+        sizes = [self.lora_bytes(each) // num_slots for each in formats]
+        memory = self.device.allocate(num_slots * sum(sizes)).view(num_slots, -1)
+        return list(map(_make_slots, formats, memory.split_with_sizes(sizes, dim=1)))
 
     def load_lora(
         self, lora: CpuLoraSlots, slot: int, part: int, a: Tensor, b: Tensor, scaling: float
@@ -89,25 +93,18 @@ def _matrix_sizes(lora_format: LoraFormat) -> list[int]:
 
 
 def _make_slots(lora_format: LoraFormat, memory: Tensor) -> CpuLoraSlots:
-    """Lay out every slot's A, and then every slot's B, which is the order of reading them."""
-    num_slots, num_parts = lora_format.num_slots, len(lora_format.out_features)
-    sizes = _matrix_sizes(lora_format)
-    a_sizes, b_sizes = sizes[:num_parts], sizes[num_parts:]
+    """Divide a layer's memory, which has a row for each slot, among its matrices."""
+    num_parts = len(lora_format.out_features)
     values = memory.view(getattr(torch, lora_format.dtype))
-    a, b = values.split_with_sizes([num_slots * sum(a_sizes), num_slots * sum(b_sizes)])
+    matrices = values.split_with_sizes(_matrix_sizes(lora_format), dim=1)
     tables = _kernels.LoraTables(
         getattr(_kernels.Dtype, lora_format.dtype),
         lora_format.in_features,
         lora_format.part_offsets,
-        num_slots,
+        lora_format.num_slots,
         round_up(lora_format.max_rank, _kernels.PANEL),
     )
-    return CpuLoraSlots(
-        lora_format,
-        tables,
-        a.view(num_slots, -1).split_with_sizes(a_sizes, dim=1),
-        b.view(num_slots, -1).split_with_sizes(b_sizes, dim=1),
-    )
+    return CpuLoraSlots(lora_format, tables, matrices[:num_parts], matrices[num_parts:])
 
 
 def _pack(matrix: Tensor, outputs: int, inputs: int, into: Tensor) -> None:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stoker.ops.interface.lora import LoraRows
+
 
 class BlockTable(NamedTuple):
     """The block tables of a batch's sequences for one KV cache group, one after another."""
@@ -43,6 +45,7 @@ class ForwardBatch:
     rope_positions: Tensor | None = None
     # For each row, 1 if its sequence is past the model's `long_sequence_threshold`.
     is_long: Tensor | None = None
+    lora_rows: LoraRows | None = None  # What the layers read, if the batch has adapters.
     # Tensors that one layer computes and later layers of the same pass reuse.
     shared: dict[str, Tensor] = field(default_factory=dict)
 
@@ -56,6 +59,12 @@ class ForwardBatch:
             found = torch.searchsorted(self.query_start_loc[1:], rows, right=True, out_int32=True)
             self.shared["seq_index"] = found
         return self.shared["seq_index"]
+
+    def keep_only(self, rows: Tensor) -> None:
+        """Tell the adapters that the rest of the pass computes only these rows."""
+        if self.lora_rows:
+            self.lora_rows.slots = self.lora_rows.slots[rows]
+            self.lora_rows.sorted_rows = None
 
     def last_tokens(self, seqs: Sequence[int]) -> "LastTokens":
         indices = self.positions.new_tensor(seqs)

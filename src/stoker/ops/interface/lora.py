@@ -45,7 +45,7 @@ class LoraOps(BaseOps):
 
     @abstractmethod
     def allocate_loras(self, formats: Sequence[LoraFormat]) -> list[LoraHandle]:
-        """Allocate each layer's slots, empty."""
+        """Allocate each layer's slots, empty. All layers have the same number."""
 
     @abstractmethod
     def load_lora(
