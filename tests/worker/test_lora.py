@@ -3,11 +3,15 @@
 import msgspec
 import pytest
 
-from stoker.config import LoraConfig, SpeculativeConfig
+from stoker.config import Config, LoraConfig, ModelConfig, SpeculativeConfig
+from stoker.errors import CheckpointError
 from stoker.models import FAMILIES
+from stoker.worker.setup import set_up_worker
 from tests.support import oracle, traced
+from tests.support import tiny as checkpoints
 from tests.support.in_process import client_view, load_engine_core, run_requests
 from tests.support.lora_core import (
+    LORA,
     PROMPT,
     Adapters,
     assert_matches_peft,
@@ -117,3 +121,18 @@ def test_only_the_chosen_modules_get_slots(tiny):
     lora = LoraConfig(target_modules=("v_proj", "lm_head"))
     names = Adapters(tiny(), lora).targets
     assert {name.rpartition(".")[2] for name in names} == {"v_proj", "lm_head"}
+
+
+def test_a_head_that_only_the_download_unties_is_known_at_the_next_start(tiny, tmp_path):
+    weights = checkpoints.read_weights(tiny())
+    checkpoints.write_json(
+        tmp_path / "config.json", checkpoints.describe("llama", tie_word_embeddings=True)
+    )
+    config = Config(model=ModelConfig(name="hub/model", max_model_len=64), lora=LORA)
+    before_download = set_up_worker(config, [tmp_path])
+    assert before_download.model_info.lora.is_head_tied
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] + 1
+    checkpoints.write_weights(tmp_path, weights)
+    with pytest.raises(CheckpointError, match="Start again"):
+        before_download.open_weights([tmp_path])
+    assert not set_up_worker(config, [tmp_path]).model_info.lora.is_head_tied

@@ -125,11 +125,19 @@ class WorkerSetup:
         """Open each model's checkpoint, and check its headers against the model."""
         if self.config.model.dummy_weights:
             return [DummySource(declared.spec) for declared in self.declared_models]
+        spec = self.declared_models[0].spec if self.declared_models else None
+        tied_head = spec.tied_head if spec and spec.lora else None
         sources: list[WeightSource] = [
             declared.checkpoint
             or CheckpointSource(read_headers(Path(directory)), declared.spec, declared.quant_config)
             for directory, declared in zip(directories, self.declared_models, strict=True)
         ]
+        if spec and tied_head and not spec.tied_head:  # Adapters are read by what was planned.
+            raise CheckpointError(
+                "config.json ties the LM head to the embeddings, and the weights have a head of "
+                "their own, which changes what an adapter does.",
+                "Start again: now that they are downloaded, that will be known from the start.",
+            )
         self.check_weights_fit()
         return sources
 
