@@ -62,6 +62,30 @@ def test_each_module_is_loaded_once_under_both_names(run_python):
     """)
 
 
+def test_threads_may_import_one_module_together(run_python):
+    run_python("""
+        import sys, threading, vllm, stoker.entrypoints
+
+        class Gate:
+            # Holds the first thread inside the real import, and lets a second one begin.
+            def find_spec(self, name, path, target=None):
+                if name == "stoker.entrypoints.base_engine" and not second.ident:
+                    second.start()
+                    second.join(0.3)
+
+        def use():
+            from vllm.entrypoints.llm import LLM
+
+            found.append(LLM)
+
+        found, second = [], threading.Thread(target=use)
+        sys.meta_path.insert(0, Gate())
+        use()
+        second.join()
+        assert found == [vllm.LLM] * 2
+    """)
+
+
 def test_every_way_to_ask_gives_the_version_that_stoker_follows(run, run_python):
     output = run_python("""
         import sys

@@ -118,6 +118,16 @@ def test_a_tensor_is_refused_by_name(adapter, support, name, tensor, problem):
         pack(adapter, support)
 
 
+def test_an_adapter_that_changes_nothing_is_refused(adapter, support):
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with changing_tensors(adapter) as tensors:
+        tensors.clear()
+        tensors[PREFIX + "model.norm.modules_to_save.weight"] = torch.zeros(128)
+
+    with pytest.raises(CheckpointError, match=r"changes nothing.*model\.norm"):
+        pack(adapter, support)
+
+
 @pytest.mark.parametrize("missing", [[A], [B], [A, B]])
 def test_a_missing_tensor_is_named(adapter, support, missing):
     with changing_tensors(adapter) as tensors:

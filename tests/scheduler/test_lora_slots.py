@@ -7,7 +7,7 @@ import pytest
 
 from stoker.ipc.engine_messages import INSTANCE_ID_SHIFT, EngineCoreRequest, ResolvedSampling
 from stoker.ipc.lora_messages import AdapterPart, AdapterRef
-from stoker.scheduler.lora_slots import FETCH_RETRY_SECONDS, LoraSlotManager
+from stoker.scheduler.lora_slots import FETCH_GIVE_WAY_SECONDS, FETCH_RETRY_SECONDS, LoraSlotManager
 from stoker.scheduler.sequence import Sequence
 
 NUM_PARTS = 3
@@ -90,7 +90,7 @@ def test_every_sequence_runs_with_its_own_whole_adapter(seed):
         elif action < 0.8 and worker.in_transit:
             worker.answer()
         else:
-            worker.now += rng.random()
+            worker.now += 3 * rng.random()
             worker.step()
     while worker.sequences:
         worker.settle()
@@ -127,6 +127,31 @@ def test_a_stalled_api_server_holds_up_no_request_of_another():
         assert [fetch.request_id for fetch in worker.in_transit] == [other.request_id]
         worker.answer()
     assert other in worker.running
+
+
+def test_a_stalled_load_gives_its_slot_to_another_adapter():
+    worker = Worker(1)
+    stalled, other = worker.add("a"), worker.add("b", api_server=1)
+    worker.step()
+    worker.in_transit.clear()
+    worker.now += FETCH_GIVE_WAY_SECONDS
+    worker.step()
+    worker.settle()
+    assert worker.running == [other]
+    worker.finish(other)
+    worker.settle()
+    assert worker.running == [stalled]
+
+
+def test_one_waiting_adapter_closes_only_one_slot():
+    worker = Worker(4, 4)
+    for name in "abcd":
+        worker.add(name)
+    worker.settle()
+    worker.add("x")
+    later = [worker.add(name) for name in "dcba"]
+    worker.settle()
+    assert sum(each in worker.running for each in later) == 3
 
 
 def test_the_least_recently_used_adapter_is_swapped_out():

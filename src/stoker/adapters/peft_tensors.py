@@ -86,6 +86,8 @@ class TensorMatcher:
                 updates[module] = self._match_factors(config, module, names[module], factors)
         changes = Changes(updates, self._match_replacements(config, by_module, names))
         self._check_nothing_is_missing(config, changes)
+        if not (changes.updates or changes.replacements):
+            raise CheckpointError(f"It changes nothing: PEFT would not load {min(tensors)}.")
         return changes
 
     def _match_factors(
@@ -210,7 +212,10 @@ class TensorMatcher:
             problem, remedy = "is neither a LoRA matrix nor a module's weight", MERGE_REMEDY
         else:
             problem = "is for a module that this model lacks, or that takes no adapter"
-            remedy = "Is it for this model?"
+            remedy = (
+                "Routers, MLA's kv_b_proj, LayerNorms and the Transformers backend's norms take "
+                f"none. If the adapter is for this model: {MERGE_REMEDY}"
+            )
             if allowed := self._lora_config.target_modules:
                 remedy = f"--lora-target-modules allows only {', '.join(allowed)}."
         raise CheckpointError(f"{name[:300]} {problem}.", remedy)

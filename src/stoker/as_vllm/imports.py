@@ -11,6 +11,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.abc import InspectLoader, Loader
 from importlib.machinery import ModuleSpec
 from itertools import islice
@@ -66,10 +67,19 @@ class _AliasLoader(Loader):
     def __init__(self, original: ModuleSpec) -> None:
         self._original = original
 
-    def exec_module(self, placeholder: ModuleType) -> None:
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        """Import the module, and return a placeholder that Python may give its attributes.
+
+        Another thread may take the placeholder before it is replaced, so it has the same names.
+        """
         module = importlib.import_module(self._original.name)
-        _explain_missing_names(module, placeholder.__name__)
-        sys.modules[placeholder.__name__] = module
+        _explain_missing_names(module, spec.name)
+        placeholder = ModuleType(spec.name)
+        vars(placeholder)["__getattr__"] = partial(getattr, module)
+        return placeholder
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        sys.modules[placeholder.__name__] = sys.modules[self._original.name]
 
     def get_code(self, name: str) -> CodeType | None:
         """The module's code, for `python -m`."""

@@ -13,7 +13,9 @@ from stoker.ipc.lora_messages import AdapterPart, AdapterRef, FetchAdapterPart
 from stoker.scheduler.output import NO_SLOT
 from stoker.scheduler.sequence import Sequence
 
-FETCH_RETRY_SECONDS = 1  # So that a stalled API server does not hold up the others' requests.
+# So that a stalled API server does not hold up the others' requests.
+FETCH_RETRY_SECONDS = 1
+FETCH_GIVE_WAY_SECONDS = 5
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +29,7 @@ class _Slot:
     last_used: int = 0
     next_part: int | None = None  # While it is loading.
     source: Sequence | None = None  # The one whose API server has been asked for that part.
-    ask_again_at: float = 0
+    asked_at: float = 0
 
 
 @dataclass(slots=True)
@@ -57,6 +59,10 @@ class LoraSlotManager:
     @property
     def has_waiting(self) -> bool:
         return bool(self._waiting)
+
+    @property
+    def _lacks_slots(self) -> bool:
+        return not self._waiting.keys() <= self._resident.keys()
 
     def add(self, sequence: Sequence, priority: int) -> None:
         """Hold a new sequence until `take_ready` returns it."""
@@ -99,7 +105,7 @@ class LoraSlotManager:
             slot = self._resident.get(waiters.adapter.digest)
             if slot in unclaimed:
                 ready += self._let_through(slot)
-            elif not (slot and slot.next_part is not None):
+            elif slot is None:  # One that is being displaced claims another once it has left.
                 self._claim_slot(waiters.adapter, unclaimed)
             if not unclaimed:
                 break
@@ -112,15 +118,28 @@ class LoraSlotManager:
         return [NO_SLOT if each.lora_slot is None else each.lora_slot for each in sequences]
 
     def take_fetches(self, now: float) -> list[FetchAdapterPart]:
-        """The parts of adapters to ask for now. A late one is asked of another API server."""
+        """The parts of adapters to ask for now.
+
+        A late one is asked of another API server. With none to ask, the load gives way to any
+        adapter that has no slot.
+        """
         fetches = []
-        for digest, slot in self._resident.items():
-            if slot.next_part is None or (slot.source and now < slot.ask_again_at):
+        for digest, slot in list(self._resident.items()):
+            if slot.next_part is None or (
+                slot.source and now < slot.asked_at + FETCH_RETRY_SECONDS
+            ):
                 continue
-            slot.ask_again_at = now + FETCH_RETRY_SECONDS
             if source := self._choose_source(self._waiting[digest], slot.source):
-                slot.source = source
+                slot.source, slot.asked_at = source, now
                 fetches.append(FetchAdapterPart(source.request_id, slot.next_part))
+            elif now >= slot.asked_at + FETCH_GIVE_WAY_SECONDS and self._lacks_slots:
+                waiters = self._waiting[digest]
+                waiters.turn = (
+                    max(each.turn[0] for each in self._waiting.values()),
+                    next(self._clock),
+                )
+                self._evict(slot)
+                self._has_changed = True
         return fetches
 
     def slot_for(self, part: AdapterPart) -> int | None:
@@ -158,8 +177,7 @@ class LoraSlotManager:
             return
         slot = min(suitable, key=_eviction_order)
         unclaimed.remove(slot)
-        # An adapter is in one slot at a time, so one that is being displaced has to leave first.
-        if not slot.num_users and adapter.digest not in self._resident:
+        if not slot.num_users:
             self._evict(slot)
             slot.digest, slot.next_part = adapter.digest, 0
             self._resident[adapter.digest] = slot
