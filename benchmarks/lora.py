@@ -63,7 +63,8 @@ async def measure_rate(url: str, names: list[str], vocab: int) -> float:
         )
         for name in itertools.islice(itertools.cycle(names), WORKLOAD.requests)
     ]
-    async with ApiClient(Endpoint(url=f"{url}/v1/completions", is_chat=False)) as client:
+    target = Endpoint(url=f"{url}/v1/completions", is_chat=False, timeout_seconds=1800)
+    async with ApiClient(target) as client:
         load = LoadConfig(max_concurrency=WORKLOAD.concurrency)
         run = await run_load(client, requests, SAMPLING, load)
     if summary := format_failures(run.results):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from stoker import LLM, AsyncLLM, SamplingParams
 from stoker.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from stoker.engine.training import part_writer
+from stoker.supervisor.training.staging import MAX_FILES
 from tests.support import oracle
 from tests.support.tiny import write_checkpoint
 
@@ -125,6 +126,41 @@ def test_ctrl_c_during_an_update_changes_nothing(llm, tuned):
     with pytest.raises(ValueError, match="update"):
         llm.finish_weight_update()
     assert sample(llm) == before
+
+
+def test_an_iterator_that_was_used_up_is_no_update(llm):
+    for tensors in (iter([]), {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(2)}):
+        with pytest.raises(ValueError, match=r"no tensors|none of the model's tensors"):
+            llm.reload_weights(tensors, weight_version="step 2")
+    assert llm.get_weight_version() == "default"
+
+
+def test_nothing_is_installed_after_a_call_has_failed(llm, tuned):
+    before, norm = sample(llm), {NORM: tuned[1][NORM]}
+    llm.start_weight_update()
+    llm.update_weights({"update_info": {"tensors": norm}})
+    with pytest.raises(ValueError, match="update_info"):
+        llm.update_weights({"tensors": norm})
+    with pytest.raises(ValueError, match="No weight update"):
+        llm.finish_weight_update()
+
+    model = llm.llm_engine.model_executor.driver_worker.model_runner.model
+    with pytest.raises(ValueError, match="torch tensor"):
+        model.load_weights([("other", [1.0])])
+    for call in (lambda: model.load_weights(norm), llm.reset_prefix_cache):
+        with pytest.raises(ValueError, match="earlier call of load_weights"):
+            call()
+    assert sample(llm) == before
+
+
+def test_calls_of_load_weights_share_a_part_and_the_last_one_counts(llm, tuned):
+    _, tensors, expected = tuned
+    model = llm.llm_engine.model_executor.driver_worker.model_runner.model
+    model.load_weights({NORM: 2 * tensors[NORM]})
+    for index in range(MAX_FILES + 1):  # Names that the model ignores.
+        model.load_weights({f"model.{index}.rotary_emb.inv_freq": torch.ones(1)})
+    model.load_weights(tensors)
+    assert sample(llm) == expected
 
 
 def test_the_thread_that_paused_cannot_wait_for_itself(llm):

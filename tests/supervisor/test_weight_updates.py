@@ -99,6 +99,7 @@ def wait_for_switch(server):
 
 
 def test_an_update_gives_a_fresh_servers_bits_and_no_old_block(server, tiny, tuned, old, new):
+    answer(server)
     assert cached_tokens(server) == 64
     update(server, tuned)
     assert cached_tokens(server) == 0
@@ -228,7 +229,7 @@ def test_updates_leak_nothing_and_are_no_failures(server, tiny, tuned):
     for folder in [tiny(), tuned] * 4:
         update(server, folder)
     assert measure()[0] < memory + (16 << 20)
-    wait_until(lambda: list(measure()[1:]) <= fds)
+    wait_until(lambda: all(now <= before for now, before in zip(measure()[1:], fds, strict=True)))
     assert "ERROR" not in server.log[log_length:]
 
 

@@ -5,7 +5,8 @@ from asyncio import to_thread
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
-from stoker.entrypoints.training_client import NamedTensors, TrainingClient
+from stoker.entrypoints.tensor_stager import NamedTensors
+from stoker.entrypoints.training_client import TrainingClient
 
 T = TypeVar("T")
 

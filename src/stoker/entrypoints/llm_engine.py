@@ -71,6 +71,8 @@ class LLMEngine(LoraMethods, TrainingMethods, BaseEngine):
 
     def _poll_notified(self) -> None:
         """Wait for a notification, and poll every collector that has sent one."""
+        if self._notified.empty():
+            self._training.prepare_to_generate()
         notified = [self._notified.get()]
         notified += [self._notified.get() for _ in range(self._notified.qsize())]
         failure = None

@@ -2,18 +2,17 @@
 
 import os
 import threading
-from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import IO, Any, TypeVar
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, TypeVar
 
 from stoker.engine.engine_thread import EngineThread
-from stoker.engine.training.part_writer import PartWriter
 from stoker.engine.training.weight_transfer import WeightTransfer, require_checkpoint_format
-from stoker.errors import InvalidArgument, Unavailable, as_invalid_argument
-from stoker.ipc.weight_stream import split_tensor
+from stoker.entrypoints.tensor_stager import NamedTensors, TensorStager
+from stoker.errors import InvalidArgument, as_invalid_argument
 
 T = TypeVar("T")
-NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+_LOAD_FAILED = "An earlier call of load_weights failed, so its update was dropped."
 
 
 class TrainingClient:
@@ -24,7 +23,8 @@ class TrainingClient:
         self.transfer = WeightTransfer(self.control, engine_thread.config.parallel)
         self._engine_thread = engine_thread
         self._update_lock = threading.RLock()
-        self._has_loaded_weights = False  # Whether `load_weights` has left an update open.
+        self._loaded: TensorStager | None = None  # Of the update that `load_weights` has left open.
+        self._has_load_failed = False
         self._pausing_thread: threading.Thread | None = None
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -79,25 +79,37 @@ class TrainingClient:
         installed by the next request or other call.
         """
         with self._update_lock:
-            if not self._has_loaded_weights:
+            if self._has_load_failed:
+                raise InvalidArgument(_LOAD_FAILED, "Call reset_prefix_cache(), and begin again.")
+            if self._loaded is None:
                 self._wait_for(self.control.start_update())
-            self._has_loaded_weights = False  # An error drops the earlier tensors too.
-            names = self._stage_tensors(weights)
-            self._has_loaded_weights = True
+                self._loaded = TensorStager(self.control, self._wait_for)
+            self._has_load_failed = True  # Unless the next line returns.
+            names = self._loaded.add(weights)
+            self._has_load_failed = False
             return names
 
     def install_loaded_weights(self) -> None:
-        if self._has_loaded_weights:
-            with self._update_lock:
-                if self._has_loaded_weights:
-                    self._has_loaded_weights = False
-                    self._wait_for(self.control.finish_update())
+        if self._loaded is None:
+            return
+        with self._update_lock:
+            loaded, self._loaded = self._loaded, None
+            if self._has_load_failed:
+                self._has_load_failed = False
+                raise InvalidArgument(_LOAD_FAILED, "The weights are as they were.")
+            if loaded:
+                loaded.flush()
+                self._wait_for(self.control.finish_update())
 
     def init_weight_transfer_engine(self, request: object) -> None:
         self.run(self.transfer.connect_to_trainer(_get_field(request, "init_info")))
 
     def update_weights(self, request: object) -> None:
-        update_info = _get_field(request, "update_info")
+        try:
+            update_info = _get_field(request, "update_info")
+        except InvalidArgument:
+            self._wait_for(self.control.cancel_update())
+            raise
         if isinstance(update_info, Mapping) and "tensors" in update_info:
             self._stage_tensors(update_info["tensors"])
         else:
@@ -111,47 +123,10 @@ class TrainingClient:
             return [None] * self._engine_thread.config.parallel.world_size
         return self.run(self.transfer.collective_rpc(method, args, kwargs or {}))
 
-    def _stage_tensors(self, tensors: NamedTensors) -> set[str]:
-        """Add tensors to the open update, or drop the update if that fails.
-
-        They are read on the caller's thread, since an iterator may gather them from other ranks.
-        """
-        names = set()
-        try:
-            pairs = iter(tensors.items() if isinstance(tensors, Mapping) else tensors)
-            has_more = True
-            while has_more:
-                with as_invalid_argument(), self._stage_part() as file:
-                    part = PartWriter(file)
-                    for name, tensor in pairs:
-                        header, data = split_tensor(name, tensor)
-                        part.add_tensor(header)
-                        file.write(data)
-                        names.add(name)
-                        if part.is_full:
-                            break
-                    part.write_header()
-                has_more = part.is_full
-        except BaseException:
-            with suppress(Unavailable):
-                self._wait_for(self.control.cancel_update())
-            raise
-        return names
-
-    @contextmanager
-    def _stage_part(self) -> Iterator[IO[bytes]]:
-        """The engine's `stage_part`, for a block that runs on this thread."""
-        staging = self.control.stage_part()
-        file = self._wait_for(staging.__aenter__())
-        try:
-            yield file
-        except BaseException as error:
-            # Not the error itself: a KeyboardInterrupt would stop the engine's loop.
-            failure = InvalidArgument(f"A part failed with {type(error).__name__}.")
-            with suppress(Unavailable):
-                self._wait_for(staging.__aexit__(type(failure), failure, None))
-            raise
-        self._wait_for(staging.__aexit__(None, None, None))
+    def _stage_tensors(self, tensors: NamedTensors) -> None:
+        stager = TensorStager(self.control, self._wait_for)
+        stager.add(tensors)
+        stager.flush()
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = self._engine_thread.submit(coroutine)

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from stoker.entrypoints.training_client import NamedTensors, TrainingClient
+from stoker.entrypoints.tensor_stager import NamedTensors
+from stoker.entrypoints.training_client import TrainingClient
 from stoker.errors import ExplainsMissingAttributes
 
 

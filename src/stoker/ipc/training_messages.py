@@ -62,7 +62,7 @@ class ResetPrefixCache(Struct):
 class Sleep(Struct):
     """Pauses, and gives memory back. It returns the bytes."""
 
-    mode: PauseMode
+    mode: PauseMode | None  # None leaves that of the pause which has begun.
     tags: frozenset[MemoryTag]
     discards_weights: bool = False
 

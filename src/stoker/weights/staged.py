@@ -1,5 +1,6 @@
 """The source of updated weights: staged files, laid over the weights that came before them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from stoker.weights.quantization.base import QuantConfig
 from stoker.weights.sharding import Shape, ShardSpec
 from stoker.weights.sources import CheckpointSource
 from stoker.weights.spec import ModelSpec
+from stoker.weights.stacked_experts import stack_names
 
 _Headers = dict[str, StoredTensor]
 
@@ -42,6 +44,11 @@ class StagedSource(CheckpointSource):
     def used_files(self) -> set[Path]:
         return set().union(*self._files.values())
 
+    @property
+    def has_defaults(self) -> bool:
+        """Whether an optional parameter is in no file, and so has its initial value."""
+        return not all(self._files.values())
+
     def read_chunks(
         self, name: str, shape: Shape, shard: ShardSpec | None = None
     ) -> Iterator[Tensor]:
@@ -66,12 +73,18 @@ def open_updated_weights(
     try:
         # Alone first, since a complete update may have another layout than the earlier weights.
         source = StagedSource(latest, spec, quant_config)
+        if source.has_defaults and (earlier or weights.uses_checkpoint):
+            raise CheckpointError("The update leaves out a parameter that has a value.")
     except CheckpointError as error:
         if weights.uses_checkpoint:
             earlier.insert(0, read_headers(directory))
         if not earlier:
             raise CheckpointError(str(error), _MUST_BE_COMPLETE) from None
         source = StagedSource(_overlay([*earlier, latest], spec), spec, quant_config)
+    if source.used_files.isdisjoint(tensor.path for tensor in latest.values()):
+        raise CheckpointError(
+            "It has none of the model's tensors.", "Was its iterator used up before?"
+        )
     if tied_head and not spec.tied_head:
         raise CheckpointError(
             f"{tied_head.head_prefix}weight differs from {tied_head.embeddings_prefix}weight, "
@@ -90,24 +103,43 @@ def _read_update_headers(files: list[StagedFile]) -> _Headers:
 
 
 def _overlay(layers: list[_Headers], spec: ModelSpec) -> _Headers:
-    """Merge headers, oldest first. A tensor replaces the earlier ones under any of its names."""
-    declared_names = {name: name for name in spec.stored_shapes}
-    for name in spec.stored_shapes:
-        for stored_name in spec.weight_map.stored_names(name):
-            declared_names.setdefault(stored_name, name)
-    if tied := spec.tied_head:
-        for stored_name in spec.weight_map.stored_names(f"{tied.head_prefix}weight"):
-            declared_names[stored_name] = f"{tied.embeddings_prefix}weight"
+    """Merge headers, oldest first. A tensor replaces the earlier ones that hold any of its weights.
+
+    If it leaves only a part of such a tensor, the rest is then missing, and the update is refused.
+    """
+    weights_by_name = _index_weights(spec)
     merged: _Headers = {}
     for layer in layers:
-        replaced = {declared_names.get(name, name) for name in layer}
+        replaced = set().union(*(weights_by_name.get(name, ()) for name in layer))
         merged = {
             name: tensor
             for name, tensor in merged.items()
-            if declared_names.get(name, name) not in replaced
+            if replaced.isdisjoint(weights_by_name.get(name, ()))
         }
         merged |= layer
     return merged
+
+
+def _index_weights(spec: ModelSpec) -> dict[str, set[str]]:
+    """For each name that a stored tensor may have, the declared weights that it would hold.
+
+    A checkpoint usually has a tensor for each expert, and a trainer one stack of them all.
+    """
+    weight_map, declared = spec.weight_map, spec.stored_shapes
+    index = defaultdict(set, {name: {name} for name in declared})
+    for name in declared:
+        if converter := weight_map.converter:
+            names = [*weight_map.stored_names(name), converter.parameter_name(name)]
+        else:
+            stacks_too = [name, *stack_names([name])]
+            names = [each for whole in stacks_too for each in weight_map.stored_names(whole)]
+        for stored_name in names:
+            if stored_name not in declared:
+                index[stored_name].add(name)
+    if tied := spec.tied_head:
+        for stored_name in weight_map.stored_names(f"{tied.head_prefix}weight"):
+            index[stored_name] = {f"{tied.embeddings_prefix}weight"}
+    return index
 
 
 def _require_finite(name: str, values: Tensor, dtype: str) -> None:

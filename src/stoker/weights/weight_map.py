@@ -33,6 +33,9 @@ class CheckpointConverter(Protocol):
     def stored_names(self, name: str) -> list[str]:
         """The names that checkpoints are known to have for a declared name."""
 
+    def parameter_name(self, name: str) -> str:
+        """The model's parameter that a declared weight is, or is a part of."""
+
     def tied_names(self, name: str) -> list[str]:
         """The other names of the same parameter."""
 

@@ -104,7 +104,7 @@ class TrainingControl:
         """In a pause, free the KV cache until its tag is woken. Returns the bytes given back."""
         if not self.is_paused:
             raise RequestError("The KV cache can be released only in a pause.", "Pause first.")
-        return await self._supervisor.call(calls.Sleep("keep", frozenset(["kv_cache"])), int)
+        return await self._supervisor.call(calls.Sleep(None, frozenset(["kv_cache"])), int)
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
         """Wake these tags, or all. Once none sleeps, requests run again and this returns True."""

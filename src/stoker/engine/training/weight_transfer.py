@@ -97,11 +97,14 @@ class WeightTransfer:
 
         Trainers finish an update even after an error, which must not install only some of it.
         """
+        receiver = self._receiver
         try:
             yield
         except BaseException:
-            await self.disconnect_from_trainer()
-            await self._control.cancel_update()
+            # If a new trainer has cut this one off, the part that was being read fails its update.
+            if self._receiver in (receiver, None):
+                await self.disconnect_from_trainer()
+                await self._control.cancel_update()
             raise
 
     async def load_folder(
@@ -140,6 +143,8 @@ class WeightTransfer:
         try:
             inspect.signature(methods[method]).bind(*args, **kwargs)
         except TypeError as error:
+            if method == "update_weights":
+                await control.cancel_update()
             raise RequestError(f"Invalid arguments for {method}: {str(error)[:200]}.") from None
         await methods[method](*args, **kwargs)
         return [None] * self._parallel.world_size

@@ -102,6 +102,9 @@ class _Converter(CheckpointConverter):
         prefix = f"{self.hf_model.base_model_prefix}."
         return names + [each.removeprefix(prefix) for each in names if each.startswith(prefix)]
 
+    def parameter_name(self, name: str) -> str:
+        return self.locate(name).parameter
+
     def tied_names(self, name: str) -> list[str]:
         return [other for other in self._tied_groups.get(name, ()) if other != name]
 

@@ -133,7 +133,8 @@ class TrainingController:
         yield from self._wait_until_loaded()
         if call.discards_weights:
             self._require_updates("A sleep at level 2 needs a weight update to wake from.")
-        self._begin_pause(call.mode)
+        if call.mode:
+            self._begin_pause(call.mode)
         yield from self._wait_for_turn()
         with self._turn():
             with self._holding_requests():
