@@ -177,6 +177,9 @@ def _other_families(sizes: Sizes) -> Iterator[Kernel]:
     top_k = sizes.indexer["count"]
     yield _kernel("sparse MLA", "mla_attention", **latent | mixed, top_k=top_k)
     yield _kernel("indexer", "indexer", **sizes.indexer, **mixed)
+    projections = {"inputs": sizes.hidden, "outputs": sizes.hidden}
+    yield _kernel("LoRA, decode", "lora", rows=streams, **projections)
+    yield _kernel("LoRA, prefill", "lora", rows=rows, **projections)
 
 
 def _text_encoders(sizes: Sizes) -> Iterator[Kernel]:
@@ -214,9 +217,6 @@ def _transformers_backend(sizes: Sizes) -> Iterator[Kernel]:
     yield _kernel("row program soft_cap", "row_program", layer="soft_cap", **logits)
     yield _kernel("grouped matmul", "grouped_matmul", rows=streams, **experts)
     yield _kernel("mxfp4 grouped matmul", "grouped_matmul", rows=rows, **experts, weights="mxfp4")
-    projections = {"inputs": sizes.hidden, "outputs": sizes.hidden}
-    yield _kernel("LoRA, decode", "lora", rows=streams, **projections)
-    yield _kernel("LoRA, prefill", "lora", rows=rows, **projections)
     yield _kernel("soft-capped attention", "attention", **sizes.wide_heads, **mixed, softcap=2.0)
     with_sinks = _heads(sizes) | {"keys": sizes.context, "has_sinks": True}
     yield _kernel("attention sinks, one stream", "attention", **with_sinks, streams=1)

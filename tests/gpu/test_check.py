@@ -183,7 +183,7 @@ def test_the_rehearsal_passes_and_compares_every_kernel(tmp_path):
     ]
     some += ["delta rule, decode", "indexer", "killed worker", "fp8 KV cache, decode"]
     some += ["MLA, one stream", "norm_and_rope", "convolution", "Mamba-2"]
-    some += ["encoder attention of MPNet", "max pooling"]
+    some += ["encoder attention of MPNet", "max pooling", "LoRA, decode"]
     run = python("benchmarks/gpu.py", "works", tmp_path, "--rehearse", "--only", *some)
 
     assert run.returncode == 0, run.stdout + run.stderr
