@@ -13,6 +13,9 @@ constexpr int kPrefetchBytes = 2048;
 // turns among this many sums, whatever the number of rows.
 constexpr int kChains = kPanelVecs == 1 ? 4 : 1;
 
+// With four lanes, a taller tile would spill a sum while it widens bfloat16.
+constexpr int kRegisterRows = kLanes == 4 ? 3 : kTileRows;
+
 template <int Bytes>
 INLINE void prefetch_after(const char* at) {
   UNROLL for (int line = 0; line < Bytes; line += 64) {
@@ -84,8 +87,8 @@ __attribute__((noinline)) void expand_rows(const float* low_rank, int rank, cons
 // Calls `body(first, rows)` for parts of a tile that fit in the registers.
 template <class Body>
 INLINE void for_each_register_tile(const LoraTile& tile, Body body) {
-  for (int first = 0; first < tile.count; first += kTileRows) {
-    dispatch_rows(tile.count - first, [&](auto rows) { body(first, rows); });
+  for (int first = 0; first < tile.count; first += kRegisterRows) {
+    dispatch_rows<kRegisterRows>(tile.count - first, [&](auto rows) { body(first, rows); });
   }
 }
 
