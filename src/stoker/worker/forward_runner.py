@@ -150,8 +150,8 @@ class ForwardRunner:
         assert self.lora
         self._broadcast(command)
         rank_info = self.model.parallel_state.rank_info
-        is_last_stage = rank_info.pp_rank == self.max_batches_in_flight - 1
-        if self._channels and rank_info.tp_rank == 0 and not is_last_stage:
+        is_next_the_driver = rank_info.pp_neighbor(1) in rank_info.driver_ranks
+        if self._channels and rank_info.tp_rank == 0 and not is_next_the_driver:
             self._channels.send_to_next_stage(command)
         self.lora.load(command.slot, command.part)
 
